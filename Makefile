@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: demo test install lock
+
+demo: $(INSTALLED)
+	$(BIN)/python run.py experiment=sink_vs_full
+
+test: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+install: $(INSTALLED)
+
+$(INSTALLED): requirements.lock pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' \
+		|| { echo "Python 3.11 to 3.13 is needed: make $(MAKECMDGOALS) PYTHON=python3.11" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+	@echo "Installing the locked versions; this takes a few minutes, once."
+	$(BIN)/pip install --quiet --quiet --requirement requirements.lock
+	$(BIN)/pip install --quiet --quiet --no-deps --editable .
+	touch $@
+
+# Records what .venv holds. Builds such as +cpu and CUDA's own packages are left for pip to pick on each machine.
+lock:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' | grep -viE '^(nvidia-|cuda-|triton=)' > requirements.lock

@@ -1,0 +1,2 @@
+_target_: harness.cache.Recompute
+budget: 256

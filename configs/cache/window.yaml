@@ -1,0 +1,3 @@
+_target_: harness.cache.Window
+budget: 256
+positions: cache # or original

@@ -1,0 +1,45 @@
+# Each group's option is laid over the values below, and an experiment over both.
+defaults:
+  - _self_
+  - model: smollm2_135m
+  - template: auto
+  - sampling: greedy
+  - cache: full
+  - prompts: starter
+  - task: generate
+  - runner: default
+  - experiment: null
+  - override hydra/help: harness
+
+model:
+  revision: null # a branch, tag or commit on the hub
+  dtype: auto # float32, float16, bfloat16
+  device: auto # cpu, cuda, cuda:N, mps
+  trust_remote_code: false
+
+template:
+  system: null # null keeps the template's own
+  history: append # or render
+
+sampling:
+  temperature: 0.0 # 0 is greedy
+  top_k: 0 # 0 is off
+  top_p: 1.0
+  min_p: 0.0
+  repetition_penalty: 1.0
+  max_new_tokens: 256
+  min_new_tokens: 0
+  max_length: null # of the whole stream
+  stop: []
+  samples: 1
+
+prompts:
+  path: null # your file, in place of the set
+  message: null # one prompt, in place of the set
+  input: null
+  limit: null
+  categories: []
+  conversation: separate # or continuous
+
+seed: 0
+out: null # null makes a dated folder under outputs/

@@ -1,0 +1,1 @@
+name: lmsys/vicuna-13b-v1.3

@@ -1,0 +1,1 @@
+name: lmsys/vicuna-7b-v1.3

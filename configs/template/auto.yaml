@@ -1,0 +1,3 @@
+# The tokenizer's template, else FastChat's for this model, else raw.
+kind: auto
+kwargs: {}

@@ -1,0 +1,2 @@
+kind: fastchat
+name: null # any FastChat template

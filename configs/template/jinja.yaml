@@ -1,0 +1,3 @@
+kind: jinja
+path: null # a chat template file
+kwargs: {}

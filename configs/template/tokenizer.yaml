@@ -1,0 +1,2 @@
+kind: tokenizer
+kwargs: {} # variables such as enable_thinking

@@ -1,0 +1,2 @@
+kind: fastchat
+name: vicuna_v1.1

@@ -1,0 +1,74 @@
+"""Turns a composed config into typed settings, or into one sentence on what is wrong."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from harness.cache import STRATEGIES
+from harness.config import keys
+from harness.errors import InputError, suggest
+from harness.schema import Section
+from harness.settings import Settings, dotted
+
+SectionT = TypeVar("SectionT", bound=Section)
+
+_NEEDS = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "finite_number": "a finite number",
+    "bool_type": "true or false",
+    "string_type": "text (put it in quotes)",
+    "string_too_short": "text that is not empty",
+    "dict_type": "a mapping, such as {name: value}",
+    "greater_than": "above {gt:g}",
+    "greater_than_equal": "at least {ge:g}",
+    "less_than_equal": "at most {le:g}",
+    "literal_error": "{expected}",
+}
+
+
+def to_settings(tree: Mapping[str, Any]) -> Settings:
+    for key in dotted(tree):
+        keys.require_known(key)
+    values = keys.applicable(tree)
+
+    target = str(values["cache"].pop("_target_", None))
+    if target not in STRATEGIES:
+        raise InputError(f"There is no strategy cache._target_={target}. {suggest(target, STRATEGIES)}")
+    values["cache"] = validated(STRATEGIES[target], values["cache"], "cache")
+
+    if values.get("sampling", {}).get("from_checkpoint"):
+        # Left unset, so that the checkpoint can fill them.
+        values["sampling"] = {key: value for key, value in values["sampling"].items() if value is not None}
+    return validated(Settings, values)
+
+
+def validated(section: type[SectionT], values: Mapping[str, Any], group: str | None = None) -> SectionT:
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        raise InputError(_explain(error, [group] if group else [])) from None
+
+
+def _explain(error: ValidationError, prefix: list[str]) -> str:
+    # A union reports one problem for each of its members, all at the same key.
+    located = [(".".join(map(str, [*prefix, *problem["loc"]][:2])), problem) for problem in error.errors()]
+    key, first = located[0]
+    if first["type"] == "missing":
+        return f"{key} needs a value."
+    shown = f"{key}={'null' if first['input'] is None else first['input']}"
+    if first["type"] == "value_error":
+        reason = first["ctx"]["error"]
+        return f"{shown}: {reason}." if key in keys.KNOWN else f"{reason}."
+
+    problems = [problem for place, problem in located if place == key]
+    if len(problems) == 1 and first["type"] == "literal_error":
+        choices = re.findall(r"'([^']*)'", first["ctx"]["expected"])
+        return f"{shown} is not a choice. {suggest(str(first['input']), choices)}"
+    needs = [
+        _NEEDS[problem["type"]].format(**problem.get("ctx", {})) if problem["type"] in _NEEDS else problem["msg"]
+        for problem in problems
+    ]
+    return f"{shown} is not valid: it must be {' or '.join(dict.fromkeys(needs))}."

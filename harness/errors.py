@@ -1,0 +1,24 @@
+"""The error that users can mend, and the wording it shares."""
+
+import difflib
+from collections.abc import Iterable
+
+_MOST_CHOICES_LISTED = 10
+
+
+class InputError(ValueError):
+    """A setting or file that cannot be used. The command line prints it and exits with status 2."""
+
+
+def suggest(typed: str, choices: Iterable[str]) -> str:
+    """A sentence with the valid choice nearest to `typed`, or with all of them where none is near."""
+    options = sorted(choices)
+    few = len(options) <= _MOST_CHOICES_LISTED
+    nearest = difflib.get_close_matches(typed, options, n=1, cutoff=0.6 if few else 0.0)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(options)}."
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, whose message may run to a page."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

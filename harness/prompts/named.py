@@ -1,0 +1,30 @@
+"""Finds the file of a named prompt set, downloading it once if it does not ship with the package."""
+
+from pathlib import Path
+
+from harness.errors import InputError, first_line
+from harness.settings import PromptSettings
+
+STARTER = Path(__file__).with_name("starter.jsonl")
+
+
+def named_set(settings: PromptSettings) -> Path:
+    if settings.url is None:
+        if settings.name != "starter":
+            raise InputError(f"The prompt set {settings.name} has no prompts.url. Use prompts.path=FILE.")
+        return STARTER
+    if settings.sha256 is None:
+        raise InputError("prompts.url needs prompts.sha256, the hash of the file that it serves.")
+
+    import pooch
+
+    pooch.get_logger().setLevel("WARNING")
+    target = Path(pooch.os_cache("harness")) / f"{settings.sha256}.jsonl"
+    try:
+        return Path(pooch.retrieve(settings.url, f"sha256:{settings.sha256}", target.name, target.parent))
+    except (OSError, ValueError) as error:
+        cause = type(error).__name__ if isinstance(error, OSError) else first_line(error)
+        raise InputError(
+            f"{settings.url} could not be downloaded ({cause}).\n"
+            f"Give a copy by prompts.path=FILE, or save it as {target}"
+        ) from error

@@ -1,0 +1,81 @@
+"""The plain data that passes between prompts, engine, runner and results."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FinishReason = Literal["eos", "stop", "length", "overflow", "error"]
+
+
+@dataclass(frozen=True)
+class Message:
+    """What the user says in one turn."""
+
+    text: str
+    input: str | None = None
+
+    @property
+    def whole(self) -> str:
+        """For templates with no place of their own for `input`."""
+        return f"{self.text}\n\n{self.input}" if self.input else self.text
+
+
+@dataclass(frozen=True)
+class Prompt:
+    id: str
+    turns: tuple[Message, ...]
+    category: str | None = None
+    meta: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Token:
+    """One generated or scored token: a row of the tokens table."""
+
+    position: int
+    token_id: int
+    nll: float | None
+    step_s: float
+    cache_bytes: int
+
+
+@dataclass(frozen=True)
+class Measures:
+    """What the engine measured over one turn. Times are None where it had nothing to time."""
+
+    prefill_tokens: int
+    ttft_s: float | None
+    latency_s: float | None
+    decode_tokens_per_s: float | None
+    batch_size: float | None
+    cache_tokens: int
+    cache_bytes: int
+    evicted_tokens: int
+    peak_memory_bytes: int
+    guarded_tokens: int
+
+
+@dataclass(frozen=True)
+class TurnRecord:
+    """One line of the journal.
+
+    The turn's context is the first `kept_tokens` of its conversation's stream so far, then `added_ids`.
+    `response_ids` follow it to make the next stream, so the journal alone can replay a run.
+    """
+
+    conversation: int
+    prompt_id: str
+    turn: int
+    sample_index: int
+    category: str | None
+    prompt: str
+    response: str
+    response_ids: list[int]
+    finish_reason: FinishReason
+    kept_tokens: int
+    added_ids: list[int]
+    dropped_turns: int
+    past_context: bool
+    measures: Measures
+    tokens: list[Token]
+    meta: Mapping[str, Any]

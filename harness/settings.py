@@ -1,0 +1,160 @@
+"""The typed settings of one run. docs/configuration.md describes each key."""
+
+import datetime
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, JsonValue, SerializeAsAny, field_validator, model_validator
+
+from harness.cache import Strategy
+from harness.schema import Count, Positive, Section, Text, Texts
+
+# Below this, dividing float32 logits can overflow.
+_LOWEST_TEMPERATURE = 1e-6
+
+
+class ModelSettings(Section):
+    name: Text
+    revision: Text | None = None
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    device: str = "auto"
+    trust_remote_code: bool = False
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
+            raise ValueError("choose from auto, cpu, cuda, cuda:N and mps")
+        return device
+
+
+class TemplateSettings(Section):
+    kind: Literal["auto", "tokenizer", "fastchat", "jinja", "alpaca", "user_assistant", "raw"] = "auto"
+    name: Text | None = None
+    path: Text | None = None
+    system: str | None = None
+    kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    date: Text | None = None
+    history: Literal["append", "render"] = "append"
+
+    @field_validator("date")
+    @classmethod
+    def _iso_date(cls, date: str | None) -> str | None:
+        try:
+            return date and datetime.date.fromisoformat(date).isoformat()
+        except ValueError:
+            raise ValueError("write the date as YYYY-MM-DD") from None
+
+    @model_validator(mode="after")
+    def _has_source(self) -> Self:
+        if self.kind == "fastchat" and self.name is None:
+            raise ValueError("template=fastchat needs a name, such as template.name=llama-2")
+        if self.kind == "jinja" and self.path is None:
+            raise ValueError("template=jinja needs a file: add template.path=FILE")
+        return self
+
+
+class SamplingSettings(Section):
+    from_checkpoint: bool = False
+    temperature: Annotated[float, Field(ge=0)] = 0.0
+    top_k: Count = 0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
+    max_new_tokens: Positive | None = 256
+    min_new_tokens: Count = 0
+    max_length: Positive | None = None
+    stop: Texts = ()
+    samples: Positive = 1
+
+    @field_validator("temperature")
+    @classmethod
+    def _representable(cls, temperature: float) -> float:
+        if 0 < temperature < _LOWEST_TEMPERATURE:
+            raise ValueError(f"use 0 for greedy, or at least {_LOWEST_TEMPERATURE}")
+        return temperature
+
+    @model_validator(mode="after")
+    def _lengths_agree(self) -> Self:
+        if self.max_new_tokens is None and self.max_length is None:
+            raise ValueError("sampling.max_new_tokens and sampling.max_length are both null; set one of them")
+        for key in ("max_new_tokens", "max_length"):
+            limit = getattr(self, key)
+            if limit is not None and self.min_new_tokens > limit:
+                raise ValueError(
+                    f"sampling.min_new_tokens={self.min_new_tokens} is above sampling.{key}={limit}; "
+                    f"use {limit} or less"
+                )
+        return self
+
+
+class PromptSettings(Section):
+    name: Text | None = None
+    url: Text | None = None
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
+    path: Text | None = None
+    message: Text | None = None
+    input: Text | None = None
+    limit: Positive | None = None
+    categories: Texts = ()
+    conversation: Literal["separate", "continuous"] = "separate"
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.path is not None and self.message is not None:
+            raise ValueError("prompts.path and prompts.message are both set; keep one of them")
+        return self
+
+
+class TaskSettings(Section):
+    kind: Literal["generate", "score"] = "generate"
+    max_tokens: Annotated[int, Field(ge=2)] = 4096
+
+
+class RunnerSettings(Section):
+    batch_size: Positive | Literal["auto"] = "auto"
+    chunk_size: Positive = 256
+    stream: bool = False
+    on_overflow: Literal["stop", "truncate", "continue"] = "stop"
+
+    @model_validator(mode="after")
+    def _streams_one_answer(self) -> Self:
+        if self.stream and self.batch_size not in ("auto", 1):
+            raise ValueError("runner.stream=true prints one answer at a time; use runner.batch_size=1")
+        return self
+
+
+class Settings(Section):
+    model: ModelSettings
+    template: TemplateSettings = TemplateSettings()
+    sampling: SamplingSettings = SamplingSettings()
+    cache: SerializeAsAny[Strategy]
+    prompts: PromptSettings
+    task: TaskSettings = TaskSettings()
+    runner: RunnerSettings = RunnerSettings()
+    seed: Count = 0
+    out: Text | None = None
+
+    @model_validator(mode="after")
+    def _truncates_turns(self) -> Self:
+        if self.task.kind == "score" and self.runner.on_overflow == "truncate":
+            raise ValueError("runner.on_overflow=truncate drops turns, and task=score has none; use stop or continue")
+        return self
+
+    def as_tree(self) -> dict[str, Any]:
+        """Plain data, laid out as in the YAML files."""
+        tree = self.model_dump(mode="json")
+        tree["cache"] = {"_target_": self.cache.target(), **tree["cache"]}
+        return tree
+
+
+def dotted(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """`{"cache": {"budget": 64}}` as `{"cache.budget": 64}`."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{key}.{inner}": leaf for inner, leaf in dotted(value).items()}
+        else:
+            flat[key] = value
+    return flat

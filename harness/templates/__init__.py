@@ -1,0 +1,1 @@
+"""Conversation templates from tokenizers, FastChat and Jinja files, behind one type."""

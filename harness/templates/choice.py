@@ -1,0 +1,89 @@
+"""Picks the template that the settings ask for, and checks that it can do what they ask."""
+
+import datetime
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from harness.errors import InputError
+from harness.records import Message
+from harness.settings import TemplateSettings
+from harness.templates.fastchat import fastchat_template, template_for_model
+from harness.templates.jinja import jinja_template, prints_date
+from harness.templates.plain import PLAIN_TEMPLATES
+from harness.templates.template import MARKER, Template
+from harness.textfile import read_text
+
+
+@dataclass(frozen=True)
+class Choice:
+    template: Template
+    settings: TemplateSettings  # with `auto` and the date resolved
+    note: str | None
+
+
+def choose_template(settings: TemplateSettings, tokenizer: PreTrainedTokenizerBase, model_name: str) -> Choice:
+    note = None
+    if settings.kind == "auto":
+        settings, note = _resolve_auto(settings, tokenizer, model_name)
+
+    source = _jinja_source(settings, tokenizer, model_name)
+    if source is None and settings.kwargs:
+        raise InputError(f"template.kwargs needs a Jinja template, and the tokenizer of {model_name} has none.")
+    if source is not None and prints_date(source):
+        settings = settings.model_copy(update={"date": settings.date or datetime.date.today().isoformat()})
+    elif settings.date is not None:
+        raise InputError("template.date would have no effect: this template prints no date.")
+
+    if source is not None:
+        template = jinja_template(source, settings, tokenizer)
+    elif settings.name is not None:
+        template = fastchat_template(settings.name)
+    else:
+        template = PLAIN_TEMPLATES[settings.kind]
+    _require_carried(template, settings.system)
+    return Choice(template, settings, note)
+
+
+def _resolve_auto(
+    settings: TemplateSettings, tokenizer: PreTrainedTokenizerBase, model_name: str
+) -> tuple[TemplateSettings, str]:
+    if tokenizer.chat_template:
+        update, note = {"kind": "tokenizer"}, f"Using the tokenizer's chat template for {model_name}."
+    elif name := template_for_model(model_name):
+        update, note = {"kind": "fastchat", "name": name}, f"Using FastChat's template {name} for {model_name}."
+    else:
+        update = {"kind": "raw"}
+        note = (
+            f"Warning: neither the tokenizer nor FastChat has a template for {model_name}, so prompts go in raw. "
+            "If it is a chat model, choose one: template=fastchat template.name=NAME, for example."
+        )
+    return settings.model_copy(update=update), note
+
+
+def _jinja_source(settings: TemplateSettings, tokenizer: PreTrainedTokenizerBase, model_name: str) -> str | None:
+    if settings.path is not None:
+        source = read_text(Path(settings.path).expanduser())
+        if not source.strip():
+            raise InputError(f"The template file {settings.path} is empty.")
+        return source
+    if settings.kind != "tokenizer":
+        return None
+    if not tokenizer.chat_template:
+        raise InputError(f"The tokenizer of {model_name} has no chat template. Use template=auto, or name another.")
+    return str(tokenizer.get_chat_template())
+
+
+def _require_carried(template: Template, system: str | None) -> None:
+    if MARKER not in template.render(None, [], Message(MARKER)):
+        raise InputError(f"The template {template.name} leaves out the user's message. It must print `messages`.")
+    if not system:
+        return
+    refusal = f"The template {template.name} cannot carry a system prompt. Drop template.system or use another."
+    try:
+        carried = MARKER in template.render(MARKER, [], Message("Hello"))
+    except InputError as error:
+        raise InputError(f"{refusal}\n{error}") from error
+    if not carried:
+        raise InputError(refusal)

@@ -1,0 +1,67 @@
+"""Turns a template's text into token ids, and finds what ends an answer."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from transformers import PreTrainedTokenizerBase
+
+from harness.errors import InputError
+from harness.records import Message
+from harness.templates.template import MARKER, Template
+
+# Texts that tokenizers rarely join to what follows.
+_ANCHORS = ("0", "\n", "a")
+
+
+@dataclass(frozen=True)
+class Stops:
+    token_ids: frozenset[int]
+    strings: tuple[str, ...]
+
+
+class Encoder:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+        plain, marked = self.plain("a"), list(tokenizer.encode("a"))
+        # What the tokenizer puts before a text. What it puts after would end the prompt, so that is left out.
+        self._prefix = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
+        self.special_ids = {
+            token.content: token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special
+        }
+
+    def plain(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def opening(self, text: str) -> list[int]:
+        """The start of a stream, with one beginning-of-text token if the tokenizer uses one."""
+        ids = self.plain(text)
+        return ids if ids[: len(self._prefix)] == self._prefix else self._prefix + ids
+
+    def continuation(self, text: str) -> list[int]:
+        """Text in mid-stream. Encoded behind an anchor, since SentencePiece puts a space before a text's start."""
+        for anchor in _ANCHORS:
+            head, ids = self.plain(anchor), self.plain(anchor + text)
+            if ids[: len(head)] == head:
+                return ids[len(head) :]
+        return self.plain(text)
+
+    def stops(self, template: Template, stop_strings: Sequence[str], model_end_ids: Iterable[int]) -> Stops:
+        """Special tokens are absent from decoded text, so a stop string that is one becomes an end token."""
+        for string in stop_strings:
+            hidden = next((token for token in self.special_ids if token in string), None)
+            if hidden and string not in self.special_ids:
+                raise InputError(f"The stop string {string!r} can never match: give the token {hidden} on its own.")
+        strings = dict.fromkeys((*template.stop_strings, *stop_strings))
+        token_ids = {*model_end_ids, *template.stop_token_ids, *self._closing_token(template)}
+        token_ids.update(self.special_ids[string] for string in strings if string in self.special_ids)
+        return Stops(frozenset(token_ids), tuple(string for string in strings if string not in self.special_ids))
+
+    def _closing_token(self, template: Template) -> list[int]:
+        """The special token with which the template ends an answer; generation configs often omit it."""
+        try:
+            text = template.render(None, [(Message("Hello"), MARKER)], Message("Hello"))
+        except InputError:
+            return []  # a template for single turns
+        closing = text.partition(MARKER)[2].lstrip()
+        matches = [token for token in self.special_ids if closing.startswith(token)]
+        return [self.special_ids[max(matches, key=len)]] if matches else []

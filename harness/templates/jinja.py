@@ -1,0 +1,52 @@
+"""Jinja chat templates, a tokenizer's or a user's, rendered in transformers' sandbox."""
+
+import datetime
+import re
+
+import jinja2
+from transformers import PreTrainedTokenizerBase
+
+from harness.errors import InputError, first_line
+from harness.records import Message
+from harness.settings import TemplateSettings
+from harness.templates.template import History, Template
+
+# Names that apply_chat_template would take for its own arguments, or that the harness sets.
+_RESERVED = frozenset({"messages", "conversation", "chat_template", "tokenize", "add_generation_prompt", "strftime_now"})
+
+
+def prints_date(source: str) -> bool:
+    return "strftime_now" in source
+
+
+def jinja_template(source: str, settings: TemplateSettings, tokenizer: PreTrainedTokenizerBase) -> Template:
+    origin = settings.path or "The tokenizer's template"
+    for variable in settings.kwargs:
+        if variable in _RESERVED:
+            raise InputError(f"template.kwargs.{variable} is set by the harness and cannot be changed.")
+        if not re.search(rf"\b{re.escape(variable)}\b", source):
+            raise InputError(f"{origin} never reads template.kwargs.{variable}, so it would have no effect.")
+    variables: dict[str, object] = dict(settings.kwargs)
+    if settings.date is not None:
+        variables["strftime_now"] = datetime.datetime.fromisoformat(settings.date).strftime
+
+    def render(system: str | None, history: History, message: Message) -> str:
+        messages = [] if system is None else [{"role": "system", "content": system}]
+        for asked, answer in history:
+            messages += [{"role": "user", "content": asked.whole}, {"role": "assistant", "content": answer}]
+        messages.append({"role": "user", "content": message.whole})
+        try:
+            text = tokenizer.apply_chat_template(
+                messages,
+                chat_template=source,
+                tokenize=False,
+                add_generation_prompt=True,
+                **variables,  # type: ignore[arg-type]
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(f"{origin}, line {error.lineno}: {error.message}") from error
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InputError(f"{origin} failed: {first_line(error)}") from error
+        return str(text)
+
+    return Template(settings.kind, render, owns_special_tokens=settings.kind == "tokenizer", source=source)

@@ -1,0 +1,28 @@
+"""What every template offers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from harness.records import Message
+
+History = Sequence[tuple[Message, str]]
+# (system prompt or None for the template's own, earlier turns, new message) -> text that ends where the answer begins
+Render = Callable[[str | None, History, Message], str]
+
+# Stands in for a message's text, to see what a template writes around it.
+MARKER = "Qz7markerXk9"
+
+
+@dataclass(frozen=True)
+class Template:
+    name: str
+    render: Render
+    stop_strings: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    strips_answers: bool = False  # it writes the space around an answer itself
+    owns_special_tokens: bool = False  # the tokenizer adds none to its text
+    source: str | None = None  # Jinja text
+
+    def remembered(self, answer: str) -> str:
+        """An answer as it goes into the history."""
+        return answer.strip() if self.strips_answers else answer

@@ -1,0 +1,8 @@
+"""The command line from a checkout; `harness` is the same program once installed."""
+
+import sys
+
+from harness.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())
