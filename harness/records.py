@@ -41,7 +41,7 @@ class Token:
 
 @dataclass(frozen=True)
 class Measures:
-    """What the engine measured over one turn. Times are None where it had nothing to time."""
+    """What the engine measured over one turn. None stands where it had nothing to measure."""
 
     prefill_tokens: int
     ttft_s: float | None
@@ -51,7 +51,7 @@ class Measures:
     cache_tokens: int
     cache_bytes: int
     evicted_tokens: int
-    peak_memory_bytes: int
+    peak_memory_bytes: int | None
     guarded_tokens: int
 
 

@@ -52,11 +52,9 @@ class Catalogue:
 
     def compose(self, choices: Mapping[str, str | None]) -> DictConfig:
         """The config for one option of each group, with nothing resolved yet."""
-        overrides = [f"{group}={'null' if option is None else repr(option)}" for group, option in choices.items()]
+        overrides = [f"{group}='{option}'" for group, option in choices.items() if option is not None]
         try:
-            return self._loader.load_configuration(
-                self._config_name, [line for line in overrides if not line.endswith("=null")], RunMode.MULTIRUN
-            )
+            return self._loader.load_configuration(self._config_name, overrides, RunMode.MULTIRUN)
         except yaml.YAMLError as error:
             raise InputError(f"A config file is not valid YAML: {' '.join(str(error).split())}") from error
         except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:

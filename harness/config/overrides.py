@@ -91,7 +91,9 @@ def _as_typed(values: list[Any], text: str) -> list[Any]:
     words = [text] if len(values) == 1 else text.split(",")
     if len(words) != len(values) or "(" in text:
         return values
-    return [word.strip() if isinstance(value, int | float) else value for value, word in zip(values, words, strict=True)]
+    return [
+        word.strip() if isinstance(value, int | float) else value for value, word in zip(values, words, strict=True)
+    ]
 
 
 def _unescaped(value: Any) -> Any:

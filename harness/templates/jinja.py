@@ -12,7 +12,9 @@ from harness.settings import TemplateSettings
 from harness.templates.template import History, Template
 
 # Names that apply_chat_template would take for its own arguments, or that the harness sets.
-_RESERVED = frozenset({"messages", "conversation", "chat_template", "tokenize", "add_generation_prompt", "strftime_now"})
+_RESERVED = frozenset(
+    {"messages", "conversation", "chat_template", "tokenize", "add_generation_prompt", "strftime_now"}
+)
 
 
 def prints_date(source: str) -> bool:

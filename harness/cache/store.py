@@ -1,0 +1,61 @@
+"""One conversation's cache."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from harness.cache.layer import LayerSpec, LayerStore
+from harness.cache.span import Span
+from harness.cache.strategies import UNBOUNDED, Retention
+
+
+class Cache(ABC):
+    """What the engine knows of a cache, however it is stored."""
+
+    def __init__(self, retention: Retention) -> None:
+        self.retention = retention
+        self.length = 0  # tokens of the stream that have been fed
+        # Tokens from here on may turn out to begin a stop string, and be taken back.
+        self.rewindable_from = UNBOUNDED
+
+    @property
+    def tokens(self) -> int:
+        return min(self.length, self.retention.budget)
+
+    @abstractmethod
+    def bytes_at(self, length: int) -> int:
+        """The size of the keys and values held once `length` tokens were fed."""
+
+    def rewind(self, length: int) -> None:
+        """Forgets the tokens from `length` on. Whatever it forgets beyond those is fed again."""
+        self.length = min(self.length, length)
+
+
+class SlotCache(Cache):
+    """Keys and values in a `LayerStore` for each layer."""
+
+    def __init__(self, specs: Sequence[LayerSpec], retention: Retention) -> None:
+        super().__init__(retention)
+        self._specs = specs
+        self._layers: list[LayerStore] = []
+
+    def advance(self, count: int) -> Span:
+        span = Span(self.length, self.length + count, self.retention, self.rewindable_from)
+        self.length = span.stop
+        return span
+
+    def attend(self, layer: int, span: Span, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        if layer == len(self._layers):
+            self._layers.append(LayerStore(self._specs[layer], self.retention, keys, values))
+        return self._layers[layer].attend(span, queries, keys, values)
+
+    def bytes_at(self, length: int) -> int:
+        return sum(layer.slot_bytes * min(length, layer.ring.capacity) for layer in self._layers)
+
+    def rewind(self, length: int) -> None:
+        if length < min(self.length, self.rewindable_from):
+            raise ValueError(f"cannot rewind to {length}: evicted tokens are kept from {self.rewindable_from} on")
+        for layer in self._layers:
+            layer.rewind(length)
+        super().rewind(length)

@@ -1,0 +1,58 @@
+"""What the step loop asks of a model."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from harness.cache import Retention
+from harness.cache.store import Cache
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Feed `stream` up to `stop`, from where the cache left off, and give the logits after the last `wanted` tokens."""
+
+    cache: Cache
+    stream: Sequence[int]
+    stop: int
+    wanted: int
+
+    @property
+    def token_ids(self) -> Sequence[int]:
+        return self.stream[self.cache.length : self.stop]
+
+
+class Backend(Protocol):
+    name: str
+
+    def refusal(self, retention: Retention) -> str | None:
+        """Why this model cannot keep a cache in that way; None if it can."""
+
+    def new_cache(self, retention: Retention) -> Cache: ...
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
+        """[wanted, vocabulary] for each feed."""
+
+
+def call_model(
+    model: PreTrainedModel, token_ids: Sequence[int], wanted: Sequence[int], **arguments: Any
+) -> tuple[Tensor, Any]:
+    """The logits [wanted, vocabulary] at those indices of one sequence, and the model's whole output."""
+    input_ids = torch.tensor([token_ids], device=model.device)
+    indices = torch.tensor(wanted, dtype=torch.long, device=model.device)
+    if _selects_logits(type(model)):
+        output = model(input_ids=input_ids, logits_to_keep=indices, **arguments)
+        return output.logits[0], output
+    output = model(input_ids=input_ids, **arguments)
+    return output.logits[0, indices], output
+
+
+@cache
+def _selects_logits(kind: type) -> bool:
+    return "logits_to_keep" in inspect.signature(kind.forward).parameters  # type: ignore[attr-defined]

@@ -1,0 +1,110 @@
+"""Reads a model from the hub or a folder: first everything but its weights, then those."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.utils import logging as transformers_logging
+from transformers.utils.hub import cached_file, extract_commit_hash
+
+from harness.engine.hardware import choose_device, choose_dtype
+from harness.errors import InputError, first_line
+from harness.settings import ModelSettings
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    settings: ModelSettings  # with the folder, commit, device and dtype resolved
+    config: PreTrainedConfig
+    generation: GenerationConfig
+    tokenizer: PreTrainedTokenizerBase
+
+    @property
+    def end_token_ids(self) -> set[int]:
+        configured: Any = self.generation.eos_token_id
+        ids = [*(configured if isinstance(configured, list) else [configured]), self.tokenizer.eos_token_id]
+        return {token_id for token_id in ids if token_id is not None}
+
+
+def open_checkpoint(settings: ModelSettings) -> Checkpoint:
+    device = choose_device(settings.device)
+    name, revision = _locate(settings)
+    source: dict[str, Any] = {"revision": revision, "trust_remote_code": settings.trust_remote_code}
+    with _explained(name):
+        config = AutoConfig.from_pretrained(name, **source)
+        has_own_code = settings.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+        if config.is_encoder_decoder or not (has_own_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
+            raise InputError(f"{name} is a {config.model_type} model; only decoder-only models can run.")
+        tokenizer = AutoTokenizer.from_pretrained(name, **source)
+        if not tokenizer.encode("a", add_special_tokens=False):
+            raise InputError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
+        if cached_file(name, "generation_config.json", revision=revision, _raise_exceptions_for_missing_entries=False):
+            generation = GenerationConfig.from_pretrained(name, revision=revision)
+        else:
+            generation = GenerationConfig.from_model_config(config)
+    dtype = choose_dtype(settings.dtype, device, config.dtype if isinstance(config.dtype, torch.dtype) else None)
+    resolved = settings.model_copy(update={"name": name, "revision": revision, "device": device, "dtype": dtype})
+    return Checkpoint(resolved, config.get_text_config(), generation, tokenizer)
+
+
+def load_weights(settings: ModelSettings) -> PreTrainedModel:
+    with _explained(settings.name):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            settings.name,
+            revision=settings.revision,
+            trust_remote_code=settings.trust_remote_code,
+            dtype=getattr(torch, settings.dtype),
+            device_map=settings.device,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{settings.name} lacks {len(missing)} weights, such as {missing[0]}; they would be random.")
+    loaded: PreTrainedModel = model.eval()
+    return loaded
+
+
+def _locate(settings: ModelSettings) -> tuple[str, str | None]:
+    """A folder's absolute path, or a hub id and the commit that its revision stands for now."""
+    folder = Path(settings.name).expanduser()
+    if folder.is_dir():
+        if settings.revision is not None:
+            raise InputError(f"model.revision applies to hub ids, and {folder} is a folder.")
+        if not (folder / "config.json").is_file():
+            raise InputError(f"The folder {folder} holds no config.json, so it is not a model.")
+        return os.path.abspath(folder), None  # noqa: PTH100 (resolve() would follow links and lose the folder's name)
+    if settings.name.startswith(("/", ".", "~")) or settings.name.count("/") > 1:
+        raise InputError(f"There is no folder {settings.name}. model.name takes a folder or a hub id (owner/name).")
+    with _explained(settings.name):
+        config_file = cached_file(settings.name, "config.json", revision=settings.revision)
+    return settings.name, extract_commit_hash(config_file, None) or settings.revision
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """Loads without transformers' own progress bars, and reports a failure in a line or two."""
+    had_bars = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, ImportError) as error:
+        hint = "\nIf you trust its code, add model.trust_remote_code=true." if "trust_remote_code" in str(error) else ""
+        raise InputError(f"The model {name} cannot be loaded: {first_line(error)}{hint}") from error
+    finally:
+        if had_bars:
+            transformers_logging.enable_progress_bar()

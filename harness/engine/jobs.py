@@ -1,0 +1,131 @@
+"""What a row of the batch does with its logits: generate a response, or score a text."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from harness.cache import UNBOUNDED
+from harness.cache.store import Cache
+from harness.engine.backend import Feed
+from harness.engine.sampling import Sampler, guard
+from harness.engine.text import ResponseText
+from harness.records import FinishReason
+
+
+@dataclass(frozen=True)
+class Output:
+    """A token that a step generated or scored."""
+
+    position: int
+    token_id: int
+    nll: float | None  # None where the logits were not finite
+    text: str = ""  # what it made final
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The length of stream at which a job ends, and the reason that it then gives."""
+
+    length: int
+    reason: FinishReason
+
+
+class Job(ABC):
+    def __init__(self, cache: Cache, stream: Sequence[int]) -> None:
+        self.cache = cache
+        self.stream = list(stream)
+        self.context_tokens = len(stream)
+        self.finish_reason: FinishReason | None = None
+        self.guarded_tokens = 0
+
+    @abstractmethod
+    def next_feed(self, chunk_size: int) -> Feed: ...
+
+    @abstractmethod
+    def absorb(self, logits: Tensor) -> list[Output]:
+        """Takes the float32 logits [wanted, vocabulary] of the last feed."""
+
+
+class Generation(Job):
+    def __init__(
+        self,
+        cache: Cache,
+        context: Sequence[int],
+        sampler: Sampler,
+        text: ResponseText,
+        end_ids: frozenset[int],
+        limit: Limit,
+    ) -> None:
+        super().__init__(cache, context)
+        self._sampler, self._text, self._end_ids, self._limit = sampler, text, end_ids, limit
+        cache.rewindable_from = UNBOUNDED
+        if len(context) >= limit.length:
+            self.finish_reason = limit.reason
+
+    @property
+    def response(self) -> str:
+        return self._text.text
+
+    @property
+    def response_ids(self) -> list[int]:
+        return self.stream[self.context_tokens :]
+
+    def kept(self) -> tuple[list[int], str]:
+        """The response without its end token or stop string: whole tokens, then any text that a cut token held."""
+        tokens, characters = self._text.settled()
+        return self.response_ids[:tokens], self.response[characters:]
+
+    def next_feed(self, chunk_size: int) -> Feed:
+        stop = min(self.cache.length + chunk_size, len(self.stream))
+        return Feed(self.cache, self.stream, stop, wanted=int(stop == len(self.stream)))
+
+    def absorb(self, logits: Tensor) -> list[Output]:
+        if not len(logits):
+            return []
+        row, finite = logits[0], bool(logits.isfinite().all())
+        self.guarded_tokens += not finite
+        token_id = self._sampler.choose(row if finite else guard(row))
+        if token_id is None:
+            self._text.finish()
+            self.finish_reason = "error"
+            return []
+
+        self.stream.append(token_id)
+        ends = token_id in self._end_ids
+        piece = "" if ends else self._text.push(token_id)
+        if ends or self._text.stopped or len(self.stream) >= self._limit.length:
+            piece += self._text.finish()
+            self.finish_reason = "stop" if self._text.stopped else "eos" if ends else self._limit.reason
+        self.cache.rewindable_from = self.context_tokens + self._text.settled()[0]
+        nll = -float(row.log_softmax(0)[token_id]) if finite else None
+        return [Output(len(self.stream) - 1, token_id, nll, piece)]
+
+
+class Scoring(Job):
+    """Gives the loss of each token of `stream` after the first, and ends for `reason`."""
+
+    def __init__(self, cache: Cache, stream: Sequence[int], reason: FinishReason) -> None:
+        super().__init__(cache, stream)
+        self._reason = reason
+
+    def next_feed(self, chunk_size: int) -> Feed:
+        stop = min(self.cache.length + chunk_size, len(self.stream) - 1)
+        return Feed(self.cache, self.stream, stop, wanted=stop - self.cache.length)
+
+    def absorb(self, logits: Tensor) -> list[Output]:
+        positions = range(self.cache.length - len(logits) + 1, self.cache.length + 1)
+        targets = self.stream[positions.start : positions.stop]
+        losses = torch.nn.functional.cross_entropy(
+            logits, torch.tensor(targets, device=logits.device), reduction="none"
+        )
+        finite = losses.isfinite().tolist()
+        self.guarded_tokens += finite.count(False)
+        if positions.stop == len(self.stream):
+            self.finish_reason = self._reason
+        return [
+            Output(position, token_id, nll if is_finite else None)
+            for position, token_id, nll, is_finite in zip(positions, targets, losses.tolist(), finite, strict=True)
+        ]

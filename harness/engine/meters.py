@@ -1,0 +1,51 @@
+"""Peak memory, and waiting for a device before reading the clock."""
+
+import ctypes
+import gc
+import re
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+_STATUS, _CLEAR_REFS = Path("/proc/self/status"), Path("/proc/self/clear_refs")
+_RESET_PEAK = "5"
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+class MemoryMeter:
+    """The allocator's peak on CUDA, and resident memory on a CPU. Making one discards what earlier work left."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        gc.collect()
+        if device.type != "cpu":
+            getattr(torch, device.type).empty_cache()
+        elif sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)
+        self.take_peak()
+
+    def take_peak(self) -> int:
+        """The peak in bytes since the last call; the present use where the system keeps no peak."""
+        if self._device.type == "cuda":
+            return sum(map(_take_gpu_peak, range(torch.cuda.device_count())))
+        if self._device.type == "mps":
+            return int(torch.mps.current_allocated_memory())
+        try:
+            peak = re.search(rb"VmHWM:\s*(\d+) kB", _STATUS.read_bytes())
+            _CLEAR_REFS.write_text(_RESET_PEAK)
+        except OSError:
+            peak = None
+        return int(peak[1]) * 1024 if peak else int(psutil.Process().memory_info().rss)
+
+
+def _take_gpu_peak(index: int) -> int:
+    peak = torch.cuda.max_memory_allocated(index)
+    if peak:
+        torch.cuda.reset_peak_memory_stats(index)
+    return peak

@@ -1,0 +1,50 @@
+"""A loaded model, and which caches it can serve."""
+
+from harness.cache import UNBOUNDED, Recompute, Strategy
+from harness.engine.backend import Backend
+from harness.engine.checkpoint import Checkpoint, load_weights
+from harness.engine.positions import PositionScheme
+from harness.engine.probe import choose_backend
+from harness.engine.recompute import RecomputeBackend
+from harness.errors import InputError
+from harness.settings import Settings
+
+_SAMPLE_TEXT = "The ferry left the harbour at dawn, and by noon the islands had sunk below the horizon."
+
+
+def check_positions(checkpoint: Checkpoint, settings: Settings) -> None:
+    """Refuses what the config alone rules out, before any weights load."""
+    scheme, name, cache = PositionScheme.of(checkpoint.config), checkpoint.settings.name, settings.cache
+    if cache.retention().renumbers and not isinstance(cache, Recompute) and not scheme.rotary:
+        raise InputError(
+            f"cache={cache.name} with cache.positions=cache needs rotary positions that can be renumbered, "
+            f"and {name} has none.\nUse cache.positions=original or cache=recompute."
+        )
+    if settings.runner.on_overflow == "continue" and scheme.context < UNBOUNDED:
+        if scheme.rescales:
+            limit = f"changes its rotary frequencies past {scheme.context} positions"
+        elif not scheme.rotary:
+            limit = f"has learned or fixed positions, {scheme.context} in all"
+        else:
+            return
+        raise InputError(f"runner.on_overflow=continue cannot work: {name} {limit}. Use stop or truncate.")
+
+
+class LoadedModel:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._name = checkpoint.settings.name
+        model = load_weights(checkpoint.settings)
+        self._architecture = type(model).__name__
+        self.device = model.device
+        self.weights_bytes = sum(parameter.nbytes for parameter in model.parameters())
+        self.sample_ids: list[int] = checkpoint.tokenizer.encode(_SAMPLE_TEXT, add_special_tokens=False)
+        self._backend = choose_backend(model, self.sample_ids, PositionScheme.of(checkpoint.config).context)
+
+    def backend(self, strategy: Strategy) -> Backend:
+        backend = RecomputeBackend(self._backend) if isinstance(strategy, Recompute) else self._backend
+        if reason := backend.refusal(strategy.retention()):
+            raise InputError(
+                f"cache={strategy.name} cannot run on {self._name} ({self._architecture}): {reason}.\n"
+                "Use cache=full or cache=recompute."
+            )
+        return backend

@@ -1,0 +1,33 @@
+"""What a model's config says about its positions."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from transformers import PreTrainedConfig
+
+from harness.cache import UNBOUNDED, Retention
+
+
+@dataclass(frozen=True)
+class PositionScheme:
+    context: int  # positions that the model was trained on; UNBOUNDED if it states none
+    rotary: bool
+    # Dynamic NTK and LongRoPE change their frequencies past `context`, for a whole batch at once.
+    rescales: bool
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig) -> Self:
+        context = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+        context = context if context and context > 0 else UNBOUNDED
+        parameters: dict[str, Any] = getattr(config, "rope_parameters", None) or {}
+        by_layer_type = [entry for entry in parameters.values() if isinstance(entry, dict)]
+        rescales = False
+        for entry in by_layer_type or [parameters]:
+            if entry.get("rope_type") == "longrope":
+                context = min(context, entry["original_max_position_embeddings"])
+            rescales |= entry.get("rope_type") in ("dynamic", "longrope")
+        return cls(context, bool(parameters) and not getattr(config, "alibi", False), rescales)
+
+    def longest_stream(self, retention: Retention) -> int:
+        """How long a stream can grow before its positions pass the context."""
+        return UNBOUNDED if retention.last_position < self.context else self.context

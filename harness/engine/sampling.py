@@ -1,0 +1,83 @@
+"""Chooses a row's next token."""
+
+import hashlib
+import json
+import math
+from collections.abc import Collection, Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import (
+    LogitsProcessor,
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from harness.settings import SamplingSettings
+
+
+def random_stream(seed: int, prompt_id: str, turn: int, sample_index: int) -> np.random.Generator:
+    """Depends on nothing else, so runs are paired and neither order nor batching changes a draw."""
+    digest = hashlib.sha256(json.dumps([seed, prompt_id, turn, sample_index]).encode()).digest()
+    return np.random.Generator(np.random.PCG64(int.from_bytes(digest)))
+
+
+def guard(logits: Tensor) -> Tensor:
+    """Rules out tokens whose logit is NaN, and lets those at plus infinity share all the probability."""
+    certain = logits == math.inf
+    if certain.any():
+        return torch.where(certain, 0.0, -math.inf)
+    return logits.masked_fill(logits.isnan(), -math.inf)
+
+
+class Sampler:
+    """Applies transformers' own logits processors in the order of its generate(), to one response."""
+
+    def __init__(
+        self, settings: SamplingSettings, end_ids: Collection[int], context: Iterable[int], random: np.random.Generator
+    ) -> None:
+        self._settings, self._end_ids, self._random = settings, end_ids, random
+        self._chosen = 0
+        self._penalty, self._seen = None, set()
+        if settings.repetition_penalty != 1:
+            self._penalty, self._seen = RepetitionPenaltyLogitsProcessor(settings.repetition_penalty), set(context)
+        self._warpers: list[LogitsProcessor] = []
+        if settings.temperature > 0:
+            self._warpers.append(TemperatureLogitsWarper(settings.temperature))
+            if settings.top_k > 0:
+                self._warpers.append(TopKLogitsWarper(settings.top_k))
+            if settings.top_p < 1:
+                self._warpers.append(TopPLogitsWarper(settings.top_p))
+            if settings.min_p > 0:
+                self._warpers.append(MinPLogitsWarper(settings.min_p))
+
+    def scores(self, logits: Tensor) -> Tensor:
+        """[vocabulary] float32 logits after every setting."""
+        scores = logits[None]
+        if self._penalty is not None:
+            scores = self._penalty(torch.tensor([list(self._seen)], device=logits.device), scores)  # type: ignore[arg-type]
+        if self._chosen < self._settings.min_new_tokens:
+            scores = scores.clone()
+            scores[0, [token_id for token_id in self._end_ids if token_id < len(logits)]] = -math.inf
+        for warper in self._warpers:
+            scores = warper(None, scores)  # type: ignore[arg-type]
+        return scores[0]
+
+    def choose(self, logits: Tensor) -> int | None:
+        """The next token, or None if none has any probability."""
+        scores = self.scores(logits)
+        if self._warpers:
+            # Gumbel-max: unlike a draw from the cumulative sum, rounding can change it only at a near tie.
+            noise = torch.from_numpy(self._random.standard_exponential(len(scores))).log_()
+            scores = scores - noise.float().to(scores.device)
+        best, index = scores.max(dim=0)
+        if not best > -math.inf:
+            return None
+        token_id = int(index)
+        self._chosen += 1
+        self._seen.add(token_id)
+        return token_id

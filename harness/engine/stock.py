@@ -1,0 +1,64 @@
+"""The fallback back end: the model's own attention and cache, a conversation at a time. It cannot evict."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from harness.cache import UNBOUNDED, Retention
+from harness.cache.store import Cache
+from harness.engine.backend import Feed, call_model
+
+# What models call their state, as an argument and in their output.
+_STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class StockCache(Cache):
+    def __init__(self) -> None:
+        super().__init__(Retention())
+        self.state: dict[str, Any] = {}
+
+    def bytes_at(self, length: int) -> int:
+        """The present size, whatever `length` is: the state's layout is the model's own."""
+        return sum(tensor.nbytes for tensor in _tensors(self.state))
+
+    def rewind(self, length: int) -> None:
+        # Recurrent states and sliding windows cannot be cropped, so the stream is fed again.
+        if length < self.length:
+            self.state, self.length = {}, 0
+
+
+class StockBackend:
+    name = "stock"
+
+    def __init__(self, model: PreTrainedModel, reason: str) -> None:
+        self._model, self.reason = model, reason
+
+    def refusal(self, retention: Retention) -> str | None:
+        return None if retention.budget == UNBOUNDED else self.reason
+
+    def new_cache(self, retention: Retention) -> StockCache:
+        return StockCache()
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
+        return [self._forward(feed) for feed in feeds]
+
+    def _forward(self, feed: Feed) -> Tensor:
+        cache, ids = cast(StockCache, feed.cache), feed.token_ids
+        wanted = range(len(ids) - feed.wanted, len(ids))
+        logits, output = call_model(self._model, ids, wanted, use_cache=True, **cache.state)
+        cache.state = {name: output[name] for name in _STATE_NAMES if name in output}
+        cache.length = feed.stop
+        return logits
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        if value.dim():
+            yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
+    elif type(value).__module__.startswith("transformers") and hasattr(value, "__dict__"):
+        yield from _tensors(vars(value))

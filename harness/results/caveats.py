@@ -1,0 +1,53 @@
+"""What a reader must know before comparing a sweep's rows."""
+
+from collections.abc import Sequence
+
+from harness.results.saved import SavedRun
+from harness.results.tables import varying_keys
+
+
+def run_labels(runs: Sequence[SavedRun]) -> list[str]:
+    """A short name for each run: its cache, and the settings that set it apart from others with that cache."""
+    labels = []
+    for run in runs:
+        peers = [other for other in runs if other.manifest["cache"] == run.manifest["cache"]]
+        words = [run.manifest["cache"]]
+        if len({peer.manifest["template"] for peer in peers}) > 1:
+            words.append(f"template={run.manifest['template']}")
+        keys = [key for key in varying_keys(peers) if key != "template.name"]
+        if "model.name" in keys:
+            keys = [key for key in keys if key != "model.revision"]
+        for key in keys:
+            if (value := run.manifest["settings"].get(key)) is not None:
+                shown = str(value).rstrip("/").rpartition("/")[2] if key.endswith((".name", ".path")) else value
+                words.append(f"{'model' if key == 'model.name' else key.rpartition('.')[2]}={shown}")
+        labels.append(" ".join(words))
+    return labels
+
+
+def caveats(runs: Sequence[SavedRun]) -> list[str]:
+    notes = []
+    for run, label in zip(runs, run_labels(runs), strict=True):
+        measures = [turn["measures"] for turn in run.turns]
+        budget = run.manifest["settings"].get("cache.budget")
+        if budget is not None and measures and not any(turn["evicted_tokens"] for turn in measures):
+            notes.append(
+                f"{label}: nothing was evicted, so this run tells nothing about eviction. Its longest stream had "
+                f"{max(turn['cache_tokens'] for turn in measures)} tokens, within the budget of {budget}. "
+                "Lower cache.budget, or use longer input (prompts.conversation=continuous)."
+            )
+        if overflows := sum(turn["finish_reason"] == "overflow" for turn in run.turns):
+            notes.append(
+                f"{label}: {overflows} of {len(run.turns)} turns overflowed the context. "
+                "Its figures cover only what came before, so they do not compare with a run that went on."
+            )
+        if dropped := max((turn["dropped_turns"] for turn in run.turns), default=0):
+            notes.append(f"{label}: up to {dropped} earlier turns were dropped to fit the context.")
+        if past := sum(turn["past_context"] for turn in run.turns):
+            notes.append(f"{label}: {past} of {len(run.turns)} turns ran past the trained context.")
+        if guarded := sum(turn["guarded_tokens"] for turn in measures):
+            notes.append(
+                f"{label}: the logits of {guarded} tokens held NaN or infinity (see guarded_tokens). "
+                "Check the weights, or try a wider model.dtype."
+            )
+    return notes

@@ -1,0 +1,161 @@
+"""Builds the turns, tokens and summary tables from saved runs."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from harness.results.saved import SavedRun
+
+Row = dict[str, Any]
+
+_TURN_KEY = {"prompt_id": "str", "turn": "int64", "sample_index": "int64"}
+_TURN_COLUMNS = _TURN_KEY | {
+    "conversation": "int64",
+    "category": "str",
+    "prompt": "str",
+    "response": "str",
+    "response_ids": "object",
+    "finish_reason": "str",
+    "context_tokens": "int64",
+    "prefill_tokens": "int64",
+    "response_tokens": "int64",
+    "ttft_s": "float64",
+    "latency_s": "float64",
+    "decode_tokens_per_s": "float64",
+    "batch_size": "float64",
+    "shared_batch": "bool",
+    "past_context": "bool",
+    "dropped_turns": "int64",
+    "cache_tokens": "int64",
+    "cache_bytes": "int64",
+    "evicted_tokens": "int64",
+    "peak_memory_bytes": "Int64",
+    "guarded_tokens": "int64",
+}
+_TOKEN_COLUMNS = _TURN_KEY | {
+    "position": "int64",
+    "token_id": "int64",
+    "nll": "float64",
+    "step_s": "float64",
+    "cache_bytes": "int64",
+}
+_SUMMARY_COLUMNS = {
+    "status": "str",
+    "dtype": "str",
+    "device": "str",
+    "weights_bytes": "Int64",
+    "turns": "int64",
+    "overflow_turns": "int64",
+    "response_tokens": "int64",
+    "scored_tokens": "int64",
+    "ttft_s_p50": "float64",
+    "ttft_s_p95": "float64",
+    "latency_s_p50": "float64",
+    "latency_s_p95": "float64",
+    "decode_tokens_per_s": "float64",
+    "cache_bytes": "Int64",
+    "peak_memory_bytes": "Int64",
+    "evicted_tokens": "int64",
+    "guarded_tokens": "int64",
+    "perplexity": "float64",
+    "error": "str",
+}
+_LABELS = ("run_id", "model", "template", "cache")
+# The `cache` and `template` columns already say these.
+_UNLISTED_KEYS = ("cache._target_", "cache.name", "template.kind")
+
+
+def varying_keys(runs: Sequence[SavedRun]) -> list[str]:
+    settings = [run.manifest["settings"] for run in runs]
+    keys = dict.fromkeys(key for values in settings for key in values if key not in _UNLISTED_KEYS)
+    return [key for key in keys if any(values.get(key) != settings[0].get(key) for values in settings)]
+
+
+def turns_table(runs: Sequence[SavedRun]) -> pd.DataFrame:
+    table = _table(runs, [[_turn_row(turn) for turn in run.turns] for run in runs], _TURN_COLUMNS)
+    metas = [turn["meta"] for run in runs for turn in run.turns]
+    names = dict.fromkeys(name for meta in metas for name in meta)
+    return table.assign(**{f"meta.{name}": _free_column([meta.get(name) for meta in metas]) for name in names})
+
+
+def tokens_table(runs: Sequence[SavedRun]) -> pd.DataFrame:
+    rows = [
+        [{key: turn[key] for key in _TURN_KEY} | token for turn in run.turns for token in turn["tokens"]]
+        for run in runs
+    ]
+    return _table(runs, rows, _TOKEN_COLUMNS)
+
+
+def summary_table(runs: Sequence[SavedRun]) -> pd.DataFrame:
+    return _table(runs, [[_summary_row(run)] for run in runs], _SUMMARY_COLUMNS)
+
+
+def _table(runs: Sequence[SavedRun], rows_by_run: Sequence[Sequence[Row]], columns: Mapping[str, str]) -> pd.DataFrame:
+    """Each run's rows, behind the columns that tell the runs apart."""
+    labels = pd.DataFrame(
+        {name: pd.Series([run.manifest[name] for run in runs], dtype="str") for name in _LABELS}
+        | {key: _free_column([run.manifest["settings"].get(key) for run in runs]) for key in varying_keys(runs)}
+    )
+    labels = labels.loc[labels.index.repeat([len(rows) for rows in rows_by_run])].reset_index(drop=True)
+    rows = [row for run_rows in rows_by_run for row in run_rows]
+    return labels.assign(**{name: pd.Series([row[name] for row in rows], dtype=kind) for name, kind in columns.items()})
+
+
+def _free_column(values: Sequence[Any]) -> "pd.Series[Any]":
+    """A column of users' values: in their own type if they share a simple one, else each as JSON."""
+    present = [value for value in values if value is not None]
+    kinds = {type(value) for value in present}
+    if kinds <= {str}:
+        return pd.Series(values, dtype="str")
+    if kinds == {bool}:
+        return pd.Series(values, dtype="boolean")
+    if kinds <= {int, float} and all(isinstance(value, float) or abs(value) <= 2**53 for value in present):
+        return pd.Series(values, dtype="Int64" if kinds == {int} else "float64")
+    return pd.Series(
+        [None if value is None else json.dumps(value, ensure_ascii=False) for value in values], dtype="str"
+    )
+
+
+def _turn_row(turn: Row) -> Row:
+    derived = {
+        "context_tokens": turn["kept_tokens"] + len(turn["added_ids"]),
+        "response_tokens": len(turn["response_ids"]),
+        "shared_batch": False,  # each run has batches of its own
+    }
+    row: Row = turn | turn["measures"] | derived
+    return row
+
+
+def _summary_row(run: SavedRun) -> Row:
+    turns = [_turn_row(turn) for turn in run.turns]
+
+    def measured(name: str) -> list[Any]:
+        return [turn[name] for turn in turns if turn[name] is not None]
+
+    scoring = run.manifest["settings"]["task.kind"] == "score"
+    losses = [token["nll"] for turn in turns for token in turn["tokens"]] if scoring else []
+    decode_steps = [token["step_s"] for turn in turns for token in turn["tokens"][1:]] if not scoring else []
+    evicted: dict[int, int] = {}
+    for turn in turns:
+        evicted[turn["conversation"]] = max(evicted.get(turn["conversation"], 0), turn["evicted_tokens"])
+
+    row = {name: run.manifest[name] for name in ("status", "dtype", "device", "weights_bytes", "error")}
+    for name in ("ttft_s", "latency_s"):
+        row[f"{name}_p50"], row[f"{name}_p95"] = np.percentile(measured(name) or [math.nan], [50, 95])
+    return row | {
+        "turns": len(turns),
+        "overflow_turns": measured("finish_reason").count("overflow"),
+        "response_tokens": sum(measured("response_tokens")),
+        "scored_tokens": len(losses),
+        "decode_tokens_per_s": len(decode_steps) / sum(decode_steps) if decode_steps else None,
+        "cache_bytes": max(measured("cache_bytes"), default=None),
+        "peak_memory_bytes": max(measured("peak_memory_bytes"), default=None),
+        "evicted_tokens": sum(evicted.values()),
+        "guarded_tokens": sum(measured("guarded_tokens")),
+        # A mean over only the finite losses would flatter the run.
+        "perplexity": np.exp(np.mean(losses)) if losses and None not in losses else None,
+    }

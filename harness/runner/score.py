@@ -1,0 +1,74 @@
+"""`task=score`: the loss of each token of a text, under the run's cache."""
+
+from collections.abc import Iterator, Sequence
+
+from harness.engine.checkpoint import Checkpoint
+from harness.engine.jobs import Scoring
+from harness.engine.positions import PositionScheme
+from harness.errors import InputError
+from harness.records import FinishReason, Prompt, TurnRecord
+from harness.runner.task import Request, Script, Task, Workbench
+from harness.settings import Settings
+from harness.templates.encoding import Encoder
+from harness.templates.plain import PLAIN_TEMPLATES
+
+
+class ScoreTask(Task):
+    """Each turn of each prompt is a text of its own."""
+
+    def __init__(self, settings: Settings, checkpoint: Checkpoint, prompts: Sequence[Prompt]) -> None:
+        self.template = PLAIN_TEMPLATES["raw"]
+        self._settings, self._tokenizer = settings, checkpoint.tokenizer
+        self._encoder = Encoder(checkpoint.tokenizer)
+        self._longest = PositionScheme.of(checkpoint.config).longest_stream(settings.cache.retention())
+        self._texts = [(prompt, turn) for prompt in prompts for turn in range(len(prompt.turns))]
+        self.conversation_count = self.turn_count = len(self._texts)
+        for prompt, turn in self._texts:
+            # A text's start is enough to tell, and a book is slow to encode.
+            if len(self._encoder.opening(prompt.turns[turn].text[:1000])) < 2:
+                raise InputError(f"The text {prompt.id} is a single token, and scoring starts at the second.")
+
+    def scripts(self, bench: Workbench) -> Iterator[Script]:
+        for index, (prompt, turn) in enumerate(self._texts):
+            yield self._score(index, prompt, turn, bench)
+
+    def _score(self, index: int, prompt: Prompt, turn: int, bench: Workbench) -> Script:
+        text = prompt.turns[turn].text
+        ids, reason = self._cut(self._encoder.opening(text), prompt.id, bench)
+        if reason != "eos":
+            text = str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        finished = yield Request(Scoring(bench.new_cache(), ids, reason), text, len(ids) - 1)
+        bench.record(
+            TurnRecord(
+                conversation=index,
+                prompt_id=prompt.id,
+                turn=turn,
+                sample_index=0,
+                category=prompt.category,
+                prompt=text,
+                response="",
+                response_ids=[],
+                finish_reason=reason,
+                kept_tokens=0,
+                added_ids=ids,
+                dropped_turns=0,
+                past_context=len(ids) > self._longest,
+                measures=finished.measures,
+                tokens=finished.tokens,
+                meta=prompt.meta,
+            )
+        )
+
+    def _cut(self, ids: list[int], prompt_id: str, bench: Workbench) -> tuple[list[int], FinishReason]:
+        most = self._settings.task.max_tokens
+        if min(len(ids), most) > self._longest and self._settings.runner.on_overflow == "stop":
+            bench.note(
+                f"Warning: with cache={self._settings.cache.name}, scoring stops at the model's context of "
+                f"{self._longest} tokens and is recorded as overflow. The choices: runner.on_overflow=continue, "
+                "or a cache that renumbers (sink, window, recompute) with a budget inside the context."
+            )
+            return ids[: self._longest], "overflow"
+        if len(ids) > most:
+            bench.note(f"The text {prompt_id} has {len(ids)} tokens; task.max_tokens={most} cuts it there.")
+            return ids[:most], "length"
+        return ids, "eos"

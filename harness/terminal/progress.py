@@ -1,0 +1,97 @@
+"""Shows a sweep as it runs: notes, a progress bar with an estimate, and streamed tokens."""
+
+import datetime
+import sys
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.table import Column
+from rich.text import Text
+
+from harness.terminal.text import printable
+
+_REDRAW_S = 0.25
+_LOG_EVERY_S = 30.0  # where standard error is a file
+_STYLES = {"Warning": "yellow", "Error": "red"}
+
+
+class TerminalObserver:
+    """Draws only when it is called, between the engine's steps: a drawing thread would disturb the timings."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, highlight=False)
+        self._bar = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=56)),
+            BarColumn(bar_width=20),
+            TextColumn("{task.fields[status]}"),
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            disable=not self._console.is_interactive,
+        )
+        self._task = self._bar.add_task("", total=None, status="")
+        self._said: set[str] = set()
+        self._activity = ""
+        self._total, self._done = 0, 0.0
+        self._began = self._drawn = time.monotonic()
+        self._mid_line = False  # streamed text holds the terminal's last line
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._end_line()
+        self._bar.live.stop()
+
+    def note(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self._end_line()
+            text = Text(printable(message), style=_STYLES.get(message.partition(":")[0], ""))
+            self._console.print(text, soft_wrap=not self._console.is_terminal)
+
+    def working_on(self, activity: str) -> None:
+        self._activity = printable(activity)
+        self._draw()
+
+    def planned(self, turns: int) -> None:
+        self._total, self._began = turns, time.monotonic()
+
+    def advanced(self, turns: float) -> None:
+        self._done += turns
+        interval = _REDRAW_S if self._bar.live.is_started else _LOG_EVERY_S
+        if time.monotonic() - self._drawn >= interval and not self._mid_line:
+            self._draw()
+
+    def streamed(self, text: str, is_prompt: bool = False) -> None:
+        if sys.stdout.isatty():
+            self._bar.live.stop()  # the bar and the tokens would overwrite each other
+        if is_prompt:
+            Console().print(Text(f"\n> {printable(text)}", style="bold cyan"), soft_wrap=True)
+        elif text:
+            print(printable(text), end="", flush=True)
+            self._mid_line = sys.stdout.isatty() and not text.endswith("\n")
+
+    def _end_line(self) -> None:
+        if self._mid_line:
+            self.streamed("\n")
+
+    def _draw(self) -> None:
+        self._drawn = time.monotonic()
+        status = f"{int(self._done + 1e-6)}/{self._total} turns" if self._total else ""
+        if self._done:
+            left_s = (self._drawn - self._began) * (self._total - self._done) / self._done
+            status += f", about {datetime.timedelta(seconds=round(left_s))} left"
+        if self._bar.live.is_started:
+            total = self._total or None
+            self._bar.update(self._task, description=self._activity, total=total, completed=self._done, status=status)
+            self._bar.refresh()
+        else:
+            self._console.print(
+                Text(f"{self._activity} ({status})" if status else self._activity, "dim"), soft_wrap=True
+            )
