@@ -9,8 +9,8 @@ cache:
   budget: 256
 prompts:
   conversation: continuous
-  limit: 10
+  limit: 9
 sampling:
-  max_new_tokens: 48
+  max_new_tokens: 40
 runner:
   batch_size: 1

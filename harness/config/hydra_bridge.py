@@ -10,6 +10,7 @@ import hydra
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
@@ -37,8 +38,9 @@ class Catalogue:
                 raise InputError(f"There is no config folder {folder}.")
         hydra.version.setbase(_VERSION_BASE)
         search_path = create_config_search_path(f"file://{Path(config_path or CONFIGS).resolve()}")
-        for folder in filter(None, (config_dir, config_path and CONFIGS)):
-            search_path.append("command-line", f"file://{Path(folder).resolve()}")
+        further = [CONFIGS] if config_path else []
+        for path in [*further, Path(config_dir).resolve()] if config_dir else further:
+            search_path.prepend("command-line", f"file://{path}", anchor=SearchPathQuery(provider="schema"))
         self._loader = ConfigLoaderImpl(search_path)
         self._parser = OverridesParser.create(self._loader)
         self._config_name = config_name or "config"
@@ -48,7 +50,7 @@ class Catalogue:
         return self._loader.get_group_options(group)
 
     def parse(self, argument: str) -> Override:
-        return self._parser.parse_override(argument)
+        return self._parser.parse_overrides([argument])[0]
 
     def compose(self, choices: Mapping[str, str | None]) -> DictConfig:
         """The config for one option of each group, with nothing resolved yet."""

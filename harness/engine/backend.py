@@ -1,7 +1,7 @@
 """What the step loop asks of a model."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
@@ -45,8 +45,8 @@ def call_model(
 ) -> tuple[Tensor, Any]:
     """The logits [wanted, vocabulary] at those indices of one sequence, and the model's whole output."""
     input_ids = torch.tensor([token_ids], device=model.device)
-    indices = torch.tensor(wanted, dtype=torch.long, device=model.device)
-    if _selects_logits(type(model)):
+    indices = torch.tensor(list(wanted), dtype=torch.long, device=model.device)
+    if "logits_to_keep" in parameters(type(model).forward):
         output = model(input_ids=input_ids, logits_to_keep=indices, **arguments)
         return output.logits[0], output
     output = model(input_ids=input_ids, **arguments)
@@ -54,5 +54,5 @@ def call_model(
 
 
 @cache
-def _selects_logits(kind: type) -> bool:
-    return "logits_to_keep" in inspect.signature(kind.forward).parameters  # type: ignore[attr-defined]
+def parameters(forward: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)

@@ -53,7 +53,7 @@ def open_checkpoint(settings: ModelSettings) -> Checkpoint:
         if not tokenizer.encode("a", add_special_tokens=False):
             raise InputError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
         if cached_file(name, "generation_config.json", revision=revision, _raise_exceptions_for_missing_entries=False):
-            generation = GenerationConfig.from_pretrained(name, revision=revision)
+            generation = GenerationConfig.from_pretrained(name, revision=revision or "main")
         else:
             generation = GenerationConfig.from_model_config(config)
     dtype = choose_dtype(settings.dtype, device, config.dtype if isinstance(config.dtype, torch.dtype) else None)
@@ -63,7 +63,7 @@ def open_checkpoint(settings: ModelSettings) -> Checkpoint:
 
 def load_weights(settings: ModelSettings) -> PreTrainedModel:
     with _explained(settings.name):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             settings.name,
             revision=settings.revision,
             trust_remote_code=settings.trust_remote_code,
@@ -71,10 +71,10 @@ def load_weights(settings: ModelSettings) -> PreTrainedModel:
             device_map=settings.device,
             output_loading_info=True,
         )
-    if missing := sorted(report["missing_keys"]):
+    model: PreTrainedModel = loaded[0]
+    if missing := sorted(loaded[1]["missing_keys"]):
         raise InputError(f"{settings.name} lacks {len(missing)} weights, such as {missing[0]}; they would be random.")
-    loaded: PreTrainedModel = model.eval()
-    return loaded
+    return model
 
 
 def _locate(settings: ModelSettings) -> tuple[str, str | None]:

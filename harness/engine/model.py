@@ -17,8 +17,8 @@ def check_positions(checkpoint: Checkpoint, settings: Settings) -> None:
     scheme, name, cache = PositionScheme.of(checkpoint.config), checkpoint.settings.name, settings.cache
     if cache.retention().renumbers and not isinstance(cache, Recompute) and not scheme.rotary:
         raise InputError(
-            f"cache={cache.name} with cache.positions=cache needs rotary positions that can be renumbered, "
-            f"and {name} has none.\nUse cache.positions=original or cache=recompute."
+            f"cache={cache.name} with cache.positions=cache renumbers tokens, "
+            f"and the positions of {name} are learned or fixed.\nUse cache.positions=original or cache=recompute."
         )
     if settings.runner.on_overflow == "continue" and scheme.context < UNBOUNDED:
         if scheme.rescales:

@@ -1,6 +1,7 @@
 """Learns a model's attention layers by running it, and picks the back end that gives its stock results."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from harness.errors import InputError, first_line
 _PROBE_TEXT_TOKENS = 12
 # Root-mean-square error of log-probabilities, as a share of their spread. Rounding stays well below; faults are above.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.3}
+# What a model raises when it is driven in a way that it was not written for.
+_MISFITS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 @torch.inference_mode()
@@ -35,14 +38,16 @@ def choose_backend(model: PreTrainedModel, sample_ids: Sequence[int], context: i
             if _agrees(packed, ids, expected):
                 return packed
             reason = "its logits differ from stock transformers' when the harness holds its keys"
-        except (NotImplementedError, TypeError, ValueError, RuntimeError, IndexError) as error:
+        except _MISFITS as error:
             reason = first_line(error)
         model.set_attn_implementation(stock)
 
-    fallback = StockBackend(model, reason)
-    if not _agrees(fallback, ids, expected):
-        raise InputError(f"{type(model).__name__} cannot run: its logits change when it is fed a piece at a time.")
-    return fallback
+    for continues_in_chunks in (True, False):
+        fallback = StockBackend(model, reason, continues_in_chunks)
+        with suppress(*_MISFITS):
+            if _agrees(fallback, ids, expected):
+                return fallback
+    raise InputError(f"{type(model).__name__} cannot run: its logits change when it is fed a piece at a time.")
 
 
 def _agrees(backend: Backend, ids: list[int], expected: Tensor) -> bool:

@@ -59,12 +59,12 @@ class Sampler:
         """[vocabulary] float32 logits after every setting."""
         scores = logits[None]
         if self._penalty is not None:
-            scores = self._penalty(torch.tensor([list(self._seen)], device=logits.device), scores)  # type: ignore[arg-type]
+            scores = self._penalty(torch.tensor([list(self._seen)], device=logits.device), scores)
         if self._chosen < self._settings.min_new_tokens:
             scores = scores.clone()
             scores[0, [token_id for token_id in self._end_ids if token_id < len(logits)]] = -math.inf
         for warper in self._warpers:
-            scores = warper(None, scores)  # type: ignore[arg-type]
+            scores = warper(None, scores)
         return scores[0]
 
     def choose(self, logits: Tensor) -> int | None:

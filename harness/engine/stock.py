@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from harness.cache import UNBOUNDED, Retention
 from harness.cache.store import Cache
-from harness.engine.backend import Feed, call_model
+from harness.engine.backend import Feed, call_model, parameters
 
 # What models call their state, as an argument and in their output.
 _STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -32,11 +33,12 @@ class StockCache(Cache):
 class StockBackend:
     name = "stock"
 
-    def __init__(self, model: PreTrainedModel, reason: str) -> None:
-        self._model, self.reason = model, reason
+    def __init__(self, model: PreTrainedModel, reason: str, continues_in_chunks: bool) -> None:
+        """`reason` is why the packed back end cannot serve. Some recurrent models go on only a token at a time."""
+        self._model, self._reason, self._continues_in_chunks = model, reason, continues_in_chunks
 
     def refusal(self, retention: Retention) -> str | None:
-        return None if retention.budget == UNBOUNDED else self.reason
+        return None if retention.budget == UNBOUNDED else self._reason
 
     def new_cache(self, retention: Retention) -> StockCache:
         return StockCache()
@@ -45,12 +47,19 @@ class StockBackend:
         return [self._forward(feed) for feed in feeds]
 
     def _forward(self, feed: Feed) -> Tensor:
-        cache, ids = cast(StockCache, feed.cache), feed.token_ids
-        wanted = range(len(ids) - feed.wanted, len(ids))
-        logits, output = call_model(self._model, ids, wanted, use_cache=True, **cache.state)
-        cache.state = {name: output[name] for name in _STATE_NAMES if name in output}
-        cache.length = feed.stop
-        return logits
+        cache, logits = cast(StockCache, feed.cache), []
+        while cache.length < feed.stop:
+            stop = feed.stop if self._continues_in_chunks or not cache.length else cache.length + 1
+            start = cache.length if cache.state else 0  # a model that keeps no state reads everything again
+            wanted = range(max(cache.length, feed.stop - feed.wanted) - start, stop - start)
+            arguments = {"use_cache": True, **cache.state}
+            if "position_ids" in parameters(type(self._model).forward):
+                arguments["position_ids"] = torch.arange(start, stop, device=self._model.device)[None]
+            piece, output = call_model(self._model, feed.stream[start:stop], wanted, **arguments)
+            cache.state = next(({name: output[name]} for name in _STATE_NAMES if name in output), {})
+            cache.length = stop
+            logits.append(piece)
+        return torch.cat(logits)
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

@@ -11,7 +11,7 @@ from harness.results.caveats import caveats, run_labels
 from harness.results.saved import read_runs
 from harness.results.tables import summary_table, tokens_table, turns_table
 
-_FORMULA_START = r"^(?=\s*[=+\-@]|[\t\r])"
+_FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
 
 
 class Results:
@@ -58,10 +58,10 @@ def write_tables(results: Results) -> None:
         (folder.SUMMARY_CSV, results.summary, "utf-8"),
     ):
         with folder.replacing(results.path / name) as partial:
-            _without_formulas(table).to_csv(partial, index=False, encoding=encoding)
+            _without_formulas(table).to_csv(partial, index=False, encoding=encoding, lineterminator="\r\n")
 
 
 def _without_formulas(table: pd.DataFrame) -> pd.DataFrame:
     """Puts an apostrophe before text that a spreadsheet would run."""
-    texts = table.select_dtypes("str")
-    return table.assign(**{name: texts[name].str.replace(_FORMULA_START, "'", regex=True) for name in texts.columns})
+    texts = [name for name in table.columns if table[name].dtype == "str"]
+    return table.assign(**{name: table[name].str.replace(_FORMULA_START, r"'\1", regex=True) for name in texts})

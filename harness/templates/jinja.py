@@ -21,6 +21,15 @@ def prints_date(source: str) -> bool:
     return "strftime_now" in source
 
 
+def _fixed_clock(date: str) -> str:
+    """A macro that hides `strftime_now`, since transformers lets no function into a template."""
+    midnight = datetime.datetime.fromisoformat(date)
+    fields = {f"%{code}": midnight.strftime(f"%{code}") for code in "aAbBcdDeFHIjmMpSTxXyYzZ"}
+    fields |= {"%-d": str(midnight.day), "%-m": str(midnight.month)}
+    filters = "".join(f" | replace({code!r}, {text!r})" for code, text in fields.items())
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro +%}"
+
+
 def jinja_template(source: str, settings: TemplateSettings, tokenizer: PreTrainedTokenizerBase) -> Template:
     origin = settings.path or "The tokenizer's template"
     for variable in settings.kwargs:
@@ -28,9 +37,7 @@ def jinja_template(source: str, settings: TemplateSettings, tokenizer: PreTraine
             raise InputError(f"template.kwargs.{variable} is set by the harness and cannot be changed.")
         if not re.search(rf"\b{re.escape(variable)}\b", source):
             raise InputError(f"{origin} never reads template.kwargs.{variable}, so it would have no effect.")
-    variables: dict[str, object] = dict(settings.kwargs)
-    if settings.date is not None:
-        variables["strftime_now"] = datetime.datetime.fromisoformat(settings.date).strftime
+    program = source if settings.date is None else _fixed_clock(settings.date) + source
 
     def render(system: str | None, history: History, message: Message) -> str:
         messages = [] if system is None else [{"role": "system", "content": system}]
@@ -40,10 +47,10 @@ def jinja_template(source: str, settings: TemplateSettings, tokenizer: PreTraine
         try:
             text = tokenizer.apply_chat_template(
                 messages,
-                chat_template=source,
+                chat_template=program,
                 tokenize=False,
                 add_generation_prompt=True,
-                **variables,  # type: ignore[arg-type]
+                **settings.kwargs,  # type: ignore[arg-type]
             )
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"{origin}, line {error.lineno}: {error.message}") from error

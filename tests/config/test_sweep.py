@@ -1,0 +1,165 @@
+import shlex
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness import InputError
+from harness.cache import Full, Sink
+from harness.config.hydra_bridge import Catalogue
+from harness.config.overrides import quoted
+from harness.config.sweep import compose_sweep
+from harness.settings import Settings
+
+CATALOGUE = Catalogue()
+NEEDED = {"template=fastchat": ["template.name=llama-2"], "template=jinja": ["template.path=chat.jinja"]}
+
+
+def cells(*arguments):
+    return compose_sweep(arguments, CATALOGUE).cells
+
+
+def only(*arguments):
+    (cell,) = cells(*arguments)
+    return cell
+
+
+@pytest.mark.parametrize(
+    "choice", [f"{group}={option}" for group in CATALOGUE.groups for option in CATALOGUE.options(group)]
+)
+def test_every_option_composes(choice):
+    assert all(isinstance(cell, Settings) for cell in cells(choice, *NEEDED.get(choice, [])))
+
+
+def test_the_yaml_defaults_are_the_schema_s():
+    model, prompts = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"}, {"name": "starter"}
+    assert only().as_tree() == Settings(model=model, prompts=prompts, cache=Full(name="full")).as_tree()
+    assert only("cache=sink").cache == Sink(name="sink", budget=256, sinks=4, positions="cache")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("sampling.temprature=1", "no key sampling.temprature. Did you mean sampling.temperature"),
+        ("+sampling.temprature=1", "Did you mean sampling.temperature"),
+        ("temperature=1", "Did you mean sampling.temperature"),
+        ("cahce=sink", "Did you mean cache"),
+        ("cache=snik", "no option cache=snik. Did you mean sink"),
+        ("model=owner/name", "type model.name=owner/name"),
+        ("cache=sink cache.positions=orignal", "Did you mean original"),
+        ("cache=sink cache.budget=4", "cache.sinks=4 leaves no room in cache.budget=4; use cache.sinks=3"),
+        ("cache=sink cache.budget=64,2", "leaves no room"),
+        ("cache=window cache.budget=0", "cache.budget=0 is not valid: it must be at least 1"),
+        ("sampling.top_p=1.5", "sampling.top_p=1.5 is not valid: it must be at most 1"),
+        ("sampling.top_p=0", "above 0"),
+        ("sampling.top_k=2.5", "a whole number"),
+        ("sampling.top_k=true", "a whole number"),
+        ("sampling.temperature=hot", "a number"),
+        ("sampling.temperature=nan", "a finite number"),
+        ("sampling.temperature=1e-50", "use 0 for greedy"),
+        ("sampling.min_new_tokens=300", "above sampling.max_new_tokens=256"),
+        ("sampling.max_new_tokens=null", "both null"),
+        ("sampling.stop=['']", "not empty"),
+        ("runner.batch_size=many", "a whole number or 'auto'"),
+        ("runner.stream=yes", "true or false"),
+        ("runner.stream=true runner.batch_size=4", "runner.batch_size=1"),
+        ("model.dtype=float8", "Did you mean float"),
+        ("model.device=gpu", "choose from auto, cpu, cuda"),
+        ("template=fastchat", "needs a name"),
+        ("prompts.path=a.jsonl prompts.message=Hi", "both set"),
+        ("cache.budget=64", "cache.budget applies to no run here: it belongs to cache=window or sink or recompute"),
+        ("cache=window cache.sinks=2", "belongs to cache=sink"),
+        ("template.name=llama-2", "belongs to template=fastchat"),
+        ("template=alpaca template.kwargs.x=1", "belongs to template=tokenizer or jinja"),
+        ("prompts.input=x", "goes with prompts.message"),
+        ("task.max_tokens=9", "belongs to task=score"),
+        ("task=score sampling.temperature=1", "generates nothing"),
+        ("task=score template=vicuna", "generates nothing"),
+        ("task=score runner.on_overflow=truncate", "use stop or continue"),
+        ("hydra.run.dir=x", "out=DIR"),
+        ("out=a,b", "one folder"),
+        ("~seed", "cannot be deleted"),
+        ("sink", "not of the form KEY=VALUE"),
+        ("seed=range(0)", "no values"),
+        ("seed=interval(0,1)", "use range"),
+        ("seed=${nowhere}", "seed: .*nowhere"),
+    ],
+)
+def test_bad_input_is_refused_in_two_lines_at_most(arguments, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        cells(*arguments.split())
+    assert len(str(refusal.value).splitlines()) <= 2
+
+
+def test_several_values_need_the_flag_unless_an_experiment_sweeps():
+    with pytest.raises(InputError, match="Add -m"):
+        compose_sweep(["cache=full,sink"], CATALOGUE, multirun=False)
+    demo = compose_sweep(["experiment=sink_vs_full"], CATALOGUE, multirun=False).cells
+    assert [(cell.cache.name, cell.runner.batch_size) for cell in demo] == [("full", 1), ("window", 1), ("sink", 1)]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_key_applies_to_the_cells_that_have_it(step):
+    budgets = {
+        getattr(cell.cache, "budget", None) for cell in cells(*["cache=full,sink", "cache.budget=64,128"][::step])
+    }
+    assert budgets == {None, 64, 128}
+
+
+def test_hydra_s_sweep_functions_and_interpolation_work():
+    assert [cell.seed for cell in cells("seed=range(3)")] == [0, 1, 2]
+    assert [cell.cache.name for cell in cells("cache=glob(*,exclude=full)")] == ["recompute", "sink", "window"]
+    assert (
+        only("cache=sink", "cache.budget=32", "sampling.max_new_tokens=${cache.budget}").sampling.max_new_tokens == 32
+    )
+
+
+def test_streaming_chat_is_as_promised_and_yields_to_what_is_typed():
+    cell = only("experiment=streaming_chat")
+    assert (cell.template.kind, cell.cache.budget, cell.cache.sinks) == ("user_assistant", 256, 2)
+    assert (cell.prompts.name, cell.prompts.conversation, cell.runner.stream) == ("mt_bench", "continuous", True)
+    sampling = cell.sampling
+    assert (sampling.temperature, sampling.top_p, sampling.top_k, sampling.max_new_tokens) == (1, 0.9, 0, 1000)
+    assert only("experiment=streaming_chat", "cache=full").cache == Full(name="full")
+    assert only("experiment=streaming_chat", "sampling=greedy").sampling.temperature == 0
+    assert only("experiment=sink_vs_full", "cache=sink", "cache.budget=32").cache.budget == 32
+
+
+@given(st.text(st.sampled_from(list("ab ,'\"\\#$é{}?=\n😀")), min_size=1))
+def test_the_quoting_that_errors_suggest_carries_any_text(text):
+    assert only(*shlex.split(quoted("prompts.message", text))).prompts.message == text
+
+
+@pytest.mark.parametrize("text", ["007", "1e5", "true", "${oc.env:HOME}", "???", "Why?"])
+def test_unquoted_text_stays_text(text):
+    assert only(f"prompts.message={text}").prompts.message == text
+
+
+@pytest.mark.parametrize("text", ["Hello, world", "It's late"])
+def test_text_that_the_grammar_would_misread_gets_its_quoting(text):
+    with pytest.raises(InputError) as refusal:
+        cells(f"prompts.message={text}")
+    assert quoted("prompts.message", text) in str(refusal.value)
+
+
+def test_stop_strings_take_escapes_and_numbers():
+    assert only(r"sampling.stop=['\n\n','\\newline']").sampling.stop == ("\n\n", r"\newline")
+    assert only("sampling.stop=10").sampling.stop == ("10",)
+
+
+def test_a_user_s_own_options(tmp_path):
+    for name, text in {
+        "cache/tight": "_target_: harness.cache.Sink\nbudget: 16",
+        "model/pinned": "name: a/b\nrevision: abc\ntrust_remote_code: true",
+        "sampling/typo": "top_q: 1",
+        "sampling/torn": "a: [",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.yaml").write_text(text)
+    catalogue = Catalogue(str(tmp_path))
+    (cell,) = compose_sweep(["cache=tight", "model=pinned", "model.name=c/d"], catalogue).cells
+    assert cell.cache == Sink(name="tight", budget=16)
+    assert (cell.model.revision, cell.model.trust_remote_code) == (None, False)
+    for option, message in (("typo", "no key sampling.top_q"), ("torn", "not valid YAML")):
+        with pytest.raises(InputError, match=message):
+            compose_sweep([f"sampling={option}"], catalogue)

@@ -1,0 +1,64 @@
+"""Short ways to drive the engine and to read what a run journalled."""
+
+import copy
+import json
+
+import torch
+
+from harness.engine.backend import Feed
+from harness.engine.positions import PositionScheme
+from harness.engine.probe import choose_backend
+from harness.results.saved import read_runs
+from tests.models import random_ids
+
+
+def backend_for(model):
+    """On a copy, so that `model` stays stock."""
+    return choose_backend(copy.deepcopy(model), random_ids(12), PositionScheme.of(model.config).context)
+
+
+@torch.inference_mode()
+def feed(backend, cache, ids, chunk_size):
+    """The logits after each token that the cache has yet to see."""
+    logits = []
+    while cache.length < len(ids):
+        stop = min(cache.length + chunk_size, len(ids))
+        logits += backend.forward([Feed(cache, ids, stop, stop - cache.length)])
+    return torch.cat(logits)
+
+
+def logits_under(backend, strategy, ids, chunk_size):
+    return feed(backend, backend.new_cache(strategy.retention()), ids, chunk_size)
+
+
+@torch.inference_mode()
+def stock_logits(model, ids, **arguments):
+    return model(torch.tensor([ids], device=model.device), use_cache=False, **arguments).logits[0]
+
+
+def stock_greedy(model, ids, new_tokens, **arguments):
+    inputs = torch.tensor([ids])
+    output = model.generate(
+        inputs, attention_mask=torch.ones_like(inputs), do_sample=False, max_new_tokens=new_tokens, **arguments
+    )
+    return output[0, len(ids) :].tolist()
+
+
+def journal(results, run=0):
+    """A run's turns, each with the `context` ids that the model saw."""
+    streams, turns = {}, read_runs(results.path)[run].turns
+    for turn in turns:
+        turn["context"] = streams.get(turn["conversation"], [])[: turn["kept_tokens"]] + turn["added_ids"]
+        streams[turn["conversation"]] = turn["context"] + turn["response_ids"]
+    return turns
+
+
+def manifest(results, run=0):
+    return read_runs(results.path)[run].manifest
+
+
+def write_prompts(path, *prompts):
+    """Each prompt is a list of turns, or a whole record."""
+    records = [prompt if isinstance(prompt, dict) else {"turns": prompt} for prompt in prompts]
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path

@@ -1,0 +1,96 @@
+import pytest
+import torch
+
+from harness import InputError
+from harness.cache import Full, Sink
+from tests.driving import backend_for, journal, logits_under, manifest, stock_greedy, stock_logits
+from tests.models import ARCHITECTURES, END, EOS, random_ids, save, tiny_model
+
+STOCK = {"falcon", "bloom", "mamba"}
+FIXED_POSITIONS = {"gpt2", "opt", "gptj"}
+IDS = random_ids(40)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_full_equals_the_stock_model(architecture):
+    model = tiny_model(architecture)
+    backend = backend_for(model)
+    assert backend.name == ("stock" if architecture in STOCK else "packed")
+    for chunk_size in (1, 7):
+        actual = logits_under(backend, Full(), IDS, chunk_size)
+        torch.testing.assert_close(actual, stock_logits(model, IDS), atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize("architecture", sorted(ARCHITECTURES.keys() - STOCK - FIXED_POSITIONS))
+@pytest.mark.parametrize("budget", [8, 14])
+def test_sink_equals_encoding_the_kept_tokens(architecture, budget):
+    model = tiny_model(architecture)
+    # With the first layer's attention silenced, keys depend on no other token, and the last layer is under test.
+    silenced = tiny_model(architecture)
+    for name, parameter in silenced.named_parameters():
+        if ".0." in name and name.rpartition(".")[0].endswith(("o_proj", "attention.dense")):
+            parameter.data.zero_()
+    for oracle in (tiny_model(architecture, num_hidden_layers=1), silenced):
+        backend = backend_for(oracle)
+        expected = stock_logits(oracle, IDS[:2] + IDS[2 - budget :])[-1]
+        for chunk_size in (1, 7):
+            actual = logits_under(backend, Sink(budget=budget, sinks=2), IDS, chunk_size)[-1]
+            torch.testing.assert_close(actual, expected, atol=5e-4, rtol=0)
+    assert not torch.allclose(stock_logits(model, IDS)[-1], stock_logits(silenced, IDS)[-1], atol=0.01)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_is_as_near_to_float32_as_stock_is(dtype):
+    model = tiny_model(num_hidden_layers=1)
+    kept = IDS[:2] + IDS[-10:]
+    exact = stock_logits(model, kept)[-1]
+    frequencies = model.model.rotary_emb.inv_freq
+    model = model.to(dtype)
+    model.model.rotary_emb.inv_freq = frequencies  # from_pretrained leaves these in float32
+    stock_error = (stock_logits(model, kept)[-1] - exact).norm()
+    for chunk_size in (1, 7):
+        ours = logits_under(backend_for(model), Sink(budget=12, sinks=2), IDS, chunk_size)[-1]
+        assert (ours - exact).norm() < 3 * stock_error
+
+
+def test_a_model_that_mixes_tokens_outside_attention_is_caught():
+    model = tiny_model()
+    assert backend_for(model).name == "packed"
+    model.model.norm.register_forward_hook(lambda module, inputs, output: output + output.roll(1, dims=1))
+    with pytest.raises(InputError, match="fed a piece at a time"):
+        backend_for(model)
+
+
+def test_the_stock_back_end_holds_a_conversation(run, tmp_path):
+    model = tiny_model("bloom")
+    results = run(f"model.name={save(tmp_path / 'm', model)}", "prompts.limit=2", "sampling.max_new_tokens=6")
+    assert manifest(results)["backend"] == "stock"
+    for turn in journal(results):
+        assert turn["response_ids"] == stock_greedy(model, turn["context"], 6, eos_token_id=[EOS, END])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "overrides", "message"),
+    [
+        ("gpt2", ["cache=sink"], "cache.positions=original or cache=recompute"),
+        ("gpt2", ["runner.on_overflow=continue"], "learned"),
+        ("falcon", ["cache=full,sink"], "cache=sink cannot run on .*FalconForCausalLM"),
+        ("bloom", ["cache=window", "cache.positions=original"], "cache=window cannot run on .*BloomForCausalLM"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(run, tmp_path, architecture, overrides, message):
+    with pytest.raises(InputError, match=message):
+        run(f"model.name={save(tmp_path / 'm', tiny_model(architecture))}", *overrides)
+    assert not (tmp_path / "out0").exists()
+
+
+def test_longrope_stops_where_its_frequencies_switch(run, tmp_path):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 64}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    folder = save(tmp_path / "m", tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=64))
+    turns = run(f"model.name={folder}", "prompts.message=Hi", "cache=full,sink", "cache.budget=32").turns
+    assert turns["finish_reason"].iloc[0] == "overflow"
+    assert (turns["context_tokens"] + turns["response_tokens"]).iloc[0] == 64
+    assert turns["finish_reason"].iloc[1] != "overflow"
+    with pytest.raises(InputError, match="changes its rotary frequencies past 64"):
+        run(f"model.name={folder}", "runner.on_overflow=continue")

@@ -1,0 +1,77 @@
+"""Pitfall: stopping and decoding."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from harness.engine.text import ResponseText
+from tests.models import START, VOCABULARY, byte_tokenizer, sentencepiece_tokenizer
+
+TOKENIZERS = st.sampled_from([byte_tokenizer, sentencepiece_tokenizer])
+FRAGMENTS = st.sampled_from(
+    ["the", " the", " ", "  ", "\n", "a", "b", "in", "é", "😀", "漢字", "USER:", " .", "\ufffd"]
+)
+TEXTS = st.lists(FRAGMENTS, min_size=1, max_size=20).map("".join)
+STOPS = st.lists(st.sampled_from(["\nUSER:", "he", "e t", "😀a", "字", "ab", "aab", "\n\n"]), max_size=3)
+
+
+def decode(tokenizer, ids):
+    return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def stream(tokenizer, ids, stops=()):
+    text, pieces = ResponseText(tokenizer, stops), []
+    for token_id in ids:
+        if not text.stopped:
+            pieces.append(text.push(token_id))
+    return text, [*pieces, text.finish()]
+
+
+@settings(max_examples=400)
+@given(TOKENIZERS, TEXTS, STOPS, st.integers(0, 20))
+def test_pieces_join_to_the_decoded_text_up_to_the_first_stop(make_tokenizer, source, stops, special_at):
+    tokenizer = make_tokenizer()
+    ids = tokenizer.encode(source, add_special_tokens=False)
+    whole = decode(tokenizer, ids)
+    if whole.startswith(decode(tokenizer, ids[:special_at])):
+        ids.insert(special_at, START)
+    text, pieces = stream(tokenizer, ids, stops)
+
+    # Generation ends with the token that completes a stop string; the earliest match by then wins.
+    prefixes = (decode(tokenizer, ids[:count]) for count in range(1, len(ids) + 1))
+    seen = next((prefix for prefix in prefixes if any(stop in prefix for stop in stops)), whole)
+    expected = seen[: min((seen.find(stop) for stop in stops if stop in seen), default=None)]
+    assert "".join(pieces) == text.text == expected
+    assert text.stopped == any(stop in whole for stop in stops)
+    tokens, characters = text.settled()
+    assert decode(tokenizer, ids[:tokens]) == expected[:characters]
+
+
+@given(st.lists(st.integers(0, VOCABULARY - 1), max_size=30))
+def test_any_byte_level_tokens_decode_as_they_do_all_at_once(ids):
+    assert "".join(stream(byte_tokenizer(), ids)[1]) == decode(byte_tokenizer(), ids)
+
+
+@pytest.mark.parametrize("make_tokenizer", [byte_tokenizer, sentencepiece_tokenizer])
+def test_an_emoji_split_over_tokens_comes_whole(make_tokenizer):
+    ids = make_tokenizer().encode("a😀", add_special_tokens=False)
+    assert stream(make_tokenizer(), ids)[1] == ["a", "", "", "", "😀", ""]
+
+
+def test_a_stop_string_inside_a_token_keeps_the_text_before_it():
+    tokenizer = sentencepiece_tokenizer()
+    text, pieces = stream(tokenizer, tokenizer.convert_tokens_to_ids(["▁a", "▁the", "▁b"]), ["h"])
+    assert pieces == ["a", " t", ""]
+    assert text.settled() == (1, 1)
+
+
+def test_what_only_began_like_a_stop_string_is_released():
+    tokenizer = sentencepiece_tokenizer()
+    assert stream(tokenizer, tokenizer.convert_tokens_to_ids(list("xabab")), ["abc"])[1] == [
+        "x",
+        "",
+        "",
+        "ab",
+        "",
+        "ab",
+    ]

@@ -1,0 +1,109 @@
+"""Tiny random models and tokenizers, and the names of the real ones."""
+
+from functools import cache
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from harness.prompts.named import STARTER
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PYTHIA = "EleutherAI/pythia-160m"
+DISTILGPT2 = "distilbert/distilgpt2"
+
+VOCABULARY = 512
+SPECIALS = ["<s>", "</s>", "<|start|>", "<|end|>"]
+BOS, EOS, START, END = range(4)
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def _wrapped(tokenizer, chat_template):
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=chat_template
+    )
+
+
+@cache
+def byte_tokenizer(chat_template=CHAT_TEMPLATE):
+    """Byte-level BPE, as in GPT-2 and Llama 3."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY, special_tokens=SPECIALS, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train([str(STARTER)], trainer)
+    return _wrapped(tokenizer, chat_template)
+
+
+@cache
+def sentencepiece_tokenizer():
+    """A leading space and byte fallback, as in Llama 2."""
+    letters = "▁abcdefghijklmnopqrstuvwxyz"
+    merges = [("▁", letter) for letter in letters[1:]] + [("h", "e"), ("▁t", "he"), ("i", "n")]
+    pieces = [*SPECIALS, *(f"<0x{byte:02X}>" for byte in range(256)), *letters, *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges, byte_fallback=True))
+    tokenizer.add_special_tokens(SPECIALS)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    return _wrapped(tokenizer, None)
+
+
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 1024,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": EOS,
+    # Large weights make attention sharp, so that a wrong key or position moves the logits.
+    "initializer_range": 0.3,
+}
+_GROUPED = {"num_key_value_heads": 2}
+_MIXED_LAYERS = _GROUPED | {"head_dim": 8, "sliding_window": 9, "query_pre_attn_scalar": 8}
+ARCHITECTURES = {
+    "llama": ("llama", _GROUPED),
+    "llama_yarn": ("llama", _GROUPED | {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}}),
+    "mistral": ("mistral", _GROUPED | {"sliding_window": 9}),
+    "qwen2": ("qwen2", _GROUPED),
+    "qwen3": ("qwen3", _GROUPED | {"head_dim": 16}),
+    "gemma2": ("gemma2", _MIXED_LAYERS | {"attn_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", _MIXED_LAYERS | {"sliding_window_pattern": 2}),
+    "phi3": ("phi3", {}),
+    "cohere": ("cohere", _GROUPED),
+    "smollm3": ("smollm3", _GROUPED | {"no_rope_layer_interval": 2}),
+    "gpt_neox": ("gpt_neox", {"hidden_size": 64}),
+    "gpt2": ("gpt2", {}),
+    "opt": ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.3}),
+    "gptj": ("gptj", {"rotary_dim": 4}),
+    "falcon": ("falcon", {}),
+    "bloom": ("bloom", {}),
+    "mamba": ("mamba", {}),
+}
+
+
+def tiny_model(architecture="llama", **changes):
+    model_type, sizes = ARCHITECTURES[architecture]
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **_SIZES | sizes | changes)).eval()
+
+
+def save(folder, model=None, tokenizer=None):
+    (model or tiny_model()).save_pretrained(folder)
+    (tokenizer or byte_tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def random_ids(count, seed=0):
+    return torch.randint(len(SPECIALS), VOCABULARY, (count,), generator=torch.Generator().manual_seed(seed)).tolist()

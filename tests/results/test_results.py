@@ -1,0 +1,112 @@
+import csv
+import json
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+import yaml
+
+import harness
+from harness.config.validation import to_settings
+from harness.results.folder import claim_folder
+from tests.driving import manifest, write_prompts
+
+PROMISED = {
+    "turns": "prompt_id turn sample_index category prompt response response_ids finish_reason context_tokens "
+    "prefill_tokens response_tokens ttft_s latency_s decode_tokens_per_s batch_size shared_batch past_context "
+    "cache_tokens cache_bytes evicted_tokens peak_memory_bytes",
+    "tokens": "prompt_id turn sample_index position token_id nll step_s cache_bytes",
+    "summary": "status dtype device weights_bytes turns response_tokens ttft_s_p50 ttft_s_p95 latency_s_p50 "
+    "latency_s_p95 decode_tokens_per_s cache_bytes peak_memory_bytes evicted_tokens perplexity",
+}
+
+
+@pytest.fixture
+def sweep(run):
+    return run("cache=full,sink", "cache.budget=16,32", "prompts.limit=2", "sampling.max_new_tokens=4")
+
+
+def test_the_folder_and_columns_are_as_promised(sweep):
+    names = {path.name for path in sweep.path.iterdir()}
+    assert names == {"runs", "prompts", "turns.parquet", "turns.csv", "tokens.parquet", "summary.csv"}
+    assert {path.name for path in (sweep.path / "runs").iterdir()} == set(sweep.summary["run_id"])
+    for table, columns in PROMISED.items():
+        assert {"run_id", "model", "template", "cache", "cache.budget", *columns.split()} <= set(getattr(sweep, table))
+    assert sweep.summary["cache.budget"].tolist() == [pd.NA, 16, 32]
+    assert "sampling.max_new_tokens" not in sweep.summary
+
+
+def test_the_tables_agree_with_each_other_and_with_their_files(sweep):
+    by_turn = sweep.tokens.groupby(["run_id", "prompt_id", "turn"], sort=False)
+    assert by_turn["token_id"].agg(list).tolist() == sweep.turns["response_ids"].tolist()
+    assert by_turn["position"].first().tolist() == sweep.turns["context_tokens"].tolist()
+    medians = sweep.turns.groupby("run_id", sort=False)["latency_s"].median()
+    assert sweep.summary["latency_s_p50"].tolist() == pytest.approx(medians.tolist())
+
+    stored = pd.read_parquet(sweep.path / "turns.parquet")
+    pd.testing.assert_frame_equal(stored.assign(response_ids=stored["response_ids"].map(list)), sweep.turns)
+    pd.testing.assert_frame_equal(pd.read_parquet(sweep.path / "tokens.parquet"), sweep.tokens)
+    assert pd.read_csv(sweep.path / "summary.csv")["cache_bytes"].tolist() == sweep.summary["cache_bytes"].tolist()
+
+
+def test_a_saved_config_stands_alone(run):
+    text = "Déjà, ${x} ??? # no"
+    results = run(f'prompts.message="{text}"', "cache=sink", "sampling=nucleus", "sampling.max_new_tokens=2")
+    (path,) = results.path.glob("runs/*/config.yaml")
+    settings = to_settings(yaml.safe_load(path.read_text()))
+    assert (settings.prompts.message, settings.cache.budget, settings.sampling.top_p) == (text, 256, 0.9)
+    assert "auto" not in path.read_text().split()
+    copy = results.path / "prompts" / f"{manifest(results)['prompts_sha256']}.jsonl"
+    assert json.loads(copy.read_text())["turns"][0]["text"] == text
+
+
+def test_users_values_come_back_as_they_went_in(run, tmp_path):
+    records = [
+        {"question_id": "007", "turns": ["=1+1"], "level": 1, "mixed": 1, "reference": ["é"], "=sum": "x"},
+        {"question_id": "NA", "turns": ["=1+1"], "mixed": "1"},
+        {"question_id": "1e5", "turns": ["a\rb"], "level": 3, "mixed": 2**70},
+    ]
+    results = run(f"prompts.path={write_prompts(tmp_path / 'p.jsonl', *records)}", "sampling.max_new_tokens=1")
+    turns = pd.read_parquet(results.path / "turns.parquet")
+    assert turns["prompt_id"].tolist() == ["007", "NA", "1e5"]
+    assert turns["prompt"].tolist() == ["=1+1", "=1+1", "a\rb"]
+    assert turns["meta.level"].tolist() == [1, pd.NA, 3]
+    assert turns["meta.mixed"].map(json.loads).tolist() == [1, "1", 2**70]
+    assert json.loads(turns["meta.reference"][0]) == ["é"]
+    with (results.path / "turns.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert [row["prompt"] for row in csv.DictReader(file)] == ["'=1+1", "'=1+1", "a\rb"]
+
+
+def test_loading_needs_no_torch_and_survives_a_move(sweep, tmp_path):
+    moved = sweep.path.rename(tmp_path / "moved")
+    program = "import sys, harness; print(len(harness.load(sys.argv[1]).turns), 'torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program, moved], text=True).split() == ["12", "False"]
+    assert len(harness.load(moved / "runs" / sweep.summary["run_id"][1]).turns) == 4
+
+
+def test_a_torn_last_line_is_passed_over_and_other_damage_is_named(sweep):
+    folder = sweep.path / "runs" / sweep.summary["run_id"][0]
+    journal = folder / "journal.jsonl"
+    journal.write_text(journal.read_text()[:-30])
+    assert harness.load(sweep.path).summary["turns"].tolist() == [3, 4, 4]
+    journal.write_text(journal.read_text() + "\n")
+    with pytest.raises(harness.InputError, match="line 4 is damaged"):
+        harness.load(sweep.path)
+    (folder / "manifest.json").write_text('{"format_version": 99}')
+    with pytest.raises(harness.InputError, match="has format 99"):
+        harness.load(sweep.path)
+    with pytest.raises(harness.InputError, match="holds no results"):
+        harness.load(sweep.path / "prompts")
+
+
+def test_results_are_never_overwritten(sweep, run):
+    before = (sweep.path / "turns.csv").read_bytes()
+    with pytest.raises(harness.InputError, match="never overwritten"):
+        run(f"out={sweep.path}")
+    assert (sweep.path / "turns.csv").read_bytes() == before
+
+
+def test_sweeps_started_in_one_second_get_their_own_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert len({claim_folder(None) for _ in range(5)}) == 5

@@ -1,0 +1,87 @@
+import weakref
+
+import pytest
+
+import harness
+from harness.engine import model
+from harness.engine.packed import PackedBackend
+from harness.results.folder import RunWriter
+from tests.models import save
+
+QUICK = ("prompts.limit=2", "sampling.max_new_tokens=4")
+
+
+def test_a_sweep_loads_each_model_once_and_frees_it_before_the_next(run, tiny_folder, tmp_path, monkeypatch):
+    loaded, load_weights = [], model.load_weights
+
+    def counting(settings):
+        assert not any(reference() for reference in loaded)
+        weights = load_weights(settings)
+        loaded.append(weakref.ref(weights))
+        return weights
+
+    monkeypatch.setattr(model, "load_weights", counting)
+    results = run(*QUICK, "cache=full,sink", "cache.budget=16,32", f"model.name={tiny_folder},{save(tmp_path / 'm')}")
+    assert len(loaded) == 2
+    assert results.summary["status"].tolist() == ["done"] * 6
+
+
+@pytest.mark.parametrize("overrides", [("task=score", "prompts.limit=2"), QUICK, (*QUICK, "template.history=render")])
+def test_no_finished_cache_is_alive_during_a_later_step(run, monkeypatch, overrides):
+    """It would count towards that step's peak memory."""
+    caches, alive, forward = weakref.WeakSet(), [], PackedBackend.forward
+
+    def watching(self, feeds):
+        caches.update(feed.cache for feed in feeds)
+        alive.append(len(caches) - len(feeds))
+        return forward(self, feeds)
+
+    monkeypatch.setattr(PackedBackend, "forward", watching)
+    run(*overrides, "cache=full,sink", "runner.batch_size=1")
+    assert set(alive) == {0}
+
+
+def test_run_id_follows_what_decides_the_tokens(run, tmp_path):
+    def run_id(*overrides):
+        return run("prompts.message=Hi", "sampling.max_new_tokens=2", *overrides).summary["run_id"].item()
+
+    same = [(), ("runner.batch_size=7",), ("seed=3",), ("template=tokenizer",), ("model.dtype=float32",)]
+    assert len({run_id(*overrides) for overrides in same}) == 1
+    different = [(), ("prompts.message=Ho",), ("cache=sink",), ("sampling=nucleus",), ("sampling=nucleus", "seed=1")]
+    assert len({run_id(*overrides) for overrides in different}) == len(different)
+
+
+def test_a_comparison_in_which_nothing_was_evicted_says_so(run, capsys):
+    results = run(*QUICK, "cache=full,sink", "cache.budget=16,512")
+    (caveat,) = results.caveats
+    assert caveat.startswith("sink budget=512: nothing was evicted")
+    assert caveat in capsys.readouterr().err
+
+
+def test_a_run_that_fails_spares_the_rest(run, monkeypatch):
+    append = RunWriter.append
+
+    def failing(self, record):
+        if record.measures.evicted_tokens:
+            raise RuntimeError("out of luck")
+        append(self, record)
+
+    monkeypatch.setattr(RunWriter, "append", failing)
+    summary = run(*QUICK, "cache=sink,full", "cache.budget=16").summary
+    assert summary[["status", "turns"]].to_numpy().tolist() == [["failed", 0], ["done", 4]]
+    assert summary["error"].iloc[0] == "RuntimeError: out of luck"
+
+
+def test_an_interrupt_leaves_the_finished_turns_in_the_tables(run, tmp_path, monkeypatch):
+    append = RunWriter.append
+
+    def interrupted(self, record):
+        append(self, record)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(RunWriter, "append", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        run(*QUICK, "cache=full,sink")
+    summary = harness.load(tmp_path / "out0").summary
+    assert summary[["status", "turns"]].to_numpy().tolist() == [["interrupted", 1], ["pending", 0]]
+    assert (tmp_path / "out0" / "turns.parquet").is_file()

@@ -1,0 +1,91 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+import harness
+from harness.cli import main
+from harness.runner.generate import GenerateTask
+from harness.terminal.text import printable
+
+RUN = Path(__file__).parents[1] / "run.py"
+
+
+@pytest.fixture
+def cli(tiny_folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def cli(*arguments):
+        status = main([f"model.name={tiny_folder}", f"out={tmp_path / 'out'}", *arguments])
+        return status, *capsys.readouterr()
+
+    return cli
+
+
+def test_bad_input_exits_with_two_before_torch_is_imported(tmp_path):
+    command = [sys.executable, "-X", "importtime", RUN, "-m", "cache=full,sink", "cache.sinks=300"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (2, "")
+    (message,) = [line for line in done.stderr.splitlines() if not line.startswith("import time:")]
+    assert message.startswith("Error: cache.sinks=300 leaves no room")
+    assert " omegaconf\n" in done.stderr
+    assert " torch\n" not in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["--help"], "cache: full, recompute, sink, window"),
+        (["--hydra-help"], "--shell-completion"),
+        (["--info", "defaults"], "cache/full"),
+        (["-sc", "query=bash"], "cache=sink"),
+    ],
+)
+def test_hydra_s_own_flags(arguments, expected, tmp_path, monkeypatch):
+    monkeypatch.setenv("COMP_LINE", "python run.py cache=s")
+    assert expected in subprocess.check_output([sys.executable, RUN, *arguments], text=True, cwd=tmp_path)
+
+
+def test_cfg_prints_each_run_s_settings(cli):
+    status, out, _ = cli("cache=full,sink", "--cfg", "job", "cache.budget=32", "-m", "-p", "cache")
+    assert status == 0
+    assert [tree.get("budget") for tree in yaml.safe_load_all(out)] == [None, 32]
+
+
+def test_an_unknown_flag_gets_the_nearest(cli):
+    assert cli("--multirn") == (2, "", "Error: There is no flag --multirn. Did you mean --multirun?\n")
+
+
+def test_the_demo_s_tables_fit_eighty_columns(cli, tmp_path):
+    status, out, err = cli("experiment=sink_vs_full", "prompts.limit=3", "sampling.max_new_tokens=30")
+    assert status == 0
+    assert max(len(line) for line in out.splitlines() if not line.startswith("Results:")) <= 80
+    summary = harness.load(tmp_path / "out").summary
+    for row, line in zip(summary.itertuples(), out.splitlines()[-5:-2], strict=True):
+        assert line.split()[:2] == [row.cache, str(row.response_tokens)]
+        assert line.split()[-1] == str(row.evicted_tokens)
+    assert "Turn 6 of 6" in out
+    assert "Run 3/3: sink" in err
+
+
+def test_streamed_text_is_the_recorded_text(cli, tmp_path):
+    status, out, _ = cli("runner.stream=true", "prompts.limit=2", "sampling=nucleus", "sampling.max_new_tokens=30")
+    turns = harness.load(tmp_path / "out").turns
+    assert status == 0
+    assert out.startswith("".join(f"\n> {row.prompt}\n{printable(row.response)}\n" for row in turns.itertuples()))
+
+
+def test_prompts_cannot_drive_the_terminal(cli):
+    _, out, _ = cli('prompts.message="\x1b[2J[bold]Hi"', "sampling.max_new_tokens=2")
+    assert r"\x1b[2J[bold]Hi" in out
+
+
+def test_a_failed_run_exits_with_one(cli, monkeypatch):
+    monkeypatch.setattr(GenerateTask, "scripts", lambda self, bench: 1 / 0)
+    status, out, err = cli()
+    assert status == 1
+    assert "full (failed)" in out
+    assert "ZeroDivisionError" in err
