@@ -5,6 +5,8 @@ The layer moves the token on to its place in the stream, once. Among the newest 
 equal distances in the cache, so only the sinks need other treatment.
 """
 
+import math
+import mmap
 from dataclasses import dataclass
 
 import torch
@@ -37,7 +39,7 @@ class LayerStore:
         self._spec = spec
         self.ring = Ring(retention, spec.window)
         self._capacity, self._sinks = self.ring.capacity, self.ring.sinks
-        self._keys, self._values = (like.new_empty(len(like), 1, 0, like.shape[3]) for like in (keys, values))
+        self._keys, self._values = _empty_slots(keys, 0), _empty_slots(values, 0)
         self.slot_bytes = keys[:, :, 0].nbytes + values[:, :, 0].nbytes
         # The sinks as the model made them. Their slots hold a copy moved from these, so no error builds up.
         self._sink_keys: Tensor | None = None
@@ -143,5 +145,14 @@ class LayerStore:
         if slots > self._keys.shape[2]:
             size = min(-(-slots // _GROWTH) * _GROWTH, self._capacity)
             keys, values = self._keys, self._values
-            self._keys, self._values = (old.new_empty(len(old), 1, size, old.shape[3]) for old in (keys, values))
+            self._keys, self._values = _empty_slots(keys, size), _empty_slots(values, size)
             self._write(0, keys, values)
+
+
+def _empty_slots(like: Tensor, slots: int) -> Tensor:
+    shape = (len(like), 1, slots, like.shape[3])
+    if like.device.type != "cpu" or not slots:
+        return like.new_empty(shape)
+    # Pages of its own. In the heap, a growing cache leaves holes that swell resident memory by luck.
+    pages = mmap.mmap(-1, math.prod(shape) * like.element_size(), access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=like.dtype).view(shape)

@@ -118,9 +118,9 @@ class Scoring(Job):
     def absorb(self, logits: Tensor) -> list[Output]:
         positions = range(self.cache.length - len(logits) + 1, self.cache.length + 1)
         targets = self.stream[positions.start : positions.stop]
-        losses = torch.nn.functional.cross_entropy(
-            logits, torch.tensor(targets, device=logits.device), reduction="none"
-        )
+        # A few rows at a time, or a second copy of the logits would outweigh most caches in the memory peak.
+        totals = torch.cat([rows.logsumexp(dim=1) for rows in logits.split(8)])
+        losses = totals - logits[range(len(targets)), targets]
         finite = losses.isfinite().tolist()
         self.guarded_tokens += finite.count(False)
         if positions.stop == len(self.stream):

@@ -11,6 +11,7 @@ import torch
 
 _STATUS, _CLEAR_REFS = Path("/proc/self/status"), Path("/proc/self/clear_refs")
 _RESET_PEAK = "5"
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's numbers for these options
 
 
 def synchronize(device: torch.device) -> None:
@@ -26,8 +27,8 @@ class MemoryMeter:
         gc.collect()
         if device.type != "cpu":
             getattr(torch, device.type).empty_cache()
-        elif sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-            trim(0)
+        elif sys.platform == "linux":
+            _settle_allocator()
         self.take_peak()
 
     def take_peak(self) -> int:
@@ -42,6 +43,19 @@ class MemoryMeter:
         except OSError:
             peak = None
         return int(peak[1]) * 1024 if peak else int(psutil.Process().memory_info().rss)
+
+
+def _settle_allocator() -> None:
+    """Returns free memory to the system, and fixes the size from which blocks are returned as soon as they are freed.
+
+    Left alone, glibc raises that size as a process runs. Large tensors then leave holes in the heap, and the same
+    run's peak moves by a quarter with what came before it. A size below 2 MiB slows prefill with page faults.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.mallopt(_M_MMAP_THRESHOLD, 2 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+        libc.malloc_trim(0)
 
 
 def _take_gpu_peak(index: int) -> int:

@@ -30,7 +30,11 @@ def caveats(runs: Sequence[SavedRun]) -> list[str]:
     for run, label in zip(runs, run_labels(runs), strict=True):
         measures = [turn["measures"] for turn in run.turns]
         budget = run.manifest["settings"].get("cache.budget")
-        if budget is not None and measures and not any(turn["evicted_tokens"] for turn in measures):
+        if (
+            budget is not None
+            and run.manifest["status"] == "done"
+            and not any(turn["evicted_tokens"] for turn in measures)
+        ):
             notes.append(
                 f"{label}: nothing was evicted, so this run tells nothing about eviction. Its longest stream had "
                 f"{max(turn['cache_tokens'] for turn in measures)} tokens, within the budget of {budget}. "

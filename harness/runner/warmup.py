@@ -1,11 +1,11 @@
-"""Runs a model before anything is timed, so that no run pays for another's first use of a kernel or a buffer."""
+"""Runs a model before anything is timed, so that no run pays for the first use of a kernel or a buffer."""
 
 import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-from harness.cache import UNBOUNDED
+from harness.cache import Full, Strategy
 from harness.engine.jobs import Generation, Job, Limit, Scoring
 from harness.engine.loop import Engine
 from harness.engine.model import LoadedModel
@@ -14,33 +14,48 @@ from harness.engine.sampling import Sampler
 from harness.engine.text import ResponseText
 from harness.runner.plan import PlannedRun
 
-_PROMPT_TOKENS, _NEW_TOKENS = 96, 3
-# Small enough that the warm-up's prompt is evicted from.
-_SMALL_CACHE = {"budget": 64, "sinks": 4}
+_NEW_TOKENS = 3
+# Small enough that a short stream is evicted from.
+_SMALL_CACHE = {"budget": 16, "sinks": 4}
+_SHORT_STREAM = 20
+# About what a step feeds when a batch of prompts enters.
+_TOKENS_A_ROW, _FEWEST_TOKENS = 80, 256
 
 
 def warm_up(model: LoadedModel, runs: Sequence[PlannedRun]) -> None:
-    """Tries each kind of work in the sweep once, all before the first run, so that their order does not matter."""
-    kinds = {
-        (type(cache), cache.retention().renumbers, run.settings.task.kind, run.settings.sampling.temperature > 0): run
-        for run in runs
-        for cache in [run.settings.cache]
-    }
-    for run in kinds.values():
+    """Covers all of a model's runs before the first, so that their order does not matter."""
+    for run in {_kind_of_work(run): run for run in runs}.values():
         cache = run.settings.cache
-        cache = cache.model_copy(update={key: size for key, size in _SMALL_CACHE.items() if getattr(cache, key, 0)})
-        backend, retention = model.backend(cache), cache.retention()
-        context = PositionScheme.of(run.checkpoint.config).context
-        ids = list(itertools.islice(itertools.cycle(model.sample_ids), min(_PROMPT_TOKENS, context - _NEW_TOKENS)))
-        engine = Engine(backend, model.device, chunk_size=UNBOUNDED)
-        for _ in range(min(2, int(run.settings.runner.batch_size))):
-            job: Job
-            if run.settings.task.kind == "score":
-                job = Scoring(backend.new_cache(retention), ids[: _SMALL_CACHE["budget"] + _NEW_TOKENS], "eos")
-            else:
-                sampler = Sampler(run.settings.sampling, (), ids, np.random.default_rng(0))
-                text, limit = ResponseText(run.checkpoint.tokenizer, ()), Limit(len(ids) + _NEW_TOKENS, "length")
-                job = Generation(backend.new_cache(retention), ids, sampler, text, frozenset(), limit)
-            engine.submit(job)
-        for _ in engine.events():
-            pass
+        small = cache.model_copy(update={key: size for key, size in _SMALL_CACHE.items() if getattr(cache, key, 0)})
+        _rehearse(model, run, small, rows=1, tokens=_SHORT_STREAM)
+
+    widest = max(runs, key=_rows)
+    _rehearse(model, widest, Full(), _rows(widest), tokens=max(_TOKENS_A_ROW, _FEWEST_TOKENS // _rows(widest)))
+
+
+def _kind_of_work(run: PlannedRun) -> tuple[object, ...]:
+    cache, sampled = run.settings.cache, run.settings.sampling.temperature > 0
+    return type(cache), cache.retention().renumbers, run.settings.task.kind, sampled
+
+
+def _rows(run: PlannedRun) -> int:
+    return min(int(run.settings.runner.batch_size), run.task.conversation_count)
+
+
+def _rehearse(model: LoadedModel, run: PlannedRun, strategy: Strategy, rows: int, tokens: int) -> None:
+    chunk_size = run.settings.runner.chunk_size
+    context = PositionScheme.of(run.checkpoint.config).context
+    tokens = min(tokens, max(chunk_size, _SHORT_STREAM), context - _NEW_TOKENS)
+    ids = list(itertools.islice(itertools.cycle(model.sample_ids), tokens))
+    backend = model.backend(strategy)
+    engine = Engine(backend, model.device, chunk_size)
+    for _ in range(rows):
+        cache = backend.new_cache(strategy.retention())
+        job: Job = Scoring(cache, ids, "eos")
+        if run.settings.task.kind == "generate":
+            sampler = Sampler(run.settings.sampling, (), ids, np.random.default_rng(0))
+            text, limit = ResponseText(run.checkpoint.tokenizer, ()), Limit(tokens + _NEW_TOKENS, "length")
+            job = Generation(cache, ids, sampler, text, frozenset(), limit)
+        engine.submit(job)
+    for _ in engine.events():
+        pass

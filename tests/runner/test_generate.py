@@ -153,7 +153,7 @@ class TestSettingsAreAppliedAndNoneIsHidden:
 
     def test_unless_it_is_asked_for(self, run, opinionated):
         asked = run("prompts.limit=2", opinionated, "sampling=checkpoint")
-        spelt_out = "temperature=0.5 top_k=2 repetition_penalty=3 max_new_tokens=7".split()
+        spelt_out = ["temperature=0.5", "top_k=2", "repetition_penalty=3", "max_new_tokens=7"]
         typed = run("prompts.limit=2", opinionated, *(f"sampling.{setting}" for setting in spelt_out))
         assert ids_by_turn(asked) == ids_by_turn(typed)
         assert asked.summary["run_id"].equals(typed.summary["run_id"])
