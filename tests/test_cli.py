@@ -64,7 +64,7 @@ def test_the_demo_s_tables_fit_eighty_columns(cli, tmp_path):
     assert status == 0
     assert max(len(line) for line in out.splitlines() if not line.startswith("Results:")) <= 80
     summary = harness.load(tmp_path / "out").summary
-    for row, line in zip(summary.itertuples(), out.splitlines()[-5:-2], strict=True):
+    for row, line in zip(summary.itertuples(), out.splitlines()[-6:-3], strict=True):
         assert line.split()[:2] == [row.cache, str(row.response_tokens)]
         assert line.split()[-1] == str(row.evicted_tokens)
     assert "Turn 6 of 6" in out

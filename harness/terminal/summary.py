@@ -52,6 +52,8 @@ def print_results(results: Results, with_answers: bool) -> None:
     console.print(Text(printable("\n" + " · ".join(shared)), "bold"))
     console.print(_summary(results))
     console.print(Text("Seconds are medians over turns; memory is the largest of any turn.", "dim"))
+    if len(summary) > 1:
+        console.print(Text("Runs are timed in turn: repeat the sweep before trusting a small gap in speed.", "dim"))
     console.print(Text(printable(f"Results: {results.path}")), soft_wrap=True)
 
 
