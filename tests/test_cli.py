@@ -1,3 +1,5 @@
+import contextlib
+import io
 import subprocess
 import sys
 from pathlib import Path
@@ -81,6 +83,13 @@ def test_streamed_text_is_the_recorded_text(cli, tmp_path):
 def test_prompts_cannot_drive_the_terminal(cli):
     _, out, _ = cli('prompts.message="\x1b[2J[bold]Hi"', "sampling.max_new_tokens=2")
     assert r"\x1b[2J[bold]Hi" in out
+
+
+def test_a_terminal_that_lacks_a_character_gets_its_escape(cli):
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+    with contextlib.redirect_stdout(terminal):
+        assert cli("prompts.message='漢'", "sampling.max_new_tokens=2")[0] == 0
+    assert rb"\u6f22" in terminal.buffer.getvalue()
 
 
 def test_a_failed_run_exits_with_one(cli, monkeypatch):

@@ -56,10 +56,8 @@ class SweepRunner:
         for run in runs:
             try:
                 self._run(run, model)
-            except KeyboardInterrupt:
+            except (KeyboardInterrupt, BrokenPipeError):
                 self._writers[run.run_id].update_manifest(status="interrupted", ended=now())
-                raise
-            except BrokenPipeError:
                 raise
             except Exception as error:
                 self._fail(run, error)

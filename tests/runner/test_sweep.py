@@ -72,15 +72,16 @@ def test_a_run_that_fails_spares_the_rest(run, monkeypatch):
     assert summary["error"].iloc[0] == "RuntimeError: out of luck"
 
 
-def test_an_interrupt_leaves_the_finished_turns_in_the_tables(run, tmp_path, monkeypatch):
+@pytest.mark.parametrize("cause", [KeyboardInterrupt, BrokenPipeError])
+def test_an_interrupt_leaves_the_finished_turns_in_the_tables(run, tmp_path, monkeypatch, cause):
     append = RunWriter.append
 
     def interrupted(self, record):
         append(self, record)
-        raise KeyboardInterrupt
+        raise cause
 
     monkeypatch.setattr(RunWriter, "append", interrupted)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(cause):
         run(*QUICK, "cache=full,sink")
     summary = harness.load(tmp_path / "out0").summary
     assert summary[["status", "turns"]].to_numpy().tolist() == [["interrupted", 1], ["pending", 0]]
