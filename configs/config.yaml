@@ -1,4 +1,5 @@
 # Each group's option is laid over the values below, and an experiment over both.
+# A key that does not apply to a run, such as cache.budget under cache=full, is dropped from it.
 defaults:
   - _self_
   - model: smollm2_135m
@@ -20,6 +21,9 @@ model:
 template:
   system: null # null keeps the template's own
   history: append # or render
+  name: null # for template=fastchat
+  path: null # for template=jinja
+  kwargs: {} # Jinja variables such as enable_thinking
 
 sampling:
   temperature: 0.0 # 0 is greedy
@@ -33,6 +37,11 @@ sampling:
   stop: []
   samples: 1
 
+cache:
+  budget: 256 # the sinks included
+  sinks: 4
+  positions: cache # or original
+
 prompts:
   path: null # your file, in place of the set
   message: null # one prompt, in place of the set
@@ -40,6 +49,9 @@ prompts:
   limit: null
   categories: []
   conversation: separate # or continuous
+
+task:
+  max_tokens: 4096 # for task=score: read from each text
 
 seed: 0
 out: null # null makes a dated folder under outputs/

@@ -12,6 +12,8 @@ from harness.schema import Count, Positive, Section, Text, Texts
 
 # Below this, dividing float32 logits can overflow.
 _LOWEST_TEMPERATURE = 1e-6
+# Under sampling=checkpoint, the value of a key that the model's generation config is to fill.
+FROM_CHECKPOINT = "checkpoint"
 
 
 class ModelSettings(Section):
@@ -146,6 +148,9 @@ class Settings(Section):
         """Plain data, laid out as in the YAML files."""
         tree = self.model_dump(mode="json")
         tree["cache"] = {"_target_": self.cache.target(), **tree["cache"]}
+        if self.sampling.from_checkpoint:
+            unset = tree["sampling"].keys() - self.sampling.model_fields_set
+            tree["sampling"] |= dict.fromkeys(unset, FROM_CHECKPOINT)
         return tree
 
 

@@ -1,2 +1,1 @@
 _target_: harness.cache.Recompute
-budget: 256

@@ -1,3 +1,1 @@
 _target_: harness.cache.Window
-budget: 256
-positions: cache # or original

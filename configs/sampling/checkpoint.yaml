@@ -1,9 +1,11 @@
-# The model's own generation config fills every key that stays null.
+# The model's own generation config fills each key that is left at `checkpoint`.
+temperature: checkpoint
+top_k: checkpoint
+top_p: checkpoint
+min_p: checkpoint
+repetition_penalty: checkpoint
+max_new_tokens: checkpoint
+min_new_tokens: checkpoint
+max_length: checkpoint
+stop: checkpoint
 from_checkpoint: true
-temperature: null
-top_k: null
-top_p: null
-min_p: null
-repetition_penalty: null
-max_new_tokens: null
-min_new_tokens: null

@@ -1,3 +1,2 @@
 # The tokenizer's template, else FastChat's for this model, else raw.
 kind: auto
-kwargs: {}

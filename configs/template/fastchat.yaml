@@ -1,2 +1,1 @@
 kind: fastchat
-name: null # any FastChat template

@@ -1,3 +1,1 @@
 kind: jinja
-path: null # a chat template file
-kwargs: {}

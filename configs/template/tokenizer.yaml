@@ -1,2 +1,1 @@
 kind: tokenizer
-kwargs: {} # variables such as enable_thinking

@@ -100,12 +100,14 @@ class LayerStore:
         all_values = torch.cat([self._values[:, :, :filled], values], dim=2)
         self._write_survivors(span, keys, values)
 
-        if span.renumbered and self._sinks:
-            # Each query stands at its own distance from the sinks, so their scores enter through the mask.
-            mask = mask.repeat(*queries.shape[:2], 1, 1)
-            mask[..., : self._sinks] += self._scores(shown_queries, all_keys[:, :, : self._sinks])
-            all_keys[:, :, : self._sinks] = 0
-        return self._attention(queries, all_keys, all_values, mask)
+        if not (span.renumbered and self._sinks):
+            return self._attention(queries, all_keys, all_values, mask)
+        # Each query stands at its own distance from the sinks, so their scores enter through the mask.
+        # That needs float32, in which the kernel keeps its own scores.
+        all_keys, mask = all_keys.float(), mask.float().repeat(*queries.shape[:2], 1, 1)
+        mask[..., : self._sinks] += self._scores(shown_queries.float(), all_keys[:, :, : self._sinks])
+        all_keys[:, :, : self._sinks] = 0
+        return self._attention(queries.float(), all_keys, all_values.float(), mask).to(queries.dtype)
 
     def _attention(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         if self._spec.softcap is not None:

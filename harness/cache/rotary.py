@@ -37,7 +37,7 @@ class Rotary:
         if len(distances) == 1:
             matrix = torch.diag(cos[0])  # [dim, dim]: one operation a call, since decoding is bound by their number
             matrix[self.partner, torch.arange(len(self.partner))] += sin[0]
-            matrix = matrix.to(like.dtype).to(like.device)
-            return lambda states: states @ matrix
+            matrix = matrix.float().to(like.device)
+            return lambda states: (states.float() @ matrix).to(states.dtype)
         cos, sin, partner = cos.float().to(like.device), sin.float().to(like.device), self.partner.to(like.device)
         return lambda states: (states * cos + states[..., partner] * sin).to(states.dtype)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from harness.cache.layer import LayerSpec, LayerStore
+from harness.cache.ring import Ring
 from harness.cache.span import Span
 from harness.cache.strategies import UNBOUNDED, Retention
 
@@ -13,15 +14,22 @@ from harness.cache.strategies import UNBOUNDED, Retention
 class Cache(ABC):
     """What the engine knows of a cache, however it is stored."""
 
-    def __init__(self, retention: Retention) -> None:
+    def __init__(self, retention: Retention, window: int = UNBOUNDED) -> None:
+        """`window` is the furthest that any of the model's layers looks back."""
         self.retention = retention
+        self._widest = Ring(retention, window)
         self.length = 0  # tokens of the stream that have been fed
         # Tokens from here on may turn out to begin a stop string, and be taken back.
         self.rewindable_from = UNBOUNDED
 
     @property
     def tokens(self) -> int:
-        return min(self.length, self.retention.budget)
+        return min(self.length, self._widest.capacity)
+
+    @property
+    def evicted(self) -> int:
+        """Tokens that the full cache would hold and this one does not."""
+        return max(0, min(self.length - self._widest.sinks, self._widest.window) - self._widest.recent)
 
     @abstractmethod
     def bytes_at(self, length: int) -> int:
@@ -36,7 +44,7 @@ class SlotCache(Cache):
     """Keys and values in a `LayerStore` for each layer."""
 
     def __init__(self, specs: Sequence[LayerSpec], retention: Retention) -> None:
-        super().__init__(retention)
+        super().__init__(retention, max((spec.window for spec in specs), default=UNBOUNDED))
         self._specs = specs
         self._layers: list[LayerStore] = []
 

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, cast
 from unittest import mock
 
 import hydra
@@ -16,7 +17,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from harness.errors import InputError, first_line
@@ -48,6 +49,13 @@ class Catalogue:
 
     def options(self, group: str) -> list[str]:
         return self._loader.get_group_options(group)
+
+    def own_values(self, group: str, option: str) -> dict[str, Any]:
+        """What an option's file sets, laid out as in the whole config."""
+        loaded = self._loader.repository.load_config(f"{group}/{option}.yaml")
+        assert loaded is not None
+        values = cast(dict[str, Any], OmegaConf.to_container(loaded.config))
+        return values if loaded.header.get("package") == "_global_" else {group: values}
 
     def parse(self, argument: str) -> Override:
         return self._parser.parse_overrides([argument])[0]

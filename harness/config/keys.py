@@ -22,6 +22,7 @@ TEXT = PROSE | {
     "prompts.categories",
     "out",
 }
+LISTS = frozenset({"sampling.stop", "prompts.categories"})
 
 _JINJA_KINDS = ("auto", "tokenizer", "jinja")
 

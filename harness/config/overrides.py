@@ -39,7 +39,11 @@ def read_axis(argument: str, catalogue: Catalogue) -> Axis:
         override = catalogue.parse(argument)
         values = _values(override)
     except HydraException as error:
-        raise InputError(f"Hydra's grammar cannot read {argument}\nIf it is text, type {quoted(key, text)}") from error
+        hint = f"If it is text, type {quoted(key, text)}"
+        if key in keys.LISTS and text.startswith("[") and text.endswith("]"):
+            items = ",".join(_in_quotes(item.strip().strip("'\"")) for item in text[1:-1].split(","))
+            hint = f"Quote each item, as in {shlex.quote(f'{key}=[{items}]')}"
+        raise InputError(f"Hydra's grammar cannot read {argument}\n{hint}") from error
     if not values:
         raise InputError(f"{argument} gives no values to run.")
 
@@ -56,8 +60,12 @@ def read_axis(argument: str, catalogue: Catalogue) -> Axis:
 
 def quoted(key: str, text: str) -> str:
     """The argument that carries `text` unchanged through both a shell and Hydra."""
+    return shlex.quote(f"{key}={_in_quotes(text)}")
+
+
+def _in_quotes(text: str) -> str:
     escaped = re.sub(r'(\\*)("|$)', lambda match: match[1] * 2 + ('\\"' if match[2] else ""), text)
-    return shlex.quote(f'{key}="{escaped}"')
+    return f'"{escaped}"'
 
 
 def _values(override: Override) -> list[Any]:

@@ -14,7 +14,7 @@ from harness.config.hydra_bridge import Catalogue
 from harness.config.overrides import Axis, read_axis
 from harness.config.validation import to_settings
 from harness.errors import InputError, first_line
-from harness.settings import Settings
+from harness.settings import Settings, dotted
 
 _GROUPS = ("model", "template", "sampling", "cache", "prompts", "task", "runner")
 
@@ -35,7 +35,7 @@ def compose_sweep(arguments: Sequence[str], catalogue: Catalogue | None = None, 
     for experiment in experiments.values:
         preset = _experiment_axes(experiment, catalogue)
         may_sweep = may_sweep or bool(preset)
-        trees.extend(_trees({"experiment": experiment}, (preset | typed).values(), catalogue))
+        trees.extend(_trees(experiment, preset, typed, catalogue))
     for axis in (experiments, *typed.values()):
         if len(axis.values) > 1 and not may_sweep:
             raise InputError(f"{axis.key} has {len(axis.values)} values. Add -m to sweep them, or quote the text.")
@@ -61,18 +61,29 @@ def _points(axes: Sequence[Axis]) -> Iterator[dict[str, Any]]:
         yield {axis.key: value for axis, value in zip(axes, values, strict=True)}
 
 
-def _trees(fixed: Mapping[str, str | None], axes: Iterable[Axis], catalogue: Catalogue) -> Iterator[dict[str, Any]]:
+def _trees(
+    experiment: str | None, preset: Mapping[str, Axis], typed: Mapping[str, Axis], catalogue: Catalogue
+) -> Iterator[dict[str, Any]]:
     """Hydra composes each choice of options once. Values are laid on here, since Hydra fails a key that one lacks."""
-    group_axes = [axis for axis in axes if axis.key in catalogue.groups]
-    value_axes = [axis for axis in axes if axis.key not in catalogue.groups]
-    for choices in _points(group_axes):
-        config = catalogue.compose({**fixed, **choices})
+    axes = {**preset, **typed}.values()
+    for choices in _points([axis for axis in axes if axis.key in catalogue.groups]):
+        config = catalogue.compose({"experiment": experiment, **choices})
         cache_option = config.hydra.runtime.choices.get("cache")
         OmegaConf.set_struct(config, False)
         del config["hydra"]
-        for values in _points(value_axes):
-            tree = _with_values(config, values)
-            tree["cache"].setdefault("name", cache_option)
+        # Hydra lays an experiment over every option, but an option that the user typed must win.
+        options: dict[str, Any] = {}
+        for group in (group for group in choices if group in typed and experiment):
+            options |= dotted(catalogue.own_values(group, choices[group]))
+
+        for values in _points([axis for axis in axes if axis.key not in catalogue.groups]):
+            tree = _with_values(config, values | options | {key: values[key] for key in values if key in typed})
+            cache = tree["cache"]
+            if cache.get("name") is None:
+                named_after_class = "cache._target_" in values or cache_option is None
+                cache["name"] = (
+                    str(cache.get("_target_")).rpartition(".")[2].lower() if named_after_class else cache_option
+                )
             yield tree
 
 
@@ -81,7 +92,7 @@ def _with_values(config: DictConfig, values: Mapping[str, Any]) -> dict[str, Any
     if values.get("model.name", config.model.get("name")) != config.model.get("name"):
         # These belong to the preset's model, not to the one named in its place.
         values = {"model.revision": None, "model.trust_remote_code": False, **values}
-    if values.keys() & {"prompts.path", "prompts.message"}:
+    if values.keys() & {"prompts.name", "prompts.path", "prompts.message"}:
         values = {"prompts.path": None, "prompts.message": None, **values}
     try:
         for key, value in values.items():

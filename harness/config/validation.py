@@ -10,7 +10,7 @@ from harness.cache import STRATEGIES
 from harness.config import keys
 from harness.errors import InputError, suggest
 from harness.schema import Section
-from harness.settings import Settings, dotted
+from harness.settings import FROM_CHECKPOINT, Settings, dotted
 
 SectionT = TypeVar("SectionT", bound=Section)
 
@@ -21,7 +21,7 @@ _NEEDS = {
     "bool_type": "true or false",
     "string_type": "text (put it in quotes)",
     "string_too_short": "text that is not empty",
-    "dict_type": "a mapping, such as {name: value}",
+    "dict_type": "a mapping, such as {{name: value}}",
     "greater_than": "above {gt:g}",
     "greater_than_equal": "at least {ge:g}",
     "less_than_equal": "at most {le:g}",
@@ -41,7 +41,7 @@ def to_settings(tree: Mapping[str, Any]) -> Settings:
 
     if values.get("sampling", {}).get("from_checkpoint"):
         # Left unset, so that the checkpoint can fill them.
-        values["sampling"] = {key: value for key, value in values["sampling"].items() if value is not None}
+        values["sampling"] = {key: value for key, value in values["sampling"].items() if value != FROM_CHECKPOINT}
     return validated(Settings, values)
 
 

@@ -102,7 +102,7 @@ def _explained(name: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (OSError, ValueError, ImportError) as error:
+    except Exception as error:  # a damaged file can fail anywhere in the libraries that parse it
         hint = "\nIf you trust its code, add model.trust_remote_code=true." if "trust_remote_code" in str(error) else ""
         raise InputError(f"The model {name} cannot be loaded: {first_line(error)}{hint}") from error
     finally:

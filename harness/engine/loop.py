@@ -67,7 +67,7 @@ class _Row:
             batch_size=sum(self.batch_sizes) / len(self.batch_sizes) if ran else None,
             cache_tokens=cache.tokens,
             cache_bytes=cache.bytes_at(cache.length),
-            evicted_tokens=cache.length - cache.tokens,
+            evicted_tokens=cache.evicted,
             peak_memory_bytes=self.peak_memory_bytes if ran else None,
             guarded_tokens=self.job.guarded_tokens,
         )

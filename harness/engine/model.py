@@ -40,11 +40,17 @@ class LoadedModel:
         self.sample_ids: list[int] = checkpoint.tokenizer.encode(_SAMPLE_TEXT, add_special_tokens=False)
         self._backend = choose_backend(model, self.sample_ids, PositionScheme.of(checkpoint.config).context)
 
+    def refusal(self, strategy: Strategy) -> str | None:
+        reason = self._backend_for(strategy).refusal(strategy.retention())
+        return reason and (
+            f"cache={strategy.name} cannot run on {self._name} ({self._architecture}): {reason}.\n"
+            "Use cache=full or cache=recompute."
+        )
+
     def backend(self, strategy: Strategy) -> Backend:
-        backend = RecomputeBackend(self._backend) if isinstance(strategy, Recompute) else self._backend
-        if reason := backend.refusal(strategy.retention()):
-            raise InputError(
-                f"cache={strategy.name} cannot run on {self._name} ({self._architecture}): {reason}.\n"
-                "Use cache=full or cache=recompute."
-            )
-        return backend
+        if refusal := self.refusal(strategy):
+            raise InputError(refusal)
+        return self._backend_for(strategy)
+
+    def _backend_for(self, strategy: Strategy) -> Backend:
+        return RecomputeBackend(self._backend) if isinstance(strategy, Recompute) else self._backend

@@ -36,8 +36,8 @@ def caveats(runs: Sequence[SavedRun]) -> list[str]:
             and not any(turn["evicted_tokens"] for turn in measures)
         ):
             notes.append(
-                f"{label}: nothing was evicted, so this run tells nothing about eviction. Its longest stream had "
-                f"{max(turn['cache_tokens'] for turn in measures)} tokens, within the budget of {budget}. "
+                f"{label}: nothing was evicted, so this run tells nothing about eviction. It held at most "
+                f"{max(turn['cache_tokens'] for turn in measures)} tokens, with a budget of {budget}. "
                 "Lower cache.budget, or use longer input (prompts.conversation=continuous)."
             )
         if overflows := sum(turn["finish_reason"] == "overflow" for turn in run.turns):
@@ -54,4 +54,20 @@ def caveats(runs: Sequence[SavedRun]) -> list[str]:
                 f"{label}: the logits of {guarded} tokens held NaN or infinity (see guarded_tokens). "
                 "Check the weights, or try a wider model.dtype."
             )
+    return notes + _sweep_caveats(runs)
+
+
+def _sweep_caveats(runs: Sequence[SavedRun]) -> list[str]:
+    notes = []
+    if any(run.manifest["settings"]["task.kind"] == "score" and run.manifest["dtype"] != "float32" for run in runs):
+        notes.append(
+            "In 16 bits, rounding can move a perplexity as far as a cache does. Check it with model.dtype=float32."
+        )
+    on_cpu = [run for run in runs if run.manifest["device"] == "cpu"]
+    batched = any((turn["measures"]["batch_size"] or 1) > 1 for run in on_cpu for turn in run.turns)
+    if len(on_cpu) > 1 and (batched or len({(run.manifest["model"], run.manifest["dtype"]) for run in on_cpu}) > 1):
+        notes.append(
+            "With batches or several models on a CPU, peak memory varies by up to a tenth from run to run. "
+            "Compare cache_bytes, or use runner.batch_size=1 and one model."
+        )
     return notes

@@ -113,14 +113,16 @@ class GenerateTask(Task):
     def _note_surprises(self, job: Generation, conversation: Conversation, bench: Workbench) -> None:
         if conversation.rewrites_history:
             bench.note(
-                f"The template {self.template.name} would rewrite earlier turns, but the stream keeps them as they "
-                "were fed and generated. template.history=render follows the template instead."
+                f"The template {self.template.name} would rewrite earlier turns (if only their spacing), "
+                "but the stream keeps them as they were. template.history=render follows the template instead."
             )
         if job.finish_reason == "overflow":
+            truncates = self._settings.runner.on_overflow == "truncate"
             bench.note(
                 f"Warning: with cache={self._settings.cache.name}, a conversation passes the model's context of "
-                f"{self._longest} tokens and is recorded as overflow. The choices: runner.on_overflow=truncate "
-                "or continue, or a cache that renumbers (sink, window, recompute) with a budget inside the context."
+                f"{self._longest} tokens and is recorded as overflow. The choices: "
+                f"{'a shorter prompt or answer' if truncates else 'runner.on_overflow=truncate or continue'}, "
+                "or a cache that renumbers (sink, window, recompute) with a budget inside the context."
             )
         elif job.finish_reason == "length" and not job.response_ids:
             bench.note(

@@ -55,10 +55,9 @@ def plan(sweep: Sweep, prompts_by_cell: Sequence[Sequence[Prompt]], observer: Ob
         )
     read = {key for run in runs for key in identity.effective_settings(run.settings)}
     if moot := sorted(sweep.typed_keys.intersection(identity.SAMPLING_ONLY) - read):
-        observer.note(
-            f"Warning: {' and '.join(moot)} cannot change these results, since nothing is sampled. "
-            "To sample, set sampling.temperature above 0."
-        )
+        generates = any(run.settings.task.kind == "generate" for run in runs)
+        advice = " To sample, set sampling.temperature above 0." if generates else ""
+        observer.note(f"Warning: {' and '.join(moot)} cannot change these results, since nothing is sampled.{advice}")
     return runs
 
 
@@ -95,9 +94,7 @@ def _sampling(cell: Settings, checkpoint: Checkpoint) -> SamplingSettings:
     given = cell.sampling.model_dump(exclude_unset=True, exclude={"from_checkpoint"})
     stated = sampling_values(checkpoint.generation, checkpoint.settings.name)
     try:
-        return validated(
-            SamplingSettings, stated | {key: value for key, value in given.items() if value != ()}, "sampling"
-        )
+        return validated(SamplingSettings, stated | given, "sampling")
     except InputError as error:
         raise InputError(f"With the generation config of {checkpoint.settings.name}: {error}") from None
 

@@ -38,15 +38,18 @@ class SweepRunner:
             gc.collect()  # frees this model before the next loads
 
     def _run_model(self, runs: Sequence[PlannedRun]) -> None:
+        # With one model, nothing has run yet and the whole sweep can still be refused.
+        only_model = len(runs) == len(self._runs)
         self._observer.working_on(f"Loading {runs[0].settings.model.name}")
         try:
             model = LoadedModel(runs[0].checkpoint)
-            for run in runs:
-                model.backend(run.settings.cache)
-            warm_up(model, runs)
+            refusals = {run.run_id: model.refusal(run.settings.cache) for run in runs}
+            if only_model and (refusal := next(filter(None, refusals.values()), None)):
+                raise InputError(refusal)
+            warm_up(model, [run for run in runs if not refusals[run.run_id]])
         except Exception as error:
-            if self.out is None and isinstance(error, InputError):
-                raise  # nothing has run, so the whole sweep can still be refused
+            if only_model and isinstance(error, InputError):
+                raise
             self._open_folder()
             for run in runs:
                 self._fail(run, error)

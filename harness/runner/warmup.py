@@ -29,8 +29,8 @@ def warm_up(model: LoadedModel, runs: Sequence[PlannedRun]) -> None:
         small = cache.model_copy(update={key: size for key, size in _SMALL_CACHE.items() if getattr(cache, key, 0)})
         _rehearse(model, run, small, rows=1, tokens=_SHORT_STREAM)
 
-    widest = max(runs, key=_rows)
-    _rehearse(model, widest, Full(), _rows(widest), tokens=max(_TOKENS_A_ROW, _FEWEST_TOKENS // _rows(widest)))
+    if widest := max(runs, key=_rows, default=None):
+        _rehearse(model, widest, Full(), _rows(widest), tokens=max(_TOKENS_A_ROW, _FEWEST_TOKENS // _rows(widest)))
 
 
 def _kind_of_work(run: PlannedRun) -> tuple[object, ...]:

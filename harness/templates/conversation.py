@@ -26,6 +26,7 @@ class Conversation:
         self._asked = Message("")
         self._rendered = ""  # the last turn's context, as text
         self._stream: list[int] = []
+        self._answer_in_stream = ""
         self._unencoded = ""  # the end of the last answer, where a stop string cut inside a token
         self.dropped_turns = 0
         self.rewrites_history = False  # the template would have changed turns that the stream keeps as they were
@@ -44,7 +45,9 @@ class Conversation:
 
     def record(self, answer: str, answer_ids: list[int], unencoded: str = "") -> None:
         """Adds the answer, which `answer_ids` and then `unencoded` spell. The template closes it, not its end token."""
-        self._history.append((self._asked, self._template.remembered(answer)))
+        space = self._encoder.dropped_space(answer_ids)
+        self._history.append((self._asked, self._template.remembered(answer, space)))
+        self._answer_in_stream = space + answer
         self._stream += answer_ids
         self._unencoded = unencoded
 
@@ -69,7 +72,7 @@ class Conversation:
                 "Use template.history=render."
             )
         # An empty answer is passed over: FastChat renders it as a turn that is still open.
-        changes_answer = bool(last_answer) and rendered != before + last_answer + added
+        changes_answer = bool(last_answer) and rendered != self._rendered + self._answer_in_stream + added
         self.rewrites_history |= changes_answer or before.rstrip() != self._rendered.rstrip()
         self._rendered = rendered
         return Context(self._stream + self._encoder.continuation(self._unencoded + added), len(self._stream))

@@ -45,6 +45,12 @@ class Encoder:
                 return ids[len(head) :]
         return self.plain(text)
 
+    def dropped_space(self, ids: list[int]) -> str:
+        """The space that these tokens begin with in mid-stream, if decoding them alone drops it (SentencePiece)."""
+        anchor, first = self.plain(_ANCHORS[0]), ids[:1]
+        together, *apart = (self._tokenizer.decode(part) for part in (anchor + first, anchor, first))
+        return " " if together == f"{apart[0]} {apart[1]}" else ""
+
     def stops(self, template: Template, stop_strings: Sequence[str], model_end_ids: Iterable[int]) -> Stops:
         """Special tokens are absent from decoded text, so a stop string that is one becomes an end token."""
         for string in stop_strings:

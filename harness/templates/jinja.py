@@ -4,6 +4,7 @@ import datetime
 import re
 
 import jinja2
+import jinja2.meta
 from transformers import PreTrainedTokenizerBase
 
 from harness.errors import InputError, first_line
@@ -21,6 +22,13 @@ def prints_date(source: str) -> bool:
     return "strftime_now" in source
 
 
+def _variables(source: str) -> set[str]:
+    plain = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", source)  # a tag of transformers' own
+    return jinja2.meta.find_undeclared_variables(
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+    )
+
+
 def _fixed_clock(date: str) -> str:
     """A macro that hides `strftime_now`, since transformers lets no function into a template."""
     midnight = datetime.datetime.fromisoformat(date)
@@ -32,11 +40,8 @@ def _fixed_clock(date: str) -> str:
 
 def jinja_template(source: str, settings: TemplateSettings, tokenizer: PreTrainedTokenizerBase) -> Template:
     origin = settings.path or "The tokenizer's template"
-    for variable in settings.kwargs:
-        if variable in _RESERVED:
-            raise InputError(f"template.kwargs.{variable} is set by the harness and cannot be changed.")
-        if not re.search(rf"\b{re.escape(variable)}\b", source):
-            raise InputError(f"{origin} never reads template.kwargs.{variable}, so it would have no effect.")
+    if reserved := _RESERVED & settings.kwargs.keys():
+        raise InputError(f"template.kwargs.{min(reserved)} is set by the harness and cannot be changed.")
     program = source if settings.date is None else _fixed_clock(settings.date) + source
 
     def render(system: str | None, history: History, message: Message) -> str:
@@ -58,4 +63,8 @@ def jinja_template(source: str, settings: TemplateSettings, tokenizer: PreTraine
             raise InputError(f"{origin} failed: {first_line(error)}") from error
         return str(text)
 
+    if settings.kwargs:
+        render(None, [], Message("Hello"))  # names the line of a syntax error
+        if unread := settings.kwargs.keys() - _variables(source):
+            raise InputError(f"{origin} never reads template.kwargs.{min(unread)}, so it would have no effect.")
     return Template(settings.kind, render, owns_special_tokens=settings.kind == "tokenizer", source=source)

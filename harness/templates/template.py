@@ -23,6 +23,9 @@ class Template:
     owns_special_tokens: bool = False  # the tokenizer adds none to its text
     source: str | None = None  # Jinja text
 
-    def remembered(self, answer: str) -> str:
+    def remembered(self, answer: str, dropped_space: str) -> str:
         """An answer as it goes into the history."""
-        return answer.strip() if self.strips_answers else answer
+        if self.strips_answers:
+            return answer.strip()
+        # A Jinja template expects a message as decoded; raw text has nothing else to part it from the prompt.
+        return answer if self.source else dropped_space + answer

@@ -1,5 +1,6 @@
 """Prints a sweep's results to fit 80 columns: some answers side by side, then a row for each run."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -49,9 +50,11 @@ def print_results(results: Results, with_answers: bool) -> None:
     shared = [
         summary[name].iloc[0] for name in ("model", "template", "dtype", "device") if summary[name].nunique() == 1
     ]
+    if pd.notna(batch := results.turns["batch_size"].max()):
+        shared.append("batch 1" if batch == 1 else f"batches of up to {math.ceil(batch)}")
     console.print(Text(printable("\n" + " · ".join(shared)), "bold"))
     console.print(_summary(results))
-    console.print(Text("Seconds are medians over turns; memory is the largest of any turn.", "dim"))
+    console.print(Text("Seconds are medians, MB are peaks; speed and cache MB are per conversation.", "dim"))
     if len(summary) > 1:
         console.print(Text("Runs are timed in turn: repeat the sweep before trusting a small gap in speed.", "dim"))
     console.print(Text(printable(f"Results: {results.path}")), soft_wrap=True)

@@ -8,6 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.cache import Full, Recompute, Sink, Window
+from harness.cache.layer import LayerSpec
+from harness.cache.rotary import Rotary
+from harness.cache.store import SlotCache
 from harness.engine.backend import Feed
 from harness.engine.recompute import RecomputeBackend
 from tests.driving import backend_for, feed, logits_under, stock_logits
@@ -135,3 +138,16 @@ def test_the_full_cache_holds_no_more_than_a_layer_s_own_window():
     store = backend.new_cache(Full().retention())
     feed(backend, store, IDS, 7)
     assert store.bytes_at(len(IDS)) == 9 * store.bytes_at(1)
+
+
+@pytest.mark.parametrize("chunk_size", [1, 40])
+def test_large_attention_scores_are_not_rounded_to_sixteen_bits(chunk_size):
+    """Pythia's scores share a large offset, which leaves 16 bits no digits for their differences."""
+    states = torch.randn(3, 1, 1, 40, 8, generator=torch.Generator().manual_seed(0)).half()
+    states[:2, ..., -1] = 40  # an unrotated channel of queries and keys
+
+    def attended(states, size):
+        store = SlotCache([LayerSpec(1.0, rotary=Rotary.build(torch.tensor([0.3]), 8))], Sink(budget=8).retention())
+        return torch.cat([store.attend(0, store.advance(size), *chunk) for chunk in states.split(size, dim=3)], dim=2)
+
+    torch.testing.assert_close(attended(states, chunk_size).float(), attended(states.float(), 1), atol=0.01, rtol=0)

@@ -76,6 +76,8 @@ def test_the_yaml_defaults_are_the_schema_s():
         ("task=score sampling.temperature=1", "generates nothing"),
         ("task=score template=vicuna", "generates nothing"),
         ("task=score runner.on_overflow=truncate", "use stop or continue"),
+        ("template.kwargs=thinking", "a mapping"),
+        ("sampling.stop=[###,b]", r"""as in 'sampling.stop=\["###","b"\]"""),
         ("hydra.run.dir=x", "out=DIR"),
         ("out=a,b", "one folder"),
         ("~seed", "cannot be deleted"),
@@ -163,3 +165,22 @@ def test_a_user_s_own_options(tmp_path):
     for option, message in (("typo", "no key sampling.top_q"), ("torn", "not valid YAML")):
         with pytest.raises(InputError, match=message):
             compose_sweep([f"sampling={option}"], catalogue)
+
+
+def test_a_typed_option_beats_an_experiment_in_what_the_option_sets(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "mine.yaml").write_text(
+        "# @package _global_\nmodel: {name: a/b, revision: abc}\nprompts: {path: p.jsonl}\ncache: {sinks: 2}\n"
+        "sampling: {temperature: 0.7, max_new_tokens: 9}"
+    )
+    typed = ["experiment=mine", "model=distilgpt2", "sampling=greedy", "prompts=starter", "cache=sink"]
+    catalogue = Catalogue(str(tmp_path))
+    (cell,) = compose_sweep(typed, catalogue).cells
+    assert (cell.model.name, cell.model.revision, cell.prompts.path) == ("distilbert/distilgpt2", None, None)
+    assert (cell.sampling.temperature, cell.sampling.max_new_tokens, cell.cache.sinks) == (0, 9, 2)
+    assert compose_sweep(["sampling.temperature=2", *typed], catalogue).cells[0].sampling.temperature == 2
+
+
+def test_a_cache_is_never_labelled_as_another():
+    assert only("cache._target_=harness.cache.Window").cache.name == "window"
+    assert only("cache=sink", "cache.name=null").cache.name == "sink"

@@ -49,7 +49,9 @@ def test_folders_that_are_not_usable_models_are_refused(run, tmp_path, tiny_fold
     byte_tokenizer().save_pretrained(tmp_path / "no_weights")
     weights = save(tmp_path / "partial") / "model.safetensors"
     save_file({name: value for name, value in load_file(weights).items() if "lm_head" not in name}, weights)
+    (save(tmp_path / "damaged") / "tokenizer.json").write_text("{}")
     for name, message in {
+        "damaged": "cannot be loaded",
         "absent": "There is no folder",
         ".": "no config.json",
         "t5": "only decoder-only",

@@ -167,6 +167,19 @@ class TestSettingsAreAppliedAndNoneIsHidden:
         assert manifest(unlimited)["settings"]["sampling.top_k"] == 0
         assert ids_by_turn(unlimited) != ids_by_turn(run(*common))
 
+    def test_null_and_empty_are_values(self, run, tmp_path):
+        model = tiny_model()
+        model.generation_config.update(max_length=40, stop_strings=["e"])
+        common = (f"model.name={save(tmp_path / 'm', model)}", "sampling=checkpoint", "prompts.message=Hi")
+
+        def limits(*typed):
+            settings = manifest(run(*common, *(f"sampling.{setting}" for setting in typed)))["settings"]
+            return [settings[f"sampling.{key}"] for key in ("stop", "max_length", "max_new_tokens")]
+
+        assert limits() == [["e"], 40, 256]
+        assert limits("stop=[]", "max_length=null", "max_new_tokens=3") == [[], None, 3]
+        assert limits("max_length=30", "max_new_tokens=null") == [["e"], 30, None]
+
     def test_what_the_sampler_lacks_is_refused(self, run, tmp_path):
         model = tiny_model()
         model.generation_config.no_repeat_ngram_size = 3

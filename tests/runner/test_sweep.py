@@ -6,7 +6,7 @@ import harness
 from harness.engine import model
 from harness.engine.packed import PackedBackend
 from harness.results.folder import RunWriter
-from tests.models import save
+from tests.models import save, tiny_model
 
 QUICK = ("prompts.limit=2", "sampling.max_new_tokens=4")
 
@@ -52,7 +52,7 @@ def test_run_id_follows_what_decides_the_tokens(run, tmp_path):
 
 
 def test_a_comparison_in_which_nothing_was_evicted_says_so(run, capsys):
-    results = run(*QUICK, "cache=full,sink", "cache.budget=16,512")
+    results = run(*QUICK, "cache=full,sink", "cache.budget=16,512", "runner.batch_size=1")
     (caveat,) = results.caveats
     assert caveat.startswith("sink budget=512: nothing was evicted")
     assert caveat in capsys.readouterr().err
@@ -86,3 +86,27 @@ def test_an_interrupt_leaves_the_finished_turns_in_the_tables(run, tmp_path, mon
     summary = harness.load(tmp_path / "out0").summary
     assert summary[["status", "turns"]].to_numpy().tolist() == [["interrupted", 1], ["pending", 0]]
     assert (tmp_path / "out0" / "turns.parquet").is_file()
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_cache_that_one_model_cannot_serve_fails_alone(run, tiny_folder, tmp_path, step):
+    folders = [str(tiny_folder), str(save(tmp_path / "falcon", tiny_model("falcon")))][::step]
+    summary = run(*QUICK, f"model.name={','.join(folders)}", "cache=full,sink").summary
+    failed = summary[summary["status"] != "done"]
+    assert failed[["model", "cache"]].to_numpy().tolist() == [[str(tmp_path / "falcon"), "sink"]]
+
+
+def test_a_budget_beyond_the_model_s_own_window_evicts_nothing(run, tmp_path):
+    mistral = f"model.name={save(tmp_path / 'm', tiny_model('mistral'))}"
+    results = run(*QUICK, mistral, "cache=full,window", "cache.budget=32,6", "prompts.conversation=continuous")
+    assert results.summary["evicted_tokens"].tolist() == [0, 0, 3]
+    assert results.turns.groupby("run_id", sort=False)["cache_tokens"].max().tolist() == [9, 9, 6]
+    assert results.caveats[0].startswith("window budget=32: nothing was evicted")
+
+
+def test_figures_that_are_only_approximate_say_so(run):
+    scoring = ("task=score", "prompts.limit=1", "cache=full,sink", "cache.budget=8")
+    assert run(*scoring, "runner.batch_size=1").caveats == []
+    rounding, memory = run(*scoring, "model.dtype=bfloat16").caveats
+    assert "In 16 bits" in rounding
+    assert "peak memory varies" in memory

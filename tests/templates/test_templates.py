@@ -165,6 +165,26 @@ def test_a_template_that_rewrites_answers_is_reported_and_followed_only_when_ask
     assert "assistant\nYes.<|end|>" in tokenizer.decode(converse(tokenizer, [answer], history="render")[1][1].ids)
 
 
+@pytest.mark.parametrize(("answer", "rewritten"), [(" Yes.", False), ("\n\nYes.", True), (" Yes.\n", True)])
+def test_trimming_by_a_plain_template_is_reported(answer, rewritten):
+    assert converse(byte_tokenizer(), [answer], kind="user_assistant")[0].rewrites_history == rewritten
+
+
+@pytest.mark.parametrize("kind", ["raw", "user_assistant"])
+@pytest.mark.parametrize("history", ["append", "render"])
+def test_the_space_that_sentencepiece_drops_from_an_answer_stays_in_the_stream(kind, history):
+    tokenizer = sentencepiece_tokenizer()
+    choice = choose(tokenizer, kind=kind, history=history)
+    conversation, ids = (
+        Conversation(choice.template, choice.settings, Encoder(tokenizer)),
+        tokenizer.encode("the end")[1:],
+    )
+    first = conversation.ask(Message("say"))
+    conversation.record(tokenizer.decode(ids), ids)
+    assert conversation.ask(Message("!")).ids[: len(first.ids) + len(ids)] == first.ids + ids
+    assert not conversation.rewrites_history
+
+
 def test_a_template_that_leaves_answers_out_cannot_be_appended_to():
     with pytest.raises(InputError, match=r"template\.history=render"):
         converse(byte_tokenizer("{{ messages[-1].content }}"))
@@ -196,6 +216,7 @@ def test_variables_and_the_date_reach_a_template():
             "cannot carry a system prompt",
         ),
         (CHAT_TEMPLATE, {"kwargs": {"enable_thinking": False}}, "never reads template.kwargs.enable_thinking"),
+        (CHAT_TEMPLATE, {"kwargs": {"assistant": "Ada"}}, "never reads template.kwargs.assistant"),
         (CHAT_TEMPLATE, {"date": "2020-01-01"}, "prints no date"),
         ("{{ prompt }}", {}, "leaves out the user's message"),
         ("a\n{% for %}", {}, "t.jinja, line 2"),
