@@ -1,3 +1,4 @@
+import gc
 import itertools
 from pathlib import Path
 
@@ -9,6 +10,11 @@ from tests.models import save
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Every run collects garbage before it measures, and would otherwise walk all of torch and transformers each time.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
