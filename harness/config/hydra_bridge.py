@@ -39,9 +39,11 @@ class Catalogue:
                 raise InputError(f"There is no config folder {folder}.")
         hydra.version.setbase(_VERSION_BASE)
         search_path = create_config_search_path(f"file://{Path(config_path or CONFIGS).resolve()}")
-        further = [CONFIGS] if config_path else []
-        for path in [*further, Path(config_dir).resolve()] if config_dir else further:
-            search_path.prepend("command-line", f"file://{path}", anchor=SearchPathQuery(provider="schema"))
+        last = SearchPathQuery(provider="schema")  # Hydra needs this entry to stay at the end
+        if config_path:
+            search_path.prepend("harness", f"file://{CONFIGS}", anchor=last)
+        if config_dir:
+            search_path.prepend("command-line", f"file://{Path(config_dir).resolve()}", anchor=last)
         self._loader = ConfigLoaderImpl(search_path)
         self._parser = OverridesParser.create(self._loader)
         self._config_name = config_name or "config"

@@ -80,10 +80,8 @@ def _trees(
             tree = _with_values(config, values | options | {key: values[key] for key in values if key in typed})
             cache = tree["cache"]
             if cache.get("name") is None:
-                named_after_class = "cache._target_" in values or cache_option is None
-                cache["name"] = (
-                    str(cache.get("_target_")).rpartition(".")[2].lower() if named_after_class else cache_option
-                )
+                class_name = str(cache.get("_target_")).rpartition(".")[2].lower()
+                cache["name"] = class_name if "cache._target_" in values else cache_option or class_name
             yield tree
 
 

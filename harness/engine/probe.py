@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from harness.engine.stock import StockBackend
 from harness.errors import InputError, first_line
 
 _PROBE_TEXT_TOKENS = 12
-# Root-mean-square error of log-probabilities, as a share of their spread. Rounding stays well below; faults are above.
+# The logits' error as a share of their spread. Rounding in 16 bits is large, so there only gross faults show.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.3}
 # What a model raises when it is driven in a way that it was not written for.
 _MISFITS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
@@ -52,10 +53,10 @@ def choose_backend(model: PreTrainedModel, sample_ids: Sequence[int], context: i
 
 def _agrees(backend: Backend, ids: list[int], expected: Tensor) -> bool:
     """Feeds the text in pieces, behind another conversation in the same batch."""
-    other, cache = backend.new_cache(Retention()), backend.new_cache(Retention())
+    other, own = backend.new_cache(Retention()), backend.new_cache(Retention())
     pieces = []
     for stop in (len(ids) // 2, len(ids) - 1, len(ids)):
-        feeds = [Feed(other, ids[::-1], stop, 0), Feed(cache, ids, stop, stop - cache.length)]
+        feeds = [Feed(other, ids[::-1], stop, 0), Feed(own, ids, stop, stop - own.length)]
         pieces.append(backend.forward(feeds)[1])
     ours, stock = (logits.float() for logits in (torch.cat(pieces), expected))
     if not torch.equal(ours.isfinite(), stock.isfinite()):
@@ -72,15 +73,15 @@ def _layer_specs(model: PreTrainedModel, token_id: int, distance: int) -> list[L
     if foreign := set(layer_types) - {"full_attention", "sliding_attention"}:
         raise NotImplementedError(f"it has {min(foreign)} layers")
     frequencies = [buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")]
-    rotaries: dict[int, list[Rotary]] = {}  # shared between layers, which can then share a step's rotation
+    # Made once and shared between layers, which can then share a step's rotation.
+    layouts = cache(lambda dim: list(_rotary_layouts(frequencies, dim)))
     specs = []
 
     def observe(layer: int, queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
         if extra := [name for name, value in options.items() if isinstance(value, Tensor) and name != "position_ids"]:
             raise NotImplementedError(f"its attention takes {extra[0]}")
         dim = keys.shape[-1]
-        candidates = rotaries.setdefault(dim, list(_rotary_layouts(frequencies, dim)))
-        rotary = _matching_rotary(candidates, torch.cat([queries, keys]), distance)
+        rotary = _matching_rotary(layouts(dim), torch.cat([queries, keys]), distance)
         window = options.get("sliding_window") or UNBOUNDED
         specs.append(LayerSpec(options.get("scaling") or dim**-0.5, options.get("softcap"), window, rotary))
         return values.new_zeros(len(queries), *values.shape[1:])

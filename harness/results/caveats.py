@@ -8,21 +8,26 @@ from harness.results.tables import varying_keys
 
 def run_labels(runs: Sequence[SavedRun]) -> list[str]:
     """A short name for each run: its cache, and the settings that set it apart from others with that cache."""
-    labels = []
-    for run in runs:
-        peers = [other for other in runs if other.manifest["cache"] == run.manifest["cache"]]
-        words = [run.manifest["cache"]]
-        if len({peer.manifest["template"] for peer in peers}) > 1:
-            words.append(f"template={run.manifest['template']}")
+    labels: dict[str, str] = {}
+    for cache in {run.manifest["cache"] for run in runs}:
+        peers = [run for run in runs if run.manifest["cache"] == cache]
+        templates_vary = len({run.manifest["template"] for run in peers}) > 1
         keys = [key for key in varying_keys(peers) if key != "template.name"]
         if "model.name" in keys:
             keys = [key for key in keys if key != "model.revision"]
-        for key in keys:
-            if (value := run.manifest["settings"].get(key)) is not None:
-                shown = str(value).rstrip("/").rpartition("/")[2] if key.endswith((".name", ".path")) else value
-                words.append(f"{'model' if key == 'model.name' else key.rpartition('.')[2]}={shown}")
-        labels.append(" ".join(words))
-    return labels
+        labels |= {run.manifest["run_id"]: _label(run, templates_vary, keys) for run in peers}
+    return [labels[run.manifest["run_id"]] for run in runs]
+
+
+def _label(run: SavedRun, with_template: bool, keys: Sequence[str]) -> str:
+    words = [run.manifest["cache"]]
+    if with_template:
+        words.append(f"template={run.manifest['template']}")
+    for key in keys:
+        if (value := run.manifest["settings"].get(key)) is not None:
+            shown = str(value).rstrip("/").rpartition("/")[2] if key.endswith((".name", ".path")) else value
+            words.append(f"{'model' if key == 'model.name' else key.rpartition('.')[2]}={shown}")
+    return " ".join(words)
 
 
 def caveats(runs: Sequence[SavedRun]) -> list[str]:
