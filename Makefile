@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test install lock
+.PHONY: demo test test-slurm install lock
 
 demo: $(INSTALLED)
 	$(BIN)/python run.py experiment=sink_vs_full
@@ -13,6 +13,9 @@ test: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest
+
+test-slurm: $(INSTALLED)
+	$(BIN)/pytest --slurm -m slurm
 
 install: $(INSTALLED)
 

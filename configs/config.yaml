@@ -54,4 +54,5 @@ task:
   max_tokens: 4096 # for task=score: read from each text
 
 seed: 0
-out: null # null makes a dated folder under outputs/
+out: null # null makes a dated folder under outputs/; a folder with results is resumed
+objective: null # for hydra/sweeper=optuna: a column of the summary

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from harness.errors import InputError
+from harness.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from harness.api import Results, load, run
+    from harness.api import Results, Verification, load, rerun, resume, run, verify
 
-__all__ = ["InputError", "Results", "load", "run"]
+__all__ = ["InputError", "Results", "RunError", "Verification", "load", "rerun", "resume", "run", "verify"]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,56 +2,58 @@
 
 import os
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 
-from harness.config.sweep import Sweep, compose_sweep
+from harness.config.sweep import Arguments, compose_sweep
 from harness.errors import InputError
-from harness.prompts import select_prompts
-from harness.results.collection import Results, write_tables
-from harness.results.folder import require_free
-from harness.terminal.progress import TerminalObserver
+from harness.execution import execute, saved_sweep
+from harness.results.collection import Results
+from harness.results.verdicts import Verification
 
-__all__ = ["Results", "load", "run", "run_sweep"]
+__all__ = ["Results", "Verification", "load", "rerun", "resume", "run", "verify"]
+
+Place = str | os.PathLike[str]
 
 
-def run(overrides: Sequence[str] = ()) -> Results:
-    """Runs what these command-line overrides describe; a sweep needs no `-m`.
+def run(overrides: Sequence[str] = (), *, config: Place | None = None, trust_code: bool = False) -> Results:
+    """Runs what these command-line overrides describe, over a `config` file if given. A sweep needs no `-m`.
 
     Bad input raises InputError. A run that fails does not raise: see `summary.status`.
     """
-    if isinstance(overrides, str):
-        raise InputError(f"harness.run takes a list of overrides, such as {overrides.split()}.")
-    return run_sweep(compose_sweep(overrides))
+    arguments = Arguments(_listed(overrides), config=None if config is None else Path(config), trust_code=trust_code)
+    return execute(compose_sweep(arguments), _how_to_go_on).results
 
 
-def load(path: str | os.PathLike[str]) -> Results:
+def rerun(path: Place, overrides: Sequence[str] = (), *, trust_code: bool = False) -> Results:
+    """Repeats a saved sweep, or one of its `runs/RUN_ID`, into a new folder."""
+    sweep = saved_sweep(Path(path), Arguments(_listed(overrides), trust_code=trust_code), in_place=False)
+    return execute(sweep, _how_to_go_on).results
+
+
+def verify(path: Place, overrides: Sequence[str] = (), *, trust_code: bool = False) -> Verification:
+    """Reruns, and compares with the saved tokens."""
+    sweep = saved_sweep(Path(path), Arguments(_listed(overrides), trust_code=trust_code), in_place=False)
+    verification = execute(sweep, _how_to_go_on, verify=True).verification
+    assert verification is not None
+    return verification
+
+
+def resume(path: Place, overrides: Sequence[str] = (), *, trust_code: bool = False) -> Results:
+    """Finishes the runs of a saved sweep in its own folder."""
+    sweep = saved_sweep(Path(path), Arguments(_listed(overrides), trust_code=trust_code), in_place=True)
+    return execute(sweep, lambda out: f"harness.resume({str(out)!r})").results
+
+
+def load(path: Place) -> Results:
     """The results in a sweep's folder, or in one of its `runs/RUN_ID`."""
     return Results(Path(path).expanduser())
 
 
-def run_sweep(sweep: Sweep) -> Results:
-    require_free(sweep.cells[0].out)
-    select = cache(select_prompts)
-    prompts = [select(cell.prompts, cell.task.kind == "score") for cell in sweep.cells]
+def _listed(overrides: Sequence[str]) -> Sequence[str]:
+    if isinstance(overrides, str):
+        raise InputError(f"The overrides must be a list, such as {overrides.split()}.")
+    return overrides
 
-    with TerminalObserver() as observer:
-        observer.working_on("Preparing")
-        # Imported after the quick checks, since torch takes seconds.
-        from harness.runner.plan import plan
-        from harness.runner.sweep import SweepRunner
 
-        runner = SweepRunner(plan(sweep, prompts, observer), observer)
-        try:
-            runner.run()
-        except (KeyboardInterrupt, BrokenPipeError):
-            if runner.out is not None:
-                write_tables(Results(runner.out))
-                observer.note(f"Stopped early. The finished turns are in {runner.out}")
-            raise
-        assert runner.out is not None
-        results = Results(runner.out)
-        write_tables(results)
-        for caveat in results.caveats:
-            observer.note(f"Warning: {caveat}")
-    return results
+def _how_to_go_on(out: Path) -> str:
+    return f"repeat the call with the override {f'out={out}'!r}"

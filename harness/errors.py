@@ -1,4 +1,4 @@
-"""The error that users can mend, and the wording it shares."""
+"""The errors that users see, and the wording they share."""
 
 import difflib
 from collections.abc import Iterable
@@ -8,6 +8,10 @@ _MOST_CHOICES_LISTED = 10
 
 class InputError(ValueError):
     """A setting or file that cannot be used. The command line prints it and exits with status 2."""
+
+
+class RunError(RuntimeError):
+    """A launcher or a search gave up. The command line prints it and exits with status 1."""
 
 
 def suggest(typed: str, choices: Iterable[str]) -> str:

@@ -1,6 +1,6 @@
 """The plain data that passes between prompts, engine, runner and results."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -44,6 +44,7 @@ class Measures:
     """What the engine measured over one turn. None stands where it had nothing to measure."""
 
     prefill_tokens: int
+    shared_prefill_tokens: int
     ttft_s: float | None
     latency_s: float | None
     decode_tokens_per_s: float | None
@@ -76,6 +77,15 @@ class TurnRecord:
     added_ids: list[int]
     dropped_turns: int
     past_context: bool
+    shared_batch: bool
     measures: Measures
     tokens: list[Token]
     meta: Mapping[str, Any]
+
+
+def first_difference(one: Sequence[object], other: Sequence[object]) -> int | None:
+    """The first index at which two lists of tokens differ or only one goes on; None if they are equal."""
+    for index, (left, right) in enumerate(zip(one, other, strict=False)):
+        if left != right:
+            return index
+    return None if len(one) == len(other) else min(len(one), len(other))

@@ -20,4 +20,5 @@ def _one_or_many(value: object) -> object:
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
 Text = Annotated[str, Field(min_length=1)]
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_one_or_many)]

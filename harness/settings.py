@@ -8,17 +8,20 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, JsonValue, SerializeAsAny, field_validator, model_validator
 
 from harness.cache import Strategy
-from harness.schema import Count, Positive, Section, Text, Texts
+from harness.schema import Count, Positive, Section, Sha256, Text, Texts
 
 # Below this, dividing float32 logits can overflow.
 _LOWEST_TEMPERATURE = 1e-6
 # Under sampling=checkpoint, the value of a key that the model's generation config is to fill.
 FROM_CHECKPOINT = "checkpoint"
+# Greedy decoding reads none of these.
+SAMPLING_ONLY = ("sampling.top_k", "sampling.top_p", "sampling.min_p", "seed")
 
 
 class ModelSettings(Section):
     name: Text
     revision: Text | None = None
+    sha256: Sha256 | None = None
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     device: str = "auto"
     trust_remote_code: bool = False
@@ -35,6 +38,7 @@ class TemplateSettings(Section):
     kind: Literal["auto", "tokenizer", "fastchat", "jinja", "alpaca", "user_assistant", "raw"] = "auto"
     name: Text | None = None
     path: Text | None = None
+    sha256: Sha256 | None = None
     system: str | None = None
     kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     date: Text | None = None
@@ -94,7 +98,7 @@ class SamplingSettings(Section):
 class PromptSettings(Section):
     name: Text | None = None
     url: Text | None = None
-    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
+    sha256: Sha256 | None = None
     path: Text | None = None
     message: Text | None = None
     input: Text | None = None
@@ -137,6 +141,7 @@ class Settings(Section):
     runner: RunnerSettings = RunnerSettings()
     seed: Count = 0
     out: Text | None = None
+    objective: Texts = ()
 
     @model_validator(mode="after")
     def _truncates_turns(self) -> Self:

@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import hashlib
 from pathlib import Path
 
 from harness.errors import InputError
@@ -34,3 +35,18 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise InputError(f"{path} holds NUL bytes, so it is binary or unmarked UTF-16. Save it as UTF-8 text.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def text_sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def pinned_sha256(text: str, pin: str | None, key: str, path: Path | str) -> str:
+    """The hash of a file's text, which must be `pin` if there is one."""
+    sha256 = text_sha256(text)
+    if pin not in (None, sha256):
+        raise InputError(
+            f"{path} has changed: its text no longer has the hash in {key}.\n"
+            f"`rerun` on the results folder uses its own copy. To run the file as it is now, add {key}=null."
+        )
+    return sha256

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import itertools
 from pathlib import Path
@@ -6,10 +7,24 @@ import pytest
 from hypothesis import settings
 
 import harness
+from harness.cli import main
+from harness.engine import model
+from harness.engine.packed import PackedBackend
+from harness.results.writer import RunWriter
+from harness.runner.ledger import Ledger
 from tests.models import save
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slurm", action="store_true", help="run the tests that start a Slurm cluster")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slurm") and not item.config.getoption("slurm"):
+        pytest.skip("needs Debian's slurm-wlm and munge: run `make test-slurm`")
 
 
 def pytest_collection_finish():
@@ -40,3 +55,68 @@ def run(tiny_folder, tmp_path):
         return harness.run([f"model.name={tiny_folder}", "model.device=cpu", f"out={out}", *overrides])
 
     return run
+
+
+@pytest.fixture
+def cli(tiny_folder, tmp_path, capsys, monkeypatch):
+    """The exit status, standard output and standard error of a command on the tiny model."""
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def cli(*arguments):
+        capsys.readouterr()
+        own = [] if arguments[:1] in (("rerun",), ("resume",)) else [f"model.name={tiny_folder}", f"out={tmp_path}/out"]
+        status = main([*own, *map(str, arguments)])
+        return status, *capsys.readouterr()
+
+    return cli
+
+
+@pytest.fixture
+def fed(monkeypatch):
+    """The number of tokens that each forward pass takes after the warm-up, as a list for each of its rows."""
+    passes, forward, begin = [], PackedBackend.forward, Ledger.begin
+    began = []
+
+    def counting(self, feeds):
+        if began:
+            passes.append([len(feed.token_ids) for feed in feeds])
+        return forward(self, feeds)
+
+    def warming(*arguments):
+        began.clear()
+        return load_weights(*arguments)
+
+    load_weights = model.load_weights
+    monkeypatch.setattr(model, "load_weights", warming)
+    monkeypatch.setattr(Ledger, "begin", lambda self, **facts: began.append(True) or begin(self, **facts))
+    monkeypatch.setattr(PackedBackend, "forward", counting)
+    return passes
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The name of each model whose weights are loaded."""
+    names, load_weights = [], model.load_weights
+    monkeypatch.setattr(model, "load_weights", lambda settings: names.append(settings.name) or load_weights(settings))
+    return names
+
+
+@pytest.fixture
+def stop_after(monkeypatch):
+    """`with stop_after(3):` presses Ctrl-C once that many turns are journalled."""
+
+    @contextlib.contextmanager
+    def stop_after(turns):
+        append, written = RunWriter.append, itertools.count(1)
+
+        def interrupted(self, record):
+            append(self, record)
+            if next(written) == turns:
+                raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+            patch.setattr(RunWriter, "append", interrupted)
+            yield
+        assert next(written) == turns + 1
+
+    return stop_after

@@ -62,3 +62,22 @@ def write_prompts(path, *prompts):
     records = [prompt if isinstance(prompt, dict) else {"turns": prompt} for prompt in prompts]
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
+
+
+def tokens_by_turn(results):
+    """Each turn's response ids, under its run and place. No turn may be there twice."""
+    rows = results.turns.itertuples()
+    found = {(row.run_id, row.prompt_id, row.turn, row.sample_index): row.response_ids for row in rows}
+    assert len(found) == len(results.turns)
+    return found
+
+
+def run_folder(results, run=0):
+    return results.path / "runs" / results.summary["run_id"].iloc[run]
+
+
+def edit_journal(folder, change):
+    """`change` alters the list of turns in place."""
+    turns = [json.loads(line) for line in (folder / "journal.jsonl").read_text().splitlines()]
+    change(turns)
+    (folder / "journal.jsonl").write_text("".join(json.dumps(turn) + "\n" for turn in turns))

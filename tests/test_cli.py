@@ -1,9 +1,11 @@
 import contextlib
 import io
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import yaml
 
@@ -13,17 +15,6 @@ from harness.runner.generate import GenerateTask
 from harness.terminal.text import printable
 
 RUN = Path(__file__).parents[1] / "run.py"
-
-
-@pytest.fixture
-def cli(tiny_folder, tmp_path, capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "80")
-
-    def cli(*arguments):
-        status = main([f"model.name={tiny_folder}", f"out={tmp_path / 'out'}", *arguments])
-        return status, *capsys.readouterr()
-
-    return cli
 
 
 def test_bad_input_exits_with_two_before_torch_is_imported(tmp_path):
@@ -98,3 +89,61 @@ def test_a_failed_run_exits_with_one(cli, monkeypatch):
     assert status == 1
     assert "full (failed)" in out
     assert "ZeroDivisionError" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--sampling.temperature", "needs a value after it"),
+        ("--prompts.message --dry-run", "needs a value after it"),
+        ("--sampling.temprature 1", "Did you mean sampling.temperature"),
+        ("--temperature 1", "Did you mean --sampling.temperature"),
+        ("--verify", "goes with rerun"),
+        ("--config", "expected one argument"),
+        ("--config a.yaml --config b.yaml", "base_config"),
+        ("rerun", "needs the folder"),
+        ("rerun nowhere", "There is no folder nowhere"),
+        ("rerun . --config a.yaml", "reads the saved configs"),
+    ],
+)
+def test_misused_flags_are_named(cli, arguments, message):
+    status, out, err = cli(*arguments.split())
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+def test_a_dry_run_shows_the_plan_and_the_prompt_but_loads_and_writes_nothing(cli, loads, tmp_path):
+    sweep = ("-m", "cache.budget=64,128", "cache=full,sink", "prompts.message=Hi", "sampling.max_new_tokens=1")
+    status, out, _ = cli(*sweep, "--dry-run")
+    assert (status, loads, (tmp_path / "out").exists()) == (0, [], False)
+    assert "<s><|start|>user\nHi<|end|>\n<|start|>assistant\n" in out
+    assert "4 cells, 3 runs, 1 model load, 3 turns to do" in out
+    cli(*sweep)
+    assert all(run_id in out for run_id in harness.load(tmp_path / "out").summary["run_id"])
+    assert "6 cells, 4 runs, 1 model load, 1 turn to do" in cli(*sweep, "cache.budget=64,128,32", "--dry-run")[1]
+
+
+def test_ctrl_c_prints_a_command_that_goes_on(tiny_folder, tmp_path, monkeypatch, stop_after, capsys):
+    monkeypatch.chdir(tmp_path)
+    arguments = [f"model.name={tiny_folder}", "prompts.limit=2", "sampling.max_new_tokens=2", 'template.system="A, b"']
+    with stop_after(1):
+        assert main(arguments) == 130
+    (out,) = (tmp_path / "outputs").iterdir()
+    assert len(pd.read_parquet(out / "turns.parquet")) == 1
+    words = shlex.split(capsys.readouterr().err.partition("To go on: ")[2])
+    assert main(words[words.index(arguments[0]) :]) == 0
+    assert len(pd.read_parquet(out / "turns.parquet")) == 4
+
+
+def test_the_exit_status_is_that_of_this_command_s_runs(cli, stop_after):
+    quick = ("prompts.limit=1", "sampling.max_new_tokens=2")
+    with stop_after(1):
+        cli(*quick)
+    status, out, _ = cli(*quick, "cache=sink")
+    assert (status, "full (interrupted)" in out) == (0, True)
+
+
+def test_times_that_are_a_shared_batch_s_are_not_printed(cli):
+    status, out, err = cli("experiment=sampling_sweep", "sampling.max_new_tokens=2")
+    assert (status, out.count("temperature="), "tok/s" in out) == (0, 7, False)
+    assert "7 runs shared batches" in err

@@ -1,26 +1,45 @@
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
 from harness.cli import main
 from harness.config.keys import KNOWN
+from tests.config.test_sweep import cells
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-COMMANDS = [line for page in PAGES for line in re.findall(r"^python run\.py (.+)$", page.read_text(), re.MULTILINE)]
+
+
+def commands_in(page):
+    lines = re.findall(r"^python run\.py (.+)$", page.read_text(), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
 
 
 def named_in(page):
     return set(re.findall(r"`([^`\n]+)`", (ROOT / "docs" / page).read_text()))
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_the_documented_commands_run(command, tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    assert main([*shlex.split(command), f"model.name={tiny_folder}", f"out={tmp_path}"]) == 0
-    assert (tmp_path / "summary.csv").is_file()
+@pytest.mark.parametrize("page", [page for page in PAGES if commands_in(page)], ids=lambda page: page.name)
+def test_a_page_s_commands_run_in_order(page, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "README.md", tmp_path)
+    for command in commands_in(page):
+        model = [] if command[0] in ("rerun", "resume") else [f"model.name={tiny_folder}"]
+        # The launchers have tests of their own, and one of them needs a cluster.
+        plan_only = ["--dry-run"] if any(word.startswith("hydra/launcher") for word in command) else []
+        assert main([*command, *model, *plan_only]) == 0, command
+    assert list(tmp_path.glob("outputs/*/summary.csv"))
+
+
+def test_the_documented_config_file_composes(tmp_path):
+    (example,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "configuration.md").read_text(), re.DOTALL)
+    (tmp_path / "mine.yaml").write_text(example)
+    (tmp_path / "common.yaml").write_text("cache.sinks: 2")
+    found = [(cell.seed, cell.cache.budget, cell.cache.sinks) for cell in cells(config=tmp_path / "mine.yaml")]
+    assert found == [(seed, 128, 2) for seed in range(3)]
 
 
 def test_every_key_is_documented():

@@ -5,9 +5,11 @@ The layer moves the token on to its place in the stream, once. Among the newest 
 equal distances in the cache, so only the sinks need other treatment.
 """
 
+import copy
 import math
 import mmap
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -60,6 +62,14 @@ class LayerStore:
                 self._write(self.ring.slot(position), *self._overwritten[position])
         self._overwritten.clear()
         self._restore_sinks()
+
+    def copy(self, length: int) -> Self:
+        """A store of its own with the same `length` tokens."""
+        twin, slots = copy.copy(self), self._keys.shape[2]
+        twin._keys, twin._values = _empty_slots(self._keys, slots), _empty_slots(self._values, slots)
+        twin._write(0, self._keys[:, :, :length], self._values[:, :, :length])
+        twin._overwritten = {}
+        return twin
 
     def _attend_token(self, span: Span, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         position, slot = span.start, self.ring.slot(span.start)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Self
 
 from torch import Tensor
 
@@ -39,6 +40,10 @@ class Cache(ABC):
         """Forgets the tokens from `length` on. Whatever it forgets beyond those is fed again."""
         self.length = min(self.length, length)
 
+    def copy_from(self, other: Self) -> None:
+        """Takes a copy of what `other` holds, as if this cache had been fed the same tokens."""
+        self.length = other.length
+
 
 class SlotCache(Cache):
     """Keys and values in a `LayerStore` for each layer."""
@@ -67,3 +72,7 @@ class SlotCache(Cache):
         for layer in self._layers:
             layer.rewind(length)
         super().rewind(length)
+
+    def copy_from(self, other: Self) -> None:
+        super().copy_from(other)
+        self._layers = [layer.copy(other.length) for layer in other._layers]

@@ -36,7 +36,7 @@ class Strategy(Section):
 
     @classmethod
     def target(cls) -> str:
-        return f"harness.cache.{cls.__name__}"
+        return f"{'harness.cache' if cls.__module__ == __name__ else cls.__module__}.{cls.__name__}"
 
 
 class Full(Strategy):

@@ -1,26 +1,35 @@
 """Every use of Hydra's internals, so that a new release of Hydra breaks one file."""
 
 import argparse
+import copy
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from types import SimpleNamespace
+from typing import Any, TypeVar, cast
 from unittest import mock
 
 import hydra
 import yaml
+from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus, setup_globals
 from hydra.errors import HydraException
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from harness.errors import InputError, first_line
+
+T = TypeVar("T")
 
 _VERSION_BASE = "1.3"
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -47,6 +56,8 @@ class Catalogue:
         self._loader = ConfigLoaderImpl(search_path)
         self._parser = OverridesParser.create(self._loader)
         self._config_name = config_name or "config"
+        self._own_values: dict[tuple[str, str], dict[str, Any]] = {}
+        self._composed: dict[tuple[str | None, ...], DictConfig] = {}  # each takes a tenth of a second
         self.groups = sorted(set(self._loader.get_group_options("", ObjectType.GROUP)) - {"hydra", "__pycache__"})
 
     def options(self, group: str) -> list[str]:
@@ -54,23 +65,56 @@ class Catalogue:
 
     def own_values(self, group: str, option: str) -> dict[str, Any]:
         """What an option's file sets, laid out as in the whole config."""
-        loaded = self._loader.repository.load_config(f"{group}/{option}.yaml")
-        assert loaded is not None
-        values = cast(dict[str, Any], OmegaConf.to_container(loaded.config))
-        return values if loaded.header.get("package") == "_global_" else {group: values}
+        if (group, option) not in self._own_values:
+            with _explained():
+                loaded = self._loader.repository.load_config(f"{group}/{option}.yaml")
+            assert loaded is not None
+            values = cast(dict[str, Any], OmegaConf.to_container(loaded.config))
+            values.pop("hydra", None)
+            self._own_values[group, option] = values if loaded.header.get("package") == "_global_" else {group: values}
+        return self._own_values[group, option]
 
     def parse(self, argument: str) -> Override:
         return self._parser.parse_overrides([argument])[0]
 
-    def compose(self, choices: Mapping[str, str | None]) -> DictConfig:
-        """The config for one option of each group, with nothing resolved yet."""
-        overrides = [f"{group}='{option}'" for group, option in choices.items() if option is not None]
-        try:
-            return self._loader.load_configuration(self._config_name, overrides, RunMode.MULTIRUN)
-        except yaml.YAMLError as error:
-            raise InputError(f"A config file is not valid YAML: {' '.join(str(error).split())}") from error
-        except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:
-            raise InputError(f"The config cannot be composed: {first_line(error)}") from error
+    def compose(self, choices: Mapping[str, str | None]) -> tuple[dict[str, Any], str | None]:
+        """The config for one option of each group, with nothing resolved yet, and the name of its cache option."""
+        tree = cast(dict[str, Any], OmegaConf.to_container(self._load(choices, ())))
+        return tree, tree.pop("hydra")["runtime"]["choices"].get("cache")
+
+    def sweep_of(self, experiment: str | None) -> dict[str, Any]:
+        params = self._load({"experiment": experiment}, ()).hydra.sweeper.get("params")
+        return cast(dict[str, Any], OmegaConf.to_container(params)) if params else {}
+
+    def hydra_node(self, overrides: Sequence[str], choices: Mapping[str, str | None] | None) -> DictConfig:
+        """Hydra's own settings, without the sweep that they may hold. With no `choices`, no file is read."""
+        config = copy.deepcopy(OmegaConf.masked_copy(self._load(choices, overrides), ["hydra"]))
+        with _explained(), open_dict(config):
+            config.hydra.sweeper.params = None
+            config.hydra.job.name = "harness"
+            setup_globals()
+            OmegaConf.to_container(config.hydra.launcher, resolve=True)
+        return config
+
+    def _load(self, choices: Mapping[str, str | None] | None, overrides: Sequence[str]) -> DictConfig:
+        picks = [f"{group}='{option}'" for group, option in (choices or {}).items() if option is not None]
+        name = None if choices is None else self._config_name
+        key = (name, *picks, *overrides)
+        if key not in self._composed:
+            loader = self._loader if name else ConfigLoaderImpl(create_config_search_path(None))
+            with _explained():
+                self._composed[key] = loader.load_configuration(name, [*picks, *overrides], RunMode.MULTIRUN)
+        return self._composed[key]
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except yaml.YAMLError as error:
+        raise InputError(f"A config file is not valid YAML: {' '.join(str(error).split())}") from error
+    except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:
+        raise InputError(f"The config cannot be composed: {first_line(error)}") from error
 
 
 def argument_parser() -> argparse.ArgumentParser:
@@ -84,3 +128,67 @@ def let_hydra_answer(arguments: Sequence[str]) -> None:
     program = hydra.main(version_base=_VERSION_BASE, config_path=str(CONFIGS), config_name="config")(lambda _: None)
     with mock.patch.object(sys, "argv", [sys.argv[0], *arguments]):
         program()
+
+
+def launch(config: DictConfig, task: Callable[[int], T], count: int, folder: str) -> list[T]:
+    """Calls `task` with each number below `count`, through the configured launcher, which logs into `folder`."""
+    config = _for_folder(config, folder)
+    launcher = Plugins.instance().instantiate_launcher(_context(), partial(_numbered, task), config)
+    return [job.return_value for job in launcher.launch([[str(number)] for number in range(count)], initial_job_idx=0)]
+
+
+def search(
+    config: DictConfig, space: Sequence[str], evaluate: Callable[[Sequence[Sequence[str]]], Sequence[Any]], folder: str
+) -> None:
+    """Runs the configured sweeper. `evaluate` gives a value or an exception for each trial's overrides."""
+
+    def launch_trials(overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
+        return [
+            JobReturn(trial, status=JobStatus.COMPLETED, _return_value=outcome)
+            if not isinstance(outcome, Exception)
+            else _FailedTrial(trial, status=JobStatus.FAILED, _return_value=outcome)
+            for trial, outcome in zip(overrides, evaluate(overrides), strict=True)
+        ]
+
+    # Hydra takes launchers only from its own namespace package, and the trials must come to the harness as a batch.
+    ours = SimpleNamespace(launch=launch_trials)
+    with mock.patch.object(Plugins.instance(), "instantiate_launcher", return_value=ours), _explained():
+        sweeper = Plugins.instance().instantiate_sweeper(
+            hydra_context=_context(), task_function=lambda _: None, config=_for_folder(config, folder)
+        )
+    sweeper.sweep(list(space))
+
+
+class _FailedTrial(JobReturn):
+    @property  # type: ignore[misc]
+    def return_value(self) -> Any:
+        raise self._return_value  # without Hydra's own line on standard error
+
+
+class _JobNumbers:
+    """Stands in for Hydra's config loader. Cells are composed before a launch, so a job needs only its number."""
+
+    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+        config = copy.deepcopy(master_config)
+        with open_dict(config):
+            config.number = int(sweep_overrides[0])
+        return config
+
+
+def _numbered(task: Callable[[int], T], config: DictConfig) -> T:
+    return task(config.number)
+
+
+def _context() -> HydraContext:
+    return HydraContext(cast(Any, _JobNumbers()), Callbacks())
+
+
+def _for_folder(config: DictConfig, folder: str) -> DictConfig:
+    """`folder` has its `${` escaped. Hydra is kept from writing configs and from setting up logging."""
+    config = copy.deepcopy(config)
+    with open_dict(config):
+        config.hydra.sweep.dir, config.hydra.sweep.subdir = folder, "."
+        config.hydra.output_subdir = None
+        config.hydra.job.chdir = False
+        config.hydra.hydra_logging = config.hydra.job_logging = {"version": 1, "root": None}
+    return config

@@ -1,28 +1,27 @@
 """Which keys exist, and which runs each applies to."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from harness.cache import STRATEGIES
+from harness.cache import STRATEGIES, find_strategy
 from harness.errors import InputError, suggest
 from harness.schema import Section
 from harness.settings import Settings
 
-# Users' own words: never interpolated, never split at a comma by accident.
+GROUPS = ("model", "template", "sampling", "cache", "prompts", "task", "runner")
+VARIABLES = "template.kwargs."  # any name may follow
+# Users' own words: never split at a comma by accident.
 PROSE = frozenset({"prompts.message", "prompts.input", "template.system", "sampling.stop"})
+PATHS = frozenset({"model.name", "template.path", "prompts.path"})
 # Keys whose values stay text even where they look like numbers.
-TEXT = PROSE | {
-    "model.name",
-    "model.revision",
-    "template.name",
-    "template.path",
-    "cache.name",
-    "prompts.path",
-    "prompts.categories",
-    "out",
-}
-LISTS = frozenset({"sampling.stop", "prompts.categories"})
+TEXT = (
+    PROSE
+    | PATHS
+    | {f"{group}.sha256" for group in ("model", "template", "prompts")}
+    | {"model.revision", "template.name", "template.date", "cache.name", "prompts.categories", "out"}
+)
+LISTS = frozenset({"sampling.stop", "prompts.categories", "objective"})
 
 _JINJA_KINDS = ("auto", "tokenizer", "jinja")
 
@@ -41,12 +40,39 @@ def _schema_keys() -> Iterable[str]:
 KNOWN = frozenset(_schema_keys())
 
 
-def require_known(key: str, groups: Iterable[str] = ()) -> None:
-    if key in KNOWN or key.startswith("template.kwargs."):
+def is_users_text(key: str) -> bool:
+    """Whether `${...}` in its value is left as it is."""
+    return key in PROSE or key in ("prompts.categories", "cache.name") or f"{key}.".startswith(VARIABLES)
+
+
+def outside_keys(trees: Iterable[Mapping[str, Any]]) -> frozenset[str]:
+    """The keys that strategies from outside the harness add to these runs."""
+    strategies = {find_strategy(tree["cache"].get("_target_")) for tree in trees}
+    return frozenset(f"cache.{key}" for strategy in strategies for key in strategy.model_fields) - KNOWN
+
+
+def require_known(key: str, others: Iterable[str] = ()) -> None:
+    if key in KNOWN or key in others or key.startswith(VARIABLES):
         return
     same_leaf = [known for known in KNOWN if known.rpartition(".")[2] == key.rpartition(".")[2]]
-    hint = f"Did you mean {same_leaf[0]}?" if len(same_leaf) == 1 else suggest(key, [*KNOWN, *groups])
+    hint = f"Did you mean {same_leaf[0]}?" if len(same_leaf) == 1 else suggest(key, [*KNOWN, *others])
     raise InputError(f"There is no key {key}. {hint}")
+
+
+def require_possible(key: str, groups: Iterable[str]) -> None:
+    """A cache's keys are checked later, once its strategy is known."""
+    if key.rpartition(".")[0] != "cache":
+        require_known(key, groups)
+
+
+def refusal(key: str, values: Sequence[Any], trees: Sequence[Mapping[str, Any]]) -> str | None:
+    """Why a key that the user set cannot stand; None if it applies to one of the runs."""
+    if (key, tuple(values)) == ("template", ("raw",)):
+        return None  # true of task=score too, which has no template
+    if not all(why_not(key, tree) for tree in trees):
+        return None
+    require_known(key, [*GROUPS, *outside_keys(trees)])
+    return f"{key} applies to no run here: {why_not(key, trees[0])}."
 
 
 def why_not(key: str, tree: Mapping[str, Any]) -> str | None:
@@ -59,8 +85,7 @@ def why_not(key: str, tree: Mapping[str, Any]) -> str | None:
     elif key == "task.max_tokens":
         return "it belongs to task=score; sampling.max_new_tokens limits an answer"
 
-    strategy = STRATEGIES.get(tree["cache"].get("_target_"))
-    if group == "cache" and strategy and leaf not in ("", "_target_", *strategy.model_fields):
+    if group == "cache" and leaf not in ("", "_target_", *find_strategy(tree["cache"].get("_target_")).model_fields):
         owners = [kind.__name__.lower() for kind in STRATEGIES.values() if leaf in kind.model_fields]
         return f"it belongs to cache={' or '.join(owners)}"
 
@@ -68,14 +93,16 @@ def why_not(key: str, tree: Mapping[str, Any]) -> str | None:
         kind = tree["template"].get("kind")
         if leaf == "name" and kind != "fastchat":
             return "it belongs to template=fastchat"
-        if leaf == "path" and kind != "jinja":
+        if leaf in ("path", "sha256") and kind != "jinja":
             return "it belongs to template=jinja"
         if leaf in ("kwargs", "date") and kind not in _JINJA_KINDS:
             return "it belongs to template=tokenizer or jinja"
 
     prompts = tree["prompts"]
-    if key in ("prompts.name", "prompts.url", "prompts.sha256") and (prompts.get("path") or prompts.get("message")):
+    if key in ("prompts.name", "prompts.url") and (prompts.get("path") or prompts.get("message")):
         return "prompts.path or prompts.message replaces the named set"
+    if key == "prompts.sha256" and prompts.get("message"):
+        return "prompts.message reads no file"
     if key == "prompts.input" and prompts.get("message") is None:
         return "it goes with prompts.message"
     return None

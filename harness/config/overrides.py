@@ -1,11 +1,11 @@
-"""Reads one KEY=VALUE argument, in Hydra's grammar."""
+"""Reads one argument: KEY=VALUE in Hydra's grammar, or --KEY VALUE."""
 
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from hydra.core.override_parser.types import Override, Transformer
+from hydra.core.override_parser.types import IntervalSweep, Override, Transformer
 from hydra.errors import HydraException
 
 from harness.config import keys
@@ -21,23 +21,34 @@ class Axis:
 
     key: str
     values: tuple[Any, ...]
+    argument: str = ""  # the same in Hydra's grammar
+    literal: bool = False  # `${...}` in the values is text
 
 
-def read_axis(argument: str, catalogue: Catalogue) -> Axis:
+def read_flag(key: str, text: str, catalogue: Catalogue, searching: bool) -> Axis:
+    """The shell has already said where the value ends, so text needs no further quotes."""
+    is_list = key in keys.LISTS and text.startswith("[") and text.endswith("]")
+    if key in keys.TEXT and not is_list and (key in keys.PROSE or text != "null"):
+        return replace(read_axis(f"{key}={_in_quotes(text)}", catalogue), literal=True)
+    if key.startswith(keys.VARIABLES) and not re.fullmatch(r"""[-+.\w]+|[\[{"'].*""", text, re.ASCII):
+        return read_axis(f"{key}={_in_quotes(text)}", catalogue)
+    return read_axis(f"{key}={text}", catalogue, searching)
+
+
+def read_axis(argument: str, catalogue: Catalogue, searching: bool = False) -> Axis:
+    """Under a search, a range stands as its two ends."""
     name, equals, text = argument.partition("=")
     key = name.lstrip("+")
     if key.startswith("~"):
         raise InputError(f"{argument}: keys cannot be deleted. Give {key[1:]} another value, or null.")
     if not equals:
         raise InputError(f"'{argument}' is not of the form KEY=VALUE. --help lists the groups and keys.")
-    if re.match(r"hydra[./]", key):
-        raise InputError(f"{key} would have no effect: the harness runs sweeps itself. out=DIR names the folder.")
     if key not in catalogue.groups:
-        keys.require_known(key, catalogue.groups)
+        keys.require_possible(key, catalogue.groups)
 
     try:
         override = catalogue.parse(argument)
-        values = _values(override)
+        values = _values(override, searching)
     except HydraException as error:
         hint = f"If it is text, type {quoted(key, text)}"
         if key in keys.LISTS and text.startswith("[") and text.endswith("]"):
@@ -48,14 +59,15 @@ def read_axis(argument: str, catalogue: Catalogue) -> Axis:
         raise InputError(f"{argument} gives no values to run.")
 
     if key in catalogue.groups:
-        return Axis(key, tuple(_option(key, value, catalogue) for value in values))
+        options = tuple(read_option(key, value, catalogue) for value in values)
+        return Axis(key, options, f"{key}={','.join(map(str, options))}")
     if key in keys.PROSE and len(values) > 1 and re.match(r"""[^'"\[(]*,\s""", text):
         raise InputError(f"The comma in {key} would start a sweep. For one text, type {quoted(key, text)}")
     if key in keys.TEXT:
         values = _as_typed(values, text)
     if key == "sampling.stop":
         values = [_unescaped(value) for value in values]
-    return Axis(key, tuple(values))
+    return Axis(key, tuple(values), f"{key}={text}")
 
 
 def quoted(key: str, text: str) -> str:
@@ -68,12 +80,21 @@ def _in_quotes(text: str) -> str:
     return f'"{escaped}"'
 
 
-def _values(override: Override) -> list[Any]:
+def _values(override: Override, searching: bool) -> list[Any]:
+    value = override.value()
     if not override.is_sweep_override():
-        return [override.value()]
-    if not override.is_discrete_sweep():
-        raise InputError(f"{override.input_line} has no end of values. List them, or use range(start,stop,step).")
-    return list(override.sweep_iterator(Transformer.identity if override.is_range_sweep() else _plain))
+        return [value]
+    if isinstance(value, IntervalSweep):
+        if not searching:
+            raise InputError(
+                f"{override.input_line} has no end of values. List them, use range(start,stop,step), "
+                "or search with hydra/sweeper=optuna."
+            )
+        return [value.start, value.end]
+    if not override.is_range_sweep():
+        return list(override.sweep_iterator(_plain))
+    steps = list(override.sweep_iterator(Transformer.identity))
+    return [steps[0], steps[-1]] if searching and len(steps) > 2 else steps
 
 
 def _plain(element: Any) -> Any:
@@ -84,7 +105,7 @@ def _plain(element: Any) -> Any:
     return getattr(element, "text", element)
 
 
-def _option(group: str, value: object, catalogue: Catalogue) -> str | None:
+def read_option(group: str, value: object, catalogue: Catalogue) -> str | None:
     if group == "experiment" and value in (None, "none"):
         return None
     options = catalogue.options(group)

@@ -1,117 +1,185 @@
-"""Expands arguments into the cells of a sweep, and checks every cell before anything runs."""
+"""Expands arguments and files into the cells of a sweep, and checks every cell before anything runs."""
 
-import copy
-import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
+from harness.cache import is_outside
 from harness.config import keys
+from harness.config.files import as_layers, read_files
 from harness.config.hydra_bridge import Catalogue
-from harness.config.overrides import Axis, read_axis
+from harness.config.layers import Layer, Tree, trees, winners
+from harness.config.overrides import Axis, read_axis, read_flag
+from harness.config.plugins import Plugins, choose_plugins, is_for_hydra
+from harness.config.trust import require_trust
 from harness.config.validation import to_settings
-from harness.errors import InputError, first_line
-from harness.settings import Settings, dotted
+from harness.errors import InputError
+from harness.settings import Settings, TaskSettings, TemplateSettings, dotted
 
-_GROUPS = ("model", "template", "sampling", "cache", "prompts", "task", "runner")
+
+@dataclass(frozen=True)
+class Arguments:
+    overrides: Sequence[str] = ()  # KEY=VALUE
+    flags: Sequence[tuple[str, str]] = ()  # --KEY VALUE
+    config: Path | None = None
+    multirun: bool = True
+    trust_code: bool = False
+    catalogue: Catalogue = field(default_factory=Catalogue)
+
+
+@dataclass(frozen=True)
+class Search:
+    space: tuple[str, ...]  # in Hydra's grammar
+    cell_at: Callable[[Sequence[str]], Settings]  # for a trial's overrides
 
 
 @dataclass(frozen=True)
 class Sweep:
-    cells: tuple[Settings, ...]
-    typed_keys: frozenset[str]  # named by the user, rather than by a preset
+    cells: tuple[Settings, ...]  # under a search, the corners of its space
+    files: tuple[Path | None, ...]  # the config file of each cell
+    typed_keys: frozenset[str]  # on the command line
+    written_keys: frozenset[str]  # in the --config file
+    plugins: Plugins
+    search: Search | None = None
+
+    @property
+    def out(self) -> str | None:
+        return self.cells[0].out
 
 
-def compose_sweep(arguments: Sequence[str], catalogue: Catalogue | None = None, multirun: bool = True) -> Sweep:
-    catalogue = catalogue or Catalogue()
-    typed = _read_axes(arguments, catalogue)
-    experiments = typed.pop("experiment", Axis("experiment", (None,)))
+def compose_sweep(arguments: Arguments) -> Sweep:
+    catalogue = arguments.catalogue
+    written_files = read_files(arguments.config) if arguments.config else {}
+    # How ranges are read depends on the sweeper, which the experiment may choose.
+    first_look = winners([*as_layers(written_files, catalogue, searching=True), *_typed(arguments, searching=True)])
+    experiments = first_look["experiment"].values if "experiment" in first_look else (None,)
+    plugins = choose_plugins(catalogue, arguments.overrides, experiments)
+    files, typed = as_layers(written_files, catalogue, plugins.searches), _typed(arguments, plugins.searches)
+    layers = [*files, *typed]
+    presets = {experiment: _experiment_layer(experiment, catalogue, plugins.searches) for experiment in experiments}
 
-    trees: list[dict[str, Any]] = []
-    may_sweep = multirun
-    for experiment in experiments.values:
-        preset = _experiment_axes(experiment, catalogue)
-        may_sweep = may_sweep or bool(preset)
-        trees.extend(_trees(experiment, preset, typed, catalogue))
-    for axis in (experiments, *typed.values()):
-        if len(axis.values) > 1 and not may_sweep:
-            raise InputError(f"{axis.key} has {len(axis.values)} values. Add -m to sweep them, or quote the text.")
-        _require_applied(axis, trees)
+    def cells_of(given: Sequence[Layer]) -> list[Tree]:
+        return [
+            cell
+            for experiment, preset in presets.items()
+            for cell in trees(partial(_composed, catalogue, experiment), [preset, *given], catalogue)
+        ]
 
-    cells = tuple(to_settings(tree) for tree in trees)
-    if len({cell.out for cell in cells}) > 1:
-        raise InputError("out differs between the runs, but a sweep writes one folder. Give it one value.")
-    return Sweep(cells, frozenset(typed))
+    if not (plugins.searches or any(preset.axes for preset in presets.values()) or _sweeps(files)):
+        _require_multirun(typed, arguments.multirun)
+    cells = cells_of(layers)
+    if not arguments.trust_code:
+        require_trust(layers, cells)
+    _require_applied(winners(typed), cells)
+    written = {key: axis for key, axis in winners(files[-1:]).items() if axis.values != (None,)}
+    if unapplied := {key: axis for key, axis in written.items() if keys.refusal(key, axis.values, cells)}:
+        # What the arguments made moot is dropped, as `cache=full` does to the budget of a saved sink run.
+        alone = cells_of(files)
+        if not any(is_outside(cell["cache"].get("_target_")) for cell in alone):  # which nobody has yet trusted
+            _require_applied(unapplied, alone, f"{arguments.config}: ")
 
+    search = None
+    if plugins.searches:
 
-def _read_axes(arguments: Iterable[str], catalogue: Catalogue) -> dict[str, Axis]:
-    return {axis.key: axis for axis in (read_axis(argument, catalogue) for argument in arguments)}
+        def cell_at(overrides: Sequence[str]) -> Settings:
+            trial = _typed_layer(overrides, catalogue, searching=False)
+            (cell,) = cells_of([*layers, trial])
+            return to_settings(cell, keys.outside_keys(cells))
 
-
-def _experiment_axes(experiment: str | None, catalogue: Catalogue) -> dict[str, Axis]:
-    params = catalogue.compose({"experiment": experiment}).hydra.sweeper.get("params") or {}
-    return _read_axes((f"{key}={value}" for key, value in params.items()), catalogue)
-
-
-def _points(axes: Sequence[Axis]) -> Iterator[dict[str, Any]]:
-    for values in itertools.product(*(axis.values for axis in axes)):
-        yield {axis.key: value for axis, value in zip(axes, values, strict=True)}
-
-
-def _trees(
-    experiment: str | None, preset: Mapping[str, Axis], typed: Mapping[str, Axis], catalogue: Catalogue
-) -> Iterator[dict[str, Any]]:
-    """Hydra composes each choice of options once. Values are laid on here, since Hydra fails a key that one lacks."""
-    axes = {**preset, **typed}.values()
-    for choices in _points([axis for axis in axes if axis.key in catalogue.groups]):
-        config = catalogue.compose({"experiment": experiment, **choices})
-        cache_option = config.hydra.runtime.choices.get("cache")
-        OmegaConf.set_struct(config, False)
-        del config["hydra"]
-        # Hydra lays an experiment over every option, but an option that the user typed must win.
-        options: dict[str, Any] = {}
-        for group in (group for group in choices if group in typed and experiment):
-            options |= dotted(catalogue.own_values(group, choices[group]))
-
-        for values in _points([axis for axis in axes if axis.key not in catalogue.groups]):
-            tree = _with_values(config, values | options | {key: values[key] for key in values if key in typed})
-            cache = tree["cache"]
-            if cache.get("name") is None:
-                class_name = str(cache.get("_target_")).rpartition(".")[2].lower()
-                cache["name"] = class_name if "cache._target_" in values else cache_option or class_name
-            yield tree
+        search = Search(_space([*presets.values(), *layers]), cell_at)
+    settings = _checked(cells, plugins)
+    return Sweep(
+        settings, (arguments.config,) * len(cells), frozenset(winners(typed)), frozenset(written), plugins, search
+    )
 
 
-def _with_values(config: DictConfig, values: Mapping[str, Any]) -> dict[str, Any]:
-    config = copy.deepcopy(config)
-    if values.get("model.name", config.model.get("name")) != config.model.get("name"):
-        # These belong to the preset's model, not to the one named in its place.
-        values = {"model.revision": None, "model.trust_remote_code": False, **values}
-    if values.keys() & {"prompts.name", "prompts.path", "prompts.message"}:
-        values = {"prompts.path": None, "prompts.message": None, **values}
-    try:
-        for key, value in values.items():
-            if key not in keys.PROSE:
-                OmegaConf.update(config, key, value, merge=False)
-        tree = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
-    except OmegaConfBaseException as error:
-        raise InputError(f"{error.full_key}: {first_line(error)}") from error
+def compose_rerun(configs: Sequence[Path], arguments: Arguments) -> Sweep:
+    """Saved configs stand alone: no preset is read, other than an option that the arguments pick."""
+    catalogue = arguments.catalogue
+    typed = _typed(arguments, searching=False)
+    plugins = choose_plugins(catalogue, arguments.overrides, experiments=())
+    if "experiment" in winners(typed):
+        raise InputError("experiment= would have no effect: a saved config sets every key. Type the keys to change.")
+    if plugins.searches:
+        raise InputError("A rerun cannot search. To search from a saved run, give its config.yaml by --config.")
+    _require_multirun(typed, arguments.multirun)
 
-    for group in _GROUPS:
+    cells: list[Tree] = []
+    files: list[Path | None] = []
+    for config in configs:
+        saved = as_layers(read_files(config), catalogue, searching=False)
+        stack = [*saved, _typed_layer(["out=null"], catalogue, searching=False), *typed]
+        own = list(trees(lambda choices: _blank(), stack, catalogue))
+        if not arguments.trust_code:
+            require_trust(stack, own)
+        cells += own
+        files += [config] * len(own)
+    _require_applied(winners(typed), cells)
+    return Sweep(_checked(cells, plugins), tuple(files), frozenset(winners(typed)), frozenset(), plugins)
+
+
+def _typed(arguments: Arguments, searching: bool) -> list[Layer]:
+    """KEY=VALUE, then --KEY VALUE."""
+    overrides = [override for override in arguments.overrides if not is_for_hydra(override)]
+    flags = (read_flag(key, text, arguments.catalogue, searching) for key, text in arguments.flags)
+    return [_typed_layer(overrides, arguments.catalogue, searching), Layer({axis.key: axis for axis in flags})]
+
+
+def _typed_layer(overrides: Sequence[str], catalogue: Catalogue, searching: bool) -> Layer:
+    return Layer({axis.key: axis for axis in (read_axis(text, catalogue, searching) for text in overrides)})
+
+
+def _experiment_layer(experiment: str | None, catalogue: Catalogue, searching: bool) -> Layer:
+    overrides = [f"{key}={value}" for key, value in catalogue.sweep_of(experiment).items()]
+    return Layer(_typed_layer(overrides, catalogue, searching).axes, is_experiment=True)
+
+
+def _composed(catalogue: Catalogue, experiment: str | None, choices: Mapping[str, str]) -> Tree:
+    tree, cache_option = catalogue.compose({"experiment": experiment, **choices})
+    for group in keys.GROUPS:
         if not isinstance(tree.get(group), dict):
-            raise InputError(f"{group} must hold keys. In a config file, pick its option under `defaults:`.")
-    for key in keys.PROSE & values.keys():
-        group, leaf = key.split(".")
-        tree[group][leaf] = values[key]
+            raise InputError(f"{group} must hold keys. In an option's file, pick its option under `defaults:`.")
+    cache, own = tree["cache"], dotted(catalogue.own_values("cache", cache_option)) if cache_option else {}
+    if cache.get("name") is None and own.get("cache._target_") in (None, cache.get("_target_")):
+        cache["name"] = cache_option
     return tree
 
 
-def _require_applied(axis: Axis, trees: Sequence[Mapping[str, Any]]) -> None:
-    if axis == Axis("template", ("raw",)):
-        return  # true of task=score too, which has no template
-    reasons = [keys.why_not(axis.key, tree) for tree in trees]
-    if all(reasons):
-        raise InputError(f"{axis.key} applies to no run here: {reasons[0]}.")
+def _blank() -> Tree:
+    """What `keys.why_not` reads, for a saved config that lacks a group."""
+    kinds = {"task": {"kind": TaskSettings().kind}, "template": {"kind": TemplateSettings().kind}}
+    return {group: {} for group in keys.GROUPS} | kinds
+
+
+def _sweeps(layers: Sequence[Layer]) -> bool:
+    return any(len(axis.values) > 1 for axis in winners(layers).values())
+
+
+def _space(layers: Sequence[Layer]) -> tuple[str, ...]:
+    swept = [axis for axis in winners(layers).values() if len(axis.values) > 1]
+    if not swept or any(axis.key == "experiment" for axis in swept):
+        raise InputError("A search needs one experiment at most, and a range: sampling.temperature='interval(0.1,1)'.")
+    return tuple(axis.argument for axis in swept)
+
+
+def _require_multirun(typed: Sequence[Layer], multirun: bool) -> None:
+    for axis in winners(typed).values():
+        if len(axis.values) > 1 and not multirun:
+            raise InputError(f"{axis.key} has {len(axis.values)} values. Add -m to sweep them, or quote the text.")
+
+
+def _require_applied(axes: Mapping[str, Axis], cells: Sequence[Tree], place: str = "") -> None:
+    for key, axis in axes.items():
+        if refusal := keys.refusal(key, axis.values, cells):
+            raise InputError(place + refusal)
+
+
+def _checked(cells: Sequence[Tree], plugins: Plugins) -> tuple[Settings, ...]:
+    outside = keys.outside_keys(cells)
+    settings = tuple(to_settings(cell, outside) for cell in cells)
+    for key in ("out", "objective"):
+        if len({getattr(cell, key) for cell in settings}) > 1:
+            raise InputError(f"{key} differs between the runs, but a sweep has one folder and one objective.")
+    plugins.check(settings)
+    return settings

@@ -1,12 +1,12 @@
 """Turns a composed config into typed settings, or into one sentence on what is wrong."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from harness.cache import STRATEGIES
+from harness.cache import find_strategy
 from harness.config import keys
 from harness.errors import InputError, suggest
 from harness.schema import Section
@@ -21,6 +21,7 @@ _NEEDS = {
     "bool_type": "true or false",
     "string_type": "text (put it in quotes)",
     "string_too_short": "text that is not empty",
+    "string_pattern_mismatch": "64 hexadecimal digits",
     "dict_type": "a mapping, such as {{name: value}}",
     "greater_than": "above {gt:g}",
     "greater_than_equal": "at least {ge:g}",
@@ -29,15 +30,12 @@ _NEEDS = {
 }
 
 
-def to_settings(tree: Mapping[str, Any]) -> Settings:
+def to_settings(tree: Mapping[str, Any], outside_keys: Collection[str] = ()) -> Settings:
+    """`outside_keys` are those that a sweep's strategies from outside the harness add."""
     for key in dotted(tree):
-        keys.require_known(key)
+        keys.require_known(key, outside_keys)
     values = keys.applicable(tree)
-
-    target = str(values["cache"].pop("_target_", None))
-    if target not in STRATEGIES:
-        raise InputError(f"There is no strategy cache._target_={target}. {suggest(target, STRATEGIES)}")
-    values["cache"] = validated(STRATEGIES[target], values["cache"], "cache")
+    values["cache"] = validated(find_strategy(values["cache"].pop("_target_", None)), values["cache"], "cache")
 
     if values.get("sampling", {}).get("from_checkpoint"):
         # Left unset, so that the checkpoint can fill them.

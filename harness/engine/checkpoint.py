@@ -21,7 +21,8 @@ from transformers import (
 from transformers.utils import logging as transformers_logging
 from transformers.utils.hub import cached_file, extract_commit_hash
 
-from harness.engine.hardware import choose_device, choose_dtype
+from harness.engine.fingerprint import folder_sha256
+from harness.engine.hardware import choose_device, choose_dtype, has_device
 from harness.errors import InputError, first_line
 from harness.settings import ModelSettings
 
@@ -40,9 +41,10 @@ class Checkpoint:
         return {token_id for token_id in ids if token_id is not None}
 
 
-def open_checkpoint(settings: ModelSettings) -> Checkpoint:
-    device = choose_device(settings.device)
-    name, revision = _locate(settings)
+def open_checkpoint(settings: ModelSettings, runs_here: bool = True) -> Checkpoint:
+    """A model that is to run on another machine is checked without asking for its device."""
+    device = choose_device(settings.device) if runs_here or settings.device == "auto" else settings.device
+    name, revision, sha256 = _locate(settings)
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": settings.trust_remote_code}
     with _explained(name):
         config = AutoConfig.from_pretrained(name, **source)
@@ -56,9 +58,10 @@ def open_checkpoint(settings: ModelSettings) -> Checkpoint:
             generation = GenerationConfig.from_pretrained(name, revision=revision or "main")
         else:
             generation = GenerationConfig.from_model_config(config)
-    dtype = choose_dtype(settings.dtype, device, config.dtype if isinstance(config.dtype, torch.dtype) else None)
-    resolved = settings.model_copy(update={"name": name, "revision": revision, "device": device, "dtype": dtype})
-    return Checkpoint(resolved, config.get_text_config(), generation, tokenizer)
+    stored = config.dtype if isinstance(config.dtype, torch.dtype) else None
+    dtype = choose_dtype(settings.dtype, device if has_device(device) else "cpu", stored)
+    resolved = {"name": name, "revision": revision, "sha256": sha256, "device": device, "dtype": dtype}
+    return Checkpoint(settings.model_copy(update=resolved), config.get_text_config(), generation, tokenizer)
 
 
 def load_weights(settings: ModelSettings) -> PreTrainedModel:
@@ -68,7 +71,8 @@ def load_weights(settings: ModelSettings) -> PreTrainedModel:
             revision=settings.revision,
             trust_remote_code=settings.trust_remote_code,
             dtype=getattr(torch, settings.dtype),
-            device_map=settings.device,
+            # transformers reads a bare `cuda` as the first GPU, but a worker has its own.
+            device_map=f"cuda:{torch.cuda.current_device()}" if settings.device == "cuda" else settings.device,
             output_loading_info=True,
         )
     model: PreTrainedModel = loaded[0]
@@ -77,20 +81,35 @@ def load_weights(settings: ModelSettings) -> PreTrainedModel:
     return model
 
 
-def _locate(settings: ModelSettings) -> tuple[str, str | None]:
-    """A folder's absolute path, or a hub id and the commit that its revision stands for now."""
+def full_name(name: str) -> str:
+    """A folder's absolute path, or a hub id as it is."""
+    folder = Path(name).expanduser()
+    # resolve() would follow links and lose the folder's name.
+    return os.path.abspath(folder) if folder.is_dir() else name  # noqa: PTH100
+
+
+def _locate(settings: ModelSettings) -> tuple[str, str | None, str | None]:
+    """The full name, with the commit that a hub id's revision stands for now, or the hash of a folder."""
     folder = Path(settings.name).expanduser()
     if folder.is_dir():
         if settings.revision is not None:
             raise InputError(f"model.revision applies to hub ids, and {folder} is a folder.")
         if not (folder / "config.json").is_file():
             raise InputError(f"The folder {folder} holds no config.json, so it is not a model.")
-        return os.path.abspath(folder), None  # noqa: PTH100 (resolve() would follow links and lose the folder's name)
+        sha256 = folder_sha256(folder)
+        if settings.sha256 not in (None, sha256):
+            raise InputError(
+                f"The model in {folder} has changed: its files no longer have the saved model.sha256.\n"
+                "Give the original by model.name=FOLDER, or run this one with model.sha256=null."
+            )
+        return full_name(settings.name), None, sha256
     if settings.name.startswith(("/", ".", "~")) or settings.name.count("/") > 1:
         raise InputError(f"There is no folder {settings.name}. model.name takes a folder or a hub id (owner/name).")
+    if settings.sha256 is not None:
+        raise InputError(f"model.sha256 applies to folders. Pin {settings.name} by model.revision.")
     with _explained(settings.name):
         config_file = cached_file(settings.name, "config.json", revision=settings.revision)
-    return settings.name, extract_commit_hash(config_file, None) or settings.revision
+    return settings.name, extract_commit_hash(config_file, None) or settings.revision, None
 
 
 @contextmanager

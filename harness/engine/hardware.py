@@ -10,12 +10,17 @@ import torch
 from harness.errors import InputError
 
 
+def has_device(device: str) -> bool:
+    kind, _, index = device.partition(":")
+    if kind == "cuda":
+        return int(index or 0) < torch.cuda.device_count()
+    return kind != "mps" or torch.backends.mps.is_available()
+
+
 def choose_device(requested: str) -> str:
-    gpus, has_mps = torch.cuda.device_count(), torch.backends.mps.is_available()
     if requested == "auto":
-        return "cuda" if gpus else "mps" if has_mps else "cpu"
-    kind, _, index = requested.partition(":")
-    if (kind == "cuda" and int(index or 0) >= gpus) or (kind == "mps" and not has_mps):
+        return next(filter(has_device, ("cuda", "mps", "cpu")))
+    if not has_device(requested):
         raise InputError(f"model.device={requested} is not on this machine. Use model.device={choose_device('auto')}.")
     return requested
 
@@ -31,6 +36,20 @@ def choose_dtype(requested: str, device: str, stored: torch.dtype | None) -> str
     return "bfloat16" if native_bfloat16 and stored != torch.float16 else "float16"
 
 
+def take_share(worker: int, workers: int) -> None:
+    """Confines this process to its part of a machine: one of the GPUs, and a share of the cores."""
+    if gpus := torch.cuda.device_count():
+        torch.cuda.set_device(worker % gpus)
+    torch.set_num_threads(max(1, usable_cores() // workers))
+
+
+def usable_cores() -> int:
+    """Physical cores, or fewer where a scheduler allows fewer."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = min(allowed, int(os.environ.get("SLURM_CPUS_ON_NODE", allowed)))  # not every cluster binds its jobs
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
 def describe_hardware(device: str) -> dict[str, Any]:
     return {
         "platform": platform.platform(),
@@ -38,5 +57,5 @@ def describe_hardware(device: str) -> dict[str, Any]:
         "cpu_count": os.cpu_count(),
         "threads": torch.get_num_threads(),
         "memory_bytes": psutil.virtual_memory().total,
-        "gpu": torch.cuda.get_device_name(device) if device.startswith("cuda") else None,
+        "gpu": torch.cuda.get_device_name(device) if device.startswith("cuda") and has_device(device) else None,
     }

@@ -1,4 +1,4 @@
-"""What a row of the batch does with its logits: generate a response, or score a text."""
+"""What a row of the batch does with its logits: generate a response, score a text, or only fill a cache."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -40,6 +40,17 @@ class Job(ABC):
         self.context_tokens = len(stream)
         self.finish_reason: FinishReason | None = None
         self.guarded_tokens = 0
+        self.start: Prefill | None = None  # a beginning of the stream that other jobs have too
+        self.copied_tokens = 0
+
+    def due(self) -> "Job":
+        """The job to feed next: this one, or a shared start that it waits for."""
+        if self.start is not None:
+            if not self.start.finish_reason:
+                return self.start.due()
+            self.cache.copy_from(self.start.cache)
+            self.start, self.copied_tokens = None, self.cache.length
+        return self
 
     @abstractmethod
     def next_feed(self, chunk_size: int) -> Feed: ...
@@ -47,6 +58,18 @@ class Job(ABC):
     @abstractmethod
     def absorb(self, logits: Tensor) -> list[Output]:
         """Takes the float32 logits [wanted, vocabulary] of the last feed."""
+
+
+class Prefill(Job):
+    """Feeds a stream and wants no logits."""
+
+    def next_feed(self, chunk_size: int) -> Feed:
+        return Feed(self.cache, self.stream, min(self.cache.length + chunk_size, len(self.stream)), wanted=0)
+
+    def absorb(self, logits: Tensor) -> list[Output]:
+        if self.cache.length == len(self.stream):
+            self.finish_reason = "length"
+        return []
 
 
 class Generation(Job):
@@ -88,11 +111,17 @@ class Generation(Job):
         row, finite = logits[0], bool(logits.isfinite().all())
         self.guarded_tokens += not finite
         token_id = self._sampler.choose(row if finite else guard(row))
+        piece = self.accept(token_id)
         if token_id is None:
-            self._text.finish()
-            self.finish_reason = "error"
             return []
+        nll = -float(row.log_softmax(0)[token_id]) if finite else None
+        return [Output(len(self.stream) - 1, token_id, nll, piece)]
 
+    def accept(self, token_id: int | None) -> str:
+        """Takes the next token, or None for the lack of one, and returns the text that became final."""
+        if token_id is None:
+            self.finish_reason = "error"
+            return self._text.finish()
         self.stream.append(token_id)
         ends = token_id in self._end_ids
         piece = "" if ends else self._text.push(token_id)
@@ -100,8 +129,7 @@ class Generation(Job):
             piece += self._text.finish()
             self.finish_reason = "stop" if self._text.stopped else "eos" if ends else self._limit.reason
         self.cache.rewindable_from = self.context_tokens + self._text.settled()[0]
-        nll = -float(row.log_softmax(0)[token_id]) if finite else None
-        return [Output(len(self.stream) - 1, token_id, nll, piece)]
+        return piece
 
 
 class Scoring(Job):

@@ -1,13 +1,14 @@
 """The step loop. Rows join and leave between steps, and each step yields token events."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
+from harness.cache.store import Cache
 from harness.engine.backend import Backend
-from harness.engine.jobs import Generation, Job, Output
+from harness.engine.jobs import Generation, Job, Output, Prefill
 from harness.engine.meters import MemoryMeter, synchronize
 from harness.records import Measures, Token
 
@@ -61,6 +62,7 @@ class _Row:
         decoded = len(self.tokens) - 1
         return Measures(
             prefill_tokens=min(cache.length, self.job.context_tokens) - self.fed_before,
+            shared_prefill_tokens=self.job.copied_tokens,
             ttft_s=ttft_s,
             latency_s=self.elapsed_s if ran else None,
             decode_tokens_per_s=decoded / (self.last_token_s - ttft_s) if ttft_s and decoded else None,
@@ -83,6 +85,14 @@ class Engine:
         """Adds a row to the next step. It may be called while `events` is being read."""
         self._rows.append(_Row(job, fed_before=job.cache.length))
 
+    @torch.inference_mode()
+    def catch_up(self, cache: Cache, stream: Sequence[int]) -> None:
+        """Brings a cache back to where an earlier process had it. This happens between steps, so no row pays."""
+        job = Prefill(cache, stream)
+        while cache.length < len(stream):
+            self._backend.forward([job.next_feed(self._chunk_size)])
+        synchronize(self._device)
+
     def events(self) -> Iterator[TokenEvent | Finished]:
         while self._rows:
             # Finished rows leave first, so that the jobs submitted in their place join the very next step.
@@ -98,14 +108,13 @@ class Engine:
         rows = self._rows
         self._meter.take_peak()
         started = time.perf_counter()
-        logits = self._backend.forward([row.job.next_feed(self._chunk_size) for row in rows])
-        outputs = [row.job.absorb(row_logits.float()) for row, row_logits in zip(rows, logits, strict=True)]
+        due = dict.fromkeys(row.job.due() for row in rows)
+        logits = self._backend.forward([job.next_feed(self._chunk_size) for job in due])
+        outputs = {job: job.absorb(own_logits.float()) for job, own_logits in zip(due, logits, strict=True)}
         synchronize(self._device)
         seconds = time.perf_counter() - started
 
         peak_bytes = self._meter.take_peak()
         return [
-            event
-            for row, row_outputs in zip(rows, outputs, strict=True)
-            for event in row.note_step(row_outputs, seconds, len(rows), peak_bytes)
+            event for row in rows for event in row.note_step(outputs.get(row.job, []), seconds, len(rows), peak_bytes)
         ]

@@ -1,13 +1,19 @@
 """A loaded model, and which caches it can serve."""
 
-from harness.cache import UNBOUNDED, Recompute, Strategy
-from harness.engine.backend import Backend
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+
+from harness.cache import UNBOUNDED, Recompute, Retention, Strategy
+from harness.engine.backend import Backend, Feed
 from harness.engine.checkpoint import Checkpoint, load_weights
+from harness.engine.memory import release
 from harness.engine.positions import PositionScheme
 from harness.engine.probe import choose_backend
 from harness.engine.recompute import RecomputeBackend
 from harness.errors import InputError
-from harness.settings import Settings
+from harness.settings import ModelSettings, Settings
 
 _SAMPLE_TEXT = "The ferry left the harbour at dawn, and by noon the islands had sunk below the horizon."
 
@@ -39,6 +45,15 @@ class LoadedModel:
         self.weights_bytes = sum(parameter.nbytes for parameter in model.parameters())
         self.sample_ids: list[int] = checkpoint.tokenizer.encode(_SAMPLE_TEXT, add_special_tokens=False)
         self._backend = choose_backend(model, self.sample_ids, PositionScheme.of(checkpoint.config).context)
+        self.rehearsed: set[object] = set()  # the kinds of work that it is warm for
+
+    @cached_property
+    def token_bytes(self) -> int:
+        """What one more token adds to a cache."""
+        cache, ids = self._backend.new_cache(Retention()), self.sample_ids[:2]
+        with torch.inference_mode():
+            self._backend.forward([Feed(cache, ids, len(ids), 0)])
+        return cache.bytes_at(len(ids)) // len(ids)
 
     def refusal(self, strategy: Strategy) -> str | None:
         reason = self._backend_for(strategy).refusal(strategy.retention())
@@ -54,3 +69,25 @@ class LoadedModel:
 
     def _backend_for(self, strategy: Strategy) -> Backend:
         return RecomputeBackend(self._backend) if isinstance(strategy, Recompute) else self._backend
+
+
+class ModelSlot:
+    """Holds one model at a time: it stays loaded until another is asked for, and is freed before that loads."""
+
+    def __init__(self, announce: Callable[[str], None]) -> None:
+        self._announce = announce
+        self._settings: ModelSettings | None = None
+        self._held: LoadedModel | Exception | None = None
+
+    def get(self, checkpoint: Checkpoint) -> LoadedModel:
+        if checkpoint.settings != self._settings or self._held is None:
+            self._settings, self._held = checkpoint.settings, None
+            release()
+            self._announce(f"Loading {checkpoint.settings.name}")
+            try:
+                self._held = LoadedModel(checkpoint)
+            except Exception as error:  # kept, so that each of the model's runs does not try again
+                self._held = error
+        if isinstance(self._held, Exception):
+            raise self._held
+        return self._held

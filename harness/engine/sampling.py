@@ -57,27 +57,38 @@ class Sampler:
 
     def scores(self, logits: Tensor) -> Tensor:
         """[vocabulary] float32 logits after every setting."""
+        return self._warped(self._constrained(logits))
+
+    def choose(self, logits: Tensor) -> int | None:
+        """The next token, or None if none has any probability."""
+        token_id = self._pick(self._constrained(logits), self._noise(logits))
+        if token_id is not None:
+            self._chosen += 1
+            self._seen.add(token_id)
+        return token_id
+
+    def _pick(self, constrained: Tensor, noise: Tensor | None) -> int | None:
+        scores = self._warped(constrained)
+        best, index = (scores if noise is None else scores + noise).max(dim=0)
+        return int(index) if best > -math.inf else None
+
+    def _noise(self, logits: Tensor) -> Tensor | None:
+        """Gumbel-max: unlike a draw from the cumulative sum, rounding can change it only at a near tie."""
+        if not self._warpers:
+            return None
+        return -torch.from_numpy(self._random.standard_exponential(len(logits))).log_().float().to(logits.device)
+
+    def _constrained(self, logits: Tensor) -> Tensor:
         scores = logits[None]
         if self._penalty is not None:
             scores = self._penalty(torch.tensor([list(self._seen)], device=logits.device), scores)
         if self._chosen < self._settings.min_new_tokens:
             scores = scores.clone()
             scores[0, [token_id for token_id in self._end_ids if token_id < len(logits)]] = -math.inf
+        return scores[0]
+
+    def _warped(self, constrained: Tensor) -> Tensor:
+        scores = constrained[None]
         for warper in self._warpers:
             scores = warper(None, scores)
         return scores[0]
-
-    def choose(self, logits: Tensor) -> int | None:
-        """The next token, or None if none has any probability."""
-        scores = self.scores(logits)
-        if self._warpers:
-            # Gumbel-max: unlike a draw from the cumulative sum, rounding can change it only at a near tie.
-            noise = torch.from_numpy(self._random.standard_exponential(len(scores))).log_()
-            scores = scores - noise.float().to(scores.device)
-        best, index = scores.max(dim=0)
-        if not best > -math.inf:
-            return None
-        token_id = int(index)
-        self._chosen += 1
-        self._seen.add(token_id)
-        return token_id

@@ -1,7 +1,8 @@
 """The fallback back end: the model's own attention and cache, a conversation at a time. It cannot evict."""
 
+import copy
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -28,6 +29,10 @@ class StockCache(Cache):
         # Recurrent states and sliding windows cannot be cropped, so the stream is fed again.
         if length < self.length:
             self.state, self.length = {}, 0
+
+    def copy_from(self, other: Self) -> None:
+        super().copy_from(other)
+        self.state = copy.deepcopy(other.state)
 
 
 class StockBackend:

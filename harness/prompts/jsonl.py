@@ -6,16 +6,15 @@ from typing import Any
 
 from harness.errors import InputError
 from harness.records import Message, Prompt
-from harness.textfile import read_text
 
 _EXAMPLE = '{"question_id": 1, "turns": ["..."]}'
 
 
-def read_jsonl(path: Path) -> list[Prompt]:
+def parse_jsonl(text: str, path: Path) -> list[Prompt]:
     prompts: list[Prompt] = []
     line_of_id: dict[str, int] = {}
     # Not splitlines(): JSON allows U+2028 and other separators inside a string.
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
+    for number, line in enumerate(text.split("\n"), start=1):
         if not line.strip():
             continue
         try:

@@ -1,38 +1,15 @@
 """What a reader must know before comparing a sweep's rows."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
-from harness.results.saved import SavedRun
-from harness.results.tables import varying_keys
-
-
-def run_labels(runs: Sequence[SavedRun]) -> list[str]:
-    """A short name for each run: its cache, and the settings that set it apart from others with that cache."""
-    labels: dict[str, str] = {}
-    for cache in {run.manifest["cache"] for run in runs}:
-        peers = [run for run in runs if run.manifest["cache"] == cache]
-        templates_vary = len({run.manifest["template"] for run in peers}) > 1
-        keys = [key for key in varying_keys(peers) if key != "template.name"]
-        if "model.name" in keys:
-            keys = [key for key in keys if key != "model.revision"]
-        labels |= {run.manifest["run_id"]: _label(run, templates_vary, keys) for run in peers}
-    return [labels[run.manifest["run_id"]] for run in runs]
-
-
-def _label(run: SavedRun, with_template: bool, keys: Sequence[str]) -> str:
-    words = [run.manifest["cache"]]
-    if with_template:
-        words.append(f"template={run.manifest['template']}")
-    for key in keys:
-        if (value := run.manifest["settings"].get(key)) is not None:
-            shown = str(value).rstrip("/").rpartition("/")[2] if key.endswith((".name", ".path")) else value
-            words.append(f"{'model' if key == 'model.name' else key.rpartition('.')[2]}={shown}")
-    return " ".join(words)
+from harness.results.labels import run_labels
+from harness.results.saved import SavedRun, attempts_of, environment
 
 
 def caveats(runs: Sequence[SavedRun]) -> list[str]:
     notes = []
-    for run, label in zip(runs, run_labels(runs), strict=True):
+    for run, label in zip(runs, run_labels([run.manifest for run in runs]), strict=True):
         measures = [turn["measures"] for turn in run.turns]
         budget = run.manifest["settings"].get("cache.budget")
         if (
@@ -68,11 +45,54 @@ def _sweep_caveats(runs: Sequence[SavedRun]) -> list[str]:
         notes.append(
             "In 16 bits, rounding can move a perplexity as far as a cache does. Check it with model.dtype=float32."
         )
-    on_cpu = [run for run in runs if run.manifest["device"] == "cpu"]
+    sharing = [any(turn.get("shared_batch") for turn in run.turns) for run in runs]
+    if any(sharing):
+        notes.append(
+            f"{sum(sharing)} runs shared batches, so their times and peak memory are the batch's. "
+            "To time each run alone, give runner.batch_size a number."
+        )
+    notes += _uneven_batches(runs) + _uneven_machines(runs)
+    on_cpu = [run for run, shares in zip(runs, sharing, strict=True) if run.manifest["device"] == "cpu" and not shares]
     batched = any((turn["measures"]["batch_size"] or 1) > 1 for run in on_cpu for turn in run.turns)
     if len(on_cpu) > 1 and (batched or len({(run.manifest["model"], run.manifest["dtype"]) for run in on_cpu}) > 1):
         notes.append(
             "With batches or several models on a CPU, peak memory varies by up to a tenth from run to run. "
             "Compare cache_bytes, or use runner.batch_size=1 and one model."
         )
+    return notes
+
+
+def _uneven_batches(runs: Sequence[SavedRun]) -> list[str]:
+    by_model: dict[tuple[str, str], list[SavedRun]] = defaultdict(list)
+    for run in runs:
+        if run.manifest["settings"]["runner.batch_size"] == "auto" and run.manifest.get("batch_limit"):
+            by_model[run.manifest["model"], run.manifest["dtype"]].append(run)
+    notes = []
+    for (model, _), peers in by_model.items():
+        lowest = min(run.manifest["batch_limit"] for run in peers)
+        widest = max((turn["measures"]["batch_size"] or 1 for run in peers for turn in run.turns), default=1)
+        if widest > lowest:
+            notes.append(
+                f"Memory held some batches of {model} to {lowest}, and others were larger, so their times do not "
+                f"compare. To time them alike, use runner.batch_size={lowest}."
+            )
+    return notes
+
+
+def _uneven_machines(runs: Sequence[SavedRun]) -> list[str]:
+    notes = []
+    attempts = [attempt for run in runs if run.turns for attempt in attempts_of(run.manifest)]
+    # A sweep over devices differs in its GPU on purpose.
+    gpus = {attempt["hardware"]["gpu"] for attempt in attempts} - {None}
+    environments = [environment(attempt) for attempt in attempts]
+    differing = [
+        name
+        for name in (environments[0] if environments else ())
+        if name not in ("gpu", "platform", "memory_bytes") and len({values.get(name) for values in environments}) > 1
+    ]
+    if differing or len(gpus) > 1:
+        names = ", ".join(differing + ["gpu"] * (len(gpus) > 1))
+        notes.append(f"These turns were not all run alike: they differ in {names}. Their times may not compare.")
+    if any(attempt.get("workers_on_machine", 1) > 1 for attempt in attempts):
+        notes.append("Workers shared a machine, so a run's times depend on what ran beside it.")
     return notes

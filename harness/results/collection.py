@@ -7,7 +7,8 @@ from pathlib import Path
 import pandas as pd
 
 from harness.results import folder
-from harness.results.caveats import caveats, run_labels
+from harness.results.caveats import caveats
+from harness.results.labels import run_labels
 from harness.results.saved import read_runs
 from harness.results.tables import summary_table, tokens_table, turns_table
 
@@ -39,7 +40,8 @@ class Results:
     @cached_property
     def labels(self) -> dict[str, str]:
         """A short name for each run, by run_id."""
-        return dict(zip((run.manifest["run_id"] for run in self._runs), run_labels(self._runs), strict=True))
+        manifests = [run.manifest for run in self._runs]
+        return dict(zip((manifest["run_id"] for manifest in manifests), run_labels(manifests), strict=True))
 
     @cached_property
     def caveats(self) -> list[str]:
@@ -47,7 +49,15 @@ class Results:
         return caveats(self._runs)
 
 
-def write_tables(results: Results) -> None:
+def write_tables(out: Path) -> Results:
+    """Reads and writes under the folder's lock, so the last process to end leaves the fullest tables."""
+    with folder.folder_lock(out):
+        results = Results(out)
+        _write(results)
+    return results
+
+
+def _write(results: Results) -> None:
     for name, table in ((folder.TURNS_PARQUET, results.turns), (folder.TOKENS_PARQUET, results.tokens)):
         with folder.replacing(results.path / name) as partial:
             table.to_parquet(partial, index=False)

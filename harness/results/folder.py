@@ -1,107 +1,90 @@
-"""The layout of a results folder, and writing to it."""
+"""The layout of a results folder, and the locks that let processes share it."""
 
-import dataclasses
 import datetime
 import itertools
-import json
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import yaml
+from filelock import BaseFileLock, FileLock
 
 from harness.errors import InputError
-from harness.records import Prompt, TurnRecord
 
 FORMAT_VERSION = 1
 
 RUNS, PROMPTS = "runs", "prompts"
 CONFIG, MANIFEST, JOURNAL, TEMPLATE = "config.yaml", "manifest.json", "journal.jsonl", "template.jinja"
 TURNS_PARQUET, TURNS_CSV, TOKENS_PARQUET, SUMMARY_CSV = "turns.parquet", "turns.csv", "tokens.parquet", "summary.csv"
+VERIFICATION, LAUNCHER_LOGS, SEARCH_RESULTS = "verification.json", "launcher", "optimization_results.yaml"
+_LOCK = ".harness.lock"
 _TABLES = (TURNS_PARQUET, TURNS_CSV, TOKENS_PARQUET, SUMMARY_CSV)
 
 
-def require_free(out: str | None) -> None:
-    """Refuses a folder in which a sweep would overwrite something."""
+def require_usable(out: str | None) -> None:
+    """Refuses a folder in which a sweep would overwrite something that is not its own."""
     if out is None:
         return
     path = Path(out).expanduser()
     if path.exists() and not path.is_dir():
         raise InputError(f"out={out} is a file. Name a folder.")
-    if taken := [name for name in (RUNS, *_TABLES) if (path / name).exists()]:
-        raise InputError(f"out={out} already holds {taken[0]}, and results are never overwritten. Name a new folder.")
+    if (path / JOURNAL).exists():
+        raise InputError(f"out={out} is one run of a sweep. Name the sweep's folder, or a new one.")
+    runs = path / RUNS
+    if (path / _LOCK).exists() or any(runs.glob(f"*/{JOURNAL}")):
+        return
+    taken = [name for name in _TABLES if (path / name).exists()]
+    if runs.exists() and (not runs.is_dir() or any(runs.iterdir())):
+        taken.append(RUNS)
+    if taken and not (path / _LOCK).exists():  # another process may have begun since the first look
+        raise InputError(f"out={out} holds {taken[0]} but no saved runs, and it would be overwritten. Name another.")
 
 
 def claim_folder(out: str | None) -> Path:
-    """Makes the sweep's folder. Of two processes that want the same one, only one gets it."""
+    """Makes or opens the sweep's folder. Two processes that name none get a new one each."""
     try:
         if out is not None:
-            require_free(out)
+            require_usable(out)
             path = Path(out).expanduser()
-            (path / RUNS).mkdir(parents=True)
+            (path / RUNS).mkdir(parents=True, exist_ok=True)
+        else:
+            path = _dated_folder()
+        with folder_lock(path):
             return path
-        stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
-        for attempt in itertools.count(1):
-            path = Path("outputs", stamp if attempt == 1 else f"{stamp}_{attempt}")
-            try:
-                (path / RUNS).mkdir(parents=True)
-                break
-            except FileExistsError:
-                if not path.is_dir():
-                    raise
-        return path
     except OSError as error:
         raise InputError(
-            f"{error.filename} cannot be made: {error.strerror}. Name another folder by out=DIR."
+            f"{error.filename or out} cannot be made and locked: {error.strerror}. Name another folder by out=DIR."
         ) from error
+
+
+def _dated_folder() -> Path:
+    stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+    for attempt in itertools.count(1):
+        path = Path("outputs", stamp if attempt == 1 else f"{stamp}_{attempt}")
+        try:
+            (path / RUNS).mkdir(parents=True)
+            break
+        except FileExistsError:
+            if not path.is_dir():
+                raise
+    return path
+
+
+def folder_lock(out: Path) -> BaseFileLock:
+    """Held to add runs or write the tables. The system releases a lock when its process dies."""
+    return FileLock(out / _LOCK, preserve_lock_file=True)
+
+
+def run_lock(run: Path) -> BaseFileLock:
+    """Held to write a run's journal and manifest."""
+    return FileLock(run / _LOCK, preserve_lock_file=True, poll_interval=0.25)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a path to write, which then replaces `path` in one step, so that no reader sees half a file."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.partial")  # the locks leave each file one writer
     try:
         yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def prompts_as_jsonl(prompts: Sequence[Prompt]) -> str:
-    return "".join(json.dumps(dataclasses.asdict(prompt)) + "\n" for prompt in prompts)
-
-
-class RunWriter:
-    """Writes one run's folder."""
-
-    def __init__(self, out: Path, manifest: Mapping[str, Any]) -> None:
-        self._out = out
-        self._path = out / RUNS / manifest["run_id"]
-        self._path.mkdir()
-        (self._path / JOURNAL).touch()
-        self._manifest = {"format_version": FORMAT_VERSION, **manifest}
-        self.update_manifest()
-
-    def save_inputs(self, config: Mapping[str, Any], prompts: Sequence[Prompt], template_source: str | None) -> None:
-        _write(self._path / CONFIG, yaml.safe_dump(dict(config), sort_keys=False, width=float("inf")))
-        if template_source is not None:
-            _write(self._path / TEMPLATE, template_source)
-        copy = self._out / PROMPTS / f"{self._manifest['prompts_sha256']}.jsonl"
-        if not copy.exists():
-            copy.parent.mkdir(exist_ok=True)
-            _write(copy, prompts_as_jsonl(prompts))
-
-    def update_manifest(self, **changes: Any) -> None:
-        self._manifest |= changes
-        _write(self._path / MANIFEST, json.dumps(self._manifest, indent=2) + "\n")
-
-    def append(self, record: TurnRecord) -> None:
-        with (self._path / JOURNAL).open("a", encoding="utf-8", newline="\n") as journal:
-            journal.write(json.dumps(dataclasses.asdict(record)) + "\n")
-
-
-def _write(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8", newline="\n")

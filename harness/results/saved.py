@@ -1,47 +1,132 @@
 """Reads saved runs back from their manifests and journals."""
 
+import dataclasses
+import hashlib
 import json
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
-from harness.results.folder import FORMAT_VERSION, JOURNAL, MANIFEST, RUNS
-from harness.textfile import read_text
+from harness.records import Message, Prompt, TurnRecord
+from harness.results.folder import FORMAT_VERSION, JOURNAL, MANIFEST, PROMPTS, RUNS, TEMPLATE
+from harness.textfile import read_text, text_sha256
+
+Turn = dict[str, Any]  # the fields of TurnRecord
+
+_TURN_FIELDS = frozenset(field.name for field in dataclasses.fields(TurnRecord)) - {"shared_batch"}
+_MANIFEST_FIELDS = frozenset({"run_id", "index", "status", "settings", "resolved_from", "prompts_sha256"})
 
 
 @dataclass(frozen=True)
-class SavedRun:
+class RunFolder:
+    """A saved run whose journal has yet to be read."""
+
+    path: Path
     manifest: dict[str, Any]
-    turns: list[dict[str, Any]]  # the fields of TurnRecord, in the order of the conversations
+
+    def asked(self, key: str) -> Any:
+        """A setting as it was given, before `auto` and the like were resolved."""
+        return self.manifest["resolved_from"].get(key, self.manifest["settings"].get(key))
+
+    def template_source(self) -> str | None:
+        file = self.path / TEMPLATE
+        return _read_bytes(file).decode(errors="replace") if file.is_file() else None
+
+    def prompts(self) -> tuple[Prompt, ...] | None:
+        """None if the run was taken out of its sweep's folder, which holds the copy."""
+        sha256 = str(self.manifest["prompts_sha256"])
+        file = self.path.resolve().parent.parent / PROMPTS / f"{sha256}.jsonl"
+        if not re.fullmatch(r"[0-9a-f]{64}", sha256) or not file.is_file():
+            return None
+        text = read_text(file)
+        if text_sha256(text) != sha256:
+            raise InputError(f"{file} has been changed: its text no longer has the hash in its name.")
+        records = map(json.loads, text.split("\n")[:-1])
+        return tuple(Prompt(**record | {"turns": tuple(Message(**m) for m in record["turns"])}) for record in records)
+
+
+@dataclass(frozen=True)
+class SavedRun(RunFolder):
+    turns: list[Turn]  # in the order of the conversations
+
+
+def list_runs(path: Path) -> list[RunFolder]:
+    """The runs of a sweep's folder in the order they were planned, or the one run of a run's folder."""
+    manifests = [path / MANIFEST] if (path / JOURNAL).is_file() else sorted((path / RUNS).glob(f"*/{MANIFEST}"))
+    folders = (RunFolder(manifest.parent, read_manifest(manifest.parent)) for manifest in manifests)
+    return sorted(folders, key=lambda folder: folder.manifest["index"])
+
+
+def require_runs(path: Path) -> list[RunFolder]:
+    if not path.exists():
+        raise InputError(f"There is no folder {path}.")
+    if not (folders := list_runs(path)):
+        raise InputError(f"{path} holds no results: there is no {RUNS}/RUN_ID/{MANIFEST} in it.")
+    return folders
 
 
 def read_runs(path: Path) -> list[SavedRun]:
-    """The runs of a sweep's folder in the order they were planned, or the one run of a run's folder."""
-    manifests = [path / MANIFEST] if (path / JOURNAL).is_file() else sorted((path / RUNS).glob(f"*/{MANIFEST}"))
-    if not manifests:
-        raise InputError(f"{path} holds no results: there is no {RUNS}/RUN_ID/{MANIFEST} in it.")
-    return sorted((_read_run(manifest.parent) for manifest in manifests), key=lambda run: run.manifest["index"])
+    return [SavedRun(folder.path, folder.manifest, read_turns(folder.path)) for folder in require_runs(path)]
 
 
-def _read_run(folder: Path) -> SavedRun:
-    manifest = _parse(read_text(folder / MANIFEST), str(folder / MANIFEST))
+def read_manifest(run: Path) -> dict[str, Any]:
+    manifest = _parse(read_text(run / MANIFEST), str(run / MANIFEST))
     if manifest.get("format_version") != FORMAT_VERSION:
         raise InputError(
-            f"{folder} has format {manifest.get('format_version')}, and this version reads format {FORMAT_VERSION}. "
+            f"{run} has format {manifest.get('format_version')}, and this version reads format {FORMAT_VERSION}. "
             "Update the harness."
         )
-    # What follows the last newline is a turn whose writing was cut short.
-    lines = read_text(folder / JOURNAL).split("\n")[:-1]
-    turns = [_parse(line, f"{folder / JOURNAL}, line {number}") for number, line in enumerate(lines, 1) if line.strip()]
-    return SavedRun(manifest, sorted(turns, key=lambda turn: turn["conversation"]))
+    return _complete(manifest, _MANIFEST_FIELDS, str(run / MANIFEST))
 
 
-def _parse(text: str, place: str) -> dict[str, Any]:
+def read_turns(run: Path) -> list[Turn]:
+    turns = []
+    for number, line in enumerate(journal_lines(run), 1):
+        if line.strip():
+            place = f"{run / JOURNAL}, line {number}"
+            turns.append(_complete(_parse(line, place), _TURN_FIELDS, place))
+    return sorted(turns, key=lambda turn: turn["conversation"])
+
+
+def journal_lines(run: Path) -> list[bytes]:
+    """What follows the last newline is a turn whose writing was cut short, and is left out."""
+    return _read_bytes(run / JOURNAL).split(b"\n")[:-1]
+
+
+def journal_sha256(run: Path) -> str:
+    return hashlib.sha256(_read_bytes(run / JOURNAL)).hexdigest()
+
+
+def attempts_of(manifest: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Each process that wrote some of a run's turns, with its versions and hardware."""
+    return manifest.get("attempts") or [manifest]
+
+
+def environment(attempt: Mapping[str, Any]) -> dict[str, Any]:
+    return {**attempt["versions"], **attempt["hardware"]}
+
+
+def _read_bytes(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        raise InputError(f"{file} cannot be read: {error.strerror}.") from error
+
+
+def _parse(text: str | bytes, place: str) -> dict[str, Any]:
     try:
         parsed = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{place} is damaged: {error.msg}.") from None
+    except ValueError as error:
+        raise InputError(f"{place} is damaged: {getattr(error, 'msg', 'it is not UTF-8')}.") from None
     if not isinstance(parsed, dict):
         raise InputError(f"{place} is damaged: it is not a JSON object.")
+    return parsed
+
+
+def _complete(parsed: dict[str, Any], fields: Collection[str], place: str) -> dict[str, Any]:
+    if missing := [name for name in fields if name not in parsed]:
+        raise InputError(f"{place} is damaged: it has no {min(missing)}.")
     return parsed

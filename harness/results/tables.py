@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from harness.results.labels import varying_keys
 from harness.results.saved import SavedRun
 
 Row = dict[str, Any]
@@ -22,6 +23,7 @@ _TURN_COLUMNS = _TURN_KEY | {
     "finish_reason": "str",
     "context_tokens": "int64",
     "prefill_tokens": "int64",
+    "shared_prefill_tokens": "int64",
     "response_tokens": "int64",
     "ttft_s": "float64",
     "latency_s": "float64",
@@ -57,22 +59,19 @@ _SUMMARY_COLUMNS = {
     "latency_s_p50": "float64",
     "latency_s_p95": "float64",
     "decode_tokens_per_s": "float64",
+    "shared_batch": "bool",
     "cache_bytes": "Int64",
     "peak_memory_bytes": "Int64",
     "evicted_tokens": "int64",
     "guarded_tokens": "int64",
+    "mean_nll": "float64",
     "perplexity": "float64",
     "error": "str",
 }
+NUMERIC_SUMMARY = tuple(name for name, kind in _SUMMARY_COLUMNS.items() if kind not in ("str", "bool"))
+# A journal may leave these out.
+_UNSHARED = {"shared_batch": False, "shared_prefill_tokens": 0}
 _LABELS = ("run_id", "model", "template", "cache")
-# The `cache` and `template` columns already say these.
-_UNLISTED_KEYS = ("cache._target_", "cache.name", "template.kind")
-
-
-def varying_keys(runs: Sequence[SavedRun]) -> list[str]:
-    settings = [run.manifest["settings"] for run in runs]
-    keys = dict.fromkeys(key for values in settings for key in values if key not in _UNLISTED_KEYS)
-    return [key for key in keys if any(values.get(key) != settings[0].get(key) for values in settings)]
 
 
 def turns_table(runs: Sequence[SavedRun]) -> pd.DataFrame:
@@ -96,9 +95,10 @@ def summary_table(runs: Sequence[SavedRun]) -> pd.DataFrame:
 
 def _table(runs: Sequence[SavedRun], rows_by_run: Sequence[Sequence[Row]], columns: Mapping[str, str]) -> pd.DataFrame:
     """Each run's rows, behind the columns that tell the runs apart."""
+    keys = varying_keys([run.manifest for run in runs])
     labels = pd.DataFrame(
         {name: pd.Series([run.manifest[name] for run in runs], dtype="str") for name in _LABELS}
-        | {key: _free_column([run.manifest["settings"].get(key) for run in runs]) for key in varying_keys(runs)}
+        | {key: _free_column([run.manifest["settings"].get(key) for run in runs]) for key in keys}
     )
     labels = labels.loc[labels.index.repeat([len(rows) for rows in rows_by_run])].reset_index(drop=True)
     rows = [row for run_rows in rows_by_run for row in run_rows]
@@ -124,9 +124,8 @@ def _turn_row(turn: Row) -> Row:
     derived = {
         "context_tokens": turn["kept_tokens"] + len(turn["added_ids"]),
         "response_tokens": len(turn["response_ids"]),
-        "shared_batch": False,  # each run has batches of its own
     }
-    row: Row = turn | turn["measures"] | derived
+    row: Row = _UNSHARED | turn | turn["measures"] | derived
     return row
 
 
@@ -137,7 +136,9 @@ def _summary_row(run: SavedRun) -> Row:
         return [turn[name] for turn in turns if turn[name] is not None]
 
     scoring = run.manifest["settings"]["task.kind"] == "score"
-    losses = [token["nll"] for turn in turns for token in turn["tokens"]] if scoring else []
+    losses = [token["nll"] for turn in turns for token in turn["tokens"]]
+    # A mean over only the finite losses would flatter the run.
+    mean_nll = np.mean(losses) if losses and None not in losses else None
     decode_steps = [token["step_s"] for turn in turns for token in turn["tokens"][1:]] if not scoring else []
     evicted: dict[int, int] = {}
     for turn in turns:
@@ -150,12 +151,13 @@ def _summary_row(run: SavedRun) -> Row:
         "turns": len(turns),
         "overflow_turns": measured("finish_reason").count("overflow"),
         "response_tokens": sum(measured("response_tokens")),
-        "scored_tokens": len(losses),
+        "scored_tokens": len(losses) if scoring else 0,
+        "shared_batch": any(measured("shared_batch")),
         "decode_tokens_per_s": len(decode_steps) / sum(decode_steps) if decode_steps else None,
         "cache_bytes": max(measured("cache_bytes"), default=None),
         "peak_memory_bytes": max(measured("peak_memory_bytes"), default=None),
         "evicted_tokens": sum(evicted.values()),
         "guarded_tokens": sum(measured("guarded_tokens")),
-        # A mean over only the finite losses would flatter the run.
-        "perplexity": np.exp(np.mean(losses)) if losses and None not in losses else None,
+        "mean_nll": mean_nll,
+        "perplexity": np.exp(mean_nll) if scoring and mean_nll is not None else None,
     }

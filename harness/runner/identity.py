@@ -1,22 +1,21 @@
 """Which settings make a run what it is."""
 
-import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from harness.config.keys import applicable
-from harness.settings import Settings, dotted
+from harness.settings import SAMPLING_ONLY, Settings, dotted
+from harness.textfile import text_sha256
 
-# Greedy decoding reads none of these.
-SAMPLING_ONLY = ("sampling.top_k", "sampling.top_p", "sampling.min_p", "seed")
-# These change a run's speed or label, and its tokens by rounding at most.
-_INCIDENTAL = ("runner.batch_size", "runner.chunk_size", "model.device", "cache.name")
+# These change a run's speed or label, and its tokens by rounding at most. The name is incidental to a folder alone.
+INCIDENTAL = ("runner.batch_size", "runner.chunk_size", "model.device", "cache.name", "model.name")
 # These change nothing, or only say where the prompts and template come from, whose content is hashed instead.
 _IRRELEVANT = (
     "runner.stream",
     "model.trust_remote_code",
     "template.path",
+    "template.sha256",
     *(f"prompts.{leaf}" for leaf in ("name", "url", "sha256", "path", "message", "input", "limit", "categories")),
 )
 
@@ -25,28 +24,29 @@ def effective_settings(settings: Settings) -> dict[str, Any]:
     """The dotted keys that apply to a run and take effect in it."""
     values = dotted(applicable(settings.as_tree()))
     greedy = settings.task.kind == "score" or settings.sampling.temperature == 0
-    unread = ("out", "sampling.from_checkpoint", *(SAMPLING_ONLY if greedy else ()))
+    unread = ("out", "objective", "sampling.from_checkpoint", *(SAMPLING_ONLY if greedy else ()))
     return {key: value for key, value in values.items() if key not in unread}
-
-
-def sha256(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def token_identity(effective: Mapping[str, Any], prompts_sha256: str, template_source: str | None) -> str:
     """Equal for runs that must give the same tokens."""
-    deciding = {key: value for key, value in effective.items() if key not in (*_INCIDENTAL, *_IRRELEVANT)}
+    deciding = {
+        key: value for key, value in effective.items() if key not in (*INCIDENTAL, *_IRRELEVANT, "model.sha256")
+    }
+    deciding["model.name"] = effective.get("model.sha256") or effective["model.name"]
     return _short_hash([deciding, prompts_sha256, template_source])
 
 
-def incidentals(effective: Mapping[str, Any]) -> tuple[Any, ...]:
-    return tuple(effective[key] for key in _INCIDENTAL)
+def batch_identity(effective: Mapping[str, Any], prompts_sha256: str, template_source: str | None) -> str:
+    """Equal for runs that differ only in sampling or seed."""
+    rest = {key: value for key, value in effective.items() if key != "seed" and not key.startswith("sampling.")}
+    return variant_id(token_identity(rest, prompts_sha256, template_source), effective)
 
 
-def run_id(identity: str, own_incidentals: tuple[Any, ...], swept: bool) -> str:
+def variant_id(identity: str, effective: Mapping[str, Any]) -> str:
     """A sweep over, say, the batch size is there to time each one, so its runs get ids of their own."""
-    return _short_hash([identity, own_incidentals]) if swept else identity
+    return _short_hash([identity, [effective[key] for key in INCIDENTAL]])
 
 
 def _short_hash(value: object) -> str:
-    return sha256(json.dumps(value, sort_keys=True))[:12]
+    return text_sha256(json.dumps(value, sort_keys=True))[:12]

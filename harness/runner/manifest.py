@@ -2,14 +2,15 @@
 
 import datetime
 import platform
+from functools import cache
 from importlib import metadata
 from typing import Any
 
 from harness.engine.hardware import describe_hardware
-from harness.runner.identity import effective_settings
+from harness.results.saved import journal_sha256
 from harness.runner.plan import PlannedRun
 
-_PACKAGES = ("harness", "torch", "transformers", "tokenizers", "fschat", "hydra-core", "numpy")
+_PACKAGES = ("harness", "torch", "transformers", "tokenizers", "fschat", "jinja2", "hydra-core", "numpy")
 
 
 def now() -> str:
@@ -18,7 +19,7 @@ def now() -> str:
 
 def first_manifest(run: PlannedRun, index: int) -> dict[str, Any]:
     """The manifest of a run that has yet to start."""
-    model = run.settings.model
+    model, origin = run.settings.model, run.origin
     return {
         "run_id": run.run_id,
         "index": index,
@@ -28,19 +29,29 @@ def first_manifest(run: PlannedRun, index: int) -> dict[str, Any]:
         "ended": None,
         "model": model.name,
         "model_commit": model.revision,
+        "model_sha256": model.sha256,
         "template": run.task.template.name,
         "cache": run.settings.cache.name,
         "dtype": model.dtype,
         "device": model.device,
         "backend": None,
         "weights_bytes": None,
+        "batch_limit": None,
+        "planned_turns": run.task.turn_count,
         "prompts_sha256": run.prompts_sha256,
-        "settings": effective_settings(run.settings),
+        "settings": run.effective,
         "resolved_from": run.resolved_from,
+        "rerun_of": origin and {"run_id": origin.manifest["run_id"], "journal_sha256": journal_sha256(origin.path)},
         "notes": [],
-        "versions": {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES},
+        "versions": versions(),
         "hardware": describe_hardware(model.device),
+        "attempts": [],
     }
+
+
+@cache
+def versions() -> dict[str, str | None]:
+    return {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
 
 
 def _version(package: str) -> str | None:

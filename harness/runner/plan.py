@@ -1,91 +1,139 @@
 """Resolves each cell of a sweep into a run, and refuses what cannot work, before any weights load."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from harness.config.sweep import Sweep
 from harness.config.validation import validated
 from harness.engine.checkpoint import Checkpoint, open_checkpoint
 from harness.engine.generation_config import sampling_values
+from harness.engine.hardware import has_device
 from harness.engine.model import check_positions
 from harness.errors import InputError
 from harness.records import Prompt
-from harness.results.folder import prompts_as_jsonl
+from harness.results.saved import RunFolder
+from harness.results.writer import prompts_as_jsonl
 from harness.runner import identity
+from harness.runner.cells import Cell
 from harness.runner.generate import GenerateTask
 from harness.runner.observer import Observer
+from harness.runner.pins import Pins
 from harness.runner.score import ScoreTask
 from harness.runner.task import Task
 from harness.settings import SamplingSettings, Settings, dotted
 from harness.templates.choice import choose_template
+from harness.textfile import text_sha256
 
-_LARGEST_AUTO_BATCH = 16
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PlannedRun:
     run_id: str
-    settings: Settings  # with nothing left at `auto`
+    settings: Settings  # with nothing left at `auto` but the batch size
+    effective: Mapping[str, Any]  # those of its dotted keys that take effect
     resolved_from: Mapping[str, Any]  # what was asked for, where that differs
     checkpoint: Checkpoint
     prompts: Sequence[Prompt]
     prompts_sha256: str
     task: Task
+    origin: RunFolder | None  # the saved run that it repeats
 
-
-def plan(sweep: Sweep, prompts_by_cell: Sequence[Sequence[Prompt]], observer: Observer) -> list[PlannedRun]:
-    checkpoint_for = cache(open_checkpoint)
-    variants: dict[str, dict[tuple[Any, ...], PlannedRun]] = defaultdict(dict)
-    for cell, prompts in zip(sweep.cells, prompts_by_cell, strict=True):
-        run = _resolve(cell, checkpoint_for(cell.model), prompts, observer)
-        variants[run.run_id].setdefault(identity.incidentals(identity.effective_settings(run.settings)), run)
-    runs = [
-        replace(run, run_id=identity.run_id(run.run_id, incidentals, swept=len(alike) > 1))
-        for alike in variants.values()
-        for incidentals, run in alike.items()
-    ]
-
-    if len(runs) < len(sweep.cells):
-        observer.note(
-            f"{len(sweep.cells)} cells make {len(runs)} to run: cells that must give the same result run once."
+    def is_run_as(self, saved: RunFolder) -> bool:
+        """Whether a saved run with the same tokens also has the same batch size, device and so on."""
+        return all(
+            self.effective[key] == saved.manifest["settings"][key]
+            or self.resolved_from.get(key, self.effective[key]) == saved.asked(key)
+            for key in identity.INCIDENTAL
         )
-    read = {key for run in runs for key in identity.effective_settings(run.settings)}
-    if moot := sorted(sweep.typed_keys.intersection(identity.SAMPLING_ONLY) - read):
-        generates = any(run.settings.task.kind == "generate" for run in runs)
-        advice = " To sample, set sampling.temperature above 0." if generates else ""
-        observer.note(f"Warning: {' and '.join(moot)} cannot change these results, since nothing is sampled.{advice}")
-    return runs
 
 
-def _resolve(cell: Settings, checkpoint: Checkpoint, prompts: Sequence[Prompt], observer: Observer) -> PlannedRun:
-    settings = cell.model_copy(update={"model": checkpoint.settings, "sampling": _sampling(cell, checkpoint)})
-    check_positions(checkpoint, settings)
-    task: Task
-    if settings.task.kind == "score":
-        task = ScoreTask(settings, checkpoint, prompts)
-    else:
-        choice = choose_template(settings.template, checkpoint.tokenizer, checkpoint.settings.name)
-        if choice.note:
-            observer.note(choice.note)
-        settings = settings.model_copy(update={"template": choice.settings})
-        task = GenerateTask(settings, checkpoint, prompts, choice.template)
-    settings = _with_absolute_paths(_with_batch_size(settings, task.conversation_count))
+@dataclass(frozen=True)
+class Plan:
+    by_cell: Sequence[PlannedRun]
+    saved: Mapping[str, RunFolder]  # what the folder holds already, by run_id
 
-    prompts_sha256 = identity.sha256(prompts_as_jsonl(prompts))
-    effective, asked = identity.effective_settings(settings), dotted(cell.as_tree())
-    return PlannedRun(
-        run_id=identity.token_identity(effective, prompts_sha256, task.template.source),
-        settings=settings,
-        resolved_from={key: asked[key] for key, value in dotted(settings.as_tree()).items() if asked[key] != value},
-        checkpoint=checkpoint,
-        prompts=prompts,
-        prompts_sha256=prompts_sha256,
-        task=task,
-    )
+    @property
+    def runs(self) -> list[PlannedRun]:
+        return list(dict.fromkeys(self.by_cell))
+
+
+class Planner:
+    def __init__(self, observer: Observer, runs_here: bool = True) -> None:
+        self._observer, self._runs_here = observer, runs_here
+        self._checkpoint = cache(partial(open_checkpoint, runs_here=runs_here))
+
+    def plan(self, cells: Sequence[Cell], saved: Sequence[RunFolder]) -> Plan:
+        pins = Pins(saved)
+        selections = {id(cell.prompts): cell.prompts for cell in cells}
+        sha256s = {key: text_sha256(prompts_as_jsonl(prompts)) for key, prompts in selections.items()}
+        resolved = [self._resolve(cell, pins, sha256s[id(cell.prompts)]) for cell in cells]
+
+        variants: dict[str, set[str]] = defaultdict(set)
+        for run in resolved:
+            variants[run.run_id].add(identity.variant_id(run.run_id, run.effective))
+        ids: dict[str, str] = {}
+        runs: dict[str, PlannedRun] = {}
+        by_cell = []
+        taken = {run.manifest["run_id"] for run in saved}
+        for run in resolved:
+            variant = identity.variant_id(run.run_id, run.effective)
+            if variant not in ids:
+                ids[variant] = self._run_id(run, pins, len(variants[run.run_id]) > 1, taken)
+                taken.add(ids[variant])
+            by_cell.append(runs.setdefault(ids[variant], replace(run, run_id=ids[variant])))
+        return Plan(by_cell, {run.manifest["run_id"]: run for run in saved})
+
+    def _run_id(self, run: PlannedRun, pins: Pins, swept: bool, taken: Collection[str]) -> str:
+        """`run.run_id` is still the hash of what decides its tokens."""
+        alike = pins.alike(run.run_id)
+        if same := next(filter(run.is_run_as, alike), None):
+            return str(same.manifest["run_id"])
+        pins.require_same_content(run.effective, run.prompts_sha256)
+        if alike:
+            before = alike[0].manifest["settings"]
+            changed = " and ".join(key for key in identity.INCIDENTAL if before[key] != run.effective[key])
+            self._observer.note(f"The folder holds runs with another {changed}. These are new runs beside them.")
+        variant = identity.variant_id(run.run_id, run.effective)
+        swept |= run.origin is not None and run.origin.manifest["run_id"] == variant  # a rerun of one such run
+        return variant if swept or run.run_id in taken else run.run_id
+
+    def _resolve(self, cell: Cell, pins: Pins, prompts_sha256: str) -> PlannedRun:
+        settings = pins.applied(cell.settings)
+        model = settings.model
+        if cell.device_was_auto and self._runs_here and not has_device(model.device):
+            self._observer.note(f"Warning: the saved runs used {model.device}, which this machine lacks.")
+            model = model.model_copy(update={"device": "auto"})
+        checkpoint = self._checkpoint(model)
+        settings = settings.model_copy(
+            update={"model": checkpoint.settings, "sampling": _sampling(settings, checkpoint)}
+        )
+        check_positions(checkpoint, settings)
+        task: Task
+        if settings.task.kind == "score":
+            task = ScoreTask(settings, checkpoint, cell.prompts)
+        else:
+            name = checkpoint.settings.name
+            choice = choose_template(settings.template, checkpoint.tokenizer, name, cell.template_source)
+            if choice.note:
+                self._observer.note(choice.note)
+            settings = settings.model_copy(update={"template": choice.settings})
+            task = GenerateTask(settings, checkpoint, cell.prompts, choice.template)
+        settings = _with_absolute_paths(settings)
+
+        effective, asked = identity.effective_settings(settings), dotted(cell.settings.as_tree())
+        return PlannedRun(
+            run_id=identity.token_identity(effective, prompts_sha256, task.template.source),
+            settings=settings,
+            effective=effective,
+            resolved_from={key: asked[key] for key, value in dotted(settings.as_tree()).items() if asked[key] != value},
+            checkpoint=checkpoint,
+            prompts=cell.prompts,
+            prompts_sha256=prompts_sha256,
+            task=task,
+            origin=cell.origin,
+        )
 
 
 def _sampling(cell: Settings, checkpoint: Checkpoint) -> SamplingSettings:
@@ -97,13 +145,6 @@ def _sampling(cell: Settings, checkpoint: Checkpoint) -> SamplingSettings:
         return validated(SamplingSettings, stated | given, "sampling")
     except InputError as error:
         raise InputError(f"With the generation config of {checkpoint.settings.name}: {error}") from None
-
-
-def _with_batch_size(settings: Settings, conversations: int) -> Settings:
-    if settings.runner.batch_size != "auto":
-        return settings
-    size = 1 if settings.runner.stream else min(conversations, _LARGEST_AUTO_BATCH)
-    return settings.model_copy(update={"runner": settings.runner.model_copy(update={"batch_size": size})})
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:

@@ -28,9 +28,20 @@ class ScoreTask(Task):
             if len(self._encoder.opening(prompt.turns[turn].text[:1000])) < 2:
                 raise InputError(f"The text {prompt.id} is a single token, and scoring starts at the second.")
 
-    def scripts(self, bench: Workbench) -> Iterator[Script]:
+    def scripts(self, bench: Workbench) -> Iterator[list[Script]]:
         for index, (prompt, turn) in enumerate(self._texts):
-            yield self._score(index, prompt, turn, bench)
+            yield [] if bench.journalled.get(index) else [self._score(index, prompt, turn, bench)]
+
+    def first_context(self) -> list[int]:
+        return self._encoder.opening(self._texts[0][0].turns[0].text)[: self._settings.task.max_tokens]
+
+    def common_opening(self) -> list[int]:
+        return []  # every token's loss is wanted
+
+    def longest_stream(self) -> int:
+        # No token is shorter than a byte.
+        longest = max(len(prompt.turns[turn].text.encode()) for prompt, turn in self._texts)
+        return min(longest + 1, self._settings.task.max_tokens)
 
     def _score(self, index: int, prompt: Prompt, turn: int, bench: Workbench) -> Script:
         text = prompt.turns[turn].text
@@ -53,6 +64,7 @@ class ScoreTask(Task):
                 added_ids=ids,
                 dropped_turns=0,
                 past_context=len(ids) > self._longest,
+                shared_batch=bench.shared_batch,
                 measures=finished.measures,
                 tokens=finished.tokens,
                 meta=prompt.meta,

@@ -1,111 +1,142 @@
-"""Carries out a plan: loads each model once, runs its runs, and journals every turn."""
+"""Carries out a plan in a folder that other processes may be working in too."""
 
-import gc
-import traceback
-from collections import defaultdict
+import math
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import Timeout
+
 from harness.config.keys import applicable
-from harness.engine.loop import Engine
-from harness.engine.model import LoadedModel
-from harness.errors import InputError, first_line
-from harness.records import TurnRecord
-from harness.results.folder import RunWriter, claim_folder
-from harness.runner.batching import Batch
-from harness.runner.manifest import first_manifest, now
+from harness.engine.model import ModelSlot
+from harness.errors import InputError
+from harness.results.folder import RUNS, folder_lock, run_lock
+from harness.results.saved import RunFolder, list_runs
+from harness.results.writer import RunWriter, add_run
+from harness.runner.cells import Cell
+from harness.runner.groups import GroupRunner
+from harness.runner.ledger import Ledger, is_finished, turns_left
+from harness.runner.manifest import first_manifest
 from harness.runner.observer import Observer
-from harness.runner.plan import PlannedRun
-from harness.runner.task import Workbench
-from harness.runner.warmup import warm_up
+from harness.runner.plan import Plan, PlannedRun, Planner
+from harness.runner.sharing import batch_groups, is_auto, rows_that_fit
 from harness.settings import ModelSettings
 
 
+@dataclass(frozen=True)
+class Worker:
+    """A process's place among those that one launch started."""
+
+    number: int = 0
+    count: int = 1
+    on_machine: int = 1
+    launch: str | None = None
+
+
+def unfinished(plan: Plan) -> list[PlannedRun]:
+    return [run for run in plan.runs if not is_finished(run, plan.saved.get(run.run_id))]
+
+
+def refuse_at_load(plan: Plan, models: ModelSlot) -> None:
+    """With one model, what only its weights can show is still bad input, refused before anything is written."""
+    runs = unfinished(plan)
+    if runs and len({run.settings.model for run in plan.runs}) == 1:
+        try:
+            model = models.get(runs[0].checkpoint)
+        except InputError:
+            raise
+        except Exception:
+            return  # the runs record it
+        for run in runs:
+            model.backend(run.settings.cache)
+
+
+def enter(out: Path, cells: Sequence[Cell], plan: Plan, planner: Planner) -> Plan:
+    """Adds the plan's new runs to the folder, and gives the plan as it then stands."""
+    with folder_lock(out):
+        saved = list_runs(out)
+        if {run.manifest["run_id"] for run in saved} != plan.saved.keys():
+            plan = planner.plan(cells, saved)  # another process came first, and what it resolved holds
+        first_index = max((run.manifest["index"] + 1 for run in saved), default=0)
+        for index, run in enumerate((run for run in plan.runs if run.run_id not in plan.saved), first_index):
+            config = applicable(run.settings.as_tree()) | {"out": None}
+            del config["objective"]
+            add_run(out, first_manifest(run, index), config, run.prompts, run.task.template.source)
+        return Plan(plan.by_cell, {run.manifest["run_id"]: run for run in list_runs(out)})
+
+
 class SweepRunner:
-    def __init__(self, runs: Sequence[PlannedRun], observer: Observer) -> None:
-        self._runs, self._observer = runs, observer
-        self._writers: dict[str, RunWriter] = {}
+    def __init__(self, out: Path, plan: Plan, models: ModelSlot, observer: Observer, worker: Worker) -> None:
+        self._out, self._plan, self._models, self._observer, self._worker = out, plan, models, observer, worker
+        self._runs = unfinished(plan)
+        self._held: tuple[ModelSettings, GroupRunner] | None = None
         self._started = 0
-        self.out: Path | None = None  # made once there is something to write
 
     def run(self) -> None:
         """A run that fails is recorded with its cause, and the others go on."""
-        by_model: dict[ModelSettings, list[PlannedRun]] = defaultdict(list)
-        for run in self._runs:
-            by_model[run.settings.model].append(run)
-        for runs in by_model.values():
-            self._run_model(runs)
-            gc.collect()  # frees this model before the next loads
+        if not self._runs:
+            return
+        self._observer.planned(sum(turns_left(run, self._plan.saved[run.run_id]) for run in self._runs))
+        worker = self._worker
+        groups = batch_groups(self._runs, math.ceil(len(self._runs) / worker.count))
+        # Workers start far apart, so that few of them load each model, and then help with whatever is left.
+        first = len(groups) * worker.number // worker.count
+        elsewhere = [run for group in groups[first:] + groups[:first] for run in self._run_group(group, wait=False)]
+        if elsewhere and worker.launch is None:
+            self._observer.note(f"Another process is working on {len(elsewhere)} of the runs. Waiting for it.")
+            for group in batch_groups(elsewhere):
+                self._run_group(group, wait=True)
 
-    def _run_model(self, runs: Sequence[PlannedRun]) -> None:
-        # With one model, nothing has run yet and the whole sweep can still be refused.
-        only_model = len(runs) == len(self._runs)
-        self._observer.working_on(f"Loading {runs[0].settings.model.name}")
+    def _run_group(self, group: Sequence[PlannedRun], wait: bool) -> list[PlannedRun]:
+        """Gives the runs that another process holds."""
+        ledgers, elsewhere = [], []
+        with ExitStack() as held:
+            # In one order, or two processes that wait could each hold what the other wants.
+            for run in sorted(group, key=lambda run: run.run_id):
+                try:
+                    held.enter_context(run_lock(self._out / RUNS / run.run_id).acquire(blocking=wait))
+                except Timeout:
+                    elsewhere.append(run)
+                    continue
+                if ledger := self._ledger(run):
+                    held.callback(ledger.close)
+                    ledgers.append(ledger)
+            if ledgers:
+                self._carry_out(sorted(ledgers, key=lambda ledger: group.index(ledger.run)))
+        return elsewhere
+
+    def _ledger(self, run: PlannedRun) -> Ledger | None:
+        """None if another process has dealt with the run since the plan was made."""
+        writer, launch = RunWriter(self._out / RUNS / run.run_id), self._worker.launch
+        if is_finished(run, RunFolder(writer.path, writer.manifest)):
+            return None
+        if launch and writer.manifest["status"] == "failed" and writer.manifest.get("failed_in_launch") == launch:
+            return None
+        return Ledger(run, writer, self._observer, {"launch": launch, "workers_on_machine": self._worker.on_machine})
+
+    def _carry_out(self, ledgers: Sequence[Ledger]) -> None:
+        first, self._started = self._started + 1, self._started + len(ledgers)
+        which = f"Run {first}" if len(ledgers) == 1 else f"Runs {first}-{self._started}"
         try:
-            model = LoadedModel(runs[0].checkpoint)
-            refusals = {run.run_id: model.refusal(run.settings.cache) for run in runs}
-            if only_model and (refusal := next(filter(None, refusals.values()), None)):
-                raise InputError(refusal)
-            warm_up(model, [run for run in runs if not refusals[run.run_id]])
+            runner = self._group_runner(ledgers[0].run)
+        except BrokenPipeError:
+            raise
         except Exception as error:
-            if only_model and isinstance(error, InputError):
-                raise
-            self._open_folder()
-            for run in runs:
-                self._fail(run, error)
+            for ledger in ledgers:
+                ledger.fail(error)
             return
+        runner.run(ledgers, f"{which}/{len(self._runs)}: {ledgers[0].run.settings.cache.name}")
 
-        self._open_folder()
-        for run in runs:
-            try:
-                self._run(run, model)
-            except (KeyboardInterrupt, BrokenPipeError):
-                self._writers[run.run_id].update_manifest(status="interrupted", ended=now())
-                raise
-            except Exception as error:
-                self._fail(run, error)
-
-    def _open_folder(self) -> None:
-        if self.out is not None:
-            return
-        self.out = claim_folder(self._runs[0].settings.out)
-        for index, run in enumerate(self._runs):
-            config = applicable(run.settings.as_tree()) | {"out": None}
-            self._writers[run.run_id] = RunWriter(self.out, first_manifest(run, index))
-            self._writers[run.run_id].save_inputs(config, run.prompts, run.task.template.source)
-        self._observer.planned(sum(run.task.turn_count for run in self._runs))
-
-    def _run(self, run: PlannedRun, model: LoadedModel) -> None:
-        settings, writer = run.settings, self._writers[run.run_id]
-        backend = model.backend(settings.cache)
-        self._started += 1
-        self._observer.working_on(f"Run {self._started}/{len(self._runs)}: {settings.cache.name}")
-        writer.update_manifest(status="running", started=now(), backend=backend.name, weights_bytes=model.weights_bytes)
-        notes: list[str] = []
-        unanswered: list[str] = []
-
-        def note(message: str) -> None:
-            if message not in notes:
-                notes.append(message)
-                writer.update_manifest(notes=notes)
-                self._observer.note(message)
-
-        def record(turn: TurnRecord) -> None:
-            writer.append(turn)
-            if turn.finish_reason == "error":
-                unanswered.append(turn.prompt_id)
-
-        bench = Workbench(lambda: backend.new_cache(settings.cache.retention()), record, note)
-        engine = Engine(backend, model.device, settings.runner.chunk_size)
-        batch = Batch(engine, run.task.scripts(bench), self._observer, settings.runner.stream)
-        batch.run(int(settings.runner.batch_size))
-        if unanswered:
-            raise FloatingPointError(f"the logits for prompt {unanswered[0]} were NaN or infinite, leaving no token")
-        writer.update_manifest(status="done", ended=now())
-
-    def _fail(self, run: PlannedRun, error: Exception) -> None:
-        cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {first_line(error)}"
-        self._writers[run.run_id].update_manifest(
-            status="failed", ended=now(), error=cause, traceback="".join(traceback.format_exception(error))
-        )
-        self._observer.note(f"Error: run {run.run_id} (cache={run.settings.cache.name}) failed. {cause}")
+    def _group_runner(self, run: PlannedRun) -> GroupRunner:
+        settings = run.settings.model
+        if self._held is None or self._held[0] != settings:
+            self._held = None  # it holds the last model, which is freed before the next loads
+            model = self._models.get(run.checkpoint)
+            peers = [peer for peer in self._plan.runs if peer.settings.model == settings]
+            # A size that earlier runs had to keep to holds for those that join them.
+            earlier = (self._plan.saved[peer.run_id].manifest.get("batch_limit") for peer in peers if is_auto(peer))
+            limit = min([rows_that_fit(model, peers, self._worker.on_machine), *filter(None, earlier)])
+            left = [peer for peer in self._runs if peer.settings.model == settings]
+            self._held = (settings, GroupRunner(model, left, limit, self._observer))
+        return self._held[1]

@@ -1,13 +1,15 @@
 """What a task is: conversations that hand jobs to the engine and make records of the outcomes."""
 
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from harness.cache.store import Cache
 from harness.engine.jobs import Job
 from harness.engine.loop import Finished
+from harness.engine.sampling import Sampler
 from harness.records import TurnRecord
+from harness.results.saved import Turn
 from harness.templates.template import Template
 
 
@@ -16,6 +18,7 @@ class Request:
     job: Job
     prompt: str
     most_tokens: int  # that the job can yield, for the progress bar
+    fed_earlier: int = 0  # tokens of its stream that the cache held in the process that journalled the turns before
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,9 @@ class Workbench:
     new_cache: Callable[[], Cache]
     record: Callable[[TurnRecord], None]
     note: Callable[[str], None]
+    journalled: Mapping[int, Sequence[Turn]] = field(default_factory=dict)  # by conversation; it goes on after these
+    shared_batch: bool = False
+    new_sampler: Callable[..., Sampler] = Sampler
 
 
 # Yields a request for each turn, and is sent that turn's outcome.
@@ -36,5 +42,14 @@ class Task(Protocol):
     conversation_count: int
     turn_count: int
 
-    def scripts(self, bench: Workbench) -> Iterator[Script]:
-        """One for each conversation."""
+    def scripts(self, bench: Workbench) -> Iterator[list[Script]]:
+        """For each prompt, the unfinished conversations that open with it."""
+
+    def first_context(self) -> list[int]:
+        """What the model is fed first."""
+
+    def common_opening(self) -> list[int]:
+        """Tokens that conversations are likely to begin with whatever their prompt, such as a system prompt."""
+
+    def longest_stream(self) -> int:
+        """An estimate that errs on the long side."""

@@ -1,7 +1,9 @@
 """Runs a model before anything is timed, so that no run pays for the first use of a kernel or a buffer."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -22,24 +24,29 @@ _SHORT_STREAM = 20
 _TOKENS_A_ROW, _FEWEST_TOKENS = 80, 256
 
 
-def warm_up(model: LoadedModel, runs: Sequence[PlannedRun]) -> None:
-    """Covers all of a model's runs before the first, so that their order does not matter."""
-    for run in {_kind_of_work(run): run for run in runs}.values():
+def warm_up(model: LoadedModel, runs: Sequence[tuple[PlannedRun, int]]) -> None:
+    """Takes all of a model's runs, each with its batch's rows, so that their order does not matter."""
+    for kind, run in {_kind_of_work(run): run for run, _ in runs}.items():
         cache = run.settings.cache
         small = cache.model_copy(update={key: size for key, size in _SMALL_CACHE.items() if getattr(cache, key, 0)})
-        _rehearse(model, run, small, rows=1, tokens=_SHORT_STREAM)
+        _once(model, kind, partial(_rehearse, model, run, small, rows=1, tokens=_SHORT_STREAM))
 
-    if widest := max(runs, key=_rows, default=None):
-        _rehearse(model, widest, Full(), _rows(widest), tokens=max(_TOKENS_A_ROW, _FEWEST_TOKENS // _rows(widest)))
+    widest, rows = max(runs, key=lambda pair: pair[1])
+    # Rows that share a prompt feed it once.
+    fed = max(_FEWEST_TOKENS, _TOKENS_A_ROW * min(rows, widest.task.conversation_count))
+    _once(model, (rows, fed), partial(_rehearse, model, widest, Full(), rows, tokens=max(2, fed // rows)))
+
+
+def _once(model: LoadedModel, kind: object, rehearsal: Callable[[], None]) -> None:
+    if kind not in model.rehearsed:
+        model.rehearsed.add(kind)
+        with suppress(Exception):  # the run that it stands for meets the same error, and records it
+            rehearsal()
 
 
 def _kind_of_work(run: PlannedRun) -> tuple[object, ...]:
     cache, sampled = run.settings.cache, run.settings.sampling.temperature > 0
     return type(cache), cache.retention().renumbers, run.settings.task.kind, sampled
-
-
-def _rows(run: PlannedRun) -> int:
-    return min(int(run.settings.runner.batch_size), run.task.conversation_count)
 
 
 def _rehearse(model: LoadedModel, run: PlannedRun, strategy: Strategy, rows: int, tokens: int) -> None:

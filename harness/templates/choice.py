@@ -13,7 +13,7 @@ from harness.templates.fastchat import fastchat_template, template_for_model
 from harness.templates.jinja import jinja_template, prints_date
 from harness.templates.plain import PLAIN_TEMPLATES
 from harness.templates.template import MARKER, Template
-from harness.textfile import read_text
+from harness.textfile import pinned_sha256, read_text
 
 
 @dataclass(frozen=True)
@@ -23,18 +23,22 @@ class Choice:
     note: str | None
 
 
-def choose_template(settings: TemplateSettings, tokenizer: PreTrainedTokenizerBase, model_name: str) -> Choice:
+def choose_template(
+    settings: TemplateSettings, tokenizer: PreTrainedTokenizerBase, model_name: str, saved_source: str | None = None
+) -> Choice:
+    """`saved_source` stands in for the Jinja text of the file or tokenizer."""
     note = None
     if settings.kind == "auto":
         settings, note = _resolve_auto(settings, tokenizer, model_name)
 
-    source = _jinja_source(settings, tokenizer, model_name)
+    source = saved_source or _jinja_source(settings, tokenizer, model_name)
+    if source is not None and settings.path is not None:
+        sha256 = pinned_sha256(source, settings.sha256, "template.sha256", settings.path)
+        settings = settings.model_copy(update={"sha256": sha256})
     if source is None and settings.kwargs:
         raise InputError(f"template.kwargs needs a Jinja template, and the tokenizer of {model_name} has none.")
-    if source is not None and prints_date(source):
-        settings = settings.model_copy(update={"date": settings.date or datetime.date.today().isoformat()})
-    elif settings.date is not None:
-        raise InputError("template.date would have no effect: this template prints no date.")
+    date = settings.date or datetime.date.today().isoformat()
+    settings = settings.model_copy(update={"date": date if source is not None and prints_date(source) else None})
 
     if source is not None:
         template = jinja_template(source, settings, tokenizer)

@@ -55,12 +55,16 @@ class TerminalObserver:
             text = Text(printable(message), style=_STYLES.get(message.partition(":")[0], ""))
             self._console.print(text, soft_wrap=not self._console.is_terminal)
 
+    def command(self, lead: str, command: str) -> None:
+        """Never wrapped, so that it can be copied."""
+        self._console.print(Text(f"{lead} ").append(printable(command), "bold"), soft_wrap=True)
+
     def working_on(self, activity: str) -> None:
         self._activity = printable(activity)
         self._draw()
 
     def planned(self, turns: int) -> None:
-        self._total, self._began = turns, time.monotonic()
+        self._total, self._done, self._began = turns, 0.0, time.monotonic()
 
     def advanced(self, turns: float) -> None:
         self._done += turns
@@ -84,7 +88,7 @@ class TerminalObserver:
     def _draw(self) -> None:
         self._drawn = time.monotonic()
         status = f"{int(self._done + 1e-6)}/{self._total} turns" if self._total else ""
-        if self._done:
+        if self._done > 1e-6:
             left_s = (self._drawn - self._began) * (self._total - self._done) / self._done
             status += f", about {datetime.timedelta(seconds=round(left_s))} left"
         if self._bar.live.is_started:

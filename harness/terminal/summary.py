@@ -1,7 +1,7 @@
 """Prints a sweep's results to fit 80 columns: some answers side by side, then a row for each run."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pandas as pd
@@ -27,12 +27,14 @@ def _seconds(value: float) -> str:
     return f"{value:.2f}" if value >= 0.1 else f"{value:.3f}"
 
 
+_TIMED = ("ttft_s_p50", "latency_s_p50", "decode_tokens_per_s", "peak_memory_bytes")
 _count, _tenths = "{:,.0f}".format, "{:,.1f}".format
 # Each is shown where some run has a value for it.
 _COLUMNS: tuple[tuple[str, str, Callable[[float], str]], ...] = (
     ("response_tokens", "new\ntokens", _count),
     ("scored_tokens", "scored\ntokens", _count),
     ("perplexity", "perplexity", "{:,.3f}".format),
+    ("mean_nll", "mean\nnll", "{:.3f}".format),
     ("ttft_s_p50", "first\ntoken s", _seconds),
     ("latency_s_p50", "turn\ns", _seconds),
     ("decode_tokens_per_s", "decode\ntok/s", _tenths),
@@ -54,15 +56,30 @@ def print_results(results: Results, with_answers: bool) -> None:
         shared.append("batch 1" if batch == 1 else f"batches of up to {math.ceil(batch)}")
     console.print(Text(printable("\n" + " · ".join(shared)), "bold"))
     console.print(_summary(results))
-    console.print(Text("Seconds are medians, MB are peaks; speed and cache MB are per conversation.", "dim"))
-    if len(summary) > 1:
+    if summary["shared_batch"].all():
+        console.print(Text("nll is an answer token's loss in nats; cache MB is a conversation's peak.", "dim"))
+    else:
+        console.print(Text("Seconds are medians, MB are peaks; speed and cache MB are per conversation.", "dim"))
+    if len(summary) > 1 and not summary["shared_batch"].all():
         console.print(Text("Runs are timed in turn: repeat the sweep before trusting a small gap in speed.", "dim"))
     console.print(Text(printable(f"Results: {results.path}")), soft_wrap=True)
 
 
+def print_best(trials: Sequence[str]) -> None:
+    for trial in trials:
+        Console(highlight=False).print(Text(printable(f"Best: {trial}"), "bold"), soft_wrap=True)
+
+
 def _summary(results: Results) -> Table:
     summary = results.summary
-    columns = [column for column in _COLUMNS if column[0] == "evicted_tokens" or summary[column[0]].fillna(0).any()]
+    # A run that shared batches has no times of its own to compare.
+    summary = summary.assign(**{name: summary[name].mask(summary["shared_batch"]) for name in _TIMED})
+    shown = {name for name, _, _ in _COLUMNS if summary[name].fillna(0).any()}
+    if shown.intersection(_TIMED):
+        shown.discard("mean_nll")  # for want of room
+    if (summary["cache"] != "full").any():
+        shown.add("evicted_tokens")
+    columns = [column for column in _COLUMNS if column[0] in shown]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("run", overflow="fold")
     for _, header, _ in columns:

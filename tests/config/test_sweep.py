@@ -8,19 +8,19 @@ from harness import InputError
 from harness.cache import Full, Sink
 from harness.config.hydra_bridge import Catalogue
 from harness.config.overrides import quoted
-from harness.config.sweep import compose_sweep
+from harness.config.sweep import Arguments, compose_sweep
 from harness.settings import Settings
 
 CATALOGUE = Catalogue()
 NEEDED = {"template=fastchat": ["template.name=llama-2"], "template=jinja": ["template.path=chat.jinja"]}
 
 
-def cells(*arguments):
-    return compose_sweep(arguments, CATALOGUE).cells
+def cells(*overrides, catalogue=CATALOGUE, **arguments):
+    return compose_sweep(Arguments(overrides, catalogue=catalogue, **arguments)).cells
 
 
-def only(*arguments):
-    (cell,) = cells(*arguments)
+def only(*overrides, **arguments):
+    (cell,) = cells(*overrides, **arguments)
     return cell
 
 
@@ -95,8 +95,8 @@ def test_bad_input_is_refused_in_two_lines_at_most(arguments, message):
 
 def test_several_values_need_the_flag_unless_an_experiment_sweeps():
     with pytest.raises(InputError, match="Add -m"):
-        compose_sweep(["cache=full,sink"], CATALOGUE, multirun=False)
-    demo = compose_sweep(["experiment=sink_vs_full"], CATALOGUE, multirun=False).cells
+        cells("cache=full,sink", multirun=False)
+    demo = cells("experiment=sink_vs_full", multirun=False)
     assert [(cell.cache.name, cell.runner.batch_size) for cell in demo] == [("full", 1), ("window", 1), ("sink", 1)]
 
 
@@ -159,12 +159,12 @@ def test_a_user_s_own_options(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / f"{name}.yaml").write_text(text)
     catalogue = Catalogue(str(tmp_path))
-    (cell,) = compose_sweep(["cache=tight", "model=pinned", "model.name=c/d"], catalogue).cells
+    (cell,) = cells("cache=tight", "model=pinned", "model.name=c/d", catalogue=catalogue)
     assert cell.cache == Sink(name="tight", budget=16)
     assert (cell.model.revision, cell.model.trust_remote_code) == (None, False)
     for option, message in (("typo", "no key sampling.top_q"), ("torn", "not valid YAML")):
         with pytest.raises(InputError, match=message):
-            compose_sweep([f"sampling={option}"], catalogue)
+            cells(f"sampling={option}", catalogue=catalogue)
 
 
 def test_a_typed_option_beats_an_experiment_in_what_the_option_sets(tmp_path):
@@ -175,10 +175,10 @@ def test_a_typed_option_beats_an_experiment_in_what_the_option_sets(tmp_path):
     )
     typed = ["experiment=mine", "model=distilgpt2", "sampling=greedy", "prompts=starter", "cache=sink"]
     catalogue = Catalogue(str(tmp_path))
-    (cell,) = compose_sweep(typed, catalogue).cells
+    (cell,) = cells(*typed, catalogue=catalogue)
     assert (cell.model.name, cell.model.revision, cell.prompts.path) == ("distilbert/distilgpt2", None, None)
     assert (cell.sampling.temperature, cell.sampling.max_new_tokens, cell.cache.sinks) == (0, 9, 2)
-    assert compose_sweep(["sampling.temperature=2", *typed], catalogue).cells[0].sampling.temperature == 2
+    assert cells("sampling.temperature=2", *typed, catalogue=catalogue)[0].sampling.temperature == 2
 
 
 def test_a_cache_is_never_labelled_as_another():

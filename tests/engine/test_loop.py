@@ -9,7 +9,7 @@ import torch
 from harness.engine import loop
 from harness.engine.meters import MemoryMeter
 from harness.engine.packed import PackedBackend
-from harness.results.folder import RunWriter
+from harness.results.writer import RunWriter
 
 SHORT = ("sampling.max_new_tokens=5", "sampling.min_new_tokens=5", "prompts.limit=2")
 

@@ -8,10 +8,10 @@ import pooch
 import pytest
 
 from harness import InputError
-from harness.config.sweep import compose_sweep
-from harness.prompts import select_prompts
+from harness.prompts import read_source, select_prompts
 from harness.records import Message, Prompt
 from harness.settings import PromptSettings
+from tests.config.test_sweep import only
 
 LINES = (
     '{"question_id": "007", "category": "a", "turns": [" Grüße\u2028", "b"], "level": 2}\n'
@@ -21,7 +21,7 @@ PROMPTS = (Prompt("007", (Message(" Grüße\u2028"), Message("b")), "a", {"level
 
 
 def select(scoring=False, **settings):
-    return select_prompts(PromptSettings(**settings), scoring)
+    return select_prompts(read_source(PromptSettings(**settings), scoring).prompts, PromptSettings(**settings))
 
 
 def read(path, data, scoring=False):
@@ -86,7 +86,7 @@ def test_the_public_sets_are_read_whole_and_match_their_presets(shared, name, tu
     read_turns = [message.text for prompt in select(path=str(path)) for message in prompt.turns]
     assert read_turns == [turn for line in path.read_text().splitlines() for turn in json.loads(line)["turns"]]
     assert len(read_turns) == turns
-    assert compose_sweep([f"prompts={name}"]).cells[0].prompts.sha256 == hashlib.sha256(path.read_bytes()).hexdigest()
+    assert only(f"prompts={name}").prompts.sha256 == hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ def sweep(run):
 
 
 def test_the_folder_and_columns_are_as_promised(sweep):
-    names = {path.name for path in sweep.path.iterdir()}
+    names = {path.name for path in sweep.path.glob("[!.]*")}
     assert names == {"runs", "prompts", "turns.parquet", "turns.csv", "tokens.parquet", "summary.csv"}
     assert {path.name for path in (sweep.path / "runs").iterdir()} == set(sweep.summary["run_id"])
     for table, columns in PROMISED.items():
@@ -56,7 +56,7 @@ def test_a_saved_config_stands_alone(run):
     (path,) = results.path.glob("runs/*/config.yaml")
     settings = to_settings(yaml.safe_load(path.read_text()))
     assert (settings.prompts.message, settings.cache.budget, settings.sampling.top_p) == (text, 256, 0.9)
-    assert "auto" not in path.read_text().split()
+    assert [line for line in path.read_text().splitlines() if line.endswith(" auto")] == ["  batch_size: auto"]
     copy = results.path / "prompts" / f"{manifest(results)['prompts_sha256']}.jsonl"
     assert json.loads(copy.read_text())["turns"][0]["text"] == text
 
@@ -100,11 +100,15 @@ def test_a_torn_last_line_is_passed_over_and_other_damage_is_named(sweep):
         harness.load(sweep.path / "prompts")
 
 
-def test_results_are_never_overwritten(sweep, run):
-    before = (sweep.path / "turns.csv").read_bytes()
-    with pytest.raises(harness.InputError, match="never overwritten"):
-        run(f"out={sweep.path}")
-    assert (sweep.path / "turns.csv").read_bytes() == before
+@pytest.mark.parametrize("name", ["summary.csv", "runs/tensorboard/events"])
+def test_another_program_s_files_are_never_overwritten(run, tmp_path, name):
+    file = tmp_path / "theirs" / name
+    file.parent.mkdir(parents=True)
+    file.write_text("precious")
+    before = list((tmp_path / "theirs").rglob("*"))
+    with pytest.raises(harness.InputError, match="would be overwritten"):
+        run(f"out={tmp_path / 'theirs'}")
+    assert (list((tmp_path / "theirs").rglob("*")), file.read_text()) == (before, "precious")
 
 
 def test_sweeps_started_in_one_second_get_their_own_folders(tmp_path, monkeypatch):

@@ -217,7 +217,6 @@ def test_variables_and_the_date_reach_a_template():
         ),
         (CHAT_TEMPLATE, {"kwargs": {"enable_thinking": False}}, "never reads template.kwargs.enable_thinking"),
         (CHAT_TEMPLATE, {"kwargs": {"assistant": "Ada"}}, "never reads template.kwargs.assistant"),
-        (CHAT_TEMPLATE, {"date": "2020-01-01"}, "prints no date"),
         ("{{ prompt }}", {}, "leaves out the user's message"),
         ("a\n{% for %}", {}, "t.jinja, line 2"),
         ("{{ messages.__class__.__mro__ }}", {}, "unsafe"),

@@ -3,6 +3,8 @@ template: |
   Sweep generation settings and compare key-value caches.
 
   Usage: harness [-m] [GROUP=OPTION ...] [KEY=VALUE ...]    (or python run.py)
+         harness rerun PATH [KEY=VALUE ...] [--verify]      repeat a saved sweep or run
+         harness resume PATH                                finish a saved sweep
 
     harness experiment=sink_vs_full
     harness prompts.message='Why is the sky blue?'
@@ -11,9 +13,17 @@ template: |
 
   Flags
     -m, --multirun      sweep over comma-separated values, range() and glob()
-    --cfg job           print the settings of each run, and stop
+    --dry-run           show the runs and the first prompt, and stop
+    --config FILE       start from your YAML file or a saved config.yaml
+    --KEY VALUE         set a key, with text as it is; this wins over all else
+    --verify            with rerun: compare with the saved tokens
+    --trust-code        let a config file run a model's or a strategy's own code
+    --cfg job           print the settings of each cell, and stop
     --config-dir DIR    look for more options in DIR
     --hydra-help        Hydra's other flags, and shell completion
+
+  Beyond one process
+    hydra/launcher=joblib, hydra/launcher=submitit_slurm, hydra/sweeper=optuna
 
   Groups
   $APP_CONFIG_GROUPS

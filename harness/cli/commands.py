@@ -1,0 +1,89 @@
+"""Does what the parsed arguments ask, and gives the exit status."""
+
+import argparse
+import re
+import shlex
+import sys
+from functools import partial
+from pathlib import Path
+
+from harness.cli.parsing import parse
+from harness.config import hydra_bridge
+from harness.config.keys import applicable
+from harness.config.sweep import Arguments, Sweep, compose_sweep
+from harness.errors import InputError
+from harness.yaml_text import as_yaml
+
+DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+
+
+def dispatch(words: list[str]) -> int:
+    flags = parse(words)
+    if flags.help or flags.hydra_help:
+        hydra_bridge.let_hydra_answer(["--help" if flags.help else "--hydra-help", *_hydra_s_own(flags)])
+        return DONE
+    if flags.info or flags.shell_completion or flags.cfg in ("hydra", "all"):
+        hydra_bridge.let_hydra_answer(words)
+        return DONE
+
+    sweep = _compose(flags)
+    if flags.cfg:
+        _print_settings(sweep, flags.package)
+        return DONE
+
+    # Imported here, so that the checks above do not wait for pandas.
+    from harness.execution import execute, preview
+    from harness.terminal.summary import print_best, print_results
+    from harness.terminal.verification import print_verification
+
+    if flags.dry_run:
+        plan = preview(sweep)
+        from harness.terminal.plan import print_plan
+
+        print_plan(plan, sweep)
+        return DONE
+
+    outcome = execute(sweep, partial(_command_again, words, sweep.out is not None), flags.verify)
+    if outcome.verification is not None:
+        print_verification(outcome.verification)
+    else:
+        print_results(outcome.results, with_answers=not all(cell.runner.stream for cell in sweep.cells))
+        print_best(outcome.best_trials)
+    return DONE if outcome.succeeded else FAILED
+
+
+def _hydra_s_own(flags: argparse.Namespace) -> list[str]:
+    places = {"--config-dir": flags.config_dir, "--config-path": flags.config_path, "--config-name": flags.config_name}
+    return [*(f"{flag}={value}" for flag, value in places.items() if value), *flags.overrides]
+
+
+def _compose(flags: argparse.Namespace) -> Sweep:
+    arguments = Arguments(
+        overrides=flags.overrides,
+        flags=flags.settings,
+        config=Path(flags.config[0]) if flags.config else None,
+        multirun=flags.multirun,
+        trust_code=flags.trust_code,
+        catalogue=hydra_bridge.Catalogue(flags.config_dir, flags.config_path, flags.config_name),
+    )
+    if flags.command is None:
+        return compose_sweep(arguments)
+    from harness.execution import saved_sweep
+
+    return saved_sweep(Path(flags.path), arguments, in_place=flags.command == "resume")
+
+
+def _command_again(words: list[str], names_out: bool, out: Path) -> str:
+    script = Path(sys.argv[0])
+    program = ["python", str(script)] if script.suffix == ".py" else ["harness"]
+    plain = re.fullmatch(r"[\w./-]+", str(out), re.ASCII) and "--out" not in words
+    return shlex.join([*program, *words, *([] if names_out else [f"out={out}"] if plain else ["--out", str(out)])])
+
+
+def _print_settings(sweep: Sweep, package: str | None) -> None:
+    trees = [applicable(cell.as_tree()) for cell in sweep.cells]
+    for part in package.split(".") if package else ():
+        if not all(isinstance(tree, dict) and part in tree for tree in trees):
+            raise InputError(f"--package {package} is not in the config.")
+        trees = [tree[part] for tree in trees]
+    print("---\n".join(map(as_yaml, trees)), end="")

@@ -1,0 +1,97 @@
+"""A user's or a saved config file, and the files that its `base_config` names, as layers."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from harness.config import keys
+from harness.config.hydra_bridge import Catalogue
+from harness.config.layers import Layer
+from harness.config.overrides import Axis, read_axis, read_option
+from harness.config.yaml_file import read_keys
+from harness.errors import InputError
+
+_SWEEP = "hydra.sweeper.params."
+
+
+def read_files(path: Path) -> dict[Path, dict[str, Any]]:
+    """The keys of a file and of its bases, the deepest base first."""
+    files: dict[Path, dict[str, Any]] = {}
+    file: Path | None = path.expanduser()
+    while file is not None:
+        if any(file.samefile(other) for other in files):
+            raise InputError(f"base_config goes in a circle: {path} leads back to {file}.")
+        files[file] = read_keys(file)
+        with _within(file):
+            file = _base(file, files[file].pop("base_config", None))
+    return dict(reversed(files.items()))
+
+
+def as_layers(files: Mapping[Path, dict[str, Any]], catalogue: Catalogue, searching: bool) -> list[Layer]:
+    layers = []
+    for file, values in files.items():
+        with _within(file):
+            axes = _axes(dict(values), catalogue, searching)
+            layers.append(Layer({axis.key: replace(axis, literal=True) for axis in axes}, file))
+    return layers
+
+
+@contextmanager
+def _within(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+
+
+def _base(file: Path, name: object) -> Path | None:
+    if name is None:
+        return None
+    if not isinstance(name, str):
+        raise InputError("base_config names one file, which may name a base of its own.")
+    given = Path(name).expanduser()
+    beside = Path(os.path.normpath(file.resolve().parent / given))
+    if not beside.is_file() and not given.is_file():
+        raise InputError(f"base_config names {name}, and there is no file {beside}.")
+    return beside if beside.is_file() else given
+
+
+def _axes(values: dict[str, Any], catalogue: Catalogue, searching: bool) -> Iterator[Axis]:
+    yield from _defaults(values.pop("defaults", []), catalogue)
+    swept = {key.removeprefix(_SWEEP): values.pop(key) for key in list(values) if key.startswith(_SWEEP)}
+    for key, value in values.items():
+        if key.partition(".")[0] == "hydra":
+            raise InputError(f"{key} could run code, so a file cannot set it. Type it on the command line.")
+        if key not in catalogue.groups and key not in keys.GROUPS:
+            keys.require_possible(key, catalogue.groups)
+            _require_plain(key, value)
+            yield Axis(key, (value,))
+        elif value not in (None, {}):
+            yield Axis(key, (read_option(key, value, catalogue),))
+    for key, text in swept.items():
+        if isinstance(text, list):
+            raise InputError(f"write the values of {_SWEEP}{key} as on the command line, without brackets.")
+        yield read_axis(f"{key}={'null' if text is None else text}", catalogue, searching)
+
+
+def _defaults(entries: object, catalogue: Catalogue) -> Iterator[Axis]:
+    """Hydra's own way to pick options: `- override /cache: sink`."""
+    for entry in entries if isinstance(entries, list) else [entries]:
+        if entry == "_self_":
+            continue
+        picks = entry.items() if isinstance(entry, dict) else [(str(entry), None)]
+        for name, option in picks:
+            group = name.removeprefix("override ").strip(" /")
+            if group not in catalogue.groups:
+                raise InputError(f"defaults picks options, as in `- cache: sink`, and {group} is no group.")
+            yield Axis(group, (read_option(group, option, catalogue),))
+
+
+def _require_plain(key: str, value: object) -> None:
+    if isinstance(value, list) and key not in keys.LISTS and not key.startswith(keys.VARIABLES):
+        raise InputError(f"{key} takes one value. To sweep it, write `{_SWEEP}{key}: {','.join(map(str, value))}`.")
+    if isinstance(value, str) and "${" in value and not keys.is_users_text(key) and key not in keys.PATHS:
+        raise InputError(f"{key} holds ${{...}}, and a file's values do not interpolate. Type it on the command line.")

@@ -1,0 +1,96 @@
+"""Which of Hydra's launchers and sweepers a sweep uses, and whether they can serve it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import DictConfig, ListConfig
+
+from harness.config.hydra_bridge import Catalogue
+from harness.errors import InputError, suggest
+from harness.settings import Settings
+
+# Each with the extra that installs it.
+_OPTIONS = {
+    "hydra/launcher": {"basic": None, "joblib": "joblib", "submitit_local": "slurm", "submitit_slurm": "slurm"},
+    "hydra/sweeper": {"basic": None, "optuna": "optuna"},
+}
+_APPLIED = (
+    r"hydra/(launcher|sweeper|sweeper/sampler)|hydra\.(launcher|sweeper)\.(?!params|max_batch_size|search_space).+"
+)
+
+
+@dataclass(frozen=True)
+class Plugins:
+    config: DictConfig  # with the `hydra` node alone
+
+    @property
+    def launcher(self) -> str:
+        return str(self.config.hydra.runtime.choices["hydra/launcher"])
+
+    @property
+    def launches(self) -> bool:
+        return self.launcher != "basic"
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether the runs happen on other machines than this one."""
+        return self.launcher == "submitit_slurm"
+
+    @property
+    def searches(self) -> bool:
+        return bool(self.config.hydra.runtime.choices["hydra/sweeper"] != "basic")
+
+    def launcher_setting(self, name: str) -> Any:
+        return self.config.hydra.launcher.get(name)
+
+    def check(self, cells: Sequence[Settings]) -> None:
+        objective = cells[0].objective
+        if objective and not self.searches:
+            raise InputError("objective applies to no run here: it belongs to hydra/sweeper=optuna.")
+        if self.searches:
+            if not objective:
+                raise InputError("A search needs a column of the summary to optimise, such as objective=mean_nll.")
+            direction = self.config.hydra.sweeper.direction
+            directions = list(direction) if isinstance(direction, ListConfig) else [direction]
+            if len(directions) != len(objective):
+                wanted = ",".join(["minimize"] * len(objective))
+                raise InputError(f"Each objective needs a direction, as in 'hydra.sweeper.direction=[{wanted}]'.")
+            if wrong := [way for way in directions if getattr(way, "name", way) not in ("minimize", "maximize")]:
+                raise InputError(f"hydra.sweeper.direction={wrong[0]} is not a choice. Use minimize or maximize.")
+        if self.launches and any(cell.runner.stream for cell in cells):
+            raise InputError(f"runner.stream=true cannot print from the workers of hydra/launcher={self.launcher}.")
+
+
+def is_for_hydra(override: str) -> bool:
+    return bool(re.match(r"[+~]*hydra[./]", override))
+
+
+def choose_plugins(catalogue: Catalogue, overrides: Sequence[str], experiments: Sequence[str | None]) -> Plugins:
+    """With no experiments at all, not even None, no preset is read."""
+    own = [override for override in overrides if is_for_hydra(override)]
+    for override in own:
+        key, _, value = override.lstrip("+").partition("=")
+        if not re.fullmatch(_APPLIED, key):
+            raise InputError(f"{key} would have no effect: the harness runs sweeps itself. out=DIR names the folder.")
+        if key in _OPTIONS:
+            _require_available(key, value, catalogue)
+
+    configs = [catalogue.hydra_node(own, {"experiment": name}) for name in experiments]
+    first, *others = configs or [catalogue.hydra_node(own, None)]
+    if any(
+        (other.hydra.launcher, other.hydra.sweeper) != (first.hydra.launcher, first.hydra.sweeper) for other in others
+    ):
+        raise InputError("The experiments differ in their launcher or sweeper. Run them one by one.")
+    for group in _OPTIONS:
+        _require_available(group, first.hydra.runtime.choices[group], catalogue)
+    return Plugins(first)
+
+
+def _require_available(group: str, option: str, catalogue: Catalogue) -> None:
+    if option not in _OPTIONS[group]:
+        raise InputError(f"{group}={option} is not supported. {suggest(option, _OPTIONS[group])}")
+    if option not in catalogue.options(group):
+        extra = _OPTIONS[group][option]
+        raise InputError(f"{group}={option} needs an extra. In the harness's checkout: pip install '.[{extra}]'")

@@ -1,0 +1,75 @@
+"""Feeds stored tokens in place of new choices, and checks that rounding could explain each one."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.engine.sampling import Sampler
+from harness.settings import SamplingSettings
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """On a step at which some token was not the sampler's own choice."""
+
+    index: int  # in the response
+    chosen: int | None
+    gap: float  # in logits, from being chosen; infinite for a token that the settings rule out
+
+
+class Referee(Sampler):
+    """It gives `stored`, and ends the response at the first token that is more than `tolerance` from being chosen."""
+
+    def __init__(
+        self,
+        settings: SamplingSettings,
+        end_ids: Collection[int],
+        context: Iterable[int],
+        random: np.random.Generator,
+        stored: Sequence[int],
+        rival: tuple[int, int] | None,
+        tolerance: float,
+    ) -> None:
+        """`rival` is the index and token at which a fresh run left `stored`. That token has to pass as well."""
+        super().__init__(settings, end_ids, context, random)
+        self._stored, self._rival, self._tolerance = stored, rival, tolerance
+        self.rulings: list[Ruling] = []
+
+    def _pick(self, constrained: Tensor, noise: Tensor | None) -> int | None:
+        index = self._chosen
+        if index == len(self._stored):
+            return None
+        own, claims = super()._pick(constrained, noise), {self._stored[index]}
+        if self._rival is not None and self._rival[0] == index:
+            claims.add(self._rival[1])
+        if doubtful := claims - {own}:
+            gap = max(self._gap(constrained, noise, token_id) for token_id in doubtful)
+            self.rulings.append(Ruling(index, own, gap))
+            if gap > self._tolerance:
+                return None
+        return self._stored[index]
+
+    def _gap(self, logits: Tensor, noise: Tensor | None, token_id: int) -> float:
+        if not 0 <= token_id < len(logits) or not self._may_be_kept(logits, token_id):
+            return math.inf
+        drawn = logits if noise is None else logits + self._settings.temperature * noise
+        ahead = torch.where(self._warped(logits) > -math.inf, drawn - drawn[token_id], 0.0)
+        for rival in ahead.argsort(descending=True)[: int((ahead > 0).sum())].tolist():
+            if self._must_be_kept(logits, rival):
+                return float(ahead[rival])
+        return 0.0
+
+    # A token at the edge of top_k, top_p or min_p is kept or cut by rounding, however far ahead it draws.
+
+    def _may_be_kept(self, logits: Tensor, token_id: int) -> bool:
+        raised = logits + self._tolerance * (logits <= logits[token_id])
+        return bool(self._warped(raised)[token_id] > -math.inf)
+
+    def _must_be_kept(self, logits: Tensor, token_id: int) -> bool:
+        lowered = logits - self._tolerance * (logits < logits[token_id] - self._tolerance)
+        lowered[token_id] -= self._tolerance
+        return bool(self._warped(lowered)[token_id] > -math.inf)

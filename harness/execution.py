@@ -1,0 +1,127 @@
+"""Takes a composed sweep to its results, for the command line and for Python alike."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from harness.config.sweep import Arguments, Sweep, compose_rerun
+from harness.errors import InputError, RunError
+from harness.results.collection import Results, write_tables
+from harness.results.folder import CONFIG, JOURNAL, VERIFICATION, folder_lock, require_usable
+from harness.results.saved import list_runs, require_runs
+from harness.results.verdicts import Verification
+from harness.results.writer import write_json
+from harness.runner.cells import Cell, CellReader
+from harness.terminal.progress import TerminalObserver
+
+if TYPE_CHECKING:
+    from harness.runner.dispatch import Dispatcher
+    from harness.runner.plan import Plan
+
+
+@dataclass(frozen=True)
+class Outcome:
+    results: Results  # of the whole folder, which may hold the runs of earlier commands too
+    run_ids: frozenset[str]  # of this command
+    verification: Verification | None = None
+    best_trials: Sequence[str] = ()
+
+    @property
+    def succeeded(self) -> bool:
+        summary = self.results.summary
+        finished = (summary.loc[summary["run_id"].isin(self.run_ids), "status"] == "done").all()
+        return bool(finished) and (self.verification is None or self.verification.verdict != "different")
+
+
+def saved_sweep(path: Path, arguments: Arguments, in_place: bool) -> Sweep:
+    """The runs of a results folder, or one of them, to be repeated elsewhere or finished `in_place`."""
+    path = path.expanduser()
+    path = path.parent if path.name == CONFIG and (path.parent / JOURNAL).is_file() else path
+    if path.is_file():
+        raise InputError(f"{path} is a file. Name a results folder, or run a config file by --config {path}")
+    runs = require_runs(path)
+    home = path.resolve().parent.parent if (path / JOURNAL).is_file() else path
+    configs = [run.path.absolute() / CONFIG for run in runs]
+    sweep = compose_rerun(configs, arguments)
+    if in_place:
+        if sweep.out is not None:
+            raise InputError(f"resume goes on in {home}, so out would have no effect. rerun writes another folder.")
+        return dataclasses.replace(
+            sweep, cells=tuple(cell.model_copy(update={"out": str(home)}) for cell in sweep.cells)
+        )
+    if sweep.out is not None and Path(sweep.out).expanduser().resolve() == home.resolve():
+        raise InputError(f"A rerun goes into a new folder. To finish the runs where they are: resume {home}")
+    return sweep
+
+
+def execute(sweep: Sweep, how_to_go_on: Callable[[Path], str], verify: bool = False) -> Outcome:
+    with _planned(sweep) as (observer, reader, cells, dispatcher, plan):
+        from harness.runner.dispatch import resume_note
+        from harness.runner.search import Searcher, describe
+        from harness.runner.verify import require_verifiable
+
+        if verify:
+            require_verifiable(cells, plan)
+        if sweep.search is None and (note := resume_note(plan)):
+            observer.note(note)
+        dispatcher.check_at_load(plan)
+        best, checks = [], None
+        try:
+            if sweep.search is not None:
+                searcher = Searcher(sweep, reader, dispatcher, observer)
+                best = [describe(trial) for trial in searcher.run()]
+                run_ids = searcher.run_ids
+            else:
+                run_ids = dispatcher.run(cells, plan)
+            results = write_tables(dispatcher.open_folder())
+            if verify:
+                checks = dispatcher.verify(cells)
+        except (KeyboardInterrupt, BrokenPipeError, RunError):
+            if dispatcher.out is not None:
+                if list_runs(dispatcher.out):
+                    write_tables(dispatcher.out)
+                jobs = " Submitted jobs go on until scancel ends them." if sweep.plugins.is_remote else ""
+                observer.note(f"Stopped early. The finished turns are in {dispatcher.out}{'.' * bool(jobs)}{jobs}")
+                observer.command("To go on:", how_to_go_on(dispatcher.out))
+            raise
+        for caveat in results.caveats:
+            observer.note(f"Warning: {caveat}")
+    verification = None if checks is None else _saved(Verification(checks, results))
+    return Outcome(results, frozenset(run_ids), verification, best)
+
+
+def preview(sweep: Sweep) -> "Plan":
+    """Checks everything that needs no weights, and writes nothing."""
+    with _planned(sweep) as (*_, plan):
+        return plan
+
+
+@contextmanager
+def _planned(sweep: Sweep) -> Iterator[tuple[TerminalObserver, CellReader, list[Cell], "Dispatcher", "Plan"]]:
+    require_usable(sweep.out)
+    reader = CellReader(sweep)
+    cells = reader.cells()
+    with TerminalObserver() as observer:
+        observer.working_on("Preparing")
+        # Imported after the quick checks, since torch takes seconds.
+        from harness.runner.dispatch import Dispatcher
+        from harness.runner.review import note_new_environment, review
+        from harness.runner.search import require_objective
+
+        require_objective(sweep)
+        dispatcher = Dispatcher(sweep, observer)
+        plan = dispatcher.plan(cells)
+        review(plan, cells, sweep, observer)
+        if not sweep.plugins.launches:
+            note_new_environment(plan, observer)
+        yield observer, reader, cells, dispatcher, plan
+
+
+def _saved(verification: Verification) -> Verification:
+    out, runs = verification.results.path, [dataclasses.asdict(run) for run in verification.runs]
+    with folder_lock(out):
+        write_json(out / VERIFICATION, {"verdict": verification.verdict, "runs": runs})
+    return verification

@@ -1,0 +1,81 @@
+"""A sweep's settings with the prompts that they select. A saved run supplies its own copies. It needs no torch."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from harness.config.sweep import Sweep
+from harness.prompts import read_source, select_prompts
+from harness.records import Prompt
+from harness.results.folder import CONFIG, JOURNAL
+from harness.results.saved import RunFolder, list_runs
+from harness.settings import PromptSettings, Settings, dotted
+
+_PROMPT_SOURCE = tuple(f"prompts.{leaf}" for leaf in ("name", "url", "path", "sha256", "message", "input"))
+_TEMPLATE_FILE = ("template.kind", "template.path", "template.sha256")
+_TOKENIZER = ("template.kind", "model.name", "model.revision", "model.sha256")
+
+
+@dataclass(frozen=True)
+class Cell:
+    settings: Settings
+    prompts: tuple[Prompt, ...]
+    origin: RunFolder | None = None  # the saved run whose config it comes from
+    template_source: str | None = None
+    device_was_auto: bool = False  # so a machine that lacks the saved device may choose another
+
+
+class CellReader:
+    """Reads each prompt file once."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep = sweep
+        self._source, self._selected = cache(read_source), cache(self._select)
+        self._copies: dict[tuple[str, PromptSettings], tuple[Prompt, ...] | None] = {}
+
+    def cells(self) -> list[Cell]:
+        return [self.cell(*pair) for pair in zip(self._sweep.cells, self._sweep.files, strict=True)]
+
+    def cell(self, settings: Settings, file: Path | None) -> Cell:
+        origin = _origin(file)
+        prompts = self._saved_prompts(settings, origin) if origin else None
+        if prompts is None:
+            prompts, resolved = self._selected(settings.prompts, settings.task.kind == "score")
+            settings = settings.model_copy(update={"prompts": resolved})
+        if origin is None:
+            return Cell(settings, prompts)
+        same_template = _unchanged(_TEMPLATE_FILE if settings.template.path else _TOKENIZER, settings, origin)
+        was_auto = origin.asked("model.device") == "auto" and "model.device" not in self._sweep.typed_keys
+        return Cell(settings, prompts, origin, origin.template_source() if same_template else None, was_auto)
+
+    def _select(self, settings: PromptSettings, scoring: bool) -> tuple[tuple[Prompt, ...], PromptSettings]:
+        whole = settings.model_copy(update={"limit": None, "categories": (), "conversation": "separate"})
+        source = self._source(whole, scoring)
+        return select_prompts(source.prompts, settings), settings.model_copy(update={"sha256": source.sha256})
+
+    def _saved_prompts(self, settings: Settings, origin: RunFolder) -> tuple[Prompt, ...] | None:
+        """None where the settings ask for prompts that the copy may lack."""
+        saved, asked = origin.manifest["settings"], settings.prompts
+        limit, categories = saved["prompts.limit"], set(saved["prompts.categories"])
+        within_categories = not categories or (asked.categories and categories >= set(asked.categories))
+        within_limit = limit is None or (categories == set(asked.categories) and (asked.limit or limit + 1) <= limit)
+        if not (_unchanged(_PROMPT_SOURCE, settings, origin) and within_categories and within_limit):
+            return None
+        key = (origin.manifest["prompts_sha256"], asked)
+        if key not in self._copies:
+            copy = origin.prompts()
+            if copy is not None and categories == set(asked.categories):
+                asked = asked.model_copy(update={"categories": ()})  # the limit may have cut one of them whole
+            self._copies[key] = copy and select_prompts(copy, asked)
+        return self._copies[key]
+
+
+def _origin(file: Path | None) -> RunFolder | None:
+    if file is None or file.name != CONFIG or not (file.expanduser().parent / JOURNAL).is_file():
+        return None
+    return list_runs(file.expanduser().parent)[0]
+
+
+def _unchanged(keys: tuple[str, ...], settings: Settings, origin: RunFolder) -> bool:
+    values = dotted(settings.as_tree())
+    return all(values.get(key) == origin.manifest["settings"].get(key) for key in keys)

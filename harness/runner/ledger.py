@@ -1,0 +1,99 @@
+"""One run's status and journal, in the hands of the process that holds its lock."""
+
+import traceback
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from harness.engine.hardware import describe_hardware
+from harness.errors import InputError, first_line
+from harness.records import TurnRecord
+from harness.results.saved import RunFolder, Turn, journal_lines, read_turns
+from harness.results.writer import RunWriter
+from harness.runner.manifest import now, versions
+from harness.runner.observer import Observer
+from harness.runner.plan import PlannedRun
+
+
+def turns_left(run: PlannedRun, saved: RunFolder | None) -> int:
+    return run.task.turn_count - (len(journal_lines(saved.path)) if saved else 0)
+
+
+def is_finished(run: PlannedRun, saved: RunFolder | None) -> bool:
+    """The journal is counted too, since a power cut can take its end and leave the status."""
+    return saved is not None and saved.manifest["status"] == "done" and turns_left(run, saved) <= 0
+
+
+def cause_of(error: Exception) -> str:
+    return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {first_line(error)}"
+
+
+class Ledger:
+    def __init__(self, run: PlannedRun, writer: RunWriter, observer: Observer, worker: Mapping[str, Any]) -> None:
+        """`worker` describes this process among those of its launch."""
+        self.run, self._writer, self._observer, self._worker = run, writer, observer, worker
+        self._turns = 0
+        self._unanswered: str | None = None  # the first prompt for which no token could be chosen
+        self._begun = False
+        self.is_open = True
+
+    def begin(self, **facts: Any) -> dict[int, list[Turn]]:
+        """Marks the run as running, and gives its journalled turns by conversation."""
+        self._writer.drop_torn_line()
+        turns = read_turns(self._writer.path)
+        self._turns = len(turns)
+        self._unanswered = next((turn["prompt_id"] for turn in turns if turn["finish_reason"] == "error"), None)
+        if not self._begun and self._turns < self.run.task.turn_count:
+            self._begun = True
+            facts |= self._new_attempt()
+        self._writer.update_manifest(status="running", error=None, traceback=None, ended=None, **facts)
+        self._end_if_whole()
+        journalled = defaultdict(list)
+        for turn in turns:
+            journalled[turn["conversation"]].append(turn)
+        return journalled
+
+    def _new_attempt(self) -> dict[str, Any]:
+        manifest, device = self._writer.manifest, self.run.settings.model.device
+        here = {"started": now(), "versions": versions(), "hardware": describe_hardware(device)}
+        fruitful = [attempt for attempt in manifest.get("attempts", ()) if attempt["first_turn"] < self._turns]
+        attempts = [*fruitful, {"first_turn": self._turns, **here, **self._worker}]
+        return {"attempts": attempts} | ({} if self._turns else here | {"device": device})
+
+    def record(self, turn: TurnRecord) -> None:
+        self._writer.append(turn)
+        self._turns += 1
+        if turn.finish_reason == "error":
+            self._unanswered = self._unanswered or turn.prompt_id
+        self._end_if_whole()
+
+    def note(self, message: str) -> None:
+        if message not in self._writer.manifest["notes"]:
+            self._writer.update_manifest(notes=[*self._writer.manifest["notes"], message])
+        self._observer.note(message)
+
+    def fail(self, error: Exception, advice: str = "") -> None:
+        cause = cause_of(error) + advice
+        trace = "".join(traceback.format_exception(error))
+        self._end("failed", error=cause, traceback=trace, failed_in_launch=self._worker.get("launch"))
+        self._observer.note(failure_note(self._writer.manifest))
+
+    def close(self) -> None:
+        if self.is_open and self._writer.manifest["status"] == "running":
+            self._end("interrupted")
+
+    def _end_if_whole(self) -> None:
+        if self._turns < self.run.task.turn_count:
+            return
+        if self._unanswered is None:
+            self._end("done")
+        else:
+            self.fail(FloatingPointError(f"the logits for prompt {self._unanswered} were NaN or infinite"))
+
+    def _end(self, status: str, **facts: Any) -> None:
+        self._writer.update_manifest(status=status, ended=now(), **facts)
+        self.is_open = False
+
+
+def failure_note(manifest: Mapping[str, Any]) -> str:
+    return f"Error: run {manifest['run_id']} (cache={manifest['cache']}) failed. {manifest['error']}"

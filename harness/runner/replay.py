@@ -1,0 +1,83 @@
+"""Feeds a saved conversation's tokens through the model, to tell near ties from real differences."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from harness.engine.loop import Engine
+from harness.engine.model import LoadedModel
+from harness.engine.referee import Referee, Ruling
+from harness.records import TurnRecord
+from harness.results.differences import Difference, compare_turns, key_of
+from harness.results.saved import SavedRun, Turn
+from harness.runner.batching import Batch
+from harness.runner.generate import GenerateTask
+from harness.runner.observer import Silence
+from harness.runner.plan import PlannedRun
+from harness.runner.task import Workbench
+
+
+@dataclass
+class Replay:
+    """One conversation, from the turn at which the rerun left it."""
+
+    parting: Difference
+    stored: list[Turn]
+    tolerance: float
+    referees: list[Referee] = field(default_factory=list)
+    replayed: list[Turn] = field(default_factory=list)
+
+    def new_referee(self, *arguments: Any) -> Referee:
+        number, rival = len(self.referees), None
+        index, fresh_ids = self.parting.index, self.parting.fresh["response_ids"]
+        if number == 0 and index is not None and index < len(fresh_ids):
+            rival = (index, fresh_ids[index])
+        ids = self.stored[number]["response_ids"] if number < len(self.stored) else []
+        self.referees.append(Referee(*arguments, stored=ids, rival=rival, tolerance=self.tolerance))  # type: ignore[misc]
+        return self.referees[-1]
+
+    def record(self, turn: TurnRecord) -> None:
+        self.replayed.append(dataclasses.asdict(turn))
+
+    @property
+    def ties(self) -> list[Ruling]:
+        return [ruling for referee in self.referees for ruling in referee.rulings if ruling.gap <= self.tolerance]
+
+    def failure(self) -> tuple[Difference, Ruling | None] | None:
+        """The first place that no near tie explains."""
+        for stored, replayed, referee in zip(self.stored, self.replayed, self.referees, strict=False):
+            if difference := compare_turns(stored, replayed):
+                refused = [ruling for ruling in referee.rulings if ruling.gap > self.tolerance]
+                at_parting = stored is self.parting.stored and difference.index in (None, self.parting.index)
+                ruling = refused[0] if refused and difference.part == "response" else None
+                return self.parting if at_parting else difference, ruling
+        # Replayed in full, and yet the rerun stopped short of it or went on past it.
+        shorter = min(len(self.parting.stored["response_ids"]), len(self.parting.fresh["response_ids"]))
+        return (self.parting, None) if self.parting.index == shorter else None
+
+
+def replay(
+    run: PlannedRun,
+    model: LoadedModel,
+    stored: SavedRun,
+    fresh: SavedRun,
+    partings: Sequence[Difference],
+    tolerance: float,
+) -> list[Replay]:
+    assert isinstance(run.task, GenerateTask)
+    backend, by_key = model.backend(run.settings.cache), {key_of(turn): turn for turn in stored.turns}
+    new_cache = partial(backend.new_cache, run.settings.cache.retention())
+    replays, cohorts = [], []
+    for parting in partings:
+        index = parting.fresh["conversation"]
+        turns = [turn for turn in fresh.turns if turn["conversation"] == index]
+        agreed = turns.index(parting.fresh)
+        rest = [by_key[key_of(turn)] for turn in turns[agreed:] if key_of(turn) in by_key]
+        replays.append(own := Replay(parting, rest, tolerance))
+        bench = Workbench(new_cache, own.record, Silence().note, {index: turns[:agreed]}, new_sampler=own.new_referee)
+        cohorts.append([run.task.converse(index, bench)])
+    engine = Engine(backend, model.device, run.settings.runner.chunk_size)
+    Batch(engine, cohorts, Silence()).run(fresh.manifest["batch_limit"])
+    return replays

@@ -1,0 +1,50 @@
+"""What the user should hear of a plan before it runs."""
+
+from collections.abc import Sequence
+
+from harness.config.sweep import Sweep
+from harness.engine.hardware import describe_hardware
+from harness.errors import InputError
+from harness.results.differences import environment_changes
+from harness.results.saved import attempts_of
+from harness.runner.cells import Cell
+from harness.runner.manifest import versions
+from harness.runner.observer import Observer
+from harness.runner.plan import Plan
+from harness.settings import SAMPLING_ONLY, SamplingSettings, dotted
+
+_UNSET = dotted({"sampling": SamplingSettings().model_dump(), "seed": 0})
+
+
+def review(plan: Plan, cells: Sequence[Cell], sweep: Sweep, observer: Observer) -> None:
+    # A saved config sets every key, and the user wrote none of them.
+    named_keys = sweep.typed_keys | (frozenset() if cells[0].origin else sweep.written_keys)
+    runs, asked = plan.runs, [dotted(cell.settings.as_tree()) for cell in cells]
+    dated = any(values["template.date"] for values in asked)
+    if "template.date" in named_keys and dated and not any(run.settings.template.date for run in runs):
+        raise InputError("template.date applies to no run here: the template prints no date.")
+
+    if len(runs) < len(cells) and sweep.search is None:
+        first = dict(zip(reversed(plan.by_cell), reversed(asked), strict=True))
+        twins = [(values, first[run]) for run, values in zip(plan.by_cell, asked, strict=True)]
+        moot = dict.fromkeys(key for values, other in twins for key in values if values[key] != other.get(key))
+        reason = f" In them, {' and '.join(moot)} changed nothing." if moot else ""
+        observer.note(
+            f"{len(cells)} cells make {len(runs)} run{'s' * (len(runs) > 1)}: "
+            f"cells that must give the same result run once.{reason}"
+        )
+
+    read = {key for run in runs for key in run.effective}
+    unread = [key for key in SAMPLING_ONLY if key in named_keys and key not in read]
+    if unread := sorted(key for key in unread if any(values[key] != _UNSET[key] for values in asked)):
+        generates = any(run.settings.task.kind == "generate" for run in runs)
+        advice = " To sample, set sampling.temperature above 0." if generates else ""
+        observer.note(f"Warning: {' and '.join(unread)} cannot change these results, since nothing is sampled.{advice}")
+
+
+def note_new_environment(plan: Plan, observer: Observer) -> None:
+    for run in plan.runs:
+        if run.origin is not None:
+            here = {"versions": versions(), "hardware": describe_hardware(run.settings.model.device)}
+            if changes := environment_changes(attempts_of(run.origin.manifest)[0], here):
+                observer.note(f"Since the runs were saved: {'; '.join(changes)}.")

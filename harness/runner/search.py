@@ -1,0 +1,113 @@
+"""A search by Hydra's Optuna sweeper. Each batch of its trials runs as a small sweep in the same folder."""
+
+import copy
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+import yaml
+from omegaconf import DictConfig, open_dict
+
+from harness.config import hydra_bridge
+from harness.config.layers import escape_interpolation
+from harness.config.sweep import Sweep
+from harness.errors import InputError, RunError, first_line, suggest
+from harness.results.collection import Results
+from harness.results.folder import RUNS, SEARCH_RESULTS
+from harness.results.tables import NUMERIC_SUMMARY
+from harness.runner.cells import Cell, CellReader
+from harness.runner.dispatch import Dispatcher
+from harness.runner.observer import Observer
+
+# A run that shares batches has the batch's figures for these.
+_MEASURED = ("ttft_s", "latency_s", "decode_tokens_per_s", "peak_memory_bytes")
+
+
+@dataclass(frozen=True)
+class Trial:
+    overrides: Sequence[str]
+    run_id: str
+    values: dict[str, float]
+
+
+def require_objective(sweep: Sweep) -> None:
+    for column in sweep.cells[0].objective:
+        if column not in NUMERIC_SUMMARY:
+            raise InputError(f"objective={column} is no number in the summary. {suggest(column, NUMERIC_SUMMARY)}")
+        for cell in sweep.cells:
+            if column.startswith(_MEASURED) and cell.runner.batch_size == "auto":
+                raise InputError(f"objective={column} needs each run measured alone. Give runner.batch_size a number.")
+            if column == "perplexity" and cell.task.kind != "score":
+                raise InputError("objective=perplexity belongs to task=score. For answers, there is mean_nll.")
+
+
+class Searcher:
+    def __init__(self, sweep: Sweep, reader: CellReader, dispatcher: Dispatcher, observer: Observer) -> None:
+        assert sweep.search is not None
+        self._sweep, self._search, self._reader = sweep, sweep.search, reader
+        self._dispatcher, self._observer = dispatcher, observer
+        self._objective = sweep.cells[0].objective
+        self._trials: list[Trial] = []
+        self.run_ids: list[str] = []  # of every trial that ran, failed or not
+
+    def run(self) -> list[Trial]:
+        """Gives the best trial; with several objectives, each that no other beats in all of them."""
+        import optuna
+
+        optuna.logging.set_verbosity(logging.WARNING)
+        out = self._dispatcher.open_folder()
+        try:
+            hydra_bridge.search(self._config(), self._search.space, self._evaluate, escape_interpolation(str(out)))
+        except (InputError, RunError, BrokenPipeError):
+            raise
+        except Exception as error:
+            raise RunError(f"The search failed: {first_line(error)}") from error
+        found = yaml.safe_load((out / SEARCH_RESULTS).read_text(encoding="utf-8"))
+        best = (
+            [solution["values"] for solution in found["solutions"]] if "solutions" in found else [[found["best_value"]]]
+        )
+        return list({trial.run_id: trial for trial in self._trials if list(trial.values.values()) in best}.values())
+
+    def _config(self) -> DictConfig:
+        config = copy.deepcopy(self._sweep.plugins.config)
+        sweeper = config.hydra.sweeper
+        # Seeded, a search that is started again asks for the same trials and finds them done.
+        # A study in a storage goes on by itself, and a fixed seed would make it repeat its first trials.
+        if sweeper.storage is None and sweeper.sampler.get("seed", 0) is None:
+            with open_dict(config):
+                sweeper.sampler.seed = 0
+        return config
+
+    def _evaluate(self, batch: Sequence[Sequence[str]]) -> list[object]:
+        outcomes: list[object] = [None] * len(batch)
+        cells: dict[int, Cell] = {}
+        for index, overrides in enumerate(batch):
+            try:
+                cells[index] = self._reader.cell(self._search.cell_at(overrides), self._sweep.files[0])
+            except InputError as error:
+                outcomes[index] = RunError(f"The trial {' '.join(overrides)} cannot run: {error}")
+        valid = list(cells.values())
+        run_ids = self._dispatcher.run(valid, self._dispatcher.plan(valid)) if valid else []
+        for index, run_id in zip(cells, run_ids, strict=True):
+            outcomes[index] = self._outcome(batch[index], run_id)
+        return outcomes
+
+    def _outcome(self, overrides: Sequence[str], run_id: str) -> object:
+        self.run_ids.append(run_id)
+        row = Results(self._dispatcher.open_folder() / RUNS / run_id).summary.iloc[0]
+        values = {name: math.nan if pd.isna(row[name]) else float(row[name]) for name in self._objective}
+        name = f"The trial {' '.join(overrides)}"
+        if row["status"] != "done":
+            return RunError(f"{name} failed: {row['error']}")
+        if empty := [column for column, value in values.items() if math.isnan(value)]:
+            return RunError(f"{name} has no value for {empty[0]}.")
+        self._trials.append(Trial(overrides, run_id, values))
+        self._observer.note(f"Trial {len(self.run_ids)}: {describe(self._trials[-1])}")
+        return list(values.values()) if len(values) > 1 else values[self._objective[0]]
+
+
+def describe(trial: Trial) -> str:
+    values = ", ".join(f"{name} {value:.6g}" for name, value in trial.values.items())
+    return f"{' '.join(trial.overrides)} gives {values} (run {trial.run_id})"

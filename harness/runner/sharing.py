@@ -1,0 +1,56 @@
+"""Which runs share batches, and how large a batch may be."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+
+from harness.engine.memory import free_bytes
+from harness.engine.model import LoadedModel
+from harness.runner.identity import batch_identity
+from harness.runner.plan import PlannedRun
+from harness.settings import ModelSettings
+
+LARGEST_AUTO_BATCH = 32
+# A process holds a file open for each run of a group, and 256 files is a common limit.
+_LARGEST_GROUP = 128
+# Of the free memory. The rest covers what the estimate misses, and other programs.
+_USABLE = {"cuda": 0.8, "mps": 0.5, "cpu": 0.5}
+# The activations of one token in a layer, in units of the hidden size.
+_ACTIVATION_WIDTHS = 20
+
+
+def is_auto(run: PlannedRun) -> bool:
+    """Streaming shows one answer at a time, so there `auto` means 1."""
+    return run.settings.runner.batch_size == "auto" and not run.settings.runner.stream
+
+
+def batch_groups(runs: Sequence[PlannedRun], most: int = _LARGEST_GROUP) -> list[list[PlannedRun]]:
+    """The runs that go through the engine together, with each model's groups next to one another."""
+    by_model: dict[ModelSettings, dict[str, list[PlannedRun]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        key = batch_identity(run.effective, run.prompts_sha256, run.task.template.source)
+        by_model[run.settings.model][key if is_auto(run) else run.run_id].append(run)
+    groups = []
+    for group in (group for own in by_model.values() for group in own.values()):
+        size = math.ceil(len(group) / math.ceil(len(group) / min(most, _LARGEST_GROUP)))
+        groups += [group[start : start + size] for start in range(0, len(group), size)]
+    return groups
+
+
+def rows_that_fit(model: LoadedModel, runs: Sequence[PlannedRun], workers_on_machine: int) -> int:
+    """One size for all of a model's runs, set by the one that needs most, so that their caches compare."""
+    places = torch.cuda.device_count() if model.device.type == "cuda" else 1
+    usable = free_bytes(model.device) * _USABLE[model.device.type] / math.ceil(workers_on_machine / places)
+    neediest = max((_row_bytes(model, run) for run in runs if is_auto(run)), default=1)
+    # Two more caches hold the shared starts.
+    return max(1, min(LARGEST_AUTO_BATCH, int(usable / neediest) - 2))
+
+
+def _row_bytes(model: LoadedModel, run: PlannedRun) -> int:
+    config, stream = run.checkpoint.config, run.task.longest_stream()
+    chunk = min(run.settings.runner.chunk_size, stream)
+    logits = (chunk if run.settings.task.kind == "score" else 1) * getattr(config, "vocab_size", 0)
+    activations = chunk * getattr(config, "hidden_size", 0) * _ACTIVATION_WIDTHS
+    return int(model.token_bytes * min(stream, run.settings.cache.retention().budget) + 4 * (logits + activations))

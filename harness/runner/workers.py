@@ -1,0 +1,129 @@
+"""Spreads a sweep over the workers of one of Hydra's launchers.
+
+A worker is one more process on the sweep's folder. It plans for itself, so `auto` is resolved where the runs happen,
+and takes whichever runs no other process holds.
+"""
+
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from harness.config import hydra_bridge
+from harness.config.layers import escape_interpolation
+from harness.config.plugins import Plugins
+from harness.engine.hardware import take_share, usable_cores
+from harness.engine.model import ModelSlot
+from harness.errors import InputError, RunError, first_line
+from harness.results.folder import JOURNAL, LAUNCHER_LOGS, RUNS
+from harness.results.saved import list_runs
+from harness.results.verdicts import RunCheck
+from harness.runner.cells import Cell
+from harness.runner.ledger import turns_left
+from harness.runner.observer import Observer, Silence
+from harness.runner.plan import Plan, Planner
+from harness.runner.sharing import batch_groups
+from harness.runner.sweep import SweepRunner, Worker, enter, unfinished
+from harness.runner.verify import check_runs
+
+T = TypeVar("T")
+
+_POLL_S = 1.0
+_UNSET_PARALLELISM = 256  # submitit's default
+
+
+def run_on_workers(out: Path, cells: Sequence[Cell], plan: Plan, plugins: Plugins, observer: Observer) -> list[str]:
+    """Gives each cell's run_id."""
+    count = _worker_count(plan, plugins)
+    observer.note(f"Starting {count} worker{'s' * (count > 1)} through {plugins.launcher}.")
+    observer.planned(sum(turns_left(run, plan.saved.get(run.run_id)) for run in unfinished(plan)))
+    work = partial(_work, out.absolute(), cells, count, plugins.is_remote, uuid.uuid4().hex[:8])
+    with _watching(out, observer):
+        return _launch(work, count, out, plugins)[0]
+
+
+def check_on_worker(out: Path, cells: Sequence[Cell], plugins: Plugins) -> list[RunCheck]:
+    return _launch(partial(_check, out.absolute(), cells), 1, out, plugins)[0]
+
+
+def _worker_count(plan: Plan, plugins: Plugins) -> int:
+    runs = unfinished(plan)
+    if plugins.is_remote:
+        asked = plugins.launcher_setting("array_parallelism")
+        return min(len(runs), len(batch_groups(runs)) if asked == _UNSET_PARALLELISM else asked)
+    on_gpus = any(run.settings.model.device == "cuda" for run in runs)
+    places = torch.cuda.device_count() if on_gpus else usable_cores()
+    asked = plugins.launcher_setting("n_jobs") or -1
+    # joblib counts back from all: -1 is every place, -2 all but one.
+    return max(1, min(len(runs), asked if asked > 0 else places + 1 + asked))
+
+
+def _launch(work: Callable[[int], T], count: int, out: Path, plugins: Plugins) -> list[T]:
+    logs = out.absolute() / LAUNCHER_LOGS
+    try:
+        return hydra_bridge.launch(plugins.config, work, count, escape_interpolation(str(logs)))
+    except InputError:
+        raise
+    except Exception as error:  # each launcher has its own errors for a worker that was refused or killed
+        see = "" if plugins.launcher == "joblib" else f" Its logs are in {logs}"
+        raise RunError(f"A worker of {plugins.launcher} failed: {first_line(error)}{see}") from error
+
+
+def _work(out: Path, cells: Sequence[Cell], count: int, is_remote: bool, launch: str, number: int) -> list[str]:
+    worker = Worker(number, count, on_machine=1 if is_remote else count, launch=launch)
+    with _share(worker):
+        planner = Planner(Silence())
+        plan = enter(out, cells, planner.plan(cells, list_runs(out)), planner)
+        SweepRunner(out, plan, ModelSlot(Silence().working_on), Silence(), worker).run()
+    return [run.run_id for run in plan.by_cell]
+
+
+@contextmanager
+def _share(worker: Worker) -> Iterator[None]:
+    """joblib runs a single worker in the caller's own process, whose threads must stay as they were."""
+    threads = torch.get_num_threads()
+    take_share(worker.number % worker.on_machine, worker.on_machine)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _check(out: Path, cells: Sequence[Cell], number: int) -> list[RunCheck]:
+    return check_runs(out, cells, Planner(Silence()).plan(cells, list_runs(out)), ModelSlot(Silence().working_on))
+
+
+@contextmanager
+def _watching(out: Path, observer: Observer) -> Iterator[None]:
+    """Reports the workers' progress from their journals."""
+    read: dict[Path, int] = {}
+    stopped = threading.Event()
+
+    def new_turns() -> int:
+        count = 0
+        for journal in (out / RUNS).glob(f"*/{JOURNAL}"):
+            with journal.open("rb") as file:
+                file.seek(read.get(journal, 0))
+                added = file.read()
+            read[journal] = read.get(journal, 0) + added.rfind(b"\n") + 1
+            count += added.count(b"\n")
+        return count
+
+    def watch() -> None:
+        while not stopped.wait(_POLL_S):
+            observer.advanced(new_turns())
+
+    new_turns()
+    observer.working_on("Waiting for the workers")
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopped.set()
+        thread.join()

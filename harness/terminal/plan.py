@@ -1,0 +1,59 @@
+"""Prints a plan for `--dry-run`: a row for each run, then the first prompt as each model would see it."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from harness.config.sweep import Sweep
+from harness.results.labels import run_labels
+from harness.runner.ledger import is_finished, turns_left
+from harness.runner.manifest import first_manifest
+from harness.runner.plan import Plan, PlannedRun
+from harness.runner.sharing import batch_groups
+from harness.terminal.text import printable
+
+_MOST_PROMPTS_SHOWN = 6
+_MOST_CHARACTERS = 2000
+
+
+def print_plan(plan: Plan, sweep: Sweep) -> None:
+    console, runs = Console(highlight=False), plan.runs
+    left = [run for run in runs if not is_finished(run, plan.saved.get(run.run_id))]
+    group_of = {run: number for number, group in enumerate(batch_groups(left), 1) for run in group}
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column("run_id", no_wrap=True)
+    table.add_column("run", overflow="fold")
+    for header in ("batch", "turns\nto do"):
+        table.add_column(header, justify="right", no_wrap=True)
+    for run, label in zip(runs, run_labels([first_manifest(run, 0) for run in runs]), strict=True):
+        cells = (group_of.get(run, "-"), turns_left(run, plan.saved.get(run.run_id)))
+        table.add_row(run.run_id, Text(printable(label)), *map(str, cells))
+
+    _print_prompts(console, runs)
+    console.print(table)
+    turns = sum(turns_left(run, plan.saved.get(run.run_id)) for run in left)
+    counts = {"cell": len(sweep.cells), "run": len(runs), "model load": len({run.settings.model for run in left})}
+    words = [f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in (counts | {"turn": turns}).items()]
+    console.print(Text(f"{', '.join(words)} to do. Nothing was run or written."))
+    if sweep.search is not None:
+        trials = sweep.plugins.config.hydra.sweeper.n_trials
+        console.print(Text(f"These are the corners of the space, in which Optuna would choose {trials} trials."))
+    if sweep.plugins.is_remote:
+        console.print(Text("The jobs resolve the device and dtype on their own machines, so their ids may differ."))
+
+
+def _print_prompts(console: Console, runs: list[PlannedRun]) -> None:
+    firsts: dict[tuple[str, str, str], PlannedRun] = {}
+    for run in runs:
+        inputs = f"{run.settings.template} {run.settings.task} {run.prompts_sha256}"
+        firsts.setdefault((run.settings.model.name, run.task.template.name, inputs), run)
+    for (model, template, _), run in list(firsts.items())[:_MOST_PROMPTS_SHOWN]:
+        ids = run.task.first_context()
+        text = str(run.checkpoint.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        heading = f"First prompt for {model}, template {template} ({len(ids):,} tokens)"
+        console.print(Text(printable(heading), "bold"), soft_wrap=True)
+        cut = f"… ({len(text) - _MOST_CHARACTERS:,} more characters)" if len(text) > _MOST_CHARACTERS else ""
+        console.print(Text(printable(text[:_MOST_CHARACTERS]), "cyan").append(f"{cut}\n", "dim"), soft_wrap=True)
+    if len(firsts) > _MOST_PROMPTS_SHOWN:
+        console.print(Text(f"{len(firsts) - _MOST_PROMPTS_SHOWN} more are not shown.\n", "dim"))

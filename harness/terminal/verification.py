@@ -1,0 +1,39 @@
+"""Prints what `--verify` found: a line for each run, the details of any that differ, and the verdict."""
+
+import textwrap
+
+from rich.console import Console
+from rich.text import Text
+
+from harness.results.verdicts import RunCheck, Verification
+from harness.terminal.text import printable
+
+_STYLES = {"identical": "green", "equal up to near ties": "yellow", "different": "red"}
+
+
+def print_verification(verification: Verification) -> None:
+    console, runs = Console(highlight=False, soft_wrap=True), verification.runs
+    for run in runs:
+        line = Text(printable(f"{run.saved_run_id}  {verification.results.labels[run.run_id]}: "))
+        console.print(line.append(run.verdict or "no saved turn to compare", _STYLES.get(run.verdict or "")))
+        if run.verdict not in ("identical", None):
+            console.print(Text(textwrap.indent(printable(_details(run)), "    ")))
+
+    turns, tokens = sum(run.turns for run in runs), sum(run.tokens for run in runs)
+    console.print(Text(f"\nCompared {tokens:,} tokens in {turns:,} turns of {len(runs)} run{'s' * (len(runs) > 1)}."))
+    if unchecked := sum(run.unchecked_turns for run in runs):
+        console.print(Text(f"Not compared: {unchecked:,} turns that only the saved runs or only the rerun have."))
+    console.print(Text(printable(f"Results: {verification.results.path}")))
+    console.print(Text(f"Verdict: {verification.verdict}", f"bold {_STYLES[verification.verdict]}"))
+
+
+def _details(run: RunCheck) -> str:
+    lines = [f"First at {run.first_difference}".replace("\n", "\n  ")]
+    if run.verdict == "equal up to near ties":
+        found = f"Near ties: {run.near_ties}" if run.near_ties else "Rounding only"
+        lines.append(f"{found}; the widest gap is {run.widest_gap:.2g}, and the tolerance {run.tolerance:g}.")
+    else:
+        lines.append(f"Rounding explains a gap of up to {run.tolerance:g}.")
+    if not run.changes:
+        return "\n".join([*lines, "Nothing changed in the settings, versions or hardware."])
+    return "\n".join([*lines, "Changed:", *(f"  {change}" for change in run.changes)])

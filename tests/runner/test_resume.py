@@ -1,0 +1,186 @@
+"""Going on in a folder that holds runs."""
+
+import json
+import multiprocessing
+import random
+import shutil
+import signal
+import time
+
+import pandas as pd
+import pytest
+
+import harness
+from harness import InputError
+from harness.engine import checkpoint
+from harness.results.folder import run_lock
+from harness.runner import ledger
+from tests.driving import edit_journal, run_folder, tokens_by_turn, write_prompts
+from tests.models import save, tiny_model
+from tests.runner.test_sharing import SMALL, SWEEP
+
+COUNTS = ["finish_reason", "response", "context_tokens", "prefill_tokens", "cache_bytes", "evicted_tokens"]
+STOPS = ",".join(f"'{first}{second}'" for first in "aeio" for second in " stnr")
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "cache=full",
+        "cache=sink cache.budget=20 sampling.repetition_penalty=1.5 seed=1",
+        "cache=window cache.budget=20 template.history=render",
+        "cache=recompute cache.budget=20",
+        "runner.on_overflow=truncate",
+        "runner.on_overflow=stop",
+    ],
+)
+def test_a_continuous_conversation_goes_on_with_the_same_tokens_and_counts(run, tmp_path, overrides):
+    """Pitfall: output depends on a resume. The journal is cut inside a line, as a kill leaves it."""
+    folder = save(tmp_path / "m", tiny_model(max_position_embeddings=150 if "overflow" in overrides else 1024))
+    common = (f"model.name={folder}", "prompts.conversation=continuous", "prompts.limit=3", *overrides.split())
+    common += ("sampling=nucleus", "sampling.max_new_tokens=5", f"sampling.stop=[{STOPS}]")
+    unbroken = run(*common)
+    assert "stop" in set(unbroken.turns["finish_reason"][:5])
+    assert unbroken.turns["finish_reason"][:5].nunique() > 1
+    for kept in (1, 3, 5):
+        out = shutil.copytree(unbroken.path, tmp_path / f"cut{kept}")
+        (journal,) = out.glob("runs/*/journal.jsonl")
+        lines = journal.read_bytes().splitlines(keepends=True)
+        journal.write_bytes(b"".join(lines[:kept]) + lines[kept][:40] + b"\0\xff")
+        resumed = run(*common, f"out={out}")
+        assert journal.read_bytes().startswith(b"".join(lines[:kept]))
+        assert tokens_by_turn(resumed) == tokens_by_turn(unbroken)
+        assert resumed.turns[COUNTS].equals(unbroken.turns[COUNTS])
+        assert resumed.tokens["nll"].tolist() == pytest.approx(unbroken.tokens["nll"].tolist(), abs=2e-4)
+
+
+def test_scoring_goes_on_with_the_texts_that_are_left(run, tmp_path, stop_after, fed):
+    common = ("task=score", "prompts.limit=2", "runner.batch_size=1", f"out={tmp_path / 'o'}")
+    with stop_after(3):
+        run(*common)
+    results = run(*common)
+    assert len(tokens_by_turn(results)) == 4
+    assert sum(map(sum, fed)) == len(results.tokens)
+
+
+def test_an_added_value_runs_only_its_cells_and_a_finished_sweep_loads_nothing(run, loads):
+    first = run(*SMALL)
+    journals = {path: path.read_bytes() for path in first.path.glob("runs/*/journal.jsonl")}
+    grown = run(*SMALL, "seed=3,0,1,2", f"out={first.path}")
+    assert grown.summary["seed"].tolist() == [0, 1, 2, 3]
+    assert {path: path.read_bytes() for path in journals} == journals
+    assert tokens_by_turn(run(*SMALL, "seed=range(4)", f"out={first.path}")) == tokens_by_turn(grown)
+    assert len(loads) == 2
+
+
+def test_another_batch_size_is_a_new_run_beside_the_old(run):
+    first = run(*SMALL, "seed=0", "runner.batch_size=1")
+    for sizes in ("3", "1,3"):
+        grown = run(*SMALL, "seed=0", f"runner.batch_size={sizes}", f"out={first.path}")
+        assert grown.summary["runner.batch_size"].tolist() == [1, 3]
+        assert grown.turns.groupby("run_id", sort=False)["batch_size"].max().tolist() == [1, 3]
+
+
+def test_the_dtype_of_the_first_start_holds_and_a_new_environment_is_reported(run, tmp_path, stop_after, monkeypatch):
+    with stop_after(2):
+        run(*SMALL, f"out={tmp_path / 'o'}")
+    versions = ledger.versions() | {"torch": "99"}
+    monkeypatch.setattr(ledger, "versions", lambda: versions)
+    monkeypatch.setattr(checkpoint, "choose_dtype", lambda asked, *_: "bfloat16" if asked == "auto" else asked)
+    results = run(*SMALL, "seed=range(4)", f"out={tmp_path / 'o'}")
+    assert results.summary[["dtype", "status"]].to_numpy().tolist() == [["float32", "done"]] * 4
+    assert any("they differ in torch" in caveat for caveat in results.caveats)
+
+
+@pytest.mark.parametrize("changed", ["p.jsonl", "t.jinja"])
+def test_a_file_that_changed_is_refused_and_resume_needs_no_file(run, tmp_path, stop_after, changed):
+    (tmp_path / "t.jinja").write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}")
+    path = write_prompts(tmp_path / "p.jsonl", ["Hello", "More"], ["Hello again"])
+    common = (*SMALL, f"prompts.path={path}", "template=jinja", f"template.path={tmp_path / 't.jinja'}")
+    with stop_after(2):
+        run(*common, f"out={tmp_path / 'o'}")
+    expected = tokens_by_turn(run(*common))
+    file = tmp_path / changed
+    file.write_text(file.read_text().replace("Hello", "Bye").replace("[{{", "({{"))
+    with pytest.raises(InputError, match=f"{changed} has changed since"):
+        run(*common, f"out={tmp_path / 'o'}")
+    file.unlink()
+    assert tokens_by_turn(harness.resume(tmp_path / "o")) == expected
+
+
+def test_a_journal_that_does_not_follow_is_never_continued(run, tmp_path, stop_after):
+    common = ("prompts.limit=1", "sampling.max_new_tokens=3", f"out={tmp_path / 'o'}")
+    with stop_after(1):
+        run(*common)
+    edit_journal(run_folder(harness.load(tmp_path / "o")), lambda turns: turns[0]["added_ids"].pop())
+    summary = run(*common).summary
+    assert (summary["turns"].item(), "does not follow" in summary["error"].item()) == (1, True)
+
+
+@pytest.fixture(scope="module")
+def start():
+    """Starts harness.run in a process of its own, forked from one that has done the slow imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["harness.api", "harness.runner.dispatch", "transformers.models.llama.modeling_llama"]
+    )
+    processes = []
+
+    def start(*overrides):
+        processes.append(context.Process(target=harness.run, args=(overrides,)))
+        processes[-1].start()
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+
+
+def journalled(out):
+    return sum(path.read_bytes().count(b"\n") for path in out.glob("runs/*/journal.jsonl"))
+
+
+def test_a_sweep_killed_five_times_ends_as_an_unbroken_one(run, start, tiny_folder, tmp_path):
+    out, moments = tmp_path / "killed", random.Random(0)
+    sweep = (*SWEEP, f"model.name={tiny_folder}", "model.device=cpu", "sampling.max_new_tokens=16")
+    for turns in (0, *sorted(moments.sample(range(1, 90), 4))):
+        process, before = start(*sweep, f"out={out}"), journalled(out)
+        while process.is_alive() and not (
+            any(out.glob("runs/*")) and journalled(out) >= max(turns, before + bool(turns))
+        ):
+            time.sleep(0.001)
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+    assert 0 < journalled(out) < 144
+    resumed, unbroken = run(*sweep, f"out={out}"), run(*sweep)
+    assert tokens_by_turn(resumed) == tokens_by_turn(unbroken)
+    assert pd.read_parquet(out / "turns.parquet")[["run_id", *COUNTS]].equals(unbroken.turns[["run_id", *COUNTS]])
+
+
+def test_two_processes_share_a_folder(run, start, tiny_folder, tmp_path):
+    sweep = (*SMALL, f"model.name={tiny_folder}", "model.device=cpu", "seed=range(6)", "runner.batch_size=3")
+    processes = [start(*sweep, f"out={tmp_path / 'o'}") for _ in range(2)]
+    for process in processes:
+        process.join()
+    assert [process.exitcode for process in processes] == [0, 0]
+    assert tokens_by_turn(harness.load(tmp_path / "o")) == tokens_by_turn(run(*sweep))
+    assert len(pd.read_parquet(tmp_path / "o" / "turns.parquet")) == 36
+
+
+def test_a_run_that_another_process_holds_is_left_alone_and_then_taken_over(
+    run, start, tiny_folder, tmp_path, stop_after
+):
+    sweep = (*SMALL, f"model.name={tiny_folder}", "model.device=cpu", f"out={tmp_path / 'o'}")
+    with stop_after(1):
+        run(*sweep)
+    held, *others = (run_folder(harness.load(tmp_path / "o"), index) for index in range(3))
+    with run_lock(held):
+        before, process = (held / "journal.jsonl").read_bytes(), start(*sweep)
+        while process.is_alive() and any(
+            json.loads((o / "manifest.json").read_text())["status"] != "done" for o in others
+        ):
+            time.sleep(0.01)
+        assert (process.is_alive(), (held / "journal.jsonl").read_bytes()) == (True, before)
+    process.join()
+    assert harness.load(tmp_path / "o").summary[["status", "turns"]].to_numpy().tolist() == [["done", 6]] * 3

@@ -1,0 +1,131 @@
+"""Runs that share batches and prefill, and the size of those batches."""
+
+import errno
+
+import pytest
+import torch
+
+from harness.engine import memory
+from harness.engine.packed import PackedBackend
+from harness.engine.sampling import Sampler
+from harness.runner import sharing
+from tests.driving import journal, manifest, tokens_by_turn, write_prompts
+from tests.models import save, tiny_model
+
+SWEEP = (
+    *("template=auto,vicuna", "sampling.temperature=0,0.7,1.0", "sampling.top_p=0.8,0.95", "seed=0,1"),
+    *("prompts.limit=4", "sampling.max_new_tokens=6"),
+)
+SMALL = ("sampling=nucleus", "seed=0,1,2", "prompts.limit=3", "sampling.max_new_tokens=4")
+SYSTEM = "template.system='You answer every question briefly, kindly and in plain words.'"
+
+
+def test_twenty_four_cells_make_eighteen_runs_with_one_load_and_one_table(run, loads, capsys):
+    results = run(*SWEEP)
+    assert (len(results.summary), len(loads), len(results.turns)) == (18, 1, 18 * 8)
+    assert results.turns["shared_batch"].all()
+    assert "24 cells make 18 runs" in capsys.readouterr().err
+    alone = run(*SWEEP, "runner.batch_size=2")
+    assert tokens_by_turn(results) == tokens_by_turn(alone)
+    assert not alone.turns[["shared_batch", "shared_prefill_tokens"]].any(axis=None)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "overrides"),
+    [
+        ("llama", "cache=sink cache.budget=12 runner.chunk_size=1"),
+        ("llama", "cache=window,recompute cache.budget=12 template.history=render"),
+        ("mistral", "cache=sink cache.budget=7 sampling.samples=1,2"),
+        ("falcon", "cache=full"),
+        ("mamba", "cache=full"),
+    ],
+)
+def test_sharing_changes_no_token_loss_or_count(run, tmp_path, architecture, overrides):
+    name = f"model.name={save(tmp_path / 'm', tiny_model(architecture))}"
+    common = (*SMALL, "seed=0,1", "prompts.limit=2", SYSTEM, name, *overrides.split())
+    shared, alone = run(*common), run(*common, "runner.batch_size=1")
+    assert shared.turns["shared_prefill_tokens"].any()
+    assert tokens_by_turn(shared) == tokens_by_turn(alone)
+    assert shared.tokens["nll"].tolist() == pytest.approx(alone.tokens["nll"].tolist(), abs=1e-3)
+    counts = ["prefill_tokens", "cache_tokens", "cache_bytes", "evicted_tokens"]
+    assert shared.turns[counts].equals(alone.turns[counts])
+
+
+@pytest.mark.parametrize("largest", [32, 2])
+def test_each_prompt_and_the_system_prompt_are_encoded_once(run, fed, tmp_path, monkeypatch, largest):
+    monkeypatch.setattr(sharing, "LARGEST_AUTO_BATCH", largest)
+    path = write_prompts(tmp_path / "p.jsonl", ["Why is it dark?"], ["Name a fish."], ["Count to ten."])
+    results = run(*SMALL, SYSTEM, f"prompts.path={path}")
+    contexts = [turn["context"] for turn in journal(results)]
+    opening = next(index for index, ids in enumerate(zip(*contexts, strict=False)) if len(set(ids)) > 1)
+    assert opening > 20
+    # Each conversation feeds its prompt's last token, and all but the last token of its answer.
+    once = opening + sum(len(context) - 1 - opening for context in contexts)
+    assert sum(map(sum, fed)) == once + results.turns["response_tokens"].sum()
+    assert results.turns["batch_size"].max() == min(9, largest)
+
+
+def test_caches_never_share_and_one_size_fits_the_neediest(run, monkeypatch):
+    common = ("cache=full,sink", "cache.budget=8", "prompts.limit=12", "sampling.max_new_tokens=1")
+    monkeypatch.setattr(sharing, "free_bytes", lambda device: 15_000_000)
+    results = run(*common)
+    (size,) = set(results.turns.groupby("cache")["batch_size"].max())
+    assert 1 < size < manifest(run(*common, "cache=sink"))["batch_limit"]
+    assert not results.turns["shared_batch"].any()
+    monkeypatch.setattr(sharing, "free_bytes", lambda device: 1)
+    assert set(run(*common, "prompts.limit=2").turns["batch_size"]) == {1}
+
+
+def test_a_container_s_memory_limit_counts(tmp_path, monkeypatch):
+    (tmp_path / "job" / "step").mkdir(parents=True)
+    (tmp_path / "own").write_text("0::/job/step\n")
+    (tmp_path / "job" / "step" / "memory.max").write_text("max\n")
+    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    assert memory.free_bytes(torch.device("cpu")) > 1_000_000
+    (tmp_path / "job" / "memory.max").write_text("1000000\n")
+    assert memory.free_bytes(torch.device("cpu")) < 1_000_000
+
+
+def exhaust_the_cpu():
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def exhaust_a_gpu():
+    raise torch.OutOfMemoryError("CUDA")
+
+
+def exhaust_the_pages():
+    raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+
+@pytest.mark.parametrize("exhaust", [exhaust_the_cpu, exhaust_a_gpu, exhaust_the_pages])
+def test_auto_backs_off_when_memory_runs_out_and_a_number_does_not(run, monkeypatch, exhaust):
+    expected, forward = tokens_by_turn(run(*SMALL)), PackedBackend.forward
+
+    def cramped(self, feeds):
+        logits = forward(self, feeds)
+        if len(feeds) > 2 and max(feed.stop for feed in feeds) > 60:  # in the second turns
+            exhaust()
+        return logits
+
+    monkeypatch.setattr(PackedBackend, "forward", cramped)
+    results = run(*SMALL)
+    assert tokens_by_turn(results) == expected
+    assert manifest(results)["batch_limit"] == 2
+    assert any("Memory held some batches" in caveat for caveat in results.caveats)
+    fixed = run(*SMALL, "seed=0", "runner.batch_size=3").summary
+    assert (fixed["status"].item(), "Lower runner.batch_size" in fixed["error"].item()) == ("failed", True)
+
+
+def test_a_run_that_fails_spares_those_that_share_its_batch(run, monkeypatch):
+    """Pitfall: sweep grammar and failures."""
+    sweep = (*SMALL, "seed=0", "sampling.top_k=1,2,3,4")
+    expected, choose = tokens_by_turn(run(*sweep)), Sampler.choose
+    with monkeypatch.context() as patch:
+        patch.setattr(Sampler, "choose", lambda self, row: 1 / 0 if self._settings.top_k == 3 else choose(self, row))
+        results = run(*sweep)
+    assert results.summary["status"].tolist() == ["done", "done", "failed", "done"]
+    assert results.summary["error"].iloc[2] == "ZeroDivisionError: division by zero"
+    again = run(*sweep, f"out={results.path}")
+    assert (tokens_by_turn(again), again.summary["error"].isna().all()) == (expected, True)
