@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from harness.config.sweep import Arguments, Sweep, compose_rerun
 from harness.errors import InputError, RunError
 from harness.results.collection import Results, write_tables
-from harness.results.folder import CONFIG, JOURNAL, VERIFICATION, folder_lock, require_usable
+from harness.results.folder import CONFIG, JOURNAL, VERIFICATION, folder_lock, require_usable, sweep_folder
 from harness.results.saved import list_runs, require_runs
 from harness.results.verdicts import Verification
 from harness.results.writer import write_json
@@ -43,16 +43,18 @@ def saved_sweep(path: Path, arguments: Arguments, in_place: bool) -> Sweep:
     if path.is_file():
         raise InputError(f"{path} is a file. Name a results folder, or run a config file by --config {path}")
     runs = require_runs(path)
-    home = path.resolve().parent.parent if (path / JOURNAL).is_file() else path
+    home = sweep_folder(path) if (path / JOURNAL).is_file() else path
     configs = [run.path.absolute() / CONFIG for run in runs]
     sweep = compose_rerun(configs, arguments)
     if in_place:
+        if home is None:
+            raise InputError(f"{path} has been taken out of its sweep's folder. rerun repeats it in a new one.")
         if sweep.out is not None:
             raise InputError(f"resume goes on in {home}, so out would have no effect. rerun writes another folder.")
         return dataclasses.replace(
             sweep, cells=tuple(cell.model_copy(update={"out": str(home)}) for cell in sweep.cells)
         )
-    if sweep.out is not None and Path(sweep.out).expanduser().resolve() == home.resolve():
+    if sweep.out and home and Path(sweep.out).expanduser().resolve() == home.resolve():
         raise InputError(f"A rerun goes into a new folder. To finish the runs where they are: resume {home}")
     return sweep
 

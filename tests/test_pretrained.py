@@ -123,3 +123,14 @@ def test_memory_figures_do_not_depend_on_the_order_of_the_runs(tmp_path):
     assert (first["peak_memory_bytes"] - second["peak_memory_bytes"]).abs().max() < 0.15 * saved
     for summary in summaries:
         assert summary.loc["full", "peak_memory_bytes"] - summary.loc["sink", "peak_memory_bytes"] > 0.8 * saved
+
+
+def test_shared_and_resumed_samples_verify_against_runs_of_their_own(run, tmp_path, stop_after):
+    sweep = (f"model.name={SMOLLM2}", "sampling=nucleus", "seed=0,1", "prompts.limit=1", "sampling.max_new_tokens=12")
+    sweep += ("cache=sink", "cache.budget=40", f"out={tmp_path / 'saved'}")
+    with stop_after(2):
+        run(*sweep)
+    saved = run(*sweep)
+    assert (saved.turns["shared_batch"].all(), saved.turns["response"].nunique()) == (True, 4)
+    verification = harness.verify(saved.path, ["runner.batch_size=1", f"out={tmp_path / 'again'}"])
+    assert [(check.verdict, check.turns) for check in verification.runs] == [("identical", 2)] * 2

@@ -69,4 +69,6 @@ def _explain(error: ValidationError, prefix: list[str]) -> str:
         _NEEDS[problem["type"]].format(**problem.get("ctx", {})) if problem["type"] in _NEEDS else problem["msg"]
         for problem in problems
     ]
+    if isinstance(first["input"], str) and re.fullmatch(r"[-+.\d]+|true|false", first["input"]):
+        shown = f'{key}="{first["input"]}", which is text,'
     return f"{shown} is not valid: it must be {' or '.join(dict.fromkeys(needs))}."

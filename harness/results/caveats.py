@@ -29,6 +29,8 @@ def caveats(runs: Sequence[SavedRun]) -> list[str]:
             )
         if dropped := max((turn["dropped_turns"] for turn in run.turns), default=0):
             notes.append(f"{label}: up to {dropped} earlier turns were dropped to fit the context.")
+        if len(devices := dict.fromkeys(attempt["device"] for attempt in attempts_of(run.manifest))) > 1:
+            notes.append(f"{label}: it ran on {' and then '.join(devices)}, so its times and peaks are a mixture.")
         if past := sum(turn["past_context"] for turn in run.turns):
             notes.append(f"{label}: {past} of {len(run.turns)} turns ran past the trained context.")
         if guarded := sum(turn["guarded_tokens"] for turn in measures):

@@ -69,6 +69,12 @@ def _dated_folder() -> Path:
     return path
 
 
+def sweep_folder(run: Path) -> Path | None:
+    """None for a run that was taken out of its sweep's folder."""
+    runs = run.resolve().parent
+    return runs.parent if runs.name == RUNS else None
+
+
 def folder_lock(out: Path) -> BaseFileLock:
     """Held to add runs or write the tables. The system releases a lock when its process dies."""
     return FileLock(out / _LOCK, preserve_lock_file=True)

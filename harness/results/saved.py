@@ -11,7 +11,7 @@ from typing import Any
 
 from harness.errors import InputError
 from harness.records import Message, Prompt, TurnRecord
-from harness.results.folder import FORMAT_VERSION, JOURNAL, MANIFEST, PROMPTS, RUNS, TEMPLATE
+from harness.results.folder import FORMAT_VERSION, JOURNAL, MANIFEST, PROMPTS, RUNS, TEMPLATE, sweep_folder
 from harness.textfile import read_text, text_sha256
 
 Turn = dict[str, Any]  # the fields of TurnRecord
@@ -38,7 +38,7 @@ class RunFolder:
     def prompts(self) -> tuple[Prompt, ...] | None:
         """None if the run was taken out of its sweep's folder, which holds the copy."""
         sha256 = str(self.manifest["prompts_sha256"])
-        file = self.path.resolve().parent.parent / PROMPTS / f"{sha256}.jsonl"
+        file = (sweep_folder(self.path) or self.path) / PROMPTS / f"{sha256}.jsonl"
         if not re.fullmatch(r"[0-9a-f]{64}", sha256) or not file.is_file():
             return None
         text = read_text(file)

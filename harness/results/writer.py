@@ -49,6 +49,9 @@ class RunWriter:
         self.manifest |= changes
         write_json(self.path / MANIFEST, self.manifest)
 
+    def replace_config(self, config: Mapping[str, Any]) -> None:
+        write_text(self.path / CONFIG, as_yaml(dict(config)))
+
     def drop_torn_line(self) -> None:
         with (self.path / JOURNAL).open("r+b") as journal:
             journal.truncate(journal.read().rfind(b"\n") + 1)

@@ -10,7 +10,7 @@ from harness.errors import InputError, first_line
 from harness.records import TurnRecord
 from harness.results.saved import RunFolder, Turn, journal_lines, read_turns
 from harness.results.writer import RunWriter
-from harness.runner.manifest import now, versions
+from harness.runner.manifest import now, saved_config, versions
 from harness.runner.observer import Observer
 from harness.runner.plan import PlannedRun
 
@@ -55,10 +55,15 @@ class Ledger:
 
     def _new_attempt(self) -> dict[str, Any]:
         manifest, device = self._writer.manifest, self.run.settings.model.device
-        here = {"started": now(), "versions": versions(), "hardware": describe_hardware(device)}
+        here = {"started": now(), "versions": versions(), "hardware": describe_hardware(device), "device": device}
         fruitful = [attempt for attempt in manifest.get("attempts", ()) if attempt["first_turn"] < self._turns]
         attempts = [*fruitful, {"first_turn": self._turns, **here, **self._worker}]
-        return {"attempts": attempts} | ({} if self._turns else here | {"device": device})
+        if self._turns:
+            return {"attempts": attempts}
+        # The process that added the run may have had another device for `auto`.
+        if device != manifest["device"]:
+            self._writer.replace_config(saved_config(self.run))
+        return {"attempts": attempts, "settings": manifest["settings"] | {"model.device": device}, **here}
 
     def record(self, turn: TurnRecord) -> None:
         self._writer.append(turn)

@@ -6,6 +6,7 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
+from harness.config.keys import applicable
 from harness.engine.hardware import describe_hardware
 from harness.results.saved import journal_sha256
 from harness.runner.plan import PlannedRun
@@ -47,6 +48,12 @@ def first_manifest(run: PlannedRun, index: int) -> dict[str, Any]:
         "hardware": describe_hardware(model.device),
         "attempts": [],
     }
+
+
+def saved_config(run: PlannedRun) -> dict[str, Any]:
+    config = applicable(run.settings.as_tree()) | {"out": None}
+    del config["objective"]
+    return config
 
 
 @cache

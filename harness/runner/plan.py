@@ -99,13 +99,17 @@ class Planner:
         swept |= run.origin is not None and run.origin.manifest["run_id"] == variant  # a rerun of one such run
         return variant if swept or run.run_id in taken else run.run_id
 
+    def _on_this_machine(self, cell: Cell) -> Settings:
+        model = cell.settings.model
+        if not (cell.device_was_auto and self._runs_here) or has_device(model.device):
+            return cell.settings
+        self._observer.note(f"Warning: the saved runs used {model.device}, which this machine lacks.")
+        return cell.settings.model_copy(update={"model": model.model_copy(update={"device": "auto"})})
+
     def _resolve(self, cell: Cell, pins: Pins, prompts_sha256: str) -> PlannedRun:
-        settings = pins.applied(cell.settings)
-        model = settings.model
-        if cell.device_was_auto and self._runs_here and not has_device(model.device):
-            self._observer.note(f"Warning: the saved runs used {model.device}, which this machine lacks.")
-            model = model.model_copy(update={"device": "auto"})
-        checkpoint = self._checkpoint(model)
+        given = self._on_this_machine(cell)
+        settings = pins.applied(given)
+        checkpoint = self._checkpoint(settings.model)
         settings = settings.model_copy(
             update={"model": checkpoint.settings, "sampling": _sampling(settings, checkpoint)}
         )
@@ -122,7 +126,7 @@ class Planner:
             task = GenerateTask(settings, checkpoint, cell.prompts, choice.template)
         settings = _with_absolute_paths(settings)
 
-        effective, asked = identity.effective_settings(settings), dotted(cell.settings.as_tree())
+        effective, asked = identity.effective_settings(settings), dotted(given.as_tree())
         return PlannedRun(
             run_id=identity.token_identity(effective, prompts_sha256, task.template.source),
             settings=settings,

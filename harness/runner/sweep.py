@@ -8,7 +8,6 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from harness.config.keys import applicable
 from harness.engine.model import ModelSlot
 from harness.errors import InputError
 from harness.results.folder import RUNS, folder_lock, run_lock
@@ -17,7 +16,7 @@ from harness.results.writer import RunWriter, add_run
 from harness.runner.cells import Cell
 from harness.runner.groups import GroupRunner
 from harness.runner.ledger import Ledger, is_finished, turns_left
-from harness.runner.manifest import first_manifest
+from harness.runner.manifest import first_manifest, saved_config
 from harness.runner.observer import Observer
 from harness.runner.plan import Plan, PlannedRun, Planner
 from harness.runner.sharing import batch_groups, is_auto, rows_that_fit
@@ -60,9 +59,7 @@ def enter(out: Path, cells: Sequence[Cell], plan: Plan, planner: Planner) -> Pla
             plan = planner.plan(cells, saved)  # another process came first, and what it resolved holds
         first_index = max((run.manifest["index"] + 1 for run in saved), default=0)
         for index, run in enumerate((run for run in plan.runs if run.run_id not in plan.saved), first_index):
-            config = applicable(run.settings.as_tree()) | {"out": None}
-            del config["objective"]
-            add_run(out, first_manifest(run, index), config, run.prompts, run.task.template.source)
+            add_run(out, first_manifest(run, index), saved_config(run), run.prompts, run.task.template.source)
         return Plan(plan.by_cell, {run.manifest["run_id"]: run for run in list_runs(out)})
 
 

@@ -12,7 +12,7 @@ from harness.engine.model import ModelSlot
 from harness.engine.referee import Ruling
 from harness.errors import InputError
 from harness.results import differences as diff
-from harness.results.folder import RUNS
+from harness.results.folder import RUNS, sweep_folder
 from harness.results.saved import RunFolder, SavedRun, Turn, journal_lines, journal_sha256, read_runs
 from harness.results.verdicts import TOLERANCES, RunCheck
 from harness.runner.cells import Cell
@@ -42,7 +42,7 @@ def check_runs(out: Path, cells: Sequence[Cell], plan: Plan, models: ModelSlot) 
     for pair in sorted(pairs, key=lambda pair: str(pair[1].settings.model)):  # so that each model loads once
         path, run = pair
         (stored,), (fresh,) = read_runs(path), read_runs(out / RUNS / run.run_id)
-        checks[pair] = _check(run, stored, fresh, tables(path.resolve().parent.parent), models)
+        checks[pair] = _check(run, stored, fresh, tables(sweep_folder(path) or path), models)
     return [checks[pair] for pair in pairs]
 
 

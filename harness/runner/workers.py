@@ -7,7 +7,7 @@ and takes whichever runs no other process holds.
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -66,12 +66,19 @@ def _worker_count(plan: Plan, plugins: Plugins) -> int:
 def _launch(work: Callable[[int], T], count: int, out: Path, plugins: Plugins) -> list[T]:
     logs = out.absolute() / LAUNCHER_LOGS
     try:
-        return hydra_bridge.launch(plugins.config, work, count, escape_interpolation(str(logs)))
+        return hydra_bridge.launch(
+            plugins.config, partial(_in_folder, Path.cwd(), work), count, escape_interpolation(str(logs))
+        )
     except InputError:
         raise
     except Exception as error:  # each launcher has its own errors for a worker that was refused or killed
         see = "" if plugins.launcher == "joblib" else f" Its logs are in {logs}"
         raise RunError(f"A worker of {plugins.launcher} failed: {first_line(error)}{see}") from error
+
+
+def _in_folder(folder: Path, work: Callable[[int], T], number: int) -> T:
+    with chdir(folder):  # joblib reuses its processes, and the caller may have moved since they began
+        return work(number)
 
 
 def _work(out: Path, cells: Sequence[Cell], count: int, is_remote: bool, launch: str, number: int) -> list[str]:

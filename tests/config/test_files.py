@@ -112,7 +112,7 @@ BOMB = "template.kwargs:\n  a0: &a0 [x, x]\n" + "".join(f"  a{n + 1}: &a{n + 1} 
         ("cache: snik", "Did you mean sink"),
         ("cache.budget: 64", "mine.yaml: cache.budget applies to no run"),
         ("seed: [1, 2]", "hydra.sweeper.params.seed: 1,2"),
-        ("seed: 010", "a whole number"),
+        ("seed: 010", 'seed="010", which is text, is not valid: it must be a whole number'),
         ("runner.stream: no", "true or false"),
         ("out: ${oc.env:HOME}/x", "do not interpolate"),
         ("base_config: mine.yaml", "goes in a circle"),

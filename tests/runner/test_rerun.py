@@ -5,6 +5,7 @@ import shutil
 import sys
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 from huggingface_hub import constants
 
@@ -13,7 +14,7 @@ from harness import InputError
 from harness.config import hydra_bridge
 from harness.templates import choice
 from tests.driving import journal, manifest, run_folder, tokens_by_turn, write_prompts
-from tests.models import byte_tokenizer, save, tiny_model
+from tests.models import VOCABULARY, byte_tokenizer, save, tiny_model
 
 QUICK = ("prompts.limit=2", "sampling.max_new_tokens=4")
 
@@ -185,3 +186,32 @@ def test_saved_trust_in_a_model_s_code_needs_the_user_s_word_again(run):
     with pytest.raises(InputError, match="--trust-code"):
         harness.rerun(saved.path)
     assert tokens_by_turn(harness.rerun(saved.path, ["model.trust_remote_code=true"])) == tokens_by_turn(saved)
+
+
+def test_a_run_taken_out_of_its_sweep_reruns_from_the_original_prompts(run, tmp_path):
+    saved = run(*QUICK)
+    alone = shutil.copytree(run_folder(saved), tmp_path / "a" / "b" / "alone")
+    assert harness.verify(alone).verdict == "identical"
+    with pytest.raises(InputError, match="taken out of its sweep"):
+        harness.resume(alone)
+
+
+def test_ids_twins_columns_and_empty_answers_survive_sharing_a_resume_and_a_rerun(run, tmp_path, stop_after):
+    """Pitfall: results lost or mislabelled."""
+    ids = ["007", "NA", "1e5"]
+    path = write_prompts(tmp_path / "p.jsonl", *({"id": name, "turns": ["Same", "Same"], "own": name} for name in ids))
+    model = tiny_model()
+    model.generation_config.eos_token_id = list(range(VOCABULARY))
+    sweep = (
+        f"model.name={save(tmp_path / 'm', model)}",
+        f"prompts.path={path}",
+        "sampling=nucleus",
+        "seed=0,1",
+        "out=o",
+    )
+    with stop_after(3):
+        run(*sweep)
+    for results in (run(*sweep), harness.rerun("o")):
+        turns = pd.read_parquet(results.path / "turns.parquet")
+        assert turns["prompt_id"].tolist() == turns["meta.own"].tolist() == [name for name in ids for _ in "12"] * 2
+        assert (turns["response"].tolist(), set(turns["finish_reason"])) == ([""] * 12, {"eos"})

@@ -27,7 +27,7 @@ STOPS = ",".join(f"'{first}{second}'" for first in "aeio" for second in " stnr")
     "overrides",
     [
         "cache=full",
-        "cache=sink cache.budget=20 sampling.repetition_penalty=1.5 seed=1",
+        "cache=sink cache.budget=20 sampling.repetition_penalty=1.5",
         "cache=window cache.budget=20 template.history=render",
         "cache=recompute cache.budget=20",
         "runner.on_overflow=truncate",
@@ -38,7 +38,7 @@ def test_a_continuous_conversation_goes_on_with_the_same_tokens_and_counts(run, 
     """Pitfall: output depends on a resume. The journal is cut inside a line, as a kill leaves it."""
     folder = save(tmp_path / "m", tiny_model(max_position_embeddings=150 if "overflow" in overrides else 1024))
     common = (f"model.name={folder}", "prompts.conversation=continuous", "prompts.limit=3", *overrides.split())
-    common += ("sampling=nucleus", "sampling.max_new_tokens=5", f"sampling.stop=[{STOPS}]")
+    common += ("sampling=nucleus", "sampling.max_new_tokens=3", f"sampling.stop=[{STOPS}]")
     unbroken = run(*common)
     assert "stop" in set(unbroken.turns["finish_reason"][:5])
     assert unbroken.turns["finish_reason"][:5].nunique() > 1
@@ -184,3 +184,18 @@ def test_a_run_that_another_process_holds_is_left_alone_and_then_taken_over(
         assert (process.is_alive(), (held / "journal.jsonl").read_bytes()) == (True, before)
     process.join()
     assert harness.load(tmp_path / "o").summary[["status", "turns"]].to_numpy().tolist() == [["done", 6]] * 3
+
+
+def test_a_run_that_moves_to_another_device_says_so(run, tmp_path, stop_after):
+    """The saved runs are made to look as if `auto` had found a GPU."""
+    sweep = (*SMALL, "seed=0,1", "runner.batch_size=1", "model.device=auto", f"out={tmp_path / 'o'}")
+    with stop_after(1):
+        run(*sweep)
+    device = harness.load(tmp_path / "o").summary["device"][0]
+    for file in (tmp_path / "o").glob("runs/*/[cm]*"):
+        file.write_text(file.read_text().replace(f'device": "{device}"', 'device": "cuda:9"'))
+        file.write_text(file.read_text().replace(f"device: {device}", "device: cuda:9"))
+    results = harness.resume(tmp_path / "o")
+    assert results.summary[["device", "status"]].to_numpy().tolist() == [["cuda:9", "done"], [device, "done"]]
+    assert f"device: {device}" in (run_folder(results, 1) / "config.yaml").read_text()
+    assert f"seed=0: it ran on cuda:9 and then {device}" in results.caveats[0]
