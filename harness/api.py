@@ -33,7 +33,7 @@ def rerun(path: Place, overrides: Sequence[str] = (), *, trust_code: bool = Fals
 def verify(path: Place, overrides: Sequence[str] = (), *, trust_code: bool = False) -> Verification:
     """Reruns, and compares with the saved tokens."""
     sweep = saved_sweep(Path(path), Arguments(_listed(overrides), trust_code=trust_code), in_place=False)
-    verification = execute(sweep, _how_to_go_on, verify=True).verification
+    verification = execute(sweep, _how_to_go_on, "verify").verification
     assert verification is not None
     return verification
 
@@ -41,7 +41,7 @@ def verify(path: Place, overrides: Sequence[str] = (), *, trust_code: bool = Fal
 def resume(path: Place, overrides: Sequence[str] = (), *, trust_code: bool = False) -> Results:
     """Finishes the runs of a saved sweep in its own folder."""
     sweep = saved_sweep(Path(path), Arguments(_listed(overrides), trust_code=trust_code), in_place=True)
-    return execute(sweep, lambda out: f"harness.resume({str(out)!r})").results
+    return execute(sweep, lambda out: f"harness.resume({str(out)!r})", "resume").results
 
 
 def load(path: Place) -> Results:

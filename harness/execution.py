@@ -5,21 +5,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from harness.config.sweep import Arguments, Sweep, compose_rerun
 from harness.errors import InputError, RunError
 from harness.results.collection import Results, write_tables
-from harness.results.folder import CONFIG, JOURNAL, VERIFICATION, folder_lock, require_usable, sweep_folder
-from harness.results.saved import list_runs, require_runs
-from harness.results.verdicts import Verification
-from harness.results.writer import write_json
+from harness.results.folder import CONFIG, require_usable, sweep_folder
+from harness.results.saved import is_run, list_runs, require_runs
+from harness.results.verdicts import Verification, save_verification
 from harness.runner.cells import Cell, CellReader
 from harness.terminal.progress import TerminalObserver
 
 if TYPE_CHECKING:
     from harness.runner.dispatch import Dispatcher
     from harness.runner.plan import Plan
+
+Purpose = Literal["run", "resume", "verify"]
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,11 @@ class Outcome:
 def saved_sweep(path: Path, arguments: Arguments, in_place: bool) -> Sweep:
     """The runs of a results folder, or one of them, to be repeated elsewhere or finished `in_place`."""
     path = path.expanduser()
-    path = path.parent if path.name == CONFIG and (path.parent / JOURNAL).is_file() else path
+    path = path.parent if path.name == CONFIG and is_run(path.parent) else path
     if path.is_file():
         raise InputError(f"{path} is a file. Name a results folder, or run a config file by --config {path}")
     runs = require_runs(path)
-    home = sweep_folder(path) if (path / JOURNAL).is_file() else path
+    home = sweep_folder(path) if is_run(path) else path
     configs = [run.path.absolute() / CONFIG for run in runs]
     sweep = compose_rerun(configs, arguments)
     if in_place:
@@ -59,18 +60,22 @@ def saved_sweep(path: Path, arguments: Arguments, in_place: bool) -> Sweep:
     return sweep
 
 
-def execute(sweep: Sweep, how_to_go_on: Callable[[Path], str], verify: bool = False) -> Outcome:
+def execute(sweep: Sweep, how_to_go_on: Callable[[Path], str], purpose: Purpose = "run") -> Outcome:
     with _planned(sweep) as (observer, reader, cells, dispatcher, plan):
         from harness.runner.dispatch import resume_note
         from harness.runner.search import Searcher, describe
         from harness.runner.verify import require_verifiable
 
-        if verify:
+        if purpose == "verify":
             require_verifiable(cells, plan)
+        if purpose == "resume" and not {run.run_id for run in plan.runs} <= plan.saved.keys():
+            raise InputError("resume finishes runs as they were saved, and these overrides make others. Use rerun.")
         if sweep.search is None and (note := resume_note(plan)):
             observer.note(note)
         dispatcher.check_at_load(plan)
-        best, checks = [], None
+        if purpose == "verify":
+            save_verification(dispatcher.open_folder(), None)
+        best, verification = [], None
         try:
             if sweep.search is not None:
                 searcher = Searcher(sweep, reader, dispatcher, observer)
@@ -79,8 +84,9 @@ def execute(sweep: Sweep, how_to_go_on: Callable[[Path], str], verify: bool = Fa
             else:
                 run_ids = dispatcher.run(cells, plan)
             results = write_tables(dispatcher.open_folder())
-            if verify:
-                checks = dispatcher.verify(cells)
+            if purpose == "verify":
+                verification = Verification(dispatcher.verify(cells), results)
+                save_verification(results.path, verification)
         except (KeyboardInterrupt, BrokenPipeError, RunError):
             if dispatcher.out is not None:
                 if list_runs(dispatcher.out):
@@ -91,7 +97,6 @@ def execute(sweep: Sweep, how_to_go_on: Callable[[Path], str], verify: bool = Fa
             raise
         for caveat in results.caveats:
             observer.note(f"Warning: {caveat}")
-    verification = None if checks is None else _saved(Verification(checks, results))
     return Outcome(results, frozenset(run_ids), verification, best)
 
 
@@ -120,10 +125,3 @@ def _planned(sweep: Sweep) -> Iterator[tuple[TerminalObserver, CellReader, list[
         if not sweep.plugins.launches:
             note_new_environment(plan, observer)
         yield observer, reader, cells, dispatcher, plan
-
-
-def _saved(verification: Verification) -> Verification:
-    out, runs = verification.results.path, [dataclasses.asdict(run) for run in verification.runs]
-    with folder_lock(out):
-        write_json(out / VERIFICATION, {"verdict": verification.verdict, "runs": runs})
-    return verification

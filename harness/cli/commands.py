@@ -32,7 +32,7 @@ def dispatch(words: list[str]) -> int:
         return DONE
 
     # Imported here, so that the checks above do not wait for pandas.
-    from harness.execution import execute, preview
+    from harness.execution import Purpose, execute, preview
     from harness.terminal.summary import print_best, print_results
     from harness.terminal.verification import print_verification
 
@@ -43,7 +43,8 @@ def dispatch(words: list[str]) -> int:
         print_plan(plan, sweep)
         return DONE
 
-    outcome = execute(sweep, partial(_command_again, words, sweep.out is not None), flags.verify)
+    purpose: Purpose = "verify" if flags.verify else "resume" if flags.command == "resume" else "run"
+    outcome = execute(sweep, partial(_command_again, words, sweep.out is not None), purpose)
     if outcome.verification is not None:
         print_verification(outcome.verification)
     else:

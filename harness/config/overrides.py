@@ -3,9 +3,9 @@
 import re
 import shlex
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
-from hydra.core.override_parser.types import IntervalSweep, Override, Transformer
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep, Transformer
 from hydra.errors import HydraException
 
 from harness.config import keys
@@ -65,6 +65,8 @@ def read_axis(argument: str, catalogue: Catalogue, searching: bool = False) -> A
         raise InputError(f"The comma in {key} would start a sweep. For one text, type {quoted(key, text)}")
     if key in keys.TEXT:
         values = _as_typed(values, text)
+        if all(isinstance(value, str) for value in values):
+            text = ",".join(map(_in_quotes, values))  # so that a sweeper too reads them as text
     if key == "sampling.stop":
         values = [_unescaped(value) for value in values]
     return Axis(key, tuple(values), f"{key}={text}")
@@ -76,7 +78,7 @@ def quoted(key: str, text: str) -> str:
 
 
 def _in_quotes(text: str) -> str:
-    escaped = re.sub(r'(\\*)("|$)', lambda match: match[1] * 2 + ('\\"' if match[2] else ""), text)
+    escaped = re.sub(r'(\\*)("|\Z)', lambda match: match[1] * 2 + ('\\"' if match[2] else ""), text)
     return f'"{escaped}"'
 
 
@@ -93,7 +95,9 @@ def _values(override: Override, searching: bool) -> list[Any]:
         return [value.start, value.end]
     if not override.is_range_sweep():
         return list(override.sweep_iterator(_plain))
-    steps = list(override.sweep_iterator(Transformer.identity))
+    # Hydra adds up binary fractions, which gives 0.30000000000000004 and can pass the end that it should leave out.
+    steps: list[Any] = list(override.sweep_iterator(Transformer.identity))
+    steps = [round(step, 12) for step in steps if round(step, 12) != cast(RangeSweep, value).stop]
     return [steps[0], steps[-1]] if searching and len(steps) > 2 else steps
 
 

@@ -52,6 +52,9 @@ class Plugins:
         if self.searches:
             if not objective:
                 raise InputError("A search needs a column of the summary to optimise, such as objective=mean_nll.")
+            for name in ("n_trials", "n_jobs"):
+                if self.config.hydra.sweeper[name] < 1:
+                    raise InputError(f"hydra.sweeper.{name} must be at least 1.")
             direction = self.config.hydra.sweeper.direction
             directions = list(direction) if isinstance(direction, ListConfig) else [direction]
             if len(directions) != len(objective):

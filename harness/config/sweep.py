@@ -1,7 +1,7 @@
 """Expands arguments and files into the cells of a sweep, and checks every cell before anything runs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -42,6 +42,7 @@ class Sweep:
     written_keys: frozenset[str]  # in the --config file
     plugins: Plugins
     search: Search | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def out(self) -> str | None:
@@ -56,8 +57,12 @@ def compose_sweep(arguments: Arguments) -> Sweep:
     experiments = first_look["experiment"].values if "experiment" in first_look else (None,)
     plugins = choose_plugins(catalogue, arguments.overrides, experiments)
     files, typed = as_layers(written_files, catalogue, plugins.searches), _typed(arguments, plugins.searches)
-    layers = [*files, *typed]
     presets = {experiment: _experiment_layer(experiment, catalogue, plugins.searches) for experiment in experiments}
+
+    notes: list[str] = []
+    for experiment, preset in presets.items():
+        presets[experiment] = _unswept(preset, [*files, *typed], catalogue, notes)
+    layers = [*(_unswept(file, [*files[n + 1 :], *typed], catalogue, notes) for n, file in enumerate(files)), *typed]
 
     def cells_of(given: Sequence[Layer]) -> list[Tree]:
         return [
@@ -90,7 +95,13 @@ def compose_sweep(arguments: Arguments) -> Sweep:
         search = Search(_space([*presets.values(), *layers]), cell_at)
     settings = _checked(cells, plugins)
     return Sweep(
-        settings, (arguments.config,) * len(cells), frozenset(winners(typed)), frozenset(written), plugins, search
+        settings,
+        (arguments.config,) * len(cells),
+        frozenset(winners(typed)),
+        frozenset(written),
+        plugins,
+        search,
+        tuple(notes),
     )
 
 
@@ -120,10 +131,11 @@ def compose_rerun(configs: Sequence[Path], arguments: Arguments) -> Sweep:
 
 
 def _typed(arguments: Arguments, searching: bool) -> list[Layer]:
-    """KEY=VALUE, then --KEY VALUE."""
-    overrides = [override for override in arguments.overrides if not is_for_hydra(override)]
-    flags = (read_flag(key, text, arguments.catalogue, searching) for key, text in arguments.flags)
-    return [_typed_layer(overrides, arguments.catalogue, searching), Layer({axis.key: axis for axis in flags})]
+    """KEY=VALUE, then --KEY VALUE. They make one layer, so that an option or model in one drops no key of the other."""
+    catalogue = arguments.catalogue
+    axes = [read_axis(text, catalogue, searching) for text in arguments.overrides if not is_for_hydra(text)]
+    axes += [read_flag(key, text, catalogue, searching) for key, text in arguments.flags]
+    return [Layer({axis.key: axis for axis in axes})]
 
 
 def _typed_layer(overrides: Sequence[str], catalogue: Catalogue, searching: bool) -> Layer:
@@ -133,6 +145,18 @@ def _typed_layer(overrides: Sequence[str], catalogue: Catalogue, searching: bool
 def _experiment_layer(experiment: str | None, catalogue: Catalogue, searching: bool) -> Layer:
     overrides = [f"{key}={value}" for key, value in catalogue.sweep_of(experiment).items()]
     return Layer(_typed_layer(overrides, catalogue, searching).axes, is_experiment=True)
+
+
+def _unswept(layer: Layer, later: Sequence[Layer], catalogue: Catalogue, notes: list[str]) -> Layer:
+    """Without the sweeps over keys that a later source's option sets."""
+    axes, winning = dict(layer.axes), winners(later)
+    for group in (axis for key, axis in winning.items() if key in keys.GROUPS):
+        options = [dotted(catalogue.own_values(group.key, option)) for option in group.values]
+        for key, axis in layer.axes.items():
+            if len(axis.values) > 1 and key not in winning and all(key in option for option in options):
+                axes[key] = replace(axis, values=axis.values[:1])
+                notes.append(f"Warning: {group.key}={','.join(group.values)} sets {key}, which is therefore not swept.")
+    return replace(layer, axes=axes)
 
 
 def _composed(catalogue: Catalogue, experiment: str | None, choices: Mapping[str, str]) -> Tree:

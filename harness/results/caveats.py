@@ -53,6 +53,14 @@ def _sweep_caveats(runs: Sequence[SavedRun]) -> list[str]:
             f"{sum(sharing)} runs shared batches, so their times and peak memory are the batch's. "
             "To time each run alone, give runner.batch_size a number."
         )
+    copies = {
+        run.manifest["cache"]: any(turn["measures"].get("shared_prefill_tokens") for turn in run.turns) for run in runs
+    }
+    if any(copies.values()) and (lacking := [cache for cache, copied in copies.items() if not copied]):
+        notes.append(
+            f"{lacking[0]} encoded its prompts in full, while other caches copied a part, so first-token times do "
+            "not compare. To time them alike, give runner.batch_size a number."
+        )
     notes += _uneven_batches(runs) + _uneven_machines(runs)
     on_cpu = [run for run, shares in zip(runs, sharing, strict=True) if run.manifest["device"] == "cpu" and not shares]
     batched = any((turn["measures"]["batch_size"] or 1) > 1 for run in on_cpu for turn in run.turns)

@@ -2,19 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
-import pandas as pd
-
-from harness.errors import InputError, first_line
 from harness.records import first_difference
-from harness.results.folder import JOURNAL, TOKENS_PARQUET, TURNS_PARQUET
 from harness.results.saved import SavedRun, Turn, attempts_of, environment
 
 TurnKey = tuple[str, int, int]
-# By run_id and turn: the token ids that each table holds.
-TableIds = dict[tuple[str, TurnKey], dict[str, list[int]]]
 
 
 @dataclass(frozen=True)
@@ -58,59 +51,22 @@ def compare_turns(stored: Turn, fresh: Turn) -> Difference | None:
     return Difference(stored, fresh, "finish reason") if stored["finish_reason"] != fresh["finish_reason"] else None
 
 
-def place(turn: Turn) -> str:
+def place(turn: Mapping[Any, Any]) -> str:
     sample = f", sample {turn['sample_index']}" if turn["sample_index"] else ""
     return f"prompt {turn['prompt_id']}, turn {turn['turn']}{sample}"
 
 
-def flaws(stored: SavedRun, fresh: SavedRun, tables: TableIds) -> Iterator[str]:
-    """Turns that are lost or doubled, and stored copies of a token that disagree with one another."""
-    keys: set[TurnKey] = set()
-    for turn in stored.turns:
-        if key_of(turn) in keys:
-            yield f"{place(turn)} is in the saved journal twice."
-        keys.add(key_of(turn))
-        scored = stored.manifest["settings"]["task.kind"] == "score"
-        ids = turn["added_ids"][1:] if scored else turn["response_ids"]
-        copies = {JOURNAL: [token["token_id"] for token in turn["tokens"]]}
-        for file, copy in (copies | tables.get((stored.manifest["run_id"], key_of(turn)), {})).items():
-            index = first_difference(copy, turn["response_ids"] if file == TURNS_PARQUET else ids)
-            if index is not None:
-                own, other = (values[index] if index < len(values) else "nothing" for values in (copy, ids))
-                yield f"{place(turn)}, token {index}: {file} holds {own}, where the turn's own ids have {other}."
-
-    if _same_turns_asked(stored, fresh):
-        fresh_keys = {key_of(turn) for turn in fresh.turns}
-        yield from (
-            f"{place(turn)} is missing from the rerun." for turn in stored.turns if key_of(turn) not in fresh_keys
-        )
-        if stored.manifest["status"] == "done":
-            yield from (
-                f"{place(turn)} is missing from the saved run." for turn in fresh.turns if key_of(turn) not in keys
-            )
-
-
-def _same_turns_asked(stored: SavedRun, fresh: SavedRun) -> bool:
-    one, other = (
+def missing_turns(stored: SavedRun, fresh: SavedRun) -> Iterator[str]:
+    """Turns that one side should have and lacks."""
+    asked = {
         (run.manifest["prompts_sha256"], run.manifest["settings"].get("sampling.samples")) for run in (stored, fresh)
-    )
-    return one == other
-
-
-def table_ids(out: Path) -> TableIds:
-    """The token ids in a folder's Parquet tables. A sweep that was killed has none, or only its earlier turns."""
-    found: TableIds = {}
-    for file, column in ((TURNS_PARQUET, "response_ids"), (TOKENS_PARQUET, "token_id")):
-        if not (out / file).is_file():
-            continue
-        try:
-            table = pd.read_parquet(out / file, columns=["run_id", "prompt_id", "turn", "sample_index", column])
-        except (OSError, ValueError, KeyError) as error:
-            raise InputError(f"{out / file} is damaged: {first_line(error)}\nDelete it to verify the rest.") from error
-        for run_id, prompt_id, turn, sample, value in table.itertuples(index=False, name=None):
-            ids = found.setdefault((run_id, (prompt_id, turn, sample)), {}).setdefault(file, [])
-            ids += [int(token_id) for token_id in value] if file == TURNS_PARQUET else [value]
-    return found
+    }
+    for name, run, other in (("the rerun", fresh, stored), ("the saved run", stored, fresh)):
+        if len(asked) == 1 and run.manifest["status"] == "done":
+            keys = {key_of(turn) for turn in run.turns}
+            yield from (
+                f"{place(turn)}: it is missing from {name}." for turn in other.turns if key_of(turn) not in keys
+            )
 
 
 def changes(stored: SavedRun, fresh: SavedRun) -> list[str]:

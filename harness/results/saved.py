@@ -11,7 +11,7 @@ from typing import Any
 
 from harness.errors import InputError
 from harness.records import Message, Prompt, TurnRecord
-from harness.results.folder import FORMAT_VERSION, JOURNAL, MANIFEST, PROMPTS, RUNS, TEMPLATE, sweep_folder
+from harness.results.folder import CONFIG, FORMAT_VERSION, JOURNAL, MANIFEST, PROMPTS, RUNS, TEMPLATE, sweep_folder
 from harness.textfile import read_text, text_sha256
 
 Turn = dict[str, Any]  # the fields of TurnRecord
@@ -32,8 +32,13 @@ class RunFolder:
         return self.manifest["resolved_from"].get(key, self.manifest["settings"].get(key))
 
     def template_source(self) -> str | None:
-        file = self.path / TEMPLATE
-        return _read_bytes(file).decode(errors="replace") if file.is_file() else None
+        file, sha256 = self.path / TEMPLATE, self.manifest.get("template_sha256")
+        if sha256 is None and not file.is_file():
+            return None
+        source = _read_bytes(file).decode(errors="replace")
+        if sha256 not in (None, text_sha256(source)):
+            raise InputError(f"{file} has been changed. To run another template, name it by template.path.")
+        return source
 
     def prompts(self) -> tuple[Prompt, ...] | None:
         """None if the run was taken out of its sweep's folder, which holds the copy."""
@@ -53,11 +58,23 @@ class SavedRun(RunFolder):
     turns: list[Turn]  # in the order of the conversations
 
 
+def is_run(path: Path) -> bool:
+    return (path / JOURNAL).is_file() or ((path / MANIFEST).is_file() and (path / CONFIG).is_file())
+
+
 def list_runs(path: Path) -> list[RunFolder]:
     """The runs of a sweep's folder in the order they were planned, or the one run of a run's folder."""
-    manifests = [path / MANIFEST] if (path / JOURNAL).is_file() else sorted((path / RUNS).glob(f"*/{MANIFEST}"))
-    folders = (RunFolder(manifest.parent, read_manifest(manifest.parent)) for manifest in manifests)
-    return sorted(folders, key=lambda folder: folder.manifest["index"])
+    found: dict[str, RunFolder] = {}
+    for run in [path] if is_run(path) else filter(_is_added, sorted((path / RUNS).glob("*/"))):
+        folder = RunFolder(run, read_manifest(run))
+        if (first := found.setdefault(folder.manifest["run_id"], folder)) is not folder:
+            raise InputError(f"{first.path} and {run} are the same run, whose rows would count twice. Move one away.")
+    return sorted(found.values(), key=lambda folder: folder.manifest["index"])
+
+
+def _is_added(run: Path) -> bool:
+    """A process that is adding a run writes its manifest last, and its turns after that."""
+    return (run / MANIFEST).is_file() or ((run / JOURNAL).is_file() and (run / JOURNAL).stat().st_size > 0)
 
 
 def require_runs(path: Path) -> list[RunFolder]:
@@ -88,6 +105,9 @@ def read_turns(run: Path) -> list[Turn]:
         if line.strip():
             place = f"{run / JOURNAL}, line {number}"
             turns.append(_complete(_parse(line, place), _TURN_FIELDS, place))
+            for ids in (turns[-1]["added_ids"], turns[-1]["response_ids"]):
+                if not isinstance(ids, list) or set(map(type, ids)) - {int}:
+                    raise InputError(f"{place} is damaged: its token ids are not all whole numbers.")
     return sorted(turns, key=lambda turn: turn["conversation"])
 
 

@@ -1,10 +1,14 @@
 """What `--verify` finds."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from harness.results.collection import Results
+from harness.results.folder import VERIFICATION, folder_lock
+from harness.results.writer import write_json
 
 Verdict = Literal["identical", "equal up to near ties", "different"]
 _BEST_FIRST: tuple[Verdict, ...] = ("identical", "equal up to near ties", "different")
@@ -36,3 +40,17 @@ class Verification:
     @property
     def verdict(self) -> Verdict:
         return max((run.verdict for run in self.runs if run.verdict), key=_BEST_FIRST.index)
+
+
+def save_verification(out: Path, verification: Verification | None) -> None:
+    """None marks one that has begun."""
+    runs = [asdict(run) for run in verification.runs] if verification else []
+    with folder_lock(out):
+        write_json(out / VERIFICATION, {"verdict": verification and verification.verdict, "runs": runs})
+
+
+def is_under_way(out: Path) -> bool:
+    try:
+        return json.loads((out / VERIFICATION).read_bytes())["verdict"] is None
+    except (OSError, ValueError, LookupError, TypeError):
+        return False

@@ -7,8 +7,8 @@ from pathlib import Path
 from harness.config.sweep import Sweep
 from harness.prompts import read_source, select_prompts
 from harness.records import Prompt
-from harness.results.folder import CONFIG, JOURNAL
-from harness.results.saved import RunFolder, list_runs
+from harness.results.folder import CONFIG
+from harness.results.saved import RunFolder, is_run, list_runs
 from harness.settings import PromptSettings, Settings, dotted
 
 _PROMPT_SOURCE = tuple(f"prompts.{leaf}" for leaf in ("name", "url", "path", "sha256", "message", "input"))
@@ -71,7 +71,7 @@ class CellReader:
 
 
 def _origin(file: Path | None) -> RunFolder | None:
-    if file is None or file.name != CONFIG or not (file.expanduser().parent / JOURNAL).is_file():
+    if file is None or file.name != CONFIG or not is_run(file.expanduser().parent):
         return None
     return list_runs(file.expanduser().parent)[0]
 

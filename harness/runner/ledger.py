@@ -58,12 +58,12 @@ class Ledger:
         here = {"started": now(), "versions": versions(), "hardware": describe_hardware(device), "device": device}
         fruitful = [attempt for attempt in manifest.get("attempts", ()) if attempt["first_turn"] < self._turns]
         attempts = [*fruitful, {"first_turn": self._turns, **here, **self._worker}]
-        if self._turns:
-            return {"attempts": attempts}
+        facts = {"attempts": attempts} | ({} if self._turns else here)
         # The process that added the run may have had another device for `auto`.
-        if device != manifest["device"]:
+        if not self._turns and device != manifest["device"]:
             self._writer.replace_config(saved_config(self.run))
-        return {"attempts": attempts, "settings": manifest["settings"] | {"model.device": device}, **here}
+            facts |= {"settings": self.run.effective, "model": self.run.settings.model.name}
+        return facts
 
     def record(self, turn: TurnRecord) -> None:
         self._writer.append(turn)

@@ -10,6 +10,7 @@ from harness.config.keys import applicable
 from harness.engine.hardware import describe_hardware
 from harness.results.saved import journal_sha256
 from harness.runner.plan import PlannedRun
+from harness.textfile import text_sha256
 
 _PACKAGES = ("harness", "torch", "transformers", "tokenizers", "fschat", "jinja2", "hydra-core", "numpy")
 
@@ -20,7 +21,7 @@ def now() -> str:
 
 def first_manifest(run: PlannedRun, index: int) -> dict[str, Any]:
     """The manifest of a run that has yet to start."""
-    model, origin = run.settings.model, run.origin
+    model, origin, source = run.settings.model, run.origin, run.task.template.source
     return {
         "run_id": run.run_id,
         "index": index,
@@ -40,6 +41,7 @@ def first_manifest(run: PlannedRun, index: int) -> dict[str, Any]:
         "batch_limit": None,
         "planned_turns": run.task.turn_count,
         "prompts_sha256": run.prompts_sha256,
+        "template_sha256": source and text_sha256(source),
         "settings": run.effective,
         "resolved_from": run.resolved_from,
         "rerun_of": origin and {"run_id": origin.manifest["run_id"], "journal_sha256": journal_sha256(origin.path)},

@@ -1,12 +1,14 @@
 """What a folder's saved runs settle for the runs that resume or join them."""
 
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from harness.engine.checkpoint import full_name
 from harness.errors import InputError
-from harness.results.saved import RunFolder
+from harness.results.saved import RunFolder, journal_lines
 from harness.runner import identity
 from harness.settings import Settings, dotted
 
@@ -17,9 +19,9 @@ _RESOLVED = {
     ("template.kind", "template.name"): ("model.name", "model.revision", "template.kind"),
     ("template.date",): ("template.date",),
 }
-# Content that lies outside the settings, with the keys that say where.
+# The hash of a file or folder, with the keys that may say where it is.
 _CONTENT = {
-    "prompts_sha256": ("prompts.path", "prompts.name", "prompts.url", "prompts.limit", "prompts.categories"),
+    "prompts.sha256": ("prompts.path", "prompts.url", "prompts.name"),
     "template.sha256": ("template.path",),
     "model.sha256": ("model.name",),
 }
@@ -32,13 +34,19 @@ class Pins:
         self._by_identity: dict[str, list[RunFolder]] = defaultdict(list)
         for run in saved:
             settings = run.manifest["settings"]
+            if run.path.name != run.manifest["run_id"]:
+                raise InputError(
+                    f"{run.path} has been renamed. To go on there, name it {run.manifest['run_id']} again."
+                )
             asked = settings | run.manifest["resolved_from"] | {"model.name": settings["model.name"]}
             for keys, deciding in _RESOLVED.items():
                 if keys[0] in run.manifest["resolved_from"] and settings.get(keys[0]) is not None:
                     question = (keys, *(asked.get(key) for key in deciding))
                     self._resolved.setdefault(question, {key: settings.get(key) for key in keys})
-            for place, content in _contents(settings, run.manifest["prompts_sha256"]).items():
-                self._content.setdefault(place, (content, run))
+            # A run that failed before its first turn must not stand against mending the file that it failed on.
+            if run.manifest["status"] != "failed" or journal_lines(run.path):
+                for place, (_, content) in _contents(settings).items():
+                    self._content.setdefault(place, (content, run))
             tokens = identity.token_identity(settings, run.manifest["prompts_sha256"], run.template_source())
             self._by_identity[tokens].append(run)
 
@@ -56,12 +64,11 @@ class Pins:
     def alike(self, token_identity: str) -> list[RunFolder]:
         return self._by_identity.get(token_identity, [])
 
-    def require_same_content(self, effective: Mapping[str, Any], prompts_sha256: str) -> None:
+    def require_same_content(self, effective: Mapping[str, Any]) -> None:
         """Otherwise the tables would hold runs that look alike and are not."""
-        for place, content in _contents(effective, prompts_sha256).items():
+        for place, (source, content) in _contents(effective).items():
             saved, run = self._content.get(place, (content, None))
             if run is not None and saved != content:
-                source = next(filter(None, (effective.get(key) for key in _CONTENT[place[0]])))
                 out = run.path.parent.parent
                 raise InputError(
                     f"{source} has changed since the runs in {out} began, so they cannot share a folder with it.\n"
@@ -69,10 +76,11 @@ class Pins:
                 )
 
 
-def _contents(effective: Mapping[str, Any], prompts_sha256: str) -> dict[tuple[str, str], str]:
-    values = {**effective, "prompts_sha256": None if effective.get("prompts.message") else prompts_sha256}
-    return {
-        (name, str([values.get(key) for key in where])): values[name]
-        for name, where in _CONTENT.items()
-        if values.get(name)
-    }
+def _contents(effective: Mapping[str, Any]) -> dict[tuple[str, str], tuple[str, str]]:
+    """Each source as the settings spell it, with its hash."""
+    found = {}
+    for name, places in _CONTENT.items():
+        if effective.get(name):
+            source = next(effective[key] for key in places if effective.get(key))
+            found[name, os.path.realpath(source) if Path(source).is_absolute() else source] = (source, effective[name])
+    return found

@@ -42,10 +42,12 @@ class PlannedRun:
 
     def is_run_as(self, saved: RunFolder) -> bool:
         """Whether a saved run with the same tokens also has the same batch size, device and so on."""
+        moved = self.settings.model.sha256 is not None and not Path(saved.manifest["model"]).exists()
         return all(
             self.effective[key] == saved.manifest["settings"][key]
             or self.resolved_from.get(key, self.effective[key]) == saved.asked(key)
             for key in identity.INCIDENTAL
+            if not (moved and key == "model.name")
         )
 
 
@@ -90,7 +92,7 @@ class Planner:
         alike = pins.alike(run.run_id)
         if same := next(filter(run.is_run_as, alike), None):
             return str(same.manifest["run_id"])
-        pins.require_same_content(run.effective, run.prompts_sha256)
+        pins.require_same_content(run.effective)
         if alike:
             before = alike[0].manifest["settings"]
             changed = " and ".join(key for key in identity.INCIDENTAL if before[key] != run.effective[key])

@@ -34,6 +34,13 @@ def review(plan: Plan, cells: Sequence[Cell], sweep: Sweep, observer: Observer) 
             f"cells that must give the same result run once.{reason}"
         )
 
+    for note in sweep.notes:
+        observer.note(note)
+    for run in runs:
+        saved, model = run.origin and run.origin.manifest.get("model_sha256"), run.settings.model
+        if saved and model.sha256 not in (None, saved):
+            observer.note(f"Warning: {model.name} is not the saved model: its files have another hash.")
+
     read = {key for run in runs for key in run.effective}
     unread = [key for key in SAMPLING_ONLY if key in named_keys and key not in read]
     if unread := sorted(key for key in unread if any(values[key] != _UNSET[key] for values in asked)):

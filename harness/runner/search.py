@@ -23,6 +23,7 @@ from harness.runner.observer import Observer
 
 # A run that shares batches has the batch's figures for these.
 _MEASURED = ("ttft_s", "latency_s", "decode_tokens_per_s", "peak_memory_bytes")
+_TASK_OF = {"perplexity": "score", "scored_tokens": "score", "response_tokens": "generate"}
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,8 @@ def require_objective(sweep: Sweep) -> None:
         for cell in sweep.cells:
             if column.startswith(_MEASURED) and cell.runner.batch_size == "auto":
                 raise InputError(f"objective={column} needs each run measured alone. Give runner.batch_size a number.")
-            if column == "perplexity" and cell.task.kind != "score":
-                raise InputError("objective=perplexity belongs to task=score. For answers, there is mean_nll.")
+            if _TASK_OF.get(column, cell.task.kind) != cell.task.kind:
+                raise InputError(f"objective={column} belongs to task={_TASK_OF[column]}. mean_nll serves either.")
 
 
 class Searcher:
@@ -63,7 +64,7 @@ class Searcher:
         except (InputError, RunError, BrokenPipeError):
             raise
         except Exception as error:
-            raise RunError(f"The search failed: {first_line(error)}") from error
+            raise (RunError if self.run_ids else InputError)(f"The search failed: {first_line(error)}") from error
         found = yaml.safe_load((out / SEARCH_RESULTS).read_text(encoding="utf-8"))
         best = (
             [solution["values"] for solution in found["solutions"]] if "solutions" in found else [[found["best_value"]]]
@@ -101,6 +102,8 @@ class Searcher:
         name = f"The trial {' '.join(overrides)}"
         if row["status"] != "done":
             return RunError(f"{name} failed: {row['error']}")
+        if row["overflow_turns"] and "overflow_turns" not in values:
+            return RunError(f"{name} overflowed the context, so its figures do not compare with the others'.")
         if empty := [column for column, value in values.items() if math.isnan(value)]:
             return RunError(f"{name} has no value for {empty[0]}.")
         self._trials.append(Trial(overrides, run_id, values))

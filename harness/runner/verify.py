@@ -1,20 +1,22 @@
 """Gives a verdict on each rerun against its saved run."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from harness.config.yaml_file import read_keys
 from harness.engine.model import ModelSlot
 from harness.engine.referee import Ruling
 from harness.errors import InputError
 from harness.results import differences as diff
-from harness.results.folder import RUNS, sweep_folder
-from harness.results.saved import RunFolder, SavedRun, Turn, journal_lines, journal_sha256, read_runs
-from harness.results.verdicts import TOLERANCES, RunCheck
+from harness.results.audit import StoredTables, journal_flaws
+from harness.results.folder import CONFIG, MANIFEST, RUNS, sweep_folder
+from harness.results.saved import RunFolder, SavedRun, Turn, journal_lines, journal_sha256, list_runs, read_runs
+from harness.results.verdicts import TOLERANCES, RunCheck, is_under_way
 from harness.runner.cells import Cell
 from harness.runner.plan import Plan, PlannedRun
 from harness.runner.replay import replay
@@ -23,18 +25,24 @@ _TOKENS_SHOWN = 10
 
 
 def require_verifiable(cells: Sequence[Cell], plan: Plan) -> None:
-    origins = [cell.origin for cell in cells if cell.origin]
-    if not any(journal_lines(origin.path) for origin in origins):
+    origins = {cell.origin.path: cell.origin for cell in cells if cell.origin}
+    if not any(journal_lines(path) for path in origins):
         raise InputError("The saved runs have no finished turn, so there is nothing to verify.")
-    journals = {journal_sha256(origin.path) for origin in origins}
-    for saved in (plan.saved[run.run_id] for run in plan.runs if run.run_id in plan.saved):
-        # Turns that some other command made would prove nothing about this rerun.
-        if (saved.manifest.get("rerun_of") or {}).get("journal_sha256") not in journals:
-            raise InputError(f"{saved.path} is there already, and is no rerun of these runs. Name a new out.")
+    for home in {sweep_folder(path) for path in origins}:
+        saved = {run.manifest["run_id"] for run in list_runs(home)} if home else set()
+        if home and len(saved) == len(origins) and (lost := StoredTables(home).run_ids - saved):
+            raise InputError(f"The tables in {home} hold the run {min(lost)}, and {RUNS}/ does not. Restore it first.")
+
+    # Turns from any other command, or from a verification that has ended, would prove nothing about today.
+    journals = {journal_sha256(path) for path in origins}
+    for run in (plan.saved[run.run_id] for run in plan.runs if run.run_id in plan.saved):
+        is_rerun = (run.manifest.get("rerun_of") or {}).get("journal_sha256") in journals
+        if not (is_rerun and is_under_way(run.path.parent.parent)):
+            raise InputError(f"{run.path} is there already, and --verify generates afresh. Name a new out.")
 
 
 def check_runs(out: Path, cells: Sequence[Cell], plan: Plan, models: ModelSlot) -> list[RunCheck]:
-    tables = cache(diff.table_ids)
+    tables = cache(StoredTables)
     pairs: dict[tuple[Path, PlannedRun], RunFolder] = {
         (cell.origin.path, run): cell.origin for cell, run in zip(cells, plan.by_cell, strict=True) if cell.origin
     }
@@ -46,7 +54,7 @@ def check_runs(out: Path, cells: Sequence[Cell], plan: Plan, models: ModelSlot) 
     return [checks[pair] for pair in pairs]
 
 
-def _check(run: PlannedRun, stored: SavedRun, fresh: SavedRun, tables: diff.TableIds, models: ModelSlot) -> RunCheck:
+def _check(run: PlannedRun, stored: SavedRun, fresh: SavedRun, tables: StoredTables, models: ModelSlot) -> RunCheck:
     common = diff.common_turns(stored, fresh)
     check = RunCheck(
         saved_run_id=stored.manifest["run_id"],
@@ -58,15 +66,33 @@ def _check(run: PlannedRun, stored: SavedRun, fresh: SavedRun, tables: diff.Tabl
         tolerance=max(TOLERANCES[saved.manifest["dtype"]] for saved in (stored, fresh)),
         changes=diff.changes(stored, fresh),
     )
-    if partings := diff.differences(stored, fresh):
+    partings = diff.differences(stored, fresh)
+    if partings:
         check = _check_tokens(check, run, stored, fresh, partings, models)
-    elif run.settings.task.kind == "score":
-        check = _check_losses(check, common)
     if check.verdict != "different":
-        nothing = None if common or not stored.turns else "The two runs have no turn in common."
-        if flaw := next(diff.flaws(stored, fresh, tables), nothing):
-            return replace(check, verdict="different", first_difference=flaw)
+        parted = {parting.fresh["conversation"] for parting in partings}
+        alike = [(old, new) for old, new in common if new["conversation"] not in parted]
+        check = _check_losses(check, alike, are_the_result=run.settings.task.kind == "score")
+    if check.verdict != "different" and (flaw := next(_flaws(stored, fresh, tables), None)):
+        return replace(check, verdict="different", first_difference=flaw)
     return check if common else replace(check, verdict=None)
+
+
+def _flaws(stored: SavedRun, fresh: SavedRun, tables: StoredTables) -> Iterator[str]:
+    """What makes a run different although its tokens agree."""
+    if fresh.manifest["status"] != "done":
+        yield f"the rerun failed: {fresh.manifest['error']}"
+    if stored.turns and not diff.common_turns(stored, fresh):
+        yield "the two runs have no turn in common."
+    yield from journal_flaws(stored)
+    yield from diff.missing_turns(stored, fresh)
+    # The rerun follows the config, and the tables take their labels from the manifest.
+    labels = {"model.name": "model", "model.dtype": "dtype", "cache.name": "cache"}
+    for key, value in read_keys(stored.path / CONFIG).items():
+        for label in (stored.manifest["settings"].get(key, value), stored.manifest.get(labels.get(key, ""), value)):
+            if label != value:
+                yield f"{key} is {value} in the saved {CONFIG}, and {label} in its {MANIFEST}."
+    yield from tables.flaws(stored)
 
 
 def _check_tokens(
@@ -92,8 +118,8 @@ def _check_tokens(
     return replace(check, verdict="equal up to near ties", first_difference=first)
 
 
-def _check_losses(check: RunCheck, common: Sequence[tuple[Turn, Turn]]) -> RunCheck:
-    """Under task=score the tokens are given, and the losses are the result."""
+def _check_losses(check: RunCheck, common: Sequence[tuple[Turn, Turn]], are_the_result: bool) -> RunCheck:
+    """Under task=score the tokens are given, so only equal losses are identical."""
     for stored, fresh in common:
         for old, new in zip(stored["tokens"], fresh["tokens"], strict=False):
             if old["nll"] == new["nll"]:
@@ -102,12 +128,9 @@ def _check_losses(check: RunCheck, common: Sequence[tuple[Turn, Turn]]) -> RunCh
             where = f"{diff.place(stored)}, position {old['position']}: the loss was {old['nll']}, now {new['nll']}."
             if not gap <= check.tolerance:
                 return replace(check, verdict="different", first_difference=where)
-            check = replace(
-                check,
-                verdict="equal up to near ties",
-                widest_gap=max(check.widest_gap, gap),
-                first_difference=check.first_difference or where,
-            )
+            if are_the_result:
+                gap, where = max(check.widest_gap, gap), check.first_difference or where
+                check = replace(check, verdict="equal up to near ties", widest_gap=gap, first_difference=where)
     return check
 
 

@@ -4,14 +4,17 @@ A worker is one more process on the sweep's folder. It plans for itself, so `aut
 and takes whichever runs no other process holds.
 """
 
+import os
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import chdir, contextmanager
-from functools import partial
+from contextlib import chdir, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
+import psutil
 import torch
 
 from harness.config import hydra_bridge
@@ -65,10 +68,9 @@ def _worker_count(plan: Plan, plugins: Plugins) -> int:
 
 def _launch(work: Callable[[int], T], count: int, out: Path, plugins: Plugins) -> list[T]:
     logs = out.absolute() / LAUNCHER_LOGS
+    task = partial(_on_behalf, Path.cwd(), None if plugins.is_remote else os.getpid(), work)
     try:
-        return hydra_bridge.launch(
-            plugins.config, partial(_in_folder, Path.cwd(), work), count, escape_interpolation(str(logs))
-        )
+        return hydra_bridge.launch(plugins.config, task, count, escape_interpolation(str(logs)))
     except InputError:
         raise
     except Exception as error:  # each launcher has its own errors for a worker that was refused or killed
@@ -76,9 +78,26 @@ def _launch(work: Callable[[int], T], count: int, out: Path, plugins: Plugins) -
         raise RunError(f"A worker of {plugins.launcher} failed: {first_line(error)}{see}") from error
 
 
-def _in_folder(folder: Path, work: Callable[[int], T], number: int) -> T:
+def _on_behalf(folder: Path, caller: int | None, work: Callable[[int], T], number: int) -> T:
+    """`caller` is the id of the launching process, if that is on this machine."""
+    if caller not in (None, os.getpid()):
+        _end_with(caller)
     with chdir(folder):  # joblib reuses its processes, and the caller may have moved since they began
         return work(number)
+
+
+@cache
+def _end_with(caller: int) -> None:
+    """Otherwise the workers of a process that was killed would go on, unseen, and then keep their memory."""
+
+    def watch() -> None:
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(caller)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(_POLL_S)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _work(out: Path, cells: Sequence[Cell], count: int, is_remote: bool, launch: str, number: int) -> list[str]:

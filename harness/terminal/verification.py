@@ -19,6 +19,9 @@ def print_verification(verification: Verification) -> None:
         if run.verdict not in ("identical", None):
             console.print(Text(textwrap.indent(printable(_details(run)), "    ")))
 
+    alike = dict.fromkeys(change for run in runs if run.verdict == "identical" for change in run.changes)
+    if alike:
+        console.print(Text(printable("\n  ".join(["\nThe identical runs are so despite these changes:", *alike]))))
     turns, tokens = sum(run.turns for run in runs), sum(run.tokens for run in runs)
     console.print(Text(f"\nCompared {tokens:,} tokens in {turns:,} turns of {len(runs)} run{'s' * (len(runs) > 1)}."))
     if unchecked := sum(run.unchecked_turns for run in runs):
@@ -28,7 +31,7 @@ def print_verification(verification: Verification) -> None:
 
 
 def _details(run: RunCheck) -> str:
-    lines = [f"First at {run.first_difference}".replace("\n", "\n  ")]
+    lines = [f"First difference: {run.first_difference}".replace("\n", "\n  ")]
     if run.verdict == "equal up to near ties":
         found = f"Near ties: {run.near_ties}" if run.near_ties else "Rounding only"
         lines.append(f"{found}; the widest gap is {run.widest_gap:.2g}, and the tolerance {run.tolerance:g}.")

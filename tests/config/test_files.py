@@ -140,3 +140,9 @@ def test_a_file_cannot_trust_code_for_the_user(write, text):
     assert only(config=write(text), trust_code=True).model.trust_remote_code
     assert only("model.trust_remote_code=true", config=write(text)).model.trust_remote_code
     assert not only("model.trust_remote_code=false", config=write(text)).model.trust_remote_code
+
+
+def test_a_flag_drops_no_other_typed_key():
+    assert only("sampling.temperature=0.7", flags=[("sampling", "greedy")]).sampling.temperature == 0.7
+    assert only("model.revision=abc", flags=[("model.name", "a/b")]).model.revision == "abc"
+    assert only(flags=[("prompts.message", "a\\\n")]).prompts.message == "a\\\n"

@@ -184,3 +184,13 @@ def test_a_typed_option_beats_an_experiment_in_what_the_option_sets(tmp_path):
 def test_a_cache_is_never_labelled_as_another():
     assert only("cache._target_=harness.cache.Window").cache.name == "window"
     assert only("cache=sink", "cache.name=null").cache.name == "sink"
+
+
+def test_a_range_of_decimals_has_round_values_and_leaves_out_its_end():
+    assert [cell.sampling.temperature for cell in cells("sampling.temperature=range(0.1,0.4,0.1)")] == [0.1, 0.2, 0.3]
+
+
+def test_an_option_that_ends_an_experiment_s_sweep_says_so():
+    sweep = compose_sweep(Arguments(["experiment=sampling_sweep", "sampling=greedy"], catalogue=CATALOGUE))
+    assert [(cell.sampling.temperature, cell.sampling.top_p) for cell in sweep.cells] == [(0, 0.8), (0, 0.95)]
+    assert sweep.notes == ("Warning: sampling=greedy sets sampling.temperature, which is therefore not swept.",)

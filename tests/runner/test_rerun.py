@@ -68,12 +68,15 @@ def test_a_config_on_its_own_refuses_files_that_have_changed(run, tmp_path):
     assert byte_tokenizer().decode(journal(harness.run(accepted, config=config))[0]["context"]) == "<s>Bye?"
 
 
-def test_a_model_folder_is_known_by_its_content(run, tmp_path):
+def test_a_model_folder_is_known_by_its_content(run, tmp_path, capsys):
     saved = run(*QUICK, f"model.name={save(tmp_path / 'm')}")
     (tmp_path / "m").rename(tmp_path / "moved")
     with pytest.raises(InputError, match="There is no folder"):
         harness.rerun(saved.path)
     assert tokens_by_turn(harness.rerun(saved.path, ["model.name=moved"])) == tokens_by_turn(saved)
+    assert "not the saved model" not in capsys.readouterr().err
+    harness.rerun(saved.path, [f"model.name={save(tmp_path / 'other', tiny_model(initializer_range=0.2))}"])
+    assert "not the saved model" in capsys.readouterr().err
 
 
 def test_the_hub_s_main_branch_may_move(run, tmp_path, monkeypatch):

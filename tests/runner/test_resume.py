@@ -102,8 +102,9 @@ def test_a_file_that_changed_is_refused_and_resume_needs_no_file(run, tmp_path, 
     expected = tokens_by_turn(run(*common))
     file = tmp_path / changed
     file.write_text(file.read_text().replace("Hello", "Bye").replace("[{{", "({{"))
-    with pytest.raises(InputError, match=f"{changed} has changed since"):
-        run(*common, f"out={tmp_path / 'o'}")
+    for added in ((), ("prompts.limit=1", "cache=sink", f"prompts.path={tmp_path}/o/../p.jsonl")):
+        with pytest.raises(InputError, match=f"{changed} has changed since"):
+            run(*common, *added, f"out={tmp_path / 'o'}")
     file.unlink()
     assert tokens_by_turn(harness.resume(tmp_path / "o")) == expected
 
@@ -199,3 +200,21 @@ def test_a_run_that_moves_to_another_device_says_so(run, tmp_path, stop_after):
     assert results.summary[["device", "status"]].to_numpy().tolist() == [["cuda:9", "done"], [device, "done"]]
     assert f"device: {device}" in (run_folder(results, 1) / "config.yaml").read_text()
     assert f"seed=0: it ran on cuda:9 and then {device}" in results.caveats[0]
+
+
+def test_resume_follows_a_moved_model_and_refuses_other_changes(run, tmp_path, stop_after):
+    with stop_after(1):
+        run(*SMALL, f"model.name={save(tmp_path / 'm')}", f"out={tmp_path / 'o'}")
+    moved = f"model.name={(tmp_path / 'm').rename(tmp_path / 'moved')}"
+    with pytest.raises(InputError, match="Use rerun"):
+        harness.resume(tmp_path / "o", [moved, "sampling.max_new_tokens=3"])
+    assert harness.resume(tmp_path / "o", [moved]).summary["status"].tolist() == ["done"] * 3
+
+
+def test_a_model_that_failed_to_load_can_be_mended(cli, tiny_folder, tmp_path):
+    broken = shutil.copytree(tiny_folder, tmp_path / "broken")
+    (broken / "model.safetensors").write_text("torn")
+    sweep = ("-m", *SMALL, "seed=0", f"model.name={tiny_folder},{broken}")
+    assert cli(*sweep)[0] == 1
+    save(broken)
+    assert cli(*sweep)[0] == 0

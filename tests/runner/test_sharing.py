@@ -129,3 +129,9 @@ def test_a_run_that_fails_spares_those_that_share_its_batch(run, monkeypatch):
     assert results.summary["error"].iloc[2] == "ZeroDivisionError: division by zero"
     again = run(*sweep, f"out={results.path}")
     assert (tokens_by_turn(again), again.summary["error"].isna().all()) == (expected, True)
+
+
+def test_a_cache_that_cannot_copy_a_prefill_is_not_timed_beside_one_that_does(run):
+    common = ("cache=full,recompute", "cache.budget=8", SYSTEM, "prompts.limit=2", "sampling.max_new_tokens=1")
+    assert any("first-token times do not compare" in caveat for caveat in run(*common).caveats)
+    assert not any("first-token" in caveat for caveat in run(*common, "runner.batch_size=2").caveats)

@@ -64,6 +64,8 @@ def test_one_altered_token_is_different_and_is_shown(moved, cli, run, token_id):
         (lambda turns: turns[0]["response_ids"].pop(), "stored the end"),
         (lambda turns: turns[0]["response_ids"].append(7), "now the end"),
         (lambda turns: turns[0].update(response="Better"), "the response text was 'Better'"),
+        (lambda turns: turns[0]["tokens"][2].update(nll=0.001), "the loss was 0.001"),
+        (lambda turns: turns[0]["measures"].update(cache_bytes=1), "as cache_bytes, and the journal 1"),
         (lambda turns: turns.pop(), "missing from the saved run"),
         (lambda turns: turns.append(turns[0]), "in the saved journal twice"),
     ],
@@ -75,15 +77,54 @@ def test_any_other_edit_of_the_journal_is_different(moved, alter, message):
     assert message in check.first_difference
 
 
-@pytest.mark.parametrize("name", ["turns.parquet", "tokens.parquet"])
-def test_a_token_altered_in_a_table_is_different(moved, name):
-    table = pd.read_parquet(moved.path / name)
-    if name == "tokens.parquet":
-        table.loc[2, "token_id"] = 7
-    else:
-        table["response_ids"] = [[*ids[:2], 7, *ids[3:]] for ids in table["response_ids"]]
-    table.to_parquet(moved.path / name)
-    assert f"token 2: {name} holds 7" in harness.verify(run_folder(moved)).runs[0].first_difference
+@pytest.mark.parametrize(
+    ("name", "alter", "message"),
+    [
+        ("turns", lambda t: t.assign(response_ids=[[*i[:2], 7, *i[3:]] for i in t.response_ids]), "token 2: turns"),
+        ("turns", lambda t: t.assign(response="Better"), "holds 'Better' as response"),
+        ("turns", lambda t: t.iloc[1:], "turns.parquet lacks this row"),
+        ("turns", lambda t: pd.concat([t, t.iloc[:1]]), "a row that the journal lacks"),
+        ("tokens", lambda t: t.assign(token_id=t.token_id.mask(t.index == 2, 7)), "holds 7 as token_id"),
+        ("tokens", lambda t: t.iloc[1:], "tokens.parquet lacks this row"),
+    ],
+)
+def test_an_edit_of_a_table_is_different(moved, name, alter, message):
+    file = moved.path / f"{name}.parquet"
+    alter(pd.read_parquet(file)).to_parquet(file)
+    assert message in harness.verify(run_folder(moved)).runs[0].first_difference
+
+
+def test_tables_from_before_a_kill_are_no_difference(run, tmp_path, stop_after):
+    with stop_after(3):
+        run(*SWEEP, "out=saved")
+    stale = {file: file.read_bytes() for file in (tmp_path / "saved").glob("[ts]*")}
+    run(*SWEEP, "out=saved")
+    for file, content in stale.items():
+        file.write_bytes(content)
+    assert (len(stale), harness.verify("saved").verdict) == (4, "identical")
+
+
+def test_a_label_that_is_not_what_ran_is_different(moved):
+    file = run_folder(moved, 1) / "manifest.json"
+    file.write_text(file.read_text().replace('"sampling.temperature": 1.0', '"sampling.temperature": 1.4'))
+    assert "and 1.4 in its manifest.json" in harness.verify(moved.path).runs[1].first_difference
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda run: (run / "journal.jsonl").unlink(), "journal.jsonl cannot be read"),
+        (lambda run: (run / "manifest.json").unlink(), "no file .*manifest.json"),
+        (shutil.rmtree, "and runs/ does not"),
+        (lambda run: shutil.copytree(run, f"{run}.bak"), "are the same run"),
+        (lambda run: (run / "template.jinja").write_text("{{ messages }}"), "template.jinja has been changed"),
+        (lambda run: edit_journal(run, lambda turns: turns[0]["response_ids"].append("7")), "not all whole numbers"),
+    ],
+)
+def test_a_folder_that_has_lost_or_gained_a_part_never_passes(moved, damage, message):
+    damage(run_folder(moved, 1))
+    with pytest.raises(InputError, match=message):
+        harness.verify(moved.path)
 
 
 @pytest.mark.parametrize(("nudge", "verdict"), [(1e-4, "equal up to near ties"), (0.2, "different")])
@@ -144,8 +185,10 @@ def test_turns_that_only_one_side_has_are_counted_and_never_pass_for_checked(run
 
 
 def test_a_folder_is_never_verified_against_a_copy_of_itself(original, moved, stop_after):
-    with pytest.raises(InputError, match="no rerun of these runs"):
+    with pytest.raises(InputError, match="generates afresh"):
         harness.verify(original.path, [f"out={moved.path}"])
     with stop_after(3):
         harness.verify(original.path, ["out=again"])
     assert harness.verify(original.path, ["out=again"]).verdict == "identical"
+    with pytest.raises(InputError, match="generates afresh"):
+        harness.verify(original.path, ["out=again"])

@@ -112,6 +112,8 @@ def test_a_trial_with_no_value_stops_the_search(run):
         ((*SEARCH, "objective=mean_nl"), "Did you mean mean_nll"),
         ((*SEARCH, "objective=latency_s_p50"), "measured alone"),
         ((*SEARCH, "objective=[mean_nll,turns]"), "needs a direction"),
+        ((*SEARCH, "objective=scored_tokens"), "belongs to task=score"),
+        ((*SEARCH, "hydra.sweeper.n_jobs=-1"), "at least 1"),
         ((*SEARCH, "sampling.temperature=1"), "a range"),
         ((*SEARCH, "sampling.top_p=interval(0.5,2)"), "at most 1"),
     ],
@@ -126,3 +128,18 @@ def test_a_missing_extra_is_named(run, monkeypatch):
     monkeypatch.setattr(Catalogue, "options", lambda self, group: ["basic"])
     with pytest.raises(InputError, match=r"pip install '.\[slurm\]'"):
         run("hydra/launcher=submitit_slurm")
+
+
+def test_a_search_keeps_text_as_text_and_never_ranks_an_overflow(run):
+    assert set(run(*SEARCH, "cache.name=007,1e5").summary["cache"]) <= {"007", "1e5"}
+    with pytest.raises(RunError, match="overflowed the context"):
+        run(*SEARCH, f"prompts.message={'word ' * 1000}end")
+
+
+def test_a_worker_ends_with_the_process_that_launched_it():
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as caller:
+        program = f"from harness.runner import workers; workers._on_behalf('.', {caller.pid}, input, 'ready\\n')"
+        with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
+            assert (worker.stdout.readline(), worker.poll()) == (b"ready\n", None)
+            caller.kill()
+            assert worker.wait(timeout=60) == 1

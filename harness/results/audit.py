@@ -1,0 +1,89 @@
+"""Whether the stored copies of a run's results agree with its journal."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from harness.errors import InputError, first_line
+from harness.records import first_difference
+from harness.results.differences import key_of, place
+from harness.results.folder import JOURNAL, SUMMARY_CSV, TOKENS_PARQUET, TURNS_PARQUET
+from harness.results.saved import SavedRun
+from harness.results.tables import tokens_table, turns_table
+
+_BUILDERS = {TURNS_PARQUET: turns_table, TOKENS_PARQUET: tokens_table}
+_TURN_KEY = ["prompt_id", "turn", "sample_index"]
+
+
+class StoredTables:
+    """A folder's Parquet tables. A sweep that was killed has none, or only those of an earlier start."""
+
+    def __init__(self, out: Path) -> None:
+        self._rows: dict[str, dict[Any, pd.DataFrame]] = {}
+        self._whole: set[str] = set()  # the runs that were done when the tables were written
+        for file in (out / name for name in (*_BUILDERS, SUMMARY_CSV) if (out / name).is_file()):
+            try:
+                if file.name == SUMMARY_CSV:
+                    summary = pd.read_csv(file, dtype=str)
+                    self._whole = set(summary.loc[summary["status"] == "done", "run_id"])
+                else:
+                    table = pd.read_parquet(file)
+                    self._rows[file.name] = dict(iter(table.groupby("run_id")))
+            except (OSError, ValueError, KeyError) as error:
+                raise InputError(f"{file} is damaged: {first_line(error)}\nDelete it to verify the rest.") from error
+
+    @property
+    def run_ids(self) -> set[str]:
+        return self._whole.union(*self._rows.values())
+
+    def flaws(self, run: SavedRun) -> Iterator[str]:
+        run_id = run.manifest["run_id"]
+        for file, by_run in self._rows.items():
+            built = _BUILDERS[file]([run])
+            stored = by_run.get(run_id, built.iloc[:0])
+            key = _TURN_KEY + ["position"] * (file == TOKENS_PARQUET)
+            # A user's own column is typed by all the runs together, so one run's cannot be rebuilt.
+            columns = [name for name in built if name in stored and not str(name).startswith("meta.")]
+            expected = {tuple(row[name] for name in key): row for row in _records(built[columns])}
+            for row in _records(stored[columns]):
+                yield from _row_flaws(file, row, expected.pop(tuple(row.get(name) for name in key), None))
+            if run_id in self._whole:
+                yield from (f"{_row_place(row)}: {file} lacks this row." for row in expected.values())
+
+
+def journal_flaws(run: SavedRun) -> Iterator[str]:
+    """A journal holds each token twice: among its turn's ids, and with its loss and time."""
+    seen = set()
+    for turn in run.turns:
+        if key_of(turn) in seen:
+            yield f"{place(turn)}: it is in the saved journal twice."
+        seen.add(key_of(turn))
+        ids = turn["added_ids"][1:] if run.manifest["settings"]["task.kind"] == "score" else turn["response_ids"]
+        yield from _id_flaws(JOURNAL, place(turn), [token["token_id"] for token in turn["tokens"]], ids)
+
+
+def _records(table: pd.DataFrame) -> list[dict[Any, Any]]:
+    return table.astype(object).where(table.notna(), None).to_dict("records")
+
+
+def _row_flaws(file: str, row: dict[Any, Any], expected: dict[Any, Any] | None) -> Iterator[str]:
+    if expected is None:
+        yield f"{_row_place(row)}: {file} has a row that the journal lacks."
+        return
+    for name, value in row.items():
+        if name == "response_ids":
+            yield from _id_flaws(file, place(row), list(value), expected[name])
+        elif value != expected[name]:
+            yield f"{_row_place(row)}: {file} holds {value!r} as {name}, and the journal {expected[name]!r}."
+
+
+def _id_flaws(file: str, where: str, copy: list[int], ids: list[int]) -> Iterator[str]:
+    if (index := first_difference(copy, ids)) is not None:
+        own, other = (values[index] if index < len(values) else "nothing" for values in (copy, ids))
+        yield f"{where}, token {index}: {file} holds {own}, where the turn's own ids have {other}."
+
+
+def _row_place(row: dict[Any, Any]) -> str:
+    return place(row) + (f", position {row['position']}" if "position" in row else "")
