@@ -56,12 +56,15 @@ class Catalogue:
         self._loader = ConfigLoaderImpl(search_path)
         self._parser = OverridesParser.create(self._loader)
         self._config_name = config_name or "config"
+        self._options: dict[str, list[str]] = {}
         self._own_values: dict[tuple[str, str], dict[str, Any]] = {}
         self._composed: dict[tuple[str | None, ...], DictConfig] = {}  # each takes a tenth of a second
         self.groups = sorted(set(self._loader.get_group_options("", ObjectType.GROUP)) - {"hydra", "__pycache__"})
 
     def options(self, group: str) -> list[str]:
-        return self._loader.get_group_options(group)
+        if group not in self._options:
+            self._options[group] = self._loader.get_group_options(group)
+        return self._options[group]
 
     def own_values(self, group: str, option: str) -> dict[str, Any]:
         """What an option's file sets, laid out as in the whole config."""

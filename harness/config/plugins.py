@@ -94,6 +94,5 @@ def choose_plugins(catalogue: Catalogue, overrides: Sequence[str], experiments: 
 def _require_available(group: str, option: str, catalogue: Catalogue) -> None:
     if option not in _OPTIONS[group]:
         raise InputError(f"{group}={option} is not supported. {suggest(option, _OPTIONS[group])}")
-    if option not in catalogue.options(group):
-        extra = _OPTIONS[group][option]
+    if (extra := _OPTIONS[group][option]) and option not in catalogue.options(group):
         raise InputError(f"{group}={option} needs an extra. In the harness's checkout: pip install '.[{extra}]'")
