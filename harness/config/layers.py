@@ -4,7 +4,7 @@ import copy
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -45,6 +45,24 @@ class Layer:
 
 def winners(layers: Sequence[Layer]) -> dict[str, Axis]:
     return {key: axis for layer in layers for key, axis in layer.axes.items()}
+
+
+def unswept(layer: Layer, later: Sequence[Layer], catalogue: Catalogue, notes: list[str]) -> Layer:
+    """Without the sweeps over keys that a later source's option sets."""
+    axes, winning = dict(layer.axes), winners(later)
+    for group in (axis for key, axis in winning.items() if key in keys.GROUPS):
+        options = [dotted(catalogue.own_values(group.key, option)) for option in group.values]
+        for key, axis in layer.axes.items():
+            if len(axis.values) > 1 and key not in winning and all(key in option for option in options):
+                axes[key] = replace(axis, values=axis.values[:1])
+                notes.append(f"Warning: {group.key}={','.join(group.values)} sets {key}, which is therefore not swept.")
+    return replace(layer, axes=axes)
+
+
+def narrowed(layer: Layer, point: Mapping[str, Axis]) -> Layer:
+    """With its sweeps at one point. Each value stays in its own layer, and so wins over no more than the sweep did."""
+    swept = {key: axis for key, axis in layer.axes.items() if len(axis.values) > 1 and key in point}
+    return replace(layer, axes={**layer.axes, **{key: replace(swept[key], values=point[key].values) for key in swept}})
 
 
 def trees(base: Callable[[dict[str, str]], Tree], layers: Sequence[Layer], catalogue: Catalogue) -> Iterator[Tree]:

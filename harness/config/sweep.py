@@ -1,7 +1,7 @@
 """Expands arguments and files into the cells of a sweep, and checks every cell before anything runs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from harness.cache import is_outside
 from harness.config import keys
 from harness.config.files import as_layers, read_files
 from harness.config.hydra_bridge import Catalogue
-from harness.config.layers import Layer, Tree, trees, winners
+from harness.config.layers import Layer, Tree, narrowed, trees, unswept, winners
 from harness.config.overrides import Axis, read_axis, read_flag
 from harness.config.plugins import Plugins, choose_plugins, is_for_hydra
 from harness.config.trust import require_trust
@@ -61,15 +61,15 @@ def compose_sweep(arguments: Arguments) -> Sweep:
 
     notes: list[str] = []
     for experiment, preset in presets.items():
-        presets[experiment] = _unswept(preset, [*files, *typed], catalogue, notes)
-    layers = [*(_unswept(file, [*files[n + 1 :], *typed], catalogue, notes) for n, file in enumerate(files)), *typed]
+        presets[experiment] = unswept(preset, [*files, *typed], catalogue, notes)
+    layers = [*(unswept(file, [*files[n + 1 :], *typed], catalogue, notes) for n, file in enumerate(files)), *typed]
 
-    def cells_of(given: Sequence[Layer]) -> list[Tree]:
-        return [
-            cell
-            for experiment, preset in presets.items()
-            for cell in trees(partial(_composed, catalogue, experiment), [preset, *given], catalogue)
-        ]
+    def cells_of(given: Sequence[Layer], trial: Sequence[str] = ()) -> list[Tree]:
+        point, cells = _typed_layer(trial, catalogue, searching=False).axes, list[Tree]()
+        for experiment, preset in presets.items():
+            stack = [narrowed(layer, point) for layer in (preset, *given)]
+            cells += trees(partial(_composed, catalogue, experiment), stack, catalogue)
+        return cells
 
     if not (plugins.searches or any(preset.axes for preset in presets.values()) or _sweeps(files)):
         _require_multirun(typed, arguments.multirun)
@@ -88,8 +88,7 @@ def compose_sweep(arguments: Arguments) -> Sweep:
     if plugins.searches:
 
         def cell_at(overrides: Sequence[str]) -> Settings:
-            trial = _typed_layer(overrides, catalogue, searching=False)
-            (cell,) = cells_of([*layers, trial])
+            (cell,) = cells_of(layers, overrides)
             return to_settings(cell, keys.outside_keys(cells))
 
         search = Search(_space([*presets.values(), *layers]), cell_at)
@@ -145,18 +144,6 @@ def _typed_layer(overrides: Sequence[str], catalogue: Catalogue, searching: bool
 def _experiment_layer(experiment: str | None, catalogue: Catalogue, searching: bool) -> Layer:
     overrides = [f"{key}={value}" for key, value in catalogue.sweep_of(experiment).items()]
     return Layer(_typed_layer(overrides, catalogue, searching).axes, is_experiment=True)
-
-
-def _unswept(layer: Layer, later: Sequence[Layer], catalogue: Catalogue, notes: list[str]) -> Layer:
-    """Without the sweeps over keys that a later source's option sets."""
-    axes, winning = dict(layer.axes), winners(later)
-    for group in (axis for key, axis in winning.items() if key in keys.GROUPS):
-        options = [dotted(catalogue.own_values(group.key, option)) for option in group.values]
-        for key, axis in layer.axes.items():
-            if len(axis.values) > 1 and key not in winning and all(key in option for option in options):
-                axes[key] = replace(axis, values=axis.values[:1])
-                notes.append(f"Warning: {group.key}={','.join(group.values)} sets {key}, which is therefore not swept.")
-    return replace(layer, axes=axes)
 
 
 def _composed(catalogue: Catalogue, experiment: str | None, choices: Mapping[str, str]) -> Tree:

@@ -194,3 +194,10 @@ def test_an_option_that_ends_an_experiment_s_sweep_says_so():
     sweep = compose_sweep(Arguments(["experiment=sampling_sweep", "sampling=greedy"], catalogue=CATALOGUE))
     assert [(cell.sampling.temperature, cell.sampling.top_p) for cell in sweep.cells] == [(0, 0.8), (0, 0.95)]
     assert sweep.notes == ("Warning: sampling=greedy sets sampling.temperature, which is therefore not swept.",)
+
+
+def test_a_trial_s_option_drops_no_typed_key():
+    space = ["hydra/sweeper=optuna", "objective=turns", "sampling=greedy,nucleus", "sampling.temperature=0.7"]
+    search = compose_sweep(Arguments(space, catalogue=CATALOGUE)).search
+    sampling = search.cell_at(["sampling=nucleus"]).sampling
+    assert (search.space, sampling.temperature, sampling.top_p) == (("sampling=greedy,nucleus",), 0.7, 0.9)
