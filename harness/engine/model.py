@@ -55,20 +55,14 @@ class LoadedModel:
             self._backend.forward([Feed(cache, ids, len(ids), 0)])
         return cache.bytes_at(len(ids)) // len(ids)
 
-    def refusal(self, strategy: Strategy) -> str | None:
-        reason = self._backend_for(strategy).refusal(strategy.retention())
-        return reason and (
-            f"cache={strategy.name} cannot run on {self._name} ({self._architecture}): {reason}.\n"
-            "Use cache=full or cache=recompute."
-        )
-
     def backend(self, strategy: Strategy) -> Backend:
-        if refusal := self.refusal(strategy):
-            raise InputError(refusal)
-        return self._backend_for(strategy)
-
-    def _backend_for(self, strategy: Strategy) -> Backend:
-        return RecomputeBackend(self._backend) if isinstance(strategy, Recompute) else self._backend
+        backend = RecomputeBackend(self._backend) if isinstance(strategy, Recompute) else self._backend
+        if reason := backend.refusal(strategy.retention()):
+            raise InputError(
+                f"cache={strategy.name} cannot run on {self._name} ({self._architecture}): {reason}.\n"
+                "Use cache=full or cache=recompute."
+            )
+        return backend
 
 
 class ModelSlot:

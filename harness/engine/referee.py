@@ -16,7 +16,6 @@ from harness.settings import SamplingSettings
 class Ruling:
     """On a step at which some token was not the sampler's own choice."""
 
-    index: int  # in the response
     chosen: int | None
     gap: float  # in logits, from being chosen; infinite for a token that the settings rule out
 
@@ -48,7 +47,7 @@ class Referee(Sampler):
             claims.add(self._rival[1])
         if doubtful := claims - {own}:
             gap = max(self._gap(constrained, noise, token_id) for token_id in doubtful)
-            self.rulings.append(Ruling(index, own, gap))
+            self.rulings.append(Ruling(own, gap))
             if gap > self._tolerance:
                 return None
         return self._stored[index]

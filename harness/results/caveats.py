@@ -63,7 +63,7 @@ def _sweep_caveats(runs: Sequence[SavedRun]) -> list[str]:
         )
     notes += _uneven_batches(runs) + _uneven_machines(runs)
     on_cpu = [run for run, shares in zip(runs, sharing, strict=True) if run.manifest["device"] == "cpu" and not shares]
-    batched = any((turn["measures"]["batch_size"] or 1) > 1 for run in on_cpu for turn in run.turns)
+    batched = any(run.largest_batch > 1 for run in on_cpu)
     if len(on_cpu) > 1 and (batched or len({(run.manifest["model"], run.manifest["dtype"]) for run in on_cpu}) > 1):
         notes.append(
             "With batches or several models on a CPU, peak memory varies by up to a tenth from run to run. "
@@ -80,8 +80,7 @@ def _uneven_batches(runs: Sequence[SavedRun]) -> list[str]:
     notes = []
     for (model, _), peers in by_model.items():
         lowest = min(run.manifest["batch_limit"] for run in peers)
-        widest = max((turn["measures"]["batch_size"] or 1 for run in peers for turn in run.turns), default=1)
-        if widest > lowest:
+        if any(run.largest_batch > lowest for run in peers):
             notes.append(
                 f"Memory held some batches of {model} to {lowest}, and others were larger, so their times do not "
                 f"compare. To time them alike, use runner.batch_size={lowest}."

@@ -73,8 +73,7 @@ def changes(stored: SavedRun, fresh: SavedRun) -> list[str]:
     """All that could explain a difference."""
 
     def facts(run: SavedRun) -> dict[str, Any]:
-        widest = max((turn["measures"]["batch_size"] or 1 for turn in run.turns), default=1)
-        own = {"back end": run.manifest["backend"], "largest batch": round(widest)}
+        own = {"back end": run.manifest["backend"], "largest batch": round(run.largest_batch)}
         own |= {"processes that wrote it": len(attempts_of(run.manifest))}
         return {**run.manifest["settings"], "hash of the prompts": run.manifest["prompts_sha256"], **own}
 

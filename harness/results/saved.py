@@ -57,6 +57,10 @@ class RunFolder:
 class SavedRun(RunFolder):
     turns: list[Turn]  # in the order of the conversations
 
+    @property
+    def largest_batch(self) -> float:
+        return float(max((turn["measures"]["batch_size"] or 1 for turn in self.turns), default=1))
+
 
 def is_run(path: Path) -> bool:
     return (path / JOURNAL).is_file() or ((path / MANIFEST).is_file() and (path / CONFIG).is_file())

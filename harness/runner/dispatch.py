@@ -9,10 +9,10 @@ from harness.results.folder import RUNS, claim_folder, run_lock
 from harness.results.saved import list_runs, read_manifest
 from harness.results.verdicts import RunCheck
 from harness.runner.cells import Cell
-from harness.runner.ledger import failure_note, turns_left
+from harness.runner.ledger import failure_note, unfinished
 from harness.runner.observer import Observer
 from harness.runner.plan import Plan, Planner
-from harness.runner.sweep import SweepRunner, Worker, enter, refuse_at_load, unfinished
+from harness.runner.sweep import SweepRunner, Worker, enter, refuse_at_load
 from harness.runner.verify import check_runs
 from harness.runner.workers import check_on_worker, run_on_workers
 
@@ -39,8 +39,8 @@ class Dispatcher:
     def run(self, cells: Sequence[Cell], plan: Plan) -> list[str]:
         """Gives each cell's run_id."""
         out = self.open_folder()
-        if self._plugins.launches and unfinished(plan):
-            run_ids = run_on_workers(out, cells, plan, self._plugins, self._observer)
+        if self._plugins.launches and (left := unfinished(plan)):
+            run_ids = run_on_workers(out, cells, left, self._plugins, self._observer)
             self._relay(out, run_ids)
             return run_ids
         plan = enter(out, cells, plan, self._planner)
@@ -71,6 +71,6 @@ def resume_note(plan: Plan) -> str | None:
     left = unfinished(plan)
     if not left:
         return "The folder holds these runs already; nothing is left to do."
-    turns = sum(turns_left(run, plan.saved.get(run.run_id)) for run in left)
+    turns = sum(left.values())
     total = sum(run.task.turn_count for run in plan.runs)
     return f"Resuming: {len(left)} of {len(plan.runs)} runs and {turns} of {total} turns are left."

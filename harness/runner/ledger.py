@@ -12,16 +12,22 @@ from harness.results.saved import RunFolder, Turn, journal_lines, read_turns
 from harness.results.writer import RunWriter
 from harness.runner.manifest import now, saved_config, versions
 from harness.runner.observer import Observer
-from harness.runner.plan import PlannedRun
+from harness.runner.plan import Plan, PlannedRun
 
 
-def turns_left(run: PlannedRun, saved: RunFolder | None) -> int:
+def _turns_left(run: PlannedRun, saved: RunFolder | None) -> int:
     return run.task.turn_count - (len(journal_lines(saved.path)) if saved else 0)
 
 
 def is_finished(run: PlannedRun, saved: RunFolder | None) -> bool:
     """The journal is counted too, since a power cut can take its end and leave the status."""
-    return saved is not None and saved.manifest["status"] == "done" and turns_left(run, saved) <= 0
+    return saved is not None and saved.manifest["status"] == "done" and _turns_left(run, saved) <= 0
+
+
+def unfinished(plan: Plan) -> dict[PlannedRun, int]:
+    """The runs that have yet to finish, each with the turns that it has left."""
+    saved = {run: plan.saved.get(run.run_id) for run in plan.runs}
+    return {run: _turns_left(run, folder) for run, folder in saved.items() if not is_finished(run, folder)}
 
 
 def cause_of(error: Exception) -> str:

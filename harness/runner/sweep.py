@@ -15,7 +15,7 @@ from harness.results.saved import RunFolder, list_runs
 from harness.results.writer import RunWriter, add_run
 from harness.runner.cells import Cell
 from harness.runner.groups import GroupRunner
-from harness.runner.ledger import Ledger, is_finished, turns_left
+from harness.runner.ledger import Ledger, is_finished, unfinished
 from harness.runner.manifest import first_manifest, saved_config
 from harness.runner.observer import Observer
 from harness.runner.plan import Plan, PlannedRun, Planner
@@ -33,13 +33,9 @@ class Worker:
     launch: str | None = None
 
 
-def unfinished(plan: Plan) -> list[PlannedRun]:
-    return [run for run in plan.runs if not is_finished(run, plan.saved.get(run.run_id))]
-
-
 def refuse_at_load(plan: Plan, models: ModelSlot) -> None:
     """With one model, what only its weights can show is still bad input, refused before anything is written."""
-    runs = unfinished(plan)
+    runs = list(unfinished(plan))
     if runs and len({run.settings.model for run in plan.runs}) == 1:
         try:
             model = models.get(runs[0].checkpoint)
@@ -66,7 +62,8 @@ def enter(out: Path, cells: Sequence[Cell], plan: Plan, planner: Planner) -> Pla
 class SweepRunner:
     def __init__(self, out: Path, plan: Plan, models: ModelSlot, observer: Observer, worker: Worker) -> None:
         self._out, self._plan, self._models, self._observer, self._worker = out, plan, models, observer, worker
-        self._runs = unfinished(plan)
+        left = unfinished(plan)
+        self._runs, self._turns = list(left), sum(left.values())
         self._held: tuple[ModelSettings, GroupRunner] | None = None
         self._started = 0
 
@@ -74,7 +71,7 @@ class SweepRunner:
         """A run that fails is recorded with its cause, and the others go on."""
         if not self._runs:
             return
-        self._observer.planned(sum(turns_left(run, self._plan.saved[run.run_id]) for run in self._runs))
+        self._observer.planned(self._turns)
         worker = self._worker
         groups = batch_groups(self._runs, math.ceil(len(self._runs) / worker.count))
         # Workers start far apart, so that few of them load each model, and then help with whatever is left.

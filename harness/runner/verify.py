@@ -15,7 +15,7 @@ from harness.errors import InputError
 from harness.results import differences as diff
 from harness.results.audit import StoredTables, journal_flaws
 from harness.results.folder import CONFIG, MANIFEST, RUNS, sweep_folder
-from harness.results.saved import RunFolder, SavedRun, Turn, journal_lines, journal_sha256, list_runs, read_runs
+from harness.results.saved import SavedRun, Turn, journal_lines, journal_sha256, list_runs, read_runs
 from harness.results.verdicts import TOLERANCES, RunCheck, is_under_way
 from harness.runner.cells import Cell
 from harness.runner.plan import Plan, PlannedRun
@@ -25,7 +25,7 @@ _TOKENS_SHOWN = 10
 
 
 def require_verifiable(cells: Sequence[Cell], plan: Plan) -> None:
-    origins = {cell.origin.path: cell.origin for cell in cells if cell.origin}
+    origins = {cell.origin.path for cell in cells if cell.origin}
     if not any(journal_lines(path) for path in origins):
         raise InputError("The saved runs have no finished turn, so there is nothing to verify.")
     for home in {sweep_folder(path) for path in origins}:
@@ -43,9 +43,8 @@ def require_verifiable(cells: Sequence[Cell], plan: Plan) -> None:
 
 def check_runs(out: Path, cells: Sequence[Cell], plan: Plan, models: ModelSlot) -> list[RunCheck]:
     tables = cache(StoredTables)
-    pairs: dict[tuple[Path, PlannedRun], RunFolder] = {
-        (cell.origin.path, run): cell.origin for cell, run in zip(cells, plan.by_cell, strict=True) if cell.origin
-    }
+    by_cell = zip(cells, plan.by_cell, strict=True)
+    pairs = dict.fromkeys((cell.origin.path, run) for cell, run in by_cell if cell.origin)
     checks = {}
     for pair in sorted(pairs, key=lambda pair: str(pair[1].settings.model)):  # so that each model loads once
         path, run = pair

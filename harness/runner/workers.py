@@ -8,7 +8,7 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -27,11 +27,10 @@ from harness.results.folder import JOURNAL, LAUNCHER_LOGS, RUNS
 from harness.results.saved import list_runs
 from harness.results.verdicts import RunCheck
 from harness.runner.cells import Cell
-from harness.runner.ledger import turns_left
 from harness.runner.observer import Observer, Silence
-from harness.runner.plan import Plan, Planner
+from harness.runner.plan import PlannedRun, Planner
 from harness.runner.sharing import batch_groups
-from harness.runner.sweep import SweepRunner, Worker, enter, unfinished
+from harness.runner.sweep import SweepRunner, Worker, enter
 from harness.runner.verify import check_runs
 
 T = TypeVar("T")
@@ -40,11 +39,13 @@ _POLL_S = 1.0
 _UNSET_PARALLELISM = 256  # submitit's default
 
 
-def run_on_workers(out: Path, cells: Sequence[Cell], plan: Plan, plugins: Plugins, observer: Observer) -> list[str]:
+def run_on_workers(
+    out: Path, cells: Sequence[Cell], left: Mapping[PlannedRun, int], plugins: Plugins, observer: Observer
+) -> list[str]:
     """Gives each cell's run_id."""
-    count = _worker_count(plan, plugins)
+    count = _worker_count(list(left), plugins)
     observer.note(f"Starting {count} worker{'s' * (count > 1)} through {plugins.launcher}.")
-    observer.planned(sum(turns_left(run, plan.saved.get(run.run_id)) for run in unfinished(plan)))
+    observer.planned(sum(left.values()))
     work = partial(_work, out.absolute(), cells, count, plugins.is_remote, uuid.uuid4().hex[:8])
     with _watching(out, observer):
         return _launch(work, count, out, plugins)[0]
@@ -54,8 +55,7 @@ def check_on_worker(out: Path, cells: Sequence[Cell], plugins: Plugins) -> list[
     return _launch(partial(_check, out.absolute(), cells), 1, out, plugins)[0]
 
 
-def _worker_count(plan: Plan, plugins: Plugins) -> int:
-    runs = unfinished(plan)
+def _worker_count(runs: Sequence[PlannedRun], plugins: Plugins) -> int:
     if plugins.is_remote:
         asked = plugins.launcher_setting("array_parallelism")
         return min(len(runs), len(batch_groups(runs)) if asked == _UNSET_PARALLELISM else asked)

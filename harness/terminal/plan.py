@@ -7,7 +7,7 @@ from rich.text import Text
 
 from harness.config.sweep import Sweep
 from harness.results.labels import run_labels
-from harness.runner.ledger import is_finished, turns_left
+from harness.runner.ledger import unfinished
 from harness.runner.manifest import first_manifest
 from harness.runner.plan import Plan, PlannedRun
 from harness.runner.sharing import batch_groups
@@ -19,20 +19,20 @@ _MOST_CHARACTERS = 2000
 
 def print_plan(plan: Plan, sweep: Sweep) -> None:
     console, runs = Console(highlight=False), plan.runs
-    left = [run for run in runs if not is_finished(run, plan.saved.get(run.run_id))]
-    group_of = {run: number for number, group in enumerate(batch_groups(left), 1) for run in group}
+    left = unfinished(plan)
+    group_of = {run: number for number, group in enumerate(batch_groups(list(left)), 1) for run in group}
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("run_id", no_wrap=True)
     table.add_column("run", overflow="fold")
     for header in ("batch", "turns\nto do"):
         table.add_column(header, justify="right", no_wrap=True)
     for run, label in zip(runs, run_labels([first_manifest(run, 0) for run in runs]), strict=True):
-        cells = (group_of.get(run, "-"), turns_left(run, plan.saved.get(run.run_id)))
+        cells = (group_of.get(run, "-"), left.get(run, 0))
         table.add_row(run.run_id, Text(printable(label)), *map(str, cells))
 
     _print_prompts(console, runs)
     console.print(table)
-    turns = sum(turns_left(run, plan.saved.get(run.run_id)) for run in left)
+    turns = sum(left.values())
     counts = {"cell": len(sweep.cells), "run": len(runs), "model load": len({run.settings.model for run in left})}
     words = [f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in (counts | {"turn": turns}).items()]
     console.print(Text(f"{', '.join(words)} to do. Nothing was run or written."))
