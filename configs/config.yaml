@@ -60,8 +60,20 @@ prompts:
   path: null # your file, in place of the set
   message: null # one prompt, in place of the set
   input: null
-  limit: null
+  file_type: auto # json, csv, tsv, xlsx, parquet, yaml, text
+  encoding: null # for text that is not Unicode or Windows-1252
+  sheet: null # of a workbook
+  field: null # that holds the prompt
+  format: null # builds the prompt from fields: '{context} {question}'
+  id_field: null # none numbers the prompts
+  category_field: null
+  reference_field: null
+  recorded: references # or history: what a file's assistant messages are
+  skip_invalid: false
   categories: []
+  sample: null # so many prompts at random
+  sample_seed: 0
+  limit: null
   conversation: separate # or continuous
 
 task:
@@ -72,4 +84,5 @@ task:
 
 seed: 0
 out: null # null makes a dated folder under outputs/; a folder with results is resumed
+metrics: [] # your own, as module.function or {_target_: module.Class, ...}
 objective: null # for hydra/sweeper=optuna: a column of the summary

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from harness.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from harness.api import Results, Verification, compare, load, report, rerun, resume, run, verify
+    from harness.api import Results, Verification, compare, export, load, report, rerun, resume, run, verify
     from harness.chat.model import ChatModel
     from harness.chat.session import Session
 
@@ -19,6 +19,7 @@ __all__ = [
     "Session",
     "Verification",
     "compare",
+    "export",
     "load",
     "report",
     "rerun",

@@ -1,15 +1,21 @@
-"""`compare` and `report`: work on saved runs, from one folder or several."""
+"""`compare`, `report` and `export`: work on saved runs, from one folder or several."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from harness.config.validation import checked_metrics
 from harness.errors import InputError
+from harness.export import require_format, write_export
+from harness.metrics.asked import load_metrics
 from harness.reporting import write_report
 from harness.results.collection import Results, write_tables
 from harness.results.folder import claim_folder, require_usable
+from harness.results.outside_scores import add_outside_scores
+from harness.results.own_metrics import apply_metrics, require_free_names
 from harness.results.paired import unfollowed
 from harness.results.pairing import Baseline, require_pairs
+from harness.results.ranking import Order, require_metric
 from harness.results.saved import is_run, list_runs, require_runs
 from harness.terminal.progress import TerminalObserver
 
@@ -39,17 +45,79 @@ def compare(
             results = _written(paths, claim_folder(out), wanted)
         elif pairs and _is_one_sweep(paths):
             _written(paths, paths[0])
-        for caveat in results.caveats:
-            observer.note(f"Warning: {caveat}")
+    _warn(results)
     return results
 
 
-def report(paths: Sequence[Path], out: str | None = None) -> Results:
+def rank(
+    paths: Sequence[Path], metric: str, ascending: bool, baseline: Baseline | None = None, out: str | None = None
+) -> Results:
+    """It needs no model, and writes only into `out`."""
+    _require_free(out)
+    order = Order(metric, ascending, baseline or None)
+    results = _ranked(paths, order)
+    if out is not None:
+        results = _written(paths, claim_folder(out), order=order)
+    _warn(results)
+    return results
+
+
+def report(
+    paths: Sequence[Path],
+    out: str | None = None,
+    metrics: object = None,
+    scores: Sequence[Path] = (),
+    metric: str | None = None,
+    ascending: bool = False,
+) -> Results:
     """One sweep's tables and page are rebuilt where they are. Those of several folders get a new one."""
     _require_free(out)
     for path in paths:
         require_runs(path)
-    return _written(paths, paths[0] if out is None and _is_one_sweep(paths) else claim_folder(out))
+    asked = load_metrics(checked_metrics(metrics))
+    require_free_names(asked)
+    if asked or scores:
+        results, note = Results(*paths), TerminalObserver().note
+        if asked and not any(run.task == "generate" for run in results.runs):
+            raise InputError("metrics belong to task=generate, and none of these runs is of that task.")
+        for name in (one.name for one in asked if one.measure is None):
+            require_metric(name, results.metric_kinds)
+        for file in scores:
+            add_outside_scores(file, results.runs, note)
+        apply_metrics(asked, results.runs if asked else ())
+    order = None if metric is None else Order(metric, ascending)
+    if order is not None:
+        _ranked(paths, order)
+    results = _written(paths, paths[0] if out is None and _is_one_sweep(paths) else claim_folder(out), order=order)
+    if asked or scores or order:
+        _warn(results)
+    return results
+
+
+def export(
+    paths: Sequence[Path], format_name: str, folder: Path, metric: str | None = None, ascending: bool = False
+) -> list[Path]:
+    require_format(format_name)
+    if format_name == "fastchat" and (metric is not None or len(paths) > 1):
+        raise InputError("The format fastchat takes one folder at a time, and no --metric.")
+    results = Results(*paths) if metric is None else _ranked(paths, Order(metric, ascending))
+    files = write_export(results, format_name, folder, TerminalObserver().note)
+    if format_name != "fastchat":
+        _warn(results)
+    return files
+
+
+def _ranked(paths: Sequence[Path], order: Order) -> Results:
+    """Refuses an order that these runs cannot have, before anything is written."""
+    results = Results(*paths, order=order)
+    _ = results.ranked
+    return results
+
+
+def _warn(results: Results) -> None:
+    observer = TerminalObserver()
+    for caveat in results.caveats:
+        observer.note(f"Warning: {caveat}")
 
 
 def _is_one_sweep(paths: Sequence[Path]) -> bool:
@@ -62,8 +130,8 @@ def _require_free(out: str | None) -> None:
         raise InputError(f"out={out} holds runs, whose own tables would be replaced. Name another folder.")
 
 
-def _written(paths: Sequence[Path], out: Path, baseline: Baseline | None = None) -> Results:
+def _written(paths: Sequence[Path], out: Path, baseline: Baseline | None = None, order: Order | None = None) -> Results:
     try:
-        return write_tables(out, paths, baseline, write_report)
+        return write_tables(out, paths, baseline, write_report, order)
     except OSError as error:
         raise InputError(f"{out} cannot be written: {error.strerror}. Name another folder by out=DIR.") from error

@@ -13,7 +13,7 @@ from harness.execution import execute, saved_sweep
 from harness.results.collection import Results
 from harness.results.verdicts import Verification
 
-__all__ = ["Results", "Verification", "compare", "load", "report", "rerun", "resume", "run", "verify"]
+__all__ = ["Results", "Verification", "compare", "export", "load", "report", "rerun", "resume", "run", "verify"]
 
 Place = str | os.PathLike[str]
 
@@ -53,16 +53,39 @@ def load(path: Place) -> Results:
 
 
 def compare(
-    *paths: Place, baseline: Mapping[str, Any] | None = None, out: Place | None = None, trust_code: bool = False
+    *paths: Place,
+    baseline: Mapping[str, Any] | None = None,
+    out: Place | None = None,
+    trust_code: bool = False,
+    metric: str | None = None,
+    ascending: bool = False,
 ) -> Results:
-    """Pairs the runs of these folders with those that have the `baseline` settings, by default `{"cache": "full"}`."""
-    wanted = read_baseline(Arguments(values=baseline or {}))
-    return analysis.compare(_folders(paths), wanted, None if out is None else os.fspath(out), trust_code)
+    """Pairs the runs of these folders with those that have the `baseline` settings, by default `{"cache": "full"}`.
+
+    With a `metric`, it ranks their settings instead: see the results' `ranking`.
+    """
+    wanted, place = read_baseline(Arguments(values=baseline or {})), None if out is None else os.fspath(out)
+    if metric is not None:
+        return analysis.rank(_folders(paths), metric, ascending, wanted, place)
+    if ascending:
+        raise InputError("ascending goes with metric.")
+    return analysis.compare(_folders(paths), wanted, place, trust_code)
 
 
-def report(*paths: Place, out: Place | None = None) -> Results:
-    """Rebuilds the tables, figures and page, which are then in the results' `path`. It imports no torch."""
-    return analysis.report(_folders(paths), None if out is None else os.fspath(out))
+def report(
+    *paths: Place, out: Place | None = None, metrics: object = None, scores: Place | Sequence[Place] = ()
+) -> Results:
+    """Rebuilds the tables, figures and page, which are then in the results' `path`. It imports no torch.
+
+    `metrics` are as the key of that name, or functions. They and the files of `scores` are first added to the runs.
+    """
+    files = [Path(file).expanduser() for file in ([scores] if isinstance(scores, str | os.PathLike) else scores)]
+    return analysis.report(_folders(paths), None if out is None else os.fspath(out), metrics, files)
+
+
+def export(*paths: Place, format: str, to: Place, metric: str | None = None) -> list[Path]:
+    """Writes answers for FastChat's judge (`fastchat`) or tables (`latex`, `markdown`), and gives the files."""
+    return analysis.export(_folders(paths), format, Path(to).expanduser(), metric)
 
 
 def _folders(paths: Sequence[Place]) -> list[Path]:

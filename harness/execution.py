@@ -10,12 +10,15 @@ from typing import TYPE_CHECKING, Literal
 
 from harness.config.sweep import Arguments, Sweep, compose_rerun
 from harness.errors import InputError, RunError, cause_of
+from harness.metrics.asked import AskedMetric
 from harness.reporting import remove_report, write_report
 from harness.results.collection import Results, write_tables
-from harness.results.folder import CONFIG, require_usable, sweep_folder
-from harness.results.saved import is_run, list_runs, require_runs
+from harness.results.folder import CONFIG, RUNS, require_usable, sweep_folder
+from harness.results.own_metrics import apply_metrics
+from harness.results.saved import is_run, list_runs, read_runs, require_runs
 from harness.results.verdicts import Verification, save_verification
 from harness.runner.cells import Cell, CellReader
+from harness.runner.demands import asked_metrics, require_objective
 from harness.terminal.progress import TerminalObserver
 
 if TYPE_CHECKING:
@@ -31,12 +34,17 @@ class Outcome:
     run_ids: frozenset[str]  # of this command
     verification: Verification | None = None
     best_trials: Sequence[str] = ()
+    is_scored: bool = True  # by every metric that was asked for
 
     @property
     def succeeded(self) -> bool:
         summary = self.results.summary
         finished = (summary.loc[summary["run_id"].isin(self.run_ids), "status"] == "done").all()
-        return bool(finished) and (self.verification is None or self.verification.verdict != "different")
+        return (
+            bool(finished)
+            and self.is_scored
+            and (self.verification is None or self.verification.verdict != "different")
+        )
 
 
 def saved_sweep(path: Path, arguments: Arguments, in_place: bool) -> Sweep:
@@ -63,7 +71,7 @@ def saved_sweep(path: Path, arguments: Arguments, in_place: bool) -> Sweep:
 
 
 def execute(sweep: Sweep, how_to_go_on: Callable[[Path], str], purpose: Purpose = "run") -> Outcome:
-    with _planned(sweep) as (observer, reader, cells, dispatcher, plan):
+    with _planned(sweep) as (observer, reader, cells, metrics, dispatcher, plan):
         from harness.runner.dispatch import resume_note
         from harness.runner.search import Searcher, describe
         from harness.runner.verify import require_verifiable
@@ -77,15 +85,16 @@ def execute(sweep: Sweep, how_to_go_on: Callable[[Path], str], purpose: Purpose 
         dispatcher.check_at_load(plan)
         if purpose == "verify":
             save_verification(dispatcher.open_folder(), None)
-        best, verification = [], None
+        best, verification, is_scored = [], None, True
         draw = partial(_report, observer) if any(cell.runner.report for cell in sweep.cells) else remove_report
         try:
             if sweep.search is not None:
-                searcher = Searcher(sweep, reader, dispatcher, observer)
+                searcher = Searcher(sweep, reader, dispatcher, observer, metrics)
                 best = [describe(trial) for trial in searcher.run()]
                 run_ids = searcher.run_ids
             else:
                 run_ids = dispatcher.run(cells, plan)
+                is_scored = _score(metrics, dispatcher.open_folder(), run_ids, observer)
             if any(cell.runner.compare for cell in sweep.cells):
                 dispatcher.compare(cells, run_ids)
             observer.planned(0)
@@ -103,7 +112,20 @@ def execute(sweep: Sweep, how_to_go_on: Callable[[Path], str], purpose: Purpose 
             raise
         for caveat in results.caveats:
             observer.note(f"Warning: {caveat}")
-    return Outcome(results, frozenset(run_ids), verification, best)
+    return Outcome(results, frozenset(run_ids), verification, best, is_scored)
+
+
+def _score(metrics: Sequence[AskedMetric], out: Path, run_ids: Sequence[str], observer: TerminalObserver) -> bool:
+    """A metric that fails spares the runs, and the other metrics."""
+    is_scored = True
+    for metric in reversed(metrics):  # the last to be stored comes first
+        observer.working_on(f"Computing {metric.name}")
+        try:
+            apply_metrics([metric], (read_runs(out / RUNS / run_id)[0] for run_id in dict.fromkeys(run_ids)))
+        except RunError as error:
+            observer.note(f"Error: {error}\nThe runs are saved. Once it is mended, `report {out} metrics=...` adds it.")
+            is_scored = False
+    return is_scored
 
 
 def _report(observer: TerminalObserver, results: Results) -> None:
@@ -121,21 +143,25 @@ def preview(sweep: Sweep) -> "Plan":
 
 
 @contextmanager
-def _planned(sweep: Sweep) -> Iterator[tuple[TerminalObserver, CellReader, list[Cell], "Dispatcher", "Plan"]]:
+def _planned(
+    sweep: Sweep,
+) -> Iterator[tuple[TerminalObserver, CellReader, list[Cell], list[AskedMetric], "Dispatcher", "Plan"]]:
     require_usable(sweep.out)
     reader = CellReader(sweep)
     cells = reader.cells()
+    metrics = asked_metrics(cells)
+    require_objective(sweep, cells, metrics)
     with TerminalObserver() as observer:
+        for note in reader.notes:
+            observer.note(note)
         observer.working_on("Preparing")
         # Imported after the quick checks, since torch takes seconds.
         from harness.runner.dispatch import Dispatcher
         from harness.runner.review import note_new_environment, review
-        from harness.runner.search import require_objective
 
-        require_objective(sweep)
         dispatcher = Dispatcher(sweep, observer)
         plan = dispatcher.plan(cells)
         review(plan, cells, sweep, observer)
         if not sweep.plugins.launches:
             note_new_environment(plan, observer)
-        yield observer, reader, cells, dispatcher, plan
+        yield observer, reader, cells, metrics, dispatcher, plan

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 FinishReason = Literal["eos", "stop", "length", "overflow", "error"]
 # The prompt id of `prompts.message` and of a chat, which therefore make the same random draws.
@@ -32,6 +32,26 @@ class Prompt:
     turns: tuple[Message, ...]
     category: str | None = None
     meta: Mapping[str, Any] = field(default_factory=dict)
+    numeric_id: bool = False  # in its file
+    system: str | None = None
+    history: tuple[tuple[Message, str], ...] = ()  # recorded turns before its own
+    references: tuple[tuple[str, ...], ...] = ()  # for each turn, the answers that count as right
+
+    def as_data(self) -> dict[str, Any]:
+        """A field that most prompts lack is left out at its default, and so is no part of their hash."""
+        history = [(vars(asked), answer) for asked, answer in self.history]
+        rare = {"numeric_id": self.numeric_id, "system": self.system, "history": history, "references": self.references}
+        data = {"id": self.id, "turns": list(map(vars, self.turns)), "category": self.category, "meta": self.meta}
+        return data | {name: value for name, value in rare.items() if value}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        nested: dict[str, Any] = {
+            "turns": tuple(Message(**message) for message in data["turns"]),
+            "history": tuple((Message(**asked), answer) for asked, answer in data.get("history", ())),
+            "references": tuple(map(tuple, data.get("references", ()))),
+        }
+        return cls(**data | nested)
 
 
 @dataclass(frozen=True)
@@ -89,6 +109,9 @@ class TurnRecord:
     meta: Mapping[str, Any]
     # After a conversation's last turn, if it evicted: (start, stop, the share of heads that hold those positions).
     held: Sequence[tuple[int, int, float]] = ()
+    numeric_id: bool = False
+    references: Sequence[str] = ()
+    temperature: float | None = None
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,10 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, SerializeAsAny, field_validator, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, SerializeAsAny, field_validator, model_validator
 
 from harness.cache import Strategy
+from harness.metrics.asked import metric_entries
 from harness.schema import Count, Positive, Positives, Section, Sha256, Text, Texts
 
 # Below this, dividing float32 logits can overflow.
@@ -17,6 +18,18 @@ FROM_CHECKPOINT = "checkpoint"
 # Greedy decoding reads none of these.
 SAMPLING_ONLY = ("sampling.top_k", "sampling.top_p", "sampling.min_p", "seed")
 BEAMS_ONLY = ("sampling.length_penalty", "sampling.early_stopping")
+# As sampling.temperature, it gives each of MT-Bench's categories its own. FastChat gives any other category 0.7.
+MT_BENCH = "mt_bench"
+MT_BENCH_TEMPERATURES = {
+    **dict.fromkeys(("writing", "roleplay"), 0.7),
+    **dict.fromkeys(("stem", "humanities"), 0.1),
+    **dict.fromkeys(("extraction", "math", "coding", "reasoning"), 0.0),
+}
+MT_BENCH_OTHERWISE = 0.7
+# Of `prompts`: the keys that say how a file's fields become prompts, and all that say how it is read.
+FIELD_KEYS = ("field", "format", "id_field", "category_field", "reference_field", "recorded", "skip_invalid")
+FILE_KEYS = (*FIELD_KEYS, "file_type", "encoding", "sheet")
+SELECTION_KEYS = ("categories", "sample", "sample_seed", "limit")
 # Keys that a saved run may lack, each with the value that it then has. At that value a key is no part of a run's id.
 NEUTRAL: Mapping[str, Any] = {
     "model.adapters": [],
@@ -30,6 +43,11 @@ NEUTRAL: Mapping[str, Any] = {
     "model.trust_remote_code": False,
     "sampling.num_beams": 1,
     "cache.bits": None,
+    **{f"prompts.{leaf}": None for leaf in (*FILE_KEYS, "sample")},
+    "prompts.file_type": "auto",
+    "prompts.recorded": "references",
+    "prompts.skip_invalid": False,
+    "prompts.sample_seed": 0,
     "task.score_from": 1,
     "runner.verbose": False,
     "runner.compare": True,
@@ -46,7 +64,7 @@ IRRELEVANT = (
     *("runner.stream", "runner.verbose", "runner.compare", "runner.report"),
     "template.path",
     "template.sha256",
-    *(f"prompts.{leaf}" for leaf in ("name", "url", "sha256", "path", "message", "input", "limit", "categories")),
+    *(f"prompts.{leaf}" for leaf in ("name", "url", "sha256", "path", "message", "input", *FILE_KEYS, *SELECTION_KEYS)),
 )
 
 
@@ -118,7 +136,7 @@ class TemplateSettings(Section):
 
 class SamplingSettings(Section):
     from_checkpoint: bool = False
-    temperature: Annotated[float, Field(ge=0)] = 0.0
+    temperature: Annotated[float, Field(ge=0)] | Literal["mt_bench"] = 0.0
     top_k: Count = 0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
@@ -136,10 +154,17 @@ class SamplingSettings(Section):
         """The keys that have no effect under the others."""
         return (*(SAMPLING_ONLY if self.temperature == 0 else ()), *(BEAMS_ONLY if self.num_beams == 1 else ()))
 
+    def for_category(self, category: str | None) -> Self:
+        """With a number as its temperature."""
+        if self.temperature != MT_BENCH:
+            return self
+        temperature = MT_BENCH_TEMPERATURES.get((category or "").lower(), MT_BENCH_OTHERWISE)
+        return self.model_copy(update={"temperature": temperature})
+
     @field_validator("temperature")
     @classmethod
-    def _representable(cls, temperature: float) -> float:
-        if 0 < temperature < _LOWEST_TEMPERATURE:
+    def _representable(cls, temperature: float | str) -> float | str:
+        if not isinstance(temperature, str) and 0 < temperature < _LOWEST_TEMPERATURE:
             raise ValueError(f"use 0 for greedy, or at least {_LOWEST_TEMPERATURE}")
         return temperature
 
@@ -164,14 +189,39 @@ class PromptSettings(Section):
     path: Text | None = None
     message: Text | None = None
     input: Text | None = None
-    limit: Positive | None = None
+    file_type: Literal["auto", "json", "csv", "tsv", "xlsx", "parquet", "yaml", "text"] = "auto"
+    encoding: Text | None = None
+    sheet: Text | None = None
+    field: Text | None = None
+    format: Text | None = None
+    id_field: Text | None = None
+    category_field: Text | None = None
+    reference_field: Text | None = None
+    recorded: Literal["references", "history"] = "references"
+    skip_invalid: bool = False
     categories: Texts = ()
+    sample: Positive | None = None
+    sample_seed: Count = 0
+    limit: Positive | None = None
     conversation: Literal["separate", "continuous"] = "separate"
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError("Python knows no such encoding; some that it does are cp1251, gbk and shift_jis") from None
+        return encoding
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if self.path is not None and self.message is not None:
             raise ValueError("prompts.path and prompts.message are both set; keep one of them")
+        if self.field is not None and self.format is not None:
+            raise ValueError("prompts.field and prompts.format are both set; keep one of them")
+        if self.recorded == "history" and self.conversation == "continuous":
+            raise ValueError("prompts.recorded=history gives each prompt a past of its own; use separate conversations")
         return self
 
 
@@ -217,6 +267,7 @@ class Settings(Section):
     runner: RunnerSettings = RunnerSettings()
     seed: Count = 0
     out: Text | None = None
+    metrics: Annotated[tuple[dict[str, JsonValue], ...], BeforeValidator(metric_entries)] = ()
     objective: Texts = ()
 
     @model_validator(mode="after")

@@ -89,7 +89,7 @@ def cli(tiny_folder, tmp_path, capsys, monkeypatch):
         words, model = [*map(str, arguments)], f"model.name={tiny_folder}"
         if arguments[:1] in (("chat",), ("templates",)):
             words.insert(1, model)
-        elif arguments[:1] not in (("rerun",), ("resume",), ("compare",), ("report",)):
+        elif arguments[:1] not in (("rerun",), ("resume",), ("compare",), ("report",), ("export",)):
             words = [model, f"out={tmp_path}/out", "runner.report=false", *words]
         status = main(words)
         return status, *capsys.readouterr()

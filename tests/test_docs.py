@@ -29,8 +29,11 @@ def test_a_page_s_commands_run_in_order(page, tiny_folder, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
     shutil.copy(ROOT / "README.md", tmp_path)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     for command in commands_in(page):
-        model = [] if command[0] in ("rerun", "resume", "compare", "report") else [f"model.name={tiny_folder}"]
+        model = (
+            [] if command[0] in ("rerun", "resume", "compare", "report", "export") else [f"model.name={tiny_folder}"]
+        )
         # The launchers have tests of their own, and one of them needs a cluster.
         plan_only = ["--dry-run"] if any(word.startswith("hydra/launcher") for word in command) else []
         undrawn = ["runner.report=false"] * (bool(model) and command[0] not in ("chat", "templates"))
@@ -59,7 +62,8 @@ def test_every_key_is_documented():
 
 def test_every_column_is_documented(run):
     results = run("prompts.message=Hi", "sampling.max_new_tokens=1")
-    assert {*results.turns, *results.tokens, *results.summary} - named_in("results.md") == set()
+    own = {re.sub("_(low|high)$", "", name) for name in (*results.summary, *results.metrics, *results.ranking)}
+    assert {*results.turns, *results.tokens, *own} - named_in("results.md") - named_in("metrics.md") == set()
     compared = {
         re.sub("_(low|high)$", "", name) for name in (*results.comparison, *results.paired_turns, *results.recall)
     }

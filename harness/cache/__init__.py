@@ -1,6 +1,6 @@
 """Which keys and values a conversation keeps. Importing the strategies loads no torch."""
 
-from harness.cache.lookup import STRATEGIES, find_strategy, is_outside
+from harness.cache.lookup import STRATEGIES, find_strategy
 from harness.cache.scored import H2O, TOVA, Random, Scored, SnapKV
 from harness.cache.strategies import GROUP, UNBOUNDED, Full, Recompute, Retention, Sink, Strategy, Window
 
@@ -20,5 +20,4 @@ __all__ = [
     "Strategy",
     "Window",
     "find_strategy",
-    "is_outside",
 ]

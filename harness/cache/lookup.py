@@ -1,14 +1,12 @@
 """Finds the strategy that a `_target_` names."""
 
 import inspect
-import pkgutil
-import sys
 from contextlib import suppress
-from pathlib import Path
 
 from harness.cache.scored import H2O, TOVA, Random, SnapKV
 from harness.cache.strategies import Full, Recompute, Sink, Strategy, Window
-from harness.errors import InputError, first_line, suggest
+from harness.errors import InputError, suggest
+from harness.outside import import_target, is_outside
 from harness.textfile import text_sha256
 
 STRATEGIES: dict[str, type[Strategy]] = {
@@ -16,22 +14,12 @@ STRATEGIES: dict[str, type[Strategy]] = {
 }
 
 
-def is_outside(target: object) -> bool:
-    """Whether finding it would import code from outside the harness."""
-    return "." in str(target) and not str(target).startswith("harness.")
-
-
 def find_strategy(target: object) -> type[Strategy]:
     if not is_outside(target):
         if str(target) not in STRATEGIES:
             raise InputError(f"There is no strategy cache._target_={target}. {suggest(str(target), STRATEGIES)}")
         return STRATEGIES[str(target)]
-    if str(Path.cwd()) not in sys.path:  # last, so that it hides no installed package
-        sys.path.append(str(Path.cwd()))
-    try:
-        found = pkgutil.resolve_name(str(target))
-    except Exception as error:  # importing runs the user's module
-        raise InputError(f"cache._target_={target} cannot be imported: {first_line(error)}") from error
+    found = import_target("cache._target_", str(target))
     if not (isinstance(found, type) and issubclass(found, Strategy)) or inspect.isabstract(found):
         raise InputError(f"cache._target_={target} is no strategy. Subclass harness.cache.Scored, and give it a score.")
     return found

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool1d
 
-from harness.cache.lookup import is_outside
 from harness.cache.ring import Ring
 from harness.cache.rows import pick
 from harness.cache.scored import Scored, SnapKV
 from harness.cache.strategies import UNBOUNDED
 from harness.errors import InputError
+from harness.outside import is_outside
 
 
 @dataclass(frozen=True)

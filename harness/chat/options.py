@@ -55,6 +55,8 @@ def with_options(settings: Settings, options: Mapping[str, Any]) -> Settings:
     if do_sample and not values["temperature"]:
         values["temperature"] = 1.0
     sampling = validated(SamplingSettings, values | given, "sampling")
+    if isinstance(sampling.temperature, str):
+        raise InputError(f"temperature={sampling.temperature!r} is not valid in a chat: it must be a number.")
     if do_sample is False:
         sampling = sampling.model_copy(update={"temperature": 0.0})
     return validated(Settings, dict(settings) | {"sampling": sampling, "seed": seed})

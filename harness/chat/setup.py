@@ -13,7 +13,7 @@ from harness.errors import InputError
 from harness.results.caveats import idle_gpus
 from harness.runner.dialogue import Rules
 from harness.runner.resolution import unread_warnings, unset_value, with_model, with_template
-from harness.settings import Settings, dotted
+from harness.settings import MT_BENCH, Settings, dotted
 from harness.templates.choice import require_carried
 from harness.templates.encoding import Encoder
 from harness.terminal.progress import TerminalObserver
@@ -59,6 +59,10 @@ class Setup:
 
 
 def _rules(config: Single, checkpoint: Checkpoint, observer: TerminalObserver) -> Rules:
+    if config.settings.sampling.temperature == MT_BENCH:
+        raise InputError(
+            "sampling=mt_bench goes by a prompt's category, and a chat has none. Set sampling.temperature."
+        )
     settings = with_model(config.settings, checkpoint, observer.note)
     settings, template = with_template(settings, checkpoint, observer.note)
     if "template.date" in config.named_keys and config.settings.template.date and not settings.template.date:
@@ -68,6 +72,6 @@ def _rules(config: Single, checkpoint: Checkpoint, observer: TerminalObserver) -
     unread = [key for key in settings.sampling.unread() if key in config.named_keys and values[key] != unset_value(key)]
     if values.get("cache.seed") == settings.seed:
         unread = [key for key in unread if key != "seed"]
-    for warning in filter(None, [*unread_warnings(unread), rules.foreign_stop_tokens()]):
+    for warning in filter(None, [*config.notes, *unread_warnings(unread), rules.foreign_stop_tokens()]):
         observer.note(warning)
     return rules

@@ -1,30 +1,47 @@
-"""`compare` and `report` on the command line."""
+"""`compare`, `report` and `export` on the command line."""
 
-from collections.abc import Sequence
+import argparse
 from pathlib import Path
 
 from harness import analysis
 from harness.config.baseline import read_baseline
+from harness.config.layers import nested
 from harness.config.sweep import Arguments, typed_values
 from harness.errors import InputError
 from harness.terminal.comparison import print_comparison, print_finding, print_places
+from harness.terminal.sheets import print_metrics, print_ranking
+from harness.terminal.text import printable
 
-_KEYS = {"report": ("out",), "compare": ("out", "model.name", "model.device")}
+_KEYS = {"report": ("out", "metrics"), "compare": ("out", "model.name", "model.device"), "export": ()}
+_HINTS = {"compare": " To pick the baseline, type --baseline {}=...", "export": " Its folder is named by --to DIR."}
 
 
-def analyse(command: str, folders: Sequence[str], baseline: Sequence[str], arguments: Arguments) -> None:
-    paths, values = [Path(folder).expanduser() for folder in folders], typed_values(arguments)
-    given = [text.partition("=")[0] for text in arguments.overrides] + list(values)
-    if other := next((key for key in given if key not in _KEYS[command]), None):
-        hint = f" To pick the baseline, type --baseline {other}=..." * (command == "compare")
-        raise InputError(f"{command} works on the runs as they were saved, and takes no {other}.{hint}")
+def analyse(flags: argparse.Namespace, arguments: Arguments) -> None:
+    command, paths = flags.command, [Path(folder).expanduser() for folder in flags.names]
+    values = typed_values(arguments)
+    given = [text.partition("=")[0].lstrip("+") for text in arguments.overrides] + list(values)
+    allowed = ("out",) if command == "compare" and flags.metric else _KEYS[command]
+    if other := next((key for key in given if key not in allowed and key.partition(".")[0] not in allowed), None):
+        hint = " report adds a metric to saved runs." if other.startswith("metrics") else _HINTS.get(command, "")
+        raise InputError(f"{command} works on the runs as they were saved, and takes no {other}.{hint.format(other)}")
     out = values.pop("out", None)
+    if command == "export":
+        for path in analysis.export(paths, flags.format, Path(flags.to).expanduser(), flags.metric, flags.ascending):
+            print(printable(str(path)))
+        return
     if command == "report":
-        results = analysis.report(paths, out)
+        metrics, scores = nested(values).get("metrics"), [Path(file).expanduser() for file in flags.scores]
+        results = analysis.report(paths, out, metrics, scores, flags.metric, flags.ascending)
+        if metrics or scores:
+            print_metrics(results)
     else:
-        wanted = read_baseline(Arguments(baseline, catalogue=arguments.catalogue))
-        results = analysis.compare(paths, wanted, out, arguments.trust_code, values)
-        print_comparison(results)
+        wanted = read_baseline(Arguments(flags.baseline, catalogue=arguments.catalogue))
+        if flags.metric:
+            results = analysis.rank(paths, flags.metric, flags.ascending, wanted, out)
+            print_ranking(results)
+        else:
+            results = analysis.compare(paths, wanted, out, arguments.trust_code, values)
+            print_comparison(results)
     print_finding(results)
     if command == "report" or out is not None:
         print_places(results)

@@ -8,7 +8,7 @@ from harness.chat.session import Session
 from harness.chat.setup import Setup
 from harness.cli.chat_input import piped_lines
 from harness.errors import InputError, cause_of
-from harness.prompts.jsonl import read_object
+from harness.readers.json_records import read_object
 
 _EXAMPLE = '{"message": "...", "temperature": 0.7}'
 

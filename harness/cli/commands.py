@@ -32,7 +32,7 @@ def dispatch(words: list[str]) -> int:
     if flags.command in ANALYSES:
         from harness.cli.analyses import analyse
 
-        analyse(flags.command, flags.names, flags.baseline, _arguments(flags))
+        analyse(flags, _arguments(flags))
         return DONE
     if flags.command == "templates":
         from harness.cli.templates import show_templates

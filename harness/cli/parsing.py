@@ -10,9 +10,11 @@ from harness.config import hydra_bridge, keys
 from harness.errors import InputError, suggest
 
 SAVED_COMMANDS = ("rerun", "resume")
-ANALYSES = ("compare", "report")
+ANALYSES = ("compare", "report", "export")
 COMMANDS = (*SAVED_COMMANDS, *ANALYSES, "chat", "templates")
-_SETTING = re.compile(r"--(\w+[./][^=]*|" + "|".join((*keys.GROUPS, "experiment", "seed", "out", "objective")) + ")")
+_SETTING = re.compile(
+    r"--(\w+[./][^=]*|" + "|".join((*keys.GROUPS, "experiment", "seed", "out", "objective", "metrics")) + ")"
+)
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -22,7 +24,10 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.error = _refuse  # type: ignore[method-assign]
     parser.add_argument("--config", action="append")
     parser.add_argument("--baseline", action="append", default=[])
-    for switch in ("--dry-run", "--verify", "--trust-code", "--json", "--verbose"):
+    parser.add_argument("--scores", action="append", default=[])
+    for option in ("--metric", "--format", "--to"):
+        parser.add_argument(option)
+    for switch in ("--ascending", "--dry-run", "--verify", "--trust-code", "--json", "--verbose"):
         parser.add_argument(switch, action="store_true")
     known = re.findall(r"(?<=\[)--?[\w-]+", parser.format_usage())
 
@@ -92,6 +97,14 @@ def _require_consistent(flags: argparse.Namespace) -> None:
         raise InputError("--verify goes with rerun: rerun PATH --verify")
     if flags.baseline and flags.command != "compare":
         raise InputError("--baseline goes with compare: compare PATH --baseline KEY=VALUE")
+    if flags.metric is not None and flags.command not in ANALYSES:
+        raise InputError("--metric goes with compare, report or export: compare PATH --metric NAME")
+    if flags.ascending and not flags.metric:
+        raise InputError("--ascending goes with --metric NAME.")
+    if flags.scores and flags.command != "report":
+        raise InputError("--scores goes with report: report PATH --scores FILE")
+    if not (flags.format and flags.to) if flags.command == "export" and not flags.help else flags.format or flags.to:
+        raise InputError("--format and --to go together, with export: export PATH --format fastchat --to DIR")
     if flags.json and flags.command != "chat":
         raise InputError("--json goes with chat: chat --json")
     if flags.command not in (None, *SAVED_COMMANDS) and (flags.dry_run or flags.cfg or flags.multirun):

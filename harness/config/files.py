@@ -13,18 +13,19 @@ from harness.config.layers import Layer
 from harness.config.overrides import Axis, read_axis, read_option
 from harness.config.yaml_file import read_keys
 from harness.errors import InputError
+from harness.textfile import Note
 
 _SWEEP = "hydra.sweeper.params."
 
 
-def read_files(path: Path) -> dict[Path, dict[str, Any]]:
+def read_files(path: Path, note: Note | None = None) -> dict[Path, dict[str, Any]]:
     """The keys of a file and of its bases, the deepest base first."""
     files: dict[Path, dict[str, Any]] = {}
     file: Path | None = path.expanduser()
     while file is not None:
         if any(file.samefile(other) for other in files):
             raise InputError(f"base_config goes in a circle: {path} leads back to {file}.")
-        files[file] = read_keys(file)
+        files[file] = read_keys(file, note)
         with _within(file):
             file = _base(file, files[file].pop("base_config", None))
     return dict(reversed(files.items()))
@@ -91,7 +92,7 @@ def _defaults(entries: object, catalogue: Catalogue) -> Iterator[Axis]:
 
 
 def _require_plain(key: str, value: object) -> None:
-    if isinstance(value, list) and key not in keys.LISTS and not key.startswith(keys.VARIABLES):
+    if isinstance(value, list) and key not in keys.LISTS and not f"{key}.".startswith((keys.VARIABLES, keys.METRICS)):
         raise InputError(f"{key} takes one value. To sweep it, write `{_SWEEP}{key}: {','.join(map(str, value))}`.")
     if isinstance(value, str) and "${" in value and not keys.is_users_text(key) and key not in keys.PATHS:
         raise InputError(f"{key} holds ${{...}}, and a file's values do not interpolate. Type it on the command line.")

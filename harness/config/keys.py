@@ -7,18 +7,20 @@ from typing import Any
 from harness.cache import STRATEGIES, Scored, SnapKV, find_strategy
 from harness.errors import InputError, suggest
 from harness.schema import Section
-from harness.settings import Settings
+from harness.settings import FILE_KEYS, Settings
 
 GROUPS = ("model", "template", "sampling", "cache", "prompts", "task", "runner")
 VARIABLES = "template.kwargs."  # any name may follow
+METRICS = "metrics."  # likewise
 # Users' own words: never split at a comma by accident.
-PROSE = frozenset({"prompts.message", "prompts.input", "template.system", "sampling.stop"})
+PROSE = frozenset({"prompts.message", "prompts.input", "prompts.format", "template.system", "sampling.stop"})
 PATHS = frozenset({"model.name", "model.adapters", "template.path", "prompts.path"})
 # Keys whose values stay text even where they look like numbers.
 TEXT = (
     PROSE
     | PATHS
     | {f"{group}.sha256" for group in ("model", "template", "prompts")}
+    | {f"prompts.{leaf}" for leaf in ("encoding", "sheet", "field", "id_field", "category_field", "reference_field")}
     | {"model.adapter_revisions"}
     | {"model.revision", "template.name", "template.date", "cache.name", "prompts.categories", "out"}
 )
@@ -55,7 +57,7 @@ def outside_keys(trees: Iterable[Mapping[str, Any]]) -> frozenset[str]:
 
 
 def require_known(key: str, others: Iterable[str] = ()) -> None:
-    if key in KNOWN or key in others or key.startswith(VARIABLES):
+    if key in KNOWN or key in others or key.startswith((VARIABLES, METRICS)):
         return
     same_leaf = [known for known in KNOWN if known.rpartition(".")[2] == key.rpartition(".")[2]]
     hint = f"Did you mean {same_leaf[0]}?" if len(same_leaf) == 1 else suggest(key, [*KNOWN, *others])
@@ -108,8 +110,10 @@ def why_not(key: str, tree: Mapping[str, Any]) -> str | None:
     prompts = tree["prompts"]
     if key in ("prompts.name", "prompts.url") and (prompts.get("path") or prompts.get("message")):
         return "prompts.path or prompts.message replaces the named set"
-    if key == "prompts.sha256" and prompts.get("message"):
+    if group == "prompts" and leaf in ("sha256", *FILE_KEYS, "sample") and prompts.get("message"):
         return "prompts.message reads no file"
+    if key == "prompts.sample_seed" and (prompts.get("sample") is None or prompts.get("message")):
+        return "it goes with prompts.sample"
     if key == "prompts.input" and prompts.get("message") is None:
         return "it goes with prompts.message"
     return None
@@ -117,7 +121,13 @@ def why_not(key: str, tree: Mapping[str, Any]) -> str | None:
 
 def _why_not_in_task(key: str, task: object) -> str | None:
     group = key.partition(".")[0]
-    generating = ("prompts.conversation", "prompts.input", "runner.stream")
+    generating = (
+        "prompts.conversation",
+        "prompts.input",
+        "prompts.reference_field",
+        "prompts.recorded",
+        "runner.stream",
+    )
     if task == "score" and (group in ("template", "sampling") or key in generating):
         return "task=score reads each text as it is and generates nothing"
     if task == "recall" and group in ("template", "sampling", "prompts"):

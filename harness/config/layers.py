@@ -32,6 +32,8 @@ _TIED_TO_SOURCE = {
     "prompts.name": ("prompts.path", "prompts.message", "prompts.url", "prompts.sha256"),
     "prompts.path": ("prompts.message", "prompts.sha256"),
     "prompts.message": ("prompts.path", "prompts.sha256"),
+    "prompts.field": ("prompts.format",),
+    "prompts.format": ("prompts.field",),
     "template.path": ("template.sha256",),
 }
 
@@ -118,7 +120,13 @@ def _lay(tree: Tree, values: Tree, tied: Mapping[str, Tree]) -> None:
             dropped |= tied.get(key, {})
         if value is not None or present.get(key) is not None:
             dropped |= dict.fromkeys(_TIED_TO_SOURCE.get(key, ()))
-    for key, value in (dropped | values).items():
+    nested(dropped | values, tree)
+
+
+def nested(values: Mapping[str, Any], tree: Tree | None = None) -> Tree:
+    """Dotted keys, laid into `tree` or a new one."""
+    tree = {} if tree is None else tree
+    for key, value in values.items():
         *parents, leaf = key.split(".")
         section = tree
         for parent in parents:
@@ -126,6 +134,7 @@ def _lay(tree: Tree, values: Tree, tied: Mapping[str, Tree]) -> None:
                 section[parent] = {}
             section = section[parent]
         section[leaf] = copy.deepcopy(value)
+    return tree
 
 
 def _name_cache(tree: Tree) -> None:

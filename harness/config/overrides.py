@@ -85,7 +85,7 @@ def read_axis(argument: str, catalogue: Catalogue, searching: bool = False) -> A
         values = _as_typed(values, text)
         if all(isinstance(value, str) for value in values):
             text = ",".join(map(_in_quotes, values))  # so that a sweeper too reads them as text
-    if key == "sampling.stop":
+    if key in ("sampling.stop", "prompts.format"):
         values = [_unescaped(value) for value in values]
     return Axis(key, tuple(values), f"{key}={text}")
 
@@ -152,7 +152,7 @@ def _as_typed(values: list[Any], text: str) -> list[Any]:
 
 
 def _unescaped(value: Any) -> Any:
-    # The grammar has no way to spell a newline, the commonest stop string.
+    # The grammar has no way to spell a newline, the commonest stop string and separator.
     if isinstance(value, list):
         return [_unescaped(item) for item in value]
     return re.sub(r"\\[nt\\]", lambda match: _ESCAPES[match[0]], value) if isinstance(value, str) else value

@@ -13,6 +13,7 @@ _ONLY_FOR_RUNS = {
     "task": "it always generates",
     "out": "it writes no folder",
     "objective": "it runs no search",
+    "metrics": "it scores no answers",
     "sampling.samples": "it gives one answer; ask again with another seed",
     "runner.batch_size": "it answers one message at a time",
     "runner.compare": "it makes no runs",
@@ -30,6 +31,7 @@ class Single:
     settings: Settings
     arguments: Arguments
     named_keys: frozenset[str]  # by the arguments, or by their latest change
+    notes: tuple[str, ...] = ()
 
 
 def why_not_in_chat(key: str) -> str | None:
@@ -65,7 +67,8 @@ def _compose(arguments: Arguments, command: str, why_not: Callable[[str], str | 
         if reason := why_not(key):
             raise InputError(f"{key} does not apply to {command}: {reason}.")
     # What a file or an experiment says of prompts and tasks is dropped.
-    cells = compose_sweep(replace(arguments, overrides=[*arguments.overrides, "task=generate"], multirun=True)).cells
+    sweep = compose_sweep(replace(arguments, overrides=[*arguments.overrides, "task=generate"], multirun=True))
+    cells = sweep.cells
     if any(cell != cells[0] for cell in cells):
         raise InputError(f"These settings make a sweep, and {command} takes one value for each key.")
-    return Single(cells[0], arguments, frozenset(named))
+    return Single(cells[0], arguments, frozenset(named), sweep.notes)

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness.cache import is_outside
 from harness.config import keys
 from harness.config.files import as_layers, read_files
 from harness.config.hydra_bridge import Catalogue
@@ -16,6 +15,7 @@ from harness.config.plugins import Plugins, choose_plugins, is_for_hydra
 from harness.config.trust import require_trust
 from harness.config.validation import to_settings
 from harness.errors import InputError
+from harness.outside import is_outside
 from harness.settings import Settings, TaskSettings, TemplateSettings, dotted
 
 
@@ -58,8 +58,8 @@ class Sweep:
 
 
 def compose_sweep(arguments: Arguments) -> Sweep:
-    catalogue = arguments.catalogue
-    written_files = read_files(arguments.config) if arguments.config else {}
+    catalogue, notes = arguments.catalogue, list[str]()
+    written_files = read_files(arguments.config, notes.append) if arguments.config else {}
     # How ranges are read depends on the sweeper, which the experiment may choose.
     first_look = winners([*as_layers(written_files, catalogue, searching=True), *_typed(arguments, searching=True)])
     experiments = first_look["experiment"].values if "experiment" in first_look else (None,)
@@ -67,7 +67,6 @@ def compose_sweep(arguments: Arguments) -> Sweep:
     files, typed = as_layers(written_files, catalogue, plugins.searches), _typed(arguments, plugins.searches)
     presets = {experiment: _experiment_layer(experiment, catalogue, plugins.searches) for experiment in experiments}
 
-    notes: list[str] = []
     for experiment, preset in presets.items():
         presets[experiment] = unswept(preset, [*files, *typed], catalogue, notes)
     layers = [*(unswept(file, [*files[n + 1 :], *typed], catalogue, notes) for n, file in enumerate(files)), *typed]

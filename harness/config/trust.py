@@ -1,14 +1,15 @@
 """A config file is data: what would run code needs the user's word on the command line."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from harness.cache import is_outside
 from harness.config.layers import Layer, Tree
+from harness.config.validation import checked_metrics
 from harness.errors import InputError
+from harness.outside import is_outside
 
 
 def require_trust(layers: Sequence[Layer], cells: Sequence[Tree]) -> None:
-    """Call this before any strategy is imported."""
+    """Call this before any strategy or metric is imported."""
     for key, runs_code in (("model.trust_remote_code", bool), ("cache._target_", is_outside)):
         source = next((layer for layer in reversed(layers) if key in layer.axes), None)
         if source is None or source.file is None:
@@ -21,3 +22,26 @@ def require_trust(layers: Sequence[Layer], cells: Sequence[Tree]) -> None:
                     f"{source.file} sets {typed}, which runs code from outside the harness.\n"
                     f"If you trust that code, add --trust-code, or type {typed} yourself."
                 )
+    _require_trusted_metrics(layers, cells)
+
+
+def _require_trusted_metrics(layers: Sequence[Layer], cells: Sequence[Tree]) -> None:
+    def named_by(layer: Layer) -> set[str]:
+        return {text for key, axis in layer.axes.items() if key.startswith("metrics") for text in _texts(axis.values)}
+
+    typed = {text for layer in layers if layer.file is None for text in named_by(layer)}
+    targets = {entry["_target_"] for cell in cells for entry in checked_metrics(cell.get("metrics"))}
+    for layer in layers:
+        if layer.file is not None and (untrusted := sorted(filter(is_outside, (named_by(layer) & targets) - typed))):
+            raise InputError(
+                f"{layer.file} names the metric {untrusted[0]}, which runs code from outside the harness.\n"
+                "If you trust that code, add --trust-code. To go without it, add 'metrics=[]'."
+            )
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+    elif isinstance(value, str):
+        yield value

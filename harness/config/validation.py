@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from harness.cache import find_strategy
 from harness.config import keys
 from harness.errors import InputError, suggest
+from harness.metrics.asked import metric_entries
 from harness.schema import Section
 from harness.settings import FROM_CHECKPOINT, Settings, dotted
 
@@ -35,6 +36,7 @@ def to_settings(tree: Mapping[str, Any], outside_keys: Collection[str] = ()) -> 
     for key in dotted(tree):
         keys.require_known(key, outside_keys)
     values = keys.applicable(tree)
+    values["metrics"] = checked_metrics(values.get("metrics"))
     values["cache"] = validated(find_strategy(values["cache"].pop("_target_", None)), values["cache"], "cache")
 
     # These are left unset, so that the checkpoint can fill them.
@@ -44,6 +46,13 @@ def to_settings(tree: Mapping[str, Any], outside_keys: Collection[str] = ()) -> 
     if sampling.get("from_checkpoint"):
         values["sampling"] = {key: value for key, value in sampling.items() if value != FROM_CHECKPOINT}
     return validated(Settings, values)
+
+
+def checked_metrics(value: object) -> tuple[dict[str, Any], ...]:
+    try:
+        return metric_entries(value)
+    except ValueError as error:
+        raise InputError(f"metrics: {error}.") from None
 
 
 def validated(section: type[SectionT], values: Mapping[str, Any], group: str | None = None) -> SectionT:

@@ -57,7 +57,7 @@ class Referee(Sampler):
     def _gap(self, logits: Tensor, noise: Tensor | None, token_id: int) -> float:
         if not 0 <= token_id < len(logits) or not self._may_be_kept(logits, token_id):
             return math.inf
-        drawn = logits if noise is None else logits + self.settings.temperature * noise
+        drawn = logits if noise is None else logits + self.temperature * noise
         ahead = torch.where(self._warped(logits) > -math.inf, drawn - drawn[token_id], 0.0)
         for rival in ahead.argsort(descending=True)[: int((ahead > 0).sum())].tolist():
             if self._must_be_kept(logits, rival):

@@ -48,9 +48,10 @@ class Sampler:
         if settings.repetition_penalty != 1:
             self._penalty, self._seen = RepetitionPenaltyLogitsProcessor(settings.repetition_penalty), set(context)
         self._warpers: list[LogitsProcessor] = []
-        if settings.temperature > 0:
+        self.temperature = float(settings.temperature)
+        if self.temperature > 0:
             fewest = len(end_ids) + 1 if settings.num_beams > 1 else 1  # so that each beam has a way to go on
-            self._warpers.append(TemperatureLogitsWarper(settings.temperature))
+            self._warpers.append(TemperatureLogitsWarper(self.temperature))
             if settings.top_k > 0:
                 self._warpers.append(TopKLogitsWarper(settings.top_k, min_tokens_to_keep=fewest))
             if settings.top_p < 1:

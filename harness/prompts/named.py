@@ -4,6 +4,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from harness.errors import InputError, first_line
+from harness.readers import file_type_of
 from harness.settings import PromptSettings
 
 STARTER = Path(__file__).with_name("starter.jsonl")
@@ -20,12 +21,17 @@ def named_set(settings: PromptSettings) -> Path:
     import pooch
 
     pooch.get_logger().setLevel("WARNING")
-    suffix = ".txt" if urlsplit(settings.url).path.endswith(".txt") else ".jsonl"
+    served = Path(urlsplit(settings.url).path)
+    suffix = Path(served.name.removesuffix(".gz")).suffix if file_type_of(served) else ".jsonl"
     target = Path(pooch.os_cache("harness")) / f"{settings.sha256}{suffix}"
     try:
         return Path(pooch.retrieve(settings.url, f"sha256:{settings.sha256}", target.name, target.parent))
     except (OSError, ValueError) as error:
-        cause = type(error).__name__ if isinstance(error, OSError) else first_line(error)
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        cause = (
+            f"HTTP {status}" if status else type(error).__name__ if isinstance(error, OSError) else first_line(error)
+        )
+        cause = "what came is not the file: it has another hash" if "hash of downloaded file" in cause else cause
         raise InputError(
             f"{settings.url} could not be downloaded ({cause}).\n"
             f"Give a copy by prompts.path=FILE, or save it as {target}"

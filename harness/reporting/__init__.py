@@ -6,6 +6,7 @@ from harness.results.collection import Results
 from harness.results.folder import FIGURES, REPORT
 
 FIGURE_NAMES = (
+    "metric_by_setting",
     *("quality_against_memory", "recall_by_distance", "loss_along_stream", "kl_along_stream", "time_along_stream"),
     *("memory_along_stream", "two_keys", "by_category", "by_turn", "kept_tokens"),
 )

@@ -12,11 +12,20 @@ from harness.reporting import FIGURE_NAMES
 from harness.reporting.along_stream import along_stream, kept_tokens
 from harness.reporting.chart import Chart
 from harness.reporting.grids import by_category_and_turn, two_keys
+from harness.reporting.metric_chart import metric_by_setting
 from harness.reporting.tradeoffs import quality_against_memory, recall_by_distance
 from harness.results.collection import Results, write_csv
 from harness.results.folder import FIGURES, replacing
 
-_SOURCES = (quality_against_memory, recall_by_distance, along_stream, two_keys, by_category_and_turn, kept_tokens)
+_SOURCES = (
+    metric_by_setting,
+    quality_against_memory,
+    recall_by_distance,
+    along_stream,
+    two_keys,
+    by_category_and_turn,
+    kept_tokens,
+)
 _WIDTH_INCHES = 6.5  # the text of a one-column paper
 _STYLE: dict[str, Any] = {
     "font.size": 8.5,

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from harness.reporting.numbers import interval, megabytes, nats, percent, perplexity, significant
+from harness.reporting.numbers import interval, megabytes, metric_format, nats, percent, perplexity, significant
 from harness.results.collection import Results
 from harness.results.comparison import comparable
+from harness.results.ranking import Ranking
 
 Row = Mapping[Any, Any]
 
@@ -17,6 +18,34 @@ _MOST_NAMED = 4
 
 
 def finding(results: Results) -> str:
+    if (ranking := results.ranked) is None:
+        return _without_ranking(results)
+    return _winner(ranking) + (f" {_without_ranking(results)}" if results.pairs and results.order is None else "")
+
+
+def _winner(ranking: Ranking) -> str:
+    rows, name, show = ranking.table.to_dict("records"), ranking.metric, metric_format(ranking.metric, ranking.kind)
+    first, against = rows[0], rows[0]["against"]
+    others = [row for row in rows if row["setting"] != against]
+    alike = [row["setting"] for row in others if not row["told_apart"]]
+    named = _listed(alike) if 0 < len(alike) < _MOST_NAMED else f"{len(alike)} other settings"
+    if len(alike) == len(others):
+        low, high = (show(value) for value in ranking.table["mean"].agg(["min", "max"]))
+        which = f"these {len(rows)} settings apart" if against == first["setting"] else f"{against} from the others"
+        span = f"was {low} in each" if low == high else f"ran from {low} to {high}"
+        return f"Over {ranking.units}, the data cannot tell {which}: {name} {span}."
+    bounds = interval(first, "mean", show)
+    figure = show(first["mean"]) + f" ({bounds})" * bool(bounds)
+    end = "lowest" if ranking.lowest_first else "highest"
+    sentence = f"Over {ranking.units}, {first['setting']} had the {end} {name}, {figure}"
+    if against != first["setting"]:
+        return f"{sentence}. The data tell {len(others) - len(alike)} of {len(others)} settings from {against}."
+    return sentence + (
+        f", though the data cannot tell it from {named}." if alike else ", clear of every other setting."
+    )
+
+
+def _without_ranking(results: Results) -> str:
     """It ranks only runs that share a baseline, and says where the intervals cannot tell two apart."""
     if not results.summary["turns"].any():
         return "No run has finished a turn."
@@ -122,7 +151,12 @@ def _one_run(results: Results) -> str:
     speed = row["decode_tokens_per_s"]
     pace = "" if pd.isna(speed) else f", at {significant(speed)} tokens a second for each conversation"
     answers = f"{row['turns']:,} answer{'s' * (row['turns'] != 1)}"
-    return f"{row['model']} gave {answers} of {row['response_tokens']:,} tokens in all{pace}, {memory}."
+    sentence = f"{row['model']} gave {answers} of {row['response_tokens']:,} tokens in all{pace}, {memory}."
+    if (name := results.main_metric) is None:
+        return sentence
+    show = metric_format(name, results.metric_kinds[name])
+    bounds = interval(row, name, show)
+    return f"{sentence} Its {name} was {show(row[name])}{f' ({bounds})' * bool(bounds)}."
 
 
 def _spread(results: Results) -> str:

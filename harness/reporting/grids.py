@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from harness.reporting import chart
 from harness.reporting.chart import Chart
-from harness.reporting.numbers import Show, nats, percent, significant
+from harness.reporting.numbers import Show, metric_format, nats, percent, significant
 from harness.results.collection import Results
 from harness.results.labels import varying_keys
 from harness.settings import BEAMS_ONLY, IRRELEVANT, SAMPLING_ONLY
@@ -45,7 +45,9 @@ def two_keys(results: Results) -> Iterator[Chart]:
     rows = rows.dropna(subset=metric.column)
     # A seed only repeats a setting, so it is the last choice.
     swept = [
-        key for key in varying_keys([run.manifest for run in results.runs]) if key not in (*_FOLLOWERS, *IRRELEVANT)
+        key
+        for key in varying_keys([run.manifest for run in results.runs])
+        if key not in (*_FOLLOWERS, *IRRELEVANT) or key == "prompts.format"
     ]
     keys = [
         key
@@ -76,9 +78,16 @@ def _by_run(results: Results) -> tuple[pd.DataFrame, _Metric]:
         return results.summary, _Metric("accuracy", "Codes recalled", percent)
     if results.comparison["kl"].notna().sum() > 1:
         return results.comparison, _KL
+    if metric := _main(results):
+        return results.summary, metric
     if results.summary["perplexity"].notna().any():
         return results.summary, _Metric("perplexity", "Perplexity", significant)
     return results.summary, _Metric("mean_nll", _OWN_LOSS, significant)
+
+
+def _main(results: Results) -> _Metric | None:
+    name = results.main_metric
+    return None if name is None else _Metric(name, f"Mean {name}", metric_format(name, results.metric_kinds[name]))
 
 
 def _values(rows: pd.DataFrame, key: str) -> "pd.Series[Any]":
@@ -98,7 +107,11 @@ def _are_crossed(one: "pd.Series[Any]", other: "pd.Series[Any]") -> bool:
 def by_category_and_turn(results: Results) -> Iterator[Chart]:
     turns, metric = results.paired_turns.dropna(subset="kl"), _KL
     turns = turns.assign(tokens=turns["paired_tokens"] - turns["past_context_tokens"])
-    if turns.empty:
+    if turns.empty and (main := _main(results)):
+        values = results.turns["correct" if main.column == "accuracy" else main.column].astype(float)
+        turns = results.turns[["run_id", "category", "turn"]].assign(**{main.column: values}, tokens=1)
+        turns, metric = turns.dropna(subset=main.column), main
+    elif turns.empty:
         key, scoring = ["run_id", "prompt_id", "turn", "sample_index"], results.summary["scored_tokens"].any()
         losses = results.tokens.groupby(key).agg(nll=("nll", "mean"), tokens=("nll", "size"))
         turns = results.turns[[*key, "category"]].join(losses, on=key, how="inner")
@@ -114,6 +127,7 @@ def by_category_and_turn(results: Results) -> Iterator[Chart]:
             data = chart.labelled(
                 results, data.assign(**{metric.column: data.pop("total") / data["tokens"]}).reset_index()
             )
+            data = data if metric.column in ("kl", "nll") else data.drop(columns="tokens")  # each turn counts once
             present = set(data["run_id"])
             shown, rest = chart.some_runs(
                 results, [run_id for run_id in results.labels if run_id in present], _MOST_ROWS
@@ -134,10 +148,11 @@ def _heat_map(name: str, title: str, caption: str, data: pd.DataFrame, grid: pd.
 
 def _draw(grid: pd.DataFrame, metric: _Metric, figure: Figure) -> None:
     axes, values = figure.subplots(), np.ma.masked_invalid(grid.to_numpy(dtype=float))
-    axes.pcolormesh(values, cmap="Blues", vmin=0, vmax=values.max() + 1e-6, edgecolors="white", linewidth=1)
+    low, high = min(0, values.min()), values.max() + 1e-6
+    axes.pcolormesh(values, cmap="Blues", vmin=low, vmax=high, edgecolors="white", linewidth=1)
     for (row, column), value in np.ndenumerate(values.filled(np.nan)):
         if np.isfinite(value):
-            colour = "white" if value > 0.55 * (values.max() + 1e-6) else "black"
+            colour = "white" if value > low + 0.55 * (high - low) else "black"
             axes.text(column + 0.5, row + 0.5, metric.show(value), ha="center", va="center", color=colour, fontsize=7.5)
     names = [chart.short(name) for name in grid.columns]
     slant: dict[str, Any] = (

@@ -6,6 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from harness.metrics import BUILT_IN, Kind
+
 Show = Callable[[float], str]
 
 _NOISE = 1e-9  # below this, a divergence or a change in loss is rounding
@@ -56,6 +58,19 @@ def seconds(value: float) -> str:
     return f"{value:.2f}" if value >= 0.1 else f"{value:.3f}"
 
 
+def metric_format(name: str, kind: Kind) -> Show:
+    if kind.is_share:
+        return percent
+    return "{:,.1f}".format if name in ("length", "chrf") else "{:.3f}".format if name in BUILT_IN else significant
+
+
+def difference_format(name: str, kind: Kind) -> Show:
+    show = metric_format(name, kind)
+    if kind.is_share:
+        return lambda value: f"{100 * value:+.1f}"
+    return lambda value: "+" * (value >= 0) + show(value)
+
+
 def interval(row: Mapping[Any, Any], name: str, show: Show) -> str:
     """Empty where there is none, or the value is exact."""
     low, high = row.get(f"{name}_low", math.nan), row.get(f"{name}_high", math.nan)
@@ -68,7 +83,7 @@ ESTIMATES: tuple[tuple[str, str, Show], ...] = (
     ("kl", "KL, nats", nats),
     ("top1_agreement", "same top token", percent),
     ("nll_delta", "change in loss", signed_nats),
-    ("accuracy_delta", "recall, points", points),
+    ("accuracy_delta", "accuracy, points", points),
     ("cache_bytes_ratio", "cache ratio", ratio),
     ("decode_speed_ratio", "speed ratio", ratio),
 )

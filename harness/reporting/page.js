@@ -62,7 +62,9 @@ function showAnswers({ runs, turns }) {
       return element("div", "", text, element("small", "", answer[1] + same));
     });
     const heading = element("small", "", place.filter(Boolean).join(" · "));
-    return element("article", "", heading, element("div", "prompt", turn.prompt), element("div", "columns", ...columns));
+    const reference = turn.reference ? [element("div", "prompt reference", `Reference: ${turn.reference}`)] : [];
+    const prompt = element("div", "prompt", turn.prompt);
+    return element("article", "", heading, prompt, ...reference, element("div", "columns", ...columns));
   }
 
   function showMore() {

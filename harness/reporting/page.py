@@ -3,60 +3,27 @@
 import base64
 import hashlib
 import json
+import math
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
 import jinja2
-import pandas as pd
 
-from harness.reporting import numbers
+from harness.metrics.asked import ACCURACY
 from harness.reporting.chart import Chart
 from harness.reporting.finding import finding
+from harness.reporting.sheets import sheets
 from harness.results.collection import Results
-from harness.results.comparison import why_untimed
+from harness.results.correctness import is_correct
 from harness.results.differences import key_of
 from harness.results.folder import REPORT
+from harness.results.intervals import Floats
 from harness.results.labels import varying_keys
-from harness.results.pairing import as_typed
-from harness.results.recall import is_correct
+from harness.results.pairing import Baseline, as_typed
 from harness.results.saved import SavedRun, attempts_of, environment
-from harness.results.tables import TIMED
 from harness.results.writer import write_text
-
-_count = "{:,.0f}".format
-_SUMMARY: tuple[tuple[str, str, numbers.Show], ...] = (
-    ("turns", "turns", _count),
-    ("overflow_turns", "overflows", _count),
-    ("response_tokens", "new tokens", _count),
-    ("scored_tokens", "scored tokens", _count),
-    ("perplexity", "perplexity", "{:,.2f}".format),
-    ("accuracy", "recalled", numbers.percent),
-    ("mean_nll", "own loss", "{:.3f}".format),
-    ("ttft_s_p50", "first token, s", numbers.seconds),
-    ("latency_s_p50", "turn, s", numbers.seconds),
-    ("decode_tokens_per_s", "decode, tok/s", "{:,.1f}".format),
-    ("cache_bytes", "cache, MB", numbers.megabytes),
-    ("peak_memory_bytes", "peak, MB", numbers.megabytes),
-    ("evicted_tokens", "evicted tokens", _count),
-)
-_COMPARISON: tuple[tuple[str, str, numbers.Show], ...] = (
-    ("paired_tokens", "paired tokens", _count),
-    *numbers.ESTIMATES,
-    ("first_divergence_p50", "first other token", "{:,g}".format),
-    ("past_context_nll", "loss past context", "{:.2f}".format),
-    ("baseline_past_context_nll", "baseline's there", "{:.2f}".format),
-)
-_COUNTS = ("overflow_turns", "response_tokens", "scored_tokens", "evicted_tokens")  # left out where all are 0
-
-
-@dataclass(frozen=True)
-class _Cell:
-    text: str
-    value: float | None = None  # what it sorts by, if not its text
-    below: str = ""
 
 
 def write_page(results: Results, charts: Sequence[tuple[Chart, bytes]]) -> None:
@@ -72,8 +39,7 @@ def write_page(results: Results, charts: Sequence[tuple[Chart, bytes]]) -> None:
         finding=finding(results),
         command=_command(results),
         caveats=results.caveats,
-        summary=_summary(results),
-        comparison=_comparison(results),
+        sheets=sheets(results),
         charts=[(chart, base64.b64encode(svg).decode()) for chart, svg in charts],
         # With `<` spelled out, no text can end the element that holds it.
         answers=answers["turns"] and json.dumps(answers, separators=(",", ":")).replace("<", "\\u003c"),
@@ -85,60 +51,22 @@ def write_page(results: Results, charts: Sequence[tuple[Chart, bytes]]) -> None:
 def _command(results: Results) -> str:
     places = [shlex.quote(str(path)) for path in results.sources]
     lines = [f"python run.py rerun {place}" for place in places]
-    if results.baseline is not None or len(places) > 1:
-        values = {key: as_typed(value) for key, value in (results.baseline or {}).items()}
-        flags = [f"--baseline {shlex.quote(f'{key}={value}')}" for key, value in values.items()]
+    if (order := results.order) is not None:
+        flags = [
+            *_baseline_flags(order.baseline),
+            "--metric",
+            shlex.quote(order.metric),
+            *["--ascending"] * order.ascending,
+        ]
+        lines.append(" ".join(["python run.py compare", *places, *flags]))
+    elif results.baseline is not None or len(places) > 1:
+        flags = _baseline_flags(results.baseline)
         lines.append(" ".join(["python run.py", "report" if results.baseline is None else "compare", *places, *flags]))
     return "\n".join(lines)
 
 
-def _table(
-    table: pd.DataFrame, names: list[str], leading: list[list[_Cell]], columns: Sequence[tuple[str, str, numbers.Show]]
-) -> dict[str, Any]:
-    shown = [
-        column
-        for column in columns
-        if (table[column[0]].any() if column[0] in _COUNTS else table[column[0]].notna().any())
-    ]
-    rows = [
-        cells
-        + [
-            _Cell("")
-            if pd.isna(row[name])
-            else _Cell(show(row[name]), float(row[name]), numbers.interval(row, name, show))
-            for name, _, show in shown
-        ]
-        for cells, row in zip(leading, table.to_dict("records"), strict=True)
-    ]
-    return {"names": names, "headings": [heading for _, heading, _ in shown], "rows": rows}
-
-
-def _summary(results: Results) -> dict[str, Any]:
-    summary = results.summary
-    summary = summary.assign(**{name: summary[name].mask(summary["shared_batch"]) for name in TIMED})
-    summary["mean_nll"] = summary["mean_nll"].mask(summary["perplexity"].notna() | summary["accuracy"].notna())
-    leading = [
-        [_Cell(results.labels[run_id], below=run_id + f" · {status}" * (status != "done"))]
-        for run_id, status in zip(summary["run_id"], summary["status"], strict=True)
-    ]
-    return _table(summary, ["run"], leading, _SUMMARY)
-
-
-def _comparison(results: Results) -> dict[str, Any]:
-    leading = [
-        [
-            _Cell(results.labels[row["run_id"]], below="tells nothing" * row["tells_nothing"]),
-            _Cell(results.labels[row["baseline_run_id"]]),
-        ]
-        for row in results.comparison.to_dict("records")
-    ]
-    scores = all(pair.run.task == "score" for pair in results.pairs)  # past the context, an answer favours its author
-    columns = [column for column in _COMPARISON if scores or "past_context" not in column[0]]
-    units = results.comparison["resampled"].dropna().unique()
-    return _table(results.comparison, ["run", "baseline"], leading, columns) | {
-        "untimed": why_untimed(results.pairs),
-        "units": list(units),
-    }
+def _baseline_flags(baseline: Baseline | None) -> list[str]:
+    return [f"--baseline {shlex.quote(f'{key}={as_typed(value)}')}" for key, value in (baseline or {}).items()]
 
 
 def _answers(results: Results) -> dict[str, Any]:
@@ -147,13 +75,15 @@ def _answers(results: Results) -> dict[str, Any]:
     numbered = {run.path: number for number, run in enumerate(runs)}
     baselines = {pair.run.path: numbered.get(pair.baseline.path) for pair in results.pairs}
     turns: dict[object, dict[str, Any]] = {}
+    main = {one.run.path: one.values.get(results.main_metric or "") for one in results.measured}
     for number, run in enumerate(runs):
-        for turn in run.turns:
+        for index, turn in enumerate(run.turns):
             place = {"id": turn["prompt_id"], "turn": turn["turn"], "sample": turn["sample_index"]}
             blank = place | {"category": turn["category"], "prompt": turn["prompt"], "answers": [None] * len(runs)}
+            blank["reference"] = " or ".join(turn["references"])
             turns.setdefault((key_of(turn), turn["prompt"]), blank)["answers"][number] = [
                 turn["response"],
-                _footer(run, turn),
+                _footer(run, turn) + _score(results, main[run.path], index),
             ]
     return {
         "runs": [
@@ -165,9 +95,18 @@ def _answers(results: Results) -> dict[str, Any]:
 
 def _footer(run: SavedRun, turn: dict[str, Any]) -> str:
     mark, count = is_correct(run, turn), len(turn["response_ids"])
-    if mark is not None:
+    if mark is not None and run.task == "recall":
         return "right" if mark else f"wrong: it was {turn['meta']['code']}"
     return f"{count:,} token{'s' * (count != 1)} · {turn['finish_reason']}"
+
+
+def _score(results: Results, values: Floats | None, index: int) -> str:
+    if values is None or math.isnan(value := values[index]):
+        return ""
+    name = str(results.main_metric)
+    if name == ACCURACY:
+        return " · right" if value else " · wrong"
+    return f" · {name} {value:.3g}"
 
 
 def _shared_settings(results: Results) -> list[tuple[str, str]]:

@@ -2,17 +2,24 @@
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
+from harness.errors import InputError
+from harness.metrics import Kind
+from harness.metrics.asked import ACCURACY
 from harness.results import folder
 from harness.results.caveats import caveats
 from harness.results.comparison import comparison_caveats, comparison_table, paired_turns_table
 from harness.results.labels import run_labels
+from harness.results.measured import Measured, kinds_of, metric_caveats, metrics_table, with_means, with_values
 from harness.results.paired import Paired, line_up
 from harness.results.pairing import Baseline, Pair, find_pairs, unclear_pairs
+from harness.results.ranking import RANKING_COLUMNS, Order, Ranking, rank
 from harness.results.saved import SavedRun, read_together
 from harness.results.tables import recall_table, summary_table, tokens_table, turns_table
 
@@ -22,9 +29,9 @@ _FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
 class Results:
     """The tables of a sweep, built from its journals, so a sweep that was killed shows every finished turn."""
 
-    def __init__(self, path: Path, *others: Path, baseline: Baseline | None = None) -> None:
+    def __init__(self, path: Path, *others: Path, baseline: Baseline | None = None, order: Order | None = None) -> None:
         """With no `baseline`, each cache is paired with the full cache of the same other settings."""
-        self.path, self.sources, self.baseline = path, (path, *others), baseline
+        self.path, self.sources, self.baseline, self.order = path, (path, *others), baseline, order
         self.runs = read_together(self.sources)
 
     def __repr__(self) -> str:
@@ -32,7 +39,7 @@ class Results:
 
     @cached_property
     def turns(self) -> pd.DataFrame:
-        return turns_table(self.runs)
+        return with_values(turns_table(self.runs), self.measured, self.metric_kinds)
 
     @cached_property
     def tokens(self) -> pd.DataFrame:
@@ -40,7 +47,45 @@ class Results:
 
     @cached_property
     def summary(self) -> pd.DataFrame:
-        return summary_table(self.runs)
+        return with_means(summary_table(self.runs), self.metrics, self.metric_kinds)
+
+    @cached_property
+    def measured(self) -> list[Measured]:
+        return list(map(Measured, self.runs))
+
+    @cached_property
+    def metric_kinds(self) -> dict[str, Kind]:
+        return kinds_of(self.measured)
+
+    @cached_property
+    def metrics(self) -> pd.DataFrame:
+        """A row for each run and metric."""
+        return metrics_table(self.measured, self.metric_kinds)
+
+    @cached_property
+    def main_metric(self) -> str | None:
+        """The one that was last asked for, or else the most telling of those against references."""
+        if self.order is not None:
+            return self.order.metric
+        asked = (name for one in self.measured for name in one.stored)
+        matches = any(np.nansum(one.values.get("exact_match", 0)) for one in self.measured)
+        fitting = (*asked, *[ACCURACY] * self.recall.empty, "exact_match" if matches else "chrf")
+        return next((name for name in fitting if name in self.metric_kinds), None)
+
+    @cached_property
+    def ranked(self) -> Ranking | None:
+        """By the main metric. None where there is nothing to rank, unless an order was asked for."""
+        if self.order is not None:
+            return rank(self.measured, self.metric_kinds, self.order)
+        with suppress(InputError):
+            if self.main_metric is not None:
+                return rank(self.measured, self.metric_kinds, Order(self.main_metric))
+        return None
+
+    @property
+    def ranking(self) -> pd.DataFrame:
+        """A row for each setting, pooled over its seeds."""
+        return pd.DataFrame(columns=RANKING_COLUMNS) if self.ranked is None else self.ranked.table
 
     @cached_property
     def recall(self) -> pd.DataFrame:
@@ -76,7 +121,8 @@ class Results:
             f"{self.labels[run_id]} is left out, since several baselines fit it. Pick one, as by --baseline {setting}"
             for run_id, setting in (unclear_pairs(self.runs, self.baseline) if self.baseline else ())
         ]
-        return [*caveats(self.runs), *comparison_caveats(self.paired, self.labels), *unclear]
+        found = [*caveats(self.runs), *comparison_caveats(self.paired, self.labels), *unclear]
+        return [*found, *metric_caveats(self.measured, self.labels), *(self.ranked.caveats if self.ranked else ())]
 
 
 def write_tables(
@@ -84,10 +130,11 @@ def write_tables(
     sources: Sequence[Path] = (),
     baseline: Baseline | None = None,
     write_more: Callable[[Results], None] | None = None,
+    order: Order | None = None,
 ) -> Results:
     """Of `out`'s own runs, or of `sources`. Under the folder's lock, so the last process leaves the fullest tables."""
     with folder.folder_lock(out):
-        results = Results(*(sources or [out]), baseline=baseline)
+        results = Results(*(sources or [out]), baseline=baseline, order=order)
         results.path = out
         _write(results)
         if write_more is not None:
@@ -104,6 +151,8 @@ def _write(results: Results) -> None:
     for name, table, encoding in (
         (folder.TURNS_CSV, turns, "utf-8-sig"),
         (folder.SUMMARY_CSV, results.summary, "utf-8"),
+        (folder.METRICS_CSV, results.metrics, "utf-8"),
+        (folder.RANKING_CSV, results.ranking, "utf-8"),
         (folder.COMPARISON_CSV, results.comparison, "utf-8"),
         (folder.PAIRED_TURNS_CSV, results.paired_turns, "utf-8-sig"),
     ):

@@ -15,8 +15,6 @@ from harness.results.pairing import Pair, differing_keys
 from harness.results.saved import SavedRun, attempts_of, environment
 from harness.results.tables import Row, labelled_table
 
-# Long enough, each, that what carries over from the last matters little.
-_BLOCKS = 10
 _ESTIMATES = (
     "same_response",
     "kl",
@@ -133,10 +131,6 @@ def _tells_nothing(paired: Paired) -> bool:
     return not (paired.evicted or (quantises and (paired.tokens["position"] > GROUP).any()))
 
 
-def _blocks(count: int) -> np.ndarray:
-    return np.arange(count) * _BLOCKS // max(count, 1)
-
-
 def _sums(units: Any, values: "pd.Series[float]") -> tuple[np.ndarray, np.ndarray]:
     """Each unit's total and number of items."""
     return np.bincount(units, values), np.bincount(units)
@@ -144,7 +138,7 @@ def _sums(units: Any, values: "pd.Series[float]") -> tuple[np.ndarray, np.ndarra
 
 def _turn_estimates(paired: Paired, by_prompt: bool) -> dict[str, Estimate]:
     turns = paired.turns
-    units = pd.factorize(turns["prompt_id"])[0] if by_prompt else _blocks(len(turns))
+    units = pd.factorize(turns["prompt_id"])[0] if by_prompt else intervals.blocks(len(turns))
     answered, marked = turns["same_response"].notna(), turns["accuracy_delta"].notna()
     # Sizes are counted, not sampled, so they have no spread.
     sizes = (
@@ -173,7 +167,7 @@ def _token_estimates(paired: Paired, by_prompt: bool) -> dict[str, Estimate]:
     tokens = paired.within
     if not paired.pair.predicts_otherwise:
         return {}
-    units = pd.factorize(paired.turns["prompt_id"])[0][tokens["row"]] if by_prompt else _blocks(len(tokens))
+    units = pd.factorize(paired.turns["prompt_id"])[0][tokens["row"]] if by_prompt else intervals.blocks(len(tokens))
     return {
         "kl": intervals.positive_mean_interval(*_sums(units, tokens["kl"])),
         "top1_agreement": intervals.share_interval(*_sums(units, tokens["top1_agreement"])),

@@ -17,9 +17,19 @@ CONFIG, MANIFEST, JOURNAL, TEMPLATE = "config.yaml", "manifest.json", "journal.j
 TURNS_PARQUET, TURNS_CSV, TOKENS_PARQUET, SUMMARY_CSV = "turns.parquet", "turns.csv", "tokens.parquet", "summary.csv"
 VERIFICATION, LAUNCHER_LOGS, SEARCH_RESULTS = "verification.json", "launcher", "optimization_results.yaml"
 COMPARISON_CSV, PAIRED_TURNS_CSV, FOLLOWED = "comparison.csv", "paired_turns.csv", "followed.jsonl"
+METRICS_CSV, RANKING_CSV, SCORES = "metrics.csv", "ranking.csv", "scores.json"
 REPORT, FIGURES = "report.html", "figures"
 _LOCK = ".harness.lock"
-_TABLES = (TURNS_PARQUET, TURNS_CSV, TOKENS_PARQUET, SUMMARY_CSV, COMPARISON_CSV, PAIRED_TURNS_CSV, REPORT)
+_TABLES: tuple[str, ...] = (
+    TURNS_PARQUET,
+    TURNS_CSV,
+    TOKENS_PARQUET,
+    SUMMARY_CSV,
+    COMPARISON_CSV,
+    PAIRED_TURNS_CSV,
+    REPORT,
+)
+_TABLES += (METRICS_CSV, RANKING_CSV)
 
 
 def require_usable(out: str | None) -> None:
@@ -85,6 +95,11 @@ def folder_lock(out: Path) -> BaseFileLock:
 def run_lock(run: Path) -> BaseFileLock:
     """Held to write a run's journal and manifest."""
     return FileLock(run / _LOCK, preserve_lock_file=True, poll_interval=0.25)
+
+
+def scores_lock(run: Path) -> BaseFileLock:
+    """Not the run's own, so that scores can be added while it goes on."""
+    return FileLock(run / ".scores.lock", preserve_lock_file=True)
 
 
 @contextmanager

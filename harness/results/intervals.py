@@ -21,6 +21,10 @@ _RESAMPLES = 2000
 _MOST_UNITS = 200  # more are pooled at random, which leaves the pools independent
 # Of the sample's error. A resample of equal units has none, and would make the interval endless.
 _LEAST_ERROR = 0.2
+# Fewer units all lean one way by chance more often than one time in twenty.
+_FEWEST_DIFFERING = 6
+# Long enough, each, that what carries over from the last matters little.
+_BLOCKS = 10
 
 
 class Estimate(NamedTuple):
@@ -63,6 +67,30 @@ def share_interval(hits: ArrayLike, counts: ArrayLike) -> Estimate:
     if variance > 1e-12:
         items = min(items, share * (1 - share) / variance)
     return wilson(share, items, stdtrit(len(sums) - 1, _UPPER))
+
+
+def difference_interval(totals: ArrayLike, counts: ArrayLike, of_shares: bool, comparisons: int = 1) -> Estimate:
+    """Of paired differences. It is widened by Bonferroni's rule, so that so many intervals all hold at 95%."""
+    sums = _units(totals, counts)
+    value, freedom = float(_mean(sums)[0]), max(1, len(sums) - 1)
+    quantile = stdtrit(freedom, 1 - (1 - _UPPER) / comparisons)
+    if of_shares and len(sums) > 1:
+        # Bonett and Price's: one more win and one more loss, since a few wins alone show no spread.
+        sums = np.vstack([sums, [[1, 1], [-1, 1]]])
+        middle, influence = _mean(sums)
+        reach = quantile * math.sqrt((influence**2).sum() * len(sums) / (len(sums) - 1))
+        return Estimate(
+            value, min(value, max(-1.0, float(middle - reach))), max(value, min(1.0, float(middle + reach)))
+        )
+    if np.count_nonzero(sums[:, 0].round(12)) < _FEWEST_DIFFERING:
+        return Estimate(value)
+    alone, widening = _studentised(sums, _mean), quantile / stdtrit(freedom, _UPPER)
+    return Estimate(value, *(float(value + (end - value) * widening) for end in alone[1:]))
+
+
+def blocks(count: int) -> NDArray[np.int64]:
+    """The block of each item of a stream."""
+    return np.arange(count) * _BLOCKS // max(count, 1)
 
 
 def wilson(share: float, items: float, quantile: float = ndtri(_UPPER)) -> Estimate:

@@ -58,7 +58,7 @@ def unclear_pairs(runs: Sequence[RunFolder], baseline: Baseline) -> Iterator[tup
 
 def require_pairs(runs: Sequence[RunFolder], baseline: Baseline) -> None:
     named = " ".join(f"{key}={as_typed(value)}" for key, value in baseline.items())
-    if not any(_is_baseline(run, baseline) for run in runs):
+    if not any(is_baseline(run, baseline) for run in runs):
         key = next(iter(baseline))
         values = dict.fromkeys(
             as_typed(run.manifest[key] if key in LABEL_COLUMNS else run.settings.get(key)) for run in runs
@@ -89,7 +89,7 @@ def differing_keys(one: RunFolder, other: RunFolder) -> list[str]:
     return found + [_PROMPTS] * (one.manifest["prompts_sha256"] != other.manifest["prompts_sha256"])
 
 
-def _is_baseline(run: RunFolder, wanted: Baseline) -> bool:
+def is_baseline(run: RunFolder, wanted: Baseline) -> bool:
     def has(key: str, value: object) -> bool:
         if (key, value) == ("cache", "full"):
             return bool(run.settings["cache._target_"] == Full.target())
@@ -128,8 +128,8 @@ def _deciding(keys: Sequence[str]) -> list[str]:
 def _nearest(runs: Sequence[RunT], baseline: Baseline | None) -> Iterator[tuple[Pair[RunT], Pair[RunT] | None]]:
     """For each run that has a baseline, the nearest, and any other that is as near and gives other tokens."""
     wanted = {"cache": "full"} if baseline is None else baseline
-    baselines = [run for run in runs if _is_baseline(run, wanted)]
-    for run in (run for run in runs if not _is_baseline(run, wanted)):
+    baselines = [run for run in runs if is_baseline(run, wanted)]
+    for run in (run for run in runs if not is_baseline(run, wanted)):
         options = [_pair(run, other, wanted) for other in baselines if other.task == run.task]
         if baseline is None:
             options = [pair for pair in options if not _deciding(pair.other_differences)]

@@ -6,18 +6,22 @@ import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
-from harness.records import Message, Prompt, TurnRecord
+from harness.metrics.final_answer import are_numbers
+from harness.records import Prompt, TurnRecord
 from harness.results.folder import CONFIG, FORMAT_VERSION, JOURNAL, MANIFEST, PROMPTS, RUNS, TEMPLATE, sweep_folder
 from harness.settings import NEUTRAL
 from harness.textfile import read_text, text_sha256
 
 Turn = dict[str, Any]  # the fields of TurnRecord
 
-_TURN_FIELDS = frozenset(field.name for field in dataclasses.fields(TurnRecord)) - {"shared_batch", "held"}
+# A journal may lack these.
+_TURN_DEFAULTS: Turn = {"shared_batch": False, "held": (), "numeric_id": False, "references": (), "temperature": None}
+_TURN_FIELDS = frozenset(field.name for field in dataclasses.fields(TurnRecord)) - _TURN_DEFAULTS.keys()
 _TWIN = "@"
 _MANIFEST_FIELDS = frozenset({"run_id", "index", "status", "settings", "resolved_from", "prompts_sha256"})
 
@@ -66,13 +70,17 @@ class RunFolder:
         text = read_text(file)
         if text_sha256(text) != sha256:
             raise InputError(f"{file} has been changed: its text no longer has the hash in its name.")
-        records = map(json.loads, text.split("\n")[:-1])
-        return tuple(Prompt(**record | {"turns": tuple(Message(**m) for m in record["turns"])}) for record in records)
+        return tuple(Prompt.from_data(json.loads(line)) for line in text.split("\n")[:-1])
 
 
 @dataclass(frozen=True)
 class SavedRun(RunFolder):
     turns: list[Turn]  # in the order of the conversations
+
+    @cached_property
+    def asks_for_numbers(self) -> bool:
+        references = [turn["references"] for turn in self.turns if turn["references"]]
+        return bool(references) and are_numbers(references)
 
     @property
     def largest_batch(self) -> float:
@@ -142,7 +150,7 @@ def read_turns(run: Path) -> list[Turn]:
     for number, line in enumerate(journal_lines(run), 1):
         if line.strip():
             place = f"{run / JOURNAL}, line {number}"
-            turns.append(_complete(_parse(line, place), _TURN_FIELDS, place))
+            turns.append(_TURN_DEFAULTS | _complete(_parse(line, place), _TURN_FIELDS, place))
             for ids in (turns[-1]["added_ids"], turns[-1]["response_ids"]):
                 if not isinstance(ids, list) or set(map(type, ids)) - {int}:
                     raise InputError(f"{place} is damaged: its token ids are not all whole numbers.")

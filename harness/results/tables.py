@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from harness.records import LABEL_COLUMNS
+from harness.results.correctness import is_correct
 from harness.results.intervals import wilson
 from harness.results.labels import varying_keys
-from harness.results.recall import is_correct
 from harness.results.saved import SavedRun
 
 Row = dict[str, Any]
@@ -23,6 +23,8 @@ _TURN_COLUMNS = _TURN_KEY | {
     "category": "str",
     "prompt": "str",
     "response": "str",
+    "reference": "str",
+    "temperature": "float64",
     "response_ids": "object",
     "finish_reason": "str",
     "context_tokens": "int64",
@@ -72,17 +74,17 @@ _SUMMARY_COLUMNS = {
     "guarded_tokens": "int64",
     "mean_nll": "float64",
     "perplexity": "float64",
-    "accuracy": "float64",
     "error": "str",
 }
 _RECALL_COLUMNS = {"distance": "int64", "trials": "int64"} | {
     f"accuracy{end}": "float64" for end in ("", "_low", "_high")
 }
+FIXED_COLUMNS = frozenset({*LABEL_COLUMNS, *_TURN_COLUMNS, *_SUMMARY_COLUMNS, "seed"})
 NUMERIC_SUMMARY = tuple(name for name, kind in _SUMMARY_COLUMNS.items() if kind not in ("str", "bool"))
 # A run that shared batches has only the batch's figures for these.
 TIMED = ("ttft_s_p50", "latency_s_p50", "decode_tokens_per_s", "peak_memory_bytes")
-# A journal may leave these out.
-_UNSHARED = {"shared_batch": False, "shared_prefill_tokens": 0}
+# A journal may leave this out.
+_UNSHARED = {"shared_prefill_tokens": 0}
 
 
 def turns_table(runs: Sequence[SavedRun]) -> pd.DataFrame:
@@ -115,7 +117,7 @@ def recall_table(runs: Sequence[SavedRun]) -> pd.DataFrame:
 def _recall_rows(run: SavedRun) -> Iterator[Row]:
     marks = defaultdict(list)
     for turn in run.turns:
-        if (mark := is_correct(run, turn)) is not None:
+        if run.task == "recall" and (mark := is_correct(run, turn)) is not None:
             marks[turn["meta"]["distance"]].append(mark)
     for distance, own in sorted(marks.items()):
         yield dict(zip(_RECALL_COLUMNS, (distance, len(own), *wilson(sum(own) / len(own), len(own))), strict=True))
@@ -151,9 +153,11 @@ def _free_column(values: Sequence[Any]) -> "pd.Series[Any]":
 
 
 def _turn_row(turn: Row) -> Row:
+    references = turn["references"]
     derived = {
         "context_tokens": turn["kept_tokens"] + len(turn["added_ids"]),
         "response_tokens": len(turn["response_ids"]),
+        "reference": json.dumps(references, ensure_ascii=False) if references[1:] else next(iter(references), None),
     }
     row: Row = _UNSHARED | turn | turn["measures"] | derived
     return row
@@ -170,7 +174,6 @@ def _summary_row(run: SavedRun) -> Row:
     # A mean over only the finite losses would flatter the run.
     mean_nll = np.mean(losses) if losses and None not in losses else None
     decode_steps = [token["step_s"] for turn in turns for token in turn["tokens"][1:]] if not scoring else []
-    marks = [mark for turn in run.turns if (mark := is_correct(run, turn)) is not None]
     evicted: dict[int, int] = {}
     for turn in turns:
         evicted[turn["conversation"]] = max(evicted.get(turn["conversation"], 0), turn["evicted_tokens"])
@@ -192,5 +195,4 @@ def _summary_row(run: SavedRun) -> Row:
         "guarded_tokens": sum(measured("guarded_tokens")),
         "mean_nll": mean_nll,
         "perplexity": np.exp(mean_nll) if scoring and mean_nll is not None else None,
-        "accuracy": np.mean(marks) if marks else None,
     }

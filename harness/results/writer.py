@@ -14,7 +14,7 @@ from harness.yaml_text import as_yaml
 
 
 def prompts_as_jsonl(prompts: Sequence[Prompt]) -> str:
-    return "".join(json.dumps(dataclasses.asdict(prompt)) + "\n" for prompt in prompts)
+    return "".join(json.dumps(prompt.as_data()) + "\n" for prompt in prompts)
 
 
 def add_run(

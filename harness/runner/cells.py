@@ -1,5 +1,6 @@
 """A sweep's settings with the prompts that they select. A saved run supplies its own copies. It needs no torch."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,9 +11,9 @@ from harness.prompts.recall import recall_prompts
 from harness.records import Prompt
 from harness.results.folder import CONFIG
 from harness.results.saved import RunFolder, is_run, list_runs
-from harness.settings import PromptSettings, Settings, dotted
+from harness.settings import FILE_KEYS, SELECTION_KEYS, PromptSettings, Settings, dotted
 
-_PROMPT_SOURCE = tuple(f"prompts.{leaf}" for leaf in ("name", "url", "path", "sha256", "message", "input"))
+_PROMPT_SOURCE = tuple(f"prompts.{leaf}" for leaf in ("name", "url", "path", "sha256", "message", "input", *FILE_KEYS))
 _FACTS = ("task.kind", "task.distances", "task.trials", "seed")
 _TEMPLATE_FILE = ("template.kind", "template.path", "template.sha256")
 _TOKENIZER = ("template.kind", "model.name", "model.revision", "model.sha256")
@@ -34,6 +35,7 @@ class CellReader:
         self._sweep = sweep
         self._source, self._selected = cache(read_source), cache(self._select)
         self._trials = cache(recall_prompts)
+        self.notes: dict[str, None] = {}  # on how the files were read, each once
         self._copies: dict[tuple[str, PromptSettings], tuple[Prompt, ...] | None] = {}
 
     def cells(self) -> list[Cell]:
@@ -56,9 +58,12 @@ class CellReader:
         return Cell(settings, prompts, origin, origin.template_source() if same_template else None, was_auto)
 
     def _select(self, settings: PromptSettings, scoring: bool) -> tuple[tuple[Prompt, ...], PromptSettings]:
-        whole = settings.model_copy(update={"limit": None, "categories": (), "conversation": "separate"})
-        source = self._source(whole, scoring)
-        return select_prompts(source.prompts, settings), settings.model_copy(update={"sha256": source.sha256})
+        source = self._source(PromptSettings(**settings.model_dump(exclude={*SELECTION_KEYS, "conversation"})), scoring)
+        prompts = select_prompts(source.prompts, settings)
+        self.notes |= dict.fromkeys(source.notes)
+        if len(prompts) < min(settings.sample or 0, settings.limit or math.inf):
+            self.notes[f"Warning: prompts.sample={settings.sample} takes all of the {len(prompts)} prompts."] = None
+        return prompts, settings.model_copy(update={"sha256": source.sha256})
 
     def _saved_prompts(self, settings: Settings, origin: RunFolder) -> tuple[Prompt, ...] | None:
         """None where the settings ask for prompts that the copy may lack."""
@@ -66,7 +71,12 @@ class CellReader:
         limit, categories = saved["prompts.limit"], set(saved["prompts.categories"])
         within_categories = not categories or (asked.categories and categories >= set(asked.categories))
         within_limit = limit is None or (categories == set(asked.categories) and (asked.limit or limit + 1) <= limit)
-        if not (_unchanged(_PROMPT_SOURCE, settings, origin) and within_categories and within_limit):
+        if saved["prompts.sample"] is None:
+            within_sample = asked.sample is None or limit is None
+        else:
+            same_draw = _unchanged(("prompts.sample", "prompts.sample_seed"), settings, origin)
+            within_sample = same_draw and categories == set(asked.categories)
+        if not (_unchanged(_PROMPT_SOURCE, settings, origin) and within_categories and within_limit and within_sample):
             return None
         key = (origin.manifest["prompts_sha256"], asked)
         if key not in self._copies:

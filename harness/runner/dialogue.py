@@ -38,8 +38,16 @@ class Rules:
         self.stops = encoder.stops(template, settings.sampling.stop, checkpoint.end_token_ids)
         self.longest = PositionScheme.of(checkpoint.config).longest_stream(settings.cache.retention())
 
-    def new_conversation(self, history: History = ()) -> Conversation:
-        return Conversation(self.template, self.settings.template, self.encoder, history)
+    def new_conversation(self, history: History = (), system: str | None = None) -> Conversation:
+        """`system` is a prompt's own, which template.system replaces."""
+        settings = self.settings.template
+        settings = settings.model_copy(update={"system": system}) if system and settings.system is None else settings
+        return Conversation(self.template, settings, self.encoder, history)
+
+    def for_category(self, category: str | None) -> Self:
+        twin = copy.copy(self)
+        twin.settings = self.settings.model_copy(update={"sampling": self.settings.sampling.for_category(category)})
+        return twin
 
     def counted(self, context: list[int]) -> list[int]:
         """What the penalty and `max_length` count besides the answer. As in generate(), an encoder's input is not."""

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from harness.cache import UNBOUNDED, Strategy, find_strategy, is_outside
+from harness.cache import UNBOUNDED, Strategy, find_strategy
 from harness.config.validation import validated
 from harness.engine.following import Followers, Stretch
 from harness.engine.hardware import has_device
@@ -16,6 +16,7 @@ from harness.engine.loading.checkpoint import Checkpoint, open_checkpoint
 from harness.engine.model import ModelSlot
 from harness.engine.positions import PositionScheme
 from harness.errors import InputError
+from harness.outside import is_outside
 from harness.results.followed import FollowedConversation, append_followed, conversations_of
 from harness.results.paired import unfollowed
 from harness.results.pairing import Pair, find_pairs

@@ -14,6 +14,7 @@ from harness.runner.dialogue import Choosers, Dialogue, Rules
 from harness.runner.held import held_ranges
 from harness.runner.task import Request, Script, Task, Workbench
 from harness.settings import Settings
+from harness.templates.choice import require_carried
 from harness.templates.conversation import Context
 from harness.templates.encoding import Encoder
 from harness.templates.template import Template
@@ -32,6 +33,7 @@ class GenerateTask(Task):
         self._groups = [prompts] if continuous else [[prompt] for prompt in prompts]
         self.conversation_count = len(self._groups) * settings.sampling.samples
         self.turn_count = sum(len(prompt.turns) for prompt in prompts) * settings.sampling.samples
+        self._require_openings(prompts, continuous)
         if self.turn_count > self.conversation_count:
             self._rehearse_second_turn()
 
@@ -45,25 +47,45 @@ class GenerateTask(Task):
             yield [self.converse(index, bench) for index in indices if len(bench.journalled.get(index, ())) < turns]
 
     def first_context(self) -> list[int]:
-        return self._rules.new_conversation().ask(self._groups[0][0].turns[0]).ids
+        first = self._groups[0][0]
+        return self._rules.new_conversation(first.history, first.system).ask(first.turns[0]).ids
 
     def common_opening(self) -> list[int]:
         if len(self._groups) == 1 and self._settings.template.history == "append":
             return []  # nothing would use it twice
-        given = self._groups[0][0].turns[0].input  # Alpaca's preamble depends on it
-        one, other = (self._rules.new_conversation().ask(Message(text, given)).ids for text in ("Alpha", "zero"))
+        first = self._groups[0][0]
+        probes = (Message(text, first.turns[0].input) for text in ("Alpha", "zero"))  # Alpaca's preamble tells of input
+        one, other = (self._rules.new_conversation(system=first.system).ask(probe).ids for probe in probes)
         return one[: first_difference(one, other)]
 
     def longest_stream(self) -> int:
         sampling = self._settings.sampling
         answer = sampling.max_new_tokens or sampling.max_length or 0
-        conversations = ([turn.whole for prompt in group for turn in prompt.turns] for group in self._groups)
-        # No token is shorter than a byte, which leaves room for what the template puts between turns.
-        longest = max(sum(len(text.encode()) + answer for text in texts) for texts in conversations)
+
+        def size(prompt: Prompt) -> int:
+            texts = [prompt.system or "", *(turn.whole for turn in prompt.turns)]
+            texts += [asked.whole + recorded for asked, recorded in prompt.history]
+            # No token is shorter than a byte, which leaves room for what the template puts between turns.
+            return len("".join(texts).encode()) + answer * len(prompt.turns)
+
+        longest = max(sum(map(size, group)) for group in self._groups)
         context = UNBOUNDED if self._settings.runner.on_overflow == "continue" else self._rules.longest
         longest += len(self.first_context())
         # An encoder's input counts towards no limit of the answer.
         return longest if self._encoder.for_encoder else min(longest, context, sampling.max_length or UNBOUNDED)
+
+    def _require_openings(self, prompts: Sequence[Prompt], continuous: bool) -> None:
+        """Refuses a file's system messages and histories where they could not reach the model."""
+        systems = {prompt.system for prompt in prompts} if self._settings.template.system is None else set()
+        leave_out = "Leave the file's system messages out by template.system=''"
+        if continuous and len(systems) > 1:
+            raise InputError(f"The prompts' system messages differ, and one conversation has one. {leave_out}.")
+        if system := next(filter(None, systems), None):
+            require_carried(self.template, system, f"{leave_out},")
+        if recorded := next((prompt for prompt in prompts if prompt.history), None):
+            if continuous:
+                raise InputError(f"The prompt {recorded.id} has a history of its own. Use separate conversations.")
+            self._rules.new_conversation(recorded.history, recorded.system).ask(recorded.turns[0])
 
     def _rehearse_second_turn(self) -> None:
         """Brings out a template that cannot go on, before the first answers are paid for."""
@@ -74,14 +96,15 @@ class GenerateTask(Task):
 
     def converse(self, index: int, bench: Workbench) -> Script:
         """Journalled turns are taken from their tokens, without the model, and the rest are generated."""
-        rules, on_overflow = self._rules, self._settings.runner.on_overflow
+        on_overflow = self._settings.runner.on_overflow
         group, sample = divmod(index, self._settings.sampling.samples)
         turns = [(prompt, turn) for prompt in self._groups[group] for turn in range(len(prompt.turns))]
-        dialogue = Dialogue(rules.new_conversation(), bench.new_cache)
+        first = self._groups[group][0]
+        dialogue = Dialogue(self._rules.new_conversation(first.history, first.system), bench.new_cache)
         ended: FinishReason | None = None  # why the rest of the conversation cannot be answered
         fed_earlier = 0
         for (prompt, turn), stored in itertools.zip_longest(turns, bench.journalled.get(index, ())):
-            message = prompt.turns[turn]
+            message, rules = prompt.turns[turn], self._rules.for_category(prompt.category)
             context = dialogue.ask(message, rules)
             fed_earlier = min(fed_earlier, context.kept_tokens)
             random = random_stream(self._settings.seed, prompt.id, turn, sample)
@@ -121,6 +144,9 @@ class GenerateTask(Task):
                         tokens=finished.tokens,
                         meta=prompt.meta,
                         held=held,
+                        numeric_id=prompt.numeric_id,
+                        references=prompt.references[turn] if prompt.references else (),
+                        temperature=float(rules.settings.sampling.temperature),
                     )
                 )
                 del finished

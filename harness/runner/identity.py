@@ -12,7 +12,7 @@ from harness.textfile import text_sha256
 def effective_settings(settings: Settings) -> dict[str, Any]:
     """The dotted keys that apply to a run and take effect in it."""
     values = dotted(applicable(settings.as_tree()))
-    unread = ("out", "objective", "sampling.from_checkpoint", *settings.sampling.unread())
+    unread = ("out", "objective", "metrics", "sampling.from_checkpoint", *settings.sampling.unread())
     plants_facts = settings.task.kind == "recall"
     return {key: value for key, value in values.items() if key not in unread or (key == "seed" and plants_facts)}
 

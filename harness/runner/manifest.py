@@ -66,6 +66,8 @@ def first_manifest(run: PlannedRun, index: int) -> dict[str, Any]:
 def saved_config(run: PlannedRun) -> dict[str, Any]:
     config = applicable(run.settings.as_tree()) | {"out": None}
     del config["objective"]
+    if not config["metrics"]:
+        del config["metrics"]
     return config
 
 

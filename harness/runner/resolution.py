@@ -1,6 +1,6 @@
 """Fills in what the settings leave to the model: its sampling defaults and its template."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 
 from harness.config.validation import validated
 from harness.engine.fit import check_fit
@@ -10,8 +10,7 @@ from harness.errors import InputError
 from harness.settings import BEAMS_ONLY, SAMPLING_ONLY, SamplingSettings, Settings, dotted
 from harness.templates.choice import choose_template
 from harness.templates.template import Template
-
-Note = Callable[[str], None]
+from harness.textfile import Note
 
 _UNSET = dotted({"sampling": SamplingSettings().model_dump(), "seed": 0})
 

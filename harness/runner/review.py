@@ -1,6 +1,6 @@
 """What the user should hear of a plan before it runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from harness.config.sweep import Sweep
 from harness.engine.hardware import describe_hardware
@@ -12,7 +12,7 @@ from harness.runner.manifest import versions
 from harness.runner.observer import Observer
 from harness.runner.plan import Plan
 from harness.runner.resolution import unread_warnings, unset_value
-from harness.settings import BEAMS_ONLY, SAMPLING_ONLY, dotted
+from harness.settings import BEAMS_ONLY, MT_BENCH, MT_BENCH_OTHERWISE, MT_BENCH_TEMPERATURES, SAMPLING_ONLY, dotted
 
 
 def review(plan: Plan, cells: Sequence[Cell], sweep: Sweep, observer: Observer) -> None:
@@ -33,7 +33,7 @@ def review(plan: Plan, cells: Sequence[Cell], sweep: Sweep, observer: Observer) 
             f"cells that must give the same result run once.{reason}"
         )
 
-    for note in sweep.notes:
+    for note in (*sweep.notes, *_prompt_warnings(cells)):
         observer.note(note)
     for run in runs:
         saved, model = run.origin and run.origin.manifest.get("model_sha256"), run.settings.model
@@ -46,6 +46,19 @@ def review(plan: Plan, cells: Sequence[Cell], sweep: Sweep, observer: Observer) 
     unread = [key for key in unread if any(values[key] != unset_value(key) for values in asked)]
     for warning in unread_warnings(unread, generates=any(run.settings.task.kind == "generate" for run in runs)):
         observer.note(warning)
+
+
+def _prompt_warnings(cells: Sequence[Cell]) -> Iterator[str]:
+    by_category = {id(cell.prompts): cell.prompts for cell in cells if cell.settings.sampling.temperature == MT_BENCH}
+    for prompts in by_category.values():
+        if others := sum((prompt.category or "").lower() not in MT_BENCH_TEMPERATURES for prompt in prompts):
+            yield (
+                f"Warning: {others:,} of {len(prompts):,} prompts are in no category of MT-Bench. "
+                f"As in FastChat, they get temperature {MT_BENCH_OTHERWISE}."
+            )
+    replaced = {id(cell.prompts): cell.prompts for cell in cells if cell.settings.template.system is not None}
+    if any(prompt.system for prompts in replaced.values() for prompt in prompts):
+        yield "Warning: template.system replaces the system messages in the prompt file."
 
 
 def note_new_environment(plan: Plan, observer: Observer) -> None:

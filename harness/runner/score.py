@@ -26,10 +26,10 @@ class ScoreTask(Task):
         self.conversation_count = self.turn_count = len(self._texts)
         for prompt, turn in self._texts:
             # A text's start is enough to tell, and a book is slow to encode.
-            if len(self._encoder.opening(prompt.turns[turn].text[:1000])) < 2:
+            if len(self._encoder.opening(prompt.turns[turn].whole[:1000])) < 2:
                 raise InputError(f"The text {prompt.id} is a single token, and scoring starts at the second.")
             if (first := settings.task.score_from) > 1:
-                end = len(self._encoder.opening(prompt.turns[turn].text))
+                end = len(self._encoder.opening(prompt.turns[turn].whole))
                 end = min(end, self._longest if settings.runner.on_overflow == "stop" else end)
                 if first >= end:
                     raise InputError(f"task.score_from={first} leaves nothing of {prompt.id}, which ends at {end}.")
@@ -39,18 +39,18 @@ class ScoreTask(Task):
             yield [] if bench.journalled.get(index) else [self._score(index, prompt, turn, bench)]
 
     def first_context(self) -> list[int]:
-        return self._encoder.opening(self._texts[0][0].turns[0].text)[: self._settings.task.max_tokens]
+        return self._encoder.opening(self._texts[0][0].turns[0].whole)[: self._settings.task.max_tokens]
 
     def common_opening(self) -> list[int]:
         return []  # every token's loss is wanted
 
     def longest_stream(self) -> int:
         # No token is shorter than a byte.
-        longest = max(len(prompt.turns[turn].text.encode()) for prompt, turn in self._texts)
+        longest = max(len(prompt.turns[turn].whole.encode()) for prompt, turn in self._texts)
         return min(longest + 1, self._settings.task.max_tokens)
 
     def _score(self, index: int, prompt: Prompt, turn: int, bench: Workbench) -> Script:
-        text, first = prompt.turns[turn].text, self._settings.task.score_from
+        text, first = prompt.turns[turn].whole, self._settings.task.score_from
         ids, reason = self._cut(self._encoder.opening(text), prompt.id, bench)
         if reason != "eos":
             text = self._encoder.as_text(ids)

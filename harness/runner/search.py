@@ -8,22 +8,21 @@ from dataclasses import dataclass
 
 import pandas as pd
 import yaml
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from harness.config import hydra_bridge
 from harness.config.layers import escape_interpolation
 from harness.config.sweep import Sweep
-from harness.errors import InputError, RunError, first_line, suggest
+from harness.errors import InputError, RunError, first_line
+from harness.metrics import BUILT_IN
+from harness.metrics.asked import ACCURACY, AskedMetric
 from harness.results.collection import Results
 from harness.results.folder import RUNS, SEARCH_RESULTS
-from harness.results.tables import NUMERIC_SUMMARY
+from harness.results.own_metrics import apply_metrics
+from harness.results.saved import read_runs
 from harness.runner.cells import Cell, CellReader
 from harness.runner.dispatch import Dispatcher
 from harness.runner.observer import Observer
-
-# A run that shares batches has the batch's figures for these.
-_MEASURED = ("ttft_s", "latency_s", "decode_tokens_per_s", "peak_memory_bytes")
-_TASK_OF = {"perplexity": "score", "scored_tokens": "score", "response_tokens": "generate", "accuracy": "recall"}
 
 
 @dataclass(frozen=True)
@@ -33,20 +32,17 @@ class Trial:
     values: dict[str, float]
 
 
-def require_objective(sweep: Sweep) -> None:
-    for column in sweep.cells[0].objective:
-        if column not in NUMERIC_SUMMARY:
-            raise InputError(f"objective={column} is no number in the summary. {suggest(column, NUMERIC_SUMMARY)}")
-        for cell in sweep.cells:
-            if column.startswith(_MEASURED) and cell.runner.batch_size == "auto":
-                raise InputError(f"objective={column} needs each run measured alone. Give runner.batch_size a number.")
-            if _TASK_OF.get(column, cell.task.kind) != cell.task.kind:
-                raise InputError(f"objective={column} belongs to task={_TASK_OF[column]}. mean_nll serves any.")
-
-
 class Searcher:
-    def __init__(self, sweep: Sweep, reader: CellReader, dispatcher: Dispatcher, observer: Observer) -> None:
+    def __init__(
+        self,
+        sweep: Sweep,
+        reader: CellReader,
+        dispatcher: Dispatcher,
+        observer: Observer,
+        metrics: Sequence[AskedMetric],
+    ) -> None:
         assert sweep.search is not None
+        self._metrics = metrics
         self._sweep, self._search, self._reader = sweep, sweep.search, reader
         self._dispatcher, self._observer = dispatcher, observer
         self._objective = sweep.cells[0].objective
@@ -74,6 +70,11 @@ class Searcher:
     def _config(self) -> DictConfig:
         config = copy.deepcopy(self._sweep.plugins.config)
         sweeper = config.hydra.sweeper
+        directions = sweeper.direction if OmegaConf.is_list(sweeper.direction) else [sweeper.direction]
+        for name, direction in zip(self._objective, directions, strict=False):
+            is_quality = name == ACCURACY or (name in BUILT_IN and BUILT_IN[name].needs_references)
+            if is_quality and "minimize" in str(direction):  # Optuna's default
+                self._observer.note(f"Warning: this search seeks the lowest {name}. See hydra.sweeper.direction.")
         # Seeded, a search that is started again asks for the same trials and finds them done.
         # A study in a storage goes on by itself, and a fixed seed would make it repeat its first trials.
         if sweeper.storage is None and sweeper.sampler.get("seed", 0) is None:
@@ -97,8 +98,10 @@ class Searcher:
 
     def _outcome(self, overrides: Sequence[str], run_id: str) -> object:
         self.run_ids.append(run_id)
-        row = Results(self._dispatcher.open_folder() / RUNS / run_id).summary.iloc[0]
-        values = {name: math.nan if pd.isna(row[name]) else float(row[name]) for name in self._objective}
+        run = self._dispatcher.open_folder() / RUNS / run_id
+        apply_metrics(self._metrics, read_runs(run) if self._metrics else ())
+        row = Results(run).summary.iloc[0]
+        values = {name: math.nan if pd.isna(row.get(name)) else float(row[name]) for name in self._objective}
         name = f"The trial {' '.join(overrides)}"
         if row["status"] != "done":
             return RunError(f"{name} failed: {row['error']}")

@@ -54,7 +54,7 @@ def _kind_of_work(run: PlannedRun) -> tuple[object, ...]:
         cache.retention().renumbers,
         cache.retention().bits,
         run.settings.task.kind,
-        sampling.temperature > 0,
+        sampling.temperature != 0,
         sampling.num_beams,
     )
 
@@ -71,7 +71,7 @@ def _rehearse(model: LoadedModel, run: PlannedRun, strategy: Strategy, rows: int
         cache.prompts = [range(tokens)]
         job: Job = Scoring(cache, ids, "eos")
         if run.settings.task.kind != "score":
-            sampler = Sampler(run.settings.sampling, (), ids, np.random.default_rng(0))
+            sampler = Sampler(run.settings.sampling.for_category(None), (), ids, np.random.default_rng(0))
             text, limit = ResponseText(run.checkpoint.tokenizer, ()), Limit(tokens + _NEW_TOKENS, "length")
             kind = BeamSearch if run.settings.sampling.num_beams > 1 else Generation
             job = kind(cache, ids, sampler, text, frozenset(), limit)

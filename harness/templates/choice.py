@@ -7,13 +7,14 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from harness.errors import InputError
+from harness.limits import MOST_SETTINGS_BYTES
 from harness.records import Message
 from harness.settings import TemplateSettings
 from harness.templates.fastchat import fastchat_template, template_for_model
 from harness.templates.jinja import jinja_template, prints_date
 from harness.templates.plain import PLAIN_TEMPLATES
 from harness.templates.template import MARKER, Template
-from harness.textfile import pinned_sha256, read_text
+from harness.textfile import Note, pinned_sha256, read_text, text_sha256
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,10 @@ def choose_template(
     if settings.kind == "auto":
         settings, note = _resolve_auto(settings, tokenizer, model_name)
 
-    source = saved_source or _jinja_source(settings, tokenizer, model_name)
+    warnings: list[str] = []
+    source = saved_source or _jinja_source(settings, tokenizer, model_name, warnings.append)
     if source is not None and settings.path is not None:
-        sha256 = pinned_sha256(source, settings.sha256, "template.sha256", settings.path)
+        sha256 = pinned_sha256(text_sha256(source), settings.sha256, "template.sha256", settings.path)
         settings = settings.model_copy(update={"sha256": sha256})
     if source is None and settings.kwargs:
         raise InputError(f"template.kwargs needs a Jinja template, and the tokenizer of {model_name} has none.")
@@ -47,7 +49,7 @@ def choose_template(
     else:
         template = PLAIN_TEMPLATES[settings.kind]
     require_carried(template, settings.system)
-    return Choice(template, settings, note)
+    return Choice(template, settings, next(iter(warnings), note))
 
 
 def _resolve_auto(
@@ -66,9 +68,11 @@ def _resolve_auto(
     return settings.model_copy(update=update), note
 
 
-def _jinja_source(settings: TemplateSettings, tokenizer: PreTrainedTokenizerBase, model_name: str) -> str | None:
+def _jinja_source(
+    settings: TemplateSettings, tokenizer: PreTrainedTokenizerBase, model_name: str, note: Note
+) -> str | None:
     if settings.path is not None:
-        source = read_text(Path(settings.path).expanduser())
+        source = read_text(Path(settings.path).expanduser(), note, MOST_SETTINGS_BYTES)
         if not source.strip():
             raise InputError(f"The template file {settings.path} is empty.")
         return source
@@ -79,12 +83,12 @@ def _jinja_source(settings: TemplateSettings, tokenizer: PreTrainedTokenizerBase
     return str(tokenizer.get_chat_template())
 
 
-def require_carried(template: Template, system: str | None) -> None:
+def require_carried(template: Template, system: str | None, advice: str = "Drop template.system") -> None:
     if MARKER not in template.render(None, [], Message(MARKER)):
         raise InputError(f"The template {template.name} leaves out the user's message. It must print `messages`.")
     if not system:
         return
-    refusal = f"The template {template.name} cannot carry a system prompt. Drop template.system or use another."
+    refusal = f"The template {template.name} cannot carry a system prompt. {advice} or use another."
     try:
         carried = MARKER in template.render(MARKER, [], Message("Hello"))
     except InputError as error:

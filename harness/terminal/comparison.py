@@ -14,11 +14,15 @@ from harness.results.folder import REPORT
 from harness.terminal.text import printable
 
 
-def plain_table() -> Table:
+def plain_table(first: str = "run") -> Table:
     """With a first column for the runs' labels."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column("run", overflow="fold")
+    table.add_column(first, overflow="fold")
     return table
+
+
+def compact(interval: str) -> str:
+    return interval.replace("% to ", "…").replace(" to ", "…")
 
 
 def print_comparison(results: Results) -> None:
@@ -46,7 +50,7 @@ def print_places(results: Results) -> None:
 
 def _estimates(rows: pd.DataFrame, results: Results) -> Table:
     table, columns = plain_table(), [column for column in numbers.ESTIMATES if rows[column[0]].notna().any()]
-    if len(results.recall):  # for want of room
+    if rows["accuracy_delta"].notna().any():  # for want of room
         columns = [column for column in columns if column[0] not in ("same_response", "nll_delta")]
     for _, heading, _ in columns:
         table.add_column("\n".join(heading.replace(",", "").rsplit(" ", 1)), justify="right", no_wrap=True)
@@ -55,9 +59,7 @@ def _estimates(rows: pd.DataFrame, results: Results) -> Table:
             " (tells nothing)" * row["tells_nothing"], "yellow"
         )
         table.add_row(label, *("-" if pd.isna(row[name]) else show(row[name]) for name, _, show in columns))
-        ranges = [
-            numbers.interval(row, name, show).replace("% to ", "…").replace(" to ", "…") for name, _, show in columns
-        ]
+        ranges = [compact(numbers.interval(row, name, show)) for name, _, show in columns]
         if any(ranges) and not row["tells_nothing"]:
             table.add_row("", *ranges, style="dim")
     return table

@@ -14,6 +14,7 @@ from harness.reporting.numbers import megabytes, seconds
 from harness.results.collection import Results
 from harness.results.tables import TIMED
 from harness.terminal.comparison import plain_table, print_comparison, print_finding, print_places
+from harness.terminal.sheets import print_metrics
 from harness.terminal.text import printable
 
 _MOST_RUNS_SIDE_BY_SIDE = 4
@@ -54,6 +55,8 @@ def print_results(results: Results, with_answers: bool) -> None:
         console.print(Text("Seconds are medians, MB are peaks; speed and cache MB are per conversation.", "dim"))
     if len(summary) > 1 and not summary["shared_batch"].all():
         console.print(Text("Runs are timed in turn: repeat the sweep before trusting a small gap in speed.", "dim"))
+    if results.main_metric is not None or (len(summary) > 1 and not results.pairs):
+        print_metrics(results)
     print_comparison(results)
     if len(summary) > 1:
         print_finding(results)
@@ -72,8 +75,7 @@ def _summary(results: Results) -> Table:
     shown = {name for name, _, _ in _COLUMNS if summary[name].fillna(0).any()}
     if shown.intersection(TIMED):
         shown.discard("mean_nll")  # for want of room
-    if summary["accuracy"].notna().any():
-        shown = shown - {"response_tokens"} | {"accuracy"}
+    shown = shown - {"response_tokens"} | {"accuracy"} if len(results.recall) else shown - {"accuracy"}
     if (summary["cache"] != "full").any():
         shown.add("evicted_tokens")
     columns = [column for column in _COLUMNS if column[0] in shown]

@@ -8,25 +8,18 @@ import pooch
 import pytest
 
 from harness import InputError
-from harness.prompts import read_source, select_prompts
 from harness.records import Message, Prompt
-from harness.settings import PromptSettings
 from tests.config.test_sweep import only
+from tests.prompts.files import read, select
 
 LINES = (
     '{"question_id": "007", "category": "a", "turns": [" Grüße\u2028", "b"], "level": 2}\n'
     '{"question_id": 8, "turns": ["c"]}\n'
 )
-PROMPTS = (Prompt("007", (Message(" Grüße\u2028"), Message("b")), "a", {"level": 2}), Prompt("8", (Message("c"),)))
-
-
-def select(scoring=False, **settings):
-    return select_prompts(read_source(PromptSettings(**settings), scoring).prompts, PromptSettings(**settings))
-
-
-def read(path, data, scoring=False):
-    path.write_bytes(data if isinstance(data, bytes) else data.encode())
-    return select(scoring, path=str(path))
+PROMPTS = (
+    Prompt("007", (Message(" Grüße\u2028"), Message("b")), "a", {"level": 2}),
+    Prompt("8", (Message("c"),), numeric_id=True),
+)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
@@ -40,7 +33,7 @@ def test_however_a_file_was_saved_it_gives_the_same_prompts(tmp_path, encoding, 
     [
         ('{"turns": ["a"]', "not JSON"),
         ('["a"]', "one object"),
-        ('{"prompt": "a"}', 'no "turns"'),
+        ('{"prompt": "a"}', "no turns"),
         ('{"turns": "a"}', "must be a list"),
         ('{"turns": ["a", " "]}', "turn 2 is empty"),
         ('{"turns": [1]}', "turn 1 is not text"),
@@ -57,7 +50,11 @@ def test_a_bad_line_is_named_with_its_cause(tmp_path, line, message):
 
 
 def test_unreadable_files_are_explained(tmp_path):
-    for data, message in ((b"\n", "no prompts"), (b"a\n\xe9", "line 2: this is not UTF-8"), (b"a\0", "NUL")):
+    for data, message in (
+        (b"\n", "no prompts"),
+        (b"a\n\xcf\xf0\xe8\xe2", "line 2: this is not UTF-8"),
+        (b"a\0", "NUL"),
+    ):
         with pytest.raises(InputError, match=message):
             read(tmp_path / "p.jsonl", data)
     with pytest.raises(InputError, match=r"Did you mean .*p\.jsonl"):
@@ -105,10 +102,13 @@ def served(tmp_path, monkeypatch):
 def test_a_named_set_is_downloaded_once_and_only_if_its_hash_is_right(served, tmp_path):
     folder, address = served
     named = {"name": "set", "url": f"{address}/set.jsonl", "sha256": hashlib.sha256(LINES.encode()).hexdigest()}
-    with pytest.raises(InputError, match="could not be downloaded"):
+    with pytest.raises(InputError, match=r"could not be downloaded \(HTTP 404\)"):
         select(**named)
     (folder / "set.jsonl").write_text("<html>Please sign in</html>")
     with pytest.raises(InputError, match=r"prompts\.path=FILE"):
+        select(**named)
+    (folder / "set.jsonl").write_text(LINES.partition("\n")[0])
+    with pytest.raises(InputError, match=r"(?s)another hash.*save it as .*cache"):
         select(**named)
     assert not list((tmp_path / "cache").iterdir())
 
@@ -134,3 +134,34 @@ def test_long_text_downloads_its_book_unless_a_text_is_given(served, run, tmp_pa
     assert set(run("experiment=long_text", f"prompts.path={tmp_path / 'mine.txt'}").turns["prompt"]) == {"My own text."}
     with pytest.raises(InputError, match="Use task=score"):
         run("prompts=book", *book)
+
+
+@pytest.mark.parametrize(
+    ("name", "prompts", "turns", "references"),
+    [
+        ("mt_bench.jsonl", 80, 160, 70),
+        ("vicuna_bench.jsonl", 80, 80, 0),
+        ("gsm8k_test_200.jsonl", 200, 200, 200),
+        ("HumanEval.jsonl.gz", 164, 164, 164),
+        ("alpaca_identity.json", 91, 91, 91),
+        ("sharegpt_dummy_conversation.json", 500, 1000, 1000),
+        ("awesome_prompts_150.csv", 150, 150, 0),
+    ],
+)
+def test_each_public_set_needs_only_its_path(shared, name, prompts, turns, references):
+    found = select(path=str(shared / "data" / name))
+    assert (len(found), sum(len(prompt.turns) for prompt in found)) == (prompts, turns)
+    assert sum(bool(answers) for prompt in found for answers in prompt.references) == references
+
+
+def test_a_sample_is_seeded_nested_and_in_the_file_s_order():
+    every = [prompt.id for prompt in select(name="starter")]
+    few, more, other = (
+        [prompt.id for prompt in select(name="starter", sample=count, sample_seed=seed)]
+        for count, seed in ((5, 0), (9, 0), (5, 1))
+    )
+    assert len(few) == 5
+    assert set(few) < set(more)
+    assert few not in (other, every[:5])
+    assert more == sorted(more, key=every.index)
+    assert {prompt.category for prompt in select(name="starter", sample=2, categories=["math"])} == {"math"}

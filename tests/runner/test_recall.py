@@ -2,7 +2,7 @@ import pytest
 
 import harness
 from harness import InputError
-from harness.results.recall import is_correct
+from harness.results.correctness import is_correct
 from harness.results.saved import SavedRun
 from tests.driving import journal
 from tests.models import SMOLLM2, byte_tokenizer, save, tiny_model

@@ -6,7 +6,9 @@ template: |
          harness rerun PATH [KEY=VALUE ...] [--verify]      repeat a saved sweep or run
          harness resume PATH                                finish a saved sweep
          harness compare PATH ... [--baseline KEY=VALUE]    pair saved runs with a baseline
-         harness report PATH ...                            rebuild the tables and the page
+         harness compare PATH ... --metric NAME             rank their settings
+         harness report PATH ... [--scores FILE]            rebuild the tables and the page
+         harness export PATH --format FORMAT --to DIR       fastchat, latex or markdown
          harness chat [KEY=VALUE ...] [--json]              talk to a model
          harness templates [NAME ...]                       list templates, or show some
 
@@ -21,9 +23,10 @@ template: |
     --config FILE       start from your YAML file or a saved config.yaml
     --KEY VALUE         set a key, with text as it is; this wins over all else
     --verify            with rerun: compare with the saved tokens
+    --ascending         with --metric: the lowest is first
     --json              with chat: requests and answers as lines of JSON
     --verbose           print each prompt as the model sees it
-    --trust-code        let a config file run a model's or a strategy's own code
+    --trust-code        let a config file run a model's, strategy's or metric's code
     --cfg job           print the settings of each cell, and stop
     --config-dir DIR    look for more options in DIR
     --hydra-help        Hydra's other flags, and shell completion

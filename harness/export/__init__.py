@@ -1,0 +1,38 @@
+"""Saved runs for other programs: FastChat's judge, and papers."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from harness.errors import InputError, suggest
+from harness.export.fastchat import answer_files
+from harness.export.paper import MARK, latex_files, markdown_files
+from harness.results.collection import Results
+from harness.results.writer import write_text
+from harness.textfile import Note
+
+# Each gives the text of its files, by name.
+_FORMATS: Mapping[str, Callable[[Results, Note], dict[str, str]]] = {
+    "fastchat": answer_files,
+    "latex": latex_files,
+    "markdown": markdown_files,
+}
+
+
+def require_format(name: str) -> None:
+    if name not in _FORMATS:
+        raise InputError(f"There is no format {name}. {suggest(name, _FORMATS)}")
+
+
+def write_export(results: Results, format_name: str, folder: Path, note: Note) -> list[Path]:
+    files = {folder / name: text for name, text in _FORMATS[format_name](results, note).items()}
+    try:
+        for path in files:
+            # An answer file has its run's id in its name, and so can only be that run's.
+            if path.suffix != ".jsonl" and path.exists() and MARK.encode() not in path.read_bytes()[:200]:
+                raise InputError(f"{path} is no export of the harness, and would be overwritten. Name another folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        for path, text in files.items():
+            write_text(path, text)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written: {error.strerror}. Name another folder by --to DIR.") from error
+    return list(files)

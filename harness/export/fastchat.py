@@ -1,0 +1,57 @@
+"""Answer files as FastChat's judge reads them: one for each run, named by its model id."""
+
+import datetime
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import PurePath
+
+from harness.errors import InputError
+from harness.results.collection import Results
+from harness.results.correctness import is_answered
+from harness.results.saved import SavedRun, Turn
+from harness.textfile import Note, text_sha256
+
+_LONGEST_NAME = 100
+
+
+def answer_files(results: Results, note: Note) -> dict[str, str]:
+    files = {}
+    for run in results.runs:
+        label = results.labels[run.manifest["run_id"]]
+        if run.task != "generate" or run.manifest["status"] != "done":
+            why = f"its status is {run.manifest['status']}" if run.task == "generate" else f"its task is {run.task}"
+            note(f"Warning: {label} is left out, since {why}.")
+            continue
+        if cut := sum(not is_answered(turn) for turn in run.turns):
+            note(f"Warning: {label}: {cut} turns overflowed the context, and the judge will see them empty or cut.")
+        model_id = _model_id(run, label)
+        # In ASCII, since FastChat opens the file in the machine's own encoding.
+        files[f"{model_id}.jsonl"] = "".join(json.dumps(answer) + "\n" for answer in _answers(run, model_id))
+    if not files:
+        raise InputError(f"{results.path} holds no finished run of task=generate, so there are no answers to export.")
+    return files
+
+
+def _model_id(run: SavedRun, label: str) -> str:
+    """It ends in the run's id, by which a judge's scores find their way back."""
+    words = re.sub(r"[^A-Za-z0-9.]+", "_", f"{PurePath(run.manifest['model']).name} {label}").strip("_.")
+    return f"{words[:_LONGEST_NAME]}-{run.saved_id}"
+
+
+def _answers(run: SavedRun, model_id: str) -> Iterator[dict[str, object]]:
+    by_prompt: dict[str, dict[int, list[Turn]]] = defaultdict(lambda: defaultdict(list))
+    for turn in run.turns:
+        by_prompt[turn["prompt_id"]][turn["sample_index"]].append(turn)
+    for prompt_id, samples in by_prompt.items():
+        yield {
+            "question_id": int(prompt_id) if samples[0][0]["numeric_id"] else prompt_id,
+            "answer_id": text_sha256(f"{run.saved_id} {prompt_id}")[:22],
+            "model_id": model_id,
+            "choices": [
+                {"index": index, "turns": [turn["response"].strip() for turn in turns]}  # FastChat strips its own
+                for index, turns in sorted(samples.items())
+            ],
+            "tstamp": datetime.datetime.fromisoformat(run.manifest["ended"]).timestamp(),
+        }

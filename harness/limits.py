@@ -1,0 +1,22 @@
+"""How large and deep a user's file may be. docs/prompts.md states these."""
+
+from pathlib import Path
+
+from harness.errors import InputError
+
+MOST_DATA_BYTES = 1_000_000_000  # prompts, scores and texts, once unpacked
+MOST_SETTINGS_BYTES = 10_000_000  # configs and templates
+MOST_RECORDS = 2_000_000
+MOST_COLUMNS = 2_000
+MOST_DEPTH = 100
+MOST_ALIASED_VALUES = 100_000  # that YAML aliases may add, beyond one for each character of the file
+
+TOO_DEEP = f"it is nested too deeply; the limit is {MOST_DEPTH} levels"
+
+
+def too_large(path: Path, most: int = MOST_DATA_BYTES) -> InputError:
+    return InputError(f"{path} holds over {most // 10**6:,} MB, once unpacked, which is the limit for such a file.")
+
+
+def too_many(path: Path) -> InputError:
+    return InputError(f"{path} holds over {MOST_RECORDS:,} records, which is the limit. Split it.")

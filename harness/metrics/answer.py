@@ -1,0 +1,25 @@
+"""What a metric is given."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Answer:
+    response: str
+    references: Sequence[str] = ()  # any of which is right
+    prompt: str = ""
+    prompt_id: str = ""
+    turn: int = 0
+    sample_index: int = 0
+    category: str | None = None
+    meta: Mapping[str, Any] = field(default_factory=dict)  # the prompt file's other fields
+    finish_reason: str = "eos"
+    response_ids: Sequence[int] = ()
+    nll: Sequence[float | None] = ()  # of each token; None where it is not finite
+    other_samples: Sequence[Sequence[int]] = ()  # the token ids of the run's other answers to this turn
+
+    @property
+    def reference(self) -> str | None:
+        return next(iter(self.references), None)

@@ -1,0 +1,61 @@
+"""Finds what a worked solution comes to."""
+
+import re
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from fractions import Fraction
+
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
+# A dash after a word, a number or a bracket is a hyphen or a subtraction.
+_NUMBER = re.compile(
+    rf"(?P<minus>(?<![\w)\]%-])-\\?[$€£]?)?(?:(?<![\w.])|(?!\.))(?P<top>{_DIGITS})(?:/(?P<bottom>\d+)(?![\d.,]?\d))?"
+)
+_MARKED = re.compile(r"(?:^|(?<=\s))####[ \t]*(\S[^\n]*)")  # GSM8K's last line, or a heading in Markdown
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_AROUND_A_NUMBER = re.compile(r"(?:[^\W\d]|[\s$€£%°.:*]|\\[$%])*")
+_MOST_WORDS = 4
+
+
+def final_number(response: str) -> Fraction | None:
+    """The one in the last \\boxed{}, else alone after ####, else the last of all."""
+    marked = (
+        line for line in _MARKED.findall(response) if re.fullmatch(r"[\d\W]+", line) and _only_number(line) is not None
+    )
+    part = next(reversed(_BOXED.findall(response)), None) or next(marked, response)
+    numbers = list(_NUMBER.finditer(_plain(part)))
+    return _value(numbers[-1]) if numbers else None
+
+
+def final_answer(reference: str) -> str:
+    """The part of a worked reference that an answer must give."""
+    if (marked := _MARKED.search(reference.rstrip().rpartition("\n")[2])) is not None:
+        return marked[1]
+    return str(next(reversed(_BOXED.findall(reference)), reference))
+
+
+def stated_number(reference: str) -> Fraction | None:
+    """None unless the reference is a number, with a few words at most. Prose that holds one may not be about it."""
+    text = final_answer(reference).strip()
+    return _only_number(text) if len(text.split()) <= _MOST_WORDS and "\n" not in text else None
+
+
+def are_numbers(references: Iterable[Sequence[str]]) -> bool:
+    """Whether each of these turns can be marked by its final number."""
+    return all(any(stated_number(one) is not None for one in own) for own in references)
+
+
+def _only_number(text: str) -> Fraction | None:
+    text = _plain(text)
+    if (match := _NUMBER.search(text)) is None or text[: match.start()][-1:].isalpha():
+        return None
+    return _value(match) if _AROUND_A_NUMBER.fullmatch(text[: match.start()] + text[match.end() :]) else None
+
+
+def _plain(text: str) -> str:
+    return _FRACTION.sub(r"\1/\2", text).replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace(",\\!", ",")
+
+
+def _value(match: re.Match[str]) -> Fraction:
+    value = Fraction(Decimal(match["top"].replace(",", ""))) / (Fraction(Decimal(match["bottom"] or 1)) or 1)
+    return -value if match["minus"] else value

@@ -1,0 +1,156 @@
+"""Makes a prompt of one record."""
+
+import json
+import math
+import unicodedata
+from contextlib import suppress
+from typing import Any
+
+from harness.errors import InputError
+from harness.prompts.layout import LIST_FIELDS, Layout
+from harness.prompts.messages import Transcript, read_messages
+from harness.readers import folded
+from harness.readers.json_records import parse_json
+from harness.readers.record import Unreadable
+from harness.records import Message, Prompt
+from harness.settings import PromptSettings
+
+_NOTHING: tuple[Any, ...] = (None, "", [])
+
+
+class PromptBuilder:
+    def __init__(self, layout: Layout, settings: PromptSettings) -> None:
+        self._layout, self._settings, self._taken = layout, settings, layout.taken
+        self.unread = set[str]()  # fields of messages
+        self.answered = False  # some record had an assistant's message
+
+    def build(self, fields: dict[str, Any], number: int) -> Prompt:
+        layout = self._layout
+        values = {folded(name): None if _is_nan(value) else value for name, value in fields.items()}
+        if len(values) < len(fields):
+            raise InputError(f"two of the fields {', '.join(fields)} differ only in case or spacing.")
+        for name in self._taken:
+            if isinstance(values.get(name), Unreadable):
+                raise InputError(
+                    f"{name} holds {values[name]}, which is an error, binary, or a formula with no result."
+                )
+        for name in layout.unsupported:
+            if values.get(name) not in (*_NOTHING, "[]"):
+                raise InputError(f"it has {name}, and only text is supported. prompts.field runs the text alone.")
+
+        transcript = self._transcript(values)
+        self.unread |= transcript.unread
+        self.answered |= any(transcript.answers)
+        given = _optional_text(values, layout.input)
+        turns = [Message(text, given) for text in transcript.asked]
+        references = [_alternatives(answer) for answer in transcript.answers]
+        if (stated := values.get(layout.reference or "")) not in _NOTHING:
+            listed = _listed(stated) if layout.prompt in LIST_FIELDS else stated
+            references = _references(listed, len(turns), layout.reference)
+        history = _history(values.get(layout.history or ""))
+        if self._settings.recorded == "history":
+            if None in transcript.answers[:-1]:
+                raise InputError("prompts.recorded=history needs an assistant's message after each earlier turn.")
+            history += tuple(zip(turns[:-1], map(str, transcript.answers), strict=False))
+            turns, references = turns[-1:], references[-1:]
+        prompt_id = number if layout.id is None else _id(values.get(layout.id), layout.id)
+        system = _optional_text(values, layout.system)
+        if system and transcript.system not in (None, system):
+            raise InputError(f"it has a system message, and another in the field {layout.system}.")
+        return Prompt(
+            id=str(prompt_id),
+            turns=tuple(turns),
+            category=_category(values.get(layout.category or "")),
+            meta={name: value for name, value in fields.items() if folded(name) not in self._taken},
+            numeric_id=isinstance(prompt_id, int),
+            system=system or transcript.system or None,
+            history=history,
+            references=tuple(references) if any(references) else (),
+        )
+
+    def _transcript(self, values: dict[str, Any]) -> Transcript:
+        name = self._layout.prompt
+        value = values.get(name) if isinstance(name, str) else name.fill(values)
+        if isinstance(name, str) and name not in values:
+            raise InputError(f"it has no {name}, which other records have.")
+        if name in LIST_FIELDS:
+            value = _listed(value)
+            if not isinstance(value, list) and value not in _NOTHING and self._settings.field is None:
+                raise InputError(f'{name} must be a list, in JSON: ["First turn", "Second turn"].')
+        if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+            return read_messages(value)
+        texts = [""] if value is None or value == [] else value if isinstance(value, list) else [value]
+        for number, text in enumerate(texts, start=1):
+            if not isinstance(text, str) or not text.strip():
+                what = f"turn {number}" if isinstance(value, list) and value else "the prompt"
+                raise InputError(f"{what} is {'empty' if isinstance(text, str) else 'not text. Put it in quotes'}.")
+        return Transcript(asked=texts, answers=[None] * len(texts))
+
+
+def _is_nan(value: object) -> bool:
+    """As pandas writes a missing value."""
+    return isinstance(value, float) and math.isnan(value)
+
+
+def _listed(cell: Any) -> Any:
+    """A table's cell holds a list as JSON."""
+    with suppress(json.JSONDecodeError):
+        return parse_json(cell) if isinstance(cell, str) and cell.lstrip().startswith("[") else cell
+    return cell
+
+
+def _as_text(value: Any, name: str | None) -> str:
+    if isinstance(value, dict | list):
+        raise InputError(f"{name} is not text.")
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _optional_text(values: dict[str, Any], name: str | None) -> str | None:
+    value = values.get(name or "")
+    return None if value is None or not str(value).strip() else _as_text(value, name)
+
+
+def _id(value: Any, name: str) -> str | int:
+    if value is None or not str(value).strip():
+        raise InputError(f"it has no {name}. prompts.id_field=none numbers the prompts.")
+    if type(value) not in (str, int):
+        raise InputError(f"the id {json.dumps(value)} must be text or a whole number.")
+    return value if isinstance(value, int) else str(value)
+
+
+def _category(value: Any) -> str | None:
+    if value is None:
+        return None
+    if isinstance(value, dict | list):
+        raise InputError(f"the category {json.dumps(value)} must be text. prompts.category_field=none leaves it.")
+    return unicodedata.normalize("NFC", _as_text(value, "category").strip()) or None
+
+
+def _alternatives(value: Any, name: str | None = None) -> tuple[str, ...]:
+    """Any of which is a right answer."""
+    if isinstance(value, dict) and isinstance(value.get("text"), list):  # as in SQuAD
+        value = value["text"]
+    try:
+        texts = [_as_text(item, name) for item in (value if isinstance(value, list) else [value]) if item is not None]
+    except InputError as error:
+        raise InputError(f"{error} Name the references by prompts.reference_field, or set it to none.") from None
+    return tuple(text for text in texts if text.strip())
+
+
+def _references(value: Any, turns: int, name: str | None) -> list[tuple[str, ...]]:
+    if turns == 1 or not isinstance(value, list):
+        only = value[0] if isinstance(value, list) and len(value) == 1 else value
+        return [*[()] * (turns - 1), _alternatives(only, name)]
+    if len(value) != turns:
+        raise InputError(f'{name} has {len(value)} entries for {turns} turns. Write "" for a turn that has none.')
+    return [_alternatives(item, name) for item in value]
+
+
+def _history(value: Any) -> tuple[tuple[Message, str], ...]:
+    """As Alpaca files give it."""
+    pairs = [] if value in _NOTHING else _listed(value)
+    if not isinstance(pairs, list) or not all(
+        isinstance(pair, list) and [type(text) for text in pair] == [str, str] for pair in pairs
+    ):
+        raise InputError('history must be a list of pairs: [["Question", "Answer"]].')
+    return tuple((Message(asked), answer) for asked, answer in pairs)

@@ -1,0 +1,97 @@
+"""All the prompts of a file, with what the user should hear of how it was read."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from harness.errors import InputError
+from harness.prompts.building import PromptBuilder
+from harness.prompts.layout import HOW_TO_NAME, Layout, find_layout, unused_context
+from harness.readers import DataFile, Reading, Record, folded
+from harness.readers.grid import MissingColumnError
+from harness.records import Prompt
+from harness.settings import PromptSettings
+
+_MOST_PROBLEMS_LISTED = 5
+
+
+def read_prompts(file: DataFile, reading: Reading, settings: PromptSettings, scoring: bool) -> tuple[Prompt, ...]:
+    try:
+        records = file.records(reading)
+    except MissingColumnError as error:
+        raise InputError(f"{error}\n{HOW_TO_NAME}") from None
+    if not records:
+        raise InputError(f"{reading.path} holds no prompts.")
+    fields = dict.fromkeys(name for names in dict.fromkeys(tuple(one.fields) for one in records) for name in names)
+    try:
+        layout = find_layout(fields, settings, scoring)
+    except InputError as error:
+        raise InputError(f"{reading.path}: {error}") from None
+
+    builder = PromptBuilder(layout, settings)
+    prompts, places = _valid_prompts(records, builder, reading, settings)
+    if settings.recorded == "history" and not any(prompt.history for prompt in prompts):
+        raise InputError(f"prompts.recorded=history would have no effect: {reading.path} records no earlier answers.")
+    if settings.path is not None:
+        reading.note(f"{reading.path}: {_described(prompts, layout, builder.answered and not scoring)}")
+    warnings = list(_category_warnings(prompts, places))
+    warnings += [
+        f"the field {name} does not reach the model. To add it: --prompts.format '{{{name}}} {{{layout.prompt}}}'"
+        for name in unused_context(layout, fields, settings)
+    ]
+    warnings += [f"of each message, {', '.join(sorted(builder.unread))} is left out."] * bool(builder.unread)
+    if scoring and (builder.answered or any(prompt.system for prompt in prompts)):
+        warnings.append("task=score reads only the user's messages.")
+    for warning in warnings:
+        reading.note(f"Warning: {reading.path}: {warning}")
+    return tuple(prompts)
+
+
+def _valid_prompts(
+    records: Sequence[Record], builder: PromptBuilder, reading: Reading, settings: PromptSettings
+) -> tuple[list[Prompt], dict[str, str]]:
+    """With the place of each id."""
+    prompts, places, problems = list[Prompt](), dict[str, str](), list[str]()
+    for number, (place, fields) in enumerate(records, start=1):
+        try:
+            prompt = builder.build(fields, number)
+            if prompt.id in places:
+                raise InputError(f"the id {prompt.id} is also on {places[prompt.id]}. See prompts.id_field.")
+        except InputError as error:
+            problems.append(f"{reading.path}, {place}: {error}")
+        else:
+            prompts.append(prompt)
+            places[prompt.id] = place
+    if problems:
+        more = len(problems) - _MOST_PROBLEMS_LISTED
+        listed = "\n".join(problems[:_MOST_PROBLEMS_LISTED] + [f"And {more:,} more."] * (more > 0))
+        if not prompts or not settings.skip_invalid:
+            way_out = f"\nprompts.skip_invalid=true runs the other {len(prompts):,}."
+            raise InputError(listed + way_out * bool(prompts))
+        reading.note(f"Warning: {len(problems):,} of {len(records):,} records are left out.\n{listed}")
+    return prompts, places
+
+
+def _described(prompts: Sequence[Prompt], layout: Layout, answered: bool) -> str:
+    count, referenced = len(prompts), sum(bool(prompt.references) for prompt in prompts)
+    source = f"`{layout.prompt}`" if isinstance(layout.prompt, str) else "prompts.format"
+    parts = [f"{count:,} prompt{'s' * (count != 1)} from {source}" + f" and `{layout.input}`" * bool(layout.input)]
+    parts.append(f"ids from `{layout.id}`" if layout.id else "numbered from 1")
+    if layout.reference or answered:
+        origin = f"`{layout.reference}`" if layout.reference else "the assistant's messages"
+        parts.append(f"references from {origin}" + f" for {referenced:,}" * (referenced < count))
+    for what, having in (
+        ("a system message", sum(prompt.system is not None for prompt in prompts)),
+        ("a fixed history", sum(bool(prompt.history) for prompt in prompts)),
+        ("no category", sum(prompt.category is None for prompt in prompts) if layout.category else 0),
+    ):
+        parts += [f"{having:,} with {what}"] * bool(having)
+    return f"{', '.join(parts)}."
+
+
+def _category_warnings(prompts: Sequence[Prompt], places: dict[str, str]) -> Iterator[str]:
+    """A filter would miss the other spelling."""
+    firsts = {prompt.category: prompt.id for prompt in reversed(prompts) if prompt.category}
+    seen: dict[str, str] = {}
+    for category, prompt_id in firsts.items():
+        if (other := seen.setdefault(re.sub(r"[.,;:]+$", "", folded(category)), category)) != category:
+            yield f"the categories {category} ({places[prompt_id]}) and {other} ({places[firsts[other]]}) count as two."

@@ -1,0 +1,87 @@
+"""CSV and TSV. Every cell stays text."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from harness.errors import InputError
+from harness.limits import MOST_DATA_BYTES
+from harness.readers.grid import ROWS_SEARCHED, Row, find_header, is_blank, no_header, table_records
+from harness.readers.record import Reading, Record
+
+_SEPARATORS = ",;\t|"
+_SEPARATOR_LINE = re.compile(r'\A"?sep=(.)"?[,;\t ]*$', re.IGNORECASE | re.MULTILINE)
+_QUOTING = 'Put a cell that holds the separator, a line break or a quote in quotes, and write a quote in it as "".'
+
+
+def read_csv(text: str, reading: Reading, usual: str = ",") -> Iterator[Record]:
+    csv.field_size_limit(MOST_DATA_BYTES)
+    separators = dict.fromkeys(usual + _SEPARATORS)
+    if stated := _SEPARATOR_LINE.match(text):
+        text, separators = text[stated.end() :], {stated[1]: None}
+    separator, padded, index = _dialect(text, separators, reading)
+    quoted = separator != "\t" or _has_sound_quotes(text, reading)
+    rows = _rows(text, separator, reading, padded, quoted)
+    *titles, header = itertools.islice(rows, index + 1)
+    return table_records(titles, header, _as_wide_as(header, rows, reading), reading)
+
+
+def read_tsv(text: str, reading: Reading) -> Iterator[Record]:
+    return read_csv(text, reading, "\t")
+
+
+def _dialect(text: str, separators: Iterable[str], reading: Reading) -> tuple[str, bool, int]:
+    """The separator under which there is a header, whether a space follows it, and the header's index."""
+    tops = []
+    for separator in separators:
+        top = list(itertools.islice(_rows(text, separator, reading, padded=True, strict=False), ROWS_SEARCHED))
+        tops.append(top)
+        if (index := find_header(top, reading)) is not None:
+            header = next(itertools.islice(_rows(text, separator, reading, strict=False), index, None))
+            later = [cell for cell in header.cells[1:] if cell]
+            return separator, bool(later) and all(cell.startswith(" ") for cell in later), index
+    raise no_header(max(tops, key=lambda top: max((len(row.filled) for row in top[:1]), default=0)), reading)
+
+
+def _rows(
+    text: str, separator: str, reading: Reading, padded: bool = False, quoted: bool = True, strict: bool = True
+) -> Iterator[Row]:
+    lines = io.StringIO(text) if strict else (line[0] for line in re.finditer(r".*\n|.+", text))
+    reader = csv.reader(
+        lines, delimiter=separator, skipinitialspace=padded, strict=strict, quotechar='"' if quoted else None
+    )
+    line = 1
+    try:
+        for cells in reader:
+            yield Row(f"line {line}", cells)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        problem = "a quote is never closed" if "end of data" in str(error) else "text follows a closing quote"
+        raise reading.error(f"line {line}", f"{problem}.\n{_QUOTING}") from None
+
+
+def _has_sound_quotes(text: str, reading: Reading) -> bool:
+    """Spreadsheets quote in TSV, and many programs do not."""
+    with suppress(InputError):
+        return all(_rows(text, "\t", reading))
+    reading.note(f"{reading.path}: its quotes do not enclose cells, so each is read as text.")
+    return False
+
+
+def _as_wide_as(header: Row, rows: Iterable[Row], reading: Reading) -> Iterator[Row]:
+    """A row of another width has an unquoted separator or line break, and its cells would be in the wrong columns."""
+    named = max(index for index, cell in enumerate(header.cells) if not is_blank(cell)) + 1
+    first: Row | None = None
+    for row in rows:
+        if all(map(is_blank, row.cells)):
+            continue
+        first = first or row
+        count, expected = len(row.cells), len(header.cells)
+        if count < named or not all(map(is_blank, row.cells[expected:])) or count != len(first.cells):
+            odd = first if count == expected else row
+            cells = f"{len(odd.cells)} cell{'s' * (len(odd.cells) != 1)}"
+            raise reading.error(odd.place, f"it has {cells}, and the header has {expected}.\n{_QUOTING}")
+        yield row

@@ -1,0 +1,81 @@
+"""Finds the table in rows of cells, for CSV and workbooks alike."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from harness.errors import InputError
+from harness.limits import MOST_COLUMNS
+from harness.readers.record import Reading, Record, folded
+
+ROWS_SEARCHED = 30  # for the header
+
+
+class Row(NamedTuple):
+    place: str
+    cells: Sequence[Any]
+
+    @property
+    def filled(self) -> list[Any]:
+        return [cell for cell in self.cells if not is_blank(cell)]
+
+
+def is_blank(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def find_header(rows: Sequence[Row], reading: Reading) -> int | None:
+    """The first row that names a wanted field, below nothing but a title. A cell of data may say "question" too."""
+
+    def names_field(row: Row) -> bool:
+        return any(isinstance(cell, str) and len(cell) < 200 and folded(cell) in reading.names for cell in row.cells)
+
+    for index, row in enumerate(rows):
+        if not names_field(row):
+            continue
+        width = len(row.filled)
+        below = next((other for other in rows[index + 1 :] if other.filled), None)
+        if below and names_field(below) and len(below.filled) > width and width == 1:
+            continue  # a title, or the name of a group of columns
+        widest_above = max((len(other.filled) for other in rows[:index]), default=0)
+        if widest_above < max(width, 2) or (not rows[index - 1].filled and widest_above <= 2):
+            return index
+    return None
+
+
+def no_header(rows: Sequence[Row], reading: Reading) -> InputError:
+    first = next((row for row in rows if row.filled), None)
+    if first is None:
+        return InputError(f"{reading.path} is empty.")
+    widest = max(rows, key=lambda row: len(row.filled))
+    cells = ", ".join(repr(str(cell)[:40]) for cell in widest.filled[:12])
+    return MissingColumnError(
+        f"{reading.path}: no header names a column {' or '.join(reading.names)}. Its {widest.place} holds {cells}."
+    )
+
+
+class MissingColumnError(InputError):
+    """The caller knows which setting would name the column."""
+
+
+def table_records(titles: Sequence[Row], header: Row, rows: Iterable[Row], reading: Reading) -> Iterator[Record]:
+    if len(header.cells) > MOST_COLUMNS:
+        raise reading.error(header.place, f"there are over {MOST_COLUMNS:,} columns, which is the limit.")
+    if any(row.filled for row in titles):
+        reading.note(f"{reading.path}: the header is {header.place}, and what is above it is left out.")
+    names = ["" if is_blank(cell) else str(cell).strip() for cell in header.cells]
+    for name, count in Counter(map(folded, filter(None, names))).items():
+        if count > 1:
+            raise reading.error(header.place, f"the column {name} appears twice.")
+    named = [(index, name) for index, name in enumerate(names) if name]
+    for row in rows:
+        cells = row.cells
+        if all(map(is_blank, cells)):
+            continue
+        if len(named) > 1 and cells == header.cells:
+            raise reading.error(row.place, "the header is repeated here. Remove it.")
+        fields = {name: cells[index] if index < len(cells) else None for index, name in named}
+        if len(cells) > len(named) or len(named) < len(names):
+            unnamed = (index for index in range(len(cells)) if index >= len(names) or not names[index])
+            fields |= {f"column {index + 1}": cells[index] for index in unnamed if not is_blank(cells[index])}
+        yield Record(row.place, fields)

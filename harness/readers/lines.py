@@ -1,0 +1,28 @@
+"""Plain text: a record on each line."""
+
+import io
+import re
+from collections.abc import Iterator
+
+from harness.readers.record import Reading, Record, folded
+
+
+def read_lines(text: str, reading: Reading) -> Iterator[Record]:
+    padded = None
+    for number, ended in enumerate(io.StringIO(text), start=1):
+        if (line := ended.removesuffix("\n")).strip():
+            padded = padded or (number if line[-1].isspace() else None)
+            yield Record(f"line {number}", {reading.names[0]: line})
+    if padded:
+        reading.note(f"Warning: {reading.path}, line {padded} ends in a space. Such spaces reach the model.")
+
+
+def other_type(text: str, reading: Reading) -> str | None:
+    """The format that a file named .txt seems to have. Excel gives that name to its TSV."""
+    first = re.match(r"\s*(.{0,1000})", text)
+    assert first is not None
+    if re.match(r'\[?\s*\{\s*"|\[$', first[1]):
+        return "json"
+    cells = re.split(r"[\t,;]", first[1])
+    names_field = any(folded(cell.strip('"')) in reading.names for cell in cells)
+    return ("tsv" if "\t" in first[1] else "csv") if names_field and max(map(len, cells)) < 30 else None

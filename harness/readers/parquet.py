@@ -1,0 +1,52 @@
+"""Parquet, as the Hugging Face hub serves datasets."""
+
+import io
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow
+import pyarrow.parquet
+
+from harness.errors import InputError, first_line
+from harness.limits import MOST_DATA_BYTES, MOST_RECORDS, too_large, too_many
+from harness.readers.record import Reading, Record, Unreadable
+
+# One stored value may stand for every row's, so the size shows only as the rows are unpacked.
+_ROWS_AT_ONCE = 128
+
+
+def read_parquet(data: bytes, reading: Reading) -> Iterator[Record]:
+    try:
+        file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
+        facts, names = file.metadata, file.schema_arrow.names
+        if facts.num_rows > MOST_RECORDS:
+            raise too_many(reading.path)
+        if sum(facts.row_group(group).total_byte_size for group in range(facts.num_row_groups)) > MOST_DATA_BYTES:
+            raise too_large(reading.path)
+        if len(set(names)) < len(names):
+            raise InputError(f"{reading.path}: the column {max(names, key=names.count)} appears twice.")
+        sizes = itertools.accumulate(batch.nbytes for batch in file.iter_batches(_ROWS_AT_ONCE))
+        if any(size > MOST_DATA_BYTES for size in sizes):
+            raise too_large(reading.path)
+        rows = (row for batch in file.iter_batches() for row in batch.to_pylist())
+        yield from (Record(f"row {number}", _plain(row)) for number, row in enumerate(rows, start=1))
+    except InputError:
+        raise
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise InputError(f"{reading.path} is no readable Parquet file: {first_line(error)}") from error
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, bytes):
+        try:
+            return value.decode()  # older writers do not mark text as such
+        except UnicodeDecodeError:
+            return Unreadable(f"{len(value):,} bytes of binary data")
+    return str(value)

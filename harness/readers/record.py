@@ -1,0 +1,63 @@
+"""What every reader is given, and what it yields."""
+
+import unicodedata
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from harness.errors import InputError
+from harness.textfile import Note
+
+
+class Record(NamedTuple):
+    place: str  # as in "line 3"
+    fields: dict[str, Any]  # JSON's types
+
+
+class Unreadable(str):
+    """Stands for a value that holds no data, such as a spreadsheet's #N/A."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    path: Path
+    names: tuple[str, ...]  # folded; a table's header holds one of them. The first names a bare text
+    note: Note
+    sheet: str | None = None
+
+    def error(self, place: str, problem: str) -> InputError:
+        return InputError(f"{self.path}, {place}: {problem}")
+
+
+@lru_cache(maxsize=4096)
+def folded(name: str) -> str:
+    """Equal for names that differ only in case, padding, or spaces for underscores."""
+    return "_".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def as_records(items: Iterable[tuple[str, Any]], reading: Reading) -> Iterator[Record]:
+    """From the items of a JSON or YAML list, each with its place."""
+    for place, item in items:
+        if isinstance(item, str):
+            yield Record(place, {reading.names[0]: item})
+        elif isinstance(item, list) and item and all(isinstance(message, dict) for message in item):
+            yield Record(place, {"messages": item})
+        elif isinstance(item, dict):
+            yield Record(place, item)
+        else:
+            raise reading.error(place, f'a record is one object, such as {{"{reading.names[0]}": "..."}}, or a text.')
+
+
+def wrapped_list(document: dict[str, Any], reading: Reading) -> str | None:
+    """The key under which a document keeps its records, as in {"data": [...]}. None if it is a record itself."""
+    if any(folded(name) in reading.names for name in document):
+        return None
+    lists = [name for name, value in document.items() if isinstance(value, list) and value]
+    if len(lists) > 1:
+        raise InputError(f"{reading.path} holds several lists ({', '.join(lists)}). Save the one to run on its own.")
+    if lists and len(document) > 1:
+        others = ", ".join(name for name in document if name != lists[0])
+        reading.note(f"{reading.path}: only the list `{lists[0]}` is read, and not {others}.")
+    return next(iter(lists), None)

@@ -1,0 +1,29 @@
+"""YAML: a list of records, or a document for each."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from harness.readers.record import Reading, Record, as_records, wrapped_list
+from harness.yaml_nodes import YamlReader
+
+
+def read_yaml(text: str, reading: Reading) -> Iterator[Record]:
+    return as_records(_items(YamlReader(text, reading.path), reading), reading)
+
+
+def _items(reader: YamlReader, reading: Reading) -> Iterator[tuple[str, Any]]:
+    nodes = [node for node in reader.documents if node.value != ""]
+    if len(nodes) == 1:
+        if isinstance(root := nodes[0], yaml.MappingNode):
+            entries = reader.entries(root)
+            shape = {
+                name: node.value if isinstance(node, yaml.SequenceNode) else None for name, node in entries.items()
+            }
+            root = entries[key] if (key := wrapped_list(shape, reading)) else root
+        if isinstance(root, yaml.ScalarNode):  # YAML would fold its lines into one
+            raise reader.error(root, "this is one text, and no list. Begin each record with `- `")
+        nodes = root.value if isinstance(root, yaml.SequenceNode) else nodes
+    for node in nodes:
+        yield f"line {node.start_mark.line + 1}", reader.value(node, "lossless")

@@ -1,0 +1,152 @@
+"""Each run's metrics: a value for each turn, and their mean with its interval."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from harness.metrics import BUILT_IN, Answer, Kind
+from harness.metrics.asked import ACCURACY, OWN_NAMES
+from harness.metrics.builtin import SHARE
+from harness.results import intervals
+from harness.results.correctness import is_answered, is_correct
+from harness.results.differences import key_of
+from harness.results.intervals import Estimate, Floats
+from harness.results.saved import SavedRun
+from harness.results.stored_scores import read_scores
+from harness.results.tables import Row, labelled_table
+
+_COLUMNS = {"metric": "str", "mean": "float64", "mean_low": "float64", "mean_high": "float64", "turns": "int64"}
+ENDS = ("", "_low", "_high")
+_DESCRIPTIVE = {name for name, metric in BUILT_IN.items() if not metric.needs_references}
+_NOTABLY_CUT = 0.1
+
+
+def answers_of(run: SavedRun) -> list[Answer | None]:
+    """For each turn. One that overflowed or failed has no answer to judge."""
+    samples = defaultdict(list)
+    for turn in filter(is_answered, run.turns):
+        samples[turn["prompt_id"], turn["turn"]].append(turn)
+    copied = ("response", "references", "prompt", "prompt_id", "turn", "sample_index", "category", "meta")
+    return [
+        Answer(
+            **{name: turn[name] for name in (*copied, "finish_reason", "response_ids")},
+            nll=[token["nll"] for token in turn["tokens"]],
+            other_samples=[one["response_ids"] for one in samples[turn["prompt_id"], turn["turn"]] if one is not turn],
+        )
+        if is_answered(turn)
+        else None
+        for turn in run.turns
+    ]
+
+
+class Measured:
+    def __init__(self, run: SavedRun) -> None:
+        self.run, self.stored = run, read_scores(run.path)
+
+    @cached_property
+    def values(self) -> dict[str, Floats]:
+        """By name, for the metrics that some turn has. NaN stands for a turn that lacks one."""
+        run = self.run
+        columns: dict[str, Sequence[Any]] = {
+            name: [scores.values.get(key_of(turn)) for turn in run.turns] for name, scores in self.stored.items()
+        }
+        columns[ACCURACY] = [is_correct(run, turn) for turn in run.turns]
+        answers = answers_of(run) if run.task == "generate" else []
+        for name, metric in BUILT_IN.items():
+            columns[name] = [
+                metric.measure(answer) if answer and (answer.references or not metric.needs_references) else None
+                for answer in answers
+            ]
+        arrays = {name: np.array(column, dtype=float) for name, column in columns.items()}
+        return {name: array for name, array in arrays.items() if not np.isnan(array).all()}
+
+    @property
+    def is_one_stream(self) -> bool:
+        return self.run.settings.get("prompts.conversation") == "continuous"
+
+    def scored(self, name: str) -> pd.DataFrame:
+        """The turns that have this metric, as its `value`."""
+        keys = {column: [turn[column] for turn in self.run.turns] for column in ("prompt_id", "turn", "prompt")}
+        return pd.DataFrame(keys | {"value": self.values[name]}).dropna(subset="value")
+
+    def mean(self, name: str, kind: Kind) -> Estimate:
+        by_turn = self.scored(name).groupby(["prompt_id", "turn"], sort=False)["value"].mean()
+        return estimate(by_turn.to_numpy(), units_of(by_turn.index, self.is_one_stream), kind)
+
+
+def kinds_of(measured: Sequence[Measured]) -> dict[str, Kind]:
+    """Every metric that some run has, with those that were asked for first."""
+    present = dict.fromkeys(name for one in measured for name in one.values)
+    names = dict.fromkeys((*(name for one in measured for name in one.stored), *OWN_NAMES))
+
+    def kind(name: str) -> Kind:
+        if name in BUILT_IN:
+            return BUILT_IN[name].kind
+        values = np.concatenate([one.values[name] for one in measured if name in one.values])
+        return SHARE if np.isin(values[~np.isnan(values)], (0, 1)).all() else Kind()
+
+    return {name: kind(name) for name in names if name in present}
+
+
+def units_of(turns: Any, is_one_stream: bool) -> np.ndarray:
+    """What is resampled: a prompt with all its turns, or a block of one long conversation."""
+    if is_one_stream:
+        return intervals.blocks(len(turns))
+    return np.asarray(pd.factorize(turns.droplevel("turn"))[0])
+
+
+def estimate(values: Floats, units: np.ndarray, kind: Kind) -> Estimate:
+    totals, counts = np.bincount(units, values), np.bincount(units)
+    mean, unit_count = float(values.mean()), int(np.count_nonzero(counts))
+    if not kind.is_share:
+        found = intervals.mean_interval(totals, counts)
+    elif mean in (0, 1) or (unit_count == len(values) and np.isin(values, (0, 1)).all()):
+        found = intervals.wilson(mean, unit_count)
+    else:
+        found = intervals.share_interval(totals, counts)
+    return Estimate(mean, *map(float, np.clip(found[1:], kind.low, kind.high)))
+
+
+def metrics_table(measured: Sequence[Measured], kinds: dict[str, Kind]) -> pd.DataFrame:
+    def rows(one: Measured) -> Iterator[Row]:
+        for name in (name for name in kinds if name in one.values):
+            turns = np.count_nonzero(~np.isnan(one.values[name]))
+            yield dict(zip(_COLUMNS, (name, *one.mean(name, kinds[name]), turns), strict=True))
+
+    return labelled_table([one.run for one in measured], [list(rows(one)) for one in measured], _COLUMNS)
+
+
+def with_values(turns: pd.DataFrame, measured: Sequence[Measured], kinds: dict[str, Kind]) -> pd.DataFrame:
+    """Accuracy is there already, as `correct`."""
+    names = dict.fromkeys(name for name in (*BUILT_IN, *kinds) if name != ACCURACY)
+    parts = {name: [one.values.get(name, np.full(len(one.run.turns), math.nan)) for one in measured] for name in names}
+    return turns.assign(**{name: np.concatenate(arrays) for name, arrays in parts.items()})
+
+
+def with_means(summary: pd.DataFrame, metrics: pd.DataFrame, kinds: dict[str, Kind]) -> pd.DataFrame:
+    columns: dict[str, Any] = {}
+    for name in dict.fromkeys((*OWN_NAMES, *kinds)):
+        own = metrics[metrics["metric"] == name].set_index("run_id").reindex(summary["run_id"])
+        columns |= {name + end: own[f"mean{end}"].to_numpy() for end in ENDS}
+    return summary.join(pd.DataFrame(columns, index=summary.index))
+
+
+def metric_caveats(measured: Sequence[Measured], labels: Mapping[str, str]) -> Iterator[str]:
+    judged = [one for one in measured if one.values.keys() - _DESCRIPTIVE and "truncated" in one.values]
+    cut = {labels[one.run.manifest["run_id"]]: float(np.nanmean(one.values["truncated"])) for one in judged}
+    if cut and (most := max(cut.values())) > _NOTABLY_CUT:
+        yield (
+            f"The length limit cut up to {most:.0%} of a run's answers ({max(cut, key=cut.__getitem__)}), and they "
+            "are scored as they stand. A higher sampling.max_new_tokens may change the scores."
+        )
+    for name in dict.fromkeys(name for one in measured for name in one.stored):
+        sources = {str(one.stored[name].source) for one in measured if name in one.stored}
+        if len(sources) > 1 and any("_target_" in one.stored[name].source for one in measured if name in one.stored):
+            yield f"The metric {name} was computed in other ways for some runs. Add it to all of them by `report`."
+        if not any(name in one.values for one in measured):
+            yield f"The metric {name} has no value for any turn."

@@ -1,0 +1,151 @@
+"""Reads scores from a file: the judgments of FastChat's judge, or a table with a column for each score."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from harness.errors import InputError
+from harness.readers import DataFile, Reading, Record, file_type_of, folded
+from harness.readers.grid import is_blank
+from harness.results.differences import TurnKey, key_of, place
+from harness.results.measured import ENDS
+from harness.results.own_metrics import TAKEN_NAMES
+from harness.results.saved import SavedRun
+from harness.results.stored_scores import Scores, add_scores, read_scores
+from harness.textfile import Note
+
+_SHAPE = "A scores file has run_id, prompt_id and a column of numbers, or is the output of FastChat's judge."
+_NO_RATING = -1  # FastChat's, where the judge gave none
+
+
+def add_outside_scores(path: Path, runs: Sequence[SavedRun], note: Note) -> None:
+    """Nothing is stored unless the whole file can be read. A turn's new score replaces its old one."""
+    read = _ScoreFile(path, runs, note)
+    if (file_type := file_type_of(path)) in (None, "text"):
+        raise InputError(f"{path}: scores come as JSON, CSV, TSV, xlsx, Parquet or YAML.")
+    read.take(DataFile(path, file_type, note).records(Reading(path, ("prompt_id", "question_id"), note)))
+    for run in runs:
+        if found := read.found.get(run.path):
+            earlier = read_scores(run.path)
+            added = {name: {key: fmean(values) for key, values in own.items()} for name, own in found.items()}
+            kept = {name: dict(earlier[name].values) if name in earlier else {} for name in added}
+            add_scores(run.path, {name: Scores({"file": path.name}, kept[name] | added[name]) for name in added})
+    for name in dict.fromkeys(name for found in read.found.values() for name in found):
+        count = sum(len(found.get(name, ())) for found in read.found.values())
+        note(f"{path}: {name} is added to {count:,} of {sum(len(run.turns) for run in runs):,} turns.")
+
+
+class _ScoreFile:
+    def __init__(self, path: Path, runs: Sequence[SavedRun], note: Note) -> None:
+        self._path, self._note = path, note
+        self._runs = {run.manifest["run_id"]: run for run in runs}
+        self._twins = {run.saved_id for run in runs if run.saved_id != run.manifest["run_id"]}
+        self._turns = {run.path: {key_of(turn) for turn in run.turns} for run in runs}
+        self._left_out: dict[str, int] = defaultdict(int)  # rows, by why
+        self._strangers: dict[str, None] = {}
+        self.found: dict[Path, dict[str, dict[TurnKey, list[float]]]] = defaultdict(lambda: defaultdict(dict))
+
+    def take(self, records: Sequence[Record]) -> None:
+        rows = [Record(where, {folded(name): value for name, value in own.items()}) for where, own in records]
+        columns = list(self._score_columns(rows))
+        for where, row in rows:
+            try:
+                if "run_id" in row:
+                    self._take_row(row, columns)
+                else:
+                    self._take_judgment(row)
+            except InputError as error:
+                raise InputError(f"{self._path}, {where}: {error}") from None
+        strangers = ", ".join(list(self._strangers)[:3])
+        if not self.found:
+            hint = f"It is about {strangers}, and these runs are {', '.join(list(self._runs)[:3])}."
+            raise InputError(f"{self._path} holds no score for these runs. {hint if strangers else _SHAPE}")
+        for why, count in self._left_out.items():
+            self._note(f"Warning: {self._path}: {count:,} row{'s' * (count != 1)} {why.format(strangers)}.")
+
+    def _score_columns(self, rows: Sequence[Record]) -> Iterator[str]:
+        """The tables' own columns are passed over, so that turns.csv with one more serves."""
+        rows = [row for row in rows if "run_id" in row.fields]
+        for name in dict.fromkeys(name for row in rows for name in row.fields):
+            if name in TAKEN_NAMES or "." in name:
+                continue
+            if not any(_number(row.fields.get(name)) is not None for row in rows):
+                self._note(f"{self._path}: the column {name} holds no numbers, and is left out.")
+            elif not re.fullmatch(r"[^\W\d]\w*", name) or name.endswith(ENDS[1:]) or re.fullmatch(r"column_\d+", name):
+                raise InputError(f"{self._path}: {name} cannot name a score. Use letters, digits and _.")
+            else:
+                yield name
+
+    def _take_row(self, row: dict[str, Any], columns: Sequence[str]) -> None:
+        if (run := self._run(str(row["run_id"]).strip())) is None:
+            return
+        if "prompt_id" not in row:
+            raise InputError(f"there is no prompt_id. {_SHAPE}")
+        key = self._key(run, row["prompt_id"], _index(row, "turn"), _index(row, "sample_index"))
+        for name in (name for name in columns if not is_blank(row.get(name))):
+            if (value := _number(row[name])) is None:
+                raise InputError(f"{name} is {row[name]!r}. Write a number such as 7.5, or leave it empty.")
+            if not math.isnan(value):
+                if key in self.found[run.path][name]:
+                    raise InputError(f"{_place(key)} is scored twice. Tell turns apart by turn and sample_index.")
+                self.found[run.path][name][key] = [value]
+
+    def _take_judgment(self, row: dict[str, Any]) -> None:
+        if "model_1" in row:
+            raise InputError("this is a pairwise judgment, which scores no single answer. Judge with --mode single.")
+        if not row.keys() >= {"question_id", "model", "score"}:
+            raise InputError(f"its fields are {', '.join(row)}. {_SHAPE}")
+        if (run := self._run(str(row["model"]))) is None:
+            return
+        # FastChat counts turns from 1, and judges the first sample.
+        key = self._key(run, row["question_id"], _index(row, "turn", first=1), 0)
+        if (score := _number(row["score"])) is None:
+            raise InputError(f"the score {row['score']!r} is no number.")
+        if score == _NO_RATING or math.isnan(score):
+            self._left_out["had no rating, and count for nothing"] += 1
+            return
+        judge = row["judge"][0] if isinstance(row.get("judge"), list) and row["judge"] else row.get("judge") or ""
+        scores = self.found[run.path][re.sub(r"\W+", "_", f"judge {judge}").strip("_").lower()].setdefault(key, [])
+        if scores:
+            self._left_out["judged a turn again. As in FastChat, its ratings are averaged"] += 1
+        scores.append(score)
+
+    def _run(self, name: str) -> SavedRun | None:
+        """By its id, or by the model id of its export, which ends in that."""
+        run_id = name.rpartition("-")[2]
+        if run_id in self._twins:
+            raise InputError(f"two of these folders hold the run {run_id}. Add the scores to one folder at a time.")
+        if run_id not in self._runs:
+            self._left_out["were about other runs or models, such as {}"] += 1
+            self._strangers[name] = None
+        return self._runs.get(run_id)
+
+    def _key(self, run: SavedRun, prompt_id: object, turn: int, sample: int) -> TurnKey:
+        # turns.csv puts an apostrophe before an id that looks like a formula.
+        for key in ((name, turn, sample) for name in (str(prompt_id), str(prompt_id).removeprefix("'"))):
+            if key in self._turns[run.path]:
+                return key
+        raise InputError(f"the run has no {_place(key)}. In the tables, turns and samples count from 0.")
+
+
+def _place(key: TurnKey) -> str:
+    return place(dict(zip(("prompt_id", "turn", "sample_index"), key, strict=True)))
+
+
+def _index(row: dict[str, Any], name: str, first: int = 0) -> int:
+    if (number := _number(row.get(name, first))) is None or not number.is_integer():
+        raise InputError(f"{name} is {row[name]!r}, and must be a whole number.")
+    return int(number) - first
+
+
+def _number(value: Any) -> float | None:
+    """NaN where a program wrote that for a missing value."""
+    with suppress(TypeError, ValueError, OverflowError):
+        number = float({"true": 1, "false": 0}.get(value.strip().lower(), value) if isinstance(value, str) else value)
+        return None if math.isinf(number) else number
+    return None

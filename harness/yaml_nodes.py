@@ -1,0 +1,118 @@
+"""Reads YAML so that its text stays text.
+
+PyYAML follows YAML 1.1, in which `no` is false, `010` is 8 and `1e-3` is text. Here only `true`, `false`, `null` and
+plain decimal numbers are anything but text.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+from harness.errors import InputError
+from harness.limits import MOST_ALIASED_VALUES, MOST_DATA_BYTES, MOST_DEPTH, TOO_DEEP, too_large
+
+# Of numbers and flags: all are read, only those that print as they were written, or none.
+Typing = Literal["typed", "lossless", "text"]
+
+_TAG = "tag:yaml.org,2002:"
+_SCALARS: dict[str, tuple[re.Pattern[str], Callable[[str], Any]]] = {
+    name: (re.compile(rf"(?:{pattern})\Z", re.ASCII), convert)
+    for name, pattern, convert in (
+        ("null", r"~|null|Null|NULL|", lambda text: None),
+        ("bool", r"true|True|TRUE|false|False|FALSE", lambda text: text.lower() == "true"),
+        ("int", r"[-+]?(0|[1-9]\d{0,99})", int),
+        ("float", r"[-+]?((0|[1-9]\d{0,99})(\.\d*)?|\.\d+)([eE][-+]?\d+)?", float),
+        ("merge", r"<<", str),
+        ("str", r"(?s:.*)", str),
+    )
+}
+_RESOLVERS = {"yaml_implicit_resolvers": {None: [(_TAG + name, pattern) for name, (pattern, _) in _SCALARS.items()]}}
+_Loader = type("_Loader", (yaml.SafeLoader,), _RESOLVERS)
+# Ten times as fast, and its messages say less.
+_FastLoader = type("_FastLoader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), _RESOLVERS)
+_FAST_ABOVE = 100_000
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+
+
+class YamlReader:
+    def __init__(self, text: str, path: Path) -> None:
+        self._path, self._characters = path, 0
+        self._values_left = MOST_ALIASED_VALUES + len(text)
+        loader: Any = _FastLoader if len(text) > _FAST_ABOVE else _Loader
+        try:
+            self._require_shallow(yaml.parse(text, loader))
+            self.documents: list[yaml.Node] = list(yaml.compose_all(text, loader))
+        except yaml.MarkedYAMLError as error:
+            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+            problem = " ".join(filter(None, (error.context, error.problem)))
+            raise InputError(
+                f"{path}{line}: not valid YAML ({problem}).\n"
+                "Indent with spaces, and put text that holds a colon in quotes."
+            ) from None
+        except yaml.YAMLError as error:
+            raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+
+    def _require_shallow(self, events: Iterator[Any]) -> None:
+        """Before composing, which would overflow the C stack."""
+        depth = 0
+        for event in events:
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MOST_DEPTH:
+                raise self.error(event, TOO_DEEP)
+
+    def entries(self, mapping: yaml.MappingNode, depth: int = 0) -> dict[str, yaml.Node]:
+        merged: dict[str, yaml.Node] = {}
+        own: dict[str, yaml.Node] = {}
+        for name, node in mapping.value:
+            self._count(node, depth)
+            if not isinstance(name, yaml.ScalarNode):
+                raise self.error(name, "a key must be a name. Put text that begins with { or [ in quotes")
+            if name.tag == _TAG + "merge":
+                for source in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+                    if not isinstance(source, yaml.MappingNode):
+                        raise self.error(source, "<< needs a mapping")
+                    merged = self.entries(source, depth + 1) | merged
+            elif name.value in own:
+                raise self.error(name, f"{name.value} appears twice")
+            else:
+                own[self._text(name)] = node
+        return merged | own
+
+    def value(self, node: yaml.Node, typing: Typing, depth: int = 0) -> Any:
+        self._count(node, depth)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.value(item, typing, depth + 1) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return {name: self.value(item, typing, depth + 1) for name, item in self.entries(node, depth).items()}
+        kind, text = node.tag.removeprefix(_TAG), self._text(node)
+        pattern, convert = _SCALARS[kind]
+        if not pattern.match(text):
+            raise self.error(node, f"{text} is no {kind}")
+        if kind == "null" or typing == "typed" or (typing == "lossless" and str(convert(text)).lower() == text):
+            return convert(text)
+        return text
+
+    def error(self, node: Any, problem: str) -> InputError:
+        return InputError(f"{self._path}, line {node.start_mark.line + 1}: {problem}.")
+
+    def _text(self, node: yaml.Node) -> str:
+        text: str = node.value
+        self._characters += len(text)
+        if self._characters > MOST_DATA_BYTES:
+            raise too_large(self._path)
+        try:  # JSON writers spell an emoji as two escapes
+            return text.encode("utf-16", "surrogatepass").decode("utf-16") if _HALF_CHARACTER.search(text) else text
+        except UnicodeDecodeError:
+            raise self.error(node, "a \\u escape holds half of a character") from None
+
+    def _count(self, node: yaml.Node, depth: int) -> None:
+        self._values_left -= 1
+        if self._values_left < 0:
+            raise self.error(node, f"with its aliases expanded, the file holds over {MOST_ALIASED_VALUES:,} values")
+        if depth > MOST_DEPTH:
+            raise self.error(node, f"{TOO_DEEP}, or an alias in it holds itself")
+        if node.tag.removeprefix(_TAG) not in (_SCALARS if isinstance(node, yaml.ScalarNode) else ("seq", "map")):
+            raise self.error(node, f"the tag {node.tag} is not read. Put text that begins with ! in quotes")
