@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.config.validation import checked_metrics
 from harness.errors import InputError
-from harness.export import require_format, write_export
+from harness.exports import require_format, write_export
 from harness.metrics.asked import load_metrics
 from harness.reporting import write_report
 from harness.results.collection import Results, write_tables

@@ -148,5 +148,5 @@ def test_the_exit_status_is_that_of_this_command_s_runs(cli, stop_after):
 
 def test_times_that_are_a_shared_batch_s_are_not_printed(cli):
     status, out, err = cli("experiment=sampling_sweep", "sampling.max_new_tokens=2")
-    assert (status, out.partition("\nOver 7 runs")[0].count("temperature="), "tok/s" in out) == (0, 7, False)
+    assert (status, out.partition("\nMetrics")[0].count("temperature="), "tok/s" in out) == (0, 7, False)
     assert "7 runs shared batches" in err

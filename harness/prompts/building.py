@@ -22,6 +22,7 @@ class PromptBuilder:
     def __init__(self, layout: Layout, settings: PromptSettings) -> None:
         self._layout, self._settings, self._taken = layout, settings, layout.taken
         self.unread = set[str]()  # fields of messages
+        self.numbered = 0  # records with no id
         self.answered = False  # some record had an assistant's message
 
     def build(self, fields: dict[str, Any], number: int) -> Prompt:
@@ -53,7 +54,9 @@ class PromptBuilder:
                 raise InputError("prompts.recorded=history needs an assistant's message after each earlier turn.")
             history += tuple(zip(turns[:-1], map(str, transcript.answers), strict=False))
             turns, references = turns[-1:], references[-1:]
-        prompt_id = number if layout.id is None else _id(values.get(layout.id), layout.id)
+        own_id = _id(values.get(layout.id or ""))
+        prompt_id = number if own_id is None else own_id
+        self.numbered += own_id is None
         system = _optional_text(values, layout.system)
         if system and transcript.system not in (None, system):
             raise InputError(f"it has a system message, and another in the field {layout.system}.")
@@ -110,9 +113,9 @@ def _optional_text(values: dict[str, Any], name: str | None) -> str | None:
     return None if value is None or not str(value).strip() else _as_text(value, name)
 
 
-def _id(value: Any, name: str) -> str | int:
+def _id(value: Any) -> str | int | None:
     if value is None or not str(value).strip():
-        raise InputError(f"it has no {name}. prompts.id_field=none numbers the prompts.")
+        return None
     if type(value) not in (str, int):
         raise InputError(f"the id {json.dumps(value)} must be text or a whole number.")
     return value if isinstance(value, int) else str(value)

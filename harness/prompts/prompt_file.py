@@ -39,6 +39,8 @@ def read_prompts(file: DataFile, reading: Reading, settings: PromptSettings, sco
         for name in unused_context(layout, fields, settings)
     ]
     warnings += [f"of each message, {', '.join(sorted(builder.unread))} is left out."] * bool(builder.unread)
+    if layout.id and builder.numbered:
+        warnings.append(f"{builder.numbered:,} of the records have no {layout.id}, and go by their number in the file.")
     if scoring and (builder.answered or any(prompt.system for prompt in prompts)):
         warnings.append("task=score reads only the user's messages.")
     for warning in warnings:
@@ -55,7 +57,9 @@ def _valid_prompts(
         try:
             prompt = builder.build(fields, number)
             if prompt.id in places:
-                raise InputError(f"the id {prompt.id} is also on {places[prompt.id]}. See prompts.id_field.")
+                raise InputError(
+                    f"the id {prompt.id} is also on {places[prompt.id]}. prompts.id_field=none numbers them."
+                )
         except InputError as error:
             problems.append(f"{reading.path}, {place}: {error}")
         else:

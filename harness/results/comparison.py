@@ -146,13 +146,10 @@ def _turn_estimates(paired: Paired, by_prompt: bool) -> dict[str, Estimate]:
         if turns["baseline_cache_bytes"].any()
         else math.nan
     )
-    accuracy = intervals.mean_interval(*_sums(units[marked], turns["accuracy_delta"][marked]))
-    if accuracy.low == accuracy.high:  # no trial differed from the rest, and one in so many still might
-        reach = intervals.wilson(0, marked.sum()).high
-        accuracy = Estimate(accuracy.value, accuracy.value - reach, accuracy.value + reach)
+    gains = _sums(units[marked], turns["accuracy_delta"][marked])
     found = {
         "same_response": intervals.share_interval(*_sums(units[answered], turns["same_response"][answered])),
-        "accuracy_delta": Estimate(*map(float, np.clip(accuracy, -1, 1))),
+        "accuracy_delta": intervals.difference_interval(*gains, of_shares=True),
         "cache_bytes_ratio": Estimate(sizes, sizes, sizes),
     }
     if _why_speeds_differ(paired.pair) is None:

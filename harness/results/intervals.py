@@ -72,6 +72,8 @@ def share_interval(hits: ArrayLike, counts: ArrayLike) -> Estimate:
 def difference_interval(totals: ArrayLike, counts: ArrayLike, of_shares: bool, comparisons: int = 1) -> Estimate:
     """Of paired differences. It is widened by Bonferroni's rule, so that so many intervals all hold at 95%."""
     sums = _units(totals, counts)
+    if not len(sums):
+        return Estimate(math.nan)
     value, freedom = float(_mean(sums)[0]), max(1, len(sums) - 1)
     quantile = stdtrit(freedom, 1 - (1 - _UPPER) / comparisons)
     if of_shares and len(sums) > 1:

@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import harness
-from harness.prompts.jsonl import parse_jsonl
-from harness.prompts.named import STARTER
 from tests.driving import answer_of, chat_ids, stock_greedy
 from tests.models import FLAN_T5, SMOLLM2, save_adapter
+from tests.prompts.files import select
 
 pytestmark = pytest.mark.pretrained
 
@@ -65,7 +64,7 @@ def test_thirty_turns_through_a_sink_cache_stay_fluent_in_flat_memory():
     """
     settings = {"model.device": "cpu", "cache": "sink", "cache.budget": 128, "sampling.max_new_tokens": 12}
     session, sizes, resident = harness.ChatModel(settings).session(), [], []
-    prompts = parse_jsonl(STARTER.read_text(), STARTER)
+    prompts = select(name="starter")
     for query in [turn.text for prompt in prompts for turn in prompt.turns][:30]:
         prompt_tokens, _ = session.chat(query)[1]
         sizes.append(session.last.measures.cache_bytes)

@@ -111,7 +111,7 @@ def test_however_a_table_was_saved_it_gives_the_same_prompts(tmp_path, saved):
         ("p.json", '{"train": ["a"], "test": ["b"]}', "several lists"),
         ("p.yaml", "First question\nSecond question", "line 1: this is one text"),
         ("p.yaml", "- prompt: a\n  prompt: b", "line 2: prompt appears twice"),
-        ("p.jsonl.gz", gzip.compress(b'{"prompt": "a"}')[:-6], "cut short"),
+        ("p.jsonl.gz", gzip.compress(b'{"prompt": "a"}', mtime=0)[:-6], "cut short"),
         ("p.xlsx", "id,prompt", "no readable workbook"),
         ("p.parquet", "id,prompt", "no readable Parquet"),
         ("p.xls", "id,prompt", "does not tell its format"),

@@ -30,6 +30,7 @@ def sweep(run):
 def test_the_folder_and_columns_are_as_promised(sweep):
     names = {path.name for path in sweep.path.glob("[!.]*")}
     tables = {"turns.parquet", "turns.csv", "tokens.parquet", "summary.csv", "comparison.csv", "paired_turns.csv"}
+    tables |= {"metrics.csv", "ranking.csv"}
     assert names == {"runs", "prompts", *tables}
     assert {path.name for path in (sweep.path / "runs").iterdir()} == set(sweep.summary["run_id"])
     for table, columns in PROMISED.items():
@@ -65,7 +66,7 @@ def test_a_saved_config_stands_alone(run):
 
 def test_users_values_come_back_as_they_went_in(run, tmp_path):
     records = [
-        {"question_id": "007", "turns": ["=1+1"], "level": 1, "mixed": 1, "reference": ["é"], "=sum": "x"},
+        {"question_id": "007", "turns": ["=1+1"], "level": 1, "mixed": 1, "tags": ["é"], "=sum": "x"},
         {"question_id": "NA", "turns": ["=1+1"], "mixed": "1"},
         {"question_id": "1e5", "turns": ["a\rb"], "level": 3, "mixed": 2**70},
     ]
@@ -75,7 +76,7 @@ def test_users_values_come_back_as_they_went_in(run, tmp_path):
     assert turns["prompt"].tolist() == ["=1+1", "=1+1", "a\rb"]
     assert turns["meta.level"].tolist() == [1, pd.NA, 3]
     assert turns["meta.mixed"].map(json.loads).tolist() == [1, "1", 2**70]
-    assert json.loads(turns["meta.reference"][0]) == ["é"]
+    assert json.loads(turns["meta.tags"][0]) == ["é"]
     with (results.path / "turns.csv").open(encoding="utf-8-sig", newline="") as file:
         assert [row["prompt"] for row in csv.DictReader(file)] == ["'=1+1", "'=1+1", "a\rb"]
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from harness.errors import InputError, suggest
-from harness.export.fastchat import answer_files
-from harness.export.paper import MARK, latex_files, markdown_files
+from harness.exports.fastchat import answer_files
+from harness.exports.paper import MARK, latex_files, markdown_files
 from harness.results.collection import Results
 from harness.results.writer import write_text
 from harness.textfile import Note
