@@ -48,10 +48,9 @@ class YamlReader:
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
             problem = " ".join(filter(None, (error.context, error.problem)))
-            raise InputError(
-                f"{path}{line}: not valid YAML ({problem}).\n"
-                "Indent with spaces, and put text that holds a colon in quotes."
-            ) from None
+            advice = "Indent with spaces, and put text that holds a colon in quotes."
+            advice += " The file has no-break spaces, which YAML takes for text." * ("\N{NO-BREAK SPACE}" in text)
+            raise InputError(f"{path}{line}: not valid YAML ({problem}).\n{advice}") from None
         except yaml.YAMLError as error:
             raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
 

@@ -12,9 +12,10 @@ import pandas as pd
 from harness.metrics import BUILT_IN, Answer, Kind
 from harness.metrics.asked import ACCURACY, OWN_NAMES
 from harness.metrics.builtin import SHARE
+from harness.metrics.final_answer import are_numbers
 from harness.results import intervals
 from harness.results.correctness import is_answered, is_correct
-from harness.results.differences import key_of
+from harness.results.differences import key_of, place
 from harness.results.intervals import Estimate, Floats
 from harness.results.saved import SavedRun
 from harness.results.stored_scores import read_scores
@@ -144,6 +145,15 @@ def metric_caveats(measured: Sequence[Measured], labels: Mapping[str, str]) -> I
             f"The length limit cut up to {most:.0%} of a run's answers ({max(cut, key=cut.__getitem__)}), and they "
             "are scored as they stand. A higher sampling.max_new_tokens may change the scores."
         )
+    for one in (one for one in measured if "final_number" in one.values and ACCURACY not in one.values):
+        referenced = [turn for turn in one.run.turns if turn["references"]]
+        others = [turn for turn in referenced if not are_numbers([turn["references"]])]
+        if 2 * len(others) < len(referenced):
+            yield (
+                f"There is no accuracy, since the reference of {place(others[0])} is no plain number "
+                f"({others[0]['references'][0]!r:.40}). final_number covers the turns whose reference is one."
+            )
+            break
     for name in dict.fromkeys(name for one in measured for name in one.stored):
         sources = {str(one.stored[name].source) for one in measured if name in one.stored}
         if len(sources) > 1 and any("_target_" in one.stored[name].source for one in measured if name in one.stored):
