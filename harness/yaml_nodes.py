@@ -40,6 +40,7 @@ _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 class YamlReader:
     def __init__(self, text: str, path: Path) -> None:
         self._path, self._characters = path, 0
+        self._lines, self._cut_lines = text.split("\n"), list[int]()
         self._values_left = MOST_ALIASED_VALUES + len(text)
         loader: Any = _FastLoader if len(text) > _FAST_ABOVE else _Loader
         try:
@@ -69,6 +70,8 @@ class YamlReader:
             self._count(node, depth)
             if not isinstance(name, yaml.ScalarNode):
                 raise self.error(name, "a key must be a name. Put text that begins with { or [ in quotes")
+            if mapping.flow_style and node.value == "" and node.tag == _TAG + "null":
+                self._cut_lines.append(node.start_mark.line + 1)
             if name.tag == _TAG + "merge":
                 for source in node.value if isinstance(node, yaml.SequenceNode) else [node]:
                     if not isinstance(source, yaml.MappingNode):
@@ -90,9 +93,18 @@ class YamlReader:
         pattern, convert = _SCALARS[kind]
         if not pattern.match(text):
             raise self.error(node, f"{text} is no {kind}")
+        if " " in text and not getattr(node, "style", None):
+            end: Any = node.end_mark
+            if "".join(self._lines[end.line : end.line + 1])[end.column :].lstrip().startswith("#"):
+                self._cut_lines.append(end.line + 1)
         if kind == "null" or typing == "typed" or (typing == "lossless" and str(convert(text)).lower() == text):
             return convert(text)
         return text
+
+    def warn_of_cuts(self, note: Callable[[str], None]) -> None:
+        """Of the values read so far: prose that a # or a comma may have ended early."""
+        if lines := ", ".join(map(str, sorted(set(self._cut_lines))[:5])):
+            note(f"Warning: {self._path}, line {lines}: a # or a comma ends the text. To keep the rest, use quotes.")
 
     def error(self, node: Any, problem: str) -> InputError:
         return InputError(f"{self._path}, line {node.start_mark.line + 1}: {problem}.")

@@ -17,7 +17,10 @@ _LATEX = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
 def latex_files(results: Results, note: Note) -> dict[str, str]:
     head = [rf"% {MARK}. It needs \usepackage{{booktabs,graphicx}}."]
     head += [f"% {_one_line(caveat)}" for caveat in results.caveats]
-    return {f"{sheet.name}.tex": _text([*head, *_latex_table(sheet)]) for sheet in sheets(results)}
+    tables = {f"{sheet.name}.tex": _latex_table(sheet) for sheet in sheets(results)}
+    if foreign := re.search("[^\0-\u017f\u2013-\u2026]", "".join(line for lines in tables.values() for line in lines)):
+        note(f"Warning: a label holds {foreign[0]}, which pdfLaTeX may lack. Use LuaLaTeX or XeLaTeX, or edit it.")
+    return {name: _text([*head, *lines]) for name, lines in tables.items()}
 
 
 def markdown_files(results: Results, note: Note) -> dict[str, str]:

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from harness.metrics.answer import Answer
-from harness.metrics.final_answer import final_answer, final_number, stated_number
+from harness.metrics.final_answer import bare_number, final_answer, final_number, numbers_in, stated_number
 
 _REPEATED_RUN, _SHARED_RUN = 4, 2  # tokens
 _WORD = "[0-9A-Za-z_\u00c0-\u024f\u0370-\u052f]"  # in the scripts that put spaces between words
@@ -112,10 +112,12 @@ def _bare(text: str) -> str:
 
 def _holds(response: str, wanted: str) -> bool:
     """As whole words, and as a whole number: 4 is not in 42, 4.5 or -4."""
+    if (number := bare_number(wanted)) is not None:
+        return number in numbers_in(response)
     if len(wanted) > 1:  # the choice A is not the word a
         response, wanted = response.casefold(), wanted.casefold()
     if wanted not in response:
         return False
-    before = rf"(?<!{_WORD})" * bool(re.match(_WORD, wanted[0])) + r"(?<!\d[.,])(?<!(?<!\w)-)" * wanted[0].isdigit()
-    after = rf"(?!{_WORD})" * bool(re.match(_WORD, wanted[-1])) + r"(?!,\d{3}|\.0*[1-9])" * wanted[-1].isdigit()
+    before = rf"(?<!{_WORD})" * bool(re.match(_WORD, wanted[0])) + r"(?<!\d[.,])" * wanted[0].isdigit()
+    after = rf"(?!{_WORD})" * bool(re.match(_WORD, wanted[-1])) + r"(?![.,]\d)" * wanted[-1].isdigit()
     return re.search(before + re.escape(wanted) + after, response) is not None

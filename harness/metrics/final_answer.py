@@ -7,12 +7,20 @@ from fractions import Fraction
 
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 # A dash after a word, a number or a bracket is a hyphen or a subtraction.
+_SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _NUMBER = re.compile(
-    rf"(?P<minus>(?<![\w)\]%-])-\\?[$€£]?)?(?:(?<![\w.])|(?!\.))(?P<top>{_DIGITS})(?:/(?P<bottom>\d+)(?![\d.,]?\d))?"
+    r"(?P<minus>(?<![\w)\]%-])-\\?[$€£]?)?(?:(?<![\w.])|(?!\.))(?:(?P<whole>\d+) (?=\d{1,2}/\d))?"
+    rf"(?P<top>{_DIGITS})(?:/(?P<bottom>\d+)(?![\d.,]?\d))?(?: (?P<scale>{'|'.join(_SCALES)})\b)?"
 )
 _MARKED = re.compile(r"(?:^|(?<=\s))####[ \t]*(\S[^\n]*)")  # GSM8K's last line, or a heading in Markdown
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
-_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_SPELLINGS = (
+    ("[\N{MINUS SIGN}\N{EN DASH}]", "-"),
+    (r"\{,\}|,\\!|(?<=\d)(?:\\,|[\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}])(?=\d{3})", ","),
+    (r"(?<=\d)(?=\\[dt]?frac)", " "),
+    (r"\\[dt]?frac(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))", r"\1\2/\3\4"),
+    (r"(?<=[A-Za-z}])\^\{?\d\}?", ""),  # a unit's power
+)
 _AROUND_A_NUMBER = re.compile(r"(?:[^\W\d]|[\s$€£%°.:*]|\\[$%])*")
 _MOST_WORDS = 4
 
@@ -23,8 +31,7 @@ def final_number(response: str) -> Fraction | None:
         line for line in _MARKED.findall(response) if re.fullmatch(r"[\d\W]+", line) and _only_number(line) is not None
     )
     part = next(reversed(_BOXED.findall(response)), None) or next(marked, response)
-    numbers = list(_NUMBER.finditer(_plain(part)))
-    return _value(numbers[-1]) if numbers else None
+    return next(reversed(numbers_in(part)), None)
 
 
 def final_answer(reference: str) -> str:
@@ -53,9 +60,23 @@ def _only_number(text: str) -> Fraction | None:
 
 
 def _plain(text: str) -> str:
-    return _FRACTION.sub(r"\1/\2", text).replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace(",\\!", ",")
+    for spelling, plain in _SPELLINGS:
+        text = re.sub(spelling, plain, text)
+    return text
+
+
+def numbers_in(text: str) -> list[Fraction]:
+    return list(map(_value, _NUMBER.finditer(_plain(text))))
+
+
+def bare_number(text: str) -> Fraction | None:
+    """If the text is nothing else."""
+    return _value(match) if (match := _NUMBER.fullmatch(_plain(text))) else None
 
 
 def _value(match: re.Match[str]) -> Fraction:
-    value = Fraction(Decimal(match["top"].replace(",", ""))) / (Fraction(Decimal(match["bottom"] or 1)) or 1)
+    whole, top, bottom = (
+        Fraction(Decimal((match[part] or "0").replace(",", ""))) for part in ("whole", "top", "bottom")
+    )
+    value = (whole + top / (bottom or 1)) * _SCALES.get(match["scale"], 1)
     return -value if match["minus"] else value

@@ -2,24 +2,26 @@
 
 import json
 import math
+import re
 import unicodedata
-from contextlib import suppress
 from typing import Any
 
 from harness.errors import InputError
-from harness.prompts.layout import LIST_FIELDS, Layout
+from harness.prompts.layout import NONE, Layout
+from harness.prompts.list_cells import list_of, listed
 from harness.prompts.messages import Transcript, read_messages
 from harness.readers import folded
-from harness.readers.json_records import parse_json
-from harness.readers.record import Unreadable
+from harness.readers.record import LIST_FIELDS, Unreadable
 from harness.records import Message, Prompt
 from harness.settings import PromptSettings
 
 _NOTHING: tuple[Any, ...] = (None, "", [])
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|from|content|value)['"]""")
 
 
 class PromptBuilder:
-    def __init__(self, layout: Layout, settings: PromptSettings) -> None:
+    def __init__(self, layout: Layout, settings: PromptSettings, is_table: bool) -> None:
+        self._is_table = is_table
         self._layout, self._settings, self._taken = layout, settings, layout.taken
         self.unread = set[str]()  # fields of messages
         self.numbered = 0  # records with no id
@@ -44,10 +46,12 @@ class PromptBuilder:
         self.answered |= any(transcript.answers)
         given = _optional_text(values, layout.input)
         turns = [Message(text, given) for text in transcript.asked]
-        references = [_alternatives(answer) for answer in transcript.answers]
+        references = [
+            _alternatives(None if self._settings.reference_field == NONE else one) for one in transcript.answers
+        ]
         if (stated := values.get(layout.reference or "")) not in _NOTHING:
-            listed = _listed(stated) if layout.prompt in LIST_FIELDS else stated
-            references = _references(listed, len(turns), layout.reference)
+            own = _references(list_of(str, stated) if self._is_table else stated, len(turns), layout.reference)
+            references = [first or recorded for first, recorded in zip(own, references, strict=True)]
         history = _history(values.get(layout.history or ""))
         if self._settings.recorded == "history":
             if None in transcript.answers[:-1]:
@@ -76,9 +80,15 @@ class PromptBuilder:
         value = values.get(name) if isinstance(name, str) else name.fill(values)
         if isinstance(name, str) and name not in values:
             raise InputError(f"it has no {name}, which other records have.")
+        if self._is_table and isinstance(name, str) and _MESSAGES.match(str(value)):
+            value = list_of(dict, value)
         if name in LIST_FIELDS:
-            value = _listed(value)
-            if not isinstance(value, list) and value not in _NOTHING and self._settings.field is None:
+            value = listed(value)
+            if (
+                not isinstance(value, list)
+                and value not in _NOTHING
+                and (self._settings.field is None or str(value).startswith("["))
+            ):
                 raise InputError(f'{name} must be a list, in JSON: ["First turn", "Second turn"].')
         if isinstance(value, list) and any(isinstance(item, dict) for item in value):
             return read_messages(value)
@@ -93,13 +103,6 @@ class PromptBuilder:
 def _is_nan(value: object) -> bool:
     """As pandas writes a missing value."""
     return isinstance(value, float) and math.isnan(value)
-
-
-def _listed(cell: Any) -> Any:
-    """A table's cell holds a list as JSON."""
-    with suppress(json.JSONDecodeError):
-        return parse_json(cell) if isinstance(cell, str) and cell.lstrip().startswith("[") else cell
-    return cell
 
 
 def _as_text(value: Any, name: str | None) -> str:
@@ -117,7 +120,9 @@ def _id(value: Any) -> str | int | None:
     if value is None or not str(value).strip():
         return None
     if type(value) not in (str, int):
-        raise InputError(f"the id {json.dumps(value)} must be text or a whole number.")
+        raise InputError(
+            f"the id {json.dumps(value)} must be text or a whole number. prompts.id_field=none numbers them."
+        )
     return value if isinstance(value, int) else str(value)
 
 
@@ -133,6 +138,8 @@ def _alternatives(value: Any, name: str | None = None) -> tuple[str, ...]:
     """Any of which is a right answer."""
     if isinstance(value, dict) and isinstance(value.get("text"), list):  # as in SQuAD
         value = value["text"]
+    if isinstance(value, dict) and "role" in value:  # as in TRL
+        value = value.get("content", value)
     try:
         texts = [_as_text(item, name) for item in (value if isinstance(value, list) else [value]) if item is not None]
     except InputError as error:
@@ -141,7 +148,8 @@ def _alternatives(value: Any, name: str | None = None) -> tuple[str, ...]:
 
 
 def _references(value: Any, turns: int, name: str | None) -> list[tuple[str, ...]]:
-    if turns == 1 or not isinstance(value, list):
+    is_message = isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict)
+    if turns == 1 or is_message or not isinstance(value, list):
         only = value[0] if isinstance(value, list) and len(value) == 1 else value
         return [*[()] * (turns - 1), _alternatives(only, name)]
     if len(value) != turns:
@@ -151,7 +159,7 @@ def _references(value: Any, turns: int, name: str | None) -> list[tuple[str, ...
 
 def _history(value: Any) -> tuple[tuple[Message, str], ...]:
     """As Alpaca files give it."""
-    pairs = [] if value in _NOTHING else _listed(value)
+    pairs = [] if value in _NOTHING else listed(value)
     if not isinstance(pairs, list) or not all(
         isinstance(pair, list) and [type(text) for text in pair] == [str, str] for pair in pairs
     ):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from harness.errors import InputError
+from harness.prompts.list_cells import listed
 from harness.readers import folded
 from harness.readers.record import Unreadable
 
@@ -31,7 +32,10 @@ class FormatString:
             raise InputError(f"prompts.format names no field, so every prompt would be the same. {_BRACES}")
 
     def fill(self, fields: Mapping[str, Any]) -> str:
-        return "".join(literal + (_shown(fields, path) if path else "") for literal, path in self._parts)
+        """Empty if all of its fields are."""
+        shown = [_shown(fields, path) if path else "" for _, path in self._parts]
+        parts = (literal + text for (literal, _), text in zip(self._parts, shown, strict=True))
+        return "".join(parts) if "".join(shown).strip() else ""
 
 
 def _shown(fields: Mapping[str, Any], path: list[str]) -> str:
@@ -39,6 +43,7 @@ def _shown(fields: Mapping[str, Any], path: list[str]) -> str:
     name = path[0] + "".join(f"[{step}]" for step in path[1:])
     for step in path:
         try:
+            value = listed(value)
             value = value[int(step)] if isinstance(value, list) else value[step]
         except (LookupError, TypeError, ValueError):
             raise InputError(f"there is no {name}, which prompts.format names.") from None

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from harness.errors import InputError, suggest
 from harness.prompts.format_string import FormatString
 from harness.readers import folded
+from harness.readers.record import LIST_FIELDS
 from harness.settings import PromptSettings
 
 NONE = "none"  # as id_field or reference_field
-LIST_FIELDS = ("turns", "messages", "conversations", "conversation")
 _TEXT_FIELDS = ("prompt", "question", "instruction", "text")
 _IDS = ("question_id", "id", "task_id", "prompt_id")
 _REFERENCES = (
@@ -18,7 +18,7 @@ _REFERENCES = (
 )
 _UNSUPPORTED = ("image", "images", "audio", "audios", "video", "videos", "tools", "functions")
 # A prompt is seldom whole without these.
-_CONTEXT = ("context", "passage", "input", "choices", "options")
+_CONTEXT = ("context", "passage", "input", "choices", "options", "history", "system", "system_prompt", *_UNSUPPORTED)
 HOW_TO_NAME = "Name the field that holds the prompt by prompts.field=NAME, or join several by prompts.format."
 
 
@@ -70,15 +70,20 @@ def find_layout(fields: Iterable[str], settings: PromptSettings, scoring: bool) 
     def usual(names: Sequence[str]) -> str | None:
         return next((name for name in names if name in spelled and name not in (*used, *chosen.values())), None)
 
+    reference = chosen.get("reference_field", usual(_REFERENCES))
+    if settings.format is not None and used.intersection(LIST_FIELDS):  # its references would be for other turns too
+        if chosen.get("reference_field"):
+            raise InputError("prompts.format makes one turn of several, so their references no longer fit.")
+        reference = None
     is_recognised = settings.field is None and settings.format is None
     return Layout(
         prompt=prompt,
         input=usual(["input"]) if prompt == "instruction" else None,
         id=chosen.get("id_field", next((name for name in _IDS if name in spelled), None)),
         category=chosen.get("category_field", "category" if "category" in spelled else None),
-        reference=None if scoring else chosen.get("reference_field", usual(_REFERENCES)),
+        reference=None if scoring else reference,
         system=None if scoring else usual(["system", "system_prompt"]),
-        history=usual(["history"]) if prompt == "instruction" and not scoring else None,
+        history=usual(["history"]) if "instruction" in used and not scoring else None,
         unsupported=tuple(name for name in _UNSUPPORTED if name in spelled and is_recognised),
     )
 
@@ -94,6 +99,6 @@ def _prompt_field(spelled: dict[str, str]) -> str:
     return found[0]
 
 
-def unused_context(layout: Layout, fields: Iterable[str], settings: PromptSettings) -> Iterator[str]:
-    if settings.field is None and settings.format is None:
-        yield from (name for name in fields if folded(name) in _CONTEXT and folded(name) not in layout.taken)
+def unused_context(layout: Layout, fields: Iterable[str]) -> Iterator[str]:
+    used = {*layout.taken, *layout.unsupported, *(() if isinstance(layout.prompt, str) else layout.prompt.names)}
+    return (name for name in fields if folded(name) in _CONTEXT and folded(name) not in used)

@@ -26,6 +26,8 @@ class Transcript:
 
 def read_messages(messages: Sequence[Any]) -> Transcript:
     transcript = Transcript()
+    if all(isinstance(given, dict) and given.keys() == {"content"} for given in messages):  # Arena-Hard's turns
+        messages = [given | {"role": "user"} for given in messages]
     for number, given in enumerate(messages, start=1):
         try:
             _add(transcript, given)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from harness.errors import InputError
 from harness.prompts.building import PromptBuilder
-from harness.prompts.layout import HOW_TO_NAME, Layout, find_layout, unused_context
+from harness.prompts.layout import HOW_TO_NAME, NONE, Layout, find_layout, unused_context
 from harness.readers import DataFile, Reading, Record, folded
 from harness.readers.grid import MissingColumnError
 from harness.records import Prompt
@@ -27,16 +27,18 @@ def read_prompts(file: DataFile, reading: Reading, settings: PromptSettings, sco
     except InputError as error:
         raise InputError(f"{reading.path}: {error}") from None
 
-    builder = PromptBuilder(layout, settings)
+    builder = PromptBuilder(layout, settings, file.is_table)
     prompts, places = _valid_prompts(records, builder, reading, settings)
     if settings.recorded == "history" and not any(prompt.history for prompt in prompts):
         raise InputError(f"prompts.recorded=history would have no effect: {reading.path} records no earlier answers.")
     if settings.path is not None:
-        reading.note(f"{reading.path}: {_described(prompts, layout, builder.answered and not scoring)}")
+        reading.note(
+            f"{reading.path}: {_described(prompts, layout, builder.answered and not scoring and settings.reference_field != NONE)}"
+        )
     warnings = list(_category_warnings(prompts, places))
     warnings += [
-        f"the field {name} does not reach the model. To add it: --prompts.format '{{{name}}} {{{layout.prompt}}}'"
-        for name in unused_context(layout, fields, settings)
+        f"the field {name} does not reach the model. prompts.format can add it as {{{name}}}."
+        for name in unused_context(layout, fields)
     ]
     warnings += [f"of each message, {', '.join(sorted(builder.unread))} is left out."] * bool(builder.unread)
     if layout.id and builder.numbered:
@@ -84,6 +86,7 @@ def _described(prompts: Sequence[Prompt], layout: Layout, answered: bool) -> str
         origin = f"`{layout.reference}`" if layout.reference else "the assistant's messages"
         parts.append(f"references from {origin}" + f" for {referenced:,}" * (referenced < count))
     for what, having in (
+        ("several right answers", sum(any(own[1:] for own in prompt.references) for prompt in prompts)),
         ("a system message", sum(prompt.system is not None for prompt in prompts)),
         ("a fixed history", sum(bool(prompt.history) for prompt in prompts)),
         ("no category", sum(prompt.category is None for prompt in prompts) if layout.category else 0),

@@ -10,7 +10,7 @@ from contextlib import suppress
 from harness.errors import InputError
 from harness.limits import MOST_DATA_BYTES
 from harness.readers.grid import ROWS_SEARCHED, Row, find_header, is_blank, no_header, table_records
-from harness.readers.record import Reading, Record
+from harness.readers.record import Reading, Record, folded
 
 _SEPARATORS = ",;\t|"
 _SEPARATOR_LINE = re.compile(r'\A"?sep=(.)"?[,;\t ]*$', re.IGNORECASE | re.MULTILINE)
@@ -35,14 +35,20 @@ def read_tsv(text: str, reading: Reading) -> Iterator[Record]:
 
 def _dialect(text: str, separators: Iterable[str], reading: Reading) -> tuple[str, bool, int]:
     """The separator under which there is a header, whether a space follows it, and the header's index."""
-    tops = []
+    tops, found = [], []
     for separator in separators:
         top = list(itertools.islice(_rows(text, separator, reading, padded=True, strict=False), ROWS_SEARCHED))
         tops.append(top)
         if (index := find_header(top, reading)) is not None:
             header = next(itertools.islice(_rows(text, separator, reading, strict=False), index, None))
             later = [cell for cell in header.cells[1:] if cell]
-            return separator, bool(later) and all(cell.startswith(" ") for cell in later), index
+            padded = bool(later) and all(cell.startswith(" ") for cell in later)
+            names = {folded(cell) for cell in header.cells}
+            found.append(
+                ((-index, len(header.filled), [name in names for name in reading.names]), (separator, padded, index))
+            )
+    if found:
+        return max(found, key=lambda option: option[0])[1]
     raise no_header(max(tops, key=lambda top: max((len(row.filled) for row in top[:1]), default=0)), reading)
 
 
@@ -66,7 +72,12 @@ def _rows(
 def _has_sound_quotes(text: str, reading: Reading) -> bool:
     """Spreadsheets quote in TSV, and many programs do not."""
     with suppress(InputError):
-        return all(_rows(text, "\t", reading))
+        spanning = [
+            row.place for row in _rows(text, "\t", reading) if any("\n" in cell and "\t" in cell for cell in row.cells)
+        ]
+        if spanning:
+            reading.note(f"Warning: {reading.path}, {spanning[0]}: quotes join several lines with tabs into one cell.")
+        return True
     reading.note(f"{reading.path}: its quotes do not enclose cells, so each is read as text.")
     return False
 

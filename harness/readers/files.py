@@ -30,6 +30,7 @@ def file_type_of(path: Path) -> str | None:
 class DataFile:
     def __init__(self, path: Path, file_type: str, note: Note, encoding: str | None = None) -> None:
         data, self._file_type = read_bytes(path), file_type
+        self.is_table = file_type in ("csv", "tsv", "xlsx")  # whose cells hold no lists
         self.content = data if file_type in BINARY_TYPES else decode(data, path, note, encoding)
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.errors import InputError
 from harness.limits import MOST_DEPTH, TOO_DEEP
-from harness.readers.record import Reading, Record, as_records, wrapped_list
+from harness.readers.record import Reading, Record, as_records, from_columns, wrapped_list
 
 _GAP = re.compile(r"\s*")
 _HALF_CHARACTER = re.compile(r"\\u[dD][89a-fA-F]")
@@ -132,7 +132,7 @@ def _items(scanner: _Scanner, reading: Reading) -> Iterator[tuple[str, Any]]:
         if scanner.has_ended and isinstance(first, dict) and (key := wrapped_list(first, reading)):
             yield from ((f"record {number}", item) for number, item in enumerate(first[key], start=1))
         else:
-            yield place, first
+            yield from (scanner.has_ended and from_columns(first, reading)) or [(place, first)]
         while not scanner.has_ended:
             yield scanner.value()
 

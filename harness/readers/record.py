@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from harness.errors import InputError
 from harness.textfile import Note
 
+LIST_FIELDS = ("turns", "messages", "conversations", "conversation")  # of one conversation
+
 
 class Record(NamedTuple):
     place: str  # as in "line 3"
@@ -61,3 +63,25 @@ def wrapped_list(document: dict[str, Any], reading: Reading) -> str | None:
         others = ", ".join(name for name in document if name != lists[0])
         reading.note(f"{reading.path}: only the list `{lists[0]}` is read, and not {others}.")
     return next(iter(lists), None)
+
+
+def from_columns(document: Any, reading: Reading) -> list[tuple[str, Any]] | None:
+    """The records of a table that is stored by column, as pandas and datasets write one. None for any other."""
+    names = [name for name in document if folded(name) in reading.names] if isinstance(document, dict) else []
+    if not names or any(folded(name) in LIST_FIELDS for name in names):
+        return None
+    columns = {name: dict(enumerate(own)) if isinstance(own, list) else own for name, own in document.items()}
+    rows = columns[names[0]]
+    if not isinstance(rows, dict) or not all(isinstance(cell, str | None) for cell in rows.values()):
+        return None
+    if isinstance(document[names[0]], dict) and not all(str(row).isdigit() for row in rows):
+        return None
+    if not all(isinstance(own, dict) and own.keys() == rows.keys() for own in columns.values()):
+        raise InputError(
+            f"{reading.path}: {names[0]} could be several prompts, or the turns of one. "
+            "Name it turns, or write a list of records."
+        )
+    return [
+        (f"record {number}", {name: own[row] for name, own in columns.items()})
+        for number, row in enumerate(rows, start=1)
+    ]

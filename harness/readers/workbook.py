@@ -98,7 +98,8 @@ def _value(cell: Any) -> Any:
         return value
     if isinstance(value, int | float):
         if "%" in cell.number_format:
-            return f"{value * 100:.12g}%"
+            scales = "%" in re.sub(r'"[^"]*"|\\.', "", cell.number_format)  # a quoted sign is only printed
+            return f"{value * (100 if scales else 1):.12g}%"
         if isinstance(value, int) and re.fullmatch("00+", cell.number_format):
             return str(value).zfill(len(cell.number_format))
         return value

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from harness.readers.record import Reading, Record, as_records, wrapped_list
+from harness.readers.record import Reading, Record, as_records, from_columns, wrapped_list
 from harness.yaml_nodes import YamlReader
 
 
@@ -25,5 +25,7 @@ def _items(reader: YamlReader, reading: Reading) -> Iterator[tuple[str, Any]]:
         if isinstance(root, yaml.ScalarNode):  # YAML would fold its lines into one
             raise reader.error(root, "this is one text, and no list. Begin each record with `- `")
         nodes = root.value if isinstance(root, yaml.SequenceNode) else nodes
-    for node in nodes:
-        yield f"line {node.start_mark.line + 1}", reader.value(node, "lossless")
+    items = [(f"line {node.start_mark.line + 1}", reader.value(node, "lossless")) for node in nodes]
+    reader.warn_of_cuts(reading.note)
+    is_bare = len(nodes) == 1 and nodes[0] in reader.documents
+    yield from (is_bare and from_columns(items[0][1], reading)) or items

@@ -70,7 +70,9 @@ class Results:
         asked = (name for one in self.measured for name in one.stored)
         matches = any(np.nansum(one.values.get("exact_match", 0)) for one in self.measured)
         fitting = (*asked, *[ACCURACY] * self.recall.empty, "exact_match" if matches else "chrf")
-        return next((name for name in fitting if name in self.metric_kinds), None)
+        present = [name for name in fitting if name in self.metric_kinds]
+        shared = (name for name in present if sum(name in one.values for one in self.measured) > 1)
+        return next(shared, next(iter(present), None))
 
     @cached_property
     def ranked(self) -> Ranking | None:

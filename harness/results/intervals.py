@@ -78,7 +78,8 @@ def difference_interval(totals: ArrayLike, counts: ArrayLike, of_shares: bool, c
     quantile = stdtrit(freedom, 1 - (1 - _UPPER) / comparisons)
     if of_shares and len(sums) > 1:
         # Bonett and Price's: one more win and one more loss, since a few wins alone show no spread.
-        sums = np.vstack([sums, [[1, 1], [-1, 1]]])
+        size = sums[:, 1].sum() / np.count_nonzero(np.asarray(counts))  # each is of a whole unit
+        sums = np.vstack([sums, [[size, size], [-size, size]]])
         middle, influence = _mean(sums)
         reach = quantile * math.sqrt((influence**2).sum() * len(sums) / (len(sums) - 1))
         return Estimate(

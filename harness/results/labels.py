@@ -58,7 +58,7 @@ def _words(run: Manifest, keys: Sequence[str], peers: Sequence[Manifest]) -> lis
                 value = "+".join(_shortened(path, others) for path in value) or "none"
             elif key.endswith((".name", ".path")):
                 value = _shortened(value, {peer["settings"].get(key) or "" for peer in peers})
-            words.append(f"{'model' if key == 'model.name' else key.rpartition('.')[2]}={value}")
+            words.append(f"{'model' if key == 'model.name' else key.rpartition('.')[2]}={value}".replace("\n", "\\n"))
     return list(dict.fromkeys(words))  # cache.seed follows seed
 
 

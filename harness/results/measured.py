@@ -89,7 +89,10 @@ def kinds_of(measured: Sequence[Measured]) -> dict[str, Kind]:
         if name in BUILT_IN:
             return BUILT_IN[name].kind
         values = np.concatenate([one.values[name] for one in measured if name in one.values])
-        return SHARE if np.isin(values[~np.isnan(values)], (0, 1)).all() else Kind()
+        stored = (value for one in measured if name in one.stored for value in one.stored[name].values.values())
+        # Zeros alone may be a count.
+        are_marks = name == ACCURACY or (values == 1).any() or isinstance(next(stored, None), bool)
+        return SHARE if are_marks and np.isin(values[~np.isnan(values)], (0, 1)).all() else Kind()
 
     return {name: kind(name) for name in names if name in present}
 
@@ -106,6 +109,8 @@ def estimate(values: Floats, units: np.ndarray, kind: Kind) -> Estimate:
     mean, unit_count = float(values.mean()), int(np.count_nonzero(counts))
     if not kind.is_share:
         found = intervals.mean_interval(totals, counts)
+        if math.isclose(found.low, found.high):  # equal values tell nothing of how rare another is
+            return Estimate(mean)
     elif mean in (0, 1) or (unit_count == len(values) and np.isin(values, (0, 1)).all()):
         found = intervals.wilson(mean, unit_count)
     else:
@@ -158,5 +163,7 @@ def metric_caveats(measured: Sequence[Measured], labels: Mapping[str, str]) -> I
         sources = {str(one.stored[name].source) for one in measured if name in one.stored}
         if len(sources) > 1 and any("_target_" in one.stored[name].source for one in measured if name in one.stored):
             yield f"The metric {name} was computed in other ways for some runs. Add it to all of them by `report`."
+        if any(name in one.stored and one.stored[name].turns not in (None, len(one.run.turns)) for one in measured):
+            yield f"A run has gone on since {name} was computed, and its later turns lack it. Add it again by `report`."
         if not any(name in one.values for one in measured):
             yield f"The metric {name} has no value for any turn."

@@ -12,6 +12,7 @@ from typing import Any
 from harness.errors import InputError
 from harness.readers import DataFile, Reading, Record, file_type_of, folded
 from harness.readers.grid import is_blank
+from harness.records import LABEL_COLUMNS
 from harness.results.differences import TurnKey, key_of, place
 from harness.results.measured import ENDS
 from harness.results.own_metrics import TAKEN_NAMES
@@ -20,6 +21,7 @@ from harness.results.stored_scores import Scores, add_scores, read_scores
 from harness.textfile import Note
 
 _SHAPE = "A scores file has run_id, prompt_id and a column of numbers, or is the output of FastChat's judge."
+_KEY = ("prompt_id", "turn", "sample_index")
 _NO_RATING = -1  # FastChat's, where the judge gave none
 
 
@@ -68,31 +70,43 @@ class _ScoreFile:
         for why, count in self._left_out.items():
             self._note(f"Warning: {self._path}: {count:,} row{'s' * (count != 1)} {why.format(strangers)}.")
 
-    def _score_columns(self, rows: Sequence[Record]) -> Iterator[str]:
-        """The tables' own columns are passed over, so that turns.csv with one more serves."""
+    def _score_columns(self, rows: Sequence[Record]) -> Iterator[tuple[str, str]]:
+        """Each with its metric's name. The tables' own are passed over, so that turns.csv with one more serves."""
         rows = [row for row in rows if "run_id" in row.fields]
-        for name in dict.fromkeys(name for row in rows for name in row.fields):
-            if name in TAKEN_NAMES or "." in name:
-                continue
-            if not any(_number(row.fields.get(name)) is not None for row in rows):
-                self._note(f"{self._path}: the column {name} holds no numbers, and is left out.")
-            elif not re.fullmatch(r"[^\W\d]\w*", name) or name.endswith(ENDS[1:]) or re.fullmatch(r"column_\d+", name):
-                raise InputError(f"{self._path}: {name} cannot name a score. Use letters, digits and _.")
+        columns = dict.fromkeys(name for row in rows for name in row.fields)
+        stored = [read_scores(run.path) for run in self._runs.values()]
+        taken = TAKEN_NAMES | {folded(name) for own in stored for name in own if "_target_" in own[name].source}
+        passed = {*_KEY, *LABEL_COLUMNS, "category", *(key for run in self._runs.values() for key in run.settings)}
+        passed |= taken if "response_ids" in columns else set()
+        names: dict[str, str] = {}
+        for column in (column for column in columns if column not in passed and not column.startswith("meta.")):
+            if re.fullmatch(r"column_\d+|unnamed:_\d+", column):
+                self._note(f"{self._path}: a column has no heading, and is left out.")
+            elif not any(_number(row.fields.get(column)) is not None for row in rows):
+                self._note(f"{self._path}: the column {column} holds no numbers, and is left out.")
             else:
-                yield name
+                name = re.sub(r"\W+", "_", column)
+                name += "_score" * (name in taken or name.endswith(ENDS[1:]))
+                if names.setdefault(name, column) != column:
+                    raise InputError(f"{self._path}: the columns {names[name]} and {column} would both be {name}.")
+        # A new one is what the user came for, and so goes first.
+        return iter(sorted(names.items(), key=lambda pair: any(pair[0] in own for own in stored)))
 
-    def _take_row(self, row: dict[str, Any], columns: Sequence[str]) -> None:
+    def _take_row(self, row: dict[str, Any], columns: Sequence[tuple[str, str]]) -> None:
         if (run := self._run(str(row["run_id"]).strip())) is None:
             return
         if "prompt_id" not in row:
             raise InputError(f"there is no prompt_id. {_SHAPE}")
         key = self._key(run, row["prompt_id"], _index(row, "turn"), _index(row, "sample_index"))
-        for name in (name for name in columns if not is_blank(row.get(name))):
-            if (value := _number(row[name])) is None:
-                raise InputError(f"{name} is {row[name]!r}. Write a number such as 7.5, or leave it empty.")
+        for part, other in (("turn", (key[0], 1, 0)), ("sample_index", (key[0], 0, 1))):
+            if part not in row and other in self._turns[run.path]:
+                raise InputError(f"there is no {part}, and the prompt {key[0]} has several. Add that column.")
+        for name, column in (pair for pair in columns if not is_blank(row.get(pair[1]))):
+            if (value := _number(row[column])) is None:
+                raise InputError(f"{column} is {row[column]!r}. Write a number such as 7.5, or leave it empty.")
             if not math.isnan(value):
                 if key in self.found[run.path][name]:
-                    raise InputError(f"{_place(key)} is scored twice. Tell turns apart by turn and sample_index.")
+                    raise InputError(f"{_place(key)} is scored twice.")
                 self.found[run.path][name][key] = [value]
 
     def _take_judgment(self, row: dict[str, Any]) -> None:
@@ -134,7 +148,7 @@ class _ScoreFile:
 
 
 def _place(key: TurnKey) -> str:
-    return place(dict(zip(("prompt_id", "turn", "sample_index"), key, strict=True)))
+    return place(dict(zip(_KEY, key, strict=True)))
 
 
 def _index(row: dict[str, Any], name: str, first: int = 0) -> int:

@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
+import numpy as np
+
 from harness.errors import InputError, RunError, cause_of
 from harness.metrics import Answer
 from harness.metrics.asked import OWN_NAMES, AskedMetric
@@ -14,7 +16,7 @@ from harness.results.saved import SavedRun
 from harness.results.stored_scores import Scores, add_scores
 from harness.results.tables import FIXED_COLUMNS
 
-TAKEN_NAMES = FIXED_COLUMNS | {name + end for name in OWN_NAMES for end in ENDS}
+TAKEN_NAMES = FIXED_COLUMNS | {"run", "tokens", "kl", "nll"} | {name + end for name in OWN_NAMES for end in ENDS}
 
 
 def require_free_names(metrics: Iterable[AskedMetric]) -> None:
@@ -27,10 +29,14 @@ def require_free_names(metrics: Iterable[AskedMetric]) -> None:
 
 
 def apply_metrics(metrics: Sequence[AskedMetric], runs: Iterable[SavedRun]) -> None:
+    """Nothing is stored until all is computed, or a failure would leave runs scored in two ways."""
+    computed = {}
     for run in runs:
         if run.task == "generate":
             answers = answers_of(run)
-            add_scores(run.path, {metric.name: _scores(metric, run, answers) for metric in metrics})
+            computed[run.path] = {metric.name: _scores(metric, run, answers) for metric in metrics}
+    for path, scores in computed.items():
+        add_scores(path, scores)
 
 
 def _scores(metric: AskedMetric, run: SavedRun, answers: Sequence[Answer | None]) -> Scores:
@@ -44,10 +50,12 @@ def _scores(metric: AskedMetric, run: SavedRun, answers: Sequence[Answer | None]
                 raise RunError(f"The metric {metric.name} failed on {where}: {cause_of(error)}") from error
             if not math.isnan(value):
                 values[key_of(turn)] = value
-    return Scores(metric.source, values)
+    return Scores(metric.source, values, None if metric.measure is None else len(run.turns))
 
 
 def _as_number(value: object) -> float:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
     with suppress(TypeError, ValueError):
         if not isinstance(value, str) and not math.isinf(number := math.nan if value is None else float(value)):  # type: ignore[arg-type]
             return number

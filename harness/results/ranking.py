@@ -22,7 +22,7 @@ from harness.settings import FILE_KEYS, IRRELEVANT
 
 _SEEDS = ("seed", "cache.seed")
 _SOURCE = tuple(f"prompts.{leaf}" for leaf in ("sha256", "id_field", "sheet"))
-_READING = tuple(f"prompts.{leaf}" for leaf in ("sha256", "message", "input", *FILE_KEYS))
+_READING = tuple(f"prompts.{leaf}" for leaf in FILE_KEYS)
 _BY_TOKEN = ("length", "truncated", "repetition", "diversity", "mean_logprob")
 RANKING_COLUMNS = (
     *("rank", "setting", "metric", *(f"{name}{end}" for name in ("mean", "difference") for end in ENDS)),
@@ -108,7 +108,7 @@ def _pools(measured: Sequence[Measured]) -> dict[str, list[Measured]]:
         pooled = {*_SEEDS, *(() if one.is_one_stream else IRRELEVANT)} - set(_READING)
         settings: dict[str, Any] = {key: value for key, value in one.run.settings.items() if key not in pooled}
         key = json.dumps([settings, manifest.get("template_sha256")], sort_keys=True)
-        places = {name: value for name, value in one.run.settings.items() if name.endswith(".path")}
+        places = {name: value for name, value in one.run.settings.items() if name == "template.path"}
         manifests.setdefault(key, manifest | {"settings": settings | places})
         pools[key].append(one)
     return dict(zip(run_labels(list(manifests.values())), pools.values(), strict=True))

@@ -17,6 +17,7 @@ from harness.textfile import read_text
 class Scores:
     source: Mapping[str, Any]  # a metric's _target_ and arguments, or the file that they came from
     values: Mapping[TurnKey, float] = field(default_factory=dict)  # none for a built-in metric that was asked for
+    turns: int | None = None  # that the run had when a metric was computed
 
 
 def read_scores(run: Path) -> dict[str, Scores]:
@@ -25,11 +26,16 @@ def read_scores(run: Path) -> dict[str, Scores]:
         return {}
     try:
         return {
-            name: Scores(stored["source"], {(row[0], row[1], row[2]): float(row[3]) for row in stored["values"]})
+            name: Scores(stored["source"], dict(map(_score, stored["values"])), stored.get("turns"))
             for name, stored in json.loads(read_text(run / SCORES)).items()
         }
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{run / SCORES} is damaged. Delete it, and add its scores again by `report`.") from error
+
+
+def _score(row: list[Any]) -> tuple[TurnKey, float]:
+    prompt_id, turn, sample, value = row
+    return (prompt_id, turn, sample), value if isinstance(value, bool) else float(value)
 
 
 def add_scores(run: Path, added: Mapping[str, Scores]) -> None:
@@ -38,7 +44,11 @@ def add_scores(run: Path, added: Mapping[str, Scores]) -> None:
         with scores_lock(run):
             every = dict(added) | {name: scores for name, scores in read_scores(run).items() if name not in added}
             stored = {
-                name: {"source": scores.source, "values": [[*key, value] for key, value in scores.values.items()]}
+                name: {
+                    "source": scores.source,
+                    "turns": scores.turns,
+                    "values": [[*key, value] for key, value in scores.values.items()],
+                }
                 for name, scores in every.items()
             }
             write_text(run / SCORES, json.dumps(stored, default=repr) + "\n")

@@ -47,7 +47,7 @@ class CellReader:
             saved = origin.prompts() if origin and _unchanged(_FACTS, settings, origin) else None
             prompts: tuple[Prompt, ...] | None = saved or self._trials(settings.task, settings.seed)
         else:
-            prompts = self._saved_prompts(settings, origin) if origin and origin.task != "recall" else None
+            prompts = self._saved_prompts(settings, origin) if origin and origin.task == settings.task.kind else None
         if prompts is None:
             prompts, resolved = self._selected(settings.prompts, settings.task.kind == "score")
             settings = settings.model_copy(update={"prompts": resolved})

@@ -15,7 +15,7 @@ from harness.config.layers import escape_interpolation
 from harness.config.sweep import Sweep
 from harness.errors import InputError, RunError, first_line
 from harness.metrics import BUILT_IN
-from harness.metrics.asked import ACCURACY, AskedMetric
+from harness.metrics.asked import ACCURACY, OWN_NAMES, AskedMetric, load_metrics, metric_entries
 from harness.results.collection import Results
 from harness.results.folder import RUNS, SEARCH_RESULTS
 from harness.results.own_metrics import apply_metrics
@@ -42,7 +42,10 @@ class Searcher:
         metrics: Sequence[AskedMetric],
     ) -> None:
         assert sweep.search is not None
-        self._metrics = metrics
+        asked = {metric.name: metric for metric in (*load_metrics(metric_entries(OWN_NAMES)), *metrics)}
+        # The objective comes first, and so is what the report ranks by.
+        names = dict.fromkeys((*sweep.cells[0].objective, *(metric.name for metric in metrics)))
+        self._metrics = [asked[name] for name in names if name in asked]
         self._sweep, self._search, self._reader = sweep, sweep.search, reader
         self._dispatcher, self._observer = dispatcher, observer
         self._objective = sweep.cells[0].objective

@@ -106,7 +106,10 @@ def test_a_table_of_scores_comes_back_in(run, tmp_path):
     run_id = turns["run_id"][0]
     for rows, message in (
         ([{"run_id": run_id, "prompt_id": "tides", "turn": 2, "quality": 1}], "line 1: the run has no prompt tides"),
-        ([{"run_id": run_id, "prompt_id": "tides", "quality": n} for n in (1, 2)], "line 2: .* is scored twice"),
+        (
+            [{"run_id": run_id, "prompt_id": "tides", "turn": 0, "quality": n} for n in (1, 2)],
+            "line 2: .* is scored twice",
+        ),
         (
             [
                 {"run_id": run_id, "prompt_id": "tides", "turn": n, "quality": text}
@@ -114,6 +117,7 @@ def test_a_table_of_scores_comes_back_in(run, tmp_path):
             ],
             "7,5",
         ),
+        ([{"run_id": run_id, "prompt_id": "tides", "quality": 1}], "there is no turn"),
         ([{"run_id": "0123456789ab", "prompt_id": "tides", "quality": 1}], "no score for these runs"),
         ([{"question_id": 1, "model_1": "a", "model_2": "b"}], "--mode single"),
     ):
@@ -121,3 +125,27 @@ def test_a_table_of_scores_comes_back_in(run, tmp_path):
         with pytest.raises(InputError, match=message):
             harness.report(saved.path, scores=bad)
     pd.testing.assert_series_equal(harness.load(saved.path).turns["quality"], turns["quality"])
+
+
+def test_scores_neither_replace_a_metric_nor_vanish_for_their_name(run, tmp_path):
+    saved, file = run(*SMALL, f"metrics={LETTERS}"), tmp_path / "scores.csv"
+    pd.read_csv(saved.path / "turns.csv").assign(letters=-1, human=2).to_csv(file)
+    results = harness.report(saved.path, scores=file)
+    assert (results.main_metric, list(results.turns["letters"])) == ("human", list(saved.turns["letters"]))
+    saved.turns[["run_id", "prompt_id", "turn"]].assign(correct=True, **{"GPT-3.5": 4}).to_csv(file, index=False)
+    assert harness.report(saved.path, scores=file).summary[["correct_score", "gpt_3_5"]].to_numpy().tolist() == [[1, 4]]
+
+
+def test_runs_are_never_left_scored_in_two_ways(run):
+    saved, calls = run(*SMALL, "sampling.temperature=0,1", f"metrics={LETTERS}"), iter(range(8))
+    with pytest.raises(harness.RunError, match="StopIteration"):
+        harness.report(saved.path, metrics={"letters": lambda answer: next(calls)})
+    assert list(harness.load(saved.path).turns["letters"]) == list(saved.turns["letters"])
+
+
+def test_a_metric_that_a_resumed_run_outgrew_is_flagged(run, stop_after, tmp_path):
+    with stop_after(2):
+        run(*SMALL)
+    (row,) = harness.report(tmp_path / "out0", metrics={"none": lambda answer: 0}).summary.to_dict("records")
+    assert (row["none"], pd.isna(row["none_high"])) == (0, True)
+    assert any("gone on since none" in caveat for caveat in harness.resume(tmp_path / "out0").caveats)

@@ -77,8 +77,11 @@ def test_only_the_same_questions_are_paired(run, tmp_path):
     common = (f"prompts.path={tmp_path / 'a.csv'}", "sampling.max_new_tokens=1")
     wordings = run(*common, "prompts.format='{question}','Q: {question}'")
     assert list(harness.compare(wordings.path, metric="length").ranking["turns"]) == [2, 2]
+    other = run(*common, f"prompts.path={tmp_path / 'b.csv'}", "sampling.temperature=1")
     with pytest.raises(InputError, match="no prompt with length in common"):
-        harness.compare(run(*common).path, run(*common, f"prompts.path={tmp_path / 'b.csv'}").path, metric="length")
+        harness.compare(run(*common).path, other.path, metric="length")
+    both = run(*common, f"prompts.path={tmp_path / 'a.csv'},{tmp_path / 'b.csv'}", "sampling.temperature=0,1")
+    assert list(harness.compare(both.path, metric="length").ranking["turns"]) == [4, 4]
     with pytest.raises(InputError, match="these make 1"):
         harness.compare(run(*common, "sampling.temperature=1", "seed=0,1").path, metric="length")
 
@@ -112,3 +115,8 @@ def test_a_few_wins_are_no_proof():
     assert low(5, True) < 0 < low(6, True)
     assert math.isnan(low(5, False))
     assert low(6, False) > 0
+
+
+def test_more_samples_of_the_same_prompts_prove_no_more():
+    wins = np.array([1] * 2 + [0] * 18)
+    assert difference_interval(8 * wins, [8] * 20, True) == pytest.approx(difference_interval(wins, [1] * 20, True))

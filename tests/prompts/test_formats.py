@@ -142,6 +142,10 @@ def test_a_guess_or_an_omission_is_told(tmp_path):
         ("p.jsonl", '[{"role": "user", "content": "no"}]\n[{"role": "user", "content": "1.10"}]'),
         ("p.yml", "prompts:\n- no\n- 1.10"),
         ("p.yml", "---\nprompt: no\n---\nprompt: 1.10\n---\n"),
+        ("p.json", '{"prompt": ["no", "1.10"], "level": [1, 2]}'),
+        ("p.json", pd.DataFrame({"prompt": ["no", "1.10"]}).to_json()),
+        ("p.yml", "prompt:\n- no\n- 1.10"),
+        ("p.csv", "prompt;notes, text\nno;b, c\n1.10;d, e"),
         ("p.txt", "no\n \n1.10\n\n"),
     ],
 )
@@ -223,3 +227,16 @@ def test_limits_on_size_count_what_is_unpacked(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MOST_RECORDS", 2)
     with pytest.raises(InputError, match="records, which is the limit"):
         read(tmp_path / "p.txt", "a\nb\nc")
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "told"),
+    [
+        ("p.yaml", "- a\n- prompt: Who is the #1 player?", "line 2: a # or a comma ends the text"),
+        ("p.yaml", "- {prompt: Hello, who are you}", "line 1: a # or a comma ends the text"),
+        ("p.tsv", 'id\tprompt\n2\t"open\n3\tend"\n', "line 2: quotes join several lines"),
+    ],
+)
+def test_a_legal_file_that_may_not_mean_what_it_says_gets_a_warning(tmp_path, name, saved, told):
+    (tmp_path / name).write_text(saved)
+    assert told in notes_on(tmp_path / name)

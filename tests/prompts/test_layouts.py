@@ -128,3 +128,32 @@ def test_mt_bench_gives_each_category_its_temperature(tmp_path, run):
     both = turns.merge(plain, on=["category", "temperature"])
     assert list(both["response_ids_x"]) == list(both["response_ids_y"])
     assert len(both) == len(wanted)
+
+
+@pytest.mark.parametrize("cell", ['["a, b", "c"]', "['a, b', 'c']", "['a, b' 'c']"])
+def test_a_cell_may_hold_a_list_and_a_json_text_does_not(tmp_path, one, cell):
+    path = tmp_path / "p.csv"
+    assert read(path, encoded([{"prompt": "q", "answers": cell}], "csv"))[0].references == (("a, b", "c"),)
+    assert read(path, encoded([{"turns": cell}], "csv"))[0].turns == (Message("a, b"), Message("c"))
+    assert read(path, encoded([{"choices": cell}], "csv"), format="{choices[1]}")[0].turns == (Message("c"),)
+    assert one({"turns": ["q"], "answer": cell}).references == ((cell,),)
+
+
+def test_a_format_hides_no_empty_prompt_and_borrows_no_other_turn_s_reference(one):
+    with pytest.raises(InputError, match="the prompt is empty"):
+        one({"question": None}, format="Q: {question}")
+    assert one({"turns": ["a", "b"], "reference": ["1", "2"]}, format="{turns[0]} Think.").references == ()
+
+
+def test_trl_and_arena_hard(one):
+    trl = one({"prompt": OPENAI["messages"][:4], "completion": OPENAI["messages"][4:]})
+    assert (trl.turns, trl.references) == (ASKED, (("1",), ("2",)))
+    assert one({"turns": [{"content": "One?"}, {"content": "Two?"}]}).turns == ASKED
+    assert one(OPENAI, reference_field="none").references == ()
+
+
+def test_a_rerun_as_another_task_reads_the_file_for_that_task(tmp_path, run):
+    (path := tmp_path / "p.txt").write_text("One line\nAnother line")
+    scored = run("task=score", f"prompts.path={path}")
+    again = harness.rerun(scored.path, ["task=generate", "sampling.max_new_tokens=1", f"out={tmp_path / 'again'}"])
+    assert list(again.turns["prompt"]) == ["One line", "Another line"]
