@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-slurm install lock
+.PHONY: demo test test-slurm bench install lock
 
 demo: $(INSTALLED)
 	$(BIN)/python run.py experiment=sink_vs_full
@@ -16,6 +16,10 @@ test: $(INSTALLED)
 
 test-slurm: $(INSTALLED)
 	$(BIN)/pytest --slurm -m slurm
+
+# Takes about 40 minutes on two cores. BENCH='--only decode' picks some; BENCH=--help lists them.
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(BENCH)
 
 install: $(INSTALLED)
 

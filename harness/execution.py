@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal
 
 from harness.config.sweep import Arguments, Sweep, compose_rerun
 from harness.errors import InputError, RunError, cause_of
+from harness.garbage import freeze_imports
 from harness.metrics.asked import AskedMetric
 from harness.reporting import remove_report, write_report
 from harness.results.collection import Results, write_tables
@@ -19,6 +20,7 @@ from harness.results.saved import is_run, list_runs, read_runs, require_runs
 from harness.results.verdicts import Verification, save_verification
 from harness.runner.cells import Cell, CellReader
 from harness.runner.demands import asked_metrics, require_objective
+from harness.terminal.outline import print_outline
 from harness.terminal.progress import TerminalObserver
 
 if TYPE_CHECKING:
@@ -138,19 +140,21 @@ def _report(observer: TerminalObserver, results: Results) -> None:
 
 def preview(sweep: Sweep) -> "Plan":
     """Checks everything that needs no weights, and writes nothing."""
-    with _planned(sweep) as (*_, plan):
+    with _planned(sweep, print_outline) as (*_, plan):
         return plan
 
 
 @contextmanager
 def _planned(
-    sweep: Sweep,
+    sweep: Sweep, outline: Callable[[Sequence[Cell]], None] | None = None
 ) -> Iterator[tuple[TerminalObserver, CellReader, list[Cell], list[AskedMetric], "Dispatcher", "Plan"]]:
     require_usable(sweep.out)
     reader = CellReader(sweep)
     cells = reader.cells()
     metrics = asked_metrics(cells)
     require_objective(sweep, cells, metrics)
+    if outline is not None:
+        outline(cells)
     with TerminalObserver() as observer:
         for note in reader.notes:
             observer.note(note)
@@ -159,6 +163,7 @@ def _planned(
         from harness.runner.dispatch import Dispatcher
         from harness.runner.review import note_new_environment, review
 
+        freeze_imports()
         dispatcher = Dispatcher(sweep, observer)
         plan = dispatcher.plan(cells)
         review(plan, cells, sweep, observer)

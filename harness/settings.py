@@ -36,6 +36,7 @@ NEUTRAL: Mapping[str, Any] = {
     "model.adapter_revisions": [],
     "model.load_8bit": False,
     "model.attention": "auto",
+    "model.kernels": "auto",
     "model.num_gpus": 1,
     "model.max_gpu_memory": None,
     "model.cpu_offloading": False,
@@ -57,6 +58,7 @@ NEUTRAL: Mapping[str, Any] = {
 INCIDENTAL = (
     *("runner.batch_size", "runner.chunk_size", "model.device", "cache.name", "model.name", "model.adapters"),
     *("model.attention", "model.num_gpus", "model.max_gpu_memory", "model.cpu_offloading", "model.max_cpu_memory"),
+    "model.kernels",
     "model.trust_remote_code",  # changes nothing for most models, and anything for the rest
 )
 # These change nothing, or only say where the prompts and template come from, whose content is hashed instead.
@@ -75,6 +77,7 @@ class ModelSettings(Section):
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     device: str = "auto"
     attention: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
+    kernels: Literal["auto", "torch"] = "auto"
     num_gpus: Positive = 1
     max_gpu_memory: str | None = None
     cpu_offloading: bool = False

@@ -6,15 +6,21 @@ import json
 import torch
 
 from harness.engine.backend import Feed
+from harness.engine.loading.native import FAMILIES, use_native_linears
 from harness.engine.positions import PositionScheme
 from harness.engine.probe import choose_backend
+from harness.kernels.team import HAS_TEAM
 from harness.results.saved import read_runs
 from tests.models import random_ids
 
 
-def backend_for(model):
-    """On a copy, so that `model` stays stock."""
-    return choose_backend(copy.deepcopy(model), random_ids(12), PositionScheme.of(model.config).context)
+def backend_for(model, native=True):
+    """On a copy, so that `model` stays stock. It takes the path that a run would, unless not `native`."""
+    model, context = copy.deepcopy(model), PositionScheme.of(model.config).context
+    native = native and HAS_TEAM and (model.device.type, model.dtype) == ("cpu", torch.float32)
+    if native and model.config.model_type in FAMILIES:
+        use_native_linears(model)
+    return choose_backend(model, random_ids(12), context, native=native)
 
 
 @torch.inference_mode()

@@ -13,6 +13,7 @@ import harness
 from harness.cache import Full, Sink
 from harness.engine.jobs import Scoring
 from harness.engine.loop import Engine, Finished
+from harness.kernels.team import HAS_TEAM
 from tests.conftest import UNADORNED
 from tests.driving import backend_for, journal, logits_under, manifest, stock_greedy
 from tests.models import DISTILGPT2, PYTHIA, SMOLLM2
@@ -39,7 +40,9 @@ def test_scoring_matches_the_reference_on_every_token(run, shared, name):
     for line in reference_lines(shared, name):
         cache = [f"cache.{key}={line[key]}" for key in ("budget", "sinks") if line[key]]
         text = [f"prompts.path={shared / 'reference' / 'passage.txt'}", "task.max_tokens=769"]
-        tokens = run(f"model.name={name}", "task=score", f"cache={line['cache']}", *cache, *text).tokens
+        results = run(f"model.name={name}", "task=score", f"cache={line['cache']}", *cache, *text)
+        tokens = results.tokens
+        assert manifest(results)["compute_path"] == {SMOLLM2: "fused", PYTHIA: "mixed"}[name] or not HAS_TEAM
         assert tokens["token_id"].tolist() == line["token_ids"][1:]
         np.testing.assert_allclose(tokens["nll"], line["nll"], atol=TOLERANCE[name], rtol=0)
 

@@ -51,6 +51,7 @@ class LayerStore:
         self.ring = Ring(retention, spec.window)
         self._capacity, self._sinks = self.ring.capacity, self.ring.sinks
         self._keys, self._values = _empty_slots(keys, 0), _empty_slots(values, 0)
+        self._slots = 0
         self.slot_bytes = keys[:, :, 0].nbytes + values[:, :, 0].nbytes
         # The sinks as the model made them. Their slots hold a copy moved from these, so no error builds up.
         self._sink_keys: Tensor | None = None
@@ -74,26 +75,44 @@ class LayerStore:
 
     def copy(self, length: int) -> Self:
         """A store of its own with the same `length` tokens."""
-        twin, slots = copy.copy(self), self._keys.shape[2]
+        twin, slots = copy.copy(self), self._slots
         twin._keys, twin._values = _empty_slots(self._keys, slots), _empty_slots(self._values, slots)
         twin._write(0, self._keys[:, :, :length], self._values[:, :, :length])
         twin._overwritten = dict(self._overwritten)
         return twin
 
-    def _attend_token(self, span: Span, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def open_slot(self, span: Span) -> tuple[int, ...]:
+        """Makes room for one token, for a kernel that stores it and attends.
+
+        Gives the addresses of the keys and values, their slots, the token's slot, the range that it sees, and the
+        address and number of the sinks as the model made them.
+        """
+        filled = min(span.stop, self._capacity)
+        if filled > self._slots:
+            self._reserve(filled)
+        slot = self._vacate(span)
+        sinks = (0, 0) if self._sink_keys is None else (self._sink_keys.data_ptr(), self._sinks)
+        first = self.ring.hidden_sinks(span.start) if self._spec.window < UNBOUNDED else 0
+        return self._keys.data_ptr(), self._values.data_ptr(), self._slots, slot, first, filled, *sinks
+
+    def _vacate(self, span: Span) -> int:
+        """The slot of a span's one token. What may be needed again is put aside."""
         position, slot = span.start, self.ring.slot(span.start)
         if position < span.rewindable_from:
             self._overwritten.clear()
         elif position >= self._capacity:
             self._overwritten[position] = (self._keys[:, :, slot, None].clone(), self._values[:, :, slot, None].clone())
+        if span.renumbered and self._sinks and self._sink_keys is None:
+            self._sink_keys = self._keys[:, :, : self._sinks].clone(memory_format=torch.contiguous_format)
+        return slot
 
+    def _attend_token(self, span: Span, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        position, slot = span.start, self._vacate(span)
         if span.renumbered:
             assert self._spec.rotary is not None
             shift = span.to_stream(self._spec.rotary, key)
             query, key = shift(query), shift(key)
-            if self._sinks:
-                if self._sink_keys is None:
-                    self._sink_keys = self._keys[:, :, : self._sinks].clone()
+            if self._sink_keys is not None:
                 self._keys[:, :, : self._sinks] = shift(self._sink_keys)
         self._write(slot, key, value)
 
@@ -159,8 +178,8 @@ class LayerStore:
             self._sink_keys = None
 
     def _reserve(self, slots: int) -> None:
-        if slots > self._keys.shape[2]:
-            size = min(-(-slots // _GROWTH) * _GROWTH, self._capacity)
+        if slots > self._slots:
+            self._slots = size = min(-(-slots // _GROWTH) * _GROWTH, self._capacity)
             keys, values = self._keys, self._values
             self._keys, self._values = _empty_slots(keys, size), _empty_slots(values, size)
             self._write(0, keys, values)

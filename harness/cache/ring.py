@@ -1,6 +1,7 @@
 """Which slot holds which token, and which tokens a query sees. Arithmetic on positions only."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -15,15 +16,15 @@ class Ring:
     retention: Retention
     window: int = UNBOUNDED  # the layer's own sliding window
 
-    @property
+    @cached_property
     def sinks(self) -> int:
         return self.retention.sinks
 
-    @property
+    @cached_property
     def recent(self) -> int:
         return min(self.retention.budget - self.sinks, self.window)
 
-    @property
+    @cached_property
     def capacity(self) -> int:
         return self.sinks + self.recent
 

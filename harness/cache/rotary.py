@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 Shift = Callable[[Tensor], Tensor]
@@ -28,6 +31,10 @@ class Rotary:
         frequency[first] = -frequency[second]
         partner[first], partner[second] = second, first
         return cls(frequency, partner)
+
+    @cached_property
+    def partners(self) -> NDArray[np.int64]:
+        return self.partner.numpy()
 
     def shift(self, distances: Tensor, like: Tensor) -> Shift:
         """Moves each of the tokens in [..., tokens, dim] by its distance, or all of them by a single one."""

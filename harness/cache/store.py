@@ -2,6 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Sequence
 from typing import Self
 
@@ -92,14 +93,19 @@ class SlotCache(AttendedCache):
     def __init__(self, specs: Sequence[LayerSpec], retention: Retention) -> None:
         super().__init__(specs, retention)
         self._layers: list[LayerStore] = []
+        self._slot_bytes = Counter[int]()  # of the layers together that have each capacity
 
     def attend(self, layer: int, span: Span, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         if layer == len(self._layers):
             self._layers.append(LayerStore(self._specs[layer], self.retention, keys, values))
+            self._slot_bytes[self._layers[layer].ring.capacity] += self._layers[layer].slot_bytes
         return self._layers[layer].attend(span, queries, keys, values)
 
+    def open_slot(self, layer: int, span: Span) -> tuple[int, ...]:
+        return self._layers[layer].open_slot(span)
+
     def bytes_at(self, length: int) -> int:
-        return sum(layer.slot_bytes * min(length, layer.ring.capacity) for layer in self._layers)
+        return sum(size * min(length, capacity) for capacity, size in self._slot_bytes.items())
 
     def rewind(self, length: int) -> None:
         if length < min(self.length, self.rewindable_from):
@@ -111,3 +117,4 @@ class SlotCache(AttendedCache):
     def copy_from(self, other: Self) -> None:
         super().copy_from(other)
         self._layers = [layer.copy(other.length) for layer in other._layers]
+        self._slot_bytes = other._slot_bytes.copy()

@@ -7,7 +7,13 @@ from collections.abc import Sequence
 
 from harness.cli.commands import BAD_INPUT, FAILED, INTERRUPTED, dispatch
 from harness.errors import InputError, RunError
+from harness.garbage import own_process
 from harness.terminal.text import printable
+
+
+def program() -> int:
+    with own_process():
+        return main()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

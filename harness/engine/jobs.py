@@ -1,5 +1,6 @@
 """What a row of the batch does with its logits: generate a response, score a text, or only fill a cache."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from harness.cache.store import Cache
 from harness.engine.backend import Feed
 from harness.engine.sampling import Sampler, guard
 from harness.engine.text import ResponseText
+from harness.kernels.choice import log_total
 from harness.records import FinishReason
 
 
@@ -121,14 +123,17 @@ class Generation(Job):
     def absorb(self, logits: Tensor) -> list[Output]:
         if not len(logits):
             return []
-        row, finite = logits[0], bool(logits.isfinite().all())
+        row = logits[0].cpu().contiguous()  # the one wait for a GPU
+        values = row.numpy()
+        highest = float(values.max())
+        finite = math.isfinite(highest) and math.isfinite(values.min())
         self.reached += 1
         self.guarded_tokens += not finite
         token_id = self._sampler.choose(row if finite else guard(row))
         piece = self.accept(token_id)
         if token_id is None:
             return []
-        nll = -float(row.log_softmax(0)[token_id]) if finite else None
+        nll = log_total(values, highest) - float(values[token_id]) if finite else None
         return [Output(len(self.stream) - 1, token_id, nll, piece)]
 
     def accept(self, token_id: int | None) -> str:

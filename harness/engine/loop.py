@@ -10,7 +10,7 @@ import torch
 from harness.cache.store import Cache
 from harness.engine.backend import Backend
 from harness.engine.jobs import Generation, Job, Output, Prefill
-from harness.engine.meters import MemoryMeter, synchronize
+from harness.engine.meters import MemoryMeter, keeps_peak, synchronize
 from harness.records import Measures, Token
 
 
@@ -87,6 +87,8 @@ class Engine:
         """Metering memory changes how the whole process allocates it."""
         self._backend, self._device, self._chunk_size = backend, device, chunk_size
         self._take_peak = MemoryMeter(device).take_peak if metered else lambda: 0
+        # Where the system keeps the peak, it is read only as rows come and go: that takes a twentieth of a small step.
+        self._reads_each_step = metered and not keeps_peak(device)
         self._rows: list[_Row] = []
 
     def submit(self, job: Job) -> None:
@@ -119,7 +121,8 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[TokenEvent]:
         rows = self._rows
-        self._take_peak()
+        if not all(row.batch_sizes for row in rows):
+            self._take_peak()
         started = time.perf_counter()
         feeds = {job: job.next_feeds(self._chunk_size) for job in dict.fromkeys(row.job.due() for row in rows)}
         logits = iter(self._backend.forward([feed for own in feeds.values() for feed in own]))
@@ -130,7 +133,7 @@ class Engine:
         synchronize(self._device)
         seconds = time.perf_counter() - started
 
-        peak_bytes = self._take_peak()
+        peak_bytes = self._take_peak() if self._reads_each_step or any(row.job.finish_reason for row in rows) else 0
         return [
             event for row in rows for event in row.note_step(outputs.get(row.job, []), seconds, len(rows), peak_bytes)
         ]

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import re
 import sys
 from pathlib import Path
@@ -21,6 +22,10 @@ def synchronize(device: torch.device) -> None:
             torch.cuda.synchronize(index)
     elif device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def keeps_peak(device: torch.device) -> bool:
+    return device.type == "cuda" or (device.type == "cpu" and os.access(_CLEAR_REFS, os.W_OK))
 
 
 class MemoryMeter:

@@ -11,9 +11,11 @@ from harness.engine.backend import Backend, Feed
 from harness.engine.encoder_decoder import EncoderDecoderBackend
 from harness.engine.fit import as_typed
 from harness.engine.loading.checkpoint import Checkpoint
+from harness.engine.loading.native import allows_native, takes_native_linears
 from harness.engine.loading.placement import bytes_by_place, devices_of
 from harness.engine.loading.weights import load_weights
 from harness.engine.memory import release
+from harness.engine.packed import PackedBackend
 from harness.engine.positions import PositionScheme
 from harness.engine.probe import choose_backend
 from harness.engine.recompute import RecomputeBackend
@@ -48,6 +50,9 @@ class LoadedModel:
                 f"model.attention={settings.attention} cannot run on {self._name} ({self._architecture}), "
                 f"which needs {self._backend.kernel}. Use model.attention=auto."
             )
+        is_fused = isinstance(self._backend, PackedBackend) and self._backend.is_fused
+        is_mixed = takes_native_linears(checkpoint) or self._backend.kernel == "native"
+        self.compute_path = "fused" if is_fused else "mixed" if is_mixed else "torch"
         self.rehearsed: set[object] = set()  # the kinds of work that it is warm for
 
     @cached_property
@@ -72,9 +77,8 @@ class LoadedModel:
 def _backend_for(model: PreTrainedModel, checkpoint: Checkpoint, sample_ids: list[int]) -> Backend:
     if checkpoint.decoder_start_id is not None:
         return EncoderDecoderBackend(model, checkpoint.decoder_start_id, sample_ids)
-    return choose_backend(
-        model, sample_ids, PositionScheme.of(checkpoint.config).context, checkpoint.settings.attention
-    )
+    settings, context = checkpoint.settings, PositionScheme.of(checkpoint.config).context
+    return choose_backend(model, sample_ids, context, settings.attention, allows_native(settings))
 
 
 class ModelSlot:

@@ -4,9 +4,8 @@ Only attention mixes tokens, and there each conversation meets its own cache.
 """
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -16,14 +15,26 @@ from harness.cache.selecting import SelectingCache
 from harness.cache.store import AttendedCache, SlotCache
 from harness.engine.attention import forward_with
 from harness.engine.backend import Feed
+from harness.engine.fused import FusedDecoder
+from harness.engine.step_attention import StepAttention
 
 
 class PackedBackend:
     name = "packed"
 
-    def __init__(self, model: PreTrainedModel, layers: Sequence[LayerSpec]) -> None:
-        self._model, self._layers = model, layers
-        self.kernel = "sdpa" if all(layer.is_fused for layer in layers) else "eager"
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        layers: Sequence[LayerSpec],
+        native_attention: bool = False,
+        decoder: FusedDecoder | None = None,
+    ) -> None:
+        """A `decoder` takes the place of the model's own modules."""
+        self._model, self._layers, self._decoder = model, layers, decoder
+        self.kernel = (
+            "eager" if not all(layer.is_fused for layer in layers) else "native" if native_attention else "sdpa"
+        )
+        self.is_fused = decoder is not None
 
     def refusal(self, retention: Retention) -> str | None:
         if retention.renumbers and any(layer.rotary is None for layer in self._layers):
@@ -45,13 +56,10 @@ class PackedBackend:
             positions += span.shown_positions()
             wanted += range(len(token_ids) - feed.wanted, len(token_ids))
             rows.append((cache, span))
-        sizes = [len(span) for _, span in rows]
 
-        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
-            grouped = (queries.unflatten(0, (len(keys), -1)), keys[:, None], values[:, None])
-            by_row = zip(*(states.split(sizes, dim=2) for states in grouped), strict=True)
-            outputs = [cache.attend(layer, span, *states) for (cache, span), states in zip(rows, by_row, strict=True)]
-            return (torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]).flatten(0, 1)
-
-        logits = forward_with(self._model, attend, token_ids, positions, wanted)
+        attention = StepAttention(rows, self._layers, native=self.kernel == "native")
+        if self._decoder is None:
+            logits = forward_with(self._model, attention.on_tensors, token_ids, positions, wanted)
+        else:
+            logits = self._decoder.logits(attention.on_arrays, token_ids, positions, wanted)
         return list(logits.split([feed.wanted for feed in feeds]))

@@ -16,6 +16,7 @@ from harness.cache.rotary import Rotary
 from harness.engine import attention
 from harness.engine.backend import Backend, Feed, call_model
 from harness.engine.fit import FLASH_TAKES_NO_MASK
+from harness.engine.fused import FusedDecoder, can_fuse
 from harness.engine.packed import PackedBackend
 from harness.engine.positions import PositionScheme
 from harness.engine.stock import StockBackend
@@ -30,8 +31,13 @@ _MISFITS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError
 
 
 @torch.inference_mode()
-def choose_backend(model: PreTrainedModel, sample_ids: Sequence[int], context: int, kernel: str = "auto") -> Backend:
-    """`sample_ids` are some tokens of ordinary text. `kernel` is the setting that the model was loaded with."""
+def choose_backend(
+    model: PreTrainedModel, sample_ids: Sequence[int], context: int, kernel: str = "auto", native: bool = False
+) -> Backend:
+    """`sample_ids` are some tokens of ordinary text. `kernel` is the setting that the model was loaded with.
+
+    `native` allows the kernels for float32 on a CPU.
+    """
     ids = list(sample_ids[: min(_PROBE_TEXT_TOKENS, context)])
     expected = call_model(model, ids, range(len(ids)), use_cache=False)[0]
     reason = "it computes attention in code of its own"
@@ -44,9 +50,11 @@ def choose_backend(model: PreTrainedModel, sample_ids: Sequence[int], context: i
         model.set_attn_implementation(attention.IMPLEMENTATION)
         try:
             specs = _layer_specs(model, ids[-1], distance=min(context - 1, 61))
-            packed = PackedBackend(model, [replace(spec, eager=kernel == "eager") for spec in specs])
-            if _agrees(packed, ids, expected):
-                return packed
+            specs = [replace(spec, eager=kernel == "eager") for spec in specs]
+            for decoder in [FusedDecoder(model), None] if can_fuse(model) else [None]:
+                packed = PackedBackend(model, specs, native and kernel == "auto", decoder)
+                if _agrees(packed, ids, expected):
+                    return packed
             reason = "its logits differ from stock transformers' when the harness holds its keys"
         except _MISFITS as error:
             reason = first_line(error)

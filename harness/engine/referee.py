@@ -40,14 +40,15 @@ class Referee(Sampler):
         self._stored, self._rival, self._tolerance = stored, rival, tolerance
         self.rulings: list[Ruling] = []
 
-    def _pick(self, constrained: Tensor, noise: Tensor | None) -> int | None:
+    def _pick(self, constrained: Tensor, waits: Tensor | None) -> int | None:
         index = self._chosen
         if index == len(self._stored):
             return None
-        own, claims = super()._pick(constrained, noise), {self._stored[index]}
+        own, claims = super()._pick(constrained, waits), {self._stored[index]}
         if self._rival is not None and self._rival[0] == index:
             claims.add(self._rival[1])
         if doubtful := claims - {own}:
+            noise = None if waits is None else -waits.log()
             gap = max(self._gap(constrained, noise, token_id) for token_id in doubtful)
             self.rulings.append(Ruling(own, gap))
             if gap > self._tolerance:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 from collections.abc import Collection, Iterable
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,6 +19,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from harness.kernels.choice import enter_race, keep_ahead
+from harness.kernels.pointwise import total
 from harness.settings import SamplingSettings
 
 
@@ -36,8 +38,24 @@ def guard(logits: Tensor) -> Tensor:
     return logits.masked_fill(logits.isnan(), -math.inf)
 
 
+# The generator's state before the last draw, the draw, and the state after it.
+_last_draw: tuple[object, Tensor, Any] = (None, torch.empty(0), None)
+
+
+def _exponentials(random: np.random.Generator, count: int) -> Tensor:
+    """Runs that differ only in sampling make the same draws one after another, and those are most of the cost."""
+    global _last_draw
+    (before, waits, after), state = _last_draw, random.bit_generator.state
+    if before == state and len(waits) == count:
+        random.bit_generator.state = after
+    else:
+        waits = torch.from_numpy(random.standard_exponential(count).astype(np.float32))
+        _last_draw = (state, waits, random.bit_generator.state)
+    return waits
+
+
 class Sampler:
-    """Applies transformers' own logits processors in the order of its generate(), to one response."""
+    """Draws one response as transformers' logits processors would have it, in the order of its generate()."""
 
     def __init__(
         self, settings: SamplingSettings, end_ids: Collection[int], context: Iterable[int], random: np.random.Generator
@@ -65,7 +83,7 @@ class Sampler:
 
     def choose(self, logits: Tensor) -> int | None:
         """The next token, or None if none has any probability."""
-        token_id = self._pick(self._constrained(logits), self.noise(logits))
+        token_id = self._pick(self._constrained(logits), self._waits(logits))
         if token_id is not None:
             self._chosen += 1
             self._seen.add(token_id)
@@ -78,25 +96,44 @@ class Sampler:
         twin._seen = self._seen | {token_id} if self._penalty else set()
         return twin
 
-    def _pick(self, constrained: Tensor, noise: Tensor | None) -> int | None:
-        scores = self._warped(constrained)
-        best, index = (scores if noise is None else scores + noise).max(dim=0)
-        return int(index) if best > -math.inf else None
+    def _pick(self, constrained: Tensor, waits: Tensor | None) -> int | None:
+        """A race: each token waits for a random time over its probability, and the first that is allowed wins.
+
+        Unlike a draw from the cumulative sum, rounding can change it only at a near tie. Nor does it sort: it asks of
+        the winner alone whether the settings keep it.
+        """
+        logits, settings = constrained.cpu().contiguous().numpy(), self.settings
+        best = int(logits.argmax())
+        if logits[best] == -math.inf:
+            return None
+        if waits is None or not math.isfinite(logits[best]):
+            return best
+        top_k = settings.top_k
+        lowest = float(np.partition(logits, -top_k)[-top_k]) if 0 < top_k < len(logits) else -math.inf
+        weights, speeds = enter_race(
+            logits, float(logits[best]), self.temperature, lowest, float(settings.min_p), waits.numpy()
+        )
+        winner, nucleus = int(speeds.argmax()), settings.top_p * float(total(weights))
+        while settings.top_p < 1 and keep_ahead(logits, weights, speeds, winner) >= nucleus:
+            winner = int(speeds.argmax())
+        return winner
 
     def noise(self, logits: Tensor) -> Tensor | None:
-        """Gumbel-max: unlike a draw from the cumulative sum, rounding can change it only at a near tie."""
-        if not self._warpers:
-            return None
-        return -torch.from_numpy(self._random.standard_exponential(len(logits))).log_().float().to(logits.device)
+        """The same race as Gumbel noise: add it to the scores, and the largest wins."""
+        waits = self._waits(logits)
+        return None if waits is None else -waits.log().to(logits.device)
+
+    def _waits(self, logits: Tensor) -> Tensor | None:
+        return _exponentials(self._random, len(logits)) if self._warpers else None
 
     def _constrained(self, logits: Tensor) -> Tensor:
-        scores = logits[None]
         if self._penalty is not None:
-            scores = self._penalty(torch.tensor([list(self._seen)], device=logits.device), scores)
+            logits = self._penalty(torch.tensor([list(self._seen)], device=logits.device), logits[None])[0]
         if self._chosen < self.settings.min_new_tokens:
-            scores = scores.clone()
-            scores[0, [token_id for token_id in self._end_ids if token_id < len(logits)]] = -math.inf
-        return scores[0]
+            logits = logits.clone()
+            for token_id in (token_id for token_id in self._end_ids if token_id < len(logits)):
+                logits[token_id] = -math.inf
+        return logits
 
     def _warped(self, constrained: Tensor) -> Tensor:
         scores = constrained[None]

@@ -32,9 +32,8 @@ def read_prompts(file: DataFile, reading: Reading, settings: PromptSettings, sco
     if settings.recorded == "history" and not any(prompt.history for prompt in prompts):
         raise InputError(f"prompts.recorded=history would have no effect: {reading.path} records no earlier answers.")
     if settings.path is not None:
-        reading.note(
-            f"{reading.path}: {_described(prompts, layout, builder.answered and not scoring and settings.reference_field != NONE)}"
-        )
+        answered = builder.answered and not scoring and settings.reference_field != NONE
+        reading.note(f"{reading.path}: {_described(prompts, layout, answered)}")
     warnings = list(_category_warnings(prompts, places))
     warnings += [
         f"the field {name} does not reach the model. prompts.format can add it as {{{name}}}."

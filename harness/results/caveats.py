@@ -99,7 +99,7 @@ def _sweep_caveats(runs: Sequence[SavedRun]) -> list[str]:
             f"{lacking[0]} encoded its prompts in full, while other caches copied a part, so first-token times do "
             "not compare. To time them alike, give runner.batch_size a number."
         )
-    notes += _uneven_batches(runs) + _uneven_backends(runs) + _uneven_machines(runs)
+    notes += _uneven_batches(runs) + _uneven_backends(runs) + _uneven_paths(runs) + _uneven_machines(runs)
     on_cpu = [run for run, shares in zip(runs, sharing, strict=True) if run.manifest["device"] == "cpu" and not shares]
     batched = any(run.largest_batch > 1 for run in on_cpu)
     if len(on_cpu) > 1 and (batched or len(set(map(_loaded_as, on_cpu))) > 1):
@@ -137,6 +137,22 @@ def _uneven_backends(runs: Sequence[SavedRun]) -> list[str]:
         for model, names in backends.items()
         if len(names) > 1
     ]
+
+
+def _uneven_paths(runs: Sequence[SavedRun]) -> list[str]:
+    notes, by_default = [], [run for run in runs if run.turns and run.settings["model.kernels"] == "auto"]
+    if len(paths := {run.manifest.get("compute_path") or "torch" for run in by_default}) > 1:
+        notes.append(
+            f"These runs took the compute paths {' and '.join(sorted(paths))}, which differ in speed and memory by "
+            "themselves. To measure them alike, add model.kernels=torch."
+        )
+    kernels = {run.manifest.get("attention") for run in by_default if run.settings["model.attention"] == "auto"}
+    if {"native", "eager"} <= kernels:
+        notes.append(
+            "Caches that choose by attention or quantise attend in torch, and the others in a faster native kernel, "
+            "so their times do not compare. To time them alike, add model.attention=eager."
+        )
+    return notes
 
 
 def _uneven_machines(runs: Sequence[SavedRun]) -> list[str]:

@@ -88,6 +88,9 @@ def _why_speeds_differ(pair: Pair[SavedRun]) -> str | None:
         side.largest_batch > 1 for side in sides
     ):
         return "other work in the batch"
+    is_asked = {"model.attention", "model.kernels"}.intersection(differing_keys(*sides))
+    if len({side.manifest.get("attention") == "native" for side in sides}) > 1 and not is_asked:
+        return "other attention kernels (see model.attention=eager)"
     if any(machine != machines[0] for machine in machines) or len({attempt["device"] for attempt in attempts}) > 1:
         return "other hardware or versions"
     return "a shared machine" if any(attempt.get("workers_on_machine", 1) > 1 for attempt in attempts) else None

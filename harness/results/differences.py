@@ -74,6 +74,7 @@ def changes(stored: SavedRun, fresh: SavedRun) -> list[str]:
 
     def facts(run: SavedRun) -> dict[str, Any]:
         own = {"back end": run.manifest["backend"], "largest batch": round(run.largest_batch)}
+        own |= {"compute path": run.manifest.get("compute_path")}
         own |= {"processes that wrote it": len(attempts_of(run.manifest))}
         return {**run.manifest["settings"], "hash of the prompts": run.manifest["prompts_sha256"], **own}
 

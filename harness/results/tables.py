@@ -57,6 +57,7 @@ _SUMMARY_COLUMNS = {
     "dtype": "str",
     "device": "str",
     "attention": "str",
+    "compute_path": "str",
     "weights_bytes": "Int64",
     "turns": "int64",
     "overflow_turns": "int64",
@@ -179,7 +180,7 @@ def _summary_row(run: SavedRun) -> Row:
         evicted[turn["conversation"]] = max(evicted.get(turn["conversation"], 0), turn["evicted_tokens"])
 
     row = {name: run.manifest[name] for name in ("status", "dtype", "device", "weights_bytes", "error")}
-    row["attention"] = run.manifest.get("attention")
+    row |= {name: run.manifest.get(name) for name in ("attention", "compute_path")}
     for name in ("ttft_s", "latency_s"):
         row[f"{name}_p50"], row[f"{name}_p95"] = np.percentile(measured(name) or [math.nan], [50, 95])
     return row | {

@@ -1,6 +1,5 @@
 """Writes a run's folder."""
 
-import dataclasses
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -58,7 +57,7 @@ class RunWriter:
 
     def append(self, record: TurnRecord) -> None:
         with (self.path / JOURNAL).open("ab") as journal:
-            journal.write(json.dumps(dataclasses.asdict(record)).encode() + b"\n")
+            journal.write(json.dumps(record, default=vars).encode() + b"\n")
 
 
 def write_json(path: Path, value: object) -> None:

@@ -66,6 +66,7 @@ class GroupRunner:
         backend = self._model.backend(cache)
         kernel = "eager" if cache.retention().needs_weights else backend.kernel
         facts: dict[str, object] = {"backend": backend.name, "attention": kernel}
+        facts["compute_path"] = self._model.compute_path
         facts |= {"weights_bytes": self._model.weights_bytes, "placement": self._model.placement}
         journals = {ledger: ledger.begin(**facts, batch_limit=self._limit(first)) for ledger in ledgers}
         unfinished = [ledger for ledger in ledgers if ledger.is_open]

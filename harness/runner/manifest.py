@@ -16,7 +16,7 @@ from harness.runner.plan import PlannedRun
 from harness.textfile import text_sha256
 
 _PACKAGES = (
-    *("harness", "torch", "transformers", "tokenizers", "fschat", "jinja2", "hydra-core", "numpy"),
+    *("harness", "torch", "transformers", "tokenizers", "fschat", "jinja2", "hydra-core", "numpy", "numba"),
     *("accelerate", "peft", "torchao", "flash-attn"),
 )
 
@@ -45,6 +45,7 @@ def first_manifest(run: PlannedRun, index: int) -> dict[str, Any]:
         "device": model.device,
         "backend": None,
         "attention": None,
+        "compute_path": None,
         "weights_bytes": None,
         "placement": None,
         "batch_limit": None,

@@ -34,6 +34,8 @@ def warm_up(model: LoadedModel, runs: Sequence[tuple[PlannedRun, int]]) -> None:
         tokens = _QUANTISED_STREAM if cache.retention().bits else _SHORT_STREAM
         _once(model, kind, partial(_rehearse, model, run, small, rows=1, tokens=tokens))
 
+    if model.compute_path == "fused":  # its kernels are the same for every shape, and keep no buffers
+        return
     widest, rows = max(runs, key=lambda pair: pair[1])
     # Rows that share a prompt feed it once.
     fed = max(_FEWEST_TOKENS, _TOKENS_A_ROW * min(rows, widest.task.conversation_count))
@@ -55,6 +57,7 @@ def _kind_of_work(run: PlannedRun) -> tuple[object, ...]:
         cache.retention().bits,
         run.settings.task.kind,
         sampling.temperature != 0,
+        sampling.top_p < 1,
         sampling.num_beams,
     )
 

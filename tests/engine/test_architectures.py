@@ -15,9 +15,10 @@ IDS = random_ids(40)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_full_equals_the_stock_model(architecture):
+@pytest.mark.parametrize("native", [True, False])
+def test_full_equals_the_stock_model(architecture, native):
     model = tiny_model(architecture)
-    backend = backend_for(model)
+    backend = backend_for(model, native)
     assert backend.name == ("stock" if architecture in STOCK else "packed")
     for chunk_size in (1, 7):
         actual = logits_under(backend, Full(), IDS, chunk_size)
@@ -25,7 +26,8 @@ def test_full_equals_the_stock_model(architecture):
 
 
 @pytest.mark.parametrize("architecture", sorted(ARCHITECTURES.keys() - STOCK - FIXED_POSITIONS))
-def test_sink_and_window_equal_encoding_the_kept_tokens(architecture):
+@pytest.mark.parametrize("native", [True, False])
+def test_sink_and_window_equal_encoding_the_kept_tokens(architecture, native):
     model = tiny_model(architecture)
     # With the first layer's attention silenced, keys depend on no other token, and the last layer is under test.
     silenced = tiny_model(architecture)
@@ -33,7 +35,7 @@ def test_sink_and_window_equal_encoding_the_kept_tokens(architecture):
         if ".0." in name and name.rpartition(".")[0].endswith(("o_proj", "attention.dense", "out_proj")):
             parameter.data.zero_()
     for oracle in (tiny_model(architecture, num_hidden_layers=1), silenced):
-        backend = backend_for(oracle)
+        backend = backend_for(oracle, native)
         for budget, sinks, chunk_size in itertools.product((8, 14), (0, 2), (1, 7)):
             strategy = Sink(budget=budget, sinks=sinks) if sinks else Window(budget=budget)
             expected = stock_logits(oracle, IDS[:sinks] + IDS[sinks - budget :])[-1]

@@ -75,3 +75,26 @@ def test_each_part_of_a_turn_s_identity_changes_its_draws():
 )
 def test_the_guard_never_makes_a_token_up(temperature, logits, expected):
     assert sampler(temperature=temperature, top_p=0.9).choose(guard(torch.tensor(logits))) == expected
+
+
+@given(
+    st.integers(0, 10**6),
+    st.sampled_from([0.05, 0.7, 1.5]),
+    st.sampled_from([0, 1, 7]),
+    st.sampled_from([0.01, 0.5, 0.93, 1.0]),
+    st.sampled_from([0.0, 0.1]),
+    st.booleans(),
+)
+def test_the_race_picks_what_transformers_processors_and_the_same_noise_would(
+    seed, temperature, top_k, top_p, min_p, ties
+):
+    settings = SamplingSettings(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    chooser, random = Sampler(settings, (), (), np.random.default_rng(seed)), np.random.default_rng(seed)
+    for logits in 2 * torch.randn(20, 200, generator=torch.Generator().manual_seed(seed)):
+        logits = ranked = logits.round() if ties else logits
+        if ties and not top_k:  # which keeps all equals
+            ranked = logits.double() + torch.arange(200) * 1e-9
+        elif ties and top_p < 1:
+            continue
+        noise = -torch.from_numpy(random.standard_exponential(200)).log()
+        assert chooser.choose(logits) == int((chooser.scores(ranked) + noise).argmax())

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrained
 from harness.engine.loading.adapters import apply_adapters
 from harness.engine.loading.checkpoint import Checkpoint
 from harness.engine.loading.failures import explained
+from harness.engine.loading.native import stored_dtype, takes_native_linears, use_native_linears
 from harness.engine.loading.placement import devices_of, weight_limits
 from harness.engine.memory import free_bytes, is_out_of_memory
 from harness.errors import InputError
@@ -21,10 +22,15 @@ def load_weights(checkpoint: Checkpoint) -> PreTrainedModel:
     settings = checkpoint.settings
     with explained(f"The model {settings.name}"):
         limits = weight_limits(settings)
+        is_native, dtype = takes_native_linears(checkpoint), getattr(torch, settings.dtype)
         if settings.max_cpu_memory is None:
-            _require_room(checkpoint, sum(limits.values()) if limits else free_bytes(devices_of(settings)[0]))
+            room = sum(limits.values()) if limits else free_bytes(devices_of(settings)[0])
+            claims_16_bits = is_native and checkpoint.whole_config.dtype in (torch.float16, torch.bfloat16)
+            _require_room(checkpoint, room, 2 if claims_16_bits else dtype.itemsize)
+            if is_native and (dtype := stored_dtype(settings)) == torch.float32 and claims_16_bits:
+                _require_room(checkpoint, room, dtype.itemsize)
         try:
-            model = _from_pretrained(checkpoint, limits)
+            model = _from_pretrained(checkpoint, limits, dtype)
         except Exception as error:
             if is_out_of_memory(error):
                 raise InputError(_too_large(settings, "memory ran out as it loaded")) from error
@@ -35,6 +41,8 @@ def load_weights(checkpoint: Checkpoint) -> PreTrainedModel:
         raise InputError(
             _too_large(settings, "not even its first layer fits on a GPU, so the CPU would do all the work")
         )
+    if is_native:
+        use_native_linears(model)
     if settings.load_8bit:
         _ready_8bit(model, settings.name)
     if checkpoint.adapters:
@@ -46,7 +54,9 @@ def _model_class(checkpoint: Checkpoint) -> Any:
     return AutoModelForSeq2SeqLM if checkpoint.is_encoder_decoder else AutoModelForCausalLM
 
 
-def _from_pretrained(checkpoint: Checkpoint, limits: dict[int | str, int] | None) -> PreTrainedModel:
+def _from_pretrained(
+    checkpoint: Checkpoint, limits: dict[int | str, int] | None, dtype: torch.dtype
+) -> PreTrainedModel:
     settings = checkpoint.settings
     options: dict[str, Any] = {"device_map": str(devices_of(settings)[0])}
     if limits is not None:
@@ -65,7 +75,7 @@ def _from_pretrained(checkpoint: Checkpoint, limits: dict[int | str, int] | None
         settings.name,
         revision=settings.revision,
         trust_remote_code=settings.trust_remote_code,
-        dtype=getattr(torch, settings.dtype),
+        dtype=dtype,
         output_loading_info=True,
         **options,
     )
@@ -96,7 +106,7 @@ def _ready_8bit(model: PreTrainedModel, name: str) -> None:
             parameter.data = parameter.data.clone()
 
 
-def _require_room(checkpoint: Checkpoint, room: int) -> None:
+def _require_room(checkpoint: Checkpoint, room: int, width: int) -> None:
     """Before anything is downloaded, and before a CPU's kernel ends the process with no error to catch."""
     settings = checkpoint.settings
     if hasattr(checkpoint.whole_config, "quantization_config"):
@@ -105,7 +115,6 @@ def _require_room(checkpoint: Checkpoint, room: int) -> None:
         outline = _model_class(checkpoint).from_config(
             copy.deepcopy(checkpoint.whole_config), trust_remote_code=settings.trust_remote_code
         )
-    width = getattr(torch, settings.dtype).itemsize
     needed = outline.num_parameters() * width
     if settings.load_8bit:
         head = outline.get_output_embeddings()

@@ -1,0 +1,87 @@
+"""The harness with its defaults, timed from outside. Each function gives seconds."""
+
+import time
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+
+import harness
+from harness.cache import Sink
+from harness.engine.jobs import Scoring
+from harness.engine.loading.checkpoint import open_checkpoint
+from harness.engine.loop import Engine, Finished
+from harness.engine.model import LoadedModel
+from harness.settings import ModelSettings, RunnerSettings
+
+
+@cache
+def _chat(name: str, template: str, budget: int | None) -> harness.ChatModel:
+    sink = {"cache": "sink", "cache.budget": budget} if budget else {}
+    model = harness.ChatModel({"model.name": name, "model.device": "cpu", "template": template, **sink})
+    model.chat("Hello", max_new_tokens=4)
+    return model
+
+
+def _per_token(session: harness.Session, text: str, tokens: int) -> float:
+    times = [time.perf_counter() for _ in session.stream_chat(text, min_new_tokens=tokens, max_new_tokens=tokens)]
+    assert len(times) == tokens, "each token should give a piece of text"
+    return (times[-1] - times[0]) / (tokens - 1)
+
+
+def decode(name: str, text: str, tokens: int) -> float:
+    """For each token after the first."""
+    return _per_token(_chat(name, "raw", None).session(), text, tokens)
+
+
+@cache
+def _after(name: str, budget: int, text: str) -> harness.Session:
+    session = _chat(name, "raw", budget).session()
+    session.chat(text, max_new_tokens=1)
+    return session
+
+
+def decode_after(name: str, budget: int, text: str, tokens: int) -> float:
+    """Each call goes on with the stream that began with `text`."""
+    return _per_token(_after(name, budget, text), "\nTell a story.", tokens)
+
+
+def converse(name: str, turns: Sequence[str], tokens: int, budget: int) -> float:
+    session = _chat(name, "auto", budget).session()
+    started = time.perf_counter()
+    for turn in turns:
+        assert session.chat(turn, min_new_tokens=tokens, max_new_tokens=tokens)[1][1] == tokens
+    return time.perf_counter() - started
+
+
+@cache
+def _model(name: str) -> LoadedModel:
+    return LoadedModel(open_checkpoint(ModelSettings(name=name, device="cpu")))
+
+
+def score(name: str, ids: Sequence[int], budget: int, sinks: int) -> float:
+    """As task=score does it, without the loading."""
+    model, strategy = _model(name), Sink(budget=budget, sinks=sinks)
+    backend = model.backend(strategy)
+    engine = Engine(backend, model.device, RunnerSettings().chunk_size)
+    started = time.perf_counter()
+    engine.submit(Scoring(backend.new_cache(strategy.retention()), ids, "eos"))
+    (finished,) = (event for event in engine.events() if isinstance(event, Finished))
+    assert len(finished.tokens) == len(ids) - 1
+    return time.perf_counter() - started
+
+
+@cache
+def _as_large_as_weights(name: str) -> torch.Tensor:
+    return torch.ones(_model(name).weights_bytes // 4)
+
+
+def read_weights(name: str, times: int) -> float:
+    """For summing as many bytes as a step must read. No decoding can be faster."""
+    block, seconds = _as_large_as_weights(name), []
+    for _ in range(times):
+        started = time.perf_counter()
+        block.sum()
+        seconds.append(time.perf_counter() - started)
+    return float(np.mean(seconds))

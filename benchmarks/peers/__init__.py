@@ -1,0 +1,1 @@
+"""What users would otherwise run. None of it imports the harness."""

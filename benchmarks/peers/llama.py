@@ -1,0 +1,87 @@
+"""llama.cpp on the same weights in 16 bits, through llama-cpp-python."""
+
+import itertools
+import json
+import time
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import gguf
+import llama_cpp
+import numpy as np
+
+
+def convert(name: str, folder: Path) -> list[Path]:
+    """A Llama checkpoint with a byte-level tokenizer, as a GGUF file in each 16-bit type."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer: Any = AutoTokenizer.from_pretrained(name)
+    config, files = model.config, []
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
+    for kind in (gguf.GGMLQuantizationType.F16, gguf.GGMLQuantizationType.BF16):
+        files.append(folder / f"{kind.name}.gguf")
+        writer = gguf.GGUFWriter(files[-1], "llama")
+        _describe(writer, config, tokenizer)
+        for key, weight in model.named_parameters():
+            array = weight.detach().numpy()
+            if count := heads.get(key.split(".")[-2]):  # llama.cpp rotates neighbouring channels
+                array = array.reshape(count, 2, -1, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
+            own = kind if array.ndim == 2 else gguf.GGMLQuantizationType.F32
+            writer.add_tensor(names.get_name(key, (".weight",)), gguf.quantize(array, own), raw_dtype=own)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+    return files
+
+
+def _describe(writer: Any, config: Any, tokenizer: Any) -> None:
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(range(config.vocab_size))))
+    writer.add_token_merges(list(map(" ".join, json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"])))
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+
+
+@cache
+def _load(file: Path, threads: int, flash: bool) -> Any:
+    options = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": flash}
+    return llama_cpp.Llama(str(file), n_ctx=256, verbose=False, **options)
+
+
+def _generate(model: Any, ids: Sequence[int], tokens: int) -> tuple[list[int], float]:
+    model.reset()
+    chosen, times = list[int](), []
+    for _ in range(tokens):
+        model.eval(chosen[-1:] or ids)
+        logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(model.ctx, -1), (model.n_vocab(),))
+        chosen.append(int(logits.argmax()))
+        times.append(time.perf_counter())
+    return chosen, (times[-1] - times[0]) / (tokens - 1)
+
+
+def fastest(files: Sequence[Path], threads: int, ids: Sequence[int], expected: Sequence[int]) -> tuple[Path, bool]:
+    """The type and attention kernel that do best here. Each must begin its answer with the `expected` tokens."""
+    times: dict[tuple[Path, bool], list[float]] = {pair: [] for pair in itertools.product(files, (False, True))}
+    for (file, flash), own in [*times.items()] * 5:
+        chosen, seconds = _generate(_load(file, threads, flash), ids, 32)
+        assert chosen[: len(expected)] == list(expected), f"{file.name} is not the same model"
+        own.append(seconds)
+    return min(times, key=lambda pair: float(np.median(times[pair])))
+
+
+def decode(file: Path, flash: bool, threads: int, ids: Sequence[int], tokens: int) -> float:
+    return _generate(_load(file, threads, flash), ids, tokens)[1]

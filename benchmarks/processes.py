@@ -1,0 +1,155 @@
+"""Benchmarks of whole processes, from the command line."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+import harness
+from benchmarks.contest import Result, interleaved
+from benchmarks.setting import SMALL, Setting
+
+_RUN = str(Path(__file__).parents[1] / "run.py")
+_SCRIPT = str(Path(__file__).with_name("peers") / "sweep_script.py")
+_NEW_TOKENS = 64
+_CELLS = {"temperature": "0.4,0.7,1.0,1.3", "top_p": "0.9,0.95"}
+_ONE_CELL = {"temperature": "0.7", "top_p": "0.9"}
+
+
+class Ended(NamedTuple):
+    seconds: float
+    peak_bytes: int
+    output: list[tuple[float, bytes]]  # each piece with the time at which it came
+
+
+def _peak_bytes(pid: int) -> int:
+    """By watching, since the harness resets the peak that the system keeps."""
+    peak = 0
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        while True:
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.002)
+    return peak
+
+
+def _python(arguments: Sequence[str], status: int = 0, watches_memory: bool = False) -> Ended:
+    with tempfile.TemporaryFile() as errors, ThreadPoolExecutor(1) as watcher:
+        started = time.perf_counter()
+        with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, stderr=errors) as process:
+            assert process.stdout is not None
+            peak = watcher.submit(_peak_bytes, process.pid) if watches_memory else None
+            pieces = iter(partial(os.read, process.stdout.fileno(), 1 << 16), b"")
+            output = [(time.perf_counter() - started, piece) for piece in pieces]
+        seconds = time.perf_counter() - started
+        errors.seek(0)
+        assert process.returncode == status, errors.read().decode()
+    return Ended(seconds, peak.result() if peak else 0, output)
+
+
+class _Sweep:
+    def __init__(self, setting: Setting, prompts: int, cells: dict[str, str]) -> None:
+        self._scratch, self._cells, self._prompts = setting.scratch, cells, setting.scratch / f"{prompts}.json"
+        self._prompts.write_text(json.dumps([question[0] for question in setting.questions[:prompts]]))
+        self._tokens = prompts * _NEW_TOKENS
+        for values in cells.values():
+            self._tokens *= len(values.split(","))
+
+    def arguments(self) -> list[str]:
+        lengths = (f"sampling.{end}_new_tokens={_NEW_TOKENS}" for end in ("min", "max"))
+        cells = (f"sampling.{key}={values}" for key, values in self._cells.items())
+        return [
+            _RUN,
+            "-m",
+            f"model.name={SMALL}",
+            "model.device=cpu",
+            f"prompts.path={self._prompts}",
+            *lengths,
+            *cells,
+        ]
+
+    def ours(self, *overrides: str, watches_memory: bool = False) -> Ended:
+        self.out = tempfile.mkdtemp(dir=self._scratch)
+        ended = _python([*self.arguments(), f"out={self.out}", *overrides], watches_memory=watches_memory)
+        assert harness.load(self.out).turns["response_tokens"].sum() == self._tokens
+        return ended
+
+    def script(self, batch_size: int, watches_memory: bool = False) -> Ended:
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        values = {"model": SMALL, "prompts": self._prompts, "tokens": _NEW_TOKENS, "batch_size": batch_size}
+        values |= {"out": folder / "answers", "hydra.sweep.dir": folder, **self._cells}
+        ended = _python(
+            [_SCRIPT, "-m", *(f"{key}={value}" for key, value in values.items())], watches_memory=watches_memory
+        )
+        assert sum(json.loads(line)["tokens"] for line in (folder / "answers").read_text().splitlines()) == self._tokens
+        return ended
+
+
+def sweep(setting: Setting) -> Iterator[Result]:
+    own = _Sweep(setting, 16, _CELLS)
+    _Sweep(setting, 1, _ONE_CELL).ours()  # the first run on a machine compiles the kernels
+    contenders = {
+        "each prompt": lambda: own.script(1).seconds,
+        "": lambda: own.ours().seconds,
+        ", without its report": lambda: own.ours("runner.report=false").seconds,
+        "padded batches of 16": lambda: own.script(16).seconds,
+    }
+    figures = interleaved(contenders, setting.rounds)
+    for peer, target in (("each prompt", "15"), ("padded batches of 16", "5")):
+        for ours in ("", ", without its report"):
+            yield Result(
+                f"A sweep of 8 cells{ours}", f"a Hydra script, {peer}", "s", figures[ours], figures[peer], target
+            )
+
+
+def memory(setting: Setting) -> Iterator[Result]:
+    own = _Sweep(setting, 1, _ONE_CELL)
+    own.ours()
+    contenders = {
+        "ours": lambda: own.ours("runner.batch_size=1", watches_memory=True).peak_bytes,
+        "script": lambda: own.script(1, watches_memory=True).peak_bytes,
+    }
+    ours, theirs = interleaved(contenders, setting.rounds).values()
+    yield Result("Peak memory at batch 1", "that script", "MB", ours, theirs, "1")
+
+
+def clock(setting: Setting) -> Iterator[Result]:
+    """The outside clock runs from the first character of a streamed answer to its last."""
+    own, recorded, outside = _Sweep(setting, 1, _ONE_CELL), [], []
+    for _ in range(setting.rounds):
+        output = own.ours("runner.stream=true", "runner.report=false").output
+        (turn,) = harness.load(own.out).turns.to_dict("records")
+        answer, times = turn["response"].encode(), [moment for moment, piece in output for _ in piece]
+        start = b"".join(piece for _, piece in output).index(answer)
+        outside.append((times[start + len(answer) - 1] - times[start]) / (_NEW_TOKENS - 1))
+        recorded.append(1 / turn["decode_tokens_per_s"])
+    yield Result("A token, as recorded", "a clock outside the process", "ms", recorded, outside, "0.95 to 1.05")
+
+
+def start(setting: Setting) -> Iterator[Result]:
+    small, plan = _Sweep(setting, 1, _ONE_CELL), [*_Sweep(setting, 16, _CELLS).arguments(), "--dry-run"]
+    small.ours()
+    contenders = {
+        "peer": lambda: _python(["-c", "import torch; from transformers import LlamaForCausalLM"]).seconds,
+        "`--help`": lambda: _python([_RUN, "--help"]).seconds,
+        "A config error": lambda: _python([_RUN, "sampling.temperature=-1"], status=2).seconds,
+        "`--dry-run`, to its plan": lambda: _python(plan).output[0][0],
+        "`--dry-run`, to its first prompt and run ids": lambda: _python(plan).seconds,
+        "`harness.load` and its summary": lambda: (
+            _python(["-c", f"import harness; harness.load({small.out!r}).summary"]).seconds
+        ),
+    }
+    figures = interleaved(contenders, setting.rounds)
+    theirs = figures.pop("peer")
+    for work, ours in figures.items():
+        yield Result(work, "importing torch and a model class", "s", ours, theirs, "2")

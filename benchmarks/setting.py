@@ -1,0 +1,37 @@
+"""What all of the benchmarks are given."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+BUDGET, SINKS = 256, 4
+
+
+@dataclass(frozen=True)
+class Setting:
+    questions: list[list[str]]  # MT-Bench's, each with its turns
+    rounds: int  # of the slow benchmarks
+    threads: int
+    scratch: Path
+
+    @property
+    def quick_rounds(self) -> int:
+        return 5 * self.rounds
+
+    @property
+    def turns(self) -> list[str]:
+        return [turn for question in self.questions for turn in question]
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(SMALL)
+
+    def text_of(self, tokens: int) -> tuple[str, list[int]]:
+        """So many tokens of the questions, which repeat if need be."""
+        ids = self._tokenizer.encode("\n".join(self.turns), verbose=False)
+        ids = (ids * (tokens // len(ids) + 1))[:tokens]
+        return self._tokenizer.decode(ids), ids

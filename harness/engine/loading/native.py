@@ -1,0 +1,79 @@
+"""Keeps a checkpoint's 16-bit weights as they are under float32 arithmetic. Nothing is rounded, and half is read."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from harness.engine.loading.checkpoint import Checkpoint
+from harness.engine.loading.sources import ADAPTER_CONFIG, find_file
+from harness.kernels.linear import Linear, as_weights, empty, project
+from harness.kernels.team import HAS_TEAM, threads
+from harness.kernels.vectors import READS_FLOAT16
+from harness.settings import ModelSettings
+
+# These read a weight only by calling its layer, and take no dtype from one. A test holds each to stock float32.
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3", "smollm3", "gpt_neox")
+_NARROW = {"BF16": torch.bfloat16, "F16": torch.float16 if READS_FLOAT16 else torch.float32}
+
+
+def allows_native(settings: ModelSettings) -> bool:
+    return HAS_TEAM and (settings.kernels, settings.device, settings.dtype) == ("auto", "cpu", "float32")
+
+
+def takes_native_linears(checkpoint: Checkpoint) -> bool:
+    settings, config = checkpoint.settings, checkpoint.whole_config
+    is_altered = settings.load_8bit or settings.adapters or settings.max_cpu_memory or settings.trust_remote_code
+    is_altered = (
+        is_altered or hasattr(config, "quantization_config") or (Path(settings.name) / ADAPTER_CONFIG).is_file()
+    )
+    return allows_native(settings) and config.model_type in FAMILIES and not is_altered
+
+
+def stored_dtype(settings: ModelSettings) -> torch.dtype:
+    """The 16-bit type that all the weights have, or else float32. It goes by the files: a config may be wrong."""
+    files = [find_file(settings.name, "model.safetensors", settings.revision)]
+    if files == [None] and (index := find_file(settings.name, "model.safetensors.index.json", settings.revision)):
+        shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
+        files = [find_file(settings.name, shard, settings.revision) for shard in sorted(shards)]
+    kinds = set[str]()
+    for file in files:
+        if file is None:
+            return torch.float32
+        with safe_open(file, "pt") as opened:
+            names = (name for name in opened.keys() if name.endswith((".weight", ".bias")))  # noqa: SIM118
+            kinds.update(opened.get_slice(name).get_dtype() for name in names)
+    kinds -= {"BOOL", "U8"}  # older checkpoints store their causal mask as a bias
+    return _NARROW.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32
+
+
+class NativeLinear(nn.Linear):
+    @property
+    def arrays(self) -> Linear:
+        return as_weights(self.weight), np.empty(0, np.float32) if self.bias is None else as_weights(self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = input.detach().reshape(-1, self.in_features).float().contiguous().numpy()
+        out = empty(len(rows), self.out_features)
+        project(self.arrays, rows, out, threads())
+        return torch.from_numpy(out).view(*input.shape[:-1], self.out_features)
+
+
+class _WideningEmbedding(nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input).float()
+
+
+def use_native_linears(model: PreTrainedModel) -> None:
+    """Whatever dtype the model was loaded in, it then computes in float32."""
+    replacements: dict[type, type] = {nn.Linear: NativeLinear, nn.Embedding: _WideningEmbedding}
+    for module in model.modules():
+        is_replaced = type(module) in replacements
+        module.__class__ = replacements.get(type(module), type(module))
+        for name, parameter in module.named_parameters(recurse=False):
+            if not (is_replaced and name == "weight"):
+                parameter.data = parameter.data.float()

@@ -1,0 +1,26 @@
+"""torch and transformers import a million objects that live to the end. Walking them would take seconds of a sweep."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_owns_process = False
+
+
+@contextmanager
+def own_process() -> Iterator[None]:
+    """For the command line. A caller's process is left as it is, since what is frozen is never collected."""
+    global _owns_process
+    _owns_process = True
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.freeze()  # or Python would collect once more as it exits
+
+
+def freeze_imports() -> None:
+    """Call it before a model loads."""
+    if _owns_process:
+        gc.freeze()

@@ -1,0 +1,143 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM
+
+from harness.cache import Full, Sink
+from harness.engine import fused
+from harness.engine.backend import Feed
+from harness.engine.loading.checkpoint import open_checkpoint
+from harness.engine.loading.native import FAMILIES
+from harness.engine.model import LoadedModel
+from harness.kernels import pointwise
+from harness.kernels.linear import as_weights, empty, project
+from harness.kernels.team import HAS_TEAM
+from harness.settings import ModelSettings
+from tests.driving import backend_for, feed, logits_under, manifest, stock_logits
+from tests.models import random_ids, save, tiny_model
+
+pytestmark = pytest.mark.skipif(not HAS_TEAM, reason="the native kernels need torch's OpenMP on Linux")
+
+IDS = random_ids(40)
+QUICK = ("prompts.limit=2", "sampling.max_new_tokens=8")
+
+
+def loaded(folder, **settings):
+    return LoadedModel(open_checkpoint(ModelSettings(name=str(folder), device="cpu", **settings)))
+
+
+def with_biases(model):
+    """They start at zero, and norms at one, which would hide a fault."""
+    for parameter in (parameter for parameter in model.parameters() if parameter.dim() == 1):
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    return model
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@given(st.integers(1, 70), st.integers(1, 70), st.integers(0, 110), st.integers(1, 3))
+def test_a_linear_layer_of_any_shape_equals_float64_and_no_token_depends_on_another(
+    dtype, rows, width, tokens, threads
+):
+    torch.manual_seed(0)
+    weights, bias, inputs = torch.randn(rows, width).to(dtype), torch.randn(rows), torch.randn(tokens, width)
+    linear, out, alone = (as_weights(weights), bias.numpy()), empty(tokens, rows), empty(min(tokens, 1), rows)
+    project(linear, inputs.numpy(), out, threads)
+    np.testing.assert_allclose(out, inputs.double() @ weights.double().T + bias, atol=2e-5)
+    project(linear, inputs[-1:].numpy(), alone, 1)
+    np.testing.assert_array_equal(alone, out[-1:])
+
+
+def test_exp_is_within_two_units_in_the_last_place_and_keeps_nan():
+    numbers = np.linspace(-87, 88, 20_001, dtype=np.float32)
+    np.testing.assert_allclose(list(map(pointwise.exp, numbers)), np.exp(numbers.astype(float)), rtol=2 * 2**-23)
+    assert np.isnan(pointwise.exp(np.float32("nan")))
+
+
+@given(st.lists(st.floats(width=32, allow_nan=False), min_size=1, max_size=80))
+def test_the_largest_float(values):
+    assert pointwise.largest(np.float32(values)) == max(values)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_weights_stay_in_16_bits_and_give_the_logits_of_stock_float32(tmp_path, family):
+    dtype = torch.float16 if family == "gpt_neox" else torch.bfloat16
+    folder = save(tmp_path, with_biases(tiny_model(family)).to(dtype))
+    model, stock = loaded(folder), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert model.compute_path == ("fused" if family in ("llama", "mistral", "qwen2", "qwen3") else "mixed")
+    assert model.weights_bytes < 0.53 * 4 * stock.num_parameters()
+    for chunk_size in (1, 7):
+        logits = logits_under(model.backend(Full()), Full(), IDS, chunk_size)
+        torch.testing.assert_close(logits, stock_logits(stock, IDS), atol=5e-4, rtol=0)
+
+
+def test_weights_are_never_rounded_on_a_config_s_word(tmp_path):
+    config = save(tmp_path, model := tiny_model()) / "config.json"
+    config.write_text(config.read_text().replace('"float32"', '"bfloat16"'))
+    assert '"bfloat16"' in config.read_text()
+    logits = logits_under(loaded(tmp_path).backend(Full()), Full(), IDS, 7)
+    torch.testing.assert_close(logits, stock_logits(model, IDS), atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize("head_dim", [8, 24, 88])
+@torch.inference_mode()
+def test_decoding_equals_torch_s_attention_and_is_the_same_in_any_batch(head_dim):
+    model = with_biases(tiny_model(head_dim=head_dim, attention_bias=True, mlp_bias=True))
+    backend, strategy = backend_for(model), Sink(budget=12, sinks=2)
+    assert (backend.is_fused, backend.kernel) == (True, "native")
+    alone = logits_under(backend, strategy, IDS, 1)
+    torch.testing.assert_close(
+        alone, logits_under(backend_for(model, native=False), strategy, IDS, 1), atol=5e-4, rtol=0
+    )
+
+    own, other, chunked = (backend.new_cache(kind.retention()) for kind in (strategy, Full(), strategy))
+    feed(backend, own, IDS[:30], 1)
+    feed(backend, other, IDS[:5], 5)
+    together = backend.forward([Feed(chunked, IDS, 9, 0), Feed(other, IDS, 6, 1), Feed(own, IDS, 31, 1)])[2]
+    assert torch.equal(together[0], alone[30])
+
+
+def test_a_decoder_that_gives_other_logits_is_passed_over(monkeypatch, tiny_folder):
+    norm = fused._norm
+    monkeypatch.setattr(fused, "_norm", lambda module: (norm(module)[0], 10.0))
+    assert loaded(tiny_folder).compute_path == "mixed"
+
+
+def test_every_cache_takes_one_path_and_unlike_kernels_get_no_speed_ratio(run):
+    caches = ("cache=full,sink,h2o,recompute", "cache.budget=16", "runner.batch_size=1", *QUICK)
+    results = run(*caches)
+    assert list(results.summary["compute_path"]) == ["fused"] * 4
+    assert list(results.comparison["decode_speed_ratio"].notna()) == [True, False, True]
+    assert any("model.attention=eager" in caveat for caveat in results.caveats)
+    assert run(*caches, "model.attention=eager").comparison["decode_speed_ratio"].notna().all()
+
+
+def test_the_kernels_can_be_turned_off_and_give_the_same_tokens(run):
+    results = run("model.kernels=auto,torch", "sampling=nucleus", *QUICK)
+    assert [(manifest(results, n)["compute_path"], manifest(results, n)["attention"]) for n in (0, 1)] == [
+        ("fused", "native"),
+        ("torch", "sdpa"),
+    ]
+    assert [turn["response_ids"] for turn in results.runs[0].turns] == [
+        turn["response_ids"] for turn in results.runs[1].turns
+    ]
+
+
+@pytest.mark.parametrize("features", ["+avx,+avx2,+fma,+f16c", ""], ids=["avx2", "baseline"])
+def test_older_cpus_with_no_compiler(tmp_path, features):
+    if features and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("this CPU lacks AVX2")
+    program = (
+        "import torch; from harness.kernels import linear, vectors; assert vectors.LANES < 16\n"
+        "w = torch.randn(37, 45).to(torch.float16 if vectors.READS_FLOAT16 else torch.bfloat16)\n"
+        "x, out = torch.randn(13, 45), linear.empty(13, 37)\n"
+        "linear.project((linear.as_weights(w), linear.empty(0)), x.numpy(), out, 2)\n"
+        "torch.testing.assert_close(torch.from_numpy(out), x @ w.float().T)"
+    )
+    target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", program], env=os.environ | target | {"PATH": ""}, check=True)
