@@ -112,7 +112,12 @@ def test_an_adapter_and_offloading_give_the_tokens_of_generate(smollm2_ids, tmp_
 def test_8_bit_weights_take_under_half_and_keep_the_perplexity(run, shared):
     text = f"prompts.path={shared / 'reference' / 'passage.txt'}"
     summary = run(
-        f"model.name={SMOLLM2}", "task=score", text, "task.max_tokens=769", "model.load_8bit=false,true"
+        f"model.name={SMOLLM2}",
+        "task=score",
+        text,
+        "task.max_tokens=769",
+        "model.load_8bit=false,true",
+        "model.kernels=torch",
     ).summary
     (whole, small), (exact, rounded) = summary["weights_bytes"], summary["perplexity"]
     assert small < whole / 2

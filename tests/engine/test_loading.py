@@ -52,7 +52,11 @@ def test_auto_takes_sixteen_bits_on_a_gpu(monkeypatch, capability, stored, expec
 def test_the_manifest_and_config_record_what_auto_chose(run, tmp_path):
     folder = save(tmp_path / "m", tiny_model().to(torch.bfloat16))
     results = run(
-        f"model.name={folder}", "model.dtype=auto,bfloat16", "prompts.message=Hi", "sampling.max_new_tokens=2"
+        f"model.name={folder}",
+        "model.dtype=auto,bfloat16",
+        "model.kernels=torch",
+        "prompts.message=Hi",
+        "sampling.max_new_tokens=2",
     )
     first = manifest(results)
     assert (first["dtype"], first["device"], first["resolved_from"]["model.dtype"]) == ("float32", "cpu", "auto")

@@ -123,9 +123,9 @@ def test_the_kernel_asked_for_is_the_one_used_and_recorded(run, monkeypatch):
     monkeypatch.setattr(layer, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or fused(*a, **k))
     eager = run(*QUICK, "model.attention=eager")
     assert (eager.summary["attention"].item(), calls) == ("eager", [])
-    by_default = run(*QUICK)
-    assert (by_default.summary["attention"].item(), bool(calls)) == ("sdpa", True)
-    assert eager.turns["response"].tolist() == by_default.turns["response"].tolist()
+    sdpa = run(*QUICK, "model.attention=sdpa")
+    assert (sdpa.summary["attention"].item(), bool(calls)) == ("sdpa", True)
+    assert eager.turns["response"].tolist() == sdpa.turns["response"].tolist()
 
 
 @pytest.mark.parametrize(

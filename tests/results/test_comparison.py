@@ -25,7 +25,7 @@ from tests.models import (
     tiny_model,
 )
 
-TALK = ("prompts.limit=3", "sampling.max_new_tokens=8", "runner.batch_size=1")
+TALK = ("prompts.limit=3", "sampling.max_new_tokens=8", "runner.batch_size=1", "model.attention=eager")
 COMPARED = ("runner.compare=true", "cache.budget=16")
 
 

@@ -59,7 +59,7 @@ def test_a_saved_config_stands_alone(run):
     settings = to_settings(yaml.safe_load(path.read_text()))
     assert (settings.prompts.message, settings.cache.budget, settings.sampling.top_p) == (text, 256, 0.9)
     left_open = [line.strip() for line in path.read_text().splitlines() if line.endswith(" auto")]
-    assert left_open == ["attention: auto", "batch_size: auto"]
+    assert left_open == ["attention: auto", "kernels: auto", "batch_size: auto"]
     copy = results.path / "prompts" / f"{manifest(results)['prompts_sha256']}.jsonl"
     assert json.loads(copy.read_text())["turns"][0]["text"] == text
 
