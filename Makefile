@@ -17,7 +17,7 @@ test: $(INSTALLED)
 test-slurm: $(INSTALLED)
 	$(BIN)/pytest --slurm -m slurm
 
-# Takes about 40 minutes on two cores. BENCH='--only decode' picks some; BENCH=--help lists them.
+# Takes over an hour on two cores. BENCH='--only decode' picks some; BENCH=--help lists them.
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(BENCH)
 

@@ -16,7 +16,14 @@ from harness.prompts import read_source
 _BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
-        *(loaded.decode, loaded.decode_larger, processes.sweep, loaded.conversation, loaded.scoring),
+        *(
+            loaded.decode,
+            loaded.decode_larger,
+            processes.sweep,
+            processes.batched_sweep,
+            loaded.conversation,
+            loaded.scoring,
+        ),
         *(loaded.long_stream, processes.memory, processes.clock, processes.start),
     )
 }

@@ -96,20 +96,24 @@ class _Sweep:
 
 
 def sweep(setting: Setting) -> Iterator[Result]:
+    return _against_script(setting, 1, "a Hydra script, each prompt", "15")
+
+
+def batched_sweep(setting: Setting) -> Iterator[Result]:
+    return _against_script(setting, 16, "that script, padded batches of 16", "5")
+
+
+def _against_script(setting: Setting, batch_size: int, peer: str, target: str) -> Iterator[Result]:
     own = _Sweep(setting, 16, _CELLS)
     _Sweep(setting, 1, _ONE_CELL).ours()  # the first run on a machine compiles the kernels
     contenders = {
-        "each prompt": lambda: own.script(1).seconds,
-        "": lambda: own.ours().seconds,
-        ", without its report": lambda: own.ours("runner.report=false").seconds,
-        "padded batches of 16": lambda: own.script(16).seconds,
+        "A sweep of 8 cells": lambda: own.ours().seconds,
+        "peer": lambda: own.script(batch_size).seconds,
+        "The same with `runner.report=false`": lambda: own.ours("runner.report=false").seconds,
     }
     figures = interleaved(contenders, setting.rounds)
-    for peer, target in (("each prompt", "15"), ("padded batches of 16", "5")):
-        for ours in ("", ", without its report"):
-            yield Result(
-                f"A sweep of 8 cells{ours}", f"a Hydra script, {peer}", "s", figures[ours], figures[peer], target
-            )
+    theirs = figures.pop("peer")
+    return (Result(work, peer, "s", ours, theirs, target) for work, ours in figures.items())
 
 
 def memory(setting: Setting) -> Iterator[Result]:

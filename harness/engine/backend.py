@@ -23,6 +23,7 @@ class Feed:
     stream: Sequence[int]
     stop: int
     wanted: int
+    may_share: bool = False  # the work of another feed that has the very same stream
 
     @property
     def token_ids(self) -> Sequence[int]:

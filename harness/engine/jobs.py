@@ -118,7 +118,8 @@ class Generation(Job):
 
     def next_feeds(self, chunk_size: int) -> list[Feed]:
         stop = min(self.cache.length + chunk_size, len(self.stream)) if self.cache.takes_chunks else len(self.stream)
-        return [Feed(self.cache, self.stream, stop, wanted=int(stop == len(self.stream)))]
+        # Only a job that copied its start, since with a numbered batch size each is timed on its own work.
+        return [Feed(self.cache, self.stream, stop, int(stop == len(self.stream)), may_share=self.copied_tokens > 0)]
 
     def absorb(self, logits: Tensor) -> list[Output]:
         if not len(logits):

@@ -48,18 +48,35 @@ class PackedBackend:
         token_ids: list[int] = []
         positions: list[int] = []
         wanted: list[int] = []
-        rows = []
-        for feed in feeds:
+        rows, echoes, places = [], [], []
+        originals = self._originals(feeds)
+        for feed, original in zip(feeds, originals, strict=True):
             cache, ids = cast(AttendedCache, feed.cache), feed.token_ids
             span = cache.advance(len(ids))
-            token_ids += ids
-            positions += span.shown_positions()
-            wanted += range(len(token_ids) - feed.wanted, len(token_ids))
-            rows.append((cache, span))
+            if original is None:
+                token_ids += ids
+                positions += span.shown_positions()
+                places.append(slice(len(wanted), len(wanted) + feed.wanted))
+                wanted += range(len(token_ids) - feed.wanted, len(token_ids))
+                rows.append((cache, span))
+            else:
+                places.append(places[original])
+                echoes.append((wanted[places[original].start], cast(SlotCache, cache), span))
 
-        attention = StepAttention(rows, self._layers, native=self.kernel == "native")
+        attention = StepAttention(rows, echoes, self._layers, native=self.kernel == "native")
         if self._decoder is None:
             logits = forward_with(self._model, attention.on_tensors, token_ids, positions, wanted)
         else:
             logits = self._decoder.logits(attention.on_arrays, token_ids, positions, wanted)
-        return list(logits.split([feed.wanted for feed in feeds]))
+        return [logits[place] for place in places]
+
+    def _originals(self, feeds: Sequence[Feed]) -> list[int | None]:
+        """For each feed, an earlier one that does the same work. Runs that share their draws agree for many tokens."""
+        found: list[int | None] = [None] * len(feeds)
+        firsts: dict[object, int] = {}
+        for index, feed in enumerate(feeds if self.kernel == "native" else ()):
+            decodes = feed.wanted == 1 and 0 < feed.cache.length == feed.stop - 1
+            if feed.may_share and decodes and isinstance(feed.cache, SlotCache):
+                first = firsts.setdefault((feed.cache.retention, *feed.stream[: feed.stop]), index)
+                found[index] = None if first == index else first
+        return found

@@ -19,15 +19,24 @@ _NO_PARTNERS = np.empty(0, np.int64)
 
 
 class StepAttention:
-    def __init__(self, rows: Sequence[tuple[AttendedCache, Span]], layers: Sequence[LayerSpec], native: bool) -> None:
-        """If `native`, the rows that add one token to a ring of slots go through one kernel together."""
+    def __init__(
+        self,
+        rows: Sequence[tuple[AttendedCache, Span]],
+        echoes: Sequence[tuple[int, SlotCache, Span]],
+        layers: Sequence[LayerSpec],
+        native: bool,
+    ) -> None:
+        """If `native`, the rows that add one token to a ring of slots go through one kernel together.
+
+        An echo only stores the key and value of another row's token, which it names by its index.
+        """
         self._rows, self._layers = rows, layers
         self._sizes = [len(span) for _, span in rows]
-        self._together: list[tuple[int, SlotCache, Span]] = []
+        self._together = [(token, False, cache, span) for token, cache, span in echoes]
         self._apart: list[tuple[slice, AttendedCache, Span]] = []
         for (cache, span), first in zip(rows, itertools.accumulate(self._sizes, initial=0), strict=False):
             if native and len(span) == 1 and span.start and isinstance(cache, SlotCache):
-                self._together.append((first, cache, span))
+                self._together.append((first, True, cache, span))
             else:
                 self._apart.append((slice(first, first + len(span)), cache, span))
 
@@ -50,8 +59,13 @@ class StepAttention:
         if self._together:
             spec = self._layers[layer]
             rows = [
-                (token, *cache.open_slot(layer, span), span.turn_address(spec.rotary) if span.renumbered else 0)
-                for token, cache, span in self._together
+                (
+                    token,
+                    attends,
+                    *cache.open_slot(layer, span),
+                    span.turn_address(spec.rotary) if span.renumbered else 0,
+                )
+                for token, attends, cache, span in self._together
             ]
             partners = _NO_PARTNERS if spec.rotary is None else spec.rotary.partners
             attend_tokens(np.array(rows, np.int64), queries, keys, values, partners, spec.scale, out, threads())

@@ -65,7 +65,7 @@ def _attend_head(
     scale: float,
     out: Floats,
 ) -> None:
-    token, keys_at, values_at, slots, slot, first, stop, sinks_at, sinks, turn_at = row
+    token, attends, keys_at, values_at, slots, slot, first, stop, sinks_at, sinks, turn_at = row
     heads, dim = keys.shape[1:]
     stored_keys = carray(floats_at(keys_at), (heads, slots, dim))[head]
     stored_values = carray(floats_at(values_at), (heads, slots, values.shape[2]))[head]
@@ -80,7 +80,8 @@ def _attend_head(
     else:
         for channel in range(dim):
             stored_keys[slot, channel] = keys[token, head, channel]
-    _attend(own, stored_keys[first:stop], stored_values[first:stop], np.float32(scale), out[token, head])
+    if attends:
+        _attend(own, stored_keys[first:stop], stored_values[first:stop], np.float32(scale), out[token, head])
 
 
 @kernel()
@@ -114,6 +115,6 @@ def attend_tokens(
     """Stores each row's key and value, and sets its part of `out`, as `LayerStore.attend` would.
 
     Queries and `out` are [tokens, kv_heads, group, dim], and keys and values [tokens, kv_heads, dim]. A row is its
-    token's index, then what `LayerStore.open_slot` gives, then its `Span.turn_address` or 0.
+    token's index, whether it attends too, what `LayerStore.open_slot` gives, then its `Span.turn_address` or 0.
     """
     together(_attend_part, threads, (rows, queries, keys, values, partner, scale, out))

@@ -15,6 +15,7 @@ from harness.engine.backend import Feed
 from harness.engine.loading.checkpoint import open_checkpoint
 from harness.engine.loading.native import FAMILIES
 from harness.engine.model import LoadedModel
+from harness.engine.packed import PackedBackend
 from harness.kernels import pointwise
 from harness.kernels.linear import as_weights, empty, project
 from harness.kernels.team import HAS_TEAM
@@ -141,3 +142,20 @@ def test_older_cpus_with_no_compiler(tmp_path, features):
     )
     target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", program], env=os.environ | target | {"PATH": ""}, check=True)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt_neox"])
+def test_answers_that_are_still_equal_are_computed_once_to_the_same_result(run, tmp_path, monkeypatch, architecture):
+    sweep = (f"model.name={save(tmp_path / 'm', tiny_model(architecture))}", "cache=sink", "cache.budget=24")
+    sweep += ("sampling.temperature=0.9,1,1.1", "prompts.limit=3", "sampling.max_new_tokens=24")
+    found, originals = [], PackedBackend._originals
+    monkeypatch.setattr(PackedBackend, "_originals", lambda *given: found.extend(own := originals(*given)) or own)
+    run(*sweep, "runner.batch_size=4", "sampling.samples=2", "sampling.top_k=1")
+    assert set(found) == {None}
+    shared = run(*sweep)
+    assert sum(original is not None for original in found) > 10
+    assert shared.turns["response"].nunique() > 6
+    monkeypatch.setattr(PackedBackend, "_originals", lambda self, feeds: [None] * len(feeds))
+    apart = run(*sweep).tokens
+    assert list(shared.tokens["token_id"]) == list(apart["token_id"])
+    np.testing.assert_allclose(shared.tokens["nll"], apart["nll"], atol=1e-5)
