@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.config.validation import checked_metrics
-from harness.errors import InputError
+from harness.errors import InputError, WriteError
 from harness.exports import require_format, write_export
 from harness.metrics.asked import load_metrics
 from harness.reporting import write_report
@@ -133,5 +133,5 @@ def _require_free(out: str | None) -> None:
 def _written(paths: Sequence[Path], out: Path, baseline: Baseline | None = None, order: Order | None = None) -> Results:
     try:
         return write_tables(out, paths, baseline, write_report, order)
-    except OSError as error:
-        raise InputError(f"{out} cannot be written: {error.strerror}. Name another folder by out=DIR.") from error
+    except WriteError as error:
+        raise InputError(f"{error} Name another folder by out=DIR.") from error

@@ -1,7 +1,9 @@
 """The errors that users see, and the wording they share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 _MOST_CHOICES_LISTED = 10
 
@@ -12,6 +14,22 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A launcher, a search or an answer could not go on. The command line prints it and exits with status 1."""
+
+
+class WriteError(RunError):
+    """A file cannot be written, as on a full disk."""
+
+
+# No run is at fault for these, and none could go on.
+OUTPUT_LOST = (BrokenPipeError, WriteError)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise WriteError(f"{path} cannot be written: {error.strerror or first_line(error)}.") from error
 
 
 def suggest(typed: str, choices: Iterable[str]) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from harness.config.sweep import Arguments, Sweep, compose_rerun
-from harness.errors import InputError, RunError, cause_of
+from harness.errors import InputError, RunError, WriteError, cause_of
 from harness.garbage import freeze_imports
 from harness.metrics.asked import AskedMetric
 from harness.reporting import remove_report, write_report
@@ -104,17 +104,24 @@ def execute(sweep: Sweep, how_to_go_on: Callable[[Path], str], purpose: Purpose 
             if purpose == "verify":
                 verification = Verification(dispatcher.verify(cells), results)
                 save_verification(results.path, verification)
-        except (KeyboardInterrupt, BrokenPipeError, RunError):
+        except (KeyboardInterrupt, SystemExit, OSError, MemoryError, RunError):
             if dispatcher.out is not None:
-                if list_runs(dispatcher.out):
-                    write_tables(dispatcher.out, write_more=remove_report)
-                jobs = " Submitted jobs go on until scancel ends them." if sweep.plugins.is_remote else ""
-                observer.note(f"Stopped early. The finished turns are in {dispatcher.out}{'.' * bool(jobs)}{jobs}")
+                _wind_up(dispatcher.out, observer, sweep.plugins.is_remote)
                 observer.command("To go on:", how_to_go_on(dispatcher.out))
             raise
         for caveat in results.caveats:
             observer.note(f"Warning: {caveat}")
     return Outcome(results, frozenset(run_ids), verification, best, is_scored)
+
+
+def _wind_up(out: Path, observer: TerminalObserver, is_remote: bool) -> None:
+    more = " Submitted jobs go on until scancel ends them." * is_remote
+    try:
+        if list_runs(out):
+            write_tables(out, write_more=remove_report)
+    except (WriteError, MemoryError):
+        more += " Its tables are not up to date."
+    observer.note(f"Stopped early. The finished turns are in {out}{'.' * bool(more)}{more}")
 
 
 def _score(metrics: Sequence[AskedMetric], out: Path, run_ids: Sequence[str], observer: TerminalObserver) -> bool:
@@ -124,6 +131,8 @@ def _score(metrics: Sequence[AskedMetric], out: Path, run_ids: Sequence[str], ob
         observer.working_on(f"Computing {metric.name}")
         try:
             apply_metrics([metric], (read_runs(out / RUNS / run_id)[0] for run_id in dict.fromkeys(run_ids)))
+        except WriteError:
+            raise
         except RunError as error:
             observer.note(f"Error: {error}\nThe runs are saved. Once it is mended, `report {out} metrics=...` adds it.")
             is_scored = False

@@ -13,6 +13,7 @@ from harness.engine.packed import PackedBackend
 from harness.results.writer import RunWriter
 from harness.runner.ledger import Ledger
 from tests.models import save
+from tests.processes import Command
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -23,12 +24,19 @@ UNADORNED = ("runner.compare=false", "runner.report=false")
 
 def pytest_addoption(parser):
     parser.addoption("--slurm", action="store_true", help="run the tests that start a Slurm cluster")
+    parser.addoption("--soak", action="store_true", help="run the endurance tests at full size")
     parser.addoption("--whole", action="store_true", help="check small chunks against all of the reference losses")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slurm") and not item.config.getoption("slurm"):
         pytest.skip("needs Debian's slurm-wlm and munge: run `make test-slurm`")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for report in terminalreporter.getreports("passed") if config.getoption("soak") else ():
+        for name, figure in report.user_properties:
+            terminalreporter.line(f"{report.head_line}: {name}: {figure}")
 
 
 def pytest_collection_finish():
@@ -95,6 +103,20 @@ def cli(tiny_folder, tmp_path, capsys, monkeypatch):
         return status, *capsys.readouterr()
 
     return cli
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a command in a process of its own."""
+    commands = []
+
+    def start(*words, prepare=None):
+        commands.append(Command(words, tmp_path / f"command{len(commands)}.log", prepare))
+        return commands[-1]
+
+    yield start
+    for command in commands:
+        command.process.kill()
 
 
 @pytest.fixture

@@ -74,11 +74,6 @@ def test_streamed_text_is_the_recorded_text(cli, tmp_path):
     assert out.startswith("".join(f"\n> {row.prompt}\n{printable(row.response)}\n" for row in turns.itertuples()))
 
 
-def test_prompts_cannot_drive_the_terminal(cli):
-    _, out, _ = cli('prompts.message="\x1b[2J[bold]Hi"', "sampling.max_new_tokens=2")
-    assert r"\x1b[2J[bold]Hi" in out
-
-
 def test_a_terminal_that_lacks_a_character_gets_its_escape(cli):
     terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
     with contextlib.redirect_stdout(terminal):

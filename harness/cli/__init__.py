@@ -4,14 +4,18 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from harness.cli.commands import BAD_INPUT, FAILED, INTERRUPTED, dispatch
-from harness.errors import InputError, RunError
+from harness.cli.signals import exit_on_termination
+from harness.confidential import redacted
+from harness.errors import InputError, RunError, first_line
 from harness.garbage import own_process
 from harness.terminal.text import printable
 
 
 def program() -> int:
+    exit_on_termination()
     with own_process():
         return main()
 
@@ -20,13 +24,33 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # answers hold characters that an older locale lacks
     try:
-        return dispatch(list(sys.argv[1:] if arguments is None else arguments))
-    except (InputError, RunError) as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
-        return BAD_INPUT if isinstance(error, InputError) else FAILED
+        status = dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
+        return status
     except KeyboardInterrupt:
         return INTERRUPTED
+    except (InputError, RunError) as error:
+        _say(str(error))
+        return BAD_INPUT if isinstance(error, InputError) else FAILED
+    except MemoryError:
+        _say("Memory ran out.")
     except BrokenPipeError:
-        # Python flushes standard output on exit, which would fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return FAILED
+        pass  # the reader has had enough, as `head` does
+    except OSError as error:
+        _say(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or first_line(error)}.")
+    _drop_unwritten_output()
+    return FAILED
+
+
+def _say(cause: str) -> None:
+    with suppress(OSError):
+        print(f"Error: {printable(redacted(cause))}", file=sys.stderr)
+
+
+def _drop_unwritten_output() -> None:
+    """Python flushes both streams on exit, which would fail again."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

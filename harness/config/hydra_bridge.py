@@ -136,6 +136,9 @@ def let_hydra_answer(arguments: Sequence[str]) -> None:
 def launch(config: DictConfig, task: Callable[[int], T], count: int, folder: str) -> list[T]:
     """Calls `task` with each number below `count`, through the configured launcher, which logs into `folder`."""
     config = _for_folder(config, folder)
+    with open_dict(config):  # submitit pickles the config into its logs, and a sweeper's storage may hold a password
+        config.hydra.overrides.hydra = []
+        config.hydra.sweeper = None
     launcher = Plugins.instance().instantiate_launcher(_context(), partial(_numbered, task), config)
     return [job.return_value for job in launcher.launch([[str(number)] for number in range(count)], initial_job_idx=0)]
 

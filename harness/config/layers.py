@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -68,6 +69,10 @@ def narrowed(layer: Layer, point: Mapping[str, Axis]) -> Layer:
     """With its sweeps at one point. Each value stays in its own layer, and so wins over no more than the sweep did."""
     swept = {key: axis for key, axis in layer.axes.items() if len(axis.values) > 1 and key in point}
     return replace(layer, axes={**layer.axes, **{key: replace(swept[key], values=point[key].values) for key in swept}})
+
+
+def cell_count(layers: Sequence[Layer]) -> int:
+    return math.prod(len(axis.values) for axis in winners(layers).values() if axis.key != "experiment")
 
 
 def trees(base: Callable[[dict[str, str]], Tree], layers: Sequence[Layer], catalogue: Catalogue) -> Iterator[Tree]:

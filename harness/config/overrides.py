@@ -1,18 +1,20 @@
 """Reads one argument: KEY=VALUE in Hydra's grammar, --KEY VALUE, or a key and value from Python."""
 
+import math
 import os
 import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
-from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep, Transformer
+from hydra.core.override_parser.types import IntervalSweep, Override, Transformer
 from hydra.errors import HydraException
 
 from harness.config import keys
 from harness.config.hydra_bridge import Catalogue
 from harness.errors import InputError, suggest
+from harness.limits import MOST_CELLS, require_few_cells
 
 _ESCAPES = {r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
 
@@ -117,10 +119,21 @@ def _values(override: Override, searching: bool) -> list[Any]:
         return [value.start, value.end]
     if not override.is_range_sweep():
         return list(override.sweep_iterator(_plain))
+    span: Any = value
+    if (count := _length(override, span)) > MOST_CELLS:
+        if searching:
+            return [span.start, span.start + (count - 1) * span.step]
+        require_few_cells(count, str(override.input_line))
     # Hydra adds up binary fractions, which gives 0.30000000000000004 and can pass the end that it should leave out.
     steps: list[Any] = list(override.sweep_iterator(Transformer.identity))
-    steps = [round(step, 12) for step in steps if round(step, 12) != cast(RangeSweep, value).stop]
+    steps = [round(step, 12) for step in steps if round(step, 12) != span.stop]
     return [steps[0], steps[-1]] if searching and len(steps) > 2 else steps
+
+
+def _length(override: Override, span: Any) -> int:
+    if not span.step or not math.isfinite(steps := (span.stop - span.start) / span.step):
+        raise InputError(f"{override.input_line} never reaches its end.")
+    return math.ceil(round(steps, 9))
 
 
 def _plain(element: Any) -> Any:

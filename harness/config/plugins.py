@@ -3,10 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, ListConfig
+from omegaconf import DictConfig, ListConfig, OmegaConf
 
+from harness.confidential import require_no_secret
 from harness.config.hydra_bridge import Catalogue
 from harness.errors import InputError, suggest
 from harness.settings import Settings
@@ -16,6 +18,7 @@ _OPTIONS = {
     "hydra/launcher": {"basic": None, "joblib": "joblib", "submitit_local": "slurm", "submitit_slurm": "slurm"},
     "hydra/sweeper": {"basic": None, "optuna": "optuna"},
 }
+_LEAVES_OUT = "would write outside the results folder. out=DIR names the folder."
 _APPLIED = (
     r"hydra/(launcher|sweeper|sweeper/sampler)|hydra\.(launcher|sweeper)\.(?!params|max_batch_size|search_space).+"
 )
@@ -46,6 +49,8 @@ class Plugins:
         return self.config.hydra.launcher.get(name)
 
     def check(self, cells: Sequence[Settings]) -> None:
+        if self.launches:
+            self._check_launcher(cells[0].out)
         objective = cells[0].objective
         if objective and not self.searches:
             raise InputError("objective applies to no run here: it belongs to hydra/sweeper=optuna.")
@@ -66,6 +71,15 @@ class Plugins:
             if self.launches and any(getattr(cell.runner, key) for cell in cells):
                 raise InputError(f"runner.{key}=true cannot print from the workers of hydra/launcher={self.launcher}.")
 
+    def _check_launcher(self, out: str | None) -> None:
+        """submitit saves its settings and logs, which must stay in `out`."""
+        launcher = self.config.hydra.launcher
+        require_no_secret({"hydra.launcher": OmegaConf.to_container(launcher, resolve=True)})
+        if self.launcher != "joblib" and "%" in str(Path(out or "").absolute()):
+            raise InputError("submitit reads a % in a folder's path as a pattern. Name an out without one.")
+        if logs := {"output", "error"}.intersection(launcher.get("additional_parameters") or ()):
+            raise InputError(f"hydra.launcher.additional_parameters.{min(logs)} {_LEAVES_OUT}")
+
 
 def is_for_hydra(override: str) -> bool:
     return bool(re.match(r"[+~]*hydra[./]", override))
@@ -78,6 +92,8 @@ def choose_plugins(catalogue: Catalogue, overrides: Sequence[str], experiments: 
         key, _, value = override.lstrip("+").partition("=")
         if not re.fullmatch(_APPLIED, key):
             raise InputError(f"{key} would have no effect: the harness runs sweeps itself. out=DIR names the folder.")
+        if key in ("hydra.launcher.submitit_folder", "hydra.launcher.temp_folder"):
+            raise InputError(f"{key} {_LEAVES_OUT}")
         if key in _OPTIONS:
             _require_available(key, value, catalogue)
 

@@ -9,12 +9,13 @@ from typing import Any
 from harness.config import keys
 from harness.config.files import as_layers, read_files
 from harness.config.hydra_bridge import Catalogue
-from harness.config.layers import Layer, Tree, narrowed, trees, unswept, winners
+from harness.config.layers import Layer, Tree, cell_count, narrowed, trees, unswept, winners
 from harness.config.overrides import Axis, read_axis, read_flag, read_value
 from harness.config.plugins import Plugins, choose_plugins, is_for_hydra
 from harness.config.trust import require_trust
 from harness.config.validation import to_settings
 from harness.errors import InputError
+from harness.limits import require_few_cells
 from harness.outside import is_outside
 from harness.settings import Settings, TaskSettings, TemplateSettings, dotted
 
@@ -73,8 +74,9 @@ def compose_sweep(arguments: Arguments) -> Sweep:
 
     def cells_of(given: Sequence[Layer], trial: Sequence[str] = ()) -> list[Tree]:
         point, cells = _typed_layer(trial, catalogue, searching=False).axes, list[Tree]()
-        for experiment, preset in presets.items():
-            stack = [narrowed(layer, point) for layer in (preset, *given)]
+        stacks = {name: [narrowed(layer, point) for layer in (preset, *given)] for name, preset in presets.items()}
+        require_few_cells(sum(map(cell_count, stacks.values())))
+        for experiment, stack in stacks.items():
             cells += trees(partial(_composed, catalogue, experiment), stack, catalogue)
         return cells
 
@@ -122,6 +124,8 @@ def compose_rerun(configs: Sequence[Path], arguments: Arguments) -> Sweep:
         raise InputError("A rerun cannot search. To search from a saved run, give its config.yaml by --config.")
     _require_multirun(typed, arguments.multirun)
 
+    if (each := cell_count(typed)) > 1:  # a folder that has grown past the limit can still be resumed and repeated
+        require_few_cells(each * len(configs))
     cells: list[Tree] = []
     files: list[Path | None] = []
     for config in configs:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from harness.cache import find_strategy
+from harness.confidential import require_no_secret
 from harness.config import keys
 from harness.errors import InputError, suggest
 from harness.metrics.asked import metric_entries
@@ -36,6 +37,7 @@ def to_settings(tree: Mapping[str, Any], outside_keys: Collection[str] = ()) -> 
     for key in dotted(tree):
         keys.require_known(key, outside_keys)
     values = keys.applicable(tree)
+    require_no_secret(dotted(values))
     values["metrics"] = checked_metrics(values.get("metrics"))
     values["cache"] = validated(find_strategy(values["cache"].pop("_target_", None)), values["cache"], "cache")
 
@@ -49,6 +51,7 @@ def to_settings(tree: Mapping[str, Any], outside_keys: Collection[str] = ()) -> 
 
 
 def checked_metrics(value: object) -> tuple[dict[str, Any], ...]:
+    require_no_secret({"metrics": value})
     try:
         return metric_entries(value)
     except ValueError as error:

@@ -3,13 +3,7 @@
 from contextlib import suppress
 
 from harness.results.collection import Results
-from harness.results.folder import FIGURES, REPORT
-
-FIGURE_NAMES = (
-    "metric_by_setting",
-    *("quality_against_memory", "recall_by_distance", "loss_along_stream", "kl_along_stream", "time_along_stream"),
-    *("memory_along_stream", "two_keys", "by_category", "by_turn", "kept_tokens"),
-)
+from harness.results.folder import FIGURES, REPORT_FILES
 
 
 def write_report(results: Results) -> None:
@@ -23,9 +17,9 @@ def write_report(results: Results) -> None:
 
 def remove_report(results: Results) -> None:
     """Once the tables have changed, an earlier page and its figures would mislead. Other files in `figures` stay."""
-    (results.path / REPORT).unlink(missing_ok=True)
-    for name in FIGURE_NAMES:
-        for suffix in ("pdf", "png", "csv"):
-            (results.path / FIGURES / f"{name}.{suffix}").unlink(missing_ok=True)
-    with suppress(OSError):
-        (results.path / FIGURES).rmdir()
+    earlier = [results.path / name for name in REPORT_FILES if (results.path / name).is_file()]
+    for path in earlier:
+        path.unlink(missing_ok=True)
+    if any(path.parent.name == FIGURES for path in earlier):
+        with suppress(OSError):
+            (results.path / FIGURES).rmdir()

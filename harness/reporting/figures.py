@@ -8,14 +8,13 @@ from typing import Any
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from harness.reporting import FIGURE_NAMES
 from harness.reporting.along_stream import along_stream, kept_tokens
 from harness.reporting.chart import Chart
 from harness.reporting.grids import by_category_and_turn, two_keys
 from harness.reporting.metric_chart import metric_by_setting
 from harness.reporting.tradeoffs import quality_against_memory, recall_by_distance
 from harness.results.collection import Results, write_csv
-from harness.results.folder import FIGURES, replacing
+from harness.results.folder import FIGURE_NAMES, FIGURES, replacing
 
 _SOURCES = (
     metric_by_setting,

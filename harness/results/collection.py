@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from harness.errors import InputError
+from harness.errors import InputError, writing
 from harness.metrics import Kind
 from harness.metrics.asked import ACCURACY
 from harness.results import folder
@@ -135,7 +135,7 @@ def write_tables(
     order: Order | None = None,
 ) -> Results:
     """Of `out`'s own runs, or of `sources`. Under the folder's lock, so the last process leaves the fullest tables."""
-    with folder.folder_lock(out):
+    with writing(out), folder.folder_lock(out):
         results = Results(*(sources or [out]), baseline=baseline, order=order)
         results.path = out
         _write(results)

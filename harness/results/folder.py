@@ -2,13 +2,14 @@
 
 import datetime
 import itertools
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
 
-from harness.errors import InputError
+from harness.errors import InputError, writing
 
 FORMAT_VERSION = 1
 
@@ -20,16 +21,16 @@ COMPARISON_CSV, PAIRED_TURNS_CSV, FOLLOWED = "comparison.csv", "paired_turns.csv
 METRICS_CSV, RANKING_CSV, SCORES = "metrics.csv", "ranking.csv", "scores.json"
 REPORT, FIGURES = "report.html", "figures"
 _LOCK = ".harness.lock"
-_TABLES: tuple[str, ...] = (
-    TURNS_PARQUET,
-    TURNS_CSV,
-    TOKENS_PARQUET,
-    SUMMARY_CSV,
-    COMPARISON_CSV,
-    PAIRED_TURNS_CSV,
-    REPORT,
+FIGURE_NAMES = (
+    "metric_by_setting",
+    *("quality_against_memory", "recall_by_distance", "loss_along_stream", "kl_along_stream", "time_along_stream"),
+    *("memory_along_stream", "two_keys", "by_category", "by_turn", "kept_tokens"),
 )
-_TABLES += (METRICS_CSV, RANKING_CSV)
+REPORT_FILES = (REPORT, *(f"{FIGURES}/{name}.{suffix}" for name in FIGURE_NAMES for suffix in ("pdf", "png", "csv")))
+_REPLACED = (
+    *(TURNS_PARQUET, TURNS_CSV, TOKENS_PARQUET, SUMMARY_CSV, COMPARISON_CSV, PAIRED_TURNS_CSV, METRICS_CSV),
+    *(RANKING_CSV, VERIFICATION, SEARCH_RESULTS, *REPORT_FILES),
+)
 
 
 def require_usable(out: str | None) -> None:
@@ -44,7 +45,8 @@ def require_usable(out: str | None) -> None:
     runs = path / RUNS
     if (path / _LOCK).exists() or any(runs.glob(f"*/{JOURNAL}")):
         return
-    taken = [name for name in _TABLES if (path / name).exists()]
+    taken = [name for name in _REPLACED if os.path.lexists(path / name)]
+    taken += [name for name in (PROMPTS, FIGURES, LAUNCHER_LOGS) if (path / name).is_file()]
     if runs.exists() and (not runs.is_dir() or any(runs.iterdir())):
         taken.append(RUNS)
     if taken and not (path / _LOCK).exists():  # another process may have begun since the first look
@@ -106,8 +108,10 @@ def scores_lock(run: Path) -> BaseFileLock:
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a path to write, which then replaces `path` in one step, so that no reader sees half a file."""
     partial = path.with_name(f".{path.name}.partial")  # the locks leave each file one writer
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with writing(path):
+        partial.unlink(missing_ok=True)  # a link of that name would lead elsewhere
+        try:
+            yield partial
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from harness.errors import writing
 from harness.records import Followed
 from harness.results.folder import FOLLOWED, run_lock
 from harness.results.saved import SavedRun, Turn
@@ -42,5 +43,5 @@ def read_followed(run: Path) -> dict[str, FollowedConversation]:
 
 def append_followed(run: Path, stream_sha256: str, conversation: FollowedConversation) -> None:
     line = json.dumps({"stream_sha256": stream_sha256, **asdict(conversation)})
-    with run_lock(run), (run / FOLLOWED).open("a") as file:
+    with writing(run / FOLLOWED), run_lock(run), (run / FOLLOWED).open("a") as file:
         file.write(f"\n{line}")  # the newline ends a line that a kill left torn

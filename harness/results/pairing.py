@@ -1,7 +1,8 @@
 """Which run is the baseline of which. It reads only manifests."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, TypeVar
@@ -103,17 +104,32 @@ def is_baseline(run: RunFolder, wanted: Baseline) -> bool:
 
 
 def _pair(run: RunT, baseline: RunT, wanted: Baseline) -> Pair[RunT]:
-    def is_compared(key: str) -> bool:
-        named = {"model.name" if name == "model" else name for name in wanted}
-        return key in named or key.partition(".")[0] in named or any(key in _FOLLOWS.get(name, ()) for name in named)
-
     keys = differing_keys(run, baseline)
     if "run_id" in wanted:  # one run against all others: their caches are what is compared
         keys = [key for key in keys if not key.startswith("cache.")]
     implied = {follower for key in keys for follower in _FOLLOWS.get(key, ())}
     if "cache._target_" in keys:
         implied.add("cache.name")
-    return Pair(run, baseline, tuple(key for key in keys if not is_compared(key) and key not in implied))
+    return Pair(run, baseline, tuple(key for key in keys if not _is_compared(key, wanted) and key not in implied))
+
+
+def _is_compared(key: str, wanted: Baseline) -> bool:
+    named = {"model.name" if name == "model" else name for name in wanted}
+    return key in named or key.partition(".")[0] in named or any(key in _FOLLOWS.get(name, ()) for name in named)
+
+
+def _kinds(runs: Sequence[RunFolder], wanted: Baseline) -> Callable[[RunFolder], str]:
+    """Runs of two kinds differ in more than what is compared. It spares trying each run against each baseline."""
+    excused = {*IRRELEVANT, *INCIDENTAL, "task.score_from", *(key for keys in _FOLLOWS.values() for key in keys)}
+
+    def kind_of(run: RunFolder) -> str:
+        return str([run.task, *(run.settings[key] for key in keys[run.task])])
+
+    keys: dict[str, list[str]] = {}
+    for task in {run.task for run in runs}:
+        common = set.intersection(*(set(run.settings) for run in runs if run.task == task)) - excused
+        keys[task] = [key for key in common if not (_is_compared(key, wanted) or key.startswith("cache."))]
+    return kind_of
 
 
 def _deciding(keys: Sequence[str]) -> list[str]:
@@ -129,10 +145,14 @@ def _nearest(runs: Sequence[RunT], baseline: Baseline | None) -> Iterator[tuple[
     """For each run that has a baseline, the nearest, and any other that is as near and gives other tokens."""
     wanted = {"cache": "full"} if baseline is None else baseline
     baselines = [run for run in runs if is_baseline(run, wanted)]
+    kind_of, by_kind = _kinds(runs, wanted), defaultdict(list)
+    for run in baselines:
+        by_kind[kind_of(run)].append(run)
     for run in (run for run in runs if not is_baseline(run, wanted)):
-        options = [_pair(run, other, wanted) for other in baselines if other.task == run.task]
-        if baseline is None:
-            options = [pair for pair in options if not _deciding(pair.other_differences)]
+        alike = (_pair(run, other, wanted) for other in by_kind[kind_of(run)])
+        options = [pair for pair in alike if not _deciding(pair.other_differences)]
+        if not options and baseline is not None:
+            options = [_pair(run, other, wanted) for other in baselines if other.task == run.task]
         if options:
             best = min(options, key=_distance)
             equals = (pair for pair in options if _distance(pair) == _distance(best))

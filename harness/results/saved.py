@@ -134,27 +134,33 @@ def read_together(paths: Sequence[Path]) -> list[SavedRun]:
 
 def read_manifest(run: Path) -> dict[str, Any]:
     manifest = _parse(read_text(run / MANIFEST), str(run / MANIFEST))
-    if manifest.get("format_version") != FORMAT_VERSION:
+    if (version := _complete(manifest, ["format_version"], str(run / MANIFEST))["format_version"]) != FORMAT_VERSION:
         raise InputError(
-            f"{run} has format {manifest.get('format_version')}, and this version reads format {FORMAT_VERSION}. "
-            "Update the harness."
+            f"{run} has format {version}, and this version reads format {FORMAT_VERSION}. Update the harness."
         )
     settings = _complete(manifest, _MANIFEST_FIELDS, str(run / MANIFEST))["settings"]
+    if not re.fullmatch(r"\w+", str(manifest["run_id"]), re.ASCII):  # files are named after it
+        raise InputError(f"{run / MANIFEST} is damaged: its run_id is no plain name.")
     groups = {key.partition(".")[0] for key in settings}
     settings |= {key: value for key, value in NEUTRAL.items() if key not in settings and key.split(".")[0] in groups}
     return manifest
 
 
 def read_turns(run: Path) -> list[Turn]:
-    turns = []
-    for number, line in enumerate(journal_lines(run), 1):
-        if line.strip():
-            place = f"{run / JOURNAL}, line {number}"
-            turns.append(_TURN_DEFAULTS | _complete(_parse(line, place), _TURN_FIELDS, place))
-            for ids in (turns[-1]["added_ids"], turns[-1]["response_ids"]):
-                if not isinstance(ids, list) or set(map(type, ids)) - {int}:
-                    raise InputError(f"{place} is damaged: its token ids are not all whole numbers.")
+    numbered = enumerate(journal_lines(run), 1)
+    try:
+        turns = [_turn(line, f"{run / JOURNAL}, line {number}") for number, line in numbered if line.strip()]
+    except InputError as error:
+        raise InputError(f"{error} Delete that line and those after it, and `resume` makes them again.") from None
     return sorted(turns, key=lambda turn: turn["conversation"])
+
+
+def _turn(line: bytes, place: str) -> Turn:
+    turn = _TURN_DEFAULTS | _complete(_parse(line, place), _TURN_FIELDS, place)
+    for ids in (turn["added_ids"], turn["response_ids"]):
+        if not isinstance(ids, list) or set(map(type, ids)) - {int}:
+            raise InputError(f"{place} is damaged: its token ids are not all whole numbers.")
+    return turn
 
 
 def journal_lines(run: Path) -> list[bytes]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.errors import InputError
+from harness.errors import InputError, writing
 from harness.results.differences import TurnKey
 from harness.results.folder import SCORES, scores_lock
 from harness.results.writer import write_text
@@ -40,17 +40,14 @@ def _score(row: list[Any]) -> tuple[TurnKey, float]:
 
 def add_scores(run: Path, added: Mapping[str, Scores]) -> None:
     """Replaces those of the same name."""
-    try:
-        with scores_lock(run):
-            every = dict(added) | {name: scores for name, scores in read_scores(run).items() if name not in added}
-            stored = {
-                name: {
-                    "source": scores.source,
-                    "turns": scores.turns,
-                    "values": [[*key, value] for key, value in scores.values.items()],
-                }
-                for name, scores in every.items()
+    with writing(run / SCORES), scores_lock(run):
+        every = dict(added) | {name: scores for name, scores in read_scores(run).items() if name not in added}
+        stored = {
+            name: {
+                "source": scores.source,
+                "turns": scores.turns,
+                "values": [[*key, value] for key, value in scores.values.items()],
             }
-            write_text(run / SCORES, json.dumps(stored, default=repr) + "\n")
-    except OSError as error:
-        raise InputError(f"Scores cannot be saved in {run}: {error.strerror}.") from error
+            for name, scores in every.items()
+        }
+        write_text(run / SCORES, json.dumps(stored, default=repr) + "\n")

@@ -100,11 +100,16 @@ def turns_table(runs: Sequence[SavedRun]) -> pd.DataFrame:
 
 
 def tokens_table(runs: Sequence[SavedRun]) -> pd.DataFrame:
-    rows = [
-        [{key: turn[key] for key in _TURN_KEY} | token for turn in run.turns for token in turn["tokens"]]
-        for run in runs
-    ]
-    return labelled_table(runs, rows, _TOKEN_COLUMNS)
+    """By column, since there may be millions of rows."""
+    turns = [turn for run in runs for turn in run.turns]
+    lengths = [len(turn["tokens"]) for turn in turns]
+    columns = {
+        name: pd.Series([turn[name] for turn in turns], dtype=kind).repeat(lengths).reset_index(drop=True)
+        if name in _TURN_KEY
+        else pd.Series([token[name] for turn in turns for token in turn["tokens"]], dtype=kind)
+        for name, kind in _TOKEN_COLUMNS.items()
+    }
+    return _labels(runs, [sum(len(turn["tokens"]) for turn in run.turns) for run in runs]).assign(**columns)
 
 
 def summary_table(runs: Sequence[SavedRun]) -> pd.DataFrame:
@@ -128,14 +133,17 @@ def labelled_table(
     runs: Sequence[SavedRun], rows_by_run: Sequence[Sequence[Row]], columns: Mapping[str, str]
 ) -> pd.DataFrame:
     """Each run's rows, behind the columns that tell the runs apart."""
+    labels, rows = _labels(runs, list(map(len, rows_by_run))), [row for own in rows_by_run for row in own]
+    return labels.assign(**{name: pd.Series([row[name] for row in rows], dtype=kind) for name, kind in columns.items()})
+
+
+def _labels(runs: Sequence[SavedRun], row_counts: Sequence[int]) -> pd.DataFrame:
     keys = varying_keys([run.manifest for run in runs])
     labels = pd.DataFrame(
         {name: pd.Series([run.manifest[name] for run in runs], dtype="str") for name in LABEL_COLUMNS}
         | {key: _free_column([run.manifest["settings"].get(key) for run in runs]) for key in keys}
     )
-    labels = labels.loc[labels.index.repeat([len(rows) for rows in rows_by_run])].reset_index(drop=True)
-    rows = [row for run_rows in rows_by_run for row in run_rows]
-    return labels.assign(**{name: pd.Series([row[name] for row in rows], dtype=kind) for name, kind in columns.items()})
+    return labels.loc[labels.index.repeat(list(row_counts))].reset_index(drop=True)
 
 
 def _free_column(values: Sequence[Any]) -> "pd.Series[Any]":

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from harness.errors import writing
 from harness.records import Prompt, TurnRecord
 from harness.results.folder import CONFIG, FORMAT_VERSION, JOURNAL, MANIFEST, PROMPTS, RUNS, TEMPLATE, replacing
 from harness.results.saved import read_manifest
@@ -25,14 +26,15 @@ def add_run(
 ) -> None:
     """Under the folder's lock. The manifest comes last, so a run that has one has all the rest."""
     run = out / RUNS / manifest["run_id"]
-    run.mkdir(exist_ok=True)
-    (run / JOURNAL).touch()
+    with writing(run):
+        (out / PROMPTS).mkdir(exist_ok=True)
+        run.mkdir(exist_ok=True)
+        (run / JOURNAL).touch()
     write_text(run / CONFIG, as_yaml(dict(config)))
     if template_source is not None:
         write_text(run / TEMPLATE, template_source)
     copy = out / PROMPTS / f"{manifest['prompts_sha256']}.jsonl"
     if not copy.exists():
-        copy.parent.mkdir(exist_ok=True)
         write_text(copy, prompts_as_jsonl(prompts))
     write_json(run / MANIFEST, {"format_version": FORMAT_VERSION, **manifest})
 
@@ -52,11 +54,11 @@ class RunWriter:
         write_text(self.path / CONFIG, as_yaml(dict(config)))
 
     def drop_torn_line(self) -> None:
-        with (self.path / JOURNAL).open("r+b") as journal:
+        with writing(self.path / JOURNAL), (self.path / JOURNAL).open("r+b") as journal:
             journal.truncate(journal.read().rfind(b"\n") + 1)
 
     def append(self, record: TurnRecord) -> None:
-        with (self.path / JOURNAL).open("ab") as journal:
+        with writing(self.path / JOURNAL), (self.path / JOURNAL).open("ab") as journal:
             journal.write(json.dumps(record, default=vars).encode() + b"\n")
 
 

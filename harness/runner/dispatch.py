@@ -5,7 +5,7 @@ from pathlib import Path
 
 from harness.config.sweep import Sweep
 from harness.engine.model import ModelSlot
-from harness.errors import cause_of
+from harness.errors import OUTPUT_LOST, cause_of
 from harness.results.folder import RUNS, claim_folder, run_lock
 from harness.results.saved import list_runs, read_manifest
 from harness.results.verdicts import RunCheck
@@ -58,7 +58,7 @@ class Dispatcher:
             if self._plugins.is_remote:
                 return follow_on_worker(out, cells, run_ids, self._plugins)
             Follower(self._models, self._observer, self.plan(cells).runs).follow(pairs)
-        except BrokenPipeError:
+        except OUTPUT_LOST:
             raise
         except Exception as error:
             self._observer.note(f"Warning: the runs are saved, and their comparison failed. {cause_of(error)}")

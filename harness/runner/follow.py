@@ -102,10 +102,7 @@ class Follower:
                 self._observer.advanced(1)
             for number, (side, own) in enumerate(zip(sides, zip(*by_turn, strict=True), strict=True), start=1):
                 evicted = followers.evicted[0] or followers.evicted[number]
-                try:
-                    append_followed(side.run.path, sha256, FollowedConversation(own, evicted))
-                except OSError as error:
-                    raise InputError(f"The comparison cannot be saved in {side.run.path}: {error.strerror}.") from error
+                append_followed(side.run.path, sha256, FollowedConversation(own, evicted))
 
     def _side(self, run: SavedRun) -> _Side:
         if id(run) not in self._sides:

@@ -8,6 +8,7 @@ from harness.cache.store import Cache
 from harness.engine.loop import Engine
 from harness.engine.memory import is_out_of_memory, release
 from harness.engine.model import LoadedModel
+from harness.errors import OUTPUT_LOST
 from harness.runner.batching import Batch, Starts
 from harness.runner.ledger import Ledger
 from harness.runner.observer import Observer
@@ -31,7 +32,7 @@ class GroupRunner:
         try:
             self._observer.working_on(activity)
             return self._attempt(ledgers, rows)
-        except BrokenPipeError:
+        except OUTPUT_LOST:
             raise
         except Exception as error:
             exhausted = is_out_of_memory(error)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from harness.confidential import redacted
 from harness.engine.hardware import describe_hardware
 from harness.errors import cause_of
 from harness.records import TurnRecord
@@ -80,8 +81,8 @@ class Ledger:
         self._observer.note(message)
 
     def fail(self, error: Exception, advice: str = "") -> None:
-        cause = cause_of(error) + advice
-        trace = "".join(traceback.format_exception(error))
+        cause = redacted(cause_of(error)) + advice
+        trace = redacted("".join(traceback.format_exception(error)))
         self._end("failed", error=cause, traceback=trace, failed_in_launch=self._worker.get("launch"))
         self._observer.note(failure_note(self._writer.manifest))
 

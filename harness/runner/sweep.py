@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from harness.engine.model import ModelSlot
-from harness.errors import InputError
+from harness.errors import OUTPUT_LOST, InputError
 from harness.results.folder import RUNS, folder_lock, run_lock
 from harness.results.saved import RunFolder, list_runs
 from harness.results.writer import RunWriter, add_run
@@ -114,7 +114,7 @@ class SweepRunner:
         which = f"Run {first}" if len(ledgers) == 1 else f"Runs {first}-{self._started}"
         try:
             runner = self._group_runner(ledgers[0].run)
-        except BrokenPipeError:
+        except OUTPUT_LOST:
             raise
         except Exception as error:
             for ledger in ledgers:

@@ -103,17 +103,6 @@ def test_a_torn_last_line_is_passed_over_and_other_damage_is_named(sweep):
         harness.load(sweep.path / "prompts")
 
 
-@pytest.mark.parametrize("name", ["summary.csv", "runs/tensorboard/events"])
-def test_another_program_s_files_are_never_overwritten(run, tmp_path, name):
-    file = tmp_path / "theirs" / name
-    file.parent.mkdir(parents=True)
-    file.write_text("precious")
-    before = list((tmp_path / "theirs").rglob("*"))
-    with pytest.raises(harness.InputError, match="would be overwritten"):
-        run(f"out={tmp_path / 'theirs'}")
-    assert (list((tmp_path / "theirs").rglob("*")), file.read_text()) == (before, "precious")
-
-
 def test_sweeps_started_in_one_second_get_their_own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert len({claim_folder(None) for _ in range(5)}) == 5

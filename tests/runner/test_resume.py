@@ -1,10 +1,7 @@
 """Going on in a folder that holds runs."""
 
 import json
-import multiprocessing
-import random
 import shutil
-import signal
 import time
 
 import pandas as pd
@@ -17,7 +14,7 @@ from harness.results.folder import run_lock
 from harness.runner import ledger
 from tests.driving import edit_journal, run_folder, tokens_by_turn, write_prompts
 from tests.models import save, tiny_model
-from tests.runner.test_sharing import SMALL, SWEEP
+from tests.runner.test_sharing import SMALL
 
 COUNTS = ["finish_reason", "response", "context_tokens", "prefill_tokens", "cache_bytes", "evicted_tokens"]
 STOPS = ",".join(f"'{first}{second}'" for first in "aeio" for second in " stnr")
@@ -118,53 +115,10 @@ def test_a_journal_that_does_not_follow_is_never_continued(run, tmp_path, stop_a
     assert (summary["turns"].item(), "does not follow" in summary["error"].item()) == (1, True)
 
 
-@pytest.fixture(scope="module")
-def start():
-    """Starts harness.run in a process of its own, forked from one that has done the slow imports."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["harness.api", "harness.runner.dispatch", "transformers.models.llama.modeling_llama"]
-    )
-    processes = []
-
-    def start(*overrides):
-        processes.append(context.Process(target=harness.run, args=(overrides,)))
-        processes[-1].start()
-        return processes[-1]
-
-    yield start
-    for process in processes:
-        process.kill()
-
-
-def journalled(out):
-    return sum(path.read_bytes().count(b"\n") for path in out.glob("runs/*/journal.jsonl"))
-
-
-def test_a_sweep_killed_five_times_ends_as_an_unbroken_one(run, start, tiny_folder, tmp_path):
-    out, moments = tmp_path / "killed", random.Random(0)
-    sweep = (*SWEEP, f"model.name={tiny_folder}", "model.device=cpu", "sampling.max_new_tokens=16")
-    for turns in (0, *sorted(moments.sample(range(1, 90), 4))):
-        process, before = start(*sweep, f"out={out}"), journalled(out)
-        while process.is_alive() and not (
-            any(out.glob("runs/*")) and journalled(out) >= max(turns, before + bool(turns))
-        ):
-            time.sleep(0.001)
-        process.kill()
-        process.join()
-        assert process.exitcode == -signal.SIGKILL
-    assert 0 < journalled(out) < 144
-    resumed, unbroken = run(*sweep, f"out={out}"), run(*sweep)
-    assert tokens_by_turn(resumed) == tokens_by_turn(unbroken)
-    assert pd.read_parquet(out / "turns.parquet")[["run_id", *COUNTS]].equals(unbroken.turns[["run_id", *COUNTS]])
-
-
 def test_two_processes_share_a_folder(run, start, tiny_folder, tmp_path):
     sweep = (*SMALL, f"model.name={tiny_folder}", "model.device=cpu", "seed=range(6)", "runner.batch_size=3")
-    processes = [start(*sweep, f"out={tmp_path / 'o'}") for _ in range(2)]
-    for process in processes:
-        process.join()
-    assert [process.exitcode for process in processes] == [0, 0]
+    commands = [start("-m", *sweep, "runner.report=false", f"out={tmp_path / 'o'}") for _ in range(2)]
+    assert [command.wait()[0] for command in commands] == [0, 0]
     assert tokens_by_turn(harness.load(tmp_path / "o")) == tokens_by_turn(run(*sweep))
     assert len(pd.read_parquet(tmp_path / "o" / "turns.parquet")) == 36
 
@@ -177,7 +131,7 @@ def test_a_run_that_another_process_holds_is_left_alone_and_then_taken_over(
         run(*sweep)
     held, *others = (run_folder(harness.load(tmp_path / "o"), index) for index in range(3))
     with run_lock(held):
-        before, process = (held / "journal.jsonl").read_bytes(), start(*sweep)
+        before, process = (held / "journal.jsonl").read_bytes(), start("-m", *sweep, "runner.report=false").process
         while process.is_alive() and any(
             json.loads((o / "manifest.json").read_text())["status"] != "done" for o in others
         ):

@@ -1,14 +1,18 @@
 """Turns what goes wrong in loading into a message that says what to do."""
 
 import importlib.util
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from huggingface_hub import errors as hub
+from safetensors import SafetensorError, safe_open
 from transformers.utils import logging as transformers_logging
 
 from harness.errors import InputError, first_line
 
+_JSON_FILES = ("config.json", "tokenizer.json", "vocab.json", "tokens_map.json", ".index.json")
 _LOG_IN = "then run `hf auth login` or set HF_TOKEN"
 # The first that fits is taken. A gated repository is a kind of missing one.
 _ADVICE: dict[type[Exception], str] = {
@@ -27,7 +31,7 @@ def require_extra(package: str, extra: str, needed_by: str) -> None:
 
 
 @contextmanager
-def explained(subject: str) -> Iterator[None]:
+def explained(subject: str, folder: Path | None = None) -> Iterator[None]:
     """Loads without transformers' own progress bars, and reports a failure in a line or two."""
     had_bars = transformers_logging.is_progress_bar_enabled()
     transformers_logging.disable_progress_bar()
@@ -36,13 +40,13 @@ def explained(subject: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # a damaged file can fail anywhere in the libraries that parse it
-        raise InputError(f"{subject} {_what_happened(error)}") from error
+        raise InputError(f"{subject} {_what_happened(error, folder)}") from error
     finally:
         if had_bars:
             transformers_logging.enable_progress_bar()
 
 
-def _what_happened(error: Exception) -> str:
+def _what_happened(error: Exception, folder: Path | None) -> str:
     causes: list[BaseException] = [error]
     while causes[-1].__cause__ is not None:
         causes.append(causes[-1].__cause__)
@@ -53,4 +57,20 @@ def _what_happened(error: Exception) -> str:
         return "comes with code of its own. If you trust that code, add model.trust_remote_code=true."
     if "attn_implementation" in str(error):
         return "cannot use that attention kernel. Use model.attention=auto."
+    if folder is not None and (file := next(filter(_is_damaged, sorted(folder.glob("*"))), None)):
+        return f"cannot be loaded: {file.name} is damaged or cut short. Delete {file.resolve()}, and fetch it again."
     return f"cannot be loaded: {first_line(error)}"
+
+
+def _is_damaged(file: Path) -> bool:
+    """The libraries' own errors do not say which file they were reading."""
+    try:
+        if file.suffix == ".safetensors":
+            safe_open(file, "pt")
+        elif file.name.endswith(_JSON_FILES):
+            json.loads(file.read_bytes())
+    except (SafetensorError, ValueError):
+        return True
+    except (OSError, MemoryError, RuntimeError):
+        pass  # then nothing is known of it
+    return False

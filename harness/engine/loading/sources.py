@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from transformers.utils.hub import cached_file, extract_commit_hash
 
@@ -36,6 +36,14 @@ def find_file(name: str, file: str, revision: str | None) -> str | None:
     """The path of a file of a folder or of a hub id, which is downloaded; None if there is no such file."""
     found: str | None = cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
     return found
+
+
+def local_folder(name: str, revision: str | None) -> Path | None:
+    """Where a model's files are on this machine, once its config has been found."""
+    if Path(name).is_dir():
+        return Path(name)
+    config_file = try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(config_file).parent if isinstance(config_file, str) else None
 
 
 def locate_model(settings: ModelSettings) -> tuple[str, str | None, str | None]:

@@ -13,6 +13,7 @@ from harness.engine.loading.checkpoint import Checkpoint
 from harness.engine.loading.failures import explained
 from harness.engine.loading.native import stored_dtype, takes_native_linears, use_native_linears
 from harness.engine.loading.placement import devices_of, weight_limits
+from harness.engine.loading.sources import local_folder
 from harness.engine.memory import free_bytes, is_out_of_memory
 from harness.errors import InputError
 from harness.settings import ModelSettings
@@ -20,7 +21,7 @@ from harness.settings import ModelSettings
 
 def load_weights(checkpoint: Checkpoint) -> PreTrainedModel:
     settings = checkpoint.settings
-    with explained(f"The model {settings.name}"):
+    with explained(f"The model {settings.name}", local_folder(settings.name, settings.revision)):
         limits = weight_limits(settings)
         is_native, dtype = takes_native_linears(checkpoint), getattr(torch, settings.dtype)
         if settings.max_cpu_memory is None:

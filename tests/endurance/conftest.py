@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture
+def soak(request):
+    """Whether to run at full size."""
+    return request.config.getoption("soak")

@@ -1,0 +1,54 @@
+"""The command line in a process of its own, forked from one that has done the slow imports."""
+
+import ctypes
+import multiprocessing
+import os
+import sys
+
+from harness.cli import program
+
+_SLOW_IMPORTS = ["harness.api", "harness.runner.dispatch", "transformers.models.llama.modeling_llama", __name__]
+
+
+class Command:
+    def __init__(self, words, log, prepare=None):
+        """`prepare` runs first in the new process."""
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_SLOW_IMPORTS)
+        self._log = log
+        self.process = context.Process(target=_run, args=([*map(str, words)], log, prepare))
+        self.process.start()
+
+    def wait(self):
+        """Its exit status and all that it printed."""
+        self.process.join()
+        return self.process.exitcode, self._log.read_text()
+
+
+def _run(words, log, prepare):
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+    sys.argv = ["harness", *words]
+    if prepare is not None:
+        prepare()
+    sys.exit(program())
+
+
+def obey_permissions():
+    """Linux lets root write anywhere, unless it gives up that capability."""
+    if os.geteuid() == 0:
+        libc, header, sets = ctypes.CDLL(None), (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+        assert libc.capget(header, sets) == 0
+        sets[0] &= ~(1 << 1)  # CAP_DAC_OVERRIDE, among those in effect
+        assert libc.capset(header, sets) == 0
+
+
+def journals(out):
+    """The whole lines of each run's journal."""
+    texts = {path.parent.name: path.read_bytes() for path in out.glob("runs/*/journal.jsonl")}
+    return {run_id: text[: text.rfind(b"\n") + 1] for run_id, text in texts.items()}
+
+
+def journalled(out):
+    return sum(text.count(b"\n") for text in journals(out).values())
