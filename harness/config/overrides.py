@@ -133,7 +133,7 @@ def _values(override: Override, searching: bool) -> list[Any]:
 def _length(override: Override, span: Any) -> int:
     if not span.step or not math.isfinite(steps := (span.stop - span.start) / span.step):
         raise InputError(f"{override.input_line} never reaches its end.")
-    return math.ceil(round(steps, 9))
+    return math.ceil(round(float(steps), 9))
 
 
 def _plain(element: Any) -> Any:

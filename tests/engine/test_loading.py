@@ -1,8 +1,10 @@
 import json
+import shutil
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import httpx2
 import pytest
 import sentencepiece
 import torch
@@ -159,6 +161,25 @@ def test_the_hub_s_refusals_say_what_to_do(monkeypatch, status, code, message):
                 open_checkpoint(ModelSettings(name="owner/model"))
         finally:
             server.shutdown()
+
+
+def test_a_downloaded_model_runs_after_one_try_of_a_hub_that_is_gone(run, tiny_folder, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "hub" / "models--owner--model", "0" * 40
+    shutil.copytree(tiny_folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "ENDPOINT", "http://127.0.0.1:9")
+    tries = []
+
+    def gone(self, request):
+        tries.append(request.url.path)
+        raise httpx2.ConnectError("unreachable")
+
+    monkeypatch.setattr(httpx2.HTTPTransport, "handle_request", gone)
+    results = run("model.name=owner/model", "prompts.message=Hi", "sampling.max_new_tokens=2")
+    assert (results.summary["status"][0], results.runs[0].settings["model.revision"]) == ("done", commit)
+    assert (set(tries), constants.HF_HUB_OFFLINE) == ({"/"}, False)
 
 
 def test_being_offline_is_not_taken_for_a_wrong_name(monkeypatch):

@@ -13,7 +13,7 @@ from transformers.utils.hub import extract_commit_hash
 from harness.engine.loading.failures import explained, require_extra
 from harness.engine.loading.fingerprint import folder_sha256
 from harness.engine.loading.placement import execution_device
-from harness.engine.loading.sources import ADAPTER_CONFIG, find_file, full_name, is_folder
+from harness.engine.loading.sources import ADAPTER_CONFIG, find_file, full_name, is_folder, reading
 from harness.errors import InputError
 from harness.settings import ModelSettings
 from harness.textfile import read_text
@@ -42,7 +42,7 @@ def locate_adapters(settings: ModelSettings) -> Iterator[Adapter]:
         require_extra("peft", "lora", "model.adapters")
         if names.count(name) > 1:
             raise InputError(f"model.adapters names {name} twice, which would double its effect.")
-        with explained(f"The adapter {name}"):
+        with reading(name, revision, "adapter"):
             adapter = _locate(name, revision)
         yield adapter
 

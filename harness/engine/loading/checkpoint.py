@@ -16,9 +16,9 @@ from transformers import (
 
 from harness.engine.hardware import choose_device, choose_dtype, has_device
 from harness.engine.loading.adapters import Adapter, locate_adapters
-from harness.engine.loading.failures import explained, require_extra
+from harness.engine.loading.failures import require_extra
 from harness.engine.loading.placement import check_placement
-from harness.engine.loading.sources import find_file, local_folder, locate_model
+from harness.engine.loading.sources import find_file, locate_model, reading
 from harness.errors import InputError
 from harness.settings import ModelSettings
 
@@ -70,7 +70,7 @@ def open_checkpoint(settings: ModelSettings, runs_here: bool = True) -> Checkpoi
         require_extra("torchao", "int8", "model.load_8bit")
     name, revision, sha256 = locate_model(settings)
     adapters = tuple(locate_adapters(settings))
-    with explained(f"The model {name}", local_folder(name, revision)):
+    with reading(name, revision):
         config, generation, tokenizer = _read(name, revision, settings.trust_remote_code)
     if settings.load_8bit and hasattr(config, "quantization_config"):
         raise InputError(f"{name} is quantised already, so model.load_8bit would have no effect. Drop it.")

@@ -1,7 +1,8 @@
 """Where a model's files are, and what pins them: a commit on the hub, or a hash of a folder."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
@@ -10,6 +11,7 @@ from transformers.utils.hub import cached_file, extract_commit_hash
 
 from harness.engine.loading.failures import explained, require_extra
 from harness.engine.loading.fingerprint import folder_sha256
+from harness.engine.loading.offline import from_cache_if_offline
 from harness.errors import InputError
 from harness.settings import ModelSettings
 
@@ -38,12 +40,21 @@ def find_file(name: str, file: str, revision: str | None) -> str | None:
     return found
 
 
-def local_folder(name: str, revision: str | None) -> Path | None:
-    """Where a model's files are on this machine, once its config has been found."""
-    if Path(name).is_dir():
-        return Path(name)
-    config_file = try_to_load_from_cache(name, "config.json", revision=revision)
-    return Path(config_file).parent if isinstance(config_file, str) else None
+@contextmanager
+def reading(name: str, revision: str | None, kind: str = "model") -> Iterator[None]:
+    """Surrounds any use of a model's or an adapter's files."""
+    is_local = Path(name).is_dir()
+    folder = Path(name) if is_local else _downloaded(name, revision)
+    with explained(f"The {kind} {name}", folder), from_cache_if_offline() if folder and not is_local else nullcontext():
+        yield
+
+
+def _downloaded(name: str, revision: str | None) -> Path | None:
+    with suppress(ValueError):  # it is no hub id
+        for config in ("config.json", ADAPTER_CONFIG):
+            if isinstance(file := try_to_load_from_cache(name, config, revision=revision), str):
+                return Path(file).parent
+    return None
 
 
 def locate_model(settings: ModelSettings) -> tuple[str, str | None, str | None]:
@@ -53,7 +64,7 @@ def locate_model(settings: ModelSettings) -> tuple[str, str | None, str | None]:
         raise InputError(f"model.revision applies to hub ids, and {name} is a folder.")
     if not in_folder and settings.sha256 is not None:
         raise InputError(f"model.sha256 applies to folders. Pin {name} by model.revision.")
-    with explained(f"The model {name}"):
+    with reading(name, settings.revision):
         config_file = find_file(name, "config.json", settings.revision)
         if config_file is None and find_file(name, ADAPTER_CONFIG, settings.revision):
             raise InputError(f"{name} is an adapter. Give its base model as model.name, and add model.adapters={name}")

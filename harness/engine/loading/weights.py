@@ -10,10 +10,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrained
 
 from harness.engine.loading.adapters import apply_adapters
 from harness.engine.loading.checkpoint import Checkpoint
-from harness.engine.loading.failures import explained
 from harness.engine.loading.native import stored_dtype, takes_native_linears, use_native_linears
 from harness.engine.loading.placement import devices_of, weight_limits
-from harness.engine.loading.sources import local_folder
+from harness.engine.loading.sources import reading
 from harness.engine.memory import free_bytes, is_out_of_memory
 from harness.errors import InputError
 from harness.settings import ModelSettings
@@ -21,7 +20,7 @@ from harness.settings import ModelSettings
 
 def load_weights(checkpoint: Checkpoint) -> PreTrainedModel:
     settings = checkpoint.settings
-    with explained(f"The model {settings.name}", local_folder(settings.name, settings.revision)):
+    with reading(settings.name, settings.revision):
         limits = weight_limits(settings)
         is_native, dtype = takes_native_linears(checkpoint), getattr(torch, settings.dtype)
         if settings.max_cpu_memory is None:
@@ -46,6 +45,9 @@ def load_weights(checkpoint: Checkpoint) -> PreTrainedModel:
         use_native_linears(model)
     if settings.load_8bit:
         _ready_8bit(model, settings.name)
+    # A folder's file may be saved over during a run. With 8 bits, one mapped weight would keep all of it in memory.
+    if settings.sha256 is not None or settings.load_8bit:
+        _leave_file(model)
     if checkpoint.adapters:
         apply_adapters(model, checkpoint.adapters)
     return model
@@ -101,9 +103,12 @@ def _ready_8bit(model: PreTrainedModel, name: str) -> None:
         if getattr(hook := getattr(layer, "_hf_hook", None), "offload", False):
             for method in ("pre_forward", "post_forward"):
                 setattr(hook, method, torch.inference_mode(False)(getattr(hook, method)))
-    # One weight that still maps the checkpoint's file would keep all of that file in memory.
+
+
+def _leave_file(model: PreTrainedModel) -> None:
+    """Weights that need no conversion are mapped from the checkpoint's file."""
     for parameter in model.parameters():
-        if parameter.is_cpu and not isinstance(parameter, TorchAOBaseTensor):
+        if parameter.is_cpu and type(parameter) is torch.nn.Parameter:
             parameter.data = parameter.data.clone()
 
 
