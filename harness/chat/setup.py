@@ -9,6 +9,7 @@ from harness.config.single import Single
 from harness.config.sweep import Arguments
 from harness.engine.loading.checkpoint import Checkpoint, open_checkpoint
 from harness.engine.model import LoadedModel
+from harness.engine.sampling import compile_kernels
 from harness.errors import InputError
 from harness.results.caveats import idle_gpus
 from harness.runner.dialogue import Rules
@@ -34,6 +35,7 @@ class Setup:
         rules = _rules(config, checkpoint, observer)
         model = LoadedModel(checkpoint)
         model.backend(rules.settings.cache)
+        compile_kernels()
         if warning := idle_gpus(model.placement, checkpoint.settings.num_gpus):
             observer.note(f"Warning: {warning}")
         return cls(config.arguments, rules, model, observer, TurnLock())

@@ -43,6 +43,7 @@ class Job(ABC):
         self.guarded_tokens = 0
         self.start: Prefill | None = None  # a beginning of the stream that other jobs have too
         self.copied_tokens = 0
+        self.may_share = False  # its steps, with jobs whose streams are equal
         self.reached = 0  # places in the response or text that it has had logits for
 
     def bytes_at(self, position: int) -> int:
@@ -118,8 +119,7 @@ class Generation(Job):
 
     def next_feeds(self, chunk_size: int) -> list[Feed]:
         stop = min(self.cache.length + chunk_size, len(self.stream)) if self.cache.takes_chunks else len(self.stream)
-        # Only a job that copied its start, since with a numbered batch size each is timed on its own work.
-        return [Feed(self.cache, self.stream, stop, int(stop == len(self.stream)), may_share=self.copied_tokens > 0)]
+        return [Feed(self.cache, self.stream, stop, int(stop == len(self.stream)), self.may_share)]
 
     def absorb(self, logits: Tensor) -> list[Output]:
         if not len(logits):

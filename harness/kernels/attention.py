@@ -28,7 +28,8 @@ def _turn(source: Floats, turn: Floats, partner: Integers, out: Floats) -> None:
 def _softmax(scores: Floats, scale: np.float32) -> None:
     highest = largest(scores)
     for index in range(len(scores)):
-        scores[index] = exp((scores[index] - highest) * scale)
+        score = (scores[index] - highest) * scale
+        scores[index] = exp(np.float32(-70) if score < np.float32(-70) else score)  # subnormal weights would be slow
     share = np.float32(1) / total(scores)
     for index in range(len(scores)):
         scores[index] *= share

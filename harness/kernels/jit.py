@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -10,28 +11,55 @@ from typing import Any, TypeVar, cast
 
 import numba
 import platformdirs
-from filelock import FileLock
 from numba.core.caching import FunctionCache
+from numba.core.serialize import dumps
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # numba would compile a kernel again for a literal.
 signed: Callable[[int], int] = numba.int64
-_LONGEST_WAIT_S = 10
 
 
-class _SharedCache(FunctionCache):  # type: ignore[misc]
-    """numba's own fails a run when the disk is full or a file damaged, and two processes can mix up its entries."""
+class _Entries:
+    """A file for each signature and CPU. In numba's own index, two processes can leave one entry with another's code.
 
-    def load_overload(self, *arguments: Any) -> Any:
+    An entry that is damaged or cannot be saved is only compiled again.
+    """
+
+    def __init__(self, folder: Path, kernel_name: str) -> None:
+        self._folder, self._name = folder, kernel_name
+
+    def _file(self, key: object) -> Path:
+        return self._folder / f"{self._name}.{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
+
+    def load(self, key: object) -> Any:
         with suppress(OSError):
-            try:
-                return super().load_overload(*arguments)
-            except (EOFError, pickle.UnpicklingError):
-                self.flush()
+            content = self._file(key).read_bytes()
+            if content[:32] == hashlib.sha256(content[32:]).digest():
+                return pickle.loads(content[32:])
         return None
 
+    def save(self, key: object, code: object) -> None:
+        content, partial = dumps(code), self._folder / uuid.uuid4().hex
+        with suppress(OSError):
+            try:
+                partial.write_bytes(hashlib.sha256(content).digest() + content)
+                partial.replace(self._file(key))
+            finally:
+                partial.unlink(missing_ok=True)
+
+
+class _Cache(FunctionCache):  # type: ignore[misc]
+    def __init__(self, function: Callable[..., Any]) -> None:
+        chosen = numba.config.CACHE_DIR
+        numba.config.CACHE_DIR = chosen or str(platformdirs.user_cache_path("harness") / "kernels")
+        try:
+            super().__init__(function)
+        finally:
+            numba.config.CACHE_DIR = chosen
+        self._cache_file = _Entries(Path(self.cache_path), f"{self._impl.filename_base}.{_version()}")
+
     def save_overload(self, *arguments: Any) -> None:
-        with suppress(OSError), FileLock(Path(self.cache_path) / "lock", timeout=_LONGEST_WAIT_S):
+        with suppress(OSError):
             super().save_overload(*arguments)
 
 
@@ -40,14 +68,9 @@ def kernel(reorders: bool = False) -> Callable[[Function], Function]:
     options = {"error_model": "numpy", "fastmath": {"contract", *["reassoc"] * reorders}}
 
     def compiled(function: Function) -> Function:
-        chosen = numba.config.CACHE_DIR
-        numba.config.CACHE_DIR = str(Path(chosen or platformdirs.user_cache_path("harness") / "kernels") / _version())
         dispatcher = numba.njit(function, **options)
-        try:
-            with suppress(RuntimeError):  # no folder can be written
-                dispatcher._cache = _SharedCache(function)
-        finally:
-            numba.config.CACHE_DIR = chosen
+        with suppress(RuntimeError):  # no folder can be written
+            dispatcher._cache = _Cache(function)
         return cast(Function, dispatcher)
 
     return compiled
@@ -55,6 +78,6 @@ def kernel(reorders: bool = False) -> Callable[[Function], Function]:
 
 @cache
 def _version() -> str:
-    """numba would keep a kernel when one that it calls, in another file, has changed."""
+    """Of all the kernels' files, since a kernel holds the code of those that it calls."""
     sources = (file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
-    return hashlib.sha256(b"".join(sources)).hexdigest()[:12]
+    return hashlib.sha256(b"".join([numba.__version__.encode(), *sources])).hexdigest()[:12]

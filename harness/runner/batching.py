@@ -23,8 +23,9 @@ class Twins:
 class Starts:
     """Encodes an opening once for all conversations, and a prompt once for its twins."""
 
-    def __init__(self, opening: Sequence[int], new_cache: Callable[[], Cache]) -> None:
-        self._new_cache = new_cache
+    def __init__(self, opening: Sequence[int], new_cache: Callable[[], Cache], shares_answers: bool) -> None:
+        """`shares_answers` spoils a comparison of speeds: a cache whose samples all agree would seem faster."""
+        self._new_cache, self._shares_answers = new_cache, shares_answers
         self._opening = Prefill(new_cache(), opening) if len(opening) >= _SHORTEST_OPENING else None
 
     def attach(self, job: Job, twins: Twins | None) -> None:
@@ -39,7 +40,7 @@ class Starts:
             if twins.start is None or twins.start.stream != shared:
                 twins.start = Prefill(self._new_cache(), shared)
                 twins.start.start = job.start
-            job.start = twins.start
+            job.start, job.may_share = twins.start, self._shares_answers
 
 
 class Batch:

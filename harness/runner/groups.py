@@ -86,6 +86,6 @@ class GroupRunner:
         # `recompute` keeps no keys that could be shared. An encoder's, and what SnapKV keeps, depend on what follows.
         unshareable = isinstance(cache, Recompute | SnapKV) or first.checkpoint.is_encoder_decoder
         shares = is_auto(first) and not unshareable
-        starts = Starts(first.task.common_opening(), new_cache) if shares else None
+        starts = Starts(first.task.common_opening(), new_cache, len(unfinished) > 1) if shares else None
         engine = Engine(backend, self._model.device, runner.chunk_size)
         Batch(engine, cohorts, self._observer, runner.stream, starts).run(rows)

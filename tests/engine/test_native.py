@@ -9,14 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
+from harness import InputError
 from harness.cache import Full, Sink
 from harness.engine import fused
 from harness.engine.backend import Feed
+from harness.engine.loading import native
 from harness.engine.loading.checkpoint import open_checkpoint
 from harness.engine.loading.native import FAMILIES
 from harness.engine.model import LoadedModel
 from harness.engine.packed import PackedBackend
-from harness.kernels import pointwise
+from harness.kernels import jit, pointwise
 from harness.kernels.linear import as_weights, empty, project
 from harness.kernels.team import HAS_TEAM
 from harness.settings import ModelSettings
@@ -109,6 +111,41 @@ def test_a_decoder_that_gives_other_logits_is_passed_over(monkeypatch, tiny_fold
     assert loaded(tiny_folder).compute_path == "mixed"
 
 
+def test_wrong_products_are_refused(monkeypatch, tiny_folder):
+    monkeypatch.setattr(native, "project", lambda linear, inputs, out, threads: out.fill(0))
+    with pytest.raises(InputError, match=r"model\.kernels=torch"):
+        loaded(tiny_folder)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_saving_over_a_checkpoint_leaves_the_loaded_model_as_it_was(tmp_path, dtype):
+    backend = loaded(save(tmp_path, tiny_model().to(dtype))).backend(Full())
+    before = logits_under(backend, Full(), IDS, 7)
+    with (tmp_path / "model.safetensors").open("r+b") as file:
+        file.seek(-5000, os.SEEK_END)
+        file.write(bytes(5000))
+    assert torch.equal(logits_under(backend, Full(), IDS, 7), before)
+
+
+def doubled(number):
+    return 2 * number
+
+
+def test_compiled_kernels_are_kept_by_signature_and_a_damaged_one_is_compiled_again(tmp_path, monkeypatch):
+    def hits(*numbers):
+        fresh = jit.kernel()(doubled)
+        assert [fresh(number) for number in numbers] == [2 * number for number in numbers]
+        return sum(fresh.stats.cache_hits.values())
+
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    assert [hits(3), hits(1.5), hits(1.5, 3)] == [0, 0, 2]
+    first, _ = tmp_path.glob("*/*")
+    first.write_bytes(first.read_bytes()[:-100] + bytes(100))
+    assert [hits(1.5, 3), hits(1.5, 3)] == [1, 2]
+    monkeypatch.setattr(jit, "_version", lambda: "another")
+    assert hits(3) == 0
+
+
 def test_every_cache_takes_one_path_and_unlike_kernels_get_no_speed_ratio(run):
     caches = ("cache=full,sink,h2o,recompute", "cache.budget=16", "runner.batch_size=1", *QUICK)
     results = run(*caches)
@@ -151,6 +188,7 @@ def test_answers_that_are_still_equal_are_computed_once_to_the_same_result(run, 
     found, originals = [], PackedBackend._originals
     monkeypatch.setattr(PackedBackend, "_originals", lambda *given: found.extend(own := originals(*given)) or own)
     run(*sweep, "runner.batch_size=4", "sampling.samples=2", "sampling.top_k=1")
+    run(*sweep, "sampling.temperature=1", "sampling.samples=4", "sampling.top_k=1")  # its speed may be compared
     assert set(found) == {None}
     shared = run(*sweep)
     assert sum(original is not None for original in found) > 10

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from harness.engine.loading.checkpoint import Checkpoint
 from harness.engine.loading.sources import ADAPTER_CONFIG, find_file
+from harness.errors import InputError
 from harness.kernels.linear import Linear, as_weights, empty, project
 from harness.kernels.team import HAS_TEAM, threads
 from harness.kernels.vectors import READS_FLOAT16
@@ -77,3 +78,16 @@ def use_native_linears(model: PreTrainedModel) -> None:
         for name, parameter in module.named_parameters(recurse=False):
             if not (is_replaced and name == "weight"):
                 parameter.data = parameter.data.float()
+    for dtype in {module.weight.dtype for module in model.modules() if isinstance(module, NativeLinear)}:
+        _require_right_products(dtype)
+
+
+def _require_right_products(dtype: torch.dtype) -> None:
+    """The checks that follow at load have these layers on both sides."""
+    random = torch.Generator().manual_seed(0)
+    weights, inputs = torch.randn(37, 45, generator=random).to(dtype), torch.randn(11, 45, generator=random)
+    for tokens in (inputs, inputs[:2]):
+        out = empty(len(tokens), len(weights))
+        project((as_weights(weights), empty(0)), tokens.numpy(), out, threads())
+        if not np.allclose(out, tokens.double() @ weights.double().T, atol=1e-4):
+            raise InputError("The native kernels give wrong products on this machine. Add model.kernels=torch.")
