@@ -42,6 +42,9 @@ def _telling_keys(runs: Sequence[Manifest]) -> list[str]:
         implied.add("model.revision")
     if "model.adapters" in keys:
         implied.add("model.adapter_revisions")
+    if "task.kind" in keys:  # it says which keys a run has
+        held = {key: {str(run["settings"][key]) for run in runs if key in run["settings"]} for key in keys}
+        implied.update(key for key, values in held.items() if len(values) == 1)
     # A key that only some runs read says no more than their temperature or number of beams.
     implied.update(
         key for key in (*SAMPLING_ONLY, *BEAMS_ONLY) if len({run["settings"].get(key) for run in runs} - {None}) == 1
