@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-slurm bench install lock
+.PHONY: demo test test-slurm soak bench install lock
 
 demo: $(INSTALLED)
 	$(BIN)/python run.py experiment=sink_vs_full
@@ -16,6 +16,9 @@ test: $(INSTALLED)
 
 test-slurm: $(INSTALLED)
 	$(BIN)/pytest --slurm -m slurm
+
+soak: $(INSTALLED)
+	$(BIN)/pytest --soak tests/endurance
 
 # Takes over an hour on two cores. BENCH='--only decode' picks some; BENCH=--help lists them.
 bench: $(INSTALLED)

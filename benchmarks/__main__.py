@@ -6,7 +6,7 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import loaded, processes
+from benchmarks import growth, loaded, processes
 from benchmarks.contest import HEADINGS
 from benchmarks.setting import Setting
 from harness.config.sweep import Arguments, compose_sweep
@@ -16,15 +16,17 @@ from harness.prompts import read_source
 _BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
-        *(
-            loaded.decode,
-            loaded.decode_larger,
-            processes.sweep,
-            processes.batched_sweep,
-            loaded.conversation,
-            loaded.scoring,
-        ),
-        *(loaded.long_stream, processes.memory, processes.clock, processes.start),
+        loaded.decode,
+        loaded.decode_larger,
+        processes.sweep,
+        processes.batched_sweep,
+        loaded.conversation,
+        loaded.scoring,
+        loaded.long_stream,
+        processes.memory,
+        processes.clock,
+        processes.start,
+        growth.growth,
     )
 }
 

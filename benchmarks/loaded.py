@@ -17,7 +17,7 @@ def decode(setting: Setting, name: str = SMALL) -> Iterator[Result]:
         contenders = {
             "ours": partial(ours.call, "decode", name, text, _NEW_TOKENS),
             "`generate()`": partial(stock.call, "decode", name, ids, _NEW_TOKENS),
-            "only reading the weights": partial(ours.call, "read_weights", name, _NEW_TOKENS),
+            "summing as many bytes as the weights": partial(ours.call, "read_weights", name, _NEW_TOKENS),
         }
         targets = {"`generate()`": "2.5"}
         if importlib.util.find_spec("llama_cpp") is None:
@@ -50,8 +50,10 @@ def scoring(setting: Setting) -> Iterator[Result]:
     arguments = ("score", SMALL, setting.text_of(2000)[1], BUDGET, SINKS)
     with Worker("ours") as ours, Worker("peers.stock") as stock:
         contenders = {"ours": partial(ours.call, *arguments), "stock": partial(stock.call, *arguments)}
-        own, theirs = interleaved(contenders, setting.rounds).values()
-    yield Result("Scoring 2,000 tokens", "a forward pass for each token", "s", own, theirs, "20")
+        contenders["masked"] = partial(stock.call, "score_at_once", *arguments[1:])
+        own, singly, at_once = interleaved(contenders, setting.rounds).values()
+    yield Result("Scoring 2,000 tokens", "a forward pass for each token", "s", own, singly, "20")
+    yield Result("Scoring 2,000 tokens", "one masked pass, with no renumbering", "s", own, at_once)
 
 
 def long_stream(setting: Setting) -> Iterator[Result]:

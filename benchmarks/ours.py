@@ -78,7 +78,7 @@ def _as_large_as_weights(name: str) -> torch.Tensor:
 
 
 def read_weights(name: str, times: int) -> float:
-    """For summing as many bytes as a step must read. No decoding can be faster."""
+    """For summing as many bytes as a step must read. That is about what the memory allows."""
     block, seconds = _as_large_as_weights(name), []
     for _ in range(times):
         started = time.perf_counter()

@@ -58,10 +58,10 @@ def _python(arguments: Sequence[str], status: int = 0, watches_memory: bool = Fa
 
 
 class _Sweep:
-    def __init__(self, setting: Setting, prompts: int, cells: dict[str, str]) -> None:
+    def __init__(self, setting: Setting, prompts: int, cells: dict[str, str], seeds: int = 1) -> None:
         self._scratch, self._cells, self._prompts = setting.scratch, cells, setting.scratch / f"{prompts}.json"
         self._prompts.write_text(json.dumps([question[0] for question in setting.questions[:prompts]]))
-        self._tokens = prompts * _NEW_TOKENS
+        self._seeds, self._tokens = seeds, seeds * prompts * _NEW_TOKENS
         for values in cells.values():
             self._tokens *= len(values.split(","))
 
@@ -74,6 +74,7 @@ class _Sweep:
             f"model.name={SMALL}",
             "model.device=cpu",
             f"prompts.path={self._prompts}",
+            f"seed=range({self._seeds})",
             *lengths,
             *cells,
         ]
@@ -104,12 +105,14 @@ def batched_sweep(setting: Setting) -> Iterator[Result]:
 
 
 def _against_script(setting: Setting, batch_size: int, peer: str, target: str) -> Iterator[Result]:
-    own = _Sweep(setting, 16, _CELLS)
+    own, seeds = _Sweep(setting, 16, _CELLS), _Sweep(setting, 16, _ONE_CELL, seeds=8)
     _Sweep(setting, 1, _ONE_CELL).ours()  # the first run on a machine compiles the kernels
     contenders = {
         "A sweep of 8 cells": lambda: own.ours().seconds,
         "peer": lambda: own.script(batch_size).seconds,
         "The same with `runner.report=false`": lambda: own.ours("runner.report=false").seconds,
+        # Cells with one seed share their draws, and so some of their steps. The peer's work is the same for both.
+        "8 cells that differ in their seed": lambda: seeds.ours().seconds,
     }
     figures = interleaved(contenders, setting.rounds)
     theirs = figures.pop("peer")

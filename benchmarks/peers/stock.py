@@ -73,3 +73,14 @@ def score(name: str, ids: Sequence[int], budget: int, sinks: int) -> float:
     seconds = time.perf_counter() - started
     assert held.get_seq_length() == budget - 1
     return seconds
+
+
+@torch.inference_mode()
+def score_at_once(name: str, ids: Sequence[int], budget: int, sinks: int) -> float:
+    """The same losses as `score`, in memory that grows with the square of the text."""
+    model, inputs, places = _load(name)[0], torch.tensor([ids]), torch.arange(len(ids))
+    started = time.perf_counter()
+    back = places[:, None] - places
+    mask = (back >= 0) & ((back < budget - sinks) | (places < sinks))
+    float(model(inputs, attention_mask=mask[None, None], labels=inputs, use_cache=False).loss)
+    return time.perf_counter() - started
