@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, JsonValue, SerializeAsAny, field_validator, model_validator
 
 from harness.cache import Strategy
+from harness.key_kinds import BEAMS_ONLY, SAMPLING_ONLY
 from harness.metrics.asked import metric_entries
 from harness.schema import Count, Positive, Positives, Section, Sha256, Text, Texts
 
@@ -15,9 +16,6 @@ from harness.schema import Count, Positive, Positives, Section, Sha256, Text, Te
 _LOWEST_TEMPERATURE = 1e-6
 # Under sampling=checkpoint, the value of a key that the model's generation config is to fill.
 FROM_CHECKPOINT = "checkpoint"
-# Greedy decoding reads none of these.
-SAMPLING_ONLY = ("sampling.top_k", "sampling.top_p", "sampling.min_p", "seed")
-BEAMS_ONLY = ("sampling.length_penalty", "sampling.early_stopping")
 # As sampling.temperature, it gives each of MT-Bench's categories its own. FastChat gives any other category 0.7.
 MT_BENCH = "mt_bench"
 MT_BENCH_TEMPERATURES = {
@@ -26,48 +24,6 @@ MT_BENCH_TEMPERATURES = {
     **dict.fromkeys(("extraction", "math", "coding", "reasoning"), 0.0),
 }
 MT_BENCH_OTHERWISE = 0.7
-# Of `prompts`: the keys that say how a file's fields become prompts, and all that say how it is read.
-FIELD_KEYS = ("field", "format", "id_field", "category_field", "reference_field", "recorded", "skip_invalid")
-FILE_KEYS = (*FIELD_KEYS, "file_type", "encoding", "sheet")
-SELECTION_KEYS = ("categories", "sample", "sample_seed", "limit")
-# Keys that a saved run may lack, each with the value that it then has. At that value a key is no part of a run's id.
-NEUTRAL: Mapping[str, Any] = {
-    "model.adapters": [],
-    "model.adapter_revisions": [],
-    "model.load_8bit": False,
-    "model.attention": "auto",
-    "model.kernels": "auto",
-    "model.num_gpus": 1,
-    "model.max_gpu_memory": None,
-    "model.cpu_offloading": False,
-    "model.max_cpu_memory": None,
-    "model.trust_remote_code": False,
-    "sampling.num_beams": 1,
-    "cache.bits": None,
-    **{f"prompts.{leaf}": None for leaf in (*FILE_KEYS, "sample")},
-    "prompts.file_type": "auto",
-    "prompts.recorded": "references",
-    "prompts.skip_invalid": False,
-    "prompts.sample_seed": 0,
-    "task.score_from": 1,
-    "runner.verbose": False,
-    "runner.compare": True,
-    "runner.report": True,
-}
-# These change a run's speed or label, and its tokens by rounding at most. The name is incidental to a folder alone.
-INCIDENTAL = (
-    *("runner.batch_size", "runner.chunk_size", "model.device", "cache.name", "model.name", "model.adapters"),
-    *("model.attention", "model.num_gpus", "model.max_gpu_memory", "model.cpu_offloading", "model.max_cpu_memory"),
-    "model.kernels",
-    "model.trust_remote_code",  # changes nothing for most models, and anything for the rest
-)
-# These change nothing, or only say where the prompts and template come from, whose content is hashed instead.
-IRRELEVANT = (
-    *("runner.stream", "runner.verbose", "runner.compare", "runner.report"),
-    "template.path",
-    "template.sha256",
-    *(f"prompts.{leaf}" for leaf in ("name", "url", "sha256", "path", "message", "input", *FILE_KEYS, *SELECTION_KEYS)),
-)
 
 
 class ModelSettings(Section):

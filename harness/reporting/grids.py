@@ -10,22 +10,15 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from harness.key_kinds import BEAMS_ONLY, FOLLOWERS, IRRELEVANT, SAMPLING_ONLY
 from harness.reporting import chart
 from harness.reporting.chart import Chart
 from harness.reporting.numbers import Show, metric_format, nats, percent, significant
 from harness.results.collection import Results
 from harness.results.labels import varying_keys
-from harness.settings import BEAMS_ONLY, IRRELEVANT, SAMPLING_ONLY
 
 _MOST_ROWS, _MOST_COLUMNS = 24, 12
-_FOLLOWERS = (
-    "model.revision",
-    "model.sha256",
-    "model.adapter_revisions",
-    "template.name",
-    "template.date",
-    "cache.seed",
-)
+_IMPLIED = (*FOLLOWERS, "template.name", "template.date")
 _NO_VALUE = "does not apply"
 _OWN_LOSS = "Mean loss of each run's own answers, nats"
 
@@ -47,7 +40,7 @@ def two_keys(results: Results) -> Iterator[Chart]:
     swept = [
         key
         for key in varying_keys([run.manifest for run in results.runs])
-        if key not in (*_FOLLOWERS, *IRRELEVANT) or key == "prompts.format"
+        if key not in (*_IMPLIED, *IRRELEVANT) or key == "prompts.format"
     ]
     keys = [
         key

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from harness.settings import BEAMS_ONLY, SAMPLING_ONLY
+from harness.key_kinds import BEAMS_ONLY, FOLLOWS, SAMPLING_ONLY
 
 Manifest = Mapping[str, Any]
 
@@ -38,10 +38,7 @@ def run_labels(runs: Sequence[Manifest]) -> list[str]:
 def _telling_keys(runs: Sequence[Manifest]) -> list[str]:
     keys = varying_keys(runs)
     implied = {"template.name", *(key for key in keys if key.endswith(".sha256"))}
-    if "model.name" in keys:
-        implied.add("model.revision")
-    if "model.adapters" in keys:
-        implied.add("model.adapter_revisions")
+    implied.update(follower for key in keys if key != "seed" for follower in FOLLOWS.get(key, ()))
     if "task.kind" in keys:  # it says which keys a run has
         held = {key: {str(run["settings"][key]) for run in runs if key in run["settings"]} for key in keys}
         implied.update(key for key, values in held.items() if len(values) == 1)
@@ -62,7 +59,7 @@ def _words(run: Manifest, keys: Sequence[str], peers: Sequence[Manifest]) -> lis
             elif key.endswith((".name", ".path")):
                 value = _shortened(value, {peer["settings"].get(key) or "" for peer in peers})
             words.append(f"{'model' if key == 'model.name' else key.rpartition('.')[2]}={value}".replace("\n", "\\n"))
-    return list(dict.fromkeys(words))  # cache.seed follows seed
+    return list(dict.fromkeys(words))  # cache.seed follows seed, unless it is swept too
 
 
 def _shortened(path: str, others: Collection[str]) -> str:

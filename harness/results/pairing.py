@@ -9,20 +9,14 @@ from typing import Any, Generic, TypeVar
 
 from harness.cache import Full
 from harness.errors import InputError
+from harness.key_kinds import FOLLOWERS, FOLLOWS, INCIDENTAL, IRRELEVANT
 from harness.records import LABEL_COLUMNS
 from harness.results.saved import RunFolder
-from harness.settings import INCIDENTAL, IRRELEVANT
 
 RunT = TypeVar("RunT", bound=RunFolder)
 # Keys, or the columns run_id, model, template and cache, with the values that a baseline has.
 Baseline = Mapping[str, Any]
 
-# What changes with a key, and so is no other difference.
-_FOLLOWS = {
-    "model.name": ("model.revision", "model.sha256"),
-    "model.adapters": ("model.adapter_revisions",),
-    "seed": ("cache.seed",),
-}
 _PROMPTS = "the prompts"
 
 
@@ -107,7 +101,7 @@ def _pair(run: RunT, baseline: RunT, wanted: Baseline) -> Pair[RunT]:
     keys = differing_keys(run, baseline)
     if "run_id" in wanted:  # one run against all others: their caches are what is compared
         keys = [key for key in keys if not key.startswith("cache.")]
-    implied = {follower for key in keys for follower in _FOLLOWS.get(key, ())}
+    implied = {follower for key in keys for follower in FOLLOWS.get(key, ())}
     if "cache._target_" in keys:
         implied.add("cache.name")
     return Pair(run, baseline, tuple(key for key in keys if not _is_compared(key, wanted) and key not in implied))
@@ -115,12 +109,12 @@ def _pair(run: RunT, baseline: RunT, wanted: Baseline) -> Pair[RunT]:
 
 def _is_compared(key: str, wanted: Baseline) -> bool:
     named = {"model.name" if name == "model" else name for name in wanted}
-    return key in named or key.partition(".")[0] in named or any(key in _FOLLOWS.get(name, ()) for name in named)
+    return key in named or key.partition(".")[0] in named or any(key in FOLLOWS.get(name, ()) for name in named)
 
 
 def _kinds(runs: Sequence[RunFolder], wanted: Baseline) -> Callable[[RunFolder], str]:
     """Runs of two kinds differ in more than what is compared. It spares trying each run against each baseline."""
-    excused = {*IRRELEVANT, *INCIDENTAL, "task.score_from", *(key for keys in _FOLLOWS.values() for key in keys)}
+    excused = {*IRRELEVANT, *INCIDENTAL, "task.score_from", *FOLLOWERS}
 
     def kind_of(run: RunFolder) -> str:
         return str([run.task, *(run.settings[key] for key in keys[run.task])])

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
+from harness.key_kinds import NEUTRAL
 from harness.metrics.final_answer import are_numbers
 from harness.records import Prompt, TurnRecord
 from harness.results.folder import CONFIG, FORMAT_VERSION, JOURNAL, MANIFEST, PROMPTS, RUNS, TEMPLATE, sweep_folder
-from harness.settings import NEUTRAL
 from harness.textfile import read_text, text_sha256
 
 Turn = dict[str, Any]  # the fields of TurnRecord

@@ -6,12 +6,13 @@ from functools import cache
 from pathlib import Path
 
 from harness.config.sweep import Sweep
+from harness.key_kinds import FILE_KEYS, SELECTION_KEYS
 from harness.prompts import read_source, select_prompts
 from harness.prompts.recall import recall_prompts
 from harness.records import Prompt
 from harness.results.folder import CONFIG
 from harness.results.saved import RunFolder, is_run, list_runs
-from harness.settings import FILE_KEYS, SELECTION_KEYS, PromptSettings, Settings, dotted
+from harness.settings import PromptSettings, Settings, dotted
 
 _PROMPT_SOURCE = tuple(f"prompts.{leaf}" for leaf in ("name", "url", "path", "sha256", "message", "input", *FILE_KEYS))
 _FACTS = ("task.kind", "task.distances", "task.trials", "seed")

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from harness.config.keys import applicable
-from harness.settings import INCIDENTAL, IRRELEVANT, NEUTRAL, Settings, dotted
+from harness.key_kinds import INCIDENTAL, IRRELEVANT, NEUTRAL
+from harness.settings import Settings, dotted
 from harness.textfile import text_sha256
 
 

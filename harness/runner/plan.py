@@ -9,6 +9,7 @@ from typing import Any
 
 from harness.engine.hardware import has_device
 from harness.engine.loading.checkpoint import Checkpoint, open_checkpoint
+from harness.key_kinds import INCIDENTAL
 from harness.records import Prompt
 from harness.results.saved import RunFolder
 from harness.results.writer import prompts_as_jsonl
@@ -21,7 +22,7 @@ from harness.runner.recall import RecallTask
 from harness.runner.resolution import with_model, with_template
 from harness.runner.score import ScoreTask
 from harness.runner.task import Task
-from harness.settings import INCIDENTAL, Settings, dotted
+from harness.settings import Settings, dotted
 from harness.textfile import text_sha256
 
 

@@ -7,7 +7,8 @@ from harness.engine.fit import check_fit
 from harness.engine.loading.checkpoint import Checkpoint
 from harness.engine.loading.generation_config import sampling_values
 from harness.errors import InputError
-from harness.settings import BEAMS_ONLY, SAMPLING_ONLY, SamplingSettings, Settings, dotted
+from harness.key_kinds import BEAMS_ONLY, SAMPLING_ONLY
+from harness.settings import SamplingSettings, Settings, dotted
 from harness.templates.choice import choose_template
 from harness.templates.template import Template
 from harness.textfile import Note

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from harness.config.sweep import Sweep
 from harness.engine.hardware import describe_hardware
 from harness.errors import InputError
+from harness.key_kinds import BEAMS_ONLY, SAMPLING_ONLY
 from harness.results.differences import environment_changes
 from harness.results.saved import attempts_of
 from harness.runner.cells import Cell
@@ -12,7 +13,7 @@ from harness.runner.manifest import versions
 from harness.runner.observer import Observer
 from harness.runner.plan import Plan
 from harness.runner.resolution import unread_warnings, unset_value
-from harness.settings import BEAMS_ONLY, MT_BENCH, MT_BENCH_OTHERWISE, MT_BENCH_TEMPERATURES, SAMPLING_ONLY, dotted
+from harness.settings import MT_BENCH, MT_BENCH_OTHERWISE, MT_BENCH_TEMPERATURES, dotted
 
 
 def review(plan: Plan, cells: Sequence[Cell], sweep: Sweep, observer: Observer) -> None:
