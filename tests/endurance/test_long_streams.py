@@ -4,6 +4,7 @@ import torch
 
 from harness.cache import Sink
 from harness.engine.backend import Feed
+from harness.engine.meters import MemoryMeter
 from tests.driving import backend_for, feed, journal, stock_logits
 from tests.models import SMOLLM2, random_ids, tiny_model
 
@@ -33,6 +34,7 @@ def test_a_million_tokens_through_a_sink_cache(chunk_size, soak, record_property
     for end in (100_000, len(ids) - BUDGET):
         while cache.length < end:
             backend.forward([Feed(cache, ids, min(cache.length + chunk_size, end), 1)])
+        MemoryMeter(torch.device("cpu"))  # hands back what earlier tests left, which could hide a growth
         resident.append(psutil.Process().memory_info().rss)
     last, growth = window_error(model, backend, cache, ids), resident[1] - resident[0]
     record_property("largest error of a logit", f"{first:.1e} in the first window, {last:.1e} in the last")
