@@ -54,7 +54,10 @@ def saved_sweep(path: Path, arguments: Arguments, in_place: bool) -> Sweep:
     path = path.expanduser()
     path = path.parent if path.name == CONFIG and is_run(path.parent) else path
     if path.is_file():
-        raise InputError(f"{path} is a file. Name a results folder, or run a config file by --config {path}")
+        raise InputError(
+            f"{path} is a file outside a run's folder, so there are no saved tokens to resume or verify. "
+            f"Name a results folder, or run the file by --config {path}"
+        )
     runs = require_runs(path)
     home = sweep_folder(path) if is_run(path) else path
     configs = [run.path.absolute() / CONFIG for run in runs]

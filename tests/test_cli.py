@@ -32,6 +32,7 @@ def test_bad_input_exits_with_two_before_torch_is_imported(tmp_path):
     ("arguments", "expected"),
     [
         (["--help"], "cache: full, h2o, random, recompute, sink, snapkv, tova, window"),
+        (["--version"], "harness 0."),
         (["--hydra-help"], "--shell-completion"),
         (["--info", "defaults"], "cache/full"),
         (["-sc", "query=bash"], "cache=sink"),

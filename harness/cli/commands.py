@@ -13,6 +13,7 @@ from harness.config.keys import applicable
 from harness.config.single import compose_chat
 from harness.config.sweep import Arguments, Sweep, compose_sweep
 from harness.errors import InputError
+from harness.versions import installed_version
 from harness.yaml_text import as_yaml
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
@@ -20,6 +21,9 @@ DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
 def dispatch(words: list[str]) -> int:
     flags = parse(words)
+    if flags.version:
+        print("harness", installed_version("harness") or "(not installed)")
+        return DONE
     if flags.help or flags.hydra_help:
         hydra_bridge.let_hydra_answer(["--help" if flags.help else "--hydra-help", *_hydra_s_own(flags)])
         return DONE

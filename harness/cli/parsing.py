@@ -27,7 +27,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--scores", action="append", default=[])
     for option in ("--metric", "--format", "--to"):
         parser.add_argument(option)
-    for switch in ("--ascending", "--dry-run", "--verify", "--trust-code", "--json", "--verbose"):
+    for switch in ("--version", "--ascending", "--dry-run", "--verify", "--trust-code", "--json", "--verbose"):
         parser.add_argument(switch, action="store_true")
     known = re.findall(r"(?<=\[)--?[\w-]+", parser.format_usage())
 
@@ -94,7 +94,7 @@ def _require_consistent(flags: argparse.Namespace) -> None:
     if (flags.package or flags.resolve) and not (flags.cfg or flags.help):
         raise InputError("--package and --resolve go with --cfg job.")
     if flags.verify and flags.command != "rerun":
-        raise InputError("--verify goes with rerun: rerun PATH --verify")
+        raise InputError("--verify goes with rerun, on the folder that holds the saved tokens: rerun PATH --verify")
     if flags.baseline and flags.command != "compare":
         raise InputError("--baseline goes with compare: compare PATH --baseline KEY=VALUE")
     if flags.metric is not None and flags.command not in ANALYSES:
@@ -104,7 +104,8 @@ def _require_consistent(flags: argparse.Namespace) -> None:
     if flags.scores and flags.command != "report":
         raise InputError("--scores goes with report: report PATH --scores FILE")
     if not (flags.format and flags.to) if flags.command == "export" and not flags.help else flags.format or flags.to:
-        raise InputError("--format and --to go together, with export: export PATH --format fastchat --to DIR")
+        example = f"export PATH --format {flags.format or 'latex'} --to {flags.to or 'DIR'}"
+        raise InputError(f"--format and --to go together, with export: {example}")
     if flags.json and flags.command != "chat":
         raise InputError("--json goes with chat: chat --json")
     if flags.command not in (None, *SAVED_COMMANDS) and (flags.dry_run or flags.cfg or flags.multirun):

@@ -21,6 +21,8 @@ _SWEEP = "hydra.sweeper.params."
 def read_files(path: Path, note: Note | None = None) -> dict[Path, dict[str, Any]]:
     """The keys of a file and of its bases, the deepest base first."""
     files: dict[Path, dict[str, Any]] = {}
+    if path.expanduser().is_dir():
+        raise InputError(f"{path} is a folder, and --config takes a file. To repeat saved runs, type rerun {path}")
     file: Path | None = path.expanduser()
     while file is not None:
         if any(file.samefile(other) for other in files):

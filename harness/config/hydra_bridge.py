@@ -121,9 +121,8 @@ def _explained() -> Iterator[None]:
 
 
 def argument_parser() -> argparse.ArgumentParser:
-    """Hydra's own flags."""
-    parser: argparse.ArgumentParser = get_args_parser()
-    return parser
+    """Hydra's own flags, which a later one of the same name replaces."""
+    return argparse.ArgumentParser(parents=[get_args_parser()], add_help=False, conflict_handler="resolve")
 
 
 def let_hydra_answer(arguments: Sequence[str]) -> None:

@@ -1,6 +1,7 @@
 """Which keys exist, and which runs each applies to."""
 
 import copy
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -60,8 +61,11 @@ def outside_keys(trees: Iterable[Mapping[str, Any]]) -> frozenset[str]:
 def require_known(key: str, others: Iterable[str] = ()) -> None:
     if key in KNOWN or key in others or key.startswith((VARIABLES, METRICS)):
         return
-    same_leaf = [known for known in KNOWN if known.rpartition(".")[2] == key.rpartition(".")[2]]
-    hint = f"Did you mean {same_leaf[0]}?" if len(same_leaf) == 1 else suggest(key, [*KNOWN, *others])
+    leaf = key.rpartition(".")[2]
+    same_leaf = [leaf] if leaf in KNOWN else [known for known in KNOWN if known.rpartition(".")[2] == leaf]
+    longer = [known for known in KNOWN if "." in key and re.match(".*".join(map(re.escape, key.split("_"))), known)]
+    near = next((own[0] for own in (longer, same_leaf) if len(own) == 1), None)
+    hint = f"Did you mean {near}?" if near else suggest(key, [*KNOWN, *others])
     raise InputError(f"There is no key {key}. {hint}")
 
 

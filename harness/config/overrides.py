@@ -17,6 +17,7 @@ from harness.errors import InputError, suggest
 from harness.limits import MOST_CELLS, require_few_cells
 
 _ESCAPES = {r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
+_SOURCES = {"model": "a hub id or folder, type model.name", "prompts": "a file, type prompts.path"}
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ def read_axis(argument: str, catalogue: Catalogue, searching: bool = False) -> A
     key = name.lstrip("+")
     if key.startswith("~"):
         raise InputError(f"{argument}: keys cannot be deleted. Give {key[1:]} another value, or null.")
+    if not equals and argument.endswith((".yaml", ".yml")):
+        raise InputError(f"To start from a config file, type --config {argument}")
     if not equals:
         raise InputError(f"'{argument}' is not of the form KEY=VALUE. --help lists the groups and keys.")
     if key not in catalogue.groups:
@@ -71,6 +74,8 @@ def read_axis(argument: str, catalogue: Catalogue, searching: bool = False) -> A
         values = _values(override, searching)
     except HydraException as error:
         hint = f"If it is text, type {quoted(key, text)}"
+        if key not in keys.PROSE and text.endswith(","):
+            hint = "A sweep's values take no space after their commas."
         if key in keys.LISTS and text.startswith("[") and text.endswith("]"):
             items = ",".join(_in_quotes(item.strip().strip("'\"")) for item in text[1:-1].split(","))
             hint = f"Quote each item, as in {shlex.quote(f'{key}=[{items}]')}"
@@ -149,8 +154,10 @@ def read_option(group: str, value: object, catalogue: Catalogue) -> str | None:
         return None
     options = catalogue.options(group)
     if str(value) not in options:
-        hint = f"For a hub id or folder, type model.name={value}" if group == "model" and "/" in str(value) else None
-        raise InputError(f"There is no option {group}={value}. {hint or suggest(str(value), options)}")
+        hints = [suggest(str(value), options)] * (group not in _SOURCES or "/" not in str(value))
+        if group in _SOURCES:
+            hints.append(f"For {_SOURCES[group]}={value}")
+        raise InputError(f"There is no option {group}={value}. {' '.join(hints)}")
     return str(value)
 
 

@@ -49,7 +49,7 @@ def along_stream(results: Results) -> Iterator[Chart]:
         results,
         "time",
         "Time per token",
-        "Milliseconds",
+        "Time per token, ms",
         caption,
         timed.assign(ms=timed["step_s"] * 1e3),
         "ms",
@@ -149,7 +149,7 @@ def kept_tokens(results: Results) -> Iterator[Chart]:
         first.set_yticks(range(len(shown)), [chart.short(results.labels[run_id]) for run_id in shown])
         first.set_ylim(len(shown) - 0.5, -0.5)
         whole.set_xlabel(_POSITION)
-        figure.colorbar(mesh, label="Share of heads", ticks=[0, 0.5, 1], aspect=4 + 2 * len(shown)).ax.set_ylim(0, 1)
+        figure.colorbar(mesh, label="Share kept", ticks=[0, 0.5, 1], aspect=4 + 2 * len(shown)).ax.set_ylim(0, 1)
 
-    caption = f"At the end of the longest stream, over all layers. Runs that evicted nothing are left out.{rest}"
+    caption = f"At the longest stream's end, in bins, over all heads. Runs that evicted nothing are left out.{rest}"
     yield Chart("kept_tokens", "Which tokens each cache kept", caption, data, draw, height=1.2 + 0.26 * len(shown))

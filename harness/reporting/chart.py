@@ -39,7 +39,9 @@ def cache_colours(results: Results) -> dict[str, str]:
     return {cache: own.get(cache) or next(spare) for cache in results.summary["cache"].unique()}
 
 
-def line_styles(results: Results, run_ids: Sequence[str]) -> dict[str, dict[str, Any]]:
+def line_styles(results: Results, shown: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """Where all runs could be drawn, each looks the same in every chart."""
+    run_ids = list(results.labels) if len(results.labels) <= MOST_LINES else shown
     caches = results.summary.set_index("run_id")["cache"][list(run_ids)]
     colours, seen, styles = cache_colours(results), Counter[str](), {}
     for number, (run_id, cache) in enumerate(zip(run_ids, caches, strict=True)):
@@ -52,7 +54,7 @@ def line_styles(results: Results, run_ids: Sequence[str]) -> dict[str, dict[str,
             "linestyle": _DASHES[dashes % len(_DASHES)],
             "label": short(results.labels[run_id]),
         }
-    return styles
+    return {run_id: styles[run_id] for run_id in shown}
 
 
 def some_runs(results: Results, run_ids: Sequence[str], most: int) -> tuple[list[str], str]:

@@ -129,7 +129,8 @@ def by_category_and_turn(results: Results) -> Iterator[Chart]:
             caption = f"{metric.title}. A cell may rest on few turns; the data file counts them.{rest}"
             if any(run.settings.get("prompts.conversation") == "continuous" for run in results.runs):
                 caption += " In one long conversation, a turn's place in it matters too."
-            yield _heat_map(f"by_{column}", f"Results by {column}", caption, data, grid.rename_axis(index=None), metric)
+            grid = grid.rename_axis(index=None, columns=column + " within its prompt, from 0" * (column == "turn"))
+            yield _heat_map(f"by_{column}", f"Results by {column}", caption, data, grid, metric)
 
 
 def _heat_map(name: str, title: str, caption: str, data: pd.DataFrame, grid: pd.DataFrame, metric: _Metric) -> Chart:

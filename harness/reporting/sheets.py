@@ -10,6 +10,7 @@ from harness.metrics.asked import ACCURACY
 from harness.reporting import numbers
 from harness.results.collection import Results
 from harness.results.comparison import why_untimed
+from harness.results.measured import cut_answers
 from harness.results.tables import TIMED
 
 Column = tuple[str, str, numbers.Show]  # its name, heading and format
@@ -89,7 +90,11 @@ def _summary(results: Results) -> Sheet:
         for run_id, status in zip(summary["run_id"], summary["status"], strict=True)
     ]
     headings, rows = _numbers(summary, _SUMMARY)
-    caption = "Seconds are medians and MB are peaks. Speed and cache are those of one conversation."
+    caption = "MB are peaks, and the cache is that of one conversation."
+    if "turn, s" in headings:
+        caption = "Seconds are medians and MB are peaks. Speed and cache are those of one conversation."
+    if "accuracy" in headings and (cut := cut_answers(results.measured)):
+        caption += f" {cut}"
     if "own loss" in headings:
         caption += (
             " A run's own loss, in nats, is low for an answer that only repeats itself, so it is no mark of quality."
@@ -138,7 +143,10 @@ def ranking_sheet(results: Results) -> Sheet | None:
         f"Differences are from {against}, paired over {ranking.units}. Intervals are 95%"
         + ", and those of the differences allow for the number of settings" * (len(table) > 2)
         + "."
+        + " Runs that differ only in their seed or choice of prompts are pooled." * ("runs" in headings)
     )
+    if cut := cut_answers(results.measured):
+        caption += f" {cut}"
     cells = _behind([[Cell(label)] for label in table["setting"]], _behind(rows, verdicts))
     return Sheet("ranking", f"Settings by {name}", ["setting"], [*headings, "told apart"], cells, caption)
 
@@ -160,6 +168,8 @@ def _comparison(results: Results) -> Sheet:
     )
     if units := " or ".join(results.comparison["resampled"].dropna().unique()):
         caption += f" Intervals are 95%, from resampling {units.replace('blocks', 'blocks of the stream')}."
+    if "first other token" in headings:
+        caption += " The first other token counts from 0, and is a median over only the answers that differ."
     if "speed ratio" in headings:
         caption += " That of speed does not cover a machine whose load changed between the runs."
     if untimed := why_untimed(results.pairs):

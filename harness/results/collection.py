@@ -124,7 +124,7 @@ class Results:
             for run_id, setting in (unclear_pairs(self.runs, self.baseline) if self.baseline else ())
         ]
         found = [*caveats(self.runs), *comparison_caveats(self.paired, self.labels), *unclear]
-        return [*found, *metric_caveats(self.measured, self.labels), *(self.ranked.caveats if self.ranked else ())]
+        return [*found, *metric_caveats(self.measured), *(self.ranked.caveats if self.ranked else ())]
 
 
 def write_tables(

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -77,7 +78,12 @@ class Measured:
 
     def mean(self, name: str, kind: Kind) -> Estimate:
         by_turn = self.scored(name).groupby(["prompt_id", "turn"], sort=False)["value"].mean()
-        return estimate(by_turn.to_numpy(), units_of(by_turn.index, self.is_one_stream), kind)
+        return estimate(by_turn.to_numpy(), units_of(by_turn.index, self.is_one_stream), self.bounded(name, kind))
+
+    def bounded(self, name: str, kind: Kind) -> Kind:
+        """With any limit that this run's settings put on the metric."""
+        limit = self.run.settings.get("sampling.max_new_tokens") if name == "length" else None
+        return kind if limit is None else replace(kind, high=limit)
 
 
 def kinds_of(measured: Sequence[Measured]) -> dict[str, Kind]:
@@ -142,14 +148,19 @@ def with_means(summary: pd.DataFrame, metrics: pd.DataFrame, kinds: dict[str, Ki
     return summary.join(pd.DataFrame(columns, index=summary.index))
 
 
-def metric_caveats(measured: Sequence[Measured], labels: Mapping[str, str]) -> Iterator[str]:
+def cut_answers(measured: Sequence[Measured]) -> str | None:
+    """A sentence, where the length limit may have decided the scores."""
     judged = [one for one in measured if one.values.keys() - _DESCRIPTIVE and "truncated" in one.values]
-    cut = {labels[one.run.manifest["run_id"]]: float(np.nanmean(one.values["truncated"])) for one in judged}
-    if cut and (most := max(cut.values())) > _NOTABLY_CUT:
-        yield (
-            f"The length limit cut up to {most:.0%} of a run's answers ({max(cut, key=cut.__getitem__)}), and they "
-            "are scored as they stand. A higher sampling.max_new_tokens may change the scores."
-        )
+    shares = [float(np.nanmean(one.values["truncated"])) for one in judged]
+    if max(shares, default=0) <= _NOTABLY_CUT:
+        return None
+    span = " to ".join(dict.fromkeys(f"{share:.0%}" for share in (min(shares), max(shares))))
+    return f"The length limit cut {span} of each run's answers, and they are scored as they stand."
+
+
+def metric_caveats(measured: Sequence[Measured]) -> Iterator[str]:
+    if cut := cut_answers(measured):
+        yield f"{cut} A higher sampling.max_new_tokens may change the scores."
     for one in (one for one in measured if "final_number" in one.values and ACCURACY not in one.values):
         referenced = [turn for turn in one.run.turns if turn["references"]]
         others = [turn for turn in referenced if not are_numbers([turn["references"]])]

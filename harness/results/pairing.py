@@ -66,6 +66,11 @@ def require_pairs(runs: Sequence[RunFolder], baseline: Baseline) -> None:
     if not find_pairs(runs, baseline):
         for _, setting in unclear_pairs(runs, baseline):
             raise InputError(f"Several baselines fit equally well. Pick one, as by adding --baseline {setting}")
+        if all(is_baseline(run, baseline) for run in runs):
+            raise InputError(
+                f"Every run has {named}, which marks the baselines, so none is left to compare. "
+                "Rank the settings by --metric NAME, or name other baselines by --baseline KEY=VALUE."
+            )
         raise InputError(f"There is nothing to compare with {named}: no other run has the same task.")
 
 

@@ -87,7 +87,7 @@ def rank(measured: Sequence[Measured], kinds: Mapping[str, Kind], order: Order) 
         gaps, pool = (common[label] - common[against]).to_numpy(), pools[str(label)]
         gap = intervals.difference_interval(np.bincount(units, gaps), np.bincount(units), kind.is_share, comparisons)
         gap = Estimate(0.0) if label == against else gap
-        own = estimate(common[label].to_numpy(), units, kind)
+        own = estimate(common[label].to_numpy(), units, pool[0].bounded(metric, kind))
         ids = " ".join(one.run.manifest["run_id"] for one in pool)
         apart = bool(gap.low > 0 or gap.high < 0)
         rows.append((int(place), label, metric, *own, *gap, against, apart, len(common), len(pool), ids))

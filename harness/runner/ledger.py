@@ -11,9 +11,10 @@ from harness.errors import cause_of
 from harness.records import TurnRecord
 from harness.results.saved import RunFolder, Turn, journal_lines, read_turns
 from harness.results.writer import RunWriter
-from harness.runner.manifest import now, saved_config, versions
+from harness.runner.manifest import now, saved_config
 from harness.runner.observer import Observer
 from harness.runner.plan import Plan, PlannedRun
+from harness.versions import versions
 
 
 def _turns_left(run: PlannedRun, saved: RunFolder | None) -> int:

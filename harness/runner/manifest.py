@@ -1,9 +1,6 @@
 """What a run records about itself."""
 
 import datetime
-import platform
-from functools import cache
-from importlib import metadata
 from typing import Any
 
 from harness.cache import UNBOUNDED
@@ -14,11 +11,7 @@ from harness.engine.positions import PositionScheme
 from harness.results.saved import journal_sha256
 from harness.runner.plan import PlannedRun
 from harness.textfile import text_sha256
-
-_PACKAGES = (
-    *("harness", "torch", "transformers", "tokenizers", "fschat", "jinja2", "hydra-core", "numpy", "numba"),
-    *("accelerate", "peft", "torchao", "flash-attn"),
-)
+from harness.versions import versions
 
 
 def now() -> str:
@@ -70,15 +63,3 @@ def saved_config(run: PlannedRun) -> dict[str, Any]:
     if not config["metrics"]:
         del config["metrics"]
     return config
-
-
-@cache
-def versions() -> dict[str, str | None]:
-    return {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None  # an extra, or the harness itself run from a checkout

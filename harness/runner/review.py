@@ -9,11 +9,11 @@ from harness.key_kinds import BEAMS_ONLY, SAMPLING_ONLY
 from harness.results.differences import environment_changes
 from harness.results.saved import attempts_of
 from harness.runner.cells import Cell
-from harness.runner.manifest import versions
 from harness.runner.observer import Observer
 from harness.runner.plan import Plan
 from harness.runner.resolution import unread_warnings, unset_value
 from harness.settings import MT_BENCH, MT_BENCH_OTHERWISE, MT_BENCH_TEMPERATURES, dotted
+from harness.versions import versions
 
 
 def review(plan: Plan, cells: Sequence[Cell], sweep: Sweep, observer: Observer) -> None:

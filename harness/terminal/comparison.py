@@ -33,6 +33,8 @@ def print_comparison(results: Results) -> None:
         console.print(Text(printable(f"\nAgainst {results.labels[str(baseline)]}"), "bold"), _estimates(rows, results))
     if comparison["kl"].notna().any():
         console.print(Text("KL, top token and loss are on the baseline's tokens. Ranges are 95% intervals.", "dim"))
+    elif len(comparison):
+        console.print(Text("Ranges are 95% intervals, each for its own pair alone.", "dim"))
     for reason in why_untimed(results.pairs):
         console.print(Text(f"No speed ratio is given for runs with {reason}.", "dim"))
 

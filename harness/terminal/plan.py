@@ -24,7 +24,7 @@ def print_plan(plan: Plan, sweep: Sweep) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("run_id", no_wrap=True)
     table.add_column("run", overflow="fold")
-    for header in ("batch", "turns\nto do"):
+    for header in ("batch\ngroup", "turns\nto do"):
         table.add_column(header, justify="right", no_wrap=True)
     for run, label in zip(runs, run_labels([first_manifest(run, 0) for run in runs]), strict=True):
         cells = (group_of.get(run, "-"), left.get(run, 0))

@@ -50,7 +50,7 @@ def print_results(results: Results, with_answers: bool) -> None:
     console.print(Text(printable("\n" + " · ".join(shared)), "bold"))
     console.print(_summary(results))
     if summary["shared_batch"].all():
-        console.print(Text("nll is an answer token's loss in nats; cache MB is a conversation's peak.", "dim"))
+        console.print(Text("nll is the mean loss over all answer tokens; cache MB is a conversation's peak.", "dim"))
     else:
         console.print(Text("Seconds are medians, MB are peaks; speed and cache MB are per conversation.", "dim"))
     if len(summary) > 1 and not summary["shared_batch"].all():

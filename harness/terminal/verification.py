@@ -21,7 +21,7 @@ def print_verification(verification: Verification) -> None:
 
     alike = dict.fromkeys(change for run in runs if run.verdict == "identical" for change in run.changes)
     if alike:
-        console.print(Text(printable("\n  ".join(["\nThe identical runs are so despite these changes:", *alike]))))
+        console.print(Text(printable("\n  ".join(["\nChanges that left the runs identical:", *alike]))))
     turns, tokens = sum(run.turns for run in runs), sum(run.tokens for run in runs)
     console.print(Text(f"\nCompared {tokens:,} tokens in {turns:,} turns of {len(runs)} run{'s' * (len(runs) > 1)}."))
     if unchecked := sum(run.unchecked_turns for run in runs):

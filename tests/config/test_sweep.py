@@ -42,6 +42,13 @@ def test_the_yaml_defaults_are_the_schema_s():
     [
         ("sampling.temprature=1", "no key sampling.temprature. Did you mean sampling.temperature"),
         ("+sampling.temprature=1", "Did you mean sampling.temperature"),
+        ("sampling.temp=1", "Did you mean sampling.temperature"),
+        ("sampling.max_tokens=1", "Did you mean sampling.max_new_tokens"),
+        ("sampling.seed=1", "Did you mean seed"),
+        ("sampling.temperature=0, 1", "no space after their commas"),
+        ("model=gpt2", "type model.name=gpt2"),
+        ("prompts=data/mine.csv", r"mine.csv\. For a file, type prompts.path=data/mine.csv"),
+        ("runs/a/config.yaml", "type --config runs/a/config.yaml"),
         ("temperature=1", "Did you mean sampling.temperature"),
         ("cahce=sink", "Did you mean cache"),
         ("cache=snik", "no option cache=snik. Did you mean sink"),

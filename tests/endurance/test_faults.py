@@ -75,8 +75,9 @@ def at_turn(number, action):
     RunWriter.append = counting
 
 
-def send_self(number):
-    os.kill(os.getpid(), number)
+def signal_at_turn(turn, number):
+    signal.signal(number, signal.SIG_DFL)  # the tests may be under nohup
+    at_turn(turn, partial(os.kill, os.getpid(), number))
 
 
 def phase_of(out):
@@ -127,7 +128,7 @@ def mark_beginning(marker):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
 def test_a_scheduler_s_signal(sweep, start, number):
-    status, printed = start(*sweep.words, prepare=partial(at_turn, 17, partial(send_self, number))).wait()
+    status, printed = start(*sweep.words, prepare=partial(signal_at_turn, 17, number)).wait()
     assert (status, "Traceback" in printed) == (128 + number, False)
     assert f"Stopped early. The finished turns are in {sweep.out}\nTo go on: harness -m cache=" in printed
     summary = pd.read_csv(sweep.out / "summary.csv")

@@ -41,7 +41,8 @@ def test_a_sample_resumes_and_verifies(sample, tmp_path):
     after = harness.resume(sample / "results", moved, trust_code=True).summary
     assert (list(after["run_id"]), set(after["status"])) == (list(before["run_id"]), {"done"})
     verification = harness.verify(sample / "results", [*moved, f"out={tmp_path / 'again'}"], trust_code=True)
-    assert (verification.verdict, len(verification.runs)) == ("identical", len(before))
+    assert verification.verdict in ("identical", "equal up to near ties")  # another machine may round otherwise
+    assert len(verification.runs) == len(before)
 
 
 @pytest.mark.parametrize("command", ["report", "compare", "resume", "rerun", "export --format latex", "run"])

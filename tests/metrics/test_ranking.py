@@ -12,6 +12,7 @@ from harness.reporting.finding import finding
 from harness.results.intervals import difference_interval
 from harness.results.own_metrics import apply_metrics
 from tests.conftest import UNADORNED
+from tests.driving import edit_journal, run_folder
 
 
 @pytest.fixture(scope="module")
@@ -120,3 +121,16 @@ def test_a_few_wins_are_no_proof():
 def test_more_samples_of_the_same_prompts_prove_no_more():
     wins = np.array([1] * 2 + [0] * 18)
     assert difference_interval(8 * wins, [8] * 20, True) == pytest.approx(difference_interval(wins, [1] * 20, True))
+
+
+def test_an_interval_of_lengths_ends_at_the_length_limit(run):
+    results = run("prompts.limit=2", "sampling.max_new_tokens=6,8")
+    for number in (0, 1):
+        edit_journal(run_folder(results, number), lambda turns: turns[0].update(response_ids=[5]))
+    ranked = harness.compare(results.path, metric="length")
+    assert list(ranked.summary["length_high"]) == sorted(ranked.ranking["mean_high"]) == [6, 8]
+
+
+def test_compare_points_a_sampling_sweep_to_a_metric(sweep):
+    with pytest.raises(InputError, match=r"Every run has cache=full.*--metric NAME"):
+        harness.compare(sweep)

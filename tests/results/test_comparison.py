@@ -278,7 +278,7 @@ def test_what_cannot_be_compared_is_refused(run, cli, tmp_path):
     for words, message in [
         ([saved.path], "No run has cache=full. These runs have cache=sink,window."),
         ([tova.path, *(run_folder(saved, n) for n in (0, 1)), "--baseline", "cache=sink"], "equally well"),
-        ([tova.path, "--baseline", "cache=tova"], "nothing to compare"),
+        ([tova.path, "--baseline", "cache=tova"], "none is left to compare"),
         ([saved.path, "--baseline", "cache.budgt=8"], "No run has cache.budgt"),
         ([saved.path, "--baseline", "sink"], "KEY=VALUE"),
         ([saved.path, "cache=sink"], "--baseline cache="),
