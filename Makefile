@@ -2,16 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-slurm soak bench install lock
+.PHONY: demo test lint pytest test-slurm soak bench install lock
 
 demo: $(INSTALLED)
 	$(BIN)/python run.py experiment=sink_vs_full
 
-test: $(INSTALLED)
+test: lint pytest
+
+lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-slurm: $(INSTALLED)
@@ -26,13 +30,15 @@ bench: $(INSTALLED)
 
 install: $(INSTALLED)
 
+# pip would compile on one core. Like pip, this passes over the files that packages ship for other Pythons.
 $(INSTALLED): requirements.lock pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' \
 		|| { echo "Python 3.11 to 3.13 is needed: make $(MAKECMDGOALS) PYTHON=python3.11" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 	@echo "Installing the locked versions; this takes a few minutes, once."
-	$(BIN)/pip install --quiet --quiet --requirement requirements.lock
+	$(BIN)/pip install --quiet --quiet --no-compile --requirement requirements.lock
 	$(BIN)/pip install --quiet --quiet --no-deps --editable .
+	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib harness || true
 	touch $@
 
 # Records what .venv holds. Builds such as +cpu and CUDA's own packages are left for pip to pick on each machine.
