@@ -15,7 +15,8 @@ from harness.runner.ledger import Ledger
 from tests.models import save
 from tests.processes import Command
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
+settings.register_profile("whole", settings.get_profile("seeded"), max_examples=60)
 settings.load_profile("seeded")
 
 # Each takes seconds, and has tests of its own.
@@ -25,7 +26,12 @@ UNADORNED = ("runner.compare=false", "runner.report=false")
 def pytest_addoption(parser):
     parser.addoption("--slurm", action="store_true", help="run the tests that start a Slurm cluster")
     parser.addoption("--soak", action="store_true", help="run the endurance tests at full size")
-    parser.addoption("--whole", action="store_true", help="check small chunks against all of the reference losses")
+    parser.addoption("--whole", action="store_true", help="run the slow comparisons and property tests at full size")
+
+
+def pytest_configure(config):
+    if config.getoption("whole"):
+        settings.load_profile("whole")
 
 
 def pytest_runtest_setup(item):

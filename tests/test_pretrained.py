@@ -51,7 +51,10 @@ def test_scoring_matches_the_reference_on_every_token(run, shared, name):
 @pytest.mark.parametrize("chunk_size", [1, 7])
 def test_scoring_in_small_chunks_matches_the_reference(shared, request, name, chunk_size):
     """The four caches share one batch, which takes a third of the time of four runs."""
-    length = None if request.config.getoption("whole") else 300  # past the largest budget
+    whole = request.config.getoption("whole")
+    if not whole and (name, chunk_size) not in ((SMOLLM2, 1), (PYTHIA, 7)):
+        pytest.skip("needs --whole")
+    length = None if whole else 300  # past the largest budget
     backend = backend_for(stock(name))
     engine, expected = Engine(backend, torch.device("cpu"), chunk_size), {}
     for line in reference_lines(shared, name):
@@ -67,15 +70,16 @@ def test_scoring_in_small_chunks_matches_the_reference(shared, request, name, ch
 
 
 @pytest.mark.parametrize("name", [SMOLLM2, DISTILGPT2])
-def test_greedy_tokens_equal_stock_generate_alone_and_in_a_ragged_batch(run, name):
+def test_greedy_tokens_equal_stock_generate_alone_and_in_a_ragged_batch(run, request, name):
+    tokens = 20 if request.config.getoption("whole") else 8
     selection = "prompts.categories=[memory,extraction]"  # conversations of one, two and three turns
-    results = run(f"model.name={name}", selection, "sampling.max_new_tokens=20", "runner.batch_size=1,3")
+    results = run(f"model.name={name}", selection, f"sampling.max_new_tokens={tokens}", "runner.batch_size=1,3")
     model, alone, batched = stock(name), journal(results, 0), journal(results, 1)
     assert len(alone) == 8
     assert max(turn["measures"]["batch_size"] for turn in batched) == 3
     for single, together in zip(alone, batched, strict=True):
         assert single["context"] == together["context"]
-        assert single["response_ids"] == together["response_ids"] == stock_greedy(model, single["context"], 20)
+        assert single["response_ids"] == together["response_ids"] == stock_greedy(model, single["context"], tokens)
     assert len(manifest(results)["model_commit"]) == 40
 
 

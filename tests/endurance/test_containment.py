@@ -56,12 +56,13 @@ def test_every_name_that_a_sweep_writes_is_guarded_and_other_files_stay(run, tmp
     assert files_in(out).items() >= before.items()
 
 
-def test_no_value_leads_a_write_out_of_the_folder(run, tmp_path, monkeypatch):
+def test_no_value_leads_a_write_out_of_the_folder(run, tmp_path, monkeypatch, soak):
     home = tmp_path / "a" / "b" / "c"
     home.mkdir(parents=True)
     monkeypatch.chdir(home)
     accepted = 0
-    for value in ("../../../../x", f"{tmp_path}/x"):
+    values = ["../../../../x", f"{tmp_path}/x"][: 2 if soak else 1]
+    for value in values:
         prompts = write_prompts(tmp_path / "p.jsonl", {"id": value, "category": value, value: value, "turns": ["Hi"]})
         base = [*QUICK, f"prompts.path={prompts}", "out=out"]
         typed = []
@@ -76,7 +77,7 @@ def test_no_value_leads_a_write_out_of_the_folder(run, tmp_path, monkeypatch):
             run(*base, f"metrics.{value}=examples.my_metrics.words")
     for kind in ("fastchat", "markdown"):
         harness.export("out", format=kind, to="out/export")
-    assert accepted >= 6
+    assert accepted >= 3 * len(values)
     assert {path for path in files_in(tmp_path) if home / "out" not in path.parents} == {tmp_path / "p.jsonl"}
 
 
