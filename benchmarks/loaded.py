@@ -47,12 +47,13 @@ def conversation(setting: Setting) -> Iterator[Result]:
 
 
 def scoring(setting: Setting) -> Iterator[Result]:
-    arguments = ("score", SMALL, setting.text_of(2000)[1], BUDGET, SINKS)
+    _, ids = setting.text_of(2000)
+    arguments = ("score", SMALL, ids, BUDGET, SINKS)
     with Worker("ours") as ours, Worker("peers.stock") as stock:
         contenders = {"ours": partial(ours.call, *arguments), "stock": partial(stock.call, *arguments)}
         contenders["masked"] = partial(stock.call, "score_at_once", *arguments[1:])
         for side in (ours, stock):  # a warm-up, long enough to evict
-            side.call("score", SMALL, arguments[2][:48], 16, SINKS)
+            side.call("score", SMALL, ids[:48], 16, SINKS)
         own, singly, at_once = interleaved(contenders, setting.rounds).values()
     yield Result("Scoring 2,000 tokens", "a forward pass for each token", "s", own, singly, "20")
     yield Result("Scoring 2,000 tokens", "one masked pass, with no renumbering", "s", own, at_once)
