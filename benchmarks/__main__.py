@@ -6,7 +6,7 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import growth, loaded, processes
+from benchmarks import growth, loaded, processes, steps
 from benchmarks.contest import HEADINGS
 from benchmarks.setting import Setting
 from harness.config.sweep import Arguments, compose_sweep
@@ -18,6 +18,9 @@ _BENCHMARKS = {
     for benchmark in (
         loaded.decode,
         loaded.decode_larger,
+        steps.caches,
+        steps.prompt,
+        steps.batch,
         processes.sweep,
         processes.batched_sweep,
         loaded.conversation,

@@ -1,12 +1,10 @@
 """Benchmarks of a model that is already loaded."""
 
-import importlib.util
-import sys
 from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.contest import Result, Worker, interleaved
-from benchmarks.setting import BUDGET, LARGER, SINKS, SMALL, Setting
+from benchmarks.setting import BUDGET, LARGER, SINKS, SMALL, Setting, has_llama_cpp
 
 _CONTEXT, _NEW_TOKENS = 128, 64
 
@@ -20,9 +18,7 @@ def decode(setting: Setting, name: str = SMALL) -> Iterator[Result]:
             "summing as many bytes as the weights": partial(ours.call, "read_weights", name, _NEW_TOKENS),
         }
         targets = {"`generate()`": "2.5"}
-        if importlib.util.find_spec("llama_cpp") is None:
-            print("llama.cpp is left out. `pip install -e '.[bench]'` builds it.", file=sys.stderr)
-        else:
+        if has_llama_cpp():
             files, expected = llama.call("convert", name, setting.scratch), stock.call("greedy", name, ids, 4)
             file, flash = llama.call("fastest", files, setting.threads, ids, expected)
             peer = f"llama.cpp, {file.stem}" + ", flash attention" * flash

@@ -3,15 +3,18 @@
 import time
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
+from transformers import AutoTokenizer
 
 import harness
-from harness.cache import Sink
+from benchmarks.conversations import Conversations
+from harness.cache import Full, Sink, Strategy
 from harness.engine.jobs import Scoring
 from harness.engine.loading.checkpoint import open_checkpoint
-from harness.engine.loop import Engine, Finished
+from harness.engine.loop import Finished
 from harness.engine.model import LoadedModel
 from harness.settings import ModelSettings, RunnerSettings
 
@@ -64,12 +67,38 @@ def score(name: str, ids: Sequence[int], budget: int, sinks: int) -> float:
     """As task=score does it, without the loading."""
     model, strategy = _model(name), Sink(budget=budget, sinks=sinks)
     backend = model.backend(strategy)
-    engine = Engine(backend, model.device, RunnerSettings().chunk_size)
+    engine = model.engine(strategy, RunnerSettings().chunk_size)
     started = time.perf_counter()
     engine.submit(Scoring(backend.new_cache(strategy.retention()), ids, "eos"))
     (finished,) = (event for event in engine.events() if isinstance(event, Finished))
     assert len(finished.tokens) == len(ids) - 1
     return time.perf_counter() - started
+
+
+@cache
+def _conversations(name: str, strategy: Strategy, rows: int, ids: tuple[int, ...]) -> Conversations:
+    """Each is a token shorter than the last, so that their pages and groups fill at different steps."""
+    return Conversations(_model(name), _tokenizer(name), strategy, [ids[row:] for row in range(rows)])
+
+
+@cache
+def _tokenizer(name: str) -> Any:
+    return AutoTokenizer.from_pretrained(name)
+
+
+def step(name: str, strategy: Strategy, rows: int, ids: Sequence[int], tokens: int) -> float:
+    """For each decode step of one more turn in conversations that began with `ids`."""
+    return _conversations(name, strategy, rows, tuple(ids)).turn(tokens).step_s
+
+
+def first_step(name: str, rows: int, ids: Sequence[int], tokens: int) -> float:
+    """For each decode step of new conversations under the full cache."""
+    return Conversations(_model(name), _tokenizer(name), Full(), [ids] * rows).turn(tokens).step_s
+
+
+def prefill(name: str, ids: Sequence[int]) -> float:
+    """To the first token."""
+    return Conversations(_model(name), _tokenizer(name), Full(), [ids]).turn(1).first_token_s
 
 
 @cache

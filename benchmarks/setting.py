@@ -1,5 +1,7 @@
 """What all of the benchmarks are given."""
 
+import importlib.util
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -7,6 +9,13 @@ from typing import Any
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 BUDGET, SINKS = 256, 4
+
+
+def has_llama_cpp() -> bool:
+    if importlib.util.find_spec("llama_cpp") is None:
+        print("llama.cpp is left out. `pip install -e '.[bench]'` builds it.", file=sys.stderr)
+        return False
+    return True
 
 
 @dataclass(frozen=True)

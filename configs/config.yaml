@@ -18,6 +18,7 @@ model:
   device: auto # cpu, cuda, cuda:N, mps
   attention: auto # sdpa, eager, flash_attention_2
   kernels: auto # torch turns off the native kernels for a CPU
+  cuda_graphs: false # true replays each decode step as a CUDA graph
   num_gpus: 1
   max_gpu_memory: null # of weights on each GPU, such as 13GiB
   cpu_offloading: false # weights that the GPUs cannot hold stay in main memory

@@ -17,6 +17,7 @@ NEUTRAL: Mapping[str, Any] = {
     "model.load_8bit": False,
     "model.attention": "auto",
     "model.kernels": "auto",
+    "model.cuda_graphs": False,
     "model.num_gpus": 1,
     "model.max_gpu_memory": None,
     "model.cpu_offloading": False,
@@ -40,6 +41,7 @@ INCIDENTAL = (
     *("model.attention", "model.num_gpus", "model.max_gpu_memory", "model.cpu_offloading", "model.max_cpu_memory"),
     "model.kernels",
     "model.trust_remote_code",  # changes nothing for most models, and anything for the rest
+    "model.cuda_graphs",
 )
 # These change nothing, or only say where the prompts and template come from, whose content is hashed instead.
 IRRELEVANT = (

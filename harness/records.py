@@ -80,6 +80,7 @@ class Measures:
     evicted_tokens: int
     peak_memory_bytes: int | None
     guarded_tokens: int
+    allocated_cache_bytes: int | None = None
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ class ModelSettings(Section):
     device: str = "auto"
     attention: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
     kernels: Literal["auto", "torch"] = "auto"
+    cuda_graphs: bool = False
     num_gpus: Positive = 1
     max_gpu_memory: str | None = None
     cpu_offloading: bool = False

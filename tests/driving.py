@@ -6,18 +6,20 @@ import json
 import torch
 
 from harness.engine.backend import Feed
-from harness.engine.loading.native import FAMILIES, use_native_linears
+from harness.engine.native import FAMILIES, allows_native, use_native_linears
 from harness.engine.positions import PositionScheme
 from harness.engine.probe import choose_backend
-from harness.kernels.team import HAS_TEAM
 from harness.results.saved import read_runs
+from harness.settings import ModelSettings
 from tests.models import random_ids
+
+HAS_KERNELS = allows_native(ModelSettings(name="any", device="cpu", dtype="float32"))
 
 
 def backend_for(model, native=True):
     """On a copy, so that `model` stays stock. It takes the path that a run would, unless not `native`."""
     model, context = copy.deepcopy(model), PositionScheme.of(model.config).context
-    native = native and HAS_TEAM and (model.device.type, model.dtype) == ("cpu", torch.float32)
+    native = native and HAS_KERNELS and (model.device.type, model.dtype) == ("cpu", torch.float32)
     if native and model.config.model_type in FAMILIES:
         use_native_linears(model)
     return choose_backend(model, random_ids(12), context, native=native)

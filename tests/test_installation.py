@@ -17,7 +17,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from harness.engine import memory, meters
-from harness.engine.loading import native
+from harness.kernels import team
 from tests.driving import manifest, tokens_by_turn
 
 ROOT = Path(__file__).parents[1]
@@ -73,7 +73,8 @@ def test_every_package_that_is_imported_is_required(wheel):
     required = {canonicalize_name(Requirement(line).name) for line in built.requires}
     required |= {"optuna"}  # its sweeper picks the version
     owners = metadata.packages_distributions()
-    foreign = imported - sys.stdlib_module_names - {"harness"}
+    # flash-attn is built against the user's own torch and CUDA, and a run that asks for it says how.
+    foreign = imported - sys.stdlib_module_names - {"harness", "flash_attn"}
     assert {name for name in foreign if required.isdisjoint(map(canonicalize_name, owners[name]))} == set()
 
 
@@ -86,7 +87,7 @@ def test_a_system_without_linux_s_files_and_calls_gives_the_same_tokens(run, mon
         "runner.compare=true",
     )
     expected = run(*sweep)
-    monkeypatch.setattr(native, "HAS_TEAM", False)
+    monkeypatch.setattr(team, "HAS_TEAM", False)
     monkeypatch.setattr(meters, "sys", type("System", (), {"platform": "darwin"}))
     monkeypatch.delattr(meters, "ctypes")
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)

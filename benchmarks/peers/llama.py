@@ -85,3 +85,36 @@ def fastest(files: Sequence[Path], threads: int, ids: Sequence[int], expected: S
 
 def decode(file: Path, flash: bool, threads: int, ids: Sequence[int], tokens: int) -> float:
     return _generate(_load(file, threads, flash), ids, tokens)[1]
+
+
+@cache
+def _context(file: Path, threads: int, flash: bool, rows: int, tokens: int) -> tuple[Any, Any]:
+    """The Python class holds a single sequence, so a batch goes through llama.cpp's own functions."""
+    options = llama_cpp.llama_context_default_params()
+    options.n_seq_max = rows
+    options.n_ctx = options.n_batch = rows * tokens
+    options.n_threads = options.n_threads_batch = threads
+    options.flash_attn_type = int(flash)
+    context = llama_cpp.llama_init_from_model(_load(file, threads, flash).model, options)
+    return context, llama_cpp.llama_batch_init(rows * tokens, 0, 1)
+
+
+def batch(file: Path, flash: bool, threads: int, rows: int, ids: Sequence[int], tokens: int) -> tuple[float, float]:
+    """Greedy answers to `rows` copies of a prompt: the seconds to their first tokens, and for each step after those."""
+    context, fed = _context(file, threads, flash, rows, len(ids) + tokens)
+    vocabulary = _load(file, threads, flash).n_vocab()
+    llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
+    streams, start, times = [list(ids) for _ in range(rows)], 0, [time.perf_counter()]
+    for stop in range(len(ids), len(ids) + tokens):
+        fed.n_tokens = rows * (stop - start)
+        for index, (row, position) in enumerate(itertools.product(range(rows), range(start, stop))):
+            fed.token[index], fed.pos[index] = streams[row][position], position
+            fed.n_seq_id[index], fed.seq_id[index][0] = 1, row
+            fed.logits[index] = position == stop - 1
+        assert llama_cpp.llama_decode(context, fed) == 0
+        for row, stream in enumerate(streams, start=1):
+            logits = llama_cpp.llama_get_logits_ith(context, row * (stop - start) - 1)
+            stream.append(int(np.ctypeslib.as_array(logits, (vocabulary,)).argmax()))
+        start = stop
+        times.append(time.perf_counter())
+    return times[1] - times[0], (times[-1] - times[1]) / max(1, tokens - 1)

@@ -1,7 +1,7 @@
 """Which keys and values a conversation keeps. Importing the strategies loads no torch."""
 
 from harness.cache.lookup import STRATEGIES, find_strategy
-from harness.cache.scored import H2O, TOVA, Random, Scored, SnapKV
+from harness.cache.scored import H2O, TOVA, BatchScored, Random, Scored, SnapKV
 from harness.cache.strategies import GROUP, UNBOUNDED, Full, Recompute, Retention, Sink, Strategy, Window
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "STRATEGIES",
     "TOVA",
     "UNBOUNDED",
+    "BatchScored",
     "Full",
     "Random",
     "Recompute",

@@ -2,17 +2,18 @@
 
 import math
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import model_validator
 
-from harness.cache.strategies import Retention, Stored
+from harness.cache.strategies import LAST_ATTENTION, TOTAL_ATTENTION, Retention, Stored
+from harness.outside import is_outside
 from harness.schema import Count, Positive
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from harness.cache.selection import Held
+    from harness.cache.held import Held, HeldBatch
 
 _SNAPKV_WINDOW = 32
 
@@ -29,9 +30,31 @@ class Scored(Stored):
     def retention(self) -> Retention:
         return Retention(self.budget, bits=self.bits, scorer=self)
 
+    def statistics(self) -> tuple[str, ...]:
+        return (TOTAL_ATTENTION, LAST_ATTENTION)
 
-class H2O(Scored):
+
+class BatchScored(Scored):
+    """The same, with one call for all the rows of a step."""
+
+    _reads: ClassVar[tuple[str, ...]] = (TOTAL_ATTENTION, LAST_ATTENTION)
+
+    @abstractmethod
+    def score_batch(self, held: "HeldBatch") -> "Tensor":
+        """[rows, heads, slots], or [rows, 1, slots] for all heads alike. The score of an empty slot is ignored."""
+
+    def score(self, held: "Held") -> "Tensor":
+        return self.score_batch(held.as_batch())[0].squeeze(0)
+
+    def statistics(self) -> tuple[str, ...]:
+        # A user's subclass may read more than the strategy that it extends.
+        return super().statistics() if is_outside(self.target()) else self._reads
+
+
+class H2O(BatchScored):
     """Keeps the `recent` newest tokens, and the others that have drawn most attention in all (arXiv 2306.14048)."""
+
+    _reads = (TOTAL_ATTENTION,)
 
     recent: Positive | None = None  # half of the budget
 
@@ -40,28 +63,37 @@ class H2O(Scored):
         _require_within("recent", self.recent, self.budget)
         return self
 
-    def score(self, held: "Held") -> "Tensor":
+    def score_batch(self, held: "HeldBatch") -> "Tensor":
         recent = self.recent or self.budget // 2
         return held.total_attention.masked_fill(held.positions > held.position - recent, math.inf)
 
 
-class TOVA(Scored):
+class TOVA(BatchScored):
     """Evicts the token that the last query attended to least, over all of a layer's heads (arXiv 2401.06104)."""
 
-    def score(self, held: "Held") -> "Tensor":
-        return held.last_attention.mean(dim=0)
+    _reads = (LAST_ATTENTION,)
+
+    def score_batch(self, held: "HeldBatch") -> "Tensor":
+        # Heads that always evict alike have each token in the same slot.
+        return held.last_attention.mean(dim=1, keepdim=True)
 
 
-class Random(Scored):
+class Random(BatchScored):
     """A control: each head evicts a token at random. The draws depend only on the seed, layer and position."""
+
+    _reads = ()
 
     seed: Count = 0
 
-    def score(self, held: "Held") -> "Tensor":
+    def score_batch(self, held: "HeldBatch") -> "Tensor":
         import numpy as np  # here, so that reading a config does not wait for it
 
-        draws = np.random.default_rng([self.seed, held.layer, held.position]).random(held.positions.shape, np.float32)
-        return held.total_attention.new_tensor(draws)
+        draws = np.zeros(held.positions.shape, np.float32)
+        for row, (layer, position) in enumerate(zip(held.row_layers, held.row_positions, strict=True)):
+            heads, tokens = len(held.counts[row]), held.counts[row].max()
+            generator = np.random.default_rng([self.seed, layer, position])
+            draws[row, :, draws.shape[2] - tokens :] = generator.random((heads, tokens), np.float32)
+        return held.by_age(draws)
 
 
 class SnapKV(Stored):

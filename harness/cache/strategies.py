@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 UNBOUNDED = 2**60
 # The tokens that share a key channel's scale, and the channels that share a value's.
 GROUP = 32
+# What the store can keep beside each token: the attention that it has drawn from all queries, and from the last.
+TOTAL_ATTENTION, LAST_ATTENTION = "total_attention", "last_attention"
 
 Positions = Literal["cache", "original"]
 
@@ -29,16 +31,24 @@ class Retention:
     bits: int | None = None
     scorer: "Scored | None" = field(default=None, hash=False)  # chooses the others, in place of their age
     compressor: "SnapKV | None" = field(default=None, hash=False)  # chooses once after each prompt
+    head_budgets: tuple[tuple[int, ...], ...] | None = None  # for each layer and key-value head, where they differ
 
     @property
     def needs_weights(self) -> bool:
-        """Whether attention has to be worked out in the open, and not by a fused kernel."""
+        """Whether it reads attention weights or unpacks codes, neither of which a fused kernel can do alone."""
         return bool(self.bits or self.scorer or self.compressor)
+
+    @property
+    def statistics(self) -> tuple[str, ...]:
+        """What the store keeps beside each token."""
+        if self.scorer is not None:
+            return self.scorer.statistics()
+        return (TOTAL_ATTENTION,) if self.compressor else ()
 
     @property
     def is_plain(self) -> bool:
         """Whether it keeps every token as it is, which a model's own cache can do."""
-        return self.budget == UNBOUNDED and not self.needs_weights
+        return self.budget == UNBOUNDED and not self.head_budgets and not self.needs_weights
 
     @property
     def last_position(self) -> int:

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from typing import Self
 
-from harness.cache.store import Cache
+from harness.cache.base import Cache
 from harness.chat.lock import TurnLock
 from harness.config.single import Single
 from harness.config.sweep import Arguments
 from harness.engine.loading.checkpoint import Checkpoint, open_checkpoint
 from harness.engine.model import LoadedModel
-from harness.engine.sampling import compile_kernels
 from harness.errors import InputError
 from harness.results.caveats import idle_gpus
 from harness.runner.dialogue import Rules
@@ -35,7 +34,6 @@ class Setup:
         rules = _rules(config, checkpoint, observer)
         model = LoadedModel(checkpoint)
         model.backend(rules.settings.cache)
-        compile_kernels()
         if warning := idle_gpus(model.placement, checkpoint.settings.num_gpus):
             observer.note(f"Warning: {warning}")
         return cls(config.arguments, rules, model, observer, TurnLock())

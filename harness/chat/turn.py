@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from harness.chat.setup import Setup
-from harness.engine.loop import Engine
-from harness.engine.sampling import random_stream
+from harness.engine.draws import default_draws, random_stream
 from harness.engine.text import INCOMPLETE
 from harness.errors import InputError, RunError
 from harness.records import MESSAGE_ID, FinishReason, Measures, Message
@@ -49,7 +48,8 @@ class Turn:
         context = dialogue.ask(message, rules)
         if not context.ids:
             raise InputError("The message is empty, and the template adds nothing for the model to go on from.")
-        self._job = dialogue.answer(context, rules, random_stream(settings.seed, MESSAGE_ID, number, 0), Choosers())
+        random = random_stream(settings.seed, MESSAGE_ID, number, 0, default_draws(settings.model.device))
+        self._job = dialogue.answer(context, rules, random, Choosers())
         if self._job.finish_reason == "overflow":
             raise ContextFullError(
                 f"With this message the conversation has {len(context.ids):,} tokens, which leaves no room in the "
@@ -58,8 +58,7 @@ class Turn:
         if settings.runner.verbose:
             added = rules.encoder.as_text(context.ids[context.kept_tokens :])
             self._observer.prompted(f"Turn {number}", added, context.kept_tokens)
-        backend = setup.model.backend(settings.cache)
-        self._engine = Engine(backend, setup.model.device, settings.runner.chunk_size, metered=False)
+        self._engine = setup.model.engine(settings.cache, settings.runner.chunk_size, metered=False)
         self._engine.submit(self._job)
 
         self.reader = threading.current_thread()

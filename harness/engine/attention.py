@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, PreTrainedModel
 
-from harness.engine.backend import as_input, call_model
+from harness.engine.backend import call_model
 
 IMPLEMENTATION = "harness"
 
-# (layer, queries [heads, tokens, dim], keys and values [kv_heads, tokens, dim], the layer's options)
-# -> [heads, tokens, dim]. Layers are numbered in the order of their calls.
+# (layer, queries [tokens, kv_heads, group, dim], keys and values [tokens, kv_heads, dim], the layer's options)
+# -> [tokens, kv_heads, group, dim]. Layers are numbered in the order of their calls.
 Attend = Callable[[int, Tensor, Tensor, Tensor, dict[str, Any]], Tensor]
 
 
@@ -27,13 +27,14 @@ def stock_implementation(model: PreTrainedModel) -> str:
     return str(model.config._attn_implementation)
 
 
-def forward_with(
-    model: PreTrainedModel, attend: Attend, token_ids: Sequence[int], positions: Sequence[int], wanted: Sequence[int]
-) -> Tensor:
-    """Logits [wanted, vocabulary] from a model set to IMPLEMENTATION, with `attend` in place of its attention."""
+def forward_with(model: PreTrainedModel, attend: Attend, tokens: Tensor, wanted: Sequence[int]) -> Tensor:
+    """Logits [wanted, vocabulary] from a model set to IMPLEMENTATION, with `attend` in place of its attention.
+
+    `tokens` are the ids and the positions [2, tokens], where the model takes its input.
+    """
     entered = _PASS.set(_Pass(attend))
     try:
-        return call_model(model, token_ids, wanted, position_ids=as_input(model, positions), use_cache=False)[0]
+        return call_model(model, tokens[:1], wanted, position_ids=tokens[1:], use_cache=False)[0]
     finally:
         _PASS.reset(entered)
 
@@ -59,13 +60,10 @@ def _attention(
         raise NotImplementedError("it makes an attention mask of its own")
     current = _PASS.get()
     current.layer += 1
-    output = current.attend(current.layer, query[0], key[0], value[0], options)
-    return output.transpose(0, 1)[None].contiguous(), None  # [1, tokens, heads, dim]
+    queries, keys, values = (states[0].transpose(0, 1) for states in (query, key, value))
+    output = current.attend(current.layer, queries.unflatten(1, (keys.shape[1], -1)), keys, values, options)
+    return output.flatten(1, 2)[None].contiguous(), None  # [1, tokens, heads, dim]
 
 
-def _no_mask(*args: Any, **kwargs: Any) -> None:
-    return None
-
-
+# With no mask function under this name, transformers makes no mask, and does not wait for the device to inspect one.
 AttentionInterface.register(IMPLEMENTATION, _attention)
-AttentionMaskInterface.register(IMPLEMENTATION, _no_mask)

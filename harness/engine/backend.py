@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from harness.cache import Retention
-from harness.cache.store import Cache
+from harness.cache.base import Cache
 from harness.engine.loading.placement import execution_device
+from harness.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,6 @@ class Feed:
     stream: Sequence[int]
     stop: int
     wanted: int
-    may_share: bool = False  # the work of another feed that has the very same stream
 
     @property
     def token_ids(self) -> Sequence[int]:
@@ -33,6 +34,11 @@ class Feed:
 class Backend(Protocol):
     name: str
     kernel: str  # of attention
+
+    @property
+    def untimed_s(self) -> float:
+        """The seconds that its steps have spent on setting themselves up, which belong to no turn."""
+        return 0.0
 
     def refusal(self, retention: Retention) -> str | None:
         """Why this model cannot keep a cache in that way; None if it can."""
@@ -44,25 +50,26 @@ class Backend(Protocol):
 
 
 def call_model(
-    model: PreTrainedModel, token_ids: Sequence[int], wanted: Sequence[int], **arguments: Any
+    model: PreTrainedModel, input_ids: Tensor, wanted: Sequence[int], **arguments: Any
 ) -> tuple[Tensor, Any]:
-    """The logits [wanted, vocabulary] at those indices of one sequence, and the model's whole output."""
-    input_ids = as_input(model, token_ids)
-    # A list serves on whichever device the last layer is. accelerate would move a tensor to the first.
-    indices = list(wanted) if hasattr(model, "hf_device_map") else as_input(model, list(wanted))[0]
-    if "logits_to_keep" in parameters(type(model).forward):
-        output = model(input_ids=input_ids, logits_to_keep=indices, **arguments)
-        return output.logits[0], output
+    """The logits [wanted, vocabulary] at those rising indices of one sequence, and the model's whole output."""
+    indices: list[int] | Tensor | None = None
+    if len(wanted) < input_ids.shape[1]:
+        # A list serves on whichever device the last layer is. accelerate would move a tensor to the first.
+        indices = list(wanted) if hasattr(model, "hf_device_map") else as_input(model, wanted)[0]
+    if indices is not None and "logits_to_keep" in parameters(type(model).forward):
+        arguments["logits_to_keep"], indices = indices, None
     output = model(input_ids=input_ids, **arguments)
-    return output.logits[0, indices], output
+    return output.logits[0] if indices is None else output.logits[0, indices], output
+
+
+def input_device(model: PreTrainedModel) -> torch.device:
+    return execution_device(model) if model.device.type == "meta" else model.device
 
 
 def as_input(model: PreTrainedModel, numbers: Sequence[int]) -> Tensor:
     """[1, tokens], where the model takes its input."""
-    device = model.device
-    return torch.tensor(
-        [numbers], dtype=torch.long, device=execution_device(model) if device.type == "meta" else device
-    )
+    return upload(np.array([numbers], np.int64), input_device(model))
 
 
 @cache

@@ -1,17 +1,21 @@
 """Beam search by the rules of transformers' generate(), as a job of the step loop, so that it runs on every cache."""
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from harness.cache.store import Cache
+from harness.cache.base import Cache
 from harness.engine.backend import Feed
 from harness.engine.jobs import Generation, Output
-from harness.engine.sampling import Sampler, guard
+from harness.engine.sampling import ChooseTokens, Sampler, constrain, guard, gumbel_noise, warp
 from harness.engine.text import ResponseText
+from harness.transfer import upload
 
 
 @dataclass(eq=False)
@@ -26,12 +30,24 @@ class Beam:
 
 
 @dataclass(frozen=True)
-class Choices:
-    """Every way to extend the beams by a token."""
+class Extension:
+    """A way to go on from one of the beams."""
 
-    scores: Tensor  # [beams, vocabulary]
+    beam: int
+    token_id: int
+    score: float
+    log_probability: float  # of the token, before any setting
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Every way to extend one search's beams by a token. The tensors are [beams, vocabulary], on the device."""
+
+    scores: Tensor
     drawn: Tensor  # the same with the random draws added, where there are any
-    log_probabilities: list[Tensor | None]  # [vocabulary] for each beam, before any setting; None if not finite
+    log_probabilities: Tensor
+    is_finite: Sequence[bool]  # whether each beam's logits were
+    best: Sequence[Extension]  # by `drawn`
 
 
 class BeamSearch(Generation):
@@ -43,6 +59,7 @@ class BeamSearch(Generation):
         self._best: Beam | None = None  # of the answers that have ended
         self._merits: list[float] = []  # of the best `num_beams` of those
         self._bytes: list[int] = []  # held at each place of the answer
+        self._allocated_bytes = 0  # at its last place
 
     def bytes_at(self, position: int) -> int:
         return self._bytes[position - self.context_tokens]
@@ -50,6 +67,10 @@ class BeamSearch(Generation):
     @property
     def peak_bytes(self) -> int:
         return max(self._bytes, default=super().peak_bytes)
+
+    @property
+    def allocated_bytes(self) -> int:
+        return self._allocated_bytes or super().allocated_bytes
 
     @property
     def cache_follows_stream(self) -> bool:
@@ -66,14 +87,31 @@ class BeamSearch(Generation):
             beam.cache.rewindable_from = self.context_tokens + beam.text.settled()[0]
         return [Feed(beam.cache, beam.stream, len(beam.stream), wanted=1) for beam in self._beams]
 
-    def absorb(self, logits: Tensor) -> list[Output]:
-        if not len(logits):
-            return []
-        self._beams = self._beams or [Beam(list(self.stream), [], 0.0, self.cache, self._sampler, self._text.fork())]
-        self._bytes.append(sum(beam.cache.bytes_at(beam.cache.length) for beam in self._in_the_running()))
-        self.reached += 1
+    @classmethod
+    def absorb(cls, jobs: Sequence[Any], logits: Sequence[Tensor], choose: ChooseTokens) -> list[list[Output]]:
+        """Searches that have equally many beams and candidates are ranked together."""
+        alike: dict[tuple[int, int], dict[BeamSearch, list[Tensor]]] = defaultdict(dict)
+        unread = iter(logits)
+        for job in jobs:
+            job._beams = job._beams or [Beam(list(job.stream), [], 0.0, job.cache, job._sampler, job._text.fork())]
+            # There are enough for `num_beams` to go on, even if each beam's end tokens lead.
+            candidates = max(2, 1 + len(job._end_ids)) * job._sampler.settings.num_beams
+            alike[len(job._beams), candidates][job] = [next(unread) for _ in job._beams]
+        outputs = {}
+        for (_, candidates), searches in alike.items():
+            rows = torch.cat([row for own in searches.values() for row in own]).float()
+            ranked = _rank([job._beams for job in searches], rows, candidates)
+            outputs |= {job: job._advance(choices) for job, choices in zip(searches, ranked, strict=True)}
+        return [outputs[job] for job in jobs]
 
-        width, candidates = self._sampler.settings.num_beams, self._candidates(self._choices(logits))
+    def _advance(self, choices: Choices) -> list[Output]:
+        caches = [beam.cache for beam in self._in_the_running()]
+        self._bytes.append(sum(cache.bytes_at(cache.length) for cache in caches))
+        self._allocated_bytes = sum(cache.allocated_bytes for cache in caches)
+        self.reached += 1
+        self.guarded_tokens += not all(choices.is_finite)
+
+        width, candidates = self._sampler.settings.num_beams, self._candidates(choices)
         for beam in candidates[:width]:
             if beam.ended:
                 self._merits = sorted([*self._merits, self._merit(beam)], reverse=True)[:width]
@@ -88,36 +126,19 @@ class BeamSearch(Generation):
     def _in_the_running(self) -> list[Beam]:
         return [*self._beams, *filter(None, [self._best])]
 
-    def _choices(self, logits: Tensor) -> Choices:
-        finite = logits.isfinite().all(dim=1).tolist()
-        self.guarded_tokens += not all(finite)
-        rows = [(row if sound else guard(row)).log_softmax(0) for row, sound in zip(logits, finite, strict=True)]
-        scores = torch.stack(
-            [beam.sampler.scores(row) + beam.score for beam, row in zip(self._beams, rows, strict=True)]
-        )
-        scores.masked_fill_(scores.isnan(), -math.inf)
-        # The largest of these sums are a sample without replacement.
-        noise = self._sampler.noise(scores.flatten())
-        drawn = scores if noise is None else scores + noise.view_as(scores)
-        return Choices(scores, drawn, [row if sound else None for row, sound in zip(rows, finite, strict=True)])
-
     def _candidates(self, choices: Choices) -> list[Beam]:
-        """The best first. There are enough for `num_beams` to go on, even if each beam's end tokens lead."""
-        drawn, vocabulary = choices.drawn.flatten(), choices.drawn.shape[1]
-        count = max(2, 1 + len(self._end_ids)) * self._sampler.settings.num_beams
-        values, indices = drawn.topk(min(count, len(drawn)))
-        found = [self._extended(choices, *divmod(index, vocabulary)) for index in indices[values > -math.inf].tolist()]
-        return sorted(found, key=lambda beam: -beam.score)
+        """The best first."""
+        return sorted((self._extended(choices, extension) for extension in choices.best), key=lambda beam: -beam.score)
 
-    def _extended(self, choices: Choices, number: int, token_id: int) -> Beam:
-        parent, row = self._beams[number], choices.log_probabilities[number]
+    def _extended(self, choices: Choices, extension: Extension) -> Beam:
+        parent, token_id = self._beams[extension.beam], extension.token_id
         stream, text = [*parent.stream, token_id], parent.text.fork()
         if token_id not in self._end_ids:
             text.push(token_id)
         return Beam(
             stream,
-            [*parent.nlls, None if row is None else -float(row[token_id])],
-            float(choices.scores[number, token_id]),
+            [*parent.nlls, -extension.log_probability if choices.is_finite[extension.beam] else None],
+            extension.score,
             parent.cache,
             parent.sampler.after(token_id),
             text,
@@ -153,3 +174,34 @@ class BeamSearch(Generation):
                 Output(position, token_id, first.nlls[position - self.context_tokens], self.accept(token_id))
             )
         return outputs
+
+
+def _rank(searches: Sequence[Sequence[Beam]], logits: Tensor, candidates: int) -> list[Choices]:
+    """From the logits [searches * beams, vocabulary], with one wait for the device."""
+    beams, vocabulary = [beam for own in searches for beam in own], logits.shape[1]
+    samplers = [beam.sampler for beam in beams]
+    log_probabilities = guard(logits).log_softmax(dim=1)
+    so_far = upload(np.array([[beam.score] for beam in beams], np.float32), logits.device)
+    scores = warp(samplers, constrain(samplers, log_probabilities)) + so_far
+    scores = scores.masked_fill_(scores.isnan(), -math.inf).view(len(searches), -1)
+    # The largest of these sums are a sample without replacement.
+    drawn = scores + gumbel_noise([own[0].sampler for own in searches], scores.shape[1], logits.device)
+    best = drawn.topk(min(candidates, drawn.shape[1]), dim=1).indices
+    columns = (
+        best // vocabulary,
+        best % vocabulary,
+        scores.gather(1, best),
+        log_probabilities.view_as(scores).gather(1, best),
+    )
+    extensions = torch.stack([column.float() for column in columns], dim=2).flatten(1)
+    downloaded = torch.cat([extensions, logits.isfinite().all(dim=1).view(len(searches), -1)], dim=1).cpu().numpy()
+    found, is_finite = np.split(downloaded, [extensions.shape[1]], axis=1)
+    tensors = (tensor.view(len(searches), -1, vocabulary).unbind() for tensor in (scores, drawn, log_probabilities))
+    return [
+        Choices(*own, is_finite[search].astype(bool).tolist(), _extensions(found[search].reshape(-1, 4).tolist()))
+        for search, own in enumerate(zip(*tensors, strict=True))
+    ]
+
+
+def _extensions(rows: Sequence[Sequence[float]]) -> list[Extension]:
+    return [Extension(int(beam), int(token_id), score, own) for beam, token_id, score, own in rows if score > -math.inf]

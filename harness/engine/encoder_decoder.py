@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from harness.cache import Retention
 from harness.engine.attention import stock_implementation
-from harness.engine.backend import Feed, as_input
+from harness.engine.backend import Backend, Feed, as_input
 from harness.engine.fit import ENCODER_READS_ALL
 from harness.engine.stock import StockCache
 
@@ -32,7 +32,7 @@ class DecoderCache(StockCache):
         self.context_tokens, self.encoded, self.state, self.length = context_tokens, None, {}, 0
 
 
-class EncoderDecoderBackend:
+class EncoderDecoderBackend(Backend):
     name = "encoder_decoder"
 
     def __init__(self, model: PreTrainedModel, start_id: int, sample_ids: Sequence[int]) -> None:

@@ -3,12 +3,12 @@
 import importlib.util
 
 from harness.cache import UNBOUNDED, Recompute, Strategy
+from harness.cache.store.attention import FLASH_TAKES_NO_MASK
 from harness.engine.loading.checkpoint import Checkpoint
 from harness.engine.positions import PositionScheme
 from harness.errors import InputError
 from harness.settings import Settings
 
-FLASH_TAKES_NO_MASK = "FlashAttention 2 takes no mask, and an evicting cache needs one"
 ENCODER_READS_ALL = (
     "its encoder reads the whole conversation at once, in both directions, so there is no stream of keys to evict from"
 )
@@ -20,8 +20,8 @@ def check_fit(checkpoint: Checkpoint, settings: Settings, runs_here: bool) -> No
     _check_positions(checkpoint, settings)
     if settings.cache.retention().needs_weights and settings.model.attention not in ("auto", "eager"):
         raise InputError(
-            f"model.attention={settings.model.attention} cannot serve {as_typed(settings.cache)}, which works out "
-            "its attention weights itself.\nUse model.attention=auto or eager."
+            f"model.attention={settings.model.attention} cannot serve {as_typed(settings.cache)}, which needs "
+            "the attention weights or unpacks its keys.\nUse model.attention=auto or eager."
         )
     if settings.model.attention == "flash_attention_2":
         _check_flash(settings, runs_here)

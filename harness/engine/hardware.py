@@ -2,43 +2,75 @@
 
 import os
 import platform
+import warnings
 from typing import Any
 
 import psutil
 import torch
 
 from harness.errors import InputError
+from harness.settings import ModelSettings
+
+
+def usable_gpus() -> int:
+    """torch counts the GPUs that a driver lists, even where that driver is too old for it to use them."""
+    with warnings.catch_warnings(action="ignore"):  # `unusable_gpus` says it in our words
+        return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def unusable_gpus() -> str | None:
+    """Why the machine's GPUs cannot be used, if it has some that cannot."""
+    if usable_gpus() or not torch.cuda.device_count():
+        return None
+    return (
+        f"torch {torch.__version__} cannot start CUDA on this machine's GPU, most likely because the driver is too "
+        "old for it. Update the driver, or install a build of torch for an older CUDA."
+    )
+
+
+def gpu_places(settings: ModelSettings) -> int:
+    """How many copies of a model can each have devices of their own. Only a bare `cuda` moves with its worker."""
+    return max(1, usable_gpus() // settings.num_gpus) if settings.device == "cuda" else 1
 
 
 def has_device(device: str) -> bool:
     kind, _, index = device.partition(":")
     if kind == "cuda":
-        return int(index or 0) < torch.cuda.device_count()
+        return int(index or 0) < usable_gpus()
     return kind != "mps" or torch.backends.mps.is_available()
 
 
 def choose_device(requested: str) -> str:
     if requested == "auto":
         return next(filter(has_device, ("cuda", "mps", "cpu")))
+    if requested.startswith("cuda") and (reason := unusable_gpus()):
+        raise InputError(f"model.device={requested} cannot run: {reason} Until then, use model.device=cpu.")
     if not has_device(requested):
         raise InputError(f"model.device={requested} is not on this machine. Use model.device={choose_device('auto')}.")
     return requested
 
 
-def choose_dtype(requested: str, device: str, stored: torch.dtype | None) -> str:
+def choose_dtype(requested: str, device: str, stored: torch.dtype | None, load_8bit: bool = False) -> str:
     """`stored` is the checkpoint's own dtype."""
+    if requested == "float16" and load_8bit:
+        raise InputError(
+            "model.load_8bit cannot run in float16: the 8-bit products overflow it before they are scaled, and the "
+            "logits become NaN. Use model.dtype=auto, bfloat16 or float32."
+        )
     if requested != "auto":
         return requested
     if device == "cpu":
         # Most CPUs are several times slower in 16 bits, and on the rest its rounding would blur a comparison.
         return "float32"
     native_bfloat16 = device == "mps" or torch.cuda.get_device_capability(device)[0] >= 8
+    if load_8bit:
+        return "bfloat16" if native_bfloat16 else "float32"
     return "bfloat16" if native_bfloat16 and stored != torch.float16 else "float16"
 
 
 def take_share(worker: int, workers: int, gpus_each: int = 1) -> None:
     """Confines this process to its part of a machine: its GPUs, and a share of the cores."""
-    if gpus := torch.cuda.device_count():
+    if gpus := usable_gpus():
         torch.cuda.set_device(worker * gpus_each % gpus)
     torch.set_num_threads(max(1, usable_cores() // workers))
 

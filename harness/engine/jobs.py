@@ -4,16 +4,18 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from harness.cache.store import Cache
+from harness.cache.base import Cache
 from harness.engine.backend import Feed
-from harness.engine.sampling import Sampler, guard
+from harness.engine.sampling import Choice, ChooseTokens, Sampler
 from harness.engine.text import ResponseText
-from harness.kernels.choice import log_total
 from harness.records import FinishReason
+from harness.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,8 @@ class Job(ABC):
         self.context_tokens = len(stream)
         self.finish_reason: FinishReason | None = None
         self.guarded_tokens = 0
-        self.start: Prefill | None = None  # a beginning of the stream that other jobs have too
+        self.prefix: Prefill | None = None  # a beginning of the stream that other jobs have too
         self.copied_tokens = 0
-        self.may_share = False  # its steps, with jobs whose streams are equal
         self.reached = 0  # places in the response or text that it has had logits for
 
     def bytes_at(self, position: int) -> int:
@@ -54,21 +55,30 @@ class Job(ABC):
     def peak_bytes(self) -> int:
         return self.cache.peak_bytes
 
+    @property
+    def allocated_bytes(self) -> int:
+        return self.cache.allocated_bytes
+
     def due(self) -> "Job":
-        """The job to feed next: this one, or a shared start that it waits for."""
-        if self.start is not None:
-            if not self.start.finish_reason:
-                return self.start.due()
-            self.cache.copy_from(self.start.cache)
-            self.start, self.copied_tokens = None, self.cache.length
+        """The job to feed next: this one, or a shared prefix that it waits for."""
+        if self.prefix is not None:
+            if not self.prefix.finish_reason:
+                return self.prefix.due()
+            self.cache.copy_from(self.prefix.cache)
+            self.copied_tokens = self.cache.length
+            self.prefix = None
         return self
 
     @abstractmethod
     def next_feeds(self, chunk_size: int) -> list[Feed]: ...
 
-    @abstractmethod
-    def absorb(self, logits: Tensor) -> list[Output]:
-        """Takes the float32 logits [wanted, vocabulary] of the last feeds."""
+    def was_fed(self) -> None:  # noqa: B027
+        """Follows each of its steps."""
+
+    @classmethod
+    def absorb(cls, jobs: Sequence[Any], logits: Sequence[Tensor], choose: ChooseTokens) -> list[list[Output]]:
+        """Gives the outputs of jobs of this class, from the logits [wanted, vocabulary] of each of their feeds."""
+        raise NotImplementedError(f"{cls.__name__} wants no logits")
 
 
 class Prefill(Job):
@@ -77,10 +87,9 @@ class Prefill(Job):
     def next_feeds(self, chunk_size: int) -> list[Feed]:
         return [Feed(self.cache, self.stream, min(self.cache.length + chunk_size, len(self.stream)), wanted=0)]
 
-    def absorb(self, logits: Tensor) -> list[Output]:
+    def was_fed(self) -> None:
         if self.cache.length == len(self.stream):
             self.finish_reason = "length"
-        return []
 
 
 class Generation(Job):
@@ -119,23 +128,22 @@ class Generation(Job):
 
     def next_feeds(self, chunk_size: int) -> list[Feed]:
         stop = min(self.cache.length + chunk_size, len(self.stream)) if self.cache.takes_chunks else len(self.stream)
-        return [Feed(self.cache, self.stream, stop, int(stop == len(self.stream)), self.may_share)]
+        return [Feed(self.cache, self.stream, stop, int(stop == len(self.stream)))]
 
-    def absorb(self, logits: Tensor) -> list[Output]:
-        if not len(logits):
-            return []
-        row = logits[0].cpu().contiguous()  # the one wait for a GPU
-        values = row.numpy()
-        highest = float(values.max())
-        finite = math.isfinite(highest) and math.isfinite(values.min())
+    @classmethod
+    def absorb(cls, jobs: Sequence[Any], logits: Sequence[Tensor], choose: ChooseTokens) -> list[list[Output]]:
+        rows, samplers = torch.cat(list(logits)).float(), [job._sampler for job in jobs]
+        choices = choose(samplers, rows)
+        return [job._take(samplers[row].review(choices[row], rows, row)) for row, job in enumerate(jobs)]
+
+    def _take(self, choice: Choice) -> list[Output]:
         self.reached += 1
-        self.guarded_tokens += not finite
-        token_id = self._sampler.choose(row if finite else guard(row))
-        piece = self.accept(token_id)
-        if token_id is None:
+        self.guarded_tokens += not choice.is_finite
+        piece = self.accept(choice.token_id)
+        if choice.token_id is None:
             return []
-        nll = log_total(values, highest) - float(values[token_id]) if finite else None
-        return [Output(len(self.stream) - 1, token_id, nll, piece)]
+        self._sampler.count(choice.token_id)
+        return [Output(len(self.stream) - 1, choice.token_id, choice.nll, piece)]
 
     def accept(self, token_id: int | None) -> str:
         """Takes the next token, or None for the lack of one, and returns the text that became final."""
@@ -163,20 +171,30 @@ class Scoring(Job):
         stop = min(self.cache.length + chunk_size, len(self.stream) - 1)
         return [Feed(self.cache, self.stream, stop, wanted=max(0, stop - max(self.cache.length, self._first - 1)))]
 
-    def absorb(self, logits: Tensor) -> list[Output]:
-        if not len(logits):
-            return []
-        positions = range(self.cache.length - len(logits) + 1, self.cache.length + 1)
-        targets = self.stream[positions.start : positions.stop]
-        # A few rows at a time, or a second copy of the logits would outweigh most caches in the memory peak.
-        totals = torch.cat([rows.logsumexp(dim=1) for rows in logits.split(8)])
-        losses = totals - logits[range(len(targets)), targets]
-        finite = losses.isfinite().tolist()
+    @classmethod
+    def absorb(cls, jobs: Sequence[Any], logits: Sequence[Tensor], choose: ChooseTokens) -> list[list[Output]]:
+        positions = [
+            range(job.cache.length - len(own) + 1, job.cache.length + 1) for job, own in zip(jobs, logits, strict=True)
+        ]
+        on_device = [
+            _losses(own, job.stream[at.start : at.stop]) for job, own, at in zip(jobs, logits, positions, strict=True)
+        ]
+        losses = iter(torch.cat(on_device).tolist())
+        return [job._take(at, [next(losses) for _ in at]) for job, at in zip(jobs, positions, strict=True)]
+
+    def _take(self, positions: range, losses: Sequence[float]) -> list[Output]:
+        outputs = [
+            Output(position, self.stream[position], nll if math.isfinite(nll) else None)
+            for position, nll in zip(positions, losses, strict=True)
+        ]
         self.reached += len(positions)
-        self.guarded_tokens += finite.count(False)
+        self.guarded_tokens += sum(output.nll is None for output in outputs)
         if positions.stop == len(self.stream):
             self.finish_reason = self._reason
-        return [
-            Output(position, token_id, nll if is_finite else None)
-            for position, token_id, nll, is_finite in zip(positions, targets, losses.tolist(), finite, strict=True)
-        ]
+        return outputs
+
+
+def _losses(logits: Tensor, targets: Sequence[int]) -> Tensor:
+    # A few rows at a time, or a second copy of the logits would outweigh most caches in the memory peak.
+    totals = torch.cat([rows.float().logsumexp(dim=1) for rows in logits.split(8)])
+    return totals - logits.gather(1, upload(np.array(targets)[:, None], logits.device))[:, 0]

@@ -1,16 +1,18 @@
 """The step loop. Rows join and leave between steps, and each step yields token events."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
-from harness.cache.store import Cache
-from harness.engine.backend import Backend
+from harness.cache.base import Cache
+from harness.engine.backend import Backend, Feed
 from harness.engine.jobs import Generation, Job, Output, Prefill
 from harness.engine.meters import MemoryMeter, keeps_peak, synchronize
+from harness.engine.sampling import ChooseTokens, choose_tokens
 from harness.records import Measures, Token
 
 
@@ -79,13 +81,22 @@ class _Row:
             evicted_tokens=cache.evicted,
             peak_memory_bytes=self.peak_memory_bytes or None,
             guarded_tokens=self.job.guarded_tokens,
+            allocated_cache_bytes=self.job.allocated_bytes,
         )
 
 
 class Engine:
-    def __init__(self, backend: Backend, device: torch.device, chunk_size: int, metered: bool = True) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        device: torch.device,
+        chunk_size: int,
+        choose: ChooseTokens = choose_tokens,
+        metered: bool = True,
+    ) -> None:
         """Metering memory changes how the whole process allocates it."""
         self._backend, self._device, self._chunk_size = backend, device, chunk_size
+        self._choose = choose
         self._take_peak = MemoryMeter(device).take_peak if metered else lambda: 0
         # Where the system keeps the peak, it is read only as rows come and go: that takes a twentieth of a small step.
         self._reads_each_step = metered and not keeps_peak(device)
@@ -123,17 +134,34 @@ class Engine:
         rows = self._rows
         if not all(row.batch_sizes for row in rows):
             self._take_peak()
-        started = time.perf_counter()
+        started = self._clock()
         feeds = {job: job.next_feeds(self._chunk_size) for job in dict.fromkeys(row.job.due() for row in rows)}
-        logits = iter(self._backend.forward([feed for own in feeds.values() for feed in own]))
-        outputs = {}
-        for job, own in feeds.items():
-            parts = [next(logits) for _ in own]
-            outputs[job] = job.absorb((parts[0] if len(parts) == 1 else torch.cat(parts)).float())
-        synchronize(self._device)
-        seconds = time.perf_counter() - started
+        logits = self._backend.forward([feed for own in feeds.values() for feed in own])
+        outputs = self._absorb(feeds, logits)
+        if not outputs:  # reading logits has waited for the device already
+            synchronize(self._device)
+        seconds = self._clock() - started
 
         peak_bytes = self._take_peak() if self._reads_each_step or any(row.job.finish_reason for row in rows) else 0
         return [
             event for row in rows for event in row.note_step(outputs.get(row.job, []), seconds, len(rows), peak_bytes)
         ]
+
+    def _clock(self) -> float:
+        return time.perf_counter() - self._backend.untimed_s
+
+    def _absorb(self, feeds: dict[Job, list[Feed]], logits: Sequence[Tensor]) -> dict[Job, list[Output]]:
+        """The jobs of each class take their logits together."""
+        jobs: dict[type[Job], list[Job]] = defaultdict(list)
+        wanted: dict[type[Job], list[Tensor]] = defaultdict(list)
+        unread = iter(logits)
+        for job, own_feeds in feeds.items():
+            job.was_fed()
+            own_logits = [next(unread) for _ in own_feeds]
+            if any(feed.wanted for feed in own_feeds):
+                jobs[type(job)].append(job)
+                wanted[type(job)] += own_logits
+        outputs: dict[Job, list[Output]] = {}
+        for kind, alike in jobs.items():
+            outputs.update(zip(alike, kind.absorb(alike, wanted[kind], self._choose), strict=True))
+        return outputs

@@ -11,13 +11,14 @@ from harness.engine.backend import Backend, Feed
 from harness.engine.encoder_decoder import EncoderDecoderBackend
 from harness.engine.fit import as_typed
 from harness.engine.loading.checkpoint import Checkpoint
-from harness.engine.loading.native import allows_native, takes_native_linears
 from harness.engine.loading.placement import bytes_by_place, devices_of
-from harness.engine.loading.weights import load_weights
-from harness.engine.memory import release
+from harness.engine.loading.weights import load_weights, too_large
+from harness.engine.loop import Engine
+from harness.engine.memory import is_out_of_memory, release
+from harness.engine.native import allows_native, takes_native_linears, token_chooser
 from harness.engine.packed import PackedBackend
 from harness.engine.positions import PositionScheme
-from harness.engine.probe import choose_backend
+from harness.engine.probe import choose_backend, use_cuda_graphs
 from harness.engine.recompute import RecomputeBackend
 from harness.errors import InputError
 from harness.settings import ModelSettings
@@ -45,6 +46,10 @@ class LoadedModel:
                 f"model.load_8bit cannot run on {self._name} ({self._architecture}): "
                 "it uses its weights in a way that torchao lacks. Drop it."
             ) from error
+        except (MemoryError, OSError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise InputError(too_large(settings, "its weights fit, and then memory ran out on a few tokens")) from error
         if settings.attention not in ("auto", self._backend.kernel):
             raise InputError(
                 f"model.attention={settings.attention} cannot run on {self._name} ({self._architecture}), "
@@ -53,6 +58,9 @@ class LoadedModel:
         is_fused = isinstance(self._backend, PackedBackend) and self._backend.is_fused
         is_mixed = takes_native_linears(checkpoint) or self._backend.kernel == "native"
         self.compute_path = "fused" if is_fused else "mixed" if is_mixed else "torch"
+        if settings.cuda_graphs:
+            self.compute_path = "cuda_graphs"
+        self._choose = token_chooser(settings)
         self.rehearsed: set[object] = set()  # the kinds of work that it is warm for
 
     @cached_property
@@ -63,6 +71,9 @@ class LoadedModel:
         with torch.inference_mode():
             self._backend.forward([Feed(cache, ids, len(ids), 0)])
         return cache.bytes_at(len(ids)) // len(ids)
+
+    def engine(self, strategy: Strategy, chunk_size: int, metered: bool = True) -> Engine:
+        return Engine(self.backend(strategy), self.device, chunk_size, self._choose, metered)
 
     def backend(self, strategy: Strategy) -> Backend:
         backend = RecomputeBackend(self._backend) if isinstance(strategy, Recompute) else self._backend
@@ -75,10 +86,15 @@ class LoadedModel:
 
 
 def _backend_for(model: PreTrainedModel, checkpoint: Checkpoint, sample_ids: list[int]) -> Backend:
-    if checkpoint.decoder_start_id is not None:
-        return EncoderDecoderBackend(model, checkpoint.decoder_start_id, sample_ids)
     settings, context = checkpoint.settings, PositionScheme.of(checkpoint.config).context
-    return choose_backend(model, sample_ids, context, settings.attention, allows_native(settings))
+    backend: Backend
+    if checkpoint.decoder_start_id is not None:
+        backend = EncoderDecoderBackend(model, checkpoint.decoder_start_id, sample_ids)
+    else:
+        backend = choose_backend(model, sample_ids, context, settings.attention, allows_native(settings))
+    if settings.cuda_graphs and (reason := use_cuda_graphs(backend, sample_ids)):
+        raise InputError(f"model.cuda_graphs cannot run on {settings.name}: {reason}. Drop it.")
+    return backend
 
 
 class ModelSlot:

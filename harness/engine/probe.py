@@ -1,22 +1,29 @@
 """Learns a model's attention layers by running it, and picks the back end that gives its stock results."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from harness.cache import UNBOUNDED, Retention
-from harness.cache.layer import LayerSpec
-from harness.cache.rotary import Rotary
+from harness.cache import H2O, UNBOUNDED, Full, Retention, Sink
+from harness.cache.store.attention import (
+    AttentionKernel,
+    EagerAttention,
+    FlashAttention,
+    FusedPrefillAttention,
+    SdpaAttention,
+)
+from harness.cache.store.layers import LayerSpec, StateFormat
+from harness.cache.store.rotary import Rotary
 from harness.engine import attention
-from harness.engine.backend import Backend, Feed, call_model
-from harness.engine.fit import FLASH_TAKES_NO_MASK
-from harness.engine.fused import FusedDecoder, can_fuse
+from harness.engine.backend import Backend, Feed, as_input, call_model
+from harness.engine.graphs import DecodeGraphs
+from harness.engine.memory import is_out_of_memory
+from harness.engine.native import fused_decoder, native_attention
 from harness.engine.packed import PackedBackend
 from harness.engine.positions import PositionScheme
 from harness.engine.stock import StockBackend
@@ -39,33 +46,79 @@ def choose_backend(
     `native` allows the kernels for float32 on a CPU.
     """
     ids = list(sample_ids[: min(_PROBE_TEXT_TOKENS, context)])
-    expected = call_model(model, ids, range(len(ids)), use_cache=False)[0]
+    expected = call_model(model, as_input(model, ids), range(len(ids)), use_cache=False)[0]
     reason = "it computes attention in code of its own"
-    if kernel == "flash_attention_2":
-        reason = FLASH_TAKES_NO_MASK
-    elif PositionScheme.of(model.config).alibi:
+    if PositionScheme.of(model.config).alibi:
         reason = "it adds ALiBi biases in its own attention code"
     elif attention.accepts_our_attention(model):
         stock = attention.stock_implementation(model)
         model.set_attn_implementation(attention.IMPLEMENTATION)
         try:
             specs = _layer_specs(model, ids[-1], distance=min(context - 1, 61))
-            specs = [replace(spec, eager=kernel == "eager") for spec in specs]
-            for decoder in [FusedDecoder(model), None] if can_fuse(model) else [None]:
-                packed = PackedBackend(model, specs, native and kernel == "auto", decoder)
+            decoder = fused_decoder(model) if native else None
+            for own_decoder in dict.fromkeys([decoder, None]):
+                packed = PackedBackend(model, specs, _attention_kernel(kernel, specs, native), own_decoder)
                 if _agrees(packed, ids, expected):
                     return packed
             reason = "its logits differ from stock transformers' when the harness holds its keys"
         except _MISFITS as error:
-            reason = first_line(error)
+            reason = _misfit(error)
         model.set_attn_implementation(stock)
 
     for continues_in_chunks in (True, False):
         fallback = StockBackend(model, reason, continues_in_chunks)
-        with suppress(*_MISFITS):
+        try:
             if _agrees(fallback, ids, expected):
                 return fallback
+        except _MISFITS as error:
+            _misfit(error)
     raise InputError(f"{type(model).__name__} cannot run: its logits change when it is fed a piece at a time.")
+
+
+def _misfit(error: Exception) -> str:
+    """Running out of memory says nothing about the model, and must not choose a slower back end."""
+    if is_out_of_memory(error):
+        raise error
+    return first_line(error)
+
+
+def _attention_kernel(asked: str, specs: Sequence[LayerSpec], native: bool) -> AttentionKernel:
+    if asked == "flash_attention_2":
+        return FlashAttention()
+    if asked == "eager" or any(spec.softcap is not None for spec in specs):
+        return EagerAttention()
+    if asked == "sdpa":
+        return SdpaAttention()
+    return native_attention() if native else FusedPrefillAttention()
+
+
+@torch.inference_mode()
+def use_cuda_graphs(backend: Backend, sample_ids: Sequence[int]) -> str | None:
+    """Turns them on if they give the plain step's logits under each kind of cache. Otherwise it gives the reason."""
+    if not isinstance(backend, PackedBackend):
+        return "it runs on its own attention and cache"
+    strategies = [Full(), Sink(budget=6, sinks=2), H2O(budget=6), Full(bits=8)]
+    retentions = [strategy.retention() for strategy in strategies if not backend.refusal(strategy.retention())]
+    ids = list(sample_ids[:_PROBE_TEXT_TOKENS])
+    expected = torch.cat([_decoded(backend, retention, ids) for retention in retentions])
+    backend.graphs = DecodeGraphs()
+    try:
+        replayed = torch.cat([_decoded(backend, retention, ids) for retention in retentions])
+    except _MISFITS as error:
+        reason = f"its step cannot be captured ({_misfit(error)})"
+    else:
+        if _is_close(replayed, expected):
+            return None
+        reason = "a replayed step gives other logits than the plain one"
+    backend.graphs = None
+    return reason
+
+
+def _decoded(backend: Backend, retention: Retention, ids: list[int]) -> Tensor:
+    """The logits of two conversations that are fed a token at a time."""
+    rows = [(backend.new_cache(retention), stream) for stream in (ids, ids[::-1])]
+    steps = [backend.forward([Feed(*row, stop, 1) for row in rows]) for stop in range(1, len(ids) + 1)]
+    return torch.cat([logits for step in steps for logits in step])
 
 
 def _agrees(backend: Backend, ids: list[int], expected: Tensor) -> bool:
@@ -75,7 +128,11 @@ def _agrees(backend: Backend, ids: list[int], expected: Tensor) -> bool:
     for stop in (len(ids) // 2, len(ids) - 1, len(ids)):
         feeds = [Feed(other, ids[::-1], stop, 0), Feed(own, ids, stop, stop - own.length)]
         pieces.append(backend.forward(feeds)[1])
-    ours, stock = (logits.float() for logits in (torch.cat(pieces), expected))
+    return _is_close(torch.cat(pieces), expected)
+
+
+def _is_close(actual: Tensor, expected: Tensor) -> bool:
+    ours, stock = actual.float(), expected.float()
     if not torch.equal(ours.isfinite(), stock.isfinite()):
         return False
     # Logits that are not finite are left to the guard, which reports them.
@@ -100,12 +157,14 @@ def _layer_specs(model: PreTrainedModel, token_id: int, distance: int) -> list[L
         if extra := [name for name, value in options.items() if isinstance(value, Tensor) and name != "position_ids"]:
             raise NotImplementedError(f"its attention takes {extra[0]}")
         dim = keys.shape[-1]
-        rotary = _matching_rotary(layouts(dim), torch.cat([queries, keys]), distance)
+        rotary = _matching_rotary(layouts(dim), torch.cat([queries.flatten(1, 2), keys], dim=1), distance)
         window = options.get("sliding_window") or UNBOUNDED
-        specs.append(LayerSpec(options.get("scaling") or dim**-0.5, options.get("softcap"), window, rotary))
-        return values.new_zeros(len(queries), *values.shape[1:])
+        states = StateFormat(keys.shape[1], dim, values.shape[2], keys.dtype, keys.device)
+        specs.append(LayerSpec(states, options.get("scaling") or dim**-0.5, options.get("softcap"), window, rotary))
+        return values.new_zeros(*queries.shape[:3], values.shape[2])
 
-    attention.forward_with(model, observe, [token_id, token_id], [0, distance], wanted=[0])
+    tokens = as_input(model, [token_id, token_id, 0, distance]).view(2, 2)
+    attention.forward_with(model, observe, tokens, wanted=[0])
     slides = "sliding_attention" in layer_types if layer_types else getattr(config, "sliding_window", None)
     if slides and all(spec.window == UNBOUNDED for spec in specs):
         raise NotImplementedError("it does not tell its attention layers of its sliding window")
@@ -121,8 +180,9 @@ def _rotary_layouts(frequencies: Sequence[Tensor], dim: int) -> Iterator[Rotary]
 
 
 def _matching_rotary(candidates: Sequence[Rotary], states: Tensor, distance: int) -> Rotary | None:
-    """The rotation that takes `states` [heads, 2, dim] from the first position to the second, if there is one."""
-    before, after = states.float().split(1, dim=1)
-    errors = [float((rotary.shift(torch.tensor([distance]), before)(before) - after).norm()) for rotary in candidates]
+    """The rotation that takes `states` [2, heads, dim] from the first position to the second, if there is one."""
+    before, after = states.float()
+    shifts = (rotary.shift(np.array([distance]), states.device) for rotary in candidates)
+    errors = [float((shift.apply_(before.clone()) - after).norm()) for shift in shifts]
     rounding = max(1e-4, 2 * torch.finfo(states.dtype).eps) * float(after.norm())
     return candidates[errors.index(min(errors))] if min(errors) <= rounding else None

@@ -1,16 +1,17 @@
 """Feeds stored tokens in place of new choices, and checks that rounding could explain each one."""
 
+import copy
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from harness.engine.beams import Beam, BeamSearch, Choices
-from harness.engine.sampling import Sampler
+from harness.engine.beams import Beam, BeamSearch, Choices, Extension
+from harness.engine.draws import RandomStream
+from harness.engine.sampling import Choice, Sampler, constrain, guard, gumbel_noise, warp
 from harness.settings import SamplingSettings
 
 
@@ -30,7 +31,7 @@ class Referee(Sampler):
         settings: SamplingSettings,
         end_ids: Collection[int],
         context: Iterable[int],
-        random: np.random.Generator,
+        random: RandomStream,
         stored: Sequence[int],
         rival: tuple[int, int] | None,
         tolerance: float,
@@ -38,27 +39,33 @@ class Referee(Sampler):
         """`rival` is the index and token at which a fresh run left `stored`. That token has to pass as well."""
         super().__init__(settings, end_ids, context, random)
         self._stored, self._rival, self._tolerance = stored, rival, tolerance
+        self._same_draws = Sampler(settings, end_ids, (), copy.deepcopy(random))
         self.rulings: list[Ruling] = []
 
-    def _pick(self, constrained: Tensor, waits: Tensor | None) -> int | None:
-        index = self._chosen
+    def review(self, choice: Choice, logits: Tensor, row: int) -> Choice:
+        index, own = self.chosen, logits[row].cpu()
+        refusal = Choice(None, None, choice.is_finite)
         if index == len(self._stored):
-            return None
-        own, claims = super()._pick(constrained, waits), {self._stored[index]}
+            return refusal
+        noise = gumbel_noise([self._same_draws], len(own), own.device)[0]
+        token_id, claims = self._stored[index], {self._stored[index]}
         if self._rival is not None and self._rival[0] == index:
             claims.add(self._rival[1])
-        if doubtful := claims - {own}:
-            noise = None if waits is None else -waits.log()
-            gap = max(self._gap(constrained, noise, token_id) for token_id in doubtful)
-            self.rulings.append(Ruling(own, gap))
+        if doubtful := claims - {choice.token_id}:
+            constrained = constrain([self], guard(own[None]))[0]
+            gap = max(self._gap(constrained, noise, claim) for claim in doubtful)
+            self.rulings.append(Ruling(choice.token_id, gap))
             if gap > self._tolerance:
-                return None
-        return self._stored[index]
+                return refusal
+        return Choice(token_id, float(own.logsumexp(0) - own[token_id]) if choice.is_finite else None, choice.is_finite)
 
-    def _gap(self, logits: Tensor, noise: Tensor | None, token_id: int) -> float:
+    def _warped(self, logits: Tensor) -> Tensor:
+        return warp([self], logits[None])[0]
+
+    def _gap(self, logits: Tensor, noise: Tensor, token_id: int) -> float:
         if not 0 <= token_id < len(logits) or not self._may_be_kept(logits, token_id):
             return math.inf
-        drawn = logits if noise is None else logits + self.temperature * noise
+        drawn = logits + self.temperature * noise
         ahead = torch.where(self._warped(logits) > -math.inf, drawn - drawn[token_id], 0.0)
         for rival in ahead.argsort(descending=True)[: int((ahead > 0).sum())].tolist():
             if self._must_be_kept(logits, rival):
@@ -96,7 +103,10 @@ class BeamReferee(BeamSearch):
             self.rulings.append(Ruling(None, math.inf))
             return candidates
 
-        own = self._extended(choices, parent, token_id)
+        score, log_probability = (
+            float(table[parent, token_id]) for table in (choices.scores, choices.log_probabilities)
+        )
+        own = self._extended(choices, Extension(parent, token_id, score, log_probability))
         rivals = [beam for beam in candidates if not self._is_stored(beam)]
         gap = 0.0
         if len(rivals) == len(candidates):  # it was not drawn

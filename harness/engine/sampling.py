@@ -1,150 +1,152 @@
-"""Chooses a row's next token."""
+"""Chooses the next token of every row at once, on the device that has the logits."""
 
 import copy
-import hashlib
-import json
 import math
-from collections.abc import Collection, Iterable
-from typing import Any, Self
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import (
-    LogitsProcessor,
-    MinPLogitsWarper,
-    RepetitionPenaltyLogitsProcessor,
-    TemperatureLogitsWarper,
-    TopKLogitsWarper,
-    TopPLogitsWarper,
-)
 
-from harness.kernels.choice import enter_race, keep_ahead, log_total
-from harness.kernels.pointwise import total
+from harness.engine.draws import RandomStream, exponentials
 from harness.settings import SamplingSettings
+from harness.transfer import Integers, upload
 
 
-def random_stream(seed: int, prompt_id: str, turn: int, sample_index: int) -> np.random.Generator:
-    """Depends on nothing else, so runs are paired and neither order nor batching changes a draw."""
-    digest = hashlib.sha256(json.dumps([seed, prompt_id, turn, sample_index]).encode()).digest()
-    return np.random.Generator(np.random.PCG64(int.from_bytes(digest)))
-
-
-def guard(logits: Tensor) -> Tensor:
-    """Rules out tokens whose logit is NaN, and lets those at plus infinity share all the probability."""
-    certain = logits == math.inf
-    if certain.any():
-        return torch.where(certain, 0.0, -math.inf)
-    return logits.masked_fill(logits.isnan(), -math.inf)
-
-
-# The generator's state before the last draw, the draw, and the state after it.
-_last_draw: tuple[object, Tensor, Any] = (None, torch.empty(0), None)
-
-
-def _exponentials(random: np.random.Generator, count: int) -> Tensor:
-    """Runs that differ only in sampling make the same draws one after another, and those are most of the cost."""
-    global _last_draw
-    (before, waits, after), state = _last_draw, random.bit_generator.state
-    if before == state and len(waits) == count:
-        random.bit_generator.state = after
-    else:
-        waits = torch.from_numpy(random.standard_exponential(count).astype(np.float32))
-        _last_draw = (state, waits, random.bit_generator.state)
-    return waits
-
-
-def compile_kernels() -> None:
-    """Those that any answer may need, so that no timed step does it."""
-    row = np.ones(2, np.float32)
-    log_total(row, 1.0)
-    total(row)
-    keep_ahead(row, *enter_race(row, 1.0, 1.0, 0.0, 0.0, row), 0)
+@dataclass(frozen=True)
+class Choice:
+    token_id: int | None  # None if no token has any probability
+    nll: float | None  # under the model's own logits, if those were finite
+    is_finite: bool
 
 
 class Sampler:
-    """Draws one response as transformers' logits processors would have it, in the order of its generate()."""
+    """One response's settings and random stream, and the tokens that its penalty counts."""
 
     def __init__(
-        self, settings: SamplingSettings, end_ids: Collection[int], context: Iterable[int], random: np.random.Generator
+        self, settings: SamplingSettings, end_ids: Collection[int], context: Iterable[int], random: RandomStream
     ) -> None:
-        self.settings, self._end_ids, self._random = settings, end_ids, random
-        self._chosen = 0
-        self._penalty, self._seen = None, set()
-        if settings.repetition_penalty != 1:
-            self._penalty, self._seen = RepetitionPenaltyLogitsProcessor(settings.repetition_penalty), set(context)
-        self._warpers: list[LogitsProcessor] = []
+        self.settings = settings
+        self.end_ids = end_ids
+        self.random = random
         self.temperature = float(settings.temperature)
-        if self.temperature > 0:
-            fewest = len(end_ids) + 1 if settings.num_beams > 1 else 1  # so that each beam has a way to go on
-            self._warpers.append(TemperatureLogitsWarper(self.temperature))
-            if settings.top_k > 0:
-                self._warpers.append(TopKLogitsWarper(settings.top_k, min_tokens_to_keep=fewest))
-            if settings.top_p < 1:
-                self._warpers.append(TopPLogitsWarper(settings.top_p, min_tokens_to_keep=fewest))
-            if settings.min_p > 0:
-                self._warpers.append(MinPLogitsWarper(settings.min_p, min_tokens_to_keep=fewest))
+        self.chosen = 0  # tokens so far
+        self.penalised: Integers = np.unique(np.fromiter(context if settings.repetition_penalty != 1 else (), np.int64))
 
-    def scores(self, logits: Tensor) -> Tensor:
-        """[vocabulary] float32 logits after every setting."""
-        return self._warped(self._constrained(logits))
+    @property
+    def samples(self) -> bool:
+        return self.temperature > 0
 
-    def choose(self, logits: Tensor) -> int | None:
-        """The next token, or None if none has any probability."""
-        token_id = self._pick(self._constrained(logits), self._waits(logits))
-        if token_id is not None:
-            self._chosen += 1
-            self._seen.add(token_id)
-        return token_id
+    @property
+    def fewest_kept(self) -> int:
+        """Enough for each beam to have a way to go on."""
+        return len(self.end_ids) + 1 if self.settings.num_beams > 1 else 1
+
+    def count(self, token_id: int) -> None:
+        """Takes note of a token that the response goes on with."""
+        self.chosen += 1
+        if self.settings.repetition_penalty != 1 and token_id not in self.penalised:
+            self.penalised = np.append(self.penalised, token_id)
 
     def after(self, token_id: int) -> Self:
-        """A sampler for the response that goes on with this token."""
-        twin = copy.copy(self)
-        twin._chosen += 1
-        twin._seen = self._seen | {token_id} if self._penalty else set()
-        return twin
+        """A sampler for a branch that goes on with this token."""
+        branch = copy.copy(self)
+        branch.count(token_id)
+        return branch
 
-    def _pick(self, constrained: Tensor, waits: Tensor | None) -> int | None:
-        """A race: each token waits for a random time over its probability, and the first that is allowed wins.
+    def review(self, choice: Choice, logits: Tensor, row: int) -> Choice:
+        """Has the last word on the choice that was made for it from `logits[row]`."""
+        return choice
 
-        Unlike a draw from the cumulative sum, rounding can change it only at a near tie. Nor does it sort: it asks of
-        the winner alone whether the settings keep it.
-        """
-        logits, settings = constrained.cpu().contiguous().numpy(), self.settings
-        best = int(logits.argmax())
-        if logits[best] == -math.inf:
-            return None
-        if waits is None or not math.isfinite(logits[best]):
-            return best
-        top_k = settings.top_k
-        lowest = float(np.partition(logits, -top_k)[-top_k]) if 0 < top_k < len(logits) else -math.inf
-        weights, speeds = enter_race(
-            logits, float(logits[best]), self.temperature, lowest, float(settings.min_p), waits.numpy()
+
+ChooseTokens = Callable[[Sequence[Sampler], Tensor], list[Choice]]
+
+
+def choose_tokens(samplers: Sequence[Sampler], logits: Tensor) -> list[Choice]:
+    """From float32 logits [rows, vocabulary], with one wait for the device.
+
+    It samples by the Gumbel-max trick. Unlike a draw from the cumulative sum, rounding can change that only at a
+    near tie.
+    """
+    scores = constrain(samplers, guard(logits))
+    highest = scores.amax(dim=1, keepdim=True)
+    if any(sampler.samples for sampler in samplers):
+        scores = warp(samplers, scores - highest) + gumbel_noise(samplers, logits.shape[1], logits.device)
+    token_ids = scores.argmax(dim=1, keepdim=True)
+    losses = logits.logsumexp(dim=1, keepdim=True) - logits.gather(1, token_ids)
+    columns = (token_ids, losses, highest, logits.isfinite().all(dim=1, keepdim=True))
+    choices = []
+    for token_id, nll, best, is_finite in torch.cat([column.float() for column in columns], dim=1).tolist():
+        exists = best > -math.inf
+        choices.append(
+            Choice(int(token_id) if exists else None, nll if exists and is_finite else None, bool(is_finite))
         )
-        winner, nucleus = int(speeds.argmax()), settings.top_p * float(total(weights))
-        while settings.top_p < 1 and keep_ahead(logits, weights, speeds, winner) >= nucleus:
-            winner = int(speeds.argmax())
-        return winner
+    return choices
 
-    def noise(self, logits: Tensor) -> Tensor | None:
-        """The same race as Gumbel noise: add it to the scores, and the largest wins."""
-        waits = self._waits(logits)
-        return None if waits is None else -waits.log().to(logits.device)
 
-    def _waits(self, logits: Tensor) -> Tensor | None:
-        return _exponentials(self._random, len(logits)) if self._warpers else None
+def guard(logits: Tensor) -> Tensor:
+    """Rules out tokens whose logit is NaN, and lets those at plus infinity share all of their row's probability."""
+    is_certain = logits == math.inf
+    is_ruled_out = torch.where(is_certain.any(dim=-1, keepdim=True), ~is_certain, logits.isnan())
+    return logits.masked_fill(is_certain, 0.0).masked_fill_(is_ruled_out, -math.inf)
 
-    def _constrained(self, logits: Tensor) -> Tensor:
-        if self._penalty is not None:
-            logits = self._penalty(torch.tensor([list(self._seen)], device=logits.device), logits[None])[0]
-        if self._chosen < self.settings.min_new_tokens:
-            logits = logits.clone()
-            for token_id in (token_id for token_id in self._end_ids if token_id < len(logits)):
-                logits[token_id] = -math.inf
+
+def constrain(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
+    """Applies the repetition penalty and min_new_tokens to [rows, vocabulary], as transformers does."""
+    vocabulary = logits.shape[1]
+    penalised = [sampler.penalised[sampler.penalised < vocabulary] for sampler in samplers]
+    too_early = [
+        row * vocabulary + token_id
+        for row, sampler in enumerate(samplers)
+        if sampler.chosen < sampler.settings.min_new_tokens
+        for token_id in sampler.end_ids
+        if token_id < vocabulary
+    ]
+    counts = list(map(len, penalised))
+    if not (too_early or any(counts)):
         return logits
+    scores = logits.flatten().clone()
+    if any(counts):
+        places = upload(np.concatenate([row * vocabulary + ids for row, ids in enumerate(penalised)]), logits.device)
+        penalties = np.array([sampler.settings.repetition_penalty for sampler in samplers], np.float32)
+        factors, seen = upload(penalties.repeat(counts), logits.device), scores.index_select(0, places)
+        scores.index_copy_(0, places, torch.where(seen < 0, seen * factors, seen / factors))
+    if too_early:
+        scores.index_fill_(0, upload(np.array(too_early), logits.device), -math.inf)
+    return scores.view_as(logits)
 
-    def _warped(self, constrained: Tensor) -> Tensor:
-        scores = constrained[None]
-        for warper in self._warpers:
-            scores = warper(None, scores)
-        return scores[0]
+
+def warp(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
+    """Applies temperature, top_k, top_p and min_p to [rows, vocabulary], in transformers' order and by its rules."""
+    vocabulary = logits.shape[1]
+    table = np.array([_warp_settings(sampler, vocabulary) for sampler in samplers], np.float32)
+    temperature, below_top_k, cut_mass, log_min_p, cuttable = upload(table.T[:, :, None], logits.device)
+    scores = logits / temperature
+    if not table[:, -1].any():
+        return scores
+    ascending, order = scores.sort(dim=1, stable=True)
+    is_cut = ascending < ascending.gather(1, below_top_k.long())
+    is_cut |= ascending.masked_fill(is_cut, -math.inf).softmax(dim=1).cumsum(dim=1) <= cut_mass
+    is_cut |= ascending - ascending[:, -1:] < log_min_p
+    is_cut &= torch.arange(vocabulary, device=logits.device) < cuttable
+    return scores.masked_fill_(torch.empty_like(is_cut).scatter_(1, order, is_cut), -math.inf)
+
+
+def _warp_settings(sampler: Sampler, vocabulary: int) -> tuple[float, ...]:
+    """The temperature; the tokens below top_k; the mass that top_p cuts; min_p's logarithm; the tokens that may be cut."""
+    settings, fewest = sampler.settings, sampler.fewest_kept
+    filters = sampler.samples and (settings.top_k > 0 or settings.top_p < 1 or settings.min_p > 0)
+    return (
+        sampler.temperature or 1.0,
+        max(0, vocabulary - max(settings.top_k, fewest)) if settings.top_k else 0,
+        1 - settings.top_p if settings.top_p < 1 else -1.0,
+        math.log(settings.min_p) if settings.min_p else -math.inf,
+        max(0, vocabulary - fewest) if filters else 0,
+    )
+
+
+def gumbel_noise(samplers: Sequence[Sampler], count: int, device: torch.device) -> Tensor:
+    """[rows, count]. Added to scores, it makes the largest a sample. It is 0 for a greedy row."""
+    return -exponentials([sampler.random if sampler.samples else None for sampler in samplers], count, device).log()

@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from harness.cache import Retention
-from harness.cache.store import Cache
+from harness.cache.base import Cache
 from harness.engine.attention import stock_implementation
-from harness.engine.backend import Feed, as_input, call_model, parameters
+from harness.engine.backend import Backend, Feed, as_input, call_model, parameters
 
 # What models call their state, as an argument and in their output.
 _STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -41,7 +41,7 @@ class StockCache(Cache):
         self.state = copy.deepcopy(other.state)
 
 
-class StockBackend:
+class StockBackend(Backend):
     name = "stock"
 
     def __init__(self, model: PreTrainedModel, reason: str, continues_in_chunks: bool) -> None:
@@ -67,7 +67,7 @@ class StockBackend:
             arguments = {"use_cache": True, **cache.state}
             if "position_ids" in parameters(type(self._model).forward):
                 arguments["position_ids"] = as_input(self._model, range(start, stop))
-            piece, output = call_model(self._model, feed.stream[start:stop], wanted, **arguments)
+            piece, output = call_model(self._model, as_input(self._model, feed.stream[start:stop]), wanted, **arguments)
             cache.keep(output, stop)
             logits.append(piece)
         return torch.cat(logits)

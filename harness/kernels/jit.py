@@ -15,8 +15,6 @@ from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-# numba would compile a kernel again for a literal.
-signed: Callable[[int], int] = numba.int64
 
 
 class _Entries:
@@ -63,9 +61,13 @@ class _Cache(FunctionCache):  # type: ignore[misc]
             super().save_overload(*arguments)
 
 
-def kernel(reorders: bool = False) -> Callable[[Function], Function]:
-    """`reorders` lets a sum be split over a vector's lanes. NaN and infinity are always kept."""
-    options = {"error_model": "numpy", "fastmath": {"contract", *["reassoc"] * reorders}}
+def kernel(reorders: bool = False, allocates: bool = True) -> Callable[[Function], Function]:
+    """`reorders` lets a sum be split over a vector's lanes. NaN and infinity are always kept.
+
+    A kernel that `allocates` nothing counts no references, for which threads would contend at every slice.
+    """
+    fastmath = {"contract", "reassoc"} if reorders else {"contract"}
+    options = {"error_model": "numpy", "fastmath": fastmath, "_nrt": allocates}
 
     def compiled(function: Function) -> Function:
         dispatcher = numba.njit(function, **options)

@@ -46,17 +46,17 @@ def multiply(weights: Weights, inputs: Floats, out: Floats, first: int, stop: in
                 ahead = rows_ahead if token == token_block else _BLOCK_ROWS
                 for row in range(block, min(block + _BLOCK_ROWS, tiled), ROWS):
                     if step == 6:
-                        _by_six(weights, row, inputs, token, out, ahead)
+                        _by_six(weights, row, inputs, token, out, row, ahead)
                     elif step == 4:
-                        _by_four(weights, row, inputs, token, out, ahead)
+                        _by_four(weights, row, inputs, token, out, row, ahead)
                     elif step == 2:
-                        _by_two(weights, row, inputs, token, out, ahead)
+                        _by_two(weights, row, inputs, token, out, row, ahead)
                     else:
-                        _by_one(weights, row, inputs, token, out, ahead)
+                        _by_one(weights, row, inputs, token, out, row, ahead)
                 token += step
     for row in range(tiled, stop):
         for token in range(len(inputs)):
-            _single(weights, row, inputs, token, out, 0)
+            _single(weights, row, inputs, token, out, row, 0)
 
 
 @kernel()

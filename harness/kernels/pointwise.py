@@ -4,13 +4,9 @@ import numpy as np
 
 from harness.kernels.jit import kernel
 from harness.kernels.linear import Floats
-from harness.kernels.vectors import bits_of_float, float_from_bits
+from harness.kernels.vectors import LN2_HIGH, LN2_LOW, LOG2_E, ROUNDER, bits_of_float, float_from_bits
 
 _f = np.float32
-_ROUNDER = _f(1.5 * 2**23)  # added to a small number, it leaves the nearest integer in the lowest bits
-_LN2_HIGH = _f(355 / 512)  # its product with a small integer is exact
-_LN2_LOW = _f(np.log(2) - 355 / 512)
-_LOG2_E = _f(np.log2(np.e))
 
 
 @kernel()
@@ -18,9 +14,9 @@ def exp(x: np.float32) -> np.float32:
     """Within two units in the last place, from e^-87 to e^88. The C library's cannot run on a vector."""
     x = _f(-87) if x < _f(-87) else x
     x = _f(88) if x > _f(88) else x
-    rounded = x * _LOG2_E + _ROUNDER
-    power = rounded - _ROUNDER
-    r = x - power * _LN2_HIGH - power * _LN2_LOW
+    rounded = x * _f(LOG2_E) + _f(ROUNDER)
+    power = rounded - _f(ROUNDER)
+    r = x - power * _f(LN2_HIGH) - power * _f(LN2_LOW)
     series = _f(1 / 24) + r * (_f(1 / 120) + r * (_f(1 / 720) + r * _f(1 / 5040)))
     series = _f(1) + r * (_f(1) + r * (_f(1 / 2) + r * (_f(1 / 6) + r * series)))
     return _f(series * float_from_bits((bits_of_float(rounded) + 127) << 23))

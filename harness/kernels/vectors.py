@@ -1,5 +1,6 @@
 """The innermost loops, written as vector instructions, which numba would not find by itself."""
 
+import math
 import platform
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,9 +15,13 @@ _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.
 # The floats in a register, and the rows of a tile that leave all of its sums in registers.
 LANES, ROWS = (16, 4) if "+avx512f" in _FEATURES else (8, 2) if "+avx" in _FEATURES else (4, 4)
 READS_FLOAT16 = "+f16c" in _FEATURES or platform.machine() == "aarch64"
-_SLOTS_AHEAD = 32
+BROADCAST_ROWS = 8 if LANES == 16 else 4  # the same for a tile of outer products that is three vectors wide
 _FLOAT, _INT, _INDEX = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _VECTOR = ir.VectorType(_FLOAT, LANES)
+ROUNDER = 1.5 * 2**23  # added to a small number, it leaves the nearest integer in the lowest bits
+LN2_HIGH = 355 / 512  # its product with a small integer is exact
+LN2_LOW = math.log(2) - LN2_HIGH
+LOG2_E = math.log2(math.e)
 
 
 def call_named(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -26,12 +31,33 @@ def call_named(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
 
 def _load(builder: Any, address: Any, dtype: Any, lanes: int) -> Any:
     """As float32. numba has no 16-bit floats, so uint16 stands for bfloat16, and int16 for float16."""
-    stored = {types.float32: _FLOAT, types.uint16: ir.IntType(16), types.int16: ir.HalfType()}[dtype]
+    half = ir.HalfType() if READS_FLOAT16 else ir.IntType(16)
+    stored = {types.float32: _FLOAT, types.uint16: ir.IntType(16), types.int16: half}[dtype]
     values = builder.load(builder.bitcast(address, ir.VectorType(stored, lanes).as_pointer()), align=1)
     floats, bits = ir.VectorType(_FLOAT, lanes), ir.VectorType(_INT, lanes)
     if dtype == types.uint16:
         return builder.bitcast(builder.shl(builder.zext(values, bits), ir.Constant(bits, [16] * lanes)), floats)
-    return builder.fpext(values, floats) if dtype == types.int16 else values
+    if dtype == types.float32:
+        return values
+    if READS_FLOAT16:
+        return builder.fpext(values, floats)
+    # For finite numbers: the sign and the digits move to their places, and a product corrects the exponent.
+    moved = builder.shl(builder.sext(values, bits), ir.Constant(bits, [13] * lanes))
+    moved = builder.and_(moved, ir.Constant(bits, [~0x70000000] * lanes))
+    return builder.fmul(builder.bitcast(moved, floats), ir.Constant(floats, [2.0**112] * lanes))
+
+
+def _store(builder: Any, vector: Any, address: Any) -> None:
+    builder.store(vector, builder.bitcast(address, vector.type.as_pointer()), align=1)
+
+
+def _broadcast(builder: Any, address: Any, dtype: Any, lanes: int) -> Any:
+    value = _load(builder, address, dtype, 1)
+    return _pick(builder, value, value, [0] * lanes)
+
+
+def _data(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> Any:
+    return builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
 
 
 def _prefetch(builder: Any, address: Any) -> None:
@@ -68,13 +94,13 @@ def _row_starts(context: Any, builder: Any, kind: Any, array: Any, first: Any, c
 
 
 def dots(rows: int, tokens: int) -> Any:
-    """A kernel that sets `out[token + t, row + r]` to the product of `weights[row + r]` and `inputs[token + t]`.
+    """A kernel that sets `out[token + t, column + r]` to the product of `weights[row + r]` and `inputs[token + t]`.
 
     The arrays are contiguous. It asks the memory for the weights that lie `ahead` rows on.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        (weights, row, inputs, token, out, ahead), kinds = arguments, signature.args
+        (weights, row, inputs, token, out, column, ahead), kinds = arguments, signature.args
         left = _row_starts(context, builder, kinds[0], weights, row, rows)
         later = _row_starts(context, builder, kinds[0], weights, builder.add(row, ahead), 1)[0]
         right = _row_starts(context, builder, kinds[2], inputs, token, tokens)
@@ -96,7 +122,7 @@ def dots(rows: int, tokens: int) -> Any:
 
         results = ir.VectorType(_FLOAT, rows)
         starts = _row_starts(context, builder, kinds[4], out, token, tokens)
-        places = [builder.bitcast(builder.gep(start, [row]), results.as_pointer()) for start in starts]
+        places = [builder.bitcast(builder.gep(start, [column]), results.as_pointer()) for start in starts]
         for place, totals in zip(places, accumulate(_INDEX(0), whole, LANES), strict=True):
             builder.store(_sums(builder, totals), place, align=1)
         with builder.if_then(builder.icmp_signed("<", whole, width), likely=False):
@@ -106,39 +132,159 @@ def dots(rows: int, tokens: int) -> Any:
                     rest = builder.insert_element(rest, builder.extract_element(total, _INT(0)), _INT(index))
                 builder.store(builder.fadd(builder.load(place, align=1), rest), place, align=1)
 
-    def tile(typing: Any, weights: Any, row: Any, inputs: Any, token: Any, out: Any, ahead: Any) -> Any:
-        return types.void(weights, types.intp, inputs, types.intp, out, types.intp), generate
+    def tile(typing: Any, weights: Any, row: Any, inputs: Any, token: Any, out: Any, column: Any, ahead: Any) -> Any:
+        return types.void(weights, types.intp, inputs, types.intp, out, types.intp, types.intp), generate
 
     return intrinsic(tile)
 
 
-def weighted_sums(vectors: int) -> Any:
-    """A kernel that sets so many vectors of `out[head]`, from `column` on, to `weights[head] @ values`."""
+def outer_products(rows: int, vectors: int, adds: bool) -> Any:
+    """A kernel that sets a tile of `out` to `left @ right` over `depth` terms, or `adds` that to it.
+
+    Each matrix is a contiguous float32 array, then the offset of its corner, then the step between its rows. `left`
+    also has the step between its columns, and `right` the distance to what the memory is asked for meanwhile.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        (weights, head, values, column, out), kinds = arguments, signature.args
-        own = _row_starts(context, builder, kinds[0], weights, head, 1)[0]
-        count = builder.extract_value(context.make_array(kinds[2])(context, builder, values).shape, 0)
-        offsets = [builder.add(column, _INDEX(index * LANES)) for index in range(vectors)]
-        totals = [cgutils.alloca_once_value(builder, ir.Constant(_VECTOR, None)) for _ in offsets]
-        with cgutils.for_range(builder, count) as loop:
-            weight = _load(builder, builder.gep(own, [loop.index]), types.float32, 1)
-            weight = _pick(builder, weight, weight, [0] * LANES)
-            start = _row_starts(context, builder, kinds[2], values, loop.index, 1)[0]
-            later = _row_starts(context, builder, kinds[2], values, builder.add(loop.index, _INDEX(_SLOTS_AHEAD)), 1)[0]
-            for offset, total in zip(offsets, totals, strict=True):
-                _prefetch(builder, builder.gep(later, [offset]))
-                _multiply_add(
-                    builder, total, weight, _load(builder, builder.gep(start, [offset]), types.float32, LANES)
-                )
-        start = _row_starts(context, builder, kinds[4], out, head, 1)[0]
-        for offset, total in zip(offsets, totals, strict=True):
-            builder.store(
-                builder.load(total), builder.bitcast(builder.gep(start, [offset]), _VECTOR.as_pointer()), align=1
-            )
+        def matrix(index: int) -> list[Any]:
+            array, *numbers = cgutils.unpack_tuple(builder, arguments[index])
+            kinds = signature.args[index]
+            offset, *steps = (context.cast(builder, *pair, types.intp) for pair in zip(numbers, kinds[1:], strict=True))
+            return [_data(context, builder, kinds[0], array, offset), *steps]
 
-    def strip(typing: Any, weights: Any, head: Any, values: Any, column: Any, out: Any) -> Any:
-        return types.void(weights, types.intp, values, types.intp, out), generate
+        def at(start: Any, row: Any, step: Any, column: int = 0) -> Any:
+            return builder.gep(start, [builder.add(builder.mul(row, step), _INDEX(column))])
+
+        (left, left_step, term_step), (right, right_step, ahead), (out, out_step) = map(matrix, range(3))
+        columns = range(0, vectors * LANES, LANES)
+        places = [[at(out, _INDEX(row), out_step, column) for column in columns] for row in range(rows)]
+        zero = ir.Constant(_VECTOR, None)
+        starts = [[_load(builder, place, types.float32, LANES) if adds else zero for place in own] for own in places]
+        totals = [[cgutils.alloca_once_value(builder, start) for start in own] for own in starts]
+        with cgutils.for_range(builder, arguments[3]) as loop:
+            addresses = [at(right, loop.index, right_step, column) for column in columns]
+            loaded = [_load(builder, address, types.float32, LANES) for address in addresses]
+            for address in addresses if rows < BROADCAST_ROWS else ():  # a taller tile is not bound by the memory
+                _prefetch(builder, builder.gep(address, [ahead]))
+            for row, own in enumerate(totals):
+                address = at(at(left, _INDEX(row), left_step), loop.index, term_step)
+                factor = _broadcast(builder, address, types.float32, LANES)
+                for vector, total in zip(loaded, own, strict=True):
+                    _multiply_add(builder, total, factor, vector)
+        for own_places, own in zip(places, totals, strict=True):
+            for place, total in zip(own_places, own, strict=True):
+                _store(builder, builder.load(total), place)
+
+    def tile(typing: Any, left: Any, right: Any, out: Any, depth: Any) -> Any:
+        return types.void(left, right, out, types.intp), generate
+
+    return intrinsic(tile)
+
+
+def _exp(builder: Any, x: Any) -> Any:
+    """As `pointwise.exp`, for a vector that is at most 0. Below -70 it gives 0, since subnormal weights are slow."""
+    bits = ir.VectorType(_INT, LANES)
+
+    def every(number: float, kind: Any = _VECTOR) -> Any:
+        return ir.Constant(kind, [number] * LANES)
+
+    def fused(left: Any, right: Any, more: Any) -> Any:
+        return call_named(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, left, right, more)
+
+    rounded = fused(x, every(LOG2_E), every(ROUNDER))
+    power = builder.fsub(rounded, every(ROUNDER))
+    rest = fused(power, every(-LN2_LOW), fused(power, every(-LN2_HIGH), x))
+    series = every(1 / math.factorial(7))
+    for order in reversed(range(7)):
+        series = fused(series, rest, every(1 / math.factorial(order)))
+    exponent = builder.shl(builder.add(builder.bitcast(rounded, bits), every(127, bits)), every(23, bits))
+    result = builder.fmul(series, builder.bitcast(exponent, _VECTOR))
+    return builder.select(builder.fcmp_ordered("<", x, every(-70.0)), every(0.0), result)
+
+
+def running_softmax(vectors: int) -> Any:
+    """A kernel that turns the first `count` rows of `scores` into weights, with a query in each lane.
+
+    `running` holds each lane's highest score and its sum of weights. That sum and the rows of `mixed` are scaled down
+    where the highest score rises. All three arrays are so many vectors wide.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        (scores, count, running, mixed), kinds = arguments, signature.args
+
+        def places(kind: Any, array: Any, row: Any) -> list[Any]:
+            start = _row_starts(context, builder, kind, array, row, 1)[0]
+            return [builder.gep(start, [_INDEX(index * LANES)]) for index in range(vectors)]
+
+        def load(place: Any) -> Any:
+            return _load(builder, place, types.float32, LANES)
+
+        highest_places, sum_places = (places(kinds[2], running, _INDEX(row)) for row in range(2))
+        before = list(map(load, highest_places))
+        so_far = [cgutils.alloca_once_value(builder, vector) for vector in before]
+        with cgutils.for_range(builder, count) as loop:
+            for place, best in zip(places(kinds[0], scores, loop.index), so_far, strict=True):
+                score, old = load(place), builder.load(best)
+                builder.store(builder.select(builder.fcmp_ordered(">", score, old), score, old), best)
+        highest = [builder.load(best) for best in so_far]
+        scales = [_exp(builder, builder.fsub(old, new)) for old, new in zip(before, highest, strict=True)]
+        sums = [cgutils.alloca_once_value(builder, ir.Constant(_VECTOR, None)) for _ in range(vectors)]
+        with cgutils.for_range(builder, count) as loop:
+            for place, top, total in zip(places(kinds[0], scores, loop.index), highest, sums, strict=True):
+                weight = _exp(builder, builder.fsub(load(place), top))
+                _store(builder, weight, place)
+                builder.store(builder.fadd(builder.load(total), weight), total)
+        for index, scale in enumerate(scales):
+            _multiply_add(builder, sums[index], load(sum_places[index]), scale)
+            _store(builder, builder.load(sums[index]), sum_places[index])
+            _store(builder, highest[index], highest_places[index])
+        channels = builder.extract_value(context.make_array(kinds[3])(context, builder, mixed).shape, 0)
+        with cgutils.for_range(builder, channels) as loop:
+            for place, scale in zip(places(kinds[3], mixed, loop.index), scales, strict=True):
+                _store(builder, builder.fmul(load(place), scale), place)
+
+    def block(typing: Any, scores: Any, count: Any, running: Any, mixed: Any) -> Any:
+        return types.void(scores, types.intp, running, mixed), generate
+
+    return intrinsic(block)
+
+
+def unpack_codes(lanes: int, by_channel: bool) -> Any:
+    """A kernel that sets so many floats of `out` to `lowest + step * (code >> shift & mask)`.
+
+    Each array is followed by an offset into it. The steps lie `apart` from the lowest values, both in float16. There
+    is a pair for each lane if `by_channel`, and otherwise one for all.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        (codes, first, shift, mask, scales, scale, apart, out, to), kinds = arguments, signature.args
+        bits, floats = ir.VectorType(_INT, lanes), ir.VectorType(_FLOAT, lanes)
+
+        def every(number: Any) -> Any:
+            one = builder.insert_element(ir.Constant(bits, None), builder.trunc(number, _INT), _INT(0))
+            return _pick(builder, one, one, [0] * lanes)
+
+        address = _data(context, builder, kinds[0], codes, first)
+        packed = builder.load(builder.bitcast(address, ir.VectorType(ir.IntType(8), lanes).as_pointer()), align=1)
+        numbers = builder.and_(builder.lshr(builder.zext(packed, bits), every(shift)), every(mask))
+        address, read = _data(context, builder, kinds[4], scales, scale), _load if by_channel else _broadcast
+        lowest, step = (read(builder, own, types.int16, lanes) for own in (address, builder.gep(address, [apart])))
+        values = call_named(builder, f"llvm.fmuladd.v{lanes}f32", floats, builder.sitofp(numbers, floats), step, lowest)
+        _store(builder, values, _data(context, builder, kinds[7], out, to))
+
+    def strip(
+        typing: Any,
+        codes: Any,
+        first: Any,
+        shift: Any,
+        mask: Any,
+        scales: Any,
+        scale: Any,
+        apart: Any,
+        out: Any,
+        to: Any,
+    ) -> Any:
+        return types.void(codes, *[types.intp] * 3, scales, types.intp, types.intp, out, types.intp), generate
 
     return intrinsic(strip)
 
@@ -152,4 +298,3 @@ def _conversion(source: Any, target: Any, convert: Callable[..., Any]) -> Any:
 
 float_from_bits = _conversion(types.int32, types.float32, ir.IRBuilder.bitcast)
 bits_of_float = _conversion(types.float32, types.int32, ir.IRBuilder.bitcast)
-floats_at = _conversion(types.int64, types.CPointer(types.float32), ir.IRBuilder.inttoptr)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from harness.results.labels import run_labels
-from harness.results.saved import SavedRun, attempts_of, environment
+from harness.results.saved import SavedRun, attempts_of, draws_of, environment
 
 
 def caveats(runs: Sequence[SavedRun]) -> list[str]:
@@ -85,6 +85,11 @@ def _sweep_caveats(runs: Sequence[SavedRun]) -> list[str]:
         notes.append(
             "These runs differ in task.score_from, so their perplexities cover other tokens and do not compare."
         )
+    if len({draws_of(run.manifest) for run in runs if run.turns and "seed" in run.settings}) > 1:
+        notes.append(
+            "Some of these runs made their random draws on the host and others on a GPU, so one seed gives them "
+            "other samples. Their answers are not paired."
+        )
     sharing = [any(turn.get("shared_batch") for turn in run.turns) for run in runs]
     if any(sharing):
         notes.append(
@@ -141,6 +146,7 @@ def _uneven_backends(runs: Sequence[SavedRun]) -> list[str]:
 
 def _uneven_paths(runs: Sequence[SavedRun]) -> list[str]:
     notes, by_default = [], [run for run in runs if run.turns and run.settings["model.kernels"] == "auto"]
+    by_default = [run for run in by_default if not run.settings["model.cuda_graphs"]]
     if len(paths := {run.manifest.get("compute_path") or "torch" for run in by_default}) > 1:
         notes.append(
             f"These runs took the compute paths {' and '.join(sorted(paths))}, which differ in speed and memory by "
@@ -149,7 +155,7 @@ def _uneven_paths(runs: Sequence[SavedRun]) -> list[str]:
     kernels = {run.manifest.get("attention") for run in by_default if run.settings["model.attention"] == "auto"}
     if {"native", "eager"} <= kernels:
         notes.append(
-            "Caches that choose by attention or quantise attend in torch, and the others in a faster native kernel, "
+            "Some of these runs attended in torch's plain products, and others in a faster native kernel, "
             "so their times do not compare. To time them alike, add model.attention=eager."
         )
     return notes

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from harness.errors import InputError
 from harness.key_kinds import NEUTRAL
@@ -175,6 +175,11 @@ def journal_sha256(run: Path) -> str:
 def attempts_of(manifest: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """Each process that wrote some of a run's turns, with its versions and hardware."""
     return manifest.get("attempts") or [manifest]
+
+
+def draws_of(manifest: Mapping[str, Any]) -> Literal["host", "device"]:
+    """Where a run that has begun makes its random draws. A manifest that does not say made them on the host."""
+    return "device" if manifest.get("draws") == "device" else "host"
 
 
 def environment(attempt: Mapping[str, Any]) -> dict[str, Any]:

@@ -40,6 +40,7 @@ _TURN_COLUMNS = _TURN_KEY | {
     "dropped_turns": "int64",
     "cache_tokens": "int64",
     "cache_bytes": "int64",
+    "allocated_cache_bytes": "Int64",
     "evicted_tokens": "int64",
     "peak_memory_bytes": "Int64",
     "guarded_tokens": "int64",
@@ -70,6 +71,7 @@ _SUMMARY_COLUMNS = {
     "decode_tokens_per_s": "float64",
     "shared_batch": "bool",
     "cache_bytes": "Int64",
+    "allocated_cache_bytes": "Int64",
     "peak_memory_bytes": "Int64",
     "evicted_tokens": "int64",
     "guarded_tokens": "int64",
@@ -84,8 +86,8 @@ FIXED_COLUMNS = frozenset({*LABEL_COLUMNS, *_TURN_COLUMNS, *_SUMMARY_COLUMNS, "s
 NUMERIC_SUMMARY = tuple(name for name, kind in _SUMMARY_COLUMNS.items() if kind not in ("str", "bool"))
 # A run that shared batches has only the batch's figures for these.
 TIMED = ("ttft_s_p50", "latency_s_p50", "decode_tokens_per_s", "peak_memory_bytes")
-# A journal may leave this out.
-_UNSHARED = {"shared_prefill_tokens": 0}
+# A journal may leave these out.
+_MEASURE_DEFAULTS = {"shared_prefill_tokens": 0, "allocated_cache_bytes": None}
 
 
 def turns_table(runs: Sequence[SavedRun]) -> pd.DataFrame:
@@ -168,7 +170,7 @@ def _turn_row(turn: Row) -> Row:
         "response_tokens": len(turn["response_ids"]),
         "reference": json.dumps(references, ensure_ascii=False) if references[1:] else next(iter(references), None),
     }
-    row: Row = _UNSHARED | turn | turn["measures"] | derived
+    row: Row = _MEASURE_DEFAULTS | turn | turn["measures"] | derived
     return row
 
 
@@ -199,6 +201,7 @@ def _summary_row(run: SavedRun) -> Row:
         "shared_batch": any(measured("shared_batch")),
         "decode_tokens_per_s": len(decode_steps) / sum(decode_steps) if decode_steps else None,
         "cache_bytes": max(measured("cache_bytes"), default=None),
+        "allocated_cache_bytes": max(measured("allocated_cache_bytes"), default=None),
         "peak_memory_bytes": max(measured("peak_memory_bytes"), default=None),
         "evicted_tokens": sum(evicted.values()),
         "guarded_tokens": sum(measured("guarded_tokens")),

@@ -1,9 +1,9 @@
-"""Keeps the engine's batch filled with conversations, and lets them share the starts that they have in common."""
+"""Keeps the engine's batch filled with conversations, and lets them share the prefixes that they have in common."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from harness.cache.store import Cache
+from harness.cache.base import Cache
 from harness.engine.jobs import Job, Prefill
 from harness.engine.loop import Engine, Finished
 from harness.runner.observer import Observer
@@ -17,15 +17,14 @@ _SHORTEST_OPENING = 8
 class Twins:
     """Conversations that open with the same prompt. It lives until the last of them has begun."""
 
-    start: Prefill | None = None
+    prefix: Prefill | None = None
 
 
-class Starts:
-    """Encodes an opening once for all conversations, and a prompt once for its twins."""
+class PrefixCache:
+    """Prefills the system prompt once, and each prompt once for all its samples."""
 
-    def __init__(self, opening: Sequence[int], new_cache: Callable[[], Cache], shares_answers: bool) -> None:
-        """`shares_answers` spoils a comparison of speeds: a cache whose samples all agree would seem faster."""
-        self._new_cache, self._shares_answers = new_cache, shares_answers
+    def __init__(self, opening: Sequence[int], new_cache: Callable[[], Cache]) -> None:
+        self._new_cache = new_cache
         self._opening = Prefill(new_cache(), opening) if len(opening) >= _SHORTEST_OPENING else None
 
     def attach(self, job: Job, twins: Twins | None) -> None:
@@ -35,12 +34,12 @@ class Starts:
         shared = job.stream[:-1]
         opening = self._opening
         if opening is not None and opening.stream == shared[: len(opening.stream)]:
-            job.start = opening
-        if twins is not None and len(shared) > (len(job.start.stream) if job.start else 0):
-            if twins.start is None or twins.start.stream != shared:
-                twins.start = Prefill(self._new_cache(), shared)
-                twins.start.start = job.start
-            job.start, job.may_share = twins.start, self._shares_answers
+            job.prefix = opening
+        if twins is not None and len(shared) > (len(job.prefix.stream) if job.prefix else 0):
+            if twins.prefix is None or twins.prefix.stream != shared:
+                twins.prefix = Prefill(self._new_cache(), shared)
+                twins.prefix.prefix = job.prefix
+            job.prefix = twins.prefix
 
 
 class Batch:
@@ -50,10 +49,10 @@ class Batch:
         cohorts: Iterable[Sequence[Script]],
         observer: Observer,
         stream: bool = False,
-        starts: Starts | None = None,
+        prefixes: PrefixCache | None = None,
     ) -> None:
         """The conversations of a cohort open with the same prompt."""
-        self._engine, self._observer, self._stream, self._starts = engine, observer, stream, starts
+        self._engine, self._observer, self._stream, self._prefixes = engine, observer, stream, prefixes
         self._waiting = _in_turn(cohorts)
         self._running: dict[Job, tuple[Script, float]] = {}  # with the share of the turn that a token makes
         self._unfinished = 0.0  # the progress shown for turns that have yet to end
@@ -92,8 +91,8 @@ class Batch:
         job = request.job
         if request.fed_earlier:
             self._engine.catch_up(job.cache, job.stream[: request.fed_earlier])
-        if self._starts is not None:
-            self._starts.attach(job, twins)
+        if self._prefixes is not None:
+            self._prefixes.attach(job, twins)
         self._running[job] = (script, 1 / max(request.most_tokens, 1))
         self._show(request.prompt, is_prompt=True)
         self._engine.submit(job)

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
-
 from harness.cache import UNBOUNDED
-from harness.cache.store import Cache
+from harness.cache.base import Cache
 from harness.engine.beams import BeamSearch
+from harness.engine.draws import RandomStream
 from harness.engine.jobs import Generation, Limit
 from harness.engine.loading.checkpoint import Checkpoint
 from harness.engine.positions import PositionScheme
@@ -126,7 +125,7 @@ class Dialogue:
         self,
         context: Context,
         rules: Rules,
-        random: np.random.Generator,
+        random: RandomStream,
         choosers: Choosers,
         ended: FinishReason | None = None,
     ) -> Generation:

@@ -4,17 +4,18 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from harness.cache import UNBOUNDED, Strategy, find_strategy
 from harness.config.validation import validated
-from harness.engine.following import Followers, Stretch
 from harness.engine.hardware import has_device
 from harness.engine.loading.checkpoint import Checkpoint, open_checkpoint
-from harness.engine.model import ModelSlot
+from harness.engine.memory import free_bytes, is_out_of_memory, release
+from harness.engine.model import LoadedModel, ModelSlot
 from harness.engine.positions import PositionScheme
+from harness.engine.teacher_forcing import CHUNK, ForcedConversation, ForcedTurn, teacher_force
 from harness.errors import InputError
 from harness.outside import is_outside
 from harness.results.followed import FollowedConversation, append_followed, conversations_of
@@ -27,6 +28,9 @@ from harness.settings import ModelSettings
 
 # Each holds a cache while it follows.
 _MOST_AT_ONCE = 6
+# Conversations in a batch, and the share of the free memory that their caches and logits may take.
+_MOST_ROWS = {"cpu": 4, "mps": 4, "cuda": 16}
+_USABLE = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,16 +97,38 @@ class Follower:
         theirs = self._models.get(baseline.checkpoint)
         ours = theirs if one.checkpoint is baseline.checkpoint else self._second.get(one.checkpoint)
         self._observer.working_on(f"Comparing with {baseline.strategy.name}")
+        by_sides: dict[tuple[_Side, ...], dict[str, list[Turn]]] = defaultdict(dict)
         for sha256, turns, sides in _work(one, part):
-            backends = [theirs.backend(baseline.strategy), *(ours.backend(side.strategy) for side in sides)]
-            retentions = [side.strategy.retention() for side in (baseline, *sides)]
-            followers, by_turn = Followers(list(zip(backends, retentions, strict=True)), one.context), []
-            for stretch, next_kept in _stretches(turns, one):
-                by_turn.append(followers.follow(stretch, next_kept))
-                self._observer.advanced(1)
-            for number, (side, own) in enumerate(zip(sides, zip(*by_turn, strict=True), strict=True), start=1):
-                evicted = followers.evicted[0] or followers.evicted[number]
+            by_sides[tuple(sides)][sha256] = turns
+        for alike, left in by_sides.items():
+            rows = _rows_that_fit(theirs, one, len(alike))
+            while left:
+                try:
+                    self._force(one, alike, (theirs, ours), left, rows)
+                except (MemoryError, OSError, RuntimeError) as error:
+                    if rows == 1 or not is_out_of_memory(error):
+                        raise
+                    rows //= 2
+                if left:
+                    release()
+
+    def _force(
+        self, one: _Pass, sides: Sequence[_Side], models: Sequence[LoadedModel], left: dict[str, list[Turn]], rows: int
+    ) -> None:
+        """`models` are the baseline's and the other sides'. Each conversation is taken out of `left` as it is saved."""
+        caches = [
+            (models[side is not one.baseline].backend(side.strategy), side.strategy.retention())
+            for side in (one.baseline, *sides)
+        ]
+        on_turn = partial(self._observer.advanced, 1)
+        hashes = {ForcedConversation(_forced_turns(turns, one), on_turn): sha256 for sha256, turns in left.items()}
+        for conversation in teacher_force(caches, list(hashes), one.context, rows):
+            sha256, by_side = hashes[conversation], zip(*conversation.by_turn, strict=True)
+            for number, (side, own) in enumerate(zip(sides, by_side, strict=True), start=1):
+                evicted = not conversation.evicted.isdisjoint({0, number})
                 append_followed(side.run.path, sha256, FollowedConversation(own, evicted))
+            conversation.by_turn.clear()
+            del left[sha256]
 
     def _side(self, run: SavedRun) -> _Side:
         if id(run) not in self._sides:
@@ -168,11 +194,18 @@ def _work(one: _Pass, part: Mapping[_Side, set[str]]) -> Iterator[tuple[str, lis
             yield sha256, turns, sides
 
 
-def _stretches(turns: Sequence[Turn], one: _Pass) -> Iterator[tuple[Stretch, int]]:
+def _rows_that_fit(model: LoadedModel, one: _Pass, sides: int) -> int:
+    caches = (sides + 1) * model.token_bytes * one.reach
+    logits = 3 * CHUNK * 4 * one.checkpoint.config.vocab_size  # the baseline's, a side's, and the next side's
+    usable = _USABLE * min(map(free_bytes, model.devices))
+    return max(1, min(_MOST_ROWS[model.device.type], int(usable / (caches + logits))))
+
+
+def _forced_turns(turns: Sequence[Turn], one: _Pass) -> Iterator[ForcedTurn]:
     stream: list[int] = []
     for turn, following in itertools.zip_longest(turns, turns[1:]):
         context = stream[: turn["kept_tokens"]] + turn["added_ids"]
         stream = context + turn["response_ids"]
         first = one.first if one.baseline.run.task == "score" else len(context)
         prompt = range(turn["kept_tokens"], len(context))
-        yield Stretch(stream[: one.reach], prompt, first), following["kept_tokens"] if following else 0
+        yield ForcedTurn(stream[: one.reach], prompt, first, following["kept_tokens"] if following else 0)

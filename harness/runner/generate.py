@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from harness.cache import UNBOUNDED
+from harness.engine.draws import random_stream
 from harness.engine.jobs import Generation
 from harness.engine.loading.checkpoint import Checkpoint
-from harness.engine.sampling import random_stream
 from harness.errors import InputError
 from harness.records import FinishReason, Message, Prompt, TurnRecord, first_difference
 from harness.results.saved import Turn
@@ -107,7 +107,7 @@ class GenerateTask(Task):
             message, rules = prompt.turns[turn], self._rules.for_category(prompt.category)
             context = dialogue.ask(message, rules)
             fed_earlier = min(fed_earlier, context.kept_tokens)
-            random = random_stream(self._settings.seed, prompt.id, turn, sample)
+            random = random_stream(self._settings.seed, prompt.id, turn, sample, bench.draws)
             job = dialogue.answer(context, rules, random, Choosers() if stored else bench.choosers, ended)
 
             if stored:

@@ -4,12 +4,11 @@ import itertools
 from collections.abc import Sequence
 
 from harness.cache import Recompute, SnapKV
-from harness.cache.store import Cache
-from harness.engine.loop import Engine
+from harness.cache.base import Cache
 from harness.engine.memory import is_out_of_memory, release
 from harness.engine.model import LoadedModel
 from harness.errors import OUTPUT_LOST
-from harness.runner.batching import Batch, Starts
+from harness.runner.batching import Batch, PrefixCache
 from harness.runner.ledger import Ledger
 from harness.runner.observer import Observer
 from harness.runner.plan import PlannedRun
@@ -65,8 +64,7 @@ class GroupRunner:
         first = ledgers[0].run
         cache, runner = first.settings.cache, first.settings.runner
         backend = self._model.backend(cache)
-        kernel = "eager" if cache.retention().needs_weights else backend.kernel
-        facts: dict[str, object] = {"backend": backend.name, "attention": kernel}
+        facts: dict[str, object] = {"backend": backend.name, "attention": backend.kernel}
         facts["compute_path"] = self._model.compute_path
         facts |= {"weights_bytes": self._model.weights_bytes, "placement": self._model.placement}
         journals = {ledger: ledger.begin(**facts, batch_limit=self._limit(first)) for ledger in ledgers}
@@ -78,7 +76,13 @@ class GroupRunner:
         def bench(ledger: Ledger) -> Workbench:
             show = self._observer.prompted if ledger.run.settings.runner.verbose else None
             return Workbench(
-                new_cache, ledger.record, ledger.note, journals[ledger], len(unfinished) > 1, show_prompt=show
+                new_cache,
+                ledger.record,
+                ledger.note,
+                journals[ledger],
+                len(unfinished) > 1,
+                show_prompt=show,
+                draws=ledger.draws,
             )
 
         by_run = [ledger.run.task.scripts(bench(ledger)) for ledger in unfinished]
@@ -86,6 +90,5 @@ class GroupRunner:
         # `recompute` keeps no keys that could be shared. An encoder's, and what SnapKV keeps, depend on what follows.
         unshareable = isinstance(cache, Recompute | SnapKV) or first.checkpoint.is_encoder_decoder
         shares = is_auto(first) and not unshareable
-        starts = Starts(first.task.common_opening(), new_cache, len(unfinished) > 1) if shares else None
-        engine = Engine(backend, self._model.device, runner.chunk_size)
-        Batch(engine, cohorts, self._observer, runner.stream, starts).run(rows)
+        prefixes = PrefixCache(first.task.common_opening(), new_cache) if shares else None
+        Batch(self._model.engine(cache, runner.chunk_size), cohorts, self._observer, runner.stream, prefixes).run(rows)

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from harness.confidential import redacted
+from harness.engine.draws import DrawKind, default_draws
 from harness.engine.hardware import describe_hardware
 from harness.errors import cause_of
 from harness.records import TurnRecord
-from harness.results.saved import RunFolder, Turn, journal_lines, read_turns
+from harness.results.saved import RunFolder, Turn, draws_of, journal_lines, read_turns
 from harness.results.writer import RunWriter
 from harness.runner.manifest import now, saved_config
 from harness.runner.observer import Observer
@@ -38,8 +39,13 @@ class Ledger:
         self.run, self._writer, self._observer, self._worker = run, writer, observer, worker
         self._turns = 0
         self._unanswered: str | None = None  # the first prompt for which no token could be chosen
+        self._was_finite: set[bool] = set()  # of the logits, over its tokens
         self._begun = False
         self.is_open = True
+
+    @property
+    def draws(self) -> DrawKind:
+        return draws_of(self._writer.manifest)
 
     def begin(self, **facts: Any) -> dict[int, list[Turn]]:
         """Marks the run as running, and gives its journalled turns by conversation."""
@@ -47,6 +53,14 @@ class Ledger:
         turns = read_turns(self._writer.path)
         self._turns = len(turns)
         self._unanswered = next((turn["prompt_id"] for turn in turns if turn["finish_reason"] == "error"), None)
+        self._was_finite = {token["nll"] is not None for turn in turns for token in turn["tokens"]}
+        if not turns:
+            # A rerun draws as its saved run did, on any device, and a run that has turns goes on as it began.
+            origin = self.run.origin
+            repeats = origin is not None and origin.manifest["started"] is not None
+            facts["draws"] = (
+                draws_of(origin.manifest) if origin and repeats else default_draws(self.run.settings.model.device)
+            )
         if not self._begun and self._turns < self.run.task.turn_count:
             self._begun = True
             facts |= self._new_attempt()
@@ -72,6 +86,7 @@ class Ledger:
     def record(self, turn: TurnRecord) -> None:
         self._writer.append(turn)
         self._turns += 1
+        self._was_finite |= {token.nll is not None for token in turn.tokens}
         if turn.finish_reason == "error":
             self._unanswered = self._unanswered or turn.prompt_id
         self._end_if_whole()
@@ -94,10 +109,13 @@ class Ledger:
     def _end_if_whole(self) -> None:
         if self._turns < self.run.task.turn_count:
             return
-        if self._unanswered is None:
-            self._end("done")
-        else:
+        if self._unanswered is not None:
             self.fail(FloatingPointError(f"the logits for prompt {self._unanswered} were NaN or infinite"))
+        elif self._was_finite == {False}:
+            advice = "\nCheck the weights, or try a wider model.dtype."
+            self.fail(FloatingPointError("the logits of every token held NaN or infinity"), advice)
+        else:
+            self._end("done")
 
     def _end(self, status: str, **facts: Any) -> None:
         self._writer.update_manifest(status=status, ended=now(), **facts)

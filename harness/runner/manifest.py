@@ -39,6 +39,7 @@ def first_manifest(run: PlannedRun, index: int) -> dict[str, Any]:
         "backend": None,
         "attention": None,
         "compute_path": None,
+        "draws": None,
         "weights_bytes": None,
         "placement": None,
         "batch_limit": None,

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from harness.engine.loop import Engine
 from harness.engine.model import LoadedModel
 from harness.engine.referee import BeamReferee, Referee, Ruling
 from harness.records import TurnRecord
 from harness.results.differences import Difference, compare_turns, key_of
-from harness.results.saved import SavedRun, Turn
+from harness.results.saved import SavedRun, Turn, draws_of
 from harness.runner.batching import Batch
 from harness.runner.dialogue import Choosers
 from harness.runner.generate import GenerateTask
@@ -87,8 +86,15 @@ def replay(
         rest = [by_key[key_of(turn)] for turn in turns[agreed:] if key_of(turn) in by_key]
         replays.append(own := Replay(parting, rest, tolerance))
         referees = Choosers(own.new_referee, own.new_beam_referee)
-        bench = Workbench(new_cache, own.record, Silence().note, {index: turns[:agreed]}, choosers=referees)
+        bench = Workbench(
+            new_cache,
+            own.record,
+            Silence().note,
+            {index: turns[:agreed]},
+            choosers=referees,
+            draws=draws_of(fresh.manifest),
+        )
         cohorts.append([run.task.converse(index, bench)])
-    engine = Engine(backend, model.device, run.settings.runner.chunk_size)
+    engine = model.engine(run.settings.cache, run.settings.runner.chunk_size)
     Batch(engine, cohorts, Silence()).run(fresh.manifest["batch_limit"])
     return replays

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 
 from harness.config.validation import validated
 from harness.engine.fit import check_fit
+from harness.engine.hardware import unusable_gpus
 from harness.engine.loading.checkpoint import Checkpoint
 from harness.engine.loading.generation_config import sampling_values
 from harness.errors import InputError
@@ -18,6 +19,8 @@ _UNSET = dotted({"sampling": SamplingSettings().model_dump(), "seed": 0})
 
 def with_model(settings: Settings, checkpoint: Checkpoint, note: Note, runs_here: bool = True) -> Settings:
     """Refuses what this model rules out."""
+    if runs_here and settings.model.device == "auto" and (reason := unusable_gpus()):
+        note(f"Warning: the model runs on the CPU. {reason}")
     settings = settings.model_copy(update={"model": checkpoint.settings})
     check_fit(checkpoint, settings, runs_here)
     for warning in _unapplied(settings, checkpoint):

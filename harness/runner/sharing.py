@@ -4,21 +4,26 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-import torch
-
+from harness.cache import GROUP, Recompute
+from harness.engine.hardware import gpu_places
 from harness.engine.memory import free_bytes
 from harness.engine.model import LoadedModel
 from harness.runner.identity import batch_identity
 from harness.runner.plan import PlannedRun
 from harness.settings import ModelSettings
 
-LARGEST_AUTO_BATCH = 32
+# Beyond these a step gains little, and a process that is killed loses every turn in its batch.
+LARGEST_AUTO_BATCH = {"cuda": 256, "mps": 64, "cpu": 64}
 # A process holds a file open for each run of a group, and 256 files is a common limit.
 _LARGEST_GROUP = 128
 # Of the free memory. The rest covers what the estimate misses, and other programs.
 _USABLE = {"cuda": 0.8, "mps": 0.5, "cpu": 0.5}
 # The activations of one token in a layer, in units of the hidden size.
 _ACTIVATION_WIDTHS = 20
+# The sampler's working space, in rows of logits.
+_SAMPLER_COPIES = 12
+# The pool grows ahead of its use, and attention copies one layer's keys and values.
+_POOL_OVERHEAD = 1.2
 
 
 def is_auto(run: PlannedRun) -> bool:
@@ -41,21 +46,28 @@ def batch_groups(runs: Sequence[PlannedRun], most: int = _LARGEST_GROUP) -> list
 
 def rows_that_fit(model: LoadedModel, runs: Sequence[PlannedRun], workers_on_machine: int) -> int:
     """One size for all of a model's runs, set by the one that needs most, so that their caches compare."""
-    places = torch.cuda.device_count() // len(model.devices) if model.device.type == "cuda" else 1
+    places = gpu_places(runs[0].settings.model)
     # As if all the cache were on the fullest device: the layers need not be spread evenly.
     usable = min(map(free_bytes, model.devices)) * _USABLE[model.device.type] / math.ceil(workers_on_machine / places)
     neediest = max((_row_bytes(model, run) for run in runs if is_auto(run)), default=1)
-    # Two more caches hold the shared starts.
-    return max(1, min(LARGEST_AUTO_BATCH, int(usable / neediest) - 2))
+    # Two more caches hold the shared prefixes.
+    return max(1, min(LARGEST_AUTO_BATCH[model.device.type], int(usable / neediest) - 2))
 
 
 def _row_bytes(model: LoadedModel, run: PlannedRun) -> int:
     config, stream = run.checkpoint.config, run.task.longest_stream()
+    cache, retention = run.settings.cache, run.settings.cache.retention()
+    held = min(stream, retention.budget) + GROUP  # its last page is not full
     chunk = stream if run.checkpoint.is_encoder_decoder else min(run.settings.runner.chunk_size, stream)
+    if isinstance(cache, Recompute):
+        chunk = max(chunk, held)
     beams = run.settings.sampling.num_beams
-    logits = (chunk if run.settings.task.kind == "score" else beams) * getattr(config, "vocab_size", 0)
-    activations = chunk * getattr(config, "hidden_size", 0) * _ACTIVATION_WIDTHS
-    caches = beams + (beams > 1)  # the best answer that has ended keeps one too
-    return int(
-        caches * model.token_bytes * min(stream, run.settings.cache.retention().budget) + 4 * (logits + activations)
+    logits = (chunk if run.settings.task.kind == "score" else beams * _SAMPLER_COPIES) * getattr(
+        config, "vocab_size", 0
     )
+    activations = chunk * getattr(config, "hidden_size", 0) * _ACTIVATION_WIDTHS
+    # A prompt that evicts, or whose attention is read, has one layer's scores in memory, twice over.
+    is_fused = retention.is_plain and run.settings.model.attention != "eager"
+    scores = 0 if is_fused else 2 * getattr(config, "num_attention_heads", 0) * chunk * (held + chunk)
+    caches = beams + (beams > 1)  # the best answer that has ended keeps one too
+    return int(caches * model.token_bytes * held * _POOL_OVERHEAD + 4 * (logits + activations + scores))

@@ -4,7 +4,8 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from harness.cache.store import Cache
+from harness.cache.base import Cache
+from harness.engine.draws import DrawKind
 from harness.engine.jobs import Job
 from harness.engine.loop import Finished
 from harness.records import TurnRecord
@@ -33,6 +34,7 @@ class Workbench:
     shared_batch: bool = False
     choosers: Choosers = field(default_factory=Choosers)
     show_prompt: ShowPrompt | None = None
+    draws: DrawKind = "host"
 
 
 # Yields a request for each turn, and is sent that turn's outcome.

@@ -5,12 +5,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-import numpy as np
-
 from harness.cache import GROUP, Full, Strategy
 from harness.engine.beams import BeamSearch
+from harness.engine.draws import default_draws, random_stream
 from harness.engine.jobs import Generation, Job, Limit, Scoring
-from harness.engine.loop import Engine
 from harness.engine.model import LoadedModel
 from harness.engine.positions import PositionScheme
 from harness.engine.sampling import Sampler
@@ -68,13 +66,14 @@ def _rehearse(model: LoadedModel, run: PlannedRun, strategy: Strategy, rows: int
     tokens = min(tokens, max(chunk_size, _QUANTISED_STREAM), context - _NEW_TOKENS)
     ids = list(itertools.islice(itertools.cycle(model.sample_ids), tokens))
     backend = model.backend(strategy)
-    engine = Engine(backend, model.device, chunk_size)
+    engine = model.engine(strategy, chunk_size)
     for _ in range(rows):
         cache = backend.new_cache(strategy.retention())
         cache.prompts = [range(tokens)]
         job: Job = Scoring(cache, ids, "eos")
         if run.settings.task.kind != "score":
-            sampler = Sampler(run.settings.sampling.for_category(None), (), ids, np.random.default_rng(0))
+            random = random_stream(0, "", 0, 0, default_draws(model.device.type))
+            sampler = Sampler(run.settings.sampling.for_category(None), (), ids, random)
             text, limit = ResponseText(run.checkpoint.tokenizer, ()), Limit(tokens + _NEW_TOKENS, "length")
             kind = BeamSearch if run.settings.sampling.num_beams > 1 else Generation
             job = kind(cache, ids, sampler, text, frozenset(), limit)

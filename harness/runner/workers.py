@@ -20,7 +20,8 @@ import torch
 from harness.config import hydra_bridge
 from harness.config.layers import escape_interpolation
 from harness.config.plugins import Plugins
-from harness.engine.hardware import take_share, usable_cores
+from harness.engine.hardware import gpu_places, take_share, usable_cores
+from harness.engine.memory import release
 from harness.engine.model import ModelSlot
 from harness.errors import InputError, RunError, first_line
 from harness.results.folder import JOURNAL, LAUNCHER_LOGS, RUNS
@@ -38,6 +39,7 @@ T = TypeVar("T")
 
 _POLL_S = 1.0
 _UNSET_PARALLELISM = 256  # submitit's default
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 def run_on_workers(
@@ -64,9 +66,10 @@ def _worker_count(runs: Sequence[PlannedRun], plugins: Plugins) -> int:
     if plugins.is_remote:
         asked = plugins.launcher_setting("array_parallelism")
         return min(len(runs), len(batch_groups(runs)) if asked == _UNSET_PARALLELISM else asked)
-    on_gpus = any(run.settings.model.device == "cuda" for run in runs)
-    widest = max(run.settings.model.num_gpus for run in runs)
-    places = torch.cuda.device_count() // widest if on_gpus else usable_cores()
+    on_devices = [gpu_places(run.settings.model) for run in runs if run.settings.model.device != "cpu"]
+    places = min(on_devices, default=usable_cores())
+    if on_devices and (gpus := plugins.launcher_setting("gpus_per_node")):
+        places = min(places, max(1, gpus // max(run.settings.model.num_gpus for run in runs)))
     asked = plugins.launcher_setting("n_jobs") or -1
     # joblib counts back from all: -1 is every place, -2 all but one.
     return max(1, min(len(runs), asked if asked > 0 else places + 1 + asked))
@@ -75,6 +78,8 @@ def _worker_count(runs: Sequence[PlannedRun], plugins: Plugins) -> int:
 def _launch(work: Callable[[int], T], count: int, out: Path, plugins: Plugins) -> list[T]:
     logs = out.absolute() / LAUNCHER_LOGS
     task = partial(_on_behalf, Path.cwd(), None if plugins.is_remote else os.getpid(), work)
+    if plugins.launcher == "submitit_local":
+        task = partial(_with_gpus, _visible_gpus(plugins.launcher_setting("gpus_per_node")), task)
     try:
         return hydra_bridge.launch(plugins.config, task, count, escape_interpolation(str(logs)))
     except InputError:
@@ -82,6 +87,22 @@ def _launch(work: Callable[[int], T], count: int, out: Path, plugins: Plugins) -
     except Exception as error:  # each launcher has its own errors for a worker that was refused or killed
         see = "" if plugins.launcher == "joblib" else f" Its logs are in {logs}"
         raise RunError(f"A worker of {plugins.launcher} failed: {first_line(error)}{see}") from error
+
+
+def _visible_gpus(most: int | None) -> str | None:
+    """Those of this process, or the first `most` of them. None stands for all of the machine's."""
+    visible = os.environ.get(_VISIBLE_GPUS)
+    if most is None:
+        return visible
+    return ",".join(map(str, range(most)) if visible is None else visible.split(",")[:most])
+
+
+def _with_gpus(visible: str | None, work: Callable[[int], T], number: int) -> T:
+    """submitit's local launcher hides every GPU from a worker, or shows it those that its user had hidden."""
+    os.environ.pop(_VISIBLE_GPUS, None)
+    if visible is not None:
+        os.environ[_VISIBLE_GPUS] = visible
+    return work(number)
 
 
 def _on_behalf(folder: Path, caller: int | None, work: Callable[[int], T], number: int) -> T:
@@ -124,6 +145,7 @@ def _share(worker: Worker, gpus_each: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+        release()  # joblib keeps its processes, and the comparison is about to load a model of its own
 
 
 def _check(out: Path, cells: Sequence[Cell], number: int) -> list[RunCheck]:

@@ -8,9 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.cache import Full, Recompute, Sink, Window
-from harness.cache.layer import LayerSpec
-from harness.cache.rotary import Rotary
-from harness.cache.store import SlotCache
+from harness.cache.store.attention import FusedPrefillAttention
+from harness.cache.store.forward_pass import ForwardPass
+from harness.cache.store.layers import LayerSpec, StateFormat, group_layers
+from harness.cache.store.paged import PagedCache
+from harness.cache.store.pool import KVPool
+from harness.cache.store.rotary import Rotary
 from harness.engine.backend import Feed
 from harness.engine.recompute import RecomputeBackend
 from tests.driving import backend_for, feed, logits_under, stock_logits
@@ -136,8 +139,10 @@ def test_cache_bytes_are_those_of_the_stock_cache(architecture):
 def test_the_full_cache_holds_no_more_than_a_layer_s_own_window():
     _, backend = pair("mistral")
     store = backend.new_cache(Full().retention())
+    feed(backend, store, IDS[:1], 7)
+    one_token = store.bytes_at(1)
     feed(backend, store, IDS, 7)
-    assert store.bytes_at(len(IDS)) == 9 * store.bytes_at(1)
+    assert store.bytes_at(len(IDS)) == 9 * one_token
 
 
 @pytest.mark.parametrize("chunk_size", [1, 40])
@@ -147,7 +152,14 @@ def test_large_attention_scores_are_not_rounded_to_sixteen_bits(chunk_size):
     states[:2, ..., -1] = 40  # an unrotated channel of queries and keys
 
     def attended(states, size):
-        store = SlotCache([LayerSpec(1.0, rotary=Rotary.build(torch.tensor([0.3]), 8))], Sink(budget=8).retention())
-        return torch.cat([store.attend(0, store.advance(size), *chunk) for chunk in states.split(size, dim=3)], dim=2)
+        layer = LayerSpec(
+            StateFormat(1, 8, 8, states.dtype, states.device), 1.0, rotary=Rotary.build(torch.tensor([0.3]), 8)
+        )
+        store = PagedCache([KVPool(*group_layers([layer]), None, ())], Sink(budget=8).retention())
+        outputs = []
+        for queries, keys, values in states[:, 0, 0, :, None].split(size, dim=1):
+            forward_pass = ForwardPass({store: store.length + size}, FusedPrefillAttention())
+            outputs.append(forward_pass.attend(0, queries[:, None], keys, values))
+        return torch.cat(outputs)
 
     torch.testing.assert_close(attended(states, chunk_size).float(), attended(states.float(), 1), atol=0.01, rtol=0)

@@ -1,5 +1,6 @@
 """The strategies that choose among their tokens, and quantisation, against naive versions."""
 
+import copy
 import re
 import sys
 from functools import cache
@@ -13,8 +14,9 @@ from hypothesis import strategies as st
 import harness
 from harness import InputError
 from harness.cache import H2O, TOVA, Full, Random, Scored, Sink, SnapKV
+from harness.engine.probe import choose_backend
 from tests.cache.naive import NaiveCache
-from tests.driving import backend_for, feed, journal, logits_under, manifest, stock_logits, tokens_by_turn
+from tests.driving import HAS_KERNELS, backend_for, feed, journal, logits_under, stock_logits, tokens_by_turn
 from tests.models import random_ids, save, tiny_model
 
 IDS = random_ids(80)
@@ -25,9 +27,9 @@ TALK = ("prompts.limit=2", "sampling.max_new_tokens=10", "cache.budget=16")
 
 
 @cache
-def pair(architecture="llama", **changes):
+def pair(architecture="llama", native=True, **changes):
     model = tiny_model(architecture, **changes)
-    return model, backend_for(model)
+    return model, backend_for(model, native)
 
 
 @st.composite
@@ -52,10 +54,12 @@ def fed_cache(backend, strategy, chunk_size, ids=IDS):
 @settings(max_examples=12)
 @given(st.data(), st.integers(1, 80), st.sampled_from(["llama", "mistral", "gemma2"]))
 def test_a_strategy_equals_its_naive_version(kind, data, chunk_size, architecture):
-    (model, backend), options = pair(architecture), data.draw(options_for(kind))
-    naive = NaiveCache(model, kind, prompts=PROMPTS, **options)
-    store, logits = fed_cache(backend, KINDS[kind](**options), chunk_size)
-    torch.testing.assert_close(logits, naive.logits(IDS), atol=5e-4, rtol=0)
+    options = data.draw(options_for(kind))
+    naive = NaiveCache(pair(architecture)[0], kind, prompts=PROMPTS, **options)
+    expected = naive.logits(IDS)
+    for native in (False, True):
+        store, logits = fed_cache(pair(architecture, native)[1], KINDS[kind](**options), chunk_size)
+        torch.testing.assert_close(logits, expected, atol=5e-4, rtol=0)
     assert store.tokens <= naive.most_seen
     if kind != "snapkv":
         assert store.tokens == naive.most_seen <= options["budget"]
@@ -65,16 +69,31 @@ def test_a_strategy_equals_its_naive_version(kind, data, chunk_size, architectur
         assert store.evicted == len(IDS) - len(held[0])
 
 
+@cache
+def exactly_projected(head_dim):
+    """A model whose keys and values are exact in float32, whatever order their sums are taken in.
+
+    Otherwise rounding could flip a code that lies halfway, and the largest error would say nothing.
+    """
+    model = tiny_model(num_hidden_layers=1, head_dim=head_dim)
+    layer = model.model.layers[0]
+    layer.input_layernorm = torch.nn.Identity()
+    for module in (model.model.embed_tokens, layer.self_attn.k_proj, layer.self_attn.v_proj):
+        module.weight.data = (module.weight.data * 256).round() / 256
+    model.model.embed_tokens.weight.data *= 4
+    return model, [choose_backend(copy.deepcopy(model), IDS, 1024, native=native) for native in (False, HAS_KERNELS)]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("bits", [8, 4])
 @settings(max_examples=4)
-@given(st.data(), st.integers(1, 80))
-def test_a_quantised_cache_equals_its_naive_version(kind, bits, data, chunk_size):
-    (model, backend), options = pair(num_hidden_layers=1, head_dim=64), data.draw(options_for(kind))
+@given(st.data(), st.sampled_from([1, 1, 2, 7, 33, 80]), st.sampled_from([64, 24]))
+def test_a_quantised_cache_equals_its_naive_version(kind, bits, data, chunk_size, head_dim):
+    (model, backends), options = exactly_projected(head_dim), data.draw(options_for(kind))
     expected = NaiveCache(model, kind, bits=bits, prompts=PROMPTS, **options).logits(IDS)
-    errors = (fed_cache(backend, KINDS[kind](bits=bits, **options), chunk_size)[1] - expected).abs().amax(dim=1)
-    # Rounding may flip a code that lies halfway, which moves the few tokens that attend to it.
-    assert errors.quantile(0.9) < 2e-3
+    for backend in backends:
+        logits = fed_cache(backend, KINDS[kind](bits=bits, **options), chunk_size)[1]
+        assert (logits - expected).abs().max() < 2e-3
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
@@ -95,23 +114,25 @@ def test_a_cache_that_evicts_nothing_gives_what_full_gives(kind):
     assert (store.evicted, store.peak_bytes) == (0, fed_cache(backend, Full(), 7)[0].peak_bytes)
 
 
-def tensors_in(value):
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list) or type(value).__module__.startswith("harness.cache"):
-        for part in value if isinstance(value, list) else vars(value).values():
-            yield from tensors_in(part)
-
-
 @pytest.mark.parametrize("bits", [8, 4])
 def test_quantised_bytes_are_packed_and_count_the_scales(bits):
     _, backend = pair(head_dim=64)
     full = fed_cache(backend, Full(bits=bits), 7, IDS[:65])[0]
     codes, key_scales, value_scales, newest = 64 * 2 * 64 * bits // 8, 2 * 64 * 4, 64 * 2 * 4, 2 * 64 * 4
     assert full.bytes_at(65) == 2 * 2 * (codes + key_scales + value_scales + newest)  # layers and heads
-    for store in (full, fed_cache(backend, H2O(budget=20, bits=bits), 7, random_ids(400))[0]):
-        stored = [tensor for layer in store._layers for tensor in tensors_in(layer.rows) if tensor.dtype != torch.long]
-        assert store.bytes_at(store.length) == sum(tensor.untyped_storage().nbytes() for tensor in stored)
+    stored = {name: tensors[0] for name, tensors in full.groups[0].pool.slots.states.items()}
+    assert sum(tensor[0].nbytes for tensor in stored.values()) * 2 == codes + value_scales  # two pages
+
+
+def test_the_scales_of_a_group_are_freed_with_its_last_token():
+    _, backend = pair(head_dim=64, num_hidden_layers=1)
+    store, _ = fed_cache(backend, H2O(budget=20, bits=4), 7, random_ids(385))
+    naive = NaiveCache(pair(head_dim=64, num_hidden_layers=1)[0], "h2o", 20, 4, recent=10)
+    naive.logits(random_ids(385)[:-1])
+    groups = [len({position // 32 for position in head}) for head in naive.held()]
+    assert 1 < max(groups) < 12
+    assert store.groups[0].pool.scales.pages_in_use == sum(groups)
+    assert store.bytes_at(385) == 2 * (20 * (64 + 8) + max(groups) * 64 * 4 + 2 * 64 * 4)
 
 
 def test_a_quantised_sink_stays_flat():
@@ -170,7 +191,6 @@ def test_snapkv_reports_the_prompt_as_its_peak_and_shrinks_after_it(run):
     turn, sizes = results.turns.iloc[0], results.tokens["cache_bytes"][:10]
     assert (turn["cache_tokens"], turn["evicted_tokens"]) == (turn["context_tokens"], turn["context_tokens"] - 16)
     assert (sizes * turn["context_tokens"] / turn["cache_bytes"]).tolist() == [turn["context_tokens"], *range(17, 26)]
-    assert manifest(results)["attention"] == "eager"
     assert "reads a prompt whole" in results.caveats[0]
 
 

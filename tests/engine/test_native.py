@@ -11,13 +11,10 @@ from transformers import AutoModelForCausalLM
 
 from harness import InputError
 from harness.cache import Full, Sink
-from harness.engine import fused
 from harness.engine.backend import Feed
-from harness.engine.loading import native
 from harness.engine.loading.checkpoint import open_checkpoint
-from harness.engine.loading.native import FAMILIES
 from harness.engine.model import LoadedModel
-from harness.engine.packed import PackedBackend
+from harness.engine.native import FAMILIES, decoder, linears
 from harness.kernels import jit, pointwise
 from harness.kernels.linear import as_weights, empty, project
 from harness.kernels.team import HAS_TEAM
@@ -106,13 +103,13 @@ def test_decoding_equals_torch_s_attention_and_is_the_same_in_any_batch(head_dim
 
 
 def test_a_decoder_that_gives_other_logits_is_passed_over(monkeypatch, tiny_folder):
-    norm = fused._norm
-    monkeypatch.setattr(fused, "_norm", lambda module: (norm(module)[0], 10.0))
+    norm = decoder._norm
+    monkeypatch.setattr(decoder, "_norm", lambda module: (norm(module)[0], 10.0))
     assert loaded(tiny_folder).compute_path == "mixed"
 
 
 def test_wrong_products_are_refused(monkeypatch, tiny_folder):
-    monkeypatch.setattr(native, "project", lambda linear, inputs, out, threads: out.fill(0))
+    monkeypatch.setattr(linears, "project", lambda linear, inputs, out, threads: out.fill(0))
     with pytest.raises(InputError, match=r"model\.kernels=torch"):
         loaded(tiny_folder)
 
@@ -146,13 +143,10 @@ def test_compiled_kernels_are_kept_by_signature_and_a_damaged_one_is_compiled_ag
     assert hits(3) == 0
 
 
-def test_every_cache_takes_one_path_and_unlike_kernels_get_no_speed_ratio(run):
-    caches = ("cache=full,sink,h2o,recompute", "cache.budget=16", "runner.batch_size=1", *QUICK)
-    results = run(*caches)
-    assert list(results.summary["compute_path"]) == ["fused"] * 4
-    assert list(results.comparison["decode_speed_ratio"].notna()) == [True, False, True]
-    assert any("model.attention=eager" in caveat for caveat in results.caveats)
-    assert run(*caches, "model.attention=eager").comparison["decode_speed_ratio"].notna().all()
+def test_every_cache_takes_one_path_and_kernel_and_gets_a_speed_ratio(run):
+    results = run("cache=full,sink,h2o,snapkv", "cache.bits=null,4", "cache.budget=16", "runner.batch_size=1", *QUICK)
+    assert results.summary[["compute_path", "attention"]].to_numpy().tolist() == [["fused", "native"]] * 8
+    assert results.comparison["decode_speed_ratio"].notna().sum() == 7
 
 
 def test_the_kernels_can_be_turned_off_and_give_the_same_tokens(run):
@@ -179,21 +173,3 @@ def test_older_cpus_with_no_compiler(tmp_path, features):
     )
     target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", program], env=os.environ | target | {"PATH": ""}, check=True)
-
-
-@pytest.mark.parametrize("architecture", ["llama", "gpt_neox"])
-def test_answers_that_are_still_equal_are_computed_once_to_the_same_result(run, tmp_path, monkeypatch, architecture):
-    sweep = (f"model.name={save(tmp_path / 'm', tiny_model(architecture))}", "cache=sink", "cache.budget=24")
-    sweep += ("sampling.temperature=0.9,1,1.1", "prompts.limit=3", "sampling.max_new_tokens=24")
-    found, originals = [], PackedBackend._originals
-    monkeypatch.setattr(PackedBackend, "_originals", lambda *given: found.extend(own := originals(*given)) or own)
-    run(*sweep, "runner.batch_size=4", "sampling.samples=2", "sampling.top_k=1")
-    run(*sweep, "sampling.temperature=1", "sampling.samples=4", "sampling.top_k=1")  # its speed may be compared
-    assert set(found) == {None}
-    shared = run(*sweep)
-    assert sum(original is not None for original in found) > 10
-    assert shared.turns["response"].nunique() > 6
-    monkeypatch.setattr(PackedBackend, "_originals", lambda self, feeds: [None] * len(feeds))
-    apart = run(*sweep).tokens
-    assert list(shared.tokens["token_id"]) == list(apart["token_id"])
-    np.testing.assert_allclose(shared.tokens["nll"], apart["nll"], atol=1e-5)

@@ -1,14 +1,15 @@
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.engine.draws import random_stream
 from harness.engine.referee import Referee
-from harness.engine.sampling import Sampler
+from harness.engine.sampling import Sampler, choose_tokens, gumbel_noise
 from harness.settings import SamplingSettings
 
 TOLERANCE = 0.01
+DRAWS = ("host", "device")
 SETTINGS = st.builds(
     SamplingSettings,
     temperature=st.sampled_from([0.0, 0.3, 1.0, 2.0]),
@@ -19,13 +20,13 @@ SETTINGS = st.builds(
 
 
 def passes(settings, logits, token_id, seed):
-    return (
-        Referee(settings, (), (), np.random.default_rng(seed), [token_id], None, TOLERANCE).choose(logits) is not None
-    )
+    referee = Referee(settings, (), (), random_stream(seed, "a", 0, 0, DRAWS[seed % 2]), [token_id], None, TOLERANCE)
+    return referee.review(choose_tokens([referee], logits[None])[0], logits[None], 0).token_id is not None
 
 
 def choice(settings, logits, seed):
-    return Sampler(settings, (), (), np.random.default_rng(seed)).choose(logits)
+    sampler = Sampler(settings, (), (), random_stream(seed, "a", 0, 0, DRAWS[seed % 2]))
+    return choose_tokens([sampler], logits[None])[0].token_id
 
 
 @given(SETTINGS, st.integers(0, 1000))
@@ -41,6 +42,14 @@ def test_whatever_rounding_can_choose_passes(settings, seed):
 @pytest.mark.parametrize("filters", [{"temperature": 0.0}, {}, {"top_k": 3}, {"top_p": 0.8}, {"min_p": 0.2}])
 def test_with_no_tie_only_the_sampler_s_choice_passes(filters):
     settings, logits = SamplingSettings(**{"temperature": 1.0} | filters), torch.arange(8) * 0.5
-    for seed in range(20):
+    untied = 0
+    for seed in range(30):
+        noise = gumbel_noise(
+            [Sampler(settings, (), (), random_stream(seed, "a", 0, 0, DRAWS[seed % 2]))], 8, logits.device
+        )
+        if (logits + noise[0]).sort().values.diff().min() < TOLERANCE:
+            continue  # the draws made a tie
+        untied += 1
         passing = [token_id for token_id in range(-1, 9) if passes(settings, logits, token_id, seed)]
         assert passing == [choice(settings, logits, seed)]
+    assert untied >= 20

@@ -6,17 +6,44 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
+from transformers import (
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
-from harness.engine.sampling import Sampler, guard, random_stream
-from harness.settings import SamplingSettings
+from harness.engine import sampling
+from harness.engine.draws import HostStream, exponentials, random_stream
+from harness.engine.native import token_chooser
+from harness.engine.sampling import Sampler, constrain, warp
+from harness.settings import ModelSettings, SamplingSettings
 from tests.models import EOS, random_ids, tiny_model
 
 model = cache(tiny_model)
 CONTEXT = random_ids(30)
 
 
-def sampler(context=(), **settings):
-    return Sampler(SamplingSettings(**settings), {EOS}, context, np.random.default_rng(0))
+CPU = torch.device("cpu")
+BOTH_PATHS = pytest.mark.parametrize("kernels", ["auto", "torch"])
+
+
+@cache
+def chooser(kernels):
+    return token_chooser(ModelSettings(name="any", device="cpu", kernels=kernels))
+
+
+def sampler(context=(), draws="host", seed=0, **settings):
+    return Sampler(SamplingSettings(**settings), {EOS}, context, random_stream(seed, "a", 0, 0, draws))
+
+
+def choose(own, logits, kernels="torch"):
+    (choice,) = chooser(kernels)([own], logits[None])
+    if choice.token_id is not None:
+        own.count(choice.token_id)
+    return choice.token_id
 
 
 @given(
@@ -41,28 +68,67 @@ def test_distributions_equal_those_inside_generate(settings):
         return_dict_in_generate=True,
         **settings,
     )
-    ours = sampler(CONTEXT, **settings).scores(output.logits[0][0])
+    batch = [
+        sampler(top_k=2, temperature=0.3, repetition_penalty=3.0, context=[5]),
+        sampler(CONTEXT, **settings),
+        sampler(),
+    ]
+    ours = warp(batch, constrain(batch, output.logits[0].expand(3, -1)))[1]
     torch.testing.assert_close(ours.softmax(0), output.scores[0][0].softmax(0), atol=1e-7, rtol=0)
 
 
-def test_draws_follow_the_distribution():
-    chooser = sampler(temperature=1.0, top_k=3)
-    logits = torch.tensor([0.4, 0.1, 0.3, 0.2]).log()
-    shares = np.bincount([chooser.choose(logits) for _ in range(10_000)]) / 10_000
+@BOTH_PATHS
+@pytest.mark.parametrize("draws", ["host", "device"])
+def test_draws_follow_the_distribution(kernels, draws):
+    batch = [sampler(draws=draws, seed=seed, temperature=1.0, top_k=3) for seed in range(100)]
+    logits = torch.tensor([0.4, 0.1, 0.3, 0.2]).log().repeat(100, 1)
+    shares = np.bincount([choice.token_id for _ in range(100) for choice in chooser(kernels)(batch, logits)]) / 10_000
     assert shares == pytest.approx([4 / 9, 0, 3 / 9, 2 / 9], abs=0.015)
     assert shares[1] == 0
 
 
-def test_the_penalty_counts_the_context_and_what_was_chosen():
-    chooser = sampler([0], repetition_penalty=10.0)
-    assert [chooser.choose(torch.tensor([5.0, 4.0, 3.0, 2.0])) for _ in range(4)] == [1, 2, 3, 0]
+def test_a_device_s_draws_are_splitmix64_and_exponential():
+    key, state, expected = random_stream(0, "a", 0, 0, "device").next_key(), 0, []
+    for _ in range(5):  # in Python's own integers
+        state += 0x9E3779B97F4A7C15
+        bits = (key + state) % 2**64
+        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
+        expected.append(-math.log1p(-(bits ^ bits >> 31) / 2**64))
+    stream = random_stream(0, "a", 0, 0, "device")
+    first, second = (exponentials([stream], 200_000, CPU)[0].numpy() for _ in range(2))
+    assert first[:5] == pytest.approx(expected, rel=1e-5)
+    assert stats.kstest(first, "expon").pvalue > 0.01
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.01
 
 
-def test_each_part_of_a_turn_s_identity_changes_its_draws():
+@given(st.permutations(range(6)), st.integers(1, 6))
+def test_a_row_s_choices_depend_on_neither_its_batch_nor_its_place(order, size):
+    def rows():
+        return [
+            sampler([3, 4], ("host", "device")[n % 2], n, temperature=n // 2, top_p=0.9, repetition_penalty=1 + n / 4)
+            for n in range(6)
+        ]
+
+    alone, together = rows(), [rows()[n] for n in order[:size]]
+    for logits in torch.randn(3, 6, 50, generator=torch.Generator().manual_seed(0)):
+        expected = [sampling.choose_tokens([alone[n]], logits[n, None])[0] for n in range(6)]
+        assert sampling.choose_tokens(together, logits[order[:size]]) == [expected[n] for n in order[:size]]
+
+
+@BOTH_PATHS
+def test_the_penalty_counts_the_context_and_what_was_chosen(kernels):
+    own = sampler([0], repetition_penalty=10.0)
+    assert [choose(own, torch.tensor([5.0, 4.0, 3.0, 2.0]), kernels) for _ in range(4)] == [1, 2, 3, 0]
+
+
+@pytest.mark.parametrize("draws", ["host", "device"])
+def test_each_part_of_a_turn_s_identity_changes_its_draws(draws):
     keys = [(0, "a", 0, 0), (1, "a", 0, 0), (0, "b", 0, 0), (0, "a", 1, 0), (0, "a", 0, 1)]
-    assert len({random_stream(*key).random() for key in keys + keys}) == len(keys)
+    assert len({random_stream(*key, draws).exponentials(1).item() for key in keys + keys}) == len(keys)
 
 
+@BOTH_PATHS
 @pytest.mark.parametrize("temperature", [0.0, 0.5])
 @pytest.mark.parametrize(
     ("logits", "expected"),
@@ -73,10 +139,11 @@ def test_each_part_of_a_turn_s_identity_changes_its_draws():
         ([math.nan, -math.inf, -math.inf], None),
     ],
 )
-def test_the_guard_never_makes_a_token_up(temperature, logits, expected):
-    assert sampler(temperature=temperature, top_p=0.9).choose(guard(torch.tensor(logits))) == expected
+def test_the_guard_never_makes_a_token_up(kernels, temperature, logits, expected):
+    assert choose(sampler(temperature=temperature, top_p=0.9), torch.tensor(logits), kernels) == expected
 
 
+@BOTH_PATHS
 @given(
     st.integers(0, 10**6),
     st.sampled_from([0.05, 0.7, 1.5]),
@@ -85,11 +152,13 @@ def test_the_guard_never_makes_a_token_up(temperature, logits, expected):
     st.sampled_from([0.0, 0.1]),
     st.booleans(),
 )
-def test_the_race_picks_what_transformers_processors_and_the_same_noise_would(
-    seed, temperature, top_k, top_p, min_p, ties
+def test_it_picks_what_transformers_processors_and_the_same_noise_would(
+    kernels, seed, temperature, top_k, top_p, min_p, ties
 ):
     settings = SamplingSettings(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    chooser, random = Sampler(settings, (), (), np.random.default_rng(seed)), np.random.default_rng(seed)
+    own, random = Sampler(settings, (), (), HostStream(np.random.default_rng(seed))), np.random.default_rng(seed)
+    processors = [TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 200), TopPLogitsWarper(top_p)]
+    processors = LogitsProcessorList([*processors, MinPLogitsWarper(min_p)])
     for logits in 2 * torch.randn(20, 200, generator=torch.Generator().manual_seed(seed)):
         logits = ranked = logits.round() if ties else logits
         if ties and not top_k:  # which keeps all equals
@@ -97,4 +166,4 @@ def test_the_race_picks_what_transformers_processors_and_the_same_noise_would(
         elif ties and top_p < 1:
             continue
         noise = -torch.from_numpy(random.standard_exponential(200)).log()
-        assert chooser.choose(logits) == int((chooser.scores(ranked) + noise).argmax())
+        assert choose(own, logits, kernels) == int((processors(None, ranked[None])[0] + noise).argmax())

@@ -53,7 +53,7 @@ def test_sharing_changes_no_token_loss_or_count(run, tmp_path, architecture, ove
 
 @pytest.mark.parametrize("largest", [32, 2])
 def test_each_prompt_and_the_system_prompt_are_encoded_once(run, fed, tmp_path, monkeypatch, largest):
-    monkeypatch.setattr(sharing, "LARGEST_AUTO_BATCH", largest)
+    monkeypatch.setitem(sharing.LARGEST_AUTO_BATCH, "cpu", largest)
     path = write_prompts(tmp_path / "p.jsonl", ["Why is it dark?"], ["Name a fish."], ["Count to ten."])
     results = run(*SMALL, SYSTEM, f"prompts.path={path}")
     contexts = [turn["context"] for turn in journal(results)]
@@ -121,9 +121,9 @@ def test_auto_backs_off_when_memory_runs_out_and_a_number_does_not(run, monkeypa
 def test_a_run_that_fails_spares_those_that_share_its_batch(run, monkeypatch):
     """Pitfall: sweep grammar and failures."""
     sweep = (*SMALL, "seed=0", "sampling.top_k=1,2,3,4")
-    expected, choose = tokens_by_turn(run(*sweep)), Sampler.choose
+    expected = tokens_by_turn(run(*sweep))
     with monkeypatch.context() as patch:
-        patch.setattr(Sampler, "choose", lambda self, row: 1 / 0 if self.settings.top_k == 3 else choose(self, row))
+        patch.setattr(Sampler, "review", lambda self, choice, *_: 1 / 0 if self.settings.top_k == 3 else choice)
         results = run(*sweep)
     assert results.summary["status"].tolist() == ["done", "done", "failed", "done"]
     assert results.summary["error"].iloc[2] == "ZeroDivisionError: division by zero"

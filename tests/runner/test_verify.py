@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -146,12 +147,11 @@ def test_a_flipped_choice_passes_only_as_a_near_tie(run, cli, tmp_path, nudge, v
 
 def test_a_rerun_that_goes_wrong_by_itself_is_no_near_tie(moved, monkeypatch):
     """Feeding the stored tokens finds nothing amiss, so the rerun's own token has to be judged too."""
-    choose = Sampler.choose
 
-    def faulty(self, logits):
-        return choose(self, torch.roll(logits, 1) if type(self) is Sampler else logits)
+    def faulty(self, choice, logits, row):
+        return replace(choice, token_id=(choice.token_id + 1) % VOCABULARY)
 
-    monkeypatch.setattr(Sampler, "choose", faulty)
+    monkeypatch.setattr(Sampler, "review", faulty)  # a referee has a review of its own
     assert [check.verdict for check in harness.verify(moved.path).runs] == ["different"] * 2
 
 

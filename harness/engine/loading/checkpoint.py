@@ -76,7 +76,7 @@ def open_checkpoint(settings: ModelSettings, runs_here: bool = True) -> Checkpoi
         raise InputError(f"{name} is quantised already, so model.load_8bit would have no effect. Drop it.")
 
     stored = config.dtype if isinstance(config.dtype, torch.dtype) else None
-    dtype = choose_dtype(settings.dtype, device if has_device(device) else "cpu", stored)
+    dtype = choose_dtype(settings.dtype, device if has_device(device) else "cpu", stored, settings.load_8bit)
     resolved: dict[str, Any] = {"name": name, "revision": revision, "sha256": sha256, "device": device, "dtype": dtype}
     resolved["adapters"] = tuple(adapter.name for adapter in adapters)
     resolved["adapter_revisions"] = tuple(adapter.revision for adapter in adapters)

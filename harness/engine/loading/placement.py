@@ -20,15 +20,16 @@ def check_placement(settings: ModelSettings, runs_here: bool) -> None:
     """`settings.device` is resolved."""
     on_gpu = settings.device.startswith("cuda")
     for_gpus = {
+        "cuda_graphs": settings.cuda_graphs,
         "num_gpus": settings.num_gpus > 1,
         "max_gpu_memory": settings.max_gpu_memory is not None,
         "cpu_offloading": settings.cpu_offloading,
     }
     if not on_gpu and (key := next(filter(for_gpus.get, for_gpus), None)):
-        raise InputError(
-            f"model.{key} applies to CUDA GPUs, and the device is {settings.device}. Drop it. "
-            "On a CPU, model.max_cpu_memory leaves weights on disk."
-        )
+        instead = "" if key == "cuda_graphs" else " On a CPU, model.max_cpu_memory leaves weights on disk."
+        raise InputError(f"model.{key} applies to CUDA GPUs, and the device is {settings.device}. Drop it.{instead}")
+    if settings.cuda_graphs and (settings.num_gpus > 1 or settings.cpu_offloading):
+        raise InputError("model.cuda_graphs needs all of the model on one GPU. Drop it, or stop spreading the model.")
     if settings.max_cpu_memory is not None and not (settings.device == "cpu" or settings.cpu_offloading):
         raise InputError("model.max_cpu_memory applies to weights in main memory. Add model.cpu_offloading=true.")
     if settings.load_8bit and settings.device == "mps":

@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrained
 
 from harness.engine.loading.adapters import apply_adapters
 from harness.engine.loading.checkpoint import Checkpoint
-from harness.engine.loading.native import stored_dtype, takes_native_linears, use_native_linears
 from harness.engine.loading.placement import devices_of, weight_limits
 from harness.engine.loading.sources import reading
 from harness.engine.memory import free_bytes, is_out_of_memory
+from harness.engine.native import stored_dtype, takes_native_linears, use_native_linears
 from harness.errors import InputError
 from harness.settings import ModelSettings
 
@@ -33,13 +33,13 @@ def load_weights(checkpoint: Checkpoint) -> PreTrainedModel:
             model = _from_pretrained(checkpoint, limits, dtype)
         except Exception as error:
             if is_out_of_memory(error):
-                raise InputError(_too_large(settings, "memory ran out as it loaded")) from error
+                raise InputError(too_large(settings, "memory ran out as it loaded")) from error
             raise
     if "disk" in getattr(model, "hf_device_map", {}).values() and settings.max_cpu_memory is None:
-        raise InputError(_too_large(settings, "its layers do not all fit"))
+        raise InputError(too_large(settings, "its layers do not all fit"))
     if settings.device.startswith("cuda") and not any(parameter.is_cuda for parameter in model.parameters()):
         raise InputError(
-            _too_large(settings, "not even its first layer fits on a GPU, so the CPU would do all the work")
+            too_large(settings, "not even its first layer fits on a GPU, so the CPU would do all the work")
         )
     if is_native:
         use_native_linears(model)
@@ -127,10 +127,10 @@ def _require_room(checkpoint: Checkpoint, room: int, width: int) -> None:
         layers = [layer for layer in outline.modules() if isinstance(layer, torch.nn.Linear) and layer is not head]
         needed -= sum(layer.weight.numel() for layer in layers) * (width - 1)
     if needed > room:
-        raise InputError(_too_large(settings, f"its weights take {_size(needed)}, and there is room for {_size(room)}"))
+        raise InputError(too_large(settings, f"its weights take {_size(needed)}, and there is room for {_size(room)}"))
 
 
-def _too_large(settings: ModelSettings, cause: str) -> str:
+def too_large(settings: ModelSettings, cause: str) -> str:
     on_gpu = settings.device.startswith("cuda")
     choices = {
         "model.dtype=bfloat16": settings.dtype == "float32",

@@ -1,6 +1,6 @@
 """Runs Llama and its kin through the native kernels, past transformers' modules. The probe checks it at each load."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -9,18 +9,19 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from harness.engine.loading.native import NativeLinear
+from harness.cache.store.decode import DecodePlan
+from harness.cache.store.forward_pass import ForwardPass
+from harness.engine.native.attention import NativeAttention, NativeDecode
+from harness.engine.native.linears import NativeLinear
 from harness.engine.positions import PositionScheme
 from harness.kernels.decoder import Norm, after_attention, before_attention
 from harness.kernels.linear import Floats, as_weights, empty, project
 from harness.kernels.pointwise import normalise
 from harness.kernels.team import threads
+from harness.transfer import Integers
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _BLOCK, _BLOCKS_KEPT = 64, 128  # positions
-
-# (layer, queries [tokens, kv_heads, group, dim], keys and values [tokens, kv_heads, dim], out like the queries)
-AttendArrays = Callable[[int, Floats, Floats, Floats, Floats], None]
 
 
 def can_fuse(model: PreTrainedModel) -> bool:
@@ -62,12 +63,12 @@ class FusedDecoder:
         stop = min(start + _BLOCK, self._context) if self._rescales else start + _BLOCK
         return torch.cat(self._body.rotary_emb(torch.empty(0), torch.arange(start, stop)[None])).numpy()
 
-    def logits(
-        self, attend: AttendArrays, token_ids: Sequence[int], positions: Sequence[int], wanted: Sequence[int]
-    ) -> Tensor:
-        count, workers = len(token_ids), threads()
-        embedded = self._body.embed_tokens(torch.tensor(token_ids)).detach()
-        cos, sin = np.stack([self._angles(position // _BLOCK)[:, position % _BLOCK] for position in positions], axis=1)
+    def logits(self, forward_pass: ForwardPass, tokens: Integers, wanted: Sequence[int]) -> Tensor:
+        """`tokens` are the ids and the positions [2, tokens]."""
+        count, workers, attend = tokens.shape[1], threads(), _Attention(forward_pass)
+        embedded = self._body.embed_tokens(torch.from_numpy(tokens[0])).detach()
+        angles = [self._angles(position // _BLOCK)[:, position % _BLOCK] for position in tokens[1].tolist()]
+        cos, sin = np.stack(angles, axis=1)
         hidden, spare = embedded.numpy(), empty(*embedded.shape)
         inner = empty(count, self._inner), empty(count, self._inner)
         queries, out = (empty(count, self._kv_heads, self._group, self._dim) for _ in range(2))
@@ -77,9 +78,29 @@ class FusedDecoder:
         for number, layer in enumerate(self._layers):
             before_attention(layer.before[0], layer.before[1], hidden, cos, sin, spare, states, workers)
             attend(number, queries, keys, values, out)
+            if layer is self._layers[-1] and len(wanted) < count:  # from here on, no token affects another
+                hidden, attended, spare = hidden[list(wanted)], attended[list(wanted)], spare[: len(wanted)]
+                inner = inner[0][: len(wanted)], inner[1][: len(wanted)]
             after_attention(layer.after[0], layer.after[1], hidden, attended, spare, inner, workers)
 
-        last, logits = spare[: len(wanted)], empty(len(wanted), len(self._head[0]))
-        normalise(hidden[list(wanted)], *self._norm, last)
-        project(self._head, last, logits, workers)
+        logits = empty(len(wanted), len(self._head[0]))
+        normalise(hidden, *self._norm, spare)
+        project(self._head, spare, logits, workers)
         return torch.from_numpy(logits)
+
+
+class _Attention:
+    """A pass's attention on arrays. Where the kernel decodes, no tensor is made between one layer and the next."""
+
+    def __init__(self, forward_pass: ForwardPass) -> None:
+        self._pass = forward_pass
+        plans = forward_pass.plans if isinstance(forward_pass.kernel, NativeAttention) else []
+        self._decodes = {id(plan): NativeDecode(plan) for plan in plans if isinstance(plan, DecodePlan)}
+
+    def __call__(self, layer: int, queries: Floats, keys: Floats, values: Floats, out: Floats) -> None:
+        for tokens, plan, index in self._pass.parts(layer):
+            if decode := self._decodes.get(id(plan)):
+                decode.attend(index, (queries[tokens], keys[tokens], values[tokens], out[tokens]))
+            else:
+                states = (torch.from_numpy(part[tokens]) for part in (queries, keys, values))
+                torch.from_numpy(out[tokens]).copy_(self._pass.attend_part(plan, index, *states))

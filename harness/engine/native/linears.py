@@ -9,30 +9,14 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from harness.engine.loading.checkpoint import Checkpoint
-from harness.engine.loading.sources import ADAPTER_CONFIG, find_file
+from harness.engine.loading.sources import find_file
 from harness.errors import InputError
 from harness.kernels.linear import Linear, as_weights, empty, project
-from harness.kernels.team import HAS_TEAM, threads
+from harness.kernels.team import threads
 from harness.kernels.vectors import READS_FLOAT16
 from harness.settings import ModelSettings
 
-# These read a weight only by calling its layer, and take no dtype from one. A test holds each to stock float32.
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3", "smollm3", "gpt_neox")
 _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16 if READS_FLOAT16 else torch.float32}
-
-
-def allows_native(settings: ModelSettings) -> bool:
-    return HAS_TEAM and (settings.kernels, settings.device, settings.dtype) == ("auto", "cpu", "float32")
-
-
-def takes_native_linears(checkpoint: Checkpoint) -> bool:
-    settings, config = checkpoint.settings, checkpoint.whole_config
-    is_altered = settings.load_8bit or settings.adapters or settings.max_cpu_memory or settings.trust_remote_code
-    is_altered = (
-        is_altered or hasattr(config, "quantization_config") or (Path(settings.name) / ADAPTER_CONFIG).is_file()
-    )
-    return allows_native(settings) and config.model_type in FAMILIES and not is_altered
 
 
 def stored_dtype(settings: ModelSettings) -> torch.dtype:

@@ -1,0 +1,91 @@
+"""What a strategy is given to score. None of its tensors may be changed in place."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.cache.strategies import LAST_ATTENTION, TOTAL_ATTENTION
+from harness.transfer import Integers, upload
+
+ReadStates = Callable[[], tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class HeldBatch:
+    """The tokens of many rows, in any order. A row is one layer of one conversation."""
+
+    row_layers: Integers  # [rows]
+    row_positions: Integers  # [rows], of the token that needs room
+    counts: Integers  # [rows, heads], of the slots that hold a token
+    positions: Tensor  # [rows, heads, slots], in the stream; -1 in an empty slot
+    statistics: Mapping[str, Tensor]
+    read_states: ReadStates
+
+    @cached_property
+    def position(self) -> Tensor:
+        """`row_positions` as [rows, 1, 1], on the device."""
+        return upload(self.row_positions.astype(np.int32)[:, None, None], self.positions.device)
+
+    @property
+    def total_attention(self) -> Tensor:
+        return self.statistics[TOTAL_ATTENTION]
+
+    @property
+    def last_attention(self) -> Tensor:
+        return self.statistics[LAST_ATTENTION]
+
+    @property
+    def keys(self) -> Tensor:
+        """[rows, heads, slots, dim] in float32, rotated to their positions."""
+        return self._states[0]
+
+    @property
+    def values(self) -> Tensor:
+        return self._states[1]
+
+    @cached_property
+    def _states(self) -> tuple[Tensor, Tensor]:
+        keys, values = self.read_states()
+        return keys.float(), values.float()
+
+    def by_age(self, numbers: np.ndarray) -> Tensor:
+        """Puts [rows, heads, slots] numbers into the slots' order. They are given for empty slots, then oldest first."""
+        ordered = upload(numbers, self.positions.device)
+        return torch.empty_like(ordered).scatter_(2, self.positions.argsort(dim=2), ordered)
+
+
+@dataclass(frozen=True)
+class Held:
+    """The tokens of each key-value head of one layer of one conversation, oldest first."""
+
+    layer: int
+    position: int  # of the token that needs room
+    positions: Tensor  # [heads, tokens], in the stream
+    total_attention: Tensor  # [heads, tokens], from all queries so far; the mean of the query heads that share a head
+    last_attention: Tensor  # [heads, tokens], from the last query
+    _read_keys: Callable[[], Tensor]
+    _read_values: Callable[[], Tensor]
+
+    @property
+    def keys(self) -> Tensor:
+        """[heads, tokens, dim] in float32, rotated to their positions."""
+        return self._read_keys()
+
+    @property
+    def values(self) -> Tensor:
+        return self._read_values()
+
+    def as_batch(self) -> HeldBatch:
+        heads, tokens = self.positions.shape
+        return HeldBatch(
+            row_layers=np.array([self.layer]),
+            row_positions=np.array([self.position]),
+            counts=np.full((1, heads), tokens),
+            positions=self.positions[None],
+            statistics={TOTAL_ATTENTION: self.total_attention[None], LAST_ATTENTION: self.last_attention[None]},
+            read_states=lambda: (self.keys[None], self.values[None]),
+        )

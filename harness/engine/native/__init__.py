@@ -1,0 +1,75 @@
+"""The seam to the CPU kernels. This package alone imports them, and this file does so only where they will run."""
+
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from transformers import PreTrainedModel
+
+from harness.cache.store.attention import AttentionKernel
+from harness.engine.loading.checkpoint import Checkpoint
+from harness.engine.loading.sources import ADAPTER_CONFIG
+from harness.engine.sampling import ChooseTokens, choose_tokens
+from harness.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from harness.engine.native.decoder import FusedDecoder
+
+# These read a weight only by calling its layer, and take no dtype from one. A test holds each to stock float32.
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3", "smollm3", "gpt_neox")
+
+
+def _compiles(settings: ModelSettings) -> bool:
+    return (settings.kernels, settings.device) == ("auto", "cpu") and importlib.util.find_spec("numba") is not None
+
+
+def allows_native(settings: ModelSettings) -> bool:
+    if not (_compiles(settings) and settings.dtype == "float32"):
+        return False
+    from harness.kernels import team
+
+    return team.HAS_TEAM
+
+
+def takes_native_linears(checkpoint: Checkpoint) -> bool:
+    settings, config = checkpoint.settings, checkpoint.whole_config
+    is_altered = settings.load_8bit or settings.adapters or settings.max_cpu_memory or settings.trust_remote_code
+    is_altered = (
+        is_altered or hasattr(config, "quantization_config") or (Path(settings.name) / ADAPTER_CONFIG).is_file()
+    )
+    return allows_native(settings) and config.model_type in FAMILIES and not is_altered
+
+
+def stored_dtype(settings: ModelSettings) -> torch.dtype:
+    from harness.engine.native import linears
+
+    return linears.stored_dtype(settings)
+
+
+def use_native_linears(model: PreTrainedModel) -> None:
+    from harness.engine.native import linears
+
+    linears.use_native_linears(model)
+
+
+def native_attention() -> AttentionKernel:
+    from harness.engine.native.attention import NativeAttention
+
+    return NativeAttention()
+
+
+def fused_decoder(model: PreTrainedModel) -> "FusedDecoder | None":
+    from harness.engine.native import decoder
+
+    return decoder.FusedDecoder(model) if decoder.can_fuse(model) else None
+
+
+def token_chooser(settings: ModelSettings) -> ChooseTokens:
+    """A kernel is compiled here, so that no timed step does it."""
+    if not _compiles(settings):
+        return choose_tokens
+    from harness.engine.native import sampling
+
+    sampling.compile_kernels()
+    return sampling.choose_tokens

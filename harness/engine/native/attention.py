@@ -1,0 +1,98 @@
+"""Hands the store's tensors to the attention kernels, as arrays."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from harness.cache.store.attention import AttentionKernel
+from harness.cache.store.decode import DecodePlan
+from harness.cache.store.eviction import NEVER
+from harness.cache.store.layers import LayerSpec
+from harness.cache.store.pool import KEY_SCALE_PAGES, KEY_SCALES, KEYS, PAGE, POSITIONS, VALUE_SCALES, VALUES
+from harness.cache.store.visibility import Visibility
+from harness.cache.strategies import LAST_ATTENTION, TOTAL_ATTENTION
+from harness.kernels.decode import Layer, Step, attend_tokens
+from harness.kernels.linear import Floats, empty
+from harness.kernels.prefill import attend_prompt
+from harness.kernels.team import threads
+
+_NO_FLOATS = np.empty((0, 0), np.float32)
+_NO_CODES = (*[np.empty((0, 0), np.uint8)] * 2, *[np.empty((0, 0), np.int16)] * 2)
+_NO_SHIFT = (_NO_FLOATS, _NO_FLOATS, np.empty(0, np.int64))
+
+
+class NativeAttention(AttentionKernel):
+    name = "native"
+
+    def decode(self, plan: DecodePlan, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        out = empty(*queries.shape[:3], values.shape[2])
+        NativeDecode(plan).attend(layer, (_array(queries), _array(keys), _array(values), out))
+        return torch.from_numpy(out)
+
+    def prefill(self, spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, visible: Visibility) -> Tensor:
+        own, out = _array(queries), empty(*queries.shape[:4], values.shape[3])
+        shown, sinks = (own, 0) if visible.shown_queries is None else (_array(visible.shown_queries), visible.sinks)
+        expiry = torch.full_like(visible.positions, NEVER) if visible.expiry is None else visible.expiry
+        places = (_array(visible.query_positions), _array(visible.positions), _array(expiry))
+        attend_prompt((own, shown, out), _array(keys), _array(values), places, sinks, float(spec.scale), threads())
+        return torch.from_numpy(out)
+
+
+class NativeDecode:
+    """A plan as the kernel takes it."""
+
+    def __init__(self, plan: DecodePlan) -> None:
+        self._pool = pool = plan.pool
+        rows, addresses = len(plan.positions), plan.addresses
+        metadata = {name: _rows(tensor, 1) for name, tensor in pool.slots.metadata.items()}
+        statistics = metadata if plan.is_observed else {}
+        step = Step(
+            table=addresses.table.numpy(),
+            held=plan.held,  # type: ignore[arg-type]
+            write_slots=_array(plan.write_slots),
+            query_positions=plan.positions.numpy().ravel(),
+            last_positions=plan.last_positions.numpy().ravel(),
+            positions=metadata[POSITIONS],
+            total_attention=statistics.get(TOTAL_ATTENTION, _NO_FLOATS),
+            last_attention=statistics.get(LAST_ATTENTION, _NO_FLOATS),
+            key_scale_pages=metadata.get(KEY_SCALE_PAGES, metadata[POSITIONS][:0]),
+            open_pages=np.empty((0, 0, 0), np.int32) if addresses.open_pages is None else addresses.open_pages.numpy(),
+            open_from=np.empty(0, np.int32) if addresses.open_from is None else addresses.open_from.numpy().ravel(),
+            page_size=PAGE,
+            sinks=plan.sinks,
+            bits=pool.bits or 0,
+        )
+        self._step = tuple(step)
+        self._shifts: dict[object, tuple[NDArray[Any], ...]] = {
+            rotary: (shift.cos.numpy().reshape(rows, -1), shift.sin.numpy().reshape(rows, -1), rotary.partner)
+            for rotary, shift in plan.shifts.items()
+        }
+
+    def attend(self, layer: int, states: tuple[Floats, Floats, Floats, Floats]) -> None:
+        """`states` are as for `attend_tokens`."""
+        pool, spec = self._pool, self._pool.layers.specs[layer]
+        exact = (_rows(pool.exact.states[name][layer], 2) for name in (KEYS, VALUES))
+        codes: tuple[NDArray[Any], ...] = _NO_CODES
+        if pool.bits:
+            stored = pool.slots.states
+            scales = (pool.scales.states[KEY_SCALES][layer], stored[VALUE_SCALES][layer])
+            codes = (
+                *(_rows(stored[name][layer], 2) for name in (KEYS, VALUES)),
+                *(_rows(tensor, 2).view(np.int16) for tensor in scales),
+            )
+        shift = self._shifts.get(spec.rotary, _NO_SHIFT)
+        own = Layer(layer, float(spec.scale), spec.window, *exact, *codes, *shift)
+        attend_tokens(self._step, tuple(own), states, threads())
+
+
+def _array(tensor: Tensor) -> NDArray[Any]:
+    return tensor.contiguous().numpy()
+
+
+def _rows(tensor: Tensor, leading: int) -> NDArray[Any]:
+    """A matrix whose rows are the `leading` axes, 1 or 2, in the tensor's own memory."""
+    array = tensor.numpy()
+    return array.reshape(array.shape[0] * (array.shape[1] if leading == 2 else 1), -1)

@@ -1,0 +1,131 @@
+"""Feeds the same conversations through several caches in step, and compares each one's predictions with the first's.
+
+Only a chunk's logits exist at a time, so memory does not grow with tokens times vocabulary.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.cache import Retention
+from harness.cache.base import Cache
+from harness.engine.backend import Backend, Feed
+from harness.records import Followed
+from harness.transfer import upload
+
+CHUNK = 128
+_TOKENS_AT_ONCE = 16  # in float64
+
+Side = tuple[Backend, Retention]
+
+
+@dataclass(frozen=True)
+class ForcedTurn:
+    stream: Sequence[int]  # from the conversation's start to the turn's last token that is to be predicted
+    prompt: range  # what the turn added before its answer; it starts at 0 where the cache starts afresh
+    first: int  # the first position that is to be predicted
+    next_kept: int  # the tokens of `stream` that the next turn keeps
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    """What one conversation feeds in a step: a feed for each side, and where each side's comparison goes."""
+
+    feeds: Sequence[Feed]
+    found: Sequence[Followed]
+
+
+class ForcedConversation:
+    """Once it has been fed, `by_turn` has each turn's comparison for each side but the first."""
+
+    def __init__(self, turns: Iterable[ForcedTurn], on_turn: Callable[[], None]) -> None:
+        self._turns = turns
+        self._on_turn = on_turn
+        self.by_turn: list[list[Followed]] = []
+        self.evicted: set[int] = set()  # the numbers of the sides that did
+
+    def chunks(self, sides: Sequence[Side]) -> Iterator[_Chunk]:
+        caches: list[Cache] = []
+        prompts: list[range] = []
+        for turn in self._turns:
+            if not turn.prompt.start:
+                caches = [backend.new_cache(retention) for backend, retention in sides]
+                prompts = []
+            prompts = [*prompts, turn.prompt]
+            self.by_turn.append([Followed([], [], [], []) for _ in sides[1:]])
+            last = len(turn.stream) - 1
+            if turn.first <= last:
+                for cache in caches:
+                    cache.open_turn(turn.prompt.stop)
+                    cache.prompts = prompts
+                yield from self._up_to(min(last, turn.next_kept or last), caches, turn)
+                if 0 < turn.next_kept < last:  # a stop string's tokens, which the conversation does not keep
+                    yield from self._up_to(last, [cache.fork() for cache in caches], turn)
+            self._on_turn()
+
+    def _up_to(self, end: int, caches: Sequence[Cache], turn: ForcedTurn) -> Iterator[_Chunk]:
+        while (start := caches[0].length) < end:
+            stop = min(start + CHUNK, end) if caches[0].takes_chunks else end
+            wanted = max(0, stop - max(start, turn.first - 1))
+            yield _Chunk([Feed(cache, turn.stream, stop, wanted) for cache in caches], self.by_turn[-1])
+        self.evicted |= {side for side, cache in enumerate(caches) if cache.evicted}
+
+
+def teacher_force(
+    sides: Sequence[Side], conversations: Iterable[ForcedConversation], context: int, rows: int
+) -> Iterator[ForcedConversation]:
+    """Feeds `rows` conversations at a time, and yields each as it ends.
+
+    The first side is the baseline. From position `context` on, only losses are kept.
+    """
+    waiting = iter(conversations)
+    running: dict[ForcedConversation, Iterator[_Chunk]] = {}
+    while True:
+        running |= {own: own.chunks(sides) for own in itertools.islice(waiting, rows - len(running))}
+        if not running:
+            return
+        chunks = {conversation: next(own, None) for conversation, own in running.items()}
+        for ended in [conversation for conversation, chunk in chunks.items() if chunk is None]:
+            del running[ended]
+            yield ended
+        if running:
+            _step(sides, [chunk for chunk in chunks.values() if chunk is not None], context)
+
+
+@torch.inference_mode()
+def _step(sides: Sequence[Side], chunks: Sequence[_Chunk], context: int) -> None:
+    # A side at a time, each in a batch of the same shape, so that equal caches do the very same arithmetic.
+    by_side = (backend.forward([chunk.feeds[side] for chunk in chunks]) for side, (backend, _) in enumerate(sides))
+    baseline = next(by_side)
+    for side, logits in enumerate(by_side):
+        compared = [
+            (chunk, _compare(theirs, ours, chunk.feeds[0]))
+            for chunk, theirs, ours in zip(chunks, baseline, logits, strict=True)
+            if chunk.feeds[0].wanted
+        ]
+        for chunk, table in compared:
+            nll, baseline_nll, kl, agrees = table.tolist()
+            feed, found = chunk.feeds[0], chunk.found[side]
+            within = max(0, context - (feed.stop - feed.wanted + 1))
+            found.nll.extend(nll)
+            found.baseline_nll.extend(baseline_nll)
+            found.kl.extend(kl[:within])
+            found.agrees.extend(map(bool, agrees[:within]))
+
+
+def _compare(baseline: Tensor, own: Tensor, feed: Feed) -> Tensor:
+    """[4, tokens]: our loss, the baseline's, the KL divergence, and whether the top tokens agree."""
+    # In float32, the error of a sum over the vocabulary would be larger than the divergence of 8 bits.
+    device = torch.device("cpu") if baseline.is_mps else baseline.device
+    targets = upload(np.array(feed.stream[feed.stop - feed.wanted + 1 : feed.stop + 1])[:, None], device)
+    parts = []
+    for *logits, ids in zip(*(tensor.split(_TOKENS_AT_ONCE) for tensor in (baseline, own, targets)), strict=True):
+        theirs, ours = (rows.to(device).double().log_softmax(dim=1) for rows in logits)
+        kl = torch.where(theirs == -torch.inf, 0.0, theirs.exp() * (theirs - ours)).sum(dim=1).clamp(min=0)
+        agrees = theirs.argmax(dim=1) == ours.argmax(dim=1)
+        parts.append(torch.stack([-ours.gather(1, ids)[:, 0], -theirs.gather(1, ids)[:, 0], kl, agrees.double()]))
+    return torch.cat(parts, dim=1)
