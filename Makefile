@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint pytest test-slurm soak bench install lock
+.PHONY: demo test lint pytest test-slurm soak bench gpu-check install lock
 
 demo: $(INSTALLED)
 	$(BIN)/python run.py experiment=sink_vs_full
@@ -27,6 +27,10 @@ soak: $(INSTALLED)
 # Takes over an hour on two cores. BENCH='--only decode' picks some; BENCH=--help lists them.
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(BENCH)
+
+# Installs and downloads nothing: without .venv it uses $(PYTHON) as it is. GPU_CHECK=--help lists its flags.
+gpu-check:
+	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(GPU_CHECK)
 
 install: $(INSTALLED)
 

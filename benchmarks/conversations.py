@@ -1,18 +1,17 @@
 """Conversations that the engine answers together, timed from outside."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
-from harness.cache import Strategy
+from harness.cache.base import Cache
 from harness.engine.draws import random_stream
 from harness.engine.jobs import Generation, Limit
-from harness.engine.model import LoadedModel
+from harness.engine.loop import Engine
 from harness.engine.sampling import Sampler
 from harness.engine.text import ResponseText
-from harness.settings import RunnerSettings, SamplingSettings
+from harness.settings import SamplingSettings
 
 _NEXT_PROMPT_TOKENS = 4
 
@@ -26,38 +25,34 @@ class Times:
 class Conversations:
     def __init__(
         self,
-        model: LoadedModel,
+        engine: Engine,
         tokenizer: PreTrainedTokenizerBase,
-        strategy: Strategy,
+        caches: Sequence[Cache],
         prompts: Sequence[Sequence[int]],
     ) -> None:
+        self._engine = engine
         self._tokenizer = tokenizer
-        self._backend = model.backend(strategy)
-        self._engine = model.engine(strategy, RunnerSettings().chunk_size)
-        self.caches = [self._backend.new_cache(strategy.retention()) for _ in prompts]
+        self._caches = caches
         self._streams = [list(prompt) for prompt in prompts]
 
     def turn(self, tokens: int) -> Times:
         """Every row answers greedily with so many tokens. The next turn goes on from there."""
         jobs = []
-        for cache, stream in zip(self.caches, self._streams, strict=True):
+        for cache, stream in zip(self._caches, self._streams, strict=True):
             cache.prompts = [*cache.prompts, range(cache.length, len(stream))]
             sampler = Sampler(SamplingSettings(), (), (), random_stream(0, "", 0, 0))
             limit = Limit(len(stream) + tokens, "length")
             jobs.append(Generation(cache, stream, sampler, ResponseText(self._tokenizer, ()), frozenset(), limit))
             self._engine.submit(jobs[-1])
-        started = self._clock()
+        started = self._engine.clock()
         while not all(job.response_ids for job in jobs):
             self._engine.step()
-        first, steps = self._clock(), 0
+        first, steps = self._engine.clock(), 0
         while not any(job.finish_reason for job in jobs):
             self._engine.step()
             steps += 1
-        times = Times(first - started, (self._clock() - first) / max(1, steps))
+        times = Times(first - started, (self._engine.clock() - first) / max(1, steps))
         for job in jobs:
             self._engine.withdraw(job)
         self._streams = [job.stream + job.stream[:_NEXT_PROMPT_TOKENS] for job in jobs]
         return times
-
-    def _clock(self) -> float:
-        return time.perf_counter() - self._backend.untimed_s

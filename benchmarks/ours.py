@@ -78,7 +78,13 @@ def score(name: str, ids: Sequence[int], budget: int, sinks: int) -> float:
 @cache
 def _conversations(name: str, strategy: Strategy, rows: int, ids: tuple[int, ...]) -> Conversations:
     """Each is a token shorter than the last, so that their pages and groups fill at different steps."""
-    return Conversations(_model(name), _tokenizer(name), strategy, [ids[row:] for row in range(rows)])
+    return _begin(name, strategy, [ids[row:] for row in range(rows)])
+
+
+def _begin(name: str, strategy: Strategy, prompts: Sequence[Sequence[int]]) -> Conversations:
+    model = _model(name)
+    caches = [model.backend(strategy).new_cache(strategy.retention()) for _ in prompts]
+    return Conversations(model.engine(strategy, RunnerSettings().chunk_size), _tokenizer(name), caches, prompts)
 
 
 @cache
@@ -93,12 +99,12 @@ def step(name: str, strategy: Strategy, rows: int, ids: Sequence[int], tokens: i
 
 def first_step(name: str, rows: int, ids: Sequence[int], tokens: int) -> float:
     """For each decode step of new conversations under the full cache."""
-    return Conversations(_model(name), _tokenizer(name), Full(), [ids] * rows).turn(tokens).step_s
+    return _begin(name, Full(), [ids] * rows).turn(tokens).step_s
 
 
 def prefill(name: str, ids: Sequence[int]) -> float:
     """To the first token."""
-    return Conversations(_model(name), _tokenizer(name), Full(), [ids]).turn(1).first_token_s
+    return _begin(name, Full(), [ids]).turn(1).first_token_s
 
 
 @cache

@@ -3,7 +3,7 @@
 import copy
 from functools import cache
 
-import peft
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
@@ -133,6 +133,7 @@ def encoder_tokenizer():
 
 def save_adapter(folder, model, seed=0, **options):
     """A LoRA adapter with random weights that are large enough to change the tokens."""
+    peft = pytest.importorskip("peft")
     torch.manual_seed(seed)
     config = peft.LoraConfig(r=2, lora_alpha=8, init_lora_weights=False, **{"target_modules": "all-linear"} | options)
     peft.get_peft_model(copy.deepcopy(model), config).save_pretrained(folder)

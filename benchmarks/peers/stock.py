@@ -16,7 +16,7 @@ def _load(name: str) -> tuple[Any, Any]:
     return model, AutoTokenizer.from_pretrained(name)
 
 
-class _Clock:
+class Clock:
     """A streamer. Its first call brings the prompt."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class _Clock:
 
 
 @torch.inference_mode()
-def _generate(model: Any, ids: Sequence[int], tokens: int, clock: _Clock | None = None) -> list[int]:
+def _generate(model: Any, ids: Sequence[int], tokens: int, clock: Clock | None = None) -> list[int]:
     inputs = torch.tensor([ids])
     lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
     output = model.generate(inputs, attention_mask=torch.ones_like(inputs), do_sample=False, streamer=clock, **lengths)
@@ -43,7 +43,7 @@ def greedy(name: str, ids: Sequence[int], tokens: int) -> list[int]:
 
 def decode(name: str, ids: Sequence[int], tokens: int) -> float:
     """For each token after the first."""
-    _generate(_load(name)[0], ids, tokens, clock := _Clock())
+    _generate(_load(name)[0], ids, tokens, clock := Clock())
     return (clock.times[-1] - clock.times[1]) / (tokens - 1)
 
 

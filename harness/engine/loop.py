@@ -134,20 +134,21 @@ class Engine:
         rows = self._rows
         if not all(row.batch_sizes for row in rows):
             self._take_peak()
-        started = self._clock()
+        started = self.clock()
         feeds = {job: job.next_feeds(self._chunk_size) for job in dict.fromkeys(row.job.due() for row in rows)}
         logits = self._backend.forward([feed for own in feeds.values() for feed in own])
         outputs = self._absorb(feeds, logits)
         if not outputs:  # reading logits has waited for the device already
             synchronize(self._device)
-        seconds = self._clock() - started
+        seconds = self.clock() - started
 
         peak_bytes = self._take_peak() if self._reads_each_step or any(row.job.finish_reason for row in rows) else 0
         return [
             event for row in rows for event in row.note_step(outputs.get(row.job, []), seconds, len(rows), peak_bytes)
         ]
 
-    def _clock(self) -> float:
+    def clock(self) -> float:
+        """In seconds. It stands still while a CUDA graph is captured."""
         return time.perf_counter() - self._backend.untimed_s
 
     def _absorb(self, feeds: dict[Job, list[Feed]], logits: Sequence[Tensor]) -> dict[Job, list[Output]]:

@@ -52,7 +52,7 @@ class NaiveCache:
     def attend(self, module, query, key, value, mask, scaling, sliding_window=None, softcap=None, **_):
         position, heads = self.position, self.layers.setdefault(module.layer_idx, [[] for _ in key[0]])
         if self.kind == "snapkv" and any(prompt.stop == position for prompt in self.prompts):
-            heads[:] = map(self.compressed, heads)
+            heads[:] = map(self.compressed, heads, self.budgets(module.layer_idx, heads))
         if self.bits and position % 32 == 0:
             for head in heads:
                 self.quantise([entry for entry in head if entry.position >= position - 32])
@@ -76,12 +76,18 @@ class NaiveCache:
                 entry.total, entry.last, entry.votes = entry.total + weight, weight, entry.votes + weight * votes
         return torch.cat(outputs)[None, None], None
 
+    def budgets(self, layer, heads):
+        return self.budget[layer] if isinstance(self.budget, tuple) else [self.budget] * len(heads)
+
     def evict(self, heads, layer, window):
-        if len(heads[0]) < min(window, 10**9 if self.kind in ("full", "snapkv") else self.budget):
+        budgets = [10**9] * len(heads) if self.kind in ("full", "snapkv") else self.budgets(layer, heads)
+        if not (
+            heads := [head for head, budget in zip(heads, budgets, strict=True) if len(head) >= min(window, budget)]
+        ):
             return
         draws = np.random.default_rng([self.options.get("seed", 0), layer, self.position])
         draws = draws.random((len(heads), len(heads[0])), np.float32)
-        last = np.mean([[entry.last for entry in head] for head in heads], axis=0)
+        last = np.mean([[entry.last for entry in head] for head in heads], axis=0) if self.kind == "tova" else [0]
         for head, own_draws in zip(heads, draws, strict=True):
             if head[0].position <= self.position - window:
                 del head[0]
@@ -95,12 +101,12 @@ class NaiveCache:
                     ]
                 ]
 
-    def compressed(self, head):
+    def compressed(self, head, budget):
         window, reach = self.options["window"], self.options["pooling"] // 2
-        if len(head) > self.budget:
+        if len(head) > budget:
             older = head[:-window]
             pooled = [max(e.votes for e in older[max(0, n - reach) : n + reach + 1]) for n in range(len(older))]
-            best = sorted(range(len(older)), key=lambda n: -pooled[n])[: self.budget - window]
+            best = sorted(range(len(older)), key=lambda n: -pooled[n])[: budget - window]
             head = [older[n] for n in sorted(best)] + head[-window:]
         for entry in head:
             entry.votes = 0.0

@@ -110,12 +110,9 @@ class FusedPrefillAttention(EagerAttention):
     name = "sdpa"
 
     def prefill(self, spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, visible: Visibility) -> Tensor:
-        tokens = queries.shape[1]
         if visible.causal_past is not None:
-            seen = visible.causal_past + tokens
-            return _grouped_sdpa(
-                spec, queries, keys[:, :, :seen], values[:, :, :seen], causal_lower_right(tokens, seen)
-            )
+            seen = visible.causal_past + queries.shape[1]
+            return _grouped_sdpa(spec, queries, keys[:, :, :seen], values[:, :, :seen], None)
         mask = visible.mask().flatten(0, 1)[:, None]
         if visible.shown_queries is None:
             return _grouped_sdpa(spec, queries, keys, values, mask)
@@ -139,7 +136,7 @@ class SdpaAttention(FusedPrefillAttention):
         return _sdpa(plan.pool.layers.specs[layer], queries, held.keys, held.values, ~hidden)
 
 
-def _grouped_sdpa(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+def _grouped_sdpa(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
     """Each key-value head is a row of the kernel's batch, and its group shares its keys without a copy."""
     rows, _, heads, group, _ = queries.shape
     keys, values = (states.flatten(0, 1)[:, None].expand(-1, group, -1, -1) for states in (keys, values))
@@ -147,9 +144,20 @@ def _grouped_sdpa(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor
     return output.unflatten(0, (rows, heads)).permute(0, 3, 1, 2, 4)
 
 
-def _sdpa(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+def _sdpa(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    """With no mask it is causal, and the last query sees the last key."""
+    tokens, seen = queries.shape[2], keys.shape[2]
+    if mask is None and tokens < seen:
+        # Only CUDA has a kernel for it.
+        mask = (
+            causal_lower_right(tokens, seen)
+            if keys.is_cuda
+            else keys.new_full((tokens, seen), -math.inf).triu_(seen - tokens + 1)
+        )
     with sdpa_kernel(_WITHOUT_CUDNN):
-        return scaled_dot_product_attention(queries.to(keys.dtype), keys, values, attn_mask=mask, scale=spec.scale)
+        return scaled_dot_product_attention(
+            queries.to(keys.dtype), keys, values, attn_mask=mask, is_causal=mask is None, scale=spec.scale
+        )
 
 
 class FlashAttention(FusedPrefillAttention):

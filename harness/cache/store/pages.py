@@ -19,6 +19,7 @@ _RESERVED_PAGES = 2
 _NEVER_FREED = 2**40
 # A CPU's spare pages take no memory until they are written.
 _CPU_GROWTH, _DEVICE_GROWTH = 2.0, 1.125
+_LEAST_GROWTH = 32  # pages, since each growth outdates the CUDA graphs
 _versions = itertools.count()
 
 
@@ -134,9 +135,12 @@ class PagePool:
         size = self._sizes[layer]
         free = np.flatnonzero(self._references[layer, :size] == 0)[:count]
         if missing := count - len(free):
-            self._resize(layer, max(size + missing, math.ceil(size * self._growth)))
+            self._resize(layer, max(size + missing, self._grown(size)))
             return np.concatenate([free, size + np.arange(missing)])
         return free
+
+    def _grown(self, size: int) -> int:
+        return max(size + _LEAST_GROWTH, math.ceil(size * self._growth))
 
     def _free_dropped(self) -> None:
         if not self._dropped:
@@ -145,7 +149,7 @@ class PagePool:
             ids = self._dropped.popleft()
             self._references[self._layer_numbers(ids.ndim), ids] -= 1
         for layer, size in enumerate(self._sizes):
-            needed = math.ceil((np.flatnonzero(self._references[layer])[-1] + 1) * self._growth)
+            needed = self._grown(int(np.flatnonzero(self._references[layer])[-1]) + 1)
             if 2 * needed <= size:
                 self._resize(layer, needed)
         self._fit_metadata()

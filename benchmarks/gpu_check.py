@@ -1,0 +1,96 @@
+"""Runs the GPU tests, and then times a 7B-shaped model with random weights beside generate(). It needs no network."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from benchmarks.random_model import FULL_SIZE, PEER, SMALL_SIZE, RandomModel, Size, Timing
+from harness.engine.hardware import describe_hardware, unusable_gpus, usable_gpus
+from harness.versions import versions
+
+_ROOT = Path(__file__).parents[1]
+_TESTS = "tests/engine/test_gpu.py"
+_SPEED_UPS = (2.0, 1.5)  # of `full` over generate(), for one row and for a batch
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu_check", description=__doc__)
+    parser.add_argument("--small", action="store_true", help="time a tiny model on the CPU, to try the command")
+    parser.add_argument("--out", type=Path, default=Path("outputs/gpu-check.json"), help="the results file")
+    flags = parser.parse_args(arguments)
+    size = SMALL_SIZE if flags.small else FULL_SIZE
+    if size.device == "cuda" and not usable_gpus():
+        parser.error(unusable_gpus() or "this machine has no CUDA GPU. Add --small to try the command on the CPU.")
+
+    started = time.perf_counter()
+    results: dict[str, Any] = {"hardware": describe_hardware(size.device), "versions": versions(), "size": asdict(size)}
+    try:
+        results["tests"] = _run_tests()
+        model = RandomModel(size)
+        results["cuda_graphs"] = model.graphs_refusal or "checked"
+        results["timings"] = []
+        timings = []
+        for timing in model.timings():
+            timings.append(timing)
+            results["timings"].append(asdict(timing))
+            print(_described(timing), flush=True)
+        results["targets"] = list(_targets(timings, size))
+    finally:  # what was measured before a crash is what explains it
+        results["seconds"] = round(time.perf_counter() - started)
+        flags.out.parent.mkdir(parents=True, exist_ok=True)
+        flags.out.write_text(json.dumps(results, indent=1) + "\n")
+    for target in results["targets"]:
+        print(
+            f"{target['what']}: {target['ratio']:.2f}, {'met' if target['is_met'] else 'MISSED'} ({target['target']})"
+        )
+    print(f"The results are in {flags.out}.")
+    graphs_failed = size.device == "cuda" and model.graphs_refusal is not None
+    return int(results["tests"]["status"] != 0 or graphs_failed)
+
+
+def _run_tests() -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        report = Path(scratch) / "tests.xml"
+        command = [sys.executable, "-m", "pytest", "--quiet", f"--junit-xml={report}", _TESTS]
+        status = subprocess.run(command, cwd=_ROOT, env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=False).returncode
+        cases = list(ElementTree.parse(report).iter("testcase")) if report.is_file() else []
+    outcomes = {case.get("name"): [f"{child.tag}: {child.get('message')}" for child in case] for case in cases}
+    return {"status": status, "outcomes": {name: "; ".join(notes) or "passed" for name, notes in outcomes.items()}}
+
+
+def _described(timing: Timing) -> str:
+    case = f"{timing.contender}, batch {timing.rows}, {timing.context_tokens:,} tokens"
+    if not timing.step_s:
+        return f"{case}: memory ran out"
+    least, middle, most = (1e3 * pick(timing.step_s) for pick in (min, statistics.median, max))
+    return f"{case}: {middle:.1f} ms a step ({least:.1f} to {most:.1f})"
+
+
+def _targets(timings: Sequence[Timing], size: Size) -> Iterator[dict[str, Any]]:
+    """Each is the median of the rounds' ratios, with and without CUDA graphs."""
+    steps = {(timing.contender, timing.rows, timing.context_tokens): timing.step_s for timing in timings}
+    for (contender, rows, tokens), own in steps.items():
+        if contender.startswith("full"):
+            peer, target = PEER, _SPEED_UPS[rows > 1]
+        elif contender.startswith("sink") and tokens == max(size.contexts):
+            peer, target = contender.replace("sink", "full"), 1.0
+        else:
+            continue
+        if own and (theirs := steps[peer, rows, tokens]):
+            ratio = statistics.median(other / ours for ours, other in zip(own, theirs, strict=True))
+            what = f"{contender} against {peer}, batch {rows}, {tokens:,} tokens"
+            yield {"what": what, "ratio": ratio, "target": target, "is_met": ratio >= target}
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,161 @@
+"""What a GPU asks of a step, on a simulated one: few operations, few waits, and no tensor from the host."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from harness.cache import H2O, STRATEGIES, Full, Recompute, Sink, SnapKV
+from harness.cache.store import attention
+from harness.engine.backend import Feed
+from harness.engine.beams import BeamSearch
+from harness.engine.draws import random_stream
+from harness.engine.graphs import DecodeGraphs
+from harness.engine.jobs import Generation, Limit, Scoring
+from harness.engine.loop import Engine, Finished
+from harness.engine.probe import use_cuda_graphs
+from harness.engine.recompute import RecomputeBackend
+from harness.engine.sampling import Sampler
+from harness.engine.text import ResponseText
+from harness.settings import SamplingSettings
+from tests.driving import backend_for
+from tests.models import EOS, byte_tokenizer, random_ids, tiny_model
+from tests.simulated import DEVICE, simulated
+
+SAMPLING = SamplingSettings(temperature=0.8, top_k=50, top_p=0.9, min_p=0.01, repetition_penalty=1.2, min_new_tokens=99)
+BUILT_IN = [
+    kind(**({} if kind is Full else {"budget": 16}), **({"bits": bits} if bits else {}))
+    for kind in STRATEGIES.values()
+    for bits in ((None,) if kind is Recompute else (None, 8, 4))
+]
+model = cache(tiny_model)
+
+
+def label(strategy):
+    return f"{type(strategy).__name__}-{getattr(strategy, 'bits', None)}"
+
+
+@pytest.fixture
+def device(monkeypatch):
+    with simulated(monkeypatch) as simulation:
+        yield simulation
+
+
+def engine_with(backend, strategy, rows, tokens, sampling=SAMPLING, on=DEVICE):
+    """The prompts differ in length, so that each row fills its pages and groups at steps of its own."""
+    backend = RecomputeBackend(backend) if isinstance(strategy, Recompute) else backend
+    engine = Engine(backend, on, 256, metered=False)
+    for row in range(rows):
+        ids, store = random_ids(20 + row, seed=row), backend.new_cache(strategy.retention())
+        store.prompts = [range(len(ids))]
+        sampler = Sampler(sampling, {EOS}, ids, random_stream(0, str(row), 0, 0, "device"))
+        kind = BeamSearch if sampling.num_beams > 1 else Generation
+        engine.submit(
+            kind(
+                store, ids, sampler, ResponseText(byte_tokenizer(), ()), frozenset(), Limit(len(ids) + tokens, "length")
+            )
+        )
+    return engine
+
+
+def answers(engine):
+    return [event.job.stream for event in engine.events() if isinstance(event, Finished)]
+
+
+def step_costs(device, engine, steps):
+    """The mean of the operations, and the most waits, over the steps after the prefill."""
+    engine.step()
+    before, waits = device.operations, []
+    for _ in range(steps):
+        device.waits = 0
+        assert engine.step() is not None
+        waits.append(device.waits)
+    return (device.operations - before) / steps, max(waits)
+
+
+def test_the_simulation_refuses_mixed_tensors_and_counts_waits(device):
+    there = torch.ones(3).to(DEVICE, non_blocking=True)
+    with pytest.raises(RuntimeError, match="same device"):
+        there + torch.ones(3)
+    with pytest.raises((RuntimeError, TypeError)):
+        there.numpy()
+    assert device.waits == 0
+    assert (there.tolist(), bool(there.any()), len(there[there > 0]), len(torch.ones(1).to(DEVICE))) == (
+        [1] * 3,
+        True,
+        3,
+        1,
+    )
+    assert device.waits == 4
+
+
+@pytest.mark.parametrize("strategy", BUILT_IN, ids=label)
+def test_sixteen_rows_take_hardly_more_operations_than_two_and_two_waits_at_most(device, strategy):
+    backend = device.backend_for(model())
+    few, many = (step_costs(device, engine_with(backend, strategy, rows, 34), 32) for rows in (2, 16))
+    assert many[0] <= 1.25 * few[0]
+    assert max(few[1], many[1]) == (2 if strategy.retention().bits and not isinstance(strategy, Full) else 1)
+
+
+def test_beams_are_ranked_with_one_wait(device):
+    beams = SamplingSettings(num_beams=3, temperature=1.0, top_p=0.9)
+    assert step_costs(device, engine_with(device.backend_for(model()), H2O(budget=16), 4, 8, beams), 5)[1] == 1
+
+
+def test_scored_eviction_inside_prompts_takes_all_rows_at_once(device):
+    backend, operations = device.backend_for(model()), []
+    for rows in (2, 16):
+        feeds = [Feed(backend.new_cache(H2O(budget=8).retention()), random_ids(40, row), 40, 1) for row in range(rows)]
+        before, device.waits = device.operations, 0
+        backend.forward(feeds)
+        operations.append(device.operations - before)
+    assert (operations[1] < 1.05 * operations[0], device.waits) == (True, 0)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+@pytest.mark.parametrize("strategy", [Sink(budget=16, bits=4), SnapKV(budget=16), H2O(budget=16)], ids=label)
+def test_a_second_device_gives_the_cpu_s_tokens_and_losses(monkeypatch, architecture, strategy):
+    def results(backend, on):
+        engine = engine_with(backend, strategy, 3, 16, on=on)
+        engine.submit(Scoring(backend.new_cache(strategy.retention()), random_ids(70), "eos"))
+        ended = [event for event in engine.events() if isinstance(event, Finished)]
+        return [
+            (event.tokens and [token.nll for token in event.tokens], event.job.cache.held_shares().tolist())
+            for event in ended
+        ]
+
+    expected = results(backend_for(model(architecture), native=False), torch.device("cpu"))
+    with simulated(monkeypatch) as device:
+        assert results(device.backend_for(model(architecture)), DEVICE) == expected
+
+
+def test_a_prompt_that_evicts_nothing_needs_no_mask(monkeypatch):
+    masks, sdpa = [], attention._sdpa
+    monkeypatch.setattr(attention, "_sdpa", lambda *given: masks.append(given[-1] is not None) or sdpa(*given))
+    backend = backend_for(model(), native=False)
+    for strategy in (Full(), Sink(budget=64), H2O(budget=64), SnapKV(budget=16), Sink(budget=16)):
+        masks.clear()
+        answers(engine_with(backend, strategy, 3, 1, on=torch.device("cpu")))
+        assert masks == [strategy == Sink(budget=16)] * 2  # one call for each layer
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+@pytest.mark.parametrize("strategy", [Full(), Sink(budget=24), H2O(budget=24, bits=8), SnapKV(budget=16)], ids=label)
+def test_replayed_graphs_give_the_tokens_of_plain_steps(device, architecture, strategy):
+    backend = device.backend_for(model(architecture))
+    expected = answers(engine_with(backend, strategy, 9, 20))  # they are padded to 10 rows
+    backend.graphs = DecodeGraphs()
+    assert answers(engine_with(backend, strategy, 9, 20)) == expected
+    assert backend.graphs.replays >= 12
+
+
+def test_graphs_are_used_unless_a_step_waits_or_replays_wrongly(device):
+    backend = device.backend_for(model(num_hidden_layers=1))
+    norm, calls = backend._model.model.norm, []
+    with norm.register_forward_hook(lambda module, inputs, output: output * float(output.any())):
+        assert "cannot be captured" in use_cuda_graphs(backend, random_ids(8))
+    with norm.register_forward_hook(lambda module, inputs, output: calls.append(0) or output * (-1) ** len(calls)):
+        assert "other logits" in use_cuda_graphs(backend, random_ids(8))
+    assert backend.graphs is None
+    assert use_cuda_graphs(backend, random_ids(8)) is None
+    assert backend.graphs.replays > 20

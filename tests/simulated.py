@@ -1,0 +1,160 @@
+"""A second device that computes on the CPU, and holds code to a GPU's rules. It counts operations and waits."""
+
+import contextlib
+import copy
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from harness.engine import loop
+from harness.engine.probe import choose_backend
+from tests.models import random_ids
+
+# Every build of torch knows this name, and nothing else in a step uses it.
+DEVICE = torch.device("meta")
+_MOVES = {"to", "_to_copy", "copy_"}
+# The host needs their result, or their result's shape.
+_WAITS = {"item", "_local_scalar_dense", "is_nonzero", "equal", "nonzero", "masked_select", "bincount", "_unique2"}
+
+
+class OnDevice(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, values):
+        tensor = cls._make_wrapper_subclass(
+            cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=DEVICE
+        )
+        tensor.values_on_cpu = values
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        raise RuntimeError(f"{func} was called outside the simulation")
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+
+def _mapped(change, value):
+    """torch's own tree_map would take most of the simulation's time."""
+    if isinstance(value, tuple | list):
+        return type(value)([_mapped(change, item) for item in value])
+    return {key: _mapped(change, item) for key, item in value.items()} if isinstance(value, dict) else change(value)
+
+
+def _leaves(value):
+    found = []
+    _mapped(found.append, value)
+    return found
+
+
+def _on_cpu(value):
+    if isinstance(value, OnDevice):
+        return value.values_on_cpu
+    return torch.device("cpu") if isinstance(value, torch.device) else value
+
+
+class Simulation(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operations = self.waits = 0
+        self.capturing = None
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # nothing is compiled, and the guard against it is slow
+
+    def wait(self, *_):
+        if self.capturing:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        self.waits += 1
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        leaves = _leaves((args, kwargs))
+        ours = [leaf for leaf in leaves if isinstance(leaf, OnDevice)]
+        hosts = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and not isinstance(leaf, OnDevice)]
+        asked = next((leaf for leaf in leaves if isinstance(leaf, torch.device)), None)
+        ends_on_device = isinstance(args[0], OnDevice) if name == "copy_" else asked == DEVICE if asked else bool(ours)
+        self.operations += 1
+        if name in _MOVES and (hosts if ends_on_device else ours):
+            names = (argument.name for argument in func._schema.arguments)
+            if self.capturing or not (
+                ends_on_device and (dict(zip(names, args, strict=False)) | kwargs).get("non_blocking")
+            ):
+                self.wait()
+            if name != "copy_":
+                args = (_on_cpu(args[0]).clone(), *args[1:])
+        elif ours and any(tensor.dim() for tensor in hosts):
+            raise RuntimeError(f"Expected all tensors to be on the same device, in {func}")
+        elif ours and (name in _WAITS or (name == "index" and any(own.dtype == torch.bool for own in ours[1:]))):
+            self.wait()
+
+        plain_args, plain_kwargs = _mapped(_on_cpu, (args, kwargs))
+        run = (
+            self.capturing.record
+            if self.capturing and ends_on_device
+            else lambda func, *given: func(*given[0], **given[1])
+        )
+        result = run(func, plain_args, plain_kwargs)
+        given = {id(tensor.values_on_cpu): tensor for tensor in ours}
+
+        def placed(value):
+            if not (ends_on_device and isinstance(value, torch.Tensor)):
+                return value
+            return given[id(value)] if id(value) in given else OnDevice(value)
+
+        return _mapped(placed, result)
+
+    def backend_for(self, model, kernel="auto"):
+        model = copy.deepcopy(model)
+        for module in model.modules():
+            for store in (module._parameters, module._buffers):
+                store.update({name: OnDevice(own.detach().clone()) for name, own in store.items() if own is not None})
+        return choose_backend(model, random_ids(12), model.config.max_position_embeddings, kernel)
+
+
+class Graph:
+    """As a CUDA graph, it repeats operations on the very tensors that it saw, and its capture changes nothing."""
+
+    def __init__(self):
+        self.steps, self.overwritten = [], []
+
+    def record(self, func, args, kwargs):
+        if func._schema.is_mutable:
+            target = kwargs.get("out", args[0])
+            self.overwritten.append((target, target.clone()))
+        self.steps.append((func, args, kwargs, result := func(*args, **kwargs)))
+        return result
+
+    def replay(self):
+        for func, args, kwargs, result in self.steps:
+            for old, new in zip(_leaves(result), _leaves(func(*args, **kwargs)), strict=True):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+    def pool(self):
+        return None
+
+
+@contextlib.contextmanager
+def simulated(monkeypatch):
+    simulation = Simulation()
+
+    @contextlib.contextmanager
+    def capture(graph, pool):
+        simulation.capturing = graph
+        try:
+            yield
+        finally:
+            simulation.capturing = None
+            for target, before in reversed(graph.overwritten):
+                target.copy_(before)
+
+    monkeypatch.setattr(loop, "synchronize", simulation.wait)
+    monkeypatch.setattr(torch.cuda, "synchronize", simulation.wait)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "graph", capture)
+    with torch.inference_mode(), simulation:
+        yield simulation
