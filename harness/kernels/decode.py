@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.kernels.jit import kernel
-from harness.kernels.linear import Floats
+from harness.kernels.linear import Floats, aligned_zeros
 from harness.kernels.pointwise import exp, largest, total
 from harness.kernels.team import together
 from harness.kernels.vectors import LANES, ROWS, dots, outer_products, unpack_codes
@@ -17,8 +17,7 @@ Codes, Halves = NDArray[np.uint8], NDArray[np.int16]
 _dots_by_two, _dots_by_one, _single_dot = dots(ROWS, 2), dots(ROWS, 1), dots(1, 1)
 _two_heads, _one_head = outer_products(2, 4, adds=True), outer_products(1, 4, adds=True)
 _one_vector = outer_products(1, 1, adds=True)
-_unpack_keys, _unpack_key = unpack_codes(LANES, by_channel=True), unpack_codes(1, by_channel=True)
-_unpack_values, _unpack_value = unpack_codes(LANES, by_channel=False), unpack_codes(1, by_channel=False)
+_unpack_keys, _unpack_values = unpack_codes(by_channel=True), unpack_codes(by_channel=False)
 
 
 class Step(NamedTuple):
@@ -67,36 +66,25 @@ def _rotate(layer: Layer, row: int, source: Floats, out: Floats) -> None:
 
 
 @kernel(allocates=False)
-def _dequantise(step: Step, layer: Layer, row: int, head: int, first: int, count: int, keys: bool, out: Floats) -> None:
-    """Sets `out` to the keys or the values of `count` slots."""
-    codes, exact = (layer.key_codes, layer.keys) if keys else (layer.value_codes, layer.values)
-    width, dim, groups = codes.shape[1], exact.shape[1], layer.value_scales.shape[1] // 2
-    positions, scale_pages = step.positions[layer.number], step.key_scale_pages[layer.number]
-    open_from, open_start = step.open_from[row], step.open_pages[layer.number, row, head] * step.page_size
-    mask, stride = (1 << step.bits) - 1, LANES if width % LANES == 0 else 1
+def _unpack_key_page(codes: Codes, scales: Halves, scale_pages: Int32s, first: int, count: int, out: Floats) -> None:
     for index in range(count):
-        slot = first + index
-        if positions[slot] >= open_from:
-            source, target = exact[open_start + positions[slot] - open_from], out[index]
-            for channel in range(dim):
+        _unpack_keys(codes, first + index, scales, scale_pages[first + index], out, index)
+
+
+@kernel(allocates=False)
+def _unpack_value_page(codes: Codes, scales: Halves, first: int, count: int, out: Floats) -> None:
+    for index in range(count):
+        _unpack_values(codes, first + index, scales, first + index, out, index)
+
+
+@kernel(allocates=False)
+def _copy_open_group(positions: Int32s, open_from: int, exact: Floats, out: Floats) -> None:
+    """The tokens of a page that have no codes yet wait in `exact`, in their order."""
+    for index in range(len(positions)):
+        if positions[index] >= open_from:
+            source, target = exact[positions[index] - open_from], out[index]
+            for channel in range(len(target)):
                 target[channel] = source[channel]
-            continue
-        scales = 2 * dim * scale_pages[slot] if keys else 2 * groups * slot
-        channel, shift = 0, 0
-        while channel < dim:
-            code, to = slot * width + channel - (width if shift else 0), index * dim + channel
-            if keys and stride > 1:
-                _unpack_keys(codes, code, shift, mask, layer.key_scales, scales + channel, dim, out, to)
-            elif keys:
-                _unpack_key(codes, code, shift, mask, layer.key_scales, scales + channel, dim, out, to)
-            else:
-                group = channel >> 5 if groups > 1 else 0  # of 32 channels
-                if stride > 1:
-                    _unpack_values(codes, code, shift, mask, layer.value_scales, scales + group, groups, out, to)
-                else:
-                    _unpack_value(codes, code, shift, mask, layer.value_scales, scales + group, groups, out, to)
-            channel += stride
-            shift = 4 if channel >= width else 0
 
 
 @kernel(allocates=False)
@@ -185,7 +173,9 @@ def _attend_head(
     """`shown` [group, dim] are the queries as the model rotated them."""
     queries, weights, page_keys, page_values, drawn = scratch
     pages, held, size = step.table[layer.number, row, head], step.held[layer.number, row, head], step.page_size
-    last_page = (held - 1) // size
+    last_page, positions = (held - 1) // size, step.positions[layer.number]
+    scale_pages = step.key_scale_pages[layer.number] if step.bits else positions
+    open_start = step.open_pages[layer.number, row, head] * size if step.bits else 0
     for own in range(len(shown)):
         _rotate(layer, row, shown[own], queries[own])
 
@@ -194,7 +184,8 @@ def _attend_head(
         count = min(size, held - column)
         keys, start, ahead = layer.keys, first, pages[min(page + 1, last_page)] * size - first
         if step.bits:
-            _dequantise(step, layer, row, head, first, count, np.bool_(True), page_keys)
+            _unpack_key_page(layer.key_codes, layer.key_scales, scale_pages, first, count, page_keys)
+            _copy_open_group(positions[first : first + count], step.open_from[row], layer.keys[open_start:], page_keys)
             keys, start, ahead = page_keys, 0, 0
         _score_page(keys, start, count, queries, weights, column, ahead)
         for sink in range(min(count, step.sinks - column) if len(layer.cos) else 0):
@@ -211,7 +202,10 @@ def _attend_head(
         count = min(size, held - column)
         values, start, ahead = layer.values, first, pages[min(page + 1, last_page)] * size - first
         if step.bits:
-            _dequantise(step, layer, row, head, first, count, np.bool_(False), page_values)
+            _unpack_value_page(layer.value_codes, layer.value_scales, first, count, page_values)
+            _copy_open_group(
+                positions[first : first + count], step.open_from[row], layer.values[open_start:], page_values
+            )
             values, start, ahead = page_values, 0, 0
         _mix_page(values, start, count, weights, column, out, ahead)
         if len(step.total_attention) or len(step.last_attention):
@@ -223,12 +217,13 @@ def _attend_part(
     part: int, parts: int, step: Step, layer: Layer, queries: Floats, keys: Floats, values: Floats, out: Floats
 ) -> None:
     rows, heads, group, dim = queries.shape
+    size = step.page_size
     scratch = (
-        np.empty((group, dim), np.float32),
-        np.empty((group, step.table.shape[3] * step.page_size), np.float32),
-        np.zeros((step.page_size if step.bits else 0, dim), np.float32),
-        np.empty((step.page_size, values.shape[2]), np.float32),
-        np.empty((1, step.page_size), np.float32),
+        aligned_zeros(group, dim),
+        aligned_zeros(group, step.table.shape[3] * size),
+        aligned_zeros(size if step.bits else 0, dim),
+        aligned_zeros(size if step.bits else 0, values.shape[2]),
+        aligned_zeros(group, size),
     )
     for item in range(part, rows * heads, parts):
         row, head = divmod(item, heads)

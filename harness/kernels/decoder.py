@@ -1,5 +1,9 @@
-"""A layer of Llama and its kin, as one call on each side of its attention."""
+"""A layer of Llama and its kin, as one call on each side of its attention, and a whole decode step as one call."""
 
+from typing import Any
+
+from harness.kernels.addresses import at_addresses
+from harness.kernels.decode import Int64s, attend_tokens
 from harness.kernels.jit import kernel
 from harness.kernels.linear import Floats, Linear, project_part
 from harness.kernels.pointwise import add, gate, normalise, rotate
@@ -66,3 +70,22 @@ def after_attention(
     normalise(hidden, norm[0], norm[1], spare)
     together(_gated, threads, (linears, spare, inner))
     together(_added, threads, (linears[3], inner[1], spare, hidden))
+
+
+@kernel()
+def decode_layers(weights: Any, attention: Any, addresses: tuple[Int64s, Int64s], buffers: Any, threads: int) -> None:
+    """Takes a token of each row through all the layers. A call from Python for each would add a tenth to a step.
+
+    `weights` and the store's arrays in `attention` are the first layer's, and `addresses` have a row for each layer.
+    """
+    step, scales, windows, stored, shift = attention
+    hidden, cos, sin, spare, inner, by_head = buffers
+    queries, keys, values, out = by_head
+    rows = len(hidden)
+    states = queries.reshape(rows, -1), keys.reshape(rows, -1), values.reshape(rows, -1)
+    for layer in range(len(scales)):
+        before, after = at_addresses(weights, addresses[0][layer])
+        before_attention(before[0], before[1], hidden, cos, sin, spare, states, threads)
+        own = (layer, scales[layer], windows[layer], *at_addresses(stored, addresses[1][layer]), *shift)
+        attend_tokens(step, own, by_head, threads)
+        after_attention(after[0], after[1], hidden, out.reshape(rows, -1), spare, inner, threads)

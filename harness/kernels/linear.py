@@ -33,6 +33,14 @@ def empty(*shape: int) -> Floats:
 
 
 @kernel()
+def aligned_zeros(rows: int, columns: int) -> Floats:
+    """A kernel's working space, which starts on a cache line."""
+    room = np.zeros(rows * columns + 16, np.float32)
+    start = (16 - np.int64(room.ctypes.data) // 4 % 16) % 16
+    return room[start : start + rows * columns].reshape(rows, columns)
+
+
+@kernel()
 def multiply(weights: Weights, inputs: Floats, out: Floats, first: int, stop: int) -> None:
     """Sets the columns from `first` to `stop` of `out` [tokens, outputs] to those of `inputs @ weights.T`."""
     tiled, rows_ahead = stop - (stop - first) % ROWS, max(ROWS, _BYTES_AHEAD // weights.strides[0])

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.kernels.jit import kernel
-from harness.kernels.linear import Floats
+from harness.kernels.linear import Floats, aligned_zeros
 from harness.kernels.team import together
 from harness.kernels.vectors import BROADCAST_ROWS, LANES, outer_products, running_softmax
 
@@ -103,14 +103,6 @@ def _attend_tile(
 
 
 @kernel()
-def _aligned(rows: int) -> Floats:
-    """[rows, lanes], starting on a cache line."""
-    room = np.empty(rows * _WIDTH + 16, np.float32)
-    start = (16 - np.int64(room.ctypes.data) // 4 % 16) % 16
-    return room[start : start + rows * _WIDTH].reshape(rows, _WIDTH)
-
-
-@kernel()
 def _attend_part(
     part: int,
     parts: int,
@@ -124,7 +116,14 @@ def _attend_part(
     queries, shown, out = states
     query_positions, positions, expiry = places
     rows, tokens, heads, group, dim = queries.shape
-    scratch = _aligned(dim), _aligned(dim), _aligned(_BLOCK), _aligned(values.shape[3]), _aligned(2)
+    width = np.int64(_WIDTH)  # numba would compile a kernel again for a constant
+    scratch = (
+        aligned_zeros(dim, width),
+        aligned_zeros(dim, width),
+        aligned_zeros(np.int64(_BLOCK), width),
+        aligned_zeros(values.shape[3], width),
+        aligned_zeros(np.int64(2), width),
+    )
     tile, shown_tile, _, mixed, running = scratch
     lanes, tiles = np.empty(_WIDTH, np.int32), -(-tokens * group // _WIDTH)
     for item in range(part, rows * heads * tiles, parts):

@@ -249,44 +249,54 @@ def running_softmax(vectors: int) -> Any:
     return intrinsic(block)
 
 
-def unpack_codes(lanes: int, by_channel: bool) -> Any:
-    """A kernel that sets so many floats of `out` to `lowest + step * (code >> shift & mask)`.
+def unpack_codes(by_channel: bool) -> Any:
+    """A kernel that sets a row of `out` to `lowest + step * code`, from a row of `codes` and a row of `scales`.
 
-    Each array is followed by an offset into it. The steps lie `apart` from the lowest values, both in float16. There
-    is a pair for each lane if `by_channel`, and otherwise one for all.
+    Each array is followed by its row's number. The scales are the lowest values and then the steps, in float16: one
+    for each channel if `by_channel`, and otherwise one for each group. Codes that are half as wide as `out` have 4 bits.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        (codes, first, shift, mask, scales, scale, apart, out, to), kinds = arguments, signature.args
-        bits, floats = ir.VectorType(_INT, lanes), ir.VectorType(_FLOAT, lanes)
+        matrices = list(zip(signature.args[::2], arguments[::2], arguments[1::2], strict=True))
+        codes, lowest, out = (_row_starts(context, builder, *matrix, 1)[0] for matrix in matrices)
+        shapes = (context.make_array(kind)(context, builder, array).shape for kind, array, _ in matrices)
+        width, scale_count, dim = (builder.extract_value(shape, 1) for shape in shapes)
+        apart = builder.lshr(scale_count, _INDEX(1))
+        # A head with several groups of values has 32 channels in each.
+        group_bits = builder.select(builder.icmp_signed("==", apart, _INDEX(1)), _INDEX(31), _INDEX(5))
 
-        def every(number: Any) -> Any:
-            one = builder.insert_element(ir.Constant(bits, None), builder.trunc(number, _INT), _INT(0))
-            return _pick(builder, one, one, [0] * lanes)
+        def write(numbers: Any, channel: Any) -> None:
+            lanes, read = numbers.type.count, _load if by_channel else _broadcast
+            scale = builder.gep(lowest, [channel if by_channel else builder.lshr(channel, group_bits)])
+            low, step = (read(builder, own, types.int16, lanes) for own in (scale, builder.gep(scale, [apart])))
+            values = call_named(
+                builder, f"llvm.fmuladd.v{lanes}f32", low.type, builder.sitofp(numbers, low.type), step, low
+            )
+            _store(builder, values, builder.gep(out, [channel]))
 
-        address = _data(context, builder, kinds[0], codes, first)
-        packed = builder.load(builder.bitcast(address, ir.VectorType(ir.IntType(8), lanes).as_pointer()), align=1)
-        numbers = builder.and_(builder.lshr(builder.zext(packed, bits), every(shift)), every(mask))
-        address, read = _data(context, builder, kinds[4], scales, scale), _load if by_channel else _broadcast
-        lowest, step = (read(builder, own, types.int16, lanes) for own in (address, builder.gep(address, [apart])))
-        values = call_named(builder, f"llvm.fmuladd.v{lanes}f32", floats, builder.sitofp(numbers, floats), step, lowest)
-        _store(builder, values, _data(context, builder, kinds[7], out, to))
+        def unpack(lanes: int) -> None:
+            bits, packed = ir.VectorType(_INT, lanes), ir.VectorType(ir.IntType(8), lanes)
+            with cgutils.for_range_slice(builder, _INDEX(0), width, _INDEX(lanes)) as (at, _):
+                address = builder.bitcast(builder.gep(codes, [at]), packed.as_pointer())
+                numbers = builder.zext(builder.load(address, align=1), bits)
+                with builder.if_else(builder.icmp_signed("==", width, dim)) as (eight_bits, four_bits):
+                    with eight_bits:
+                        write(numbers, at)
+                    with four_bits:
+                        write(builder.and_(numbers, ir.Constant(bits, [15] * lanes)), at)
+                        write(builder.lshr(numbers, ir.Constant(bits, [4] * lanes)), builder.add(at, width))
 
-    def strip(
-        typing: Any,
-        codes: Any,
-        first: Any,
-        shift: Any,
-        mask: Any,
-        scales: Any,
-        scale: Any,
-        apart: Any,
-        out: Any,
-        to: Any,
-    ) -> Any:
-        return types.void(codes, *[types.intp] * 3, scales, types.intp, types.intp, out, types.intp), generate
+        is_whole = builder.icmp_signed("==", builder.and_(width, _INDEX(LANES - 1)), _INDEX(0))
+        with builder.if_else(is_whole, likely=True) as (by_vector, singly):
+            with by_vector:
+                unpack(LANES)
+            with singly:
+                unpack(1)
 
-    return intrinsic(strip)
+    def row(typing: Any, codes: Any, slot: Any, scales: Any, scale_row: Any, out: Any, out_row: Any) -> Any:
+        return types.void(codes, types.intp, scales, types.intp, out, types.intp), generate
+
+    return intrinsic(row)
 
 
 def _conversion(source: Any, target: Any, convert: Callable[..., Any]) -> Any:

@@ -54,11 +54,12 @@ class Batch:
         self.counts = np.array([chunk.count for chunk in chunks])
         self.observed_from = np.array([chunk.observed_from for chunk in chunks])
         self.last_positions = np.array([chunk.cache.retention.last_position for chunk in chunks])
-        self.written = np.stack([group.written for group in groups], axis=1)
-        self.capacity = np.stack([group.capacity for group in groups], axis=1)
+        self.written = by_row([group.written for group in groups])
+        self.capacity = by_row([group.capacity for group in groups])
         self.held = np.minimum(self.written, self.capacity)
         self.held_after = np.minimum(self.written + self.counts[:, None], self.capacity)
 
+        self.next_slots = self.ring_slots(self.written)  # unless a strategy chooses one
         self.table = make_writable([group.slots for group in groups], *self._pages_to_write())
         self.open_from = np.array([chunk.cache.open_from for chunk in chunks], np.int32)
         self.open_pages: Integers | None = None
@@ -71,7 +72,9 @@ class Batch:
         if self.scorer or self.is_observed:
             return everything
         extra = self.counts[:, None] - 1
-        first = self.ring_slots(self.written)
+        first = self.next_slots
+        if not extra.any():
+            return first // PAGE, first // PAGE + 1
         last = self.ring_slots(self.written + extra)
         wraps = last - first != extra
         return np.where(wraps, 0, first // PAGE), np.where(wraps, everything[1], last // PAGE + 1)
@@ -113,6 +116,11 @@ class Batch:
 
     def upload(self, array: np.ndarray) -> torch.Tensor:
         return upload(array, self.device)
+
+
+def by_row(arrays: Sequence[Integers]) -> Integers:
+    """Each row's [layers, heads] as [layers, rows, heads]."""
+    return np.concatenate([array[:, None] for array in arrays], axis=1)
 
 
 def _padded(array: Integers, axis: int, extra: int) -> Integers:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness.cache.store.batch import by_row
 from harness.cache.store.paged import GroupCache
 from harness.cache.store.pages import EMPTY_PAGE, SCRATCH_PAGE, make_writable, stack_tables
 from harness.cache.store.pool import (
@@ -29,7 +30,7 @@ def close_groups(groups: Sequence[GroupCache], lengths: Integers) -> None:
     """Each conversation's open group is the last `GROUP` of its `lengths` [rows] tokens."""
     pool = groups[0].pool
     assert pool.bits is not None
-    held = np.stack([group.held for group in groups], axis=1)  # [layers, rows, heads]
+    held = by_row([group.held for group in groups])  # [layers, rows, heads]
     # Where nothing was evicted, the group is the last page.
     is_whole = bool((held == lengths[:, None]).all())
     first = pages_for(held) - 1 if is_whole else np.zeros_like(held)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import max_pool1d
 
 from harness.cache.scored import SnapKV
+from harness.cache.store.batch import by_row
 from harness.cache.store.eviction import NEVER
 from harness.cache.store.paged import GroupCache
 from harness.cache.store.pages import SCRATCH_PAGE, PagePool, PageTable, make_writable, stack_tables
@@ -20,8 +21,8 @@ from harness.transfer import Integers, upload
 def compress(groups: Sequence[GroupCache], strategy: SnapKV) -> None:
     """Moves the tokens that each head keeps into new pages, oldest first."""
     pool = groups[0].pool.slots
-    held = np.stack([group.held for group in groups], axis=1)  # [layers, rows, heads]
-    kept = np.minimum(held, np.stack([group.budgets for group in groups], axis=1))
+    held = by_row([group.held for group in groups])  # [layers, rows, heads]
+    kept = np.minimum(held, by_row([group.budgets for group in groups]))
     old_table = stack_tables([group.slots for group in groups])
     metadata = pool.read_metadata([POSITIONS, TOTAL_ATTENTION], old_table)
     chosen = _choose(metadata[POSITIONS], metadata[TOTAL_ATTENTION], held, kept, strategy)

@@ -18,7 +18,7 @@ from harness.outside import is_outside
 from harness.transfer import Integers
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DecodePlan:
     """All that the layers need. Two plans with one `shape` differ only in the values of their `tensors`."""
 
@@ -84,7 +84,7 @@ def _take_slots(batch: Batch, addresses: Addresses) -> Tensor:
     """[layers, rows, heads]: the slot of the pool that each head gives its new token."""
     is_full = batch.written >= batch.capacity
     if batch.scorer is None or not is_full.any():
-        return batch.upload(batch.pool_slots(batch.ring_slots(batch.written)))
+        return batch.upload(batch.pool_slots(batch.next_slots))
     slots = _victims(batch, addresses)
     if not is_full.all():
         slots = torch.where(batch.upload(is_full[..., None]), slots, batch.upload(batch.held[..., None]))

@@ -55,22 +55,16 @@ class ForwardPass:
         self.chunks += chunks
         self.tokens += count
 
-    def parts(self, layer: int) -> list[tuple[slice, Plan, int]]:
-        """For each batch: its tokens, its plan, and the layer's index in that plan."""
-        return self._by_layer[layer]
-
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """The queries and the result are [tokens, heads, group, dim], and the keys and values [tokens, heads, dim]."""
-        outputs = [
-            self.attend_part(plan, index, queries[tokens], keys[tokens], values[tokens])
-            for tokens, plan, index in self.parts(layer)
-        ]
+        outputs = []
+        for tokens, plan, index in self._by_layer[layer]:
+            states = (queries[tokens], keys[tokens], values[tokens])
+            if isinstance(plan, DecodePlan):
+                outputs.append(self.kernel.decode(plan, index, *states))
+            else:
+                outputs.append(plan.attend(self.kernel, index, *states))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-
-    def attend_part(self, plan: Plan, index: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        if isinstance(plan, DecodePlan):
-            return self.kernel.decode(plan, index, queries, keys, values)
-        return plan.attend(self.kernel, index, queries, keys, values)
 
 
 def _compress_and_close(caches: Sequence[PagedCache]) -> None:

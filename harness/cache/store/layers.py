@@ -59,6 +59,10 @@ class LayerGroup:
         return np.array([spec.window for spec in self.specs])
 
     @cached_property
+    def rotates_alike(self) -> bool:
+        return len({spec.rotary for spec in self.specs}) == 1
+
+    @cached_property
     def rotaries(self) -> tuple[Rotary, ...]:
         return tuple(dict.fromkeys(spec.rotary for spec in self.specs if spec.rotary is not None))
 

@@ -42,7 +42,7 @@ def evict_in_order(
     slot_entries = torch.arange(width, device=batch.device).repeat(rows, heads, 1)
     is_filled = slot_entries < new_entries[:, :, first, None]
     slot_positions = torch.where(is_filled, contents.positions[:, :, :width], -1)
-    scores = prefill_scores(spec, queries[:, first:], contents.keys) if statistics else None
+    all_scores = prefill_scores(spec, queries[:, first:], contents.keys) if statistics else None
 
     # The rows are sorted from long to short, so those that still have tokens are always the first.
     for start, stop in itertools.pairwise(sorted({first, *batch.counts[batch.counts > first].tolist()})):
@@ -51,19 +51,23 @@ def evict_in_order(
         by_slot = {name: tensor[:active, :, :width] for name, tensor in statistics.items()}
         layers, windows = np.full(active, batch.pool.layers.numbers[layer]), np.full(active, spec.window)
         read_states = partial(_states_in_slots, contents, occupants)
-        for step in range(start, stop):
-            token = np.s_[:active, :, step : step + 1]
+        by_query_head = occupants[:, :, None].expand(-1, -1, queries.shape[3], -1)
+        # One call each for the views of all tokens, since a small tensor's operations cost what their calls do.
+        scores = None if all_scores is None else all_scores[:active].unbind(dim=3)
+        by_token = (tensor[:active].split(1, dim=2) for tensor in (new_entries, new_positions, evicts, slots, evicted))
+        for step, own_tensors in itertools.islice(enumerate(zip(*by_token, strict=True)), start, stop):
+            new_entry, new_position, does_evict, taken_slot, evicted_entry = own_tensors
             counts = np.minimum(held[:active] + step, capacity[:active])
             tokens_held = HeldBatch(layers, batch.starts[:active] + step, counts, positions, by_slot, read_states)
             slot = choose_victims(batch.scorer, tokens_held, is_full[:active, :, step], windows)
-            if not is_full[token].all():
-                slot = torch.where(evicts[token], slot, slots[token])
-            slots[token] = slot
-            evicted[token] = occupants.gather(2, slot)
-            occupants.scatter_(2, slot, new_entries[token])
-            positions.scatter_(2, slot, new_positions[token])
+            if not is_full[:active, :, step].all():
+                slot = torch.where(does_evict, slot, taken_slot)
+            taken_slot.copy_(slot)
+            torch.gather(occupants, 2, slot, out=evicted_entry)
+            occupants.scatter_(2, slot, new_entry)
+            positions.scatter_(2, slot, new_position)
             if scores is not None:
-                own = scores[:active, :, :, step - first].take_along_dim(occupants[:, :, None], dim=3)
+                own = scores[step - first].gather(3, by_query_head)
                 if counts.min() < width:
                     own.masked_fill_(positions[:, :, None] < 0, -math.inf)
                 _record_attention(by_slot, slot, own.softmax(dim=3).mean(dim=2))

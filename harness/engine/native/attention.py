@@ -1,6 +1,7 @@
 """Hands the store's tensors to the attention kernels, as arrays."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -27,9 +28,15 @@ _NO_SHIFT = (_NO_FLOATS, _NO_FLOATS, np.empty(0, np.int64))
 class NativeAttention(AttentionKernel):
     name = "native"
 
+    def __init__(self) -> None:
+        # A plan is made ready once for all its layers, and is forgotten with its pass.
+        self._ready: WeakKeyDictionary[DecodePlan, NativeDecode] = WeakKeyDictionary()
+
     def decode(self, plan: DecodePlan, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         out = empty(*queries.shape[:3], values.shape[2])
-        NativeDecode(plan).attend(layer, (_array(queries), _array(keys), _array(values), out))
+        if plan not in self._ready:
+            self._ready[plan] = NativeDecode(plan)
+        self._ready[plan].attend(layer, (_array(queries), _array(keys), _array(values), out))
         return torch.from_numpy(out)
 
     def prefill(self, spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, visible: Visibility) -> Tensor:
@@ -66,6 +73,10 @@ class NativeDecode:
             bits=pool.bits or 0,
         )
         self._step = tuple(step)
+        self._tensors = [pool.exact.states[KEYS], pool.exact.states[VALUES]]  # in the order of a `Layer`
+        if pool.bits:
+            codes = pool.slots.states
+            self._tensors += [codes[KEYS], codes[VALUES], pool.scales.states[KEY_SCALES], codes[VALUE_SCALES]]
         self._shifts: dict[object, tuple[NDArray[Any], ...]] = {
             rotary: (shift.cos.numpy().reshape(rows, -1), shift.sin.numpy().reshape(rows, -1), rotary.partner)
             for rotary, shift in plan.shifts.items()
@@ -73,19 +84,27 @@ class NativeDecode:
 
     def attend(self, layer: int, states: tuple[Floats, Floats, Floats, Floats]) -> None:
         """`states` are as for `attend_tokens`."""
-        pool, spec = self._pool, self._pool.layers.specs[layer]
-        exact = (_rows(pool.exact.states[name][layer], 2) for name in (KEYS, VALUES))
-        codes: tuple[NDArray[Any], ...] = _NO_CODES
-        if pool.bits:
-            stored = pool.slots.states
-            scales = (pool.scales.states[KEY_SCALES][layer], stored[VALUE_SCALES][layer])
-            codes = (
-                *(_rows(stored[name][layer], 2) for name in (KEYS, VALUES)),
-                *(_rows(tensor, 2).view(np.int16) for tensor in scales),
-            )
-        shift = self._shifts.get(spec.rotary, _NO_SHIFT)
-        own = Layer(layer, float(spec.scale), spec.window, *exact, *codes, *shift)
+        spec = self._pool.layers.specs[layer]
+        own = Layer(layer, float(spec.scale), spec.window, *self._stored(layer), *self._shift(layer))
         attend_tokens(self._step, tuple(own), states, threads())
+
+    def all_layers(self) -> tuple[tuple[Any, ...], NDArray[np.int64]]:
+        """The `attention` and the store's addresses for `decode_layers`. The layers must share their rotation."""
+        layers, stored = self._pool.layers, self._stored(0)
+        addresses = np.zeros((len(layers), len(stored)), np.int64)
+        for column, tensors in enumerate(self._tensors):
+            addresses[:, column] = [tensor.data_ptr() for tensor in tensors]
+        scales = np.array([spec.scale for spec in layers.specs], np.float64)
+        return (self._step, scales, layers.windows, stored, self._shift(0)), addresses
+
+    def _stored(self, layer: int) -> tuple[Any, ...]:
+        arrays = [_rows(tensors[layer], 2) for tensors in self._tensors]
+        if not self._pool.bits:
+            return (*arrays, *_NO_CODES)
+        return (*arrays[:4], *(scales.view(np.int16) for scales in arrays[4:]))
+
+    def _shift(self, layer: int) -> tuple[Any, ...]:
+        return self._shifts.get(self._pool.layers.specs[layer].rotary, _NO_SHIFT)
 
 
 def _array(tensor: Tensor) -> NDArray[Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -14,7 +14,8 @@ from harness.cache.store.forward_pass import ForwardPass
 from harness.engine.native.attention import NativeAttention, NativeDecode
 from harness.engine.native.linears import NativeLinear
 from harness.engine.positions import PositionScheme
-from harness.kernels.decoder import Norm, after_attention, before_attention
+from harness.kernels.addresses import addresses_in, layout_of
+from harness.kernels.decoder import Norm, after_attention, before_attention, decode_layers
 from harness.kernels.linear import Floats, as_weights, empty, project
 from harness.kernels.pointwise import normalise
 from harness.kernels.team import threads
@@ -36,19 +37,30 @@ def _norm(module: Any) -> Norm:
     return as_weights(module.weight), float(module.variance_epsilon)
 
 
-class _Layer:
-    def __init__(self, layer: Any) -> None:
-        own, mlp = layer.self_attn, layer.mlp
-        norms = (layer.input_layernorm, getattr(own, "q_norm", None), getattr(own, "k_norm", None))
-        self.before = tuple(part.arrays for part in (own.q_proj, own.k_proj, own.v_proj)), tuple(map(_norm, norms))
-        linears = tuple(part.arrays for part in (own.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj))
-        self.after = linears, _norm(layer.post_attention_layernorm)
+def _weights(layer: Any) -> tuple[Any, Any]:
+    """The linear layers and the norms before a layer's attention, and those after it."""
+    own, mlp = layer.self_attn, layer.mlp
+    norms = (layer.input_layernorm, getattr(own, "q_norm", None), getattr(own, "k_norm", None))
+    before = tuple(part.arrays for part in (own.q_proj, own.k_proj, own.v_proj)), tuple(map(_norm, norms))
+    linears = tuple(part.arrays for part in (own.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+    return before, (linears, _norm(layer.post_attention_layernorm))
+
+
+class _Buffers(NamedTuple):
+    hidden: Floats
+    cos: Floats
+    sin: Floats
+    spare: Floats
+    inner: tuple[Floats, Floats]
+    by_head: tuple[Floats, Floats, Floats, Floats]  # the queries, keys, values and attention's result
 
 
 class FusedDecoder:
     def __init__(self, model: Any) -> None:
         self._body, self._head = model.model, model.lm_head.arrays
-        self._layers: list[Any] = list(map(_Layer, self._body.layers))
+        self._weights = list(map(_weights, self._body.layers))
+        self._addresses = np.array([list(addresses_in(own)) for own in self._weights], np.int64)
+        self._is_uniform = len(set(map(layout_of, self._weights))) == 1
         self._norm = _norm(self._body.norm)
         config, scheme = model.config, PositionScheme.of(model.config)
         self._context, self._rescales = scheme.context, scheme.rescales
@@ -65,42 +77,42 @@ class FusedDecoder:
 
     def logits(self, forward_pass: ForwardPass, tokens: Integers, wanted: Sequence[int]) -> Tensor:
         """`tokens` are the ids and the positions [2, tokens]."""
-        count, workers, attend = tokens.shape[1], threads(), _Attention(forward_pass)
-        embedded = self._body.embed_tokens(torch.from_numpy(tokens[0])).detach()
+        count = tokens.shape[1]
+        hidden = self._body.embed_tokens(torch.from_numpy(tokens[0])).detach().numpy()
         angles = [self._angles(position // _BLOCK)[:, position % _BLOCK] for position in tokens[1].tolist()]
         cos, sin = np.stack(angles, axis=1)
-        hidden, spare = embedded.numpy(), empty(*embedded.shape)
-        inner = empty(count, self._inner), empty(count, self._inner)
-        queries, out = (empty(count, self._kv_heads, self._group, self._dim) for _ in range(2))
-        keys, values = (empty(count, self._kv_heads, self._dim) for _ in range(2))
-        states: Any = tuple(part.reshape(count, -1) for part in (queries, keys, values))
-        attended = out.reshape(count, -1)
-        for number, layer in enumerate(self._layers):
-            before_attention(layer.before[0], layer.before[1], hidden, cos, sin, spare, states, workers)
-            attend(number, queries, keys, values, out)
-            if layer is self._layers[-1] and len(wanted) < count:  # from here on, no token affects another
-                hidden, attended, spare = hidden[list(wanted)], attended[list(wanted)], spare[: len(wanted)]
-                inner = inner[0][: len(wanted)], inner[1][: len(wanted)]
-            after_attention(layer.after[0], layer.after[1], hidden, attended, spare, inner, workers)
-
-        logits = empty(len(wanted), len(self._head[0]))
-        normalise(hidden, *self._norm, spare)
-        project(self._head, spare, logits, workers)
+        queries, out = empty(2, count, self._kv_heads, self._group, self._dim)
+        keys, values = empty(2, count, self._kv_heads, self._dim)
+        gates, gated = empty(2, count, self._inner)
+        buffers = _Buffers(hidden, cos, sin, empty(*hidden.shape), (gates, gated), (queries, keys, values, out))
+        if plan := self._whole_step(forward_pass):
+            attention, addresses = NativeDecode(plan).all_layers()
+            decode_layers(self._weights[0], attention, (self._addresses, addresses), tuple(buffers), threads())
+            hidden = hidden[list(wanted)]
+        else:
+            hidden = self._layer_by_layer(forward_pass, buffers, list(wanted))
+        normalised, logits = buffers.spare[: len(wanted)], empty(len(wanted), len(self._head[0]))
+        normalise(hidden, *self._norm, normalised)
+        project(self._head, normalised, logits, threads())
         return torch.from_numpy(logits)
 
+    def _whole_step(self, forward_pass: ForwardPass) -> DecodePlan | None:
+        """The pass's plan, if one call of a kernel can carry it out."""
+        plan, *others = forward_pass.plans
+        if others or not (self._is_uniform and isinstance(forward_pass.kernel, NativeAttention)):
+            return None
+        return plan if isinstance(plan, DecodePlan) and plan.pool.layers.rotates_alike else None
 
-class _Attention:
-    """A pass's attention on arrays. Where the kernel decodes, no tensor is made between one layer and the next."""
-
-    def __init__(self, forward_pass: ForwardPass) -> None:
-        self._pass = forward_pass
-        plans = forward_pass.plans if isinstance(forward_pass.kernel, NativeAttention) else []
-        self._decodes = {id(plan): NativeDecode(plan) for plan in plans if isinstance(plan, DecodePlan)}
-
-    def __call__(self, layer: int, queries: Floats, keys: Floats, values: Floats, out: Floats) -> None:
-        for tokens, plan, index in self._pass.parts(layer):
-            if decode := self._decodes.get(id(plan)):
-                decode.attend(index, (queries[tokens], keys[tokens], values[tokens], out[tokens]))
-            else:
-                states = (torch.from_numpy(part[tokens]) for part in (queries, keys, values))
-                torch.from_numpy(out[tokens]).copy_(self._pass.attend_part(plan, index, *states))
+    def _layer_by_layer(self, forward_pass: ForwardPass, buffers: _Buffers, wanted: list[int]) -> Floats:
+        """Gives the hidden states of the wanted tokens."""
+        hidden, cos, sin, spare, inner, by_head = buffers
+        *states, attended = (part.reshape(len(hidden), -1) for part in by_head)
+        queries, keys, values, out = map(torch.from_numpy, by_head)
+        for number, (before, after) in enumerate(self._weights):
+            before_attention(before[0], before[1], hidden, cos, sin, spare, cast(Any, tuple(states)), threads())
+            out.copy_(forward_pass.attend(number, queries, keys, values))
+            if number == len(self._weights) - 1:  # from here on, no token affects another
+                hidden, attended, spare = hidden[wanted], attended[wanted], spare[: len(wanted)]
+                inner = inner[0][: len(wanted)], inner[1][: len(wanted)]
+            after_attention(after[0], after[1], hidden, attended, spare, inner, threads())
+        return hidden
