@@ -102,3 +102,8 @@ def edit_journal(folder, change):
     turns = [json.loads(line) for line in (folder / "journal.jsonl").read_text().splitlines()]
     change(turns)
     (folder / "journal.jsonl").write_text("".join(json.dumps(turn) + "\n" for turn in turns))
+
+
+def pretend_gpus(monkeypatch, count, usable=True):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: usable)

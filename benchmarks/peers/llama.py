@@ -21,7 +21,7 @@ def convert(name: str, folder: Path) -> list[Path]:
     model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer: Any = AutoTokenizer.from_pretrained(name)
     config, files = model.config, []
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    names: Any = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
     for kind in (gguf.GGMLQuantizationType.F16, gguf.GGMLQuantizationType.BF16):
         files.append(folder / f"{kind.name}.gguf")
@@ -58,7 +58,7 @@ def _describe(writer: Any, config: Any, tokenizer: Any) -> None:
 
 @cache
 def _load(file: Path, threads: int, flash: bool) -> Any:
-    options = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": flash}
+    options: dict[str, Any] = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": flash}
     return llama_cpp.Llama(str(file), n_ctx=256, verbose=False, **options)
 
 

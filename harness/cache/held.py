@@ -53,7 +53,7 @@ class HeldBatch:
         return keys.float(), values.float()
 
     def by_age(self, numbers: np.ndarray) -> Tensor:
-        """Puts [rows, heads, slots] numbers into the slots' order. They are given for empty slots, then oldest first."""
+        """Puts [rows, heads, slots] numbers into the slots' order, from that of empty slots and then oldest first."""
         ordered = upload(numbers, self.positions.device)
         return torch.empty_like(ordered).scatter_(2, self.positions.argsort(dim=2), ordered)
 

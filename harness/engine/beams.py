@@ -97,7 +97,7 @@ class BeamSearch(Generation):
             # There are enough for `num_beams` to go on, even if each beam's end tokens lead.
             candidates = max(2, 1 + len(job._end_ids)) * job._sampler.settings.num_beams
             alike[len(job._beams), candidates][job] = [next(unread) for _ in job._beams]
-        outputs = {}
+        outputs: dict[BeamSearch, list[Output]] = {}
         for (_, candidates), searches in alike.items():
             rows = torch.cat([row for own in searches.values() for row in own]).float()
             ranked = _rank([job._beams for job in searches], rows, candidates)
@@ -198,8 +198,10 @@ def _rank(searches: Sequence[Sequence[Beam]], logits: Tensor, candidates: int) -
     found, is_finite = np.split(downloaded, [extensions.shape[1]], axis=1)
     tensors = (tensor.view(len(searches), -1, vocabulary).unbind() for tensor in (scores, drawn, log_probabilities))
     return [
-        Choices(*own, is_finite[search].astype(bool).tolist(), _extensions(found[search].reshape(-1, 4).tolist()))
-        for search, own in enumerate(zip(*tensors, strict=True))
+        Choices(
+            own_scores, own_drawn, own_logs, finite.astype(bool).tolist(), _extensions(table.reshape(-1, 4).tolist())
+        )
+        for own_scores, own_drawn, own_logs, finite, table in zip(*tensors, is_finite, found, strict=True)
     ]
 
 

@@ -1,4 +1,4 @@
-"""The random numbers of sampling. They follow from the seed, prompt, turn, sample and position, and from nothing else."""
+"""The random numbers of sampling. They follow from the seed, prompt, turn, sample and position alone."""
 
 import hashlib
 import json

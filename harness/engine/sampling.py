@@ -123,7 +123,7 @@ def warp(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
     vocabulary = logits.shape[1]
     table = np.array([_warp_settings(sampler, vocabulary) for sampler in samplers], np.float32)
     temperature, below_top_k, cut_mass, log_min_p, cuttable = upload(table.T[:, :, None], logits.device)
-    scores = logits / temperature
+    scores: Tensor = logits / temperature
     if not table[:, -1].any():
         return scores
     ascending, order = scores.sort(dim=1, stable=True)
@@ -135,7 +135,7 @@ def warp(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
 
 
 def _warp_settings(sampler: Sampler, vocabulary: int) -> tuple[float, ...]:
-    """The temperature; the tokens below top_k; the mass that top_p cuts; min_p's logarithm; the tokens that may be cut."""
+    """The temperature, the tokens below top_k, the mass that top_p cuts, log(min_p), and how many may be cut."""
     settings, fewest = sampler.settings, sampler.fewest_kept
     filters = sampler.samples and (settings.top_k > 0 or settings.top_p < 1 or settings.min_p > 0)
     return (

@@ -11,8 +11,10 @@ from harness.kernels.pointwise import exp, largest, total
 from harness.kernels.team import together
 from harness.kernels.vectors import LANES, ROWS, dots, outer_products, unpack_codes
 
-Int32s, Int64s = NDArray[np.int32], NDArray[np.int64]
-Codes, Halves = NDArray[np.uint8], NDArray[np.int16]
+Int32s = NDArray[np.int32]
+Int64s = NDArray[np.int64]
+Codes = NDArray[np.uint8]
+Halves = NDArray[np.int16]  # float16, which numba lacks
 
 _dots_by_two, _dots_by_one, _single_dot = dots(ROWS, 2), dots(ROWS, 1), dots(1, 1)
 _two_heads, _one_head = outer_products(2, 4, adds=True), outer_products(1, 4, adds=True)

@@ -15,6 +15,8 @@ from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+# numba would compile a kernel again for a literal.
+signed: Callable[[int], int] = numba.int64
 
 
 class _Entries:

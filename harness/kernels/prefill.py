@@ -6,7 +6,7 @@ A vector's lanes hold different queries, so keys and values are read as they lie
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.kernels.jit import kernel
+from harness.kernels.jit import kernel, signed
 from harness.kernels.linear import Floats, aligned_zeros
 from harness.kernels.team import together
 from harness.kernels.vectors import BROADCAST_ROWS, LANES, outer_products, running_softmax
@@ -116,13 +116,13 @@ def _attend_part(
     queries, shown, out = states
     query_positions, positions, expiry = places
     rows, tokens, heads, group, dim = queries.shape
-    width = np.int64(_WIDTH)  # numba would compile a kernel again for a constant
+    width = signed(_WIDTH)
     scratch = (
         aligned_zeros(dim, width),
         aligned_zeros(dim, width),
-        aligned_zeros(np.int64(_BLOCK), width),
+        aligned_zeros(signed(_BLOCK), width),
         aligned_zeros(values.shape[3], width),
-        aligned_zeros(np.int64(2), width),
+        aligned_zeros(signed(2), width),
     )
     tile, shown_tile, _, mixed, running = scratch
     lanes, tiles = np.empty(_WIDTH, np.int32), -(-tokens * group // _WIDTH)
@@ -154,8 +154,9 @@ def attend_prompt(
     scale: float,
     threads: int,
 ) -> None:
-    """`states` are the queries, those that the first `sinks` keys meet, and the result [rows, tokens, heads, group, dim].
+    """`states` are the queries, those that the first `sinks` keys meet, and the result.
 
-    The keys and values are [rows, heads, keys, dim]. A row's padding repeats its last position, and gets no result.
+    Each is [rows, tokens, heads, group, dim], and the keys and values are [rows, heads, keys, dim]. A row's padding
+    repeats its last position, and gets no result.
     """
     together(_attend_part, threads, (states, keys, values, places, sinks, scale))

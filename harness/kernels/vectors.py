@@ -253,7 +253,7 @@ def unpack_codes(by_channel: bool) -> Any:
     """A kernel that sets a row of `out` to `lowest + step * code`, from a row of `codes` and a row of `scales`.
 
     Each array is followed by its row's number. The scales are the lowest values and then the steps, in float16: one
-    for each channel if `by_channel`, and otherwise one for each group. Codes that are half as wide as `out` have 4 bits.
+    for each channel if `by_channel`, and otherwise one for each group. Codes half as wide as `out` have 4 bits.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:

@@ -19,7 +19,7 @@ from harness.engine.hardware import choose_device, choose_dtype
 from harness.engine.loading.checkpoint import open_checkpoint
 from harness.prompts.named import STARTER
 from harness.settings import ModelSettings
-from tests.driving import answer_of, chat_ids, manifest, stock_greedy
+from tests.driving import answer_of, chat_ids, manifest, pretend_gpus, stock_greedy
 from tests.models import byte_tokenizer, save, tiny_model
 
 OWN_CODE = """
@@ -46,7 +46,7 @@ class Own(LlamaForCausalLM):
     ],
 )
 def test_auto_takes_sixteen_bits_on_a_gpu(monkeypatch, capability, stored, expected):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    pretend_gpus(monkeypatch, 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert choose_dtype("auto", choose_device("auto"), stored) == expected
 
@@ -192,3 +192,34 @@ def test_trust_in_a_model_s_code_makes_another_run(run):
     assert (
         len(run("prompts.message=Hi", "sampling.max_new_tokens=1", "model.trust_remote_code=false,true").summary) == 2
     )
+
+
+@pytest.mark.parametrize(("capability", "expected"), [((9, 0), "bfloat16"), ((7, 5), "float32")])
+def test_eight_bits_never_get_float16(monkeypatch, run, capability, expected):
+    with pytest.raises(InputError, match="load_8bit cannot run in float16"):
+        run("model.load_8bit=true", "model.dtype=float16")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert choose_dtype("auto", "cuda", torch.float16, load_8bit=True) == expected
+
+
+def test_a_gpu_whose_driver_is_too_old_is_named_and_passed_over(monkeypatch, run, capsys):
+    pretend_gpus(monkeypatch, 1, usable=False)
+    quick = ("prompts.message=Hi", "sampling.max_new_tokens=1")
+    assert run("model.device=auto", *quick).summary[["status", "device"]].to_numpy().tolist() == [["done", "cpu"]]
+    assert "the driver is too old" in " ".join(capsys.readouterr().err.split())
+    with pytest.raises(InputError, match="the driver is too old"):
+        run("model.device=cuda", *quick)
+
+
+def test_memory_that_runs_out_in_the_probe_selects_no_other_back_end(monkeypatch, run):
+    def exhausted(self, feeds):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr("harness.engine.packed.PackedBackend.forward", exhausted)
+    with pytest.raises(InputError, match="too large for cpu: its weights fit, and then memory ran out"):
+        run()
+
+
+def test_cuda_graphs_are_refused_without_a_gpu(run):
+    with pytest.raises(InputError, match=r"model\.cuda_graphs applies to CUDA GPUs"):
+        run("model.cuda_graphs=true")

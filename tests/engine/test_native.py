@@ -10,13 +10,15 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from harness import InputError
-from harness.cache import Full, Sink
+from harness.cache import H2O, Full, Sink, SnapKV
 from harness.engine.backend import Feed
 from harness.engine.loading.checkpoint import open_checkpoint
 from harness.engine.model import LoadedModel
 from harness.engine.native import FAMILIES, decoder, linears
 from harness.kernels import jit, pointwise
+from harness.kernels.decode import attend_tokens
 from harness.kernels.linear import as_weights, empty, project
+from harness.kernels.prefill import attend_prompt
 from harness.kernels.team import HAS_TEAM
 from harness.settings import ModelSettings
 from tests.driving import backend_for, feed, logits_under, manifest, stock_logits
@@ -169,7 +171,38 @@ def test_older_cpus_with_no_compiler(tmp_path, features):
         "w = torch.randn(37, 45).to(torch.float16 if vectors.READS_FLOAT16 else torch.bfloat16)\n"
         "x, out = torch.randn(13, 45), linear.empty(13, 37)\n"
         "linear.project((linear.as_weights(w), linear.empty(0)), x.numpy(), out, 2)\n"
-        "torch.testing.assert_close(torch.from_numpy(out), x @ w.float().T)"
+        "torch.testing.assert_close(torch.from_numpy(out), x @ w.float().T)\n"
+        "import numba; from harness.cache.store import quantisation as q\n"
+        "codes, scales = q.quantise_keys(x[:, :32] * torch.logspace(-6, 3, 32), torch.ones(13, dtype=torch.bool), 4)\n"
+        "unpack, out = vectors.unpack_codes(by_channel=True), linear.empty(1, 32)\n"
+        "arrays = codes.numpy(), scales.view(1, -1).view(torch.int16).numpy(), out\n"
+        "numba.njit(lambda a, b, c: unpack(a, 5, b, 0, c, 0))(*arrays)\n"
+        "assert torch.equal(torch.from_numpy(out[0]), q.dequantise_keys(codes[5], scales, 4))"
     )
     target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", program], env=os.environ | target | {"PATH": ""}, check=True)
+
+
+def test_one_compiled_form_of_attention_serves_every_cache_so_that_none_is_compiled_while_timed():
+    for architecture in ("llama", "mistral", "gpt_neox"):
+        backend = backend_for(tiny_model(architecture))
+        for strategy in (Sink(budget=8, bits=4), H2O(budget=8), SnapKV(budget=8, bits=8)):
+            for chunk_size in (1, 7):
+                logits_under(backend, strategy, IDS, chunk_size)
+    assert (len(attend_tokens.signatures), len(attend_prompt.signatures)) == (1, 1)
+
+
+def test_torch_s_kernels_need_no_numba(tiny_folder, tmp_path):
+    words = [
+        f"model.name={tiny_folder}",
+        "model.kernels=torch",
+        "model.device=cpu",
+        "cache=full,h2o",
+        "cache.budget=16",
+    ]
+    words += ["sampling=nucleus", *QUICK, "runner.report=false", f"out={tmp_path}/out"]
+    program = (
+        "import sys; sys.modules['numba'] = sys.modules['llvmlite'] = None; import harness\n"
+        f"results = harness.run({words}); assert results.comparison['kl'].item() > 0"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -17,7 +17,7 @@ from harness.engine.loading import placement, weights
 from harness.engine.loading.checkpoint import open_checkpoint
 from harness.results.caveats import idle_gpus
 from harness.settings import ModelSettings
-from tests.driving import answer_of, chat_ids, journal, manifest, stock_greedy
+from tests.driving import answer_of, chat_ids, journal, manifest, pretend_gpus, stock_greedy
 from tests.models import (
     END,
     EOS,
@@ -164,7 +164,7 @@ def test_an_absent_extra_is_named(tiny_folder, monkeypatch, settings, package, e
 
 
 def test_each_gpu_gets_its_limit_and_the_cpu_only_when_asked(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    pretend_gpus(monkeypatch, 4)
     monkeypatch.setattr(placement, "free_bytes", lambda device: 10**10)
     spread = ModelSettings(name="m", device="cuda:1", num_gpus=2, max_gpu_memory="2GiB")
     assert placement.weight_limits(spread) == {1: 2**31, 2: 2**31}

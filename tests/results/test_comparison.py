@@ -303,3 +303,19 @@ def test_a_saved_run_s_outside_code_needs_trust_to_be_compared(run, cli):
     file.write_text(json.dumps(manifest))
     status, _, notes = cli("compare", saved.path)
     assert (status, "--trust-code" in notes, "this" in sys.modules) == (2, True, False)
+
+
+def test_teacher_forcing_batches_conversations_and_halves_the_batch_when_memory_runs_out(run, monkeypatch):
+    sweep = ("cache=full,h2o", "cache.budget=16", "prompts.limit=5", "sampling.max_new_tokens=5")
+    rows, forward, saved = [], PackedBackend.forward, [run(*sweep).path for _ in range(2)]
+    monkeypatch.setattr(PackedBackend, "forward", lambda self, feeds: rows.append(len(feeds)) or forward(self, feeds))
+    batched = harness.compare(saved[0]).paired_turns
+    assert max(rows) == 4
+
+    def cramped(self, feeds):
+        if len(feeds) > 1 and feeds[0].stop > 20:
+            raise torch.OutOfMemoryError("CUDA")
+        return forward(self, feeds)
+
+    monkeypatch.setattr(PackedBackend, "forward", cramped)
+    assert harness.compare(saved[1]).paired_turns["kl"].tolist() == pytest.approx(batched["kl"].tolist(), rel=1e-3)

@@ -280,17 +280,28 @@ class TestOverflow:
         assert set(turns["past_context"]) == {False, True}
 
 
-def test_the_guard_is_reported_and_a_run_with_no_token_left_fails_alone(run, tmp_path):
+def test_the_guard_is_reported_and_a_run_whose_logits_are_never_finite_fails(run, tmp_path):
     one, every = tiny_model(), tiny_model()
     one.lm_head.weight.data[7] = math.nan
     every.lm_head.weight.data[:] = math.nan
     folders = f"{save(tmp_path / 'every', every)},{save(tmp_path / 'one', one)}"
     results = run(f"model.name={folders}", "prompts.limit=1", *SAMPLED)
-    assert results.summary["status"].tolist() == ["failed", "done"]
+    assert results.summary["status"].tolist() == ["failed", "failed"]
+    assert "the logits of every token held NaN" in results.summary["error"].iloc[1]
     assert results.turns["finish_reason"].tolist() == ["error", "error", "length", "length"]
     assert results.summary["guarded_tokens"].tolist() == [1, 20]
     assert results.tokens["nll"].isna().all()
-    assert "20 tokens held NaN or infinity" in results.caveats[2]
+    assert "20 tokens held NaN or infinity" in results.caveats[3]
+
+
+@pytest.mark.parametrize(("spoilt", "status"), [(slice(None), "failed"), (slice(EOS, EOS + 1), "done")])
+def test_scoring_fails_only_if_no_token_s_logits_are_finite(run, tmp_path, spoilt, status):
+    model = tiny_model()
+    model.model.embed_tokens.weight.data[spoilt] = math.nan
+    model.model.embed_tokens.weight.data[byte_tokenizer().encode("~")[-1]] = math.nan
+    texts = write_prompts(tmp_path / "texts.jsonl", ["Some words"], ["~ and more"])
+    summary = run(f"model.name={save(tmp_path / 'm', model)}", "task=score", f"prompts.path={texts}").summary
+    assert (summary["status"].item(), summary["guarded_tokens"].item() > 0) == (status, True)
 
 
 def test_a_rewriting_template_is_reported_once(run, tmp_path, capsys):

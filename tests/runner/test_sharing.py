@@ -135,3 +135,8 @@ def test_a_cache_that_cannot_copy_a_prefill_is_not_timed_beside_one_that_does(ru
     common = ("cache=full,recompute", "cache.budget=8", SYSTEM, "prompts.limit=2", "sampling.max_new_tokens=1")
     assert any("first-token times do not compare" in caveat for caveat in run(*common).caveats)
     assert not any("first-token" in caveat for caveat in run(*common, "runner.batch_size=2").caveats)
+
+
+def test_auto_passes_32_rows_where_memory_allows(run):
+    results = run("sampling=nucleus", "sampling.samples=40", "prompts.message=Hi", "sampling.max_new_tokens=2")
+    assert results.turns["batch_size"].max() == 40

@@ -11,7 +11,7 @@ import torch
 import harness
 from harness import InputError
 from harness.engine.sampling import Sampler
-from tests.driving import edit_journal, journal, run_folder
+from tests.driving import edit_journal, journal, manifest, run_folder, tokens_by_turn
 from tests.models import VOCABULARY, save, tiny_model
 
 SWEEP = ("sampling.temperature=0,1", "sampling.top_p=0.9", "prompts.limit=2", "sampling.max_new_tokens=6")
@@ -192,3 +192,20 @@ def test_a_folder_is_never_verified_against_a_copy_of_itself(original, moved, st
     assert harness.verify(original.path, ["out=again"]).verdict == "identical"
     with pytest.raises(InputError, match="generates afresh"):
         harness.verify(original.path, ["out=again"])
+
+
+def test_a_run_keeps_its_kind_of_draws_when_it_is_resumed_or_repeated_elsewhere(run, tmp_path, monkeypatch, stop_after):
+    sweep = ("sampling=nucleus", "prompts.limit=2", "sampling.max_new_tokens=6", "runner.batch_size=1")
+    on_cpu = run(*sweep)
+    with monkeypatch.context() as patch:
+        patch.setattr("harness.runner.ledger.default_draws", lambda device: "device")
+        on_gpu = run(*sweep)
+        with stop_after(1):
+            run(*sweep, f"out={tmp_path / 'broken'}")
+        assert harness.verify(on_cpu.path).verdict == "identical"
+    assert [manifest(results)["draws"] for results in (on_cpu, on_gpu)] == ["host", "device"]
+    assert tokens_by_turn(on_cpu) != tokens_by_turn(on_gpu) == tokens_by_turn(harness.resume(tmp_path / "broken"))
+    assert harness.verify(on_gpu.path).verdict == "identical"
+    assert any(
+        "random draws" in caveat for caveat in harness.compare(on_cpu.path, on_gpu.path, out=tmp_path / "both").caveats
+    )

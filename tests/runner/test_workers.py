@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
+import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,8 +14,12 @@ import yaml
 import harness
 from harness import InputError, RunError
 from harness.config.hydra_bridge import Catalogue
+from harness.config.sweep import Arguments, compose_sweep
 from harness.engine.hardware import take_share
-from tests.driving import manifest, tokens_by_turn
+from harness.engine.memory import release
+from harness.engine.model import LoadedModel
+from harness.runner import workers as workers_module
+from tests.driving import manifest, pretend_gpus, tokens_by_turn
 from tests.runner.test_sharing import SMALL, SWEEP
 from tests.test_cli import RUN
 
@@ -46,7 +52,7 @@ def test_a_worker_s_failed_run_is_reported(cli, tiny_folder, tmp_path):
 
 def test_each_worker_takes_a_gpu_in_turn(monkeypatch):
     taken = []
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    pretend_gpus(monkeypatch, 2)
     monkeypatch.setattr(torch.cuda, "set_device", taken.append)
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     for worker in range(3):
@@ -143,3 +149,43 @@ def test_a_worker_ends_with_the_process_that_launched_it():
             assert (worker.stdout.readline(), worker.poll()) == (b"ready\n", None)
             caller.kill()
             assert worker.wait(timeout=60) == 1
+
+
+@pytest.mark.parametrize(("devices", "workers"), [("cuda", 4), ("cuda:1", 1), ("mps", 1), ("cpu", 6), ("cpu,cuda", 4)])
+def test_joblib_starts_a_model_for_each_device_that_it_can_use(monkeypatch, devices, workers):
+    pretend_gpus(monkeypatch, 4)
+    monkeypatch.setattr(workers_module, "usable_cores", lambda: 6)
+    sweep = compose_sweep(Arguments(["hydra/launcher=joblib", f"model.device={devices}", "seed=range(8)"]))
+    runs = [SimpleNamespace(settings=cell) for cell in sweep.cells]
+    assert workers_module._worker_count(runs, sweep.plugins) == workers
+
+
+def test_a_worker_hands_its_model_s_memory_back(run, monkeypatch):
+    models, held = weakref.WeakSet(), []
+    monkeypatch.setattr(
+        LoadedModel, "__init__", lambda self, source, load=LoadedModel.__init__: models.add(self) or load(self, source)
+    )
+    monkeypatch.setattr(workers_module, "release", lambda: release() or held.append(len(models)))
+    run(*SMALL, "seed=0", "hydra/launcher=joblib", "hydra.launcher.n_jobs=1")
+    assert held == [0]
+
+
+@pytest.mark.parametrize(
+    ("visible", "asked", "expected"), [("2,3", "null", "2,3"), ("2,3", 1, "2"), (None, "null", None)]
+)
+def test_submitit_s_local_workers_see_their_caller_s_gpus(monkeypatch, tmp_path, visible, asked, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
+    if visible is None:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+
+    def as_submitit_does(config, task, count, logs):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        return [task(0)]
+
+    monkeypatch.setattr(workers_module.hydra_bridge, "launch", as_submitit_does)
+    plugins = compose_sweep(
+        Arguments(["hydra/launcher=submitit_local", f"hydra.launcher.gpus_per_node={asked}"])
+    ).plugins
+    assert workers_module._launch(lambda number: os.environ.get("CUDA_VISIBLE_DEVICES"), 1, tmp_path, plugins) == [
+        expected
+    ]

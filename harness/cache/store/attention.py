@@ -43,7 +43,7 @@ def attention_scores(spec: LayerSpec, queries: Tensor, keys: Tensor) -> Tensor:
     """[rows, heads, queries, keys] in float32. Some models' scores share an offset that would use up 16 bits."""
     if keys.is_cuda and keys.dtype != torch.float32:
         flat = torch.bmm(queries.flatten(0, 1), keys.flatten(0, 1).mT, out_dtype=torch.float32)
-        scores = flat.unflatten(0, keys.shape[:2])
+        scores = flat.view(*queries.shape[:3], -1)
     else:
         scores = queries.float() @ keys.float().mT
     if spec.softcap is None:
@@ -54,7 +54,7 @@ def attention_scores(spec: LayerSpec, queries: Tensor, keys: Tensor) -> Tensor:
 def prefill_scores(spec: LayerSpec, queries: Tensor, keys: Tensor) -> Tensor:
     """[rows, heads, group, tokens, keys]. A group's heads stand in for tokens, so that their keys are read once."""
     by_head = queries.permute(0, 2, 3, 1, 4)
-    return attention_scores(spec, by_head.flatten(2, 3), keys).unflatten(2, by_head.shape[2:4])
+    return attention_scores(spec, by_head.flatten(2, 3), keys).view(*by_head.shape[:4], -1)
 
 
 class EagerAttention(AttentionKernel):
@@ -90,7 +90,7 @@ class EagerAttention(AttentionKernel):
         if visible.shown_queries is not None:
             scores[..., : visible.sinks] = prefill_scores(spec, visible.shown_queries, keys[:, :, : visible.sinks])
         weights = scores.masked_fill_(~visible.mask()[:, :, None], -math.inf).softmax(dim=-1).to(values.dtype)
-        return (weights.flatten(2, 3) @ values).unflatten(2, weights.shape[2:4]).permute(0, 3, 1, 2, 4)
+        return (weights.flatten(2, 3) @ values).view(*weights.shape[:4], -1).permute(0, 3, 1, 2, 4)
 
 
 def _record_attention(plan: DecodePlan, layer: int, weights: Tensor) -> None:
@@ -141,7 +141,7 @@ def _grouped_sdpa(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor
     rows, _, heads, group, _ = queries.shape
     keys, values = (states.flatten(0, 1)[:, None].expand(-1, group, -1, -1) for states in (keys, values))
     output = _sdpa(spec, queries.permute(0, 2, 3, 1, 4).flatten(0, 1), keys, values, mask)
-    return output.unflatten(0, (rows, heads)).permute(0, 3, 1, 2, 4)
+    return torch.unflatten(output, 0, (rows, heads)).permute(0, 3, 1, 2, 4)
 
 
 def _sdpa(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
@@ -192,7 +192,7 @@ class FlashAttention(FusedPrefillAttention):
         output: Tensor = self._flash.flash_attn_func(
             queries.flatten(2, 3), keys, values, causal=True, **_flash_options(spec)
         )
-        return output.unflatten(2, queries.shape[2:4])
+        return torch.unflatten(output, 2, queries.shape[2:4])
 
 
 def _flash_options(spec: LayerSpec) -> dict[str, float]:

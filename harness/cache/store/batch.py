@@ -110,7 +110,7 @@ class Batch:
 
     def pool_slots(self, slots: Integers) -> Integers:
         """Turns the numbers [..., layers, rows, heads] of each head's own slots into those of the pool."""
-        layers, rows, heads = np.indices(self.held.shape, sparse=True)
+        layers, rows, heads = np.ix_(*map(np.arange, self.held.shape))
         in_pool: Integers = self.table[layers, rows, heads, slots // PAGE].astype(np.int64) * PAGE + slots % PAGE
         return in_pool
 

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,7 +62,7 @@ def _row_scores(strategy: Scored, held: HeldBatch, is_full: Booleans) -> Tensor:
     """Calls `score` for each row, on its tokens from oldest to newest. The slot that it picks scores 0, the rest 1."""
     scores = torch.ones_like(held.positions, dtype=torch.float32)
     by_age = held.positions.argsort(dim=2)
-    for row in is_full.any(axis=1).nonzero()[0].tolist():
+    for row in np.flatnonzero(is_full.any(axis=1)).tolist():
         if len(counts := set(held.counts[row].tolist())) > 1:
             raise InputError(f"{strategy.target()} gives a layer's heads unequal budgets, so it needs a score_batch.")
         slots = by_age[row, :, -counts.pop() :]

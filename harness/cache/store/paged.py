@@ -36,7 +36,8 @@ class GroupCache:
         return self.held_after(0)
 
     def held_after(self, tokens: int | Integers) -> Integers:
-        return np.minimum(self.written + tokens, self.capacity)
+        held: Integers = np.minimum(self.written + tokens, self.capacity)
+        return held
 
     def fork(self) -> Self:
         forked = copy.copy(self)
@@ -70,7 +71,7 @@ class PagedCache(Cache):
         self._sizes: dict[int, int] = {}  # by the length, over the last step
         self._peak_tokens = 0
         self._peak_bytes = 0
-        self._snapshots: dict[int, Self] = {}  # by the length, where it may be rewound to
+        self._snapshots: dict[int, PagedCache] = {}  # by the length, where it may be rewound to
 
     @property
     def tokens(self) -> int:
@@ -124,7 +125,7 @@ class PagedCache(Cache):
         self._peak_tokens = other._peak_tokens
         self._peak_bytes = other._peak_bytes
 
-    def _take_contents(self, other: Self) -> None:
+    def _take_contents(self, other: "PagedCache") -> None:
         self.groups = [group.fork() for group in other.groups]
         self.length = other.length
         self.open_from = other.open_from

@@ -68,7 +68,7 @@ class PrefillPlan:
         return slots.transpose(1, 2, 0, 3).reshape(len(batch.held), -1)
 
     def attend(self, kernel: AttentionKernel, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Takes the rows' tokens end to end: queries [tokens, heads, group, dim], keys and values [tokens, heads, dim]."""
+        """Takes the rows' tokens end to end, in the shapes of `ForwardPass.attend`."""
         batch, spec = self._batch, self._pool.layers.specs[layer]
         queries, keys, values = map(self._by_row, (queries, keys, values))
         shown_queries = None
@@ -96,7 +96,7 @@ class PrefillPlan:
 
     def _by_row(self, states: Tensor) -> Tensor:
         padded = states.index_select(0, self._sources) if self._is_padded else states
-        return padded.unflatten(0, (-1, self._length))
+        return torch.unflatten(padded, 0, (-1, self._length))
 
     def _with_chunk(self, layer: int, keys: Tensor, values: Tensor) -> Contents:
         contents, entries = self._pool.read(layer, self._addresses), self._entries[layer]
