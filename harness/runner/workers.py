@@ -34,12 +34,12 @@ from harness.runner.plan import PlannedRun, Planner
 from harness.runner.sharing import batch_groups
 from harness.runner.sweep import SweepRunner, Worker, enter
 from harness.runner.verify import check_runs
+from harness.runner.visible_gpus import with_visible_gpus
 
 T = TypeVar("T")
 
 _POLL_S = 1.0
 _UNSET_PARALLELISM = 256  # submitit's default
-_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 def run_on_workers(
@@ -77,9 +77,9 @@ def _worker_count(runs: Sequence[PlannedRun], plugins: Plugins) -> int:
 
 def _launch(work: Callable[[int], T], count: int, out: Path, plugins: Plugins) -> list[T]:
     logs = out.absolute() / LAUNCHER_LOGS
-    task = partial(_on_behalf, Path.cwd(), None if plugins.is_remote else os.getpid(), work)
+    task: Callable[[int], T] = partial(_on_behalf, Path.cwd(), None if plugins.is_remote else os.getpid(), work)
     if plugins.launcher == "submitit_local":
-        task = partial(_with_gpus, _visible_gpus(plugins.launcher_setting("gpus_per_node")), task)
+        task = with_visible_gpus(task, plugins.launcher_setting("gpus_per_node"))
     try:
         return hydra_bridge.launch(plugins.config, task, count, escape_interpolation(str(logs)))
     except InputError:
@@ -87,22 +87,6 @@ def _launch(work: Callable[[int], T], count: int, out: Path, plugins: Plugins) -
     except Exception as error:  # each launcher has its own errors for a worker that was refused or killed
         see = "" if plugins.launcher == "joblib" else f" Its logs are in {logs}"
         raise RunError(f"A worker of {plugins.launcher} failed: {first_line(error)}{see}") from error
-
-
-def _visible_gpus(most: int | None) -> str | None:
-    """Those of this process, or the first `most` of them. None stands for all of the machine's."""
-    visible = os.environ.get(_VISIBLE_GPUS)
-    if most is None:
-        return visible
-    return ",".join(map(str, range(most)) if visible is None else visible.split(",")[:most])
-
-
-def _with_gpus(visible: str | None, work: Callable[[int], T], number: int) -> T:
-    """submitit's local launcher hides every GPU from a worker, or shows it those that its user had hidden."""
-    os.environ.pop(_VISIBLE_GPUS, None)
-    if visible is not None:
-        os.environ[_VISIBLE_GPUS] = visible
-    return work(number)
 
 
 def _on_behalf(folder: Path, caller: int | None, work: Callable[[int], T], number: int) -> T:

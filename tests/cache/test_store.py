@@ -118,6 +118,16 @@ def test_a_conversation_that_went_to_nan_leaves_nothing_in_its_pages(native):
     assert torch.equal(logits_under(own, Full(), IDS[:9], 4), expected)
 
 
+def test_one_strategy_s_statistics_never_reach_another_in_the_same_pool():
+    own, strategy = backend_for(tiny_model()), SnapKV(budget=12, window=2)
+    expected = feed(own, new_cache(own, strategy.retention()), IDS, 7)
+    other = own.new_cache(H2O(budget=64).retention())
+    feed(own, other, IDS, 90)
+    with torch.inference_mode():
+        other.groups[0].pool.slots.metadata["total_attention"][:, 0, :9] = 5  # the empty page takes padding's writes
+    assert torch.equal(feed(own, new_cache(own, strategy.retention()), IDS, 7), expected)
+
+
 @pytest.mark.parametrize("kind", ["sink", "h2o", "snapkv"])
 @pytest.mark.parametrize("chunk_size", [1, 7, 90])
 def test_budgets_may_differ_by_layer_and_head(kind, chunk_size):

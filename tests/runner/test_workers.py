@@ -19,6 +19,7 @@ from harness.engine.hardware import take_share
 from harness.engine.memory import release
 from harness.engine.model import LoadedModel
 from harness.runner import workers as workers_module
+from harness.runner.visible_gpus import with_visible_gpus
 from tests.driving import manifest, pretend_gpus, tokens_by_turn
 from tests.runner.test_sharing import SMALL, SWEEP
 from tests.test_cli import RUN
@@ -170,22 +171,29 @@ def test_a_worker_hands_its_model_s_memory_back(run, monkeypatch):
     assert held == [0]
 
 
-@pytest.mark.parametrize(
-    ("visible", "asked", "expected"), [("2,3", "null", "2,3"), ("2,3", 1, "2"), (None, "null", None)]
-)
-def test_submitit_s_local_workers_see_their_caller_s_gpus(monkeypatch, tmp_path, visible, asked, expected):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
-    if visible is None:
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+class SeenOnArrival:
+    """Work that gives the GPUs that were visible as it was unpickled, and whether torch had been imported by then."""
 
-    def as_submitit_does(config, task, count, logs):
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        return [task(0)]
+    def __reduce__(self):
+        seen = "__import__('os').getenv('CUDA_VISIBLE_DEVICES'), 'torch' in __import__('sys').modules"
+        return eval, (f"lambda number, seen=({seen}): seen",)
 
-    monkeypatch.setattr(workers_module.hydra_bridge, "launch", as_submitit_does)
-    plugins = compose_sweep(
-        Arguments(["hydra/launcher=submitit_local", f"hydra.launcher.gpus_per_node={asked}"])
-    ).plugins
-    assert workers_module._launch(lambda number: os.environ.get("CUDA_VISIBLE_DEVICES"), 1, tmp_path, plugins) == [
-        expected
-    ]
+
+@pytest.mark.parametrize(("visible", "most", "expected"), [("2,3", 1, "2"), (None, 2, "0,1"), (None, None, None)])
+def test_gpus_per_node_takes_the_first_of_the_caller_s_gpus(monkeypatch, visible, most, expected):
+    monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+    work = with_visible_gpus(SeenOnArrival(), most)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    assert work(0)[0] == expected
+
+
+def test_submitit_s_local_workers_see_their_caller_s_gpus_before_torch_loads(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
+    monkeypatch.setattr(workers_module, "partial", lambda *arguments: SeenOnArrival())
+    plugins = compose_sweep(Arguments(["hydra/launcher=submitit_local"])).plugins
+    assert workers_module._launch(None, 1, tmp_path, plugins) == [("2,3", False)]
+
+
+def test_submitit_local_gives_the_same_tokens(run):
+    sweep = (*SMALL, "seed=0", "model.kernels=torch")
+    assert tokens_by_turn(run(*sweep, "hydra/launcher=submitit_local")) == tokens_by_turn(run(*sweep))

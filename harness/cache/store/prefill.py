@@ -88,6 +88,9 @@ class PrefillPlan:
             slots = self._ring_slots[layer]
             if batch.is_observed:
                 self._store_statistics(layer, self._observe(layer, queries, contents, visible, self._length), slots)
+            else:
+                for name in self._pool.statistics:  # a slot may still have those of another token
+                    self._pool.slots.metadata[name][layer].view(-1).index_fill_(0, slots, 0)
 
         self._pool.slots.metadata[POSITIONS][layer].view(-1).index_copy_(0, slots, self._key_positions.flatten())
         self._pool.write(layer, slots if self._open_slots is None else self._open_slots[layer], keys, values)
