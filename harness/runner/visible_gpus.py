@@ -16,11 +16,13 @@ _VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 def with_visible_gpus(work: Callable[[int], T], most: int | None) -> Callable[[int], T]:
     """`work` as it runs on this process's GPUs, or on the first `most` of them."""
+    import cloudpickle  # submitit's own, which can send a class that a user's script defines
+
     visible = os.environ.get(_VARIABLE)
     if most is not None:
         visible = ",".join(map(str, range(most)) if visible is None else visible.split(",")[:most])
     # CUDA reads the variable once, and unpickling the work imports libraries that make it do so.
-    return partial(_run, visible, pickle.dumps(work))
+    return partial(_run, visible, cloudpickle.dumps(work))
 
 
 def _run(visible: str | None, pickled_work: bytes, number: int) -> Any:
