@@ -50,8 +50,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         flags.out.parent.mkdir(parents=True, exist_ok=True)
         flags.out.write_text(json.dumps(results, indent=1) + "\n")
     for target in results["targets"]:
+        verdict = "meets" if target["is_met"] else "MISSES"
         print(
-            f"{target['what']}: {target['ratio']:.2f}, {'met' if target['is_met'] else 'MISSED'} ({target['target']})"
+            f"{target['what']}: {target['ratio'] or 'not measured'}, which {verdict} the target of {target['target']}"
         )
     print(f"The results are in {flags.out}.")
     graphs_failed = size.device == "cuda" and model.graphs_refusal is not None
@@ -86,10 +87,11 @@ def _targets(timings: Sequence[Timing], size: Size) -> Iterator[dict[str, Any]]:
             peer, target = contender.replace("sink", "full"), 1.0
         else:
             continue
+        ratio = None  # where either side ran out of memory
         if own and (theirs := steps[peer, rows, tokens]):
-            ratio = statistics.median(other / ours for ours, other in zip(own, theirs, strict=True))
-            what = f"{contender} against {peer}, batch {rows}, {tokens:,} tokens"
-            yield {"what": what, "ratio": ratio, "target": target, "is_met": ratio >= target}
+            ratio = round(statistics.median(other / ours for ours, other in zip(own, theirs, strict=True)), 3)
+        what = f"{contender} against {peer}, batch {rows}, {tokens:,} tokens"
+        yield {"what": what, "ratio": ratio, "target": target, "is_met": ratio is not None and ratio >= target}
 
 
 if __name__ == "__main__":

@@ -121,18 +121,24 @@ class RandomModel:
 
     @torch.inference_mode()
     def _step(self, start: PagedCache, ids: Sequence[int], graphs: bool, rows: int) -> float:
-        caches = [start.fork() for _ in range(rows)]
-        # Rows that still shared their pages would read a thirty-second of the memory.
-        for groups in zip(*(cache.groups for cache in caches), strict=True):
-            pages = pages_for(np.stack([group.held for group in groups], axis=1))
-            make_writable([group.slots for group in groups], np.zeros_like(pages), pages)
-        self._backend.graphs = self._graphs if graphs else None
         try:
-            return (
-                Conversations(self._engine(), self._tokenizer, caches, [ids] * rows).turn(self._size.steps + 1).step_s
-            )
+            return self._step_of_copies(start, ids, graphs, rows)
         finally:
             self._backend.graphs = None
+            for group in start.groups:  # the next contender needs the memory
+                group.pool.slots.free_dropped()
+            release()
+
+    def _step_of_copies(self, start: PagedCache, ids: Sequence[int], graphs: bool, rows: int) -> float:
+        tokens = self._size.steps + 1
+        caches = [start.fork() for _ in range(rows)]
+        # Rows that still shared their pages would read a thirty-second of the memory. And a run copies its
+        # pool once in thousands of steps, which must not fall into these few.
+        for groups in zip(*(cache.groups for cache in caches), strict=True):
+            pages = pages_for(np.stack([group.held_after(tokens) for group in groups], axis=1))
+            make_writable([group.slots for group in groups], np.zeros_like(pages), pages)
+        self._backend.graphs = self._graphs if graphs else None
+        return Conversations(self._engine(), self._tokenizer, caches, [ids] * rows).turn(tokens).step_s
 
     @torch.inference_mode()
     def _stock_prefill(self, ids: Sequence[int]) -> Any:

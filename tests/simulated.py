@@ -143,7 +143,7 @@ def simulated(monkeypatch):
     simulation = Simulation()
 
     @contextlib.contextmanager
-    def capture(graph, pool):
+    def capture(graph, pool, stream):
         simulation.capturing = graph
         try:
             yield
@@ -155,6 +155,8 @@ def simulated(monkeypatch):
     monkeypatch.setattr(loop, "synchronize", simulation.wait)
     monkeypatch.setattr(torch.cuda, "synchronize", simulation.wait)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "graph", capture)
     with torch.inference_mode(), simulation:
         yield simulation

@@ -33,7 +33,8 @@ def test_the_small_form_runs_the_tests_and_times_every_case(tmp_path, monkeypatc
         for tokens in (40, 100)
     ]
     assert rounds == dict.fromkeys(cases, 2) | {("generate()", 3, 100): 0}
-    assert [target["target"] for target in results["targets"]] == [2, 1.5, 2, 1, 1]
+    assert [target["target"] for target in results["targets"]] == [2, 1.5, 2, 1, 1.5, 1]
+    assert (results["targets"][4]["ratio"], results["targets"][4]["is_met"]) == (None, False)
 
 
 def test_the_full_form_is_refused_without_a_gpu(monkeypatch, capsys):

@@ -30,7 +30,8 @@ class Scored(Stored):
     def retention(self) -> Retention:
         return Retention(self.budget, bits=self.bits, scorer=self)
 
-    def statistics(self) -> tuple[str, ...]:
+    def _statistics(self) -> tuple[str, ...]:
+        """Those that `score` may read. Every public name is free for a subclass's own keys."""
         return (TOTAL_ATTENTION, LAST_ATTENTION)
 
 
@@ -46,9 +47,9 @@ class BatchScored(Scored):
     def score(self, held: "Held") -> "Tensor":
         return self.score_batch(held.as_batch())[0].squeeze(0)
 
-    def statistics(self) -> tuple[str, ...]:
+    def _statistics(self) -> tuple[str, ...]:
         # A user's subclass may read more than the strategy that it extends.
-        return super().statistics() if is_outside(self.target()) else self._reads
+        return super()._statistics() if is_outside(self.target()) else self._reads
 
 
 class H2O(BatchScored):

@@ -42,7 +42,7 @@ class Retention:
     def statistics(self) -> tuple[str, ...]:
         """What the store keeps beside each token."""
         if self.scorer is not None:
-            return self.scorer.statistics()
+            return self.scorer._statistics()
         return (TOTAL_ATTENTION,) if self.compressor else ()
 
     @property

@@ -23,7 +23,9 @@ class _Graph:
 class DecodeGraphs:
     """One graph for each shape of step. A graph is dropped when its pool moves or is freed."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device  # which need not be the current one
+        self._stream = torch.cuda.Stream(device)
         self.capture_s = 0.0
         self.replays = 0
         self._by_pool: WeakKeyDictionary[KVPool, dict[Hashable, _Graph]] = WeakKeyDictionary()
@@ -40,10 +42,11 @@ class DecodeGraphs:
             return self._replay(graphs[shape], inputs)
         # A capture computes nothing, and needs the step to have run once.
         output = step()
-        torch.cuda.synchronize()
+        torch.cuda.synchronize(self._device)
         started = time.perf_counter()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=next((other.graph.pool() for other in graphs.values()), None)):
+        memory = next((other.graph.pool() for other in graphs.values()), None)
+        with torch.cuda.device(self._device), torch.cuda.graph(graph, pool=memory, stream=self._stream):
             graphs_output = step()
         graphs[shape] = _Graph(graph, inputs, graphs_output, versions)
         self.capture_s += time.perf_counter() - started
@@ -52,6 +55,7 @@ class DecodeGraphs:
     def _replay(self, graph: _Graph, inputs: Sequence[Tensor]) -> Tensor:
         for fixed, fresh in zip(graph.inputs, inputs, strict=True):
             fixed.copy_(fresh)
-        graph.graph.replay()
+        with torch.cuda.device(self._device):
+            graph.graph.replay()
         self.replays += 1
         return graph.output.clone()  # the graphs share their working memory

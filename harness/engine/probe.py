@@ -101,7 +101,7 @@ def use_cuda_graphs(backend: Backend, sample_ids: Sequence[int]) -> str | None:
     retentions = [strategy.retention() for strategy in strategies if not backend.refusal(strategy.retention())]
     ids = list(sample_ids[:_PROBE_TEXT_TOKENS])
     expected = torch.cat([_decoded(backend, retention, ids) for retention in retentions])
-    backend.graphs = DecodeGraphs()
+    backend.graphs = DecodeGraphs(expected.device)
     try:
         replayed = torch.cat([_decoded(backend, retention, ids) for retention in retentions])
     except _MISFITS as error:

@@ -256,3 +256,32 @@ def test_a_batch_s_score_of_the_wrong_shape_is_named():
     Wrong.score_batch = lambda self, held: held.total_attention * torch.nan
     with pytest.raises(InputError, match="gave NaN"):
         logits_under(backend(), Wrong(budget=4), IDS, 1)
+
+
+@pytest.mark.parametrize(
+    "retention",
+    [
+        Retention(20, compressor=SnapKV(budget=12)),
+        Retention(20, scorer=H2O(budget=20), compressor=SnapKV(budget=12)),
+        Retention(20, sinks=4, renumbers=True, scorer=Random(budget=20)),
+    ],
+)
+def test_a_user_s_own_retention_keeps_its_budget_in_any_chunks(retention):
+    singly, chunked = (new_cache(backend(), retention) for _ in range(2))
+    assert_close(feed(backend(), chunked, IDS, 30), feed(backend(), singly, IDS, 1))
+    assert (chunked.tokens, chunked.held_shares()[: retention.sinks].all()) == (20, True)
+
+
+def test_a_strategy_may_have_a_key_called_statistics_and_finds_no_attention_in_an_empty_slot():
+    class Shares(BatchScored):
+        statistics: str = "total"
+
+        def score_batch(self, held):
+            return held.total_attention / held.total_attention.sum(dim=2, keepdim=True)
+
+    own, retention = backend_for(tiny_model()), replace(Shares(budget=40).retention(), head_budgets=((40, 9), (8, 21)))
+    expected = feed(own, own.new_cache(retention), IDS[:20], 1)
+    store = own.new_cache(retention)
+    with torch.inference_mode():
+        store.groups[0].pool.slots.metadata["total_attention"][:, 0] = torch.nan  # as padding leaves the empty page
+    assert torch.equal(feed(own, store, IDS[:20], 1), expected)

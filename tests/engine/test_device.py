@@ -144,7 +144,7 @@ def test_a_prompt_that_evicts_nothing_needs_no_mask(monkeypatch):
 def test_replayed_graphs_give_the_tokens_of_plain_steps(device, architecture, strategy):
     backend = device.backend_for(model(architecture))
     expected = answers(engine_with(backend, strategy, 9, 20))  # they are padded to 10 rows
-    backend.graphs = DecodeGraphs()
+    backend.graphs = DecodeGraphs(DEVICE)
     assert answers(engine_with(backend, strategy, 9, 20)) == expected
     assert backend.graphs.replays >= 12
 

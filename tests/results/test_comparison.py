@@ -176,8 +176,10 @@ def test_a_category_s_kl_is_weighted_by_its_tokens_within_the_context(run, short
 
 
 def test_a_failed_run_is_named_and_spares_the_comparison_of_the_rest(run, monkeypatch):
-    score = TOVA.score
-    monkeypatch.setattr(TOVA, "score", lambda self, held: 1 / 0 if held.position > 70 else score(self, held))
+    score = TOVA.score_batch
+    monkeypatch.setattr(
+        TOVA, "score_batch", lambda self, held: 1 / 0 if held.position.max() > 70 else score(self, held)
+    )
     results = harness.compare(run("cache=full,tova,sink", *TALK, "cache.budget=16").path)
     assert results.comparison["kl"].notna().tolist() == [False, True]
     assert [note.split(",")[0] for note in results.caveats] == ["tova: its status is failed"]

@@ -117,7 +117,9 @@ def _victims(batch: Batch, addresses: Addresses) -> Tensor:
             read_states=partial(read_states, first),
         )
         is_full = held.counts >= batch.capacity[part].reshape(-1, heads)
-        victims.append(choose_victims(batch.scorer, held, is_full, np.repeat(pool.layers.windows[part], rows)))
+        victims.append(
+            choose_victims(batch.scorer, held, is_full, np.repeat(pool.layers.windows[part], rows), batch.sinks)
+        )
     return torch.cat(victims).view(layers, rows, heads, 1)
 
 

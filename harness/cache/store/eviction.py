@@ -1,6 +1,7 @@
 """Asks a strategy which token each head gives up."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -17,20 +18,20 @@ from harness.transfer import Booleans, Integers, upload
 NEVER = 2**31 - 1
 
 
-def choose_victims(strategy: Scored, held: HeldBatch, is_full: Booleans, windows: Integers) -> Tensor:
+def choose_victims(strategy: Scored, held: HeldBatch, is_full: Booleans, windows: Integers, sinks: int) -> Tensor:
     """[rows, heads, 1]: the slot with each head's lowest score. It counts only where `is_full` [rows, heads].
 
-    `windows` [rows] are the layers' own sliding windows. A token that has left one goes first.
+    `windows` [rows] are the layers' own sliding windows. A token that has left one goes first, and no sink goes.
     """
     positions = held.positions
     scores = _batch_scores(strategy, held, is_full) if _is_batched(strategy) else _row_scores(strategy, held, is_full)
     if windows.min() < UNBOUNDED:
         horizons = (held.row_positions - windows).clip(min=-1)[:, None, None]
         scores = torch.where(positions <= upload(horizons, positions.device), -math.inf, scores)
-    if held.counts.min() < positions.shape[2]:
-        is_empty = positions < 0
-        scores = torch.where(is_empty, math.inf, scores)
-        positions = positions.masked_fill(is_empty, NEVER)
+    if sinks or held.counts.min() < positions.shape[2]:
+        is_spared = positions < sinks  # so is an empty slot
+        scores = torch.where(is_spared, math.inf, scores)
+        positions = positions.masked_fill(is_spared, NEVER)
     is_lowest = scores == scores.amin(dim=2, keepdim=True)
     return torch.where(is_lowest, positions, NEVER).min(dim=2, keepdim=True).indices
 
@@ -42,9 +43,11 @@ def _is_batched(strategy: Scored) -> bool:
 
 def _batch_scores(strategy: Scored, held: HeldBatch, is_full: Booleans) -> Tensor:
     assert isinstance(strategy, BatchScored)
-    scores = strategy.score_batch(held)
     if not is_outside(strategy.target()):  # ours are spared a check that makes a GPU wait
-        return scores
+        return strategy.score_batch(held)
+    # An empty slot's statistics are whatever padding last wrote there.
+    statistics = {name: tensor.masked_fill(held.positions < 0, 0) for name, tensor in held.statistics.items()}
+    scores = strategy.score_batch(replace(held, statistics=statistics))
     rows, heads, slots = held.positions.shape
     if not isinstance(scores, Tensor) or scores.shape not in ((rows, heads, slots), (rows, 1, slots)):
         raise InputError(

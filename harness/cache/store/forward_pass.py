@@ -93,6 +93,8 @@ def _next_chunk(cache: PagedCache, stop: int) -> Chunk:
     observed_from = 0 if retention.scorer and retention.statistics else UNBOUNDED
     if retention.bits:
         stop = min(stop, cache.open_from + GROUP)
+    if retention.compressor and retention.budget < UNBOUNDED:
+        stop = start + 1  # after a compression, a token's position no longer tells when the budget evicts it
     if retention.compressor and (prompt := cache.next_compressed_prompt()) is not None:
         stop = min(stop, prompt.stop)
         observed_from = max(prompt.start, prompt.stop - retention.compressor.observed)

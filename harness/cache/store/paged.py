@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from harness.cache.base import Cache
 from harness.cache.store.pages import PageTable
 from harness.cache.store.pool import POSITIONS, KVPool
-from harness.cache.strategies import GROUP, UNBOUNDED, Retention
+from harness.cache.strategies import GROUP, Retention
 from harness.errors import InputError
 from harness.transfer import Integers
 
@@ -26,7 +27,7 @@ class GroupCache:
         self.open_group = PageTable(pool.exact, heads)  # these two stay empty unless it is quantised
         self.scales = PageTable(pool.scales, heads)
         self.budgets = _budgets(pool, retention)  # for a compressor, what is left after a prompt
-        limits = np.full_like(self.budgets, UNBOUNDED) if retention.compressor else self.budgets
+        limits = np.full_like(self.budgets, retention.budget) if retention.compressor else self.budgets
         self.capacity = retention.sinks + np.minimum(limits - retention.sinks, pool.layers.windows[:, None])
         self.written = np.zeros_like(self.budgets)  # tokens that have taken a slot, those evicted since included
         self.closed_bytes = 0
@@ -62,6 +63,8 @@ def _budgets(pool: KVPool, retention: Retention) -> Integers:
 
 class PagedCache(Cache):
     def __init__(self, pools: Sequence[KVPool], retention: Retention) -> None:
+        if retention.scorer is not None:  # it alone chooses
+            retention = replace(retention, compressor=None)
         super().__init__(retention)
         self.groups = [GroupCache(pool, retention) for pool in pools]
         # Equal for caches that can attend in one batch. A user's strategy need not be hashable.

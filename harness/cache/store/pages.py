@@ -73,7 +73,7 @@ class PagePool:
 
     @property
     def pages_in_use(self) -> int:
-        self._free_dropped()
+        self.free_dropped()
         return int(np.count_nonzero(self._references[:, _RESERVED_PAGES:]))
 
     def layer_offsets(self, ndim: int) -> Integers:
@@ -102,7 +102,7 @@ class PagePool:
 
     def is_shared(self, ids: Integers) -> Booleans:
         """Whether each of the pages [layers, ...] has another owner. The empty page always has."""
-        self._free_dropped()
+        self.free_dropped()
         is_shared: Booleans = self._references[self._layer_numbers(ids.ndim), ids] > 1
         return is_shared
 
@@ -142,7 +142,8 @@ class PagePool:
     def _grown(self, size: int) -> int:
         return max(size + _LEAST_GROWTH, math.ceil(size * self._growth))
 
-    def _free_dropped(self) -> None:
+    def free_dropped(self) -> None:
+        """Frees the pages of the tables that are gone, and shrinks. Every step begins with it."""
         if not self._dropped:
             return
         while self._dropped:

@@ -167,4 +167,6 @@ class PrefillPlan:
         is_left = expiry.view(-1).index_select(0, self._entries[layer]) == NEVER
         is_left &= self._key_positions.flatten() >= 0
         in_pool = slots_in_pool(self._addresses.table[layer], slots).transpose(1, 2).flatten()
+        if visible.expiry is not None:
+            expiry = torch.minimum(expiry, visible.expiry)
         return replace(visible, expiry=expiry), torch.where(is_left, in_pool, _SCRATCH)

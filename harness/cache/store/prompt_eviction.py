@@ -59,7 +59,7 @@ def evict_in_order(
             new_entry, new_position, does_evict, taken_slot, evicted_entry = own_tensors
             counts = np.minimum(held[:active] + step, capacity[:active])
             tokens_held = HeldBatch(layers, batch.starts[:active] + step, counts, positions, by_slot, read_states)
-            slot = choose_victims(batch.scorer, tokens_held, is_full[:active, :, step], windows)
+            slot = choose_victims(batch.scorer, tokens_held, is_full[:active, :, step], windows, batch.sinks)
             if not is_full[:active, :, step].all():
                 slot = torch.where(does_evict, slot, taken_slot)
             taken_slot.copy_(slot)
