@@ -207,5 +207,5 @@ def test_a_run_keeps_its_kind_of_draws_when_it_is_resumed_or_repeated_elsewhere(
     assert tokens_by_turn(on_cpu) != tokens_by_turn(on_gpu) == tokens_by_turn(harness.resume(tmp_path / "broken"))
     assert harness.verify(on_gpu.path).verdict == "identical"
     assert any(
-        "random draws" in caveat for caveat in harness.compare(on_cpu.path, on_gpu.path, out=tmp_path / "both").caveats
+        "random draws" in caveat for caveat in harness.report(on_cpu.path, on_gpu.path, out=tmp_path / "both").caveats
     )
