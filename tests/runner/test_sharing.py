@@ -66,8 +66,14 @@ def test_each_prompt_and_the_system_prompt_are_encoded_once(run, fed, tmp_path, 
 
 
 def test_caches_never_share_and_one_size_fits_the_neediest(run, monkeypatch):
-    common = ("cache=full,sink", "cache.budget=8", "prompts.limit=12", "sampling.max_new_tokens=1")
-    monkeypatch.setattr(sharing, "free_bytes", lambda device: 40_000_000)
+    common = (
+        "cache=full,sink",
+        "cache.budget=8",
+        "prompts.limit=12",
+        "sampling.max_new_tokens=1",
+        "runner.chunk_size=32",
+    )
+    monkeypatch.setattr(sharing, "free_bytes", lambda device: 15_000_000)
     results = run(*common)
     (size,) = set(results.turns.groupby("cache")["batch_size"].max())
     assert 1 < size < manifest(run(*common, "cache=sink"))["batch_limit"]
