@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import harness
 from harness import InputError
-from harness.cache import layer
+from harness.cache.store import attention
 from harness.engine.loading import placement, weights
 from harness.engine.loading.checkpoint import open_checkpoint
 from harness.results.caveats import idle_gpus
@@ -119,8 +119,8 @@ def test_a_model_with_nothing_to_quantise_is_refused(tmp_path):
 
 
 def test_the_kernel_asked_for_is_the_one_used_and_recorded(run, monkeypatch):
-    calls, fused = [], layer.scaled_dot_product_attention
-    monkeypatch.setattr(layer, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or fused(*a, **k))
+    calls, fused = [], attention.scaled_dot_product_attention
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or fused(*a, **k))
     eager = run(*QUICK, "model.attention=eager")
     assert (eager.summary["attention"].item(), calls) == ("eager", [])
     sdpa = run(*QUICK, "model.attention=sdpa")
