@@ -64,7 +64,9 @@ class Strategy(Section):
 
     @classmethod
     def target(cls) -> str:
-        return f"{__package__ if cls.__module__.startswith(f'{__package__}.') else cls.__module__}.{cls.__name__}"
+        """The `_target_` that names it. Run ids hash this, so a built-in strategy's does not depend on its file."""
+        module = "harness.cache" if cls.__module__.startswith("harness.cache.") else cls.__module__
+        return f"{module}.{cls.__name__}"
 
 
 class Stored(Strategy):
