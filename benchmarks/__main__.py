@@ -10,7 +10,7 @@ from benchmarks import growth, loaded, processes, steps
 from benchmarks.contest import HEADINGS
 from benchmarks.setting import Setting
 from harness.config.sweep import Arguments, compose_sweep
-from harness.engine.hardware import describe_hardware, usable_cores
+from harness.device.hardware import describe_hardware, usable_cores
 from harness.prompts import read_source
 
 _BENCHMARKS = {

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
-from harness.cache.base import Cache
+from harness.cache.kv_cache import Cache
+from harness.engine.detokenizer import ResponseText
 from harness.engine.draws import random_stream
 from harness.engine.jobs import Generation, Limit
 from harness.engine.loop import Engine
 from harness.engine.sampling import Sampler
-from harness.engine.text import ResponseText
 from harness.settings import SamplingSettings
 
 _NEXT_PROMPT_TOKENS = 4

@@ -15,7 +15,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from benchmarks.random_model import FULL_SIZE, PEER, SMALL_SIZE, RandomModel, Size, Timing
-from harness.engine.hardware import describe_hardware, unusable_gpus, usable_gpus
+from harness.device.hardware import describe_hardware, unusable_gpus, usable_gpus
 from harness.versions import versions
 
 _ROOT = Path(__file__).parents[1]

@@ -13,9 +13,9 @@ import harness
 from benchmarks.conversations import Conversations
 from harness.cache import Full, Sink, Strategy
 from harness.engine.jobs import Scoring
-from harness.engine.loading.checkpoint import open_checkpoint
+from harness.engine.loaded_model import LoadedModel
 from harness.engine.loop import Finished
-from harness.engine.model import LoadedModel
+from harness.models.checkpoint import open_checkpoint
 from harness.settings import ModelSettings, RunnerSettings
 
 

@@ -21,14 +21,14 @@ from benchmarks.contest import interleaved
 from benchmarks.conversations import Conversations
 from benchmarks.peers.stock import Clock
 from harness.cache import H2O, Full, Sink, Strategy
-from harness.cache.store.paged import PagedCache
-from harness.cache.store.pages import make_writable
-from harness.cache.store.pool import pages_for
-from harness.engine.attention import IMPLEMENTATION
+from harness.cache.paged.allocator import make_writable
+from harness.cache.paged.page_tables import PagedCache
+from harness.cache.paged.pool import pages_for
+from harness.device.free_memory import is_out_of_memory, release
+from harness.engine.backends.attention_hook import IMPLEMENTATION
+from harness.engine.backends.packed import PackedBackend
+from harness.engine.backends.probe import choose_backend, use_cuda_graphs
 from harness.engine.loop import Engine
-from harness.engine.memory import is_out_of_memory, release
-from harness.engine.packed import PackedBackend
-from harness.engine.probe import choose_backend, use_cuda_graphs
 from harness.settings import RunnerSettings
 
 PEER = "generate()"

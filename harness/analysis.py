@@ -37,7 +37,7 @@ def compare(
         if pairs:
             observer.working_on("Preparing")
             # Imported only now, since torch takes seconds.
-            from harness.engine.model import ModelSlot
+            from harness.engine.loaded_model import ModelSlot
             from harness.runner.follow import Follower
 
             Follower(ModelSlot(observer.working_on), observer, (), trust_code, changes).follow(pairs)

@@ -8,8 +8,8 @@ from hypothesis import settings
 
 import harness
 from harness.cli import main
-from harness.engine import model
-from harness.engine.packed import PackedBackend
+from harness.engine import loaded_model as model
+from harness.engine.backends.packed import PackedBackend
 from harness.results.writer import RunWriter
 from harness.runner.ledger import Ledger
 from tests.models import save

@@ -5,10 +5,10 @@ import json
 
 import torch
 
-from harness.engine.backend import Feed
+from harness.engine.backends.base import Feed
+from harness.engine.backends.probe import choose_backend
 from harness.engine.native import FAMILIES, allows_native, use_native_linears
-from harness.engine.positions import PositionScheme
-from harness.engine.probe import choose_backend
+from harness.models.positions import PositionScheme
 from harness.results.saved import read_runs
 from harness.settings import ModelSettings
 from tests.models import random_ids

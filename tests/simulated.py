@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness.engine import loop
-from harness.engine.probe import choose_backend
+from harness.engine.backends.probe import choose_backend
 from tests.models import random_ids
 
 # Every build of torch knows this name, and nothing else in a step uses it.

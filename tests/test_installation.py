@@ -16,8 +16,9 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from harness.engine import memory, meters
-from harness.kernels import team
+from harness.cpu_kernels import openmp as team
+from harness.device import free_memory as memory
+from harness.device import meters
 from tests.driving import manifest, tokens_by_turn
 
 ROOT = Path(__file__).parents[1]

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.cache.strategies import LAST_ATTENTION, TOTAL_ATTENTION
-from harness.transfer import Integers, upload
+from harness.cache.strategies.base import LAST_ATTENTION, TOTAL_ATTENTION
+from harness.device.transfer import Integers, upload
 
 ReadStates = Callable[[], tuple[Tensor, Tensor]]
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Self
 
-from harness.cache.base import Cache
+from harness.cache.kv_cache import Cache
 from harness.chat.lock import TurnLock
 from harness.config.single import Single
 from harness.config.sweep import Arguments
-from harness.engine.loading.checkpoint import Checkpoint, open_checkpoint
-from harness.engine.model import LoadedModel
+from harness.engine.loaded_model import LoadedModel
 from harness.errors import InputError
+from harness.models.checkpoint import Checkpoint, open_checkpoint
 from harness.results.caveats import idle_gpus
 from harness.runner.dialogue import Rules
 from harness.runner.resolution import unread_warnings, unset_value, with_model, with_template

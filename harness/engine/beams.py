@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.cache.base import Cache
-from harness.engine.backend import Feed
+from harness.cache.kv_cache import Cache
+from harness.device.transfer import upload
+from harness.engine.backends.base import Feed
+from harness.engine.detokenizer import ResponseText
 from harness.engine.jobs import Generation, Output
 from harness.engine.sampling import ChooseTokens, Sampler, constrain, guard, gumbel_noise, warp
-from harness.engine.text import ResponseText
-from harness.transfer import upload
 
 
 @dataclass(eq=False)

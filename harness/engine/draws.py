@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from harness.transfer import upload
+from harness.device.transfer import upload
 
 DrawKind = Literal["host", "device"]
 

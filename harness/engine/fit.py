@@ -3,10 +3,10 @@
 import importlib.util
 
 from harness.cache import UNBOUNDED, Recompute, Strategy
-from harness.cache.store.attention import FLASH_TAKES_NO_MASK
-from harness.engine.loading.checkpoint import Checkpoint
-from harness.engine.positions import PositionScheme
+from harness.cache.paged.attention import FLASH_TAKES_NO_MASK
 from harness.errors import InputError
+from harness.models.checkpoint import Checkpoint
+from harness.models.positions import PositionScheme
 from harness.settings import Settings
 
 ENCODER_READS_ALL = (

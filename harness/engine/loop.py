@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from harness.cache.base import Cache
-from harness.engine.backend import Backend, Feed
+from harness.cache.kv_cache import Cache
+from harness.device.meters import MemoryMeter, keeps_peak, synchronize
+from harness.engine.backends.base import Backend, Feed
 from harness.engine.jobs import Generation, Job, Output, Prefill
-from harness.engine.meters import MemoryMeter, keeps_peak, synchronize
 from harness.engine.sampling import ChooseTokens, choose_tokens
 from harness.records import Measures, Token
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness.device.transfer import Integers, upload
 from harness.engine.draws import RandomStream, exponentials
 from harness.settings import SamplingSettings
-from harness.transfer import Integers, upload
 
 
 @dataclass(frozen=True)

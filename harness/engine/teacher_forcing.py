@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from harness.cache import Retention
-from harness.cache.base import Cache
-from harness.engine.backend import Backend, Feed
+from harness.cache.kv_cache import Cache
+from harness.device.transfer import upload
+from harness.engine.backends.base import Backend, Feed
 from harness.records import Followed
-from harness.transfer import upload
 
 CHUNK = 128
 _TOKENS_AT_ONCE = 16  # in float64

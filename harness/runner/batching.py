@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from harness.cache.base import Cache
+from harness.cache.kv_cache import Cache
 from harness.engine.jobs import Job, Prefill
 from harness.engine.loop import Engine, Finished
 from harness.runner.observer import Observer

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Self
 
 from harness.cache import UNBOUNDED
-from harness.cache.base import Cache
+from harness.cache.kv_cache import Cache
 from harness.engine.beams import BeamSearch
+from harness.engine.detokenizer import ResponseText
 from harness.engine.draws import RandomStream
 from harness.engine.jobs import Generation, Limit
-from harness.engine.loading.checkpoint import Checkpoint
-from harness.engine.positions import PositionScheme
 from harness.engine.sampling import Sampler
-from harness.engine.text import ResponseText
+from harness.models.checkpoint import Checkpoint
+from harness.models.positions import PositionScheme
 from harness.records import FinishReason, Message
 from harness.settings import Settings
 from harness.templates.conversation import Context, Conversation

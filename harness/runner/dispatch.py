@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from harness.config.sweep import Sweep
-from harness.engine.model import ModelSlot
+from harness.engine.loaded_model import ModelSlot
 from harness.errors import OUTPUT_LOST, cause_of
 from harness.results.folder import RUNS, claim_folder, run_lock
 from harness.results.saved import list_runs, read_manifest

@@ -10,13 +10,13 @@ from typing import Any
 
 from harness.cache import UNBOUNDED, Strategy, find_strategy
 from harness.config.validation import validated
-from harness.engine.hardware import has_device
-from harness.engine.loading.checkpoint import Checkpoint, open_checkpoint
-from harness.engine.memory import free_bytes, is_out_of_memory, release
-from harness.engine.model import LoadedModel, ModelSlot
-from harness.engine.positions import PositionScheme
+from harness.device.free_memory import free_bytes, is_out_of_memory, release
+from harness.device.hardware import has_device
+from harness.engine.loaded_model import LoadedModel, ModelSlot
 from harness.engine.teacher_forcing import CHUNK, ForcedConversation, ForcedTurn, teacher_force
 from harness.errors import InputError
+from harness.models.checkpoint import Checkpoint, open_checkpoint
+from harness.models.positions import PositionScheme
 from harness.outside import is_outside
 from harness.results.followed import FollowedConversation, append_followed, conversations_of
 from harness.results.paired import unfollowed

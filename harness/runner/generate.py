@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from harness.cache import UNBOUNDED
 from harness.engine.draws import random_stream
 from harness.engine.jobs import Generation
-from harness.engine.loading.checkpoint import Checkpoint
 from harness.errors import InputError
+from harness.models.checkpoint import Checkpoint
 from harness.records import FinishReason, Message, Prompt, TurnRecord, first_difference
 from harness.results.saved import Turn
 from harness.runner.dialogue import Choosers, Dialogue, Rules

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Sequence
 
 from harness.cache import Recompute, SnapKV
-from harness.cache.base import Cache
-from harness.engine.memory import is_out_of_memory, release
-from harness.engine.model import LoadedModel
+from harness.cache.kv_cache import Cache
+from harness.device.free_memory import is_out_of_memory, release
+from harness.engine.loaded_model import LoadedModel
 from harness.errors import OUTPUT_LOST
 from harness.runner.batching import Batch, PrefixCache
 from harness.runner.ledger import Ledger

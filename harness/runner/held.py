@@ -2,7 +2,7 @@
 
 import itertools
 
-from harness.cache.base import Cache
+from harness.cache.kv_cache import Cache
 from harness.records import FIRST_SHOWN
 
 _BINS = 120

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from harness.confidential import redacted
+from harness.device.hardware import describe_hardware
 from harness.engine.draws import DrawKind, default_draws
-from harness.engine.hardware import describe_hardware
 from harness.errors import cause_of
 from harness.records import TurnRecord
 from harness.results.saved import RunFolder, Turn, draws_of, journal_lines, read_turns

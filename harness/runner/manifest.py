@@ -4,10 +4,10 @@ import datetime
 from typing import Any
 
 from harness.cache import UNBOUNDED
-from harness.cache.lookup import source_sha256
+from harness.cache.registry import source_sha256
 from harness.config.keys import applicable
-from harness.engine.hardware import describe_hardware
-from harness.engine.positions import PositionScheme
+from harness.device.hardware import describe_hardware
+from harness.models.positions import PositionScheme
 from harness.results.saved import journal_sha256
 from harness.runner.plan import PlannedRun
 from harness.textfile import text_sha256

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from harness.cache import Strategy
-from harness.cache.lookup import source_sha256
-from harness.engine.loading.sources import full_name
+from harness.cache.registry import source_sha256
 from harness.errors import InputError
+from harness.models.sources import full_name
 from harness.results.saved import RunFolder, journal_lines
 from harness.runner import identity
 from harness.settings import Settings, dotted

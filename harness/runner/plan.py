@@ -7,9 +7,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from harness.engine.hardware import has_device
-from harness.engine.loading.checkpoint import Checkpoint, open_checkpoint
+from harness.device.hardware import has_device
 from harness.key_kinds import INCIDENTAL
+from harness.models.checkpoint import Checkpoint, open_checkpoint
 from harness.records import Prompt
 from harness.results.saved import RunFolder
 from harness.results.writer import prompts_as_jsonl

@@ -4,8 +4,8 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 
-from harness.engine.loading.checkpoint import Checkpoint
 from harness.errors import InputError
+from harness.models.checkpoint import Checkpoint
 from harness.records import Message, Prompt
 from harness.runner.generate import GenerateTask
 from harness.settings import SamplingSettings, Settings

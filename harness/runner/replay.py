@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from harness.engine.model import LoadedModel
+from harness.engine.loaded_model import LoadedModel
 from harness.engine.referee import BeamReferee, Referee, Ruling
 from harness.records import TurnRecord
 from harness.results.differences import Difference, compare_turns, key_of

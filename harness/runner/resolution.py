@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterator
 
 from harness.config.validation import validated
+from harness.device.hardware import unusable_gpus
 from harness.engine.fit import check_fit
-from harness.engine.hardware import unusable_gpus
-from harness.engine.loading.checkpoint import Checkpoint
-from harness.engine.loading.generation_config import sampling_values
 from harness.errors import InputError
 from harness.key_kinds import BEAMS_ONLY, SAMPLING_ONLY
+from harness.models.checkpoint import Checkpoint
+from harness.models.generation_config import sampling_values
 from harness.settings import SamplingSettings, Settings, dotted
 from harness.templates.choice import choose_template
 from harness.templates.template import Template

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from harness.config.sweep import Sweep
-from harness.engine.hardware import describe_hardware
+from harness.device.hardware import describe_hardware
 from harness.errors import InputError
 from harness.key_kinds import BEAMS_ONLY, SAMPLING_ONLY
 from harness.results.differences import environment_changes

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from harness.engine.jobs import Scoring
-from harness.engine.loading.checkpoint import Checkpoint
-from harness.engine.positions import PositionScheme
 from harness.errors import InputError
+from harness.models.checkpoint import Checkpoint
+from harness.models.positions import PositionScheme
 from harness.records import FinishReason, Prompt, TurnRecord
 from harness.runner.held import held_ranges
 from harness.runner.task import Request, Script, Task, Workbench

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from harness.cache import GROUP, Recompute
-from harness.engine.hardware import gpu_places
-from harness.engine.memory import free_bytes
-from harness.engine.model import LoadedModel
+from harness.device.free_memory import free_bytes
+from harness.device.hardware import gpu_places
+from harness.engine.loaded_model import LoadedModel
 from harness.runner.identity import batch_identity
 from harness.runner.plan import PlannedRun
 from harness.settings import ModelSettings

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from harness.engine.model import ModelSlot
+from harness.engine.loaded_model import ModelSlot
 from harness.errors import OUTPUT_LOST, InputError
 from harness.results.folder import RUNS, folder_lock, run_lock
 from harness.results.saved import RunFolder, list_runs

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from harness.cache.base import Cache
+from harness.cache.kv_cache import Cache
 from harness.engine.draws import DrawKind
 from harness.engine.jobs import Job
 from harness.engine.loop import Finished

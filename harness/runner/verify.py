@@ -9,7 +9,7 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from harness.config.yaml_file import read_keys
-from harness.engine.model import ModelSlot
+from harness.engine.loaded_model import ModelSlot
 from harness.engine.referee import Ruling
 from harness.errors import InputError
 from harness.results import differences as diff

@@ -7,12 +7,12 @@ from functools import partial
 
 from harness.cache import GROUP, Full, Strategy
 from harness.engine.beams import BeamSearch
+from harness.engine.detokenizer import ResponseText
 from harness.engine.draws import default_draws, random_stream
 from harness.engine.jobs import Generation, Job, Limit, Scoring
-from harness.engine.model import LoadedModel
-from harness.engine.positions import PositionScheme
+from harness.engine.loaded_model import LoadedModel
 from harness.engine.sampling import Sampler
-from harness.engine.text import ResponseText
+from harness.models.positions import PositionScheme
 from harness.runner.plan import PlannedRun
 
 _NEW_TOKENS = 3

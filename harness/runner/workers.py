@@ -20,9 +20,9 @@ import torch
 from harness.config import hydra_bridge
 from harness.config.layers import escape_interpolation
 from harness.config.plugins import Plugins
-from harness.engine.hardware import gpu_places, take_share, usable_cores
-from harness.engine.memory import release
-from harness.engine.model import ModelSlot
+from harness.device.free_memory import release
+from harness.device.hardware import gpu_places, take_share, usable_cores
+from harness.engine.loaded_model import ModelSlot
 from harness.errors import InputError, RunError, first_line
 from harness.results.folder import JOURNAL, LAUNCHER_LOGS, RUNS
 from harness.results.saved import list_runs

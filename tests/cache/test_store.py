@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from harness import InputError
 from harness.cache import H2O, TOVA, BatchScored, Full, Random, Retention, Scored, Sink, SnapKV, Window
-from harness.engine.backend import Feed
+from harness.engine.backends.base import Feed
 from tests.cache.naive import NaiveCache
 from tests.driving import backend_for, feed, logits_under
 from tests.models import random_ids, save, tiny_model

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import harness
 from harness import InputError
 from harness.cache import H2O, TOVA, Full, Random, Scored, Sink, SnapKV
-from harness.engine.probe import choose_backend
+from harness.engine.backends.probe import choose_backend
 from tests.cache.naive import NaiveCache
 from tests.driving import HAS_KERNELS, backend_for, feed, journal, logits_under, stock_logits, tokens_by_turn
 from tests.models import random_ids, save, tiny_model

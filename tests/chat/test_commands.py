@@ -8,7 +8,7 @@ import pexpect
 import pytest
 
 from harness.cli import main
-from harness.engine.packed import PackedBackend
+from harness.engine.backends.packed import PackedBackend
 from tests.test_cli import RUN
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import harness
 from harness import InputError
-from harness.engine.packed import PackedBackend
+from harness.engine.backends.packed import PackedBackend
 from tests.driving import answer_of, chat_ids, stock_greedy
 from tests.models import END, EOS, byte_tokenizer, save, sentencepiece_tokenizer, tiny_model
 

@@ -10,7 +10,7 @@ import torch
 import harness
 from harness import InputError, RunError
 from harness.cache import Sink
-from harness.engine.packed import PackedBackend
+from harness.engine.backends.packed import PackedBackend
 from tests.driving import backend_for, chat_ids, journal, logits_under, write_prompts
 from tests.models import byte_tokenizer, save, tiny_model
 

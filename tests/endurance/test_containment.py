@@ -167,7 +167,7 @@ def test_a_template_cannot_leave_its_sandbox(run, tmp_path, source):
 
 
 def test_control_characters_reach_no_command_s_output(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("harness.engine.text.Detokenizer._decode", lambda self, ids: CONTROLS * len(ids))
+    monkeypatch.setattr("harness.engine.detokenizer.Detokenizer._decode", lambda self, ids: CONTROLS * len(ids))
     monkeypatch.setattr("harness.cli.chat_json.piped_lines", lambda: iter([CONTROLS]))
     monkeypatch.setattr("harness.cli.chat_terminal.piped_lines", lambda: iter([CONTROLS, "/show"]))
     record = {"id": CONTROLS, "category": CONTROLS, "turns": [f"Hi\r{CONTROLS}"], "reference": CONTROLS}

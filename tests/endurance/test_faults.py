@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import harness
-from harness.engine.packed import PackedBackend
+from harness.engine.backends.packed import PackedBackend
 from harness.results import collection
 from harness.results.writer import RunWriter
 from tests.driving import tokens_by_turn

@@ -6,17 +6,17 @@ import pytest
 import torch
 
 from harness.cache import H2O, STRATEGIES, Full, Recompute, Sink, SnapKV
-from harness.cache.store import attention
-from harness.engine.backend import Feed
+from harness.cache.paged import attention
+from harness.engine.backends.base import Feed
+from harness.engine.backends.cuda_graphs import DecodeGraphs
+from harness.engine.backends.probe import use_cuda_graphs
+from harness.engine.backends.recompute import RecomputeBackend
 from harness.engine.beams import BeamSearch
+from harness.engine.detokenizer import ResponseText
 from harness.engine.draws import random_stream
-from harness.engine.graphs import DecodeGraphs
 from harness.engine.jobs import Generation, Limit, Scoring
 from harness.engine.loop import Engine, Finished
-from harness.engine.probe import use_cuda_graphs
-from harness.engine.recompute import RecomputeBackend
 from harness.engine.sampling import Sampler
-from harness.engine.text import ResponseText
 from harness.settings import SamplingSettings
 from tests.driving import backend_for
 from tests.models import EOS, byte_tokenizer, random_ids, tiny_model

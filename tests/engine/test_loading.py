@@ -15,8 +15,8 @@ from transformers import T5Config, ViTConfig
 
 import harness
 from harness import InputError
-from harness.engine.hardware import choose_device, choose_dtype
-from harness.engine.loading.checkpoint import open_checkpoint
+from harness.device.hardware import choose_device, choose_dtype
+from harness.models.checkpoint import open_checkpoint
 from harness.prompts.named import STARTER
 from harness.settings import ModelSettings
 from tests.driving import answer_of, chat_ids, manifest, pretend_gpus, stock_greedy
@@ -215,7 +215,7 @@ def test_memory_that_runs_out_in_the_probe_selects_no_other_back_end(monkeypatch
     def exhausted(self, feeds):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr("harness.engine.packed.PackedBackend.forward", exhausted)
+    monkeypatch.setattr("harness.engine.backends.packed.PackedBackend.forward", exhausted)
     with pytest.raises(InputError, match="too large for cpu: its weights fit, and then memory ran out"):
         run()
 

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from harness.device.meters import MemoryMeter
 from harness.engine import loop
-from harness.engine.meters import MemoryMeter
-from harness.engine.packed import PackedBackend
+from harness.engine.backends.packed import PackedBackend
 from harness.results.writer import RunWriter
 
 SHORT = ("sampling.max_new_tokens=5", "sampling.min_new_tokens=5", "prompts.limit=2")

@@ -11,15 +11,15 @@ from transformers import AutoModelForCausalLM
 
 from harness import InputError
 from harness.cache import H2O, Full, Sink, SnapKV
-from harness.engine.backend import Feed
-from harness.engine.loading.checkpoint import open_checkpoint
-from harness.engine.model import LoadedModel
+from harness.cpu_kernels import jit, pointwise
+from harness.cpu_kernels.decode_attention import attend_tokens
+from harness.cpu_kernels.linear import as_weights, empty, project
+from harness.cpu_kernels.openmp import HAS_TEAM
+from harness.cpu_kernels.prefill_attention import attend_prompt
+from harness.engine.backends.base import Feed
+from harness.engine.loaded_model import LoadedModel
 from harness.engine.native import FAMILIES, decoder, linears
-from harness.kernels import jit, pointwise
-from harness.kernels.decode import attend_tokens
-from harness.kernels.linear import as_weights, empty, project
-from harness.kernels.prefill import attend_prompt
-from harness.kernels.team import HAS_TEAM
+from harness.models.checkpoint import open_checkpoint
 from harness.settings import ModelSettings
 from tests.driving import backend_for, feed, logits_under, manifest, stock_logits
 from tests.models import random_ids, save, tiny_model
@@ -167,12 +167,12 @@ def test_older_cpus_with_no_compiler(tmp_path, features):
     if features and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         pytest.skip("this CPU lacks AVX2")
     program = (
-        "import torch; from harness.kernels import linear, vectors; assert vectors.LANES < 16\n"
+        "import torch; from harness.cpu_kernels import linear, vectors; assert vectors.LANES < 16\n"
         "w = torch.randn(37, 45).to(torch.float16 if vectors.READS_FLOAT16 else torch.bfloat16)\n"
         "x, out = torch.randn(13, 45), linear.empty(13, 37)\n"
         "linear.project((linear.as_weights(w), linear.empty(0)), x.numpy(), out, 2)\n"
         "torch.testing.assert_close(torch.from_numpy(out), x @ w.float().T)\n"
-        "import numba; from harness.cache.store import quantisation as q\n"
+        "import numba; from harness.cache.paged import quantisation as q\n"
         "codes, scales = q.quantise_keys(x[:, :32] * torch.logspace(-6, 3, 32), torch.ones(13, dtype=torch.bool), 4)\n"
         "unpack, out = vectors.unpack_codes(by_channel=True), linear.empty(1, 32)\n"
         "arrays = codes.numpy(), scales.view(1, -1).view(torch.int16).numpy(), out\n"

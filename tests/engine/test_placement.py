@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 
 import harness
 from harness import InputError
-from harness.cache.store import attention
-from harness.engine.loading import placement, weights
-from harness.engine.loading.checkpoint import open_checkpoint
+from harness.cache.paged import attention
+from harness.models import placement, weights
+from harness.models.checkpoint import open_checkpoint
 from harness.results.caveats import idle_gpus
 from harness.settings import ModelSettings
 from tests.driving import answer_of, chat_ids, journal, manifest, pretend_gpus, stock_greedy

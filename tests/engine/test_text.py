@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness.engine.text import ResponseText
+from harness.engine.detokenizer import ResponseText
 from tests.models import START, VOCABULARY, byte_tokenizer, sentencepiece_tokenizer
 
 TOKENIZERS = st.sampled_from([byte_tokenizer, sentencepiece_tokenizer])

@@ -11,7 +11,7 @@ import torch
 import harness
 from harness import InputError
 from harness.cache import TOVA
-from harness.engine.packed import PackedBackend
+from harness.engine.backends.packed import PackedBackend
 from harness.reporting.finding import finding
 from harness.reporting.grids import by_category_and_turn
 from tests.cache.naive import NaiveCache

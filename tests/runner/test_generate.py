@@ -7,7 +7,7 @@ import yaml
 
 from harness import InputError
 from harness.cache import Full, Recompute, Sink, Window
-from harness.engine.recompute import RecomputeBackend
+from harness.engine.backends.recompute import RecomputeBackend
 from tests.driving import backend_for, journal, logits_under, manifest, stock_greedy, write_prompts
 from tests.models import END, EOS, byte_tokenizer, save, tiny_model
 

@@ -9,7 +9,7 @@ import pytest
 
 import harness
 from harness import InputError
-from harness.engine.loading import checkpoint
+from harness.models import checkpoint
 from harness.results.folder import run_lock
 from harness.runner import ledger
 from tests.driving import edit_journal, run_folder, tokens_by_turn, write_prompts

@@ -5,8 +5,8 @@ import errno
 import pytest
 import torch
 
-from harness.engine import memory
-from harness.engine.packed import PackedBackend
+from harness.device import free_memory as memory
+from harness.engine.backends.packed import PackedBackend
 from harness.engine.sampling import Sampler
 from harness.runner import sharing
 from tests.driving import journal, manifest, tokens_by_turn, write_prompts

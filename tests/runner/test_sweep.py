@@ -3,8 +3,8 @@ import weakref
 import pytest
 
 import harness
-from harness.engine import model
-from harness.engine.packed import PackedBackend
+from harness.engine import loaded_model as model
+from harness.engine.backends.packed import PackedBackend
 from harness.results.writer import RunWriter
 from tests.models import save, tiny_model
 

@@ -15,9 +15,9 @@ import harness
 from harness import InputError, RunError
 from harness.config.hydra_bridge import Catalogue
 from harness.config.sweep import Arguments, compose_sweep
-from harness.engine.hardware import take_share
-from harness.engine.memory import release
-from harness.engine.model import LoadedModel
+from harness.device.free_memory import release
+from harness.device.hardware import take_share
+from harness.engine.loaded_model import LoadedModel
 from harness.runner import workers as workers_module
 from harness.runner.visible_gpus import with_visible_gpus
 from tests.driving import manifest, pretend_gpus, tokens_by_turn

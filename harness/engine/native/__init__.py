@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import torch
 from transformers import PreTrainedModel
 
-from harness.cache.store.attention import AttentionKernel
-from harness.engine.loading.checkpoint import Checkpoint
-from harness.engine.loading.sources import ADAPTER_CONFIG
+from harness.cache.paged.attention import AttentionKernel
 from harness.engine.sampling import ChooseTokens, choose_tokens
+from harness.models.checkpoint import Checkpoint
+from harness.models.sources import ADAPTER_CONFIG
 from harness.settings import ModelSettings
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def _compiles(settings: ModelSettings) -> bool:
 def allows_native(settings: ModelSettings) -> bool:
     if not (_compiles(settings) and settings.dtype == "float32"):
         return False
-    from harness.kernels import team
+    from harness.cpu_kernels import openmp as team
 
     return team.HAS_TEAM
 

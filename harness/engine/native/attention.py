@@ -8,17 +8,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from harness.cache.store.attention import AttentionKernel
-from harness.cache.store.decode import DecodePlan
-from harness.cache.store.eviction import NEVER
-from harness.cache.store.layers import LayerSpec
-from harness.cache.store.pool import KEY_SCALE_PAGES, KEY_SCALES, KEYS, PAGE, POSITIONS, VALUE_SCALES, VALUES
-from harness.cache.store.visibility import Visibility
-from harness.cache.strategies import LAST_ATTENTION, TOTAL_ATTENTION
-from harness.kernels.decode import Layer, Step, attend_tokens
-from harness.kernels.linear import Floats, empty
-from harness.kernels.prefill import attend_prompt
-from harness.kernels.team import threads
+from harness.cache.paged.attention import AttentionKernel
+from harness.cache.paged.decode import DecodePlan
+from harness.cache.paged.eviction import NEVER
+from harness.cache.paged.layers import LayerSpec
+from harness.cache.paged.pool import KEY_SCALE_PAGES, KEY_SCALES, KEYS, PAGE, POSITIONS, VALUE_SCALES, VALUES
+from harness.cache.paged.visibility import Visibility
+from harness.cache.strategies.base import LAST_ATTENTION, TOTAL_ATTENTION
+from harness.cpu_kernels.decode_attention import Layer, Step, attend_tokens
+from harness.cpu_kernels.linear import Floats, empty
+from harness.cpu_kernels.openmp import threads
+from harness.cpu_kernels.prefill_attention import attend_prompt
 
 _NO_FLOATS = np.empty((0, 0), np.float32)
 _NO_CODES = (*[np.empty((0, 0), np.uint8)] * 2, *[np.empty((0, 0), np.int16)] * 2)

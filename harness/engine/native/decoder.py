@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from harness.cache.store.decode import DecodePlan
-from harness.cache.store.forward_pass import ForwardPass
+from harness.cache.paged.decode import DecodePlan
+from harness.cache.paged.forward_pass import ForwardPass
+from harness.cpu_kernels.addresses import addresses_in, layout_of
+from harness.cpu_kernels.fused_layers import Norm, after_attention, before_attention, decode_layers
+from harness.cpu_kernels.linear import Floats, as_weights, empty, project
+from harness.cpu_kernels.openmp import threads
+from harness.cpu_kernels.pointwise import normalise
+from harness.device.transfer import Integers
 from harness.engine.native.attention import NativeAttention, NativeDecode
 from harness.engine.native.linears import NativeLinear
-from harness.engine.positions import PositionScheme
-from harness.kernels.addresses import addresses_in, layout_of
-from harness.kernels.decoder import Norm, after_attention, before_attention, decode_layers
-from harness.kernels.linear import Floats, as_weights, empty, project
-from harness.kernels.pointwise import normalise
-from harness.kernels.team import threads
-from harness.transfer import Integers
+from harness.models.positions import PositionScheme
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _BLOCK, _BLOCKS_KEPT = 64, 128  # positions

@@ -9,11 +9,11 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from harness.engine.loading.sources import find_file
+from harness.cpu_kernels.linear import Linear, as_weights, empty, project
+from harness.cpu_kernels.openmp import threads
+from harness.cpu_kernels.vectors import READS_FLOAT16
 from harness.errors import InputError
-from harness.kernels.linear import Linear, as_weights, empty, project
-from harness.kernels.team import threads
-from harness.kernels.vectors import READS_FLOAT16
+from harness.models.sources import find_file
 from harness.settings import ModelSettings
 
 _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16 if READS_FLOAT16 else torch.float32}

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
+from harness.cpu_kernels.linear import Floats
+from harness.cpu_kernels.pointwise import total
+from harness.cpu_kernels.sampling import keep_ahead, log_total, weigh_tokens
 from harness.engine.sampling import Choice, Sampler, constrain, guard
-from harness.kernels.linear import Floats
-from harness.kernels.pointwise import total
-from harness.kernels.sampling import keep_ahead, log_total, weigh_tokens
 
 
 def compile_kernels() -> None:

@@ -1,0 +1,67 @@
+"""What the engine knows of one conversation's KV cache, however it is stored."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.cache.strategies.base import UNBOUNDED, Retention
+
+
+class Cache(ABC):
+    takes_chunks = True  # of a prompt
+
+    def __init__(self, retention: Retention) -> None:
+        self.retention = retention
+        self.length = 0  # tokens of the stream that have been fed
+        # Tokens from here on may turn out to begin a stop string, and be taken back.
+        self.rewindable_from = UNBOUNDED
+        self.prompts: Sequence[range] = ()  # what each turn so far added to the stream before its answer
+
+    @property
+    def tokens(self) -> int:
+        """The most that a head has held in this turn."""
+        return min(self.length, self.retention.budget)
+
+    @property
+    def evicted(self) -> int:
+        """Tokens that the full cache would hold and this one does not."""
+        return self.length - self.tokens
+
+    @property
+    def peak_bytes(self) -> int:
+        """The largest size of its keys and values in this turn."""
+        return self.bytes_at(self.length)
+
+    @property
+    def allocated_bytes(self) -> int:
+        """What it occupies now, with padding and bookkeeping."""
+        return self.bytes_at(self.length)
+
+    def held_shares(self) -> NDArray[np.float64]:
+        """[length]: the share of the heads that hold each token, in the layers that look furthest back."""
+        return (np.arange(self.length) >= self.evicted).astype(np.float64)
+
+    @abstractmethod
+    def bytes_at(self, length: int) -> int:
+        """The size of its keys and values once `length` tokens were fed, for a length that the last step reached."""
+
+    def open_turn(self, context_tokens: int) -> None:
+        """An answer is to follow that many tokens of the stream."""
+        self.rewindable_from = UNBOUNDED
+
+    def rewind(self, length: int) -> None:
+        """Forgets the tokens from `length` on. Whatever it forgets beyond those is fed again."""
+        self.length = min(self.length, length)
+
+    def copy_from(self, other: Self) -> None:
+        """Takes a copy of what `other` holds, as if this cache had been fed the same tokens."""
+        self.length = other.length
+
+    def fork(self) -> Self:
+        forked = copy.copy(self)
+        forked.copy_from(self)
+        return forked

@@ -1,0 +1,199 @@
+"""Attention over the store in torch's own operations, which run on any device."""
+
+import math
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+from harness.cache.paged.decode import DecodePlan
+from harness.cache.paged.layers import LayerSpec
+from harness.cache.paged.pool import PAGE, Contents
+from harness.cache.paged.visibility import Visibility, window_expiry
+from harness.cache.strategies.base import TOTAL_ATTENTION, UNBOUNDED, Retention
+
+FLASH_TAKES_NO_MASK = "FlashAttention 2 takes no mask, and an evicting cache needs one"
+# torch prefers cuDNN on recent GPUs, and cuDNN builds a plan for each new number of keys.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class AttentionKernel(Protocol):
+    """No strategy has a kernel of its own, so a cache that has evicted nothing does the arithmetic of `full`."""
+
+    name: str
+
+    def refusal(self, retention: Retention) -> str | None:
+        """Why it cannot serve that cache; None if it can."""
+        return None
+
+    def decode(self, plan: DecodePlan, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Stores each row's key and value [rows, heads, dim], attends, and updates the statistics.
+
+        The queries and the result are [rows, heads, group, dim].
+        """
+
+    def prefill(self, spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, visible: Visibility) -> Tensor:
+        """The queries and the result are [rows, tokens, heads, group, dim], and the rest [rows, heads, keys, dim]."""
+
+
+def attention_scores(spec: LayerSpec, queries: Tensor, keys: Tensor) -> Tensor:
+    """[rows, heads, queries, keys] in float32. Some models' scores share an offset that would use up 16 bits."""
+    if keys.is_cuda and keys.dtype != torch.float32:
+        flat = torch.bmm(queries.flatten(0, 1), keys.flatten(0, 1).mT, out_dtype=torch.float32)
+        scores = flat.view(*queries.shape[:3], -1)
+    else:
+        scores = queries.float() @ keys.float().mT
+    if spec.softcap is None:
+        return scores.mul_(spec.scale)
+    return scores.mul_(spec.scale / spec.softcap).tanh_().mul_(spec.softcap)
+
+
+def prefill_scores(spec: LayerSpec, queries: Tensor, keys: Tensor) -> Tensor:
+    """[rows, heads, group, tokens, keys]. A group's heads stand in for tokens, so that their keys are read once."""
+    by_head = queries.permute(0, 2, 3, 1, 4)
+    return attention_scores(spec, by_head.flatten(2, 3), keys).view(*by_head.shape[:4], -1)
+
+
+class EagerAttention(AttentionKernel):
+    """Plain products and a softmax."""
+
+    name = "eager"
+
+    def decode(self, plan: DecodePlan, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        spec = plan.pool.layers.specs[layer]
+        shift = plan.shifts.get(spec.rotary) if spec.rotary else None
+        if shift is not None:
+            queries, keys = shift.of_queries_and_keys(queries, keys)
+        plan.pool.write(layer, plan.write_slots[layer], keys, values)
+        contents = plan.pool.read(layer, plan.addresses)
+        if shift is not None and plan.sinks:
+            # Only this copy of the sinks moves with the query, so no error builds up.
+            shift.apply_(contents.keys[:, :, : plan.sinks])
+        is_hidden = contents.positions < 0
+        if spec.window < UNBOUNDED:
+            expiry = window_expiry(contents.positions, spec.window, plan.sinks, plan.last_positions)
+            is_hidden |= expiry <= plan.positions
+        return self._attend_tokens(plan, layer, queries, contents, is_hidden[:, :, None]).to(queries.dtype)
+
+    def _attend_tokens(self, plan: DecodePlan, layer: int, queries: Tensor, held: Contents, hidden: Tensor) -> Tensor:
+        scores = attention_scores(plan.pool.layers.specs[layer], queries, held.keys)
+        weights = scores.masked_fill_(hidden, -math.inf).softmax(dim=-1)
+        if plan.is_observed:
+            _record_attention(plan, layer, weights)
+        return weights.to(held.values.dtype) @ held.values
+
+    def prefill(self, spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, visible: Visibility) -> Tensor:
+        scores = prefill_scores(spec, queries, keys)
+        if visible.shown_queries is not None:
+            scores[..., : visible.sinks] = prefill_scores(spec, visible.shown_queries, keys[:, :, : visible.sinks])
+        weights = scores.masked_fill_(~visible.mask()[:, :, None], -math.inf).softmax(dim=-1).to(values.dtype)
+        return (weights.flatten(2, 3) @ values).view(*weights.shape[:4], -1).permute(0, 3, 1, 2, 4)
+
+
+def _record_attention(plan: DecodePlan, layer: int, weights: Tensor) -> None:
+    drawn = weights.mean(dim=2).view(-1, PAGE)
+    pages = plan.addresses.pages(layer).long()
+    for name in plan.pool.statistics:
+        stored = plan.pool.slots.metadata[name][layer]
+        if name == TOTAL_ATTENTION:
+            stored.index_add_(0, pages, drawn)
+        else:
+            stored.index_copy_(0, pages, drawn)
+
+
+class FusedPrefillAttention(EagerAttention):
+    """SDPA for prompts. A single token takes plain products, which give the weights that some strategies need."""
+
+    name = "sdpa"
+
+    def prefill(self, spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, visible: Visibility) -> Tensor:
+        if visible.causal_past is not None:
+            seen = visible.causal_past + queries.shape[1]
+            return _grouped_sdpa(spec, queries, keys[:, :, :seen], values[:, :, :seen], None)
+        mask = visible.mask().flatten(0, 1)[:, None]
+        if visible.shown_queries is None:
+            return _grouped_sdpa(spec, queries, keys, values, mask)
+        # Each query stands at its own distance from the sinks, so their scores enter through the mask.
+        # That needs float32, in which the kernel keeps its own scores.
+        sinks = visible.sinks
+        bias = torch.where(mask, 0.0, -math.inf).repeat(1, queries.shape[3], 1, 1)
+        bias[..., :sinks] += prefill_scores(spec, visible.shown_queries, keys[:, :, :sinks]).flatten(0, 1)
+        others = keys.to(torch.float32, copy=True)
+        others[:, :, :sinks] = 0
+        return _grouped_sdpa(spec, queries, others, values.float(), bias)
+
+
+class SdpaAttention(FusedPrefillAttention):
+    """SDPA for single tokens too. It gives no weights."""
+
+    def refusal(self, retention: Retention) -> str | None:
+        return "SDPA gives no attention weights" if retention.needs_weights else None
+
+    def _attend_tokens(self, plan: DecodePlan, layer: int, queries: Tensor, held: Contents, hidden: Tensor) -> Tensor:
+        return _sdpa(plan.pool.layers.specs[layer], queries, held.keys, held.values, ~hidden)
+
+
+def _grouped_sdpa(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    """Each key-value head is a row of the kernel's batch, and its group shares its keys without a copy."""
+    rows, _, heads, group, _ = queries.shape
+    keys, values = (states.flatten(0, 1)[:, None].expand(-1, group, -1, -1) for states in (keys, values))
+    output = _sdpa(spec, queries.permute(0, 2, 3, 1, 4).flatten(0, 1), keys, values, mask)
+    return torch.unflatten(output, 0, (rows, heads)).permute(0, 3, 1, 2, 4)
+
+
+def _sdpa(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    """With no mask it is causal, and the last query sees the last key."""
+    tokens, seen = queries.shape[2], keys.shape[2]
+    if mask is None and tokens < seen:
+        # Only CUDA has a kernel for it.
+        mask = (
+            causal_lower_right(tokens, seen)
+            if keys.is_cuda
+            else keys.new_full((tokens, seen), -math.inf).triu_(seen - tokens + 1)
+        )
+    with sdpa_kernel(_WITHOUT_CUDNN):
+        return scaled_dot_product_attention(
+            queries.to(keys.dtype), keys, values, attn_mask=mask, is_causal=mask is None, scale=spec.scale
+        )
+
+
+class FlashAttention(FusedPrefillAttention):
+    """FlashAttention 2, for the full cache. It takes no mask, so SDPA reads a prompt past a layer's sliding window."""
+
+    name = "flash_attention_2"
+
+    def __init__(self) -> None:
+        import flash_attn
+
+        self._flash = flash_attn
+
+    def refusal(self, retention: Retention) -> str | None:
+        return None if retention.is_plain else FLASH_TAKES_NO_MASK
+
+    def _attend_tokens(self, plan: DecodePlan, layer: int, queries: Tensor, held: Contents, hidden: Tensor) -> Tensor:
+        spec = plan.pool.layers.specs[layer]
+        # The full cache fills its slots from the first on, and holds nothing that it hides.
+        lengths = (~hidden).sum(dim=-1, dtype=torch.int32).flatten()
+        keys, values = (states.flatten(0, 1)[:, :, None] for states in (held.keys, held.values))
+        output: Tensor = self._flash.flash_attn_with_kvcache(
+            queries.flatten(0, 1)[:, None], keys, values, cache_seqlens=lengths, **_flash_options(spec)
+        )
+        return output.view(*queries.shape[:3], -1)
+
+    def prefill(self, spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, visible: Visibility) -> Tensor:
+        if visible.causal_past is None:
+            masked = FusedPrefillAttention if spec.softcap is None else EagerAttention
+            return masked.prefill(self, spec, queries, keys, values, visible)
+        seen = visible.causal_past + queries.shape[1]
+        keys, values = (states[:, :, :seen].transpose(1, 2) for states in (keys, values))
+        output: Tensor = self._flash.flash_attn_func(
+            queries.flatten(2, 3), keys, values, causal=True, **_flash_options(spec)
+        )
+        return torch.unflatten(output, 2, queries.shape[2:4])
+
+
+def _flash_options(spec: LayerSpec) -> dict[str, float]:
+    return {"softmax_scale": spec.scale, "softcap": spec.softcap or 0.0}

@@ -1,0 +1,129 @@
+"""The bookkeeping of the rows that attend together in a pass, as arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from harness.cache.paged.allocator import make_writable
+from harness.cache.paged.page_tables import PagedCache
+from harness.cache.paged.pool import PAGE, Addresses, pages_for
+from harness.cache.paged.rotary import Rotary, Shift
+from harness.cache.strategies.base import UNBOUNDED
+from harness.device.transfer import Integers, upload
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The tokens that one conversation feeds in a pass. Among them no group closes and no prompt is compressed."""
+
+    cache: PagedCache
+    start: int
+    count: int
+    observed_from: int = UNBOUNDED  # the statistics count the attention of the queries from this position on
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.count
+
+    @property
+    def is_observed(self) -> bool:
+        return self.observed_from < self.stop
+
+    def shown_positions(self) -> Integers:
+        """Those at which the model rotates its tokens."""
+        return np.minimum(np.arange(self.start, self.stop), self.cache.retention.last_position)
+
+
+class Batch:
+    """Chunks whose strategies differ in their budgets at most, in one group of layers.
+
+    Making it gives each row the pages that it is about to write. Its arrays are [layers, rows, heads] or [rows].
+    """
+
+    def __init__(self, chunks: Sequence[Chunk], group_number: int) -> None:
+        groups = [chunk.cache.groups[group_number] for chunk in chunks]
+        self.pool = groups[0].pool
+        self.device = self.pool.device
+        retention = chunks[0].cache.retention
+        self.sinks = retention.sinks
+        self.scorer = retention.scorer
+        self.is_observed = any(chunk.is_observed for chunk in chunks)
+        self.starts = np.array([chunk.start for chunk in chunks])
+        self.counts = np.array([chunk.count for chunk in chunks])
+        self.observed_from = np.array([chunk.observed_from for chunk in chunks])
+        self.last_positions = np.array([chunk.cache.retention.last_position for chunk in chunks])
+        self.written = by_row([group.written for group in groups])
+        self.capacity = by_row([group.capacity for group in groups])
+        self.held = np.minimum(self.written, self.capacity)
+        self.held_after = np.minimum(self.written + self.counts[:, None], self.capacity)
+
+        self.next_slots = self.ring_slots(self.written)  # unless a strategy chooses one
+        self.table = make_writable([group.slots for group in groups], *self._pages_to_write())
+        self.open_from = np.array([chunk.cache.open_from for chunk in chunks], np.int32)
+        self.open_pages: Integers | None = None
+        if self.pool.bits:
+            first = np.zeros_like(self.held)
+            self.open_pages = make_writable([group.open_group for group in groups], first, first + 1)[..., 0]
+
+    def _pages_to_write(self) -> tuple[Integers, Integers]:
+        everything = np.zeros_like(self.held), pages_for(self.held_after)
+        if self.scorer or self.is_observed:
+            return everything
+        extra = self.counts[:, None] - 1
+        first = self.next_slots
+        if not extra.any():
+            return first // PAGE, first // PAGE + 1
+        last = self.ring_slots(self.written + extra)
+        wraps = last - first != extra
+        return np.where(wraps, 0, first // PAGE), np.where(wraps, everything[1], last // PAGE + 1)
+
+    def ring_slots(self, written: Integers) -> Integers:
+        """The slot that a token takes after so many others: the sinks stay, and the rest go round."""
+        slots: Integers = np.where(
+            written < self.sinks, written, self.sinks + (written - self.sinks) % (self.capacity - self.sinks)
+        )
+        return slots
+
+    def shifts(self, positions: Integers, rows: int = 0) -> dict[Rotary, Shift]:
+        """Moves tokens [rows, ...] from where the model saw them to their `positions` in the stream.
+
+        It is empty while the two are the same. Among the newest tokens, distances in the stream equal those in the
+        cache, so a key is moved only once. The sinks alone need other treatment.
+        """
+        distances = np.maximum(positions - self.last_positions.reshape(-1, *[1] * (positions.ndim - 1)), 0)
+        if not distances.any():
+            return {}
+        distances = _padded(distances, 0, rows - len(distances))
+        return {rotary: rotary.shift(distances[..., None, None], self.device) for rotary in self.pool.layers.rotaries}
+
+    def addresses(self, widths: Integers, rows: int = 0) -> Addresses:
+        """For reading so many pages of each layer. The empty page pads the table, and pads it to `rows`."""
+        extra_rows = max(0, rows - len(self.starts))
+        table = _padded(_padded(self.table, 1, extra_rows), 3, int(widths.max()) - self.table.shape[3])
+        open_pages = open_from = None
+        if self.open_pages is not None:
+            open_pages = upload(_padded(self.open_pages, 1, extra_rows), self.device)
+            open_from = upload(_padded(self.open_from, 0, extra_rows)[:, None, None], self.device)
+        return Addresses(upload(table, self.device), tuple(widths.tolist()), open_pages, open_from)
+
+    def pool_slots(self, slots: Integers) -> Integers:
+        """Turns the numbers [..., layers, rows, heads] of each head's own slots into those of the pool."""
+        layers, rows, heads = np.ix_(*map(np.arange, self.held.shape))
+        in_pool: Integers = self.table[layers, rows, heads, slots // PAGE].astype(np.int64) * PAGE + slots % PAGE
+        return in_pool
+
+    def upload(self, array: np.ndarray) -> torch.Tensor:
+        return upload(array, self.device)
+
+
+def by_row(arrays: Sequence[Integers]) -> Integers:
+    """Each row's [layers, heads] as [layers, rows, heads]."""
+    return np.concatenate([array[:, None] for array in arrays], axis=1)
+
+
+def _padded(array: Integers, axis: int, extra: int) -> Integers:
+    if extra <= 0:
+        return array
+    return np.pad(array, [(0, extra if other == axis else 0) for other in range(array.ndim)])

@@ -1,0 +1,102 @@
+"""Asks a strategy which token each head gives up."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.cache.held import Held, HeldBatch
+from harness.cache.strategies.base import UNBOUNDED
+from harness.cache.strategies.scored import BatchScored, Scored
+from harness.device.transfer import Booleans, Integers, upload
+from harness.errors import InputError
+from harness.outside import is_outside
+
+# Later than any position of a stream.
+NEVER = 2**31 - 1
+
+
+def choose_victims(strategy: Scored, held: HeldBatch, is_full: Booleans, windows: Integers, sinks: int) -> Tensor:
+    """[rows, heads, 1]: the slot with each head's lowest score. It counts only where `is_full` [rows, heads].
+
+    `windows` [rows] are the layers' own sliding windows. A token that has left one goes first, and no sink goes.
+    """
+    positions = held.positions
+    scores = _batch_scores(strategy, held, is_full) if _is_batched(strategy) else _row_scores(strategy, held, is_full)
+    if windows.min() < UNBOUNDED:
+        horizons = (held.row_positions - windows).clip(min=-1)[:, None, None]
+        scores = torch.where(positions <= upload(horizons, positions.device), -math.inf, scores)
+    if sinks or held.counts.min() < positions.shape[2]:
+        is_spared = positions < sinks  # so is an empty slot
+        scores = torch.where(is_spared, math.inf, scores)
+        positions = positions.masked_fill(is_spared, NEVER)
+    is_lowest = scores == scores.amin(dim=2, keepdim=True)
+    return torch.where(is_lowest, positions, NEVER).min(dim=2, keepdim=True).indices
+
+
+def _is_batched(strategy: Scored) -> bool:
+    """A subclass of a built-in strategy that has a `score` of its own is scored by that."""
+    return type(strategy).score is BatchScored.score
+
+
+def _batch_scores(strategy: Scored, held: HeldBatch, is_full: Booleans) -> Tensor:
+    assert isinstance(strategy, BatchScored)
+    if not is_outside(strategy.target()):  # ours are spared a check that makes a GPU wait
+        return strategy.score_batch(held)
+    # An empty slot's statistics are whatever padding last wrote there.
+    statistics = {name: tensor.masked_fill(held.positions < 0, 0) for name, tensor in held.statistics.items()}
+    scores = strategy.score_batch(replace(held, statistics=statistics))
+    rows, heads, slots = held.positions.shape
+    if not isinstance(scores, Tensor) or scores.shape not in ((rows, heads, slots), (rows, 1, slots)):
+        raise InputError(
+            f"{strategy.target()}.score_batch gave {_described(scores)}. It must give a tensor of "
+            f"[rows, heads, slots] or [rows, 1, slots], here {[rows, heads, slots]}."
+        )
+    scores = scores.to(held.positions.device)
+    counts = (held.positions >= 0) & upload(is_full[:, :, None], scores.device)
+    if (scores.isnan() & counts).any():
+        raise InputError(f"{strategy.target()}.score_batch gave NaN, in layer {held.row_layers[0]}.")
+    return scores
+
+
+def _row_scores(strategy: Scored, held: HeldBatch, is_full: Booleans) -> Tensor:
+    """Calls `score` for each row, on its tokens from oldest to newest. The slot that it picks scores 0, the rest 1."""
+    scores = torch.ones_like(held.positions, dtype=torch.float32)
+    by_age = held.positions.argsort(dim=2)
+    for row in np.flatnonzero(is_full.any(axis=1)).tolist():
+        if len(counts := set(held.counts[row].tolist())) > 1:
+            raise InputError(f"{strategy.target()} gives a layer's heads unequal budgets, so it needs a score_batch.")
+        slots = by_age[row, :, -counts.pop() :]
+        lowest = _checked_score(strategy, _one_row(held, row, slots)).argmin(dim=-1, keepdim=True)
+        scores[row].scatter_(1, slots.gather(1, lowest.expand(len(slots), 1)), 0.0)
+    return scores
+
+
+def _one_row(held: HeldBatch, row: int, slots: Tensor) -> Held:
+    return Held(
+        int(held.row_layers[row]),
+        int(held.row_positions[row]),
+        held.positions[row].gather(1, slots).long(),
+        held.total_attention[row].gather(1, slots),
+        held.last_attention[row].gather(1, slots),
+        lambda: held.keys[row].take_along_dim(slots[:, :, None], dim=1),
+        lambda: held.values[row].take_along_dim(slots[:, :, None], dim=1),
+    )
+
+
+def _checked_score(strategy: Scored, held: Held) -> Tensor:
+    scores, shape = strategy.score(held), held.positions.shape
+    if not isinstance(scores, Tensor) or scores.shape not in (shape, shape[1:]):
+        raise InputError(
+            f"{strategy.target()}.score gave {_described(scores)}. It must give a tensor of "
+            f"[heads, tokens] or [tokens], here {list(shape)}."
+        )
+    if scores.isnan().any():
+        raise InputError(f"{strategy.target()}.score gave NaN, in layer {held.layer} at position {held.position}.")
+    return scores.to(held.positions.device)
+
+
+def _described(scores: object) -> object:
+    return list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__

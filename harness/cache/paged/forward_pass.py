@@ -1,0 +1,111 @@
+"""One pass through the model: its rows in batches, and each layer's attention over them."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.cache.paged.attention import AttentionKernel
+from harness.cache.paged.batch import Batch, Chunk
+from harness.cache.paged.compression import compress
+from harness.cache.paged.decode import DecodePlan, plan_decode, round_up
+from harness.cache.paged.group_closing import close_groups
+from harness.cache.paged.page_tables import PagedCache
+from harness.cache.paged.prefill import PrefillPlan
+from harness.cache.strategies.base import GROUP, UNBOUNDED
+
+Plan = DecodePlan | PrefillPlan
+
+
+class ForwardPass:
+    """Making it counts the tokens as fed. The model takes those of `chunks` end to end, and then any padding."""
+
+    def __init__(self, stops: dict[PagedCache, int], kernel: AttentionKernel, pads_rows: bool = False) -> None:
+        """Takes each cache towards its stop, as far as one pass can. `pads_rows` gives decoding fewer shapes."""
+        self.kernel = kernel
+        _compress_and_close(list(stops))
+        batches: dict[Hashable, list[Chunk]] = defaultdict(list)
+        for cache, stop in stops.items():
+            chunk = _next_chunk(cache, stop)
+            batches[_batch_key(chunk)].append(chunk)
+
+        self.chunks: list[Chunk] = []
+        self.tokens = 0  # with the padding
+        self.plans: list[Plan] = []
+        self._by_layer: dict[int, list[tuple[slice, Plan, int]]] = defaultdict(list)
+        for chunks in batches.values():
+            self._add(sorted(chunks, key=lambda chunk: -chunk.count), pads_rows and len(batches) == 1)
+        for chunk in self.chunks:
+            chunk.cache.advance(chunk.count)
+
+    def _add(self, chunks: Sequence[Chunk], pads_rows: bool) -> None:
+        decodes = chunks[0].count == 1
+        count = sum(chunk.count for chunk in chunks)
+        if decodes and pads_rows:
+            count = int(round_up(np.array(count)))
+        tokens = slice(self.tokens, self.tokens + count)
+        for number in range(len(chunks[0].cache.groups)):
+            batch = Batch(chunks, number)
+            plan = plan_decode(batch, count) if decodes else PrefillPlan(batch)
+            self.plans.append(plan)
+            for index, layer in enumerate(batch.pool.layers.numbers):
+                self._by_layer[layer].append((tokens, plan, index))
+        self.chunks += chunks
+        self.tokens += count
+
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """The queries and the result are [tokens, heads, group, dim], and the keys and values [tokens, heads, dim]."""
+        outputs = []
+        for tokens, plan, index in self._by_layer[layer]:
+            states = (queries[tokens], keys[tokens], values[tokens])
+            if isinstance(plan, DecodePlan):
+                outputs.append(self.kernel.decode(plan, index, *states))
+            else:
+                outputs.append(plan.attend(self.kernel, index, *states))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _compress_and_close(caches: Sequence[PagedCache]) -> None:
+    """Both wait until the next token comes, and both take all the layers and rows at once."""
+    for alike in _by_kind(cache for cache in caches if cache.has_prompt_to_compress):
+        strategy = alike[0].retention.compressor
+        assert strategy is not None
+        for groups in zip(*(cache.groups for cache in alike), strict=True):
+            compress(groups, strategy)
+    for alike in _by_kind(cache for cache in caches if cache.has_group_to_close):
+        for groups in zip(*(cache.groups for cache in alike), strict=True):
+            close_groups(groups, np.array([cache.length for cache in alike]))
+        for cache in alike:
+            cache.open_from = cache.length
+
+
+def _by_kind(caches: Iterable[PagedCache]) -> Iterable[list[PagedCache]]:
+    found = defaultdict(list)
+    for cache in caches:
+        found[cache.kind].append(cache)
+    return found.values()
+
+
+def _next_chunk(cache: PagedCache, stop: int) -> Chunk:
+    retention, start = cache.retention, cache.length
+    observed_from = 0 if retention.scorer and retention.statistics else UNBOUNDED
+    if retention.bits:
+        stop = min(stop, cache.open_from + GROUP)
+    if retention.compressor and retention.budget < UNBOUNDED:
+        stop = start + 1  # after a compression, a token's position no longer tells when the budget evicts it
+    if retention.compressor and (prompt := cache.next_compressed_prompt()) is not None:
+        stop = min(stop, prompt.stop)
+        observed_from = max(prompt.start, prompt.stop - retention.compressor.observed)
+    return Chunk(cache, start, stop - start, observed_from)
+
+
+def _batch_key(chunk: Chunk) -> Hashable:
+    """Equal for the chunks that can attend together."""
+    cache = chunk.cache
+    if chunk.count == 1:
+        return cache.kind, "decode", chunk.is_observed
+    # Chunks that evict nothing and follow equally many tokens need no mask.
+    evicts = any((group.written + chunk.count > group.capacity).any() for group in cache.groups)
+    return cache.kind, "prefill", None if evicts else int(cache.groups[0].written.max())

@@ -1,0 +1,91 @@
+"""Closes the open group of quantised caches: its tokens that are still held get their codes, in all layers at once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.cache.paged.allocator import EMPTY_PAGE, SCRATCH_PAGE, make_writable, stack_tables
+from harness.cache.paged.batch import by_row
+from harness.cache.paged.page_tables import GroupCache
+from harness.cache.paged.pool import (
+    KEY_SCALE_PAGES,
+    KEY_SCALES,
+    KEYS,
+    PAGE,
+    POSITIONS,
+    VALUE_SCALES,
+    VALUES,
+    KVPool,
+    pages_for,
+    slots_in_pool,
+)
+from harness.cache.paged.quantisation import quantise_keys, quantise_values
+from harness.cache.strategies.base import GROUP
+from harness.device.transfer import Integers, upload
+
+
+def close_groups(groups: Sequence[GroupCache], lengths: Integers) -> None:
+    """Each conversation's open group is the last `GROUP` of its `lengths` [rows] tokens."""
+    pool = groups[0].pool
+    assert pool.bits is not None
+    held = by_row([group.held for group in groups])  # [layers, rows, heads]
+    # Where nothing was evicted, the group is the last page.
+    is_whole = bool((held == lengths[:, None]).all())
+    first = pages_for(held) - 1 if is_whole else np.zeros_like(held)
+    table = make_writable([group.slots for group in groups], first, pages_for(held))
+    if is_whole:
+        table = np.take_along_axis(table, first[..., None], axis=3)
+    columns = np.broadcast_to(np.array([[group.scales.ids.shape[2]] for group in groups]), held.shape)
+    scale_table = make_writable([group.scales for group in groups], columns, columns + 1)
+    scale_pages = upload(np.take_along_axis(scale_table, columns[..., None], axis=3), pool.device)
+
+    slots, is_held = _slots_of_group(pool, table, lengths - GROUP)
+    open_pages = upload(stack_tables([group.open_group for group in groups]), pool.device).flatten(1)
+    keys, values = (_read_pages(pool.exact.states[name], open_pages) for name in (KEYS, VALUES))
+    key_codes, key_scales = quantise_keys(keys, is_held.flatten(1, 2), pool.bits)
+    value_codes, value_scales = quantise_values(values, pool.bits)
+    for name, new in ((KEYS, key_codes), (VALUES, value_codes), (VALUE_SCALES, value_scales)):
+        _write_slots(pool.slots.states[name], slots.flatten(1), new.flatten(1, 2))
+    _write_slots(pool.scales.states[KEY_SCALES], scale_pages.flatten(1).long(), key_scales)
+    pool.slots.write_metadata(slots.flatten(1), {KEY_SCALE_PAGES: scale_pages.expand_as(slots).flatten(1)})
+
+    if not is_whole:
+        _free_unused_scales(groups, table)
+    for group in groups:
+        scale_counts = np.count_nonzero(group.scales.ids, axis=2)
+        scale_bytes = scale_counts.max(axis=1).sum() * held.shape[2] * pool.scales.page_bytes
+        group.closed_bytes = int(group.held.sum() * pool.stored_slot_bytes + scale_bytes)
+
+
+def _slots_of_group(pool: KVPool, table: Integers, group_starts: Integers) -> tuple[Tensor, Tensor]:
+    """[layers, rows, heads, GROUP]: each token's slot in the pool, and whether it still has one."""
+    positions = pool.slots.read_metadata([POSITIONS], table)[POSITIONS]
+    offsets = positions - upload(group_starts[:, None, None], pool.device)
+    # One more place takes the writes of the slots that hold older tokens.
+    places = torch.where(offsets >= 0, offsets, GROUP)
+    numbers = torch.arange(positions.shape[3], device=pool.device).expand_as(places)
+    found = places.new_full((*places.shape[:3], GROUP + 1), -1).scatter_(3, places, numbers)[..., :GROUP]
+    is_held = found >= 0
+    slots = slots_in_pool(upload(table, pool.device), found.clamp(min=0))
+    return torch.where(is_held, slots, SCRATCH_PAGE * PAGE), is_held
+
+
+def _read_pages(by_layer: Sequence[Tensor], pages: Tensor) -> Tensor:
+    return torch.stack([tensor.index_select(0, own) for tensor, own in zip(by_layer, pages, strict=True)])
+
+
+def _write_slots(by_layer: Sequence[Tensor], slots: Tensor, contents: Tensor) -> None:
+    for tensor, own_slots, content in zip(by_layer, slots, contents, strict=True):
+        tensor.flatten(0, 1).index_copy_(0, own_slots, content)
+
+
+def _free_unused_scales(groups: Sequence[GroupCache], table: Integers) -> None:
+    """Only the device knows which groups still have a token, so this waits for it."""
+    pool = groups[0].pool
+    in_use = pool.slots.read_metadata([KEY_SCALE_PAGES], table)[KEY_SCALE_PAGES].cpu().numpy()
+    offsets = pool.scales.layer_offsets(3)
+    for row, group in enumerate(groups):
+        ids = group.scales.ids
+        group.scales.keep((ids != EMPTY_PAGE) & np.isin(ids + offsets, in_use[:, row] + offsets, kind="table"))

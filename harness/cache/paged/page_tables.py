@@ -1,0 +1,186 @@
+"""One conversation's place in the store: its page tables and counts. Nothing here computes on a device."""
+
+import copy
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.cache.kv_cache import Cache
+from harness.cache.paged.allocator import PageTable
+from harness.cache.paged.pool import POSITIONS, KVPool
+from harness.cache.strategies.base import GROUP, Retention
+from harness.device.transfer import Integers
+from harness.errors import InputError
+
+
+class GroupCache:
+    """What a conversation holds in one group of layers. Its arrays are [layers, heads], and never changed in place."""
+
+    def __init__(self, pool: KVPool, retention: Retention) -> None:
+        self.pool = pool
+        heads = pool.layers.states.heads
+        self.slots = PageTable(pool.slots, heads)
+        self.open_group = PageTable(pool.exact, heads)  # these two stay empty unless it is quantised
+        self.scales = PageTable(pool.scales, heads)
+        self.budgets = _budgets(pool, retention)  # for a compressor, what is left after a prompt
+        limits = np.full_like(self.budgets, retention.budget) if retention.compressor else self.budgets
+        self.capacity = retention.sinks + np.minimum(limits - retention.sinks, pool.layers.windows[:, None])
+        self.written = np.zeros_like(self.budgets)  # tokens that have taken a slot, those evicted since included
+        self.closed_bytes = 0
+
+    @property
+    def held(self) -> Integers:
+        return self.held_after(0)
+
+    def held_after(self, tokens: int | Integers) -> Integers:
+        held: Integers = np.minimum(self.written + tokens, self.capacity)
+        return held
+
+    def fork(self) -> Self:
+        forked = copy.copy(self)
+        forked.slots = self.slots.fork()
+        forked.open_group = self.open_group.fork()
+        forked.scales = self.scales.fork()
+        return forked
+
+
+def _budgets(pool: KVPool, retention: Retention) -> Integers:
+    layers, budget = pool.layers, (retention.compressor or retention).budget
+    if retention.head_budgets is None:
+        return np.full((len(layers), layers.states.heads), budget)
+    rows = [row for number, row in enumerate(retention.head_budgets) if number in layers.numbers]
+    if [len(row) for row in rows] != [layers.states.heads] * len(layers):
+        raise InputError(f"head_budgets needs a row for each layer, with {layers.states.heads} budgets in it.")
+    budgets = np.array(rows)
+    if budgets.min() <= retention.sinks or budgets.max() > budget:
+        raise InputError(f"Each of head_budgets must be above {retention.sinks}, and at most the budget of {budget}.")
+    return budgets
+
+
+class PagedCache(Cache):
+    def __init__(self, pools: Sequence[KVPool], retention: Retention) -> None:
+        if retention.scorer is not None:  # it alone chooses
+            retention = replace(retention, compressor=None)
+        super().__init__(retention)
+        self.groups = [GroupCache(pool, retention) for pool in pools]
+        # Equal for caches that can attend in one batch. A user's strategy need not be hashable.
+        choosers = (retention.scorer, retention.compressor)
+        self.kind = (retention.bits, retention.sinks, *map(type, choosers), repr(choosers))
+        self.open_from = 0  # where it is quantised, the position of the first token that has no codes yet
+        self._sizes: dict[int, int] = {}  # by the length, over the last step
+        self._peak_tokens = 0
+        self._peak_bytes = 0
+        self._snapshots: dict[int, PagedCache] = {}  # by the length, where it may be rewound to
+
+    @property
+    def tokens(self) -> int:
+        return max(self._peak_tokens, *(int(group.held.max()) for group in self.groups))
+
+    @property
+    def evicted(self) -> int:
+        sinks = self.retention.sinks
+        missing = (
+            np.minimum(self.length - sinks, group.pool.layers.windows[:, None]) - (group.held - sinks)
+            for group in self.groups
+        )
+        return max(0, *(int(counts.max()) for counts in missing))
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self._peak_bytes, self.bytes_at(self.length))
+
+    @property
+    def allocated_bytes(self) -> int:
+        return sum(table.nbytes for group in self.groups for table in (group.slots, group.open_group, group.scales))
+
+    def bytes_at(self, length: int) -> int:
+        return self._sizes.get(length) or int(self._growth(np.zeros(1, int))[1][0])
+
+    def held_shares(self) -> NDArray[np.float64]:
+        widest = max(group.pool.layers.windows.max() for group in self.groups)
+        holders, heads = np.zeros(self.length), 0
+        for group in self.groups:
+            positions = group.pool.slots.read_metadata([POSITIONS], group.slots.ids)[POSITIONS].cpu().numpy()
+            positions = positions[group.pool.layers.windows == widest]
+            holders += np.bincount(positions[positions >= 0], minlength=self.length)
+            heads += positions.shape[0] * positions.shape[1]
+        return holders / heads
+
+    def open_turn(self, context_tokens: int) -> None:
+        super().open_turn(context_tokens)
+        self._peak_tokens = 0
+        self._peak_bytes = 0
+
+    def rewind(self, length: int) -> None:
+        if length < self.length:
+            if length not in self._snapshots:
+                raise ValueError(f"cannot rewind to {length}: it can go back to {sorted(self._snapshots)}")
+            self._take_contents(self._snapshots[length])
+        self._snapshots = {}
+
+    def copy_from(self, other: Self) -> None:
+        self._take_contents(other)
+        self._snapshots = other._snapshots
+        self._peak_tokens = other._peak_tokens
+        self._peak_bytes = other._peak_bytes
+
+    def _take_contents(self, other: "PagedCache") -> None:
+        self.groups = [group.fork() for group in other.groups]
+        self.length = other.length
+        self.open_from = other.open_from
+        self._sizes = other._sizes
+
+    def begin_step(self) -> None:
+        """Keeps a snapshot if the coming tokens may be taken back."""
+        self._snapshots = {length: kept for length, kept in self._snapshots.items() if length >= self.rewindable_from}
+        if self.length >= self.rewindable_from:
+            snapshot = self.fork()
+            snapshot._snapshots = {}
+            self._snapshots[self.length] = snapshot
+        self._sizes = {}
+
+    def next_compressed_prompt(self) -> range | None:
+        """The next prompt at whose end a head will be over its budget. It may have just ended."""
+        if self.retention.compressor is None:
+            return None
+        coming = list(itertools.takewhile(lambda prompt: prompt.stop >= self.length, reversed(self.prompts)))
+        for prompt in reversed(coming):
+            if any((group.held_after(prompt.stop - self.length) > group.budgets).any() for group in self.groups):
+                return prompt
+        return None
+
+    @property
+    def has_prompt_to_compress(self) -> bool:
+        prompt = self.next_compressed_prompt()
+        return prompt is not None and prompt.stop == self.length
+
+    @property
+    def has_group_to_close(self) -> bool:
+        return bool(self.retention.bits) and self.length == self.open_from + GROUP
+
+    def advance(self, count: int) -> None:
+        """Counts tokens for which a pass has been planned."""
+        lengths = range(self.length + 1, self.length + count + 1)
+        tokens, sizes = self._growth(np.arange(1, count + 1))
+        self._sizes.update(zip(lengths, sizes.tolist(), strict=True))
+        self.length += count
+        for group in self.groups:
+            group.written = group.written + count
+        # A resumed conversation feeds its earlier turns again, and their peaks are not this turn's.
+        if not self.prompts or self.length > self.prompts[-1].start:
+            self._peak_tokens = max(self._peak_tokens, tokens)
+            self._peak_bytes = max(self._peak_bytes, self._sizes[self.length])
+
+    def _growth(self, counts: Integers) -> tuple[int, Integers]:
+        """The most tokens that a head would hold, and the size in bytes after each of these counts of new tokens."""
+        tokens, sizes = 0, np.zeros_like(counts)
+        for group in self.groups:
+            held = group.held_after(counts[:, None, None])
+            tokens = max(tokens, int(held[-1].max()))
+            exact = (self.length - self.open_from + counts) * held[0].size if self.retention.bits else held.sum((1, 2))
+            sizes += group.closed_bytes + exact * group.pool.layers.states.slot_bytes
+        return tokens, sizes

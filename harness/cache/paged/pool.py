@@ -1,0 +1,123 @@
+"""How keys and values lie in pages, as the model made them or quantised."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from harness.cache.paged.allocator import Field, PagePool
+from harness.cache.paged.layers import LayerGroup
+from harness.cache.paged.quantisation import SCALE_DTYPE, dequantise_keys, dequantise_values, value_groups
+from harness.cache.strategies.base import GROUP
+from harness.device.transfer import Integers
+
+# In slots. The open group of a quantised cache is one page.
+PAGE = GROUP
+KEYS, VALUES, POSITIONS = "keys", "values", "positions"
+KEY_SCALES, VALUE_SCALES, KEY_SCALE_PAGES = "key_scales", "value_scales", "key_scale_pages"
+
+
+@dataclass(frozen=True)
+class Addresses:
+    """Where the tokens of a batch lie, on the device."""
+
+    table: Tensor  # [layers, rows, heads, pages]
+    widths: tuple[int, ...]  # the pages that each layer reads
+    open_pages: Tensor | None  # [layers, rows, heads], where the cache is quantised
+    open_from: Tensor | None  # [rows, 1, 1], the position at which the open group begins
+
+    def pages(self, layer: int) -> Tensor:
+        return self.table[layer, :, :, : self.widths[layer]].flatten()
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A copy of what one layer holds for a batch, in the order of its slots."""
+
+    keys: Tensor  # [rows, heads, slots, dim]
+    values: Tensor
+    positions: Tensor  # [rows, heads, slots]; -1 in an empty slot
+
+
+class KVPool:
+    """The keys and values of one group of layers, for all the conversations that store them alike.
+
+    Every token has a place in `slots`, with its position and statistics. In a quantised cache that place gets codes
+    when the token's group closes. Until then its key and value wait in `exact`, at `position % GROUP`.
+    """
+
+    def __init__(self, layers: LayerGroup, bits: int | None, statistics: Sequence[str]) -> None:
+        self.layers = layers
+        self.bits = bits
+        self.statistics = statistics
+        states = layers.states
+        self.device = states.device
+        exact = {KEYS: Field(states.dtype, (states.key_dim,)), VALUES: Field(states.dtype, (states.value_dim,))}
+        metadata = {POSITIONS: Field(torch.int32, empty=-1), **dict.fromkeys(statistics, Field(torch.float32))}
+        key_scales = Field(SCALE_DTYPE, (2, states.key_dim))
+        stored = exact
+        if bits:
+            metadata[KEY_SCALE_PAGES] = Field(torch.int32)
+            stored = {
+                KEYS: Field(torch.uint8, (states.key_dim * bits // 8,)),
+                VALUES: Field(torch.uint8, (states.value_dim * bits // 8,)),
+                VALUE_SCALES: Field(SCALE_DTYPE, (2, value_groups(states.value_dim))),
+            }
+        self.stored_slot_bytes = sum(field.nbytes for field in stored.values())
+        self.slots = PagePool(len(layers), PAGE, self.device, stored, metadata)
+        self.exact = PagePool(len(layers), PAGE, self.device, exact, {}) if bits else self.slots
+        self.scales = PagePool(len(layers), 1, self.device, {KEY_SCALES: key_scales} if bits else {}, {})
+
+    @property
+    def version(self) -> int:
+        """Changes whenever one of its tensors moves."""
+        return max(self.slots.version, self.exact.version, self.scales.version)
+
+    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Stores [..., dim] in those slots of `exact`."""
+        for name, states in ((KEYS, keys), (VALUES, values)):
+            self.exact.states[name][layer].flatten(0, 1).index_copy_(0, slots, states.flatten(0, -2))
+
+    def read(self, layer: int, addresses: Addresses) -> Contents:
+        """In the model's dtype, or in float32 where the cache is quantised."""
+        pages = addresses.pages(layer)
+        shape = (*addresses.table.shape[1:3], -1)
+        stored = {
+            name: tensors[layer].index_select(0, pages).view(*shape, *tensors[layer].shape[2:])
+            for name, tensors in self.slots.states.items()
+        }
+        positions = self.read_metadata(POSITIONS, layer, pages).view(shape)
+        if not self.bits:
+            return Contents(stored[KEYS], stored[VALUES], positions)
+
+        scale_pages = self.read_metadata(KEY_SCALE_PAGES, layer, pages).flatten()
+        key_scales = self.scales.states[KEY_SCALES][layer].index_select(0, scale_pages)
+        keys = dequantise_keys(stored[KEYS], key_scales.view(*positions.shape, 2, -1), self.bits)
+        values = dequantise_values(stored[VALUES], stored[VALUE_SCALES], self.bits)
+        return self._with_open_group(layer, addresses, Contents(keys, values, positions))
+
+    def read_metadata(self, name: str, layer: int, pages: Tensor) -> Tensor:
+        return self.slots.metadata[name][layer].index_select(0, pages)
+
+    def _with_open_group(self, layer: int, addresses: Addresses, closed: Contents) -> Contents:
+        assert addresses.open_pages is not None
+        assert addresses.open_from is not None
+        offsets = closed.positions - addresses.open_from
+        is_open = (offsets >= 0)[..., None]
+        slots = torch.add(offsets.clamp(min=0), addresses.open_pages[layer, :, :, None], alpha=PAGE).flatten()
+
+        def merged(name: str, states: Tensor) -> Tensor:
+            exact = self.exact.states[name][layer].flatten(0, 1).index_select(0, slots)
+            return torch.where(is_open, exact.view(states.shape), states)
+
+        return Contents(merged(KEYS, closed.keys), merged(VALUES, closed.values), closed.positions)
+
+
+def pages_for(slots: Integers) -> Integers:
+    return (slots + PAGE - 1) // PAGE
+
+
+def slots_in_pool(table: Tensor, slots: Tensor) -> Tensor:
+    """Turns the numbers [..., count] of a head's own slots into those of the pool, by its table [..., pages]."""
+    return torch.add(slots % PAGE, table.gather(-1, slots // PAGE), alpha=PAGE)

@@ -1,0 +1,172 @@
+"""Attention for the rows that feed several tokens. The result is that of feeding them one at a time.
+
+A layer reads a copy of what it holds, and puts the chunk's keys after each head's own: those places are its entries.
+It works out when each entry is evicted, attends once, and stores the tokens that are left.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.cache.paged.allocator import SCRATCH_PAGE
+from harness.cache.paged.attention import AttentionKernel, prefill_scores
+from harness.cache.paged.batch import Batch
+from harness.cache.paged.eviction import NEVER
+from harness.cache.paged.pool import PAGE, POSITIONS, Contents, pages_for, slots_in_pool
+from harness.cache.paged.prompt_eviction import evict_in_order
+from harness.cache.paged.visibility import Visibility, window_expiry
+from harness.cache.strategies.base import LAST_ATTENTION, TOTAL_ATTENTION
+from harness.device.transfer import Integers
+
+_SCRATCH = SCRATCH_PAGE * PAGE
+
+
+class PrefillPlan:
+    """Rows are padded to the longest, which comes first."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._pool = batch.pool
+        layers, rows, heads = batch.held.shape
+        self._length = length = int(batch.counts.max())
+        steps = np.arange(length)
+        is_real = steps < batch.counts[:, None]  # [rows, tokens]
+        nearest_real = np.minimum(steps, batch.counts[:, None] - 1)
+        positions = batch.starts[:, None] + nearest_real
+
+        self._is_padded = not is_real.all()
+        self._sources = batch.upload((np.cumsum(batch.counts) - batch.counts)[:, None] + nearest_real).flatten()
+        self._real_tokens = batch.upload(np.flatnonzero(is_real))
+        self._query_positions = batch.upload(positions.astype(np.int32))
+        key_positions = np.where(is_real, positions, -1).astype(np.int32)
+        self._key_positions = batch.upload(np.repeat(key_positions[:, :, None], heads, axis=2))
+        self._is_observed = batch.upload(is_real & (positions >= batch.observed_from[:, None]))
+        self._last_positions = batch.upload(np.minimum(batch.last_positions, NEVER)[:, None, None])
+        self._recent = batch.upload(np.minimum(batch.capacity - batch.sinks, NEVER // 2).astype(np.int32)[..., None])
+        self._shifts = batch.shifts(positions)
+
+        widths = pages_for(batch.held.max(axis=(1, 2)) + length)
+        self._addresses = batch.addresses(widths)
+        first_entries = np.arange(rows * heads).reshape(rows, heads) * (widths * PAGE)[:, None, None] + batch.held
+        self._entries = batch.upload((first_entries[:, :, None] + steps[:, None]).reshape(layers, -1))
+        self._ring_slots = batch.upload(self._slots_in_ring(is_real))
+        self._open_slots = None
+        if batch.open_pages is not None:
+            open_slots = batch.open_pages[:, :, None] * PAGE + positions[:, :, None] % PAGE
+            self._open_slots = batch.upload(np.where(is_real[:, :, None], open_slots, _SCRATCH).reshape(layers, -1))
+
+    def _slots_in_ring(self, is_real: np.ndarray) -> Integers:
+        """[layers, rows * tokens * heads]. A token that the chunk's own end overwrites goes to the scratch page."""
+        batch = self._batch
+        steps = np.arange(self._length)[:, None, None, None]
+        written = batch.written + np.minimum(steps, batch.counts[:, None] - 1)  # [tokens, layers, rows, heads]
+        is_left = (written < batch.sinks) | (batch.counts[:, None] - steps <= batch.capacity - batch.sinks)
+        slots = np.where(is_left & is_real.T[:, None, :, None], batch.pool_slots(batch.ring_slots(written)), _SCRATCH)
+        return slots.transpose(1, 2, 0, 3).reshape(len(batch.held), -1)
+
+    def attend(self, kernel: AttentionKernel, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Takes the rows' tokens end to end, in the shapes of `ForwardPass.attend`."""
+        batch, spec = self._batch, self._pool.layers.specs[layer]
+        queries, keys, values = map(self._by_row, (queries, keys, values))
+        shown_queries = None
+        if spec.rotary in self._shifts:
+            shown_queries = queries if batch.sinks else None
+            queries, keys = self._shifts[spec.rotary].of_queries_and_keys(queries, keys)
+        contents = self._with_chunk(layer, keys, values)
+
+        evicts = bool((batch.held[layer] + batch.counts[:, None] > batch.capacity[layer]).any())
+        expiry = self._expiry_by_age(layer, contents.positions, evicts)
+        is_causal = expiry is None and not evicts and np.ptp(batch.held[layer]) == 0
+        past = int(batch.held[layer, 0, 0]) if is_causal else None
+        visible = Visibility(self._query_positions, contents.positions, expiry, past, batch.sinks, shown_queries)
+        if batch.scorer and evicts:
+            visible, slots = self._evict_by_score(layer, queries, contents, visible)
+        else:
+            slots = self._ring_slots[layer]
+            if batch.is_observed:
+                self._store_statistics(layer, self._observe(layer, queries, contents, visible, self._length), slots)
+            else:
+                for name in self._pool.statistics:  # a slot may still have those of another token
+                    self._pool.slots.metadata[name][layer].view(-1).index_fill_(0, slots, 0)
+
+        self._pool.slots.metadata[POSITIONS][layer].view(-1).index_copy_(0, slots, self._key_positions.flatten())
+        self._pool.write(layer, slots if self._open_slots is None else self._open_slots[layer], keys, values)
+        output = kernel.prefill(spec, queries, contents.keys, contents.values, visible).to(queries.dtype).flatten(0, 1)
+        return output.index_select(0, self._real_tokens) if self._is_padded else output
+
+    def _by_row(self, states: Tensor) -> Tensor:
+        padded = states.index_select(0, self._sources) if self._is_padded else states
+        return torch.unflatten(padded, 0, (-1, self._length))
+
+    def _with_chunk(self, layer: int, keys: Tensor, values: Tensor) -> Contents:
+        contents, entries = self._pool.read(layer, self._addresses), self._entries[layer]
+        for held, new in ((contents.keys, keys), (contents.values, values)):
+            held.flatten(0, 2).index_copy_(0, entries, new.flatten(0, 2).to(held.dtype))
+        contents.positions.view(-1).index_copy_(0, entries, self._key_positions.flatten())
+        return contents
+
+    def _expiry_by_age(self, layer: int, positions: Tensor, evicts: bool) -> Tensor | None:
+        """None where no key grows too old within the chunk."""
+        batch, window = self._batch, self._pool.layers.specs[layer].window
+        expiry = None
+        if window < (batch.starts + batch.counts).max():
+            expiry = window_expiry(positions, window, batch.sinks, self._last_positions)
+        if evicts and not batch.scorer:
+            in_ring = torch.where(positions < batch.sinks, NEVER, positions + self._recent[layer])
+            return in_ring if expiry is None else torch.minimum(in_ring, expiry)
+        return expiry
+
+    def _observe(
+        self, layer: int, queries: Tensor, contents: Contents, visible: Visibility, tokens: int
+    ) -> dict[str, Tensor]:
+        """The statistics [rows, heads, entries] after the chunk's first `tokens`."""
+        batch, pages = self._batch, self._addresses.pages(layer)
+        statistics = {
+            name: self._pool.read_metadata(name, layer, pages).view(contents.positions.shape)
+            for name in self._pool.statistics
+        }
+        for tensor in statistics.values():
+            tensor.view(-1).index_fill_(0, self._entries[layer], 0)
+        observed = slice(max(0, int((batch.observed_from - batch.starts).min())), tokens)
+        if not statistics or observed.start >= observed.stop:
+            return statistics
+
+        scores = prefill_scores(self._pool.layers.specs[layer], queries[:, observed], contents.keys)
+        drawn = scores.masked_fill_(~visible.mask(observed)[:, :, None], -math.inf).softmax(dim=-1).mean(dim=2)
+        if LAST_ATTENTION in statistics:
+            statistics[LAST_ATTENTION] = drawn[:, :, -1].clone()  # padding repeats a row's last query
+        if TOTAL_ATTENTION in statistics:
+            statistics[TOTAL_ATTENTION] += drawn.mul_(self._is_observed[:, None, observed, None]).sum(dim=2)
+        return statistics
+
+    def _store_statistics(self, layer: int, statistics: dict[str, Tensor], slots: Tensor) -> None:
+        """An entry that was held stays in its slot, and the chunk's own go to `slots`."""
+        self._store_pages(layer, statistics)
+        for name, tensor in statistics.items():
+            of_chunk = tensor.view(-1).index_select(0, self._entries[layer])
+            self._pool.slots.metadata[name][layer].view(-1).index_copy_(0, slots, of_chunk)
+
+    def _store_pages(self, layer: int, statistics: dict[str, Tensor]) -> None:
+        pages = self._addresses.pages(layer).long()
+        for name, tensor in statistics.items():
+            self._pool.slots.metadata[name][layer].index_copy_(0, pages, tensor.view(-1, PAGE))
+
+    def _evict_by_score(
+        self, layer: int, queries: Tensor, contents: Contents, visible: Visibility
+    ) -> tuple[Visibility, Tensor]:
+        """What each query sees, and the slot of the pool for each of the chunk's tokens."""
+        batch = self._batch
+        unhindered = int((batch.capacity[layer] - batch.held[layer]).min())
+        statistics = self._observe(layer, queries, contents, visible, unhindered)
+        expiry, slots = evict_in_order(batch, layer, queries, contents, statistics, unhindered)
+        self._store_pages(layer, statistics)
+
+        is_left = expiry.view(-1).index_select(0, self._entries[layer]) == NEVER
+        is_left &= self._key_positions.flatten() >= 0
+        in_pool = slots_in_pool(self._addresses.table[layer], slots).transpose(1, 2).flatten()
+        if visible.expiry is not None:
+            expiry = torch.minimum(expiry, visible.expiry)
+        return replace(visible, expiry=expiry), torch.where(is_left, in_pool, _SCRATCH)

@@ -1,0 +1,248 @@
+"""Attention for the rows that feed one token, read in place from the pages of the store."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.cpu_kernels.jit import kernel
+from harness.cpu_kernels.linear import Floats, aligned_zeros
+from harness.cpu_kernels.openmp import together
+from harness.cpu_kernels.pointwise import exp, largest, total
+from harness.cpu_kernels.vectors import LANES, ROWS, dots, outer_products, unpack_codes
+
+Int32s = NDArray[np.int32]
+Int64s = NDArray[np.int64]
+Codes = NDArray[np.uint8]
+Halves = NDArray[np.int16]  # float16, which numba lacks
+
+_dots_by_two, _dots_by_one, _single_dot = dots(ROWS, 2), dots(ROWS, 1), dots(1, 1)
+_two_heads, _one_head = outer_products(2, 4, adds=True), outer_products(1, 4, adds=True)
+_one_vector = outer_products(1, 1, adds=True)
+_unpack_keys, _unpack_values = unpack_codes(by_channel=True), unpack_codes(by_channel=False)
+
+
+class Step(NamedTuple):
+    """What the layers of one group share in a step. An array that does not apply is empty."""
+
+    table: Int32s  # [layers, rows, heads, pages]
+    held: Int64s  # [layers, rows, heads], the new token included
+    write_slots: Int64s  # [layers, rows * heads]
+    query_positions: Int32s  # [rows]
+    last_positions: Int32s  # [rows]
+    positions: Int32s  # [layers, slots]
+    total_attention: Floats  # [layers, slots]
+    last_attention: Floats
+    key_scale_pages: Int32s  # [layers, slots]
+    open_pages: Int32s  # [layers, rows, heads]
+    open_from: Int32s  # [rows]
+    page_size: int
+    sinks: int
+    bits: int  # 0 where nothing is quantised
+
+
+class Layer(NamedTuple):
+    number: int  # in its group
+    scale: float
+    window: int
+    keys: Floats  # [slots, dim], as the model made them
+    values: Floats
+    key_codes: Codes  # [slots, bytes]
+    value_codes: Codes
+    key_scales: Halves  # [pages, 2 * dim]
+    value_scales: Halves  # [slots, 2 * groups]
+    cos: Floats  # [rows, dim]: the rotation from the position that the model saw to that in the stream
+    sin: Floats
+    partner: Int64s  # [dim]
+
+
+@kernel(allocates=False)
+def _rotate(layer: Layer, row: int, source: Floats, out: Floats) -> None:
+    if not len(layer.cos):
+        for channel in range(len(source)):
+            out[channel] = source[channel]
+        return
+    cos, sin, partner = layer.cos[row], layer.sin[row], layer.partner
+    for channel in range(len(source)):
+        out[channel] = source[channel] * cos[channel] + source[partner[channel]] * sin[channel]
+
+
+@kernel(allocates=False)
+def _unpack_key_page(codes: Codes, scales: Halves, scale_pages: Int32s, first: int, count: int, out: Floats) -> None:
+    for index in range(count):
+        _unpack_keys(codes, first + index, scales, scale_pages[first + index], out, index)
+
+
+@kernel(allocates=False)
+def _unpack_value_page(codes: Codes, scales: Halves, first: int, count: int, out: Floats) -> None:
+    for index in range(count):
+        _unpack_values(codes, first + index, scales, first + index, out, index)
+
+
+@kernel(allocates=False)
+def _copy_open_group(positions: Int32s, open_from: int, exact: Floats, out: Floats) -> None:
+    """The tokens of a page that have no codes yet wait in `exact`, in their order."""
+    for index in range(len(positions)):
+        if positions[index] >= open_from:
+            source, target = exact[positions[index] - open_from], out[index]
+            for channel in range(len(target)):
+                target[channel] = source[channel]
+
+
+@kernel(allocates=False)
+def _score_page(keys: Floats, first: int, count: int, queries: Floats, scores: Floats, column: int, ahead: int) -> None:
+    """The count is rounded up to whole tiles, which a page always has."""
+    for index in range(0, count, ROWS):
+        head = 0
+        while head + 2 <= len(queries):
+            _dots_by_two(keys, first + index, queries, head, scores, column + index, ahead)
+            head += 2
+        if head < len(queries):
+            _dots_by_one(keys, first + index, queries, head, scores, column + index, ahead)
+
+
+@kernel(allocates=False)
+def _mix_page(values: Floats, first: int, count: int, weights: Floats, column: int, out: Floats, ahead: int) -> None:
+    """Adds a page's weighted values to `out` [group, dim]."""
+    dim, width, head = values.shape[1], weights.shape[1], 0
+    while head < len(out):
+        heads, channel = 2 if head + 2 <= len(out) else 1, 0
+        while channel + 4 * LANES <= dim:
+            left, right = (weights, head * width + column, width, 1), (values, first * dim + channel, dim, ahead * dim)
+            if heads == 2:
+                _two_heads(left, right, (out, head * dim + channel, dim), count)
+            else:
+                _one_head(left, right, (out, head * dim + channel, dim), count)
+            channel += 4 * LANES
+        for own in range(head, head + heads):
+            rest = channel
+            while rest + LANES <= dim:
+                left, right = (weights, own * width + column, width, 1), (values, first * dim + rest, dim, ahead * dim)
+                _one_vector(left, right, (out, own * dim + rest, dim), count)
+                rest += LANES
+            for last in range(rest, dim):
+                for index in range(count):
+                    out[own, last] += weights[own, column + index] * values[first + index, last]
+        head += heads
+
+
+@kernel(allocates=False)
+def _softmax(scores: Floats, scale: np.float32) -> None:
+    highest = largest(scores)
+    for index in range(len(scores)):
+        score = (scores[index] - highest) * scale
+        scores[index] = exp(np.float32(-70) if score < np.float32(-70) else score)  # subnormal weights would be slow
+    share = np.float32(1) / total(scores)
+    for index in range(len(scores)):
+        scores[index] *= share
+
+
+@kernel(allocates=False)
+def _hide_beyond_window(
+    step: Step, layer: Layer, row: int, first: int, count: int, scores: Floats, column: int
+) -> None:
+    query = step.query_positions[row]
+    for index in range(count):
+        position = step.positions[layer.number, first + index]
+        if position + layer.window <= (min(query, step.last_positions[row]) if position < step.sinks else query):
+            scores[:, column + index] = -np.inf
+
+
+@kernel(allocates=False)
+def _record_attention(
+    step: Step, layer: int, first: int, count: int, weights: Floats, column: int, drawn: Floats
+) -> None:
+    drawn[:] = 0
+    for head in range(len(weights)):
+        own = weights[head, column : column + count]
+        for index in range(count):
+            drawn[index] += own[index]
+    heads = np.float32(len(weights))
+    if len(step.total_attention):
+        totals = step.total_attention[layer, first : first + count]
+        for index in range(count):
+            totals[index] += drawn[index] / heads
+    if len(step.last_attention):
+        lasts = step.last_attention[layer, first : first + count]
+        for index in range(count):
+            lasts[index] = drawn[index] / heads
+
+
+@kernel(allocates=False)
+def _attend_head(
+    step: Step, layer: Layer, row: int, head: int, shown: Floats, out: Floats, scratch: tuple[Floats, ...]
+) -> None:
+    """`shown` [group, dim] are the queries as the model rotated them."""
+    queries, weights, page_keys, page_values, drawn = scratch
+    pages, held, size = step.table[layer.number, row, head], step.held[layer.number, row, head], step.page_size
+    last_page, positions = (held - 1) // size, step.positions[layer.number]
+    scale_pages = step.key_scale_pages[layer.number] if step.bits else positions
+    open_start = step.open_pages[layer.number, row, head] * size if step.bits else 0
+    for own in range(len(shown)):
+        _rotate(layer, row, shown[own], queries[own])
+
+    for page in range(last_page + 1):
+        first, column = pages[page] * size, page * size
+        count = min(size, held - column)
+        keys, start, ahead = layer.keys, first, pages[min(page + 1, last_page)] * size - first
+        if step.bits:
+            _unpack_key_page(layer.key_codes, layer.key_scales, scale_pages, first, count, page_keys)
+            _copy_open_group(positions[first : first + count], step.open_from[row], layer.keys[open_start:], page_keys)
+            keys, start, ahead = page_keys, 0, 0
+        _score_page(keys, start, count, queries, weights, column, ahead)
+        for sink in range(min(count, step.sinks - column) if len(layer.cos) else 0):
+            for own in range(len(shown)):
+                _single_dot(keys, start + sink, shown, own, weights, column + sink, 0)
+        if layer.window <= step.query_positions[row]:
+            _hide_beyond_window(step, layer, row, first, count, weights, column)
+
+    for own in range(len(shown)):
+        _softmax(weights[own, :held], np.float32(layer.scale))
+    out[:] = 0
+    for page in range(last_page + 1):
+        first, column = pages[page] * size, page * size
+        count = min(size, held - column)
+        values, start, ahead = layer.values, first, pages[min(page + 1, last_page)] * size - first
+        if step.bits:
+            _unpack_value_page(layer.value_codes, layer.value_scales, first, count, page_values)
+            _copy_open_group(
+                positions[first : first + count], step.open_from[row], layer.values[open_start:], page_values
+            )
+            values, start, ahead = page_values, 0, 0
+        _mix_page(values, start, count, weights, column, out, ahead)
+        if len(step.total_attention) or len(step.last_attention):
+            _record_attention(step, layer.number, first, count, weights, column, drawn[0])
+
+
+@kernel()
+def _attend_part(
+    part: int, parts: int, step: Step, layer: Layer, queries: Floats, keys: Floats, values: Floats, out: Floats
+) -> None:
+    rows, heads, group, dim = queries.shape
+    size = step.page_size
+    scratch = (
+        aligned_zeros(group, dim),
+        aligned_zeros(group, step.table.shape[3] * size),
+        aligned_zeros(size if step.bits else 0, dim),
+        aligned_zeros(size if step.bits else 0, values.shape[2]),
+        aligned_zeros(group, size),
+    )
+    for item in range(part, rows * heads, parts):
+        row, head = divmod(item, heads)
+        slot = step.write_slots[layer.number, item]
+        _rotate(layer, row, keys[row, head], layer.keys[slot])
+        for channel in range(values.shape[2]):
+            layer.values[slot, channel] = values[row, head, channel]
+        _attend_head(step, layer, row, head, queries[row, head], out[row, head], scratch)
+
+
+@kernel()
+def attend_tokens(
+    step: tuple[object, ...], layer: tuple[object, ...], states: tuple[Floats, Floats, Floats, Floats], threads: int
+) -> None:
+    """Stores each row's key and value, attends, and updates the statistics.
+
+    It takes a `Step` and a `Layer` as plain tuples, whose types numba tells far faster. `states` are the queries
+    [rows, heads, group, dim], the keys and values [rows, heads, dim], and the result, which is like the queries.
+    """
+    together(_attend_part, threads, (Step(*step), Layer(*layer), *states))  # type: ignore[arg-type]

@@ -1,0 +1,87 @@
+"""Linear layers that read weights as a checkpoint stores them, and widen them in registers."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from harness.cpu_kernels.jit import kernel
+from harness.cpu_kernels.openmp import together
+from harness.cpu_kernels.vectors import ROWS, dots
+
+Floats = NDArray[np.float32]
+Weights = NDArray[Any]  # [outputs, inputs], from `as_weights`
+Linear = tuple[Weights, Floats]  # with its bias, which may be empty
+
+# Six tokens stay in the first cache while a block of rows passes from the second, where a block of tokens stays too.
+_BLOCK_ROWS, _BLOCK_TOKENS = 32, 96
+_BYTES_AHEAD = 10_000
+_by_six, _by_four, _by_two, _by_one = (dots(ROWS, tokens) for tokens in (6, 4, 2, 1))
+_single = dots(1, 1)
+
+
+def as_weights(tensor: torch.Tensor) -> Weights:
+    """Without a copy."""
+    stand_in = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.float32: torch.float32}[tensor.dtype]
+    return tensor.detach().contiguous().view(stand_in).numpy()
+
+
+def empty(*shape: int) -> Floats:
+    """numpy's own arrays do not start on a cache line."""
+    return torch.empty(shape, dtype=torch.float32).numpy()
+
+
+@kernel()
+def aligned_zeros(rows: int, columns: int) -> Floats:
+    """A kernel's working space, which starts on a cache line."""
+    room = np.zeros(rows * columns + 16, np.float32)
+    start = (16 - np.int64(room.ctypes.data) // 4 % 16) % 16
+    return room[start : start + rows * columns].reshape(rows, columns)
+
+
+@kernel()
+def multiply(weights: Weights, inputs: Floats, out: Floats, first: int, stop: int) -> None:
+    """Sets the columns from `first` to `stop` of `out` [tokens, outputs] to those of `inputs @ weights.T`."""
+    tiled, rows_ahead = stop - (stop - first) % ROWS, max(ROWS, _BYTES_AHEAD // weights.strides[0])
+    for token_block in range(0, len(inputs), _BLOCK_TOKENS):
+        last_token = min(token_block + _BLOCK_TOKENS, len(inputs))
+        for block in range(first, tiled, _BLOCK_ROWS):
+            token = token_block
+            while token < last_token:
+                left = last_token - token
+                step = 6 if left >= 6 and left != 8 else 4 if left >= 4 else 2 if left >= 2 else 1
+                ahead = rows_ahead if token == token_block else _BLOCK_ROWS
+                for row in range(block, min(block + _BLOCK_ROWS, tiled), ROWS):
+                    if step == 6:
+                        _by_six(weights, row, inputs, token, out, row, ahead)
+                    elif step == 4:
+                        _by_four(weights, row, inputs, token, out, row, ahead)
+                    elif step == 2:
+                        _by_two(weights, row, inputs, token, out, row, ahead)
+                    else:
+                        _by_one(weights, row, inputs, token, out, row, ahead)
+                token += step
+    for row in range(tiled, stop):
+        for token in range(len(inputs)):
+            _single(weights, row, inputs, token, out, row, 0)
+
+
+@kernel()
+def project_part(part: int, parts: int, linear: Linear, inputs: Floats, out: Floats) -> tuple[int, int]:
+    """Does one thread's columns of `project`, and gives their range."""
+    weights, bias = linear
+    share = -(-len(weights) // (16 * parts)) * 16  # no two threads write to one cache line
+    first = min(part * share, len(weights))
+    stop = min(first + share, len(weights))
+    multiply(weights, inputs, out, first, stop)
+    for token in range(len(out) if len(bias) else 0):
+        for column in range(first, stop):
+            out[token, column] += bias[column]
+    return first, stop
+
+
+@kernel()
+def project(linear: Linear, inputs: Floats, out: Floats, threads: int) -> None:
+    """`out = inputs @ weights.T + bias`."""
+    together(project_part, threads, (linear, inputs, out))

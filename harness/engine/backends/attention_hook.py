@@ -1,0 +1,69 @@
+"""Takes over the attention of a transformers model. The one file that depends on how transformers calls it."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, PreTrainedModel
+
+from harness.engine.backends.base import call_model
+
+IMPLEMENTATION = "harness"
+
+# (layer, queries [tokens, kv_heads, group, dim], keys and values [tokens, kv_heads, dim], the layer's options)
+# -> [tokens, kv_heads, group, dim]. Layers are numbered in the order of their calls.
+Attend = Callable[[int, Tensor, Tensor, Tensor, dict[str, Any]], Tensor]
+
+
+def accepts_our_attention(model: PreTrainedModel) -> bool:
+    # Falcon calls the attention interface like the rest, and only fails to hand keyword arguments down to it.
+    declared = model.is_backend_compatible() or model.config.model_type == "falcon"
+    return bool(declared and model._can_set_attn_implementation())
+
+
+def stock_implementation(model: PreTrainedModel) -> str:
+    return str(model.config._attn_implementation)
+
+
+def forward_with(model: PreTrainedModel, attend: Attend, tokens: Tensor, wanted: Sequence[int]) -> Tensor:
+    """Logits [wanted, vocabulary] from a model set to IMPLEMENTATION, with `attend` in place of its attention.
+
+    `tokens` are the ids and the positions [2, tokens], where the model takes its input.
+    """
+    entered = _PASS.set(_Pass(attend))
+    try:
+        return call_model(model, tokens[:1], wanted, position_ids=tokens[1:], use_cache=False)[0]
+    finally:
+        _PASS.reset(entered)
+
+
+class _Pass:
+    def __init__(self, attend: Attend) -> None:
+        self.attend = attend
+        self.layer = -1
+
+
+_PASS: ContextVar[_Pass] = ContextVar("pass")
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if attention_mask is not None:
+        raise NotImplementedError("it makes an attention mask of its own")
+    current = _PASS.get()
+    current.layer += 1
+    queries, keys, values = (states[0].transpose(0, 1) for states in (query, key, value))
+    output = current.attend(current.layer, queries.unflatten(1, (keys.shape[1], -1)), keys, values, options)
+    return output.flatten(1, 2)[None].contiguous(), None  # [1, tokens, heads, dim]
+
+
+# With no mask function under this name, transformers makes no mask, and does not wait for the device to inspect one.
+AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -1,0 +1,77 @@
+"""What the step loop asks of a model."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from harness.cache import Retention
+from harness.cache.kv_cache import Cache
+from harness.device.transfer import upload
+from harness.models.placement import execution_device
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Feed `stream` up to `stop`, from where the cache left off, and give the logits after the last `wanted` tokens."""
+
+    cache: Cache
+    stream: Sequence[int]
+    stop: int
+    wanted: int
+
+    @property
+    def token_ids(self) -> Sequence[int]:
+        return self.stream[self.cache.length : self.stop]
+
+
+class Backend(Protocol):
+    name: str
+    kernel: str  # of attention
+
+    @property
+    def untimed_s(self) -> float:
+        """The seconds that its steps have spent on setting themselves up, which belong to no turn."""
+        return 0.0
+
+    def refusal(self, retention: Retention) -> str | None:
+        """Why this model cannot keep a cache in that way; None if it can."""
+
+    def new_cache(self, retention: Retention) -> Cache: ...
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
+        """[wanted, vocabulary] for each feed."""
+
+
+def call_model(
+    model: PreTrainedModel, input_ids: Tensor, wanted: Sequence[int], **arguments: Any
+) -> tuple[Tensor, Any]:
+    """The logits [wanted, vocabulary] at those rising indices of one sequence, and the model's whole output."""
+    indices: list[int] | Tensor | None = None
+    if len(wanted) < input_ids.shape[1]:
+        # A list serves on whichever device the last layer is. accelerate would move a tensor to the first.
+        indices = list(wanted) if hasattr(model, "hf_device_map") else as_input(model, wanted)[0]
+    if indices is not None and "logits_to_keep" in parameters(type(model).forward):
+        arguments["logits_to_keep"], indices = indices, None
+    output = model(input_ids=input_ids, **arguments)
+    return output.logits[0] if indices is None else output.logits[0, indices], output
+
+
+def input_device(model: PreTrainedModel) -> torch.device:
+    return execution_device(model) if model.device.type == "meta" else model.device
+
+
+def as_input(model: PreTrainedModel, numbers: Sequence[int]) -> Tensor:
+    """[1, tokens], where the model takes its input."""
+    return upload(np.array([numbers], np.int64), input_device(model))
+
+
+@cache
+def parameters(forward: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)

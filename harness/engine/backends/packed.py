@@ -1,0 +1,111 @@
+"""The main back end: a batch's tokens go through the model as one sequence, and attend over the paged store."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from harness.cache import Retention
+from harness.cache.paged.attention import AttentionKernel
+from harness.cache.paged.decode import DecodePlan
+from harness.cache.paged.forward_pass import ForwardPass
+from harness.cache.paged.layers import LayerSpec, group_layers
+from harness.cache.paged.page_tables import PagedCache
+from harness.cache.paged.pool import KVPool
+from harness.device.transfer import Integers, upload
+from harness.engine.backends.attention_hook import forward_with
+from harness.engine.backends.base import Backend, Feed, input_device
+from harness.engine.backends.cuda_graphs import DecodeGraphs
+
+if TYPE_CHECKING:
+    from harness.engine.native.decoder import FusedDecoder
+
+
+class PackedBackend(Backend):
+    name = "packed"
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        layers: Sequence[LayerSpec],
+        attention: AttentionKernel,
+        decoder: "FusedDecoder | None" = None,
+    ) -> None:
+        """A `decoder` takes the place of the model's own modules."""
+        self._model = model
+        self._device = input_device(model)
+        self._layers = layers
+        self._groups = group_layers(layers)
+        self._attention = attention
+        self._decoder = decoder
+        self.kernel = attention.name
+        self.is_fused = decoder is not None
+        self.graphs: DecodeGraphs | None = None
+        # A pool is freed with the last cache in it, so that no run holds the memory of the one before.
+        self._pools: WeakValueDictionary[object, KVPool] = WeakValueDictionary()
+
+    @property
+    def untimed_s(self) -> float:
+        return self.graphs.capture_s if self.graphs else 0.0
+
+    def refusal(self, retention: Retention) -> str | None:
+        if reason := self._attention.refusal(retention):
+            return reason
+        if retention.renumbers and any(layer.rotary is None for layer in self._layers):
+            return "its rotary embedding has a layout that cannot be renumbered"
+        return None
+
+    def new_cache(self, retention: Retention) -> PagedCache:
+        pools = []
+        for group in self._groups:
+            key = (group, retention.bits, retention.statistics)
+            if (pool := self._pools.get(key)) is None:
+                with torch.inference_mode():
+                    pool = self._pools[key] = KVPool(*key)
+            pools.append(pool)
+        return PagedCache(pools, retention)
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
+        """It takes more than one pass only where a quantised group closes, or a prompt is compressed, inside a feed."""
+        by_cache = {cast(PagedCache, feed.cache): feed for feed in feeds}
+        parts: dict[PagedCache, list[Tensor]] = {cache: [] for cache in by_cache}
+        for cache in by_cache:
+            cache.begin_step()
+        while stops := {cache: feed.stop for cache, feed in by_cache.items() if cache.length < feed.stop}:
+            forward_pass = ForwardPass(stops, self._attention, pads_rows=self.graphs is not None)
+            logits = self._run(forward_pass, [by_cache[chunk.cache] for chunk in forward_pass.chunks])
+            for chunk, own in zip(forward_pass.chunks, logits, strict=True):
+                parts[chunk.cache].append(own)
+        return [own[0] if len(own) == 1 else torch.cat(own) for own in parts.values()]
+
+    def _run(self, forward_pass: ForwardPass, feeds: Sequence[Feed]) -> Sequence[Tensor]:
+        tokens = np.zeros((2, forward_pass.tokens), np.int64)  # their ids and their positions
+        wanted: list[int] = []
+        counts, end = [], 0
+        for chunk, feed in zip(forward_pass.chunks, feeds, strict=True):
+            end += chunk.count
+            tokens[0, end - chunk.count : end] = feed.stream[chunk.start : chunk.stop]
+            tokens[1, end - chunk.count : end] = chunk.shown_positions()
+            counts.append(max(0, chunk.stop - max(chunk.start, feed.stop - feed.wanted)))
+            wanted += range(end - counts[-1], end)
+        return cast(Sequence[Tensor], self._logits(forward_pass, tokens, wanted).split(counts))
+
+    def _logits(self, forward_pass: ForwardPass, tokens: Integers, wanted: Sequence[int]) -> Tensor:
+        if self._decoder is not None:
+            return self._decoder.logits(forward_pass, tokens, wanted)
+        inputs = upload(tokens, self._device)
+        step = partial(forward_with, self._model, partial(_attend, forward_pass), inputs)
+        plans = [plan for plan in forward_pass.plans if isinstance(plan, DecodePlan)]
+        if self.graphs is None or not len(forward_pass.plans) == len(plans) == len(self._groups):
+            return step(wanted)
+        logits = self.graphs.run(partial(step, range(forward_pass.tokens)), inputs, plans)
+        return logits.index_select(0, upload(np.array(wanted, np.int64), self._device))
+
+
+def _attend(forward_pass: ForwardPass, layer: int, queries: Tensor, keys: Tensor, values: Tensor, _: Any) -> Tensor:
+    return forward_pass.attend(layer, queries, keys, values)

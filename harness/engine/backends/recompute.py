@@ -1,0 +1,70 @@
+"""The back end of `cache=recompute`, built on either of the others."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from harness.cache import Retention
+from harness.cache.kv_cache import Cache
+from harness.engine.backends.base import Backend, Feed
+
+
+class Window(Cache):
+    """Keeps nothing between steps. Its size is that of the keys and values that a step makes."""
+
+    def __init__(self, retention: Retention) -> None:
+        super().__init__(retention)
+        self.token_bytes = 0.0
+        self.scratch_bytes = 0  # that the last step's keys and values occupied
+
+    @property
+    def allocated_bytes(self) -> int:
+        return self.scratch_bytes or super().allocated_bytes
+
+    def bytes_at(self, length: int) -> int:
+        return round(self.token_bytes * min(length, self.retention.budget))
+
+
+class RecomputeBackend(Backend):
+    def __init__(self, inner: Backend) -> None:
+        self._inner = inner
+        self.name, self.kernel = inner.name, inner.kernel
+
+    def refusal(self, retention: Retention) -> str | None:
+        return None
+
+    def new_cache(self, retention: Retention) -> Window:
+        return Window(retention)
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
+        """Each row's next window is encoded in one batch."""
+        logits: list[list[Tensor]] = [[] for _ in feeds]
+        for windows in itertools.zip_longest(*map(_windows, feeds)):
+            batch = {
+                row: Feed(self._inner.new_cache(Retention()), window[0], len(window[0]), window[1])
+                for row, window in enumerate(windows)
+                if window is not None
+            }
+            for (row, scratch), own in zip(batch.items(), self._inner.forward(list(batch.values())), strict=True):
+                logits[row].append(own)
+                cache = cast(Window, feeds[row].cache)
+                cache.token_bytes = scratch.cache.bytes_at(scratch.stop) / scratch.stop
+                cache.scratch_bytes = scratch.cache.allocated_bytes
+            del batch, scratch  # their pages serve the next windows
+        for feed in feeds:
+            feed.cache.length = feed.stop
+        return [own[0] if len(own) == 1 else torch.cat(own) if own else torch.empty(0) for own in logits]
+
+
+def _windows(feed: Feed) -> Iterator[tuple[Sequence[int], int]]:
+    """The tokens of each pass that a feed needs, and how many of their logits are wanted."""
+    budget, first_stop = feed.cache.retention.budget, feed.stop - feed.wanted + 1
+    # Windows that begin at the stream's start are prefixes of one another, so one pass gives them all.
+    unslid = min(feed.stop, budget)
+    if first_stop <= unslid:
+        yield feed.stream[:unslid], unslid - first_stop + 1
+    for stop in range(max(first_stop, budget + 1), feed.stop + 1):
+        yield feed.stream[stop - budget : stop], 1

@@ -1,0 +1,84 @@
+"""The fallback back end: the model's own attention and cache, a conversation at a time. It cannot evict."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self, cast
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from harness.cache import Retention
+from harness.cache.kv_cache import Cache
+from harness.engine.backends.attention_hook import stock_implementation
+from harness.engine.backends.base import Backend, Feed, as_input, call_model, parameters
+
+# What models call their state, as an argument and in their output.
+_STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class StockCache(Cache):
+    def __init__(self) -> None:
+        super().__init__(Retention())
+        self.state: dict[str, Any] = {}
+
+    def keep(self, output: Mapping[str, Any], length: int) -> None:
+        """Takes the state from the model's output after `length` tokens."""
+        self.state = next(({name: output[name]} for name in _STATE_NAMES if name in output), {})
+        self.length = length
+
+    def bytes_at(self, length: int) -> int:
+        """The present size, whatever `length` is: the state's layout is the model's own."""
+        return sum(tensor.nbytes for tensor in _tensors(self.state))
+
+    def rewind(self, length: int) -> None:
+        # Recurrent states and sliding windows cannot be cropped, so the stream is fed again.
+        if length < self.length:
+            self.state, self.length = {}, 0
+
+    def copy_from(self, other: Self) -> None:
+        super().copy_from(other)
+        self.state = copy.deepcopy(other.state)
+
+
+class StockBackend(Backend):
+    name = "stock"
+
+    def __init__(self, model: PreTrainedModel, reason: str, continues_in_chunks: bool) -> None:
+        """`reason` is why the packed back end cannot serve. Some recurrent models go on only a token at a time."""
+        self._model, self._reason, self._continues_in_chunks = model, reason, continues_in_chunks
+        self.kernel = stock_implementation(model)
+
+    def refusal(self, retention: Retention) -> str | None:
+        return None if retention.is_plain else self._reason
+
+    def new_cache(self, retention: Retention) -> StockCache:
+        return StockCache()
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
+        return [self._forward(feed) for feed in feeds]
+
+    def _forward(self, feed: Feed) -> Tensor:
+        cache, logits = cast(StockCache, feed.cache), []
+        while cache.length < feed.stop:
+            stop = feed.stop if self._continues_in_chunks or not cache.length else cache.length + 1
+            start = cache.length if cache.state else 0  # a model that keeps no state reads everything again
+            wanted = range(max(cache.length, feed.stop - feed.wanted) - start, stop - start)
+            arguments = {"use_cache": True, **cache.state}
+            if "position_ids" in parameters(type(self._model).forward):
+                arguments["position_ids"] = as_input(self._model, range(start, stop))
+            piece, output = call_model(self._model, as_input(self._model, feed.stream[start:stop]), wanted, **arguments)
+            cache.keep(output, stop)
+            logits.append(piece)
+        return torch.cat(logits)
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        if value.dim():
+            yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
+    elif type(value).__module__.startswith("transformers") and hasattr(value, "__dict__"):
+        yield from _tensors(vars(value))

@@ -1,0 +1,119 @@
+"""A loaded model, and which caches it can serve."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from transformers import PreTrainedModel
+
+from harness.cache import Recompute, Retention, Strategy
+from harness.device.free_memory import is_out_of_memory, release
+from harness.engine.backends.base import Backend, Feed
+from harness.engine.backends.encoder_decoder import EncoderDecoderBackend
+from harness.engine.backends.packed import PackedBackend
+from harness.engine.backends.probe import choose_backend, use_cuda_graphs
+from harness.engine.backends.recompute import RecomputeBackend
+from harness.engine.fit import as_typed
+from harness.engine.loop import Engine
+from harness.engine.native import allows_native, takes_native_linears, token_chooser
+from harness.errors import InputError
+from harness.models.checkpoint import Checkpoint
+from harness.models.placement import bytes_by_place, devices_of
+from harness.models.positions import PositionScheme
+from harness.models.weights import load_weights, too_large
+from harness.settings import ModelSettings
+
+_SAMPLE_TEXT = "The ferry left the harbour at dawn, and by noon the islands had sunk below the horizon."
+
+
+class LoadedModel:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        settings = checkpoint.settings
+        self._name = settings.name
+        model = load_weights(checkpoint)
+        self._architecture = type(model).__name__
+        self.devices = devices_of(settings)
+        self.device = self.devices[0]
+        self.placement = bytes_by_place(model)
+        self.weights_bytes = sum(self.placement.values())
+        self.sample_ids: list[int] = checkpoint.tokenizer.encode(_SAMPLE_TEXT, add_special_tokens=False)
+        try:
+            self._backend = _backend_for(model, checkpoint, self.sample_ids)
+        except NotImplementedError as error:
+            if not settings.load_8bit:
+                raise
+            raise InputError(
+                f"model.load_8bit cannot run on {self._name} ({self._architecture}): "
+                "it uses its weights in a way that torchao lacks. Drop it."
+            ) from error
+        except (MemoryError, OSError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise InputError(too_large(settings, "its weights fit, and then memory ran out on a few tokens")) from error
+        if settings.attention not in ("auto", self._backend.kernel):
+            raise InputError(
+                f"model.attention={settings.attention} cannot run on {self._name} ({self._architecture}), "
+                f"which needs {self._backend.kernel}. Use model.attention=auto."
+            )
+        is_fused = isinstance(self._backend, PackedBackend) and self._backend.is_fused
+        is_mixed = takes_native_linears(checkpoint) or self._backend.kernel == "native"
+        self.compute_path = "fused" if is_fused else "mixed" if is_mixed else "torch"
+        if settings.cuda_graphs:
+            self.compute_path = "cuda_graphs"
+        self._choose = token_chooser(settings)
+        self.rehearsed: set[object] = set()  # the kinds of work that it is warm for
+
+    @cached_property
+    def token_bytes(self) -> int:
+        """What one more token adds to a cache."""
+        cache, ids = self._backend.new_cache(Retention()), self.sample_ids[:2]
+        cache.open_turn(len(ids))
+        with torch.inference_mode():
+            self._backend.forward([Feed(cache, ids, len(ids), 0)])
+        return cache.bytes_at(len(ids)) // len(ids)
+
+    def engine(self, strategy: Strategy, chunk_size: int, metered: bool = True) -> Engine:
+        return Engine(self.backend(strategy), self.device, chunk_size, self._choose, metered)
+
+    def backend(self, strategy: Strategy) -> Backend:
+        backend = RecomputeBackend(self._backend) if isinstance(strategy, Recompute) else self._backend
+        if reason := backend.refusal(strategy.retention()):
+            raise InputError(
+                f"{as_typed(strategy)} cannot run on {self._name} ({self._architecture}): {reason}.\n"
+                "Use cache=full, unquantised, or cache=recompute."
+            )
+        return backend
+
+
+def _backend_for(model: PreTrainedModel, checkpoint: Checkpoint, sample_ids: list[int]) -> Backend:
+    settings, context = checkpoint.settings, PositionScheme.of(checkpoint.config).context
+    backend: Backend
+    if checkpoint.decoder_start_id is not None:
+        backend = EncoderDecoderBackend(model, checkpoint.decoder_start_id, sample_ids)
+    else:
+        backend = choose_backend(model, sample_ids, context, settings.attention, allows_native(settings))
+    if settings.cuda_graphs and (reason := use_cuda_graphs(backend, sample_ids)):
+        raise InputError(f"model.cuda_graphs cannot run on {settings.name}: {reason}. Drop it.")
+    return backend
+
+
+class ModelSlot:
+    """Holds one model at a time: it stays loaded until another is asked for, and is freed before that loads."""
+
+    def __init__(self, announce: Callable[[str], None]) -> None:
+        self._announce = announce
+        self._settings: ModelSettings | None = None
+        self._held: LoadedModel | Exception | None = None
+
+    def get(self, checkpoint: Checkpoint) -> LoadedModel:
+        if checkpoint.settings != self._settings or self._held is None:
+            self._settings, self._held = checkpoint.settings, None
+            release()
+            self._announce(f"Loading {checkpoint.settings.name}")
+            try:
+                self._held = LoadedModel(checkpoint)
+            except Exception as error:  # kept, so that each of the model's runs does not try again
+                self._held = error
+        if isinstance(self._held, Exception):
+            raise self._held
+        return self._held

@@ -1,0 +1,133 @@
+"""LoRA adapters, through peft. They are applied beside the weights: merging would round them in 16 or 8 bits."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.utils.hub import extract_commit_hash
+
+from harness.errors import InputError
+from harness.models.failures import explained, require_extra
+from harness.models.fingerprint import folder_sha256
+from harness.models.placement import execution_device
+from harness.models.sources import ADAPTER_CONFIG, find_file, full_name, is_folder, reading
+from harness.settings import ModelSettings
+from harness.textfile import read_text
+
+_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    revision: str  # a commit on the hub, or the hash of a folder
+    folder: Path
+    base: str | None  # the model that it says it was made for
+    template_file: Path | None
+
+    def has_other_template(self, models_own: object) -> bool:
+        return self.template_file is not None and read_text(self.template_file).strip() != str(models_own).strip()
+
+    def is_for_another(self, model_name: str) -> bool:
+        return self.base is not None and PurePath(self.base).name.lower() != PurePath(model_name).name.lower()
+
+
+def locate_adapters(settings: ModelSettings) -> Iterator[Adapter]:
+    names = [full_name(name) for name in settings.adapters]
+    for name, revision in zip(names, settings.adapter_revisions or [None] * len(names), strict=True):
+        require_extra("peft", "lora", "model.adapters")
+        if names.count(name) > 1:
+            raise InputError(f"model.adapters names {name} twice, which would double its effect.")
+        with reading(name, revision, "adapter"):
+            adapter = _locate(name, revision)
+        yield adapter
+
+
+def _locate(name: str, asked: str | None) -> Adapter:
+    in_folder = is_folder(name, "model.adapters")
+    config_file = find_file(name, ADAPTER_CONFIG, None if in_folder else asked)
+    if config_file is None:
+        raise InputError(f"{name} holds no {ADAPTER_CONFIG}, so it is not an adapter.")
+    revision = folder_sha256(Path(name)) if in_folder else str(extract_commit_hash(config_file, None))
+    if in_folder and asked not in (None, revision):
+        raise InputError(
+            f"The adapter in {name} has changed: its files no longer have the hash in model.adapter_revisions.\n"
+            "Give the original by model.adapters=FOLDER, or run this one into a new out with "
+            "model.adapter_revisions=null."
+        )
+    if not any(find_file(name, file, None if in_folder else revision) for file in _WEIGHT_FILES):
+        raise InputError(f"The adapter {name} has no {_WEIGHT_FILES[0]}.")
+    config = json.loads(Path(config_file).read_bytes())
+    if config.get("peft_type") != "LORA" or config.get("alora_invocation_tokens"):
+        kind = "activated LoRA" if config.get("peft_type") == "LORA" else config.get("peft_type")
+        raise InputError(f"The adapter {name} is of the type {kind}, and model.adapters takes plain LoRA.")
+    template = find_file(name, "chat_template.jinja", None if in_folder else revision)
+    base = config.get("base_model_name_or_path") or None
+    return Adapter(name, revision, Path(config_file).parent, base, Path(template) if template else None)
+
+
+def apply_adapters(model: PreTrainedModel, adapters: tuple[Adapter, ...]) -> None:
+    """Their changes add up. This is not PeftModel.from_pretrained, which would place an offloaded model anew."""
+    import peft
+
+    offloaded = any(parameter.is_meta for parameter in model.parameters())
+    labels = [f"adapter{number}" for number in range(len(adapters))]
+    wrapped: Any = None
+    for label, adapter in zip(labels, adapters, strict=True):
+        with explained(f"The adapter {adapter.name}"):
+            config = peft.LoraConfig.from_pretrained(str(adapter.folder))
+            config.inference_mode = True
+            if offloaded and _touches_weights(config):
+                raise InputError(
+                    f"The adapter {adapter.name} reads or replaces the model's own weights, which are offloaded. "
+                    "Merge it into the model first (peft's merge_and_unload), or do not offload."
+                )
+            if wrapped is None:
+                wrapped = peft.PeftModel(model, config, label)
+            else:
+                wrapped.add_adapter(label, config)
+            _make_room(model, label)
+            weights = peft.load_peft_weights(str(adapter.folder), device="cpu")
+            _load(wrapped, weights, label, adapter.name)
+    with explained("These adapters together"):
+        wrapped.base_model.set_adapter(labels, inference_mode=True)
+    model.eval()
+
+
+def _touches_weights(config: Any) -> bool:
+    replaces = (
+        config.modules_to_save or config.trainable_token_indices or config.target_parameters or config.bias != "none"
+    )
+    return bool(replaces or config.use_dora or config.init_lora_weights not in (True, False, "gaussian"))
+
+
+def _make_room(model: PreTrainedModel, label: str) -> None:
+    """Beside an offloaded layer, peft makes weights with no storage, and loading into those does nothing."""
+    for name, parameter in list(model.named_parameters()):
+        if parameter.is_meta and label in name.split("."):
+            layer = model.get_submodule(name.rpartition(".lora_")[0])
+            owner, _, leaf = name.rpartition(".")
+            room = torch.empty_like(parameter, device=execution_device(layer))
+            setattr(model.get_submodule(owner), leaf, torch.nn.Parameter(room, requires_grad=False))
+
+
+def _load(wrapped: Any, weights: dict[str, torch.Tensor], label: str, name: str) -> None:
+    from peft import set_peft_model_state_dict
+
+    misfit = f"The adapter {name} does not fit this model"
+    advice = "Give the model that it was trained on as model.name."
+    try:
+        report: Any = set_peft_model_state_dict(wrapped, weights, label)
+    except RuntimeError as error:
+        if "size mismatch" not in str(error):
+            raise
+        added = " If it added tokens, merge it into that model first." * ("embed" in str(error))
+        raise InputError(f"{misfit}: its weights have other shapes. {advice}{added}") from error
+    if missing := [key for key in report.missing_keys if label in key.split(".") and ".lora_" in key]:
+        raise InputError(f"{misfit}: it lacks {len(missing)} weights, such as {missing[0]}. {advice}")
+    if spare := report.unexpected_keys:
+        raise InputError(f"{misfit}: {len(spare)} of its weights have no place, such as {spare[0]}. {advice}")

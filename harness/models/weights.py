@@ -1,0 +1,149 @@
+"""Loads a checkpoint's weights as the settings ask: placed, quantised and with their adapters."""
+
+import copy
+import tempfile
+import weakref
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel, TorchAoConfig
+
+from harness.device.free_memory import free_bytes, is_out_of_memory
+from harness.engine.native import stored_dtype, takes_native_linears, use_native_linears
+from harness.errors import InputError
+from harness.models.adapters import apply_adapters
+from harness.models.checkpoint import Checkpoint
+from harness.models.placement import devices_of, weight_limits
+from harness.models.sources import reading
+from harness.settings import ModelSettings
+
+
+def load_weights(checkpoint: Checkpoint) -> PreTrainedModel:
+    settings = checkpoint.settings
+    with reading(settings.name, settings.revision):
+        limits = weight_limits(settings)
+        is_native, dtype = takes_native_linears(checkpoint), getattr(torch, settings.dtype)
+        if settings.max_cpu_memory is None:
+            room = sum(limits.values()) if limits else free_bytes(devices_of(settings)[0])
+            claims_16_bits = is_native and checkpoint.whole_config.dtype in (torch.float16, torch.bfloat16)
+            _require_room(checkpoint, room, 2 if claims_16_bits else dtype.itemsize)
+            if is_native and (dtype := stored_dtype(settings)) == torch.float32 and claims_16_bits:
+                _require_room(checkpoint, room, dtype.itemsize)
+        try:
+            model = _from_pretrained(checkpoint, limits, dtype)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise InputError(too_large(settings, "memory ran out as it loaded")) from error
+            raise
+    if "disk" in getattr(model, "hf_device_map", {}).values() and settings.max_cpu_memory is None:
+        raise InputError(too_large(settings, "its layers do not all fit"))
+    if settings.device.startswith("cuda") and not any(parameter.is_cuda for parameter in model.parameters()):
+        raise InputError(
+            too_large(settings, "not even its first layer fits on a GPU, so the CPU would do all the work")
+        )
+    if is_native:
+        use_native_linears(model)
+    if settings.load_8bit:
+        _ready_8bit(model, settings.name)
+    # A folder's file may be saved over during a run. With 8 bits, one mapped weight would keep all of it in memory.
+    if settings.sha256 is not None or settings.load_8bit:
+        _leave_file(model)
+    if checkpoint.adapters:
+        apply_adapters(model, checkpoint.adapters)
+    return model
+
+
+def _model_class(checkpoint: Checkpoint) -> Any:
+    return AutoModelForSeq2SeqLM if checkpoint.is_encoder_decoder else AutoModelForCausalLM
+
+
+def _from_pretrained(
+    checkpoint: Checkpoint, limits: dict[int | str, int] | None, dtype: torch.dtype
+) -> PreTrainedModel:
+    settings = checkpoint.settings
+    options: dict[str, Any] = {"device_map": str(devices_of(settings)[0])}
+    if limits is not None:
+        # It takes offloaded weights that cannot be read from the checkpoint's own files.
+        scratch = tempfile.TemporaryDirectory(prefix="harness-")
+        options = {"device_map": "auto", "max_memory": limits, "offload_folder": scratch.name}
+    if settings.attention != "auto":
+        options["attn_implementation"] = settings.attention
+    if settings.load_8bit:
+        from torchao.quantization import Int8WeightOnlyConfig
+
+        # Its inductor settings would lower the precision of every float32 product in the process.
+        options["quantization_config"] = TorchAoConfig(Int8WeightOnlyConfig(set_inductor_config=False))
+
+    loaded: tuple[PreTrainedModel, dict[str, Any]] = _model_class(checkpoint).from_pretrained(
+        settings.name,
+        revision=settings.revision,
+        trust_remote_code=settings.trust_remote_code,
+        dtype=dtype,
+        output_loading_info=True,
+        **options,
+    )
+    model, report = loaded
+    if limits is not None:
+        weakref.finalize(model, scratch.cleanup)
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{settings.name} lacks {len(missing)} weights, such as {missing[0]}; they would be random.")
+    return model
+
+
+def _ready_8bit(model: PreTrainedModel, name: str) -> None:
+    from torchao.utils import TorchAOBaseTensor
+
+    layers = [layer for layer in model.modules() if isinstance(getattr(layer, "weight", None), TorchAOBaseTensor)]
+    if not layers:
+        raise InputError(f"model.load_8bit quantises torch's linear layers, and {name} has none. Drop it.")
+    for layer in layers:
+        if type(layer).__name__ == "FalconLinear":  # the same product, written in a way that torchao lacks
+            layer.__class__ = torch.nn.Linear
+        # accelerate converts an offloaded weight as it moves it, which torchao cannot do in inference mode.
+        if getattr(hook := getattr(layer, "_hf_hook", None), "offload", False):
+            for method in ("pre_forward", "post_forward"):
+                setattr(hook, method, torch.inference_mode(False)(getattr(hook, method)))
+
+
+def _leave_file(model: PreTrainedModel) -> None:
+    """Weights that need no conversion are mapped from the checkpoint's file."""
+    for parameter in model.parameters():
+        if parameter.is_cpu and type(parameter) is torch.nn.Parameter:
+            parameter.data = parameter.data.clone()
+
+
+def _require_room(checkpoint: Checkpoint, room: int, width: int) -> None:
+    """Before anything is downloaded, and before a CPU's kernel ends the process with no error to catch."""
+    settings = checkpoint.settings
+    if hasattr(checkpoint.whole_config, "quantization_config"):
+        return  # the config does not tell its size
+    with torch.device("meta"):
+        outline = _model_class(checkpoint).from_config(
+            copy.deepcopy(checkpoint.whole_config), trust_remote_code=settings.trust_remote_code
+        )
+    needed = outline.num_parameters() * width
+    if settings.load_8bit:
+        head = outline.get_output_embeddings()
+        layers = [layer for layer in outline.modules() if isinstance(layer, torch.nn.Linear) and layer is not head]
+        needed -= sum(layer.weight.numel() for layer in layers) * (width - 1)
+    if needed > room:
+        raise InputError(too_large(settings, f"its weights take {_size(needed)}, and there is room for {_size(room)}"))
+
+
+def too_large(settings: ModelSettings, cause: str) -> str:
+    on_gpu = settings.device.startswith("cuda")
+    choices = {
+        "model.dtype=bfloat16": settings.dtype == "float32",
+        "model.load_8bit=true": not settings.load_8bit and settings.device != "mps",
+        "a higher model.max_gpu_memory": settings.max_gpu_memory is not None,
+        f"model.num_gpus={torch.cuda.device_count()}": on_gpu and settings.num_gpus < torch.cuda.device_count(),
+        "model.cpu_offloading=true": on_gpu and not settings.cpu_offloading,
+        "model.max_cpu_memory=SIZE, which leaves the rest on disk": settings.device == "cpu" or settings.cpu_offloading,
+        "a smaller model": True,
+    }
+    advice = ", or ".join(filter(choices.get, choices))
+    return f"{settings.name} is too large for {settings.device}: {cause}.\nTry {advice}."
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
