@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks import growth, loaded, processes, steps
 from benchmarks.contest import HEADINGS
 from benchmarks.setting import Setting
-from harness.config.sweep import Arguments, compose_sweep
+from harness.config.compose import Arguments, compose_sweep
 from harness.device.hardware import describe_hardware, usable_cores
 from harness.prompts import read_source
 

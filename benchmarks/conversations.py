@@ -11,7 +11,7 @@ from harness.engine.draws import random_stream
 from harness.engine.jobs import Generation, Limit
 from harness.engine.loop import Engine
 from harness.engine.sampling import Sampler
-from harness.settings import SamplingSettings
+from harness.settings.sections import SamplingSettings
 
 _NEXT_PROMPT_TOKENS = 4
 

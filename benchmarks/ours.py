@@ -16,7 +16,7 @@ from harness.engine.jobs import Scoring
 from harness.engine.loaded_model import LoadedModel
 from harness.engine.loop import Finished
 from harness.models.checkpoint import open_checkpoint
-from harness.settings import ModelSettings, RunnerSettings
+from harness.settings.sections import ModelSettings, RunnerSettings
 
 
 @cache

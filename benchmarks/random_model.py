@@ -29,7 +29,7 @@ from harness.engine.backends.attention_hook import IMPLEMENTATION
 from harness.engine.backends.packed import PackedBackend
 from harness.engine.backends.probe import choose_backend, use_cuda_graphs
 from harness.engine.loop import Engine
-from harness.settings import RunnerSettings
+from harness.settings.sections import RunnerSettings
 
 PEER = "generate()"
 _WITH_GRAPHS = " with CUDA graphs"

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.config.validation import checked_metrics
 from harness.errors import InputError, WriteError
 from harness.exports import require_format, write_export
 from harness.metrics.asked import load_metrics
@@ -17,6 +16,7 @@ from harness.results.paired import unfollowed
 from harness.results.pairing import Baseline, require_pairs
 from harness.results.ranking import Order, require_metric
 from harness.results.saved import is_run, list_runs, require_runs
+from harness.settings.validation import checked_metrics
 from harness.terminal.progress import TerminalObserver
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from harness import analysis
-from harness.config.baseline import read_baseline
-from harness.config.sweep import Arguments, compose_sweep
+from harness.config.baseline_flag import read_baseline
+from harness.config.compose import Arguments, compose_sweep
 from harness.errors import InputError
 from harness.execution import execute, saved_sweep
 from harness.results.collection import Results

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from harness.config.sweep import Arguments, Sweep, compose_rerun
+from harness.config.compose import Arguments, Sweep, compose_rerun
 from harness.errors import InputError, RunError, WriteError, cause_of
 from harness.garbage import freeze_imports
 from harness.metrics.asked import AskedMetric

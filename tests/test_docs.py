@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness.cli import main
-from harness.config.keys import KNOWN
+from harness.settings.applicability import KNOWN
 from tests.config.test_sweep import cells
 
 ROOT = Path(__file__).parents[1]

@@ -6,8 +6,8 @@ from contextlib import suppress
 from harness.cache.strategies.base import Full, Recompute, Sink, Strategy, Window
 from harness.cache.strategies.scored import H2O, TOVA, Random, SnapKV
 from harness.errors import InputError, suggest
-from harness.outside import import_target, is_outside
-from harness.textfile import text_sha256
+from harness.files.text import text_sha256
+from harness.user_code import import_target, is_outside
 
 STRATEGIES: dict[str, type[Strategy]] = {
     kind.target(): kind for kind in (Full, Window, Sink, Recompute, H2O, TOVA, SnapKV, Random)

@@ -8,11 +8,11 @@ from typing import Any, Unpack
 from harness.chat.options import Options
 from harness.chat.session import Reply, Session, Stream, checked_text
 from harness.chat.setup import Setup
-from harness.config.single import compose_chat
-from harness.config.sweep import Arguments
+from harness.config.compose import Arguments
+from harness.config.single_point import compose_chat
 from harness.errors import InputError
 from harness.records import Message
-from harness.settings import Settings
+from harness.settings.sections import Settings
 from harness.templates.template import History
 from harness.terminal.progress import TerminalObserver
 

@@ -5,10 +5,10 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from harness.config.validation import validated
 from harness.errors import InputError, suggest
 from harness.runner.resolution import unread_warnings, unset_value
-from harness.settings import SamplingSettings, Settings
+from harness.settings.sections import SamplingSettings, Settings
+from harness.settings.validation import validated
 
 _LENGTH_LIMITS = ("max_new_tokens", "max_length")
 

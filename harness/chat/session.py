@@ -9,11 +9,11 @@ from typing import Unpack
 from harness.chat.options import Options, option_warnings, with_options
 from harness.chat.setup import Setup
 from harness.chat.turn import Answer, Turn
-from harness.config.single import change_chat
+from harness.config.single_point import change_chat
 from harness.errors import InputError, RunError
 from harness.records import Message
 from harness.runner.dialogue import Dialogue, Rules
-from harness.settings import Settings
+from harness.settings.sections import Settings
 from harness.templates.template import History
 
 Reply = tuple[str, tuple[int, int]]

@@ -5,17 +5,17 @@ from typing import Self
 
 from harness.cache.kv_cache import Cache
 from harness.chat.lock import TurnLock
-from harness.config.single import Single
-from harness.config.sweep import Arguments
+from harness.config.compose import Arguments
+from harness.config.single_point import Single
 from harness.engine.loaded_model import LoadedModel
 from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint, open_checkpoint
 from harness.results.caveats import idle_gpus
 from harness.runner.dialogue import Rules
 from harness.runner.resolution import unread_warnings, unset_value, with_model, with_template
-from harness.settings import MT_BENCH, Settings, dotted
-from harness.templates.choice import require_carried
+from harness.settings.sections import MT_BENCH, Settings, dotted
 from harness.templates.encoding import Encoder
+from harness.templates.selection import require_carried
 from harness.terminal.progress import TerminalObserver
 
 

@@ -8,9 +8,9 @@ from contextlib import suppress
 
 from harness.cli.commands import BAD_INPUT, FAILED, INTERRUPTED, dispatch
 from harness.cli.signals import exit_on_termination
-from harness.confidential import redacted
 from harness.errors import InputError, RunError, first_line
 from harness.garbage import own_process
+from harness.settings.secrets import redacted
 from harness.terminal.text import printable
 
 

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from harness import analysis
-from harness.config.baseline import read_baseline
+from harness.config.baseline_flag import read_baseline
+from harness.config.compose import Arguments, typed_values
 from harness.config.layers import nested
-from harness.config.sweep import Arguments, typed_values
 from harness.errors import InputError
 from harness.terminal.comparison import print_comparison, print_finding, print_places
 from harness.terminal.sheets import print_metrics, print_ranking

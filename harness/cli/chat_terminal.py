@@ -13,12 +13,12 @@ from pathlib import Path
 from harness.chat.session import Session
 from harness.chat.turn import Answer, ContextFullError
 from harness.cli.chat_input import edited_lines, piped_lines
-from harness.config.keys import applicable
 from harness.config.overrides import as_text_override
-from harness.config.single import why_not_in_chat
+from harness.config.single_point import why_not_in_chat
 from harness.errors import InputError, cause_of, suggest
 from harness.records import MESSAGE_ID
-from harness.settings import Settings, dotted
+from harness.settings.applicability import applicable
+from harness.settings.sections import Settings, dotted
 from harness.terminal.progress import TerminalObserver
 from harness.terminal.text import printable
 

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from harness.cli.parsing import ANALYSES, parse
 from harness.config import hydra_bridge
-from harness.config.keys import applicable
-from harness.config.single import compose_chat
-from harness.config.sweep import Arguments, Sweep, compose_sweep
+from harness.config.compose import Arguments, Sweep, compose_sweep
+from harness.config.single_point import compose_chat
 from harness.errors import InputError
+from harness.files.yaml_writer import as_yaml
+from harness.settings.applicability import applicable
 from harness.versions import installed_version
-from harness.yaml_text import as_yaml
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from harness.config import hydra_bridge, keys
+from harness.config import hydra_bridge
 from harness.errors import InputError, suggest
+from harness.settings import applicability as keys
 
 SAVED_COMMANDS = ("rerun", "resume")
 ANALYSES = ("compare", "report", "export")

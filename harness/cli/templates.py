@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from harness.config.compose import Arguments, typed_keys
 from harness.config.hydra_bridge import Catalogue
 from harness.config.overrides import as_text_override
-from harness.config.single import compose_for_templates
-from harness.config.sweep import Arguments, typed_keys
+from harness.config.single_point import compose_for_templates
 from harness.errors import InputError, suggest
 from harness.records import Message
-from harness.settings import Settings
+from harness.settings.sections import Settings
 from harness.terminal.progress import TerminalObserver
 from harness.terminal.templates import print_legend, print_names, print_rendering
 

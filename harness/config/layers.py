@@ -12,11 +12,11 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from harness.config import keys
 from harness.config.hydra_bridge import Catalogue
 from harness.config.overrides import Axis
 from harness.errors import InputError, first_line
-from harness.settings import dotted
+from harness.settings import applicability as keys
+from harness.settings.sections import dotted
 
 Tree = dict[str, Any]
 

@@ -11,10 +11,10 @@ from typing import Any
 from hydra.core.override_parser.types import IntervalSweep, Override, Transformer
 from hydra.errors import HydraException
 
-from harness.config import keys
 from harness.config.hydra_bridge import Catalogue
 from harness.errors import InputError, suggest
-from harness.limits import MOST_CELLS, require_few_cells
+from harness.files.limits import MOST_CELLS, require_few_cells
+from harness.settings import applicability as keys
 
 _ESCAPES = {r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
 _SOURCES = {"model": "a hub id or folder, type model.name", "prompts": "a file, type prompts.path"}

@@ -8,10 +8,10 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
-from harness.confidential import require_no_secret
 from harness.config.hydra_bridge import Catalogue
 from harness.errors import InputError, suggest
-from harness.settings import Settings
+from harness.settings.secrets import require_no_secret
+from harness.settings.sections import Settings
 
 # Each with the extra that installs it.
 _OPTIONS = {

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from harness.config.layers import Layer, Tree
-from harness.config.validation import checked_metrics
 from harness.errors import InputError
-from harness.outside import is_outside
+from harness.settings.validation import checked_metrics
+from harness.user_code import is_outside
 
 
 def require_trust(layers: Sequence[Layer], cells: Sequence[Tree]) -> None:

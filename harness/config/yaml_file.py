@@ -5,11 +5,11 @@ from typing import Any
 
 import yaml
 
-from harness.config import keys
 from harness.errors import InputError
-from harness.limits import MOST_SETTINGS_BYTES
-from harness.textfile import Note, read_text
-from harness.yaml_nodes import YamlReader
+from harness.files.limits import MOST_SETTINGS_BYTES
+from harness.files.text import Note, read_text
+from harness.files.yaml_reader import YamlReader
+from harness.settings import applicability as keys
 
 
 def read_keys(path: Path, note: Note | None = None) -> dict[str, Any]:

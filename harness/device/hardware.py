@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from harness.errors import InputError
-from harness.settings import ModelSettings
+from harness.settings.sections import ModelSettings
 
 
 def usable_gpus() -> int:

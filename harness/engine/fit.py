@@ -7,7 +7,7 @@ from harness.cache.paged.attention import FLASH_TAKES_NO_MASK
 from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint
 from harness.models.positions import PositionScheme
-from harness.settings import Settings
+from harness.settings.sections import Settings
 
 ENCODER_READS_ALL = (
     "its encoder reads the whole conversation at once, in both directions, so there is no stream of keys to evict from"

@@ -21,7 +21,7 @@ from harness.models.checkpoint import Checkpoint
 from harness.models.placement import bytes_by_place, devices_of
 from harness.models.positions import PositionScheme
 from harness.models.weights import load_weights, too_large
-from harness.settings import ModelSettings
+from harness.settings.sections import ModelSettings
 
 _SAMPLE_TEXT = "The ferry left the harbour at dawn, and by noon the islands had sunk below the horizon."
 

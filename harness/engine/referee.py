@@ -12,7 +12,7 @@ from torch import Tensor
 from harness.engine.beams import Beam, BeamSearch, Choices, Extension
 from harness.engine.draws import RandomStream
 from harness.engine.sampling import Choice, Sampler, constrain, guard, gumbel_noise, warp
-from harness.settings import SamplingSettings
+from harness.settings.sections import SamplingSettings
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from harness.device.transfer import Integers, upload
 from harness.engine.draws import RandomStream, exponentials
-from harness.settings import SamplingSettings
+from harness.settings.sections import SamplingSettings
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 
+from harness.files.text import Note
 from harness.reporting.sheets import Cell, Sheet, sheets
 from harness.results.collection import Results
-from harness.textfile import Note
 
 MARK = "Written by harness export"
 _LATEX = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {

@@ -11,7 +11,7 @@ from typing import Any
 from harness.errors import InputError, cause_of, suggest
 from harness.metrics.answer import Answer
 from harness.metrics.builtin import BUILT_IN
-from harness.outside import import_target, is_outside
+from harness.user_code import import_target, is_outside
 
 ACCURACY = "accuracy"
 OWN_NAMES = (ACCURACY, *BUILT_IN)

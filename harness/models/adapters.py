@@ -11,12 +11,12 @@ from transformers import PreTrainedModel
 from transformers.utils.hub import extract_commit_hash
 
 from harness.errors import InputError
+from harness.files.text import read_text
 from harness.models.failures import explained, require_extra
 from harness.models.fingerprint import folder_sha256
 from harness.models.placement import execution_device
 from harness.models.sources import ADAPTER_CONFIG, find_file, full_name, is_folder, reading
-from harness.settings import ModelSettings
-from harness.textfile import read_text
+from harness.settings.sections import ModelSettings
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 

@@ -20,7 +20,7 @@ from harness.models.adapters import Adapter, locate_adapters
 from harness.models.failures import require_extra
 from harness.models.placement import check_placement
 from harness.models.sources import find_file, locate_model, reading
-from harness.settings import ModelSettings
+from harness.settings.sections import ModelSettings
 
 _T5_TYPES = ("t5", "mt5", "umt5", "longt5")
 # FastChat's figure. Without a penalty these models tend to repeat themselves.

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from harness.device.free_memory import free_bytes
 from harness.errors import InputError
-from harness.settings import ModelSettings
+from harness.settings.sections import ModelSettings
 
 # Of a device's free memory, where weights are spread by size. The rest is for caches and activations.
 _WEIGHTS_SHARE = 0.85

@@ -13,7 +13,7 @@ from harness.errors import InputError
 from harness.models.failures import explained, require_extra
 from harness.models.fingerprint import folder_sha256
 from harness.models.offline import from_cache_if_offline
-from harness.settings import ModelSettings
+from harness.settings.sections import ModelSettings
 
 ADAPTER_CONFIG = "adapter_config.json"
 

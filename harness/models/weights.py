@@ -15,7 +15,7 @@ from harness.models.adapters import apply_adapters
 from harness.models.checkpoint import Checkpoint
 from harness.models.placement import devices_of, weight_limits
 from harness.models.sources import reading
-from harness.settings import ModelSettings
+from harness.settings.sections import ModelSettings
 
 
 def load_weights(checkpoint: Checkpoint) -> PreTrainedModel:

@@ -1,5 +1,5 @@
 """Prompt sets: where they come from and how they are read."""
 
-from harness.prompts.selection import Source, read_source, select_prompts
+from harness.prompts.source import Source, read_source, select_prompts
 
 __all__ = ["Source", "read_source", "select_prompts"]

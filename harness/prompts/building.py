@@ -13,7 +13,7 @@ from harness.prompts.messages import Transcript, read_messages
 from harness.readers import folded
 from harness.readers.record import LIST_FIELDS, Unreadable
 from harness.records import Message, Prompt
-from harness.settings import PromptSettings
+from harness.settings.sections import PromptSettings
 
 _NOTHING: tuple[Any, ...] = (None, "", [])
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|from|content|value)['"]""")

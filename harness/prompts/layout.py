@@ -7,7 +7,7 @@ from harness.errors import InputError, suggest
 from harness.prompts.format_string import FormatString
 from harness.readers import folded
 from harness.readers.record import LIST_FIELDS
-from harness.settings import PromptSettings
+from harness.settings.sections import PromptSettings
 
 NONE = "none"  # as id_field or reference_field
 _TEXT_FIELDS = ("prompt", "question", "instruction", "text")

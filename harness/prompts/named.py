@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from harness.errors import InputError, first_line
 from harness.readers import file_type_of
-from harness.settings import PromptSettings
+from harness.settings.sections import PromptSettings
 
 STARTER = Path(__file__).with_name("starter.jsonl")
 

@@ -9,7 +9,7 @@ from harness.prompts.layout import HOW_TO_NAME, NONE, Layout, find_layout, unuse
 from harness.readers import DataFile, Reading, Record, folded
 from harness.readers.grid import MissingColumnError
 from harness.records import Prompt
-from harness.settings import PromptSettings
+from harness.settings.sections import PromptSettings
 
 _MOST_PROBLEMS_LISTED = 5
 

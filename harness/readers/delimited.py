@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from harness.errors import InputError
-from harness.limits import MOST_DATA_BYTES
+from harness.files.limits import MOST_DATA_BYTES
 from harness.readers.grid import ROWS_SEARCHED, Row, find_header, is_blank, no_header, table_records
 from harness.readers.record import Reading, Record, folded
 

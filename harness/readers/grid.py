@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from harness.errors import InputError
-from harness.limits import MOST_COLUMNS
+from harness.files.limits import MOST_COLUMNS
 from harness.readers.record import Reading, Record, folded
 
 ROWS_SEARCHED = 30  # for the header

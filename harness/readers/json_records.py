@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.errors import InputError
-from harness.limits import MOST_DEPTH, TOO_DEEP
+from harness.files.limits import MOST_DEPTH, TOO_DEEP
 from harness.readers.record import Reading, Record, as_records, from_columns, wrapped_list
 
 _GAP = re.compile(r"\s*")

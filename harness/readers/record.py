@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.errors import InputError
-from harness.textfile import Note
+from harness.files.text import Note
 
 LIST_FIELDS = ("turns", "messages", "conversations", "conversation")  # of one conversation
 

@@ -14,7 +14,7 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from harness.errors import InputError, first_line, suggest
-from harness.limits import MOST_COLUMNS, MOST_DATA_BYTES, MOST_RECORDS, too_large, too_many
+from harness.files.limits import MOST_COLUMNS, MOST_DATA_BYTES, MOST_RECORDS, too_large, too_many
 from harness.readers.grid import ROWS_SEARCHED, Row, find_header, no_header, table_records
 from harness.readers.record import Reading, Record, Unreadable
 

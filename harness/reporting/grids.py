@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from harness.key_kinds import BEAMS_ONLY, FOLLOWERS, IRRELEVANT, SAMPLING_ONLY
 from harness.reporting import chart
 from harness.reporting.chart import Chart
 from harness.reporting.numbers import Show, metric_format, nats, percent, significant
 from harness.results.collection import Results
 from harness.results.labels import varying_keys
+from harness.settings.keys import BEAMS_ONLY, FOLLOWERS, IRRELEVANT, SAMPLING_ONLY
 
 _MOST_ROWS, _MOST_COLUMNS = 24, 12
 _IMPLIED = (*FOLLOWERS, "template.name", "template.date")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from harness.key_kinds import BEAMS_ONLY, FOLLOWS, SAMPLING_ONLY
+from harness.settings.keys import BEAMS_ONLY, FOLLOWS, SAMPLING_ONLY
 
 Manifest = Mapping[str, Any]
 

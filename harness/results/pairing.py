@@ -9,9 +9,9 @@ from typing import Any, Generic, TypeVar
 
 from harness.cache import Full
 from harness.errors import InputError
-from harness.key_kinds import FOLLOWERS, FOLLOWS, INCIDENTAL, IRRELEVANT
 from harness.records import LABEL_COLUMNS
 from harness.results.saved import RunFolder
+from harness.settings.keys import FOLLOWERS, FOLLOWS, INCIDENTAL, IRRELEVANT
 
 RunT = TypeVar("RunT", bound=RunFolder)
 # Keys, or the columns run_id, model, template and cache, with the values that a baseline has.

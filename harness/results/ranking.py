@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 
 from harness.errors import InputError, suggest
-from harness.key_kinds import FILE_KEYS, IRRELEVANT
 from harness.metrics import BUILT_IN, Kind
 from harness.metrics.asked import ACCURACY
 from harness.results import intervals
@@ -19,6 +18,7 @@ from harness.results.intervals import Estimate
 from harness.results.labels import run_labels
 from harness.results.measured import ENDS, Measured, estimate, units_of
 from harness.results.pairing import Baseline, is_baseline
+from harness.settings.keys import FILE_KEYS, IRRELEVANT
 
 _SEEDS = ("seed", "cache.seed")
 _SOURCE = tuple(f"prompts.{leaf}" for leaf in ("sha256", "id_field", "sheet"))

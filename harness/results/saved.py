@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from harness.errors import InputError
-from harness.key_kinds import NEUTRAL
+from harness.files.text import read_text, text_sha256
 from harness.metrics.final_answer import are_numbers
 from harness.records import Prompt, TurnRecord
 from harness.results.folder import CONFIG, FORMAT_VERSION, JOURNAL, MANIFEST, PROMPTS, RUNS, TEMPLATE, sweep_folder
-from harness.textfile import read_text, text_sha256
+from harness.settings.keys import NEUTRAL
 
 Turn = dict[str, Any]  # the fields of TurnRecord
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from harness.config.sweep import Sweep
-from harness.key_kinds import FILE_KEYS, SELECTION_KEYS
+from harness.config.compose import Sweep
 from harness.prompts import read_source, select_prompts
-from harness.prompts.recall import recall_prompts
 from harness.records import Prompt
 from harness.results.folder import CONFIG
 from harness.results.saved import RunFolder, is_run, list_runs
-from harness.settings import PromptSettings, Settings, dotted
+from harness.settings.keys import FILE_KEYS, SELECTION_KEYS
+from harness.settings.sections import PromptSettings, Settings, dotted
+from harness.tasks.recall import recall_prompts
 
 _PROMPT_SOURCE = tuple(f"prompts.{leaf}" for leaf in ("name", "url", "path", "sha256", "message", "input", *FILE_KEYS))
 _FACTS = ("task.kind", "task.distances", "task.trials", "seed")

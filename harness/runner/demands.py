@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from harness.config.sweep import Sweep
+from harness.config.compose import Sweep
 from harness.errors import InputError, suggest
 from harness.metrics import BUILT_IN
 from harness.metrics.asked import ACCURACY, OWN_NAMES, AskedMetric, load_metrics

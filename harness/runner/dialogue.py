@@ -15,7 +15,7 @@ from harness.engine.sampling import Sampler
 from harness.models.checkpoint import Checkpoint
 from harness.models.positions import PositionScheme
 from harness.records import FinishReason, Message
-from harness.settings import Settings
+from harness.settings.sections import Settings
 from harness.templates.conversation import Context, Conversation
 from harness.templates.encoding import Encoder
 from harness.templates.template import History, Template

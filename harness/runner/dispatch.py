@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from harness.config.sweep import Sweep
+from harness.config.compose import Sweep
 from harness.engine.loaded_model import ModelSlot
 from harness.errors import OUTPUT_LOST, cause_of
 from harness.results.folder import RUNS, claim_folder, run_lock

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from harness.cache import UNBOUNDED, Strategy, find_strategy
-from harness.config.validation import validated
 from harness.device.free_memory import free_bytes, is_out_of_memory, release
 from harness.device.hardware import has_device
 from harness.engine.loaded_model import LoadedModel, ModelSlot
@@ -17,14 +16,15 @@ from harness.engine.teacher_forcing import CHUNK, ForcedConversation, ForcedTurn
 from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint, open_checkpoint
 from harness.models.positions import PositionScheme
-from harness.outside import is_outside
 from harness.results.followed import FollowedConversation, append_followed, conversations_of
 from harness.results.paired import unfollowed
 from harness.results.pairing import Pair, find_pairs
 from harness.results.saved import SavedRun, Turn, list_runs, read_runs
 from harness.runner.observer import Observer
 from harness.runner.plan import PlannedRun
-from harness.settings import ModelSettings
+from harness.settings.sections import ModelSettings
+from harness.settings.validation import validated
+from harness.user_code import is_outside
 
 # Each holds a cache while it follows.
 _MOST_AT_ONCE = 6

@@ -13,10 +13,10 @@ from harness.results.saved import Turn
 from harness.runner.dialogue import Choosers, Dialogue, Rules
 from harness.runner.held import held_ranges
 from harness.runner.task import Request, Script, Task, Workbench
-from harness.settings import Settings
-from harness.templates.choice import require_carried
+from harness.settings.sections import Settings
 from harness.templates.conversation import Context
 from harness.templates.encoding import Encoder
+from harness.templates.selection import require_carried
 from harness.templates.template import Template
 
 _RETRACED = ("kept_tokens", "added_ids", "response_ids", "response", "finish_reason")

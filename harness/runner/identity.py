@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from harness.config.keys import applicable
-from harness.key_kinds import INCIDENTAL, IRRELEVANT, NEUTRAL
-from harness.settings import Settings, dotted
-from harness.textfile import text_sha256
+from harness.files.text import text_sha256
+from harness.settings.applicability import applicable
+from harness.settings.keys import INCIDENTAL, IRRELEVANT, NEUTRAL
+from harness.settings.sections import Settings, dotted
 
 
 def effective_settings(settings: Settings) -> dict[str, Any]:

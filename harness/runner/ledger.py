@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from harness.confidential import redacted
 from harness.device.hardware import describe_hardware
 from harness.engine.draws import DrawKind, default_draws
 from harness.errors import cause_of
@@ -15,6 +14,7 @@ from harness.results.writer import RunWriter
 from harness.runner.manifest import now, saved_config
 from harness.runner.observer import Observer
 from harness.runner.plan import Plan, PlannedRun
+from harness.settings.secrets import redacted
 from harness.versions import versions
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from harness.cache import UNBOUNDED
 from harness.cache.registry import source_sha256
-from harness.config.keys import applicable
 from harness.device.hardware import describe_hardware
+from harness.files.text import text_sha256
 from harness.models.positions import PositionScheme
 from harness.results.saved import journal_sha256
 from harness.runner.plan import PlannedRun
-from harness.textfile import text_sha256
+from harness.settings.applicability import applicable
 from harness.versions import versions
 
 

@@ -12,7 +12,7 @@ from harness.errors import InputError
 from harness.models.sources import full_name
 from harness.results.saved import RunFolder, journal_lines
 from harness.runner import identity
-from harness.settings import Settings, dotted
+from harness.settings.sections import Settings, dotted
 
 # The keys that are resolved together, each with the keys whose asked values decided them.
 _RESOLVED = {

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.device.hardware import has_device
-from harness.key_kinds import INCIDENTAL
+from harness.files.text import text_sha256
 from harness.models.checkpoint import Checkpoint, open_checkpoint
 from harness.records import Prompt
 from harness.results.saved import RunFolder
@@ -22,8 +22,8 @@ from harness.runner.recall import RecallTask
 from harness.runner.resolution import with_model, with_template
 from harness.runner.score import ScoreTask
 from harness.runner.task import Task
-from harness.settings import Settings, dotted
-from harness.textfile import text_sha256
+from harness.settings.keys import INCIDENTAL
+from harness.settings.sections import Settings, dotted
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint
 from harness.records import Message, Prompt
 from harness.runner.generate import GenerateTask
-from harness.settings import SamplingSettings, Settings
+from harness.settings.sections import SamplingSettings, Settings
 from harness.templates.encoding import Encoder
 from harness.templates.plain import PLAIN_TEMPLATES
 

@@ -2,17 +2,17 @@
 
 from collections.abc import Collection, Iterator
 
-from harness.config.validation import validated
 from harness.device.hardware import unusable_gpus
 from harness.engine.fit import check_fit
 from harness.errors import InputError
-from harness.key_kinds import BEAMS_ONLY, SAMPLING_ONLY
+from harness.files.text import Note
 from harness.models.checkpoint import Checkpoint
 from harness.models.generation_config import sampling_values
-from harness.settings import SamplingSettings, Settings, dotted
-from harness.templates.choice import choose_template
+from harness.settings.keys import BEAMS_ONLY, SAMPLING_ONLY
+from harness.settings.sections import SamplingSettings, Settings, dotted
+from harness.settings.validation import validated
+from harness.templates.selection import choose_template
 from harness.templates.template import Template
-from harness.textfile import Note
 
 _UNSET = dotted({"sampling": SamplingSettings().model_dump(), "seed": 0})
 

@@ -9,7 +9,7 @@ from harness.models.positions import PositionScheme
 from harness.records import FinishReason, Prompt, TurnRecord
 from harness.runner.held import held_ranges
 from harness.runner.task import Request, Script, Task, Workbench
-from harness.settings import Settings
+from harness.settings.sections import Settings
 from harness.templates.encoding import Encoder
 from harness.templates.plain import PLAIN_TEMPLATES
 

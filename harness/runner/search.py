@@ -11,8 +11,8 @@ import yaml
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from harness.config import hydra_bridge
+from harness.config.compose import Sweep
 from harness.config.layers import escape_interpolation
-from harness.config.sweep import Sweep
 from harness.errors import InputError, RunError, first_line
 from harness.metrics import BUILT_IN
 from harness.metrics.asked import ACCURACY, OWN_NAMES, AskedMetric, load_metrics, metric_entries

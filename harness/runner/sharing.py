@@ -10,7 +10,7 @@ from harness.device.hardware import gpu_places
 from harness.engine.loaded_model import LoadedModel
 from harness.runner.identity import batch_identity
 from harness.runner.plan import PlannedRun
-from harness.settings import ModelSettings
+from harness.settings.sections import ModelSettings
 
 # Beyond these a step gains little, and a process that is killed loses every turn in its batch.
 LARGEST_AUTO_BATCH = {"cuda": 256, "mps": 64, "cpu": 64}

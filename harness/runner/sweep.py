@@ -20,7 +20,7 @@ from harness.runner.manifest import first_manifest, saved_config
 from harness.runner.observer import Observer
 from harness.runner.plan import Plan, PlannedRun, Planner
 from harness.runner.sharing import batch_groups, is_auto, rows_that_fit
-from harness.settings import ModelSettings
+from harness.settings.sections import ModelSettings
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Self
 
 from harness.errors import InputError
 from harness.records import Message
-from harness.settings import TemplateSettings
+from harness.settings.sections import TemplateSettings
 from harness.templates.encoding import Encoder
 from harness.templates.template import MARKER, History, Template
 

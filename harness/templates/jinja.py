@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from harness.errors import InputError, first_line
 from harness.records import Message
-from harness.settings import TemplateSettings
+from harness.settings.sections import TemplateSettings
 from harness.templates.template import History, Template
 
 # Names that apply_chat_template would take for its own arguments, or that the harness sets.

@@ -5,7 +5,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from harness.config.sweep import Sweep
+from harness.config.compose import Sweep
 from harness.results.labels import run_labels
 from harness.runner.ledger import unfinished
 from harness.runner.manifest import first_manifest

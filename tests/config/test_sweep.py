@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from harness import InputError
 from harness.cache import Full, Sink
+from harness.config.compose import Arguments, compose_sweep
 from harness.config.hydra_bridge import Catalogue
 from harness.config.overrides import quoted
-from harness.config.sweep import Arguments, compose_sweep
-from harness.settings import Settings
+from harness.settings.sections import Settings
 
 CATALOGUE = Catalogue()
 NEEDED = {"template=fastchat": ["template.name=llama-2"], "template=jinja": ["template.path=chat.jinja"]}

@@ -7,10 +7,11 @@ import pytest
 
 import harness
 from harness import InputError
-from harness.config import hydra_bridge, keys
-from harness.config.sweep import Arguments, compose_sweep
+from harness.config import hydra_bridge
+from harness.config.compose import Arguments, compose_sweep
 from harness.results.folder import claim_folder
 from harness.runner.generate import GenerateTask
+from harness.settings import applicability as keys
 from tests.driving import run_folder, write_prompts
 
 QUICK = ("prompts.limit=1", "sampling.max_new_tokens=2")

@@ -3,8 +3,8 @@
 import pytest
 
 from harness import InputError
-from harness.config import sweep
-from harness.config.sweep import Arguments, compose_rerun, compose_sweep
+from harness.config import compose as sweep
+from harness.config.compose import Arguments, compose_rerun, compose_sweep
 from harness.results import pairing
 from harness.results.saved import RunFolder
 

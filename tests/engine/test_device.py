@@ -17,7 +17,7 @@ from harness.engine.draws import random_stream
 from harness.engine.jobs import Generation, Limit, Scoring
 from harness.engine.loop import Engine, Finished
 from harness.engine.sampling import Sampler
-from harness.settings import SamplingSettings
+from harness.settings.sections import SamplingSettings
 from tests.driving import backend_for
 from tests.models import EOS, byte_tokenizer, random_ids, tiny_model
 from tests.simulated import DEVICE, simulated

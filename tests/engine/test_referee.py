@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from harness.engine.draws import random_stream
 from harness.engine.referee import Referee
 from harness.engine.sampling import Sampler, choose_tokens, gumbel_noise
-from harness.settings import SamplingSettings
+from harness.settings.sections import SamplingSettings
 
 TOLERANCE = 0.01
 DRAWS = ("host", "device")

@@ -12,9 +12,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from harness import InputError, textfile
+from harness import InputError
 from harness.config.yaml_file import read_keys
-from harness.readers import files, parquet
+from harness.files import text as textfile
+from harness.readers import data_file as files
+from harness.readers import parquet
 from harness.readers import workbook as workbook_reader
 from harness.records import Message, Prompt
 from tests.prompts.files import SUFFIXES, encoded, notes_on, read, workbook

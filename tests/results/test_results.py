@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 import harness
-from harness.config.validation import to_settings
 from harness.results.folder import claim_folder
+from harness.settings.validation import to_settings
 from tests.driving import manifest, write_prompts
 
 PROMISED = {

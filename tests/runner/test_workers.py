@@ -13,8 +13,8 @@ import yaml
 
 import harness
 from harness import InputError, RunError
+from harness.config.compose import Arguments, compose_sweep
 from harness.config.hydra_bridge import Catalogue
-from harness.config.sweep import Arguments, compose_sweep
 from harness.device.free_memory import release
 from harness.device.hardware import take_share
 from harness.engine.loaded_model import LoadedModel

@@ -5,11 +5,11 @@ from fastchat.conversation import conv_templates, get_conv_template
 
 from harness import InputError
 from harness.records import Message
-from harness.settings import TemplateSettings
-from harness.templates.choice import choose_template
+from harness.settings.sections import TemplateSettings
 from harness.templates.conversation import Conversation
 from harness.templates.encoding import Encoder
 from harness.templates.fastchat import NAMES
+from harness.templates.selection import choose_template
 from tests.models import BOS, CHAT_TEMPLATE, END, EOS, START, byte_tokenizer, sentencepiece_tokenizer
 
 QUESTIONS = ["First {question}?", "Second,\nin two lines 😀", "Third"]

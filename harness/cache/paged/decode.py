@@ -15,7 +15,7 @@ from harness.cache.paged.eviction import NEVER, choose_victims
 from harness.cache.paged.pool import PAGE, POSITIONS, Addresses, KVPool, pages_for, slots_in_pool
 from harness.cache.paged.rotary import Rotary, Shift
 from harness.device.transfer import Integers
-from harness.outside import is_outside
+from harness.user_code import is_outside
 
 
 @dataclass(frozen=True, eq=False)

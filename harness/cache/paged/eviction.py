@@ -12,7 +12,7 @@ from harness.cache.strategies.base import UNBOUNDED
 from harness.cache.strategies.scored import BatchScored, Scored
 from harness.device.transfer import Booleans, Integers, upload
 from harness.errors import InputError
-from harness.outside import is_outside
+from harness.user_code import is_outside
 
 # Later than any position of a stream.
 NEVER = 2**31 - 1

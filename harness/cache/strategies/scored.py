@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, ClassVar, Self
 from pydantic import model_validator
 
 from harness.cache.strategies.base import LAST_ATTENTION, TOTAL_ATTENTION, Retention, Stored
-from harness.outside import is_outside
 from harness.schema import Count, Positive
+from harness.user_code import is_outside
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -11,7 +11,7 @@ from harness.cache.paged.attention import AttentionKernel
 from harness.engine.sampling import ChooseTokens, choose_tokens
 from harness.models.checkpoint import Checkpoint
 from harness.models.sources import ADAPTER_CONFIG
-from harness.settings import ModelSettings
+from harness.settings.sections import ModelSettings
 
 if TYPE_CHECKING:
     from harness.engine.native.decoder import FusedDecoder

@@ -14,7 +14,7 @@ from harness.cpu_kernels.openmp import threads
 from harness.cpu_kernels.vectors import READS_FLOAT16
 from harness.errors import InputError
 from harness.models.sources import find_file
-from harness.settings import ModelSettings
+from harness.settings.sections import ModelSettings
 
 _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16 if READS_FLOAT16 else torch.float32}
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from harness.config import keys
+from harness.config.compose import Arguments
 from harness.config.overrides import read_axis
-from harness.config.sweep import Arguments
 from harness.errors import InputError
 from harness.records import LABEL_COLUMNS
-from harness.settings import dotted
+from harness.settings import applicability as keys
+from harness.settings.sections import dotted
 
 
 def read_baseline(arguments: Arguments) -> dict[str, Any]:

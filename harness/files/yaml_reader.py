@@ -12,7 +12,7 @@ from typing import Any, Literal
 import yaml
 
 from harness.errors import InputError
-from harness.limits import MOST_ALIASED_VALUES, MOST_DATA_BYTES, MOST_DEPTH, TOO_DEEP, too_large
+from harness.files.limits import MOST_ALIASED_VALUES, MOST_DATA_BYTES, MOST_DEPTH, TOO_DEEP, too_large
 
 # Of numbers and flags: all are read, only those that print as they were written, or none.
 Typing = Literal["typed", "lossless", "text"]

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from harness.config.compose import Arguments, compose_sweep, typed_keys
 from harness.config.plugins import is_for_hydra
-from harness.config.sweep import Arguments, compose_sweep, typed_keys
 from harness.errors import InputError
-from harness.settings import Settings
+from harness.settings.sections import Settings
 
 _ONLY_FOR_RUNS = {
     "prompts": "its messages come from you",

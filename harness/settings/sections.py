@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, JsonValue, SerializeAsAny, field_validator, model_validator
 
 from harness.cache import Strategy
-from harness.key_kinds import BEAMS_ONLY, SAMPLING_ONLY
 from harness.metrics.asked import metric_entries
 from harness.schema import Count, Positive, Positives, Section, Sha256, Text, Texts
+from harness.settings.keys import BEAMS_ONLY, SAMPLING_ONLY
 
 # Below this, dividing float32 logits can overflow.
 _LOWEST_TEMPERATURE = 1e-6

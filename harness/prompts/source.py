@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.errors import InputError, suggest
-from harness.key_kinds import FIELD_KEYS, NEUTRAL
+from harness.files.text import pinned_sha256, read_bytes, text_sha256
 from harness.prompts.layout import prompt_names
 from harness.prompts.named import named_set
 from harness.prompts.prompt_file import read_prompts
 from harness.readers import DataFile, Reading, file_type_of
-from harness.readers.files import BINARY_TYPES
+from harness.readers.data_file import BINARY_TYPES
 from harness.readers.lines import other_type
 from harness.records import MESSAGE_ID, Message, Prompt
-from harness.settings import PromptSettings
-from harness.textfile import pinned_sha256, read_bytes, text_sha256
+from harness.settings.keys import FIELD_KEYS, NEUTRAL
+from harness.settings.sections import PromptSettings
 
 _TYPES = "json, csv, tsv, xlsx, parquet, yaml or text"
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from harness.errors import InputError
-from harness.limits import MOST_DATA_BYTES, too_large
+from harness.files.limits import MOST_DATA_BYTES, too_large
 
 Note = Callable[[str], None]
 

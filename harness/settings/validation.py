@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from harness.cache import find_strategy
-from harness.confidential import require_no_secret
-from harness.config import keys
 from harness.errors import InputError, suggest
 from harness.metrics.asked import metric_entries
 from harness.schema import Section
-from harness.settings import FROM_CHECKPOINT, Settings, dotted
+from harness.settings import applicability as keys
+from harness.settings.secrets import require_no_secret
+from harness.settings.sections import FROM_CHECKPOINT, Settings, dotted
 
 SectionT = TypeVar("SectionT", bound=Section)
 

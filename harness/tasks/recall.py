@@ -3,7 +3,7 @@
 import random
 
 from harness.records import Message, Prompt
-from harness.settings import TaskSettings
+from harness.settings.sections import TaskSettings
 
 # More than any usual number of sinks, which would otherwise hold the fact for ever.
 _OPENING_WORDS = 32

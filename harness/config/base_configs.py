@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.config import keys
 from harness.config.hydra_bridge import Catalogue
 from harness.config.layers import Layer
 from harness.config.overrides import Axis, read_axis, read_option
 from harness.config.yaml_file import read_keys
 from harness.errors import InputError
-from harness.textfile import Note
+from harness.files.text import Note
+from harness.settings import applicability as keys
 
 _SWEEP = "hydra.sweeper.params."
 

@@ -6,18 +6,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness.config import keys
-from harness.config.files import as_layers, read_files
+from harness.config.base_configs import as_layers, read_files
 from harness.config.hydra_bridge import Catalogue
 from harness.config.layers import Layer, Tree, cell_count, narrowed, trees, unswept, winners
 from harness.config.overrides import Axis, read_axis, read_flag, read_value
 from harness.config.plugins import Plugins, choose_plugins, is_for_hydra
 from harness.config.trust import require_trust
-from harness.config.validation import to_settings
 from harness.errors import InputError
-from harness.limits import require_few_cells
-from harness.outside import is_outside
-from harness.settings import Settings, TaskSettings, TemplateSettings, dotted
+from harness.files.limits import require_few_cells
+from harness.settings import applicability as keys
+from harness.settings.sections import Settings, TaskSettings, TemplateSettings, dotted
+from harness.settings.validation import to_settings
+from harness.user_code import is_outside
 
 
 @dataclass(frozen=True)

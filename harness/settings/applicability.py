@@ -7,9 +7,9 @@ from typing import Any
 
 from harness.cache import STRATEGIES, Scored, SnapKV, find_strategy
 from harness.errors import InputError, suggest
-from harness.key_kinds import FILE_KEYS
 from harness.schema import Section
-from harness.settings import Settings
+from harness.settings.keys import FILE_KEYS
+from harness.settings.sections import Settings
 
 GROUPS = ("model", "template", "sampling", "cache", "prompts", "task", "runner")
 VARIABLES = "template.kwargs."  # any name may follow

@@ -7,14 +7,14 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from harness.errors import InputError
-from harness.limits import MOST_SETTINGS_BYTES
+from harness.files.limits import MOST_SETTINGS_BYTES
+from harness.files.text import Note, pinned_sha256, read_text, text_sha256
 from harness.records import Message
-from harness.settings import TemplateSettings
+from harness.settings.sections import TemplateSettings
 from harness.templates.fastchat import fastchat_template, template_for_model
 from harness.templates.jinja import jinja_template, prints_date
 from harness.templates.plain import PLAIN_TEMPLATES
 from harness.templates.template import MARKER, Template
-from harness.textfile import Note, pinned_sha256, read_text, text_sha256
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ import itertools
 import pkgutil
 from pathlib import Path
 
-from harness.limits import MOST_RECORDS, too_many
+from harness.files.limits import MOST_RECORDS, too_many
+from harness.files.text import Note, decode, read_bytes, text_sha256
 from harness.readers.record import Reading, Record
-from harness.textfile import Note, decode, read_bytes, text_sha256
 
 # Each type's reader, which is imported when it is needed, and its suffixes.
 _TYPES = {
