@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness import analysis
 from harness.config.baseline_flag import read_baseline
 from harness.config.compose import Arguments, compose_sweep
 from harness.errors import InputError
-from harness.execution import execute, saved_sweep
 from harness.results.collection import Results
-from harness.results.verdicts import Verification
+from harness.verify.verdicts import Verification
+from harness.workflows import analysis
+from harness.workflows.execution import execute, saved_sweep
 
 __all__ = ["Results", "Verification", "compare", "export", "load", "report", "rerun", "resume", "run", "verify"]
 

@@ -11,7 +11,7 @@ from harness.cli import main
 from harness.engine import loaded_model as model
 from harness.engine.backends.packed import PackedBackend
 from harness.results.writer import RunWriter
-from harness.runner.ledger import Ledger
+from harness.runner.recorder import Ledger
 from tests.models import save
 from tests.processes import Command
 

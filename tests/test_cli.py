@@ -11,7 +11,7 @@ import yaml
 
 import harness
 from harness.cli import main
-from harness.runner.generate import GenerateTask
+from harness.drivers.generate import GenerateTask
 from harness.terminal.text import printable
 
 RUN = Path(__file__).parents[1] / "run.py"

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict
 import numpy as np
 
 from harness.errors import InputError, suggest
-from harness.runner.resolution import unread_warnings, unset_value
+from harness.planning.resolution import unread_warnings, unset_value
 from harness.settings.sections import SamplingSettings, Settings
 from harness.settings.validation import validated
 

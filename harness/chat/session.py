@@ -10,9 +10,9 @@ from harness.chat.options import Options, option_warnings, with_options
 from harness.chat.setup import Setup
 from harness.chat.turn import Answer, Turn
 from harness.config.single_point import change_chat
+from harness.drivers.dialogue import Dialogue, Rules
 from harness.errors import InputError, RunError
 from harness.records import Message
-from harness.runner.dialogue import Dialogue, Rules
 from harness.settings.sections import Settings
 from harness.templates.template import History
 

@@ -7,12 +7,12 @@ from harness.cache.kv_cache import Cache
 from harness.chat.lock import TurnLock
 from harness.config.compose import Arguments
 from harness.config.single_point import Single
+from harness.drivers.dialogue import Rules
 from harness.engine.loaded_model import LoadedModel
 from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint, open_checkpoint
+from harness.planning.resolution import unread_warnings, unset_value, with_model, with_template
 from harness.results.caveats import idle_gpus
-from harness.runner.dialogue import Rules
-from harness.runner.resolution import unread_warnings, unset_value, with_model, with_template
 from harness.settings.sections import MT_BENCH, Settings, dotted
 from harness.templates.encoding import Encoder
 from harness.templates.selection import require_carried

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from harness.chat.setup import Setup
+from harness.drivers.dialogue import Choosers, Dialogue, Rules
 from harness.engine.detokenizer import INCOMPLETE
 from harness.engine.draws import default_draws, random_stream
 from harness.errors import InputError, RunError
 from harness.records import MESSAGE_ID, FinishReason, Measures, Message
-from harness.runner.dialogue import Choosers, Dialogue, Rules
 
 
 class ContextFullError(InputError):

@@ -9,9 +9,9 @@ from contextlib import suppress
 from harness.cli.commands import BAD_INPUT, FAILED, INTERRUPTED, dispatch
 from harness.cli.signals import exit_on_termination
 from harness.errors import InputError, RunError, first_line
-from harness.garbage import own_process
 from harness.settings.secrets import redacted
 from harness.terminal.text import printable
+from harness.workflows.garbage_collection import own_process
 
 
 def program() -> int:

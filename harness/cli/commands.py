@@ -34,7 +34,7 @@ def dispatch(words: list[str]) -> int:
     if flags.command == "chat":
         return _chat(flags)
     if flags.command in ANALYSES:
-        from harness.cli.analyses import analyse
+        from harness.cli.analysis_commands import analyse
 
         analyse(flags, _arguments(flags))
         return DONE
@@ -49,9 +49,9 @@ def dispatch(words: list[str]) -> int:
         return DONE
 
     # Imported here, so that the checks above do not wait for pandas.
-    from harness.execution import Purpose, execute, preview
     from harness.terminal.summary import print_best, print_results
     from harness.terminal.verification import print_verification
+    from harness.workflows.execution import Purpose, execute, preview
 
     if flags.dry_run:
         plan = preview(sweep)
@@ -110,7 +110,7 @@ def _compose(flags: argparse.Namespace) -> Sweep:
     arguments = _arguments(flags)
     if flags.command is None:
         return compose_sweep(arguments)
-    from harness.execution import saved_sweep
+    from harness.workflows.execution import saved_sweep
 
     return saved_sweep(Path(flags.path), arguments, in_place=flags.command == "resume")
 

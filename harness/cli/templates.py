@@ -54,9 +54,9 @@ def _picking(name: str, catalogue: Catalogue, fastchat_names: Sequence[str]) -> 
 
 def _show(composed: dict[str, Settings]) -> bool:
     # Imported after the quick checks, since torch takes seconds.
+    from harness.drivers.dialogue import Rules
     from harness.models.checkpoint import open_checkpoint
-    from harness.runner.dialogue import Rules
-    from harness.runner.resolution import with_template
+    from harness.planning.resolution import with_template
     from harness.templates.encoding import Encoder
 
     observer, opened, all_shown = TerminalObserver(), cache(open_checkpoint), True

@@ -13,7 +13,6 @@ from harness.engine.backends.encoder_decoder import EncoderDecoderBackend
 from harness.engine.backends.packed import PackedBackend
 from harness.engine.backends.probe import choose_backend, use_cuda_graphs
 from harness.engine.backends.recompute import RecomputeBackend
-from harness.engine.fit import as_typed
 from harness.engine.loop import Engine
 from harness.engine.native import allows_native, takes_native_linears, token_chooser
 from harness.errors import InputError
@@ -21,6 +20,7 @@ from harness.models.checkpoint import Checkpoint
 from harness.models.placement import bytes_by_place, devices_of
 from harness.models.positions import PositionScheme
 from harness.models.weights import load_weights, too_large
+from harness.planning.model_checks import as_typed
 from harness.settings.sections import ModelSettings
 
 _SAMPLE_TEXT = "The ferry left the harbour at dawn, and by noon the islands had sunk below the horizon."

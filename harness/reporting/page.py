@@ -17,13 +17,13 @@ from harness.reporting.finding import finding
 from harness.reporting.sheets import sheets
 from harness.results.collection import Results
 from harness.results.correctness import is_correct
-from harness.results.differences import key_of
 from harness.results.folder import REPORT
 from harness.results.intervals import Floats
 from harness.results.labels import varying_keys
 from harness.results.pairing import Baseline, as_typed
 from harness.results.saved import SavedRun, attempts_of, environment
 from harness.results.writer import write_text
+from harness.verify.differences import key_of
 
 
 def write_page(results: Results, charts: Sequence[tuple[Chart, bytes]]) -> None:

@@ -16,11 +16,11 @@ from harness.metrics.builtin import SHARE
 from harness.metrics.final_answer import are_numbers
 from harness.results import intervals
 from harness.results.correctness import is_answered, is_correct
-from harness.results.differences import key_of, place
 from harness.results.intervals import Estimate, Floats
 from harness.results.saved import SavedRun
 from harness.results.stored_scores import read_scores
 from harness.results.tables import Row, labelled_table
+from harness.verify.differences import key_of, place
 
 _COLUMNS = {"metric": "str", "mean": "float64", "mean_low": "float64", "mean_high": "float64", "turns": "int64"}
 ENDS = ("", "_low", "_high")

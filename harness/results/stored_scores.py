@@ -8,9 +8,9 @@ from typing import Any
 
 from harness.errors import InputError, writing
 from harness.files.text import read_text
-from harness.results.differences import TurnKey
 from harness.results.folder import SCORES, scores_lock
 from harness.results.writer import write_text
+from harness.verify.differences import TurnKey
 
 
 @dataclass(frozen=True)

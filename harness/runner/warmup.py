@@ -13,7 +13,7 @@ from harness.engine.jobs import Generation, Job, Limit, Scoring
 from harness.engine.loaded_model import LoadedModel
 from harness.engine.sampling import Sampler
 from harness.models.positions import PositionScheme
-from harness.runner.plan import PlannedRun
+from harness.planning.planner import PlannedRun
 
 _NEW_TOKENS = 3
 # Small enough that a short stream is evicted from.

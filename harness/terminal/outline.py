@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
+from harness.planning.cells import Cell
+from harness.planning.run_ids import effective_settings
 from harness.results.labels import varying_keys
 from harness.results.pairing import as_typed
-from harness.runner.cells import Cell
-from harness.runner.identity import effective_settings
 from harness.terminal.text import printable
 
 _MOST_VALUES = 12

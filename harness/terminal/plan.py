@@ -6,11 +6,11 @@ from rich.table import Table
 from rich.text import Text
 
 from harness.config.compose import Sweep
+from harness.planning.first_manifest import first_manifest
+from harness.planning.planner import Plan, PlannedRun
 from harness.results.labels import run_labels
-from harness.runner.ledger import unfinished
-from harness.runner.manifest import first_manifest
-from harness.runner.plan import Plan, PlannedRun
-from harness.runner.sharing import batch_groups
+from harness.runner.batch_size import batch_groups
+from harness.runner.recorder import unfinished
 from harness.terminal.text import printable
 
 _MOST_PROMPTS_SHOWN = 6

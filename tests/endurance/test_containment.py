@@ -9,8 +9,8 @@ import harness
 from harness import InputError
 from harness.config import hydra_bridge
 from harness.config.compose import Arguments, compose_sweep
+from harness.drivers.generate import GenerateTask
 from harness.results.folder import claim_folder
-from harness.runner.generate import GenerateTask
 from harness.settings import applicability as keys
 from tests.driving import run_folder, write_prompts
 

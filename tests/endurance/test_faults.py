@@ -120,7 +120,7 @@ def test_kills_at_random_moments(sweep, start, soak, record_property):
 
 
 def mark_beginning(marker):
-    from harness.runner.dispatch import Dispatcher
+    from harness.workflows.dispatch import Dispatcher
 
     open_folder = Dispatcher.open_folder
     Dispatcher.open_folder = lambda self: marker.touch() or open_folder(self)

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.engine.draws import random_stream
-from harness.engine.referee import Referee
 from harness.engine.sampling import Sampler, choose_tokens, gumbel_noise
 from harness.settings.sections import SamplingSettings
+from harness.verify.near_ties import Referee
 
 TOLERANCE = 0.01
 DRAWS = ("host", "device")

@@ -13,7 +13,7 @@ LETTERS = "tests.metrics.own.letters"
 
 @pytest.fixture(autouse=True)
 def undrawn(monkeypatch):
-    monkeypatch.setattr("harness.analysis.write_report", lambda results: None)
+    monkeypatch.setattr("harness.workflows.analysis.write_report", lambda results: None)
 
 
 @pytest.mark.parametrize(

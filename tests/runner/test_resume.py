@@ -11,7 +11,7 @@ import harness
 from harness import InputError
 from harness.models import checkpoint
 from harness.results.folder import run_lock
-from harness.runner import ledger
+from harness.runner import recorder as ledger
 from tests.driving import edit_journal, run_folder, tokens_by_turn, write_prompts
 from tests.models import save, tiny_model
 from tests.runner.test_sharing import SMALL

@@ -8,7 +8,7 @@ import torch
 from harness.device import free_memory as memory
 from harness.engine.backends.packed import PackedBackend
 from harness.engine.sampling import Sampler
-from harness.runner import sharing
+from harness.runner import batch_size as sharing
 from tests.driving import journal, manifest, tokens_by_turn, write_prompts
 from tests.models import save, tiny_model
 

@@ -18,8 +18,8 @@ from harness.config.hydra_bridge import Catalogue
 from harness.device.free_memory import release
 from harness.device.hardware import take_share
 from harness.engine.loaded_model import LoadedModel
-from harness.runner import workers as workers_module
-from harness.runner.visible_gpus import with_visible_gpus
+from harness.workflows import workers as workers_module
+from harness.workflows.visible_gpus import with_visible_gpus
 from tests.driving import manifest, pretend_gpus, tokens_by_turn
 from tests.runner.test_sharing import SMALL, SWEEP
 from tests.test_cli import RUN

@@ -14,7 +14,7 @@ from harness.cache import Retention
 from harness.engine.backends.attention_hook import stock_implementation
 from harness.engine.backends.base import Backend, Feed, as_input
 from harness.engine.backends.stock import StockCache
-from harness.engine.fit import ENCODER_READS_ALL
+from harness.planning.model_checks import ENCODER_READS_ALL
 
 
 class DecoderCache(StockCache):

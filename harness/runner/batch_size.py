@@ -8,8 +8,8 @@ from harness.cache import GROUP, Recompute
 from harness.device.free_memory import free_bytes
 from harness.device.hardware import gpu_places
 from harness.engine.loaded_model import LoadedModel
-from harness.runner.identity import batch_identity
-from harness.runner.plan import PlannedRun
+from harness.planning.planner import PlannedRun
+from harness.planning.run_ids import batch_identity
 from harness.settings.sections import ModelSettings
 
 # Beyond these a step gains little, and a process that is killed loses every turn in its batch.

@@ -4,15 +4,15 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from harness.cache import UNBOUNDED
+from harness.drivers.base import Request, Script, Task, Workbench
+from harness.drivers.dialogue import Choosers, Dialogue, Rules
+from harness.drivers.kept_ranges import held_ranges
 from harness.engine.draws import random_stream
 from harness.engine.jobs import Generation
 from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint
 from harness.records import FinishReason, Message, Prompt, TurnRecord, first_difference
 from harness.results.saved import Turn
-from harness.runner.dialogue import Choosers, Dialogue, Rules
-from harness.runner.held import held_ranges
-from harness.runner.task import Request, Script, Task, Workbench
 from harness.settings.sections import Settings
 from harness.templates.conversation import Context
 from harness.templates.encoding import Encoder

@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING, Literal
 
 from harness.config.compose import Arguments, Sweep, compose_rerun
 from harness.errors import InputError, RunError, WriteError, cause_of
-from harness.garbage import freeze_imports
 from harness.metrics.asked import AskedMetric
+from harness.planning.cells import Cell, CellReader
+from harness.planning.metric_checks import asked_metrics, require_objective
 from harness.reporting import remove_report, write_report
 from harness.results.collection import Results, write_tables
 from harness.results.folder import CONFIG, RUNS, require_usable, sweep_folder
 from harness.results.own_metrics import apply_metrics
 from harness.results.saved import is_run, list_runs, read_runs, require_runs
-from harness.results.verdicts import Verification, save_verification
-from harness.runner.cells import Cell, CellReader
-from harness.runner.demands import asked_metrics, require_objective
 from harness.terminal.outline import print_outline
 from harness.terminal.progress import TerminalObserver
+from harness.verify.verdicts import Verification, save_verification
+from harness.workflows.garbage_collection import freeze_imports
 
 if TYPE_CHECKING:
-    from harness.runner.dispatch import Dispatcher
-    from harness.runner.plan import Plan
+    from harness.planning.planner import Plan
+    from harness.workflows.dispatch import Dispatcher
 
 Purpose = Literal["run", "resume", "verify"]
 
@@ -77,9 +77,9 @@ def saved_sweep(path: Path, arguments: Arguments, in_place: bool) -> Sweep:
 
 def execute(sweep: Sweep, how_to_go_on: Callable[[Path], str], purpose: Purpose = "run") -> Outcome:
     with _planned(sweep) as (observer, reader, cells, metrics, dispatcher, plan):
-        from harness.runner.dispatch import resume_note
-        from harness.runner.search import Searcher, describe
-        from harness.runner.verify import require_verifiable
+        from harness.verify.checks import require_verifiable
+        from harness.workflows.dispatch import resume_note
+        from harness.workflows.search import Searcher, describe
 
         if purpose == "verify":
             require_verifiable(cells, plan)
@@ -172,8 +172,8 @@ def _planned(
             observer.note(note)
         observer.working_on("Preparing")
         # Imported after the quick checks, since torch takes seconds.
-        from harness.runner.dispatch import Dispatcher
-        from harness.runner.review import note_new_environment, review
+        from harness.planning.notices import note_new_environment, review
+        from harness.workflows.dispatch import Dispatcher
 
         freeze_imports()
         dispatcher = Dispatcher(sweep, observer)

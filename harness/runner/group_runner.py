@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from harness.cache import Recompute, SnapKV
 from harness.cache.kv_cache import Cache
 from harness.device.free_memory import is_out_of_memory, release
+from harness.drivers.base import Workbench
 from harness.engine.loaded_model import LoadedModel
 from harness.errors import OUTPUT_LOST
-from harness.runner.batching import Batch, PrefixCache
-from harness.runner.ledger import Ledger
+from harness.planning.planner import PlannedRun
+from harness.runner.batch_size import batch_groups, is_auto
 from harness.runner.observer import Observer
-from harness.runner.plan import PlannedRun
-from harness.runner.sharing import batch_groups, is_auto
-from harness.runner.task import Workbench
+from harness.runner.recorder import Ledger
+from harness.runner.scheduler import Batch, PrefixCache
 from harness.runner.warmup import warm_up
 
 

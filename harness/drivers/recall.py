@@ -4,10 +4,10 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 
+from harness.drivers.generate import GenerateTask
 from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint
 from harness.records import Message, Prompt
-from harness.runner.generate import GenerateTask
 from harness.settings.sections import SamplingSettings, Settings
 from harness.templates.encoding import Encoder
 from harness.templates.plain import PLAIN_TEMPLATES

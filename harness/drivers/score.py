@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from harness.drivers.base import Request, Script, Task, Workbench
+from harness.drivers.kept_ranges import held_ranges
 from harness.engine.jobs import Scoring
 from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint
 from harness.models.positions import PositionScheme
 from harness.records import FinishReason, Prompt, TurnRecord
-from harness.runner.held import held_ranges
-from harness.runner.task import Request, Script, Task, Workbench
 from harness.settings.sections import Settings
 from harness.templates.encoding import Encoder
 from harness.templates.plain import PLAIN_TEMPLATES

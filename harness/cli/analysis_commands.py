@@ -3,7 +3,6 @@
 import argparse
 from pathlib import Path
 
-from harness import analysis
 from harness.config.baseline_flag import read_baseline
 from harness.config.compose import Arguments, typed_values
 from harness.config.layers import nested
@@ -11,6 +10,7 @@ from harness.errors import InputError
 from harness.terminal.comparison import print_comparison, print_finding, print_places
 from harness.terminal.sheets import print_metrics, print_ranking
 from harness.terminal.text import printable
+from harness.workflows import analysis
 
 _KEYS = {"report": ("out", "metrics"), "compare": ("out", "model.name", "model.device"), "export": ()}
 _HINTS = {"compare": " To pick the baseline, type --baseline {}=...", "export": " Its folder is named by --to DIR."}

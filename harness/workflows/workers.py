@@ -24,17 +24,17 @@ from harness.device.free_memory import release
 from harness.device.hardware import gpu_places, take_share, usable_cores
 from harness.engine.loaded_model import ModelSlot
 from harness.errors import InputError, RunError, first_line
+from harness.planning.cells import Cell
+from harness.planning.planner import PlannedRun, Planner
 from harness.results.folder import JOURNAL, LAUNCHER_LOGS, RUNS
 from harness.results.saved import list_runs
-from harness.results.verdicts import RunCheck
-from harness.runner.cells import Cell
-from harness.runner.follow import Follower, waiting_pairs
+from harness.runner.baseline_pass import Follower, waiting_pairs
+from harness.runner.batch_size import batch_groups
+from harness.runner.claiming import SweepRunner, Worker, enter
 from harness.runner.observer import Observer, Silence
-from harness.runner.plan import PlannedRun, Planner
-from harness.runner.sharing import batch_groups
-from harness.runner.sweep import SweepRunner, Worker, enter
-from harness.runner.verify import check_runs
-from harness.runner.visible_gpus import with_visible_gpus
+from harness.verify.checks import check_runs
+from harness.verify.verdicts import RunCheck
+from harness.workflows.visible_gpus import with_visible_gpus
 
 T = TypeVar("T")
 

@@ -38,7 +38,7 @@ def compare(
             observer.working_on("Preparing")
             # Imported only now, since torch takes seconds.
             from harness.engine.loaded_model import ModelSlot
-            from harness.runner.follow import Follower
+            from harness.runner.baseline_pass import Follower
 
             Follower(ModelSlot(observer.working_on), observer, (), trust_code, changes).follow(pairs)
         if out is not None:

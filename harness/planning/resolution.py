@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator
 
 from harness.device.hardware import unusable_gpus
-from harness.engine.fit import check_fit
 from harness.errors import InputError
 from harness.files.text import Note
 from harness.models.checkpoint import Checkpoint
 from harness.models.generation_config import sampling_values
+from harness.planning.model_checks import check_fit
 from harness.settings.keys import BEAMS_ONLY, SAMPLING_ONLY
 from harness.settings.sections import SamplingSettings, Settings, dotted
 from harness.settings.validation import validated

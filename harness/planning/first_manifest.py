@@ -8,8 +8,8 @@ from harness.cache.registry import source_sha256
 from harness.device.hardware import describe_hardware
 from harness.files.text import text_sha256
 from harness.models.positions import PositionScheme
+from harness.planning.planner import PlannedRun
 from harness.results.saved import journal_sha256
-from harness.runner.plan import PlannedRun
 from harness.settings.applicability import applicable
 from harness.versions import versions
 

@@ -6,17 +6,17 @@ from pathlib import Path
 from harness.config.compose import Sweep
 from harness.engine.loaded_model import ModelSlot
 from harness.errors import OUTPUT_LOST, cause_of
+from harness.planning.cells import Cell
+from harness.planning.planner import Plan, Planner
 from harness.results.folder import RUNS, claim_folder, run_lock
 from harness.results.saved import list_runs, read_manifest
-from harness.results.verdicts import RunCheck
-from harness.runner.cells import Cell
-from harness.runner.follow import Follower, waiting_pairs
-from harness.runner.ledger import failure_note, unfinished
+from harness.runner.baseline_pass import Follower, waiting_pairs
+from harness.runner.claiming import SweepRunner, Worker, enter, refuse_at_load
 from harness.runner.observer import Observer
-from harness.runner.plan import Plan, Planner
-from harness.runner.sweep import SweepRunner, Worker, enter, refuse_at_load
-from harness.runner.verify import check_runs
-from harness.runner.workers import check_on_worker, follow_on_worker, run_on_workers
+from harness.runner.recorder import failure_note, unfinished
+from harness.verify.checks import check_runs
+from harness.verify.verdicts import RunCheck
+from harness.workflows.workers import check_on_worker, follow_on_worker, run_on_workers
 
 
 class Dispatcher:

@@ -7,9 +7,9 @@ from harness.errors import InputError, suggest
 from harness.metrics import BUILT_IN
 from harness.metrics.asked import ACCURACY, OWN_NAMES, AskedMetric, load_metrics
 from harness.metrics.final_answer import are_numbers, stated_number
+from harness.planning.cells import Cell
 from harness.results.own_metrics import require_free_names
 from harness.results.tables import NUMERIC_SUMMARY
-from harness.runner.cells import Cell
 
 # A run that shares batches has the batch's figures for these.
 _MEASURED = ("ttft_s", "latency_s", "decode_tokens_per_s", "peak_memory_bytes")

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from harness.cache.kv_cache import Cache
+from harness.drivers.dialogue import Choosers
 from harness.engine.draws import DrawKind
 from harness.engine.jobs import Job
 from harness.engine.loop import Finished
 from harness.records import TurnRecord
 from harness.results.saved import Turn
-from harness.runner.dialogue import Choosers
 from harness.runner.observer import ShowPrompt
 from harness.templates.template import Template
 

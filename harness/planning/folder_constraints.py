@@ -10,8 +10,8 @@ from harness.cache import Strategy
 from harness.cache.registry import source_sha256
 from harness.errors import InputError
 from harness.models.sources import full_name
+from harness.planning import run_ids as identity
 from harness.results.saved import RunFolder, journal_lines
-from harness.runner import identity
 from harness.settings.sections import Settings, dotted
 
 # The keys that are resolved together, each with the keys whose asked values decided them.

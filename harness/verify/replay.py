@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from harness.drivers.base import Workbench
+from harness.drivers.dialogue import Choosers
+from harness.drivers.generate import GenerateTask
 from harness.engine.loaded_model import LoadedModel
-from harness.engine.referee import BeamReferee, Referee, Ruling
+from harness.planning.planner import PlannedRun
 from harness.records import TurnRecord
-from harness.results.differences import Difference, compare_turns, key_of
 from harness.results.saved import SavedRun, Turn, draws_of
-from harness.runner.batching import Batch
-from harness.runner.dialogue import Choosers
-from harness.runner.generate import GenerateTask
 from harness.runner.observer import Silence
-from harness.runner.plan import PlannedRun
-from harness.runner.task import Workbench
+from harness.runner.scheduler import Batch
+from harness.verify.differences import Difference, compare_turns, key_of
+from harness.verify.near_ties import BeamReferee, Referee, Ruling
 
 
 @dataclass

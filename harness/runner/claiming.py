@@ -10,16 +10,16 @@ from filelock import Timeout
 
 from harness.engine.loaded_model import ModelSlot
 from harness.errors import OUTPUT_LOST, InputError
+from harness.planning.cells import Cell
+from harness.planning.first_manifest import first_manifest, saved_config
+from harness.planning.planner import Plan, PlannedRun, Planner
 from harness.results.folder import RUNS, folder_lock, run_lock
 from harness.results.saved import RunFolder, list_runs
 from harness.results.writer import RunWriter, add_run
-from harness.runner.cells import Cell
-from harness.runner.groups import GroupRunner
-from harness.runner.ledger import Ledger, is_finished, unfinished
-from harness.runner.manifest import first_manifest, saved_config
+from harness.runner.batch_size import batch_groups, is_auto, rows_that_fit
+from harness.runner.group_runner import GroupRunner
 from harness.runner.observer import Observer
-from harness.runner.plan import Plan, PlannedRun, Planner
-from harness.runner.sharing import batch_groups, is_auto, rows_that_fit
+from harness.runner.recorder import Ledger, is_finished, unfinished
 from harness.settings.sections import ModelSettings
 
 

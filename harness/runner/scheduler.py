@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from harness.cache.kv_cache import Cache
+from harness.drivers.base import Script
 from harness.engine.jobs import Job, Prefill
 from harness.engine.loop import Engine, Finished
 from harness.runner.observer import Observer
-from harness.runner.task import Script
 
 # Fewer tokens are not worth the step that feeds them apart.
 _SHORTEST_OPENING = 8

@@ -8,12 +8,12 @@ from typing import Any
 from harness.device.hardware import describe_hardware
 from harness.engine.draws import DrawKind, default_draws
 from harness.errors import cause_of
+from harness.planning.first_manifest import now, saved_config
+from harness.planning.planner import Plan, PlannedRun
 from harness.records import TurnRecord
 from harness.results.saved import RunFolder, Turn, draws_of, journal_lines, read_turns
 from harness.results.writer import RunWriter
-from harness.runner.manifest import now, saved_config
 from harness.runner.observer import Observer
-from harness.runner.plan import Plan, PlannedRun
 from harness.settings.secrets import redacted
 from harness.versions import versions
 

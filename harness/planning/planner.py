@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from harness.device.hardware import has_device
+from harness.drivers.base import Task
+from harness.drivers.generate import GenerateTask
+from harness.drivers.recall import RecallTask
+from harness.drivers.score import ScoreTask
 from harness.files.text import text_sha256
 from harness.models.checkpoint import Checkpoint, open_checkpoint
+from harness.planning import run_ids as identity
+from harness.planning.cells import Cell
+from harness.planning.folder_constraints import Pins
+from harness.planning.resolution import with_model, with_template
 from harness.records import Prompt
 from harness.results.saved import RunFolder
 from harness.results.writer import prompts_as_jsonl
-from harness.runner import identity
-from harness.runner.cells import Cell
-from harness.runner.generate import GenerateTask
 from harness.runner.observer import Observer
-from harness.runner.pins import Pins
-from harness.runner.recall import RecallTask
-from harness.runner.resolution import with_model, with_template
-from harness.runner.score import ScoreTask
-from harness.runner.task import Task
 from harness.settings.keys import INCIDENTAL
 from harness.settings.sections import Settings, dotted
 

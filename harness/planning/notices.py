@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from harness.config.compose import Sweep
 from harness.device.hardware import describe_hardware
 from harness.errors import InputError
-from harness.results.differences import environment_changes
+from harness.planning.cells import Cell
+from harness.planning.planner import Plan
+from harness.planning.resolution import unread_warnings, unset_value
 from harness.results.saved import attempts_of
-from harness.runner.cells import Cell
 from harness.runner.observer import Observer
-from harness.runner.plan import Plan
-from harness.runner.resolution import unread_warnings, unset_value
 from harness.settings.keys import BEAMS_ONLY, SAMPLING_ONLY
 from harness.settings.sections import MT_BENCH, MT_BENCH_OTHERWISE, MT_BENCH_TEMPERATURES, dotted
+from harness.verify.differences import environment_changes
 from harness.versions import versions
 
 

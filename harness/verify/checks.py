@@ -10,16 +10,16 @@ from transformers import PreTrainedTokenizerBase
 
 from harness.config.yaml_file import read_keys
 from harness.engine.loaded_model import ModelSlot
-from harness.engine.referee import Ruling
 from harness.errors import InputError
-from harness.results import differences as diff
-from harness.results.audit import StoredTables, journal_flaws
+from harness.planning.cells import Cell
+from harness.planning.planner import Plan, PlannedRun
 from harness.results.folder import CONFIG, MANIFEST, RUNS, sweep_folder
 from harness.results.saved import SavedRun, Turn, journal_lines, journal_sha256, list_runs, read_runs
-from harness.results.verdicts import RunCheck, is_under_way, tolerance_of
-from harness.runner.cells import Cell
-from harness.runner.plan import Plan, PlannedRun
-from harness.runner.replay import replay
+from harness.verify import differences as diff
+from harness.verify.near_ties import Ruling
+from harness.verify.replay import replay
+from harness.verify.stored_tables import StoredTables, journal_flaws
+from harness.verify.verdicts import RunCheck, is_under_way, tolerance_of
 
 _TOKENS_SHOWN = 10
 
