@@ -16,7 +16,7 @@ from xml.etree import ElementTree
 
 from benchmarks.random_model import FULL_SIZE, PEER, SMALL_SIZE, RandomModel, Size, Timing
 from harness.device.hardware import describe_hardware, unusable_gpus, usable_gpus
-from harness.versions import versions
+from harness.store.versions import versions
 
 _ROOT = Path(__file__).parents[1]
 _TESTS = "tests/engine/test_gpu.py"

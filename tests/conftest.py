@@ -10,8 +10,8 @@ import harness
 from harness.cli import main
 from harness.engine import loaded_model as model
 from harness.engine.backends.packed import PackedBackend
-from harness.results.writer import RunWriter
 from harness.runner.recorder import Ledger
+from harness.store.writer import RunWriter
 from tests.models import save
 from tests.processes import Command
 

@@ -9,8 +9,8 @@ from harness.engine.backends.base import Feed
 from harness.engine.backends.probe import choose_backend
 from harness.engine.native import FAMILIES, allows_native, use_native_linears
 from harness.models.positions import PositionScheme
-from harness.results.saved import read_runs
 from harness.settings.sections import ModelSettings
+from harness.store.saved_run import read_runs
 from tests.models import random_ids
 
 HAS_KERNELS = allows_native(ModelSettings(name="any", device="cpu", dtype="float32"))

@@ -12,7 +12,7 @@ import yaml
 import harness
 from harness.cli import main
 from harness.drivers.generate import GenerateTask
-from harness.terminal.text import printable
+from harness.terminal.escaping import printable
 
 RUN = Path(__file__).parents[1] / "run.py"
 

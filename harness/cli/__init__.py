@@ -10,7 +10,7 @@ from harness.cli.commands import BAD_INPUT, FAILED, INTERRUPTED, dispatch
 from harness.cli.signals import exit_on_termination
 from harness.errors import InputError, RunError, first_line
 from harness.settings.secrets import redacted
-from harness.terminal.text import printable
+from harness.terminal.escaping import printable
 from harness.workflows.garbage_collection import own_process
 
 

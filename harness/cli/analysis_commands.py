@@ -8,8 +8,8 @@ from harness.config.compose import Arguments, typed_values
 from harness.config.layers import nested
 from harness.errors import InputError
 from harness.terminal.comparison import print_comparison, print_finding, print_places
-from harness.terminal.sheets import print_metrics, print_ranking
-from harness.terminal.text import printable
+from harness.terminal.escaping import printable
+from harness.terminal.tables import print_metrics, print_ranking
 from harness.workflows import analysis
 
 _KEYS = {"report": ("out", "metrics"), "compare": ("out", "model.name", "model.device"), "export": ()}

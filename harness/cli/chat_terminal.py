@@ -19,8 +19,8 @@ from harness.errors import InputError, cause_of, suggest
 from harness.records import MESSAGE_ID
 from harness.settings.applicability import applicable
 from harness.settings.sections import Settings, dotted
+from harness.terminal.escaping import printable
 from harness.terminal.progress import TerminalObserver
-from harness.terminal.text import printable
 
 _HELP = """\
 /set KEY=VALUE ...  change settings, as in /set sampling.temperature=0.7 cache=sink

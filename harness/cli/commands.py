@@ -14,7 +14,7 @@ from harness.config.single_point import compose_chat
 from harness.errors import InputError
 from harness.files.yaml_writer import as_yaml
 from harness.settings.applicability import applicable
-from harness.versions import installed_version
+from harness.store.versions import installed_version
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
@@ -55,7 +55,7 @@ def dispatch(words: list[str]) -> int:
 
     if flags.dry_run:
         plan = preview(sweep)
-        from harness.terminal.plan import print_plan
+        from harness.terminal.dry_run_runs import print_plan
 
         print_plan(plan, sweep)
         return DONE

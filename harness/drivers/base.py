@@ -10,8 +10,8 @@ from harness.engine.draws import DrawKind
 from harness.engine.jobs import Job
 from harness.engine.loop import Finished
 from harness.records import TurnRecord
-from harness.results.saved import Turn
 from harness.runner.observer import ShowPrompt
+from harness.store.saved_run import Turn
 from harness.templates.template import Template
 
 

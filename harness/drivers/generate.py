@@ -12,8 +12,8 @@ from harness.engine.jobs import Generation
 from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint
 from harness.records import FinishReason, Message, Prompt, TurnRecord, first_difference
-from harness.results.saved import Turn
 from harness.settings.sections import Settings
+from harness.store.saved_run import Turn
 from harness.templates.conversation import Context
 from harness.templates.encoding import Encoder
 from harness.templates.selection import require_carried

@@ -8,7 +8,7 @@ from harness.exports.fastchat import answer_files
 from harness.exports.paper import MARK, latex_files, markdown_files
 from harness.files.text import Note
 from harness.results.collection import Results
-from harness.results.writer import write_text
+from harness.store.writer import write_text
 
 # Each gives the text of its files, by name.
 _FORMATS: Mapping[str, Callable[[Results, Note], dict[str, str]]] = {

@@ -10,8 +10,8 @@ from pathlib import PurePath
 from harness.errors import InputError
 from harness.files.text import Note, text_sha256
 from harness.results.collection import Results
-from harness.results.correctness import is_answered
-from harness.results.saved import SavedRun, Turn
+from harness.results.scores.correctness import is_answered
+from harness.store.saved_run import SavedRun, Turn
 
 _LONGEST_NAME = 100
 

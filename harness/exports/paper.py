@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from harness.files.text import Note
-from harness.reporting.sheets import Cell, Sheet, sheets
+from harness.reporting.display_tables import Cell, Sheet, sheets
 from harness.results.collection import Results
 
 MARK = "Written by harness export"

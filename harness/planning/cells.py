@@ -8,10 +8,10 @@ from pathlib import Path
 from harness.config.compose import Sweep
 from harness.prompts import read_source, select_prompts
 from harness.records import Prompt
-from harness.results.folder import CONFIG
-from harness.results.saved import RunFolder, is_run, list_runs
 from harness.settings.keys import FILE_KEYS, SELECTION_KEYS
 from harness.settings.sections import PromptSettings, Settings, dotted
+from harness.store.layout import CONFIG
+from harness.store.saved_run import RunFolder, is_run, list_runs
 from harness.tasks.recall import recall_prompts
 
 _PROMPT_SOURCE = tuple(f"prompts.{leaf}" for leaf in ("name", "url", "path", "sha256", "message", "input", *FILE_KEYS))

@@ -9,9 +9,9 @@ from harness.device.hardware import describe_hardware
 from harness.files.text import text_sha256
 from harness.models.positions import PositionScheme
 from harness.planning.planner import PlannedRun
-from harness.results.saved import journal_sha256
 from harness.settings.applicability import applicable
-from harness.versions import versions
+from harness.store.saved_run import journal_sha256
+from harness.store.versions import versions
 
 
 def now() -> str:

@@ -11,8 +11,8 @@ from harness.cache.registry import source_sha256
 from harness.errors import InputError
 from harness.models.sources import full_name
 from harness.planning import run_ids as identity
-from harness.results.saved import RunFolder, journal_lines
 from harness.settings.sections import Settings, dotted
+from harness.store.saved_run import RunFolder, journal_lines
 
 # The keys that are resolved together, each with the keys whose asked values decided them.
 _RESOLVED = {

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from harness.config.compose import Sweep
 from harness.errors import InputError, suggest
 from harness.metrics import BUILT_IN
-from harness.metrics.asked import ACCURACY, OWN_NAMES, AskedMetric, load_metrics
 from harness.metrics.final_answer import are_numbers, stated_number
+from harness.metrics.requested import ACCURACY, OWN_NAMES, AskedMetric, load_metrics
 from harness.planning.cells import Cell
-from harness.results.own_metrics import require_free_names
+from harness.results.scores.user_metrics import require_free_names
 from harness.results.tables import NUMERIC_SUMMARY
 
 # A run that shares batches has the batch's figures for these.

@@ -8,12 +8,12 @@ from harness.errors import InputError
 from harness.planning.cells import Cell
 from harness.planning.planner import Plan
 from harness.planning.resolution import unread_warnings, unset_value
-from harness.results.saved import attempts_of
 from harness.runner.observer import Observer
 from harness.settings.keys import BEAMS_ONLY, SAMPLING_ONLY
 from harness.settings.sections import MT_BENCH, MT_BENCH_OTHERWISE, MT_BENCH_TEMPERATURES, dotted
+from harness.store.saved_run import attempts_of
+from harness.store.versions import versions
 from harness.verify.differences import environment_changes
-from harness.versions import versions
 
 
 def review(plan: Plan, cells: Sequence[Cell], sweep: Sweep, observer: Observer) -> None:

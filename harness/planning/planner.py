@@ -19,11 +19,11 @@ from harness.planning.cells import Cell
 from harness.planning.folder_constraints import Pins
 from harness.planning.resolution import with_model, with_template
 from harness.records import Prompt
-from harness.results.saved import RunFolder
-from harness.results.writer import prompts_as_jsonl
 from harness.runner.observer import Observer
 from harness.settings.keys import INCIDENTAL
 from harness.settings.sections import Settings, dotted
+from harness.store.saved_run import RunFolder
+from harness.store.writer import prompts_as_jsonl
 
 
 @dataclass(frozen=True, eq=False)

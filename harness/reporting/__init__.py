@@ -3,12 +3,12 @@
 from contextlib import suppress
 
 from harness.results.collection import Results
-from harness.results.folder import FIGURES, REPORT_FILES
+from harness.store.layout import FIGURES, REPORT_FILES
 
 
 def write_report(results: Results) -> None:
     # Imported here, since matplotlib takes a second.
-    from harness.reporting.figures import save_figures
+    from harness.reporting.charts.saving import save_figures
     from harness.reporting.page import write_page
 
     remove_report(results)

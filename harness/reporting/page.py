@@ -11,18 +11,18 @@ from typing import Any
 
 import jinja2
 
-from harness.metrics.asked import ACCURACY
-from harness.reporting.chart import Chart
-from harness.reporting.finding import finding
-from harness.reporting.sheets import sheets
+from harness.metrics.requested import ACCURACY
+from harness.reporting.charts.base import Chart
+from harness.reporting.display_tables import sheets
+from harness.reporting.headline import finding
 from harness.results.collection import Results
-from harness.results.correctness import is_correct
-from harness.results.folder import REPORT
+from harness.results.compare.baselines import Baseline, as_typed
 from harness.results.intervals import Floats
 from harness.results.labels import varying_keys
-from harness.results.pairing import Baseline, as_typed
-from harness.results.saved import SavedRun, attempts_of, environment
-from harness.results.writer import write_text
+from harness.results.scores.correctness import is_correct
+from harness.store.layout import REPORT
+from harness.store.saved_run import SavedRun, attempts_of, environment
+from harness.store.writer import write_text
 from harness.verify.differences import key_of
 
 

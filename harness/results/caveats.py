@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from harness.results.labels import run_labels
-from harness.results.saved import SavedRun, attempts_of, draws_of, environment
+from harness.store.saved_run import SavedRun, attempts_of, draws_of, environment
 
 
 def caveats(runs: Sequence[SavedRun]) -> list[str]:

@@ -11,17 +11,24 @@ import pandas as pd
 
 from harness.errors import InputError, writing
 from harness.metrics import Kind
-from harness.metrics.asked import ACCURACY
-from harness.results import folder
+from harness.metrics.requested import ACCURACY
 from harness.results.caveats import caveats
-from harness.results.comparison import comparison_caveats, comparison_table, paired_turns_table
+from harness.results.compare.alignment import Paired, line_up
+from harness.results.compare.baselines import Baseline, Pair, find_pairs, unclear_pairs
+from harness.results.compare.estimates import comparison_caveats, comparison_table, paired_turns_table
 from harness.results.labels import run_labels
-from harness.results.measured import Measured, kinds_of, metric_caveats, metrics_table, with_means, with_values
-from harness.results.paired import Paired, line_up
-from harness.results.pairing import Baseline, Pair, find_pairs, unclear_pairs
-from harness.results.ranking import RANKING_COLUMNS, Order, Ranking, rank
-from harness.results.saved import SavedRun, read_together
+from harness.results.scores.ranking import RANKING_COLUMNS, Order, Ranking, rank
+from harness.results.scores.run_metrics import (
+    Measured,
+    kinds_of,
+    metric_caveats,
+    metrics_table,
+    with_means,
+    with_values,
+)
 from harness.results.tables import recall_table, summary_table, tokens_table, turns_table
+from harness.store import layout as folder
+from harness.store.saved_run import SavedRun, read_together
 
 _FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
 

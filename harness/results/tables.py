@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from harness.records import LABEL_COLUMNS
-from harness.results.correctness import is_correct
 from harness.results.intervals import wilson
 from harness.results.labels import varying_keys
-from harness.results.saved import SavedRun
+from harness.results.scores.correctness import is_correct
+from harness.store.saved_run import SavedRun
 
 Row = dict[str, Any]
 

@@ -17,13 +17,13 @@ from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint, open_checkpoint
 from harness.models.positions import PositionScheme
 from harness.planning.planner import PlannedRun
-from harness.results.followed import FollowedConversation, append_followed, conversations_of
-from harness.results.paired import unfollowed
-from harness.results.pairing import Pair, find_pairs
-from harness.results.saved import SavedRun, Turn, list_runs, read_runs
+from harness.results.compare.alignment import unfollowed
+from harness.results.compare.baselines import Pair, find_pairs
 from harness.runner.observer import Observer
 from harness.settings.sections import ModelSettings
 from harness.settings.validation import validated
+from harness.store.saved_run import SavedRun, Turn, list_runs, read_runs
+from harness.store.teacher_forced import FollowedConversation, append_followed, conversations_of
 from harness.user_code import is_outside
 
 # Each holds a cache while it follows.

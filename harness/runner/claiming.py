@@ -13,14 +13,14 @@ from harness.errors import OUTPUT_LOST, InputError
 from harness.planning.cells import Cell
 from harness.planning.first_manifest import first_manifest, saved_config
 from harness.planning.planner import Plan, PlannedRun, Planner
-from harness.results.folder import RUNS, folder_lock, run_lock
-from harness.results.saved import RunFolder, list_runs
-from harness.results.writer import RunWriter, add_run
 from harness.runner.batch_size import batch_groups, is_auto, rows_that_fit
 from harness.runner.group_runner import GroupRunner
 from harness.runner.observer import Observer
 from harness.runner.recorder import Ledger, is_finished, unfinished
 from harness.settings.sections import ModelSettings
+from harness.store.layout import RUNS, folder_lock, run_lock
+from harness.store.saved_run import RunFolder, list_runs
+from harness.store.writer import RunWriter, add_run
 
 
 @dataclass(frozen=True)

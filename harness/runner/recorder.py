@@ -11,11 +11,11 @@ from harness.errors import cause_of
 from harness.planning.first_manifest import now, saved_config
 from harness.planning.planner import Plan, PlannedRun
 from harness.records import TurnRecord
-from harness.results.saved import RunFolder, Turn, draws_of, journal_lines, read_turns
-from harness.results.writer import RunWriter
 from harness.runner.observer import Observer
 from harness.settings.secrets import redacted
-from harness.versions import versions
+from harness.store.saved_run import RunFolder, Turn, draws_of, journal_lines, read_turns
+from harness.store.versions import versions
+from harness.store.writer import RunWriter
 
 
 def _turns_left(run: PlannedRun, saved: RunFolder | None) -> int:

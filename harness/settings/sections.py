@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, JsonValue, SerializeAsAny, field_validator, model_validator
 
 from harness.cache import Strategy
-from harness.metrics.asked import metric_entries
+from harness.metrics.requested import metric_entries
 from harness.schema import Count, Positive, Positives, Section, Sha256, Text, Texts
 from harness.settings.keys import BEAMS_ONLY, SAMPLING_ONLY
 

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from harness.cache import find_strategy
 from harness.errors import InputError, suggest
-from harness.metrics.asked import metric_entries
+from harness.metrics.requested import metric_entries
 from harness.schema import Section
 from harness.settings import applicability as keys
 from harness.settings.secrets import require_no_secret

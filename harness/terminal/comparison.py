@@ -6,12 +6,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from harness.reporting import numbers
-from harness.reporting.finding import finding
+from harness.reporting.headline import finding
+from harness.results import number_formats as numbers
 from harness.results.collection import Results
-from harness.results.comparison import why_untimed
-from harness.results.folder import REPORT
-from harness.terminal.text import printable
+from harness.results.compare.estimates import why_untimed
+from harness.store.layout import REPORT
+from harness.terminal.escaping import printable
 
 
 def plain_table(first: str = "run") -> Table:

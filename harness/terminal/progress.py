@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Column
 from rich.text import Text
 
-from harness.terminal.text import printable
+from harness.terminal.escaping import printable
 
 _REDRAW_S = 0.25
 _LOG_EVERY_S = 30.0  # where standard error is a file

@@ -10,12 +10,12 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from harness.reporting.numbers import megabytes, seconds
 from harness.results.collection import Results
+from harness.results.number_formats import megabytes, seconds
 from harness.results.tables import TIMED
 from harness.terminal.comparison import plain_table, print_comparison, print_finding, print_places
-from harness.terminal.sheets import print_metrics
-from harness.terminal.text import printable
+from harness.terminal.escaping import printable
+from harness.terminal.tables import print_metrics
 
 _MOST_RUNS_SIDE_BY_SIDE = 4
 _PROMPT_CHARACTERS, _ANSWER_CHARACTERS = 150, 200

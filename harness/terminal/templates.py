@@ -7,7 +7,7 @@ from rich.columns import Columns
 from rich.console import Console
 from rich.text import Text
 
-from harness.terminal.text import printable
+from harness.terminal.escaping import printable
 
 _SIGNS = {" ": "·", "\t": "→", "\n": "↵"}
 # All but a lone space between two words.

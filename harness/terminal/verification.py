@@ -5,7 +5,7 @@ import textwrap
 from rich.console import Console
 from rich.text import Text
 
-from harness.terminal.text import printable
+from harness.terminal.escaping import printable
 from harness.verify.verdicts import RunCheck, Verification
 
 _STYLES = {"identical": "green", "equal up to near ties": "yellow", "different": "red"}

@@ -13,8 +13,8 @@ from harness.engine.loaded_model import ModelSlot
 from harness.errors import InputError
 from harness.planning.cells import Cell
 from harness.planning.planner import Plan, PlannedRun
-from harness.results.folder import CONFIG, MANIFEST, RUNS, sweep_folder
-from harness.results.saved import SavedRun, Turn, journal_lines, journal_sha256, list_runs, read_runs
+from harness.store.layout import CONFIG, MANIFEST, RUNS, sweep_folder
+from harness.store.saved_run import SavedRun, Turn, journal_lines, journal_sha256, list_runs, read_runs
 from harness.verify import differences as diff
 from harness.verify.near_ties import Ruling
 from harness.verify.replay import replay

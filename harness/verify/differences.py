@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from harness.records import first_difference
-from harness.results.saved import SavedRun, Turn, attempts_of, environment
+from harness.store.saved_run import SavedRun, Turn, attempts_of, environment
 
 TurnKey = tuple[str, int, int]
 

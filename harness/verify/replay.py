@@ -12,9 +12,9 @@ from harness.drivers.generate import GenerateTask
 from harness.engine.loaded_model import LoadedModel
 from harness.planning.planner import PlannedRun
 from harness.records import TurnRecord
-from harness.results.saved import SavedRun, Turn, draws_of
 from harness.runner.observer import Silence
 from harness.runner.scheduler import Batch
+from harness.store.saved_run import SavedRun, Turn, draws_of
 from harness.verify.differences import Difference, compare_turns, key_of
 from harness.verify.near_ties import BeamReferee, Referee, Ruling
 

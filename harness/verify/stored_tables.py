@@ -8,9 +8,9 @@ import pandas as pd
 
 from harness.errors import InputError, first_line
 from harness.records import first_difference
-from harness.results.folder import JOURNAL, SUMMARY_CSV, TOKENS_PARQUET, TURNS_PARQUET
-from harness.results.saved import SavedRun
 from harness.results.tables import tokens_table, turns_table
+from harness.store.layout import JOURNAL, SUMMARY_CSV, TOKENS_PARQUET, TURNS_PARQUET
+from harness.store.saved_run import SavedRun
 from harness.verify.differences import key_of, place
 
 _BUILDERS = {TURNS_PARQUET: turns_table, TOKENS_PARQUET: tokens_table}

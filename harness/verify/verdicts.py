@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Literal
 
 from harness.results.collection import Results
-from harness.results.folder import VERIFICATION, folder_lock
-from harness.results.saved import RunFolder
-from harness.results.writer import write_json
+from harness.store.layout import VERIFICATION, folder_lock
+from harness.store.saved_run import RunFolder
+from harness.store.writer import write_json
 
 Verdict = Literal["identical", "equal up to near ties", "different"]
 _BEST_FIRST: tuple[Verdict, ...] = ("identical", "equal up to near ties", "different")

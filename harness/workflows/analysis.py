@@ -6,17 +6,17 @@ from typing import Any
 
 from harness.errors import InputError, WriteError
 from harness.exports import require_format, write_export
-from harness.metrics.asked import load_metrics
+from harness.metrics.requested import load_metrics
 from harness.reporting import write_report
 from harness.results.collection import Results, write_tables
-from harness.results.folder import claim_folder, require_usable
-from harness.results.outside_scores import add_outside_scores
-from harness.results.own_metrics import apply_metrics, require_free_names
-from harness.results.paired import unfollowed
-from harness.results.pairing import Baseline, require_pairs
-from harness.results.ranking import Order, require_metric
-from harness.results.saved import is_run, list_runs, require_runs
+from harness.results.compare.alignment import unfollowed
+from harness.results.compare.baselines import Baseline, require_pairs
+from harness.results.scores.ranking import Order, require_metric
+from harness.results.scores.score_files import add_outside_scores
+from harness.results.scores.user_metrics import apply_metrics, require_free_names
 from harness.settings.validation import checked_metrics
+from harness.store.layout import claim_folder, require_usable
+from harness.store.saved_run import is_run, list_runs, require_runs
 from harness.terminal.progress import TerminalObserver
 
 

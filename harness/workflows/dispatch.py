@@ -8,12 +8,12 @@ from harness.engine.loaded_model import ModelSlot
 from harness.errors import OUTPUT_LOST, cause_of
 from harness.planning.cells import Cell
 from harness.planning.planner import Plan, Planner
-from harness.results.folder import RUNS, claim_folder, run_lock
-from harness.results.saved import list_runs, read_manifest
 from harness.runner.baseline_pass import Follower, waiting_pairs
 from harness.runner.claiming import SweepRunner, Worker, enter, refuse_at_load
 from harness.runner.observer import Observer
 from harness.runner.recorder import failure_note, unfinished
+from harness.store.layout import RUNS, claim_folder, run_lock
+from harness.store.saved_run import list_runs, read_manifest
 from harness.verify.checks import check_runs
 from harness.verify.verdicts import RunCheck
 from harness.workflows.workers import check_on_worker, follow_on_worker, run_on_workers

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Literal
 
 from harness.config.compose import Arguments, Sweep, compose_rerun
 from harness.errors import InputError, RunError, WriteError, cause_of
-from harness.metrics.asked import AskedMetric
+from harness.metrics.requested import AskedMetric
 from harness.planning.cells import Cell, CellReader
 from harness.planning.metric_checks import asked_metrics, require_objective
 from harness.reporting import remove_report, write_report
 from harness.results.collection import Results, write_tables
-from harness.results.folder import CONFIG, RUNS, require_usable, sweep_folder
-from harness.results.own_metrics import apply_metrics
-from harness.results.saved import is_run, list_runs, read_runs, require_runs
-from harness.terminal.outline import print_outline
+from harness.results.scores.user_metrics import apply_metrics
+from harness.store.layout import CONFIG, RUNS, require_usable, sweep_folder
+from harness.store.saved_run import is_run, list_runs, read_runs, require_runs
+from harness.terminal.dry_run_settings import print_outline
 from harness.terminal.progress import TerminalObserver
 from harness.verify.verdicts import Verification, save_verification
 from harness.workflows.garbage_collection import freeze_imports

@@ -15,13 +15,13 @@ from harness.config.compose import Sweep
 from harness.config.layers import escape_interpolation
 from harness.errors import InputError, RunError, first_line
 from harness.metrics import BUILT_IN
-from harness.metrics.asked import ACCURACY, OWN_NAMES, AskedMetric, load_metrics, metric_entries
+from harness.metrics.requested import ACCURACY, OWN_NAMES, AskedMetric, load_metrics, metric_entries
 from harness.planning.cells import Cell, CellReader
 from harness.results.collection import Results
-from harness.results.folder import RUNS, SEARCH_RESULTS
-from harness.results.own_metrics import apply_metrics
-from harness.results.saved import read_runs
+from harness.results.scores.user_metrics import apply_metrics
 from harness.runner.observer import Observer
+from harness.store.layout import RUNS, SEARCH_RESULTS
+from harness.store.saved_run import read_runs
 from harness.workflows.dispatch import Dispatcher
 
 

@@ -26,12 +26,12 @@ from harness.engine.loaded_model import ModelSlot
 from harness.errors import InputError, RunError, first_line
 from harness.planning.cells import Cell
 from harness.planning.planner import PlannedRun, Planner
-from harness.results.folder import JOURNAL, LAUNCHER_LOGS, RUNS
-from harness.results.saved import list_runs
 from harness.runner.baseline_pass import Follower, waiting_pairs
 from harness.runner.batch_size import batch_groups
 from harness.runner.claiming import SweepRunner, Worker, enter
 from harness.runner.observer import Observer, Silence
+from harness.store.layout import JOURNAL, LAUNCHER_LOGS, RUNS
+from harness.store.saved_run import list_runs
 from harness.verify.checks import check_runs
 from harness.verify.verdicts import RunCheck
 from harness.workflows.visible_gpus import with_visible_gpus

@@ -10,8 +10,8 @@ from harness import InputError
 from harness.config import hydra_bridge
 from harness.config.compose import Arguments, compose_sweep
 from harness.drivers.generate import GenerateTask
-from harness.results.folder import claim_folder
 from harness.settings import applicability as keys
+from harness.store.layout import claim_folder
 from tests.driving import run_folder, write_prompts
 
 QUICK = ("prompts.limit=1", "sampling.max_new_tokens=2")

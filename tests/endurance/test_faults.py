@@ -18,7 +18,7 @@ import pytest
 import harness
 from harness.engine.backends.packed import PackedBackend
 from harness.results import collection
-from harness.results.writer import RunWriter
+from harness.store.writer import RunWriter
 from tests.driving import tokens_by_turn
 from tests.processes import journalled, journals, obey_permissions
 

@@ -5,8 +5,8 @@ import pytest
 from harness import InputError
 from harness.config import compose as sweep
 from harness.config.compose import Arguments, compose_rerun, compose_sweep
-from harness.results import pairing
-from harness.results.saved import RunFolder
+from harness.results.compare import baselines as pairing
+from harness.store.saved_run import RunFolder
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch
 from harness.device.meters import MemoryMeter
 from harness.engine import loop
 from harness.engine.backends.packed import PackedBackend
-from harness.results.writer import RunWriter
+from harness.store.writer import RunWriter
 
 SHORT = ("sampling.max_new_tokens=5", "sampling.min_new_tokens=5", "prompts.limit=2")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import harness
-from harness.results.folder import FORMAT_VERSION
+from harness.store.layout import FORMAT_VERSION
 from tests.driving import write_prompts
 from tests.models import save, tiny_model
 

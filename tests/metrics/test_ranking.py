@@ -7,10 +7,10 @@ from scipy.stats import ttest_rel
 
 import harness
 from harness import InputError
-from harness.metrics.asked import AskedMetric
-from harness.reporting.finding import finding
+from harness.metrics.requested import AskedMetric
+from harness.reporting.headline import finding
 from harness.results.intervals import difference_interval
-from harness.results.own_metrics import apply_metrics
+from harness.results.scores.user_metrics import apply_metrics
 from tests.conftest import UNADORNED
 from tests.driving import edit_journal, run_folder
 

@@ -6,11 +6,11 @@ import pandas as pd
 import pytest
 
 import harness
-from harness.reporting import numbers
-from harness.reporting.finding import finding
-from harness.reporting.grids import two_keys
-from harness.reporting.tradeoffs import recall_by_distance
-from harness.results.writer import RunWriter
+from harness.reporting.charts.heat_maps import two_keys
+from harness.reporting.charts.tradeoffs import recall_by_distance
+from harness.reporting.headline import finding
+from harness.results import number_formats as numbers
+from harness.store.writer import RunWriter
 
 QUICK = ("prompts.limit=2", "sampling.max_new_tokens=4")
 

@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 import harness
-from harness.results.folder import claim_folder
 from harness.settings.validation import to_settings
+from harness.store.layout import claim_folder
 from tests.driving import manifest, write_prompts
 
 PROMISED = {

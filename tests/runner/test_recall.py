@@ -2,8 +2,8 @@ import pytest
 
 import harness
 from harness import InputError
-from harness.results.correctness import is_correct
-from harness.results.saved import SavedRun
+from harness.results.scores.correctness import is_correct
+from harness.store.saved_run import SavedRun
 from tests.driving import journal
 from tests.models import SMOLLM2, byte_tokenizer, save, tiny_model
 

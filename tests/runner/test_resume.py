@@ -10,8 +10,8 @@ import pytest
 import harness
 from harness import InputError
 from harness.models import checkpoint
-from harness.results.folder import run_lock
 from harness.runner import recorder as ledger
+from harness.store.layout import run_lock
 from tests.driving import edit_journal, run_folder, tokens_by_turn, write_prompts
 from tests.models import save, tiny_model
 from tests.runner.test_sharing import SMALL

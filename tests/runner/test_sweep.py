@@ -5,7 +5,7 @@ import pytest
 import harness
 from harness.engine import loaded_model as model
 from harness.engine.backends.packed import PackedBackend
-from harness.results.writer import RunWriter
+from harness.store.writer import RunWriter
 from tests.models import save, tiny_model
 
 QUICK = ("prompts.limit=2", "sampling.max_new_tokens=4")

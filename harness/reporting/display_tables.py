@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import pandas as pd
 
 from harness.metrics import BUILT_IN
-from harness.metrics.asked import ACCURACY
-from harness.reporting import numbers
+from harness.metrics.requested import ACCURACY
+from harness.results import number_formats as numbers
 from harness.results.collection import Results
-from harness.results.comparison import why_untimed
-from harness.results.measured import cut_answers
+from harness.results.compare.estimates import why_untimed
+from harness.results.scores.run_metrics import cut_answers
 from harness.results.tables import TIMED
 
 Column = tuple[str, str, numbers.Show]  # its name, heading and format

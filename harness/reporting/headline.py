@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from harness.reporting.numbers import interval, megabytes, metric_format, nats, percent, perplexity, significant
 from harness.results.collection import Results
-from harness.results.comparison import comparable
-from harness.results.ranking import Ranking
+from harness.results.compare.estimates import comparable
+from harness.results.number_formats import interval, megabytes, metric_format, nats, percent, perplexity, significant
+from harness.results.scores.ranking import Ranking
 
 Row = Mapping[Any, Any]
 

@@ -9,8 +9,8 @@ from typing import Any
 from harness.errors import writing
 from harness.files.yaml_writer import as_yaml
 from harness.records import Prompt, TurnRecord
-from harness.results.folder import CONFIG, FORMAT_VERSION, JOURNAL, MANIFEST, PROMPTS, RUNS, TEMPLATE, replacing
-from harness.results.saved import read_manifest
+from harness.store.layout import CONFIG, FORMAT_VERSION, JOURNAL, MANIFEST, PROMPTS, RUNS, TEMPLATE, replacing
+from harness.store.saved_run import read_manifest
 
 
 def prompts_as_jsonl(prompts: Sequence[Prompt]) -> str:

@@ -4,7 +4,7 @@ import re
 
 from harness.metrics import Answer
 from harness.metrics.builtin import has_final_number
-from harness.results.saved import SavedRun, Turn
+from harness.store.saved_run import SavedRun, Turn
 
 
 def is_answered(turn: Turn) -> bool:

@@ -9,11 +9,11 @@ import numpy as np
 
 from harness.errors import InputError, RunError, cause_of
 from harness.metrics import Answer
-from harness.metrics.asked import OWN_NAMES, AskedMetric
-from harness.results.measured import ENDS, answers_of
-from harness.results.saved import SavedRun
-from harness.results.stored_scores import Scores, add_scores
+from harness.metrics.requested import OWN_NAMES, AskedMetric
+from harness.results.scores.run_metrics import ENDS, answers_of
 from harness.results.tables import FIXED_COLUMNS
+from harness.store.saved_run import SavedRun
+from harness.store.scores import Scores, add_scores
 from harness.verify.differences import key_of, place
 
 TAKEN_NAMES = FIXED_COLUMNS | {"run", "tokens", "kl", "nll"} | {name + end for name in OWN_NAMES for end in ENDS}

@@ -3,10 +3,10 @@
 from rich.console import Console
 from rich.text import Text
 
-from harness.reporting.sheets import Sheet, metrics_sheet, ranking_sheet
+from harness.reporting.display_tables import Sheet, metrics_sheet, ranking_sheet
 from harness.results.collection import Results
 from harness.terminal.comparison import compact, plain_table
-from harness.terminal.text import printable
+from harness.terminal.escaping import printable
 
 _MOST_METRICS = 5  # fit in 80 columns
 

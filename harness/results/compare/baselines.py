@@ -10,8 +10,8 @@ from typing import Any, Generic, TypeVar
 from harness.cache import Full
 from harness.errors import InputError
 from harness.records import LABEL_COLUMNS
-from harness.results.saved import RunFolder
 from harness.settings.keys import FOLLOWERS, FOLLOWS, INCIDENTAL, IRRELEVANT
+from harness.store.saved_run import RunFolder
 
 RunT = TypeVar("RunT", bound=RunFolder)
 # Keys, or the columns run_id, model, template and cache, with the values that a baseline has.

@@ -8,10 +8,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
-from harness.reporting import chart
-from harness.reporting.chart import GREY, Chart
+from harness.reporting.charts import base as chart
+from harness.reporting.charts.base import GREY, Chart
 from harness.results.collection import Results
-from harness.results.comparison import comparable
+from harness.results.compare.estimates import comparable
 from harness.results.intervals import wilson
 
 _POINT = ("run_id", "baseline_run_id", "cache", "cache_bytes")

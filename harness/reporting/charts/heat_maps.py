@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from harness.reporting import chart
-from harness.reporting.chart import Chart
-from harness.reporting.numbers import Show, metric_format, nats, percent, significant
+from harness.reporting.charts import base as chart
+from harness.reporting.charts.base import Chart
 from harness.results.collection import Results
 from harness.results.labels import varying_keys
+from harness.results.number_formats import Show, metric_format, nats, percent, significant
 from harness.settings.keys import BEAMS_ONLY, FOLLOWERS, IRRELEVANT, SAMPLING_ONLY
 
 _MOST_ROWS, _MOST_COLUMNS = 24, 12

@@ -14,10 +14,10 @@ from harness.files.text import Note
 from harness.readers import DataFile, Reading, Record, file_type_of, folded
 from harness.readers.grid import is_blank
 from harness.records import LABEL_COLUMNS
-from harness.results.measured import ENDS
-from harness.results.own_metrics import TAKEN_NAMES
-from harness.results.saved import SavedRun
-from harness.results.stored_scores import Scores, add_scores, read_scores
+from harness.results.scores.run_metrics import ENDS
+from harness.results.scores.user_metrics import TAKEN_NAMES
+from harness.store.saved_run import SavedRun
+from harness.store.scores import Scores, add_scores, read_scores
 from harness.verify.differences import TurnKey, key_of, place
 
 _SHAPE = "A scores file has run_id, prompt_id and a column of numbers, or is the output of FastChat's judge."

@@ -9,11 +9,11 @@ import pandas as pd
 
 from harness.cache import GROUP
 from harness.results import intervals
+from harness.results.compare.alignment import Paired
+from harness.results.compare.baselines import Pair, differing_keys
 from harness.results.intervals import Estimate
-from harness.results.paired import Paired
-from harness.results.pairing import Pair, differing_keys
-from harness.results.saved import SavedRun, attempts_of, environment
 from harness.results.tables import Row, labelled_table
+from harness.store.saved_run import SavedRun, attempts_of, environment
 
 _ESTIMATES = (
     "same_response",

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import StrMethodFormatter
 
 from harness.records import FIRST_SHOWN
-from harness.reporting import chart
-from harness.reporting.chart import Chart
+from harness.reporting.charts import base as chart
+from harness.reporting.charts.base import Chart
 from harness.results.collection import Results
 
 _BINS, _NARROWEST_BIN = 48, 4

@@ -12,12 +12,12 @@ import pandas as pd
 
 from harness.errors import InputError, suggest
 from harness.metrics import BUILT_IN, Kind
-from harness.metrics.asked import ACCURACY
+from harness.metrics.requested import ACCURACY
 from harness.results import intervals
+from harness.results.compare.baselines import Baseline, is_baseline
 from harness.results.intervals import Estimate
 from harness.results.labels import run_labels
-from harness.results.measured import ENDS, Measured, estimate, units_of
-from harness.results.pairing import Baseline, is_baseline
+from harness.results.scores.run_metrics import ENDS, Measured, estimate, units_of
 from harness.settings.keys import FILE_KEYS, IRRELEVANT
 
 _SEEDS = ("seed", "cache.seed")

@@ -10,8 +10,8 @@ from pathlib import Path
 from harness.errors import writing
 from harness.files.text import text_sha256
 from harness.records import Followed
-from harness.results.folder import FOLLOWED, run_lock
-from harness.results.saved import SavedRun, Turn
+from harness.store.layout import FOLLOWED, run_lock
+from harness.store.saved_run import SavedRun, Turn
 
 
 @dataclass(frozen=True)

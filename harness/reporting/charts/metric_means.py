@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from harness.reporting import chart
-from harness.reporting.chart import Chart
+from harness.reporting.charts import base as chart
+from harness.reporting.charts.base import Chart
 from harness.results.collection import Results
-from harness.results.ranking import Ranking
+from harness.results.scores.ranking import Ranking
 
 _MOST_ROWS = 24
 

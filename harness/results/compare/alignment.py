@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from harness.records import Followed, first_difference
-from harness.results.correctness import is_correct
-from harness.results.followed import FollowedConversation, conversations_of, read_followed
-from harness.results.pairing import Pair
-from harness.results.saved import SavedRun, Turn
+from harness.results.compare.baselines import Pair
+from harness.results.scores.correctness import is_correct
+from harness.store.saved_run import SavedRun, Turn
+from harness.store.teacher_forced import FollowedConversation, conversations_of, read_followed
 from harness.verify.differences import key_of
 
 TOKEN_COLUMNS = ("row", "position", "kl", "top1_agreement", "nll", "baseline_nll", "past_context")

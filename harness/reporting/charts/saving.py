@@ -8,13 +8,13 @@ from typing import Any
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from harness.reporting.along_stream import along_stream, kept_tokens
-from harness.reporting.chart import Chart
-from harness.reporting.grids import by_category_and_turn, two_keys
-from harness.reporting.metric_chart import metric_by_setting
-from harness.reporting.tradeoffs import quality_against_memory, recall_by_distance
+from harness.reporting.charts.along_stream import along_stream, kept_tokens
+from harness.reporting.charts.base import Chart
+from harness.reporting.charts.heat_maps import by_category_and_turn, two_keys
+from harness.reporting.charts.metric_means import metric_by_setting
+from harness.reporting.charts.tradeoffs import quality_against_memory, recall_by_distance
 from harness.results.collection import Results, write_csv
-from harness.results.folder import FIGURE_NAMES, FIGURES, replacing
+from harness.store.layout import FIGURE_NAMES, FIGURES, replacing
 
 _SOURCES = (
     metric_by_setting,

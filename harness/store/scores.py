@@ -8,8 +8,8 @@ from typing import Any
 
 from harness.errors import InputError, writing
 from harness.files.text import read_text
-from harness.results.folder import SCORES, scores_lock
-from harness.results.writer import write_text
+from harness.store.layout import SCORES, scores_lock
+from harness.store.writer import write_text
 from harness.verify.differences import TurnKey
 
 

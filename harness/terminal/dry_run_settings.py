@@ -8,9 +8,9 @@ from rich.text import Text
 
 from harness.planning.cells import Cell
 from harness.planning.run_ids import effective_settings
+from harness.results.compare.baselines import as_typed
 from harness.results.labels import varying_keys
-from harness.results.pairing import as_typed
-from harness.terminal.text import printable
+from harness.terminal.escaping import printable
 
 _MOST_VALUES = 12
 

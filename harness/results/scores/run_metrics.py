@@ -11,15 +11,15 @@ import numpy as np
 import pandas as pd
 
 from harness.metrics import BUILT_IN, Answer, Kind
-from harness.metrics.asked import ACCURACY, OWN_NAMES
 from harness.metrics.builtin import SHARE
 from harness.metrics.final_answer import are_numbers
+from harness.metrics.requested import ACCURACY, OWN_NAMES
 from harness.results import intervals
-from harness.results.correctness import is_answered, is_correct
 from harness.results.intervals import Estimate, Floats
-from harness.results.saved import SavedRun
-from harness.results.stored_scores import read_scores
+from harness.results.scores.correctness import is_answered, is_correct
 from harness.results.tables import Row, labelled_table
+from harness.store.saved_run import SavedRun
+from harness.store.scores import read_scores
 from harness.verify.differences import key_of, place
 
 _COLUMNS = {"metric": "str", "mean": "float64", "mean_low": "float64", "mean_high": "float64", "turns": "int64"}

@@ -11,7 +11,7 @@ from harness.planning.planner import Plan, PlannedRun
 from harness.results.labels import run_labels
 from harness.runner.batch_size import batch_groups
 from harness.runner.recorder import unfinished
-from harness.terminal.text import printable
+from harness.terminal.escaping import printable
 
 _MOST_PROMPTS_SHOWN = 6
 _MOST_CHARACTERS = 2000

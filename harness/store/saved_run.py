@@ -14,8 +14,8 @@ from harness.errors import InputError
 from harness.files.text import read_text, text_sha256
 from harness.metrics.final_answer import are_numbers
 from harness.records import Prompt, TurnRecord
-from harness.results.folder import CONFIG, FORMAT_VERSION, JOURNAL, MANIFEST, PROMPTS, RUNS, TEMPLATE, sweep_folder
 from harness.settings.keys import NEUTRAL
+from harness.store.layout import CONFIG, FORMAT_VERSION, JOURNAL, MANIFEST, PROMPTS, RUNS, TEMPLATE, sweep_folder
 
 Turn = dict[str, Any]  # the fields of TurnRecord
 
