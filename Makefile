@@ -2,12 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint pytest test-slurm soak bench gpu-check install lock
+.PHONY: demo test check lint pytest test-slurm soak bench gpu-check install lock
 
 demo: $(INSTALLED)
 	$(BIN)/python run.py experiment=sink_vs_full
 
 test: lint pytest
+
+check: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m "not pretrained" @tests/core.txt
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

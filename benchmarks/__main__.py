@@ -30,6 +30,7 @@ _BENCHMARKS = {
         processes.clock,
         processes.start,
         growth.growth,
+        growth.large_folders,
     )
 }
 

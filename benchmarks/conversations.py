@@ -11,7 +11,7 @@ from harness.engine.draws import random_stream
 from harness.engine.jobs import Generation, Limit
 from harness.engine.loop import Engine
 from harness.engine.sampling import Sampler
-from harness.settings.sections import SamplingSettings
+from harness.settings import SamplingSettings
 
 _NEXT_PROMPT_TOKENS = 4
 
@@ -47,7 +47,8 @@ class Conversations:
         started = self._engine.clock()
         while not all(job.response_ids for job in jobs):
             self._engine.step()
-        first, steps = self._engine.clock(), 0
+        first = self._engine.clock()
+        steps = 0
         while not any(job.finish_reason for job in jobs):
             self._engine.step()
             steps += 1

@@ -82,13 +82,16 @@ def _targets(timings: Sequence[Timing], size: Size) -> Iterator[dict[str, Any]]:
     steps = {(timing.contender, timing.rows, timing.context_tokens): timing.step_s for timing in timings}
     for (contender, rows, tokens), own in steps.items():
         if contender.startswith("full"):
-            peer, target = PEER, _SPEED_UPS[rows > 1]
+            peer = PEER
+            target = _SPEED_UPS[rows > 1]
         elif contender.startswith("sink") and tokens == max(size.contexts):
-            peer, target = contender.replace("sink", "full"), 1.0
+            peer = contender.replace("sink", "full")
+            target = 1.0
         else:
             continue
         ratio = None  # where either side ran out of memory
-        if own and (theirs := steps[peer, rows, tokens]):
+        theirs = steps[peer, rows, tokens]
+        if own and theirs:
             ratio = round(statistics.median(other / ours for ours, other in zip(own, theirs, strict=True)), 3)
         what = f"{contender} against {peer}, batch {rows}, {tokens:,} tokens"
         yield {"what": what, "ratio": ratio, "target": target, "is_met": ratio is not None and ratio >= target}

@@ -15,7 +15,9 @@ from harness.cli import main
 
 # With a tiny model, the harness's own work is most of the time.
 _MODEL = Path(__file__).parents[1] / "tests" / "formats" / "1" / "model"
-_RUNS, _TURNS_A_RUN = 500, 200
+_RUNS = 500
+_TURNS_A_RUN = 200
+_TOKENS_A_TURN = 64
 
 
 def growth(setting: Setting) -> Iterator[Result]:
@@ -49,3 +51,52 @@ def seconds(step: str, prompts: Path, runs: int) -> float:
         else:
             assert main(command) == 0, errors.getvalue()
     return time.perf_counter() - started
+
+
+def large_folders(setting: Setting) -> Iterator[Result]:
+    """The memory of reporting a million tokens, and the time of loading many samples of each prompt."""
+    prompts = setting.scratch / "questions.json"
+    prompts.write_text(json.dumps(setting.turns))
+    base = [f"model.name={_MODEL}", "model.device=cpu", f"prompts.path={prompts}", "sampling=nucleus"]
+    base += [f"sampling.{key}={_TOKENS_A_TURN}" for key in ("min_new_tokens", "max_new_tokens")]
+    base += ["runner.report=false", "runner.on_overflow=continue"]
+    tokens = setting.scratch / "tokens"
+    samples = setting.scratch / "samples"
+    with Worker("growth") as worker:
+        worker.call("make", [*base, "cache=full,sink", "cache.budget=32", "seed=range(50)", f"out={tokens}"])
+        worker.call("make", [*base, "prompts.limit=16", "sampling.samples=256", f"out={samples}"])
+        loading = {step: partial(worker.call, step, samples) for step in ("load_seconds", "parse_seconds")}
+        ours, parsing = interleaved(loading, setting.rounds).values()
+    yield Result("Loading 256 samples of 16 prompts", "parsing the journal by `json`", "s", ours, parsing, "0.1")
+
+    peaks = []
+    for folder in (tokens, samples):
+        with Worker("growth") as worker:
+            peaks.append([worker.call("report_peak_bytes", folder)])
+    yield Result("Reporting a million tokens in 100 runs", "a quarter as many in one run", "MB", *peaks)
+
+
+def make(overrides: list[str]) -> None:
+    with contextlib.redirect_stderr(io.StringIO()):
+        assert set(harness.run(overrides).summary["status"]) == {"done"}
+
+
+def load_seconds(out: Path) -> float:
+    """As for a folder whose metrics have yet to be stored."""
+    for stored in out.glob("runs/*/metrics.json"):
+        stored.unlink()
+    started = time.perf_counter()
+    assert harness.load(out).summary["diversity"].notna().all()
+    return time.perf_counter() - started
+
+
+def parse_seconds(out: Path) -> float:
+    started = time.perf_counter()
+    assert [json.loads(line) for file in out.glob("runs/*/journal.jsonl") for line in file.read_bytes().splitlines()]
+    return time.perf_counter() - started
+
+
+def report_peak_bytes(out: Path) -> int:
+    """Call it in a new process, on Linux."""
+    harness.report(out)
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])

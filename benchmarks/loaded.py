@@ -6,11 +6,13 @@ from functools import partial
 from benchmarks.contest import Result, Worker, interleaved
 from benchmarks.setting import BUDGET, LARGER, SINKS, SMALL, Setting, has_llama_cpp
 
-_CONTEXT, _NEW_TOKENS = 128, 64
+_CONTEXT = 128
+_NEW_TOKENS = 64
 
 
 def decode(setting: Setting, name: str = SMALL) -> Iterator[Result]:
-    (text, ids), work = setting.text_of(_CONTEXT), f"A token at batch 1, {name.split('-')[1]}"
+    (text, ids) = setting.text_of(_CONTEXT)
+    work = f"A token at batch 1, {name.split('-')[1]}"
     with Worker("ours") as ours, Worker("peers.stock") as stock, Worker("peers.llama") as llama:
         contenders = {
             "ours": partial(ours.call, "decode", name, text, _NEW_TOKENS),
@@ -19,7 +21,8 @@ def decode(setting: Setting, name: str = SMALL) -> Iterator[Result]:
         }
         targets = {"`generate()`": "2.5"}
         if has_llama_cpp():
-            files, expected = llama.call("convert", name, setting.scratch), stock.call("greedy", name, ids, 4)
+            files = llama.call("convert", name, setting.scratch)
+            expected = stock.call("greedy", name, ids, 4)
             file, flash = llama.call("fastest", files, setting.threads, ids, expected)
             peer = f"llama.cpp, {file.stem}" + ", flash attention" * flash
             contenders[peer] = partial(llama.call, "decode", file, flash, setting.threads, ids, _NEW_TOKENS)

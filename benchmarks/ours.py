@@ -12,11 +12,12 @@ from transformers import AutoTokenizer
 import harness
 from benchmarks.conversations import Conversations
 from harness.cache import Full, Sink, Strategy
+from harness.engine.accounting import Finished
 from harness.engine.jobs import Scoring
 from harness.engine.loaded_model import LoadedModel
-from harness.engine.loop import Finished
 from harness.models.checkpoint import open_checkpoint
-from harness.settings.sections import ModelSettings, RunnerSettings
+from harness.settings import ModelSettings
+from harness.settings.runner import RunnerSettings
 
 
 @cache
@@ -65,7 +66,8 @@ def _model(name: str) -> LoadedModel:
 
 def score(name: str, ids: Sequence[int], budget: int, sinks: int) -> float:
     """As task=score does it, without the loading."""
-    model, strategy = _model(name), Sink(budget=budget, sinks=sinks)
+    model = _model(name)
+    strategy = Sink(budget=budget, sinks=sinks)
     backend = model.backend(strategy)
     engine = model.engine(strategy, RunnerSettings().chunk_size)
     started = time.perf_counter()
@@ -114,7 +116,8 @@ def _as_large_as_weights(name: str) -> torch.Tensor:
 
 def read_weights(name: str, times: int) -> float:
     """For summing as many bytes as a step must read. That is about what the memory allows."""
-    block, seconds = _as_large_as_weights(name), []
+    block = _as_large_as_weights(name)
+    seconds = []
     for _ in range(times):
         started = time.perf_counter()
         block.sum()

@@ -59,9 +59,12 @@ def _python(arguments: Sequence[str], status: int = 0, watches_memory: bool = Fa
 
 class _Sweep:
     def __init__(self, setting: Setting, prompts: int, cells: dict[str, str], seeds: int = 1) -> None:
-        self._scratch, self._cells, self._prompts = setting.scratch, cells, setting.scratch / f"{prompts}.json"
+        self._scratch = setting.scratch
+        self._cells = cells
+        self._prompts = setting.scratch / f"{prompts}.json"
         self._prompts.write_text(json.dumps([question[0] for question in setting.questions[:prompts]]))
-        self._seeds, self._tokens = seeds, seeds * prompts * _NEW_TOKENS
+        self._seeds = seeds
+        self._tokens = seeds * prompts * _NEW_TOKENS
         for values in cells.values():
             self._tokens *= len(values.split(","))
 
@@ -105,7 +108,8 @@ def batched_sweep(setting: Setting) -> Iterator[Result]:
 
 
 def _against_script(setting: Setting, batch_size: int, peer: str, target: str) -> Iterator[Result]:
-    own, seeds = _Sweep(setting, 16, _CELLS), _Sweep(setting, 16, _ONE_CELL, seeds=8)
+    own = _Sweep(setting, 16, _CELLS)
+    seeds = _Sweep(setting, 16, _ONE_CELL, seeds=8)
     _Sweep(setting, 1, _ONE_CELL).ours()  # the first run on a machine compiles the kernels
     contenders = {
         "A sweep of 8 cells": lambda: own.ours().seconds,
@@ -132,11 +136,14 @@ def memory(setting: Setting) -> Iterator[Result]:
 
 def clock(setting: Setting) -> Iterator[Result]:
     """The outside clock runs from the first character of a streamed answer to its last."""
-    own, recorded, outside = _Sweep(setting, 1, _ONE_CELL), [], []
+    own = _Sweep(setting, 1, _ONE_CELL)
+    recorded = []
+    outside = []
     for _ in range(setting.rounds):
         output = own.ours("runner.stream=true", "runner.report=false").output
         (turn,) = harness.load(own.out).turns.to_dict("records")
-        answer, times = turn["response"].encode(), [moment for moment, piece in output for _ in piece]
+        answer = turn["response"].encode()
+        times = [moment for moment, piece in output for _ in piece]
         start = b"".join(piece for _, piece in output).index(answer)
         outside.append((times[start + len(answer) - 1] - times[start]) / (_NEW_TOKENS - 1))
         recorded.append(1 / turn["decode_tokens_per_s"])
@@ -144,7 +151,8 @@ def clock(setting: Setting) -> Iterator[Result]:
 
 
 def start(setting: Setting) -> Iterator[Result]:
-    small, plan = _Sweep(setting, 1, _ONE_CELL), [*_Sweep(setting, 16, _CELLS).arguments(), "--dry-run"]
+    small = _Sweep(setting, 1, _ONE_CELL)
+    plan = [*_Sweep(setting, 16, _CELLS).arguments(), "--dry-run"]
     small.ours()
     contenders = {
         "peer": lambda: _python(["-c", "import torch; from transformers import LlamaForCausalLM"]).seconds,

@@ -29,7 +29,7 @@ from harness.engine.backends.attention_hook import IMPLEMENTATION
 from harness.engine.backends.packed import PackedBackend
 from harness.engine.backends.probe import choose_backend, use_cuda_graphs
 from harness.engine.loop import Engine
-from harness.settings.sections import RunnerSettings
+from harness.settings.runner import RunnerSettings
 
 PEER = "generate()"
 _WITH_GRAPHS = " with CUDA graphs"
@@ -82,7 +82,8 @@ class RandomModel:
             raise RuntimeError(f"The model cannot use the store: {backend.refusal(Sink().retention())}")
         self._backend = backend
         self.graphs_refusal = use_cuda_graphs(backend, self._ids) if size.device == "cuda" else "there is no GPU"
-        self._graphs, backend.graphs = backend.graphs, None
+        self._graphs = backend.graphs
+        backend.graphs = None
 
     def timings(self) -> Iterator[Timing]:
         size = self._size
@@ -148,7 +149,9 @@ class RandomModel:
     @torch.inference_mode()
     def _stock_step(self, start: Any, ids: Sequence[int], rows: int) -> float:
         self._model.set_attn_implementation("sdpa")
-        state, clock, tokens = copy.deepcopy(start), Clock(), self._size.steps + 1
+        state = copy.deepcopy(start)
+        clock = Clock()
+        tokens = self._size.steps + 1
         state.batch_repeat_interleave(rows)
         inputs = torch.tensor([ids] * rows, device=self._device)
         options = {"do_sample": False, "min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}

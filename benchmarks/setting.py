@@ -7,8 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-BUDGET, SINKS = 256, 4
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+BUDGET = 256
+SINKS = 4
 
 
 def has_llama_cpp() -> bool:

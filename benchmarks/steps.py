@@ -8,7 +8,9 @@ from benchmarks.contest import Result, Worker, interleaved
 from benchmarks.setting import BUDGET, SINKS, SMALL, Setting, has_llama_cpp
 from harness.cache import GROUP, H2O, TOVA, Sink, SnapKV
 
-_ROWS, _PROMPT_TOKENS, _BATCH_CONTEXT = 16, 2048, 128
+_ROWS = 16
+_PROMPT_TOKENS = 2048
+_BATCH_CONTEXT = 128
 # After the first come as many steps as a quantised group has tokens, so that each row closes one.
 _NEW_TOKENS = GROUP + 1
 _CACHES = {
@@ -28,7 +30,8 @@ def caches(setting: Setting) -> Iterator[Result]:
             contenders = {name: partial(step, cache, rows, ids, _NEW_TOKENS) for name, cache in _CACHES.items()}
             interleaved(contenders, 1)
             figures = interleaved(contenders, setting.quick_rounds)
-        sink, work = figures.pop("`sink`"), f"A step of `sink` at batch {rows}, budget {BUDGET}"
+        sink = figures.pop("`sink`")
+        work = f"A step of `sink` at batch {rows}, budget {BUDGET}"
         yield from (Result(work, name, "ms", sink, own, "at most 1.3") for name, own in figures.items())
 
 

@@ -9,7 +9,7 @@ from harness.config.baseline_flag import read_baseline
 from harness.config.compose import Arguments, compose_sweep
 from harness.errors import InputError
 from harness.results.collection import Results
-from harness.verify.verdicts import Verification
+from harness.verification.verdicts import Verification
 from harness.workflows import analysis
 from harness.workflows.execution import execute, saved_sweep
 
@@ -48,7 +48,7 @@ def resume(path: Place, overrides: Sequence[str] = (), *, trust_code: bool = Fal
 
 
 def load(path: Place) -> Results:
-    """The results in a sweep's folder, or in one of its `runs/RUN_ID`."""
+    """Gives the results in a sweep's folder, or in one of its `runs/RUN_ID`."""
     return Results(Path(path).expanduser())
 
 
@@ -64,7 +64,8 @@ def compare(
 
     With a `metric`, it ranks their settings instead: see the results' `ranking`.
     """
-    wanted, place = read_baseline(Arguments(values=baseline or {})), None if out is None else os.fspath(out)
+    wanted = read_baseline(Arguments(values=baseline or {}))
+    place = None if out is None else os.fspath(out)
     if metric is not None:
         return analysis.rank(_folders(paths), metric, ascending, wanted, place)
     if ascending:

@@ -1,12 +1,18 @@
 """The plain data that passes between prompts, engine, runner and results."""
 
+import math
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+
+from pydantic import StrictInt
 
 FinishReason = Literal["eos", "stop", "length", "overflow", "error"]
 # The prompt id of `prompts.message` and of a chat, which therefore make the same random draws.
 MESSAGE_ID = "message"
+# Where random numbers are drawn: by numpy on the host, or by a hash on the model's device.
+DrawKind = Literal["host", "device"]
 # The tokens at a stream's start whose place in the cache is recorded and drawn one by one.
 FIRST_SHOWN = 8
 # Every table begins with these, and a manifest holds them.
@@ -22,7 +28,7 @@ class Message:
 
     @property
     def whole(self) -> str:
-        """For templates with no place of their own for `input`."""
+        """The text with its `input`, for templates that have no place of their own for that."""
         return f"{self.text}\n\n{self.input}" if self.input else self.text
 
 
@@ -38,7 +44,10 @@ class Prompt:
     references: tuple[tuple[str, ...], ...] = ()  # for each turn, the answers that count as right
 
     def as_data(self) -> dict[str, Any]:
-        """A field that most prompts lack is left out at its default, and so is no part of their hash."""
+        """Gives the prompt as JSON data.
+
+        A field that most prompts lack is left out at its default, and so is no part of their hash.
+        """
         history = [(vars(asked), answer) for asked, answer in self.history]
         rare = {"numeric_id": self.numeric_id, "system": self.system, "history": history, "references": self.references}
         data = {"id": self.id, "turns": list(map(vars, self.turns)), "category": self.category, "meta": self.meta}
@@ -63,6 +72,55 @@ class Token:
     nll: float | None
     step_s: float
     cache_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class TokenColumns:
+    """A turn's tokens, with an array for each field of `Token`. NaN stands for a loss that was not finite."""
+
+    position: Sequence[int]
+    token_id: Sequence[int]
+    nll: Sequence[float]
+    step_s: Sequence[float]
+    cache_bytes: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.position)
+
+    @classmethod
+    def of(cls, tokens: Sequence[Token]) -> Self:
+        return cls.from_lists({name: [getattr(token, name) for token in tokens] for name in cls.__slots__})
+
+    @classmethod
+    def from_lists(cls, lists: Mapping[str, Any]) -> Self:
+        if len({len(lists[name]) for name in cls.__slots__}) > 1:
+            raise ValueError("the columns differ in length")
+        return cls(
+            array("q", lists["position"]),
+            array("q", lists["token_id"]),
+            array("d", [math.nan if nll is None else nll for nll in lists["nll"]]),
+            array("d", lists["step_s"]),
+            array("q", lists["cache_bytes"]),
+        )
+
+    def as_lists(self) -> dict[str, list[Any]]:
+        return {name: list(getattr(self, name)) for name in self.__slots__} | {"nll": self.losses()}
+
+    def losses(self) -> list[float | None]:
+        """Gives `nll` with None in place of NaN."""
+        return [None if math.isnan(nll) else nll for nll in self.nll]
+
+
+class TurnKey(NamedTuple):
+    """What identifies a turn within its run, and pairs it with a turn of another run."""
+
+    prompt_id: str
+    turn: int
+    sample_index: int
+
+    def __str__(self) -> str:
+        place = f"prompt {self.prompt_id}, turn {self.turn}"
+        return f"{place}, sample {self.sample_index}" if self.sample_index else place
 
 
 @dataclass(frozen=True)
@@ -98,26 +156,47 @@ class TurnRecord:
     category: str | None
     prompt: str
     response: str
-    response_ids: list[int]
+    response_ids: list[StrictInt]
     finish_reason: FinishReason
     kept_tokens: int
-    added_ids: list[int]
+    added_ids: list[StrictInt]
     dropped_turns: int
     past_context: bool
     shared_batch: bool
     measures: Measures
-    tokens: list[Token]
-    meta: Mapping[str, Any]
+    tokens: TokenColumns
+    meta: dict[str, Any]
     # After a conversation's last turn, if it evicted: (start, stop, the share of heads that hold those positions).
-    held: Sequence[tuple[int, int, float]] = ()
+    held: tuple[tuple[int, int, float], ...] = ()
     numeric_id: bool = False
-    references: Sequence[str] = ()
+    references: tuple[str, ...] = ()
     temperature: float | None = None
+
+    @property
+    def key(self) -> TurnKey:
+        return TurnKey(self.prompt_id, self.turn, self.sample_index)
+
+    @property
+    def context_tokens(self) -> int:
+        return self.kept_tokens + len(self.added_ids)
+
+    @property
+    def is_answered(self) -> bool:
+        """False for a turn that overflowed the context or failed, which has no answer to judge."""
+        return self.finish_reason not in ("overflow", "error")
+
+    if not TYPE_CHECKING:  # for users' programs that index `Results.runs`; the harness itself may not
+
+        def __getitem__(self, name: str) -> Any:
+            if name == "tokens":
+                columns = self.tokens.as_lists()
+                return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+            return vars(self.measures) if name == "measures" else vars(self)[name]
 
 
 @dataclass(frozen=True)
-class Followed:
-    """A turn's tokens as a cache predicted them beside the baseline's. `kl` and `agrees` end with its context."""
+class Predictions:
+    """How a cache predicted a baseline's turn under teacher forcing. `kl` and `agrees` end with the trained context."""
 
     kl: list[float]
     agrees: list[bool]
@@ -126,7 +205,7 @@ class Followed:
 
 
 def first_difference(one: Sequence[object], other: Sequence[object]) -> int | None:
-    """The first index at which two lists of tokens differ or only one goes on; None if they are equal."""
+    """Gives the first index at which two lists differ or only one goes on, or None if they are equal."""
     for index, (left, right) in enumerate(zip(one, other, strict=False)):
         if left != right:
             return index

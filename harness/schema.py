@@ -1,14 +1,62 @@
-"""What every group of settings is built from."""
+"""What settings are built from: a frozen section of keys, the roles of a key, and the common value types."""
 
-from typing import Annotated
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic.fields import FieldInfo
+
+# A run's settings as plain data, laid out as in the YAML files.
+Tree = dict[str, Any]
+
+# What a key can change, which decides whether it is part of a run's id.
+Effect = Literal[
+    "tokens",  # It is part of the id.
+    "speed",  # It changes speed or a label, and tokens by rounding at most. A sweep over it gets an id for each value.
+    "source",  # It says where the model comes from. It is treated like "speed", but runs that differ in it do not pair.
+    "nothing",  # It changes no token, or only says where to find something whose content is hashed.
+    "output",  # Like "nothing", and it does not appear in labels or columns.
+    "command",  # It belongs to the command, and a manifest does not hold it.
+]
+# How a key's value is read. Each of these stays text even where it looks like a number.
+TextKind = Literal[
+    "name",  # `${...}` is interpolated.
+    "path",  # The same, and a config file may hold `${` in it.
+    "label",  # `${...}` stays as it is.
+    "prose",  # The same, and a comma in it is not taken for a sweep by accident.
+]
 
 
 class Section(BaseModel):
     """A frozen group of settings that converts nothing silently and takes no unknown key."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+@dataclass(frozen=True)
+class Key:
+    """The roles of a setting, declared on its field: `budget: Annotated[int, Key(...)] = 256`."""
+
+    effect: Effect = "tokens"
+    # Give this to every new key. At its default it is then no part of a run's id, and older runs have that default.
+    added_later: bool = False
+    text: TextKind | None = None
+    escapes: bool = False  # On the command line, \n stands for a newline and \t for a tab.
+    unset_as: str | None = None  # A word that leaves the key for the model to fill. It is the default in a config.
+    # Gives the reason why the key does not apply to a run, or None where it does apply.
+    unused_when: Callable[[Mapping[str, Any]], str | None] | None = None
+    hint: str | None = None  # Added to the message that says that the key does not apply.
+    read_by: Literal["sampling", "beam search"] | None = None  # Greedy decoding ignores it.
+    follows: str | None = None  # It changes along with that key, and so is no second difference between two runs.
+    reset_by: str | None = None  # It goes back to its default when a later source changes that key.
+    replaced_by: tuple[str, ...] = ()  # It is dropped when a later source sets one of these.
+    stage: Literal["origin", "file", "fields", "selection"] | None = None  # The step of reading prompts that uses it.
+    not_in_chat: str | None = None  # The reason why `chat` refuses it.
+
+
+def roles_of(field: FieldInfo) -> Key:
+    return next((item for item in field.metadata if isinstance(item, Key)), Key())
 
 
 def _one_or_many(value: object) -> object:

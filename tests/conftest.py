@@ -8,15 +8,15 @@ from hypothesis import settings
 
 import harness
 from harness.cli import main
+from harness.config.hydra_bridge import Catalogue
 from harness.engine import loaded_model as model
 from harness.engine.backends.packed import PackedBackend
-from harness.runner.recorder import Ledger
-from harness.store.writer import RunWriter
+from harness.runner import recorder
+from harness.runner.recorder import RunRecorder
 from tests.models import save
 from tests.processes import Command
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
-settings.register_profile("whole", settings.get_profile("seeded"), max_examples=60)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
 # Each takes seconds, and has tests of its own.
@@ -26,12 +26,7 @@ UNADORNED = ("runner.compare=false", "runner.report=false")
 def pytest_addoption(parser):
     parser.addoption("--slurm", action="store_true", help="run the tests that start a Slurm cluster")
     parser.addoption("--soak", action="store_true", help="run the endurance tests at full size")
-    parser.addoption("--whole", action="store_true", help="run the slow comparisons and property tests at full size")
-
-
-def pytest_configure(config):
-    if config.getoption("whole"):
-        settings.load_profile("whole")
+    parser.addoption("--whole", action="store_true", help="check small chunks against all of the reference losses")
 
 
 def pytest_runtest_setup(item):
@@ -48,6 +43,46 @@ def pytest_terminal_summary(terminalreporter, config):
 def pytest_collection_finish():
     # Every run collects garbage before it measures, and would otherwise walk all of torch and transformers each time.
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def composed_once():
+    """Hydra composes each choice of the built-in options once for all tests. It takes a third of a tiny run."""
+    first, initialise = Catalogue(), Catalogue.__init__
+
+    def sharing(self, *folders, **named):
+        initialise(self, *folders, **named)
+        if not any((*folders, *named.values())):
+            self._composed = first._composed
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Catalogue, "__init__", sharing)
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_models():
+    return {}
+
+
+@pytest.fixture(autouse=True)
+def loaded_once(request):
+    """Runs share the loaded tiny model, in every test that patches nothing and so cannot change how it loads."""
+    if "run" not in request.fixturenames or "monkeypatch" in request.fixturenames:
+        yield
+        return
+    models, folder, load = *map(request.getfixturevalue, ("tiny_models", "tiny_folder")), model.LoadedModel
+
+    def sharing(checkpoint):
+        if checkpoint.settings.name != str(folder) or checkpoint.adapters:
+            return load(checkpoint)
+        if checkpoint.settings not in models:
+            models[checkpoint.settings] = load(checkpoint)
+        return models[checkpoint.settings]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(model, "LoadedModel", sharing)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -128,7 +163,7 @@ def start(tmp_path):
 @pytest.fixture
 def fed(monkeypatch):
     """The number of tokens that each forward pass takes after the warm-up, as a list for each of its rows."""
-    passes, forward, begin = [], PackedBackend.forward, Ledger.begin
+    passes, forward, begin = [], PackedBackend.forward, RunRecorder.begin
     began = []
 
     def counting(self, feeds):
@@ -142,7 +177,7 @@ def fed(monkeypatch):
 
     load_weights = model.load_weights
     monkeypatch.setattr(model, "load_weights", warming)
-    monkeypatch.setattr(Ledger, "begin", lambda self, **facts: began.append(True) or begin(self, **facts))
+    monkeypatch.setattr(RunRecorder, "begin", lambda *arguments: began.append(True) or begin(*arguments))
     monkeypatch.setattr(PackedBackend, "forward", counting)
     return passes
 
@@ -152,7 +187,7 @@ def loads(monkeypatch):
     """The name of each model whose weights are loaded."""
     names, load_weights = [], model.load_weights
     monkeypatch.setattr(
-        model, "load_weights", lambda source: names.append(source.settings.name) or load_weights(source)
+        model, "load_weights", lambda source, native: names.append(source.settings.name) or load_weights(source, native)
     )
     return names
 
@@ -163,15 +198,15 @@ def stop_after(monkeypatch):
 
     @contextlib.contextmanager
     def stop_after(turns):
-        append, written = RunWriter.append, itertools.count(1)
+        append, written = recorder.append_turn, itertools.count(1)
 
-        def interrupted(self, record):
-            append(self, record)
+        def interrupted(run, record):
+            append(run, record)
             if next(written) == turns:
                 raise KeyboardInterrupt
 
         with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-            patch.setattr(RunWriter, "append", interrupted)
+            patch.setattr(recorder, "append_turn", interrupted)
             yield
         assert next(written) == turns + 1
 

@@ -7,10 +7,11 @@ import torch
 
 from harness.engine.backends.base import Feed
 from harness.engine.backends.probe import choose_backend
-from harness.engine.native import FAMILIES, allows_native, use_native_linears
+from harness.engine.native import FAMILIES, allows_native
+from harness.engine.native.linears import use_native_linears
 from harness.models.positions import PositionScheme
-from harness.settings.sections import ModelSettings
-from harness.store.saved_run import read_runs
+from harness.settings import ModelSettings
+from harness.store.saved_run import list_runs
 from tests.models import random_ids
 
 HAS_KERNELS = allows_native(ModelSettings(name="any", device="cpu", dtype="float32"))
@@ -67,7 +68,8 @@ def answer_of(chat_model, query, **options):
 
 def journal(results, run=0):
     """A run's turns, each with the `context` ids that the model saw."""
-    streams, turns = {}, read_runs(results.path)[run].turns
+    lines = (list_runs(results.path)[run].path / "journal.jsonl").read_text().splitlines()
+    streams, turns = {}, sorted(map(json.loads, lines), key=lambda turn: turn["conversation"])
     for turn in turns:
         turn["context"] = streams.get(turn["conversation"], [])[: turn["kept_tokens"]] + turn["added_ids"]
         streams[turn["conversation"]] = turn["context"] + turn["response_ids"]
@@ -75,7 +77,7 @@ def journal(results, run=0):
 
 
 def manifest(results, run=0):
-    return read_runs(results.path)[run].manifest
+    return json.loads((list_runs(results.path)[run].path / "manifest.json").read_text())
 
 
 def write_prompts(path, *prompts):

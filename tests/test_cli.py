@@ -11,7 +11,7 @@ import yaml
 
 import harness
 from harness.cli import main
-from harness.drivers.generate import GenerateTask
+from harness.drivers.generate import GenerateDriver
 from harness.terminal.escaping import printable
 
 RUN = Path(__file__).parents[1] / "run.py"
@@ -83,7 +83,7 @@ def test_a_terminal_that_lacks_a_character_gets_its_escape(cli):
 
 
 def test_a_failed_run_exits_with_one(cli, monkeypatch):
-    monkeypatch.setattr(GenerateTask, "scripts", lambda self, bench: 1 / 0)
+    monkeypatch.setattr(GenerateDriver, "scripts", lambda self, bench: 1 / 0)
     status, out, err = cli()
     assert status == 1
     assert "full (failed)" in out
@@ -102,7 +102,7 @@ def test_a_failed_run_exits_with_one(cli, monkeypatch):
         ("--config a.yaml --config b.yaml", "base_config"),
         ("rerun", "needs the folder"),
         ("rerun nowhere", "There is no folder nowhere"),
-        ("rerun . --config a.yaml", "reads the saved configs"),
+        ("rerun . --config a.yaml", "--config goes with runs, chat or templates"),
     ],
 )
 def test_misused_flags_are_named(cli, arguments, message):
@@ -146,3 +146,22 @@ def test_times_that_are_a_shared_batch_s_are_not_printed(cli):
     status, out, err = cli("experiment=sampling_sweep", "sampling.max_new_tokens=2")
     assert (status, out.partition("\nMetrics")[0].count("temperature="), "tok/s" in out) == (0, 7, False)
     assert "7 runs shared batches" in err
+
+
+@pytest.mark.parametrize(
+    ("command", "own", "foreign"),
+    [
+        ("compare", "--baseline", "--verify"),
+        ("rerun", "--verify", "--baseline"),
+        ("resume", "--dry-run", "--verify"),
+        ("report", "--scores", "--format"),
+        ("export", "--format", "--scores"),
+        ("chat", "--json", "--metric"),
+        ("templates", "--config", "--json"),
+    ],
+)
+def test_a_command_s_help_is_about_that_command(capsys, command, own, foreign):
+    assert main([command, "--help"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.startswith(f"usage: harness {command} ")
+    assert (own in printed, foreign in printed, "sampling" in printed) == (True, False, False)

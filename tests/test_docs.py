@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness.cli import main
-from harness.settings.applicability import KNOWN
+from harness.settings.keys import KNOWN_KEYS
 from tests.config.test_sweep import cells
 
 ROOT = Path(__file__).parents[1]
@@ -57,7 +57,7 @@ def test_the_documented_config_file_composes(tmp_path):
 
 
 def test_every_key_is_documented():
-    assert KNOWN - named_in("configuration.md") == set()
+    assert KNOWN_KEYS - named_in("configuration.md") == set()
 
 
 def test_every_column_is_documented(run):

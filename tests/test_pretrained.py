@@ -12,8 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import harness
 from harness.cache import Full, Sink
 from harness.cpu_kernels.openmp import HAS_TEAM
+from harness.engine.accounting import Finished
 from harness.engine.jobs import Scoring
-from harness.engine.loop import Engine, Finished
+from harness.engine.loop import Engine
 from tests.conftest import UNADORNED
 from tests.driving import backend_for, journal, logits_under, manifest, stock_greedy
 from tests.models import DISTILGPT2, PYTHIA, SMOLLM2
@@ -51,10 +52,7 @@ def test_scoring_matches_the_reference_on_every_token(run, shared, name):
 @pytest.mark.parametrize("chunk_size", [1, 7])
 def test_scoring_in_small_chunks_matches_the_reference(shared, request, name, chunk_size):
     """The four caches share one batch, which takes a third of the time of four runs."""
-    whole = request.config.getoption("whole")
-    if not whole and (name, chunk_size) not in ((SMOLLM2, 1), (PYTHIA, 7)):
-        pytest.skip("needs --whole")
-    length = None if whole else 300  # past the largest budget
+    length = None if request.config.getoption("whole") else 300  # past the largest budget
     backend = backend_for(stock(name))
     engine, expected = Engine(backend, torch.device("cpu"), chunk_size), {}
     for line in reference_lines(shared, name):
@@ -70,8 +68,8 @@ def test_scoring_in_small_chunks_matches_the_reference(shared, request, name, ch
 
 
 @pytest.mark.parametrize("name", [SMOLLM2, DISTILGPT2])
-def test_greedy_tokens_equal_stock_generate_alone_and_in_a_ragged_batch(run, request, name):
-    tokens = 20 if request.config.getoption("whole") else 8
+def test_greedy_tokens_equal_stock_generate_alone_and_in_a_ragged_batch(run, name):
+    tokens = 20
     selection = "prompts.categories=[memory,extraction]"  # conversations of one, two and three turns
     results = run(f"model.name={name}", selection, f"sampling.max_new_tokens={tokens}", "runner.batch_size=1,3")
     model, alone, batched = stock(name), journal(results, 0), journal(results, 1)
@@ -96,7 +94,7 @@ def test_generation_under_eviction_equals_scoring_its_own_output(run):
         logits = logits_under(backend, Sink(budget=48), stream[:-1], 256)[-len(response) :]
         losses = torch.nn.functional.cross_entropy(logits, torch.tensor(response), reduction="none")
         assert logits.argmax(-1).tolist() == response
-        np.testing.assert_allclose([token["nll"] for token in turn["tokens"]], losses, atol=2e-4, rtol=0)
+        np.testing.assert_allclose(turn["tokens"]["nll"], losses, atol=2e-4, rtol=0)
 
 
 def test_the_appended_stream_is_the_tokenizer_s_own_conversation(run):

@@ -20,7 +20,8 @@ def convert(name: str, folder: Path) -> list[Path]:
 
     model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer: Any = AutoTokenizer.from_pretrained(name)
-    config, files = model.config, []
+    config = model.config
+    files = []
     names: Any = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
     for kind in (gguf.GGMLQuantizationType.F16, gguf.GGMLQuantizationType.BF16):
@@ -29,7 +30,8 @@ def convert(name: str, folder: Path) -> list[Path]:
         _describe(writer, config, tokenizer)
         for key, weight in model.named_parameters():
             array = weight.detach().numpy()
-            if count := heads.get(key.split(".")[-2]):  # llama.cpp rotates neighbouring channels
+            count = heads.get(key.split(".")[-2])
+            if count:  # llama.cpp rotates neighbouring channels
                 array = array.reshape(count, 2, -1, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
             own = kind if array.ndim == 2 else gguf.GGMLQuantizationType.F32
             writer.add_tensor(names.get_name(key, (".weight",)), gguf.quantize(array, own), raw_dtype=own)
@@ -64,7 +66,8 @@ def _load(file: Path, threads: int, flash: bool) -> Any:
 
 def _generate(model: Any, ids: Sequence[int], tokens: int) -> tuple[list[int], float]:
     model.reset()
-    chosen, times = list[int](), []
+    chosen = list[int]()
+    times = []
     for _ in range(tokens):
         model.eval(chosen[-1:] or ids)
         logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(model.ctx, -1), (model.n_vocab(),))
@@ -104,12 +107,16 @@ def batch(file: Path, flash: bool, threads: int, rows: int, ids: Sequence[int], 
     context, fed = _context(file, threads, flash, rows, len(ids) + tokens)
     vocabulary = _load(file, threads, flash).n_vocab()
     llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
-    streams, start, times = [list(ids) for _ in range(rows)], 0, [time.perf_counter()]
+    streams = [list(ids) for _ in range(rows)]
+    start = 0
+    times = [time.perf_counter()]
     for stop in range(len(ids), len(ids) + tokens):
         fed.n_tokens = rows * (stop - start)
         for index, (row, position) in enumerate(itertools.product(range(rows), range(start, stop))):
-            fed.token[index], fed.pos[index] = streams[row][position], position
-            fed.n_seq_id[index], fed.seq_id[index][0] = 1, row
+            fed.token[index] = streams[row][position]
+            fed.pos[index] = position
+            fed.n_seq_id[index] = 1
+            fed.seq_id[index][0] = row
             fed.logits[index] = position == stop - 1
         assert llama_cpp.llama_decode(context, fed) == 0
         for row, stream in enumerate(streams, start=1):

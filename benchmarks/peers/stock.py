@@ -43,12 +43,14 @@ def greedy(name: str, ids: Sequence[int], tokens: int) -> list[int]:
 
 def decode(name: str, ids: Sequence[int], tokens: int) -> float:
     """For each token after the first."""
-    _generate(_load(name)[0], ids, tokens, clock := Clock())
+    clock = Clock()
+    _generate(_load(name)[0], ids, tokens, clock)
     return (clock.times[-1] - clock.times[1]) / (tokens - 1)
 
 
 def converse(name: str, turns: Sequence[str], tokens: int) -> float:
-    (model, tokenizer), messages = _load(name), []
+    (model, tokenizer) = _load(name)
+    messages = []
     started = time.perf_counter()
     for turn in turns:
         messages.append({"role": "user", "content": turn})
@@ -60,7 +62,8 @@ def converse(name: str, turns: Sequence[str], tokens: int) -> float:
 @torch.inference_mode()
 def score(name: str, ids: Sequence[int], budget: int, sinks: int) -> float:
     """It leaves the kept keys as they were rotated. That is less work than a true sink cache does."""
-    model, held = _load(name)[0], DynamicCache()
+    model = _load(name)[0]
+    held = DynamicCache()
     started = time.perf_counter()
     for position, token_id in enumerate(ids[:-1]):
         logits = model(torch.tensor([[token_id]]), position_ids=torch.tensor([[position]]), cache=held).logits
@@ -78,7 +81,9 @@ def score(name: str, ids: Sequence[int], budget: int, sinks: int) -> float:
 @torch.inference_mode()
 def score_at_once(name: str, ids: Sequence[int], budget: int, sinks: int) -> float:
     """The same losses as `score`, in memory that grows with the square of the text."""
-    model, inputs, places = _load(name)[0], torch.tensor([ids]), torch.arange(len(ids))
+    model = _load(name)[0]
+    inputs = torch.tensor([ids])
+    places = torch.arange(len(ids))
     started = time.perf_counter()
     back = places[:, None] - places
     mask = (back >= 0) & ((back < budget - sinks) | (places < sinks))

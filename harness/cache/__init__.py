@@ -1,8 +1,15 @@
 """Which keys and values a conversation keeps. Importing the strategies loads no torch."""
 
 from harness.cache.registry import STRATEGIES, find_strategy
-from harness.cache.strategies.base import GROUP, UNBOUNDED, Full, Recompute, Retention, Sink, Strategy, Window
-from harness.cache.strategies.scored import H2O, TOVA, BatchScored, Random, Scored, SnapKV
+from harness.cache.strategies.base import GROUP, UNBOUNDED, Retention, Strategy
+from harness.cache.strategies.full import Full
+from harness.cache.strategies.h2o import H2O
+from harness.cache.strategies.random import Random
+from harness.cache.strategies.recompute import Recompute
+from harness.cache.strategies.scored import BatchScored, Scored
+from harness.cache.strategies.sink import Sink
+from harness.cache.strategies.snapkv import SnapKV
+from harness.cache.strategies.tova import TOVA
 
 __all__ = [
     "GROUP",
@@ -22,3 +29,11 @@ __all__ = [
     "Window",
     "find_strategy",
 ]
+
+
+def __getattr__(name: str) -> type[Strategy]:
+    """Offers every built-in strategy under the name that its `_target_` has."""
+    try:
+        return STRATEGIES[f"{__name__}.{name}"]
+    except KeyError:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}") from None

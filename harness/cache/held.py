@@ -27,7 +27,7 @@ class HeldBatch:
 
     @cached_property
     def position(self) -> Tensor:
-        """`row_positions` as [rows, 1, 1], on the device."""
+        """The position of each row's new token, as [rows, 1, 1] on the device."""
         return upload(self.row_positions.astype(np.int32)[:, None, None], self.positions.device)
 
     @property
@@ -40,7 +40,7 @@ class HeldBatch:
 
     @property
     def keys(self) -> Tensor:
-        """[rows, heads, slots, dim] in float32, rotated to their positions."""
+        """The held keys [rows, heads, slots, dim] in float32, rotated to their positions."""
         return self._states[0]
 
     @property
@@ -53,7 +53,7 @@ class HeldBatch:
         return keys.float(), values.float()
 
     def by_age(self, numbers: np.ndarray) -> Tensor:
-        """Puts [rows, heads, slots] numbers into the slots' order, from that of empty slots and then oldest first."""
+        """Reorders numbers [rows, heads, slots] from age order (empty slots, then the oldest token) into slot order."""
         ordered = upload(numbers, self.positions.device)
         return torch.empty_like(ordered).scatter_(2, self.positions.argsort(dim=2), ordered)
 
@@ -72,7 +72,7 @@ class Held:
 
     @property
     def keys(self) -> Tensor:
-        """[heads, tokens, dim] in float32, rotated to their positions."""
+        """The held keys [heads, tokens, dim] in float32, rotated to their positions."""
         return self._read_keys()
 
     @property

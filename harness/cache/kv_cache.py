@@ -28,7 +28,7 @@ class Cache(ABC):
 
     @property
     def evicted(self) -> int:
-        """Tokens that the full cache would hold and this one does not."""
+        """The number of tokens that the full cache would hold and this one does not."""
         return self.length - self.tokens
 
     @property
@@ -42,15 +42,15 @@ class Cache(ABC):
         return self.bytes_at(self.length)
 
     def held_shares(self) -> NDArray[np.float64]:
-        """[length]: the share of the heads that hold each token, in the layers that look furthest back."""
+        """Gives each token's share of the heads that hold it, in the layers that look furthest back."""
         return (np.arange(self.length) >= self.evicted).astype(np.float64)
 
     @abstractmethod
     def bytes_at(self, length: int) -> int:
-        """The size of its keys and values once `length` tokens were fed, for a length that the last step reached."""
+        """Gives its size in bytes once `length` tokens were fed, for a length that the last step reached."""
 
     def open_turn(self, context_tokens: int) -> None:
-        """An answer is to follow that many tokens of the stream."""
+        """Tells the cache that an answer will follow this many tokens of the stream."""
         self.rewindable_from = UNBOUNDED
 
     def rewind(self, length: int) -> None:

@@ -1,21 +1,20 @@
-"""Finds the strategy that a `_target_` names."""
+"""Finds the strategy that a `_target_` names. Each file in `strategies/` that defines one is found by itself."""
 
 import inspect
 from contextlib import suppress
 
-from harness.cache.strategies.base import Full, Recompute, Sink, Strategy, Window
-from harness.cache.strategies.scored import H2O, TOVA, Random, SnapKV
-from harness.errors import InputError, suggest
+from harness.cache.strategies.base import Strategy
+from harness.discovery import subclasses_in
+from harness.errors import InputError
 from harness.files.text import text_sha256
-from harness.user_code import import_target, is_outside
+from harness.user_code import import_target, is_user_code
+from harness.wording import suggest
 
-STRATEGIES: dict[str, type[Strategy]] = {
-    kind.target(): kind for kind in (Full, Window, Sink, Recompute, H2O, TOVA, SnapKV, Random)
-}
+STRATEGIES = {strategy.target(): strategy for strategy in subclasses_in("harness.cache.strategies", Strategy)}  # type: ignore[type-abstract]
 
 
 def find_strategy(target: object) -> type[Strategy]:
-    if not is_outside(target):
+    if not is_user_code(target):
         if str(target) not in STRATEGIES:
             raise InputError(f"There is no strategy cache._target_={target}. {suggest(str(target), STRATEGIES)}")
         return STRATEGIES[str(target)]
@@ -26,8 +25,8 @@ def find_strategy(target: object) -> type[Strategy]:
 
 
 def source_sha256(strategy: Strategy) -> str | None:
-    """Of an outside strategy's class, where its source can be found."""
+    """Hashes the source of a user's strategy. It gives None for a built-in one, or where there is no source."""
     with suppress(OSError, TypeError):
-        if is_outside(strategy.target()):
+        if is_user_code(strategy.target()):
             return text_sha256(inspect.getsource(type(strategy)))
     return None

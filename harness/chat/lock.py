@@ -7,7 +7,8 @@ class TurnLock:
     """A plain lock would go straight back to the thread that let go of it, and a long answer would starve the rest."""
 
     def __init__(self) -> None:
-        self._lock, self._gate = threading.RLock(), threading.RLock()
+        self._lock = threading.RLock()
+        self._gate = threading.RLock()
 
     def __enter__(self) -> None:
         if self._lock._is_owned():  # type: ignore[attr-defined]

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
-from harness.chat.options import Options
 from harness.chat.session import Reply, Session, Stream, checked_text
-from harness.chat.setup import Setup
+from harness.chat.setup import ChatSetup
 from harness.config.compose import Arguments
 from harness.config.single_point import compose_chat
 from harness.errors import InputError
 from harness.records import Message
-from harness.settings.sections import Settings
+from harness.settings import ResolvedSettings
+from harness.settings.sampling import CallOptions
 from harness.templates.template import History
 from harness.terminal.progress import TerminalObserver
 
@@ -29,17 +29,20 @@ class ChatModel:
         config: str | os.PathLike[str] | None = None,
         trust_code: bool = False,
     ) -> None:
-        """`settings` are groups and keys with their values, or command-line overrides. They win over `config`."""
+        """Loads the model.
+
+        `settings` are groups and keys with their values, or command-line overrides. They win over `config`.
+        """
         if isinstance(settings, str | os.PathLike):
             raise InputError(f"The settings must be a mapping, such as {{'model.name': {str(settings)!r}}}, or a list.")
         overrides, values = ((), settings) if isinstance(settings, Mapping) else (settings or (), {})
         file = None if config is None else Path(config)
         arguments = Arguments(overrides, values=values, config=file, trust_code=trust_code)
-        self._setup = Setup.load(compose_chat(arguments), TerminalObserver())
+        self._setup = ChatSetup.load(compose_chat(arguments), TerminalObserver())
 
     @property
-    def settings(self) -> Settings:
-        """With the commit, device, dtype and template resolved."""
+    def settings(self) -> ResolvedSettings:
+        """The settings, with the commit, device, dtype and template resolved."""
         return self._setup.rules.settings
 
     def chat(
@@ -48,9 +51,9 @@ class ChatModel:
         history: Pairs | None = None,
         system: str | None = None,
         input: str | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[CallOptions],
     ) -> Reply:
-        """`(response, (prompt_tokens, response_tokens))`. `history` holds earlier `(query, response)` pairs."""
+        """Gives `(response, (prompt_tokens, response_tokens))`. `history` holds earlier `(query, response)` pairs."""
         return Session(self._setup, system, _as_history(history)).chat(query, None, input, **options)
 
     def stream_chat(
@@ -59,7 +62,7 @@ class ChatModel:
         history: Pairs | None = None,
         system: str | None = None,
         input: str | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[CallOptions],
     ) -> Stream:
         """Pieces of new text, which join to the response of `chat`. Leaving the loop stops the work."""
         return Session(self._setup, system, _as_history(history)).stream_chat(query, None, input, **options)

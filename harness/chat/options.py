@@ -1,51 +1,36 @@
 """The settings of one call, laid over those that the model was configured with."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from harness.errors import InputError, suggest
-from harness.planning.resolution import unread_warnings, unset_value
-from harness.settings.sections import SamplingSettings, Settings
+from harness.errors import InputError
+from harness.planning.resolution import unread_warnings
+from harness.settings import ResolvedSettings, SamplingSettings, Settings
+from harness.settings.keys import DEFAULTS, unread_keys
+from harness.settings.sampling import CallOptions
 from harness.settings.validation import validated
+from harness.wording import suggest
 
 _LENGTH_LIMITS = ("max_new_tokens", "max_length")
-
-
-class Options(TypedDict, total=False):
-    """None leaves the configured value. Zero and False are values."""
-
-    do_sample: bool | None
-    temperature: float | None
-    top_p: float | None
-    top_k: int | None
-    min_p: float | None
-    repetition_penalty: float | None
-    max_new_tokens: int | None
-    min_new_tokens: int | None
-    max_length: int | None
-    stop: str | Sequence[str] | None
-    num_beams: int | None
-    length_penalty: float | None
-    early_stopping: bool | Literal["never"] | None
-    seed: int | None
 
 
 class UnknownKeywordError(InputError, TypeError):
     """A TypeError too, as for any function."""
 
 
-def with_options(settings: Settings, options: Mapping[str, Any]) -> Settings:
+def with_options(settings: ResolvedSettings, options: Mapping[str, Any]) -> ResolvedSettings:
     if "history" in options:
         raise UnknownKeywordError("A session takes no history: it keeps its own.")
     for name in options:
-        if name not in Options.__annotations__:
+        if name not in CallOptions.__annotations__:
             raise UnknownKeywordError(
-                f"There is no setting {name} for a call. {suggest(name, Options.__annotations__)}"
+                f"There is no setting {name} for a call. {suggest(name, CallOptions.__annotations__)}"
             )
     given = {name: _plain(value) for name, value in options.items() if value is not None}
-    do_sample, seed = given.pop("do_sample", None), given.pop("seed", settings.seed)
+    do_sample = given.pop("do_sample", None)
+    seed = given.pop("seed", settings.seed)
     if not isinstance(do_sample, bool | None):
         raise InputError(f"do_sample={do_sample!r} is not valid: it must be true or false.")
 
@@ -59,17 +44,17 @@ def with_options(settings: Settings, options: Mapping[str, Any]) -> Settings:
         raise InputError(f"temperature={sampling.temperature!r} is not valid in a chat: it must be a number.")
     if do_sample is False:
         sampling = sampling.model_copy(update={"temperature": 0.0})
-    return validated(Settings, dict(settings) | {"sampling": sampling, "seed": seed})
+    return validated(ResolvedSettings, dict(settings) | {"sampling": sampling, "seed": seed})
 
 
 def option_warnings(settings: Settings, options: Mapping[str, Any]) -> Iterator[str]:
-    """`settings` have the options applied."""
+    """Warns of the options that have no effect. They must already be applied to `settings`."""
     if options.get("do_sample") is False and options.get("temperature"):
         yield "Warning: do_sample=False makes the answer greedy, whatever the temperature."
     if options.get("do_sample") and not settings.sampling.temperature:
         yield "Warning: temperature=0 makes the answer greedy, although do_sample=True."
     values = {name if name == "seed" else f"sampling.{name}": value for name, value in options.items()}
-    unread = [key for key in settings.sampling.unread() if values.get(key) not in (None, unset_value(key))]
+    unread = [key for key in unread_keys(settings.sampling) if values.get(key) not in (None, DEFAULTS[key])]
     yield from unread_warnings(unread)
 
 

@@ -6,14 +6,15 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Unpack
 
-from harness.chat.options import Options, option_warnings, with_options
-from harness.chat.setup import Setup
-from harness.chat.turn import Answer, Turn
+from harness.chat.options import option_warnings, with_options
+from harness.chat.setup import ChatSetup
+from harness.chat.turn import ChatAnswer, Turn
 from harness.config.single_point import change_chat
-from harness.drivers.dialogue import Dialogue, Rules
+from harness.drivers.dialogue import Dialogue, TurnRules
 from harness.errors import InputError, RunError
 from harness.records import Message
-from harness.settings.sections import Settings
+from harness.settings import ResolvedSettings
+from harness.settings.sampling import CallOptions
 from harness.templates.template import History
 
 Reply = tuple[str, tuple[int, int]]
@@ -24,33 +25,34 @@ Stream = Generator[str, None, None]
 class _Request:
     message: Message
     system: str | None
-    options: Options
+    options: CallOptions
     stops_before: int
 
 
 class Session:
     """A turn that raises leaves the conversation as it was."""
 
-    def __init__(self, setup: Setup, system: str | None = None, history: History = ()) -> None:
-        self._setup, self._turns = setup, list(history)
+    def __init__(self, setup: ChatSetup, system: str | None = None, history: History = ()) -> None:
+        self._setup = setup
+        self._turns = list(history)
         self._rules = setup.rules_for(_with_system(setup.rules.settings, system))
         self._dialogue: Dialogue | None = None  # made from `_turns` when it is needed
         self._open: Turn | None = None
         self._stops = 0  # calls of stop()
-        self.last: Answer | None = None
+        self.last: ChatAnswer | None = None
 
     @property
     def history(self) -> list[tuple[str, str]]:
         return [(message.whole, response) for message, response in self._turns]
 
     @property
-    def settings(self) -> Settings:
+    def settings(self) -> ResolvedSettings:
         return self._rules.settings
 
     def chat(
-        self, query: str, system: str | None = None, input: str | None = None, **options: Unpack[Options]
+        self, query: str, system: str | None = None, input: str | None = None, **options: Unpack[CallOptions]
     ) -> Reply:
-        """The response, with the tokens of the whole conversation before it and its own.
+        """Gives the response, with the tokens of the whole conversation before it and its own.
 
         A `system` prompt holds from this turn on.
         """
@@ -61,7 +63,7 @@ class Session:
         return turn.answer.response, (turn.answer.context_tokens, len(turn.answer.response_ids))
 
     def stream_chat(
-        self, query: str, system: str | None = None, input: str | None = None, **options: Unpack[Options]
+        self, query: str, system: str | None = None, input: str | None = None, **options: Unpack[CallOptions]
     ) -> Stream:
         """Pieces of new text. If the loop is left, the conversation keeps the text that was yielded."""
         return self._stream(self._request(query, system, input, options))
@@ -73,21 +75,25 @@ class Session:
     def reset(self) -> None:
         """Forgets the turns, and keeps the system prompt."""
         with self._alone():
-            self._turns, self._dialogue, self.last = [], None, None
+            self._turns = []
+            self._dialogue = None
+            self.last = None
 
     def configure(self, overrides: Sequence[str]) -> None:
         """Changes settings for the turns to come, in the command line's grammar. The model stays as it is."""
         with self._alone():
-            before, config = self.settings, change_chat(self._setup.arguments, overrides)
+            before = self.settings
+            config = change_chat(self._setup.arguments, overrides)
             setup = self._setup.changed(config)
             system = None if "template.system" in config.named_keys else before.template.system
-            self._setup, self._rules = setup, setup.rules_for(_with_system(setup.rules.settings, system))
+            self._setup = setup
+            self._rules = setup.rules_for(_with_system(setup.rules.settings, system))
             if self.settings.template != before.template:
                 self._dialogue = None
             elif self._dialogue is not None and self.settings.cache != before.cache:
                 self._dialogue.change_cache(setup.new_cache)
 
-    def _request(self, query: str, system: str | None, input: str | None, options: Options) -> _Request:
+    def _request(self, query: str, system: str | None, input: str | None, options: CallOptions) -> _Request:
         message = Message(checked_text(query, "query"), None if input is None else checked_text(input, "input"))
         request = _Request(message, system, options, self._stops)
         # Checked now, although a stream begins only when it is read.
@@ -95,7 +101,7 @@ class Session:
             self._setup.observer.note(warning)
         return request
 
-    def _rules_for(self, request: _Request) -> Rules:
+    def _rules_for(self, request: _Request) -> TurnRules:
         return self._setup.rules_for(with_options(_with_system(self.settings, request.system), request.options))
 
     def _stream(self, request: _Request) -> Stream:
@@ -128,7 +134,8 @@ class Session:
                     self._open = None
 
     def _begin(self, request: _Request) -> Turn:
-        rules, earlier = self._rules_for(request), self._dialogue
+        rules = self._rules_for(request)
+        earlier = self._dialogue
         goes_on = earlier is not None and rules.settings.template == self.settings.template
         dialogue = (
             earlier.copy()
@@ -136,10 +143,11 @@ class Session:
             else Dialogue(rules.new_conversation(self._turns), self._setup.new_cache)
         )
 
-        def keep(answer: Answer) -> None:
+        def keep(answer: ChatAnswer) -> None:
             self._turns.append((request.message, answer.response))
             self._rules = self._setup.rules_for(_with_system(self.settings, request.system))
-            self._dialogue, self.last = dialogue, answer
+            self._dialogue = dialogue
+            self.last = answer
 
         def is_stopped() -> bool:
             return self._stops != request.stops_before
@@ -175,7 +183,7 @@ def checked_text(text: object, name: str) -> str:
     return text
 
 
-def _with_system(settings: Settings, system: str | None) -> Settings:
+def _with_system(settings: ResolvedSettings, system: str | None) -> ResolvedSettings:
     if system is None:
         return settings
     template = settings.template.model_copy(update={"system": checked_text(system, "system")})

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.chat.setup import Setup
-from harness.drivers.dialogue import Choosers, Dialogue, Rules
+from harness.chat.setup import ChatSetup
+from harness.drivers.dialogue import Decoding, Dialogue, TurnRules
 from harness.engine.detokenizer import INCOMPLETE
 from harness.engine.draws import default_draws, random_stream
 from harness.errors import InputError, RunError
@@ -19,7 +19,7 @@ class ContextFullError(InputError):
 
 
 @dataclass(frozen=True)
-class Answer:
+class ChatAnswer:
     response: str
     response_ids: list[int]  # with the end token, or those of the stop string
     finish_reason: FinishReason | Literal["interrupted"]
@@ -29,27 +29,33 @@ class Answer:
 
 
 class Turn:
-    """Make it and call its methods under the setup's lock. `keep` gets the answer, unless the turn fails."""
+    """One answer while it is generated.
+
+    Make it and call its methods under the setup's lock. `keep` gets the answer, unless the turn fails.
+    """
 
     def __init__(
         self,
-        setup: Setup,
-        rules: Rules,
+        setup: ChatSetup,
+        rules: TurnRules,
         dialogue: Dialogue,
         message: Message,
         number: int,
-        keep: Callable[[Answer], None],
+        keep: Callable[[ChatAnswer], None],
         is_stopped: Callable[[], bool],
     ) -> None:
         settings = rules.settings
-        self._rules, self._dialogue, self._keep, self._observer = rules, dialogue, keep, setup.observer
+        self._rules = rules
+        self._dialogue = dialogue
+        self._keep = keep
+        self._observer = setup.observer
         self._is_stopped = is_stopped
         self._dropped_before = dialogue.conversation.dropped_turns
         context = dialogue.ask(message, rules)
         if not context.ids:
             raise InputError("The message is empty, and the template adds nothing for the model to go on from.")
         random = random_stream(settings.seed, MESSAGE_ID, number, 0, default_draws(settings.model.device))
-        self._job = dialogue.answer(context, rules, random, Choosers())
+        self._job = dialogue.answer(context, rules, random, Decoding())
         if self._job.finish_reason == "overflow":
             raise ContextFullError(
                 f"With this message the conversation has {len(context.ids):,} tokens, which leaves no room in the "
@@ -65,11 +71,11 @@ class Turn:
         self.pieces: deque[str] = deque()  # made, and not yet read
         self._said: list[str] = []
         self.error: BaseException | None = None
-        self.answer: Answer | None = None
+        self.answer: ChatAnswer | None = None
         self.is_over = False
 
     def advance(self) -> None:
-        """One step. A failure is kept for the reader, who may be another thread."""
+        """Takes one step. A failure is kept for the reader, who may be another thread."""
         try:
             if not (self._is_stopped() or self._job.finish_reason):
                 piece = "".join(event.text for event in self._engine.step())
@@ -85,7 +91,8 @@ class Turn:
             if self._is_stopped() or self._job.finish_reason:
                 self.end()
         except BaseException as error:
-            self.error, self.is_over = error, True
+            self.error = error
+            self.is_over = True
             if not isinstance(error, Exception):
                 raise
 
@@ -93,9 +100,11 @@ class Turn:
         """Keeps the answer as far as it has come. A turn that is stopped before its first token leaves no trace."""
         if self.is_over:
             return
-        job, self.is_over = self._job, True
-        measures, dropped = self._engine.withdraw(job).measures, self._dialogue.conversation.dropped_turns
-        self.answer = Answer(
+        job = self._job
+        self.is_over = True
+        measures = self._engine.withdraw(job).measures
+        dropped = self._dialogue.conversation.dropped_turns
+        self.answer = ChatAnswer(
             "".join(self._said),
             job.response_ids,
             job.finish_reason or "interrupted",
@@ -109,8 +118,10 @@ class Turn:
             self._note_surprises()
 
     def _note_surprises(self) -> None:
-        """What befell this answer is said each time, and what holds for the whole chat only once."""
-        job, rules, say = self._job, self._rules, self._observer.say
+        """Warns of what went wrong with this answer each time, and of what holds for the whole chat only once."""
+        job = self._job
+        rules = self._rules
+        say = self._observer.say
         for surprise in self._dialogue.surprises(job, rules):
             (self._observer.note if job.response_ids else say)(surprise)
         if job.finish_reason == "overflow":
@@ -120,7 +131,8 @@ class Turn:
             )
         if rules.is_past_context(job):
             say(f"Warning: the conversation has passed the model's trained context of {rules.longest:,} tokens.")
-        if dropped := self._dialogue.conversation.dropped_turns - self._dropped_before:
+        dropped = self._dialogue.conversation.dropped_turns - self._dropped_before
+        if dropped:
             say(f"Warning: to fit the model's context, it no longer sees {dropped} more of the oldest turns.")
         if job.guarded_tokens:
             say("Warning: some logits were not finite, so the answer is not to be trusted. Use model.dtype=float32.")

@@ -48,7 +48,10 @@ def _say(cause: str) -> None:
 
 
 def _drop_unwritten_output() -> None:
-    """Python flushes both streams on exit, which would fail again."""
+    """Sends output that cannot be written to the null device.
+
+    Python flushes both streams on exit, which would fail again.
+    """
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()

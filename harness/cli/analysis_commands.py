@@ -5,11 +5,13 @@ from pathlib import Path
 
 from harness.config.baseline_flag import read_baseline
 from harness.config.compose import Arguments, typed_values
-from harness.config.layers import nested
 from harness.errors import InputError
-from harness.terminal.comparison import print_comparison, print_finding, print_places
+from harness.reporting.display_tables import ranking_display
+from harness.settings.trees import nested
+from harness.terminal.comparison import print_comparison
 from harness.terminal.escaping import printable
-from harness.terminal.tables import print_metrics, print_ranking
+from harness.terminal.summary import print_headline, print_metrics, print_places
+from harness.terminal.tables import print_display
 from harness.workflows import analysis
 
 _KEYS = {"report": ("out", "metrics"), "compare": ("out", "model.name", "model.device"), "export": ()}
@@ -17,11 +19,13 @@ _HINTS = {"compare": " To pick the baseline, type --baseline {}=...", "export": 
 
 
 def analyse(flags: argparse.Namespace, arguments: Arguments) -> None:
-    command, paths = flags.command, [Path(folder).expanduser() for folder in flags.names]
+    command = flags.command
+    paths = [Path(folder).expanduser() for folder in flags.names]
     values = typed_values(arguments)
     given = [text.partition("=")[0].lstrip("+") for text in arguments.overrides] + list(values)
     allowed = ("out",) if command == "compare" and flags.metric else _KEYS[command]
-    if other := next((key for key in given if key not in allowed and key.partition(".")[0] not in allowed), None):
+    other = next((key for key in given if key not in allowed and key.partition(".")[0] not in allowed), None)
+    if other:
         hint = " report adds a metric to saved runs." if other.startswith("metrics") else _HINTS.get(command, "")
         raise InputError(f"{command} works on the runs as they were saved, and takes no {other}.{hint.format(other)}")
     out = values.pop("out", None)
@@ -30,7 +34,8 @@ def analyse(flags: argparse.Namespace, arguments: Arguments) -> None:
             print(printable(str(path)))
         return
     if command == "report":
-        metrics, scores = nested(values).get("metrics"), [Path(file).expanduser() for file in flags.scores]
+        metrics = nested(values).get("metrics")
+        scores = [Path(file).expanduser() for file in flags.scores]
         results = analysis.report(paths, out, metrics, scores, flags.metric, flags.ascending)
         if metrics or scores:
             print_metrics(results)
@@ -38,10 +43,10 @@ def analyse(flags: argparse.Namespace, arguments: Arguments) -> None:
         wanted = read_baseline(Arguments(flags.baseline, catalogue=arguments.catalogue))
         if flags.metric:
             results = analysis.rank(paths, flags.metric, flags.ascending, wanted, out)
-            print_ranking(results)
+            print_display(ranking_display(results))
         else:
             results = analysis.compare(paths, wanted, out, arguments.trust_code, values)
             print_comparison(results)
-    print_finding(results)
+    print_headline(results)
     if command == "report" or out is not None:
         print_places(results)

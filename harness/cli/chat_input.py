@@ -12,7 +12,7 @@ from prompt_toolkit.shortcuts import CompleteStyle
 
 
 def piped_lines() -> Iterator[str]:
-    """Read as UTF-8 whatever the locale. A bad byte spoils its own line alone."""
+    """Yields the lines of standard input, as UTF-8 whatever the locale. A bad byte spoils only its own line."""
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
     for line in sys.stdin:
@@ -20,7 +20,7 @@ def piped_lines() -> Iterator[str]:
 
 
 def edited_lines(commands: Collection[str]) -> Iterator[str]:
-    """Until Ctrl-D. Ctrl-C clears the line."""
+    """Yields lines from a line editor until Ctrl-D. Ctrl-C clears the line."""
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     editor: PromptSession[str] = PromptSession(

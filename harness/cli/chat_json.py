@@ -5,17 +5,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.chat.session import Session
-from harness.chat.setup import Setup
+from harness.chat.setup import ChatSetup
 from harness.cli.chat_input import piped_lines
-from harness.errors import InputError, cause_of
+from harness.errors import InputError
 from harness.readers.json_records import read_object
+from harness.user_code import cause_of
 
 _EXAMPLE = '{"message": "...", "temperature": 0.7}'
 
 
 class JsonChat:
-    def __init__(self, setup: Setup) -> None:
-        self._setup, self._session = setup, Session(setup)
+    def __init__(self, setup: ChatSetup) -> None:
+        self._setup = setup
+        self._session = Session(setup)
 
     def run(self) -> None:
         for line in piped_lines():
@@ -30,7 +32,8 @@ class JsonChat:
 
     def _pieces(self, line: str) -> Iterator[str]:
         request: dict[str, Any] = read_object(line, _EXAMPLE) if line.lstrip().startswith("{") else {"message": line}
-        session, resets = self._session, request.pop("reset", False)
+        session = self._session
+        resets = request.pop("reset", False)
         if not isinstance(resets, bool):
             raise InputError('"reset" must be true or false.')
         if resets:
@@ -40,7 +43,8 @@ class JsonChat:
             message = request.pop("message", None)
             if not isinstance(message, str) or not message.strip():
                 raise InputError(f"The request has no message. Send plain text, or an object like {_EXAMPLE}")
-            if clash := request.keys() & {"self", "query"}:
+            clash = request.keys() & {"self", "query"}
+            if clash:
                 raise InputError(f"There is no setting {min(clash)} for a call.")
             yield from session.stream_chat(message, **request)
         self._session = session  # only now, so that a request that fails resets nothing

@@ -11,16 +11,18 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from harness.chat.session import Session
-from harness.chat.turn import Answer, ContextFullError
+from harness.chat.turn import ChatAnswer, ContextFullError
 from harness.cli.chat_input import edited_lines, piped_lines
 from harness.config.overrides import as_text_override
 from harness.config.single_point import why_not_in_chat
-from harness.errors import InputError, cause_of, suggest
+from harness.errors import InputError
 from harness.records import MESSAGE_ID
+from harness.settings import Settings, dotted
 from harness.settings.applicability import applicable
-from harness.settings.sections import Settings, dotted
 from harness.terminal.escaping import printable
 from harness.terminal.progress import TerminalObserver
+from harness.user_code import cause_of
+from harness.wording import counted, suggest
 
 _HELP = """\
 /set KEY=VALUE ...  change settings, as in /set sampling.temperature=0.7 cache=sink
@@ -35,7 +37,8 @@ _ENDINGS = {"length": " (limit)", "overflow": " (overflow)", "interrupted": " (s
 
 class TerminalChat:
     def __init__(self, session: Session, observer: TerminalObserver) -> None:
-        self._session, self._observer = session, observer
+        self._session = session
+        self._observer = observer
         self._saved: set[Path] = set()  # this conversation's own files, which it may write again
         self._with_text: dict[str, Callable[[str], None]] = {
             "/set": self._set,
@@ -50,8 +53,12 @@ class TerminalChat:
         self._commands = [*self._with_text, *self._bare, "/exit"]
 
     def run(self) -> None:
-        """From a pipe, a line that fails ends the chat: the lines after it may have relied on it."""
-        interactive, settings = sys.stdin.isatty(), self._session.settings
+        """Chats until the input ends.
+
+        From a pipe, a line that fails ends the chat: the lines after it may have relied on it.
+        """
+        interactive = sys.stdin.isatty()
+        settings = self._session.settings
         if interactive:
             facts = (settings.model.name, settings.model.dtype, settings.model.device, f"{settings.cache.name} cache")
             self._observer.say(f"{' · '.join(map(str, facts))}\nType a message, or /help.", "dim")
@@ -67,7 +74,7 @@ class TerminalChat:
             except Exception as error:  # the conversation outlives a turn that fails
                 if not interactive or isinstance(error, BrokenPipeError):
                     raise
-                way_out = "\nUse /set for those, or /reset." * isinstance(error, ContextFullError)
+                way_out = "\nUse /set for those, or /reset." if isinstance(error, ContextFullError) else ""
                 self._observer.say(f"Error: {cause_of(error)}{way_out}")
 
     def _take(self, line: str, interactive: bool) -> None:
@@ -76,7 +83,8 @@ class TerminalChat:
             if line.strip():
                 self._answer(line[1:] if line.startswith("//") else line, interactive)
             return
-        name, text = command[1], command[2] or ""
+        name = command[1]
+        text = command[2] or ""
         if name in self._with_text:
             self._with_text[name](text)
         elif name not in self._commands:
@@ -87,7 +95,8 @@ class TerminalChat:
             self._bare[name]()
 
     def _answer(self, message: str, interactive: bool) -> None:
-        session, before = self._session, self._session.last
+        session = self._session
+        before = self._session.last
         try:
             with closing(session.stream_chat(message)) as pieces, _first_ctrl_c(session.stop if interactive else None):
                 for piece in pieces:
@@ -140,14 +149,17 @@ class TerminalChat:
         except OSError as error:
             raise InputError(f"{path} cannot be written: {error.strerror}.") from error
         self._saved.add(path.resolve())
-        count = f"{len(turns)} turn{'s' * (len(turns) > 1)}"
+        count = counted(len(turns), "turn")
         how = f"--prompts.path {shlex.quote(str(path))}"
         self._observer.say(f"Saved {count}, without the settings. To run them, add {how} to yours.", "dim")
 
 
 @contextmanager
 def _first_ctrl_c(stop: Callable[[], None] | None) -> Iterator[None]:
-    """The first Ctrl-C waits for the step to end, which keeps the cache whole. A second one does not wait."""
+    """Calls `stop` on Ctrl-C.
+
+    The first Ctrl-C waits for the step to end, which keeps the cache whole. A second one does not wait.
+    """
     if stop is None:
         yield
         return
@@ -172,12 +184,14 @@ def _in_effect(settings: Settings) -> list[str]:
     ]
 
 
-def _status(answer: Answer, settings: Settings) -> str:
-    measures, count = answer.measures, len(answer.response_ids)
-    budget = f"/{budget:,}" if (budget := getattr(settings.cache, "budget", None)) else ""
+def _status(answer: ChatAnswer, settings: Settings) -> str:
+    measures = answer.measures
+    count = len(answer.response_ids)
+    most_tokens = getattr(settings.cache, "budget", None)
+    budget = f"/{most_tokens:,}" if most_tokens else ""
     evicted = f", {measures.evicted_tokens:,} evicted" if measures.evicted_tokens else ""
     parts = [
-        f"{count:,} token{'s' * (count != 1)}{_ENDINGS.get(answer.finish_reason, '')}",
+        counted(count, "token") + _ENDINGS.get(answer.finish_reason, ""),
         f"{measures.decode_tokens_per_s:,.1f} tok/s" if measures.decode_tokens_per_s else "",
         f"cache {measures.cache_tokens:,}{budget}, {measures.cache_bytes / 1e6:,.1f} MB{evicted}",
     ]

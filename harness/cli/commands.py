@@ -7,7 +7,8 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from harness.cli.parsing import ANALYSES, parse
+from harness.cli.flags import ANALYSES, subcommand_parsers
+from harness.cli.parsing import parse
 from harness.config import hydra_bridge
 from harness.config.compose import Arguments, Sweep, compose_sweep
 from harness.config.single_point import compose_chat
@@ -16,7 +17,10 @@ from harness.files.yaml_writer import as_yaml
 from harness.settings.applicability import applicable
 from harness.store.versions import installed_version
 
-DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+DONE = 0
+FAILED = 1
+BAD_INPUT = 2
+INTERRUPTED = 130
 
 
 def dispatch(words: list[str]) -> int:
@@ -24,8 +28,11 @@ def dispatch(words: list[str]) -> int:
     if flags.version:
         print("harness", installed_version("harness") or "(not installed)")
         return DONE
+    if flags.help and flags.command:
+        subcommand_parsers()[flags.command].print_help()
+        return DONE
     if flags.help or flags.hydra_help:
-        hydra_bridge.let_hydra_answer(["--help" if flags.help else "--hydra-help", *_hydra_s_own(flags)])
+        hydra_bridge.let_hydra_answer(["--help" if flags.help else "--hydra-help", *_hydra_arguments(flags)])
         return DONE
     if flags.info or flags.shell_completion or flags.cfg in ("hydra", "all"):
         hydra_bridge.let_hydra_answer(words)
@@ -60,7 +67,9 @@ def dispatch(words: list[str]) -> int:
         print_plan(plan, sweep)
         return DONE
 
-    purpose: Purpose = "verify" if flags.verify else "resume" if flags.command == "resume" else "run"
+    purpose: Purpose = "resume" if flags.command == "resume" else "run"
+    if flags.verify:
+        purpose = "verify"
     outcome = execute(sweep, partial(_command_again, words, sweep.out is not None), purpose)
     if outcome.verification is not None:
         print_verification(outcome.verification)
@@ -70,7 +79,7 @@ def dispatch(words: list[str]) -> int:
     return DONE if outcome.succeeded else FAILED
 
 
-def _hydra_s_own(flags: argparse.Namespace) -> list[str]:
+def _hydra_arguments(flags: argparse.Namespace) -> list[str]:
     places = {"--config-dir": flags.config_dir, "--config-path": flags.config_path, "--config-name": flags.config_name}
     return [*(f"{flag}={value}" for flag, value in places.items() if value), *flags.overrides]
 
@@ -83,11 +92,11 @@ def _chat(flags: argparse.Namespace) -> int:
     observer.say(f"Loading {config.settings.model.name}", "dim")
     # Imported after the quick checks, since torch takes seconds.
     from harness.chat.session import Session
-    from harness.chat.setup import Setup
+    from harness.chat.setup import ChatSetup
     from harness.cli.chat_json import JsonChat
     from harness.cli.chat_terminal import TerminalChat
 
-    setup = Setup.load(config, observer)
+    setup = ChatSetup.load(config, observer)
     if flags.json:
         JsonChat(setup).run()
     else:
@@ -118,8 +127,11 @@ def _compose(flags: argparse.Namespace) -> Sweep:
 def _command_again(words: list[str], names_out: bool, out: Path) -> str:
     script = Path(sys.argv[0])
     program = ["python", str(script)] if script.suffix == ".py" else ["harness"]
-    plain = re.fullmatch(r"[\w./-]+", str(out), re.ASCII) and "--out" not in words
-    return shlex.join([*program, *words, *([] if names_out else [f"out={out}"] if plain else ["--out", str(out)])])
+    if names_out:
+        return shlex.join([*program, *words])
+    if re.fullmatch(r"[\w./-]+", str(out), re.ASCII) and "--out" not in words:
+        return shlex.join([*program, *words, f"out={out}"])
+    return shlex.join([*program, *words, "--out", str(out)])
 
 
 def _print_settings(sweep: Sweep, package: str | None) -> None:

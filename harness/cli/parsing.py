@@ -6,44 +6,36 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from harness.config import hydra_bridge
-from harness.errors import InputError, suggest
-from harness.settings import applicability as keys
+from harness.cli.flags import ANALYSES, COMMANDS, FLAGS, SAVED_COMMANDS, parser_of_all_flags
+from harness.errors import InputError
+from harness.settings import Settings
+from harness.settings.keys import GROUPS, KNOWN_KEYS
+from harness.wording import listed, suggest
 
-SAVED_COMMANDS = ("rerun", "resume")
-ANALYSES = ("compare", "report", "export")
-COMMANDS = (*SAVED_COMMANDS, *ANALYSES, "chat", "templates")
-_SETTING = re.compile(
-    r"--(\w+[./][^=]*|" + "|".join((*keys.GROUPS, "experiment", "seed", "out", "objective", "metrics")) + ")"
-)
+_SETTING = re.compile(r"--(\w+[./][^=]*|" + "|".join((*Settings.model_fields, "experiment")) + ")")
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    """Besides Hydra's flags, the result has `command`, `path`, `names`, `settings` (--KEY VALUE) and those below."""
-    parser = hydra_bridge.argument_parser()
-    parser.allow_abbrev = False
+    """Besides the flags, the result has `command`, `path`, `names`, `overrides` and `settings` (--KEY VALUE)."""
+    parser = parser_of_all_flags()
     parser.error = _refuse  # type: ignore[method-assign]
-    parser.add_argument("--config", action="append")
-    parser.add_argument("--baseline", action="append", default=[])
-    parser.add_argument("--scores", action="append", default=[])
-    for option in ("--metric", "--format", "--to"):
-        parser.add_argument(option)
-    for switch in ("--version", "--ascending", "--dry-run", "--verify", "--trust-code", "--json", "--verbose"):
-        parser.add_argument(switch, action="store_true")
     known = re.findall(r"(?<=\[)--?[\w-]+", parser.format_usage())
 
     settings, rest = _take_settings(arguments, known)
     flags, unknown = parser.parse_known_intermixed_args(rest)
     if unknown:
         flag = unknown[0].partition("=")[0]
-        leaves = {f"--{key.rpartition('.')[2]}": f"--{key}" for key in sorted(keys.KNOWN)}
+        leaves = {f"--{key.rpartition('.')[2]}": f"--{key}" for key in sorted(KNOWN_KEYS)}
         hint = f"Did you mean {leaves[flag]}?" if flag in leaves else suggest(flag, (k for k in known if "--" in k))
         raise InputError(f"There is no flag {flag}. {hint}")
     flags.overrides += [f"{key}={text}" for key, text in settings if key.startswith("hydra")]
     flags.settings = [(key, text) for key, text in settings if not key.startswith("hydra")]
-    flags.settings += [("runner.verbose", "true")] * flags.verbose
+    if flags.verbose:
+        flags.settings.append(("runner.verbose", "true"))
     _take_command(flags)
-    _require_consistent(flags)
+    if not flags.help:
+        _require_own_flags(flags)
+        _require_consistent(flags)
     return flags
 
 
@@ -52,8 +44,10 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _take_settings(arguments: Sequence[str], known: Sequence[str]) -> tuple[list[tuple[str, str]], list[str]]:
-    """Done by hand, because a value may begin with a dash."""
-    settings, rest, words = [], [], iter(arguments)
+    """Takes the --KEY VALUE pairs out of the arguments. argparse cannot, because a value may begin with a dash."""
+    settings = []
+    rest = []
+    words = iter(arguments)
     for word in words:
         name, equals, text = word.partition("=")
         if not _SETTING.fullmatch(name):
@@ -67,7 +61,9 @@ def _take_settings(arguments: Sequence[str], known: Sequence[str]) -> tuple[list
 
 
 def _take_command(flags: argparse.Namespace) -> None:
-    flags.command, flags.path, flags.names = None, None, []
+    flags.command = None
+    flags.path = None
+    flags.names = []
     first = flags.overrides[0] if flags.overrides else "="
     if first in COMMANDS:
         flags.command = flags.overrides.pop(0)
@@ -83,8 +79,20 @@ def _take_command(flags: argparse.Namespace) -> None:
         if not flags.overrides and not flags.help:
             raise InputError(f"{first} needs the folder of a saved sweep or run: {first} PATH")
         flags.path = flags.overrides.pop(0) if flags.overrides else None
-    elif re.fullmatch(r"[a-z]+", first) and first not in (*COMMANDS, *keys.GROUPS, *keys.KNOWN, "experiment"):
+    elif re.fullmatch(r"[a-z]+", first) and first not in (*COMMANDS, *GROUPS, *KNOWN_KEYS, "experiment"):
         raise InputError(f"There is no command {first}. {suggest(first, COMMANDS)}")
+
+
+def _require_own_flags(flags: argparse.Namespace) -> None:
+    for flag in FLAGS:
+        name = flag.names.split()[0]
+        is_given = getattr(flags, name.removeprefix("--").replace("-", "_")) not in (None, False, [])
+        if is_given and flags.command not in flag.commands:
+            owners = listed([command or "runs" for command in flag.commands], "or")
+            example = " ".join(filter(None, [flag.commands[0], "--help"]))
+            raise InputError(
+                f"{name} goes with {owners}, and not with {flags.command or 'a new run'}. See `{example}`."
+            )
 
 
 def _require_consistent(flags: argparse.Namespace) -> None:
@@ -92,28 +100,16 @@ def _require_consistent(flags: argparse.Namespace) -> None:
         raise InputError(
             "--experimental-rerun reads Hydra's pickles, which the harness does not write. Use rerun PATH."
         )
-    if (flags.package or flags.resolve) and not (flags.cfg or flags.help):
+    if (flags.package or flags.resolve) and not flags.cfg:
         raise InputError("--package and --resolve go with --cfg job.")
-    if flags.verify and flags.command != "rerun":
-        raise InputError("--verify goes with rerun, on the folder that holds the saved tokens: rerun PATH --verify")
-    if flags.baseline and flags.command != "compare":
-        raise InputError("--baseline goes with compare: compare PATH --baseline KEY=VALUE")
-    if flags.metric is not None and flags.command not in ANALYSES:
-        raise InputError("--metric goes with compare, report or export: compare PATH --metric NAME")
     if flags.ascending and not flags.metric:
         raise InputError("--ascending goes with --metric NAME.")
-    if flags.scores and flags.command != "report":
-        raise InputError("--scores goes with report: report PATH --scores FILE")
-    if not (flags.format and flags.to) if flags.command == "export" and not flags.help else flags.format or flags.to:
+    if flags.command == "export" and not (flags.format and flags.to):
         example = f"export PATH --format {flags.format or 'latex'} --to {flags.to or 'DIR'}"
         raise InputError(f"--format and --to go together, with export: {example}")
-    if flags.json and flags.command != "chat":
-        raise InputError("--json goes with chat: chat --json")
-    if flags.command not in (None, *SAVED_COMMANDS) and (flags.dry_run or flags.cfg or flags.multirun):
-        raise InputError(f"--dry-run, --cfg and -m go with runs, and {flags.command} makes none.")
-    if flags.config and len(flags.config) > 1:
+    if len(flags.config) > 1:
         raise InputError("--config takes one file. To lay it over another, name that one by base_config in it.")
-    if flags.command in (*SAVED_COMMANDS, *ANALYSES) and (flags.config or flags.config_name):
+    if flags.command in (*SAVED_COMMANDS, *ANALYSES) and flags.config_name:
         raise InputError(f"{flags.command} reads the saved configs and no other. Type the keys to change.")
     if (flags.command or flags.config or flags.settings) and (flags.info or flags.cfg in ("hydra", "all")):
         raise InputError("Hydra's own views know nothing of saved runs, --config or --KEY VALUE. Use --cfg job.")

@@ -9,11 +9,12 @@ from harness.config.compose import Arguments, typed_keys
 from harness.config.hydra_bridge import Catalogue
 from harness.config.overrides import as_text_override
 from harness.config.single_point import compose_for_templates
-from harness.errors import InputError, suggest
+from harness.errors import InputError
 from harness.records import Message
-from harness.settings.sections import Settings
+from harness.settings import ResolvedSettings, Settings
 from harness.terminal.progress import TerminalObserver
 from harness.terminal.templates import print_legend, print_names, print_rendering
+from harness.wording import suggest
 
 _HISTORY = [(Message("What is the capital of Peru?"), "Lima.")]
 _MESSAGE = Message("And of Chile?")
@@ -22,14 +23,15 @@ _NEED_MORE = ("fastchat", "jinja")  # options that name no template by themselve
 
 
 def show_templates(names: Sequence[str], arguments: Arguments) -> bool:
-    """False if one of them could not be shown."""
+    """Prints the templates, and tells whether all of them could be shown."""
     from harness.templates.fastchat import NAMES
 
     catalogue = arguments.catalogue
     if not (names or arguments.overrides or arguments.flags or arguments.config):
         print_names([option for option in catalogue.options("template") if option not in _NEED_MORE], sorted(NAMES))
         return True
-    if names and (clash := {"template", "template.name", "template.path"}.intersection(typed_keys(arguments))):
+    clash = {"template", "template.name", "template.path"}.intersection(typed_keys(arguments))
+    if names and clash:
         raise InputError(f"{min(clash)} and the names after `templates` both pick a template. Keep one of them.")
     picks = {name: _picking(name, catalogue, NAMES) for name in names} or {"": []}
     composed = {
@@ -54,18 +56,21 @@ def _picking(name: str, catalogue: Catalogue, fastchat_names: Sequence[str]) -> 
 
 def _show(composed: dict[str, Settings]) -> bool:
     # Imported after the quick checks, since torch takes seconds.
-    from harness.drivers.dialogue import Rules
+    from harness.drivers.dialogue import TurnRules
     from harness.models.checkpoint import open_checkpoint
     from harness.planning.resolution import with_template
     from harness.templates.encoding import Encoder
 
-    observer, opened, all_shown = TerminalObserver(), cache(open_checkpoint), True
+    observer = TerminalObserver()
+    opened = cache(open_checkpoint)
+    all_shown = True
     for name, asked in composed.items():
         checkpoint = opened(asked.model, runs_here=False)
         encoder = Encoder(checkpoint.tokenizer, checkpoint.is_encoder_decoder)
         try:
-            settings, template = with_template(asked, checkpoint, observer.note)
-            rules = Rules(settings, checkpoint, template, encoder)
+            resolved = ResolvedSettings.of(asked, checkpoint.settings)
+            settings, template = with_template(resolved, checkpoint, observer.note)
+            rules = TurnRules(settings, checkpoint, template, encoder)
             ids = rules.new_conversation(_HISTORY).ask(_MESSAGE).ids
         except InputError as error:
             observer.say(f"Error: {error}")
@@ -74,7 +79,8 @@ def _show(composed: dict[str, Settings]) -> bool:
         ends = [encoder.as_text([token_id]) for token_id in sorted(rules.stops.token_ids)]
         title = template.name if name in ("", template.name) else f"{name} ({template.name})"
         print_rendering(title, encoder.as_text(ids), len(ids), [*ends, *rules.stops.strings], encoder.special_ids)
-        if warning := rules.foreign_stop_tokens():
+        warning = rules.foreign_stop_tokens()
+        if warning:
             observer.note(warning)
     print_legend(checkpoint.settings.name)
     return all_shown

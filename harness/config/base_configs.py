@@ -12,14 +12,22 @@ from harness.config.layers import Layer
 from harness.config.overrides import Axis, read_axis, read_option
 from harness.config.yaml_file import read_keys
 from harness.errors import InputError
-from harness.files.text import Note
-from harness.settings import applicability as keys
+from harness.settings.keys import (
+    GROUPS,
+    LIST_KEYS,
+    METRICS,
+    PATH_KEYS,
+    TEMPLATE_VARIABLES,
+    is_literal_text,
+    require_possible,
+)
+from harness.wording import Note
 
 _SWEEP = "hydra.sweeper.params."
 
 
 def read_files(path: Path, note: Note | None = None) -> dict[Path, dict[str, Any]]:
-    """The keys of a file and of its bases, the deepest base first."""
+    """Gives the keys of a file and of its bases, the deepest base first."""
     files: dict[Path, dict[str, Any]] = {}
     if path.expanduser().is_dir():
         raise InputError(f"{path} is a folder, and --config takes a file. To repeat saved runs, type rerun {path}")
@@ -68,8 +76,8 @@ def _axes(values: dict[str, Any], catalogue: Catalogue, searching: bool) -> Iter
     for key, value in values.items():
         if key.partition(".")[0] == "hydra":
             raise InputError(f"{key} could run code, so a file cannot set it. Type it on the command line.")
-        if key not in catalogue.groups and key not in keys.GROUPS:
-            keys.require_possible(key, catalogue.groups)
+        if key not in catalogue.groups and key not in GROUPS:
+            require_possible(key, catalogue.groups)
             _require_plain(key, value)
             yield Axis(key, (value,))
         elif value not in (None, {}):
@@ -81,7 +89,7 @@ def _axes(values: dict[str, Any], catalogue: Catalogue, searching: bool) -> Iter
 
 
 def _defaults(entries: object, catalogue: Catalogue) -> Iterator[Axis]:
-    """Hydra's own way to pick options: `- override /cache: sink`."""
+    """Reads a `defaults` list, which is Hydra's own way to pick options: `- override /cache: sink`."""
     for entry in entries if isinstance(entries, list) else [entries]:
         if entry == "_self_":
             continue
@@ -94,7 +102,7 @@ def _defaults(entries: object, catalogue: Catalogue) -> Iterator[Axis]:
 
 
 def _require_plain(key: str, value: object) -> None:
-    if isinstance(value, list) and key not in keys.LISTS and not f"{key}.".startswith((keys.VARIABLES, keys.METRICS)):
+    if isinstance(value, list) and key not in LIST_KEYS and not f"{key}.".startswith((TEMPLATE_VARIABLES, METRICS)):
         raise InputError(f"{key} takes one value. To sweep it, write `{_SWEEP}{key}: {','.join(map(str, value))}`.")
-    if isinstance(value, str) and "${" in value and not keys.is_users_text(key) and key not in keys.PATHS:
+    if isinstance(value, str) and "${" in value and not is_literal_text(key) and key not in PATH_KEYS:
         raise InputError(f"{key} holds ${{...}}, and a file's values do not interpolate. Type it on the command line.")

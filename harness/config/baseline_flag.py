@@ -6,12 +6,13 @@ from harness.config.compose import Arguments
 from harness.config.overrides import read_axis
 from harness.errors import InputError
 from harness.records import LABEL_COLUMNS
-from harness.settings import applicability as keys
-from harness.settings.sections import dotted
+from harness.settings import dotted
+from harness.settings.keys import require_possible
 
 
 def read_baseline(arguments: Arguments) -> dict[str, Any]:
-    catalogue, given = arguments.catalogue, dotted(arguments.values)
+    catalogue = arguments.catalogue
+    given = dotted(arguments.values)
     for text in arguments.overrides:
         key, equals, value = text.partition("=")
         if not equals:
@@ -26,10 +27,10 @@ def read_baseline(arguments: Arguments) -> dict[str, Any]:
     for key, value in given.items():
         is_option = key in catalogue.groups and value in catalogue.options(key)
         if is_option and key != "cache":
-            own = dotted(catalogue.own_values(key, value))
-            wanted |= {"template": own.get("template.name") or value} if key == "template" else own
+            option = dotted(catalogue.option_values(key, value))
+            wanted |= {"template": option.get("template.name") or value} if key == "template" else option
         else:
             if key not in LABEL_COLUMNS:
-                keys.require_possible(key, ())
+                require_possible(key, ())
             wanted[key] = value
     return wanted

@@ -7,17 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from harness.config.base_configs import as_layers, read_files
+from harness.config.defaults import shared_defaults, with_shared_defaults
 from harness.config.hydra_bridge import Catalogue
-from harness.config.layers import Layer, Tree, cell_count, narrowed, trees, unswept, winners
-from harness.config.overrides import Axis, read_axis, read_flag, read_value
+from harness.config.interpolation import interpolated
+from harness.config.layers import Layer, cell_count, cell_trees, narrowed, unswept, winners
+from harness.config.overrides import Axis, read_axis, read_flag, read_value, require_few_cells
 from harness.config.plugins import Plugins, choose_plugins, is_for_hydra
-from harness.config.trust import require_trust
+from harness.config.trust import require_trust, require_trusted_metrics
 from harness.errors import InputError
-from harness.files.limits import require_few_cells
-from harness.settings import applicability as keys
-from harness.settings.sections import Settings, TaskSettings, TemplateSettings, dotted
+from harness.schema import Tree
+from harness.settings import Settings, dotted
+from harness.settings.applicability import refusal
+from harness.settings.keys import user_keys
 from harness.settings.validation import to_settings
-from harness.user_code import is_outside
+from harness.user_code import is_user_code
 
 
 @dataclass(frozen=True)
@@ -59,62 +62,79 @@ class Sweep:
 
 
 def compose_sweep(arguments: Arguments) -> Sweep:
-    catalogue, notes = arguments.catalogue, list[str]()
+    catalogue = arguments.catalogue
+    notes: list[str] = []
     written_files = read_files(arguments.config, notes.append) if arguments.config else {}
     # How ranges are read depends on the sweeper, which the experiment may choose.
     first_look = winners([*as_layers(written_files, catalogue, searching=True), *_typed(arguments, searching=True)])
     experiments = first_look["experiment"].values if "experiment" in first_look else (None,)
     plugins = choose_plugins(catalogue, arguments.overrides, experiments)
-    files, typed = as_layers(written_files, catalogue, plugins.searches), _typed(arguments, plugins.searches)
-    presets = {experiment: _experiment_layer(experiment, catalogue, plugins.searches) for experiment in experiments}
+    files = as_layers(written_files, catalogue, plugins.searches)
+    typed = _typed(arguments, plugins.searches)
 
-    for experiment, preset in presets.items():
+    presets = {}
+    for experiment in experiments:
+        preset = _experiment_layer(experiment, catalogue, plugins.searches)
         presets[experiment] = unswept(preset, [*files, *typed], catalogue, notes)
-    layers = [*(unswept(file, [*files[n + 1 :], *typed], catalogue, notes) for n, file in enumerate(files)), *typed]
-
-    def cells_of(given: Sequence[Layer], trial: Sequence[str] = ()) -> list[Tree]:
-        point, cells = _typed_layer(trial, catalogue, searching=False).axes, list[Tree]()
-        stacks = {name: [narrowed(layer, point) for layer in (preset, *given)] for name, preset in presets.items()}
-        require_few_cells(sum(map(cell_count, stacks.values())))
-        for experiment, stack in stacks.items():
-            cells += trees(partial(_composed, catalogue, experiment), stack, catalogue)
-        return cells
-
+    layers = [unswept(file, [*files[number + 1 :], *typed], catalogue, notes) for number, file in enumerate(files)]
+    layers += typed
     if not (plugins.searches or any(preset.axes for preset in presets.values()) or _sweeps(files)):
         _require_multirun(typed, arguments.multirun)
-    cells = cells_of(layers)
-    if not arguments.trust_code:
-        require_trust(layers, cells)
+
+    cells = _trusted_cells(_expand(presets, layers, catalogue), layers, arguments.trust_code)
     _require_applied(typed[-1].axes, cells)  # a change may make earlier keys moot
     written = {key: axis for key, axis in winners(files[-1:]).items() if axis.values != (None,)}
-    if unapplied := {key: axis for key, axis in written.items() if keys.refusal(key, axis.values, cells)}:
+    unapplied = {key: axis for key, axis in written.items() if refusal(key, axis.values, cells)}
+    if unapplied:
         # What the arguments made moot is dropped, as `cache=full` does to the budget of a saved sink run.
-        alone = cells_of(files)
-        if not any(is_outside(cell["cache"].get("_target_")) for cell in alone):  # which nobody has yet trusted
-            _require_applied(unapplied, alone, f"{arguments.config}: ")
+        # So the file's keys need only apply to the file's own runs, unless finding that out would run untrusted code.
+        file_cells = _expand(presets, files, catalogue)
+        if not any(is_user_code(cell["cache"].get("_target_")) for cell in file_cells):
+            _require_applied(unapplied, list(map(interpolated, file_cells)), f"{arguments.config}: ")
 
-    search = None
-    if plugins.searches:
+    def cell_at(trial: Sequence[str]) -> Settings:
+        (cell,) = _trusted_cells(_expand(presets, layers, catalogue, trial), layers, arguments.trust_code)
+        return to_settings(cell, user_keys(cells))
 
-        def cell_at(overrides: Sequence[str]) -> Settings:
-            (cell,) = cells_of(layers, overrides)
-            return to_settings(cell, keys.outside_keys(cells))
-
-        search = Search(_space([*presets.values(), *layers]), cell_at)
-    settings = _checked(cells, plugins)
     return Sweep(
-        settings,
-        (arguments.config,) * len(cells),
-        frozenset(winners(typed)),
-        frozenset(written),
-        plugins,
-        search,
-        tuple(notes),
+        search=Search(_space([*presets.values(), *layers]), cell_at) if plugins.searches else None,
+        cells=_checked(cells, plugins),
+        files=(arguments.config,) * len(cells),
+        typed_keys=frozenset(winners(typed)),
+        written_keys=frozenset(written),
+        plugins=plugins,
+        notes=tuple(notes),
     )
 
 
+def _expand(
+    presets: Mapping[str | None, Layer], layers: Sequence[Layer], catalogue: Catalogue, trial: Sequence[str] = ()
+) -> list[Tree]:
+    """Gives the cells of each experiment under the layers. A search's `trial` narrows them to one point."""
+    point = _typed_layer(trial, catalogue, searching=False).axes
+    stacks = {name: [narrowed(layer, point) for layer in (preset, *layers)] for name, preset in presets.items()}
+    require_few_cells(sum(map(cell_count, stacks.values())))
+    cells: list[Tree] = []
+    for experiment, stack in stacks.items():
+        cells += cell_trees(partial(_composed, catalogue, experiment), stack, catalogue)
+    return cells
+
+
+def _trusted_cells(cells: Sequence[Tree], layers: Sequence[Layer], trust_code: bool) -> list[Tree]:
+    """Interpolates the cells, once it is clear that the user trusts the code that they name."""
+    if not trust_code:
+        require_trust(layers, cells)
+    resolved = list(map(interpolated, cells))
+    if not trust_code:
+        require_trusted_metrics(layers, resolved)
+    return resolved
+
+
 def compose_rerun(configs: Sequence[Path], arguments: Arguments) -> Sweep:
-    """Saved configs stand alone: no preset is read, other than an option that the arguments pick."""
+    """Composes the saved configs again.
+
+    Saved configs stand alone: no preset is read, other than an option that the arguments pick.
+    """
     catalogue = arguments.catalogue
     typed = _typed(arguments, searching=False)
     plugins = choose_plugins(catalogue, arguments.overrides, experiments=())
@@ -124,37 +144,42 @@ def compose_rerun(configs: Sequence[Path], arguments: Arguments) -> Sweep:
         raise InputError("A rerun cannot search. To search from a saved run, give its config.yaml by --config.")
     _require_multirun(typed, arguments.multirun)
 
-    if (each := cell_count(typed)) > 1:  # a folder that has grown past the limit can still be resumed and repeated
+    each = cell_count(typed)
+    if each > 1:  # a folder that has grown past the limit can still be resumed and repeated
         require_few_cells(each * len(configs))
     cells: list[Tree] = []
     files: list[Path | None] = []
+    defaults = shared_defaults()
+    no_out = _typed_layer(["out=null"], catalogue, searching=False)
     for config in configs:
         saved = as_layers(read_files(config), catalogue, searching=False)
-        stack = [*saved, _typed_layer(["out=null"], catalogue, searching=False), *typed]
-        own = list(trees(lambda choices: _blank(), stack, catalogue))
-        if not arguments.trust_code:
-            require_trust(stack, own)
-        cells += own
-        files += [config] * len(own)
+        stack = [*saved, no_out, *typed]
+        laid = list(cell_trees(lambda choices: defaults, stack, catalogue))
+        cells += _trusted_cells(laid, stack, arguments.trust_code)
+        files += [config] * len(laid)
     _require_applied(winners(typed), cells)
     return Sweep(_checked(cells, plugins), tuple(files), frozenset(winners(typed)), frozenset(), plugins)
 
 
 def typed_keys(arguments: Arguments) -> list[str]:
-    """Those of the latest change, if there is one."""
+    """Gives the keys that the user typed, or those of the latest change if there is one."""
     return list(_typed(arguments, searching=False)[-1].axes)
 
 
 def typed_values(arguments: Arguments) -> dict[str, Any]:
-    """For a command that takes no sweep."""
+    """Gives the typed values, for a command that takes no sweep."""
     axes = winners(_typed(arguments, searching=False))
-    if swept := next((key for key, axis in axes.items() if len(axis.values) > 1), None):
+    swept = next((key for key, axis in axes.items() if len(axis.values) > 1), None)
+    if swept:
         raise InputError(f"{swept} takes one value here.")
     return {key: axis.values[0] for key, axis in axes.items()}
 
 
 def _typed(arguments: Arguments, searching: bool) -> list[Layer]:
-    """KEY=VALUE, then --KEY VALUE. They make one layer, so that an option or model in one drops no key of the other."""
+    """Reads KEY=VALUE, then --KEY VALUE.
+
+    They make one layer, so that an option or model in one drops no key of the other.
+    """
     catalogue = arguments.catalogue
     axes = [read_axis(text, catalogue, searching) for text in arguments.overrides if not is_for_hydra(text)]
     axes += [read_flag(key, text, catalogue, searching) for key, text in arguments.flags]
@@ -173,20 +198,13 @@ def _experiment_layer(experiment: str | None, catalogue: Catalogue, searching: b
 
 
 def _composed(catalogue: Catalogue, experiment: str | None, choices: Mapping[str, str]) -> Tree:
-    tree, cache_option = catalogue.compose({"experiment": experiment, **choices})
-    for group in keys.GROUPS:
-        if not isinstance(tree.get(group), dict):
-            raise InputError(f"{group} must hold keys. In an option's file, pick its option under `defaults:`.")
-    cache, own = tree["cache"], dotted(catalogue.own_values("cache", cache_option)) if cache_option else {}
-    if cache.get("name") is None and own.get("cache._target_") in (None, cache.get("_target_")):
+    composed, cache_option = catalogue.compose({"experiment": experiment, **choices})
+    tree = with_shared_defaults(composed)
+    cache = tree["cache"]
+    option = dotted(catalogue.option_values("cache", cache_option)) if cache_option else {}
+    if cache.get("name") is None and option.get("cache._target_") in (None, cache.get("_target_")):
         cache["name"] = cache_option
     return tree
-
-
-def _blank() -> Tree:
-    """What `keys.why_not` reads, for a saved config that lacks a group."""
-    kinds = {"task": {"kind": TaskSettings().kind}, "template": {"kind": TemplateSettings().kind}}
-    return {group: {} for group in keys.GROUPS} | kinds
 
 
 def _sweeps(layers: Sequence[Layer]) -> bool:
@@ -208,12 +226,13 @@ def _require_multirun(typed: Sequence[Layer], multirun: bool) -> None:
 
 def _require_applied(axes: Mapping[str, Axis], cells: Sequence[Tree], place: str = "") -> None:
     for key, axis in axes.items():
-        if refusal := keys.refusal(key, axis.values, cells):
-            raise InputError(place + refusal)
+        message = refusal(key, axis.values, cells)
+        if message:
+            raise InputError(place + message)
 
 
 def _checked(cells: Sequence[Tree], plugins: Plugins) -> tuple[Settings, ...]:
-    outside = keys.outside_keys(cells)
+    outside = user_keys(cells)
     settings = tuple(to_settings(cell, outside) for cell in cells)
     for key in ("out", "objective"):
         if len({getattr(cell, key) for cell in settings}) > 1:

@@ -2,21 +2,20 @@
 
 import argparse
 import copy
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
-from unittest import mock
 
 import hydra
 import yaml
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra._internal.utils import _run_hydra, create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
@@ -27,7 +26,10 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from harness.config.defaults import all_defaults
 from harness.errors import InputError, first_line
+from harness.settings.keys import DEFAULTS
+from harness.settings.trees import group_of
 
 T = TypeVar("T")
 
@@ -57,7 +59,7 @@ class Catalogue:
         self._parser = OverridesParser.create(self._loader)
         self._config_name = config_name or "config"
         self._options: dict[str, list[str]] = {}
-        self._own_values: dict[tuple[str, str], dict[str, Any]] = {}
+        self._option_values: dict[tuple[str, str], dict[str, Any]] = {}
         self._composed: dict[tuple[str | None, ...], DictConfig] = {}  # each takes a tenth of a second
         self.groups = sorted(set(self._loader.get_group_options("", ObjectType.GROUP)) - {"hydra", "__pycache__"})
 
@@ -66,22 +68,26 @@ class Catalogue:
             self._options[group] = self._loader.get_group_options(group)
         return self._options[group]
 
-    def own_values(self, group: str, option: str) -> dict[str, Any]:
-        """What an option's file sets, laid out as in the whole config."""
-        if (group, option) not in self._own_values:
+    def option_values(self, group: str, option: str) -> dict[str, Any]:
+        """Gives what an option's file sets, laid out as in the whole config."""
+        if (group, option) not in self._option_values:
             with _explained():
                 loaded = self._loader.repository.load_config(f"{group}/{option}.yaml")
             assert loaded is not None
             values = cast(dict[str, Any], OmegaConf.to_container(loaded.config))
             values.pop("hydra", None)
-            self._own_values[group, option] = values if loaded.header.get("package") == "_global_" else {group: values}
-        return self._own_values[group, option]
+            if (group, option) == ("runner", "default"):
+                values = group_of(DEFAULTS, group) | values
+            self._option_values[group, option] = (
+                values if loaded.header.get("package") == "_global_" else {group: values}
+            )
+        return self._option_values[group, option]
 
     def parse(self, argument: str) -> Override:
         return self._parser.parse_overrides([argument])[0]
 
     def compose(self, choices: Mapping[str, str | None]) -> tuple[dict[str, Any], str | None]:
-        """The config for one option of each group, with nothing resolved yet, and the name of its cache option."""
+        """Gives the config for one option of each group, still unresolved, and the name of its cache option."""
         tree = cast(dict[str, Any], OmegaConf.to_container(self._load(choices, ())))
         return tree, tree.pop("hydra")["runtime"]["choices"].get("cache")
 
@@ -90,7 +96,7 @@ class Catalogue:
         return cast(dict[str, Any], OmegaConf.to_container(params)) if params else {}
 
     def hydra_node(self, overrides: Sequence[str], choices: Mapping[str, str | None] | None) -> DictConfig:
-        """Hydra's own settings, without the sweep that they may hold. With no `choices`, no file is read."""
+        """Gives Hydra's own settings, without the sweep that they may hold. With no `choices`, no file is read."""
         config = copy.deepcopy(OmegaConf.masked_copy(self._load(choices, overrides), ["hydra"]))
         with _explained(), open_dict(config):
             config.hydra.sweeper.params = None
@@ -121,15 +127,20 @@ def _explained() -> Iterator[None]:
 
 
 def argument_parser() -> argparse.ArgumentParser:
-    """Hydra's own flags, which a later one of the same name replaces."""
+    """Gives a parser with Hydra's own flags."""
     return argparse.ArgumentParser(parents=[get_args_parser()], add_help=False, conflict_handler="resolve")
 
 
 def let_hydra_answer(arguments: Sequence[str]) -> None:
     """Serves the flags that only print: --help, --info, completion and the like."""
-    program = hydra.main(version_base=_VERSION_BASE, config_path=str(CONFIGS), config_name="config")(lambda _: None)
-    with mock.patch.object(sys, "argv", [sys.argv[0], *arguments]):
-        program()
+    parser = get_args_parser()
+    flags = parser.parse_intermixed_args(arguments)
+    # Hydra shows and completes only the keys that a config holds, so it gets one that holds every default.
+    with_defaults = {"defaults": ["_self_", flags.config_name or "config"], **all_defaults()}
+    flags.config_name = "config_with_defaults"
+    ConfigStore.instance().store(flags.config_name, with_defaults)
+    hydra.version.setbase(_VERSION_BASE)
+    _run_hydra(flags, parser, lambda _: None, str(CONFIGS), flags.config_name)
 
 
 def launch(config: DictConfig, task: Callable[[int], T], count: int, folder: str) -> list[T]:
@@ -155,12 +166,12 @@ def search(
             for trial, outcome in zip(overrides, evaluate(overrides), strict=True)
         ]
 
-    # Hydra takes launchers only from its own namespace package, and the trials must come to the harness as a batch.
-    ours = SimpleNamespace(launch=launch_trials)
-    with mock.patch.object(Plugins.instance(), "instantiate_launcher", return_value=ours), _explained():
-        sweeper = Plugins.instance().instantiate_sweeper(
+    with _explained():
+        sweeper: Any = Plugins.instance().instantiate_sweeper(
             hydra_context=_context(), task_function=lambda _: None, config=_for_folder(config, folder)
         )
+    # Hydra takes launchers only from its own namespace package, and the trials must come to the harness as a batch.
+    sweeper.sweeper.launcher = SimpleNamespace(launch=launch_trials)
     sweeper.sweep(list(space))
 
 
@@ -189,10 +200,14 @@ def _context() -> HydraContext:
 
 
 def _for_folder(config: DictConfig, folder: str) -> DictConfig:
-    """`folder` has its `${` escaped. Hydra is kept from writing configs and from setting up logging."""
+    """Copies the config so that Hydra logs into `folder`, writes no configs and sets up no logging.
+
+    `folder` has its `${` escaped.
+    """
     config = copy.deepcopy(config)
     with open_dict(config):
-        config.hydra.sweep.dir, config.hydra.sweep.subdir = folder, "."
+        config.hydra.sweep.dir = folder
+        config.hydra.sweep.subdir = "."
         config.hydra.output_subdir = None
         config.hydra.job.chdir = False
         config.hydra.hydra_logging = config.hydra.job_logging = {"version": 1, "root": None}

@@ -12,9 +12,11 @@ from hydra.core.override_parser.types import IntervalSweep, Override, Transforme
 from hydra.errors import HydraException
 
 from harness.config.hydra_bridge import Catalogue
-from harness.errors import InputError, suggest
-from harness.files.limits import MOST_CELLS, require_few_cells
-from harness.settings import applicability as keys
+from harness.errors import InputError
+from harness.settings.keys import ESCAPED_KEYS, LIST_KEYS, PROSE_KEYS, TEMPLATE_VARIABLES, TEXT_KEYS, require_possible
+from harness.wording import suggest
+
+MOST_CELLS = 10_000
 
 _ESCAPES = {r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
 _SOURCES = {"model": "a hub id or folder, type model.name", "prompts": "a file, type prompts.path"}
@@ -30,21 +32,26 @@ class Axis:
     literal: bool = False  # `${...}` in the values is text
 
 
+def require_few_cells(count: int, subject: str = "This sweep") -> None:
+    if count > MOST_CELLS:
+        raise InputError(f"{subject} has {count:,} cells, and the limit is {MOST_CELLS:,}. Narrow it, or split it.")
+
+
 def read_flag(key: str, text: str, catalogue: Catalogue, searching: bool) -> Axis:
-    """The shell has already said where the value ends, so text needs no further quotes."""
-    is_list = key in keys.LISTS and text.startswith("[") and text.endswith("]")
-    if key in keys.TEXT and not is_list and (key in keys.PROSE or text != "null"):
+    """Reads `--KEY VALUE`. The shell has already said where the value ends, so text needs no further quotes."""
+    is_list = key in LIST_KEYS and text.startswith("[") and text.endswith("]")
+    if key in TEXT_KEYS and not is_list and (key in PROSE_KEYS or text != "null"):
         return replace(read_axis(as_text_override(key, text), catalogue), literal=True)
-    if key.startswith(keys.VARIABLES) and not re.fullmatch(r"""[-+.\w]+|[\[{"'].*""", text, re.ASCII):
+    if key.startswith(TEMPLATE_VARIABLES) and not re.fullmatch(r"""[-+.\w]+|[\[{"'].*""", text, re.ASCII):
         return read_axis(as_text_override(key, text), catalogue)
     return read_axis(f"{key}={text}", catalogue, searching)
 
 
 def read_value(key: str, value: Any, catalogue: Catalogue) -> Axis:
-    """A value from Python is never swept or interpolated."""
+    """Reads a value from Python, which is never swept or interpolated."""
     if key in catalogue.groups:
         return Axis(key, (read_option(key, value, catalogue),))
-    keys.require_possible(key, catalogue.groups)
+    require_possible(key, catalogue.groups)
     return Axis(key, (_as_data(value),), literal=True)
 
 
@@ -57,7 +64,7 @@ def _as_data(value: Any) -> Any:
 
 
 def read_axis(argument: str, catalogue: Catalogue, searching: bool = False) -> Axis:
-    """Under a search, a range stands as its two ends."""
+    """Reads `KEY=VALUE`. Under a search, a range stands as its two ends."""
     name, equals, text = argument.partition("=")
     key = name.lstrip("+")
     if key.startswith("~"):
@@ -67,16 +74,16 @@ def read_axis(argument: str, catalogue: Catalogue, searching: bool = False) -> A
     if not equals:
         raise InputError(f"'{argument}' is not of the form KEY=VALUE. --help lists the groups and keys.")
     if key not in catalogue.groups:
-        keys.require_possible(key, catalogue.groups)
+        require_possible(key, catalogue.groups)
 
     try:
         override = catalogue.parse(argument)
         values = _values(override, searching)
     except HydraException as error:
         hint = f"If it is text, type {quoted(key, text)}"
-        if key not in keys.PROSE and text.endswith(","):
+        if key not in PROSE_KEYS and text.endswith(","):
             hint = "A sweep's values take no space after their commas."
-        if key in keys.LISTS and text.startswith("[") and text.endswith("]"):
+        if key in LIST_KEYS and text.startswith("[") and text.endswith("]"):
             items = ",".join(_in_quotes(item.strip().strip("'\"")) for item in text[1:-1].split(","))
             hint = f"Quote each item, as in {shlex.quote(f'{key}=[{items}]')}"
         raise InputError(f"Hydra's grammar cannot read {argument}\n{hint}") from error
@@ -86,19 +93,19 @@ def read_axis(argument: str, catalogue: Catalogue, searching: bool = False) -> A
     if key in catalogue.groups:
         options = tuple(read_option(key, value, catalogue) for value in values)
         return Axis(key, options, f"{key}={','.join(map(str, options))}")
-    if key in keys.PROSE and len(values) > 1 and re.match(r"""[^'"\[(]*,\s""", text):
+    if key in PROSE_KEYS and len(values) > 1 and re.match(r"""[^'"\[(]*,\s""", text):
         raise InputError(f"The comma in {key} would start a sweep. For one text, type {quoted(key, text)}")
-    if key in keys.TEXT:
+    if key in TEXT_KEYS:
         values = _as_typed(values, text)
         if all(isinstance(value, str) for value in values):
             text = ",".join(map(_in_quotes, values))  # so that a sweeper too reads them as text
-    if key in ("sampling.stop", "prompts.format"):
+    if key in ESCAPED_KEYS:
         values = [_unescaped(value) for value in values]
     return Axis(key, tuple(values), f"{key}={text}")
 
 
 def quoted(key: str, text: str) -> str:
-    """The argument that carries `text` unchanged through both a shell and Hydra."""
+    """Gives the argument that carries `text` unchanged through both a shell and Hydra."""
     return shlex.quote(as_text_override(key, text))
 
 
@@ -125,7 +132,8 @@ def _values(override: Override, searching: bool) -> list[Any]:
     if not override.is_range_sweep():
         return list(override.sweep_iterator(_plain))
     span: Any = value
-    if (count := _length(override, span)) > MOST_CELLS:
+    count = _length(override, span)
+    if count > MOST_CELLS:
         if searching:
             return [span.start, span.start + (count - 1) * span.step]
         require_few_cells(count, str(override.input_line))
@@ -136,7 +144,8 @@ def _values(override: Override, searching: bool) -> list[Any]:
 
 
 def _length(override: Override, span: Any) -> int:
-    if not span.step or not math.isfinite(steps := (span.stop - span.start) / span.step):
+    steps = (span.stop - span.start) / span.step if span.step else math.inf
+    if not math.isfinite(steps):
         raise InputError(f"{override.input_line} never reaches its end.")
     return math.ceil(round(float(steps), 9))
 
@@ -154,7 +163,9 @@ def read_option(group: str, value: object, catalogue: Catalogue) -> str | None:
         return None
     options = catalogue.options(group)
     if str(value) not in options:
-        hints = [suggest(str(value), options)] * (group not in _SOURCES or "/" not in str(value))
+        hints = []
+        if group not in _SOURCES or "/" not in str(value):
+            hints.append(suggest(str(value), options))
         if group in _SOURCES:
             hints.append(f"For {_SOURCES[group]}={value}")
         raise InputError(f"There is no option {group}={value}. {' '.join(hints)}")

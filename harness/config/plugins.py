@@ -9,9 +9,10 @@ from typing import Any
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from harness.config.hydra_bridge import Catalogue
-from harness.errors import InputError, suggest
+from harness.errors import InputError
+from harness.settings import Settings
 from harness.settings.secrets import require_no_secret
-from harness.settings.sections import Settings
+from harness.wording import suggest
 
 # Each with the extra that installs it.
 _OPTIONS = {
@@ -65,19 +66,21 @@ class Plugins:
             if len(directions) != len(objective):
                 wanted = ",".join(["minimize"] * len(objective))
                 raise InputError(f"Each objective needs a direction, as in 'hydra.sweeper.direction=[{wanted}]'.")
-            if wrong := [way for way in directions if getattr(way, "name", way) not in ("minimize", "maximize")]:
+            wrong = [way for way in directions if getattr(way, "name", way) not in ("minimize", "maximize")]
+            if wrong:
                 raise InputError(f"hydra.sweeper.direction={wrong[0]} is not a choice. Use minimize or maximize.")
         for key in ("stream", "verbose"):
             if self.launches and any(getattr(cell.runner, key) for cell in cells):
                 raise InputError(f"runner.{key}=true cannot print from the workers of hydra/launcher={self.launcher}.")
 
     def _check_launcher(self, out: str | None) -> None:
-        """submitit saves its settings and logs, which must stay in `out`."""
+        """Refuses launcher settings that would put submitit's files outside `out`, or a secret into them."""
         launcher = self.config.hydra.launcher
         require_no_secret({"hydra.launcher": OmegaConf.to_container(launcher, resolve=True)})
         if self.launcher != "joblib" and "%" in str(Path(out or "").absolute()):
             raise InputError("submitit reads a % in a folder's path as a pattern. Name an out without one.")
-        if logs := {"output", "error"}.intersection(launcher.get("additional_parameters") or ()):
+        logs = {"output", "error"}.intersection(launcher.get("additional_parameters") or ())
+        if logs:
             raise InputError(f"hydra.launcher.additional_parameters.{min(logs)} {_LEAVES_OUT}")
 
 
@@ -86,9 +89,9 @@ def is_for_hydra(override: str) -> bool:
 
 
 def choose_plugins(catalogue: Catalogue, overrides: Sequence[str], experiments: Sequence[str | None]) -> Plugins:
-    """With no experiments at all, not even None, no preset is read."""
-    own = [override for override in overrides if is_for_hydra(override)]
-    for override in own:
+    """Composes the launcher and the sweeper. With no experiments at all, not even None, no preset is read."""
+    for_hydra = [override for override in overrides if is_for_hydra(override)]
+    for override in for_hydra:
         key, _, value = override.lstrip("+").partition("=")
         if not re.fullmatch(_APPLIED, key):
             raise InputError(f"{key} would have no effect: the harness runs sweeps itself. out=DIR names the folder.")
@@ -97,8 +100,8 @@ def choose_plugins(catalogue: Catalogue, overrides: Sequence[str], experiments: 
         if key in _OPTIONS:
             _require_available(key, value, catalogue)
 
-    configs = [catalogue.hydra_node(own, {"experiment": name}) for name in experiments]
-    first, *others = configs or [catalogue.hydra_node(own, None)]
+    configs = [catalogue.hydra_node(for_hydra, {"experiment": name}) for name in experiments]
+    first, *others = configs or [catalogue.hydra_node(for_hydra, None)]
     if any(
         (other.hydra.launcher, other.hydra.sweeper) != (first.hydra.launcher, first.hydra.sweeper) for other in others
     ):
@@ -111,5 +114,6 @@ def choose_plugins(catalogue: Catalogue, overrides: Sequence[str], experiments: 
 def _require_available(group: str, option: str, catalogue: Catalogue) -> None:
     if option not in _OPTIONS[group]:
         raise InputError(f"{group}={option} is not supported. {suggest(option, _OPTIONS[group])}")
-    if (extra := _OPTIONS[group][option]) and option not in catalogue.options(group):
+    extra = _OPTIONS[group][option]
+    if extra and option not in catalogue.options(group):
         raise InputError(f"{group}={option} needs an extra. In the harness's checkout: pip install '.[{extra}]'")

@@ -6,20 +6,9 @@ from dataclasses import dataclass, replace
 from harness.config.compose import Arguments, compose_sweep, typed_keys
 from harness.config.plugins import is_for_hydra
 from harness.errors import InputError
-from harness.settings.sections import Settings
+from harness.settings import Settings
+from harness.settings.keys import ROLES
 
-_ONLY_FOR_RUNS = {
-    "prompts": "its messages come from you",
-    "task": "it always generates",
-    "out": "it writes no folder",
-    "objective": "it runs no search",
-    "metrics": "it scores no answers",
-    "sampling.samples": "it gives one answer; ask again with another seed",
-    "runner.batch_size": "it answers one message at a time",
-    "runner.compare": "it makes no runs",
-    "runner.report": "it writes no folder",
-    "runner.stream": "the way that you ask decides whether it streams",
-}
 _SHOWN_BY_TEMPLATES = (
     *("model", "model.name", "model.revision", "model.trust_remote_code", "experiment"),
     *("template", "template.name", "template.path", "template.system", "template.date"),
@@ -35,7 +24,10 @@ class Single:
 
 
 def why_not_in_chat(key: str) -> str | None:
-    return _ONLY_FOR_RUNS.get(key) or _ONLY_FOR_RUNS.get(key.partition(".")[0])
+    for name in (key, key.partition(".")[0]):
+        if name in ROLES and ROLES[name].not_in_chat:
+            return ROLES[name].not_in_chat
+    return None
 
 
 def compose_chat(arguments: Arguments) -> Single:
@@ -60,11 +52,13 @@ def change_chat(arguments: Arguments, overrides: Sequence[str]) -> Single:
 
 
 def _compose(arguments: Arguments, command: str, why_not: Callable[[str], str | None]) -> Single:
-    if override := next(filter(is_for_hydra, arguments.overrides), None):
+    override = next(filter(is_for_hydra, arguments.overrides), None)
+    if override:
         raise InputError(f"{override.partition('=')[0]} does not apply to {command}: it launches nothing.")
     named = typed_keys(arguments)
     for key in named:
-        if reason := why_not(key):
+        reason = why_not(key)
+        if reason:
             raise InputError(f"{key} does not apply to {command}: {reason}.")
     # What a file or an experiment says of prompts and tasks is dropped.
     sweep = compose_sweep(replace(arguments, overrides=[*arguments.overrides, "task=generate"], multirun=True))

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
-from harness.config.layers import Layer, Tree
+from harness.config.layers import Layer
 from harness.errors import InputError
+from harness.schema import Tree
 from harness.settings.validation import checked_metrics
-from harness.user_code import is_outside
+from harness.user_code import is_user_code
 
 
 def require_trust(layers: Sequence[Layer], cells: Sequence[Tree]) -> None:
-    """Call this before any strategy or metric is imported."""
-    for key, runs_code in (("model.trust_remote_code", bool), ("cache._target_", is_outside)):
+    """Refuses code that only a file names. Call it before any strategy or metric is imported."""
+    for key, runs_code in (("model.trust_remote_code", bool), ("cache._target_", is_user_code)):
         source = next((layer for layer in reversed(layers) if key in layer.axes), None)
         if source is None or source.file is None:
             continue
@@ -22,17 +23,19 @@ def require_trust(layers: Sequence[Layer], cells: Sequence[Tree]) -> None:
                     f"{source.file} sets {typed}, which runs code from outside the harness.\n"
                     f"If you trust that code, add --trust-code, or type {typed} yourself."
                 )
-    _require_trusted_metrics(layers, cells)
 
 
-def _require_trusted_metrics(layers: Sequence[Layer], cells: Sequence[Tree]) -> None:
+def require_trusted_metrics(layers: Sequence[Layer], cells: Sequence[Tree]) -> None:
+    """Refuses a metric that only a file names. The cells must be interpolated."""
+
     def named_by(layer: Layer) -> set[str]:
         return {text for key, axis in layer.axes.items() if key.startswith("metrics") for text in _texts(axis.values)}
 
     typed = {text for layer in layers if layer.file is None for text in named_by(layer)}
     targets = {entry["_target_"] for cell in cells for entry in checked_metrics(cell.get("metrics"))}
     for layer in layers:
-        if layer.file is not None and (untrusted := sorted(filter(is_outside, (named_by(layer) & targets) - typed))):
+        untrusted = sorted(filter(is_user_code, (named_by(layer) & targets) - typed))
+        if layer.file is not None and untrusted:
             raise InputError(
                 f"{layer.file} names the metric {untrusted[0]}, which runs code from outside the harness.\n"
                 "If you trust that code, add --trust-code. To go without it, add 'metrics=[]'."

@@ -7,9 +7,10 @@ import yaml
 
 from harness.errors import InputError
 from harness.files.limits import MOST_SETTINGS_BYTES
-from harness.files.text import Note, read_text
+from harness.files.text import read_text
 from harness.files.yaml_reader import YamlReader
-from harness.settings import applicability as keys
+from harness.settings.keys import TEMPLATE_VARIABLES, TEXT_KEYS
+from harness.wording import Note
 
 
 def read_keys(path: Path, note: Note | None = None) -> dict[str, Any]:
@@ -29,11 +30,12 @@ def _keys(reader: YamlReader, mapping: yaml.MappingNode, prefix: str, depth: int
     found: dict[str, Any] = {}
     for name, node in reader.entries(mapping, depth).items():
         key = prefix + name
-        if isinstance(node, yaml.MappingNode) and node.value and not key.startswith(keys.VARIABLES):
+        if isinstance(node, yaml.MappingNode) and node.value and not key.startswith(TEMPLATE_VARIABLES):
             values = _keys(reader, node, f"{key}.", depth + 1)
         else:
-            values = {key: reader.value(node, "text" if key in keys.TEXT or key == "base_config" else "typed", depth)}
-        if repeated := found.keys() & values.keys():
+            values = {key: reader.value(node, "text" if key in TEXT_KEYS or key == "base_config" else "typed", depth)}
+        repeated = found.keys() & values.keys()
+        if repeated:
             raise reader.error(node, f"{min(repeated)} is set twice")
         found |= values
     return found

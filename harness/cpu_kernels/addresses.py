@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 
 
 def addresses_in(arrays: object) -> Iterator[int]:
-    """Of the arrays in nested tuples, in order."""
+    """Gives the addresses of the arrays in nested tuples, in order."""
     if isinstance(arrays, np.ndarray):
         yield arrays.ctypes.data
     elif isinstance(arrays, tuple):
@@ -21,7 +21,7 @@ def addresses_in(arrays: object) -> Iterator[int]:
 
 
 def layout_of(arrays: object) -> object:
-    """Equal for nested tuples that differ only in their arrays' contents."""
+    """Gives a value that is equal for nested tuples that differ only in their arrays' contents."""
     if isinstance(arrays, np.ndarray):
         return arrays.dtype, arrays.shape
     return tuple(map(layout_of, arrays)) if isinstance(arrays, tuple) else arrays
@@ -29,7 +29,8 @@ def layout_of(arrays: object) -> object:
 
 def _at_addresses(typing: Any, arrays: Any, addresses: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        table, indices = context.make_array(addresses)(context, builder, arguments[1]).data, itertools.count()
+        table = context.make_array(addresses)(context, builder, arguments[1]).data
+        indices = itertools.count()
 
         def moved(kind: Any, value: Any) -> Any:
             if isinstance(kind, types.Array):

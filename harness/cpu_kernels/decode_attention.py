@@ -1,4 +1,4 @@
-"""Attention for the rows that feed one token, read in place from the pages of the store."""
+"""Attention for the rows that feed one token, read in place from the pages of the paged cache."""
 
 from typing import NamedTuple
 
@@ -16,10 +16,14 @@ Int64s = NDArray[np.int64]
 Codes = NDArray[np.uint8]
 Halves = NDArray[np.int16]  # float16, which numba lacks
 
-_dots_by_two, _dots_by_one, _single_dot = dots(ROWS, 2), dots(ROWS, 1), dots(1, 1)
-_two_heads, _one_head = outer_products(2, 4, adds=True), outer_products(1, 4, adds=True)
+_dots_by_two = dots(ROWS, 2)
+_dots_by_one = dots(ROWS, 1)
+_single_dot = dots(1, 1)
+_two_heads = outer_products(2, 4, adds=True)
+_one_head = outer_products(1, 4, adds=True)
 _one_vector = outer_products(1, 1, adds=True)
-_unpack_keys, _unpack_values = unpack_codes(by_channel=True), unpack_codes(by_channel=False)
+_unpack_keys = unpack_codes(by_channel=True)
+_unpack_values = unpack_codes(by_channel=False)
 
 
 class Step(NamedTuple):
@@ -62,7 +66,9 @@ def _rotate(layer: Layer, row: int, source: Floats, out: Floats) -> None:
         for channel in range(len(source)):
             out[channel] = source[channel]
         return
-    cos, sin, partner = layer.cos[row], layer.sin[row], layer.partner
+    cos = layer.cos[row]
+    sin = layer.sin[row]
+    partner = layer.partner
     for channel in range(len(source)):
         out[channel] = source[channel] * cos[channel] + source[partner[channel]] * sin[channel]
 
@@ -81,17 +87,18 @@ def _unpack_value_page(codes: Codes, scales: Halves, first: int, count: int, out
 
 @kernel(allocates=False)
 def _copy_open_group(positions: Int32s, open_from: int, exact: Floats, out: Floats) -> None:
-    """The tokens of a page that have no codes yet wait in `exact`, in their order."""
+    """Copies the tokens of a page that have no codes yet. They wait in `exact`, in their order."""
     for index in range(len(positions)):
         if positions[index] >= open_from:
-            source, target = exact[positions[index] - open_from], out[index]
+            source = exact[positions[index] - open_from]
+            target = out[index]
             for channel in range(len(target)):
                 target[channel] = source[channel]
 
 
 @kernel(allocates=False)
 def _score_page(keys: Floats, first: int, count: int, queries: Floats, scores: Floats, column: int, ahead: int) -> None:
-    """The count is rounded up to whole tiles, which a page always has."""
+    """Scores one page's keys. The count is rounded up to whole tiles, which a page always has."""
     for index in range(0, count, ROWS):
         head = 0
         while head + 2 <= len(queries):
@@ -104,25 +111,30 @@ def _score_page(keys: Floats, first: int, count: int, queries: Floats, scores: F
 @kernel(allocates=False)
 def _mix_page(values: Floats, first: int, count: int, weights: Floats, column: int, out: Floats, ahead: int) -> None:
     """Adds a page's weighted values to `out` [group, dim]."""
-    dim, width, head = values.shape[1], weights.shape[1], 0
+    dim = values.shape[1]
+    width = weights.shape[1]
+    head = 0
     while head < len(out):
-        heads, channel = 2 if head + 2 <= len(out) else 1, 0
+        heads = 2 if head + 2 <= len(out) else 1
+        channel = 0
         while channel + 4 * LANES <= dim:
-            left, right = (weights, head * width + column, width, 1), (values, first * dim + channel, dim, ahead * dim)
+            left = (weights, head * width + column, width, 1)
+            right = (values, first * dim + channel, dim, ahead * dim)
             if heads == 2:
                 _two_heads(left, right, (out, head * dim + channel, dim), count)
             else:
                 _one_head(left, right, (out, head * dim + channel, dim), count)
             channel += 4 * LANES
-        for own in range(head, head + heads):
+        for query_head in range(head, head + heads):
             rest = channel
             while rest + LANES <= dim:
-                left, right = (weights, own * width + column, width, 1), (values, first * dim + rest, dim, ahead * dim)
-                _one_vector(left, right, (out, own * dim + rest, dim), count)
+                left = (weights, query_head * width + column, width, 1)
+                right = (values, first * dim + rest, dim, ahead * dim)
+                _one_vector(left, right, (out, query_head * dim + rest, dim), count)
                 rest += LANES
             for last in range(rest, dim):
                 for index in range(count):
-                    out[own, last] += weights[own, column + index] * values[first + index, last]
+                    out[query_head, last] += weights[query_head, column + index] * values[first + index, last]
         head += heads
 
 
@@ -154,9 +166,9 @@ def _record_attention(
 ) -> None:
     drawn[:] = 0
     for head in range(len(weights)):
-        own = weights[head, column : column + count]
+        page_weights = weights[head, column : column + count]
         for index in range(count):
-            drawn[index] += own[index]
+            drawn[index] += page_weights[index]
     heads = np.float32(len(weights))
     if len(step.total_attention):
         totals = step.total_attention[layer, first : first + count]
@@ -172,43 +184,56 @@ def _record_attention(
 def _attend_head(
     step: Step, layer: Layer, row: int, head: int, shown: Floats, out: Floats, scratch: tuple[Floats, ...]
 ) -> None:
-    """`shown` [group, dim] are the queries as the model rotated them."""
+    """Attends for one key-value head. `shown` [group, dim] are the queries as the model rotated them."""
     queries, weights, page_keys, page_values, drawn = scratch
-    pages, held, size = step.table[layer.number, row, head], step.held[layer.number, row, head], step.page_size
-    last_page, positions = (held - 1) // size, step.positions[layer.number]
+    pages = step.table[layer.number, row, head]
+    held = step.held[layer.number, row, head]
+    size = step.page_size
+    last_page = (held - 1) // size
+    positions = step.positions[layer.number]
     scale_pages = step.key_scale_pages[layer.number] if step.bits else positions
     open_start = step.open_pages[layer.number, row, head] * size if step.bits else 0
-    for own in range(len(shown)):
-        _rotate(layer, row, shown[own], queries[own])
+    for query_head in range(len(shown)):
+        _rotate(layer, row, shown[query_head], queries[query_head])
 
     for page in range(last_page + 1):
-        first, column = pages[page] * size, page * size
+        first = pages[page] * size
+        column = page * size
         count = min(size, held - column)
-        keys, start, ahead = layer.keys, first, pages[min(page + 1, last_page)] * size - first
+        keys = layer.keys
+        start = first
+        ahead = pages[min(page + 1, last_page)] * size - first
         if step.bits:
             _unpack_key_page(layer.key_codes, layer.key_scales, scale_pages, first, count, page_keys)
             _copy_open_group(positions[first : first + count], step.open_from[row], layer.keys[open_start:], page_keys)
-            keys, start, ahead = page_keys, 0, 0
+            keys = page_keys
+            start = 0
+            ahead = 0
         _score_page(keys, start, count, queries, weights, column, ahead)
         for sink in range(min(count, step.sinks - column) if len(layer.cos) else 0):
-            for own in range(len(shown)):
-                _single_dot(keys, start + sink, shown, own, weights, column + sink, 0)
+            for query_head in range(len(shown)):
+                _single_dot(keys, start + sink, shown, query_head, weights, column + sink, 0)
         if layer.window <= step.query_positions[row]:
             _hide_beyond_window(step, layer, row, first, count, weights, column)
 
-    for own in range(len(shown)):
-        _softmax(weights[own, :held], np.float32(layer.scale))
+    for query_head in range(len(shown)):
+        _softmax(weights[query_head, :held], np.float32(layer.scale))
     out[:] = 0
     for page in range(last_page + 1):
-        first, column = pages[page] * size, page * size
+        first = pages[page] * size
+        column = page * size
         count = min(size, held - column)
-        values, start, ahead = layer.values, first, pages[min(page + 1, last_page)] * size - first
+        values = layer.values
+        start = first
+        ahead = pages[min(page + 1, last_page)] * size - first
         if step.bits:
             _unpack_value_page(layer.value_codes, layer.value_scales, first, count, page_values)
             _copy_open_group(
                 positions[first : first + count], step.open_from[row], layer.values[open_start:], page_values
             )
-            values, start, ahead = page_values, 0, 0
+            values = page_values
+            start = 0
+            ahead = 0
         _mix_page(values, start, count, weights, column, out, ahead)
         if len(step.total_attention) or len(step.last_attention):
             _record_attention(step, layer.number, first, count, weights, column, drawn[0])

@@ -76,7 +76,7 @@ def after_attention(
 def decode_layers(weights: Any, attention: Any, addresses: tuple[Int64s, Int64s], buffers: Any, threads: int) -> None:
     """Takes a token of each row through all the layers. A call from Python for each would add a tenth to a step.
 
-    `weights` and the store's arrays in `attention` are the first layer's, and `addresses` have a row for each layer.
+    `weights` and the cache's arrays in `attention` are the first layer's, and `addresses` have a row for each layer.
     """
     step, scales, windows, stored, shift = attention
     hidden, cos, sin, spare, inner, by_head = buffers
@@ -86,6 +86,6 @@ def decode_layers(weights: Any, attention: Any, addresses: tuple[Int64s, Int64s]
     for layer in range(len(scales)):
         before, after = at_addresses(weights, addresses[0][layer])
         before_attention(before[0], before[1], hidden, cos, sin, spare, states, threads)
-        own = (layer, scales[layer], windows[layer], *at_addresses(stored, addresses[1][layer]), *shift)
-        attend_tokens(step, own, by_head, threads)
+        attention_layer = (layer, scales[layer], windows[layer], *at_addresses(stored, addresses[1][layer]), *shift)
+        attend_tokens(step, attention_layer, by_head, threads)
         after_attention(after[0], after[1], hidden, out.reshape(rows, -1), spare, inner, threads)

@@ -26,7 +26,8 @@ class _Entries:
     """
 
     def __init__(self, folder: Path, kernel_name: str) -> None:
-        self._folder, self._name = folder, kernel_name
+        self._folder = folder
+        self._name = kernel_name
 
     def _file(self, key: object) -> Path:
         return self._folder / f"{self._name}.{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
@@ -39,7 +40,8 @@ class _Entries:
         return None
 
     def save(self, key: object, code: object) -> None:
-        content, partial = dumps(code), self._folder / uuid.uuid4().hex
+        content = dumps(code)
+        partial = self._folder / uuid.uuid4().hex
         with suppress(OSError):
             try:
                 partial.write_bytes(hashlib.sha256(content).digest() + content)
@@ -64,7 +66,9 @@ class _Cache(FunctionCache):  # type: ignore[misc]
 
 
 def kernel(reorders: bool = False, allocates: bool = True) -> Callable[[Function], Function]:
-    """`reorders` lets a sum be split over a vector's lanes. NaN and infinity are always kept.
+    """Compiles a function with numba, and caches it.
+
+    `reorders` lets a sum be split over a vector's lanes. NaN and infinity are always kept.
 
     A kernel that `allocates` nothing counts no references, for which threads would contend at every slice.
     """
@@ -72,16 +76,16 @@ def kernel(reorders: bool = False, allocates: bool = True) -> Callable[[Function
     options = {"error_model": "numpy", "fastmath": fastmath, "_nrt": allocates}
 
     def compiled(function: Function) -> Function:
-        dispatcher = numba.njit(function, **options)
+        executor = numba.njit(function, **options)
         with suppress(RuntimeError):  # no folder can be written
-            dispatcher._cache = _Cache(function)
-        return cast(Function, dispatcher)
+            executor._cache = _Cache(function)
+        return cast(Function, executor)
 
     return compiled
 
 
 @cache
 def _version() -> str:
-    """Of all the kernels' files, since a kernel holds the code of those that it calls."""
+    """Hashes all the kernels' files, since a kernel holds the code of those that it calls."""
     sources = (file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
     return hashlib.sha256(b"".join([numba.__version__.encode(), *sources])).hexdigest()[:12]

@@ -15,26 +15,27 @@ Weights = NDArray[Any]  # [outputs, inputs], from `as_weights`
 Linear = tuple[Weights, Floats]  # with its bias, which may be empty
 
 # Six tokens stay in the first cache while a block of rows passes from the second, where a block of tokens stays too.
-_BLOCK_ROWS, _BLOCK_TOKENS = 32, 96
+_BLOCK_ROWS = 32
+_BLOCK_TOKENS = 96
 _BYTES_AHEAD = 10_000
 _by_six, _by_four, _by_two, _by_one = (dots(ROWS, tokens) for tokens in (6, 4, 2, 1))
 _single = dots(1, 1)
 
 
 def as_weights(tensor: torch.Tensor) -> Weights:
-    """Without a copy."""
+    """Views a tensor as the array that the kernels take, without a copy."""
     stand_in = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.float32: torch.float32}[tensor.dtype]
     return tensor.detach().contiguous().view(stand_in).numpy()
 
 
 def empty(*shape: int) -> Floats:
-    """numpy's own arrays do not start on a cache line."""
+    """Allocates an array that starts on a cache line, which numpy's own do not."""
     return torch.empty(shape, dtype=torch.float32).numpy()
 
 
 @kernel()
 def aligned_zeros(rows: int, columns: int) -> Floats:
-    """A kernel's working space, which starts on a cache line."""
+    """Allocates a kernel's working space, which starts on a cache line."""
     room = np.zeros(rows * columns + 16, np.float32)
     start = (16 - np.int64(room.ctypes.data) // 4 % 16) % 16
     return room[start : start + rows * columns].reshape(rows, columns)
@@ -43,14 +44,20 @@ def aligned_zeros(rows: int, columns: int) -> Floats:
 @kernel()
 def multiply(weights: Weights, inputs: Floats, out: Floats, first: int, stop: int) -> None:
     """Sets the columns from `first` to `stop` of `out` [tokens, outputs] to those of `inputs @ weights.T`."""
-    tiled, rows_ahead = stop - (stop - first) % ROWS, max(ROWS, _BYTES_AHEAD // weights.strides[0])
+    tiled = stop - (stop - first) % ROWS
+    rows_ahead = max(ROWS, _BYTES_AHEAD // weights.strides[0])
     for token_block in range(0, len(inputs), _BLOCK_TOKENS):
         last_token = min(token_block + _BLOCK_TOKENS, len(inputs))
         for block in range(first, tiled, _BLOCK_ROWS):
             token = token_block
             while token < last_token:
                 left = last_token - token
-                step = 6 if left >= 6 and left != 8 else 4 if left >= 4 else 2 if left >= 2 else 1
+                if left >= 6 and left != 8:
+                    step = 6
+                elif left >= 4:
+                    step = 4
+                else:
+                    step = min(left, 2)
                 ahead = rows_ahead if token == token_block else _BLOCK_ROWS
                 for row in range(block, min(block + _BLOCK_ROWS, tiled), ROWS):
                     if step == 6:
@@ -83,5 +90,5 @@ def project_part(part: int, parts: int, linear: Linear, inputs: Floats, out: Flo
 
 @kernel()
 def project(linear: Linear, inputs: Floats, out: Floats, threads: int) -> None:
-    """`out = inputs @ weights.T + bias`."""
+    """Computes `out = inputs @ weights.T + bias`."""
     together(project_part, threads, (linear, inputs, out))

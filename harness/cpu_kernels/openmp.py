@@ -20,7 +20,7 @@ _INT = ir.IntType(32)
 
 
 def _link() -> bool:
-    """torch loads its OpenMP for the whole process."""
+    """Finds the OpenMP that torch has loaded for the whole process."""
     names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
     if sys.platform != "linux" or not all(hasattr(ctypes.CDLL(None), name) for name in names):
         return False
@@ -35,7 +35,7 @@ threads = torch.get_num_threads
 
 def _together(typing: Any, work: Any, count: Any, arguments: Any) -> Any:
     call = work.get_call_type(typing, (types.intp, types.intp, *arguments), {})
-    compiled = work.dispatcher.overloads[call.args]
+    compiled = work.executor.overloads[call.args]
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         context.add_linking_libs([compiled.library])

@@ -11,7 +11,7 @@ _f = np.float32
 
 @kernel()
 def exp(x: np.float32) -> np.float32:
-    """Within two units in the last place, from e^-87 to e^88. The C library's cannot run on a vector."""
+    """Computes e^x within two units in the last place, from e^-87 to e^88. The C library's cannot run on a vector."""
     x = _f(-87) if x < _f(-87) else x
     x = _f(88) if x > _f(88) else x
     rounded = x * _f(LOG2_E) + _f(ROUNDER)
@@ -24,7 +24,9 @@ def exp(x: np.float32) -> np.float32:
 
 @kernel()
 def largest(values: Floats) -> np.float32:
-    """By integers that are in the floats' order, since only those are compared a vector at a time."""
+    """Finds the largest value by integers that are in the floats' order, since only those are compared a vector at a
+    time.
+    """
     best = np.int32(-(2**31))
     for index in range(len(values)):
         bits = bits_of_float(values[index])
@@ -42,7 +44,7 @@ def total(values: Floats) -> np.float32:
 
 @kernel(reorders=True)
 def normalise(states: Floats, weight: Floats, epsilon: float, out: Floats) -> None:
-    """RMS norm of each row. `out` may be `states`."""
+    """Applies RMS norm to each row. `out` may be `states`."""
     for row in range(len(states)):
         squares = _f(0)
         for column in range(len(weight)):
@@ -54,26 +56,31 @@ def normalise(states: Floats, weight: Floats, epsilon: float, out: Floats) -> No
 
 @kernel()
 def rotate(states: Floats, cos: Floats, sin: Floats) -> None:
-    """In place, on [tokens, heads * dim], where `cos` and `sin` are [tokens, dim] and pairs lie half a head apart."""
+    """Applies the rotary embedding in place to [tokens, heads * dim].
+
+    `cos` and `sin` are [tokens, dim], and pairs lie half a head apart.
+    """
     half = cos.shape[1] // 2
     for token in range(len(states)):
         for head in range(0, states.shape[1], 2 * half):
-            first, second = states[token, head : head + half], states[token, head + half : head + 2 * half]
+            first = states[token, head : head + half]
+            second = states[token, head + half : head + 2 * half]
             for pair in range(half):
-                one, other = first[pair], second[pair]
+                one = first[pair]
+                other = second[pair]
                 first[pair] = one * cos[token, pair] - other * sin[token, pair]
                 second[pair] = other * cos[token, pair] + one * sin[token, pair]
 
 
 @kernel()
 def gate(gates: Floats, values: Floats) -> None:
-    """`values *= silu(gates)`, for one token."""
+    """Computes `values *= silu(gates)`, for one token."""
     for column in range(len(gates)):
         values[column] *= gates[column] / (_f(1) + exp(-gates[column]))
 
 
 @kernel()
 def add(states: Floats, more: Floats) -> None:
-    """For one token."""
+    """Adds one token's vector to another."""
     for column in range(len(states)):
         states[column] += more[column]

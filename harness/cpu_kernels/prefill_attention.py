@@ -28,16 +28,19 @@ def _load_tile(queries: Floats, head: int, first: int, scale: np.float32, tile: 
     """Sets `tile` [dim, lanes] from a row's [tokens, heads, group, dim]. Spare lanes repeat the last query."""
     tokens, _, group, dim = queries.shape
     for lane in range(_WIDTH):
-        token, own = divmod(min(first + lane, tokens * group - 1), group)
+        token, query_head = divmod(min(first + lane, tokens * group - 1), group)
         for channel in range(dim):
-            tile[channel, lane] = queries[token, head, own, channel] * scale
+            tile[channel, lane] = queries[token, head, query_head, channel] * scale
 
 
 @kernel(allocates=False)
 def _score(keys: Floats, first: int, count: int, tile: Floats, scores: Floats) -> None:
-    dim, index = keys.shape[1], 0
+    dim = keys.shape[1]
+    index = 0
     while index < count:
-        left, right, out = (keys, (first + index) * dim, dim, 1), (tile, 0, _WIDTH, 0), (scores, index * _WIDTH, _WIDTH)
+        left = (keys, (first + index) * dim, dim, 1)
+        right = (tile, 0, _WIDTH, 0)
+        out = (scores, index * _WIDTH, _WIDTH)
         if index + BROADCAST_ROWS <= count:
             _set_rows(left, right, out, dim)
             index += BROADCAST_ROWS
@@ -48,9 +51,11 @@ def _score(keys: Floats, first: int, count: int, tile: Floats, scores: Floats) -
 
 @kernel(allocates=False)
 def _mix(values: Floats, first: int, count: int, weights: Floats, mixed: Floats) -> None:
-    dim, channel = values.shape[1], 0
+    dim = values.shape[1]
+    channel = 0
     while channel < dim:
-        left, right = (values, first * dim + channel, 1, dim), (weights, 0, _WIDTH, 0)
+        left = (values, first * dim + channel, 1, dim)
+        right = (weights, 0, _WIDTH, 0)
         if channel + BROADCAST_ROWS <= dim:
             _add_rows(left, right, (mixed, channel * _WIDTH, _WIDTH), count)
             channel += BROADCAST_ROWS
@@ -61,7 +66,7 @@ def _mix(values: Floats, first: int, count: int, weights: Floats, mixed: Floats)
 
 @kernel(allocates=False)
 def _keys_seen(positions: Int32s, expiry: Int32s, queries: Int32s) -> int:
-    """How many keys of a block reach to the last that any of the queries sees."""
+    """Counts how many keys of a block reach to the last that any of the queries sees."""
     count = len(positions)
     while count and not (0 <= positions[count - 1] <= queries[-1] and expiry[count - 1] > queries[0]):
         count -= 1
@@ -71,11 +76,14 @@ def _keys_seen(positions: Int32s, expiry: Int32s, queries: Int32s) -> int:
 @kernel(allocates=False)
 def _hide(positions: Int32s, expiry: Int32s, queries: Int32s, scores: Floats) -> None:
     for key in range(len(positions)):
-        since, until = positions[key], expiry[key] if positions[key] >= 0 else np.int32(0)
+        since = positions[key]
+        until = expiry[key] if positions[key] >= 0 else np.int32(0)
         if since > queries[0] or until <= queries[-1]:
-            own = scores[key]
+            key_scores = scores[key]
             for lane in range(_WIDTH):
-                own[lane] = own[lane] if (since <= queries[lane]) & (queries[lane] < until) else np.float32(-np.inf)
+                key_scores[lane] = (
+                    key_scores[lane] if (since <= queries[lane]) & (queries[lane] < until) else np.float32(-np.inf)
+                )
 
 
 @kernel(allocates=False)
@@ -125,9 +133,12 @@ def _attend_part(
         aligned_zeros(signed(2), width),
     )
     tile, shown_tile, _, mixed, running = scratch
-    lanes, tiles = np.empty(_WIDTH, np.int32), -(-tokens * group // _WIDTH)
+    lanes = np.empty(_WIDTH, np.int32)
+    tiles = -(-tokens * group // _WIDTH)
     for item in range(part, rows * heads * tiles, parts):
-        row, head, first = item // (heads * tiles), item // tiles % heads, item % tiles * _WIDTH
+        row = item // (heads * tiles)
+        head = item // tiles % heads
+        first = item % tiles * _WIDTH
         token = first // group
         if token and query_positions[row, token] == query_positions[row, token - 1]:
             continue  # padding
@@ -138,10 +149,10 @@ def _attend_part(
             _load_tile(shown[row], head, first, np.float32(scale), shown_tile)
         _attend_tile(keys[row, head], values[row, head], positions[row, head], expiry[row, head], lanes, sinks, scratch)
         for lane in range(min(_WIDTH, tokens * group - first)):
-            token, own = divmod(first + lane, group)
+            token, query_head = divmod(first + lane, group)
             share = np.float32(1) / running[1, lane]
             for channel in range(len(mixed)):
-                out[row, token, head, own, channel] = mixed[channel, lane] * share
+                out[row, token, head, query_head, channel] = mixed[channel, lane] * share
 
 
 @kernel()
@@ -154,7 +165,9 @@ def attend_prompt(
     scale: float,
     threads: int,
 ) -> None:
-    """`states` are the queries, those that the first `sinks` keys meet, and the result.
+    """Attends for a chunk of a prompt.
+
+    `states` are the queries, those that the first `sinks` keys meet, and the result.
 
     Each is [rows, tokens, heads, group, dim], and the keys and values are [rows, heads, keys, dim]. A row's padding
     repeats its last position, and gets no result.

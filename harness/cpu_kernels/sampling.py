@@ -11,7 +11,7 @@ _f = np.float32
 
 @kernel()
 def log_total(logits: Floats, highest: float) -> float:
-    """The logarithm of the sum of the exponentials."""
+    """Gives the logarithm of the sum of the exponentials."""
     weights = np.empty_like(logits)
     for token in range(len(logits)):
         weights[token] = exp(logits[token] - _f(highest))
@@ -22,8 +22,12 @@ def log_total(logits: Floats, highest: float) -> float:
 def weigh_tokens(
     logits: Floats, highest: float, temperature: float, lowest: float, min_p: float, draws: Floats
 ) -> tuple[Floats, Floats]:
-    """Each token's weight, and that over its draw. A token below `lowest` has none, and one below `min_p` stays out."""
-    weights, merits = np.empty_like(logits), np.empty_like(logits)
+    """Computes each token's weight, and that over its draw.
+
+    A token below `lowest` has none, and one below `min_p` stays out.
+    """
+    weights = np.empty_like(logits)
+    merits = np.empty_like(logits)
     for token in range(len(logits)):
         score = (logits[token] - _f(highest)) / _f(temperature)
         # Far smaller weights cannot win, and subnormal numbers are slow.
@@ -41,10 +45,12 @@ def keep_ahead(logits: Floats, weights: Floats, merits: Floats, token: int) -> f
 
     Of equals, the later ranks higher. transformers' sort leaves their order open.
     """
-    own, weight = logits[token], _f(0)
+    logit = logits[token]
+    weight = _f(0)
     for other in range(len(logits)):
-        is_ahead = (logits[other] > own) | ((logits[other] == own) & (other > token))
-        theirs, merit = weights[other], merits[other]
+        is_ahead = (logits[other] > logit) | ((logits[other] == logit) & (other > token))
+        theirs = weights[other]
+        merit = merits[other]
         weight += theirs if is_ahead else _f(0)
         merits[other] = merit if is_ahead else _f(0)
     return float(weight)

@@ -13,10 +13,13 @@ from numba.extending import intrinsic
 
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 # The floats in a register, and the rows of a tile that leave all of its sums in registers.
-LANES, ROWS = (16, 4) if "+avx512f" in _FEATURES else (8, 2) if "+avx" in _FEATURES else (4, 4)
+_TILES = {"+avx512f": (16, 4), "+avx": (8, 2)}
+LANES, ROWS = next((tile for feature, tile in _TILES.items() if feature in _FEATURES), (4, 4))
 READS_FLOAT16 = "+f16c" in _FEATURES or platform.machine() == "aarch64"
 BROADCAST_ROWS = 8 if LANES == 16 else 4  # the same for a tile of outer products that is three vectors wide
-_FLOAT, _INT, _INDEX = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_FLOAT = ir.FloatType()
+_INT = ir.IntType(32)
+_INDEX = ir.IntType(64)
 _VECTOR = ir.VectorType(_FLOAT, LANES)
 ROUNDER = 1.5 * 2**23  # added to a small number, it leaves the nearest integer in the lowest bits
 LN2_HIGH = 355 / 512  # its product with a small integer is exact
@@ -30,11 +33,12 @@ def call_named(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
 
 
 def _load(builder: Any, address: Any, dtype: Any, lanes: int) -> Any:
-    """As float32. numba has no 16-bit floats, so uint16 stands for bfloat16, and int16 for float16."""
+    """Loads a vector as float32. numba has no 16-bit floats, so uint16 stands for bfloat16, and int16 for float16."""
     half = ir.HalfType() if READS_FLOAT16 else ir.IntType(16)
     stored = {types.float32: _FLOAT, types.uint16: ir.IntType(16), types.int16: half}[dtype]
     values = builder.load(builder.bitcast(address, ir.VectorType(stored, lanes).as_pointer()), align=1)
-    floats, bits = ir.VectorType(_FLOAT, lanes), ir.VectorType(_INT, lanes)
+    floats = ir.VectorType(_FLOAT, lanes)
+    bits = ir.VectorType(_INT, lanes)
     if dtype == types.uint16:
         return builder.bitcast(builder.shl(builder.zext(values, bits), ir.Constant(bits, [16] * lanes)), floats)
     if dtype == types.float32:
@@ -61,7 +65,10 @@ def _data(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> Any
 
 
 def _prefetch(builder: Any, address: Any) -> None:
-    """Into the second cache; into the first, decoding was a third slower. An address past an array is harmless."""
+    """Prefetches into the L2 cache, since the L1 makes decoding a third slower.
+
+    An address past an array is harmless.
+    """
     address = builder.bitcast(address, cgutils.voidptr_t)
     call_named(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(2), _INT(1))
 
@@ -76,11 +83,15 @@ def _pick(builder: Any, left: Any, right: Any, indices: Sequence[int]) -> Any:
 
 
 def _sums(builder: Any, vectors: list[Any]) -> Any:
-    """A lane for each vector's sum. Each is folded in half until one float is left, several in one register."""
+    """Sums several vectors into a lane each.
+
+    Each is folded in half until one float is left, several in one register.
+    """
     width = LANES
     while width > 1:
         pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
-        total, width = vectors[0].type.count * min(2, len(vectors)), width // 2
+        total = vectors[0].type.count * min(2, len(vectors))
+        width = width // 2
         low = [index for index in range(total) if index // width % 2 == 0]
         high = [index + width for index in low]
         vectors = [builder.fadd(_pick(builder, *pair, low), _pick(builder, *pair, high)) for pair in pairs]
@@ -94,13 +105,15 @@ def _row_starts(context: Any, builder: Any, kind: Any, array: Any, first: Any, c
 
 
 def dots(rows: int, tokens: int) -> Any:
-    """A kernel that sets `out[token + t, column + r]` to the product of `weights[row + r]` and `inputs[token + t]`.
+    """Builds a kernel that sets `out[token + t, column + r]` to the product of `weights[row + r]` and `inputs[token +
+    t]`.
 
     The arrays are contiguous. It asks the memory for the weights that lie `ahead` rows on.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        (weights, row, inputs, token, out, column, ahead), kinds = arguments, signature.args
+        (weights, row, inputs, token, out, column, ahead) = arguments
+        kinds = signature.args
         left = _row_starts(context, builder, kinds[0], weights, row, rows)
         later = _row_starts(context, builder, kinds[0], weights, builder.add(row, ahead), 1)[0]
         right = _row_starts(context, builder, kinds[2], inputs, token, tokens)
@@ -114,11 +127,11 @@ def dots(rows: int, tokens: int) -> Any:
                 for line in range(0, rows * lanes, 512 // kinds[0].dtype.bitwidth) if lanes > 1 else ():
                     _prefetch(builder, builder.gep(later, [builder.add(builder.mul(at, _INDEX(rows)), _INDEX(line))]))
                 loaded = [_load(builder, builder.gep(start, [at]), kinds[0].dtype, lanes) for start in left]
-                for start, own in zip(right, totals, strict=True):
+                for start, token_totals in zip(right, totals, strict=True):
                     values = _load(builder, builder.gep(start, [at]), types.float32, lanes)
-                    for weight, total in zip(loaded, own, strict=True):
+                    for weight, total in zip(loaded, token_totals, strict=True):
                         _multiply_add(builder, total, weight, values)
-            return [[builder.load(total) for total in own] for own in totals]
+            return [[builder.load(total) for total in token_totals] for token_totals in totals]
 
         results = ir.VectorType(_FLOAT, rows)
         starts = _row_starts(context, builder, kinds[4], out, token, tokens)
@@ -139,7 +152,7 @@ def dots(rows: int, tokens: int) -> Any:
 
 
 def outer_products(rows: int, vectors: int, adds: bool) -> Any:
-    """A kernel that sets a tile of `out` to `left @ right` over `depth` terms, or `adds` that to it.
+    """Builds a kernel that sets a tile of `out` to `left @ right` over `depth` terms, or `adds` that to it.
 
     Each matrix is a contiguous float32 array, then the offset of its corner, then the step between its rows. `left`
     also has the step between its columns, and `right` the distance to what the memory is asked for meanwhile.
@@ -159,20 +172,22 @@ def outer_products(rows: int, vectors: int, adds: bool) -> Any:
         columns = range(0, vectors * LANES, LANES)
         places = [[at(out, _INDEX(row), out_step, column) for column in columns] for row in range(rows)]
         zero = ir.Constant(_VECTOR, None)
-        starts = [[_load(builder, place, types.float32, LANES) if adds else zero for place in own] for own in places]
-        totals = [[cgutils.alloca_once_value(builder, start) for start in own] for own in starts]
+        starts = [
+            [_load(builder, place, types.float32, LANES) if adds else zero for place in tile_row] for tile_row in places
+        ]
+        totals = [[cgutils.alloca_once_value(builder, start) for start in tile_row] for tile_row in starts]
         with cgutils.for_range(builder, arguments[3]) as loop:
             addresses = [at(right, loop.index, right_step, column) for column in columns]
             loaded = [_load(builder, address, types.float32, LANES) for address in addresses]
             for address in addresses if rows < BROADCAST_ROWS else ():  # a taller tile is not bound by the memory
                 _prefetch(builder, builder.gep(address, [ahead]))
-            for row, own in enumerate(totals):
+            for row, tile_row in enumerate(totals):
                 address = at(at(left, _INDEX(row), left_step), loop.index, term_step)
                 factor = _broadcast(builder, address, types.float32, LANES)
-                for vector, total in zip(loaded, own, strict=True):
+                for vector, total in zip(loaded, tile_row, strict=True):
                     _multiply_add(builder, total, factor, vector)
-        for own_places, own in zip(places, totals, strict=True):
-            for place, total in zip(own_places, own, strict=True):
+        for own_places, tile_row in zip(places, totals, strict=True):
+            for place, total in zip(own_places, tile_row, strict=True):
                 _store(builder, builder.load(total), place)
 
     def tile(typing: Any, left: Any, right: Any, out: Any, depth: Any) -> Any:
@@ -182,7 +197,10 @@ def outer_products(rows: int, vectors: int, adds: bool) -> Any:
 
 
 def _exp(builder: Any, x: Any) -> Any:
-    """As `pointwise.exp`, for a vector that is at most 0. Below -70 it gives 0, since subnormal weights are slow."""
+    """Computes `pointwise.exp` for a vector that is at most 0.
+
+    Below -70 it gives 0, since subnormal weights are slow.
+    """
     bits = ir.VectorType(_INT, LANES)
 
     def every(number: float, kind: Any = _VECTOR) -> Any:
@@ -203,14 +221,15 @@ def _exp(builder: Any, x: Any) -> Any:
 
 
 def running_softmax(vectors: int) -> Any:
-    """A kernel that turns the first `count` rows of `scores` into weights, with a query in each lane.
+    """Builds a kernel that turns the first `count` rows of `scores` into weights, with a query in each lane.
 
     `running` holds each lane's highest score and its sum of weights. That sum and the rows of `mixed` are scaled down
     where the highest score rises. All three arrays are so many vectors wide.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        (scores, count, running, mixed), kinds = arguments, signature.args
+        (scores, count, running, mixed) = arguments
+        kinds = signature.args
 
         def places(kind: Any, array: Any, row: Any) -> list[Any]:
             start = _row_starts(context, builder, kind, array, row, 1)[0]
@@ -224,7 +243,8 @@ def running_softmax(vectors: int) -> Any:
         so_far = [cgutils.alloca_once_value(builder, vector) for vector in before]
         with cgutils.for_range(builder, count) as loop:
             for place, best in zip(places(kinds[0], scores, loop.index), so_far, strict=True):
-                score, old = load(place), builder.load(best)
+                score = load(place)
+                old = builder.load(best)
                 builder.store(builder.select(builder.fcmp_ordered(">", score, old), score, old), best)
         highest = [builder.load(best) for best in so_far]
         scales = [_exp(builder, builder.fsub(old, new)) for old, new in zip(before, highest, strict=True)]
@@ -250,10 +270,10 @@ def running_softmax(vectors: int) -> Any:
 
 
 def unpack_codes(by_channel: bool) -> Any:
-    """A kernel that sets a row of `out` to `lowest + step * code`, from a row of `codes` and a row of `scales`.
+    """Builds a kernel that sets a row of `out` to `lowest + step * code`, from a row of `codes` and a row of `scales`.
 
-    Each array is followed by its row's number. The scales are the lowest values and then the steps, in float16: one
-    for each channel if `by_channel`, and otherwise one for each group. Codes half as wide as `out` have 4 bits.
+    Each array is followed by its row's number. The scales are the lowest values and then the steps, in float16: one for
+    each channel if `by_channel`, and otherwise one for each group. Codes half as wide as `out` have 4 bits.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -266,16 +286,18 @@ def unpack_codes(by_channel: bool) -> Any:
         group_bits = builder.select(builder.icmp_signed("==", apart, _INDEX(1)), _INDEX(31), _INDEX(5))
 
         def write(numbers: Any, channel: Any) -> None:
-            lanes, read = numbers.type.count, _load if by_channel else _broadcast
+            lanes = numbers.type.count
+            read = _load if by_channel else _broadcast
             scale = builder.gep(lowest, [channel if by_channel else builder.lshr(channel, group_bits)])
-            low, step = (read(builder, own, types.int16, lanes) for own in (scale, builder.gep(scale, [apart])))
+            low, step = (read(builder, address, types.int16, lanes) for address in (scale, builder.gep(scale, [apart])))
             values = call_named(
                 builder, f"llvm.fmuladd.v{lanes}f32", low.type, builder.sitofp(numbers, low.type), step, low
             )
             _store(builder, values, builder.gep(out, [channel]))
 
         def unpack(lanes: int) -> None:
-            bits, packed = ir.VectorType(_INT, lanes), ir.VectorType(ir.IntType(8), lanes)
+            bits = ir.VectorType(_INT, lanes)
+            packed = ir.VectorType(ir.IntType(8), lanes)
             with cgutils.for_range_slice(builder, _INDEX(0), width, _INDEX(lanes)) as (at, _):
                 address = builder.bitcast(builder.gep(codes, [at]), packed.as_pointer())
                 numbers = builder.zext(builder.load(address, align=1), bits)

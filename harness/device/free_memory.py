@@ -9,7 +9,8 @@ from pathlib import Path
 import psutil
 import torch
 
-_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_OWN_GROUPS = Path("/proc/self/cgroup")
+_GROUPS = Path("/sys/fs/cgroup")
 
 
 def free_bytes(device: torch.device) -> int:
@@ -23,13 +24,16 @@ def free_bytes(device: torch.device) -> int:
 
 
 def _group_limits() -> Iterator[int]:
-    """The limits that a container or Slurm sets. Past one, the kernel kills the process with no error to catch."""
+    """Gives the limits that a container or Slurm sets.
+
+    Past one, the kernel kills the process with no error to catch.
+    """
     with suppress(OSError):
         for line in _OWN_GROUPS.read_text().splitlines():
             _, controller, name = line.split(":", 2)
             if controller in ("", "memory"):
-                own = Path(name.lstrip("/"))
-                for group in (own, *own.parents):
+                innermost = Path(name.lstrip("/"))
+                for group in (innermost, *innermost.parents):
                     file = _GROUPS / controller / group / ("memory.limit_in_bytes" if controller else "memory.max")
                     with suppress(OSError, ValueError):
                         yield int(file.read_text())

@@ -9,17 +9,16 @@ import psutil
 import torch
 
 from harness.errors import InputError
-from harness.settings.sections import ModelSettings
 
 
 def usable_gpus() -> int:
-    """torch counts the GPUs that a driver lists, even where that driver is too old for it to use them."""
+    """Counts the GPUs that torch can use. torch's own count includes those whose driver is too old for it."""
     with warnings.catch_warnings(action="ignore"):  # `unusable_gpus` says it in our words
         return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def unusable_gpus() -> str | None:
-    """Why the machine's GPUs cannot be used, if it has some that cannot."""
+    """Gives the reason why the machine's GPUs cannot be used, if it has some that cannot."""
     if usable_gpus() or not torch.cuda.device_count():
         return None
     return (
@@ -28,9 +27,9 @@ def unusable_gpus() -> str | None:
     )
 
 
-def gpu_places(settings: ModelSettings) -> int:
-    """How many copies of a model can each have devices of their own. Only a bare `cuda` moves with its worker."""
-    return max(1, usable_gpus() // settings.num_gpus) if settings.device == "cuda" else 1
+def gpu_places(device: str, gpus_each: int) -> int:
+    """Counts the copies of a model that can have devices of their own. Only a bare `cuda` moves with its worker."""
+    return max(1, usable_gpus() // gpus_each) if device == "cuda" else 1
 
 
 def has_device(device: str) -> bool:
@@ -43,7 +42,8 @@ def has_device(device: str) -> bool:
 def choose_device(requested: str) -> str:
     if requested == "auto":
         return next(filter(has_device, ("cuda", "mps", "cpu")))
-    if requested.startswith("cuda") and (reason := unusable_gpus()):
+    reason = unusable_gpus() if requested.startswith("cuda") else None
+    if reason:
         raise InputError(f"model.device={requested} cannot run: {reason} Until then, use model.device=cpu.")
     if not has_device(requested):
         raise InputError(f"model.device={requested} is not on this machine. Use model.device={choose_device('auto')}.")
@@ -51,7 +51,7 @@ def choose_device(requested: str) -> str:
 
 
 def choose_dtype(requested: str, device: str, stored: torch.dtype | None, load_8bit: bool = False) -> str:
-    """`stored` is the checkpoint's own dtype."""
+    """Resolves `model.dtype`. `stored` is the checkpoint's own dtype."""
     if requested == "float16" and load_8bit:
         raise InputError(
             "model.load_8bit cannot run in float16: the 8-bit products overflow it before they are scaled, and the "
@@ -70,13 +70,14 @@ def choose_dtype(requested: str, device: str, stored: torch.dtype | None, load_8
 
 def take_share(worker: int, workers: int, gpus_each: int = 1) -> None:
     """Confines this process to its part of a machine: its GPUs, and a share of the cores."""
-    if gpus := usable_gpus():
+    gpus = usable_gpus()
+    if gpus:
         torch.cuda.set_device(worker * gpus_each % gpus)
     torch.set_num_threads(max(1, usable_cores() // workers))
 
 
 def usable_cores() -> int:
-    """Physical cores, or fewer where a scheduler allows fewer."""
+    """Counts the physical cores, or fewer where a scheduler allows fewer."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     allowed = min(allowed, int(os.environ.get("SLURM_CPUS_ON_NODE", allowed)))  # not every cluster binds its jobs
     return min(allowed, psutil.cpu_count(logical=False) or allowed)

@@ -10,13 +10,16 @@ from pathlib import Path
 import psutil
 import torch
 
-_STATUS, _CLEAR_REFS = Path("/proc/self/status"), Path("/proc/self/clear_refs")
+_STATUS = Path("/proc/self/status")
+_CLEAR_REFS = Path("/proc/self/clear_refs")
 _RESET_PEAK = "5"
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's numbers for these options
+# glibc's numbers for these options
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def synchronize(device: torch.device) -> None:
-    """And every other GPU in use, since a model's layers may be spread over several."""
+    """Waits for the device, and for every other GPU in use, since a model's layers may be spread over several."""
     if device.type == "cuda":
         for index in filter(torch.cuda.memory_reserved, range(torch.cuda.device_count())):
             torch.cuda.synchronize(index)
@@ -38,10 +41,13 @@ class MemoryMeter:
             getattr(torch, device.type).empty_cache()
         elif sys.platform == "linux":
             _settle_allocator()
+        self.reset_peak()
+
+    def reset_peak(self) -> None:
         self.take_peak()
 
     def take_peak(self) -> int:
-        """The peak in bytes since the last call; the present use where the system keeps no peak."""
+        """Gives the peak in bytes since the last call, or the present use where the system keeps no peak."""
         if self._device.type == "cuda":
             return sum(map(_take_gpu_peak, range(torch.cuda.device_count())))
         if self._device.type == "mps":

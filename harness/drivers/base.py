@@ -1,22 +1,25 @@
-"""What a task is: conversations that hand jobs to the engine and make records of the outcomes."""
+"""What the runner asks of a task's driver, and what it lends to that driver's conversations."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from harness.cache.kv_cache import Cache
-from harness.drivers.dialogue import Choosers
-from harness.engine.draws import DrawKind
+from harness.drivers.dialogue import Decoding
+from harness.engine.accounting import Finished
 from harness.engine.jobs import Job
-from harness.engine.loop import Finished
-from harness.records import TurnRecord
-from harness.runner.observer import ShowPrompt
-from harness.store.saved_run import Turn
+from harness.records import DrawKind, TurnRecord
 from harness.templates.template import Template
+from harness.wording import Note
+
+# Takes what a prompt belongs to, its text as the model sees it, and the number of earlier tokens that it follows.
+ShowPrompt = Callable[[str, str, int], None]
 
 
 @dataclass(frozen=True)
 class Request:
+    """One turn that a conversation hands to the scheduler."""
+
     job: Job
     prompt: str
     most_tokens: int  # that the job can yield, for the progress bar
@@ -24,36 +27,42 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Workbench:
+class RunHooks:
     """What a conversation may use while it runs."""
 
     new_cache: Callable[[], Cache]
     record: Callable[[TurnRecord], None]
-    note: Callable[[str], None]
-    journalled: Mapping[int, Sequence[Turn]] = field(default_factory=dict)  # by conversation; it goes on after these
+    note: Note
+    # The turns that are done already, by conversation. Each conversation goes on after its own.
+    journalled: Mapping[int, Sequence[TurnRecord]] = field(default_factory=dict)
     shared_batch: bool = False
-    choosers: Choosers = field(default_factory=Choosers)
+    decoding: Decoding = field(default_factory=Decoding)
     show_prompt: ShowPrompt | None = None
     draws: DrawKind = "host"
 
 
-# Yields a request for each turn, and is sent that turn's outcome.
+# One conversation. It yields a request for each turn, and is sent that turn's outcome.
 Script = Generator[Request, Finished, None]
 
 
-class Task(Protocol):
+class Driver(Protocol):
+    """Runs one task for one run.
+
+    It is built from a run's settings, checkpoint, prompts and template, and refuses there what cannot work.
+    """
+
     template: Template
     conversation_count: int
     turn_count: int
 
-    def scripts(self, bench: Workbench) -> Iterator[list[Script]]:
-        """For each prompt, the unfinished conversations that open with it."""
+    def scripts(self, hooks: RunHooks) -> Iterator[list[Script]]:
+        """Yields, for each prompt, the unfinished conversations that open with it."""
 
     def first_context(self) -> list[int]:
-        """What the model is fed first."""
+        """Gives the tokens that the model is fed first."""
 
-    def common_opening(self) -> list[int]:
-        """Tokens that conversations are likely to begin with whatever their prompt, such as a system prompt."""
+    def common_prefix(self) -> list[int]:
+        """Gives the tokens that most conversations begin with, such as a system prompt, for the prefix cache."""
 
     def longest_stream(self) -> int:
-        """An estimate that errs on the long side."""
+        """Estimates the longest conversation in tokens. It errs on the long side."""

@@ -15,46 +15,54 @@ from harness.engine.sampling import Sampler
 from harness.models.checkpoint import Checkpoint
 from harness.models.positions import PositionScheme
 from harness.records import FinishReason, Message
-from harness.settings.sections import Settings
+from harness.settings import ResolvedSettings
 from harness.templates.conversation import Context, Conversation
 from harness.templates.encoding import Encoder
 from harness.templates.template import History, Template
 
 
 @dataclass(frozen=True)
-class Choosers:
-    """What picks an answer's tokens. Verification puts referees in their place."""
+class Decoding:
+    """The classes that pick an answer's tokens. Verification replaces them by ones that replay saved tokens."""
 
     sampler: Callable[..., Sampler] = Sampler
     search: Callable[..., Generation] = BeamSearch
 
 
-class Rules:
+class TurnRules:
     """What the settings, model and template make of a turn: its stops and its limits."""
 
-    def __init__(self, settings: Settings, checkpoint: Checkpoint, template: Template, encoder: Encoder) -> None:
-        self.settings, self.checkpoint, self.template, self.encoder = settings, checkpoint, template, encoder
+    def __init__(
+        self, settings: ResolvedSettings, checkpoint: Checkpoint, template: Template, encoder: Encoder
+    ) -> None:
+        self.settings = settings
+        self.checkpoint = checkpoint
+        self.template = template
+        self.encoder = encoder
         self.stops = encoder.stops(template, settings.sampling.stop, checkpoint.end_token_ids)
         self.longest = PositionScheme.of(checkpoint.config).longest_stream(settings.cache.retention())
 
     def new_conversation(self, history: History = (), system: str | None = None) -> Conversation:
-        """`system` is a prompt's own, which template.system replaces."""
+        """Starts a conversation. `system` is a prompt's own, which template.system replaces."""
         settings = self.settings.template
         settings = settings.model_copy(update={"system": system}) if system and settings.system is None else settings
         return Conversation(self.template, settings, self.encoder, history)
 
     def for_category(self, category: str | None) -> Self:
-        twin = copy.copy(self)
-        twin.settings = self.settings.model_copy(update={"sampling": self.settings.sampling.for_category(category)})
-        return twin
+        other = copy.copy(self)
+        other.settings = self.settings.model_copy(update={"sampling": self.settings.sampling.for_category(category)})
+        return other
 
     def counted(self, context: list[int]) -> list[int]:
-        """What the penalty and `max_length` count besides the answer. As in generate(), an encoder's input is not."""
+        """Gives the tokens that the penalty and `max_length` count besides the answer.
+
+        As in generate(), an encoder's input is not among them.
+        """
         start_id = self.checkpoint.decoder_start_id
         return context if start_id is None else [start_id]
 
     def longest_context(self) -> int | None:
-        """Under `truncate`, the longest context that leaves room for the longest answer."""
+        """Gives, under `truncate`, the longest context that leaves room for the longest answer."""
         sampling = self.settings.sampling
         if self.settings.runner.on_overflow != "truncate":
             return None
@@ -65,7 +73,8 @@ class Rules:
         return self.longest - (sampling.max_new_tokens or 1)
 
     def limit(self, context: list[int]) -> Limit:
-        sampling, counted = self.settings.sampling, len(self.counted(context))
+        sampling = self.settings.sampling
+        counted = len(self.counted(context))
         wanted = min(sampling.max_new_tokens or UNBOUNDED, (sampling.max_length or UNBOUNDED) - counted)
         room = self.longest - counted if len(context) <= self.longest else self.longest - len(context)
         if wanted > room and self.settings.runner.on_overflow != "continue":
@@ -98,48 +107,53 @@ class Rules:
 
 
 class Dialogue:
-    """Call `ask`, `answer` and `close` for each turn."""
+    """One conversation with its cache. Call `ask`, `answer` and `close` for each turn."""
 
     def __init__(self, conversation: Conversation, new_cache: Callable[[], Cache]) -> None:
-        self.conversation, self._new_cache = conversation, new_cache
+        self.conversation = conversation
+        self._new_cache = new_cache
         self.cache: Cache | None = None  # between turns; without one, the next turn feeds the whole stream
         self._prompts: tuple[range, ...] = ()
 
     def copy(self) -> Self:
-        """A conversation of its own, on the same cache."""
-        twin = copy.copy(self)
-        twin.conversation = self.conversation.copy()
-        return twin
+        """Copies the conversation. The copy shares the cache."""
+        other = copy.copy(self)
+        other.conversation = self.conversation.copy()
+        return other
 
     def change_cache(self, new_cache: Callable[[], Cache]) -> None:
-        self._new_cache, self.cache = new_cache, None
+        self._new_cache = new_cache
+        self.cache = None
 
-    def ask(self, message: Message, rules: Rules) -> Context:
+    def ask(self, message: Message, rules: TurnRules) -> Context:
         context = self.conversation.ask(message, rules.longest_context())
         if not context.kept_tokens:
-            self.cache, self._prompts = None, ()
+            self.cache = None
+            self._prompts = ()
         self._prompts += (range(context.kept_tokens, len(context.ids)),)
         return context
 
     def answer(
         self,
         context: Context,
-        rules: Rules,
+        rules: TurnRules,
         random: RandomStream,
-        choosers: Choosers,
+        decoding: Decoding,
         ended: FinishReason | None = None,
     ) -> Generation:
-        """The job takes the cache. `ended` is why an earlier turn left no way to answer."""
-        cache, self.cache = self.cache or self._new_cache(), None
+        """Makes the job that answers, and hands it the cache. `ended` is why an earlier turn left no way to answer."""
+        cache = self.cache or self._new_cache()
+        self.cache = None
         cache.prompts = self._prompts
-        sampling, stops = rules.settings.sampling, rules.stops
+        sampling = rules.settings.sampling
+        stops = rules.stops
         searches = sampling.num_beams > 1
-        sampler = (Sampler if searches else choosers.sampler)(
-            sampling, stops.token_ids, rules.counted(context.ids), random
-        )
+        new_sampler = Sampler if searches else decoding.sampler
+        new_job = decoding.search if searches else Generation
+        sampler = new_sampler(sampling, stops.token_ids, rules.counted(context.ids), random)
         text = ResponseText(rules.checkpoint.tokenizer, stops.strings)
         limit = Limit(0, ended) if ended else rules.limit(context.ids)
-        return (choosers.search if searches else Generation)(cache, context.ids, sampler, text, stops.token_ids, limit)
+        return new_job(cache, context.ids, sampler, text, stops.token_ids, limit)
 
     def close(self, job: Generation) -> None:
         """Keeps the answer as far as it has been reported."""
@@ -149,8 +163,8 @@ class Dialogue:
             self.cache.rewind(job.context_tokens + len(kept_ids))
         self.conversation.record(job.response, kept_ids, unencoded)
 
-    def surprises(self, job: Generation, rules: Rules) -> Iterator[str]:
-        """What the user should hear of a turn, an overflow aside."""
+    def surprises(self, job: Generation, rules: TurnRules) -> Iterator[str]:
+        """Yields the warnings about a turn, other than that of an overflow."""
         if self.conversation.rewrites_history:
             yield (
                 f"The template {rules.template.name} would rewrite earlier turns (if only their spacing), "

@@ -1,34 +1,32 @@
-"""`task=generate`: a response to every turn of every prompt."""
+"""Drives `task=generate`: a response to every turn of every prompt."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 
 from harness.cache import UNBOUNDED
-from harness.drivers.base import Request, Script, Task, Workbench
-from harness.drivers.dialogue import Choosers, Dialogue, Rules
-from harness.drivers.kept_ranges import held_ranges
+from harness.drivers.base import Driver, Request, RunHooks, Script
+from harness.drivers.dialogue import Decoding, Dialogue, TurnRules
+from harness.drivers.kept_ranges import kept_ranges
 from harness.engine.draws import random_stream
 from harness.engine.jobs import Generation
 from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint
-from harness.records import FinishReason, Message, Prompt, TurnRecord, first_difference
-from harness.settings.sections import Settings
-from harness.store.saved_run import Turn
+from harness.records import FinishReason, Message, Prompt, TokenColumns, TurnRecord, first_difference
+from harness.settings import ResolvedSettings
 from harness.templates.conversation import Context
 from harness.templates.encoding import Encoder
 from harness.templates.selection import require_carried
 from harness.templates.template import Template
 
-_RETRACED = ("kept_tokens", "added_ids", "response_ids", "response", "finish_reason")
 
-
-class GenerateTask(Task):
+class GenerateDriver(Driver):
     def __init__(
-        self, settings: Settings, checkpoint: Checkpoint, prompts: Sequence[Prompt], template: Template
+        self, settings: ResolvedSettings, checkpoint: Checkpoint, prompts: Sequence[Prompt], template: Template
     ) -> None:
-        self._settings, self.template = settings, template
+        self._settings = settings
+        self.template = template
         self._encoder = Encoder(checkpoint.tokenizer, checkpoint.is_encoder_decoder)
-        self._rules = Rules(settings, checkpoint, template, self._encoder)
+        self._rules = TurnRules(settings, checkpoint, template, self._encoder)
         continuous = settings.prompts.conversation == "continuous"
         self._groups = [prompts] if continuous else [[prompt] for prompt in prompts]
         self.conversation_count = len(self._groups) * settings.sampling.samples
@@ -37,20 +35,21 @@ class GenerateTask(Task):
         if self.turn_count > self.conversation_count:
             self._rehearse_second_turn()
 
-    def scripts(self, bench: Workbench) -> Iterator[list[Script]]:
-        if warning := self._rules.foreign_stop_tokens():
-            bench.note(warning)
+    def scripts(self, hooks: RunHooks) -> Iterator[list[Script]]:
+        warning = self._rules.foreign_stop_tokens()
+        if warning:
+            hooks.note(warning)
         samples = self._settings.sampling.samples
         for number, group in enumerate(self._groups):
             turns = sum(len(prompt.turns) for prompt in group)
             indices = range(number * samples, (number + 1) * samples)
-            yield [self.converse(index, bench) for index in indices if len(bench.journalled.get(index, ())) < turns]
+            yield [self.converse(index, hooks) for index in indices if len(hooks.journalled.get(index, ())) < turns]
 
     def first_context(self) -> list[int]:
         first = self._groups[0][0]
         return self._rules.new_conversation(first.history, first.system).ask(first.turns[0]).ids
 
-    def common_opening(self) -> list[int]:
+    def common_prefix(self) -> list[int]:
         if len(self._groups) == 1 and self._settings.template.history == "append":
             return []  # nothing would use it twice
         first = self._groups[0][0]
@@ -80,9 +79,11 @@ class GenerateTask(Task):
         leave_out = "Leave the file's system messages out by template.system=''"
         if continuous and len(systems) > 1:
             raise InputError(f"The prompts' system messages differ, and one conversation has one. {leave_out}.")
-        if system := next(filter(None, systems), None):
+        system = next(filter(None, systems), None)
+        if system:
             require_carried(self.template, system, f"{leave_out},")
-        if recorded := next((prompt for prompt in prompts if prompt.history), None):
+        recorded = next((prompt for prompt in prompts if prompt.history), None)
+        if recorded:
             if continuous:
                 raise InputError(f"The prompt {recorded.id} has a history of its own. Use separate conversations.")
             self._rules.new_conversation(recorded.history, recorded.system).ask(recorded.turns[0])
@@ -94,37 +95,41 @@ class GenerateTask(Task):
         conversation.record("Hello", self._encoder.plain("Hello"))
         conversation.ask(Message("Hello"))
 
-    def converse(self, index: int, bench: Workbench) -> Script:
-        """Journalled turns are taken from their tokens, without the model, and the rest are generated."""
+    def converse(self, index: int, hooks: RunHooks) -> Script:
+        """Runs one conversation.
+
+        Journalled turns are taken from their tokens, without the model, and the rest are generated.
+        """
         on_overflow = self._settings.runner.on_overflow
         group, sample = divmod(index, self._settings.sampling.samples)
         turns = [(prompt, turn) for prompt in self._groups[group] for turn in range(len(prompt.turns))]
         first = self._groups[group][0]
-        dialogue = Dialogue(self._rules.new_conversation(first.history, first.system), bench.new_cache)
+        dialogue = Dialogue(self._rules.new_conversation(first.history, first.system), hooks.new_cache)
         ended: FinishReason | None = None  # why the rest of the conversation cannot be answered
         fed_earlier = 0
-        for (prompt, turn), stored in itertools.zip_longest(turns, bench.journalled.get(index, ())):
-            message, rules = prompt.turns[turn], self._rules.for_category(prompt.category)
+        for (prompt, turn), stored in itertools.zip_longest(turns, hooks.journalled.get(index, ())):
+            message = prompt.turns[turn]
+            rules = self._rules.for_category(prompt.category)
             context = dialogue.ask(message, rules)
             fed_earlier = min(fed_earlier, context.kept_tokens)
-            random = random_stream(self._settings.seed, prompt.id, turn, sample, bench.draws)
-            job = dialogue.answer(context, rules, random, Choosers() if stored else bench.choosers, ended)
+            random = random_stream(self._settings.seed, prompt.id, turn, sample, hooks.draws)
+            job = dialogue.answer(context, rules, random, Decoding() if stored else hooks.decoding, ended)
 
             if stored:
                 fed_earlier = _retrace(job, context, stored) or fed_earlier
             else:
-                if bench.show_prompt and not job.finish_reason:
+                if hooks.show_prompt and not job.finish_reason:
                     added = self._encoder.as_text(context.ids[context.kept_tokens :])
-                    bench.show_prompt(f"Prompt {prompt.id}, turn {turn}", added, context.kept_tokens)
+                    hooks.show_prompt(f"Prompt {prompt.id}, turn {turn}", added, context.kept_tokens)
                 finished = yield Request(job, message.whole, job.limit.length - len(context.ids), fed_earlier)
                 fed_earlier = 0
 
             assert job.finish_reason is not None
             is_last = (prompt, turn) == turns[-1] or job.finish_reason in ("overflow", "error")
-            held = held_ranges(job.cache) if is_last and not stored else []
+            held = kept_ranges(job.cache) if is_last and not stored else ()
             dialogue.close(job)
             if not stored:
-                bench.record(
+                hooks.record(
                     TurnRecord(
                         conversation=index,
                         prompt_id=prompt.id,
@@ -139,10 +144,10 @@ class GenerateTask(Task):
                         added_ids=context.ids[context.kept_tokens :],
                         dropped_turns=dialogue.conversation.dropped_turns,
                         past_context=rules.is_past_context(job),
-                        shared_batch=bench.shared_batch,
+                        shared_batch=hooks.shared_batch,
                         measures=finished.measures,
-                        tokens=finished.tokens,
-                        meta=prompt.meta,
+                        tokens=TokenColumns.of(finished.tokens),
+                        meta=dict(prompt.meta),
                         held=held,
                         numeric_id=prompt.numeric_id,
                         references=prompt.references[turn] if prompt.references else (),
@@ -150,33 +155,34 @@ class GenerateTask(Task):
                     )
                 )
                 del finished
-            self._note_surprises(job, dialogue, bench)
+            self._note_surprises(job, dialogue, hooks)
             if job.finish_reason == "error" or (job.finish_reason == "overflow" and on_overflow == "stop"):
                 ended = job.finish_reason
             # The generator would hold the old cache through the next turn's memory peak.
             del job
 
-    def _note_surprises(self, job: Generation, dialogue: Dialogue, bench: Workbench) -> None:
+    def _note_surprises(self, job: Generation, dialogue: Dialogue, hooks: RunHooks) -> None:
         for note in dialogue.surprises(job, self._rules):
-            bench.note(note)
+            hooks.note(note)
         if job.finish_reason == "overflow":
-            bench.note(
+            hooks.note(
                 f"Warning: with cache={self._settings.cache.name}, a conversation passes the model's context of "
                 f"{self._rules.longest} tokens and is recorded as overflow. {self._rules.overflow_choices()}"
             )
 
 
-def _retrace(job: Generation, context: Context, stored: Turn) -> int:
+def _retrace(job: Generation, context: Context, stored: TurnRecord) -> int:
     """Takes a job through a journalled turn. Gives the tokens that its cache held at the end, or 0 if it fed none."""
     fed = 0
-    for token_id in [*stored["response_ids"], None]:
+    for token_id in [*stored.response_ids, None]:
         if not job.finish_reason:
             fed = len(job.stream)
             job.accept(token_id)
-    retraced = (context.kept_tokens, context.ids[context.kept_tokens :], job.response_ids, job.response)
-    if (*retraced, job.finish_reason) != tuple(stored[name] for name in _RETRACED):
+    same_context = (context.kept_tokens, context.ids[context.kept_tokens :]) == (stored.kept_tokens, stored.added_ids)
+    same_answer = (job.response_ids, job.response) == (stored.response_ids, stored.response)
+    if not (same_context and same_answer and job.finish_reason == stored.finish_reason):
         raise InputError(
-            f"The journal's turn {stored['turn']} of prompt {stored['prompt_id']} does not follow from the turns "
+            f"The journal's turn {stored.turn} of prompt {stored.prompt_id} does not follow from the turns "
             "before it, so it was edited, or the template or tokenizer has changed. Run it into a new folder."
         )
     return fed

@@ -1,24 +1,29 @@
-"""`task=score`: the loss of each token of a text, under the run's cache."""
+"""Drives `task=score`: the loss of each token of a text, under the run's cache."""
 
 from collections.abc import Iterator, Sequence
 
-from harness.drivers.base import Request, Script, Task, Workbench
-from harness.drivers.kept_ranges import held_ranges
+from harness.drivers.base import Driver, Request, RunHooks, Script
+from harness.drivers.kept_ranges import kept_ranges
 from harness.engine.jobs import Scoring
 from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint
 from harness.models.positions import PositionScheme
-from harness.records import FinishReason, Prompt, TurnRecord
-from harness.settings.sections import Settings
+from harness.records import FinishReason, Prompt, TokenColumns, TurnRecord
+from harness.settings import ResolvedSettings
+from harness.tasks.score import Score
 from harness.templates.encoding import Encoder
-from harness.templates.plain import PLAIN_TEMPLATES
+from harness.templates.template import Template
 
 
-class ScoreTask(Task):
+class ScoreDriver(Driver):
     """Each turn of each prompt is a text of its own."""
 
-    def __init__(self, settings: Settings, checkpoint: Checkpoint, prompts: Sequence[Prompt]) -> None:
-        self.template = PLAIN_TEMPLATES["raw"]
+    def __init__(
+        self, settings: ResolvedSettings, checkpoint: Checkpoint, prompts: Sequence[Prompt], template: Template
+    ) -> None:
+        assert isinstance(settings.task, Score)
+        self.template = template
+        self._task = settings.task
         self._settings = settings
         self._encoder = Encoder(checkpoint.tokenizer)
         self._longest = PositionScheme.of(checkpoint.config).longest_stream(settings.cache.retention())
@@ -28,36 +33,38 @@ class ScoreTask(Task):
             # A text's start is enough to tell, and a book is slow to encode.
             if len(self._encoder.opening(prompt.turns[turn].whole[:1000])) < 2:
                 raise InputError(f"The text {prompt.id} is a single token, and scoring starts at the second.")
-            if (first := settings.task.score_from) > 1:
+            first = settings.task.score_from
+            if first > 1:
                 end = len(self._encoder.opening(prompt.turns[turn].whole))
                 end = min(end, self._longest if settings.runner.on_overflow == "stop" else end)
                 if first >= end:
                     raise InputError(f"task.score_from={first} leaves nothing of {prompt.id}, which ends at {end}.")
 
-    def scripts(self, bench: Workbench) -> Iterator[list[Script]]:
+    def scripts(self, hooks: RunHooks) -> Iterator[list[Script]]:
         for index, (prompt, turn) in enumerate(self._texts):
-            yield [] if bench.journalled.get(index) else [self._score(index, prompt, turn, bench)]
+            yield [] if hooks.journalled.get(index) else [self._score(index, prompt, turn, hooks)]
 
     def first_context(self) -> list[int]:
-        return self._encoder.opening(self._texts[0][0].turns[0].whole)[: self._settings.task.max_tokens]
+        return self._encoder.opening(self._texts[0][0].turns[0].whole)[: self._task.max_tokens]
 
-    def common_opening(self) -> list[int]:
+    def common_prefix(self) -> list[int]:
         return []  # every token's loss is wanted
 
     def longest_stream(self) -> int:
         # No token is shorter than a byte.
         longest = max(len(prompt.turns[turn].whole.encode()) for prompt, turn in self._texts)
-        return min(longest + 1, self._settings.task.max_tokens)
+        return min(longest + 1, self._task.max_tokens)
 
-    def _score(self, index: int, prompt: Prompt, turn: int, bench: Workbench) -> Script:
-        text, first = prompt.turns[turn].whole, self._settings.task.score_from
-        ids, reason = self._cut(self._encoder.opening(text), prompt.id, bench)
+    def _score(self, index: int, prompt: Prompt, turn: int, hooks: RunHooks) -> Script:
+        text = prompt.turns[turn].whole
+        first = self._task.score_from
+        ids, reason = self._cut(self._encoder.opening(text), prompt.id, hooks)
         if reason != "eos":
             text = self._encoder.as_text(ids)
-        if bench.show_prompt:
-            bench.show_prompt(f"Text {prompt.id}, turn {turn}", self._encoder.as_text(ids), 0)
-        finished = yield Request(Scoring(bench.new_cache(), ids, reason, first), text, len(ids) - first)
-        bench.record(
+        if hooks.show_prompt:
+            hooks.show_prompt(f"Text {prompt.id}, turn {turn}", self._encoder.as_text(ids), 0)
+        finished = yield Request(Scoring(hooks.new_cache(), ids, reason, first), text, len(ids) - first)
+        hooks.record(
             TurnRecord(
                 conversation=index,
                 prompt_id=prompt.id,
@@ -72,24 +79,24 @@ class ScoreTask(Task):
                 added_ids=ids,
                 dropped_turns=0,
                 past_context=len(ids) > self._longest,
-                shared_batch=bench.shared_batch,
+                shared_batch=hooks.shared_batch,
                 measures=finished.measures,
-                tokens=finished.tokens,
-                meta=prompt.meta,
-                held=held_ranges(finished.job.cache),
+                tokens=TokenColumns.of(finished.tokens),
+                meta=dict(prompt.meta),
+                held=kept_ranges(finished.job.cache),
             )
         )
 
-    def _cut(self, ids: list[int], prompt_id: str, bench: Workbench) -> tuple[list[int], FinishReason]:
-        most = self._settings.task.max_tokens
+    def _cut(self, ids: list[int], prompt_id: str, hooks: RunHooks) -> tuple[list[int], FinishReason]:
+        most = self._task.max_tokens
         if min(len(ids), most) > self._longest and self._settings.runner.on_overflow == "stop":
-            bench.note(
+            hooks.note(
                 f"Warning: with cache={self._settings.cache.name}, scoring stops at the model's context of "
                 f"{self._longest} tokens and is recorded as overflow. The choices: runner.on_overflow=continue, "
                 "or a cache that renumbers (sink, window, recompute) with a budget inside the context."
             )
             return ids[: self._longest], "overflow"
         if len(ids) > most:
-            bench.note(f"The text {prompt_id} has {len(ids)} tokens; task.max_tokens={most} cuts it there.")
+            hooks.note(f"The text {prompt_id} has {len(ids)} tokens; task.max_tokens={most} cuts it there.")
             return ids[:most], "length"
         return ids, "eos"

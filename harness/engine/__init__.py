@@ -1,4 +1,4 @@
-"""Loads models and runs them, a batched step at a time. The only package that calls transformers' models."""
+"""Runs a model a batched step at a time. No other package calls a model's forward pass."""
 
 import logging
 

@@ -51,13 +51,16 @@ class Choices:
 
 
 class BeamSearch(Generation):
-    """Its own stream holds only the tokens that are final: those that every answer still in the running shares."""
+    """A beam search.
+
+    Its own stream holds only the tokens that are final: those that every answer still in the running shares.
+    """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._beams: list[Beam] = []
         self._best: Beam | None = None  # of the answers that have ended
-        self._merits: list[float] = []  # of the best `num_beams` of those
+        self._best_scores: list[float] = []  # of the best `num_beams` of those
         self._bytes: list[int] = []  # held at each place of the answer
         self._allocated_bytes = 0  # at its last place
 
@@ -85,10 +88,10 @@ class BeamSearch(Generation):
                 beam.cache = beam.cache.fork()
             taken.add(beam.cache)
             beam.cache.rewindable_from = self.context_tokens + beam.text.settled()[0]
-        return [Feed(beam.cache, beam.stream, len(beam.stream), wanted=1) for beam in self._beams]
+        return [Feed(beam.cache, beam.stream, len(beam.stream), num_logits=1) for beam in self._beams]
 
     @classmethod
-    def absorb(cls, jobs: Sequence[Any], logits: Sequence[Tensor], choose: ChooseTokens) -> list[list[Output]]:
+    def take_logits(cls, jobs: Sequence[Any], logits: Sequence[Tensor], choose: ChooseTokens) -> list[list[Output]]:
         """Searches that have equally many beams and candidates are ranked together."""
         alike: dict[tuple[int, int], dict[BeamSearch, list[Tensor]]] = defaultdict(dict)
         unread = iter(logits)
@@ -99,7 +102,7 @@ class BeamSearch(Generation):
             alike[len(job._beams), candidates][job] = [next(unread) for _ in job._beams]
         outputs: dict[BeamSearch, list[Output]] = {}
         for (_, candidates), searches in alike.items():
-            rows = torch.cat([row for own in searches.values() for row in own]).float()
+            rows = torch.cat([row for of_search in searches.values() for row in of_search]).float()
             ranked = _rank([job._beams for job in searches], rows, candidates)
             outputs |= {job: job._advance(choices) for job, choices in zip(searches, ranked, strict=True)}
         return [outputs[job] for job in jobs]
@@ -108,13 +111,14 @@ class BeamSearch(Generation):
         caches = [beam.cache for beam in self._in_the_running()]
         self._bytes.append(sum(cache.bytes_at(cache.length) for cache in caches))
         self._allocated_bytes = sum(cache.allocated_bytes for cache in caches)
-        self.reached += 1
+        self.positions_with_logits += 1
         self.guarded_tokens += not all(choices.is_finite)
 
-        width, candidates = self._sampler.settings.num_beams, self._candidates(choices)
+        width = self._sampler.settings.num_beams
+        candidates = self._candidates(choices)
         for beam in candidates[:width]:
             if beam.ended:
-                self._merits = sorted([*self._merits, self._merit(beam)], reverse=True)[:width]
+                self._best_scores = sorted([*self._best_scores, self._normalised_score(beam)], reverse=True)[:width]
                 self._best = beam if self._best is None or self._beats(beam, self._best) else self._best
         going_on = [beam for beam in candidates if not beam.ended][:width]
         if not going_on and self._best is None:
@@ -127,12 +131,14 @@ class BeamSearch(Generation):
         return [*self._beams, *filter(None, [self._best])]
 
     def _candidates(self, choices: Choices) -> list[Beam]:
-        """The best first."""
+        """Gives the beams that could go on, the best first."""
         return sorted((self._extended(choices, extension) for extension in choices.best), key=lambda beam: -beam.score)
 
     def _extended(self, choices: Choices, extension: Extension) -> Beam:
-        parent, token_id = self._beams[extension.beam], extension.token_id
-        stream, text = [*parent.stream, token_id], parent.text.fork()
+        parent = self._beams[extension.beam]
+        token_id = extension.token_id
+        stream = [*parent.stream, token_id]
+        text = parent.text.fork()
         if token_id not in self._end_ids:
             text.push(token_id)
         return Beam(
@@ -148,24 +154,25 @@ class BeamSearch(Generation):
     def _length_factor(self, beam: Beam) -> float:
         return float(len(beam.nlls) ** self._sampler.settings.length_penalty)
 
-    def _merit(self, beam: Beam) -> float:
+    def _normalised_score(self, beam: Beam) -> float:
         return beam.score / self._length_factor(beam)
 
     def _beats(self, beam: Beam, best: Beam) -> bool:
-        return self._merit(beam) > self._merit(best)
+        return self._normalised_score(beam) > self._normalised_score(best)
 
     def _may_improve(self, leader: Beam) -> bool:
         settings = self._sampler.settings
-        if len(self._merits) < settings.num_beams:
+        if len(self._best_scores) < settings.num_beams:
             return True
         if settings.early_stopping == "never" and settings.length_penalty > 0:
             longest = self.limit.length - self.context_tokens
-            return bool(leader.score / longest**settings.length_penalty > self._merits[-1])
-        return settings.early_stopping is not True and self._merit(leader) > self._merits[-1]
+            return bool(leader.score / longest**settings.length_penalty > self._best_scores[-1])
+        return settings.early_stopping is not True and self._normalised_score(leader) > self._best_scores[-1]
 
     def _settle(self) -> list[Output]:
         first, *others = self._in_the_running()
-        self.cache, outputs = first.cache, []
+        self.cache = first.cache
+        outputs = []
         for position in range(len(self.stream), len(first.stream)):
             token_id = first.stream[position]
             if any(other.stream[position] != token_id for other in others):
@@ -177,15 +184,16 @@ class BeamSearch(Generation):
 
 
 def _rank(searches: Sequence[Sequence[Beam]], logits: Tensor, candidates: int) -> list[Choices]:
-    """From the logits [searches * beams, vocabulary], with one wait for the device."""
-    beams, vocabulary = [beam for own in searches for beam in own], logits.shape[1]
+    """Ranks the ways to go on, from the logits [searches * beams, vocabulary], with one wait for the device."""
+    beams = [beam for search in searches for beam in search]
+    vocabulary = logits.shape[1]
     samplers = [beam.sampler for beam in beams]
     log_probabilities = guard(logits).log_softmax(dim=1)
     so_far = upload(np.array([[beam.score] for beam in beams], np.float32), logits.device)
     scores = warp(samplers, constrain(samplers, log_probabilities)) + so_far
     scores = scores.masked_fill_(scores.isnan(), -math.inf).view(len(searches), -1)
     # The largest of these sums are a sample without replacement.
-    drawn = scores + gumbel_noise([own[0].sampler for own in searches], scores.shape[1], logits.device)
+    drawn = scores + gumbel_noise([search[0].sampler for search in searches], scores.shape[1], logits.device)
     best = drawn.topk(min(candidates, drawn.shape[1]), dim=1).indices
     columns = (
         best // vocabulary,
@@ -206,4 +214,8 @@ def _rank(searches: Sequence[Sequence[Beam]], logits: Tensor, candidates: int) -
 
 
 def _extensions(rows: Sequence[Sequence[float]]) -> list[Extension]:
-    return [Extension(int(beam), int(token_id), score, own) for beam, token_id, score, own in rows if score > -math.inf]
+    return [
+        Extension(int(beam), int(token_id), score, log_probability)
+        for beam, token_id, score, log_probability in rows
+        if score > -math.inf
+    ]

@@ -9,7 +9,8 @@ from transformers import PreTrainedTokenizerBase
 
 INCOMPLETE = "\ufffd"
 # A character has four bytes at most, so a longer wait means stray bytes or tokens that straddle characters.
-_LONGEST_WAIT, _LONGEST_PART = 16, 3
+_LONGEST_WAIT = 16
+_LONGEST_PART = 3
 
 
 class Detokenizer:
@@ -27,7 +28,8 @@ class Detokenizer:
         if not text.endswith(INCOMPLETE):
             return self._settle(text, len(self.pending))
         if len(self.pending) > _LONGEST_WAIT:
-            head, tail = self._text_of(self.pending[:-_LONGEST_PART]), self._decode(self.pending[-_LONGEST_PART:])
+            head = self._text_of(self.pending[:-_LONGEST_PART])
+            tail = self._decode(self.pending[-_LONGEST_PART:])
             if head + tail == text:
                 return self._settle(head, len(self.pending) - _LONGEST_PART)
         return ""
@@ -41,10 +43,13 @@ class Detokenizer:
         return text[len(self._before_text) :] if text.startswith(self._before_text) else self._decode(token_ids)
 
     def _settle(self, text: str, count: int) -> str:
-        settled, self.pending = self.pending[:count], self.pending[count:]
+        settled = self.pending[:count]
+        self.pending = self.pending[count:]
         # Tokens that decode to nothing alone cannot settle the next. A lone space can, at the very start.
-        if alone := self._decode(settled):
-            self._before, self._before_text = settled, alone
+        alone = self._decode(settled)
+        if alone:
+            self._before = settled
+            self._before_text = alone
         elif not self._before_text and not self._tokenizer.decode(settled):
             self._before = self._before + settled
             self._before_text = self._decode(self._before)
@@ -58,13 +63,15 @@ class ResponseText:
     """Releases only text that is final: no half character, and nothing that may yet become a stop string."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, stop_strings: Sequence[str]) -> None:
-        self._detokenizer, self._stop_strings = Detokenizer(tokenizer), stop_strings
+        self._detokenizer = Detokenizer(tokenizer)
+        self._stop_strings = stop_strings
         self._pieces: list[str] = []
         self._released = 0  # characters
         self._held = ""
         self._pushed = 0  # tokens
         # The points where whole tokens spell whole characters.
-        self._tokens_at, self._characters_at = [0], [0]
+        self._tokens_at = [0]
+        self._characters_at = [0]
         self.stopped = False
 
     @property
@@ -80,13 +87,16 @@ class ResponseText:
 
     def fork(self) -> Self:
         """Goes on apart from this one. It leaves out the text released so far, so its cost is constant."""
-        twin, point = copy.copy(self), self._settled_point()
-        twin._detokenizer, twin._pieces = copy.copy(self._detokenizer), []
-        twin._tokens_at, twin._characters_at = self._tokens_at[point:], self._characters_at[point:]
+        twin = copy.copy(self)
+        point = self._settled_point()
+        twin._detokenizer = copy.copy(self._detokenizer)
+        twin._pieces = []
+        twin._tokens_at = self._tokens_at[point:]
+        twin._characters_at = self._characters_at[point:]
         return twin
 
     def settled(self) -> tuple[int, int]:
-        """How many tokens the released text covers in full, and how many characters those spell."""
+        """Gives how many tokens the released text covers in full, and how many characters those spell."""
         point = self._settled_point()
         return self._tokens_at[point], self._characters_at[point]
 
@@ -99,10 +109,16 @@ class ResponseText:
             self._tokens_at.append(self._pushed)
             self._characters_at.append(self._released + len(text))
 
-        starts = [start for stop in self._stop_strings if (start := text.find(stop)) >= 0]
+        starts = [text.find(stop) for stop in self._stop_strings if stop in text]
         self.stopped = bool(starts)
-        end = min(starts) if starts else len(text) if final else self._possible_start(text)
-        piece, self._held = text[:end], text[end:]
+        if starts:
+            end = min(starts)
+        elif final:
+            end = len(text)
+        else:
+            end = self._possible_start(text)
+        piece = text[:end]
+        self._held = text[end:]
         self._pieces.append(piece)
         self._released += end
         return piece

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from harness.device.transfer import upload
-
-DrawKind = Literal["host", "device"]
+from harness.records import DrawKind
 
 # SplitMix64's constants (Steele, Lea and Flood, 2014), as signed numbers.
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
@@ -21,12 +20,15 @@ _BELOW_ONE = 1 - 2**-24
 
 
 def default_draws(device: str) -> DrawKind:
-    """Drawing a vocabulary of numbers for each row on the host would take longer than a GPU's whole step."""
+    """Picks where random numbers are drawn.
+
+    Drawing a vocabulary of numbers for each row on the host would take longer than a GPU's whole step.
+    """
     return "host" if device == "cpu" else "device"
 
 
 class HostStream:
-    """numpy's generator, which draws on the host."""
+    """A stream of numpy's generator, which draws on the host."""
 
     # Runs that differ only in sampling make the same draws one after another, and those are most of the cost.
     _last: tuple[object, NDArray[np.float32], Any] = (None, np.empty(0, np.float32), None)
@@ -36,7 +38,8 @@ class HostStream:
 
     def exponentials(self, count: int) -> NDArray[np.float32]:
         bits = self._generator.bit_generator
-        state, (before, draws, after) = bits.state, HostStream._last
+        state = bits.state
+        (before, draws, after) = HostStream._last
         if before == state and len(draws) == count:
             bits.state = after
         else:
@@ -72,7 +75,10 @@ def random_stream(seed: int, prompt_id: str, turn: int, sample_index: int, kind:
 
 
 def exponentials(streams: Sequence[RandomStream | None], count: int, device: torch.device) -> Tensor:
-    """[rows, count]: each stream's next draws from the exponential distribution. A row without a stream gets ones."""
+    """Gives each stream's next draws from the exponential distribution, as [rows, count].
+
+    A row without a stream gets ones.
+    """
     draws = None
     is_keyed = np.array([isinstance(stream, DeviceStream) for stream in streams])
     if is_keyed.any():
@@ -98,5 +104,5 @@ def _hashed_exponentials(keys: Tensor, count: int) -> Tensor:
 
 
 def _shifted(bits: Tensor, places: int) -> Tensor:
-    """To the right, as if they had no sign."""
+    """Shifts the bits to the right, as if they had no sign."""
     return (bits >> places).bitwise_and_(2 ** (64 - places) - 1)

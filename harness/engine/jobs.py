@@ -25,7 +25,7 @@ class Output:
     position: int
     token_id: int
     nll: float | None  # None where the logits were not finite
-    text: str = ""  # what it made final
+    text: str = ""  # the text that became final with it
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,10 @@ class Job(ABC):
         self.guarded_tokens = 0
         self.prefix: Prefill | None = None  # a beginning of the stream that other jobs have too
         self.copied_tokens = 0
-        self.reached = 0  # places in the response or text that it has had logits for
+        self.positions_with_logits = 0
 
     def bytes_at(self, position: int) -> int:
-        """The size of its keys and values when it had the logits for `position`."""
+        """Gives the size of its keys and values when it had the logits for `position`."""
         return self.cache.bytes_at(position)
 
     @property
@@ -59,15 +59,18 @@ class Job(ABC):
     def allocated_bytes(self) -> int:
         return self.cache.allocated_bytes
 
-    def due(self) -> "Job":
-        """The job to feed next: this one, or a shared prefix that it waits for."""
-        if self.prefix is not None:
-            if not self.prefix.finish_reason:
-                return self.prefix.due()
+    def fork_finished_prefix(self) -> None:
+        """Takes over the cache of the shared prefix that it waited for, once that has been fed."""
+        if self.prefix is not None and self.prefix.finish_reason:
             self.cache.copy_from(self.prefix.cache)
             self.copied_tokens = self.cache.length
             self.prefix = None
-        return self
+        elif self.prefix is not None:
+            self.prefix.fork_finished_prefix()
+
+    def job_to_feed(self) -> "Job":
+        """Gives this job, or the shared prefix that it still waits for."""
+        return self if self.prefix is None else self.prefix.job_to_feed()
 
     @abstractmethod
     def next_feeds(self, chunk_size: int) -> list[Feed]: ...
@@ -76,8 +79,8 @@ class Job(ABC):
         """Follows each of its steps."""
 
     @classmethod
-    def absorb(cls, jobs: Sequence[Any], logits: Sequence[Tensor], choose: ChooseTokens) -> list[list[Output]]:
-        """Gives the outputs of jobs of this class, from the logits [wanted, vocabulary] of each of their feeds."""
+    def take_logits(cls, jobs: Sequence[Any], logits: Sequence[Tensor], choose: ChooseTokens) -> list[list[Output]]:
+        """Gives the outputs of jobs of this class, from the logits [num_logits, vocabulary] of each of their feeds."""
         raise NotImplementedError(f"{cls.__name__} wants no logits")
 
 
@@ -85,7 +88,7 @@ class Prefill(Job):
     """Feeds a stream and wants no logits."""
 
     def next_feeds(self, chunk_size: int) -> list[Feed]:
-        return [Feed(self.cache, self.stream, min(self.cache.length + chunk_size, len(self.stream)), wanted=0)]
+        return [Feed(self.cache, self.stream, min(self.cache.length + chunk_size, len(self.stream)), num_logits=0)]
 
     def was_fed(self) -> None:
         if self.cache.length == len(self.stream):
@@ -103,7 +106,10 @@ class Generation(Job):
         limit: Limit,
     ) -> None:
         super().__init__(cache, context)
-        self._sampler, self._text, self._end_ids, self.limit = sampler, text, end_ids, limit
+        self._sampler = sampler
+        self._text = text
+        self._end_ids = end_ids
+        self.limit = limit
         cache.open_turn(len(context))
         if len(context) >= limit.length:
             self.finish_reason = limit.reason
@@ -122,7 +128,7 @@ class Generation(Job):
         return True
 
     def kept(self) -> tuple[list[int], str]:
-        """The response without its end token or stop string: whole tokens, then any text that a cut token held."""
+        """Gives the response without its end token or stop string: whole tokens, then the text of a cut one."""
         tokens, characters = self._text.settled()
         return self.response_ids[:tokens], self.response[characters:]
 
@@ -131,13 +137,14 @@ class Generation(Job):
         return [Feed(self.cache, self.stream, stop, int(stop == len(self.stream)))]
 
     @classmethod
-    def absorb(cls, jobs: Sequence[Any], logits: Sequence[Tensor], choose: ChooseTokens) -> list[list[Output]]:
-        rows, samplers = torch.cat(list(logits)).float(), [job._sampler for job in jobs]
+    def take_logits(cls, jobs: Sequence[Any], logits: Sequence[Tensor], choose: ChooseTokens) -> list[list[Output]]:
+        rows = torch.cat(list(logits)).float()
+        samplers = [job._sampler for job in jobs]
         choices = choose(samplers, rows)
         return [job._take(samplers[row].review(choices[row], rows, row)) for row, job in enumerate(jobs)]
 
     def _take(self, choice: Choice) -> list[Output]:
-        self.reached += 1
+        self.positions_with_logits += 1
         self.guarded_tokens += not choice.is_finite
         piece = self.accept(choice.token_id)
         if choice.token_id is None:
@@ -155,7 +162,10 @@ class Generation(Job):
         piece = "" if ends else self._text.push(token_id)
         if ends or self._text.stopped or len(self.stream) >= self.limit.length:
             piece += self._text.finish()
-            self.finish_reason = "stop" if self._text.stopped else "eos" if ends else self.limit.reason
+            if self._text.stopped:
+                self.finish_reason = "stop"
+            else:
+                self.finish_reason = "eos" if ends else self.limit.reason
         self.cache.rewindable_from = self.context_tokens + self._text.settled()[0]
         return piece
 
@@ -165,19 +175,22 @@ class Scoring(Job):
 
     def __init__(self, cache: Cache, stream: Sequence[int], reason: FinishReason, first: int = 1) -> None:
         super().__init__(cache, stream)
-        self._reason, self._first = reason, first
+        self._reason = reason
+        self._first = first
 
     def next_feeds(self, chunk_size: int) -> list[Feed]:
         stop = min(self.cache.length + chunk_size, len(self.stream) - 1)
-        return [Feed(self.cache, self.stream, stop, wanted=max(0, stop - max(self.cache.length, self._first - 1)))]
+        first_predicting = max(self.cache.length, self._first - 1)  # a token's logits predict the next one
+        return [Feed(self.cache, self.stream, stop, num_logits=max(0, stop - first_predicting))]
 
     @classmethod
-    def absorb(cls, jobs: Sequence[Any], logits: Sequence[Tensor], choose: ChooseTokens) -> list[list[Output]]:
+    def take_logits(cls, jobs: Sequence[Any], logits: Sequence[Tensor], choose: ChooseTokens) -> list[list[Output]]:
         positions = [
-            range(job.cache.length - len(own) + 1, job.cache.length + 1) for job, own in zip(jobs, logits, strict=True)
+            range(job.cache.length - len(rows) + 1, job.cache.length + 1)
+            for job, rows in zip(jobs, logits, strict=True)
         ]
         on_device = [
-            _losses(own, job.stream[at.start : at.stop]) for job, own, at in zip(jobs, logits, positions, strict=True)
+            _losses(rows, job.stream[at.start : at.stop]) for job, rows, at in zip(jobs, logits, positions, strict=True)
         ]
         losses = iter(torch.cat(on_device).tolist())
         return [job._take(at, [next(losses) for _ in at]) for job, at in zip(jobs, positions, strict=True)]
@@ -187,7 +200,7 @@ class Scoring(Job):
             Output(position, self.stream[position], nll if math.isfinite(nll) else None)
             for position, nll in zip(positions, losses, strict=True)
         ]
-        self.reached += len(positions)
+        self.positions_with_logits += len(positions)
         self.guarded_tokens += sum(output.nll is None for output in outputs)
         if positions.stop == len(self.stream):
             self.finish_reason = self._reason

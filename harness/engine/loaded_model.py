@@ -14,14 +14,13 @@ from harness.engine.backends.packed import PackedBackend
 from harness.engine.backends.probe import choose_backend, use_cuda_graphs
 from harness.engine.backends.recompute import RecomputeBackend
 from harness.engine.loop import Engine
-from harness.engine.native import allows_native, takes_native_linears, token_chooser
+from harness.engine.native import allows_native, native_linears, token_chooser
 from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint
 from harness.models.placement import bytes_by_place, devices_of
 from harness.models.positions import PositionScheme
 from harness.models.weights import load_weights, too_large
-from harness.planning.model_checks import as_typed
-from harness.settings.sections import ModelSettings
+from harness.settings import ModelSettings
 
 _SAMPLE_TEXT = "The ferry left the harbour at dawn, and by noon the islands had sunk below the horizon."
 
@@ -30,7 +29,7 @@ class LoadedModel:
     def __init__(self, checkpoint: Checkpoint) -> None:
         settings = checkpoint.settings
         self._name = settings.name
-        model = load_weights(checkpoint)
+        model = load_weights(checkpoint, native_linears(checkpoint))
         self._architecture = type(model).__name__
         self.devices = devices_of(settings)
         self.device = self.devices[0]
@@ -56,17 +55,21 @@ class LoadedModel:
                 f"which needs {self._backend.kernel}. Use model.attention=auto."
             )
         is_fused = isinstance(self._backend, PackedBackend) and self._backend.is_fused
-        is_mixed = takes_native_linears(checkpoint) or self._backend.kernel == "native"
-        self.compute_path = "fused" if is_fused else "mixed" if is_mixed else "torch"
+        is_mixed = native_linears(checkpoint) is not None or self._backend.kernel == "native"
         if settings.cuda_graphs:
             self.compute_path = "cuda_graphs"
+        elif is_fused:
+            self.compute_path = "fused"
+        else:
+            self.compute_path = "mixed" if is_mixed else "torch"
         self._choose = token_chooser(settings)
         self.rehearsed: set[object] = set()  # the kinds of work that it is warm for
 
     @cached_property
     def token_bytes(self) -> int:
         """What one more token adds to a cache."""
-        cache, ids = self._backend.new_cache(Retention()), self.sample_ids[:2]
+        cache = self._backend.new_cache(Retention())
+        ids = self.sample_ids[:2]
         cache.open_turn(len(ids))
         with torch.inference_mode():
             self._backend.forward([Feed(cache, ids, len(ids), 0)])
@@ -77,22 +80,25 @@ class LoadedModel:
 
     def backend(self, strategy: Strategy) -> Backend:
         backend = RecomputeBackend(self._backend) if isinstance(strategy, Recompute) else self._backend
-        if reason := backend.refusal(strategy.retention()):
+        reason = backend.refusal(strategy.retention())
+        if reason:
             raise InputError(
-                f"{as_typed(strategy)} cannot run on {self._name} ({self._architecture}): {reason}.\n"
+                f"{strategy.as_override()} cannot run on {self._name} ({self._architecture}): {reason}.\n"
                 "Use cache=full, unquantised, or cache=recompute."
             )
         return backend
 
 
 def _backend_for(model: PreTrainedModel, checkpoint: Checkpoint, sample_ids: list[int]) -> Backend:
-    settings, context = checkpoint.settings, PositionScheme.of(checkpoint.config).context
+    settings = checkpoint.settings
+    context = PositionScheme.of(checkpoint.config).context
     backend: Backend
     if checkpoint.decoder_start_id is not None:
         backend = EncoderDecoderBackend(model, checkpoint.decoder_start_id, sample_ids)
     else:
         backend = choose_backend(model, sample_ids, context, settings.attention, allows_native(settings))
-    if settings.cuda_graphs and (reason := use_cuda_graphs(backend, sample_ids)):
+    reason = use_cuda_graphs(backend, sample_ids) if settings.cuda_graphs else None
+    if reason:
         raise InputError(f"model.cuda_graphs cannot run on {settings.name}: {reason}. Drop it.")
     return backend
 
@@ -107,7 +113,8 @@ class ModelSlot:
 
     def get(self, checkpoint: Checkpoint) -> LoadedModel:
         if checkpoint.settings != self._settings or self._held is None:
-            self._settings, self._held = checkpoint.settings, None
+            self._settings = checkpoint.settings
+            self._held = None
             release()
             self._announce(f"Loading {checkpoint.settings.name}")
             try:

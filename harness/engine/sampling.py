@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from harness.device.transfer import Integers, upload
 from harness.engine.draws import RandomStream, exponentials
-from harness.settings.sections import SamplingSettings
+from harness.settings import SamplingSettings
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Sampler:
 
     @property
     def fewest_kept(self) -> int:
-        """Enough for each beam to have a way to go on."""
+        """The fewest tokens that a filter leaves, so that each beam has a way to go on."""
         return len(self.end_ids) + 1 if self.settings.num_beams > 1 else 1
 
     def count(self, token_id: int) -> None:
@@ -51,13 +51,13 @@ class Sampler:
             self.penalised = np.append(self.penalised, token_id)
 
     def after(self, token_id: int) -> Self:
-        """A sampler for a branch that goes on with this token."""
+        """Gives a sampler for a branch that goes on with this token."""
         branch = copy.copy(self)
         branch.count(token_id)
         return branch
 
     def review(self, choice: Choice, logits: Tensor, row: int) -> Choice:
-        """Has the last word on the choice that was made for it from `logits[row]`."""
+        """Gives the final choice, from the one that was made from `logits[row]`. Verification overrides this."""
         return choice
 
 
@@ -65,10 +65,10 @@ ChooseTokens = Callable[[Sequence[Sampler], Tensor], list[Choice]]
 
 
 def choose_tokens(samplers: Sequence[Sampler], logits: Tensor) -> list[Choice]:
-    """From float32 logits [rows, vocabulary], with one wait for the device.
+    """Picks each row's token from float32 logits [rows, vocabulary], with one wait for the device.
 
-    It samples by the Gumbel-max trick. Unlike a draw from the cumulative sum, rounding can change that only at a
-    near tie.
+    It samples by the Gumbel-max trick. Unlike a draw from the cumulative sum, rounding can change that only at a near
+    tie.
     """
     scores = constrain(samplers, guard(logits))
     highest = scores.amax(dim=1, keepdim=True)
@@ -111,7 +111,8 @@ def constrain(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
     if any(counts):
         places = upload(np.concatenate([row * vocabulary + ids for row, ids in enumerate(penalised)]), logits.device)
         penalties = np.array([sampler.settings.repetition_penalty for sampler in samplers], np.float32)
-        factors, seen = upload(penalties.repeat(counts), logits.device), scores.index_select(0, places)
+        factors = upload(penalties.repeat(counts), logits.device)
+        seen = scores.index_select(0, places)
         scores.index_copy_(0, places, torch.where(seen < 0, seen * factors, seen / factors))
     if too_early:
         scores.index_fill_(0, upload(np.array(too_early), logits.device), -math.inf)
@@ -121,10 +122,11 @@ def constrain(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
 def warp(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
     """Applies temperature, top_k, top_p and min_p to [rows, vocabulary], in transformers' order and by its rules."""
     vocabulary = logits.shape[1]
-    table = np.array([_warp_settings(sampler, vocabulary) for sampler in samplers], np.float32)
+    by_row = [_warp_settings(sampler, vocabulary) for sampler in samplers]
+    table = np.array(by_row, np.float32)
     temperature, below_top_k, cut_mass, log_min_p, cuttable = upload(table.T[:, :, None], logits.device)
     scores: Tensor = logits / temperature
-    if not table[:, -1].any():
+    if not any(settings.cuttable for settings in by_row):
         return scores
     ascending, order = scores.sort(dim=1, stable=True)
     is_cut = ascending < ascending.gather(1, below_top_k.long())
@@ -134,19 +136,27 @@ def warp(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
     return scores.masked_fill_(torch.empty_like(is_cut).scatter_(1, order, is_cut), -math.inf)
 
 
-def _warp_settings(sampler: Sampler, vocabulary: int) -> tuple[float, ...]:
-    """The temperature, the tokens below top_k, the mass that top_p cuts, log(min_p), and how many may be cut."""
-    settings, fewest = sampler.settings, sampler.fewest_kept
+class _WarpSettings(NamedTuple):
+    temperature: float
+    below_top_k: int  # the number of tokens that top_k cuts
+    cut_mass: float  # the probability that top_p cuts
+    log_min_p: float
+    cuttable: int  # the most tokens that all the filters together may cut
+
+
+def _warp_settings(sampler: Sampler, vocabulary: int) -> _WarpSettings:
+    settings = sampler.settings
+    fewest = sampler.fewest_kept
     filters = sampler.samples and (settings.top_k > 0 or settings.top_p < 1 or settings.min_p > 0)
-    return (
-        sampler.temperature or 1.0,
-        max(0, vocabulary - max(settings.top_k, fewest)) if settings.top_k else 0,
-        1 - settings.top_p if settings.top_p < 1 else -1.0,
-        math.log(settings.min_p) if settings.min_p else -math.inf,
-        max(0, vocabulary - fewest) if filters else 0,
+    return _WarpSettings(
+        temperature=sampler.temperature or 1.0,
+        below_top_k=max(0, vocabulary - max(settings.top_k, fewest)) if settings.top_k else 0,
+        cut_mass=1 - settings.top_p if settings.top_p < 1 else -1.0,
+        log_min_p=math.log(settings.min_p) if settings.min_p else -math.inf,
+        cuttable=max(0, vocabulary - fewest) if filters else 0,
     )
 
 
 def gumbel_noise(samplers: Sequence[Sampler], count: int, device: torch.device) -> Tensor:
-    """[rows, count]. Added to scores, it makes the largest a sample. It is 0 for a greedy row."""
+    """Gives noise [rows, count] that, added to scores, makes the largest a sample. It is 0 for a greedy row."""
     return -exponentials([sampler.random if sampler.samples else None for sampler in samplers], count, device).log()

@@ -15,7 +15,7 @@ from harness.cache import Retention
 from harness.cache.kv_cache import Cache
 from harness.device.transfer import upload
 from harness.engine.backends.base import Backend, Feed
-from harness.records import Followed
+from harness.records import Predictions
 
 CHUNK = 128
 _TOKENS_AT_ONCE = 16  # in float64
@@ -36,16 +36,19 @@ class _Chunk:
     """What one conversation feeds in a step: a feed for each side, and where each side's comparison goes."""
 
     feeds: Sequence[Feed]
-    found: Sequence[Followed]
+    found: Sequence[Predictions]
 
 
 class ForcedConversation:
-    """Once it has been fed, `by_turn` has each turn's comparison for each side but the first."""
+    """A conversation under teacher forcing.
+
+    Once it has been fed, `by_turn` has each turn's comparison for each side but the first.
+    """
 
     def __init__(self, turns: Iterable[ForcedTurn], on_turn: Callable[[], None]) -> None:
         self._turns = turns
         self._on_turn = on_turn
-        self.by_turn: list[list[Followed]] = []
+        self.by_turn: list[list[Predictions]] = []
         self.evicted: set[int] = set()  # the numbers of the sides that did
 
     def chunks(self, sides: Sequence[Side]) -> Iterator[_Chunk]:
@@ -56,7 +59,7 @@ class ForcedConversation:
                 caches = [backend.new_cache(retention) for backend, retention in sides]
                 prompts = []
             prompts = [*prompts, turn.prompt]
-            self.by_turn.append([Followed([], [], [], []) for _ in sides[1:]])
+            self.by_turn.append([Predictions([], [], [], []) for _ in sides[1:]])
             last = len(turn.stream) - 1
             if turn.first <= last:
                 for cache in caches:
@@ -68,7 +71,8 @@ class ForcedConversation:
             self._on_turn()
 
     def _up_to(self, end: int, caches: Sequence[Cache], turn: ForcedTurn) -> Iterator[_Chunk]:
-        while (start := caches[0].length) < end:
+        while caches[0].length < end:
+            start = caches[0].length
             stop = min(start + CHUNK, end) if caches[0].takes_chunks else end
             wanted = max(0, stop - max(start, turn.first - 1))
             yield _Chunk([Feed(cache, turn.stream, stop, wanted) for cache in caches], self.by_turn[-1])
@@ -85,10 +89,10 @@ def teacher_force(
     waiting = iter(conversations)
     running: dict[ForcedConversation, Iterator[_Chunk]] = {}
     while True:
-        running |= {own: own.chunks(sides) for own in itertools.islice(waiting, rows - len(running))}
+        running |= {joining: joining.chunks(sides) for joining in itertools.islice(waiting, rows - len(running))}
         if not running:
             return
-        chunks = {conversation: next(own, None) for conversation, own in running.items()}
+        chunks = {conversation: next(steps, None) for conversation, steps in running.items()}
         for ended in [conversation for conversation, chunk in chunks.items() if chunk is None]:
             del running[ended]
             yield ended
@@ -105,25 +109,26 @@ def _step(sides: Sequence[Side], chunks: Sequence[_Chunk], context: int) -> None
         compared = [
             (chunk, _compare(theirs, ours, chunk.feeds[0]))
             for chunk, theirs, ours in zip(chunks, baseline, logits, strict=True)
-            if chunk.feeds[0].wanted
+            if chunk.feeds[0].num_logits
         ]
         for chunk, table in compared:
             nll, baseline_nll, kl, agrees = table.tolist()
-            feed, found = chunk.feeds[0], chunk.found[side]
-            within = max(0, context - (feed.stop - feed.wanted + 1))
+            feed = chunk.feeds[0]
+            found = chunk.found[side]
+            within = max(0, context - (feed.stop - feed.num_logits + 1))
             found.nll.extend(nll)
             found.baseline_nll.extend(baseline_nll)
             found.kl.extend(kl[:within])
             found.agrees.extend(map(bool, agrees[:within]))
 
 
-def _compare(baseline: Tensor, own: Tensor, feed: Feed) -> Tensor:
-    """[4, tokens]: our loss, the baseline's, the KL divergence, and whether the top tokens agree."""
+def _compare(baseline: Tensor, forced: Tensor, feed: Feed) -> Tensor:
+    """Gives [4, tokens]: the run's loss, the baseline's, the KL divergence, and whether the top tokens agree."""
     # In float32, the error of a sum over the vocabulary would be larger than the divergence of 8 bits.
     device = torch.device("cpu") if baseline.is_mps else baseline.device
-    targets = upload(np.array(feed.stream[feed.stop - feed.wanted + 1 : feed.stop + 1])[:, None], device)
+    targets = upload(np.array(feed.stream[feed.stop - feed.num_logits + 1 : feed.stop + 1])[:, None], device)
     parts = []
-    for *logits, ids in zip(*(tensor.split(_TOKENS_AT_ONCE) for tensor in (baseline, own, targets)), strict=True):
+    for *logits, ids in zip(*(tensor.split(_TOKENS_AT_ONCE) for tensor in (baseline, forced, targets)), strict=True):
         theirs, ours = (rows.to(device).double().log_softmax(dim=1) for rows in logits)
         kl = torch.where(theirs == -torch.inf, 0.0, theirs.exp() * (theirs - ours)).sum(dim=1).clamp(min=0)
         agrees = theirs.argmax(dim=1) == ours.argmax(dim=1)

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-from harness.errors import InputError, WriteError, suggest, writing
+from harness.errors import InputError, WriteError, writing
 from harness.exports.fastchat import answer_files
 from harness.exports.paper import MARK, latex_files, markdown_files
-from harness.files.text import Note
+from harness.files.atomic import write_text
 from harness.results.collection import Results
-from harness.store.writer import write_text
+from harness.wording import Note, suggest
 
 # Each gives the text of its files, by name.
 _FORMATS: Mapping[str, Callable[[Results, Note], dict[str, str]]] = {

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from harness.errors import InputError
-from harness.files.text import Note, text_sha256
+from harness.files.text import text_sha256
+from harness.records import TurnRecord
 from harness.results.collection import Results
-from harness.results.scores.correctness import is_answered
-from harness.store.saved_run import SavedRun, Turn
+from harness.store.saved_run import SavedRun
+from harness.wording import Note
 
 _LONGEST_NAME = 100
 
@@ -19,12 +20,13 @@ _LONGEST_NAME = 100
 def answer_files(results: Results, note: Note) -> dict[str, str]:
     files = {}
     for run in results.runs:
-        label = results.labels[run.manifest["run_id"]]
-        if run.task != "generate" or run.manifest["status"] != "done":
-            why = f"its status is {run.manifest['status']}" if run.task == "generate" else f"its task is {run.task}"
+        label = results.labels[run.run_id]
+        if not (run.task.answers_prompts and run.is_done):
+            why = f"its status is {run.manifest.status}" if run.task.answers_prompts else f"its task is {run.task.kind}"
             note(f"Warning: {label} is left out, since {why}.")
             continue
-        if cut := sum(not is_answered(turn) for turn in run.turns):
+        cut = sum(not turn.is_answered for turn in run.turns)
+        if cut:
             note(f"Warning: {label}: {cut} turns overflowed the context, and the judge will see them empty or cut.")
         model_id = _model_id(run, label)
         # In ASCII, since FastChat opens the file in the machine's own encoding.
@@ -35,23 +37,23 @@ def answer_files(results: Results, note: Note) -> dict[str, str]:
 
 
 def _model_id(run: SavedRun, label: str) -> str:
-    """It ends in the run's id, by which a judge's scores find their way back."""
-    words = re.sub(r"[^A-Za-z0-9.]+", "_", f"{PurePath(run.manifest['model']).name} {label}").strip("_.")
+    """Names a run for the judge. The name ends in the run's id, by which the scores find their way back."""
+    words = re.sub(r"[^A-Za-z0-9.]+", "_", f"{PurePath(run.manifest.model).name} {label}").strip("_.")
     return f"{words[:_LONGEST_NAME]}-{run.saved_id}"
 
 
 def _answers(run: SavedRun, model_id: str) -> Iterator[dict[str, object]]:
-    by_prompt: dict[str, dict[int, list[Turn]]] = defaultdict(lambda: defaultdict(list))
+    by_prompt: dict[str, dict[int, list[TurnRecord]]] = defaultdict(lambda: defaultdict(list))
     for turn in run.turns:
-        by_prompt[turn["prompt_id"]][turn["sample_index"]].append(turn)
+        by_prompt[turn.prompt_id][turn.sample_index].append(turn)
     for prompt_id, samples in by_prompt.items():
         yield {
-            "question_id": int(prompt_id) if samples[0][0]["numeric_id"] else prompt_id,
+            "question_id": int(prompt_id) if samples[0][0].numeric_id else prompt_id,
             "answer_id": text_sha256(f"{run.saved_id} {prompt_id}")[:22],
             "model_id": model_id,
             "choices": [
-                {"index": index, "turns": [turn["response"].strip() for turn in turns]}  # FastChat strips its own
+                {"index": index, "turns": [turn.response.strip() for turn in turns]}  # FastChat strips its own
                 for index, turns in sorted(samples.items())
             ],
-            "tstamp": datetime.datetime.fromisoformat(run.manifest["ended"]).timestamp(),
+            "tstamp": datetime.datetime.fromisoformat(str(run.manifest.ended)).timestamp(),
         }

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from harness.files.text import Note
-from harness.reporting.display_tables import Cell, Sheet, sheets
+from harness.reporting.display_tables import DisplayTable, Entry, display_tables
 from harness.results.collection import Results
+from harness.wording import Note, with_brackets
 
 MARK = "Written by harness export"
 _LATEX = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
@@ -17,56 +17,59 @@ _LATEX = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
 def latex_files(results: Results, note: Note) -> dict[str, str]:
     head = [rf"% {MARK}. It needs \usepackage{{booktabs,graphicx}}."]
     head += [f"% {_one_line(caveat)}" for caveat in results.caveats]
-    tables = {f"{sheet.name}.tex": _latex_table(sheet) for sheet in sheets(results)}
-    if foreign := re.search("[^\0-\u017f\u2013-\u2026]", "".join(line for lines in tables.values() for line in lines)):
+    tables = {f"{table.name}.tex": _latex_table(table) for table in display_tables(results)}
+    foreign = re.search("[^\0-\u017f\u2013-\u2026]", "".join(line for lines in tables.values() for line in lines))
+    if foreign:
         note(f"Warning: a label holds {foreign[0]}, which pdfLaTeX may lack. Use LuaLaTeX or XeLaTeX, or edit it.")
     return {name: _text([*head, *lines]) for name, lines in tables.items()}
 
 
 def markdown_files(results: Results, note: Note) -> dict[str, str]:
-    tail = [""] * bool(results.caveats) + [f"- {_markdown(caveat)}" for caveat in results.caveats]
+    tail = [f"- {_markdown(caveat)}" for caveat in results.caveats]
+    if tail:
+        tail.insert(0, "")
     head = [f"<!-- {MARK}. -->", ""]
-    return {f"{sheet.name}.md": _text([*head, *_markdown_table(sheet), *tail]) for sheet in sheets(results)}
+    return {f"{table.name}.md": _text([*head, *_markdown_table(table), *tail]) for table in display_tables(results)}
 
 
-def _latex_table(sheet: Sheet) -> list[str]:
+def _latex_table(table: DisplayTable) -> list[str]:
     def line(cells: Iterable[str]) -> str:
         return " & ".join(cells) + r" \\"
 
-    def shown(cell: Cell, is_number: bool) -> str:
-        text, below = (_latex(part, is_number) for part in (cell.text, cell.below))
-        return text + rf" {{\scriptsize ({below})}}" * bool(below)
+    def shown(entry: Entry, is_number: bool) -> str:
+        text, below = (_latex(part, is_number) for part in (entry.text, entry.below))
+        return rf"{text} {{\scriptsize ({below})}}" if below else text
 
-    leading = len(sheet.names)
+    leading = len(table.names)
     return [
         r"\begin{table}",
         r"\centering",
-        rf"\caption{{{_latex(sheet.title)}. {_latex(sheet.caption)}}}",
-        rf"\label{{tab:{sheet.name}}}",
+        rf"\caption{{{_latex(table.title)}. {_latex(table.caption)}}}",
+        rf"\label{{tab:{table.name}}}",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{{'l' * leading}{'r' * len(sheet.headings)}}}",
+        rf"\begin{{tabular}}{{{'l' * leading}{'r' * len(table.headings)}}}",
         r"\toprule",
-        line(map(_latex, (*sheet.names, *sheet.headings))),
+        line(map(_latex, (*table.names, *table.headings))),
         r"\midrule",
-        *(line(shown(cell, index >= leading) for index, cell in enumerate(row)) for row in sheet.rows),
+        *(line(shown(entry, index >= leading) for index, entry in enumerate(row)) for row in table.rows),
         r"\bottomrule",
         r"\end{tabular}}",
         r"\end{table}",
     ]
 
 
-def _markdown_table(sheet: Sheet) -> list[str]:
+def _markdown_table(table: DisplayTable) -> list[str]:
     rows = [
-        list(map(_markdown, (*sheet.names, *sheet.headings))),
-        ["---"] * len(sheet.names) + ["--:"] * len(sheet.headings),
-        *([_markdown(cell.text + f" ({cell.below})" * bool(cell.below)) for cell in row] for row in sheet.rows),
+        list(map(_markdown, (*table.names, *table.headings))),
+        ["---"] * len(table.names) + ["--:"] * len(table.headings),
+        *([_markdown(with_brackets(entry.text, entry.below)) for entry in row] for row in table.rows),
     ]
     return [
-        f"**{_markdown(sheet.title)}**",
+        f"**{_markdown(table.title)}**",
         "",
         *(f"| {' | '.join(row)} |" for row in rows),
         "",
-        _markdown(sheet.caption),
+        _markdown(table.caption),
     ]
 
 

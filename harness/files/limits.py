@@ -1,4 +1,4 @@
-"""How large a user's file or sweep may be. docs/prompts.md and docs/sweeps.md state these."""
+"""How large a user's file may be. docs/prompts.md states these limits."""
 
 from pathlib import Path
 
@@ -9,7 +9,6 @@ MOST_SETTINGS_BYTES = 10_000_000  # configs and templates
 MOST_RECORDS = 2_000_000
 MOST_COLUMNS = 2_000
 MOST_DEPTH = 100
-MOST_CELLS = 10_000
 MOST_ALIASED_VALUES = 100_000  # that YAML aliases may add, beyond one for each character of the file
 
 TOO_DEEP = f"it is nested too deeply; the limit is {MOST_DEPTH} levels"
@@ -21,8 +20,3 @@ def too_large(path: Path, most: int = MOST_DATA_BYTES) -> InputError:
 
 def too_many(path: Path) -> InputError:
     return InputError(f"{path} holds over {MOST_RECORDS:,} records, which is the limit. Split it.")
-
-
-def require_few_cells(count: int, subject: str = "This sweep") -> None:
-    if count > MOST_CELLS:
-        raise InputError(f"{subject} has {count:,} cells, and the limit is {MOST_CELLS:,}. Narrow it, or split it.")

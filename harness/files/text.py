@@ -1,36 +1,31 @@
 """The one place where users' files are opened and decoded."""
 
-import codecs
 import difflib
 import gzip
 import hashlib
 import io
 import re
 import zlib
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from harness.errors import InputError
 from harness.files.limits import MOST_DATA_BYTES, too_large
+from harness.wording import Note
 
-Note = Callable[[str], None]
-
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKED_ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8"),
-)
-# Western text has its accents among ASCII letters. Other scripts come in runs, and damaged UTF-8 has whole characters.
-_NOT_WESTERN = re.compile(
-    rb"[\xa1-\xff]{4}|(?:[\x81-\x9f\xe0-\xef][\x40-\xfc]){2}[\x81-\x90\x98-\x9f]|[\x81\x8d\x8f\x90\x9d]"
-    rb"|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]"
+_UNICODE = ("utf-8", "utf-16le", "utf-16be", "utf-32le", "utf-32be")
+_ADVICE = "Save it as UTF-8, or name a prompt file's encoding by prompts.encoding."
+# Nearly any bytes decode as Windows-1252, and a run on garbled prompts would still give numbers. So these are refused:
+# runs of accents (another script), whole UTF-8 characters (a damaged file), a byte-order mark, and NUL.
+_GARBLED = re.compile(
+    rb"[\xa1-\xff]{4}|(?:[\x81-\x9f\xe0-\xef][\x40-\xfc]){2}[\x81-\x90\x98-\x9f]"
+    rb"|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]|\A(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)|\x00"
 )
 _CHUNK = 1 << 24
 
 
 def read_bytes(path: Path, most: int = MOST_DATA_BYTES) -> bytes:
-    """The file's content, unpacked if it is gzipped."""
+    """Gives the file's content, unpacked if it is gzipped."""
     try:
         if path.stat().st_size > most:
             raise too_large(path, most)
@@ -51,7 +46,7 @@ def read_bytes(path: Path, most: int = MOST_DATA_BYTES) -> bytes:
 
 def _read_up_to(file: io.BufferedIOBase, most: int, path: Path) -> bytes:
     data = io.BytesIO()
-    while chunk := file.read(_CHUNK):
+    for chunk in iter(partial(file.read, _CHUNK), b""):
         if data.tell() + len(chunk) > most:
             raise too_large(path, most)
         data.write(chunk)
@@ -63,24 +58,36 @@ def read_text(path: Path, note: Note | None = None, most: int = MOST_DATA_BYTES)
 
 
 def decode(data: bytes, path: Path, note: Note | None = None, encoding: str | None = None) -> str:
-    """Without a byte-order mark, and with every line end as a newline.
+    """Gives the text without a byte-order mark, and with every line end as a newline.
 
-    No file says that it is Windows-1252, so that is tried only where there is a `note` to tell the user.
+    No file says that it is Windows-1252, so that is read only where there is a `note` to warn the user.
     """
-    encoding = encoding or next((name for marks, name in _MARKED_ENCODINGS if data.startswith(marks)), None)
+    from bs4 import UnicodeDammit  # here, so that a command which reads no file does not wait for it
+
+    found = encoding or UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).original_encoding
+    if encoding is None and found == "windows-1252" and note is not None and not _GARBLED.search(data):
+        note(_western_warning(data, path))
+    elif encoding is None and found not in _UNICODE:
+        found = "utf-8"  # which fails below, at the first byte that is wrong
     try:
-        text = data.decode(encoding or "utf-8").removeprefix("\ufeff")
+        text = data.decode(str(found)).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
-        place = f"{path}, line {_line_at(data[: error.start].decode(encoding or 'utf-8', 'replace'))}"
-        if encoding or note is None or b"\0" in data or _NOT_WESTERN.search(data):
-            raise InputError(f"{place}: this is not {(encoding or 'utf-8').upper()} text. Save it as UTF-8.") from error
-        text = data.decode("cp1252")
-        words = " ".join(text[max(0, error.start - 20) : error.start + 20].split())
-        note(f'Warning: {place} is not UTF-8, and was read as Windows-1252: "{words}". If that is wrong, save it anew.')
+        line = _line_at(data[: error.start].decode(str(found), "replace"))
+        raise InputError(f"{path}, line {line}: this is not {str(found).upper()} text. {_ADVICE}") from error
     if "\0" in text:
         line = _line_at(text.partition("\0")[0])
-        raise InputError(f"{path}, line {line}: a NUL byte, as in binary files or unmarked UTF-16. Save it as UTF-8.")
+        raise InputError(f"{path}, line {line}: a NUL byte, as in binary files or unmarked UTF-16. {_ADVICE}")
     return _with_newlines(text)
+
+
+def _western_warning(data: bytes, path: Path) -> str:
+    text = data.decode("windows-1252")
+    first = next(index for index, character in enumerate(text) if not character.isascii())
+    words = " ".join(text[max(0, first - 20) : first + 20].split())
+    return (
+        f'Warning: {path}, line {_line_at(text[:first])} is not UTF-8, and was read as Windows-1252: "{words}". '
+        f"Is that wrong? {_ADVICE}"
+    )
 
 
 def _with_newlines(text: str) -> str:
@@ -96,7 +103,7 @@ def text_sha256(text: str) -> str:
 
 
 def pinned_sha256(sha256: str, pin: str | None, key: str, path: Path | str) -> str:
-    """The hash of a file's content, which must be `pin` if there is one."""
+    """Gives the hash of a file's content, which must be `pin` if there is one."""
     if pin not in (None, sha256):
         raise InputError(
             f"{path} has changed: its content no longer has the hash in {key}.\n"

@@ -39,8 +39,10 @@ _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 class YamlReader:
     def __init__(self, text: str, path: Path) -> None:
-        self._path, self._characters = path, 0
-        self._lines, self._cut_lines = text.split("\n"), list[int]()
+        self._path = path
+        self._characters = 0
+        self._lines = text.split("\n")
+        self._cut_lines = list[int]()
         self._values_left = MOST_ALIASED_VALUES + len(text)
         loader: Any = _FastLoader if len(text) > _FAST_ABOVE else _Loader
         try:
@@ -50,13 +52,14 @@ class YamlReader:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
             problem = " ".join(filter(None, (error.context, error.problem)))
             advice = "Indent with spaces, and put text that holds a colon in quotes."
-            advice += " The file has no-break spaces, which YAML takes for text." * ("\N{NO-BREAK SPACE}" in text)
+            if "\N{NO-BREAK SPACE}" in text:
+                advice += " The file has no-break spaces, which YAML takes for text."
             raise InputError(f"{path}{line}: not valid YAML ({problem}).\n{advice}") from None
         except yaml.YAMLError as error:
             raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
 
     def _require_shallow(self, events: Iterator[Any]) -> None:
-        """Before composing, which would overflow the C stack."""
+        """Refuses deep nesting before the nodes are composed, which would overflow the C stack."""
         depth = 0
         for event in events:
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
@@ -65,7 +68,7 @@ class YamlReader:
 
     def entries(self, mapping: yaml.MappingNode, depth: int = 0) -> dict[str, yaml.Node]:
         merged: dict[str, yaml.Node] = {}
-        own: dict[str, yaml.Node] = {}
+        written: dict[str, yaml.Node] = {}
         for name, node in mapping.value:
             self._count(node, depth)
             if not isinstance(name, yaml.ScalarNode):
@@ -77,11 +80,11 @@ class YamlReader:
                     if not isinstance(source, yaml.MappingNode):
                         raise self.error(source, "<< needs a mapping")
                     merged = self.entries(source, depth + 1) | merged
-            elif name.value in own:
+            elif name.value in written:
                 raise self.error(name, f"{name.value} appears twice")
             else:
-                own[self._text(name)] = node
-        return merged | own
+                written[self._text(name)] = node
+        return merged | written
 
     def value(self, node: yaml.Node, typing: Typing, depth: int = 0) -> Any:
         self._count(node, depth)
@@ -89,7 +92,8 @@ class YamlReader:
             return [self.value(item, typing, depth + 1) for item in node.value]
         if isinstance(node, yaml.MappingNode):
             return {name: self.value(item, typing, depth + 1) for name, item in self.entries(node, depth).items()}
-        kind, text = node.tag.removeprefix(_TAG), self._text(node)
+        kind = node.tag.removeprefix(_TAG)
+        text = self._text(node)
         pattern, convert = _SCALARS[kind]
         if not pattern.match(text):
             raise self.error(node, f"{text} is no {kind}")
@@ -102,8 +106,9 @@ class YamlReader:
         return text
 
     def warn_of_cuts(self, note: Callable[[str], None]) -> None:
-        """Of the values read so far: prose that a # or a comma may have ended early."""
-        if lines := ", ".join(map(str, sorted(set(self._cut_lines))[:5])):
+        """Warns of prose, among the values read so far, that a # or a comma may have ended early."""
+        lines = ", ".join(map(str, sorted(set(self._cut_lines))[:5]))
+        if lines:
             note(f"Warning: {self._path}, line {lines}: a # or a comma ends the text. To keep the rest, use quotes.")
 
     def error(self, node: Any, problem: str) -> InputError:

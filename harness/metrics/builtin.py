@@ -1,18 +1,21 @@
 """The metrics that every run gets. docs/metrics.md defines each."""
 
+import itertools
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from statistics import fmean
 from typing import Any
 
 from harness.metrics.answer import Answer
 from harness.metrics.final_answer import bare_number, final_answer, final_number, numbers_in, stated_number
 
-_REPEATED_RUN, _SHARED_RUN = 4, 2  # tokens
+_REPEATED_NGRAM = 4  # tokens
+_ROWS_AT_ONCE = 1024
 _WORD = "[0-9A-Za-z_\u00c0-\u024f\u0370-\u052f]"  # in the scripts that put spaces between words
 
 
@@ -24,6 +27,7 @@ class Kind:
     high: float = math.inf
     is_share: bool = False  # each value is 0 or 1
     lowest_first: bool = False
+    decimals: int | None = None  # None shows three significant digits
 
 
 SHARE = Kind(0, 1, is_share=True)
@@ -34,17 +38,68 @@ class BuiltIn:
     measure: Callable[[Answer], float | None]
     kind: Kind
     needs_references: bool = False
+    needs_samples: bool = False  # it has a value only where sampling.samples is above 1
+    counts_tokens: bool = False  # so it does not compare between models whose tokenizers differ
+    # Gives what `measure` gives, for all of a run's answers at once.
+    measure_all: Callable[[Sequence[Answer]], Sequence[float]] | None = None
+
+
+def length(answer: Answer) -> int:
+    return len(answer.response_ids)
+
+
+def is_truncated(answer: Answer) -> bool:
+    return answer.finish_reason == "length"
 
 
 def repetition(answer: Answer) -> float:
-    runs = _runs_of(answer.response_ids, _REPEATED_RUN)
-    return 1 - len(set(runs)) / len(runs) if runs else 0.0
+    ngrams = _ngrams(answer.response_ids, _REPEATED_NGRAM)
+    return 1 - len(set(ngrams)) / len(ngrams) if ngrams else 0.0
 
 
 def diversity(answer: Answer) -> float | None:
-    """A mean over pairs, so that it does not depend on the number of samples."""
-    own, *others = (_token_pairs(tuple(ids)) for ids in (answer.response_ids, *answer.other_samples))
-    return fmean(len(own ^ other) / (len(own | other) or 1) for other in others) if others else None
+    """Gives the mean Jaccard distance to each other sample's bigrams.
+
+    A mean does not grow with the number of samples.
+    """
+    bigrams, *others = (set(_bigrams(ids)) for ids in (answer.response_ids, *answer.other_samples))
+    return fmean(len(bigrams ^ other) / (len(bigrams | other) or 1) for other in others) if others else None
+
+
+def diversities(answers: Sequence[Answer]) -> Sequence[float]:
+    """Gives each answer's `diversity`, with the shared bigrams of all pairs counted by one sparse product."""
+    # Imported here, so that reading a config does not wait for them.
+    import numpy as np
+    from scipy.sparse import csr_array
+
+    if not any(answer.other_samples for answer in answers):
+        return [math.nan] * len(answers)
+    new_column = itertools.count()
+    # Each prompt's turn has columns of its own, so only its samples have any in common.
+    columns_by_turn: dict[tuple[str, int], dict[tuple[int, ...], int]] = defaultdict(
+        lambda: defaultdict(new_column.__next__)
+    )
+
+    rows = [
+        set(map(columns_by_turn[one.prompt_id, one.turn].__getitem__, _bigrams(one.response_ids))) for one in answers
+    ]
+    sizes = np.array(list(map(len, rows)))
+    columns = np.fromiter(itertools.chain.from_iterable(rows), np.int64)
+    holds = csr_array((np.ones(len(columns)), columns, [0, *sizes.cumsum()]), (len(rows), next(new_column) + 1))
+    transposed = holds.T.tocsr()
+
+    similarity = np.zeros(len(rows))  # summed over a turn's samples, the answer itself included
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        shared = (holds[start : start + _ROWS_AT_ONCE] @ transposed).tocoo()
+        unions = sizes[start + shared.row] + sizes[shared.col] - shared.data
+        similarity[start : start + _ROWS_AT_ONCE] = np.bincount(shared.row, shared.data / unions, shared.shape[0])
+    empty = Counter((answer.prompt_id, answer.turn) for answer in answers if not answer.response_ids)
+    found = []
+    for answer, total in zip(answers, similarity.tolist(), strict=True):
+        others = len(answer.other_samples)
+        alike = total if answer.response_ids else empty[answer.prompt_id, answer.turn]
+        found.append(1 - (alike - 1) / others if others else math.nan)
+    return found
 
 
 def mean_logprob(answer: Answer) -> float | None:
@@ -74,12 +129,14 @@ BUILT_IN = {
     "final_number": BuiltIn(has_final_number, SHARE, needs_references=True),
     "exact_match": BuiltIn(exact_match, SHARE, needs_references=True),
     "contains": BuiltIn(contains, SHARE, needs_references=True),
-    "chrf": BuiltIn(chrf, Kind(0, 100), needs_references=True),
-    "length": BuiltIn(lambda answer: len(answer.response_ids), Kind(low=0)),
-    "truncated": BuiltIn(lambda answer: answer.finish_reason == "length", Kind(0, 1, True, lowest_first=True)),
-    "repetition": BuiltIn(repetition, Kind(0, 1, lowest_first=True)),
-    "diversity": BuiltIn(diversity, Kind(0, 1)),
-    "mean_logprob": BuiltIn(mean_logprob, Kind(high=0)),
+    "chrf": BuiltIn(chrf, Kind(0, 100, decimals=1), needs_references=True),
+    "length": BuiltIn(length, Kind(low=0, decimals=1), counts_tokens=True),
+    "truncated": BuiltIn(is_truncated, Kind(0, 1, is_share=True, lowest_first=True), counts_tokens=True),
+    "repetition": BuiltIn(repetition, Kind(0, 1, lowest_first=True, decimals=3), counts_tokens=True),
+    "diversity": BuiltIn(
+        diversity, Kind(0, 1, decimals=3), needs_samples=True, counts_tokens=True, measure_all=diversities
+    ),
+    "mean_logprob": BuiltIn(mean_logprob, Kind(high=0, decimals=3), counts_tokens=True),
 }
 
 
@@ -90,14 +147,16 @@ def _chrf() -> Any:
     return CHRF()
 
 
-def _runs_of(ids: Sequence[int], size: int) -> list[tuple[int, ...]]:
+def _ngrams(ids: Sequence[int], size: int) -> list[tuple[int, ...]]:
     return list(zip(*(ids[start:] for start in range(size)), strict=False))
 
 
-@lru_cache(maxsize=1024)
-def _token_pairs(ids: tuple[int, ...]) -> frozenset[tuple[int, ...]]:
-    """With the start as a token, so that an answer of one token has a pair."""
-    return frozenset(_runs_of((-1, *ids), _SHARED_RUN))
+def _bigrams(ids: Sequence[int]) -> Iterable[tuple[int, ...]]:
+    """Gives the pairs of neighbouring tokens.
+
+    The start counts as a token, so that an answer of one token has a bigram.
+    """
+    return itertools.pairwise((-1, *ids))
 
 
 def _spaced(text: str) -> str:
@@ -105,19 +164,28 @@ def _spaced(text: str) -> str:
 
 
 def _bare(text: str) -> str:
-    """Without the quotes, emphasis and full stop around it. Other marks may be the answer's own, as in -5 or C++."""
+    """Strips the quotes, emphasis and full stop around a text. Other marks may be the answer's own, as in -5 or C++."""
     spaced = _spaced(text)
     return spaced.lstrip("\"'`*“ ").rstrip("\"'`*”.!。 ") or spaced
 
 
 def _holds(response: str, wanted: str) -> bool:
-    """As whole words, and as a whole number: 4 is not in 42, 4.5 or -4."""
-    if (number := bare_number(wanted)) is not None:
+    """Tells whether the response has the text as whole words, or as a whole number: 4 is not in 42, 4.5 or -4."""
+    number = bare_number(wanted)
+    if number is not None:
         return number in numbers_in(response)
     if len(wanted) > 1:  # the choice A is not the word a
-        response, wanted = response.casefold(), wanted.casefold()
+        response = response.casefold()
+        wanted = wanted.casefold()
     if wanted not in response:
         return False
-    before = rf"(?<!{_WORD})" * bool(re.match(_WORD, wanted[0])) + r"(?<!\d[.,])" * wanted[0].isdigit()
-    after = rf"(?!{_WORD})" * bool(re.match(_WORD, wanted[-1])) + r"(?![.,]\d)" * wanted[-1].isdigit()
-    return re.search(before + re.escape(wanted) + after, response) is not None
+    pattern = re.escape(wanted)
+    if re.match(_WORD, wanted[0]):
+        pattern = rf"(?<!{_WORD}){pattern}"
+    if wanted[0].isdigit():
+        pattern = rf"(?<!\d[.,]){pattern}"
+    if re.match(_WORD, wanted[-1]):
+        pattern += rf"(?!{_WORD})"
+    if wanted[-1].isdigit():
+        pattern += r"(?![.,]\d)"
+    return re.search(pattern, response) is not None

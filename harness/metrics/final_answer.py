@@ -26,7 +26,7 @@ _MOST_WORDS = 4
 
 
 def final_number(response: str) -> Fraction | None:
-    """The one in the last \\boxed{}, else alone after ####, else the last of all."""
+    """Finds the number in the last \\boxed{}, or else the one alone after ####, or else the last of all."""
     marked = (
         line for line in _MARKED.findall(response) if re.fullmatch(r"[\d\W]+", line) and _only_number(line) is not None
     )
@@ -35,26 +35,31 @@ def final_number(response: str) -> Fraction | None:
 
 
 def final_answer(reference: str) -> str:
-    """The part of a worked reference that an answer must give."""
-    if (marked := _MARKED.search(reference.rstrip().rpartition("\n")[2])) is not None:
+    """Gives the part of a worked reference that an answer must give."""
+    marked = _MARKED.search(reference.rstrip().rpartition("\n")[2])
+    if marked is not None:
         return marked[1]
     return str(next(reversed(_BOXED.findall(reference)), reference))
 
 
 def stated_number(reference: str) -> Fraction | None:
-    """None unless the reference is a number, with a few words at most. Prose that holds one may not be about it."""
+    """Gives the number that a reference is, with a few words at most.
+
+    Longer prose that holds a number may not be about it.
+    """
     text = final_answer(reference).strip()
     return _only_number(text) if len(text.split()) <= _MOST_WORDS and "\n" not in text else None
 
 
 def are_numbers(references: Iterable[Sequence[str]]) -> bool:
-    """Whether each of these turns can be marked by its final number."""
-    return all(any(stated_number(one) is not None for one in own) for own in references)
+    """Tells whether each of these turns can be marked by its final number."""
+    return all(any(stated_number(one) is not None for one in of_turn) for of_turn in references)
 
 
 def _only_number(text: str) -> Fraction | None:
     text = _plain(text)
-    if (match := _NUMBER.search(text)) is None or text[: match.start()][-1:].isalpha():
+    match = _NUMBER.search(text)
+    if match is None or text[: match.start()][-1:].isalpha():
         return None
     return _value(match) if _AROUND_A_NUMBER.fullmatch(text[: match.start()] + text[match.end() :]) else None
 
@@ -70,8 +75,9 @@ def numbers_in(text: str) -> list[Fraction]:
 
 
 def bare_number(text: str) -> Fraction | None:
-    """If the text is nothing else."""
-    return _value(match) if (match := _NUMBER.fullmatch(_plain(text))) else None
+    """Gives the number if the text is nothing else."""
+    match = _NUMBER.fullmatch(_plain(text))
+    return _value(match) if match else None
 
 
 def _value(match: re.Match[str]) -> Fraction:

@@ -1,43 +1,50 @@
 """The metrics that a user asks for by the key `metrics`."""
 
+import hashlib
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from harness.errors import InputError, cause_of, suggest
+from harness.errors import InputError
 from harness.metrics.answer import Answer
 from harness.metrics.builtin import BUILT_IN
-from harness.user_code import import_target, is_outside
+from harness.user_code import cause_of, import_target, is_user_code, watch_module
+from harness.wording import suggest
 
 ACCURACY = "accuracy"
-OWN_NAMES = (ACCURACY, *BUILT_IN)
+BUILT_IN_NAMES = (ACCURACY, *BUILT_IN)
 _SHAPE = "each metric is a name, such as chrf or my_module.my_function, or a mapping with a _target_"
 
 
 @dataclass(frozen=True)
-class AskedMetric:
+class RequestedMetric:
     name: str
     source: Mapping[str, Any]  # its _target_ and arguments
     measure: Callable[[Answer], object] | None  # None for one that is built in
+    code_sha256: str | None = None  # of the file that defines it, where there is one
 
 
 def metric_entries(value: object) -> tuple[dict[str, Any], ...]:
-    """Each metric as a mapping with `name` and `_target_`, from one metric, a list, or a mapping by name."""
+    """Gives each metric as a mapping with `name` and `_target_`, from one metric, a list, or a mapping by name."""
     if isinstance(value, Mapping) and "_target_" not in value:
         entries = [_entry(item) | {"name": name} for name, item in value.items()]
+    elif isinstance(value, list | tuple):
+        entries = list(map(_entry, value))
     else:
-        entries = list(map(_entry, () if value is None else value if isinstance(value, list | tuple) else [value]))
+        entries = [] if value is None else [_entry(value)]
     names = [entry["name"] for entry in entries]
     for entry in entries:
-        name, target = entry["name"], entry["_target_"]
-        if isinstance(target, str) and not is_outside(target):
-            if target not in OWN_NAMES:
+        name = entry["name"]
+        target = entry["_target_"]
+        if isinstance(target, str) and not is_user_code(target):
+            if target not in BUILT_IN_NAMES:
                 raise ValueError(
-                    f"there is no metric {target}. {suggest(target, OWN_NAMES)} Name your own as module.name"
+                    f"there is no metric {target}. {suggest(target, BUILT_IN_NAMES)} Name your own as module.name"
                 )
             if entry != {"name": target, "_target_": target}:
                 raise ValueError(f"{target} takes no other name, and no arguments")
@@ -57,18 +64,20 @@ def _entry(item: object) -> dict[str, Any]:
     return {"name": re.split("[.:]", own_name)[-1]} | entry
 
 
-def load_metrics(entries: Sequence[Mapping[str, Any]]) -> list[AskedMetric]:
+def load_metrics(entries: Sequence[Mapping[str, Any]]) -> list[RequestedMetric]:
     """Imports the user's code."""
     return list(map(_load, entries))
 
 
-def _load(entry: Mapping[str, Any]) -> AskedMetric:
-    name, target = entry["name"], entry["_target_"]
+def _load(entry: Mapping[str, Any]) -> RequestedMetric:
+    name = entry["name"]
+    target = entry["_target_"]
     arguments = {key: value for key, value in entry.items() if key not in ("name", "_target_")}
     source = {"_target_": target if isinstance(target, str) else repr(target), **arguments}
-    if isinstance(target, str) and not is_outside(target):
-        return AskedMetric(name, source, None)
+    if isinstance(target, str) and not is_user_code(target):
+        return RequestedMetric(name, source, None)
     found = import_target("metrics", target) if isinstance(target, str) else target
+    watch_module(getattr(found, "__module__", None) or "")
     try:
         measure: Any = found(**arguments) if inspect.isclass(found) else partial(found, **arguments)
         with suppress(ValueError):  # some callables have no signature
@@ -78,4 +87,20 @@ def _load(entry: Mapping[str, Any]) -> AskedMetric:
             f"The metric {source['_target_']} cannot be called with an answer: {cause_of(error)}\n"
             "Write `def my_metric(answer): ...`, or a class whose objects are called so."
         ) from error
-    return AskedMetric(name, source, measure)
+    return RequestedMetric(name, source, measure, _file_sha256(found))
+
+
+def _file_sha256(definition: Any) -> str | None:
+    """Hashes the file that defines a metric. One that changed while this process ran may not be the code that runs."""
+    with suppress(OSError, TypeError):
+        file = Path(inspect.getfile(inspect.unwrap(definition)))
+        content = file.read_bytes()
+        if max(file.stat().st_mtime, file.stat().st_ctime) < _process_start():
+            return hashlib.sha256(content).hexdigest()
+    return None
+
+
+def _process_start() -> float:
+    import psutil  # here, so that reading a config does not wait for it
+
+    return psutil.Process().create_time()

@@ -16,7 +16,7 @@ from harness.models.failures import explained, require_extra
 from harness.models.fingerprint import folder_sha256
 from harness.models.placement import execution_device
 from harness.models.sources import ADAPTER_CONFIG, find_file, full_name, is_folder, reading
-from harness.settings.sections import ModelSettings
+from harness.settings import ModelSettings
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
@@ -71,7 +71,7 @@ def _locate(name: str, asked: str | None) -> Adapter:
 
 
 def apply_adapters(model: PreTrainedModel, adapters: tuple[Adapter, ...]) -> None:
-    """Their changes add up. This is not PeftModel.from_pretrained, which would place an offloaded model anew."""
+    """Applies the adapters, whose changes add up. PeftModel.from_pretrained would place an offloaded model anew."""
     import peft
 
     offloaded = any(parameter.is_meta for parameter in model.parameters())
@@ -106,7 +106,10 @@ def _touches_weights(config: Any) -> bool:
 
 
 def _make_room(model: PreTrainedModel, label: str) -> None:
-    """Beside an offloaded layer, peft makes weights with no storage, and loading into those does nothing."""
+    """Gives the adapter's weights storage.
+
+    Beside an offloaded layer peft makes none, and loading would then do nothing.
+    """
     for name, parameter in list(model.named_parameters()):
         if parameter.is_meta and label in name.split("."):
             layer = model.get_submodule(name.rpartition(".lora_")[0])
@@ -125,9 +128,12 @@ def _load(wrapped: Any, weights: dict[str, torch.Tensor], label: str, name: str)
     except RuntimeError as error:
         if "size mismatch" not in str(error):
             raise
-        added = " If it added tokens, merge it into that model first." * ("embed" in str(error))
-        raise InputError(f"{misfit}: its weights have other shapes. {advice}{added}") from error
-    if missing := [key for key in report.missing_keys if label in key.split(".") and ".lora_" in key]:
+        if "embed" in str(error):
+            advice += " If it added tokens, merge it into that model first."
+        raise InputError(f"{misfit}: its weights have other shapes. {advice}") from error
+    missing = [key for key in report.missing_keys if label in key.split(".") and ".lora_" in key]
+    if missing:
         raise InputError(f"{misfit}: it lacks {len(missing)} weights, such as {missing[0]}. {advice}")
-    if spare := report.unexpected_keys:
+    spare = report.unexpected_keys
+    if spare:
         raise InputError(f"{misfit}: {len(spare)} of its weights have no place, such as {spare[0]}. {advice}")

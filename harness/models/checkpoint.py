@@ -20,7 +20,7 @@ from harness.models.adapters import Adapter, locate_adapters
 from harness.models.failures import require_extra
 from harness.models.placement import check_placement
 from harness.models.sources import find_file, locate_model, reading
-from harness.settings.sections import ModelSettings
+from harness.settings import ModelSettings, ResolvedModelSettings
 
 _T5_TYPES = ("t5", "mt5", "umt5", "longt5")
 # FastChat's figure. Without a penalty these models tend to repeat themselves.
@@ -29,7 +29,7 @@ _T5_PENALTY = 1.2
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    settings: ModelSettings  # with the folders, commits, device and dtype resolved
+    settings: ResolvedModelSettings
     whole_config: PreTrainedConfig
     generation: GenerationConfig
     tokenizer: PreTrainedTokenizerBase
@@ -37,7 +37,7 @@ class Checkpoint:
 
     @property
     def config(self) -> PreTrainedConfig:
-        """Of the part that reads and writes text."""
+        """The config of the part that reads and writes text."""
         return self.whole_config.get_text_config()
 
     @property
@@ -62,7 +62,10 @@ class Checkpoint:
 
 
 def open_checkpoint(settings: ModelSettings, runs_here: bool = True) -> Checkpoint:
-    """A model that is to run on another machine is checked without asking for its device."""
+    """Reads a model's config and tokenizer, and resolves its settings.
+
+    A model that is to run on another machine is checked without asking for its device.
+    """
     device = choose_device(settings.device) if runs_here or settings.device == "auto" else settings.device
     if runs_here or settings.device != "auto":
         check_placement(settings.model_copy(update={"device": device}), runs_here)
@@ -80,7 +83,7 @@ def open_checkpoint(settings: ModelSettings, runs_here: bool = True) -> Checkpoi
     resolved: dict[str, Any] = {"name": name, "revision": revision, "sha256": sha256, "device": device, "dtype": dtype}
     resolved["adapters"] = tuple(adapter.name for adapter in adapters)
     resolved["adapter_revisions"] = tuple(adapter.revision for adapter in adapters)
-    checkpoint = Checkpoint(settings.model_copy(update=resolved), config, generation, tokenizer, adapters)
+    checkpoint = Checkpoint(ResolvedModelSettings(**dict(settings) | resolved), config, generation, tokenizer, adapters)
     if checkpoint.is_encoder_decoder and checkpoint.decoder_start_id is None:
         raise InputError(f"{name} states no decoder_start_token_id. Add it to its generation_config.json.")
     return checkpoint
@@ -88,9 +91,11 @@ def open_checkpoint(settings: ModelSettings, runs_here: bool = True) -> Checkpoi
 
 def _read(name: str, revision: str | None, trusted: bool) -> tuple[Any, GenerationConfig, PreTrainedTokenizerBase]:
     config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trusted)
-    auto_class, known = "AutoModelForCausalLM", MODEL_FOR_CAUSAL_LM_MAPPING
+    auto_class = "AutoModelForCausalLM"
+    known = MODEL_FOR_CAUSAL_LM_MAPPING
     if config.is_encoder_decoder:
-        auto_class, known = "AutoModelForSeq2SeqLM", MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+        auto_class = "AutoModelForSeq2SeqLM"
+        known = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     if not (type(config) in known or (trusted and auto_class in getattr(config, "auto_map", {}))):
         raise InputError(f"{name} is a {config.model_type} model, which does not generate text from text.")
     tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trusted)

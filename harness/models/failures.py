@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,15 @@ from transformers.utils import logging as transformers_logging
 from harness.errors import InputError, first_line
 
 _JSON_FILES = ("config.json", "tokenizer.json", "vocab.json", "tokens_map.json", ".index.json")
+_PROGRAMMING_ERRORS = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    NameError,
+    StopIteration,
+    TypeError,
+)
 _LOG_IN = "then run `hf auth login` or set HF_TOKEN"
 # The first that fits is taken. A gated repository is a kind of missing one.
 _ADVICE: dict[type[Exception], str] = {
@@ -40,10 +50,19 @@ def explained(subject: str, folder: Path | None = None) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # a damaged file can fail anywhere in the libraries that parse it
+        if _is_our_bug(error):
+            raise
         raise InputError(f"{subject} {_what_happened(error, folder)}") from error
     finally:
         if had_bars:
             transformers_logging.enable_progress_bar()
+
+
+def _is_our_bug(error: Exception) -> bool:
+    """Tells whether a line of the harness raised a programming error, which no change of input would mend."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_ours = frame.f_globals.get("__name__", "").startswith("harness.")
+    return is_ours and isinstance(error, _PROGRAMMING_ERRORS)
 
 
 def _what_happened(error: Exception, folder: Path | None) -> str:
@@ -57,13 +76,17 @@ def _what_happened(error: Exception, folder: Path | None) -> str:
         return "comes with code of its own. If you trust that code, add model.trust_remote_code=true."
     if "attn_implementation" in str(error):
         return "cannot use that attention kernel. Use model.attention=auto."
-    if folder is not None and (file := next(filter(_is_damaged, sorted(folder.glob("*"))), None)):
+    file = next(filter(_is_damaged, sorted(folder.glob("*"))), None) if folder else None
+    if file is not None:
         return f"cannot be loaded: {file.name} is damaged or cut short. Delete {file.resolve()}, and fetch it again."
     return f"cannot be loaded: {first_line(error)}"
 
 
 def _is_damaged(file: Path) -> bool:
-    """The libraries' own errors do not say which file they were reading."""
+    """Tells whether a file can no longer be parsed.
+
+    The libraries' own errors do not say which file they were reading.
+    """
     try:
         if file.suffix == ".safetensors":
             safe_open(file, "pt")

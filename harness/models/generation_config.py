@@ -5,11 +5,10 @@ from typing import Any
 from transformers import GenerationConfig
 
 from harness.errors import InputError
+from harness.settings import SamplingSettings
 
-_SHARED_KEYS = (
-    *("top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens", "min_new_tokens", "max_length"),
-    *("num_beams", "length_penalty", "early_stopping"),
-)
+# A sampling key with the name that transformers gives it is taken over as it is.
+_SHARED_KEYS = tuple(SamplingSettings.model_fields)
 # Keys that change the tokens but that the sampler lacks, each with its value for "off".
 _UNSUPPORTED: dict[str, object] = {
     "num_beam_groups": 1,
@@ -36,15 +35,15 @@ _UNSUPPORTED: dict[str, object] = {
 
 
 def sampling_values(generation: GenerationConfig, model_name: str) -> dict[str, Any]:
-    """What the checkpoint states, and none of transformers' defaults for the rest (such as its top_k of 50)."""
+    """Gives what the checkpoint states, and none of transformers' defaults for the rest (such as its top_k of 50)."""
     stated = {key: value for key, value in generation.to_dict().items() if value is not None}
     for key, off in _UNSUPPORTED.items():
-        if stated.get(key, off) != off:
+        if key not in _SHARED_KEYS and stated.get(key, off) != off:
             raise InputError(
                 f"sampling=checkpoint cannot apply {key}={stated[key]}, which {model_name} sets. "
                 "Use sampling=greedy or nucleus and set the other keys yourself."
             )
-    values = {key: stated[key] for key in _SHARED_KEYS if key in stated}
+    values = {key: stated[key] for key in _SHARED_KEYS if key in stated and key in vars(GenerationConfig())}
     if "max_new_tokens" in values:
         values.pop("max_length", None)  # as generate() does
     values["temperature"] = stated.get("temperature", 1.0) if stated.get("do_sample") else 0.0

@@ -13,7 +13,10 @@ _TRUSTED_FOR_S = 60
 
 @contextmanager
 def from_cache_if_offline() -> Iterator[None]:
-    """Left alone, the hub's client retries each optional file that a model lacks, for minutes in all."""
+    """Reads from the local cache if the hub cannot be reached.
+
+    Left alone, the hub's client retries each optional file that a model lacks, for minutes in all.
+    """
     was_offline = constants.HF_HUB_OFFLINE
     if not was_offline:
         constants.HF_HUB_OFFLINE = not _answers(constants.ENDPOINT, time.monotonic() // _TRUSTED_FOR_S)

@@ -10,14 +10,14 @@ from transformers import PreTrainedModel
 
 from harness.device.free_memory import free_bytes
 from harness.errors import InputError
-from harness.settings.sections import ModelSettings
+from harness.settings import ModelSettings
 
 # Of a device's free memory, where weights are spread by size. The rest is for caches and activations.
 _WEIGHTS_SHARE = 0.85
 
 
 def check_placement(settings: ModelSettings, runs_here: bool) -> None:
-    """`settings.device` is resolved."""
+    """Refuses the placement keys that do not fit the device, which must be resolved."""
     on_gpu = settings.device.startswith("cuda")
     for_gpus = {
         "cuda_graphs": settings.cuda_graphs,
@@ -25,7 +25,8 @@ def check_placement(settings: ModelSettings, runs_here: bool) -> None:
         "max_gpu_memory": settings.max_gpu_memory is not None,
         "cpu_offloading": settings.cpu_offloading,
     }
-    if not on_gpu and (key := next(filter(for_gpus.get, for_gpus), None)):
+    key = next(filter(for_gpus.get, for_gpus), None)
+    if key and not on_gpu:
         instead = "" if key == "cuda_graphs" else " On a CPU, model.max_cpu_memory leaves weights on disk."
         raise InputError(f"model.{key} applies to CUDA GPUs, and the device is {settings.device}. Drop it.{instead}")
     if settings.cuda_graphs and (settings.num_gpus > 1 or settings.cpu_offloading):
@@ -41,7 +42,7 @@ def check_placement(settings: ModelSettings, runs_here: bool) -> None:
 
 
 def devices_of(settings: ModelSettings) -> list[torch.device]:
-    """Those that compute. A bare `cuda` starts at the current GPU, since each worker has its own."""
+    """Gives the devices that compute. A bare `cuda` starts at the current GPU, since each worker has its own."""
     device = torch.device(settings.device)
     if device.type != "cuda":
         return [device]
@@ -50,7 +51,7 @@ def devices_of(settings: ModelSettings) -> list[torch.device]:
 
 
 def weight_limits(settings: ModelSettings) -> dict[int | str, int] | None:
-    """accelerate's `max_memory`; None where all the weights go to one device."""
+    """Gives accelerate's `max_memory`, or None where all the weights go to one device."""
     if not (settings.num_gpus > 1 or settings.max_gpu_memory or settings.cpu_offloading or settings.max_cpu_memory):
         return None
     gpus = [device for device in devices_of(settings) if device.type == "cuda"]
@@ -66,17 +67,17 @@ def _limit(device: torch.device, asked: str | None) -> int:
 
 
 def execution_device(module: torch.nn.Module) -> torch.device:
-    """Where the first of its layers computes. An offloaded layer's own weights are on no device."""
+    """Gives the device on which the model's first layer computes. An offloaded layer's own weights are on no device."""
     for part in module.modules():
         hook: Any = getattr(part, "_hf_hook", None)
-        for own in getattr(hook, "hooks", [hook]):
-            if getattr(own, "execution_device", None) is not None:
-                return torch.device(own.execution_device)
+        for inner_hook in getattr(hook, "hooks", [hook]):
+            if getattr(inner_hook, "execution_device", None) is not None:
+                return torch.device(inner_hook.execution_device)
     return next(module.parameters()).device
 
 
 def bytes_by_place(model: PreTrainedModel) -> dict[str, int]:
-    """The size of the weights on each device, and on `disk`."""
+    """Gives the size of the weights on each device, and on `disk`."""
     places: dict[str, Any] = getattr(model, "hf_device_map", None) or {}
     sizes: Counter[str] = Counter()
     for name, parameter in model.named_parameters():
@@ -88,7 +89,7 @@ def bytes_by_place(model: PreTrainedModel) -> dict[str, int]:
 
 
 def _stored_bytes(tensor: Tensor) -> int:
-    """A quantised tensor gives the size that it would have unquantised, so its parts are counted."""
+    """Measures a tensor. A quantised one reports the size that it would have unquantised, so its parts are counted."""
     if not hasattr(tensor, "__tensor_flatten__"):
         return tensor.nbytes
     return sum(_stored_bytes(getattr(tensor, part)) for part in tensor.__tensor_flatten__()[0])

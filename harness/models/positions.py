@@ -34,5 +34,5 @@ class PositionScheme:
         return cls(context, computed or tabled, rescales, alibi, extends=computed and not rescales)
 
     def longest_stream(self, retention: Retention) -> int:
-        """How long a stream can grow before its positions pass the context."""
+        """Gives how long a stream can grow before its positions pass the context."""
         return UNBOUNDED if retention.last_position < self.context else self.context

@@ -13,13 +13,13 @@ from harness.errors import InputError
 from harness.models.failures import explained, require_extra
 from harness.models.fingerprint import folder_sha256
 from harness.models.offline import from_cache_if_offline
-from harness.settings.sections import ModelSettings
+from harness.settings import ModelSettings
 
 ADAPTER_CONFIG = "adapter_config.json"
 
 
 def full_name(name: str) -> str:
-    """A folder's absolute path, or a hub id as it is."""
+    """Gives a folder's absolute path, or a hub id as it is."""
     folder = Path(name).expanduser()
     # resolve() would follow links and lose the folder's name.
     return os.path.abspath(folder) if folder.is_dir() else name  # noqa: PTH100
@@ -35,7 +35,7 @@ def is_folder(name: str, key: str) -> bool:
 
 
 def find_file(name: str, file: str, revision: str | None) -> str | None:
-    """The path of a file of a folder or of a hub id, which is downloaded; None if there is no such file."""
+    """Gives the path of a file of a folder or of a hub id, which is downloaded; None if there is no such file."""
     found: str | None = cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
     return found
 
@@ -52,14 +52,16 @@ def reading(name: str, revision: str | None, kind: str = "model") -> Iterator[No
 def _downloaded(name: str, revision: str | None) -> Path | None:
     with suppress(ValueError):  # it is no hub id
         for config in ("config.json", ADAPTER_CONFIG):
-            if isinstance(file := try_to_load_from_cache(name, config, revision=revision), str):
+            file = try_to_load_from_cache(name, config, revision=revision)
+            if isinstance(file, str):
                 return Path(file).parent
     return None
 
 
 def locate_model(settings: ModelSettings) -> tuple[str, str | None, str | None]:
-    """The full name, with the commit that a hub id's revision stands for now, or the hash of a folder."""
-    name, in_folder = full_name(settings.name), is_folder(settings.name, "model.name")
+    """Gives the full name, with the commit that a hub id's revision stands for now, or the hash of a folder."""
+    name = full_name(settings.name)
+    in_folder = is_folder(settings.name, "model.name")
     if in_folder and settings.revision is not None:
         raise InputError(f"model.revision applies to hub ids, and {name} is a folder.")
     if not in_folder and settings.sha256 is not None:
@@ -74,9 +76,10 @@ def locate_model(settings: ModelSettings) -> tuple[str, str | None, str | None]:
     if config_file is None and in_folder:
         raise InputError(f"{name} holds no config.json, so it is not a model.")
     if config_file is None:
+        given = "name and model.revision" if settings.revision else "name"
         raise InputError(
             f"There is no folder {name}, and the hub has no config.json under that name. "
-            f"Check the name{' and model.revision' * bool(settings.revision)}, "
+            f"Check the {given}, "
             "and that the model is in transformers' format."
         )
     if not in_folder:

@@ -3,31 +3,40 @@
 import copy
 import tempfile
 import weakref
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel, TorchAoConfig
 
 from harness.device.free_memory import free_bytes, is_out_of_memory
-from harness.engine.native import stored_dtype, takes_native_linears, use_native_linears
 from harness.errors import InputError
 from harness.models.adapters import apply_adapters
 from harness.models.checkpoint import Checkpoint
 from harness.models.placement import devices_of, weight_limits
 from harness.models.sources import reading
-from harness.settings.sections import ModelSettings
+from harness.settings import ModelSettings
 
 
-def load_weights(checkpoint: Checkpoint) -> PreTrainedModel:
+class NativeLinears(Protocol):
+    """Linear layers that compute in float32 from the weights as the checkpoint stores them."""
+
+    def stored_dtype(self, settings: ModelSettings) -> torch.dtype: ...
+
+    def use_native_linears(self, model: PreTrainedModel) -> None: ...
+
+
+def load_weights(checkpoint: Checkpoint, native: NativeLinears | None = None) -> PreTrainedModel:
     settings = checkpoint.settings
     with reading(settings.name, settings.revision):
         limits = weight_limits(settings)
-        is_native, dtype = takes_native_linears(checkpoint), getattr(torch, settings.dtype)
+        dtype = getattr(torch, settings.dtype)
         if settings.max_cpu_memory is None:
             room = sum(limits.values()) if limits else free_bytes(devices_of(settings)[0])
-            claims_16_bits = is_native and checkpoint.whole_config.dtype in (torch.float16, torch.bfloat16)
+            claims_16_bits = native is not None and checkpoint.whole_config.dtype in (torch.float16, torch.bfloat16)
             _require_room(checkpoint, room, 2 if claims_16_bits else dtype.itemsize)
-            if is_native and (dtype := stored_dtype(settings)) == torch.float32 and claims_16_bits:
+            if native is not None:
+                dtype = native.stored_dtype(settings)
+            if claims_16_bits and dtype == torch.float32:
                 _require_room(checkpoint, room, dtype.itemsize)
         try:
             model = _from_pretrained(checkpoint, limits, dtype)
@@ -41,8 +50,8 @@ def load_weights(checkpoint: Checkpoint) -> PreTrainedModel:
         raise InputError(
             too_large(settings, "not even its first layer fits on a GPU, so the CPU would do all the work")
         )
-    if is_native:
-        use_native_linears(model)
+    if native is not None:
+        native.use_native_linears(model)
     if settings.load_8bit:
         _ready_8bit(model, settings.name)
     # A folder's file may be saved over during a run. With 8 bits, one mapped weight would keep all of it in memory.
@@ -85,7 +94,8 @@ def _from_pretrained(
     model, report = loaded
     if limits is not None:
         weakref.finalize(model, scratch.cleanup)
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing:
         raise InputError(f"{settings.name} lacks {len(missing)} weights, such as {missing[0]}; they would be random.")
     return model
 
@@ -100,20 +110,23 @@ def _ready_8bit(model: PreTrainedModel, name: str) -> None:
         if type(layer).__name__ == "FalconLinear":  # the same product, written in a way that torchao lacks
             layer.__class__ = torch.nn.Linear
         # accelerate converts an offloaded weight as it moves it, which torchao cannot do in inference mode.
-        if getattr(hook := getattr(layer, "_hf_hook", None), "offload", False):
+        hook = getattr(layer, "_hf_hook", None)
+        if getattr(hook, "offload", False):
             for method in ("pre_forward", "post_forward"):
                 setattr(hook, method, torch.inference_mode(False)(getattr(hook, method)))
 
 
 def _leave_file(model: PreTrainedModel) -> None:
-    """Weights that need no conversion are mapped from the checkpoint's file."""
+    """Copies into memory the weights that are still mapped from the checkpoint's file."""
     for parameter in model.parameters():
         if parameter.is_cpu and type(parameter) is torch.nn.Parameter:
             parameter.data = parameter.data.clone()
 
 
 def _require_room(checkpoint: Checkpoint, room: int, width: int) -> None:
-    """Before anything is downloaded, and before a CPU's kernel ends the process with no error to catch."""
+    """Refuses a model that cannot fit, before it is downloaded, and before the kernel ends the process with no error to
+    catch.
+    """
     settings = checkpoint.settings
     if hasattr(checkpoint.whole_config, "quantization_config"):
         return  # the config does not tell its size

@@ -1,4 +1,4 @@
-"""A sweep's settings with the prompts that they select. A saved run supplies its own copies. It needs no torch."""
+"""Gives each cell of a sweep the prompts that it selects. A saved run supplies its own copies. It needs no torch."""
 
 import math
 from dataclasses import dataclass
@@ -8,14 +8,12 @@ from pathlib import Path
 from harness.config.compose import Sweep
 from harness.prompts import read_source, select_prompts
 from harness.records import Prompt
-from harness.settings.keys import FILE_KEYS, SELECTION_KEYS
-from harness.settings.sections import PromptSettings, Settings, dotted
-from harness.store.layout import CONFIG
-from harness.store.saved_run import RunFolder, is_run, list_runs
-from harness.tasks.recall import recall_prompts
+from harness.settings import PromptSettings, Settings, dotted
+from harness.settings.keys import FILE_KEYS, ORIGIN_KEYS
+from harness.store.layout import run_of_config
+from harness.store.saved_run import SavedRun, open_run
 
-_PROMPT_SOURCE = tuple(f"prompts.{leaf}" for leaf in ("name", "url", "path", "sha256", "message", "input", *FILE_KEYS))
-_FACTS = ("task.kind", "task.distances", "task.trials", "seed")
+_PROMPT_SOURCE = (*ORIGIN_KEYS, *FILE_KEYS)
 _TEMPLATE_FILE = ("template.kind", "template.path", "template.sha256")
 _TOKENIZER = ("template.kind", "model.name", "model.revision", "model.sha256")
 
@@ -24,7 +22,7 @@ _TOKENIZER = ("template.kind", "model.name", "model.revision", "model.sha256")
 class Cell:
     settings: Settings
     prompts: tuple[Prompt, ...]
-    origin: RunFolder | None = None  # the saved run whose config it comes from
+    origin: SavedRun | None = None  # the saved run whose config it comes from
     template_source: str | None = None
     device_was_auto: bool = False  # so a machine that lacks the saved device may choose another
 
@@ -34,23 +32,27 @@ class CellReader:
 
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
-        self._source, self._selected = cache(read_source), cache(self._select)
-        self._trials = cache(recall_prompts)
-        self.notes: dict[str, None] = {}  # on how the files were read, each once
+        self._read_source = cache(read_source)
+        self._selected = cache(self._select)
+        self._written = cache(lambda task, seed: task.prompts(seed))
         self._copies: dict[tuple[str, PromptSettings], tuple[Prompt, ...] | None] = {}
+        self.notes: dict[str, None] = {}  # on how the files were read, each once
 
     def cells(self) -> list[Cell]:
         return [self.cell(*pair) for pair in zip(self._sweep.cells, self._sweep.files, strict=True)]
 
     def cell(self, settings: Settings, file: Path | None) -> Cell:
         origin = _origin(file)
-        if settings.task.kind == "recall":
-            saved = origin.prompts() if origin and _unchanged(_FACTS, settings, origin) else None
-            prompts: tuple[Prompt, ...] | None = saved or self._trials(settings.task, settings.seed)
-        else:
-            prompts = self._saved_prompts(settings, origin) if origin and origin.task == settings.task.kind else None
+        task = settings.task
+        prompts = None
+        if task.writes_prompts:
+            if origin and origin.task == task and origin.settings.get("seed") == settings.seed:
+                prompts = origin.prompts()
+            prompts = prompts or self._written(task, settings.seed)
+        elif origin and origin.task.kind == task.kind:
+            prompts = self._saved_prompts(settings, origin)
         if prompts is None:
-            prompts, resolved = self._selected(settings.prompts, settings.task.kind == "score")
+            prompts, resolved = self._selected(settings.prompts, task.scores_text)
             settings = settings.model_copy(update={"prompts": resolved})
         if origin is None:
             return Cell(settings, prompts)
@@ -59,17 +61,23 @@ class CellReader:
         return Cell(settings, prompts, origin, origin.template_source() if same_template else None, was_auto)
 
     def _select(self, settings: PromptSettings, scoring: bool) -> tuple[tuple[Prompt, ...], PromptSettings]:
-        source = self._source(PromptSettings(**settings.model_dump(exclude={*SELECTION_KEYS, "conversation"})), scoring)
+        reading = {key.removeprefix("prompts.") for key in _PROMPT_SOURCE}
+        source = self._read_source(PromptSettings(**settings.model_dump(include=reading)), scoring)
         prompts = select_prompts(source.prompts, settings)
         self.notes |= dict.fromkeys(source.notes)
         if len(prompts) < min(settings.sample or 0, settings.limit or math.inf):
             self.notes[f"Warning: prompts.sample={settings.sample} takes all of the {len(prompts)} prompts."] = None
         return prompts, settings.model_copy(update={"sha256": source.sha256})
 
-    def _saved_prompts(self, settings: Settings, origin: RunFolder) -> tuple[Prompt, ...] | None:
-        """None where the settings ask for prompts that the copy may lack."""
-        saved, asked = origin.manifest["settings"], settings.prompts
-        limit, categories = saved["prompts.limit"], set(saved["prompts.categories"])
+    def _saved_prompts(self, settings: Settings, origin: SavedRun) -> tuple[Prompt, ...] | None:
+        """Selects from the saved run's copy of the prompts.
+
+        It gives None where the settings ask for prompts that the copy may lack.
+        """
+        saved = origin.settings
+        asked = settings.prompts
+        limit = saved["prompts.limit"]
+        categories = set(saved["prompts.categories"])
         within_categories = not categories or (asked.categories and categories >= set(asked.categories))
         within_limit = limit is None or (categories == set(asked.categories) and (asked.limit or limit + 1) <= limit)
         if saved["prompts.sample"] is None:
@@ -79,7 +87,7 @@ class CellReader:
             within_sample = same_draw and categories == set(asked.categories)
         if not (_unchanged(_PROMPT_SOURCE, settings, origin) and within_categories and within_limit and within_sample):
             return None
-        key = (origin.manifest["prompts_sha256"], asked)
+        key = (origin.manifest.prompts_sha256, asked)
         if key not in self._copies:
             copy = origin.prompts()
             if copy is not None and categories == set(asked.categories):
@@ -88,12 +96,11 @@ class CellReader:
         return self._copies[key]
 
 
-def _origin(file: Path | None) -> RunFolder | None:
-    if file is None or file.name != CONFIG or not is_run(file.expanduser().parent):
-        return None
-    return list_runs(file.expanduser().parent)[0]
+def _origin(file: Path | None) -> SavedRun | None:
+    run = run_of_config(file.expanduser()) if file else None
+    return open_run(run) if run else None
 
 
-def _unchanged(keys: tuple[str, ...], settings: Settings, origin: RunFolder) -> bool:
+def _unchanged(keys: tuple[str, ...], settings: Settings, origin: SavedRun) -> bool:
     values = dotted(settings.as_tree())
-    return all(values.get(key) == origin.manifest["settings"].get(key) for key in keys)
+    return all(values.get(key) == origin.settings.get(key) for key in keys)

@@ -1,4 +1,4 @@
-"""What a folder's saved runs settle for the runs that resume or join them."""
+"""What a folder's saved runs have fixed for the runs that resume or join them: resolved values and files' content."""
 
 import os
 from collections import defaultdict
@@ -10,9 +10,9 @@ from harness.cache import Strategy
 from harness.cache.registry import source_sha256
 from harness.errors import InputError
 from harness.models.sources import full_name
-from harness.planning import run_ids as identity
-from harness.settings.sections import Settings, dotted
-from harness.store.saved_run import RunFolder, journal_lines
+from harness.planning.run_ids import token_identity
+from harness.settings import Settings, dotted
+from harness.store.saved_run import SavedRun
 
 # The keys that are resolved together, each with the keys whose asked values decided them.
 _RESOLVED = {
@@ -30,60 +30,58 @@ _CONTENT = {
 }
 
 
-class Pins:
-    def __init__(self, saved: Sequence[RunFolder]) -> None:
+class FolderConstraints:
+    def __init__(self, saved: Sequence[SavedRun]) -> None:
         self._resolved: dict[tuple[Any, ...], dict[str, Any]] = {}
-        self._content: dict[tuple[str, str], tuple[str, RunFolder]] = {}
-        self._by_identity: dict[str, list[RunFolder]] = defaultdict(list)
-        self._strategies: dict[str, RunFolder] = {}
+        self._content: dict[tuple[str, str], tuple[str, SavedRun]] = {}
+        self._by_identity: dict[str, list[SavedRun]] = defaultdict(list)
+        self._strategies: dict[str, SavedRun] = {}
         for run in saved:
-            settings = run.manifest["settings"]
-            if run.path.name != run.manifest["run_id"]:
-                raise InputError(
-                    f"{run.path} has been renamed. To go on there, name it {run.manifest['run_id']} again."
-                )
+            settings = run.settings
+            if run.path.name != run.run_id:
+                raise InputError(f"{run.path} has been renamed. To go on there, name it {run.run_id} again.")
             # A run that failed before its first turn must not stand against mending the file that it failed on.
-            pins_files = run.manifest["status"] != "failed" or journal_lines(run.path)
+            fixes_files = run.manifest.status != "failed" or run.turn_count > 0
             names = {key: settings[key] for key in ("model.name", "model.adapters")}
-            asked = settings | run.manifest["resolved_from"] | names
+            asked = settings | run.manifest.resolved_from | names
             for keys, deciding in _RESOLVED.items():
-                resolved = keys[0] in run.manifest["resolved_from"] and settings.get(keys[0]) is not None
-                if resolved and (pins_files or keys != ("model.adapter_revisions",)):
+                resolved = keys[0] in run.manifest.resolved_from and settings.get(keys[0]) is not None
+                if resolved and (fixes_files or keys != ("model.adapter_revisions",)):
                     question = (keys, *(_frozen(asked.get(key)) for key in deciding))
                     self._resolved.setdefault(question, {key: _frozen(settings.get(key)) for key in keys})
-            if pins_files and run.manifest.get("strategy_sha256"):
+            if fixes_files and run.manifest.strategy_sha256:
                 self._strategies.setdefault(settings["cache._target_"], run)
-            if pins_files:
+            if fixes_files:
                 for place, (_, content) in _contents(settings).items():
                     self._content.setdefault(place, (content, run))
-            tokens = identity.token_identity(settings, run.manifest["prompts_sha256"], run.template_source())
+            tokens = token_identity(settings, run.manifest.prompts_sha256, run.template_source())
             self._by_identity[tokens].append(run)
 
     def applied(self, settings: Settings) -> Settings:
-        """With the commits, dtype, template and date that the first start resolved."""
+        """Fills in the commits, dtype, template and date that the folder's first runs resolved."""
         asked = dotted(settings.as_tree()) | {"model.name": full_name(settings.model.name)}
         asked["model.adapters"] = list(map(full_name, settings.model.adapters))
         for keys, deciding in _RESOLVED.items():
             values = self._resolved.get((keys, *(_frozen(asked[key]) for key in deciding)), {})
             group = keys[0].partition(".")[0]
-            if group != "template" or settings.task.kind == "generate":
+            if group != "template" or settings.task.answers_prompts:
                 update = {key.partition(".")[2]: value for key, value in values.items()}
                 settings = settings.model_copy(update={group: getattr(settings, group).model_copy(update=update)})
         return settings
 
-    def alike(self, token_identity: str) -> list[RunFolder]:
+    def alike(self, token_identity: str) -> list[SavedRun]:
         return self._by_identity.get(token_identity, [])
 
     def require_same_strategy(self, strategy: Strategy) -> None:
         run = self._strategies.get(strategy.target())
-        if run is not None and source_sha256(strategy) not in (None, run.manifest["strategy_sha256"]):
+        if run is not None and source_sha256(strategy) not in (None, run.manifest.strategy_sha256):
             raise InputError(
                 f"The code of {strategy.target()} has changed since its runs in {run.path.parent.parent} began. "
                 "Name a new out, or give the class another name."
             )
 
     def require_same_content(self, effective: Mapping[str, Any]) -> None:
-        """Otherwise the tables would hold runs that look alike and are not."""
+        """Refuses a file that has changed, or the tables would hold runs that look alike and are not."""
         for place, (source, content) in _contents(effective).items():
             saved, run = self._content.get(place, (content, None))
             if run is not None and saved != content:
@@ -99,7 +97,7 @@ def _frozen(value: Any) -> Any:
 
 
 def _contents(effective: Mapping[str, Any]) -> dict[tuple[str, str], tuple[str, str]]:
-    """Each source as the settings spell it, with its hash."""
+    """Gives each source as the settings spell it, with its hash."""
     found = {}
     for name, places in _CONTENT.items():
         if effective.get(name):

@@ -3,21 +3,22 @@
 from collections.abc import Sequence
 
 from harness.config.compose import Sweep
-from harness.errors import InputError, suggest
+from harness.errors import InputError
 from harness.metrics import BUILT_IN
 from harness.metrics.final_answer import are_numbers, stated_number
-from harness.metrics.requested import ACCURACY, OWN_NAMES, AskedMetric, load_metrics
+from harness.metrics.requested import ACCURACY, BUILT_IN_NAMES, RequestedMetric, load_metrics
 from harness.planning.cells import Cell
+from harness.results.columns import SUMMARY_COLUMNS, Column
 from harness.results.scores.user_metrics import require_free_names
-from harness.results.tables import NUMERIC_SUMMARY
+from harness.settings import Settings
+from harness.tasks import TASKS
+from harness.wording import suggest
 
-# A run that shares batches has the batch's figures for these.
-_MEASURED = ("ttft_s", "latency_s", "decode_tokens_per_s", "peak_memory_bytes")
-_TASK_OF = {"perplexity": "score", "scored_tokens": "score", "response_tokens": "generate"}
+_NUMERIC_COLUMNS = {column.name: column for column in SUMMARY_COLUMNS if column.dtype not in ("str", "bool")}
 
 
-def asked_metrics(cells: Sequence[Cell]) -> list[AskedMetric]:
-    metrics = load_metrics(_asked_entries(cells))
+def requested_metrics(cells: Sequence[Cell]) -> list[RequestedMetric]:
+    metrics = load_metrics(_entries_of(cells))
     require_free_names(metrics)
     for metric in metrics:
         if all(_why_lacking(metric.name, cell) for cell in cells):
@@ -25,8 +26,8 @@ def asked_metrics(cells: Sequence[Cell]) -> list[AskedMetric]:
     return metrics
 
 
-def _asked_entries(cells: Sequence[Cell]) -> list[dict[str, object]]:
-    """The saved runs of one folder may have asked for different ones."""
+def _entries_of(cells: Sequence[Cell]) -> list[dict[str, object]]:
+    """Merges the cells' metrics. The saved runs of one folder may have asked for different ones."""
     entries: dict[object, dict[str, object]] = {}
     for entry in (entry for cell in cells for entry in cell.settings.metrics):
         if entries.setdefault(entry["name"], dict(entry)) != entry:
@@ -34,33 +35,43 @@ def _asked_entries(cells: Sequence[Cell]) -> list[dict[str, object]]:
     return list(entries.values())
 
 
-def require_objective(sweep: Sweep, cells: Sequence[Cell], metrics: Sequence[AskedMetric]) -> None:
-    names = (*OWN_NAMES, *(metric.name for metric in metrics))
-    for column in sweep.cells[0].objective:
-        if column not in (choices := (*NUMERIC_SUMMARY, *names)):
-            raise InputError(f"objective={column} is no number in the summary. {suggest(column, set(choices))}")
+def require_objective(sweep: Sweep, cells: Sequence[Cell], metrics: Sequence[RequestedMetric]) -> None:
+    metric_names = {*BUILT_IN_NAMES, *(metric.name for metric in metrics)}
+    for name in sweep.cells[0].objective:
+        if name not in metric_names and name not in _NUMERIC_COLUMNS:
+            hint = suggest(name, {*_NUMERIC_COLUMNS, *metric_names})
+            raise InputError(f"objective={name} is no number in the summary. {hint}")
         for cell in cells:
-            task = cell.settings.task.kind
-            if column.startswith(_MEASURED) and cell.settings.runner.batch_size == "auto":
-                raise InputError(f"objective={column} needs each run measured alone. Give runner.batch_size a number.")
-            if _TASK_OF.get(column, task) != task:
-                raise InputError(f"objective={column} belongs to task={_TASK_OF[column]}. mean_nll serves any.")
-            if column in names and (reason := _why_lacking(column, cell)):
-                raise InputError(f"objective={column} would have no value: {reason}.")
+            if name in _NUMERIC_COLUMNS:
+                _require_column(_NUMERIC_COLUMNS[name], cell.settings)
+            elif _why_lacking(name, cell):
+                raise InputError(f"objective={name} would have no value: {_why_lacking(name, cell)}.")
+
+
+def _require_column(column: Column, settings: Settings) -> None:
+    if column.is_per_batch and settings.runner.batch_size == "auto":
+        raise InputError(f"objective={column.name} needs each run measured alone. Give runner.batch_size a number.")
+    if column.needs and not column.needs(settings.task):
+        tasks = [kind for kind, task in TASKS.items() if column.needs(task.model_construct())]
+        raise InputError(f"objective={column.name} belongs to task={' or '.join(tasks)}. mean_nll serves any.")
 
 
 def _why_lacking(name: str, cell: Cell) -> str | None:
-    if cell.settings.task.kind != "generate":
-        return None if (name, cell.settings.task.kind) == (ACCURACY, "recall") else "it belongs to task=generate"
-    if name == "diversity" and cell.settings.sampling.samples == 1:
-        return "it needs sampling.samples above 1"
-    if name != ACCURACY and not (name in BUILT_IN and BUILT_IN[name].needs_references):
+    task = cell.settings.task
+    if name == ACCURACY and task.marks_answers:
         return None
-    references = [own for prompt in cell.prompts for own in prompt.references if own]
-    if not references:
+    if not task.answers_prompts:
+        return "it belongs to task=generate"
+    metric = BUILT_IN.get(name)
+    if metric and metric.needs_samples and cell.settings.sampling.samples == 1:
+        return "it needs sampling.samples above 1"
+    if name != ACCURACY and not (metric and metric.needs_references):
+        return None
+    by_turn = [references for prompt in cell.prompts for references in prompt.references if references]
+    if not by_turn:
         return "the prompts have no references (see prompts.reference_field)"
-    if name == ACCURACY and not are_numbers(references):
+    if name == ACCURACY and not are_numbers(by_turn):
         return "it needs references that are all numbers; exact_match and contains take any"
-    if name == "final_number" and all(stated_number(one) is None for own in references for one in own):
+    if name == "final_number" and all(stated_number(text) is None for references in by_turn for text in references):
         return "no reference is a number"
     return None

@@ -2,16 +2,13 @@
 
 import importlib.util
 
-from harness.cache import UNBOUNDED, Recompute, Strategy
+from harness.cache import UNBOUNDED, Recompute
 from harness.cache.paged.attention import FLASH_TAKES_NO_MASK
+from harness.engine.backends.encoder_decoder import ENCODER_READS_ALL
 from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint
 from harness.models.positions import PositionScheme
-from harness.settings.sections import Settings
-
-ENCODER_READS_ALL = (
-    "its encoder reads the whole conversation at once, in both directions, so there is no stream of keys to evict from"
-)
+from harness.settings import Settings
 
 
 def check_fit(checkpoint: Checkpoint, settings: Settings, runs_here: bool) -> None:
@@ -20,20 +17,16 @@ def check_fit(checkpoint: Checkpoint, settings: Settings, runs_here: bool) -> No
     _check_positions(checkpoint, settings)
     if settings.cache.retention().needs_weights and settings.model.attention not in ("auto", "eager"):
         raise InputError(
-            f"model.attention={settings.model.attention} cannot serve {as_typed(settings.cache)}, which needs "
+            f"model.attention={settings.model.attention} cannot serve {settings.cache.as_override()}, which needs "
             "the attention weights or unpacks its keys.\nUse model.attention=auto or eager."
         )
     if settings.model.attention == "flash_attention_2":
         _check_flash(settings, runs_here)
 
 
-def as_typed(strategy: Strategy) -> str:
-    bits = strategy.retention().bits
-    return f"cache={strategy.name}" + (f" with cache.bits={bits}" if bits else "")
-
-
 def _check_encoder_decoder(name: str, settings: Settings) -> None:
-    if (task := settings.task.kind) != "generate":
+    task = settings.task.kind
+    if not settings.task.answers_prompts:
         raise InputError(
             f"task={task} cannot run on {name}: an encoder-decoder model answers a text, and does not predict it."
         )
@@ -47,7 +40,9 @@ def _check_encoder_decoder(name: str, settings: Settings) -> None:
 
 
 def _check_positions(checkpoint: Checkpoint, settings: Settings) -> None:
-    scheme, name, cache = PositionScheme.of(checkpoint.config), checkpoint.settings.name, settings.cache
+    scheme = PositionScheme.of(checkpoint.config)
+    name = checkpoint.settings.name
+    cache = settings.cache
     if cache.retention().renumbers and not isinstance(cache, Recompute) and not scheme.rotary:
         choices = "cache=recompute" if scheme.alibi else "cache.positions=original or cache=recompute"
         raise InputError(
@@ -63,7 +58,9 @@ def _check_positions(checkpoint: Checkpoint, settings: Settings) -> None:
 
 
 def _check_flash(settings: Settings, runs_here: bool) -> None:
-    cache, model, asked = settings.cache, settings.model, "model.attention=flash_attention_2"
+    cache = settings.cache
+    model = settings.model
+    asked = "model.attention=flash_attention_2"
     if cache.retention().budget != UNBOUNDED and not isinstance(cache, Recompute):
         raise InputError(f"{asked} cannot serve cache={cache.name}: {FLASH_TAKES_NO_MASK}.\nUse model.attention=sdpa.")
     if not runs_here:

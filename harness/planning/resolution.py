@@ -4,60 +4,55 @@ from collections.abc import Collection, Iterator
 
 from harness.device.hardware import unusable_gpus
 from harness.errors import InputError
-from harness.files.text import Note
 from harness.models.checkpoint import Checkpoint
 from harness.models.generation_config import sampling_values
 from harness.planning.model_checks import check_fit
+from harness.settings import ResolvedSettings, SamplingSettings, Settings
 from harness.settings.keys import BEAMS_ONLY, SAMPLING_ONLY
-from harness.settings.sections import SamplingSettings, Settings, dotted
 from harness.settings.validation import validated
 from harness.templates.selection import choose_template
 from harness.templates.template import Template
+from harness.wording import Note
 
-_UNSET = dotted({"sampling": SamplingSettings().model_dump(), "seed": 0})
 
-
-def with_model(settings: Settings, checkpoint: Checkpoint, note: Note, runs_here: bool = True) -> Settings:
-    """Refuses what this model rules out."""
-    if runs_here and settings.model.device == "auto" and (reason := unusable_gpus()):
-        note(f"Warning: the model runs on the CPU. {reason}")
-    settings = settings.model_copy(update={"model": checkpoint.settings})
+def with_model(asked: Settings, checkpoint: Checkpoint, note: Note, runs_here: bool = True) -> ResolvedSettings:
+    """Resolves the settings by the checkpoint, and refuses what this model rules out."""
+    if runs_here and asked.model.device == "auto" and unusable_gpus():
+        note(f"Warning: the model runs on the CPU. {unusable_gpus()}")
+    settings = ResolvedSettings.of(asked, checkpoint.settings)
     check_fit(checkpoint, settings, runs_here)
     for warning in _unapplied(settings, checkpoint):
         note(f"Warning: {warning}")
-    if settings.task.kind != "generate":
+    if "sampling" in settings.task.unused_keys:
         return settings
     return settings.model_copy(update={"sampling": _sampling(settings.sampling, checkpoint, note)})
 
 
 def with_template(
-    settings: Settings, checkpoint: Checkpoint, note: Note, saved_source: str | None = None
-) -> tuple[Settings, Template]:
+    settings: ResolvedSettings, checkpoint: Checkpoint, note: Note, saved_source: str | None = None
+) -> tuple[ResolvedSettings, Template]:
     choice = choose_template(settings.template, checkpoint.tokenizer, checkpoint.settings.name, saved_source)
     if choice.note:
         note(choice.note)
     return settings.model_copy(update={"template": choice.settings}), choice.template
 
 
-def unset_value(key: str) -> object:
-    """Of a sampling key or the seed. Setting it to that is no cause for a warning."""
-    return _UNSET[key]
-
-
 def unread_warnings(keys: Collection[str], generates: bool = True) -> Iterator[str]:
-    """For keys that the user set, and that nothing reads."""
+    """Warns of keys that the user set and that nothing reads."""
     for group, cause, advice in (
         (SAMPLING_ONLY, "nothing is sampled", " To sample, set sampling.temperature above 0."),
         (BEAMS_ONLY, "there is no beam search", " To search, set sampling.num_beams above 1."),
     ):
-        if unread := sorted(key for key in keys if key in group):
-            yield f"Warning: {' and '.join(unread)} cannot change these results, since {cause}.{advice * generates}"
+        unread = sorted(key for key in keys if key in group)
+        if unread:
+            warning = f"Warning: {' and '.join(unread)} cannot change these results, since {cause}."
+            yield warning + advice if generates else warning
 
 
 def _unapplied(settings: Settings, checkpoint: Checkpoint) -> Iterator[str]:
-    """What the model's or an adapter's files ask for, and the run does not do."""
+    """Describes what the model's or an adapter's files ask for, and the run does not do."""
     name = checkpoint.settings.name
-    uses_tokenizer = settings.task.kind == "generate" and settings.template.kind in ("auto", "tokenizer")
+    uses_tokenizer = settings.task.answers_prompts and settings.template.kind in ("auto", "tokenizer")
     for adapter in checkpoint.adapters:
         if adapter.is_for_another(name):
             yield f"the adapter {adapter.name} was made for {adapter.base}, and the model is {name}."
@@ -68,12 +63,14 @@ def _unapplied(settings: Settings, checkpoint: Checkpoint) -> Iterator[str]:
             )
     if getattr(checkpoint.whole_config, "auto_map", None) and not settings.model.trust_remote_code:
         yield f"{name} comes with code of its own, and runs on transformers' instead. See model.trust_remote_code."
-    if checkpoint.is_encoder_decoder and (forced := checkpoint.generation.forced_bos_token_id) is not None:
+    forced = checkpoint.generation.forced_bos_token_id
+    if checkpoint.is_encoder_decoder and forced is not None:
         yield f"{name} expects each answer to begin with token {forced}, and the harness forces no token."
 
 
 def _sampling(asked: SamplingSettings, checkpoint: Checkpoint, note: Note) -> SamplingSettings:
-    name, values = checkpoint.settings.name, asked.model_dump(exclude_unset=True, exclude={"from_checkpoint"})
+    name = checkpoint.settings.name
+    values = asked.model_dump(exclude_unset=True, exclude={"from_checkpoint"})
     if asked.from_checkpoint:
         values = sampling_values(checkpoint.generation, name) | values
     if "repetition_penalty" not in values:

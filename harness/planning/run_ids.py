@@ -1,45 +1,58 @@
-"""Which settings make a run what it is."""
+"""Computes a run's id from the settings that make it what it is.
+
+The id is its `token_identity`. Where several runs in a folder share that, the planner gives them their `variant_id`.
+"""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from harness.files.text import text_sha256
-from harness.settings.applicability import applicable
-from harness.settings.keys import INCIDENTAL, IRRELEVANT, NEUTRAL
-from harness.settings.sections import Settings, dotted
+from harness.settings.keys import LATER_DEFAULTS, NO_EFFECT_KEYS, VARIANT_KEYS
 
-
-def effective_settings(settings: Settings) -> dict[str, Any]:
-    """The dotted keys that apply to a run and take effect in it."""
-    values = dotted(applicable(settings.as_tree()))
-    unread = ("out", "objective", "metrics", "sampling.from_checkpoint", *settings.sampling.unread())
-    plants_facts = settings.task.kind == "recall"
-    return {key: value for key, value in values.items() if key not in unread or (key == "seed" and plants_facts)}
+# A variant's id hashes these keys in this order. Any other key of VARIANT_KEYS follows them, sorted by name.
+_FIRST_VARIANT_KEYS = (
+    "runner.batch_size",
+    "runner.chunk_size",
+    "model.device",
+    "cache.name",
+    "model.name",
+    "model.adapters",
+    "model.attention",
+    "model.num_gpus",
+    "model.max_gpu_memory",
+    "model.cpu_offloading",
+    "model.max_cpu_memory",
+    "model.kernels",
+    "model.trust_remote_code",
+)
+_VARIANT_ORDER = (*_FIRST_VARIANT_KEYS, *sorted(set(VARIANT_KEYS) - set(_FIRST_VARIANT_KEYS)))
 
 
 def token_identity(effective: Mapping[str, Any], prompts_sha256: str, template_source: str | None) -> str:
-    """Equal for runs that must give the same tokens."""
-    left_out = (*INCIDENTAL, *IRRELEVANT, "model.sha256")
-    deciding = {key: value for key, value in effective.items() if key not in left_out and not _is_neutral(key, value)}
+    """Gives a hash that is equal for runs that must give the same tokens. It is a run's usual id."""
+    left_out = {*VARIANT_KEYS, *NO_EFFECT_KEYS, "model.sha256"}
+    deciding = {key: value for key, value in effective.items() if key not in left_out and _is_hashed(key, value)}
     deciding["model.name"] = effective.get("model.sha256") or effective["model.name"]
     return _short_hash([deciding, prompts_sha256, template_source])
 
 
+def variant_id(identity: str, effective: Mapping[str, Any]) -> str:
+    """Gives the id of a run among others with the same tokens, as in a sweep that times several batch sizes."""
+    keys = [key for key in _VARIANT_ORDER if key in effective and _is_hashed(key, effective[key])]
+    # A later key is left out at its default, so its place does not identify it. It is hashed with its name.
+    values = [[key, effective[key]] if key in LATER_DEFAULTS else effective[key] for key in keys]
+    return _short_hash([identity, values])
+
+
 def batch_identity(effective: Mapping[str, Any], prompts_sha256: str, template_source: str | None) -> str:
-    """Equal for runs that differ only in sampling or seed."""
+    """Gives a hash that is equal for runs that differ only in sampling or seed, and so can share batches."""
     rest = {key: value for key, value in effective.items() if key != "seed" and not key.startswith("sampling.")}
     return variant_id(token_identity(rest, prompts_sha256, template_source), effective)
 
 
-def variant_id(identity: str, effective: Mapping[str, Any]) -> str:
-    """A sweep over, say, the batch size is there to time each one, so its runs get ids of their own."""
-    values = [(key, effective[key]) for key in INCIDENTAL if not _is_neutral(key, effective[key])]
-    return _short_hash([identity, [[key, value] if key in NEUTRAL else value for key, value in values]])
-
-
-def _is_neutral(key: str, value: object) -> bool:
-    return key in NEUTRAL and value == NEUTRAL[key]
+def _is_hashed(key: str, value: object) -> bool:
+    return key not in LATER_DEFAULTS or value != LATER_DEFAULTS[key]
 
 
 def _short_hash(value: object) -> str:

@@ -13,7 +13,7 @@ from harness.prompts.messages import Transcript, read_messages
 from harness.readers import folded
 from harness.readers.record import LIST_FIELDS, Unreadable
 from harness.records import Message, Prompt
-from harness.settings.sections import PromptSettings
+from harness.settings import PromptSettings
 
 _NOTHING: tuple[Any, ...] = (None, "", [])
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|from|content|value)['"]""")
@@ -22,7 +22,9 @@ _MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|from|content|value)['"]""")
 class PromptBuilder:
     def __init__(self, layout: Layout, settings: PromptSettings, is_table: bool) -> None:
         self._is_table = is_table
-        self._layout, self._settings, self._taken = layout, settings, layout.taken
+        self._layout = layout
+        self._settings = settings
+        self._taken = layout.taken
         self.unread = set[str]()  # fields of messages
         self.numbered = 0  # records with no id
         self.answered = False  # some record had an assistant's message
@@ -49,15 +51,17 @@ class PromptBuilder:
         references = [
             _alternatives(None if self._settings.reference_field == NONE else one) for one in transcript.answers
         ]
-        if (stated := values.get(layout.reference or "")) not in _NOTHING:
-            own = _references(list_of(str, stated) if self._is_table else stated, len(turns), layout.reference)
-            references = [first or recorded for first, recorded in zip(own, references, strict=True)]
+        stated = values.get(layout.reference or "")
+        if stated not in _NOTHING:
+            from_field = _references(list_of(str, stated) if self._is_table else stated, len(turns), layout.reference)
+            references = [first or recorded for first, recorded in zip(from_field, references, strict=True)]
         history = _history(values.get(layout.history or ""))
         if self._settings.recorded == "history":
             if None in transcript.answers[:-1]:
                 raise InputError("prompts.recorded=history needs an assistant's message after each earlier turn.")
             history += tuple(zip(turns[:-1], map(str, transcript.answers), strict=False))
-            turns, references = turns[-1:], references[-1:]
+            turns = turns[-1:]
+            references = references[-1:]
         own_id = _id(values.get(layout.id or ""))
         prompt_id = number if own_id is None else own_id
         self.numbered += own_id is None
@@ -92,7 +96,9 @@ class PromptBuilder:
                 raise InputError(f'{name} must be a list, in JSON: ["First turn", "Second turn"].')
         if isinstance(value, list) and any(isinstance(item, dict) for item in value):
             return read_messages(value)
-        texts = [""] if value is None or value == [] else value if isinstance(value, list) else [value]
+        if value is None or value == []:
+            value = ""
+        texts = value if isinstance(value, list) else [value]
         for number, text in enumerate(texts, start=1):
             if not isinstance(text, str) or not text.strip():
                 what = f"turn {number}" if isinstance(value, list) and value else "the prompt"
@@ -101,7 +107,7 @@ class PromptBuilder:
 
 
 def _is_nan(value: object) -> bool:
-    """As pandas writes a missing value."""
+    """Tells whether a value is NaN, as pandas writes a missing one."""
     return isinstance(value, float) and math.isnan(value)
 
 
@@ -135,7 +141,7 @@ def _category(value: Any) -> str | None:
 
 
 def _alternatives(value: Any, name: str | None = None) -> tuple[str, ...]:
-    """Any of which is a right answer."""
+    """Reads a turn's references, any of which is a right answer."""
     if isinstance(value, dict) and isinstance(value.get("text"), list):  # as in SQuAD
         value = value["text"]
     if isinstance(value, dict) and "role" in value:  # as in TRL
@@ -158,7 +164,7 @@ def _references(value: Any, turns: int, name: str | None) -> list[tuple[str, ...
 
 
 def _history(value: Any) -> tuple[tuple[Message, str], ...]:
-    """As Alpaca files give it."""
+    """Reads earlier turns, as Alpaca files give them."""
     pairs = [] if value in _NOTHING else listed(value)
     if not isinstance(pairs, list) or not all(
         isinstance(pair, list) and [type(text) for text in pair] == [str, str] for pair in pairs

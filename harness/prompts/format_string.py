@@ -32,7 +32,7 @@ class FormatString:
             raise InputError(f"prompts.format names no field, so every prompt would be the same. {_BRACES}")
 
     def fill(self, fields: Mapping[str, Any]) -> str:
-        """Empty if all of its fields are."""
+        """Fills in the fields. The result is empty if all of them are."""
         shown = [_shown(fields, path) if path else "" for _, path in self._parts]
         parts = (literal + text for (literal, _), text in zip(self._parts, shown, strict=True))
         return "".join(parts) if "".join(shown).strip() else ""
@@ -50,4 +50,5 @@ def _shown(fields: Mapping[str, Any], path: list[str]) -> str:
     items = value if isinstance(value, list) else [value]
     if any(isinstance(item, dict | list | Unreadable) for item in items):
         raise InputError(f"{name} is not text. In prompts.format, pick a part of it, as in {{{name}[text]}}.")
-    return "\n".join(item if isinstance(item, str) else "" if item is None else json.dumps(item) for item in items)
+    items = ["" if item is None else item for item in items]
+    return "\n".join(item if isinstance(item, str) else json.dumps(item) for item in items)

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from harness.errors import InputError, suggest
+from harness.errors import InputError
 from harness.prompts.format_string import FormatString
 from harness.readers import folded
 from harness.readers.record import LIST_FIELDS
-from harness.settings.sections import PromptSettings
+from harness.settings import PromptSettings
+from harness.wording import suggest
 
 NONE = "none"  # as id_field or reference_field
 _TEXT_FIELDS = ("prompt", "question", "instruction", "text")
@@ -38,12 +39,12 @@ class Layout:
     @property
     def taken(self) -> frozenset[str]:
         """The other fields go to the tables."""
-        own = (self.prompt, self.input, self.id, self.category, self.reference, self.system, self.history)
-        return frozenset(name for name in own if isinstance(name, str))
+        names = (self.prompt, self.input, self.id, self.category, self.reference, self.system, self.history)
+        return frozenset(name for name in names if isinstance(name, str))
 
 
 def prompt_names(settings: PromptSettings) -> tuple[str, ...]:
-    """The fields of which a file must have one."""
+    """Gives the fields of which a file must have one."""
     if settings.format is not None:
         return FormatString(settings.format).names
     return (folded(settings.field),) if settings.field else (*_TEXT_FIELDS, *LIST_FIELDS)

@@ -14,8 +14,9 @@ _TEXTS = re.compile(rf"\[\s*+(?:(?:{_TEXT})[\s,]*+)++\]")
 
 
 def listed(cell: Any) -> Any:
-    """Any other value is left as it is."""
-    if not isinstance(cell, str) or not (text := cell.strip()).startswith("["):
+    """Reads a cell that spells a list. Any other value is left as it is."""
+    text = cell.strip() if isinstance(cell, str) else ""
+    if not text.startswith("["):
         return cell
     with suppress(json.JSONDecodeError):
         return parse_json(text)
@@ -32,6 +33,6 @@ def listed(cell: Any) -> Any:
 
 
 def list_of(kind: type, cell: Any) -> Any:
-    """For a field that is usually text. `[1, 2]` may well be an answer."""
+    """Reads a list from a field that is usually text, where `[1, 2]` may well be an answer."""
     found = listed(cell)
     return found if isinstance(found, list) and found and all(isinstance(item, kind) for item in found) else cell

@@ -46,11 +46,13 @@ def _add(transcript: Transcript, given: Any) -> None:
     speaker = folded(str(message.get("role", message.get("from", ""))))
     if speaker in _TOOL_ROLES or message.get("tool_calls") or message.get("function_call"):
         raise InputError("is a tool call or its result, and tools are not supported.")
-    if media := next((name for name in ("images", "audio") if message.get(name)), None):
+    media = next((name for name in ("images", "audio") if message.get(name)), None)
+    if media:
         raise InputError(f"holds {media}, and only text is supported.")
     if speaker not in _ROLES:
         raise InputError(f"has {f'the role {speaker}' if speaker else 'no role'}. Use system, user or assistant.")
-    text, role = _text(message.get("content", message.get("value", ""))), _ROLES[speaker]
+    text = _text(message.get("content", message.get("value", "")))
+    role = _ROLES[speaker]
     transcript.unread.update(name for name in message if name not in _READ)
 
     if role == "user":

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from harness.errors import InputError, first_line
 from harness.readers import file_type_of
-from harness.settings.sections import PromptSettings
+from harness.settings import PromptSettings
 
 STARTER = Path(__file__).with_name("starter.jsonl")
 
@@ -28,10 +28,14 @@ def named_set(settings: PromptSettings) -> Path:
         return Path(pooch.retrieve(settings.url, f"sha256:{settings.sha256}", target.name, target.parent))
     except (OSError, ValueError) as error:
         status = getattr(getattr(error, "response", None), "status_code", None)
-        cause = (
-            f"HTTP {status}" if status else type(error).__name__ if isinstance(error, OSError) else first_line(error)
-        )
-        cause = "what came is not the file: it has another hash" if "hash of downloaded file" in cause else cause
+        if status:
+            cause = f"HTTP {status}"
+        elif isinstance(error, OSError):
+            cause = type(error).__name__
+        elif "hash of downloaded file" in str(error):
+            cause = "what came is not the file: it has another hash"
+        else:
+            cause = first_line(error)
         raise InputError(
             f"{settings.url} could not be downloaded ({cause}).\n"
             f"Give a copy by prompts.path=FILE, or save it as {target}"

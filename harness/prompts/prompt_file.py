@@ -9,7 +9,8 @@ from harness.prompts.layout import HOW_TO_NAME, NONE, Layout, find_layout, unuse
 from harness.readers import DataFile, Reading, Record, folded
 from harness.readers.grid import MissingColumnError
 from harness.records import Prompt
-from harness.settings.sections import PromptSettings
+from harness.settings import PromptSettings
+from harness.wording import counted
 
 _MOST_PROBLEMS_LISTED = 5
 
@@ -39,7 +40,8 @@ def read_prompts(file: DataFile, reading: Reading, settings: PromptSettings, sco
         f"the field {name} does not reach the model. prompts.format can add it as {{{name}}}."
         for name in unused_context(layout, fields)
     ]
-    warnings += [f"of each message, {', '.join(sorted(builder.unread))} is left out."] * bool(builder.unread)
+    if builder.unread:
+        warnings.append(f"of each message, {', '.join(sorted(builder.unread))} is left out.")
     if layout.id and builder.numbered:
         warnings.append(f"{builder.numbered:,} of the records have no {layout.id}, and go by their number in the file.")
     if scoring and (builder.answered or any(prompt.system for prompt in prompts)):
@@ -52,8 +54,10 @@ def read_prompts(file: DataFile, reading: Reading, settings: PromptSettings, sco
 def _valid_prompts(
     records: Sequence[Record], builder: PromptBuilder, reading: Reading, settings: PromptSettings
 ) -> tuple[list[Prompt], dict[str, str]]:
-    """With the place of each id."""
-    prompts, places, problems = list[Prompt](), dict[str, str](), list[str]()
+    """Gives the valid prompts, and the place in the file of each id."""
+    prompts = list[Prompt]()
+    places = dict[str, str]()
+    problems = list[str]()
     for number, (place, fields) in enumerate(records, start=1):
         try:
             prompt = builder.build(fields, number)
@@ -68,36 +72,46 @@ def _valid_prompts(
             places[prompt.id] = place
     if problems:
         more = len(problems) - _MOST_PROBLEMS_LISTED
-        listed = "\n".join(problems[:_MOST_PROBLEMS_LISTED] + [f"And {more:,} more."] * (more > 0))
-        if not prompts or not settings.skip_invalid:
-            way_out = f"\nprompts.skip_invalid=true runs the other {len(prompts):,}."
-            raise InputError(listed + way_out * bool(prompts))
+        listed = "\n".join(problems[:_MOST_PROBLEMS_LISTED])
+        if more > 0:
+            listed += f"\nAnd {more:,} more."
+        if not prompts:
+            raise InputError(listed)
+        if not settings.skip_invalid:
+            raise InputError(f"{listed}\nprompts.skip_invalid=true runs the other {len(prompts):,}.")
         reading.note(f"Warning: {len(problems):,} of {len(records):,} records are left out.\n{listed}")
     return prompts, places
 
 
 def _described(prompts: Sequence[Prompt], layout: Layout, answered: bool) -> str:
-    count, referenced = len(prompts), sum(bool(prompt.references) for prompt in prompts)
+    count = len(prompts)
+    referenced = sum(bool(prompt.references) for prompt in prompts)
     source = f"`{layout.prompt}`" if isinstance(layout.prompt, str) else "prompts.format"
-    parts = [f"{count:,} prompt{'s' * (count != 1)} from {source}" + f" and `{layout.input}`" * bool(layout.input)]
+    if layout.input:
+        source += f" and `{layout.input}`"
+    parts = [f"{counted(count, 'prompt')} from {source}"]
     parts.append(f"ids from `{layout.id}`" if layout.id else "numbered from 1")
     if layout.reference or answered:
         origin = f"`{layout.reference}`" if layout.reference else "the assistant's messages"
-        parts.append(f"references from {origin}" + f" for {referenced:,}" * (referenced < count))
+        parts.append(
+            f"references from {origin} for {referenced:,}" if referenced < count else f"references from {origin}"
+        )
     for what, having in (
-        ("several right answers", sum(any(own[1:] for own in prompt.references) for prompt in prompts)),
+        ("several right answers", sum(any(answers[1:] for answers in prompt.references) for prompt in prompts)),
         ("a system message", sum(prompt.system is not None for prompt in prompts)),
         ("a fixed history", sum(bool(prompt.history) for prompt in prompts)),
         ("no category", sum(prompt.category is None for prompt in prompts) if layout.category else 0),
     ):
-        parts += [f"{having:,} with {what}"] * bool(having)
+        if having:
+            parts.append(f"{having:,} with {what}")
     return f"{', '.join(parts)}."
 
 
 def _category_warnings(prompts: Sequence[Prompt], places: dict[str, str]) -> Iterator[str]:
-    """A filter would miss the other spelling."""
+    """Warns of categories that differ only in spelling, since a filter would miss the other one."""
     firsts = {prompt.category: prompt.id for prompt in reversed(prompts) if prompt.category}
     seen: dict[str, str] = {}
     for category, prompt_id in firsts.items():
-        if (other := seen.setdefault(re.sub(r"[.,;:]+$", "", folded(category)), category)) != category:
+        other = seen.setdefault(re.sub(r"[.,;:]+$", "", folded(category)), category)
+        if other != category:
             yield f"the categories {category} ({places[prompt_id]}) and {other} ({places[firsts[other]]}) count as two."

@@ -5,19 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.errors import InputError, suggest
+from harness.errors import InputError
 from harness.files.text import pinned_sha256, read_bytes, text_sha256
 from harness.prompts.layout import prompt_names
 from harness.prompts.named import named_set
 from harness.prompts.prompt_file import read_prompts
 from harness.readers import DataFile, Reading, file_type_of
-from harness.readers.data_file import BINARY_TYPES
+from harness.readers.data_file import FILE_TYPES
 from harness.readers.lines import other_type
 from harness.records import MESSAGE_ID, Message, Prompt
-from harness.settings.keys import FIELD_KEYS, NEUTRAL
-from harness.settings.sections import PromptSettings
-
-_TYPES = "json, csv, tsv, xlsx, parquet, yaml or text"
+from harness.settings import PromptSettings
+from harness.settings.keys import DEFAULTS, FIELD_KEYS
+from harness.wording import listed, suggest
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,8 @@ def read_source(settings: PromptSettings, scoring: bool) -> Source:
         return Source((Prompt(MESSAGE_ID, (Message(settings.message, settings.input),)),), None)
 
     path = named_set(settings) if settings.path is None else Path(settings.path).expanduser()
-    file_type, notes = _file_type(path, settings, scoring), list[str]()
+    file_type = _file_type(path, settings, scoring)
+    notes = list[str]()
     file = DataFile(path, file_type, notes.append, settings.encoding)
     downloaded = settings.path is None and settings.url is not None  # and so checked already, byte for byte
     sha256 = settings.sha256 if downloaded else pinned_sha256(file.sha256, settings.sha256, "prompts.sha256", path)
@@ -50,7 +50,8 @@ def read_source(settings: PromptSettings, scoring: bool) -> Source:
             return Source((Prompt(name, (Message(text),)),), sha256, tuple(notes))
         if downloaded and settings.file_type == "auto":
             raise InputError(f"{settings.name} is a text, and holds no prompts. Use task=score.")
-        if settings.file_type == "auto" and (other := other_type(text, reading)):
+        other = other_type(text, reading) if settings.file_type == "auto" else None
+        if other:
             raise InputError(
                 f"{path}, line 1 looks like {other.upper()}. Add prompts.file_type={other}, "
                 "or prompts.file_type=text for a prompt on each line."
@@ -63,14 +64,19 @@ def _file_type(path: Path, settings: PromptSettings, scoring: bool) -> str:
     file_type = file_type_of(path) if settings.file_type == "auto" else settings.file_type
     if file_type is None and not scoring:
         read_bytes(path)  # a missing file is the likelier cause
-        raise InputError(f"The name of {path} does not tell its format. Save it as {_TYPES}, or set prompts.file_type.")
+        types = listed(list(FILE_TYPES), "or")
+        raise InputError(f"The name of {path} does not tell its format. Save it as {types}, or set prompts.file_type.")
     file_type = file_type or "text"
-    moot = ["sheet"] * (file_type != "xlsx") + ["encoding"] * (file_type in BINARY_TYPES)
+    unused = []
+    if file_type != "xlsx":
+        unused.append("prompts.sheet")
+    if FILE_TYPES[file_type].is_binary:
+        unused.append("prompts.encoding")
     if file_type == "text":
-        moot += [key for key in FIELD_KEYS if scoring or key != "format"]
-    for key in moot:
-        if getattr(settings, key) != NEUTRAL[f"prompts.{key}"]:
-            raise InputError(f"prompts.{key} does not apply to {path}, which is read as {file_type}.")
+        unused += [key for key in FIELD_KEYS if scoring or key != "prompts.format"]
+    for key in unused:
+        if getattr(settings, key.removeprefix("prompts.")) != DEFAULTS[key]:
+            raise InputError(f"{key} does not apply to {path}, which is read as {file_type}.")
     return file_type
 
 

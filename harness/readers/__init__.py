@@ -1,4 +1,4 @@
-"""Users' data files as records, whatever their format. A new format is one reader and a line in `files.py`."""
+"""Users' data files as records, whatever their format."""
 
 from harness.readers.data_file import DataFile, file_type_of
 from harness.readers.record import Reading, Record, folded

@@ -11,6 +11,7 @@ from harness.errors import InputError
 from harness.files.limits import MOST_DATA_BYTES
 from harness.readers.grid import ROWS_SEARCHED, Row, find_header, is_blank, no_header, table_records
 from harness.readers.record import Reading, Record, folded
+from harness.wording import counted
 
 _SEPARATORS = ",;\t|"
 _SEPARATOR_LINE = re.compile(r'\A"?sep=(.)"?[,;\t ]*$', re.IGNORECASE | re.MULTILINE)
@@ -20,8 +21,10 @@ _QUOTING = 'Put a cell that holds the separator, a line break or a quote in quot
 def read_csv(text: str, reading: Reading, usual: str = ",") -> Iterator[Record]:
     csv.field_size_limit(MOST_DATA_BYTES)
     separators = dict.fromkeys(usual + _SEPARATORS)
-    if stated := _SEPARATOR_LINE.match(text):
-        text, separators = text[stated.end() :], {stated[1]: None}
+    stated = _SEPARATOR_LINE.match(text)
+    if stated:
+        text = text[stated.end() :]
+        separators = {stated[1]: None}
     separator, padded, index = _dialect(text, separators, reading)
     quoted = separator != "\t" or _has_sound_quotes(text, reading)
     rows = _rows(text, separator, reading, padded, quoted)
@@ -34,12 +37,14 @@ def read_tsv(text: str, reading: Reading) -> Iterator[Record]:
 
 
 def _dialect(text: str, separators: Iterable[str], reading: Reading) -> tuple[str, bool, int]:
-    """The separator under which there is a header, whether a space follows it, and the header's index."""
-    tops, found = [], []
+    """Gives the separator under which there is a header, whether a space follows it, and the header's index."""
+    tops = []
+    found = []
     for separator in separators:
         top = list(itertools.islice(_rows(text, separator, reading, padded=True, strict=False), ROWS_SEARCHED))
         tops.append(top)
-        if (index := find_header(top, reading)) is not None:
+        index = find_header(top, reading)
+        if index is not None:
             header = next(itertools.islice(_rows(text, separator, reading, strict=False), index, None))
             later = [cell for cell in header.cells[1:] if cell]
             padded = bool(later) and all(cell.startswith(" ") for cell in later)
@@ -83,16 +88,20 @@ def _has_sound_quotes(text: str, reading: Reading) -> bool:
 
 
 def _as_wide_as(header: Row, rows: Iterable[Row], reading: Reading) -> Iterator[Row]:
-    """A row of another width has an unquoted separator or line break, and its cells would be in the wrong columns."""
+    """Refuses a row of another width than the header.
+
+    It has an unquoted separator or line break, which would shift its cells.
+    """
     named = max(index for index, cell in enumerate(header.cells) if not is_blank(cell)) + 1
     first: Row | None = None
     for row in rows:
         if all(map(is_blank, row.cells)):
             continue
         first = first or row
-        count, expected = len(row.cells), len(header.cells)
+        count = len(row.cells)
+        expected = len(header.cells)
         if count < named or not all(map(is_blank, row.cells[expected:])) or count != len(first.cells):
             odd = first if count == expected else row
-            cells = f"{len(odd.cells)} cell{'s' * (len(odd.cells) != 1)}"
+            cells = counted(len(odd.cells), "cell")
             raise reading.error(odd.place, f"it has {cells}, and the header has {expected}.\n{_QUOTING}")
         yield row

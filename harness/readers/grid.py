@@ -25,7 +25,10 @@ def is_blank(cell: object) -> bool:
 
 
 def find_header(rows: Sequence[Row], reading: Reading) -> int | None:
-    """The first row that names a wanted field, below nothing but a title. A cell of data may say "question" too."""
+    """Gives the first row that names a wanted field, below nothing but a title.
+
+    A cell of data may say "question" too.
+    """
 
     def names_field(row: Row) -> bool:
         return any(isinstance(cell, str) and len(cell) < 200 and folded(cell) in reading.names for cell in row.cells)

@@ -73,7 +73,8 @@ def _is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MOST_DEPTH + 1):
         nested = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        if not (level := [inner for item in nested for inner in item]):
+        level = [inner for item in nested for inner in item]
+        if not level:
             return False
     return True
 
@@ -82,7 +83,10 @@ class _Scanner:
     """Goes from value to value, and so knows the line of each."""
 
     def __init__(self, text: str, reading: Reading) -> None:
-        self.text, self.at, self._line, self._reading = text, 0, 1, reading
+        self.text = text
+        self.at = 0
+        self._line = 1
+        self._reading = reading
         self._move(0)
 
     @property
@@ -90,7 +94,8 @@ class _Scanner:
         return self.at == len(self.text)
 
     def skips(self, mark: str) -> bool:
-        if found := self.text.startswith(mark, self.at):
+        found = self.text.startswith(mark, self.at)
+        if found:
             self._move(self.at + len(mark))
         return found
 
@@ -99,7 +104,9 @@ class _Scanner:
         try:
             value, end = _value_at(self.text, self.at)
         except json.JSONDecodeError as error:
-            where = f"line {error.lineno}, " * (error.lineno != self._line) + f"column {error.colno}"
+            where = f"column {error.colno}"
+            if error.lineno != self._line:
+                where = f"line {error.lineno}, {where}"
             raise self.error(f"not JSON at {where} ({error.msg.removesuffix(' at')}).{self._hint(error)}") from None
         except InputError as error:
             raise self.error(str(error)) from None
@@ -115,7 +122,9 @@ class _Scanner:
             return " JSON has no comments or code fences: remove the line."
         if rest.startswith(("}", "]", ",")):
             return " Look for a comma too many."
-        return " The file may have been cut short." if not rest else " JSON needs double quotes." * (rest[0] == "'")
+        if rest.startswith("'"):
+            return " JSON needs double quotes."
+        return "" if rest else " The file may have been cut short."
 
     def _move(self, position: int) -> None:
         gap = _GAP.match(self.text, position)
@@ -129,7 +138,8 @@ def _items(scanner: _Scanner, reading: Reading) -> Iterator[tuple[str, Any]]:
         yield from _array_items(scanner)
     elif not scanner.has_ended:
         place, first = scanner.value()
-        if scanner.has_ended and isinstance(first, dict) and (key := wrapped_list(first, reading)):
+        key = wrapped_list(first, reading) if scanner.has_ended and isinstance(first, dict) else None
+        if key:
             yield from ((f"record {number}", item) for number, item in enumerate(first[key], start=1))
         else:
             yield from (scanner.has_ended and from_columns(first, reading)) or [(place, first)]

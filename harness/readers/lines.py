@@ -10,7 +10,8 @@ from harness.readers.record import Reading, Record, folded
 def read_lines(text: str, reading: Reading) -> Iterator[Record]:
     padded = None
     for number, ended in enumerate(io.StringIO(text), start=1):
-        if (line := ended.removesuffix("\n")).strip():
+        line = ended.removesuffix("\n")
+        if line.strip():
             padded = padded or (number if line[-1].isspace() else None)
             yield Record(f"line {number}", {reading.names[0]: line})
     if padded:
@@ -18,7 +19,7 @@ def read_lines(text: str, reading: Reading) -> Iterator[Record]:
 
 
 def other_type(text: str, reading: Reading) -> str | None:
-    """The format that a file named .txt seems to have. Excel gives that name to its TSV."""
+    """Gives the format that a file named .txt seems to have. Excel gives that name to its TSV."""
     first = re.match(r"\s*(.{0,1000})", text)
     assert first is not None
     if re.match(r'\[?\s*\{\s*"|\[$', first[1]):

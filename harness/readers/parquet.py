@@ -19,7 +19,8 @@ _ROWS_AT_ONCE = 128
 def read_parquet(data: bytes, reading: Reading) -> Iterator[Record]:
     try:
         file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
-        facts, names = file.metadata, file.schema_arrow.names
+        facts = file.metadata
+        names = file.schema_arrow.names
         if facts.num_rows > MOST_RECORDS:
             raise too_many(reading.path)
         if sum(facts.row_group(group).total_byte_size for group in range(facts.num_row_groups)) > MOST_DATA_BYTES:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.errors import InputError
-from harness.files.text import Note
+from harness.wording import Note
 
 LIST_FIELDS = ("turns", "messages", "conversations", "conversation")  # of one conversation
 
@@ -35,12 +35,12 @@ class Reading:
 
 @lru_cache(maxsize=4096)
 def folded(name: str) -> str:
-    """Equal for names that differ only in case, padding, or spaces for underscores."""
+    """Gives one spelling for names that differ only in case, padding, or spaces for underscores."""
     return "_".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def as_records(items: Iterable[tuple[str, Any]], reading: Reading) -> Iterator[Record]:
-    """From the items of a JSON or YAML list, each with its place."""
+    """Makes records of the items of a JSON or YAML list, each with its place."""
     for place, item in items:
         if isinstance(item, str):
             yield Record(place, {reading.names[0]: item})
@@ -53,7 +53,7 @@ def as_records(items: Iterable[tuple[str, Any]], reading: Reading) -> Iterator[R
 
 
 def wrapped_list(document: dict[str, Any], reading: Reading) -> str | None:
-    """The key under which a document keeps its records, as in {"data": [...]}. None if it is a record itself."""
+    """Gives the key under which a document keeps its records, as in {"data": [...]}. None if it is a record itself."""
     if any(folded(name) in reading.names for name in document):
         return None
     lists = [name for name, value in document.items() if isinstance(value, list) and value]
@@ -66,22 +66,22 @@ def wrapped_list(document: dict[str, Any], reading: Reading) -> str | None:
 
 
 def from_columns(document: Any, reading: Reading) -> list[tuple[str, Any]] | None:
-    """The records of a table that is stored by column, as pandas and datasets write one. None for any other."""
+    """Gives the records of a table that is stored by column, as pandas and datasets write one. None for any other."""
     names = [name for name in document if folded(name) in reading.names] if isinstance(document, dict) else []
     if not names or any(folded(name) in LIST_FIELDS for name in names):
         return None
-    columns = {name: dict(enumerate(own)) if isinstance(own, list) else own for name, own in document.items()}
+    columns = {name: dict(enumerate(cells)) if isinstance(cells, list) else cells for name, cells in document.items()}
     rows = columns[names[0]]
     if not isinstance(rows, dict) or not all(isinstance(cell, str | None) for cell in rows.values()):
         return None
     if isinstance(document[names[0]], dict) and not all(str(row).isdigit() for row in rows):
         return None
-    if not all(isinstance(own, dict) and own.keys() == rows.keys() for own in columns.values()):
+    if not all(isinstance(cells, dict) and cells.keys() == rows.keys() for cells in columns.values()):
         raise InputError(
             f"{reading.path}: {names[0]} could be several prompts, or the turns of one. "
             "Name it turns, or write a list of records."
         )
     return [
-        (f"record {number}", {name: own[row] for name, own in columns.items()})
+        (f"record {number}", {name: cells[row] for name, cells in columns.items()})
         for number, row in enumerate(rows, start=1)
     ]

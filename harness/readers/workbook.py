@@ -13,10 +13,11 @@ from typing import Any
 import openpyxl
 from openpyxl.utils.escape import unescape
 
-from harness.errors import InputError, first_line, suggest
+from harness.errors import InputError, first_line
 from harness.files.limits import MOST_COLUMNS, MOST_DATA_BYTES, MOST_RECORDS, too_large, too_many
 from harness.readers.grid import ROWS_SEARCHED, Row, find_header, no_header, table_records
 from harness.readers.record import Reading, Record, Unreadable
+from harness.wording import suggest
 
 _PLAIN_ESCAPE = re.compile(r"_x00[01][0-9A-F]_")  # of a control character
 
@@ -38,7 +39,8 @@ class _Workbook:
     def __init__(self, data: bytes, reading: Reading) -> None:
         if sum(entry.file_size for entry in zipfile.ZipFile(io.BytesIO(data)).infolist()) > MOST_DATA_BYTES:
             raise too_large(reading.path)
-        self._data, self._reading = data, reading
+        self._data = data
+        self._reading = reading
         self.book = openpyxl.load_workbook(io.BytesIO(data), read_only=True)
 
     @cached_property
@@ -55,7 +57,8 @@ class _Workbook:
             if any(cell.value is not None for cell in cells[MOST_COLUMNS:]):
                 raise self._reading.error(place, f"there are over {MOST_COLUMNS:,} columns, which is the limit.")
             values = [_value(cell) for cell in cells[:MOST_COLUMNS]]
-            if formulas := [index for index, cell in enumerate(cells[:MOST_COLUMNS]) if cell.data_type == "f"]:
+            formulas = [index for index, cell in enumerate(cells[:MOST_COLUMNS]) if cell.data_type == "f"]
+            if formulas:
                 results = results or self._cells(self._results, title)
                 stored = next(row for at, row in results if at == number)
                 for index in formulas:
@@ -75,13 +78,15 @@ def _records(workbook: _Workbook, reading: Reading) -> Iterator[Record]:
         raise InputError(f"{reading.path} has no sheet {reading.sheet}. {suggest(reading.sheet, titles)}")
     searched = titles if reading.sheet is None else [reading.sheet]
     tops = {title: list(itertools.islice(workbook.rows(title), ROWS_SEARCHED)) for title in searched}
-    headers = {title: index for title, top in tops.items() if (index := find_header(top, reading)) is not None}
+    found = {title: find_header(top, reading) for title, top in tops.items()}
+    headers = {title: index for title, index in found.items() if index is not None}
     if not headers:
         raise no_header([row for top in tops.values() for row in top], reading)
     if len(headers) > 1:
         raise InputError(f"{reading.path} has a table on the sheets {', '.join(headers)}. Pick one by prompts.sheet.")
     ((title, index),) = headers.items()
-    if others := [other for other, top in tops.items() if other != title and any(row.filled for row in top)]:
+    others = [other for other, top in tops.items() if other != title and any(row.filled for row in top)]
+    if others:
         reading.note(f"{reading.path}: the sheet {title} is read, and not {', '.join(others)}.")
     rows = workbook.rows(title)
     *above, header = itertools.islice(rows, index + 1)

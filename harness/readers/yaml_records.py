@@ -16,12 +16,14 @@ def read_yaml(text: str, reading: Reading) -> Iterator[Record]:
 def _items(reader: YamlReader, reading: Reading) -> Iterator[tuple[str, Any]]:
     nodes = [node for node in reader.documents if node.value != ""]
     if len(nodes) == 1:
-        if isinstance(root := nodes[0], yaml.MappingNode):
+        root = nodes[0]
+        if isinstance(root, yaml.MappingNode):
             entries = reader.entries(root)
             shape = {
                 name: node.value if isinstance(node, yaml.SequenceNode) else None for name, node in entries.items()
             }
-            root = entries[key] if (key := wrapped_list(shape, reading)) else root
+            key = wrapped_list(shape, reading)
+            root = entries[key] if key else root
         if isinstance(root, yaml.ScalarNode):  # YAML would fold its lines into one
             raise reader.error(root, "this is one text, and no list. Begin each record with `- `")
         nodes = root.value if isinstance(root, yaml.SequenceNode) else nodes

@@ -16,7 +16,10 @@ def write_report(results: Results) -> None:
 
 
 def remove_report(results: Results) -> None:
-    """Once the tables have changed, an earlier page and its figures would mislead. Other files in `figures` stay."""
+    """Deletes the page and its figures.
+
+    Once the tables have changed, an earlier page and its figures would mislead. Other files in `figures` stay.
+    """
     earlier = [results.path / name for name in REPORT_FILES if (results.path / name).is_file()]
     for path in earlier:
         path.unlink(missing_ok=True)

@@ -1,191 +1,211 @@
-"""The tables as people read them, for the page, the terminal and a paper alike."""
+"""The tables as people read them. The page, the terminal and a paper's exports all show these."""
 
-from collections.abc import Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
 from harness.metrics import BUILT_IN
 from harness.metrics.requested import ACCURACY
-from harness.results import number_formats as numbers
+from harness.results import number_formats as formats
 from harness.results.collection import Results
-from harness.results.compare.estimates import why_untimed
-from harness.results.scores.run_metrics import cut_answers
-from harness.results.tables import TIMED
-
-Column = tuple[str, str, numbers.Show]  # its name, heading and format
-
-_count = "{:,.0f}".format
-_SUMMARY: tuple[Column, ...] = (
-    ("turns", "turns", _count),
-    ("overflow_turns", "overflows", _count),
-    ("response_tokens", "new tokens", _count),
-    ("scored_tokens", "scored tokens", _count),
-    ("perplexity", "perplexity", "{:,.2f}".format),
-    ("accuracy", "accuracy", numbers.percent),
-    ("mean_nll", "own loss", "{:.3f}".format),
-    ("ttft_s_p50", "first token, s", numbers.seconds),
-    ("latency_s_p50", "turn, s", numbers.seconds),
-    ("decode_tokens_per_s", "decode, tok/s", "{:,.1f}".format),
-    ("cache_bytes", "cache, MB", numbers.megabytes),
-    ("peak_memory_bytes", "peak, MB", numbers.megabytes),
-    ("evicted_tokens", "evicted tokens", _count),
-)
-_COMPARISON: tuple[Column, ...] = (
-    ("paired_tokens", "paired tokens", _count),
-    *numbers.ESTIMATES,
-    ("first_divergence_p50", "first other token", "{:,g}".format),
-    ("past_context_nll", "loss past context", "{:.2f}".format),
-    ("baseline_past_context_nll", "baseline's there", "{:.2f}".format),
-)
-_COUNTS = ("overflow_turns", "response_tokens", "scored_tokens", "evicted_tokens")  # left out where all are 0
+from harness.results.columns import ENDS, SUMMARY_COLUMNS, Column
+from harness.results.compare.estimates import COMPARISON_COLUMNS
+from harness.results.compare.fairness import why_untimed
+from harness.results.scores.run_metrics import truncation_note
 
 
 @dataclass(frozen=True)
-class Cell:
+class Entry:
     text: str
     value: float | None = None  # what it sorts by, if not its text
     below: str = ""  # a number's interval, or a remark
 
 
 @dataclass(frozen=True)
-class Sheet:
+class DisplayTable:
     name: str
     title: str
     names: Sequence[str]  # the headings of its columns of text, which come first
     headings: Sequence[str]
-    rows: Sequence[Sequence[Cell]]
+    rows: Sequence[Sequence[Entry]]
     caption: str
 
 
-def sheets(results: Results) -> list[Sheet]:
-    """Those that have something to show."""
-    every = (ranking_sheet(results), _summary(results), metrics_sheet(results), _comparison(results), _recall(results))
-    return [sheet for sheet in every if sheet is not None and sheet.rows and sheet.headings]
+def display_tables(results: Results) -> list[DisplayTable]:
+    """Gives the tables that have something to show."""
+    tables = (
+        ranking_display(results),
+        _summary_display(results),
+        metrics_display(results),
+        _comparison_display(results),
+        recall_display(results),
+    )
+    return [table for table in tables if table is not None and table.rows and table.headings]
 
 
-def _numbers(table: pd.DataFrame, columns: Sequence[Column]) -> tuple[list[str], list[list[Cell]]]:
-    """The headings and cells of the columns that hold something."""
-    shown = [one for one in columns if (table[one[0]].any() if one[0] in _COUNTS else table[one[0]].notna().any())]
-    rows = [
-        [
-            Cell("") if pd.isna(row[name]) else Cell(show(row[name]), row[name], numbers.interval(row, name, show))
-            for name, _, show in shown
-        ]
-        for row in table.to_dict("records")
-    ]
-    return [heading for _, heading, _ in shown], rows
+def shown_columns(table: pd.DataFrame, columns: Iterable[Column]) -> list[Column]:
+    """Keeps the columns that have a heading and hold something."""
+
+    def holds_something(column: Column) -> bool:
+        return bool(table[column.name].any() if column.hides_zeros else table[column.name].notna().any())
+
+    return [column for column in columns if column.heading and holds_something(column)]
 
 
-def _behind(leading: Sequence[Sequence[Cell]], rows: Sequence[Sequence[Cell]]) -> list[list[Cell]]:
-    return [[*first, *rest] for first, rest in zip(leading, rows, strict=True)]
+def entries(table: pd.DataFrame, columns: Sequence[Column]) -> list[list[Entry]]:
+    def entry(row: Mapping[Any, Any], column: Column) -> Entry:
+        value = row[column.name]
+        if pd.isna(value):
+            return Entry("")
+        return Entry(column.show(value), value, formats.interval(row, column.name, column.show))
+
+    return [[entry(row, column) for column in columns] for row in table.to_dict("records")]
 
 
-def _summary(results: Results) -> Sheet:
-    summary = results.summary
-    summary = summary.assign(**{name: summary[name].mask(summary["shared_batch"]) for name in TIMED})
+def shown_summary(results: Results) -> tuple[pd.DataFrame, list[Column]]:
+    """Gives the summary without the figures that would mislead, and its columns to show."""
+    summary = results.summary.copy()
+    for column in SUMMARY_COLUMNS:
+        if column.is_per_batch:
+            summary[column.name] = summary[column.name].mask(summary["shared_batch"])
     summary["mean_nll"] = summary["mean_nll"].mask(summary["perplexity"].notna() | summary["accuracy"].notna())
-    leading = [
-        [Cell(results.labels[run_id], below=run_id + f" · {status}" * (status != "done"))]
+    return summary, shown_columns(summary, [*SUMMARY_COLUMNS, _number(ACCURACY, ACCURACY, formats.percent)])
+
+
+def _number(name: str, heading: str, show: formats.Show) -> Column:
+    return Column(name, "float64", heading=heading, show=show)
+
+
+def _headings(columns: Sequence[Column]) -> list[str]:
+    return [str(column.heading) for column in columns]
+
+
+def _side_by_side(*parts: Sequence[Sequence[Entry]]) -> list[list[Entry]]:
+    return [list(itertools.chain(*row)) for row in zip(*parts, strict=True)]
+
+
+def _summary_display(results: Results) -> DisplayTable:
+    summary, columns = shown_summary(results)
+    names = {column.name for column in columns}
+    labels = [
+        [Entry(results.labels[run_id], below=run_id if status == "done" else f"{run_id} · {status}")]
         for run_id, status in zip(summary["run_id"], summary["status"], strict=True)
     ]
-    headings, rows = _numbers(summary, _SUMMARY)
-    caption = "MB are peaks, and the cache is that of one conversation."
-    if "turn, s" in headings:
-        caption = "Seconds are medians and MB are peaks. Speed and cache are those of one conversation."
-    if "accuracy" in headings and (cut := cut_answers(results.measured)):
-        caption += f" {cut}"
-    if "own loss" in headings:
-        caption += (
-            " A run's own loss, in nats, is low for an answer that only repeats itself, so it is no mark of quality."
+    sentences = ["MB are peaks, and the cache is that of one conversation."]
+    if "latency_s_p50" in names:
+        sentences = ["Seconds are medians and MB are peaks. Speed and cache are those of one conversation."]
+    if ACCURACY in names:
+        sentences.append(truncation_note(results.measured) or "")
+    if "mean_nll" in names:
+        sentences.append(
+            "Mean NLL is the loss of a run's own answers, in nats. An answer that repeats itself has a low loss, "
+            "so it is no mark of quality."
         )
-    return Sheet("summary", "Runs", ["run"], headings, _behind(leading, rows), caption)
+    rows = _side_by_side(labels, entries(summary, columns))
+    return DisplayTable("summary", "Runs", ["run"], _headings(columns), rows, " ".join(filter(None, sentences)))
 
 
-def metrics_sheet(results: Results, most: int | None = None) -> Sheet | None:
-    summary, kinds = results.summary, results.metric_kinds
-    # Accuracy is then the final number. Where there is little room, it stands for all that go by references.
-    told = [name for name, metric in BUILT_IN.items() if metric.needs_references] if most else ["final_number"]
-    names = [name for name in kinds if not (name in told and ACCURACY in kinds) or name == results.main_metric][:most]
-    if not any(run.task == "generate" for run in results.runs):
+def metrics_display(results: Results, most: int | None = None) -> DisplayTable | None:
+    if not any(run.task.answers_prompts for run in results.runs):
         return None
-    headings, rows = _numbers(summary, [(name, name, numbers.metric_format(name, kinds[name])) for name in names])
-    leading = [[Cell(results.labels[run_id])] for run_id in summary["run_id"]]
-    caption = "Means over turns, with 95% intervals."
-    caption += " accuracy is the share of answers whose final number is right." * (ACCURACY in names)
+    summary = results.summary
+    kinds = results.metric_kinds
+    # Accuracy repeats final_number. Where there is little room, it stands for every metric that needs references.
+    repeated = set()
+    if ACCURACY in kinds:
+        repeated = {name for name, metric in BUILT_IN.items() if metric.needs_references} if most else {"final_number"}
+    names = [name for name in kinds if name not in repeated or name == results.main_metric][:most]
+    columns = shown_columns(summary, [_number(name, name, formats.metric_format(kinds[name])) for name in names])
+
+    caption = "These are means over turns, with 95% intervals."
+    if ACCURACY in names:
+        caption += " accuracy is the share of answers whose final number is right."
     counts = results.metrics.merge(summary[["run_id", "turns"]], on="run_id", suffixes=("", "_run"))
-    partly: dict[str, list[str]] = {}
+    partial_metrics = defaultdict(list)
     for name in names:
-        own = counts[counts["metric"] == name]
-        if (own["turns"] < own["turns_run"]).any():
-            partly.setdefault(f"{own['turns'].sum():,} of {own['turns_run'].sum():,}", []).append(name)
-    caption += "".join(f" Only {share} turns have {', '.join(own)}." for share, own in partly.items())
-    return Sheet("metrics", "Metrics", ["run"], headings, _behind(leading, rows), caption)
+        runs = counts[counts["metric"] == name]
+        if (runs["turns"] < runs["turns_run"]).any():
+            partial_metrics[f"{runs['turns'].sum():,} of {runs['turns_run'].sum():,}"].append(name)
+    for share, metrics in partial_metrics.items():
+        caption += f" Only {share} turns have {', '.join(metrics)}."
+    labels = [[Entry(results.labels[run_id])] for run_id in summary["run_id"]]
+    rows = _side_by_side(labels, entries(summary, columns))
+    return DisplayTable("metrics", "Metrics", ["run"], _headings(columns), rows, caption)
 
 
-def ranking_sheet(results: Results) -> Sheet | None:
-    if (ranking := results.ranked) is None:
+def ranking_display(results: Results) -> DisplayTable | None:
+    ranking = results.ranked
+    if ranking is None:
         return None
-    table, name, against = ranking.table, ranking.metric, ranking.table["against"].iloc[0]
-    gap = "difference" + ", points" * ranking.kind.is_share
-    columns: list[Column] = [
-        ("rank", "rank", _count),
-        *[("runs", "runs", _count)] * bool((table["runs"] > 1).any()),
-        ("mean", name, numbers.metric_format(name, ranking.kind)),
-        ("difference", gap, numbers.difference_format(name, ranking.kind)),
-    ]
-    is_own = table["setting"] == against
-    headings, rows = _numbers(table.assign(difference=table["difference"].mask(is_own)), columns)
-    verdicts = [
-        [Cell("" if own else "yes" if apart else "no")] for own, apart in zip(is_own, table["told_apart"], strict=True)
-    ]
-    caption = (
-        f"Differences are from {against}, paired over {ranking.units}. Intervals are 95%"
-        + ", and those of the differences allow for the number of settings" * (len(table) > 2)
-        + "."
-        + " Runs that differ only in their seed or choice of prompts are pooled." * ("runs" in headings)
-    )
-    if cut := cut_answers(results.measured):
-        caption += f" {cut}"
-    cells = _behind([[Cell(label)] for label in table["setting"]], _behind(rows, verdicts))
-    return Sheet("ranking", f"Settings by {name}", ["setting"], [*headings, "told apart"], cells, caption)
+    against = ranking.table["against"].iloc[0]
+    is_reference = ranking.table["setting"] == against
+    table = ranking.table.assign(difference=ranking.table["difference"].mask(is_reference))
+    is_pooled = (table["runs"] > 1).any()
+
+    columns = [_number("rank", "rank", formats.count)]
+    if is_pooled:
+        columns.append(_number("runs", "runs", formats.count))
+    columns.append(_number("mean", ranking.metric, formats.metric_format(ranking.kind)))
+    heading = "difference, points" if ranking.kind.is_share else "difference"
+    columns.append(_number("difference", heading, formats.difference_format(ranking.kind)))
+
+    sentences = [f"Differences are from {against}, paired over {ranking.units}.", "Intervals are 95%."]
+    if len(table) > 2:
+        sentences.append("Those of the differences are widened for the number of settings.")
+    if is_pooled:
+        sentences.append("Runs that differ only in their seed or choice of prompts are pooled.")
+    sentences.append(truncation_note(results.measured) or "")
+
+    labels = [[Entry(label)] for label in table["setting"]]
+    verdicts = table["told_apart"].map({True: "yes", False: "no"}).mask(is_reference, "")
+    rows = _side_by_side(labels, entries(table, columns), [[Entry(verdict)] for verdict in verdicts])
+    headings = [*_headings(columns), "told apart"]
+    caption = " ".join(filter(None, sentences))
+    return DisplayTable("ranking", f"Settings by {ranking.metric}", ["setting"], headings, rows, caption)
 
 
-def _comparison(results: Results) -> Sheet:
-    leading = [
+def _comparison_display(results: Results) -> DisplayTable:
+    comparison = results.comparison
+    tasks = [pair.run.task for pair in results.pairs]
+    fitting = [column for column in COMPARISON_COLUMNS if column.needs is None or all(map(column.needs, tasks))]
+    columns = shown_columns(comparison, fitting)
+    names = {column.name for column in columns}
+    labels = [
         [
-            Cell(results.labels[row["run_id"]], below="tells nothing" * row["tells_nothing"]),
-            Cell(results.labels[row["baseline_run_id"]]),
+            Entry(results.labels[row["run_id"]], below="tells nothing" if row["tells_nothing"] else ""),
+            Entry(results.labels[row["baseline_run_id"]]),
         ]
-        for row in results.comparison.to_dict("records")
+        for row in comparison.to_dict("records")
     ]
-    scores = all(pair.run.task == "score" for pair in results.pairs)  # past the context, an answer favours its author
-    headings, rows = _numbers(
-        results.comparison, [one for one in _COMPARISON if scores or "past_context" not in one[0]]
-    )
     caption = (
-        "KL, top token and loss come from feeding the baseline's tokens through both runs, within the trained context."
+        "KL, top token and loss come from teacher forcing: the baseline's tokens are fed through both runs, "
+        "within the trained context."
     )
-    if units := " or ".join(results.comparison["resampled"].dropna().unique()):
+    units = " or ".join(comparison["resampled"].dropna().unique())
+    if units:
         caption += f" Intervals are 95%, from resampling {units.replace('blocks', 'blocks of the stream')}."
-    if "first other token" in headings:
+    if "first_divergence_p50" in names:
         caption += " The first other token counts from 0, and is a median over only the answers that differ."
-    if "speed ratio" in headings:
-        caption += " That of speed does not cover a machine whose load changed between the runs."
-    if untimed := why_untimed(results.pairs):
+    if "decode_speed_ratio" in names:
+        caption += " The speed interval does not include changes in machine load."
+    untimed = why_untimed(results.pairs)
+    if untimed:
         caption += f" No speed ratio is given for runs with {', or with '.join(untimed)}."
-    return Sheet("comparison", "Against the baseline", ["run", "baseline"], headings, _behind(leading, rows), caption)
+    rows = _side_by_side(labels, entries(comparison, columns))
+    return DisplayTable("comparison", "Against the baseline", ["run", "baseline"], _headings(columns), rows, caption)
 
 
-def _recall(results: Results) -> Sheet | None:
+def recall_display(results: Results) -> DisplayTable | None:
     if results.recall.empty:
         return None
-    ends = ["accuracy", "accuracy_low", "accuracy_high"]
-    grid = results.recall.pivot_table(ends, "run_id", "distance", sort=False)
-    grid.columns = grid.columns.map(lambda column: column[0].replace("accuracy", str(column[1])))
+    grid = results.recall.pivot_table([ACCURACY + end for end in ENDS], "run_id", "distance", sort=False)
+    grid.columns = grid.columns.map(lambda column: column[0].replace(ACCURACY, str(column[1])))
     distances = sorted(results.recall["distance"].unique())
-    headings, rows = _numbers(grid, [(str(distance), f"{distance:,}", numbers.percent) for distance in distances])
-    cells = _behind([[Cell(results.labels[run_id])] for run_id in grid.index], rows)
-    return Sheet(
-        "recall", "Codes recalled, by their distance in tokens", ["run"], headings, cells, "Intervals are 95%."
-    )
+    columns = [_number(str(distance), f"{distance:,}", formats.percent) for distance in distances]
+    rows = _side_by_side([[Entry(results.labels[run_id])] for run_id in grid.index], entries(grid, columns))
+    title = "Codes recalled, by their distance in tokens"
+    return DisplayTable("recall", title, ["run"], _headings(columns), rows, "Intervals are 95%.")

@@ -1,4 +1,4 @@
-"""What a folder's numbers say, in a sentence or two."""
+"""The headline: what a folder's numbers say, in a few sentences."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,42 +11,46 @@ from harness.results.collection import Results
 from harness.results.compare.estimates import comparable
 from harness.results.number_formats import interval, megabytes, metric_format, nats, percent, perplexity, significant
 from harness.results.scores.ranking import Ranking
+from harness.wording import counted, listed, with_brackets
 
 Row = Mapping[Any, Any]
 
 _MOST_NAMED = 4
 
 
-def finding(results: Results) -> str:
-    if (ranking := results.ranked) is None:
+def headline(results: Results) -> str:
+    if results.ranked is None:
         return _without_ranking(results)
-    return _winner(ranking) + (f" {_without_ranking(results)}" if results.pairs and results.order is None else "")
+    if results.pairs and results.order is None:
+        return f"{_winner(results.ranked)} {_without_ranking(results)}"
+    return _winner(results.ranked)
 
 
 def _winner(ranking: Ranking) -> str:
-    rows, name, show = ranking.table.to_dict("records"), ranking.metric, metric_format(ranking.metric, ranking.kind)
-    first, against = rows[0], rows[0]["against"]
+    rows = ranking.table.to_dict("records")
+    show = metric_format(ranking.kind)
+    first = rows[0]
+    against = first["against"]
     others = [row for row in rows if row["setting"] != against]
     alike = [row["setting"] for row in others if not row["told_apart"]]
-    named = _listed(alike) if 0 < len(alike) < _MOST_NAMED else f"{len(alike)} other settings"
     if len(alike) == len(others):
         low, high = (show(value) for value in ranking.table["mean"].agg(["min", "max"]))
         which = f"these {len(rows)} settings apart" if against == first["setting"] else f"{against} from the others"
         span = f"was {low} in each" if low == high else f"ran from {low} to {high}"
-        return f"Over {ranking.units}, the data cannot tell {which}: {name} {span}."
-    bounds = interval(first, "mean", show)
-    figure = show(first["mean"]) + f" ({bounds})" * bool(bounds)
+        return f"Over {ranking.units}, the data cannot tell {which}: {ranking.metric} {span}."
+    figure = with_brackets(show(first["mean"]), interval(first, "mean", show))
     end = "lowest" if ranking.lowest_first else "highest"
-    sentence = f"Over {ranking.units}, {first['setting']} had the {end} {name}, {figure}"
+    sentence = f"Over {ranking.units}, {first['setting']} had the {end} {ranking.metric}, {figure}"
     if against != first["setting"]:
         return f"{sentence}. The data tell {len(others) - len(alike)} of {len(others)} settings from {against}."
-    return sentence + (
-        f", though the data cannot tell it from {named}." if alike else ", clear of every other setting."
-    )
+    if not alike:
+        return f"{sentence}, clear of every other setting."
+    named = listed(alike) if len(alike) < _MOST_NAMED else f"{len(alike)} other settings"
+    return f"{sentence}, though the data cannot tell it from {named}."
 
 
 def _without_ranking(results: Results) -> str:
-    """It ranks only runs that share a baseline, and says where the intervals cannot tell two apart."""
+    """Sums up runs that have no metric to rank by. Only runs that share a baseline are set against each other."""
     if not results.summary["turns"].any():
         return "No run has finished a turn."
     comparison = results.comparison[results.comparison["paired_turns"] > 0]
@@ -63,28 +67,31 @@ def _without_ranking(results: Results) -> str:
         sentence = _against(telling[telling["baseline_run_id"] == fullest], results)
         count = telling["baseline_run_id"].nunique()
         if sentence:
-            return sentence + f" This is one of {count} baselines." * (count > 1)
+            return f"{sentence} This is one of {count} baselines." if count > 1 else sentence
     return _one_run(results) if len(results.summary) == 1 else _spread(results)
 
 
 def _against(rows: pd.DataFrame, results: Results) -> str:
-    labels, pairs = results.labels, {paired.pair.run.manifest["run_id"]: paired for paired in results.paired}
-    baseline, sentences = labels[rows["baseline_run_id"].iloc[0]], []
-    if ranked := comparable(rows).sort_values("kl").to_dict("records"):
+    labels = results.labels
+    pairs = {paired.pair.run.run_id: paired for paired in results.paired}
+    baseline = labels[rows["baseline_run_id"].iloc[0]]
+    sentences = []
+    ranked = comparable(rows).sort_values("kl").to_dict("records")
+    if ranked:
         for row in ranked:
-            own, theirs = pairs[row["run_id"]].sizes_within()
-            row["cache_bytes_ratio"] = own / theirs
+            size, baseline_size = pairs[row["run_id"]].largest_caches_within()
+            row["cache_bytes_ratio"] = size / baseline_size
         sentence = _closest(ranked, baseline, labels)
         is_part = any(row["past_context_tokens"] for row in ranked)
         sentences.append(f"Within the trained context, {sentence[0].lower()}{sentence[1:]}" if is_part else sentence)
     # Runs are set side by side only over the same tokens.
     past = rows[rows["past_context_tokens"] == rows["past_context_tokens"].max()].dropna(subset="past_context_nll")
-    if len(past) and pairs[past["run_id"].iloc[0]].pair.run.task == "score":  # an answer favours its author
+    if len(past) and pairs[past["run_id"].iloc[0]].pair.run.task.scores_text:  # an answer favours its author
         best_first = past.sort_values("past_context_nll").to_dict("records")
         named = [f"{perplexity(row['past_context_nll'])} with {labels[row['run_id']]}" for row in best_first]
         named = [*named[: _MOST_NAMED - 1], f"{perplexity(best_first[0]['baseline_past_context_nll'])} with {baseline}"]
         count = best_first[0]["past_context_tokens"]
-        sentences.append(f"Over the {count:,} tokens past the trained context, perplexity was {_listed(named)}.")
+        sentences.append(f"Over the {count:,} tokens past the trained context, perplexity was {listed(named)}.")
     if not sentences and rows["same_response"].notna().any():
         low, high = (percent(value) for value in rows["same_response"].agg(["min", "max"]))
         who = labels[rows["run_id"].iloc[0]] if len(rows) == 1 else f"The other {len(rows)} runs"
@@ -93,31 +100,36 @@ def _against(rows: pd.DataFrame, results: Results) -> str:
 
 
 def _closest(ranked: Sequence[Row], baseline: str, labels: Mapping[str, str]) -> str:
-    def divergence(row: Row) -> str:
-        bounds = interval(row, "kl", nats)
-        return f"{nats(row['kl'])} nats" + f" ({bounds})" * bool(bounds)
+    """Describes the run with the lowest KL, and the one with the highest."""
 
-    best, worst = ranked[0], ranked[-1]
-    name, memory = labels[best["run_id"]], percent(best["cache_bytes_ratio"])
+    def divergence(row: Row) -> str:
+        return with_brackets(f"{nats(row['kl'])} nats", interval(row, "kl", nats))
+
+    def memory(row: Row) -> str:
+        share = percent(row["cache_bytes_ratio"])
+        return "the same cache memory" if row["cache_bytes_ratio"] == 1 else f"{share} of the cache memory"
+
+    best = ranked[0]
+    worst = ranked[-1]
+    name = labels[best["run_id"]]
     figures = f"a KL of {divergence(best)} and the same top token {percent(best['top1_agreement'])} of the time"
     if best is worst:
-        return f"In {memory} of the cache memory of {baseline}, {name} had {figures}."
-    sentence = f"Closest to {baseline} was {name}, in {memory} of the cache memory, with {figures}"
+        return f"Against {baseline}, {name} had {figures}, with {memory(best)}."
+    sentences = [f"Closest to {baseline} was {name}: it had {figures}, with {memory(best)}."]
     alike = [labels[row["run_id"]] for row in ranked[1:] if not row["kl_low"] > best["kl_high"]]
     if pd.isna(best["kl_high"]):
-        sentence += ", on too few tokens to tell the runs apart"
+        sentences.append("There are too few tokens to tell the runs apart.")
     elif alike:
-        others = _listed(alike) if len(alike) < _MOST_NAMED else f"{len(alike)} other runs"
-        sentence += f", though the intervals do not tell it from {others}"
+        others = listed(alike) if len(alike) < _MOST_NAMED else f"{len(alike)} other runs"
+        sentences.append(f"The intervals do not tell it from {others}.")
     if labels[worst["run_id"]] not in alike:
-        own_memory = percent(worst["cache_bytes_ratio"])
-        size = f", in {own_memory}," * (own_memory != memory)
-        sentence += f"; furthest was {labels[worst['run_id']]}{size} at {divergence(worst)}"
-    return f"{sentence}."
+        furthest = f"Furthest was {labels[worst['run_id']]}, at {divergence(worst)}"
+        sentences.append(f"{furthest}." if memory(worst) == memory(best) else f"{furthest}, with {memory(worst)}.")
+    return " ".join(sentences)
 
 
 def _recall(results: Results) -> str:
-    runs = {run.manifest["run_id"]: run for run in results.runs}
+    runs = {run.run_id: run for run in results.runs}
     by_outcome = defaultdict(list)
     for run_id, rows in results.recall.groupby("run_id", sort=False):
         budget = runs[str(run_id)].settings.get("cache.budget")
@@ -127,10 +139,10 @@ def _recall(results: Results) -> str:
             words = f"{_recalled(rows[within])} within the budget and {_recalled(rows[~within])} beyond it"
         by_outcome[words].append(results.labels[str(run_id)])
     parts = [
-        f"{_listed(names) if len(names) <= _MOST_NAMED else f'{len(names)} runs'} recalled {words}"
+        f"{listed(names) if len(names) <= _MOST_NAMED else f'{len(names)} runs'} recalled {words}"
         for words, names in by_outcome.items()
     ]
-    more = " The table has the other runs." * (len(parts) > _MOST_NAMED)
+    more = " The table has the other runs." if len(parts) > _MOST_NAMED else ""
     return f"Of the planted codes, {'; '.join(parts[:_MOST_NAMED])}.{more}"
 
 
@@ -150,13 +162,13 @@ def _one_run(results: Results) -> str:
         return f"{row['model']} had {quality} over {row['scored_tokens']:,} tokens, {memory}."
     speed = row["decode_tokens_per_s"]
     pace = "" if pd.isna(speed) else f", at {significant(speed)} tokens a second for each conversation"
-    answers = f"{row['turns']:,} answer{'s' * (row['turns'] != 1)}"
+    answers = counted(row["turns"], "answer")
     sentence = f"{row['model']} gave {answers} of {row['response_tokens']:,} tokens in all{pace}, {memory}."
-    if (name := results.main_metric) is None:
+    name = results.main_metric
+    if name is None:
         return sentence
-    show = metric_format(name, results.metric_kinds[name])
-    bounds = interval(row, name, show)
-    return f"{sentence} Its {name} was {show(row[name])}{f' ({bounds})' * bool(bounds)}."
+    show = metric_format(results.metric_kinds[name])
+    return f"{sentence} Its {name} was {with_brackets(show(row[name]), interval(row, name, show))}."
 
 
 def _spread(results: Results) -> str:
@@ -168,13 +180,10 @@ def _spread(results: Results) -> str:
     if len(scored) > 1:
         low, high = (f"{significant(row['perplexity'], 4)} ({results.labels[row['run_id']]})" for row in ends)
         unlike = rows["scored_tokens"].nunique() > 1 or rows["model"].nunique() > 1
-        return f"Perplexity ran from {low} to {high}." + " They did not all score the same tokens." * unlike
+        sentence = f"Perplexity ran from {low} to {high}."
+        return f"{sentence} They did not all score the same tokens." if unlike else sentence
     low, high = (f"{significant(row['mean_nll'])} nats ({results.labels[row['run_id']]})" for row in ends)
     return (
         f"Over {len(rows)} runs, the mean loss of an answer's own tokens ran from {low} to {high}. "
         "That tells how predictable the answers were, not how good."
     )
-
-
-def _listed(words: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

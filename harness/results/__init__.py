@@ -1,1 +1,1 @@
-"""The results folder, its journals, and the tables built from them. It never imports torch."""
+"""Builds tables from saved runs. It imports no torch."""

@@ -1,7 +1,5 @@
-"""A results folder as tables, in memory and on disk."""
+"""`Results`: the tables of a results folder, each built when it is first wanted."""
 
-import json
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -9,17 +7,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from harness.errors import InputError, writing
+from harness.errors import InputError
 from harness.metrics import Kind
 from harness.metrics.requested import ACCURACY
-from harness.results.caveats import caveats
-from harness.results.compare.alignment import Paired, line_up
+from harness.results.caveats import run_caveats
+from harness.results.compare.alignment import AlignedPair, align
 from harness.results.compare.baselines import Baseline, Pair, find_pairs, unclear_pairs
-from harness.results.compare.estimates import comparison_caveats, comparison_table, paired_turns_table
+from harness.results.compare.estimates import comparison_table, paired_turns_table
+from harness.results.compare.fairness import comparison_caveats
 from harness.results.labels import run_labels
 from harness.results.scores.ranking import RANKING_COLUMNS, Order, Ranking, rank
 from harness.results.scores.run_metrics import (
-    Measured,
+    RunMetrics,
     kinds_of,
     metric_caveats,
     metrics_table,
@@ -27,26 +26,30 @@ from harness.results.scores.run_metrics import (
     with_values,
 )
 from harness.results.tables import recall_table, summary_table, tokens_table, turns_table
-from harness.store import layout as folder
-from harness.store.saved_run import SavedRun, read_together
-
-_FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
+from harness.store.saved_run import read_runs
 
 
 class Results:
     """The tables of a sweep, built from its journals, so a sweep that was killed shows every finished turn."""
 
     def __init__(self, path: Path, *others: Path, baseline: Baseline | None = None, order: Order | None = None) -> None:
-        """With no `baseline`, each cache is paired with the full cache of the same other settings."""
-        self.path, self.sources, self.baseline, self.order = path, (path, *others), baseline, order
-        self.runs = read_together(self.sources)
+        """Reads the folders.
+
+        With no `baseline`, each cache is paired with the full cache of the same other settings.
+        """
+        self.path = path
+        self.sources = (path, *others)
+        self.baseline = baseline
+        self.order = order
+        self.runs = read_runs(*self.sources)
 
     def __repr__(self) -> str:
         return f"Results({str(self.path)!r}, runs={len(self.runs)})"
 
     @cached_property
     def turns(self) -> pd.DataFrame:
-        return with_values(turns_table(self.runs), self.measured, self.metric_kinds)
+        table = turns_table(self.runs, [metrics.column(ACCURACY) for metrics in self.measured])
+        return with_values(table, self.measured, self.metric_kinds)
 
     @cached_property
     def tokens(self) -> pd.DataFrame:
@@ -57,8 +60,8 @@ class Results:
         return with_means(summary_table(self.runs), self.metrics, self.metric_kinds)
 
     @cached_property
-    def measured(self) -> list[Measured]:
-        return list(map(Measured, self.runs))
+    def measured(self) -> list[RunMetrics]:
+        return list(map(RunMetrics, self.runs))
 
     @cached_property
     def metric_kinds(self) -> dict[str, Kind]:
@@ -71,19 +74,21 @@ class Results:
 
     @cached_property
     def main_metric(self) -> str | None:
-        """The one that was last asked for, or else the most telling of those against references."""
+        """The metric that settings are ranked by: the first candidate that several runs have, or else any run."""
         if self.order is not None:
             return self.order.metric
-        asked = (name for one in self.measured for name in one.stored)
-        matches = any(np.nansum(one.values.get("exact_match", 0)) for one in self.measured)
-        fitting = (*asked, *[ACCURACY] * self.recall.empty, "exact_match" if matches else "chrf")
-        present = [name for name in fitting if name in self.metric_kinds]
-        shared = (name for name in present if sum(name in one.values for one in self.measured) > 1)
-        return next(shared, next(iter(present), None))
+        candidates = [name for metrics in self.measured for name in metrics.stored]
+        if self.recall.empty:
+            candidates.append(ACCURACY)
+        has_matches = any(np.nansum(metrics.column("exact_match")) for metrics in self.measured)
+        candidates.append("exact_match" if has_matches else "chrf")
+        present = [name for name in dict.fromkeys(candidates) if name in self.metric_kinds]
+        shared = [name for name in present if sum(name in metrics.values for metrics in self.measured) > 1]
+        return next(iter(shared or present), None)
 
     @cached_property
     def ranked(self) -> Ranking | None:
-        """By the main metric. None where there is nothing to rank, unless an order was asked for."""
+        """The ranking by the main metric. It is None where there is nothing to rank, unless an order was asked for."""
         if self.order is not None:
             return rank(self.measured, self.metric_kinds, self.order)
         with suppress(InputError):
@@ -98,16 +103,17 @@ class Results:
 
     @cached_property
     def recall(self) -> pd.DataFrame:
-        """Under `task=recall`, a row for each run and distance."""
+        """A row for each run and distance, under `task=recall`."""
         return recall_table(self.runs)
 
     @cached_property
-    def pairs(self) -> list[Pair[SavedRun]]:
+    def pairs(self) -> list[Pair]:
         return find_pairs(self.runs, self.baseline)
 
     @cached_property
-    def paired(self) -> list[Paired]:
-        return [line_up(pair) for pair in self.pairs]
+    def paired(self) -> list[AlignedPair]:
+        marks = {metrics.run: metrics.column(ACCURACY) for metrics in self.measured}
+        return [align(pair, marks) for pair in self.pairs]
 
     @cached_property
     def comparison(self) -> pd.DataFrame:
@@ -120,8 +126,8 @@ class Results:
     @cached_property
     def labels(self) -> dict[str, str]:
         """A short name for each run, by run_id."""
-        manifests = [run.manifest for run in self.runs]
-        return dict(zip((manifest["run_id"] for manifest in manifests), run_labels(manifests), strict=True))
+        labels = run_labels([run.manifest for run in self.runs])
+        return {run.run_id: label for run, label in zip(self.runs, labels, strict=True)}
 
     @cached_property
     def caveats(self) -> list[str]:
@@ -130,50 +136,5 @@ class Results:
             f"{self.labels[run_id]} is left out, since several baselines fit it. Pick one, as by --baseline {setting}"
             for run_id, setting in (unclear_pairs(self.runs, self.baseline) if self.baseline else ())
         ]
-        found = [*caveats(self.runs), *comparison_caveats(self.paired, self.labels), *unclear]
+        found = [*run_caveats(self.runs, self.labels), *comparison_caveats(self.paired, self.labels), *unclear]
         return [*found, *metric_caveats(self.measured), *(self.ranked.caveats if self.ranked else ())]
-
-
-def write_tables(
-    out: Path,
-    sources: Sequence[Path] = (),
-    baseline: Baseline | None = None,
-    write_more: Callable[[Results], None] | None = None,
-    order: Order | None = None,
-) -> Results:
-    """Of `out`'s own runs, or of `sources`. Under the folder's lock, so the last process leaves the fullest tables."""
-    with writing(out), folder.folder_lock(out):
-        results = Results(*(sources or [out]), baseline=baseline, order=order)
-        results.path = out
-        _write(results)
-        if write_more is not None:
-            write_more(results)
-    return results
-
-
-def _write(results: Results) -> None:
-    for name, table in ((folder.TURNS_PARQUET, results.turns), (folder.TOKENS_PARQUET, results.tokens)):
-        with folder.replacing(results.path / name) as partial:
-            table.to_parquet(partial, index=False)
-    turns = results.turns.assign(response_ids=results.turns["response_ids"].map(json.dumps))
-    # Excel needs the byte-order mark to read users' text as UTF-8.
-    for name, table, encoding in (
-        (folder.TURNS_CSV, turns, "utf-8-sig"),
-        (folder.SUMMARY_CSV, results.summary, "utf-8"),
-        (folder.METRICS_CSV, results.metrics, "utf-8"),
-        (folder.RANKING_CSV, results.ranking, "utf-8"),
-        (folder.COMPARISON_CSV, results.comparison, "utf-8"),
-        (folder.PAIRED_TURNS_CSV, results.paired_turns, "utf-8-sig"),
-    ):
-        write_csv(results.path / name, table, encoding)
-
-
-def write_csv(path: Path, table: pd.DataFrame, encoding: str = "utf-8") -> None:
-    with folder.replacing(path) as partial:
-        _without_formulas(table).to_csv(partial, index=False, encoding=encoding, lineterminator="\r\n")
-
-
-def _without_formulas(table: pd.DataFrame) -> pd.DataFrame:
-    """Puts an apostrophe before text that a spreadsheet would run."""
-    texts = [name for name in table.columns if table[name].dtype == "str"]
-    return table.assign(**{name: table[name].str.replace(_FORMULA_START, r"'\1", regex=True) for name in texts})

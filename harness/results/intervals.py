@@ -6,6 +6,7 @@ studentised, and never narrower than Student's. scipy's bootstrap has no such me
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +14,12 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import ndtri, stdtrit
 
 Floats = NDArray[np.float64]
-# From sums [..., units, columns] to an estimate [...] and each unit's influence on it [..., units].
+# From the totals over all units [..., columns] to an estimate [...] and its gradient by those totals [..., columns].
 Statistic = Callable[[Floats], tuple[Floats, Floats]]
 
 _UPPER = 0.975
 _RESAMPLES = 2000
+_ROUNDING = 1e-14  # a relative error below this comes from units that are all equal
 _MOST_UNITS = 200  # more are pooled at random, which leaves the pools independent
 # Of the sample's error. A resample of equal units has none, and would make the interval endless.
 _LEAST_ERROR = 0.2
@@ -32,14 +34,20 @@ class Estimate(NamedTuple):
     low: float = math.nan
     high: float = math.nan
 
+    def as_row(self, name: str) -> dict[str, float]:
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
 
 def mean_interval(totals: ArrayLike, counts: ArrayLike) -> Estimate:
-    """Of all the items, from each unit's total and its number of items."""
+    """Estimates the mean of all the items, from each unit's total and its number of items."""
     return _studentised(_units(totals, counts), _mean)
 
 
 def positive_mean_interval(totals: ArrayLike, counts: ArrayLike) -> Estimate:
-    """For items that cannot be negative. Its lower end is found on a log scale, where it cannot reach 0."""
+    """Estimates the mean of items that cannot be negative.
+
+    The lower end is found on a log scale, where it cannot reach 0.
+    """
     plain = mean_interval(totals, counts)
     if not plain.value > 0:
         return plain
@@ -58,41 +66,50 @@ def speed_ratio_interval(
 
 
 def share_interval(hits: ArrayLike, counts: ArrayLike) -> Estimate:
-    """Wilson's interval, for as many independent items as would give the resamples' variance."""
+    """Estimates a share by Wilson's interval, for as many independent items as would give the resamples' variance."""
     sums = _units(hits, counts)
-    if len(sums) < 2:
-        return Estimate(float(_mean(sums)[0]) if len(sums) else math.nan)
-    share, items = float(_mean(sums)[0]), float(sums[:, 1].sum())
-    variance = float(_mean(_resamples(sums))[0].var()) * len(sums) / (len(sums) - 1)
+    if not len(sums):
+        return Estimate(math.nan)
+    share = float(_mean(sums.sum(axis=0))[0])
+    if len(sums) == 1:
+        return Estimate(share)
+    items = float(sums[:, 1].sum())
+    resampled_shares, _ = _mean(_resample_counts(len(sums)) @ sums)
+    variance = float(resampled_shares.var()) * len(sums) / (len(sums) - 1)
     if variance > 1e-12:
         items = min(items, share * (1 - share) / variance)
     return wilson(share, items, stdtrit(len(sums) - 1, _UPPER))
 
 
 def difference_interval(totals: ArrayLike, counts: ArrayLike, of_shares: bool, comparisons: int = 1) -> Estimate:
-    """Of paired differences. It is widened by Bonferroni's rule, so that so many intervals all hold at 95%."""
+    """Estimates a mean of paired differences.
+
+    Bonferroni's rule widens the interval, so that so many all hold at 95%.
+    """
     sums = _units(totals, counts)
     if not len(sums):
         return Estimate(math.nan)
-    value, freedom = float(_mean(sums)[0]), max(1, len(sums) - 1)
+    value = float(_mean(sums.sum(axis=0))[0])
+    freedom = max(1, len(sums) - 1)
     quantile = stdtrit(freedom, 1 - (1 - _UPPER) / comparisons)
     if of_shares and len(sums) > 1:
         # Bonett and Price's: one more win and one more loss, since a few wins alone show no spread.
         size = sums[:, 1].sum() / np.count_nonzero(np.asarray(counts))  # each is of a whole unit
         sums = np.vstack([sums, [[size, size], [-size, size]]])
-        middle, influence = _mean(sums)
-        reach = quantile * math.sqrt((influence**2).sum() * len(sums) / (len(sums) - 1))
+        middle, error = _with_error(sums, _mean)
+        reach = quantile * error
         return Estimate(
             value, min(value, max(-1.0, float(middle - reach))), max(value, min(1.0, float(middle + reach)))
         )
     if np.count_nonzero(sums[:, 0].round(12)) < _FEWEST_DIFFERING:
         return Estimate(value)
-    alone, widening = _studentised(sums, _mean), quantile / stdtrit(freedom, _UPPER)
+    alone = _studentised(sums, _mean)
+    widening = quantile / stdtrit(freedom, _UPPER)
     return Estimate(value, *(float(value + (end - value) * widening) for end in alone[1:]))
 
 
 def blocks(count: int) -> NDArray[np.int64]:
-    """The block of each item of a stream."""
+    """Gives the block of each item of a stream."""
     return np.arange(count) * _BLOCKS // max(count, 1)
 
 
@@ -104,7 +121,7 @@ def wilson(share: float, items: float, quantile: float = ndtri(_UPPER)) -> Estim
 
 
 def _units(*columns: ArrayLike) -> Floats:
-    """Without those that have no items."""
+    """Stacks the units' sums as [units, columns], without the units that have no items."""
     sums = np.column_stack(columns).astype(float)
     sums = sums[sums[:, 1::2].any(axis=1)]
     if len(sums) > _MOST_UNITS:
@@ -113,42 +130,58 @@ def _units(*columns: ArrayLike) -> Floats:
     return sums
 
 
-def _resamples(sums: Floats) -> Floats:
-    return sums[np.random.default_rng(0).integers(len(sums), size=(_RESAMPLES, len(sums)))]
+@lru_cache(maxsize=4)
+def _resample_counts(units: int) -> Floats:
+    """Gives how often each resample draws each unit, as [resamples, units]. A resample's totals are then a product."""
+    draws = np.random.default_rng(0).integers(units, size=(_RESAMPLES, units))
+    draws += np.arange(_RESAMPLES)[:, None] * units
+    return np.bincount(draws.ravel(), minlength=draws.size).reshape(draws.shape).astype(float)
 
 
-def _mean(sums: Floats) -> tuple[Floats, Floats]:
-    totals, counts = sums[..., 0], sums[..., 1]
-    items = counts.sum(axis=-1, keepdims=True)
-    mean = totals.sum(axis=-1, keepdims=True) / items
-    return mean[..., 0], (totals - mean * counts) / items
+def _with_error(sums: Floats, statistic: Statistic) -> tuple[float, float]:
+    """Gives the estimate and its standard error, from each unit's influence on it (the delta method)."""
+    value, gradient = statistic(sums.sum(axis=0))
+    influences = sums @ gradient
+    return float(value), math.sqrt((influences**2).sum() * len(sums) / max(1, len(sums) - 1))
 
 
-def _log_mean(sums: Floats) -> tuple[Floats, Floats]:
-    mean, influence = _mean(sums)
-    return np.log(mean), influence / mean[..., None]
+def _resampled_with_errors(sums: Floats, statistic: Statistic) -> tuple[Floats, Floats]:
+    """Gives `_with_error` of every resample, from the second moments of the units that it draws."""
+    units, columns = sums.shape
+    counts = _resample_counts(units)
+    values, gradients = statistic(counts @ sums)
+    products = (sums[:, :, None] * sums[:, None, :]).reshape(units, -1)
+    moments = (counts @ products).reshape(-1, columns, columns)
+    variances = np.einsum("ri,rij,rj->r", gradients, moments, gradients) * units / (units - 1)
+    return values, np.sqrt(np.maximum(variances, 0))
 
 
-def _log_speed_ratio(sums: Floats) -> tuple[Floats, Floats]:
-    signs, totals = np.array([1.0, -1.0, -1.0, 1.0]), sums.sum(axis=-2, keepdims=True)
-    return np.log(totals[..., 0, :]) @ signs, (sums / totals) @ signs
+def _mean(totals: Floats) -> tuple[Floats, Floats]:
+    items = totals[..., 1]
+    mean = totals[..., 0] / items
+    return mean, np.stack([1 / items, -mean / items], axis=-1)
+
+
+def _log_mean(totals: Floats) -> tuple[Floats, Floats]:
+    mean, gradient = _mean(totals)
+    return np.log(mean), gradient / mean[..., None]
+
+
+def _log_speed_ratio(totals: Floats) -> tuple[Floats, Floats]:
+    signs = np.array([1.0, -1.0, -1.0, 1.0])
+    return np.log(totals) @ signs, signs / totals
 
 
 def _studentised(sums: Floats, statistic: Statistic) -> Estimate:
-    count = len(sums)
-    if not count or not np.isfinite(sums).all():
+    """Gives the bootstrap-t interval."""
+    if not len(sums) or not np.isfinite(sums).all():
         return Estimate(math.nan)
-
-    def with_error(sample: Floats) -> tuple[Floats, Floats]:
-        value, influence = statistic(sample)
-        return value, np.sqrt((influence**2).sum(axis=-1) * count / max(1, count - 1))
-
-    value, error = map(float, with_error(sums))
-    if count < 2:
+    value, error = _with_error(sums, statistic)
+    if len(sums) < 2:
         return Estimate(value)
-    if error == 0:
+    if error <= _ROUNDING * abs(value):
         return Estimate(value, value, value)
-    values, errors = with_error(_resamples(sums))
+    values, errors = _resampled_with_errors(sums, statistic)
     low, high = np.nanquantile((values - value) / np.maximum(errors, _LEAST_ERROR * error), [1 - _UPPER, _UPPER])
-    student = stdtrit(count - 1, _UPPER)
+    student = stdtrit(len(sums) - 1, _UPPER)
     return Estimate(value, float(value - max(high, student) * error), float(value - min(low, -student) * error))

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from harness.metrics import BUILT_IN, Kind
+from harness.metrics import Kind
 
 Show = Callable[[float], str]
 
@@ -26,11 +26,15 @@ def nats(value: float) -> str:
 
 
 def signed_nats(value: float) -> str:
-    return "+" * (value >= _NOISE) + nats(value)
+    return f"+{nats(value)}" if value >= _NOISE else nats(value)
+
+
+def count(value: float) -> str:
+    return f"{value:,.0f}"
 
 
 def percent(value: float) -> str:
-    """Only all or none is shown as 100% or 0%."""
+    """Formats a share. Only all or none is shown as 100% or 0%."""
     text = f"{value:.0%}"
     if text in ("0%", "100%") and value not in (0, 1):
         return f"{min(max(value, 0.001), 0.999):.1%}"
@@ -50,40 +54,31 @@ def perplexity(nll: float) -> str:
 
 
 def megabytes(value: float) -> str:
-    count = value / 1e6
-    return f"{count:,.0f}" if count >= 100 else f"{count:.1f}" if count >= 1 else f"{count:.3f}"
+    size = value / 1e6
+    if size >= 100:
+        return f"{size:,.0f}"
+    return f"{size:.1f}" if size >= 1 else f"{size:.3f}"
 
 
 def seconds(value: float) -> str:
     return f"{value:.2f}" if value >= 0.1 else f"{value:.3f}"
 
 
-def metric_format(name: str, kind: Kind) -> Show:
+def metric_format(kind: Kind) -> Show:
     if kind.is_share:
         return percent
-    return "{:,.1f}".format if name in ("length", "chrf") else "{:.3f}".format if name in BUILT_IN else significant
+    return significant if kind.decimals is None else f"{{:,.{kind.decimals}f}}".format
 
 
-def difference_format(name: str, kind: Kind) -> Show:
-    show = metric_format(name, kind)
+def difference_format(kind: Kind) -> Show:
     if kind.is_share:
         return lambda value: f"{100 * value:+.1f}"
-    return lambda value: "+" * (value >= 0) + show(value)
+    show = metric_format(kind)
+    return lambda value: f"+{show(value)}" if value >= 0 else show(value)
 
 
 def interval(row: Mapping[Any, Any], name: str, show: Show) -> str:
-    """Empty where there is none, or the value is exact."""
-    low, high = row.get(f"{name}_low", math.nan), row.get(f"{name}_high", math.nan)
+    """Formats a column's interval. It is empty where there is none, or where the value is exact."""
+    low = row.get(f"{name}_low", math.nan)
+    high = row.get(f"{name}_high", math.nan)
     return "" if pd.isna(low) or pd.isna(high) or show(low) == show(high) else f"{show(low)} to {show(high)}"
-
-
-# The comparison's estimates: column, heading and format.
-ESTIMATES: tuple[tuple[str, str, Show], ...] = (
-    ("same_response", "same answers", percent),
-    ("kl", "KL, nats", nats),
-    ("top1_agreement", "same top token", percent),
-    ("nll_delta", "change in loss", signed_nats),
-    ("accuracy_delta", "accuracy, points", points),
-    ("cache_bytes_ratio", "cache ratio", ratio),
-    ("decode_speed_ratio", "speed ratio", ratio),
-)

@@ -1,1 +1,1 @@
-"""From checked settings to journalled turns: the plan, the tasks and the sweep."""
+"""Takes planned runs through the engine until their journals are whole."""

@@ -1,10 +1,10 @@
-"""Has each run's model and cache follow its baseline's tokens, which is what makes their quality comparable."""
+"""Feeds each baseline's saved tokens through the runs paired with it (teacher forcing), and stores the predictions."""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +17,19 @@ from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint, open_checkpoint
 from harness.models.positions import PositionScheme
 from harness.planning.planner import PlannedRun
-from harness.results.compare.alignment import unfollowed
+from harness.records import TurnRecord
+from harness.results.compare.alignment import unforced
 from harness.results.compare.baselines import Pair, find_pairs
 from harness.runner.observer import Observer
-from harness.settings.sections import ModelSettings
+from harness.settings import ModelSettings
+from harness.settings.keys import LATER_DEFAULTS
+from harness.settings.trees import group_of
 from harness.settings.validation import validated
-from harness.store.saved_run import SavedRun, Turn, list_runs, read_runs
-from harness.store.teacher_forced import FollowedConversation, append_followed, conversations_of
-from harness.user_code import is_outside
+from harness.store.saved_run import SavedRun, list_runs
+from harness.store.teacher_forced import PredictedConversation, append_predictions, conversations_of
+from harness.user_code import is_user_code
 
-# Each holds a cache while it follows.
+# Runs that are forced together. Each holds a cache meanwhile.
 _MOST_AT_ONCE = 6
 # Conversations in a batch, and the share of the free memory that their caches and logits may take.
 _MOST_ROWS = {"cpu": 4, "mps": 4, "cuda": 16}
@@ -46,7 +49,7 @@ class _Side:
 
 @dataclass(frozen=True)
 class _Pass:
-    """What the runs that follow a baseline together have in common."""
+    """What the runs that are fed a baseline's tokens together have in common."""
 
     baseline: _Side
     checkpoint: Checkpoint
@@ -55,7 +58,7 @@ class _Pass:
     context: int  # from here on, one of the two is past its trained context
 
 
-class Follower:
+class TeacherForcingPass:
     def __init__(
         self,
         models: ModelSlot,
@@ -65,27 +68,32 @@ class Follower:
         changes: Mapping[str, Any] | None = None,
     ) -> None:
         """The user has vouched for the code of the `planned` runs. `changes` say where a model is now, or runs."""
-        self._models, self._observer, self._trust_code, self._changes = models, observer, trust_code, changes or {}
+        self._models = models
+        self._observer = observer
+        self._trust_code = trust_code
+        self._changes = changes or {}
         self._second = ModelSlot(observer.working_on)  # for runs whose model is not their baseline's
-        self._checkpoints: dict[ModelSettings, Checkpoint] = {}
+        self._checkpoints: dict[str, Checkpoint] = {}
         self._targets = set[str]()
         for run in planned:
-            self._checkpoints[run.settings.model] = run.checkpoint
+            self._checkpoints[run.settings.model.model_dump_json()] = run.checkpoint
             self._targets.add(run.settings.cache.target())
-        self._sides: dict[int, _Side] = {}
+        self._sides: dict[SavedRun, _Side] = {}
 
-    def follow(self, pairs: Sequence[Pair[SavedRun]]) -> None:
+    def run(self, pairs: Sequence[Pair]) -> None:
         """Does only what is not yet saved, a conversation at a time."""
         passes: dict[_Pass, dict[_Side, set[str]]] = defaultdict(dict)
         for pair in pairs:
-            if left := unfollowed(pair):
-                side, baseline = self._side(pair.run), self._side(pair.baseline)
+            left = unforced(pair)
+            if left:
+                side = self._side(pair.run)
+                baseline = self._side(pair.baseline)
                 if _reads_alike(side.checkpoint, baseline.checkpoint):
                     passes[_pass_of(side, baseline)][side] = left
                 else:
                     self._observer.note(
                         f"Warning: {side.checkpoint.settings.name} and {baseline.checkpoint.settings.name} have "
-                        "other vocabularies, so one cannot follow the other's tokens."
+                        "other vocabularies, so one cannot be fed the other's tokens."
                     )
         batches = [(one, part) for one, sides in passes.items() for part in _in_parts(sides)]
         self._observer.planned(sum(len(turns) for one, part in batches for _, turns, _ in _work(one, part)))
@@ -97,7 +105,7 @@ class Follower:
         theirs = self._models.get(baseline.checkpoint)
         ours = theirs if one.checkpoint is baseline.checkpoint else self._second.get(one.checkpoint)
         self._observer.working_on(f"Comparing with {baseline.strategy.name}")
-        by_sides: dict[tuple[_Side, ...], dict[str, list[Turn]]] = defaultdict(dict)
+        by_sides: dict[tuple[_Side, ...], dict[str, list[TurnRecord]]] = defaultdict(dict)
         for sha256, turns, sides in _work(one, part):
             by_sides[tuple(sides)][sha256] = turns
         for alike, left in by_sides.items():
@@ -113,9 +121,17 @@ class Follower:
                     release()
 
     def _force(
-        self, one: _Pass, sides: Sequence[_Side], models: Sequence[LoadedModel], left: dict[str, list[Turn]], rows: int
+        self,
+        one: _Pass,
+        sides: Sequence[_Side],
+        models: Sequence[LoadedModel],
+        left: dict[str, list[TurnRecord]],
+        rows: int,
     ) -> None:
-        """`models` are the baseline's and the other sides'. Each conversation is taken out of `left` as it is saved."""
+        """Forces the conversations in `left`.
+
+        `models` are the baseline's and the other sides'. Each conversation is taken out of `left` as it is saved.
+        """
         caches = [
             (models[side is not one.baseline].backend(side.strategy), side.strategy.retention())
             for side in (one.baseline, *sides)
@@ -123,45 +139,51 @@ class Follower:
         on_turn = partial(self._observer.advanced, 1)
         hashes = {ForcedConversation(_forced_turns(turns, one), on_turn): sha256 for sha256, turns in left.items()}
         for conversation in teacher_force(caches, list(hashes), one.context, rows):
-            sha256, by_side = hashes[conversation], zip(*conversation.by_turn, strict=True)
-            for number, (side, own) in enumerate(zip(sides, by_side, strict=True), start=1):
+            sha256 = hashes[conversation]
+            by_side = zip(*conversation.by_turn, strict=True)
+            for number, (side, predictions) in enumerate(zip(sides, by_side, strict=True), start=1):
                 evicted = not conversation.evicted.isdisjoint({0, number})
-                append_followed(side.run.path, sha256, FollowedConversation(own, evicted))
+                append_predictions(side.run.path, sha256, PredictedConversation(predictions, evicted))
             conversation.by_turn.clear()
             del left[sha256]
 
     def _side(self, run: SavedRun) -> _Side:
-        if id(run) not in self._sides:
-            values = _group(run.settings | dict(self._changes), "model")
-            if not has_device(values["device"]) and "model.device" not in self._changes:
-                values["device"] = "auto"
-            model, own = validated(ModelSettings, values, "model"), _group(run.settings, "cache")
-            target = own.pop("_target_")
-            runs_code = model.trust_remote_code and model not in self._checkpoints
-            if (runs_code or (is_outside(target) and target not in self._targets)) and not self._trust_code:
-                raise InputError(f"{run.path} runs code from outside the harness. If you trust it, add --trust-code.")
-            if model not in self._checkpoints:
-                self._checkpoints[model] = open_checkpoint(model)
-            if own["bits"] is None:  # a manifest is read as having this key, whatever its strategy
-                del own["bits"]
-            self._sides[id(run)] = _Side(run, self._checkpoints[model], validated(find_strategy(target), own, "cache"))
-        return self._sides[id(run)]
+        if run not in self._sides:
+            self._sides[run] = self._open_side(run)
+        return self._sides[run]
+
+    def _open_side(self, run: SavedRun) -> _Side:
+        model_values = group_of(run.settings | dict(self._changes), "model")
+        if not has_device(model_values["device"]) and "model.device" not in self._changes:
+            model_values["device"] = "auto"
+        model = validated(ModelSettings, model_values, "model")
+        model_key = model.model_dump_json()
+        target = run.settings["cache._target_"]
+        runs_model_code = model.trust_remote_code and model_key not in self._checkpoints
+        runs_strategy_code = is_user_code(target) and target not in self._targets
+        if (runs_model_code or runs_strategy_code) and not self._trust_code:
+            raise InputError(f"{run.path} runs code from outside the harness. If you trust it, add --trust-code.")
+        if model_key not in self._checkpoints:
+            self._checkpoints[model_key] = open_checkpoint(model)
+
+        strategy = find_strategy(target)
+        # A manifest is read as having every later key, whether or not its strategy has that key.
+        foreign = group_of(LATER_DEFAULTS, "cache").keys() - strategy.model_fields.keys() | {"_target_"}
+        values = {name: value for name, value in group_of(run.settings, "cache").items() if name not in foreign}
+        return _Side(run, self._checkpoints[model_key], validated(strategy, values, "cache"))
 
 
-def waiting_pairs(out: Path, run_ids: Collection[str]) -> list[Pair[SavedRun]]:
-    """Those of a folder's finished pairs that hold one of these runs, and have tokens left to follow."""
-    read = cache(lambda path: read_runs(path)[0])
-    pairs = [
-        Pair(read(pair.run.path), read(pair.baseline.path), pair.other_differences)
+def waiting_pairs(out: Path, run_ids: Collection[str]) -> list[Pair]:
+    """Gives the folder's finished pairs that hold one of these runs, and that teacher forcing has yet to cover."""
+    wanted = set(run_ids)
+    return [
+        pair
         for pair in find_pairs(list_runs(out))
-        if {pair.run.manifest["run_id"], pair.baseline.manifest["run_id"]} & set(run_ids)
-        and pair.run.manifest["status"] == pair.baseline.manifest["status"] == "done"
+        if wanted & {pair.run.run_id, pair.baseline.run_id}
+        and pair.run.is_done
+        and pair.baseline.is_done
+        and unforced(pair)
     ]
-    return list(filter(unfollowed, pairs))
-
-
-def _group(settings: Mapping[str, Any], name: str) -> dict[str, Any]:
-    return {key.removeprefix(f"{name}."): value for key, value in settings.items() if key.startswith(f"{name}.")}
 
 
 def _reads_alike(one: Checkpoint, other: Checkpoint) -> bool:
@@ -172,25 +194,26 @@ def _reads_alike(one: Checkpoint, other: Checkpoint) -> bool:
 
 
 def _pass_of(side: _Side, baseline: _Side) -> _Pass:
-    lengths = (turn["kept_tokens"] + len(turn["added_ids"]) + len(turn["response_ids"]) for turn in baseline.run.turns)
+    lengths = (turn.context_tokens + len(turn.response_ids) for turn in baseline.run.turns)
     reach = min(max(lengths), UNBOUNDED if side.run.settings["runner.on_overflow"] == "continue" else side.context)
     context = min(reach, side.context, baseline.context)
-    if side.run.task != "score":
+    if not side.run.task.scores_text:
         return _Pass(baseline, side.checkpoint, 1, reach, context)
-    first = max(own.run.settings["task.score_from"] for own in (side, baseline))
-    longest = max(len(turn["added_ids"]) for turn in side.run.turns)
+    first = max(side.run.task.first_scored, baseline.run.task.first_scored)
+    longest = max(len(turn.added_ids) for turn in side.run.turns)
     return _Pass(baseline, side.checkpoint, first, min(context, longest), context)
 
 
 def _in_parts(sides: Mapping[_Side, set[str]]) -> Iterator[dict[_Side, set[str]]]:
-    items = iter(sides.items())
-    while part := dict(itertools.islice(items, _MOST_AT_ONCE)):
-        yield part
+    items = list(sides.items())
+    for start in range(0, len(items), _MOST_AT_ONCE):
+        yield dict(items[start : start + _MOST_AT_ONCE])
 
 
-def _work(one: _Pass, part: Mapping[_Side, set[str]]) -> Iterator[tuple[str, list[Turn], list[_Side]]]:
+def _work(one: _Pass, part: Mapping[_Side, set[str]]) -> Iterator[tuple[str, list[TurnRecord], list[_Side]]]:
     for sha256, turns in conversations_of(one.baseline.run).items():
-        if sides := [side for side, left in part.items() if sha256 in left]:
+        sides = [side for side, left in part.items() if sha256 in left]
+        if sides:
             yield sha256, turns, sides
 
 
@@ -201,11 +224,11 @@ def _rows_that_fit(model: LoadedModel, one: _Pass, sides: int) -> int:
     return max(1, min(_MOST_ROWS[model.device.type], int(usable / (caches + logits))))
 
 
-def _forced_turns(turns: Sequence[Turn], one: _Pass) -> Iterator[ForcedTurn]:
+def _forced_turns(turns: Sequence[TurnRecord], one: _Pass) -> Iterator[ForcedTurn]:
     stream: list[int] = []
-    for turn, following in itertools.zip_longest(turns, turns[1:]):
-        context = stream[: turn["kept_tokens"]] + turn["added_ids"]
-        stream = context + turn["response_ids"]
-        first = one.first if one.baseline.run.task == "score" else len(context)
-        prompt = range(turn["kept_tokens"], len(context))
-        yield ForcedTurn(stream[: one.reach], prompt, first, following["kept_tokens"] if following else 0)
+    for turn, next_turn in itertools.zip_longest(turns, turns[1:]):
+        context = stream[: turn.kept_tokens] + turn.added_ids
+        stream = context + turn.response_ids
+        first = one.first if one.baseline.run.task.scores_text else len(context)
+        prompt = range(turn.kept_tokens, len(context))
+        yield ForcedTurn(stream[: one.reach], prompt, first, next_turn.kept_tokens if next_turn else 0)

@@ -10,7 +10,7 @@ from harness.device.hardware import gpu_places
 from harness.engine.loaded_model import LoadedModel
 from harness.planning.planner import PlannedRun
 from harness.planning.run_ids import batch_identity
-from harness.settings.sections import ModelSettings
+from harness.settings import ModelSettings
 
 # Beyond these a step gains little, and a process that is killed loses every turn in its batch.
 LARGEST_AUTO_BATCH = {"cuda": 256, "mps": 64, "cpu": 64}
@@ -27,26 +27,32 @@ _POOL_OVERHEAD = 1.2
 
 
 def is_auto(run: PlannedRun) -> bool:
-    """Streaming shows one answer at a time, so there `auto` means 1."""
+    """Tells whether a run's batch size is left to the harness.
+
+    Streaming shows one answer at a time, so there `auto` means 1.
+    """
     return run.settings.runner.batch_size == "auto" and not run.settings.runner.stream
 
 
 def batch_groups(runs: Sequence[PlannedRun], most: int = _LARGEST_GROUP) -> list[list[PlannedRun]]:
-    """The runs that go through the engine together, with each model's groups next to one another."""
+    """Gives the runs that go through the engine together, with each model's groups next to one another."""
     by_model: dict[ModelSettings, dict[str, list[PlannedRun]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
-        key = batch_identity(run.effective, run.prompts_sha256, run.task.template.source)
+        key = batch_identity(run.effective, run.prompts_sha256, run.driver.template.source)
         by_model[run.settings.model][key if is_auto(run) else run.run_id].append(run)
     groups = []
-    for group in (group for own in by_model.values() for group in own.values()):
+    for group in (group for by_key in by_model.values() for group in by_key.values()):
         size = math.ceil(len(group) / math.ceil(len(group) / min(most, _LARGEST_GROUP)))
         groups += [group[start : start + size] for start in range(0, len(group), size)]
     return groups
 
 
 def rows_that_fit(model: LoadedModel, runs: Sequence[PlannedRun], workers_on_machine: int) -> int:
-    """One size for all of a model's runs, set by the one that needs most, so that their caches compare."""
-    places = gpu_places(runs[0].settings.model)
+    """Picks one batch size for all of a model's runs.
+
+    The run that needs most memory sets it, so that their caches compare.
+    """
+    places = gpu_places(runs[0].settings.model.device, runs[0].settings.model.num_gpus)
     # As if all the cache were on the fullest device: the layers need not be spread evenly.
     usable = min(map(free_bytes, model.devices)) * _USABLE[model.device.type] / math.ceil(workers_on_machine / places)
     neediest = max((_row_bytes(model, run) for run in runs if is_auto(run)), default=1)
@@ -55,19 +61,20 @@ def rows_that_fit(model: LoadedModel, runs: Sequence[PlannedRun], workers_on_mac
 
 
 def _row_bytes(model: LoadedModel, run: PlannedRun) -> int:
-    config, stream = run.checkpoint.config, run.task.longest_stream()
-    cache, retention = run.settings.cache, run.settings.cache.retention()
+    config = run.checkpoint.config
+    stream = run.driver.longest_stream()
+    cache = run.settings.cache
+    retention = run.settings.cache.retention()
     held = min(stream, retention.budget) + GROUP  # its last page is not full
     chunk = stream if run.checkpoint.is_encoder_decoder else min(run.settings.runner.chunk_size, stream)
     if isinstance(cache, Recompute):
         chunk = max(chunk, held)
     beams = run.settings.sampling.num_beams
-    logits = (chunk if run.settings.task.kind == "score" else beams * _SAMPLER_COPIES) * getattr(
-        config, "vocab_size", 0
-    )
+    logit_rows = chunk if run.settings.task.scores_text else beams * _SAMPLER_COPIES
+    logits = logit_rows * getattr(config, "vocab_size", 0)
     activations = chunk * getattr(config, "hidden_size", 0) * _ACTIVATION_WIDTHS
     # A prompt that evicts, or whose attention is read, has one layer's scores in memory, twice over.
     is_fused = retention.is_plain and run.settings.model.attention != "eager"
     scores = 0 if is_fused else 2 * getattr(config, "num_attention_heads", 0) * chunk * (held + chunk)
-    caches = beams + (beams > 1)  # the best answer that has ended keeps one too
+    caches = beams + 1 if beams > 1 else 1  # the best answer that has ended keeps one too
     return int(caches * model.token_bytes * held * _POOL_OVERHEAD + 4 * (logits + activations + scores))

@@ -1,9 +1,8 @@
-"""Carries out a plan in a folder that other processes may be working in too."""
+"""Claims a plan's runs by their locks and carries them out, in a folder that other processes may share."""
 
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import Timeout
@@ -12,30 +11,23 @@ from harness.engine.loaded_model import ModelSlot
 from harness.errors import OUTPUT_LOST, InputError
 from harness.planning.cells import Cell
 from harness.planning.first_manifest import first_manifest, saved_config
-from harness.planning.planner import Plan, PlannedRun, Planner
+from harness.planning.planner import Plan, PlannedRun, Planner, is_finished
 from harness.runner.batch_size import batch_groups, is_auto, rows_that_fit
 from harness.runner.group_runner import GroupRunner
 from harness.runner.observer import Observer
-from harness.runner.recorder import Ledger, is_finished, unfinished
-from harness.settings.sections import ModelSettings
-from harness.store.layout import RUNS, folder_lock, run_lock
-from harness.store.saved_run import RunFolder, list_runs
-from harness.store.writer import RunWriter, add_run
-
-
-@dataclass(frozen=True)
-class Worker:
-    """A process's place among those that one launch started."""
-
-    number: int = 0
-    count: int = 1
-    on_machine: int = 1
-    launch: str | None = None
+from harness.runner.recorder import RunRecorder, Worker
+from harness.settings import ModelSettings
+from harness.store.layout import run_path
+from harness.store.locks import folder_lock, run_lock
+from harness.store.new_run import add_run
+from harness.store.saved_run import list_runs, open_run
 
 
 def refuse_at_load(plan: Plan, models: ModelSlot) -> None:
-    """With one model, what only its weights can show is still bad input, refused before anything is written."""
-    runs = list(unfinished(plan))
+    """Loads a sweep's only model, so that bad input which only its weights can show is refused before anything is
+    written.
+    """
+    runs = list(plan.unfinished())
     if runs and len({run.settings.model for run in plan.runs}) == 1:
         try:
             model = models.get(runs[0].checkpoint)
@@ -47,28 +39,35 @@ def refuse_at_load(plan: Plan, models: ModelSlot) -> None:
             model.backend(run.settings.cache)
 
 
-def enter(out: Path, cells: Sequence[Cell], plan: Plan, planner: Planner) -> Plan:
+def add_runs(out: Path, cells: Sequence[Cell], plan: Plan, planner: Planner) -> Plan:
     """Adds the plan's new runs to the folder, and gives the plan as it then stands."""
     with folder_lock(out):
-        saved = list_runs(out)
-        if {run.manifest["run_id"] for run in saved} != plan.saved.keys():
+        saved = list_runs(out)  # afresh, now that no other process can add to them
+        if {run.run_id for run in saved} != plan.saved.keys():
             plan = planner.plan(cells, saved)  # another process came first, and what it resolved holds
-        first_index = max((run.manifest["index"] + 1 for run in saved), default=0)
-        for index, run in enumerate((run for run in plan.runs if run.run_id not in plan.saved), first_index):
-            add_run(out, first_manifest(run, index), saved_config(run), run.prompts, run.task.template.source)
-        return Plan(plan.by_cell, {run.manifest["run_id"]: run for run in list_runs(out)})
+        first_index = max((run.manifest.index + 1 for run in saved), default=0)
+        new_runs = [run for run in plan.runs if run.run_id not in plan.saved]
+        for index, run in enumerate(new_runs, first_index):
+            add_run(out, first_manifest(run, index), saved_config(run), run.prompts, run.driver.template.source)
+            saved.append(open_run(run_path(out, run.run_id)))
+        return Plan(plan.by_cell, {run.run_id: run for run in saved})
 
 
 class SweepRunner:
     def __init__(self, out: Path, plan: Plan, models: ModelSlot, observer: Observer, worker: Worker) -> None:
-        self._out, self._plan, self._models, self._observer, self._worker = out, plan, models, observer, worker
-        left = unfinished(plan)
-        self._runs, self._turns = list(left), sum(left.values())
+        self._out = out
+        self._plan = plan
+        self._models = models
+        self._observer = observer
+        self._worker = worker
+        left = plan.unfinished()
+        self._runs = list(left)
+        self._turns = sum(left.values())
         self._held: tuple[ModelSettings, GroupRunner] | None = None
         self._started = 0
 
     def run(self) -> None:
-        """A run that fails is recorded with its cause, and the others go on."""
+        """Carries out the unfinished runs. A run that fails is recorded with its cause, and the others go on."""
         if not self._runs:
             return
         self._observer.planned(self._turns)
@@ -84,43 +83,46 @@ class SweepRunner:
 
     def _run_group(self, group: Sequence[PlannedRun], wait: bool) -> list[PlannedRun]:
         """Gives the runs that another process holds."""
-        ledgers, elsewhere = [], []
+        recorders = []
+        elsewhere = []
         with ExitStack() as held:
             # In one order, or two processes that wait could each hold what the other wants.
             for run in sorted(group, key=lambda run: run.run_id):
                 try:
-                    held.enter_context(run_lock(self._out / RUNS / run.run_id).acquire(blocking=wait))
+                    held.enter_context(run_lock(run_path(self._out, run.run_id)).acquire(blocking=wait))
                 except Timeout:
                     elsewhere.append(run)
                     continue
-                if ledger := self._ledger(run):
-                    held.callback(ledger.close)
-                    ledgers.append(ledger)
-            if ledgers:
-                self._carry_out(sorted(ledgers, key=lambda ledger: group.index(ledger.run)))
+                recorder = self._recorder(run)
+                if recorder:
+                    held.callback(recorder.close)
+                    recorders.append(recorder)
+            if recorders:
+                self._carry_out(sorted(recorders, key=lambda recorder: group.index(recorder.run)))
         return elsewhere
 
-    def _ledger(self, run: PlannedRun) -> Ledger | None:
-        """None if another process has dealt with the run since the plan was made."""
-        writer, launch = RunWriter(self._out / RUNS / run.run_id), self._worker.launch
-        if is_finished(run, RunFolder(writer.path, writer.manifest)):
+    def _recorder(self, run: PlannedRun) -> RunRecorder | None:
+        """Gives None if another process has dealt with the run since the plan was made."""
+        saved = open_run(run_path(self._out, run.run_id))
+        launch = self._worker.launch
+        has_failed_here = launch and saved.manifest.status == "failed" and saved.manifest.failed_in_launch == launch
+        if is_finished(run, saved) or has_failed_here:
             return None
-        if launch and writer.manifest["status"] == "failed" and writer.manifest.get("failed_in_launch") == launch:
-            return None
-        return Ledger(run, writer, self._observer, {"launch": launch, "workers_on_machine": self._worker.on_machine})
+        return RunRecorder(run, saved, self._observer, self._worker)
 
-    def _carry_out(self, ledgers: Sequence[Ledger]) -> None:
-        first, self._started = self._started + 1, self._started + len(ledgers)
-        which = f"Run {first}" if len(ledgers) == 1 else f"Runs {first}-{self._started}"
+    def _carry_out(self, recorders: Sequence[RunRecorder]) -> None:
+        first = self._started + 1
+        self._started = self._started + len(recorders)
+        which = f"Run {first}" if len(recorders) == 1 else f"Runs {first}-{self._started}"
         try:
-            runner = self._group_runner(ledgers[0].run)
+            runner = self._group_runner(recorders[0].run)
         except OUTPUT_LOST:
             raise
         except Exception as error:
-            for ledger in ledgers:
-                ledger.fail(error)
+            for recorder in recorders:
+                recorder.fail(error)
             return
-        runner.run(ledgers, f"{which}/{len(self._runs)}: {ledgers[0].run.settings.cache.name}")
+        runner.run(recorders, f"{which}/{len(self._runs)}: {recorders[0].run.settings.cache.name}")
 
     def _group_runner(self, run: PlannedRun) -> GroupRunner:
         settings = run.settings.model
@@ -129,7 +131,7 @@ class SweepRunner:
             model = self._models.get(run.checkpoint)
             peers = [peer for peer in self._plan.runs if peer.settings.model == settings]
             # A size that earlier runs had to keep to holds for those that join them.
-            earlier = (self._plan.saved[peer.run_id].manifest.get("batch_limit") for peer in peers if is_auto(peer))
+            earlier = (self._plan.saved[peer.run_id].manifest.batch_limit for peer in peers if is_auto(peer))
             limit = min([rows_that_fit(model, peers, self._worker.on_machine), *filter(None, earlier)])
             left = [peer for peer in self._runs if peer.settings.model == settings]
             self._held = (settings, GroupRunner(model, left, limit, self._observer))

@@ -1,10 +1,6 @@
 """What the runner tells whoever is watching."""
 
-from collections.abc import Callable
 from typing import Protocol
-
-# (what the prompt belongs to, its text as the model sees it, the earlier tokens of the stream that it follows)
-ShowPrompt = Callable[[str, str, int], None]
 
 
 class Observer(Protocol):
@@ -13,19 +9,19 @@ class Observer(Protocol):
     def working_on(self, activity: str) -> None: ...
 
     def planned(self, turns: int) -> None:
-        """How many turns the whole sweep has."""
+        """Takes how many turns the whole sweep has."""
 
     def advanced(self, turns: float) -> None: ...
 
     def streamed(self, text: str, is_prompt: bool = False) -> None:
-        """Text for `runner.stream=true`."""
+        """Takes text for `runner.stream=true`."""
 
     def prompted(self, place: str, text: str, kept_tokens: int) -> None:
-        """A ShowPrompt, for `runner.verbose=true`."""
+        """Takes a prompt as the model sees it, for `runner.verbose=true`."""
 
 
 class Silence:
-    """For work that nobody watches."""
+    """An observer for work that nobody watches."""
 
     def note(self, message: str) -> None: ...
 

@@ -21,7 +21,8 @@ _SMALL_CACHE = {"budget": 16, "sinks": 4}
 _SHORT_STREAM = 20
 _QUANTISED_STREAM = GROUP + 2
 # About what a step feeds when a batch of prompts enters.
-_TOKENS_A_ROW, _FEWEST_TOKENS = 80, 256
+_TOKENS_A_ROW = 80
+_FEWEST_TOKENS = 256
 
 
 def warm_up(model: LoadedModel, runs: Sequence[tuple[PlannedRun, int]]) -> None:
@@ -36,7 +37,7 @@ def warm_up(model: LoadedModel, runs: Sequence[tuple[PlannedRun, int]]) -> None:
         return
     widest, rows = max(runs, key=lambda pair: pair[1])
     # Rows that share a prompt feed it once.
-    fed = max(_FEWEST_TOKENS, _TOKENS_A_ROW * min(rows, widest.task.conversation_count))
+    fed = max(_FEWEST_TOKENS, _TOKENS_A_ROW * min(rows, widest.driver.conversation_count))
     _once(model, (rows, fed), partial(_rehearse, model, widest, Full(), rows, tokens=max(2, fed // rows)))
 
 
@@ -48,7 +49,8 @@ def _once(model: LoadedModel, kind: object, rehearsal: Callable[[], None]) -> No
 
 
 def _kind_of_work(run: PlannedRun) -> tuple[object, ...]:
-    cache, sampling = run.settings.cache, run.settings.sampling
+    cache = run.settings.cache
+    sampling = run.settings.sampling
     return (
         type(cache),
         cache.retention().renumbers,
@@ -71,10 +73,11 @@ def _rehearse(model: LoadedModel, run: PlannedRun, strategy: Strategy, rows: int
         cache = backend.new_cache(strategy.retention())
         cache.prompts = [range(tokens)]
         job: Job = Scoring(cache, ids, "eos")
-        if run.settings.task.kind != "score":
+        if not run.settings.task.scores_text:
             random = random_stream(0, "", 0, 0, default_draws(model.device.type))
             sampler = Sampler(run.settings.sampling.for_category(None), (), ids, random)
-            text, limit = ResponseText(run.checkpoint.tokenizer, ()), Limit(tokens + _NEW_TOKENS, "length")
+            text = ResponseText(run.checkpoint.tokenizer, ())
+            limit = Limit(tokens + _NEW_TOKENS, "length")
             kind = BeamSearch if run.settings.sampling.num_beams > 1 else Generation
             job = kind(cache, ids, sampler, text, frozenset(), limit)
         engine.submit(job)

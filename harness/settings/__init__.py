@@ -1,0 +1,19 @@
+"""The typed settings of a run, with all that is known of each key. docs/configuration.md describes the keys."""
+
+from harness.settings.model import ModelSettings, ResolvedModelSettings
+from harness.settings.prompts import PromptSettings
+from harness.settings.run import ResolvedSettings, Settings
+from harness.settings.sampling import SamplingSettings
+from harness.settings.template import TemplateSettings
+from harness.settings.trees import dotted
+
+__all__ = [
+    "ModelSettings",
+    "PromptSettings",
+    "ResolvedModelSettings",
+    "ResolvedSettings",
+    "SamplingSettings",
+    "Settings",
+    "TemplateSettings",
+    "dotted",
+]

@@ -1,59 +1,143 @@
-"""Which settings apply when, and what each can change. Run ids, pairing and labels go by these."""
+"""Every dotted key, and the lists of keys that follow from the roles declared on their fields."""
 
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, get_origin
 
-# Greedy decoding reads none of these.
-SAMPLING_ONLY = ("sampling.top_k", "sampling.top_p", "sampling.min_p", "seed")
-BEAMS_ONLY = ("sampling.length_penalty", "sampling.early_stopping")
-# Of `prompts`: the keys that say how a file's fields become prompts, and all that say how it is read.
-FIELD_KEYS = ("field", "format", "id_field", "category_field", "reference_field", "recorded", "skip_invalid")
-FILE_KEYS = (*FIELD_KEYS, "file_type", "encoding", "sheet")
-SELECTION_KEYS = ("categories", "sample", "sample_seed", "limit")
-# Keys that a saved run may lack, each with the value that it then has. At that value a key is no part of a run's id.
-NEUTRAL: Mapping[str, Any] = {
-    "model.adapters": [],
-    "model.adapter_revisions": [],
-    "model.load_8bit": False,
-    "model.attention": "auto",
-    "model.kernels": "auto",
-    "model.cuda_graphs": False,
-    "model.num_gpus": 1,
-    "model.max_gpu_memory": None,
-    "model.cpu_offloading": False,
-    "model.max_cpu_memory": None,
-    "model.trust_remote_code": False,
-    "sampling.num_beams": 1,
-    "cache.bits": None,
-    **{f"prompts.{leaf}": None for leaf in (*FILE_KEYS, "sample")},
-    "prompts.file_type": "auto",
-    "prompts.recorded": "references",
-    "prompts.skip_invalid": False,
-    "prompts.sample_seed": 0,
-    "task.score_from": 1,
-    "runner.verbose": False,
-    "runner.compare": True,
-    "runner.report": True,
+from pydantic import TypeAdapter
+from pydantic.fields import FieldInfo
+
+from harness.cache import STRATEGIES, find_strategy
+from harness.errors import InputError
+from harness.schema import Key, Section, roles_of
+from harness.settings.run import Settings
+from harness.settings.sampling import SamplingSettings
+from harness.tasks import DEFAULT_TASK, TASKS
+from harness.wording import suggest
+
+# Any name may follow these two prefixes.
+TEMPLATE_VARIABLES = "template.kwargs."
+METRICS = "metrics."
+# In these groups, the option picks a class, and each class has keys and defaults of its own.
+CLASSES: dict[str, Collection[type[Section]]] = {"cache": STRATEGIES.values(), "task": TASKS.values()}
+
+
+def _sections() -> Iterator[tuple[str, Collection[type[Section]]]]:
+    for name, field in Settings.model_fields.items():
+        if name in CLASSES:
+            yield name, CLASSES[name]
+        elif isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield name, [field.annotation]
+
+
+_SECTIONS = dict(_sections())
+GROUPS = tuple(_SECTIONS)
+_FIELDS: dict[str, FieldInfo] = {
+    f"{group}.{name}": field
+    for group, classes in _SECTIONS.items()
+    for section in classes
+    for name, field in section.model_fields.items()
 }
-# These change a run's speed or label, and its tokens by rounding at most. The name is incidental to a folder alone.
-INCIDENTAL = (
-    *("runner.batch_size", "runner.chunk_size", "model.device", "cache.name", "model.name", "model.adapters"),
-    *("model.attention", "model.num_gpus", "model.max_gpu_memory", "model.cpu_offloading", "model.max_cpu_memory"),
-    "model.kernels",
-    "model.trust_remote_code",  # changes nothing for most models, and anything for the rest
-    "model.cuda_graphs",
+_FIELDS |= {name: field for name, field in Settings.model_fields.items() if name not in GROUPS}
+# The roles of each key, and of each group.
+ROLES = {name: roles_of(field) for name, field in (_FIELDS | Settings.model_fields).items()}
+
+KNOWN_KEYS = frozenset({*_FIELDS, "cache._target_"})
+DEFAULTS: dict[str, Any] = TypeAdapter(dict[str, Any]).dump_python(
+    {key: field.get_default(call_default_factory=True) for key, field in _FIELDS.items() if not field.is_required()},
+    mode="json",
 )
-# These change nothing, or only say where the prompts and template come from, whose content is hashed instead.
-IRRELEVANT = (
-    *("runner.stream", "runner.verbose", "runner.compare", "runner.report"),
-    "template.path",
-    "template.sha256",
-    *(f"prompts.{leaf}" for leaf in ("name", "url", "sha256", "path", "message", "input", *FILE_KEYS, *SELECTION_KEYS)),
-)
-# What changes with a key, and so is no other difference.
-FOLLOWS = {
-    "model.name": ("model.revision", "model.sha256"),
-    "model.adapters": ("model.adapter_revisions",),
-    "seed": ("cache.seed",),
-}
-FOLLOWERS = tuple(key for keys in FOLLOWS.values() for key in keys)
+DEFAULTS["task.kind"] = DEFAULT_TASK.kind
+
+
+def _keys_where(has_role: Callable[[Key], object]) -> tuple[str, ...]:
+    return tuple(key for key in _FIELDS if has_role(ROLES[key]))
+
+
+def _dependants(leaders: Callable[[Key], Iterable[str | None]]) -> dict[str, tuple[str, ...]]:
+    """Gives, for each key that others name in a role, those others."""
+    found: dict[str, tuple[str, ...]] = {}
+    for key in _FIELDS:
+        for leader in filter(None, leaders(ROLES[key])):
+            found[leader] = (*found.get(leader, ()), key)
+    return found
+
+
+# What a key can change. `Effect` in schema.py explains each kind.
+SPEED_KEYS = _keys_where(lambda key: key.effect == "speed")
+VARIANT_KEYS = _keys_where(lambda key: key.effect in ("speed", "source"))
+OUTPUT_KEYS = _keys_where(lambda key: key.effect == "output")
+NO_EFFECT_KEYS = _keys_where(lambda key: key.effect in ("nothing", "output"))
+COMMAND_KEYS = _keys_where(lambda key: key.effect == "command")
+LATER_DEFAULTS = {key: DEFAULTS[key] for key in _keys_where(lambda key: key.added_later)}
+SAMPLING_ONLY = _keys_where(lambda key: key.read_by == "sampling")
+BEAMS_ONLY = _keys_where(lambda key: key.read_by == "beam search")
+
+# How a value is read.
+TEXT_KEYS = frozenset(_keys_where(lambda key: key.text))
+PROSE_KEYS = frozenset(_keys_where(lambda key: key.text == "prose"))
+PATH_KEYS = frozenset(_keys_where(lambda key: key.text == "path"))
+ESCAPED_KEYS = frozenset(_keys_where(lambda key: key.escapes))
+LIST_KEYS = frozenset(key for key, field in _FIELDS.items() if get_origin(field.annotation) is tuple) - {"metrics"}
+_LITERAL_KEYS = frozenset(_keys_where(lambda key: key.text in ("label", "prose")))
+UNSET_WORDS = {key: ROLES[key].unset_as for key in _keys_where(lambda key: key.unset_as)}
+
+# The steps of reading prompts.
+ORIGIN_KEYS = _keys_where(lambda key: key.stage == "origin")
+FILE_KEYS = _keys_where(lambda key: key.stage in ("file", "fields"))
+FIELD_KEYS = _keys_where(lambda key: key.stage == "fields")
+SELECTION_KEYS = _keys_where(lambda key: key.stage == "selection")
+
+# How keys depend on one another.
+FOLLOWERS_OF = _dependants(lambda key: [key.follows])
+FOLLOWER_KEYS = _keys_where(lambda key: key.follows)
+RESET_BY = _dependants(lambda key: [key.reset_by])
+REPLACED_BY = _dependants(lambda key: key.replaced_by)
+
+
+def is_literal_text(key: str) -> bool:
+    """Tells whether `${...}` in the key's value is left as it is."""
+    return key in _LITERAL_KEYS or f"{key}.".startswith(TEMPLATE_VARIABLES)
+
+
+def unread_keys(sampling: SamplingSettings) -> tuple[str, ...]:
+    """Gives the keys that have no effect because these settings do not sample, or do not search with beams."""
+    unread: tuple[str, ...] = ()
+    if sampling.temperature == 0:
+        unread += SAMPLING_ONLY
+    if sampling.num_beams == 1:
+        unread += BEAMS_ONLY
+    return unread
+
+
+def user_keys(trees: Iterable[Mapping[str, Any]]) -> frozenset[str]:
+    """Gives the keys that users' own strategies add to these runs."""
+    strategies = {find_strategy(tree["cache"].get("_target_")) for tree in trees}
+    return frozenset(f"cache.{key}" for strategy in strategies for key in strategy.model_fields) - KNOWN_KEYS
+
+
+def require_known(key: str, others: Iterable[str] = ()) -> None:
+    if key in KNOWN_KEYS or key in others or key.startswith((TEMPLATE_VARIABLES, METRICS)):
+        return
+    nearest = _nearest_key(key)
+    hint = f"Did you mean {nearest}?" if nearest else suggest(key, [*KNOWN_KEYS, *others])
+    raise InputError(f"There is no key {key}. {hint}")
+
+
+def require_possible(key: str, groups: Iterable[str]) -> None:
+    """Refuses an unknown key, except in `cache`, whose keys can be checked only once its strategy is known."""
+    if key.rpartition(".")[0] != "cache":
+        require_known(key, groups)
+
+
+def _nearest_key(key: str) -> str | None:
+    """Finds the one key that has more words than the typed one, or the same name in another group."""
+    words = ".*".join(map(re.escape, key.split("_")))
+    longer = [known for known in KNOWN_KEYS if "." in key and re.match(words, known)]
+    if len(longer) == 1:
+        return longer[0]
+    leaf = key.rpartition(".")[2]
+    if leaf in KNOWN_KEYS:
+        return leaf
+    same_leaf = [known for known in KNOWN_KEYS if known.rpartition(".")[2] == leaf]
+    return same_leaf[0] if len(same_leaf) == 1 else None

@@ -16,14 +16,17 @@ def _secrets() -> dict[str, str]:
 
 
 def redacted(text: str) -> str:
-    """For what libraries say, which may quote a request."""
+    """Hides secrets in a library's message, which may quote a request."""
     for name, value in _secrets().items():
         text = text.replace(value, f"[{name}]")
     return _LOGIN.sub("[login]", text)
 
 
 def require_no_secret(settings: dict[str, object]) -> None:
-    """By dotted key. A setting cannot be saved redacted, since it would no longer repeat the run."""
+    """Refuses a setting that holds a secret.
+
+    It could not be saved redacted, since it would no longer repeat the run.
+    """
     for name, secret in _secrets().items():
         for key, value in settings.items():
             if secret in str(value) or repr(secret)[1:-1] in str(value):

@@ -6,13 +6,16 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from harness.cache import find_strategy
-from harness.errors import InputError, suggest
+from harness.errors import InputError
 from harness.metrics.requested import metric_entries
 from harness.schema import Section
-from harness.settings import applicability as keys
+from harness.settings.applicability import applicable, class_of
+from harness.settings.keys import CLASSES, KNOWN_KEYS, UNSET_WORDS, require_known
+from harness.settings.run import Settings
+from harness.settings.sampling import FROM_CHECKPOINT
 from harness.settings.secrets import require_no_secret
-from harness.settings.sections import FROM_CHECKPOINT, Settings, dotted
+from harness.settings.trees import dotted, group_of
+from harness.wording import suggest
 
 SectionT = TypeVar("SectionT", bound=Section)
 
@@ -32,22 +35,26 @@ _NEEDS = {
 }
 
 
-def to_settings(tree: Mapping[str, Any], outside_keys: Collection[str] = ()) -> Settings:
-    """`outside_keys` are those that a sweep's strategies from outside the harness add."""
+def to_settings(tree: Mapping[str, Any], extra_keys: Collection[str] = ()) -> Settings:
+    """Checks one cell. `extra_keys` are those that users' strategies add to its sweep."""
     for key in dotted(tree):
-        keys.require_known(key, outside_keys)
-    values = keys.applicable(tree)
+        require_known(key, extra_keys)
+    values = applicable(tree)
     require_no_secret(dotted(values))
     values["metrics"] = checked_metrics(values.get("metrics"))
-    values["cache"] = validated(find_strategy(values["cache"].pop("_target_", None)), values["cache"], "cache")
-
-    # These are left unset, so that the checkpoint can fill them.
-    sampling = values.get("sampling", {})
-    if sampling.get("repetition_penalty") == "auto":
-        del sampling["repetition_penalty"]
-    if sampling.get("from_checkpoint"):
-        values["sampling"] = {key: value for key, value in sampling.items() if value != FROM_CHECKPOINT}
+    values["cache"].pop("_target_", None)
+    for group in CLASSES:
+        values[group] = validated(class_of(group, tree), values[group], group)
+    values["sampling"] = _without_unset(values.get("sampling", {}))
     return validated(Settings, values)
+
+
+def _without_unset(sampling: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out the keys that the checkpoint is to fill."""
+    unset = {name: [word] for name, word in group_of(UNSET_WORDS, "sampling").items()}
+    if sampling.get("from_checkpoint"):
+        unset = {name: [*unset.get(name, ()), FROM_CHECKPOINT] for name in sampling}
+    return {name: value for name, value in sampling.items() if value not in unset.get(name, ())}
 
 
 def checked_metrics(value: object) -> tuple[dict[str, Any], ...]:
@@ -74,7 +81,7 @@ def _explain(error: ValidationError, prefix: list[str]) -> str:
     shown = f"{key}={'null' if first['input'] is None else first['input']}"
     if first["type"] == "value_error":
         reason = first["ctx"]["error"]
-        return f"{shown}: {reason}." if key in keys.KNOWN else f"{reason}."
+        return f"{shown}: {reason}." if key in KNOWN_KEYS else f"{reason}."
 
     problems = [problem for place, problem in located if place == key]
     if len(problems) == 1 and first["type"] == "literal_error" and "'" in first["ctx"]["expected"]:

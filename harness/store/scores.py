@@ -1,53 +1,58 @@
-"""A run's scores that its journal cannot give again: those of a user's metric, and of a judge."""
+"""A run's scores that its journal cannot give again: those of a user's metric, and those of a judge."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError, writing
-from harness.files.text import read_text
-from harness.store.layout import SCORES, scores_lock
-from harness.store.writer import write_text
-from harness.verify.differences import TurnKey
+from harness.files.atomic import write_text
+from harness.records import TurnKey
+from harness.store.layout import SCORES
+from harness.store.locks import scores_lock
+from harness.store.parsing import DAMAGE, parse_object, read_stored
 
 
 @dataclass(frozen=True)
 class Scores:
-    source: Mapping[str, Any]  # a metric's _target_ and arguments, or the file that they came from
-    values: Mapping[TurnKey, float] = field(default_factory=dict)  # none for a built-in metric that was asked for
-    turns: int | None = None  # that the run had when a metric was computed
+    source: Mapping[str, Any]  # a metric's _target_ and arguments, or the file that the scores came from
+    values: Mapping[TurnKey, float] = field(default_factory=dict)  # empty for a built-in metric that was asked for
+    turns: int | None = None  # how many the run had when a metric was computed
+    # What a metric was computed from: its code, the whole journal, and the samples of each prompt's turn.
+    code_sha256: str | None = None
+    journal_sha256: str | None = None
+    answer_hashes: Sequence[str] = ()
 
 
 def read_scores(run: Path) -> dict[str, Scores]:
-    """By name, the latest first."""
+    """Gives the scores by name, the latest first."""
     if not (run / SCORES).is_file():
         return {}
+    data = read_stored(run / SCORES)
     try:
         return {
-            name: Scores(stored["source"], dict(map(_score, stored["values"])), stored.get("turns"))
-            for name, stored in json.loads(read_text(run / SCORES)).items()
+            name: Scores(**stored | {"values": dict(map(_score, stored["values"]))})
+            for name, stored in parse_object(data).items()
         }
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except DAMAGE as error:
         raise InputError(f"{run / SCORES} is damaged. Delete it, and add its scores again by `report`.") from error
 
 
 def _score(row: list[Any]) -> tuple[TurnKey, float]:
     prompt_id, turn, sample, value = row
-    return (prompt_id, turn, sample), value if isinstance(value, bool) else float(value)
+    return TurnKey(prompt_id, turn, sample), value if isinstance(value, bool) else float(value)
 
 
 def add_scores(run: Path, added: Mapping[str, Scores]) -> None:
-    """Replaces those of the same name."""
+    """Stores these scores ahead of the others, in place of any with the same name."""
     with writing(run / SCORES), scores_lock(run):
-        every = dict(added) | {name: scores for name, scores in read_scores(run).items() if name not in added}
+        earlier = read_scores(run)
+        merged = dict(added) | {name: scores for name, scores in earlier.items() if name not in added}
+        if list(merged.items()) == list(earlier.items()):
+            return
         stored = {
-            name: {
-                "source": scores.source,
-                "turns": scores.turns,
-                "values": [[*key, value] for key, value in scores.values.items()],
-            }
-            for name, scores in every.items()
+            name: vars(scores) | {"values": [[*key, value] for key, value in scores.values.items()]}
+            for name, scores in merged.items()
         }
         write_text(run / SCORES, json.dumps(stored, default=repr) + "\n")

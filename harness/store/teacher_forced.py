@@ -1,47 +1,58 @@
-"""What a run's cache predicted as it followed a baseline's tokens. Each conversation is a line beside its journal."""
+"""What a run's cache predicted for a baseline's tokens. Each conversation is a line in a file beside the journal."""
 
 import itertools
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from harness.errors import writing
 from harness.files.text import text_sha256
-from harness.records import Followed
-from harness.store.layout import FOLLOWED, run_lock
-from harness.store.saved_run import SavedRun, Turn
+from harness.records import Predictions, TurnRecord
+from harness.store.layout import TEACHER_FORCED
+from harness.store.locks import run_lock
+from harness.store.parsing import DAMAGE, parse_object, read_stored
+from harness.store.saved_run import SavedRun
+
+_conversations: WeakKeyDictionary[SavedRun, dict[str, list[TurnRecord]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class FollowedConversation:
-    turns: Sequence[Followed]  # one for each of the baseline's
-    evicted: bool  # by either side
+class PredictedConversation:
+    turns: Sequence[Predictions]  # one for each of the baseline's
+    evicted: bool  # by either cache
 
 
-def conversations_of(baseline: SavedRun) -> dict[str, list[Turn]]:
-    """By a hash of the baseline and its tokens, so that a line is never taken for those of another."""
+def conversations_of(baseline: SavedRun) -> dict[str, list[TurnRecord]]:
+    """Gives each conversation under a hash of its run and tokens, so that no line is taken for another baseline's."""
+    if baseline not in _conversations:
+        found = _conversations[baseline] = {}
+        for _, group in itertools.groupby(baseline.turns, key=lambda turn: turn.conversation):
+            turns = list(group)
+            ids = [[turn.conversation, turn.kept_tokens, turn.added_ids, turn.response_ids] for turn in turns]
+            found[text_sha256(json.dumps([baseline.saved_id, ids]))] = turns
+    return _conversations[baseline]
+
+
+def read_predictions(run: Path) -> dict[str, PredictedConversation]:
+    """Gives the stored conversations by their hash.
+
+    A line that is torn or damaged is left out, and so is made again.
+    """
     found = {}
-    for _, group in itertools.groupby(baseline.turns, key=lambda turn: turn["conversation"]):
-        turns = list(group)
-        ids = [[turn[name] for name in ("conversation", "kept_tokens", "added_ids", "response_ids")] for turn in turns]
-        found[text_sha256(json.dumps([baseline.saved_id, ids]))] = turns
+    if (run / TEACHER_FORCED).is_file():
+        for line in read_stored(run / TEACHER_FORCED).split(b"\n"):
+            with suppress(*DAMAGE):
+                stored = parse_object(line)
+                turns = [Predictions(**turn) for turn in stored["turns"]]
+                found[stored["stream_sha256"]] = PredictedConversation(turns, stored["evicted"])
     return found
 
 
-def read_followed(run: Path) -> dict[str, FollowedConversation]:
-    """A line that is torn or damaged is left out, and so made again."""
-    found = {}
-    for line in (run / FOLLOWED).read_bytes().split(b"\n") if (run / FOLLOWED).is_file() else ():
-        with suppress(ValueError, KeyError, TypeError):
-            record = json.loads(line)
-            turns = [Followed(**turn) for turn in record["turns"]]
-            found[record["stream_sha256"]] = FollowedConversation(turns, record["evicted"])
-    return found
-
-
-def append_followed(run: Path, stream_sha256: str, conversation: FollowedConversation) -> None:
-    line = json.dumps({"stream_sha256": stream_sha256, **asdict(conversation)})
-    with writing(run / FOLLOWED), run_lock(run), (run / FOLLOWED).open("a") as file:
+def append_predictions(run: Path, stream_sha256: str, conversation: PredictedConversation) -> None:
+    stored = {"stream_sha256": stream_sha256, "turns": list(map(vars, conversation.turns))}
+    line = json.dumps(stored | {"evicted": conversation.evicted})
+    with writing(run / TEACHER_FORCED), run_lock(run), (run / TEACHER_FORCED).open("a") as file:
         file.write(f"\n{line}")  # the newline ends a line that a kill left torn

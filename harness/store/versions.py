@@ -1,8 +1,12 @@
 """The versions that a run records."""
 
 import platform
+from collections.abc import Mapping
 from functools import cache
 from importlib import metadata
+from typing import Any
+
+from harness.wording import describe_changes
 
 _PACKAGES = (
     *("harness", "torch", "transformers", "tokenizers", "fschat", "jinja2", "hydra-core", "numpy", "numba"),
@@ -20,3 +24,8 @@ def installed_version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None  # an extra, or the harness itself run from a checkout
+
+
+def environment_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """Describes each version and fact of the hardware that `before` recorded and that differs now."""
+    return describe_changes(before, {name: after.get(name) for name in before})

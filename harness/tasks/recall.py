@@ -1,9 +1,14 @@
-"""The trials of `task=recall`: a fact, filler that says nothing of it, and the fact's sentence begun again."""
+"""`task=recall`: a needle in a haystack. A trial is a fact, filler, and the fact's sentence begun again."""
 
 import random
+import re
+from typing import Annotated, Self
 
-from harness.records import Message, Prompt
-from harness.settings.sections import TaskSettings
+from pydantic import Field, model_validator
+
+from harness.records import Message, Prompt, TurnRecord
+from harness.schema import Positive, Positives
+from harness.tasks.base import Task
 
 # More than any usual number of sinks, which would otherwise hold the fact for ever.
 _OPENING_WORDS = 32
@@ -16,14 +21,45 @@ _FILLER = (
 )
 
 
-def recall_prompts(task: TaskSettings, seed: int) -> tuple[Prompt, ...]:
-    """Each has `text` up to the end of its fact and then more filler than it needs, and its question as `input`."""
-    return tuple(_trial(seed, distance, trial) for distance in task.distances for trial in range(task.trials))
+class Recall(Task):
+    kind: str = "recall"
+    distances: Annotated[Positives, Field(min_length=1)] = (64, 128, 192, 384, 768)
+    trials: Positive = 8
+
+    unused_keys = ("template", "sampling", "prompts")
+    why_unused = "task=recall writes its own text, and completes it greedily"
+    writes_prompts = True
+    marks_answers = True
+    measures_recall = True
+
+    @classmethod
+    def driver(cls) -> str:
+        return "harness.drivers.recall.RecallDriver"
+
+    def prompts(self, seed: int) -> tuple[Prompt, ...]:
+        """Writes the trials.
+
+        A trial's text has its fact and more filler than it needs. Its question is the message's `input`.
+        """
+        return tuple(_trial(seed, distance, trial) for distance in self.distances for trial in range(self.trials))
+
+    def right_answer(self, turn: TurnRecord) -> str:
+        return str(turn.meta["code"])
+
+    def mark(self, turn: TurnRecord) -> bool:
+        return bool(re.match(rf"\s*{re.escape(self.right_answer(turn))}(?!\d)", turn.response))
+
+    @model_validator(mode="after")
+    def _distances_differ(self) -> Self:
+        if len(set(self.distances)) < len(self.distances):
+            raise ValueError("task.distances names a distance twice; task.trials repeats them")
+        return self
 
 
 def _trial(seed: int, distance: int, trial: int) -> Prompt:
     draws = random.Random(f"{seed} {distance} {trial}")
-    question, code = f"The secret code of the {draws.choice(_PLACES)} is", str(draws.randrange(1000, 10_000))
+    question = f"The secret code of the {draws.choice(_PLACES)} is"
+    code = str(draws.randrange(1000, 10_000))
     text = f"{_filler(draws, _OPENING_WORDS)} {question} {code}. {_filler(draws, distance)}"
     return Prompt(f"{distance}-{trial}", (Message(text, question),), meta={"distance": distance, "code": code})
 

@@ -6,7 +6,7 @@ from typing import Self
 
 from harness.errors import InputError
 from harness.records import Message
-from harness.settings.sections import TemplateSettings
+from harness.settings import TemplateSettings
 from harness.templates.encoding import Encoder
 from harness.templates.template import MARKER, History, Template
 
@@ -20,11 +20,13 @@ class Context:
 
 
 class Conversation:
-    """Call `ask`, then `record`, for each turn."""
+    """A conversation as one stream of token ids. Call `ask`, then `record`, for each turn."""
 
     def __init__(self, template: Template, settings: TemplateSettings, encoder: Encoder, history: History = ()) -> None:
         """`history` holds earlier turns as text."""
-        self._template, self._settings, self._encoder = template, settings, encoder
+        self._template = template
+        self._settings = settings
+        self._encoder = encoder
         self._history: list[tuple[Message, str]] = [
             (asked, template.remembered(answer, "")) for asked, answer in history
         ]
@@ -39,11 +41,12 @@ class Conversation:
 
     def copy(self) -> Self:
         twin = copy.copy(self)
-        twin._history, twin._stream = list(self._history), list(self._stream)
+        twin._history = list(self._history)
+        twin._stream = list(self._stream)
         return twin
 
     def ask(self, message: Message, most_tokens: int | None = None) -> Context:
-        """The context for `message`. The oldest turns are dropped while it is longer than `most_tokens`."""
+        """Gives the context for `message`. The oldest turns are dropped while it is longer than `most_tokens`."""
         self._asked = message
         self.lost_characters |= self._encoder.loses_characters(message.whole)
         suffix = self._encoder.suffix if self._encoder.for_encoder and not self._template.owns_special_tokens else []

@@ -22,8 +22,10 @@ class Stops:
 class Encoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, for_encoder: bool = False) -> None:
         """`for_encoder` is for an encoder-decoder model, which reads each context whole."""
-        self._tokenizer, self.for_encoder = tokenizer, for_encoder
-        plain, marked = self.plain("a"), list(tokenizer.encode("a"))
+        self._tokenizer = tokenizer
+        self.for_encoder = for_encoder
+        plain = self.plain("a")
+        marked = list(tokenizer.encode("a"))
         # What the tokenizer puts around a text. The suffix would end a stream, so only an encoder gets it.
         start = marked.index(plain[0]) if plain and plain[0] in marked else None
         self._prefix, self.suffix = ([], []) if start is None else (marked[:start], marked[start + len(plain) :])
@@ -35,14 +37,15 @@ class Encoder:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def opening(self, text: str) -> list[int]:
-        """The start of a stream, with one beginning-of-text token if the tokenizer uses one."""
+        """Encodes the start of a stream, with one beginning-of-text token if the tokenizer uses one."""
         ids = self.plain(text)
         return ids if ids[: len(self._prefix)] == self._prefix else self._prefix + ids
 
     def continuation(self, text: str) -> list[int]:
-        """Text in mid-stream. Encoded behind an anchor, since SentencePiece puts a space before a text's start."""
+        """Encodes text in mid-stream, behind an anchor, since SentencePiece puts a space before a text's start."""
         for anchor in _ANCHORS:
-            head, ids = self.plain(anchor), self.plain(anchor + text)
+            head = self.plain(anchor)
+            ids = self.plain(anchor + text)
             if ids[: len(head)] == head:
                 return ids[len(head) :]
         return self.plain(text)
@@ -52,17 +55,21 @@ class Encoder:
         return unknown is not None and self.plain(text).count(unknown) > text.count(self._tokenizer.unk_token)
 
     def as_text(self, ids: Sequence[int]) -> str:
-        """As the model sees it, with the special tokens."""
+        """Decodes tokens as the model sees them, with the special ones."""
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def dropped_space(self, ids: list[int]) -> str:
-        """The space that these tokens begin with in mid-stream, if decoding them alone drops it (SentencePiece)."""
-        anchor, first = self.plain(_ANCHORS[0]), ids[:1]
+        """Gives the space that these tokens begin with in mid-stream, if decoding them alone drops it."""
+        anchor = self.plain(_ANCHORS[0])
+        first = ids[:1]
         together, *apart = (self._tokenizer.decode(part) for part in (anchor + first, anchor, first))
         return " " if together == f"{apart[0]} {apart[1]}" else ""
 
     def stops(self, template: Template, stop_strings: Sequence[str], model_end_ids: Iterable[int]) -> Stops:
-        """Special tokens are absent from decoded text, so a stop string that is one becomes an end token."""
+        """Gives what ends an answer.
+
+        Special tokens are absent from decoded text, so a stop string that is one becomes an end token.
+        """
         for string in stop_strings:
             hidden = next((token for token in self.special_ids if token in string), None)
             if hidden and string not in self.special_ids:
@@ -73,7 +80,7 @@ class Encoder:
         return Stops(frozenset(token_ids), tuple(string for string in strings if string not in self.special_ids))
 
     def _closing_token(self, template: Template) -> list[int]:
-        """The special token with which the template ends an answer; generation configs often omit it."""
+        """Gives the special token with which the template ends an answer; generation configs often omit it."""
         try:
             text = template.render(None, [(Message("Hello"), MARKER)], Message("Hello"))
         except InputError:

@@ -4,10 +4,11 @@ from pathlib import PurePath
 
 from fastchat.conversation import conv_templates, get_conv_template
 
-from harness.errors import InputError, suggest
+from harness.errors import InputError
 from harness.records import Message
 from harness.templates.plain import PLAIN_TEMPLATES
 from harness.templates.template import History, Template
+from harness.wording import suggest
 
 # The others stand for hosted APIs and render no text.
 NAMES: tuple[str, ...] = tuple(name for name, template in conv_templates.items() if template.sep_style is not None)
@@ -43,7 +44,7 @@ def fastchat_template(name: str) -> Template:
 
 
 def template_for_model(model_name: str) -> str | None:
-    """The template that FastChat has for this model, if the model's name begins with its family's.
+    """Gives the template that FastChat has for this model, if the model's name begins with its family's.
 
     FastChat matches anywhere in a path, and so finds MPT in `MagicPrompt` and Vicuna in `my-vicuna-test`.
     """

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from harness.errors import InputError, first_line
 from harness.records import Message
-from harness.settings.sections import TemplateSettings
+from harness.settings import TemplateSettings
 from harness.templates.template import History, Template
 
 # Names that apply_chat_template would take for its own arguments, or that the harness sets.
@@ -30,7 +30,7 @@ def _variables(source: str) -> set[str]:
 
 
 def _fixed_clock(date: str) -> str:
-    """A macro that hides `strftime_now`, since transformers lets no function into a template."""
+    """Gives a macro that hides `strftime_now`, since transformers lets no function into a template."""
     midnight = datetime.datetime.fromisoformat(date)
     fields = {f"%{code}": midnight.strftime(f"%{code}") for code in "aAbBcdDeFHIjmMpSTxXyYzZ"}
     fields |= {"%-d": str(midnight.day), "%-m": str(midnight.month)}
@@ -40,7 +40,8 @@ def _fixed_clock(date: str) -> str:
 
 def jinja_template(source: str, settings: TemplateSettings, tokenizer: PreTrainedTokenizerBase) -> Template:
     origin = settings.path or "The tokenizer's template"
-    if reserved := _RESERVED & settings.kwargs.keys():
+    reserved = _RESERVED & settings.kwargs.keys()
+    if reserved:
         raise InputError(f"template.kwargs.{min(reserved)} is set by the harness and cannot be changed.")
     program = source if settings.date is None else _fixed_clock(settings.date) + source
 
@@ -65,6 +66,7 @@ def jinja_template(source: str, settings: TemplateSettings, tokenizer: PreTraine
 
     if settings.kwargs:
         render(None, [], Message("Hello"))  # names the line of a syntax error
-        if unread := settings.kwargs.keys() - _variables(source):
+        unread = settings.kwargs.keys() - _variables(source)
+        if unread:
             raise InputError(f"{origin} never reads template.kwargs.{min(unread)}, so it would have no effect.")
     return Template(settings.kind, render, owns_special_tokens=settings.kind == "tokenizer", source=source)

@@ -8,17 +8,18 @@ from transformers import PreTrainedTokenizerBase
 
 from harness.errors import InputError
 from harness.files.limits import MOST_SETTINGS_BYTES
-from harness.files.text import Note, pinned_sha256, read_text, text_sha256
+from harness.files.text import pinned_sha256, read_text, text_sha256
 from harness.records import Message
-from harness.settings.sections import TemplateSettings
+from harness.settings import TemplateSettings
 from harness.templates.fastchat import fastchat_template, template_for_model
 from harness.templates.jinja import jinja_template, prints_date
 from harness.templates.plain import PLAIN_TEMPLATES
 from harness.templates.template import MARKER, Template
+from harness.wording import Note
 
 
 @dataclass(frozen=True)
-class Choice:
+class TemplateChoice:
     template: Template
     settings: TemplateSettings  # with `auto` and the date resolved
     note: str | None
@@ -26,8 +27,8 @@ class Choice:
 
 def choose_template(
     settings: TemplateSettings, tokenizer: PreTrainedTokenizerBase, model_name: str, saved_source: str | None = None
-) -> Choice:
-    """`saved_source` stands in for the Jinja text of the file or tokenizer."""
+) -> TemplateChoice:
+    """Picks the template. `saved_source` stands in for the Jinja text of the file or tokenizer."""
     note = None
     if settings.kind == "auto":
         settings, note = _resolve_auto(settings, tokenizer, model_name)
@@ -49,16 +50,19 @@ def choose_template(
     else:
         template = PLAIN_TEMPLATES[settings.kind]
     require_carried(template, settings.system)
-    return Choice(template, settings, next(iter(warnings), note))
+    return TemplateChoice(template, settings, next(iter(warnings), note))
 
 
 def _resolve_auto(
     settings: TemplateSettings, tokenizer: PreTrainedTokenizerBase, model_name: str
 ) -> tuple[TemplateSettings, str]:
     if tokenizer.chat_template:
-        update, note = {"kind": "tokenizer"}, f"Using the tokenizer's chat template for {model_name}."
-    elif name := template_for_model(model_name):
-        update, note = {"kind": "fastchat", "name": name}, f"Using FastChat's template {name} for {model_name}."
+        update = {"kind": "tokenizer"}
+        note = f"Using the tokenizer's chat template for {model_name}."
+    elif template_for_model(model_name):
+        name = str(template_for_model(model_name))
+        update = {"kind": "fastchat", "name": name}
+        note = f"Using FastChat's template {name} for {model_name}."
     else:
         update = {"kind": "raw"}
         note = (

@@ -24,7 +24,7 @@ class Template:
     source: str | None = None  # Jinja text
 
     def remembered(self, answer: str, dropped_space: str) -> str:
-        """An answer as it goes into the history."""
+        """Gives an answer as it goes into the history."""
         if self.strips_answers:
             return answer.strip()
         # A Jinja template expects a message as decoded; raw text has nothing else to part it from the prompt.

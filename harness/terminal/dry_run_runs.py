@@ -1,8 +1,6 @@
 """Prints a plan for `--dry-run`: a row for each run, then the first prompt as each model would see it."""
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from harness.config.compose import Sweep
@@ -10,18 +8,20 @@ from harness.planning.first_manifest import first_manifest
 from harness.planning.planner import Plan, PlannedRun
 from harness.results.labels import run_labels
 from harness.runner.batch_size import batch_groups
-from harness.runner.recorder import unfinished
 from harness.terminal.escaping import printable
+from harness.terminal.tables import plain_table
+from harness.wording import counted
 
 _MOST_PROMPTS_SHOWN = 6
 _MOST_CHARACTERS = 2000
 
 
 def print_plan(plan: Plan, sweep: Sweep) -> None:
-    console, runs = Console(highlight=False), plan.runs
-    left = unfinished(plan)
+    console = Console(highlight=False)
+    runs = plan.runs
+    left = plan.unfinished()
     group_of = {run: number for number, group in enumerate(batch_groups(list(left)), 1) for run in group}
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = plain_table()
     table.add_column("run_id", no_wrap=True)
     table.add_column("run", overflow="fold")
     for header in ("batch\ngroup", "turns\nto do"):
@@ -34,7 +34,7 @@ def print_plan(plan: Plan, sweep: Sweep) -> None:
     console.print(table)
     turns = sum(left.values())
     counts = {"cell": len(sweep.cells), "run": len(runs), "model load": len({run.settings.model for run in left})}
-    words = [f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in (counts | {"turn": turns}).items()]
+    words = [counted(count, noun) for noun, count in (counts | {"turn": turns}).items()]
     console.print(Text(f"{', '.join(words)} to do. Nothing was run or written."))
     if sweep.search is not None:
         trials = sweep.plugins.config.hydra.sweeper.n_trials
@@ -47,9 +47,9 @@ def _print_prompts(console: Console, runs: list[PlannedRun]) -> None:
     firsts: dict[tuple[str, str, str], PlannedRun] = {}
     for run in runs:
         inputs = f"{run.settings.template} {run.settings.task} {run.prompts_sha256}"
-        firsts.setdefault((run.settings.model.name, run.task.template.name, inputs), run)
+        firsts.setdefault((run.settings.model.name, run.driver.template.name, inputs), run)
     for (model, template, _), run in list(firsts.items())[:_MOST_PROMPTS_SHOWN]:
-        ids = run.task.first_context()
+        ids = run.driver.first_context()
         text = str(run.checkpoint.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
         heading = f"First prompt for {model}, template {template} ({len(ids):,} tokens)"
         console.print(Text(printable(heading), "bold"), soft_wrap=True)

@@ -36,7 +36,8 @@ class TerminalObserver:
         self._task = self._bar.add_task("", total=None, status="")
         self._said: set[str] = set()
         self._activity = ""
-        self._total, self._done = 0, 0.0
+        self._total = 0
+        self._done = 0.0
         self._began = self._drawn = time.monotonic()
         self._mid_line = False  # streamed text holds the terminal's last line
 
@@ -54,13 +55,13 @@ class TerminalObserver:
             self.say(message)
 
     def say(self, message: str, style: str = "") -> None:
-        """Unlike a note, it may be repeated."""
+        """Prints a message. Unlike a note, it may be repeated."""
         self._end_line()
         style = style or _STYLES.get(message.partition(":")[0], "")
         self._console.print(Text(printable(message), style), soft_wrap=not self._console.is_terminal)
 
     def command(self, lead: str, command: str) -> None:
-        """Never wrapped, so that it can be copied."""
+        """Prints a command without wrapping it, so that it can be copied."""
         self._console.print(Text(f"{lead} ").append(printable(command), "bold"), soft_wrap=True)
 
     def working_on(self, activity: str) -> None:
@@ -68,7 +69,9 @@ class TerminalObserver:
         self._draw()
 
     def planned(self, turns: int) -> None:
-        self._total, self._done, self._began = turns, 0.0, time.monotonic()
+        self._total = turns
+        self._done = 0.0
+        self._began = time.monotonic()
 
     def advanced(self, turns: float) -> None:
         self._done += turns

@@ -1,7 +1,7 @@
 """Prints a sweep's results to fit 80 columns: some answers side by side, then a row for each run."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pandas as pd
@@ -10,31 +10,20 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from harness.reporting.display_tables import entries, metrics_display, shown_summary
+from harness.reporting.headline import headline
 from harness.results.collection import Results
 from harness.results.number_formats import megabytes, seconds
-from harness.results.tables import TIMED
-from harness.terminal.comparison import plain_table, print_comparison, print_finding, print_places
+from harness.store.layout import REPORT
+from harness.terminal.comparison import print_comparison
 from harness.terminal.escaping import printable
-from harness.terminal.tables import print_metrics
+from harness.terminal.tables import number_table, print_display, without_intervals
 
 _MOST_RUNS_SIDE_BY_SIDE = 4
-_PROMPT_CHARACTERS, _ANSWER_CHARACTERS = 150, 200
+_MOST_METRICS = 5
+_PROMPT_CHARACTERS = 150
+_ANSWER_CHARACTERS = 200
 _TURN_KEY = ["conversation", "prompt_id", "turn"]
-_count, _tenths = "{:,.0f}".format, "{:,.1f}".format
-# Each is shown where some run has a value for it.
-_COLUMNS: tuple[tuple[str, str, Callable[[float], str]], ...] = (
-    ("response_tokens", "new\ntokens", _count),
-    ("scored_tokens", "scored\ntokens", _count),
-    ("perplexity", "perplexity", "{:,.3f}".format),
-    ("accuracy", "recalled", "{:.0%}".format),
-    ("mean_nll", "mean\nnll", "{:.3f}".format),
-    ("ttft_s_p50", "first\ntoken s", seconds),
-    ("latency_s_p50", "turn\ns", seconds),
-    ("decode_tokens_per_s", "decode\ntok/s", _tenths),
-    ("cache_bytes", "cache\nMB", megabytes),
-    ("peak_memory_bytes", "peak\nMB", megabytes),
-    ("evicted_tokens", "evicted\ntokens", _count),
-)
 
 
 def print_results(results: Results, with_answers: bool) -> None:
@@ -45,12 +34,13 @@ def print_results(results: Results, with_answers: bool) -> None:
     shared = [
         summary[name].iloc[0] for name in ("model", "template", "dtype", "device") if summary[name].nunique() == 1
     ]
-    if pd.notna(batch := results.turns["batch_size"].max()):
+    batch = results.turns["batch_size"].max()
+    if pd.notna(batch):
         shared.append("batch 1" if batch == 1 else f"batches of up to {math.ceil(batch)}")
     console.print(Text(printable("\n" + " · ".join(shared)), "bold"))
     console.print(_summary(results))
     if summary["shared_batch"].all():
-        console.print(Text("nll is the mean loss over all answer tokens; cache MB is a conversation's peak.", "dim"))
+        console.print(Text("The runs shared batches, so they have no times. Cache MB is a conversation's peak.", "dim"))
     else:
         console.print(Text("Seconds are medians, MB are peaks; speed and cache MB are per conversation.", "dim"))
     if len(summary) > 1 and not summary["shared_batch"].all():
@@ -59,7 +49,7 @@ def print_results(results: Results, with_answers: bool) -> None:
         print_metrics(results)
     print_comparison(results)
     if len(summary) > 1:
-        print_finding(results)
+        print_headline(results)
     print_places(results)
 
 
@@ -68,30 +58,42 @@ def print_best(trials: Sequence[str]) -> None:
         Console(highlight=False).print(Text(printable(f"Best: {trial}"), "bold"), soft_wrap=True)
 
 
+def print_metrics(results: Results) -> None:
+    print_display(metrics_display(results, _MOST_METRICS))
+
+
+def print_headline(results: Results) -> None:
+    Console(highlight=False).print(Text(printable(f"\n{headline(results)}")))
+
+
+def print_places(results: Results) -> None:
+    lines = [f"Results: {results.path}"]
+    if (results.path / REPORT).is_file():
+        lines.append(f"Report: {results.path / REPORT}")
+    Console(highlight=False).print(Text(printable("\n".join(lines))), soft_wrap=True)
+
+
 def _summary(results: Results) -> Table:
-    summary = results.summary
-    # A run that shared batches has no times of its own to compare.
-    summary = summary.assign(**{name: summary[name].mask(summary["shared_batch"]) for name in TIMED})
-    shown = {name for name, _, _ in _COLUMNS if summary[name].fillna(0).any()}
-    if shown.intersection(TIMED):
-        shown.discard("mean_nll")  # for want of room
-    shown = shown - {"response_tokens"} | {"accuracy"} if len(results.recall) else shown - {"accuracy"}
-    if (summary["cache"] != "full").any():
-        shown.add("evicted_tokens")
-    columns = [column for column in _COLUMNS if column[0] in shown]
-    table = plain_table()
-    for _, header, _ in columns:
-        table.add_column(header, justify="right", no_wrap=True)
+    summary, columns = shown_summary(results)
+    # These make way where the table would not fit, or where another table of the terminal has them.
+    left_out = {"response_tokens"} if len(results.recall) else {"accuracy"}
+    if any(column.is_per_batch for column in columns):
+        left_out.add("mean_nll")
+    columns = [column for column in columns if column.in_terminal and column.name not in left_out]
+    labels = []
     for row in summary.to_dict("records"):
         label = Text(printable(results.labels[row["run_id"]]))
-        if row["status"] != "done" or row["overflow_turns"]:
-            label.append(f" ({'overflow' if row['status'] == 'done' else row['status']})", "red")
-        table.add_row(label, *("-" if pd.isna(row[name]) else show(row[name]) for name, _, show in columns))
-    return table
+        if row["status"] != "done":
+            label.append(f" ({row['status']})", "red")
+        elif row["overflow_turns"]:
+            label.append(" (overflow)", "red")
+        labels.append(label)
+    rows = [without_intervals(row) for row in entries(summary, columns)]
+    return number_table("run", [str(column.heading) for column in columns], labels, rows)
 
 
 def _answers(results: Results) -> Iterator[RenderableType]:
-    """The first, middle and last of the turns that every run has."""
+    """Gives the first, middle and last of the turns that every run has."""
     run_ids = list(results.labels)
     if len(run_ids) > _MOST_RUNS_SIDE_BY_SIDE or not results.summary["response_tokens"].any() or len(results.recall):
         return

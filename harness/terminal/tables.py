@@ -1,35 +1,58 @@
-"""Prints the metrics and the ranking."""
+"""Prints a table of numbers in few columns, with each interval on a line beneath its number."""
 
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rich import box
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
-from harness.reporting.display_tables import Sheet, metrics_sheet, ranking_sheet
-from harness.results.collection import Results
-from harness.terminal.comparison import compact, plain_table
+from harness.reporting.display_tables import DisplayTable, Entry
 from harness.terminal.escaping import printable
 
-_MOST_METRICS = 5  # fit in 80 columns
+
+def plain_table() -> Table:
+    return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
 
 
-def print_metrics(results: Results) -> None:
-    _print(metrics_sheet(results, _MOST_METRICS))
+def number_table(
+    first_heading: str, headings: Sequence[str], labels: Sequence[Text], rows: Sequence[Sequence[Entry]]
+) -> Table:
+    table = plain_table()
+    table.add_column(first_heading, overflow="fold")
+    for heading in headings:
+        table.add_column(Text(printable(_on_two_lines(heading))), justify="right", no_wrap=True)
+    for label, row in zip(labels, rows, strict=True):
+        table.add_row(label, *(entry.text or "-" for entry in row))
+        if any(entry.below for entry in row):
+            table.add_row("", *(_compact(entry.below) for entry in row), style="dim")
+    return table
 
 
-def print_ranking(results: Results) -> None:
-    _print(ranking_sheet(results))
+def without_intervals(row: Sequence[Entry]) -> list[Entry]:
+    return [replace(entry, below="") for entry in row]
 
 
-def _print(sheet: Sheet | None) -> None:
-    if sheet is None or not sheet.headings:
+def print_display(table: DisplayTable | None) -> None:
+    if table is None or not table.headings:
         return
-    table = plain_table(sheet.names[0])
-    for heading in sheet.headings:
-        table.add_column(
-            Text(printable(heading.replace(", ", "\n").replace("_", "\n", 1))), justify="right", no_wrap=True
-        )
-    for label, *cells in sheet.rows:
-        table.add_row(Text(printable(label.text)), *(cell.text or "-" for cell in cells))
-        if any(cell.below for cell in cells):
-            table.add_row("", *(compact(cell.below) for cell in cells), style="dim")
-    console = Console(highlight=False)
-    console.print(Text(printable(f"\n{sheet.title}"), "bold"), table, Text(printable(sheet.caption), "dim"))
+    labels = [Text(printable(row[0].text)) for row in table.rows]
+    numbers = number_table(table.names[0], table.headings, labels, [row[1:] for row in table.rows])
+    title = Text(printable(f"\n{table.title}"), "bold")
+    Console(highlight=False).print(title, numbers, Text(printable(table.caption), "dim"))
+
+
+def _on_two_lines(heading: str) -> str:
+    """Breaks a heading at the space or underscore that leaves it narrowest."""
+    heading = heading.replace(", ", " ")
+    breaks = [match.start() for match in re.finditer("[ _]", heading)]
+    if not breaks:
+        return heading
+    at = min(breaks, key=lambda index: max(index, len(heading) - index - 1))
+    return f"{heading[:at]}\n{heading[at + 1 :]}"
+
+
+def _compact(interval: str) -> str:
+    return interval.replace("% to ", "…").replace(" to ", "…")

@@ -44,7 +44,8 @@ def _visible(text: str, special: Collection[str], breaks_lines: bool) -> Text:
             continue
         for index, words in enumerate(_NOTABLE_SPACE.split(part)):
             if index % 2:
-                shown.append("".join(_SIGNS[sign] + "\n" * (sign == "\n" and breaks_lines) for sign in words), "yellow")
+                signs = words.translate(str.maketrans(_SIGNS))
+                shown.append(signs.replace("↵", "↵\n") if breaks_lines else signs, "yellow")
             else:
                 shown.append(printable(words))
     return shown

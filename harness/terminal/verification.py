@@ -6,13 +6,15 @@ from rich.console import Console
 from rich.text import Text
 
 from harness.terminal.escaping import printable
-from harness.verify.verdicts import RunCheck, Verification
+from harness.verification.verdicts import RunCheck, Verification
+from harness.wording import counted
 
 _STYLES = {"identical": "green", "equal up to near ties": "yellow", "different": "red"}
 
 
 def print_verification(verification: Verification) -> None:
-    console, runs = Console(highlight=False, soft_wrap=True), verification.runs
+    console = Console(highlight=False, soft_wrap=True)
+    runs = verification.runs
     for run in runs:
         line = Text(printable(f"{run.saved_run_id}  {verification.results.labels[run.run_id]}: "))
         console.print(line.append(run.verdict or "no saved turn to compare", _STYLES.get(run.verdict or "")))
@@ -22,9 +24,11 @@ def print_verification(verification: Verification) -> None:
     alike = dict.fromkeys(change for run in runs if run.verdict == "identical" for change in run.changes)
     if alike:
         console.print(Text(printable("\n  ".join(["\nChanges that left the runs identical:", *alike]))))
-    turns, tokens = sum(run.turns for run in runs), sum(run.tokens for run in runs)
-    console.print(Text(f"\nCompared {tokens:,} tokens in {turns:,} turns of {len(runs)} run{'s' * (len(runs) > 1)}."))
-    if unchecked := sum(run.unchecked_turns for run in runs):
+    turns = sum(run.turns for run in runs)
+    tokens = sum(run.tokens for run in runs)
+    console.print(Text(f"\nCompared {tokens:,} tokens in {turns:,} turns of {counted(len(runs), 'run')}."))
+    unchecked = sum(run.unchecked_turns for run in runs)
+    if unchecked:
         console.print(Text(f"Not compared: {unchecked:,} turns that only the saved runs or only the rerun have."))
     console.print(Text(printable(f"Results: {verification.results.path}")))
     console.print(Text(f"Verdict: {verification.verdict}", f"bold {_STYLES[verification.verdict]}"))

@@ -8,15 +8,17 @@ from harness.errors import InputError, WriteError
 from harness.exports import require_format, write_export
 from harness.metrics.requested import load_metrics
 from harness.reporting import write_report
-from harness.results.collection import Results, write_tables
-from harness.results.compare.alignment import unfollowed
+from harness.results.collection import Results
+from harness.results.compare.alignment import unforced
 from harness.results.compare.baselines import Baseline, require_pairs
 from harness.results.scores.ranking import Order, require_metric
 from harness.results.scores.score_files import add_outside_scores
 from harness.results.scores.user_metrics import apply_metrics, require_free_names
+from harness.results.table_files import write_tables
 from harness.settings.validation import checked_metrics
-from harness.store.layout import claim_folder, require_usable
-from harness.store.saved_run import is_run, list_runs, require_runs
+from harness.store.layout import is_run
+from harness.store.out_folder import claim_folder, require_usable
+from harness.store.saved_run import list_runs, require_runs
 from harness.terminal.progress import TerminalObserver
 
 
@@ -27,20 +29,23 @@ def compare(
     trust_code: bool = False,
     changes: Mapping[str, Any] | None = None,
 ) -> Results:
-    """It writes tables and a page into `out`, or where it has added to one sweep's own comparison."""
+    """Pairs saved runs and teacher-forces what is missing.
+
+    It writes tables and a page into `out`, or into the one sweep that it has added to.
+    """
     _require_free(out)
     wanted = baseline or {"cache": "full"}
     results = Results(*paths, baseline=wanted)
     require_pairs(results.runs, wanted)
     with TerminalObserver() as observer:
-        pairs = [pair for pair in results.pairs if not pair.has_failed and unfollowed(pair)]
+        pairs = [pair for pair in results.pairs if not pair.has_failed and unforced(pair)]
         if pairs:
             observer.working_on("Preparing")
             # Imported only now, since torch takes seconds.
             from harness.engine.loaded_model import ModelSlot
-            from harness.runner.baseline_pass import Follower
+            from harness.runner.baseline_pass import TeacherForcingPass
 
-            Follower(ModelSlot(observer.working_on), observer, (), trust_code, changes).follow(pairs)
+            TeacherForcingPass(ModelSlot(observer.working_on), observer, (), trust_code, changes).run(pairs)
         if out is not None:
             results = _written(paths, claim_folder(out), wanted)
         elif pairs and _is_one_sweep(paths):
@@ -52,7 +57,7 @@ def compare(
 def rank(
     paths: Sequence[Path], metric: str, ascending: bool, baseline: Baseline | None = None, out: str | None = None
 ) -> Results:
-    """It needs no model, and writes only into `out`."""
+    """Ranks the settings of saved runs. It needs no model, and writes only into `out`."""
     _require_free(out)
     order = Order(metric, ascending, baseline or None)
     results = _ranked(paths, order)
@@ -70,21 +75,22 @@ def report(
     metric: str | None = None,
     ascending: bool = False,
 ) -> Results:
-    """One sweep's tables and page are rebuilt where they are. Those of several folders get a new one."""
+    """Rebuilds the tables and the page. One sweep's stay where they are, and those of several folders get a new one."""
     _require_free(out)
     for path in paths:
         require_runs(path)
     asked = load_metrics(checked_metrics(metrics))
     require_free_names(asked)
     if asked or scores:
-        results, note = Results(*paths), TerminalObserver().note
-        if asked and not any(run.task == "generate" for run in results.runs):
+        results = Results(*paths)
+        note = TerminalObserver().note
+        if asked and not any(run.task.answers_prompts for run in results.runs):
             raise InputError("metrics belong to task=generate, and none of these runs is of that task.")
         for name in (one.name for one in asked if one.measure is None):
             require_metric(name, results.metric_kinds)
         for file in scores:
             add_outside_scores(file, results.runs, note)
-        apply_metrics(asked, results.runs if asked else ())
+        apply_metrics(asked, results.runs, afresh=True)
     order = None if metric is None else Order(metric, ascending)
     if order is not None:
         _ranked(paths, order)

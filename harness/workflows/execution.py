@@ -9,23 +9,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from harness.config.compose import Arguments, Sweep, compose_rerun
-from harness.errors import InputError, RunError, WriteError, cause_of
-from harness.metrics.requested import AskedMetric
+from harness.errors import InputError, RunError, WriteError
+from harness.metrics.requested import RequestedMetric
 from harness.planning.cells import Cell, CellReader
-from harness.planning.metric_checks import asked_metrics, require_objective
+from harness.planning.metric_checks import requested_metrics, require_objective
 from harness.reporting import remove_report, write_report
-from harness.results.collection import Results, write_tables
+from harness.results.collection import Results
 from harness.results.scores.user_metrics import apply_metrics
-from harness.store.layout import CONFIG, RUNS, require_usable, sweep_folder
-from harness.store.saved_run import is_run, list_runs, read_runs, require_runs
+from harness.results.table_files import write_tables
+from harness.store.layout import is_run, run_of_config, run_path, sweep_folder
+from harness.store.out_folder import require_usable
+from harness.store.saved_run import list_runs, open_run, require_runs
 from harness.terminal.dry_run_settings import print_outline
 from harness.terminal.progress import TerminalObserver
-from harness.verify.verdicts import Verification, save_verification
+from harness.user_code import cause_of
+from harness.verification.verdicts import Verification, save_verification
 from harness.workflows.garbage_collection import freeze_imports
 
 if TYPE_CHECKING:
     from harness.planning.planner import Plan
-    from harness.workflows.dispatch import Dispatcher
+    from harness.workflows.dispatch import Executor
 
 Purpose = Literal["run", "resume", "verify"]
 
@@ -50,9 +53,9 @@ class Outcome:
 
 
 def saved_sweep(path: Path, arguments: Arguments, in_place: bool) -> Sweep:
-    """The runs of a results folder, or one of them, to be repeated elsewhere or finished `in_place`."""
+    """Composes the runs of a results folder, or one of them, to be repeated elsewhere or finished `in_place`."""
     path = path.expanduser()
-    path = path.parent if path.name == CONFIG and is_run(path.parent) else path
+    path = run_of_config(path) or path
     if path.is_file():
         raise InputError(
             f"{path} is a file outside a run's folder, so there are no saved tokens to resume or verify. "
@@ -60,7 +63,7 @@ def saved_sweep(path: Path, arguments: Arguments, in_place: bool) -> Sweep:
         )
     runs = require_runs(path)
     home = sweep_folder(path) if is_run(path) else path
-    configs = [run.path.absolute() / CONFIG for run in runs]
+    configs = [run.config_file.absolute() for run in runs]
     sweep = compose_rerun(configs, arguments)
     if in_place:
         if home is None:
@@ -75,65 +78,124 @@ def saved_sweep(path: Path, arguments: Arguments, in_place: bool) -> Sweep:
     return sweep
 
 
+@dataclass(frozen=True)
+class _Prepared:
+    """A sweep that has passed every check that needs no weights."""
+
+    observer: TerminalObserver
+    reader: CellReader
+    cells: list[Cell]
+    metrics: list[RequestedMetric]
+    executor: "Executor"
+    plan: "Plan"
+
+
 def execute(sweep: Sweep, how_to_go_on: Callable[[Path], str], purpose: Purpose = "run") -> Outcome:
-    with _planned(sweep) as (observer, reader, cells, metrics, dispatcher, plan):
-        from harness.verify.checks import require_verifiable
-        from harness.workflows.dispatch import resume_note
-        from harness.workflows.search import Searcher, describe
-
-        if purpose == "verify":
-            require_verifiable(cells, plan)
-        if purpose == "resume" and not {run.run_id for run in plan.runs} <= plan.saved.keys():
-            raise InputError("resume finishes runs as they were saved, and these overrides make others. Use rerun.")
-        if sweep.search is None and (note := resume_note(plan)):
-            observer.note(note)
-        dispatcher.check_at_load(plan)
-        if purpose == "verify":
-            save_verification(dispatcher.open_folder(), None)
-        best, verification, is_scored = [], None, True
-        draw = partial(_report, observer) if any(cell.runner.report for cell in sweep.cells) else remove_report
+    with _prepare(sweep) as prepared:
+        observer = prepared.observer
+        executor = prepared.executor
+        _begin(sweep, prepared, purpose)
         try:
-            if sweep.search is not None:
-                searcher = Searcher(sweep, reader, dispatcher, observer, metrics)
-                best = [describe(trial) for trial in searcher.run()]
-                run_ids = searcher.run_ids
-            else:
-                run_ids = dispatcher.run(cells, plan)
-                is_scored = _score(metrics, dispatcher.open_folder(), run_ids, observer)
-            if any(cell.runner.compare for cell in sweep.cells):
-                dispatcher.compare(cells, run_ids)
-            observer.planned(0)
-            results = write_tables(dispatcher.open_folder(), write_more=draw)
-            if purpose == "verify":
-                verification = Verification(dispatcher.verify(cells), results)
-                save_verification(results.path, verification)
+            outcome = _carry_out(sweep, prepared, purpose)
         except (KeyboardInterrupt, SystemExit, OSError, MemoryError, RunError):
-            if dispatcher.out is not None:
-                _wind_up(dispatcher.out, observer, sweep.plugins.is_remote)
-                observer.command("To go on:", how_to_go_on(dispatcher.out))
+            if executor.out is not None:
+                _wind_up(executor.out, observer, sweep.plugins.is_remote)
+                observer.command("To go on:", how_to_go_on(executor.out))
             raise
-        for caveat in results.caveats:
+        for caveat in outcome.results.caveats:
             observer.note(f"Warning: {caveat}")
-    return Outcome(results, frozenset(run_ids), verification, best, is_scored)
+    return outcome
 
 
-def _wind_up(out: Path, observer: TerminalObserver, is_remote: bool) -> None:
-    more = " Submitted jobs go on until scancel ends them." * is_remote
-    try:
-        if list_runs(out):
-            write_tables(out, write_more=remove_report)
-    except (WriteError, MemoryError):
-        more += " Its tables are not up to date."
-    observer.note(f"Stopped early. The finished turns are in {out}{'.' * bool(more)}{more}")
+def preview(sweep: Sweep) -> "Plan":
+    """Checks everything that needs no weights, and writes nothing."""
+    with _prepare(sweep, print_outline) as prepared:
+        return prepared.plan
 
 
-def _score(metrics: Sequence[AskedMetric], out: Path, run_ids: Sequence[str], observer: TerminalObserver) -> bool:
-    """A metric that fails spares the runs, and the other metrics."""
+@contextmanager
+def _prepare(sweep: Sweep, outline: Callable[[Sequence[Cell]], None] | None = None) -> Iterator[_Prepared]:
+    require_usable(sweep.out)
+    reader = CellReader(sweep)
+    cells = reader.cells()
+    metrics = requested_metrics(cells)
+    require_objective(sweep, cells, metrics)
+    if outline is not None:
+        outline(cells)
+    with TerminalObserver() as observer:
+        for note in reader.notes:
+            observer.note(note)
+        observer.working_on("Preparing")
+        # Imported after the quick checks, since torch takes seconds.
+        from harness.planning.notices import environment_notices, plan_notices
+        from harness.workflows.dispatch import Executor
+
+        freeze_imports()
+        executor = Executor(sweep, observer)
+        plan = executor.plan(cells)
+        for note in plan_notices(plan, cells, sweep):
+            observer.note(note)
+        if not sweep.plugins.launches:
+            for note in environment_notices(plan):
+                observer.note(note)
+        yield _Prepared(observer, reader, cells, metrics, executor, plan)
+
+
+def _begin(sweep: Sweep, prepared: _Prepared, purpose: Purpose) -> None:
+    """Makes the last checks that can still refuse the command as bad input."""
+    from harness.verification.checks import require_verifiable
+    from harness.workflows.dispatch import resume_note
+
+    plan = prepared.plan
+    if purpose == "verify":
+        require_verifiable(prepared.cells, plan)
+    if purpose == "resume" and not {run.run_id for run in plan.runs} <= plan.saved.keys():
+        raise InputError("resume finishes runs as they were saved, and these overrides make others. Use rerun.")
+    note = resume_note(plan) if sweep.search is None else None
+    if note:
+        prepared.observer.note(note)
+    prepared.executor.check_at_load(plan)
+    if purpose == "verify":
+        save_verification(prepared.executor.open_folder(), None)
+
+
+def _carry_out(sweep: Sweep, prepared: _Prepared, purpose: Purpose) -> Outcome:
+    """Runs, scores, compares, writes the tables, and verifies."""
+    from harness.workflows.search import Searcher, describe
+
+    observer = prepared.observer
+    executor = prepared.executor
+    plan = prepared.plan
+    best_trials = []
+    is_scored = True
+    if sweep.search is not None:
+        searcher = Searcher(sweep, prepared.reader, executor, observer, prepared.metrics)
+        best_trials = [describe(trial) for trial in searcher.run()]
+        run_ids = searcher.run_ids
+    else:
+        plan = executor.run(prepared.cells, plan)
+        run_ids = [run.run_id for run in plan.runs]
+        is_scored = _score(prepared.metrics, executor.open_folder(), run_ids, observer)
+    if any(cell.runner.compare for cell in sweep.cells):
+        executor.compare(prepared.cells, plan, run_ids)
+
+    observer.planned(0)
+    report = partial(_report, observer) if any(cell.runner.report for cell in sweep.cells) else remove_report
+    results = write_tables(executor.open_folder(), write_more=report)
+    verification = None
+    if purpose == "verify":
+        verification = Verification(executor.verify(prepared.cells, plan), results)
+        save_verification(results.path, verification)
+    return Outcome(results, frozenset(run_ids), verification, best_trials, is_scored)
+
+
+def _score(metrics: Sequence[RequestedMetric], out: Path, run_ids: Sequence[str], observer: TerminalObserver) -> bool:
+    """Tells whether every metric was computed. One that fails spares the runs and the other metrics."""
     is_scored = True
     for metric in reversed(metrics):  # the last to be stored comes first
         observer.working_on(f"Computing {metric.name}")
         try:
-            apply_metrics([metric], (read_runs(out / RUNS / run_id)[0] for run_id in dict.fromkeys(run_ids)))
+            apply_metrics([metric], (open_run(run_path(out, run_id)) for run_id in dict.fromkeys(run_ids)))
         except WriteError:
             raise
         except RunError as error:
@@ -150,35 +212,13 @@ def _report(observer: TerminalObserver, results: Results) -> None:
         observer.note(f"Warning: the tables are saved, and the report failed. {cause_of(error)}")
 
 
-def preview(sweep: Sweep) -> "Plan":
-    """Checks everything that needs no weights, and writes nothing."""
-    with _planned(sweep, print_outline) as (*_, plan):
-        return plan
-
-
-@contextmanager
-def _planned(
-    sweep: Sweep, outline: Callable[[Sequence[Cell]], None] | None = None
-) -> Iterator[tuple[TerminalObserver, CellReader, list[Cell], list[AskedMetric], "Dispatcher", "Plan"]]:
-    require_usable(sweep.out)
-    reader = CellReader(sweep)
-    cells = reader.cells()
-    metrics = asked_metrics(cells)
-    require_objective(sweep, cells, metrics)
-    if outline is not None:
-        outline(cells)
-    with TerminalObserver() as observer:
-        for note in reader.notes:
-            observer.note(note)
-        observer.working_on("Preparing")
-        # Imported after the quick checks, since torch takes seconds.
-        from harness.planning.notices import note_new_environment, review
-        from harness.workflows.dispatch import Dispatcher
-
-        freeze_imports()
-        dispatcher = Dispatcher(sweep, observer)
-        plan = dispatcher.plan(cells)
-        review(plan, cells, sweep, observer)
-        if not sweep.plugins.launches:
-            note_new_environment(plan, observer)
-        yield observer, reader, cells, metrics, dispatcher, plan
+def _wind_up(out: Path, observer: TerminalObserver, is_remote: bool) -> None:
+    remarks = ["Submitted jobs go on until scancel ends them."] if is_remote else []
+    try:
+        if list_runs(out):
+            write_tables(out, write_more=remove_report)
+    except (WriteError, MemoryError):
+        remarks.append("Its tables are not up to date.")
+    # The path gets no full stop where it comes last, so that it can be copied.
+    message = f"Stopped early. The finished turns are in {out}"
+    observer.note(f"{message}. {' '.join(remarks)}" if remarks else message)

@@ -10,7 +10,10 @@ _owns_process = False
 
 @contextmanager
 def own_process() -> Iterator[None]:
-    """For the command line. A caller's process is left as it is, since what is frozen is never collected."""
+    """Collects garbage rarely, for the command line.
+
+    A Python caller's process is left as it is, since what is frozen is never collected.
+    """
     global _owns_process
     _owns_process = True
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
@@ -21,6 +24,6 @@ def own_process() -> Iterator[None]:
 
 
 def freeze_imports() -> None:
-    """Call it before a model loads."""
+    """Takes the objects made so far out of garbage collection. Call it before a model loads."""
     if _owns_process:
         gc.freeze()

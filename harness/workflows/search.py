@@ -12,17 +12,17 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from harness.config import hydra_bridge
 from harness.config.compose import Sweep
-from harness.config.layers import escape_interpolation
+from harness.config.interpolation import escape_interpolation
 from harness.errors import InputError, RunError, first_line
 from harness.metrics import BUILT_IN
-from harness.metrics.requested import ACCURACY, OWN_NAMES, AskedMetric, load_metrics, metric_entries
+from harness.metrics.requested import ACCURACY, BUILT_IN_NAMES, RequestedMetric, load_metrics, metric_entries
 from harness.planning.cells import Cell, CellReader
 from harness.results.collection import Results
 from harness.results.scores.user_metrics import apply_metrics
 from harness.runner.observer import Observer
-from harness.store.layout import RUNS, SEARCH_RESULTS
-from harness.store.saved_run import read_runs
-from harness.workflows.dispatch import Dispatcher
+from harness.store.layout import SEARCH_RESULTS, run_path
+from harness.store.saved_run import open_run
+from harness.workflows.dispatch import Executor
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,20 @@ class Searcher:
         self,
         sweep: Sweep,
         reader: CellReader,
-        dispatcher: Dispatcher,
+        executor: Executor,
         observer: Observer,
-        metrics: Sequence[AskedMetric],
+        metrics: Sequence[RequestedMetric],
     ) -> None:
         assert sweep.search is not None
-        asked = {metric.name: metric for metric in (*load_metrics(metric_entries(OWN_NAMES)), *metrics)}
+        asked = {metric.name: metric for metric in (*load_metrics(metric_entries(BUILT_IN_NAMES)), *metrics)}
         # The objective comes first, and so is what the report ranks by.
         names = dict.fromkeys((*sweep.cells[0].objective, *(metric.name for metric in metrics)))
         self._metrics = [asked[name] for name in names if name in asked]
-        self._sweep, self._search, self._reader = sweep, sweep.search, reader
-        self._dispatcher, self._observer = dispatcher, observer
+        self._sweep = sweep
+        self._search = sweep.search
+        self._reader = reader
+        self._dispatcher = executor
+        self._observer = observer
         self._objective = sweep.cells[0].objective
         self._trials: list[Trial] = []
         self.run_ids: list[str] = []  # of every trial that ran, failed or not
@@ -94,15 +97,16 @@ class Searcher:
             except InputError as error:
                 outcomes[index] = RunError(f"The trial {' '.join(overrides)} cannot run: {error}")
         valid = list(cells.values())
-        run_ids = self._dispatcher.run(valid, self._dispatcher.plan(valid)) if valid else []
-        for index, run_id in zip(cells, run_ids, strict=True):
-            outcomes[index] = self._outcome(batch[index], run_id)
+        if valid:
+            plan = self._dispatcher.run(valid, self._dispatcher.plan(valid))
+            for index, run in zip(cells, plan.by_cell, strict=True):
+                outcomes[index] = self._outcome(batch[index], run.run_id)
         return outcomes
 
     def _outcome(self, overrides: Sequence[str], run_id: str) -> object:
         self.run_ids.append(run_id)
-        run = self._dispatcher.open_folder() / RUNS / run_id
-        apply_metrics(self._metrics, read_runs(run) if self._metrics else ())
+        run = run_path(self._dispatcher.open_folder(), run_id)
+        apply_metrics(self._metrics, [open_run(run)])
         row = Results(run).summary.iloc[0]
         values = {name: math.nan if pd.isna(row.get(name)) else float(row[name]) for name in self._objective}
         name = f"The trial {' '.join(overrides)}"
@@ -110,7 +114,8 @@ class Searcher:
             return RunError(f"{name} failed: {row['error']}")
         if row["overflow_turns"] and "overflow_turns" not in values:
             return RunError(f"{name} overflowed the context, so its figures do not compare with the others'.")
-        if empty := [column for column, value in values.items() if math.isnan(value)]:
+        empty = [column for column, value in values.items() if math.isnan(value)]
+        if empty:
             return RunError(f"{name} has no value for {empty[0]}.")
         self._trials.append(Trial(overrides, run_id, values))
         self._observer.note(f"Trial {len(self.run_ids)}: {describe(self._trials[-1])}")

@@ -15,7 +15,7 @@ _VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
 def with_visible_gpus(work: Callable[[int], T], most: int | None) -> Callable[[int], T]:
-    """`work` as it runs on this process's GPUs, or on the first `most` of them."""
+    """Wraps `work` so that it runs on this process's GPUs, or on the first `most` of them."""
     import cloudpickle  # submitit's own, which can send a class that a user's script defines
 
     visible = os.environ.get(_VARIABLE)

@@ -18,7 +18,7 @@ import psutil
 import torch
 
 from harness.config import hydra_bridge
-from harness.config.layers import escape_interpolation
+from harness.config.interpolation import escape_interpolation
 from harness.config.plugins import Plugins
 from harness.device.free_memory import release
 from harness.device.hardware import gpu_places, take_share, usable_cores
@@ -26,14 +26,17 @@ from harness.engine.loaded_model import ModelSlot
 from harness.errors import InputError, RunError, first_line
 from harness.planning.cells import Cell
 from harness.planning.planner import PlannedRun, Planner
-from harness.runner.baseline_pass import Follower, waiting_pairs
+from harness.runner.baseline_pass import TeacherForcingPass, waiting_pairs
 from harness.runner.batch_size import batch_groups
-from harness.runner.claiming import SweepRunner, Worker, enter
+from harness.runner.claiming import SweepRunner, add_runs
 from harness.runner.observer import Observer, Silence
-from harness.store.layout import JOURNAL, LAUNCHER_LOGS, RUNS
+from harness.runner.recorder import Worker
+from harness.store.journal import JournalWatcher
+from harness.store.layout import LAUNCHER_LOGS
 from harness.store.saved_run import list_runs
-from harness.verify.checks import check_runs
-from harness.verify.verdicts import RunCheck
+from harness.verification.checks import check_runs
+from harness.verification.verdicts import RunCheck
+from harness.wording import counted
 from harness.workflows.visible_gpus import with_visible_gpus
 
 T = TypeVar("T")
@@ -47,7 +50,7 @@ def run_on_workers(
 ) -> list[str]:
     """Gives each cell's run_id."""
     count = _worker_count(list(left), plugins)
-    observer.note(f"Starting {count} worker{'s' * (count > 1)} through {plugins.launcher}.")
+    observer.note(f"Starting {counted(count, 'worker')} through {plugins.launcher}.")
     observer.planned(sum(left.values()))
     work = partial(_work, out.absolute(), cells, count, plugins.is_remote, uuid.uuid4().hex[:8])
     with _watching(out, observer):
@@ -58,17 +61,19 @@ def check_on_worker(out: Path, cells: Sequence[Cell], plugins: Plugins) -> list[
     return _launch(partial(_check, out.absolute(), cells), 1, out, plugins)[0]
 
 
-def follow_on_worker(out: Path, cells: Sequence[Cell], run_ids: Collection[str], plugins: Plugins) -> None:
-    _launch(partial(_follow, out.absolute(), cells, run_ids), 1, out, plugins)
+def force_on_worker(out: Path, cells: Sequence[Cell], run_ids: Collection[str], plugins: Plugins) -> None:
+    _launch(partial(_force, out.absolute(), cells, run_ids), 1, out, plugins)
 
 
 def _worker_count(runs: Sequence[PlannedRun], plugins: Plugins) -> int:
     if plugins.is_remote:
         asked = plugins.launcher_setting("array_parallelism")
         return min(len(runs), len(batch_groups(runs)) if asked == _UNSET_PARALLELISM else asked)
-    on_devices = [gpu_places(run.settings.model) for run in runs if run.settings.model.device != "cpu"]
+    models = [run.settings.model for run in runs]
+    on_devices = [gpu_places(model.device, model.num_gpus) for model in models if model.device != "cpu"]
     places = min(on_devices, default=usable_cores())
-    if on_devices and (gpus := plugins.launcher_setting("gpus_per_node")):
+    gpus = plugins.launcher_setting("gpus_per_node")
+    if on_devices and gpus:
         places = min(places, max(1, gpus // max(run.settings.model.num_gpus for run in runs)))
     asked = plugins.launcher_setting("n_jobs") or -1
     # joblib counts back from all: -1 is every place, -2 all but one.
@@ -90,7 +95,10 @@ def _launch(work: Callable[[int], T], count: int, out: Path, plugins: Plugins) -
 
 
 def _on_behalf(folder: Path, caller: int | None, work: Callable[[int], T], number: int) -> T:
-    """`caller` is the id of the launching process, if that is on this machine."""
+    """Runs a worker's part in the caller's folder.
+
+    `caller` is the id of the launching process, if that is on this machine.
+    """
     if caller not in (None, os.getpid()):
         _end_with(caller)
     with chdir(folder):  # joblib reuses its processes, and the caller may have moved since they began
@@ -99,7 +107,7 @@ def _on_behalf(folder: Path, caller: int | None, work: Callable[[int], T], numbe
 
 @cache
 def _end_with(caller: int) -> None:
-    """Otherwise the workers of a process that was killed would go on, unseen, and then keep their memory."""
+    """Ends this worker when its caller dies. Otherwise it would go on unseen, and keep its memory."""
 
     def watch() -> None:
         with suppress(psutil.NoSuchProcess):
@@ -114,15 +122,18 @@ def _end_with(caller: int) -> None:
 def _work(out: Path, cells: Sequence[Cell], count: int, is_remote: bool, launch: str, number: int) -> list[str]:
     worker = Worker(number, count, on_machine=1 if is_remote else count, launch=launch)
     with _share(worker, max(cell.settings.model.num_gpus for cell in cells)):
-        planner = Planner(Silence())
-        plan = enter(out, cells, planner.plan(cells, list_runs(out)), planner)
+        planner = Planner(Silence().note)
+        plan = add_runs(out, cells, planner.plan(cells, list_runs(out)), planner)
         SweepRunner(out, plan, ModelSlot(Silence().working_on), Silence(), worker).run()
     return [run.run_id for run in plan.by_cell]
 
 
 @contextmanager
 def _share(worker: Worker, gpus_each: int) -> Iterator[None]:
-    """joblib runs a single worker in the caller's own process, whose threads must stay as they were."""
+    """Confines a worker to its share of the machine, and then undoes that.
+
+    joblib runs a single worker in the caller's own process.
+    """
     threads = torch.get_num_threads()
     take_share(worker.number % worker.on_machine, worker.on_machine, gpus_each)
     try:
@@ -133,35 +144,24 @@ def _share(worker: Worker, gpus_each: int) -> Iterator[None]:
 
 
 def _check(out: Path, cells: Sequence[Cell], number: int) -> list[RunCheck]:
-    return check_runs(out, cells, Planner(Silence()).plan(cells, list_runs(out)), ModelSlot(Silence().working_on))
+    return check_runs(out, cells, Planner(Silence().note).plan(cells, list_runs(out)), ModelSlot(Silence().working_on))
 
 
-def _follow(out: Path, cells: Sequence[Cell], run_ids: Collection[str], number: int) -> None:
-    plan = Planner(Silence()).plan(cells, list_runs(out))
-    Follower(ModelSlot(Silence().working_on), Silence(), plan.runs).follow(waiting_pairs(out, run_ids))
+def _force(out: Path, cells: Sequence[Cell], run_ids: Collection[str], number: int) -> None:
+    plan = Planner(Silence().note).plan(cells, list_runs(out))
+    TeacherForcingPass(ModelSlot(Silence().working_on), Silence(), plan.runs).run(waiting_pairs(out, run_ids))
 
 
 @contextmanager
 def _watching(out: Path, observer: Observer) -> Iterator[None]:
     """Reports the workers' progress from their journals."""
-    read: dict[Path, int] = {}
+    journals = JournalWatcher(out)
     stopped = threading.Event()
-
-    def new_turns() -> int:
-        count = 0
-        for journal in (out / RUNS).glob(f"*/{JOURNAL}"):
-            with journal.open("rb") as file:
-                file.seek(read.get(journal, 0))
-                added = file.read()
-            read[journal] = read.get(journal, 0) + added.rfind(b"\n") + 1
-            count += added.count(b"\n")
-        return count
 
     def watch() -> None:
         while not stopped.wait(_POLL_S):
-            observer.advanced(new_turns())
+            observer.advanced(journals.new_turns())
 
-    new_turns()
     observer.working_on("Waiting for the workers")
     thread = threading.Thread(target=watch, daemon=True)
     thread.start()

@@ -9,7 +9,7 @@ from harness.cache import Full, Sink
 from harness.config.compose import Arguments, compose_sweep
 from harness.config.hydra_bridge import Catalogue
 from harness.config.overrides import quoted
-from harness.settings.sections import Settings
+from harness.settings import Settings
 
 CATALOGUE = Catalogue()
 NEEDED = {"template=fastchat": ["template.name=llama-2"], "template=jinja": ["template.path=chat.jinja"]}
@@ -74,7 +74,10 @@ def test_the_yaml_defaults_are_the_schema_s():
         ("model.device=gpu", "choose from auto, cpu, cuda"),
         ("template=fastchat", "needs a name"),
         ("prompts.path=a.jsonl prompts.message=Hi", "both set"),
-        ("cache.budget=64", "cache.budget applies to no run here: it belongs to cache=window or sink or recompute"),
+        (
+            "cache.budget=64",
+            "cache.budget applies to no run here: it belongs to cache=h2o or random or recompute or sink",
+        ),
         ("cache=window cache.sinks=2", "belongs to cache=sink"),
         ("template.name=llama-2", "belongs to template=fastchat"),
         ("template=alpaca template.kwargs.x=1", "belongs to template=tokenizer or jinja"),

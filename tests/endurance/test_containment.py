@@ -9,9 +9,9 @@ import harness
 from harness import InputError
 from harness.config import hydra_bridge
 from harness.config.compose import Arguments, compose_sweep
-from harness.drivers.generate import GenerateTask
-from harness.settings import applicability as keys
-from harness.store.layout import claim_folder
+from harness.drivers.generate import GenerateDriver
+from harness.settings.keys import KNOWN_KEYS
+from harness.store.out_folder import claim_folder
 from tests.driving import run_folder, write_prompts
 
 QUICK = ("prompts.limit=1", "sampling.max_new_tokens=2")
@@ -57,17 +57,16 @@ def test_every_name_that_a_sweep_writes_is_guarded_and_other_files_stay(run, tmp
     assert files_in(out).items() >= before.items()
 
 
-def test_no_value_leads_a_write_out_of_the_folder(run, tmp_path, monkeypatch, soak):
+def test_no_value_leads_a_write_out_of_the_folder(run, tmp_path, monkeypatch):
     home = tmp_path / "a" / "b" / "c"
     home.mkdir(parents=True)
     monkeypatch.chdir(home)
     accepted = 0
-    values = ["../../../../x", f"{tmp_path}/x"][: 2 if soak else 1]
-    for value in values:
+    for value in ("../../../../x", f"{tmp_path}/x"):
         prompts = write_prompts(tmp_path / "p.jsonl", {"id": value, "category": value, value: value, "turns": ["Hi"]})
         base = [*QUICK, f"prompts.path={prompts}", "out=out"]
         typed = []
-        for key in sorted(keys.KNOWN - {"out"}):
+        for key in sorted(KNOWN_KEYS - {"out"}):
             try:
                 run(*base, f"{key}='{value}'", "prompts.limit=1")
                 typed.append(f"{key}='{value}'")
@@ -78,7 +77,7 @@ def test_no_value_leads_a_write_out_of_the_folder(run, tmp_path, monkeypatch, so
             run(*base, f"metrics.{value}=examples.my_metrics.words")
     for kind in ("fastchat", "markdown"):
         harness.export("out", format=kind, to="out/export")
-    assert accepted >= 3 * len(values)
+    assert accepted >= 6
     assert {path for path in files_in(tmp_path) if home / "out" not in path.parents} == {tmp_path / "p.jsonl"}
 
 
@@ -104,7 +103,7 @@ def test_a_saved_run_cannot_name_files_elsewhere(run, tmp_path):
     results = run(*QUICK)
     manifest = run_folder(results) / "manifest.json"
     manifest.write_text(manifest.read_text().replace('"run_id": "', '"run_id": "/../../'))
-    with pytest.raises(InputError, match="no plain name"):
+    with pytest.raises(InputError, match="its run_id is not valid"):
         harness.export(results.path, format="fastchat", to=tmp_path / "answers")
 
 
@@ -133,7 +132,7 @@ def test_no_saved_file_holds_the_environment(run, monkeypatch):
     def refused(self, bench):
         raise OSError(f"401 for Bearer {os.environ['HF_TOKEN']} through http://me:hunter2@127.0.0.1:9")
 
-    monkeypatch.setattr(GenerateTask, "scripts", refused)
+    monkeypatch.setattr(GenerateDriver, "scripts", refused)
     error = run(*QUICK, "cache=sink", f"out={out}").summary["error"][1]
     assert error == "OSError: 401 for Bearer [HF_TOKEN] through http://[login]@127.0.0.1:9"
     with pytest.raises(InputError, match="HF_TOKEN"):

@@ -17,8 +17,7 @@ import pytest
 
 import harness
 from harness.engine.backends.packed import PackedBackend
-from harness.results import collection
-from harness.store.writer import RunWriter
+from harness.runner import recorder
 from tests.driving import tokens_by_turn
 from tests.processes import journalled, journals, obey_permissions
 
@@ -64,15 +63,15 @@ def wait_until(command, condition):
 
 def at_turn(number, action):
     """For a new process: `action` happens once so many turns are journalled."""
-    append, written = RunWriter.append, []
+    append, written = recorder.append_turn, []
 
-    def counting(self, record):
-        append(self, record)
+    def counting(run, record):
+        append(run, record)
         written.append(record)
         if len(written) == number:
             action()
 
-    RunWriter.append = counting
+    recorder.append_turn = counting
 
 
 def signal_at_turn(turn, number):
@@ -120,10 +119,10 @@ def test_kills_at_random_moments(sweep, start, soak, record_property):
 
 
 def mark_beginning(marker):
-    from harness.workflows.dispatch import Dispatcher
+    from harness.workflows.dispatch import Executor
 
-    open_folder = Dispatcher.open_folder
-    Dispatcher.open_folder = lambda self: marker.touch() or open_folder(self)
+    open_folder = Executor.open_folder
+    Executor.open_folder = lambda self: marker.touch() or open_folder(self)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
@@ -231,7 +230,7 @@ def test_memory_that_runs_out_in_a_run(sweep, start):
 
 def test_memory_that_runs_out_in_the_tables(sweep, cli, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(collection, "tokens_table", lambda runs: bytearray(2**60))
+        patch.setattr("harness.results.table_files.tokens_in_parts", lambda *arguments: bytearray(2**60))
         status, _, printed = cli(*sweep.words)
     assert (status, "To go on: " in printed, printed.endswith("Error: Memory ran out.\n")) == (1, True, True)
     assert journalled(sweep.out) == TURNS

@@ -54,7 +54,7 @@ def test_all_of_mt_bench_as_one_conversation(run, shared, soak, record_property)
     results = run(f"model.name={SMOLLM2}", "cache=sink", *conversation, *lengths)
     turns, stream = results.turns, len(journal(results)[-1]["context"]) + 64
     assert turns[["finish_reason", "response_tokens"]].to_numpy().tolist() == [["length", 64]] * 160
-    assert stream > 2 * results.runs[0].manifest["trained_context"]
+    assert stream > 2 * results.runs[0].manifest.trained_context
     assert turns["cache_bytes"][2:].nunique() == 1
     early, late = (part.mean(numeric_only=True) for part in (turns[:40], turns[-40:]))
     record_property("stream", f"{stream:,} tokens in {turns['latency_s'].sum():.0f} s")

@@ -6,7 +6,7 @@ from harness import InputError
 from harness.config import compose as sweep
 from harness.config.compose import Arguments, compose_rerun, compose_sweep
 from harness.results.compare import baselines as pairing
-from harness.store.saved_run import RunFolder
+from harness.store.saved_run import SavedRun
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ from harness.store.saved_run import RunFolder
     ],
 )
 def test_too_many_cells_are_refused_before_one_is_made(overrides, message, monkeypatch):
-    monkeypatch.delattr(sweep, "trees")
+    monkeypatch.delattr(sweep, "cell_trees")
     with pytest.raises(InputError, match=message):
         compose_sweep(Arguments(overrides.split()))
 
@@ -41,7 +41,7 @@ def test_a_search_may_span_more_values_than_a_sweep():
 def test_pairing_tries_each_run_against_few_baselines(run, monkeypatch, baseline):
     saved = run("cache=full,sink", "sampling=nucleus", "prompts.message=Hi", "sampling.max_new_tokens=1").runs
     runs = [
-        RunFolder(one.path, one.manifest | {"settings": one.settings | {"seed": seed}})
+        SavedRun(one.path, one.manifest.model_copy(update={"settings": one.settings | {"seed": seed}}))
         for seed in range(250)
         for one in saved
     ]

@@ -5,7 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from harness import InputError
-from harness.cache import Full, Sink, Window
+from harness.cache import Full, Sink
+from harness.cache.strategies.window import Window
 from tests.driving import backend_for, journal, logits_under, manifest, stock_greedy, stock_logits
 from tests.models import ARCHITECTURES, END, EOS, random_ids, save, tiny_model
 

@@ -93,7 +93,7 @@ def test_a_search_under_eviction_equals_a_naive_one(run):
                 ]
             beams = sorted(extended, reverse=True)[:3]
         assert turn["response_ids"] == beams[0][1]
-        assert sum(token["nll"] for token in turn["tokens"]) == pytest.approx(-beams[0][0], abs=1e-3)
+        assert sum(turn["tokens"]["nll"]) == pytest.approx(-beams[0][0], abs=1e-3)
 
 
 def test_the_figures_of_a_search_count_all_its_beams_and_steps(run):
@@ -101,7 +101,7 @@ def test_the_figures_of_a_search_count_all_its_beams_and_steps(run):
     greedy, search = results.summary["cache_bytes"]
     assert search > 3.5 * greedy
     for turn in journal(results, 1):
-        assert sum(token["step_s"] for token in turn["tokens"]) == pytest.approx(turn["measures"]["latency_s"])
+        assert sum(turn["tokens"]["step_s"]) == pytest.approx(turn["measures"]["latency_s"])
 
 
 def test_searches_do_not_depend_on_batch_or_resume_and_verify(run, tmp_path, stop_after):
@@ -114,7 +114,7 @@ def test_searches_do_not_depend_on_batch_or_resume_and_verify(run, tmp_path, sto
 
     def alter(turns):
         last = max(turns, key=lambda turn: turn["turn"])
-        last["response_ids"][-1] = last["tokens"][-1]["token_id"] = last["response_ids"][-1] + 1
+        last["response_ids"][-1] = last["tokens"]["token_id"][-1] = last["response_ids"][-1] + 1
 
     edit_journal(run_folder(saved), alter)
     for table in saved.path.glob("*.parquet"):

@@ -7,6 +7,7 @@ import torch
 
 from harness.cache import H2O, STRATEGIES, Full, Recompute, Sink, SnapKV
 from harness.cache.paged import attention
+from harness.engine.accounting import Finished
 from harness.engine.backends.base import Feed
 from harness.engine.backends.cuda_graphs import DecodeGraphs
 from harness.engine.backends.probe import use_cuda_graphs
@@ -15,9 +16,9 @@ from harness.engine.beams import BeamSearch
 from harness.engine.detokenizer import ResponseText
 from harness.engine.draws import random_stream
 from harness.engine.jobs import Generation, Limit, Scoring
-from harness.engine.loop import Engine, Finished
+from harness.engine.loop import Engine
 from harness.engine.sampling import Sampler
-from harness.settings.sections import SamplingSettings
+from harness.settings import SamplingSettings
 from tests.driving import backend_for
 from tests.models import EOS, byte_tokenizer, random_ids, tiny_model
 from tests.simulated import DEVICE, simulated

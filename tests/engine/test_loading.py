@@ -18,7 +18,7 @@ from harness import InputError
 from harness.device.hardware import choose_device, choose_dtype
 from harness.models.checkpoint import open_checkpoint
 from harness.prompts.named import STARTER
-from harness.settings.sections import ModelSettings
+from harness.settings import ModelSettings
 from tests.driving import answer_of, chat_ids, manifest, pretend_gpus, stock_greedy
 from tests.models import byte_tokenizer, save, tiny_model
 

@@ -9,7 +9,7 @@ import torch
 from harness.device.meters import MemoryMeter
 from harness.engine import loop
 from harness.engine.backends.packed import PackedBackend
-from harness.store.writer import RunWriter
+from harness.runner import recorder
 
 SHORT = ("sampling.max_new_tokens=5", "sampling.min_new_tokens=5", "prompts.limit=2")
 
@@ -18,7 +18,7 @@ SHORT = ("sampling.max_new_tokens=5", "sampling.min_new_tokens=5", "prompts.limi
 def clock(monkeypatch):
     """A forward pass takes a second, the first three a hundred; writing a turn takes a thousand."""
     state = SimpleNamespace(now=0.0, passes=0)
-    forward, append = PackedBackend.forward, RunWriter.append
+    forward, append = PackedBackend.forward, recorder.append_turn
 
     def slow_forward(self, feeds):
         state.passes += 1
@@ -26,12 +26,12 @@ def clock(monkeypatch):
         state.now += 100 if state.passes <= 6 else 1
         return forward(self, feeds)
 
-    def slow_append(self, record):
+    def slow_append(run, record):
         state.now += 1000
-        append(self, record)
+        append(run, record)
 
     monkeypatch.setattr(PackedBackend, "forward", slow_forward)
-    monkeypatch.setattr(RunWriter, "append", slow_append)
+    monkeypatch.setattr(recorder, "append_turn", slow_append)
     monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: state.now))
 
 

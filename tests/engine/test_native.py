@@ -20,7 +20,7 @@ from harness.engine.backends.base import Feed
 from harness.engine.loaded_model import LoadedModel
 from harness.engine.native import FAMILIES, decoder, linears
 from harness.models.checkpoint import open_checkpoint
-from harness.settings.sections import ModelSettings
+from harness.settings import ModelSettings
 from tests.driving import backend_for, feed, logits_under, manifest, stock_logits
 from tests.models import random_ids, save, tiny_model
 

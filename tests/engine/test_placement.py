@@ -16,7 +16,7 @@ from harness.cache.paged import attention
 from harness.models import placement, weights
 from harness.models.checkpoint import open_checkpoint
 from harness.results.caveats import idle_gpus
-from harness.settings.sections import ModelSettings
+from harness.settings import ModelSettings
 from tests.driving import answer_of, chat_ids, journal, manifest, pretend_gpus, stock_greedy
 from tests.models import (
     END,

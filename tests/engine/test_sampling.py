@@ -19,7 +19,7 @@ from harness.engine import sampling
 from harness.engine.draws import HostStream, exponentials, random_stream
 from harness.engine.native import token_chooser
 from harness.engine.sampling import Sampler, constrain, warp
-from harness.settings.sections import ModelSettings, SamplingSettings
+from harness.settings import ModelSettings, SamplingSettings
 from tests.models import EOS, random_ids, tiny_model
 
 model = cache(tiny_model)

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import harness
-from harness.store.layout import FORMAT_VERSION
+from harness.store.migration import FORMAT_VERSION
 
 HERE = Path(__file__).parent
 

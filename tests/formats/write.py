@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import harness
-from harness.store.layout import FORMAT_VERSION
+from harness.store.migration import FORMAT_VERSION
 from tests.driving import write_prompts
 from tests.models import save, tiny_model
 
@@ -32,7 +32,9 @@ def write(home):
     killed = harness.run([*short, "sampling=nucleus", "sampling.samples=2"]).runs[-1]
     lines = (killed.path / "journal.jsonl").read_bytes().splitlines(keepends=True)
     (killed.path / "journal.jsonl").write_bytes(b"".join(lines[:3]) + lines[3][:40])
-    (killed.path / "manifest.json").write_text(json.dumps(killed.manifest | {"status": "running", "ended": None}))
+    (killed.path / "manifest.json").write_text(
+        json.dumps(killed.manifest.model_dump() | {"status": "running", "ended": None})
+    )
     harness.report(out)
 
 

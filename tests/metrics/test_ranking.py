@@ -7,8 +7,8 @@ from scipy.stats import ttest_rel
 
 import harness
 from harness import InputError
-from harness.metrics.requested import AskedMetric
-from harness.reporting.headline import finding
+from harness.metrics.requested import RequestedMetric
+from harness.reporting.headline import headline
 from harness.results.intervals import difference_interval
 from harness.results.scores.user_metrics import apply_metrics
 from tests.conftest import UNADORNED
@@ -30,7 +30,8 @@ def sweep(tiny_folder, tmp_path_factory):
             return 10 * int(answer.prompt_id) + effect + noise.normal(0, 0.5)
 
         apply_metrics(
-            [AskedMetric("planted", {}, planted), AskedMetric("coin", {}, lambda _: noise.random() < 0.5)], [run]
+            [RequestedMetric("planted", {}, planted), RequestedMetric("coin", {}, lambda _: noise.random() < 0.5)],
+            [run],
         )
     return results.path
 
@@ -49,8 +50,8 @@ def test_settings_are_pooled_over_seeds_and_paired_by_prompt(sweep):
     student = ttest_rel(by_prompt[last.name], by_prompt[first]).confidence_interval(1 - 0.05 / 3)
     assert last["difference_low"] <= student.low + 1e-9 < student.high <= last["difference_high"] + 2e-9
     assert last["difference_high"] - last["difference_low"] < 1.3 * (student.high - student.low)
-    assert f"{first} had the highest planted" in finding(results)
-    assert f"cannot tell it from {table.index[1]}" in finding(results)
+    assert f"{first} had the highest planted" in headline(results)
+    assert f"cannot tell it from {table.index[1]}" in headline(results)
 
 
 def test_the_command_prints_the_ranking_and_says_when_there_is_no_winner(sweep, cli, tmp_path):

@@ -10,7 +10,7 @@ import pandas as pd
 import yaml
 
 from harness.prompts import read_source, select_prompts
-from harness.settings.sections import PromptSettings
+from harness.settings import PromptSettings
 
 SUFFIXES = ("jsonl", "json", "csv", "tsv", "xlsx", "parquet", "yaml")
 

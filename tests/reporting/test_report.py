@@ -8,9 +8,9 @@ import pytest
 import harness
 from harness.reporting.charts.heat_maps import two_keys
 from harness.reporting.charts.tradeoffs import recall_by_distance
-from harness.reporting.headline import finding
+from harness.reporting.headline import headline
 from harness.results import number_formats as numbers
-from harness.store.writer import RunWriter
+from harness.runner import recorder
 
 QUICK = ("prompts.limit=2", "sampling.max_new_tokens=4")
 
@@ -43,14 +43,13 @@ def test_each_chart_is_saved_for_a_paper_with_its_data(cache_sweep):
     assert held[["start", "stop", "share"]].to_numpy().tolist() == [[0, 4, 1], [4, end - 4, 0], [end - 4, end, 1]]
 
 
-def test_the_finding_is_made_from_the_numbers(cache_sweep):
+def test_the_headline_is_made_from_the_numbers(cache_sweep):
     ranked = cache_sweep.comparison.sort_values("kl")
     best, worst = ranked.iloc[0], ranked.iloc[-1]
-    sentence = finding(cache_sweep)
-    assert sentence.startswith(
-        f"Closest to full was {cache_sweep.labels[best['run_id']]}, in {best['cache_bytes_ratio']:.0%}"
-    )
-    assert f"furthest was {cache_sweep.labels[worst['run_id']]}" in sentence
+    sentence = headline(cache_sweep)
+    assert sentence.startswith(f"Closest to full was {cache_sweep.labels[best['run_id']]}: ")
+    assert f"with {best['cache_bytes_ratio']:.0%} of the cache memory." in sentence
+    assert f"Furthest was {cache_sweep.labels[worst['run_id']]}" in sentence
     assert f"KL of {best['kl']:.2f} nats ({best['kl_low']:.2f} to {best['kl_high']:.2f})" in sentence
     second = ranked.iloc[1]
     assert second["kl_low"] < best["kl_high"] < worst["kl_low"]
@@ -58,10 +57,10 @@ def test_the_finding_is_made_from_the_numbers(cache_sweep):
 
 
 def test_other_kinds_of_folder_have_findings_and_charts_of_their_own(run):
-    assert "tell nothing" in finding(run(*QUICK, "cache=full,sink", "runner.compare=true"))
-    assert "gave 4 answers of 16 tokens" in finding(run(*QUICK))
+    assert "tell nothing" in headline(run(*QUICK, "cache=full,sink", "runner.compare=true"))
+    assert "gave 4 answers of 16 tokens" in headline(run(*QUICK))
     scored = run("task=score", "prompts.limit=1")
-    assert f"perplexity of {scored.summary['perplexity'].item():,.0f}" in finding(scored)
+    assert f"perplexity of {scored.summary['perplexity'].item():,.0f}" in headline(scored)
     recall = run(
         "task=recall",
         "task.distances=[64,128]",
@@ -70,10 +69,10 @@ def test_other_kinds_of_folder_have_findings_and_charts_of_their_own(run):
         "cache.budget=100",
         "runner.report=true",
     )
-    assert "sink recalled 0% within the budget and 0% beyond it" in finding(recall)
+    assert "sink recalled 0% within the budget and 0% beyond it" in headline(recall)
     assert next(recall_by_distance(recall)).data["distance"].tolist() == [64, 128] * 2
     sampled = run(*QUICK, "sampling.temperature=0,0.5,1", "sampling.top_p=0.5,0.9")
-    assert "how predictable" in finding(sampled)
+    assert "how predictable" in headline(sampled)
     assert next(two_keys(sampled)).title == "sampling.temperature against sampling.top_p"
     assert not list(two_keys(run(*QUICK, "cache=full,sink,window")))
 
@@ -103,7 +102,7 @@ def test_several_folders_make_one_report_in_a_new_one(run, tmp_path, monkeypatch
 
 
 def test_a_run_that_failed_before_its_first_turn_still_has_a_page(run, monkeypatch):
-    monkeypatch.setattr(RunWriter, "append", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(recorder, "append_turn", lambda *arguments: 1 / 0)
     results = run(*QUICK, "cache=full,sink", "runner.report=true", "runner.compare=true")
     assert "No run has finished a turn." in (results.path / "report.html").read_text()
 

@@ -13,7 +13,7 @@ from harness import InputError
 from harness.cache import TOVA
 from harness.engine.backends.packed import PackedBackend
 from harness.reporting.charts.heat_maps import by_category_and_turn
-from harness.reporting.headline import finding
+from harness.reporting.headline import headline
 from tests.cache.naive import NaiveCache
 from tests.driving import journal, run_folder, stock_logits, write_prompts
 from tests.models import (
@@ -120,8 +120,11 @@ def test_past_the_trained_context_there_is_loss_and_no_kl(run, short_sighted):
     past = results.tokens.query("position >= 64").groupby("cache")["nll"].mean()
     assert (row["paired_tokens"], row["past_context_tokens"], row["resampled"]) == (149, 86, "blocks")
     assert [row["past_context_nll"], row["baseline_past_context_nll"]] == pytest.approx([past["sink"], past["full"]])
-    assert results.paired[0].sizes_within() == tuple(results.summary["cache_bytes"][0] * n // 149 for n in (16, 63))
-    assert finding(results).startswith("Within the trained context, in 25% of the cache memory of full")
+    assert results.paired[0].largest_caches_within() == tuple(
+        results.summary["cache_bytes"][0] * n // 149 for n in (16, 63)
+    )
+    assert headline(results).startswith("Within the trained context, against full, sink had a KL of")
+    assert "with 25% of the cache memory" in headline(results)
     reversed_roles = harness.compare(
         run(*sweep, "runner.on_overflow=continue", "cache.positions=cache").path, baseline={"cache": "sink"}
     )
@@ -137,10 +140,10 @@ def test_a_run_that_scores_a_part_is_compared_on_that_part(run, short_sighted, t
     whole, part = (rows for _, rows in results.tokens.query("cache == 'recompute'").groupby("task.score_from"))
     assert part["nll"].tolist() == pytest.approx(whole["nll"].tolist()[49:], abs=1e-5)
     assert results.comparison["paired_tokens"].tolist() == [149, 100]
-    assert results.paired[1].tokens["kl"][:14].tolist() == pytest.approx(
-        results.paired[0].tokens["kl"][49:63].tolist(), abs=1e-5
+    assert results.paired[1].tokens.kl[:14].tolist() == pytest.approx(
+        results.paired[0].tokens.kl[49:63].tolist(), abs=1e-5
     )
-    assert "closest" not in finding(results).lower()  # the two were measured on other tokens
+    assert "closest" not in headline(results).lower()  # the two were measured on other tokens
     assert harness.verify(run_folder(results, 2), [f"out={tmp_path / 'again'}"]).verdict == "identical"
     with pytest.raises(InputError, match="leaves nothing"):
         run(*short_sighted, "task.score_from=100")
@@ -157,7 +160,7 @@ def test_turns_that_overflowed_are_not_compared(run, short_sighted):
 def test_answers_past_the_context_or_after_a_truncation_are_not_passed_off_as_quality(run, short_sighted):
     talk = (short_sighted[0], "prompts.conversation=continuous", "sampling.max_new_tokens=4", "prompts.limit=3")
     past = run(*talk, "cache=full,sink", *COMPARED, "runner.on_overflow=continue")
-    assert (past.comparison["past_context_tokens"].item() > 0, "perplexity" in finding(past)) == (True, False)
+    assert (past.comparison["past_context_tokens"].item() > 0, "perplexity" in headline(past)) == (True, False)
     assert any("favour their author" in note for note in past.caveats)
     cut = run(*talk, "cache=full,sink", *COMPARED, "cache.budget=64", "runner.on_overflow=truncate")
     assert (cut.summary["evicted_tokens"][1] > 0, cut.comparison["tells_nothing"].item()) == (True, True)
@@ -169,7 +172,8 @@ def test_a_category_s_kl_is_weighted_by_its_tokens_within_the_context(run, short
     ]
     prompts = f"prompts.path={write_prompts(tmp_path / 'p.jsonl', *texts)}"
     results = run(*short_sighted, prompts, "cache=full,sink", *COMPARED, "runner.on_overflow=continue")
-    own = results.paired[0].within.query("row < 2")["kl"]
+    within = results.paired[0].within
+    own = within.kl[within.row < 2]
     assert next(by_category_and_turn(results)).data.loc[0, ["tokens", "kl"]].tolist() == pytest.approx(
         [len(own), own.mean()]
     )
@@ -192,7 +196,7 @@ def test_following_holds_only_a_chunk_of_logits(run, tmp_path, monkeypatch):
     monkeypatch.setattr(
         PackedBackend,
         "forward",
-        lambda self, feeds: wanted.append(sum(f.wanted for f in feeds)) or forward(self, feeds),
+        lambda self, feeds: wanted.append(sum(f.num_logits for f in feeds)) or forward(self, feeds),
     )
     assert harness.compare(saved.path).comparison["paired_tokens"].item() == 999
     assert (max(wanted), sum(wanted) >= 2 * 999) == (128, True)
@@ -250,8 +254,8 @@ def test_other_kinds_of_model_can_be_compared_where_they_share_a_vocabulary(run,
     t5 = save(tmp_path / "t5", tiny_encoder_decoder(), encoder_tokenizer())
     saved = run(*TALK, f"model.name={t5}", "model.dtype=float32,bfloat16")
     row = harness.compare(saved.path, baseline={"model.dtype": "float32"}).paired[0].tokens
-    assert row["baseline_nll"].tolist() == pytest.approx(saved.tokens["nll"][: len(row)].tolist(), abs=1e-3)
-    assert row["kl"].mean() > 0
+    assert row.baseline_nll.tolist() == pytest.approx(saved.tokens["nll"][: len(row)].tolist(), abs=1e-3)
+    assert row.kl.mean() > 0
     other = save(tmp_path / "other", tiny_model(), sentencepiece_tokenizer())
     saved = run(*TALK, f"model.name={tiny_folder},{other}")
     comparison = harness.compare(saved.path, baseline={"model": str(tiny_folder)}).comparison

@@ -11,10 +11,10 @@ import harness
 from harness import InputError
 from harness.models import checkpoint
 from harness.runner import recorder as ledger
-from harness.store.layout import run_lock
+from harness.store.locks import run_lock
 from tests.driving import edit_journal, run_folder, tokens_by_turn, write_prompts
 from tests.models import save, tiny_model
-from tests.runner.test_sharing import SMALL
+from tests.runner.test_batching import SMALL
 
 COUNTS = ["finish_reason", "response", "context_tokens", "prefill_tokens", "cache_bytes", "evicted_tokens"]
 STOPS = ",".join(f"'{first}{second}'" for first in "aeio" for second in " stnr")

@@ -5,7 +5,7 @@ import pytest
 import harness
 from harness.engine import loaded_model as model
 from harness.engine.backends.packed import PackedBackend
-from harness.store.writer import RunWriter
+from harness.runner import recorder
 from tests.models import save, tiny_model
 
 QUICK = ("prompts.limit=2", "sampling.max_new_tokens=4")
@@ -14,9 +14,9 @@ QUICK = ("prompts.limit=2", "sampling.max_new_tokens=4")
 def test_a_sweep_loads_each_model_once_and_frees_it_before_the_next(run, tiny_folder, tmp_path, monkeypatch):
     loaded, load_weights = [], model.load_weights
 
-    def counting(settings):
+    def counting(*arguments):
         assert not any(reference() for reference in loaded)
-        weights = load_weights(settings)
+        weights = load_weights(*arguments)
         loaded.append(weakref.ref(weights))
         return weights
 
@@ -59,14 +59,14 @@ def test_a_comparison_in_which_nothing_was_evicted_says_so(run, capsys):
 
 
 def test_a_run_that_fails_spares_the_rest(run, monkeypatch):
-    append = RunWriter.append
+    append = recorder.append_turn
 
-    def failing(self, record):
+    def failing(run, record):
         if record.measures.evicted_tokens:
             raise RuntimeError("out of luck")
-        append(self, record)
+        append(run, record)
 
-    monkeypatch.setattr(RunWriter, "append", failing)
+    monkeypatch.setattr(recorder, "append_turn", failing)
     summary = run(*QUICK, "cache=sink,full", "cache.budget=16").summary
     assert summary[["status", "turns"]].to_numpy().tolist() == [["failed", 0], ["done", 4]]
     assert summary["error"].iloc[0] == "RuntimeError: out of luck"
@@ -74,13 +74,13 @@ def test_a_run_that_fails_spares_the_rest(run, monkeypatch):
 
 @pytest.mark.parametrize("cause", [KeyboardInterrupt, BrokenPipeError])
 def test_an_interrupt_leaves_the_finished_turns_in_the_tables(run, tmp_path, monkeypatch, cause):
-    append = RunWriter.append
+    append = recorder.append_turn
 
-    def interrupted(self, record):
-        append(self, record)
+    def interrupted(run, record):
+        append(run, record)
         raise cause
 
-    monkeypatch.setattr(RunWriter, "append", interrupted)
+    monkeypatch.setattr(recorder, "append_turn", interrupted)
     with pytest.raises(cause):
         run(*QUICK, "cache=full,sink")
     summary = harness.load(tmp_path / "out0").summary

@@ -5,7 +5,7 @@ from fastchat.conversation import conv_templates, get_conv_template
 
 from harness import InputError
 from harness.records import Message
-from harness.settings.sections import TemplateSettings
+from harness.settings import TemplateSettings
 from harness.templates.conversation import Conversation
 from harness.templates.encoding import Encoder
 from harness.templates.fastchat import NAMES

@@ -11,6 +11,7 @@ template: |
          harness export PATH --format FORMAT --to DIR       fastchat, latex or markdown
          harness chat [KEY=VALUE ...] [--json]              talk to a model
          harness templates [NAME ...]                       list templates, or show some
+         harness COMMAND --help                             the flags of one command
 
     harness experiment=sink_vs_full
     harness prompts.message='Why is the sky blue?'
@@ -22,9 +23,6 @@ template: |
     --dry-run           show the runs and the first prompt, and stop
     --config FILE       start from your YAML file or a saved config.yaml
     --KEY VALUE         set a key, with text as it is; this wins over all else
-    --verify            with rerun: compare with the saved tokens
-    --ascending         with --metric: the lowest is first
-    --json              with chat: requests and answers as lines of JSON
     --verbose           print each prompt as the model sees it
     --trust-code        let a config file run a model's, strategy's or metric's code
     --cfg job           print the settings of each cell, and stop

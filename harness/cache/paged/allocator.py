@@ -14,11 +14,13 @@ from torch import Tensor
 from harness.device.transfer import Booleans, Integers, upload
 
 # A table is padded with the empty page, and a new page begins as a copy of it. Unwanted writes go to the scratch page.
-EMPTY_PAGE, SCRATCH_PAGE = 0, 1
+EMPTY_PAGE = 0
+SCRATCH_PAGE = 1
 _RESERVED_PAGES = 2
 _NEVER_FREED = 2**40
 # A CPU's spare pages take no memory until they are written.
-_CPU_GROWTH, _DEVICE_GROWTH = 2.0, 1.125
+_CPU_GROWTH = 2.0
+_DEVICE_GROWTH = 1.125
 _LEAST_GROWTH = 32  # pages, since each growth outdates the CUDA graphs
 _versions = itertools.count()
 
@@ -77,14 +79,14 @@ class PagePool:
         return int(np.count_nonzero(self._references[:, _RESERVED_PAGES:]))
 
     def layer_offsets(self, ndim: int) -> Integers:
-        """Added to page numbers [layers, ...], it gives their places in metadata whose layers are flattened."""
+        """Gives the offsets that turn page numbers [layers, ...] into places in metadata whose layers are flattened."""
         return self._layer_numbers(ndim) * self._references.shape[1]
 
     def _layer_numbers(self, ndim: int) -> Integers:
         return np.arange(self.layers).reshape(-1, *[1] * (ndim - 1))
 
     def read_metadata(self, names: Sequence[str], table: Integers) -> dict[str, Tensor]:
-        """[layers, ..., slots] for each name, from a table [layers, ..., pages]."""
+        """Reads each named array of metadata as [layers, ..., slots], by a page table [layers, ..., pages]."""
         pages = upload((table + self.layer_offsets(table.ndim)).ravel(), self.device)
         shape = (*table.shape[:-1], -1)
         return {name: self.metadata[name].flatten(0, 1).index_select(0, pages).view(shape) for name in names}
@@ -101,7 +103,7 @@ class PagePool:
         self._dropped.append(ids)
 
     def is_shared(self, ids: Integers) -> Booleans:
-        """Whether each of the pages [layers, ...] has another owner. The empty page always has."""
+        """Tells whether each of the pages [layers, ...] has another owner. The empty page always has."""
         self.free_dropped()
         is_shared: Booleans = self._references[self._layer_numbers(ids.ndim), ids] > 1
         return is_shared
@@ -131,10 +133,11 @@ class PagePool:
         np.subtract.at(self._references, (layers, ids), ids != EMPTY_PAGE)
 
     def _find_free(self, layer: int, count: int) -> Integers:
-        """The lowest pages first, so that the pool can shrink from its end."""
+        """Finds free pages, the lowest first, so that the pool can shrink from its end."""
         size = self._sizes[layer]
         free = np.flatnonzero(self._references[layer, :size] == 0)[:count]
-        if missing := count - len(free):
+        missing = count - len(free)
+        if missing:
             self._resize(layer, max(size + missing, self._grown(size)))
             return np.concatenate([free, size + np.arange(missing)])
         return free
@@ -175,7 +178,9 @@ class PagePool:
         for name, tensor in metadata.items():
             tensor[:, :kept] = self.metadata[name][:, :kept]
         references = np.pad(self._references[:, :kept], ((0, 0), (0, size - kept)))
-        self.metadata, self._references, self.version = metadata, references, next(_versions)
+        self.metadata = metadata
+        self._references = references
+        self.version = next(_versions)
 
 
 def _new_pages(like: Tensor, count: int) -> Tensor:
@@ -218,7 +223,7 @@ class PageTable:
 
 
 def stack_tables(tables: Sequence[PageTable], width: int = 0) -> Integers:
-    """[layers, rows, heads, pages], padded with the empty page to at least `width`."""
+    """Stacks page tables as [layers, rows, heads, pages], padded with the empty page to at least `width`."""
     layers, heads, _ = tables[0].ids.shape
     width = max(width, *(table.ids.shape[2] for table in tables))
     stacked = np.zeros((layers, len(tables), heads, width), np.int32)

@@ -1,4 +1,4 @@
-"""Attention over the store in torch's own operations, which run on any device."""
+"""Attention over the paged cache in torch's own operations, which run on any device."""
 
 import math
 from typing import Protocol
@@ -21,12 +21,15 @@ _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 
 
 class AttentionKernel(Protocol):
-    """No strategy has a kernel of its own, so a cache that has evicted nothing does the arithmetic of `full`."""
+    """Computes attention over the paged cache.
+
+    No strategy has a kernel of its own, so a cache that has evicted nothing does the arithmetic of `full`.
+    """
 
     name: str
 
     def refusal(self, retention: Retention) -> str | None:
-        """Why it cannot serve that cache; None if it can."""
+        """Gives the reason why this kernel cannot serve that cache, or None if it can."""
         return None
 
     def decode(self, plan: DecodePlan, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -36,11 +39,17 @@ class AttentionKernel(Protocol):
         """
 
     def prefill(self, spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, visible: Visibility) -> Tensor:
-        """The queries and the result are [rows, tokens, heads, group, dim], and the rest [rows, heads, keys, dim]."""
+        """Attends for a chunk of a prompt.
+
+        The queries and the result are [rows, tokens, heads, group, dim], and the rest [rows, heads, keys, dim].
+        """
 
 
 def attention_scores(spec: LayerSpec, queries: Tensor, keys: Tensor) -> Tensor:
-    """[rows, heads, queries, keys] in float32. Some models' scores share an offset that would use up 16 bits."""
+    """Gives the scores [rows, heads, queries, keys].
+
+    They are float32, since some models' scores share an offset that would use up 16 bits.
+    """
     if keys.is_cuda and keys.dtype != torch.float32:
         flat = torch.bmm(queries.flatten(0, 1), keys.flatten(0, 1).mT, out_dtype=torch.float32)
         scores = flat.view(*queries.shape[:3], -1)
@@ -52,13 +61,16 @@ def attention_scores(spec: LayerSpec, queries: Tensor, keys: Tensor) -> Tensor:
 
 
 def prefill_scores(spec: LayerSpec, queries: Tensor, keys: Tensor) -> Tensor:
-    """[rows, heads, group, tokens, keys]. A group's heads stand in for tokens, so that their keys are read once."""
+    """Gives the scores [rows, heads, group, tokens, keys].
+
+    A group's heads stand in for tokens, so that their keys are read once.
+    """
     by_head = queries.permute(0, 2, 3, 1, 4)
     return attention_scores(spec, by_head.flatten(2, 3), keys).view(*by_head.shape[:4], -1)
 
 
 class EagerAttention(AttentionKernel):
-    """Plain products and a softmax."""
+    """Attends by plain products and a softmax."""
 
     name = "eager"
 
@@ -105,7 +117,7 @@ def _record_attention(plan: DecodePlan, layer: int, weights: Tensor) -> None:
 
 
 class FusedPrefillAttention(EagerAttention):
-    """SDPA for prompts. A single token takes plain products, which give the weights that some strategies need."""
+    """Uses SDPA for prompts. A single token takes plain products, which give the weights that some strategies need."""
 
     name = "sdpa"
 
@@ -127,7 +139,7 @@ class FusedPrefillAttention(EagerAttention):
 
 
 class SdpaAttention(FusedPrefillAttention):
-    """SDPA for single tokens too. It gives no weights."""
+    """Uses SDPA for single tokens too. It gives no weights."""
 
     def refusal(self, retention: Retention) -> str | None:
         return "SDPA gives no attention weights" if retention.needs_weights else None
@@ -137,7 +149,10 @@ class SdpaAttention(FusedPrefillAttention):
 
 
 def _grouped_sdpa(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-    """Each key-value head is a row of the kernel's batch, and its group shares its keys without a copy."""
+    """Calls SDPA for grouped-query attention.
+
+    Each key-value head is a row of the kernel's batch, and its group shares its keys without a copy.
+    """
     rows, _, heads, group, _ = queries.shape
     keys, values = (states.flatten(0, 1)[:, None].expand(-1, group, -1, -1) for states in (keys, values))
     output = _sdpa(spec, queries.permute(0, 2, 3, 1, 4).flatten(0, 1), keys, values, mask)
@@ -145,8 +160,9 @@ def _grouped_sdpa(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor
 
 
 def _sdpa(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-    """With no mask it is causal, and the last query sees the last key."""
-    tokens, seen = queries.shape[2], keys.shape[2]
+    """Calls SDPA. With no mask it is causal, and the last query sees the last key."""
+    tokens = queries.shape[2]
+    seen = keys.shape[2]
     if mask is None and tokens < seen:
         # Only CUDA has a kernel for it.
         mask = (
@@ -161,7 +177,10 @@ def _sdpa(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, mask: 
 
 
 class FlashAttention(FusedPrefillAttention):
-    """FlashAttention 2, for the full cache. It takes no mask, so SDPA reads a prompt past a layer's sliding window."""
+    """Uses flashAttention 2, for the full cache.
+
+    It takes no mask, so SDPA reads a prompt past a layer's sliding window.
+    """
 
     name = "flash_attention_2"
 

@@ -32,7 +32,7 @@ class Chunk:
         return self.observed_from < self.stop
 
     def shown_positions(self) -> Integers:
-        """Those at which the model rotates its tokens."""
+        """Gives the positions at which the model rotates this chunk's tokens."""
         return np.minimum(np.arange(self.start, self.stop), self.cache.retention.last_position)
 
 
@@ -80,7 +80,7 @@ class Batch:
         return np.where(wraps, 0, first // PAGE), np.where(wraps, everything[1], last // PAGE + 1)
 
     def ring_slots(self, written: Integers) -> Integers:
-        """The slot that a token takes after so many others: the sinks stay, and the rest go round."""
+        """Gives the slot that a token takes after so many others: the sinks stay, and the rest go round."""
         slots: Integers = np.where(
             written < self.sinks, written, self.sinks + (written - self.sinks) % (self.capacity - self.sinks)
         )
@@ -99,7 +99,10 @@ class Batch:
         return {rotary: rotary.shift(distances[..., None, None], self.device) for rotary in self.pool.layers.rotaries}
 
     def addresses(self, widths: Integers, rows: int = 0) -> Addresses:
-        """For reading so many pages of each layer. The empty page pads the table, and pads it to `rows`."""
+        """Gives the addresses for reading so many pages of each layer.
+
+        The empty page pads the table, also up to `rows`.
+        """
         extra_rows = max(0, rows - len(self.starts))
         table = _padded(_padded(self.table, 1, extra_rows), 3, int(widths.max()) - self.table.shape[3])
         open_pages = open_from = None
@@ -119,7 +122,7 @@ class Batch:
 
 
 def by_row(arrays: Sequence[Integers]) -> Integers:
-    """Each row's [layers, heads] as [layers, rows, heads]."""
+    """Stacks each row's [layers, heads] as [layers, rows, heads]."""
     return np.concatenate([array[:, None] for array in arrays], axis=1)
 
 

@@ -14,7 +14,7 @@ from harness.cache.paged.eviction import NEVER
 from harness.cache.paged.page_tables import GroupCache
 from harness.cache.paged.pool import PAGE, POSITIONS, pages_for, slots_in_pool
 from harness.cache.strategies.base import TOTAL_ATTENTION
-from harness.cache.strategies.scored import SnapKV
+from harness.cache.strategies.snapkv import SnapKV
 from harness.device.transfer import Integers, upload
 
 
@@ -40,7 +40,7 @@ def compress(groups: Sequence[GroupCache], strategy: SnapKV) -> None:
 
 
 def _choose(positions: Tensor, votes: Tensor, held: Integers, kept: Integers, strategy: SnapKV) -> Tensor:
-    """[layers, rows, heads, most kept]: the slots of the observation window, and of the tokens with most votes."""
+    """Picks the slots [layers, rows, heads, most kept] of the observation window, and of the tokens with most votes."""
     width = positions.shape[-1]
     by_age = positions.masked_fill(positions < 0, NEVER).argsort(dim=-1)
     held_counts, kept_counts = upload(np.stack([held, kept])[..., None], positions.device)

@@ -15,7 +15,7 @@ from harness.cache.paged.eviction import NEVER, choose_victims
 from harness.cache.paged.pool import PAGE, POSITIONS, Addresses, KVPool, pages_for, slots_in_pool
 from harness.cache.paged.rotary import Rotary, Shift
 from harness.device.transfer import Integers
-from harness.user_code import is_outside
+from harness.user_code import is_user_code
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,14 +45,17 @@ class DecodePlan:
 
 
 def round_up(counts: Integers) -> Integers:
-    """To one of four sizes in each doubling, so that steps have few shapes."""
+    """Rounds a size up to one of four sizes in each doubling, so that steps have few shapes."""
     steps = 1 << np.maximum(np.frexp(counts)[1].astype(int) - 3, 0)
     rounded: Integers = -(-counts // steps) * steps
     return rounded
 
 
 def plan_decode(batch: Batch, rows: int) -> DecodePlan:
-    """Any rows beyond the batch's own are padding: they see nothing, and write to the scratch page."""
+    """Plans a decode step for a batch.
+
+    Any rows beyond the batch's own are padding: they see nothing, and write to the scratch page.
+    """
     addresses = batch.addresses(round_up(pages_for(batch.held_after.max(axis=(1, 2)))), rows)
     layers, own_rows, heads = batch.held.shape
     positions = np.zeros((2, rows), np.int32)
@@ -81,7 +84,7 @@ def plan_decode(batch: Batch, rows: int) -> DecodePlan:
 
 
 def _take_slots(batch: Batch, addresses: Addresses) -> Tensor:
-    """[layers, rows, heads]: the slot of the pool that each head gives its new token."""
+    """Picks the slot of the pool [layers, rows, heads] that each head gives its new token."""
     is_full = batch.written >= batch.capacity
     if batch.scorer is None or not is_full.any():
         return batch.upload(batch.pool_slots(batch.next_slots))
@@ -92,9 +95,10 @@ def _take_slots(batch: Batch, addresses: Addresses) -> Tensor:
 
 
 def _victims(batch: Batch, addresses: Addresses) -> Tensor:
-    """[layers, rows, heads, 1]."""
+    """Picks the slot that each head evicts, as [layers, rows, heads, 1]."""
     assert batch.scorer is not None
-    pool, (layers, rows, heads) = batch.pool, batch.held.shape
+    pool = batch.pool
+    (layers, rows, heads) = batch.held.shape
     metadata = pool.slots.read_metadata([POSITIONS, *pool.statistics], batch.table)
     width = int(batch.held.max())
 
@@ -103,7 +107,7 @@ def _victims(batch: Batch, addresses: Addresses) -> Tensor:
         return _fitted(contents.keys[:rows], width), _fitted(contents.values[:rows], width)
 
     # A user's strategy may read keys, and a copy of every layer's would outweigh the cache.
-    step = 1 if is_outside(batch.scorer.target()) else layers
+    step = 1 if is_user_code(batch.scorer.target()) else layers
     victims = []
     for first in range(0, layers, step):
         part = slice(first, first + step)
@@ -124,5 +128,5 @@ def _victims(batch: Batch, addresses: Addresses) -> Tensor:
 
 
 def _fitted(states: Tensor, slots: int) -> Tensor:
-    """Cut or padded to [rows, heads, slots, dim]."""
+    """Cuts or pads the states to [rows, heads, slots, dim]."""
     return torch.nn.functional.pad(states, (0, 0, 0, slots - states.shape[2]))

@@ -12,14 +12,14 @@ from harness.cache.strategies.base import UNBOUNDED
 from harness.cache.strategies.scored import BatchScored, Scored
 from harness.device.transfer import Booleans, Integers, upload
 from harness.errors import InputError
-from harness.user_code import is_outside
+from harness.user_code import is_user_code
 
 # Later than any position of a stream.
 NEVER = 2**31 - 1
 
 
 def choose_victims(strategy: Scored, held: HeldBatch, is_full: Booleans, windows: Integers, sinks: int) -> Tensor:
-    """[rows, heads, 1]: the slot with each head's lowest score. It counts only where `is_full` [rows, heads].
+    """Picks the slot [rows, heads, 1] with each head's lowest score. It counts only where `is_full` [rows, heads].
 
     `windows` [rows] are the layers' own sliding windows. A token that has left one goes first, and no sink goes.
     """
@@ -37,13 +37,16 @@ def choose_victims(strategy: Scored, held: HeldBatch, is_full: Booleans, windows
 
 
 def _is_batched(strategy: Scored) -> bool:
-    """A subclass of a built-in strategy that has a `score` of its own is scored by that."""
+    """Tells whether `score_batch` may be called.
+
+    A subclass of a built-in strategy that has a `score` of its own is scored by that.
+    """
     return type(strategy).score is BatchScored.score
 
 
 def _batch_scores(strategy: Scored, held: HeldBatch, is_full: Booleans) -> Tensor:
     assert isinstance(strategy, BatchScored)
-    if not is_outside(strategy.target()):  # ours are spared a check that makes a GPU wait
+    if not is_user_code(strategy.target()):  # ours are spared a check that makes a GPU wait
         return strategy.score_batch(held)
     # An empty slot's statistics are whatever padding last wrote there.
     statistics = {name: tensor.masked_fill(held.positions < 0, 0) for name, tensor in held.statistics.items()}
@@ -66,7 +69,8 @@ def _row_scores(strategy: Scored, held: HeldBatch, is_full: Booleans) -> Tensor:
     scores = torch.ones_like(held.positions, dtype=torch.float32)
     by_age = held.positions.argsort(dim=2)
     for row in np.flatnonzero(is_full.any(axis=1)).tolist():
-        if len(counts := set(held.counts[row].tolist())) > 1:
+        counts = set(held.counts[row].tolist())
+        if len(counts) > 1:
             raise InputError(f"{strategy.target()} gives a layer's heads unequal budgets, so it needs a score_batch.")
         slots = by_age[row, :, -counts.pop() :]
         lowest = _checked_score(strategy, _one_row(held, row, slots)).argmin(dim=-1, keepdim=True)
@@ -87,7 +91,8 @@ def _one_row(held: HeldBatch, row: int, slots: Tensor) -> Held:
 
 
 def _checked_score(strategy: Scored, held: Held) -> Tensor:
-    scores, shape = strategy.score(held), held.positions.shape
+    scores = strategy.score(held)
+    shape = held.positions.shape
     if not isinstance(scores, Tensor) or scores.shape not in (shape, shape[1:]):
         raise InputError(
             f"{strategy.target()}.score gave {_described(scores)}. It must give a tensor of "

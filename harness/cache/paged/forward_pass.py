@@ -16,11 +16,14 @@ from harness.cache.paged.page_tables import PagedCache
 from harness.cache.paged.prefill import PrefillPlan
 from harness.cache.strategies.base import GROUP, UNBOUNDED
 
-Plan = DecodePlan | PrefillPlan
+BatchPlan = DecodePlan | PrefillPlan
 
 
 class ForwardPass:
-    """Making it counts the tokens as fed. The model takes those of `chunks` end to end, and then any padding."""
+    """One pass of a batch through the model.
+
+    Making it counts the tokens as fed. The model takes those of `chunks` end to end, and then any padding.
+    """
 
     def __init__(self, stops: dict[PagedCache, int], kernel: AttentionKernel, pads_rows: bool = False) -> None:
         """Takes each cache towards its stop, as far as one pass can. `pads_rows` gives decoding fewer shapes."""
@@ -33,8 +36,8 @@ class ForwardPass:
 
         self.chunks: list[Chunk] = []
         self.tokens = 0  # with the padding
-        self.plans: list[Plan] = []
-        self._by_layer: dict[int, list[tuple[slice, Plan, int]]] = defaultdict(list)
+        self.plans: list[BatchPlan] = []
+        self._by_layer: dict[int, list[tuple[slice, BatchPlan, int]]] = defaultdict(list)
         for chunks in batches.values():
             self._add(sorted(chunks, key=lambda chunk: -chunk.count), pads_rows and len(batches) == 1)
         for chunk in self.chunks:
@@ -56,7 +59,10 @@ class ForwardPass:
         self.tokens += count
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """The queries and the result are [tokens, heads, group, dim], and the keys and values [tokens, heads, dim]."""
+        """Attends for one layer.
+
+        The queries and the result are [tokens, heads, group, dim], and the keys and values [tokens, heads, dim].
+        """
         outputs = []
         for tokens, plan, index in self._by_layer[layer]:
             states = (queries[tokens], keys[tokens], values[tokens])
@@ -68,7 +74,10 @@ class ForwardPass:
 
 
 def _compress_and_close(caches: Sequence[PagedCache]) -> None:
-    """Both wait until the next token comes, and both take all the layers and rows at once."""
+    """Runs the compressions and closes the quantised groups that are due.
+
+    Both wait until the next token comes, and take all layers and rows at once.
+    """
     for alike in _by_kind(cache for cache in caches if cache.has_prompt_to_compress):
         strategy = alike[0].retention.compressor
         assert strategy is not None
@@ -89,20 +98,22 @@ def _by_kind(caches: Iterable[PagedCache]) -> Iterable[list[PagedCache]]:
 
 
 def _next_chunk(cache: PagedCache, stop: int) -> Chunk:
-    retention, start = cache.retention, cache.length
+    retention = cache.retention
+    start = cache.length
     observed_from = 0 if retention.scorer and retention.statistics else UNBOUNDED
     if retention.bits:
         stop = min(stop, cache.open_from + GROUP)
     if retention.compressor and retention.budget < UNBOUNDED:
         stop = start + 1  # after a compression, a token's position no longer tells when the budget evicts it
-    if retention.compressor and (prompt := cache.next_compressed_prompt()) is not None:
+    prompt = cache.next_compressed_prompt() if retention.compressor else None
+    if retention.compressor and prompt is not None:
         stop = min(stop, prompt.stop)
         observed_from = max(prompt.start, prompt.stop - retention.compressor.observed)
     return Chunk(cache, start, stop - start, observed_from)
 
 
 def _batch_key(chunk: Chunk) -> Hashable:
-    """Equal for the chunks that can attend together."""
+    """Gives a key that is equal for the chunks that can attend together."""
     cache = chunk.cache
     if chunk.count == 1:
         return cache.kind, "decode", chunk.is_observed

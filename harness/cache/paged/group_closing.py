@@ -27,7 +27,7 @@ from harness.device.transfer import Integers, upload
 
 
 def close_groups(groups: Sequence[GroupCache], lengths: Integers) -> None:
-    """Each conversation's open group is the last `GROUP` of its `lengths` [rows] tokens."""
+    """Quantises the open groups. Each conversation's open group is the last `GROUP` of its `lengths` [rows] tokens."""
     pool = groups[0].pool
     assert pool.bits is not None
     held = by_row([group.held for group in groups])  # [layers, rows, heads]
@@ -60,7 +60,7 @@ def close_groups(groups: Sequence[GroupCache], lengths: Integers) -> None:
 
 
 def _slots_of_group(pool: KVPool, table: Integers, group_starts: Integers) -> tuple[Tensor, Tensor]:
-    """[layers, rows, heads, GROUP]: each token's slot in the pool, and whether it still has one."""
+    """Gives each token's slot in the pool, and whether it still has one, as [layers, rows, heads, GROUP]."""
     positions = pool.slots.read_metadata([POSITIONS], table)[POSITIONS]
     offsets = positions - upload(group_starts[:, None, None], pool.device)
     # One more place takes the writes of the slots that hold older tokens.
@@ -73,7 +73,9 @@ def _slots_of_group(pool: KVPool, table: Integers, group_starts: Integers) -> tu
 
 
 def _read_pages(by_layer: Sequence[Tensor], pages: Tensor) -> Tensor:
-    return torch.stack([tensor.index_select(0, own) for tensor, own in zip(by_layer, pages, strict=True)])
+    return torch.stack(
+        [tensor.index_select(0, layer_pages) for tensor, layer_pages in zip(by_layer, pages, strict=True)]
+    )
 
 
 def _write_slots(by_layer: Sequence[Tensor], slots: Tensor, contents: Tensor) -> None:
@@ -82,7 +84,10 @@ def _write_slots(by_layer: Sequence[Tensor], slots: Tensor, contents: Tensor) ->
 
 
 def _free_unused_scales(groups: Sequence[GroupCache], table: Integers) -> None:
-    """Only the device knows which groups still have a token, so this waits for it."""
+    """Frees the scales of groups that have been evicted whole.
+
+    Only the device knows which groups still have a token, so this waits for it.
+    """
     pool = groups[0].pool
     in_use = pool.slots.read_metadata([KEY_SCALE_PAGES], table)[KEY_SCALE_PAGES].cpu().numpy()
     offsets = pool.scales.layer_offsets(3)

@@ -1,4 +1,4 @@
-"""What the store knows of a model's attention layers."""
+"""What the paged cache knows of a model's attention layers."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class StateFormat:
 
     @property
     def slot_bytes(self) -> int:
-        """Of one head's key and value."""
+        """The size of one head's key and value."""
         return (self.key_dim + self.value_dim) * self.dtype.itemsize
 
 
@@ -68,7 +68,7 @@ class LayerGroup:
 
 
 def group_layers(specs: Sequence[LayerSpec]) -> list[LayerGroup]:
-    """Most models on one device have a single group."""
+    """Groups the layers that can share a pool. Most models on one device have a single group."""
     by_format = defaultdict(list)
     for number, spec in enumerate(specs):
         by_format[spec.states].append(number)

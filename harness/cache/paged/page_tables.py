@@ -1,4 +1,4 @@
-"""One conversation's place in the store: its page tables and counts. Nothing here computes on a device."""
+"""One conversation's place in the paged cache: its page tables and counts. Nothing here computes on a device."""
 
 import copy
 import itertools
@@ -49,7 +49,8 @@ class GroupCache:
 
 
 def _budgets(pool: KVPool, retention: Retention) -> Integers:
-    layers, budget = pool.layers, (retention.compressor or retention).budget
+    layers = pool.layers
+    budget = (retention.compressor or retention).budget
     if retention.head_budgets is None:
         return np.full((len(layers), layers.states.heads), budget)
     rows = [row for number, row in enumerate(retention.head_budgets) if number in layers.numbers]
@@ -68,8 +69,8 @@ class PagedCache(Cache):
         super().__init__(retention)
         self.groups = [GroupCache(pool, retention) for pool in pools]
         # Equal for caches that can attend in one batch. A user's strategy need not be hashable.
-        choosers = (retention.scorer, retention.compressor)
-        self.kind = (retention.bits, retention.sinks, *map(type, choosers), repr(choosers))
+        decoding = (retention.scorer, retention.compressor)
+        self.kind = (retention.bits, retention.sinks, *map(type, decoding), repr(decoding))
         self.open_from = 0  # where it is quantised, the position of the first token that has no codes yet
         self._sizes: dict[int, int] = {}  # by the length, over the last step
         self._peak_tokens = 0
@@ -102,7 +103,8 @@ class PagedCache(Cache):
 
     def held_shares(self) -> NDArray[np.float64]:
         widest = max(group.pool.layers.windows.max() for group in self.groups)
-        holders, heads = np.zeros(self.length), 0
+        holders = np.zeros(self.length)
+        heads = 0
         for group in self.groups:
             positions = group.pool.slots.read_metadata([POSITIONS], group.slots.ids)[POSITIONS].cpu().numpy()
             positions = positions[group.pool.layers.windows == widest]
@@ -144,7 +146,7 @@ class PagedCache(Cache):
         self._sizes = {}
 
     def next_compressed_prompt(self) -> range | None:
-        """The next prompt at whose end a head will be over its budget. It may have just ended."""
+        """Gives the next prompt at whose end a head will be over its budget. It may have just ended."""
         if self.retention.compressor is None:
             return None
         coming = list(itertools.takewhile(lambda prompt: prompt.stop >= self.length, reversed(self.prompts)))
@@ -176,8 +178,9 @@ class PagedCache(Cache):
             self._peak_bytes = max(self._peak_bytes, self._sizes[self.length])
 
     def _growth(self, counts: Integers) -> tuple[int, Integers]:
-        """The most tokens that a head would hold, and the size in bytes after each of these counts of new tokens."""
-        tokens, sizes = 0, np.zeros_like(counts)
+        """Gives the most tokens that a head would hold, and the bytes after each of these counts of new tokens."""
+        tokens = 0
+        sizes = np.zeros_like(counts)
         for group in self.groups:
             held = group.held_after(counts[:, None, None])
             tokens = max(tokens, int(held[-1].max()))

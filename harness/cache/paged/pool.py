@@ -14,8 +14,12 @@ from harness.device.transfer import Integers
 
 # In slots. The open group of a quantised cache is one page.
 PAGE = GROUP
-KEYS, VALUES, POSITIONS = "keys", "values", "positions"
-KEY_SCALES, VALUE_SCALES, KEY_SCALE_PAGES = "key_scales", "value_scales", "key_scale_pages"
+KEYS = "keys"
+VALUES = "values"
+POSITIONS = "positions"
+KEY_SCALES = "key_scales"
+VALUE_SCALES = "value_scales"
+KEY_SCALE_PAGES = "key_scale_pages"
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ class KVPool:
             self.exact.states[name][layer].flatten(0, 1).index_copy_(0, slots, states.flatten(0, -2))
 
     def read(self, layer: int, addresses: Addresses) -> Contents:
-        """In the model's dtype, or in float32 where the cache is quantised."""
+        """Reads keys and values in the model's dtype, or in float32 where the cache is quantised."""
         pages = addresses.pages(layer)
         shape = (*addresses.table.shape[1:3], -1)
         stored = {

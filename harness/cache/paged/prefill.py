@@ -25,7 +25,7 @@ _SCRATCH = SCRATCH_PAGE * PAGE
 
 
 class PrefillPlan:
-    """Rows are padded to the longest, which comes first."""
+    """The plan of a pass in which each row feeds several tokens. Rows are padded to the longest, which comes first."""
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
@@ -59,7 +59,10 @@ class PrefillPlan:
             self._open_slots = batch.upload(np.where(is_real[:, :, None], open_slots, _SCRATCH).reshape(layers, -1))
 
     def _slots_in_ring(self, is_real: np.ndarray) -> Integers:
-        """[layers, rows * tokens * heads]. A token that the chunk's own end overwrites goes to the scratch page."""
+        """Gives each token's slot as [layers, rows * tokens * heads].
+
+        A token that the chunk's own end overwrites goes to the scratch page.
+        """
         batch = self._batch
         steps = np.arange(self._length)[:, None, None, None]
         written = batch.written + np.minimum(steps, batch.counts[:, None] - 1)  # [tokens, layers, rows, heads]
@@ -69,7 +72,8 @@ class PrefillPlan:
 
     def attend(self, kernel: AttentionKernel, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Takes the rows' tokens end to end, in the shapes of `ForwardPass.attend`."""
-        batch, spec = self._batch, self._pool.layers.specs[layer]
+        batch = self._batch
+        spec = self._pool.layers.specs[layer]
         queries, keys, values = map(self._by_row, (queries, keys, values))
         shown_queries = None
         if spec.rotary in self._shifts:
@@ -102,15 +106,17 @@ class PrefillPlan:
         return torch.unflatten(padded, 0, (-1, self._length))
 
     def _with_chunk(self, layer: int, keys: Tensor, values: Tensor) -> Contents:
-        contents, entries = self._pool.read(layer, self._addresses), self._entries[layer]
+        contents = self._pool.read(layer, self._addresses)
+        entries = self._entries[layer]
         for held, new in ((contents.keys, keys), (contents.values, values)):
             held.flatten(0, 2).index_copy_(0, entries, new.flatten(0, 2).to(held.dtype))
         contents.positions.view(-1).index_copy_(0, entries, self._key_positions.flatten())
         return contents
 
     def _expiry_by_age(self, layer: int, positions: Tensor, evicts: bool) -> Tensor | None:
-        """None where no key grows too old within the chunk."""
-        batch, window = self._batch, self._pool.layers.specs[layer].window
+        """Gives the query at which each key becomes too old, or None if none does within the chunk."""
+        batch = self._batch
+        window = self._pool.layers.specs[layer].window
         expiry = None
         if window < (batch.starts + batch.counts).max():
             expiry = window_expiry(positions, window, batch.sinks, self._last_positions)
@@ -122,8 +128,9 @@ class PrefillPlan:
     def _observe(
         self, layer: int, queries: Tensor, contents: Contents, visible: Visibility, tokens: int
     ) -> dict[str, Tensor]:
-        """The statistics [rows, heads, entries] after the chunk's first `tokens`."""
-        batch, pages = self._batch, self._addresses.pages(layer)
+        """Gives the statistics [rows, heads, entries] after the chunk's first `tokens`."""
+        batch = self._batch
+        pages = self._addresses.pages(layer)
         statistics = {
             name: self._pool.read_metadata(name, layer, pages).view(contents.positions.shape)
             for name in self._pool.statistics
@@ -143,7 +150,10 @@ class PrefillPlan:
         return statistics
 
     def _store_statistics(self, layer: int, statistics: dict[str, Tensor], slots: Tensor) -> None:
-        """An entry that was held stays in its slot, and the chunk's own go to `slots`."""
+        """Writes the attention statistics back.
+
+        An entry that was held stays in its slot, and the chunk's own go to `slots`.
+        """
         self._store_pages(layer, statistics)
         for name, tensor in statistics.items():
             of_chunk = tensor.view(-1).index_select(0, self._entries[layer])
@@ -157,7 +167,10 @@ class PrefillPlan:
     def _evict_by_score(
         self, layer: int, queries: Tensor, contents: Contents, visible: Visibility
     ) -> tuple[Visibility, Tensor]:
-        """What each query sees, and the slot of the pool for each of the chunk's tokens."""
+        """Evicts token by token.
+
+        It gives what each query sees, and the slot of the pool for each of the chunk's tokens.
+        """
         batch = self._batch
         unhindered = int((batch.capacity[layer] - batch.held[layer]).min())
         statistics = self._observe(layer, queries, contents, visible, unhindered)

@@ -25,8 +25,11 @@ def evict_in_order(
     It gives the expiry of each entry [rows, heads, entries], and the slot that each token took [rows, heads, tokens].
     """
     assert batch.scorer is not None
-    spec, held, capacity = batch.pool.layers.specs[layer], batch.held[layer], batch.capacity[layer]
-    (rows, heads, entries), tokens = contents.positions.shape, queries.shape[1]
+    spec = batch.pool.layers.specs[layer]
+    held = batch.held[layer]
+    capacity = batch.capacity[layer]
+    (rows, heads, entries) = contents.positions.shape
+    tokens = queries.shape[1]
     width = int(batch.held_after[layer].max())
     steps = np.arange(tokens)
     own_entries = held[:, :, None] + steps  # [rows, heads, tokens]
@@ -47,9 +50,11 @@ def evict_in_order(
     # The rows are sorted from long to short, so those that still have tokens are always the first.
     for start, stop in itertools.pairwise(sorted({first, *batch.counts[batch.counts > first].tolist()})):
         active = int((batch.counts >= stop).sum())
-        occupants, positions = slot_entries[:active], slot_positions[:active]
+        occupants = slot_entries[:active]
+        positions = slot_positions[:active]
         by_slot = {name: tensor[:active, :, :width] for name, tensor in statistics.items()}
-        layers, windows = np.full(active, batch.pool.layers.numbers[layer]), np.full(active, spec.window)
+        layers = np.full(active, batch.pool.layers.numbers[layer])
+        windows = np.full(active, spec.window)
         read_states = partial(_states_in_slots, contents, occupants)
         by_query_head = occupants[:, :, None].expand(-1, -1, queries.shape[3], -1)
         # One call each for the views of all tokens, since a small tensor's operations cost what their calls do.
@@ -67,10 +72,10 @@ def evict_in_order(
             occupants.scatter_(2, slot, new_entry)
             positions.scatter_(2, slot, new_position)
             if scores is not None:
-                own = scores[step - first].gather(3, by_query_head)
+                slot_scores = scores[step - first].gather(3, by_query_head)
                 if counts.min() < width:
-                    own.masked_fill_(positions[:, :, None] < 0, -math.inf)
-                _record_attention(by_slot, slot, own.softmax(dim=3).mean(dim=2))
+                    slot_scores.masked_fill_(positions[:, :, None] < 0, -math.inf)
+                _record_attention(by_slot, slot, slot_scores.softmax(dim=3).mean(dim=2))
 
     # One more entry takes the writes of the tokens that evicted nothing.
     expiry = contents.positions.new_full((rows, heads, entries + 1), NEVER)
@@ -79,7 +84,8 @@ def evict_in_order(
 
 
 def _states_in_slots(contents: Contents, occupants: Tensor) -> tuple[Tensor, Tensor]:
-    rows, entries = len(occupants), occupants[..., None]
+    rows = len(occupants)
+    entries = occupants[..., None]
     return contents.keys[:rows].take_along_dim(entries, dim=2), contents.values[:rows].take_along_dim(entries, dim=2)
 
 

@@ -16,8 +16,9 @@ def value_groups(dim: int) -> int:
 
 
 def quantise_keys(keys: Tensor, is_held: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """[..., tokens, dim] to codes and to scales [..., 2, dim], which only the held [..., tokens] keys set."""
-    keys, is_evicted = keys.float(), ~is_held[..., None]
+    """Turns [..., tokens, dim] to codes and to scales [..., 2, dim], which only the held [..., tokens] keys set."""
+    keys = keys.float()
+    is_evicted = ~is_held[..., None]
     lowest = keys.masked_fill(is_evicted, math.inf).amin(dim=-2, keepdim=True)
     highest = keys.masked_fill(is_evicted, -math.inf).amax(dim=-2, keepdim=True)
     scales = _scales(lowest, highest, bits)
@@ -25,14 +26,14 @@ def quantise_keys(keys: Tensor, is_held: Tensor, bits: int) -> tuple[Tensor, Ten
 
 
 def quantise_values(values: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """[..., dim] to codes and to scales [..., 2, value_groups]."""
+    """Turns [..., dim] to codes and to scales [..., 2, value_groups]."""
     parts = values.float().unflatten(-1, (value_groups(values.shape[-1]), -1))
     scales = _scales(parts.amin(dim=-1, keepdim=True), parts.amax(dim=-1, keepdim=True), bits)
     return _pack(_codes(parts, *scales, bits).flatten(-2), bits), torch.cat(scales, dim=-1).mT
 
 
 def dequantise_keys(codes: Tensor, scales: Tensor, bits: int) -> Tensor:
-    """In float32. Each key comes with the scales [..., 2, dim] of its group."""
+    """Turns codes back into float32 keys. Each key comes with the scales [..., 2, dim] of its group."""
     lowest, step = scales.unbind(dim=-2)
     return torch.addcmul(lowest, _unpack(codes, bits), step)
 
@@ -44,7 +45,7 @@ def dequantise_values(codes: Tensor, scales: Tensor, bits: int) -> Tensor:
 
 
 def _scales(lowest: Tensor, highest: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """The lowest value and the step, as they are stored."""
+    """Gives the lowest value and the step, as they are stored."""
     step = (highest - lowest) / (2**bits - 1)
     return lowest.clamp(-_LARGEST, _LARGEST).to(SCALE_DTYPE), step.clamp(0, _LARGEST).to(SCALE_DTYPE)
 
@@ -54,7 +55,7 @@ def _codes(values: Tensor, lowest: Tensor, step: Tensor, bits: int) -> Tensor:
 
 
 def _pack(codes: Tensor, bits: int) -> Tensor:
-    """[..., dim] to [..., dim * bits / 8]. At 4 bits, a byte holds two channels that lie half a head apart."""
+    """Packs [..., dim] to [..., dim * bits / 8]. At 4 bits, a byte holds two channels that lie half a head apart."""
     if bits == 8:
         return codes
     low, high = codes.chunk(2, dim=-1)

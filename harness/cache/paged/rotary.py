@@ -34,7 +34,10 @@ class Rotary:
         return cls(frequency, partner)
 
     def shift(self, distances: Integers, device: torch.device) -> "Shift":
-        """`distances` broadcast against all but the last axis of the states that are to be moved."""
+        """Prepares a rotation by these distances.
+
+        `distances` broadcast against all but the last axis of the states that are to be moved.
+        """
         # In float32 the angles would be 0.06 radians off after a million tokens.
         angles = distances[..., None] * self.frequency
         cos, sin = upload(np.stack([np.cos(angles), np.sin(angles)]).astype(np.float32), device)
@@ -52,10 +55,10 @@ class Shift:
     partner: Tensor
 
     def apply_(self, states: Tensor) -> Tensor:
-        """In place, and rounded once."""
+        """Rotates the states in place, with one rounding."""
         return torch.addcmul(states * self.cos, states.index_select(-1, self.partner), self.sin, out=states)
 
     def of_queries_and_keys(self, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """Moved copies of [..., group, dim] and [..., dim]."""
+        """Gives rotated copies of the queries [..., group, dim] and the keys [..., dim]."""
         moved = self.apply_(torch.cat([queries, keys.unsqueeze(-2)], dim=-2))
         return moved[..., :-1, :], moved[..., -1, :]

@@ -22,14 +22,17 @@ class Visibility:
     shown_queries: Tensor | None = None  # [rows, tokens, heads, group, dim]
 
     def mask(self, tokens: slice = slice(None)) -> Tensor:
-        """[rows, heads, tokens, keys]: whether each of those queries sees each key."""
+        """Tells whether each of those queries sees each key, as [rows, heads, tokens, keys]."""
         queries = self.query_positions[:, None, tokens, None]
         is_visible = self.positions.masked_fill(self.positions < 0, NEVER)[:, :, None] <= queries
         return is_visible if self.expiry is None else is_visible & (queries < self.expiry[:, :, None])
 
 
 def window_expiry(positions: Tensor, window: int, sinks: int, last_positions: Tensor) -> Tensor:
-    """When each key leaves a layer's own sliding window. A sink stays in it if the queries' positions stop in time."""
+    """Gives when each key leaves a layer's own sliding window.
+
+    A sink stays in it if the queries' positions stop in time.
+    """
     expiry = positions + window
     if not sinks:
         return expiry

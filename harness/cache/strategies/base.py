@@ -1,22 +1,26 @@
-"""What a cache strategy is, and those that go by position. A strategy owns no tensors and knows no model."""
+"""What a cache strategy is, and what it tells the paged cache to retain."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import model_validator
 
-from harness.schema import Count, Positive, Section, Text
+from harness.schema import Key, Section, Text
 
 if TYPE_CHECKING:
-    from harness.cache.strategies.scored import Scored, SnapKV
+    from harness.cache.strategies.scored import Scored
+    from harness.cache.strategies.snapkv import SnapKV
 
 # Longer than any stream, and small enough for int64 arithmetic.
 UNBOUNDED = 2**60
 # The tokens that share a key channel's scale, and the channels that share a value's.
 GROUP = 32
-# What the store can keep beside each token: the attention that it has drawn from all queries, and from the last.
-TOTAL_ATTENTION, LAST_ATTENTION = "total_attention", "last_attention"
+# What the paged cache can keep beside each token: the attention that it has drawn from all queries, and from the last.
+TOTAL_ATTENTION = "total_attention"
+LAST_ATTENTION = "last_attention"
+
+DEFAULT_BUDGET = 256
 
 Positions = Literal["cache", "original"]
 
@@ -40,7 +44,7 @@ class Retention:
 
     @property
     def statistics(self) -> tuple[str, ...]:
-        """What the store keeps beside each token."""
+        """What the paged cache keeps beside each token."""
         if self.scorer is not None:
             return self.scorer._statistics()
         return (TOTAL_ATTENTION,) if self.compressor else ()
@@ -57,14 +61,25 @@ class Retention:
 
 
 class Strategy(Section):
-    name: Text | None = None  # the label in the tables' `cache` column
+    """The group `cache` of a run. The fields of a subclass are its keys."""
+
+    # The label in the tables' `cache` column.
+    name: Annotated[Text | None, Key(effect="speed", text="label", reset_by="cache._target_")] = None
 
     @abstractmethod
     def retention(self) -> Retention: ...
 
+    def as_override(self) -> str:
+        """Names the strategy in a message, as the user would have typed it."""
+        bits = self.retention().bits
+        return f"cache={self.name} with cache.bits={bits}" if bits else f"cache={self.name}"
+
     @classmethod
     def target(cls) -> str:
-        """The `_target_` that names it. Run ids hash this, so a built-in strategy's does not depend on its file."""
+        """Gives the `_target_` that names it.
+
+        Run ids hash this, so a built-in strategy's does not depend on its file.
+        """
         module = "harness.cache" if cls.__module__.startswith("harness.cache.") else cls.__module__
         return f"{module}.{cls.__name__}"
 
@@ -72,7 +87,7 @@ class Strategy(Section):
 class Stored(Strategy):
     """A strategy that keeps keys and values between steps, which may then be quantised."""
 
-    bits: Literal[4, 8] | None = None
+    bits: Annotated[Literal[4, 8] | None, Key(added_later=True)] = None
 
     @model_validator(mode="after")
     def _applies_bits(self) -> Self:
@@ -81,47 +96,6 @@ class Stored(Strategy):
         return self
 
 
-class Full(Stored):
-    """Keeps every token."""
-
-    def retention(self) -> Retention:
-        return Retention(bits=self.bits)
-
-
-class Window(Stored):
-    """Keeps the newest `budget` tokens."""
-
-    budget: Positive = 256
-    positions: Positions = "cache"
-
-    def retention(self) -> Retention:
-        return Retention(self.budget, renumbers=self.positions == "cache", bits=self.bits)
-
-
-class Sink(Stored):
-    """Keeps the first `sinks` tokens and the newest others (StreamingLLM, arXiv 2309.17453)."""
-
-    budget: Positive = 256
-    sinks: Count = 4
-    positions: Positions = "cache"
-
-    @model_validator(mode="after")
-    def _leaves_room(self) -> Self:
-        if self.sinks >= self.budget:
-            raise ValueError(
-                f"cache.sinks={self.sinks} leaves no room in cache.budget={self.budget}; "
-                f"use cache.sinks={self.budget - 1} or less, or a larger budget"
-            )
-        return self
-
-    def retention(self) -> Retention:
-        return Retention(self.budget, self.sinks, renumbers=self.positions == "cache", bits=self.bits)
-
-
-class Recompute(Strategy):
-    """Encodes the newest `budget` tokens afresh for each new token."""
-
-    budget: Positive = 256
-
-    def retention(self) -> Retention:
-        return Retention(self.budget, renumbers=True)
+def require_within_budget(key: str, tokens: int | None, budget: int) -> None:
+    if tokens is not None and tokens > budget:
+        raise ValueError(f"cache.{key}={tokens} is above cache.budget={budget}; use {budget} or less")

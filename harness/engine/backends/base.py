@@ -19,12 +19,14 @@ from harness.models.placement import execution_device
 
 @dataclass(frozen=True)
 class Feed:
-    """Feed `stream` up to `stop`, from where the cache left off, and give the logits after the last `wanted` tokens."""
+    """A request to feed `stream` from where the cache left off up to `stop`, for the logits of the last `wanted`
+    tokens.
+    """
 
     cache: Cache
     stream: Sequence[int]
     stop: int
-    wanted: int
+    num_logits: int
 
     @property
     def token_ids(self) -> Sequence[int]:
@@ -41,24 +43,25 @@ class Backend(Protocol):
         return 0.0
 
     def refusal(self, retention: Retention) -> str | None:
-        """Why this model cannot keep a cache in that way; None if it can."""
+        """Gives the reason why this model cannot keep a cache in that way, or None if it can."""
 
     def new_cache(self, retention: Retention) -> Cache: ...
 
     def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
-        """[wanted, vocabulary] for each feed."""
+        """Runs the model, and gives the logits [num_logits, vocabulary] of each feed."""
 
 
 def call_model(
     model: PreTrainedModel, input_ids: Tensor, wanted: Sequence[int], **arguments: Any
 ) -> tuple[Tensor, Any]:
-    """The logits [wanted, vocabulary] at those rising indices of one sequence, and the model's whole output."""
+    """Gives the logits [wanted, vocabulary] at those rising indices of one sequence, and the model's whole output."""
     indices: list[int] | Tensor | None = None
     if len(wanted) < input_ids.shape[1]:
         # A list serves on whichever device the last layer is. accelerate would move a tensor to the first.
         indices = list(wanted) if hasattr(model, "hf_device_map") else as_input(model, wanted)[0]
     if indices is not None and "logits_to_keep" in parameters(type(model).forward):
-        arguments["logits_to_keep"], indices = indices, None
+        arguments["logits_to_keep"] = indices
+        indices = None
     output = model(input_ids=input_ids, **arguments)
     return output.logits[0] if indices is None else output.logits[0, indices], output
 
@@ -68,7 +71,7 @@ def input_device(model: PreTrainedModel) -> torch.device:
 
 
 def as_input(model: PreTrainedModel, numbers: Sequence[int]) -> Tensor:
-    """[1, tokens], where the model takes its input."""
+    """Uploads the numbers as [1, tokens], to the device on which the model takes its input."""
     return upload(np.array([numbers], np.int64), input_device(model))
 
 

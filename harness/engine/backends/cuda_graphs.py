@@ -31,7 +31,10 @@ class DecodeGraphs:
         self._by_pool: WeakKeyDictionary[KVPool, dict[Hashable, _Graph]] = WeakKeyDictionary()
 
     def run(self, step: Callable[[], Tensor], tokens: Tensor, plans: Sequence[DecodePlan]) -> Tensor:
-        """`step` may depend only on `tokens`, on the plans' tensors and shapes, and on the pools."""
+        """Replays the step's graph, or captures one.
+
+        `step` may depend only on `tokens`, on the plans' tensors and shapes, and on the pools.
+        """
         inputs = [tokens, *(tensor for plan in plans for tensor in plan.tensors())]
         versions = tuple(plan.pool.version for plan in plans)
         known = self._by_pool.get(plans[0].pool, {})

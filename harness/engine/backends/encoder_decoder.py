@@ -14,7 +14,10 @@ from harness.cache import Retention
 from harness.engine.backends.attention_hook import stock_implementation
 from harness.engine.backends.base import Backend, Feed, as_input
 from harness.engine.backends.stock import StockCache
-from harness.planning.model_checks import ENCODER_READS_ALL
+
+ENCODER_READS_ALL = (
+    "its encoder reads the whole conversation at once, in both directions, so there is no stream of keys to evict from"
+)
 
 
 class DecoderCache(StockCache):
@@ -29,7 +32,10 @@ class DecoderCache(StockCache):
 
     def open_turn(self, context_tokens: int) -> None:
         super().open_turn(context_tokens)
-        self.context_tokens, self.encoded, self.state, self.length = context_tokens, None, {}, 0
+        self.context_tokens = context_tokens
+        self.encoded = None
+        self.state = {}
+        self.length = 0
 
 
 class EncoderDecoderBackend(Backend):
@@ -37,7 +43,8 @@ class EncoderDecoderBackend(Backend):
 
     def __init__(self, model: PreTrainedModel, start_id: int, sample_ids: Sequence[int]) -> None:
         """It tries the model on `sample_ids`, so that one which cannot run says so as it loads."""
-        self._model, self._start_id = model, start_id
+        self._model = model
+        self._start_id = start_id
         self.kernel = stock_implementation(model)
         cache = DecoderCache()
         cache.open_turn(1)
@@ -54,7 +61,8 @@ class EncoderDecoderBackend(Backend):
         return [self._forward(feed) for feed in feeds]
 
     def _forward(self, feed: Feed) -> Tensor:
-        cache, model = cast(DecoderCache, feed.cache), self._model
+        cache = cast(DecoderCache, feed.cache)
+        model = self._model
         if cache.encoded is None:
             cache.encoded = model.get_encoder()(input_ids=as_input(model, feed.stream[: cache.context_tokens]))
         ids = feed.token_ids if cache.state else [self._start_id, *feed.stream[cache.context_tokens : feed.stop]]
@@ -62,4 +70,4 @@ class EncoderDecoderBackend(Backend):
             encoder_outputs=cache.encoded, decoder_input_ids=as_input(model, ids), use_cache=True, **cache.state
         )
         cache.keep(output, feed.stop)
-        return cast(Tensor, output.logits[0, len(ids) - feed.wanted :])
+        return cast(Tensor, output.logits[0, len(ids) - feed.num_logits :])

@@ -1,4 +1,4 @@
-"""The main back end: a batch's tokens go through the model as one sequence, and attend over the paged store."""
+"""The main back end: a batch's tokens go through the model as one sequence, and attend over the paged cache."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -54,7 +54,8 @@ class PackedBackend(Backend):
         return self.graphs.capture_s if self.graphs else 0.0
 
     def refusal(self, retention: Retention) -> str | None:
-        if reason := self._attention.refusal(retention):
+        reason = self._attention.refusal(retention)
+        if reason:
             return reason
         if retention.renumbers and any(layer.rotary is None for layer in self._layers):
             return "its rotary embedding has a layout that cannot be renumbered"
@@ -64,34 +65,40 @@ class PackedBackend(Backend):
         pools = []
         for group in self._groups:
             key = (group, retention.bits, retention.statistics)
-            if (pool := self._pools.get(key)) is None:
+            pool = self._pools.get(key)
+            if pool is None:
                 with torch.inference_mode():
                     pool = self._pools[key] = KVPool(*key)
             pools.append(pool)
         return PagedCache(pools, retention)
 
     def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
-        """It takes more than one pass only where a quantised group closes, or a prompt is compressed, inside a feed."""
+        """Feeds every cache.
+
+        It takes more than one pass only where a group closes or a prompt is compressed inside a feed.
+        """
         by_cache = {cast(PagedCache, feed.cache): feed for feed in feeds}
         parts: dict[PagedCache, list[Tensor]] = {cache: [] for cache in by_cache}
         for cache in by_cache:
             cache.begin_step()
-        while stops := {cache: feed.stop for cache, feed in by_cache.items() if cache.length < feed.stop}:
+        while any(cache.length < feed.stop for cache, feed in by_cache.items()):
+            stops = {cache: feed.stop for cache, feed in by_cache.items() if cache.length < feed.stop}
             forward_pass = ForwardPass(stops, self._attention, pads_rows=self.graphs is not None)
             logits = self._run(forward_pass, [by_cache[chunk.cache] for chunk in forward_pass.chunks])
-            for chunk, own in zip(forward_pass.chunks, logits, strict=True):
-                parts[chunk.cache].append(own)
-        return [own[0] if len(own) == 1 else torch.cat(own) for own in parts.values()]
+            for chunk, rows in zip(forward_pass.chunks, logits, strict=True):
+                parts[chunk.cache].append(rows)
+        return [rows[0] if len(rows) == 1 else torch.cat(rows) for rows in parts.values()]
 
     def _run(self, forward_pass: ForwardPass, feeds: Sequence[Feed]) -> Sequence[Tensor]:
         tokens = np.zeros((2, forward_pass.tokens), np.int64)  # their ids and their positions
         wanted: list[int] = []
-        counts, end = [], 0
+        counts = []
+        end = 0
         for chunk, feed in zip(forward_pass.chunks, feeds, strict=True):
             end += chunk.count
             tokens[0, end - chunk.count : end] = feed.stream[chunk.start : chunk.stop]
             tokens[1, end - chunk.count : end] = chunk.shown_positions()
-            counts.append(max(0, chunk.stop - max(chunk.start, feed.stop - feed.wanted)))
+            counts.append(max(0, chunk.stop - max(chunk.start, feed.stop - feed.num_logits)))
             wanted += range(end - counts[-1], end)
         return cast(Sequence[Tensor], self._logits(forward_pass, tokens, wanted).split(counts))
 

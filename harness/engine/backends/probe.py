@@ -41,7 +41,9 @@ _MISFITS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError
 def choose_backend(
     model: PreTrainedModel, sample_ids: Sequence[int], context: int, kernel: str = "auto", native: bool = False
 ) -> Backend:
-    """`sample_ids` are some tokens of ordinary text. `kernel` is the setting that the model was loaded with.
+    """Picks the fastest back end that gives the model's stock logits.
+
+    `sample_ids` are some tokens of ordinary text. `kernel` is the setting that the model was loaded with.
 
     `native` allows the kernels for float32 on a CPU.
     """
@@ -76,7 +78,10 @@ def choose_backend(
 
 
 def _misfit(error: Exception) -> str:
-    """Running out of memory says nothing about the model, and must not choose a slower back end."""
+    """Describes why a back end failed.
+
+    Running out of memory is raised instead, since it must not choose a slower back end.
+    """
     if is_out_of_memory(error):
         raise error
     return first_line(error)
@@ -115,7 +120,7 @@ def use_cuda_graphs(backend: Backend, sample_ids: Sequence[int]) -> str | None:
 
 
 def _decoded(backend: Backend, retention: Retention, ids: list[int]) -> Tensor:
-    """The logits of two conversations that are fed a token at a time."""
+    """Gives the logits of two conversations that are fed a token at a time."""
     rows = [(backend.new_cache(retention), stream) for stream in (ids, ids[::-1])]
     steps = [backend.forward([Feed(*row, stop, 1) for row in rows]) for stop in range(1, len(ids) + 1)]
     return torch.cat([logits for step in steps for logits in step])
@@ -123,16 +128,18 @@ def _decoded(backend: Backend, retention: Retention, ids: list[int]) -> Tensor:
 
 def _agrees(backend: Backend, ids: list[int], expected: Tensor) -> bool:
     """Feeds the text in pieces, behind another conversation in the same batch."""
-    other, own = backend.new_cache(Retention()), backend.new_cache(Retention())
+    other = backend.new_cache(Retention())
+    tested = backend.new_cache(Retention())
     pieces = []
     for stop in (len(ids) // 2, len(ids) - 1, len(ids)):
-        feeds = [Feed(other, ids[::-1], stop, 0), Feed(own, ids, stop, stop - own.length)]
+        feeds = [Feed(other, ids[::-1], stop, 0), Feed(tested, ids, stop, stop - tested.length)]
         pieces.append(backend.forward(feeds)[1])
     return _is_close(torch.cat(pieces), expected)
 
 
 def _is_close(actual: Tensor, expected: Tensor) -> bool:
-    ours, stock = actual.float(), expected.float()
+    ours = actual.float()
+    stock = expected.float()
     if not torch.equal(ours.isfinite(), stock.isfinite()):
         return False
     # Logits that are not finite are left to the guard, which reports them.
@@ -144,17 +151,20 @@ def _layer_specs(model: PreTrainedModel, token_id: int, distance: int) -> list[L
     """Shows one token at two positions with attention switched off, so that only the rotation tells them apart."""
     config = model.config.get_text_config()
     layer_types = getattr(config, "layer_types", None) or []
-    if foreign := set(layer_types) - {"full_attention", "sliding_attention"}:
+    foreign = set(layer_types) - {"full_attention", "sliding_attention"}
+    if foreign:
         raise NotImplementedError(f"it has {min(foreign)} layers")
     frequencies = [buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")]
-    if dim := getattr(config, "rotary_dim", None):  # GPT-J keeps a table of sines in place of its frequencies
+    dim = getattr(config, "rotary_dim", None)
+    if dim:  # GPT-J keeps a table of sines in place of its frequencies
         frequencies.append(1 / _GPTJ_BASE ** (torch.arange(0, dim, 2) / dim))
     # Made once and shared between layers, which can then share a step's rotation.
     layouts = cache(lambda dim: list(_rotary_layouts(frequencies, dim)))
     specs = []
 
     def observe(layer: int, queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
-        if extra := [name for name, value in options.items() if isinstance(value, Tensor) and name != "position_ids"]:
+        extra = [name for name, value in options.items() if isinstance(value, Tensor) and name != "position_ids"]
+        if extra:
             raise NotImplementedError(f"its attention takes {extra[0]}")
         dim = keys.shape[-1]
         rotary = _matching_rotary(layouts(dim), torch.cat([queries.flatten(1, 2), keys], dim=1), distance)
@@ -180,7 +190,7 @@ def _rotary_layouts(frequencies: Sequence[Tensor], dim: int) -> Iterator[Rotary]
 
 
 def _matching_rotary(candidates: Sequence[Rotary], states: Tensor, distance: int) -> Rotary | None:
-    """The rotation that takes `states` [2, heads, dim] from the first position to the second, if there is one."""
+    """Gives the rotation that takes `states` [2, heads, dim] from the first position to the second, if there is one."""
     before, after = states.float()
     shifts = (rotary.shift(np.array([distance]), states.device) for rotary in candidates)
     errors = [float((shift.apply_(before.clone()) - after).norm()) for shift in shifts]

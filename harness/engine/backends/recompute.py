@@ -12,7 +12,7 @@ from harness.cache.kv_cache import Cache
 from harness.engine.backends.base import Backend, Feed
 
 
-class Window(Cache):
+class RecomputedCache(Cache):
     """Keeps nothing between steps. Its size is that of the keys and values that a step makes."""
 
     def __init__(self, retention: Retention) -> None:
@@ -31,16 +31,17 @@ class Window(Cache):
 class RecomputeBackend(Backend):
     def __init__(self, inner: Backend) -> None:
         self._inner = inner
-        self.name, self.kernel = inner.name, inner.kernel
+        self.name = inner.name
+        self.kernel = inner.kernel
 
     def refusal(self, retention: Retention) -> str | None:
         return None
 
-    def new_cache(self, retention: Retention) -> Window:
-        return Window(retention)
+    def new_cache(self, retention: Retention) -> RecomputedCache:
+        return RecomputedCache(retention)
 
     def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
-        """Each row's next window is encoded in one batch."""
+        """Encodes each row's next window in one batch."""
         logits: list[list[Tensor]] = [[] for _ in feeds]
         for windows in itertools.zip_longest(*map(_windows, feeds)):
             batch = {
@@ -48,20 +49,21 @@ class RecomputeBackend(Backend):
                 for row, window in enumerate(windows)
                 if window is not None
             }
-            for (row, scratch), own in zip(batch.items(), self._inner.forward(list(batch.values())), strict=True):
-                logits[row].append(own)
-                cache = cast(Window, feeds[row].cache)
+            for (row, scratch), rows in zip(batch.items(), self._inner.forward(list(batch.values())), strict=True):
+                logits[row].append(rows)
+                cache = cast(RecomputedCache, feeds[row].cache)
                 cache.token_bytes = scratch.cache.bytes_at(scratch.stop) / scratch.stop
                 cache.scratch_bytes = scratch.cache.allocated_bytes
             del batch, scratch  # their pages serve the next windows
         for feed in feeds:
             feed.cache.length = feed.stop
-        return [own[0] if len(own) == 1 else torch.cat(own) if own else torch.empty(0) for own in logits]
+        return [rows[0] if len(rows) == 1 else torch.cat(rows or [torch.empty(0)]) for rows in logits]
 
 
 def _windows(feed: Feed) -> Iterator[tuple[Sequence[int], int]]:
-    """The tokens of each pass that a feed needs, and how many of their logits are wanted."""
-    budget, first_stop = feed.cache.retention.budget, feed.stop - feed.wanted + 1
+    """Gives the tokens of each pass that a feed needs, and how many of their logits are wanted."""
+    budget = feed.cache.retention.budget
+    first_stop = feed.stop - feed.num_logits + 1
     # Windows that begin at the stream's start are prefixes of one another, so one pass gives them all.
     unslid = min(feed.stop, budget)
     if first_stop <= unslid:

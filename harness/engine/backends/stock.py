@@ -28,13 +28,14 @@ class StockCache(Cache):
         self.length = length
 
     def bytes_at(self, length: int) -> int:
-        """The present size, whatever `length` is: the state's layout is the model's own."""
+        """Gives the present size, whatever `length` is, since the state's layout is the model's own."""
         return sum(tensor.nbytes for tensor in _tensors(self.state))
 
     def rewind(self, length: int) -> None:
         # Recurrent states and sliding windows cannot be cropped, so the stream is fed again.
         if length < self.length:
-            self.state, self.length = {}, 0
+            self.state = {}
+            self.length = 0
 
     def copy_from(self, other: Self) -> None:
         super().copy_from(other)
@@ -46,7 +47,9 @@ class StockBackend(Backend):
 
     def __init__(self, model: PreTrainedModel, reason: str, continues_in_chunks: bool) -> None:
         """`reason` is why the packed back end cannot serve. Some recurrent models go on only a token at a time."""
-        self._model, self._reason, self._continues_in_chunks = model, reason, continues_in_chunks
+        self._model = model
+        self._reason = reason
+        self._continues_in_chunks = continues_in_chunks
         self.kernel = stock_implementation(model)
 
     def refusal(self, retention: Retention) -> str | None:
@@ -59,11 +62,12 @@ class StockBackend(Backend):
         return [self._forward(feed) for feed in feeds]
 
     def _forward(self, feed: Feed) -> Tensor:
-        cache, logits = cast(StockCache, feed.cache), []
+        cache = cast(StockCache, feed.cache)
+        logits = []
         while cache.length < feed.stop:
             stop = feed.stop if self._continues_in_chunks or not cache.length else cache.length + 1
             start = cache.length if cache.state else 0  # a model that keeps no state reads everything again
-            wanted = range(max(cache.length, feed.stop - feed.wanted) - start, stop - start)
+            wanted = range(max(cache.length, feed.stop - feed.num_logits) - start, stop - start)
             arguments = {"use_cache": True, **cache.state}
             if "position_ids" in parameters(type(self._model).forward):
                 arguments["position_ids"] = as_input(self._model, range(start, stop))

@@ -4,14 +4,14 @@ import importlib.util
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
 from transformers import PreTrainedModel
 
 from harness.cache.paged.attention import AttentionKernel
 from harness.engine.sampling import ChooseTokens, choose_tokens
 from harness.models.checkpoint import Checkpoint
 from harness.models.sources import ADAPTER_CONFIG
-from harness.settings.sections import ModelSettings
+from harness.models.weights import NativeLinears
+from harness.settings import ModelSettings
 
 if TYPE_CHECKING:
     from harness.engine.native.decoder import FusedDecoder
@@ -27,30 +27,24 @@ def _compiles(settings: ModelSettings) -> bool:
 def allows_native(settings: ModelSettings) -> bool:
     if not (_compiles(settings) and settings.dtype == "float32"):
         return False
-    from harness.cpu_kernels import openmp as team
+    from harness.cpu_kernels import openmp
 
-    return team.HAS_TEAM
-
-
-def takes_native_linears(checkpoint: Checkpoint) -> bool:
-    settings, config = checkpoint.settings, checkpoint.whole_config
-    is_altered = settings.load_8bit or settings.adapters or settings.max_cpu_memory or settings.trust_remote_code
-    is_altered = (
-        is_altered or hasattr(config, "quantization_config") or (Path(settings.name) / ADAPTER_CONFIG).is_file()
-    )
-    return allows_native(settings) and config.model_type in FAMILIES and not is_altered
+    return openmp.HAS_TEAM
 
 
-def stored_dtype(settings: ModelSettings) -> torch.dtype:
+def native_linears(checkpoint: Checkpoint) -> NativeLinears | None:
+    """Gives the native linear layers, unless something else changes or reads this model's weights."""
+    settings = checkpoint.settings
+    config = checkpoint.whole_config
+    if settings.load_8bit or settings.adapters or settings.max_cpu_memory or settings.trust_remote_code:
+        return None
+    if hasattr(config, "quantization_config") or (Path(settings.name) / ADAPTER_CONFIG).is_file():
+        return None
+    if not (allows_native(settings) and config.model_type in FAMILIES):
+        return None
     from harness.engine.native import linears
 
-    return linears.stored_dtype(settings)
-
-
-def use_native_linears(model: PreTrainedModel) -> None:
-    from harness.engine.native import linears
-
-    linears.use_native_linears(model)
+    return linears
 
 
 def native_attention() -> AttentionKernel:
@@ -66,7 +60,7 @@ def fused_decoder(model: PreTrainedModel) -> "FusedDecoder | None":
 
 
 def token_chooser(settings: ModelSettings) -> ChooseTokens:
-    """A kernel is compiled here, so that no timed step does it."""
+    """Picks the function that samples. A kernel is compiled here, so that no timed step does it."""
     if not _compiles(settings):
         return choose_tokens
     from harness.engine.native import sampling

@@ -1,4 +1,4 @@
-"""Hands the store's tensors to the attention kernels, as arrays."""
+"""Hands the paged cache's tensors to the attention kernels, as arrays."""
 
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -40,11 +40,12 @@ class NativeAttention(AttentionKernel):
         return torch.from_numpy(out)
 
     def prefill(self, spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, visible: Visibility) -> Tensor:
-        own, out = _array(queries), empty(*queries.shape[:4], values.shape[3])
-        shown, sinks = (own, 0) if visible.shown_queries is None else (_array(visible.shown_queries), visible.sinks)
+        rotated = _array(queries)
+        out = empty(*queries.shape[:4], values.shape[3])
+        shown, sinks = (rotated, 0) if visible.shown_queries is None else (_array(visible.shown_queries), visible.sinks)
         expiry = torch.full_like(visible.positions, NEVER) if visible.expiry is None else visible.expiry
         places = (_array(visible.query_positions), _array(visible.positions), _array(expiry))
-        attend_prompt((own, shown, out), _array(keys), _array(values), places, sinks, float(spec.scale), threads())
+        attend_prompt((rotated, shown, out), _array(keys), _array(values), places, sinks, float(spec.scale), threads())
         return torch.from_numpy(out)
 
 
@@ -53,7 +54,8 @@ class NativeDecode:
 
     def __init__(self, plan: DecodePlan) -> None:
         self._pool = pool = plan.pool
-        rows, addresses = len(plan.positions), plan.addresses
+        rows = len(plan.positions)
+        addresses = plan.addresses
         metadata = {name: _rows(tensor, 1) for name, tensor in pool.slots.metadata.items()}
         statistics = metadata if plan.is_observed else {}
         step = Step(
@@ -83,14 +85,15 @@ class NativeDecode:
         }
 
     def attend(self, layer: int, states: tuple[Floats, Floats, Floats, Floats]) -> None:
-        """`states` are as for `attend_tokens`."""
+        """Attends for one layer. `states` are as for `attend_tokens`."""
         spec = self._pool.layers.specs[layer]
-        own = Layer(layer, float(spec.scale), spec.window, *self._stored(layer), *self._shift(layer))
-        attend_tokens(self._step, tuple(own), states, threads())
+        stored = Layer(layer, float(spec.scale), spec.window, *self._stored(layer), *self._shift(layer))
+        attend_tokens(self._step, tuple(stored), states, threads())
 
     def all_layers(self) -> tuple[tuple[Any, ...], NDArray[np.int64]]:
-        """The `attention` and the store's addresses for `decode_layers`. The layers must share their rotation."""
-        layers, stored = self._pool.layers, self._stored(0)
+        """Gives the `attention` and the cache's addresses for `decode_layers`. The layers must share their rotation."""
+        layers = self._pool.layers
+        stored = self._stored(0)
         addresses = np.zeros((len(layers), len(stored)), np.int64)
         for column, tensors in enumerate(self._tensors):
             addresses[:, column] = [tensor.data_ptr() for tensor in tensors]
@@ -112,6 +115,6 @@ def _array(tensor: Tensor) -> NDArray[Any]:
 
 
 def _rows(tensor: Tensor, leading: int) -> NDArray[Any]:
-    """A matrix whose rows are the `leading` axes, 1 or 2, in the tensor's own memory."""
+    """Gives a matrix whose rows are the `leading` axes, 1 or 2, in the tensor's own memory."""
     array = tensor.numpy()
     return array.reshape(array.shape[0] * (array.shape[1] if leading == 2 else 1), -1)

@@ -22,7 +22,9 @@ from harness.engine.native.linears import NativeLinear
 from harness.models.positions import PositionScheme
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-_BLOCK, _BLOCKS_KEPT = 64, 128  # positions
+# positions
+_BLOCK = 64
+_BLOCKS_KEPT = 128
 
 
 def can_fuse(model: PreTrainedModel) -> bool:
@@ -38,11 +40,15 @@ def _norm(module: Any) -> Norm:
 
 
 def _weights(layer: Any) -> tuple[Any, Any]:
-    """The linear layers and the norms before a layer's attention, and those after it."""
-    own, mlp = layer.self_attn, layer.mlp
-    norms = (layer.input_layernorm, getattr(own, "q_norm", None), getattr(own, "k_norm", None))
-    before = tuple(part.arrays for part in (own.q_proj, own.k_proj, own.v_proj)), tuple(map(_norm, norms))
-    linears = tuple(part.arrays for part in (own.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+    """Gives the linear layers and the norms before a layer's attention, and those after it."""
+    attention = layer.self_attn
+    mlp = layer.mlp
+    norms = (layer.input_layernorm, getattr(attention, "q_norm", None), getattr(attention, "k_norm", None))
+    before = (
+        tuple(part.arrays for part in (attention.q_proj, attention.k_proj, attention.v_proj)),
+        tuple(map(_norm, norms)),
+    )
+    linears = tuple(part.arrays for part in (attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj))
     return before, (linears, _norm(layer.post_attention_layernorm))
 
 
@@ -57,16 +63,21 @@ class _Buffers(NamedTuple):
 
 class FusedDecoder:
     def __init__(self, model: Any) -> None:
-        self._body, self._head = model.model, model.lm_head.arrays
+        self._body = model.model
+        self._head = model.lm_head.arrays
         self._weights = list(map(_weights, self._body.layers))
-        self._addresses = np.array([list(addresses_in(own)) for own in self._weights], np.int64)
+        self._addresses = np.array([list(addresses_in(weights)) for weights in self._weights], np.int64)
         self._is_uniform = len(set(map(layout_of, self._weights))) == 1
         self._norm = _norm(self._body.norm)
-        config, scheme = model.config, PositionScheme.of(model.config)
-        self._context, self._rescales = scheme.context, scheme.rescales
+        config = model.config
+        scheme = PositionScheme.of(model.config)
+        self._context = scheme.context
+        self._rescales = scheme.rescales
         self._angles = lru_cache(maxsize=_BLOCKS_KEPT)(self._block_of_angles)
-        self._kv_heads, self._dim = config.num_key_value_heads, self._body.layers[0].self_attn.head_dim
-        self._group, self._inner = config.num_attention_heads // self._kv_heads, config.intermediate_size
+        self._kv_heads = config.num_key_value_heads
+        self._dim = self._body.layers[0].self_attn.head_dim
+        self._group = config.num_attention_heads // self._kv_heads
+        self._inner = config.intermediate_size
 
     def _block_of_angles(self, block: int) -> Floats:
         """Cosines and sines [2, positions, dim], from the model's own module, which takes long for a single token."""
@@ -76,7 +87,7 @@ class FusedDecoder:
         return torch.cat(self._body.rotary_emb(torch.empty(0), torch.arange(start, stop)[None])).numpy()
 
     def logits(self, forward_pass: ForwardPass, tokens: Integers, wanted: Sequence[int]) -> Tensor:
-        """`tokens` are the ids and the positions [2, tokens]."""
+        """Runs the model. `tokens` are the ids and the positions [2, tokens]."""
         count = tokens.shape[1]
         hidden = self._body.embed_tokens(torch.from_numpy(tokens[0])).detach().numpy()
         angles = [self._angles(position // _BLOCK)[:, position % _BLOCK] for position in tokens[1].tolist()]
@@ -85,19 +96,21 @@ class FusedDecoder:
         keys, values = empty(2, count, self._kv_heads, self._dim)
         gates, gated = empty(2, count, self._inner)
         buffers = _Buffers(hidden, cos, sin, empty(*hidden.shape), (gates, gated), (queries, keys, values, out))
-        if plan := self._whole_step(forward_pass):
+        plan = self._whole_step(forward_pass)
+        if plan:
             attention, addresses = NativeDecode(plan).all_layers()
             decode_layers(self._weights[0], attention, (self._addresses, addresses), tuple(buffers), threads())
             hidden = hidden[list(wanted)]
         else:
             hidden = self._layer_by_layer(forward_pass, buffers, list(wanted))
-        normalised, logits = buffers.spare[: len(wanted)], empty(len(wanted), len(self._head[0]))
+        normalised = buffers.spare[: len(wanted)]
+        logits = empty(len(wanted), len(self._head[0]))
         normalise(hidden, *self._norm, normalised)
         project(self._head, normalised, logits, threads())
         return torch.from_numpy(logits)
 
     def _whole_step(self, forward_pass: ForwardPass) -> DecodePlan | None:
-        """The pass's plan, if one call of a kernel can carry it out."""
+        """Gives the pass's plan, if one call of a kernel can carry it out."""
         plan, *others = forward_pass.plans
         if others or not (self._is_uniform and isinstance(forward_pass.kernel, NativeAttention)):
             return None
@@ -112,7 +125,9 @@ class FusedDecoder:
             before_attention(before[0], before[1], hidden, cos, sin, spare, cast(Any, tuple(states)), threads())
             out.copy_(forward_pass.attend(number, queries, keys, values))
             if number == len(self._weights) - 1:  # from here on, no token affects another
-                hidden, attended, spare = hidden[wanted], attended[wanted], spare[: len(wanted)]
+                hidden = hidden[wanted]
+                attended = attended[wanted]
+                spare = spare[: len(wanted)]
                 inner = inner[0][: len(wanted)], inner[1][: len(wanted)]
             after_attention(after[0], after[1], hidden, attended, spare, inner, threads())
         return hidden

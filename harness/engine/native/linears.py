@@ -14,15 +14,16 @@ from harness.cpu_kernels.openmp import threads
 from harness.cpu_kernels.vectors import READS_FLOAT16
 from harness.errors import InputError
 from harness.models.sources import find_file
-from harness.settings.sections import ModelSettings
+from harness.settings import ModelSettings
 
 _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16 if READS_FLOAT16 else torch.float32}
 
 
 def stored_dtype(settings: ModelSettings) -> torch.dtype:
-    """The 16-bit type that all the weights have, or else float32. It goes by the files: a config may be wrong."""
+    """Gives the 16-bit type that all the weights have, or else float32. It goes by the files: a config may be wrong."""
     files = [find_file(settings.name, "model.safetensors", settings.revision)]
-    if files == [None] and (index := find_file(settings.name, "model.safetensors.index.json", settings.revision)):
+    index = None if files[0] else find_file(settings.name, "model.safetensors.index.json", settings.revision)
+    if index:
         shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
         files = [find_file(settings.name, shard, settings.revision) for shard in sorted(shards)]
     kinds = set[str]()
@@ -54,7 +55,7 @@ class _WideningEmbedding(nn.Embedding):
 
 
 def use_native_linears(model: PreTrainedModel) -> None:
-    """Whatever dtype the model was loaded in, it then computes in float32."""
+    """Replaces the model's linear layers. It then computes in float32, whatever dtype it was loaded in."""
     replacements: dict[type, type] = {nn.Linear: NativeLinear, nn.Embedding: _WideningEmbedding}
     for module in model.modules():
         is_replaced = type(module) in replacements
@@ -67,9 +68,13 @@ def use_native_linears(model: PreTrainedModel) -> None:
 
 
 def _require_right_products(dtype: torch.dtype) -> None:
-    """The checks that follow at load have these layers on both sides."""
+    """Holds the kernel to torch's product.
+
+    The other checks at load have these layers on both sides, and would miss a fault.
+    """
     random = torch.Generator().manual_seed(0)
-    weights, inputs = torch.randn(37, 45, generator=random).to(dtype), torch.randn(11, 45, generator=random)
+    weights = torch.randn(37, 45, generator=random).to(dtype)
+    inputs = torch.randn(11, 45, generator=random)
     for tokens in (inputs, inputs[:2]):
         out = empty(len(tokens), len(weights))
         project((as_weights(weights), empty(0)), tokens.numpy(), out, threads())

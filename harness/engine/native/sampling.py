@@ -20,7 +20,7 @@ def compile_kernels() -> None:
 
 
 def choose_tokens(samplers: Sequence[Sampler], logits: Tensor) -> list[Choice]:
-    """As `harness.engine.sampling.choose_tokens`."""
+    """Does what `harness.engine.sampling.choose_tokens` does, without sorting the vocabulary."""
     rows = logits.contiguous().numpy()
     highest = rows.max(axis=1)
     is_finite = np.isfinite(highest) & np.isfinite(rows.min(axis=1))
@@ -36,8 +36,12 @@ def choose_tokens(samplers: Sequence[Sampler], logits: Tensor) -> list[Choice]:
 
 
 def _pick(sampler: Sampler, logits: Floats) -> int | None:
-    """It asks of the winner alone whether top_p keeps it, and tries again among the likelier tokens if not."""
-    settings, best = sampler.settings, int(logits.argmax())
+    """Samples one token.
+
+    It asks only of the winner whether top_p keeps it, and tries again among the likelier tokens if not.
+    """
+    settings = sampler.settings
+    best = int(logits.argmax())
     if logits[best] == -math.inf:
         return None
     if not sampler.samples or not math.isfinite(logits[best]):
@@ -48,7 +52,8 @@ def _pick(sampler: Sampler, logits: Floats) -> int | None:
     weights, merits = weigh_tokens(
         logits, float(logits[best]), sampler.temperature, lowest, float(settings.min_p), draws
     )
-    winner, nucleus = int(merits.argmax()), settings.top_p * float(total(weights))
+    winner = int(merits.argmax())
+    nucleus = settings.top_p * float(total(weights))
     while settings.top_p < 1 and keep_ahead(logits, weights, merits, winner) >= nucleus:
         winner = int(merits.argmax())
     return winner

@@ -14,6 +14,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from harness.results.collection import Results
 
 MOST_LINES = 12
+POSITION_LABEL = "Position in the stream, tokens"
 GREY = "#666666"
 # Okabe and Ito's, which readers with any colour vision can tell apart.
 _PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#8C6D31", "#7B3294")
@@ -33,21 +34,25 @@ class Chart:
 
 
 def cache_colours(results: Results) -> dict[str, str]:
-    """A cache has its colour in every report."""
+    """Gives each cache's colour, which is the same in every report."""
     spare = itertools.cycle(reversed(_PALETTE))
-    own = _OWN_COLOURS | {"full": "#222222"}
-    return {cache: own.get(cache) or next(spare) for cache in results.summary["cache"].unique()}
+    fixed = _OWN_COLOURS | {"full": "#222222"}
+    return {cache: fixed.get(cache) or next(spare) for cache in results.summary["cache"].unique()}
 
 
 def line_styles(results: Results, shown: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """Where all runs could be drawn, each looks the same in every chart."""
+    """Gives each shown run's line style. Where all runs could be drawn, each looks the same in every chart."""
     run_ids = list(results.labels) if len(results.labels) <= MOST_LINES else shown
     caches = results.summary.set_index("run_id")["cache"][list(run_ids)]
-    colours, seen, styles = cache_colours(results), Counter[str](), {}
+    colours = cache_colours(results)
+    seen = Counter[str]()
+    styles = {}
     for number, (run_id, cache) in enumerate(zip(run_ids, caches, strict=True)):
-        colour, dashes = colours[cache], seen[cache]
+        colour = colours[cache]
+        dashes = seen[cache]
         if caches.nunique() == 1 and len(run_ids) > 1:
-            dashes, colour = number // len(_PALETTE), _PALETTE[number % len(_PALETTE)]
+            dashes = number // len(_PALETTE)
+            colour = _PALETTE[number % len(_PALETTE)]
         seen[cache] += 1
         styles[run_id] = {
             "color": colour,
@@ -58,10 +63,10 @@ def line_styles(results: Results, shown: Sequence[str]) -> dict[str, dict[str, A
 
 
 def some_runs(results: Results, run_ids: Sequence[str], most: int) -> tuple[list[str], str]:
-    """As many as can be read, of each cache alike, and a sentence on the rest."""
+    """Picks as many runs as can be read, evenly from each cache, and gives a sentence about the rest."""
     caches = results.summary.set_index("run_id")["cache"][list(run_ids)]
     chosen = set(caches.groupby(caches).cumcount().sort_values(kind="stable").index[:most])
-    rest = f" {most} of {len(run_ids)} runs are drawn; the data file has them all." * (len(run_ids) > most)
+    rest = f" {most} of {len(run_ids)} runs are drawn; the data file has them all." if len(run_ids) > most else ""
     return [run_id for run_id in run_ids if run_id in chosen], rest
 
 
@@ -83,20 +88,22 @@ def add_legend(figure: Figure, axes: Axes) -> None:
 
 
 def log_scale(axes: Axes, which: str, values: "pd.Series[float]") -> None:
-    """With plain numbers at its ticks."""
+    """Makes an axis logarithmic, with plain numbers at its ticks."""
     axes.set(**{f"{which}scale": "log"})
-    axis, wide = getattr(axes, f"{which}axis"), values.max() > 300 * values.min()
+    axis = getattr(axes, f"{which}axis")
+    wide = values.max() > 300 * values.min()
     axis.set_major_locator(LogLocator(subs=(1,) if wide else (1, 2, 5)))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
     axis.set_minor_formatter(NullFormatter())
 
 
 def mark_limits(results: Results, axes: Axes, run_ids: Sequence[str]) -> None:
-    """The budgets and the trained context, on an axis of tokens. One that lies beyond it is named at its edge."""
-    runs = [run for run in results.runs if run.manifest["run_id"] in run_ids]
+    """Marks the budgets and the trained context, on an axis of tokens. One that lies beyond it is named at its edge."""
+    runs = [run for run in results.runs if run.run_id in run_ids]
     budgets = sorted(set(filter(None, (run.settings.get("cache.budget") for run in runs))))
-    contexts = sorted(set(filter(None, (run.manifest.get("trained_context") for run in runs))))
-    (left, right), beyond = axes.get_xlim(), []
+    contexts = sorted(set(filter(None, (run.manifest.trained_context for run in runs))))
+    left, right = axes.get_xlim()
+    beyond = []
     for name, place in (*(("budget", size) for size in budgets), *(("trained context", size) for size in contexts)):
         if left <= place <= right:
             axes.axvline(place, color=GREY, linewidth=0.8, linestyle=":" if name == "budget" else "--")

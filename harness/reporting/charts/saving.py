@@ -8,13 +8,16 @@ from typing import Any
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from harness.reporting.charts.along_stream import along_stream, kept_tokens
+from harness.files.atomic import replacing
+from harness.reporting.charts.along_stream import along_stream
 from harness.reporting.charts.base import Chart
 from harness.reporting.charts.heat_maps import by_category_and_turn, two_keys
+from harness.reporting.charts.kept_tokens import kept_tokens
 from harness.reporting.charts.metric_means import metric_by_setting
 from harness.reporting.charts.tradeoffs import quality_against_memory, recall_by_distance
-from harness.results.collection import Results, write_csv
-from harness.store.layout import FIGURE_NAMES, FIGURES, replacing
+from harness.results.collection import Results
+from harness.results.table_files import write_csv
+from harness.store.layout import FIGURE_NAMES, FIGURES
 
 _SOURCES = (
     metric_by_setting,
@@ -44,7 +47,7 @@ _STYLE: dict[str, Any] = {
 
 
 def save_figures(results: Results) -> list[tuple[Chart, bytes]]:
-    """Each chart with its SVG, for the page."""
+    """Saves each chart's files, and gives each with its SVG for the page."""
     charts = sorted(
         (chart for source in _SOURCES for chart in source(results)), key=lambda one: FIGURE_NAMES.index(one.name)
     )

@@ -1,0 +1,1 @@
+"""Compares each run with its baseline."""

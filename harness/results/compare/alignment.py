@@ -1,138 +1,175 @@
-"""Lines a run up with its baseline, turn by turn and token by token."""
+"""Aligns a run with its baseline, turn by turn and token by token."""
 
+import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 
-from harness.records import Followed, first_difference
+from harness.records import Predictions, TurnKey, TurnRecord, first_difference
 from harness.results.compare.baselines import Pair
-from harness.results.scores.correctness import is_correct
-from harness.store.saved_run import SavedRun, Turn
-from harness.store.teacher_forced import FollowedConversation, conversations_of, read_followed
-from harness.verify.differences import key_of
+from harness.results.intervals import Floats
+from harness.store.saved_run import SavedRun
+from harness.store.teacher_forced import conversations_of, read_predictions
 
-TOKEN_COLUMNS = ("row", "position", "kl", "top1_agreement", "nll", "baseline_nll", "past_context")
+# Each run's mark for each of its turns: 1, 0 or NaN.
+Marks = Mapping[SavedRun, Floats]
 
 
 @dataclass(frozen=True)
-class Paired:
-    pair: Pair[SavedRun]
-    turns: pd.DataFrame  # a row for each turn that both ran, in the baseline's order
-    tokens: pd.DataFrame  # `row` is the turn's; `kl` is empty past the context, and all four where nothing was fed
-    unfollowed: int  # turns whose tokens have yet to be fed through both
+class AlignedTokens:
+    """An array for each figure, with an entry for each compared token. NaN stands for what was not measured."""
+
+    row: np.ndarray  # of the token's turn
+    position: np.ndarray
+    past_context: np.ndarray  # there, `kl` and `top1_agreement` are NaN
+    kl: Floats
+    top1_agreement: Floats
+    nll: Floats
+    baseline_nll: Floats
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+    def where(self, chosen: np.ndarray) -> Self:
+        return type(self)(**{name: values[chosen] for name, values in vars(self).items()})
+
+
+@dataclass(frozen=True)
+class AlignedPair:
+    pair: Pair
+    turns: list[tuple[TurnRecord, TurnRecord]]  # the run's and the baseline's, in the baseline's order
+    marks: Floats  # [turns, 2], for the run and the baseline
+    is_forced: list[bool]  # whether each turn has been through teacher forcing
+    tokens: AlignedTokens
     evicted: bool  # by either side, in the tokens that are compared
 
     @property
-    def within(self) -> pd.DataFrame:
-        """The tokens inside the trained context."""
-        return self.tokens[~self.tokens["past_context"]]
+    def awaits_forcing(self) -> bool:
+        return self.pair.logits_can_differ and not all(self.is_forced)
 
-    def sizes_within(self) -> tuple[int, int]:
-        """The run's and the baseline's largest cache over the span that KL covers."""
-        if not self.tokens["past_context"].any():
-            return int(self.turns["cache_bytes"].max()), int(self.turns["baseline_cache_bytes"].max())
-        last = self.within["position"].max()
-        run, baseline = (
-            max(
-                (token["cache_bytes"] for turn in side.turns for token in turn["tokens"] if token["position"] <= last),
-                default=0,
-            )
+    @property
+    def within(self) -> AlignedTokens:
+        """The tokens inside the trained context."""
+        return self.tokens.where(~self.tokens.past_context)
+
+    def largest_caches(self) -> tuple[int, int]:
+        """Gives the bytes of the run's and of the baseline's largest cache."""
+        run_bytes, baseline_bytes = (
+            max(turn.measures.cache_bytes for turn in side) for side in zip(*self.turns, strict=True)
+        )
+        return run_bytes, baseline_bytes
+
+    def largest_caches_within(self) -> tuple[int, int]:
+        """Gives the same over only the span that KL covers."""
+        if not self.tokens.past_context.any():
+            return self.largest_caches()
+        last = self.within.position.max(initial=-1)
+        run_bytes, baseline_bytes = (
+            int(side.token_column("cache_bytes")[side.token_column("position") <= last].max(initial=0))
             for side in (self.pair.run, self.pair.baseline)
         )
-        return run, baseline
+        return run_bytes, baseline_bytes
 
 
-def shared_turns(pair: Pair[SavedRun]) -> dict[tuple[str, int, int], Turn]:
-    """The run's turns that the baseline has too: both ran them, on the same prompt."""
-    theirs = {key_of(turn): turn for turn in pair.baseline.turns if turn["tokens"]}
+def shared_turns(pair: Pair) -> dict[TurnKey, int]:
+    """Gives the index of each of the run's turns that the baseline ran too, on the same prompt."""
+    baseline_turns = {turn.key: turn for turn in pair.baseline.turns if turn.tokens}
+    shared = {}
+    for index, turn in enumerate(pair.run.turns):
+        key = turn.key
+        base = baseline_turns.get(key)
+        if base is None or not turn.tokens:
+            continue
+        if _common_positions(turn, base) if pair.run.task.scores_text else turn.prompt == base.prompt:
+            shared[key] = index
+    return shared
 
-    def is_shared(turn: Turn) -> bool:
-        if not turn["tokens"] or (base := theirs.get(key_of(turn))) is None:
-            return False
-        return bool(_common_positions(turn, base) if pair.run.task == "score" else turn["prompt"] == base["prompt"])
 
-    return {key_of(turn): turn for turn in pair.run.turns if is_shared(turn)}
-
-
-def unfollowed(pair: Pair[SavedRun]) -> set[str]:
-    """The hashes of the baseline's conversations that the run has yet to follow."""
-    if not pair.predicts_otherwise:
+def unforced(pair: Pair) -> set[str]:
+    """Gives the hashes of the baseline's conversations that have yet to be fed through the run's cache."""
+    if not pair.logits_can_differ:
         return set()
-    shared, conversations = shared_turns(pair).keys(), conversations_of(pair.baseline).items()
-    wanted = {sha256 for sha256, turns in conversations if shared & map(key_of, turns)}
-    return wanted - read_followed(pair.run.path).keys()
+    done = read_predictions(pair.run.path)
+    left = {sha256: turns for sha256, turns in conversations_of(pair.baseline).items() if sha256 not in done}
+    shared = shared_turns(pair) if left else {}
+    return {sha256 for sha256, turns in left.items() if any(turn.key in shared for turn in turns)}
 
 
-def line_up(pair: Pair[SavedRun]) -> Paired:
-    own = shared_turns(pair)
-    followed: Mapping[str, FollowedConversation] = read_followed(pair.run.path) if pair.predicts_otherwise else {}
-    rows, tokens, waiting, evicted = list[dict[str, Any]](), [np.empty((0, len(TOKEN_COLUMNS)))], 0, False
-    for sha256, turns in conversations_of(pair.baseline).items():
-        conversation = followed.get(sha256)
-        for number, base in enumerate(turns):
-            if base["tokens"] and (turn := own.get(key_of(base))):
-                fed = conversation.turns[number] if conversation else None
-                waiting += fed is None and pair.predicts_otherwise
-                evicted |= bool(conversation and conversation.evicted)
-                tokens.append(_token_rows(len(rows), turn, base, fed, pair.run.task == "score"))
-                if fed is None or len(fed.nll) < len(tokens[-1]):  # some figures are from the runs themselves
-                    evicted |= any(side["measures"]["evicted_tokens"] for side in (turn, base))
-                rows.append(_turn_row(pair, turn, base, counts_alike=bool(fed) or _same_model(pair)))
-    by_token = pd.DataFrame(np.concatenate(tokens), columns=TOKEN_COLUMNS)
-    by_token = by_token.astype({"row": "int64", "position": "int64", "past_context": "bool"})
-    return Paired(pair, pd.DataFrame(rows), by_token, waiting, evicted)
+def align(pair: Pair, marks: Marks) -> AlignedPair:
+    shared = shared_turns(pair)
+    predicted = read_predictions(pair.run.path) if pair.logits_can_differ else {}
+    columns: dict[str, list[Any]] = {field.name: [] for field in dataclasses.fields(AlignedTokens)}
+    turns: list[tuple[TurnRecord, TurnRecord]] = []
+    indices = []
+    is_forced = []
+    evicted = False
+    baseline_indices = itertools.count()
+    for sha256, baseline_turns in conversations_of(pair.baseline).items():
+        conversation = predicted.get(sha256)
+        for number, (base, baseline_index) in enumerate(zip(baseline_turns, baseline_indices, strict=False)):
+            index = shared.get(base.key)
+            if index is None or not base.tokens:
+                continue
+            turn = pair.run.turns[index]
+            predictions = conversation.turns[number] if conversation else None
+            token_count = _add_tokens(columns, len(turns), turn, base, predictions, pair.run.task.scores_text)
+            turns.append((turn, base))
+            indices.append((index, baseline_index))
+            is_forced.append(predictions is not None)
+            evicted |= conversation is not None and conversation.evicted
+            if predictions is None or len(predictions.nll) < token_count:  # some figures are from the runs themselves
+                evicted |= bool(turn.measures.evicted_tokens or base.measures.evicted_tokens)
+
+    run_rows, baseline_rows = np.array(indices, np.int64).reshape(-1, 2).T
+    both_marks = np.column_stack([marks[pair.run][run_rows], marks[pair.baseline][baseline_rows]])
+    dtypes = {"row": np.int64, "position": np.int64, "past_context": np.bool_}
+    tokens = AlignedTokens(**{name: np.array(values, dtypes.get(name, float)) for name, values in columns.items()})
+    return AlignedPair(pair, turns, both_marks, is_forced, tokens, evicted)
 
 
-def _same_model(pair: Pair[SavedRun]) -> bool:
-    return bool(pair.run.manifest["model"] == pair.baseline.manifest["model"])
+def _common_positions(turn: TurnRecord, base: TurnRecord) -> range:
+    """Gives the positions of a scored text at which both runs scored the same tokens."""
+    divergence = first_difference(turn.added_ids, base.added_ids)
+    first = max(turn.tokens.position[0], base.tokens.position[0])
+    return range(first, len(base.added_ids) if divergence is None else divergence)
 
 
-def _common_positions(turn: Turn, base: Turn) -> range:
-    """Of a scored text, as far as both read the same tokens."""
-    parting = first_difference(turn["added_ids"], base["added_ids"])
-    first = max(side["tokens"][0]["position"] for side in (turn, base))
-    return range(first, len(base["added_ids"]) if parting is None else parting)
+def _add_tokens(
+    columns: dict[str, list[Any]],
+    row: int,
+    turn: TurnRecord,
+    base: TurnRecord,
+    predictions: Predictions | None,
+    scores_text: bool,
+) -> int:
+    """Appends one turn's tokens to the columns, and gives their number."""
+    if scores_text:
+        positions = _common_positions(turn, base)
+    else:
+        first = base.tokens.position[0]
+        positions = range(first, first + len(predictions.nll if predictions else base.tokens))
+    count = len(positions)
+    within = min(count, len(predictions.kl)) if predictions else count
+    columns["row"] += [row] * count
+    columns["position"] += positions
+    columns["past_context"] += [False] * within + [True] * (count - within)
 
-
-def _token_rows(row: int, turn: Turn, base: Turn, fed: Followed | None, scoring: bool) -> np.ndarray:
-    first = base["tokens"][0]["position"]
-    count = len(fed.nll) if fed else len(base["tokens"])
-    positions = _common_positions(turn, base) if scoring else range(first, first + count)
-    table = np.full((len(TOKEN_COLUMNS), len(positions)), math.nan)
-    columns = dict(zip(TOKEN_COLUMNS, table, strict=True))  # views
-    columns["row"][:], columns["position"][:], columns["past_context"][:] = row, positions, False
-    if fed is None:
-        return table.T
-    if scoring:  # past the context nothing was fed, since both journals have the losses
-        for name, side in (("nll", turn), ("baseline_nll", base)):
-            start = positions.start - side["tokens"][0]["position"]
-            columns[name][:] = [token["nll"] for token in side["tokens"][start : start + len(positions)]]
-    measured: dict[str, Sequence[float]] = {"kl": fed.kl, "top1_agreement": fed.agrees}
-    for name, values in (measured | {"nll": fed.nll, "baseline_nll": fed.baseline_nll}).items():
-        columns[name][: len(values)] = values[: len(positions)]
-    columns["past_context"][len(fed.kl) :] = True
-    return table.T
-
-
-def _turn_row(pair: Pair[SavedRun], turn: Turn, base: Turn, counts_alike: bool) -> dict[str, Any]:
-    """`counts_alike` is whether the two are known to share a vocabulary."""
-    answered = pair.run.task != "score" and not {turn["finish_reason"], base["finish_reason"]} & {"overflow", "error"}
-    same = turn["response"] == base["response"]
-    parting = first_difference(turn["response_ids"], base["response_ids"])
-    marks = [is_correct(pair.run, turn), is_correct(pair.baseline, base)]
-    row = {name: turn[name] for name in ("prompt_id", "turn", "sample_index", "category")} | {
-        "same_response": float(same) if answered else math.nan,
-        "first_divergence": parting if answered and counts_alike and not same else None,
-        "correct": marks[0],
-        "baseline_correct": marks[1],
-        "accuracy_delta": math.nan if None in marks else float(bool(marks[0])) - bool(marks[1]),
+    forced = predictions or Predictions([], [], [], [])
+    measured: dict[str, Sequence[float]] = {
+        "kl": forced.kl,
+        "top1_agreement": forced.agrees,
+        "nll": forced.nll,
+        "baseline_nll": forced.baseline_nll,
     }
-    for prefix, side in (("", turn), ("baseline_", base)):
-        steps = [token["step_s"] for token in side["tokens"][1:]] if pair.run.task != "score" else []
-        row |= {f"{prefix}decoded": len(steps), f"{prefix}decode_s": sum(steps)}
-        row[f"{prefix}cache_bytes"] = side["measures"]["cache_bytes"]
-    return row
+    if scores_text and predictions:  # past the context nothing was fed, since both journals have the losses
+        for name, side in (("nll", turn), ("baseline_nll", base)):
+            start = positions.start + len(measured[name]) - side.tokens.position[0]
+            measured[name] = [*measured[name], *side.tokens.nll[start:]]
+    for name, values in measured.items():
+        columns[name] += values[:count]
+        columns[name] += [math.nan] * (count - len(values))
+    return count

@@ -1,195 +1,196 @@
 """The comparison's tables: a row for each pair of runs, and one for each turn that they share."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from harness.cache import GROUP
+from harness.records import first_difference
 from harness.results import intervals
-from harness.results.compare.alignment import Paired
-from harness.results.compare.baselines import Pair, differing_keys
-from harness.results.intervals import Estimate
-from harness.results.tables import Row, labelled_table
-from harness.store.saved_run import SavedRun, attempts_of, environment
+from harness.results import number_formats as formats
+from harness.results.columns import Column, Row, estimate_columns
+from harness.results.compare.alignment import AlignedPair, AlignedTokens
+from harness.results.compare.baselines import differing_keys
+from harness.results.compare.fairness import why_speeds_differ
+from harness.results.intervals import Estimate, Floats
+from harness.results.scores.run_metrics import numbered
+from harness.results.tables import labelled_table
+from harness.store.saved_run import SavedRun
 
-_ESTIMATES = (
-    "same_response",
-    "kl",
-    "top1_agreement",
-    "nll_delta",
-    "accuracy_delta",
-    "cache_bytes_ratio",
-    "decode_speed_ratio",
-)
-_COLUMNS = (
-    {"baseline_run_id": "str", "paired_turns": "int64", "paired_tokens": "int64", "tells_nothing": "bool"}
-    | {f"{name}{end}": "float64" for name in _ESTIMATES for end in ("", "_low", "_high")}
-    | {"first_divergence_p50": "float64", "past_context_tokens": "int64"}
-    | {"past_context_nll": "float64", "baseline_past_context_nll": "float64"}
-    | {"resampled": "str", "other_differences": "str"}
-)
-_TURN_COLUMNS = (
-    {"baseline_run_id": "str", "prompt_id": "str", "turn": "int64", "sample_index": "int64", "category": "str"}
-    | {"same_response": "boolean", "first_divergence": "Int64", "paired_tokens": "int64"}
-    | {"past_context_tokens": "int64"}
-    | {"kl": "float64", "top1_agreement": "float64", "nll_delta": "float64"}
-)
-
-
-def comparison_table(runs: Sequence[SavedRun], pairs: Sequence[Paired]) -> pd.DataFrame:
-    rows = {paired.pair.run.path: [_pair_row(paired)] for paired in pairs}
-    return labelled_table(runs, [rows.get(run.path, []) for run in runs], _COLUMNS)
-
-
-def paired_turns_table(runs: Sequence[SavedRun], pairs: Sequence[Paired]) -> pd.DataFrame:
-    rows = {paired.pair.run.path: list(_turn_rows(paired)) for paired in pairs}
-    return labelled_table(runs, [rows.get(run.path, []) for run in runs], _TURN_COLUMNS)
-
-
-def comparison_caveats(pairs: Sequence[Paired], labels: Mapping[str, str]) -> Iterator[str]:
-    for paired in pairs:
-        pair = paired.pair
-        run, baseline = (labels[side.manifest["run_id"]] for side in (pair.run, pair.baseline))
-        if pair.other_differences:
-            yield f"{run} also differs from its baseline {baseline} in {', '.join(pair.other_differences)}."
-        if paired.turns.empty:
-            yield f"{run} and its baseline {baseline} have no turn in common."
-        if any(turn["dropped_turns"] for turn in pair.baseline.turns) and pair.predicts_otherwise:
-            yield f"{baseline} dropped turns, and KL is measured on its shortened stream, not on all that {run} read."
-        if pair.run.task == "generate" and paired.tokens["past_context"].any():
-            yield (
-                f"Past the trained context, the loss of {run} is on the answers of {baseline}. Those favour their "
-                "author however broken they are, so judge quality there by task=score."
-            )
-    if any(paired.pair.run.manifest["dtype"] != "float32" and paired.tokens["kl"].notna().any() for paired in pairs):
-        yield "In 16 bits, rounding alone gives some KL. Check a small one with model.dtype=float32."
-    if waiting := sum(bool(paired.unfollowed) and not paired.pair.has_failed for paired in pairs):
-        yield f"KL, agreement and loss are missing for {waiting} of the compared runs. The command `compare` adds them."
-
-
-def why_untimed(pairs: Sequence[Pair[SavedRun]]) -> list[str]:
-    """Each reason for which a pair that decodes has no speed ratio."""
-    return list(dict.fromkeys(filter(None, (_why_speeds_differ(pair) for pair in pairs if pair.run.task != "score"))))
-
-
-def _why_speeds_differ(pair: Pair[SavedRun]) -> str | None:
-    """A reason, other than what is compared, for which two runs' speeds may differ."""
-    sides = (pair.run, pair.baseline)
-    attempts = [attempt for side in sides for attempt in attempts_of(side.manifest)]
-    machines = [environment(attempt) | {"platform": None, "memory_bytes": None} for attempt in attempts]
-    if any(turn.get("shared_batch") for side in sides for turn in side.turns):
-        return "shared batches"
-    if "runner.batch_size" in differing_keys(*sides) or len({side.manifest.get("batch_limit") for side in sides}) > 1:
-        return "other batch sizes"
-    if len({any(turn["measures"].get("shared_prefill_tokens") for turn in side.turns) for side in sides}) > 1 and any(
-        side.largest_batch > 1 for side in sides
-    ):
-        return "other work in the batch"
-    is_asked = {"model.attention", "model.kernels"}.intersection(differing_keys(*sides))
-    if len({side.manifest.get("attention") == "native" for side in sides}) > 1 and not is_asked:
-        return "other attention kernels (see model.attention=eager)"
-    if any(machine != machines[0] for machine in machines) or len({attempt["device"] for attempt in attempts}) > 1:
-        return "other hardware or versions"
-    return "a shared machine" if any(attempt.get("workers_on_machine", 1) > 1 for attempt in attempts) else None
-
-
-def _pair_row(paired: Paired) -> Row:
-    pair, turns, tokens = paired.pair, paired.turns, paired.tokens
-    past, estimates = tokens[tokens["past_context"]], dict.fromkeys(_ESTIMATES, Estimate(math.nan))
-    row = {
-        "baseline_run_id": pair.baseline.manifest["run_id"],
-        "paired_turns": len(turns),
-        "paired_tokens": len(tokens),
-        "tells_nothing": _tells_nothing(paired),
-        "first_divergence_p50": turns["first_divergence"].astype(float).dropna().median() if len(turns) else None,
-        "past_context_tokens": len(past),
-        "past_context_nll": past["nll"].mean(skipna=False),
-        "baseline_past_context_nll": past["baseline_nll"].mean(skipna=False),
-        "resampled": None,
-        "other_differences": ", ".join(pair.other_differences) or None,
-    }
-    if len(turns):
-        by_prompt = (
-            pair.baseline.settings.get("prompts.conversation") != "continuous" and turns["prompt_id"].nunique() > 1
+COMPARISON_COLUMNS = (
+    Column("baseline_run_id", "str"),
+    Column("paired_turns", "int64"),
+    Column("paired_tokens", "int64", heading="paired tokens", show=formats.count, in_terminal=False),
+    Column("tells_nothing", "bool"),
+    *estimate_columns("same_response", "same answers", formats.percent),
+    *estimate_columns("kl", "KL, nats", formats.nats),
+    *estimate_columns("top1_agreement", "same top token", formats.percent),
+    *estimate_columns("nll_delta", "change in loss", formats.signed_nats),
+    *estimate_columns("accuracy_delta", "accuracy, points", formats.points),
+    *estimate_columns("cache_bytes_ratio", "cache ratio", formats.ratio),
+    *estimate_columns("decode_speed_ratio", "speed ratio", formats.ratio),
+    Column("first_divergence_p50", "float64", heading="first other token", show="{:,g}".format, in_terminal=False),
+    Column("past_context_tokens", "int64"),
+    *(
+        # Past the context an answer favours its author, so these are shown only for a given text.
+        Column(name, "float64", None, heading, "{:.2f}".format, in_terminal=False, needs=lambda task: task.scores_text)
+        for name, heading in (
+            ("past_context_nll", "loss past context"),
+            ("baseline_past_context_nll", "baseline's there"),
         )
-        row["resampled"] = "prompts" if by_prompt else "blocks"
-        estimates |= _turn_estimates(paired, by_prompt)
-        if not paired.unfollowed:  # a part would stand for the whole
-            estimates |= _token_estimates(paired, by_prompt)
-    for name, estimate in estimates.items():
-        row |= {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
-    return row
+    ),
+    Column("resampled", "str"),
+    Column("other_differences", "str"),
+)
+_PAIRED_TURN_COLUMNS = (
+    Column("baseline_run_id", "str"),
+    Column("prompt_id", "str"),
+    Column("turn", "int64"),
+    Column("sample_index", "int64"),
+    Column("category", "str"),
+    Column("same_response", "boolean"),
+    Column("first_divergence", "Int64"),
+    Column("paired_tokens", "int64"),
+    Column("past_context_tokens", "int64"),
+    Column("kl", "float64"),
+    Column("top1_agreement", "float64"),
+    Column("nll_delta", "float64"),
+)
 
 
-def _tells_nothing(paired: Paired) -> bool:
-    """Two caches of one model that never evicted or quantised a token."""
-    pair = paired.pair
-    keys = differing_keys(pair.run, pair.baseline)
-    if not pair.predicts_otherwise or any(key.startswith("model.") for key in keys):
-        return False
-    quantises = any(side.settings["cache.bits"] for side in (pair.run, pair.baseline))
-    return not (paired.evicted or (quantises and (paired.tokens["position"] > GROUP).any()))
+def comparison_table(runs: Sequence[SavedRun], pairs: Sequence[AlignedPair]) -> pd.DataFrame:
+    rows = {aligned.pair.run: [_pair_row(aligned)] for aligned in pairs}
+    return labelled_table(runs, [rows.get(run, []) for run in runs], COMPARISON_COLUMNS)
 
 
-def _sums(units: Any, values: "pd.Series[float]") -> tuple[np.ndarray, np.ndarray]:
-    """Each unit's total and number of items."""
-    return np.bincount(units, values), np.bincount(units)
-
-
-def _turn_estimates(paired: Paired, by_prompt: bool) -> dict[str, Estimate]:
-    turns = paired.turns
-    units = pd.factorize(turns["prompt_id"])[0] if by_prompt else intervals.blocks(len(turns))
-    answered, marked = turns["same_response"].notna(), turns["accuracy_delta"].notna()
-    # Sizes are counted, not sampled, so they have no spread.
-    sizes = (
-        float(turns["cache_bytes"].max() / turns["baseline_cache_bytes"].max())
-        if turns["baseline_cache_bytes"].any()
-        else math.nan
-    )
-    gains = _sums(units[marked], turns["accuracy_delta"][marked])
-    found = {
-        "same_response": intervals.share_interval(*_sums(units[answered], turns["same_response"][answered])),
-        "accuracy_delta": intervals.difference_interval(*gains, of_shares=True),
-        "cache_bytes_ratio": Estimate(sizes, sizes, sizes),
-    }
-    if _why_speeds_differ(paired.pair) is None:
-        names = ("decoded", "decode_s", "baseline_decoded", "baseline_decode_s")
-        found["decode_speed_ratio"] = intervals.speed_ratio_interval(
-            *(np.bincount(units, turns[name]) for name in names)
-        )
-    return found
-
-
-def _token_estimates(paired: Paired, by_prompt: bool) -> dict[str, Estimate]:
-    tokens = paired.within
-    if not paired.pair.predicts_otherwise:
-        return {}
-    units = pd.factorize(paired.turns["prompt_id"])[0][tokens["row"]] if by_prompt else intervals.blocks(len(tokens))
-    return {
-        "kl": intervals.positive_mean_interval(*_sums(units, tokens["kl"])),
-        "top1_agreement": intervals.share_interval(*_sums(units, tokens["top1_agreement"])),
-        "nll_delta": intervals.mean_interval(*_sums(units, tokens["nll"] - tokens["baseline_nll"])),
-    }
-
-
-def _turn_rows(paired: Paired) -> Iterator[Row]:
-    tokens = paired.tokens.assign(nll_delta=paired.tokens["nll"] - paired.tokens["baseline_nll"])
-    within = tokens[~tokens["past_context"]].groupby("row")[["kl", "top1_agreement", "nll_delta"]].mean(skipna=False)
-    counts = np.bincount(tokens["row"], minlength=len(paired.turns))
-    past = counts - np.bincount(paired.within["row"], minlength=len(paired.turns))
-    for row in paired.turns.join(within).assign(paired_tokens=counts, past_context_tokens=past).to_dict("records"):
-        same = None if math.isnan(row["same_response"]) else bool(row["same_response"])
-        yield {str(name): value for name, value in row.items()} | {
-            "baseline_run_id": paired.pair.baseline.manifest["run_id"],
-            "same_response": same,
-        }
+def paired_turns_table(runs: Sequence[SavedRun], pairs: Sequence[AlignedPair]) -> pd.DataFrame:
+    rows = {aligned.pair.run: list(_turn_rows(aligned)) for aligned in pairs}
+    return labelled_table(runs, [rows.get(run, []) for run in runs], _PAIRED_TURN_COLUMNS)
 
 
 def comparable(rows: pd.DataFrame) -> pd.DataFrame:
-    """Of each baseline's runs with a KL, those measured on as many tokens as most are. Only these can be ranked."""
+    """Keeps the rows that can be ranked: those whose KL covers as many tokens as most runs of their baseline do."""
     rows = rows[~rows["tells_nothing"]].dropna(subset="kl")
     tokens = rows["paired_tokens"] - rows["past_context_tokens"]
     return rows[tokens == tokens.groupby(rows["baseline_run_id"]).transform(lambda counts: counts.mode().max())]
+
+
+def _pair_row(aligned: AlignedPair) -> Row:
+    pair = aligned.pair
+    past = aligned.tokens.where(aligned.tokens.past_context)
+    divergences = [index for index in _divergences(aligned) if index is not None]
+    row: Row = dict.fromkeys(column.name for column in COMPARISON_COLUMNS)
+    row |= {
+        "baseline_run_id": pair.baseline.run_id,
+        "paired_turns": len(aligned.turns),
+        "paired_tokens": len(aligned.tokens),
+        "tells_nothing": _tells_nothing(aligned),
+        "first_divergence_p50": np.median(divergences) if divergences else None,
+        "past_context_tokens": len(past),
+        "past_context_nll": past.nll.mean() if len(past) else None,
+        "baseline_past_context_nll": past.baseline_nll.mean() if len(past) else None,
+        "other_differences": ", ".join(pair.other_differences) or None,
+    }
+    if not aligned.turns:
+        return row
+
+    prompts = numbered(turn.prompt_id for turn, _ in aligned.turns)
+    by_prompt = pair.baseline.settings.get("prompts.conversation") != "continuous" and prompts.max() > 0
+    row["resampled"] = "prompts" if by_prompt else "blocks"
+    estimates = _turn_estimates(aligned, prompts if by_prompt else intervals.blocks(len(prompts)))
+    if pair.logits_can_differ and not aligned.awaits_forcing:  # or a part would stand for the whole
+        tokens = aligned.within
+        estimates |= _token_estimates(tokens, prompts[tokens.row] if by_prompt else intervals.blocks(len(tokens)))
+    for name, estimate in estimates.items():
+        row |= estimate.as_row(name)
+    return row
+
+
+def _tells_nothing(aligned: AlignedPair) -> bool:
+    """Tells whether these are two caches of one model that never evicted or quantised a token."""
+    pair = aligned.pair
+    if not pair.logits_can_differ or any(key.startswith("model.") for key in differing_keys(pair.run, pair.baseline)):
+        return False
+    quantises = pair.run.settings["cache.bits"] or pair.baseline.settings["cache.bits"]
+    return not (aligned.evicted or (quantises and (aligned.tokens.position > GROUP).any()))
+
+
+def _same_responses(aligned: AlignedPair) -> list[bool | None]:
+    """Tells for each turn whether the answers are equal, or gives None where one side has no answer."""
+    answers = not aligned.pair.run.task.scores_text
+    return [
+        turn.response == base.response if answers and turn.is_answered and base.is_answered else None
+        for turn, base in aligned.turns
+    ]
+
+
+def _divergences(aligned: AlignedPair) -> list[int | None]:
+    """Gives the first token at which each turn's answers differ, where the two are known to share a vocabulary."""
+    same_model = aligned.pair.run.manifest.model == aligned.pair.baseline.manifest.model
+    return [
+        first_difference(turn.response_ids, base.response_ids) if same is False and (is_forced or same_model) else None
+        for (turn, base), same, is_forced in zip(
+            aligned.turns, _same_responses(aligned), aligned.is_forced, strict=True
+        )
+    ]
+
+
+def _sums(units: np.ndarray, values: Floats) -> tuple[np.ndarray, np.ndarray]:
+    """Gives each unit's total and its number of items."""
+    return np.bincount(units, values), np.bincount(units)
+
+
+def _sums_of_present(units: np.ndarray, values: Floats) -> tuple[np.ndarray, np.ndarray]:
+    is_present = ~np.isnan(values)
+    return _sums(units[is_present], values[is_present])
+
+
+def _turn_estimates(aligned: AlignedPair, units: np.ndarray) -> dict[str, Estimate]:
+    same = np.array(_same_responses(aligned), float)
+    gains = aligned.marks[:, 0] - aligned.marks[:, 1]
+    run_bytes, baseline_bytes = aligned.largest_caches()
+    size_ratio = run_bytes / baseline_bytes if baseline_bytes else math.nan
+    estimates = {
+        "same_response": intervals.share_interval(*_sums_of_present(units, same)),
+        "accuracy_delta": intervals.difference_interval(*_sums_of_present(units, gains), of_shares=True),
+        # Sizes are counted, not sampled, so they have no spread.
+        "cache_bytes_ratio": Estimate(size_ratio, size_ratio, size_ratio),
+    }
+    if not aligned.pair.run.task.scores_text and why_speeds_differ(aligned.pair) is None:
+        totals = []
+        for side in zip(*aligned.turns, strict=True):
+            steps = [turn.tokens.step_s[1:] for turn in side]
+            totals += [np.bincount(units, list(map(len, steps))), np.bincount(units, list(map(sum, steps)))]
+        estimates["decode_speed_ratio"] = intervals.speed_ratio_interval(*totals)
+    return estimates
+
+
+def _token_estimates(tokens: AlignedTokens, units: np.ndarray) -> dict[str, Estimate]:
+    return {
+        "kl": intervals.positive_mean_interval(*_sums(units, tokens.kl)),
+        "top1_agreement": intervals.share_interval(*_sums(units, tokens.top1_agreement)),
+        "nll_delta": intervals.mean_interval(*_sums(units, tokens.nll - tokens.baseline_nll)),
+    }
+
+
+def _turn_rows(aligned: AlignedPair) -> Iterator[Row]:
+    within = aligned.within
+    by_turn = partial(np.bincount, minlength=len(aligned.turns))
+    counts = by_turn(aligned.tokens.row)
+    counts_within = by_turn(within.row)
+    with np.errstate(invalid="ignore"):  # a turn may lie wholly past the context
+        columns = {
+            "same_response": _same_responses(aligned),
+            "first_divergence": _divergences(aligned),
+            "paired_tokens": counts.tolist(),
+            "past_context_tokens": (counts - counts_within).tolist(),
+            "kl": (by_turn(within.row, within.kl) / counts_within).tolist(),
+            "top1_agreement": (by_turn(within.row, within.top1_agreement) / counts_within).tolist(),
+            "nll_delta": (by_turn(within.row, within.nll - within.baseline_nll) / counts_within).tolist(),
+        }
+    for number, (turn, _) in enumerate(aligned.turns):
+        row = {name: values[number] for name, values in columns.items()}
+        yield row | turn.key._asdict() | {"category": turn.category, "baseline_run_id": aligned.pair.baseline.run_id}

@@ -1,0 +1,1 @@
+"""Scores each run's answers by metrics, by which settings are ranked."""

@@ -10,15 +10,15 @@ from statistics import fmean
 from typing import Any
 
 from harness.errors import InputError
-from harness.files.text import Note
 from harness.readers import DataFile, Reading, Record, file_type_of, folded
+from harness.readers.data_file import FILE_TYPES
 from harness.readers.grid import is_blank
-from harness.records import LABEL_COLUMNS
-from harness.results.scores.run_metrics import ENDS
+from harness.records import LABEL_COLUMNS, TurnKey
+from harness.results.columns import ENDS
 from harness.results.scores.user_metrics import TAKEN_NAMES
 from harness.store.saved_run import SavedRun
 from harness.store.scores import Scores, add_scores, read_scores
-from harness.verify.differences import TurnKey, key_of, place
+from harness.wording import Note, counted, listed
 
 _SHAPE = "A scores file has run_id, prompt_id and a column of numbers, or is the output of FastChat's judge."
 _KEY = ("prompt_id", "turn", "sample_index")
@@ -26,15 +26,20 @@ _NO_RATING = -1  # FastChat's, where the judge gave none
 
 
 def add_outside_scores(path: Path, runs: Sequence[SavedRun], note: Note) -> None:
-    """Nothing is stored unless the whole file can be read. A turn's new score replaces its old one."""
+    """Adds a file's scores to the runs.
+
+    Nothing is stored unless the whole file can be read. A turn's new score replaces its old one.
+    """
     read = _ScoreFile(path, runs, note)
-    if (file_type := file_type_of(path)) in (None, "text"):
-        raise InputError(f"{path}: scores come as JSON, CSV, TSV, xlsx, Parquet or YAML.")
+    file_type = file_type_of(path)
+    if file_type in (None, "text"):
+        raise InputError(f"{path}: scores come as {listed([name for name in FILE_TYPES if name != 'text'], 'or')}.")
     read.take(DataFile(path, file_type, note).records(Reading(path, ("prompt_id", "question_id"), note)))
     for run in runs:
-        if found := read.found.get(run.path):
+        found = read.found.get(run.path)
+        if found:
             earlier = read_scores(run.path)
-            added = {name: {key: fmean(values) for key, values in own.items()} for name, own in found.items()}
+            added = {name: {key: fmean(values) for key, values in by_turn.items()} for name, by_turn in found.items()}
             kept = {name: dict(earlier[name].values) if name in earlier else {} for name in added}
             add_scores(run.path, {name: Scores({"file": path.name}, kept[name] | added[name]) for name in added})
     for name in dict.fromkeys(name for found in read.found.values() for name in found):
@@ -44,16 +49,17 @@ def add_outside_scores(path: Path, runs: Sequence[SavedRun], note: Note) -> None
 
 class _ScoreFile:
     def __init__(self, path: Path, runs: Sequence[SavedRun], note: Note) -> None:
-        self._path, self._note = path, note
-        self._runs = {run.manifest["run_id"]: run for run in runs}
-        self._twins = {run.saved_id for run in runs if run.saved_id != run.manifest["run_id"]}
-        self._turns = {run.path: {key_of(turn) for turn in run.turns} for run in runs}
+        self._path = path
+        self._note = note
+        self._runs = {run.run_id: run for run in runs}
+        self._ambiguous_ids = {run.saved_id for run in runs if run.saved_id != run.run_id}
+        self._turns = {run.path: {turn.key for turn in run.turns} for run in runs}
         self._left_out: dict[str, int] = defaultdict(int)  # rows, by why
-        self._strangers: dict[str, None] = {}
+        self._other_runs: dict[str, None] = {}
         self.found: dict[Path, dict[str, dict[TurnKey, list[float]]]] = defaultdict(lambda: defaultdict(dict))
 
     def take(self, records: Sequence[Record]) -> None:
-        rows = [Record(where, {folded(name): value for name, value in own.items()}) for where, own in records]
+        rows = [Record(where, {folded(name): value for name, value in fields.items()}) for where, fields in records]
         columns = list(self._score_columns(rows))
         for where, row in rows:
             try:
@@ -63,19 +69,24 @@ class _ScoreFile:
                     self._take_judgment(row)
             except InputError as error:
                 raise InputError(f"{self._path}, {where}: {error}") from None
-        strangers = ", ".join(list(self._strangers)[:3])
+        other_runs = ", ".join(list(self._other_runs)[:3])
         if not self.found:
-            hint = f"It is about {strangers}, and these runs are {', '.join(list(self._runs)[:3])}."
-            raise InputError(f"{self._path} holds no score for these runs. {hint if strangers else _SHAPE}")
+            hint = f"It is about {other_runs}, and these runs are {', '.join(list(self._runs)[:3])}."
+            raise InputError(f"{self._path} holds no score for these runs. {hint if other_runs else _SHAPE}")
         for why, count in self._left_out.items():
-            self._note(f"Warning: {self._path}: {count:,} row{'s' * (count != 1)} {why.format(strangers)}.")
+            self._note(f"Warning: {self._path}: {counted(count, 'row')} {why.format(other_runs)}.")
 
     def _score_columns(self, rows: Sequence[Record]) -> Iterator[tuple[str, str]]:
-        """Each with its metric's name. The tables' own are passed over, so that turns.csv with one more serves."""
+        """Gives each column of scores with its metric's name.
+
+        The tables' own are passed over, so that turns.csv with one more column can be read.
+        """
         rows = [row for row in rows if "run_id" in row.fields]
         columns = dict.fromkeys(name for row in rows for name in row.fields)
         stored = [read_scores(run.path) for run in self._runs.values()]
-        taken = TAKEN_NAMES | {folded(name) for own in stored for name in own if "_target_" in own[name].source}
+        taken = TAKEN_NAMES | {
+            folded(name) for scores in stored for name in scores if "_target_" in scores[name].source
+        }
         passed = {*_KEY, *LABEL_COLUMNS, "category", *(key for run in self._runs.values() for key in run.settings)}
         passed |= taken if "response_ids" in columns else set()
         names: dict[str, str] = {}
@@ -86,14 +97,16 @@ class _ScoreFile:
                 self._note(f"{self._path}: the column {column} holds no numbers, and is left out.")
             else:
                 name = re.sub(r"\W+", "_", column)
-                name += "_score" * (name in taken or name.endswith(ENDS[1:]))
+                if name in taken or name.endswith(ENDS[1:]):
+                    name += "_score"
                 if names.setdefault(name, column) != column:
                     raise InputError(f"{self._path}: the columns {names[name]} and {column} would both be {name}.")
         # A new one is what the user came for, and so goes first.
-        return iter(sorted(names.items(), key=lambda pair: any(pair[0] in own for own in stored)))
+        return iter(sorted(names.items(), key=lambda pair: any(pair[0] in scores for scores in stored)))
 
     def _take_row(self, row: dict[str, Any], columns: Sequence[tuple[str, str]]) -> None:
-        if (run := self._run(str(row["run_id"]).strip())) is None:
+        run = self._run(str(row["run_id"]).strip())
+        if run is None:
             return
         if "prompt_id" not in row:
             raise InputError(f"there is no prompt_id. {_SHAPE}")
@@ -102,11 +115,12 @@ class _ScoreFile:
             if part not in row and other in self._turns[run.path]:
                 raise InputError(f"there is no {part}, and the prompt {key[0]} has several. Add that column.")
         for name, column in (pair for pair in columns if not is_blank(row.get(pair[1]))):
-            if (value := _number(row[column])) is None:
+            value = _number(row[column])
+            if value is None:
                 raise InputError(f"{column} is {row[column]!r}. Write a number such as 7.5, or leave it empty.")
             if not math.isnan(value):
                 if key in self.found[run.path][name]:
-                    raise InputError(f"{_place(key)} is scored twice.")
+                    raise InputError(f"{key} is scored twice.")
                 self.found[run.path][name][key] = [value]
 
     def _take_judgment(self, row: dict[str, Any]) -> None:
@@ -114,11 +128,13 @@ class _ScoreFile:
             raise InputError("this is a pairwise judgment, which scores no single answer. Judge with --mode single.")
         if not row.keys() >= {"question_id", "model", "score"}:
             raise InputError(f"its fields are {', '.join(row)}. {_SHAPE}")
-        if (run := self._run(str(row["model"]))) is None:
+        run = self._run(str(row["model"]))
+        if run is None:
             return
         # FastChat counts turns from 1, and judges the first sample.
         key = self._key(run, row["question_id"], _index(row, "turn", first=1), 0)
-        if (score := _number(row["score"])) is None:
+        score = _number(row["score"])
+        if score is None:
             raise InputError(f"the score {row['score']!r} is no number.")
         if score == _NO_RATING or math.isnan(score):
             self._left_out["had no rating, and count for nothing"] += 1
@@ -130,35 +146,32 @@ class _ScoreFile:
         scores.append(score)
 
     def _run(self, name: str) -> SavedRun | None:
-        """By its id, or by the model id of its export, which ends in that."""
+        """Finds a run by its id, or by the model id of its export, which ends in that."""
         run_id = name.rpartition("-")[2]
-        if run_id in self._twins:
+        if run_id in self._ambiguous_ids:
             raise InputError(f"two of these folders hold the run {run_id}. Add the scores to one folder at a time.")
         if run_id not in self._runs:
             self._left_out["were about other runs or models, such as {}"] += 1
-            self._strangers[name] = None
+            self._other_runs[name] = None
         return self._runs.get(run_id)
 
     def _key(self, run: SavedRun, prompt_id: object, turn: int, sample: int) -> TurnKey:
         # turns.csv puts an apostrophe before an id that looks like a formula.
-        for key in ((name, turn, sample) for name in (str(prompt_id), str(prompt_id).removeprefix("'"))):
+        for key in (TurnKey(name, turn, sample) for name in (str(prompt_id), str(prompt_id).removeprefix("'"))):
             if key in self._turns[run.path]:
                 return key
-        raise InputError(f"the run has no {_place(key)}. In the tables, turns and samples count from 0.")
-
-
-def _place(key: TurnKey) -> str:
-    return place(dict(zip(_KEY, key, strict=True)))
+        raise InputError(f"the run has no {key}. In the tables, turns and samples count from 0.")
 
 
 def _index(row: dict[str, Any], name: str, first: int = 0) -> int:
-    if (number := _number(row.get(name, first))) is None or not number.is_integer():
+    number = _number(row.get(name, first))
+    if number is None or not number.is_integer():
         raise InputError(f"{name} is {row[name]!r}, and must be a whole number.")
     return int(number) - first
 
 
 def _number(value: Any) -> float | None:
-    """NaN where a program wrote that for a missing value."""
+    """Reads a number, or gives None. It gives NaN where a program wrote that for a missing value."""
     with suppress(TypeError, ValueError, OverflowError):
         number = float({"true": 1, "false": 0}.get(value.strip().lower(), value) if isinstance(value, str) else value)
         return None if math.isinf(number) else number

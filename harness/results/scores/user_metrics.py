@@ -2,24 +2,29 @@
 
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from harness.errors import InputError, RunError, cause_of
+from harness.errors import InputError, RunError
+from harness.files.text import text_sha256
 from harness.metrics import Answer
-from harness.metrics.requested import OWN_NAMES, AskedMetric
-from harness.results.scores.run_metrics import ENDS, answers_of
-from harness.results.tables import FIXED_COLUMNS
+from harness.metrics.requested import BUILT_IN_NAMES, RequestedMetric
+from harness.results.columns import ENDS, FIXED_NAMES
+from harness.results.scores.turn_values import answers_of
+from harness.store.journal import journal_sha256
 from harness.store.saved_run import SavedRun
-from harness.store.scores import Scores, add_scores
-from harness.verify.differences import key_of, place
+from harness.store.scores import Scores, add_scores, read_scores
+from harness.user_code import cause_of
 
-TAKEN_NAMES = FIXED_COLUMNS | {"run", "tokens", "kl", "nll"} | {name + end for name in OWN_NAMES for end in ENDS}
+TAKEN_NAMES = FIXED_NAMES | {"run", "tokens", "kl", "nll"} | {name + end for name in BUILT_IN_NAMES for end in ENDS}
 
 
-def require_free_names(metrics: Iterable[AskedMetric]) -> None:
+def require_free_names(metrics: Iterable[RequestedMetric]) -> None:
     for metric in metrics:
         if metric.measure is not None and (metric.name in TAKEN_NAMES or metric.name.endswith(ENDS[1:])):
             raise InputError(
@@ -28,35 +33,76 @@ def require_free_names(metrics: Iterable[AskedMetric]) -> None:
             )
 
 
-def apply_metrics(metrics: Sequence[AskedMetric], runs: Iterable[SavedRun]) -> None:
-    """Nothing is stored until all is computed, or a failure would leave runs scored in two ways."""
+def apply_metrics(metrics: Sequence[RequestedMetric], runs: Iterable[SavedRun], afresh: bool = False) -> None:
+    """Scores the answers that lack a score from this very code, or all of them if `afresh`.
+
+    Nothing is stored until all is computed, or a failure would leave the runs scored in two ways.
+    """
     computed = {}
     for run in runs:
-        if run.task == "generate":
-            answers = answers_of(run)
-            computed[run.path] = {metric.name: _scores(metric, run, answers) for metric in metrics}
+        if metrics and run.task.answers_prompts:
+            earlier = {} if afresh else read_scores(run.path)
+            computed[run.path] = {metric.name: _scores(metric, run, earlier.get(metric.name)) for metric in metrics}
     for path, scores in computed.items():
         add_scores(path, scores)
 
 
-def _scores(metric: AskedMetric, run: SavedRun, answers: Sequence[Answer | None]) -> Scores:
+def _scores(metric: RequestedMetric, run: SavedRun, earlier: Scores | None) -> Scores:
+    if metric.measure is None:
+        return Scores(metric.source)
+    if (
+        earlier is None
+        or not metric.code_sha256
+        or (earlier.source, earlier.code_sha256) != (metric.source, metric.code_sha256)
+    ):
+        earlier = Scores(metric.source)
+    elif earlier.journal_sha256 == journal_sha256(run.path):
+        return earlier
+
+    answers = answers_of(run)
+    hashes = _sample_hashes(answers.values())
+    unchanged = set(earlier.answer_hashes)
     values = {}
-    for turn, answer in zip(run.turns, answers, strict=True):
-        if answer is not None and metric.measure is not None:
+    for index, answer in answers.items():
+        key = run.turns[index].key
+        if hashes[answer.prompt_id, answer.turn] in unchanged:
+            value = earlier.values.get(key, math.nan)
+        else:
             try:
-                value = _as_number(metric.measure(copy.deepcopy(answer)))  # so that no metric alters the next one's
+                value = _as_number(metric.measure(_copy_of(answer)))
             except Exception as error:  # the user's code
-                where = f"{place(turn)} of run {run.manifest['run_id']}"
-                raise RunError(f"The metric {metric.name} failed on {where}: {cause_of(error)}") from error
-            if not math.isnan(value):
-                values[key_of(turn)] = value
-    return Scores(metric.source, values, None if metric.measure is None else len(run.turns))
+                raise RunError(
+                    f"The metric {metric.name} failed on {key} of run {run.run_id}: {cause_of(error)}"
+                ) from error
+        if not math.isnan(value):
+            values[key] = value
+    return Scores(metric.source, values, len(run.turns), metric.code_sha256, run.journal.sha256, list(hashes.values()))
 
 
-def _as_number(value: object) -> float:
+def _sample_hashes(answers: Iterable[Answer]) -> dict[tuple[str, int], str]:
+    """Hashes all the samples of each prompt's turn together, since a metric of one may read the others."""
+    samples = defaultdict(list)
+    for answer in answers:
+        samples[answer.prompt_id, answer.turn].append(replace(answer, other_samples=()))
+    return {question: text_sha256(repr(answers))[:16] for question, answers in samples.items()}
+
+
+def _copy_of(answer: Answer) -> Answer:
+    """Copies all that a metric could alter for the next one. `deepcopy` would walk every token of every sample."""
+    return replace(
+        answer,
+        meta=copy.deepcopy(answer.meta),
+        response_ids=list(answer.response_ids),
+        other_samples=[list(ids) for ids in answer.other_samples],
+    )
+
+
+def _as_number(value: Any) -> float:
     if isinstance(value, bool | np.bool_):
         return bool(value)
+    if value is None:
+        return math.nan
     with suppress(TypeError, ValueError):
-        if not isinstance(value, str) and not math.isinf(number := math.nan if value is None else float(value)):  # type: ignore[arg-type]
-            return number
+        if not isinstance(value, str) and not math.isinf(float(value)):
+            return float(value)
     raise RunError(f"it gave {value!r:.80}, which is no finite number, bool or None.")

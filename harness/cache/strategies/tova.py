@@ -1,0 +1,21 @@
+"""`cache=tova`."""
+
+from typing import TYPE_CHECKING
+
+from harness.cache.strategies.base import LAST_ATTENTION
+from harness.cache.strategies.scored import BatchScored
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from harness.cache.held import HeldBatch
+
+
+class TOVA(BatchScored):
+    """Evicts the token that the last query attended to least, over all of a layer's heads (arXiv 2401.06104)."""
+
+    _reads = (LAST_ATTENTION,)
+
+    def score_batch(self, held: "HeldBatch") -> "Tensor":
+        # Heads that always evict alike have each token in the same slot.
+        return held.last_attention.mean(dim=1, keepdim=True)

@@ -1,0 +1,101 @@
+"""The commands, and the flags that each of them takes."""
+
+import argparse
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from harness.config import hydra_bridge
+
+_SETTINGS = "KEY=VALUE"
+# What `harness COMMAND --help` says: the command's arguments, and what it does.
+COMMANDS = {
+    "rerun": (f"PATH [{_SETTINGS} ...]", "Repeats a saved sweep or run into a new folder. Keys change its settings."),
+    "resume": (f"PATH [{_SETTINGS} ...]", "Finishes a saved sweep in its own folder."),
+    "compare": (
+        "PATH ... [out=DIR] [model.name=NAME] [model.device=DEVICE]",
+        "Pairs saved runs with a baseline and shows what each cache costs. With --metric, it ranks their settings.",
+    ),
+    "report": (
+        "PATH ... [out=DIR] [metrics=NAME]",
+        "Rebuilds the tables, figures and page of saved runs. It can add metrics or a judge's scores first.",
+    ),
+    "export": ("PATH ...", "Writes saved answers for FastChat's judge, or the tables for a paper."),
+    "chat": (f"[{_SETTINGS} ...]", "Talks to a model in the terminal. Type /help there for its commands."),
+    "templates": (
+        f"[NAME ...] [{_SETTINGS} ...]",
+        "Lists the conversation templates, or shows one conversation through each that is named.",
+    ),
+}
+SAVED_COMMANDS = ("rerun", "resume")
+ANALYSES = ("compare", "report", "export")
+# None stands for a sweep, which has no command word.
+_MAKE_RUNS = (None, *SAVED_COMMANDS)
+_ALL = (None, *COMMANDS)
+
+
+@dataclass(frozen=True)
+class Flag:
+    names: str
+    commands: tuple[str | None, ...]
+    help: str
+    value: str | None = None  # what to call its value, if it takes one
+    repeats: bool = False
+
+    def add_to(self, parser: argparse.ArgumentParser) -> None:
+        names = self.names.split()
+        if self.value is None:
+            parser.add_argument(*names, action="store_true", help=self.help)
+        elif self.repeats:
+            parser.add_argument(*names, action="append", default=[], metavar=self.value, help=self.help)
+        else:
+            parser.add_argument(*names, metavar=self.value, help=self.help)
+
+
+FLAGS = (
+    Flag("--verify", ("rerun",), "compare every token with the saved ones"),
+    Flag(
+        "--baseline", ("compare",), "a setting that the baselines have (default: cache=full)", _SETTINGS, repeats=True
+    ),
+    Flag("--scores", ("report",), "add the scores in this file to the runs", "FILE", repeats=True),
+    Flag("--format", ("export",), "fastchat, latex or markdown", "FORMAT"),
+    Flag("--to", ("export",), "the folder to write into", "DIR"),
+    Flag("--metric", ANALYSES, "rank the settings by this metric", "NAME"),
+    Flag("--ascending", ANALYSES, "with --metric, put the lowest first"),
+    Flag("--json", ("chat",), "read requests and write answers as lines of JSON"),
+    Flag("--multirun -m", _MAKE_RUNS, "sweep over comma-separated values"),
+    Flag("--dry-run", _MAKE_RUNS, "show the runs and the first prompt, and stop"),
+    Flag("--cfg -c", _MAKE_RUNS, "print the settings of each cell, and stop", "job"),
+    Flag("--config", (None, "chat", "templates"), "start from this YAML file", "FILE", repeats=True),
+    Flag("--verbose", (*_MAKE_RUNS, "chat"), "print each prompt as the model sees it"),
+    Flag("--trust-code", _ALL, "let a config file run a model's, strategy's or metric's code"),
+    Flag("--config-dir -cd", _ALL, "look for more options in this folder", "DIR"),
+)
+
+
+def parser_of_all_flags() -> argparse.ArgumentParser:
+    """Gives a parser for Hydra's flags and ours. A flag may stand before its command, so all are read together."""
+    parser = hydra_bridge.argument_parser()
+    parser.allow_abbrev = False
+    parser.add_argument("--version", action="store_true")
+    hydra_usage = parser.format_usage()
+    for flag in FLAGS:
+        if not re.search(rf"\[{flag.names.split()[0]}[ \]]", hydra_usage):
+            flag.add_to(parser)
+    return parser
+
+
+def subcommand_parsers() -> Mapping[str, argparse.ArgumentParser]:
+    """Gives each command's own parser, which holds only its flags and writes its help."""
+    subcommands = argparse.ArgumentParser("harness").add_subparsers(prog="harness")
+    for command, (arguments, description) in COMMANDS.items():
+        parser = subcommands.add_parser(
+            command,
+            usage=f"%(prog)s {arguments} [options]",
+            description=description,
+            epilog="`harness --help` lists the keys.",
+        )
+        for flag in FLAGS:
+            if command in flag.commands:
+                flag.add_to(parser)
+    return subcommands.choices

@@ -1,0 +1,74 @@
+"""Resolves `${...}` in a cell, and leaves it alone in users' own text."""
+
+import re
+from collections.abc import Callable
+from typing import Any, cast
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from harness.config.defaults import class_defaults
+from harness.errors import InputError, first_line
+from harness.schema import Tree
+from harness.settings import dotted
+from harness.settings.applicability import class_of
+from harness.settings.keys import CLASSES, ROLES
+
+
+class _Literal(str):
+    """Text that must come through interpolation as it is."""
+
+
+def as_literal(value: Any) -> Any:
+    return _map_texts(value, _Literal)
+
+
+def escape_interpolation(text: str) -> str:
+    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", str.__str__(text))
+
+
+def interpolated(tree: Tree) -> Tree:
+    """Resolves one cell. It imports a user's strategy, since `${cache.KEY}` may stand for one of its defaults."""
+    live = {key: value for key, value in dotted(tree).items() if not isinstance(value, _Literal)}
+    for key, value in live.items():
+        if value == "???":
+            raise InputError(f"{key} needs a value.")
+    try:
+        return _resolved(tree) if "${" in str(live) else _with_required(_map_texts(tree, str.__str__))
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key}: {first_line(error)}") from error
+
+
+def _resolved(tree: Tree) -> Tree:
+    config = OmegaConf.create(_map_texts(tree, _escaped))
+    for group in CLASSES:
+        for name, value in class_defaults(group, class_of(group, config)).items():
+            if name not in tree[group]:
+                config[group][name] = value
+    resolved = cast(Tree, OmegaConf.to_container(config, resolve=True))
+    for group in CLASSES:  # the class fills in its own defaults
+        resolved[group] = {name: resolved[group][name] for name in tree[group]}
+    return _with_required(resolved)
+
+
+def _with_required(tree: Tree) -> Tree:
+    """Gives a built-in key's default to a user's strategy that declares that key, such as `sinks`, without one."""
+    strategy = class_of("cache", tree)
+    for name, value in class_defaults("cache", strategy).items():
+        # A seed that silently stayed at 0 would make the runs of a sweep over seeds alike.
+        is_fixed = not ROLES[f"cache.{name}"].follows
+        if is_fixed and name in strategy.model_fields and strategy.model_fields[name].is_required():
+            tree["cache"].setdefault(name, value)
+    return tree
+
+
+def _escaped(text: str) -> str:
+    return escape_interpolation(text) if isinstance(text, _Literal) else text
+
+
+def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, list):
+        return [_map_texts(item, change) for item in value]
+    if isinstance(value, dict):
+        return {key: _map_texts(item, change) for key, item in value.items()}
+    return change(value) if isinstance(value, str) else value

@@ -1,0 +1,184 @@
+"""The columns of the turns table and of the summary. The files, the terminal and the page all go by these lists."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from harness.records import LABEL_COLUMNS, TurnRecord
+from harness.results import number_formats as formats
+from harness.results.number_formats import Show
+from harness.store.saved_run import SavedRun
+from harness.tasks import Task
+
+Row = dict[str, Any]
+# An estimate has three columns: its name with each of these endings.
+ENDS = ("", "_low", "_high")
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    dtype: str  # pandas' name for it
+    # Computes it from a turn or a run. Without one, it is read from a row by its name.
+    value: Callable[[Any], Any] | None = None
+    heading: str | None = None  # with one, people are shown the column
+    show: Show = formats.significant
+    in_terminal: bool = True  # False leaves it to the page, so that the terminal's table fits 80 columns
+    hides_zeros: bool = False  # it is not shown if it is 0 for every run
+    is_per_batch: bool = False  # a run that shared batches has only the batch's figure
+    needs: Callable[[Task], bool] | None = None  # the tasks under which it has a value, if not all
+
+    def values(self, sources: Iterable[Any]) -> "pd.Series[Any]":
+        return pd.Series(list(map(self.value or itemgetter(self.name), sources)), dtype=self.dtype)
+
+
+def estimate_columns(name: str, heading: str | None = None, show: Show = formats.significant) -> list[Column]:
+    """Gives a column with the two that hold its 95% interval."""
+    return [Column(name, "float64", None, heading, show), *(Column(name + end, "float64") for end in ENDS[1:])]
+
+
+def _of_turn(name: str, dtype: str) -> Column:
+    return Column(name, dtype, attrgetter(name))
+
+
+def _measure(name: str, dtype: str) -> Column:
+    return Column(name, dtype, attrgetter(f"measures.{name}"))
+
+
+def _reference(turn: TurnRecord) -> str | None:
+    if len(turn.references) > 1:
+        return json.dumps(turn.references, ensure_ascii=False)
+    return next(iter(turn.references), None)
+
+
+TURN_KEY_COLUMNS = (_of_turn("prompt_id", "str"), _of_turn("turn", "int64"), _of_turn("sample_index", "int64"))
+TURN_COLUMNS = (
+    *TURN_KEY_COLUMNS,
+    _of_turn("conversation", "int64"),
+    _of_turn("category", "str"),
+    _of_turn("prompt", "str"),
+    _of_turn("response", "str"),
+    Column("reference", "str", _reference),
+    _of_turn("temperature", "float64"),
+    _of_turn("response_ids", "object"),
+    _of_turn("finish_reason", "str"),
+    _of_turn("context_tokens", "int64"),
+    _measure("prefill_tokens", "int64"),
+    _measure("shared_prefill_tokens", "int64"),
+    Column("response_tokens", "int64", lambda turn: len(turn.response_ids)),
+    _measure("ttft_s", "float64"),
+    _measure("latency_s", "float64"),
+    _measure("decode_tokens_per_s", "float64"),
+    _measure("batch_size", "float64"),
+    _of_turn("shared_batch", "bool"),
+    _of_turn("past_context", "bool"),
+    _of_turn("dropped_turns", "int64"),
+    _measure("cache_tokens", "int64"),
+    _measure("cache_bytes", "int64"),
+    _measure("allocated_cache_bytes", "Int64"),
+    _measure("evicted_tokens", "int64"),
+    _measure("peak_memory_bytes", "Int64"),
+    _measure("guarded_tokens", "int64"),
+)
+
+
+def _of_manifest(name: str, dtype: str = "str") -> Column:
+    return Column(name, dtype, attrgetter(f"manifest.{name}"))
+
+
+def _measured(run: SavedRun, name: str) -> list[Any]:
+    """Gives one measure of each turn that has it."""
+    return [value for value in map(attrgetter(f"measures.{name}"), run.turns) if value is not None]
+
+
+def _largest(name: str) -> Callable[[SavedRun], int | None]:
+    return lambda run: max(_measured(run, name), default=None)
+
+
+def _percentile(name: str, percent: int) -> Callable[[SavedRun], float]:
+    return lambda run: float(np.percentile(_measured(run, name) or [math.nan], percent))
+
+
+def _overflow_turns(run: SavedRun) -> int:
+    return sum(turn.finish_reason == "overflow" for turn in run.turns)
+
+
+def _response_tokens(run: SavedRun) -> int:
+    return sum(len(turn.response_ids) for turn in run.turns)
+
+
+def _scored_tokens(run: SavedRun) -> int:
+    return sum(len(turn.tokens) for turn in run.turns) if run.task.scores_text else 0
+
+
+def _decode_speed(run: SavedRun) -> float | None:
+    """Gives the decoded tokens a second. A turn's first token is left out, since its time is that of the prefill."""
+    steps = [turn.tokens.step_s[1:] for turn in run.turns]
+    if run.task.scores_text or not any(steps):
+        return None
+    return sum(map(len, steps)) / sum(map(sum, steps))
+
+
+def _evicted_tokens(run: SavedRun) -> int:
+    by_conversation: dict[int, int] = defaultdict(int)
+    for turn in run.turns:
+        by_conversation[turn.conversation] = max(by_conversation[turn.conversation], turn.measures.evicted_tokens)
+    return sum(by_conversation.values())
+
+
+def _mean_nll(run: SavedRun) -> float:
+    """Gives the mean loss of all tokens.
+
+    It is NaN if any loss was not finite, since a mean over the others would flatter the run.
+    """
+    losses = run.token_column("nll")
+    return float(losses.mean()) if len(losses) else math.nan
+
+
+def _perplexity(run: SavedRun) -> float | None:
+    return float(np.exp(_mean_nll(run))) if run.task.scores_text else None
+
+
+_count = partial(Column, dtype="int64", show=formats.count, hides_zeros=True)
+_seconds = partial(Column, dtype="float64", show=formats.seconds, is_per_batch=True)
+_bytes = partial(Column, dtype="Int64", show=formats.megabytes)
+_scores_text = attrgetter("scores_text")
+
+SUMMARY_COLUMNS = (
+    _of_manifest("status"),
+    _of_manifest("dtype"),
+    _of_manifest("device"),
+    _of_manifest("attention"),
+    _of_manifest("compute_path"),
+    _of_manifest("weights_bytes", "Int64"),
+    _count("turns", value=lambda run: len(run.turns), heading="turns", hides_zeros=False, in_terminal=False),
+    _count("overflow_turns", value=_overflow_turns, heading="overflows", in_terminal=False),
+    _count("response_tokens", value=_response_tokens, heading="new tokens", needs=attrgetter("is_chat")),
+    _count("scored_tokens", value=_scored_tokens, heading="scored tokens", needs=_scores_text),
+    _seconds("ttft_s_p50", value=_percentile("ttft_s", 50), heading="first token, s"),
+    _seconds("ttft_s_p95", value=_percentile("ttft_s", 95)),
+    _seconds("latency_s_p50", value=_percentile("latency_s", 50), heading="turn, s"),
+    _seconds("latency_s_p95", value=_percentile("latency_s", 95)),
+    Column("decode_tokens_per_s", "float64", _decode_speed, "decode, tok/s", "{:,.1f}".format, is_per_batch=True),
+    Column("shared_batch", "bool", attrgetter("shared_batches")),
+    _bytes("cache_bytes", value=_largest("cache_bytes"), heading="cache, MB"),
+    _bytes("allocated_cache_bytes", value=_largest("allocated_cache_bytes")),
+    _bytes("peak_memory_bytes", value=_largest("peak_memory_bytes"), heading="peak, MB", is_per_batch=True),
+    _count("evicted_tokens", value=_evicted_tokens, heading="evicted tokens"),
+    _count("guarded_tokens", value=lambda run: sum(_measured(run, "guarded_tokens"))),
+    Column("mean_nll", "float64", _mean_nll, "mean NLL", "{:.3f}".format),
+    Column("perplexity", "float64", _perplexity, "perplexity", "{:,.3f}".format, needs=_scores_text),
+    _of_manifest("error"),
+)
+
+FIXED_NAMES = frozenset(
+    {*LABEL_COLUMNS, *(column.name for column in (*TURN_COLUMNS, *SUMMARY_COLUMNS)), "correct", "seed"}
+)

@@ -1,0 +1,81 @@
+"""Writes a folder's tables as Parquet and CSV."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from harness.errors import writing
+from harness.files.atomic import replacing
+from harness.results.collection import Results
+from harness.results.compare.baselines import Baseline
+from harness.results.scores.ranking import Order
+from harness.results.tables import tokens_in_parts
+from harness.store import layout
+from harness.store.locks import folder_lock
+
+_FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
+_TOKENS_AT_ONCE = 100_000
+
+
+def write_tables(
+    out: Path,
+    sources: Sequence[Path] = (),
+    baseline: Baseline | None = None,
+    write_more: Callable[[Results], None] | None = None,
+    order: Order | None = None,
+) -> Results:
+    """Writes the tables of `sources` into `out`, or those of `out`'s own runs.
+
+    It holds the folder's lock, so the last of several processes leaves the fullest tables.
+    """
+    with writing(out), folder_lock(out):
+        results = Results(*(sources or [out]), baseline=baseline, order=order)
+        results.path = out
+        for metrics in results.measured:
+            if layout.sweep_folder(metrics.run.path) == out.resolve():
+                metrics.save()
+        _write_files(results)
+        if write_more is not None:
+            write_more(results)
+    return results
+
+
+def _write_files(results: Results) -> None:
+    with replacing(results.path / layout.TURNS_PARQUET) as unfinished:
+        results.turns.to_parquet(unfinished, index=False)
+    with replacing(results.path / layout.TOKENS_PARQUET) as unfinished:
+        _write_parts(unfinished, tokens_in_parts(results.runs, _TOKENS_AT_ONCE))
+    turns = results.turns.assign(response_ids=results.turns["response_ids"].map(str))
+    # Excel needs the byte-order mark to read users' text as UTF-8.
+    for name, table, encoding in (
+        (layout.TURNS_CSV, turns, "utf-8-sig"),
+        (layout.SUMMARY_CSV, results.summary, "utf-8"),
+        (layout.METRICS_CSV, results.metrics, "utf-8"),
+        (layout.RANKING_CSV, results.ranking, "utf-8"),
+        (layout.COMPARISON_CSV, results.comparison, "utf-8"),
+        (layout.PAIRED_TURNS_CSV, results.paired_turns, "utf-8-sig"),
+    ):
+        write_csv(results.path / name, table, encoding)
+
+
+def _write_parts(path: Path, parts: Iterator[pd.DataFrame]) -> None:
+    tables = (pa.Table.from_pandas(part, preserve_index=False) for part in parts)
+    first = next(tables)
+    with path.open("wb") as file, pq.ParquetWriter(file, first.schema) as writer:
+        for table in itertools.chain([first], tables):
+            writer.write_table(table)
+
+
+def write_csv(path: Path, table: pd.DataFrame, encoding: str = "utf-8") -> None:
+    with replacing(path) as unfinished:
+        _without_formulas(table).to_csv(unfinished, index=False, encoding=encoding, lineterminator="\r\n")
+
+
+def _without_formulas(table: pd.DataFrame) -> pd.DataFrame:
+    """Puts an apostrophe before text that a spreadsheet would run."""
+    texts = [name for name in table.columns if table[name].dtype == "str"]
+    return table.assign(**{name: table[name].str.replace(_FORMULA_START, r"'\1", regex=True) for name in texts})

@@ -1,0 +1,61 @@
+"""The keys of the group `model`."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import field_validator, model_validator
+
+from harness.schema import Key, Positive, Section, Sha256, Text, Texts
+
+Precision = Literal["float32", "float16", "bfloat16"]
+
+_SPEED = Key(effect="speed", added_later=True)
+
+
+class ModelSettings(Section):
+    name: Annotated[Text, Key(effect="source", text="path")]
+    revision: Annotated[Text | None, Key(text="name", follows="model.name", reset_by="model.name")] = None
+    sha256: Annotated[Sha256 | None, Key(text="name", follows="model.name", reset_by="model.name")] = None
+    dtype: Literal["auto", Precision] = "auto"
+    device: Annotated[str, Key(effect="speed")] = "auto"
+    attention: Annotated[Literal["auto", "sdpa", "eager", "flash_attention_2"], _SPEED] = "auto"
+    kernels: Annotated[Literal["auto", "torch"], _SPEED] = "auto"
+    cuda_graphs: Annotated[bool, _SPEED] = False
+    num_gpus: Annotated[Positive, _SPEED] = 1
+    max_gpu_memory: Annotated[str | None, _SPEED] = None
+    cpu_offloading: Annotated[bool, _SPEED] = False
+    max_cpu_memory: Annotated[str | None, _SPEED] = None
+    load_8bit: Annotated[bool, Key(added_later=True)] = False
+    adapters: Annotated[Texts, Key(effect="source", added_later=True, text="path")] = ()
+    adapter_revisions: Annotated[
+        Texts, Key(added_later=True, text="name", follows="model.adapters", reset_by="model.adapters")
+    ] = ()
+    trust_remote_code: Annotated[bool, Key(effect="source", added_later=True, reset_by="model.name")] = False
+
+    @field_validator("max_gpu_memory", "max_cpu_memory", mode="before")
+    @classmethod
+    def _has_unit(cls, size: object) -> object:
+        if size is not None and not re.fullmatch(r"\d+(\.\d+)?[KMG]i?B", str(size)):
+            raise ValueError("write a size with its unit, such as 13GiB or 500MB")
+        return size
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
+            raise ValueError("choose from auto, cpu, cuda, cuda:N and mps")
+        return device
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.adapter_revisions and len(self.adapter_revisions) != len(self.adapters):
+            raise ValueError("model.adapter_revisions needs one entry for each of model.adapters, or none")
+        if self.load_8bit and self.max_cpu_memory is not None:
+            raise ValueError("8-bit weights cannot stay on disk; drop model.load_8bit or model.max_cpu_memory")
+        return self
+
+
+class ResolvedModelSettings(ModelSettings):
+    """The settings of a checkpoint that has been opened. They name its commit or hash, its device and its dtype."""
+
+    dtype: Precision

@@ -1,0 +1,72 @@
+"""All the settings of one run: its groups, and the keys that stand outside them."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, JsonValue, SerializeAsAny, model_validator
+
+from harness.cache import Strategy
+from harness.metrics.requested import metric_entries
+from harness.schema import Count, Key, Section, Text, Texts, Tree, roles_of
+from harness.settings.model import ModelSettings, ResolvedModelSettings
+from harness.settings.prompts import PromptSettings
+from harness.settings.runner import RunnerSettings
+from harness.settings.sampling import FROM_CHECKPOINT, SamplingSettings
+from harness.settings.template import TemplateSettings
+from harness.tasks import DEFAULT_TASK, Task
+
+
+class Settings(Section):
+    """The settings as the user gave them, with `auto` and the like still in them."""
+
+    model: ModelSettings
+    template: TemplateSettings = TemplateSettings()
+    sampling: SamplingSettings = SamplingSettings()
+    cache: SerializeAsAny[Strategy]
+    prompts: Annotated[PromptSettings, Key(not_in_chat="its messages come from you")] = PromptSettings()
+    task: Annotated[SerializeAsAny[Task], Key(not_in_chat="it always generates")] = DEFAULT_TASK
+    runner: RunnerSettings = RunnerSettings()
+    seed: Annotated[Count, Key(read_by="sampling")] = 0
+    out: Annotated[Text | None, Key(effect="command", text="name", not_in_chat="it writes no folder")] = None
+    metrics: Annotated[
+        tuple[dict[str, JsonValue], ...],
+        BeforeValidator(metric_entries),
+        Key(effect="command", not_in_chat="it scores no answers"),
+    ] = ()
+    objective: Annotated[Texts, Key(effect="command", not_in_chat="it runs no search")] = ()
+
+    @model_validator(mode="after")
+    def _suits_the_task(self) -> Self:
+        if not self.task.answers_prompts and self.runner.on_overflow == "truncate":
+            raise ValueError(
+                f"runner.on_overflow=truncate drops turns, and task={self.task.kind} has none; use stop or continue"
+            )
+        if self.task.scores_text and self.cache.retention().compressor:
+            raise ValueError(
+                f"cache={self.cache.name} compresses after a prompt, and task={self.task.kind} has none, so it would "
+                "give what cache=full gives; leave it out, or use a task with prompts, such as task=generate"
+            )
+        return self
+
+    def as_tree(self) -> Tree:
+        """Gives the settings as plain data, laid out as in the YAML files."""
+        tree = self.model_dump(mode="json")
+        tree["cache"] = {"_target_": self.cache.target(), **tree["cache"]}
+        for name in tree["sampling"].keys() - self.sampling.model_fields_set:
+            if self.sampling.from_checkpoint:
+                tree["sampling"][name] = FROM_CHECKPOINT
+            else:
+                tree["sampling"][name] = (
+                    roles_of(SamplingSettings.model_fields[name]).unset_as or tree["sampling"][name]
+                )
+        return tree
+
+
+class ResolvedSettings(Settings):
+    """The settings once the checkpoint has filled in the model's commit, device and dtype, and its sampling keys."""
+
+    model: ResolvedModelSettings
+
+    @classmethod
+    def of(cls, asked: Settings, model: ResolvedModelSettings) -> Self:
+        groups: dict[str, Any] = dict(asked) | {"model": model}
+        return cls.model_construct(**groups)

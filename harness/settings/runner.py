@@ -1,0 +1,30 @@
+"""The keys of the group `runner`."""
+
+from functools import partial
+from typing import Annotated, Literal, Self
+
+from pydantic import model_validator
+
+from harness.schema import Key, Positive, Section
+
+_OUTPUT = partial(Key, effect="output", added_later=True)
+
+
+class RunnerSettings(Section):
+    batch_size: Annotated[
+        Positive | Literal["auto"], Key(effect="speed", not_in_chat="it answers one message at a time")
+    ] = "auto"
+    chunk_size: Annotated[Positive, Key(effect="speed")] = 256
+    stream: Annotated[bool, Key(effect="nothing", not_in_chat="the way that you ask decides whether it streams")] = (
+        False
+    )
+    verbose: Annotated[bool, _OUTPUT()] = False
+    compare: Annotated[bool, _OUTPUT(not_in_chat="it makes no runs")] = True
+    report: Annotated[bool, _OUTPUT(not_in_chat="it writes no folder")] = True
+    on_overflow: Literal["stop", "truncate", "continue"] = "stop"
+
+    @model_validator(mode="after")
+    def _streams_one_answer(self) -> Self:
+        if self.stream and self.batch_size not in ("auto", 1):
+            raise ValueError("runner.stream=true prints one answer at a time; use runner.batch_size=1")
+        return self

@@ -1,0 +1,84 @@
+"""The keys of the group `sampling`."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal, Self, TypedDict
+
+from pydantic import Field, field_validator, model_validator
+
+from harness.schema import Count, Key, Positive, Section, Texts
+
+# Below this, dividing float32 logits can overflow.
+_LOWEST_TEMPERATURE = 1e-6
+# Under sampling=checkpoint, the value of a key that the model's generation config is to fill.
+FROM_CHECKPOINT = "checkpoint"
+# As sampling.temperature, it gives each of MT-Bench's categories its own. FastChat gives any other category 0.7.
+MT_BENCH = "mt_bench"
+MT_BENCH_TEMPERATURES = {
+    **dict.fromkeys(("writing", "roleplay"), 0.7),
+    **dict.fromkeys(("stem", "humanities"), 0.1),
+    **dict.fromkeys(("extraction", "math", "coding", "reasoning"), 0.0),
+}
+MT_BENCH_OTHERWISE = 0.7
+
+
+class SamplingSettings(Section):
+    from_checkpoint: Annotated[bool, Key(effect="command")] = False
+    temperature: Annotated[float, Field(ge=0)] | Literal["mt_bench"] = 0.0
+    top_k: Annotated[Count, Key(read_by="sampling")] = 0
+    top_p: Annotated[float, Field(gt=0, le=1), Key(read_by="sampling")] = 1.0
+    min_p: Annotated[float, Field(ge=0, le=1), Key(read_by="sampling")] = 0.0
+    repetition_penalty: Annotated[float, Field(gt=0), Key(unset_as="auto")] = 1.0
+    max_new_tokens: Positive | None = 256
+    min_new_tokens: Count = 0
+    max_length: Positive | None = None
+    stop: Annotated[Texts, Key(text="prose", escapes=True)] = ()
+    num_beams: Annotated[Positive, Key(added_later=True)] = 1
+    length_penalty: Annotated[float, Field(ge=-10, le=10), Key(read_by="beam search")] = 1.0
+    early_stopping: Annotated[bool | Literal["never"], Key(read_by="beam search")] = False
+    samples: Annotated[Positive, Key(not_in_chat="it gives one answer; ask again with another seed")] = 1
+
+    def for_category(self, category: str | None) -> Self:
+        """Replaces the temperature `mt_bench` by that of a prompt's category."""
+        if self.temperature != MT_BENCH:
+            return self
+        temperature = MT_BENCH_TEMPERATURES.get((category or "").lower(), MT_BENCH_OTHERWISE)
+        return self.model_copy(update={"temperature": temperature})
+
+    @field_validator("temperature")
+    @classmethod
+    def _representable(cls, temperature: float | str) -> float | str:
+        if not isinstance(temperature, str) and 0 < temperature < _LOWEST_TEMPERATURE:
+            raise ValueError(f"use 0 for greedy, or at least {_LOWEST_TEMPERATURE}")
+        return temperature
+
+    @model_validator(mode="after")
+    def _lengths_agree(self) -> Self:
+        if self.max_new_tokens is None and self.max_length is None:
+            raise ValueError("sampling.max_new_tokens and sampling.max_length are both null; set one of them")
+        for key in ("max_new_tokens", "max_length"):
+            limit = getattr(self, key)
+            if limit is not None and self.min_new_tokens > limit:
+                raise ValueError(
+                    f"sampling.min_new_tokens={self.min_new_tokens} is above sampling.{key}={limit}; "
+                    f"use {limit} or less"
+                )
+        return self
+
+
+class CallOptions(TypedDict, total=False):
+    """The keywords of a chat call. None leaves the configured value, while zero and False are values."""
+
+    do_sample: bool | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    repetition_penalty: float | None
+    max_new_tokens: int | None
+    min_new_tokens: int | None
+    max_length: int | None
+    stop: str | Sequence[str] | None
+    num_beams: int | None
+    length_penalty: float | None
+    early_stopping: bool | Literal["never"] | None
+    seed: int | None

@@ -1,0 +1,109 @@
+"""A run's manifest: what it is, how far it has come, and where it ran."""
+
+import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from harness.errors import InputError
+from harness.files.atomic import write_json
+from harness.records import DrawKind
+from harness.store.layout import MANIFEST
+from harness.store.migration import FORMAT_VERSION, migrate
+from harness.store.parsing import DAMAGE, describe_damage, parse_object, read_stored
+
+Status = Literal["pending", "running", "interrupted", "failed", "done"]
+
+
+class Attempt(BaseModel):
+    """One process that wrote some of a run's turns."""
+
+    first_turn: int = 0
+    started: str | None = None
+    versions: dict[str, Any]
+    hardware: dict[str, Any]
+    device: str
+    launch: str | None = None  # the id of the launch whose worker it was
+    workers_on_machine: int = 1
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        return self.versions | self.hardware
+
+
+class RerunOf(BaseModel):
+    run_id: str
+    journal_sha256: str
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(extra="allow")  # so that what a user has added survives a resume
+
+    format_version: int = FORMAT_VERSION
+    run_id: Annotated[str, Field(pattern=r"^[0-9A-Za-z_]+$")]  # files are named after it
+    index: int  # its place in the order in which the folder's runs were planned
+    status: Status = "pending"
+    error: str | None = None
+    traceback: str | None = None
+    failed_in_launch: str | None = None
+    started: str | None = None
+    ended: str | None = None
+    model: str
+    model_commit: str | None = None
+    model_sha256: str | None = None
+    template: str
+    cache: str
+    dtype: str
+    device: str
+    backend: str | None = None
+    attention: str | None = None
+    compute_path: str | None = None
+    draws: DrawKind
+    weights_bytes: int | None = None
+    placement: dict[str, int] | None = None  # the bytes of weights on each device
+    batch_limit: int | None = None
+    trained_context: int | None = None
+    planned_turns: int | None = None
+    prompts_sha256: str
+    template_sha256: str | None = None
+    strategy_sha256: str | None = None
+    settings: dict[str, Any]  # the dotted keys that took effect
+    resolved_from: dict[str, Any]  # what was asked for, where that differs
+    rerun_of: RerunOf | None = None
+    notes: list[str] = Field(default_factory=list)
+    versions: dict[str, Any]
+    hardware: dict[str, Any]
+    attempts: list[Attempt] = Field(default_factory=list)
+
+    @property
+    def processes(self) -> list[Attempt]:
+        """The attempts at the run. For a run that has none, the process that added it stands in."""
+        return self.attempts or [Attempt(versions=self.versions, hardware=self.hardware, device=self.device)]
+
+    if not TYPE_CHECKING:  # for users' programs that index `Results.runs`; the harness itself may not
+
+        def __getitem__(self, name: str) -> Any:
+            return self.model_dump()[name]
+
+
+def read_manifest(run: Path) -> Manifest:
+    data = read_stored(run / MANIFEST)
+    try:
+        stored = parse_object(data)
+        version = stored["format_version"]
+        if version in range(1, FORMAT_VERSION + 1):
+            return Manifest.model_validate(migrate("manifest", stored))
+    except DAMAGE as error:
+        raise InputError(describe_damage(str(run / MANIFEST), error)) from None
+    raise InputError(
+        f"{run} has format {version}, and this version reads formats up to {FORMAT_VERSION}. Update the harness."
+    )
+
+
+def write_manifest(run: Path, manifest: Manifest) -> None:
+    write_json(run / MANIFEST, manifest.model_dump())
+
+
+def now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")

@@ -1,0 +1,35 @@
+"""Brings what an earlier release stored up to today's format. It does so in memory, and rewrites no file.
+
+Format 1 has a turn's tokens as a list of objects. Format 2 has them as columns. A run that was resumed may have
+journal lines of both.
+"""
+
+import dataclasses
+from typing import Any, Literal
+
+from harness.records import Token
+from harness.settings.keys import LATER_DEFAULTS
+
+FORMAT_VERSION = 2
+
+_TOKEN_FIELDS = tuple(field.name for field in dataclasses.fields(Token))
+
+
+def migrate(kind: Literal["manifest", "turn"], stored: dict[str, Any]) -> dict[str, Any]:
+    """Updates a parsed manifest or journal line in place, and returns it."""
+    if kind == "manifest":
+        _fill_later_keys(stored["settings"])
+        stored["draws"] = stored.get("draws") or "host"
+        stored["format_version"] = FORMAT_VERSION
+    elif isinstance(stored["tokens"], list):
+        stored["tokens"] = {name: [token[name] for token in stored["tokens"]] for name in _TOKEN_FIELDS}
+        stored["measures"].setdefault("shared_prefill_tokens", 0)
+        stored.setdefault("shared_batch", False)
+    return stored
+
+
+def _fill_later_keys(settings: dict[str, Any]) -> None:
+    groups = {key.partition(".")[0] for key in settings}
+    for key, default in LATER_DEFAULTS.items():
+        if key.partition(".")[0] in groups or "." not in key:
+            settings.setdefault(key, default)

@@ -1,0 +1,59 @@
+"""Makes or opens the folder that `out` names, unless that would overwrite the user's own files."""
+
+import datetime
+import itertools
+import os
+from pathlib import Path
+
+from harness.errors import InputError
+from harness.store.layout import FIGURES, FOLDER_LOCK, JOURNAL, LAUNCHER_LOGS, PROMPTS, REPLACED_FILES, runs_folder
+from harness.store.locks import folder_lock
+
+
+def require_usable(out: str | None) -> None:
+    if out is None:
+        return
+    path = Path(out).expanduser()
+    if path.exists() and not path.is_dir():
+        raise InputError(f"out={out} is a file. Name a folder.")
+    if (path / JOURNAL).exists():
+        raise InputError(f"out={out} is one run of a sweep. Name the sweep's folder, or a new one.")
+    runs = runs_folder(path)
+    if (path / FOLDER_LOCK).exists() or any(runs.glob(f"*/{JOURNAL}")):
+        return
+    taken = [name for name in REPLACED_FILES if os.path.lexists(path / name)]
+    taken += [name for name in (PROMPTS, FIGURES, LAUNCHER_LOGS) if (path / name).is_file()]
+    if runs.exists() and (not runs.is_dir() or any(runs.iterdir())):
+        taken.append(runs.name)
+    if taken and not (path / FOLDER_LOCK).exists():  # another process may have begun since the first look
+        raise InputError(f"out={out} holds {taken[0]} but no saved runs, and it would be overwritten. Name another.")
+
+
+def claim_folder(out: str | None) -> Path:
+    """Makes or opens the sweep's folder. Two processes that name none get a new one each."""
+    try:
+        if out is not None:
+            require_usable(out)
+            path = Path(out).expanduser()
+            runs_folder(path).mkdir(parents=True, exist_ok=True)
+        else:
+            path = _dated_folder()
+        with folder_lock(path):
+            return path
+    except OSError as error:
+        raise InputError(
+            f"{error.filename or out} cannot be made and locked: {error.strerror}. Name another folder by out=DIR."
+        ) from error
+
+
+def _dated_folder() -> Path:
+    stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+    for attempt in itertools.count(1):
+        path = Path("outputs", stamp if attempt == 1 else f"{stamp}_{attempt}")
+        try:
+            runs_folder(path).mkdir(parents=True)
+            break
+        except FileExistsError:
+            if not path.is_dir():
+                raise
+    return path

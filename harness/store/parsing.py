@@ -1,0 +1,51 @@
+"""Turns stored JSON into types, or into a message that says where it is damaged."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from harness.errors import InputError
+
+
+def read_stored(file: Path) -> bytes:
+    with reading_file(file):
+        return file.read_bytes()
+
+
+@contextmanager
+def reading_file(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{file} cannot be read: {error.strerror}.") from error
+
+
+def parse_object(data: bytes) -> dict[str, Any]:
+    parsed = json.loads(data)
+    if not isinstance(parsed, dict):
+        raise ValueError("it is not a JSON object")
+    return parsed
+
+
+# What parsing, migrating and validating raise on data of another shape.
+DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
+
+
+def describe_damage(place: str, error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        problem = error.errors()[0]
+        if problem["type"] == "missing":
+            cause = f"it has no {problem['loc'][-1]}"
+        else:
+            cause = f"its {problem['loc'][0]} is not valid"
+    elif isinstance(error, json.JSONDecodeError):
+        cause = error.msg
+    elif isinstance(error, KeyError):
+        cause = f"it has no {error.args[0]}"
+    else:
+        cause = str(error)
+    return f"{place} is damaged: {cause}."

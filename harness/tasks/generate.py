@@ -1,0 +1,13 @@
+"""`task=generate`: the model answers every turn of every prompt."""
+
+from harness.tasks.base import Task
+
+
+class Generate(Task):
+    kind: str = "generate"
+
+    answers_prompts = True
+
+    @classmethod
+    def driver(cls) -> str:
+        return "harness.drivers.generate.GenerateDriver"

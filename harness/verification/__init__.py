@@ -1,0 +1,1 @@
+"""Decides whether a rerun has reproduced its saved run."""

@@ -1,0 +1,80 @@
+"""Finds where a rerun diverges from a saved run, and what else has changed between them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from harness.records import TurnRecord, first_difference
+from harness.store.saved_run import SavedRun
+from harness.store.versions import environment_changes
+from harness.wording import describe_changes
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The first place in one conversation at which two runs diverge."""
+
+    stored: TurnRecord
+    fresh: TurnRecord
+    part: Literal["context", "response", "prompt", "response text", "finish reason"]
+    index: int | None = None  # in `added_ids` or `response_ids`
+
+
+def common_turns(stored: SavedRun, fresh: SavedRun) -> list[tuple[TurnRecord, TurnRecord]]:
+    by_key = {turn.key: turn for turn in fresh.turns}
+    return [(turn, by_key[turn.key]) for turn in stored.turns if turn.key in by_key]
+
+
+def differences(stored: SavedRun, fresh: SavedRun) -> list[Difference]:
+    found: dict[int, Difference] = {}
+    for old, new in common_turns(stored, fresh):
+        difference = compare_turns(old, new)
+        if difference is not None:
+            found.setdefault(new.conversation, difference)
+    return list(found.values())
+
+
+def compare_turns(stored: TurnRecord, fresh: TurnRecord) -> Difference | None:
+    if stored.added_ids != fresh.added_ids:
+        return Difference(stored, fresh, "context", first_difference(stored.added_ids, fresh.added_ids))
+    if stored.kept_tokens != fresh.kept_tokens:
+        return Difference(stored, fresh, "context", 0)
+    if stored.response_ids != fresh.response_ids:
+        return Difference(stored, fresh, "response", first_difference(stored.response_ids, fresh.response_ids))
+    if stored.prompt != fresh.prompt:
+        return Difference(stored, fresh, "prompt")
+    if stored.response != fresh.response:
+        return Difference(stored, fresh, "response text")
+    if stored.finish_reason != fresh.finish_reason:
+        return Difference(stored, fresh, "finish reason")
+    return None
+
+
+def missing_turns(stored: SavedRun, fresh: SavedRun) -> Iterator[str]:
+    """Describes each turn that one side should have and lacks."""
+    asked = {(run.manifest.prompts_sha256, run.settings.get("sampling.samples")) for run in (stored, fresh)}
+    for name, run, other in (("the rerun", fresh, stored), ("the saved run", stored, fresh)):
+        if len(asked) == 1 and run.is_done:
+            keys = {turn.key for turn in run.turns}
+            yield from (f"{turn.key}: it is missing from {name}." for turn in other.turns if turn.key not in keys)
+
+
+def changes(stored: SavedRun, fresh: SavedRun) -> list[str]:
+    """Describes every change in the settings and the environment that could explain a difference."""
+
+    def facts(run: SavedRun) -> dict[str, Any]:
+        return run.settings | {
+            "hash of the prompts": run.manifest.prompts_sha256,
+            "back end": run.manifest.backend,
+            "largest batch": round(run.largest_batch),
+            "compute path": run.manifest.compute_path,
+            "processes that wrote it": len(run.manifest.processes),
+        }
+
+    environment_now = fresh.manifest.processes[0].environment
+    moved = (
+        change
+        for process in stored.manifest.processes
+        for change in environment_changes(process.environment, environment_now)
+    )
+    return [*describe_changes(facts(stored), facts(fresh)), *dict.fromkeys(moved)]

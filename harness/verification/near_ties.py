@@ -1,0 +1,152 @@
+"""Feeds stored tokens in place of new choices, and checks that rounding could explain each one."""
+
+import copy
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.engine.beams import Beam, BeamSearch, Choices, Extension
+from harness.engine.draws import RandomStream
+from harness.engine.sampling import Choice, Sampler, constrain, guard, gumbel_noise, warp
+from harness.settings import SamplingSettings
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """A step at which a saved token was not the sampler's own choice."""
+
+    chosen: int | None
+    gap: float  # in logits, from being chosen; infinite for a token that the settings rule out
+
+
+class ReplaySampler(Sampler):
+    """A sampler that gives the `stored` tokens.
+
+    It ends the response at the first that is more than `tolerance` from being chosen.
+    """
+
+    def __init__(
+        self,
+        settings: SamplingSettings,
+        end_ids: Collection[int],
+        context: Iterable[int],
+        random: RandomStream,
+        stored: Sequence[int],
+        rival: tuple[int, int] | None,
+        tolerance: float,
+    ) -> None:
+        """`rival` is the index and token at which a fresh run left `stored`. That token has to pass as well."""
+        super().__init__(settings, end_ids, context, random)
+        self._stored = stored
+        self._rival = rival
+        self._tolerance = tolerance
+        self._same_draws = Sampler(settings, end_ids, (), copy.deepcopy(random))
+        self.mismatches: list[Mismatch] = []
+
+    def review(self, choice: Choice, logits: Tensor, row: int) -> Choice:
+        index = self.chosen
+        row_logits = logits[row].cpu()
+        refusal = Choice(None, None, choice.is_finite)
+        if index == len(self._stored):
+            return refusal
+        noise = gumbel_noise([self._same_draws], len(row_logits), row_logits.device)[0]
+        token_id = self._stored[index]
+        claims = {self._stored[index]}
+        if self._rival is not None and self._rival[0] == index:
+            claims.add(self._rival[1])
+        doubtful = claims - {choice.token_id}
+        if doubtful:
+            constrained = constrain([self], guard(row_logits[None]))[0]
+            gap = max(self._gap(constrained, noise, claim) for claim in doubtful)
+            self.mismatches.append(Mismatch(choice.token_id, gap))
+            if gap > self._tolerance:
+                return refusal
+        return Choice(
+            token_id,
+            float(row_logits.logsumexp(0) - row_logits[token_id]) if choice.is_finite else None,
+            choice.is_finite,
+        )
+
+    def _warped(self, logits: Tensor) -> Tensor:
+        return warp([self], logits[None])[0]
+
+    def _gap(self, logits: Tensor, noise: Tensor, token_id: int) -> float:
+        if not 0 <= token_id < len(logits) or not self._may_be_kept(logits, token_id):
+            return math.inf
+        drawn = logits + self.temperature * noise
+        ahead = torch.where(self._warped(logits) > -math.inf, drawn - drawn[token_id], 0.0)
+        for rival in ahead.argsort(descending=True)[: int((ahead > 0).sum())].tolist():
+            if self._must_be_kept(logits, rival):
+                return float(ahead[rival])
+        return 0.0
+
+    # A token at the edge of top_k, top_p or min_p is kept or cut by rounding, however far ahead it draws.
+
+    def _may_be_kept(self, logits: Tensor, token_id: int) -> bool:
+        raised = logits + self._tolerance * (logits <= logits[token_id])
+        return bool(self._warped(raised)[token_id] > -math.inf)
+
+    def _must_be_kept(self, logits: Tensor, token_id: int) -> bool:
+        lowered = logits - self._tolerance * (logits < logits[token_id] - self._tolerance)
+        lowered[token_id] -= self._tolerance
+        return bool(self._warped(lowered)[token_id] > -math.inf)
+
+
+class ReplayBeamSearch(BeamSearch):
+    """Searches afresh, and settles each near tie in favour of `stored`. If that is not enough, another answer wins."""
+
+    def __init__(self, *arguments: Any, stored: Sequence[int], tolerance: float) -> None:
+        super().__init__(*arguments)
+        self._stored = [*self.stream, *stored]
+        self._tolerance = tolerance
+        self.mismatches: list[Mismatch] = []
+
+    def _candidates(self, choices: Choices) -> list[Beam]:
+        candidates = super()._candidates(choices)
+        width = self._sampler.settings.num_beams
+        parent = next((number for number, beam in enumerate(self._beams) if self._is_stored(beam)), None)
+        position = self.context_tokens + self.positions_with_logits - 1
+        if parent is None or position >= len(self._stored):
+            return candidates
+        token_id = self._stored[position]
+        vocabulary = choices.scores.shape[1]
+        if not 0 <= token_id < vocabulary:
+            self.mismatches.append(Mismatch(None, math.inf))
+            return candidates
+
+        score, log_probability = (
+            float(table[parent, token_id]) for table in (choices.scores, choices.log_probabilities)
+        )
+        saved = self._extended(choices, Extension(parent, token_id, score, log_probability))
+        rivals = [beam for beam in candidates if not self._is_stored(beam)]
+        gap = 0.0
+        if len(rivals) == len(candidates):  # it was not drawn
+            gap = float(choices.drawn.flatten().topk(max(len(rivals), 1)).values[-1] - choices.drawn[parent, token_id])
+        # An answer that ends counts only among the best of all. One that goes on needs a place among those that do.
+        places = [beam for beam in rivals if saved.ended or not beam.ended][:width]
+        if len(places) == width:
+            gap = max(gap, places[-1].score - saved.score)
+        if not self._allows(gap):
+            return candidates
+        ahead = sum(beam.score > saved.score for beam in rivals)
+        rivals.insert(min(ahead, rivals.index(places[-1])) if len(places) == width else ahead, saved)
+        return rivals
+
+    def _beats(self, beam: Beam, best: Beam) -> bool:
+        for saved, other in ((beam, best), (best, beam)):
+            if self._is_stored(saved):
+                gap = (self._normalised_score(other) - self._normalised_score(saved)) * self._length_factor(saved)
+                return self._allows(gap) == (saved is beam)
+        return super()._beats(beam, best)
+
+    def _is_stored(self, beam: Beam) -> bool:
+        return beam.stream == self._stored[: len(beam.stream)]
+
+    def _allows(self, gap: float) -> bool:
+        if gap > 0:
+            self.mismatches.append(Mismatch(None, gap))
+        return gap <= self._tolerance

@@ -1,0 +1,95 @@
+"""Users' own strategies and metrics: their defaults hold, and their crashes say where they happened."""
+
+import sys
+
+import pytest
+
+import harness
+from harness.config.compose import Arguments, compose_sweep
+from harness.models import weights
+from harness.planning.planner import Planner
+
+QUICK = ("prompts.limit=1", "sampling.max_new_tokens=3")
+MINE = """from harness.cache import Scored
+
+
+class Wide(Scored):
+    budget: int = 40
+    sinks: int = 16
+    window: int = 8
+    pooling: int
+
+    def score(self, held):
+        return held.positions.float()
+
+
+class Broken(Scored):
+    def score(self, held):
+        return held.positions.view(7, 11, 13)
+
+
+def broken(answer):
+    return answer.meta["absent"]
+
+
+class Seeded(Wide):
+    seed: int
+"""
+
+
+@pytest.fixture
+def mine(tmp_path, monkeypatch):
+    (tmp_path / "theirs.py").write_text(MINE)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield tmp_path / "theirs.py"
+    sys.modules.pop("theirs", None)
+
+
+def cell(*overrides):
+    (only,) = compose_sweep(Arguments(overrides)).cells
+    return only
+
+
+def test_a_strategy_keeps_its_own_defaults_for_keys_that_built_in_ones_have(mine):
+    cache = cell("cache._target_=theirs.Wide").cache
+    assert (cache.budget, cache.sinks, cache.window, cache.pooling) == (40, 16, 8, 7)
+    assert cell("cache._target_=theirs.Wide", "cache.sinks=4").cache.sinks == 4
+    with pytest.raises(harness.InputError, match=r"cache\.seed needs a value"):
+        cell("cache._target_=theirs.Seeded")
+
+
+@pytest.mark.parametrize(
+    ("picked", "tokens"), [("cache._target_=theirs.Wide", 16), ("cache=sink", 4), ("cache=full", 4)]
+)
+def test_interpolation_finds_the_default_of_the_strategy_that_runs(mine, picked, tokens):
+    assert cell(picked, "sampling.max_new_tokens=${cache.sinks}").sampling.max_new_tokens == tokens
+
+
+def test_a_crash_in_a_strategy_names_its_file_and_line(mine, cli):
+    status, _, printed = cli(*QUICK, "cache._target_=theirs.Broken", "cache.budget=8")
+    assert (status, f"{mine}, line 16, in score" in printed) == (1, True)
+
+
+def test_a_crash_in_a_metric_names_its_file_and_line(mine, cli):
+    status, _, printed = cli(*QUICK, "metrics=theirs.broken")
+    assert (status, "KeyError" in printed, f"{mine}, line 20, in broken" in printed) == (1, True, True)
+
+
+def test_a_crash_on_import_names_its_file_and_line(mine, cli):
+    mine.write_text("\n\n1 / 0\n")
+    status, _, printed = cli(*QUICK, "metrics=theirs.broken")
+    assert (status, f"{mine}, line 3" in printed) == (2, True)
+
+
+def test_our_own_bug_in_loading_is_not_blamed_on_the_input(tiny_folder, monkeypatch):
+    monkeypatch.setattr(weights, "weight_limits", None)
+    with pytest.raises(TypeError, match="not callable"):
+        harness.ChatModel({"model.name": tiny_folder, "model.device": "cpu"})
+
+
+def test_a_sweep_is_planned_once_though_it_compares_and_verifies(run, tmp_path, monkeypatch):
+    plans, plan = [], Planner.plan
+    monkeypatch.setattr(Planner, "plan", lambda *arguments: plans.append(1) or plan(*arguments))
+    results = run(*QUICK, "cache=full,sink", "cache.budget=8", "runner.compare=true")
+    assert (results.comparison["kl"].item() > 0, len(plans)) == (True, 1)
+    assert (harness.verify(results.path, [f"out={tmp_path / 'again'}"]).verdict, len(plans)) == ("identical", 2)
