@@ -73,7 +73,7 @@ def large_folders(setting: Setting) -> Iterator[Result]:
     for folder in (tokens, samples):
         with Worker("growth") as worker:
             peaks.append([worker.call("report_peak_bytes", folder)])
-    yield Result("Reporting a million tokens in 100 runs", "a quarter as many in one run", "MB", *peaks)
+    yield Result("Reporting a million tokens in 100 runs", "a quarter as many in one run", "MB", peaks[0], peaks[1])
 
 
 def make(overrides: list[str]) -> None:

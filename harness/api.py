@@ -11,7 +11,7 @@ from harness.errors import InputError
 from harness.results.collection import Results
 from harness.verification.verdicts import Verification
 from harness.workflows import analysis
-from harness.workflows.execution import execute, saved_sweep
+from harness.workflows.sweeps import execute, saved_sweep
 
 __all__ = ["Results", "Verification", "compare", "export", "load", "report", "rerun", "resume", "run", "verify"]
 

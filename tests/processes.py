@@ -7,7 +7,7 @@ import sys
 
 from harness.cli import program
 
-_SLOW_IMPORTS = ["harness.api", "harness.workflows.dispatch", "transformers.models.llama.modeling_llama", __name__]
+_SLOW_IMPORTS = ["harness.api", "harness.workflows.executor", "transformers.models.llama.modeling_llama", __name__]
 
 
 class Command:

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from harness.chat.session import Reply, Session, Stream, checked_text
 from harness.chat.setup import ChatSetup
 from harness.config.compose import Arguments
-from harness.config.single_point import compose_chat
+from harness.config.single_config import compose_chat
 from harness.errors import InputError
 from harness.records import Message
 from harness.settings import ResolvedSettings

@@ -9,7 +9,7 @@ from typing import Unpack
 from harness.chat.options import option_warnings, with_options
 from harness.chat.setup import ChatSetup
 from harness.chat.turn import ChatAnswer, Turn
-from harness.config.single_point import change_chat
+from harness.config.single_config import change_chat
 from harness.drivers.dialogue import Dialogue, TurnRules
 from harness.errors import InputError, RunError
 from harness.records import Message

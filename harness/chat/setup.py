@@ -6,7 +6,7 @@ from typing import Self
 from harness.cache.kv_cache import Cache
 from harness.chat.lock import TurnLock
 from harness.config.compose import Arguments
-from harness.config.single_point import Single
+from harness.config.single_config import Single
 from harness.drivers.dialogue import TurnRules
 from harness.engine.loaded_model import LoadedModel
 from harness.errors import InputError

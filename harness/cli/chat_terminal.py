@@ -14,7 +14,7 @@ from harness.chat.session import Session
 from harness.chat.turn import ChatAnswer, ContextFullError
 from harness.cli.chat_input import edited_lines, piped_lines
 from harness.config.overrides import as_text_override
-from harness.config.single_point import why_not_in_chat
+from harness.config.single_config import why_not_in_chat
 from harness.errors import InputError
 from harness.records import MESSAGE_ID
 from harness.settings import Settings, dotted

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from harness.cli.flags import ANALYSES, COMMANDS, FLAGS, SAVED_COMMANDS, parser_of_all_flags
+from harness.cli.grammar import ANALYSES, COMMANDS, FLAGS, SAVED_COMMANDS, parser_of_all_flags
 from harness.errors import InputError
 from harness.settings import Settings
 from harness.settings.keys import GROUPS, KNOWN_KEYS

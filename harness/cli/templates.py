@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.config.compose import Arguments, typed_keys
 from harness.config.hydra_bridge import Catalogue
 from harness.config.overrides import as_text_override
-from harness.config.single_point import compose_for_templates
+from harness.config.single_config import compose_for_templates
 from harness.errors import InputError
 from harness.records import Message
 from harness.settings import ResolvedSettings, Settings

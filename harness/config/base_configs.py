@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.config.hydra_bridge import Catalogue
-from harness.config.layers import Layer
+from harness.config.merging import Layer
 from harness.config.overrides import Axis, read_axis, read_option
 from harness.config.yaml_file import read_keys
 from harness.errors import InputError

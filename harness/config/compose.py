@@ -10,7 +10,7 @@ from harness.config.base_configs import as_layers, read_files
 from harness.config.defaults import shared_defaults, with_shared_defaults
 from harness.config.hydra_bridge import Catalogue
 from harness.config.interpolation import interpolated
-from harness.config.layers import Layer, cell_count, cell_trees, narrowed, unswept, winners
+from harness.config.merging import Layer, cell_count, cell_trees, narrowed, unswept, winners
 from harness.config.overrides import Axis, read_axis, read_flag, read_value, require_few_cells
 from harness.config.plugins import Plugins, choose_plugins, is_for_hydra
 from harness.config.trust import require_trust, require_trusted_metrics

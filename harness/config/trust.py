@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from harness.config.layers import Layer
+from harness.config.merging import Layer
 from harness.errors import InputError
 from harness.schema import Tree
 from harness.settings.validation import checked_metrics

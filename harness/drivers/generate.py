@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from harness.cache import UNBOUNDED
+from harness.cache.kept_ranges import kept_ranges
 from harness.drivers.base import Driver, Request, RunHooks, Script
 from harness.drivers.dialogue import Decoding, Dialogue, TurnRules
-from harness.drivers.kept_ranges import kept_ranges
 from harness.engine.draws import random_stream
 from harness.engine.jobs import Generation
 from harness.errors import InputError

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from harness.cache.kept_ranges import kept_ranges
 from harness.drivers.base import Driver, Request, RunHooks, Script
-from harness.drivers.kept_ranges import kept_ranges
 from harness.engine.jobs import Scoring
 from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint

@@ -115,7 +115,7 @@ class Engine:
             self._meter.reset_peak()
 
     def _peak_memory(self) -> int:
-        # CUDA and Linux track a high-water mark. Reading it takes a twentieth of a small step, so wait for a job to end.
+        # CUDA and Linux track a high-water mark. Reading it costs 5% of a small step, so wait until a job ends.
         must_read = not self._has_high_water_mark or any(job.finish_reason for job in self._running)
         return self._meter.take_peak() if self._meter and must_read else 0
 

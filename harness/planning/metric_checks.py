@@ -9,7 +9,7 @@ from harness.metrics.final_answer import are_numbers, stated_number
 from harness.metrics.requested import ACCURACY, BUILT_IN_NAMES, RequestedMetric, load_metrics
 from harness.planning.cells import Cell
 from harness.results.columns import SUMMARY_COLUMNS, Column
-from harness.results.scores.user_metrics import require_free_names
+from harness.results.metrics.user_metrics import require_free_names
 from harness.settings import Settings
 from harness.tasks import TASKS
 from harness.wording import suggest

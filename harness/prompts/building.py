@@ -7,11 +7,11 @@ import unicodedata
 from typing import Any
 
 from harness.errors import InputError
-from harness.prompts.layout import NONE, Layout
+from harness.prompts.field_mapping import NONE, Layout
 from harness.prompts.list_cells import list_of, listed
 from harness.prompts.messages import Transcript, read_messages
 from harness.readers import folded
-from harness.readers.record import LIST_FIELDS, Unreadable
+from harness.readers.base import LIST_FIELDS, Unreadable
 from harness.records import Message, Prompt
 from harness.settings import PromptSettings
 

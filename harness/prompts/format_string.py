@@ -9,7 +9,7 @@ from typing import Any
 from harness.errors import InputError
 from harness.prompts.list_cells import listed
 from harness.readers import folded
-from harness.readers.record import Unreadable
+from harness.readers.base import Unreadable
 
 _FIELD = re.compile(r"([^\[\]]+)((?:\[[^\[\]]+\])*)")
 _BRACES = "Write a field as {name} or {name[0]}, and a brace of your own as {{ or }}."

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from harness.errors import InputError
 from harness.prompts.building import PromptBuilder
-from harness.prompts.layout import HOW_TO_NAME, NONE, Layout, find_layout, unused_context
+from harness.prompts.field_mapping import HOW_TO_NAME, NONE, Layout, find_layout, unused_context
 from harness.readers import DataFile, Reading, Record, folded
 from harness.readers.grid import MissingColumnError
 from harness.records import Prompt

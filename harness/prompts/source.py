@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness.errors import InputError
 from harness.files.text import pinned_sha256, read_bytes, text_sha256
-from harness.prompts.layout import prompt_names
+from harness.prompts.field_mapping import prompt_names
 from harness.prompts.named import named_set
 from harness.prompts.prompt_file import read_prompts
 from harness.readers import DataFile, Reading, file_type_of

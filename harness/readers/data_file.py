@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness.files.limits import MOST_RECORDS, too_many
 from harness.files.text import decode, read_bytes, text_sha256
-from harness.readers.record import Reading, Record
+from harness.readers.base import Reading, Record
 from harness.wording import Note
 
 

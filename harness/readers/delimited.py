@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from harness.errors import InputError
 from harness.files.limits import MOST_DATA_BYTES
+from harness.readers.base import Reading, Record, folded
 from harness.readers.grid import ROWS_SEARCHED, Row, find_header, is_blank, no_header, table_records
-from harness.readers.record import Reading, Record, folded
 from harness.wording import counted
 
 _SEPARATORS = ",;\t|"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from harness.errors import InputError
 from harness.files.limits import MOST_COLUMNS
-from harness.readers.record import Reading, Record, folded
+from harness.readers.base import Reading, Record, folded
 
 ROWS_SEARCHED = 30  # for the header
 

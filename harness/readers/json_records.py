@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.errors import InputError
 from harness.files.limits import MOST_DEPTH, TOO_DEEP
-from harness.readers.record import Reading, Record, as_records, from_columns, wrapped_list
+from harness.readers.base import Reading, Record, as_records, from_columns, wrapped_list
 
 _GAP = re.compile(r"\s*")
 _HALF_CHARACTER = re.compile(r"\\u[dD][89a-fA-F]")

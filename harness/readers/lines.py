@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Iterator
 
-from harness.readers.record import Reading, Record, folded
+from harness.readers.base import Reading, Record, folded
 
 
 def read_lines(text: str, reading: Reading) -> Iterator[Record]:

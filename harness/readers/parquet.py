@@ -10,7 +10,7 @@ import pyarrow.parquet
 
 from harness.errors import InputError, first_line
 from harness.files.limits import MOST_DATA_BYTES, MOST_RECORDS, too_large, too_many
-from harness.readers.record import Reading, Record, Unreadable
+from harness.readers.base import Reading, Record, Unreadable
 
 # One stored value may stand for every row's, so the size shows only as the rows are unpacked.
 _ROWS_AT_ONCE = 128

@@ -15,8 +15,8 @@ from openpyxl.utils.escape import unescape
 
 from harness.errors import InputError, first_line
 from harness.files.limits import MOST_COLUMNS, MOST_DATA_BYTES, MOST_RECORDS, too_large, too_many
+from harness.readers.base import Reading, Record, Unreadable
 from harness.readers.grid import ROWS_SEARCHED, Row, find_header, no_header, table_records
-from harness.readers.record import Reading, Record, Unreadable
 from harness.wording import suggest
 
 _PLAIN_ESCAPE = re.compile(r"_x00[01][0-9A-F]_")  # of a control character

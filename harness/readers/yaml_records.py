@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from harness.files.yaml_reader import YamlReader
-from harness.readers.record import Reading, Record, as_records, from_columns, wrapped_list
+from harness.readers.base import Reading, Record, as_records, from_columns, wrapped_list
 
 
 def read_yaml(text: str, reading: Reading) -> Iterator[Record]:

@@ -15,7 +15,7 @@ from harness.results.collection import Results
 from harness.results.columns import ENDS, SUMMARY_COLUMNS, Column
 from harness.results.compare.estimates import COMPARISON_COLUMNS
 from harness.results.compare.fairness import why_untimed
-from harness.results.scores.run_metrics import truncation_note
+from harness.results.metrics.run_metrics import truncation_note
 
 
 @dataclass(frozen=True)

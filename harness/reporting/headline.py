@@ -9,8 +9,8 @@ import pandas as pd
 
 from harness.results.collection import Results
 from harness.results.compare.estimates import comparable
+from harness.results.metrics.ranking import Ranking
 from harness.results.number_formats import interval, megabytes, metric_format, nats, percent, perplexity, significant
-from harness.results.scores.ranking import Ranking
 from harness.wording import counted, listed, with_brackets
 
 Row = Mapping[Any, Any]

@@ -16,8 +16,8 @@ from harness.results.compare.baselines import Baseline, Pair, find_pairs, unclea
 from harness.results.compare.estimates import comparison_table, paired_turns_table
 from harness.results.compare.fairness import comparison_caveats
 from harness.results.labels import run_labels
-from harness.results.scores.ranking import RANKING_COLUMNS, Order, Ranking, rank
-from harness.results.scores.run_metrics import (
+from harness.results.metrics.ranking import RANKING_COLUMNS, Order, Ranking, rank
+from harness.results.metrics.run_metrics import (
     RunMetrics,
     kinds_of,
     metric_caveats,

@@ -12,7 +12,7 @@ from harness.errors import writing
 from harness.files.atomic import replacing
 from harness.results.collection import Results
 from harness.results.compare.baselines import Baseline
-from harness.results.scores.ranking import Order
+from harness.results.metrics.ranking import Order
 from harness.results.tables import tokens_in_parts
 from harness.store import layout
 from harness.store.locks import folder_lock

@@ -10,7 +10,7 @@ from filelock import Timeout
 from harness.engine.loaded_model import ModelSlot
 from harness.errors import OUTPUT_LOST, InputError
 from harness.planning.cells import Cell
-from harness.planning.first_manifest import first_manifest, saved_config
+from harness.planning.initial_manifest import initial_manifest, saved_config
 from harness.planning.planner import Plan, PlannedRun, Planner, is_finished
 from harness.runner.batch_size import batch_groups, is_auto, rows_that_fit
 from harness.runner.group_runner import GroupRunner
@@ -48,7 +48,7 @@ def add_runs(out: Path, cells: Sequence[Cell], plan: Plan, planner: Planner) -> 
         first_index = max((run.manifest.index + 1 for run in saved), default=0)
         new_runs = [run for run in plan.runs if run.run_id not in plan.saved]
         for index, run in enumerate(new_runs, first_index):
-            add_run(out, first_manifest(run, index), saved_config(run), run.prompts, run.driver.template.source)
+            add_run(out, initial_manifest(run, index), saved_config(run), run.prompts, run.driver.template.source)
             saved.append(open_run(run_path(out, run.run_id)))
         return Plan(plan.by_cell, {run.run_id: run for run in saved})
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from harness.device.hardware import describe_hardware
 from harness.engine.loaded_model import LoadedModel
-from harness.planning.first_manifest import draws_for, saved_config
+from harness.planning.initial_manifest import draws_for, saved_config
 from harness.planning.planner import PlannedRun
 from harness.records import TurnRecord
 from harness.runner.observer import Observer

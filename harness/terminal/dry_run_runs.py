@@ -4,7 +4,7 @@ from rich.console import Console
 from rich.text import Text
 
 from harness.config.compose import Sweep
-from harness.planning.first_manifest import first_manifest
+from harness.planning.initial_manifest import initial_manifest
 from harness.planning.planner import Plan, PlannedRun
 from harness.results.labels import run_labels
 from harness.runner.batch_size import batch_groups
@@ -26,7 +26,7 @@ def print_plan(plan: Plan, sweep: Sweep) -> None:
     table.add_column("run", overflow="fold")
     for header in ("batch\ngroup", "turns\nto do"):
         table.add_column(header, justify="right", no_wrap=True)
-    for run, label in zip(runs, run_labels([first_manifest(run, 0) for run in runs]), strict=True):
+    for run, label in zip(runs, run_labels([initial_manifest(run, 0) for run in runs]), strict=True):
         cells = (group_of.get(run, "-"), left.get(run, 0))
         table.add_row(run.run_id, Text(printable(label)), *map(str, cells))
 

@@ -9,11 +9,11 @@ import pandas as pd
 
 from harness.errors import InputError, first_line
 from harness.records import TurnKey, first_difference
-from harness.results.scores.correctness import marks_of
-from harness.results.scores.turn_values import built_in_values, code_sha256
+from harness.results.metrics.correctness import marks_of
+from harness.results.metrics.turn_values import built_in_values, code_sha256
 from harness.results.tables import tokens_table, turns_table
+from harness.store.builtin_metrics import read_metric_values
 from harness.store.layout import JOURNAL, METRIC_VALUES, SUMMARY_CSV, TOKENS_PARQUET, TURNS_PARQUET
-from harness.store.metric_values import read_metric_values
 from harness.store.saved_run import SavedRun
 
 _BUILDERS: dict[str, Callable[[SavedRun], pd.DataFrame]] = {

@@ -11,9 +11,9 @@ from harness.reporting import write_report
 from harness.results.collection import Results
 from harness.results.compare.alignment import unforced
 from harness.results.compare.baselines import Baseline, require_pairs
-from harness.results.scores.ranking import Order, require_metric
-from harness.results.scores.score_files import add_outside_scores
-from harness.results.scores.user_metrics import apply_metrics, require_free_names
+from harness.results.metrics.ranking import Order, require_metric
+from harness.results.metrics.score_files import add_outside_scores
+from harness.results.metrics.user_metrics import apply_metrics, require_free_names
 from harness.results.table_files import write_tables
 from harness.settings.validation import checked_metrics
 from harness.store.layout import is_run
@@ -43,7 +43,7 @@ def compare(
             observer.working_on("Preparing")
             # Imported only now, since torch takes seconds.
             from harness.engine.loaded_model import ModelSlot
-            from harness.runner.baseline_pass import TeacherForcingPass
+            from harness.runner.teacher_forcing_pass import TeacherForcingPass
 
             TeacherForcingPass(ModelSlot(observer.working_on), observer, (), trust_code, changes).run(pairs)
         if out is not None:

@@ -18,11 +18,11 @@ from harness.metrics import BUILT_IN
 from harness.metrics.requested import ACCURACY, BUILT_IN_NAMES, RequestedMetric, load_metrics, metric_entries
 from harness.planning.cells import Cell, CellReader
 from harness.results.collection import Results
-from harness.results.scores.user_metrics import apply_metrics
+from harness.results.metrics.user_metrics import apply_metrics
 from harness.runner.observer import Observer
 from harness.store.layout import SEARCH_RESULTS, run_path
 from harness.store.saved_run import open_run
-from harness.workflows.dispatch import Executor
+from harness.workflows.executor import Executor
 
 
 @dataclass(frozen=True)

@@ -26,11 +26,11 @@ from harness.engine.loaded_model import ModelSlot
 from harness.errors import InputError, RunError, first_line
 from harness.planning.cells import Cell
 from harness.planning.planner import PlannedRun, Planner
-from harness.runner.baseline_pass import TeacherForcingPass, waiting_pairs
 from harness.runner.batch_size import batch_groups
 from harness.runner.claiming import SweepRunner, add_runs
 from harness.runner.observer import Observer, Silence
 from harness.runner.recorder import Worker
+from harness.runner.teacher_forcing_pass import TeacherForcingPass, waiting_pairs
 from harness.store.journal import JournalWatcher
 from harness.store.layout import LAUNCHER_LOGS
 from harness.store.saved_run import list_runs

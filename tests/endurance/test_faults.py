@@ -119,7 +119,7 @@ def test_kills_at_random_moments(sweep, start, soak, record_property):
 
 
 def mark_beginning(marker):
-    from harness.workflows.dispatch import Executor
+    from harness.workflows.executor import Executor
 
     open_folder = Executor.open_folder
     Executor.open_folder = lambda self: marker.touch() or open_folder(self)

@@ -10,7 +10,7 @@ from harness import InputError
 from harness.metrics.requested import RequestedMetric
 from harness.reporting.headline import headline
 from harness.results.intervals import difference_interval
-from harness.results.scores.user_metrics import apply_metrics
+from harness.results.metrics.user_metrics import apply_metrics
 from tests.conftest import UNADORNED
 from tests.driving import edit_journal, run_folder
 

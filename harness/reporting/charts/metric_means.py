@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 
 from harness.reporting.charts.base import GREY, Chart, short
 from harness.results.collection import Results
-from harness.results.scores.ranking import Ranking
+from harness.results.metrics.ranking import Ranking
 
 _MOST_ROWS = 24
 

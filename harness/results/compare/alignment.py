@@ -12,8 +12,8 @@ import numpy as np
 from harness.records import Predictions, TurnKey, TurnRecord, first_difference
 from harness.results.compare.baselines import Pair
 from harness.results.intervals import Floats
+from harness.store.predictions import conversations_of, read_predictions
 from harness.store.saved_run import SavedRun
-from harness.store.teacher_forced import conversations_of, read_predictions
 
 # Each run's mark for each of its turns: 1, 0 or NaN.
 Marks = Mapping[SavedRun, Floats]

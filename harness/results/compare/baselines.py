@@ -170,7 +170,7 @@ def _nearest(runs: Sequence[SavedRun], baseline: Baseline | None) -> Iterator[tu
 
 
 def _distance(pair: Pair) -> tuple[int, ...]:
-    """Counts the unwanted differences that change tokens, then all unwanted ones, then all. The same folder wins ties."""
+    """Counts unwanted differences that change tokens, then all unwanted ones, then all. The same folder wins ties."""
     others = pair.other_differences
     all_keys = differing_keys(pair.run, pair.baseline)
     is_elsewhere = pair.run.path.parent != pair.baseline.path.parent

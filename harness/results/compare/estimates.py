@@ -16,7 +16,7 @@ from harness.results.compare.alignment import AlignedPair, AlignedTokens
 from harness.results.compare.baselines import differing_keys
 from harness.results.compare.fairness import why_speeds_differ
 from harness.results.intervals import Estimate, Floats
-from harness.results.scores.run_metrics import numbered
+from harness.results.metrics.run_metrics import numbered
 from harness.results.tables import labelled_table
 from harness.store.saved_run import SavedRun
 

@@ -9,10 +9,10 @@ from harness.engine.loaded_model import ModelSlot
 from harness.errors import OUTPUT_LOST
 from harness.planning.cells import Cell
 from harness.planning.planner import Plan, Planner
-from harness.runner.baseline_pass import TeacherForcingPass, waiting_pairs
 from harness.runner.claiming import SweepRunner, add_runs, refuse_at_load
 from harness.runner.observer import Observer
 from harness.runner.recorder import Worker, failure_note
+from harness.runner.teacher_forcing_pass import TeacherForcingPass, waiting_pairs
 from harness.store.layout import run_path
 from harness.store.locks import run_lock
 from harness.store.manifest import read_manifest

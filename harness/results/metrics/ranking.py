@@ -18,7 +18,7 @@ from harness.results.columns import ENDS
 from harness.results.compare.baselines import Baseline, is_baseline
 from harness.results.intervals import Estimate
 from harness.results.labels import run_labels
-from harness.results.scores.run_metrics import RunMetrics, mean_estimate, numbered, units_of
+from harness.results.metrics.run_metrics import RunMetrics, mean_estimate, numbered, units_of
 from harness.settings.keys import FILE_KEYS, FOLLOWERS_OF, NO_EFFECT_KEYS
 from harness.store.manifest import Manifest
 from harness.wording import counted, suggest

@@ -15,7 +15,7 @@ from harness.planning.cells import Cell, CellReader
 from harness.planning.metric_checks import requested_metrics, require_objective
 from harness.reporting import remove_report, write_report
 from harness.results.collection import Results
-from harness.results.scores.user_metrics import apply_metrics
+from harness.results.metrics.user_metrics import apply_metrics
 from harness.results.table_files import write_tables
 from harness.store.layout import is_run, run_of_config, run_path, sweep_folder
 from harness.store.out_folder import require_usable
@@ -24,11 +24,11 @@ from harness.terminal.dry_run_settings import print_outline
 from harness.terminal.progress import TerminalObserver
 from harness.user_code import cause_of
 from harness.verification.verdicts import Verification, save_verification
-from harness.workflows.garbage_collection import freeze_imports
+from harness.workflows.python_gc import freeze_imports
 
 if TYPE_CHECKING:
     from harness.planning.planner import Plan
-    from harness.workflows.dispatch import Executor
+    from harness.workflows.executor import Executor
 
 Purpose = Literal["run", "resume", "verify"]
 
@@ -128,7 +128,7 @@ def _prepare(sweep: Sweep, outline: Callable[[Sequence[Cell]], None] | None = No
         observer.working_on("Preparing")
         # Imported after the quick checks, since torch takes seconds.
         from harness.planning.notices import environment_notices, plan_notices
-        from harness.workflows.dispatch import Executor
+        from harness.workflows.executor import Executor
 
         freeze_imports()
         executor = Executor(sweep, observer)
@@ -144,7 +144,7 @@ def _prepare(sweep: Sweep, outline: Callable[[Sequence[Cell]], None] | None = No
 def _begin(sweep: Sweep, prepared: _Prepared, purpose: Purpose) -> None:
     """Makes the last checks that can still refuse the command as bad input."""
     from harness.verification.checks import require_verifiable
-    from harness.workflows.dispatch import resume_note
+    from harness.workflows.executor import resume_note
 
     plan = prepared.plan
     if purpose == "verify":

@@ -15,10 +15,10 @@ from harness.files.text import text_sha256
 from harness.metrics import Answer
 from harness.metrics.requested import BUILT_IN_NAMES, RequestedMetric
 from harness.results.columns import ENDS, FIXED_NAMES
-from harness.results.scores.turn_values import answers_of
+from harness.results.metrics.turn_values import answers_of
 from harness.store.journal import journal_sha256
 from harness.store.saved_run import SavedRun
-from harness.store.scores import Scores, add_scores, read_scores
+from harness.store.user_scores import Scores, add_scores, read_scores
 from harness.user_code import cause_of
 
 TAKEN_NAMES = FIXED_NAMES | {"run", "tokens", "kl", "nll"} | {name + end for name in BUILT_IN_NAMES for end in ENDS}

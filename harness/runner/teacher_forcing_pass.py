@@ -25,8 +25,8 @@ from harness.settings import ModelSettings
 from harness.settings.keys import LATER_DEFAULTS
 from harness.settings.trees import group_of
 from harness.settings.validation import validated
+from harness.store.predictions import PredictedConversation, append_predictions, conversations_of
 from harness.store.saved_run import SavedRun, list_runs
-from harness.store.teacher_forced import PredictedConversation, append_predictions, conversations_of
 from harness.user_code import is_user_code
 
 # Runs that are forced together. Each holds a cache meanwhile.

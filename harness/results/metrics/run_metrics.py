@@ -17,11 +17,11 @@ from harness.metrics.requested import ACCURACY, BUILT_IN_NAMES
 from harness.results import intervals
 from harness.results.columns import ENDS, Column, Row, estimate_columns
 from harness.results.intervals import Estimate, Floats
-from harness.results.scores.turn_values import built_in_values, code_sha256
+from harness.results.metrics.turn_values import built_in_values, code_sha256
 from harness.results.tables import labelled_table
-from harness.store.metric_values import MetricValues, read_metric_values, write_metric_values
+from harness.store.builtin_metrics import MetricValues, read_metric_values, write_metric_values
 from harness.store.saved_run import SavedRun
-from harness.store.scores import read_scores
+from harness.store.user_scores import read_scores
 
 _COLUMNS = (Column("metric", "str"), *estimate_columns("mean"), Column("turns", "int64"))
 _DESCRIPTIVE = {name for name, metric in BUILT_IN.items() if not metric.needs_references}

@@ -12,12 +12,12 @@ import numpy as np
 from harness.metrics import BUILT_IN, Answer
 from harness.metrics.requested import ACCURACY
 from harness.records import TurnRecord
-from harness.results.scores.correctness import marks_of
-from harness.store.metric_values import MetricValues
+from harness.results.metrics.correctness import marks_of
+from harness.store.builtin_metrics import MetricValues
 from harness.store.saved_run import SavedRun
 
 # The packages whose code decides these values.
-_DECIDING = ("harness.metrics", "harness.tasks", "harness.results.scores")
+_DECIDING = ("harness.metrics", "harness.tasks", "harness.results.metrics")
 
 
 def answers_of(run: SavedRun) -> dict[int, Answer]:

@@ -16,7 +16,7 @@ from harness.store.manifest import Manifest, RerunOf
 from harness.store.versions import versions
 
 
-def first_manifest(run: PlannedRun, index: int) -> Manifest:
+def initial_manifest(run: PlannedRun, index: int) -> Manifest:
     """Gives the manifest of a run that has yet to start."""
     model = run.settings.model
     template = run.driver.template

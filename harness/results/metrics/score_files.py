@@ -15,9 +15,9 @@ from harness.readers.data_file import FILE_TYPES
 from harness.readers.grid import is_blank
 from harness.records import LABEL_COLUMNS, TurnKey
 from harness.results.columns import ENDS
-from harness.results.scores.user_metrics import TAKEN_NAMES
+from harness.results.metrics.user_metrics import TAKEN_NAMES
 from harness.store.saved_run import SavedRun
-from harness.store.scores import Scores, add_scores, read_scores
+from harness.store.user_scores import Scores, add_scores, read_scores
 from harness.wording import Note, counted, listed
 
 _SHAPE = "A scores file has run_id, prompt_id and a column of numbers, or is the output of FastChat's judge."

@@ -7,11 +7,11 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from harness.cli.flags import ANALYSES, subcommand_parsers
+from harness.cli.grammar import ANALYSES, subcommand_parsers
 from harness.cli.parsing import parse
 from harness.config import hydra_bridge
 from harness.config.compose import Arguments, Sweep, compose_sweep
-from harness.config.single_point import compose_chat
+from harness.config.single_config import compose_chat
 from harness.errors import InputError
 from harness.files.yaml_writer import as_yaml
 from harness.settings.applicability import applicable
@@ -58,7 +58,7 @@ def dispatch(words: list[str]) -> int:
     # Imported here, so that the checks above do not wait for pandas.
     from harness.terminal.summary import print_best, print_results
     from harness.terminal.verification import print_verification
-    from harness.workflows.execution import Purpose, execute, preview
+    from harness.workflows.sweeps import Purpose, execute, preview
 
     if flags.dry_run:
         plan = preview(sweep)
@@ -119,7 +119,7 @@ def _compose(flags: argparse.Namespace) -> Sweep:
     arguments = _arguments(flags)
     if flags.command is None:
         return compose_sweep(arguments)
-    from harness.workflows.execution import saved_sweep
+    from harness.workflows.sweeps import saved_sweep
 
     return saved_sweep(Path(flags.path), arguments, in_place=flags.command == "resume")
 

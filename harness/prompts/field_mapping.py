@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from harness.errors import InputError
 from harness.prompts.format_string import FormatString
 from harness.readers import folded
-from harness.readers.record import LIST_FIELDS
+from harness.readers.base import LIST_FIELDS
 from harness.settings import PromptSettings
 from harness.wording import suggest
 
