@@ -10,11 +10,12 @@ from harness.files.limits import MOST_SETTINGS_BYTES
 from harness.files.text import read_text
 from harness.files.yaml_reader import YamlReader
 from harness.settings.keys import TEMPLATE_VARIABLES, TEXT_KEYS
+from harness.store.layout import run_of_config
 from harness.wording import Note
 
 
 def read_keys(path: Path, note: Note | None = None) -> dict[str, Any]:
-    reader = YamlReader(read_text(path, note, MOST_SETTINGS_BYTES), path)
+    reader = YamlReader(read_text(path, note, MOST_SETTINGS_BYTES), path, fast=run_of_config(path) is not None)
     documents = [node for node in reader.documents if node.value != ""]
     if len(documents) > 1:
         raise reader.error(documents[1], "a second document begins here, and a config is one. Remove the --- line")

@@ -76,10 +76,10 @@ def kernel(reorders: bool = False, allocates: bool = True) -> Callable[[Function
     options = {"error_model": "numpy", "fastmath": fastmath, "_nrt": allocates}
 
     def compiled(function: Function) -> Function:
-        executor = numba.njit(function, **options)
+        dispatcher = numba.njit(function, **options)
         with suppress(RuntimeError):  # no folder can be written
-            executor._cache = _Cache(function)
-        return cast(Function, executor)
+            dispatcher._cache = _Cache(function)
+        return cast(Function, dispatcher)
 
     return compiled
 

@@ -35,7 +35,7 @@ threads = torch.get_num_threads
 
 def _together(typing: Any, work: Any, count: Any, arguments: Any) -> Any:
     call = work.get_call_type(typing, (types.intp, types.intp, *arguments), {})
-    compiled = work.executor.overloads[call.args]
+    compiled = work.dispatcher.overloads[call.args]
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         context.add_linking_libs([compiled.library])

@@ -38,16 +38,15 @@ _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 class YamlReader:
-    def __init__(self, text: str, path: Path) -> None:
+    def __init__(self, text: str, path: Path, fast: bool = False) -> None:
+        """Pass `fast` for a file that the harness wrote, which is not expected to need a good error message."""
         self._path = path
         self._characters = 0
         self._lines = text.split("\n")
         self._cut_lines = list[int]()
         self._values_left = MOST_ALIASED_VALUES + len(text)
-        loader: Any = _FastLoader if len(text) > _FAST_ABOVE else _Loader
         try:
-            self._require_shallow(yaml.parse(text, loader))
-            self.documents: list[yaml.Node] = list(yaml.compose_all(text, loader))
+            self.documents = self._compose(text, _FastLoader if fast or len(text) > _FAST_ABOVE else _Loader)
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
             problem = " ".join(filter(None, (error.context, error.problem)))
@@ -57,6 +56,10 @@ class YamlReader:
             raise InputError(f"{path}{line}: not valid YAML ({problem}).\n{advice}") from None
         except yaml.YAMLError as error:
             raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+
+    def _compose(self, text: str, loader: Any) -> list[yaml.Node]:
+        self._require_shallow(yaml.parse(text, loader))
+        return list(yaml.compose_all(text, loader))
 
     def _require_shallow(self, events: Iterator[Any]) -> None:
         """Refuses deep nesting before the nodes are composed, which would overflow the C stack."""

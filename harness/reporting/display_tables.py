@@ -17,6 +17,8 @@ from harness.results.compare.estimates import COMPARISON_COLUMNS
 from harness.results.compare.fairness import why_untimed
 from harness.results.metrics.run_metrics import truncation_note
 
+Rows = Sequence[Mapping[Any, Any]]
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -47,33 +49,35 @@ def display_tables(results: Results) -> list[DisplayTable]:
     return [table for table in tables if table is not None and table.rows and table.headings]
 
 
-def shown_columns(table: pd.DataFrame, columns: Iterable[Column]) -> list[Column]:
+def shown_columns(rows: Rows, columns: Iterable[Column]) -> list[Column]:
     """Keeps the columns that have a heading and hold something."""
 
     def holds_something(column: Column) -> bool:
-        return bool(table[column.name].any() if column.hides_zeros else table[column.name].notna().any())
+        present = [row[column.name] for row in rows if pd.notna(row[column.name])]
+        return any(present) if column.hides_zeros else bool(present)
 
     return [column for column in columns if column.heading and holds_something(column)]
 
 
-def entries(table: pd.DataFrame, columns: Sequence[Column]) -> list[list[Entry]]:
+def entries(rows: Rows, columns: Sequence[Column]) -> list[list[Entry]]:
     def entry(row: Mapping[Any, Any], column: Column) -> Entry:
         value = row[column.name]
         if pd.isna(value):
             return Entry("")
         return Entry(column.show(value), value, formats.interval(row, column.name, column.show))
 
-    return [[entry(row, column) for column in columns] for row in table.to_dict("records")]
+    return [[entry(row, column) for column in columns] for row in rows]
 
 
-def shown_summary(results: Results) -> tuple[pd.DataFrame, list[Column]]:
+def shown_summary(results: Results) -> tuple[Rows, list[Column]]:
     """Gives the summary without the figures that would mislead, and its columns to show."""
     summary = results.summary.copy()
     for column in SUMMARY_COLUMNS:
         if column.is_per_batch:
             summary[column.name] = summary[column.name].mask(summary["shared_batch"])
     summary["mean_nll"] = summary["mean_nll"].mask(summary["perplexity"].notna() | summary["accuracy"].notna())
-    return summary, shown_columns(summary, [*SUMMARY_COLUMNS, _number(ACCURACY, ACCURACY, formats.percent)])
+    rows = summary.to_dict("records")
+    return rows, shown_columns(rows, [*SUMMARY_COLUMNS, _number(ACCURACY, ACCURACY, formats.percent)])
 
 
 def _number(name: str, heading: str, show: formats.Show) -> Column:
@@ -93,7 +97,7 @@ def _summary_display(results: Results) -> DisplayTable:
     names = {column.name for column in columns}
     labels = [
         [Entry(results.labels[run_id], below=run_id if status == "done" else f"{run_id} · {status}")]
-        for run_id, status in zip(summary["run_id"], summary["status"], strict=True)
+        for run_id, status in zip(results.summary["run_id"], results.summary["status"], strict=True)
     ]
     sentences = ["MB are peaks, and the cache is that of one conversation."]
     if "latency_s_p50" in names:
@@ -119,7 +123,8 @@ def metrics_display(results: Results, most: int | None = None) -> DisplayTable |
     if ACCURACY in kinds:
         repeated = {name for name, metric in BUILT_IN.items() if metric.needs_references} if most else {"final_number"}
     names = [name for name in kinds if name not in repeated or name == results.main_metric][:most]
-    columns = shown_columns(summary, [_number(name, name, formats.metric_format(kinds[name])) for name in names])
+    means = summary.to_dict("records")
+    columns = shown_columns(means, [_number(name, name, formats.metric_format(kinds[name])) for name in names])
 
     caption = "These are means over turns, with 95% intervals."
     if ACCURACY in names:
@@ -133,7 +138,7 @@ def metrics_display(results: Results, most: int | None = None) -> DisplayTable |
     for share, metrics in partial_metrics.items():
         caption += f" Only {share} turns have {', '.join(metrics)}."
     labels = [[Entry(results.labels[run_id])] for run_id in summary["run_id"]]
-    rows = _side_by_side(labels, entries(summary, columns))
+    rows = _side_by_side(labels, entries(means, columns))
     return DisplayTable("metrics", "Metrics", ["run"], _headings(columns), rows, caption)
 
 
@@ -162,7 +167,7 @@ def ranking_display(results: Results) -> DisplayTable | None:
 
     labels = [[Entry(label)] for label in table["setting"]]
     verdicts = table["told_apart"].map({True: "yes", False: "no"}).mask(is_reference, "")
-    rows = _side_by_side(labels, entries(table, columns), [[Entry(verdict)] for verdict in verdicts])
+    rows = _side_by_side(labels, entries(table.to_dict("records"), columns), [[Entry(verdict)] for verdict in verdicts])
     headings = [*_headings(columns), "told apart"]
     caption = " ".join(filter(None, sentences))
     return DisplayTable("ranking", f"Settings by {ranking.metric}", ["setting"], headings, rows, caption)
@@ -172,14 +177,15 @@ def _comparison_display(results: Results) -> DisplayTable:
     comparison = results.comparison
     tasks = [pair.run.task for pair in results.pairs]
     fitting = [column for column in COMPARISON_COLUMNS if column.needs is None or all(map(column.needs, tasks))]
-    columns = shown_columns(comparison, fitting)
+    pairs = comparison.to_dict("records")
+    columns = shown_columns(pairs, fitting)
     names = {column.name for column in columns}
     labels = [
         [
             Entry(results.labels[row["run_id"]], below="tells nothing" if row["tells_nothing"] else ""),
             Entry(results.labels[row["baseline_run_id"]]),
         ]
-        for row in comparison.to_dict("records")
+        for row in pairs
     ]
     caption = (
         "KL, top token and loss come from teacher forcing: the baseline's tokens are fed through both runs, "
@@ -195,7 +201,7 @@ def _comparison_display(results: Results) -> DisplayTable:
     untimed = why_untimed(results.pairs)
     if untimed:
         caption += f" No speed ratio is given for runs with {', or with '.join(untimed)}."
-    rows = _side_by_side(labels, entries(comparison, columns))
+    rows = _side_by_side(labels, entries(pairs, columns))
     return DisplayTable("comparison", "Against the baseline", ["run", "baseline"], _headings(columns), rows, caption)
 
 
@@ -206,6 +212,8 @@ def recall_display(results: Results) -> DisplayTable | None:
     grid.columns = grid.columns.map(lambda column: column[0].replace(ACCURACY, str(column[1])))
     distances = sorted(results.recall["distance"].unique())
     columns = [_number(str(distance), f"{distance:,}", formats.percent) for distance in distances]
-    rows = _side_by_side([[Entry(results.labels[run_id])] for run_id in grid.index], entries(grid, columns))
+    rows = _side_by_side(
+        [[Entry(results.labels[run_id])] for run_id in grid.index], entries(grid.to_dict("records"), columns)
+    )
     title = "Codes recalled, by their distance in tokens"
     return DisplayTable("recall", title, ["run"], _headings(columns), rows, "Intervals are 95%.")

@@ -1,5 +1,6 @@
 """`Results`: the tables of a results folder, each built when it is first wanted."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -26,13 +27,20 @@ from harness.results.metrics.run_metrics import (
     with_values,
 )
 from harness.results.tables import recall_table, summary_table, tokens_table, turns_table
-from harness.store.saved_run import read_runs
+from harness.store.saved_run import SavedRun, read_runs
 
 
 class Results:
     """The tables of a sweep, built from its journals, so a sweep that was killed shows every finished turn."""
 
-    def __init__(self, path: Path, *others: Path, baseline: Baseline | None = None, order: Order | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        *others: Path,
+        baseline: Baseline | None = None,
+        order: Order | None = None,
+        opened: Iterable[SavedRun] = (),
+    ) -> None:
         """Reads the folders.
 
         With no `baseline`, each cache is paired with the full cache of the same other settings.
@@ -41,7 +49,7 @@ class Results:
         self.sources = (path, *others)
         self.baseline = baseline
         self.order = order
-        self.runs = read_runs(*self.sources)
+        self.runs = read_runs(*self.sources, opened=opened)
 
     def __repr__(self) -> str:
         return f"Results({str(self.path)!r}, runs={len(self.runs)})"

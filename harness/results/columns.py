@@ -3,14 +3,13 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from harness.records import LABEL_COLUMNS, TurnRecord
 from harness.results import number_formats as formats
@@ -36,8 +35,8 @@ class Column:
     is_per_batch: bool = False  # a run that shared batches has only the batch's figure
     needs: Callable[[Task], bool] | None = None  # the tasks under which it has a value, if not all
 
-    def values(self, sources: Iterable[Any]) -> "pd.Series[Any]":
-        return pd.Series(list(map(self.value or itemgetter(self.name), sources)), dtype=self.dtype)
+    def values(self, sources: Iterable[Any]) -> Iterator[Any]:
+        return map(self.value or itemgetter(self.name), sources)
 
 
 def estimate_columns(name: str, heading: str | None = None, show: Show = formats.significant) -> list[Column]:

@@ -19,6 +19,7 @@ Statistic = Callable[[Floats], tuple[Floats, Floats]]
 
 _UPPER = 0.975
 _RESAMPLES = 2000
+_RESAMPLES_AT_ONCE = 50
 _ROUNDING = 1e-14  # a relative error below this comes from units that are all equal
 _MOST_UNITS = 200  # more are pooled at random, which leaves the pools independent
 # Of the sample's error. A resample of equal units has none, and would make the interval endless.
@@ -74,7 +75,7 @@ def share_interval(hits: ArrayLike, counts: ArrayLike) -> Estimate:
     if len(sums) == 1:
         return Estimate(share)
     items = float(sums[:, 1].sum())
-    resampled_shares, _ = _mean(_resample_counts(len(sums)) @ sums)
+    resampled_shares, _ = _mean(_resampled_totals(sums))
     variance = float(resampled_shares.var()) * len(sums) / (len(sums) - 1)
     if variance > 1e-12:
         items = min(items, share * (1 - share) / variance)
@@ -148,12 +149,19 @@ def _with_error(sums: Floats, statistic: Statistic) -> tuple[float, float]:
 def _resampled_with_errors(sums: Floats, statistic: Statistic) -> tuple[Floats, Floats]:
     """Gives `_with_error` of every resample, from the second moments of the units that it draws."""
     units, columns = sums.shape
-    counts = _resample_counts(units)
-    values, gradients = statistic(counts @ sums)
+
+    values, gradients = statistic(_resampled_totals(sums))
     products = (sums[:, :, None] * sums[:, None, :]).reshape(units, -1)
-    moments = (counts @ products).reshape(-1, columns, columns)
+    moments = _resampled_totals(products).reshape(-1, columns, columns)
     variances = np.einsum("ri,rij,rj->r", gradients, moments, gradients) * units / (units - 1)
     return values, np.sqrt(np.maximum(variances, 0))
+
+
+def _resampled_totals(sums: Floats) -> Floats:
+    """Sums each column over each resample's units, as [resamples, columns]."""
+    # In small blocks, since BLAS would start threads for one large product, and they cost more than they save.
+    blocks = _resample_counts(len(sums)).reshape(-1, _RESAMPLES_AT_ONCE, len(sums))
+    return (blocks @ sums).reshape(_RESAMPLES, -1)
 
 
 def _mean(totals: Floats) -> tuple[Floats, Floats]:

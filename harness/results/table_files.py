@@ -1,7 +1,8 @@
 """Writes a folder's tables as Parquet and CSV."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -10,14 +11,16 @@ import pyarrow.parquet as pq
 
 from harness.errors import writing
 from harness.files.atomic import replacing
+from harness.python_gc import collector_paused
 from harness.results.collection import Results
 from harness.results.compare.baselines import Baseline
 from harness.results.metrics.ranking import Order
 from harness.results.tables import tokens_in_parts
 from harness.store import layout
 from harness.store.locks import folder_lock
+from harness.store.saved_run import SavedRun
 
-_FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
+_FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
 _TOKENS_AT_ONCE = 100_000
 
 
@@ -27,18 +30,20 @@ def write_tables(
     baseline: Baseline | None = None,
     write_more: Callable[[Results], None] | None = None,
     order: Order | None = None,
+    opened: Iterable[SavedRun] = (),
 ) -> Results:
     """Writes the tables of `sources` into `out`, or those of `out`'s own runs.
 
     It holds the folder's lock, so the last of several processes leaves the fullest tables.
     """
     with writing(out), folder_lock(out):
-        results = Results(*(sources or [out]), baseline=baseline, order=order)
-        results.path = out
-        for metrics in results.measured:
-            if layout.sweep_folder(metrics.run.path) == out.resolve():
-                metrics.save()
-        _write_files(results)
+        with collector_paused():
+            results = Results(*(sources or [out]), baseline=baseline, order=order, opened=opened)
+            results.path = out
+            for metrics in results.measured:
+                if layout.sweep_folder(metrics.run.path) == out.resolve():
+                    metrics.save()
+            _write_files(results)
         if write_more is not None:
             write_more(results)
     return results
@@ -77,5 +82,9 @@ def write_csv(path: Path, table: pd.DataFrame, encoding: str = "utf-8") -> None:
 
 def _without_formulas(table: pd.DataFrame) -> pd.DataFrame:
     """Puts an apostrophe before text that a spreadsheet would run."""
-    texts = [name for name in table.columns if table[name].dtype == "str"]
-    return table.assign(**{name: table[name].str.replace(_FORMULA_START, r"'\1", regex=True) for name in texts})
+    guarded = {}
+    for name in table.columns[table.dtypes == "str"]:
+        formulas = list(filter(_FORMULA_START.match, table[name].dropna().unique().tolist()))
+        if formulas:
+            guarded[name] = table[name].mask(table[name].isin(formulas), "'" + table[name])
+    return table.assign(**guarded)

@@ -1,7 +1,6 @@
 """Builds the turns, tokens, summary and recall tables from saved runs."""
 
 import dataclasses
-import itertools
 import json
 import sys
 from collections import defaultdict
@@ -27,8 +26,12 @@ def labelled_table(
     """Puts each run's rows behind the columns that tell the runs apart."""
     labels = _run_columns(runs)
     labels = labels.loc[labels.index.repeat(list(map(len, rows_by_run)))].reset_index(drop=True)
-    rows = list(itertools.chain.from_iterable(rows_by_run))
-    return labels.assign(**{column.name: column.values(rows) for column in columns})
+    values: dict[str, list[Any]] = {column.name: [] for column in columns}
+    for rows in rows_by_run:  # a run at a time, so that its turns stay in the CPU's cache for all the columns
+        for column in columns:
+            values[column.name] += column.values(rows)
+    series = {column.name: pd.Series(values.pop(column.name), dtype=column.dtype) for column in columns}
+    return pd.concat([labels, pd.DataFrame(series)], axis=1)
 
 
 def turns_table(runs: Sequence[SavedRun], marks: Sequence[Floats]) -> pd.DataFrame:

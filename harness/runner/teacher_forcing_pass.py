@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from harness.cache import UNBOUNDED, Strategy, find_strategy
@@ -17,6 +16,7 @@ from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint, open_checkpoint
 from harness.models.positions import PositionScheme
 from harness.planning.planner import PlannedRun
+from harness.python_gc import collector_paused
 from harness.records import TurnRecord
 from harness.results.compare.alignment import unforced
 from harness.results.compare.baselines import Pair, find_pairs
@@ -26,7 +26,7 @@ from harness.settings.keys import LATER_DEFAULTS
 from harness.settings.trees import group_of
 from harness.settings.validation import validated
 from harness.store.predictions import PredictedConversation, append_predictions, conversations_of
-from harness.store.saved_run import SavedRun, list_runs
+from harness.store.saved_run import SavedRun
 from harness.user_code import is_user_code
 
 # Runs that are forced together. Each holds a cache meanwhile.
@@ -173,12 +173,13 @@ class TeacherForcingPass:
         return _Side(run, self._checkpoints[model_key], validated(strategy, values, "cache"))
 
 
-def waiting_pairs(out: Path, run_ids: Collection[str]) -> list[Pair]:
+@collector_paused()
+def waiting_pairs(runs: Sequence[SavedRun], run_ids: Collection[str]) -> list[Pair]:
     """Gives the folder's finished pairs that hold one of these runs, and that teacher forcing has yet to cover."""
     wanted = set(run_ids)
     return [
         pair
-        for pair in find_pairs(list_runs(out))
+        for pair in find_pairs(runs)
         if wanted & {pair.run.run_id, pair.baseline.run_id}
         and pair.run.is_done
         and pair.baseline.is_done

@@ -1,5 +1,6 @@
 """A run's journal: a line of JSON for each finished turn. What follows the last newline was cut short by a kill."""
 
+import codecs
 import hashlib
 import json
 from collections import defaultdict
@@ -12,7 +13,7 @@ from harness.errors import InputError, writing
 from harness.records import TokenColumns, TurnRecord
 from harness.store.layout import JOURNAL, runs_folder
 from harness.store.migration import migrate
-from harness.store.parsing import DAMAGE, describe_damage, parse_object, read_stored, reading_file
+from harness.store.parsing import DAMAGE, describe_damage, parse_line, read_stored, reading_file
 
 _TURN = TypeAdapter(TurnRecord)
 
@@ -45,7 +46,7 @@ def read_journal(run: Path) -> Journal:
 
 
 def _turn(line: bytes) -> TurnRecord:
-    stored = migrate("turn", parse_object(line))
+    stored = migrate("turn", parse_line(line.removeprefix(codecs.BOM_UTF8)))
     stored["tokens"] = TokenColumns.from_lists(stored["tokens"])
     return _TURN.validate_python(stored)
 

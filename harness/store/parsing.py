@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from harness.errors import InputError
+
+_OBJECT = TypeAdapter(dict[str, Any])
 
 
 def read_stored(file: Path) -> bytes:
@@ -22,6 +24,11 @@ def reading_file(file: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"{file} cannot be read: {error.strerror}.") from error
+
+
+def parse_line(data: bytes) -> dict[str, Any]:
+    """Parses a line of a large file. It is faster than `parse_object`, which also takes paths that are not UTF-8."""
+    return _OBJECT.validate_json(data)
 
 
 def parse_object(data: bytes) -> dict[str, Any]:
@@ -38,7 +45,9 @@ DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 def describe_damage(place: str, error: Exception) -> str:
     if isinstance(error, ValidationError):
         problem = error.errors()[0]
-        if problem["type"] == "missing":
+        if not problem["loc"]:
+            cause = "it is not a whole JSON object"
+        elif problem["type"] == "missing":
             cause = f"it has no {problem['loc'][-1]}"
         else:
             cause = f"its {problem['loc'][0]} is not valid"

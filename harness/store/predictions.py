@@ -13,7 +13,7 @@ from harness.files.text import text_sha256
 from harness.records import Predictions, TurnRecord
 from harness.store.layout import TEACHER_FORCED
 from harness.store.locks import run_lock
-from harness.store.parsing import DAMAGE, parse_object, read_stored
+from harness.store.parsing import DAMAGE, parse_line, read_stored
 from harness.store.saved_run import SavedRun
 
 _conversations: WeakKeyDictionary[SavedRun, dict[str, list[TurnRecord]]] = WeakKeyDictionary()
@@ -45,7 +45,7 @@ def read_predictions(run: Path) -> dict[str, PredictedConversation]:
     if (run / TEACHER_FORCED).is_file():
         for line in read_stored(run / TEACHER_FORCED).split(b"\n"):
             with suppress(*DAMAGE):
-                stored = parse_object(line)
+                stored = parse_line(line)
                 turns = [Predictions(**turn) for turn in stored["turns"]]
                 found[stored["stream_sha256"]] = PredictedConversation(turns, stored["evicted"])
     return found

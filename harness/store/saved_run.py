@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +13,10 @@ from numpy.typing import NDArray
 
 from harness.errors import InputError
 from harness.files.text import read_text, text_sha256
+from harness.python_gc import collector_paused
 from harness.records import Prompt, TurnRecord
 from harness.settings.trees import group_of
-from harness.store.journal import Journal, count_turns, read_journal
+from harness.store.journal import Journal, count_turns, journal_sha256, read_journal
 from harness.store.layout import (
     CONFIG,
     JOURNAL,
@@ -154,12 +156,20 @@ def require_runs(path: Path) -> list[SavedRun]:
     return runs
 
 
-def read_runs(*paths: Path) -> list[SavedRun]:
-    """Reads the runs of these folders with their journals. A second run with one id becomes `RUN_ID@2`, by folder."""
+@collector_paused()
+def read_runs(*paths: Path, opened: Iterable[SavedRun] = ()) -> list[SavedRun]:
+    """Reads the runs of these folders with their journals. A second run with one id becomes `RUN_ID@2`, by folder.
+
+    The journals of the `opened` runs are not parsed again, unless they have changed.
+    """
+    parsed = {run.path: run for run in opened if "journal" in vars(run)}
     runs: dict[Path, SavedRun] = {}
     taken = set[str]()
     for number, path in enumerate(paths, start=1):
-        for run in require_runs(path):
+        for listed in require_runs(path):
+            run = parsed.get(listed.path, listed)
+            if run is not listed and (run.manifest, run.journal.sha256) != (listed.manifest, journal_sha256(run.path)):
+                run = listed
             if runs.setdefault(run.path.resolve(), run) is run:
                 if run.run_id in taken:
                     run.manifest.run_id += f"{_FOLDER_MARK}{number}"

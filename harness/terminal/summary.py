@@ -81,7 +81,7 @@ def _summary(results: Results) -> Table:
         left_out.add("mean_nll")
     columns = [column for column in columns if column.in_terminal and column.name not in left_out]
     labels = []
-    for row in summary.to_dict("records"):
+    for row in summary:
         label = Text(printable(results.labels[row["run_id"]]))
         if row["status"] != "done":
             label.append(f" ({row['status']})", "red")

@@ -17,7 +17,7 @@ from harness.store.layout import run_path
 from harness.store.locks import run_lock
 from harness.store.manifest import read_manifest
 from harness.store.out_folder import claim_folder
-from harness.store.saved_run import list_runs
+from harness.store.saved_run import SavedRun, list_runs
 from harness.user_code import cause_of
 from harness.verification.checks import check_runs
 from harness.verification.verdicts import RunCheck
@@ -59,11 +59,11 @@ class Executor:
         renamed = {run_id: replace(run, run_id=run_id) for run, run_id in zip(plan.by_cell, run_ids, strict=True)}
         return Plan([renamed[run_id] for run_id in run_ids], plan.saved)
 
-    def compare(self, cells: Sequence[Cell], plan: Plan, run_ids: Collection[str]) -> None:
+    def compare(self, cells: Sequence[Cell], plan: Plan, saved: Sequence[SavedRun], run_ids: Collection[str]) -> None:
         """Teacher-forces the runs against their baselines. The runs stand if that fails, so it is only reported."""
         out = self.open_folder()
         try:
-            pairs = waiting_pairs(out, run_ids)
+            pairs = waiting_pairs(saved, run_ids)
             if pairs and self._plugins.is_remote:
                 force_on_worker(out, cells, run_ids, self._plugins)
             elif pairs:

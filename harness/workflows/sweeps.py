@@ -13,6 +13,7 @@ from harness.errors import InputError, RunError, WriteError
 from harness.metrics.requested import RequestedMetric
 from harness.planning.cells import Cell, CellReader
 from harness.planning.metric_checks import requested_metrics, require_objective
+from harness.python_gc import freeze_imports
 from harness.reporting import remove_report, write_report
 from harness.results.collection import Results
 from harness.results.metrics.user_metrics import apply_metrics
@@ -24,7 +25,6 @@ from harness.terminal.dry_run_settings import print_outline
 from harness.terminal.progress import TerminalObserver
 from harness.user_code import cause_of
 from harness.verification.verdicts import Verification, save_verification
-from harness.workflows.python_gc import freeze_imports
 
 if TYPE_CHECKING:
     from harness.planning.planner import Plan
@@ -176,12 +176,13 @@ def _carry_out(sweep: Sweep, prepared: _Prepared, purpose: Purpose) -> Outcome:
         plan = executor.run(prepared.cells, plan)
         run_ids = [run.run_id for run in plan.runs]
         is_scored = _score(prepared.metrics, executor.open_folder(), run_ids, observer)
+    saved = list_runs(executor.open_folder())
     if any(cell.runner.compare for cell in sweep.cells):
-        executor.compare(prepared.cells, plan, run_ids)
+        executor.compare(prepared.cells, plan, saved, run_ids)
 
     observer.planned(0)
     report = partial(_report, observer) if any(cell.runner.report for cell in sweep.cells) else remove_report
-    results = write_tables(executor.open_folder(), write_more=report)
+    results = write_tables(executor.open_folder(), write_more=report, opened=saved)
     verification = None
     if purpose == "verify":
         verification = Verification(executor.verify(prepared.cells, plan), results)

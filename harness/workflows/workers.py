@@ -149,7 +149,9 @@ def _check(out: Path, cells: Sequence[Cell], number: int) -> list[RunCheck]:
 
 def _force(out: Path, cells: Sequence[Cell], run_ids: Collection[str], number: int) -> None:
     plan = Planner(Silence().note).plan(cells, list_runs(out))
-    TeacherForcingPass(ModelSlot(Silence().working_on), Silence(), plan.runs).run(waiting_pairs(out, run_ids))
+    TeacherForcingPass(ModelSlot(Silence().working_on), Silence(), plan.runs).run(
+        waiting_pairs(list_runs(out), run_ids)
+    )
 
 
 @contextmanager

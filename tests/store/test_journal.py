@@ -11,6 +11,7 @@ import harness
 from harness import InputError
 from harness.records import Token, TokenColumns
 from harness.store.migration import FORMAT_VERSION
+from harness.store.saved_run import read_runs
 from tests.driving import edit_journal, manifest, run_folder, tokens_by_turn
 
 QUICK = ("prompts.limit=3", "sampling.max_new_tokens=4", "runner.batch_size=1")
@@ -63,6 +64,13 @@ def test_a_damaged_line_is_named_with_its_cause(run, change, cause):
     edit_journal(run_folder(results), lambda turns: change(turns[1]))
     with pytest.raises(InputError, match=f"journal.jsonl, line 2 is damaged: {cause}"):
         harness.load(results.path)
+
+
+def test_a_run_that_was_opened_is_read_again_only_if_it_has_changed(run):
+    results = run(*QUICK)
+    assert read_runs(results.path, opened=results.runs)[0] is results.runs[0]
+    edit_journal(run_folder(results), lambda turns: turns.pop())
+    assert len(read_runs(results.path, opened=results.runs)[0].turns) == len(results.turns) - 1
 
 
 def test_a_manifest_may_hold_a_path_that_is_not_utf_8(run):

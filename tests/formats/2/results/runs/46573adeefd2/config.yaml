@@ -1,5 +1,5 @@
 model:
-  name: /tmp/tmpdn7vp_xc/model
+  name: /tmp/tmp80unqhru/model
   revision: null
   sha256: a3eeeb9f0232938cf3be0163b8e6c22241e88cb5d941fed35c4c9eab6cb46102
   dtype: float32

@@ -1,5 +1,5 @@
 model:
-  name: /tmp/tmpdn7vp_xc/model
+  name: /tmp/tmp80unqhru/model
   revision: null
   sha256: a3eeeb9f0232938cf3be0163b8e6c22241e88cb5d941fed35c4c9eab6cb46102
   dtype: float32
@@ -41,7 +41,7 @@ cache:
   bits: null
 prompts:
   sha256: c1785f15666c87502834087a3a67ccd3949ebe9b7f9222847a37a40e0ce755a2
-  path: /tmp/tmpdn7vp_xc/prompts.jsonl
+  path: /tmp/tmp80unqhru/prompts.jsonl
   message: null
   file_type: auto
   encoding: null

@@ -1,4 +1,4 @@
-"""torch and transformers import a million objects that live to the end. Walking them would take seconds of a sweep."""
+"""Keeps Python's garbage collector from walking, again and again, the millions of objects that are no garbage."""
 
 import gc
 from collections.abc import Iterator
@@ -27,3 +27,15 @@ def freeze_imports() -> None:
     """Takes the objects made so far out of garbage collection. Call it before a model loads."""
     if _owns_process:
         gc.freeze()
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Surrounds work that makes many objects and few reference cycles, such as reading a large folder's turns."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
