@@ -115,7 +115,7 @@ def _against_script(setting: Setting, batch_size: int, peer: str, target: str) -
         "A sweep of 8 cells": lambda: own.ours().seconds,
         "peer": lambda: own.script(batch_size).seconds,
         "The same with `runner.report=false`": lambda: own.ours("runner.report=false").seconds,
-        # Cells with one seed share their draws, and so some of their steps. The peer's work is the same for both.
+        # Cells with one seed share their random draws. The peer's work is the same for both.
         "8 cells that differ in their seed": lambda: seeds.ours().seconds,
     }
     figures = interleaved(contenders, setting.rounds)
