@@ -23,6 +23,7 @@ _BENCHMARKS = {
         steps.batch,
         processes.sweep,
         processes.batched_sweep,
+        processes.shared_batches,
         loaded.conversation,
         loaded.scoring,
         loaded.long_stream,
@@ -39,7 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=_BENCHMARKS, default=list(_BENCHMARKS))
     parser.add_argument(
-        "--rounds", type=int, default=3, help="of the slow benchmarks; the quick get five times as many"
+        "--rounds", type=int, default=5, help="of the slow benchmarks; the quick get three times as many"
     )
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--mt-bench", help="its question file, in place of downloading it")

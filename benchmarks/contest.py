@@ -3,7 +3,7 @@
 import multiprocessing
 import pkgutil
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -19,10 +19,13 @@ class Result:
     target: str = ""
 
     def row(self) -> list[str]:
-        ratios = [theirs / ours for ours, theirs in zip(self.ours, self.theirs, strict=True)]
+        # A slow peer has fewer rounds, and each of ours is set against the one nearest to it.
+        nearest = (self.theirs[number * len(self.theirs) // len(self.ours)] for number in range(len(self.ours)))
+        ratios = [theirs / ours for ours, theirs in zip(self.ours, nearest, strict=True)]
+        rounds = " and ".join(dict.fromkeys(str(len(side)) for side in (self.ours, self.theirs)))
         scale = {"ms": 1e3, "MB": 1e-6}.get(self.unit, 1)
         sides = (f"{_spread([value * scale for value in side])} {self.unit}" for side in (self.ours, self.theirs))
-        return [self.work, self.peer, *sides, _spread(ratios), self.target, str(len(ratios))]
+        return [self.work, self.peer, *sides, _spread(ratios), self.target, rounds]
 
 
 HEADINGS = ("Work", "Peer", "Ours", "Peer's", "Ratio", "Target", "Rounds")
@@ -34,11 +37,15 @@ def _spread(values: Sequence[float]) -> str:
     return f"{middle:,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
 
 
-def interleaved(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+def interleaved(
+    contenders: Mapping[str, Callable[[], float]], rounds: int, slow: Collection[str] = ()
+) -> dict[str, list[float]]:
+    """Gives each contender's figures. The `slow` ones take part in every second round."""
     figures: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(rounds):
         for name in reversed(figures) if number % 2 else figures:
-            figures[name].append(contenders[name]())
+            if name not in slow or number % 2 == 0:
+                figures[name].append(contenders[name]())
     return figures
 
 

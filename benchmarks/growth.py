@@ -69,11 +69,14 @@ def large_folders(setting: Setting) -> Iterator[Result]:
         ours, parsing = interleaved(loading, setting.rounds).values()
     yield Result("Loading 256 samples of 16 prompts", "parsing the journal by `json`", "s", ours, parsing, "0.1")
 
-    peaks = []
-    for folder in (tokens, samples):
-        with Worker("growth") as worker:
-            peaks.append([worker.call("report_peak_bytes", folder)])
-    yield Result("Reporting a million tokens in 100 runs", "a quarter as many in one run", "MB", peaks[0], peaks[1])
+    peaks = {folder.name: partial(_peak_of_new_process, folder) for folder in (tokens, samples)}
+    large, small = interleaved(peaks, setting.rounds).values()
+    yield Result("Reporting a million tokens in 100 runs", "a quarter as many in one run", "MB", large, small)
+
+
+def _peak_of_new_process(folder: Path) -> float:
+    with Worker("growth") as worker:
+        return float(worker.call("report_peak_bytes", folder))
 
 
 def make(overrides: list[str]) -> None:

@@ -41,7 +41,7 @@ def conversation(setting: Setting) -> Iterator[Result]:
     arguments = ("converse", SMALL, setting.turns[:20], 32)
     with Worker("ours") as ours, Worker("peers.stock") as stock:
         contenders = {"ours": partial(ours.call, *arguments, BUDGET), "stock": partial(stock.call, *arguments)}
-        own, theirs = interleaved(contenders, setting.rounds).values()
+        own, theirs = interleaved(contenders, setting.rounds, slow=["stock"]).values()
     yield Result("20 turns through a sink cache", "`generate()` on the whole history", "s", own, theirs, "5")
 
 
@@ -53,7 +53,7 @@ def scoring(setting: Setting) -> Iterator[Result]:
         contenders["masked"] = partial(stock.call, "score_at_once", *arguments[1:])
         for side in (ours, stock):  # a warm-up, long enough to evict
             side.call("score", SMALL, ids[:48], 16, SINKS)
-        own, singly, at_once = interleaved(contenders, setting.rounds).values()
+        own, singly, at_once = interleaved(contenders, setting.rounds, slow=["stock"]).values()
     yield Result("Scoring 2,000 tokens", "a forward pass for each token", "s", own, singly, "20")
     yield Result("Scoring 2,000 tokens", "one masked pass, with no renumbering", "s", own, at_once)
 

@@ -112,15 +112,25 @@ def _against_script(setting: Setting, batch_size: int, peer: str, target: str) -
     seeds = _Sweep(setting, 16, _ONE_CELL, seeds=8)
     _Sweep(setting, 1, _ONE_CELL).ours()  # the first run on a machine compiles the kernels
     contenders = {
-        "A sweep of 8 cells": lambda: own.ours().seconds,
+        "A sweep of 8 cells, each with its own seed": lambda: seeds.ours().seconds,
         "peer": lambda: own.script(batch_size).seconds,
-        "The same with `runner.report=false`": lambda: own.ours("runner.report=false").seconds,
         # Cells with one seed share their random draws. The peer's work is the same for both.
-        "8 cells that differ in their seed": lambda: seeds.ours().seconds,
+        "8 cells that share a seed": lambda: own.ours().seconds,
     }
-    figures = interleaved(contenders, setting.rounds)
+    figures = interleaved(contenders, setting.rounds, slow=["peer"])
     theirs = figures.pop("peer")
     return (Result(work, peer, "s", ours, theirs, target) for work, ours in figures.items())
+
+
+def shared_batches(setting: Setting) -> Iterator[Result]:
+    def seconds(batch_size: object) -> float:
+        sweep = ["experiment=sampling_sweep", "sampling.max_new_tokens=24", f"runner.batch_size={batch_size}"]
+        return _python([_RUN, *sweep, "model.device=cpu", f"out={tempfile.mkdtemp(dir=setting.scratch)}"]).seconds
+
+    contenders = {f"`runner.batch_size={size}`": partial(seconds, size) for size in ("auto", 4, 1)}
+    figures = interleaved(contenders, setting.rounds)
+    shared = figures.pop("`runner.batch_size=auto`")
+    return (Result("7 runs of 8 turns in shared batches", peer, "s", shared, own) for peer, own in figures.items())
 
 
 def memory(setting: Setting) -> Iterator[Result]:

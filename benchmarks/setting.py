@@ -29,7 +29,7 @@ class Setting:
 
     @property
     def quick_rounds(self) -> int:
-        return 5 * self.rounds
+        return 3 * self.rounds
 
     @property
     def turns(self) -> list[str]:

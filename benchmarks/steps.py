@@ -68,5 +68,5 @@ def _beside_llama_cpp(
         }
         trials = interleaved({"ours": own, **contenders}, 2)
         best = min(contenders, key=lambda name: min(trials[name]))
-        figures = interleaved({"ours": own, best: contenders[best]}, 2 * setting.rounds)
+        figures = interleaved({"ours": own, best: contenders[best]}, setting.rounds)
     yield best, (figures["ours"], figures[best])
