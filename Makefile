@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 .PHONY: demo test check lint pytest test-slurm soak bench gpu-check install lock
 
 demo: $(INSTALLED)
-	$(BIN)/python run.py experiment=sink_vs_full
+	$(BIN)/python run.py experiment=demo
 
 test: lint pytest
 

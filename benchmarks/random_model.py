@@ -21,9 +21,7 @@ from benchmarks.contest import interleaved
 from benchmarks.conversations import Conversations
 from benchmarks.peers.stock import Clock
 from harness.cache import H2O, Full, Sink, Strategy
-from harness.cache.paged.allocator import make_writable
 from harness.cache.paged.page_tables import PagedCache
-from harness.cache.paged.pool import pages_for
 from harness.device.free_memory import is_out_of_memory, release
 from harness.engine.backends.attention_hook import IMPLEMENTATION
 from harness.engine.backends.packed import PackedBackend
@@ -135,9 +133,7 @@ class RandomModel:
         caches = [start.fork() for _ in range(rows)]
         # Rows that still shared their pages would read a thirty-second of the memory. And a run copies its
         # pool once in thousands of steps, which must not fall into these few.
-        for groups in zip(*(cache.groups for cache in caches), strict=True):
-            pages = pages_for(np.stack([group.held_after(tokens) for group in groups], axis=1))
-            make_writable([group.slots for group in groups], np.zeros_like(pages), pages)
+        PagedCache.unshare(caches, tokens)
         self._backend.graphs = self._graphs if graphs else None
         return Conversations(self._engine(), self._tokenizer, caches, [ids] * rows).turn(tokens).step_s
 

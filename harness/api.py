@@ -9,6 +9,7 @@ from harness.config.baseline_flag import read_baseline
 from harness.config.compose import Arguments, compose_sweep
 from harness.errors import InputError
 from harness.results.collection import Results
+from harness.results.compare.bounds import read_bounds
 from harness.verification.verdicts import Verification
 from harness.workflows import analysis
 from harness.workflows.sweeps import execute, saved_sweep
@@ -59,18 +60,23 @@ def compare(
     trust_code: bool = False,
     metric: str | None = None,
     ascending: bool = False,
+    within: Mapping[str, float] | Sequence[str] | str = (),
 ) -> Results:
     """Pairs the runs of these folders with those that have the `baseline` settings, by default `{"cache": "full"}`.
 
-    With a `metric`, it ranks their settings instead: see the results' `ranking`.
+    With a `metric`, it ranks their settings instead: see the results' `ranking`. With bounds, as in
+    `within={"kl": 0.02}`, the results' `decision` marks the smallest cache that stays within them.
     """
     wanted = read_baseline(Arguments(values=baseline or {}))
     place = None if out is None else os.fspath(out)
+    bounds = read_bounds(within)
+    if metric is not None and bounds:
+        raise InputError("metric ranks settings, and within picks a cache. Give one of them.")
     if metric is not None:
         return analysis.rank(_folders(paths), metric, ascending, wanted, place)
     if ascending:
         raise InputError("ascending goes with metric.")
-    return analysis.compare(_folders(paths), wanted, place, trust_code)
+    return analysis.compare(_folders(paths), wanted, place, trust_code, bounds=bounds)
 
 
 def report(

@@ -139,6 +139,7 @@ class Measures:
     peak_memory_bytes: int | None
     guarded_tokens: int
     allocated_cache_bytes: int | None = None
+    step_share_s: float | None = None  # its steps' time, with each step shared out evenly among the batch's rows
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ esac
 
 python --version
 python -m pip freeze | grep -E '^(torch|transformers|numba)=='
-harness experiment=sink_vs_full
+harness experiment=demo
 if [ "$1" = oldest ]; then
     cd source
     OMP_NUM_THREADS=1 pytest --quiet --numprocesses 2 --dist worksteal -m 'not pretrained'

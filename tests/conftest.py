@@ -2,6 +2,7 @@ import contextlib
 import gc
 import itertools
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -9,8 +10,10 @@ from hypothesis import settings
 import harness
 from harness.cli import main
 from harness.config.hydra_bridge import Catalogue
+from harness.device.contention import Contention
 from harness.engine import loaded_model as model
 from harness.engine.backends.packed import PackedBackend
+from harness.engine.loop import Engine
 from harness.runner import recorder
 from harness.runner.recorder import RunRecorder
 from tests.models import save
@@ -57,6 +60,14 @@ def composed_once():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Catalogue, "__init__", sharing)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quiet_machine():
+    """Tests run side by side, and would otherwise be warned of one another."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(recorder, "ContentionMeter", lambda: SimpleNamespace(read=lambda: Contention(1.0, 0.0)))
         yield
 
 
@@ -211,3 +222,17 @@ def stop_after(monkeypatch):
         assert next(written) == turns + 1
 
     return stop_after
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The engine's clock, which only forward passes move. Each takes `cost(feeds)` seconds."""
+    clock, forward = SimpleNamespace(now=0.0, cost=lambda feeds: 0.01), PackedBackend.forward
+
+    def ticking(self, feeds):
+        clock.now += clock.cost(feeds)
+        return forward(self, feeds)
+
+    monkeypatch.setattr(PackedBackend, "forward", ticking)
+    monkeypatch.setattr(Engine, "clock", lambda self: clock.now)
+    return clock

@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
-from harness.prompts.named import STARTER
+from harness.prompts.named import SHIPPED
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTHIA = "EleutherAI/pythia-160m"
@@ -43,7 +43,7 @@ def byte_tokenizer(chat_template=CHAT_TEMPLATE, layout="<s> $A"):
     trainer = trainers.BpeTrainer(
         vocab_size=VOCABULARY, special_tokens=SPECIALS, initial_alphabet=alphabet, show_progress=False
     )
-    tokenizer.train([str(STARTER)], trainer)
+    tokenizer.train([str(SHIPPED["starter"])], trainer)
     return _wrapped(tokenizer, chat_template, layout)
 
 

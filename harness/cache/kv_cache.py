@@ -65,3 +65,7 @@ class Cache(ABC):
         forked = copy.copy(self)
         forked.copy_from(self)
         return forked
+
+    @classmethod  # noqa: B027
+    def unshare(cls, caches: Sequence[Self], coming_tokens: int) -> None:
+        """Gives forks memory of their own, for what they hold and for so many more tokens."""

@@ -6,7 +6,10 @@ from pathlib import Path
 from harness.config.baseline_flag import read_baseline
 from harness.config.compose import Arguments, typed_values
 from harness.errors import InputError
+from harness.reporting.decision import decision_display
 from harness.reporting.display_tables import ranking_display
+from harness.reporting.speed import speed_display
+from harness.results.compare.bounds import read_bounds
 from harness.settings.trees import nested
 from harness.terminal.comparison import print_comparison
 from harness.terminal.escaping import printable
@@ -39,14 +42,16 @@ def analyse(flags: argparse.Namespace, arguments: Arguments) -> None:
         results = analysis.report(paths, out, metrics, scores, flags.metric, flags.ascending)
         if metrics or scores:
             print_metrics(results)
+        print_display(speed_display(results))
     else:
         wanted = read_baseline(Arguments(flags.baseline, catalogue=arguments.catalogue))
         if flags.metric:
             results = analysis.rank(paths, flags.metric, flags.ascending, wanted, out)
             print_display(ranking_display(results))
         else:
-            results = analysis.compare(paths, wanted, out, arguments.trust_code, values)
+            results = analysis.compare(paths, wanted, out, arguments.trust_code, values, read_bounds(flags.within))
             print_comparison(results)
+            print_display(decision_display(results))
     print_headline(results)
     if command == "report" or out is not None:
         print_places(results)

@@ -57,6 +57,7 @@ FLAGS = (
     Flag(
         "--baseline", ("compare",), "a setting that the baselines have (default: cache=full)", _SETTINGS, repeats=True
     ),
+    Flag("--within", ("compare",), "name the smallest cache within this bound, as kl=0.02", "NAME=X", repeats=True),
     Flag("--scores", ("report",), "add the scores in this file to the runs", "FILE", repeats=True),
     Flag("--format", ("export",), "fastchat, latex or markdown", "FORMAT"),
     Flag("--to", ("export",), "the folder to write into", "DIR"),

@@ -104,6 +104,8 @@ def _require_consistent(flags: argparse.Namespace) -> None:
         raise InputError("--package and --resolve go with --cfg job.")
     if flags.ascending and not flags.metric:
         raise InputError("--ascending goes with --metric NAME.")
+    if flags.within and flags.metric:
+        raise InputError("--metric ranks settings, and --within picks a cache. Give one of them.")
     if flags.command == "export" and not (flags.format and flags.to):
         example = f"export PATH --format {flags.format or 'latex'} --to {flags.to or 'DIR'}"
         raise InputError(f"--format and --to go together, with export: {example}")

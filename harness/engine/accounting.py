@@ -38,6 +38,7 @@ class JobStats:
         self._tokens: list[Token] = []
         self._batch_sizes: list[int] = []
         self._elapsed_s = 0.0
+        self._step_share_s = 0.0
         self._ttft_s: float | None = None
         self._peak_memory_bytes = 0
         # The seconds spent on each position whose token is yet to come. A beam search gives a token some steps later.
@@ -51,6 +52,7 @@ class JobStats:
     def add_step(self, outputs: Sequence[Output], cost: StepCost) -> list[TokenEvent]:
         job = self._job
         self._elapsed_s += cost.seconds
+        self._step_share_s += cost.seconds / cost.batch_size
         self._batch_sizes.append(cost.batch_size)
         self._peak_memory_bytes = max(self._peak_memory_bytes, cost.peak_memory_bytes)
         new_positions = job.positions_with_logits - len(self._tokens) - len(self._pending_s)
@@ -87,5 +89,6 @@ class JobStats:
             peak_memory_bytes=self._peak_memory_bytes or None,
             guarded_tokens=job.guarded_tokens,
             allocated_cache_bytes=job.allocated_bytes,
+            step_share_s=self._step_share_s,
         )
         return Finished(job, self._tokens, measures)

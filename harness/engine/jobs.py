@@ -170,6 +170,19 @@ class Generation(Job):
         return piece
 
 
+class ForcedGeneration(Generation):
+    """Does all the work of generating, and then takes the next token of `stream` in place of the one that it chose."""
+
+    def __init__(
+        self, cache: Cache, stream: Sequence[int], context_tokens: int, sampler: Sampler, text: ResponseText
+    ) -> None:
+        super().__init__(cache, stream[:context_tokens], sampler, text, frozenset(), Limit(len(stream), "length"))
+        self._given = stream
+
+    def _take(self, choice: Choice) -> list[Output]:
+        return super()._take(Choice(self._given[len(self.stream)], None, choice.is_finite))
+
+
 class Scoring(Job):
     """Gives the loss of each token of `stream` from position `first` on, and ends for `reason`."""
 

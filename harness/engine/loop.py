@@ -47,6 +47,10 @@ class Engine:
         """Takes a job out of the batch, finished or not."""
         return self._running.pop(job).close()
 
+    def clear(self) -> None:
+        """Drops every job of the batch."""
+        self._running.clear()
+
     def events(self) -> Iterator[TokenEvent | Finished]:
         """Steps until the batch is empty, and yields each token and each finished job."""
         while self._running:

@@ -4,7 +4,7 @@ Only a chunk's logits exist at a time, so memory does not grow with tokens times
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,6 +29,8 @@ class ForcedTurn:
     prompt: range  # what the turn added before its answer; it starts at 0 where the cache starts afresh
     first: int  # the first position that is to be predicted
     next_kept: int  # the tokens of `stream` that the next turn keeps
+    # A chunk ends at each of these lengths, and its function is then shown the sides' caches and the stream.
+    pauses: Mapping[int, Callable[[Sequence[Cache], Sequence[int]], None]]
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,11 @@ class ForcedConversation:
         while caches[0].length < end:
             start = caches[0].length
             stop = min(start + CHUNK, end) if caches[0].takes_chunks else end
+            stop = min([stop, *(pause for pause in turn.pauses if pause > start)])
             wanted = max(0, stop - max(start, turn.first - 1))
             yield _Chunk([Feed(cache, turn.stream, stop, wanted) for cache in caches], self.by_turn[-1])
+            if stop in turn.pauses:
+                turn.pauses[stop](caches, turn.stream)
         self.evicted |= {side for side, cache in enumerate(caches) if cache.evicted}
 
 

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from harness.reporting.display_tables import DisplayTable, Entry, display_tables
+from harness.reporting.display import DisplayTable, Entry
+from harness.reporting.display_tables import display_tables
 from harness.results.collection import Results
 from harness.wording import Note, with_brackets
 

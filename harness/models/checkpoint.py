@@ -19,6 +19,7 @@ from harness.errors import InputError
 from harness.models.adapters import Adapter, locate_adapters
 from harness.models.failures import require_extra
 from harness.models.placement import check_placement
+from harness.models.random_weights import stand_in_tokenizer
 from harness.models.sources import find_file, locate_model, reading
 from harness.settings import ModelSettings, ResolvedModelSettings
 
@@ -74,7 +75,9 @@ def open_checkpoint(settings: ModelSettings, runs_here: bool = True) -> Checkpoi
     name, revision, sha256 = locate_model(settings)
     adapters = tuple(locate_adapters(settings))
     with reading(name, revision):
-        config, generation, tokenizer = _read(name, revision, settings.trust_remote_code)
+        config, generation, tokenizer = _read(name, revision, settings)
+    if settings.random_weights and hasattr(config, "quantization_config"):
+        raise InputError(f"{name} is quantised, so model.random_weights cannot build it. Name its unquantised model.")
     if settings.load_8bit and hasattr(config, "quantization_config"):
         raise InputError(f"{name} is quantised already, so model.load_8bit would have no effect. Drop it.")
 
@@ -89,7 +92,10 @@ def open_checkpoint(settings: ModelSettings, runs_here: bool = True) -> Checkpoi
     return checkpoint
 
 
-def _read(name: str, revision: str | None, trusted: bool) -> tuple[Any, GenerationConfig, PreTrainedTokenizerBase]:
+def _read(
+    name: str, revision: str | None, settings: ModelSettings
+) -> tuple[Any, GenerationConfig, PreTrainedTokenizerBase]:
+    trusted = settings.trust_remote_code
     config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trusted)
     auto_class = "AutoModelForCausalLM"
     known = MODEL_FOR_CAUSAL_LM_MAPPING
@@ -98,7 +104,10 @@ def _read(name: str, revision: str | None, trusted: bool) -> tuple[Any, Generati
         known = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     if not (type(config) in known or (trusted and auto_class in getattr(config, "auto_map", {}))):
         raise InputError(f"{name} is a {config.model_type} model, which does not generate text from text.")
-    tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trusted)
+    if settings.random_weights:
+        tokenizer = stand_in_tokenizer(config.get_text_config().vocab_size)
+    else:
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trusted)
     if set(tokenizer.encode("a", add_special_tokens=False)[-1:]) <= {tokenizer.unk_token_id}:
         raise InputError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
     if find_file(name, "generation_config.json", revision):

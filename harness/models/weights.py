@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel, TorchAoConfig
+from transformers.utils import logging
 
 from harness.device.free_memory import free_bytes, is_out_of_memory
 from harness.errors import InputError
@@ -20,7 +21,7 @@ from harness.settings import ModelSettings
 class NativeLinears(Protocol):
     """Linear layers that compute in float32 from the weights as the checkpoint stores them."""
 
-    def stored_dtype(self, settings: ModelSettings) -> torch.dtype: ...
+    def stored_dtype(self, checkpoint: Checkpoint) -> torch.dtype: ...
 
     def use_native_linears(self, model: PreTrainedModel) -> None: ...
 
@@ -35,7 +36,7 @@ def load_weights(checkpoint: Checkpoint, native: NativeLinears | None = None) ->
             claims_16_bits = native is not None and checkpoint.whole_config.dtype in (torch.float16, torch.bfloat16)
             _require_room(checkpoint, room, 2 if claims_16_bits else dtype.itemsize)
             if native is not None:
-                dtype = native.stored_dtype(settings)
+                dtype = native.stored_dtype(checkpoint)
             if claims_16_bits and dtype == torch.float32:
                 _require_room(checkpoint, room, dtype.itemsize)
         try:
@@ -83,6 +84,8 @@ def _from_pretrained(
         # Its inductor settings would lower the precision of every float32 product in the process.
         options["quantization_config"] = TorchAoConfig(Int8WeightOnlyConfig(set_inductor_config=False))
 
+    if settings.random_weights:
+        return _with_random_weights(checkpoint, dtype, options)
     loaded: tuple[PreTrainedModel, dict[str, Any]] = _model_class(checkpoint).from_pretrained(
         settings.name,
         revision=settings.revision,
@@ -98,6 +101,40 @@ def _from_pretrained(
     if missing:
         raise InputError(f"{settings.name} lacks {len(missing)} weights, such as {missing[0]}; they would be random.")
     return model
+
+
+def _with_random_weights(checkpoint: Checkpoint, dtype: torch.dtype, options: dict[str, Any]) -> PreTrainedModel:
+    """Loads a checkpoint that lacks every weight, so that transformers places and initialises them all."""
+    outline = _outline(checkpoint)
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # it would list them all as missing
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            given = _weights_to_quantise(outline, dtype) if checkpoint.settings.load_8bit else {}
+            model: PreTrainedModel = type(outline).from_pretrained(
+                None, config=outline.config, state_dict=given, dtype=dtype, **options
+            )
+    finally:
+        logging.set_verbosity(verbosity)
+    return model
+
+
+def _weights_to_quantise(outline: PreTrainedModel, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """transformers quantises only what it loads. Each matrix repeats one row, so it takes no memory until then."""
+    return {
+        f"{name}.weight": (torch.randn(layer.in_features, dtype=dtype) / layer.in_features).expand_as(layer.weight)
+        for name, layer in outline.named_modules()
+        if isinstance(layer, torch.nn.Linear) and layer is not outline.get_output_embeddings()
+    }
+
+
+def _outline(checkpoint: Checkpoint) -> Any:
+    """Builds the model's modules without their weights."""
+    with torch.device("meta"):
+        return _model_class(checkpoint).from_config(
+            copy.deepcopy(checkpoint.whole_config), trust_remote_code=checkpoint.settings.trust_remote_code
+        )
 
 
 def _ready_8bit(model: PreTrainedModel, name: str) -> None:
@@ -130,10 +167,7 @@ def _require_room(checkpoint: Checkpoint, room: int, width: int) -> None:
     settings = checkpoint.settings
     if hasattr(checkpoint.whole_config, "quantization_config"):
         return  # the config does not tell its size
-    with torch.device("meta"):
-        outline = _model_class(checkpoint).from_config(
-            copy.deepcopy(checkpoint.whole_config), trust_remote_code=settings.trust_remote_code
-        )
+    outline = _outline(checkpoint)
     needed = outline.num_parameters() * width
     if settings.load_8bit:
         head = outline.get_output_embeddings()

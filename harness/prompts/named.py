@@ -7,14 +7,14 @@ from harness.errors import InputError, first_line
 from harness.readers import file_type_of
 from harness.settings import PromptSettings
 
-STARTER = Path(__file__).with_name("starter.jsonl")
+SHIPPED = {file.stem: file for file in Path(__file__).parent.glob("*.jsonl")}
 
 
 def named_set(settings: PromptSettings) -> Path:
     if settings.url is None:
-        if settings.name != "starter":
+        if settings.name not in SHIPPED:
             raise InputError(f"The prompt set {settings.name} has no prompts.url. Use prompts.path=FILE.")
-        return STARTER
+        return SHIPPED[settings.name]
     if settings.sha256 is None:
         raise InputError("prompts.url needs prompts.sha256, the hash of the file that it serves.")
 

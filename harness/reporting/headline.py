@@ -7,10 +7,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from harness.reporting.decision import decision_headline
+from harness.reporting.speed import speed_headline
 from harness.results.collection import Results
 from harness.results.compare.estimates import comparable
 from harness.results.metrics.ranking import Ranking
-from harness.results.number_formats import interval, megabytes, metric_format, nats, percent, perplexity, significant
+from harness.results.number_formats import (
+    interval,
+    megabytes,
+    metric_format,
+    nats,
+    percent,
+    perplexity,
+    ratio,
+    significant,
+)
 from harness.wording import counted, listed, with_brackets
 
 Row = Mapping[Any, Any]
@@ -19,6 +30,10 @@ _MOST_NAMED = 4
 
 
 def headline(results: Results) -> str:
+    if len(results.decision):
+        return decision_headline(results)
+    if len(results.speed):
+        return speed_headline(results)
     if results.ranked is None:
         return _without_ranking(results)
     if results.pairs and results.order is None:
@@ -113,12 +128,17 @@ def _closest(ranked: Sequence[Row], baseline: str, labels: Mapping[str, str]) ->
     worst = ranked[-1]
     name = labels[best["run_id"]]
     figures = f"a KL of {divergence(best)} and the same top token {percent(best['top1_agreement'])} of the time"
-    if best is worst:
-        return f"Against {baseline}, {name} had {figures}, with {memory(best)}."
     sentences = [f"Closest to {baseline} was {name}: it had {figures}, with {memory(best)}."]
+    if best is worst:
+        sentences = [f"Against {baseline}, {name} had {figures}, with {memory(best)}."]
+    if best["decode_speed_ratio_low"] > 1 or best["decode_speed_ratio_high"] < 1:
+        speed = f"{ratio(best['decode_speed_ratio'])} times as fast"
+        sentences.append(f"It decoded {with_brackets(speed, interval(best, 'decode_speed_ratio', ratio))}.")
+    if best is worst:
+        return " ".join(sentences)
     alike = [labels[row["run_id"]] for row in ranked[1:] if not row["kl_low"] > best["kl_high"]]
     if pd.isna(best["kl_high"]):
-        sentences.append("There are too few tokens to tell the runs apart.")
+        sentences.append("There are too few prompts or tokens to tell the runs apart.")
     elif alike:
         others = listed(alike) if len(alike) < _MOST_NAMED else f"{len(alike)} other runs"
         sentences.append(f"The intervals do not tell it from {others}.")

@@ -58,7 +58,8 @@ def _command(results: Results) -> str:
         if order.ascending:
             commands[-1].append("--ascending")
     elif results.baseline is not None:
-        commands.append(["compare", *places, *_baseline_flags(results.baseline)])
+        bounds = [f"--within {shlex.quote(str(bound))}" for bound in results.bounds]
+        commands.append(["compare", *places, *_baseline_flags(results.baseline), *bounds])
     elif len(places) > 1:
         commands.append(["report", *places])
     return "\n".join(" ".join(["python run.py", *words]) for words in commands)
@@ -70,7 +71,7 @@ def _baseline_flags(baseline: Baseline | None) -> list[str]:
 
 def _answers(results: Results) -> dict[str, Any]:
     """Gives each turn once, with a place for each run's answer."""
-    runs = [run for run in results.runs if not run.task.scores_text and run.turns]
+    runs = [run for run in results.runs if not (run.task.scores_text or run.task.measures_speed) and run.turns]
     numbered = {run.path: number for number, run in enumerate(runs)}
     baselines = {pair.run.path: numbered.get(pair.baseline.path) for pair in results.pairs}
     turns: dict[object, dict[str, Any]] = {}

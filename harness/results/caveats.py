@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from harness.results.disturbance import disturbance_of, disturbed_share
 from harness.settings.trees import group_of
 from harness.store.saved_run import SavedRun
 
@@ -11,8 +12,9 @@ def run_caveats(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterator
     for run in runs:
         for caveat in (*_of_the_cache(run), *_of_the_turns(run), *_of_the_devices(run)):
             yield f"{labels[run.run_id]}: {caveat}"
+    yield from _busy_machine(runs, labels)
     yield from _unlike_tokens(runs)
-    yield from _unlike_batches(runs)
+    yield from _unlike_batches([run for run in runs if not run.task.measures_speed])
     yield from _unlike_back_ends(runs)
     yield from _unlike_compute_paths(runs)
     yield from _unlike_machines(runs)
@@ -29,7 +31,7 @@ def _of_the_cache(run: SavedRun) -> Iterator[str]:
     if budget is None:
         return
     most = max((turn.measures.cache_tokens for turn in run.turns), default=0)
-    if run.is_done and not any(turn.measures.evicted_tokens for turn in run.turns):
+    if run.is_done and not run.task.measures_speed and not any(turn.measures.evicted_tokens for turn in run.turns):
         yield (
             f"nothing was evicted, so this run tells nothing about eviction. It held at most {most} tokens, with a "
             f"budget of {budget}. Lower cache.budget, or use longer input (prompts.conversation=continuous)."
@@ -49,7 +51,7 @@ def _of_the_turns(run: SavedRun) -> Iterator[str]:
     if not run.is_done:
         yield f"its status is {run.manifest.status}, so its figures cover only {len(turns)} turns."
     overflows = sum(turn.finish_reason == "overflow" for turn in turns)
-    if overflows:
+    if overflows and not run.task.measures_speed:  # there, its table says so
         yield (
             f"{overflows} of {len(turns)} turns overflowed the context. "
             "Its figures cover only what came before, so they do not compare with a run that went on."
@@ -82,6 +84,18 @@ def _of_the_devices(run: SavedRun) -> Iterator[str]:
     idle = idle_gpus(placement, run.settings["model.num_gpus"])
     if idle:
         yield idle
+
+
+def _busy_machine(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterator[str]:
+    disturbed = [run for run in runs if disturbance_of(run)]
+    if not disturbed:
+        return
+    worst = max(disturbed, key=lambda run: disturbed_share(run) or 0)
+    caveat = f"The machine was busy during {labels[worst.run_id]}: {disturbance_of(worst)}."
+    if len(disturbed) > 1:
+        yield f"{caveat} {len(disturbed)} runs were disturbed, so their own times may be too long."
+    else:
+        yield f"{caveat} Its own times may be too long."
 
 
 def _unlike_tokens(runs: Sequence[SavedRun]) -> Iterator[str]:

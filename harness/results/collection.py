@@ -1,6 +1,6 @@
 """`Results`: the tables of a results folder, each built when it is first wanted."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -14,8 +14,11 @@ from harness.metrics.requested import ACCURACY
 from harness.results.caveats import run_caveats
 from harness.results.compare.alignment import AlignedPair, align
 from harness.results.compare.baselines import Baseline, Pair, find_pairs, unclear_pairs
+from harness.results.compare.bounds import Bound
+from harness.results.compare.decision import decision_table
 from harness.results.compare.estimates import comparison_table, paired_turns_table
 from harness.results.compare.fairness import comparison_caveats
+from harness.results.compare.speed_ratios import timing_caveats
 from harness.results.labels import run_labels
 from harness.results.metrics.ranking import RANKING_COLUMNS, Order, Ranking, rank
 from harness.results.metrics.run_metrics import (
@@ -26,6 +29,7 @@ from harness.results.metrics.run_metrics import (
     with_means,
     with_values,
 )
+from harness.results.speed import speed_table
 from harness.results.tables import recall_table, summary_table, tokens_table, turns_table
 from harness.store.saved_run import SavedRun, read_runs
 
@@ -40,6 +44,7 @@ class Results:
         baseline: Baseline | None = None,
         order: Order | None = None,
         opened: Iterable[SavedRun] = (),
+        bounds: Sequence[Bound] = (),
     ) -> None:
         """Reads the folders.
 
@@ -49,6 +54,7 @@ class Results:
         self.sources = (path, *others)
         self.baseline = baseline
         self.order = order
+        self._bounds = bounds
         self.runs = read_runs(*self.sources, opened=opened)
 
     def __repr__(self) -> str:
@@ -115,6 +121,11 @@ class Results:
         return recall_table(self.runs)
 
     @cached_property
+    def speed(self) -> pd.DataFrame:
+        """A row for each run and context length, under `task=speed`."""
+        return speed_table(self.runs)
+
+    @cached_property
     def pairs(self) -> list[Pair]:
         return find_pairs(self.runs, self.baseline)
 
@@ -132,6 +143,16 @@ class Results:
         return paired_turns_table(self.runs, self.paired)
 
     @cached_property
+    def bounds(self) -> list[Bound]:
+        """What `compare` was given as `within`."""
+        return [bound.with_side(self.metric_kinds) for bound in self._bounds]
+
+    @cached_property
+    def decision(self) -> pd.DataFrame:
+        """A row for each compared setting, which says whether it stays within the bounds. Without any, it is empty."""
+        return decision_table(self.paired, self.comparison, self.summary, self.bounds)
+
+    @cached_property
     def labels(self) -> dict[str, str]:
         """A short name for each run, by run_id."""
         labels = run_labels([run.manifest for run in self.runs])
@@ -145,4 +166,5 @@ class Results:
             for run_id, setting in (unclear_pairs(self.runs, self.baseline) if self.baseline else ())
         ]
         found = [*run_caveats(self.runs, self.labels), *comparison_caveats(self.paired, self.labels), *unclear]
+        found += timing_caveats(self.pairs, self.labels)
         return [*found, *metric_caveats(self.measured), *(self.ranked.caveats if self.ranked else ())]

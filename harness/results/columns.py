@@ -13,6 +13,7 @@ import numpy as np
 
 from harness.records import LABEL_COLUMNS, TurnRecord
 from harness.results import number_formats as formats
+from harness.results.disturbance import disturbed_share
 from harness.results.number_formats import Show
 from harness.store.saved_run import SavedRun
 from harness.tasks import Task
@@ -126,6 +127,12 @@ def _decode_speed(run: SavedRun) -> float | None:
     return sum(map(len, steps)) / sum(map(sum, steps))
 
 
+def _throughput(run: SavedRun) -> float | None:
+    if run.task.scores_text or run.shared_batches or not run.step_seconds:
+        return None
+    return _response_tokens(run) / run.step_seconds
+
+
 def _evicted_tokens(run: SavedRun) -> int:
     by_conversation: dict[int, int] = defaultdict(int)
     for turn in run.turns:
@@ -146,6 +153,10 @@ def _perplexity(run: SavedRun) -> float | None:
     return float(np.exp(_mean_nll(run))) if run.task.scores_text else None
 
 
+def _generates(task: Task) -> bool:
+    return not task.scores_text
+
+
 _count = partial(Column, dtype="int64", show=formats.count, hides_zeros=True)
 _seconds = partial(Column, dtype="float64", show=formats.seconds, is_per_batch=True)
 _bytes = partial(Column, dtype="Int64", show=formats.megabytes)
@@ -160,13 +171,23 @@ SUMMARY_COLUMNS = (
     _of_manifest("weights_bytes", "Int64"),
     _count("turns", value=lambda run: len(run.turns), heading="turns", hides_zeros=False, in_terminal=False),
     _count("overflow_turns", value=_overflow_turns, heading="overflows", in_terminal=False),
-    _count("response_tokens", value=_response_tokens, heading="new tokens", needs=attrgetter("is_chat")),
+    _count("response_tokens", value=_response_tokens, heading="new tokens", needs=_generates),
     _count("scored_tokens", value=_scored_tokens, heading="scored tokens", needs=_scores_text),
     _seconds("ttft_s_p50", value=_percentile("ttft_s", 50), heading="first token, s"),
     _seconds("ttft_s_p95", value=_percentile("ttft_s", 95)),
     _seconds("latency_s_p50", value=_percentile("latency_s", 50), heading="turn, s"),
     _seconds("latency_s_p95", value=_percentile("latency_s", 95)),
-    Column("decode_tokens_per_s", "float64", _decode_speed, "decode, tok/s", "{:,.1f}".format, is_per_batch=True),
+    Column("decode_tokens_per_s", "float64", _decode_speed, "decode, tok/s", formats.rate, is_per_batch=True),
+    Column(
+        "throughput_tokens_per_s",
+        "float64",
+        _throughput,
+        "throughput, tok/s",
+        formats.rate,
+        is_per_batch=True,
+        needs=_generates,
+    ),
+    Column("disturbed_share", "float64", disturbed_share),
     Column("shared_batch", "bool", attrgetter("shared_batches")),
     _bytes("cache_bytes", value=_largest("cache_bytes"), heading="cache, MB"),
     _bytes("allocated_cache_bytes", value=_largest("allocated_cache_bytes")),

@@ -5,13 +5,14 @@ studentised, and never narrower than Student's. scipy's bootstrap has no such me
 """
 
 import math
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import ndtri, stdtrit
+from scipy.special import bdtr, ndtri, stdtrit
 
 Floats = NDArray[np.float64]
 # From the totals over all units [..., columns] to an estimate [...] and its gradient by those totals [..., columns].
@@ -28,6 +29,13 @@ _LEAST_ERROR = 0.2
 _FEWEST_DIFFERING = 6
 # Long enough, each, that what carries over from the last matters little.
 _BLOCKS = 10
+# For skewed data. With fewer units, no interval of a useful width held the truth often enough in the simulations.
+FEWEST_SKEWED = 8
+_UNSEEN_UNITS = 2
+# A stretch needs enough steps for its median to pass over those that were held up.
+_MOST_STRETCHES = 6
+_LAPS_A_STRETCH = 3
+_STEPS_A_STRETCH = 12
 
 
 class Estimate(NamedTuple):
@@ -45,25 +53,46 @@ def mean_interval(totals: ArrayLike, counts: ArrayLike) -> Estimate:
 
 
 def positive_mean_interval(totals: ArrayLike, counts: ArrayLike) -> Estimate:
-    """Estimates the mean of items that cannot be negative.
+    """Estimates the mean of items that cannot be negative, and that a few units have most of.
 
-    The lower end is found on a log scale, where it cannot reach 0.
+    The lower end is found on a log scale, where it cannot reach 0. A sample often lacks the rare unit that is far
+    above the rest, and no resample can bring it back. So the upper end also allows for more units like the worst.
     """
     plain = mean_interval(totals, counts)
     if not plain.value > 0:
         return plain
+    sums = _units(totals, counts)
+    if len(sums) < FEWEST_SKEWED:
+        return Estimate(plain.value)
+    worst = sums[np.argmax(sums[:, 0] - plain.value * sums[:, 1])]
+    with_more, _ = _mean(sums.sum(axis=0) + _UNSEEN_UNITS * worst)
     with np.errstate(divide="ignore", invalid="ignore"):  # a resample may hold only zeros
-        return plain._replace(low=math.exp(_studentised(_units(totals, counts), _log_mean).low))
+        low = math.exp(_studentised(sums, _log_mean).low)
+    return Estimate(plain.value, low, plain.high + float(with_more) - plain.value)
 
 
-def speed_ratio_interval(
-    tokens: ArrayLike, seconds: ArrayLike, base_tokens: ArrayLike, base_seconds: ArrayLike
-) -> Estimate:
-    sums = _units(tokens, seconds, base_tokens, base_seconds)
-    if not sums.any(axis=0).all():
-        return Estimate(math.nan)
-    with np.errstate(divide="ignore", invalid="ignore"):  # a resample may hold only answers of one token
-        return Estimate(*map(float, np.exp(_studentised(sums, _log_speed_ratio))))
+def speed_ratio_interval(laps: Sequence[Floats]) -> Estimate:
+    """Estimates the baseline's time over the run's, from laps of [run, baseline] seconds in order of context length.
+
+    A median passes over the steps that another program held up. The ratio changes along a stream, so each stretch of
+    laps has its own, and their geometric mean is taken. Laps are the units, since a lap's steps share its conditions.
+    """
+    steps = sum(lap.shape[1] for lap in laps)
+    count = max(1, min(_MOST_STRETCHES, len(laps) // _LAPS_A_STRETCH, steps // _STEPS_A_STRETCH))
+    ratios = []
+    deviations = []
+    for numbers in np.array_split(np.arange(len(laps)), count):
+        stretch = np.hstack([laps[number] for number in numbers])
+        ratios.append(_median_ratio(stretch))
+        deviations += [_median_ratio(laps[number]) / ratios[-1] for number in numbers]
+    value = statistics.geometric_mean(ratios)
+    if len(laps) < 2:
+        return Estimate(value)
+    _, low, high = median_interval(deviations)
+    # The laps lie nearer to their own stretch's median than to the truth.
+    widening = math.sqrt(len(laps) / (len(laps) - count))
+    reach = (high / low) ** (widening / 2)
+    return Estimate(value, value / reach, value * reach)
 
 
 def share_interval(hits: ArrayLike, counts: ArrayLike) -> Estimate:
@@ -109,6 +138,26 @@ def difference_interval(totals: ArrayLike, counts: ArrayLike, of_shares: bool, c
     return Estimate(value, *(float(value + (end - value) * widening) for end in alone[1:]))
 
 
+def median_interval(values: ArrayLike) -> Estimate:
+    """Estimates the median of positive values, such as times, from their order alone.
+
+    Fewer than six are too few for that. They get their range, widened to Student's interval on a log scale.
+    """
+    ordered = np.sort(np.asarray(values, float))
+    count = len(ordered)
+    median = float(np.median(ordered))
+    if count < 2:
+        return Estimate(median)
+    # The median lies outside the values of these two ranks in at most 5% of samples.
+    ranks = np.flatnonzero(bdtr(np.arange(count), count, 0.5) <= 1 - _UPPER)
+    if len(ranks):
+        return Estimate(median, float(ordered[ranks[-1]]), float(ordered[-1 - ranks[-1]]))
+    logs = np.log(ordered)
+    reach = stdtrit(count - 1, _UPPER) * logs.std(ddof=1) / math.sqrt(count)
+    low = min(float(ordered[0]), math.exp(logs.mean() - reach))
+    return Estimate(median, low, max(float(ordered[-1]), math.exp(logs.mean() + reach)))
+
+
 def blocks(count: int) -> NDArray[np.int64]:
     """Gives the block of each item of a stream."""
     return np.arange(count) * _BLOCKS // max(count, 1)
@@ -119,6 +168,10 @@ def wilson(share: float, items: float, quantile: float = ndtri(_UPPER)) -> Estim
     middle = (share + pull / 2) / (1 + pull)
     reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
     return Estimate(share, min(share, max(0.0, middle - reach)), max(share, min(1.0, middle + reach)))
+
+
+def _median_ratio(seconds: Floats) -> float:
+    return math.exp(np.median(np.log(seconds[1] / seconds[0])))
 
 
 def _units(*columns: ArrayLike) -> Floats:
@@ -173,11 +226,6 @@ def _mean(totals: Floats) -> tuple[Floats, Floats]:
 def _log_mean(totals: Floats) -> tuple[Floats, Floats]:
     mean, gradient = _mean(totals)
     return np.log(mean), gradient / mean[..., None]
-
-
-def _log_speed_ratio(totals: Floats) -> tuple[Floats, Floats]:
-    signs = np.array([1.0, -1.0, -1.0, 1.0])
-    return np.log(totals) @ signs, signs / totals
 
 
 def _studentised(sums: Floats, statistic: Statistic) -> Estimate:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from harness.settings.keys import BEAMS_ONLY, FOLLOWERS_OF, OUTPUT_KEYS, SAMPLING_ONLY
@@ -38,6 +38,20 @@ def run_labels(runs: Sequence[Manifest]) -> list[str]:
             labels[run.run_id] = " ".join(words)
     uses = Counter(labels.values())
     return [with_brackets(labels[run.run_id], run.run_id if uses[labels[run.run_id]] > 1 else "") for run in runs]
+
+
+def pooled_labels(runs: Iterable[tuple[Manifest, Collection[str]]]) -> list[str]:
+    """Names each run as if it lacked the keys that come with it. Runs that differ only in those get the same name."""
+    pools = []
+    firsts: dict[str, Manifest] = {}
+    for run, ignored in runs:
+        settings = {key: value for key, value in run.settings.items() if key not in ignored}
+        pools.append(json.dumps([settings, run.template_sha256], sort_keys=True))
+        if "template.path" in run.settings:  # so that the label can name it
+            settings["template.path"] = run.settings["template.path"]
+        firsts.setdefault(pools[-1], run.model_copy(update={"settings": settings}))
+    labels = dict(zip(firsts, run_labels(list(firsts.values())), strict=True))
+    return [labels[pool] for pool in pools]
 
 
 def as_typed(value: object) -> str:

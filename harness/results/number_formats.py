@@ -64,6 +64,14 @@ def seconds(value: float) -> str:
     return f"{value:.2f}" if value >= 0.1 else f"{value:.3f}"
 
 
+def milliseconds(value_s: float) -> str:
+    return significant(1e3 * value_s)
+
+
+def rate(value: float) -> str:
+    return f"{value:,.1f}"
+
+
 def metric_format(kind: Kind) -> Show:
     if kind.is_share:
         return percent

@@ -14,6 +14,7 @@ from harness.files.atomic import replacing
 from harness.python_gc import collector_paused
 from harness.results.collection import Results
 from harness.results.compare.baselines import Baseline
+from harness.results.compare.bounds import Bound
 from harness.results.metrics.ranking import Order
 from harness.results.tables import tokens_in_parts
 from harness.store import layout
@@ -31,6 +32,7 @@ def write_tables(
     write_more: Callable[[Results], None] | None = None,
     order: Order | None = None,
     opened: Iterable[SavedRun] = (),
+    bounds: Sequence[Bound] = (),
 ) -> Results:
     """Writes the tables of `sources` into `out`, or those of `out`'s own runs.
 
@@ -38,7 +40,7 @@ def write_tables(
     """
     with writing(out), folder_lock(out):
         with collector_paused():
-            results = Results(*(sources or [out]), baseline=baseline, order=order, opened=opened)
+            results = Results(*(sources or [out]), baseline=baseline, order=order, opened=opened, bounds=bounds)
             results.path = out
             for metrics in results.measured:
                 if layout.sweep_folder(metrics.run.path) == out.resolve():
@@ -65,6 +67,9 @@ def _write_files(results: Results) -> None:
         (layout.PAIRED_TURNS_CSV, results.paired_turns, "utf-8-sig"),
     ):
         write_csv(results.path / name, table, encoding)
+    for name, table in ((layout.SPEED_CSV, results.speed), (layout.DECISION_CSV, results.decision)):
+        if len(table):
+            write_csv(results.path / name, table)
 
 
 def _write_parts(path: Path, parts: Iterator[pd.DataFrame]) -> None:

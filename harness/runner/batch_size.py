@@ -15,7 +15,7 @@ from harness.settings import ModelSettings
 # Beyond these a step gains little, and a process that is killed loses every turn in its batch.
 LARGEST_AUTO_BATCH = {"cuda": 256, "mps": 64, "cpu": 64}
 # A process holds a file open for each run of a group, and 256 files is a common limit.
-_LARGEST_GROUP = 128
+LARGEST_GROUP = 128
 # Of the free memory. The rest covers what the estimate misses, and other programs.
 _USABLE = {"cuda": 0.8, "mps": 0.5, "cpu": 0.5}
 # The activations of one token in a layer, in units of the hidden size.
@@ -24,17 +24,20 @@ _ACTIVATION_WIDTHS = 20
 _SAMPLER_COPIES = 12
 # The pool grows ahead of its use, and attention copies one layer's keys and values.
 _POOL_OVERHEAD = 1.2
+# What a quantised number's scales, and its layer's unpacked copy, add to its bits.
+_SCALE_BITS = 4
 
 
 def is_auto(run: PlannedRun) -> bool:
     """Tells whether a run's batch size is left to the harness.
 
-    Streaming shows one answer at a time, so there `auto` means 1.
+    Streaming shows one answer at a time, and task=speed times a known batch, so there `auto` means 1.
     """
-    return run.settings.runner.batch_size == "auto" and not run.settings.runner.stream
+    runner = run.settings.runner
+    return runner.batch_size == "auto" and not runner.stream and not run.settings.task.measures_speed
 
 
-def batch_groups(runs: Sequence[PlannedRun], most: int = _LARGEST_GROUP) -> list[list[PlannedRun]]:
+def batch_groups(runs: Sequence[PlannedRun], most: int = LARGEST_GROUP) -> list[list[PlannedRun]]:
     """Gives the runs that go through the engine together, with each model's groups next to one another."""
     by_model: dict[ModelSettings, dict[str, list[PlannedRun]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
@@ -42,7 +45,7 @@ def batch_groups(runs: Sequence[PlannedRun], most: int = _LARGEST_GROUP) -> list
         by_model[run.settings.model][key if is_auto(run) else run.run_id].append(run)
     groups = []
     for group in (group for by_key in by_model.values() for group in by_key.values()):
-        size = math.ceil(len(group) / math.ceil(len(group) / min(most, _LARGEST_GROUP)))
+        size = math.ceil(len(group) / math.ceil(len(group) / min(most, LARGEST_GROUP)))
         groups += [group[start : start + size] for start in range(0, len(group), size)]
     return groups
 
@@ -55,14 +58,14 @@ def rows_that_fit(model: LoadedModel, runs: Sequence[PlannedRun], workers_on_mac
     places = gpu_places(runs[0].settings.model.device, runs[0].settings.model.num_gpus)
     # As if all the cache were on the fullest device: the layers need not be spread evenly.
     usable = min(map(free_bytes, model.devices)) * _USABLE[model.device.type] / math.ceil(workers_on_machine / places)
-    neediest = max((_row_bytes(model, run) for run in runs if is_auto(run)), default=1)
+    neediest = max((row_bytes(model, run, run.driver.longest_stream()) for run in runs if is_auto(run)), default=1)
     # Two more caches hold the shared prefixes.
     return max(1, min(LARGEST_AUTO_BATCH[model.device.type], int(usable / neediest) - 2))
 
 
-def _row_bytes(model: LoadedModel, run: PlannedRun) -> int:
+def row_bytes(model: LoadedModel, run: PlannedRun, stream: int) -> int:
+    """Estimates the memory that one row of a batch needs, for a stream of so many tokens."""
     config = run.checkpoint.config
-    stream = run.driver.longest_stream()
     cache = run.settings.cache
     retention = run.settings.cache.retention()
     held = min(stream, retention.budget) + GROUP  # its last page is not full
@@ -77,4 +80,7 @@ def _row_bytes(model: LoadedModel, run: PlannedRun) -> int:
     is_fused = retention.is_plain and run.settings.model.attention != "eager"
     scores = 0 if is_fused else 2 * getattr(config, "num_attention_heads", 0) * chunk * (held + chunk)
     caches = beams + 1 if beams > 1 else 1  # the best answer that has ended keeps one too
-    return int(caches * model.token_bytes * held * _POOL_OVERHEAD + 4 * (logits + activations + scores))
+    cache_bytes = model.token_bytes * held * _POOL_OVERHEAD
+    if retention.bits:
+        cache_bytes *= (retention.bits + _SCALE_BITS) / (32 if run.settings.model.dtype == "float32" else 16)
+    return int(caches * cache_bytes + 4 * (logits + activations + scores))

@@ -12,8 +12,9 @@ from harness.errors import OUTPUT_LOST, InputError
 from harness.planning.cells import Cell
 from harness.planning.initial_manifest import initial_manifest, saved_config
 from harness.planning.planner import Plan, PlannedRun, Planner, is_finished
-from harness.runner.batch_size import batch_groups, is_auto, rows_that_fit
+from harness.runner.batch_size import LARGEST_GROUP, batch_groups, is_auto, rows_that_fit
 from harness.runner.group_runner import GroupRunner
+from harness.runner.interleaving import InterleavedRunner
 from harness.runner.observer import Observer
 from harness.runner.recorder import RunRecorder, Worker
 from harness.settings import ModelSettings
@@ -53,6 +54,13 @@ def add_runs(out: Path, cells: Sequence[Cell], plan: Plan, planner: Planner) -> 
         return Plan(plan.by_cell, {run.run_id: run for run in saved})
 
 
+def _groups(runs: Sequence[PlannedRun], most: int) -> list[list[PlannedRun]]:
+    """Gives the runs that are claimed together: those that share batches, and those that take turns."""
+    in_turns = [run for run in runs if run.settings.task.measures_speed]
+    groups = batch_groups([run for run in runs if not run.settings.task.measures_speed], most)
+    return groups + [in_turns[start : start + LARGEST_GROUP] for start in range(0, len(in_turns), LARGEST_GROUP)]
+
+
 class SweepRunner:
     def __init__(self, out: Path, plan: Plan, models: ModelSlot, observer: Observer, worker: Worker) -> None:
         self._out = out
@@ -72,13 +80,13 @@ class SweepRunner:
             return
         self._observer.planned(self._turns)
         worker = self._worker
-        groups = batch_groups(self._runs, math.ceil(len(self._runs) / worker.count))
+        groups = _groups(self._runs, math.ceil(len(self._runs) / worker.count))
         # Workers start far apart, so that few of them load each model, and then help with whatever is left.
         first = len(groups) * worker.number // worker.count
         elsewhere = [run for group in groups[first:] + groups[:first] for run in self._run_group(group, wait=False)]
         if elsewhere and worker.launch is None:
             self._observer.note(f"Another process is working on {len(elsewhere)} of the runs. Waiting for it.")
-            for group in batch_groups(elsewhere):
+            for group in _groups(elsewhere, LARGEST_GROUP):
                 self._run_group(group, wait=True)
 
     def _run_group(self, group: Sequence[PlannedRun], wait: bool) -> list[PlannedRun]:
@@ -111,6 +119,11 @@ class SweepRunner:
         return RunRecorder(run, saved, self._observer, self._worker)
 
     def _carry_out(self, recorders: Sequence[RunRecorder]) -> None:
+        if recorders[0].run.settings.task.measures_speed:
+            self._held = None
+            self._started += len(recorders)
+            InterleavedRunner(self._models, self._observer).run(recorders)
+            return
         first = self._started + 1
         self._started = self._started + len(recorders)
         which = f"Run {first}" if len(recorders) == 1 else f"Runs {first}-{self._started}"

@@ -3,18 +3,22 @@
 from typing import Protocol
 
 
-class Observer(Protocol):
+class Progress(Protocol):
+    """The part of an observer that a batch reports to."""
+
+    def advanced(self, turns: float) -> None: ...
+
+    def streamed(self, text: str, is_prompt: bool = False) -> None:
+        """Takes text for `runner.stream=true`."""
+
+
+class Observer(Progress, Protocol):
     def note(self, message: str) -> None: ...
 
     def working_on(self, activity: str) -> None: ...
 
     def planned(self, turns: int) -> None:
         """Takes how many turns the whole sweep has."""
-
-    def advanced(self, turns: float) -> None: ...
-
-    def streamed(self, text: str, is_prompt: bool = False) -> None:
-        """Takes text for `runner.stream=true`."""
 
     def prompted(self, place: str, text: str, kept_tokens: int) -> None:
         """Takes a prompt as the model sees it, for `runner.verbose=true`."""

@@ -3,8 +3,12 @@
 import math
 import traceback
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
+from harness.device.contention import ContentionMeter, foreign_gpu_bytes
 from harness.device.hardware import describe_hardware
 from harness.engine.loaded_model import LoadedModel
 from harness.planning.initial_manifest import draws_for, saved_config
@@ -39,10 +43,11 @@ class RunRecorder:
         self._observer = observer
         self._worker = worker
         self._turn_count = 0
-        self._has_attempt = False
+        self._meter: ContentionMeter | None = None  # from the start of this process's attempt
+        self._devices: Sequence[torch.device] = ()
         self._unanswered_prompt: str | None = None  # the first for which no token could be chosen
         self._has_tokens = False
-        self._has_finite_loss = False
+        self._has_finite_logits = False
 
     def begin(self, model: LoadedModel, batch_limit: int) -> dict[int, list[TurnRecord]]:
         """Marks the run as running, and gives its journalled turns by conversation."""
@@ -63,7 +68,8 @@ class RunRecorder:
         manifest.batch_limit = batch_limit
         manifest.status = "running"
         manifest.error = manifest.traceback = manifest.ended = None
-        if not self._has_attempt and self._turn_count < self.run.driver.turn_count:
+        if self._meter is None and self._turn_count < self.run.driver.turn_count:
+            self._devices = model.devices
             self._add_attempt()
         write_manifest(self._path, manifest)
         self._end_if_whole()
@@ -94,12 +100,13 @@ class RunRecorder:
     def _count(self, turn: TurnRecord) -> None:
         self._turn_count += 1
         self._has_tokens |= len(turn.tokens) > 0
-        self._has_finite_loss |= not all(map(math.isnan, turn.tokens.nll))
+        self._has_finite_logits |= not all(map(math.isnan, turn.tokens.nll))
+        self._has_finite_logits |= len(turn.tokens) > turn.measures.guarded_tokens  # given tokens have no loss
         if turn.finish_reason == "error" and self._unanswered_prompt is None:
             self._unanswered_prompt = turn.prompt_id
 
     def _add_attempt(self) -> None:
-        self._has_attempt = True
+        self._meter = ContentionMeter()
         manifest = self.manifest
         model = self.run.settings.model
         attempt = Attempt(
@@ -110,6 +117,7 @@ class RunRecorder:
             device=model.device,
             launch=self._worker.launch,
             workers_on_machine=self._worker.on_machine,
+            foreign_gpu_bytes=sum(map(foreign_gpu_bytes, self._devices)),
         )
         manifest.attempts = [earlier for earlier in manifest.attempts if earlier.first_turn < self._turn_count]
         manifest.attempts.append(attempt)
@@ -130,7 +138,7 @@ class RunRecorder:
             return
         if self._unanswered_prompt is not None:
             self.fail(FloatingPointError(f"the logits for prompt {self._unanswered_prompt} were NaN or infinite"))
-        elif self._has_tokens and not self._has_finite_loss:
+        elif self._has_tokens and not self._has_finite_logits:
             advice = "\nCheck the weights, or try a wider model.dtype."
             self.fail(FloatingPointError("the logits of every token held NaN or infinity"), advice)
         else:
@@ -139,8 +147,20 @@ class RunRecorder:
     def _end(self, status: Status) -> None:
         self.manifest.status = status
         self.manifest.ended = now()
+        if self._meter is not None:
+            self._record_contention(self._meter, asks_gpus=status == "done")
         write_manifest(self._path, self.manifest)
         self.is_open = False
+
+    def _record_contention(self, meter: ContentionMeter, asks_gpus: bool) -> None:
+        """A GPU is not asked after a failure, which may have left it unusable."""
+        attempt = self.manifest.attempts[-1]
+        contention = meter.read()
+        if contention is not None:
+            attempt.watched_s = contention.seconds
+            attempt.disturbed_s = contention.lost_s
+        if asks_gpus:
+            attempt.foreign_gpu_bytes = max(attempt.foreign_gpu_bytes, sum(map(foreign_gpu_bytes, self._devices)))
 
 
 def failure_note(manifest: Manifest) -> str:

@@ -7,7 +7,7 @@ from harness.drivers.base import Script
 from harness.engine.accounting import Finished, TokenEvent
 from harness.engine.jobs import Job
 from harness.engine.loop import Engine
-from harness.runner.observer import Observer
+from harness.runner.observer import Progress
 from harness.runner.prefix_cache import PrefixCache, SharedPrompt
 
 
@@ -22,7 +22,7 @@ class Scheduler:
         self,
         engine: Engine,
         scripts_by_prompt: Iterable[Sequence[Script]],
-        observer: Observer,
+        observer: Progress,
         prints_tokens: bool = False,
         prefix_cache: PrefixCache | None = None,
     ) -> None:

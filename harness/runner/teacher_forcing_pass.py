@@ -1,33 +1,32 @@
-"""Feeds each baseline's saved tokens through the runs paired with it (teacher forcing), and stores the predictions."""
+"""Feeds each baseline's saved tokens through the runs paired with it (teacher forcing), and stores the predictions.
+
+On the way it pauses at some places, where each pair's caches are timed.
+"""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
 
-from harness.cache import UNBOUNDED, Strategy, find_strategy
+from harness.cache.kv_cache import Cache
 from harness.device.free_memory import free_bytes, is_out_of_memory, release
-from harness.device.hardware import has_device
+from harness.engine.draws import default_draws
 from harness.engine.loaded_model import LoadedModel, ModelSlot
+from harness.engine.paired_timing import Arm, Snapshot
 from harness.engine.teacher_forcing import CHUNK, ForcedConversation, ForcedTurn, teacher_force
-from harness.errors import InputError
-from harness.models.checkpoint import Checkpoint, open_checkpoint
-from harness.models.positions import PositionScheme
-from harness.planning.planner import PlannedRun
+from harness.models.checkpoint import Checkpoint
 from harness.python_gc import collector_paused
 from harness.records import TurnRecord
 from harness.results.compare.alignment import unforced
 from harness.results.compare.baselines import Pair, find_pairs
+from harness.results.compare.speed_ratios import awaits_timing
 from harness.runner.observer import Observer
-from harness.settings import ModelSettings
-from harness.settings.keys import LATER_DEFAULTS
-from harness.settings.trees import group_of
-from harness.settings.validation import validated
+from harness.runner.pair_timer import PairTimer, used_places
+from harness.runner.saved_sides import SavedSides, Side
+from harness.runner.timing_plan import Place, TimingPlan, places_of, plan_timings
 from harness.store.predictions import PredictedConversation, append_predictions, conversations_of
 from harness.store.saved_run import SavedRun
-from harness.user_code import is_user_code
 
 # Runs that are forced together. Each holds a cache meanwhile.
 _MOST_AT_ONCE = 6
@@ -36,95 +35,101 @@ _MOST_ROWS = {"cpu": 4, "mps": 4, "cuda": 16}
 _USABLE = 0.25
 
 
-@dataclass(frozen=True, eq=False)
-class _Side:
-    run: SavedRun
-    checkpoint: Checkpoint
-    strategy: Strategy
-
-    @property
-    def context(self) -> int:
-        return PositionScheme.of(self.checkpoint.config).longest_stream(self.strategy.retention())
-
-
 @dataclass(frozen=True)
 class _Pass:
     """What the runs that are fed a baseline's tokens together have in common."""
 
-    baseline: _Side
+    baseline: Side
     checkpoint: Checkpoint
     first: int  # the first position that a text is scored from
     reach: int  # the longest stream that is fed
     context: int  # from here on, one of the two is past its trained context
 
+    @cached_property
+    def places(self) -> list[Place]:
+        """Chunks end at all of them, timed or not, so that the rounding of a KL does not depend on the timing."""
+        return places_of(self.baseline.run, self.reach, self.baseline.longest_stream)
+
+
+@dataclass(frozen=True, eq=False)
+class _Need:
+    """What one run lacks."""
+
+    side: Side
+    unforced: Collection[str]  # the hashes of the baseline's conversations
+    timing: TimingPlan | None
+
+    def wants(self, conversation: str, one: _Pass) -> bool:
+        places = used_places(self.timing, one.places) if self.timing else []
+        return conversation in self.unforced or any(place.conversation == conversation for place in places)
+
 
 class TeacherForcingPass:
-    def __init__(
-        self,
-        models: ModelSlot,
-        observer: Observer,
-        planned: Iterable[PlannedRun] = (),
-        trust_code: bool = False,
-        changes: Mapping[str, Any] | None = None,
-    ) -> None:
-        """The user has vouched for the code of the `planned` runs. `changes` say where a model is now, or runs."""
+    def __init__(self, models: ModelSlot, observer: Observer, sides: SavedSides) -> None:
         self._models = models
         self._observer = observer
-        self._trust_code = trust_code
-        self._changes = changes or {}
+        self._sides = sides
         self._second = ModelSlot(observer.working_on)  # for runs whose model is not their baseline's
-        self._checkpoints: dict[str, Checkpoint] = {}
-        self._targets = set[str]()
-        for run in planned:
-            self._checkpoints[run.settings.model.model_dump_json()] = run.checkpoint
-            self._targets.add(run.settings.cache.target())
-        self._sides: dict[SavedRun, _Side] = {}
 
-    def run(self, pairs: Sequence[Pair]) -> None:
-        """Does only what is not yet saved, a conversation at a time."""
-        passes: dict[_Pass, dict[_Side, set[str]]] = defaultdict(dict)
+    def run(self, pairs: Sequence[Pair], sweep_s: float) -> None:
+        """Does only what is not yet saved, a conversation at a time. The timings may take a share of `sweep_s`."""
+        timings = {plan.pairs[0]: plan for plan in plan_timings(list(filter(awaits_timing, pairs)), sweep_s)}
+        passes: dict[_Pass, list[_Need]] = defaultdict(list)
         for pair in pairs:
             left = unforced(pair)
-            if left:
-                side = self._side(pair.run)
-                baseline = self._side(pair.baseline)
-                if _reads_alike(side.checkpoint, baseline.checkpoint):
-                    passes[_pass_of(side, baseline)][side] = left
-                else:
-                    self._observer.note(
-                        f"Warning: {side.checkpoint.settings.name} and {baseline.checkpoint.settings.name} have "
-                        "other vocabularies, so one cannot be fed the other's tokens."
-                    )
-        batches = [(one, part) for one, sides in passes.items() for part in _in_parts(sides)]
-        self._observer.planned(sum(len(turns) for one, part in batches for _, turns, _ in _work(one, part)))
-        for one, part in sorted(batches, key=lambda batch: str(batch[0].baseline.checkpoint.settings)):
-            self._carry_out(one, part)
+            if not (left or pair in timings):
+                continue
+            side, baseline = self._sides.of(pair)
+            if side.reads_like(baseline):
+                passes[_pass_of(side, baseline)].append(_Need(side, left, timings.get(pair)))
+            else:
+                self._observer.note(
+                    f"Warning: {side.checkpoint.settings.name} and {baseline.checkpoint.settings.name} have "
+                    "other vocabularies, so one cannot be fed the other's tokens."
+                )
+        parts = [
+            (one, needs[start : start + _MOST_AT_ONCE])
+            for one, needs in passes.items()
+            for start in range(0, len(needs), _MOST_AT_ONCE)
+        ]
+        self._observer.planned(sum(len(turns) for one, needs in parts for _, turns, _ in _work(one, needs)))
+        for one, needs in sorted(parts, key=lambda part: str(part[0].baseline.checkpoint.settings)):
+            self._carry_out(one, needs)
 
-    def _carry_out(self, one: _Pass, part: Mapping[_Side, set[str]]) -> None:
+    def _carry_out(self, one: _Pass, needs: Sequence[_Need]) -> None:
         baseline = one.baseline
         theirs = self._models.get(baseline.checkpoint)
         ours = theirs if one.checkpoint is baseline.checkpoint else self._second.get(one.checkpoint)
         self._observer.working_on(f"Comparing with {baseline.strategy.name}")
-        by_sides: dict[tuple[_Side, ...], dict[str, list[TurnRecord]]] = defaultdict(dict)
-        for sha256, turns, sides in _work(one, part):
-            by_sides[tuple(sides)][sha256] = turns
-        for alike, left in by_sides.items():
+        timers = {}
+        for need in needs:
+            if need.timing:
+                arms = [_arm(baseline, theirs), _arm(need.side, ours)]
+                limit = min(baseline.longest_stream, need.side.longest_stream)
+                timers[need] = PairTimer(need.timing, one.places, limit, arms, ours)
+
+        by_needs: dict[tuple[_Need, ...], dict[str, list[TurnRecord]]] = defaultdict(dict)
+        for sha256, turns, wanting in _work(one, needs):
+            by_needs[wanting][sha256] = turns
+        for alike, left in by_needs.items():
             rows = _rows_that_fit(theirs, one, len(alike))
             while left:
                 try:
-                    self._force(one, alike, (theirs, ours), left, rows)
+                    self._force(one, {need: timers.get(need) for need in alike}, (theirs, ours), left, rows)
                 except (MemoryError, OSError, RuntimeError) as error:
                     if rows == 1 or not is_out_of_memory(error):
                         raise
                     rows //= 2
                 if left:
                     release()
+        for timer in timers.values():
+            timer.finish()
 
     def _force(
         self,
         one: _Pass,
-        sides: Sequence[_Side],
-        models: Sequence[LoadedModel],
+        needs: Mapping[_Need, PairTimer | None],
+        models: tuple[LoadedModel, LoadedModel],
         left: dict[str, list[TurnRecord]],
         rows: int,
     ) -> None:
@@ -132,50 +137,28 @@ class TeacherForcingPass:
 
         `models` are the baseline's and the other sides'. Each conversation is taken out of `left` as it is saved.
         """
-        caches = [
-            (models[side is not one.baseline].backend(side.strategy), side.strategy.retention())
-            for side in (one.baseline, *sides)
-        ]
+        theirs, ours = models
+        sides = [(theirs.backend(one.baseline.strategy), one.baseline.strategy.retention())]
+        sides += [(ours.backend(need.side.strategy), need.side.strategy.retention()) for need in needs]
         on_turn = partial(self._observer.advanced, 1)
-        hashes = {ForcedConversation(_forced_turns(turns, one), on_turn): sha256 for sha256, turns in left.items()}
-        for conversation in teacher_force(caches, list(hashes), one.context, rows):
+        hashes = {
+            ForcedConversation(_forced_turns(sha256, turns, one, list(needs.values())), on_turn): sha256
+            for sha256, turns in left.items()
+        }
+        for conversation in teacher_force(sides, list(hashes), one.context, rows):
             sha256 = hashes[conversation]
             by_side = zip(*conversation.by_turn, strict=True)
-            for number, (side, predictions) in enumerate(zip(sides, by_side, strict=True), start=1):
-                evicted = not conversation.evicted.isdisjoint({0, number})
-                append_predictions(side.run.path, sha256, PredictedConversation(predictions, evicted))
+            for number, (need, predictions) in enumerate(zip(needs, by_side, strict=True), start=1):
+                if sha256 in need.unforced:
+                    evicted = not conversation.evicted.isdisjoint({0, number})
+                    append_predictions(need.side.run.path, sha256, PredictedConversation(predictions, evicted))
             conversation.by_turn.clear()
             del left[sha256]
-
-    def _side(self, run: SavedRun) -> _Side:
-        if run not in self._sides:
-            self._sides[run] = self._open_side(run)
-        return self._sides[run]
-
-    def _open_side(self, run: SavedRun) -> _Side:
-        model_values = group_of(run.settings | dict(self._changes), "model")
-        if not has_device(model_values["device"]) and "model.device" not in self._changes:
-            model_values["device"] = "auto"
-        model = validated(ModelSettings, model_values, "model")
-        model_key = model.model_dump_json()
-        target = run.settings["cache._target_"]
-        runs_model_code = model.trust_remote_code and model_key not in self._checkpoints
-        runs_strategy_code = is_user_code(target) and target not in self._targets
-        if (runs_model_code or runs_strategy_code) and not self._trust_code:
-            raise InputError(f"{run.path} runs code from outside the harness. If you trust it, add --trust-code.")
-        if model_key not in self._checkpoints:
-            self._checkpoints[model_key] = open_checkpoint(model)
-
-        strategy = find_strategy(target)
-        # A manifest is read as having every later key, whether or not its strategy has that key.
-        foreign = group_of(LATER_DEFAULTS, "cache").keys() - strategy.model_fields.keys() | {"_target_"}
-        values = {name: value for name, value in group_of(run.settings, "cache").items() if name not in foreign}
-        return _Side(run, self._checkpoints[model_key], validated(strategy, values, "cache"))
 
 
 @collector_paused()
 def waiting_pairs(runs: Sequence[SavedRun], run_ids: Collection[str]) -> list[Pair]:
-    """Gives the folder's finished pairs that hold one of these runs, and that teacher forcing has yet to cover."""
+    """Gives the folder's finished pairs that hold one of these runs, and that have yet to be forced or timed."""
     wanted = set(run_ids)
     return [
         pair
@@ -183,20 +166,13 @@ def waiting_pairs(runs: Sequence[SavedRun], run_ids: Collection[str]) -> list[Pa
         if wanted & {pair.run.run_id, pair.baseline.run_id}
         and pair.run.is_done
         and pair.baseline.is_done
-        and unforced(pair)
+        and (unforced(pair) or awaits_timing(pair))
     ]
 
 
-def _reads_alike(one: Checkpoint, other: Checkpoint) -> bool:
-    def reading(checkpoint: Checkpoint) -> object:
-        return checkpoint.is_encoder_decoder, checkpoint.config.vocab_size, checkpoint.tokenizer.get_vocab()
-
-    return one is other or reading(one) == reading(other)
-
-
-def _pass_of(side: _Side, baseline: _Side) -> _Pass:
+def _pass_of(side: Side, baseline: Side) -> _Pass:
     lengths = (turn.context_tokens + len(turn.response_ids) for turn in baseline.run.turns)
-    reach = min(max(lengths), UNBOUNDED if side.run.settings["runner.on_overflow"] == "continue" else side.context)
+    reach = min(max(lengths), side.longest_stream)
     context = min(reach, side.context, baseline.context)
     if not side.run.task.scores_text:
         return _Pass(baseline, side.checkpoint, 1, reach, context)
@@ -205,17 +181,16 @@ def _pass_of(side: _Side, baseline: _Side) -> _Pass:
     return _Pass(baseline, side.checkpoint, first, min(context, longest), context)
 
 
-def _in_parts(sides: Mapping[_Side, set[str]]) -> Iterator[dict[_Side, set[str]]]:
-    items = list(sides.items())
-    for start in range(0, len(items), _MOST_AT_ONCE):
-        yield dict(items[start : start + _MOST_AT_ONCE])
-
-
-def _work(one: _Pass, part: Mapping[_Side, set[str]]) -> Iterator[tuple[str, list[TurnRecord], list[_Side]]]:
+def _work(one: _Pass, needs: Sequence[_Need]) -> Iterator[tuple[str, list[TurnRecord], tuple[_Need, ...]]]:
     for sha256, turns in conversations_of(one.baseline.run).items():
-        sides = [side for side, left in part.items() if sha256 in left]
-        if sides:
-            yield sha256, turns, sides
+        wanting = tuple(need for need in needs if need.wants(sha256, one))
+        if wanting:
+            yield sha256, turns, wanting
+
+
+def _arm(side: Side, model: LoadedModel) -> Arm:
+    engine = model.engine(side.strategy, side.run.settings["runner.chunk_size"], metered=False)
+    return Arm(engine, side.checkpoint.tokenizer, side.sampling, default_draws(model.device.type))
 
 
 def _rows_that_fit(model: LoadedModel, one: _Pass, sides: int) -> int:
@@ -225,11 +200,24 @@ def _rows_that_fit(model: LoadedModel, one: _Pass, sides: int) -> int:
     return max(1, min(_MOST_ROWS[model.device.type], int(usable / (caches + logits))))
 
 
-def _forced_turns(turns: Sequence[TurnRecord], one: _Pass) -> Iterator[ForcedTurn]:
+def _forced_turns(
+    sha256: str, turns: Sequence[TurnRecord], one: _Pass, timers: Sequence[PairTimer | None]
+) -> Iterator[ForcedTurn]:
     stream: list[int] = []
-    for turn, next_turn in itertools.zip_longest(turns, turns[1:]):
+    for number, (turn, next_turn) in enumerate(itertools.zip_longest(turns, turns[1:])):
         context = stream[: turn.kept_tokens] + turn.added_ids
         stream = context + turn.response_ids
         first = one.first if one.baseline.run.task.scores_text else len(context)
         prompt = range(turn.kept_tokens, len(context))
-        yield ForcedTurn(stream[: one.reach], prompt, first, next_turn.kept_tokens if next_turn else 0)
+        places = [place for place in one.places if (place.conversation, place.turn) == (sha256, number)]
+        pauses = {place.position: partial(_hand_to_timers, timers, place) for place in places}
+        yield ForcedTurn(stream[: one.reach], prompt, first, next_turn.kept_tokens if next_turn else 0, pauses)
+
+
+def _hand_to_timers(
+    timers: Sequence[PairTimer | None], place: Place, caches: Sequence[Cache], stream: Sequence[int]
+) -> None:
+    baseline, *others = caches
+    for timer, cache in zip(timers, others, strict=True):
+        if timer and timer.wants(place):
+            timer.add(place, Snapshot(stream, (baseline.fork(), cache.fork())))

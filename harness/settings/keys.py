@@ -90,6 +90,7 @@ SELECTION_KEYS = _keys_where(lambda key: key.stage == "selection")
 
 # How keys depend on one another.
 FOLLOWERS_OF = _dependants(lambda key: [key.follows])
+SEED_KEYS = ("seed", *FOLLOWERS_OF["seed"])
 FOLLOWER_KEYS = _keys_where(lambda key: key.follows)
 RESET_BY = _dependants(lambda key: [key.reset_by])
 REPLACED_BY = _dependants(lambda key: key.replaced_by)

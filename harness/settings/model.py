@@ -26,6 +26,7 @@ class ModelSettings(Section):
     cpu_offloading: Annotated[bool, _SPEED] = False
     max_cpu_memory: Annotated[str | None, _SPEED] = None
     load_8bit: Annotated[bool, Key(added_later=True)] = False
+    random_weights: Annotated[bool, Key(added_later=True, not_in_chat="its answers would be noise")] = False
     adapters: Annotated[Texts, Key(effect="source", added_later=True, text="path")] = ()
     adapter_revisions: Annotated[
         Texts, Key(added_later=True, text="name", follows="model.adapters", reset_by="model.adapters")
@@ -52,6 +53,8 @@ class ModelSettings(Section):
             raise ValueError("model.adapter_revisions needs one entry for each of model.adapters, or none")
         if self.load_8bit and self.max_cpu_memory is not None:
             raise ValueError("8-bit weights cannot stay on disk; drop model.load_8bit or model.max_cpu_memory")
+        if self.random_weights and self.max_cpu_memory is not None:
+            raise ValueError("random weights have no file to stay in; drop model.random_weights or max_cpu_memory")
         return self
 
 

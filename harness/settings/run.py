@@ -45,6 +45,11 @@ class Settings(Section):
                 f"cache={self.cache.name} compresses after a prompt, and task={self.task.kind} has none, so it would "
                 "give what cache=full gives; leave it out, or use a task with prompts, such as task=generate"
             )
+        if self.model.random_weights and not self.task.measures_speed:
+            raise ValueError(
+                f"model.random_weights=true would make the results of task={self.task.kind} noise; "
+                "use task=speed, or drop it"
+            )
         return self
 
     def as_tree(self) -> Tree:

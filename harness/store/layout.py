@@ -12,6 +12,7 @@ MANIFEST = "manifest.json"
 JOURNAL = "journal.jsonl"
 TEMPLATE = "template.jinja"
 TEACHER_FORCED = "followed.jsonl"
+TIMINGS = "timings.json"
 SCORES = "scores.json"
 METRIC_VALUES = "metrics.json"
 
@@ -24,6 +25,8 @@ COMPARISON_CSV = "comparison.csv"
 PAIRED_TURNS_CSV = "paired_turns.csv"
 METRICS_CSV = "metrics.csv"
 RANKING_CSV = "ranking.csv"
+SPEED_CSV = "speed.csv"
+DECISION_CSV = "decision.csv"
 VERIFICATION = "verification.json"
 SEARCH_RESULTS = "optimization_results.yaml"
 LAUNCHER_LOGS = "launcher"
@@ -33,6 +36,9 @@ FIGURE_NAMES = (
     "metric_by_setting",
     "quality_against_memory",
     "recall_by_distance",
+    "speed_by_context",
+    "speed_by_batch_size",
+    "speed_by_budget",
     "loss_along_stream",
     "kl_along_stream",
     "time_along_stream",
@@ -52,6 +58,8 @@ REPLACED_FILES = (
     PAIRED_TURNS_CSV,
     METRICS_CSV,
     RANKING_CSV,
+    SPEED_CSV,
+    DECISION_CSV,
     VERIFICATION,
     SEARCH_RESULTS,
     *REPORT_FILES,

@@ -26,6 +26,9 @@ class Attempt(BaseModel):
     device: str
     launch: str | None = None  # the id of the launch whose worker it was
     workers_on_machine: int = 1
+    watched_s: float | None = None  # these two are None where the system does not tell, or the process was killed
+    disturbed_s: float | None = None
+    foreign_gpu_bytes: int = 0  # that other processes held on its GPUs
 
     @property
     def environment(self) -> dict[str, Any]:

@@ -88,6 +88,19 @@ class SavedRun:
         return max((turn.measures.batch_size or 1 for turn in self.turns), default=1)
 
     @cached_property
+    def step_seconds(self) -> float | None:
+        """The time of its steps. It is None for batches whose journal is from a release that did not record it."""
+        seconds = 0.0
+        for measures in (turn.measures for turn in self.turns):
+            if measures.step_share_s is not None:
+                seconds += measures.step_share_s
+            elif (measures.batch_size or 1) == 1:
+                seconds += measures.latency_s or 0
+            else:
+                return None
+        return seconds
+
+    @cached_property
     def shared_batches(self) -> bool:
         return any(turn.shared_batch for turn in self.turns)
 

@@ -25,6 +25,8 @@ class Task(Section):
     marks_answers: ClassVar[bool] = False
     # Each prompt has a `distance` in its `meta`, and accuracy is reported for each distance.
     measures_recall: ClassVar[bool] = False
+    # The tokens mean nothing, and time and memory are the result. A sweep's runs take turns, a trial at a time.
+    measures_speed: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod

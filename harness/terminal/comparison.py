@@ -6,10 +6,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from harness.reporting.display_tables import Rows, entries, recall_display, shown_columns
+from harness.reporting.display import Rows, entries, shown_columns
+from harness.reporting.display_tables import comparison_notes, recall_display
 from harness.results.collection import Results
 from harness.results.compare.estimates import COMPARISON_COLUMNS
-from harness.results.compare.fairness import why_untimed
 from harness.terminal.escaping import printable
 from harness.terminal.tables import number_table, print_display, without_intervals
 
@@ -27,8 +27,8 @@ def print_comparison(results: Results) -> None:
         console.print(Text("KL, top token and loss are on the baseline's tokens. Ranges are 95% intervals.", "dim"))
     elif len(comparison):
         console.print(Text("Ranges are 95% intervals, each for its own pair alone.", "dim"))
-    for reason in why_untimed(results.pairs):
-        console.print(Text(f"No speed ratio is given for runs with {reason}.", "dim"))
+    for note in comparison_notes(results):
+        console.print(Text(note, "dim"))
 
 
 def _estimates(pairs: Rows, results: Results) -> Table:
@@ -41,4 +41,4 @@ def _estimates(pairs: Rows, results: Results) -> Table:
         if pair["tells_nothing"]:
             labels[number].append(" (tells nothing)", "yellow")
             rows[number] = without_intervals(rows[number])
-    return number_table("run", [str(column.heading) for column in columns], labels, rows)
+    return number_table(["run"], [str(column.heading) for column in columns], labels, rows)

@@ -10,8 +10,10 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from harness.reporting.display_tables import entries, metrics_display, shown_summary
+from harness.reporting.display import THROUGHPUT_NOTE, entries
+from harness.reporting.display_tables import metrics_display, shown_summary
 from harness.reporting.headline import headline
+from harness.reporting.speed import speed_display
 from harness.results.collection import Results
 from harness.results.number_formats import megabytes, seconds
 from harness.store.layout import REPORT
@@ -38,13 +40,10 @@ def print_results(results: Results, with_answers: bool) -> None:
     if pd.notna(batch):
         shared.append("batch 1" if batch == 1 else f"batches of up to {math.ceil(batch)}")
     console.print(Text(printable("\n" + " · ".join(shared)), "bold"))
-    console.print(_summary(results))
-    if summary["shared_batch"].all():
-        console.print(Text("The runs shared batches, so they have no times. Cache MB is a conversation's peak.", "dim"))
-    else:
-        console.print(Text("Seconds are medians, MB are peaks; speed and cache MB are per conversation.", "dim"))
-    if len(summary) > 1 and not summary["shared_batch"].all():
-        console.print(Text("Runs are timed in turn: repeat the sweep before trusting a small gap in speed.", "dim"))
+    if not all(run.task.measures_speed and run.is_done for run in results.runs):
+        console.print(_summary(results))
+        console.print(Text("\n".join(_summary_notes(results)), "dim"))
+    print_display(speed_display(results))
     if results.main_metric is not None or (len(summary) > 1 and not results.pairs):
         print_metrics(results)
     print_comparison(results)
@@ -73,6 +72,20 @@ def print_places(results: Results) -> None:
     Console(highlight=False).print(Text(printable("\n".join(lines))), soft_wrap=True)
 
 
+def _summary_notes(results: Results) -> Iterator[str]:
+    summary = results.summary
+    if summary["shared_batch"].all():
+        yield "The runs shared batches, so they have no times. Cache MB is a conversation's peak."
+        return
+    yield "Seconds are medians, MB are peaks; decode and cache MB are per conversation."
+    if any(run.largest_batch > 1 for run in results.runs) and summary["throughput_tokens_per_s"].notna().any():
+        yield THROUGHPUT_NOTE
+    if results.comparison["decode_speed_ratio"].notna().any():
+        yield "These times were taken one run after another. Compare speeds by the ratio below."
+    elif len(summary) > 1:
+        yield "These times were taken one run after another. task=speed times runs in turns."
+
+
 def _summary(results: Results) -> Table:
     summary, columns = shown_summary(results)
     # These make way where the table would not fit, or where another table of the terminal has them.
@@ -87,15 +100,19 @@ def _summary(results: Results) -> Table:
             label.append(f" ({row['status']})", "red")
         elif row["overflow_turns"]:
             label.append(" (overflow)", "red")
+        if row["remark"]:
+            label.append(f" ({row['remark']})", "yellow")
         labels.append(label)
     rows = [without_intervals(row) for row in entries(summary, columns)]
-    return number_table("run", [str(column.heading) for column in columns], labels, rows)
+    return number_table(["run"], [str(column.heading) for column in columns], labels, rows)
 
 
 def _answers(results: Results) -> Iterator[RenderableType]:
     """Gives the first, middle and last of the turns that every run has."""
     run_ids = list(results.labels)
-    if len(run_ids) > _MOST_RUNS_SIDE_BY_SIDE or not results.summary["response_tokens"].any() or len(results.recall):
+    if len(run_ids) > _MOST_RUNS_SIDE_BY_SIDE or not results.summary["response_tokens"].any():
+        return
+    if len(results.recall) or len(results.speed):
         return
     by_turn = results.turns.groupby([*_TURN_KEY, "prompt"], sort=False)
     turns = [rows.to_dict("records") for _, rows in by_turn if len(rows) == len(run_ids)]

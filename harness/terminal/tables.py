@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from harness.reporting.display_tables import DisplayTable, Entry
+from harness.reporting.display import DisplayTable, Entry
 from harness.terminal.escaping import printable
 
 
@@ -18,14 +18,16 @@ def plain_table() -> Table:
 
 
 def number_table(
-    first_heading: str, headings: Sequence[str], labels: Sequence[Text], rows: Sequence[Sequence[Entry]]
+    names: Sequence[str], headings: Sequence[str], labels: Sequence[Text], rows: Sequence[Sequence[Entry]]
 ) -> Table:
+    """`names` head the columns of text. `labels` fill the first of them, and `rows` all the rest."""
     table = plain_table()
-    table.add_column(first_heading, overflow="fold")
+    for name in names:
+        table.add_column(name, overflow="fold")
     for heading in headings:
         table.add_column(Text(printable(_on_two_lines(heading))), justify="right", no_wrap=True)
     for label, row in zip(labels, rows, strict=True):
-        table.add_row(label, *(entry.text or "-" for entry in row))
+        table.add_row(label, *(Text(printable(entry.text or "-")) for entry in row))
         if any(entry.below for entry in row):
             table.add_row("", *(_compact(entry.below) for entry in row), style="dim")
     return table
@@ -39,7 +41,10 @@ def print_display(table: DisplayTable | None) -> None:
     if table is None or not table.headings:
         return
     labels = [Text(printable(row[0].text)) for row in table.rows]
-    numbers = number_table(table.names[0], table.headings, labels, [row[1:] for row in table.rows])
+    for label, row in zip(labels, table.rows, strict=True):
+        if row[0].below:
+            label.append(f" ({row[0].below})", "yellow")
+    numbers = number_table(table.names, table.headings, labels, [row[1:] for row in table.rows])
     title = Text(printable(f"\n{table.title}"), "bold")
     Console(highlight=False).print(title, numbers, Text(printable(table.caption), "dim"))
 

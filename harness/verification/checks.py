@@ -116,7 +116,8 @@ def _check_tokens(
 ) -> RunCheck:
     tokenizer = run.checkpoint.tokenizer
     for divergence in divergences:
-        if divergence.part != "response":  # rounding cannot reach a prompt or the text of equal tokens
+        # Rounding cannot reach a prompt, the text of equal tokens, or tokens that were given.
+        if divergence.part != "response" or run.settings.task.measures_speed:
             return replace(check, verdict="different", first_difference=_describe(divergence, None, tokenizer))
 
     replays = replay(run, models.get(run.checkpoint), stored, fresh, divergences, check.tolerance)

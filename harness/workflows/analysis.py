@@ -10,7 +10,9 @@ from harness.metrics.requested import load_metrics
 from harness.reporting import write_report
 from harness.results.collection import Results
 from harness.results.compare.alignment import unforced
-from harness.results.compare.baselines import Baseline, require_pairs
+from harness.results.compare.baselines import Baseline, Pair, require_pairs
+from harness.results.compare.bounds import Bound, require_known_names
+from harness.results.compare.speed_ratios import awaits_timing
 from harness.results.metrics.ranking import Order, require_metric
 from harness.results.metrics.score_files import add_outside_scores
 from harness.results.metrics.user_metrics import apply_metrics, require_free_names
@@ -21,6 +23,8 @@ from harness.store.out_folder import claim_folder, require_usable
 from harness.store.saved_run import list_runs, require_runs
 from harness.terminal.progress import TerminalObserver
 
+_SHORTEST_SWEEP_S = 30.0
+
 
 def compare(
     paths: Sequence[Path],
@@ -28,30 +32,61 @@ def compare(
     out: str | None = None,
     trust_code: bool = False,
     changes: Mapping[str, Any] | None = None,
+    bounds: Sequence[Bound] = (),
 ) -> Results:
-    """Pairs saved runs and teacher-forces what is missing.
+    """Pairs saved runs, and teacher-forces and times what is missing.
 
     It writes tables and a page into `out`, or into the one sweep that it has added to.
     """
     _require_free(out)
     wanted = baseline or {"cache": "full"}
-    results = Results(*paths, baseline=wanted)
+    results = Results(*paths, baseline=wanted, bounds=bounds)
     require_pairs(results.runs, wanted)
+    require_known_names(bounds, results.metric_kinds)
+    pairs = [pair for pair in results.pairs if not pair.has_failed and (unforced(pair) or awaits_timing(pair))]
     with TerminalObserver() as observer:
-        pairs = [pair for pair in results.pairs if not pair.has_failed and unforced(pair)]
-        if pairs:
-            observer.working_on("Preparing")
-            # Imported only now, since torch takes seconds.
-            from harness.engine.loaded_model import ModelSlot
-            from harness.runner.teacher_forcing_pass import TeacherForcingPass
-
-            TeacherForcingPass(ModelSlot(observer.working_on), observer, (), trust_code, changes).run(pairs)
+        has_added = bool(pairs) and _measure(pairs, observer, trust_code, changes)
         if out is not None:
-            results = _written(paths, claim_folder(out), wanted)
-        elif pairs and _is_one_sweep(paths):
+            results = _written(paths, claim_folder(out), wanted, bounds=bounds)
+        elif has_added and _is_one_sweep(paths):
             _written(paths, paths[0])
     _warn(results)
     return results
+
+
+def _measure(
+    pairs: Sequence[Pair], observer: TerminalObserver, trust_code: bool, changes: Mapping[str, Any] | None
+) -> bool:
+    """Tells whether anything was added to the runs. A pair that lacks only its timing is compared without it."""
+    observer.working_on("Preparing")
+    # Imported only now, since torch takes seconds.
+    from harness.engine.loaded_model import ModelSlot
+    from harness.runner.saved_sides import SavedSides
+    from harness.runner.teacher_forcing_pass import TeacherForcingPass
+
+    sides = SavedSides((), trust_code, changes)
+    forcing = TeacherForcingPass(ModelSlot(observer.working_on), observer, sides)
+    to_force = [pair for pair in pairs if unforced(pair)]
+    forcing.run(to_force, _as_sweep_s(to_force))
+
+    to_time = [pair for pair in pairs if pair not in to_force]
+    for pair in [pair for pair in to_time if sides.lacks_device(pair.run)]:
+        to_time.remove(pair)
+        observer.note(
+            f"Warning: no speed ratio is measured for the runs on {pair.run.manifest.device}, which this machine "
+            "lacks. To time them on another device, name it by model.device."
+        )
+    try:
+        forcing.run(to_time, _as_sweep_s(to_time))
+    except (InputError, WriteError) as error:
+        observer.note(f"Warning: the speed ratios could not be measured. {error}")
+    return bool(to_force) or not all(map(awaits_timing, to_time))
+
+
+def _as_sweep_s(pairs: Sequence[Pair]) -> float:
+    """Gives the time that the pairs' runs took, or more where that would leave the timings too few steps."""
+    runs = {run for pair in pairs for run in (pair.run, pair.baseline)}
+    return max(_SHORTEST_SWEEP_S, sum(run.step_seconds or 0 for run in runs))
 
 
 def rank(
@@ -136,8 +171,14 @@ def _require_free(out: str | None) -> None:
         raise InputError(f"out={out} holds runs, whose own tables would be replaced. Name another folder.")
 
 
-def _written(paths: Sequence[Path], out: Path, baseline: Baseline | None = None, order: Order | None = None) -> Results:
+def _written(
+    paths: Sequence[Path],
+    out: Path,
+    baseline: Baseline | None = None,
+    order: Order | None = None,
+    bounds: Sequence[Bound] = (),
+) -> Results:
     try:
-        return write_tables(out, paths, baseline, write_report, order)
+        return write_tables(out, paths, baseline, write_report, order, bounds=bounds)
     except WriteError as error:
         raise InputError(f"{error} Name another folder by out=DIR.") from error

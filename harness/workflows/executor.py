@@ -12,6 +12,7 @@ from harness.planning.planner import Plan, Planner
 from harness.runner.claiming import SweepRunner, add_runs, refuse_at_load
 from harness.runner.observer import Observer
 from harness.runner.recorder import Worker, failure_note
+from harness.runner.saved_sides import SavedSides
 from harness.runner.teacher_forcing_pass import TeacherForcingPass, waiting_pairs
 from harness.store.layout import run_path
 from harness.store.locks import run_lock
@@ -59,15 +60,17 @@ class Executor:
         renamed = {run_id: replace(run, run_id=run_id) for run, run_id in zip(plan.by_cell, run_ids, strict=True)}
         return Plan([renamed[run_id] for run_id in run_ids], plan.saved)
 
-    def compare(self, cells: Sequence[Cell], plan: Plan, saved: Sequence[SavedRun], run_ids: Collection[str]) -> None:
-        """Teacher-forces the runs against their baselines. The runs stand if that fails, so it is only reported."""
+    def compare(
+        self, cells: Sequence[Cell], plan: Plan, saved: Sequence[SavedRun], run_ids: Collection[str], sweep_s: float
+    ) -> None:
+        """Teacher-forces and times the runs against their baselines. The runs stand if that fails."""
         out = self.open_folder()
         try:
             pairs = waiting_pairs(saved, run_ids)
             if pairs and self._plugins.is_remote:
-                force_on_worker(out, cells, run_ids, self._plugins)
+                force_on_worker(out, cells, run_ids, sweep_s, self._plugins)
             elif pairs:
-                TeacherForcingPass(self._models, self._observer, plan.runs).run(pairs)
+                TeacherForcingPass(self._models, self._observer, SavedSides(plan.runs)).run(pairs, sweep_s)
         except OUTPUT_LOST:
             raise
         except Exception as error:

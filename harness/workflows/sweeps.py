@@ -1,6 +1,7 @@
 """Takes a composed sweep to its results, for the command line and for Python alike."""
 
 import dataclasses
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -88,6 +89,7 @@ class _Prepared:
     metrics: list[RequestedMetric]
     executor: "Executor"
     plan: "Plan"
+    started: float  # by time.monotonic
 
 
 def execute(sweep: Sweep, how_to_go_on: Callable[[Path], str], purpose: Purpose = "run") -> Outcome:
@@ -115,6 +117,7 @@ def preview(sweep: Sweep) -> "Plan":
 
 @contextmanager
 def _prepare(sweep: Sweep, outline: Callable[[Sequence[Cell]], None] | None = None) -> Iterator[_Prepared]:
+    started = time.monotonic()
     require_usable(sweep.out)
     reader = CellReader(sweep)
     cells = reader.cells()
@@ -138,7 +141,7 @@ def _prepare(sweep: Sweep, outline: Callable[[Sequence[Cell]], None] | None = No
         if not sweep.plugins.launches:
             for note in environment_notices(plan):
                 observer.note(note)
-        yield _Prepared(observer, reader, cells, metrics, executor, plan)
+        yield _Prepared(observer, reader, cells, metrics, executor, plan, started)
 
 
 def _begin(sweep: Sweep, prepared: _Prepared, purpose: Purpose) -> None:
@@ -178,7 +181,7 @@ def _carry_out(sweep: Sweep, prepared: _Prepared, purpose: Purpose) -> Outcome:
         is_scored = _score(prepared.metrics, executor.open_folder(), run_ids, observer)
     saved = list_runs(executor.open_folder())
     if any(cell.runner.compare for cell in sweep.cells):
-        executor.compare(prepared.cells, plan, saved, run_ids)
+        executor.compare(prepared.cells, plan, saved, run_ids, time.monotonic() - prepared.started)
 
     observer.planned(0)
     report = partial(_report, observer) if any(cell.runner.report for cell in sweep.cells) else remove_report

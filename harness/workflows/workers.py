@@ -30,6 +30,7 @@ from harness.runner.batch_size import batch_groups
 from harness.runner.claiming import SweepRunner, add_runs
 from harness.runner.observer import Observer, Silence
 from harness.runner.recorder import Worker
+from harness.runner.saved_sides import SavedSides
 from harness.runner.teacher_forcing_pass import TeacherForcingPass, waiting_pairs
 from harness.store.journal import JournalWatcher
 from harness.store.layout import LAUNCHER_LOGS
@@ -61,11 +62,15 @@ def check_on_worker(out: Path, cells: Sequence[Cell], plugins: Plugins) -> list[
     return _launch(partial(_check, out.absolute(), cells), 1, out, plugins)[0]
 
 
-def force_on_worker(out: Path, cells: Sequence[Cell], run_ids: Collection[str], plugins: Plugins) -> None:
-    _launch(partial(_force, out.absolute(), cells, run_ids), 1, out, plugins)
+def force_on_worker(
+    out: Path, cells: Sequence[Cell], run_ids: Collection[str], sweep_s: float, plugins: Plugins
+) -> None:
+    _launch(partial(_force, out.absolute(), cells, run_ids, sweep_s), 1, out, plugins)
 
 
 def _worker_count(runs: Sequence[PlannedRun], plugins: Plugins) -> int:
+    if any(run.settings.task.measures_speed for run in runs):
+        return 1  # its runs take turns on one device, with nothing beside them
     if plugins.is_remote:
         asked = plugins.launcher_setting("array_parallelism")
         return min(len(runs), len(batch_groups(runs)) if asked == _UNSET_PARALLELISM else asked)
@@ -147,11 +152,10 @@ def _check(out: Path, cells: Sequence[Cell], number: int) -> list[RunCheck]:
     return check_runs(out, cells, Planner(Silence().note).plan(cells, list_runs(out)), ModelSlot(Silence().working_on))
 
 
-def _force(out: Path, cells: Sequence[Cell], run_ids: Collection[str], number: int) -> None:
+def _force(out: Path, cells: Sequence[Cell], run_ids: Collection[str], sweep_s: float, number: int) -> None:
     plan = Planner(Silence().note).plan(cells, list_runs(out))
-    TeacherForcingPass(ModelSlot(Silence().working_on), Silence(), plan.runs).run(
-        waiting_pairs(list_runs(out), run_ids)
-    )
+    forcing = TeacherForcingPass(ModelSlot(Silence().working_on), Silence(), SavedSides(plan.runs))
+    forcing.run(waiting_pairs(list_runs(out), run_ids), sweep_s)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ import harness
 from harness import InputError
 from harness.device.hardware import choose_device, choose_dtype
 from harness.models.checkpoint import open_checkpoint
-from harness.prompts.named import STARTER
+from harness.prompts.named import SHIPPED
 from harness.settings import ModelSettings
 from tests.driving import answer_of, chat_ids, manifest, pretend_gpus, stock_greedy
 from tests.models import byte_tokenizer, save, tiny_model
@@ -116,7 +116,7 @@ def test_a_checkpoint_s_own_code_runs_only_when_asked(tmp_path, monkeypatch):
 def test_a_tokenizer_that_is_only_a_sentencepiece_file_is_read(tmp_path):
     """As Vicuna's is."""
     sentencepiece.SentencePieceTrainer.train(
-        input=STARTER,
+        input=SHIPPED["starter"],
         model_prefix=tmp_path / "tokenizer",
         vocab_size=500,
         model_type="bpe",

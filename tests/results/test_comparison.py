@@ -43,7 +43,10 @@ def naive_figures(baseline_logits, logits, targets):
 def assert_figures(row, expected):
     for name, value in expected.mean().items():
         assert row[name] == pytest.approx(value, abs=2e-4)
-        assert row[f"{name}_low"] < row[name] < row[f"{name}_high"]
+        if name == "kl" and row["resampled"] == "prompts":  # there are too few of them
+            assert np.isnan([row["kl_low"], row["kl_high"]]).all()
+        else:
+            assert row[f"{name}_low"] < row[name] < row[f"{name}_high"]
 
 
 @pytest.mark.parametrize("conversation", ["separate", "continuous"])
@@ -78,8 +81,7 @@ def test_the_figures_equal_a_naive_computation(run, conversation):
             "prompts" if conversation == "separate" else "blocks",
             False,
         )
-        for ratio, column in (("cache_bytes_ratio", "cache_bytes"), ("decode_speed_ratio", "decode_tokens_per_s")):
-            assert row[ratio] == pytest.approx(summary[column][number] / summary[column][0])
+        assert row["cache_bytes_ratio"] == pytest.approx(summary["cache_bytes"][number] / summary["cache_bytes"][0])
     saved = pd.read_csv(results.path / "comparison.csv")
     assert saved["kl"].tolist() == pytest.approx(harness.load(results.path).comparison["kl"].tolist())
 
@@ -100,7 +102,7 @@ def test_each_cache_meets_the_unquantised_full_run_of_its_own_settings(run):
     assert (len(comparison), set(baselines["cache"]), baselines["cache.bits"].isna().all()) == (6, {"full"}, True)
     assert baselines["sampling.temperature"].tolist() == comparison["sampling.temperature"].tolist()
     assert ((comparison["kl"] > 1e-4) & ~comparison["tells_nothing"]).all()
-    assert comparison["decode_speed_ratio"].isna().all()  # they shared batches
+    assert comparison["decode_speed_ratio"].notna().all()
 
 
 @pytest.fixture(scope="module")
@@ -209,14 +211,14 @@ def test_compare_works_across_folders_and_warns_of_other_differences(run, cli, t
         run("cache=sink", "cache.budget=16", *TALK, "sampling.repetition_penalty=1.1", "runner.batch_size=2"),
     )
     status, output, notes = cli("compare", full.path, sink.path)
-    assert (status, "Against full" in output, "other batch sizes" in output) == (0, True, True)
+    assert (status, "Against full" in output, "tokens in turns" in output) == (0, True, True)
     assert "also differs from its baseline full in sampling.repetition_penalty, runner.batch_size" in " ".join(
         notes.split()
     )
     loads.clear()
     apart = harness.compare(sink.path, full.path)
     assert (apart.comparison["kl"].item(), loads) == (together["kl"].item(), [])
-    assert apart.comparison["decode_speed_ratio"].isna().all()
+    assert apart.comparison["timed_batch_size"].item() == 2
     assert not (sink.path / "report.html").exists()
 
 

@@ -1,21 +1,23 @@
 """How often the intervals hold the truth, on data whose truth is known."""
 
+import itertools
 import math
 
 import numpy as np
 import pytest
 from scipy.signal import lfilter
-from scipy.stats import binomtest
+from scipy.stats import binomtest, gmean
 
 from harness.results.intervals import (
     mean_interval,
+    median_interval,
     positive_mean_interval,
     share_interval,
     speed_ratio_interval,
     wilson,
 )
 
-TRIALS = 400
+TRIALS = 2000
 
 
 def normal_differences(random, units):
@@ -40,10 +42,25 @@ def same_answers(random, units):
     return share_interval(random.binomial(2, random.beta(3, 2, units)), np.full(units, 2)), 0.6
 
 
-def speeds(random, units):
-    tokens, pace = random.integers(5, 100, (2, units)), random.lognormal(0, 0.3, units)
-    seconds = tokens * pace * random.lognormal(0, 0.1, (2, units)) * [[0.8], [1.0]]
-    return speed_ratio_interval(tokens[0], seconds[0], tokens[1], seconds[1]), 1.25
+def speeds(random, laps):
+    """The baseline slows along the stream, and each lap has a bias. Half the laps meet a busy process."""
+    found = []
+    for context in (np.arange(laps) + 0.5) / laps:
+        seconds = [[1.0], [1.0 + 0.5 * context]] * random.lognormal(0, 0.02, (2, 1)) * random.lognormal(0, 0.04, (2, 6))
+        if random.random() < 0.5:
+            seconds *= 2 * random.choice([1, 4], seconds.shape, p=[0.75, 0.25])
+        found.append(seconds)
+    return speed_ratio_interval(found), gmean(1 + np.linspace(0, 0.5, 1000))
+
+
+def level_speeds(random, laps):
+    """Nothing but chance parts the laps, which leaves their interval no slack."""
+    seconds = random.lognormal(0, 0.03, (laps, 2, 1)) * random.lognormal(0, 0.04, (laps, 2, 6))
+    return speed_ratio_interval(list(seconds)), 1.0
+
+
+def repeated_times(random, repeats):
+    return median_interval(random.lognormal(0, 0.2, repeats)), 1.0
 
 
 def blocks_of_a_stream(random, units):
@@ -55,16 +72,30 @@ def blocks_of_a_stream(random, units):
 @pytest.mark.parametrize(
     ("simulate", "units"),
     [
-        (kind, units)
-        for kind in (normal_differences, skewed_divergences, clustered_agreement, same_answers, speeds)
-        for units in (8, 30)
-    ]
-    + [(blocks_of_a_stream, 10)],
+        *itertools.product((normal_differences, clustered_agreement, same_answers), (4, 8, 30)),
+        *itertools.product((skewed_divergences,), (8, 15, 30)),
+        *itertools.product((speeds, level_speeds), (4, 12, 48)),
+        *itertools.product((repeated_times,), (3, 6, 30)),
+        (blocks_of_a_stream, 10),
+    ],
 )
-def test_intervals_cover_the_truth_about_95_times_in_100(simulate, units):
+def test_intervals_cover_the_truth_at_least_93_times_in_100(simulate, units):
     random = np.random.default_rng(0)
     found = [simulate(random, units) for _ in range(TRIALS)]
-    assert 0.88 <= np.mean([estimate.low <= truth <= estimate.high for estimate, truth in found]) <= 0.995
+    coverage = np.mean([estimate.low <= truth <= estimate.high for estimate, truth in found])
+    assert coverage >= 0.93
+    # Nor are they idly wide, but for a share of four prompts, and for a few laps that a busy process has met.
+    assert coverage <= 0.995 or (units, simulate) in ((4, same_answers), (4, speeds))
+
+
+def test_skewed_data_has_no_interval_below_eight_units():
+    assert np.isnan(positive_mean_interval(range(1, 8), [1] * 7)).tolist() == [False, True, True]
+
+
+def test_a_gain_in_the_last_third_of_a_stream_counts_for_a_third():
+    laps = [np.array([[1.0] * 6, [8.0 if lap >= 12 else 1.0] * 6]) for lap in range(18)]
+    assert speed_ratio_interval(laps).value == pytest.approx(2)
+    assert speed_ratio_interval([lap[::-1] for lap in laps]).value == pytest.approx(0.5)
 
 
 def test_wilson_s_interval_is_scipy_s():

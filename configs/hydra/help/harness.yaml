@@ -7,13 +7,14 @@ template: |
          harness resume PATH                                finish a saved sweep
          harness compare PATH ... [--baseline KEY=VALUE]    pair saved runs with a baseline
          harness compare PATH ... --metric NAME             rank their settings
+         harness compare PATH ... --within kl=0.02          name the smallest cache within a bound
          harness report PATH ... [--scores FILE]            rebuild the tables and the page
          harness export PATH --format FORMAT --to DIR       fastchat, latex or markdown
          harness chat [KEY=VALUE ...] [--json]              talk to a model
          harness templates [NAME ...]                       list templates, or show some
          harness COMMAND --help                             the flags of one command
 
-    harness experiment=sink_vs_full
+    harness experiment=demo
     harness prompts.message='Why is the sky blue?'
     harness -m cache=full,sink cache.budget=64,128 prompts.limit=4
     harness task=score cache=sink prompts.path=book.txt

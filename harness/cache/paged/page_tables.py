@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.cache.kv_cache import Cache
-from harness.cache.paged.allocator import PageTable
-from harness.cache.paged.pool import POSITIONS, KVPool
+from harness.cache.paged.allocator import PageTable, make_writable
+from harness.cache.paged.pool import POSITIONS, KVPool, pages_for
 from harness.cache.strategies.base import GROUP, Retention
 from harness.device.transfer import Integers
 from harness.errors import InputError
@@ -129,6 +129,12 @@ class PagedCache(Cache):
         self._snapshots = other._snapshots
         self._peak_tokens = other._peak_tokens
         self._peak_bytes = other._peak_bytes
+
+    @classmethod
+    def unshare(cls, caches: Sequence[Self], coming_tokens: int) -> None:
+        for groups in zip(*(cache.groups for cache in caches), strict=True):
+            pages = pages_for(np.stack([group.held_after(coming_tokens) for group in groups], axis=1))
+            make_writable([group.slots for group in groups], np.zeros_like(pages), pages)
 
     def _take_contents(self, other: "PagedCache") -> None:
         self.groups = [group.fork() for group in other.groups]

@@ -13,14 +13,18 @@ from harness.cpu_kernels.linear import Linear, as_weights, empty, project
 from harness.cpu_kernels.openmp import threads
 from harness.cpu_kernels.vectors import READS_FLOAT16
 from harness.errors import InputError
+from harness.models.checkpoint import Checkpoint
 from harness.models.sources import find_file
-from harness.settings import ModelSettings
 
 _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16 if READS_FLOAT16 else torch.float32}
 
 
-def stored_dtype(settings: ModelSettings) -> torch.dtype:
+def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
     """Gives the 16-bit type that all the weights have, or else float32. It goes by the files: a config may be wrong."""
+    settings = checkpoint.settings
+    if settings.random_weights:
+        claimed = checkpoint.whole_config.dtype
+        return next((dtype for dtype in _NARROW.values() if dtype == claimed), torch.float32)
     files = [find_file(settings.name, "model.safetensors", settings.revision)]
     index = None if files[0] else find_file(settings.name, "model.safetensors.index.json", settings.revision)
     if index:

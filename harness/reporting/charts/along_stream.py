@@ -22,7 +22,9 @@ from harness.reporting.charts.base import (
 )
 from harness.results.collection import Results
 from harness.results.compare.alignment import AlignedPair
+from harness.results.disturbance import disturbance_of
 from harness.store.saved_run import SavedRun
+from harness.wording import listed
 
 _BINS = 48
 _NARROWEST_BIN = 4
@@ -50,7 +52,7 @@ _MEMORY = _Quantity("memory", "Cache memory", "Cache, MB", "cache_mb", "max")
 def along_stream(results: Results) -> Iterator[Chart]:
     if len(results.recall):  # a trial's few tokens say nothing of a stream
         return
-    runs = [run for run in results.runs if any(turn.tokens for turn in run.turns)]
+    runs = [run for run in results.runs if any(turn.tokens for turn in run.turns) and not run.task.measures_speed]
     scoring = [run for run in runs if run.task.scores_text]
     forced = [aligned for aligned in results.paired if not np.isnan(aligned.tokens.nll).all()]
 
@@ -69,9 +71,10 @@ def along_stream(results: Results) -> Iterator[Chart]:
 
     # A run that shared batches has no times of its own.
     timed = {run.run_id: _decode_times(run) for run in scoring or runs if not run.shared_batches}
-    caption = (
-        "The median, without each turn's first token. Runs are timed in turn, so a busy machine can move them apart."
-    )
+    caption = "The median, without each turn's first token. These times were taken one run after another."
+    busy = [results.labels[run.run_id] for run in runs if run.run_id in timed and disturbance_of(run)]
+    if busy:
+        caption += f" The machine was busy during {listed(busy)}."
     yield from _line_chart(results, _TIME, caption, timed)
 
     sizes = {run.run_id: (run.token_column("position"), run.token_column("cache_bytes") / 1e6) for run in runs}

@@ -106,6 +106,9 @@ def _are_crossed(one: "pd.Series[Any]", other: "pd.Series[Any]") -> bool:
 
 def by_category_and_turn(results: Results) -> Iterator[Chart]:
     turns, metric = _by_turn(results)
+    # Within one long conversation, a turn's place in it would pass for its category's doing.
+    streams = [run.run_id for run in results.runs if run.settings.get("prompts.conversation") == "continuous"]
+    turns = turns[~turns["run_id"].isin(streams)]
     turns = turns.assign(total=turns[metric.column] * turns["tokens"])
     for column in ("category", "turn"):
         if turns[column].nunique() < 2:
@@ -121,8 +124,8 @@ def by_category_and_turn(results: Results) -> Iterator[Chart]:
         grid = data.pivot_table(metric.column, "run_id", column).reindex(shown).rename(index=results.labels)
         grid = grid.rename_axis(index=None, columns="turn within its prompt, from 0" if column == "turn" else column)
         caption = f"{metric.title}. A cell may rest on few turns; the data file counts them.{rest}"
-        if any(run.settings.get("prompts.conversation") == "continuous" for run in results.runs):
-            caption += " In one long conversation, a turn's place in it matters too."
+        if streams:
+            caption += " Runs that are one long conversation are left out."
         yield _heat_map(f"by_{column}", f"Results by {column}", caption, data, grid, metric)
 
 

@@ -14,6 +14,7 @@ from harness.reporting.charts.base import Chart
 from harness.reporting.charts.heat_maps import by_category_and_turn, two_keys
 from harness.reporting.charts.kept_tokens import kept_tokens
 from harness.reporting.charts.metric_means import metric_by_setting
+from harness.reporting.charts.speed import speed_curves
 from harness.reporting.charts.tradeoffs import quality_against_memory, recall_by_distance
 from harness.results.collection import Results
 from harness.results.table_files import write_csv
@@ -23,6 +24,7 @@ _SOURCES = (
     metric_by_setting,
     quality_against_memory,
     recall_by_distance,
+    speed_curves,
     along_stream,
     two_keys,
     by_category_and_turn,

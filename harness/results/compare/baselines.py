@@ -57,6 +57,8 @@ def unclear_pairs(runs: Sequence[SavedRun], baseline: Baseline) -> Iterator[tupl
 
 def require_pairs(runs: Sequence[SavedRun], baseline: Baseline) -> None:
     named = " ".join(f"{key}={as_typed(value)}" for key, value in baseline.items())
+    if all(run.task.measures_speed for run in runs):
+        raise InputError("Runs of task=speed have no answers to compare. `report` sets their times side by side.")
     if not any(is_baseline(run, baseline) for run in runs):
         key = next(iter(baseline))
         values = dict.fromkeys(as_typed(_value_of(run, key)) for run in runs)
@@ -153,6 +155,7 @@ def _value_of(run: SavedRun, key: str) -> Any:
 def _nearest(runs: Sequence[SavedRun], baseline: Baseline | None) -> Iterator[tuple[Pair, Pair | None]]:
     """Yields each run's nearest baseline, and any other that is as near and gives other tokens."""
     wanted = {"cache": "full"} if baseline is None else baseline
+    runs = [run for run in runs if not run.task.measures_speed]  # their tokens mean nothing
     baselines = [run for run in runs if is_baseline(run, wanted)]
     kind_of = _kinds(runs, wanted)
     by_kind = defaultdict(list)

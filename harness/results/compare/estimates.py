@@ -14,11 +14,12 @@ from harness.results import number_formats as formats
 from harness.results.columns import Column, Row, estimate_columns
 from harness.results.compare.alignment import AlignedPair, AlignedTokens
 from harness.results.compare.baselines import differing_keys
-from harness.results.compare.fairness import why_speeds_differ
+from harness.results.compare.speed_ratios import speed_ratio
 from harness.results.intervals import Estimate, Floats
 from harness.results.metrics.run_metrics import numbered
 from harness.results.tables import labelled_table
 from harness.store.saved_run import SavedRun
+from harness.store.timings import read_timing
 
 COMPARISON_COLUMNS = (
     Column("baseline_run_id", "str"),
@@ -44,6 +45,8 @@ COMPARISON_COLUMNS = (
     ),
     Column("resampled", "str"),
     Column("other_differences", "str"),
+    Column("timed_steps", "Int64"),
+    Column("timed_batch_size", "Int64"),
 )
 _PAIRED_TURN_COLUMNS = (
     Column("baseline_run_id", "str"),
@@ -104,6 +107,11 @@ def _pair_row(aligned: AlignedPair) -> Row:
     if pair.logits_can_differ and not aligned.awaits_forcing:  # or a part would stand for the whole
         tokens = aligned.within
         estimates |= _token_estimates(tokens, prompts[tokens.row] if by_prompt else intervals.blocks(len(tokens)))
+    timing = read_timing(pair.run, pair.baseline)
+    if timing and timing.laps:
+        estimates["decode_speed_ratio"] = speed_ratio(timing)
+        row["timed_steps"] = sum(len(lap.run_s) for lap in timing.laps)
+        row["timed_batch_size"] = min(lap.rows for lap in timing.laps)
     for name, estimate in estimates.items():
         row |= estimate.as_row(name)
     return row
@@ -153,19 +161,12 @@ def _turn_estimates(aligned: AlignedPair, units: np.ndarray) -> dict[str, Estima
     gains = aligned.marks[:, 0] - aligned.marks[:, 1]
     run_bytes, baseline_bytes = aligned.largest_caches()
     size_ratio = run_bytes / baseline_bytes if baseline_bytes else math.nan
-    estimates = {
+    return {
         "same_response": intervals.share_interval(*_sums_of_present(units, same)),
         "accuracy_delta": intervals.difference_interval(*_sums_of_present(units, gains), of_shares=True),
         # Sizes are counted, not sampled, so they have no spread.
         "cache_bytes_ratio": Estimate(size_ratio, size_ratio, size_ratio),
     }
-    if not aligned.pair.run.task.scores_text and why_speeds_differ(aligned.pair) is None:
-        totals = []
-        for side in zip(*aligned.turns, strict=True):
-            steps = [turn.tokens.step_s[1:] for turn in side]
-            totals += [np.bincount(units, list(map(len, steps))), np.bincount(units, list(map(sum, steps)))]
-        estimates["decode_speed_ratio"] = intervals.speed_ratio_interval(*totals)
-    return estimates
 
 
 def _token_estimates(tokens: AlignedTokens, units: np.ndarray) -> dict[str, Estimate]:

@@ -1,7 +1,6 @@
 """Ranks settings by a metric. Runs that differ only in their seed are one setting, and settings are paired by turn."""
 
 import itertools
-import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,13 +16,11 @@ from harness.results import intervals
 from harness.results.columns import ENDS
 from harness.results.compare.baselines import Baseline, is_baseline
 from harness.results.intervals import Estimate
-from harness.results.labels import run_labels
+from harness.results.labels import pooled_labels
 from harness.results.metrics.run_metrics import RunMetrics, mean_estimate, numbered, units_of
-from harness.settings.keys import FILE_KEYS, FOLLOWERS_OF, NO_EFFECT_KEYS
-from harness.store.manifest import Manifest
+from harness.settings.keys import FILE_KEYS, NO_EFFECT_KEYS, SEED_KEYS
 from harness.wording import counted, suggest
 
-_SEEDS = ("seed", *FOLLOWERS_OF["seed"])
 # Runs that agree in these read the same records, so an id names the same prompt in both.
 _RECORD_KEYS = ("prompts.sha256", "prompts.id_field", "prompts.sheet")
 RANKING_COLUMNS = (
@@ -106,20 +103,13 @@ def rank(measured: Sequence[RunMetrics], kinds: Mapping[str, Kind], order: Order
 
 def _pools(measured: Sequence[RunMetrics]) -> dict[str, list[RunMetrics]]:
     """Groups the runs that are one setting, under that setting's label."""
+    of_prompts = {*SEED_KEYS, *(set(NO_EFFECT_KEYS) - set(FILE_KEYS))}
+    # In one long conversation, the choice of prompts changes each answer's context.
+    labels = pooled_labels((one.run.manifest, SEED_KEYS if one.is_one_stream else of_prompts) for one in measured)
     pools = defaultdict(list)
-    manifests: dict[str, Manifest] = {}
-    for metrics in measured:
-        run = metrics.run
-        pooled = set(_SEEDS)
-        if not metrics.is_one_stream:  # in one long conversation, the choice of prompts changes each answer's context
-            pooled |= set(NO_EFFECT_KEYS) - set(FILE_KEYS)
-        settings = {key: value for key, value in run.settings.items() if key not in pooled}
-        setting = json.dumps([settings, run.manifest.template_sha256], sort_keys=True)
-        if "template.path" in run.settings:  # so that the label can name it
-            settings["template.path"] = run.settings["template.path"]
-        manifests.setdefault(setting, run.manifest.model_copy(update={"settings": settings}))
-        pools[setting].append(metrics)
-    return dict(zip(run_labels(list(manifests.values())), pools.values(), strict=True))
+    for label, metrics in zip(labels, measured, strict=True):
+        pools[label].append(metrics)
+    return dict(pools)
 
 
 def _by_turn(pools: Mapping[str, Sequence[RunMetrics]], metric: str) -> pd.DataFrame:

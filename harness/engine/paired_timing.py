@@ -1,0 +1,83 @@
+"""Times two caches in turns, a decode step at a time, so that a change in the machine's load falls on both."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from harness.cache.kv_cache import Cache
+from harness.engine.beams import BeamSearch
+from harness.engine.detokenizer import ResponseText
+from harness.engine.draws import random_stream
+from harness.engine.jobs import ForcedGeneration, Job, Limit
+from harness.engine.loop import Engine
+from harness.engine.sampling import Sampler
+from harness.records import DrawKind
+from harness.settings import SamplingSettings
+
+
+@dataclass(frozen=True)
+class Arm:
+    """How one of the two runs takes a step."""
+
+    engine: Engine
+    tokenizer: PreTrainedTokenizerBase
+    sampling: SamplingSettings
+    draws: DrawKind
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A conversation in the middle of an answer."""
+
+    stream: Sequence[int]  # to the answer's end
+    caches: Sequence[Cache]  # one for each arm, all of the same length
+
+    @property
+    def position(self) -> int:
+        return self.caches[0].length
+
+
+def time_lap(arms: Sequence[Arm], rows: Sequence[Snapshot], steps: int, first_arm: int) -> list[list[float]]:
+    """Gives each arm's seconds for so many steps of a batch that starts from copies of these snapshots."""
+    seconds: list[list[float]] = [[] for _ in arms]
+    order = list(range(len(arms)))
+    if first_arm:
+        order.reverse()
+    try:
+        for number in order:
+            _start_batch(arms[number], number, rows, steps)
+        for number in order:  # untimed, since it settles the copies and ends a search's first beam
+            arms[number].engine.step()
+        for _ in range(steps):
+            order.reverse()
+            for number in order:
+                engine = arms[number].engine
+                started = engine.clock()
+                engine.step()
+                seconds[number].append(engine.clock() - started)
+    finally:
+        for arm in arms:
+            arm.engine.clear()
+    return seconds
+
+
+@torch.inference_mode()
+def _start_batch(arm: Arm, number: int, rows: Sequence[Snapshot], steps: int) -> None:
+    caches = [row.caches[number].fork() for row in rows]
+    # Rows that shared pages would read less memory than real ones, and would pay to copy each page that they write.
+    type(caches[0]).unshare(caches, coming_tokens=steps + 1)
+    for index, (row, cache) in enumerate(zip(rows, caches, strict=True)):
+        context_tokens = row.position + 1
+        # It has one token more than is timed, so that no job ends. A short answer goes on with the stream's start.
+        stream = list(itertools.islice(itertools.cycle(row.stream), context_tokens + steps + 2))
+        sampler = Sampler(arm.sampling, (), stream[:context_tokens], random_stream(0, "", 0, index, arm.draws))
+        text = ResponseText(arm.tokenizer, ())
+        job: Job
+        if arm.sampling.num_beams > 1:  # a search cannot be given its tokens
+            job = BeamSearch(cache, stream[:context_tokens], sampler, text, frozenset(), Limit(len(stream), "length"))
+        else:
+            job = ForcedGeneration(cache, stream, context_tokens, sampler, text)
+        arm.engine.submit(job)

@@ -1,0 +1,68 @@
+"""The answer to `compare --within`, as a table and in sentences."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from harness.reporting.display import DisplayTable, Entry, entries, headings_of, number_column, shown_columns
+from harness.results.collection import Results
+from harness.results.number_formats import interval, megabytes, percent, ratio
+from harness.wording import listed, with_brackets
+
+_COLUMNS = (
+    number_column("cache_bytes", "cache, MB", megabytes),
+    number_column("decode_speed_ratio", "speed ratio", ratio),
+)
+
+
+def decision_display(results: Results) -> DisplayTable | None:
+    if results.decision.empty:
+        return None
+    records = results.decision.to_dict("records")
+    columns = shown_columns(records, _COLUMNS)
+    rows = []
+    for record, figures in zip(records, entries(records, columns), strict=True):
+        verdict = "yes, and the smallest" if record["is_chosen"] else "yes"
+        if not record["is_within"]:
+            verdict = f"no: {record['reason']}"
+        rows.append([Entry(record["setting"]), Entry(verdict), *figures])
+    caption = "A setting is within a bound if its whole 95% interval is, under each of its seeds."
+    title = f"Settings within {_bounds(results)}"
+    return DisplayTable("decision", title, ["setting", "within"], headings_of(columns), rows, caption)
+
+
+def decision_headline(results: Results) -> str:
+    sentences = []
+    for baseline, settings in results.decision.groupby("baseline", sort=False):
+        chosen = settings[settings["is_chosen"]].to_dict("records")
+        if chosen:
+            name = chosen[0]["setting"]
+            sentences.append(f"Against {baseline}, the smallest cache within {_bounds(results)} is {name}.")
+            sentences.append(f"It {_memory(chosen[0])}, and {_speed(chosen[0])}.")
+        else:
+            sentences.append(f"Against {baseline}, no cache is shown to stay within {_bounds(results)}.")
+    if results.comparison["past_context_tokens"].any():
+        sentences.append("KL, top token and change in loss cover only the trained context.")
+    return " ".join(sentences)
+
+
+def _bounds(results: Results) -> str:
+    signs = {"<=": "≤", ">=": "≥"}
+    return listed([f"{bound.name} {signs[bound.sign]} {bound.limit:g}" for bound in results.bounds])
+
+
+def _memory(row: Mapping[Any, Any]) -> str:
+    saved = 1 - row["cache_bytes"] / row["baseline_cache_bytes"]
+    sizes = f"{megabytes(row['cache_bytes'])} MB against {megabytes(row['baseline_cache_bytes'])}"
+    return with_brackets(f"saves {percent(saved)} of the cache memory" if saved > 0 else "saves no memory", sizes)
+
+
+def _speed(row: Mapping[Any, Any]) -> str:
+    speed = row["decode_speed_ratio"]
+    if pd.isna(speed):
+        return "has no speed ratio"
+    figure = with_brackets(f"{ratio(speed)} times as fast", interval(row, "decode_speed_ratio", ratio))
+    if row["decode_speed_ratio_low"] > 1:
+        return f"saves {percent(1 - 1 / speed)} of the time per token, decoding {figure}"
+    return f"saves no time that could be measured, decoding {figure}"

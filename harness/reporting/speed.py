@@ -1,0 +1,51 @@
+"""The results of `task=speed` for people: a table, and a headline."""
+
+from harness.reporting.display import BUSY, THROUGHPUT_NOTE, DisplayTable, Entry, entries, headings_of, shown_columns
+from harness.results.collection import Results
+from harness.results.disturbance import disturbance_of
+from harness.results.number_formats import megabytes, milliseconds
+from harness.results.speed import MEASURED, SPEED_COLUMNS
+from harness.wording import counted, listed
+
+_MOST_NAMED = 4
+
+
+def speed_display(results: Results) -> DisplayTable | None:
+    if results.speed.empty:
+        return None
+    records = results.speed.to_dict("records")
+    columns = shown_columns(records, SPEED_COLUMNS)
+    busy = {run.run_id for run in results.runs if disturbance_of(run)}
+    rows = []
+    for record, (context, *figures) in zip(records, entries(records, columns), strict=True):
+        remark = BUSY if record["run_id"] in busy else ""
+        if record["status"] != MEASURED:
+            remark = record["status"]
+        rows.append([Entry(results.labels[record["run_id"]], below=remark), context, *figures])
+
+    repeats = results.speed["repeats"].max()
+    sentences = [
+        f"Times are medians of up to {counted(repeats, 'repeat')}, with 95% intervals, and the runs took turns.",
+        THROUGHPUT_NOTE,
+        "The cache is that of one row, and the peak is the whole process's.",
+    ]
+    if any(run.settings["model.random_weights"] for run in results.runs):
+        sentences.append("The weights are random.")
+    return DisplayTable("speed", "Speed by context length", ["run"], headings_of(columns), rows, " ".join(sentences))
+
+
+def speed_headline(results: Results) -> str:
+    measured = results.speed[results.speed["status"] == MEASURED]
+    if measured.empty:
+        return "No context length fitted."
+    # The longest length that most runs reached.
+    length = measured["context_tokens"].mode().max()
+    rows = measured[measured["context_tokens"] == length].sort_values("token_s").to_dict("records")
+    named = rows if len(rows) <= _MOST_NAMED else [rows[0], rows[-1]]
+    times = [f"{milliseconds(row['token_s'])} ms with {results.labels[row['run_id']]}" for row in named]
+    sizes = [megabytes(row["cache_bytes"]) for row in named]
+    span = listed(times) if named is rows else f"from {times[0]} to {times[1]}"
+    caches = "The cache took" if len(named) == 1 else "Their caches took"
+    sentence = f"After {length:,} tokens, a decode step took {span}. {caches} {listed(sizes)} MB a row."
+    misfits = len(results.speed) - len(measured)
+    return f"{sentence} {misfits} of the {len(results.speed)} cases did not fit." if misfits else sentence

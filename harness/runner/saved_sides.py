@@ -1,0 +1,99 @@
+"""Opens a saved run's model and cache strategy again, as one side of a comparison."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from harness.cache import UNBOUNDED, Strategy, find_strategy
+from harness.device.hardware import has_device
+from harness.errors import InputError
+from harness.models.checkpoint import Checkpoint, open_checkpoint
+from harness.models.positions import PositionScheme
+from harness.planning.planner import PlannedRun
+from harness.results.compare.baselines import Pair
+from harness.settings import ModelSettings, SamplingSettings
+from harness.settings.keys import LATER_DEFAULTS, SPEED_KEYS
+from harness.settings.trees import group_of
+from harness.settings.validation import validated
+from harness.store.saved_run import SavedRun
+from harness.user_code import is_user_code
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    run: SavedRun
+    checkpoint: Checkpoint
+    strategy: Strategy
+
+    @property
+    def context(self) -> int:
+        return PositionScheme.of(self.checkpoint.config).longest_stream(self.strategy.retention())
+
+    @property
+    def longest_stream(self) -> int:
+        """The length at which its run would stop."""
+        return UNBOUNDED if self.run.settings["runner.on_overflow"] == "continue" else self.context
+
+    @property
+    def sampling(self) -> SamplingSettings:
+        return validated(SamplingSettings, group_of(self.run.settings, "sampling"), "sampling").for_category(None)
+
+    def reads_like(self, other: "Side") -> bool:
+        """Tells whether one can be fed the other's tokens."""
+
+        def reading(checkpoint: Checkpoint) -> object:
+            return checkpoint.is_encoder_decoder, checkpoint.config.vocab_size, checkpoint.tokenizer.get_vocab()
+
+        return self.checkpoint is other.checkpoint or reading(self.checkpoint) == reading(other.checkpoint)
+
+
+class SavedSides:
+    def __init__(
+        self, planned: Iterable[PlannedRun] = (), trust_code: bool = False, changes: Mapping[str, Any] | None = None
+    ) -> None:
+        """The user has vouched for the code of the `planned` runs. `changes` say where a model is now, or runs."""
+        self._trust_code = trust_code
+        self._changes = dict(changes or {})
+        self._checkpoints: dict[str, Checkpoint] = {}
+        self._targets = set[str]()
+        for run in planned:
+            self._checkpoints[run.settings.model.model_dump_json()] = run.checkpoint
+            self._targets.add(run.settings.cache.target())
+        self._sides: dict[tuple[SavedRun, str], Side] = {}
+
+    def of(self, pair: Pair) -> tuple[Side, Side]:
+        """Gives the run's side and the baseline's.
+
+        The baseline takes the run's device and kernels unless those are what is compared, so both take one path.
+        """
+        borrowed = {key: pair.run.settings[key] for key in pair.other_differences if key in SPEED_KEYS}
+        return self._side(pair.run, {}), self._side(pair.baseline, borrowed)
+
+    def lacks_device(self, run: SavedRun) -> bool:
+        return not has_device(run.settings["model.device"]) and "model.device" not in self._changes
+
+    def _side(self, run: SavedRun, borrowed: Mapping[str, Any]) -> Side:
+        model_values = group_of(run.settings | dict(borrowed) | self._changes, "model")
+        key = (run, str(model_values))
+        if key not in self._sides:
+            self._sides[key] = self._open(run, model_values)
+        return self._sides[key]
+
+    def _open(self, run: SavedRun, model_values: dict[str, Any]) -> Side:
+        if not has_device(model_values["device"]) and "model.device" not in self._changes:
+            model_values["device"] = "auto"
+        model = validated(ModelSettings, model_values, "model")
+        model_key = model.model_dump_json()
+        target = run.settings["cache._target_"]
+        runs_model_code = model.trust_remote_code and model_key not in self._checkpoints
+        runs_strategy_code = is_user_code(target) and target not in self._targets
+        if (runs_model_code or runs_strategy_code) and not self._trust_code:
+            raise InputError(f"{run.path} runs code from outside the harness. If you trust it, add --trust-code.")
+        if model_key not in self._checkpoints:
+            self._checkpoints[model_key] = open_checkpoint(model)
+
+        strategy = find_strategy(target)
+        # A manifest is read as having every later key, whether or not its strategy has that key.
+        foreign = group_of(LATER_DEFAULTS, "cache").keys() - strategy.model_fields.keys() | {"_target_"}
+        values = {name: value for name, value in group_of(run.settings, "cache").items() if name not in foreign}
+        return Side(run, self._checkpoints[model_key], validated(strategy, values, "cache"))

@@ -1,0 +1,192 @@
+"""Paired timing, throughput and the busy machine, on a clock whose truth is known."""
+
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import harness
+from harness.cli import main
+from harness.device import contention
+from harness.device.contention import Contention, ContentionMeter
+from harness.runner import recorder
+from harness.runner.timing_plan import plan_timings
+from tests.driving import journal, run_folder
+
+TALK = ("prompts.limit=3", "sampling.max_new_tokens=12", "sampling.min_new_tokens=12", "cache.budget=16")
+TIMED = (*TALK, "runner.compare=true")
+
+
+def evicts(feeds):
+    return feeds[0].cache.retention.budget == 16
+
+
+def is_timed_batch(feeds):
+    """The checks at load decode too, but have no prompts."""
+    return len(feeds) > 1 and all(len(feed.token_ids) == 1 and feed.cache.prompts for feed in feeds)
+
+
+def interval_of(results):
+    (row,) = results.comparison.to_dict("records")
+    return [row[f"decode_speed_ratio{end}"] for end in ("_low", "", "_high")]
+
+
+def laps_of(results, number=1):
+    (timing,) = json.loads((run_folder(results, number) / "timings.json").read_text()).values()
+    return timing["laps"]
+
+
+@pytest.mark.parametrize("slowdown", [1, 1.1])
+def test_the_ratio_is_the_caches_own_while_the_machine_drifts_and_stalls(run, clock, slowdown):
+    draws = np.random.default_rng(0)
+    saved = run("cache=full,sink", *TALK, "runner.batch_size=1")
+    passes = iter(range(10**6))
+
+    def cost(feeds):
+        load = 1 + next(passes) // 70 % 2
+        stall = 4 if draws.random() < 0.1 else 1
+        return 0.01 * load * stall * draws.lognormal(0, 0.02) * (slowdown if evicts(feeds) else 1)
+
+    clock.cost = cost
+    low, ratio, high = interval_of(harness.compare(saved.path))
+    assert ratio == pytest.approx(1 / slowdown, rel=0.015)
+    assert 0.97 / slowdown < low <= 1 / slowdown <= high < 1.03 / slowdown
+
+
+def test_a_run_s_own_clock_has_no_say(run, clock):
+    clock.cost = lambda feeds: 0.03 if evicts(feeds) else 0.01
+    saved = run("cache=full,sink", *TALK, "runner.batch_size=1")
+    assert saved.summary["decode_tokens_per_s"].tolist() == pytest.approx([100, 100 / 3])
+    assert saved.comparison["decode_speed_ratio"].isna().all()
+    assert "The speed ratio is missing for 1 of the compared runs. The command `compare` measures it." in saved.caveats
+    clock.cost = lambda feeds: 0.01
+    assert interval_of(harness.compare(saved.path)) == pytest.approx([1, 1, 1])
+    assert interval_of(harness.load(saved.path)) == pytest.approx([1, 1, 1])
+
+
+def test_both_caches_decode_the_baseline_s_tokens_in_turns_at_the_run_s_batch_size(run, clock):
+    saved = run("cache=full,sink", *TALK, "runner.batch_size=2")
+    steps = []
+
+    def watching(feeds):
+        if is_timed_batch(feeds):
+            steps.append((evicts(feeds), [(feed.cache.length, *feed.token_ids) for feed in feeds]))
+        return 0.01
+
+    clock.cost = watching
+    (row,) = harness.compare(saved.path).comparison.to_dict("records")
+    assert (row["timed_batch_size"], len(steps) > 2 * row["timed_steps"]) == (2, True)
+    firsts, seconds = steps[::2], steps[1::2]
+    assert all(one[0] != other[0] and one[1] == other[1] for one, other in zip(firsts, seconds, strict=True))
+    assert np.mean([is_sink for is_sink, _ in firsts]) == pytest.approx(0.5, abs=0.1)
+    streams = [turn["context"] + turn["response_ids"] for turn in journal(saved, 0)]
+    assert set(steps[0][1]) <= {pair for stream in streams for pair in enumerate(stream)}
+
+
+def test_every_strategy_and_quantised_cache_gets_a_ratio(run, clock):
+    sweep = (*TIMED, "prompts.limit=1", "sampling.max_new_tokens=4", "sampling.min_new_tokens=4")
+    for caches, count in ((["cache=glob(*)"], 7), (["cache=full,sink", "cache.bits=null,4"], 3)):
+        assert run(*caches, *sweep).comparison["decode_speed_ratio"].tolist() == pytest.approx([1] * count)
+
+
+def test_runs_that_shared_batches_are_timed_at_their_batch_s_size(run, clock):
+    clock.cost = lambda feeds: 0.01 if evicts(feeds) else 0.02
+    results = run("cache=full,sink", "sampling.temperature=1", "seed=0,1", *TIMED)
+    assert results.summary["shared_batch"].all()
+    assert results.summary["throughput_tokens_per_s"].isna().all()
+    assert results.comparison["decode_speed_ratio"].tolist() == pytest.approx([2, 2])
+    assert results.comparison["timed_batch_size"].tolist() == [6, 6]
+
+
+def test_a_batch_that_does_not_fit_twice_is_halved_and_named(run, clock):
+    saved = run("cache=full,sink", *TALK, "runner.batch_size=3")
+
+    def cramped(feeds):
+        if is_timed_batch(feeds):
+            raise torch.OutOfMemoryError("CUDA")
+        return 0.01
+
+    clock.cost = cramped
+    results = harness.compare(saved.path)
+    assert results.comparison["timed_batch_size"].item() == 1
+    assert any("is for batches of 1, since two batches of 3 did not fit" in caveat for caveat in results.caveats)
+
+
+def test_the_planned_steps_take_under_a_fifth_of_the_sweep(run, clock):
+    pairs = run("cache=full,sink,h2o", *TALK, "runner.batch_size=1").pairs
+    for sweep_s in (4, 10, 30, 1000):
+        plans = plan_timings(pairs, sweep_s)
+        steps = sum(12 // plan.stride * plan.laps_a_place * (plan.steps + 1) for plan in plans)
+        assert min(0.05 * sweep_s, 10) < 2 * steps * 0.01 <= 0.2 * sweep_s
+
+
+def test_a_released_folder_has_no_ratio_until_compare_measures_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "formats" / "1", tmp_path / "1"))
+    (folder,) = [path.parent for path in Path().glob("*/runs") if any(path.glob("*/followed.jsonl"))][:1]
+    before = harness.load(folder).comparison
+    assert main(["compare", str(folder), "model.name=model"]) == 0
+    after = harness.load(folder).comparison
+    assert (before["decode_speed_ratio"].isna().all(), after["decode_speed_ratio"].notna().any()) == (True, True)
+    assert after["kl"].dropna().tolist()[:1] == before["kl"].dropna().tolist()[:1]
+
+
+def test_a_damaged_timing_is_made_again(run, clock):
+    saved = run("cache=full,sink", *TIMED)
+    (run_folder(saved, 1) / "timings.json").write_text('{"a": ')
+    assert harness.load(saved.path).comparison["decode_speed_ratio"].isna().all()
+    assert harness.compare(saved.path).comparison["decode_speed_ratio"].item() == pytest.approx(1)
+    assert laps_of(saved)
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 3])
+def test_throughput_is_all_the_tokens_over_all_the_steps(run, clock, monkeypatch, batch_size):
+    begin = recorder.RunRecorder.begin
+    monkeypatch.setattr(recorder.RunRecorder, "begin", lambda *given: setattr(clock, "now", 0.0) or begin(*given))
+    (row,) = run(*TALK[:3], f"runner.batch_size={batch_size}").summary.to_dict("records")
+    assert row["throughput_tokens_per_s"] == pytest.approx(72 / clock.now)
+    assert row["decode_tokens_per_s"] == pytest.approx(100)
+
+
+def test_throughput_is_shown_only_for_batches(cli, tmp_path):
+    for batch_size in (1, 2):
+        out = tmp_path / str(batch_size)
+        _, output, _ = cli(*TALK[:3], f"runner.batch_size={batch_size}", "runner.report=true", f"out={out}")
+        shown = ["Throughput is" in text for text in (output, (out / "report.html").read_text())]
+        assert shown == [batch_size > 1] * 2
+
+
+def test_a_busy_machine_is_named_beside_the_run_s_own_times(cli, monkeypatch, tmp_path):
+    readings = iter([Contention(10.0, 0.1), Contention(10.0, 4.0)])
+    monkeypatch.setattr(recorder, "ContentionMeter", lambda: SimpleNamespace(read=lambda: next(readings)))
+    _, output, notes = cli("-m", "cache=full,sink", *TALK, "runner.batch_size=1", "runner.report=true")
+    assert ("sink (busy machine)" in output, "full (busy machine)" in output) == (True, False)
+    assert "The machine was busy during sink: it waited for a core during 40% of its time." in " ".join(notes.split())
+    assert harness.load(tmp_path / "out").summary["disturbed_share"].tolist() == [0.01, 0.4]
+    assert "busy machine" in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_the_meter_sums_its_threads_waits_and_the_hypervisor_s_share(monkeypatch, tmp_path):
+    def set_state(seconds, waits, user, steal):
+        for thread, wait in waits.items():
+            (tmp_path / thread).mkdir(exist_ok=True)
+            (tmp_path / thread / "schedstat").write_text(f"5 {int(wait * 1e9)} 7\n")
+        monkeypatch.setattr(contention, "time", SimpleNamespace(monotonic=lambda: seconds))
+        monkeypatch.setattr(contention.psutil, "cpu_times", lambda: SimpleNamespace(user=user, system=0, steal=steal))
+
+    monkeypatch.setattr(contention, "_THREADS", tmp_path)
+    assert ContentionMeter().read() is None
+    set_state(100, {"1": 3}, user=50, steal=5)
+    meter = ContentionMeter()
+    set_state(110, {"1": 4, "2": 0.5}, user=68, steal=7)
+    assert meter.read() == pytest.approx((10, 1.5 + 1))
+
+
+def test_memory_that_others_hold_on_a_gpu_is_noticed(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 20 * 10**9)
+    for free, foreign in ((59, 0), (30, 30)):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device, free=free: (free * 10**9, 80 * 10**9))
+        assert contention.foreign_gpu_bytes(torch.device("cuda")) == foreign * 10**9
