@@ -6,7 +6,7 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import growth, loaded, processes, steps
+from benchmarks import fair_timing, growth, loaded, processes, steps
 from benchmarks.contest import HEADINGS
 from benchmarks.setting import Setting
 from harness.config.compose import Arguments, compose_sweep
@@ -29,6 +29,9 @@ _BENCHMARKS = {
         loaded.long_stream,
         processes.memory,
         processes.clock,
+        processes.speed_task,
+        fair_timing.paired_timing,
+        fair_timing.timing_cost,
         processes.start,
         growth.growth,
         growth.large_folders,

@@ -33,7 +33,7 @@ HEADINGS = ("Work", "Peer", "Ours", "Peer's", "Ratio", "Target", "Rounds")
 
 def _spread(values: Sequence[float]) -> str:
     middle = statistics.median(values)
-    digits = 0 if middle >= 100 else 1 if middle >= 10 else 2
+    digits = 0 if middle >= 100 else 1 if middle >= 10 else 2 if middle >= 2 else 3
     return f"{middle:,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
 
 

@@ -6,7 +6,7 @@ import multiprocessing
 import random
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,7 +29,6 @@ class Ratios(NamedTuple):
     low: float
     high: float
     by_own_clocks: float
-    disturbed_share: float
 
 
 def paired_timing(setting: Setting) -> Iterator[Result]:
@@ -68,7 +67,7 @@ def ratios(scratch: Path) -> Ratios:
     (row,) = results.comparison.to_dict("records")
     full, window = results.summary["decode_tokens_per_s"]
     estimate = (row[f"decode_speed_ratio{end}"] for end in ("", "_low", "_high"))
-    return Ratios._make([*estimate, window / full, results.summary["disturbed_share"].max()])
+    return Ratios._make([*estimate, window / full])
 
 
 def sweep_seconds(scratch: Path, is_timed: bool) -> float:
@@ -99,11 +98,11 @@ def slow_down_the_window(share: float) -> None:
     Engine.step = slowed  # type: ignore[assignment]
 
 
-def _sweep(scratch: Path, overrides: Sequence[str] = _SWEEP) -> harness.Results:
+def _sweep(scratch: Path) -> harness.Results:
     lengths = [f"sampling.{end}_new_tokens={_NEW_TOKENS}" for end in ("min", "max")]
     place = [f"model.name={SMALL}", "model.device=cpu", f"out={tempfile.mkdtemp(dir=scratch)}"]
     with contextlib.redirect_stderr(io.StringIO()):
-        return harness.run([*overrides, *lengths, *place, "runner.report=false"])
+        return harness.run([*_SWEEP, *lengths, *place, "runner.report=false"])
 
 
 @contextlib.contextmanager

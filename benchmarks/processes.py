@@ -1,11 +1,14 @@
 """Benchmarks of whole processes, from the command line."""
 
+import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -43,10 +46,11 @@ def _peak_bytes(pid: int) -> int:
     return peak
 
 
-def _python(arguments: Sequence[str], status: int = 0, watches_memory: bool = False) -> Ended:
+def _python(arguments: Sequence[str], status: int = 0, watches_memory: bool = False, with_notes: bool = False) -> Ended:
     with tempfile.TemporaryFile() as errors, ThreadPoolExecutor(1) as watcher:
         started = time.perf_counter()
-        with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, stderr=errors) as process:
+        notes = subprocess.STDOUT if with_notes else errors.fileno()
+        with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, stderr=notes) as process:
             assert process.stdout is not None
             peak = watcher.submit(_peak_bytes, process.pid) if watches_memory else None
             pieces = iter(partial(os.read, process.stdout.fileno(), 1 << 16), b"")
@@ -158,6 +162,30 @@ def clock(setting: Setting) -> Iterator[Result]:
         outside.append((times[start + len(answer) - 1] - times[start]) / (_NEW_TOKENS - 1))
         recorded.append(1 / turn["decode_tokens_per_s"])
     yield Result("A token, as recorded", "a clock outside the process", "ms", recorded, outside, "0.95 to 1.05")
+
+
+def speed_task(setting: Setting) -> Iterator[Result]:
+    """The outside clock runs from the printing of a trial's name to that of the next trial's."""
+    out = tempfile.mkdtemp(dir=setting.scratch)
+    command = [_RUN, "experiment=speed", "model.device=cpu", "runner.verbose=true", f"out={out}"]
+    output = _python(command, with_notes=True).output
+    starts = [(moment, name.decode()) for moment, piece in output for name in re.findall(rb"Trial (\d+-\d+)", piece)]
+    by_trial = defaultdict(list)
+    for (started, name), (ended, _) in itertools.pairwise(starts):
+        by_trial[name].append(ended - started)
+
+    turns = harness.load(out).turns
+    figures: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for name, outside in by_trial.items():
+        trials = turns[turns["prompt_id"] == name].to_dict("records")
+        if trials[0]["meta.repeat"] % 2:
+            trials.reverse()
+        for trial, seconds in zip(trials, outside, strict=False):  # nothing marks the end of the last
+            work = f"A trial of `{trial['cache']}` at {trial['context_tokens']:,} tokens, as recorded"
+            figures[work].append((trial["latency_s"], seconds))
+    for work, pairs in figures.items():
+        recorded, clocked = zip(*pairs, strict=True)
+        yield Result(work, "a clock outside the process", "s", recorded, clocked, "0.95 to 1.05")
 
 
 def start(setting: Setting) -> Iterator[Result]:

@@ -140,6 +140,8 @@ class Measures:
     guarded_tokens: int
     allocated_cache_bytes: int | None = None
     step_share_s: float | None = None  # its steps' time, with each step shared out evenly among the batch's rows
+    # The places in the answer of the tokens whose step captured a CUDA graph, and so ran without one.
+    capturing_tokens: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

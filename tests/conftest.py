@@ -16,6 +16,7 @@ from harness.engine.backends.packed import PackedBackend
 from harness.engine.loop import Engine
 from harness.runner import recorder
 from harness.runner.recorder import RunRecorder
+from harness.workflows import analysis
 from tests.models import save
 from tests.processes import Command
 
@@ -68,6 +69,14 @@ def quiet_machine():
     """Tests run side by side, and would otherwise be warned of one another."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(recorder, "ContentionMeter", lambda: SimpleNamespace(read=lambda: Contention(1.0, 0.0)))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def brief_timings():
+    """`compare` would give a tiny model's timings seconds, and only their own tests need so many steps."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(analysis, "_SHORTEST_SWEEP_S", 0.0)
         yield
 
 

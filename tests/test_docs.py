@@ -67,4 +67,7 @@ def test_every_column_is_documented(run):
     compared = {
         re.sub("_(low|high)$", "", name) for name in (*results.comparison, *results.paired_turns, *results.recall)
     }
+    compared |= {re.sub("_(low|high)$", "", name) for name in results.decision}
     assert compared - named_in("comparison.md") - named_in("results.md") == set()
+    timed = {re.sub("_(low|high)$", "", name) for name in results.speed}
+    assert timed - named_in("latency.md") - named_in("results.md") == set()

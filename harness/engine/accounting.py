@@ -27,6 +27,7 @@ class StepCost:
     seconds: float
     batch_size: int
     peak_memory_bytes: int
+    has_captured: bool  # a CUDA graph
 
 
 class JobStats:
@@ -39,6 +40,7 @@ class JobStats:
         self._batch_sizes: list[int] = []
         self._elapsed_s = 0.0
         self._step_share_s = 0.0
+        self._capturing_tokens: list[int] = []
         self._ttft_s: float | None = None
         self._peak_memory_bytes = 0
         # The seconds spent on each position whose token is yet to come. A beam search gives a token some steps later.
@@ -68,6 +70,8 @@ class JobStats:
             if job.finish_reason and output is outputs[-1]:
                 step_s += sum(self._pending_s)  # a search goes on past the end of its best answer
             token = Token(output.position, output.token_id, output.nll, step_s, job.bytes_at(output.position))
+            if cost.has_captured:
+                self._capturing_tokens.append(len(self._tokens))
             self._tokens.append(token)
             events.append(TokenEvent(job, token, output.text))
         return events
@@ -90,5 +94,6 @@ class JobStats:
             guarded_tokens=job.guarded_tokens,
             allocated_cache_bytes=job.allocated_bytes,
             step_share_s=self._step_share_s,
+            capturing_tokens=tuple(self._capturing_tokens),
         )
         return Finished(job, self._tokens, measures)

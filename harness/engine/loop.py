@@ -64,11 +64,13 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[TokenEvent]:
         self._reset_peak_for_new_jobs()
+        untimed_s = self._backend.untimed_s
         started = self.clock()
         schedule = self._schedule()
         logits = self._forward(schedule)
         outputs = self._sample(logits)
-        cost = StepCost(self.clock() - started, len(self._running), self._peak_memory())
+        seconds = self.clock() - started
+        cost = StepCost(seconds, len(self._running), self._peak_memory(), self._backend.untimed_s > untimed_s)
         return self._account(outputs, cost)
 
     def _schedule(self) -> Schedule:

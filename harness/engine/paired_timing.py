@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from harness.cache import GROUP
 from harness.cache.kv_cache import Cache
 from harness.engine.beams import BeamSearch
 from harness.engine.detokenizer import ResponseText
@@ -34,10 +35,23 @@ class Snapshot:
 
     stream: Sequence[int]  # to the answer's end
     caches: Sequence[Cache]  # one for each arm, all of the same length
+    position: int  # where a lap starts; the caches are first fed up to it
 
     @property
-    def position(self) -> int:
-        return self.caches[0].length
+    def is_quantised(self) -> bool:
+        return any(cache.retention.bits for cache in self.caches)
+
+    def closes_group(self, step: int) -> bool:
+        """Tells whether a cache quantises a group in this timed step of a lap."""
+        return self.is_quantised and (self.position + 1 + step) % GROUP == 0
+
+    def closing_at(self, step: int) -> "Snapshot":
+        """Starts it so much later that it closes a group in this step."""
+        return replace(self, position=self.position + -(self.position + 1 + step) % GROUP)
+
+    def tokens(self, count: int) -> list[int]:
+        """A short answer goes on with the stream's start."""
+        return list(itertools.islice(itertools.cycle(self.stream), count))
 
 
 def time_lap(arms: Sequence[Arm], rows: Sequence[Snapshot], steps: int, first_arm: int) -> list[list[float]]:
@@ -67,12 +81,13 @@ def time_lap(arms: Sequence[Arm], rows: Sequence[Snapshot], steps: int, first_ar
 @torch.inference_mode()
 def _start_batch(arm: Arm, number: int, rows: Sequence[Snapshot], steps: int) -> None:
     caches = [row.caches[number].fork() for row in rows]
+    for row, cache in zip(rows, caches, strict=True):
+        arm.engine.catch_up(cache, row.tokens(row.position))
     # Rows that shared pages would read less memory than real ones, and would pay to copy each page that they write.
     type(caches[0]).unshare(caches, coming_tokens=steps + 1)
     for index, (row, cache) in enumerate(zip(rows, caches, strict=True)):
         context_tokens = row.position + 1
-        # It has one token more than is timed, so that no job ends. A short answer goes on with the stream's start.
-        stream = list(itertools.islice(itertools.cycle(row.stream), context_tokens + steps + 2))
+        stream = row.tokens(context_tokens + steps + 2)  # one more than is fed, so that no job ends
         sampler = Sampler(arm.sampling, (), stream[:context_tokens], random_stream(0, "", 0, index, arm.draws))
         text = ResponseText(arm.tokenizer, ())
         job: Job

@@ -26,6 +26,11 @@ def check_fit(checkpoint: Checkpoint, settings: Settings, runs_here: bool) -> No
 
 def _check_encoder_decoder(name: str, settings: Settings) -> None:
     task = settings.task.kind
+    if settings.task.measures_speed:
+        raise InputError(
+            f"task={task} times a cache that holds the context, and the encoder-decoder model {name} has none. "
+            "Time it on your prompts, with task=generate."
+        )
     if not settings.task.answers_prompts:
         raise InputError(
             f"task={task} cannot run on {name}: an encoder-decoder model answers a text, and does not predict it."

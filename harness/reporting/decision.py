@@ -65,4 +65,6 @@ def _speed(row: Mapping[Any, Any]) -> str:
     figure = with_brackets(f"{ratio(speed)} times as fast", interval(row, "decode_speed_ratio", ratio))
     if row["decode_speed_ratio_low"] > 1:
         return f"saves {percent(1 - 1 / speed)} of the time per token, decoding {figure}"
+    if row["decode_speed_ratio_high"] < 1:
+        return f"takes {percent(1 / speed - 1)} longer for each token, decoding {figure}"
     return f"saves no time that could be measured, decoding {figure}"

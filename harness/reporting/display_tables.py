@@ -26,18 +26,15 @@ from harness.results.columns import ENDS, SUMMARY_COLUMNS, Column
 from harness.results.compare.estimates import COMPARISON_COLUMNS
 from harness.results.compare.speed_ratios import why_untimed
 from harness.results.disturbance import disturbance_of
-from harness.results.intervals import FEWEST_SKEWED
 from harness.results.metrics.run_metrics import truncation_note
 
 
 def comparison_notes(results: Results) -> list[str]:
-    """Explains the speed ratio, and says why a figure is missing."""
+    """Explains the speed ratio, and says why one is missing."""
     comparison = results.comparison
     notes = []
-    if (comparison["kl"].notna() & comparison["kl_high"].isna()).any():
-        notes.append(f"KL needs {FEWEST_SKEWED} prompts, or one long conversation, for an interval.")
     if comparison["decode_speed_ratio"].notna().any():
-        notes.append("For the speed ratio, both decoded the same tokens in turns. Above 1 is faster.")
+        notes.append("The speed ratio is from steps taken in turns on one stream. Above 1 is faster.")
     return notes + [f"No speed ratio is given for runs with {reason}." for reason in why_untimed(results.pairs)]
 
 

@@ -32,7 +32,7 @@ _MOST_NAMED = 4
 def headline(results: Results) -> str:
     if len(results.decision):
         return decision_headline(results)
-    if len(results.speed):
+    if all(run.task.measures_speed for run in results.runs) and len(results.speed):
         return speed_headline(results)
     if results.ranked is None:
         return _without_ranking(results)

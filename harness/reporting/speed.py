@@ -4,8 +4,8 @@ from harness.reporting.display import BUSY, THROUGHPUT_NOTE, DisplayTable, Entry
 from harness.results.collection import Results
 from harness.results.disturbance import disturbance_of
 from harness.results.number_formats import megabytes, milliseconds
-from harness.results.speed import MEASURED, SPEED_COLUMNS
-from harness.wording import counted, listed
+from harness.results.speed import MEASURED, SPEED_COLUMNS, took_turns
+from harness.wording import listed
 
 _MOST_NAMED = 4
 
@@ -24,11 +24,12 @@ def speed_display(results: Results) -> DisplayTable | None:
         rows.append([Entry(results.labels[record["run_id"]], below=remark), context, *figures])
 
     repeats = results.speed["repeats"].max()
-    sentences = [
-        f"Times are medians of up to {counted(repeats, 'repeat')}, with 95% intervals, and the runs took turns.",
-        THROUGHPUT_NOTE,
-        "The cache is that of one row, and the peak is the whole process's.",
-    ]
+    sentences = [f"Times are medians of {repeats} repeats, with 95% intervals."]
+    if repeats < 2:
+        sentences = ["Times are from one trial each."]
+    if results.speed["run_id"].nunique() > 1:
+        sentences.append("The runs took turns." if took_turns(results.runs) else "The runs were not timed together.")
+    sentences += [THROUGHPUT_NOTE, "The cache is that of one row, and the peak is the whole process's."]
     if any(run.settings["model.random_weights"] for run in results.runs):
         sentences.append("The weights are random.")
     return DisplayTable("speed", "Speed by context length", ["run"], headings_of(columns), rows, " ".join(sentences))

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from harness.results.disturbance import disturbance_of, disturbed_share
+from harness.results.speed import took_turns
 from harness.settings.trees import group_of
 from harness.store.saved_run import SavedRun
 
@@ -13,6 +14,11 @@ def run_caveats(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterator
         for caveat in (*_of_the_cache(run), *_of_the_turns(run), *_of_the_devices(run)):
             yield f"{labels[run.run_id]}: {caveat}"
     yield from _busy_machine(runs, labels)
+    if not took_turns(runs):
+        yield (
+            "These runs of task=speed were not all timed in turns, so a change in the machine may have moved them "
+            "apart. To compare them, run them in one command into a new folder."
+        )
     yield from _unlike_tokens(runs)
     yield from _unlike_batches([run for run in runs if not run.task.measures_speed])
     yield from _unlike_back_ends(runs)

@@ -29,9 +29,9 @@ _LEAST_ERROR = 0.2
 _FEWEST_DIFFERING = 6
 # Long enough, each, that what carries over from the last matters little.
 _BLOCKS = 10
-# For skewed data. With fewer units, no interval of a useful width held the truth often enough in the simulations.
-FEWEST_SKEWED = 8
-_UNSEEN_UNITS = 2
+# For skewed data. With these, the intervals hold in the tests' simulations at every number of units.
+_UNSEEN_UNITS = 3
+_MOST_TIMES = 20  # of the estimate; on a log scale, two or three units would give an endless interval
 # A stretch needs enough steps for its median to pass over those that were held up.
 _MOST_STRETCHES = 6
 _LAPS_A_STRETCH = 3
@@ -55,20 +55,19 @@ def mean_interval(totals: ArrayLike, counts: ArrayLike) -> Estimate:
 def positive_mean_interval(totals: ArrayLike, counts: ArrayLike) -> Estimate:
     """Estimates the mean of items that cannot be negative, and that a few units have most of.
 
-    The lower end is found on a log scale, where it cannot reach 0. A sample often lacks the rare unit that is far
-    above the rest, and no resample can bring it back. So the upper end also allows for more units like the worst.
+    The ends are found on a log scale, where they cannot reach 0. A sample often lacks the rare unit that is far above
+    the rest, and no resample can bring it back. So the upper end also allows for more units like the worst.
     """
     plain = mean_interval(totals, counts)
-    if not plain.value > 0:
+    if not (plain.value > 0 and plain.high > plain.value):
         return plain
     sums = _units(totals, counts)
-    if len(sums) < FEWEST_SKEWED:
-        return Estimate(plain.value)
+    with np.errstate(divide="ignore", invalid="ignore"):  # a resample may hold only zeros
+        logs = _studentised(sums, _log_mean)
+    high = max(plain.high, math.exp(min(logs.high, math.log(_MOST_TIMES * plain.value))))
     worst = sums[np.argmax(sums[:, 0] - plain.value * sums[:, 1])]
     with_more, _ = _mean(sums.sum(axis=0) + _UNSEEN_UNITS * worst)
-    with np.errstate(divide="ignore", invalid="ignore"):  # a resample may hold only zeros
-        low = math.exp(_studentised(sums, _log_mean).low)
-    return Estimate(plain.value, low, plain.high + float(with_more) - plain.value)
+    return Estimate(plain.value, math.exp(logs.low), high + float(with_more) - plain.value)
 
 
 def speed_ratio_interval(laps: Sequence[Floats]) -> Estimate:
@@ -93,6 +92,14 @@ def speed_ratio_interval(laps: Sequence[Floats]) -> Estimate:
     widening = math.sqrt(len(laps) / (len(laps) - count))
     reach = (high / low) ** (widening / 2)
     return Estimate(value, value / reach, value * reach)
+
+
+def product_interval(one: Estimate, other: Estimate) -> Estimate:
+    """Estimates the product of two positive figures whose errors are independent."""
+    value = one.value * other.value
+    below = math.hypot(math.log(one.value / one.low), math.log(other.value / other.low))
+    above = math.hypot(math.log(one.high / one.value), math.log(other.high / other.value))
+    return Estimate(value, value / math.exp(below), value * math.exp(above))
 
 
 def share_interval(hits: ArrayLike, counts: ArrayLike) -> Estimate:

@@ -1,10 +1,10 @@
 """The table of `task=speed`: a row for each run and context length."""
 
-import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import pandas as pd
 
 from harness.records import TurnRecord
@@ -46,19 +46,32 @@ def _rows(run: SavedRun) -> Iterator[Row]:
         row: Row = dict.fromkeys(column.name for column in SPEED_COLUMNS)
         row |= {"context_tokens": length, "batch_size": run.manifest.batch_limit, "repeats": len(measured)}
         row["status"] = MEASURED if measured else _STATUS_OF_MISFIT[trials[0].meta.get(MISFIT, CONTEXT)]
-        yield row | _figures(measured) if measured else row
+        yield row | _figures(measured, run.manifest.batch_limit or 1) if measured else row
 
 
-def _figures(trials: Sequence[TurnRecord]) -> Row:
-    values = {
-        "ttft_s": [trial.measures.ttft_s or math.nan for trial in trials],
-        "token_s": [statistics.fmean(trial.tokens.step_s[1:]) for trial in trials],
-        "throughput_tokens_per_s": [len(trial.tokens) / (trial.measures.step_share_s or math.nan) for trial in trials],
-    }
+def _figures(trials: Sequence[TurnRecord], rows: int) -> Row:
+    ttft_s = np.array([trial.measures.ttft_s for trial in trials], float)
+    token_s = np.array([_token_s(trial) for trial in trials])
+    tokens = len(trials[0].tokens)
+    throughput = rows * tokens / (ttft_s + (tokens - 1) * token_s)
     row: Row = {
         "cache_bytes": max(trial.measures.cache_bytes for trial in trials),
         "peak_memory_bytes": statistics.median_high(trial.measures.peak_memory_bytes or 0 for trial in trials) or None,
     }
-    for name, of_trials in values.items():
-        row |= median_interval(of_trials).as_row(name)
+    for name, values in (("ttft_s", ttft_s), ("token_s", token_s), ("throughput_tokens_per_s", throughput)):
+        row |= median_interval(values).as_row(name)
     return row
+
+
+def _token_s(trial: TurnRecord) -> float:
+    """Each trial captures its CUDA graphs anew, which a long run seldom does. So those steps are left out."""
+    steps = list(enumerate(trial.tokens.step_s))[1:]
+    replayed = [seconds for index, seconds in steps if index not in trial.measures.capturing_tokens]
+    return statistics.fmean(replayed or trial.tokens.step_s[1:])
+
+
+def took_turns(runs: Sequence[SavedRun]) -> bool:
+    """Tells whether all the runs of `task=speed` were interleaved with one another."""
+    timed = [run for run in runs if run.task.measures_speed and run.turns]
+    groups = [{attempt.interleaving for attempt in run.manifest.attempts} for run in timed]
+    return len(groups) < 2 or bool(set.intersection(*groups))

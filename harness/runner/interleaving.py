@@ -1,6 +1,7 @@
 """Takes the runs of `task=speed` through their trials in turns, so that a change in the machine's load falls on all."""
 
 import itertools
+import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -43,6 +44,7 @@ class _OneRowsProgress:
 
 class InterleavedRunner:
     def __init__(self, models: ModelSlot, observer: Observer) -> None:
+        self._id = uuid.uuid4().hex
         self._models = models
         self._observer = observer
 
@@ -67,7 +69,7 @@ class InterleavedRunner:
         peers = [peer for peer in arms if peer.recorder.run.settings.model == run.settings.model]
         warm_up(model, [(peer.recorder.run, peer.driver.rows) for peer in peers])
         if not arm.has_begun:
-            _begin(arm, model)
+            _begin(arm, model, self._id)
         if number in arm.done:
             return
 
@@ -109,8 +111,8 @@ class InterleavedRunner:
         self._observer.advanced(1)
 
 
-def _begin(arm: _Arm, model: LoadedModel) -> None:
-    journalled = arm.recorder.begin(model, arm.driver.rows)
+def _begin(arm: _Arm, model: LoadedModel, interleaving: str) -> None:
+    journalled = arm.recorder.begin(model, arm.driver.rows, interleaving)
     arm.has_begun = True
     arm.done = set(journalled)
     arm.too_large = {turn.meta[LENGTH] for (turn,) in journalled.values() if turn.meta.get(MISFIT) == MEMORY}

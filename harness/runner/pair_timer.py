@@ -4,17 +4,19 @@ import itertools
 import statistics
 from collections.abc import Sequence
 
+from harness.cache import GROUP
 from harness.device.free_memory import free_bytes, is_out_of_memory, release
 from harness.device.hardware import describe_hardware
 from harness.engine.loaded_model import LoadedModel
 from harness.engine.paired_timing import Arm, Snapshot, time_lap
-from harness.results.compare.speed_ratios import batch_rows
+from harness.results.compare.speed_ratios import batch_rows, closing_share
 from harness.runner.timing_plan import Place, TimingPlan
 from harness.store.timings import Lap, Timing, save_timing
 
 # Shares of the free memory: for the two batches of a lap, and for the snapshots that one pair holds until then.
 _FOR_BATCHES = 0.7
 _FOR_SNAPSHOTS = 0.03
+_CLOSING_STEP = 1
 
 
 class PairTimer:
@@ -43,12 +45,16 @@ class PairTimer:
         if len(self._snapshots) >= self._rows or held_bytes > _FOR_SNAPSHOTS * self._free_bytes():
             self._time_snapshots()
 
-    def finish(self) -> None:
+    def finish(self) -> bool:
+        """Saves the laps. If not even one row fitted in memory, it gives False, and the pair is left untimed."""
         self._time_snapshots()
+        if not self._rows:
+            return False
         device = self._model.device.type
         timing = Timing(laps=self._laps, device=device, hardware=describe_hardware(str(self._model.device)))
         for pair in self._plan.pairs:
             save_timing(pair.run, pair.baseline, timing)
+        return True
 
     def _time_snapshots(self) -> None:
         snapshots = self._snapshots
@@ -63,7 +69,7 @@ class PairTimer:
         # On a CPU, running out of memory would end the process.
         self._rows = min(self._rows, max(1, int(_FOR_BATCHES * self._free_bytes() / row_bytes)))
         while self._rows:
-            rows = list(itertools.islice(itertools.cycle(snapshots), self._rows))
+            rows = self._with_closing_rows(list(itertools.islice(itertools.cycle(snapshots), self._rows)))
             steps = min(self._plan.steps, self._limit - max(row.position for row in rows) - 1)
             try:
                 baseline_s, run_s = time_lap(self._arms, rows, steps, first_arm=len(self._laps) % 2)
@@ -71,13 +77,26 @@ class PairTimer:
                 if not is_out_of_memory(error):
                     raise
             else:
-                context_tokens = statistics.fmean(row.position for row in rows)
-                lap = Lap(rows=len(rows), context_tokens=context_tokens, run_s=run_s, baseline_s=baseline_s)
+                lap = Lap(
+                    rows=len(rows),
+                    context_tokens=statistics.fmean(row.position for row in rows),
+                    run_s=run_s,
+                    baseline_s=baseline_s,
+                    closing_steps=[step for step in range(steps) if any(row.closes_group(step) for row in rows)],
+                )
                 self._laps.append(lap)
                 return
             self._rows //= 2
             release()
-        self._laps.clear()  # not even one row fits, and the laps so far would stand for the whole stream
+
+    def _with_closing_rows(self, rows: list[Snapshot]) -> list[Snapshot]:
+        """Makes each lap of a quantised cache close a group, in as many rows as close one together in a run."""
+        if rows[0].is_quantised:
+            for index in range(round(len(rows) / GROUP / closing_share(len(rows)))):
+                later = rows[index].closing_at(_CLOSING_STEP)
+                if later.position + self._plan.steps < self._limit:
+                    rows[index] = later
+        return rows
 
     def _free_bytes(self) -> int:
         return min(map(free_bytes, self._model.devices))

@@ -49,7 +49,9 @@ class RunRecorder:
         self._has_tokens = False
         self._has_finite_logits = False
 
-    def begin(self, model: LoadedModel, batch_limit: int) -> dict[int, list[TurnRecord]]:
+    def begin(
+        self, model: LoadedModel, batch_limit: int, interleaving: str | None = None
+    ) -> dict[int, list[TurnRecord]]:
         """Marks the run as running, and gives its journalled turns by conversation."""
         drop_torn_line(self._path)
         self._turn_count = 0
@@ -70,7 +72,7 @@ class RunRecorder:
         manifest.error = manifest.traceback = manifest.ended = None
         if self._meter is None and self._turn_count < self.run.driver.turn_count:
             self._devices = model.devices
-            self._add_attempt()
+            self._add_attempt(interleaving)
         write_manifest(self._path, manifest)
         self._end_if_whole()
         return journalled
@@ -105,7 +107,7 @@ class RunRecorder:
         if turn.finish_reason == "error" and self._unanswered_prompt is None:
             self._unanswered_prompt = turn.prompt_id
 
-    def _add_attempt(self) -> None:
+    def _add_attempt(self, interleaving: str | None) -> None:
         self._meter = ContentionMeter()
         manifest = self.manifest
         model = self.run.settings.model
@@ -117,6 +119,7 @@ class RunRecorder:
             device=model.device,
             launch=self._worker.launch,
             workers_on_machine=self._worker.on_machine,
+            interleaving=interleaving,
             foreign_gpu_bytes=sum(map(foreign_gpu_bytes, self._devices)),
         )
         manifest.attempts = [earlier for earlier in manifest.attempts if earlier.first_turn < self._turn_count]

@@ -122,8 +122,9 @@ class TeacherForcingPass:
                     rows //= 2
                 if left:
                     release()
-        for timer in timers.values():
-            timer.finish()
+        for need, timer in timers.items():
+            if not timer.finish():
+                self._observer.note(f"Warning: memory ran out while {need.side.strategy.name} was being timed.")
 
     def _force(
         self,
@@ -220,4 +221,4 @@ def _hand_to_timers(
     baseline, *others = caches
     for timer, cache in zip(timers, others, strict=True):
         if timer and timer.wants(place):
-            timer.add(place, Snapshot(stream, (baseline.fork(), cache.fork())))
+            timer.add(place, Snapshot(stream, (baseline.fork(), cache.fork()), place.position))

@@ -25,6 +25,8 @@ _USUAL_STEPS = 4
 _MOST_STEPS = 32
 # What a lap's copies and its untimed step cost, in steps.
 _SETUP_STEPS = 2
+# A lap of a quantised cache also feeds a row up to the end of its group.
+_QUANTISED_SETUP_STEPS = 4
 _DRAW_KEYS = frozenset({"sampling.temperature", *SAMPLING_ONLY, *SEED_KEYS})
 
 
@@ -79,14 +81,17 @@ def places_of(baseline: SavedRun, reach: int, limit: int) -> list[Place]:
 
 def _plan(pairs: Sequence[Pair], affordable: float) -> TimingPlan:
     """`affordable` is the number of steps that each side has time for."""
-    wanted = _USUAL_STEPS + _SETUP_STEPS
+    is_quantised = any(run.settings["cache.bits"] for run in (pairs[0].run, pairs[0].baseline))
+    setup = _QUANTISED_SETUP_STEPS if is_quantised else _SETUP_STEPS
+    fewest = _USUAL_STEPS if is_quantised else _FEWEST_STEPS
+    wanted = _USUAL_STEPS + setup
     stride = next((stride for stride in _STRIDES if affordable * stride / _PLACES >= wanted), _STRIDES[-1])
     steps_a_place = affordable * stride / _PLACES
     # A lap much longer than an answer would time contexts that the run never had.
     answer = statistics.median(len(turn.response_ids) for turn in pairs[0].baseline.turns)
     longest = np.clip(answer // 2, _USUAL_STEPS, _MOST_STEPS)
-    steps = int(np.clip(steps_a_place - _SETUP_STEPS, _FEWEST_STEPS, longest))
-    laps = int(np.clip(steps_a_place / (steps + _SETUP_STEPS), 1, _MOST_LAPS_A_PLACE))
+    steps = int(np.clip(steps_a_place - setup, fewest, longest))
+    laps = int(np.clip(steps_a_place / (steps + setup), 1, _MOST_LAPS_A_PLACE))
     return TimingPlan(pairs, stride, laps, steps)
 
 

@@ -26,6 +26,7 @@ class Attempt(BaseModel):
     device: str
     launch: str | None = None  # the id of the launch whose worker it was
     workers_on_machine: int = 1
+    interleaving: str | None = None  # under task=speed, an id that the runs which took turns with it have too
     watched_s: float | None = None  # these two are None where the system does not tell, or the process was killed
     disturbed_s: float | None = None
     foreign_gpu_bytes: int = 0  # that other processes held on its GPUs

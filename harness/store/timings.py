@@ -24,6 +24,7 @@ class Lap(BaseModel):
     context_tokens: float  # the mean over the rows, as the lap began
     run_s: _Seconds
     baseline_s: _Seconds
+    closing_steps: list[int] = []  # those in which a quantised row closed a group
 
     @model_validator(mode="after")
     def _is_paired(self) -> Self:

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
+import harness
 from harness import InputError
 from harness.cache import H2O, Full, Sink, SnapKV
 from harness.cpu_kernels import jit, pointwise
@@ -148,7 +149,7 @@ def test_compiled_kernels_are_kept_by_signature_and_a_damaged_one_is_compiled_ag
 def test_every_cache_takes_one_path_and_kernel_and_gets_a_speed_ratio(run):
     results = run("cache=full,sink,h2o,snapkv", "cache.bits=null,4", "cache.budget=16", "runner.batch_size=1", *QUICK)
     assert results.summary[["compute_path", "attention"]].to_numpy().tolist() == [["fused", "native"]] * 8
-    assert results.comparison["decode_speed_ratio"].notna().sum() == 7
+    assert harness.compare(results.path).comparison["decode_speed_ratio"].notna().sum() == 7
 
 
 def test_the_kernels_can_be_turned_off_and_give_the_same_tokens(run):

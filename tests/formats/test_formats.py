@@ -28,6 +28,11 @@ def test_a_sample_loads_and_reports_all_that_it_held(sample):
     assert len(harness.load(sample / "results").turns) == len(before["turns.parquet"])
     harness.report(sample / "results")
     after = stored_tables(sample / "results")
+    # These were wrong: the speed ratio divided two runs' own clocks, and KL's upper end was too low.
+    stored, rebuilt = before["comparison.csv"], after["comparison.csv"]
+    assert rebuilt.filter(like="decode_speed_ratio").isna().all(axis=None)
+    assert (rebuilt["kl_high"] > stored["kl_high"]).all()
+    before["comparison.csv"] = stored.drop(columns=["kl_high", *stored.filter(like="decode_speed_ratio")])
     for name, table in before.items():
         assert len(table), name
         pd.testing.assert_frame_equal(after[name][table.columns], table, obj=name)

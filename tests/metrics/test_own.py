@@ -91,6 +91,7 @@ def test_a_metric_is_a_search_s_objective(cli, tmp_path):
     best = harness.load(tmp_path / "out").summary["letters"].max()
     assert f"best_value: {best}" in (tmp_path / "out" / "optimization_results.yaml").read_text()
     assert "have no references" in cli(*search, "objective=chrf")[2]
+    assert cli(*search, "objective=response_tokens", "--dry-run")[0] == 0
 
 
 def test_a_table_of_scores_comes_back_in(run, tmp_path):

@@ -43,10 +43,7 @@ def naive_figures(baseline_logits, logits, targets):
 def assert_figures(row, expected):
     for name, value in expected.mean().items():
         assert row[name] == pytest.approx(value, abs=2e-4)
-        if name == "kl" and row["resampled"] == "prompts":  # there are too few of them
-            assert np.isnan([row["kl_low"], row["kl_high"]]).all()
-        else:
-            assert row[f"{name}_low"] < row[name] < row[f"{name}_high"]
+        assert row[f"{name}_low"] < row[name] < row[f"{name}_high"]
 
 
 @pytest.mark.parametrize("conversation", ["separate", "continuous"])
@@ -211,7 +208,7 @@ def test_compare_works_across_folders_and_warns_of_other_differences(run, cli, t
         run("cache=sink", "cache.budget=16", *TALK, "sampling.repetition_penalty=1.1", "runner.batch_size=2"),
     )
     status, output, notes = cli("compare", full.path, sink.path)
-    assert (status, "Against full" in output, "tokens in turns" in output) == (0, True, True)
+    assert (status, "Against full" in output, "steps taken in turns" in output) == (0, True, True)
     assert "also differs from its baseline full in sampling.repetition_penalty, runner.batch_size" in " ".join(
         notes.split()
     )
@@ -314,7 +311,7 @@ def test_a_saved_run_s_outside_code_needs_trust_to_be_compared(run, cli):
 
 
 def test_teacher_forcing_batches_conversations_and_halves_the_batch_when_memory_runs_out(run, monkeypatch):
-    sweep = ("cache=full,h2o", "cache.budget=16", "prompts.limit=5", "sampling.max_new_tokens=5")
+    sweep = ("cache=full,h2o", "cache.budget=16", "prompts.limit=5", "sampling.max_new_tokens=5", "runner.batch_size=1")
     rows, forward, saved = [], PackedBackend.forward, [run(*sweep).path for _ in range(2)]
     monkeypatch.setattr(PackedBackend, "forward", lambda self, feeds: rows.append(len(feeds)) or forward(self, feeds))
     batched = harness.compare(saved[0]).paired_turns

@@ -60,15 +60,14 @@ def test_the_command_names_the_cache_and_what_it_saves(saved, cli, tmp_path):
     assert "--within &#39;kl&lt;=1000&#39;" in (tmp_path / "choice" / "report.html").read_text()
 
 
-def test_one_lucky_seed_or_too_few_prompts_decide_nothing(run):
+def test_one_lucky_seed_or_a_figure_without_an_interval_decides_nothing(run):
     seeds = run(*SWEEP, "cache=full,random", "cache.budget=32", "cache.seed=0,1", "runner.compare=true")
     low, high = sorted(seeds.comparison["kl_high"])
     assert [chosen(harness.compare(seeds.path, within={"kl": kl})) for kl in ((low + high) / 2, high)] == [
         [],
         ["random"],
     ]
-    few = run(*SWEEP, "prompts.conversation=separate", "cache.budget=8")
-    assert "too little data" in harness.compare(few.path, within="kl=1000").decision["reason"].item()
+    assert "too little data" in harness.compare(seeds.path, within="length=0").decision["reason"].item()
 
 
 @pytest.mark.parametrize(
@@ -85,3 +84,10 @@ def test_one_lucky_seed_or_too_few_prompts_decide_nothing(run):
 def test_a_bound_that_cannot_be_applied_is_refused(saved, bound, message):
     with pytest.raises(InputError, match=message):
         harness.compare(saved.path, within=bound)
+
+
+def test_a_slower_cache_is_called_slower_and_loses_to_a_faster_one_of_its_size(run, clock):
+    clock.cost = lambda feeds: 0.01 + 0.01 * (feeds[0].cache.retention.budget == 16) + 1e-3 * len(feeds[0].token_ids)
+    saved = run(*SWEEP, "cache=full,recompute,sink", "cache.budget=16", "runner.batch_size=1")
+    results = harness.compare(saved.path, within="kl=1000")
+    assert (chosen(results), "takes 91% longer for each token" in headline(results)) == (["sink"], True)

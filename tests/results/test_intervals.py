@@ -73,7 +73,7 @@ def blocks_of_a_stream(random, units):
     ("simulate", "units"),
     [
         *itertools.product((normal_differences, clustered_agreement, same_answers), (4, 8, 30)),
-        *itertools.product((skewed_divergences,), (8, 15, 30)),
+        *itertools.product((skewed_divergences,), (2, 4, 6, 8, 30)),
         *itertools.product((speeds, level_speeds), (4, 12, 48)),
         *itertools.product((repeated_times,), (3, 6, 30)),
         (blocks_of_a_stream, 10),
@@ -86,10 +86,6 @@ def test_intervals_cover_the_truth_at_least_93_times_in_100(simulate, units):
     assert coverage >= 0.93
     # Nor are they idly wide, but for a share of four prompts, and for a few laps that a busy process has met.
     assert coverage <= 0.995 or (units, simulate) in ((4, same_answers), (4, speeds))
-
-
-def test_skewed_data_has_no_interval_below_eight_units():
-    assert np.isnan(positive_mean_interval(range(1, 8), [1] * 7)).tolist() == [False, True, True]
 
 
 def test_a_gain_in_the_last_third_of_a_stream_counts_for_a_third():

@@ -13,8 +13,9 @@ import harness
 from harness.cli import main
 from harness.device import contention
 from harness.device.contention import Contention, ContentionMeter
-from harness.runner import recorder
+from harness.runner import pair_timer, recorder
 from harness.runner.timing_plan import plan_timings
+from harness.workflows import analysis
 from tests.driving import journal, run_folder
 
 TALK = ("prompts.limit=3", "sampling.max_new_tokens=12", "sampling.min_new_tokens=12", "cache.budget=16")
@@ -41,7 +42,8 @@ def laps_of(results, number=1):
 
 
 @pytest.mark.parametrize("slowdown", [1, 1.1])
-def test_the_ratio_is_the_caches_own_while_the_machine_drifts_and_stalls(run, clock, slowdown):
+def test_the_ratio_is_the_caches_own_while_the_machine_drifts_and_stalls(run, clock, monkeypatch, slowdown):
+    monkeypatch.setattr(analysis, "_SHORTEST_SWEEP_S", 30.0)
     draws = np.random.default_rng(0)
     saved = run("cache=full,sink", *TALK, "runner.batch_size=1")
     passes = iter(range(10**6))
@@ -126,7 +128,7 @@ def test_the_planned_steps_take_under_a_fifth_of_the_sweep(run, clock):
 
 def test_a_released_folder_has_no_ratio_until_compare_measures_one(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "formats" / "1", tmp_path / "1"))
-    (folder,) = [path.parent for path in Path().glob("*/runs") if any(path.glob("*/followed.jsonl"))][:1]
+    folder = Path("results")
     before = harness.load(folder).comparison
     assert main(["compare", str(folder), "model.name=model"]) == 0
     after = harness.load(folder).comparison
@@ -190,3 +192,28 @@ def test_memory_that_others_hold_on_a_gpu_is_noticed(monkeypatch):
     for free, foreign in ((59, 0), (30, 30)):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device, free=free: (free * 10**9, 80 * 10**9))
         assert contention.foreign_gpu_bytes(torch.device("cuda")) == foreign * 10**9
+
+
+@pytest.mark.parametrize("batch_size", [1, 24])
+def test_the_rare_steps_that_close_a_group_count_for_their_share(run, clock, batch_size):
+    clock.cost = lambda feeds: 0.01 + 0.01 * any(feed.cache.has_group_to_close for feed in feeds)
+    lengths = (f"sampling.{end}_new_tokens=65" for end in ("min", "max"))
+    batch = (f"prompts.limit={batch_size}", f"runner.batch_size={batch_size}")
+    results = run("cache.bits=null,4", "prompts=reading", *batch, *lengths, "runner.compare=true")
+    exact, quantised = results.summary["decode_tokens_per_s"]  # this clock has no drift
+    tolerance = 0.001 if batch_size == 1 else 0.06  # how the rows of one batch fall is a matter of chance
+    assert interval_of(results)[1] == pytest.approx(quantised / exact, rel=tolerance)
+    assert quantised < 0.98 * exact
+
+
+def test_a_timing_for_which_memory_ran_out_is_named_and_tried_again(run, clock, capsys, monkeypatch):
+    saved = run("cache=full,sink", *TALK, "runner.batch_size=1")
+
+    def cramped(*arguments, **named):
+        raise torch.OutOfMemoryError("CUDA")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(pair_timer, "time_lap", cramped)
+        assert any("speed ratio is missing" in caveat for caveat in harness.compare(saved.path).caveats)
+    assert "memory ran out while sink was being timed" in capsys.readouterr().err
+    assert interval_of(harness.compare(saved.path)) == pytest.approx([1, 1, 1])

@@ -8,6 +8,8 @@ import torch
 
 import harness
 from harness import InputError
+from harness.engine.backends.packed import PackedBackend
+from harness.reporting.speed import speed_display
 from harness.runner import interleaving
 from tests.models import save, tiny_model
 
@@ -115,3 +117,26 @@ def test_the_experiment_prints_a_table_and_draws_its_figures(cli, tmp_path):
 def test_what_would_be_ignored_or_mean_nothing_is_refused(run, overrides, message):
     with pytest.raises(InputError, match=message):
         run(*overrides)
+
+
+def test_a_step_that_captures_a_cuda_graph_is_left_out(run, clock, monkeypatch):
+    captures = []
+
+    def cost(feeds):
+        is_capturing = feeds[0].cache.length in (16, 48)
+        captures.append(is_capturing)
+        return 0.03 if is_capturing else 0.01
+
+    clock.cost = cost
+    monkeypatch.setattr(PackedBackend, "untimed_s", property(lambda self: sum(captures)))
+    table = run(*SPEED).speed
+    assert table["token_s"].tolist() == pytest.approx([0.01, 0.01])
+    assert table["throughput_tokens_per_s"].tolist() == pytest.approx([100, 100])
+
+
+def test_runs_that_were_timed_apart_are_not_said_to_have_taken_turns(run, tmp_path):
+    together = run(*SPEED, "cache=full,sink", f"out={tmp_path / 'out'}")
+    assert "The runs took turns." in speed_display(together).caption
+    apart = run(*SPEED, "cache=window", f"out={tmp_path / 'out'}")
+    assert "not timed together" in speed_display(apart).caption
+    assert [any("not all timed in turns" in note for note in one.caveats) for one in (together, apart)] == [False, True]

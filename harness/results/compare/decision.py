@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from harness.results.columns import Row
@@ -43,9 +44,11 @@ def decision_table(
         row = {"setting": setting, "baseline": baseline, "is_within": reason is None, "reason": reason}
         rows.append(row | _savings(seeds, compared))
     table = pd.DataFrame(rows, columns=DECISION_COLUMNS)
-    # Of two caches of one size, the one that is closer to its baseline comes first.
+    # Of two caches of one size, one that is clearly faster comes first, and else the one closer to its baseline.
+    fastest = table["decode_speed_ratio_low"].where(table["is_within"]).groupby(table["cache_bytes"]).transform("max")
+    is_slower = table["decode_speed_ratio_high"] < fastest
     divergences = [max(compared[run_id]["kl"] for run_id in row["run_ids"].split()) for row in rows]
-    table = table.assign(kl=divergences).sort_values(["cache_bytes", "kl"], kind="stable").drop(columns="kl")
+    table = table.iloc[np.lexsort((divergences, is_slower, table["cache_bytes"]))]
     table["is_chosen"] = table["is_within"] & (table.groupby("baseline")["is_within"].cumsum() == 1)
     return table.reset_index(drop=True)
 

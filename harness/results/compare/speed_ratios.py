@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from harness.cache import GROUP
 from harness.results import intervals
 from harness.results.compare.alignment import shared_turns
 from harness.results.compare.baselines import Pair, differing_keys
@@ -43,9 +44,26 @@ def _why_not(pair: Pair) -> str | None:
     return None
 
 
+def closing_share(rows: int) -> float:
+    """Gives the share of a quantised batch's steps in which some row closes a group."""
+    return 1 - (1 - 1 / GROUP) ** rows
+
+
 def speed_ratio(timing: Timing) -> Estimate:
-    laps = sorted(timing.laps, key=lambda lap: lap.context_tokens)
-    return intervals.speed_ratio_interval([np.array([lap.run_s, lap.baseline_s]) for lap in laps])
+    """A median would pass over the rare steps that close a group, so they are timed apart and given their share."""
+    ordinary = []
+    closing_factors = []
+    for lap in sorted(timing.laps, key=lambda lap: lap.context_tokens):
+        seconds = np.array([lap.run_s, lap.baseline_s])
+        closes = np.isin(np.arange(len(lap.run_s)), lap.closing_steps)
+        if closes.any() and not closes.all():
+            excess = np.median(seconds[:, closes], axis=1) / np.median(seconds[:, ~closes], axis=1) - 1
+            run_factor, baseline_factor = 1 + closing_share(lap.rows) * excess
+            closing_factors.append(baseline_factor / run_factor)
+            seconds = seconds[:, ~closes]
+        ordinary.append(seconds)
+    ratio = intervals.speed_ratio_interval(ordinary)
+    return intervals.product_interval(ratio, intervals.median_interval(closing_factors)) if closing_factors else ratio
 
 
 def timing_caveats(pairs: Sequence[Pair], labels: Mapping[str, str]) -> Iterator[str]:
