@@ -165,3 +165,8 @@ def test_a_sample_is_seeded_nested_and_in_the_file_s_order():
     assert few not in (other, every[:5])
     assert more == sorted(more, key=every.index)
     assert {prompt.category for prompt in select(name="starter", sample=2, categories=["math"])} == {"math"}
+
+
+def test_the_reading_set_ships_with_a_question_after_each_passage():
+    prompts = select(name="reading")
+    assert (len(prompts), all("? Answer" in prompt.turns[0].text for prompt in prompts)) == (24, True)

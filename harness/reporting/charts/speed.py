@@ -93,6 +93,7 @@ def _set_scales(axes: Axes, data: pd.DataFrame, axis: _Axis, panel: _Panel) -> N
     places = sorted(data[axis.column].astype(int).unique())
     log_scale(axes, "x", data[axis.column])
     axes.set_xticks(places[:: (len(places) + 4) // 5])
+    axes.set_xticks([], minor=True)
     axes.tick_params(labelsize=7)
     axes.set_xlabel(axis.label)
     axes.set_title(panel.title, loc="left", fontsize=8.5)
