@@ -8,11 +8,15 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import yaml
+from rich.console import Console
+from rich.text import Text
 
 import harness
 from harness.cli import main
 from harness.drivers.generate import GenerateDriver
+from harness.reporting.display import Entry
 from harness.terminal.escaping import printable
+from harness.terminal.tables import number_table
 
 RUN = Path(__file__).parents[1] / "run.py"
 
@@ -165,3 +169,10 @@ def test_a_command_s_help_is_about_that_command(capsys, command, own, foreign):
     printed = capsys.readouterr().out
     assert printed.startswith(f"usage: harness {command} ")
     assert (own in printed, foreign in printed, "sampling" in printed) == (True, False, False)
+
+
+def test_wide_intervals_take_two_lines_before_a_label_is_broken(monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "80")
+    row = [Entry("0.0019", below="-0.00098 to +0.00099")] * 4
+    Console().print(number_table(["run"], list("abcd"), [Text("load_8bit=True")], [row]))
+    assert {"load_8bit=True", "-0.00098…", "+0.00099"} <= set(capsys.readouterr().out.split())

@@ -12,6 +12,8 @@ from rich.text import Text
 from harness.reporting.display import DisplayTable, Entry
 from harness.terminal.escaping import printable
 
+_COLUMN_GAP = 2
+
 
 def plain_table() -> Table:
     return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
@@ -21,6 +23,7 @@ def number_table(
     names: Sequence[str], headings: Sequence[str], labels: Sequence[Text], rows: Sequence[Sequence[Entry]]
 ) -> Table:
     """`names` head the columns of text. `labels` fill the first of them, and `rows` all the rest."""
+    separator = "…" if _leaves_room(headings, labels, rows) else "…\n"
     table = plain_table()
     for name in names:
         table.add_column(name, overflow="fold")
@@ -29,7 +32,7 @@ def number_table(
     for label, row in zip(labels, rows, strict=True):
         table.add_row(label, *(Text(printable(entry.text or "-")) for entry in row))
         if any(entry.below for entry in row):
-            table.add_row("", *(_compact(entry.below) for entry in row), style="dim")
+            table.add_row("", *(_compact(entry.below, separator) for entry in row), style="dim")
     return table
 
 
@@ -59,5 +62,14 @@ def _on_two_lines(heading: str) -> str:
     return f"{heading[:at]}\n{heading[at + 1 :]}"
 
 
-def _compact(interval: str) -> str:
-    return interval.replace("% to ", "…").replace(" to ", "…")
+def _compact(interval: str, separator: str) -> str:
+    return interval.replace("% to ", separator).replace(" to ", separator)
+
+
+def _leaves_room(headings: Sequence[str], labels: Sequence[Text], rows: Sequence[Sequence[Entry]]) -> bool:
+    """Tells whether no word of a label has to be broken while each interval is on one line."""
+    needed = max((len(word) for label in labels for word in label.plain.split()), default=0)
+    for column, heading in enumerate(headings, start=-len(headings)):
+        texts = [text for row in rows for text in (row[column].text, _compact(row[column].below, "…"))]
+        needed += _COLUMN_GAP + max(map(len, [*texts, *_on_two_lines(heading).split("\n")]))
+    return needed <= Console().width
