@@ -165,14 +165,15 @@ def clock(setting: Setting) -> Iterator[Result]:
 
 
 def speed_task(setting: Setting) -> Iterator[Result]:
-    """The outside clock runs from the printing of a trial's name to that of the next trial's."""
+    """The outside clock runs from the printing of a trial's name to the next progress line."""
     out = tempfile.mkdtemp(dir=setting.scratch)
     command = [_RUN, "experiment=speed", "model.device=cpu", "runner.verbose=true", f"out={out}"]
     output = _python(command, with_notes=True).output
-    starts = [(moment, name.decode()) for moment, piece in output for name in re.findall(rb"Trial (\d+-\d+)", piece)]
+    marks = [(moment, name) for moment, piece in output for name in re.findall(rb"Trial (\d+-\d+)|Repeat \d", piece)]
     by_trial = defaultdict(list)
-    for (started, name), (ended, _) in itertools.pairwise(starts):
-        by_trial[name].append(ended - started)
+    for (started, name), (ended, _) in itertools.pairwise(marks):
+        if name:
+            by_trial[name.decode()].append(ended - started)
 
     turns = harness.load(out).turns
     figures: dict[str, list[tuple[float, float]]] = defaultdict(list)
