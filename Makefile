@@ -27,7 +27,7 @@ test-slurm: $(INSTALLED)
 soak: $(INSTALLED)
 	$(BIN)/pytest --soak tests/endurance
 
-# Takes over an hour on two cores. BENCH='--only decode' picks some; BENCH=--help lists them.
+# Takes over two hours on two cores. BENCH='--only decode' picks some; BENCH=--help lists them.
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(BENCH)
 
