@@ -128,9 +128,8 @@ def _closest(ranked: Sequence[Row], baseline: str, labels: Mapping[str, str]) ->
     worst = ranked[-1]
     name = labels[best["run_id"]]
     figures = f"a KL of {divergence(best)} and the same top token {percent(best['top1_agreement'])} of the time"
-    sentences = [f"Closest to {baseline} was {name}: it had {figures}, with {memory(best)}."]
-    if best is worst:
-        sentences = [f"Against {baseline}, {name} had {figures}, with {memory(best)}."]
+    opening = f"Against {baseline}, {name}" if best is worst else f"Closest to {baseline} was {name}: it"
+    sentences = [f"{opening} had {figures}, with {memory(best)}."]
     if best["decode_speed_ratio_low"] > 1 or best["decode_speed_ratio_high"] < 1:
         speed = f"{ratio(best['decode_speed_ratio'])} times as fast"
         sentences.append(f"It decoded {with_brackets(speed, interval(best, 'decode_speed_ratio', ratio))}.")

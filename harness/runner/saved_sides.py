@@ -69,8 +69,8 @@ class SavedSides:
         borrowed = {key: pair.run.settings[key] for key in pair.other_differences if key in SPEED_KEYS}
         return self._side(pair.run, {}), self._side(pair.baseline, borrowed)
 
-    def lacks_device(self, run: SavedRun) -> bool:
-        return not has_device(run.settings["model.device"]) and "model.device" not in self._changes
+    def lacks_device(self, device: str) -> bool:
+        return not has_device(device) and "model.device" not in self._changes
 
     def _side(self, run: SavedRun, borrowed: Mapping[str, Any]) -> Side:
         model_values = group_of(run.settings | dict(borrowed) | self._changes, "model")
@@ -80,7 +80,7 @@ class SavedSides:
         return self._sides[key]
 
     def _open(self, run: SavedRun, model_values: dict[str, Any]) -> Side:
-        if not has_device(model_values["device"]) and "model.device" not in self._changes:
+        if self.lacks_device(model_values["device"]):
             model_values["device"] = "auto"
         model = validated(ModelSettings, model_values, "model")
         model_key = model.model_dump_json()

@@ -69,13 +69,17 @@ def _measure(
     to_force = [pair for pair in pairs if unforced(pair)]
     forcing.run(to_force, _as_sweep_s(to_force))
 
-    to_time = [pair for pair in pairs if pair not in to_force]
-    for pair in [pair for pair in to_time if sides.lacks_device(pair.run)]:
-        to_time.remove(pair)
-        observer.note(
-            f"Warning: no speed ratio is measured for the runs on {pair.run.manifest.device}, which this machine "
-            "lacks. To time them on another device, name it by model.device."
-        )
+    to_time = []
+    for pair in pairs:
+        if pair in to_force:
+            continue
+        if sides.lacks_device(pair.run.settings["model.device"]):
+            observer.note(
+                f"Warning: no speed ratio is measured for the runs on {pair.run.manifest.device}, which this machine "
+                "lacks. To time them on another device, name it by model.device."
+            )
+        else:
+            to_time.append(pair)
     try:
         forcing.run(to_time, _as_sweep_s(to_time))
     except (InputError, WriteError) as error:
