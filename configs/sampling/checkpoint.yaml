@@ -3,7 +3,15 @@ temperature: checkpoint
 top_k: checkpoint
 top_p: checkpoint
 min_p: checkpoint
+typical_p: checkpoint
+epsilon_cutoff: checkpoint
+eta_cutoff: checkpoint
+top_n_sigma: checkpoint
 repetition_penalty: checkpoint
+presence_penalty: checkpoint
+frequency_penalty: checkpoint
+no_repeat_ngram_size: checkpoint
+suppress_tokens: checkpoint
 max_new_tokens: checkpoint
 min_new_tokens: checkpoint
 max_length: checkpoint

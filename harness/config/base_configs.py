@@ -15,9 +15,8 @@ from harness.errors import InputError
 from harness.settings.keys import (
     GROUPS,
     LIST_KEYS,
-    METRICS,
+    OPEN_PREFIXES,
     PATH_KEYS,
-    TEMPLATE_VARIABLES,
     is_literal_text,
     require_possible,
 )
@@ -102,7 +101,7 @@ def _defaults(entries: object, catalogue: Catalogue) -> Iterator[Axis]:
 
 
 def _require_plain(key: str, value: object) -> None:
-    if isinstance(value, list) and key not in LIST_KEYS and not f"{key}.".startswith((TEMPLATE_VARIABLES, METRICS)):
+    if isinstance(value, list) and key not in LIST_KEYS and not f"{key}.".startswith(OPEN_PREFIXES):
         raise InputError(f"{key} takes one value. To sweep it, write `{_SWEEP}{key}: {','.join(map(str, value))}`.")
     if isinstance(value, str) and "${" in value and not is_literal_text(key) and key not in PATH_KEYS:
         raise InputError(f"{key} holds ${{...}}, and a file's values do not interpolate. Type it on the command line.")

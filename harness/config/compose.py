@@ -13,7 +13,7 @@ from harness.config.interpolation import interpolated
 from harness.config.merging import Layer, cell_count, cell_trees, narrowed, unswept, winners
 from harness.config.overrides import Axis, read_axis, read_flag, read_value, require_few_cells
 from harness.config.plugins import Plugins, choose_plugins, is_for_hydra
-from harness.config.trust import require_trust, require_trusted_metrics
+from harness.config.trust import require_trust, require_trusted_plugins
 from harness.errors import InputError
 from harness.schema import Tree
 from harness.settings import Settings, dotted
@@ -126,7 +126,7 @@ def _trusted_cells(cells: Sequence[Tree], layers: Sequence[Layer], trust_code: b
         require_trust(layers, cells)
     resolved = list(map(interpolated, cells))
     if not trust_code:
-        require_trusted_metrics(layers, resolved)
+        require_trusted_plugins(layers, resolved)
     return resolved
 
 

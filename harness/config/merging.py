@@ -14,6 +14,7 @@ from harness.config.overrides import Axis
 from harness.schema import Tree
 from harness.settings import dotted
 from harness.settings.keys import DEFAULTS, GROUPS, REPLACED_BY, RESET_BY, is_literal_text
+from harness.settings.processors import by_name
 from harness.settings.trees import nested
 
 
@@ -104,6 +105,7 @@ def _values_of(
 
 def _lay(tree: Tree, values: Tree, reset_by: Mapping[str, Sequence[str]]) -> None:
     """Sets the values, after dropping the keys that belonged to what they replace."""
+    _name_processors(tree)
     present = dotted(tree)
     dropped: list[str] = []
     for key, value in values.items():
@@ -111,7 +113,13 @@ def _lay(tree: Tree, values: Tree, reset_by: Mapping[str, Sequence[str]]) -> Non
             dropped += reset_by.get(key, ())
         if value is not None or present.get(key) is not None:
             dropped += REPLACED_BY.get(key, ())
-    nested({key: DEFAULTS[key] for key in dropped} | values, tree)
+    for key, value in ({key: DEFAULTS[key] for key in dropped} | values).items():
+        nested({key: value}, tree)
+        _name_processors(tree)
+
+
+def _name_processors(tree: Tree) -> None:
+    tree["sampling"]["processors"] = by_name(tree["sampling"].get("processors"))
 
 
 def _name_cache(tree: Tree) -> None:

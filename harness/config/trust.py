@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from harness.config.merging import Layer
 from harness.errors import InputError
 from harness.schema import Tree
+from harness.settings import dotted
+from harness.settings.processors import PROCESSORS
 from harness.settings.validation import checked_metrics
 from harness.user_code import is_user_code
 
@@ -25,20 +27,30 @@ def require_trust(layers: Sequence[Layer], cells: Sequence[Tree]) -> None:
                 )
 
 
-def require_trusted_metrics(layers: Sequence[Layer], cells: Sequence[Tree]) -> None:
-    """Refuses a metric that only a file names. The cells must be interpolated."""
+def require_trusted_plugins(layers: Sequence[Layer], cells: Sequence[Tree]) -> None:
+    """Refuses a metric or a logits processor that only a file names. The cells must be interpolated."""
+    metrics = {entry["_target_"] for cell in cells for entry in checked_metrics(cell.get("metrics"))}
+    _require_typed(layers, "metrics", "metric", metrics)
+    processors = {
+        target
+        for cell in cells
+        for key, target in dotted(cell).items()
+        if key.startswith(PROCESSORS) and key.endswith("._target_") and isinstance(target, str)
+    }
+    _require_typed(layers, "sampling.processors", "logits processor", processors)
 
+
+def _require_typed(layers: Sequence[Layer], prefix: str, noun: str, targets: set[str]) -> None:
     def named_by(layer: Layer) -> set[str]:
-        return {text for key, axis in layer.axes.items() if key.startswith("metrics") for text in _texts(axis.values)}
+        return {text for key, axis in layer.axes.items() if key.startswith(prefix) for text in _texts(axis.values)}
 
     typed = {text for layer in layers if layer.file is None for text in named_by(layer)}
-    targets = {entry["_target_"] for cell in cells for entry in checked_metrics(cell.get("metrics"))}
     for layer in layers:
         untrusted = sorted(filter(is_user_code, (named_by(layer) & targets) - typed))
         if layer.file is not None and untrusted:
             raise InputError(
-                f"{layer.file} names the metric {untrusted[0]}, which runs code from outside the harness.\n"
-                "If you trust that code, add --trust-code. To go without it, add 'metrics=[]'."
+                f"{layer.file} names the {noun} {untrusted[0]}, which runs code from outside the harness.\n"
+                f"If you trust that code, add --trust-code. To go without it, add '{prefix}=[]'."
             )
 
 

@@ -12,10 +12,12 @@ from harness.engine.detokenizer import ResponseText
 from harness.engine.draws import RandomStream
 from harness.engine.jobs import Generation, Limit
 from harness.engine.sampling import Sampler
+from harness.engine.sampling.processors import Processors
+from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint
 from harness.models.positions import PositionScheme
 from harness.records import FinishReason, Message
-from harness.settings import ResolvedSettings
+from harness.settings import ResolvedSettings, SamplingSettings
 from harness.templates.conversation import Context, Conversation
 from harness.templates.encoding import Encoder
 from harness.templates.template import History, Template
@@ -41,6 +43,7 @@ class TurnRules:
         self.encoder = encoder
         self.stops = encoder.stops(template, settings.sampling.stop, checkpoint.end_token_ids)
         self.longest = PositionScheme.of(checkpoint.config).longest_stream(settings.cache.retention())
+        _require_usable(settings.sampling, checkpoint)
 
     def new_conversation(self, history: History = (), system: str | None = None) -> Conversation:
         """Starts a conversation. `system` is a prompt's own, which template.system replaces."""
@@ -103,6 +106,17 @@ class TurnRules:
         return (
             f"Warning: the template {self.template.name} stops at token ids {ordinary}, which are not special "
             "tokens of this tokenizer. It was made for another model, and answers may end early."
+        )
+
+
+def _require_usable(sampling: SamplingSettings, checkpoint: Checkpoint) -> None:
+    """Refuses the sampling settings that would otherwise fail, or do nothing, once the model has loaded."""
+    Processors(sampling.processors)
+    vocabulary = getattr(checkpoint.config, "vocab_size", None) or len(checkpoint.tokenizer)
+    if max(sampling.suppress_tokens, default=0) >= vocabulary:
+        raise InputError(
+            f"sampling.suppress_tokens has {max(sampling.suppress_tokens)}, and the token ids of "
+            f"{checkpoint.settings.name} end at {vocabulary - 1}."
         )
 
 

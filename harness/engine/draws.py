@@ -33,8 +33,9 @@ class HostStream:
     # Runs that differ only in sampling make the same draws one after another, and those are most of the cost.
     _last: tuple[object, NDArray[np.float32], Any] = (None, np.empty(0, np.float32), None)
 
-    def __init__(self, generator: np.random.Generator) -> None:
+    def __init__(self, generator: np.random.Generator, digest: bytes = b"") -> None:
         self._generator = generator
+        self.digest = digest
 
     def exponentials(self, count: int) -> NDArray[np.float32]:
         bits = self._generator.bit_generator
@@ -52,11 +53,11 @@ class DeviceStream:
     """A counter-based generator: each draw is a hash of a key and a token's id, which any device can compute."""
 
     def __init__(self, digest: bytes) -> None:
-        self._digest = digest
+        self.digest = digest
         self._position = 0
 
     def next_key(self) -> int:
-        digest = hashlib.sha256(self._digest + self._position.to_bytes(8)).digest()
+        digest = hashlib.sha256(self.digest + self._position.to_bytes(8)).digest()
         self._position += 1
         return int.from_bytes(digest[:8], signed=True)
 
@@ -71,7 +72,12 @@ def random_stream(seed: int, prompt_id: str, turn: int, sample_index: int, kind:
     digest = hashlib.sha256(json.dumps([seed, prompt_id, turn, sample_index]).encode()).digest()
     if kind == "device":
         return DeviceStream(digest)
-    return HostStream(np.random.Generator(np.random.PCG64(int.from_bytes(digest))))
+    return HostStream(np.random.Generator(np.random.PCG64(int.from_bytes(digest))), digest)
+
+
+def processor_seed(stream: RandomStream, position: int) -> int:
+    """Gives a seed for the draws that users' logits processors make at one place of an answer."""
+    return int.from_bytes(hashlib.sha256(b"processors" + stream.digest + position.to_bytes(8)).digest()[:7])
 
 
 def exponentials(streams: Sequence[RandomStream | None], count: int, device: torch.device) -> Tensor:

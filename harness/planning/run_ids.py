@@ -9,6 +9,7 @@ from typing import Any
 
 from harness.files.text import text_sha256
 from harness.settings.keys import LATER_DEFAULTS, NO_EFFECT_KEYS, VARIANT_KEYS
+from harness.settings.processors import PROCESSORS
 
 # A variant's id hashes these keys in this order. Any other key of VARIANT_KEYS follows them, sorted by name.
 _FIRST_VARIANT_KEYS = (
@@ -34,6 +35,9 @@ def token_identity(effective: Mapping[str, Any], prompts_sha256: str, template_s
     left_out = {*VARIANT_KEYS, *NO_EFFECT_KEYS, "model.sha256"}
     deciding = {key: value for key, value in effective.items() if key not in left_out and _is_hashed(key, value)}
     deciding["model.name"] = effective.get("model.sha256") or effective["model.name"]
+    processors = [key for key in effective if key.startswith(PROCESSORS) and key.endswith("._target_")]
+    if processors:  # their order matters, and the hash sorts its keys
+        deciding[PROCESSORS] = processors
     return _short_hash([deciding, prompts_sha256, template_source])
 
 

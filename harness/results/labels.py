@@ -5,17 +5,23 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from harness.settings.keys import BEAMS_ONLY, FOLLOWERS_OF, OUTPUT_KEYS, SAMPLING_ONLY
+from harness.settings.keys import BEAMS_ONLY, FOLLOWERS_OF, LATER_DEFAULTS, OUTPUT_KEYS, SAMPLING_ONLY
 from harness.store.manifest import Manifest
 from harness.wording import with_brackets
 
 # The `cache` and `template` columns already say the first three.
 _UNLISTED_KEYS = ("cache._target_", "cache.name", "template.kind", *OUTPUT_KEYS)
+# A greedy run lacks these keys, and so does not differ from a run that has them turned off.
+_OFF = {key: LATER_DEFAULTS[key] for key in SAMPLING_ONLY if key in LATER_DEFAULTS}
 
 
 def varying_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    def varies(key: str) -> bool:
+        first, *others = (values.get(key, _OFF.get(key)) for values in settings)
+        return any(value != first for value in others)
+
     keys = dict.fromkeys(key for values in settings for key in values if key not in _UNLISTED_KEYS)
-    return [key for key in keys if any(values.get(key) != settings[0].get(key) for values in settings)]
+    return list(filter(varies, keys))
 
 
 def run_labels(runs: Sequence[Manifest]) -> list[str]:
@@ -85,6 +91,9 @@ def _words(run: Manifest, keys: Sequence[str], peers: Sequence[Manifest]) -> lis
         elif key.endswith((".name", ".path")):
             value = _shortened(value, {peer.settings.get(key) or "" for peer in peers})
         name = "model" if key == "model.name" else key.rpartition(".")[2]
+        if name == "_target_":
+            name = "processor"
+            value = value.rpartition(".")[2]
         words.append(f"{name}={value}".replace("\n", "\\n"))
     return list(dict.fromkeys(words))  # cache.seed follows seed, unless it is swept too
 

@@ -58,6 +58,9 @@ def _kind_of_work(run: PlannedRun) -> tuple[object, ...]:
         run.settings.task.kind,
         sampling.temperature != 0,
         sampling.top_p < 1,
+        sampling.typical_p < 1,
+        bool(sampling.top_n_sigma or sampling.epsilon_cutoff or sampling.eta_cutoff),
+        tuple(entry["_target_"] for entry in sampling.processors.values()),
         sampling.num_beams,
     )
 

@@ -10,14 +10,15 @@ from pydantic.fields import FieldInfo
 from harness.cache import STRATEGIES, find_strategy
 from harness.errors import InputError
 from harness.schema import Key, Section, roles_of
+from harness.settings.processors import PROCESSORS
 from harness.settings.run import Settings
 from harness.settings.sampling import SamplingSettings
 from harness.tasks import DEFAULT_TASK, TASKS
 from harness.wording import suggest
 
-# Any name may follow these two prefixes.
 TEMPLATE_VARIABLES = "template.kwargs."
-METRICS = "metrics."
+# Any name may follow these, and any value.
+OPEN_PREFIXES = (TEMPLATE_VARIABLES, "metrics.", PROCESSORS)
 # In these groups, the option picks a class, and each class has keys and defaults of its own.
 CLASSES: dict[str, Collection[type[Section]]] = {"cache": STRATEGIES.values(), "task": TASKS.values()}
 
@@ -118,7 +119,7 @@ def user_keys(trees: Iterable[Mapping[str, Any]]) -> frozenset[str]:
 
 
 def require_known(key: str, others: Iterable[str] = ()) -> None:
-    if key in KNOWN_KEYS or key in others or key.startswith((TEMPLATE_VARIABLES, METRICS)):
+    if key in KNOWN_KEYS or key in others or key.startswith(OPEN_PREFIXES):
         return
     nearest = _nearest_key(key)
     hint = f"Did you mean {nearest}?" if nearest else suggest(key, [*KNOWN_KEYS, *others])

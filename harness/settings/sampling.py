@@ -1,11 +1,13 @@
 """The keys of the group `sampling`."""
 
-from collections.abc import Sequence
-from typing import Annotated, Literal, Self, TypedDict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any, Literal, Self, TypedDict
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
-from harness.schema import Count, Key, Positive, Section, Texts
+from harness.schema import Count, Counts, Key, Positive, Section, Texts
+from harness.settings.processors import processor_entries
 
 # Below this, dividing float32 logits can overflow.
 _LOWEST_TEMPERATURE = 1e-6
@@ -20,6 +22,8 @@ MT_BENCH_TEMPERATURES = {
 }
 MT_BENCH_OTHERWISE = 0.7
 
+_LATER_FILTER = partial(Key, read_by="sampling", added_later=True)
+
 
 class SamplingSettings(Section):
     from_checkpoint: Annotated[bool, Key(effect="command")] = False
@@ -27,7 +31,19 @@ class SamplingSettings(Section):
     top_k: Annotated[Count, Key(read_by="sampling")] = 0
     top_p: Annotated[float, Field(gt=0, le=1), Key(read_by="sampling")] = 1.0
     min_p: Annotated[float, Field(ge=0, le=1), Key(read_by="sampling")] = 0.0
+    typical_p: Annotated[float, Field(gt=0, le=1), _LATER_FILTER()] = 1.0
+    epsilon_cutoff: Annotated[float, Field(ge=0, lt=1), _LATER_FILTER()] = 0.0
+    eta_cutoff: Annotated[float, Field(ge=0, lt=1), _LATER_FILTER()] = 0.0
+    top_n_sigma: Annotated[float, Field(ge=0, le=1000), _LATER_FILTER()] = 0.0
     repetition_penalty: Annotated[float, Field(gt=0), Key(unset_as="auto")] = 1.0
+    presence_penalty: Annotated[float, Field(ge=-100, le=100), Key(added_later=True)] = 0.0
+    frequency_penalty: Annotated[float, Field(ge=-100, le=100), Key(added_later=True)] = 0.0
+    no_repeat_ngram_size: Annotated[Count, Field(le=10_000), Key(added_later=True)] = 0
+    suppress_tokens: Annotated[Counts, Key(added_later=True)] = ()
+    # Without any it makes no dotted key, and so is no part of a run's id.
+    processors: Annotated[dict[str, dict[str, JsonValue]], BeforeValidator(processor_entries)] = Field(
+        default_factory=dict
+    )
     max_new_tokens: Positive | None = 256
     min_new_tokens: Count = 0
     max_length: Positive | None = None
@@ -73,7 +89,16 @@ class CallOptions(TypedDict, total=False):
     top_p: float | None
     top_k: int | None
     min_p: float | None
+    typical_p: float | None
+    epsilon_cutoff: float | None
+    eta_cutoff: float | None
+    top_n_sigma: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    no_repeat_ngram_size: int | None
+    suppress_tokens: Sequence[int] | None
+    processors: Sequence[Any] | Mapping[str, Any] | None
     max_new_tokens: int | None
     min_new_tokens: int | None
     max_length: int | None

@@ -30,7 +30,8 @@ _NEEDS = {
     "dict_type": "a mapping, such as {{name: value}}",
     "greater_than": "above {gt:g}",
     "greater_than_equal": "at least {ge:g}",
-    "less_than_equal": "at most {le:g}",
+    "less_than": "below {lt:g}",
+    "less_than_equal": "at most {le:,.10g}",
     "literal_error": "{expected}",
 }
 

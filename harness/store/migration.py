@@ -8,7 +8,7 @@ import dataclasses
 from typing import Any, Literal
 
 from harness.records import Token
-from harness.settings.keys import LATER_DEFAULTS
+from harness.settings.keys import LATER_DEFAULTS, SAMPLING_ONLY
 
 FORMAT_VERSION = 2
 
@@ -30,6 +30,7 @@ def migrate(kind: Literal["manifest", "turn"], stored: dict[str, Any]) -> dict[s
 
 def _fill_later_keys(settings: dict[str, Any]) -> None:
     groups = {key.partition(".")[0] for key in settings}
+    unread = SAMPLING_ONLY if settings.get("sampling.temperature") == 0 else ()
     for key, default in LATER_DEFAULTS.items():
-        if key.partition(".")[0] in groups or "." not in key:
+        if (key.partition(".")[0] in groups or "." not in key) and key not in unread:
             settings.setdefault(key, default)

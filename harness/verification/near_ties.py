@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,7 +44,7 @@ class ReplaySampler(Sampler):
         self._stored = stored
         self._rival = rival
         self._tolerance = tolerance
-        self._same_draws = Sampler(settings, end_ids, (), copy.deepcopy(random))
+        self._same_draws = Sampler(SamplingSettings(temperature=self.temperature), (), (), copy.deepcopy(random))
         self.mismatches: list[Mismatch] = []
 
     def review(self, choice: Choice, logits: Tensor, row: int) -> Choice:
@@ -60,7 +60,7 @@ class ReplaySampler(Sampler):
             claims.add(self._rival[1])
         doubtful = claims - {choice.token_id}
         if doubtful:
-            constrained = constrain([self], guard(row_logits[None]))[0]
+            constrained = self._constrained(row_logits)
             gap = max(self._gap(constrained, noise, claim) for claim in doubtful)
             self.mismatches.append(Mismatch(choice.token_id, gap))
             if gap > self._tolerance:
@@ -71,29 +71,33 @@ class ReplaySampler(Sampler):
             choice.is_finite,
         )
 
+    def _constrained(self, logits: Tensor) -> Tensor:
+        if self.processors and self.processors.last_scores is not None:
+            return guard(self.processors.last_scores.cpu())[0]
+        return constrain([self], guard(logits[None]))[0]
+
     def _warped(self, logits: Tensor) -> Tensor:
         return warp([self], logits[None])[0]
 
     def _gap(self, logits: Tensor, noise: Tensor, token_id: int) -> float:
-        if not 0 <= token_id < len(logits) or not self._may_be_kept(logits, token_id):
+        if not 0 <= token_id < len(logits) or not any(self._is_kept(logits, token_id)):
             return math.inf
         drawn = logits + self.temperature * noise
         ahead = torch.where(self._warped(logits) > -math.inf, drawn - drawn[token_id], 0.0)
         for rival in ahead.argsort(descending=True)[: int((ahead > 0).sum())].tolist():
-            if self._must_be_kept(logits, rival):
+            if all(self._is_kept(logits, rival)):
                 return float(ahead[rival])
         return 0.0
 
-    # A token at the edge of top_k, top_p or min_p is kept or cut by rounding, however far ahead it draws.
+    def _is_kept(self, logits: Tensor, token_id: int) -> Iterator[bool]:
+        """Tells whether the filters keep a token as it is, with its logit raised, and with its logit lowered.
 
-    def _may_be_kept(self, logits: Tensor, token_id: int) -> bool:
+        One at a filter's edge is kept or cut by rounding, however far ahead it draws.
+        """
         raised = logits + self._tolerance * (logits <= logits[token_id])
-        return bool(self._warped(raised)[token_id] > -math.inf)
-
-    def _must_be_kept(self, logits: Tensor, token_id: int) -> bool:
         lowered = logits - self._tolerance * (logits < logits[token_id] - self._tolerance)
         lowered[token_id] -= self._tolerance
-        return bool(self._warped(lowered)[token_id] > -math.inf)
+        return (bool(self._warped(variant)[token_id] > -math.inf) for variant in (logits, raised, lowered))
 
 
 class ReplayBeamSearch(BeamSearch):

@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from harness.cpu_kernels.linear import Floats
 from harness.cpu_kernels.pointwise import total
 from harness.cpu_kernels.sampling import keep_ahead, log_total, weigh_tokens
-from harness.engine.sampling import Choice, Sampler, constrain, guard
+from harness.engine.sampling import Choice, Sampler, constrain, guard, gumbel_noise, warp
+from harness.engine.sampling.filters import has_other_filters
 
 
 def compile_kernels() -> None:
@@ -46,6 +48,9 @@ def _pick(sampler: Sampler, logits: Floats) -> int | None:
         return None
     if not sampler.samples or not math.isfinite(logits[best]):
         return best
+    if has_other_filters(sampler):  # the kernels know only top_k, top_p and min_p
+        scores = torch.from_numpy(logits - logits[best])[None]
+        return int((warp([sampler], scores) + gumbel_noise([sampler], len(logits), scores.device)).argmax())
     draws = sampler.random.exponentials(len(logits))
     top_k = settings.top_k
     lowest = float(np.partition(logits, -top_k)[-top_k]) if 0 < top_k < len(logits) else -math.inf
