@@ -12,7 +12,7 @@ class TopA(LogitsProcessor):
     def __init__(self, a: float = 0.2) -> None:
         self.a = a
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         probabilities = scores.softmax(dim=-1)
         bound = self.a * probabilities.amax(dim=-1, keepdim=True) ** 2
         return scores.masked_fill(probabilities < bound, -math.inf)

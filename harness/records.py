@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from pydantic import StrictInt
 
+from harness.reasoning import ResponseParts, split_at_tags
+
 FinishReason = Literal["eos", "stop", "length", "overflow", "error"]
 # The prompt id of `prompts.message` and of a chat, which therefore make the same random draws.
 MESSAGE_ID = "message"
@@ -25,6 +27,15 @@ class Message:
 
     text: str
     input: str | None = None
+    answer_prefix: str = ""  # is fed after the assistant's header
+    context_end: int | None = None  # the characters of `text` that are a context, which a question follows
+    is_split: bool = False  # the stream up to the context's end is tokenised apart from the rest
+
+    def as_data(self) -> dict[str, Any]:
+        data: dict[str, Any] = {"text": self.text, "input": self.input}
+        if self.answer_prefix:
+            data["answer_prefix"] = self.answer_prefix
+        return data | {"context_end": self.context_end, "is_split": True} if self.is_split else data
 
     @property
     def whole(self) -> str:
@@ -42,15 +53,25 @@ class Prompt:
     system: str | None = None
     history: tuple[tuple[Message, str], ...] = ()  # recorded turns before its own
     references: tuple[tuple[str, ...], ...] = ()  # for each turn, the answers that count as right
+    shots: int = 0  # so many of the first turns of `history` are worked examples
+    max_new_tokens: int | None = None
 
     def as_data(self) -> dict[str, Any]:
         """Gives the prompt as JSON data.
 
         A field that most prompts lack is left out at its default, and so is no part of their hash.
         """
-        history = [(vars(asked), answer) for asked, answer in self.history]
-        rare = {"numeric_id": self.numeric_id, "system": self.system, "history": history, "references": self.references}
-        data = {"id": self.id, "turns": list(map(vars, self.turns)), "category": self.category, "meta": self.meta}
+        history = [(asked.as_data(), answer) for asked, answer in self.history]
+        rare = {
+            "numeric_id": self.numeric_id,
+            "system": self.system,
+            "history": history,
+            "references": self.references,
+            "shots": self.shots,
+            "max_new_tokens": self.max_new_tokens,
+        }
+        turns = [message.as_data() for message in self.turns]
+        data = {"id": self.id, "turns": turns, "category": self.category, "meta": self.meta}
         return data | {name: value for name, value in rare.items() if value}
 
     @classmethod
@@ -174,6 +195,16 @@ class TurnRecord:
     numeric_id: bool = False
     references: tuple[str, ...] = ()
     temperature: float | None = None
+    answer_prefix: str = ""
+    parsed: ResponseParts | None = None  # where the response is more than its answer
+
+    @property
+    def parts(self) -> ResponseParts:
+        """The response's reasoning and answer. For a journal of an earlier release, only tags in the text can tell."""
+        if self.parsed is not None:
+            return self.parsed
+        reasoning, answer = split_at_tags(self.response)
+        return ResponseParts(reasoning, answer, 0 if reasoning is None else None)
 
     @property
     def key(self) -> TurnKey:

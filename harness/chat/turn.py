@@ -26,6 +26,8 @@ class ChatAnswer:
     context_tokens: int
     dropped_turns: int  # that `truncate` has dropped from the conversation so far
     measures: Measures
+    reasoning: str | None = None
+    final_response: str = ""  # `response` without the reasoning
 
 
 class Turn:
@@ -111,6 +113,8 @@ class Turn:
             job.context_tokens,
             dropped,
             measures,
+            reasoning=job.parts.reasoning if job.parts else None,
+            final_response=job.parts.final_response if job.parts else "".join(self._said),
         )
         if job.finish_reason or job.response_ids:
             self._dialogue.close(job)

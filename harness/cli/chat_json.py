@@ -43,6 +43,8 @@ class JsonChat:
             message = request.pop("message", None)
             if not isinstance(message, str) or not message.strip():
                 raise InputError(f"The request has no message. Send plain text, or an object like {_EXAMPLE}")
+            if "processors" in request:
+                raise InputError("A request cannot name code. Give sampling.processors on the command line.")
             clash = request.keys() & {"self", "query"}
             if clash:
                 raise InputError(f"There is no setting {min(clash)} for a call.")

@@ -11,16 +11,20 @@ from harness.engine.beams import BeamSearch
 from harness.engine.detokenizer import ResponseText
 from harness.engine.draws import RandomStream
 from harness.engine.jobs import Generation, Limit
+from harness.engine.reasoning import ReasoningFormat
 from harness.engine.sampling import Sampler
 from harness.engine.sampling.processors import Processors
 from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint
 from harness.models.positions import PositionScheme
-from harness.records import FinishReason, Message
+from harness.reasoning import CLOSING_TAG, OPENING_TAG
+from harness.records import FinishReason, Message, Prompt
 from harness.settings import ResolvedSettings, SamplingSettings
 from harness.templates.conversation import Context, Conversation
 from harness.templates.encoding import Encoder
 from harness.templates.template import History, Template
+
+_LONGEST_OWN_HEADER = 12  # characters: a tag at the very end, and not one that the message talks about
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,11 @@ class TurnRules:
         self.checkpoint = checkpoint
         self.template = template
         self.encoder = encoder
-        self.stops = encoder.stops(template, settings.sampling.stop, checkpoint.end_token_ids)
+        self._reasoning = ReasoningFormat(checkpoint.tokenizer, encoder.special_ids)
+        self._header = template.header()
+        self.stops = encoder.stops(
+            template, settings.sampling.stop, checkpoint.end_token_ids, self._reasoning.closes_reasoning
+        )
         self.longest = PositionScheme.of(checkpoint.config).longest_stream(settings.cache.retention())
         _require_usable(settings.sampling, checkpoint)
 
@@ -51,10 +59,19 @@ class TurnRules:
         settings = settings.model_copy(update={"system": system}) if system and settings.system is None else settings
         return Conversation(self.template, settings, self.encoder, history)
 
-    def for_category(self, category: str | None) -> Self:
+    def for_prompt(self, prompt: Prompt) -> Self:
+        sampling = self.settings.sampling.for_category(prompt.category)
+        if prompt.max_new_tokens is not None:
+            sampling = sampling.model_copy(update={"max_new_tokens": prompt.max_new_tokens})
         other = copy.copy(self)
-        other.settings = self.settings.model_copy(update={"sampling": self.settings.sampling.for_category(category)})
+        other.settings = self.settings.model_copy(update={"sampling": sampling})
         return other
+
+    def response_text(self, message: Message) -> ResponseText:
+        # Where the template writes no header, the message's own last line may open the reasoning.
+        header = self._header or message.whole.rstrip().rpartition("\n")[2][-_LONGEST_OWN_HEADER:]
+        reader = self._reasoning.reader(header + message.answer_prefix)
+        return ResponseText(self.checkpoint.tokenizer, self.stops.strings, reader)
 
     def counted(self, context: list[int]) -> list[int]:
         """Gives the tokens that the penalty and `max_length` count besides the answer.
@@ -128,6 +145,7 @@ class Dialogue:
         self._new_cache = new_cache
         self.cache: Cache | None = None  # between turns; without one, the next turn feeds the whole stream
         self._prompts: tuple[range, ...] = ()
+        self._asked = Message("")
 
     def copy(self) -> Self:
         """Copies the conversation. The copy shares the cache."""
@@ -140,6 +158,7 @@ class Dialogue:
         self.cache = None
 
     def ask(self, message: Message, rules: TurnRules) -> Context:
+        self._asked = message
         context = self.conversation.ask(message, rules.longest_context())
         if not context.kept_tokens:
             self.cache = None
@@ -165,7 +184,7 @@ class Dialogue:
         new_sampler = Sampler if searches else decoding.sampler
         new_job = decoding.search if searches else Generation
         sampler = new_sampler(sampling, stops.token_ids, rules.counted(context.ids), random)
-        text = ResponseText(rules.checkpoint.tokenizer, stops.strings)
+        text = rules.response_text(self._asked)
         limit = Limit(0, ended) if ended else rules.limit(context.ids)
         return new_job(cache, context.ids, sampler, text, stops.token_ids, limit)
 
@@ -175,7 +194,10 @@ class Dialogue:
         if job.cache_follows_stream:
             self.cache = job.cache
             self.cache.rewind(job.context_tokens + len(kept_ids))
-        self.conversation.record(job.response, kept_ids, unencoded)
+        # A template can find reasoning between tags by itself, and not where special tokens marked it.
+        shows_tags = OPENING_TAG.search(job.response) or CLOSING_TAG.search(job.response)
+        final = None if shows_tags or job.parts is None else job.parts.final_response
+        self.conversation.record(job.response, kept_ids, unencoded, final)
 
     def surprises(self, job: Generation, rules: TurnRules) -> Iterator[str]:
         """Yields the warnings about a turn, other than that of an overflow."""

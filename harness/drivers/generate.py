@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from harness.cache import UNBOUNDED
 from harness.cache.kept_ranges import kept_ranges
@@ -28,6 +29,8 @@ class GenerateDriver(Driver):
         self._encoder = Encoder(checkpoint.tokenizer, checkpoint.is_encoder_decoder)
         self._rules = TurnRules(settings, checkpoint, template, self._encoder)
         continuous = settings.prompts.conversation == "continuous"
+        if template.name == "raw":
+            prompts = list(map(_with_parted_examples, prompts))
         self._groups = [prompts] if continuous else [[prompt] for prompt in prompts]
         self.conversation_count = len(self._groups) * settings.sampling.samples
         self.turn_count = sum(len(prompt.turns) for prompt in prompts) * settings.sampling.samples
@@ -54,7 +57,8 @@ class GenerateDriver(Driver):
             return []  # nothing would use it twice
         first = self._groups[0][0]
         probes = (Message(text, first.turns[0].input) for text in ("Alpha", "zero"))  # Alpaca's preamble tells of input
-        one, other = (self._rules.new_conversation(system=first.system).ask(probe).ids for probe in probes)
+        examples = first.history[: first.shots]
+        one, other = (self._rules.new_conversation(examples, first.system).ask(probe).ids for probe in probes)
         return one[: first_difference(one, other)]
 
     def longest_stream(self) -> int:
@@ -62,10 +66,10 @@ class GenerateDriver(Driver):
         answer = sampling.max_new_tokens or sampling.max_length or 0
 
         def size(prompt: Prompt) -> int:
-            texts = [prompt.system or "", *(turn.whole for turn in prompt.turns)]
+            texts = [prompt.system or "", *(turn.whole + turn.answer_prefix for turn in prompt.turns)]
             texts += [asked.whole + recorded for asked, recorded in prompt.history]
             # No token is shorter than a byte, which leaves room for what the template puts between turns.
-            return len("".join(texts).encode()) + answer * len(prompt.turns)
+            return len("".join(texts).encode()) + (prompt.max_new_tokens or answer) * len(prompt.turns)
 
         longest = max(sum(map(size, group)) for group in self._groups)
         context = UNBOUNDED if self._settings.runner.on_overflow == "continue" else self._rules.longest
@@ -109,7 +113,7 @@ class GenerateDriver(Driver):
         fed_earlier = 0
         for (prompt, turn), stored in itertools.zip_longest(turns, hooks.journalled.get(index, ())):
             message = prompt.turns[turn]
-            rules = self._rules.for_category(prompt.category)
+            rules = self._rules.for_prompt(prompt)
             context = dialogue.ask(message, rules)
             fed_earlier = min(fed_earlier, context.kept_tokens)
             random = random_stream(self._settings.seed, prompt.id, turn, sample, hooks.draws)
@@ -152,6 +156,8 @@ class GenerateDriver(Driver):
                         numeric_id=prompt.numeric_id,
                         references=prompt.references[turn] if prompt.references else (),
                         temperature=float(rules.settings.sampling.temperature),
+                        answer_prefix=message.answer_prefix,
+                        parsed=job.parts,
                     )
                 )
                 del finished
@@ -169,6 +175,17 @@ class GenerateDriver(Driver):
                 f"Warning: with cache={self._settings.cache.name}, a conversation passes the model's context of "
                 f"{self._rules.longest} tokens and is recorded as overflow. {self._rules.overflow_choices()}"
             )
+
+
+def _with_parted_examples(prompt: Prompt) -> Prompt:
+    """Puts a space before each worked answer and a blank line after it, since the raw template parts nothing."""
+    if not prompt.shots:
+        return prompt
+    examples = tuple(
+        (asked, f"{answer}\n\n" if asked.whole[-1].isspace() or answer[0].isspace() else f" {answer}\n\n")
+        for asked, answer in prompt.history[: prompt.shots]
+    )
+    return replace(prompt, history=examples + prompt.history[prompt.shots :])
 
 
 def _retrace(job: Generation, context: Context, stored: TurnRecord) -> int:

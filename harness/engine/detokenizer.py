@@ -3,9 +3,13 @@
 import copy
 from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Self
 
 from transformers import PreTrainedTokenizerBase
+
+from harness.engine.reasoning import ReasoningReader
+from harness.reasoning import CLOSING_TAG, ResponseParts
 
 INCOMPLETE = "\ufffd"
 # A character has four bytes at most, so a longer wait means stray bytes or tokens that straddle characters.
@@ -62,8 +66,13 @@ class Detokenizer:
 class ResponseText:
     """Releases only text that is final: no half character, and nothing that may yet become a stop string."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, stop_strings: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, stop_strings: Sequence[str], reasoning: ReasoningReader | None = None
+    ) -> None:
         self._detokenizer = Detokenizer(tokenizer)
+        self._reasoning = reasoning
+        # Stop strings end only the answer, unless one of them is there to end the reasoning.
+        self._spares_reasoning = bool(stop_strings) and not any(map(CLOSING_TAG.search, stop_strings))
         self._stop_strings = stop_strings
         self._pieces: list[str] = []
         self._released = 0  # characters
@@ -80,16 +89,25 @@ class ResponseText:
 
     def push(self, token_id: int) -> str:
         self._pushed += 1
-        return self._release(self._detokenizer.push(token_id), final=False)
+        return self._release(token_id, self._detokenizer.push(token_id))
 
     def finish(self) -> str:
-        return "" if self.stopped else self._release(self._detokenizer.flush(), final=True)
+        return "" if self.stopped else self._release(None, self._detokenizer.flush())
+
+    def parts(self) -> ResponseParts | None:
+        """Gives the reasoning and the answer of a response that has ended, or None if its whole text is the answer."""
+        parts = self._reasoning.parts() if self._reasoning else None
+        if parts is None or not self.stopped:
+            return parts
+        answer = parts.final_response
+        return replace(parts, final_response=answer[: min(self._stop_places(answer), default=len(answer))])
 
     def fork(self) -> Self:
         """Goes on apart from this one. It leaves out the text released so far, so its cost is constant."""
         twin = copy.copy(self)
         point = self._settled_point()
         twin._detokenizer = copy.copy(self._detokenizer)
+        twin._reasoning = self._reasoning.fork() if self._reasoning and self._spares_reasoning else None
         twin._pieces = []
         twin._tokens_at = self._tokens_at[point:]
         twin._characters_at = self._characters_at[point:]
@@ -103,28 +121,44 @@ class ResponseText:
     def _settled_point(self) -> int:
         return bisect_right(self._characters_at, self._released) - 1
 
-    def _release(self, new: str, final: bool) -> str:
+    def _release(self, token_id: int | None, new: str) -> str:
+        """Takes the text of a token, or with no token the response's last text."""
         text = self._held + new
+        answer_start = self._follow_reasoning(token_id, new, text)
         if not self._detokenizer.pending:
             self._tokens_at.append(self._pushed)
             self._characters_at.append(self._released + len(text))
 
-        starts = [text.find(stop) for stop in self._stop_strings if stop in text]
+        starts = self._stop_places(text, answer_start)
         self.stopped = bool(starts)
         if starts:
             end = min(starts)
-        elif final:
+        elif token_id is None:
             end = len(text)
         else:
-            end = self._possible_start(text)
+            end = self._possible_start(text, answer_start)
         piece = text[:end]
         self._held = text[end:]
         self._pieces.append(piece)
         self._released += end
         return piece
 
-    def _possible_start(self, text: str) -> int:
-        for start in range(len(text)):
+    def _follow_reasoning(self, token_id: int | None, new: str, unreleased: str) -> int:
+        """Gives the place in the unreleased text from which stop strings count."""
+        reader = self._reasoning
+        if reader is None:
+            return 0
+        was_waiting = self._spares_reasoning and reader.awaits_answer
+        reader.push(token_id, new)
+        if self._spares_reasoning and reader.awaits_answer:
+            return len(unreleased)
+        return max(0, unreleased.rfind(reader.answer)) if was_waiting else 0
+
+    def _stop_places(self, text: str, first: int = 0) -> list[int]:
+        return [place for stop in self._stop_strings if (place := text.find(stop, first)) >= 0]
+
+    def _possible_start(self, text: str, first: int) -> int:
+        for start in range(first, len(text)):
             if any(stop.startswith(text[start:]) for stop in self._stop_strings):
                 return start
         return len(text)

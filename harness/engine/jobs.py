@@ -15,6 +15,7 @@ from harness.device.transfer import upload
 from harness.engine.backends.base import Feed
 from harness.engine.detokenizer import ResponseText
 from harness.engine.sampling import Choice, ChooseTokens, Sampler
+from harness.reasoning import ResponseParts
 from harness.records import FinishReason
 
 
@@ -117,6 +118,11 @@ class Generation(Job):
     @property
     def response(self) -> str:
         return self._text.text
+
+    @property
+    def parts(self) -> ResponseParts | None:
+        """Its reasoning and its answer, once it has ended. It is None where the whole response is the answer."""
+        return self._text.parts()
 
     @property
     def response_ids(self) -> list[int]:

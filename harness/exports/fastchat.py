@@ -52,7 +52,8 @@ def _answers(run: SavedRun, model_id: str) -> Iterator[dict[str, object]]:
             "answer_id": text_sha256(f"{run.saved_id} {prompt_id}")[:22],
             "model_id": model_id,
             "choices": [
-                {"index": index, "turns": [turn.response.strip() for turn in turns]}  # FastChat strips its own
+                # FastChat strips its own answers too.
+                {"index": index, "turns": [turn.parts.final_response.strip() for turn in turns]}
                 for index, turns in sorted(samples.items())
             ],
             "tstamp": datetime.datetime.fromisoformat(str(run.manifest.ended)).timestamp(),

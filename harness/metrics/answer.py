@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Answer:
-    response: str
+    response: str  # without the reasoning
     references: Sequence[str] = ()  # any of which is right
     prompt: str = ""
     prompt_id: str = ""
@@ -19,6 +19,13 @@ class Answer:
     response_ids: Sequence[int] = ()
     nll: Sequence[float | None] = ()  # of each token; None where it is not finite
     other_samples: Sequence[Sequence[int]] = ()  # the token ids of the run's other answers to this turn
+    reasoning: str | None = None
+    answer_prefix: str = ""
+    extracted_answer: str | None = None
+    correct: bool | None = None
+    # The texts of the other samples and what was extracted from them, in the order of `other_samples`.
+    other_responses: Sequence[str] = ()
+    other_extracted_answers: Sequence[str | None] = ()
 
     @property
     def reference(self) -> str | None:

@@ -2,26 +2,27 @@
 
 import itertools
 import math
-import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cache
 from statistics import fmean
 from typing import Any
 
 from harness.metrics.answer import Answer
-from harness.metrics.final_answer import bare_number, final_answer, final_number, numbers_in, stated_number
+from harness.metrics.marks import mark
+from harness.metrics.numbers import bare_number, numbers_in, only_number
+from harness.metrics.stated import continued, final_answer
+from harness.metrics.words import bare, overlap_f1, places_of, rouge_words, spaced, squad_words
 
 _REPEATED_NGRAM = 4  # tokens
 _ROWS_AT_ONCE = 1024
-_WORD = "[0-9A-Za-z_\u00c0-\u024f\u0370-\u052f]"  # in the scripts that put spaces between words
 
 
 @dataclass(frozen=True)
 class Kind:
-    """How to read a metric's values."""
+    """How to read a metric's values. A user's metric declares it as its attribute `kind`."""
 
     low: float = -math.inf
     high: float = math.inf
@@ -31,6 +32,7 @@ class Kind:
 
 
 SHARE = Kind(0, 1, is_share=True)
+RATING = Kind(1, 10)  # of MT-Bench's judge
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class BuiltIn:
     needs_references: bool = False
     needs_samples: bool = False  # it has a value only where sampling.samples is above 1
     counts_tokens: bool = False  # so it does not compare between models whose tokenizers differ
+    added_later: bool = False  # so a user's metric may have its name, and then takes its place
     # Gives what `measure` gives, for all of a run's answers at once.
     measure_all: Callable[[Sequence[Answer]], Sequence[float]] | None = None
 
@@ -107,18 +110,46 @@ def mean_logprob(answer: Answer) -> float | None:
     return -fmean(losses) if losses and len(losses) == len(answer.nll) else None
 
 
-def exact_match(answer: Answer) -> bool:
-    return any(_bare(answer.response).casefold() == _bare(final_answer(one)).casefold() for one in answer.references)
+def exact_match(answer: Answer) -> bool | None:
+    wanted = _wanted(answer)
+    return bare(answer.response).casefold() in map(str.casefold, wanted) if wanted else None
 
 
-def contains(answer: Answer) -> bool:
-    response = _spaced(answer.response)
-    return any(_holds(response, _bare(final_answer(reference))) for reference in answer.references)
+def contains(answer: Answer) -> bool | None:
+    response = spaced(answer.response)
+
+    def holds(text: str) -> bool:
+        number = bare_number(text)
+        return bool(places_of(text, response)) if number is None else number in numbers_in(response)
+
+    wanted = _wanted(answer)
+    return any(map(holds, wanted)) if wanted else None
+
+
+def _wanted(answer: Answer) -> list[str]:
+    return list(filter(None, (bare(final_answer(reference)) for reference in answer.references)))
 
 
 def has_final_number(answer: Answer) -> bool | None:
-    right = {stated_number(reference) for reference in answer.references} - {None}
-    return final_number(answer.response) in right if right else None
+    numbers = [reference for reference in answer.references if stated_number(reference) is not None]
+    return mark(continued(answer.answer_prefix, answer.response), numbers).correct
+
+
+def stated_number(reference: str) -> Fraction | None:
+    return only_number(final_answer(reference))
+
+
+def f1(answer: Answer) -> float:
+    words = squad_words(answer.response)
+    return max(overlap_f1(words, squad_words(reference)) for reference in answer.references)
+
+
+def rouge_l(answer: Answer) -> float:
+    from rapidfuzz.distance import LCSseq
+
+    words = rouge_words(answer.response)
+    references = map(rouge_words, answer.references)
+    return max(2 * LCSseq.similarity(words, wanted) / (len(words) + len(wanted) or 1) for wanted in references)
 
 
 def chrf(answer: Answer) -> float:
@@ -130,6 +161,8 @@ BUILT_IN = {
     "exact_match": BuiltIn(exact_match, SHARE, needs_references=True),
     "contains": BuiltIn(contains, SHARE, needs_references=True),
     "chrf": BuiltIn(chrf, Kind(0, 100, decimals=1), needs_references=True),
+    "f1": BuiltIn(f1, Kind(0, 1, decimals=3), needs_references=True, added_later=True),
+    "rouge_l": BuiltIn(rouge_l, Kind(0, 1, decimals=3), needs_references=True, added_later=True),
     "length": BuiltIn(length, Kind(low=0, decimals=1), counts_tokens=True),
     "truncated": BuiltIn(is_truncated, Kind(0, 1, is_share=True, lowest_first=True), counts_tokens=True),
     "repetition": BuiltIn(repetition, Kind(0, 1, lowest_first=True, decimals=3), counts_tokens=True),
@@ -157,35 +190,3 @@ def _bigrams(ids: Sequence[int]) -> Iterable[tuple[int, ...]]:
     The start counts as a token, so that an answer of one token has a bigram.
     """
     return itertools.pairwise((-1, *ids))
-
-
-def _spaced(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).split())
-
-
-def _bare(text: str) -> str:
-    """Strips the quotes, emphasis and full stop around a text. Other marks may be the answer's own, as in -5 or C++."""
-    spaced = _spaced(text)
-    return spaced.lstrip("\"'`*“ ").rstrip("\"'`*”.!。 ") or spaced
-
-
-def _holds(response: str, wanted: str) -> bool:
-    """Tells whether the response has the text as whole words, or as a whole number: 4 is not in 42, 4.5 or -4."""
-    number = bare_number(wanted)
-    if number is not None:
-        return number in numbers_in(response)
-    if len(wanted) > 1:  # the choice A is not the word a
-        response = response.casefold()
-        wanted = wanted.casefold()
-    if wanted not in response:
-        return False
-    pattern = re.escape(wanted)
-    if re.match(_WORD, wanted[0]):
-        pattern = rf"(?<!{_WORD}){pattern}"
-    if wanted[0].isdigit():
-        pattern = rf"(?<!\d[.,]){pattern}"
-    if re.match(_WORD, wanted[-1]):
-        pattern += rf"(?!{_WORD})"
-    if wanted[-1].isdigit():
-        pattern += r"(?![.,]\d)"
-    return re.search(pattern, response) is not None

@@ -12,7 +12,8 @@ from typing import Any
 
 from harness.errors import InputError
 from harness.metrics.answer import Answer
-from harness.metrics.builtin import BUILT_IN
+from harness.metrics.builtin import BUILT_IN, Kind
+from harness.metrics.samples import is_sample_metric
 from harness.user_code import cause_of, import_target, is_user_code, watch_module
 from harness.wording import suggest
 
@@ -27,6 +28,7 @@ class RequestedMetric:
     source: Mapping[str, Any]  # its _target_ and arguments
     measure: Callable[[Answer], object] | None  # None for one that is built in
     code_sha256: str | None = None  # of the file that defines it, where there is one
+    kind: Kind | None = None  # as the user declared it
 
 
 def metric_entries(value: object) -> tuple[dict[str, Any], ...]:
@@ -42,7 +44,7 @@ def metric_entries(value: object) -> tuple[dict[str, Any], ...]:
         name = entry["name"]
         target = entry["_target_"]
         if isinstance(target, str) and not is_user_code(target):
-            if target not in BUILT_IN_NAMES:
+            if target not in BUILT_IN_NAMES and not is_sample_metric(target):
                 raise ValueError(
                     f"there is no metric {target}. {suggest(target, BUILT_IN_NAMES)} Name your own as module.name"
                 )
@@ -87,7 +89,8 @@ def _load(entry: Mapping[str, Any]) -> RequestedMetric:
             f"The metric {source['_target_']} cannot be called with an answer: {cause_of(error)}\n"
             "Write `def my_metric(answer): ...`, or a class whose objects are called so."
         ) from error
-    return RequestedMetric(name, source, measure, _file_sha256(found))
+    kind = getattr(measure if inspect.isclass(found) else found, "kind", None)
+    return RequestedMetric(name, source, measure, _file_sha256(found), kind if isinstance(kind, Kind) else None)
 
 
 def _file_sha256(definition: Any) -> str | None:

@@ -8,7 +8,9 @@ from harness.errors import InputError
 from harness.settings import SamplingSettings
 
 # These are taken over as they are. A checkpoint can name no code, and has no say in the number of samples.
-_SHARED_KEYS = tuple(key for key in SamplingSettings.model_fields if key not in ("from_checkpoint", "processors", "samples"))
+_SHARED_KEYS = tuple(
+    key for key in SamplingSettings.model_fields if key not in ("from_checkpoint", "processors", "samples")
+)
 # Keys that change the tokens but that the sampler lacks, each with its value for "off".
 _UNSUPPORTED: dict[str, object] = {
     "num_beam_groups": 1,

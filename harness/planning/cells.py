@@ -1,7 +1,7 @@
 """Gives each cell of a sweep the prompts that it selects. A saved run supplies its own copies. It needs no torch."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from harness.config.compose import Sweep
 from harness.prompts import read_source, select_prompts
 from harness.records import Prompt
 from harness.settings import PromptSettings, Settings, dotted
-from harness.settings.keys import FILE_KEYS, ORIGIN_KEYS
+from harness.settings.keys import FILE_KEYS, LATER_DEFAULTS, ORIGIN_KEYS
 from harness.store.layout import run_of_config
 from harness.store.saved_run import SavedRun, open_run
 
@@ -36,6 +36,7 @@ class CellReader:
         self._selected = cache(self._select)
         self._written = cache(lambda task, seed: task.prompts(seed))
         self._copies: dict[tuple[str, PromptSettings], tuple[Prompt, ...] | None] = {}
+        self._unlimited: dict[int, tuple[Prompt, ...]] = {}  # by the identity of a selection, which the above keep
         self.notes: dict[str, None] = {}  # on how the files were read, each once
 
     def cells(self) -> list[Cell]:
@@ -54,11 +55,24 @@ class CellReader:
         if prompts is None:
             prompts, resolved = self._selected(settings.prompts, task.scores_text)
             settings = settings.model_copy(update={"prompts": resolved})
+        settings, prompts = self._with_limits(settings, prompts)
         if origin is None:
             return Cell(settings, prompts)
         same_template = _unchanged(_TEMPLATE_FILE if settings.template.path else _TOKENIZER, settings, origin)
         was_auto = origin.asked("model.device") == "auto" and "model.device" not in self._sweep.typed_keys
         return Cell(settings, prompts, origin, origin.template_source() if same_template else None, was_auto)
+
+    def _with_limits(self, settings: Settings, prompts: tuple[Prompt, ...]) -> tuple[Settings, tuple[Prompt, ...]]:
+        """Drops the prompts' own limits on their answers, where the user has set one for all."""
+        limit_keys = {"sampling.max_new_tokens", "prompts.own_limits"}
+        named = limit_keys & self._sweep.typed_keys or limit_keys & self._sweep.written_keys
+        keeps_own = settings.prompts.own_limits and named != {"sampling.max_new_tokens"}
+        if keeps_own or not any(prompt.max_new_tokens for prompt in prompts):
+            return settings, prompts
+        if id(prompts) not in self._unlimited:
+            self._unlimited[id(prompts)] = tuple(replace(prompt, max_new_tokens=None) for prompt in prompts)
+        without = settings.prompts.model_copy(update={"own_limits": False})
+        return settings.model_copy(update={"prompts": without}), self._unlimited[id(prompts)]
 
     def _select(self, settings: PromptSettings, scoring: bool) -> tuple[tuple[Prompt, ...], PromptSettings]:
         reading = {key.removeprefix("prompts.") for key in _PROMPT_SOURCE}
@@ -67,7 +81,7 @@ class CellReader:
         self.notes |= dict.fromkeys(source.notes)
         if len(prompts) < min(settings.sample or 0, settings.limit or math.inf):
             self.notes[f"Warning: prompts.sample={settings.sample} takes all of the {len(prompts)} prompts."] = None
-        return prompts, settings.model_copy(update={"sha256": source.sha256})
+        return prompts, settings.model_copy(update={"sha256": source.sha256, **source.pinned})
 
     def _saved_prompts(self, settings: Settings, origin: SavedRun) -> tuple[Prompt, ...] | None:
         """Selects from the saved run's copy of the prompts.
@@ -103,4 +117,4 @@ def _origin(file: Path | None) -> SavedRun | None:
 
 def _unchanged(keys: tuple[str, ...], settings: Settings, origin: SavedRun) -> bool:
     values = dotted(settings.as_tree())
-    return all(values.get(key) == origin.settings.get(key) for key in keys)
+    return all(values.get(key) == origin.settings.get(key, LATER_DEFAULTS.get(key)) for key in keys)

@@ -13,6 +13,7 @@ from harness.models.sources import full_name
 from harness.planning.run_ids import token_identity
 from harness.settings import Settings, dotted
 from harness.store.saved_run import SavedRun
+from harness.wording import with_brackets
 
 # The keys that are resolved together, each with the keys whose asked values decided them.
 _RESOLVED = {
@@ -24,7 +25,7 @@ _RESOLVED = {
 }
 # The hash of a file or folder, with the keys that may say where it is.
 _CONTENT = {
-    "prompts.sha256": ("prompts.path", "prompts.url", "prompts.name"),
+    "prompts.sha256": ("prompts.path", "prompts.dataset", "prompts.url", "prompts.name"),
     "template.sha256": ("template.path",),
     "model.sha256": ("model.name",),
 }
@@ -102,5 +103,10 @@ def _contents(effective: Mapping[str, Any]) -> dict[tuple[str, str], tuple[str, 
     for name, places in _CONTENT.items():
         if effective.get(name):
             source = next(effective[key] for key in places if effective.get(key))
+            if name == "prompts.sha256":
+                part = ", ".join(
+                    filter(None, map(effective.get, ("prompts.subset", "prompts.split", "prompts.revision")))
+                )
+                source = with_brackets(source, part)
             found[name, os.path.realpath(source) if Path(source).is_absolute() else source] = (source, effective[name])
     return found

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from harness.config.compose import Sweep
 from harness.errors import InputError
 from harness.metrics import BUILT_IN
-from harness.metrics.final_answer import are_numbers, stated_number
+from harness.metrics.builtin import stated_number
+from harness.metrics.marks import is_markable
 from harness.metrics.requested import ACCURACY, BUILT_IN_NAMES, RequestedMetric, load_metrics
+from harness.metrics.samples import is_sample_metric, sample_metric_names
 from harness.planning.cells import Cell
 from harness.results.columns import SUMMARY_COLUMNS, Column
 from harness.results.metrics.user_metrics import require_free_names
@@ -21,8 +23,9 @@ def requested_metrics(cells: Sequence[Cell]) -> list[RequestedMetric]:
     metrics = load_metrics(_entries_of(cells))
     require_free_names(metrics)
     for metric in metrics:
-        if all(_why_lacking(metric.name, cell) for cell in cells):
-            raise InputError(f"The metric {metric.name} applies to no run here: {_why_lacking(metric.name, cells[0])}.")
+        reasons = [_why_lacking(metric.name if metric.measure is None else None, cell) for cell in cells]
+        if all(reasons):
+            raise InputError(f"The metric {metric.name} applies to no run here: {reasons[0]}.")
     return metrics
 
 
@@ -37,15 +40,16 @@ def _entries_of(cells: Sequence[Cell]) -> list[dict[str, object]]:
 
 def require_objective(sweep: Sweep, cells: Sequence[Cell], metrics: Sequence[RequestedMetric]) -> None:
     metric_names = {*BUILT_IN_NAMES, *(metric.name for metric in metrics)}
+    own_names = {metric.name for metric in metrics if metric.measure is not None}
     for name in sweep.cells[0].objective:
-        if name not in metric_names and name not in _NUMERIC_COLUMNS:
+        if name not in metric_names and name not in _NUMERIC_COLUMNS and not is_sample_metric(name):
             hint = suggest(name, {*_NUMERIC_COLUMNS, *metric_names})
             raise InputError(f"objective={name} is no number in the summary. {hint}")
         for cell in cells:
             if name in _NUMERIC_COLUMNS:
                 _require_column(_NUMERIC_COLUMNS[name], cell.settings)
-            elif _why_lacking(name, cell):
-                raise InputError(f"objective={name} would have no value: {_why_lacking(name, cell)}.")
+            elif reason := _why_lacking(None if name in own_names else name, cell):
+                raise InputError(f"objective={name} would have no value: {reason}.")
 
 
 def _require_column(column: Column, settings: Settings) -> None:
@@ -56,12 +60,19 @@ def _require_column(column: Column, settings: Settings) -> None:
         raise InputError(f"objective={column.name} belongs to task={' or '.join(tasks)}. mean_nll serves any.")
 
 
-def _why_lacking(name: str, cell: Cell) -> str | None:
+def _why_lacking(name: str | None, cell: Cell) -> str | None:
+    """`name` is that of a built-in metric, or None for a user's."""
     task = cell.settings.task
     if name == ACCURACY and task.marks_answers:
         return None
     if not task.answers_prompts:
         return "it belongs to task=generate"
+    if name is None:
+        return None
+    if is_sample_metric(name):
+        if name not in sample_metric_names(cell.settings.sampling.samples):
+            return "it needs sampling.samples above 1, and k must be that number or a power of two below it"
+        name = ACCURACY
     metric = BUILT_IN.get(name)
     if metric and metric.needs_samples and cell.settings.sampling.samples == 1:
         return "it needs sampling.samples above 1"
@@ -70,8 +81,8 @@ def _why_lacking(name: str, cell: Cell) -> str | None:
     by_turn = [references for prompt in cell.prompts for references in prompt.references if references]
     if not by_turn:
         return "the prompts have no references (see prompts.reference_field)"
-    if name == ACCURACY and not are_numbers(by_turn):
-        return "it needs references that are all numbers; exact_match and contains take any"
+    if name == ACCURACY and not any(map(is_markable, by_turn)):
+        return "no reference is short enough to mark; chrf, f1 and rouge_l take any"
     if name == "final_number" and all(stated_number(text) is None for references in by_turn for text in references):
         return "no reference is a number"
     return None

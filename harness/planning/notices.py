@@ -1,5 +1,6 @@
 """The notes and warnings that the user should hear of a plan before it runs."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from harness.settings import dotted
 from harness.settings.keys import BEAMS_ONLY, DEFAULTS, SAMPLING_ONLY
 from harness.settings.sampling import MT_BENCH, MT_BENCH_OTHERWISE, MT_BENCH_TEMPERATURES
 from harness.store.versions import environment_changes, versions
-from harness.wording import counted
+from harness.wording import counted, listed
 
 
 def plan_notices(plan: Plan, cells: Sequence[Cell], sweep: Sweep) -> Iterator[str]:
@@ -29,6 +30,17 @@ def plan_notices(plan: Plan, cells: Sequence[Cell], sweep: Sweep) -> Iterator[st
         yield _merged_cells(plan, asked)
     yield from sweep.notes
     yield from _prompt_warnings(cells)
+    generating = [run for run in plan.runs if run.settings.task.answers_prompts]
+    for run in {(run.prompts_sha256, run.settings.model.name): run for run in generating}.values():
+        yield from _special_token_warning(run)
+    if any(
+        run.prompts[0].shots and run.driver.template.name == "raw" and not run.settings.sampling.stop
+        for run in generating
+    ):
+        yield (
+            "Warning: under template=raw, a model may go on to write more examples after its answer. "
+            "A blank line parts them, so consider sampling.stop='\"\\n\\n\"'."
+        )
     for run in plan.runs:
         model = run.settings.model
         if (
@@ -73,6 +85,26 @@ def _prompt_warnings(cells: Sequence[Cell]) -> Iterator[str]:
     replaced = {id(cell.prompts): cell.prompts for cell in cells if cell.settings.template.system is not None}
     if any(prompt.system for prompts in replaced.values() for prompt in prompts):
         yield "Warning: template.system replaces the system messages in the prompt file."
+
+
+def _special_token_warning(run: PlannedRun) -> Iterator[str]:
+    tokens = [token.content for token in run.checkpoint.tokenizer.added_tokens_decoder.values() if token.special]
+    special = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+    found: dict[str, list[str]] = {}
+    for prompt in run.prompts:
+        texts = [prompt.system or "", *(turn.whole for turn in prompt.turns)]
+        history = prompt.history if prompt is run.prompts[0] else prompt.history[prompt.shots :]
+        texts += [f"{asked.whole}\n{answer}" for asked, answer in history]
+        held = special.findall("\n".join(texts))
+        if held:
+            found[prompt.id] = held
+    if found:
+        prompt_id, held = next(iter(found.items()))
+        others = f" {counted(len(found) - 1, 'more prompt')} hold such tokens." if len(found) > 1 else ""
+        yield (
+            f"Warning: the prompt {prompt_id} holds {listed(list(dict.fromkeys(held)))}, which "
+            f"{run.settings.model.name} reads as a control token and not as text.{others}"
+        )
 
 
 def environment_notices(plan: Plan) -> Iterator[str]:

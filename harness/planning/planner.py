@@ -158,9 +158,9 @@ class Planner:
 
 def _with_absolute_paths(settings: ResolvedSettings) -> ResolvedSettings:
     """Makes paths absolute, so that a saved config means the same from any working folder."""
-    for group in ("template", "prompts"):
+    for group, key in (("template", "path"), ("prompts", "path"), ("prompts", "shots_path")):
         section = getattr(settings, group)
-        if section.path is not None:
-            path = str(Path(section.path).expanduser().absolute())
-            settings = settings.model_copy(update={group: section.model_copy(update={"path": path})})
+        if getattr(section, key) is not None:
+            path = str(Path(getattr(section, key)).expanduser().absolute())
+            settings = settings.model_copy(update={group: section.model_copy(update={key: path})})
     return settings

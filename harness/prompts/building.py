@@ -4,9 +4,12 @@ import json
 import math
 import re
 import unicodedata
+from dataclasses import replace
 from typing import Any
 
 from harness.errors import InputError
+from harness.metrics.marks.choices import shown_choices
+from harness.prompts.choices import LISTS, Choices, Values
 from harness.prompts.field_mapping import NONE, Layout
 from harness.prompts.list_cells import list_of, listed
 from harness.prompts.messages import Transcript, read_messages
@@ -16,6 +19,7 @@ from harness.records import Message, Prompt
 from harness.settings import PromptSettings
 
 _NOTHING: tuple[Any, ...] = (None, "", [])
+_UNFINISHED = re.compile(r"""(?:[:{\[(=]\s*["']?|```\w+\n?|<think>\s*)\Z""")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|from|content|value)['"]""")
 
 
@@ -25,16 +29,19 @@ class PromptBuilder:
         self._layout = layout
         self._settings = settings
         self._taken = layout.taken
+        self._read = layout.used if isinstance(layout.prompt, str) else layout.taken
         self.unread = set[str]()  # fields of messages
         self.numbered = 0  # records with no id
         self.answered = False  # some record had an assistant's message
+        self.ends_unanswered = False  # some record has answers, but none to its last message
+        self.ends_unfinished = False  # some record's last answer stops short
 
-    def build(self, fields: dict[str, Any], number: int) -> Prompt:
+    def build(self, fields: dict[str, Any], values: Values, number: int) -> Prompt:
+        """`values` are the `fields`, by their folded names."""
         layout = self._layout
-        values = {folded(name): None if _is_nan(value) else value for name, value in fields.items()}
         if len(values) < len(fields):
             raise InputError(f"two of the fields {', '.join(fields)} differ only in case or spacing.")
-        for name in self._taken:
+        for name in self._read:
             if isinstance(values.get(name), Unreadable):
                 raise InputError(
                     f"{name} holds {values[name]}, which is an error, binary, or a formula with no result."
@@ -43,11 +50,17 @@ class PromptBuilder:
             if values.get(name) not in (*_NOTHING, "[]"):
                 raise InputError(f"it has {name}, and only text is supported. prompts.field runs the text alone.")
 
-        transcript = self._transcript(values)
+        choices = layout.choices.of(values) if layout.choices else None
+        transcript = self._transcript(values, choices)
+        answer_prefix = self._answer_prefix(values, transcript)
         self.unread |= transcript.unread
         self.answered |= any(transcript.answers)
+        self.ends_unanswered |= any(transcript.answers) and transcript.answers[-1] is None
+        self.ends_unfinished |= bool(_UNFINISHED.search(transcript.answers[-1] or ""))
         given = _optional_text(values, layout.input)
         turns = [Message(text, given) for text in transcript.asked]
+        last = replace(turns[-1], answer_prefix=answer_prefix)
+        turns[-1] = self._whole_question(last, values, choices)
         references = [
             _alternatives(None if self._settings.reference_field == NONE else one) for one in transcript.answers
         ]
@@ -55,10 +68,13 @@ class PromptBuilder:
         if stated not in _NOTHING:
             from_field = _references(list_of(str, stated) if self._is_table else stated, len(turns), layout.reference)
             references = [first or recorded for first, recorded in zip(from_field, references, strict=True)]
+        references[-1] = self._last_references(references[-1], values, choices)
         history = _history(values.get(layout.history or ""))
-        if self._settings.recorded == "history":
+        if self._settings.recorded != "references":
             if None in transcript.answers[:-1]:
-                raise InputError("prompts.recorded=history needs an assistant's message after each earlier turn.")
+                raise InputError(
+                    f"prompts.recorded={self._settings.recorded} needs an assistant's message after each earlier turn."
+                )
             history += tuple(zip(turns[:-1], map(str, transcript.answers), strict=False))
             turns = turns[-1:]
             references = references[-1:]
@@ -77,11 +93,51 @@ class PromptBuilder:
             system=system or transcript.system or None,
             history=history,
             references=tuple(references) if any(references) else (),
+            max_new_tokens=_limit(values.get(layout.max_new_tokens or "")),
         )
 
-    def _transcript(self, values: dict[str, Any]) -> Transcript:
+    def _answer_prefix(self, values: Values, transcript: Transcript) -> str:
+        if self._settings.recorded == "prefix" and transcript.answers[-1] is not None:
+            prefix = transcript.answers[-1]
+            transcript.answers[-1] = None
+            return prefix
+        return _optional_text(values, self._layout.answer_prefix) or ""
+
+    def _whole_question(self, message: Message, values: Values, choices: Choices | None) -> Message:
+        """Puts the context before the question and the choices after it. A format string places them itself."""
+        if not isinstance(self._layout.prompt, str):
+            return message
+        text = message.text
+        if choices and not shown_choices(text):
+            text = f"{text.rstrip()}\n{choices.lettered()}\nAnswer:"
+        context = _optional_text(values, self._layout.context)
+        if context is None:
+            return replace(message, text=text)
+        joint = "" if context[-1].isspace() or not text or text[0].isspace() else "\n\n"
+        return replace(message, text=context + joint + text, context_end=len(context), is_split=True)
+
+    def _last_references(self, references: tuple[str, ...], values: Values, choices: Choices | None) -> tuple[str, ...]:
+        layout = self._layout
+        if choices and layout.choices and layout.choices.key != NONE:
+            return tuple(layout.choices.letter(reference, choices) for reference in references)
+        more = values.get(layout.more_references or "")
+        if not more:
+            return references
+        more = list_of(str, more)
+        others = more.split(";") if isinstance(more, str) else _alternatives(more, layout.more_references)
+        return tuple(dict.fromkeys([*references, *filter(None, map(str.strip, others))]))
+
+    def _transcript(self, values: Values, choices: Choices | None) -> Transcript:
         name = self._layout.prompt
-        value = values.get(name) if isinstance(name, str) else name.fill(values)
+        if isinstance(name, str):
+            return self._messages(values.get(name), values)
+        if self._layout.choices:
+            lists = name.whole_fields & {"choices", *self._layout.choices.names} & {*LISTS}
+            values = {**values, **dict.fromkeys(lists, choices.lettered() if choices else "")}
+        return self._messages(name.fill(values), values)
+
+    def _messages(self, value: Any, values: Values) -> Transcript:
+        name = self._layout.prompt
         if isinstance(name, str) and name not in values:
             raise InputError(f"it has no {name}, which other records have.")
         if self._is_table and isinstance(name, str) and _MESSAGES.match(str(value)):
@@ -98,12 +154,26 @@ class PromptBuilder:
             return read_messages(value)
         if value is None or value == []:
             value = ""
+        if value == "" and name == "input" and _optional_text(values, self._layout.context):
+            return Transcript(asked=[""], answers=[None])  # a text to sum up has no question
         texts = value if isinstance(value, list) else [value]
         for number, text in enumerate(texts, start=1):
             if not isinstance(text, str) or not text.strip():
                 what = f"turn {number}" if isinstance(value, list) and value else "the prompt"
                 raise InputError(f"{what} is {'empty' if isinstance(text, str) else 'not text. Put it in quotes'}.")
         return Transcript(asked=texts, answers=[None] * len(texts))
+
+
+def by_folded_name(fields: Values) -> Values:
+    return {folded(name): None if _is_nan(value) else value for name, value in fields.items()}
+
+
+def _limit(value: Any) -> int | None:
+    if value in _NOTHING:
+        return None
+    if not re.fullmatch(r"[1-9]\d{0,8}(?:\.0)?", str(value).strip()):
+        raise InputError(f"max_new_tokens is {value!r:.40}, and must be a whole number above 0.")
+    return int(float(value))
 
 
 def _is_nan(value: object) -> bool:
@@ -117,7 +187,7 @@ def _as_text(value: Any, name: str | None) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _optional_text(values: dict[str, Any], name: str | None) -> str | None:
+def _optional_text(values: Values, name: str | None) -> str | None:
     value = values.get(name or "")
     return None if value is None or not str(value).strip() else _as_text(value, name)
 
@@ -144,6 +214,9 @@ def _alternatives(value: Any, name: str | None = None) -> tuple[str, ...]:
     """Reads a turn's references, any of which is a right answer."""
     if isinstance(value, dict) and isinstance(value.get("text"), list):  # as in SQuAD
         value = value["text"]
+    answers = value if isinstance(value, list) else [value]
+    if answers and all(isinstance(answer, dict) and "text" in answer for answer in answers):  # SQuAD's own file
+        value = list(dict.fromkeys(_as_text(answer["text"], name) for answer in answers))
     if isinstance(value, dict) and "role" in value:  # as in TRL
         value = value.get("content", value)
     try:

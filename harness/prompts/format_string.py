@@ -28,6 +28,7 @@ class FormatString:
                 raise InputError(f"prompts.format holds braces that name no field. {_BRACES}")
             self._parts.append((literal, [folded(match[1]), *re.findall(r"\[(.+?)\]", match[2])] if match else []))
         self.names = tuple(dict.fromkeys(path[0] for _, path in self._parts if path))
+        self.whole_fields = {path[0] for _, path in self._parts if len(path) == 1}
         if not self.names:
             raise InputError(f"prompts.format names no field, so every prompt would be the same. {_BRACES}")
 
@@ -36,6 +37,14 @@ class FormatString:
         shown = [_shown(fields, path) if path else "" for _, path in self._parts]
         parts = (literal + text for (literal, _), text in zip(self._parts, shown, strict=True))
         return "".join(parts) if "".join(shown).strip() else ""
+
+    def context_end(self, filled: str, fields: Mapping[str, Any]) -> int | None:
+        """Finds where {context} ends in a text that was filled from these fields."""
+        for literal, path in self._parts:
+            if path[:1] == ["context"] and "context" in fields:
+                shown = literal + _shown(fields, path)
+                return filled.find(shown) + len(shown) if shown != literal and shown in filled else None
+        return None
 
 
 def _shown(fields: Mapping[str, Any], path: list[str]) -> str:

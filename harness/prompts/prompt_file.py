@@ -4,41 +4,55 @@ import re
 from collections.abc import Iterator, Sequence
 
 from harness.errors import InputError
-from harness.prompts.building import PromptBuilder
-from harness.prompts.field_mapping import HOW_TO_NAME, NONE, Layout, find_layout, unused_context
-from harness.readers import DataFile, Reading, Record, folded
-from harness.readers.grid import MissingColumnError
+from harness.prompts.building import PromptBuilder, by_folded_name
+from harness.prompts.choices import Values
+from harness.prompts.field_mapping import NONE, Layout, find_layout
+from harness.prompts.nesting import flattened
+from harness.prompts.unused_fields import UnusedField, unused_fields
+from harness.readers import Reading, Record, folded
 from harness.records import Prompt
 from harness.settings import PromptSettings
-from harness.wording import counted
+from harness.wording import counted, listed
 
 _MOST_PROBLEMS_LISTED = 5
 
 
-def read_prompts(file: DataFile, reading: Reading, settings: PromptSettings, scoring: bool) -> tuple[Prompt, ...]:
-    try:
-        records = file.records(reading)
-    except MissingColumnError as error:
-        raise InputError(f"{error}\n{HOW_TO_NAME}") from None
+def read_prompts(
+    records: list[Record], reading: Reading, settings: PromptSettings, scoring: bool, is_table: bool
+) -> tuple[Prompt, ...]:
     if not records:
         raise InputError(f"{reading.path} holds no prompts.")
+    records = flattened(records, reading, settings)
+    if not records:
+        raise InputError(f"{reading.path} holds no questions.")
     fields = dict.fromkeys(name for names in dict.fromkeys(tuple(one.fields) for one in records) for name in names)
+    values = [by_folded_name(record.fields) for record in records]
+    warnings = list[str]()
     try:
-        layout = find_layout(fields, settings, scoring)
+        layout = find_layout(list(fields), values, settings, scoring, warnings.append)
     except InputError as error:
         raise InputError(f"{reading.path}: {error}") from None
 
-    builder = PromptBuilder(layout, settings, file.is_table)
-    prompts, places = _valid_prompts(records, builder, reading, settings)
+    builder = PromptBuilder(layout, settings, is_table)
+    prompts, places = _valid_prompts(records, values, builder, reading, settings)
     if settings.recorded == "history" and not any(prompt.history for prompt in prompts):
         raise InputError(f"prompts.recorded=history would have no effect: {reading.path} records no earlier answers.")
-    if settings.path is not None:
+    if settings.recorded == "prefix" and not any(prompt.turns[-1].answer_prefix for prompt in prompts):
+        raise InputError(
+            f"prompts.recorded=prefix would have no effect: no record of {reading.path} ends with an answer."
+        )
+    unused = list(unused_fields(prompts, layout.used))
+    if settings.path is not None or settings.dataset is not None:
         answered = builder.answered and not scoring and settings.reference_field != NONE
-        reading.note(f"{reading.path}: {_described(prompts, layout, answered)}")
-    warnings = list(_category_warnings(prompts, places))
+        reading.note(f"{reading.path}: {_described(prompts, layout, answered)}{_passed_over(unused)}")
+    if settings.recorded == "references" and not scoring:
+        for advice in _recorded_advice(builder):
+            reading.note(f"{reading.path}: {advice}")
+    warnings += _category_warnings(prompts, places)
     warnings += [
-        f"the field {name} does not reach the model. prompts.format can add it as {{{name}}}."
-        for name in unused_context(layout, fields)
+        f"the field {field.name} does not reach the model. prompts.format can add it as {{{field.name}}}."
+        for field in unused
+        if field.is_like_question
     ]
     if builder.unread:
         warnings.append(f"of each message, {', '.join(sorted(builder.unread))} is left out.")
@@ -51,8 +65,27 @@ def read_prompts(file: DataFile, reading: Reading, settings: PromptSettings, sco
     return tuple(prompts)
 
 
+def _passed_over(unused: Sequence[UnusedField]) -> str:
+    names = [f"`{field.name}`" for field in unused]
+    return f" The text in {listed(names)} reaches neither the model nor the references." if names else ""
+
+
+def _recorded_advice(builder: PromptBuilder) -> Iterator[str]:
+    if builder.ends_unanswered:
+        yield (
+            "the model answers every message of the user's, and the recorded answers are only references. "
+            "If they are worked examples, add prompts.recorded=history."
+        )
+    if builder.ends_unfinished:
+        yield "a last answer seems to stop short. To have the model continue it, add prompts.recorded=prefix."
+
+
 def _valid_prompts(
-    records: Sequence[Record], builder: PromptBuilder, reading: Reading, settings: PromptSettings
+    records: Sequence[Record],
+    values: Sequence[Values],
+    builder: PromptBuilder,
+    reading: Reading,
+    settings: PromptSettings,
 ) -> tuple[list[Prompt], dict[str, str]]:
     """Gives the valid prompts, and the place in the file of each id."""
     prompts = list[Prompt]()
@@ -60,7 +93,7 @@ def _valid_prompts(
     problems = list[str]()
     for number, (place, fields) in enumerate(records, start=1):
         try:
-            prompt = builder.build(fields, number)
+            prompt = builder.build(fields, values[number - 1], number)
             if prompt.id in places:
                 raise InputError(
                     f"the id {prompt.id} is also on {places[prompt.id]}. prompts.id_field=none numbers them."
@@ -72,14 +105,14 @@ def _valid_prompts(
             places[prompt.id] = place
     if problems:
         more = len(problems) - _MOST_PROBLEMS_LISTED
-        listed = "\n".join(problems[:_MOST_PROBLEMS_LISTED])
+        lines = "\n".join(problems[:_MOST_PROBLEMS_LISTED])
         if more > 0:
-            listed += f"\nAnd {more:,} more."
+            lines += f"\nAnd {more:,} more."
         if not prompts:
-            raise InputError(listed)
+            raise InputError(lines)
         if not settings.skip_invalid:
-            raise InputError(f"{listed}\nprompts.skip_invalid=true runs the other {len(prompts):,}.")
-        reading.note(f"Warning: {len(problems):,} of {len(records):,} records are left out.\n{listed}")
+            raise InputError(f"{lines}\nprompts.skip_invalid=true runs the other {len(prompts):,}.")
+        reading.note(f"Warning: {len(problems):,} of {len(records):,} records are left out.\n{lines}")
     return prompts, places
 
 
@@ -89,6 +122,11 @@ def _described(prompts: Sequence[Prompt], layout: Layout, answered: bool) -> str
     source = f"`{layout.prompt}`" if isinstance(layout.prompt, str) else "prompts.format"
     if layout.input:
         source += f" and `{layout.input}`"
+    if layout.context and isinstance(layout.prompt, str):
+        source = f"`{layout.context}` and {source}"
+    if layout.choices:
+        first, *others = layout.choices.names
+        source += f" with the choices in `{first}` to `{others[-1]}`" if others else f" with the choices in `{first}`"
     parts = [f"{counted(count, 'prompt')} from {source}"]
     parts.append(f"ids from `{layout.id}`" if layout.id else "numbered from 1")
     if layout.reference or answered:
@@ -99,6 +137,7 @@ def _described(prompts: Sequence[Prompt], layout: Layout, answered: bool) -> str
     for what, having in (
         ("several right answers", sum(any(answers[1:] for answers in prompt.references) for prompt in prompts)),
         ("a system message", sum(prompt.system is not None for prompt in prompts)),
+        ("an answer prefix", sum(bool(prompt.turns[-1].answer_prefix) for prompt in prompts)),
         ("a fixed history", sum(bool(prompt.history) for prompt in prompts)),
         ("no category", sum(prompt.category is None for prompt in prompts) if layout.category else 0),
     ):

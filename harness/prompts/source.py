@@ -1,22 +1,27 @@
 """The prompts that a run's settings select."""
 
 import heapq
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness.errors import InputError
 from harness.files.text import pinned_sha256, read_bytes, text_sha256
-from harness.prompts.field_mapping import prompt_names
+from harness.prompts.building import by_folded_name
+from harness.prompts.dataset import dataset_location, read_split
+from harness.prompts.few_shot import with_answer_prefix, with_examples
+from harness.prompts.field_mapping import HOW_TO_NAME, prompt_names
+from harness.prompts.format_string import FormatString
 from harness.prompts.named import named_set
 from harness.prompts.prompt_file import read_prompts
 from harness.readers import DataFile, Reading, file_type_of
 from harness.readers.data_file import FILE_TYPES
+from harness.readers.grid import MissingColumnError
 from harness.readers.lines import other_type
 from harness.records import MESSAGE_ID, Message, Prompt
 from harness.settings import PromptSettings
 from harness.settings.keys import DEFAULTS, FIELD_KEYS
-from harness.wording import listed, suggest
+from harness.wording import counted, listed, suggest, with_brackets
 
 
 @dataclass(frozen=True)
@@ -26,21 +31,72 @@ class Source:
     prompts: tuple[Prompt, ...]
     sha256: str | None
     notes: tuple[str, ...] = ()
+    pinned: Mapping[str, str | None] = field(default_factory=dict)  # the keys of `prompts` that reading has settled
 
 
 def read_source(settings: PromptSettings, scoring: bool) -> Source:
+    source = _read(settings, scoring)
+    if not settings.shots:
+        return source
+    prompts = source.prompts
+    if settings.shots_path is None and settings.shots_split is None:
+        note = f"The first {counted(settings.shots, 'prompt')} of the set serve as examples, and are not asked."
+        shown = with_examples(prompts[settings.shots :], prompts, settings.shots, "the set")
+        return replace(source, prompts=shown, notes=(*source.notes, note))
+    # The examples are laid out like the prompts, and are read by the same keys.
+    elsewhere = {"message": None, "sha256": None, "name": None, "url": None, "sheet": None, **source.pinned}
+    if settings.shots_path is None:
+        elsewhere["split"] = settings.shots_split
+    else:
+        elsewhere |= {"path": settings.shots_path, "dataset": None}
+    examples = _read(settings.model_copy(update=elsewhere), scoring)
+    origin = settings.shots_path or f"the split {settings.shots_split}"
+    notes = [*source.notes, *(note for note in examples.notes if note.startswith("Warning"))]
+    shown_texts = {example.turns[-1].whole for example in examples.prompts[: settings.shots]}
+    leaked = sum(prompt.turns[-1].whole in shown_texts for prompt in prompts)
+    if leaked:
+        notes.append(
+            f"Warning: the examples from {origin} show the answer to {counted(leaked, 'prompt')} that is asked."
+        )
+    return replace(source, prompts=with_examples(prompts, examples.prompts, settings.shots, origin), notes=tuple(notes))
+
+
+def _read(settings: PromptSettings, scoring: bool) -> Source:
     if settings.message is not None:
         if not settings.message.strip():
             raise InputError("prompts.message is empty.")
-        return Source((Prompt(MESSAGE_ID, (Message(settings.message, settings.input),)),), None)
+        source = Source((Prompt(MESSAGE_ID, (Message(settings.message, settings.input),)),), None)
+    elif settings.dataset is not None:
+        source = _read_dataset(settings, scoring)
+    else:
+        source = _read_file(settings, scoring)
+    if settings.answer_prefix is None:
+        return source
+    return replace(source, prompts=with_answer_prefix(source.prompts, settings.answer_prefix))
 
+
+def _read_dataset(settings: PromptSettings, scoring: bool) -> Source:
+    location = dataset_location(str(settings.dataset))
+    _require_defaults(
+        settings, ["prompts.file_type", "prompts.encoding", "prompts.sheet", "prompts.header"], "a data set"
+    )
+    split = read_split(settings, settings.split)
+    sha256 = pinned_sha256(split.sha256, settings.sha256, "prompts.sha256", location)
+    notes = list[str]()
+    name = with_brackets(location, ", ".join(filter(None, [settings.subset, split.name])))
+    reading = Reading(Path(name), prompt_names(settings), notes.append)
+    prompts = read_prompts(split.records, reading, settings, scoring, is_table=False)
+    return Source(prompts, sha256, tuple(notes), {"dataset": location, "split": split.name, "revision": split.revision})
+
+
+def _read_file(settings: PromptSettings, scoring: bool) -> Source:
     path = named_set(settings) if settings.path is None else Path(settings.path).expanduser()
     file_type = _file_type(path, settings, scoring)
     notes = list[str]()
     file = DataFile(path, file_type, notes.append, settings.encoding)
     downloaded = settings.path is None and settings.url is not None  # and so checked already, byte for byte
     sha256 = settings.sha256 if downloaded else pinned_sha256(file.sha256, settings.sha256, "prompts.sha256", path)
-    reading = Reading(path, prompt_names(settings), notes.append, settings.sheet)
+    reading = Reading(path, prompt_names(settings, file_type == "text"), notes.append, settings.sheet, settings.header)
     if file_type == "text":
         text = str(file.content)
         if scoring:
@@ -56,7 +112,11 @@ def read_source(settings: PromptSettings, scoring: bool) -> Source:
                 f"{path}, line 1 looks like {other.upper()}. Add prompts.file_type={other}, "
                 "or prompts.file_type=text for a prompt on each line."
             )
-    return Source(read_prompts(file, reading, settings, scoring), sha256, tuple(notes))
+    try:
+        records = file.records(reading)
+    except MissingColumnError as error:
+        raise InputError(f"{error}\n{HOW_TO_NAME} If the table has no header, add prompts.header=false.") from None
+    return Source(read_prompts(records, reading, settings, scoring, file.is_table), sha256, tuple(notes))
 
 
 def _file_type(path: Path, settings: PromptSettings, scoring: bool) -> str:
@@ -74,10 +134,16 @@ def _file_type(path: Path, settings: PromptSettings, scoring: bool) -> str:
         unused.append("prompts.encoding")
     if file_type == "text":
         unused += [key for key in FIELD_KEYS if scoring or key != "prompts.format"]
-    for key in unused:
-        if getattr(settings, key.removeprefix("prompts.")) != DEFAULTS[key]:
-            raise InputError(f"{key} does not apply to {path}, which is read as {file_type}.")
+    if not FILE_TYPES[file_type].is_table:
+        unused.append("prompts.header")
+    _require_defaults(settings, unused, f"{path}, which is read as {file_type}")
     return file_type
+
+
+def _require_defaults(settings: PromptSettings, keys: Sequence[str], subject: str) -> None:
+    for key in keys:
+        if getattr(settings, key.removeprefix("prompts.")) != DEFAULTS[key]:
+            raise InputError(f"{key} does not apply to {subject}.")
 
 
 def select_prompts(prompts: Sequence[Prompt], settings: PromptSettings) -> tuple[Prompt, ...]:
@@ -93,4 +159,15 @@ def select_prompts(prompts: Sequence[Prompt], settings: PromptSettings) -> tuple
         ids = (prompt.id for prompt in prompts)
         drawn = set(heapq.nsmallest(settings.sample, ids, lambda name: text_sha256(f"{settings.sample_seed} {name}")))
         prompts = [prompt for prompt in prompts if prompt.id in drawn]
-    return tuple(prompts[: settings.limit])
+    prompts = prompts[: settings.limit]
+    if settings.format is None:
+        return tuple(prompts)
+    format_string = FormatString(settings.format)
+    return tuple(_with_context_end(prompt, format_string) for prompt in prompts)
+
+
+def _with_context_end(prompt: Prompt, format_string: FormatString) -> Prompt:
+    """Marks a format string's context. The mark is not saved, since it would change the ids of released runs."""
+    (message,) = prompt.turns
+    end = format_string.context_end(message.text, by_folded_name(prompt.meta))
+    return prompt if end is None else replace(prompt, turns=(replace(message, context_end=end),))

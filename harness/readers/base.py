@@ -28,6 +28,7 @@ class Reading:
     names: tuple[str, ...]  # folded; a table's header holds one of them. The first names a bare text
     note: Note
     sheet: str | None = None
+    has_header: bool = True  # of a table
 
     def error(self, place: str, problem: str) -> InputError:
         return InputError(f"{self.path}, {place}: {problem}")

@@ -4,13 +4,14 @@ import csv
 import io
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from harness.errors import InputError
 from harness.files.limits import MOST_DATA_BYTES
 from harness.readers.base import Reading, Record, folded
-from harness.readers.grid import ROWS_SEARCHED, Row, find_header, is_blank, no_header, table_records
+from harness.readers.grid import ROWS_SEARCHED, Row, find_header, is_blank, no_header, numbered_header, table_records
 from harness.wording import counted
 
 _SEPARATORS = ",;\t|"
@@ -25,6 +26,8 @@ def read_csv(text: str, reading: Reading, usual: str = ",") -> Iterator[Record]:
     if stated:
         text = text[stated.end() :]
         separators = {stated[1]: None}
+    if not reading.has_header:
+        return _without_header(text, separators, reading)
     separator, padded, index = _dialect(text, separators, reading)
     quoted = separator != "\t" or _has_sound_quotes(text, reading)
     rows = _rows(text, separator, reading, padded, quoted)
@@ -34,6 +37,23 @@ def read_csv(text: str, reading: Reading, usual: str = ",") -> Iterator[Record]:
 
 def read_tsv(text: str, reading: Reading) -> Iterator[Record]:
     return read_csv(text, reading, "\t")
+
+
+def _without_header(text: str, separators: Iterable[str], reading: Reading) -> Iterator[Record]:
+    """Takes the separator that gives the most rows one width, and of several such, the widest table."""
+    tops = {
+        separator: list(itertools.islice(_rows(text, separator, reading, strict=False), ROWS_SEARCHED))
+        for separator in separators
+    }
+
+    def regularity(separator: str) -> tuple[int, int]:
+        widths = Counter(len(row.cells) for row in tops[separator] if row.filled and len(row.cells) > 1)
+        return max(((rows, width) for width, rows in widths.items()), default=(0, 0))
+
+    separator = max(tops, key=regularity)
+    header = numbered_header(tops[separator], reading)
+    rows = _rows(text, separator, reading, quoted=separator != "\t" or _has_sound_quotes(text, reading))
+    return table_records([], header, _as_wide_as(header, rows, reading), reading)
 
 
 def _dialect(text: str, separators: Iterable[str], reading: Reading) -> tuple[str, bool, int]:
@@ -102,6 +122,7 @@ def _as_wide_as(header: Row, rows: Iterable[Row], reading: Reading) -> Iterator[
         expected = len(header.cells)
         if count < named or not all(map(is_blank, row.cells[expected:])) or count != len(first.cells):
             odd = first if count == expected else row
+            others = "the header has" if reading.has_header else "other rows have"
             cells = counted(len(odd.cells), "cell")
-            raise reading.error(odd.place, f"it has {cells}, and the header has {expected}.\n{_QUOTING}")
+            raise reading.error(odd.place, f"it has {cells}, and {others} {expected}.\n{_QUOTING}")
         yield row

@@ -57,6 +57,15 @@ def no_header(rows: Sequence[Row], reading: Reading) -> InputError:
     )
 
 
+def numbered_header(rows: Sequence[Row], reading: Reading) -> Row:
+    """Stands for the header of a table that has none."""
+    first = next((row for row in rows if row.filled), None)
+    if first is None:
+        raise InputError(f"{reading.path} is empty.")
+    width = max(index for row in rows for index, cell in enumerate(row.cells) if not is_blank(cell)) + 1
+    return Row(first.place, [f"c{number}" for number in range(1, width + 1)])
+
+
 class MissingColumnError(InputError):
     """The caller knows which setting would name the column."""
 

@@ -2,7 +2,7 @@
 
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow
@@ -30,12 +30,16 @@ def read_parquet(data: bytes, reading: Reading) -> Iterator[Record]:
         sizes = itertools.accumulate(batch.nbytes for batch in file.iter_batches(_ROWS_AT_ONCE))
         if any(size > MOST_DATA_BYTES for size in sizes):
             raise too_large(reading.path)
-        rows = (row for batch in file.iter_batches() for row in batch.to_pylist())
-        yield from (Record(f"row {number}", _plain(row)) for number, row in enumerate(rows, start=1))
+        yield from arrow_records(file.iter_batches())
     except InputError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{reading.path} is no readable Parquet file: {first_line(error)}") from error
+
+
+def arrow_records(batches: Iterable[Any]) -> Iterator[Record]:
+    rows = (row for batch in batches for row in batch.to_pylist())
+    return (Record(f"row {number}", _plain(row)) for number, row in enumerate(rows, start=1))
 
 
 def _plain(value: Any) -> Any:

@@ -16,7 +16,7 @@ from openpyxl.utils.escape import unescape
 from harness.errors import InputError, first_line
 from harness.files.limits import MOST_COLUMNS, MOST_DATA_BYTES, MOST_RECORDS, too_large, too_many
 from harness.readers.base import Reading, Record, Unreadable
-from harness.readers.grid import ROWS_SEARCHED, Row, find_header, no_header, table_records
+from harness.readers.grid import ROWS_SEARCHED, Row, find_header, no_header, numbered_header, table_records
 from harness.wording import suggest
 
 _PLAIN_ESCAPE = re.compile(r"_x00[01][0-9A-F]_")  # of a control character
@@ -78,7 +78,10 @@ def _records(workbook: _Workbook, reading: Reading) -> Iterator[Record]:
         raise InputError(f"{reading.path} has no sheet {reading.sheet}. {suggest(reading.sheet, titles)}")
     searched = titles if reading.sheet is None else [reading.sheet]
     tops = {title: list(itertools.islice(workbook.rows(title), ROWS_SEARCHED)) for title in searched}
-    found = {title: find_header(top, reading) for title, top in tops.items()}
+    if reading.has_header:
+        found = {title: find_header(top, reading) for title, top in tops.items()}
+    else:
+        found = {title: 0 for title, top in tops.items() if any(row.filled for row in top)}
     headers = {title: index for title, index in found.items() if index is not None}
     if not headers:
         raise no_header([row for top in tops.values() for row in top], reading)
@@ -89,6 +92,8 @@ def _records(workbook: _Workbook, reading: Reading) -> Iterator[Record]:
     if others:
         reading.note(f"{reading.path}: the sheet {title} is read, and not {', '.join(others)}.")
     rows = workbook.rows(title)
+    if not reading.has_header:
+        return table_records([], numbered_header(tops[title], reading), rows, reading)
     *above, header = itertools.islice(rows, index + 1)
     return table_records(above, header, rows, reading)
 

@@ -6,6 +6,7 @@ import pandas as pd
 
 from harness.metrics import BUILT_IN
 from harness.metrics.requested import ACCURACY
+from harness.metrics.samples import MAJORITY
 from harness.reporting.decision import decision_display
 from harness.reporting.display import (
     BUSY,
@@ -96,17 +97,25 @@ def metrics_display(results: Results, most: int | None = None) -> DisplayTable |
         return None
     summary = results.summary
     kinds = results.metric_kinds
-    # Accuracy repeats final_number. Where there is little room, it stands for every metric that needs references.
+    # Accuracy repeats final_number and pass_at_1. Where there is little room, it stands for every metric that needs
+    # references, and only the largest k is shown.
     repeated = set()
     if ACCURACY in kinds:
         repeated = {name for name, metric in BUILT_IN.items() if metric.needs_references} if most else {"final_number"}
+        repeated.add("pass_at_1")
+        if most:
+            repeated.update([name for name in kinds if name.startswith("pass_at_")][:-1])
     names = [name for name in kinds if name not in repeated or name == results.main_metric][:most]
     means = summary.to_dict("records")
     columns = shown_columns(means, [number_column(name, name, formats.metric_format(kinds[name])) for name in names])
 
     caption = "These are means over turns, with 95% intervals."
     if ACCURACY in names:
-        caption += " accuracy is the share of answers whose final number is right."
+        caption += " accuracy is the share of answers that are marked right."
+    if any(name.startswith("pass_at_") for name in names):
+        caption += " pass_at_k is the chance that k samples hold a right answer."
+    if MAJORITY in names:
+        caption += f" {MAJORITY} marks the commonest answer of a prompt's samples."
     counts = results.metrics.merge(summary[["run_id", "turns"]], on="run_id", suffixes=("", "_run"))
     partial_metrics = defaultdict(list)
     for name in names:

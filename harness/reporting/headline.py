@@ -44,6 +44,8 @@ def headline(results: Results) -> str:
 def _winner(ranking: Ranking) -> str:
     rows = ranking.table.to_dict("records")
     show = metric_format(ranking.kind)
+    if ranking.unfit:
+        return f"No setting is named the best by {ranking.metric}, since {ranking.unfit}."
     first = rows[0]
     against = first["against"]
     others = [row for row in rows if row["setting"] != against]

@@ -59,7 +59,8 @@ function showAnswers({ runs, turns }) {
       if (!answer) return element("div", "quiet", "This run has no such turn.");
       const same = answer !== answers[0] && answer[0] === answers[0]?.[0] ? " · same as the first column" : "";
       const text = element("div", "answer", ...marked(answer[0], answers[0]?.[0]));
-      return element("div", "", text, element("small", "", answer[1] + same));
+      const reasoning = answer[2] ? [element("details", "answer", element("summary", "", "Reasoning"), answer[2])] : [];
+      return element("div", "", ...reasoning, text, element("small", "", answer[1] + same));
     });
     const heading = element("small", "", place.filter(Boolean).join(" · "));
     const reference = turn.reference ? [element("div", "prompt reference", `Reference: ${turn.reference}`)] : [];

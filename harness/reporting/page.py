@@ -25,6 +25,8 @@ from harness.store.layout import REPORT
 from harness.store.saved_run import SavedRun
 from harness.wording import counted
 
+_LONGEST_EXTRACTED = 60  # characters; a longer one is the answer itself
+
 
 def write_page(results: Results, charts: Sequence[tuple[Chart, bytes]]) -> None:
     assets = {name: files(__package__).joinpath(f"page.{name}").read_text("utf-8") for name in ("html", "css", "js")}
@@ -76,14 +78,18 @@ def _answers(results: Results) -> dict[str, Any]:
     baselines = {pair.run.path: numbered.get(pair.baseline.path) for pair in results.pairs}
     turns: dict[object, dict[str, Any]] = {}
     main = {one.run.path: one.values.get(results.main_metric or "") for one in results.measured}
+    extracted = {metrics.run.path: metrics.built_in.extracted for metrics in results.measured}
     for number, run in enumerate(runs):
         for index, turn in enumerate(run.turns):
             place = {"id": turn.prompt_id, "turn": turn.turn, "sample": turn.sample_index}
             blank = place | {"category": turn.category, "prompt": turn.prompt, "answers": [None] * len(runs)}
             blank["reference"] = " or ".join(turn.references)
             turns.setdefault((turn.key, turn.prompt), blank)["answers"][number] = [
-                turn.response,
-                _footer(run, turn) + _score(results, main[run.path], index),
+                turn.parts.final_response,
+                _footer(run, turn)
+                + _extracted(run, extracted[run.path][index])
+                + _score(results, main[run.path], index),
+                turn.parts.reasoning,
             ]
     return {
         "runs": [{"label": results.labels[run.run_id], "baseline": baselines.get(run.path)} for run in runs],
@@ -95,6 +101,12 @@ def _footer(run: SavedRun, turn: TurnRecord) -> str:
     if run.task.marks_answers and turn.is_answered:
         return "right" if run.task.mark(turn) else f"wrong: it was {run.task.right_answer(turn)}"
     return f"{counted(len(turn.response_ids), 'token')} · {turn.finish_reason}"
+
+
+def _extracted(run: SavedRun, text: str | None) -> str:
+    if text is None or run.task.marks_answers or len(text) > _LONGEST_EXTRACTED:
+        return ""
+    return f" · taken as {text}"
 
 
 def _score(results: Results, values: Floats | None, index: int) -> str:

@@ -5,7 +5,6 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from harness.errors import InputError
@@ -20,11 +19,13 @@ from harness.results.compare.estimates import comparison_table, paired_turns_tab
 from harness.results.compare.fairness import comparison_caveats
 from harness.results.compare.speed_ratios import timing_caveats
 from harness.results.labels import run_labels
+from harness.results.metrics.fit import why_unfit
 from harness.results.metrics.ranking import RANKING_COLUMNS, Order, Ranking, rank
 from harness.results.metrics.run_metrics import (
     RunMetrics,
     kinds_of,
     metric_caveats,
+    metrics_of,
     metrics_table,
     with_means,
     with_values,
@@ -62,7 +63,7 @@ class Results:
 
     @cached_property
     def turns(self) -> pd.DataFrame:
-        table = turns_table(self.runs, [metrics.column(ACCURACY) for metrics in self.measured])
+        table = turns_table(self.runs, [metrics.built_in for metrics in self.measured])
         return with_values(table, self.measured, self.metric_kinds)
 
     @cached_property
@@ -75,7 +76,7 @@ class Results:
 
     @cached_property
     def measured(self) -> list[RunMetrics]:
-        return list(map(RunMetrics, self.runs))
+        return metrics_of(self.runs)
 
     @cached_property
     def metric_kinds(self) -> dict[str, Kind]:
@@ -91,14 +92,15 @@ class Results:
         """The metric that settings are ranked by: the first candidate that several runs have, or else any run."""
         if self.order is not None:
             return self.order.metric
-        candidates = [name for metrics in self.measured for name in metrics.stored]
-        if self.recall.empty:
-            candidates.append(ACCURACY)
-        has_matches = any(np.nansum(metrics.column("exact_match")) for metrics in self.measured)
-        candidates.append("exact_match" if has_matches else "chrf")
-        present = [name for name in dict.fromkeys(candidates) if name in self.metric_kinds]
+        asked = [name for metrics in self.measured for name in metrics.stored]
+        usual = [name for name in self._usual_metrics if not why_unfit(name, self.measured)]
+        present = [name for name in dict.fromkeys(asked + usual) if name in self.metric_kinds]
         shared = [name for name in present if sum(name in metrics.values for metrics in self.measured) > 1]
         return next(iter(shared or present), None)
+
+    @property
+    def _usual_metrics(self) -> list[str]:
+        return [name for name in (ACCURACY, "chrf") if name in self.metric_kinds] if self.recall.empty else []
 
     @cached_property
     def ranked(self) -> Ranking | None:
@@ -167,4 +169,7 @@ class Results:
         ]
         found = [*run_caveats(self.runs, self.labels), *comparison_caveats(self.paired, self.labels), *unclear]
         found += timing_caveats(self.pairs, self.labels)
+        if self.main_metric is None and self._usual_metrics and len(self.runs) > 1:
+            name = self._usual_metrics[-1]
+            found.append(f"The settings are not ranked by {name}, since {why_unfit(name, self.measured)}.")
         return [*found, *metric_caveats(self.measured), *(self.ranked.caveats if self.ranked else ())]

@@ -66,6 +66,8 @@ TURN_COLUMNS = (
     _of_turn("category", "str"),
     _of_turn("prompt", "str"),
     _of_turn("response", "str"),
+    Column("reasoning", "str", attrgetter("parts.reasoning")),
+    Column("final_response", "str", attrgetter("parts.final_response")),
     Column("reference", "str", _reference),
     _of_turn("temperature", "float64"),
     _of_turn("response_ids", "object"),
@@ -74,6 +76,7 @@ TURN_COLUMNS = (
     _measure("prefill_tokens", "int64"),
     _measure("shared_prefill_tokens", "int64"),
     Column("response_tokens", "int64", lambda turn: len(turn.response_ids)),
+    Column("reasoning_tokens", "Int64", attrgetter("parts.reasoning_tokens")),
     _measure("ttft_s", "float64"),
     _measure("latency_s", "float64"),
     _measure("decode_tokens_per_s", "float64"),
@@ -113,6 +116,11 @@ def _overflow_turns(run: SavedRun) -> int:
 
 def _response_tokens(run: SavedRun) -> int:
     return sum(len(turn.response_ids) for turn in run.turns)
+
+
+def _reasoning_tokens(run: SavedRun) -> int | None:
+    counts = [turn.parts.reasoning_tokens for turn in run.turns]
+    return None if None in counts else sum(filter(None, counts))
 
 
 def _scored_tokens(run: SavedRun) -> int:
@@ -172,6 +180,7 @@ SUMMARY_COLUMNS = (
     _count("turns", value=lambda run: len(run.turns), heading="turns", hides_zeros=False, in_terminal=False),
     _count("overflow_turns", value=_overflow_turns, heading="overflows", in_terminal=False),
     _count("response_tokens", value=_response_tokens, heading="new tokens", needs=_generates),
+    _count("reasoning_tokens", dtype="Int64", value=_reasoning_tokens, heading="reasoning tokens", needs=_generates),
     _count("scored_tokens", value=_scored_tokens, heading="scored tokens", needs=_scores_text),
     _seconds("ttft_s_p50", value=_percentile("ttft_s", 50), heading="first token, s"),
     _seconds("ttft_s_p95", value=_percentile("ttft_s", 95)),
@@ -201,4 +210,9 @@ SUMMARY_COLUMNS = (
 
 FIXED_NAMES = frozenset(
     {*LABEL_COLUMNS, *(column.name for column in (*TURN_COLUMNS, *SUMMARY_COLUMNS)), "correct", "seed"}
+)
+# An earlier release let a user's metric have one of these names, so such a metric takes the column's place.
+LATER_NAMES = frozenset(
+    {"reasoning", "final_response", "reasoning_tokens", "extracted_answer", "allocated_cache_bytes"}
+    | {"throughput_tokens_per_s", "disturbed_share"}
 )

@@ -70,6 +70,8 @@ def _telling_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     keys = varying_keys(settings)
     implied = {"template.name", *(key for key in keys if key.endswith(".sha256"))}
     implied.update(follower for key in keys if key != "seed" for follower in FOLLOWERS_OF.get(key, ()))
+    if "prompts.shots" in keys and len({values.get("prompts.shots_path") for values in settings} - {None}) == 1:
+        implied.add("prompts.shots_path")
     if "task.kind" in keys:  # it says which keys a run has
         implied.update(key for key in keys if len({str(values[key]) for values in settings if key in values}) == 1)
     # A key that only some runs read says no more than their temperature or number of beams.
@@ -88,7 +90,7 @@ def _words(run: Manifest, keys: Sequence[str], peers: Sequence[Manifest]) -> lis
         if key == "model.adapters":
             others = {path for peer in peers for path in peer.settings[key]}
             value = "+".join(_shortened(path, others) for path in value) or "none"
-        elif key.endswith((".name", ".path")):
+        elif key.endswith((".name", "path", ".dataset")):
             value = _shortened(value, {peer.settings.get(key) or "" for peer in peers})
         name = "model" if key == "model.name" else key.rpartition(".")[2]
         if name == "_target_":

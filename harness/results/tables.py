@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from harness.metrics.requested import ACCURACY
 from harness.records import LABEL_COLUMNS, TokenColumns
 from harness.results.columns import SUMMARY_COLUMNS, TURN_COLUMNS, TURN_KEY_COLUMNS, Column, Row, estimate_columns
-from harness.results.intervals import Floats, wilson
+from harness.results.intervals import wilson
 from harness.results.labels import varying_keys
+from harness.store.builtin_metrics import ScoredTurns
 from harness.store.saved_run import SavedRun
 
 _RECALL_COLUMNS = (Column("distance", "int64"), Column("trials", "int64"), *estimate_columns("accuracy"))
@@ -34,9 +36,10 @@ def labelled_table(
     return pd.concat([labels, pd.DataFrame(series)], axis=1)
 
 
-def turns_table(runs: Sequence[SavedRun], marks: Sequence[Floats]) -> pd.DataFrame:
-    """Builds the turns table. `marks` are each run's values for `correct`: 1, 0 or NaN for each turn."""
+def turns_table(runs: Sequence[SavedRun], scored: Sequence[ScoredTurns]) -> pd.DataFrame:
     table = labelled_table(runs, [run.turns for run in runs], TURN_COLUMNS)
+    table["extracted_answer"] = pd.Series([text for scores in scored for text in scores.extracted], dtype="str")
+    marks = [scores.values.get(ACCURACY, np.full(len(scores.extracted), np.nan)) for scores in scored]
     table["correct"] = pd.Series(np.concatenate(marks)).astype("boolean")
     metas = [turn.meta for run in runs for turn in run.turns]
     names = dict.fromkeys(name for meta in metas for name in meta)

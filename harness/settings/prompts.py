@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from harness.schema import Count, Key, Positive, Section, Sha256, Text, Texts
 
@@ -14,9 +14,17 @@ def _reads_no_file(tree: Mapping[str, Any]) -> str | None:
 
 
 def _set_is_replaced(tree: Mapping[str, Any]) -> str | None:
-    if tree["prompts"].get("path") or tree["prompts"].get("message"):
-        return "prompts.path or prompts.message replaces the named set"
+    if any(tree["prompts"].get(key) for key in ("path", "message", "dataset")):
+        return "prompts.path, prompts.message or prompts.dataset replaces the named set"
     return None
+
+
+def _has_no_dataset(tree: Mapping[str, Any]) -> str | None:
+    return None if tree["prompts"].get("dataset") else "it goes with prompts.dataset"
+
+
+def _has_no_shots(tree: Mapping[str, Any]) -> str | None:
+    return None if tree["prompts"].get("shots") else "it goes with prompts.shots above 0"
 
 
 def _draws_no_sample(tree: Mapping[str, Any]) -> str | None:
@@ -33,25 +41,46 @@ _ORIGIN = partial(Key, effect="nothing", stage="origin")
 _FILE = partial(Key, effect="nothing", stage="file", added_later=True, unused_when=_reads_no_file)
 _FIELDS = partial(_FILE, stage="fields")
 _SELECTION = partial(Key, effect="nothing", stage="selection")
-_ORIGINS = ("prompts.name", "prompts.path", "prompts.message")
+_ORIGINS = ("prompts.name", "prompts.path", "prompts.message", "prompts.dataset")
+_OF_DATASET = partial(_ORIGIN, text="name", added_later=True, unused_when=_has_no_dataset)
+_OF_SHOTS = partial(_FILE, unused_when=_has_no_shots)
+_OF_CONTENT = (*_ORIGINS, "prompts.subset", "prompts.split", "prompts.revision")
+_MOST_SHOTS = 10_000
+
+
+def _other_origins(key: str) -> tuple[str, ...]:
+    return tuple(origin for origin in _ORIGINS if origin != f"prompts.{key}")
 
 
 class PromptSettings(Section):
     name: Annotated[Text | None, _ORIGIN(unused_when=_set_is_replaced)] = None
     url: Annotated[Text | None, _ORIGIN(unused_when=_set_is_replaced, replaced_by=("prompts.name",))] = None
-    sha256: Annotated[Sha256 | None, _ORIGIN(text="name", unused_when=_reads_no_file, replaced_by=_ORIGINS)] = None
-    path: Annotated[Text | None, _ORIGIN(text="path", replaced_by=("prompts.name", "prompts.message"))] = None
-    message: Annotated[Text | None, _ORIGIN(text="prose", replaced_by=("prompts.name", "prompts.path"))] = None
+    sha256: Annotated[Sha256 | None, _ORIGIN(text="name", unused_when=_reads_no_file, replaced_by=_OF_CONTENT)] = None
+    path: Annotated[Text | None, _ORIGIN(text="path", replaced_by=_other_origins("path"))] = None
+    message: Annotated[Text | None, _ORIGIN(text="prose", replaced_by=_other_origins("message"))] = None
+    dataset: Annotated[Text | None, _ORIGIN(text="path", added_later=True, replaced_by=_other_origins("dataset"))] = (
+        None
+    )
+    subset: Annotated[Text | None, _OF_DATASET()] = None
+    split: Annotated[Text | None, _OF_DATASET()] = None
+    revision: Annotated[Text | None, _OF_DATASET(replaced_by=("prompts.dataset",))] = None
     input: Annotated[Text | None, _ORIGIN(text="prose", unused_when=_has_no_message)] = None
     file_type: Annotated[Literal["auto", "json", "csv", "tsv", "xlsx", "parquet", "yaml", "text"], _FILE()] = "auto"
     encoding: Annotated[Text | None, _FILE(text="name")] = None
     sheet: Annotated[Text | None, _FILE(text="name")] = None
+    header: Annotated[bool, _FILE()] = True
     field: Annotated[Text | None, _FIELDS(text="name", replaced_by=("prompts.format",))] = None
     format: Annotated[Text | None, _FIELDS(text="prose", escapes=True, replaced_by=("prompts.field",))] = None
     id_field: Annotated[Text | None, _FIELDS(text="name")] = None
     category_field: Annotated[Text | None, _FIELDS(text="name")] = None
     reference_field: Annotated[Text | None, _FIELDS(text="name")] = None
-    recorded: Annotated[Literal["references", "history"], _FIELDS()] = "references"
+    choice_key: Annotated[Literal["auto", "from_0", "from_1", "text"], _FIELDS()] = "auto"
+    recorded: Annotated[Literal["references", "history", "prefix"], _FIELDS()] = "references"
+    answer_prefix: Annotated[Text | None, _FILE(text="prose", escapes=True, unused_when=None)] = None
+    shots: Annotated[Count, Field(le=_MOST_SHOTS), _FILE(unused_when=None)] = 0
+    shots_path: Annotated[Text | None, _OF_SHOTS(text="path", replaced_by=("prompts.shots_split",))] = None
+    shots_split: Annotated[Text | None, _OF_SHOTS(text="name", replaced_by=("prompts.shots_path",))] = None
+    own_limits: Annotated[bool, _FILE()] = True
     skip_invalid: Annotated[bool, _FIELDS()] = False
     categories: Annotated[Texts, _SELECTION(text="label")] = ()
     sample: Annotated[Positive | None, _SELECTION(added_later=True, unused_when=_reads_no_file)] = None
@@ -70,10 +99,16 @@ class PromptSettings(Section):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if self.path is not None and self.message is not None:
-            raise ValueError("prompts.path and prompts.message are both set; keep one of them")
-        if self.field is not None and self.format is not None:
-            raise ValueError("prompts.field and prompts.format are both set; keep one of them")
+        for rivals in (("path", "message", "dataset"), ("field", "format"), ("shots_path", "shots_split")):
+            given = [key for key in rivals if getattr(self, key) is not None]
+            if len(given) > 1:
+                raise ValueError(f"prompts.{given[0]} and prompts.{given[1]} are both set; keep one of them")
+        if self.shots_split is not None and self.dataset is None:
+            raise ValueError("prompts.shots_split goes with prompts.dataset; for a file, use prompts.shots_path")
+        if self.shots and self.message is not None and self.shots_path is None:
+            raise ValueError("prompts.message has no examples of its own; name a file by prompts.shots_path")
+        if self.shots and self.conversation == "continuous":
+            raise ValueError("prompts.shots puts examples before each prompt; use separate conversations")
         if self.recorded == "history" and self.conversation == "continuous":
             raise ValueError("prompts.recorded=history gives each prompt a past of its own; use separate conversations")
         return self

@@ -53,6 +53,7 @@ def _turn(line: bytes) -> TurnRecord:
 
 def append_turn(run: Path, turn: TurnRecord) -> None:
     stored = vars(turn) | {"measures": vars(turn.measures), "tokens": turn.tokens.as_lists()}
+    stored["parsed"] = turn.parsed and vars(turn.parsed)
     with writing(run / JOURNAL), (run / JOURNAL).open("ab") as file:
         file.write(json.dumps(stored).encode() + b"\n")
 

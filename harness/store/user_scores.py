@@ -23,6 +23,8 @@ class Scores:
     code_sha256: str | None = None
     journal_sha256: str | None = None
     answer_hashes: Sequence[str] = ()
+    kind: Mapping[str, Any] | None = None  # the fields of the `Kind` that it declares
+    failure: str | None = None  # where and why it raised, if it did on some turns
 
 
 def read_scores(run: Path) -> dict[str, Scores]:

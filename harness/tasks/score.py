@@ -20,6 +20,12 @@ class Score(Task):
         "prompts.input",
         "prompts.reference_field",
         "prompts.recorded",
+        "prompts.choice_key",
+        "prompts.answer_prefix",
+        "prompts.shots",
+        "prompts.shots_path",
+        "prompts.shots_split",
+        "prompts.own_limits",
         "runner.stream",
     )
     why_unused = "task=score reads each text as it is and generates nothing"

@@ -1,11 +1,13 @@
 """A conversation as the model sees it: one stream of token ids."""
 
 import copy
-from dataclasses import dataclass
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Self
 
 from harness.errors import InputError
-from harness.records import Message
+from harness.records import Message, first_difference
 from harness.settings import TemplateSettings
 from harness.templates.encoding import Encoder
 from harness.templates.template import MARKER, History, Template
@@ -17,6 +19,7 @@ class Context:
 
     ids: list[int]
     kept_tokens: int  # how many of the ids carry over from the last turn's stream
+    question_start: int | None = None  # where the message's own context ends, if it has one
 
 
 class Conversation:
@@ -59,11 +62,17 @@ class Conversation:
         self._stream = list(context.ids)
         return Context(context.ids + suffix, kept_tokens=0) if self._encoder.for_encoder else context
 
-    def record(self, answer: str, answer_ids: list[int], unencoded: str = "") -> None:
-        """Adds the answer, which `answer_ids` and then `unencoded` spell. The template closes it, not its end token."""
+    def record(self, answer: str, answer_ids: list[int], unencoded: str = "", final: str | None = None) -> None:
+        """Adds the answer, which `answer_ids` and then `unencoded` spell. The template closes it, not its end token.
+
+        `final` goes into the history in its place.
+        """
         space = self._encoder.dropped_space(answer_ids)
-        self._history.append((self._asked, self._template.remembered(answer, space)))
-        self._answer_in_stream = space + answer
+        prefix = self._prefix()
+        said = answer if final is None else final
+        remembered = self._template.remembered(*((prefix + space + said, "") if prefix else (said, space)))
+        self._history.append((self._asked, remembered))
+        self._answer_in_stream = prefix + space + answer
         self._stream += answer_ids
         self._unencoded = unencoded
 
@@ -73,7 +82,31 @@ class Conversation:
     def _encoded_whole(self) -> Context:
         self._rendered = self._render(self._history)
         encode = self._encoder.plain if self._template.owns_special_tokens else self._encoder.opening
-        return Context(encode(self._rendered), kept_tokens=0)
+        return self._context([], self._rendered, encode)
+
+    def _prefix(self) -> str:
+        """Gives the answer prefix, with a space before it where it would otherwise run into a plain header."""
+        prefix = self._asked.answer_prefix
+        needs_space = (
+            prefix[:1].isalnum() and re.search(r"[\w:?.!]\Z", self._rendered[-1:]) and not self._template.source
+        )
+        return f" {prefix}" if needs_space else prefix
+
+    def _context(self, stream: list[int], text: str, encode: Callable[[str], list[int]]) -> Context:
+        """Adds the text, which ends with the assistant's header, and the answer prefix to the stream."""
+        message = self._asked
+        if message.context_end is None:
+            return Context(stream + encode(text + self._prefix()), len(stream))
+        # The template may change the message's spacing, so it is asked what follows the context.
+        marked = replace(message, text=MARKER + message.text[message.context_end :])
+        following = self._template.render(self._settings.system, [], marked).partition(MARKER)[2]
+        cut = len(text) - (first_difference(text[::-1], following[::-1]) or 0)
+        head = encode(text[:cut])
+        if message.is_split:
+            ids = head + self._encoder.continuation(text[cut:] + self._prefix())
+            return Context(stream + ids, len(stream), len(stream) + len(head))
+        ids = encode(text + self._prefix())
+        return Context(stream + ids, len(stream), len(stream) + self._encoder.tokens_covering(head, ids))
 
     def _appended(self) -> Context:
         *earlier, (last_message, last_answer) = self._history
@@ -91,4 +124,4 @@ class Conversation:
         changes_answer = bool(last_answer) and rendered != self._rendered + self._answer_in_stream + added
         self.rewrites_history |= changes_answer or before.rstrip() != self._rendered.rstrip()
         self._rendered = rendered
-        return Context(self._stream + self._encoder.continuation(self._unencoded + added), len(self._stream))
+        return self._context(self._stream, self._unencoded + added, self._encoder.continuation)

@@ -1,12 +1,15 @@
 """Turns a template's text into token ids, and finds what ends an answer."""
 
-from collections.abc import Iterable, Sequence
+import heapq
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from transformers import PreTrainedTokenizerBase
 
 from harness.errors import InputError
-from harness.records import Message
+from harness.records import Message, first_difference
 from harness.templates.template import MARKER, Template
 
 # Texts that tokenizers rarely join to what follows.
@@ -50,6 +53,15 @@ class Encoder:
                 return ids[len(head) :]
         return self.plain(text)
 
+    def tokens_covering(self, head: list[int], ids: list[int]) -> int:
+        """Counts the tokens of `ids` up to the one in which the text of `head` ends."""
+        common = first_difference(head, ids)
+        if common is None or common == len(head):
+            return len(head)
+        wanted = len(self.as_text(head[common:]))
+        ends = range(common + 1, len(ids))
+        return next((end for end in ends if len(self.as_text(ids[common:end])) >= wanted), len(ids))
+
     def loses_characters(self, text: str) -> bool:
         unknown = self._tokenizer.unk_token_id
         return unknown is not None and self.plain(text).count(unknown) > text.count(self._tokenizer.unk_token)
@@ -65,7 +77,13 @@ class Encoder:
         together, *apart = (self._tokenizer.decode(part) for part in (anchor + first, anchor, first))
         return " " if together == f"{apart[0]} {apart[1]}" else ""
 
-    def stops(self, template: Template, stop_strings: Sequence[str], model_end_ids: Iterable[int]) -> Stops:
+    def stops(
+        self,
+        template: Template,
+        stop_strings: Sequence[str],
+        model_end_ids: Iterable[int],
+        closes_reasoning: Callable[[str], bool] = lambda token: False,
+    ) -> Stops:
         """Gives what ends an answer.
 
         Special tokens are absent from decoded text, so a stop string that is one becomes an end token.
@@ -75,16 +93,20 @@ class Encoder:
             if hidden and string not in self.special_ids:
                 raise InputError(f"The stop string {string!r} can never match: give the token {hidden} on its own.")
         strings = dict.fromkeys((*template.stop_strings, *stop_strings))
-        token_ids = {*model_end_ids, *template.stop_token_ids, *self._closing_token(template)}
+        token_ids = {*model_end_ids, *template.stop_token_ids}
+        token_ids.update(
+            self.special_ids[token] for token in self._closing_tokens(template) if not closes_reasoning(token)
+        )
         token_ids.update(self.special_ids[string] for string in strings if string in self.special_ids)
         return Stops(frozenset(token_ids), tuple(string for string in strings if string not in self.special_ids))
 
-    def _closing_token(self, template: Template) -> list[int]:
-        """Gives the special token with which the template ends an answer; generation configs often omit it."""
-        try:
-            text = template.render(None, [(Message("Hello"), MARKER)], Message("Hello"))
-        except InputError:
-            return []  # a template for single turns
-        closing = text.partition(MARKER)[2].lstrip()
-        matches = [token for token in self.special_ids if closing.startswith(token)]
-        return [self.special_ids[max(matches, key=len)]] if matches else []
+    def _closing_tokens(self, template: Template) -> Iterator[str]:
+        """Gives the special tokens that end a last answer and an earlier one; generation configs often omit them."""
+        hello = Message("Hello")
+        renderings: list[Callable[[], str]] = [partial(template.render, None, [(hello, MARKER)], hello)]
+        if template.render_finished:
+            renderings.append(partial(template.render_finished, hello, MARKER))
+        for render in renderings:
+            with suppress(InputError):  # a template for single turns
+                closing = render().partition(MARKER)[2].lstrip()
+                yield from heapq.nlargest(1, filter(closing.startswith, self.special_ids), key=len)

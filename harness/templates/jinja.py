@@ -49,13 +49,18 @@ def jinja_template(source: str, settings: TemplateSettings, tokenizer: PreTraine
         messages = [] if system is None else [{"role": "system", "content": system}]
         for asked, answer in history:
             messages += [{"role": "user", "content": asked.whole}, {"role": "assistant", "content": answer}]
-        messages.append({"role": "user", "content": message.whole})
+        return apply([*messages, {"role": "user", "content": message.whole}])
+
+    def render_finished(message: Message, answer: str) -> str:
+        return apply([{"role": "user", "content": message.whole}, {"role": "assistant", "content": answer}])
+
+    def apply(messages: list[dict[str, str]]) -> str:
         try:
             text = tokenizer.apply_chat_template(
                 messages,
                 chat_template=program,
                 tokenize=False,
-                add_generation_prompt=True,
+                add_generation_prompt=messages[-1]["role"] == "user",
                 **settings.kwargs,  # type: ignore[arg-type]
             )
         except jinja2.TemplateSyntaxError as error:
@@ -69,4 +74,10 @@ def jinja_template(source: str, settings: TemplateSettings, tokenizer: PreTraine
         unread = settings.kwargs.keys() - _variables(source)
         if unread:
             raise InputError(f"{origin} never reads template.kwargs.{min(unread)}, so it would have no effect.")
-    return Template(settings.kind, render, owns_special_tokens=settings.kind == "tokenizer", source=source)
+    return Template(
+        settings.kind,
+        render,
+        owns_special_tokens=settings.kind == "tokenizer",
+        source=source,
+        render_finished=render_finished,
+    )

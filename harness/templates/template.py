@@ -22,6 +22,12 @@ class Template:
     strips_answers: bool = False  # it writes the space around an answer itself
     owns_special_tokens: bool = False  # the tokenizer adds none to its text
     source: str | None = None  # Jinja text
+    # Renders one message and its answer as a whole conversation, where that may end otherwise than a turn inside one.
+    render_finished: Callable[[Message, str], str] | None = None
+
+    def header(self) -> str:
+        """Gives what it writes between the user's message and the answer."""
+        return self.render(None, [], Message(MARKER)).rpartition(MARKER)[2]
 
     def remembered(self, answer: str, dropped_space: str) -> str:
         """Gives an answer as it goes into the history."""

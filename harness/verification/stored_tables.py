@@ -9,15 +9,15 @@ import pandas as pd
 
 from harness.errors import InputError, first_line
 from harness.records import TurnKey, first_difference
-from harness.results.metrics.correctness import marks_of
 from harness.results.metrics.turn_values import built_in_values, code_sha256
 from harness.results.tables import tokens_table, turns_table
 from harness.store.builtin_metrics import read_metric_values
 from harness.store.layout import JOURNAL, METRIC_VALUES, SUMMARY_CSV, TOKENS_PARQUET, TURNS_PARQUET
 from harness.store.saved_run import SavedRun
+from harness.store.user_scores import read_scores
 
 _BUILDERS: dict[str, Callable[[SavedRun], pd.DataFrame]] = {
-    TURNS_PARQUET: lambda run: turns_table([run], [np.array(marks_of(run), float)]),
+    TURNS_PARQUET: lambda run: turns_table([run], [built_in_values(run)]),
     TOKENS_PARQUET: lambda run: tokens_table([run]),
 }
 _TURN_KEY = ["prompt_id", "turn", "sample_index"]
@@ -51,12 +51,19 @@ class StoredTables:
             stored = by_run.get(run_id, built.iloc[:0])
             key = [*_TURN_KEY, "position"] if file == TOKENS_PARQUET else _TURN_KEY
             # A user's own column is typed by all the runs together, so one run's cannot be rebuilt.
-            columns = [name for name in built if name in stored and not str(name).startswith("meta.")]
+            passed = {*_not_rebuilt(run), *(name for name in built if str(name).startswith("meta."))}
+            columns = [name for name in built if name in stored and name not in passed]
             expected = {tuple(row[name] for name in key): row for row in _records(built[columns])}
             for row in _records(stored[columns]):
                 yield from _row_flaws(file, row, expected.pop(tuple(row.get(name) for name in key), None))
             if run_id in self._whole:
                 yield from (f"{_row_place(row)}: {file} lacks this row." for row in expected.values())
+
+
+def _not_rebuilt(run: SavedRun) -> set[str]:
+    """Gives the columns that hold a user's metric, or the marks of another release."""
+    is_marked_alike = read_metric_values(run, code_sha256()) is not None
+    return {*read_scores(run.path), *(() if is_marked_alike else ("correct", "extracted_answer"))}
 
 
 def journal_flaws(run: SavedRun) -> Iterator[str]:
@@ -75,10 +82,11 @@ def journal_flaws(run: SavedRun) -> Iterator[str]:
 
 def metric_flaws(run: SavedRun) -> Iterator[str]:
     """Computes the built-in metrics again, since loading trusts their stored values."""
-    stored = read_metric_values(run, code_sha256())
-    if stored is None:
+    saved = read_metric_values(run, code_sha256())
+    if saved is None:
         return
-    computed = built_in_values(run)
+    stored = saved.values
+    computed = built_in_values(run).values
     for name in stored | computed:
         if name not in stored or name not in computed or not np.allclose(stored[name], computed[name], equal_nan=True):
             yield f"{METRIC_VALUES} holds other values of {name} than the journal gives. Delete that file."

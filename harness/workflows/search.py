@@ -16,6 +16,7 @@ from harness.config.interpolation import escape_interpolation
 from harness.errors import InputError, RunError, first_line
 from harness.metrics import BUILT_IN
 from harness.metrics.requested import ACCURACY, BUILT_IN_NAMES, RequestedMetric, load_metrics, metric_entries
+from harness.metrics.samples import is_sample_metric
 from harness.planning.cells import Cell, CellReader
 from harness.results.collection import Results
 from harness.results.metrics.user_metrics import apply_metrics
@@ -42,7 +43,8 @@ class Searcher:
         metrics: Sequence[RequestedMetric],
     ) -> None:
         assert sweep.search is not None
-        asked = {metric.name: metric for metric in (*load_metrics(metric_entries(BUILT_IN_NAMES)), *metrics)}
+        built_in = dict.fromkeys((*BUILT_IN_NAMES, *filter(is_sample_metric, sweep.cells[0].objective)))
+        asked = {metric.name: metric for metric in (*load_metrics(metric_entries(list(built_in))), *metrics)}
         # The objective comes first, and so is what the report ranks by.
         names = dict.fromkeys((*sweep.cells[0].objective, *(metric.name for metric in metrics)))
         self._metrics = [asked[name] for name in names if name in asked]

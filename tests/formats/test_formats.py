@@ -33,6 +33,9 @@ def test_a_sample_loads_and_reports_all_that_it_held(sample):
     assert rebuilt.filter(like="decode_speed_ratio").isna().all(axis=None)
     assert (rebuilt["kl_high"] > stored["kl_high"]).all()
     before["comparison.csv"] = stored.drop(columns=["kl_high", *stored.filter(like="decode_speed_ratio")])
+    # Each metric that has been added since has rows of its own.
+    has_been_there = after["metrics.csv"]["metric"].isin(before["metrics.csv"]["metric"])
+    after["metrics.csv"] = after["metrics.csv"][has_been_there].reset_index(drop=True)
     for name, table in before.items():
         assert len(table), name
         pd.testing.assert_frame_equal(after[name][table.columns], table, obj=name)

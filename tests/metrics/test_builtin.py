@@ -10,7 +10,13 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 
 from harness.metrics import BUILT_IN, Answer
-from harness.metrics.final_answer import final_number, stated_number
+from harness.metrics.builtin import stated_number
+from harness.metrics.marks import mark
+from harness.metrics.numbers import only_number
+
+
+def final_number(response):
+    return only_number(mark(response, ["0"]).extracted or "")
 
 
 @pytest.mark.parametrize(

@@ -139,9 +139,11 @@ def test_scores_neither_replace_a_metric_nor_vanish_for_their_name(run, tmp_path
 
 def test_runs_are_never_left_scored_in_two_ways(run):
     saved, calls = run(*SMALL, "sampling.temperature=0,1", f"metrics={LETTERS}"), iter(range(8))
-    with pytest.raises(harness.RunError, match="StopIteration"):
-        harness.report(saved.path, metrics={"letters": lambda answer: next(calls)})
+    with pytest.raises(harness.RunError, match="ZeroDivisionError"):
+        harness.report(saved.path, metrics={"letters": lambda answer: 1 / 0})
     assert list(harness.load(saved.path).turns["letters"]) == list(saved.turns["letters"])
+    harness.report(saved.path, metrics={"letters": lambda answer: next(calls)})
+    assert list(harness.load(saved.path).turns["letters"].fillna(-1)) == [*range(8), *[-1] * 4]
 
 
 def test_a_metric_that_a_resumed_run_outgrew_is_flagged(run, stop_after, tmp_path):

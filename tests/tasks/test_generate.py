@@ -183,8 +183,8 @@ class TestSettingsAreAppliedAndNoneIsHidden:
 
     def test_what_the_sampler_lacks_is_refused(self, run, tmp_path):
         model = tiny_model()
-        model.generation_config.no_repeat_ngram_size = 3
-        with pytest.raises(InputError, match="cannot apply no_repeat_ngram_size=3"):
+        model.generation_config.min_length = 3
+        with pytest.raises(InputError, match="cannot apply min_length=3"):
             run(f"model.name={save(tmp_path / 'm', model)}", "sampling=checkpoint")
 
     def test_a_temperature_samples_under_greedy_and_a_moot_key_is_reported(self, run, capsys):

@@ -12,11 +12,13 @@ import pandas as pd
 from harness.errors import InputError
 from harness.metrics import BUILT_IN, Kind
 from harness.metrics.requested import ACCURACY
+from harness.metrics.samples import is_sample_metric
 from harness.results import intervals
 from harness.results.columns import ENDS
 from harness.results.compare.baselines import Baseline, is_baseline
 from harness.results.intervals import Estimate
 from harness.results.labels import pooled_labels
+from harness.results.metrics.fit import why_unfit
 from harness.results.metrics.run_metrics import RunMetrics, mean_estimate, numbered, units_of
 from harness.settings.keys import FILE_KEYS, NO_EFFECT_KEYS, SEED_KEYS
 from harness.wording import counted, suggest
@@ -44,6 +46,7 @@ class Ranking:
     table: pd.DataFrame  # a row for each setting, in order
     units: str  # what the intervals rest on, as in "20 prompts"
     caveats: Sequence[str]
+    unfit: str | None  # why the metric cannot say which setting is better
 
 
 def require_metric(name: str, kinds: Mapping[str, Kind]) -> None:
@@ -53,7 +56,10 @@ def require_metric(name: str, kinds: Mapping[str, Kind]) -> None:
         raise InputError("These runs have no answers to rank. For losses and speeds, use compare without --metric.")
     hint = suggest(name, kinds)
     if name in (ACCURACY, "final_number"):
-        hint = f"It needs references that are numbers. {suggest('', kinds)}"
+        needed = "short enough to mark" if name == ACCURACY else "numbers"
+        hint = f"It needs references that are {needed}. {suggest('', kinds)}"
+    elif is_sample_metric(name) and not any(map(is_sample_metric, kinds)):
+        hint = "It needs sampling.samples above 1, and references that can be marked."
     elif name in BUILT_IN:
         hint = "It needs sampling.samples above 1." if BUILT_IN[name].needs_samples else "It needs references."
     raise InputError(f"These runs have no metric {name}. {hint}")
@@ -91,6 +97,8 @@ def rank(measured: Sequence[RunMetrics], kinds: Mapping[str, Kind], order: Order
         if label != against:
             totals = np.bincount(units, values - common[against].to_numpy())
             gap = intervals.difference_interval(totals, np.bincount(units), kind.is_share, comparisons)
+            width = kind.high - kind.low
+            gap = Estimate(*map(float, np.clip(gap, -width, width)))
         run_ids = " ".join(metrics.run.run_id for metrics in pool)
         told_apart = bool(gap.low > 0 or gap.high < 0)
         rows.append((int(place), label, metric, *mean, *gap, against, told_apart, len(common), len(pool), run_ids))
@@ -98,7 +106,10 @@ def rank(measured: Sequence[RunMetrics], kinds: Mapping[str, Kind], order: Order
     unit_count = len(set(units))
     basis = f"{counted(unit_count, 'block')} of one conversation" if is_one_stream else counted(unit_count, "prompt")
     caveats = list(_caveats(metric, measured, usable, len(every_turn), len(common)))
-    return Ranking(metric, kind, lowest_first, pd.DataFrame(rows, columns=RANKING_COLUMNS), basis, caveats)
+    unfit = why_unfit(metric, usable)
+    if unfit:
+        caveats.append(f"{metric} does not show which setting is better, since {unfit}.")
+    return Ranking(metric, kind, lowest_first, pd.DataFrame(rows, columns=RANKING_COLUMNS), basis, caveats, unfit)
 
 
 def _pools(measured: Sequence[RunMetrics]) -> dict[str, list[RunMetrics]]:

@@ -1,6 +1,5 @@
 """Each run's metrics: a value for each turn, and their mean with its interval."""
 
-import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -11,15 +10,15 @@ import numpy as np
 import pandas as pd
 
 from harness.metrics import BUILT_IN, Kind
-from harness.metrics.builtin import SHARE
-from harness.metrics.final_answer import are_numbers
+from harness.metrics.builtin import RATING, SHARE
 from harness.metrics.requested import ACCURACY, BUILT_IN_NAMES
+from harness.metrics.samples import is_sample_metric
 from harness.results import intervals
 from harness.results.columns import ENDS, Column, Row, estimate_columns
 from harness.results.intervals import Estimate, Floats
 from harness.results.metrics.turn_values import built_in_values, code_sha256
 from harness.results.tables import labelled_table
-from harness.store.builtin_metrics import MetricValues, read_metric_values, write_metric_values
+from harness.store.builtin_metrics import MetricValues, ScoredTurns, read_metric_values, write_metric_values
 from harness.store.saved_run import SavedRun
 from harness.store.user_scores import read_scores
 
@@ -32,10 +31,12 @@ class RunMetrics:
     def __init__(self, run: SavedRun) -> None:
         self.run = run
         self.stored = read_scores(run.path)  # users' own metrics and judges' scores
+        # The names that are the user's own. A built-in metric of such a name is left out.
+        self.replaced = {name for name, scores in self.stored.items() if scores.source.get("_target_") != name}
         self._saved = read_metric_values(run, code_sha256())
 
     @cached_property
-    def built_in(self) -> MetricValues:
+    def built_in(self) -> ScoredTurns:
         return built_in_values(self.run) if self._saved is None else self._saved
 
     def save(self) -> None:
@@ -51,7 +52,12 @@ class RunMetrics:
             column = np.array([scores.values.get(turn.key) for turn in self.run.turns], float)
             if not np.isnan(column).all():
                 found[name] = column
-        return found | self.built_in
+        return found | {name: column for name, column in self.built_in.values.items() if name not in self.replaced}
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """Where and why each metric raised."""
+        return self.built_in.failures | {name: scores.failure for name, scores in self.stored.items() if scores.failure}
 
     def column(self, name: str) -> Floats:
         """Gives a metric's values, or NaN for every turn if the run lacks it."""
@@ -80,7 +86,17 @@ class RunMetrics:
     def bounded(self, name: str, kind: Kind) -> Kind:
         """Adds any limit that this run's settings put on the metric."""
         limit = self.run.settings.get("sampling.max_new_tokens") if name == "length" else None
-        return kind if limit is None else replace(kind, high=limit)
+        # A prompt may have a higher limit of its own.
+        return kind if limit is None or np.nanmax(self.values[name]) > limit else replace(kind, high=limit)
+
+
+def metrics_of(runs: Iterable[SavedRun]) -> list[RunMetrics]:
+    """Opens the runs' metrics. A name that is the user's in one run means the same in all of them."""
+    measured = list(map(RunMetrics, runs))
+    replaced = {name for metrics in measured for name in metrics.replaced}
+    for metrics in measured:
+        metrics.replaced = replaced
+    return measured
 
 
 def numbered(items: Iterable[Hashable]) -> np.ndarray:
@@ -92,18 +108,28 @@ def numbered(items: Iterable[Hashable]) -> np.ndarray:
 def kinds_of(measured: Sequence[RunMetrics]) -> dict[str, Kind]:
     """Gives every metric that some run has, with those that were asked for first."""
     present = {name for metrics in measured for name in metrics.values}
-    names = dict.fromkeys((*(name for metrics in measured for name in metrics.stored), *BUILT_IN_NAMES))
+    of_samples = sorted(filter(is_sample_metric, present), key=lambda name: (len(name), name))
+    asked = (name for metrics in measured for name in metrics.stored)
+    names = dict.fromkeys((*asked, ACCURACY, *of_samples, *BUILT_IN))
     return {name: _kind_of(name, measured) for name in names if name in present}
 
 
 def _kind_of(name: str, measured: Sequence[RunMetrics]) -> Kind:
-    if name in BUILT_IN:
-        return BUILT_IN[name].kind
+    if not any(name in metrics.replaced for metrics in measured):
+        return BUILT_IN[name].kind if name in BUILT_IN else SHARE
     values = np.concatenate([metrics.column(name) for metrics in measured])
-    stored = (value for metrics in measured if name in metrics.stored for value in metrics.stored[name].values.values())
+    values = values[~np.isnan(values)]
+    stored = [metrics.stored[name] for metrics in measured if name in metrics.stored]
+    kind = next((Kind(**scores.kind) for scores in stored if scores.kind), None)
+    if kind is None and name.startswith("judge_") and "file" in stored[0].source:
+        kind = RATING  # an earlier release stored no range
+    if kind is not None and kind.low <= values.min() and values.max() <= kind.high:
+        return kind
     # Zeros alone may be a count.
-    are_marks = name == ACCURACY or (values == 1).any() or isinstance(next(stored, None), bool)
-    return SHARE if are_marks and np.isin(values[~np.isnan(values)], (0, 1)).all() else Kind()
+    are_marks = (values == 1).any() or isinstance(
+        next((v for scores in stored for v in scores.values.values()), None), bool
+    )
+    return SHARE if are_marks and np.isin(values, (0, 1)).all() else Kind()
 
 
 def units_of(prompt_numbers: np.ndarray, is_one_stream: bool) -> np.ndarray:
@@ -139,7 +165,7 @@ def metrics_table(measured: Sequence[RunMetrics], kinds: dict[str, Kind]) -> pd.
 
 def with_values(turns: pd.DataFrame, measured: Sequence[RunMetrics], kinds: dict[str, Kind]) -> pd.DataFrame:
     """Adds a column for each metric to the turns table. Accuracy is there already, as `correct`."""
-    names = dict.fromkeys(name for name in (*BUILT_IN, *kinds) if name != ACCURACY)
+    names = dict.fromkeys((*BUILT_IN, *(name for name in kinds if name in measured[0].replaced)))
     return turns.assign(**{name: np.concatenate([metrics.column(name) for metrics in measured]) for name in names})
 
 
@@ -149,7 +175,7 @@ def with_means(summary: pd.DataFrame, metrics: pd.DataFrame, kinds: dict[str, Ki
     for name in dict.fromkeys((*BUILT_IN_NAMES, *kinds)):
         rows = metrics[metrics["metric"] == name].set_index("run_id").reindex(summary["run_id"])
         columns |= {name + end: rows[f"mean{end}"].to_numpy() for end in ENDS}
-    return summary.join(pd.DataFrame(columns, index=summary.index))
+    return summary.drop(columns=list(columns), errors="ignore").join(pd.DataFrame(columns, index=summary.index))
 
 
 def truncation_note(measured: Sequence[RunMetrics]) -> str | None:
@@ -166,7 +192,9 @@ def metric_caveats(measured: Sequence[RunMetrics]) -> Iterator[str]:
     truncation = truncation_note(measured)
     if truncation:
         yield f"{truncation} A higher sampling.max_new_tokens may change the scores."
-    yield from itertools.islice(_why_no_accuracy(measured), 1)
+    failures = {name: why for metrics in reversed(measured) for name, why in metrics.failures.items()}
+    for name, why in failures.items():
+        yield f"The metric {name} has no value where it failed, as on {why}"
     for name in dict.fromkeys(name for metrics in measured for name in metrics.stored):
         scored = [(metrics.run, metrics.stored[name]) for metrics in measured if name in metrics.stored]
         sources = [scores.source for _, scores in scored]
@@ -176,17 +204,3 @@ def metric_caveats(measured: Sequence[RunMetrics]) -> Iterator[str]:
             yield f"A run has gone on since {name} was computed, and its later turns lack it. Add it again by `report`."
         if not any(name in metrics.values for metrics in measured):
             yield f"The metric {name} has no value for any turn."
-
-
-def _why_no_accuracy(measured: Sequence[RunMetrics]) -> Iterator[str]:
-    """Explains each run in which most references are numbers, and a few others rule out an accuracy."""
-    for metrics in measured:
-        if "final_number" not in metrics.values or ACCURACY in metrics.values:
-            continue
-        referenced = [turn for turn in metrics.run.turns if turn.references]
-        others = [turn for turn in referenced if not are_numbers([turn.references])]
-        if 2 * len(others) < len(referenced):
-            yield (
-                f"There is no accuracy, since the reference of {others[0].key} is no plain number "
-                f"({others[0].references[0]!r:.40}). final_number covers the turns whose reference is one."
-            )

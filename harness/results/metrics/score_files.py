@@ -10,12 +10,13 @@ from statistics import fmean
 from typing import Any
 
 from harness.errors import InputError
+from harness.metrics.builtin import RATING
 from harness.readers import DataFile, Reading, Record, file_type_of, folded
 from harness.readers.data_file import FILE_TYPES
 from harness.readers.grid import is_blank
 from harness.records import LABEL_COLUMNS, TurnKey
 from harness.results.columns import ENDS
-from harness.results.metrics.user_metrics import TAKEN_NAMES
+from harness.results.metrics.user_metrics import TABLE_NAMES, TAKEN_NAMES, declared
 from harness.store.saved_run import SavedRun
 from harness.store.user_scores import Scores, add_scores, read_scores
 from harness.wording import Note, counted, listed
@@ -41,7 +42,10 @@ def add_outside_scores(path: Path, runs: Sequence[SavedRun], note: Note) -> None
             earlier = read_scores(run.path)
             added = {name: {key: fmean(values) for key, values in by_turn.items()} for name, by_turn in found.items()}
             kept = {name: dict(earlier[name].values) if name in earlier else {} for name in added}
-            add_scores(run.path, {name: Scores({"file": path.name}, kept[name] | added[name]) for name in added})
+            scores = {
+                name: Scores({"file": path.name}, kept[name] | added[name], kind=read.kinds.get(name)) for name in added
+            }
+            add_scores(run.path, scores)
     for name in dict.fromkeys(name for found in read.found.values() for name in found):
         count = sum(len(found.get(name, ())) for found in read.found.values())
         note(f"{path}: {name} is added to {count:,} of {sum(len(run.turns) for run in runs):,} turns.")
@@ -56,6 +60,7 @@ class _ScoreFile:
         self._turns = {run.path: {turn.key for turn in run.turns} for run in runs}
         self._left_out: dict[str, int] = defaultdict(int)  # rows, by why
         self._other_runs: dict[str, None] = {}
+        self.kinds: dict[str, dict[str, Any]] = {}
         self.found: dict[Path, dict[str, dict[TurnKey, list[float]]]] = defaultdict(lambda: defaultdict(dict))
 
     def take(self, records: Sequence[Record]) -> None:
@@ -88,7 +93,8 @@ class _ScoreFile:
             folded(name) for scores in stored for name in scores if "_target_" in scores[name].source
         }
         passed = {*_KEY, *LABEL_COLUMNS, "category", *(key for run in self._runs.values() for key in run.settings)}
-        passed |= taken if "response_ids" in columns else set()
+        if "response_ids" in columns:
+            passed |= taken | (TABLE_NAMES if "final_response" in columns else set())
         names: dict[str, str] = {}
         for column in (column for column in columns if column not in passed and not column.startswith("meta.")):
             if re.fullmatch(r"column_\d+|unnamed:_\d+", column):
@@ -140,7 +146,9 @@ class _ScoreFile:
             self._left_out["had no rating, and count for nothing"] += 1
             return
         judge = row["judge"][0] if isinstance(row.get("judge"), list) and row["judge"] else row.get("judge") or ""
-        scores = self.found[run.path][re.sub(r"\W+", "_", f"judge {judge}").strip("_").lower()].setdefault(key, [])
+        name = re.sub(r"\W+", "_", f"judge {judge}").strip("_").lower()
+        self.kinds[name] = declared(RATING)
+        scores = self.found[run.path][name].setdefault(key, [])
         if scores:
             self._left_out["judged a turn again. As in FastChat, its ratings are averaged"] += 1
         scores.append(score)

@@ -3,40 +3,95 @@
 import hashlib
 import math
 from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from importlib import metadata
-from importlib.resources import files
+from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from harness.metrics import BUILT_IN, Answer
+from harness.metrics.marks import Mark, mark
 from harness.metrics.requested import ACCURACY
+from harness.metrics.samples import sample_metric_names, sample_metrics
+from harness.metrics.stated import continued
 from harness.records import TurnRecord
-from harness.results.metrics.correctness import marks_of
-from harness.store.builtin_metrics import MetricValues
+from harness.store.builtin_metrics import MetricValues, ScoredTurns
 from harness.store.saved_run import SavedRun
+from harness.user_code import cause_of
 
-# The packages whose code decides these values.
-_DECIDING = ("harness.metrics", "harness.tasks", "harness.results.metrics")
+Value = TypeVar("Value")
+
+# The code that decides these values.
+_DECIDING_FILES = ("metrics/**/*.py", "tasks/*.py", "results/metrics/*.py", "reasoning.py")
+_DECIDING_LIBRARIES = ("sacrebleu", "math-verify")
 
 
-def answers_of(run: SavedRun) -> dict[int, Answer]:
+def measure_turns(
+    run: SavedRun, indices: Iterable[int], measure: Callable[[int], Value]
+) -> tuple[dict[int, Value], str | None]:
+    """Measures turns by their index. One that raises loses only its own value, and the first such is described."""
+    values = {}
+    failures = []
+    for index in indices:
+        try:
+            values[index] = measure(index)
+        except Exception as error:  # a user's metric, or a library that meets a text which it did not foresee
+            failures.append(f"{run.turns[index].key}: {cause_of(error)}")
+    if len(failures) > 1:
+        return values, f"{len(failures):,} turns, the first of them {failures[0]}"
+    return values, next(iter(failures), None)
+
+
+def marks_of(run: SavedRun) -> tuple[dict[int, Mark], str | None]:
+    """Marks the answers by their turn's index, and says where that failed."""
+
+    def marked(index: int) -> Mark:
+        turn = run.turns[index]
+        if run.task.marks_answers:
+            return Mark(turn.response.strip(), run.task.mark(turn), "text")
+        return mark(continued(turn.answer_prefix, turn.parts.final_response), turn.references, turn.prompt)
+
+    answered = [index for index, turn in enumerate(run.turns) if turn.is_answered]
+    return measure_turns(
+        run, [index for index in answered if run.task.marks_answers or run.turns[index].references], marked
+    )
+
+
+def answers_of(run: SavedRun, marks: Mapping[int, Mark]) -> dict[int, Answer]:
     """Gives the answers by their turn's index. A turn that overflowed or failed has none."""
+    answers = {}
+    for indices in _samples_of(run):
+        ids = [run.turns[index].response_ids for index in indices]
+        texts = [run.turns[index].parts.final_response for index in indices]
+        extracted = [marks.get(index, Mark()).extracted for index in indices]
+        for number, index in enumerate(indices):
+            answers[index] = _answer(
+                run.turns[index],
+                marks.get(index, Mark()),
+                ids[:number] + ids[number + 1 :],
+                texts[:number] + texts[number + 1 :],
+                extracted[:number] + extracted[number + 1 :],
+            )
+    return dict(sorted(answers.items()))
+
+
+def _samples_of(run: SavedRun) -> Iterable[list[int]]:
+    """Gives the indices of the answered samples of each prompt's turn."""
     samples = defaultdict(list)
     for index, turn in enumerate(run.turns):
         if turn.is_answered:
             samples[turn.prompt_id, turn.turn].append(index)
-    answers = {}
-    for indices in samples.values():
-        ids = [run.turns[index].response_ids for index in indices]
-        for number, index in enumerate(indices):
-            answers[index] = _answer(run.turns[index], ids[:number] + ids[number + 1 :])
-    return dict(sorted(answers.items()))
+    return samples.values()
 
 
-def _answer(turn: TurnRecord, other_samples: list[list[int]]) -> Answer:
+def _answer(
+    turn: TurnRecord, marked: Mark, other_ids: list[list[int]], other_texts: list[str], other_answers: list[str | None]
+) -> Answer:
+    parts = turn.parts
     return Answer(
-        response=turn.response,
+        response=parts.final_response,
         references=list(turn.references),
         prompt=turn.prompt,
         prompt_id=turn.prompt_id,
@@ -47,30 +102,60 @@ def _answer(turn: TurnRecord, other_samples: list[list[int]]) -> Answer:
         finish_reason=turn.finish_reason,
         response_ids=turn.response_ids,
         nll=turn.tokens.losses(),
-        other_samples=other_samples,
+        other_samples=other_ids,
+        reasoning=parts.reasoning,
+        answer_prefix=turn.answer_prefix,
+        extracted_answer=marked.extracted,
+        correct=marked.correct,
+        other_responses=other_texts,
+        other_extracted_answers=other_answers,
     )
 
 
-def built_in_values(run: SavedRun) -> MetricValues:
-    """Gives each metric that some turn has. NaN stands for a turn that lacks it."""
-    values = {ACCURACY: np.array(marks_of(run), float)}
-    answers = answers_of(run) if run.task.answers_prompts else {}
-    referenced = {index: answer for index, answer in answers.items() if answer.references}
+def built_in_values(run: SavedRun) -> ScoredTurns:
+    marks, failure = marks_of(run)
+    failures = {ACCURACY: failure}
+    by_metric: dict[str, Mapping[int, float | None]] = {ACCURACY: {index: marks[index].correct for index in marks}}
+    by_metric |= _of_samples(run, marks)
+    answers = answers_of(run, marks) if run.task.answers_prompts else {}
+    referenced = [index for index, answer in answers.items() if answer.references]
     for name, metric in BUILT_IN.items():
-        judged = referenced if metric.needs_references else answers
-        inputs = list(judged.values())
-        measured = metric.measure_all(inputs) if metric.measure_all else list(map(metric.measure, inputs))
-        values[name] = np.full(len(run.turns), math.nan)
-        values[name][list(judged)] = np.array(measured, float)
-    return {name: column for name, column in values.items() if not np.isnan(column).all()}
+        if metric.measure_all:
+            by_metric[name] = dict(zip(answers, metric.measure_all(list(answers.values())), strict=True))
+        else:
+            indices = referenced if metric.needs_references else answers
+            by_metric[name], failures[name] = measure_turns(run, indices, _by_index(metric.measure, answers))
+
+    values: MetricValues = {}
+    for name, by_index in by_metric.items():
+        column = np.full(len(run.turns), math.nan)
+        column[list(by_index)] = np.array(list(by_index.values()), float)
+        if not np.isnan(column).all():
+            values[name] = column
+    extracted = [marks[index].extracted if index in marks else None for index in range(len(run.turns))]
+    return ScoredTurns(values, extracted, {name: why for name, why in failures.items() if why})
+
+
+def _by_index(measure: Callable[[Answer], Value], answers: Mapping[int, Answer]) -> Callable[[int], Value]:
+    return lambda index: measure(answers[index])
+
+
+def _of_samples(run: SavedRun, marks: Mapping[int, Mark]) -> dict[str, dict[int, float]]:
+    """Gives pass@k and the majority's mark. Each sample of a turn gets the turn's value."""
+    samples = run.settings.get("sampling.samples", 1)
+    found: dict[str, dict[int, float]] = {name: {} for name in sample_metric_names(samples)}
+    for indices in _samples_of(run) if found else ():
+        marked = [marks[index] for index in indices if marks.get(index, Mark()).correct is not None]
+        for name, value in sample_metrics(marked, samples).items():
+            found[name] |= dict.fromkeys(indices, value)
+    return found
 
 
 @cache
 def code_sha256() -> str:
     """Hashes the code behind these values, so that stored ones are computed again once a metric has changed."""
-    digest = hashlib.sha256(metadata.version("sacrebleu").encode())
-    for package in _DECIDING:
-        for file in sorted(files(package).iterdir(), key=lambda file: file.name):
-            if file.name.endswith(".py"):
-                digest.update(file.read_bytes())
+    digest = hashlib.sha256(" ".join(map(metadata.version, _DECIDING_LIBRARIES)).encode())
+    for pattern in _DECIDING_FILES:
+        for file in sorted(Path(__file__).parents[2].glob(pattern)):
+            digest.update(file.read_bytes())
     return digest.hexdigest()

@@ -12,16 +12,17 @@ import numpy as np
 
 from harness.errors import InputError, RunError
 from harness.files.text import text_sha256
-from harness.metrics import Answer
+from harness.metrics import BUILT_IN, Answer, Kind
 from harness.metrics.requested import BUILT_IN_NAMES, RequestedMetric
-from harness.results.columns import ENDS, FIXED_NAMES
-from harness.results.metrics.turn_values import answers_of
+from harness.results.columns import ENDS, FIXED_NAMES, LATER_NAMES
+from harness.results.metrics.turn_values import answers_of, marks_of, measure_turns
 from harness.store.journal import journal_sha256
 from harness.store.saved_run import SavedRun
 from harness.store.user_scores import Scores, add_scores, read_scores
-from harness.user_code import cause_of
 
-TAKEN_NAMES = FIXED_NAMES | {"run", "tokens", "kl", "nll"} | {name + end for name in BUILT_IN_NAMES for end in ENDS}
+TABLE_NAMES = FIXED_NAMES | LATER_NAMES | {"run", "tokens", "kl", "nll"}
+TABLE_NAMES |= {name + end for name in BUILT_IN_NAMES for end in ENDS}
+TAKEN_NAMES = TABLE_NAMES - LATER_NAMES - {name for name, metric in BUILT_IN.items() if metric.added_later}
 
 
 def require_free_names(metrics: Iterable[RequestedMetric]) -> None:
@@ -36,22 +37,33 @@ def require_free_names(metrics: Iterable[RequestedMetric]) -> None:
 def apply_metrics(metrics: Sequence[RequestedMetric], runs: Iterable[SavedRun], afresh: bool = False) -> None:
     """Scores the answers that lack a score from this very code, or all of them if `afresh`.
 
-    Nothing is stored until all is computed, or a failure would leave the runs scored in two ways.
+    Nothing is stored until all is computed, or an interruption would leave the runs scored in two ways.
     """
     computed = {}
     for run in runs:
         if metrics and run.task.answers_prompts:
             earlier = {} if afresh else read_scores(run.path)
             computed[run.path] = {metric.name: _scores(metric, run, earlier.get(metric.name)) for metric in metrics}
+    for metric in metrics:
+        _require_a_value(metric.name, [scores[metric.name] for scores in computed.values()])
     for path, scores in computed.items():
         add_scores(path, scores)
 
 
+def _require_a_value(name: str, scores: Sequence[Scores]) -> None:
+    """Refuses a metric that only ever raised, since the fault is then in its code and not in a row."""
+    failure = next((of_run.failure for of_run in scores if of_run.failure), None)
+    if failure and not any(of_run.values for of_run in scores):
+        raise RunError(f"The metric {name} failed on {failure}")
+
+
 def _scores(metric: RequestedMetric, run: SavedRun, earlier: Scores | None) -> Scores:
-    if metric.measure is None:
+    measure = metric.measure
+    if measure is None:
         return Scores(metric.source)
     if (
         earlier is None
+        or earlier.failure
         or not metric.code_sha256
         or (earlier.source, earlier.code_sha256) != (metric.source, metric.code_sha256)
     ):
@@ -59,31 +71,48 @@ def _scores(metric: RequestedMetric, run: SavedRun, earlier: Scores | None) -> S
     elif earlier.journal_sha256 == journal_sha256(run.path):
         return earlier
 
-    answers = answers_of(run)
+    answers = answers_of(run, marks_of(run)[0])
     hashes = _sample_hashes(answers.values())
     unchanged = set(earlier.answer_hashes)
-    values = {}
-    for index, answer in answers.items():
-        key = run.turns[index].key
+    earlier_values = earlier.values
+
+    def value_at(index: int) -> float:
+        answer = answers[index]
         if hashes[answer.prompt_id, answer.turn] in unchanged:
-            value = earlier.values.get(key, math.nan)
-        else:
-            try:
-                value = _as_number(metric.measure(_copy_of(answer)))
-            except Exception as error:  # the user's code
-                raise RunError(
-                    f"The metric {metric.name} failed on {key} of run {run.run_id}: {cause_of(error)}"
-                ) from error
-        if not math.isnan(value):
-            values[key] = value
-    return Scores(metric.source, values, len(run.turns), metric.code_sha256, run.journal.sha256, list(hashes.values()))
+            return earlier_values.get(run.turns[index].key, math.nan)
+        return _within(metric.kind, _as_number(measure(_copy_of(answer))))
+
+    measured, failure = measure_turns(run, answers, value_at)
+    return Scores(
+        metric.source,
+        {run.turns[index].key: value for index, value in measured.items() if not math.isnan(value)},
+        len(run.turns),
+        metric.code_sha256,
+        run.journal.sha256,
+        list(hashes.values()),
+        declared(metric.kind) if metric.kind else None,
+        failure,
+    )
+
+
+def declared(kind: Kind) -> dict[str, Any]:
+    """Gives the fields that differ from their defaults. JSON has no infinity."""
+    return {name: value for name, value in vars(kind).items() if value != getattr(Kind, name)}
+
+
+def _within(kind: Kind | None, value: float) -> float:
+    if kind is not None and (value < kind.low or value > kind.high):
+        raise RunError(f"it gave {value:g}, and its range is {kind.low:g} to {kind.high:g}.")
+    return value
 
 
 def _sample_hashes(answers: Iterable[Answer]) -> dict[tuple[str, int], str]:
     """Hashes all the samples of each prompt's turn together, since a metric of one may read the others."""
     samples = defaultdict(list)
     for answer in answers:
-        samples[answer.prompt_id, answer.turn].append(replace(answer, other_samples=()))
+        samples[answer.prompt_id, answer.turn].append(
+            replace(answer, other_samples=(), other_responses=(), other_extracted_answers=())
+        )
     return {question: text_sha256(repr(answers))[:16] for question, answers in samples.items()}
 
 

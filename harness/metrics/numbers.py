@@ -1,0 +1,75 @@
+"""Reads numbers as people and models write them."""
+
+import re
+from decimal import Decimal
+from fractions import Fraction
+
+TIMES_A_POWER = r" ?(?:\\times|\\cdot|[x*\N{MULTIPLICATION SIGN}]) ?10\^\{?(-?\d{1,3})(?!\d)\}?"
+_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3}(?!\w))?"
+_SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+# A dash after a word, a number or a bracket is a hyphen or a subtraction.
+_NUMBER = re.compile(
+    r"(?P<minus>(?<![\w)\]%-])-\\?[$€£]?)?(?:(?<![\w.])|(?!\.))(?:(?P<whole>\d+) (?=\d{1,2}/\d))?"
+    rf"(?P<top>{_DIGITS})(?:/(?P<bottom>\d+)(?![\d.,]?\d))?(?: (?P<scale>{'|'.join(_SCALES)})\b)?"
+)
+_STYLED = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf)|mbox)\s*\{([^{}]*)\}")
+_VARIABLE = re.compile(r"(?:[a-fi-knp-ru-z]| ?π)(?![^\W\d])")  # the other letters are units too
+_SPELLINGS = (
+    ("[\N{MINUS SIGN}\N{EN DASH}]", "-"),
+    (r"\{,\}|,\\! ?|(?<=\d)(?:\\,|[\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}])(?=\d{3})", ","),
+    (rf"(?<=\d){TIMES_A_POWER}", r"e\1"),
+    (r"\^\{?\\circ\}?", "°"),
+    (r"(?<=\d)(?=\\[dt]?frac)", " "),
+    (r"\\[dt]?frac(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))", r"\1\2/\3\4"),
+    (r"(?<=[A-Za-z}])\^\{?\d\}?", ""),  # a unit's power
+)
+_AROUND_A_NUMBER = re.compile(r"(?:[^\W\d]|[\s$€£%°.:*]|\\[$%, ])*")
+_MOST_WORDS = 4
+
+
+def only_number(text: str) -> Fraction | None:
+    """Gives the number that a text is, with its unit or a few words at most. 2k and 6\\pi are no such texts."""
+    text = without_styles(text).strip()
+    if len(text.split()) > _MOST_WORDS or "\n" in text:
+        return None
+    text = _plain(text)
+    match = _NUMBER.search(text)
+    if match is None or text[: match.start()][-1:].isalpha() or _VARIABLE.match(text, match.end()):
+        return None
+    return _value(match) if _AROUND_A_NUMBER.fullmatch(text[: match.start()] + text[match.end() :]) else None
+
+
+def without_styles(text: str) -> str:
+    """Takes text out of \\text{} and the like."""
+    count = 1
+    while count:
+        text, count = _STYLED.subn(r"\1", text)
+    return text
+
+
+def spelled_numbers(text: str) -> list[str]:
+    return [match[0] for match in _NUMBER.finditer(_plain(text))]
+
+
+def _plain(text: str) -> str:
+    for spelling, plain in _SPELLINGS:
+        text = re.sub(spelling, plain, text)
+    return text
+
+
+def numbers_in(text: str) -> list[Fraction]:
+    return list(map(_value, _NUMBER.finditer(_plain(text))))
+
+
+def bare_number(text: str) -> Fraction | None:
+    """Gives the number if the text is nothing else."""
+    match = _NUMBER.fullmatch(_plain(text))
+    return _value(match) if match else None
+
+
+def _value(match: re.Match[str]) -> Fraction:
+    whole, top, bottom = (
+        Fraction(Decimal((match[part] or "0").replace(",", ""))) for part in ("whole", "top", "bottom")
+    )
+    value = (whole + top / (bottom or 1)) * _SCALES.get(match["scale"], 1)
+    return -value if match["minus"] else value

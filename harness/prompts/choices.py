@@ -1,0 +1,164 @@
+"""A multiple-choice record: where its choices are, and which of them its reference means."""
+
+import re
+import string
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from harness.errors import InputError
+from harness.prompts.list_cells import listed
+from harness.wording import Note
+
+LISTS = ("choices", "options", "answer_choices", "answer_options", "endings")
+_COLUMN = re.compile(r"((?:choice|option|opt|op|answer|ans|alternative)?)[-_.]?\(?([a-z]|\d{1,2})[).]?")
+_LETTERS = string.ascii_uppercase
+_OWN_LABEL = r"\s*\(?{}\s?[).:]\s*"
+
+Values = Mapping[str, Any]  # a record's, by folded name
+
+
+@dataclass(frozen=True)
+class Choices:
+    texts: Sequence[str]
+    labels: Sequence[str] = ()  # as the record gives them
+
+    def lettered(self) -> str:
+        return "\n".join(f"{letter}. {text}" for letter, text in zip(_LETTERS, self.texts, strict=False))
+
+
+@dataclass(frozen=True)
+class ChoiceFields:
+    names: tuple[str, ...]  # one field that lists them, or a column for each
+    key: str = "auto"  # how to read a reference that is no label; see prompts.choice_key
+
+    def of(self, values: Values) -> Choices | None:
+        if len(self.names) == 1:
+            return _from_list(listed(values.get(self.names[0])))
+        cells = [values.get(name) for name in self.names]
+        while cells and _text(cells[-1]) == "":  # a question with fewer choices
+            cells.pop()
+        return _from_list(cells)
+
+    def letter(self, reference: str, choices: Choices) -> str:
+        index = _labelled(reference, choices) if self.key != "text" else None
+        if index is None:
+            index = _index(reference, choices, "text" if self.key == "auto" else self.key)
+        if index is None:
+            raise InputError(f"its answer {reference!r:.40} is none of its {len(choices.texts)} choices.")
+        return _LETTERS[index]
+
+
+def find_choices(records: Sequence[Values], names: Collection[str], has_header: bool) -> ChoiceFields | None:
+    """Finds the choices among the fields `names`."""
+    candidates = [(name,) for name in LISTS if name in names] + _column_runs(names)
+    if not has_header and len(names) > 1:
+        candidates = [tuple(names)]
+    found = map(ChoiceFields, candidates)
+    return next((fields for fields in found if any(map(fields.of, records))), None)
+
+
+def with_key(
+    fields: ChoiceFields, answered: Sequence[tuple[Values, Any]], asked: str, note: Note
+) -> ChoiceFields | None:
+    """Settles for the whole file how its references point at choices. It gives None if they do not."""
+    rows = [(_text(answer), choices) for values, answer in answered if (choices := fields.of(values))]
+    unlabelled = [(answer, choices) for answer, choices in rows if _labelled(answer, choices) is None]
+    if asked != "auto" or not unlabelled:
+        is_by_text = asked == "auto" and _is_by_text(rows)
+        return ChoiceFields(fields.names, "text" if is_by_text else asked)
+    readings = {key: [_index(*row, key) for row in unlabelled] for key in ("from_0", "from_1", "text")}
+    fitting = {key: len(indices) - indices.count(None) for key, indices in readings.items()}
+    if 2 * (max(fitting.values()) + len(rows) - len(unlabelled)) < len(rows):
+        return None
+    best = [key for key, count in fitting.items() if count == max(fitting.values())]
+    if best == ["text"] and fitting["text"] and _is_by_text(rows):
+        return ChoiceFields(fields.names, "text")
+    if all(readings[key] == readings[best[0]] for key in best):
+        return ChoiceFields(fields.names, "auto" if "text" in best else best[0])
+    return ChoiceFields(fields.names, _likeliest(fields, best, answered, note))
+
+
+def _is_by_text(rows: Sequence[tuple[str, Choices]]) -> bool:
+    """Tells whether the answers are the choices' texts, although some of those are letters."""
+    are_texts = all(_index(*row, "text") is not None for row in rows)
+    return are_texts and any(_labelled(*row) is None for row in rows)
+
+
+def _likeliest(fields: ChoiceFields, keys: Sequence[str], answered: Sequence[tuple[Values, Any]], note: Note) -> str:
+    first_number = re.search(r"[01](?=\W*$)", fields.names[0]) if len(fields.names) > 1 else None
+    if first_number and f"from_{first_number[0]}" in keys and "text" not in keys and fields.names[0] != "c2":
+        return f"from_{first_number[0]}"  # as the columns count
+    options = " or ".join(f"prompts.choice_key={key}" for key in keys)
+    if len(fields.names) == 1 and "from_0" in keys and all(type(answer) is int for _, answer in answered):
+        others = " or ".join(f"prompts.choice_key={key}" for key in keys[1:])
+        note(f"its answers are taken to count from 0, so that 1 is B. Is that so? If not, add {others}.")
+        return "from_0"
+    raise InputError(
+        "its answers are numbers. Do they count the choices from 0 or from 1, or are they a choice's text? "
+        f"Say so by {options}."
+    )
+
+
+def _column_runs(names: Collection[str]) -> list[tuple[str, ...]]:
+    """Gives the columns that count up, such as A to D, or choice0 to choice3."""
+    by_prefix: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in names:
+        match = _COLUMN.fullmatch(name)
+        if match:
+            by_prefix[match[1]][match[2]] = name
+    runs = []
+    for columns in by_prefix.values():
+        for marks in (string.ascii_lowercase, range(26), range(1, 27)):
+            run = [columns.get(str(mark)) for mark in marks]
+            runs.append(tuple(filter(None, run[: [*run, None].index(None)])))
+    return sorted((run for run in runs if len(run) > 1), key=len, reverse=True)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return "" if value is None else str(value).strip()
+
+
+def _from_list(value: Any) -> Choices | None:
+    labels: Any = ()
+    if isinstance(value, dict) and isinstance(value.get("text"), list):  # ARC on the hub
+        labels = value.get("label") or ()
+        value = value["text"]
+    elif isinstance(value, dict):
+        labels = [label for label, text in value.items() if text is not None]
+        value = [value[label] for label in labels]
+    elif isinstance(value, list) and all(isinstance(item, dict) and "text" in item for item in value):  # ARC
+        labels = [item.get("label") for item in value]
+        value = [item["text"] for item in value]
+    if not isinstance(value, list) or not 2 <= len(value) <= len(_LETTERS):
+        return None
+    if any(isinstance(item, dict | list) for item in value):
+        return None
+    texts = list(map(_text, value))
+    own_labels = [re.match(_OWN_LABEL.format(letter), text) for letter, text in zip(_LETTERS, texts, strict=False)]
+    if all(own_labels):
+        texts = [text[label.end() :] for text, label in zip(texts, own_labels, strict=True) if label]
+    return Choices(texts, list(map(_text, labels)))
+
+
+def _labelled(reference: str, choices: Choices) -> int | None:
+    """Reads a reference that is a choice's label or letter, alone or before that choice's text."""
+    if reference.strip() in choices.labels:
+        return choices.labels.index(reference.strip())
+    match = re.fullmatch(r"(?:(?:option|choice)[ _]?)?\(?([a-z])(?:[).:]\s*(.*))?", reference.strip(), re.IGNORECASE)
+    index = _LETTERS.index(match[1].upper()) if match and match[1].isascii() else len(choices.texts)
+    return index if match and index < len(choices.texts) and match[2] in (None, "", choices.texts[index]) else None
+
+
+def _index(reference: str, choices: Choices, key: str) -> int | None:
+    reference = reference.strip()
+    if key == "text":
+        equal = [index for index, text in enumerate(choices.texts) if text == reference]
+        alike = [index for index, text in enumerate(choices.texts) if text.casefold() == reference.casefold()]
+        return next(iter(equal + alike), None)
+    number = re.fullmatch(r"(\d{1,2})(?:\.0)?", reference)
+    index = int(number[1]) - (key == "from_1") if number else -1
+    return index if 0 <= index < len(choices.texts) else None

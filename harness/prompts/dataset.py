@@ -1,0 +1,117 @@
+"""A Hugging Face data set, by its id or its folder, as records."""
+
+import hashlib
+import importlib.util
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.errors import InputError, first_line
+from harness.files.limits import MOST_DATA_BYTES, MOST_RECORDS, too_large, too_many
+from harness.readers import Record
+from harness.settings import PromptSettings
+from harness.settings.secrets import redacted
+from harness.wording import suggest
+
+_USUAL_SPLITS = ("test", "validation", "train")
+_SAVED_TO_DISK = ("state.json", "dataset_dict.json")
+
+
+@dataclass(frozen=True)
+class Split:
+    records: list[Record]
+    sha256: str
+    name: str | None  # None for a folder that holds one table
+    revision: str | None  # None for a folder
+
+
+def dataset_location(name: str) -> str:
+    """Gives a folder's absolute path, or a hub id as it is."""
+    folder = Path(name).expanduser()
+    return str(folder.absolute()) if folder.is_dir() else name
+
+
+def read_split(settings: PromptSettings, split: str | None) -> Split:
+    name = dataset_location(str(settings.dataset))
+    if importlib.util.find_spec("datasets") is None:
+        raise InputError("prompts.dataset needs the datasets library: pip install 'harness[datasets]'")
+    if Path(name).expanduser().is_file():
+        raise InputError(f"{name} is a file. Use prompts.path={name}")
+    if not Path(name).is_dir() and name.startswith(("/", ".", "~")):
+        raise InputError(f"There is no folder {name}.")
+    with _explained(name):
+        revision = _commit(name, settings.revision)
+        table, split = _load(name, settings.subset, split, revision)
+        if table.num_rows > MOST_RECORDS:
+            raise too_many(Path(name))
+        if table.data.nbytes > MOST_DATA_BYTES:
+            raise too_large(Path(name))
+        records = _records(table)
+    digest = hashlib.sha256()
+    for record in records:
+        digest.update(json.dumps(record.fields).encode())
+    return Split(records, digest.hexdigest(), split, revision)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # the library raises many kinds, for the network and for each format
+        cause = redacted(" ".join(str(error).split()[:80]) or first_line(error))
+        raise InputError(f"The data set {name} cannot be loaded: {cause}") from error
+
+
+def _commit(name: str, revision: str | None) -> str | None:
+    if Path(name).is_dir():
+        if revision is not None:
+            raise InputError(f"prompts.revision does not apply to the folder {name}.")
+        return None
+    if revision is not None and len(revision) == 40:
+        return revision
+    from huggingface_hub import HfApi
+
+    return HfApi().dataset_info(name, revision=revision).sha
+
+
+def _load(name: str, subset: str | None, split: str | None, revision: str | None) -> tuple[Any, str | None]:
+    import datasets
+
+    if any((Path(name) / marker).is_file() for marker in _SAVED_TO_DISK):
+        if subset is not None:
+            raise InputError(f"prompts.subset does not apply to {name}, which was saved by save_to_disk.")
+        saved = datasets.load_from_disk(name)
+        if isinstance(saved, datasets.DatasetDict):
+            split = _choose(name, split, list(map(str, saved)))
+            return saved[split], split
+        if split is not None:
+            raise InputError(f"The data set {name} has no splits. Drop prompts.split.")
+        return saved, None
+    split = _choose(name, split, datasets.get_dataset_split_names(name, subset, revision=revision))
+    return datasets.load_dataset(name, subset, split=split, revision=revision), split
+
+
+def _choose(name: str, split: str | None, splits: list[str]) -> str:
+    if split is None:
+        return next((usual for usual in _USUAL_SPLITS if usual in splits), splits[0])
+    if split not in splits:
+        raise InputError(f"The data set {name} has no split {split}. {suggest(split, splits)}")
+    return split
+
+
+def _records(table: Any) -> list[Record]:
+    import datasets
+
+    from harness.readers.parquet import arrow_records
+
+    records = list(arrow_records(table.with_format("arrow")[:].to_batches()))
+    for column, feature in table.features.items():
+        if isinstance(feature, datasets.ClassLabel):  # it stores the number of a name, and -1 for none
+            for _, fields in records:
+                fields[column] = None if fields[column] in (None, -1) else feature.int2str(fields[column])
+    return records

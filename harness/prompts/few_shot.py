@@ -1,0 +1,47 @@
+"""Worked examples before each prompt, and the start of its answer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from harness.errors import InputError
+from harness.metrics.stated import final_answer
+from harness.readers import folded
+from harness.records import Message, Prompt
+from harness.wording import counted
+
+
+def with_answer_prefix(prompts: Sequence[Prompt], prefix: str) -> tuple[Prompt, ...]:
+    return tuple(
+        replace(prompt, turns=tuple(replace(turn, answer_prefix=prefix) for turn in prompt.turns)) for prompt in prompts
+    )
+
+
+def with_examples(prompts: Sequence[Prompt], examples: Sequence[Prompt], shots: int, origin: str) -> tuple[Prompt, ...]:
+    """Puts the first of the examples before each prompt, as earlier turns of its conversation."""
+    if len(examples) < shots or not prompts:
+        raise InputError(f"prompts.shots={shots} is too many: {origin} holds {counted(len(examples), 'prompt')}.")
+    turns = tuple(turn for example in examples[:shots] for turn in _worked(example, origin))
+    return tuple(replace(prompt, history=turns + prompt.history, shots=len(turns)) for prompt in prompts)
+
+
+def _worked(example: Prompt, origin: str) -> list[tuple[Message, str]]:
+    if not example.references or not all(example.references):
+        raise InputError(f"The example {example.id} of {origin} has no reference, and so no answer to show.")
+    answers = [references[0] for references in example.references]
+    # MATH keeps its working apart from the answer.
+    solution = next((text for name, text in example.meta.items() if folded(name) == "solution"), None)
+    if isinstance(solution, str) and final_answer(solution) != solution:
+        answers[-1] = solution
+    turns = [
+        (Message(turn.text, turn.input), _after(turn.answer_prefix, answer))
+        for turn, answer in zip(example.turns, answers, strict=True)
+    ]
+    return [*example.history, *turns]
+
+
+def _after(prefix: str, answer: str) -> str:
+    if answer.startswith(prefix):
+        return answer
+    if prefix.endswith("\\boxed{"):
+        return f"{prefix}{final_answer(answer)}}}"
+    return prefix + answer if prefix[-1].isspace() or prefix[-1] in "([{\"'$" else f"{prefix} {answer}"

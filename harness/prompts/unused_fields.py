@@ -1,0 +1,74 @@
+"""Finds the text fields that reach neither the model nor the references, and which of them the question may need."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from harness.metrics.marks.choices import shown_choices
+from harness.metrics.stated import final_answer
+from harness.prompts.list_cells import listed
+from harness.readers import folded
+from harness.records import Prompt
+
+_MOST_READ = 200  # records
+# A prompt is seldom whole without these, whatever they hold.
+_CONTEXT_NAMES = ("context", "passage", "input", "choices", "options", "history", "system", "system_prompt")
+# These are prose too, and must not reach the model.
+_OF_THE_ANSWER = re.compile(r"answer|solution|explanation|rationale|response|output|completion|chosen|rejected")
+_POINTS_ELSEWHERE = re.compile(
+    r"\b(?:this|these|above|below|following|the (?:passage|text|table|story))\b", re.IGNORECASE
+)
+_LONGEST_POINTER = 200  # characters; a longer prompt holds what it points at
+
+
+@dataclass(frozen=True)
+class UnusedField:
+    name: str
+    is_like_question: bool
+
+
+def unused_fields(prompts: Sequence[Prompt], used: frozenset[str]) -> Iterator[UnusedField]:
+    read = prompts[:: max(1, len(prompts) // _MOST_READ)]
+    for name in dict.fromkeys(name for prompt in prompts for name in prompt.meta):
+        if folded(name) in used or name.startswith("body."):
+            continue
+        having = [prompt for prompt in read if name in prompt.meta] or [next(p for p in prompts if name in p.meta)]
+        filled = [(prompt, texts) for prompt in having if (texts := list(_texts(listed(prompt.meta[name]))))]
+        if folded(name) in _CONTEXT_NAMES:
+            yield UnusedField(name, True)
+        elif filled:
+            alike = sum(_is_like_question(name, texts, prompt) for prompt, texts in filled)
+            yield UnusedField(name, 2 * alike >= len(filled))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+    elif isinstance(value, str) and re.search(r"[^\W\d]", value):
+        yield value.strip()
+
+
+def _is_like_question(name: str, texts: Sequence[str], prompt: Prompt) -> bool:
+    asked = prompt.turns[-1].whole
+    if all(text in asked for text in texts):
+        return False
+    references = prompt.references[-1] if prompt.references else ()
+    wants_a_letter = any(re.fullmatch(r"\(?[A-J]\)?", reference) for reference in references)
+    if wants_a_letter and not shown_choices(asked):
+        return True  # the choices must be somewhere
+    if _OF_THE_ANSWER.search(folded(name)) or any(final_answer(text) != text for text in texts):
+        return False
+    if len(texts) > 1 and any(reference in texts or re.fullmatch(r"\d", reference) for reference in references):
+        return True  # choices under another name
+    is_pointed_at = len(asked) < _LONGEST_POINTER and _POINTS_ELSEWHERE.search(asked)
+    return any(_is_prose(text) or (is_pointed_at and len(text.split()) > 3) for text in texts)
+
+
+def _is_prose(text: str) -> bool:
+    if len(re.findall("[\u3040-\u9fff]", text[:200])) >= 8:
+        return True
+    words = text.split()[:100]
+    are_words = 2 * sum(word.strip(".,;:!?\"'()").isalpha() for word in words) > len(words)
+    return are_words and (len(words) >= 12 or (len(words) >= 3 and text[-1] in ".?!\"'"))

@@ -1,0 +1,28 @@
+"""Parts a model's reasoning from its answer, where tags in the text show it."""
+
+import re
+from dataclasses import dataclass
+
+OPENING_TAG = re.compile(r"<think>|<thinking>|\[THINK\]")
+CLOSING_TAG = re.compile(r"</think>|</thinking>|\[/THINK\]")
+LEADING_TAG = re.compile(rf"\s*(?:{OPENING_TAG.pattern})")
+
+
+@dataclass(frozen=True)
+class ResponseParts:
+    reasoning: str | None
+    final_response: str
+    reasoning_tokens: int | None  # None where a journal of an earlier release did not count them
+
+
+def split_at_tags(text: str, opened: bool = False) -> tuple[str | None, str]:
+    """Gives the reasoning and the answer. `opened` says that the prompt ended inside the reasoning.
+
+    Reasoning that is never closed leaves no answer.
+    """
+    leading = LEADING_TAG.match(text)
+    start = leading.end() if leading else 0
+    closings = list(CLOSING_TAG.finditer(text))
+    if closings:
+        return text[start : closings[-1].start()].strip(), text[closings[-1].end() :].lstrip()
+    return (text[start:].strip(), "") if opened or leading else (None, text)

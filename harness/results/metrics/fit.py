@@ -1,0 +1,46 @@
+"""Decides whether a built-in metric fits a sweep's references, and so may name a winner."""
+
+import re
+from collections.abc import Sequence
+
+from harness.metrics import BUILT_IN
+from harness.metrics.marks import is_markable
+from harness.metrics.requested import ACCURACY
+from harness.metrics.samples import is_sample_metric
+from harness.records import TurnRecord
+from harness.results.metrics.run_metrics import RunMetrics
+from harness.settings.sampling import MT_BENCH_TEMPERATURES
+
+_MT_BENCH_IDS = {str(number) for number in range(81, 161)}
+_CODE = re.compile(r"^[ \t]+(?:return|def|for|if|while)\b|[;{]$\n.*[;{}]$", re.MULTILINE)
+# These reward an answer for having the reference's words and few others.
+_OVERLAPS = ("chrf", "rouge_l")
+_MOST_SHORT = 0.2  # of the references, for an overlap to rank
+_FEWEST_MARKED = 0.5  # of the references, for accuracy to rank
+
+
+def why_unfit(name: str, measured: Sequence[RunMetrics]) -> str | None:
+    needs_references = (
+        name == ACCURACY or is_sample_metric(name) or (name in BUILT_IN and BUILT_IN[name].needs_references)
+    )
+    if not needs_references or name in measured[0].replaced:
+        return None
+    runs = {metrics.run.manifest.prompts_sha256: metrics.run for metrics in measured if metrics.run.turns}
+    turns = [turn for run in runs.values() for turn in run.turns if turn.references]
+    if not turns:
+        return None
+    if all(map(_is_of_mt_bench, turns)):
+        return "MT-Bench is scored by a judge, and its references are only hints for that judge"
+    short = sum(is_markable(turn.references) for turn in turns) / len(turns)
+    if name not in _OVERLAPS:
+        is_mostly_long = short < _FEWEST_MARKED and name not in ("f1", "exact_match")
+        return f"only {short:.0%} of the references are short enough to mark" if is_mostly_long else None
+    if short > _MOST_SHORT:
+        return f"{short:.0%} of the references are short, and it puts a brief wrong answer above a wordy right one"
+    if 2 * sum(bool(_CODE.search(turn.references[0])) for turn in turns) > len(turns):
+        return "the references are code, which can be right in other words"
+    return None
+
+
+def _is_of_mt_bench(turn: TurnRecord) -> bool:
+    return turn.prompt_id in _MT_BENCH_IDS and turn.category in MT_BENCH_TEMPERATURES

@@ -1,0 +1,124 @@
+"""Models that reason before they answer. Each tiny model here is trained to say one thing."""
+
+import copy
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import harness
+from harness.engine.detokenizer import ResponseText
+from harness.engine.reasoning import ReasoningFormat
+from harness.templates.encoding import Encoder
+from tests.driving import chat_ids, journal, stock_greedy, write_prompts
+from tests.models import CHAT_TEMPLATE, byte_tokenizer, save, tiny_model
+
+QUESTION = "What is two and three?"
+# As in gpt-oss, <|end|> closes the reasoning and earlier answers, and <|return|> closes the last answer.
+CHANNELS = (
+    "{% for m in messages %}<|start|>{{ m.role }}{% if m.role == 'assistant' %}<|channel|>final{% endif %}"
+    "<|message|>{{ m.content }}{% if loop.last and m.role == 'assistant' %}<|return|>{% else %}<|end|>{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+)
+IN_CHANNELS = (
+    "<|channel|>analysis<|message|>Is it 6?\n\nNo.<|end|><|start|>assistant<|channel|>final<|message|>It is 5\n\nor so"
+)
+SCHEMA = {
+    "start_anchor": "<|start|>assistant\n",
+    "fields": {
+        "reasoning_content": {"open_pattern": r"<\|muse\|>\s*", "close": "<|say|>", "content": "text"},
+        "content": {"close": "<|end|>", "content": "text"},
+    },
+}
+KINDS = {
+    "channels": (CHANNELS, ["<|channel|>", "<|message|>", "<|return|>"], IN_CHANNELS + "<|return|>"),
+    "schema": (CHAT_TEMPLATE, ["<|muse|>", "<|say|>"], "<|muse|>Is it 6?\n\nNo.<|say|>\n\nIt is 5\n\nor so<|end|>"),
+    "tags": (CHAT_TEMPLATE, [], "<think>\nIs it 6?\n\nNo.\n</think>\n\nIt is 5\n\nor so<|end|>"),
+    "special tags": (
+        CHAT_TEMPLATE,
+        ["<think>", "</think>"],
+        "<think>Is it 6?\n\nNo.</think>\n\nIt is 5\n\nor so<|end|>",
+    ),
+    "opened": (
+        CHAT_TEMPLATE.replace("assistant\n", "assistant\n<think>\n"),
+        ["<think>", "</think>"],
+        "Is it 6?\n\nNo.</think>\n\nIt is 5\n\nor so<|end|>",
+    ),
+}
+
+
+def tokenizer_of(kind):
+    template, specials, _ = KINDS[kind]
+    tokenizer = copy.deepcopy(byte_tokenizer(template))
+    tokenizer.add_special_tokens({"additional_special_tokens": specials})
+    tokenizer.response_template = SCHEMA if kind == "schema" else None
+    return tokenizer
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def reasoner(request, tmp_path_factory):
+    tokenizer = tokenizer_of(request.param)
+    context = chat_ids(tokenizer, QUESTION)
+    answer = tokenizer.encode(KINDS[request.param][2], add_special_tokens=False)
+    model = tiny_model(vocab_size=len(tokenizer), initializer_range=0.05)
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.02)
+    for _ in range(80):
+        optimiser.zero_grad()
+        model(torch.tensor([context + answer]), labels=torch.tensor([[-100] * len(context) + answer])).loss.backward()
+        optimiser.step()
+    assert stock_greedy(model, context, 80, eos_token_id=answer[-1]) == answer
+    folder = save(tmp_path_factory.mktemp("reasoner"), model, tokenizer)
+    prompts = write_prompts(folder.parent / f"{folder.name}.jsonl", {"prompt": QUESTION, "reference": "5"})
+    return request.param, folder, (f"model.name={folder}", f"prompts.path={prompts}"), answer
+
+
+def test_it_gives_the_tokens_of_generate_and_is_marked_on_its_answer_alone(reasoner, run, tmp_path):
+    kind, _, overrides, answer = reasoner
+    results = run(*overrides, "sampling.max_new_tokens=80,9")
+    whole, cut = results.turns.to_dict("records")
+    assert (whole["response_ids"], whole["finish_reason"]) == (answer, "eos")
+    assert (whole["reasoning"], whole["final_response"]) == ("Is it 6?\n\nNo.", "It is 5\n\nor so")
+    assert (whole["extracted_answer"], whole["correct"], "Is it 6?" in whole["response"]) == ("5", True, True)
+    reasoned = tokenizer_of(kind).decode(answer[: whole["reasoning_tokens"]])
+    assert reasoned.endswith(("No.<|end|>", "No.<|say|>", "</think>"))
+    assert (cut["final_response"], cut["correct"]) == ("", False)
+    assert list(results.summary["reasoning_tokens"]) == [whole["reasoning_tokens"], 9]
+
+    exported = harness.export(results.path, format="fastchat", to=tmp_path / "answers")
+    assert {json.loads(file.read_text())["choices"][0]["turns"][0] for file in exported} == {"It is 5\n\nor so", ""}
+
+
+def test_a_stop_string_ends_only_the_answer(reasoner, run):
+    results = run(*reasoner[2], r"sampling.stop='\n\n'", "sampling.num_beams=1,2")
+    assert list(results.turns["final_response"]) == ["It is 5"] * 2
+    assert list(results.turns["finish_reason"]) == ["stop"] * 2
+
+
+def test_hidden_reasoning_is_no_part_of_a_rendered_history(reasoner, run, tmp_path):
+    kind, folder, _, _ = reasoner
+    prompts = write_prompts(tmp_path / "two.jsonl", [QUESTION, "Sure?"])
+    results = run(f"model.name={folder}", f"prompts.path={prompts}", "template.history=render")
+    seen = tokenizer_of(kind).decode(journal(results)[1]["context"])
+    assert ("It is 5" in seen, "Is it 6" in seen) == (True, kind == "tags")
+
+
+@given(st.sampled_from(["channels", "schema"]), st.lists(st.sampled_from(["a", " b", "<", "\n", "é"]), max_size=4))
+def test_a_schema_s_parts_are_those_that_transformers_parses(kind, words):
+    tokenizer = TOKENIZERS[kind]
+    text = KINDS[kind][2].replace("No.", "No." + "".join(words)).replace("or so", "".join(words) + "so")
+    ids = tokenizer.encode(text, add_special_tokens=False)[:-1]
+    reader = ReasoningFormat(tokenizer, Encoder(tokenizer).special_ids).reader("")
+    response = ResponseText(tokenizer, (), reader)
+    for token_id in ids:
+        response.push(token_id)
+    response.finish()
+    fields = {"reasoning_content": {"open": "<|channel|>analysis<|message|>", "close": "<|end|>"}}
+    fields["content"] = {"open": "<|channel|>final<|message|>"}
+    parsed = tokenizer.parse_response(ids, SCHEMA | {"fields": fields} if kind == "channels" else SCHEMA, prefix="")
+    parts = response.parts()
+    assert (parts.reasoning, parts.final_response) == (parsed["reasoning_content"], parsed["content"])
+
+
+TOKENIZERS = {kind: tokenizer_of(kind) for kind in ("channels", "schema")}
