@@ -11,6 +11,7 @@ from harness.engine.draws import random_stream
 from harness.engine.jobs import Generation, Limit
 from harness.engine.loop import Engine
 from harness.engine.sampling import Sampler
+from harness.records import PromptSpan
 from harness.settings import SamplingSettings
 
 _NEXT_PROMPT_TOKENS = 4
@@ -39,7 +40,7 @@ class Conversations:
         """Every row answers greedily with so many tokens. The next turn goes on from there."""
         jobs = []
         for cache, stream in zip(self._caches, self._streams, strict=True):
-            cache.prompts = [*cache.prompts, range(cache.length, len(stream))]
+            cache.prompts = [*cache.prompts, PromptSpan(cache.length, len(stream))]
             sampler = Sampler(SamplingSettings(), (), (), random_stream(0, "", 0, 0))
             limit = Limit(len(stream) + tokens, "length")
             jobs.append(Generation(cache, stream, sampler, ResponseText(self._tokenizer, ()), frozenset(), limit))

@@ -30,12 +30,16 @@ class Message:
     answer_prefix: str = ""  # is fed after the assistant's header
     context_end: int | None = None  # the characters of `text` that are a context, which a question follows
     is_split: bool = False  # the stream up to the context's end is tokenised apart from the rest
+    # A format string's context is found again when it is read. Saving its end would change the ids of released runs.
+    is_formatted: bool = False
 
     def as_data(self) -> dict[str, Any]:
         data: dict[str, Any] = {"text": self.text, "input": self.input}
         if self.answer_prefix:
             data["answer_prefix"] = self.answer_prefix
-        return data | {"context_end": self.context_end, "is_split": True} if self.is_split else data
+        if self.context_end is not None and not self.is_formatted:
+            data |= {"context_end": self.context_end, "is_split": self.is_split}
+        return data
 
     @property
     def whole(self) -> str:
@@ -55,6 +59,9 @@ class Prompt:
     references: tuple[tuple[str, ...], ...] = ()  # for each turn, the answers that count as right
     shots: int = 0  # so many of the first turns of `history` are worked examples
     max_new_tokens: int | None = None
+    # LongBench asks for these in some of its sets.
+    is_untemplated: bool = False
+    ends_at_newline: bool = False
 
     def as_data(self) -> dict[str, Any]:
         """Gives the prompt as JSON data.
@@ -69,6 +76,8 @@ class Prompt:
             "references": self.references,
             "shots": self.shots,
             "max_new_tokens": self.max_new_tokens,
+            "is_untemplated": self.is_untemplated,
+            "ends_at_newline": self.ends_at_newline,
         }
         turns = [message.as_data() for message in self.turns]
         data = {"id": self.id, "turns": turns, "category": self.category, "meta": self.meta}
@@ -82,6 +91,20 @@ class Prompt:
             "references": tuple(map(tuple, data.get("references", ()))),
         }
         return cls(**data | nested)
+
+
+@dataclass(frozen=True)
+class PromptSpan:
+    """What a turn added to the stream before its answer, and the parts of that which a compressor tells apart."""
+
+    start: int
+    stop: int
+    question_start: int | None = None  # where the message's own context ends, if it has one
+    head_tokens: int = 0  # that the template put at the stream's start, before any message
+    tail_ids: tuple[int, ...] = ()  # what the template puts between a message and its answer
+
+    def compressed_at(self, schedule: str) -> int:
+        return self.question_start if schedule == "before_question" and self.question_start else self.stop
 
 
 @dataclass(frozen=True)
@@ -160,6 +183,7 @@ class Measures:
     peak_memory_bytes: int | None
     guarded_tokens: int
     allocated_cache_bytes: int | None = None
+    compressed_cache_bytes: int | None = None
     step_share_s: float | None = None  # its steps' time, with each step shared out evenly among the batch's rows
     # The places in the answer of the tokens whose step captured a CUDA graph, and so ran without one.
     capturing_tokens: tuple[int, ...] = ()
@@ -196,6 +220,8 @@ class TurnRecord:
     references: tuple[str, ...] = ()
     temperature: float | None = None
     answer_prefix: str = ""
+    span: PromptSpan | None = None
+    cut_tokens: int = 0  # that cut_middle took out of its prompt
     parsed: ResponseParts | None = None  # where the response is more than its answer
 
     @property

@@ -41,6 +41,8 @@ class Key:
     effect: Effect = "tokens"
     # Give this to every new key. At its default it is then no part of a run's id, and older runs have that default.
     added_later: bool = False
+    # The same for a later key of `cache` whose default depends on the strategy, or whose name a user's may have taken.
+    added_to_class: bool = False
     text: TextKind | None = None
     escapes: bool = False  # On the command line, \n stands for a newline and \t for a tab.
     unset_as: str | None = None  # A word that leaves the key for the model to fill. It is the default in a config.
@@ -59,7 +61,7 @@ def roles_of(field: FieldInfo) -> Key:
     return next((item for item in field.metadata if isinstance(item, Key)), Key())
 
 
-def _one_or_many(value: object) -> object:
+def one_or_many(value: object) -> object:
     if value is None:
         return ()
     return tuple(value) if isinstance(value, list | tuple) else (value,)
@@ -69,6 +71,6 @@ Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
 Text = Annotated[str, Field(min_length=1)]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-Texts = Annotated[tuple[Text, ...], BeforeValidator(_one_or_many)]
-Positives = Annotated[tuple[Positive, ...], BeforeValidator(_one_or_many)]
-Counts = Annotated[tuple[Count, ...], BeforeValidator(_one_or_many)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(one_or_many)]
+Positives = Annotated[tuple[Positive, ...], BeforeValidator(one_or_many)]
+Counts = Annotated[tuple[Count, ...], BeforeValidator(one_or_many)]

@@ -1,7 +1,8 @@
 """Which keys and values a conversation keeps. Importing the strategies loads no torch."""
 
 from harness.cache.registry import STRATEGIES, find_strategy
-from harness.cache.strategies.base import GROUP, UNBOUNDED, Retention, Strategy
+from harness.cache.strategies.base import GROUP, UNBOUNDED, Reads, Retention, Strategy
+from harness.cache.strategies.evicting import PromptScored
 from harness.cache.strategies.full import Full
 from harness.cache.strategies.h2o import H2O
 from harness.cache.strategies.random import Random
@@ -19,7 +20,9 @@ __all__ = [
     "UNBOUNDED",
     "BatchScored",
     "Full",
+    "PromptScored",
     "Random",
+    "Reads",
     "Recompute",
     "Retention",
     "Scored",

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.cache.strategies.base import UNBOUNDED, Retention
+from harness.records import PromptSpan
 
 
 class Cache(ABC):
@@ -19,7 +20,8 @@ class Cache(ABC):
         self.length = 0  # tokens of the stream that have been fed
         # Tokens from here on may turn out to begin a stop string, and be taken back.
         self.rewindable_from = UNBOUNDED
-        self.prompts: Sequence[range] = ()  # what each turn so far added to the stream before its answer
+        self.prompts: Sequence[PromptSpan] = ()  # of each turn so far
+        self.compressed_bytes: int | None = None  # its size just after this turn's compression
 
     @property
     def tokens(self) -> int:
@@ -30,6 +32,12 @@ class Cache(ABC):
     def evicted(self) -> int:
         """The number of tokens that the full cache would hold and this one does not."""
         return self.length - self.tokens
+
+    @property
+    def exact_until(self) -> int:
+        """The length at which it first compresses. A prefill that it shares must end by then."""
+        compresses = self.retention.compressor is not None and self.prompts
+        return self.prompts[0].compressed_at(self.retention.schedule) if compresses else UNBOUNDED
 
     @property
     def peak_bytes(self) -> int:
@@ -52,6 +60,7 @@ class Cache(ABC):
     def open_turn(self, context_tokens: int) -> None:
         """Tells the cache that an answer will follow this many tokens of the stream."""
         self.rewindable_from = UNBOUNDED
+        self.compressed_bytes = None
 
     def rewind(self, length: int) -> None:
         """Forgets the tokens from `length` on. Whatever it forgets beyond those is fed again."""

@@ -11,7 +11,7 @@ from harness.drivers.dialogue import TurnRules
 from harness.engine.loaded_model import LoadedModel
 from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint, open_checkpoint
-from harness.planning.resolution import unread_warnings, with_model, with_template
+from harness.planning.resolution import unread_warnings, with_model, with_schedule, with_template
 from harness.results.caveats import idle_gpus
 from harness.settings import ResolvedSettings, dotted
 from harness.settings.keys import DEFAULTS, unread_keys
@@ -67,6 +67,7 @@ def _rules(config: Single, checkpoint: Checkpoint, observer: TerminalObserver) -
             "sampling=mt_bench goes by a prompt's category, and a chat has none. Set sampling.temperature."
         )
     settings = with_model(config.settings, checkpoint, observer.note)
+    settings = with_schedule(settings, (), observer.note)
     settings, template = with_template(settings, checkpoint, observer.note)
     if "template.date" in config.named_keys and config.settings.template.date and not settings.template.date:
         raise InputError("template.date does not apply: the template prints no date.")

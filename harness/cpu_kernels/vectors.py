@@ -273,7 +273,7 @@ def unpack_codes(by_channel: bool) -> Any:
     """Builds a kernel that sets a row of `out` to `lowest + step * code`, from a row of `codes` and a row of `scales`.
 
     Each array is followed by its row's number. The scales are the lowest values and then the steps, in float16: one for
-    each channel if `by_channel`, and otherwise one for each group. Codes half as wide as `out` have 4 bits.
+    each channel if `by_channel`, and otherwise one for each group. Narrower codes than `out` have 4 or 2 bits.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -301,12 +301,12 @@ def unpack_codes(by_channel: bool) -> Any:
             with cgutils.for_range_slice(builder, _INDEX(0), width, _INDEX(lanes)) as (at, _):
                 address = builder.bitcast(builder.gep(codes, [at]), packed.as_pointer())
                 numbers = builder.zext(builder.load(address, align=1), bits)
-                with builder.if_else(builder.icmp_signed("==", width, dim)) as (eight_bits, four_bits):
-                    with eight_bits:
-                        write(numbers, at)
-                    with four_bits:
-                        write(builder.and_(numbers, ir.Constant(bits, [15] * lanes)), at)
-                        write(builder.lshr(numbers, ir.Constant(bits, [4] * lanes)), builder.add(at, width))
+                for size in (8, 4, 2):
+                    with builder.if_then(builder.icmp_signed("==", builder.mul(width, _INDEX(8 // size)), dim)):
+                        for part in range(8 // size):
+                            shifted = builder.lshr(numbers, ir.Constant(bits, [part * size] * lanes))
+                            channel = builder.add(at, builder.mul(width, _INDEX(part)))
+                            write(builder.and_(shifted, ir.Constant(bits, [2**size - 1] * lanes)), channel)
 
         is_whole = builder.icmp_signed("==", builder.and_(width, _INDEX(LANES - 1)), _INDEX(0))
         with builder.if_else(is_whole, likely=True) as (by_vector, singly):

@@ -24,6 +24,7 @@ class Request:
     prompt: str
     most_tokens: int  # that the job can yield, for the progress bar
     fed_earlier: int = 0  # tokens of its stream that the cache held in the process that journalled the turns before
+    shares_context: bool = False  # other prompts ask about the same context
 
 
 @dataclass(frozen=True)

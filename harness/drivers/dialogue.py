@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 from harness.cache import UNBOUNDED
@@ -18,10 +19,12 @@ from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint
 from harness.models.positions import PositionScheme
 from harness.reasoning import CLOSING_TAG, OPENING_TAG
-from harness.records import FinishReason, Message, Prompt
+from harness.records import FinishReason, Message, Prompt, PromptSpan
 from harness.settings import ResolvedSettings, SamplingSettings
 from harness.templates.conversation import Context, Conversation
+from harness.templates.cutting import cut_middle
 from harness.templates.encoding import Encoder
+from harness.templates.plain import PLAIN_TEMPLATES
 from harness.templates.template import History, Template
 
 _LONGEST_OWN_HEADER = 12  # characters: a tag at the very end, and not one that the message talks about
@@ -63,9 +66,17 @@ class TurnRules:
         sampling = self.settings.sampling.for_category(prompt.category)
         if prompt.max_new_tokens is not None:
             sampling = sampling.model_copy(update={"max_new_tokens": prompt.max_new_tokens})
-        other = copy.copy(self)
+        if prompt.ends_at_newline:
+            sampling = sampling.model_copy(update={"min_new_tokens": max(1, sampling.min_new_tokens)})
+        other = copy.copy(self._untemplated if prompt.is_untemplated else self)
         other.settings = self.settings.model_copy(update={"sampling": sampling})
+        if prompt.ends_at_newline:
+            other.stops = replace(other.stops, token_ids=other.stops.token_ids | {self.encoder.plain("\n")[-1]})
         return other
+
+    @cached_property
+    def _untemplated(self) -> Self:
+        return type(self)(self.settings, self.checkpoint, PLAIN_TEMPLATES["raw"], self.encoder)
 
     def response_text(self, message: Message) -> ResponseText:
         # Where the template writes no header, the message's own last line may open the reasoning.
@@ -92,6 +103,12 @@ class TurnRules:
             return None  # max_length ends every answer in time
         return self.longest - (sampling.max_new_tokens or 1)
 
+    def longest_prompt(self) -> int:
+        """Gives the context that cut_middle leaves. It is the same under every cache, so that they compare."""
+        trained = PositionScheme.of(self.checkpoint.config).context
+        answer = 0 if self.checkpoint.is_encoder_decoder else self.settings.sampling.max_new_tokens or 1
+        return min(trained - answer, self.settings.runner.cut_to or UNBOUNDED)
+
     def limit(self, context: list[int]) -> Limit:
         sampling = self.settings.sampling
         counted = len(self.counted(context))
@@ -108,7 +125,7 @@ class TurnRules:
 
     def overflow_choices(self) -> str:
         truncates = self.settings.runner.on_overflow == "truncate"
-        choices = "a shorter prompt or answer" if truncates else "runner.on_overflow=truncate or continue"
+        choices = "a shorter prompt or answer" if truncates else "runner.on_overflow=truncate, cut_middle or continue"
         if self.checkpoint.is_encoder_decoder:
             return f"The choices: a shorter prompt or answer{'' if truncates else ', or runner.on_overflow=truncate'}."
         return (
@@ -144,7 +161,8 @@ class Dialogue:
         self.conversation = conversation
         self._new_cache = new_cache
         self.cache: Cache | None = None  # between turns; without one, the next turn feeds the whole stream
-        self._prompts: tuple[range, ...] = ()
+        self.prompts: tuple[PromptSpan, ...] = ()
+        self.cut_tokens = 0  # of the last message
         self._asked = Message("")
 
     def copy(self) -> Self:
@@ -158,12 +176,15 @@ class Dialogue:
         self.cache = None
 
     def ask(self, message: Message, rules: TurnRules) -> Context:
+        self.cut_tokens = 0
+        if rules.settings.runner.on_overflow == "cut_middle":
+            message, self.cut_tokens = cut_middle(message, self.conversation, rules.encoder, rules.longest_prompt())
         self._asked = message
         context = self.conversation.ask(message, rules.longest_context())
         if not context.kept_tokens:
             self.cache = None
-            self._prompts = ()
-        self._prompts += (range(context.kept_tokens, len(context.ids)),)
+            self.prompts = ()
+        self.prompts += (self.conversation.span_of(context),)
         return context
 
     def answer(
@@ -177,7 +198,7 @@ class Dialogue:
         """Makes the job that answers, and hands it the cache. `ended` is why an earlier turn left no way to answer."""
         cache = self.cache or self._new_cache()
         self.cache = None
-        cache.prompts = self._prompts
+        cache.prompts = self.prompts
         sampling = rules.settings.sampling
         stops = rules.stops
         searches = sampling.num_beams > 1

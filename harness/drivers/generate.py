@@ -1,13 +1,16 @@
 """Drives `task=generate`: a response to every turn of every prompt."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from harness.cache import UNBOUNDED
 from harness.cache.kept_ranges import kept_ranges
+from harness.cache.kv_cache import Cache
 from harness.drivers.base import Driver, Request, RunHooks, Script
 from harness.drivers.dialogue import Decoding, Dialogue, TurnRules
+from harness.drivers.needles import sized
 from harness.engine.draws import random_stream
 from harness.engine.jobs import Generation
 from harness.errors import InputError
@@ -29,9 +32,15 @@ class GenerateDriver(Driver):
         self._encoder = Encoder(checkpoint.tokenizer, checkpoint.is_encoder_decoder)
         self._rules = TurnRules(settings, checkpoint, template, self._encoder)
         continuous = settings.prompts.conversation == "continuous"
+        if settings.prompts.benchmark == "needles":
+            prompts = [sized(prompt, self._rules, checkpoint.tokenizer) for prompt in prompts]
         if template.name == "raw":
             prompts = list(map(_with_parted_examples, prompts))
         self._groups = [prompts] if continuous else [[prompt] for prompt in prompts]
+        # The questions on one context run one after another, so that the prefix cache encodes it once.
+        self._by_context: dict[object, list[int]] = defaultdict(list)
+        for number, group in enumerate(self._groups):
+            self._by_context[_context_of(group[0]) or number].append(number)
         self.conversation_count = len(self._groups) * settings.sampling.samples
         self.turn_count = sum(len(prompt.turns) for prompt in prompts) * settings.sampling.samples
         self._require_openings(prompts, continuous)
@@ -43,14 +52,17 @@ class GenerateDriver(Driver):
         if warning:
             hooks.note(warning)
         samples = self._settings.sampling.samples
-        for number, group in enumerate(self._groups):
-            turns = sum(len(prompt.turns) for prompt in group)
+        for number in itertools.chain.from_iterable(self._by_context.values()):
+            turns = sum(len(prompt.turns) for prompt in self._groups[number])
             indices = range(number * samples, (number + 1) * samples)
             yield [self.converse(index, hooks) for index in indices if len(hooks.journalled.get(index, ())) < turns]
 
     def first_context(self) -> list[int]:
         first = self._groups[0][0]
-        return self._rules.new_conversation(first.history, first.system).ask(first.turns[0]).ids
+        return self._dialogue(first, _no_cache).ask(first.turns[0], self._rules.for_prompt(first)).ids
+
+    def _dialogue(self, first: Prompt, new_cache: Callable[[], Cache]) -> Dialogue:
+        return Dialogue(self._rules.for_prompt(first).new_conversation(first.history, first.system), new_cache)
 
     def common_prefix(self) -> list[int]:
         if len(self._groups) == 1 and self._settings.template.history == "append":
@@ -108,7 +120,8 @@ class GenerateDriver(Driver):
         group, sample = divmod(index, self._settings.sampling.samples)
         turns = [(prompt, turn) for prompt in self._groups[group] for turn in range(len(prompt.turns))]
         first = self._groups[group][0]
-        dialogue = Dialogue(self._rules.new_conversation(first.history, first.system), hooks.new_cache)
+        dialogue = self._dialogue(first, hooks.new_cache)
+        shares_context = _context_of(first) is not None and len(self._by_context[_context_of(first)]) > 1
         ended: FinishReason | None = None  # why the rest of the conversation cannot be answered
         fed_earlier = 0
         for (prompt, turn), stored in itertools.zip_longest(turns, hooks.journalled.get(index, ())):
@@ -125,7 +138,9 @@ class GenerateDriver(Driver):
                 if hooks.show_prompt and not job.finish_reason:
                     added = self._encoder.as_text(context.ids[context.kept_tokens :])
                     hooks.show_prompt(f"Prompt {prompt.id}, turn {turn}", added, context.kept_tokens)
-                finished = yield Request(job, message.whole, job.limit.length - len(context.ids), fed_earlier)
+                finished = yield Request(
+                    job, message.whole, job.limit.length - len(context.ids), fed_earlier, shares_context
+                )
                 fed_earlier = 0
 
             assert job.finish_reason is not None
@@ -157,6 +172,8 @@ class GenerateDriver(Driver):
                         references=prompt.references[turn] if prompt.references else (),
                         temperature=float(rules.settings.sampling.temperature),
                         answer_prefix=message.answer_prefix,
+                        span=dialogue.prompts[-1],
+                        cut_tokens=dialogue.cut_tokens,
                         parsed=job.parts,
                     )
                 )
@@ -175,6 +192,15 @@ class GenerateDriver(Driver):
                 f"Warning: with cache={self._settings.cache.name}, a conversation passes the model's context of "
                 f"{self._rules.longest} tokens and is recorded as overflow. {self._rules.overflow_choices()}"
             )
+
+
+def _context_of(prompt: Prompt) -> str | None:
+    message = prompt.turns[0]
+    return None if message.context_end is None else message.text[: message.context_end]
+
+
+def _no_cache() -> Cache:
+    raise NotImplementedError("a prompt that is only shown needs no cache")
 
 
 def _with_parted_examples(prompt: Prompt) -> Prompt:

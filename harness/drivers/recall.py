@@ -45,4 +45,5 @@ def _cut_to_distance(prompt: Prompt, encoder: Encoder) -> Prompt:
     if tokens(0) > distance:
         raise InputError(f"task.distances has {distance}, and the fact and its question alone take {tokens(0)} tokens.")
     count = bisect_right(range(len(words) + 1), distance, key=tokens) - 1
-    return replace(prompt, turns=(Message(opening + after_opening(count)),))
+    text = opening + after_opening(count)
+    return replace(prompt, turns=(Message(text, context_end=len(text) - len(f" {message.input}")),))

@@ -12,7 +12,7 @@ from harness.engine.sampling import Sampler
 from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint
 from harness.models.positions import PositionScheme
-from harness.records import FinishReason, Measures, Prompt, TokenColumns, TurnRecord
+from harness.records import FinishReason, Measures, Prompt, PromptSpan, TokenColumns, TurnRecord
 from harness.settings import ResolvedSettings, SamplingSettings
 from harness.tasks.speed import LENGTH, MISFIT
 from harness.templates.template import Template
@@ -77,7 +77,7 @@ class SpeedDriver(Driver):
         if hooks.show_prompt and not row:
             hooks.show_prompt(f"Trial {trial.id}", str(self._tokenizer.decode(context)), 0)
         cache = hooks.new_cache()
-        cache.prompts = [range(len(context))]
+        cache.prompts = [PromptSpan(0, len(context))]
         random = random_stream(self._settings.seed, trial.id, 0, row, hooks.draws)
         sampler = Sampler(self._settings.sampling.for_category(None), (), context, random)
         job = ForcedGeneration(cache, stream, len(context), sampler, ResponseText(self._tokenizer, ()))

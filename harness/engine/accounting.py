@@ -93,6 +93,7 @@ class JobStats:
             peak_memory_bytes=self._peak_memory_bytes or None,
             guarded_tokens=job.guarded_tokens,
             allocated_cache_bytes=job.allocated_bytes,
+            compressed_cache_bytes=job.cache.compressed_bytes,
             step_share_s=self._step_share_s,
             capturing_tokens=tuple(self._capturing_tokens),
         )

@@ -1,7 +1,7 @@
 """A loaded model, and which caches it can serve."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from transformers import PreTrainedModel
@@ -97,6 +97,8 @@ def _backend_for(model: PreTrainedModel, checkpoint: Checkpoint, sample_ids: lis
         backend = EncoderDecoderBackend(model, checkpoint.decoder_start_id, sample_ids)
     else:
         backend = choose_backend(model, sample_ids, context, settings.attention, allows_native(settings))
+    if isinstance(backend, PackedBackend):
+        backend.encode = partial(checkpoint.tokenizer.encode, add_special_tokens=False)
     reason = use_cuda_graphs(backend, sample_ids) if settings.cuda_graphs else None
     if reason:
         raise InputError(f"model.cuda_graphs cannot run on {settings.name}: {reason}. Drop it.")

@@ -4,6 +4,7 @@ Only a chunk's logits exist at a time, so memory does not grow with tokens times
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,9 +14,10 @@ from torch import Tensor
 
 from harness.cache import Retention
 from harness.cache.kv_cache import Cache
+from harness.cache.strategies.base import prefill_kind, shared_retention
 from harness.device.transfer import upload
 from harness.engine.backends.base import Backend, Feed
-from harness.records import Predictions
+from harness.records import Predictions, PromptSpan
 
 CHUNK = 128
 _TOKENS_AT_ONCE = 16  # in float64
@@ -26,7 +28,7 @@ Side = tuple[Backend, Retention]
 @dataclass(frozen=True)
 class ForcedTurn:
     stream: Sequence[int]  # from the conversation's start to the turn's last token that is to be predicted
-    prompt: range  # what the turn added before its answer; it starts at 0 where the cache starts afresh
+    prompt: PromptSpan  # it starts at 0 where the cache starts afresh
     first: int  # the first position that is to be predicted
     next_kept: int  # the tokens of `stream` that the next turn keeps
     # A chunk ends at each of these lengths, and its function is then shown the sides' caches and the stream.
@@ -55,7 +57,7 @@ class ForcedConversation:
 
     def chunks(self, sides: Sequence[Side]) -> Iterator[_Chunk]:
         caches: list[Cache] = []
-        prompts: list[range] = []
+        prompts: list[PromptSpan] = []
         for turn in self._turns:
             if not turn.prompt.start:
                 caches = [backend.new_cache(retention) for backend, retention in sides]
@@ -67,6 +69,8 @@ class ForcedConversation:
                 for cache in caches:
                     cache.open_turn(turn.prompt.stop)
                     cache.prompts = prompts
+                if not turn.prompt.start and any(cache.retention.shares_prefill for cache in caches):
+                    _read_prompt(sides, caches, turn.stream, turn.first - 1)
                 yield from self._up_to(min(last, turn.next_kept or last), caches, turn)
                 if 0 < turn.next_kept < last:  # a stop string's tokens, which the conversation does not keep
                     yield from self._up_to(last, [cache.fork() for cache in caches], turn)
@@ -82,6 +86,27 @@ class ForcedConversation:
             if stop in turn.pauses:
                 turn.pauses[stop](caches, turn.stream)
         self.evicted |= {side for side, cache in enumerate(caches) if cache.evicted}
+
+
+@torch.inference_mode()
+def _read_prompt(sides: Sequence[Side], caches: Sequence[Cache], stream: Sequence[int], stop: int) -> None:
+    """Brings the empty caches up to `stop`. The methods that compress take over one prefill."""
+    sharing = defaultdict(list)
+    for (backend, retention), cache in zip(sides, caches, strict=True):
+        if retention.shares_prefill:
+            sharing[backend, prefill_kind(retention)].append(cache)
+    for (backend, _), takers in sharing.items():
+        prefill = backend.new_cache(shared_retention([cache.retention for cache in takers]))
+        for cache in sorted(takers, key=lambda cache: cache.exact_until):
+            _feed(backend, prefill, stream, min(cache.exact_until, stop))
+            cache.copy_from(prefill)
+    for (backend, _), cache in zip(sides, caches, strict=True):
+        _feed(backend, cache, stream, stop)
+
+
+def _feed(backend: Backend, cache: Cache, stream: Sequence[int], stop: int) -> None:
+    while cache.length < stop:
+        backend.forward([Feed(cache, stream, min(cache.length + 2 * CHUNK, stop), 0)])
 
 
 def teacher_force(

@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from harness.metrics.answer import Answer
+from harness.metrics.benchmarks import longbench, ruler
 from harness.metrics.marks import mark
 from harness.metrics.numbers import bare_number, numbers_in, only_number
 from harness.metrics.stated import continued, final_answer
@@ -157,6 +158,8 @@ def chrf(answer: Answer) -> float:
 
 
 BUILT_IN = {
+    "ruler": BuiltIn(ruler, Kind(0, 1, decimals=3), needs_references=True, added_later=True),
+    "longbench": BuiltIn(longbench, Kind(0, 1, decimals=3), needs_references=True, added_later=True),
     "final_number": BuiltIn(has_final_number, SHARE, needs_references=True),
     "exact_match": BuiltIn(exact_match, SHARE, needs_references=True),
     "contains": BuiltIn(contains, SHARE, needs_references=True),

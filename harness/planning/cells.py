@@ -32,6 +32,7 @@ class CellReader:
 
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
+        self._named_keys = sweep.typed_keys | sweep.written_keys
         self._read_source = cache(read_source)
         self._selected = cache(self._select)
         self._written = cache(lambda task, seed: task.prompts(seed))
@@ -56,6 +57,9 @@ class CellReader:
             prompts, resolved = self._selected(settings.prompts, task.scores_text)
             settings = settings.model_copy(update={"prompts": resolved})
         settings, prompts = self._with_limits(settings, prompts)
+        if settings.prompts.benchmark == "longbench" and "runner.on_overflow" not in self._named_keys:
+            cutting = settings.runner.model_copy(update={"on_overflow": "cut_middle"})
+            settings = settings if origin else settings.model_copy(update={"runner": cutting})
         if origin is None:
             return Cell(settings, prompts)
         same_template = _unchanged(_TEMPLATE_FILE if settings.template.path else _TOKENIZER, settings, origin)

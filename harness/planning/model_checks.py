@@ -4,6 +4,7 @@ import importlib.util
 
 from harness.cache import UNBOUNDED, Recompute
 from harness.cache.paged.attention import FLASH_TAKES_NO_MASK
+from harness.cache.strategies.kvzip import KVzip
 from harness.engine.backends.encoder_decoder import ENCODER_READS_ALL
 from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint
@@ -54,6 +55,11 @@ def _check_positions(checkpoint: Checkpoint, settings: Settings) -> None:
             f"cache={cache.name} with cache.positions=cache renumbers tokens, and the positions of {name} "
             f"({checkpoint.config.model_type}) are {'ALiBi biases' if scheme.alibi else 'learned or fixed'}.\n"
             f"Use {choices}."
+        )
+    if isinstance(cache, KVzip) and scheme.context < UNBOUNDED and not scheme.extends:
+        raise InputError(
+            f"cache={cache.name} repeats a context after its end, and {name} cannot go past its "
+            f"{scheme.context} positions. Use another method."
         )
     if settings.runner.on_overflow == "continue" and scheme.context < UNBOUNDED and not scheme.extends:
         limit = f"has learned or fixed positions, {scheme.context} in all"

@@ -14,7 +14,7 @@ from harness.files.text import text_sha256
 from harness.models.checkpoint import Checkpoint, open_checkpoint
 from harness.planning.cells import Cell
 from harness.planning.folder_constraints import FolderConstraints
-from harness.planning.resolution import with_model, with_template
+from harness.planning.resolution import with_model, with_schedule, with_template
 from harness.planning.run_ids import token_identity, variant_id
 from harness.records import Prompt
 from harness.settings import ResolvedSettings, Settings, dotted
@@ -135,6 +135,7 @@ class Planner:
         constrained = constraints.applied(given)
         checkpoint = self._checkpoint(constrained.model)
         settings = with_model(constrained, checkpoint, self._note, self._runs_here)
+        settings = with_schedule(settings, cell.prompts, self._note)
         template = PLAIN_TEMPLATES["raw"]
         if "template" not in settings.task.unused_keys:
             settings, template = with_template(settings, checkpoint, self._note, cell.template_source)
@@ -143,11 +144,12 @@ class Planner:
 
         effective = effective_settings(settings)
         asked = dotted(given.as_tree())
+        resolved = dotted(settings.as_tree())
         return PlannedRun(
             run_id=token_identity(effective, prompts_sha256, template.source),
             settings=settings,
             effective=effective,
-            resolved_from={key: asked[key] for key, value in dotted(settings.as_tree()).items() if asked[key] != value},
+            resolved_from={key: asked.get(key) for key, value in resolved.items() if asked.get(key) != value},
             checkpoint=checkpoint,
             prompts=cell.prompts,
             prompts_sha256=prompts_sha256,
@@ -158,7 +160,12 @@ class Planner:
 
 def _with_absolute_paths(settings: ResolvedSettings) -> ResolvedSettings:
     """Makes paths absolute, so that a saved config means the same from any working folder."""
-    for group, key in (("template", "path"), ("prompts", "path"), ("prompts", "shots_path")):
+    for group, key in (
+        ("template", "path"),
+        ("prompts", "path"),
+        ("prompts", "shots_path"),
+        ("prompts", "protocol_dir"),
+    ):
         section = getattr(settings, group)
         if getattr(section, key) is not None:
             path = str(Path(getattr(section, key)).expanduser().absolute())

@@ -1,12 +1,13 @@
 """Fills in what the settings leave to the model: its sampling defaults and its template."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from harness.device.hardware import unusable_gpus
 from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint
 from harness.models.generation_config import sampling_values
 from harness.planning.model_checks import check_fit
+from harness.records import Prompt
 from harness.settings import ResolvedSettings, SamplingSettings, Settings
 from harness.settings.keys import BEAMS_ONLY, SAMPLING_ONLY
 from harness.settings.validation import validated
@@ -35,6 +36,27 @@ def with_template(
     if choice.note:
         note(choice.note)
     return settings.model_copy(update={"template": choice.settings}), choice.template
+
+
+def with_schedule(settings: ResolvedSettings, prompts: Sequence[Prompt], note: Note) -> ResolvedSettings:
+    """Settles cache.schedule=auto by the prompts. A chat has none."""
+    cache = settings.cache
+    schedule = getattr(cache, "schedule", None) if cache.has_built_in("schedule") else None
+    if schedule not in ("auto", "before_question"):
+        return settings
+    lacking = 0 if settings.task.writes_prompts else sum(prompt.turns[-1].context_end is None for prompt in prompts)
+    if lacking == len(prompts):
+        if schedule == "before_question":
+            raise InputError(
+                "cache.schedule=before_question needs prompts that have a `context` before their `question`, and "
+                "these have none. Use cache.schedule=after_prompt."
+            )
+        schedule = "after_prompt"
+    else:
+        schedule = "before_question"
+        if lacking:
+            note(f"Warning: {lacking:,} of {len(prompts):,} prompts have no context, and are compressed at their end.")
+    return settings.model_copy(update={"cache": cache.model_copy(update={"schedule": schedule})})
 
 
 def unread_warnings(keys: Collection[str], generates: bool = True) -> Iterator[str]:

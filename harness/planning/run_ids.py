@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from harness.files.text import text_sha256
-from harness.settings.keys import LATER_DEFAULTS, NO_EFFECT_KEYS, VARIANT_KEYS
+from harness.settings.keys import CLASS_LATER_DEFAULTS, LATER_DEFAULTS, NO_EFFECT_KEYS, VARIANT_KEYS
 from harness.settings.processors import PROCESSORS
 
 # A variant's id hashes these keys in this order. Any other key of VARIANT_KEYS follows them, sorted by name.
@@ -33,6 +33,8 @@ _VARIANT_ORDER = (*_FIRST_VARIANT_KEYS, *sorted(set(VARIANT_KEYS) - set(_FIRST_V
 def token_identity(effective: Mapping[str, Any], prompts_sha256: str, template_source: str | None) -> str:
     """Gives a hash that is equal for runs that must give the same tokens. It is a run's usual id."""
     left_out = {*VARIANT_KEYS, *NO_EFFECT_KEYS, "model.sha256"}
+    class_defaults = CLASS_LATER_DEFAULTS.get(effective.get("cache._target_", ""), {})
+    left_out.update(key for key, default in class_defaults.items() if effective.get(key) == default)
     deciding = {key: value for key, value in effective.items() if key not in left_out and _is_hashed(key, value)}
     deciding["model.name"] = effective.get("model.sha256") or effective["model.name"]
     processors = [key for key in effective if key.startswith(PROCESSORS) and key.endswith("._target_")]

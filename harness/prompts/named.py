@@ -17,15 +17,19 @@ def named_set(settings: PromptSettings) -> Path:
         return SHIPPED[settings.name]
     if settings.sha256 is None:
         raise InputError("prompts.url needs prompts.sha256, the hash of the file that it serves.")
+    return download(settings.url, settings.sha256, "Give a copy by prompts.path=FILE")
 
+
+def download(url: str, sha256: str, advice: str) -> Path:
+    """Gives the file in the user's cache folder. It is downloaded once, and kept only if it has this hash."""
     import pooch
 
     pooch.get_logger().setLevel("WARNING")
-    served = Path(urlsplit(settings.url).path)
+    served = Path(urlsplit(url).path)
     suffix = Path(served.name.removesuffix(".gz")).suffix if file_type_of(served) else ".jsonl"
-    target = Path(pooch.os_cache("harness")) / f"{settings.sha256}{suffix}"
+    target = Path(pooch.os_cache("harness")) / f"{sha256}{suffix}"
     try:
-        return Path(pooch.retrieve(settings.url, f"sha256:{settings.sha256}", target.name, target.parent))
+        return Path(pooch.retrieve(url, f"sha256:{sha256}", target.name, target.parent))
     except (OSError, ValueError) as error:
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status:
@@ -36,7 +40,4 @@ def named_set(settings: PromptSettings) -> Path:
             cause = "what came is not the file: it has another hash"
         else:
             cause = first_line(error)
-        raise InputError(
-            f"{settings.url} could not be downloaded ({cause}).\n"
-            f"Give a copy by prompts.path=FILE, or save it as {target}"
-        ) from error
+        raise InputError(f"{url} could not be downloaded ({cause}).\n{advice}, or save it as {target}") from error

@@ -15,6 +15,7 @@ from harness.settings import PromptSettings
 from harness.wording import counted, listed
 
 _MOST_PROBLEMS_LISTED = 5
+_BENCHMARK_FIELDS = {"LongBench": {"context", "dataset", "all_classes"}, "RULER": {"input", "outputs", "length"}}
 
 
 def read_prompts(
@@ -54,6 +55,11 @@ def read_prompts(
         for field in unused
         if field.is_like_question
     ]
+    for benchmark, own_fields in _BENCHMARK_FIELDS.items():
+        if own_fields <= fields.keys() and not scoring:
+            warnings.append(
+                f"it looks like a file of {benchmark}. For its prompts and scores, add prompts={benchmark.lower()}."
+            )
     if builder.unread:
         warnings.append(f"of each message, {', '.join(sorted(builder.unread))} is left out.")
     if layout.id and builder.numbered:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from harness.errors import InputError
 from harness.files.text import pinned_sha256, read_bytes, text_sha256
+from harness.prompts.benchmarks.needles import NOT_RULER, needle_prompts
+from harness.prompts.benchmarks.reading import read_benchmark
 from harness.prompts.building import by_folded_name
 from harness.prompts.dataset import dataset_location, read_split
 from harness.prompts.few_shot import with_answer_prefix, with_examples
@@ -22,6 +24,8 @@ from harness.records import MESSAGE_ID, Message, Prompt
 from harness.settings import PromptSettings
 from harness.settings.keys import DEFAULTS, FIELD_KEYS
 from harness.wording import counted, listed, suggest, with_brackets
+
+_OF_FILES = ("prompts.file_type", "prompts.encoding", "prompts.sheet", "prompts.header")
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,8 @@ def _read(settings: PromptSettings, scoring: bool) -> Source:
         if not settings.message.strip():
             raise InputError("prompts.message is empty.")
         source = Source((Prompt(MESSAGE_ID, (Message(settings.message, settings.input),)),), None)
+    elif settings.benchmark is not None:
+        source = _read_benchmark(settings)
     elif settings.dataset is not None:
         source = _read_dataset(settings, scoring)
     else:
@@ -75,11 +81,20 @@ def _read(settings: PromptSettings, scoring: bool) -> Source:
     return replace(source, prompts=with_answer_prefix(source.prompts, settings.answer_prefix))
 
 
+def _read_benchmark(settings: PromptSettings) -> Source:
+    unused = [*FIELD_KEYS, *_OF_FILES]
+    _require_defaults(settings, unused, f"prompts={settings.benchmark}, which has a layout of its own")
+    if settings.benchmark == "needles":
+        return Source(needle_prompts(settings), None, (NOT_RULER,))
+    found = read_benchmark(settings)
+    location = settings.path or str(settings.dataset)
+    sha256 = pinned_sha256(found.sha256, settings.sha256, "prompts.sha256", location)
+    return Source(found.prompts, sha256, found.notes, found.pinned)
+
+
 def _read_dataset(settings: PromptSettings, scoring: bool) -> Source:
     location = dataset_location(str(settings.dataset))
-    _require_defaults(
-        settings, ["prompts.file_type", "prompts.encoding", "prompts.sheet", "prompts.header"], "a data set"
-    )
+    _require_defaults(settings, _OF_FILES, "a data set")
     split = read_split(settings, settings.split)
     sha256 = pinned_sha256(split.sha256, settings.sha256, "prompts.sha256", location)
     notes = list[str]()
@@ -167,7 +182,6 @@ def select_prompts(prompts: Sequence[Prompt], settings: PromptSettings) -> tuple
 
 
 def _with_context_end(prompt: Prompt, format_string: FormatString) -> Prompt:
-    """Marks a format string's context. The mark is not saved, since it would change the ids of released runs."""
     (message,) = prompt.turns
     end = format_string.context_end(message.text, by_folded_name(prompt.meta))
-    return prompt if end is None else replace(prompt, turns=(replace(message, context_end=end),))
+    return prompt if end is None else replace(prompt, turns=(replace(message, context_end=end, is_formatted=True),))

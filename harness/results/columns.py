@@ -84,9 +84,11 @@ TURN_COLUMNS = (
     _of_turn("shared_batch", "bool"),
     _of_turn("past_context", "bool"),
     _of_turn("dropped_turns", "int64"),
+    _of_turn("cut_tokens", "int64"),
     _measure("cache_tokens", "int64"),
     _measure("cache_bytes", "int64"),
     _measure("allocated_cache_bytes", "Int64"),
+    _measure("compressed_cache_bytes", "Int64"),
     _measure("evicted_tokens", "int64"),
     _measure("peak_memory_bytes", "Int64"),
     _measure("guarded_tokens", "int64"),
@@ -199,6 +201,7 @@ SUMMARY_COLUMNS = (
     Column("disturbed_share", "float64", disturbed_share),
     Column("shared_batch", "bool", attrgetter("shared_batches")),
     _bytes("cache_bytes", value=_largest("cache_bytes"), heading="cache, MB"),
+    _bytes("compressed_cache_bytes", value=_largest("compressed_cache_bytes"), heading="compressed, MB"),
     _bytes("allocated_cache_bytes", value=_largest("allocated_cache_bytes")),
     _bytes("peak_memory_bytes", value=_largest("peak_memory_bytes"), heading="peak, MB", is_per_batch=True),
     _count("evicted_tokens", value=_evicted_tokens, heading="evicted tokens"),
@@ -214,5 +217,5 @@ FIXED_NAMES = frozenset(
 # An earlier release let a user's metric have one of these names, so such a metric takes the column's place.
 LATER_NAMES = frozenset(
     {"reasoning", "final_response", "reasoning_tokens", "extracted_answer", "allocated_cache_bytes"}
-    | {"throughput_tokens_per_s", "disturbed_share"}
+    | {"throughput_tokens_per_s", "disturbed_share", "compressed_cache_bytes", "cut_tokens"}
 )

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from harness.cache import GROUP, Recompute
+from harness.cache.strategies.base import prefill_kind
 from harness.device.free_memory import free_bytes
 from harness.device.hardware import gpu_places
 from harness.engine.loaded_model import LoadedModel
@@ -41,7 +42,9 @@ def batch_groups(runs: Sequence[PlannedRun], most: int = LARGEST_GROUP) -> list[
     """Gives the runs that go through the engine together, with each model's groups next to one another."""
     by_model: dict[ModelSettings, dict[str, list[PlannedRun]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
-        key = batch_identity(run.effective, run.prompts_sha256, run.driver.template.source)
+        kind = prefill_kind(run.settings.cache.retention())
+        settings = {key: value for key, value in run.effective.items() if not (kind and key.startswith("cache."))}
+        key = f"{batch_identity(settings, run.prompts_sha256, run.driver.template.source)} {kind}"
         by_model[run.settings.model][key if is_auto(run) else run.run_id].append(run)
     groups = []
     for group in (group for by_key in by_model.values() for group in by_key.values()):
@@ -83,4 +86,8 @@ def row_bytes(model: LoadedModel, run: PlannedRun, stream: int) -> int:
     cache_bytes = model.token_bytes * held * _POOL_OVERHEAD
     if retention.bits:
         cache_bytes *= (retention.bits + _SCALE_BITS) / (32 if run.settings.model.dtype == "float32" else 16)
-    return int(caches * cache_bytes + 4 * (logits + activations + scores))
+    # A method's queries wait beside the keys until it has scored them, and a covariance is as large as a head's width.
+    head_width = getattr(config, "hidden_size", 0) // getattr(config, "num_attention_heads", 1)
+    logged = min(stream, retention.reads.queries) + retention.reads.query_moments * head_width
+    queries = logged * getattr(config, "hidden_size", 0) * getattr(config, "num_hidden_layers", 0)
+    return int(caches * cache_bytes + 4 * (logits + activations + scores + queries))

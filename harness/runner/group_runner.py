@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Sequence
 from functools import partial
 
-from harness.cache import Recompute, SnapKV
+from harness.cache import Recompute, Retention
+from harness.cache.strategies.base import shared_retention
 from harness.device.free_memory import is_out_of_memory, release
 from harness.drivers.base import RunHooks
 from harness.engine.loaded_model import LoadedModel
@@ -74,14 +75,13 @@ class GroupRunner:
         first = recorders[0].run
         strategy = first.settings.cache
         backend = self._model.backend(strategy)
-        new_cache = partial(backend.new_cache, strategy.retention())
         journals = {recorder: recorder.begin(self._model, self._limit(first)) for recorder in recorders}
         unfinished = [recorder for recorder in recorders if recorder.is_open]
 
         scripts_by_run = []
         for recorder in unfinished:
             hooks = RunHooks(
-                new_cache,
+                partial(backend.new_cache, recorder.run.settings.cache.retention()),
                 recorder.record,
                 recorder.note,
                 journals[recorder],
@@ -92,8 +92,21 @@ class GroupRunner:
             scripts_by_run.append(recorder.run.driver.scripts(hooks))
         scripts_by_prompt = (list(itertools.chain(*scripts)) for scripts in zip(*scripts_by_run, strict=True))
 
-        # `recompute` keeps no keys that could be shared. An encoder's, and what SnapKV keeps, depend on what follows.
-        is_shareable = not (isinstance(strategy, Recompute | SnapKV) or first.checkpoint.is_encoder_decoder)
-        prefix_cache = PrefixCache(first.driver.common_prefix(), new_cache) if is_auto(first) and is_shareable else None
+        retention = _prefix_retention([recorder.run for recorder in recorders])
+        prefix_cache = None
+        if retention is not None:
+            prefix_cache = PrefixCache(first.driver.common_prefix(), partial(backend.new_cache, retention))
         engine = self._model.engine(strategy, first.settings.runner.chunk_size)
         Scheduler(engine, scripts_by_prompt, self._observer, first.settings.runner.stream, prefix_cache).run(rows)
+
+
+def _prefix_retention(runs: Sequence[PlannedRun]) -> Retention | None:
+    """Gives the retention of the prefixes that a group shares, or None if it shares none."""
+    strategy = runs[0].settings.cache
+    # `recompute` keeps no keys that could be shared, and an encoder's depend on what follows.
+    if not is_auto(runs[0]) or isinstance(strategy, Recompute) or runs[0].checkpoint.is_encoder_decoder:
+        return None
+    retention = strategy.retention()
+    if retention.shares_prefill:
+        return shared_retention([run.settings.cache.retention() for run in runs])
+    return None if retention.compressor else retention

@@ -74,7 +74,7 @@ class Scheduler:
         if request.fed_earlier:
             self._engine.catch_up(job.cache, job.stream[: request.fed_earlier])
         if self._prefix_cache is not None:
-            self._prefix_cache.attach(job, shared_prompt)
+            self._prefix_cache.attach(job, shared_prompt, request.shares_context)
         self._running[job] = _Running(script, 1 / max(request.most_tokens, 1))
         self._print(request.prompt, is_prompt=True)
         self._engine.submit(job)

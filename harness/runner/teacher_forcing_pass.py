@@ -17,7 +17,7 @@ from harness.engine.paired_timing import Arm, Snapshot
 from harness.engine.teacher_forcing import CHUNK, ForcedConversation, ForcedTurn, teacher_force
 from harness.models.checkpoint import Checkpoint
 from harness.python_gc import collector_paused
-from harness.records import TurnRecord
+from harness.records import PromptSpan, TurnKey, TurnRecord
 from harness.results.compare.alignment import unforced
 from harness.results.compare.baselines import Pair, find_pairs
 from harness.results.compare.speed_ratios import awaits_timing
@@ -88,9 +88,9 @@ class TeacherForcingPass:
                     "other vocabularies, so one cannot be fed the other's tokens."
                 )
         parts = [
-            (one, needs[start : start + _MOST_AT_ONCE])
+            (one, needs[start : start + _at_once(needs)])
             for one, needs in passes.items()
-            for start in range(0, len(needs), _MOST_AT_ONCE)
+            for start in range(0, len(needs), _at_once(needs))
         ]
         self._observer.planned(sum(len(turns) for one, needs in parts for _, turns, _ in _work(one, needs)))
         for one, needs in sorted(parts, key=lambda part: str(part[0].baseline.checkpoint.settings)):
@@ -142,8 +142,10 @@ class TeacherForcingPass:
         sides = [(theirs.backend(one.baseline.strategy), one.baseline.strategy.retention())]
         sides += [(ours.backend(need.side.strategy), need.side.strategy.retention()) for need in needs]
         on_turn = partial(self._observer.advanced, 1)
+        # A baseline that an earlier release saved does not say where its questions begin.
+        spans = {(turn.key, turn.context_tokens): turn.span for need in needs for turn in need.side.run.turns}
         hashes = {
-            ForcedConversation(_forced_turns(sha256, turns, one, list(needs.values())), on_turn): sha256
+            ForcedConversation(_forced_turns(sha256, turns, one, list(needs.values()), spans), on_turn): sha256
             for sha256, turns in left.items()
         }
         for conversation in teacher_force(sides, list(hashes), one.context, rows):
@@ -169,6 +171,13 @@ def waiting_pairs(runs: Sequence[SavedRun], run_ids: Collection[str]) -> list[Pa
         and pair.baseline.is_done
         and (unforced(pair) or awaits_timing(pair))
     ]
+
+
+def _at_once(needs: Sequence[_Need]) -> int:
+    """Methods that take over one prefill hold only what they keep of it, so more of them fit."""
+    retentions = [need.side.strategy.retention() for need in needs]
+    are_small = all(retention.shares_prefill and retention.schedule == "before_question" for retention in retentions)
+    return 3 * _MOST_AT_ONCE if are_small else _MOST_AT_ONCE
 
 
 def _pass_of(side: Side, baseline: Side) -> _Pass:
@@ -202,14 +211,18 @@ def _rows_that_fit(model: LoadedModel, one: _Pass, sides: int) -> int:
 
 
 def _forced_turns(
-    sha256: str, turns: Sequence[TurnRecord], one: _Pass, timers: Sequence[PairTimer | None]
+    sha256: str,
+    turns: Sequence[TurnRecord],
+    one: _Pass,
+    timers: Sequence[PairTimer | None],
+    spans: Mapping[tuple[TurnKey, int], PromptSpan | None],
 ) -> Iterator[ForcedTurn]:
     stream: list[int] = []
     for number, (turn, next_turn) in enumerate(itertools.zip_longest(turns, turns[1:])):
         context = stream[: turn.kept_tokens] + turn.added_ids
         stream = context + turn.response_ids
         first = one.first if one.baseline.run.task.scores_text else len(context)
-        prompt = range(turn.kept_tokens, len(context))
+        prompt = turn.span or spans.get((turn.key, len(context))) or PromptSpan(turn.kept_tokens, len(context))
         places = [place for place in one.places if (place.conversation, place.turn) == (sha256, number)]
         pauses = {place.position: partial(_hand_to_timers, timers, place) for place in places}
         yield ForcedTurn(stream[: one.reach], prompt, first, next_turn.kept_tokens if next_turn else 0, pauses)

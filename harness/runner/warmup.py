@@ -14,6 +14,7 @@ from harness.engine.loaded_model import LoadedModel
 from harness.engine.sampling import Sampler
 from harness.models.positions import PositionScheme
 from harness.planning.planner import PlannedRun
+from harness.records import PromptSpan
 
 _NEW_TOKENS = 3
 # Small enough that a short stream is evicted from.
@@ -53,6 +54,7 @@ def _kind_of_work(run: PlannedRun) -> tuple[object, ...]:
     sampling = run.settings.sampling
     return (
         type(cache),
+        cache.retention().schedule,
         cache.retention().renumbers,
         cache.retention().bits,
         run.settings.task.kind,
@@ -74,7 +76,7 @@ def _rehearse(model: LoadedModel, run: PlannedRun, strategy: Strategy, rows: int
     engine = model.engine(strategy, chunk_size)
     for _ in range(rows):
         cache = backend.new_cache(strategy.retention())
-        cache.prompts = [range(tokens)]
+        cache.prompts = [PromptSpan(0, tokens)]
         job: Job = Scoring(cache, ids, "eos")
         if not run.settings.task.scores_text:
             random = random_stream(0, "", 0, 0, default_draws(model.device.type))

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from harness.cache import Scored, SnapKV, find_strategy
+from harness.cache import PromptScored, Scored, find_strategy
 from harness.schema import Section, Tree
 from harness.settings.keys import CLASSES, COMMAND_KEYS, GROUPS, ROLES, require_known, unread_keys, user_keys
 from harness.settings.run import Settings
@@ -19,6 +19,11 @@ def class_of(group: str, tree: Mapping[str, Any]) -> type[Section]:
     return find_task(tree["task"].get("kind"))
 
 
+def option_name(section: type[Section]) -> str:
+    """Gives the option that picks a built-in strategy or task, which is named like its file."""
+    return section.__module__.rpartition(".")[2]
+
+
 def why_unused(key: str, tree: Mapping[str, Any]) -> str | None:
     """Gives the reason why a key or a group does not apply to a run, or None if it does."""
     group, _, rest = key.partition(".")
@@ -28,9 +33,15 @@ def why_unused(key: str, tree: Mapping[str, Any]) -> str | None:
         return task.why_unused
     roles = ROLES.get(f"{group}.{leaf}")
     if group in CLASSES and leaf not in ("", "_target_") and leaf not in class_of(group, tree).model_fields:
-        owners = [cls.__name__.lower() for cls in CLASSES[group] if leaf in cls.model_fields]
+        owners = [option_name(cls) for cls in CLASSES[group] if leaf in cls.model_fields]
         reason = f"it belongs to {group}={' or '.join(owners)}"
         return f"{reason}; {roles.hint}" if roles and roles.hint else reason
+    if (
+        key == "cache.budget"
+        and tree["cache"].get("ratio") is not None
+        and find_strategy(tree["cache"].get("_target_")).has_built_in("ratio")
+    ):
+        return "cache.ratio takes its place"
     return roles.unused_when(tree) if roles and roles.unused_when else None
 
 
@@ -64,4 +75,4 @@ def effective_settings(settings: Settings) -> dict[str, Any]:
 
 
 def _keeps_original_positions(tree: Mapping[str, Any]) -> bool:
-    return issubclass(class_of("cache", tree), Scored | SnapKV)
+    return issubclass(class_of("cache", tree), Scored | PromptScored)

@@ -1,12 +1,12 @@
 """The keys of the group `prompts`. None but `conversation` is part of a run's id, which hashes the prompts instead."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from harness.schema import Count, Key, Positive, Section, Sha256, Text, Texts
+from harness.schema import Count, Key, Positive, Section, Sha256, Text, Texts, one_or_many
 
 
 def _reads_no_file(tree: Mapping[str, Any]) -> str | None:
@@ -21,6 +21,16 @@ def _set_is_replaced(tree: Mapping[str, Any]) -> str | None:
 
 def _has_no_dataset(tree: Mapping[str, Any]) -> str | None:
     return None if tree["prompts"].get("dataset") else "it goes with prompts.dataset"
+
+
+def _has_no_subsets(tree: Mapping[str, Any]) -> str | None:
+    if tree["prompts"].get("benchmark") or tree["prompts"].get("dataset"):
+        return None
+    return "it goes with prompts.dataset, or with prompts=ruler, longbench or needles"
+
+
+def _is_not(benchmark: str) -> Callable[[Mapping[str, Any]], str | None]:
+    return lambda tree: None if tree["prompts"].get("benchmark") == benchmark else f"it goes with prompts={benchmark}"
 
 
 def _has_no_shots(tree: Mapping[str, Any]) -> str | None:
@@ -45,7 +55,11 @@ _ORIGINS = ("prompts.name", "prompts.path", "prompts.message", "prompts.dataset"
 _OF_DATASET = partial(_ORIGIN, text="name", added_later=True, unused_when=_has_no_dataset)
 _OF_SHOTS = partial(_FILE, unused_when=_has_no_shots)
 _OF_CONTENT = (*_ORIGINS, "prompts.subset", "prompts.split", "prompts.revision")
+_OF_NEEDLES = partial(_ORIGIN, added_later=True, unused_when=_is_not("needles"))
 _MOST_SHOTS = 10_000
+_Length = Annotated[int, Field(ge=1, le=10_000_000)]
+_Depth = Annotated[float, Field(ge=0, le=1)]
+_LISTED = BeforeValidator(one_or_many)
 
 
 def _other_origins(key: str) -> tuple[str, ...]:
@@ -61,7 +75,21 @@ class PromptSettings(Section):
     dataset: Annotated[Text | None, _ORIGIN(text="path", added_later=True, replaced_by=_other_origins("dataset"))] = (
         None
     )
-    subset: Annotated[Text | None, _OF_DATASET()] = None
+    benchmark: Annotated[
+        Literal["ruler", "longbench", "needles"] | None,
+        _ORIGIN(added_later=True, replaced_by=("prompts.name", "prompts.message")),
+    ] = None
+    subset: Annotated[Text | None, _OF_DATASET(unused_when=_has_no_subsets)] = None
+    protocol_dir: Annotated[Text | None, _OF_DATASET(text="path", unused_when=_is_not("longbench"))] = None
+    lengths: Annotated[Annotated[tuple[_Length, ...], Field(min_length=1)], _OF_NEEDLES(), _LISTED] = (1024, 2048, 4096)
+    depths: Annotated[Annotated[tuple[_Depth, ...], Field(min_length=1)], _OF_NEEDLES(), _LISTED] = (
+        0,
+        0.25,
+        0.5,
+        0.75,
+        1,
+    )
+    repeats: Annotated[Positive, Field(le=1000), _OF_NEEDLES()] = 2
     split: Annotated[Text | None, _OF_DATASET()] = None
     revision: Annotated[Text | None, _OF_DATASET(replaced_by=("prompts.dataset",))] = None
     input: Annotated[Text | None, _ORIGIN(text="prose", unused_when=_has_no_message)] = None
@@ -103,6 +131,10 @@ class PromptSettings(Section):
             given = [key for key in rivals if getattr(self, key) is not None]
             if len(given) > 1:
                 raise ValueError(f"prompts.{given[0]} and prompts.{given[1]} are both set; keep one of them")
+        if self.benchmark == "needles" and (self.path or self.dataset):
+            raise ValueError("prompts=needles writes its own prompts, and reads no file; keep one of them")
+        if self.benchmark and (self.shots or self.conversation == "continuous"):
+            raise ValueError(f"prompts={self.benchmark} asks each prompt alone; drop prompts.shots and conversation")
         if self.shots_split is not None and self.dataset is None:
             raise ValueError("prompts.shots_split goes with prompts.dataset; for a file, use prompts.shots_path")
         if self.shots and self.message is not None and self.shots_path is None:

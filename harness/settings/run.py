@@ -36,9 +36,11 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _suits_the_task(self) -> Self:
-        if not self.task.answers_prompts and self.runner.on_overflow == "truncate":
+        if not self.task.answers_prompts and self.runner.on_overflow in ("truncate", "cut_middle"):
+            what = "drops turns" if self.runner.on_overflow == "truncate" else "cuts messages"
             raise ValueError(
-                f"runner.on_overflow=truncate drops turns, and task={self.task.kind} has none; use stop or continue"
+                f"runner.on_overflow={self.runner.on_overflow} {what}, and task={self.task.kind} has none; "
+                "use stop or continue"
             )
         if self.task.scores_text and self.cache.retention().compressor:
             raise ValueError(
@@ -55,7 +57,7 @@ class Settings(Section):
     def as_tree(self) -> Tree:
         """Gives the settings as plain data, laid out as in the YAML files."""
         tree = self.model_dump(mode="json")
-        tree["cache"] = {"_target_": self.cache.target(), **tree["cache"]}
+        tree["cache"] = {"_target_": self.cache.target(), **self.cache.listed_keys()}
         for name in tree["sampling"].keys() - self.sampling.model_fields_set:
             if self.sampling.from_checkpoint:
                 tree["sampling"][name] = FROM_CHECKPOINT

@@ -1,13 +1,19 @@
 """The keys of the group `runner`."""
 
+from collections.abc import Mapping
 from functools import partial
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
 from harness.schema import Key, Positive, Section
 
 _OUTPUT = partial(Key, effect="output", added_later=True)
+
+
+def _does_not_cut(tree: Mapping[str, Any]) -> str | None:
+    cuts = tree["runner"].get("on_overflow") == "cut_middle" or tree.get("prompts", {}).get("benchmark") == "longbench"
+    return None if cuts else "it goes with runner.on_overflow=cut_middle"
 
 
 class RunnerSettings(Section):
@@ -21,7 +27,8 @@ class RunnerSettings(Section):
     verbose: Annotated[bool, _OUTPUT()] = False
     compare: Annotated[bool, _OUTPUT(not_in_chat="it makes no runs")] = True
     report: Annotated[bool, _OUTPUT(not_in_chat="it writes no folder")] = True
-    on_overflow: Literal["stop", "truncate", "continue"] = "stop"
+    on_overflow: Literal["stop", "truncate", "cut_middle", "continue"] = "stop"
+    cut_to: Annotated[Positive | None, Key(added_later=True, unused_when=_does_not_cut)] = None
 
     @model_validator(mode="after")
     def _streams_one_answer(self) -> Self:

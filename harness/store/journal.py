@@ -53,7 +53,7 @@ def _turn(line: bytes) -> TurnRecord:
 
 def append_turn(run: Path, turn: TurnRecord) -> None:
     stored = vars(turn) | {"measures": vars(turn.measures), "tokens": turn.tokens.as_lists()}
-    stored["parsed"] = turn.parsed and vars(turn.parsed)
+    stored |= {"parsed": turn.parsed and vars(turn.parsed), "span": turn.span and vars(turn.span)}
     with writing(run / JOURNAL), (run / JOURNAL).open("ab") as file:
         file.write(json.dumps(stored).encode() + b"\n")
 

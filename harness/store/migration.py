@@ -8,7 +8,7 @@ import dataclasses
 from typing import Any, Literal
 
 from harness.records import Token
-from harness.settings.keys import LATER_DEFAULTS, SAMPLING_ONLY
+from harness.settings.keys import CLASS_LATER_DEFAULTS, LATER_DEFAULTS, SAMPLING_ONLY
 
 FORMAT_VERSION = 2
 
@@ -34,3 +34,5 @@ def _fill_later_keys(settings: dict[str, Any]) -> None:
     for key, default in LATER_DEFAULTS.items():
         if (key.partition(".")[0] in groups or "." not in key) and key not in unread:
             settings.setdefault(key, default)
+    for key, default in CLASS_LATER_DEFAULTS.get(settings["cache._target_"], {}).items():
+        settings.setdefault(key, default)

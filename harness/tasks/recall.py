@@ -6,6 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from harness.haystack import filler_sentence
 from harness.records import Message, Prompt, TurnRecord
 from harness.schema import Positive, Positives
 from harness.tasks.base import Task
@@ -13,12 +14,6 @@ from harness.tasks.base import Task
 # More than any usual number of sinks, which would otherwise hold the fact for ever.
 _OPENING_WORDS = 32
 _PLACES = ("attic", "bakery", "cellar", "garage", "library", "museum", "office", "school", "station", "theatre")
-_FILLER = (
-    ("The farmer", "A young girl", "The old man", "My neighbour", "The teacher", "A small boy", "The doctor"),
-    ("walked", "waited", "sat", "worked", "stood", "played", "rested", "looked around"),
-    ("near the river", "under a tree", "in the garden", "by the window", "on the hill", "at the market"),
-    ("all morning.", "after lunch.", "in the rain.", "for a while.", "before dark.", "with a friend."),
-)
 
 
 class Recall(Task):
@@ -67,5 +62,5 @@ def _trial(seed: int, distance: int, trial: int) -> Prompt:
 def _filler(draws: random.Random, fewest_words: int) -> str:
     words: list[str] = []
     while len(words) < fewest_words:
-        words += " ".join(draws.choice(part) for part in _FILLER).split()
+        words += filler_sentence(draws).split()
     return " ".join(words)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from harness.errors import InputError
-from harness.records import Message, first_difference
+from harness.records import Message, PromptSpan, first_difference
 from harness.settings import TemplateSettings
 from harness.templates.encoding import Encoder
 from harness.templates.template import MARKER, History, Template
@@ -38,6 +38,7 @@ class Conversation:
         self._stream: list[int] = []
         self._answer_in_stream = ""
         self._unencoded = ""  # the end of the last answer, where a stop string cut inside a token
+        self._frame: tuple[int, tuple[int, ...]] | None = None  # the template's head and tail, as a span has them
         self.dropped_turns = 0
         self.rewrites_history = False  # the template would have changed turns that the stream keeps as they were
         self.lost_characters = False  # a message had some that the tokenizer lacks
@@ -76,13 +77,23 @@ class Conversation:
         self._stream += answer_ids
         self._unencoded = unencoded
 
+    def span_of(self, context: Context) -> PromptSpan:
+        """Describes the prompt that was last asked."""
+        if self._frame is None:
+            marked = Message(MARKER, self._asked.input and MARKER)
+            head, *_, tail = self._template.render(self._settings.system, [], marked).split(MARKER)
+            self._frame = (len(self._encode_start(head)), tuple(self._encoder.plain(tail)))
+        return PromptSpan(context.kept_tokens, len(context.ids), context.question_start, *self._frame)
+
+    def _encode_start(self, text: str) -> list[int]:
+        return self._encoder.plain(text) if self._template.owns_special_tokens else self._encoder.opening(text)
+
     def _render(self, history: History) -> str:
         return self._template.render(self._settings.system, history, self._asked)
 
     def _encoded_whole(self) -> Context:
         self._rendered = self._render(self._history)
-        encode = self._encoder.plain if self._template.owns_special_tokens else self._encoder.opening
-        return self._context([], self._rendered, encode)
+        return self._context([], self._rendered, self._encode_start)
 
     def _prefix(self) -> str:
         """Gives the answer prefix, with a space before it where it would otherwise run into a plain header."""

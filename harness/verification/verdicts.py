@@ -17,7 +17,7 @@ _BEST_FIRST: tuple[Verdict, ...] = ("identical", "equal up to near ties", "diffe
 
 # How far rounding may move a logit or a loss, in nats. docs/reproduction.md has the measurements behind these.
 _TOLERANCES = {"float32": 0.01, "float16": 0.25, "bfloat16": 1.0}
-_BITS_TOLERANCES = {None: 0.0, 8: 0.25, 4: 1.0}  # rounding can move a quantised number by a whole step
+_BITS_TOLERANCES = {None: 0.0, 8: 0.25, 4: 1.0, 2: 2.0}  # rounding can move a quantised number by a whole step
 
 
 def tolerance_of(run: SavedRun) -> float:

@@ -13,6 +13,7 @@ from harness import InputError
 from harness.cache import H2O, TOVA, BatchScored, Full, Random, Retention, Scored, Sink, SnapKV
 from harness.cache.strategies.window import Window
 from harness.engine.backends.base import Feed
+from harness.records import PromptSpan
 from tests.cache.naive import NaiveCache
 from tests.driving import backend_for, feed, logits_under
 from tests.models import random_ids, save, tiny_model
@@ -35,7 +36,7 @@ def backend(architecture="llama", native=True):
 
 def new_cache(own, retention):
     store = own.new_cache(retention)
-    store.prompts = PROMPTS
+    store.prompts = [PromptSpan(prompt.start, prompt.stop) for prompt in PROMPTS]
     return store
 
 

@@ -15,6 +15,7 @@ import harness
 from harness import InputError
 from harness.cache import H2O, TOVA, Full, Random, Scored, Sink, SnapKV
 from harness.engine.backends.probe import choose_backend
+from harness.records import PromptSpan
 from tests.cache.naive import NaiveCache
 from tests.driving import HAS_KERNELS, backend_for, feed, journal, logits_under, stock_logits, tokens_by_turn
 from tests.models import random_ids, save, tiny_model
@@ -46,7 +47,7 @@ def options_for(draw, kind):
 
 def fed_cache(backend, strategy, chunk_size, ids=IDS):
     store = backend.new_cache(strategy.retention())
-    store.prompts = PROMPTS
+    store.prompts = [PromptSpan(prompt.start, prompt.stop) for prompt in PROMPTS]
     return store, feed(backend, store, ids, chunk_size)
 
 

@@ -18,6 +18,7 @@ from harness.engine.draws import random_stream
 from harness.engine.jobs import Generation, Limit, Scoring
 from harness.engine.loop import Engine
 from harness.engine.sampling import Sampler
+from harness.records import PromptSpan
 from harness.settings import SamplingSettings
 from tests.driving import backend_for
 from tests.models import EOS, byte_tokenizer, random_ids, tiny_model
@@ -48,7 +49,7 @@ def engine_with(backend, strategy, rows, tokens, sampling=SAMPLING, on=DEVICE):
     engine = Engine(backend, on, 256, metered=False)
     for row in range(rows):
         ids, store = random_ids(20 + row, seed=row), backend.new_cache(strategy.retention())
-        store.prompts = [range(len(ids))]
+        store.prompts = [PromptSpan(0, len(ids))]
         sampler = Sampler(sampling, {EOS}, ids, random_stream(0, str(row), 0, 0, "device"))
         kind = BeamSearch if sampling.num_beams > 1 else Generation
         engine.submit(

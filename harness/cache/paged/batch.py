@@ -22,6 +22,7 @@ class Chunk:
     start: int
     count: int
     observed_from: int = UNBOUNDED  # the statistics count the attention of the queries from this position on
+    logs_queries: bool = False
 
     @property
     def stop(self) -> int:

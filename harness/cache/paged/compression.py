@@ -1,65 +1,125 @@
-"""SnapKV's compression at the end of a prompt, for all layers at once. The pages that it empties are freed."""
+"""Compresses a prompt: a method scores each layer's tokens, the allocation counts those that stay, and they move."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import max_pool1d
 
-from harness.cache.paged.allocator import SCRATCH_PAGE, PagePool, PageTable, make_writable, stack_tables
-from harness.cache.paged.batch import by_row
-from harness.cache.paged.eviction import NEVER
-from harness.cache.paged.page_tables import GroupCache
-from harness.cache.paged.pool import PAGE, POSITIONS, pages_for, slots_in_pool
-from harness.cache.strategies.base import TOTAL_ATTENTION
-from harness.cache.strategies.snapkv import SnapKV
+from harness.cache.paged.allocation import kept_by_head, kept_over_all
+from harness.cache.paged.eviction import checked_scores
+from harness.cache.paged.group_closing import recount_codes
+from harness.cache.paged.held_prompt import GroupView, HeldPrompt, Replay
+from harness.cache.paged.page_tables import PagedCache
+from harness.cache.strategies.base import LAST_ATTENTION, TOTAL_ATTENTION
+from harness.cache.strategies.evicting import Evicting
 from harness.device.transfer import Integers, upload
+from harness.errors import InputError
+from harness.user_code import is_user_code
 
 
-def compress(groups: Sequence[GroupCache], strategy: SnapKV) -> None:
-    """Moves the tokens that each head keeps into new pages, oldest first."""
-    pool = groups[0].pool.slots
-    held = by_row([group.held for group in groups])  # [layers, rows, heads]
-    kept = np.minimum(held, by_row([group.budgets for group in groups]))
-    old_table = stack_tables([group.slots for group in groups])
-    metadata = pool.read_metadata([POSITIONS, TOTAL_ATTENTION], old_table)
-    chosen = _choose(metadata[POSITIONS], metadata[TOTAL_ATTENTION], held, kept, strategy)
+@dataclass(frozen=True)
+class _Ranked:
+    """One layer's tokens, the best first."""
 
-    tables = [PageTable(pool, held.shape[2]) for _ in groups]
-    new_table = make_writable(tables, np.zeros_like(kept), pages_for(kept))
-    slots = np.arange(kept.max())
-    targets = new_table[..., slots // PAGE].astype(np.int64) * PAGE + slots % PAGE
-    targets = np.where(slots < kept[..., None], targets, SCRATCH_PAGE * PAGE)
-    sources = slots_in_pool(upload(old_table, pool.device), chosen)
-    _move(pool, sources.flatten(1), upload(targets, pool.device).flatten(1))
-    for row, (group, table) in enumerate(zip(groups, tables, strict=True)):
-        group.slots = table
-        group.written = kept[:, row]
+    scores: Tensor  # [heads, tokens]
+    places: Tensor  # the same, as places in the group's view
+    held: Integers  # [heads]
+    budgets: Integers
+    last_attention: Tensor | None  # by place, for a scorer that goes on evicting
 
 
-def _choose(positions: Tensor, votes: Tensor, held: Integers, kept: Integers, strategy: SnapKV) -> Tensor:
-    """Picks the slots [layers, rows, heads, most kept] of the observation window, and of the tokens with most votes."""
-    width = positions.shape[-1]
-    by_age = positions.masked_fill(positions < 0, NEVER).argsort(dim=-1)
-    held_counts, kept_counts = upload(np.stack([held, kept])[..., None], positions.device)
-    ranks = torch.arange(width, device=positions.device)
-    is_late = ranks >= held_counts - strategy.observed
-    votes = votes.gather(-1, by_age).masked_fill_(is_late, -math.inf)
-    pooled = max_pool1d(votes.flatten(0, -2), strategy.pooling, stride=1, padding=strategy.pooling // 2).view_as(votes)
-    pooled.masked_fill_(is_late, math.inf).masked_fill_(ranks >= held_counts, -math.inf)
+def compress(cache: PagedCache, replay: Replay) -> None:
+    """Moves the tokens that each head keeps into new pages, oldest first. The pages that it empties are freed."""
+    strategy = cache.retention.compressor
+    assert strategy is not None
+    views = [GroupView(cache, group) for group in cache.groups]
+    budget = strategy._kept_of(cache.length)
+    by_group = [[_ranked(strategy, view, prompt) for prompt in view.prompts(budget, replay)] for view in views]
+    counts = iter(_allocate(strategy, cache, [layer for layers in by_group for layer in layers]))
+    for view, layers in zip(views, by_group, strict=True):
+        kept = np.stack([next(counts) for _ in layers])
+        _keep(view, layers, kept)
+        if cache.retention.schedule == "while_decoding":
+            view.group.hold_to(_limits(strategy, layers, kept))
+    cache.note_compression()
+
+
+def _ranked(strategy: Evicting, view: GroupView, prompt: HeldPrompt) -> _Ranked:
+    scores = strategy._score_prompt(prompt)
+    if is_user_code(strategy.target()):  # ours are spared a check that makes a GPU wait
+        scores = checked_scores(scores, strategy.target(), prompt.positions, prompt.layer)
+    # Only an empty place may have minus infinity.
+    scores = scores.float().nan_to_num(0.0, math.inf).expand_as(prompt.positions)
+    scores = scores.masked_fill(prompt.positions < 0, -math.inf)
+    scores = torch.nn.functional.pad(scores, (view.slots.shape[2] - scores.shape[1], 0), value=-math.inf)
+    if strategy._keeps_older_of_equals:
+        scores, places = scores.sort(dim=1, descending=True, stable=True)
+    else:
+        scores, places = (tensor.flip(1) for tensor in scores.sort(dim=1, stable=True))
+    last_attention = None
+    if LAST_ATTENTION in view.group.pool.statistics:
+        last_attention = torch.nn.functional.pad(prompt.last_attention, (scores.shape[1] - prompt.counts.max(), 0))
+    return _Ranked(scores, places, prompt.counts, _budgets(strategy, view, prompt), last_attention)
+
+
+def _budgets(strategy: Evicting, view: GroupView, prompt: HeldPrompt) -> Integers:
+    if view.cache.retention.head_budgets is not None:
+        stated: Integers = view.group.budgets[view.group.pool.layers.numbers.index(prompt.layer)]
+        return stated
+    given = strategy._layer_budget(prompt)
+    budgets = np.array(given.tolist() if isinstance(given, Tensor) else given)
+    heads = len(prompt.counts)
+    if budgets.dtype.kind != "i" or budgets.shape not in ((), (heads,)) or budgets.min() < 1:
+        raise InputError(
+            f"{strategy.target()}.layer_budget gave {given!r:.60} for layer {prompt.layer}. "
+            f"It must give a whole number above 0, or {heads} of them."
+        )
+    return np.broadcast_to(budgets, heads)
+
+
+def _allocate(strategy: Evicting, cache: PagedCache, layers: Sequence[_Ranked]) -> list[Integers]:
+    """Gives the number of tokens that each head of each layer keeps."""
+    scores = [layer.scores for layer in layers]
+    held = [layer.held for layer in layers]
+    if strategy._setting("allocation") == "heads":
+        return kept_by_head(scores, held, [layer.budgets for layer in layers])
+    if strategy._setting("allocation") != "global":
+        return [np.minimum(layer.held, layer.budgets) for layer in layers]
+    budgets = np.concatenate([layer.budgets for layer in layers])
+    places = sum(int(min(layer.budgets.sum(), layer.held.sum())) for layer in layers)
+    ratio = strategy._setting("ratio")
+    if places == budgets.sum() or all((group.pool.layers.windows >= cache.length).all() for group in cache.groups):
+        places = int(budgets.sum())
+        if ratio is not None and (budgets == strategy._kept_of(cache.length)).all():
+            everything = len(budgets) * cache.length  # rounded once, and not for each head
+            places = everything - int(everything * ratio)
+    return kept_over_all(scores, held, places)
+
+
+def _limits(strategy: Evicting, layers: Sequence[_Ranked], kept: Integers) -> Integers:
+    """Gives what each head may hold while it decodes. Places that a short prompt left free are shared evenly."""
+    budgets = np.stack([layer.budgets for layer in layers])
+    if strategy._setting("allocation") not in ("heads", "global"):
+        return budgets
+    limits: Integers = kept + max(0, (budgets.sum() - kept.sum()) // kept.size)
+    return limits
+
+
+def _keep(view: GroupView, layers: Sequence[_Ranked], kept: Integers) -> None:
+    device = view.slots.device
     most = int(kept.max())
-    best = pooled.argsort(dim=-1, descending=True, stable=True)[..., :most]
-    best = best.masked_fill(ranks[:most] >= kept_counts, width - 1)
-    return by_age.gather(-1, best.sort(dim=-1).values)
-
-
-def _move(pool: PagePool, sources: Tensor, targets: Tensor) -> None:
-    """Copies slots [layers, count]. The votes stay behind, since each prompt has a vote of its own."""
-    for tensors in pool.states.values():
-        for tensor, source, target in zip(tensors, sources, targets, strict=True):
-            slots = tensor.flatten(0, 1)
-            slots.index_copy_(0, target, slots.index_select(0, source))
-    moved = {name: tensor.flatten(1).gather(1, sources) for name, tensor in pool.metadata.items()}
-    pool.write_metadata(targets, {**moved, TOTAL_ATTENTION: 0})
+    best = torch.stack([layer.places[:, :most] for layer in layers])
+    is_surplus = torch.arange(most, device=device) >= upload(kept[..., None], device)
+    places = best.masked_fill(is_surplus, view.slots.shape[2] - 1).sort(dim=2).values
+    statistics: dict[str, Tensor | int] = {}
+    if view.cache.retention.voters:
+        statistics[TOTAL_ATTENTION] = 0  # each prompt has a vote of its own
+    if layers[0].last_attention is not None:
+        drawn = torch.stack([layer.last_attention for layer in layers if layer.last_attention is not None])
+        statistics[LAST_ATTENTION] = drawn.gather(2, places).flatten(1)
+    view.group.take_slots(view.group, view.slots.gather(2, places), kept, statistics)
+    if view.group.pool.bits:
+        recount_codes(view.group, view.cache.open_from)

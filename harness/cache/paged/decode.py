@@ -106,8 +106,8 @@ def _victims(batch: Batch, addresses: Addresses) -> Tensor:
         contents = pool.read(layer, addresses)
         return _fitted(contents.keys[:rows], width), _fitted(contents.values[:rows], width)
 
-    # A user's strategy may read keys, and a copy of every layer's would outweigh the cache.
-    step = 1 if is_user_code(batch.scorer.target()) else layers
+    # A copy of every layer's keys would outweigh the cache. A user's subclass may read more than its base does.
+    step = 1 if batch.scorer._reads_states or is_user_code(batch.scorer.target()) else layers
     victims = []
     for first in range(0, layers, step):
         part = slice(first, first + step)

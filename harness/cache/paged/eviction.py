@@ -24,7 +24,8 @@ def choose_victims(strategy: Scored, held: HeldBatch, is_full: Booleans, windows
     `windows` [rows] are the layers' own sliding windows. A token that has left one goes first, and no sink goes.
     """
     positions = held.positions
-    scores = _batch_scores(strategy, held, is_full) if _is_batched(strategy) else _row_scores(strategy, held, is_full)
+    is_batched = isinstance(strategy, BatchScored) and strategy._is_batched()
+    scores = _batch_scores(strategy, held, is_full) if is_batched else _row_scores(strategy, held, is_full)
     if windows.min() < UNBOUNDED:
         horizons = (held.row_positions - windows).clip(min=-1)[:, None, None]
         scores = torch.where(positions <= upload(horizons, positions.device), -math.inf, scores)
@@ -34,14 +35,6 @@ def choose_victims(strategy: Scored, held: HeldBatch, is_full: Booleans, windows
         positions = positions.masked_fill(is_spared, NEVER)
     is_lowest = scores == scores.amin(dim=2, keepdim=True)
     return torch.where(is_lowest, positions, NEVER).min(dim=2, keepdim=True).indices
-
-
-def _is_batched(strategy: Scored) -> bool:
-    """Tells whether `score_batch` may be called.
-
-    A subclass of a built-in strategy that has a `score` of its own is scored by that.
-    """
-    return type(strategy).score is BatchScored.score
 
 
 def _batch_scores(strategy: Scored, held: HeldBatch, is_full: Booleans) -> Tensor:
@@ -73,7 +66,7 @@ def _row_scores(strategy: Scored, held: HeldBatch, is_full: Booleans) -> Tensor:
         if len(counts) > 1:
             raise InputError(f"{strategy.target()} gives a layer's heads unequal budgets, so it needs a score_batch.")
         slots = by_age[row, :, -counts.pop() :]
-        lowest = _checked_score(strategy, _one_row(held, row, slots)).argmin(dim=-1, keepdim=True)
+        lowest = _lowest(strategy, _one_row(held, row, slots))
         scores[row].scatter_(1, slots.gather(1, lowest.expand(len(slots), 1)), 0.0)
     return scores
 
@@ -90,17 +83,22 @@ def _one_row(held: HeldBatch, row: int, slots: Tensor) -> Held:
     )
 
 
-def _checked_score(strategy: Scored, held: Held) -> Tensor:
-    scores = strategy.score(held)
-    shape = held.positions.shape
+def _lowest(strategy: Scored, held: Held) -> Tensor:
+    return checked_scores(strategy.score(held), strategy.target(), held.positions, held.layer).argmin(-1, keepdim=True)
+
+
+def checked_scores(scores: object, target: str, positions: Tensor, layer: int) -> Tensor:
+    """Checks what a user's `score` gave for the tokens at `positions` [heads, tokens]."""
+    shape = positions.shape
     if not isinstance(scores, Tensor) or scores.shape not in (shape, shape[1:]):
         raise InputError(
-            f"{strategy.target()}.score gave {_described(scores)}. It must give a tensor of "
+            f"{target}.score gave {_described(scores)}. It must give a tensor of "
             f"[heads, tokens] or [tokens], here {list(shape)}."
         )
-    if scores.isnan().any():
-        raise InputError(f"{strategy.target()}.score gave NaN, in layer {held.layer} at position {held.position}.")
-    return scores.to(held.positions.device)
+    scores = scores.to(positions.device)
+    if (scores.isnan() & (positions >= 0)).any():
+        raise InputError(f"{target}.score gave NaN, in layer {layer} at position {int(positions.max()) + 1}.")
+    return scores
 
 
 def _described(scores: object) -> object:

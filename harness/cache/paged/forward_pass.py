@@ -9,11 +9,12 @@ from torch import Tensor
 
 from harness.cache.paged.attention import AttentionKernel
 from harness.cache.paged.batch import Batch, Chunk
-from harness.cache.paged.compression import compress
 from harness.cache.paged.decode import DecodePlan, plan_decode, round_up
 from harness.cache.paged.group_closing import close_groups
+from harness.cache.paged.layers import LayerSpec
 from harness.cache.paged.page_tables import PagedCache
 from harness.cache.paged.prefill import PrefillPlan
+from harness.cache.paged.query_log import QueryLog
 from harness.cache.strategies.base import GROUP, UNBOUNDED
 
 BatchPlan = DecodePlan | PrefillPlan
@@ -28,7 +29,7 @@ class ForwardPass:
     def __init__(self, stops: dict[PagedCache, int], kernel: AttentionKernel, pads_rows: bool = False) -> None:
         """Takes each cache towards its stop, as far as one pass can. `pads_rows` gives decoding fewer shapes."""
         self.kernel = kernel
-        _compress_and_close(list(stops))
+        _close_groups(list(stops))
         batches: dict[Hashable, list[Chunk]] = defaultdict(list)
         for cache, stop in stops.items():
             chunk = _next_chunk(cache, stop)
@@ -38,6 +39,8 @@ class ForwardPass:
         self.tokens = 0  # with the padding
         self.plans: list[BatchPlan] = []
         self._by_layer: dict[int, list[tuple[slice, BatchPlan, int]]] = defaultdict(list)
+        self._logs: list[tuple[slice, QueryLog, int]] = []  # with each chunk's tokens, and its first position
+        self._specs: dict[int, LayerSpec] = {}
         for chunks in batches.values():
             self._add(sorted(chunks, key=lambda chunk: -chunk.count), pads_rows and len(batches) == 1)
         for chunk in self.chunks:
@@ -55,14 +58,33 @@ class ForwardPass:
             self.plans.append(plan)
             for index, layer in enumerate(batch.pool.layers.numbers):
                 self._by_layer[layer].append((tokens, plan, index))
+        first = self.tokens
+        for chunk in chunks:
+            if chunk.logs_queries:
+                self._log(chunk, slice(first, first + chunk.count))
+            first += chunk.count
         self.chunks += chunks
         self.tokens += count
+
+    def _log(self, chunk: Chunk, tokens: slice) -> None:
+        cache = chunk.cache
+        cache.query_log = cache.query_log or QueryLog(cache.retention.reads)
+        self._logs.append((tokens, cache.query_log, chunk.start))
+        for group in cache.groups:
+            self._specs.update(zip(group.pool.layers.numbers, group.pool.layers.specs, strict=True))
+
+    @property
+    def logs_queries(self) -> bool:
+        """Whether `attend` has to be called for each layer, which a fused or replayed step would not do."""
+        return bool(self._logs)
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Attends for one layer.
 
         The queries and the result are [tokens, heads, group, dim], and the keys and values [tokens, heads, dim].
         """
+        for tokens, log, start in self._logs:
+            log.add(layer, self._specs[layer], queries[tokens], start)
         outputs = []
         for tokens, plan, index in self._by_layer[layer]:
             states = (queries[tokens], keys[tokens], values[tokens])
@@ -73,16 +95,8 @@ class ForwardPass:
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
-def _compress_and_close(caches: Sequence[PagedCache]) -> None:
-    """Runs the compressions and closes the quantised groups that are due.
-
-    Both wait until the next token comes, and take all layers and rows at once.
-    """
-    for alike in _by_kind(cache for cache in caches if cache.has_prompt_to_compress):
-        strategy = alike[0].retention.compressor
-        assert strategy is not None
-        for groups in zip(*(cache.groups for cache in alike), strict=True):
-            compress(groups, strategy)
+def _close_groups(caches: Sequence[PagedCache]) -> None:
+    """Closes the quantised groups that are due. That waits until the next token comes, and takes all rows at once."""
     for alike in _by_kind(cache for cache in caches if cache.has_group_to_close):
         for groups in zip(*(cache.groups for cache in alike), strict=True):
             close_groups(groups, np.array([cache.length for cache in alike]))
@@ -100,16 +114,26 @@ def _by_kind(caches: Iterable[PagedCache]) -> Iterable[list[PagedCache]]:
 def _next_chunk(cache: PagedCache, stop: int) -> Chunk:
     retention = cache.retention
     start = cache.length
-    observed_from = 0 if retention.scorer and retention.statistics else UNBOUNDED
+    is_scoring = retention.scorer is not None and (cache.holds_budget or not retention.compressor)
+    observed_from = 0 if (is_scoring and retention.statistics) or retention.reads.total_attention else UNBOUNDED
     if retention.bits:
         stop = min(stop, cache.open_from + GROUP)
-    if retention.compressor and retention.budget < UNBOUNDED:
+    if retention.compressor is None:
+        return Chunk(cache, start, stop - start, observed_from, retention.reads.logs_queries)
+    if retention.budget < UNBOUNDED:
         stop = start + 1  # after a compression, a token's position no longer tells when the budget evicts it
-    prompt = cache.next_compressed_prompt() if retention.compressor else None
-    if retention.compressor and prompt is not None:
-        stop = min(stop, prompt.stop)
-        observed_from = max(prompt.start, prompt.stop - retention.compressor.observed)
-    return Chunk(cache, start, stop - start, observed_from)
+    prompt = cache.next_compressed_prompt(after=start)
+    if prompt is None:
+        cache.query_log = None
+        return Chunk(cache, start, stop - start, observed_from)
+    stop = min(stop, cache.compressed_at(prompt))
+    if retention.voters:
+        return Chunk(cache, start, stop - start, max(prompt.start, prompt.stop - retention.voters))
+    if start <= prompt.start:
+        cache.query_log = None
+    if start < prompt.start:
+        return Chunk(cache, start, min(stop, prompt.start) - start, observed_from)
+    return Chunk(cache, start, stop - start, observed_from, retention.reads.logs_queries)
 
 
 def _batch_key(chunk: Chunk) -> Hashable:

@@ -54,9 +54,20 @@ def close_groups(groups: Sequence[GroupCache], lengths: Integers) -> None:
     if not is_whole:
         _free_unused_scales(groups, table)
     for group in groups:
-        scale_counts = np.count_nonzero(group.scales.ids, axis=2)
-        scale_bytes = scale_counts.max(axis=1).sum() * held.shape[2] * pool.scales.page_bytes
-        group.closed_bytes = int(group.held.sum() * pool.stored_slot_bytes + scale_bytes)
+        _count_bytes(group, int(group.held.sum()))
+
+
+def recount_codes(group: GroupCache, open_from: int) -> None:
+    """Frees the scales that a compression has left without a token, and counts the codes that are left."""
+    _free_unused_scales([group], group.slots.ids[:, None])
+    positions = group.pool.slots.read_metadata([POSITIONS], group.slots.ids)[POSITIONS]
+    _count_bytes(group, int(((positions >= 0) & (positions < open_from)).sum()))
+
+
+def _count_bytes(group: GroupCache, closed_tokens: int) -> None:
+    scale_counts = np.count_nonzero(group.scales.ids, axis=2)
+    scale_bytes = scale_counts.max(axis=1).sum() * scale_counts.shape[1] * group.pool.scales.page_bytes
+    group.closed_bytes = int(closed_tokens * group.pool.stored_slot_bytes + scale_bytes)
 
 
 def _slots_of_group(pool: KVPool, table: Integers, group_starts: Integers) -> tuple[Tensor, Tensor]:

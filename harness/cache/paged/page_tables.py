@@ -1,20 +1,26 @@
-"""One conversation's place in the paged cache: its page tables and counts. Nothing here computes on a device."""
+"""One conversation's place in the paged cache: its page tables and counts."""
 
 import copy
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from harness.cache.kv_cache import Cache
-from harness.cache.paged.allocator import PageTable, make_writable
-from harness.cache.paged.pool import POSITIONS, KVPool, pages_for
-from harness.cache.strategies.base import GROUP, Retention
-from harness.device.transfer import Integers
+from harness.cache.paged.allocator import SCRATCH_PAGE, PageTable, make_writable
+from harness.cache.paged.eviction import NEVER
+from harness.cache.paged.pool import PAGE, POSITIONS, KVPool, pages_for, slots_in_pool
+from harness.cache.paged.query_log import QueryLog
+from harness.cache.strategies.base import GROUP, UNBOUNDED, Retention
+from harness.device.transfer import Integers, upload
 from harness.errors import InputError
+from harness.records import PromptSpan
+from harness.user_code import is_user_code
 
 
 class GroupCache:
@@ -27,10 +33,42 @@ class GroupCache:
         self.open_group = PageTable(pool.exact, heads)  # these two stay empty unless it is quantised
         self.scales = PageTable(pool.scales, heads)
         self.budgets = _budgets(pool, retention)  # for a compressor, what is left after a prompt
-        limits = np.full_like(self.budgets, retention.budget) if retention.compressor else self.budgets
-        self.capacity = retention.sinks + np.minimum(limits - retention.sinks, pool.layers.windows[:, None])
+        self._sinks = retention.sinks
+        self.hold_to(np.full_like(self.budgets, retention.budget) if retention.compressor else self.budgets)
         self.written = np.zeros_like(self.budgets)  # tokens that have taken a slot, those evicted since included
         self.closed_bytes = 0
+
+    def hold_to(self, limits: Integers) -> None:
+        """Sets the most tokens that each head holds. A head whose tokens have gone round must be put in order first."""
+        self.capacity = self._sinks + np.clip(limits - self._sinks, 1, self.pool.layers.windows[:, None])
+
+    def take_slots(
+        self, source: "GroupCache", slots: Tensor, counts: Integers, statistics: Mapping[str, Tensor | int]
+    ) -> None:
+        """Copies each head's first `counts` of the source's `slots` [layers, heads, most] into new pages, in order."""
+        pool = self.pool.slots
+        table = PageTable(pool, counts.shape[1])
+        pages = make_writable([table], np.zeros_like(counts[:, None]), pages_for(counts[:, None]))[:, 0]
+        numbers = np.arange(slots.shape[2])
+        places = pages[..., numbers // PAGE].astype(np.int64) * PAGE + numbers % PAGE
+        targets = upload(np.where(numbers < counts[..., None], places, SCRATCH_PAGE * PAGE), pool.device).flatten(1)
+        sources = slots_in_pool(upload(source.slots.ids, pool.device), slots).flatten(1)
+        theirs = source.pool.slots
+        for name, tensors in pool.states.items():
+            for layer, tensor in enumerate(tensors):
+                moved = theirs.states[name][layer].flatten(0, 1).index_select(0, sources[layer])
+                tensor.flatten(0, 1).index_copy_(0, targets[layer], moved)
+        shared = pool.metadata.keys() & theirs.metadata.keys()
+        metadata = {name: theirs.metadata[name].flatten(1).gather(1, sources) for name in shared}
+        pool.write_metadata(targets, {**dict.fromkeys(pool.metadata, 0), **metadata, **statistics})
+        self.slots = table
+        self.written = counts
+
+    def take_in_order(self, source: "GroupCache") -> None:
+        """Copies all of the source's tokens, oldest first."""
+        positions = source.pool.slots.read_metadata([POSITIONS], source.slots.ids)[POSITIONS]
+        by_age = positions.masked_fill(positions < 0, NEVER).argsort(dim=2)
+        self.take_slots(source, by_age[:, :, : source.held.max()], source.held, {})
 
     @property
     def held(self) -> Integers:
@@ -39,6 +77,22 @@ class GroupCache:
     def held_after(self, tokens: int | Integers) -> Integers:
         held: Integers = np.minimum(self.written + tokens, self.capacity)
         return held
+
+    def take_over(self, source: "GroupCache") -> "GroupCache":
+        """Gives a group with this one's budgets and the source's tokens."""
+        if source.pool is self.pool:
+            taken = source.fork()
+            if source._sinks == self._sinks:
+                taken.budgets = self.budgets
+                return taken
+        else:
+            taken = copy.copy(self)
+        # The source read a prompt for several methods, and this one has other statistics or sinks.
+        taken.budgets = self.budgets
+        taken._sinks = self._sinks
+        taken.capacity = self.capacity
+        taken.take_in_order(source)
+        return taken
 
     def fork(self) -> Self:
         forked = copy.copy(self)
@@ -64,13 +118,15 @@ def _budgets(pool: KVPool, retention: Retention) -> Integers:
 
 class PagedCache(Cache):
     def __init__(self, pools: Sequence[KVPool], retention: Retention) -> None:
-        if retention.scorer is not None:  # it alone chooses
+        if retention.scorer is not None and retention.schedule != "while_decoding":  # it alone chooses
             retention = replace(retention, compressor=None)
         super().__init__(retention)
         self.groups = [GroupCache(pool, retention) for pool in pools]
         # Equal for caches that can attend in one batch. A user's strategy need not be hashable.
-        decoding = (retention.scorer, retention.compressor)
-        self.kind = (retention.bits, retention.sinks, *map(type, decoding), repr(decoding))
+        self.kind = (*map(id, pools), retention.sinks, type(retention.scorer), repr(retention.scorer))
+        self.query_log: QueryLog | None = None
+        self.replays: dict[Hashable, Sequence[Tensor]] = {}  # shared by the forks of one prefill
+        self.holds_budget = False  # under while_decoding: from a prompt's compression to the next prompt
         self.open_from = 0  # where it is quantised, the position of the first token that has no codes yet
         self._sizes: dict[int, int] = {}  # by the length, over the last step
         self._peak_tokens = 0
@@ -88,6 +144,9 @@ class PagedCache(Cache):
             np.minimum(self.length - sinks, group.pool.layers.windows[:, None]) - (group.held - sinks)
             for group in self.groups
         )
+        compressor = self.retention.compressor
+        if compressor and compressor._setting("allocation") != "uniform":
+            return max(0, math.ceil(np.concatenate([counts.ravel() for counts in missing]).mean()))
         return max(0, *(int(counts.max()) for counts in missing))
 
     @property
@@ -137,7 +196,10 @@ class PagedCache(Cache):
             make_writable([group.slots for group in groups], np.zeros_like(pages), pages)
 
     def _take_contents(self, other: "PagedCache") -> None:
-        self.groups = [group.fork() for group in other.groups]
+        self.groups = [group.take_over(theirs) for group, theirs in zip(self.groups, other.groups, strict=True)]
+        self.query_log = other.query_log and other.query_log.fork()
+        self.replays = other.replays
+        self.holds_budget = other.holds_budget
         self.length = other.length
         self.open_from = other.open_from
         self._sizes = other._sizes
@@ -151,20 +213,38 @@ class PagedCache(Cache):
             self._snapshots[self.length] = snapshot
         self._sizes = {}
 
-    def next_compressed_prompt(self) -> range | None:
-        """Gives the next prompt at whose end a head will be over its budget. It may have just ended."""
-        if self.retention.compressor is None:
+    def next_compressed_prompt(self, after: int) -> PromptSpan | None:
+        """Gives the first prompt that has to be compressed at a length above `after`."""
+        compressor = self.retention.compressor
+        if compressor is None:
             return None
-        coming = list(itertools.takewhile(lambda prompt: prompt.stop >= self.length, reversed(self.prompts)))
+        coming = list(itertools.takewhile(lambda prompt: self.compressed_at(prompt) > after, reversed(self.prompts)))
+        # Only a user's method knows its own budgets.
+        always = self.retention.schedule == "while_decoding" or is_user_code(compressor.target())
         for prompt in reversed(coming):
-            if any((group.held_after(prompt.stop - self.length) > group.budgets).any() for group in self.groups):
-                return prompt
+            place = self.compressed_at(prompt)
+            for group in self.groups:
+                budgets = group.budgets if self.retention.head_budgets else compressor._kept_of(place)
+                if always or (group.held_after(place - self.length) > budgets).any():
+                    return prompt
         return None
 
-    @property
-    def has_prompt_to_compress(self) -> bool:
-        prompt = self.next_compressed_prompt()
-        return prompt is not None and prompt.stop == self.length
+    def compressed_at(self, prompt: PromptSpan) -> int:
+        return prompt.compressed_at(self.retention.schedule)
+
+    def note_compression(self) -> None:
+        self.query_log = None
+        self.replays = {}
+        self.holds_budget = self.retention.schedule == "while_decoding"
+        if self.length > self.prompts[-1].start:
+            self.compressed_bytes = int(self._growth(np.zeros(1, int))[1][0])
+
+    def open_for_prompt(self) -> None:
+        """Lifts the budget of while_decoding, since a prompt is read exactly."""
+        for group in self.groups:
+            group.take_in_order(group)
+            group.hold_to(np.full_like(group.budgets, UNBOUNDED))
+        self.holds_budget = False
 
     @property
     def has_group_to_close(self) -> bool:

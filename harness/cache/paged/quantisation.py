@@ -55,12 +55,15 @@ def _codes(values: Tensor, lowest: Tensor, step: Tensor, bits: int) -> Tensor:
 
 
 def _pack(codes: Tensor, bits: int) -> Tensor:
-    """Packs [..., dim] to [..., dim * bits / 8]. At 4 bits, a byte holds two channels that lie half a head apart."""
-    if bits == 8:
-        return codes
-    low, high = codes.chunk(2, dim=-1)
-    return low | high << 4
+    """Packs [..., dim] to [..., dim * bits / 8]. The channels of one byte lie a half or a quarter of a head apart."""
+    packed, *others = codes.chunk(8 // bits, dim=-1)
+    for number, part in enumerate(others, start=1):
+        packed = packed | part << number * bits
+    return packed
 
 
 def _unpack(packed: Tensor, bits: int) -> Tensor:
-    return (packed if bits == 8 else torch.cat([packed & 15, packed >> 4], dim=-1)).float()
+    if bits == 8:
+        return packed.float()
+    middle = [packed >> shift & 2**bits - 1 for shift in range(bits, 8 - bits, bits)]
+    return torch.cat([packed & 2**bits - 1, *middle, packed >> 8 - bits], dim=-1).float()

@@ -1,16 +1,20 @@
 """What a cache strategy is, and what it tells the paged cache to retain."""
 
 from abc import abstractmethod
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from functools import cached_property, reduce
+from operator import or_
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
-from harness.schema import Key, Section, Text
+from harness.schema import Key, Section, Text, roles_of
+from harness.user_code import is_user_code
 
 if TYPE_CHECKING:
+    from harness.cache.strategies.evicting import Evicting
     from harness.cache.strategies.scored import Scored
-    from harness.cache.strategies.snapkv import SnapKV
 
 # Longer than any stream, and small enough for int64 arithmetic.
 UNBOUNDED = 2**60
@@ -21,8 +25,30 @@ TOTAL_ATTENTION = "total_attention"
 LAST_ATTENTION = "last_attention"
 
 DEFAULT_BUDGET = 256
+# The first tokens, which Expected Attention and KVzip keep without scoring them.
+UNSCORED_SINKS = 4
 
 Positions = Literal["cache", "original"]
+
+
+@dataclass(frozen=True)
+class Reads:
+    """What a method needs to have been kept while a prompt was read, besides its keys and values."""
+
+    queries: int = 0  # the prompt's last so many; UNBOUNDED keeps them all
+    query_moments: bool = False  # the mean and covariance of its unrotated queries
+    total_attention: bool = False  # that each token has drawn from all queries
+
+    def __or__(self, other: "Reads") -> "Reads":
+        return Reads(
+            max(self.queries, other.queries),
+            self.query_moments or other.query_moments,
+            self.total_attention or other.total_attention,
+        )
+
+    @property
+    def logs_queries(self) -> bool:
+        return bool(self.queries or self.query_moments)
 
 
 @dataclass(frozen=True)
@@ -34,8 +60,28 @@ class Retention:
     renumbers: bool = False
     bits: int | None = None
     scorer: "Scored | None" = field(default=None, hash=False)  # chooses the others, in place of their age
-    compressor: "SnapKV | None" = field(default=None, hash=False)  # chooses once after each prompt
+    compressor: "Evicting | None" = field(default=None, hash=False)  # chooses once for each prompt
     head_budgets: tuple[tuple[int, ...], ...] | None = None  # for each layer and key-value head, where they differ
+    read_for_others: Reads = Reads()  # in a prefill that several compressors will take over
+    statistics_for_others: tuple[str, ...] = ()
+
+    @cached_property
+    def reads(self) -> Reads:
+        return self.compressor._prompt_reads() if self.compressor else self.read_for_others
+
+    @cached_property
+    def schedule(self) -> str:
+        return self.compressor._schedule() if self.compressor else "every_token"
+
+    @property
+    def voters(self) -> int:
+        """The last queries of a prompt whose attention is summed while it is read, where that is not all of them."""
+        return self.compressor._voters() if self.compressor else 0
+
+    @property
+    def shares_prefill(self) -> bool:
+        """Whether it reads a prompt as other compressors do, so that one prefill can serve them all."""
+        return self.compressor is not None and self.budget == UNBOUNDED and not self.voters
 
     @property
     def needs_weights(self) -> bool:
@@ -47,7 +93,9 @@ class Retention:
         """What the paged cache keeps beside each token."""
         if self.scorer is not None:
             return self.scorer._statistics()
-        return (TOTAL_ATTENTION,) if self.compressor else ()
+        if self.statistics_for_others:
+            return self.statistics_for_others
+        return (TOTAL_ATTENTION,) if self.voters or self.reads.total_attention else ()
 
     @property
     def is_plain(self) -> bool:
@@ -58,6 +106,22 @@ class Retention:
     def last_position(self) -> int:
         """The highest position that the model is ever shown."""
         return self.budget - 1 if self.renumbers else UNBOUNDED
+
+
+def prefill_kind(retention: Retention) -> Hashable | None:
+    """Gives a key that is equal for the compressors that can take over one prefill, or None for any other cache."""
+    if not retention.shares_prefill:
+        return None
+    return retention.bits, retention.statistics if retention.bits else ()  # codes are not copied between pools
+
+
+def shared_retention(retentions: Sequence[Retention]) -> Retention:
+    """Gives the retention of a prefill that caches of one `prefill_kind` take over."""
+    reads = reduce(or_, (retention.reads for retention in retentions))
+    first = retentions[0]
+    return Retention(
+        bits=first.bits, read_for_others=reads, statistics_for_others=first.statistics if first.bits else ()
+    )
 
 
 class Strategy(Section):
@@ -75,6 +139,21 @@ class Strategy(Section):
         return f"cache={self.name} with cache.bits={bits}" if bits else f"cache={self.name}"
 
     @classmethod
+    def has_built_in(cls, key: str) -> bool:
+        """Tells whether it has a key such as `ratio` in our sense. A user's class may have its own of that name."""
+        return key in cls.model_fields and roles_of(cls.model_fields[key]).added_to_class
+
+    def listed_keys(self) -> dict[str, Any]:
+        """Gives its keys as plain data. A user's class lists a later key only where that is set, to keep its ids."""
+        values = self.model_dump(mode="json")
+        if not is_user_code(self.target()):
+            return values
+        fields = type(self).model_fields
+        return {
+            key: value for key, value in values.items() if not self.has_built_in(key) or value != fields[key].default
+        }
+
+    @classmethod
     def target(cls) -> str:
         """Gives the `_target_` that names it.
 
@@ -87,15 +166,10 @@ class Strategy(Section):
 class Stored(Strategy):
     """A strategy that keeps keys and values between steps, which may then be quantised."""
 
-    bits: Annotated[Literal[4, 8] | None, Key(added_later=True)] = None
+    bits: Annotated[Literal[2, 4, 8] | None, Key(added_later=True)] = None
 
     @model_validator(mode="after")
     def _applies_bits(self) -> Self:
         if self.bits and self.retention().bits != self.bits:
             raise ValueError(f"cache.bits would have no effect: {self.target()} leaves it out of its Retention")
         return self
-
-
-def require_within_budget(key: str, tokens: int | None, budget: int) -> None:
-    if tokens is not None and tokens > budget:
-        raise ValueError(f"cache.{key}={tokens} is above cache.budget={budget}; use {budget} or less")

@@ -5,28 +5,42 @@ from typing import TYPE_CHECKING, Self
 
 from pydantic import model_validator
 
-from harness.cache.strategies.base import TOTAL_ATTENTION, require_within_budget
+from harness.cache.strategies.base import TOTAL_ATTENTION
 from harness.cache.strategies.scored import BatchScored
 from harness.schema import Positive
+from harness.user_code import is_user_code
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from harness.cache.held import HeldBatch
+    from harness.cache.paged.held_prompt import HeldPrompt
 
 
 class H2O(BatchScored):
     """Keeps the `recent` newest tokens, and the others that have drawn most attention in all (arXiv 2306.14048)."""
 
     _reads = (TOTAL_ATTENTION,)
+    _reads_states = False
 
     recent: Positive | None = None  # half of the budget
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
-        require_within_budget("recent", self.recent, self.budget)
+        self._require_within_budget("recent", self.recent)
         return self
 
     def score_batch(self, held: "HeldBatch") -> "Tensor":
-        recent = self.recent or self.budget // 2
-        return held.total_attention.masked_fill(held.positions > held.position - recent, math.inf)
+        # Once a prompt has been compressed, a head's budget is what it holds.
+        half = self.budget // 2 if self._schedule() == "every_token" else (held.positions >= 0).sum(2, True) // 2
+        return held.total_attention.masked_fill(held.positions > held.position - (self.recent or half), math.inf)
+
+    def _always_kept(self, prompt: "HeldPrompt") -> int:
+        return self.recent or max(1, prompt.budget // 2)
+
+    def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor":
+        if is_user_code(self.target()):  # a subclass may score in its own way
+            return super()._score_prompt(prompt)
+        return prompt.total_attention.masked_fill(
+            prompt.positions >= prompt.tokens - self._always_kept(prompt), math.inf
+        )

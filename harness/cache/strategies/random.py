@@ -15,6 +15,7 @@ class Random(BatchScored):
     """A control: each head evicts a token at random. The draws depend only on the seed, layer and position."""
 
     _reads = ()
+    _reads_states = False
 
     seed: Annotated[Count, Key(follows="seed")] = 0
 

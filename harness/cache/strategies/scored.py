@@ -3,31 +3,48 @@
 from abc import abstractmethod
 from typing import TYPE_CHECKING, ClassVar
 
-from harness.cache.strategies.base import DEFAULT_BUDGET, LAST_ATTENTION, TOTAL_ATTENTION, Retention, Stored
-from harness.schema import Positive
+from harness.cache.strategies.base import LAST_ATTENTION, TOTAL_ATTENTION, Reads, Retention
+from harness.cache.strategies.evicting import Evicting
+from harness.errors import InputError
 from harness.user_code import is_user_code
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from harness.cache.held import Held, HeldBatch
+    from harness.cache.paged.held_prompt import HeldPrompt
 
 
-class Scored(Stored):
-    """When a token comes to a full cache, each key-value head evicts the token with its lowest score."""
+class Scored(Evicting):
+    """When a token comes to a full cache, each key-value head evicts the token with its lowest score.
 
-    budget: Positive = DEFAULT_BUDGET
+    Under another schedule than every_token, the same score also compresses each prompt.
+    """
+
+    _reads_states: ClassVar[bool] = True  # keys or values
 
     @abstractmethod
     def score(self, held: "Held") -> "Tensor":
         """Gives [heads, tokens], or [tokens] for all heads alike. Of equal scores, the oldest token goes."""
 
     def retention(self) -> Retention:
-        return Retention(self.budget, bits=self.bits, scorer=self)
+        if self._schedule() == "every_token":
+            return Retention(self.budget, bits=self.bits, scorer=self)
+        scorer = self if self._schedule() == "while_decoding" else None
+        return Retention(bits=self.bits, scorer=scorer, compressor=self)
 
     def _statistics(self) -> tuple[str, ...]:
-        """Names the statistics that `score` may read. It is private so that a subclass can use any name as a key."""
+        """Names the statistics that `score` may read."""
         return (TOTAL_ATTENTION, LAST_ATTENTION)
+
+    def _prompt_reads(self) -> Reads:
+        statistics = self._statistics()
+        return Reads(queries=int(LAST_ATTENTION in statistics), total_attention=TOTAL_ATTENTION in statistics)
+
+    def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor":
+        if prompt.counts.min() < prompt.counts.max():
+            raise InputError(f"{self.target()} gives a layer's heads unequal budgets, so it needs a score_batch.")
+        return self.score(prompt.as_held())
 
 
 class BatchScored(Scored):
@@ -45,3 +62,12 @@ class BatchScored(Scored):
     def _statistics(self) -> tuple[str, ...]:
         # A user's subclass may read more than the strategy that it extends.
         return super()._statistics() if is_user_code(self.target()) else self._reads
+
+    def _is_batched(self) -> bool:
+        """Tells whether `score_batch` may be called. A subclass that has a `score` of its own is scored by that."""
+        return type(self).score is BatchScored.score
+
+    def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor":
+        if not self._is_batched():
+            return super()._score_prompt(prompt)
+        return self.score_batch(prompt.as_batch(self._statistics()))[0].squeeze(0)

@@ -1,33 +1,65 @@
 """`cache=snapkv`."""
 
-from typing import Self
+import math
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import model_validator
 
-from harness.cache.strategies.base import DEFAULT_BUDGET, Retention, Stored, require_within_budget
+from harness.cache.strategies.base import Reads
+from harness.cache.strategies.evicting import LATER, PromptScored, Schedule
 from harness.schema import Positive
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from harness.cache.paged.held_prompt import HeldPrompt
 
 _DEFAULT_WINDOW = 32
 
 
-class SnapKV(Stored):
+class SnapKV(PromptScored):
     """Reads a turn's prompt whole, then keeps its last `window` tokens and what they attend to (arXiv 2404.14469)."""
 
-    budget: Positive = DEFAULT_BUDGET
+    _keeps_older_of_equals = True
+
+    schedule: Schedule = "after_prompt"
     window: Positive | None = None  # 32, or half of a smaller budget
     pooling: Positive = 7
+    pool: Annotated[Literal["max", "mean"], LATER] = "max"
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
-        require_within_budget("window", self.window, self.budget)
+        self._require_within_budget("window", self.window)
         if self.pooling % 2 == 0:
             raise ValueError(f"cache.pooling={self.pooling} has no middle token; use an odd number")
         return self
 
     @property
     def observed(self) -> int:
-        """The number of the prompt's last queries whose attention decides what is kept."""
-        return min(self.budget, self.window or max(1, min(_DEFAULT_WINDOW, self.budget // 2)))
+        """The number of the prompt's last queries whose attention decides what is kept, under `budget`."""
+        return self._window_within(self.budget)
 
-    def retention(self) -> Retention:
-        return Retention(bits=self.bits, compressor=self)
+    def reads(self) -> Reads:
+        return Reads() if self._voters() else Reads(queries=self.window or _DEFAULT_WINDOW)
+
+    def score(self, prompt: "HeldPrompt") -> "Tensor":
+        from torch.nn.functional import avg_pool1d, max_pool1d
+
+        window = self._always_kept(prompt)
+        votes = prompt.total_attention.clone() if self._voters() else prompt.attention(window).mean(dim=(1, 2))
+        votes[:, -window:] = 0
+        pool = max_pool1d if self.pool == "max" else avg_pool1d
+        scores: Tensor = pool(votes, self.pooling, stride=1, padding=self.pooling // 2)
+        scores[:, -window:] = math.inf
+        return scores
+
+    def _always_kept(self, prompt: "HeldPrompt") -> int:
+        return self.observed if self.ratio is None else self._window_within(prompt.budget)
+
+    def _window_within(self, budget: int) -> int:
+        return min(budget, self.window or max(1, min(_DEFAULT_WINDOW, budget // 2)))
+
+    def _voters(self) -> int:
+        """The first release summed the votes while it read the prompt. With its settings, that keeps its tokens."""
+        released = (self.schedule, self.ratio, self.allocation, self.pool) == ("after_prompt", None, "uniform", "max")
+        return self.observed if released else 0

@@ -1,14 +1,10 @@
 """`cache=window`."""
 
-from harness.cache.strategies.base import DEFAULT_BUDGET, Positions, Retention, Stored
-from harness.schema import Positive
+from harness.cache.strategies.by_age import ByAge
 
 
-class Window(Stored):
+class Window(ByAge):
     """Keeps the newest `budget` tokens."""
 
-    budget: Positive = DEFAULT_BUDGET
-    positions: Positions = "cache"
-
-    def retention(self) -> Retention:
-        return Retention(self.budget, renumbers=self.positions == "cache", bits=self.bits)
+    def _sinks(self) -> int:
+        return 0

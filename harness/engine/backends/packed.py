@@ -1,6 +1,6 @@
 """The main back end: a batch's tokens go through the model as one sequence, and attend over the paged cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakValueDictionary
@@ -12,11 +12,13 @@ from transformers import PreTrainedModel
 
 from harness.cache import Retention
 from harness.cache.paged.attention import AttentionKernel
+from harness.cache.paged.compression import compress
 from harness.cache.paged.decode import DecodePlan
 from harness.cache.paged.forward_pass import ForwardPass
 from harness.cache.paged.layers import LayerSpec, group_layers
 from harness.cache.paged.page_tables import PagedCache
 from harness.cache.paged.pool import KVPool
+from harness.cache.paged.replay import Replayer
 from harness.device.transfer import Integers, upload
 from harness.engine.backends.attention_hook import forward_with
 from harness.engine.backends.base import Backend, Feed, input_device
@@ -46,6 +48,7 @@ class PackedBackend(Backend):
         self.kernel = attention.name
         self.is_fused = decoder is not None
         self.graphs: DecodeGraphs | None = None
+        self.encode: Callable[[str], list[int]] = lambda text: []  # the model's tokenizer, for a replay's instruction
         # A pool is freed with the last cache in it, so that no run holds the memory of the one before.
         self._pools: WeakValueDictionary[object, KVPool] = WeakValueDictionary()
 
@@ -59,6 +62,12 @@ class PackedBackend(Backend):
             return reason
         if retention.renumbers and any(layer.rotary is None for layer in self._layers):
             return "its rotary embedding has a layout that cannot be renumbered"
+        if retention.reads.query_moments and any(layer.rotary is None for layer in self._layers):
+            return "its rotary embedding has a layout that cannot be undone"
+        if retention.bits and any(
+            dim * retention.bits % 8 for layer in self._layers for dim in (layer.states.key_dim, layer.states.value_dim)
+        ):
+            return "the channels of its heads do not fill whole bytes"
         return None
 
     def new_cache(self, retention: Retention) -> PagedCache:
@@ -83,11 +92,26 @@ class PackedBackend(Backend):
             cache.begin_step()
         while any(cache.length < feed.stop for cache, feed in by_cache.items()):
             stops = {cache: feed.stop for cache, feed in by_cache.items() if cache.length < feed.stop}
+            for cache in stops:
+                if cache.retention.compressor:
+                    self._follow_schedule(cache, by_cache[cache].stream)
             forward_pass = ForwardPass(stops, self._attention, pads_rows=self.graphs is not None)
             logits = self._run(forward_pass, [by_cache[chunk.cache] for chunk in forward_pass.chunks])
             for chunk, rows in zip(forward_pass.chunks, logits, strict=True):
                 parts[chunk.cache].append(rows)
         return [rows[0] if len(rows) == 1 else torch.cat(rows) for rows in parts.values()]
+
+    def _follow_schedule(self, cache: PagedCache, stream: Sequence[int]) -> None:
+        """Compresses a prompt that has just been read, or makes room for the next. Both wait until a token comes."""
+        prompt = cache.next_compressed_prompt(after=cache.length - 1)
+        if prompt is not None and cache.compressed_at(prompt) == cache.length:
+            compress(cache, Replayer(cache, stream, prompt, self._feed_up_to, self.encode))
+            prompt = cache.next_compressed_prompt(after=cache.length)
+        if prompt is not None and cache.holds_budget and prompt.start <= cache.length:
+            cache.open_for_prompt()
+
+    def _feed_up_to(self, cache: PagedCache, stream: Sequence[int], stop: int) -> None:
+        self.forward([Feed(cache, stream, stop, 0)])
 
     def _run(self, forward_pass: ForwardPass, feeds: Sequence[Feed]) -> Sequence[Tensor]:
         tokens = np.zeros((2, forward_pass.tokens), np.int64)  # their ids and their positions
@@ -108,7 +132,11 @@ class PackedBackend(Backend):
         inputs = upload(tokens, self._device)
         step = partial(forward_with, self._model, partial(_attend, forward_pass), inputs)
         plans = [plan for plan in forward_pass.plans if isinstance(plan, DecodePlan)]
-        if self.graphs is None or not len(forward_pass.plans) == len(plans) == len(self._groups):
+        if (
+            self.graphs is None
+            or forward_pass.logs_queries
+            or not len(forward_pass.plans) == len(plans) == len(self._groups)
+        ):
             return step(wanted)
         logits = self.graphs.run(partial(step, range(forward_pass.tokens)), inputs, plans)
         return logits.index_select(0, upload(np.array(wanted, np.int64), self._device))

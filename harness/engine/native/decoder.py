@@ -112,7 +112,11 @@ class FusedDecoder:
     def _whole_step(self, forward_pass: ForwardPass) -> DecodePlan | None:
         """Gives the pass's plan, if one call of a kernel can carry it out."""
         plan, *others = forward_pass.plans
-        if others or not (self._is_uniform and isinstance(forward_pass.kernel, NativeAttention)):
+        if (
+            others
+            or forward_pass.logs_queries
+            or not (self._is_uniform and isinstance(forward_pass.kernel, NativeAttention))
+        ):
             return None
         return plan if isinstance(plan, DecodePlan) and plan.pool.layers.rotates_alike else None
 

@@ -6,12 +6,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
 from harness.metrics import BUILT_IN, Answer
+from harness.metrics.benchmarks import BENCHMARK, found_share
 from harness.metrics.marks import Mark, mark
 from harness.metrics.requested import ACCURACY
 from harness.metrics.samples import sample_metric_names, sample_metrics
@@ -51,6 +53,9 @@ def marks_of(run: SavedRun) -> tuple[dict[int, Mark], str | None]:
         turn = run.turns[index]
         if run.task.marks_answers:
             return Mark(turn.response.strip(), run.task.mark(turn), "text")
+        if turn.meta.get(BENCHMARK) in ("ruler", "needles"):  # these want all of their references
+            response = turn.parts.final_response
+            return Mark(response.strip(), found_share(response, turn.references, turn.category) == 1, "text")
         return mark(continued(turn.answer_prefix, turn.parts.final_response), turn.references, turn.prompt)
 
     answered = [index for index, turn in enumerate(run.turns) if turn.is_answered]
@@ -155,6 +160,7 @@ def _of_samples(run: SavedRun, marks: Mapping[int, Mark]) -> dict[str, dict[int,
 def code_sha256() -> str:
     """Hashes the code behind these values, so that stored ones are computed again once a metric has changed."""
     digest = hashlib.sha256(" ".join(map(metadata.version, _DECIDING_LIBRARIES)).encode())
+    digest.update(bytes(find_spec(name) is not None for name in ("jieba", "rouge")))
     for pattern in _DECIDING_FILES:
         for file in sorted(Path(__file__).parents[2].glob(pattern)):
             digest.update(file.read_bytes())

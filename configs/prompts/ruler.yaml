@@ -1,0 +1,3 @@
+# NVIDIA's RULER, in the copy that kvpress reads. prompts.subset is a length (4096, 8192 or 16384) or a task.
+benchmark: ruler
+dataset: simonjegou/ruler

@@ -1,0 +1,136 @@
+"""What the strategies that evict have in common: a schedule says when, and an allocation says how many from where."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from harness.cache.strategies.base import DEFAULT_BUDGET, Reads, Retention, Stored
+from harness.schema import Key, Positive
+from harness.wording import listed
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from harness.cache.paged.held_prompt import HeldPrompt
+
+LATER = Key(added_to_class=True)
+# `auto` is before_question where the prompts have a context, and else after_prompt. Planning settles it.
+Schedule = Annotated[Literal["every_token", "while_decoding", "after_prompt", "before_question", "auto"], LATER]
+Allocation = Annotated[Literal["uniform", "pyramid", "heads", "global"], LATER]
+
+ONCE_A_PROMPT = ("after_prompt", "before_question")
+BY_LAYER = ("uniform", "pyramid")
+_RELEASED = {"schedule": "every_token", "ratio": None, "allocation": "uniform"}
+# In PyramidKV, the last layer keeps this share of the mean.
+_PYRAMID_TOP = 1 / 20
+
+
+class Evicting(Stored):
+    """Its methods are private, so that a user's subclass can give a key any name."""
+
+    _schedules: ClassVar[tuple[str, ...]] = ("every_token", "while_decoding", *ONCE_A_PROMPT)
+    _allocations: ClassVar[tuple[str, ...]] = (*BY_LAYER, "heads", "global")
+    _keeps_older_of_equals: ClassVar[bool] = False
+
+    budget: Positive = DEFAULT_BUDGET
+    ratio: Annotated[Annotated[float, Field(ge=0, lt=1)] | None, LATER] = None
+    schedule: Schedule = "every_token"
+    allocation: Allocation = "uniform"
+
+    @model_validator(mode="after")
+    def _can_serve(self) -> Self:
+        method = f"cache={self.name or type(self).__name__.lower()}"
+        schedule = self._schedule()
+        for key, value, served in (
+            ("schedule", schedule, self._schedules),
+            ("allocation", self._setting("allocation"), self._allocations),
+        ):
+            if value not in served:
+                raise ValueError(f"{method} cannot serve cache.{key}={value}; use {listed(served, 'or')}")
+        if schedule == "every_token":
+            for key in ("ratio", "allocation"):
+                if self._setting(key) != _RELEASED[key]:
+                    raise ValueError(
+                        f"cache.{key} needs a prompt that is read whole, and {method} evicts at every token; "
+                        "add cache.schedule=before_question, after_prompt or while_decoding"
+                    )
+        elif self.retention().compressor is None:
+            raise ValueError(f"cache.schedule would have no effect: {self.target()} has a Retention of its own")
+        return self
+
+    def _setting(self, key: str) -> Any:
+        return getattr(self, key) if self.has_built_in(key) else _RELEASED[key]
+
+    def _schedule(self) -> str:
+        return "after_prompt" if self._setting("schedule") == "auto" else str(self._setting("schedule"))
+
+    def _require_within_budget(self, key: str, tokens: int | None) -> None:
+        if tokens is not None and tokens > self.budget and self._setting("ratio") is None:
+            raise ValueError(f"cache.{key}={tokens} is above cache.budget={self.budget}; use {self.budget} or less")
+
+    def _kept_of(self, tokens: int) -> int:
+        """Gives the tokens that a head keeps on average, of a stream of so many."""
+        ratio = self._setting("ratio")
+        return self.budget if ratio is None else max(1, int(tokens * (1 - ratio)))
+
+    def _prompt_reads(self) -> Reads:
+        return Reads()
+
+    def _voters(self) -> int:
+        return 0
+
+    def _always_kept(self, prompt: "HeldPrompt") -> int:
+        """Gives the tokens that it keeps whatever their scores."""
+        return 1
+
+    @abstractmethod
+    def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor": ...
+
+    def _layer_budget(self, prompt: "HeldPrompt") -> int | Sequence[int]:
+        if self._setting("allocation") != "pyramid" or prompt.layers == 1 or prompt.budget >= prompt.tokens:
+            return prompt.budget
+        ratio = self._setting("ratio")
+        mean = self.budget if ratio is None else prompt.tokens * (1 - ratio)
+        first = min(2 * mean - mean * _PYRAMID_TOP, prompt.tokens - self._always_kept(prompt))
+        last = 2 * mean - first
+        if not first >= last >= self._always_kept(prompt):
+            return max(1, round(mean))
+        return int(round(first - prompt.layer * (first - last) / (prompt.layers - 1)))
+
+
+class PromptScored(Evicting):
+    """A method that reads a prompt whole, and then keeps the tokens with its highest scores."""
+
+    _schedules = ONCE_A_PROMPT
+
+    schedule: Schedule = "auto"
+
+    @abstractmethod
+    def score(self, prompt: "HeldPrompt") -> "Tensor":
+        """Scores one layer's tokens as [heads, tokens], or as [tokens] for all heads alike."""
+
+    def reads(self) -> Reads:
+        """Says what `score` needs besides the keys and values."""
+        return Reads()
+
+    def layer_budget(self, prompt: "HeldPrompt") -> int | Sequence[int]:
+        """Gives the tokens that each head of this layer keeps, or a number for each head."""
+        return super()._layer_budget(prompt)
+
+    def retention(self) -> Retention:
+        return Retention(bits=self.bits, compressor=self)
+
+    @classmethod
+    def has_built_in(cls, key: str) -> bool:
+        return key in _RELEASED or super().has_built_in(key)  # a subclass may give these other defaults
+
+    def _prompt_reads(self) -> Reads:
+        return self.reads()
+
+    def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor":
+        return self.score(prompt)
+
+    def _layer_budget(self, prompt: "HeldPrompt") -> int | Sequence[int]:
+        return self.layer_budget(prompt)

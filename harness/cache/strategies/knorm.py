@@ -1,0 +1,23 @@
+"""`cache=knorm`."""
+
+from typing import TYPE_CHECKING
+
+from harness.cache.strategies.evicting import Schedule
+from harness.cache.strategies.scored import BatchScored
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from harness.cache.held import HeldBatch
+
+
+class KNorm(BatchScored):
+    """Keeps the shortest keys (arXiv 2406.11430)."""
+
+    _reads = ()
+
+    schedule: Schedule = "auto"
+
+    def score_batch(self, held: "HeldBatch") -> "Tensor":
+        lengths: Tensor = held.keys.norm(dim=-1)
+        return -lengths

@@ -1,0 +1,95 @@
+"""`prompts=needles`: facts in a haystack, in our own words. The driver sizes each by the model's tokenizer."""
+
+import itertools
+import random
+from collections.abc import Callable
+from typing import NamedTuple
+
+from harness.errors import InputError
+from harness.haystack import DEPTH, LENGTH, NEEDLES, filler_sentence
+from harness.metrics.benchmarks import BENCHMARK
+from harness.records import Message, Prompt
+from harness.settings import PromptSettings
+from harness.wording import suggest
+
+NOT_RULER = "The needles are our own tasks, and their scores are not RULER's."
+
+_OPENING = "Read this text with care. A question about it follows."
+_PLACES = ("attic", "bakery", "cellar", "garage", "library", "museum", "office", "school", "station", "theatre")
+_FACTS = 4  # in each task but the first
+_FEWEST_SENTENCE_TOKENS = 8
+
+
+class _Puzzle(NamedTuple):
+    facts: list[str]  # the first lies at the prompt's depth
+    question: str
+    answer_prefix: str
+    answers: list[str]  # all of which must be given
+    is_chain: bool = False  # so its facts keep their order
+
+
+def _codes(draws: random.Random, count: int) -> list[str]:
+    return list(map(str, draws.sample(range(1000, 10_000), count)))
+
+
+def _keys(draws: random.Random, count: int) -> _Puzzle:
+    places = draws.sample(_PLACES, count)
+    codes = _codes(draws, count)
+    facts = [f"The secret code of the {place} is {code}." for place, code in zip(places, codes, strict=True)]
+    return _Puzzle(
+        facts, f"What is the secret code of the {places[0]}?", f"The secret code of the {places[0]} is", codes[:1]
+    )
+
+
+def _values(draws: random.Random) -> _Puzzle:
+    place = draws.choice(_PLACES)
+    codes = _codes(draws, _FACTS)
+    facts = [f"One secret code of the {place} is {code}." for code in codes]
+    return _Puzzle(
+        facts, f"What are all the secret codes of the {place}?", f"The four secret codes of the {place} are", codes
+    )
+
+
+def _variables(draws: random.Random) -> _Puzzle:
+    names = ["".join(draws.sample("BCDFGHJKLMNPQRSTVWXZ", 4)) for _ in range(_FACTS)]
+    (code,) = _codes(draws, 1)
+    facts = [f"Let {name} be {value}." for name, value in zip(names, [code, *names], strict=False)]
+    return _Puzzle(
+        facts, f"Which names have the value {code}?", f"The four names with the value {code} are", names, True
+    )
+
+
+_TASKS: dict[str, Callable[[random.Random], _Puzzle]] = {
+    "single": lambda draws: _keys(draws, 1),
+    "multikey": lambda draws: _keys(draws, _FACTS),
+    "multivalue": _values,
+    "variables": _variables,
+}
+
+
+def needle_prompts(settings: PromptSettings) -> tuple[Prompt, ...]:
+    if settings.subset not in (None, *_TASKS):
+        raise InputError(f"prompts=needles has no subset {settings.subset}. {suggest(str(settings.subset), _TASKS)}")
+    for key in ("lengths", "depths"):
+        if len(set(getattr(settings, key))) < len(getattr(settings, key)):
+            raise InputError(f"prompts.{key} names a value twice. prompts.repeats gives more prompts for each.")
+    tasks = [settings.subset] if settings.subset else list(_TASKS)
+    cells = itertools.product(range(settings.repeats), settings.lengths, map(float, settings.depths), tasks)
+    return tuple(_prompt(task, length, depth, repeat) for repeat, length, depth, task in cells)
+
+
+def _prompt(task: str, length: int, depth: float, repeat: int) -> Prompt:
+    prompt_id = f"{task}-{length}-{depth:g}-{repeat}"
+    draws = random.Random(prompt_id)
+    puzzle = _TASKS[task](draws)
+    others = [round(draws.uniform(depth if puzzle.is_chain else 0, 1), 3) for _ in puzzle.facts[1:]]
+    needles = [list(pair) for pair in zip([depth, *sorted(others)], puzzle.facts, strict=True)]
+    context = "\n".join([_OPENING, *(filler_sentence(draws) for _ in range(length // _FEWEST_SENTENCE_TOKENS + 1))])
+    return Prompt(
+        prompt_id,
+        (Message(f"{context}\n\n{puzzle.question}", None, puzzle.answer_prefix, len(context), is_split=True),),
+        category=task,
+        meta={BENCHMARK: "needles", LENGTH: length, DEPTH: depth, NEEDLES: needles},
+        references=(tuple(puzzle.answers),),
+        max_new_tokens=10 * len(puzzle.answers),
+    )
