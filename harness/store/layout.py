@@ -27,12 +27,16 @@ METRICS_CSV = "metrics.csv"
 RANKING_CSV = "ranking.csv"
 SPEED_CSV = "speed.csv"
 DECISION_CSV = "decision.csv"
+TASKS_CSV = "tasks.csv"
+COMPRESSION_CSV = "compression.csv"
 VERIFICATION = "verification.json"
 SEARCH_RESULTS = "optimization_results.yaml"
 LAUNCHER_LOGS = "launcher"
 REPORT = "report.html"
 FIGURES = "figures"
 FIGURE_NAMES = (
+    "metric_by_compression",
+    "needles_by_depth",
     "metric_by_setting",
     "quality_against_memory",
     "recall_by_distance",
@@ -60,6 +64,8 @@ REPLACED_FILES = (
     RANKING_CSV,
     SPEED_CSV,
     DECISION_CSV,
+    TASKS_CSV,
+    COMPRESSION_CSV,
     VERIFICATION,
     SEARCH_RESULTS,
     *REPORT_FILES,
