@@ -1,12 +1,14 @@
-"""Runs users' own strategies and metrics: it imports them, and says where they crashed."""
+"""Imports users' classes and functions, and says where they crashed."""
 
 import pkgutil
-import sys
 import traceback
 from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError, RunError, first_line
+from harness.user_code.class_hash import class_sha256
+from harness.user_code.copies import copy_behind, plain_target
+from harness.user_code.sources import Code, find_sources, search_working_folder
 
 # The top-level modules that have been imported for a user.
 _imported: set[str] = set()
@@ -18,13 +20,24 @@ def is_user_code(target: object) -> bool:
 
 
 def import_target(key: str, target: str) -> Any:
-    if str(Path.cwd()) not in sys.path:  # last, so that it hides no installed package
-        sys.path.append(str(Path.cwd()))
+    search_working_folder()
     watch_module(target.partition(":")[0])
     try:
         return pkgutil.resolve_name(target)
     except Exception as error:  # importing runs the user's module
-        raise InputError(f"{key}={target} cannot be imported: {first_line(error)}{_crash_site(error)}") from error
+        source = " from its saved copy" if copy_behind(target) else ""
+        raise InputError(
+            f"{key}={plain_target(target)} cannot be imported{source}: {first_line(error)}{_crash_site(error)}"
+        ) from error
+
+
+def code_of(target: str, found: object) -> Code | None:
+    """Gives the code of a target that was imported as `found`. It gives None for a library's class."""
+    code = copy_behind(target) or find_sources(target)
+    if code is not None or not isinstance(found, type):
+        return code
+    sha256 = class_sha256(found)
+    return Code(sha256) if sha256 else None
 
 
 def watch_module(name: str) -> None:
