@@ -10,6 +10,8 @@ LENGTH = "length"
 DEPTH = "depth"
 NEEDLES = "needles"  # each as its depth and its sentence
 
+NOT_RULER = "The needles are our own tasks, and their scores are not RULER's."
+
 _FILLER = (
     ("The farmer", "A young girl", "The old man", "My neighbour", "The teacher", "A small boy", "The doctor"),
     ("walked", "waited", "sat", "worked", "stood", "played", "rested", "looked around"),

@@ -7,6 +7,7 @@ import pandas as pd
 
 from harness.reporting.display import DisplayTable, Entry, entries, headings_of, number_column, shown_columns
 from harness.results.collection import Results
+from harness.results.labels import with_cache_settings
 from harness.results.number_formats import interval, megabytes, percent, ratio
 from harness.wording import listed, with_brackets
 
@@ -28,6 +29,8 @@ def decision_display(results: Results) -> DisplayTable | None:
             verdict = f"no: {record['reason']}"
         rows.append([Entry(record["setting"]), Entry(verdict), *figures])
     caption = "A setting is within a bound if its whole 95% interval is, under each of its seeds."
+    if any(aligned.compresses for aligned in results.paired):
+        caption += " A cache that compresses its prompt is counted at its size after that, and not at its peak."
     title = f"Settings within {_bounds(results)}"
     return DisplayTable("decision", title, ["setting", "within"], headings_of(columns), rows, caption)
 
@@ -37,7 +40,8 @@ def decision_headline(results: Results) -> str:
     for baseline, settings in results.decision.groupby("baseline", sort=False):
         chosen = settings[settings["is_chosen"]].to_dict("records")
         if chosen:
-            name = chosen[0]["setting"]
+            (run,) = (run for run in results.runs if run.run_id == chosen[0]["run_ids"].split()[0])
+            name = with_cache_settings(chosen[0]["setting"], run.manifest)
             sentences.append(f"Against {baseline}, the smallest cache within {_bounds(results)} is {name}.")
             sentences.append(f"It {_memory(chosen[0])}, and {_speed(chosen[0])}.")
         else:

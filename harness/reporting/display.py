@@ -2,13 +2,16 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
 from harness.results import number_formats as formats
+from harness.results.breakdown.dimensions import Dimension, swept_dimensions
+from harness.results.collection import Results
 from harness.results.columns import Column
+from harness.results.completeness import state_of
 
 Rows = Sequence[Mapping[Any, Any]]
 
@@ -21,6 +24,7 @@ class Entry:
     text: str
     value: float | None = None  # what it sorts by, if not its text
     below: str = ""  # a number's interval, or a remark
+    is_best: bool = False  # of its column
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class DisplayTable:
     headings: Sequence[str]
     rows: Sequence[Sequence[Entry]]
     caption: str
+    run_ids: Sequence[str] = ()  # of each row, where the rows are runs
 
 
 def shown_columns(rows: Rows, columns: Iterable[Column]) -> list[Column]:
@@ -51,6 +56,30 @@ def entries(rows: Rows, columns: Sequence[Column]) -> list[list[Entry]]:
         return Entry(column.show(value), value, formats.interval(row, column.name, column.show))
 
     return [[entry(row, column) for column in columns] for row in rows]
+
+
+def run_entry(results: Results, run_id: str, *remarks: str) -> Entry:
+    """Names a run, and marks one whose figures cover only some of the prompts."""
+    (run,) = (run for run in results.runs if run.run_id == run_id)
+    return Entry(results.labels[run_id], below=" · ".join(filter(None, (state_of(run), *remarks))))
+
+
+def with_swept_keys(table: DisplayTable, results: Results) -> DisplayTable:
+    """Gives each swept key a column of its own after the names, so that the rows can be sorted by it."""
+    keys = [one for one in swept_dimensions(results, with_seeds=True) if one.name != "cache"]
+    if not table.run_ids:
+        return table
+    rows = []
+    for run_id, row in zip(table.run_ids, table.rows, strict=True):
+        values = [value_entry(one, one.of_run(run_id)) for one in keys]
+        rows.append([*row[: len(table.names)], *values, *row[len(table.names) :]])
+    return replace(table, headings=[*(one.heading for one in keys), *table.headings], rows=rows)
+
+
+def value_entry(dimension: Dimension, value: object) -> Entry:
+    if value is None:
+        return Entry("")
+    return Entry(dimension.show(value), value if isinstance(value, int | float) else None)
 
 
 def number_column(name: str, heading: str, show: formats.Show) -> Column:

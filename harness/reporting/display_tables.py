@@ -17,9 +17,11 @@ from harness.reporting.display import (
     entries,
     headings_of,
     number_column,
+    run_entry,
     shown_columns,
     side_by_side,
 )
+from harness.reporting.paper_tables import paper_tables
 from harness.reporting.speed import speed_display
 from harness.results import number_formats as formats
 from harness.results.collection import Results
@@ -29,11 +31,21 @@ from harness.results.compare.speed_ratios import why_untimed
 from harness.results.disturbance import disturbance_of
 from harness.results.metrics.run_metrics import truncation_note
 
+COMPRESSED_NOTE = "Compressed MB is the cache's size just after its prompt was compressed."
+
 
 def comparison_notes(results: Results) -> list[str]:
-    """Explains the speed ratio, and says why one is missing."""
+    """Explains the columns that do not explain themselves, and says why a speed ratio is missing."""
     comparison = results.comparison
     notes = []
+    if comparison["kl"].notna().any():
+        notes.append(
+            "KL says how far a run's probabilities for the next token lie from the baseline's. 0 means not at all."
+        )
+    if comparison["cache_bytes_ratio"].notna().any():
+        notes.append("The cache ratio is the run's peak cache size over the baseline's. Below 1 is smaller.")
+    if comparison["compressed_bytes_ratio"].notna().any():
+        notes.append("The compressed ratio is the same for the sizes while answering, after the prompt's compression.")
     if comparison["decode_speed_ratio"].notna().any():
         notes.append("The speed ratio is from steps taken in turns on one stream. Above 1 is faster.")
     return notes + [f"No speed ratio is given for runs with {reason}." for reason in why_untimed(results.pairs)]
@@ -44,6 +56,7 @@ def display_tables(results: Results) -> list[DisplayTable]:
     tables = (
         decision_display(results),
         speed_display(results),
+        *paper_tables(results),
         ranking_display(results),
         _summary_display(results),
         metrics_display(results),
@@ -74,11 +87,12 @@ def _summary_display(results: Results) -> DisplayTable:
     names = {column.name for column in columns}
     labels = []
     for row in summary:
-        remarks = [row["run_id"], "" if row["status"] == "done" else row["status"], row["remark"]]
-        labels.append([Entry(results.labels[row["run_id"]], below=" · ".join(filter(None, remarks)))])
+        labels.append([run_entry(results, row["run_id"], row["run_id"], row["remark"])])
     sentences = ["MB are peaks, and the cache is that of one conversation."]
     if "latency_s_p50" in names:
         sentences = ["Seconds are medians and MB are peaks. Decoding speed and cache are those of one conversation."]
+    if "compressed_cache_bytes" in names:
+        sentences.append(COMPRESSED_NOTE)
     if "throughput_tokens_per_s" in names:
         sentences.append(THROUGHPUT_NOTE)
     if ACCURACY in names:
@@ -89,7 +103,8 @@ def _summary_display(results: Results) -> DisplayTable:
             "so it is no mark of quality."
         )
     rows = side_by_side(labels, entries(summary, columns))
-    return DisplayTable("summary", "Runs", ["run"], headings_of(columns), rows, " ".join(filter(None, sentences)))
+    caption = " ".join(filter(None, sentences))
+    return DisplayTable("summary", "Runs", ["run"], headings_of(columns), rows, caption, list(results.labels))
 
 
 def metrics_display(results: Results, most: int | None = None) -> DisplayTable | None:
@@ -110,6 +125,8 @@ def metrics_display(results: Results, most: int | None = None) -> DisplayTable |
     columns = shown_columns(means, [number_column(name, name, formats.metric_format(kinds[name])) for name in names])
 
     caption = "These are means over turns, with 95% intervals."
+    for name in (name for name in names if results.measured[0].is_by_task(name)):
+        caption += f" {name} is the mean of its tasks' means."
     if ACCURACY in names:
         caption += " accuracy is the share of answers that are marked right."
     if any(name.startswith("pass_at_") for name in names):
@@ -124,9 +141,9 @@ def metrics_display(results: Results, most: int | None = None) -> DisplayTable |
             partial_metrics[f"{runs['turns'].sum():,} of {runs['turns_run'].sum():,}"].append(name)
     for share, metrics in partial_metrics.items():
         caption += f" Only {share} turns have {', '.join(metrics)}."
-    labels = [[Entry(results.labels[run_id])] for run_id in summary["run_id"]]
+    labels = [[run_entry(results, run_id)] for run_id in results.labels]
     rows = side_by_side(labels, entries(means, columns))
-    return DisplayTable("metrics", "Metrics", ["run"], headings_of(columns), rows, caption)
+    return DisplayTable("metrics", "Metrics", ["run"], headings_of(columns), rows, caption, list(results.labels))
 
 
 def ranking_display(results: Results) -> DisplayTable | None:
@@ -157,7 +174,9 @@ def ranking_display(results: Results) -> DisplayTable | None:
     rows = side_by_side(labels, entries(table.to_dict("records"), columns), [[Entry(verdict)] for verdict in verdicts])
     headings = [*headings_of(columns), "told apart"]
     caption = " ".join(filter(None, sentences))
-    return DisplayTable("ranking", f"Settings by {ranking.metric}", ["setting"], headings, rows, caption)
+    firsts = [run_ids.split()[0] for run_ids in table["run_ids"]]
+    title = f"Settings by {ranking.metric}"
+    return DisplayTable("ranking", title, ["setting"], headings, rows, caption, () if is_pooled else firsts)
 
 
 def _comparison_display(results: Results) -> DisplayTable:
@@ -169,8 +188,8 @@ def _comparison_display(results: Results) -> DisplayTable:
     names = {column.name for column in columns}
     labels = [
         [
-            Entry(results.labels[row["run_id"]], below="tells nothing" if row["tells_nothing"] else ""),
-            Entry(results.labels[row["baseline_run_id"]]),
+            run_entry(results, row["run_id"], "tells nothing" if row["tells_nothing"] else ""),
+            run_entry(results, row["baseline_run_id"]),
         ]
         for row in pairs
     ]
@@ -185,7 +204,9 @@ def _comparison_display(results: Results) -> DisplayTable:
         caption += " The first other token counts from 0, and is a median over only the answers that differ."
     caption = " ".join([caption, *comparison_notes(results)])
     rows = side_by_side(labels, entries(pairs, columns))
-    return DisplayTable("comparison", "Against the baseline", ["run", "baseline"], headings_of(columns), rows, caption)
+    title = "Against the baseline"
+    run_ids = list(comparison["run_id"])
+    return DisplayTable("comparison", title, ["run", "baseline"], headings_of(columns), rows, caption, run_ids)
 
 
 def recall_display(results: Results) -> DisplayTable | None:
@@ -196,7 +217,7 @@ def recall_display(results: Results) -> DisplayTable | None:
     distances = sorted(results.recall["distance"].unique())
     columns = [number_column(str(distance), f"{distance:,}", formats.percent) for distance in distances]
     rows = side_by_side(
-        [[Entry(results.labels[run_id])] for run_id in grid.index], entries(grid.to_dict("records"), columns)
+        [[run_entry(results, run_id)] for run_id in grid.index], entries(grid.to_dict("records"), columns)
     )
     title = "Codes recalled, by their distance in tokens"
-    return DisplayTable("recall", title, ["run"], headings_of(columns), rows, "Intervals are 95%.")
+    return DisplayTable("recall", title, ["run"], headings_of(columns), rows, "Intervals are 95%.", list(grid.index))

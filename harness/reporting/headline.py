@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from harness.errors import InputError
 from harness.reporting.decision import decision_headline
 from harness.reporting.speed import speed_headline
 from harness.results.collection import Results
 from harness.results.compare.estimates import comparable
-from harness.results.metrics.ranking import Ranking
+from harness.results.labels import with_cache_settings
+from harness.results.metrics.ranking import Order, Ranking, rank
 from harness.results.number_formats import (
     interval,
     megabytes,
@@ -30,15 +32,47 @@ _MOST_NAMED = 4
 
 
 def headline(results: Results) -> str:
-    if len(results.decision):
+    """Goes by the finished runs alone, since the others have answered only some of the prompts."""
+    if len(results.decision):  # it passes over unfinished runs itself
         return decision_headline(results)
+    if not results.summary["turns"].any():
+        return "No run has finished a turn."
+    finished = results.finished
+    unfinished = len(results.runs) - len(finished.runs)
+    if not finished.runs:
+        return "No run has finished, so there is no finding yet."
+    try:
+        finding = _finding(finished)
+    except InputError as error:  # the runs that an order was asked for did not finish
+        finding = str(error)
+    return f"{finding} This leaves out {counted(unfinished, 'run')} that did not finish." if unfinished else finding
+
+
+def _finding(results: Results) -> str:
     if all(run.task.measures_speed for run in results.runs) and len(results.speed):
         return speed_headline(results)
     if results.ranked is None:
         return _without_ranking(results)
     if results.pairs and results.order is None:
-        return f"{_winner(results.ranked)} {_without_ranking(results)}"
+        return _at_highest_ratio(results, results.ranked) or f"{_winner(results.ranked)} {_without_ranking(results)}"
     return _winner(results.ranked)
+
+
+def _at_highest_ratio(results: Results, ranking: Ranking) -> str | None:
+    """Ranks methods where the most is removed. Over all ratios, the winner would only be the one that removes least."""
+    ratios = [metrics.run.settings.get("cache.ratio") or 0 for metrics in results.measured]
+    hardest = [metrics for metrics, ratio in zip(results.measured, ratios, strict=True) if ratio == max(ratios)]
+    baselines = results.summary[results.summary["run_id"].isin([pair.baseline.run_id for pair in results.pairs])]
+    if not max(ratios) or len({metrics.run.manifest.cache for metrics in hardest}) < 2 or ranking.unfit:
+        return None
+    winner = _winner(rank(hardest, results.metric_kinds, Order(ranking.metric)))
+    sentence = f"The highest ratio removed {percent(max(ratios))} of the cache. {winner}"
+    if len(baselines) > 1:
+        return sentence
+    (row,) = baselines.to_dict("records")
+    show = metric_format(ranking.kind)
+    figure = with_brackets(show(row[ranking.metric]), interval(row, ranking.metric, show))
+    return f"{sentence} The baseline, {results.labels[row['run_id']]}, had {figure}."
 
 
 def _winner(ranking: Ranking) -> str:
@@ -68,8 +102,6 @@ def _winner(ranking: Ranking) -> str:
 
 def _without_ranking(results: Results) -> str:
     """Sums up runs that have no metric to rank by. Only runs that share a baseline are set against each other."""
-    if not results.summary["turns"].any():
-        return "No run has finished a turn."
     comparison = results.comparison[results.comparison["paired_turns"] > 0]
     if len(results.recall):
         return _recall(results)
@@ -96,11 +128,11 @@ def _against(rows: pd.DataFrame, results: Results) -> str:
     ranked = comparable(rows).sort_values("kl").to_dict("records")
     if ranked:
         for row in ranked:
-            size, baseline_size = pairs[row["run_id"]].largest_caches_within()
+            size, baseline_size = pairs[row["run_id"]].decoding_caches_within()
             row["cache_bytes_ratio"] = size / baseline_size
-        sentence = _closest(ranked, baseline, labels)
-        is_part = any(row["past_context_tokens"] for row in ranked)
-        sentences.append(f"Within the trained context, {sentence[0].lower()}{sentence[1:]}" if is_part else sentence)
+        sentences.append(_closest(ranked, baseline, results))
+        if any(row["past_context_tokens"] for row in ranked):
+            sentences.append("These figures cover only the trained context.")
     # Runs are set side by side only over the same tokens.
     past = rows[rows["past_context_tokens"] == rows["past_context_tokens"].max()].dropna(subset="past_context_nll")
     if len(past) and pairs[past["run_id"].iloc[0]].pair.run.task.scores_text:  # an answer favours its author
@@ -116,22 +148,30 @@ def _against(rows: pd.DataFrame, results: Results) -> str:
     return " ".join(sentences)
 
 
-def _closest(ranked: Sequence[Row], baseline: str, labels: Mapping[str, str]) -> str:
+def _closest(ranked: Sequence[Row], baseline: str, results: Results) -> str:
     """Describes the run with the lowest KL, and the one with the highest."""
 
     def divergence(row: Row) -> str:
         return with_brackets(f"{nats(row['kl'])} nats", interval(row, "kl", nats))
 
     def memory(row: Row) -> str:
-        share = percent(row["cache_bytes_ratio"])
-        return "the same cache memory" if row["cache_bytes_ratio"] == 1 else f"{share} of the cache memory"
+        if row["cache_bytes_ratio"] == 1:
+            return "the same cache memory"
+        when = " after compression" if pd.notna(row["compressed_bytes_ratio"]) else ""
+        return f"{percent(row['cache_bytes_ratio'])} of the cache memory{when}"
 
+    labels = results.labels
     best = ranked[0]
     worst = ranked[-1]
-    name = labels[best["run_id"]]
-    figures = f"a KL of {divergence(best)} and the same top token {percent(best['top1_agreement'])} of the time"
-    opening = f"Against {baseline}, {name}" if best is worst else f"Closest to {baseline} was {name}: it"
-    sentences = [f"{opening} had {figures}, with {memory(best)}."]
+    name = _in_full(results, best["run_id"])
+    opening = f"Of the {len(ranked)} compared runs, {name} stayed closest to {baseline}."
+    if best is worst:
+        opening = f"This compares {name} with {baseline}."
+    sentences = [
+        opening,
+        f"Its KL divergence was {divergence(best)}, where 0 would mean the same predictions.",
+        f"It had the same top token {percent(best['top1_agreement'])} of the time, with {memory(best)}.",
+    ]
     if best["decode_speed_ratio_low"] > 1 or best["decode_speed_ratio_high"] < 1:
         speed = f"{ratio(best['decode_speed_ratio'])} times as fast"
         sentences.append(f"It decoded {with_brackets(speed, interval(best, 'decode_speed_ratio', ratio))}.")
@@ -144,9 +184,15 @@ def _closest(ranked: Sequence[Row], baseline: str, labels: Mapping[str, str]) ->
         others = listed(alike) if len(alike) < _MOST_NAMED else f"{len(alike)} other runs"
         sentences.append(f"The intervals do not tell it from {others}.")
     if labels[worst["run_id"]] not in alike:
-        furthest = f"Furthest was {labels[worst['run_id']]}, at {divergence(worst)}"
+        furthest = f"The furthest was {_in_full(results, worst['run_id'])}, at {divergence(worst)}"
         sentences.append(f"{furthest}." if memory(worst) == memory(best) else f"{furthest}, with {memory(worst)}.")
     return " ".join(sentences)
+
+
+def _in_full(results: Results, run_id: str) -> str:
+    """Gives a run's label with the settings of its cache that the label leaves out, so that a reader can copy them."""
+    (run,) = (run for run in results.runs if run.run_id == run_id)
+    return with_cache_settings(results.labels[run_id], run.manifest)
 
 
 def _recall(results: Results) -> str:

@@ -1,6 +1,14 @@
 """The results of `task=speed` for people: a table, and a headline."""
 
-from harness.reporting.display import BUSY, THROUGHPUT_NOTE, DisplayTable, Entry, entries, headings_of, shown_columns
+from harness.reporting.display import (
+    BUSY,
+    THROUGHPUT_NOTE,
+    DisplayTable,
+    entries,
+    headings_of,
+    run_entry,
+    shown_columns,
+)
 from harness.results.collection import Results
 from harness.results.disturbance import disturbance_of
 from harness.results.number_formats import megabytes, milliseconds
@@ -21,7 +29,7 @@ def speed_display(results: Results) -> DisplayTable | None:
         remark = BUSY if record["run_id"] in busy else ""
         if record["status"] != MEASURED:
             remark = record["status"]
-        rows.append([Entry(results.labels[record["run_id"]], below=remark), context, *figures])
+        rows.append([run_entry(results, record["run_id"], remark), context, *figures])
 
     repeats = results.speed["repeats"].max()
     sentences = [f"Times are medians of {repeats} repeats, with 95% intervals."]
@@ -32,7 +40,9 @@ def speed_display(results: Results) -> DisplayTable | None:
     sentences += [THROUGHPUT_NOTE, "The cache is that of one row, and the peak is the whole process's."]
     if any(run.settings["model.random_weights"] for run in results.runs):
         sentences.append("The weights are random.")
-    return DisplayTable("speed", "Speed by context length", ["run"], headings_of(columns), rows, " ".join(sentences))
+    title = "Speed by context length"
+    run_ids = list(results.speed["run_id"])
+    return DisplayTable("speed", title, ["run"], headings_of(columns), rows, " ".join(sentences), run_ids)
 
 
 def speed_headline(results: Results) -> str:

@@ -7,6 +7,7 @@ from harness.results.disturbance import disturbance_of, disturbed_share
 from harness.results.speed import took_turns
 from harness.settings.trees import group_of
 from harness.store.saved_run import SavedRun
+from harness.wording import counted, listed
 
 
 def run_caveats(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterator[str]:
@@ -19,6 +20,8 @@ def run_caveats(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterator
             "These runs of task=speed were not all timed in turns, so a change in the machine may have moved them "
             "apart. To compare them, run them in one command into a new folder."
         )
+    yield from _unlike_schedules(runs)
+    yield from _cut_prompts(runs)
     yield from _unlike_tokens(runs)
     yield from _unlike_batches([run for run in runs if not run.task.measures_speed])
     yield from _unlike_back_ends(runs)
@@ -34,22 +37,47 @@ def idle_gpus(placement: Mapping[str, int], asked: int) -> str | None:
 
 def _of_the_cache(run: SavedRun) -> Iterator[str]:
     budget = run.settings.get("cache.budget")
-    if budget is None:
+    if budget is None and not run.settings.get("cache.ratio"):
         return
     most = max((turn.measures.cache_tokens for turn in run.turns), default=0)
     if run.is_done and not run.task.measures_speed and not any(turn.measures.evicted_tokens for turn in run.turns):
-        yield (
-            f"nothing was evicted, so this run tells nothing about eviction. It held at most {most} tokens, with a "
-            f"budget of {budget}. Lower cache.budget, or use longer input (prompts.conversation=continuous)."
-        )
-    if most > budget:
+        advice = "Raise cache.ratio, or use longer input."
+        if budget is not None:
+            advice = (
+                f"It held at most {most} tokens, with a budget of {budget}. "
+                "Lower cache.budget, or use longer input (prompts.conversation=continuous)."
+            )
+        yield f"nothing was evicted, so this run tells nothing about eviction. {advice}"
+    if budget is not None and most > budget:
         caveat = (
             f"it held up to {most:,} tokens, with a budget of {budget}, since it reads a prompt whole "
             "before it compresses."
         )
-        if run.task.measures_recall:
-            caveat += " It has read a trial's question by then, which the other caches have not."
+        if run.task.measures_recall and run.settings.get("cache.schedule") != "before_question":
+            caveat += " It has read a trial's question by then, which a cache that evicts at every token has not."
         yield caveat
+
+
+def _unlike_schedules(runs: Sequence[SavedRun]) -> Iterator[str]:
+    caches = defaultdict(list)
+    for run in runs:
+        if run.settings.get("cache.budget") or run.settings.get("cache.ratio"):
+            caches[run.settings.get("cache.schedule", "every_token")].append(run.manifest.cache)
+    if len(caches) > 1:
+        arms = [f"{schedule} for {listed(list(dict.fromkeys(names)))}" for schedule, names in caches.items()]
+        yield (
+            f"These runs evict on different schedules: {'; '.join(arms)}. A cache that evicts later has read more "
+            "when it chooses. To compare the methods alone, give them all one cache.schedule."
+        )
+
+
+def _cut_prompts(runs: Sequence[SavedRun]) -> Iterator[str]:
+    cuts = [[turn.cut_tokens for turn in run.turns] for run in runs if run.is_done]
+    most = max((max(tokens, default=0) for tokens in cuts), default=0)
+    if most:
+        count = max(sum(map(bool, tokens)) for tokens in cuts)
+        caveat = f"Up to {most:,} tokens were cut from the middle of {counted(count, 'prompt')} (see cut_tokens)."
+        yield f"{caveat} The runs were not all cut alike." if len(set(map(sum, cuts))) > 1 else caveat
 
 
 def _of_the_turns(run: SavedRun) -> Iterator[str]:

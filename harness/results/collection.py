@@ -1,5 +1,6 @@
 """`Results`: the tables of a results folder, each built when it is first wanted."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -9,6 +10,7 @@ import pandas as pd
 
 from harness.errors import InputError
 from harness.metrics import Kind
+from harness.metrics.benchmarks import BY_TASK
 from harness.metrics.requested import ACCURACY
 from harness.results.caveats import run_caveats
 from harness.results.compare.alignment import AlignedPair, align
@@ -18,6 +20,7 @@ from harness.results.compare.decision import decision_table
 from harness.results.compare.estimates import comparison_table, paired_turns_table
 from harness.results.compare.fairness import comparison_caveats
 from harness.results.compare.speed_ratios import timing_caveats
+from harness.results.completeness import is_finished
 from harness.results.labels import run_labels
 from harness.results.metrics.fit import why_unfit
 from harness.results.metrics.ranking import RANKING_COLUMNS, Order, Ranking, rank
@@ -62,6 +65,20 @@ class Results:
         return f"Results({str(self.path)!r}, runs={len(self.runs)})"
 
     @cached_property
+    def finished(self) -> "Results":
+        """The same results without the runs that did not finish, whose figures cover only some of the prompts."""
+        if all(map(is_finished, self.runs)):
+            return self
+        part = copy.copy(self)
+        for name, member in vars(Results).items():
+            if isinstance(member, cached_property):
+                vars(part).pop(name, None)
+        part.runs = list(filter(is_finished, self.runs))
+        part.measured = [metrics for metrics in self.measured if is_finished(metrics.run)]
+        part.labels = {run.run_id: self.labels[run.run_id] for run in part.runs}
+        return part
+
+    @cached_property
     def turns(self) -> pd.DataFrame:
         table = turns_table(self.runs, [metrics.built_in for metrics in self.measured])
         return with_values(table, self.measured, self.metric_kinds)
@@ -100,7 +117,7 @@ class Results:
 
     @property
     def _usual_metrics(self) -> list[str]:
-        return [name for name in (ACCURACY, "chrf") if name in self.metric_kinds] if self.recall.empty else []
+        return [name for name in (*BY_TASK, ACCURACY, "chrf") if name in self.metric_kinds] if self.recall.empty else []
 
     @cached_property
     def ranked(self) -> Ranking | None:

@@ -11,14 +11,19 @@ from harness.wording import with_brackets
 
 # The `cache` and `template` columns already say the first three.
 _UNLISTED_KEYS = ("cache._target_", "cache.name", "template.kind", *OUTPUT_KEYS)
+_MAIN_CACHE_KEYS = ("budget", "ratio", "sinks", "bits")
 # A greedy run lacks these keys, and so does not differ from a run that has them turned off.
 _OFF = {key: LATER_DEFAULTS[key] for key in SAMPLING_ONLY if key in LATER_DEFAULTS}
 _OFF |= {"cache.allocation": "uniform", "cache.pool": "max"}  # and so for the caches that lack these
 
 
+def value_of(settings: Mapping[str, Any], key: str) -> Any:
+    return settings.get(key, _OFF.get(key))
+
+
 def varying_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     def varies(key: str) -> bool:
-        first, *others = (values.get(key, _OFF.get(key)) for values in settings)
+        first, *others = (value_of(values, key) for values in settings)
         return any(value != first for value in others)
 
     keys = dict.fromkeys(key for values in settings for key in values if key not in _UNLISTED_KEYS)
@@ -34,7 +39,7 @@ def run_labels(runs: Sequence[Manifest]) -> list[str]:
     caches = {run.cache for run in runs}
     for cache in caches:
         peers = [run for run in runs if run.cache == cache]
-        keys = _telling_keys([run.settings for run in peers])
+        keys = telling_keys([run.settings for run in peers])
         templates_vary = len({run.template for run in peers}) > 1
         for run in peers:
             words = _words(run, keys, peers)
@@ -61,12 +66,19 @@ def pooled_labels(runs: Iterable[tuple[Manifest, Collection[str]]]) -> list[str]
     return [labels[pool] for pool in pools]
 
 
+def with_cache_settings(label: str, run: Manifest) -> str:
+    """Adds the main settings of the run's cache that its label leaves out, as in `sink (budget=128, sinks=4)`."""
+    values = {key: run.settings.get(f"cache.{key}") for key in _MAIN_CACHE_KEYS}
+    words = [f"{key}={value}" for key, value in values.items() if value is not None and f"{key}=" not in label]
+    return with_brackets(label, ", ".join(words))
+
+
 def as_typed(value: object) -> str:
     """Spells a setting's value as it would be typed on the command line."""
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _telling_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+def telling_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     """Gives the varying keys without those that only follow from another."""
     keys = varying_keys(settings)
     implied = {"template.name", *(key for key in keys if key.endswith(".sha256"))}
@@ -91,14 +103,23 @@ def _words(run: Manifest, keys: Sequence[str], peers: Sequence[Manifest]) -> lis
         if key == "model.adapters":
             others = {path for peer in peers for path in peer.settings[key]}
             value = "+".join(_shortened(path, others) for path in value) or "none"
-        elif key.endswith((".name", "path", ".dataset")):
-            value = _shortened(value, {peer.settings.get(key) or "" for peer in peers})
-        name = "model" if key == "model.name" else key.rpartition(".")[2]
-        if name == "_target_":
-            name = "processor"
-            value = value.rpartition(".")[2]
-        words.append(f"{name}={value}".replace("\n", "\\n"))
+        words.append(f"{short_key(key)}={short_value(key, value, [peer.settings.get(key) for peer in peers])}")
     return list(dict.fromkeys(words))  # cache.seed follows seed, unless it is swept too
+
+
+def short_key(key: str) -> str:
+    name = "model" if key == "model.name" else key.rpartition(".")[2]
+    return "processor" if name == "_target_" else name
+
+
+def short_value(key: str, value: object, others: Iterable[object]) -> str:
+    """Spells a value on one line, and as briefly as tells it from the key's other values."""
+    text = str(value)
+    if key.endswith((".name", "path", ".dataset")):
+        text = _shortened(text, {str(other or "") for other in others})
+    elif key.endswith("._target_"):
+        text = text.rpartition(".")[2]
+    return text.replace("\n", "\\n")
 
 
 def _shortened(path: str, others: Collection[str]) -> str:

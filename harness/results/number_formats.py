@@ -41,6 +41,10 @@ def percent(value: float) -> str:
     return text
 
 
+def fine_percent(value: float) -> str:
+    return f"{value if value in (0, 1) else min(max(value, 0.001), 0.999):.1%}"
+
+
 def points(value: float) -> str:
     return f"{100 * value:+.0f}"
 

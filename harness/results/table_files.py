@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from harness.errors import writing
 from harness.files.atomic import replacing
 from harness.python_gc import collector_paused
+from harness.results.benchmarks import tasks_table
 from harness.results.collection import Results
 from harness.results.compare.baselines import Baseline
 from harness.results.compare.bounds import Bound
@@ -67,7 +68,11 @@ def _write_files(results: Results) -> None:
         (layout.PAIRED_TURNS_CSV, results.paired_turns, "utf-8-sig"),
     ):
         write_csv(results.path / name, table, encoding)
-    for name, table in ((layout.SPEED_CSV, results.speed), (layout.DECISION_CSV, results.decision)):
+    for name, table in (
+        (layout.SPEED_CSV, results.speed),
+        (layout.DECISION_CSV, results.decision),
+        (layout.TASKS_CSV, tasks_table(results)),
+    ):
         if len(table):
             write_csv(results.path / name, table)
 

@@ -11,6 +11,7 @@ CONFIG = "config.yaml"
 MANIFEST = "manifest.json"
 JOURNAL = "journal.jsonl"
 TEMPLATE = "template.jinja"
+CODE = "code"
 TEACHER_FORCED = "followed.jsonl"
 TIMINGS = "timings.json"
 SCORES = "scores.json"
@@ -28,14 +29,14 @@ RANKING_CSV = "ranking.csv"
 SPEED_CSV = "speed.csv"
 DECISION_CSV = "decision.csv"
 TASKS_CSV = "tasks.csv"
-COMPRESSION_CSV = "compression.csv"
 VERIFICATION = "verification.json"
 SEARCH_RESULTS = "optimization_results.yaml"
 LAUNCHER_LOGS = "launcher"
 REPORT = "report.html"
 FIGURES = "figures"
 FIGURE_NAMES = (
-    "metric_by_compression",
+    "metric_by_key",
+    "metric_by_memory",
     "needles_by_depth",
     "metric_by_setting",
     "quality_against_memory",
@@ -65,7 +66,6 @@ REPLACED_FILES = (
     SPEED_CSV,
     DECISION_CSV,
     TASKS_CSV,
-    COMPRESSION_CSV,
     VERIFICATION,
     SEARCH_RESULTS,
     *REPORT_FILES,

@@ -13,18 +13,20 @@ from rich.text import Text
 from harness.reporting.display import THROUGHPUT_NOTE, entries
 from harness.reporting.display_tables import metrics_display, shown_summary
 from harness.reporting.headline import headline
+from harness.reporting.paper_tables import paper_tables
 from harness.reporting.speed import speed_display
 from harness.results.collection import Results
 from harness.results.number_formats import megabytes, seconds
 from harness.store.layout import REPORT
 from harness.terminal.comparison import print_comparison
 from harness.terminal.escaping import printable
-from harness.terminal.tables import number_table, print_display, without_intervals
+from harness.terminal.tables import fitting_columns, number_table, print_display, without_intervals
 
 _MOST_RUNS_SIDE_BY_SIDE = 4
 _MOST_METRICS = 5
 _PROMPT_CHARACTERS = 150
 _ANSWER_CHARACTERS = 200
+_SPARE_COLUMNS = ("evicted_tokens", "response_tokens", "latency_s_p50", "reasoning_tokens", "throughput_tokens_per_s")
 _TURN_KEY = ["conversation", "prompt_id", "turn"]
 
 
@@ -47,6 +49,9 @@ def print_results(results: Results, with_answers: bool) -> None:
     if results.main_metric is not None or (len(summary) > 1 and not results.pairs):
         print_metrics(results)
     print_comparison(results)
+    for table in paper_tables(results) if results.main_metric is not None else ():
+        if len(table.headings) <= _MOST_METRICS:  # the page has the wider ones
+            print_display(table)
     if len(summary) > 1:
         print_headline(results)
     print_places(results)
@@ -103,6 +108,7 @@ def _summary(results: Results) -> Table:
         if row["remark"]:
             label.append(f" ({row['remark']})", "yellow")
         labels.append(label)
+    columns = fitting_columns(summary, columns, labels, _SPARE_COLUMNS)
     rows = [without_intervals(row) for row in entries(summary, columns)]
     return number_table(["run"], [str(column.heading) for column in columns], labels, rows)
 

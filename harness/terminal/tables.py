@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from harness.reporting.display import DisplayTable, Entry
+from harness.reporting.display import DisplayTable, Entry, Rows, entries, headings_of
+from harness.results.columns import Column
 from harness.terminal.escaping import printable
 
 _COLUMN_GAP = 2
@@ -30,7 +31,7 @@ def number_table(
     for heading in headings:
         table.add_column(Text(printable(_on_two_lines(heading))), justify="right", no_wrap=True)
     for label, row in zip(labels, rows, strict=True):
-        table.add_row(label, *(Text(printable(entry.text or "-")) for entry in row))
+        table.add_row(label, *(Text(printable(entry.text or "-"), "bold" if entry.is_best else "") for entry in row))
         if any(entry.below for entry in row):
             table.add_row("", *(_compact(entry.below, separator) for entry in row), style="dim")
     return table
@@ -64,6 +65,18 @@ def _on_two_lines(heading: str) -> str:
 
 def _compact(interval: str, separator: str) -> str:
     return interval.replace("% to ", separator).replace(" to ", separator)
+
+
+def fitting_columns(
+    rows: Rows, columns: Sequence[Column], labels: Sequence[Text], spare: Sequence[str]
+) -> list[Column]:
+    """Leaves out the `spare` columns, in that order, until no word of a label has to be broken."""
+    kept = list(columns)
+    for name in spare:
+        if _leaves_room(headings_of(kept), labels, [without_intervals(row) for row in entries(rows, kept)]):
+            break
+        kept = [column for column in kept if column.name != name]
+    return kept
 
 
 def _leaves_room(headings: Sequence[str], labels: Sequence[Text], rows: Sequence[Sequence[Entry]]) -> bool:

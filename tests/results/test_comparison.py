@@ -119,7 +119,7 @@ def test_past_the_trained_context_there_is_loss_and_no_kl(run, short_sighted):
     past = results.tokens.query("position >= 64").groupby("cache")["nll"].mean()
     assert (row["paired_tokens"], row["past_context_tokens"], row["resampled"]) == (149, 86, "blocks")
     assert [row["past_context_nll"], row["baseline_past_context_nll"]] == pytest.approx([past["sink"], past["full"]])
-    assert results.paired[0].largest_caches_within() == tuple(
+    assert results.paired[0].decoding_caches_within() == tuple(
         results.summary["cache_bytes"][0] * n // 149 for n in (16, 63)
     )
     assert headline(results).startswith("Within the trained context, against full, sink had a KL of")

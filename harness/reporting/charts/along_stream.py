@@ -9,17 +9,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import StrMethodFormatter
 
-from harness.reporting.charts.base import (
-    MOST_LINES,
-    POSITION_LABEL,
-    Chart,
-    add_legend,
-    labelled,
-    line_styles,
-    log_scale,
-    mark_limits,
-    some_runs,
-)
+from harness.reporting.charts.base import POSITION_LABEL, Chart, add_legend, labelled, log_scale, mark_limits
+from harness.reporting.charts.panels import Panel, panel_axes, panels_height, run_panels
 from harness.results.collection import Results
 from harness.results.compare.alignment import AlignedPair
 from harness.results.disturbance import disturbance_of
@@ -77,8 +68,25 @@ def along_stream(results: Results) -> Iterator[Chart]:
         caption += f" The machine was busy during {listed(busy)}."
     yield from _line_chart(results, _TIME, caption, timed)
 
-    sizes = {run.run_id: (run.token_column("position"), run.token_column("cache_bytes") / 1e6) for run in runs}
-    yield from _line_chart(results, _MEMORY, "The keys and values of one conversation.", sizes)
+    caption = "The size of the keys and values along one conversation, the longest."
+    yield from _line_chart(results, _MEMORY, caption, _sizes_of_longest(runs))
+
+
+def _sizes_of_longest(runs: Sequence[SavedRun]) -> Series:
+    """Follows one conversation, since a line through several would join caches that never met."""
+    turns = [turn for run in runs for turn in run.turns if turn.tokens]
+    longest = max(turns, key=lambda turn: turn.tokens.position[-1], default=None)
+    sizes = {}
+    for run in runs:
+        # The same conversation for each run, where it has it.
+        last = max(
+            (turn for turn in run.turns if turn.tokens),
+            key=lambda turn: (longest is not None and turn.key == longest.key, turn.tokens.position[-1]),
+        )
+        tokens = [turn.tokens for turn in run.turns if turn.conversation == last.conversation]
+        positions = np.concatenate([columns.position for columns in tokens]).astype(int)
+        sizes[run.run_id] = (positions, np.concatenate([columns.cache_bytes for columns in tokens]) / 1e6)
+    return sizes
 
 
 def _journalled(runs: Sequence[SavedRun], name: str) -> Series:
@@ -136,26 +144,34 @@ def _line_chart(results: Results, quantity: _Quantity, caption: str, series: Ser
     data.insert(0, "run_id", np.array(run_ids)[data.index.get_level_values("number")])
     data = labelled(results, data)
     present = set(data["run_id"])
-    shown, rest = some_runs(results, [run_id for run_id in results.labels if run_id in present], MOST_LINES)
+    panels, rest = run_panels(results, [run_id for run_id in results.labels if run_id in present])
+    if quantity is not _MEMORY and any(run.turns[-1].conversation for run in results.runs if run.run_id in present):
+        caption += " Separate conversations are pooled by position."
     yield Chart(
         f"{quantity.name}_along_stream",
         f"{quantity.title} along the stream",
         f"{caption} Each point is a bin of {bin_width} tokens.{rest}",
         data,
-        partial(_draw, results, quantity, data, shown),
+        partial(_draw, results, quantity, data, panels),
+        panels_height(len(panels)),
     )
 
 
-def _draw(results: Results, quantity: _Quantity, data: pd.DataFrame, shown: Sequence[str], figure: Figure) -> None:
-    axes = figure.subplots()
+def _draw(results: Results, quantity: _Quantity, data: pd.DataFrame, panels: Sequence[Panel], figure: Figure) -> None:
+    grid = panel_axes(figure, [panel.title for panel in panels], POSITION_LABEL, quantity.unit)
+    by_run = dict(list(data.groupby("run_id")))
+    for axes, panel in zip(grid, panels, strict=True):
+        count = len(panel.styles)
+        for number, (run_id, style) in enumerate(panel.styles.items()):
+            points = by_run[run_id]
+            # Among a few lines the earlier are wider, so that one which another covers still shows.
+            width = 2.2 - 1.1 * number / count if count <= 6 and len(panels) == 1 else 1.1
+            marker = "o" if len(points) < 4 else None
+            axes.plot(points["position"], points[quantity.column], marker=marker, linewidth=width, gid="named", **style)
+
+    axes = grid[0]
+    shown = [run_id for panel in panels for run_id in panel.styles]
     values = data[quantity.column]
-    for number, (run_id, style) in enumerate(line_styles(results, shown).items()):
-        points = data[data["run_id"] == run_id]
-        # Among a few lines the earlier are wider, so that one which another covers still shows.
-        width = 2.2 - 1.1 * number / len(shown) if len(shown) <= 6 else 1.1
-        marker = "o" if len(points) < 4 else None
-        axes.plot(points["position"], points[quantity.column], marker=marker, linewidth=width, gid="named", **style)
-    axes.set(xlabel=POSITION_LABEL, ylabel=quantity.unit)
     axes.set_xlim(left=0)
     axes.set_ylim(0, max(values[data["run_id"].isin(shown)].replace(np.inf, np.nan).max(), 1e-6) * 1.12)
     typical = values.groupby(data["run_id"]).median()
@@ -163,5 +179,6 @@ def _draw(results: Results, quantity: _Quantity, data: pd.DataFrame, shown: Sequ
         axes.set_ylim(values.min() / 1.5, values.max() * 1.5)
         log_scale(axes, "y", values)
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    mark_limits(results, axes, shown)
-    add_legend(figure, axes)
+    if len(panels) == 1:
+        mark_limits(results, axes, shown)
+    add_legend(figure)

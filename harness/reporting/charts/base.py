@@ -11,16 +11,22 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from harness.reporting.charts.labels import short_labels
 from harness.results.collection import Results
+from harness.results.compare.estimates import comparable
 
 MOST_LINES = 12
 POSITION_LABEL = "Position in the stream, tokens"
 GREY = "#666666"
+BLACK = "#222222"
+HEIGHT = 3.4  # inches
+MARKERS = "osD^vP<>"
 # Okabe and Ito's, which readers with any colour vision can tell apart.
-_PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#8C6D31", "#7B3294")
-_OWN_COLOURS = dict(zip(("sink", "window", "h2o", "tova", "snapkv", "recompute", "random"), _PALETTE, strict=False))
+PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#8C6D31", "#7B3294")
+_OWN_COLOURS = dict(zip(("sink", "window", "h2o", "tova", "snapkv", "recompute", "random"), PALETTE, strict=False))
+_OWN_COLOURS |= {"keydiff": "#7B3294", "knorm": "#999933", "expected_attention": "#44AA99", "pyramidkv": "#882255"}
+_OWN_COLOURS |= {"kvzip": "#EE3377", "full": BLACK}
 _DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 3)))
-_LONGEST_LABEL = 44
 
 
 @dataclass(frozen=True)
@@ -30,14 +36,20 @@ class Chart:
     caption: str
     data: pd.DataFrame
     draw: Callable[[Figure], None]
-    height: float = 3.4  # inches
+    height: float = HEIGHT
 
 
 def cache_colours(results: Results) -> dict[str, str]:
     """Gives each cache's colour, which is the same in every report."""
-    spare = itertools.cycle(reversed(_PALETTE))
-    fixed = _OWN_COLOURS | {"full": "#222222"}
-    return {cache: fixed.get(cache) or next(spare) for cache in results.summary["cache"].unique()}
+    caches = results.summary["cache"].unique()
+    taken = set(map(_OWN_COLOURS.get, caches))
+    spare = itertools.cycle([colour for colour in reversed(PALETTE) if colour not in taken] or PALETTE)
+    return {cache: _OWN_COLOURS.get(cache) or next(spare) for cache in caches}
+
+
+def nth_style(number: int, label: str) -> dict[str, Any]:
+    dashes = _DASHES[number // len(PALETTE) % len(_DASHES)]
+    return {"color": PALETTE[number % len(PALETTE)], "linestyle": dashes, "label": label}
 
 
 def line_styles(results: Results, shown: Sequence[str]) -> dict[str, dict[str, Any]]:
@@ -47,27 +59,37 @@ def line_styles(results: Results, shown: Sequence[str]) -> dict[str, dict[str, A
     colours = cache_colours(results)
     seen = Counter[str]()
     styles = {}
-    for number, (run_id, cache) in enumerate(zip(run_ids, caches, strict=True)):
-        colour = colours[cache]
-        dashes = seen[cache]
-        if caches.nunique() == 1 and len(run_ids) > 1:
-            dashes = number // len(_PALETTE)
-            colour = _PALETTE[number % len(_PALETTE)]
+    labels = short_labels(results.labels[run_id] for run_id in run_ids)
+    for number, (run_id, cache, label) in enumerate(zip(run_ids, caches, labels, strict=True)):
+        styles[run_id] = nth_style(number, label)
+        if caches.nunique() > 1 or len(run_ids) == 1:
+            styles[run_id] |= {"color": colours[cache], "linestyle": _DASHES[seen[cache] % len(_DASHES)]}
         seen[cache] += 1
-        styles[run_id] = {
-            "color": colour,
-            "linestyle": _DASHES[dashes % len(_DASHES)],
-            "label": short(results.labels[run_id]),
-        }
     return {run_id: styles[run_id] for run_id in shown}
 
 
 def some_runs(results: Results, run_ids: Sequence[str], most: int) -> tuple[list[str], str]:
-    """Picks as many runs as can be read, evenly from each cache, and gives a sentence about the rest."""
+    """Picks as many runs as can be read, and gives a sentence about the rest.
+
+    Those that the headline names come first, and then the others evenly from each cache.
+    """
+    if len(run_ids) <= most:
+        return list(run_ids), ""
     caches = results.summary.set_index("run_id")["cache"][list(run_ids)]
-    chosen = set(caches.groupby(caches).cumcount().sort_values(kind="stable").index[:most])
-    rest = f" {most} of {len(run_ids)} runs are drawn; the data file has them all." if len(run_ids) > most else ""
+    evenly = caches.groupby(caches).cumcount().sort_values(kind="stable").index
+    named = [run_id for run_id in _named_runs(results) if run_id in run_ids]
+    chosen = list(dict.fromkeys([*named, *evenly]))[:most]
+    rest = f" {most} of {len(run_ids)} runs are drawn, the best among them; the data file has them all."
     return [run_id for run_id in run_ids if run_id in chosen], rest
+
+
+def _named_runs(results: Results) -> list[str]:
+    chosen = results.decision.loc[results.decision["is_chosen"].astype(bool), "run_ids"]
+    named = [run_ids.split()[0] for run_ids in (*chosen, *results.ranking["run_ids"][:1])]
+    compared = comparable(results.comparison).sort_values("kl")
+    for _, rows in compared.groupby("baseline_run_id", sort=False):
+        named += [rows["run_id"].iloc[0], rows["baseline_run_id"].iloc[0], rows["run_id"].iloc[-1]]
+    return named
 
 
 def labelled(results: Results, data: pd.DataFrame) -> pd.DataFrame:
@@ -76,15 +98,16 @@ def labelled(results: Results, data: pd.DataFrame) -> pd.DataFrame:
     return data
 
 
-def short(label: object) -> str:
-    text = "".join(character if character.isprintable() else " " for character in str(label))
-    return text if len(text) <= _LONGEST_LABEL else f"{text[:20]}…{text[21 - _LONGEST_LABEL :]}"
-
-
-def add_legend(figure: Figure, axes: Axes) -> None:
+def add_legend(figure: Figure, title: str | None = None) -> None:
+    """Names the lines of all panels once. Beside several panels there is no room, so there it goes above them."""
     # Given by hand, since matplotlib would leave out a label that begins with an underscore.
-    lines = [line for line in axes.get_lines() if line.get_gid() == "named"]
-    figure.legend(lines, [str(line.get_label()) for line in lines], loc="outside right center")
+    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines if line.get_gid() == "named"}
+    lines.pop("", None)
+    if len(figure.axes) == 1 and lines:
+        figure.legend(lines.values(), list(lines), title=title, loc="outside right center")
+    elif lines:
+        columns = max(1, 100 // (max(map(len, lines)) + 8))
+        figure.legend(lines.values(), list(lines), title=title, loc="outside upper center", ncols=columns)
 
 
 def log_scale(axes: Axes, which: str, values: "pd.Series[float]") -> None:

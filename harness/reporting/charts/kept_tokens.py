@@ -7,10 +7,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from harness.records import FIRST_SHOWN, TurnRecord
-from harness.reporting.charts.base import POSITION_LABEL, Chart, labelled, short, some_runs
+from harness.reporting.charts.base import POSITION_LABEL, Chart, labelled, some_runs
+from harness.reporting.charts.labels import short_labels
 from harness.results.collection import Results
 
-_MOST_ROWS = 24
+_MOST_ROWS = 36
 
 
 def kept_tokens(results: Results) -> Iterator[Chart]:
@@ -51,7 +52,7 @@ def _draw(results: Results, data: pd.DataFrame, shown: Sequence[str], figure: Fi
             )
             axes.grid(False)
     first.set(xlim=(0, FIRST_SHOWN), xticks=range(0, FIRST_SHOWN + 1, 4), xlabel=f"First {FIRST_SHOWN}")
-    first.set_yticks(range(len(shown)), [short(results.labels[run_id]) for run_id in shown])
+    first.set_yticks(range(len(shown)), short_labels(results.labels[run_id] for run_id in shown))
     first.set_ylim(len(shown) - 0.5, -0.5)
     whole.set_xlabel(POSITION_LABEL)
     figure.colorbar(mesh, label="Share kept", ticks=[0, 0.5, 1], aspect=4 + 2 * len(shown)).ax.set_ylim(0, 1)

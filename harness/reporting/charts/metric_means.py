@@ -7,11 +7,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from harness.reporting.charts.base import GREY, Chart, short
+from harness.reporting.charts.base import GREY, Chart
+from harness.reporting.charts.labels import short_labels
 from harness.results.collection import Results
 from harness.results.metrics.ranking import Ranking
 
-_MOST_ROWS = 24
+_MOST_ROWS = 36
 
 
 def metric_by_setting(results: Results) -> Iterator[Chart]:
@@ -25,7 +26,7 @@ def metric_by_setting(results: Results) -> Iterator[Chart]:
         if count > _MOST_ROWS:
             caption += f" The first {_MOST_ROWS} of {count} are drawn; the data file has them all."
         title = f"{ranking.metric} by setting"
-        height = 0.9 + 0.28 * min(count, _MOST_ROWS)
+        height = 0.9 + 0.2 * min(count, _MOST_ROWS)
         yield Chart("metric_by_setting", title, caption, ranking.table, partial(_draw, ranking), height)
 
 
@@ -35,7 +36,7 @@ def _draw(ranking: Ranking, figure: Figure) -> None:
     places = np.arange(len(rows))
     axes.hlines(places, rows["mean_low"], rows["mean_high"], color=GREY, linewidth=1)
     axes.plot(rows["mean"], places, "o", color="#0072B2", clip_on=False)
-    axes.set_yticks(places, [short(label) for label in rows["setting"]])
+    axes.set_yticks(places, short_labels(rows["setting"]))
     axes.set(xlabel=ranking.metric, ylim=(len(rows) - 0.5, -0.5))
     if ranking.kind.is_share:
         axes.set_xlim(left=0)

@@ -1,26 +1,29 @@
 """Draws the charts that apply, and saves each as PDF and PNG with its data."""
 
 import io
-import warnings
-from collections.abc import Iterator
-from typing import Any
-
-import matplotlib.style
-from matplotlib.figure import Figure
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from harness.files.atomic import replacing
 from harness.reporting.charts.along_stream import along_stream
 from harness.reporting.charts.base import Chart
-from harness.reporting.charts.heat_maps import by_category_and_turn, two_keys
+from harness.reporting.charts.by_category import by_category_and_turn
+from harness.reporting.charts.crossed_keys import needles_by_depth, two_keys
+from harness.reporting.charts.figure import ChartFigure
 from harness.reporting.charts.kept_tokens import kept_tokens
+from harness.reporting.charts.main_figures import main_figures
 from harness.reporting.charts.metric_means import metric_by_setting
 from harness.reporting.charts.speed import speed_curves
 from harness.reporting.charts.tradeoffs import quality_against_memory, recall_by_distance
 from harness.results.collection import Results
 from harness.results.table_files import write_csv
 from harness.store.layout import FIGURE_NAMES, FIGURES
+from harness.wording import counted
 
 _SOURCES = (
+    main_figures,
+    needles_by_depth,
     metric_by_setting,
     quality_against_memory,
     recall_by_distance,
@@ -30,45 +33,39 @@ _SOURCES = (
     by_category_and_turn,
     kept_tokens,
 )
-_WIDTH_INCHES = 6.5  # the text of a one-column paper
-_STYLE: dict[str, Any] = {
-    "font.size": 8.5,
-    "text.parse_math": False,  # labels hold users' text
-    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
-    "savefig.dpi": 200,
-    "svg.hashsalt": "harness",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.color": "#ebebeb",
-    "legend.frameon": False,
-    "legend.fontsize": 7.5,
-    "lines.markersize": 4.5,
-}
+
+
+def charts_of(results: Results) -> list[Chart]:
+    """Gives the charts that apply. A run that did not finish is in none, since it would pass for a whole one."""
+    finished = results.finished
+    charts = [chart for source in _SOURCES for chart in source(finished)] if finished.runs else []
+    unfinished = len(results.runs) - len(finished.runs)
+    if unfinished:
+        left_out = f"This leaves out {counted(unfinished, 'run')} that did not finish."
+        charts = [replace(chart, caption=f"{chart.caption} {left_out}") for chart in charts]
+    return sorted(charts, key=lambda chart: FIGURE_NAMES.index(chart.name))
 
 
 def save_figures(results: Results) -> list[tuple[Chart, bytes]]:
     """Saves each chart's files, and gives each with its SVG for the page."""
-    charts = sorted(
-        (chart for source in _SOURCES for chart in source(results)), key=lambda one: FIGURE_NAMES.index(one.name)
-    )
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")  # the data file and the page have the text
-        return list(_saved(results, charts))
-
-
-def _saved(results: Results, charts: list[Chart]) -> Iterator[tuple[Chart, bytes]]:
     folder = results.path / FIGURES
-    for chart in charts:
+    saved = []
+    for chart in charts_of(results):
         folder.mkdir(exist_ok=True)
-        figure = Figure((_WIDTH_INCHES, chart.height), layout="constrained")
-        chart.draw(figure)
-        for suffix in ("png", "pdf"):
-            with replacing(folder / f"{chart.name}.{suffix}") as partial:
-                figure.savefig(partial, format=suffix)
-            figure.set_layout_engine("none")  # it is laid out once
-        write_csv(folder / f"{chart.name}.csv", chart.data)
+        figure = save_chart(chart, [folder / f"{chart.name}.{suffix}" for suffix in ("png", "pdf")])
         svg = io.BytesIO()
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-        yield chart, svg.getvalue()
+        caption = " ".join(filter(None, (chart.caption, figure.font_warning)))
+        saved.append((replace(chart, caption=caption), svg.getvalue()))
+    return saved
+
+
+def save_chart(chart: Chart, files: Sequence[Path]) -> ChartFigure:
+    """Saves a chart in the format that each file's name ends in, with its data beside it."""
+    figure = ChartFigure(chart)
+    for file in files:
+        with replacing(file) as partial:
+            figure.savefig(partial, format=file.suffix[1:].lower())
+        figure.set_layout_engine("none")  # it is laid out once
+    write_csv(files[0].with_suffix(".csv"), chart.data)
+    return figure

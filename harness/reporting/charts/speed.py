@@ -8,7 +8,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from harness.reporting.charts.base import MOST_LINES, Chart, labelled, line_styles, log_scale, short
+from harness.reporting.charts.base import MARKERS, MOST_LINES, Chart, labelled, line_styles, log_scale
+from harness.reporting.charts.labels import short_labels
 from harness.results.collection import Results
 from harness.results.labels import pooled_labels
 from harness.results.speed import MEASURED, SPEED_COLUMNS
@@ -40,7 +41,6 @@ _AXES = (
     _Axis("speed_by_batch_size", "batch_size", "Speed and memory by batch size", "Batch size", "runner.batch_size"),
     _Axis("speed_by_budget", "budget", "Speed and memory by budget", "Budget, tokens", "cache.budget"),
 )
-_MARKERS = "osD^vP<>"
 
 
 def speed_curves(results: Results) -> Iterator[Chart]:
@@ -62,9 +62,12 @@ def speed_curves(results: Results) -> Iterator[Chart]:
             caption += f" The context is {length:,} tokens."
         if (data["status"] != MEASURED).any():
             caption += " A case that did not fit has no point."
-        lines = list(drawn["line"].unique())
+        # The headline names the fastest and the slowest.
+        by_time = drawn[drawn["context_tokens"] == drawn["context_tokens"].mode().max()].sort_values("token_s")
+        lines = list(dict.fromkeys([*by_time["line"].iloc[[0, -1]], *drawn["line"]]))
         if len(lines) > MOST_LINES:
-            caption += f" {MOST_LINES} of {len(lines)} lines are drawn; the data file has them all."
+            caption += f" {MOST_LINES} of {len(lines)} lines are drawn, with the fastest and the slowest."
+            caption += " The data file has them all."
         drawn = drawn[drawn["line"].isin(lines[:MOST_LINES])]
         yield Chart(axis.name, axis.title, caption, data, partial(_draw, results, axis, drawn), height=4.4)
 
@@ -75,11 +78,11 @@ def _draw(results: Results, axis: _Axis, data: pd.DataFrame, figure: Figure) -> 
     styles = line_styles(results, list(firsts["run_id"]))
     for panel, axes in zip(_PANELS, grid, strict=True):
         for number, (line, run_id) in enumerate(zip(firsts["line"], firsts["run_id"], strict=True)):
-            style = styles[run_id] | {"label": short(line), "marker": _MARKERS[number % len(_MARKERS)]}
+            style = styles[run_id] | {"marker": MARKERS[number % len(MARKERS)]}
             _draw_line(axes, data[data["line"] == line].sort_values(axis.column), axis, panel, style)
         _set_scales(axes, data, axis, panel)
     spare.axis("off")
-    spare.legend(grid[0].get_lines(), [short(line) for line in firsts["line"]], loc="center")
+    spare.legend(grid[0].get_lines(), short_labels(firsts["line"]), loc="center")
 
 
 def _draw_line(axes: Axes, points: pd.DataFrame, axis: _Axis, panel: _Panel, style: dict[str, Any]) -> None:

@@ -10,24 +10,22 @@ from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
 from harness.reporting.charts.base import (
     GREY,
-    MOST_LINES,
+    MARKERS,
     Chart,
     add_legend,
     cache_colours,
     labelled,
-    line_styles,
     log_scale,
     mark_limits,
-    short,
-    some_runs,
 )
+from harness.reporting.charts.labels import short_labels
+from harness.reporting.charts.panels import panel_axes, panels_height, run_panels
 from harness.results.collection import Results
 from harness.results.columns import ENDS
 from harness.results.compare.estimates import comparable
 from harness.results.intervals import Estimate, wilson
 
 _POINT = ("run_id", "baseline_run_id", "cache", "cache_bytes")
-_MARKERS = "osD^vP<>"
 
 
 def quality_against_memory(results: Results) -> Iterator[Chart]:
@@ -39,17 +37,21 @@ def quality_against_memory(results: Results) -> Iterator[Chart]:
     data = labelled(results, points.drop_duplicates("run_id"))
     data["on_frontier"] = _frontier(data, -data[metric] if recalls else data[metric])
 
+    compresses = any(aligned.compresses for aligned in results.paired)
+    memory = "Cache memory after compression" if compresses else "Peak cache memory"
+
     def draw(figure: Figure) -> None:
         axes = figure.subplots()
         colours = cache_colours(results)
         size = data["cache_bytes"] / 1e6
+        names = short_labels(data["cache"].unique())
         for number, (cache, group) in enumerate(data.groupby("cache", sort=False)):
             bars = np.abs(group[[f"{metric}_low", f"{metric}_high"]].to_numpy().T - group[metric].to_numpy())
             style: dict[str, Any] = {"color": colours[str(cache)], "linestyle": "none"}
             axes.errorbar(size[group.index], group[metric], np.nan_to_num(bars), linewidth=1, capsize=2, **style)
-            marker = _MARKERS[number % len(_MARKERS)]
+            marker = MARKERS[number % len(MARKERS)]
             axes.plot(
-                size[group.index], group[metric], marker=marker, label=short(cache), gid="named", zorder=3, **style
+                size[group.index], group[metric], marker=marker, label=names[number], gid="named", zorder=3, **style
             )
         for number, (_, group) in enumerate(data[data["on_frontier"]].groupby("baseline_run_id")):
             group = group.sort_values("cache_bytes")
@@ -69,7 +71,7 @@ def quality_against_memory(results: Results) -> Iterator[Chart]:
             if words:
                 place = (row["cache_bytes"] / 1e6, row[metric])
                 axes.annotate(
-                    short(words).replace(" ", "\n"),
+                    short_labels([words])[0].replace(" ", "\n"),
                     place,
                     (4, 4),
                     textcoords="offset points",
@@ -77,7 +79,7 @@ def quality_against_memory(results: Results) -> Iterator[Chart]:
                     color=GREY,
                 )
         log_scale(axes, "x", size)
-        axes.set(xlim=(size.min() / 1.6, size.max() * 1.6), xlabel="Peak cache memory of a conversation, MB")
+        axes.set(xlim=(size.min() / 1.6, size.max() * 1.6), xlabel=f"{memory} of a conversation, MB")
         axes.set_ylabel("Codes recalled" if recalls else "KL from the baseline, nats")
         highest = data[metric].max()
         lowest = data.loc[data[metric] > 0, metric].min()
@@ -89,12 +91,12 @@ def quality_against_memory(results: Results) -> Iterator[Chart]:
             axes.set_yscale("symlog", linthresh=linear, linscale=0.5)
             axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
             axes.set_ylim(-linear / 4, 1.3 * max(highest, data["kl_high"].max()))
-        add_legend(figure, axes)
+        add_legend(figure)
 
     caption = (
-        f"{'Higher' if recalls else 'Lower'} and further left is better. Bars are 95% intervals. No other run of the "
-        "same baseline beats one on the frontier in both. Both axes end with the trained context, and a run that was "
-        "measured on other tokens than the rest is left out."
+        f"{'Higher' if recalls else 'Lower'} and further left is better. Bars are 95% intervals. The dashed frontier "
+        "joins the runs that no other beats in both quality and memory. Both are measured within the trained context, "
+        "and a run that was measured on other tokens than the rest is left out."
     )
     yield Chart("quality_against_memory", "Quality against cache memory", caption, data, draw)
 
@@ -114,7 +116,7 @@ def _points(results: Results, recalls: bool) -> Iterator[tuple[Any, ...]]:
             if not len(marks):
                 continue
             quality, baseline_quality = (wilson(share, len(marks)) for share in marks.mean(axis=0))
-        size, baseline_size = aligned.largest_caches_within()
+        size, baseline_size = aligned.decoding_caches_within()
         yield baseline.run_id, baseline.run_id, baseline.manifest.cache, baseline_size, *baseline_quality
         yield run.run_id, baseline.run_id, run.manifest.cache, size, *quality
 
@@ -131,30 +133,27 @@ def recall_by_distance(results: Results) -> Iterator[Chart]:
     data = labelled(
         results, results.recall[["run_id", "distance", "trials", "accuracy", "accuracy_low", "accuracy_high"]]
     )
-    shown, rest = some_runs(results, list(data["run_id"].unique()), MOST_LINES)
+    panels, rest = run_panels(results, list(data["run_id"].unique()))
 
     def draw(figure: Figure) -> None:
-        axes = figure.subplots()
-        for number, (run_id, style) in enumerate(line_styles(results, shown).items()):
-            by_distance = data[data["run_id"] == run_id]
-            places = by_distance["distance"] * 1.025 ** (
-                number - (len(shown) - 1) / 2
-            )  # apart, so that equal runs show
-            axes.vlines(
-                places,
-                by_distance["accuracy_low"],
-                by_distance["accuracy_high"],
-                color=style["color"],
-                linewidth=1,
-                alpha=0.5,
-            )
-            axes.plot(places, by_distance["accuracy"], marker=_MARKERS[number % len(_MARKERS)], gid="named", **style)
-        log_scale(axes, "x", data["distance"])
-        axes.set_xticks(sorted(data["distance"].unique()))
-        axes.set(xlabel="Tokens from the fact to its answer", ylabel="Codes recalled", ylim=(-0.04, 1.04))
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-        mark_limits(results, axes, shown)
-        add_legend(figure, axes)
+        titles = [panel.title for panel in panels]
+        grid = panel_axes(figure, titles, "Tokens from the fact to its answer", "Codes recalled")
+        for axes, panel in zip(grid, panels, strict=True):
+            for number, (run_id, style) in enumerate(panel.styles.items()):
+                points = data[data["run_id"] == run_id]
+                ends = (points["accuracy_low"], points["accuracy_high"])
+                axes.vlines(points["distance"], *ends, color=style["color"], linewidth=1, alpha=0.4)
+                # Hollow, and each smaller than the last, so that runs with equal figures all show.
+                size = 10 - 7 * number / len(panel.styles)
+                marks = {"marker": MARKERS[number % len(MARKERS)], "markersize": size, "fillstyle": "none"}
+                axes.plot(points["distance"], points["accuracy"], gid="named", **marks, **style)
+            log_scale(axes, "x", data["distance"])
+            axes.set_xticks(sorted(data["distance"].unique()))
+            axes.set_ylim(-0.05, 1.05)
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        if len(panels) == 1:
+            mark_limits(results, grid[0], list(panels[0].styles))
+        add_legend(figure)
 
     caption = f"A code that was evicted cannot be recalled, with sinks or without. Bars are 95% intervals.{rest}"
-    yield Chart("recall_by_distance", "Recall by distance", caption, data, draw)
+    yield Chart("recall_by_distance", "Recall by distance", caption, data, draw, panels_height(len(panels)))

@@ -63,16 +63,34 @@ class AlignedPair:
         )
         return run_bytes, baseline_bytes
 
-    def largest_caches_within(self) -> tuple[int, int]:
+    @property
+    def compresses(self) -> bool:
+        """Whether either side read a prompt whole and then compressed it, so that its peak hides what it saves."""
+        return any(turn.measures.compressed_cache_bytes is not None for both in self.turns for turn in both)
+
+    def decoding_caches(self) -> tuple[int, int]:
+        """Gives the same, but takes a cache that compresses its prompts as it was at the end of each answer."""
+        run_bytes, baseline_bytes = (max(map(_decoding_bytes, side)) for side in zip(*self.turns, strict=True))
+        return run_bytes, baseline_bytes
+
+    def decoding_caches_within(self) -> tuple[int, int]:
         """Gives the same over only the span that KL covers."""
         if not self.tokens.past_context.any():
-            return self.largest_caches()
+            return self.decoding_caches()
         last = self.within.position.max(initial=-1)
         run_bytes, baseline_bytes = (
             int(side.token_column("cache_bytes")[side.token_column("position") <= last].max(initial=0))
             for side in (self.pair.run, self.pair.baseline)
         )
         return run_bytes, baseline_bytes
+
+
+def _decoding_bytes(turn: TurnRecord) -> int:
+    compressed = turn.measures.compressed_cache_bytes
+    if compressed is None:
+        return turn.measures.cache_bytes
+    # The first token's figure may be from before the compression.
+    return max([compressed, *turn.tokens.cache_bytes[1:][-1:]])
 
 
 def shared_turns(pair: Pair) -> dict[TurnKey, int]:

@@ -19,15 +19,16 @@ _COLUMNS = [
     if column.dtype not in ("str", "bool") and not column.name.endswith(ENDS[1:])
 ]
 # For the other columns, more is better.
-_LESS_IS_BETTER = (
+LESS_IS_BETTER = (
     "kl",
     "nll_delta",
     "cache_bytes_ratio",
+    "compressed_bytes_ratio",
     "past_context_tokens",
     "past_context_nll",
     "baseline_past_context_nll",
 )
-_SHARES = ("same_response", "top1_agreement", "accuracy_delta")
+SHARES = ("same_response", "top1_agreement", "accuracy_delta")
 _FORM = re.compile(r"\s*([^<>=\s]+)\s*(<=|>=|=)\s*(\S+?)\s*(%?)\s*")
 
 
@@ -50,7 +51,7 @@ class Bound:
             return self
         if self.name == "accuracy_delta":  # "within 2 points" allows a loss of that many
             return Bound(self.name, ">=", -abs(self.limit))
-        less_is_better = self.name in _LESS_IS_BETTER if self.is_of_comparison else kinds[self.name].lowest_first
+        less_is_better = self.name in LESS_IS_BETTER if self.is_of_comparison else kinds[self.name].lowest_first
         return Bound(self.name, "<=" if less_is_better else ">=", self.limit)
 
 
@@ -81,6 +82,6 @@ def require_known_names(bounds: Sequence[Bound], kinds: Mapping[str, Kind]) -> N
                 require_metric(bound.name, kinds)
             hint = suggest(bound.name, [*_COLUMNS, *kinds])
             raise InputError(f"{bound.name} is no column of the comparison, and no metric of these runs. {hint}")
-        is_share = bound.name in _SHARES if bound.is_of_comparison else kinds[bound.name].is_share
+        is_share = bound.name in SHARES if bound.is_of_comparison else kinds[bound.name].is_share
         if is_share and abs(bound.limit) > 1:
             raise InputError(f"{bound.name} is a share of 1. Write {bound.limit / 100:g} or {bound.limit:g}%.")

@@ -76,7 +76,7 @@ def _objections(aligned: AlignedPair, compared: Figures, summed: Figures, bounds
 
 
 def _savings(seeds: Sequence[AlignedPair], compared: Figures) -> Row:
-    sizes = [aligned.largest_caches() for aligned in seeds if aligned.turns]
+    sizes = [aligned.decoding_caches() for aligned in seeds if aligned.turns]
     speeds = pd.DataFrame([compared[aligned.pair.run.run_id] for aligned in seeds])
     return {
         "cache_bytes": max((size for size, _ in sizes), default=math.nan),

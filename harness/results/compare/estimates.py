@@ -32,6 +32,7 @@ COMPARISON_COLUMNS = (
     *estimate_columns("nll_delta", "change in loss", formats.signed_nats),
     *estimate_columns("accuracy_delta", "accuracy, points", formats.points),
     *estimate_columns("cache_bytes_ratio", "cache ratio", formats.ratio),
+    Column("compressed_bytes_ratio", "float64", heading="compressed ratio", show=formats.ratio),
     *estimate_columns("decode_speed_ratio", "speed ratio", formats.ratio),
     Column("first_divergence_p50", "float64", heading="first other token", show="{:,g}".format, in_terminal=False),
     Column("past_context_tokens", "int64"),
@@ -107,6 +108,9 @@ def _pair_row(aligned: AlignedPair) -> Row:
     if pair.logits_can_differ and not aligned.awaits_forcing:  # or a part would stand for the whole
         tokens = aligned.within
         estimates |= _token_estimates(tokens, prompts[tokens.row] if by_prompt else intervals.blocks(len(tokens)))
+    if aligned.compresses:
+        run_bytes, baseline_bytes = aligned.decoding_caches()
+        row["compressed_bytes_ratio"] = run_bytes / baseline_bytes
     timing = read_timing(pair.run, pair.baseline)
     if timing and timing.laps:
         estimates["decode_speed_ratio"] = speed_ratio(timing)

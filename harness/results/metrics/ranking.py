@@ -16,10 +16,11 @@ from harness.metrics.samples import is_sample_metric
 from harness.results import intervals
 from harness.results.columns import ENDS
 from harness.results.compare.baselines import Baseline, is_baseline
+from harness.results.completeness import is_finished
 from harness.results.intervals import Estimate
 from harness.results.labels import pooled_labels
 from harness.results.metrics.fit import why_unfit
-from harness.results.metrics.run_metrics import RunMetrics, mean_estimate, numbered, units_of
+from harness.results.metrics.run_metrics import RunMetrics, mean_estimate, numbered, task_balanced, units_of
 from harness.settings.keys import FILE_KEYS, NO_EFFECT_KEYS, SEED_KEYS
 from harness.wording import counted, suggest
 
@@ -70,17 +71,20 @@ def rank(measured: Sequence[RunMetrics], kinds: Mapping[str, Kind], order: Order
     metric = order.metric
     kind = kinds[metric]
     lowest_first = order.ascending or kind.lowest_first
-    usable = [metrics for metrics in measured if metric in metrics.values and metrics.run.is_done]
+    usable = [metrics for metrics in measured if metric in metrics.values and is_finished(metrics.run)]
     pools = _pools(usable)
     if len(pools) < 2:
         raise InputError(
             f"Ranking needs finished runs of two settings with {metric}, and these make {len(pools)}. "
             "Runs that differ only in their seed or choice of prompts are one setting."
         )
-    every_turn = _by_turn(pools, metric)
+    every_turn, tasks = _by_turn(pools, metric)
     common = every_turn.dropna()
     if common.empty:
         raise InputError(f"These settings have no prompt with {metric} in common, so they cannot be ranked.")
+    if usable[0].is_by_task(metric):
+        common_tasks = list(itertools.compress(tasks, every_turn.notna().all(axis=1)))
+        common = common.apply(lambda values: task_balanced(values.to_numpy(), common_tasks))
     is_one_stream = any(metrics.is_one_stream for metrics in usable)
     units = units_of(common.index.to_numpy(), is_one_stream)
 
@@ -123,12 +127,16 @@ def _pools(measured: Sequence[RunMetrics]) -> dict[str, list[RunMetrics]]:
     return dict(pools)
 
 
-def _by_turn(pools: Mapping[str, Sequence[RunMetrics]], metric: str) -> pd.DataFrame:
-    """Gives a column for each setting, of its means over seeds and samples. The index numbers each row's prompt."""
+def _by_turn(pools: Mapping[str, Sequence[RunMetrics]], metric: str) -> tuple[pd.DataFrame, list[str | None]]:
+    """Gives a column for each setting, of its means over seeds and samples, and each row's category.
+
+    The index numbers each row's prompt.
+    """
     runs = [metrics.run for pool in pools.values() for metrics in pool]
     sources = {tuple(run.settings.get(key) for key in _RECORD_KEYS) for run in runs}
     # Within one file an id is enough, and so two wordings of a question are paired.
     is_one_file = len(sources) == 1 and next(iter(sources))[0] is not None
+    categories = {turn.prompt_id: turn.category for run in runs for turn in run.turns}
     rows: dict[tuple[str, int, str | None], int] = {}
     columns = {}
     for label, pool in pools.items():
@@ -139,9 +147,9 @@ def _by_turn(pools: Mapping[str, Sequence[RunMetrics]], metric: str) -> pd.DataF
         row_numbers = [rows.setdefault(question, len(rows)) for question in questions]
         columns[label] = pd.Series(values[has_value]).groupby(np.array(row_numbers)).mean()
     table = pd.DataFrame(columns).sort_index()
-    if any(run.task.writes_prompts for run in runs):  # each seed has prompts of its own under the same ids
-        return table.set_axis(numbered((prompt_id, text) for prompt_id, _, text in rows))
-    return table.set_axis(numbered(prompt_id for prompt_id, _, _ in rows))
+    has_own_prompts = any(run.task.writes_prompts for run in runs)  # each seed has its own under the same ids
+    prompts = numbered((prompt_id, text if has_own_prompts else None) for prompt_id, _, text in rows)
+    return table.set_axis(prompts), [categories[prompt_id] for prompt_id, _, _ in rows]
 
 
 def _baseline_of(pools: Mapping[str, Sequence[RunMetrics]], baseline: Baseline) -> str:

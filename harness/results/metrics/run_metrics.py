@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from harness.metrics import BUILT_IN, Kind
+from harness.metrics.benchmarks import BY_TASK
 from harness.metrics.builtin import RATING, SHARE
 from harness.metrics.requested import ACCURACY, BUILT_IN_NAMES
 from harness.metrics.samples import is_sample_metric
@@ -79,9 +80,16 @@ class RunMetrics:
         questions, prompts = (pd.factorize(numbers[has_value])[0] for numbers in self._numbers)
         by_question = np.bincount(questions, self.values[name][has_value]) / np.bincount(questions)
         _, first_samples = np.unique(questions, return_index=True)
+        if self.is_by_task(name):
+            turns = np.flatnonzero(has_value)[first_samples]
+            by_question = task_balanced(by_question, [self.run.turns[index].category for index in turns])
         return mean_estimate(
             by_question, units_of(prompts[first_samples], self.is_one_stream), self.bounded(name, kind)
         )
+
+    def is_by_task(self, name: str) -> bool:
+        """Tells whether the metric is a benchmark's own score, which weighs its tasks alike."""
+        return name in BY_TASK and name not in self.replaced
 
     def bounded(self, name: str, kind: Kind) -> Kind:
         """Adds any limit that this run's settings put on the metric."""
@@ -135,6 +143,22 @@ def _kind_of(name: str, measured: Sequence[RunMetrics]) -> Kind:
 def units_of(prompt_numbers: np.ndarray, is_one_stream: bool) -> np.ndarray:
     """Gives the unit of resampling for each turn: its prompt, or its block of one long conversation."""
     return intervals.blocks(len(prompt_numbers)) if is_one_stream else prompt_numbers
+
+
+def task_balanced(values: Floats, tasks: Sequence[Hashable]) -> Floats:
+    """Rescales the values, so that their plain mean is the mean of their tasks' means.
+
+    A benchmark's tasks are fixed and only its prompts are a sample, so the spread that remains is that within tasks.
+    """
+    numbers = numbered(tasks)
+    sizes = np.bincount(numbers)
+    if len(sizes) < 2:
+        return values
+    means = np.bincount(numbers, values) / sizes
+    weights = len(values) / (len(sizes) * sizes)
+    balanced: Floats = means.mean() + weights[numbers] * (values - means[numbers])
+    # A task's only prompt shows no spread of its own, so the spread between tasks has to stand for it.
+    return balanced if sizes.min() > 1 else means.mean() + weights[numbers] * (values - means.mean())
 
 
 def mean_estimate(values: Floats, units: np.ndarray, kind: Kind) -> Estimate:

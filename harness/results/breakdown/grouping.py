@@ -1,0 +1,147 @@
+"""Groups a sweep's figures. Only seeds are pooled: a swept key that was not asked for gets a column too."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from harness.errors import InputError
+from harness.results.breakdown.dimensions import NO_VALUE, SETTING, Dimension, find_dimension, swept_dimensions
+from harness.results.breakdown.measures import Measure, find_measure
+from harness.results.collection import Results
+from harness.results.intervals import Estimate
+from harness.wording import counted, listed
+
+
+@dataclass(frozen=True)
+class Group:
+    place: Mapping[str, Any]  # each dimension's value by its name; None where a key does not apply
+    estimate: Estimate
+    run_ids: tuple[str, ...]
+    count: int  # of the turns or runs that it rests on
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    measure: Measure
+    asked: Sequence[Dimension]
+    added: Sequence[Dimension]  # without these, unlike runs would be averaged
+    groups: Sequence[Group]
+    notes: Sequence[str]
+
+    @property
+    def table(self) -> pd.DataFrame:
+        rows = [
+            {
+                **group.place,
+                **group.estimate.as_row(self.measure.name),
+                "observations": group.count,
+                "run_ids": " ".join(group.run_ids),
+            }
+            for group in self.groups
+        ]
+        table = pd.DataFrame(rows)
+        mixed = {name: table[name].astype("str") for name in table if table[name].dtype == object}
+        return table.assign(**mixed)
+
+    @property
+    def caption(self) -> str:
+        return " ".join([f"The figures are {self.measure.method}.", *self.notes])
+
+
+def break_down(results: Results, name: str, by: Sequence[str]) -> Breakdown:
+    """Estimates the metric or column `name` for each combination of the keys and fields in `by`."""
+    finished = results.finished
+    if not finished.runs:
+        raise InputError(f"No run of {results.path} has finished. Finish them by the command `resume`.")
+    asked = [find_dimension(finished, one) for one in by]
+    names = [one.name for one in asked]
+    repeated = next((one for one in names if [*names, name].count(one) > 1), None)
+    if repeated:
+        raise InputError(f"{repeated} is named twice. Give each axis, line or panel a name of its own.")
+    measure = find_measure(finished, name, asked)
+    rows = measure.rows.dropna(subset="value")
+    if rows.empty:
+        raise InputError(f"No finished run has a value of {name}.")
+    run_ids = list(rows["run_id"].unique())
+    added, companions = _not_shown(finished, asked, run_ids)
+    if len(finished.speed) and "context_tokens" not in names and "context_tokens" in rows:
+        added += [Dimension("context_tokens")] if rows["context_tokens"].nunique() > 1 else []
+    groups = list(_groups(measure, rows, [*asked, *added]))
+    return Breakdown(measure, asked, added, groups, [*companions, *_notes(results, measure, rows, groups)])
+
+
+def _not_shown(
+    results: Results, asked: Sequence[Dimension], run_ids: Sequence[str]
+) -> tuple[list[Dimension], list[str]]:
+    """Finds what else sets the runs apart. A key that only changes with a shown one gets a sentence instead."""
+    shown = [one for one in asked if not one.is_of_turns]
+    added: list[Dimension] = []
+    sentences = []
+    for other in swept_dimensions(results):
+        if len(set(map(other.of_run, run_ids))) < 2 or other.name in {one.name for one in shown}:
+            continue
+        leader = next((one for one in [*shown, *added] if _decides([one], other, run_ids)), None)
+        if leader is None:
+            added.append(other)
+        elif _changes_along(leader, other, run_ids):
+            sentences.append(f"{other.name} changes together with {leader.name}.")
+    setting = find_dimension(results, SETTING)
+    if not _decides([*shown, *added], setting, run_ids):
+        added.append(setting)
+    return added, sentences
+
+
+def _decides(leaders: Sequence[Dimension], other: Dimension, run_ids: Sequence[str]) -> bool:
+    values = defaultdict(set)
+    for run_id in run_ids:
+        values[tuple(leader.of_run(run_id) for leader in leaders)].add(other.of_run(run_id))
+    return all(len(found) == 1 for found in values.values())
+
+
+def _changes_along(leader: Dimension, other: Dimension, run_ids: Sequence[str]) -> bool:
+    """Tells whether a reader could miss the change. A full cache plainly has no budget, nor a greedy run a top_p."""
+    if leader.name in (SETTING, "run_id") or (leader.name, other.name) == ("model", "model.name"):
+        return False
+    return len({other.of_run(run_id) for run_id in run_ids if leader.of_run(run_id) is not None} - {None}) > 1
+
+
+def _groups(measure: Measure, rows: pd.DataFrame, dimensions: Sequence[Dimension]) -> Iterator[Group]:
+    run_ids = list(rows["run_id"])
+    columns = [
+        [NO_VALUE if pd.isna(value) else value for value in rows[one.name].tolist()]
+        if one.is_of_turns
+        else list(map(one.of_run, run_ids))
+        for one in dimensions
+    ]
+    members = defaultdict(list)
+    for index, (_, *values) in enumerate(zip(run_ids, *columns, strict=True)):
+        members[tuple(values)].append(index)
+    for place, indices in members.items():
+        group = rows.iloc[indices]
+        named = {one.name: value for one, value in zip(dimensions, place, strict=True)}
+        yield Group(named, measure.estimate(group), tuple(group["run_id"].unique()), len(group))
+
+
+def _notes(results: Results, measure: Measure, rows: pd.DataFrame, groups: Sequence[Group]) -> Iterator[str]:
+    finished = results.finished
+    if any(len(group.run_ids) > 1 for group in groups):
+        yield "Runs that differ only in their seed are pooled."
+    unfinished = len(results.runs) - len(finished.runs)
+    if unfinished:
+        yield f"This leaves out {counted(unfinished, 'run')} that did not finish."
+    baselines = {pair.baseline.run_id for pair in finished.pairs}
+    lacking = [
+        label for run_id, label in finished.labels.items() if run_id not in {*rows["run_id"].unique(), *baselines}
+    ]
+    if lacking:
+        who = listed(lacking) if len(lacking) < 4 else counted(len(lacking), "run")
+        yield f"There is no {measure.name} for {who}."
+    if "turn" in rows and rows.groupby("run_id")[["prompt_id", "turn"]].apply(_question_count).nunique() > 1:
+        yield f"The runs do not all have {measure.name} for the same number of turns."
+
+
+def _question_count(rows: pd.DataFrame) -> int:
+    return len(rows.drop_duplicates())
