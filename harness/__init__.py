@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 from harness.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from harness.api import compare, export, load, report, rerun, resume, run, verify
+    from harness.api import compare, diff, export, list_runs, load, report, rerun, resume, run, verify
     from harness.chat.model import ChatModel
     from harness.chat.session import Session
     from harness.results.collection import Results
+    from harness.results.run_diff import RunDiff
     from harness.verification.verdicts import Verification
 
 _CHAT = {"ChatModel": "harness.chat.model", "Session": "harness.chat.session"}
@@ -17,11 +18,14 @@ __all__ = [
     "ChatModel",
     "InputError",
     "Results",
+    "RunDiff",
     "RunError",
     "Session",
     "Verification",
     "compare",
+    "diff",
     "export",
+    "list_runs",
     "load",
     "report",
     "rerun",

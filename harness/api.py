@@ -1,20 +1,37 @@
 """The Python interface."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from harness.config.baseline_flag import read_baseline
-from harness.config.compose import Arguments, compose_sweep
+from harness.config.compose import Arguments, Sweep, compose_sweep
 from harness.errors import InputError
 from harness.results.collection import Results
 from harness.results.compare.bounds import read_bounds
+from harness.results.run_diff import RunDiff
 from harness.verification.verdicts import Verification
-from harness.workflows import analysis
-from harness.workflows.sweeps import execute, saved_sweep
+from harness.workflows import analysis, diffing, listing
+from harness.workflows.sweeps import Outcome, Purpose, execute, saved_sweep
 
-__all__ = ["Results", "Verification", "compare", "export", "load", "report", "rerun", "resume", "run", "verify"]
+__all__ = [
+    "Results",
+    "RunDiff",
+    "Verification",
+    "compare",
+    "diff",
+    "export",
+    "list_runs",
+    "load",
+    "report",
+    "rerun",
+    "resume",
+    "run",
+    "verify",
+]
 
 Place = str | os.PathLike[str]
 
@@ -25,19 +42,19 @@ def run(overrides: Sequence[str] = (), *, config: Place | None = None, trust_cod
     Bad input raises InputError. A run that fails does not raise: see `summary.status`.
     """
     arguments = Arguments(overrides, config=None if config is None else Path(config), trust_code=trust_code)
-    return execute(compose_sweep(arguments), _how_to_go_on).results
+    return _execute(compose_sweep(arguments), _how_to_go_on).results
 
 
 def rerun(path: Place, overrides: Sequence[str] = (), *, trust_code: bool = False) -> Results:
     """Repeats a saved sweep, or one of its `runs/RUN_ID`, into a new folder."""
     sweep = saved_sweep(Path(path), Arguments(overrides, trust_code=trust_code), in_place=False)
-    return execute(sweep, _how_to_go_on).results
+    return _execute(sweep, _how_to_go_on).results
 
 
 def verify(path: Place, overrides: Sequence[str] = (), *, trust_code: bool = False) -> Verification:
     """Reruns, and compares with the saved tokens."""
     sweep = saved_sweep(Path(path), Arguments(overrides, trust_code=trust_code), in_place=False)
-    verification = execute(sweep, _how_to_go_on, "verify").verification
+    verification = _execute(sweep, _how_to_go_on, "verify").verification
     assert verification is not None
     return verification
 
@@ -45,12 +62,27 @@ def verify(path: Place, overrides: Sequence[str] = (), *, trust_code: bool = Fal
 def resume(path: Place, overrides: Sequence[str] = (), *, trust_code: bool = False) -> Results:
     """Finishes the runs of a saved sweep in its own folder."""
     sweep = saved_sweep(Path(path), Arguments(overrides, trust_code=trust_code), in_place=True)
-    return execute(sweep, lambda out: f"harness.resume({str(out)!r})", "resume").results
+    return _execute(sweep, lambda out: f"harness.resume({str(out)!r})", "resume").results
 
 
 def load(path: Place) -> Results:
     """Gives the results in a sweep's folder, or in one of its `runs/RUN_ID`."""
-    return Results(Path(path).expanduser())
+    folder = Path(path).expanduser()
+    listing.require_results(folder, "load")
+    return Results(folder)
+
+
+def list_runs(path: Place | None = None) -> pd.DataFrame:
+    """Gives a row for each sweep below a folder, the newest last. It imports no torch.
+
+    The folder is by default `outputs`, or the current one where there is none.
+    """
+    return listing.list_sweeps(listing.default_folder() if path is None else Path(path).expanduser())
+
+
+def diff(a: Place, b: Place) -> RunDiff:
+    """Gives what differs between two saved runs. Each is a `runs/RUN_ID`, or a sweep that has one run."""
+    return diffing.diff(*_folders([a, b]))
 
 
 def compare(
@@ -90,9 +122,18 @@ def report(
     return analysis.report(_folders(paths), None if out is None else os.fspath(out), metrics, files)
 
 
-def export(*paths: Place, format: str, to: Place, metric: str | None = None) -> list[Path]:
-    """Writes answers for FastChat's judge (`fastchat`) or tables (`latex`, `markdown`), and gives the files."""
-    return analysis.export(_folders(paths), format, Path(to).expanduser(), metric)
+def export(*paths: Place, format: str, to: Place, metric: str | None = None) -> list[Path] | list[str]:
+    """Writes answers for FastChat's judge (`fastchat`) or tables (`latex`, `markdown`), and gives the files.
+
+    With `mlflow`, `to` is a folder or a tracking URI, and it gives MLflow's ids. Unfinished runs are left out.
+    """
+    return analysis.export(_folders(paths), format, os.fspath(to), metric)
+
+
+def _execute(sweep: Sweep, how_to_go_on: Callable[[Path], str], purpose: Purpose = "run") -> Outcome:
+    outcome = execute(sweep, how_to_go_on, purpose)
+    listing.save_finding(outcome.results)
+    return outcome
 
 
 def _folders(paths: Sequence[Place]) -> list[Path]:

@@ -9,6 +9,7 @@ from hypothesis import settings
 
 import harness
 from harness.cli import main
+from harness.cli.grammar import COMMANDS
 from harness.config.hydra_bridge import Catalogue
 from harness.device.contention import Contention
 from harness.engine import loaded_model as model
@@ -158,7 +159,7 @@ def cli(tiny_folder, tmp_path, capsys, monkeypatch):
         words, model = [*map(str, arguments)], f"model.name={tiny_folder}"
         if arguments[:1] in (("chat",), ("templates",)):
             words.insert(1, model)
-        elif arguments[:1] not in (("rerun",), ("resume",), ("compare",), ("report",), ("export",)):
+        elif not (words and words[0] in COMMANDS):
             words = [model, f"out={tmp_path}/out", "runner.report=false", *words]
         status = main(words)
         return status, *capsys.readouterr()

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness.cli import main
+from harness.cli.grammar import ANALYSES, LOOKUPS, SAVED_COMMANDS
 from harness.settings.keys import KNOWN_KEYS
 from tests.config.test_sweep import cells
 
@@ -31,9 +32,7 @@ def test_a_page_s_commands_run_in_order(page, tiny_folder, tmp_path, monkeypatch
     shutil.copy(ROOT / "README.md", tmp_path)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     for command in commands_in(page):
-        model = (
-            [] if command[0] in ("rerun", "resume", "compare", "report", "export") else [f"model.name={tiny_folder}"]
-        )
+        model = [] if command[0] in (*SAVED_COMMANDS, *ANALYSES, *LOOKUPS) else [f"model.name={tiny_folder}"]
         # The launchers have tests of their own, and one of them needs a cluster.
         plan_only = ["--dry-run"] if any(word.startswith("hydra/launcher") for word in command) else []
         undrawn = ["runner.report=false"] * (bool(model) and command[0] not in ("chat", "templates"))

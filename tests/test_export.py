@@ -64,11 +64,48 @@ def test_fastchat_judges_an_export_and_its_scores_come_back(run, cli, judge, tmp
     assert turns["judge_gpt_4"].notna().sum() == 8
 
 
-def test_an_unfinished_run_is_not_exported(run, stop_after, tmp_path):
+@pytest.mark.parametrize("format_name", ["fastchat", "latex", "markdown", "mlflow"])
+def test_an_unfinished_run_is_not_exported(run, stop_after, tmp_path, format_name):
     with stop_after(1):
         run("prompts.limit=2", "sampling.max_new_tokens=2")
     with pytest.raises(InputError, match="no finished run"):
-        harness.export(tmp_path / "out0", format="fastchat", to=tmp_path / "answers")
+        harness.export(tmp_path / "out0", format=format_name, to=tmp_path / "answers")
+    assert not (tmp_path / "answers").exists()
+
+
+def test_every_export_of_an_interrupted_sweep_leaves_out_the_partial_runs_and_says_so(run, cli, stop_after, tmp_path):
+    shared = ("prompts.path=examples/sums.csv", "prompts.limit=3", "runner.batch_size=1", "sampling.max_new_tokens=3")
+    with stop_after(8):
+        run("sampling.temperature=0.5,0.75", "sampling.top_p=0.9,1", *shared)
+    out = tmp_path / "out0"
+    summary = harness.load(out).summary
+    assert list(summary["turns"]) == [3, 3, 2, 0]
+    finished = list(summary["run_id"][:2])
+
+    texts = {}
+    for format_name in ("fastchat", "latex", "markdown"):
+        status, _, told = cli("export", out, "--format", format_name, "--to", tmp_path / format_name)
+        assert status == 0
+        assert "2 of 4 runs finished" in told
+        assert "temperature=0.75 top_p=0.9 (stopped after 2 of 3 turns)" in told
+        texts[format_name] = {file.stem: file.read_text() for file in (tmp_path / format_name).iterdir()}
+    assert sorted(name.rpartition("-")[2] for name in texts["fastchat"]) == sorted(finished)
+    for text in texts["latex"].values():
+        assert "2 of 4 runs finished" in re.search(r"^\\caption.*", text, re.MULTILINE)[0]
+        assert "temperature=0.75" not in text.partition(r"\midrule")[2]
+    for text in texts["markdown"].values():
+        assert "2 of 4 runs finished" in text
+        assert "| temperature=0.75" not in text
+    # The finished runs share a temperature, which their names still have to give.
+    assert "| temperature=0.5 top_p=0.9 |" in texts["markdown"]["metrics"]
+
+
+def test_a_run_whose_journal_lost_its_end_is_not_exported(run, tmp_path):
+    results = run("sampling.temperature=0,1", "prompts.path=examples/sums.csv", "sampling.max_new_tokens=2")
+    journal = results.runs[1].path / "journal.jsonl"
+    journal.write_text("".join(journal.read_text().splitlines(keepends=True)[:-1]))
+    (file,) = harness.export(results.path, format="fastchat", to=tmp_path / "answers")
+    assert file.stem.endswith(results.runs[0].run_id)
 
 
 @pytest.fixture

@@ -33,8 +33,8 @@ def analyse(flags: argparse.Namespace, arguments: Arguments) -> None:
         raise InputError(f"{command} works on the runs as they were saved, and takes no {other}.{hint.format(other)}")
     out = values.pop("out", None)
     if command == "export":
-        for path in analysis.export(paths, flags.format, Path(flags.to).expanduser(), flags.metric, flags.ascending):
-            print(printable(str(path)))
+        for written in analysis.export(paths, flags.format, flags.to, flags.metric, flags.ascending):
+            print(printable(str(written)))
         return
     if command == "report":
         metrics = nested(values).get("metrics")

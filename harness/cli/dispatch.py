@@ -7,7 +7,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from harness.cli.grammar import ANALYSES, subcommand_parsers
+from harness.cli.grammar import ANALYSES, LOOKUPS, subcommand_parsers
 from harness.cli.parsing import parse
 from harness.config import hydra_bridge
 from harness.config.compose import Arguments, Sweep, compose_sweep
@@ -45,6 +45,12 @@ def dispatch(words: list[str]) -> int:
 
         analyse(flags, _arguments(flags))
         return DONE
+    if flags.command in LOOKUPS:
+        from harness.cli.finding_commands import show_diff, show_list
+
+        show = show_list if flags.command == "list" else show_diff
+        show(flags.names)
+        return DONE
     if flags.command == "templates":
         from harness.cli.templates import show_templates
 
@@ -58,6 +64,7 @@ def dispatch(words: list[str]) -> int:
     # Imported here, so that the checks above do not wait for pandas.
     from harness.terminal.summary import print_best, print_results
     from harness.terminal.verification import print_verification
+    from harness.workflows.listing import save_finding
     from harness.workflows.sweeps import Purpose, execute, preview
 
     if flags.dry_run:
@@ -71,6 +78,7 @@ def dispatch(words: list[str]) -> int:
     if flags.verify:
         purpose = "verify"
     outcome = execute(sweep, partial(_command_again, words, sweep.out is not None), purpose)
+    save_finding(outcome.results)
     if outcome.verification is not None:
         print_verification(outcome.verification)
     else:

@@ -20,7 +20,9 @@ COMMANDS = {
         "PATH ... [out=DIR] [metrics=NAME]",
         "Rebuilds the tables, figures and page of saved runs. It can add metrics or a judge's scores first.",
     ),
-    "export": ("PATH ...", "Writes saved answers for FastChat's judge, or the tables for a paper."),
+    "export": ("PATH ...", "Writes finished runs as answers for FastChat's judge, tables for a paper, or MLflow runs."),
+    "list": ("[DIR]", "Lists the sweeps below a folder (default: outputs), each with its status and its finding."),
+    "diff": ("A B", "Shows the settings, versions, code and results in which two saved runs differ."),
     "chat": (f"[{_SETTINGS} ...]", "Talks to a model in the terminal. Type /help there for its commands."),
     "templates": (
         f"[NAME ...] [{_SETTINGS} ...]",
@@ -29,9 +31,10 @@ COMMANDS = {
 }
 SAVED_COMMANDS = ("rerun", "resume")
 ANALYSES = ("compare", "report", "export")
+LOOKUPS = ("list", "diff")  # these take folders and nothing else
 # None stands for a sweep, which has no command word.
 _MAKE_RUNS = (None, *SAVED_COMMANDS)
-_ALL = (None, *COMMANDS)
+_READ_CONFIGS = (None, *(command for command in COMMANDS if command not in LOOKUPS))
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,8 @@ FLAGS = (
     ),
     Flag("--within", ("compare",), "name the smallest cache within this bound, as kl=0.02", "NAME=X", repeats=True),
     Flag("--scores", ("report",), "add the scores in this file to the runs", "FILE", repeats=True),
-    Flag("--format", ("export",), "fastchat, latex or markdown", "FORMAT"),
-    Flag("--to", ("export",), "the folder to write into", "DIR"),
+    Flag("--format", ("export",), "fastchat, latex, markdown or mlflow", "FORMAT"),
+    Flag("--to", ("export",), "the folder to write into; for mlflow, a folder or a tracking URI", "DIR"),
     Flag("--metric", ANALYSES, "rank the settings by this metric", "NAME"),
     Flag("--ascending", ANALYSES, "with --metric, put the lowest first"),
     Flag("--json", ("chat",), "read requests and write answers as lines of JSON"),
@@ -69,8 +72,8 @@ FLAGS = (
     Flag("--cfg -c", _MAKE_RUNS, "print the settings of each cell, and stop", "job"),
     Flag("--config", (None, "chat", "templates"), "start from this YAML file", "FILE", repeats=True),
     Flag("--verbose", (*_MAKE_RUNS, "chat"), "print each prompt as the model sees it"),
-    Flag("--trust-code", _ALL, "let a config file run a model's, strategy's or metric's code"),
-    Flag("--config-dir -cd", _ALL, "look for more options in this folder", "DIR"),
+    Flag("--trust-code", _READ_CONFIGS, "let a config file run a model's, strategy's or metric's code"),
+    Flag("--config-dir -cd", _READ_CONFIGS, "look for more options in this folder", "DIR"),
 )
 
 
@@ -94,7 +97,7 @@ def subcommand_parsers() -> Mapping[str, argparse.ArgumentParser]:
             command,
             usage=f"%(prog)s {arguments} [options]",
             description=description,
-            epilog="`harness --help` lists the keys.",
+            epilog=None if command in LOOKUPS else "`harness --help` lists the keys.",
         )
         for flag in FLAGS:
             if command in flag.commands:

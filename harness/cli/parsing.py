@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from harness.cli.grammar import ANALYSES, COMMANDS, FLAGS, SAVED_COMMANDS, parser_of_all_flags
+from harness.cli.grammar import ANALYSES, COMMANDS, FLAGS, LOOKUPS, SAVED_COMMANDS, parser_of_all_flags
 from harness.errors import InputError
 from harness.settings import Settings
 from harness.settings.keys import GROUPS, KNOWN_KEYS
@@ -36,6 +36,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     if not flags.help:
         _require_own_flags(flags)
         _require_consistent(flags)
+        if flags.command in LOOKUPS:
+            _require_only_folders(flags)
     return flags
 
 
@@ -75,6 +77,9 @@ def _take_command(flags: argparse.Namespace) -> None:
         flags.overrides = [word for word in flags.overrides if word not in flags.names]
         if not flags.names and not flags.help:
             raise InputError(f"{first} needs the folder of a saved sweep or run: {first} PATH ...")
+    elif first in LOOKUPS:
+        flags.names = [word for word in flags.overrides if "=" not in word or Path(word).exists()]
+        flags.overrides = [word for word in flags.overrides if word not in flags.names]
     elif first in SAVED_COMMANDS:
         if not flags.overrides and not flags.help:
             raise InputError(f"{first} needs the folder of a saved sweep or run: {first} PATH")
@@ -93,6 +98,18 @@ def _require_own_flags(flags: argparse.Namespace) -> None:
             raise InputError(
                 f"{name} goes with {owners}, and not with {flags.command or 'a new run'}. See `{example}`."
             )
+
+
+def _require_only_folders(flags: argparse.Namespace) -> None:
+    others = [*flags.overrides, *(f"--{key}" for key, _ in flags.settings)]
+    if flags.config_name or flags.config_path:
+        others.append("config")
+    if others:
+        raise InputError(f"{flags.command} takes only folders, and no {others[0]}.")
+    if flags.command == "list" and len(flags.names) > 1:
+        raise InputError("list takes one folder, and finds the sweeps at any depth below it: list [DIR]")
+    if flags.command == "diff" and len(flags.names) != 2:
+        raise InputError("diff needs the folders of two saved runs: diff A B")
 
 
 def _require_consistent(flags: argparse.Namespace) -> None:

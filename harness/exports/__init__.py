@@ -1,17 +1,21 @@
-"""Saved runs for other programs: FastChat's judge, and papers."""
+"""Saved runs for other programs: FastChat's judge, papers and MLflow."""
 
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from harness.errors import InputError, WriteError, writing
 from harness.exports.fastchat import answer_files
+from harness.exports.mlflow_runs import log_runs
+from harness.exports.mlflow_store import require_mlflow
 from harness.exports.paper import MARK, latex_files, markdown_files
+from harness.exports.unfinished import left_out_notice, require_finished
 from harness.files.atomic import write_text
 from harness.results.collection import Results
 from harness.wording import Note, suggest
 
-# Each gives the text of its files, by name.
-_FORMATS: Mapping[str, Callable[[Results, Note], dict[str, str]]] = {
+MLFLOW = "mlflow"
+# Each gives the text of its files, by name. It takes the finished runs, and the notice of those that are left out.
+_FILE_FORMATS: Mapping[str, Callable[[Results, Note, str], dict[str, str]]] = {
     "fastchat": answer_files,
     "latex": latex_files,
     "markdown": markdown_files,
@@ -19,12 +23,27 @@ _FORMATS: Mapping[str, Callable[[Results, Note], dict[str, str]]] = {
 
 
 def require_format(name: str) -> None:
-    if name not in _FORMATS:
-        raise InputError(f"There is no format {name}. {suggest(name, _FORMATS)}")
+    if name == MLFLOW:
+        require_mlflow()
+    elif name not in _FILE_FORMATS:
+        raise InputError(f"There is no format {name}. {suggest(name, [*_FILE_FORMATS, MLFLOW])}")
 
 
-def write_export(results: Results, format_name: str, folder: Path, note: Note) -> list[Path]:
-    files = {folder / name: text for name, text in _FORMATS[format_name](results, note).items()}
+def write_export(results: Results, format_name: str, to: str, note: Note) -> list[Path] | list[str]:
+    """Exports the finished runs. It gives the files, or MLflow's ids of the runs."""
+    require_finished(results)
+    notice = left_out_notice(results)
+    if notice:
+        note(f"Warning: {notice}")
+    if format_name == MLFLOW:
+        return log_runs(results.finished, to, note, notice)
+    if "://" in to:
+        raise InputError(f"The format {format_name} writes files, so --to names a folder. Only {MLFLOW} takes a URI.")
+    return write_files(_FILE_FORMATS[format_name](results.finished, note, notice), Path(to).expanduser())
+
+
+def write_files(texts: Mapping[str, str], folder: Path) -> list[Path]:
+    files = {folder / name: text for name, text in texts.items()}
     try:
         with writing(folder):
             _require_own(files)

@@ -17,13 +17,13 @@ from harness.wording import Note
 _LONGEST_NAME = 100
 
 
-def answer_files(results: Results, note: Note) -> dict[str, str]:
+def answer_files(results: Results, note: Note, notice: str) -> dict[str, str]:
+    """The judge reads every line of a file as an answer, so the notice has no place in one."""
     files = {}
     for run in results.runs:
         label = results.labels[run.run_id]
-        if not (run.task.answers_prompts and run.is_done):
-            why = f"its status is {run.manifest.status}" if run.task.answers_prompts else f"its task is {run.task.kind}"
-            note(f"Warning: {label} is left out, since {why}.")
+        if not run.task.answers_prompts:
+            note(f"Warning: {label} is left out, since its task is {run.task.kind}.")
             continue
         cut = sum(not turn.is_answered for turn in run.turns)
         if cut:

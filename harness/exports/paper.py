@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from harness.reporting.display import DisplayTable, Entry
 from harness.reporting.display_tables import display_tables
@@ -15,22 +16,27 @@ _LATEX = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
 }
 
 
-def latex_files(results: Results, note: Note) -> dict[str, str]:
+def latex_files(results: Results, note: Note, notice: str) -> dict[str, str]:
     head = [rf"% {MARK}. It needs \usepackage{{booktabs,graphicx}}."]
     head += [f"% {_one_line(caveat)}" for caveat in results.caveats]
-    tables = {f"{table.name}.tex": _latex_table(table) for table in display_tables(results)}
+    tables = {f"{table.name}.tex": _latex_table(table) for table in _tables(results, notice)}
     foreign = re.search("[^\0-\u017f\u2013-\u2026]", "".join(line for lines in tables.values() for line in lines))
     if foreign:
         note(f"Warning: a label holds {foreign[0]}, which pdfLaTeX may lack. Use LuaLaTeX or XeLaTeX, or edit it.")
     return {name: _text([*head, *lines]) for name, lines in tables.items()}
 
 
-def markdown_files(results: Results, note: Note) -> dict[str, str]:
+def markdown_files(results: Results, note: Note, notice: str) -> dict[str, str]:
     tail = [f"- {_markdown(caveat)}" for caveat in results.caveats]
     if tail:
         tail.insert(0, "")
     head = [f"<!-- {MARK}. -->", ""]
-    return {f"{table.name}.md": _text([*head, *_markdown_table(table), *tail]) for table in display_tables(results)}
+    return {f"{table.name}.md": _text([*head, *_markdown_table(table), *tail]) for table in _tables(results, notice)}
+
+
+def _tables(results: Results, notice: str) -> list[DisplayTable]:
+    """The notice of unfinished runs goes into each caption, since a paper's readers never see a comment."""
+    return [replace(table, caption=f"{notice} {table.caption}".strip()) for table in display_tables(results)]
 
 
 def _latex_table(table: DisplayTable) -> list[str]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError, WriteError
-from harness.exports import require_format, write_export
+from harness.exports import MLFLOW, require_format, write_export
 from harness.metrics.requested import load_metrics
 from harness.reporting import write_report
 from harness.results.collection import Results
@@ -20,8 +20,9 @@ from harness.results.table_files import write_tables
 from harness.settings.validation import checked_metrics
 from harness.store.layout import is_run
 from harness.store.out_folder import claim_folder, require_usable
-from harness.store.saved_run import list_runs, require_runs
+from harness.store.saved_run import list_runs
 from harness.terminal.progress import TerminalObserver
+from harness.workflows.listing import require_results, save_finding
 
 _SHORTEST_SWEEP_S = 30.0
 
@@ -39,6 +40,7 @@ def compare(
     It writes tables and a page into `out`, or into the one sweep that it has added to.
     """
     _require_free(out)
+    _require_results(paths, "compare")
     wanted = baseline or {"cache": "full"}
     results = Results(*paths, baseline=wanted, bounds=bounds)
     require_pairs(results.runs, wanted)
@@ -98,6 +100,7 @@ def rank(
 ) -> Results:
     """Ranks the settings of saved runs. It needs no model, and writes only into `out`."""
     _require_free(out)
+    _require_results(paths, "compare")
     order = Order(metric, ascending, baseline or None)
     results = _ranked(paths, order)
     if out is not None:
@@ -116,8 +119,7 @@ def report(
 ) -> Results:
     """Rebuilds the tables and the page. One sweep's stay where they are, and those of several folders get a new one."""
     _require_free(out)
-    for path in paths:
-        require_runs(path)
+    _require_results(paths, "report")
     asked = load_metrics(checked_metrics(metrics))
     require_free_names(asked)
     if asked or scores:
@@ -140,16 +142,24 @@ def report(
 
 
 def export(
-    paths: Sequence[Path], format_name: str, folder: Path, metric: str | None = None, ascending: bool = False
-) -> list[Path]:
+    paths: Sequence[Path], format_name: str, to: str, metric: str | None = None, ascending: bool = False
+) -> list[Path] | list[str]:
     require_format(format_name)
     if format_name == "fastchat" and (metric is not None or len(paths) > 1):
         raise InputError("The format fastchat takes one folder at a time, and no --metric.")
+    if format_name == MLFLOW and metric is not None:
+        raise InputError(f"The format {MLFLOW} takes every metric and ranks nothing, so it takes no --metric.")
+    _require_results(paths, "export")
     results = Results(*paths) if metric is None else _ranked(paths, Order(metric, ascending))
-    files = write_export(results, format_name, folder, TerminalObserver().note)
+    written = write_export(results, format_name, to, TerminalObserver().note)
     if format_name != "fastchat":
-        _warn(results)
-    return files
+        _warn(results.finished)
+    return written
+
+
+def _require_results(paths: Sequence[Path], command: str) -> None:
+    for path in paths:
+        require_results(path, command)
 
 
 def _ranked(paths: Sequence[Path], order: Order) -> Results:
@@ -183,6 +193,8 @@ def _written(
     bounds: Sequence[Bound] = (),
 ) -> Results:
     try:
-        return write_tables(out, paths, baseline, write_report, order, bounds=bounds)
+        results = write_tables(out, paths, baseline, write_report, order, bounds=bounds)
     except WriteError as error:
         raise InputError(f"{error} Name another folder by out=DIR.") from error
+    save_finding(results)
+    return results

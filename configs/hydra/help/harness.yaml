@@ -9,7 +9,9 @@ template: |
          harness compare PATH ... --metric NAME             rank their settings
          harness compare PATH ... --within kl=0.02          name the smallest cache within a bound
          harness report PATH ... [--scores FILE]            rebuild the tables and the page
-         harness export PATH --format FORMAT --to DIR       fastchat, latex or markdown
+         harness export PATH --format FORMAT --to DIR       fastchat, latex, markdown or mlflow
+         harness list [DIR]                                 list the sweeps below a folder
+         harness diff A B                                   show what differs between two runs
          harness chat [KEY=VALUE ...] [--json]              talk to a model
          harness templates [NAME ...]                       list templates, or show some
          harness COMMAND --help                             the flags of one command

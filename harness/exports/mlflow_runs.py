@@ -1,0 +1,156 @@
+"""Copies runs into MLflow, with their settings, metrics and files."""
+
+import datetime
+import re
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from harness.exports.mlflow_store import Experiment, open_experiment
+from harness.records import LABEL_COLUMNS
+from harness.results.collection import Results
+from harness.results.columns import SUMMARY_COLUMNS
+from harness.results.labels import as_typed, varying_keys
+from harness.results.table_files import write_csv
+from harness.store.layout import TURNS_CSV, sweep_folder
+from harness.store.saved_run import SavedRun
+from harness.wording import Note, counted
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run
+
+# A metric's values, by its name and MLflow's step.
+Figures = dict[tuple[str, int], float]
+
+# A rerun has its original's id, and is told from it by its journal. A folder that was moved keeps both.
+_IDENTITY = "harness.identity"
+_LONGEST_VALUE = 6000  # MLflow's limit for a parameter, in characters
+_LONGEST_NAME = 250
+_PER_BATCH = [column.name for column in SUMMARY_COLUMNS if column.is_per_batch]
+
+
+def log_runs(results: Results, to: str, note: Note, notice: str) -> list[str]:
+    """Gives MLflow's id for each run. A run that the experiment holds already is brought up to date."""
+    caveats = [*filter(None, [notice]), *results.caveats]
+    figures = {run: _figures(results, run) for run in results.runs}
+    with open_experiment(to) as experiment:
+        ids = []
+        added = 0
+        for run in results.runs:
+            logged = _find(experiment, run)
+            if logged is None:
+                logged = _create(experiment, run, results.labels[run.run_id])
+                added += 1
+            _log_settings(experiment, logged, run, note)
+            _log_metrics(experiment, logged, figures[run])
+            _log_tags(experiment, logged, run, results)
+            _log_files(experiment, logged, run, results, caveats)
+            experiment.client.set_terminated(logged.info.run_id, "FINISHED", _milliseconds(run.manifest.ended))
+            ids.append(str(logged.info.run_id))
+    note(f"Added {counted(added, 'run')} to the experiment {experiment.name} in {experiment.uri}")
+    if added < len(ids):
+        note(f"Updated {counted(len(ids) - added, 'run')} that it held already.")
+    return ids
+
+
+def _identity(run: SavedRun) -> str:
+    return f"{run.saved_id}-{run.journal.sha256}"
+
+
+def _find(experiment: Experiment, run: SavedRun) -> "Run | None":
+    found = experiment.client.search_runs([experiment.id], f"tags.`{_IDENTITY}` = '{_identity(run)}'", max_results=1)
+    return next(iter(found), None)
+
+
+def _create(experiment: Experiment, run: SavedRun, label: str) -> "Run":
+    started = _milliseconds(run.manifest.started)
+    return experiment.client.create_run(experiment.id, started, {_IDENTITY: _identity(run)}, label[:_LONGEST_NAME])
+
+
+def _log_settings(experiment: Experiment, logged: "Run", run: SavedRun, note: Note) -> None:
+    from mlflow.entities import Param
+
+    settings = {"cache": run.manifest.cache, "template": run.manifest.template} | run.settings
+    params = []
+    for key, value in settings.items():
+        text = as_typed(value)
+        if len(text) > _LONGEST_VALUE:
+            note(f"Warning: MLflow keeps {_LONGEST_VALUE:,} characters of {key}. The run's config.yaml has it whole.")
+        if _mlflow_name(key) not in logged.data.params:  # MLflow lets no parameter change
+            params.append(Param(_mlflow_name(key), text[:_LONGEST_VALUE]))
+    experiment.client.log_batch(logged.info.run_id, params=params, synchronous=True)
+
+
+def _log_metrics(experiment: Experiment, logged: "Run", figures: Figures) -> None:
+    """Logs only what is new or has changed, since MLflow would add a point to a metric's history each time."""
+    from mlflow.entities import Metric
+
+    held: Figures = {(name, 0): value for name, value in logged.data.metrics.items()}
+    for name in {name for name, step in figures if step} & logged.data.metrics.keys():
+        history = experiment.client.get_metric_history(logged.info.run_id, name)
+        held |= {(name, point.step): point.value for point in sorted(history, key=lambda point: point.timestamp)}
+    now = int(1000 * time.time())
+    changed = [
+        Metric(name, value, now, step) for (name, step), value in figures.items() if held.get((name, step)) != value
+    ]
+    experiment.client.log_batch(logged.info.run_id, metrics=changed, synchronous=True)
+
+
+def _log_tags(experiment: Experiment, logged: "Run", run: SavedRun, results: Results) -> None:
+    from mlflow.entities import RunTag
+
+    tags = {"harness.run_id": run.saved_id, "harness.sweep": str(sweep_folder(run.path) or run.path.resolve())}
+    baseline = next((pair.baseline for pair in results.pairs if pair.run is run), None)
+    if baseline is not None:
+        tags["harness.baseline_run_id"] = baseline.saved_id
+    environment = run.manifest.processes[-1].environment
+    tags |= {_mlflow_name(f"environment.{name}"): str(fact) for name, fact in environment.items() if fact is not None}
+    experiment.client.log_batch(logged.info.run_id, tags=[RunTag(*tag) for tag in tags.items()], synchronous=True)
+
+
+def _log_files(experiment: Experiment, logged: "Run", run: SavedRun, results: Results, caveats: Sequence[str]) -> None:
+    for file in sorted(run.path.glob("[!.]*")):
+        if file.is_file() and not file.is_symlink():  # a link in someone else's folder could lead to a private file
+            experiment.client.log_artifact(logged.info.run_id, str(file))
+    turns = results.turns[results.turns["run_id"] == run.run_id]
+    with tempfile.TemporaryDirectory() as folder:
+        write_csv(Path(folder, TURNS_CSV), turns.assign(response_ids=turns["response_ids"].map(str)), "utf-8-sig")
+        # Written even when it is empty, so that it replaces the caveats of an earlier export.
+        Path(folder, "caveats.txt").write_text("".join(f"{caveat}\n" for caveat in caveats), "utf-8", "replace")
+        experiment.client.log_artifacts(logged.info.run_id, folder)
+
+
+def _figures(results: Results, run: SavedRun) -> Figures:
+    summary = results.summary
+    if run.shared_batches or run.task.measures_speed:  # the times are the batch's, or mix several context lengths
+        summary = summary.drop(columns=_PER_BATCH)
+    labels = [*LABEL_COLUMNS, *varying_keys([one.settings for one in results.runs])]
+    figures: Figures = {}
+    for prefix, table, step_column in (
+        ("", summary, None),
+        ("comparison/", results.comparison, None),
+        ("speed/", results.speed, "context_tokens"),
+        ("recall/", results.recall, "distance"),
+    ):
+        rows = table[table["run_id"] == run.run_id].drop(columns=labels, errors="ignore")
+        for row in rows.select_dtypes("number").to_dict("records"):
+            step = int(row.pop(step_column)) if step_column else 0
+            figures |= {(prefix + _mlflow_name(name), step): value for name, value in _present(row)}
+    return figures
+
+
+def _present(row: Mapping[object, float]) -> Iterator[tuple[str, float]]:
+    return ((str(name), float(value)) for name, value in row.items() if pd.notna(value))
+
+
+def _mlflow_name(name: str) -> str:
+    """Replaces the characters that MLflow refuses in a name. Users name their own metrics and template variables."""
+    return re.sub(r"[^\w.\- ]", "_", name)
+
+
+def _milliseconds(moment: str | None) -> int | None:
+    return None if moment is None else int(1000 * datetime.datetime.fromisoformat(moment).timestamp())

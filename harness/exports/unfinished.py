@@ -1,0 +1,27 @@
+"""An export holds only finished runs, since the others' figures are partial. It says which runs it leaves out."""
+
+from harness.errors import InputError
+from harness.results.collection import Results
+from harness.results.completeness import completeness, is_finished, state_of
+from harness.wording import listed
+
+_MOST_NAMED = 8
+
+
+def require_finished(results: Results) -> None:
+    if not any(map(is_finished, results.runs)):
+        raise InputError(
+            f"{results.path} holds no finished run, and unfinished runs are not exported. "
+            f"To finish them: resume {results.path}"
+        )
+
+
+def left_out_notice(results: Results) -> str:
+    """Gives the sentences that go with an export of these results. They are empty if every run has finished."""
+    progress = completeness(results.runs)
+    if progress.is_complete:
+        return ""
+    names = [f"{results.labels[run.run_id]} ({state_of(run)})" for run in progress.unfinished[:_MOST_NAMED]]
+    if len(progress.unfinished) > _MOST_NAMED:
+        names.append(f"{len(progress.unfinished) - _MOST_NAMED:,} more")
+    return f"{progress.sentence} This export leaves out {listed(names)}."
