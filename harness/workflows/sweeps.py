@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from harness.config.compose import Arguments, Sweep, compose_rerun
-from harness.errors import InputError, RunError, WriteError
+from harness.errors import InputError, RunError, WriteError, writing
 from harness.metrics.requested import RequestedMetric
 from harness.planning.cells import Cell, CellReader
 from harness.planning.metric_checks import requested_metrics, require_objective
@@ -19,7 +19,7 @@ from harness.reporting import remove_report, write_report
 from harness.results.collection import Results
 from harness.results.metrics.user_metrics import apply_metrics
 from harness.results.table_files import write_tables
-from harness.store.layout import is_run, run_of_config, run_path, sweep_folder
+from harness.store.layout import REPORT_FILES, is_run, run_of_config, run_path, sweep_folder
 from harness.store.out_folder import require_usable
 from harness.store.saved_run import list_runs, open_run, require_runs
 from harness.terminal.dry_run_settings import print_outline
@@ -171,6 +171,7 @@ def _carry_out(sweep: Sweep, prepared: _Prepared, purpose: Purpose) -> Outcome:
     plan = prepared.plan
     best_trials = []
     is_scored = True
+    _withdraw_report(executor.open_folder())
     if sweep.search is not None:
         searcher = Searcher(sweep, prepared.reader, executor, observer, prepared.metrics)
         best_trials = [describe(trial) for trial in searcher.run()]
@@ -191,6 +192,14 @@ def _carry_out(sweep: Sweep, prepared: _Prepared, purpose: Purpose) -> Outcome:
         verification = Verification(executor.verify(prepared.cells, plan), results)
         save_verification(results.path, verification)
     return Outcome(results, frozenset(run_ids), verification, best_trials, is_scored)
+
+
+def _withdraw_report(out: Path) -> None:
+    """Deletes an earlier page and its figures before the runs change, since a killed process cannot do it later."""
+    with writing(out):
+        for file in (out / name for name in REPORT_FILES):
+            if file.is_file():
+                file.unlink(missing_ok=True)
 
 
 def _score(metrics: Sequence[RequestedMetric], out: Path, run_ids: Sequence[str], observer: TerminalObserver) -> bool:

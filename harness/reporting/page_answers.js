@@ -1,0 +1,158 @@
+// Shows the answers of the chosen runs side by side.
+// One `view` decides both the controls and the answers. It is kept in the browser's history, so Back restores both.
+
+const TURNS_AT_ONCE = 20;
+const MOST_COLUMNS = 4;
+const byId = (id) => document.getElementById(id);
+
+function runName(run) {
+  return run.state ? `${run.label} (${run.state})` : run.label;
+}
+
+// Puts the baseline first, then the runs that are compared with it, and unfinished runs last.
+function firstView(runs) {
+  const baseline = runs.find((run) => run.baseline !== null)?.baseline;
+  const place = (number) => {
+    if (number === baseline) return 0;
+    if (runs[number].state) return 3;
+    return runs[number].baseline === baseline ? 1 : 2;
+  };
+  const chosen = [...runs.keys()].sort((one, other) => place(one) - place(other)).slice(0, MOST_COLUMNS);
+  const isNarrow = matchMedia("(max-width: 700px)").matches;
+  const columns = isNarrow ? Math.min(2, chosen.length) : chosen.length;
+  return { chosen, columns, search: "", differing: false, wrong: false };
+}
+
+function placeOf(turn) {
+  const parts = [`prompt ${turn.id}`, `turn ${turn.turn}`, turn.sample && `sample ${turn.sample}`, turn.category];
+  return parts.filter(Boolean).join(" · ");
+}
+
+function isShown(turn, numbers, view, pattern) {
+  const answers = numbers.map((number) => turn.answers[number]).filter(Boolean);
+  if (!answers.length) return false;
+  if (view.differing && numbers.length > 1 && new Set(answers.map((answer) => answer.text)).size < 2) return false;
+  if (view.wrong && !answers.some((answer) => answer.right === false)) return false;
+  if (!pattern) return true;
+  const written = answers.flatMap((answer) => [answer.text, answer.reasoning]);
+  const texts = [turn.id, turn.category, turn.prompt, ...turn.references, ...written];
+  return texts.some((text) => text && text.search(pattern) >= 0);
+}
+
+function answerColumn(run, answer, first, pattern) {
+  const column = element("div", "", element("div", "run-name", runName(run)));
+  if (!answer) {
+    column.append(element("div", "quiet", "This run has no such turn."));
+    return column;
+  }
+  if (answer.reasoning) {
+    const reasoning = element("details", "reasoning", element("summary", "", "Reasoning"));
+    reasoning.append(...searched(answer.reasoning, pattern));
+    reasoning.open = reasoning.querySelector("mark") !== null;
+    column.append(reasoning);
+  }
+  const verdict = answer.right ? "right" : "wrong";
+  const isSame = answer !== first && answer.text === first?.text;
+  const facts = ["right" in answer && element("b", verdict, verdict), answer.facts, isSame && "same as the first"];
+  const footer = facts.filter(Boolean).flatMap((fact) => [" · ", fact]).slice(1);
+  column.append(element("div", "answer", ...markedAnswer(answer.text, first?.text, pattern)));
+  column.append(element("small", "", ...footer));
+  return column;
+}
+
+function turnArticle(turn, runs, numbers, pattern) {
+  const article = element("article", "", element("small", "", ...searched(placeOf(turn), pattern)));
+  article.append(element("div", "prompt", ...searched(turn.prompt, pattern)));
+  if (turn.references.length) {
+    const references = turn.references.flatMap((text) => [" · ", ...searched(text, pattern)]).slice(1);
+    const lead = turn.references.length > 1 ? "References: " : "Reference: ";
+    article.append(element("div", "reference", lead, ...references));
+  }
+  const first = turn.answers[numbers[0]];
+  const columns = numbers.map((number) => answerColumn(runs[number], turn.answers[number], first, pattern));
+  article.append(element("div", "columns", ...columns));
+  return article;
+}
+
+// A long prompt scrolls in a box of its own, which could hide its match.
+function revealMatches(articles) {
+  const marks = articles.flatMap((article) => [...article.querySelectorAll(":is(.prompt, .reference) > mark:first-of-type")]);
+  for (const mark of marks) mark.parentNode.scrollTop = mark.offsetTop - mark.parentNode.clientHeight / 2;
+}
+
+function addChoosers(runs) {
+  const choosers = [];
+  for (let column = 1; column <= Math.min(runs.length, MOST_COLUMNS); column++) {
+    const chooser = element("select", "", ...runs.map((run, number) => new Option(runName(run), number)));
+    choosers.push(Object.assign(chooser, { ariaLabel: `The run in column ${column}`, autocomplete: "off" }));
+    byId("columns").append(new Option(column === 1 ? "1 run" : `${column} runs`, column));
+  }
+  byId("choosers").append(...choosers);
+  return choosers;
+}
+
+function showAnswers({ runs, turns }) {
+  const choosers = addChoosers(runs);
+  const names = runs.map(runName).join("\n"); // a page that was written again may have other runs
+  let view = history.state?.names === names ? history.state.view : firstView(runs);
+  let shown = [];
+  const numbers = () => view.chosen.slice(0, view.columns);
+
+  function readControls() {
+    return {
+      chosen: choosers.map((chooser) => Number(chooser.value)),
+      columns: Number(byId("columns").value),
+      search: byId("search").value,
+      differing: byId("differing").checked,
+      wrong: byId("wrong").checked,
+    };
+  }
+
+  function setControls() {
+    choosers.forEach((chooser, column) => (chooser.value = view.chosen[column]));
+    byId("columns").value = view.columns;
+    byId("search").value = view.search;
+    byId("differing").checked = view.differing;
+    byId("wrong").checked = view.wrong;
+  }
+
+  function showMore() {
+    const list = byId("answers");
+    const next = shown.slice(list.children.length, list.children.length + TURNS_AT_ONCE);
+    const articles = next.map((turn) => turnArticle(turn, runs, numbers(), searchPattern(view.search)));
+    list.append(...articles);
+    revealMatches(articles);
+    byId("more").hidden = list.children.length === shown.length;
+  }
+
+  function draw() {
+    choosers.forEach((chooser, column) => (chooser.hidden = column >= view.columns));
+    byId("differing-label").hidden = view.columns < 2;
+    const pattern = searchPattern(view.search);
+    shown = turns.filter((turn) => isShown(turn, numbers(), view, pattern));
+    byId("count").textContent = `${shown.length.toLocaleString("en")} of ${turns.length.toLocaleString("en")} turns`;
+    byId("answers").replaceChildren();
+    showMore();
+  }
+
+  function remember() {
+    history.replaceState({ names, view }, "");
+  }
+
+  byId("columns-label").hidden = runs.length < 2;
+  byId("wrong-label").hidden = !turns.some((turn) => turn.answers.some((answer) => answer && "right" in answer));
+  byId("reading").addEventListener("input", () => {
+    view = readControls();
+    draw();
+    remember();
+  });
+  byId("more").addEventListener("click", showMore);
+  // A link within the page makes an entry of its own in the history.
+  addEventListener("hashchange", remember);
+  // A browser may refill the controls on Back, with no input event.
+  addEventListener("pageshow", setControls);
+  setControls();
+  draw();
+}
+
+if (byId("answer-data")) showAnswers(JSON.parse(byId("answer-data").textContent));

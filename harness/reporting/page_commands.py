@@ -1,0 +1,162 @@
+"""The commands on the page: those that repeat the runs, with or without their folder, and those that finish them."""
+
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from harness.metrics.requested import metric_entries
+from harness.reporting.sweep_command import spelled, sweep_arguments
+from harness.results.collection import Results
+from harness.results.completeness import is_finished
+from harness.results.labels import as_typed
+from harness.settings.processors import PROCESSORS
+from harness.store.layout import is_run, sweep_folder
+from harness.store.saved_run import SavedRun
+from harness.user_code import is_user_code
+from harness.wording import listed
+
+_NEW_FOLDER = "outputs/repeated"
+_IMPORTABLE = re.compile(r"(?!__main__)[\w.:]+")  # a function that was passed from Python is saved as its repr
+_FILE_KEYS = ("prompts.path", "prompts.shots_path", "prompts.protocol_dir", "template.path")
+
+Metrics = dict[str, Mapping[str, Any]]  # each metric's `_target_` and arguments, by its name
+Words = list[str]
+
+
+@dataclass(frozen=True)
+class _Source:
+    """One of the folders that the page reports on."""
+
+    path: Path
+    runs: Sequence[SavedRun]
+
+    @cached_property
+    def configured_metrics(self) -> Metrics:
+        """The metrics in the runs' configs, which a rerun computes by itself."""
+        return {entry.pop("name"): entry for run in self.runs for entry in _configured_metrics(run)}
+
+    @property
+    def runs_code(self) -> bool:
+        has_own_metric = any(is_user_code(entry["_target_"]) for entry in self.configured_metrics.values())
+        return has_own_metric or any(map(_runs_code, self.runs))
+
+    def command(self, name: str, *arguments: str) -> Words:
+        return [name, str(self.path), *arguments, *(["--trust-code"] if self.runs_code else [])]
+
+
+class PageCommands:
+    def __init__(self, results: Results) -> None:
+        self._results = results
+        self._sources = [_Source(path, _runs_in(path, results.runs)) for path in results.sources]
+        stored = {name: scores.source for one in results.measured for name, scores in one.stored.items()}
+        self._score_files = list(dict.fromkeys(source["file"] for source in stored.values() if "file" in source))
+        metrics = {name: source for name, source in stored.items() if "_target_" in source}
+        for source in self._sources:  # a sweep that stopped early has stored none yet
+            metrics |= {name: entry for name, entry in source.configured_metrics.items() if name not in metrics}
+        self._metrics = {name: entry for name, entry in metrics.items() if _IMPORTABLE.fullmatch(entry["_target_"])}
+        self._unnamed_metrics = [name for name in metrics if name not in self._metrics]
+
+    def without_folder(self) -> str:
+        """Gives the sweep's own command, and any that must follow it to make this page."""
+        answering = [run for run in self._results.runs if run.task.answers_prompts]
+        others = [run for run in self._results.runs if not run.task.answers_prompts]
+        sweeps = [[*arguments, *self._metrics_argument()] for arguments in sweep_arguments(answering)]
+        sweeps += sweep_arguments(others)
+        analyses = self._analyses([_NEW_FOLDER])
+        if len(sweeps) > 1 or analyses:
+            sweeps = [[*arguments, f"out={_NEW_FOLDER}"] for arguments in sweeps]
+        return _as_lines([*sweeps, *analyses])
+
+    def with_folder(self) -> str:
+        reruns = []
+        for source in self._sources:
+            has_answers = any(run.task.answers_prompts for run in source.runs)
+            lacks_metrics = has_answers and any(
+                source.configured_metrics.get(name) != entry for name, entry in self._metrics.items()
+            )
+            reruns.append(source.command("rerun", *(self._metrics_argument() if lacks_metrics else [])))
+        places = [str(source.path) for source in self._sources]
+        joined = [["report", *places]] if len(places) > 1 else []
+        return _as_lines([*reruns, *(self._analyses(places) or joined)])
+
+    def to_finish(self) -> str:
+        commands = []
+        for source in self._sources:
+            if not all(map(is_finished, source.runs)):
+                is_taken_out = is_run(source.path) and sweep_folder(source.path) is None
+                commands.append(source.command("rerun" if is_taken_out else "resume"))
+        return _as_lines(commands)
+
+    def remarks(self) -> list[str]:
+        """Says what the sweep's own command needs beside the harness, and what it cannot repeat."""
+        runs = self._results.runs
+        files = [run.asked(key) for run in runs for key in _FILE_KEYS if run.settings.get(key)]
+        targets = [target for run in runs for target in _targets(run)]
+        targets += [entry["_target_"] for entry in self._metrics.values()]
+        code = [f"the code of {target}" for target in targets if is_user_code(target)]
+        needs = list(dict.fromkeys([*files, *self._score_files, *code]))
+        remarks = [f"It needs {listed(needs)}."] if needs else []
+        if self._unnamed_metrics:
+            remarks.append(f"No command adds {listed(self._unnamed_metrics)}, which came from a Python program.")
+        return remarks
+
+    def _metrics_argument(self) -> Words:
+        entries: list[object] = []
+        for name, entry in self._metrics.items():
+            named = {"name": name, **entry}
+            entries.append(entry["_target_"] if metric_entries(entry["_target_"]) == (named,) else named)
+        return [f"metrics={spelled('metrics', entries)}"] if entries else []
+
+    def _analyses(self, places: Sequence[str]) -> list[Words]:
+        results = self._results
+        commands = []
+        if self._score_files:
+            commands.append(["report", *places, *_flags("--scores", self._score_files)])
+        baseline = results.baseline if results.order is None else results.order.baseline
+        compare = ["compare", *places]
+        compare += _flags("--baseline", (f"{key}={as_typed(value)}" for key, value in (baseline or {}).items()))
+        if results.order is not None:
+            ascending = ["--ascending"] if results.order.ascending else []
+            commands.append([*compare, "--metric", results.order.metric, *ascending])
+        elif baseline is not None:
+            trust = ["--trust-code"] if any(source.runs_code for source in self._sources) else []
+            commands.append([*compare, *_flags("--within", map(str, results.bounds)), *trust])
+        return commands
+
+
+def _runs_in(path: Path, runs: Sequence[SavedRun]) -> list[SavedRun]:
+    return [run for run in runs if path.resolve() in (run.path.resolve(), sweep_folder(run.path))]
+
+
+def _configured_metrics(run: SavedRun) -> tuple[dict[str, Any], ...]:
+    """A config that is absent or damaged gives none, since the page can be made without it."""
+    try:
+        text = run.config_file.read_text("utf-8")
+        return metric_entries(yaml.safe_load(text)["metrics"]) if "\nmetrics:" in text else ()
+    except (OSError, ValueError, KeyError, yaml.YAMLError):
+        return ()
+
+
+def _targets(run: SavedRun) -> list[str]:
+    processors = [key for key in run.settings if key.startswith(PROCESSORS) and key.endswith("._target_")]
+    return [run.settings[key] for key in ("cache._target_", *processors)]
+
+
+def _runs_code(run: SavedRun) -> bool:
+    return bool(run.settings.get("model.trust_remote_code")) or any(map(is_user_code, _targets(run)))
+
+
+def _flags(flag: str, values: Iterable[str]) -> Words:
+    return [word for value in values for word in (flag, value)]
+
+
+def _as_lines(commands: Iterable[Words]) -> str:
+    is_checkout = (Path(__file__).parents[2] / "run.py").is_file()
+    program = ["python", "run.py"] if is_checkout else ["harness"]
+    return "\n".join(shlex.join([*program, *words]) for words in commands)

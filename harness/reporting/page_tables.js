@@ -1,0 +1,35 @@
+// Sorts a table by the heading that is clicked.
+
+// A minus sign counts only where it cannot be a hyphen, as it is in "checkpoint-500".
+const NUMBER = /((?:(?<![\p{L}\d])[-−])?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?(?:e[-+]?\d+\b)?)/u;
+
+// Gives what a cell sorts by: its value, or else its text and the numbers in it by turns. An empty cell gives null.
+function sortKey(cell) {
+  const value = Number(cell.dataset.value?.replace("inf", "Infinity"));
+  if (!Number.isNaN(value)) return ["", value];
+  const text = cell.firstChild?.data;
+  if (!text) return null;
+  const asNumber = (part) => Number(part.replaceAll(",", "").replace("−", "-"));
+  return text.split(NUMBER).map((part, index) => (index % 2 ? asNumber(part) : part));
+}
+
+function compareKeys(one, other) {
+  for (let index = 0; index < Math.min(one.length, other.length); index++) {
+    const order = index % 2 ? one[index] - other[index] : one[index].localeCompare(other[index], "en");
+    if (order) return order;
+  }
+  return one.length - other.length;
+}
+
+function sortBy(heading) {
+  const body = heading.closest("table").tBodies[0];
+  const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
+  for (const other of heading.parentNode.children) other.removeAttribute("aria-sort");
+  heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
+  const rows = [...body.rows].map((row) => ({ row, key: sortKey(row.cells[heading.cellIndex]) }));
+  const filled = rows.filter(({ key }) => key).sort((one, other) => sign * compareKeys(one.key, other.key));
+  const empty = rows.filter(({ key }) => !key);
+  body.append(...[...filled, ...empty].map(({ row }) => row));
+}
+
+for (const heading of document.querySelectorAll(".sortable th")) heading.addEventListener("click", () => sortBy(heading));
