@@ -10,7 +10,7 @@ from typing import Any
 from harness.errors import InputError
 from harness.metrics.marks.choices import shown_choices
 from harness.prompts.choices import LISTS, Choices, Values
-from harness.prompts.field_mapping import NONE, Layout
+from harness.prompts.layout import NONE, Layout
 from harness.prompts.list_cells import list_of, listed
 from harness.prompts.messages import Transcript, read_messages
 from harness.readers import folded
@@ -51,6 +51,8 @@ class PromptBuilder:
                 raise InputError(f"it has {name}, and only text is supported. prompts.field runs the text alone.")
 
         choices = layout.choices.of(values) if layout.choices else None
+        if layout.choices and choices is None and not self._settings.header:
+            raise InputError("it has no choices, so it may be a title and not a question.")
         transcript = self._transcript(values, choices)
         answer_prefix = self._answer_prefix(values, transcript)
         self.unread |= transcript.unread

@@ -9,6 +9,7 @@ from typing import Any
 
 from harness.errors import InputError
 from harness.prompts.list_cells import listed
+from harness.readers import folded
 from harness.wording import Note
 
 LISTS = ("choices", "options", "answer_choices", "answer_options", "endings")
@@ -40,6 +41,11 @@ class ChoiceFields:
         while cells and _text(cells[-1]) == "":  # a question with fewer choices
             cells.pop()
         return _from_list(cells)
+
+    def is_labelled(self, values: Values, reference: Any) -> bool:
+        """Tells whether a reference is the letter or the label of one of the record's choices."""
+        choices = self.of(values)
+        return choices is not None and _labelled(_text(reference), choices) is not None
 
     def letter(self, reference: str, choices: Choices) -> str:
         index = _labelled(reference, choices) if self.key != "text" else None
@@ -80,6 +86,10 @@ def with_key(
     return ChoiceFields(fields.names, _likeliest(fields, best, answered, note))
 
 
+def is_letter(value: Any) -> bool:
+    return isinstance(value, str) and len(value) == 1 and value.isalpha()
+
+
 def _is_by_text(rows: Sequence[tuple[str, Choices]]) -> bool:
     """Tells whether the answers are the choices' texts, although some of those are letters."""
     are_texts = all(_index(*row, "text") is not None for row in rows)
@@ -88,7 +98,7 @@ def _is_by_text(rows: Sequence[tuple[str, Choices]]) -> bool:
 
 def _likeliest(fields: ChoiceFields, keys: Sequence[str], answered: Sequence[tuple[Values, Any]], note: Note) -> str:
     first_number = re.search(r"[01](?=\W*$)", fields.names[0]) if len(fields.names) > 1 else None
-    if first_number and f"from_{first_number[0]}" in keys and "text" not in keys and fields.names[0] != "c2":
+    if first_number and f"from_{first_number[0]}" in keys and "text" not in keys and _COLUMN.fullmatch(fields.names[0]):
         return f"from_{first_number[0]}"  # as the columns count
     options = " or ".join(f"prompts.choice_key={key}" for key in keys)
     if len(fields.names) == 1 and "from_0" in keys and all(type(answer) is int for _, answer in answered):
@@ -129,6 +139,8 @@ def _from_list(value: Any) -> Choices | None:
         value = value["text"]
     elif isinstance(value, dict):
         labels = [label for label, text in value.items() if text is not None]
+        if not any(len(run) == len(labels) for run in _column_runs(list(map(folded, labels)))):
+            return None  # its keys do not count up, so it holds such data as a request's settings
         value = [value[label] for label in labels]
     elif isinstance(value, list) and all(isinstance(item, dict) and "text" in item for item in value):  # ARC
         labels = [item.get("label") for item in value]

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from harness.errors import InputError
 from harness.prompts.building import PromptBuilder, by_folded_name
 from harness.prompts.choices import Values
-from harness.prompts.field_mapping import NONE, Layout, find_layout
+from harness.prompts.field_mapping import find_layout
+from harness.prompts.layout import NONE, Layout
 from harness.prompts.nesting import flattened
 from harness.prompts.unused_fields import UnusedField, unused_fields
 from harness.readers import Reading, Record, folded

@@ -7,13 +7,15 @@ from pathlib import Path
 
 from harness.errors import InputError
 from harness.files.text import pinned_sha256, read_bytes, text_sha256
-from harness.prompts.benchmarks.needles import NOT_RULER, needle_prompts
+from harness.haystack import NOT_RULER
+from harness.prompts.benchmarks.needles import needle_prompts
 from harness.prompts.benchmarks.reading import read_benchmark
 from harness.prompts.building import by_folded_name
 from harness.prompts.dataset import dataset_location, read_split
 from harness.prompts.few_shot import with_answer_prefix, with_examples
-from harness.prompts.field_mapping import HOW_TO_NAME, prompt_names
+from harness.prompts.field_mapping import prompt_names
 from harness.prompts.format_string import FormatString
+from harness.prompts.layout import HOW_TO_NAME
 from harness.prompts.named import named_set
 from harness.prompts.prompt_file import read_prompts
 from harness.readers import DataFile, Reading, file_type_of
@@ -71,6 +73,10 @@ def _read(settings: PromptSettings, scoring: bool) -> Source:
             raise InputError("prompts.message is empty.")
         source = Source((Prompt(MESSAGE_ID, (Message(settings.message, settings.input),)),), None)
     elif settings.benchmark is not None:
+        if scoring:
+            raise InputError(
+                f"prompts={settings.benchmark} asks questions, and holds no text to score. Use task=generate."
+            )
         source = _read_benchmark(settings)
     elif settings.dataset is not None:
         source = _read_dataset(settings, scoring)

@@ -11,6 +11,7 @@ from harness.errors import InputError
 from harness.wording import Note
 
 LIST_FIELDS = ("turns", "messages", "conversations", "conversation")  # of one conversation
+WEAK_FIELDS = ("problem", "query", "input")  # hold the prompt only where no other field does
 
 
 class Record(NamedTuple):
@@ -55,9 +56,11 @@ def as_records(items: Iterable[tuple[str, Any]], reading: Reading) -> Iterator[R
 
 def wrapped_list(document: dict[str, Any], reading: Reading) -> str | None:
     """Gives the key under which a document keeps its records, as in {"data": [...]}. None if it is a record itself."""
-    if any(folded(name) in reading.names for name in document):
-        return None
     lists = [name for name, value in document.items() if isinstance(value, list) and value]
+    wanted = set(reading.names).intersection(map(folded, document))
+    inner = {folded(field) for name in lists if isinstance(document[name][0], dict) for field in document[name][0]}
+    if wanted and not (wanted <= {*WEAK_FIELDS} and inner.intersection(reading.names) - {*WEAK_FIELDS, "text"}):
+        return None
     if len(lists) > 1:
         raise InputError(f"{reading.path} holds several lists ({', '.join(lists)}). Save the one to run on its own.")
     if lists and len(document) > 1:

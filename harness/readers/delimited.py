@@ -51,9 +51,9 @@ def _without_header(text: str, separators: Iterable[str], reading: Reading) -> I
         return max(((rows, width) for width, rows in widths.items()), default=(0, 0))
 
     separator = max(tops, key=regularity)
-    header = numbered_header(tops[separator], reading)
+    header, start = numbered_header(tops[separator], reading)
     rows = _rows(text, separator, reading, quoted=separator != "\t" or _has_sound_quotes(text, reading))
-    return table_records([], header, _as_wide_as(header, rows, reading), reading)
+    return table_records([], header, _as_wide_as(header, itertools.islice(rows, start, None), reading), reading)
 
 
 def _dialect(text: str, separators: Iterable[str], reading: Reading) -> tuple[str, bool, int]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from statistics import median_low
 from typing import Any, NamedTuple
 
 from harness.errors import InputError
@@ -9,6 +10,7 @@ from harness.files.limits import MOST_COLUMNS
 from harness.readers.base import Reading, Record, folded
 
 ROWS_SEARCHED = 30  # for the header
+_WIDEST_TITLE = 2  # cells, as in a label and its value
 
 
 class Row(NamedTuple):
@@ -57,13 +59,36 @@ def no_header(rows: Sequence[Row], reading: Reading) -> InputError:
     )
 
 
-def numbered_header(rows: Sequence[Row], reading: Reading) -> Row:
-    """Stands for the header of a table that has none."""
-    first = next((row for row in rows if row.filled), None)
-    if first is None:
+def numbered_header(rows: Sequence[Row], reading: Reading) -> tuple[Row, int]:
+    """Stands for the header of a table that has none. It also gives the index of the first row below any title."""
+    if not any(row.filled for row in rows):
         raise InputError(f"{reading.path} is empty.")
-    width = max(index for row in rows for index, cell in enumerate(row.cells) if not is_blank(cell)) + 1
-    return Row(first.place, [f"c{number}" for number in range(1, width + 1)])
+    start = _table_start(rows, reading)
+    first = rows[start]
+    if any(row.filled for row in rows[:start]):
+        reading.note(f"{reading.path}: the table begins on {first.place}, and what is above it is left out.")
+    if find_header([first], reading) is not None:
+        reading.note(f"Warning: {reading.path}, {first.place} looks like a header, but is read as a record.")
+    width = max(index for row in rows[start:] for index, cell in enumerate(row.cells) if not is_blank(cell)) + 1
+    return Row(first.place, [f"c{number}" for number in range(1, width + 1)]), start
+
+
+def _table_start(rows: Sequence[Row], reading: Reading) -> int:
+    """Passes over the first rows if they have too few cells to be records. Where that is not clear, it warns."""
+    widths = [len(row.filled) for row in rows]
+    filled = list(filter(None, widths))
+    usual = median_low(filled[len(filled) // 2 :])
+    first = next(index for index, width in enumerate(widths) if width)
+    start = next(index for index, width in enumerate(widths) if width >= min(usual, _WIDEST_TITLE + 1))
+    # A record may lack its last cells, but an empty row sets a title apart.
+    is_set_apart = start > first and not widths[start - 1]
+    if is_set_apart or 0 < 2 * max(widths[:start], default=0) < usual:
+        return start
+    later = widths[first + 1 :]
+    stands_alone = usual == 1 and len(later) > 2 and not later[0] and all(later[1:])
+    if start > first or stands_alone:
+        reading.note(f"Warning: {reading.path}, {rows[first].place} may be a title, but is read as a record.")
+    return first
 
 
 class MissingColumnError(InputError):

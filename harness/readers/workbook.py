@@ -93,7 +93,8 @@ def _records(workbook: _Workbook, reading: Reading) -> Iterator[Record]:
         reading.note(f"{reading.path}: the sheet {title} is read, and not {', '.join(others)}.")
     rows = workbook.rows(title)
     if not reading.has_header:
-        return table_records([], numbered_header(tops[title], reading), rows, reading)
+        header, start = numbered_header(tops[title], reading)
+        return table_records([], header, itertools.islice(rows, start, None), reading)
     *above, header = itertools.islice(rows, index + 1)
     return table_records(above, header, rows, reading)
 

@@ -1,0 +1,137 @@
+"""Decides whether a file's prompts show lettered choices, and which field names the right one."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from harness.errors import InputError
+from harness.metrics.marks.choices import shown_choices
+from harness.prompts.choices import LISTS, ChoiceFields, Values, find_choices, is_letter, with_key
+from harness.prompts.format_string import FormatString
+from harness.prompts.layout import HOW_TO_NAME, NONE, Layout
+from harness.readers.base import LIST_FIELDS
+from harness.readers.grid import is_blank
+from harness.settings import PromptSettings
+from harness.wording import Note
+
+_NAMED_AS_CHOICE = re.compile(r"choice|opt|opa|alternative")
+_OPERANDS = (("a", "b"), ("a", "b", "c"))
+
+Answered = Sequence[tuple[Values, Any]]  # each record that has a key, with that key
+
+
+def with_choices(
+    layout: Layout,
+    names: Sequence[str],
+    records: Sequence[Values],
+    settings: PromptSettings,
+    key_field: str | None,
+    warn: Note,
+) -> Layout:
+    """Adds the choices among the fields `names`, if the prompt shows them. `key_field` may hold the right one."""
+    fields = find_choices(records, [name for name in names if name != key_field], settings.header)
+    answered = [(values, values[key_field]) for values in records if key_field and _is_key(values.get(key_field))]
+    if fields is not None and not settings.header and not settings.reference_field and settings.field is None:
+        _require_key_last(fields, records, answered)
+    found = None
+    if fields is not None and _are_choices(fields, answered, settings):
+        if settings.reference_field == NONE:
+            key_field = None
+            answered = []
+        if _adds_letters(layout.prompt, fields, settings):
+            found = _with_our_letters(layout, fields, answered, key_field, settings, warn)
+        elif own_letters(layout.prompt, records):
+            if settings.header and settings.choice_key == "auto":
+                return _with_own_letters(layout, fields, answered, warn)
+            found = _with_our_letters(layout, fields, answered, key_field, settings, warn)
+    if found is not None:
+        return found
+    if not settings.header and settings.field is None and settings.format is None and key_field:
+        raise InputError(
+            f"its last column does not name one of the columns before it as the right choice.\n{HOW_TO_NAME}"
+        )
+    if settings.choice_key != "auto":
+        raise InputError("prompts.choice_key would have no effect, since the prompts show no lettered choices.")
+    return layout
+
+
+def _is_key(value: Any) -> bool:
+    return not is_blank(value) and not isinstance(value, dict | list)
+
+
+def _require_key_last(fields: ChoiceFields, records: Sequence[Values], answered: Answered) -> None:
+    """Refuses a column of letters among the choices. A number after it, such as a level, would pass for the key."""
+    lettered = [name for name in fields.names if all(is_letter(values.get(name)) for values in records)]
+    if len(lettered) == 1 and not all(is_letter(answer) for _, answer in answered):
+        raise InputError(
+            f"{lettered[0]} holds letters, and is not its last column. Name the column of the right choices, "
+            f"as in prompts.reference_field={lettered[0]}."
+        )
+
+
+def _are_choices(fields: ChoiceFields, answered: Answered, settings: PromptSettings) -> bool:
+    """Columns that count up may also be a sum's operands, or several models' answers. Then the key must tell."""
+    first = fields.names[0]
+    if first in LISTS or _NAMED_AS_CHOICE.match(first) or settings.choice_key != "auto":
+        return True
+    are_lettered = 2 * sum(fields.is_labelled(*pair) for pair in answered) > len(answered)
+    if not settings.header:
+        return bool(answered) and (are_lettered or settings.field is None)
+    if fields.names in _OPERANDS or len(fields.names) == 2:
+        return are_lettered
+    if not answered:
+        return first.strip("().") == "a"
+    rows = [choices.texts for values, _ in answered if (choices := fields.of(values))]
+    return are_lettered or 2 * sum(len(set(texts)) == len(texts) for texts in rows) > len(rows)
+
+
+def _adds_letters(prompt: str | FormatString, fields: ChoiceFields, settings: PromptSettings) -> bool:
+    if isinstance(prompt, str):
+        return (settings.field is None or not settings.header) and prompt not in LIST_FIELDS
+    return bool(prompt.whole_fields & {"choices", fields.names[0]} & {*LISTS})
+
+
+def own_letters(prompt: str | FormatString, records: Sequence[Values]) -> int:
+    """Counts the choices whose letters the user has written into prompts.format."""
+    try:
+        return len(shown_choices(prompt.fill(records[0]))) if isinstance(prompt, FormatString) else 0
+    except InputError:
+        return 0
+
+
+def _with_our_letters(
+    layout: Layout,
+    fields: ChoiceFields,
+    answered: Answered,
+    key_field: str | None,
+    settings: PromptSettings,
+    warn: Note,
+) -> Layout | None:
+    settled = with_key(fields, answered, settings.choice_key, warn)
+    if settled:
+        return replace(layout, choices=settled, reference=key_field)
+    if fields.names[0] in LISTS:
+        warn(f"most of its answers in {key_field} are none of the choices.")
+        return replace(layout, choices=replace(fields, key=NONE))
+    return None
+
+
+def _with_own_letters(layout: Layout, fields: ChoiceFields, answered: Answered, warn: Note) -> Layout:
+    """The references stay as they are written, unless they plainly count the choices, which no answer would match."""
+    if layout.reference is None:
+        return layout
+    try:
+        settled = with_key(fields, answered, "auto", warn)
+    except InputError as doubt:
+        warn(f"{doubt} Until then they are marked as numbers, and an answer that is a letter is wrong.")
+        return layout
+    if settled is None:
+        return layout
+    rows = [(str(answer).strip(), choices) for values, answer in answered if (choices := fields.of(values))]
+    has_numbered_labels = any(answer.isdigit() and answer in choices.labels for answer, choices in rows)
+    if settled.key in ("from_0", "from_1") or has_numbered_labels:
+        return replace(layout, choices=settled)
+    if any(answer in choices.texts and not is_letter(answer) for answer, choices in rows):
+        warn("its references are the choices' texts. To mark the answers by their letter, add prompts.choice_key=text.")
+    return layout

@@ -1,0 +1,43 @@
+"""The part that each field of a file plays in its prompts."""
+
+from dataclasses import dataclass
+
+from harness.prompts.choices import ChoiceFields
+from harness.prompts.format_string import FormatString
+
+NONE = "none"  # as id_field or reference_field
+HOW_TO_NAME = "Name the field that holds the prompt by prompts.field=NAME, or join several by prompts.format."
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each field by its folded name, or None where the file has none."""
+
+    prompt: str | FormatString
+    input: str | None
+    id: str | None
+    category: str | None
+    reference: str | None
+    system: str | None
+    history: str | None
+    unsupported: tuple[str, ...]
+    context: str | None = None
+    answer_prefix: str | None = None
+    max_new_tokens: str | None = None
+    more_references: str | None = None  # parted by semicolons, as in TruthfulQA
+    choices: ChoiceFields | None = None
+    still_meta: frozenset[str] = frozenset()  # taken by a name that an earlier release gave a column
+
+    @property
+    def taken(self) -> frozenset[str]:
+        """The other fields go to the tables."""
+        names = (self.prompt, self.input, self.id, self.category, self.reference, self.system, self.history)
+        return frozenset(name for name in names if isinstance(name, str)) - self.still_meta
+
+    @property
+    def used(self) -> frozenset[str]:
+        """The fields that have an effect."""
+        added = (self.context, self.answer_prefix, self.max_new_tokens, self.more_references)
+        formatted = () if isinstance(self.prompt, str) else self.prompt.names
+        choices = self.choices.names if self.choices else ()
+        return self.taken | self.still_meta | {*filter(None, added), *formatted, *choices}
