@@ -14,13 +14,25 @@ from harness.records import Prompt
 
 def sized(prompt: Prompt, rules: TurnRules, tokenizer: PreTrainedTokenizerBase) -> Prompt:
     """Keeps as much filler as lets the template, the prompt and the longest answer fit in the prompt's length."""
-    answer = rules.for_prompt(prompt).settings.sampling.max_new_tokens or 0
-    fixed = len(rules.new_conversation().ask(with_filler(prompt, 0).turns[0]).ids) + answer
     length = prompt.meta[LENGTH]
+    answer = rules.for_prompt(prompt).settings.sampling.max_new_tokens or 0
+
+    def length_with(sentences: int) -> int:
+        return len(rules.new_conversation().ask(with_filler(prompt, sentences).turns[0]).ids) + answer
+
+    fixed = length_with(0)
     if fixed > length:
-        raise InputError(f"prompts.lengths has {length}, and the needles, their question and its answer take {fixed}.")
-    totals = itertools.accumulate(_tokens(sentence, tokenizer) for sentence in filler_of(prompt))
-    return with_filler(prompt, bisect_right(list(totals), length - fixed))
+        raise InputError(
+            f"prompts.lengths has {length}, but the prompt {prompt.id} takes {fixed} tokens with no filler, "
+            f"{answer} of them for its answer. Give a greater length, or a lower sampling.max_new_tokens."
+        )
+    totals = list(itertools.accumulate(_tokens(sentence, tokenizer) for sentence in filler_of(prompt)))
+    if fixed + totals[-1] < length:
+        raise InputError(f"This tokenizer joins so many words that the prompt {prompt.id} cannot reach its length.")
+    sentences = bisect_right(totals, length - fixed)
+    while length_with(sentences) > length:  # the first sentence follows no space, and may take a token more
+        sentences -= 1
+    return with_filler(prompt, sentences)
 
 
 @lru_cache(maxsize=2**14)

@@ -12,7 +12,9 @@ _OUTPUT = partial(Key, effect="output", added_later=True)
 
 
 def _does_not_cut(tree: Mapping[str, Any]) -> str | None:
-    cuts = tree["runner"].get("on_overflow") == "cut_middle" or tree.get("prompts", {}).get("benchmark") == "longbench"
+    mode = tree["runner"].get("on_overflow", "stop")
+    is_longbench = tree.get("prompts", {}).get("benchmark") == "longbench"  # which cuts by default
+    cuts = mode == "cut_middle" or (mode == "stop" and is_longbench)
     return None if cuts else "it goes with runner.on_overflow=cut_middle"
 
 

@@ -26,7 +26,6 @@ class Score(Task):
         "prompts.shots_path",
         "prompts.shots_split",
         "prompts.own_limits",
-        "prompts.benchmark",
         "runner.stream",
     )
     why_unused = "task=score reads each text as it is and generates nothing"

@@ -43,6 +43,10 @@ class Conversation:
         self.rewrites_history = False  # the template would have changed turns that the stream keeps as they were
         self.lost_characters = False  # a message had some that the tokenizer lacks
 
+    @property
+    def has_history(self) -> bool:
+        return bool(self._history)
+
     def copy(self) -> Self:
         twin = copy.copy(self)
         twin._history = list(self._history)

@@ -8,16 +8,17 @@ from typing import NamedTuple
 from harness.errors import InputError
 from harness.haystack import DEPTH, LENGTH, NEEDLES, filler_sentence
 from harness.metrics.benchmarks import BENCHMARK
+from harness.prompts.benchmarks.fields import TASK
 from harness.records import Message, Prompt
 from harness.settings import PromptSettings
 from harness.wording import suggest
-
-NOT_RULER = "The needles are our own tasks, and their scores are not RULER's."
 
 _OPENING = "Read this text with care. A question about it follows."
 _PLACES = ("attic", "bakery", "cellar", "garage", "library", "museum", "office", "school", "station", "theatre")
 _FACTS = 4  # in each task but the first
 _FEWEST_SENTENCE_TOKENS = 8
+_ANSWER_TOKENS = 10  # for each code or name
+_MOST_TOKENS = 100_000_000  # of all prompts together, which are held in memory
 
 
 class _Puzzle(NamedTuple):
@@ -51,7 +52,9 @@ def _values(draws: random.Random) -> _Puzzle:
 
 
 def _variables(draws: random.Random) -> _Puzzle:
-    names = ["".join(draws.sample("BCDFGHJKLMNPQRSTVWXZ", 4)) for _ in range(_FACTS)]
+    # No two names share a letter, and no word has four consonants alone, so no name is found by chance.
+    letters = draws.sample("BCDFGHJKLMNPQRSTVWXZ", 4 * _FACTS)
+    names = ["".join(letters[start::_FACTS]) for start in range(_FACTS)]
     (code,) = _codes(draws, 1)
     facts = [f"Let {name} be {value}." for name, value in zip(names, [code, *names], strict=False)]
     return _Puzzle(
@@ -70,10 +73,16 @@ _TASKS: dict[str, Callable[[random.Random], _Puzzle]] = {
 def needle_prompts(settings: PromptSettings) -> tuple[Prompt, ...]:
     if settings.subset not in (None, *_TASKS):
         raise InputError(f"prompts=needles has no subset {settings.subset}. {suggest(str(settings.subset), _TASKS)}")
-    for key in ("lengths", "depths"):
-        if len(set(getattr(settings, key))) < len(getattr(settings, key)):
+    for key, values in (("lengths", settings.lengths), ("depths", [f"{depth:g}" for depth in settings.depths])):
+        if len(set(values)) < len(values):
             raise InputError(f"prompts.{key} names a value twice. prompts.repeats gives more prompts for each.")
     tasks = [settings.subset] if settings.subset else list(_TASKS)
+    tokens = settings.repeats * sum(settings.lengths) * len(settings.depths) * len(tasks)
+    if tokens > _MOST_TOKENS:
+        raise InputError(
+            f"These needles come to {tokens:,} tokens, and the limit is {_MOST_TOKENS:,}. "
+            "Give fewer prompts.lengths, prompts.depths or prompts.repeats, or one prompts.subset."
+        )
     cells = itertools.product(range(settings.repeats), settings.lengths, map(float, settings.depths), tasks)
     return tuple(_prompt(task, length, depth, repeat) for repeat, length, depth, task in cells)
 
@@ -82,14 +91,15 @@ def _prompt(task: str, length: int, depth: float, repeat: int) -> Prompt:
     prompt_id = f"{task}-{length}-{depth:g}-{repeat}"
     draws = random.Random(prompt_id)
     puzzle = _TASKS[task](draws)
-    others = [round(draws.uniform(depth if puzzle.is_chain else 0, 1), 3) for _ in puzzle.facts[1:]]
+    earliest = depth if puzzle.is_chain else 0
+    others = [max(earliest, round(draws.uniform(earliest, 1), 3)) for _ in puzzle.facts[1:]]
     needles = [list(pair) for pair in zip([depth, *sorted(others)], puzzle.facts, strict=True)]
     context = "\n".join([_OPENING, *(filler_sentence(draws) for _ in range(length // _FEWEST_SENTENCE_TOKENS + 1))])
     return Prompt(
         prompt_id,
         (Message(f"{context}\n\n{puzzle.question}", None, puzzle.answer_prefix, len(context), is_split=True),),
         category=task,
-        meta={BENCHMARK: "needles", LENGTH: length, DEPTH: depth, NEEDLES: needles},
+        meta={BENCHMARK: "needles", TASK: task, LENGTH: length, DEPTH: depth, NEEDLES: needles},
         references=(tuple(puzzle.answers),),
-        max_new_tokens=10 * len(puzzle.answers),
+        max_new_tokens=_ANSWER_TOKENS * len(puzzle.answers),
     )

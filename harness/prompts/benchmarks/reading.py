@@ -1,23 +1,26 @@
 """Reads RULER or LongBench from the hub, from a file, or from a folder of files."""
 
 import itertools
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.errors import InputError
 from harness.files.text import text_sha256
 from harness.metrics.benchmarks import LONGBENCH_SETS
-from harness.prompts.benchmarks.longbench import Protocol
-from harness.prompts.benchmarks.ruler import TASK, ruler_prompt
+from harness.prompts.benchmarks.fields import TASK, RecordFields
+from harness.prompts.benchmarks.longbench import EVEN_LENGTHS, Protocol, require_set
+from harness.prompts.benchmarks.ruler import TASK_NAME, ruler_prompt
 from harness.prompts.dataset import dataset_location, read_split
 from harness.readers import DataFile, Reading, Record, file_type_of
 from harness.records import Prompt
 from harness.settings import PromptSettings
-from harness.wording import counted, suggest
+from harness.wording import Note, counted, suggest
 
 _RULER_LENGTH = "4096"  # that of kvpress's leaderboard
+
+_MakePrompt = Callable[[RecordFields, str, int], Prompt]  # of a record, its task, and its number in that task
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Benchmark:
 
 @dataclass(frozen=True)
 class _Part:
+    """A file, or a subset of the hub's copy."""
+
     origin: str
     records: Sequence[Record]
     sha256: str
@@ -37,61 +42,98 @@ class _Part:
 
 
 def read_benchmark(settings: PromptSettings) -> Benchmark:
-    protocol = Protocol.read(settings.protocol_dir) if settings.benchmark == "longbench" else None
-    # For RULER, a subset is a length or a task.
-    wanted = None if (settings.subset or "").isdigit() and settings.path is None else settings.subset
     notes = list[str]()
     pinned: dict[str, str | None] = {}
-    parts = list(_files(settings, notes) if settings.path else _from_hub(settings, pinned))
-
-    by_task: dict[str, list[Prompt]] = defaultdict(list)
-    numbers = Counter[str | None]()
-    for part in parts:
-        for place, fields in part.records:
-            task = fields.get("task") or part.task or wanted
-            numbers[task] += 1
-            try:
-                prompt = (protocol.prompt if protocol else ruler_prompt)(fields, task, numbers[task])
-            except InputError as error:
-                raise InputError(f"{part.origin}, {place}: {error}") from None
-            except (KeyError, TypeError, ValueError) as error:
-                cause = f"it has no {error.args[0]}" if isinstance(error, KeyError) else "a field is of another type"
-                raise InputError(f"{part.origin}, {place}: {cause}, so it is not of {settings.benchmark}.") from None
-            by_task[str(prompt.category)].append(prompt)
-    if wanted is not None:
-        task = wanted.removesuffix("_e")
-        if task not in by_task:
-            raise InputError(f"These prompts have no task {wanted}. {suggest(task, by_task)}")
-        by_task = {task: by_task[task]}
+    # On the hub, a subset of RULER is a length or a task.
+    is_length = settings.benchmark == "ruler" and (settings.subset or "").isdigit()
+    if is_length and settings.path:
+        raise InputError("prompts.subset picks a length only on the hub. Give that length's folder as prompts.path.")
+    wanted = None if is_length else settings.subset
+    protocol = None
+    if settings.benchmark == "longbench":
+        if wanted:
+            require_set(wanted)
+        protocol = Protocol.read(settings.protocol_dir, notes.append)
+    parts = list(_files(settings, notes.append) if settings.path else _from_hub(settings, is_length, pinned))
+    by_task = _by_task(parts, protocol.prompt if protocol else ruler_prompt, str(settings.benchmark), wanted)
+    if not by_task:
+        raise InputError(f"{settings.path or settings.dataset} holds no prompts.")
+    by_task = _selected(by_task, wanted, notes.append)
     # The tasks take turns, so that prompts.limit takes equally many of each.
     prompts = tuple(filter(None, itertools.chain(*itertools.zip_longest(*by_task.values()))))
-    if len({prompt.id for prompt in prompts}) < len(prompts) or not prompts:
-        raise InputError(f"{settings.path or settings.dataset} holds no prompts, or holds one twice.")
-    notes.append(f"{settings.benchmark}: {counted(len(prompts), 'prompt')} in {counted(len(by_task), 'task')}.")
+    _require_distinct_ids(prompts)
+    notes.append(f"prompts={settings.benchmark}: {counted(len(prompts), 'prompt')} in {counted(len(by_task), 'task')}.")
     sha256 = text_sha256(" ".join([part.sha256 for part in parts] + [protocol.sha256 if protocol else ""]))
-    return Benchmark(prompts, sha256, tuple(notes), pinned)
+    return Benchmark(prompts, sha256, tuple(dict.fromkeys(notes)), pinned)
 
 
-def _files(settings: PromptSettings, notes: list[str]) -> Iterator[_Part]:
+def _by_task(parts: Sequence[_Part], make: _MakePrompt, benchmark: str, wanted: str | None) -> dict[str, list[Prompt]]:
+    by_task: dict[str, list[Prompt]] = defaultdict(list)
+    origins: dict[str, str] = {}
+    for part in parts:
+        for place, values in part.records:
+            fields = RecordFields(values, benchmark)
+            try:
+                named_by = "dataset" if benchmark == "longbench" and "dataset" in fields else TASK
+                task = fields.text(named_by, part.task or wanted or "")
+                if part.task == task + EVEN_LENGTHS:
+                    task = part.task
+                by_task[task].append(make(fields, task, len(by_task[task]) + 1))
+            except InputError as error:
+                raise InputError(f"{part.origin}, {place}: {error}") from None
+            if origins.setdefault(task, part.origin) != part.origin:
+                raise InputError(
+                    f"{origins[task]} and {part.origin} both hold the task {task}, and one score would mix them. "
+                    "Give one file, or the folder of one length, as prompts.path."
+                )
+    return by_task
+
+
+def _selected(by_task: dict[str, list[Prompt]], wanted: str | None, note: Note) -> dict[str, list[Prompt]]:
+    if wanted is not None:
+        if wanted not in by_task:
+            raise InputError(f"These prompts have no task {wanted}. {suggest(wanted, by_task)}")
+        return {wanted: by_task[wanted]}
+    # LongBench's archive has both kinds of set in one folder.
+    usual = {task: prompts for task, prompts in by_task.items() if not task.endswith(EVEN_LENGTHS)}
+    if 0 < len(usual) < len(by_task):
+        note(f"The sets of LongBench-E, whose names end in {EVEN_LENGTHS}, are left out. prompts.subset runs one.")
+    return usual or by_task
+
+
+def _require_distinct_ids(prompts: Sequence[Prompt]) -> None:
+    seen = set[str]()
+    for prompt in prompts:
+        if prompt.id in seen:
+            raise InputError(f"Two prompts have the id {prompt.id}. One of them is in {prompt.category}.")
+        seen.add(prompt.id)
+
+
+def _files(settings: PromptSettings, note: Note) -> Iterator[_Part]:
     path = Path(str(settings.path)).expanduser()
-    for file in sorted(path.rglob("*.jsonl")) if path.is_dir() else [path]:
-        data = DataFile(file, file_type_of(file) or "json", notes.append)
-        named = TASK.findall(f"{file.parent.name} {file.name}") if settings.benchmark == "ruler" else []
-        records = data.records(Reading(file, ("context", "input"), notes.append))
-        yield _Part(str(file), records, data.sha256, named[-1] if named else None)
+    for file in sorted([*path.rglob("*.jsonl"), *path.rglob("*.jsonl.gz")]) if path.is_dir() else [path]:
+        data = DataFile(file, file_type_of(file) or "json", note)
+        records = data.records(Reading(file, ("context", "input"), note))
+        yield _Part(str(file), records, data.sha256, _task_in_name(file, settings))
 
 
-def _from_hub(settings: PromptSettings, pinned: dict[str, str | None]) -> Iterator[_Part]:
+def _task_in_name(file: Path, settings: PromptSettings) -> str | None:
+    if settings.benchmark == "ruler":  # its generator writes TASK/validation.jsonl
+        return next(reversed(TASK_NAME.findall(f"{file.absolute().parent.name} {file.name}")), None)
+    stem = file.name.partition(".")[0]
+    return stem if stem.removesuffix(EVEN_LENGTHS) in LONGBENCH_SETS else None
+
+
+def _from_hub(settings: PromptSettings, is_length: bool, pinned: dict[str, str | None]) -> Iterator[_Part]:
     if settings.dataset is None:
         raise InputError(f"prompts={settings.benchmark} needs prompts.dataset or prompts.path.")
     location = dataset_location(settings.dataset)
-    subset = settings.subset
-    subsets: Sequence[str | None] = [subset] if subset else list(LONGBENCH_SETS)
     if settings.benchmark == "ruler":
-        subsets = [subset if subset and subset.isdigit() else _RULER_LENGTH]
+        subsets = [settings.subset if is_length else _RULER_LENGTH]
+    else:
+        subsets = [settings.subset] if settings.subset else list(LONGBENCH_SETS)
     for name in subsets:
         split = read_split(settings.model_copy(update={"subset": name, **pinned}), settings.split)
         pinned |= {"dataset": location, "split": split.name, "revision": split.revision}
-        yield _Part(
-            f"{location} ({name})", split.records, split.sha256, name if settings.benchmark == "longbench" else None
-        )
+        task = name if settings.benchmark == "longbench" else None
+        yield _Part(f"{location} ({name})", split.records, split.sha256, task)
