@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from harness.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from harness.api import compare, diff, export, list_runs, load, report, rerun, resume, run, verify
+    from harness.api import compare, diff, export, list_runs, load, plot, report, rerun, resume, run, verify
     from harness.chat.model import ChatModel
     from harness.chat.session import Session
     from harness.results.collection import Results
@@ -27,6 +27,7 @@ __all__ = [
     "export",
     "list_runs",
     "load",
+    "plot",
     "report",
     "rerun",
     "resume",

@@ -14,7 +14,7 @@ from harness.results.collection import Results
 from harness.results.compare.bounds import read_bounds
 from harness.results.run_diff import RunDiff
 from harness.verification.verdicts import Verification
-from harness.workflows import analysis, diffing, listing
+from harness.workflows import analysis, diffing, listing, plotting
 from harness.workflows.sweeps import Outcome, Purpose, execute, saved_sweep
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "export",
     "list_runs",
     "load",
+    "plot",
     "report",
     "rerun",
     "resume",
@@ -122,12 +123,32 @@ def report(
     return analysis.report(_folders(paths), None if out is None else os.fspath(out), metrics, files)
 
 
-def export(*paths: Place, format: str, to: Place, metric: str | None = None) -> list[Path] | list[str]:
+def export(
+    *paths: Place,
+    format: str,
+    to: Place,
+    metric: str | None = None,
+    rows: str | None = None,
+    columns: str | None = None,
+    ascending: bool = False,
+) -> list[Path] | list[str]:
     """Writes answers for FastChat's judge (`fastchat`) or tables (`latex`, `markdown`), and gives the files.
 
-    With `mlflow`, `to` is a folder or a tracking URI, and it gives MLflow's ids. Unfinished runs are left out.
+    With `rows`, it writes one pivoted table of the `metric`. With `mlflow`, `to` is a folder or a tracking URI, and it
+    gives MLflow's ids. Unfinished runs are left out.
     """
-    return analysis.export(_folders(paths), format, os.fspath(to), metric)
+    if ascending and metric is None:
+        raise InputError("ascending goes with metric.")
+    if rows is not None:
+        return plotting.export_pivot(_folders(paths), format, Path(to).expanduser(), rows, columns, metric, ascending)
+    if columns is not None:
+        raise InputError("columns goes with rows.")
+    return analysis.export(_folders(paths), format, os.fspath(to), metric, ascending)
+
+
+def plot(*paths: Place, x: str, y: str, to: Place, hue: str | None = None, facet: str | None = None) -> list[Path]:
+    """Draws `y` against `x` into a PDF, SVG or PNG file, and gives that file and the CSV of its data."""
+    return plotting.plot(_folders(paths), x, y, hue, facet, Path(to).expanduser())
 
 
 def _execute(sweep: Sweep, how_to_go_on: Callable[[Path], str], purpose: Purpose = "run") -> Outcome:

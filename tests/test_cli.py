@@ -35,7 +35,7 @@ def test_bad_input_exits_with_two_before_torch_is_imported(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        (["--help"], "cache: full, h2o, random, recompute, sink, snapkv, tova, window"),
+        (["--help"], "cache: " + ", ".join(sorted(file.stem for file in RUN.parent.glob("configs/cache/*.yaml")))),
         (["--version"], "harness 0."),
         (["--hydra-help"], "--shell-completion"),
         (["--info", "defaults"], "cache/full"),

@@ -87,7 +87,8 @@ def test_every_export_of_an_interrupted_sweep_leaves_out_the_partial_runs_and_sa
         status, _, told = cli("export", out, "--format", format_name, "--to", tmp_path / format_name)
         assert status == 0
         assert "2 of 4 runs finished" in told
-        assert "temperature=0.75 top_p=0.9 (stopped after 2 of 3 turns)" in told
+        assert "temperature=0.75 top_p=0.9 (stopped after 2 of 3 turns) and 1 other run." in told
+        assert "Every finished run has sampling.temperature=0.5." in told
         texts[format_name] = {file.stem: file.read_text() for file in (tmp_path / format_name).iterdir()}
     assert sorted(name.rpartition("-")[2] for name in texts["fastchat"]) == sorted(finished)
     for text in texts["latex"].values():

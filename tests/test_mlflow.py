@@ -48,6 +48,8 @@ def test_runs_arrive_with_their_settings_metrics_and_files(run, cli, store, logg
     results = run("cache=full,sink", "cache.budget=16", "runner.compare=true", *SUMS)
     (tmp_path / "private").write_text("Not for the tracker")
     (results.runs[1].path / "link.txt").symlink_to(tmp_path / "private")
+    (results.runs[1].path / "code").mkdir()
+    (results.runs[1].path / "code" / "mine.py").write_text("")
     monkeypatch.chdir(tmp_path)
     status, printed, told = cli("export", results.path, "--format", "mlflow", "--to", store)
     client, (full, sink) = logged()
@@ -66,6 +68,7 @@ def test_runs_arrive_with_their_settings_metrics_and_files(run, cli, store, logg
     assert (files / "journal.jsonl").read_bytes() == (results.runs[1].path / "journal.jsonl").read_bytes()
     assert list(pd.read_csv(files / "turns.csv")["cache"]) == ["sink"] * 3
     assert (files / "config.yaml").is_file()
+    assert (files / "code" / "mine.py").is_file()
     assert not (files / "link.txt").exists()
     assert not (tmp_path / "mlruns").exists()
 

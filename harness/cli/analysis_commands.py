@@ -1,4 +1,4 @@
-"""`compare`, `report` and `export` on the command line."""
+"""`compare`, `report`, `export` and `plot` on the command line."""
 
 import argparse
 from pathlib import Path
@@ -15,9 +15,9 @@ from harness.terminal.comparison import print_comparison
 from harness.terminal.escaping import printable
 from harness.terminal.summary import print_headline, print_metrics, print_places
 from harness.terminal.tables import print_display
-from harness.workflows import analysis
+from harness.workflows import analysis, plotting
 
-_KEYS = {"report": ("out", "metrics"), "compare": ("out", "model.name", "model.device"), "export": ()}
+_KEYS = {"report": ("out", "metrics"), "compare": ("out", "model.name", "model.device"), "export": (), "plot": ()}
 _HINTS = {"compare": " To pick the baseline, type --baseline {}=...", "export": " Its folder is named by --to DIR."}
 
 
@@ -32,8 +32,8 @@ def analyse(flags: argparse.Namespace, arguments: Arguments) -> None:
         hint = " report adds a metric to saved runs." if other.startswith("metrics") else _HINTS.get(command, "")
         raise InputError(f"{command} works on the runs as they were saved, and takes no {other}.{hint.format(other)}")
     out = values.pop("out", None)
-    if command == "export":
-        for written in analysis.export(paths, flags.format, flags.to, flags.metric, flags.ascending):
+    if command in ("export", "plot"):
+        for written in _write(flags, paths):
             print(printable(str(written)))
         return
     if command == "report":
@@ -55,3 +55,12 @@ def analyse(flags: argparse.Namespace, arguments: Arguments) -> None:
     print_headline(results)
     if command == "report" or out is not None:
         print_places(results)
+
+
+def _write(flags: argparse.Namespace, paths: list[Path]) -> list[Path] | list[str]:
+    to = Path(flags.to).expanduser()
+    if flags.command == "plot":
+        return plotting.plot(paths, flags.x, flags.y, flags.hue, flags.facet, to)
+    if flags.rows:
+        return plotting.export_pivot(paths, flags.format, to, flags.rows, flags.columns, flags.metric, flags.ascending)
+    return analysis.export(paths, flags.format, flags.to, flags.metric, flags.ascending)

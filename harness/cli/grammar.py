@@ -21,6 +21,10 @@ COMMANDS = {
         "Rebuilds the tables, figures and page of saved runs. It can add metrics or a judge's scores first.",
     ),
     "export": ("PATH ...", "Writes finished runs as answers for FastChat's judge, tables for a paper, or MLflow runs."),
+    "plot": (
+        "PATH ... --x NAME --y NAME --to FILE",
+        "Draws any metric or column against any key, column or meta. field, and saves its data beside it.",
+    ),
     "list": ("[DIR]", "Lists the sweeps below a folder (default: outputs), each with its status and its finding."),
     "diff": ("A B", "Shows the settings, versions, code and results in which two saved runs differ."),
     "chat": (f"[{_SETTINGS} ...]", "Talks to a model in the terminal. Type /help there for its commands."),
@@ -30,7 +34,8 @@ COMMANDS = {
     ),
 }
 SAVED_COMMANDS = ("rerun", "resume")
-ANALYSES = ("compare", "report", "export")
+_RANKING = ("compare", "report", "export")
+ANALYSES = (*_RANKING, "plot")
 LOOKUPS = ("list", "diff")  # these take folders and nothing else
 # None stands for a sweep, which has no command word.
 _MAKE_RUNS = (None, *SAVED_COMMANDS)
@@ -63,9 +68,15 @@ FLAGS = (
     Flag("--within", ("compare",), "name the smallest cache within this bound, as kl=0.02", "NAME=X", repeats=True),
     Flag("--scores", ("report",), "add the scores in this file to the runs", "FILE", repeats=True),
     Flag("--format", ("export",), "fastchat, latex, markdown or mlflow", "FORMAT"),
-    Flag("--to", ("export",), "the folder to write into; for mlflow, a folder or a tracking URI", "DIR"),
-    Flag("--metric", ANALYSES, "rank the settings by this metric", "NAME"),
-    Flag("--ascending", ANALYSES, "with --metric, put the lowest first"),
+    Flag("--to", ("export", "plot"), "export's folder or MLflow URI, or plot's PDF, SVG or PNG file", "PLACE"),
+    Flag("--rows", ("export",), "write one table, with a row for each value of these keys", "NAME,..."),
+    Flag("--columns", ("export",), "with --rows, give it a column for each value of this key", "NAME"),
+    Flag("--x", ("plot",), "the key, column or meta. field along the horizontal axis", "NAME"),
+    Flag("--y", ("plot",), "the metric or column along the vertical axis", "NAME"),
+    Flag("--hue", ("plot",), "draw a line for each value of this key", "NAME"),
+    Flag("--facet", ("plot",), "draw a panel for each value of these keys", "NAME,..."),
+    Flag("--metric", _RANKING, "rank the settings by this metric; with --rows, what the table holds", "NAME"),
+    Flag("--ascending", _RANKING, "with --metric, put the lowest first"),
     Flag("--json", ("chat",), "read requests and write answers as lines of JSON"),
     Flag("--multirun -m", _MAKE_RUNS, "sweep over comma-separated values"),
     Flag("--dry-run", _MAKE_RUNS, "show the runs and the first prompt, and stop"),

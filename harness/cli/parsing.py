@@ -126,6 +126,10 @@ def _require_consistent(flags: argparse.Namespace) -> None:
     if flags.command == "export" and not (flags.format and flags.to):
         example = f"export PATH --format {flags.format or 'latex'} --to {flags.to or 'DIR'}"
         raise InputError(f"--format and --to go together, with export: {example}")
+    if flags.columns and not flags.rows:
+        raise InputError("--columns goes with --rows NAME.")
+    if flags.command == "plot" and not (flags.x and flags.y and flags.to):
+        raise InputError("plot needs its axes and a file: plot PATH --x NAME --y NAME --to figure.pdf")
     if len(flags.config) > 1:
         raise InputError("--config takes one file. To lay it over another, name that one by base_config in it.")
     if flags.command in (*SAVED_COMMANDS, *ANALYSES) and flags.config_name:

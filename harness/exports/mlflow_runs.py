@@ -113,15 +113,26 @@ def _log_tags(experiment: Experiment, logged: "Run", run: SavedRun, results: Res
 
 
 def _log_files(experiment: Experiment, logged: "Run", run: SavedRun, results: Results, caveats: Sequence[str]) -> None:
-    for file in sorted(run.path.glob("[!.]*")):
-        if file.is_file() and not file.is_symlink():  # a link in someone else's folder could lead to a private file
-            experiment.client.log_artifact(logged.info.run_id, str(file))
+    for file in _own_files(run.path):
+        below = file.parent.relative_to(run.path)
+        experiment.client.log_artifact(logged.info.run_id, str(file), below.as_posix() if below.parts else None)
     turns = results.turns[results.turns["run_id"] == run.run_id]
     with tempfile.TemporaryDirectory() as folder:
         write_csv(Path(folder, TURNS_CSV), turns.assign(response_ids=turns["response_ids"].map(str)), "utf-8-sig")
         # Written even when it is empty, so that it replaces the caveats of an earlier export.
         Path(folder, "caveats.txt").write_text("".join(f"{caveat}\n" for caveat in caveats), "utf-8", "replace")
         experiment.client.log_artifacts(logged.info.run_id, folder)
+
+
+def _own_files(folder: Path) -> Iterator[Path]:
+    """Follows no link, since one in someone else's results could lead to a private file."""
+    for path in sorted(folder.glob("[!.]*")):
+        if path.is_symlink():
+            continue
+        if path.is_dir():
+            yield from _own_files(path)
+        elif path.is_file():
+            yield path
 
 
 def _figures(results: Results, run: SavedRun) -> Figures:

@@ -1,7 +1,7 @@
 """The report's tables in LaTeX and Markdown, a file for each. The caveats go with them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from harness.reporting.display import DisplayTable, Entry
@@ -17,21 +17,33 @@ _LATEX = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
 
 
 def latex_files(results: Results, note: Note, notice: str) -> dict[str, str]:
-    head = [rf"% {MARK}. It needs \usepackage{{booktabs,graphicx}}."]
-    head += [f"% {_one_line(caveat)}" for caveat in results.caveats]
-    tables = {f"{table.name}.tex": _latex_table(table) for table in _tables(results, notice)}
-    foreign = re.search("[^\0-\u017f\u2013-\u2026]", "".join(line for lines in tables.values() for line in lines))
-    if foreign:
-        note(f"Warning: a label holds {foreign[0]}, which pdfLaTeX may lack. Use LuaLaTeX or XeLaTeX, or edit it.")
-    return {name: _text([*head, *lines]) for name, lines in tables.items()}
+    return _in_latex(_tables(results, notice), results.caveats, note)
 
 
 def markdown_files(results: Results, note: Note, notice: str) -> dict[str, str]:
-    tail = [f"- {_markdown(caveat)}" for caveat in results.caveats]
+    return _in_markdown(_tables(results, notice), results.caveats, note)
+
+
+def _in_latex(tables: Sequence[DisplayTable], caveats: Sequence[str], note: Note) -> dict[str, str]:
+    head = [rf"% {MARK}. It needs \usepackage{{booktabs,graphicx}}."]
+    head += [f"% {_one_line(caveat)}" for caveat in caveats]
+    files = {f"{table.name}.tex": _latex_table(table) for table in tables}
+    foreign = re.search("[^\0-\u017f\u2013-\u2026]", "".join(line for lines in files.values() for line in lines))
+    if foreign:
+        note(f"Warning: a label holds {foreign[0]}, which pdfLaTeX may lack. Use LuaLaTeX or XeLaTeX, or edit it.")
+    return {name: _text([*head, *lines]) for name, lines in files.items()}
+
+
+def _in_markdown(tables: Sequence[DisplayTable], caveats: Sequence[str], note: Note) -> dict[str, str]:
+    tail = [f"- {_markdown(caveat)}" for caveat in caveats]
     if tail:
         tail.insert(0, "")
     head = [f"<!-- {MARK}. -->", ""]
-    return {f"{table.name}.md": _text([*head, *_markdown_table(table), *tail]) for table in _tables(results, notice)}
+    return {f"{table.name}.md": _text([*head, *_markdown_table(table), *tail]) for table in tables}
+
+
+# Each gives the text of a file for each table, by its name.
+TABLE_FORMATS = {"latex": _in_latex, "markdown": _in_markdown}
 
 
 def _tables(results: Results, notice: str) -> list[DisplayTable]:
@@ -45,6 +57,8 @@ def _latex_table(table: DisplayTable) -> list[str]:
 
     def shown(entry: Entry, is_number: bool) -> str:
         text, below = (_latex(part, is_number) for part in (entry.text, entry.below))
+        if entry.is_best:
+            text = rf"\textbf{{{text}}}"
         return rf"{text} {{\scriptsize ({below})}}" if below else text
 
     leading = len(table.names)
@@ -69,7 +83,7 @@ def _markdown_table(table: DisplayTable) -> list[str]:
     rows = [
         list(map(_markdown, (*table.names, *table.headings))),
         ["---"] * len(table.names) + ["--:"] * len(table.headings),
-        *([_markdown(with_brackets(entry.text, entry.below)) for entry in row] for row in table.rows),
+        *(list(map(_markdown_entry, row)) for row in table.rows),
     ]
     return [
         f"**{_markdown(table.title)}**",
@@ -78,6 +92,11 @@ def _markdown_table(table: DisplayTable) -> list[str]:
         "",
         _markdown(table.caption),
     ]
+
+
+def _markdown_entry(entry: Entry) -> str:
+    text = _markdown(entry.text)
+    return with_brackets(f"**{text}**" if entry.is_best else text, _markdown(entry.below))
 
 
 def _latex(text: str, is_number: bool = False) -> str:

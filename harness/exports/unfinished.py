@@ -3,7 +3,8 @@
 from harness.errors import InputError
 from harness.results.collection import Results
 from harness.results.completeness import completeness, is_finished, state_of
-from harness.wording import listed
+from harness.results.swept import held_fixed
+from harness.wording import counted, listed
 
 _MOST_NAMED = 8
 
@@ -21,7 +22,12 @@ def left_out_notice(results: Results) -> str:
     progress = completeness(results.runs)
     if progress.is_complete:
         return ""
-    names = [f"{results.labels[run.run_id]} ({state_of(run)})" for run in progress.unfinished[:_MOST_NAMED]]
-    if len(progress.unfinished) > _MOST_NAMED:
-        names.append(f"{len(progress.unfinished) - _MOST_NAMED:,} more")
-    return f"{progress.sentence} This export leaves out {listed(names)}."
+    started = [run for run in progress.unfinished if run.manifest.status != "pending"][:_MOST_NAMED]
+    names = [f"{results.labels[run.run_id]} ({state_of(run)})" for run in started]
+    others = len(progress.unfinished) - len(started)
+    if others:
+        names.append(counted(others, "other run" if started else "run"))
+    notice = f"{progress.sentence} This export leaves out {listed(names)}."
+    # A ranking names the finished runs only by what tells them from one another.
+    fixed = held_fixed([run.manifest for run in results.finished.runs], [run.manifest for run in results.runs])
+    return f"{notice} Every finished run has {listed(fixed)}." if fixed else notice

@@ -12,8 +12,10 @@ from harness.results.collection import Results
 from harness.results.columns import ENDS, SUMMARY_COLUMNS
 from harness.results.completeness import is_finished, state_of
 from harness.results.labels import varying_keys
+from harness.settings.plugin_targets import plugin_targets
 from harness.store.saved_run import SavedRun
 from harness.store.user_scores import read_scores
+from harness.user_code import is_library
 
 # A's value and B's, by name. None stands for a value that a run does not have.
 Changes = dict[str, tuple[Any, Any]]
@@ -62,7 +64,7 @@ def diff_runs(results: Results) -> RunDiff:
         settings=_settings(a, b),
         versions=_changes(_recorded(a, "versions"), _recorded(b, "versions")),
         machine=_changes(_machine(a), _machine(b)),
-        code=_changes(_code(a), _code(b)),
+        code=_changes(_code(a, b), _code(b, a)),
         results=_changes(_outcome(a), _outcome(b)) | figures,
         times=times,
         has_figures=are_finished,
@@ -96,14 +98,23 @@ def _machine(run: SavedRun) -> dict[str, Any]:
     return facts | {"largest_batch": round(run.largest_batch)}
 
 
-def _code(run: SavedRun) -> dict[str, str | None]:
+def _code(run: SavedRun, other: SavedRun) -> dict[str, str | None]:
     manifest = run.manifest
-    hashes = {
-        "prompts": manifest.prompts_sha256,
-        "template": manifest.template_sha256,
-        "strategy": manifest.strategy_sha256,
-    }
+    hashes = {"prompts": manifest.prompts_sha256, "template": manifest.template_sha256}
+    unhashed = _unhashed_plugins(run) | _unhashed_plugins(other)
+    if "cache" in unhashed:
+        hashes["class of cache"] = manifest.strategy_sha256
+    for key, code in manifest.code.items():
+        if key not in unhashed:
+            hashes[key] = code.sha256
+            hashes |= {f"{key}: {path}": sha256 for path, sha256 in code.files.items()}
     return hashes | {f"metric {name}": scores.code_sha256 for name, scores in read_scores(run.path).items()}
+
+
+def _unhashed_plugins(run: SavedRun) -> set[str]:
+    """Gives the keys of the plug-ins whose code is not recorded. An earlier release hashed a strategy's class alone."""
+    targets = plugin_targets(run.settings)
+    return {key for key, target in targets.items() if key not in run.manifest.code and not is_library(target)}
 
 
 def _outcome(run: SavedRun) -> dict[str, str | None]:
@@ -131,6 +142,9 @@ def _shared_turns(a: SavedRun, b: SavedRun) -> list[tuple[TurnRecord, TurnRecord
 def _caveats(a: SavedRun, b: SavedRun) -> Iterator[str]:
     sides = {"A": a, "B": b}
     for name, run in sides.items():
+        for key in sorted(_unhashed_plugins(run)):
+            target = run.settings[f"{key}._target_"]
+            yield f"{name} did not record the whole code of {target}, so a change in it may not show here."
         if not is_finished(run):
             yield f"{name} did not finish ({state_of(run)}), so the two runs' figures are left out."
     if not (is_finished(a) and is_finished(b)):

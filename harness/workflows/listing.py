@@ -14,13 +14,13 @@ from harness.reporting.headline import headline
 from harness.results.collection import Results
 from harness.results.columns import Row
 from harness.results.completeness import completeness, is_finished
-from harness.results.swept import swept_values
+from harness.results.swept import held_fixed, swept_values
 from harness.store.finding import read_finding, write_finding
 from harness.store.layout import JOURNAL, MANIFEST, is_run
 from harness.store.parsing import DAMAGE
 from harness.store.saved_run import SavedRun, list_runs, require_runs
 from harness.store.search import find_sweeps
-from harness.wording import counted
+from harness.wording import counted, with_brackets
 
 _COLUMNS = {
     "path": "str",
@@ -141,7 +141,8 @@ def _add_missing_findings(newest_first: Sequence[tuple[Row, Sequence[SavedRun]]]
 def _finding(results: Results) -> str:
     if completeness(results.runs).is_complete:
         return headline(results)
-    return f"From the finished runs alone: {headline(results.finished)}"
+    fixed = held_fixed([run.manifest for run in results.finished.runs], [run.manifest for run in results.runs])
+    return f"{with_brackets('From the finished runs alone', ' '.join(fixed))}: {headline(results.finished)}"
 
 
 def _problem(path: Path, error: Exception) -> str:

@@ -1,6 +1,8 @@
+import hashlib
 import json
 import re
 import shutil
+import sys
 
 import pandas as pd
 import pytest
@@ -70,3 +72,35 @@ def test_long_texts_are_shown_where_they_differ_and_other_prompts_are_not_paired
     assert re.search("cats.*dogs", printed)
     assert "The runs had different prompts" in printed
     assert harness.diff(a.path, b.path).shared_turns == 0
+
+
+STRATEGY = """from harness.cache import Scored
+
+
+class Mine(Scored):
+    def score(self, held):
+        return SIGN * held.positions.float()
+
+
+SIGN = {}
+"""
+
+
+def test_an_edited_strategy_shows_as_other_code(run, cli, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    sources = [STRATEGY.format(sign) for sign in (1, -1)]
+    folders = []
+    for source in sources:
+        (tmp_path / "edited.py").write_text(source)
+        folders.append(run("cache._target_=edited.Mine", "cache.budget=16", *SUMS).path)
+        del sys.modules["edited"]
+    hashes = tuple(hashlib.sha256(source.encode()).hexdigest() for source in sources)
+    found = harness.diff(*folders)
+    assert (found.settings, found.code["cache: edited.py"], found.caveats) == ({}, hashes, [])
+    assert row(cli("diff", *folders)[1], "cache: edited.py") == [sha256[:12] for sha256 in hashes]
+
+    (file,) = folders[0].glob("runs/*/manifest.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"code": {}}))  # as an earlier release wrote it
+    found = harness.diff(*folders)
+    assert found.code == {}
+    assert found.caveats[0].startswith("A did not record the whole code of edited.Mine")

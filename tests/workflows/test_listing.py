@@ -36,7 +36,7 @@ def test_sweeps_are_listed_with_what_they_swept_and_how_far_they_came(run, cli, 
     assert (newer["swept"], newer["finding"]) == ("cache=full,sink cache.budget=16,32", headline(whole))
     assert (older["when"], older["status"]) == (pd.Timestamp("2020-02-03 04:05:06Z"), "2 of 8 runs finished, 1 failed")
     assert older["swept"] == "sampling.temperature=0.2,0.4,0.7,1.0 sampling.top_p=0.9,1.0"
-    assert older["finding"].startswith("From the finished runs alone: ")
+    assert older["finding"].startswith("From the finished runs alone (sampling.temperature=0.2): ")
 
     status, printed, _ = cli("list", tmp_path)
     assert (status, "2 of 8 runs finished" in printed, f"harness resume '{stopped}'" in printed) == (0, True, True)
@@ -54,7 +54,7 @@ def test_a_saved_finding_spares_the_journals_until_the_runs_change(run, tmp_path
     journal.write_text(journal.read_text().splitlines(keepends=True)[0])
     (sweep,) = harness.list_runs(copy).to_dict("records")
     assert sweep["status"] == "1 of 2 runs finished"
-    assert sweep["finding"].startswith("From the finished runs alone: ")
+    assert sweep["finding"].startswith("From the finished runs alone (sampling.temperature=0.0): ")
 
 
 def test_only_the_newest_of_many_unsaved_findings_are_computed(cli, tmp_path, monkeypatch):
