@@ -14,6 +14,8 @@ from harness.terminal.escaping import printable
 
 _REDRAW_S = 0.25
 _LOG_EVERY_S = 30.0  # where standard error is a file
+_LEAST_ACTIVITY_WIDTH = 56
+_BAR_AND_STATUS_WIDTH = 60
 _STYLES = {"Warning": "yellow", "Error": "red"}
 
 
@@ -22,9 +24,10 @@ class TerminalObserver:
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, highlight=False)
+        room = max(_LEAST_ACTIVITY_WIDTH, self._console.width - _BAR_AND_STATUS_WIDTH)  # for the swept settings
         self._bar = Progress(
             SpinnerColumn(),
-            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=56)),
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=room)),
             BarColumn(bar_width=20),
             TextColumn("{task.fields[status]}"),
             console=self._console,
