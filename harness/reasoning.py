@@ -18,11 +18,12 @@ class ResponseParts:
 def split_at_tags(text: str, opened: bool = False) -> tuple[str | None, str]:
     """Gives the reasoning and the answer. `opened` says that the prompt ended inside the reasoning.
 
-    Reasoning that is never closed leaves no answer.
+    The first closing tag ends the reasoning, since an answer may quote one. Reasoning that is never closed leaves
+    no answer.
     """
     leading = LEADING_TAG.match(text)
     start = leading.end() if leading else 0
-    closings = list(CLOSING_TAG.finditer(text))
-    if closings:
-        return text[start : closings[-1].start()].strip(), text[closings[-1].end() :].lstrip()
+    closing = CLOSING_TAG.search(text)
+    if closing:
+        return text[start : closing.start()].strip(), text[closing.end() :].lstrip()
     return (text[start:].strip(), "") if opened or leading else (None, text)

@@ -107,8 +107,9 @@ class _TagReader:
         seen = len(self._text)
         self._tokens += token_id is not None
         self._text += text + self._spellings.get(-1 if token_id is None else token_id, "")
-        for closing in CLOSING_TAG.finditer(self._text, max(0, seen - _LONGEST_TAG)):
-            if closing.end() > seen:
+        if self._closed is None:
+            closing = CLOSING_TAG.search(self._text, max(0, seen - _LONGEST_TAG))
+            if closing:
                 self._closed = (closing.end(), self._tokens)
 
     def fork(self) -> Self:

@@ -1,11 +1,13 @@
 """The scores of RULER, LongBench and our needles. A prompt's `meta` names its benchmark, and its category its task."""
 
 import difflib
+import importlib.util
 import logging
 import re
 import string
 from collections.abc import Callable, Sequence
 
+from harness.errors import InputError
 from harness.metrics.answer import Answer
 from harness.metrics.words import overlap_f1, squad_words
 
@@ -36,6 +38,8 @@ def ruler(answer: Answer) -> float | None:
 def longbench(answer: Answer) -> float | None:
     if answer.meta.get(BENCHMARK) != "longbench" or answer.category not in LONGBENCH_SETS:
         return None
+    if not all(map(importlib.util.find_spec, longbench_libraries(answer.category))):
+        raise InputError(f"scoring {answer.category} needs LongBench's libraries: pip install 'harness[longbench]'")
     response = answer.response
     if answer.category in _FIRST_LINE_ONLY:
         response = response.lstrip("\n").partition("\n")[0]

@@ -1,10 +1,12 @@
 """Reads numbers as people and models write them."""
 
 import re
+from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 
-TIMES_A_POWER = r" ?(?:\\times|\\cdot|[x*\N{MULTIPLICATION SIGN}]) ?10\^\{?(-?\d{1,3})(?!\d)\}?"
+FUNCTIONS = "sqrt|sin|cos|tan|log|ln|exp"
+_TIMES_A_POWER = r" ?(?:\\times|\\cdot|[x*\N{MULTIPLICATION SIGN}]) ?10\^\{?(-?\d{1,3})(?!\d)\}?"
 _DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3}(?!\w))?"
 _SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 # A dash after a word, a number or a bracket is a hyphen or a subtraction.
@@ -14,23 +16,25 @@ _NUMBER = re.compile(
 )
 _STYLED = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf)|mbox)\s*\{([^{}]*)\}")
 _VARIABLE = re.compile(r"(?:[a-fi-knp-ru-z]| ?π)(?![^\W\d])")  # the other letters are units too
-_SPELLINGS = (
+_SPELLINGS: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
     ("[\N{MINUS SIGN}\N{EN DASH}]", "-"),
     (r"\{,\}|,\\! ?|(?<=\d)(?:\\,|[\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}])(?=\d{3})", ","),
-    (rf"(?<=\d){TIMES_A_POWER}", r"e\1"),
+    (rf"(?<=\d){_TIMES_A_POWER}", r"e\1"),
+    (rf"(?i)(?<=\d)(?:[ ~]|\\[ ,;])*+({'|'.join(_SCALES)})\b", lambda scale: f" {scale[1].lower()}"),
     (r"\^\{?\\circ\}?", "°"),
     (r"(?<=\d)(?=\\[dt]?frac)", " "),
-    (r"\\[dt]?frac(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))", r"\1\2/\3\4"),
+    (r"\\[dt]?frac ?(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))", r"\1\2/\3\4"),
     (r"(?<=[A-Za-z}])\^\{?\d\}?", ""),  # a unit's power
 )
 _AROUND_A_NUMBER = re.compile(r"(?:[^\W\d]|[\s$€£%°.:*]|\\[$%, ])*")
+_CHANGES_A_NUMBER = re.compile(rf"\b(?:{FUNCTIONS}|pi|root|negative|minus|not|than)\b")
 _MOST_WORDS = 4
 
 
 def only_number(text: str) -> Fraction | None:
     """Gives the number that a text is, with its unit or a few words at most. 2k and 6\\pi are no such texts."""
     text = without_styles(text).strip()
-    if len(text.split()) > _MOST_WORDS or "\n" in text:
+    if len(text.split()) > _MOST_WORDS or "\n" in text or _CHANGES_A_NUMBER.search(text):
         return None
     text = _plain(text)
     match = _NUMBER.search(text)

@@ -37,7 +37,9 @@ def majority(marks: Sequence[Mark]) -> float:
     votes: dict[Mark, int] = {}
     for mark in marks:
         if mark.extracted is not None:
-            same = (other for other in votes if same_answer(mark.kind, str(other.extracted), mark.extracted))
+            # 30 equals both 30 hours and 30 minutes, of which only one may be right.
+            alike = (other for other in votes if other.correct == mark.correct)
+            same = (other for other in alike if same_answer(mark.kind, str(other.extracted), mark.extracted))
             first = next(same, mark)
             votes[first] = votes.get(first, 0) + 1
     most = max(votes.values(), default=0)

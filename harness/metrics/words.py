@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
+MONTHS = "january|february|march|april|may|june|july|august|september|october|november|december"
 _WORD = "[0-9A-Za-z_\u00c0-\u024f\u0370-\u052f]"  # in the scripts that put spaces between words
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # each of these characters counts as a word
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)

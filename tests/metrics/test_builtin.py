@@ -23,7 +23,8 @@ def final_number(response):
     ("response", "number"),
     [
         ("She makes $1,234.50.", "1234.5"),
-        ("It is 16-3", "3"),
+        ("It is 16-3", None),
+        ("It is stage-3", "3"),
         ("So x = -5.", "-5"),
         ("A loss of -$20", "-20"),
         ("1,2,3", "3"),

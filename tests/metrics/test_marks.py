@@ -95,7 +95,7 @@ def test_marks_agree_with_gsm8k_s_own(shared):
         ("Oslo comes to mind.\nAnswer: Bergen", "Oslo", "Bergen", False),
         ("No, although some say yes.", "yes", "no", False),
         ("One might say no, but I say yes.", "Yes", "yes", True),
-        ("That is not true.", "true", None, False),
+        ("That is not true.", "true", "false", False),
         ("Beatles", "The Beatles", "Beatles", True),
         ("", "4", None, False),
         ("Anything", "It depends on who is asking, and on why.", None, None),
@@ -169,6 +169,27 @@ def test_chrf_ranks_sentences_and_neither_code_nor_mt_bench(answered, shared):
     assert (metric, "the references are code" in caveats) == (None, True)
     metric, caveats = ranked_by(lines_of(shared / "data" / "mt_bench.jsonl")[20:40])
     assert (metric, "MT-Bench is scored by a judge" in caveats) == (None, True)
+
+
+def test_sorted_words_are_ranked_by_their_marks_and_other_lists_by_nothing(answered):
+    words = [[f"{letter}word{'x' * number}" for letter in "abcdefg"] for number in range(12)]
+    records = [
+        {"id": number, "prompt": f"Sort: {' '.join(reversed(listed))}", "reference": " ".join(listed)}
+        for number, listed in enumerate(words)
+    ]
+
+    def respond(number, turn):
+        first, second, *rest = turn["references"][0].split()
+        wordy = f"Going by the first letter of each, as a dictionary would, the order is {first}, {second}, "
+        return wordy + ", ".join(rest) if number else " ".join([second, first, *rest])
+
+    results = answered(records, respond, WORDINGS)
+    assert list(results.summary["accuracy"]) == [0, 1]
+    assert (results.summary["chrf"].idxmax(), results.main_metric) == (0, "accuracy")
+    assert harness.compare(results.path, metric="chrf").ranked.unfit
+
+    results = answered([record | {"prompt": "Name seven words."} for record in records], respond, WORDINGS)
+    assert (results.main_metric, "the references are lists" in " ".join(results.caveats)) == (None, True)
 
 
 def rating(answer):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import harness
 from harness.engine.detokenizer import ResponseText
 from harness.engine.reasoning import ReasoningFormat
+from harness.reasoning import ResponseParts, split_at_tags
 from harness.templates.encoding import Encoder
 from tests.driving import chat_ids, journal, stock_greedy, write_prompts
 from tests.models import CHAT_TEMPLATE, byte_tokenizer, save, tiny_model
@@ -119,6 +120,20 @@ def test_a_schema_s_parts_are_those_that_transformers_parses(kind, words):
     parsed = tokenizer.parse_response(ids, SCHEMA | {"fields": fields} if kind == "channels" else SCHEMA, prefix="")
     parts = response.parts()
     assert (parts.reasoning, parts.final_response) == (parsed["reasoning_content"], parsed["content"])
+
+
+@pytest.mark.parametrize("kind", ["tags", "special tags"])
+def test_the_first_closing_tag_ends_the_reasoning(kind):
+    tokenizer = tokenizer_of(kind)
+    reasoned = "<think>Which tag?</think>"
+    answer = "It is </think>, as in [/THINK]."
+    response = ResponseText(tokenizer, (), ReasoningFormat(tokenizer, Encoder(tokenizer).special_ids).reader(""))
+    for token_id in tokenizer.encode(reasoned + answer, add_special_tokens=False):
+        response.push(token_id)
+    response.finish()
+    tokens = len(tokenizer.encode(reasoned, add_special_tokens=False))
+    assert response.parts() == ResponseParts("Which tag?", answer, tokens)
+    assert split_at_tags(reasoned + answer) == ("Which tag?", answer)
 
 
 TOKENIZERS = {kind: tokenizer_of(kind) for kind in ("channels", "schema")}

@@ -4,9 +4,9 @@ import re
 import string
 from collections.abc import Iterable
 
-from harness.metrics.marks.texts import affirms, normalised
+from harness.metrics.marks.texts import affirms, is_denied, normalised
 from harness.metrics.numbers import without_styles
-from harness.metrics.stated import framed, said
+from harness.metrics.stated import before_explanation, framed, said
 
 _LISTED = re.compile(r"^[ \t*-]*\(?([A-Z])[).:]\**[ \t]+(\S[^\n]*)", re.MULTILINE)
 # "A cat" and "I think" name no choice.
@@ -16,6 +16,11 @@ _LEADING = re.compile(rf"\W*(?:(?i:option|choice|letter)\W+)?(?:([A-Z]){_NO_WORD
 _HEDGE = re.compile(r"[)*]*\s*(?:or|and|,|/)\s*[(*]*[A-Z]\b(?! [a-z])")
 _ALONE = re.compile(r"\W*([A-Za-z])\W*")
 _LABELLED = re.compile(r"\W*([A-Z])\**[).:]\**\s")
+_OPENING_LABEL = re.compile(r"\A\W*answer\**:[\s*]*", re.IGNORECASE)
+_NEXT_QUESTION = re.compile(r"\n(?:[^\n]*\?[ \t]*$|[ \t*-]*\(?A[).:]\**[ \t])", re.MULTILINE)
+_IS_WRONG = re.compile(
+    r"(?:[).:*]+ [^\n.,;]{1,60}?)?\W{0,3} is(?: wrong| incorrect|(?: not|n't) (?:the )?(?:correct|right|answer))\b"
+)
 _IS_RIGHT = re.compile(r"\b([A-Z])\W{0,3} is (?:the )?(?:correct|right|best|answer)\b")
 
 
@@ -33,28 +38,57 @@ def shown_choices(prompt: str) -> dict[str, str]:
 def extract(response: str, prompt: str) -> str | None:
     choices = shown_choices(prompt)
     letters = set(choices or string.ascii_uppercase)
+    unlabelled = _OPENING_LABEL.sub("", response).strip()
+    opening = _opening_letter(unlabelled, letters)
+    if opening:
+        # A base model gives its letter, and then writes more questions and answers.
+        response = _NEXT_QUESTION.split(unlabelled, maxsplit=1)[0]
     boxed = framed(response)
     if boxed is not None:
         return _named(without_styles(boxed), choices, letters)
-    # A base model gives its letter, and then writes more questions and answers.
-    alone = _ALONE.fullmatch(response.strip().partition("\n")[0])
-    if alone and alone[1].upper() in letters:
-        return alone[1].upper()
-    for line in said(response):
-        letter = _named(without_styles(line), choices, letters)
-        if letter:
+    for statement in said(response):
+        if statement.may_open_working and _goes_through_choices(statement.text):
+            continue
+        letter = _named(without_styles(statement.line), choices, letters)
+        if letter and not (opening and statement.may_open_working):
             return letter
-    labelled = _LABELLED.match(response)
-    if labelled and labelled[1] in letters and len({letter for letter, _ in _LISTED.findall(response)}) < 2:
-        return labelled[1]
-    mentioned = {(upper or lower).upper() for upper, lower in _LETTER.findall(response)} & letters
-    return _only(set(_IS_RIGHT.findall(response)) & letters) or _by_text(response, choices) or _only(mentioned)
+    if opening:
+        return opening
+    right = set(_IS_RIGHT.findall(response)) & letters
+    ruled_out = _ruled_out(response)
+    left = {letter: choice for letter, choice in choices.items() if letter not in ruled_out}
+    mentioned = {letter[0].upper() for letter in _LETTER.finditer(response)} & letters
+    return _only(right) or _by_text(response, left) or _only(mentioned - ruled_out)
+
+
+def _opening_letter(response: str, letters: set[str]) -> str | None:
+    """Gives the letter that opens a response, unless the response goes through the choices from there."""
+    first_line = response.partition("\n")[0]
+    opening = _ALONE.fullmatch(first_line) or _LABELLED.match(first_line)
+    if opening is None or opening[1].upper() not in letters or _IS_WRONG.match(first_line, opening.end(1)):
+        return None
+    return None if _goes_through_choices(response) else opening[1].upper()
+
+
+def _goes_through_choices(text: str) -> bool:
+    listed = [letter for letter, _ in _LISTED.findall(before_explanation(text))]
+    return bool(_LISTED.match(text)) and listed[:2] == ["A", "B"]
+
+
+def _ruled_out(response: str) -> set[str]:
+    """Gives the letters in "not A" and "A is wrong"."""
+    return {
+        letter[0].upper()
+        for letter in _LETTER.finditer(response)
+        if is_denied(response, letter.start()) or _IS_WRONG.match(response, letter.end())
+    }
 
 
 def _named(statement: str, choices: dict[str, str], letters: set[str]) -> str | None:
     leading = _LEADING.match(statement)
     if leading and (leading[1] or leading[2]).upper() in letters:
-        return None if _HEDGE.match(statement, leading.end()) else (leading[1] or leading[2]).upper()
+        is_open = _HEDGE.match(statement, leading.end()) or _IS_WRONG.match(statement, leading.end())
+        return None if is_open else (leading[1] or leading[2]).upper()
     return _by_text(statement, choices)
 
 

@@ -4,13 +4,18 @@ import re
 
 from harness.metrics.numbers import without_styles
 from harness.metrics.stated import framed, said
-from harness.metrics.words import bare, places_of, spaced
+from harness.metrics.words import MONTHS, bare, places_of, spaced
 
 _MOST_WORDS = 5
 _MOST_UNSPACED = 12  # characters, in a script without spaces
-# The answers to a closed question. A response that has one of them often has the other too.
-_VERDICTS = (("yes", "no", "maybe"), ("true", "false"), ("valid", "invalid"), ("positive", "negative", "neutral"))
-_DENIAL = re.compile(r"(?:\bnot|n't|\bnever|\brather than|\binstead of)(?: (?:in|a|an|the|be))* \W*$")
+_DENIAL = re.compile(
+    r"(?:\bnot|\bcannot|n['\N{RIGHT SINGLE QUOTATION MARK}]t|\bnever|\bneither|\bnor|\brather than|\binstead of)\**"
+    r"(?: (?:in|a|an|the|be|option|choice|(?!only)\w+ly))* [^\w.,;:!?\n]*\Z",
+    re.IGNORECASE,
+)
+_LONGEST_DENIAL = 40  # characters
+_LIST_ITEM = re.compile(r"(?:1[.)]|[-•]) ")
+_DAY_FIRST = re.compile(rf"\b(\d\d?) (?:of )?({MONTHS})\b", re.IGNORECASE)
 _ARTICLE = re.compile(r"^(?:the|an?) (?=\S)", re.IGNORECASE)
 
 
@@ -24,18 +29,22 @@ def is_short(reference: str) -> bool:
     return len(words) < 3 or not re.search(r"[^\W\dA-Z]{3}[.!?]$|[!?]$", reference)
 
 
-def extract(response: str, wanted: str) -> str | None:
+def answering_part(response: str) -> str:
+    """Gives the part of a response that is to hold its answer."""
     stated = framed(response)
-    text = next(iter(said(response)), response) if stated is None else without_styles(stated)
-    verdicts = next((group for group in _VERDICTS if normalised(wanted) in group), None)
-    if verdicts is None:
-        return bare(text) or None
-    given = [(place, verdict) for verdict in verdicts for place in _affirmed(text, verdict)]
-    if not given:
-        return None
-    # A verdict opens a response, or else closes it.
-    opens = not re.search(r"\w", spaced(text)[: min(given)[0]])
-    return min(given)[1] if opens else max(given)[1]
+    if stated is not None:
+        return without_styles(stated)
+    statement = next(iter(said(response)), None)
+    if statement is None:
+        return response
+    words = len(statement.line.split())
+    is_sentence = words > _MOST_WORDS or (words > 2 and statement.line.endswith((".", "!", "?")))
+    goes_on = statement.line.endswith(":") or _LIST_ITEM.match(statement.line)
+    return statement.text if goes_on or (is_sentence and statement.may_open_working) else statement.line
+
+
+def extract(response: str) -> str | None:
+    return bare(answering_part(response)) or None
 
 
 def normalised(text: str) -> str:
@@ -43,10 +52,21 @@ def normalised(text: str) -> str:
 
 
 def affirms(text: str, wanted: str) -> bool:
-    """Tells whether a text has these words, other than straight after "not"."""
-    return bool(_affirmed(text, _ARTICLE.sub("", bare(wanted))))
-
-
-def _affirmed(text: str, wanted: str) -> list[int]:
+    """Tells whether a text has these words, other than straight after "not". A date may be in either order."""
+    wanted = _ARTICLE.sub("", bare(wanted))
     text = spaced(text)
-    return [place for place in places_of(wanted, text) if not _DENIAL.search(text[max(0, place - 30) : place].lower())]
+    return _holds(text, wanted) or _holds(_month_first(text), _month_first(wanted))
+
+
+def is_denied(text: str, place: int) -> bool:
+    return bool(_DENIAL.search(text[max(0, place - _LONGEST_DENIAL) : place]))
+
+
+def _holds(text: str, wanted: str) -> bool:
+    return any(not is_denied(text, place) for place in places_of(wanted, text))
+
+
+def _month_first(text: str) -> str:
+    """Writes "7th of March, 1973" as "March 7 1973". Other commas between words go too."""
+    text = re.sub(r"(?<=\d)(?:st|nd|rd|th)\b|,(?= )", "", text)
+    return _DAY_FIRST.sub(r"\2 \1", text)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from harness.metrics import BUILT_IN
+from harness.metrics.benchmarks import BY_TASK
 from harness.metrics.marks import is_markable
 from harness.metrics.requested import ACCURACY
 from harness.metrics.samples import is_sample_metric
@@ -23,7 +24,8 @@ def why_unfit(name: str, measured: Sequence[RunMetrics]) -> str | None:
     needs_references = (
         name == ACCURACY or is_sample_metric(name) or (name in BUILT_IN and BUILT_IN[name].needs_references)
     )
-    if not needs_references or name in measured[0].replaced:
+    # A benchmark's own score has values only on that benchmark's prompts.
+    if not needs_references or name in BY_TASK or name in measured[0].replaced:
         return None
     runs = {metrics.run.manifest.prompts_sha256: metrics.run for metrics in measured if metrics.run.turns}
     turns = [turn for run in runs.values() for turn in run.turns if turn.references]
@@ -31,7 +33,7 @@ def why_unfit(name: str, measured: Sequence[RunMetrics]) -> str | None:
         return None
     if all(map(_is_of_mt_bench, turns)):
         return "MT-Bench is scored by a judge, and its references are only hints for that judge"
-    short = sum(is_markable(turn.references) for turn in turns) / len(turns)
+    short = sum(is_markable(turn.references, turn.prompt) for turn in turns) / len(turns)
     if name not in _OVERLAPS:
         is_mostly_long = short < _FEWEST_MARKED and name not in ("f1", "exact_match")
         return f"only {short:.0%} of the references are short enough to mark" if is_mostly_long else None
@@ -39,7 +41,15 @@ def why_unfit(name: str, measured: Sequence[RunMetrics]) -> str | None:
         return f"{short:.0%} of the references are short, and it puts a brief wrong answer above a wordy right one"
     if 2 * sum(bool(_CODE.search(turn.references[0])) for turn in turns) > len(turns):
         return "the references are code, which can be right in other words"
+    if 2 * sum(_is_list(turn.references[0]) for turn in turns) > len(turns):
+        return "the references are lists and not sentences, and it gives a wrong list nearly the score of the right one"
     return None
+
+
+def _is_list(reference: str) -> bool:
+    """Tells whether a text has neither a capital letter nor a sentence's end. Scripts without case do not count."""
+    is_lower_case = all(character.islower() for character in reference if character.isalpha())
+    return is_lower_case and not re.search(r"[.!?](?!\w)", reference)
 
 
 def _is_of_mt_bench(turn: TurnRecord) -> bool:
