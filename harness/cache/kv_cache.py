@@ -22,6 +22,7 @@ class Cache(ABC):
         self.rewindable_from = UNBOUNDED
         self.prompts: Sequence[PromptSpan] = ()  # of each turn so far
         self.compressed_bytes: int | None = None  # its size just after this turn's compression
+        self.has_flat_pyramid = False  # a compression under allocation=pyramid gave all layers the same budget
 
     @property
     def tokens(self) -> int:

@@ -232,6 +232,12 @@ class Dialogue:
                 f"Warning: the tokenizer of {rules.settings.model.name} has no tokens for some characters of a prompt, "
                 f"and the model sees {rules.checkpoint.tokenizer.unk_token} in their place."
             )
+        if job.cache.has_flat_pyramid:
+            yield (
+                "Warning: under cache.allocation=pyramid, all layers got the same budget for some prompts, since "
+                "the last layer's share was below what the method always keeps, such as its window or sinks. "
+                "For a pyramid, keep more tokens or make that part smaller."
+            )
         if job.finish_reason == "length" and not job.response_ids:
             yield (
                 f"Warning: a context already reaches sampling.max_length={rules.settings.sampling.max_length}, "

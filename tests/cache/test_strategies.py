@@ -86,7 +86,7 @@ def exactly_projected(head_dim):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bits", [8, 4, 2])
 @settings(max_examples=4)
 @given(st.data(), st.sampled_from([1, 1, 2, 7, 33, 80]), st.sampled_from([64, 24]))
 def test_a_quantised_cache_equals_its_naive_version(kind, bits, data, chunk_size, head_dim):
@@ -115,7 +115,7 @@ def test_a_cache_that_evicts_nothing_gives_what_full_gives(kind):
     assert (store.evicted, store.peak_bytes) == (0, fed_cache(backend, Full(), 7)[0].peak_bytes)
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bits", [8, 4, 2])
 def test_quantised_bytes_are_packed_and_count_the_scales(bits):
     _, backend = pair(head_dim=64)
     full = fed_cache(backend, Full(bits=bits), 7, IDS[:65])[0]

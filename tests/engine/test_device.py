@@ -5,7 +5,19 @@ from functools import cache
 import pytest
 import torch
 
-from harness.cache import H2O, STRATEGIES, Full, Recompute, Sink, SnapKV
+from harness.cache import (
+    H2O,
+    STRATEGIES,
+    TOVA,
+    ExpectedAttention,
+    Full,
+    KeyDiff,
+    KVzip,
+    PyramidKV,
+    Recompute,
+    Sink,
+    SnapKV,
+)
 from harness.cache.paged import attention
 from harness.engine.accounting import Finished
 from harness.engine.backends.base import Feed
@@ -64,9 +76,10 @@ def answers(engine):
     return [event.job.stream for event in engine.events() if isinstance(event, Finished)]
 
 
-def step_costs(device, engine, steps):
-    """The mean of the operations, and the most waits, over the steps after the prefill."""
-    engine.step()
+def step_costs(device, engine, steps, skipped=1):
+    """The mean of the operations, and the most waits, over the steps after the first `skipped`."""
+    for _ in range(skipped):
+        engine.step()
     before, waits = device.operations, []
     for _ in range(steps):
         device.waits = 0
@@ -94,9 +107,43 @@ def test_the_simulation_refuses_mixed_tensors_and_counts_waits(device):
 @pytest.mark.parametrize("strategy", BUILT_IN, ids=label)
 def test_sixteen_rows_take_hardly_more_operations_than_two_and_two_waits_at_most(device, strategy):
     backend = device.backend_for(model())
-    few, many = (step_costs(device, engine_with(backend, strategy, rows, 34), 32) for rows in (2, 16))
+    skipped = 2 if strategy.retention().compressor else 1  # the step after the prefill compresses
+    few, many = (
+        step_costs(device, engine_with(backend, strategy, rows, 33 + skipped), 32, skipped) for rows in (2, 16)
+    )
     assert many[0] <= 1.25 * few[0]
     assert max(few[1], many[1]) == (2 if strategy.retention().bits and not isinstance(strategy, Full) else 1)
+
+
+def compression_costs(device, strategy, rows, layers):
+    """The operations and waits of the step that compresses every row's prompt, and then picks a token."""
+    engine = engine_with(device.backend_for(model(num_hidden_layers=layers)), strategy, rows, 3)
+    return step_costs(device, engine, 1)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "waits_a_row"),
+    [
+        *((kind(budget=16, schedule="after_prompt"), 0) for kind in (Sink, H2O, TOVA, KeyDiff, ExpectedAttention)),
+        (PyramidKV(budget=16, window=1), 0),
+        (H2O(budget=16, schedule="while_decoding"), 0),
+        (KVzip(budget=16), 1),  # the host has to know how many pages each head needs
+        (KeyDiff(budget=16, allocation="heads"), 1),
+        (KeyDiff(budget=16, bits=4), 1),  # and which scales are still in use
+        (KeyDiff(budget=16, allocation="global", bits=4), 2),
+    ],
+    ids=lambda given: given if isinstance(given, int) else f"{label(given)}-{given.allocation}-{given.schedule}",
+)
+def test_a_compression_s_waits_do_not_grow_with_the_layers(device, strategy, waits_a_row):
+    for rows, layers in ((1, 2), (3, 4)):
+        assert compression_costs(device, strategy, rows, layers)[1] == 1 + rows * waits_a_row
+
+
+@pytest.mark.parametrize(("bits", "waits"), [(None, 1), (8, 2)])
+def test_snapkv_s_own_settings_compress_all_rows_at_once(device, bits, waits):
+    few, many = (compression_costs(device, SnapKV(budget=16, bits=bits), rows, 2) for rows in (2, 12))
+    assert many[0] <= 1.25 * few[0]
+    assert (few[1], many[1]) == (waits, waits)
 
 
 def test_beams_are_ranked_with_one_wait(device):

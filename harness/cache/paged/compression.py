@@ -12,8 +12,8 @@ from harness.cache.paged.allocation import kept_by_head, kept_over_all
 from harness.cache.paged.eviction import checked_scores
 from harness.cache.paged.group_closing import recount_codes
 from harness.cache.paged.held_prompt import GroupView, HeldPrompt, Replay
-from harness.cache.paged.page_tables import PagedCache
-from harness.cache.strategies.base import LAST_ATTENTION, TOTAL_ATTENTION
+from harness.cache.paged.page_tables import PagedCache, take_slots
+from harness.cache.strategies.base import LAST_ATTENTION
 from harness.cache.strategies.evicting import Evicting
 from harness.device.transfer import Integers, upload
 from harness.errors import InputError
@@ -38,7 +38,10 @@ def compress(cache: PagedCache, replay: Replay) -> None:
     views = [GroupView(cache, group) for group in cache.groups]
     budget = strategy._kept_of(cache.length)
     by_group = [[_ranked(strategy, view, prompt) for prompt in view.prompts(budget, replay)] for view in views]
-    counts = iter(_allocate(strategy, cache, [layer for layers in by_group for layer in layers]))
+    all_layers = [layer for layers in by_group for layer in layers]
+    counts = iter(_allocate(strategy, cache, all_layers))
+    if strategy._setting("allocation") == "pyramid" and budget < cache.length:
+        cache.has_flat_pyramid |= len({int(layer.budgets.sum()) for layer in all_layers}) == 1
     for view, layers in zip(views, by_group, strict=True):
         kept = np.stack([next(counts) for _ in layers])
         _keep(view, layers, kept)
@@ -115,11 +118,9 @@ def _keep(view: GroupView, layers: Sequence[_Ranked], kept: Integers) -> None:
     is_surplus = torch.arange(most, device=device) >= upload(kept[..., None], device)
     places = best.masked_fill(is_surplus, view.slots.shape[2] - 1).sort(dim=2).values
     statistics: dict[str, Tensor | int] = {}
-    if view.cache.retention.voters:
-        statistics[TOTAL_ATTENTION] = 0  # each prompt has a vote of its own
     if layers[0].last_attention is not None:
         drawn = torch.stack([layer.last_attention for layer in layers if layer.last_attention is not None])
         statistics[LAST_ATTENTION] = drawn.gather(2, places).flatten(1)
-    view.group.take_slots(view.group, view.slots.gather(2, places), kept, statistics)
+    take_slots([view.group], [view.group], view.slots.gather(2, places)[:, None], kept[:, None], statistics)
     if view.group.pool.bits:
-        recount_codes(view.group, view.cache.open_from)
+        recount_codes([view.group], [view.cache.open_from])

@@ -52,16 +52,25 @@ def close_groups(groups: Sequence[GroupCache], lengths: Integers) -> None:
     pool.slots.write_metadata(slots.flatten(1), {KEY_SCALE_PAGES: scale_pages.expand_as(slots).flatten(1)})
 
     if not is_whole:
-        _free_unused_scales(groups, table)
+        # Only the device knows which groups still have a token, so this waits for it.
+        in_use = pool.slots.read_metadata([KEY_SCALE_PAGES], table)[KEY_SCALE_PAGES].cpu().numpy()
+        _free_unused_scales(groups, in_use)
     for group in groups:
         _count_bytes(group, int(group.held.sum()))
 
 
-def recount_codes(group: GroupCache, open_from: int) -> None:
-    """Frees the scales that a compression has left without a token, and counts the codes that are left."""
-    _free_unused_scales([group], group.slots.ids[:, None])
-    positions = group.pool.slots.read_metadata([POSITIONS], group.slots.ids)[POSITIONS]
-    _count_bytes(group, int(((positions >= 0) & (positions < open_from)).sum()))
+def recount_codes(groups: Sequence[GroupCache], open_from: Sequence[int]) -> None:
+    """Frees the scales that a compression has left without a token, and counts the codes that are left.
+
+    Only the device knows which tokens stayed, so this waits for it once.
+    """
+    table = stack_tables([group.slots for group in groups])
+    metadata = groups[0].pool.slots.read_metadata([POSITIONS, KEY_SCALE_PAGES], table)
+    positions, in_use = torch.stack([metadata[POSITIONS], metadata[KEY_SCALE_PAGES]]).cpu().numpy()
+    _free_unused_scales(groups, in_use)
+    is_closed = (positions >= 0) & (positions < np.array(open_from)[:, None, None])
+    for row, group in enumerate(groups):
+        _count_bytes(group, int(is_closed[:, row].sum()))
 
 
 def _count_bytes(group: GroupCache, closed_tokens: int) -> None:
@@ -94,13 +103,9 @@ def _write_slots(by_layer: Sequence[Tensor], slots: Tensor, contents: Tensor) ->
         tensor.flatten(0, 1).index_copy_(0, own_slots, content)
 
 
-def _free_unused_scales(groups: Sequence[GroupCache], table: Integers) -> None:
-    """Frees the scales of groups that have been evicted whole.
-
-    Only the device knows which groups still have a token, so this waits for it.
-    """
+def _free_unused_scales(groups: Sequence[GroupCache], in_use: Integers) -> None:
+    """Frees the scales of groups that have been evicted whole. `in_use` has each slot's page of scales."""
     pool = groups[0].pool
-    in_use = pool.slots.read_metadata([KEY_SCALE_PAGES], table)[KEY_SCALE_PAGES].cpu().numpy()
     offsets = pool.scales.layer_offsets(3)
     for row, group in enumerate(groups):
         ids = group.scales.ids

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from harness.cache.kv_cache import Cache
-from harness.cache.paged.allocator import SCRATCH_PAGE, PageTable, make_writable
+from harness.cache.paged.allocator import SCRATCH_PAGE, PageTable, make_writable, stack_tables
 from harness.cache.paged.eviction import NEVER
 from harness.cache.paged.pool import PAGE, POSITIONS, KVPool, pages_for, slots_in_pool
 from harness.cache.paged.query_log import QueryLog
@@ -42,33 +42,11 @@ class GroupCache:
         """Sets the most tokens that each head holds. A head whose tokens have gone round must be put in order first."""
         self.capacity = self._sinks + np.clip(limits - self._sinks, 1, self.pool.layers.windows[:, None])
 
-    def take_slots(
-        self, source: "GroupCache", slots: Tensor, counts: Integers, statistics: Mapping[str, Tensor | int]
-    ) -> None:
-        """Copies each head's first `counts` of the source's `slots` [layers, heads, most] into new pages, in order."""
-        pool = self.pool.slots
-        table = PageTable(pool, counts.shape[1])
-        pages = make_writable([table], np.zeros_like(counts[:, None]), pages_for(counts[:, None]))[:, 0]
-        numbers = np.arange(slots.shape[2])
-        places = pages[..., numbers // PAGE].astype(np.int64) * PAGE + numbers % PAGE
-        targets = upload(np.where(numbers < counts[..., None], places, SCRATCH_PAGE * PAGE), pool.device).flatten(1)
-        sources = slots_in_pool(upload(source.slots.ids, pool.device), slots).flatten(1)
-        theirs = source.pool.slots
-        for name, tensors in pool.states.items():
-            for layer, tensor in enumerate(tensors):
-                moved = theirs.states[name][layer].flatten(0, 1).index_select(0, sources[layer])
-                tensor.flatten(0, 1).index_copy_(0, targets[layer], moved)
-        shared = pool.metadata.keys() & theirs.metadata.keys()
-        metadata = {name: theirs.metadata[name].flatten(1).gather(1, sources) for name in shared}
-        pool.write_metadata(targets, {**dict.fromkeys(pool.metadata, 0), **metadata, **statistics})
-        self.slots = table
-        self.written = counts
-
     def take_in_order(self, source: "GroupCache") -> None:
         """Copies all of the source's tokens, oldest first."""
         positions = source.pool.slots.read_metadata([POSITIONS], source.slots.ids)[POSITIONS]
         by_age = positions.masked_fill(positions < 0, NEVER).argsort(dim=2)
-        self.take_slots(source, by_age[:, :, : source.held.max()], source.held, {})
+        take_slots([self], [source], by_age[:, None, :, : source.held.max()], source.held[:, None], {})
 
     @property
     def held(self) -> Integers:
@@ -102,6 +80,36 @@ class GroupCache:
         return forked
 
 
+def take_slots(
+    groups: Sequence[GroupCache],
+    sources: Sequence[GroupCache],
+    slots: Tensor,
+    counts: Integers,
+    statistics: Mapping[str, Tensor | int],
+) -> None:
+    """Copies each head's first `counts` of the sources' `slots` [layers, rows, heads, most] into new pages."""
+    pool = groups[0].pool.slots
+    source_pool = sources[0].pool.slots
+    tables = [PageTable(pool, counts.shape[2]) for _ in groups]
+    pages = make_writable(tables, np.zeros_like(counts), pages_for(counts))
+    numbers = np.arange(slots.shape[3])
+    places = pages[..., numbers // PAGE].astype(np.int64) * PAGE + numbers % PAGE
+    to_slots = upload(np.where(numbers < counts[..., None], places, SCRATCH_PAGE * PAGE), pool.device).flatten(1)
+    source_table = upload(stack_tables([source.slots for source in sources]), pool.device)
+    from_slots = slots_in_pool(source_table, slots).flatten(1)
+    for name, tensors in pool.states.items():
+        for target, source, to_layer, from_layer in zip(
+            tensors, source_pool.states[name], to_slots, from_slots, strict=True
+        ):
+            target.flatten(0, 1).index_copy_(0, to_layer, source.flatten(0, 1).index_select(0, from_layer))
+    copied = (pool.metadata.keys() & source_pool.metadata.keys()) - statistics.keys()
+    metadata = {name: source_pool.metadata[name].flatten(1).gather(1, from_slots) for name in copied}
+    pool.write_metadata(to_slots, {**dict.fromkeys(pool.metadata, 0), **metadata, **statistics})
+    for row, (group, table) in enumerate(zip(groups, tables, strict=True)):
+        group.slots = table
+        group.written = counts[:, row]
+
+
 def _budgets(pool: KVPool, retention: Retention) -> Integers:
     layers = pool.layers
     budget = (retention.compressor or retention).budget
@@ -123,9 +131,10 @@ class PagedCache(Cache):
         super().__init__(retention)
         self.groups = [GroupCache(pool, retention) for pool in pools]
         # Equal for caches that can attend in one batch. A user's strategy need not be hashable.
-        self.kind = (*map(id, pools), retention.sinks, type(retention.scorer), repr(retention.scorer))
+        self.kind: Hashable = (*map(id, pools), retention.sinks, type(retention.scorer), repr(retention.scorer))
         self.query_log: QueryLog | None = None
         self.replays: dict[Hashable, Sequence[Tensor]] = {}  # shared by the forks of one prefill
+        self._replays_until = 0  # a fork that is fed beyond this length has a prompt of its own
         self.holds_budget = False  # under while_decoding: from a prompt's compression to the next prompt
         self.open_from = 0  # where it is quantised, the position of the first token that has no codes yet
         self._sizes: dict[int, int] = {}  # by the length, over the last step
@@ -199,6 +208,7 @@ class PagedCache(Cache):
         self.groups = [group.take_over(theirs) for group, theirs in zip(self.groups, other.groups, strict=True)]
         self.query_log = other.query_log and other.query_log.fork()
         self.replays = other.replays
+        self._replays_until = other.length + 1  # each fork feeds a shared prompt's last token itself
         self.holds_budget = other.holds_budget
         self.length = other.length
         self.open_from = other.open_from
@@ -212,6 +222,11 @@ class PagedCache(Cache):
             snapshot._snapshots = {}
             self._snapshots[self.length] = snapshot
         self._sizes = {}
+
+    def prompt_to_compress(self) -> PromptSpan | None:
+        """Gives the prompt that has just been read, if it has to be compressed before another token comes."""
+        prompt = self.next_compressed_prompt(after=self.length - 1)
+        return prompt if prompt is not None and self.compressed_at(prompt) == self.length else None
 
     def next_compressed_prompt(self, after: int) -> PromptSpan | None:
         """Gives the first prompt that has to be compressed at a length above `after`."""
@@ -240,7 +255,10 @@ class PagedCache(Cache):
             self.compressed_bytes = int(self._growth(np.zeros(1, int))[1][0])
 
     def open_for_prompt(self) -> None:
-        """Lifts the budget of while_decoding, since a prompt is read exactly."""
+        """Lifts the budget of while_decoding if a prompt begins here, since a prompt is read exactly."""
+        prompt = self.next_compressed_prompt(after=self.length) if self.holds_budget else None
+        if prompt is None or prompt.start > self.length:
+            return
         for group in self.groups:
             group.take_in_order(group)
             group.hold_to(np.full_like(group.budgets, UNBOUNDED))
@@ -256,6 +274,8 @@ class PagedCache(Cache):
         tokens, sizes = self._growth(np.arange(1, count + 1))
         self._sizes.update(zip(lengths, sizes.tolist(), strict=True))
         self.length += count
+        if self.length > self._replays_until:  # or a system prompt's cache would hold the replay of every context
+            self.replays = {}
         for group in self.groups:
             group.written = group.written + count
         # A resumed conversation feeds its earlier turns again, and their peaks are not this turn's.

@@ -73,7 +73,7 @@ class Retention:
     def schedule(self) -> str:
         return self.compressor._schedule() if self.compressor else "every_token"
 
-    @property
+    @cached_property
     def voters(self) -> int:
         """The last queries of a prompt whose attention is summed while it is read, where that is not all of them."""
         return self.compressor._voters() if self.compressor else 0

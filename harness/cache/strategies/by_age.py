@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 class ByAge(Evicting):
     _allocations = BY_LAYER  # all heads score alike
+    _keeps_older_of_equals = True  # of the sinks, where a ratio leaves room for only some
 
     positions: Positions = "cache"
 
@@ -44,6 +45,10 @@ class ByAge(Evicting):
 
     def _always_kept(self, prompt: "HeldPrompt") -> int:
         return self._sinks() + 1
+
+    def _layer_budget(self, prompt: "HeldPrompt") -> int:
+        # While it decodes, a head's first slots are never overwritten, so they must be the sinks.
+        return max(self._allotted(prompt), self.retention().sinks + 1)
 
     def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor":
         return prompt.positions.float().masked_fill(prompt.positions < self._sinks(), math.inf)

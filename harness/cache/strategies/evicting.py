@@ -89,6 +89,10 @@ class Evicting(Stored):
     def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor": ...
 
     def _layer_budget(self, prompt: "HeldPrompt") -> int | Sequence[int]:
+        return self._allotted(prompt)
+
+    def _allotted(self, prompt: "HeldPrompt") -> int:
+        """Gives the tokens that the allocation leaves each head of this layer, on average."""
         if self._setting("allocation") != "pyramid" or prompt.layers == 1 or prompt.budget >= prompt.tokens:
             return prompt.budget
         ratio = self._setting("ratio")
@@ -97,7 +101,7 @@ class Evicting(Stored):
         last = 2 * mean - first
         if not first >= last >= self._always_kept(prompt):
             return max(1, round(mean))
-        return int(round(first - prompt.layer * (first - last) / (prompt.layers - 1)))
+        return round(first - prompt.layer * (first - last) / (prompt.layers - 1))
 
 
 class PromptScored(Evicting):
@@ -117,7 +121,7 @@ class PromptScored(Evicting):
 
     def layer_budget(self, prompt: "HeldPrompt") -> int | Sequence[int]:
         """Gives the tokens that each head of this layer keeps, or a number for each head."""
-        return super()._layer_budget(prompt)
+        return self._allotted(prompt)
 
     def retention(self) -> Retention:
         return Retention(bits=self.bits, compressor=self)

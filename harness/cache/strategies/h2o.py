@@ -8,7 +8,6 @@ from pydantic import model_validator
 from harness.cache.strategies.base import TOTAL_ATTENTION
 from harness.cache.strategies.scored import BatchScored
 from harness.schema import Positive
-from harness.user_code import is_user_code
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,11 +35,10 @@ class H2O(BatchScored):
         return held.total_attention.masked_fill(held.positions > held.position - (self.recent or half), math.inf)
 
     def _always_kept(self, prompt: "HeldPrompt") -> int:
-        return self.recent or max(1, prompt.budget // 2)
+        return self.recent or 1
 
     def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor":
-        if is_user_code(self.target()):  # a subclass may score in its own way
+        if type(self).score_batch is not H2O.score_batch or not self._is_batched():  # a subclass scores in its own way
             return super()._score_prompt(prompt)
-        return prompt.total_attention.masked_fill(
-            prompt.positions >= prompt.tokens - self._always_kept(prompt), math.inf
-        )
+        recent = self.recent or max(1, self._allotted(prompt) // 2)
+        return prompt.total_attention.masked_fill(prompt.positions >= prompt.tokens - recent, math.inf)

@@ -46,7 +46,7 @@ class SnapKV(PromptScored):
         from torch.nn.functional import avg_pool1d, max_pool1d
 
         window = self._always_kept(prompt)
-        votes = prompt.total_attention.clone() if self._voters() else prompt.attention(window).mean(dim=(1, 2))
+        votes = prompt.attention(window).mean(dim=(1, 2))
         votes[:, -window:] = 0
         pool = max_pool1d if self.pool == "max" else avg_pool1d
         scores: Tensor = pool(votes, self.pooling, stride=1, padding=self.pooling // 2)
@@ -62,4 +62,5 @@ class SnapKV(PromptScored):
     def _voters(self) -> int:
         """The first release summed the votes while it read the prompt. With its settings, that keeps its tokens."""
         released = (self.schedule, self.ratio, self.allocation, self.pool) == ("after_prompt", None, "uniform", "max")
-        return self.observed if released else 0
+        is_ours = all(getattr(type(self), name) is getattr(SnapKV, name) for name in ("score", "reads", "layer_budget"))
+        return self.observed if released and is_ours else 0

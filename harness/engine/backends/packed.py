@@ -1,6 +1,6 @@
 """The main back end: a batch's tokens go through the model as one sequence, and attend over the paged cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakValueDictionary
@@ -19,6 +19,7 @@ from harness.cache.paged.layers import LayerSpec, group_layers
 from harness.cache.paged.page_tables import PagedCache
 from harness.cache.paged.pool import KVPool
 from harness.cache.paged.replay import Replayer
+from harness.cache.paged.vote_compression import compress_by_votes
 from harness.device.transfer import Integers, upload
 from harness.engine.backends.attention_hook import forward_with
 from harness.engine.backends.base import Backend, Feed, input_device
@@ -92,23 +93,24 @@ class PackedBackend(Backend):
             cache.begin_step()
         while any(cache.length < feed.stop for cache, feed in by_cache.items()):
             stops = {cache: feed.stop for cache, feed in by_cache.items() if cache.length < feed.stop}
-            for cache in stops:
-                if cache.retention.compressor:
-                    self._follow_schedule(cache, by_cache[cache].stream)
+            self._follow_schedules({cache: by_cache[cache].stream for cache in stops if cache.retention.compressor})
             forward_pass = ForwardPass(stops, self._attention, pads_rows=self.graphs is not None)
             logits = self._run(forward_pass, [by_cache[chunk.cache] for chunk in forward_pass.chunks])
             for chunk, rows in zip(forward_pass.chunks, logits, strict=True):
                 parts[chunk.cache].append(rows)
         return [rows[0] if len(rows) == 1 else torch.cat(rows) for rows in parts.values()]
 
-    def _follow_schedule(self, cache: PagedCache, stream: Sequence[int]) -> None:
-        """Compresses a prompt that has just been read, or makes room for the next. Both wait until a token comes."""
-        prompt = cache.next_compressed_prompt(after=cache.length - 1)
-        if prompt is not None and cache.compressed_at(prompt) == cache.length:
-            compress(cache, Replayer(cache, stream, prompt, self._feed_up_to, self.encode))
-            prompt = cache.next_compressed_prompt(after=cache.length)
-        if prompt is not None and cache.holds_budget and prompt.start <= cache.length:
+    def _follow_schedules(self, streams: Mapping[PagedCache, Sequence[int]]) -> None:
+        """Compresses the prompts that have just been read, and makes room for the next. Both wait for a token."""
+        voted = []
+        for cache, stream in streams.items():
+            prompt = cache.prompt_to_compress()
+            if prompt is not None and cache.retention.voters:
+                voted.append(cache)
+            elif prompt is not None:
+                compress(cache, Replayer(cache, stream, prompt, self._feed_up_to, self.encode))
             cache.open_for_prompt()
+        compress_by_votes(voted)
 
     def _feed_up_to(self, cache: PagedCache, stream: Sequence[int], stop: int) -> None:
         self.forward([Feed(cache, stream, stop, 0)])

@@ -1,0 +1,156 @@
+"""Scores, schedules and allocations as their papers tell them: a token at a time, in plain lists."""
+
+import math
+from collections import defaultdict
+
+import torch
+from torch.nn.functional import cosine_similarity, normalize
+from transformers.models.llama.modeling_llama import rotate_half
+
+from tests.cache.naive import Entry, NaiveCache
+
+UNSCORED = 4
+
+
+class NaiveSchedules(NaiveCache):
+    """For models without a sliding window. `prompts` are PromptSpans."""
+
+    def __init__(self, model, kind, prompts, schedule, allocation="uniform", ratio=None, **options):
+        super().__init__(model, kind, prompts=prompts, **options)
+        self.schedule, self.allocation, self.ratio = schedule, allocation, ratio
+        self.limits = None  # by layer and head, while it decodes
+        self.queries, self.unrotated = defaultdict(list), defaultdict(list)  # of this turn, by layer
+        for number, layer in enumerate(self.model.model.layers):
+            layer.self_attn.q_proj.register_forward_hook(
+                lambda module, inputs, output, number=number: self.unrotated[number].append(output[0, 0])
+            )
+        self.model.model.embed_tokens.register_forward_hook(lambda *_: self.before_token())
+
+    def before_token(self):
+        for prompt in self.prompts:
+            has_question = self.schedule == "before_question" and prompt.question_start
+            if self.position == (prompt.question_start if has_question else prompt.stop):
+                self.compress()
+            if self.position == prompt.start:
+                self.limits = None
+                self.queries.clear()
+                self.unrotated.clear()
+        for layer, heads in self.layers.items():
+            if self.bits and self.position % 32 == 0:
+                for head in heads:
+                    self.quantise([entry for entry in head if entry.position >= self.position - 32])
+            if self.limits:
+                scores = [self.decoding_scores(layer, number) for number in range(len(heads))]
+                for head, own, limit in zip(heads, scores, self.limits[layer], strict=True):
+                    if len(head) >= limit:
+                        del head[own.index(min(own))]
+
+    def attend(self, module, query, key, value, mask, scaling, **_):
+        self.scaling = scaling
+        heads = self.layers.setdefault(module.layer_idx, [[] for _ in key[0]])
+        groups = query[0, :, 0].chunk(len(heads))
+        self.queries[module.layer_idx].append((self.position, groups))
+        outputs = []
+        for head, queries, new_key, new_value in zip(heads, groups, key[0], value[0], strict=True):
+            head.append(Entry(self.position, new_key[0], new_value[0]))
+            weights = self.weights(head, queries, self.position)
+            outputs.append(weights @ torch.stack([entry.value for entry in head]))
+            for entry, weight in zip(head, weights.mean(0).tolist(), strict=True):
+                entry.total, entry.last = entry.total + weight, weight
+        return torch.cat(outputs)[None, None], None
+
+    def weights(self, head, queries, position):
+        scores = queries @ torch.stack([entry.key for entry in head]).T * self.scaling
+        return scores.masked_fill(torch.tensor([entry.position > position for entry in head]), -math.inf).softmax(-1)
+
+    def decoding_scores(self, layer, number, budget=None):
+        head = self.layers[layer][number]
+        keys = torch.stack([entry.key for entry in head])
+        if self.kind == "sink":
+            return [math.inf if entry.position < self.options["sinks"] else entry.position for entry in head]
+        if self.kind == "knorm":
+            return (-keys.norm(dim=1)).tolist()
+        if self.kind == "keydiff":
+            return (-cosine_similarity(keys, normalize(keys).mean(0, keepdim=True))).tolist()
+        if self.kind == "tova":
+            return torch.tensor([[entry.last for entry in other] for other in self.layers[layer]]).mean(0).tolist()
+        # H2O's recent half counts the coming token while it decodes.
+        first_recent = self.position - max(1, budget // 2) if budget else self.position - len(head) // 2 + 1
+        return [math.inf if entry.position >= first_recent else entry.total for entry in head]
+
+    def prompt_scores(self, layer, number, budget):
+        head = self.layers[layer][number]
+        if self.kind == "snapkv":
+            window, reach = self.options["window"], self.options["pooling"] // 2
+            drawn = [self.weights(head, groups[number], at).mean(0) for at, groups in self.queries[layer][-window:]]
+            votes = torch.stack(drawn).mean(0).tolist()[:-window]
+            means = [sum(votes[max(0, n - reach) : n + reach + 1]) / (2 * reach + 1) for n in range(len(votes))]
+            return means + [math.inf] * window
+        if self.kind == "expected_attention":
+            return self.expected_attention(layer, number)
+        scores = self.decoding_scores(layer, number, budget)
+        return [*scores[:-1], math.inf] if self.kind == "tova" else scores
+
+    def expected_attention(self, layer, number):
+        heads = self.layers[layer]
+        scored = [entry for entry in heads[number] if entry.position >= UNSCORED]
+        keys = torch.stack([entry.key for entry in scored])
+        dim = keys.shape[1]
+        asked = zip(self.queries[layer], self.unrotated[layer], strict=True)
+        queries = torch.stack([query.view(len(heads), -1, dim)[number] for (at, _), query in asked if at >= UNSCORED])
+        cos, sin = self.model.model.rotary_emb(keys, torch.arange(self.position, self.position + 512)[None])
+        attention = []
+        for own in queries.unbind(1):
+            turned = own * cos[0].mean(0) + rotate_half(own) * sin[0].mean(0)
+            spread = (keys @ turned.T.cov(correction=0) * keys).sum(1)
+            attention.append((keys @ turned.mean(0) / dim**0.5 + spread / (2 * dim)).softmax(0))
+        scores = torch.stack(attention).mean(0) * torch.stack([entry.value for entry in scored]).norm(dim=1)
+        return [math.inf] * (len(heads[number]) - len(scored)) + scores.tolist()
+
+    def layer_budgets(self):
+        tokens, layers = self.position, len(self.layers)
+        mean = self.budget if self.ratio is None else tokens * (1 - self.ratio)
+        fewest = self.options.get("window") or self.options.get("sinks", 0) + 1
+        fewest = UNSCORED if self.kind == "expected_attention" else fewest
+        if self.allocation != "pyramid" or mean >= tokens:
+            return [max(1, int(mean))] * layers
+        first = min(2 * mean - mean / 20, tokens - fewest)
+        last = 2 * mean - first
+        if not first >= last >= fewest:
+            return [round(mean)] * layers
+        return [round(first - layer * (first - last) / (layers - 1)) for layer in range(layers)]
+
+    def compress(self):
+        budgets = self.layer_budgets()
+        if self.kind == "sink" and self.schedule == "while_decoding":
+            budgets = [max(budget, self.options["sinks"] + 1) for budget in budgets]
+        ranked = {}  # each head's scores and entries, the best first
+        for layer, heads in self.layers.items():
+            for number, head in enumerate(heads):
+                scored = zip(self.prompt_scores(layer, number, budgets[layer]), head, strict=True)
+                ranked[layer, number] = sorted(scored, key=lambda pair: -pair[0])
+        counts = self.counts(ranked, budgets)
+        for (layer, number), scored in ranked.items():
+            kept = [entry for _, entry in scored[: counts[layer, number]]]
+            self.layers[layer][number] = sorted(kept, key=lambda entry: entry.position)
+        if self.schedule == "while_decoding":
+            self.limits = [[budget] * len(self.layers[0]) for budget in budgets]
+            if self.allocation in ("heads", "global"):
+                spare = max(0, (budgets[0] * len(counts) - sum(counts.values())) // len(counts))
+                self.limits = [[len(head) + spare for head in heads] for heads in self.layers.values()]
+
+    def counts(self, ranked, budgets):
+        if self.allocation in ("uniform", "pyramid"):
+            return {place: budgets[place[0]] for place in ranked}
+        places, safe, rivals = budgets[0] * len(ranked), 1, [list(ranked)]
+        if self.allocation == "heads":
+            places, safe = places // len(self.layers), max(1, int(0.2 * budgets[0]))
+            rivals = [[place for place in ranked if place[0] == layer] for layer in self.layers]
+        elif self.ratio is not None:
+            places = len(ranked) * self.position - int(len(ranked) * self.position * self.ratio)
+        counts = {place: min(safe, len(scored)) for place, scored in ranked.items()}
+        for heads in rivals:
+            others = sorted((-score, place) for place in heads for score, _ in ranked[place][safe:])
+            for _, place in others[: places - sum(counts[place] for place in heads)]:
+                counts[place] += 1
+        return counts

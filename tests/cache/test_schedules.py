@@ -1,0 +1,194 @@
+"""Scores, schedules and allocations over several turns, against naive versions."""
+
+import itertools
+from functools import cache
+
+import pytest
+import torch
+
+from harness.cache import H2O, TOVA, ExpectedAttention, Full, KeyDiff, KNorm, KVzip, Random, Reads, Sink, SnapKV
+from harness.cache.strategies.base import shared_retention
+from harness.engine.backends.base import Feed
+from harness.records import PromptSpan
+from tests.cache.naive_schedules import NaiveSchedules
+from tests.cache.test_strategies import exactly_projected
+from tests.driving import backend_for, feed
+from tests.models import VOCABULARY, random_ids, tiny_model
+
+# No token comes twice, since the first layer would give both the same key's length.
+IDS = (4 + torch.randperm(VOCABULARY - 4, generator=torch.Generator().manual_seed(0)))[:84].tolist()
+PROMPTS = [PromptSpan(0, 38, 31), PromptSpan(46, 49), PromptSpan(55, 75, 69)]
+METHODS = {
+    "sink": (Sink, {"sinks": 2}),
+    "tova": (TOVA, {}),
+    "h2o": (H2O, {}),
+    "knorm": (KNorm, {}),
+    "keydiff": (KeyDiff, {}),
+    "snapkv": (SnapKV, {"window": 4, "pooling": 3, "pool": "mean"}),
+    "expected_attention": (ExpectedAttention, {}),
+}
+SCHEDULES = ("while_decoding", "after_prompt", "before_question")
+ALLOCATIONS = ("uniform", "pyramid", "heads", "global")
+SERVED = [
+    (kind, schedule, allocation)
+    for (kind, (method, _)), schedule, allocation in itertools.product(METHODS.items(), SCHEDULES, ALLOCATIONS)
+    if schedule in method._schedules and allocation in method._allocations
+]
+SIZES = ({"ratio": 0.4}, {"budget": 22}, {"ratio": 0.6}, {"budget": 42}, {"ratio": 0.25})
+
+
+@cache
+def model(architecture="llama"):
+    return tiny_model(architecture, num_hidden_layers=3)
+
+
+@cache
+def backend(native=True, architecture="llama"):
+    return backend_for(model(architecture), native)
+
+
+def new_cache(own, strategy, prompts=PROMPTS):
+    store = own.new_cache(strategy.retention())
+    store.prompts = prompts
+    return store
+
+
+def assert_close(actual, expected, atol=5e-4):
+    torch.testing.assert_close(actual, expected, atol=atol, rtol=0)
+
+
+def assert_as_naive(stock, backends, kind, atol=5e-4, **settings):
+    method, options = METHODS[kind]
+    naive = NaiveSchedules(stock, kind, PROMPTS, **options, **settings)
+    expected = naive.logits(IDS)
+    for own, chunk_size in itertools.product(backends, (3, 84)):
+        store = new_cache(own, method(**options, **settings))
+        # Of three tokens, the last goes alone, as in a decode step.
+        stops = [stop for stop in range(1, 85) if stop % chunk_size in (0, 2)]
+        logits = torch.cat([feed(own, store, IDS[:stop], chunk_size) for stop in stops])
+        assert_close(logits, expected, atol)
+        assert store.groups[0].held.ravel().tolist() == list(map(len, naive.held()))
+    return naive
+
+
+@pytest.mark.parametrize(("kind", "schedule", "allocation"), SERVED)
+def test_three_turns_equal_the_naive_version(kind, schedule, allocation):
+    number = SERVED.index((kind, schedule, allocation))
+    size = {"ratio": 0.25} if allocation == "pyramid" else SIZES[number % len(SIZES)]
+    backends = [backend(native=True), backend(native=False)]
+    naive = assert_as_naive(model(), backends, kind, schedule=schedule, allocation=allocation, **size)
+    counts = set(map(len, naive.held()))
+    assert min(counts) < len(IDS)
+    assert (len(counts) == 1) == (allocation == "uniform")
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_ratio_may_leave_fewer_tokens_than_the_sinks(schedule):
+    assert_as_naive(model(), [backend()], "sink", schedule=schedule, ratio=0.97)
+
+
+@pytest.mark.parametrize(
+    ("kind", "schedule", "allocation", "bits"),
+    [
+        ("sink", "while_decoding", "uniform", 2),
+        ("tova", "while_decoding", "uniform", 8),
+        ("h2o", "while_decoding", "heads", 4),
+        ("keydiff", "while_decoding", "global", 2),
+        ("keydiff", "before_question", "heads", 4),
+        ("snapkv", "after_prompt", "heads", 2),
+        ("expected_attention", "before_question", "global", 8),
+    ],
+)
+def test_quantisation_goes_on_top(kind, schedule, allocation, bits):
+    stock, backends = exactly_projected(64)
+    assert_as_naive(stock, backends, kind, 2e-3, schedule=schedule, allocation=allocation, ratio=0.5, bits=bits)
+
+
+MIXED = [
+    Sink(ratio=0.5, schedule="while_decoding"),
+    TOVA(budget=20, schedule="while_decoding", allocation="pyramid"),
+    H2O(ratio=0.5, schedule="while_decoding", allocation="global"),
+    H2O(ratio=0.3, schedule="before_question"),
+    Random(ratio=0.5, schedule="while_decoding", allocation="heads"),
+    KeyDiff(ratio=0.5, schedule="while_decoding", allocation="heads"),
+    SnapKV(ratio=0.5, window=4, pool="mean", allocation="heads"),
+    ExpectedAttention(ratio=0.5, schedule="before_question"),
+    KVzip(ratio=0.5, schedule="before_question"),
+    KVzip(ratio=0.25, schedule="before_question", allocation="uniform"),
+]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+@torch.inference_mode()
+def test_a_ragged_batch_from_one_prefill_equals_each_row_alone(architecture):
+    own = backend(architecture=architecture)
+    prefill = own.new_cache(shared_retention([strategy.retention() for strategy in MIXED]))
+    feed(own, prefill, IDS[:31], 9)
+    rows = [(strategy, size) for strategy in MIXED for size in (1, 5)]
+    stores = [new_cache(own, strategy) for strategy, _ in rows]
+    logits = {store: [] for store in stores}
+    for store in stores:
+        store.copy_from(prefill)
+    while feeds := [
+        Feed(store, IDS, stop := min(store.length + size, len(IDS)), stop - store.length)
+        for store, (_, size) in zip(stores, rows, strict=True)
+        if store.length < len(IDS)
+    ]:
+        for fed, found in zip(feeds, own.forward(feeds), strict=True):
+            logits[fed.cache].append(found)
+    alone = {strategy: feed(own, new_cache(own, strategy), IDS, 84)[31:] for strategy in MIXED}
+    for store, (strategy, _) in zip(stores, rows, strict=True):
+        assert (torch.cat(logits[store]) - alone[strategy]).abs().max() < 5e-4, strategy
+
+
+@pytest.mark.parametrize("strategy", MIXED[:-1], ids=lambda strategy: type(strategy).__name__)
+def test_a_rewind_takes_back_a_compression(strategy):
+    store = new_cache(backend(), strategy)
+    feed(backend(), store, IDS[:38], 38)
+    store.rewindable_from = 38
+    feed(backend(), store, IDS[:38] + random_ids(4, seed=1), 1)
+    store.rewind(38)
+    store.open_turn(len(IDS))
+    assert_close(feed(backend(), store, IDS, 7), feed(backend(), new_cache(backend(), strategy), IDS, 7)[38:])
+
+
+def test_a_common_prefix_does_not_hold_the_replays_of_the_contexts_after_it():
+    strategy = KVzip(ratio=0.5, schedule="before_question")
+    common = backend().new_cache(shared_retention([strategy.retention()]))
+    feed(backend(), common, IDS[:10], 10)
+    store = new_cache(backend(), strategy)
+    store.copy_from(common)
+    feed(backend(), store, IDS[:40], 40)
+    assert (store.evicted > 0, common.replays) == (True, {})
+
+
+def test_a_subclass_of_snapkv_is_scored_in_its_own_way():
+    class Newest(SnapKV):
+        def reads(self):
+            return Reads(queries=1)
+
+        def score(self, prompt):
+            return prompt.positions + 0 * prompt.attention().sum()
+
+    newest, window = Newest(budget=12), Sink(budget=12, sinks=0, schedule="after_prompt")
+    assert_close(*(feed(backend(), new_cache(backend(), strategy), IDS, 7) for strategy in (newest, window)))
+
+
+@pytest.mark.parametrize("allocation", ALLOCATIONS)
+def test_removing_half_leaves_at_most_six_tenths_of_the_full_cache_s_pages(allocation):
+    own = wide_backend()
+    ids = random_ids(4106)
+    stores = []
+    for strategy in (Full(), KeyDiff(ratio=0.5, allocation=allocation)):
+        stores.append(new_cache(own, strategy, [PromptSpan(0, 4096)]))
+        pool = stores[-1].groups[0].pool.slots
+        before = pool.pages_in_use
+        feed(own, stores[-1], ids, 512)
+    full, halved = stores
+    assert 0.5 <= halved.allocated_bytes / full.allocated_bytes <= 0.6
+    assert pool.pages_in_use - before <= 0.6 * before  # the other pages went back to the pool
+
+
+@cache
+def wide_backend():
+    return backend_for(tiny_model(head_dim=64, max_position_embeddings=8192))
