@@ -13,6 +13,7 @@ from harness.config.interpolation import interpolated
 from harness.config.merging import Layer, cell_count, cell_trees, narrowed, unswept, winners
 from harness.config.overrides import Axis, read_axis, read_flag, read_value, require_few_cells
 from harness.config.plugins import Plugins, choose_plugins, is_for_hydra
+from harness.config.saved_targets import use_saved_code
 from harness.config.trust import require_trust, require_trusted_plugins
 from harness.errors import InputError
 from harness.schema import Tree
@@ -122,7 +123,10 @@ def _expand(
 
 def _trusted_cells(cells: Sequence[Tree], layers: Sequence[Layer], trust_code: bool) -> list[Tree]:
     """Interpolates the cells, once it is clear that the user trusts the code that they name."""
-    if not trust_code:
+    if trust_code:
+        for cell in cells:
+            use_saved_code(cell, layers)
+    else:
         require_trust(layers, cells)
     resolved = list(map(interpolated, cells))
     if not trust_code:

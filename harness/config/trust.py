@@ -1,6 +1,7 @@
 """A config file is data: what would run code needs the user's word on the command line."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from harness.config.merging import Layer
 from harness.errors import InputError
@@ -8,6 +9,7 @@ from harness.schema import Tree
 from harness.settings import dotted
 from harness.settings.processors import PROCESSORS
 from harness.settings.validation import checked_metrics
+from harness.store.layout import CODE, run_of_config
 from harness.user_code import is_user_code
 
 
@@ -23,6 +25,7 @@ def require_trust(layers: Sequence[Layer], cells: Sequence[Tree]) -> None:
                 typed = f"{key}={'true' if value is True else value}"
                 raise InputError(
                     f"{source.file} sets {typed}, which runs code from outside the harness.\n"
+                    f"{_where_to_read(source.file) if runs_code is is_user_code else ''}"
                     f"If you trust that code, add --trust-code, or type {typed} yourself."
                 )
 
@@ -41,17 +44,25 @@ def require_trusted_plugins(layers: Sequence[Layer], cells: Sequence[Tree]) -> N
 
 
 def _require_typed(layers: Sequence[Layer], prefix: str, noun: str, targets: set[str]) -> None:
-    def named_by(layer: Layer) -> set[str]:
-        return {text for key, axis in layer.axes.items() if key.startswith(prefix) for text in _texts(axis.values)}
-
-    typed = {text for layer in layers if layer.file is None for text in named_by(layer)}
+    typed = {text for layer in layers if layer.file is None for text in texts_under(layer, prefix)}
     for layer in layers:
-        untrusted = sorted(filter(is_user_code, (named_by(layer) & targets) - typed))
+        untrusted = sorted(filter(is_user_code, (texts_under(layer, prefix) & targets) - typed))
         if layer.file is not None and untrusted:
             raise InputError(
                 f"{layer.file} names the {noun} {untrusted[0]}, which runs code from outside the harness.\n"
+                f"{_where_to_read(layer.file) if prefix != 'metrics' else ''}"
                 f"If you trust that code, add --trust-code. To go without it, add '{prefix}=[]'."
             )
+
+
+def texts_under(layer: Layer, prefix: str) -> set[str]:
+    """Gives every text in the values that a layer has for a key and those below it."""
+    return {text for key, axis in layer.axes.items() if key.startswith(prefix) for text in _texts(axis.values)}
+
+
+def _where_to_read(file: Path) -> str:
+    run = run_of_config(file)
+    return f"You can read the saved code in {run / CODE}\n" if run and (run / CODE).is_dir() else ""
 
 
 def _texts(value: object) -> Iterator[str]:

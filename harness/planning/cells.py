@@ -1,17 +1,20 @@
 """Gives each cell of a sweep the prompts that it selects. A saved run supplies its own copies. It needs no torch."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
 from harness.config.compose import Sweep
+from harness.planning.plugin_code import CodeReader
 from harness.prompts import read_source, select_prompts
 from harness.records import Prompt
 from harness.settings import PromptSettings, Settings, dotted
 from harness.settings.keys import FILE_KEYS, LATER_DEFAULTS, ORIGIN_KEYS
 from harness.store.layout import run_of_config
 from harness.store.saved_run import SavedRun, open_run
+from harness.user_code import Code
 
 _PROMPT_SOURCE = (*ORIGIN_KEYS, *FILE_KEYS)
 _TEMPLATE_FILE = ("template.kind", "template.path", "template.sha256")
@@ -25,6 +28,7 @@ class Cell:
     origin: SavedRun | None = None  # the saved run whose config it comes from
     template_source: str | None = None
     device_was_auto: bool = False  # so a machine that lacks the saved device may choose another
+    code: Mapping[str, Code] = field(default_factory=dict)  # of its plug-ins, by their keys
 
 
 class CellReader:
@@ -34,6 +38,7 @@ class CellReader:
         self._sweep = sweep
         self._named_keys = sweep.typed_keys | sweep.written_keys
         self._read_source = cache(read_source)
+        self._code = CodeReader()
         self._selected = cache(self._select)
         self._written = cache(lambda task, seed: task.prompts(seed))
         self._copies: dict[tuple[str, PromptSettings], tuple[Prompt, ...] | None] = {}
@@ -60,11 +65,12 @@ class CellReader:
         if settings.prompts.benchmark == "longbench" and "runner.on_overflow" not in self._named_keys:
             cutting = settings.runner.model_copy(update={"on_overflow": "cut_middle"})
             settings = settings if origin else settings.model_copy(update={"runner": cutting})
+        code = self._code.of(settings)
         if origin is None:
-            return Cell(settings, prompts)
+            return Cell(settings, prompts, code=code)
         same_template = _unchanged(_TEMPLATE_FILE if settings.template.path else _TOKENIZER, settings, origin)
         was_auto = origin.asked("model.device") == "auto" and "model.device" not in self._sweep.typed_keys
-        return Cell(settings, prompts, origin, origin.template_source() if same_template else None, was_auto)
+        return Cell(settings, prompts, origin, origin.template_source() if same_template else None, was_auto, code)
 
     def _with_limits(self, settings: Settings, prompts: tuple[Prompt, ...]) -> tuple[Settings, tuple[Prompt, ...]]:
         """Drops the prompts' own limits on their answers, where the user has set one for all."""

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from harness.cache import Strategy
-from harness.cache.registry import source_sha256
 from harness.errors import InputError
 from harness.models.sources import full_name
+from harness.planning.plugin_code import require_saved_strategy
 from harness.planning.run_ids import token_identity
 from harness.settings import Settings, dotted
 from harness.store.saved_run import SavedRun
+from harness.user_code import Code, plain_target
 from harness.wording import with_brackets
 
 # The keys that are resolved together, each with the keys whose asked values decided them.
@@ -36,7 +37,8 @@ class FolderConstraints:
         self._resolved: dict[tuple[Any, ...], dict[str, Any]] = {}
         self._content: dict[tuple[str, str], tuple[str, SavedRun]] = {}
         self._by_identity: dict[str, list[SavedRun]] = defaultdict(list)
-        self._strategies: dict[str, SavedRun] = {}
+        self._code: dict[str, tuple[str, SavedRun]] = {}  # by target
+        self._classes: dict[str, SavedRun] = {}  # the runs of an earlier release, which hashed only the class
         for run in saved:
             settings = run.settings
             if run.path.name != run.run_id:
@@ -50,12 +52,16 @@ class FolderConstraints:
                 if resolved and (fixes_files or keys != ("model.adapter_revisions",)):
                     question = (keys, *(_frozen(asked.get(key)) for key in deciding))
                     self._resolved.setdefault(question, {key: _frozen(settings.get(key)) for key in keys})
-            if fixes_files and run.manifest.strategy_sha256:
-                self._strategies.setdefault(settings["cache._target_"], run)
+            if fixes_files and run.manifest.strategy_sha256 and not run.manifest.code:
+                self._classes.setdefault(settings["cache._target_"], run)
             if fixes_files:
                 for place, (_, content) in _contents(settings).items():
                     self._content.setdefault(place, (content, run))
-            tokens = token_identity(settings, run.manifest.prompts_sha256, run.template_source())
+                for key, sha256 in run.manifest.code_hashes.items():
+                    self._code.setdefault(settings.get(f"{key}._target_", key), (sha256, run))
+            tokens = token_identity(
+                settings, run.manifest.prompts_sha256, run.template_source(), run.manifest.code_hashes
+            )
             self._by_identity[tokens].append(run)
 
     def applied(self, settings: Settings) -> Settings:
@@ -73,13 +79,21 @@ class FolderConstraints:
     def alike(self, token_identity: str) -> list[SavedRun]:
         return self._by_identity.get(token_identity, [])
 
-    def require_same_strategy(self, strategy: Strategy) -> None:
-        run = self._strategies.get(strategy.target())
-        if run is not None and source_sha256(strategy) not in (None, run.manifest.strategy_sha256):
-            raise InputError(
-                f"The code of {strategy.target()} has changed since its runs in {run.path.parent.parent} began. "
-                "Name a new out, or give the class another name."
-            )
+    def require_same_class(self, strategy: Strategy) -> None:
+        run = self._classes.get(plain_target(strategy.target()))
+        if run is not None:
+            require_saved_strategy(run, strategy)
+
+    def require_same_code(self, effective: Mapping[str, Any], code: Mapping[str, Code]) -> None:
+        for key, present in code.items():
+            target = effective[f"{key}._target_"]
+            saved, run = self._code.get(target, (present.sha256, None))
+            if run is not None and saved != present.sha256:
+                out = run.path.parent.parent
+                advice = "Name a new out, or give the class another name."
+                if present.files:
+                    advice += f" To finish those runs with the code that they saved: resume {out} --trust-code"
+                raise InputError(f"The code of {target} has changed since its runs in {out} began.\n{advice}")
 
     def require_same_content(self, effective: Mapping[str, Any]) -> None:
         """Refuses a file that has changed, or the tables would hold runs that look alike and are not."""

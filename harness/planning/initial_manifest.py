@@ -13,6 +13,7 @@ from harness.records import DrawKind
 from harness.settings.applicability import applicable
 from harness.store.journal import journal_sha256
 from harness.store.manifest import Manifest, RerunOf
+from harness.store.saved_code import SavedCode
 from harness.store.versions import versions
 
 
@@ -40,6 +41,7 @@ def initial_manifest(run: PlannedRun, index: int) -> Manifest:
         prompts_sha256=run.prompts_sha256,
         template_sha256=template.source and text_sha256(template.source),
         strategy_sha256=source_sha256(run.settings.cache),
+        code={key: SavedCode.of(code) for key, code in run.code.items()},
         settings=dict(run.effective),
         resolved_from=dict(run.resolved_from),
         rerun_of=rerun_of,

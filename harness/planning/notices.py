@@ -9,11 +9,13 @@ from harness.device.hardware import describe_hardware
 from harness.errors import InputError
 from harness.planning.cells import Cell
 from harness.planning.planner import Plan, PlannedRun
+from harness.planning.plugin_code import running_targets
 from harness.planning.resolution import unread_warnings
 from harness.settings import dotted
 from harness.settings.keys import BEAMS_ONLY, DEFAULTS, SAMPLING_ONLY
 from harness.settings.sampling import MT_BENCH, MT_BENCH_OTHERWISE, MT_BENCH_TEMPERATURES
 from harness.store.versions import environment_changes, versions
+from harness.user_code import copy_behind, edited_since_import, plain_target
 from harness.wording import counted, listed
 
 
@@ -50,6 +52,21 @@ def plan_notices(plan: Plan, cells: Sequence[Cell], sweep: Sweep) -> Iterator[st
         ):
             yield f"Warning: {model.name} is not the saved model: its files have another hash."
     yield from _unread_key_warnings(plan.runs, asked, named_keys)
+    yield from dict.fromkeys(notice for run in plan.runs for notice in _code_notices(run))
+
+
+def _code_notices(run: PlannedRun) -> Iterator[str]:
+    for key, target in running_targets(run.settings).items():
+        name = plain_target(target)
+        code = run.code[key]
+        if copy_behind(target):
+            yield f"{name} runs from its saved copy. To run a module of your own, type {key}._target_={name}"
+            continue
+        for file in edited_since_import(code):
+            yield f"Warning: {file} was edited after it was imported. The runs use the old code until you reload it."
+        saved = run.origin and run.origin.manifest.code.get(key)
+        if run.origin and saved and run.origin.settings.get(f"{key}._target_") == name and saved.sha256 != code.sha256:
+            yield f"Warning: the code of {name} has changed since the runs were saved."
 
 
 def _merged_cells(plan: Plan, asked: Sequence[Mapping[str, Any]]) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 from harness.device.hardware import has_device
 from harness.drivers.base import Driver
+from harness.errors import InputError
 from harness.files.text import text_sha256
 from harness.models.checkpoint import Checkpoint, open_checkpoint
 from harness.planning.cells import Cell
@@ -23,6 +24,7 @@ from harness.settings.keys import VARIANT_KEYS
 from harness.store.new_run import prompts_as_jsonl
 from harness.store.saved_run import SavedRun
 from harness.templates.plain import PLAIN_TEMPLATES
+from harness.user_code import Code
 from harness.wording import Note
 
 
@@ -37,6 +39,7 @@ class PlannedRun:
     prompts_sha256: str
     driver: Driver
     origin: SavedRun | None  # the saved run that it repeats
+    code: Mapping[str, Code]  # of its plug-ins, by their keys
 
     def is_same_variant(self, saved: SavedRun) -> bool:
         """Tells whether a saved run with the same tokens also has the same batch size, device and so on."""
@@ -91,6 +94,7 @@ class Planner:
         selections = {id(cell.prompts): cell.prompts for cell in cells}
         sha256s = {key: text_sha256(prompts_as_jsonl(prompts)) for key, prompts in selections.items()}
         resolved = [self._resolve(cell, constraints, sha256s[id(cell.prompts)]) for cell in cells]
+        _require_one_version(resolved)
 
         variants: dict[str, set[str]] = defaultdict(set)
         for run in resolved:
@@ -109,12 +113,16 @@ class Planner:
 
     def _run_id(self, run: PlannedRun, constraints: FolderConstraints, swept: bool, taken: Collection[str]) -> str:
         """Gives a run its final id. Until now, `run.run_id` is the hash of what decides its tokens."""
-        constraints.require_same_strategy(run.settings.cache)
+        constraints.require_same_class(run.settings.cache)
         alike = constraints.alike(run.run_id)
+        if run.code:  # an earlier release left the code out of its ids
+            without_code = token_identity(run.effective, run.prompts_sha256, run.driver.template.source)
+            alike = alike + constraints.alike(without_code)
         same = next(filter(run.is_same_variant, alike), None)
         if same:
             return str(same.run_id)
         constraints.require_same_content(run.effective)
+        constraints.require_same_code(run.effective, run.code)
         if alike:
             before = alike[0].settings
             changed = " and ".join(key for key in VARIANT_KEYS if before.get(key) != run.effective.get(key))
@@ -145,8 +153,9 @@ class Planner:
         effective = effective_settings(settings)
         asked = dotted(given.as_tree())
         resolved = dotted(settings.as_tree())
+        code_hashes = {key: code.sha256 for key, code in cell.code.items()}
         return PlannedRun(
-            run_id=token_identity(effective, prompts_sha256, template.source),
+            run_id=token_identity(effective, prompts_sha256, template.source, code_hashes),
             settings=settings,
             effective=effective,
             resolved_from={key: asked.get(key) for key, value in resolved.items() if asked.get(key) != value},
@@ -155,7 +164,21 @@ class Planner:
             prompts_sha256=prompts_sha256,
             driver=driver,
             origin=cell.origin,
+            code=cell.code,
         )
+
+
+def _require_one_version(runs: Sequence[PlannedRun]) -> None:
+    """Refuses two versions of one plug-in, whose runs would look alike and could be batched as if they were."""
+    hashes: dict[str, str] = {}
+    for run in runs:
+        for key, code in run.code.items():
+            target = run.effective[f"{key}._target_"]
+            if hashes.setdefault(target, code.sha256) != code.sha256:
+                raise InputError(
+                    f"These runs have two versions of the code of {target}, and cannot go together. Name one run's "
+                    f"folder, or type {key}._target_={target} to give them all the module that you have now."
+                )
 
 
 def _with_absolute_paths(settings: ResolvedSettings) -> ResolvedSettings:

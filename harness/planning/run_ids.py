@@ -30,7 +30,12 @@ _FIRST_VARIANT_KEYS = (
 _VARIANT_ORDER = (*_FIRST_VARIANT_KEYS, *sorted(set(VARIANT_KEYS) - set(_FIRST_VARIANT_KEYS)))
 
 
-def token_identity(effective: Mapping[str, Any], prompts_sha256: str, template_source: str | None) -> str:
+def token_identity(
+    effective: Mapping[str, Any],
+    prompts_sha256: str,
+    template_source: str | None,
+    code_hashes: Mapping[str, str] | None = None,
+) -> str:
     """Gives a hash that is equal for runs that must give the same tokens. It is a run's usual id."""
     left_out = {*VARIANT_KEYS, *NO_EFFECT_KEYS, "model.sha256"}
     class_defaults = CLASS_LATER_DEFAULTS.get(effective.get("cache._target_", ""), {})
@@ -40,6 +45,8 @@ def token_identity(effective: Mapping[str, Any], prompts_sha256: str, template_s
     processors = [key for key in effective if key.startswith(PROCESSORS) and key.endswith("._target_")]
     if processors:  # their order matters, and the hash sorts its keys
         deciding[PROCESSORS] = processors
+    if code_hashes:
+        deciding["code"] = dict(code_hashes)
     return _short_hash([deciding, prompts_sha256, template_source])
 
 

@@ -10,6 +10,7 @@ from harness.settings.keys import CLASSES, COMMAND_KEYS, GROUPS, ROLES, require_
 from harness.settings.run import Settings
 from harness.settings.trees import dotted
 from harness.tasks import find_task
+from harness.user_code import plain_target
 
 
 def class_of(group: str, tree: Mapping[str, Any]) -> type[Section]:
@@ -63,6 +64,8 @@ def applicable(tree: Mapping[str, Any]) -> Tree:
     for group, section in kept.items():
         if isinstance(section, dict):
             kept[group] = {leaf: value for leaf, value in section.items() if not why_unused(f"{group}.{leaf}", tree)}
+    if "_target_" in kept["cache"]:  # only now, since the checks above need the class of a saved copy
+        kept["cache"]["_target_"] = plain_target(str(kept["cache"]["_target_"]))
     return kept
 
 

@@ -13,6 +13,7 @@ from harness.settings.runner import RunnerSettings
 from harness.settings.sampling import FROM_CHECKPOINT, SamplingSettings
 from harness.settings.template import TemplateSettings
 from harness.tasks import DEFAULT_TASK, Task
+from harness.user_code import plain_target
 
 
 class Settings(Section):
@@ -58,6 +59,8 @@ class Settings(Section):
         """Gives the settings as plain data, laid out as in the YAML files."""
         tree = self.model_dump(mode="json")
         tree["cache"] = {"_target_": self.cache.target(), **self.cache.listed_keys()}
+        for entry in tree["sampling"]["processors"].values():
+            entry["_target_"] = plain_target(entry["_target_"])
         for name in tree["sampling"].keys() - self.sampling.model_fields_set:
             if self.sampling.from_checkpoint:
                 tree["sampling"][name] = FROM_CHECKPOINT

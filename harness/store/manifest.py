@@ -12,6 +12,7 @@ from harness.records import DrawKind
 from harness.store.layout import MANIFEST
 from harness.store.migration import FORMAT_VERSION, migrate
 from harness.store.parsing import DAMAGE, describe_damage, parse_object, read_stored
+from harness.store.saved_code import PluginKey, SavedCode
 
 Status = Literal["pending", "running", "interrupted", "failed", "done"]
 
@@ -71,7 +72,8 @@ class Manifest(BaseModel):
     planned_turns: int | None = None
     prompts_sha256: str
     template_sha256: str | None = None
-    strategy_sha256: str | None = None
+    strategy_sha256: str | None = None  # of the class alone, which is all that the runs of earlier releases have
+    code: dict[PluginKey, SavedCode] = Field(default_factory=dict)
     settings: dict[str, Any]  # the dotted keys that took effect
     resolved_from: dict[str, Any]  # what was asked for, where that differs
     rerun_of: RerunOf | None = None
@@ -84,6 +86,11 @@ class Manifest(BaseModel):
     def processes(self) -> list[Attempt]:
         """The attempts at the run. For a run that has none, the process that added it stands in."""
         return self.attempts or [Attempt(versions=self.versions, hardware=self.hardware, device=self.device)]
+
+    @property
+    def code_hashes(self) -> dict[str, str]:
+        """The hash of each plug-in's code, by its key."""
+        return {key: code.sha256 for key, code in self.code.items()}
 
     if not TYPE_CHECKING:  # for users' programs that index `Results.runs`; the harness itself may not
 

@@ -11,6 +11,7 @@ from harness.records import Prompt
 from harness.schema import Tree
 from harness.store.layout import CONFIG, JOURNAL, PROMPTS, TEMPLATE, run_path
 from harness.store.manifest import Manifest, write_manifest
+from harness.store.saved_code import write_code
 
 
 def prompts_as_jsonl(prompts: Sequence[Prompt]) -> str:
@@ -32,6 +33,8 @@ def add_run(
     write_config(run, config)
     if template_source is not None:
         write_text(run / TEMPLATE, template_source)
+    for key, code in manifest.code.items():
+        write_code(run, key, code)
     prompts_file = out / PROMPTS / f"{manifest.prompts_sha256}.jsonl"
     if not prompts_file.exists():
         write_text(prompts_file, prompts_as_jsonl(prompts))

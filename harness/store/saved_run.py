@@ -30,7 +30,9 @@ from harness.store.layout import (
 )
 from harness.store.manifest import Manifest, read_manifest
 from harness.store.parsing import read_stored
+from harness.store.saved_code import read_code
 from harness.tasks import Task, find_task
+from harness.user_code import target_for
 
 # Joins a run's id to the number of its folder, where two folders hold the same run.
 _FOLDER_MARK = "@"
@@ -126,6 +128,12 @@ class SavedRun:
         if sha256 not in (None, text_sha256(source)):
             raise InputError(f"{file} has been changed. To run another template, name it by template.path.")
         return source
+
+    def runnable_target(self, key: str) -> str:
+        """Gives the name under which a plug-in runs its saved code. Whoever imports that name must trust the run."""
+        target = str(self.settings[f"{key}._target_"])
+        saved = self.manifest.code.get(key)
+        return target if saved is None else target_for(target, read_code(self.path, key, saved))
 
     def prompts(self) -> tuple[Prompt, ...] | None:
         """Reads the copy of its prompts. It gives None for a run that was taken out of its sweep's folder."""

@@ -1,16 +1,21 @@
 """Runs users' own strategies, logits processors and metrics, from their files or from the copies that a run saved."""
 
-from harness.user_code.copies import plain_target, target_for
-from harness.user_code.importing import cause_of, code_of, import_target, is_user_code, watch_module
-from harness.user_code.sources import Code
+from harness.user_code.copies import copy_behind, copy_target, plain_target, target_for
+from harness.user_code.importing import cause_of, code_of, import_target, is_library, is_user_code, watch_module
+from harness.user_code.sources import Code, edited_since_import, sha256_of
 
 __all__ = [
     "Code",
     "cause_of",
     "code_of",
+    "copy_behind",
+    "copy_target",
+    "edited_since_import",
     "import_target",
+    "is_library",
     "is_user_code",
     "plain_target",
+    "sha256_of",
     "target_for",
     "watch_module",
 ]

@@ -8,12 +8,13 @@ import builtins
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from harness.errors import InputError
 from harness.user_code.sources import Code, find_sources
 
 _PREFIX = re.compile(r"^_saved_[0-9a-f]{16}\.")
@@ -24,13 +25,21 @@ def target_for(target: str, code: Code) -> str:
 
     The user's own module is preferred where it has the same text, since data files may lie beside it.
     """
-    if not code.files or find_sources(target) == code:
+    if not code.files:
         return target
+    with suppress(InputError):  # the user's module was edited after its import
+        if find_sources(target) == code:
+            return target
+    return copy_target(target, code)
+
+
+def copy_target(target: str, code: Code) -> str:
+    """Gives the name of a target in a copy of this code, whatever the process has imported so far."""
     package = f"_saved_{code.sha256[:16]}"
     _finder.copies[package] = code
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
-    return f"{package}.{target}"
+    return f"{package}.{plain_target(target)}"
 
 
 def plain_target(target: str) -> str:
@@ -55,7 +64,10 @@ class _Finder(MetaPathFinder, Loader):
         is_package = not stem or any(file.startswith(f"{stem}/") for file in code.files)
         if file is None and not is_package:
             return None
-        return ModuleSpec(fullname, self, loader_state=file, is_package=is_package)
+        spec = ModuleSpec(fullname, self, loader_state=file, is_package=is_package)
+        if is_package and stem:  # a worker finds a package's data and compiled modules where its caller does
+            spec.submodule_search_locations = [str(code.folder / stem)]
+        return spec
 
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None
@@ -64,7 +76,7 @@ class _Finder(MetaPathFinder, Loader):
             return
         package = module.__name__.partition(".")[0]
         code = self.copies[package]
-        module.__file__ = str((code.folder or Path()) / file)
+        module.__file__ = str(code.folder / file)
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": _Importer(package, code)}
         # The text that was hashed runs, whatever the file holds by now, and no bytecode is left in the folder.
         exec(compile(code.files[file], module.__file__, "exec", dont_inherit=True), vars(module))

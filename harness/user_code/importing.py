@@ -8,7 +8,7 @@ from typing import Any
 from harness.errors import InputError, RunError, first_line
 from harness.user_code.class_hash import class_sha256
 from harness.user_code.copies import copy_behind, plain_target
-from harness.user_code.sources import Code, find_sources, search_working_folder
+from harness.user_code.sources import LIBRARIES, Code, find_sources, search_working_folder
 
 # The top-level modules that have been imported for a user.
 _imported: set[str] = set()
@@ -17,6 +17,11 @@ _imported: set[str] = set()
 def is_user_code(target: object) -> bool:
     """Tells whether a `_target_` names code from outside the harness."""
     return "." in str(target) and not str(target).startswith("harness.")
+
+
+def is_library(target: str) -> bool:
+    """Tells whether a `_target_` belongs to a library whose version stands for its code."""
+    return target.partition(".")[0] in LIBRARIES
 
 
 def import_target(key: str, target: str) -> Any:
@@ -31,13 +36,10 @@ def import_target(key: str, target: str) -> Any:
         ) from error
 
 
-def code_of(target: str, found: object) -> Code | None:
-    """Gives the code of a target that was imported as `found`. It gives None for a library's class."""
-    code = copy_behind(target) or find_sources(target)
-    if code is not None or not isinstance(found, type):
-        return code
-    sha256 = class_sha256(found)
-    return Code(sha256) if sha256 else None
+def code_of(target: str, found: object) -> Code:
+    """Gives the code of a target that was imported as `found`."""
+    found_class = found if isinstance(found, type) else type(found)  # what is no class is refused when it is built
+    return copy_behind(target) or find_sources(target) or Code(class_sha256(found_class))
 
 
 def watch_module(name: str) -> None:

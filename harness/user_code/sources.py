@@ -6,17 +6,23 @@ import importlib.util
 import json
 import sys
 import sysconfig
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+
+import psutil
+
+from harness.errors import InputError
 
 # A manifest has their versions, and a checkout of one is too large to copy.
 LIBRARIES = ("harness", "torch", "transformers")
 
 # The text of each imported file as it was first seen, with the spec of that import. A reload makes a new spec.
-_as_imported: dict[Path, tuple[object, str]] = {}
+_as_imported: dict[Path, tuple[ModuleSpec, str]] = {}
 
 
 @dataclass(frozen=True)
@@ -25,11 +31,12 @@ class Code:
 
     sha256: str
     files: Mapping[str, str] = field(default_factory=dict)  # each text by its path, such as `pack/mine.py`
-    folder: Path | None = field(default=None, compare=False)  # where those paths begin
+    folder: Path = field(default=Path(), compare=False)  # where those paths begin
 
     @classmethod
     def of(cls, files: Mapping[str, str], folder: Path) -> "Code":
-        return cls(sha256_of(json.dumps(dict(files), sort_keys=True)), dict(sorted(files.items())), folder)
+        in_order = dict(sorted(files.items()))
+        return cls(sha256_of(json.dumps(in_order)), in_order, folder.absolute())
 
 
 def sha256_of(text: str) -> str:
@@ -47,21 +54,32 @@ def find_sources(target: str) -> Code | None:
     It gives None for a module that is absent, is installed or has no file.
     """
     search_working_folder()
-    waiting = list(_with_parents(target.partition(":")[0]))
-    found = next(filter(None, map(_locate, reversed(waiting))), None)
-    if found is None or _is_installed(found.file):
+    waiting = _with_parents(target.partition(":")[0])
+    innermost = next(filter(None, map(_locate, reversed(waiting))), None)
+    if innermost is None or _is_installed(innermost.file):
         return None
     files = {}
     seen = set()
     while waiting:
         name = waiting.pop()
-        module = None if name in seen else _locate(name)
+        if name in seen:
+            continue
         seen.add(name)
-        if module is not None and module.folder == found.folder:
-            files[module.path] = module.text()
-            for imported in _imports(files[module.path], module.package):
-                waiting += _with_parents(imported)
-    return Code.of(files, found.folder)
+        module = _locate(name)
+        if module is None or module.folder != innermost.folder:
+            continue
+        files[module.path] = module.running_text()
+        for imported in _imports(files[module.path], module.package):
+            waiting += _with_parents(imported)
+    return Code.of(files, innermost.folder)
+
+
+def edited_since_import(code: Code) -> Iterator[Path]:
+    """Yields the files that no longer hold the text that runs."""
+    for path, text in code.files.items():
+        file = code.folder / path
+        if file.is_file() and _read(file) != text:
+            yield file
 
 
 @dataclass(frozen=True)
@@ -85,21 +103,36 @@ class _Module:
     def folder(self) -> Path:
         return self.file.parents[self.path.count("/")]
 
-    def text(self) -> str:
+    def running_text(self) -> str:
         """Gives the text that runs, which for an imported module may be older than its file."""
         spec = getattr(sys.modules.get(self.name), "__spec__", None)
         if spec is None:
-            return self._read()
-        if _as_imported.get(self.file, (None,))[0] is not spec:
-            _as_imported[self.file] = (spec, self._read())
-        return _as_imported[self.file][1]
+            return _read(self.file)
+        seen_spec, text = _as_imported.get(self.file, (None, ""))
+        if seen_spec is not spec:
+            self._require_unedited(spec)
+            text = _read(self.file)
+            _as_imported[self.file] = (spec, text)
+        return text
 
-    def _read(self) -> str:
-        data = self.file.read_bytes()
-        try:
-            return importlib.util.decode_source(data)
-        except (SyntaxError, UnicodeDecodeError):  # importing it will say so
-            return data.decode(errors="replace")
+    def _require_unedited(self, spec: ModuleSpec) -> None:
+        """Refuses a file that was edited after its import, which the age of its bytecode shows."""
+        if sys.dont_write_bytecode or spec.cached is None or not Path(spec.cached).is_file():
+            return
+        imported = max(Path(spec.cached).stat().st_mtime, psutil.Process().create_time())
+        if imported < self.file.stat().st_mtime < time.time():
+            raise InputError(
+                f"{self.file} was edited after it was imported, so the code that would run cannot be saved. "
+                f"Call importlib.reload({self.name}), or start Python again."
+            )
+
+
+def _read(file: Path) -> str:
+    data = file.read_bytes()
+    try:
+        return importlib.util.decode_source(data)
+    except (SyntaxError, UnicodeDecodeError):  # importing it will say so
+        return data.decode(errors="replace")
 
 
 def _locate(name: str) -> _Module | None:
@@ -116,12 +149,15 @@ def _locate(name: str) -> _Module | None:
     if rest:
         places = [Path(folder, *rest) for folder in spec.submodule_search_locations or ()]
         candidates = [file for place in places for file in (place / "__init__.py", place.with_suffix(".py"))]
-    return next((_Module(name, file.absolute()) for file in candidates if file.suffix == ".py" and file.is_file()), None)
+    for file in candidates:
+        if file.suffix == ".py" and file.is_file():
+            return _Module(name, file.absolute())
+    return None
 
 
-def _with_parents(name: str) -> Iterator[str]:
+def _with_parents(name: str) -> list[str]:
     parts = name.split(".")
-    return (".".join(parts[:count]) for count in range(1, len(parts) + 1) if all(parts[:count]))
+    return [".".join(parts[:count]) for count in range(1, len(parts) + 1) if all(parts[:count])]
 
 
 @cache

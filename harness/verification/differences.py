@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from harness.records import TurnRecord, first_difference
+from harness.settings.plugin_targets import plugin_targets
 from harness.store.saved_run import SavedRun
 from harness.store.versions import environment_changes
-from harness.wording import describe_changes
+from harness.wording import describe_changes, listed
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def missing_turns(stored: SavedRun, fresh: SavedRun) -> Iterator[str]:
 
 
 def changes(stored: SavedRun, fresh: SavedRun) -> list[str]:
-    """Describes every change in the settings and the environment that could explain a difference."""
+    """Describes every change in the code, the settings and the environment that could explain a difference."""
 
     def facts(run: SavedRun) -> dict[str, Any]:
         return run.settings | {
@@ -77,4 +78,20 @@ def changes(stored: SavedRun, fresh: SavedRun) -> list[str]:
         for process in stored.manifest.processes
         for change in environment_changes(process.environment, environment_now)
     )
-    return [*describe_changes(facts(stored), facts(fresh)), *dict.fromkeys(moved)]
+    return [*_code_changes(stored, fresh), *describe_changes(facts(stored), facts(fresh)), *dict.fromkeys(moved)]
+
+
+def _code_changes(stored: SavedRun, fresh: SavedRun) -> Iterator[str]:
+    before = stored.manifest
+    now = fresh.manifest
+    for key, target in plugin_targets(stored.settings).items():
+        if key not in now.code or fresh.settings[f"{key}._target_"] != target:
+            continue
+        changed = f"the code of {target} has changed"
+        if key not in before.code:  # an earlier release hashed a strategy's class, and nothing that it calls
+            is_known = key == "cache" and before.strategy_sha256 and now.strategy_sha256
+            if is_known and before.strategy_sha256 != now.strategy_sha256:
+                yield changed
+        elif before.code[key].sha256 != now.code[key].sha256:
+            edited = sorted({path for path, _ in before.code[key].files.items() ^ now.code[key].files.items()})
+            yield f"{changed}, in {listed(edited)}" if edited else changed

@@ -10,6 +10,7 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager, suppress
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
@@ -26,6 +27,7 @@ from harness.engine.loaded_model import ModelSlot
 from harness.errors import InputError, RunError, first_line
 from harness.planning.cells import Cell
 from harness.planning.planner import PlannedRun, Planner
+from harness.planning.plugin_code import PackedSettings
 from harness.runner.batch_size import batch_groups
 from harness.runner.claiming import SweepRunner, add_runs
 from harness.runner.observer import Observer, Silence
@@ -41,6 +43,7 @@ from harness.wording import counted
 from harness.workflows.visible_gpus import with_visible_gpus
 
 T = TypeVar("T")
+_PackedCells = Sequence[tuple[Cell, PackedSettings]]
 
 _POLL_S = 1.0
 _UNSET_PARALLELISM = 256  # submitit's default
@@ -53,19 +56,29 @@ def run_on_workers(
     count = _worker_count(list(left), plugins)
     observer.note(f"Starting {counted(count, 'worker')} through {plugins.launcher}.")
     observer.planned(sum(left.values()))
-    work = partial(_work, out.absolute(), cells, count, plugins.is_remote, uuid.uuid4().hex[:8])
+    work = partial(_work, out.absolute(), _packed(cells), count, plugins.is_remote, uuid.uuid4().hex[:8])
     with _watching(out, observer):
         return _launch(work, count, out, plugins)[0]
 
 
 def check_on_worker(out: Path, cells: Sequence[Cell], plugins: Plugins) -> list[RunCheck]:
-    return _launch(partial(_check, out.absolute(), cells), 1, out, plugins)[0]
+    return _launch(partial(_check, out.absolute(), _packed(cells)), 1, out, plugins)[0]
 
 
 def force_on_worker(
     out: Path, cells: Sequence[Cell], run_ids: Collection[str], sweep_s: float, plugins: Plugins
 ) -> None:
-    _launch(partial(_force, out.absolute(), cells, run_ids, sweep_s), 1, out, plugins)
+    _launch(partial(_force, out.absolute(), _packed(cells), run_ids, sweep_s), 1, out, plugins)
+
+
+def _packed(cells: Sequence[Cell]) -> _PackedCells:
+    packed = [PackedSettings.of(cell.settings, cell.code) for cell in cells]
+    return [(replace(cell, settings=sent.settings), sent) for cell, sent in zip(cells, packed, strict=True)]
+
+
+def _unpacked(cells: _PackedCells) -> list[Cell]:
+    """Gives the cells with the plug-ins' code as their caller had it."""
+    return [replace(cell, settings=sent.unpacked()) for cell, sent in cells]
 
 
 def _worker_count(runs: Sequence[PlannedRun], plugins: Plugins) -> int:
@@ -124,7 +137,8 @@ def _end_with(caller: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _work(out: Path, cells: Sequence[Cell], count: int, is_remote: bool, launch: str, number: int) -> list[str]:
+def _work(out: Path, packed: _PackedCells, count: int, is_remote: bool, launch: str, number: int) -> list[str]:
+    cells = _unpacked(packed)
     worker = Worker(number, count, on_machine=1 if is_remote else count, launch=launch)
     with _share(worker, max(cell.settings.model.num_gpus for cell in cells)):
         planner = Planner(Silence().note)
@@ -148,12 +162,13 @@ def _share(worker: Worker, gpus_each: int) -> Iterator[None]:
         release()  # joblib keeps its processes, and the comparison is about to load a model of its own
 
 
-def _check(out: Path, cells: Sequence[Cell], number: int) -> list[RunCheck]:
+def _check(out: Path, packed: _PackedCells, number: int) -> list[RunCheck]:
+    cells = _unpacked(packed)
     return check_runs(out, cells, Planner(Silence().note).plan(cells, list_runs(out)), ModelSlot(Silence().working_on))
 
 
-def _force(out: Path, cells: Sequence[Cell], run_ids: Collection[str], sweep_s: float, number: int) -> None:
-    plan = Planner(Silence().note).plan(cells, list_runs(out))
+def _force(out: Path, packed: _PackedCells, run_ids: Collection[str], sweep_s: float, number: int) -> None:
+    plan = Planner(Silence().note).plan(_unpacked(packed), list_runs(out))
     forcing = TeacherForcingPass(ModelSlot(Silence().working_on), Silence(), SavedSides(plan.runs))
     forcing.run(waiting_pairs(list_runs(out), run_ids), sweep_s)
 

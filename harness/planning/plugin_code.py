@@ -1,0 +1,90 @@
+"""Finds the code that a cell's plug-ins run, and holds other processes and later comparisons to it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from harness.cache import Full, Strategy, find_strategy
+from harness.cache.registry import source_sha256
+from harness.errors import InputError
+from harness.settings import Settings, dotted
+from harness.settings.plugin_targets import plugin_targets
+from harness.settings.validation import validated
+from harness.store.saved_run import SavedRun
+from harness.user_code import Code, code_of, copy_target, import_target, is_library, plain_target
+
+
+class CodeReader:
+    """Reads each plug-in once, so that all the runs of a command have the same code."""
+
+    def __init__(self) -> None:
+        self._by_target: dict[str, Code] = {}
+
+    def of(self, settings: Settings) -> dict[str, Code]:
+        """Gives the code of each plug-in by its key."""
+        found = {}
+        for key, target in running_targets(settings).items():
+            if target not in self._by_target:
+                imported = type(settings.cache) if key == "cache" else import_target(f"{key}._target_", target)
+                self._by_target[target] = code_of(target, imported)
+            found[key] = self._by_target[target]
+        return found
+
+
+def running_targets(settings: Settings) -> dict[str, str]:
+    """Gives the name under which each plug-in is imported, which for a saved copy is not the one that was typed."""
+    values = dotted({"sampling.processors": settings.sampling.processors})
+    targets = plugin_targets({"cache._target_": settings.cache.target()} | values)
+    return {key: target for key, target in targets.items() if not is_library(target)}
+
+
+@dataclass(frozen=True)
+class PackedSettings:
+    """Settings on their way to a worker. Its plug-ins run from the text that the caller hashed.
+
+    The user's module may be edited while a job waits, and a worker that is reused may hold an older one.
+    """
+
+    settings: Settings
+    code: Mapping[str, Code]
+    strategy: tuple[str, dict[str, Any]] | None = None  # the target and keys of one that was taken out of `settings`
+
+    @classmethod
+    def of(cls, settings: Settings, code: Mapping[str, Code]) -> "PackedSettings":
+        if "cache" not in code or not code["cache"].files:
+            return cls(settings, code)
+        strategy = (settings.cache.target(), settings.cache.model_dump(exclude_unset=True, by_alias=True))
+        return cls(settings.model_copy(update={"cache": Full()}), code, strategy)
+
+    def unpacked(self) -> Settings:
+        settings = self.settings
+        if self.strategy is not None:
+            target, values = self.strategy
+            found = find_strategy(copy_target(target, self.code["cache"]))
+            settings = settings.model_copy(update={"cache": validated(found, values, "cache")})
+        processors = dict(settings.sampling.processors)
+        for name, entry in processors.items():
+            code = self.code.get(f"sampling.processors.{name}")
+            if code is not None and code.files:
+                processors[name] = entry | {"_target_": copy_target(str(entry["_target_"]), code)}
+        if processors == settings.sampling.processors:
+            return settings
+        sampling = settings.sampling.model_copy(update={"processors": processors})
+        return settings.model_copy(update={"sampling": sampling})
+
+
+def require_saved_strategy(run: SavedRun, strategy: Strategy) -> None:
+    """Refuses a strategy whose code is not that of the saved run, as far as its manifest can tell."""
+    saved = run.manifest.code.get("cache")
+    if saved is not None:
+        is_same = code_of(strategy.target(), type(strategy)).sha256 == saved.sha256
+    else:  # an earlier release hashed the class alone
+        is_same = run.manifest.strategy_sha256 is None or source_sha256(strategy) in (
+            None,
+            run.manifest.strategy_sha256,
+        )
+    if not is_same:
+        raise InputError(
+            f"The code of {plain_target(strategy.target())} has changed since {run.path} began, and that run has no "
+            "copy of it. Restore the code, or run the new code into a new out."
+        )
