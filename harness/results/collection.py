@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -37,6 +38,9 @@ from harness.results.speed import speed_table
 from harness.results.tables import recall_table, summary_table, tokens_table, turns_table
 from harness.store.saved_run import SavedRun, read_runs
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 
 class Results:
     """The tables of a sweep, built from its journals, so a sweep that was killed shows every finished turn."""
@@ -63,6 +67,18 @@ class Results:
 
     def __repr__(self) -> str:
         return f"Results({str(self.path)!r}, runs={len(self.runs)})"
+
+    def _repr_html_(self) -> str:
+        from harness.reporting.notebook import results_html
+
+        return results_html(self)
+
+    @cached_property
+    def figures(self) -> dict[str, "Figure"]:
+        """The report's charts as matplotlib figures, by the names of their files."""
+        from harness.reporting.notebook import figures_of
+
+        return figures_of(self)
 
     @cached_property
     def finished(self) -> "Results":

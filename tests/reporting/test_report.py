@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import harness
-from harness.reporting.charts.heat_maps import two_keys
+from harness.reporting.charts.crossed_keys import two_keys
 from harness.reporting.charts.tradeoffs import recall_by_distance
 from harness.reporting.headline import headline
 from harness.results import number_formats as numbers
@@ -25,7 +25,7 @@ def test_each_chart_is_saved_for_a_paper_with_its_data(cache_sweep):
     assert {file.name for file in figures.iterdir()} == {
         f"{name}.{end}" for name in names for end in ("pdf", "png", "csv")
     }
-    assert (len(names), b"/Type3" in (figures / "two_keys.pdf").read_bytes()) == (9, False)
+    assert (len(names), b"/Type3" in (figures / "two_keys.pdf").read_bytes()) == (10, False)
 
     points = data_of(cache_sweep, "quality_against_memory")
     assert points["kl"].tolist() == pytest.approx([0, *cache_sweep.comparison["kl"]])
@@ -47,13 +47,18 @@ def test_the_headline_is_made_from_the_numbers(cache_sweep):
     ranked = cache_sweep.comparison.sort_values("kl")
     best, worst = ranked.iloc[0], ranked.iloc[-1]
     sentence = headline(cache_sweep)
-    assert sentence.startswith(f"Closest to full was {cache_sweep.labels[best['run_id']]}: ")
+    assert sentence.startswith(f"Of the 4 compared runs, {cache_sweep.labels[best['run_id']]} stayed closest to full.")
     assert f"with {best['cache_bytes_ratio']:.0%} of the cache memory." in sentence
-    assert f"Furthest was {cache_sweep.labels[worst['run_id']]}" in sentence
-    assert f"KL of {best['kl']:.2f} nats ({best['kl_low']:.2f} to {best['kl_high']:.2f})" in sentence
+    assert f"The furthest was {cache_sweep.labels[worst['run_id']]}" in sentence
+    assert f"KL divergence was {best['kl']:.2f} nats ({best['kl_low']:.2f} to {best['kl_high']:.2f})" in sentence
     second = ranked.iloc[1]
     assert second["kl_low"] < best["kl_high"] < worst["kl_low"]
     assert f"do not tell it from {cache_sweep.labels[second['run_id']]}" in sentence
+
+
+def test_the_headline_gives_the_settings_that_no_label_has(run):
+    sentence = headline(run(*QUICK, "cache=full,sink", "cache.budget=16", "runner.compare=true"))
+    assert sentence.startswith("This compares sink (budget=16, sinks=4) with full.")
 
 
 def test_other_kinds_of_folder_have_findings_and_charts_of_their_own(run):

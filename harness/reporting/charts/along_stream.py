@@ -11,6 +11,7 @@ from matplotlib.ticker import StrMethodFormatter
 
 from harness.reporting.charts.base import POSITION_LABEL, Chart, add_legend, labelled, log_scale, mark_limits
 from harness.reporting.charts.panels import Panel, panel_axes, panels_height, run_panels
+from harness.results.benchmarks import has_needles
 from harness.results.collection import Results
 from harness.results.compare.alignment import AlignedPair
 from harness.results.disturbance import disturbance_of
@@ -41,7 +42,7 @@ _MEMORY = _Quantity("memory", "Cache memory", "Cache, MB", "cache_mb", "max")
 
 
 def along_stream(results: Results) -> Iterator[Chart]:
-    if len(results.recall):  # a trial's few tokens say nothing of a stream
+    if len(results.recall) or has_needles(results.runs):  # a trial's few tokens say nothing of a stream
         return
     runs = [run for run in results.runs if any(turn.tokens for turn in run.turns) and not run.task.measures_speed]
     scoring = [run for run in runs if run.task.scores_text]

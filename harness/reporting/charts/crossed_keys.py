@@ -48,15 +48,14 @@ def needles_by_depth(results: Results) -> Iterator[Chart]:
         return
     found = break_down(results, "accuracy", [f"meta.{DEPTH}", f"meta.{LENGTH}"])
     grids, rest = _grids(found)
-    grids = {
-        title: grid.rename_axis(index="Depth, from the start", columns="Length, tokens")
-        for title, grid in grids.items()
-    }
+    grids = {title: grid.rename_axis(index="Depth", columns="Length, tokens") for title, grid in grids.items()}
     counts = sorted({group.count for group in found.groups})
     basis = f"The number of answers behind a cell is {' to '.join(dict.fromkeys(map(str, (counts[0], counts[-1]))))}."
     tasks = results.turns["category"].nunique()
     pooled = [f"Each cell pools the {tasks} tasks."] if tasks > 1 else []
-    caption = " ".join([basis, *pooled, *found.notes, *rest, NOT_RULER])
+    caption = " ".join(
+        ["Depth 0 is the start of the text, and 1 its end.", basis, *pooled, *found.notes, *rest, NOT_RULER]
+    )
     title = "Needles found, by length and depth"
     yield heat_map("needles_by_depth", title, caption, found.table, grids, found.measure.show, "Needles found")
 

@@ -17,7 +17,7 @@ from harness.results.number_formats import Show
 _MOST_COLUMNS = 12  # of one panel; further ones go into another below it
 _MOST_SIDE_BY_SIDE = 3
 _ROW_HEIGHT = 0.24
-_LINE_CHARACTERS = 50
+_LINE_CHARACTERS = 60
 
 Panels = list[tuple[str, pd.DataFrame]]
 

@@ -45,8 +45,11 @@ def panel_axes(figure: Figure, titles: Sequence[str], x_label: str, y_label: str
     for number, (axes, title) in enumerate(zip(grid, short_labels(titles), strict=False)):
         axes.set_title(textwrap.fill(title, _TITLE_CHARACTERS // columns), loc="left", fontsize=8)
         if number + columns >= len(titles):
-            axes.set_xlabel(textwrap.fill(x_label, _TITLE_CHARACTERS // columns))
             axes.tick_params(labelbottom=True)
+    if columns == 1:
+        grid[0].set_xlabel(x_label)
+    else:
+        figure.supxlabel(x_label, fontsize="medium")
     if rows == 1:
         grid[0].set_ylabel(y_label)
     else:

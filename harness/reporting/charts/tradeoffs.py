@@ -38,7 +38,7 @@ def quality_against_memory(results: Results) -> Iterator[Chart]:
     data["on_frontier"] = _frontier(data, -data[metric] if recalls else data[metric])
 
     compresses = any(aligned.compresses for aligned in results.paired)
-    memory = "Cache memory after compression" if compresses else "Peak cache memory"
+    memory = "A conversation's cache after any compression" if compresses else "Peak cache memory of a conversation"
 
     def draw(figure: Figure) -> None:
         axes = figure.subplots()
@@ -79,7 +79,7 @@ def quality_against_memory(results: Results) -> Iterator[Chart]:
                     color=GREY,
                 )
         log_scale(axes, "x", size)
-        axes.set(xlim=(size.min() / 1.6, size.max() * 1.6), xlabel=f"{memory} of a conversation, MB")
+        axes.set(xlim=(size.min() / 1.6, size.max() * 1.6), xlabel=f"{memory}, MB")
         axes.set_ylabel("Codes recalled" if recalls else "KL from the baseline, nats")
         highest = data[metric].max()
         lowest = data.loc[data[metric] > 0, metric].min()

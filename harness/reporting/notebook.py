@@ -1,0 +1,34 @@
+"""Shows results in a notebook."""
+
+from importlib.resources import files
+from typing import TYPE_CHECKING
+
+import jinja2
+
+from harness.reporting.display_tables import display_tables
+from harness.reporting.headline import headline
+from harness.results.collection import Results
+from harness.results.completeness import completeness
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def results_html(results: Results) -> str:
+    source = files(__package__).joinpath("notebook.html").read_text("utf-8")
+    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
+    return template.render(
+        path=results.path,
+        completeness=completeness(results.runs),
+        headline=headline(results),
+        caveats=results.caveats,
+        tables=display_tables(results),
+    )
+
+
+def figures_of(results: Results) -> dict[str, "Figure"]:
+    # Imported here, since matplotlib takes a second.
+    from harness.reporting.charts.figure import ChartFigure
+    from harness.reporting.charts.saving import charts_of
+
+    return {chart.name: ChartFigure(chart) for chart in charts_of(results)}
