@@ -66,9 +66,9 @@ def run_entry(results: Results, run_id: str, *remarks: str) -> Entry:
 
 def with_swept_keys(table: DisplayTable, results: Results) -> DisplayTable:
     """Gives each swept key a column of its own after the names, so that the rows can be sorted by it."""
-    keys = [one for one in swept_dimensions(results, with_seeds=True) if one.name != "cache"]
     if not table.run_ids:
         return table
+    keys = [one for one in swept_dimensions(results, with_seeds=True) if one.name != "cache"]
     rows = []
     for run_id, row in zip(table.run_ids, table.rows, strict=True):
         values = [value_entry(one, one.of_run(run_id)) for one in keys]

@@ -13,6 +13,7 @@ import jinja2
 
 from harness.files.atomic import write_text
 from harness.reporting.charts.base import Chart
+from harness.reporting.display import with_swept_keys
 from harness.reporting.display_tables import display_tables
 from harness.reporting.headline import headline
 from harness.reporting.page_answers import answer_data
@@ -51,7 +52,7 @@ def write_page(results: Results, charts: Sequence[tuple[Chart, bytes]]) -> None:
         headline=headline(results),
         commands=PageCommands(results),
         caveats=results.caveats,
-        tables=display_tables(results),
+        tables=[with_swept_keys(table, results) for table in display_tables(results)],
         charts=[(chart, _base64(svg), _downloads(results, chart)) for chart, svg in charts],
         # With `<` spelled out, no text can end the element that holds it.
         answers=answers["turns"] and json.dumps(answers, separators=(",", ":")).replace("<", "\\u003c"),

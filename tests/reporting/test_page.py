@@ -87,6 +87,15 @@ def test_both_themes_are_readable_and_charts_stay_on_white(cache_sweep, open_rep
                 assert (luminance(behind) == darker) == (theme == "dark"), (theme, name)
 
 
+def test_a_swept_key_has_a_column_that_sorts_as_numbers(run, open_report):
+    swept = ("sampling.temperature=0.7,0.25,1.5", "sampling.top_p=0.9,0.85", "prompts.limit=1")
+    page = open_report(run(*swept, "sampling.max_new_tokens=2", "runner.report=true").path)
+    page.locator("#summary").get_by_role("button", name="temperature").click()
+    assert column(page, "summary", 2) == ["0.25", "0.25", "0.7", "0.7", "1.5", "1.5"]
+    page.locator("#summary").get_by_role("button", name="top_p").click()
+    assert column(page, "summary", 3) == ["0.85"] * 3 + ["0.9"] * 3
+
+
 def test_tables_sort_and_answers_are_searched_and_marked(cache_sweep, open_report):
     page, comparison = open_report(cache_sweep.path), cache_sweep.comparison
     by_kl = comparison.sort_values("kl")["run_id"].map(cache_sweep.labels).tolist()

@@ -35,16 +35,15 @@ def test_the_interval_of_a_mean_of_tasks_holds_the_truth_and_is_not_needlessly_w
 
 
 def test_a_benchmarks_score_weighs_its_tasks_alike_in_every_table(run, tmp_path):
-    # The tiny model's answer holds a space, and never a long number.
-    tasks = [("vt", " ")] * 2 + [("cwe", "123456789")] * 6
+    tasks = [("vt", "123456789")] * 2 + [("cwe", "123456789")] * 6
     records = [
         {"context": f"Text {n}.", "question": "Well?", "answer_prefix": "So", "answer": [answer], "task": task}
         for n, (task, answer) in enumerate(tasks)
     ]
     prompts = ("prompts=ruler", f"prompts.path={write_prompts(tmp_path / 'p.jsonl', *records)}")
     answers = run(*prompts, "sampling.max_new_tokens=8").turns["response"]
-    for record, answer in zip(records[:2], answers, strict=False):
-        record["answer"] = [answer.strip()]
+    for record, answer in zip(records, answers[[0, 2]], strict=False):  # the two tasks take turns
+        record["answer"] = [next(filter(str.isalnum, answer))]
     write_prompts(tmp_path / "p.jsonl", *records)
     results = run(*prompts, "sampling.max_new_tokens=8", "cache=full,sink", "cache.budget=400")
 
