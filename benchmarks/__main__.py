@@ -6,7 +6,7 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import fair_timing, growth, loaded, processes, steps
+from benchmarks import compression, fair_timing, growth, loaded, processes, steps
 from benchmarks.contest import HEADINGS
 from benchmarks.setting import Setting
 from harness.config.compose import Arguments, compose_sweep
@@ -19,6 +19,8 @@ _BENCHMARKS = {
         loaded.decode,
         loaded.decode_larger,
         steps.caches,
+        compression.allocations,
+        compression.shared_prefill,
         steps.prompt,
         steps.batch,
         processes.sweep,

@@ -36,6 +36,10 @@ class Conversations:
         self._caches = caches
         self._streams = [list(prompt) for prompt in prompts]
 
+    @property
+    def allocated_bytes(self) -> int:
+        return sum(cache.allocated_bytes for cache in self._caches)
+
     def turn(self, tokens: int) -> Times:
         """Every row answers greedily with so many tokens. The next turn goes on from there."""
         jobs = []

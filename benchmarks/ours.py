@@ -1,8 +1,10 @@
 """The harness with its defaults, timed from outside. Each function gives seconds."""
 
+import tempfile
 import time
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -97,6 +99,19 @@ def _tokenizer(name: str) -> Any:
 def step(name: str, strategy: Strategy, rows: int, ids: Sequence[int], tokens: int) -> float:
     """For each decode step of one more turn in conversations that began with `ids`."""
     return _conversations(name, strategy, rows, tuple(ids)).turn(tokens).step_s
+
+
+def allocated(name: str, strategy: Strategy, rows: int, ids: Sequence[int]) -> float:
+    """Gives bytes: what the caches of the conversations that `step` goes on with occupy."""
+    return _conversations(name, strategy, rows, tuple(ids)).allocated_bytes
+
+
+def sweep(scratch: Path, *overrides: str) -> float:
+    """From the settings to the tables, in a process that has imported everything."""
+    started = time.perf_counter()
+    results = harness.run([*overrides, f"out={tempfile.mkdtemp(dir=scratch)}"])
+    assert (results.summary["status"] == "done").all()
+    return time.perf_counter() - started
 
 
 def first_step(name: str, rows: int, ids: Sequence[int], tokens: int) -> float:

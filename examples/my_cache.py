@@ -4,8 +4,7 @@ import math
 
 from torch import Tensor
 
-from harness.cache import PromptScored, Reads
-from harness.cache.paged.held_prompt import HeldPrompt
+from harness.cache import HeldPrompt, PromptScored, Reads
 
 
 class MeanQuery(PromptScored):

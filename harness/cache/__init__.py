@@ -1,5 +1,7 @@
 """Which keys and values a conversation keeps. Importing the strategies loads no torch."""
 
+from typing import TYPE_CHECKING, Any
+
 from harness.cache.registry import STRATEGIES, find_strategy
 from harness.cache.strategies.base import GROUP, UNBOUNDED, Reads, Retention, Strategy
 from harness.cache.strategies.evicting import PromptScored
@@ -12,6 +14,9 @@ from harness.cache.strategies.sink import Sink
 from harness.cache.strategies.snapkv import SnapKV
 from harness.cache.strategies.tova import TOVA
 
+if TYPE_CHECKING:
+    from harness.cache.paged.held_prompt import HeldPrompt
+
 __all__ = [
     "GROUP",
     "H2O",
@@ -20,6 +25,7 @@ __all__ = [
     "UNBOUNDED",
     "BatchScored",
     "Full",
+    "HeldPrompt",
     "PromptScored",
     "Random",
     "Reads",
@@ -34,8 +40,12 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> type[Strategy]:
-    """Offers every built-in strategy under the name that its `_target_` has."""
+def __getattr__(name: str) -> Any:
+    """Offers every built-in strategy under the name that its `_target_` has, and `HeldPrompt`, which needs torch."""
+    if name == "HeldPrompt":
+        from harness.cache.paged.held_prompt import HeldPrompt
+
+        return HeldPrompt
     try:
         return STRATEGIES[f"{__name__}.{name}"]
     except KeyError:

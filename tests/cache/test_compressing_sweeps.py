@@ -1,0 +1,103 @@
+"""Schedules as a user meets them: in a sweep, through resume and `--verify`, and with the docs' plug-in."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, DynamicCache
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+import harness
+from harness.records import PromptSpan
+from tests.driving import backend_for, feed, journal, tokens_by_turn, write_prompts
+from tests.models import random_ids
+
+ROOT = Path(__file__).resolve().parents[2]
+EXAMPLE = ROOT / "examples" / "my_cache.py"
+CONTEXTS = ("The fox ran over the hill, and the dog slept. " * 3, "Nine ships left the harbour before noon. " * 4)
+METHODS = ("cache=sink,snapkv,keydiff,expected_attention", "cache.ratio=0.25,0.75", "cache.schedule=before_question")
+
+
+@pytest.fixture
+def questions(tmp_path):
+    records = [{"context": context, "question": question} for context in CONTEXTS for question in ("Who?", "Why so?")]
+    return (f"prompts.path={write_prompts(tmp_path / 'questions.jsonl', *records)}", "sampling.max_new_tokens=4")
+
+
+def test_a_sweep_encodes_each_context_once_and_answers_as_its_cells_do_alone(run, questions, fed):
+    shared = run(*questions, *METHODS)
+    fed_shared = sum(map(sum, fed))
+    fed.clear()
+    alone = run(*questions, *METHODS, "runner.batch_size=1")
+
+    assert tokens_by_turn(shared) == tokens_by_turn(alone)
+    assert shared.turns["shared_batch"].all() and not alone.turns["shared_batch"].any()
+    copied = shared.turns["shared_prefill_tokens"]
+    assert (copied > shared.turns["context_tokens"] / 2).all()
+    fed_for_contexts = fed_shared - (sum(map(sum, fed)) - copied.sum())
+    assert 0 < fed_for_contexts <= sum(set(copied))
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "cache=tova cache.schedule=while_decoding cache.budget=24",
+        "cache=keydiff cache.schedule=after_prompt cache.ratio=0.5 cache.allocation=heads cache.bits=8",
+        "cache=kvzip cache.ratio=0.5",
+        "cache=pyramidkv cache.ratio=0.5 cache.window=4",
+    ],
+)
+def test_a_conversation_that_was_stopped_goes_on_as_if_whole_and_verifies(run, questions, stop_after, tmp_path, method):
+    settings = (*questions, *method.split(), "prompts.conversation=continuous", "prompts.limit=3")
+    whole = run(*settings)
+    with stop_after(2):
+        run(*settings, f"out={tmp_path / 'stopped'}")
+    resumed = harness.resume(tmp_path / "stopped")
+
+    assert tokens_by_turn(resumed) == tokens_by_turn(whole)
+    assert resumed.turns["compressed_cache_bytes"].tolist() == whole.turns["compressed_cache_bytes"].tolist()
+    assert resumed.turns["evicted_tokens"].min() > 0
+    assert harness.verify(resumed.path, [f"out={tmp_path / 'again'}"]).verdict == "identical"
+
+
+def test_the_example_is_short_and_is_the_one_in_the_docs():
+    source = EXAMPLE.read_text()
+    assert len(source.splitlines()) < 30
+    assert source[source.index("import math") :] in (ROOT / "docs" / "caches.md").read_text()
+
+
+def test_the_example_keeps_what_the_stock_models_queries_choose(tiny_folder):
+    model = AutoModelForCausalLM.from_pretrained(tiny_folder)
+    ids = random_ids(40)
+    stock = DynamicCache()
+    with torch.inference_mode():
+        states = model(torch.tensor([ids]), past_key_values=stock, output_hidden_states=True).hidden_states
+    strategy = runpy.run_path(str(EXAMPLE))["MeanQuery"](ratio=0.5, window=4)
+    backend = backend_for(model)
+    cache = backend.new_cache(strategy.retention())
+    cache.prompts = [PromptSpan(0, len(ids))]
+    feed(backend, cache, [*ids, ids[0]], 16)
+
+    for number, (layer, budget) in enumerate(zip(model.model.layers, (25, 15), strict=True)):
+        keys = stock.layers[number].keys[0]
+        queries = layer.self_attn.q_proj(layer.input_layernorm(states[number].clone()))
+        queries = queries.view(1, len(ids), -1, keys.shape[-1]).transpose(1, 2)
+        queries, _ = apply_rotary_pos_emb(queries, queries, *model.model.rotary_emb(queries, torch.arange(40)[None]))
+        mean = queries[0, :, -4:].reshape(len(keys), -1, keys.shape[-1]).mean(dim=1)
+        best = (keys[:, :-4] @ mean[..., None])[..., 0].topk(budget - 4).indices
+        assert held_positions(cache, number) == [sorted([*row, *range(36, 41)]) for row in best.tolist()]
+
+
+def test_the_example_runs_from_the_command_line(run, questions, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    results = run(*questions, "cache._target_=harness.cache.KNorm,examples.my_cache.MeanQuery", "cache.ratio=0.5")
+    sizes = results.summary["compressed_cache_bytes"]
+    assert sizes[1] == pytest.approx(sizes[0], rel=0.05)
+    assert journal(results, 0)[0]["tokens"]["nll"] != journal(results, 1)[0]["tokens"]["nll"]
+
+
+def held_positions(cache, layer):
+    (group,) = cache.groups
+    positions = group.pool.slots.read_metadata(["positions"], group.slots.ids)["positions"][layer]
+    return [sorted(row[row >= 0].tolist()) for row in positions]
