@@ -1,0 +1,307 @@
+"""A client for one OpenAI-style server, on the official `openai` package."""
+
+import importlib.util
+import json
+import os
+import random
+import threading
+import time
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, Self
+
+import httpx2
+
+from harness.errors import InputError, first_line
+from harness.server import faults
+from harness.server.faults import BusyError, PromptTooLongError, ServerError, UnusableServerError
+from harness.server.replies import Chunk, Reply
+from harness.settings.address import checked_url, is_loopback, require_variable_name
+from harness.wording import Note, counted
+
+CHAT = "/chat/completions"
+COMPLETIONS = "/completions"
+TIMEOUT_S = 300.0
+RETRIES = 6
+
+_CONNECT_TIMEOUT_S = 10.0
+_FIRST_WAIT_S = 0.5
+_LONGEST_OWN_WAIT_S = 30.0
+_LONGEST_ASKED_WAIT_S = 120.0
+# The package adds headers from the environment, which were meant for OpenAI and not for this address.
+_SENT_HEADERS = frozenset(
+    {"accept", "accept-encoding", "connection", "content-length", "content-type", "host", "user-agent"}
+)
+
+
+class ServerClient:
+    """Sends requests to one address and to no other. Several threads may use it at once."""
+
+    def __init__(
+        self,
+        url: str,
+        api_key_env: str | None = None,
+        *,
+        group: str = "model",
+        timeout_s: float = TIMEOUT_S,
+        retries: int = RETRIES,
+        note: Note | None = None,
+    ) -> None:
+        """Sends nothing yet. Without `api_key_env`, no key is ever sent.
+
+        `group` is that of the keys which the messages name. `note` hears of retries, on the thread that asks.
+        """
+        self.url = checked_url(url, group)
+        self._api_key_env = api_key_env
+        self._key = read_key(api_key_env, group)
+        self._group = group
+        self._timeout_s = timeout_s
+        self._retries = retries
+        self._note = note
+        self._has_answered = False
+        self._closed = threading.Event()
+        require_openai()
+        import openai
+
+        http_client = httpx2.Client(
+            follow_redirects=False,
+            trust_env=not is_loopback(self.url),  # a proxy has another loopback
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None),
+            event_hooks={"request": [self._set_headers]},
+        )
+        self._openai = openai.OpenAI(
+            base_url=self.url,
+            api_key="unused",  # or it would read OPENAI_API_KEY
+            timeout=httpx2.Timeout(timeout_s, connect=min(timeout_s, _CONNECT_TIMEOUT_S)),
+            max_retries=0,  # its own retries would count towards our times, and repeat a request that timed out
+            http_client=http_client,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the connections. Requests that other threads have open end with an error."""
+        self._closed.set()
+        self._openai.close()
+
+    def chat(self, model: str, messages: Sequence[Mapping[str, str]], **fields: Any) -> Reply:
+        """`fields` go into the request as they are, such as `temperature=0`."""
+        return Reply.of(list(self.stream(CHAT, {"model": model, "messages": list(messages), **fields})))
+
+    def complete(self, model: str, prompt: str, **fields: Any) -> Reply:
+        return Reply.of(list(self.stream(COMPLETIONS, {"model": model, "prompt": prompt, **fields})))
+
+    def stream(self, path: str, body: Mapping[str, Any]) -> Generator[Chunk, None, None]:
+        """Yields a reply's chunks, and raises ServerError unless it is whole. Closing it ends the request."""
+        streamed = {**body, "stream": True, "stream_options": {"include_usage": True}}
+        response, sent = self._open(path, streamed)
+        is_empty = True
+        is_finished = False
+        with closing(response):
+            for data, is_streamed in self._events(response):
+                chunk = self._chunk(data, time.perf_counter() - sent, is_streamed)
+                is_empty &= not (chunk.text or chunk.reasoning or chunk.finish_reason)
+                is_finished |= chunk.finish_reason is not None
+                yield chunk
+        if is_empty:
+            raise ServerError(f"{self._server} sent an empty reply. Look at its log.")
+        if not is_finished:
+            raise self._cut()
+
+    def get(self, path: str, *, beside_v1: bool = False) -> Any:
+        """Gives the JSON at a path below /v1 or beside it, or None if the server has none there."""
+        try:
+            response, _ = self._open(self.url.removesuffix("/v1") + path if beside_v1 else path, None)
+            with closing(response):
+                return json.loads(b"\n".join(self._lines(response)))
+        except UnusableServerError:
+            raise
+        except (ServerError, ValueError):
+            return None
+
+    @property
+    def _server(self) -> str:
+        return f"The server at {self.url}"
+
+    def _set_headers(self, request: httpx2.Request) -> None:
+        for name in set(request.headers) - _SENT_HEADERS:
+            del request.headers[name]
+        if self._key is not None:
+            request.headers["authorization"] = f"Bearer {self._key}"
+
+    def _open(self, path: str, body: Mapping[str, Any] | None) -> tuple[httpx2.Response, float]:
+        """Gives the response, with the time at which the attempt that got it was sent."""
+        attempts = 0
+        while not self._closed.is_set():
+            attempts += 1
+            sent = time.perf_counter()
+            try:
+                return self._attempt(path, body), sent
+            except BusyError as busy:
+                self._wait(busy, attempts)
+        raise ServerError(f"The request to {self.url} was withdrawn.")
+
+    def _wait(self, busy: BusyError, attempts: int) -> None:
+        if attempts > self._retries:
+            raise BusyError(f"{busy} Gave up after {counted(attempts, 'attempt')}.") from None
+        if busy.wait_s is not None and busy.wait_s > _LONGEST_ASKED_WAIT_S:
+            raise BusyError(f"{busy} It asks for a wait of {busy.wait_s:,.0f} s. Go on after that.") from None
+        if self._note is not None:
+            self._note(f"Warning: {self.url} is busy or failing, so requests are sent again after a wait.")
+        # Jitter keeps the requests that failed together from coming back together.
+        backoff_s = min(_FIRST_WAIT_S * 2 ** min(attempts - 1, 10), _LONGEST_OWN_WAIT_S) * random.uniform(0.75, 1)
+        self._closed.wait(backoff_s if busy.wait_s is None else busy.wait_s)
+
+    def _attempt(self, path: str, body: Mapping[str, Any] | None) -> httpx2.Response:
+        import openai
+
+        fault: ServerError
+        try:
+            response = self._openai.get(path, cast_to=httpx2.Response) if body is None else self._post(path, body)
+        except openai.APIStatusError as error:
+            self._has_answered = True
+            fault = self._refusal(error.response, is_question=body is not None)
+        except (openai.APIConnectionError, httpx2.HTTPError) as error:
+            fault = self._unreachable(error.__cause__ if isinstance(error, openai.APIError) else error)
+        else:
+            self._has_answered = True
+            return response
+        raise fault  # outside the handlers, since the library's error may quote the key
+
+    def _post(self, path: str, body: Mapping[str, Any]) -> httpx2.Response:
+        response: Any = self._openai.post(path, body=body, cast_to=httpx2.Response, stream=True)
+        assert isinstance(response, httpx2.Response)
+        return response
+
+    def _unreachable(self, cause: BaseException | None) -> ServerError:
+        if isinstance(cause, httpx2.ReadTimeout | httpx2.WriteTimeout):
+            return self._silent()
+        reason = self._quoted(first_line(cause)) if cause else "no connection"
+        message = f"{self._server} cannot be reached: {reason}. Check that it is running, and check {self._group}.url."
+        # A server that has answered before may be restarting, or may have closed an idle connection.
+        return BusyError(message) if self._has_answered else UnusableServerError(message)
+
+    def _refusal(self, response: httpx2.Response, is_question: bool) -> ServerError:
+        status = response.status_code
+        said = f"{self._server} answered {status}: {self._quoted(response.text)}."
+        if status == 401 or (status == 403 and is_question):
+            return self._wrong_key(status)
+        if status == 413 or (status != 429 and faults.says_too_long(response.text)):
+            return PromptTooLongError(f"The prompt is too long. {said}")
+        if faults.is_transient(status):
+            return BusyError(said, faults.asked_wait_s(response.headers))
+        if response.is_redirect:
+            target = self._quoted(response.headers.get("location", ""))
+            return UnusableServerError(
+                f"{self._server} redirects to {target}. Requests go only to the address in {self._group}.url."
+            )
+        if status == 404:
+            return ServerError(f"{said} Check {self._group}.url and {self._group}.name.")
+        return ServerError(said)
+
+    def _wrong_key(self, status: int) -> ServerError:
+        """The server's own words are left out, since they often show a part of the key."""
+        if self._key is None:
+            return UnusableServerError(
+                f"{self._server} wants a key (status {status}). Put it in an environment variable, and name that "
+                f"variable by {self._group}.api_key_env."
+            )
+        return UnusableServerError(
+            f"{self._server} refused the key in {self._api_key_env} (status {status}). "
+            "Check the key, and that it may use this model."
+        )
+
+    def _silent(self) -> ServerError:
+        return UnusableServerError(
+            f"{self._server} did not answer for {self._timeout_s:g} s, so the request timed out. "
+            f"If it is only slow, raise {self._group}.timeout_s, or send fewer requests at once."
+        )
+
+    def _cut(self) -> ServerError:
+        return ServerError(f"{self._server} cut its stream before the answer was finished. That answer is not kept.")
+
+    def _lines(self, response: httpx2.Response) -> Iterator[bytes]:
+        """Splits bytes, since lines of text would also end at a line separator inside an answer."""
+        rest = b""
+        try:
+            for data in response.iter_bytes():
+                *lines, rest = (rest + data).split(b"\n")
+                yield from lines
+        except httpx2.TimeoutException:
+            raise self._silent() from None
+        except httpx2.HTTPError:
+            raise self._cut() from None
+        yield rest
+
+    def _events(self, response: httpx2.Response) -> Iterator[tuple[bytes, bool]]:
+        """Yields the data of each server-sent event, or a body that is no stream, and tells which it is.
+
+        The package's own reader takes HTML for an empty stream, and waits for ever on a server that only pings.
+        """
+        other = []
+        has_events = False
+        heard = time.perf_counter()
+        for line in self._lines(response):
+            field, _, data = line.partition(b":")
+            if field in (b"data", b"error") and data.strip():
+                has_events = True
+                if data.strip() != b"[DONE]":
+                    yield (data if field == b"data" else b'{"error": %s}' % data), True
+                heard = time.perf_counter()
+            elif time.perf_counter() - heard > self._timeout_s:
+                raise self._silent()
+            elif field.strip() and not has_events:
+                other.append(line)
+        if other and not has_events:
+            yield b"\n".join(other), False
+
+    def _chunk(self, data: bytes, at_s: float, is_streamed: bool) -> Chunk:
+        text = data.decode(errors="replace")
+        if faults.is_html(text):
+            raise UnusableServerError(
+                f"{self._server} sent a page of HTML in place of an answer. "
+                f"Check that {self._group}.url is the address of its API, and not of a login page or a proxy."
+            )
+        try:
+            event = json.loads(text)
+            if not (isinstance(event, dict) and (event.get("error") or event.get("object") == "error")):
+                return Chunk.of(event, at_s, is_streamed)
+        except ValueError as error:
+            if is_streamed and isinstance(error, json.JSONDecodeError):
+                raise self._cut() from None
+            raise ServerError(f"{self._server} sent a reply that is no answer: {self._quoted(text)}") from None
+        said = f"{self._server} sent an error in place of an answer: {self._quoted(text)}."
+        raise PromptTooLongError(f"The prompt is too long. {said}") if faults.says_too_long(text) else ServerError(said)
+
+    def _quoted(self, body: str) -> str:
+        """Gives a server's words without the key, which it may have echoed."""
+        if self._key is None:
+            return faults.server_words(body)
+        hidden = f"[{self._api_key_env}]"
+        # Before the words are cut short, and again once JSON's escapes are undone.
+        return faults.server_words(body.replace(self._key, hidden)).replace(self._key, hidden)
+
+
+def require_openai() -> None:
+    if importlib.util.find_spec("openai") is None:
+        raise InputError("A server is asked through the openai package. Install it: pip install '.[server]'")
+
+
+def read_key(api_key_env: str | None, group: str = "model") -> str | None:
+    if api_key_env is None:
+        return None
+    require_variable_name(api_key_env, group)
+    key = os.environ.get(api_key_env, "").strip()
+    if not key:
+        # A name in mixed case is more likely to be a key that was typed in its place.
+        variable = api_key_env if api_key_env.isupper() else "of that name"
+        raise InputError(
+            f"{group}.api_key_env names where the key is, and the environment variable {variable} is empty or not set."
+        )
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"The key in {api_key_env} holds a line break or another character that no key has.")
+    return key

@@ -1,0 +1,130 @@
+"""A server's reply as data: the chunks of its stream, and what they add up to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pydantic import BaseModel, NonNegativeInt
+
+
+class _Said(BaseModel):
+    content: str | None = None
+    refusal: str | None = None
+    # Servers differ in which of these two they use.
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class _Choice(BaseModel):
+    delta: _Said | None = None
+    message: _Said | None = None  # from a server that does not stream
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _TokenDetails(BaseModel):
+    cached_tokens: NonNegativeInt | None = None
+    reasoning_tokens: NonNegativeInt | None = None
+
+
+class _Usage(BaseModel):
+    prompt_tokens: NonNegativeInt | None = None
+    completion_tokens: NonNegativeInt | None = None
+    prompt_tokens_details: _TokenDetails | None = None
+    completion_tokens_details: _TokenDetails | None = None
+
+
+class _Event(BaseModel):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    model: str | None = None
+    system_fingerprint: str | None = None
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One event of a stream. It may hold any number of tokens."""
+
+    at_s: float  # since the request was sent
+    text: str = ""
+    reasoning: str = ""
+    finish_reason: str | None = None
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    completion_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    model: str | None = None
+    fingerprint: str | None = None
+    is_streamed: bool = True
+
+    @classmethod
+    def of(cls, data: object, at_s: float, is_streamed: bool = True) -> Self:
+        """Raises ValueError for data of another shape."""
+        event = _Event.model_validate(data)
+        choice = event.choices[0] if event.choices else _Choice()
+        said = choice.delta or choice.message or _Said()
+        usage = event.usage or _Usage()
+        return cls(
+            at_s,
+            text=said.content or said.refusal or choice.text or "",
+            reasoning=said.reasoning_content or said.reasoning or "",
+            finish_reason=choice.finish_reason or None,
+            prompt_tokens=usage.prompt_tokens,
+            cached_tokens=(usage.prompt_tokens_details or _TokenDetails()).cached_tokens,
+            completion_tokens=usage.completion_tokens,
+            reasoning_tokens=(usage.completion_tokens_details or _TokenDetails()).reasoning_tokens,
+            model=event.model or None,
+            fingerprint=event.system_fingerprint or None,
+            is_streamed=is_streamed,
+        )
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A whole reply. None stands for what the server did not tell. docs/servers.md defines the times."""
+
+    text: str
+    reasoning: str | None  # that the server sent apart from the text
+    finish_reason: str | None  # the server's own word
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    completion_tokens: int | None
+    reasoning_tokens: int | None
+    model: str | None
+    fingerprint: str | None
+    ttft_s: float | None
+    latency_s: float | None
+    decode_tokens_per_s: float | None
+
+    @classmethod
+    def of(cls, chunks: Sequence[Chunk]) -> Self:
+        def last(field: str) -> Any:
+            told = (getattr(chunk, field) for chunk in reversed(chunks))
+            return next((value for value in told if value is not None), None)
+
+        reasoning = _joined([chunk.reasoning for chunk in chunks])
+        arrivals = [chunk.at_s for chunk in chunks if chunk.is_streamed and (chunk.text or chunk.reasoning)]
+        ended_s = next((chunk.at_s for chunk in chunks if chunk.finish_reason), last("at_s"))
+        # Reasoning that the server keeps to itself was generated before the first text arrived.
+        hidden_tokens = 0 if reasoning else last("reasoning_tokens") or 0
+        later_tokens = (last("completion_tokens") or 0) - hidden_tokens - 1
+        is_timed = len(arrivals) > 1 and later_tokens > 0 and ended_s > arrivals[0]
+        return cls(
+            text=_joined([chunk.text for chunk in chunks]),
+            reasoning=reasoning or None,
+            finish_reason=last("finish_reason"),
+            prompt_tokens=last("prompt_tokens"),
+            cached_tokens=last("cached_tokens"),
+            completion_tokens=last("completion_tokens"),
+            reasoning_tokens=last("reasoning_tokens"),
+            model=last("model"),
+            fingerprint=last("fingerprint"),
+            ttft_s=arrivals[0] if arrivals else None,
+            latency_s=ended_s,
+            decode_tokens_per_s=later_tokens / (ended_s - arrivals[0]) if is_timed else None,
+        )
+
+
+def _joined(pieces: Sequence[str]) -> str:
+    """Joins text. JSON can carry half of a surrogate pair, which no UTF-8 file could hold."""
+    return "".join(pieces).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
