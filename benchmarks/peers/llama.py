@@ -1,61 +1,21 @@
 """llama.cpp on the same weights in 16 bits, through llama-cpp-python."""
 
 import itertools
-import json
 import time
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import gguf
 import llama_cpp
 import numpy as np
+
+from scripts.gguf_file import write_gguf
 
 
 def convert(name: str, folder: Path) -> list[Path]:
     """A Llama checkpoint with a byte-level tokenizer, as a GGUF file in each 16-bit type."""
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    tokenizer: Any = AutoTokenizer.from_pretrained(name)
-    config = model.config
-    files = []
-    names: Any = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
-    for kind in (gguf.GGMLQuantizationType.F16, gguf.GGMLQuantizationType.BF16):
-        files.append(folder / f"{kind.name}.gguf")
-        writer = gguf.GGUFWriter(files[-1], "llama")
-        _describe(writer, config, tokenizer)
-        for key, weight in model.named_parameters():
-            array = weight.detach().numpy()
-            count = heads.get(key.split(".")[-2])
-            if count:  # llama.cpp rotates neighbouring channels
-                array = array.reshape(count, 2, -1, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
-            own = kind if array.ndim == 2 else gguf.GGMLQuantizationType.F32
-            writer.add_tensor(names.get_name(key, (".weight",)), gguf.quantize(array, own), raw_dtype=own)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-    return files
-
-
-def _describe(writer: Any, config: Any, tokenizer: Any) -> None:
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(range(config.vocab_size))))
-    writer.add_token_merges(list(map(" ".join, json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"])))
-    writer.add_eos_token_id(tokenizer.eos_token_id)
+    return [write_gguf(name, folder / f"{kind}.gguf", kind) for kind in ("F16", "BF16")]
 
 
 @cache
