@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import harness
@@ -67,12 +67,11 @@ def test_the_example_is_short_and_is_the_one_in_the_docs():
     assert source[source.index("import math") :] in (ROOT / "docs" / "caches.md").read_text()
 
 
+@torch.inference_mode()
 def test_the_example_keeps_what_the_stock_models_queries_choose(tiny_folder):
     model = AutoModelForCausalLM.from_pretrained(tiny_folder)
     ids = random_ids(40)
-    stock = DynamicCache()
-    with torch.inference_mode():
-        states = model(torch.tensor([ids]), past_key_values=stock, output_hidden_states=True).hidden_states
+    stock = model(torch.tensor([ids]), use_cache=True, output_hidden_states=True)
     strategy = runpy.run_path(str(EXAMPLE))["MeanQuery"](ratio=0.5, window=4)
     backend = backend_for(model)
     cache = backend.new_cache(strategy.retention())
@@ -80,8 +79,8 @@ def test_the_example_keeps_what_the_stock_models_queries_choose(tiny_folder):
     feed(backend, cache, [*ids, ids[0]], 16)
 
     for number, (layer, budget) in enumerate(zip(model.model.layers, (25, 15), strict=True)):
-        keys = stock.layers[number].keys[0]
-        queries = layer.self_attn.q_proj(layer.input_layernorm(states[number].clone()))
+        keys = stock.past_key_values.layers[number].keys[0]
+        queries = layer.self_attn.q_proj(layer.input_layernorm(stock.hidden_states[number]))
         queries = queries.view(1, len(ids), -1, keys.shape[-1]).transpose(1, 2)
         queries, _ = apply_rotary_pos_emb(queries, queries, *model.model.rotary_emb(queries, torch.arange(40)[None]))
         mean = queries[0, :, -4:].reshape(len(keys), -1, keys.shape[-1]).mean(dim=1)
