@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING, Any
 from harness.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from harness.api import compare, diff, export, list_runs, load, plot, report, rerun, resume, run, verify
+    from harness.api import compare, diff, export, judge, list_runs, load, plot, report, rerun, resume, run, verify
     from harness.chat.model import ChatModel
     from harness.chat.session import Session
     from harness.results.collection import Results
     from harness.results.run_diff import RunDiff
     from harness.verification.verdicts import Verification
+    from harness.workflows.judging import JudgePlan
 
 _CHAT = {"ChatModel": "harness.chat.model", "Session": "harness.chat.session"}
 __all__ = [
     "ChatModel",
     "InputError",
+    "JudgePlan",
     "Results",
     "RunDiff",
     "RunError",
@@ -25,6 +27,7 @@ __all__ = [
     "compare",
     "diff",
     "export",
+    "judge",
     "list_runs",
     "load",
     "plot",

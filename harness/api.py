@@ -3,27 +3,31 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 import pandas as pd
 
 from harness.config.baseline_flag import read_baseline
-from harness.config.compose import Arguments, Sweep, compose_sweep
+from harness.config.compose import Arguments, Sweep, arguments_from, compose_sweep
 from harness.errors import InputError
+from harness.judging.arguments import read_command
 from harness.results.collection import Results
 from harness.results.compare.bounds import read_bounds
 from harness.results.run_diff import RunDiff
 from harness.verification.verdicts import Verification
-from harness.workflows import analysis, diffing, listing, plotting
+from harness.workflows import analysis, diffing, judging, listing, plotting
+from harness.workflows.judging import JudgePlan
 from harness.workflows.sweeps import Outcome, Purpose, execute, saved_sweep
 
 __all__ = [
+    "JudgePlan",
     "Results",
     "RunDiff",
     "Verification",
     "compare",
     "diff",
     "export",
+    "judge",
     "list_runs",
     "load",
     "plot",
@@ -35,14 +39,18 @@ __all__ = [
 ]
 
 Place = str | os.PathLike[str]
+Overrides = Sequence[str] | Mapping[str, Any]
 
 
-def run(overrides: Sequence[str] = (), *, config: Place | None = None, trust_code: bool = False) -> Results:
+def run(
+    overrides: Sequence[str] | Mapping[str, Any] = (), *, config: Place | None = None, trust_code: bool = False
+) -> Results:
     """Runs what these command-line overrides describe, over a `config` file if given. A sweep needs no `-m`.
 
-    Bad input raises InputError. A run that fails does not raise: see `summary.status`.
+    A mapping gives each key one value, as for `ChatModel`. Bad input raises InputError. A run that fails does not
+    raise: see `summary.status`.
     """
-    arguments = Arguments(overrides, config=None if config is None else Path(config), trust_code=trust_code)
+    arguments = arguments_from(overrides, None if config is None else Path(config), trust_code)
     return _execute(compose_sweep(arguments), _how_to_go_on).results
 
 
@@ -121,6 +129,39 @@ def report(
     """
     files = [Path(file).expanduser() for file in ([scores] if isinstance(scores, str | os.PathLike) else scores)]
     return analysis.report(_folders(paths), None if out is None else os.fspath(out), metrics, files)
+
+
+@overload
+def judge(
+    path: Place | Sequence[Place], overrides: Overrides = (), *, dry_run: Literal[False] = False, **keys: Any
+) -> Results: ...
+@overload
+def judge(
+    path: Place | Sequence[Place], overrides: Overrides = (), *, dry_run: Literal[True], **keys: Any
+) -> JudgePlan: ...
+def judge(
+    path: Place | Sequence[Place],
+    overrides: Overrides = (),
+    *,
+    dry_run: bool = False,
+    baseline: Mapping[str, Any] | None = None,
+    out: Place | None = None,
+    **keys: Any,
+) -> Results | JudgePlan:
+    """Has a model judge the answers in a folder, or in a list of them. See the results' `judge` and `verdicts`.
+
+    The judge's keys are keywords, as in `name="gpt-4"`, or come in `overrides` as on the command line, as a list or a
+    mapping. With `dry_run`, it sends nothing, and gives the number of `requests`.
+    """
+    values = {f"judge.{key}": value for key, value in keys.items()} | ({} if out is None else {"out": out})
+    if isinstance(overrides, Mapping):
+        arguments = Arguments(values={**overrides, **values})
+    else:
+        arguments = Arguments(overrides, values=values)
+    folders = _folders([path] if isinstance(path, str | os.PathLike) else path)
+    wanted = read_baseline(Arguments(values=baseline or {}))
+    work = judging.preview if dry_run else judging.judge
+    return work(folders, read_command(arguments), wanted)
 
 
 def export(

@@ -13,6 +13,7 @@ from harness.results.compare.bounds import read_bounds
 from harness.settings.trees import nested
 from harness.terminal.comparison import print_comparison
 from harness.terminal.escaping import printable
+from harness.terminal.judging import print_judged
 from harness.terminal.summary import print_headline, print_metrics, print_places
 from harness.terminal.tables import print_display
 from harness.workflows import analysis, plotting
@@ -42,6 +43,8 @@ def analyse(flags: argparse.Namespace, arguments: Arguments) -> None:
         results = analysis.report(paths, out, metrics, scores, flags.metric, flags.ascending)
         if metrics or scores:
             print_metrics(results)
+        if scores:
+            print_judged(results)
         print_display(speed_display(results))
     else:
         wanted = read_baseline(Arguments(flags.baseline, catalogue=arguments.catalogue))

@@ -40,6 +40,11 @@ def dispatch(words: list[str]) -> int:
 
     if flags.command == "chat":
         return _chat(flags)
+    if flags.command == "judge":
+        from harness.cli.judge_command import judge
+
+        judge(flags, _arguments(flags))
+        return DONE
     if flags.command in ANALYSES:
         from harness.cli.analysis_commands import analyse
 

@@ -20,6 +20,12 @@ COMMANDS = {
         "PATH ... [out=DIR] [metrics=NAME]",
         "Rebuilds the tables, figures and page of saved runs. It can add metrics or a judge's scores first.",
     ),
+    "judge": (
+        "PATH ... judge.name=NAME [judge.url=ADDRESS] [judge.mode=pairwise] [judge.KEY=VALUE ...]",
+        "Has a model judge the answers of saved runs, by MT-Bench's protocol or by your own judge.rubric=FILE. "
+        "With judge.url it is a server's model, and judge.api_key_env names the variable that holds the key. "
+        "Without, it is a local one.",
+    ),
     "export": ("PATH ...", "Writes finished runs as answers for FastChat's judge, tables for a paper, or MLflow runs."),
     "plot": (
         "PATH ... --x NAME --y NAME --to FILE",
@@ -33,9 +39,14 @@ COMMANDS = {
         "Lists the conversation templates, or shows one conversation through each that is named.",
     ),
 }
+_EPILOGS = {
+    "judge": "Its other keys are judge.label, judge.prompts, judge.references, judge.scale, judge.max_new_tokens, "
+    "judge.timeout_s, judge.retries, judge.fields.NAME, runner.batch_size and out. A local judge also takes the keys "
+    "of model and template."
+}
 SAVED_COMMANDS = ("rerun", "resume")
 _RANKING = ("compare", "report", "export")
-ANALYSES = (*_RANKING, "plot")
+ANALYSES = (*_RANKING, "plot", "judge")
 LOOKUPS = ("list", "diff")  # these take folders and nothing else
 # None stands for a sweep, which has no command word.
 _MAKE_RUNS = (None, *SAVED_COMMANDS)
@@ -63,7 +74,11 @@ class Flag:
 FLAGS = (
     Flag("--verify", ("rerun",), "compare every token with the saved ones"),
     Flag(
-        "--baseline", ("compare",), "a setting that the baselines have (default: cache=full)", _SETTINGS, repeats=True
+        "--baseline",
+        ("compare", "judge"),
+        "a setting that the baselines have (default: cache=full)",
+        _SETTINGS,
+        repeats=True,
     ),
     Flag("--within", ("compare",), "name the smallest cache within this bound, as kl=0.02", "NAME=X", repeats=True),
     Flag("--scores", ("report",), "add the scores in this file to the runs", "FILE", repeats=True),
@@ -79,7 +94,7 @@ FLAGS = (
     Flag("--ascending", _RANKING, "with --metric, put the lowest first"),
     Flag("--json", ("chat",), "read requests and write answers as lines of JSON"),
     Flag("--multirun -m", _MAKE_RUNS, "sweep over comma-separated values"),
-    Flag("--dry-run", _MAKE_RUNS, "show the runs and the first prompt, and stop"),
+    Flag("--dry-run", (*_MAKE_RUNS, "judge"), "show what there is to do and the first prompt, and stop"),
     Flag("--cfg -c", _MAKE_RUNS, "print the settings of each cell, and stop", "job"),
     Flag("--config", (None, "chat", "templates"), "start from this YAML file", "FILE", repeats=True),
     Flag("--verbose", (*_MAKE_RUNS, "chat"), "print each prompt as the model sees it"),
@@ -108,7 +123,7 @@ def subcommand_parsers() -> Mapping[str, argparse.ArgumentParser]:
             command,
             usage=f"%(prog)s {arguments} [options]",
             description=description,
-            epilog=None if command in LOOKUPS else "`harness --help` lists the keys.",
+            epilog=None if command in LOOKUPS else _EPILOGS.get(command, "`harness --help` lists the keys."),
         )
         for flag in FLAGS:
             if command in flag.commands:

@@ -31,10 +31,12 @@ class Kind:
     is_share: bool = False  # each value is 0 or 1
     lowest_first: bool = False
     decimals: int | None = None  # None shows three significant digits
+    has_ties: bool = False  # of a share of games, in which a tie counts one half
 
 
 SHARE = Kind(0, 1, is_share=True)
 RATING = Kind(1, 10)  # of MT-Bench's judge
+WIN_RATE = Kind(0, 1, is_share=True, has_ties=True)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from harness.reporting.display import (
     shown_columns,
     side_by_side,
 )
+from harness.reporting.judged import judge_displays
 from harness.reporting.paper_tables import paper_tables
 from harness.reporting.speed import speed_display
 from harness.results import number_formats as formats
@@ -57,6 +58,7 @@ def display_tables(results: Results) -> list[DisplayTable]:
         decision_display(results),
         speed_display(results),
         *paper_tables(results),
+        *judge_displays(results),
         ranking_display(results),
         _summary_display(results),
         metrics_display(results),

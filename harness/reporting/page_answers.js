@@ -28,13 +28,27 @@ function placeOf(turn) {
   return parts.filter(Boolean).join(" · ");
 }
 
+function explanations(answer) {
+  return (answer.verdicts ?? []).flatMap((verdict) => verdict.games.map((game) => game.text));
+}
+
+function verdictDetails(verdict, pattern) {
+  const details = element("details", "verdict", element("summary", "", verdict.summary));
+  for (const game of verdict.games) {
+    const lead = game.lead ? [element("b", "", game.lead), " "] : [];
+    details.append(element("p", "", ...lead, ...searched(game.text, pattern)));
+  }
+  details.open = details.querySelector("mark") !== null;
+  return details;
+}
+
 function isShown(turn, numbers, view, pattern) {
   const answers = numbers.map((number) => turn.answers[number]).filter(Boolean);
   if (!answers.length) return false;
   if (view.differing && numbers.length > 1 && new Set(answers.map((answer) => answer.text)).size < 2) return false;
   if (view.wrong && !answers.some((answer) => answer.right === false)) return false;
   if (!pattern) return true;
-  const written = answers.flatMap((answer) => [answer.text, answer.reasoning]);
+  const written = answers.flatMap((answer) => [answer.text, answer.reasoning, ...explanations(answer)]);
   const texts = [turn.id, turn.category, turn.prompt, ...turn.references, ...written];
   return texts.some((text) => text && text.search(pattern) >= 0);
 }
@@ -45,6 +59,8 @@ function answerColumn(run, answer, first, pattern) {
     column.append(element("div", "quiet", "This run has no such turn."));
     return column;
   }
+  // Above the answer, so that the verdicts of all columns stand in one line.
+  column.append(...(answer.verdicts ?? []).map((verdict) => verdictDetails(verdict, pattern)));
   if (answer.reasoning) {
     const reasoning = element("details", "reasoning", element("summary", "", "Reasoning"));
     reasoning.append(...searched(answer.reasoning, pattern));

@@ -1,11 +1,12 @@
 """The data from which the page's script shows the answers side by side."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from harness.metrics.requested import ACCURACY
 from harness.records import TurnRecord
+from harness.reporting.page_verdicts import verdict_data
 from harness.results.collection import Results
 from harness.results.completeness import state_of
 from harness.results.metrics.run_metrics import RunMetrics
@@ -20,8 +21,9 @@ def answer_data(results: Results) -> dict[str, Any]:
     shown = [metrics for metrics in results.measured if _has_answers(metrics.run)]
     runs = [metrics.run for metrics in shown]
     turns: dict[object, dict[str, Any]] = {}
+    labels = {run.saved_id: results.labels[run.run_id] for run in results.runs}
     for number, metrics in enumerate(shown):
-        for turn, answer in zip(metrics.run.turns, _answers(metrics, results.main_metric), strict=True):
+        for turn, answer in zip(metrics.run.turns, _answers(metrics, results.main_metric, labels), strict=True):
             key = (turn.key, turn.prompt, tuple(turn.references))
             if key not in turns:
                 turns[key] = _question(turn) | {"answers": [None] * len(runs)}
@@ -53,19 +55,24 @@ def _question(turn: TurnRecord) -> dict[str, Any]:
     }
 
 
-def _answers(metrics: RunMetrics, main_metric: str | None) -> Iterator[dict[str, Any]]:
+def _answers(metrics: RunMetrics, main_metric: str | None, labels: Mapping[str, str]) -> Iterator[dict[str, Any]]:
     run = metrics.run
     marks = metrics.column(ACCURACY)
     scores = metrics.column(main_metric or ACCURACY)
+    verdicts = verdict_data(metrics, labels)
+    # A verdict gives its own score, and a baseline's win rate is one half only by definition.
+    is_of_judge = main_metric in metrics.stored and metrics.stored[main_metric].judging is not None
     for turn, extracted, mark, score in zip(run.turns, metrics.built_in.extracted, marks, scores, strict=True):
         facts = _facts(run, turn, extracted)
-        if main_metric not in (None, ACCURACY) and not math.isnan(score):
+        if main_metric not in (None, ACCURACY) and not is_of_judge and not math.isnan(score):
             facts.append(f"{main_metric} {score:.3g}")
         answer: dict[str, Any] = {"text": turn.parts.final_response, "facts": " · ".join(facts)}
         if turn.parts.reasoning:
             answer["reasoning"] = turn.parts.reasoning
         if not math.isnan(mark):
             answer["right"] = bool(mark)
+        if turn.key in verdicts:
+            answer["verdicts"] = verdicts[turn.key]
         yield answer
 
 

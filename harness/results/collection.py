@@ -22,6 +22,8 @@ from harness.results.compare.estimates import comparison_table, paired_turns_tab
 from harness.results.compare.fairness import comparison_caveats
 from harness.results.compare.speed_ratios import timing_caveats
 from harness.results.completeness import is_finished
+from harness.results.judged.caveats import judge_caveats
+from harness.results.judged.tables import judge_table, verdicts_table, with_rating_deltas
 from harness.results.labels import run_labels
 from harness.results.metrics.fit import why_unfit
 from harness.results.metrics.ranking import RANKING_COLUMNS, Order, Ranking, rank
@@ -161,6 +163,16 @@ class Results:
         return speed_table(self.runs)
 
     @cached_property
+    def judge(self) -> pd.DataFrame:
+        """A row for each run and judge's metric, and one more for each of its turns and categories."""
+        return judge_table(self.measured, self.metric_kinds)
+
+    @cached_property
+    def verdicts(self) -> pd.DataFrame:
+        """A row for each reply of a judge, with its explanation."""
+        return verdicts_table(self.measured)
+
+    @cached_property
     def pairs(self) -> list[Pair]:
         return find_pairs(self.runs, self.baseline)
 
@@ -171,7 +183,7 @@ class Results:
 
     @cached_property
     def comparison(self) -> pd.DataFrame:
-        return comparison_table(self.runs, self.paired)
+        return with_rating_deltas(comparison_table(self.runs, self.paired), self.paired, self.measured)
 
     @cached_property
     def paired_turns(self) -> pd.DataFrame:
@@ -202,6 +214,7 @@ class Results:
         ]
         found = [*run_caveats(self.runs, self.labels), *comparison_caveats(self.paired, self.labels), *unclear]
         found += timing_caveats(self.pairs, self.labels)
+        found += judge_caveats(self.measured, self.labels)
         if self.main_metric is None and self._usual_metrics and len(self.runs) > 1:
             name = self._usual_metrics[-1]
             found.append(f"The settings are not ranked by {name}, since {why_unfit(name, self.measured)}.")

@@ -145,6 +145,12 @@ def difference_interval(totals: ArrayLike, counts: ArrayLike, of_shares: bool, c
     return Estimate(value, *(float(value + (end - value) * widening) for end in alone[1:]))
 
 
+def win_rate_interval(totals: ArrayLike, counts: ArrayLike) -> Estimate:
+    """Estimates a share of games in which a tie counts one half, by way of the share won less the share lost."""
+    margin = difference_interval(2 * np.asarray(totals) - np.asarray(counts), counts, of_shares=True)
+    return Estimate(*((1 + end) / 2 for end in margin))
+
+
 def median_interval(values: ArrayLike) -> Estimate:
     """Estimates the median of positive values, such as times, from their order alone.
 

@@ -72,9 +72,12 @@ def _write_files(results: Results) -> None:
         (layout.SPEED_CSV, results.speed),
         (layout.DECISION_CSV, results.decision),
         (layout.TASKS_CSV, tasks_table(results)),
+        (layout.JUDGE_CSV, results.judge),
     ):
         if len(table):
             write_csv(results.path / name, table)
+    if len(results.verdicts):
+        write_csv(results.path / layout.VERDICTS_CSV, results.verdicts, "utf-8-sig")
 
 
 def _write_parts(path: Path, parts: Iterator[pd.DataFrame]) -> None:

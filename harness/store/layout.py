@@ -15,6 +15,7 @@ CODE = "code"
 TEACHER_FORCED = "followed.jsonl"
 TIMINGS = "timings.json"
 SCORES = "scores.json"
+VERDICTS = "verdicts.jsonl"
 METRIC_VALUES = "metrics.json"
 
 # In the sweep's folder. All of these are made from the runs' own files.
@@ -29,6 +30,8 @@ RANKING_CSV = "ranking.csv"
 SPEED_CSV = "speed.csv"
 DECISION_CSV = "decision.csv"
 TASKS_CSV = "tasks.csv"
+JUDGE_CSV = "judge.csv"
+VERDICTS_CSV = "verdicts.csv"
 VERIFICATION = "verification.json"
 SEARCH_RESULTS = "optimization_results.yaml"
 LAUNCHER_LOGS = "launcher"
@@ -66,6 +69,8 @@ REPLACED_FILES = (
     SPEED_CSV,
     DECISION_CSV,
     TASKS_CSV,
+    JUDGE_CSV,
+    VERDICTS_CSV,
     VERIFICATION,
     SEARCH_RESULTS,
     *REPORT_FILES,

@@ -20,3 +20,8 @@ def run_lock(run: Path) -> BaseFileLock:
 def scores_lock(run: Path) -> BaseFileLock:
     """Gives the lock of a run's scores. It is a second lock so that scores can be added while the run goes on."""
     return FileLock(run / ".scores.lock", preserve_lock_file=True)
+
+
+def verdicts_lock(run: Path) -> BaseFileLock:
+    """Gives the lock that is held while a run is judged, so that two processes do not pay for the same verdict."""
+    return FileLock(run / ".verdicts.lock", preserve_lock_file=True)

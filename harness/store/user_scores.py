@@ -6,12 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from harness.errors import InputError, writing
 from harness.files.atomic import write_text
 from harness.records import TurnKey
+from harness.store.judgments import Judging
 from harness.store.layout import SCORES
 from harness.store.locks import scores_lock
 from harness.store.parsing import DAMAGE, parse_object, read_stored
+
+_JUDGING: TypeAdapter[Judging | None] = TypeAdapter(Judging | None)
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Scores:
     answer_hashes: Sequence[str] = ()
     kind: Mapping[str, Any] | None = None  # the fields of the `Kind` that it declares
     failure: str | None = None  # where and why it raised, if it did on some turns
+    judging: Judging | None = None  # the verdicts that a judge's scores follow from
 
 
 def read_scores(run: Path) -> dict[str, Scores]:
@@ -33,12 +39,20 @@ def read_scores(run: Path) -> dict[str, Scores]:
         return {}
     data = read_stored(run / SCORES)
     try:
-        return {
-            name: Scores(**stored | {"values": dict(map(_score, stored["values"]))})
-            for name, stored in parse_object(data).items()
-        }
+        return {name: _parsed(stored) for name, stored in parse_object(data).items()}
     except DAMAGE as error:
         raise InputError(f"{run / SCORES} is damaged. Delete it, and add its scores again by `report`.") from error
+
+
+def _parsed(stored: dict[str, Any]) -> Scores:
+    stored["values"] = dict(map(_score, stored["values"]))
+    stored["judging"] = _JUDGING.validate_python(stored.get("judging"))
+    return Scores(**stored)
+
+
+def _as_data(scores: Scores) -> dict[str, Any]:
+    values = [[*key, value] for key, value in scores.values.items()]
+    return vars(scores) | {"values": values, "judging": _JUDGING.dump_python(scores.judging)}
 
 
 def _score(row: list[Any]) -> tuple[TurnKey, float]:
@@ -53,8 +67,5 @@ def add_scores(run: Path, added: Mapping[str, Scores]) -> None:
         merged = dict(added) | {name: scores for name, scores in earlier.items() if name not in added}
         if list(merged.items()) == list(earlier.items()):
             return
-        stored = {
-            name: vars(scores) | {"values": [[*key, value] for key, value in scores.values.items()]}
-            for name, scores in merged.items()
-        }
+        stored = {name: _as_data(scores) for name, scores in merged.items()}
         write_text(run / SCORES, json.dumps(stored, default=repr) + "\n")

@@ -22,7 +22,8 @@ _STYLES = {"Warning": "yellow", "Error": "red"}
 class TerminalObserver:
     """Draws only when it is called, between the engine's steps: a drawing thread would disturb the timings."""
 
-    def __init__(self) -> None:
+    def __init__(self, unit: str = "turns") -> None:
+        self._unit = unit
         self._console = Console(stderr=True, highlight=False)
         room = max(_LEAST_ACTIVITY_WIDTH, self._console.width - _BAR_AND_STATUS_WIDTH)  # for the swept settings
         self._bar = Progress(
@@ -103,7 +104,7 @@ class TerminalObserver:
 
     def _draw(self) -> None:
         self._drawn = time.monotonic()
-        status = f"{int(self._done + 1e-6)}/{self._total} turns" if self._total else ""
+        status = f"{int(self._done + 1e-6)}/{self._total} {self._unit}" if self._total else ""
         if self._done > 1e-6:
             left_s = (self._drawn - self._began) * (self._total - self._done) / self._done
             status += f", about {datetime.timedelta(seconds=round(left_s))} left"

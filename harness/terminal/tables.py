@@ -50,7 +50,8 @@ def print_display(table: DisplayTable | None) -> None:
             label.append(f" ({row[0].below})", "yellow")
     numbers = number_table(table.names, table.headings, labels, [row[1:] for row in table.rows])
     title = Text(printable(f"\n{table.title}"), "bold")
-    Console(highlight=False).print(title, numbers, Text(printable(table.caption), "dim"))
+    caption = [Text(printable(table.caption), "dim")] if table.caption else []
+    Console(highlight=False).print(title, numbers, *caption)
 
 
 def _on_two_lines(heading: str) -> str:

@@ -39,8 +39,7 @@ def compare(
 
     It writes tables and a page into `out`, or into the one sweep that it has added to.
     """
-    _require_free(out)
-    _require_results(paths, "compare")
+    require_sources(paths, out, "compare")
     wanted = baseline or {"cache": "full"}
     results = Results(*paths, baseline=wanted, bounds=bounds)
     require_pairs(results.runs, wanted)
@@ -99,8 +98,7 @@ def rank(
     paths: Sequence[Path], metric: str, ascending: bool, baseline: Baseline | None = None, out: str | None = None
 ) -> Results:
     """Ranks the settings of saved runs. It needs no model, and writes only into `out`."""
-    _require_free(out)
-    _require_results(paths, "compare")
+    require_sources(paths, out, "compare")
     order = Order(metric, ascending, baseline or None)
     results = _ranked(paths, order)
     if out is not None:
@@ -118,8 +116,7 @@ def report(
     ascending: bool = False,
 ) -> Results:
     """Rebuilds the tables and the page. One sweep's stay where they are, and those of several folders get a new one."""
-    _require_free(out)
-    _require_results(paths, "report")
+    require_sources(paths, out, "report")
     asked = load_metrics(checked_metrics(metrics))
     require_free_names(asked)
     if asked or scores:
@@ -135,10 +132,26 @@ def report(
     order = None if metric is None else Order(metric, ascending)
     if order is not None:
         _ranked(paths, order)
-    results = _written(paths, paths[0] if out is None and _is_one_sweep(paths) else claim_folder(out), order=order)
+    results = _written(paths, _report_folder(paths, out), order=order)
     if asked or scores or order:
         _warn(results)
     return results
+
+
+def rebuild(paths: Sequence[Path], out: str | None) -> Results:
+    """Writes the tables and the page again once scores have been added, where `report` would."""
+    results = _written(paths, _report_folder(paths, out))
+    _warn(results)
+    return results
+
+
+def require_sources(paths: Sequence[Path], out: str | None, command: str) -> None:
+    _require_free(out)
+    _require_results(paths, command)
+
+
+def _report_folder(paths: Sequence[Path], out: str | None) -> Path:
+    return paths[0] if out is None and _is_one_sweep(paths) else claim_folder(out)
 
 
 def export(

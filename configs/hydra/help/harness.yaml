@@ -9,6 +9,7 @@ template: |
          harness compare PATH ... --metric NAME             rank their settings
          harness compare PATH ... --within kl=0.02          name the smallest cache within a bound
          harness report PATH ... [--scores FILE]            rebuild the tables and the page
+         harness judge PATH ... judge.name=NAME             have a model judge the answers
          harness export PATH --format FORMAT --to DIR       fastchat, latex, markdown or mlflow
          harness plot PATH ... --x NAME --y NAME --to FILE  draw any figure against any key
          harness list [DIR]                                 list the sweeps below a folder

@@ -21,6 +21,7 @@ from harness.results.compare.estimates import COMPARISON_COLUMNS
 from harness.results.intervals import Estimate
 from harness.results.metrics.run_metrics import mean_estimate, task_balanced, units_of
 from harness.results.speed import MEASURED, SPEED_COLUMNS
+from harness.store.judgments import TIE
 from harness.wording import listed, suggest
 
 _TURN_KEY = ["run_id", *(column.name for column in TURN_KEY_COLUMNS)]
@@ -128,7 +129,13 @@ def _of_metric(results: Results, name: str, fields: Sequence[str]) -> Measure:
     rows = _turn_rows(results, np.concatenate([metrics.column(name) for metrics in results.measured]), fields)
     by_task = results.measured[0].is_by_task(name)
     method = f"means{' of the tasks' if by_task and 'category' not in fields else ''}, {_OVER_PROMPTS}"
-    estimate = partial(_mean_over_turns, results, kind, by_task)
+    yardsticks = {metrics.run.run_id for metrics in results.measured if metrics.is_yardstick(name)}
+
+    def estimate(group: pd.DataFrame) -> Estimate:
+        if yardsticks.issuperset(group["run_id"]):  # a baseline's own win rate is exact
+            return Estimate(TIE, TIE, TIE)
+        return _mean_over_turns(results, kind, by_task, group)
+
     return Measure(name, name, formats.metric_format(kind), rows, estimate, method, kind.lowest_first, kind.is_share)
 
 

@@ -9,6 +9,7 @@ from harness.metrics.marks import is_markable
 from harness.metrics.requested import ACCURACY
 from harness.metrics.samples import is_sample_metric
 from harness.records import TurnRecord
+from harness.results.judged.scores import have_unlike_opponents
 from harness.results.metrics.run_metrics import RunMetrics
 from harness.settings.sampling import MT_BENCH_TEMPERATURES
 
@@ -21,6 +22,8 @@ _FEWEST_MARKED = 0.5  # of the references, for accuracy to rank
 
 
 def why_unfit(name: str, measured: Sequence[RunMetrics]) -> str | None:
+    if have_unlike_opponents(name, measured):
+        return "the runs were not all judged against the same opponents"
     needs_references = (
         name == ACCURACY or is_sample_metric(name) or (name in BUILT_IN and BUILT_IN[name].needs_references)
     )

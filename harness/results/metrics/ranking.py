@@ -99,10 +99,12 @@ def rank(measured: Sequence[RunMetrics], kinds: Mapping[str, Kind], order: Order
         mean = mean_estimate(values, units, pool[0].bounded(metric, kind))
         gap = Estimate(0.0)
         if label != against:
-            totals = np.bincount(units, values - common[against].to_numpy())
+            # A win is only one half above a baseline's own win rate, and the interval of shares expects a whole.
+            step = 0.5 if any(pools[str(one)][0].is_yardstick(metric) for one in (label, against)) else 1.0
+            totals = np.bincount(units, values - common[against].to_numpy()) / step
             gap = intervals.difference_interval(totals, np.bincount(units), kind.is_share, comparisons)
             width = kind.high - kind.low
-            gap = Estimate(*map(float, np.clip(gap, -width, width)))
+            gap = Estimate(*map(float, step * np.clip(gap, -width, width)))
         run_ids = " ".join(metrics.run.run_id for metrics in pool)
         told_apart = bool(gap.low > 0 or gap.high < 0)
         rows.append((int(place), label, metric, *mean, *gap, against, told_apart, len(common), len(pool), run_ids))

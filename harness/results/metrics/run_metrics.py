@@ -20,6 +20,7 @@ from harness.results.intervals import Estimate, Floats
 from harness.results.metrics.turn_values import built_in_values, code_sha256
 from harness.results.tables import labelled_table
 from harness.store.builtin_metrics import MetricValues, ScoredTurns, read_metric_values, write_metric_values
+from harness.store.judgments import TIE
 from harness.store.saved_run import SavedRun
 from harness.store.user_scores import read_scores
 
@@ -91,8 +92,15 @@ class RunMetrics:
         """Tells whether the metric is a benchmark's own score, which weighs its tasks alike."""
         return name in BY_TASK and name not in self.replaced
 
+    def is_yardstick(self, name: str) -> bool:
+        """Tells whether the metric is a win rate against this very run, which is one half by definition."""
+        judging = self.stored[name].judging if name in self.stored else None
+        return judging is not None and bool(judging.baseline_turns)
+
     def bounded(self, name: str, kind: Kind) -> Kind:
         """Adds any limit that this run's settings put on the metric."""
+        if self.is_yardstick(name):
+            return replace(kind, low=TIE, high=TIE)
         limit = self.run.settings.get("sampling.max_new_tokens") if name == "length" else None
         # A prompt may have a higher limit of its own.
         return kind if limit is None or np.nanmax(self.values[name]) > limit else replace(kind, high=limit)
@@ -166,7 +174,9 @@ def mean_estimate(values: Floats, units: np.ndarray, kind: Kind) -> Estimate:
     counts = np.bincount(units)
     mean = float(values.mean())
     unit_count = int(np.count_nonzero(counts))
-    if not kind.is_share:
+    if kind.has_ties:
+        found = intervals.win_rate_interval(totals, counts)
+    elif not kind.is_share:
         found = intervals.mean_interval(totals, counts)
         if math.isclose(found.low, found.high):  # equal values tell nothing of how rare another is
             return Estimate(mean)

@@ -2,21 +2,22 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from harness.errors import InputError
-from harness.metrics.builtin import RATING
 from harness.readers import DataFile, Reading, Record, file_type_of, folded
 from harness.readers.data_file import FILE_TYPES
 from harness.readers.grid import is_blank
 from harness.records import LABEL_COLUMNS, TurnKey
 from harness.results.columns import ENDS
-from harness.results.metrics.user_metrics import TABLE_NAMES, TAKEN_NAMES, declared
+from harness.results.judged.scores import judged_text, metric_name, scores_of
+from harness.results.metrics.fastchat_judgments import SIDES, baseline_among, explanation_of, games_of, joined, judge_of
+from harness.results.metrics.user_metrics import TABLE_NAMES, TAKEN_NAMES
+from harness.store.judgments import Game, Judging, Judgment
 from harness.store.saved_run import SavedRun
 from harness.store.user_scores import Scores, add_scores, read_scores
 from harness.wording import Note, counted, listed
@@ -36,18 +37,23 @@ def add_outside_scores(path: Path, runs: Sequence[SavedRun], note: Note) -> None
     if file_type in (None, "text"):
         raise InputError(f"{path}: scores come as {listed([name for name in FILE_TYPES if name != 'text'], 'or')}.")
     read.take(DataFile(path, file_type, note).records(Reading(path, ("prompt_id", "question_id"), note)))
+    turn_counts: Counter[str] = Counter()
     for run in runs:
-        found = read.found.get(run.path)
-        if found:
-            earlier = read_scores(run.path)
-            added = {name: {key: fmean(values) for key, values in by_turn.items()} for name, by_turn in found.items()}
-            kept = {name: dict(earlier[name].values) if name in earlier else {} for name in added}
-            scores = {
-                name: Scores({"file": path.name}, kept[name] | added[name], kind=read.kinds.get(name)) for name in added
-            }
+        earlier = read_scores(run.path)
+        source = {"file": path.name}
+        scores = {}
+        for name, values in read.found[run.path].items():
+            before = earlier.get(name, Scores(source))
+            # turns.csv repeats a judge's scores, and must not cost them their explanations.
+            is_repeated = before.judging is not None and values.items() <= before.values.items()
+            scores[name] = before if is_repeated else Scores(source, {**before.values, **values})
+            turn_counts[name] += len(values)
+        for name, judging in read.judgings(run).items():
+            scores[name] = scores_of(joined(judging, earlier.get(name), run), source)
+            turn_counts[name] += len(judging.values)
+        if scores:
             add_scores(run.path, scores)
-    for name in dict.fromkeys(name for found in read.found.values() for name in found):
-        count = sum(len(found.get(name, ())) for found in read.found.values())
+    for name, count in turn_counts.items():
         note(f"{path}: {name} is added to {count:,} of {sum(len(run.turns) for run in runs):,} turns.")
 
 
@@ -57,11 +63,23 @@ class _ScoreFile:
         self._note = note
         self._runs = {run.run_id: run for run in runs}
         self._ambiguous_ids = {run.saved_id for run in runs if run.saved_id != run.run_id}
-        self._turns = {run.path: {turn.key for turn in run.turns} for run in runs}
+        self._turns = {run.path: {turn.key: turn for turn in run.turns} for run in runs}
         self._left_out: dict[str, int] = defaultdict(int)  # rows, by why
         self._other_runs: dict[str, None] = {}
-        self.kinds: dict[str, dict[str, Any]] = {}
-        self.found: dict[Path, dict[str, dict[TurnKey, list[float]]]] = defaultdict(lambda: defaultdict(dict))
+        # By run and metric: the scores of a table's columns, and the judgments of FastChat's rows.
+        self.found: dict[Path, dict[str, dict[TurnKey, float]]] = defaultdict(lambda: defaultdict(dict))
+        self._judgments: dict[Path, dict[str, list[Judgment]]] = defaultdict(lambda: defaultdict(list))
+        self._judges: dict[str, str] = {}
+        self._matches: dict[str, list[tuple[str, str]]] = defaultdict(list)
+
+    def judgings(self, run: SavedRun) -> dict[str, Judging]:
+        found = {}
+        for name, judgments in self._judgments[run.path].items():
+            found[name] = Judging(self._judges[name], name in self._matches, tuple(judgments))
+            # A rate against the others would not compare with theirs against it.
+            if name in self._matches and baseline_among(self._matches[name]) == run.saved_id:
+                found[name] = Judging(self._judges[name], True, baseline_turns=tuple(found[name].values))
+        return found
 
     def take(self, records: Sequence[Record]) -> None:
         rows = [Record(where, {folded(name): value for name, value in fields.items()}) for where, fields in records]
@@ -70,14 +88,19 @@ class _ScoreFile:
             try:
                 if "run_id" in row:
                     self._take_row(row, columns)
+                elif SIDES[0] in row:
+                    self._take_pair(row)
                 else:
                     self._take_judgment(row)
             except InputError as error:
                 raise InputError(f"{self._path}, {where}: {error}") from None
         other_runs = ", ".join(list(self._other_runs)[:3])
-        if not self.found:
+        is_judged = any(one.values for run in self._runs.values() for one in self.judgings(run).values())
+        if not (self.found or is_judged):
             hint = f"It is about {other_runs}, and these runs are {', '.join(list(self._runs)[:3])}."
             raise InputError(f"{self._path} holds no score for these runs. {hint if other_runs else _SHAPE}")
+        if self._repeats():
+            self._left_out["judged a turn again. As in FastChat, its verdicts are averaged"] = self._repeats()
         for why, count in self._left_out.items():
             self._note(f"Warning: {self._path}: {counted(count, 'row')} {why.format(other_runs)}.")
 
@@ -127,41 +150,76 @@ class _ScoreFile:
             if not math.isnan(value):
                 if key in self.found[run.path][name]:
                     raise InputError(f"{key} is scored twice.")
-                self.found[run.path][name][key] = [value]
+                self.found[run.path][name][key] = value
 
     def _take_judgment(self, row: dict[str, Any]) -> None:
-        if "model_1" in row:
-            raise InputError("this is a pairwise judgment, which scores no single answer. Judge with --mode single.")
         if not row.keys() >= {"question_id", "model", "score"}:
             raise InputError(f"its fields are {', '.join(row)}. {_SHAPE}")
         run = self._run(str(row["model"]))
         if run is None:
             return
-        # FastChat counts turns from 1, and judges the first sample.
-        key = self._key(run, row["question_id"], _index(row, "turn", first=1), 0)
+        key = self._judged_key(run, row)
         score = _number(row["score"])
         if score is None:
             raise InputError(f"the score {row['score']!r} is no number.")
         if score == _NO_RATING or math.isnan(score):
             self._left_out["had no rating, and count for nothing"] += 1
-            return
-        judge = row["judge"][0] if isinstance(row.get("judge"), list) and row["judge"] else row.get("judge") or ""
-        name = re.sub(r"\W+", "_", f"judge {judge}").strip("_").lower()
-        self.kinds[name] = declared(RATING)
-        scores = self.found[run.path][name].setdefault(key, [])
-        if scores:
-            self._left_out["judged a turn again. As in FastChat, its ratings are averaged"] += 1
-        scores.append(score)
+            score = None
+        self._add(run, row, Judgment(key, (Game(score, explanation_of(row, "judgment")),)))
 
-    def _run(self, name: str) -> SavedRun | None:
+    def _take_pair(self, row: dict[str, Any]) -> None:
+        if not row.keys() >= {"question_id", *SIDES, "g1_winner", "g2_winner"}:
+            raise InputError(f"its fields are {', '.join(row)}. {_SHAPE}")
+        names = [str(row[side]) for side in SIDES]
+        runs = [self._own_run(name) for name in names]
+        if not any(runs):
+            self._run(names[0])
+            return
+        ids = [run.saved_id if run else name for run, name in zip(runs, names, strict=True)]
+        if ids[0] == ids[1]:
+            raise InputError(f"{names[0]} is set against itself.")
+        self._matches[metric_name(judge_of(row), is_pairwise=True)].append((ids[0], ids[1]))
+        for side, run, other, opponent in zip(SIDES, runs, runs[::-1], ids[::-1], strict=True):
+            if run is not None:
+                turn = self._turns[other.path][self._judged_key(other, row)] if other else None
+                characters = len(judged_text(turn)) if turn else None
+                self._add(run, row, Judgment(self._judged_key(run, row), games_of(row, side), opponent, characters))
+
+    def _judged_key(self, run: SavedRun, row: dict[str, Any]) -> TurnKey:
+        """FastChat counts turns from 1, and judges the first sample."""
+        return self._key(run, row["question_id"], _index(row, "turn", first=1), 0)
+
+    def _add(self, run: SavedRun, row: dict[str, Any], judgment: Judgment) -> None:
+        name = metric_name(judge_of(row), is_pairwise=judgment.opponent is not None)
+        self._judges[name] = judge_of(row)
+        self._judgments[run.path][name].append(judgment)
+
+    def _repeats(self) -> int:
+        """Counts the verdicts that are not the first on their turn. Both sides of a pair hold the same ones."""
+        counts: Counter[object] = Counter()
+        for run in self._runs.values():
+            counts |= Counter(
+                (name, judgment.key, frozenset((run.saved_id, judgment.opponent)))
+                for name, judgments in self._judgments[run.path].items()
+                for judgment in judgments
+                if judgment.score is not None
+            )
+        return counts.total() - len(counts)
+
+    def _own_run(self, name: str) -> SavedRun | None:
         """Finds a run by its id, or by the model id of its export, which ends in that."""
         run_id = name.rpartition("-")[2]
         if run_id in self._ambiguous_ids:
             raise InputError(f"two of these folders hold the run {run_id}. Add the scores to one folder at a time.")
-        if run_id not in self._runs:
+        return self._runs.get(run_id)
+
+    def _run(self, name: str) -> SavedRun | None:
+        """Finds a row's run, and counts the row as left out if it has none."""
+        run = self._own_run(name)
+        if run is None:
             self._left_out["were about other runs or models, such as {}"] += 1
             self._other_runs[name] = None
-        return self._runs.get(run_id)
+        return run
 
     def _key(self, run: SavedRun, prompt_id: object, turn: int, sample: int) -> TurnKey:
         # turns.csv puts an apostrophe before an id that looks like a formula.

@@ -1,0 +1,91 @@
+"""Sorts what was typed after `judge` into the judge's own keys, and those that load a local judge."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import yaml
+
+from harness.config.compose import Arguments, typed_values
+from harness.errors import InputError
+from harness.judging.settings import GROUP, TEXT_KEYS, JudgeSettings, judge_settings
+from harness.settings import dotted
+
+_BATCH_SIZE = "runner.batch_size"
+_USUAL_BATCH_SIZE = 8
+_NOT_FOR_JUDGES = ("model", "model.name", "model.url", "model.server", "model.api_key_env", "template.system")
+
+
+@dataclass(frozen=True)
+class JudgeCommand:
+    settings: JudgeSettings
+    batch_size: int
+    out: str | None
+    local: Arguments  # the keys of `model` and `template`, for a local judge
+
+
+def read_command(arguments: Arguments) -> JudgeCommand:
+    texts = [(key.lstrip("+"), _unquoted(text)) for key, _, text in (one.partition("=") for one in arguments.overrides)]
+    own = {key: _typed(key, text) for key, text in (*texts, *arguments.flags) if _is_own(key)}
+    own |= {key: _as_data(value) for key, value in dotted(arguments.values).items() if _is_own(key)}
+    if GROUP in own:
+        raise InputError("Name the judge by judge.name=NAME.")
+    settings = judge_settings(own)
+
+    others = replace(
+        arguments,
+        overrides=[text for text in arguments.overrides if not _is_own(text.partition("=")[0].lstrip("+"))],
+        flags=[(key, text) for key, text in arguments.flags if not _is_own(key)],
+        values={key: value for key, value in dotted(arguments.values).items() if not _is_own(key)},
+    )
+    launching = next((text for text in others.overrides if text.lstrip("+").startswith("hydra")), None)
+    if launching:
+        raise InputError(f"judge launches nothing, so it takes no {launching.partition('=')[0]}.")
+    values = typed_values(others)
+    out = values.pop("out", None)
+    batch_size = _batch_size(values.pop(_BATCH_SIZE, "auto"))
+    for key in values:
+        _require_applicable(key, settings)
+    local = Arguments(values=values | {"model.name": settings.name}, catalogue=arguments.catalogue)
+    return JudgeCommand(settings, batch_size, out, local)
+
+
+def _is_own(key: str) -> bool:
+    return key.partition(".")[0] == GROUP
+
+
+def _unquoted(text: str) -> str:
+    """Takes off the quotes that Hydra's grammar asks for around other keys' text."""
+    return text[1:-1] if re.fullmatch(r"""(['"]).*\1""", text) else text
+
+
+def _typed(key: str, text: str) -> Any:
+    if key in TEXT_KEYS:
+        return None if text == "null" else text
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError:
+        raise InputError(f"{key}={text} cannot be read. Write a number, a word or a list such as [1,5].") from None
+
+
+def _as_data(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _batch_size(value: object) -> int:
+    if value == "auto":
+        return _USUAL_BATCH_SIZE
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise InputError(f"{_BATCH_SIZE}={value} is not valid: it must be a whole number from 1 on.")
+    return value
+
+
+def _require_applicable(key: str, settings: JudgeSettings) -> None:
+    if key in _NOT_FOR_JUDGES:
+        raise InputError(f"judge takes no {key}. judge.name and judge.url name the judge, and its prompts instruct it.")
+    if key.partition(".")[0] not in ("model", "template"):
+        hint = " The limit of its replies is judge.max_new_tokens." if key.startswith("sampling") else ""
+        raise InputError(f"judge works on the runs as they were saved, and takes no {key}.{hint}")
+    if settings.url is not None:
+        raise InputError(f"{key} is for a local judge, and this one is behind judge.url.")

@@ -1,0 +1,32 @@
+"""What a judge is to the rest of this folder, whether it is a server or a local model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from harness.judging.protocol import JudgePrompt
+
+
+@dataclass(frozen=True)
+class JudgeReply:
+    text: str
+    is_cut: bool  # by a limit on its length
+    served_model: str | None = None
+
+
+@dataclass(frozen=True)
+class Fault:
+    """No reply came for one prompt. The others may still get theirs."""
+
+    message: str
+
+
+# Is called once for each prompt, as soon as its outcome is known, and by one thread at a time.
+Keep = Callable[[JudgePrompt, JudgeReply | Fault], None]
+
+
+class Judge(Protocol):
+    identity: str  # all that decides its replies, besides the prompt
+
+    def ask(self, prompts: Sequence[JudgePrompt], at_once: int, keep: Keep) -> None:
+        """Raises RunError where there is no use in going on."""

@@ -1,0 +1,74 @@
+"""Knows which of a plan's prompts have their verdict, and journals each new one as it comes."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from harness.files.text import text_sha256
+from harness.judging.judge import Fault, JudgeReply
+from harness.judging.plan import RunPlan
+from harness.judging.protocol import JudgePrompt
+from harness.records import TurnKey
+from harness.store.manifest import now
+from harness.store.saved_run import SavedRun
+from harness.store.verdicts import VerdictRecord, append_verdict, prepare_verdicts, read_verdicts
+
+
+class Ledger:
+    """A prompt is asked once, however many runs or samples gave the answer in it."""
+
+    def __init__(self, plans: Sequence[RunPlan], runs: Sequence[SavedRun], judge: str, identity: str) -> None:
+        """The verdicts of all the `runs` are used, and the `plans`' runs each get a copy of those that they need."""
+        self._judge = judge
+        self._identity = identity
+        self._journals = {run.path: read_verdicts(run.path) for run in runs}
+        self._places: dict[JudgePrompt, dict[Path, TurnKey]] = defaultdict(dict)
+        for plan in plans:
+            for match in plan.matches:
+                for prompt in match.prompts:
+                    self._places[prompt].setdefault(plan.run.path, match.case.turn.key)
+        known = {request: record for journal in self._journals.values() for request, record in journal.items()}
+        requests = {prompt: self._request(prompt) for prompt in self._places}
+        self.verdicts = {prompt: known[request] for prompt, request in requests.items() if request in known}
+        self.faults: dict[JudgePrompt, str] = {}
+
+    @property
+    def missing(self) -> list[JudgePrompt]:
+        return [prompt for prompt in self._places if prompt not in self.verdicts]
+
+    def open(self) -> None:
+        """Makes the journals ready to be written. Call it under their locks."""
+        for path in {path for places in self._places.values() for path in places}:
+            prepare_verdicts(path)
+        for prompt, record in self.verdicts.items():
+            self._journal(prompt, record)
+
+    def keep(self, prompt: JudgePrompt, outcome: JudgeReply | Fault) -> None:
+        """A fault is not journalled, so that the next command asks again."""
+        if isinstance(outcome, Fault):
+            self.faults[prompt] = outcome.message
+            return
+        record = VerdictRecord(
+            self._request(prompt),
+            self._judge,
+            *next(iter(self._places[prompt].values())),
+            system=prompt.system,
+            prompt=prompt.user,
+            explanation=outcome.text,
+            is_cut=outcome.is_cut,
+            served_model=outcome.served_model,
+            time=now(),
+        )
+        self._journal(prompt, record)
+        self.verdicts[prompt] = record
+
+    def _request(self, prompt: JudgePrompt) -> str:
+        return text_sha256(json.dumps([self._identity, prompt.system, prompt.user]))
+
+    def _journal(self, prompt: JudgePrompt, record: VerdictRecord) -> None:
+        for path, key in self._places[prompt].items():
+            if record.request not in self._journals[path]:
+                self._journals[path][record.request] = replace(record, **key._asdict())
+                append_verdict(path, self._journals[path][record.request])

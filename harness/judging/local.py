@@ -1,0 +1,106 @@
+"""A judge that runs on our own engine, greedily and in batches."""
+
+import json
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from harness.config.compose import Arguments
+from harness.config.single_config import compose_chat
+from harness.device.free_memory import is_out_of_memory
+from harness.drivers.dialogue import Decoding, Dialogue, TurnRules
+from harness.engine.accounting import Finished
+from harness.engine.draws import default_draws, random_stream
+from harness.engine.jobs import Generation, Job
+from harness.engine.loaded_model import LoadedModel
+from harness.errors import InputError, RunError
+from harness.judging.judge import Fault, JudgeReply, Keep
+from harness.judging.protocol import JudgePrompt
+from harness.judging.text_encoder import TextEncoder
+from harness.models.checkpoint import open_checkpoint
+from harness.planning.resolution import with_model, with_template
+from harness.records import MESSAGE_ID, Message
+from harness.templates.selection import require_carried
+from harness.wording import Note
+
+_DECIDING_MODEL_KEYS = {"revision", "sha256", "dtype", "load_8bit", "adapter_revisions"}
+
+
+class LocalJudge:
+    def __init__(self, arguments: Arguments, max_new_tokens: int, note: Note) -> None:
+        """Reads the model's config and tokenizer. Its weights are loaded only if a verdict is missing."""
+        values = {**arguments.values, "sampling.max_new_tokens": max_new_tokens}
+        asked = compose_chat(replace(arguments, values=values)).settings
+        try:
+            checkpoint = open_checkpoint(asked.model)
+        except InputError as error:
+            raise InputError(f"{error}\nWithout judge.url, judge.name is taken for a local model.") from error
+        settings, template = with_template(with_model(asked, checkpoint, note), checkpoint, note)
+        self._encoder = TextEncoder(checkpoint.tokenizer, checkpoint.is_encoder_decoder)
+        self._rules = TurnRules(settings, checkpoint, template, self._encoder)
+        self._note = note
+        self._carries_system = self._can_carry_system()
+
+        model = settings.model.model_dump(mode="json", include=_DECIDING_MODEL_KEYS)
+        # A template that prints today's date would otherwise have every verdict asked again tomorrow.
+        wording = [template.name, template.source, settings.template.kwargs, asked.template.date]
+        self.identity = json.dumps(["local", model, wording, max_new_tokens], sort_keys=True)
+
+    def ask(self, prompts: Sequence[JudgePrompt], at_once: int, keep: Keep) -> None:
+        try:
+            self._ask(prompts, at_once, keep)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise RunError(f"Memory ran out in a batch of {at_once}. Lower runner.batch_size.") from error
+
+    def _ask(self, prompts: Sequence[JudgePrompt], at_once: int, keep: Keep) -> None:
+        settings = self._rules.settings
+        model = LoadedModel(self._rules.checkpoint)
+        engine = model.engine(settings.cache, settings.runner.chunk_size, metered=False)
+        new_cache = partial(model.backend(settings.cache).new_cache, settings.cache.retention())
+        waiting = deque(prompts)
+        running: dict[Job, tuple[Generation, JudgePrompt]] = {}
+
+        def fill() -> None:
+            while waiting and len(running) < at_once:
+                prompt = waiting.popleft()
+                shown = self._as_shown(prompt)
+                dialogue = Dialogue(self._rules.new_conversation(system=shown.system), new_cache)
+                context = dialogue.ask(Message(self._encoder.guarded(shown.user)), self._rules)
+                random = random_stream(settings.seed, MESSAGE_ID, 0, 0, default_draws(settings.model.device))
+                job = dialogue.answer(context, self._rules, random, Decoding())
+                running[job] = (job, prompt)
+                engine.submit(job)
+
+        fill()
+        for event in engine.events():
+            if isinstance(event, Finished):
+                job, prompt = running.pop(event.job)
+                keep(prompt, self._outcome(job))
+                fill()
+
+    def _outcome(self, job: Generation) -> JudgeReply | Fault:
+        if job.finish_reason == "error" or job.guarded_tokens:
+            return Fault("The judge's logits were not finite. Use model.dtype=float32.")
+        if job.finish_reason == "overflow" and not job.response_ids:
+            return Fault(
+                f"The prompt is too long: it has {job.context_tokens:,} tokens, and the judge's context has "
+                f"{self._rules.longest:,}."
+            )
+        text = job.parts.final_response if job.parts else job.response
+        return JudgeReply(text, is_cut=job.finish_reason in ("length", "overflow"))
+
+    def _can_carry_system(self) -> bool:
+        try:
+            require_carried(self._rules.template, "A system prompt")
+        except InputError:
+            return False
+        return True
+
+    def _as_shown(self, prompt: JudgePrompt) -> JudgePrompt:
+        if self._carries_system or not prompt.system:
+            return prompt
+        self._note(f"The template {self._rules.template.name} has no system prompt, so that text opens the message.")
+        return JudgePrompt("", f"{prompt.system.rstrip()}\n\n{prompt.user}")

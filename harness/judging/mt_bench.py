@@ -1,0 +1,87 @@
+"""MT-Bench's eight prompts (arXiv 2306.05685): single or pairwise, with or without a reference, for either turn."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from harness.errors import InputError
+from harness.files.text import text_sha256
+from harness.judging.cases import Case
+from harness.judging.fastchat_files import PROMPTS, locate, records_of
+from harness.judging.protocol import JudgePrompt
+from harness.judging.references import NEEDING_CATEGORIES, References, category_of
+from harness.judging.template import PromptTemplate
+from harness.wording import Note, counted
+
+# By whether there are two answers, and whether there is a reference.
+_NAMES = {
+    (False, False): "single-v1",
+    (False, True): "single-math-v1",
+    (True, False): "pair-v2",
+    (True, True): "pair-math-v1",
+}
+_SECOND_TURN = "-multi-turn"
+
+
+class MtBench:
+    most_turns: int | None = 2
+
+    def __init__(self, file: str | None, references: References, note: Note) -> None:
+        self._path = locate(PROMPTS, file)
+        self._references = references
+        self._records: dict[str, tuple[str, Mapping[str, Any]]] = {}
+        self._without_reference: set[str] = set()
+        for place, fields in records_of(self._path, ("name", "prompt_template"), note):
+            if not all(isinstance(fields.get(name), str) for name in ("name", "system_prompt", "prompt_template")):
+                raise InputError(f"{place}: a judge's prompt has the texts name, system_prompt and prompt_template.")
+            if self._records.setdefault(fields["name"].strip(), (place, fields))[1] != fields:
+                raise InputError(f"{place}: there is another prompt {fields['name']} earlier in the file.")
+        texts = [(name, one["system_prompt"], one["prompt_template"]) for name, (_, one) in self._records.items()]
+        self.sha256 = text_sha256(json.dumps(sorted(texts)))
+
+    def prompt(self, sides: Sequence[Case]) -> JudgePrompt:
+        case = sides[0]
+        is_pairwise = len(sides) > 1
+        references = self._shown_references(case)
+        endings = ["_1", "_2"] if len(case.exchanges) > 1 else [""]
+        answers = {
+            f"answer{letter}{ending}": exchange.answer
+            for letter, side in zip(("_a", "_b") if is_pairwise else ("",), sides, strict=True)
+            for ending, exchange in zip(endings, side.exchanges, strict=True)
+        }
+        values = answers | {f"question{ending}": text for ending, text in zip(endings, case.questions, strict=True)}
+        values |= {f"ref_answer_{number}": text for number, text in enumerate(references, start=1)}
+
+        name = _NAMES[is_pairwise, bool(references)]
+        place, fields = self._record(name + _SECOND_TURN if len(endings) > 1 else name, is_pairwise)
+        judged = [field for field in answers if field.endswith(endings[-1])]
+        template = PromptTemplate(fields["prompt_template"], place, values, judged)
+        return JudgePrompt(fields["system_prompt"], template.fill(values))
+
+    def remarks(self) -> list[str]:
+        remarks = self._references.remarks()
+        if self._without_reference:
+            remarks.append(
+                "Warning: MT-Bench judges math, reasoning and coding against a reference, and there is none for "
+                f"{counted(len(self._without_reference), 'prompt')} of those categories. Give a file by "
+                "judge.references, or they are judged like the others."
+            )
+        return remarks
+
+    def _shown_references(self, case: Case) -> list[str]:
+        """The second turn's prompt shows both references. A recorded answer stands as its own."""
+        references = [*(exchange.answer for exchange in case.recorded), *self._references.of(case)]
+        if None not in references:
+            return [text for text in references if text is not None]
+        if category_of(case) in NEEDING_CATEGORIES:
+            self._without_reference.add(case.turn.prompt_id)
+        return []
+
+    def _record(self, name: str, is_pairwise: bool) -> tuple[str, Mapping[str, Any]]:
+        if name not in self._records:
+            raise InputError(f"{self._path} has no prompt with the name {name}, which these answers need.")
+        place, fields = self._records[name]
+        wanted = "[[A]]" if is_pairwise else "[[rating]]"
+        if fields.get("output_format", wanted) != wanted:
+            raise InputError(f"{place}: the output_format is {fields['output_format']}, and only {wanted} is read.")
+        return place, fields

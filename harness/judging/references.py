@@ -1,0 +1,110 @@
+"""Finds the reference answers that a judge is shown."""
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from harness.errors import InputError
+from harness.files.text import text_sha256
+from harness.judging.cases import Case
+from harness.judging.fastchat_files import REFERENCES, locate, records_of
+from harness.settings.sampling import MT_BENCH_TEMPERATURES
+from harness.wording import Note
+
+NEEDING_CATEGORIES = ("math", "reasoning", "coding", "arena-hard-200")
+_MT_BENCH_SHA256 = "119565adbab82227089cefdb44c8d7e2cf04dc0a0ec233634c82e7d4e2a944f7"
+# The first digits of the hash of "ID QUESTION", for each question that GPT-4 answered. They tell MT-Bench's questions,
+# in a file of any format, from others that have the same ids.
+_ANSWERED = (
+    "37e92a1b 70afee92 d88135c4 7c134a86 db8cd245 bac36a9c d9e4787e de282ec4 61211ba0 183b13b8 "
+    "8e8ed318 4d43aabc 4015c920 3678a011 0120766e 1a0fe1e2 164bf3f2 b052cae5 9040d717 e07f8878 "
+    "0d441d66 22aed1f3 6993905f 2b4aecc3 9f780175 0b164783 962a11da 62cd316e 55e9e2d1 49cfed45"
+)
+_ANSWERED_IDS = {str(number) for number in range(101, 131)}
+_SHAPE = "A record has question_id, and either choices as in FastChat's answer files, or a reference."
+
+
+class References:
+    def __init__(self, file: str | None, note: Note) -> None:
+        self._file = file
+        self._note = note
+        self._is_file_used = False
+        self._own_ids: set[str] = set()
+        if file is not None:
+            _ = self._answers  # a bad file is refused even where no prompt needs it
+
+    @cached_property
+    def _answers(self) -> dict[str, list[str]]:
+        answers: dict[str, list[str]] = {}
+        path = locate(REFERENCES, self._file)
+        for place, fields in records_of(path, ("question_id", "prompt_id", "id"), self._note):
+            prompt_id, turns = _read_reference(place, fields)
+            if answers.setdefault(prompt_id, turns) != turns:
+                raise InputError(f"{place}: question {prompt_id} has another reference earlier in the file.")
+        if not answers:
+            raise InputError(f"{path} holds no reference answers. {_SHAPE}")
+        return answers
+
+    def of(self, case: Case) -> list[str | None]:
+        """Gives a reference for each of the case's own turns. None stands where there is none to show."""
+        category = category_of(case)
+        if category in MT_BENCH_TEMPERATURES and category not in NEEDING_CATEGORIES:
+            return [None] * len(case.turns)  # as in FastChat, although some of these questions come with hints
+        if self._is_for_file(case):
+            return self._from_file(case)
+        if case.turn.references:
+            self._own_ids.add(case.turn.prompt_id)
+        return ["\nor\n".join(turn.references) or None for turn in case.turns]
+
+    def remarks(self) -> list[str]:
+        remarks = []
+        if self._file is not None and not self._is_file_used:
+            remarks.append(f"Warning: none of these prompts is judged with a reference from {self._file}.")
+        if self._own_ids:
+            remarks.append(f"The judge is shown the prompt file's own references for {len(self._own_ids):,} prompts.")
+        return remarks
+
+    def _is_for_file(self, case: Case) -> bool:
+        if self._file is None:
+            return _is_answered_by_gpt_4(case)
+        if category_of(case) in NEEDING_CATEGORIES:
+            return case.turn.prompt_id in self._answers or not case.turn.references or _is_answered_by_gpt_4(case)
+        # Many sets have a prompt 101, and MT-Bench's reference does not answer theirs.
+        return case.turn.prompt_id in self._answers and self._answers.keys() != _ANSWERED_IDS
+
+    def _from_file(self, case: Case) -> list[str | None]:
+        self._is_file_used = True
+        turns = self._answers.get(case.turn.prompt_id, [])
+        if len(turns) < len(case.turns):
+            raise InputError(f"{self._file} has no reference for {case.turn.key}, which is judged with one.")
+        return [*turns[: len(case.turns)]]
+
+
+def category_of(case: Case) -> str:
+    return (case.turn.category or "").lower()
+
+
+def _is_answered_by_gpt_4(case: Case) -> bool:
+    first = case.turns[0]
+    if first.prompt_id not in _ANSWERED_IDS:
+        return False
+    is_whole_file = case.run.settings.get("prompts.sha256") == _MT_BENCH_SHA256
+    is_known = text_sha256(f"{first.prompt_id} {first.prompt}")[:8] in _ANSWERED.split()
+    return is_known or (is_whole_file and category_of(case) in NEEDING_CATEGORIES)
+
+
+def _read_reference(place: str, fields: Mapping[str, Any]) -> tuple[str, list[str]]:
+    prompt_id = next((fields[name] for name in ("question_id", "prompt_id", "id") if name in fields), None)
+    try:
+        turns = fields["choices"][0]["turns"] if "choices" in fields else fields["reference"]
+    except (LookupError, TypeError):
+        turns = None
+    if prompt_id is None or turns is None:
+        raise InputError(f"{place}: its fields are {', '.join(fields)}. {_SHAPE}")
+    turns = turns if isinstance(turns, list) else [turns]
+    texts = [json.dumps(turn) if isinstance(turn, int | float) else turn for turn in turns]
+    if not all(isinstance(text, str) and text.strip() for text in texts):
+        raise InputError(f"{place}: a reference is empty, or is no text.")
+    is_whole = isinstance(prompt_id, float) and prompt_id.is_integer()
+    return str(int(prompt_id) if is_whole else prompt_id).strip(), texts

@@ -1,0 +1,62 @@
+"""What to know before quoting a judge's scores."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from harness.metrics import Kind
+from harness.results.judged.scores import JudgedRun, judged_runs
+from harness.results.metrics.run_metrics import RunMetrics
+from harness.wording import counted, listed
+
+
+def judge_caveats(measured: Sequence[RunMetrics], labels: Mapping[str, str]) -> Iterator[str]:
+    by_name = defaultdict(list)
+    for one in judged_runs(measured):
+        by_name[one.name].append(one)
+    for name, judged in by_name.items():
+        yield from _omissions(name, judged)
+        yield from _off_scale(name, judged)
+        yield from _unfairness(name, judged, labels)
+
+
+def _omissions(name: str, judged: Sequence[JudgedRun]) -> Iterator[str]:
+    judgments = [judgment for one in judged for judgment in one.judging.judgments]
+    failed = [judgment for judgment in judgments if judgment.score is None]
+    faults = [next(filter(None, (game.fault for game in judgment.games)), None) for judgment in failed]
+    total = counted(len(judgments), "pair" if judged[0].judging.is_pairwise else "answer")
+    if faults.count(None):
+        yield f"{name} leaves out {faults.count(None):,} of {total}, for which the judge's reply held no verdict."
+    cut = sum(any(game.is_cut for game in judgment.games) for judgment in judgments)
+    if cut:
+        yield f"For {cut:,} of {total} in {name}, judge.max_new_tokens or the judge's context cut its reply short."
+    if any(faults):
+        yield (
+            f"{name} leaves out {len(faults) - faults.count(None):,} of {total}, for which no reply came. "
+            f"The same `judge` command asks for those again. The first fault: {next(filter(None, faults))}"
+        )
+    left_out = sum((Counter(one.judging.left_out) for one in judged), Counter())
+    for why, count in left_out.items():
+        yield f"{name} leaves out {counted(count, 'turn')}, since {why}."
+
+
+def _off_scale(name: str, judged: Sequence[JudgedRun]) -> Iterator[str]:
+    kind = Kind(**judged[0].metrics.stored[name].kind or {})
+    scores = [(judgment.key, judgment.score) for one in judged for judgment in one.judging.judgments]
+    outside = [(key, score) for key, score in scores if score is not None and not kind.low <= score <= kind.high]
+    if outside:
+        key, score = outside[0]
+        yield (
+            f"{name} has {counted(len(outside), 'rating')} outside {kind.low:g} to {kind.high:g}, such as {score:g} "
+            f"for {key}. FastChat's protocol counts them, so they are in the mean. Read those explanations."
+        )
+
+
+def _unfairness(name: str, judged: Sequence[JudgedRun], labels: Mapping[str, str]) -> Iterator[str]:
+    if len({one.judging.protocol for one in judged}) > 1:
+        yield f"{name} was not judged in the same way for all runs. Judge them together, by one `judge` command."
+    models = list(dict.fromkeys(model for one in judged for model in one.judging.served_models))
+    if len(models) > 1:
+        yield f"The verdicts of {name} came from several models, which the server called {listed(models)}."
+    own = [one.metrics.run for one in judged if one.metrics.run.manifest.model == one.judging.judge]
+    if own and len(own) < len(judged):
+        yield f"The judge of {name} also wrote the answers of {labels[own[0].run_id]}, and judges favour their own."

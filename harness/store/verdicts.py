@@ -1,0 +1,64 @@
+"""A run's journal of verdicts: a line of JSON for each reply of a judge, with the prompt that it answers."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from harness.errors import InputError, writing
+from harness.store.layout import VERDICTS
+from harness.store.parsing import DAMAGE, describe_damage, parse_object, read_stored
+
+
+@dataclass(frozen=True)
+class VerdictRecord:
+    request: str  # a hash of the judge and of all that it was sent
+    judge: str
+    prompt_id: str
+    turn: int
+    sample_index: int
+    system: str
+    prompt: str
+    explanation: str
+    is_cut: bool  # by a limit on its length
+    served_model: str | None
+    time: str
+
+
+_RECORD = TypeAdapter(VerdictRecord)
+
+
+def read_verdicts(run: Path) -> dict[str, VerdictRecord]:
+    """Gives the verdicts by their request. What follows the last newline was cut short by a kill."""
+    file = _own_file(run)
+    lines = read_stored(file).split(b"\n")[:-1] if file.exists() else []
+    verdicts = {}
+    for number, line in enumerate(lines, start=1):
+        if not line.strip():
+            continue
+        try:
+            record = _RECORD.validate_python(parse_object(line))
+        except DAMAGE as error:
+            damage = describe_damage(f"{file}, line {number}", error)
+            raise InputError(f"{damage} Delete that line, and the judge is asked again.") from None
+        verdicts[record.request] = record
+    return verdicts
+
+
+def prepare_verdicts(run: Path) -> None:
+    """Drops a line that was cut short. A folder that cannot be written shows here, before a verdict is paid for."""
+    with writing(run / VERDICTS), _own_file(run).open("a+b") as file:
+        file.seek(0)
+        file.truncate(file.read().rfind(b"\n") + 1)
+
+
+def append_verdict(run: Path, record: VerdictRecord) -> None:
+    with writing(run / VERDICTS), (run / VERDICTS).open("ab") as file:
+        file.write(json.dumps(vars(record)).encode() + b"\n")
+
+
+def _own_file(run: Path) -> Path:
+    if (run / VERDICTS).is_symlink():  # in someone else's folder, it could lead to any file of the user's
+        raise InputError(f"{run / VERDICTS} is a link. Put a copy of its file in its place, or delete it.")
+    return run / VERDICTS

@@ -1,0 +1,186 @@
+"""`judge`: asks a judge about saved answers, and adds its scores to their runs."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import Timeout
+
+from harness.errors import InputError, RunError, writing
+from harness.files.text import text_sha256
+from harness.judging.arguments import JudgeCommand
+from harness.judging.judge import Fault, Judge, JudgeReply
+from harness.judging.ledger import Ledger
+from harness.judging.mt_bench import MtBench
+from harness.judging.plan import RunPlan, plan_pairwise, plan_single
+from harness.judging.protocol import JudgePrompt, Prompter
+from harness.judging.references import References
+from harness.judging.rubric import Rubric
+from harness.judging.scoring import judgings_of
+from harness.judging.settings import JudgeSettings
+from harness.metrics import Kind
+from harness.results.collection import Results
+from harness.results.columns import ENDS
+from harness.results.compare.baselines import Baseline
+from harness.results.judged.scores import metric_name, scores_of
+from harness.store.locks import verdicts_lock
+from harness.store.user_scores import add_scores
+from harness.terminal.progress import TerminalObserver
+from harness.wording import Note, counted
+from harness.workflows import analysis
+
+
+@dataclass(frozen=True)
+class JudgePlan:
+    """What `judge` would ask."""
+
+    metric: str
+    judgments: int  # answers to rate, or pairs of answers
+    requests: int  # that would be sent
+    saved: int  # requests whose verdicts are journalled already
+    characters: int  # of the prompts that would be sent
+    first_prompt: JudgePrompt | None
+
+
+@dataclass(frozen=True)
+class _Work:
+    results: Results
+    metric: str
+    plans: Sequence[RunPlan]
+    judge: Judge
+    identity: str
+    protocol: str
+
+    def ledger(self, settings: JudgeSettings) -> Ledger:
+        return Ledger(self.plans, self.results.runs, settings.name, self.identity)
+
+
+def preview(paths: Sequence[Path], command: JudgeCommand, baseline: Baseline) -> JudgePlan:
+    """Counts the requests. It sends nothing to the judge, and writes nothing."""
+    work = _prepare(paths, command, baseline, TerminalObserver().note)
+    ledger = work.ledger(command.settings)
+    missing = ledger.missing
+    return JudgePlan(
+        work.metric,
+        judgments=sum(len(plan.matches) for plan in work.plans),
+        requests=len(missing),
+        saved=len(ledger.verdicts),
+        characters=sum(len(prompt.system) + len(prompt.user) for prompt in missing),
+        first_prompt=next(iter(missing), None),
+    )
+
+
+def judge(paths: Sequence[Path], command: JudgeCommand, baseline: Baseline) -> Results:
+    """Scores are stored only once every prompt has been asked, so that no table rests on the first few."""
+    settings = command.settings
+    observer = TerminalObserver(unit="requests")
+    work = _prepare(paths, command, baseline, observer.note)
+    with observer, _locked(work.plans):
+        ledger = work.ledger(settings)
+        ledger.open()
+        _ask(work.judge, ledger, command, observer)
+        source = {"judge": settings.name, "rubric": settings.rubric and Path(settings.rubric).name}
+        scale = Kind(low=settings.scale[0], high=settings.scale[1])
+        for run, judging in judgings_of(work.plans, ledger, settings, work.protocol).items():
+            add_scores(run.path, {work.metric: scores_of(judging, source, scale)})
+    return analysis.rebuild(paths, command.out)
+
+
+def _prepare(paths: Sequence[Path], command: JudgeCommand, baseline: Baseline, note: Note) -> _Work:
+    settings = command.settings
+    if baseline and not settings.is_pairwise:
+        raise InputError(
+            "--baseline goes with judge.mode=pairwise. To set ratings against a baseline's, judge first, and then "
+            "use compare --metric NAME --baseline KEY=VALUE."
+        )
+    analysis.require_sources(paths, command.out, "judge")
+    results = Results(*paths)
+    metric = metric_of(settings)
+    _require_free_name(metric, results)
+    prompter = _prompter(settings, note)
+    if settings.is_pairwise:
+        plans = plan_pairwise(results, baseline or {"cache": "full"}, prompter, note)
+    else:
+        plans = plan_single(results, prompter, note)
+    for remark in prompter.remarks():
+        note(remark)
+    judge = _judge(command, note)
+    identity = json.dumps([judge.identity, settings.label])
+    protocol = text_sha256(json.dumps([identity, prompter.sha256, settings.scale]))
+    return _Work(results, metric, plans, judge, identity, protocol)
+
+
+def metric_of(settings: JudgeSettings) -> str:
+    is_folder = settings.url is None and Path(settings.name).expanduser().is_dir()
+    words = [Path(settings.name).expanduser().resolve().name if is_folder else settings.name]
+    if settings.rubric is not None:
+        words.append(Path(settings.rubric).stem)
+    return metric_name(settings.label or " ".join(words), settings.is_pairwise)
+
+
+def _require_free_name(name: str, results: Results) -> None:
+    stored = {other: scores for metrics in results.measured for other, scores in metrics.stored.items()}
+    is_own_metric = name in stored and "_target_" in stored[name].source
+    if is_own_metric or any(name == other + end or other == name + end for other in stored for end in ENDS[1:]):
+        raise InputError(f"These runs have another use for the column {name}. Name this judge's by judge.label=NAME.")
+
+
+def _prompter(settings: JudgeSettings, note: Note) -> Prompter:
+    references = References(settings.references, note)
+    if settings.rubric is None:
+        return MtBench(settings.prompts, references, note)
+    rubric = Rubric(Path(settings.rubric).expanduser(), settings.is_pairwise, references, note)
+    if settings.references is not None and not rubric.shows_references:
+        raise InputError(f"judge.references would have no effect, since {settings.rubric} has no {{reference}}.")
+    return rubric
+
+
+def _judge(command: JudgeCommand, note: Note) -> Judge:
+    # Each is imported only where it is used, since one needs an extra and the other loads torch.
+    if command.settings.url is not None:
+        from harness.judging.served import ServedJudge
+
+        return ServedJudge(command.settings, note)
+    from harness.judging.local import LocalJudge
+
+    return LocalJudge(command.local, command.settings.max_new_tokens, note)
+
+
+@contextmanager
+def _locked(plans: Sequence[RunPlan]) -> Iterator[None]:
+    with ExitStack() as locks:
+        for path in (plan.run.path for plan in plans):
+            with writing(path):
+                try:
+                    locks.enter_context(verdicts_lock(path).acquire(blocking=False))
+                except Timeout:
+                    raise InputError(f"Another process is judging {path}. Wait for it to end.") from None
+        yield
+
+
+def _ask(judge: Judge, ledger: Ledger, command: JudgeCommand, observer: TerminalObserver) -> None:
+    missing = ledger.missing
+    total = len(missing) + len(ledger.verdicts)
+    if ledger.verdicts:
+        observer.note(f"Using {counted(len(ledger.verdicts), 'saved verdict')}, which leaves {len(missing):,} to ask.")
+    if not missing:
+        return
+
+    def keep(prompt: JudgePrompt, outcome: JudgeReply | Fault) -> None:
+        ledger.keep(prompt, outcome)
+        observer.advanced(1)
+
+    observer.planned(len(missing))
+    observer.working_on(f"Asking {command.settings.name}")
+    try:
+        judge.ask(missing, command.batch_size, keep)
+    except (RunError, KeyboardInterrupt, SystemExit):
+        if ledger.verdicts:
+            observer.say(
+                f"Stopped, with {len(ledger.verdicts):,} of {total:,} verdicts saved. The same command goes on."
+            )
+        raise
+    if not ledger.verdicts:
+        raise RunError(f"No request got a reply. {next(iter(ledger.faults.values()))}")

@@ -1,0 +1,58 @@
+"""A judge on our own engine."""
+
+import pytest
+
+import harness
+from harness.engine.loop import Engine
+from tests.judging.conftest import read_lines, set_answers
+
+
+@pytest.fixture
+def local(tiny_folder, prompts_file):
+    return [f"judge.name={tiny_folder}", f"judge.prompts={prompts_file}", "judge.max_new_tokens=5", "model.device=cpu"]
+
+
+def test_a_local_judge_says_in_batches_what_a_chat_says_and_is_not_loaded_again(
+    folder, local, tiny_chat, tiny_folder, loads
+):
+    assert harness.judge(folder, local, dry_run=True).requests == 48
+    assert loads == []
+    results = harness.judge(folder, local)
+    assert set(results.judge["metric"]) == {f"judge_{tiny_folder.name}"}
+    assert results.judge.query("by == 'all'")["failed"].sum() == 48  # its replies are noise
+    records = read_lines(results.runs[0].path / "verdicts.jsonl")
+    assert len(records) == 16
+    for record in records[::5]:
+        said, _ = tiny_chat.chat(record["prompt"], system=record["system"], max_new_tokens=5)
+        assert record["explanation"].rstrip("\ufffd") == said
+
+    harness.judge(folder, local)
+    assert len(loads) == 1
+    assert harness.judge(folder, [*local, "template=vicuna"], dry_run=True).requests == 48
+
+
+def test_a_special_token_in_an_answer_is_text_and_a_prompt_that_is_too_long_is_a_failure(
+    folder, local, tiny_chat, monkeypatch
+):
+    tokenizer = tiny_chat._setup.rules.checkpoint.tokenizer
+    run = harness.load(folder).runs[0]
+    set_answers(run, lambda name, turn: "word " * 5000 if name == "7" else f"Bye{tokenizer.eos_token}" * int(name))
+    jobs, submit = [], Engine.submit
+    monkeypatch.setattr(Engine, "submit", lambda self, job: jobs.append(list(job.stream)) or submit(self, job))
+    results = harness.judge(run.path, local, out=folder / "tables")
+    assert len({stream.count(tokenizer.eos_token_id) for stream in jobs}) == 1
+    assert f"Question 1? Bye{tokenizer.eos_token} Go on." in tokenizer.decode(jobs[3])
+    assert results.verdicts["fault"].str.contains("The prompt is too long").sum() == 2
+
+
+def test_a_template_with_no_system_prompt_gets_the_instructions_in_the_message(
+    folder, local, tmp_path, tiny_chat, monkeypatch
+):
+    template = tmp_path / "plain.jinja"
+    template.write_text("{% for m in messages if m.role != 'system' %}<{{ m.content }}>{% endfor %}")
+    jobs, submit = [], Engine.submit
+    monkeypatch.setattr(Engine, "submit", lambda self, job: jobs.append(list(job.stream)) or submit(self, job))
+    harness.judge(folder, [*local, "template=jinja", f"template.path={template}"])
+    assert "<Be single-v1.\n\nQuestion 0? full 0: quality 5>" in tiny_chat._setup.rules.checkpoint.tokenizer.decode(
+        jobs[0]
+    )
