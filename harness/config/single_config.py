@@ -11,7 +11,7 @@ from harness.settings.keys import ROLES
 
 _SHOWN_BY_TEMPLATES = (
     *("model", "model.name", "model.revision", "model.trust_remote_code", "experiment"),
-    *("template", "template.name", "template.path", "template.system", "template.date"),
+    *("template", "template.name", "template.variant", "template.path", "template.system", "template.date"),
 )
 
 

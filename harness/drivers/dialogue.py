@@ -146,7 +146,7 @@ class TurnRules:
 def _require_usable(sampling: SamplingSettings, checkpoint: Checkpoint) -> None:
     """Refuses the sampling settings that would otherwise fail, or do nothing, once the model has loaded."""
     Processors(sampling.processors)
-    vocabulary = getattr(checkpoint.config, "vocab_size", None) or len(checkpoint.tokenizer)
+    vocabulary = checkpoint.vocabulary
     if max(sampling.suppress_tokens, default=0) >= vocabulary:
         raise InputError(
             f"sampling.suppress_tokens has {max(sampling.suppress_tokens)}, and the token ids of "
@@ -175,12 +175,13 @@ class Dialogue:
         self._new_cache = new_cache
         self.cache = None
 
-    def ask(self, message: Message, rules: TurnRules) -> Context:
+    def ask(self, message: Message, rules: TurnRules, named: str = "The message") -> Context:
         self.cut_tokens = 0
         if rules.settings.runner.on_overflow == "cut_middle":
             message, self.cut_tokens = cut_middle(message, self.conversation, rules.encoder, rules.longest_prompt())
         self._asked = message
         context = self.conversation.ask(message, rules.longest_context())
+        rules.checkpoint.require_known(context.ids[context.kept_tokens :], f"{named}, in its template,")
         if not context.kept_tokens:
             self.cache = None
             self.prompts = ()

@@ -59,7 +59,8 @@ class GenerateDriver(Driver):
 
     def first_context(self) -> list[int]:
         first = self._groups[0][0]
-        return self._dialogue(first, _no_cache).ask(first.turns[0], self._rules.for_prompt(first)).ids
+        dialogue = self._dialogue(first, _no_cache)
+        return dialogue.ask(first.turns[0], self._rules.for_prompt(first), f"The prompt {first.id}").ids
 
     def _dialogue(self, first: Prompt, new_cache: Callable[[], Cache]) -> Dialogue:
         return Dialogue(self._rules.for_prompt(first).new_conversation(first.history, first.system), new_cache)
@@ -127,7 +128,7 @@ class GenerateDriver(Driver):
         for (prompt, turn), stored in itertools.zip_longest(turns, hooks.journalled.get(index, ())):
             message = prompt.turns[turn]
             rules = self._rules.for_prompt(prompt)
-            context = dialogue.ask(message, rules)
+            context = dialogue.ask(message, rules, f"The prompt {prompt.id}")
             fed_earlier = min(fed_earlier, context.kept_tokens)
             random = random_stream(self._settings.seed, prompt.id, turn, sample, hooks.draws)
             job = dialogue.answer(context, rules, random, Decoding() if stored else hooks.decoding, ended)

@@ -25,6 +25,7 @@ class ScoreDriver(Driver):
         self.template = template
         self._task = settings.task
         self._settings = settings
+        self._checkpoint = checkpoint
         self._encoder = Encoder(checkpoint.tokenizer)
         self._longest = PositionScheme.of(checkpoint.config).longest_stream(settings.cache.retention())
         self._texts = [(prompt, turn) for prompt in prompts for turn in range(len(prompt.turns))]
@@ -45,7 +46,10 @@ class ScoreDriver(Driver):
             yield [] if hooks.journalled.get(index) else [self._score(index, prompt, turn, hooks)]
 
     def first_context(self) -> list[int]:
-        return self._encoder.opening(self._texts[0][0].turns[0].whole)[: self._task.max_tokens]
+        first = self._texts[0][0]
+        ids = self._encoder.opening(first.turns[0].whole)[: self._task.max_tokens]
+        self._checkpoint.require_known(ids, f"The text {first.id}")
+        return ids
 
     def common_prefix(self) -> list[int]:
         return []  # every token's loss is wanted
@@ -59,6 +63,7 @@ class ScoreDriver(Driver):
         text = prompt.turns[turn].whole
         first = self._task.score_from
         ids, reason = self._cut(self._encoder.opening(text), prompt.id, hooks)
+        self._checkpoint.require_known(ids, f"The text {prompt.id}")
         if reason != "eos":
             text = self._encoder.as_text(ids)
         if hooks.show_prompt:

@@ -35,7 +35,8 @@ class LoadedModel:
         self.device = self.devices[0]
         self.placement = bytes_by_place(model)
         self.weights_bytes = sum(self.placement.values())
-        self.sample_ids: list[int] = checkpoint.tokenizer.encode(_SAMPLE_TEXT, add_special_tokens=False)
+        sample_ids = checkpoint.tokenizer.encode(_SAMPLE_TEXT, add_special_tokens=False)
+        self.sample_ids: list[int] = [token_id % checkpoint.vocabulary for token_id in sample_ids]
         try:
             self._backend = _backend_for(model, checkpoint, self.sample_ids)
         except NotImplementedError as error:

@@ -1,24 +1,28 @@
 """LoRA adapters, through peft. They are applied beside the weights: merging would round them in 16 or 8 bits."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils.hub import extract_commit_hash
 
 from harness.errors import InputError
 from harness.files.text import read_text
+from harness.models.adapter_layout import fit_layout
+from harness.models.adapter_tokens import embedding_rows, require_filled, resize_embeddings, with_added_tokens
 from harness.models.failures import explained, require_extra
 from harness.models.fingerprint import folder_sha256
 from harness.models.placement import execution_device
 from harness.models.sources import ADAPTER_CONFIG, find_file, full_name, is_folder, reading
+from harness.models.tokenizer import read_tokenizer
 from harness.settings import ModelSettings
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,9 @@ class Adapter:
     folder: Path
     base: str | None  # the model that it says it was made for
     template_file: Path | None
+    has_tokenizer: bool
+    embedding_rows: int | None  # where it holds the model's whole embeddings
+    trained_tokens_end: int  # above the ids of the tokens that it trains one by one
 
     def has_other_template(self, models_own: object) -> bool:
         return self.template_file is not None and read_text(self.template_file).strip() != str(models_own).strip()
@@ -59,43 +66,94 @@ def _locate(name: str, asked: str | None) -> Adapter:
             "Give the original by model.adapters=FOLDER, or run this one into a new out with "
             "model.adapter_revisions=null."
         )
-    if not any(find_file(name, file, None if in_folder else revision) for file in _WEIGHT_FILES):
+    pinned = None if in_folder else revision
+    weights = next(filter(None, (find_file(name, file, pinned) for file in _WEIGHT_FILES)), None)
+    if weights is None:
         raise InputError(f"The adapter {name} has no {_WEIGHT_FILES[0]}.")
     config = json.loads(Path(config_file).read_bytes())
     if config.get("peft_type") != "LORA" or config.get("alora_invocation_tokens"):
         kind = "activated LoRA" if config.get("peft_type") == "LORA" else config.get("peft_type")
         raise InputError(f"The adapter {name} is of the type {kind}, and model.adapters takes plain LoRA.")
-    template = find_file(name, "chat_template.jinja", None if in_folder else revision)
-    base = config.get("base_model_name_or_path") or None
-    return Adapter(name, revision, Path(config_file).parent, base, Path(template) if template else None)
+    template = find_file(name, "chat_template.jinja", pinned)
+    trained = config.get("trainable_token_indices") or []
+    by_layer = trained.values() if isinstance(trained, dict) else [trained]
+    return Adapter(
+        name=name,
+        revision=revision,
+        folder=Path(config_file).parent,
+        base=config.get("base_model_name_or_path") or None,
+        template_file=Path(template) if template else None,
+        has_tokenizer=any(find_file(name, file, pinned) for file in _TOKENIZER_FILES),
+        embedding_rows=embedding_rows(Path(weights)),
+        trained_tokens_end=1 + max((token_id for ids in by_layer for token_id in ids), default=-1),
+    )
 
 
-def apply_adapters(model: PreTrainedModel, adapters: tuple[Adapter, ...]) -> None:
+def adapted_tokenizer(
+    tokenizer: PreTrainedTokenizerBase, adapters: Sequence[Adapter], trusted: bool
+) -> PreTrainedTokenizerBase:
+    """Gives the tokenizer of the adapter that adds tokens, or else the model's."""
+    # An adapter may give a reserved token another text, which takes nothing from the model.
+    renamable = tokenizer.get_added_vocab().items()
+    for adapter in (adapter for adapter in adapters if adapter.has_tokenizer):
+        revision = None if Path(adapter.name).is_dir() else adapter.revision
+        with reading(adapter.name, revision, "adapter"):
+            own = read_tokenizer(adapter.name, revision, trusted)
+        kept = sorted(token for token, _ in tokenizer.get_vocab().items() - renamable)
+        tokenizer = with_added_tokens(tokenizer, own, adapter.name, kept)
+    return tokenizer
+
+
+def vocabulary_with(adapters: Sequence[Adapter], models_own: int, tokenizer_size: int) -> int:
+    """Gives the number of tokens that the model has weights for, once its adapters are applied."""
+    holders = {adapter.embedding_rows: adapter for adapter in adapters if adapter.embedding_rows}
+    if len(holders) > 1:
+        names = " and ".join(adapter.name for adapter in holders.values())
+        raise InputError(f"The adapters {names} hold embeddings for unequally many tokens. Run them one at a time.")
+    if not holders:
+        return max(models_own, *(adapter.trained_tokens_end for adapter in adapters))
+    rows, holder = holders.popitem()
+    if rows > models_own >= tokenizer_size and not holder.has_tokenizer:
+        raise InputError(
+            f"The adapter {holder.name} has embeddings for {rows} tokens where the model has {models_own}, and no "
+            "tokenizer that names the others. Save the tokenizer that it was trained with in its folder."
+        )
+    return rows
+
+
+def apply_adapters(model: PreTrainedModel, adapters: tuple[Adapter, ...], vocabulary: int) -> None:
     """Applies the adapters, whose changes add up. PeftModel.from_pretrained would place an offloaded model anew."""
     import peft
 
     offloaded = any(parameter.is_meta for parameter in model.parameters())
     labels = [f"adapter{number}" for number in range(len(adapters))]
+    models_own = getattr(model.config.get_text_config(), "vocab_size", vocabulary)
+    if vocabulary != models_own and not offloaded:
+        resize_embeddings(model, vocabulary)
+    modules = [name for name, _ in model.named_modules()]  # before any adapter adds its own
     wrapped: Any = None
     for label, adapter in zip(labels, adapters, strict=True):
         with explained(f"The adapter {adapter.name}"):
             config = peft.LoraConfig.from_pretrained(str(adapter.folder))
             config.inference_mode = True
-            if offloaded and _touches_weights(config):
+            if offloaded and (adapter.embedding_rows or _touches_weights(config)):
                 raise InputError(
                     f"The adapter {adapter.name} reads or replaces the model's own weights, which are offloaded. "
                     "Merge it into the model first (peft's merge_and_unload), or do not offload."
                 )
+            weights = fit_layout(modules, config, peft.load_peft_weights(str(adapter.folder), device="cpu"))
             if wrapped is None:
                 wrapped = peft.PeftModel(model, config, label)
             else:
                 wrapped.add_adapter(label, config)
             _make_room(model, label)
-            weights = peft.load_peft_weights(str(adapter.folder), device="cpu")
             _load(wrapped, weights, label, adapter.name)
     with explained("These adapters together"):
         wrapped.base_model.set_adapter(labels, inference_mode=True)
     model.eval()
+    if vocabulary > models_own:
+        adder = max(adapters, key=lambda adapter: adapter.embedding_rows or adapter.trained_tokens_end)
+        require_filled(model, range(models_own, vocabulary), adder.name)
 
 
 def _touches_weights(config: Any) -> bool:
@@ -129,7 +187,7 @@ def _load(wrapped: Any, weights: dict[str, torch.Tensor], label: str, name: str)
         if "size mismatch" not in str(error):
             raise
         if "embed" in str(error):
-            advice += " If it added tokens, merge it into that model first."
+            advice += " If it added tokens, save it with save_embedding_layers=True."
         raise InputError(f"{misfit}: its weights have other shapes. {advice}") from error
     missing = [key for key in report.missing_keys if label in key.split(".") and ".lora_" in key]
     if missing:

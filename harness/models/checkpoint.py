@@ -1,14 +1,18 @@
 """Reads everything of a model but its weights, from the hub or a folder."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
     AutoConfig,
-    AutoTokenizer,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
@@ -16,14 +20,15 @@ from transformers import (
 
 from harness.device.hardware import choose_device, choose_dtype, has_device
 from harness.errors import InputError
-from harness.models.adapters import Adapter, locate_adapters
+from harness.models.adapters import Adapter, adapted_tokenizer, locate_adapters, vocabulary_with
 from harness.models.failures import require_extra
 from harness.models.placement import check_placement
+from harness.models.positions import T5_CONTEXTS
 from harness.models.random_weights import stand_in_tokenizer
 from harness.models.sources import find_file, locate_model, reading
+from harness.models.tokenizer import processor_template, read_tokenizer
 from harness.settings import ModelSettings, ResolvedModelSettings
 
-_T5_TYPES = ("t5", "mt5", "umt5", "longt5")
 # FastChat's figure. Without a penalty these models tend to repeat themselves.
 _T5_PENALTY = 1.2
 
@@ -59,7 +64,26 @@ class Checkpoint:
 
     @property
     def default_penalty(self) -> float:
-        return _T5_PENALTY if self.whole_config.model_type in _T5_TYPES else 1.0
+        return _T5_PENALTY if self.whole_config.model_type in T5_CONTEXTS else 1.0
+
+    @property
+    def model_class(self) -> Any:
+        return _auto_class(self.whole_config, self.settings.trust_remote_code)
+
+    @property
+    def vocabulary(self) -> int:
+        """The number of tokens that the model has weights for. Its tokenizer may have more, or fewer."""
+        return getattr(self.config, "vocab_size", None) or len(self.tokenizer)
+
+    def require_known(self, token_ids: Sequence[int], holder: str) -> None:
+        """Refuses a token that the model lacks. On a GPU, one would make every later step of the process fail."""
+        highest = max(token_ids, default=0)
+        if highest >= self.vocabulary:
+            raise InputError(
+                f"{holder} holds the token {self.tokenizer.convert_ids_to_tokens(highest)!r} (id {highest}), which "
+                f"{self.settings.name} has no weights for: its ids end at {self.vocabulary - 1}.\n"
+                "Take it out of the text or the template, or give the model or adapter that was trained with it."
+            )
 
 
 def open_checkpoint(settings: ModelSettings, runs_here: bool = True) -> Checkpoint:
@@ -76,6 +100,10 @@ def open_checkpoint(settings: ModelSettings, runs_here: bool = True) -> Checkpoi
     adapters = tuple(locate_adapters(settings))
     with reading(name, revision):
         config, generation, tokenizer = _read(name, revision, settings)
+    if adapters and not settings.random_weights:
+        tokenizer = adapted_tokenizer(tokenizer, adapters, settings.trust_remote_code)
+        text_config = config.get_text_config()
+        text_config.vocab_size = vocabulary_with(adapters, text_config.vocab_size, len(tokenizer))
     if settings.random_weights and hasattr(config, "quantization_config"):
         raise InputError(f"{name} is quantised, so model.random_weights cannot build it. Name its unquantised model.")
     if settings.load_8bit and hasattr(config, "quantization_config"):
@@ -97,19 +125,29 @@ def _read(
 ) -> tuple[Any, GenerationConfig, PreTrainedTokenizerBase]:
     trusted = settings.trust_remote_code
     config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trusted)
-    auto_class = "AutoModelForCausalLM"
-    known = MODEL_FOR_CAUSAL_LM_MAPPING
-    if config.is_encoder_decoder:
-        auto_class = "AutoModelForSeq2SeqLM"
-        known = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
-    if not (type(config) in known or (trusted and auto_class in getattr(config, "auto_map", {}))):
+    if _auto_class(config, trusted) is None:
         raise InputError(f"{name} is a {config.model_type} model, which does not generate text from text.")
     if settings.random_weights:
         tokenizer = stand_in_tokenizer(config.get_text_config().vocab_size)
     else:
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trusted)
-    if set(tokenizer.encode("a", add_special_tokens=False)[-1:]) <= {tokenizer.unk_token_id}:
-        raise InputError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
+        tokenizer = read_tokenizer(name, revision, trusted)
+        if not tokenizer.chat_template and config.get_text_config() is not config:
+            tokenizer.chat_template = processor_template(name, revision)
     if find_file(name, "generation_config.json", revision):
         return config, GenerationConfig.from_pretrained(name, revision=revision or "main"), tokenizer
     return config, GenerationConfig.from_model_config(config), tokenizer
+
+
+def _auto_class(config: PreTrainedConfig, trusted: bool) -> Any:
+    """Picks the class that loads the model, or None. One for images too serves where there is none for text alone."""
+    choices: dict[Any, Any] = {
+        AutoModelForCausalLM: MODEL_FOR_CAUSAL_LM_MAPPING,
+        AutoModelForImageTextToText: MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    }
+    if config.is_encoder_decoder:
+        choices = {AutoModelForSeq2SeqLM: MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING}
+    own_classes = getattr(config, "auto_map", {}) if trusted else {}
+    for auto_class, known in choices.items():
+        if type(config) in known or auto_class.__name__ in own_classes:
+            return auto_class
+    return None

@@ -7,6 +7,9 @@ from transformers import PreTrainedConfig
 
 from harness.cache import UNBOUNDED, Retention
 
+# These configs state no limit, since their positions are relative. FastChat gives such a model 2,048 tokens.
+T5_CONTEXTS = {"t5": 2048, "mt5": 2048, "umt5": 2048, "longt5": 16_384}
+
 
 @dataclass(frozen=True)
 class PositionScheme:
@@ -19,6 +22,10 @@ class PositionScheme:
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> Self:
+        config = config.get_text_config()
+        if config.model_type in T5_CONTEXTS:
+            longest = max(T5_CONTEXTS[config.model_type], getattr(config, "n_positions", None) or 0)
+            return cls(longest, rotary=False, rescales=False, alibi=False, extends=True)
         context = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
         context = context if context and context > 0 else UNBOUNDED
         parameters: dict[str, Any] = getattr(config, "rope_parameters", None) or {}

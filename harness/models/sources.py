@@ -45,7 +45,8 @@ def reading(name: str, revision: str | None, kind: str = "model") -> Iterator[No
     """Surrounds any use of a model's or an adapter's files."""
     is_local = Path(name).is_dir()
     folder = Path(name) if is_local else _downloaded(name, revision)
-    with explained(f"The {kind} {name}", folder), from_cache_if_offline() if folder and not is_local else nullcontext():
+    from_cache = from_cache_if_offline(name, folder) if folder and not is_local else nullcontext()
+    with explained(f"The {kind} {name}", folder), from_cache:
         yield
 
 

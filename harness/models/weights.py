@@ -6,7 +6,7 @@ import weakref
 from typing import Any, Protocol
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel, TorchAoConfig
+from transformers import PreTrainedModel, TorchAoConfig
 from transformers.utils import logging
 
 from harness.device.free_memory import free_bytes, is_out_of_memory
@@ -59,12 +59,8 @@ def load_weights(checkpoint: Checkpoint, native: NativeLinears | None = None) ->
     if settings.sha256 is not None or settings.load_8bit:
         _leave_file(model)
     if checkpoint.adapters:
-        apply_adapters(model, checkpoint.adapters)
+        apply_adapters(model, checkpoint.adapters, checkpoint.vocabulary)
     return model
-
-
-def _model_class(checkpoint: Checkpoint) -> Any:
-    return AutoModelForSeq2SeqLM if checkpoint.is_encoder_decoder else AutoModelForCausalLM
 
 
 def _from_pretrained(
@@ -86,7 +82,7 @@ def _from_pretrained(
 
     if settings.random_weights:
         return _with_random_weights(checkpoint, dtype, options)
-    loaded: tuple[PreTrainedModel, dict[str, Any]] = _model_class(checkpoint).from_pretrained(
+    loaded: tuple[PreTrainedModel, dict[str, Any]] = checkpoint.model_class.from_pretrained(
         settings.name,
         revision=settings.revision,
         trust_remote_code=settings.trust_remote_code,
@@ -132,7 +128,7 @@ def _weights_to_quantise(outline: PreTrainedModel, dtype: torch.dtype) -> dict[s
 def _outline(checkpoint: Checkpoint) -> Any:
     """Builds the model's modules without their weights."""
     with torch.device("meta"):
-        return _model_class(checkpoint).from_config(
+        return checkpoint.model_class.from_config(
             copy.deepcopy(checkpoint.whole_config), trust_remote_code=checkpoint.settings.trust_remote_code
         )
 

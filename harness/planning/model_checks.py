@@ -1,6 +1,7 @@
 """Refuses the settings that a model's config alone rules out, before any weights load."""
 
 import importlib.util
+from collections.abc import Sequence
 
 from harness.cache import UNBOUNDED, Recompute
 from harness.cache.paged.attention import FLASH_TAKES_NO_MASK
@@ -9,6 +10,7 @@ from harness.engine.backends.encoder_decoder import ENCODER_READS_ALL
 from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint
 from harness.models.positions import PositionScheme
+from harness.records import Prompt
 from harness.settings import Settings
 
 
@@ -23,6 +25,16 @@ def check_fit(checkpoint: Checkpoint, settings: Settings, runs_here: bool) -> No
         )
     if settings.model.attention == "flash_attention_2":
         _check_flash(settings, runs_here)
+
+
+def check_added_tokens(checkpoint: Checkpoint, prompts: Sequence[Prompt]) -> None:
+    """Finds an added token that the model lacks without encoding the prompts. A turn finds any other as it starts."""
+    added = checkpoint.tokenizer.get_added_vocab()
+    lacking = {token: token_id for token, token_id in added.items() if token_id >= checkpoint.vocabulary}
+    for prompt in prompts if lacking else ():
+        text = "\n".join(turn.whole for turn in prompt.turns)
+        held = [token_id for token, token_id in lacking.items() if token in text]
+        checkpoint.require_known(held, f"The prompt {prompt.id}")
 
 
 def _check_encoder_decoder(name: str, settings: Settings) -> None:

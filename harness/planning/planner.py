@@ -15,6 +15,7 @@ from harness.files.text import text_sha256
 from harness.models.checkpoint import Checkpoint, open_checkpoint
 from harness.planning.cells import Cell
 from harness.planning.folder_constraints import FolderConstraints
+from harness.planning.model_checks import check_added_tokens
 from harness.planning.resolution import with_model, with_schedule, with_template
 from harness.planning.run_ids import token_identity, variant_id
 from harness.records import Prompt
@@ -144,6 +145,8 @@ class Planner:
         checkpoint = self._checkpoint(constrained.model)
         settings = with_model(constrained, checkpoint, self._note, self._runs_here)
         settings = with_schedule(settings, cell.prompts, self._note)
+        if settings.task.answers_prompts:
+            check_added_tokens(checkpoint, cell.prompts)
         template = PLAIN_TEMPLATES["raw"]
         if "template" not in settings.task.unused_keys:
             settings, template = with_template(settings, checkpoint, self._note, cell.template_source)

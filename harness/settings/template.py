@@ -16,11 +16,13 @@ def _needs_kind(kinds: tuple[str, ...], reason: str) -> Callable[[Mapping[str, A
 _NOT_FASTCHAT = _needs_kind(("fastchat",), "it belongs to template=fastchat")
 _NO_FILE = _needs_kind(("jinja",), "it belongs to template=jinja")
 _NOT_JINJA = _needs_kind(("auto", "tokenizer", "jinja"), "it belongs to template=tokenizer or jinja")
+_NOT_TOKENIZER = _needs_kind(("auto", "tokenizer"), "it belongs to template=tokenizer")
 
 
 class TemplateSettings(Section):
     kind: Literal["auto", "tokenizer", "fastchat", "jinja", "alpaca", "user_assistant", "raw"] = "auto"
     name: Annotated[Text | None, Key(text="name", unused_when=_NOT_FASTCHAT)] = None
+    variant: Annotated[Text | None, Key(text="name", unused_when=_NOT_TOKENIZER, added_later=True)] = None
     path: Annotated[Text | None, Key(effect="nothing", text="path", unused_when=_NO_FILE)] = None
     sha256: Annotated[
         Sha256 | None, Key(effect="nothing", text="name", unused_when=_NO_FILE, replaced_by=("template.path",))

@@ -1,6 +1,7 @@
 """Turns a template's text into token ids, and finds what ends an answer."""
 
 import heapq
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from harness.templates.template import MARKER, Template
 
 # Texts that tokenizers rarely join to what follows.
 _ANCHORS = ("0", "\n", "a")
+_CONTROL_TAG = re.compile(r"<[^<>\s]{2,}>")  # not Yuan's `<n>`, which is its newline
 
 
 @dataclass(frozen=True)
@@ -92,16 +94,17 @@ class Encoder:
             hidden = next((token for token in self.special_ids if token in string), None)
             if hidden and string not in self.special_ids:
                 raise InputError(f"The stop string {string!r} can never match: give the token {hidden} on its own.")
-        strings = dict.fromkeys((*template.stop_strings, *stop_strings))
+        closing = [token for token in self._closing_tokens(template) if not closes_reasoning(token)]
+        strings = dict.fromkeys((*template.stop_strings, *stop_strings, *closing))
         token_ids = {*model_end_ids, *template.stop_token_ids}
-        token_ids.update(
-            self.special_ids[token] for token in self._closing_tokens(template) if not closes_reasoning(token)
-        )
         token_ids.update(self.special_ids[string] for string in strings if string in self.special_ids)
         return Stops(frozenset(token_ids), tuple(string for string in strings if string not in self.special_ids))
 
     def _closing_tokens(self, template: Template) -> Iterator[str]:
-        """Gives the special tokens that end a last answer and an earlier one; generation configs often omit them."""
+        """Gives the tokens that end a last answer and an earlier one; generation configs often omit them.
+
+        A template that was made for another tokenizer has tags such as `</s>`, which this one spells out as text.
+        """
         hello = Message("Hello")
         renderings: list[Callable[[], str]] = [partial(template.render, None, [(hello, MARKER)], hello)]
         if template.render_finished:
@@ -109,4 +112,6 @@ class Encoder:
         for render in renderings:
             with suppress(InputError):  # a template for single turns
                 closing = render().partition(MARKER)[2].lstrip()
-                yield from heapq.nlargest(1, filter(closing.startswith, self.special_ids), key=len)
+                special = heapq.nlargest(1, filter(closing.startswith, self.special_ids), key=len)
+                tag = _CONTROL_TAG.match(closing)
+                yield from special or ([tag.group()] if tag else [])

@@ -1,5 +1,6 @@
 """FastChat's templates, rendered by FastChat."""
 
+import re
 from pathlib import PurePath
 
 from fastchat.conversation import conv_templates, get_conv_template
@@ -16,6 +17,13 @@ NAMES: tuple[str, ...] = tuple(name for name, template in conv_templates.items()
 _FALLBACKS = ("one_shot", "zero_shot")
 # This family was trained on `one_shot`.
 _TRAINED_ON_A_FALLBACK = "fastchat-t5"
+# FastChat gives these families' chat templates to their base models too, whose names say nothing of tuning.
+_HAS_BASE_MODELS = re.compile(
+    r"llama-?2|codellama|tinyllama|mistral|mixtral|qwen|falcon|baichuan|internlm|aquila|stablelm|xgen|deepseek|yuan"
+    r"|redpajama|rwkv|tigerbot"
+)
+_SAYS_TUNED = re.compile(r"chat|inst|tuned|sft|dpo|rlhf|raven|orca|hermes|dolphin|zephyr|(?<![a-z])it(?![a-z])")
+_SAYS_BASE = re.compile(r"(?<![a-z])base(?![a-z])")
 
 
 def fastchat_template(name: str) -> Template:
@@ -41,6 +49,12 @@ def fastchat_template(name: str) -> Template:
         stop_token_ids=tuple(conv_templates[name].stop_token_ids or ()),
         strips_answers=name != "raw",
     )
+
+
+def is_base_model(model_name: str) -> bool:
+    """Tells by its name whether a model was never tuned to follow a template."""
+    name = PurePath(model_name).name.lower()
+    return bool(_HAS_BASE_MODELS.match(name) or _SAYS_BASE.search(name)) and not _SAYS_TUNED.search(name)
 
 
 def template_for_model(model_name: str) -> str | None:

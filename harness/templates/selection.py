@@ -11,11 +11,11 @@ from harness.files.limits import MOST_SETTINGS_BYTES
 from harness.files.text import pinned_sha256, read_text, text_sha256
 from harness.records import Message
 from harness.settings import TemplateSettings
-from harness.templates.fastchat import fastchat_template, template_for_model
+from harness.templates.fastchat import fastchat_template, is_base_model, template_for_model
 from harness.templates.jinja import jinja_template, prints_date
 from harness.templates.plain import PLAIN_TEMPLATES
 from harness.templates.template import MARKER, Template
-from harness.wording import Note
+from harness.wording import Note, listed
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,17 @@ def choose_template(
 def _resolve_auto(
     settings: TemplateSettings, tokenizer: PreTrainedTokenizerBase, model_name: str
 ) -> tuple[TemplateSettings, str]:
-    if tokenizer.chat_template:
-        update = {"kind": "tokenizer"}
+    if tokenizer.chat_template or settings.variant is not None:
         note = f"Using the tokenizer's chat template for {model_name}."
-    elif template_for_model(model_name):
-        name = str(template_for_model(model_name))
+        return settings.model_copy(update={"kind": "tokenizer"}), note
+    name = template_for_model(model_name)
+    if name and is_base_model(model_name):
+        update = {"kind": "raw"}
+        note = (
+            f"Warning: {model_name} has no chat template and the name of a base model, so prompts go in raw. "
+            f"If it is a chat model, add template=fastchat template.name={name}"
+        )
+    elif name:
         update = {"kind": "fastchat", "name": name}
         note = f"Using FastChat's template {name} for {model_name}."
     else:
@@ -84,7 +90,16 @@ def _jinja_source(
         return None
     if not tokenizer.chat_template:
         raise InputError(f"The tokenizer of {model_name} has no chat template. Use template=auto, or name another.")
-    return str(tokenizer.get_chat_template())
+    return _named_source(tokenizer.chat_template, settings.variant, model_name)
+
+
+def _named_source(sources: str | dict[str, str], variant: str | None, model_name: str) -> str:
+    by_name = sources if isinstance(sources, dict) else {"default": sources}
+    name = variant or "default"
+    if name not in by_name:
+        choices = listed([f"template.variant={other}" for other in sorted(by_name)], "or")
+        raise InputError(f"The tokenizer of {model_name} has no chat template named {name}. Choose {choices}.")
+    return by_name[name]
 
 
 def require_carried(template: Template, system: str | None, advice: str = "Drop template.system") -> None:

@@ -69,6 +69,14 @@ def test_a_text_past_the_encoder_s_positions_overflows(run, tmp_path):
     assert turns[["finish_reason", "response_tokens"]].to_numpy().tolist() == [["overflow", 0]]
 
 
+def test_t5_has_fastchat_s_context_and_can_be_told_to_pass_it(run, t5_folder):
+    arguments = (f"model.name={t5_folder}", f"prompts.message={'z' * 2100}", "sampling.max_new_tokens=1")
+    turns = run(*arguments, "runner.on_overflow=stop,continue,cut_middle").turns
+    assert turns["finish_reason"].tolist() == ["overflow", "length", "length"]
+    assert turns["past_context"].tolist() == [False, True, False]
+    assert 2040 < turns["context_tokens"].iloc[2] <= 2048
+
+
 def test_a_first_token_that_the_checkpoint_would_force_is_reported(tmp_path, capsys):
     model = tiny_encoder_decoder("bart")
     model.generation_config.forced_bos_token_id = 7

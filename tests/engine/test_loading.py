@@ -16,6 +16,9 @@ from transformers import T5Config, ViTConfig
 import harness
 from harness import InputError
 from harness.device.hardware import choose_device, choose_dtype
+from harness.engine.loaded_model import LoadedModel
+from harness.engine.native import token_chooser
+from harness.engine.sampling import choose_tokens
 from harness.models.checkpoint import open_checkpoint
 from harness.prompts.named import SHIPPED
 from harness.settings import ModelSettings
@@ -218,6 +221,15 @@ def test_memory_that_runs_out_in_the_probe_selects_no_other_back_end(monkeypatch
     monkeypatch.setattr("harness.engine.backends.packed.PackedBackend.forward", exhausted)
     with pytest.raises(InputError, match="too large for cpu: its weights fit, and then memory ran out"):
         run()
+
+
+@pytest.mark.parametrize(("system", "machine"), [("Linux", "aarch64"), ("Darwin", "x86_64")])
+def test_no_native_kernel_runs_on_a_kind_of_machine_that_is_untested(monkeypatch, tiny_folder, system, machine):
+    monkeypatch.setattr("platform.system", lambda: system)
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    checkpoint = open_checkpoint(ModelSettings(name=str(tiny_folder), device="cpu"))
+    assert LoadedModel(checkpoint).compute_path == "torch"
+    assert token_chooser(checkpoint.settings) is choose_tokens
 
 
 def test_cuda_graphs_are_refused_without_a_gpu(run):

@@ -1,9 +1,11 @@
+import copy
 import datetime
 
 import pytest
 from fastchat.conversation import conv_templates, get_conv_template
 
 from harness import InputError
+from harness.models.random_weights import stand_in_tokenizer
 from harness.records import Message
 from harness.settings import TemplateSettings
 from harness.templates.conversation import Conversation
@@ -76,8 +78,35 @@ def test_fastchat_s_stop_rules_are_kept(name):
     stops = Encoder(byte_tokenizer()).stops(choose(kind="fastchat", name=name).template, [], [])
     original = conv_templates[name]
     strings = [original.stop_str] if isinstance(original.stop_str, str) else original.stop_str or []
-    assert list(stops.strings) == [string for string in strings if string not in ("</s>", "<|end|>")]
+    own = [string for string in strings if string not in ("</s>", "<|end|>")]
+    after_answer = fastchat_prompt(name, ["Q", "ANSWER", "Q", None]).partition("ANSWER")[2].lstrip()
+    assert list(stops.strings[: len(own)]) == own
+    assert all(tag.startswith("<") and after_answer.startswith(tag) for tag in stops.strings[len(own) :])
     assert stops.token_ids >= {*(original.stop_token_ids or []), *([EOS] if "</s>" in strings else [])}
+
+
+@pytest.mark.parametrize(
+    ("name", "tags"),
+    [("vicuna_v1.1", ["</s>"]), ("llama-2", ["</s>"]), ("mpt-7b-chat", ["<|im_end|>"]), ("yuan2", ["<eod>"])],
+)
+def test_another_tokenizer_stops_where_it_spells_out_a_template_s_end_token(name, tags):
+    foreign = stand_in_tokenizer(200)
+    stops = Encoder(foreign).stops(choose(foreign, kind="fastchat", name=name).template, [], [])
+    assert list(stops.strings) == tags
+
+
+def test_a_tokenizer_s_named_templates_are_chosen_by_name():
+    tokenizer = copy.deepcopy(byte_tokenizer())
+    tokenizer.chat_template = {"rag": "R" + CHAT_TEMPLATE, "tool_use": "T" + CHAT_TEMPLATE}
+    with pytest.raises(InputError, match=r"named default. Choose template.variant=rag or template.variant=tool_use"):
+        choose(tokenizer)
+    assert choose(tokenizer, variant="tool_use").template.render(None, [], Message("Hi")).startswith("T<s>")
+    assert choose(tokenizer, kind="raw").template.name == "raw"
+    tokenizer.chat_template["default"] = CHAT_TEMPLATE
+    assert choose(tokenizer).template.source == CHAT_TEMPLATE
+    for other, message in ((byte_tokenizer(), "named rag"), (sentencepiece_tokenizer(), "has no chat template")):
+        with pytest.raises(InputError, match=message):
+            choose(other, variant="rag")
 
 
 def test_user_assistant():
@@ -120,6 +149,12 @@ def test_the_tokenizer_s_template_gives_the_ids_of_apply_chat_template(history):
         ("lmsys/vicuna-7b-v1.3", "vicuna_v1.1"),
         ("/models/vicuna-13b-v1.3", "vicuna_v1.1"),
         ("meta-llama/Llama-2-7b-chat-hf", "llama-2"),
+        ("mistralai/Mistral-7B-Instruct-v0.1", "mistral"),
+        ("meta-llama/Llama-2-7b-hf", "raw"),
+        ("mistralai/Mistral-7B-v0.1", "raw"),
+        ("codellama/CodeLlama-7b-Python-hf", "raw"),
+        ("togethercomputer/RedPajama-INCITE-7B-Base", "raw"),
+        ("tiiuae/falcon-7b", "raw"),
         ("EleutherAI/pythia-160m", "raw"),
         ("distilbert/distilgpt2", "raw"),
         ("someone/MagicPrompt-chat", "raw"),

@@ -48,7 +48,7 @@ def choose_backend(
     `native` allows the kernels for float32 on a CPU.
     """
     ids = list(sample_ids[: min(_PROBE_TEXT_TOKENS, context)])
-    expected = call_model(model, as_input(model, ids), range(len(ids)), use_cache=False)[0]
+    expected = _stock_logits(model, ids)
     reason = "it computes attention in code of its own"
     if PositionScheme.of(model.config).alibi:
         reason = "it adds ALiBi biases in its own attention code"
@@ -75,6 +75,15 @@ def choose_backend(
         except _MISFITS as error:
             _misfit(error)
     raise InputError(f"{type(model).__name__} cannot run: its logits change when it is fed a piece at a time.")
+
+
+def _stock_logits(model: PreTrainedModel, ids: list[int]) -> Tensor:
+    try:
+        return call_model(model, as_input(model, ids), range(len(ids)), use_cache=False)[0]
+    except (AttributeError, TypeError, ValueError) as error:
+        if model.config.get_text_config() is model.config:
+            raise
+        raise InputError(f"{type(model).__name__} cannot run on text alone: {first_line(error)}") from error
 
 
 def _misfit(error: Exception) -> str:

@@ -1,6 +1,7 @@
 """The seam to the CPU kernels. This package alone imports them, and this file does so only where they will run."""
 
 import importlib.util
+import platform
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,7 +22,9 @@ FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3", "smollm3", "gpt_neox")
 
 
 def _compiles(settings: ModelSettings) -> bool:
-    return (settings.kernels, settings.device) == ("auto", "cpu") and importlib.util.find_spec("numba") is not None
+    is_tested_machine = (platform.system(), platform.machine()) == ("Linux", "x86_64")
+    is_asked = (settings.kernels, settings.device) == ("auto", "cpu")
+    return is_tested_machine and is_asked and importlib.util.find_spec("numba") is not None
 
 
 def allows_native(settings: ModelSettings) -> bool:
