@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 # Takes a remark or a warning for the user.
 Note = Callable[[str], None]
 
-_MOST_CHOICES_LISTED = 10
+_MOST_CHOICES_LISTED = 20
+_NEAR = 0.6  # difflib's own measure of a close match
 
 
 def counted(count: int, noun: str) -> str:
@@ -26,12 +27,30 @@ def with_brackets(text: str, aside: str) -> str:
     return f"{text} ({aside})" if aside else text
 
 
+def nearest(typed: str, choices: Iterable[str]) -> str | None:
+    """Gives the choice that `typed` is most like, if it is near enough to be a slip for it."""
+    # All the keys of a group begin alike, and so do all flags.
+    opening = "--" if typed.startswith("--") else typed[: typed.rfind(".") + 1]
+
+    def likeness(choice: str) -> float:
+        shared = opening if choice.startswith(opening) else ""
+        if typed.startswith(f"{choice}."):  # a group is no slip for one of its keys
+            return 0
+        return difflib.SequenceMatcher(None, choice.removeprefix(shared), typed.removeprefix(shared)).ratio()
+
+    best = max(sorted(choices), key=likeness, default=None)
+    return best if best is not None and likeness(best) >= _NEAR else None
+
+
 def suggest(typed: str, choices: Iterable[str]) -> str:
-    """Gives a sentence with the valid choice nearest to `typed`, or with all of them where none is near."""
+    """Gives a sentence with the valid choice nearest to `typed`, or with the choices where none is near."""
     options = sorted(choices)
-    are_few = len(options) <= _MOST_CHOICES_LISTED
-    nearest = difflib.get_close_matches(typed, options, n=1, cutoff=0.6 if are_few else 0.0)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(options)}."
+    meant = nearest(typed, options)
+    if meant is not None:
+        return f"Did you mean {meant}?"
+    if len(options) > _MOST_CHOICES_LISTED:
+        options[_MOST_CHOICES_LISTED:] = [f"and {len(options) - _MOST_CHOICES_LISTED:,} more"]
+    return f"Choose from: {', '.join(options)}."
 
 
 def describe_changes(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:

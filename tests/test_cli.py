@@ -100,7 +100,7 @@ def test_a_failed_run_exits_with_one(cli, monkeypatch):
         ("--sampling.temperature", "needs a value after it"),
         ("--prompts.message --dry-run", "needs a value after it"),
         ("--sampling.temprature 1", "Did you mean sampling.temperature"),
-        ("--temperature 1", "Did you mean --sampling.temperature"),
+        ("--min-p 1", "Did you mean --sampling.min_p"),
         ("--verify", "goes with rerun"),
         ("--config", "expected one argument"),
         ("--config a.yaml --config b.yaml", "base_config"),

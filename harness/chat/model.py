@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 from harness.chat.session import Reply, Session, Stream, checked_text
 from harness.chat.setup import ChatSetup
-from harness.config.compose import Arguments
+from harness.config.compose import arguments_from
 from harness.config.single_config import compose_chat
 from harness.errors import InputError
 from harness.records import Message
@@ -35,9 +35,7 @@ class ChatModel:
         """
         if isinstance(settings, str | os.PathLike):
             raise InputError(f"The settings must be a mapping, such as {{'model.name': {str(settings)!r}}}, or a list.")
-        overrides, values = ((), settings) if isinstance(settings, Mapping) else (settings or (), {})
-        file = None if config is None else Path(config)
-        arguments = Arguments(overrides, values=values, config=file, trust_code=trust_code)
+        arguments = arguments_from(settings or (), None if config is None else Path(config), trust_code)
         self._setup = ChatSetup.load(compose_chat(arguments), TerminalObserver())
 
     @property

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -10,7 +11,8 @@ from harness.cli.grammar import ANALYSES, COMMANDS, FLAGS, LOOKUPS, SAVED_COMMAN
 from harness.errors import InputError
 from harness.settings import Settings
 from harness.settings.keys import GROUPS, KNOWN_KEYS
-from harness.wording import listed, suggest
+from harness.settings.other_tools import OTHER_NAMES, other_name
+from harness.wording import listed, nearest, suggest
 
 _SETTING = re.compile(r"--(\w+[./][^=]*|" + "|".join((*Settings.model_fields, "experiment")) + ")")
 
@@ -24,10 +26,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     settings, rest = _take_settings(arguments, known)
     flags, unknown = parser.parse_known_intermixed_args(rest)
     if unknown:
-        flag = unknown[0].partition("=")[0]
-        leaves = {f"--{key.rpartition('.')[2]}": f"--{key}" for key in sorted(KNOWN_KEYS)}
-        hint = f"Did you mean {leaves[flag]}?" if flag in leaves else suggest(flag, (k for k in known if "--" in k))
-        raise InputError(f"There is no flag {flag}. {hint}")
+        names = [word.partition("=")[0] for word in rest if word in unknown and re.match(r"--?[^\d.]", word)]
+        raise InputError("\n".join(_no_such_flag(name, known) for name in names or unknown[:1]))
     flags.overrides += [f"{key}={text}" for key, text in settings if key.startswith("hydra")]
     flags.settings = [(key, text) for key, text in settings if not key.startswith("hydra")]
     if flags.verbose:
@@ -41,6 +41,13 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     return flags
 
 
+def _no_such_flag(flag: str, known: Sequence[str]) -> str:
+    leaves = {f"--{key.rpartition('.')[2]}": f"--{key}" for key in sorted(KNOWN_KEYS)}
+    flags = [*(name for name in known if "--" in name), *(f"--{name}" for name in OTHER_NAMES)]
+    meant = leaves.get(f"--{flag.lstrip('-').replace('-', '_')}") or nearest(flag, flags)
+    return f"There is no flag {flag}. " + (f"Did you mean {meant}?" if meant else "--help lists the flags and keys.")
+
+
 def _refuse(message: str) -> NoReturn:
     raise InputError(f"{message.removeprefix('argument ')}.")
 
@@ -49,17 +56,29 @@ def _take_settings(arguments: Sequence[str], known: Sequence[str]) -> tuple[list
     """Takes the --KEY VALUE pairs out of the arguments. argparse cannot, because a value may begin with a dash."""
     settings = []
     rest = []
-    words = iter(arguments)
-    for word in words:
+    words = deque(arguments)
+    while words:
+        word = words.popleft()
         name, equals, text = word.partition("=")
-        if not _SETTING.fullmatch(name):
+        if not _is_setting(name):
             rest.append(word)
             continue
-        value = text if equals else next(words, None)
-        if value is None or (not equals and (value in known or _SETTING.fullmatch(value))):
-            raise InputError(f"{name} needs a value after it.")
-        settings.append((name.removeprefix("--"), value))
+        key = name.removeprefix("--")
+        settings.append((key, text if equals else _take_value(key, words, known)))
     return settings, rest
+
+
+def _is_setting(word: str) -> bool:
+    return bool(_SETTING.fullmatch(word) or (word.startswith("--") and other_name(word[2:])))
+
+
+def _take_value(key: str, words: deque[str], known: Sequence[str]) -> str:
+    other = other_name(key)
+    if other and other.is_switch:
+        return words.popleft() if words and words[0].lower() in ("true", "false") else "true"
+    if not words or words[0] in known or _is_setting(words[0]):
+        raise InputError(f"--{key} needs a value after it.")
+    return words.popleft()
 
 
 def _take_command(flags: argparse.Namespace) -> None:

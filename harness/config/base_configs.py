@@ -4,11 +4,13 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from harness.config.hydra_bridge import Catalogue
 from harness.config.merging import Layer
+from harness.config.other_names import by_key, read_named
 from harness.config.overrides import Axis, read_axis, read_option
 from harness.config.yaml_file import read_keys
 from harness.errors import InputError
@@ -18,8 +20,9 @@ from harness.settings.keys import (
     OPEN_PREFIXES,
     PATH_KEYS,
     is_literal_text,
-    require_possible,
+    require_all_possible,
 )
+from harness.settings.other_tools import other_name
 from harness.wording import Note
 
 _SWEEP = "hydra.sweeper.params."
@@ -45,7 +48,7 @@ def as_layers(files: Mapping[Path, dict[str, Any]], catalogue: Catalogue, search
     for file, values in files.items():
         with _within(file):
             axes = _axes(dict(values), catalogue, searching)
-            layers.append(Layer({axis.key: replace(axis, literal=True) for axis in axes}, file))
+            layers.append(Layer(by_key(replace(axis, literal=True) for axis in axes), file))
     return layers
 
 
@@ -72,13 +75,13 @@ def _base(file: Path, name: object) -> Path | None:
 def _axes(values: dict[str, Any], catalogue: Catalogue, searching: bool) -> Iterator[Axis]:
     yield from _defaults(values.pop("defaults", []), catalogue)
     swept = {key.removeprefix(_SWEEP): values.pop(key) for key in list(values) if key.startswith(_SWEEP)}
-    for key, value in values.items():
+    for key in values:
         if key.partition(".")[0] == "hydra":
             raise InputError(f"{key} could run code, so a file cannot set it. Type it on the command line.")
+    require_all_possible([*(key for key in values if not other_name(key)), *swept], [*catalogue.groups, *GROUPS])
+    for key, value in values.items():
         if key not in catalogue.groups and key not in GROUPS:
-            require_possible(key, catalogue.groups)
-            _require_plain(key, value)
-            yield Axis(key, (value,))
+            yield read_named(key, value, partial(_plain_axis, value=value))
         elif value not in (None, {}):
             yield Axis(key, (read_option(key, value, catalogue),))
     for key, text in swept.items():
@@ -100,8 +103,9 @@ def _defaults(entries: object, catalogue: Catalogue) -> Iterator[Axis]:
             yield Axis(group, (read_option(group, option, catalogue),))
 
 
-def _require_plain(key: str, value: object) -> None:
+def _plain_axis(key: str, value: object) -> Axis:
     if isinstance(value, list) and key not in LIST_KEYS and not f"{key}.".startswith(OPEN_PREFIXES):
         raise InputError(f"{key} takes one value. To sweep it, write `{_SWEEP}{key}: {','.join(map(str, value))}`.")
     if isinstance(value, str) and "${" in value and not is_literal_text(key) and key not in PATH_KEYS:
         raise InputError(f"{key} holds ${{...}}, and a file's values do not interpolate. Type it on the command line.")
+    return Axis(key, (value,))

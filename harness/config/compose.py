@@ -11,6 +11,7 @@ from harness.config.defaults import shared_defaults, with_shared_defaults
 from harness.config.hydra_bridge import Catalogue
 from harness.config.interpolation import interpolated
 from harness.config.merging import Layer, cell_count, cell_trees, narrowed, unswept, winners
+from harness.config.other_names import by_key, read_named, renaming_notes
 from harness.config.overrides import Axis, read_axis, read_flag, read_value, require_few_cells
 from harness.config.plugins import Plugins, choose_plugins, is_for_hydra
 from harness.config.saved_targets import use_saved_code
@@ -19,7 +20,8 @@ from harness.errors import InputError
 from harness.schema import Tree
 from harness.settings import Settings, dotted
 from harness.settings.applicability import refusal
-from harness.settings.keys import user_keys
+from harness.settings.keys import require_all_known, require_all_possible, user_keys
+from harness.settings.other_tools import DO_SAMPLE, other_name
 from harness.settings.validation import to_settings
 from harness.user_code import is_user_code
 
@@ -39,6 +41,13 @@ class Arguments:
         for overrides in (self.overrides, *self.changes):
             if isinstance(overrides, str):
                 raise InputError(f"The overrides must be a list, such as {overrides.split()}.")
+
+
+def arguments_from(settings: Mapping[str, Any] | Sequence[str], config: Path | None, trust_code: bool) -> Arguments:
+    """Takes a Python caller's settings: keys with their values, or command-line overrides."""
+    if isinstance(settings, Mapping):
+        return Arguments(values=settings, config=config, trust_code=trust_code)
+    return Arguments(settings, config=config, trust_code=trust_code)
 
 
 @dataclass(frozen=True)
@@ -72,6 +81,7 @@ def compose_sweep(arguments: Arguments) -> Sweep:
     plugins = choose_plugins(catalogue, arguments.overrides, experiments)
     files = as_layers(written_files, catalogue, plugins.searches)
     typed = _typed(arguments, plugins.searches)
+    notes += _renaming_notes([*files, *typed])
 
     presets = {}
     for experiment in experiments:
@@ -83,6 +93,7 @@ def compose_sweep(arguments: Arguments) -> Sweep:
         _require_multirun(typed, arguments.multirun)
 
     cells = _trusted_cells(_expand(presets, layers, catalogue), layers, arguments.trust_code)
+    require_all_known(dict.fromkeys(key for cell in cells for key in dotted(cell)), user_keys(cells))
     _require_applied(typed[-1].axes, cells)  # a change may make earlier keys moot
     written = {key: axis for key, axis in winners(files[-1:]).items() if axis.values != (None,)}
     unapplied = {key: axis for key, axis in written.items() if refusal(key, axis.values, cells)}
@@ -162,7 +173,12 @@ def compose_rerun(configs: Sequence[Path], arguments: Arguments) -> Sweep:
         cells += _trusted_cells(laid, stack, arguments.trust_code)
         files += [config] * len(laid)
     _require_applied(winners(typed), cells)
-    return Sweep(_checked(cells, plugins), tuple(files), frozenset(winners(typed)), frozenset(), plugins)
+    notes = tuple(_renaming_notes(typed))
+    return Sweep(_checked(cells, plugins), tuple(files), frozenset(winners(typed)), frozenset(), plugins, notes=notes)
+
+
+def _renaming_notes(layers: Sequence[Layer]) -> list[str]:
+    return list(renaming_notes([dict(layer.axes) for layer in layers]))
 
 
 def typed_keys(arguments: Arguments) -> list[str]:
@@ -185,11 +201,19 @@ def _typed(arguments: Arguments, searching: bool) -> list[Layer]:
     They make one layer, so that an option or model in one drops no key of the other.
     """
     catalogue = arguments.catalogue
-    axes = [read_axis(text, catalogue, searching) for text in arguments.overrides if not is_for_hydra(text)]
-    axes += [read_flag(key, text, catalogue, searching) for key, text in arguments.flags]
-    axes += [read_value(str(key), value, catalogue) for key, value in dotted(arguments.values).items()]
+    overrides = [text for text in arguments.overrides if not is_for_hydra(text)]
+    values = {str(key): value for key, value in dotted(arguments.values).items()}
+    keys = [text.partition("=")[0].lstrip("+~") for text in overrides if "=" in text]
+    keys += [key for key in (*dict(arguments.flags), *values) if not other_name(key)]
+    require_all_possible(keys, catalogue.groups)
+
+    axes = [read_axis(text, catalogue, searching) for text in overrides]
+    for key, text in arguments.flags:
+        axes.append(read_named(key, text, partial(read_flag, text=text, catalogue=catalogue, searching=searching)))
+    for key, value in values.items():
+        axes.append(read_named(key, value, partial(read_value, value=value, catalogue=catalogue)))
     changes = (_typed_layer(overrides, catalogue, searching) for overrides in arguments.changes)
-    return [Layer({axis.key: axis for axis in axes}), *changes]
+    return [Layer(by_key(axes)), *changes]
 
 
 def _typed_layer(overrides: Sequence[str], catalogue: Catalogue, searching: bool) -> Layer:
@@ -230,7 +254,7 @@ def _require_multirun(typed: Sequence[Layer], multirun: bool) -> None:
 
 def _require_applied(axes: Mapping[str, Axis], cells: Sequence[Tree], place: str = "") -> None:
     for key, axis in axes.items():
-        message = refusal(key, axis.values, cells)
+        message = refusal("sampling.temperature" if key == DO_SAMPLE else key, axis.values, cells)
         if message:
             raise InputError(place + message)
 

@@ -14,6 +14,7 @@ from harness.config.overrides import Axis
 from harness.schema import Tree
 from harness.settings import dotted
 from harness.settings.keys import DEFAULTS, GROUPS, REPLACED_BY, RESET_BY, is_literal_text
+from harness.settings.other_tools import DO_SAMPLE
 from harness.settings.processors import by_name
 from harness.settings.trees import nested
 
@@ -116,6 +117,15 @@ def _lay(tree: Tree, values: Tree, reset_by: Mapping[str, Sequence[str]]) -> Non
     for key, value in ({key: DEFAULTS[key] for key in dropped} | values).items():
         nested({key: value}, tree)
         _name_processors(tree)
+    if DO_SAMPLE in values:
+        _apply_do_sample(tree["sampling"], sets_temperature="sampling.temperature" in values)
+
+
+def _apply_do_sample(sampling: Tree, sets_temperature: bool) -> None:
+    if not sampling.pop("do_sample"):
+        sampling["temperature"] = 0.0
+    elif not sets_temperature and sampling.get("temperature", 0) == 0:
+        sampling["temperature"] = 1.0
 
 
 def _name_processors(tree: Tree) -> None:

@@ -30,6 +30,7 @@ class Axis:
     values: tuple[Any, ...]
     argument: str = ""  # the same in Hydra's grammar
     literal: bool = False  # `${...}` in the values is text
+    typed_as: str | None = None  # another tool's name for the key
 
 
 def require_few_cells(count: int, subject: str = "This sweep") -> None:

@@ -10,6 +10,7 @@ from harness.files.limits import MOST_SETTINGS_BYTES
 from harness.files.text import read_text
 from harness.files.yaml_reader import YamlReader
 from harness.settings.keys import TEMPLATE_VARIABLES, TEXT_KEYS
+from harness.settings.other_tools import our_key
 from harness.store.layout import run_of_config
 from harness.wording import Note
 
@@ -34,7 +35,8 @@ def _keys(reader: YamlReader, mapping: yaml.MappingNode, prefix: str, depth: int
         if isinstance(node, yaml.MappingNode) and node.value and not key.startswith(TEMPLATE_VARIABLES):
             values = _keys(reader, node, f"{key}.", depth + 1)
         else:
-            values = {key: reader.value(node, "text" if key in TEXT_KEYS or key == "base_config" else "typed", depth)}
+            is_text = our_key(key) in TEXT_KEYS or key == "base_config"
+            values = {key: reader.value(node, "text" if is_text else "typed", depth)}
         repeated = found.keys() & values.keys()
         if repeated:
             raise reader.error(node, f"{min(repeated)} is set twice")

@@ -11,6 +11,7 @@ from harness.settings.run import Settings
 from harness.settings.trees import dotted
 from harness.tasks import find_task
 from harness.user_code import plain_target
+from harness.wording import listed
 
 
 def class_of(group: str, tree: Mapping[str, Any]) -> type[Section]:
@@ -34,8 +35,8 @@ def why_unused(key: str, tree: Mapping[str, Any]) -> str | None:
         return task.why_unused
     roles = ROLES.get(f"{group}.{leaf}")
     if group in CLASSES and leaf not in ("", "_target_") and leaf not in class_of(group, tree).model_fields:
-        owners = [option_name(cls) for cls in CLASSES[group] if leaf in cls.model_fields]
-        reason = f"it belongs to {group}={' or '.join(owners)}"
+        owners = [option_name(cls) for cls in CLASSES[group] if leaf in cls.model_fields] or ["a class of your own"]
+        reason = f"it belongs to {group}={listed(owners, 'or')}"
         return f"{reason}; {roles.hint}" if roles and roles.hint else reason
     if (
         key == "cache.budget"

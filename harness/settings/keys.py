@@ -10,11 +10,12 @@ from pydantic.fields import FieldInfo
 from harness.cache import STRATEGIES, find_strategy
 from harness.errors import InputError
 from harness.schema import Key, Section, roles_of
+from harness.settings.other_tools import our_key
 from harness.settings.processors import PROCESSORS
 from harness.settings.run import Settings
 from harness.settings.sampling import SamplingSettings
 from harness.tasks import DEFAULT_TASK, TASKS
-from harness.wording import suggest
+from harness.wording import nearest
 
 TEMPLATE_VARIABLES = "template.kwargs."
 # Any name may follow these, and any value.
@@ -126,21 +127,39 @@ def user_keys(trees: Iterable[Mapping[str, Any]]) -> frozenset[str]:
 
 
 def require_known(key: str, others: Iterable[str] = ()) -> None:
-    if key in KNOWN_KEYS or key in others or key.startswith(OPEN_PREFIXES):
-        return
-    nearest = _nearest_key(key)
-    hint = f"Did you mean {nearest}?" if nearest else suggest(key, [*KNOWN_KEYS, *others])
-    raise InputError(f"There is no key {key}. {hint}")
+    require_all_known([key], others)
 
 
-def require_possible(key: str, groups: Iterable[str]) -> None:
-    """Refuses an unknown key, except in `cache`, whose keys can be checked only once its strategy is known."""
-    if key.rpartition(".")[0] != "cache":
-        require_known(key, groups)
+def require_all_known(keys: Iterable[str], others: Iterable[str] = ()) -> None:
+    """Refuses all the unknown keys in one message, with a line for each."""
+    known = {*KNOWN_KEYS, *others}
+    unknown = [key for key in keys if key not in known and not key.startswith(OPEN_PREFIXES)]
+    lines = []
+    for key in unknown:
+        meant = _nearest_key(key) or nearest(key, known)
+        lines.append(f"There is no key {key}. " + (f"Did you mean {meant}?" if meant else "--help lists the keys."))
+    if lines:
+        raise InputError("\n".join(lines))
+
+
+def require_possible(key: str, groups: Collection[str]) -> None:
+    require_all_possible([key], groups)
+
+
+def require_all_possible(keys: Collection[str], groups: Collection[str]) -> None:
+    """Refuses unknown keys, except in `cache`, whose keys can be checked only once its strategy is known."""
+    checked = [key for key in keys if key.rpartition(".")[0] != "cache"]
+    try:
+        require_all_known(checked, groups)
+    except InputError:
+        # The user is to mend some keys anyway, so those that look like slips in `cache` are named with them.
+        require_all_known([key for key in keys if key in checked or nearest(key, KNOWN_KEYS)], groups)
 
 
 def _nearest_key(key: str) -> str | None:
     """Finds the one key that has more words than the typed one, or the same name in another group."""
+    if our_key(key) in KNOWN_KEYS:
+        return our_key(key)
     words = ".*".join(map(re.escape, key.split("_")))
     longer = [known for known in KNOWN_KEYS if "." in key and re.match(words, known)]
     if len(longer) == 1:

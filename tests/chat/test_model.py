@@ -137,7 +137,7 @@ def test_settings_that_change_nothing_are_reported(tiny_folder, capsys):
     ("settings", "message"),
     [
         ({"cache.budgt": 8}, "Did you mean cache.budget"),
-        ({"cache.budget": 8}, "belongs to cache=h2o or"),
+        ({"cache.budget": 8}, "belongs to cache=.*h2o, "),
         ({"cache": "snk"}, "Did you mean sink"),
         ({"prompts.limit": 1}, "does not apply to chat"),
         ({"sampling": {"samples": 2}}, "does not apply to chat"),

@@ -76,7 +76,7 @@ def test_the_yaml_defaults_are_the_schema_s():
         ("prompts.path=a.jsonl prompts.message=Hi", "both set"),
         (
             "cache.budget=64",
-            "cache.budget applies to no run here: it belongs to cache=h2o or random or recompute or sink",
+            "cache.budget applies to no run here: it belongs to cache=.*h2o, .*sink, .* or window",
         ),
         ("cache=window cache.sinks=2", "belongs to cache=sink"),
         ("template.name=llama-2", "belongs to template=fastchat"),
@@ -120,7 +120,7 @@ def test_a_key_applies_to_the_cells_that_have_it(step):
 
 def test_hydra_s_sweep_functions_and_interpolation_work():
     assert [cell.seed for cell in cells("seed=range(3)")] == [0, 1, 2]
-    assert [cell.cache.name for cell in cells("cache=glob(*,exclude=[full,h2o,tova,snapkv,random])")] == [
+    assert [cell.cache.name for cell in cells("cache=glob(*,exclude=[full,h2o,tova,*kv,random,k*,e*])")] == [
         "recompute",
         "sink",
         "window",
