@@ -1,5 +1,6 @@
 """A judge's tables as people read them: by turn, by category, and for win rates the games behind them."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ def judge_displays(results: Results, metric: str | None = None) -> Iterator[Disp
         rows = results.judge[results.judge["metric"] == name].to_dict("records")
         if not rows:
             continue
-        show = formats.fine_percent if judging.is_pairwise else "{:.2f}".format
+        show = formats.percent if judging.is_pairwise else "{:.2f}".format
         if judging.is_pairwise:
             yield _win_rates(results, name, rows, judging.judge)
             yield _biases(results, name, rows)
@@ -101,7 +102,7 @@ def _turns(rows: Sequence[_Row], show: formats.Show) -> list[_Column]:
     turns = _parts(rows, "turn", show)
     if len(turns) < 2 or max(int(turn) for turn, _ in turns) >= _MOST_TURNS:
         return []
-    return [(f"{_ORDINALS[int(turn)]} turn", entries) for turn, entries in turns]
+    return [(f"{_ORDINALS[int(turn)]} turn", entries) for turn, entries in sorted(turns, key=lambda part: part[0])]
 
 
 def _estimates(rows: Sequence[_Row], name: str, show: formats.Show) -> dict[str, Entry]:
@@ -140,4 +141,5 @@ def _table(
         ]
         for run_id in run_ids
     ]
-    return DisplayTable(name, title, ["run"], [heading for heading, _ in columns], rows, caption, run_ids)
+    file_name = re.sub(r"\W", "_", name)  # an export names a file after it, and the folder may be someone else's
+    return DisplayTable(file_name, title, ["run"], [heading for heading, _ in columns], rows, caption, run_ids)

@@ -6,6 +6,7 @@ import pytest
 
 import harness
 from harness import InputError
+from harness.results.compare.bounds import read_bounds
 from harness.results.intervals import win_rate_interval
 from tests.judging.conftest import by_quality, set_answers, sweep, write_lines
 from tests.reporting.conftest import MARKUP, open_report  # noqa: F401
@@ -28,6 +29,23 @@ def test_ratings_rank_a_sweep_and_pair_its_caches(folder, keys, cli):
     assert list(results.comparison["judge_wise_1_delta"]) == [1.875, -0.125]
     assert 0 < results.comparison["judge_wise_1_delta_low"][0] < 1.875
     assert list(pd.read_csv(folder / "judge.csv")["mean"]) == pytest.approx(list(results.judge["mean"]))
+
+
+def test_a_change_in_rating_can_bound_a_cache(folder, keys):
+    harness.judge(folder, keys)
+    decision = harness.Results(folder, bounds=read_bounds("judge_wise_1_delta=0.5")).decision.set_index("setting")
+    assert decision["is_within"].to_dict() == {"sink": True, "window": False}
+    decision = harness.Results(folder, bounds=read_bounds("judge_wise_1_delta>=1.5")).decision.set_index("setting")
+    assert "judge_wise_1_delta may be as low as 1." in decision["reason"]["sink"]
+
+
+def test_a_metric_s_name_in_someone_else_s_folder_leads_no_export_elsewhere(folder, keys, tmp_path):
+    for run in harness.judge(folder, keys).runs:
+        scores = run.path / "scores.json"
+        scores.write_text(scores.read_text().replace("judge_wise_1", "../out"))
+    files = harness.export(folder, format="markdown", to=tmp_path / "paper")
+    assert {file.parent for file in files} == {tmp_path / "paper"}
+    assert "| sink | 6.88 (" in (tmp_path / "paper" / "___out.md").read_text()
 
 
 def test_win_rates_are_set_against_the_baseline_s_half(folder, keys):

@@ -10,6 +10,7 @@ from harness.metrics import Kind
 from harness.metrics.requested import BUILT_IN_NAMES
 from harness.results.columns import ENDS
 from harness.results.compare.estimates import COMPARISON_COLUMNS
+from harness.results.judged.tables import DELTA
 from harness.results.metrics.ranking import require_metric
 from harness.wording import suggest
 
@@ -37,22 +38,30 @@ class Bound:
     name: str  # of a column of the comparison, or of a metric
     sign: str  # "<=", ">=", or "=" for the side on which the name is better
     limit: float
+    is_change_in_rating: bool = False
 
     def __str__(self) -> str:
         return f"{self.name}{self.sign}{self.limit:g}"
 
     @property
     def is_of_comparison(self) -> bool:
-        return self.name in _COLUMNS
+        return self.name in _COLUMNS or self.is_change_in_rating
 
     def with_side(self, kinds: Mapping[str, Kind]) -> "Bound":
         """Replaces "=" by the side that it stands for."""
+        if _is_change_in_rating(self.name, kinds):  # "within 0.3" allows a loss of that much
+            sign, limit = (">=", -abs(self.limit)) if self.sign == "=" else (self.sign, self.limit)
+            return Bound(self.name, sign, limit, is_change_in_rating=True)
         if self.sign != "=":
             return self
         if self.name == "accuracy_delta":  # "within 2 points" allows a loss of that many
             return Bound(self.name, ">=", -abs(self.limit))
         less_is_better = self.name in LESS_IS_BETTER if self.is_of_comparison else kinds[self.name].lowest_first
         return Bound(self.name, "<=" if less_is_better else ">=", self.limit)
+
+
+def _is_change_in_rating(name: str, kinds: Mapping[str, Kind]) -> bool:
+    return name.startswith("judge_") and name not in kinds and name.removesuffix(DELTA) in kinds
 
 
 def read_bounds(given: Mapping[str, object] | Iterable[str] | str) -> list[Bound]:
@@ -76,7 +85,7 @@ def _read_bound(text: str) -> Bound:
 
 
 def require_known_names(bounds: Sequence[Bound], kinds: Mapping[str, Kind]) -> None:
-    for bound in bounds:
+    for bound in (bound for bound in bounds if not _is_change_in_rating(bound.name, kinds)):
         if not bound.is_of_comparison and bound.name not in kinds:
             if bound.name in BUILT_IN_NAMES and kinds:
                 require_metric(bound.name, kinds)

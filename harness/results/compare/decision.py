@@ -66,8 +66,8 @@ def _objections(aligned: AlignedPair, compared: Figures, summed: Figures, bounds
     for bound in bounds:
         row = (compared if bound.is_of_comparison else summed)[run.run_id]
         end = bound.name + ("_high" if bound.sign == "<=" else "_low")
-        worst = row.get(end, row[bound.name])  # a count has no interval
-        if pd.isna(row[bound.name]):
+        worst = row.get(end, row.get(bound.name))  # a count has no interval
+        if pd.isna(row.get(bound.name)):
             yield f"it has no {bound.name}"
         elif pd.isna(worst):
             yield f"there is too little data for an interval of {bound.name}"

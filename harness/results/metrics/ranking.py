@@ -96,11 +96,12 @@ def rank(measured: Sequence[RunMetrics], kinds: Mapping[str, Kind], order: Order
     for label, place in means.rank(method="min", ascending=lowest_first).items():
         pool = pools[str(label)]
         values = common[label].to_numpy()
-        mean = mean_estimate(values, units, pool[0].bounded(metric, kind))
+        mean = mean_estimate(values, units, _least_bound(pool, metric).bounded(metric, kind))
         gap = Estimate(0.0)
         if label != against:
             # A win is only one half above a baseline's own win rate, and the interval of shares expects a whole.
-            step = 0.5 if any(pools[str(one)][0].is_yardstick(metric) for one in (label, against)) else 1.0
+            sides = (_least_bound(pools[str(one)], metric) for one in (label, against))
+            step = 0.5 if any(side.is_yardstick(metric) for side in sides) else 1.0
             totals = np.bincount(units, values - common[against].to_numpy()) / step
             gap = intervals.difference_interval(totals, np.bincount(units), kind.is_share, comparisons)
             width = kind.high - kind.low
@@ -116,6 +117,11 @@ def rank(measured: Sequence[RunMetrics], kinds: Mapping[str, Kind], order: Order
     if unfit:
         caveats.append(f"{metric} does not show which setting is better, since {unfit}.")
     return Ranking(metric, kind, lowest_first, pd.DataFrame(rows, columns=RANKING_COLUMNS), basis, caveats, unfit)
+
+
+def _least_bound(pool: Sequence[RunMetrics], metric: str) -> RunMetrics:
+    """Picks the run whose limits hold for a whole setting. Only one of its seeds may be a win rate's baseline."""
+    return min(pool, key=lambda metrics: metrics.is_yardstick(metric))
 
 
 def _pools(measured: Sequence[RunMetrics]) -> dict[str, list[RunMetrics]]:
