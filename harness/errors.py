@@ -17,6 +17,10 @@ class WriteError(RunError):
     """A file cannot be written, as on a full disk."""
 
 
+class Terminated(SystemExit):
+    """A signal asked the command to stop."""
+
+
 # No run is at fault for these, and none could go on.
 OUTPUT_LOST = (BrokenPipeError, WriteError)
 

@@ -10,6 +10,7 @@ LENGTH = "length"
 DEPTH = "depth"
 NEEDLES = "needles"  # each as its depth and its sentence
 
+MOST_WRITTEN_TOKENS = 100_000_000  # of all prompts together, which are held in memory
 NOT_RULER = "The needles are our own tasks, and their scores are not RULER's."
 
 _FILLER = (

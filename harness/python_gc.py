@@ -14,13 +14,22 @@ def own_process() -> Iterator[None]:
 
     A Python caller's process is left as it is, since what is frozen is never collected.
     """
-    global _owns_process
-    _owns_process = True
+    claim_process()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         yield
     finally:
         gc.freeze()  # or Python would collect once more as it exits
+
+
+def claim_process() -> None:
+    """Says that this process is the command line or one of its workers, and so no caller's own."""
+    global _owns_process
+    _owns_process = True
+
+
+def owns_process() -> bool:
+    return _owns_process
 
 
 def freeze_imports() -> None:

@@ -69,8 +69,15 @@ def one_or_many(value: object) -> object:
 
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
+# The limits below are far above real use. They catch a slip at once, which would else show as a hang or a crash.
+MOST_TOKENS = 1_000_000_000  # in a cache
+Tokens = Annotated[Positive, Field(le=MOST_TOKENS)]
+Lengths = Annotated[  # of prompts that the harness writes
+    tuple[Annotated[Positive, Field(le=10_000_000)], ...],
+    BeforeValidator(one_or_many),
+    Field(min_length=1, max_length=1000),
+]
 Text = Annotated[str, Field(min_length=1)]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(one_or_many)]
-Positives = Annotated[tuple[Positive, ...], BeforeValidator(one_or_many)]
 Counts = Annotated[tuple[Count, ...], BeforeValidator(one_or_many)]

@@ -9,9 +9,11 @@ from contextlib import suppress
 from harness.cli.dispatch import BAD_INPUT, FAILED, INTERRUPTED, dispatch
 from harness.cli.signals import exit_on_termination
 from harness.errors import InputError, RunError, first_line
+from harness.files.text import require_text
 from harness.python_gc import own_process
 from harness.settings.secrets import redacted
 from harness.terminal.escaping import printable
+from harness.user_code import exit_as_failure
 
 
 def program() -> int:
@@ -24,7 +26,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # answers hold characters that an older locale lacks
     try:
-        status = dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        words = list(sys.argv[1:] if arguments is None else arguments)
+        require_text(words)
+        with exit_as_failure():
+            status = dispatch(words)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:

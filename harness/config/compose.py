@@ -17,6 +17,7 @@ from harness.config.plugins import Plugins, choose_plugins, is_for_hydra
 from harness.config.saved_targets import use_saved_code
 from harness.config.trust import require_trust, require_trusted_plugins
 from harness.errors import InputError
+from harness.files.text import require_text
 from harness.schema import Tree
 from harness.settings import Settings, dotted
 from harness.settings.applicability import refusal
@@ -41,6 +42,8 @@ class Arguments:
         for overrides in (self.overrides, *self.changes):
             if isinstance(overrides, str):
                 raise InputError(f"The overrides must be a list, such as {overrides.split()}.")
+            require_text(overrides)
+        require_text(dotted(self.values).values())
 
 
 def arguments_from(settings: Mapping[str, Any] | Sequence[str], config: Path | None, trust_code: bool) -> Arguments:

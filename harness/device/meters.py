@@ -10,6 +10,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from harness.python_gc import owns_process
+
 _STATUS = Path("/proc/self/status")
 _CLEAR_REFS = Path("/proc/self/clear_refs")
 _RESET_PEAK = "5"
@@ -65,12 +67,15 @@ def _settle_allocator() -> None:
 
     Left alone, glibc raises that size as a process runs. Large tensors then leave holes in the heap, and the same
     run's peak moves by a quarter with what came before it. A size below 2 MiB slows prefill with page faults.
+    That cannot be undone, and it slows other NumPy code, so a Python caller's process is spared.
     """
     libc = ctypes.CDLL(None)
-    if hasattr(libc, "malloc_trim"):
+    if not hasattr(libc, "malloc_trim"):
+        return
+    if owns_process():
         libc.mallopt(_M_MMAP_THRESHOLD, 2 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
-        libc.malloc_trim(0)
+    libc.malloc_trim(0)
 
 
 def _take_gpu_peak(index: int) -> int:

@@ -31,12 +31,11 @@ class ScoreDriver(Driver):
         self._texts = [(prompt, turn) for prompt in prompts for turn in range(len(prompt.turns))]
         self.conversation_count = self.turn_count = len(self._texts)
         for prompt, turn in self._texts:
-            # A text's start is enough to tell, and a book is slow to encode.
-            if len(self._encoder.opening(prompt.turns[turn].whole[:1000])) < 2:
+            if len(self._encoder.first_tokens(prompt.turns[turn].whole, 2)) < 2:
                 raise InputError(f"The text {prompt.id} is a single token, and scoring starts at the second.")
             first = settings.task.score_from
             if first > 1:
-                end = len(self._encoder.opening(prompt.turns[turn].whole))
+                end = len(self._encoder.first_tokens(prompt.turns[turn].whole, first + 1))
                 end = min(end, self._longest if settings.runner.on_overflow == "stop" else end)
                 if first >= end:
                     raise InputError(f"task.score_from={first} leaves nothing of {prompt.id}, which ends at {end}.")
@@ -47,7 +46,7 @@ class ScoreDriver(Driver):
 
     def first_context(self) -> list[int]:
         first = self._texts[0][0]
-        ids = self._encoder.opening(first.turns[0].whole)[: self._task.max_tokens]
+        ids = self._encoder.first_tokens(first.turns[0].whole, self._task.max_tokens)
         self._checkpoint.require_known(ids, f"The text {first.id}")
         return ids
 
@@ -62,7 +61,7 @@ class ScoreDriver(Driver):
     def _score(self, index: int, prompt: Prompt, turn: int, hooks: RunHooks) -> Script:
         text = prompt.turns[turn].whole
         first = self._task.score_from
-        ids, reason = self._cut(self._encoder.opening(text), prompt.id, hooks)
+        ids, reason = self._cut(self._encoder.first_tokens(text, self._task.max_tokens + 1), prompt.id, hooks)
         self._checkpoint.require_known(ids, f"The text {prompt.id}")
         if reason != "eos":
             text = self._encoder.as_text(ids)
@@ -102,6 +101,6 @@ class ScoreDriver(Driver):
             )
             return ids[: self._longest], "overflow"
         if len(ids) > most:
-            hooks.note(f"The text {prompt_id} has {len(ids)} tokens; task.max_tokens={most} cuts it there.")
+            hooks.note(f"The text {prompt_id} is longer than task.max_tokens={most}, and is cut there.")
             return ids[:most], "length"
         return ids, "eos"

@@ -118,7 +118,8 @@ def _log_files(experiment: Experiment, logged: "Run", run: SavedRun, results: Re
         experiment.client.log_artifact(logged.info.run_id, str(file), below.as_posix() if below.parts else None)
     turns = results.turns[results.turns["run_id"] == run.run_id]
     with tempfile.TemporaryDirectory() as folder:
-        write_csv(Path(folder, TURNS_CSV), turns.assign(response_ids=turns["response_ids"].map(str)), "utf-8-sig")
+        turns = turns.assign(response_ids=turns["response_ids"].map(str))
+        write_csv(Path(folder, TURNS_CSV), turns, always_marked=True)
         # Written even when it is empty, so that it replaces the caveats of an earlier export.
         Path(folder, "caveats.txt").write_text("".join(f"{caveat}\n" for caveat in caveats), "utf-8", "replace")
         experiment.client.log_artifacts(logged.info.run_id, folder)

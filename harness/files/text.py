@@ -6,6 +6,7 @@ import hashlib
 import io
 import re
 import zlib
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -110,3 +111,14 @@ def pinned_sha256(sha256: str, pin: str | None, key: str, path: Path | str) -> s
             f"`rerun` on the results folder uses its own copy. To run the file as it is now, add {key}=null."
         )
     return sha256
+
+
+def require_text(arguments: Iterable[object]) -> None:
+    """Refuses an argument with bytes that were not UTF-8, which Python passes on as lone surrogates."""
+    for argument in arguments:
+        if isinstance(argument, str) and re.search(r"[\ud800-\udfff]", argument):
+            shown = re.sub(r"[\ud800-\udfff]", "?", argument)
+            raise InputError(
+                f"The argument {shown!r:.80} has bytes that are not UTF-8, shown here as ?. "
+                "Type it in UTF-8, or put the text in a file and give its prompts.encoding."
+            )

@@ -14,7 +14,7 @@ from harness.errors import InputError
 from harness.metrics.answer import Answer
 from harness.metrics.builtin import BUILT_IN, Kind
 from harness.metrics.samples import is_sample_metric
-from harness.user_code import cause_of, import_target, is_user_code, watch_module
+from harness.user_code import cause_of, exit_as_failure, import_target, is_user_code, watch_module
 from harness.wording import suggest
 
 ACCURACY = "accuracy"
@@ -81,7 +81,8 @@ def _load(entry: Mapping[str, Any]) -> RequestedMetric:
     found = import_target("metrics", target) if isinstance(target, str) else target
     watch_module(getattr(found, "__module__", None) or "")
     try:
-        measure: Any = found(**arguments) if inspect.isclass(found) else partial(found, **arguments)
+        with exit_as_failure():
+            measure: Any = found(**arguments) if inspect.isclass(found) else partial(found, **arguments)
         with suppress(ValueError):  # some callables have no signature
             inspect.signature(measure).bind(Answer(""))
     except Exception as error:  # a class runs the user's code

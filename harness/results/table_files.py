@@ -58,16 +58,15 @@ def _write_files(results: Results) -> None:
     with replacing(results.path / layout.TOKENS_PARQUET) as unfinished:
         _write_parts(unfinished, tokens_in_parts(results.runs, _TOKENS_AT_ONCE))
     turns = results.turns.assign(response_ids=results.turns["response_ids"].map(str))
-    # Excel needs the byte-order mark to read users' text as UTF-8.
-    for name, table, encoding in (
-        (layout.TURNS_CSV, turns, "utf-8-sig"),
-        (layout.SUMMARY_CSV, results.summary, "utf-8"),
-        (layout.METRICS_CSV, results.metrics, "utf-8"),
-        (layout.RANKING_CSV, results.ranking, "utf-8"),
-        (layout.COMPARISON_CSV, results.comparison, "utf-8"),
-        (layout.PAIRED_TURNS_CSV, results.paired_turns, "utf-8-sig"),
+    for name, table in ((layout.TURNS_CSV, turns), (layout.PAIRED_TURNS_CSV, results.paired_turns)):
+        write_csv(results.path / name, table, always_marked=True)
+    for name, table in (
+        (layout.SUMMARY_CSV, results.summary),
+        (layout.METRICS_CSV, results.metrics),
+        (layout.RANKING_CSV, results.ranking),
+        (layout.COMPARISON_CSV, results.comparison),
     ):
-        write_csv(results.path / name, table, encoding)
+        write_csv(results.path / name, table)
     for name, table in (
         (layout.SPEED_CSV, results.speed),
         (layout.DECISION_CSV, results.decision),
@@ -77,7 +76,7 @@ def _write_files(results: Results) -> None:
         if len(table):
             write_csv(results.path / name, table)
     if len(results.verdicts):
-        write_csv(results.path / layout.VERDICTS_CSV, results.verdicts, "utf-8-sig")
+        write_csv(results.path / layout.VERDICTS_CSV, results.verdicts, always_marked=True)
 
 
 def _write_parts(path: Path, parts: Iterator[pd.DataFrame]) -> None:
@@ -88,9 +87,14 @@ def _write_parts(path: Path, parts: Iterator[pd.DataFrame]) -> None:
             writer.write_table(table)
 
 
-def write_csv(path: Path, table: pd.DataFrame, encoding: str = "utf-8") -> None:
+def write_csv(path: Path, table: pd.DataFrame, always_marked: bool = False) -> None:
+    """Excel reads UTF-8 only after a byte-order mark. Python's `csv` takes that for part of the first column's name.
+
+    So a file of plain ASCII goes without, unless it is `always_marked`.
+    """
+    text = _without_formulas(table).to_csv(index=False, lineterminator="\r\n")
     with replacing(path) as unfinished:
-        _without_formulas(table).to_csv(unfinished, index=False, encoding=encoding, lineterminator="\r\n")
+        unfinished.write_bytes(text.encode("utf-8-sig" if always_marked or not text.isascii() else "ascii"))
 
 
 def _without_formulas(table: pd.DataFrame) -> pd.DataFrame:

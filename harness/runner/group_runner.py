@@ -17,6 +17,7 @@ from harness.runner.prefix_cache import PrefixCache
 from harness.runner.recorder import RunRecorder
 from harness.runner.scheduler import Scheduler
 from harness.runner.warmup import warm_up
+from harness.user_code import exit_as_failure
 
 
 class GroupRunner:
@@ -39,7 +40,8 @@ class GroupRunner:
         rows = self._rows([recorder.run for recorder in recorders])
         try:
             self._observer.working_on(activity)
-            return self._attempt(recorders, rows)
+            with exit_as_failure():
+                return self._attempt(recorders, rows)
         except OUTPUT_LOST:
             raise
         except Exception as error:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from harness.schema import Count, Key, Positive, Section, Sha256, Text, Texts, one_or_many
+from harness.schema import Count, Key, Lengths, Positive, Section, Sha256, Text, Texts, one_or_many
 
 
 def _reads_no_file(tree: Mapping[str, Any]) -> str | None:
@@ -57,7 +57,6 @@ _OF_SHOTS = partial(_FILE, unused_when=_has_no_shots)
 _OF_CONTENT = (*_ORIGINS, "prompts.subset", "prompts.split", "prompts.revision")
 _OF_NEEDLES = partial(_ORIGIN, added_later=True, unused_when=_is_not("needles"))
 _MOST_SHOTS = 10_000
-_Length = Annotated[int, Field(ge=1, le=10_000_000)]
 _Depth = Annotated[float, Field(ge=0, le=1)]
 _LISTED = BeforeValidator(one_or_many)
 
@@ -81,7 +80,7 @@ class PromptSettings(Section):
     ] = None
     subset: Annotated[Text | None, _OF_DATASET(unused_when=_has_no_subsets)] = None
     protocol_dir: Annotated[Text | None, _OF_DATASET(text="path", unused_when=_is_not("longbench"))] = None
-    lengths: Annotated[Annotated[tuple[_Length, ...], Field(min_length=1)], _OF_NEEDLES(), _LISTED] = (1024, 2048, 4096)
+    lengths: Annotated[Lengths, _OF_NEEDLES()] = (1024, 2048, 4096)
     depths: Annotated[Annotated[tuple[_Depth, ...], Field(min_length=1)], _OF_NEEDLES(), _LISTED] = (
         0,
         0.25,

@@ -48,10 +48,12 @@ class SamplingSettings(Section):
     min_new_tokens: Count = 0
     max_length: Positive | None = None
     stop: Annotated[Texts, Key(text="prose", escapes=True)] = ()
-    num_beams: Annotated[Positive, Key(added_later=True)] = 1
+    num_beams: Annotated[Positive, Field(le=1000), Key(added_later=True)] = 1
     length_penalty: Annotated[float, Field(ge=-10, le=10), Key(read_by="beam search")] = 1.0
     early_stopping: Annotated[bool | Literal["never"], Key(read_by="beam search")] = False
-    samples: Annotated[Positive, Key(not_in_chat="it gives one answer; ask again with another seed")] = 1
+    samples: Annotated[
+        Positive, Field(le=100_000), Key(not_in_chat="it gives one answer; ask again with another seed")
+    ] = 1
 
     def for_category(self, category: str | None) -> Self:
         """Replaces the temperature `mt_bench` by that of a prompt's category."""

@@ -31,7 +31,8 @@ _NEEDS = {
     "greater_than": "above {gt:g}",
     "greater_than_equal": "at least {ge:g}",
     "less_than": "below {lt:g}",
-    "less_than_equal": "at most {le:,.10g}",
+    "less_than_equal": "at most {le:,.12g}",
+    "too_long": "a list of at most {max_length:,}",
     "literal_error": "{expected}",
 }
 

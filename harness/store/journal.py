@@ -10,6 +10,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from harness.errors import InputError, writing
+from harness.files.appending import append
 from harness.records import TokenColumns, TurnRecord
 from harness.store.layout import JOURNAL, runs_folder
 from harness.store.migration import migrate
@@ -54,8 +55,7 @@ def _turn(line: bytes) -> TurnRecord:
 def append_turn(run: Path, turn: TurnRecord) -> None:
     stored = vars(turn) | {"measures": vars(turn.measures), "tokens": turn.tokens.as_lists()}
     stored |= {"parsed": turn.parsed and vars(turn.parsed), "span": turn.span and vars(turn.span)}
-    with writing(run / JOURNAL), (run / JOURNAL).open("ab") as file:
-        file.write(json.dumps(stored).encode() + b"\n")
+    append(run / JOURNAL, json.dumps(stored).encode() + b"\n")
 
 
 def drop_torn_line(run: Path) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from harness.errors import writing
+from harness.files.appending import append
 from harness.files.text import text_sha256
 from harness.records import Predictions, TurnRecord
 from harness.store.layout import TEACHER_FORCED
@@ -54,5 +55,5 @@ def read_predictions(run: Path) -> dict[str, PredictedConversation]:
 def append_predictions(run: Path, stream_sha256: str, conversation: PredictedConversation) -> None:
     stored = {"stream_sha256": stream_sha256, "turns": list(map(vars, conversation.turns))}
     line = json.dumps(stored | {"evicted": conversation.evicted})
-    with writing(run / TEACHER_FORCED), run_lock(run), (run / TEACHER_FORCED).open("a") as file:
-        file.write(f"\n{line}")  # the newline ends a line that a kill left torn
+    with writing(run / TEACHER_FORCED), run_lock(run):
+        append(run / TEACHER_FORCED, f"\n{line}".encode())  # the newline ends a line that a kill left torn

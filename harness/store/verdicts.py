@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from harness.errors import InputError, writing
+from harness.files.appending import append
 from harness.store.layout import VERDICTS
 from harness.store.parsing import DAMAGE, describe_damage, parse_object, read_stored
 
@@ -54,8 +55,7 @@ def prepare_verdicts(run: Path) -> None:
 
 
 def append_verdict(run: Path, record: VerdictRecord) -> None:
-    with writing(run / VERDICTS), (run / VERDICTS).open("ab") as file:
-        file.write(json.dumps(vars(record)).encode() + b"\n")
+    append(run / VERDICTS, json.dumps(vars(record)).encode() + b"\n")
 
 
 def _own_file(run: Path) -> Path:

@@ -6,9 +6,9 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from harness.haystack import filler_sentence
+from harness.haystack import MOST_WRITTEN_TOKENS, filler_sentence
 from harness.records import Message, Prompt, TurnRecord
-from harness.schema import Positive, Positives
+from harness.schema import Lengths, Positive
 from harness.tasks.base import Task
 
 # More than any usual number of sinks, which would otherwise hold the fact for ever.
@@ -18,8 +18,8 @@ _PLACES = ("attic", "bakery", "cellar", "garage", "library", "museum", "office",
 
 class Recall(Task):
     kind: str = "recall"
-    distances: Annotated[Positives, Field(min_length=1)] = (64, 128, 192, 384, 768)
-    trials: Positive = 8
+    distances: Lengths = (64, 128, 192, 384, 768)
+    trials: Annotated[Positive, Field(le=100_000)] = 8
 
     unused_keys = ("template", "sampling", "prompts")
     why_unused = "task=recall writes its own text, and completes it greedily"
@@ -45,9 +45,14 @@ class Recall(Task):
         return bool(re.match(rf"\s*{re.escape(self.right_answer(turn))}(?!\d)", turn.response))
 
     @model_validator(mode="after")
-    def _distances_differ(self) -> Self:
+    def _distances_fit(self) -> Self:
         if len(set(self.distances)) < len(self.distances):
             raise ValueError("task.distances names a distance twice; task.trials repeats them")
+        tokens = sum(self.distances) * self.trials
+        if tokens > MOST_WRITTEN_TOKENS:
+            raise ValueError(
+                f"task.distances and task.trials make {tokens:,} tokens; the limit is {MOST_WRITTEN_TOKENS:,}"
+            )
         return self
 
 

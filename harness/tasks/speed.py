@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from harness.records import Message, Prompt
-from harness.schema import Key, Positive, Positives
+from harness.schema import Key, Lengths, Positive
 from harness.tasks.base import Task
 
 # Keys of a trial's `meta`. The last is there only where the trial did not fit.
@@ -19,7 +19,7 @@ MEMORY = "memory"
 
 class Speed(Task):
     kind: str = "speed"
-    lengths: Annotated[Positives, Field(min_length=1)] = (256, 512, 1024, 2048, 4096)
+    lengths: Lengths = (256, 512, 1024, 2048, 4096)
     # Six are the fewest whose range is a 95% interval for their median.
     repeats: Annotated[Positive, Field(le=1000), Key(hint="sampling.samples repeats an answer")] = 6
 

@@ -15,6 +15,11 @@ from harness.templates.template import MARKER, Template
 
 # Texts that tokenizers rarely join to what follows.
 _ANCHORS = ("0", "\n", "a")
+# A tokenizer takes over 100 bytes for each character, and aborts the process where it cannot get them.
+_MOST_CHARACTERS = 50_000_000
+# Cutting a text changes only the tokens of its last word, which are far fewer than these.
+_UNSETTLED_TOKENS = 256
+_USUAL_TOKEN_CHARACTERS = 5
 _CONTROL_TAG = re.compile(r"<[^<>\s]{2,}>")  # not Yuan's `<n>`, which is its newline
 
 
@@ -39,12 +44,25 @@ class Encoder:
         }
 
     def plain(self, text: str) -> list[int]:
+        if len(text) > _MOST_CHARACTERS:
+            raise InputError(
+                f"A text has {len(text):,} characters, and at most {_MOST_CHARACTERS:,} are encoded at once."
+            )
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def opening(self, text: str) -> list[int]:
         """Encodes the start of a stream, with one beginning-of-text token if the tokenizer uses one."""
         ids = self.plain(text)
         return ids if ids[: len(self._prefix)] == self._prefix else self._prefix + ids
+
+    def first_tokens(self, text: str, count: int) -> list[int]:
+        """Gives the first tokens of `opening`, and encodes little more of the text than they need."""
+        characters = _USUAL_TOKEN_CHARACTERS * (count + _UNSETTLED_TOKENS)
+        while True:
+            ids = self.opening(text[:characters])
+            if len(ids) >= count + _UNSETTLED_TOKENS or characters >= len(text):
+                return ids[:count]
+            characters *= 2
 
     def continuation(self, text: str) -> list[int]:
         """Encodes text in mid-stream, behind an anchor, since SentencePiece puts a space before a text's start."""

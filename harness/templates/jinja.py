@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from harness.errors import InputError, first_line
 from harness.records import Message
 from harness.settings import TemplateSettings
+from harness.templates.step_limit import limited_steps
 from harness.templates.template import History, Template
 
 # Names that apply_chat_template would take for its own arguments, or that the harness sets.
@@ -56,13 +57,14 @@ def jinja_template(source: str, settings: TemplateSettings, tokenizer: PreTraine
 
     def apply(messages: list[dict[str, str]]) -> str:
         try:
-            text = tokenizer.apply_chat_template(
-                messages,
-                chat_template=program,
-                tokenize=False,
-                add_generation_prompt=messages[-1]["role"] == "user",
-                **settings.kwargs,  # type: ignore[arg-type]
-            )
+            with limited_steps(len(messages)):
+                text = tokenizer.apply_chat_template(
+                    messages,
+                    chat_template=program,
+                    tokenize=False,
+                    add_generation_prompt=messages[-1]["role"] == "user",
+                    **settings.kwargs,  # type: ignore[arg-type]
+                )
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"{origin}, line {error.lineno}: {error.message}") from error
         except Exception as error:  # a template is a program, and can raise anything

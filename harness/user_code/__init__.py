@@ -1,7 +1,15 @@
 """Runs users' own strategies, logits processors and metrics, from their files or from the copies that a run saved."""
 
 from harness.user_code.copies import copy_behind, copy_target, plain_target, target_for
-from harness.user_code.importing import cause_of, code_of, import_target, is_library, is_user_code, watch_module
+from harness.user_code.importing import (
+    cause_of,
+    code_of,
+    exit_as_failure,
+    import_target,
+    is_library,
+    is_user_code,
+    watch_module,
+)
 from harness.user_code.sources import Code, edited_since_import, sha256_of
 
 __all__ = [
@@ -11,6 +19,7 @@ __all__ = [
     "copy_behind",
     "copy_target",
     "edited_since_import",
+    "exit_as_failure",
     "import_target",
     "is_library",
     "is_user_code",

@@ -2,10 +2,12 @@
 
 import pkgutil
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from harness.errors import InputError, RunError, first_line
+from harness.errors import InputError, RunError, Terminated, first_line
 from harness.user_code.class_hash import class_sha256
 from harness.user_code.copies import copy_behind, plain_target
 from harness.user_code.sources import LIBRARIES, Code, find_sources, search_working_folder
@@ -28,11 +30,13 @@ def import_target(key: str, target: str) -> Any:
     search_working_folder()
     watch_module(target.partition(":")[0])
     try:
-        return pkgutil.resolve_name(target)
+        with exit_as_failure():
+            return pkgutil.resolve_name(target)
     except Exception as error:  # importing runs the user's module
         source = " from its saved copy" if copy_behind(target) else ""
+        site = _crash_site(error.__cause__ if isinstance(error.__cause__, SystemExit) else error)
         raise InputError(
-            f"{key}={plain_target(target)} cannot be imported{source}: {first_line(error)}{_crash_site(error)}"
+            f"{key}={plain_target(target)} cannot be imported{source}: {first_line(error)}{site}"
         ) from error
 
 
@@ -47,6 +51,18 @@ def watch_module(name: str) -> None:
     _imported.add(name.partition(".")[0])
 
 
+@contextmanager
+def exit_as_failure() -> Iterator[None]:
+    """Turns `sys.exit` in a user's code into an error. It would end the command, and with status 0 as a success."""
+    try:
+        yield
+    except SystemExit as error:
+        site = _crash_site(error)
+        if isinstance(error, Terminated) or not site:
+            raise
+        raise RunError(f"Your code called sys.exit({error.code!r}).{site}") from error
+
+
 def cause_of(error: Exception) -> str:
     """Describes an error in a line or two. One that came through a user's code gets its file and line."""
     if isinstance(error, InputError | RunError):
@@ -54,7 +70,7 @@ def cause_of(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line(error)}{_crash_site(error)}"
 
 
-def _crash_site(error: Exception) -> str:
+def _crash_site(error: BaseException) -> str:
     """Finds the innermost line of a user's module, or of a module that lies beside one."""
     site = ""
     folders = set()

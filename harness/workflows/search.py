@@ -61,14 +61,17 @@ class Searcher:
         """Gives the best trial; with several objectives, each that no other beats in all of them."""
         import optuna
 
-        optuna.logging.set_verbosity(logging.WARNING)
         out = self._dispatcher.open_folder()
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(logging.WARNING)
         try:
             hydra_bridge.search(self._config(), self._search.space, self._evaluate, escape_interpolation(str(out)))
         except (InputError, RunError, BrokenPipeError):
             raise
         except Exception as error:
             raise (RunError if self.run_ids else InputError)(f"The search failed: {first_line(error)}") from error
+        finally:
+            optuna.logging.set_verbosity(verbosity)
         found = yaml.safe_load((out / SEARCH_RESULTS).read_text(encoding="utf-8"))
         best = (
             [solution["values"] for solution in found["solutions"]] if "solutions" in found else [[found["best_value"]]]

@@ -28,6 +28,7 @@ from harness.errors import InputError, RunError, first_line
 from harness.planning.cells import Cell
 from harness.planning.planner import PlannedRun, Planner
 from harness.planning.plugin_code import PackedSettings
+from harness.python_gc import claim_process
 from harness.runner.batch_size import batch_groups
 from harness.runner.claiming import SweepRunner, add_runs
 from harness.runner.observer import Observer, Silence
@@ -117,6 +118,8 @@ def _on_behalf(folder: Path, caller: int | None, work: Callable[[int], T], numbe
 
     `caller` is the id of the launching process, if that is on this machine.
     """
+    if caller != os.getpid():
+        claim_process()
     if caller not in (None, os.getpid()):
         _end_with(caller)
     with chdir(folder):  # joblib reuses its processes, and the caller may have moved since they began

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from harness.cache.strategies.base import DEFAULT_BUDGET, Reads, Retention, Stored
-from harness.schema import Key, Positive
+from harness.schema import Key, Tokens
 from harness.wording import listed
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Evicting(Stored):
     _allocations: ClassVar[tuple[str, ...]] = (*BY_LAYER, "heads", "global")
     _keeps_older_of_equals: ClassVar[bool] = False
 
-    budget: Positive = DEFAULT_BUDGET
+    budget: Tokens = DEFAULT_BUDGET
     ratio: Annotated[Annotated[float, Field(ge=0, lt=1)] | None, LATER] = None
     schedule: Schedule = "every_token"
     allocation: Allocation = "uniform"

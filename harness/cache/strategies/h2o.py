@@ -7,7 +7,7 @@ from pydantic import model_validator
 
 from harness.cache.strategies.base import TOTAL_ATTENTION
 from harness.cache.strategies.scored import BatchScored
-from harness.schema import Positive
+from harness.schema import Tokens
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,7 +22,7 @@ class H2O(BatchScored):
     _reads = (TOTAL_ATTENTION,)
     _reads_states = False
 
-    recent: Positive | None = None  # half of the budget
+    recent: Tokens | None = None  # half of the budget
 
     @model_validator(mode="after")
     def _fits(self) -> Self:

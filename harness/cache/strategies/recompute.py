@@ -1,13 +1,13 @@
 """`cache=recompute`."""
 
 from harness.cache.strategies.base import DEFAULT_BUDGET, Retention, Strategy
-from harness.schema import Positive
+from harness.schema import Tokens
 
 
 class Recompute(Strategy):
     """Encodes the newest `budget` tokens afresh for each new token."""
 
-    budget: Positive = DEFAULT_BUDGET
+    budget: Tokens = DEFAULT_BUDGET
 
     def retention(self) -> Retention:
         return Retention(self.budget, renumbers=True)

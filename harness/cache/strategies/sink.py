@@ -1,17 +1,17 @@
 """`cache=sink`."""
 
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from harness.cache.strategies.by_age import ByAge
-from harness.schema import Count
+from harness.schema import MOST_TOKENS, Count
 
 
 class Sink(ByAge):
     """Keeps the first `sinks` tokens and the newest others (StreamingLLM, arXiv 2309.17453)."""
 
-    sinks: Count = 4
+    sinks: Annotated[Count, Field(le=MOST_TOKENS)] = 4
 
     @model_validator(mode="after")
     def _leaves_room(self) -> Self:

@@ -3,11 +3,11 @@
 import math
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from harness.cache.strategies.base import Reads
 from harness.cache.strategies.evicting import LATER, PromptScored, Schedule
-from harness.schema import Positive
+from harness.schema import Positive, Tokens
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,8 +23,8 @@ class SnapKV(PromptScored):
     _keeps_older_of_equals = True
 
     schedule: Schedule = "after_prompt"
-    window: Positive | None = None  # 32, or half of a smaller budget
-    pooling: Positive = 7
+    window: Tokens | None = None  # 32, or half of a smaller budget
+    pooling: Annotated[Positive, Field(le=10_001)] = 7
     pool: Annotated[Literal["max", "mean"], LATER] = "max"
 
     @model_validator(mode="after")

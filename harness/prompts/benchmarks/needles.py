@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from harness.errors import InputError
-from harness.haystack import DEPTH, LENGTH, NEEDLES, filler_sentence
+from harness.haystack import DEPTH, LENGTH, MOST_WRITTEN_TOKENS, NEEDLES, filler_sentence
 from harness.metrics.benchmarks import BENCHMARK
 from harness.prompts.benchmarks.fields import TASK
 from harness.records import Message, Prompt
@@ -18,7 +18,6 @@ _PLACES = ("attic", "bakery", "cellar", "garage", "library", "museum", "office",
 _FACTS = 4  # in each task but the first
 _FEWEST_SENTENCE_TOKENS = 8
 _ANSWER_TOKENS = 10  # for each code or name
-_MOST_TOKENS = 100_000_000  # of all prompts together, which are held in memory
 
 
 class _Puzzle(NamedTuple):
@@ -78,9 +77,9 @@ def needle_prompts(settings: PromptSettings) -> tuple[Prompt, ...]:
             raise InputError(f"prompts.{key} names a value twice. prompts.repeats gives more prompts for each.")
     tasks = [settings.subset] if settings.subset else list(_TASKS)
     tokens = settings.repeats * sum(settings.lengths) * len(settings.depths) * len(tasks)
-    if tokens > _MOST_TOKENS:
+    if tokens > MOST_WRITTEN_TOKENS:
         raise InputError(
-            f"These needles come to {tokens:,} tokens, and the limit is {_MOST_TOKENS:,}. "
+            f"These needles come to {tokens:,} tokens, and the limit is {MOST_WRITTEN_TOKENS:,}. "
             "Give fewer prompts.lengths, prompts.depths or prompts.repeats, or one prompts.subset."
         )
     cells = itertools.product(range(settings.repeats), settings.lengths, map(float, settings.depths), tasks)

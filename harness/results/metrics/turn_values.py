@@ -21,7 +21,7 @@ from harness.metrics.stated import continued
 from harness.records import TurnRecord
 from harness.store.builtin_metrics import MetricValues, ScoredTurns
 from harness.store.saved_run import SavedRun
-from harness.user_code import cause_of
+from harness.user_code import cause_of, exit_as_failure
 
 Value = TypeVar("Value")
 
@@ -38,7 +38,8 @@ def measure_turns(
     failures = []
     for index in indices:
         try:
-            values[index] = measure(index)
+            with exit_as_failure():
+                values[index] = measure(index)
         except Exception as error:  # a user's metric, or a library that meets a text which it did not foresee
             failures.append(f"{run.turns[index].key}: {cause_of(error)}")
     if len(failures) > 1:

@@ -1,0 +1,42 @@
+"""Adds to the end of a file, so that a power cut takes no more than the last few seconds of it."""
+
+import atexit
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from harness.errors import writing
+
+# Waiting for the disk after every line would slow a large batch, whose turns end by the hundred.
+_SYNC_AFTER_S = 2.0
+
+_lock = threading.Lock()
+_unsynced: set[Path] = set()
+
+
+def append(path: Path, data: bytes) -> None:
+    with writing(path), path.open("ab") as file:
+        file.write(data)
+    with _lock:
+        if not _unsynced:
+            _sync_later()
+        _unsynced.add(path.absolute())
+
+
+def _sync_later() -> None:
+    timer = threading.Timer(_SYNC_AFTER_S, sync)
+    timer.daemon = True
+    timer.start()
+
+
+@atexit.register
+def sync() -> None:
+    """Waits until the disk has all that was appended."""
+    with _lock:
+        paths = list(_unsynced)
+        _unsynced.clear()
+    for path in paths:
+        # The file may have been deleted since, and a full disk shows at the next write.
+        with suppress(OSError), path.open("r+b") as file:
+            os.fsync(file.fileno())
