@@ -6,7 +6,13 @@ from functools import cache
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    PreTrainedTokenizerFast,
+)
 
 from harness.prompts.named import SHIPPED
 
@@ -107,11 +113,78 @@ ARCHITECTURES = {
     "mamba": ("mamba", {}),
 }
 
+_EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
+_SMALL_HEADS = _GROUPED | {"head_dim": 8}
+_DELTA_NET = _SMALL_HEADS | {"linear_key_head_dim": 4, "linear_value_head_dim": 4, "linear_num_key_heads": 2}
+_DELTA_NET |= {"linear_num_value_heads": 4, "layer_types": ["linear_attention", "full_attention"]}
+_QWEN_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
+_QWEN_EXPERTS |= {"shared_expert_intermediate_size": 16}
+_MAMBA2 = _GROUPED | {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 8}
+_CONVOLVED = _GROUPED | {"layer_types": ["conv", "full_attention"]}
+# Attention is their last layer, and the one before it carries a state from token to token.
+HYBRIDS = {
+    "qwen3_5": ("qwen3_5_text", _DELTA_NET),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _DELTA_NET | _QWEN_EXPERTS),
+    "qwen3_next": ("qwen3_next", _DELTA_NET | _QWEN_EXPERTS),
+    "olmo_hybrid": ("olmo_hybrid", _DELTA_NET),
+    "lfm2": ("lfm2", _CONVOLVED),
+    "lfm2_moe": ("lfm2_moe", _CONVOLVED | {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}),
+    "bamba": ("bamba", _MAMBA2 | {"attn_layer_indices": [1]}),
+    "granite_hybrid": ("granitemoehybrid", _MAMBA2 | _EXPERTS | {"layer_types": ["mamba", "attention"]}),
+    "falcon_h1": ("falcon_h1", _MAMBA2 | {"mamba_d_ssm": 64}),
+    "jamba": ("jamba", _GROUPED | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2}),
+    "nemotron_h": (
+        "nemotron_h",
+        _SMALL_HEADS
+        | {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 4, "n_groups": 1, "chunk_size": 8}
+        | {"layers_block_type": ["mamba", "mlp", "attention"], "num_hidden_layers": 3},
+    ),
+}
+# Both scale their queries by position, here from the 16th token on.
+_MISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 64.0, "original_max_position_embeddings": 16}
+_MISTRAL_ROPE |= {"llama_4_scaling_beta": 0.5}
+_LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
+_LATENT |= {"num_key_value_heads": 4, "n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
+# Its first layer attends within chunks of 9. Its second has no positions, and scales queries from the 4th token on.
+_LLAMA4 = {"attention_chunk_size": 9, "no_rope_layer_interval": 2, "floor_scale": 4, "attn_scale": 0.5}
+ARCHITECTURES |= {
+    "gpt_oss": ("gpt_oss", _SMALL_HEADS | _EXPERTS | {"sliding_window": 9}),
+    "llama4": ("llama4_text", _SMALL_HEADS | _EXPERTS | _LLAMA4 | {"intermediate_size_mlp": 48}),
+    "ministral3": ("ministral3", _SMALL_HEADS | {"rope_parameters": _MISTRAL_ROPE}),
+}
+
+_PIXTRAL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+_MROPE = _GROUPED | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+# The configs of each one's text side and vision tower.
+WITH_VISION = {
+    "ministral3": ("mistral3", ARCHITECTURES["ministral3"][1] | {"model_type": "ministral3"}, _PIXTRAL),
+    "mistral_small3": ("mistral3", _SMALL_HEADS | {"model_type": "mistral"}, _PIXTRAL),
+    "mistral_small4": ("mistral3", _LATENT | {"model_type": "mistral4"}, _PIXTRAL),
+    "qwen2_vl": ("qwen2_vl", _MROPE, {"depth": 1, "embed_dim": 16, "num_heads": 2, "hidden_size": 32}),
+    "qwen2_5_vl": ("qwen2_5_vl", _MROPE, _QWEN_VISION),
+    "qwen3_vl": ("qwen3_vl", _MROPE | {"head_dim": 8}, _QWEN_VISION | {"deepstack_visual_indexes": []}),
+    "qwen3_5": ("qwen3_5", _DELTA_NET, _QWEN_VISION),
+    "llama4": ("llama4", ARCHITECTURES["llama4"][1], _PIXTRAL | {"projector_input_dim": 8, "projector_output_dim": 8}),
+}
+
 
 def tiny_model(architecture="llama", **changes):
-    model_type, sizes = ARCHITECTURES[architecture]
+    model_type, sizes = (ARCHITECTURES | HYBRIDS)[architecture]
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **_SIZES | sizes | changes)).eval()
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(_SIZES | sizes | changes))
+    model = AutoModelForCausalLM.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith(".sinks"):  # so that they draw about as much attention as the keys
+            parameter.data.uniform_(0, 5)
+    return model
+
+
+def tiny_vision_model(architecture):
+    model_type, text, vision = copy.deepcopy(WITH_VISION[architecture])
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, text_config=_SIZES | text, vision_config=vision)
+    return AutoModelForImageTextToText.from_config(config).eval()
 
 
 def tiny_encoder_decoder(model_type="t5", **changes):

@@ -14,6 +14,7 @@ from harness.records import PromptSpan
 
 class Cache(ABC):
     takes_chunks = True  # of a prompt
+    state_bytes = 0  # the part of its size that is the state of recurrent layers, which does not grow
 
     def __init__(self, retention: Retention) -> None:
         self.retention = retention

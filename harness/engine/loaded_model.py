@@ -55,6 +55,7 @@ class LoadedModel:
                 f"model.attention={settings.attention} cannot run on {self._name} ({self._architecture}), "
                 f"which needs {self._backend.kernel}. Use model.attention=auto."
             )
+        self.kernel = self._backend.kernel  # of attention
         is_fused = isinstance(self._backend, PackedBackend) and self._backend.is_fused
         is_mixed = native_linears(checkpoint) is not None or self._backend.kernel == "native"
         if settings.cuda_graphs:
@@ -66,6 +67,11 @@ class LoadedModel:
         self._choose = token_chooser(settings)
         self.rehearsed: set[object] = set()  # the kinds of work that it is warm for
 
+    @property
+    def state_bytes(self) -> int:
+        """What a cache holds for recurrent layers, however many tokens it has."""
+        return self._backend.new_cache(Retention()).state_bytes
+
     @cached_property
     def token_bytes(self) -> int:
         """What one more token adds to a cache."""
@@ -74,7 +80,7 @@ class LoadedModel:
         cache.open_turn(len(ids))
         with torch.inference_mode():
             self._backend.forward([Feed(cache, ids, len(ids), 0)])
-        return cache.bytes_at(len(ids)) // len(ids)
+        return (cache.bytes_at(len(ids)) - cache.state_bytes) // len(ids)
 
     def engine(self, strategy: Strategy, chunk_size: int, metered: bool = True) -> Engine:
         return Engine(self.backend(strategy), self.device, chunk_size, self._choose, metered)

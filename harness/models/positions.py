@@ -9,6 +9,8 @@ from harness.cache import UNBOUNDED, Retention
 
 # These configs state no limit, since their positions are relative. FastChat gives such a model 2,048 tokens.
 T5_CONTEXTS = {"t5": 2048, "mt5": 2048, "umt5": 2048, "longt5": 16_384}
+# Their attention has no positions, so there is nothing that renumbering could break.
+_WITHOUT_POSITIONS = ("jamba", "nemotron_h")
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class PositionScheme:
                 context = min(context, entry["original_max_position_embeddings"])
             rescales |= entry.get("rope_type") in ("dynamic", "longrope")
         alibi = bool(getattr(config, "alibi", False)) or config.model_type in ("bloom", "mpt")
-        computed = bool(parameters) and not alibi
+        computed = (bool(parameters) or config.model_type in _WITHOUT_POSITIONS) and not alibi
         tabled = bool(getattr(config, "rotary_dim", None))  # GPT-J
         return cls(context, computed or tabled, rescales, alibi, extends=computed and not rescales)
 

@@ -1,22 +1,17 @@
-"""Which runs share batches, and how large a batch may be."""
+"""How large a batch may be."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 
 from harness.cache import GROUP, Recompute
-from harness.cache.strategies.base import prefill_kind
 from harness.device.free_memory import free_bytes
 from harness.device.hardware import gpu_places
 from harness.engine.loaded_model import LoadedModel
 from harness.planning.planner import PlannedRun
-from harness.planning.run_ids import batch_identity
-from harness.settings import ModelSettings
+from harness.runner.batch_groups import is_auto
 
 # Beyond these a step gains little, and a process that is killed loses every turn in its batch.
 LARGEST_AUTO_BATCH = {"cuda": 256, "mps": 64, "cpu": 64}
-# A process holds a file open for each run of a group, and 256 files is a common limit.
-LARGEST_GROUP = 128
 # Of the free memory. The rest covers what the estimate misses, and other programs.
 _USABLE = {"cuda": 0.8, "mps": 0.5, "cpu": 0.5}
 # The activations of one token in a layer, in units of the hidden size.
@@ -29,30 +24,6 @@ _POOL_OVERHEAD = 1.2
 _SCALE_BITS = 4
 
 
-def is_auto(run: PlannedRun) -> bool:
-    """Tells whether a run's batch size is left to the harness.
-
-    Streaming shows one answer at a time, and task=speed times a known batch, so there `auto` means 1.
-    """
-    runner = run.settings.runner
-    return runner.batch_size == "auto" and not runner.stream and not run.settings.task.measures_speed
-
-
-def batch_groups(runs: Sequence[PlannedRun], most: int = LARGEST_GROUP) -> list[list[PlannedRun]]:
-    """Gives the runs that go through the engine together, with each model's groups next to one another."""
-    by_model: dict[ModelSettings, dict[str, list[PlannedRun]]] = defaultdict(lambda: defaultdict(list))
-    for run in runs:
-        kind = prefill_kind(run.settings.cache.retention())
-        settings = {key: value for key, value in run.effective.items() if not (kind and key.startswith("cache."))}
-        key = f"{batch_identity(settings, run.prompts_sha256, run.driver.template.source)} {kind}"
-        by_model[run.settings.model][key if is_auto(run) else run.run_id].append(run)
-    groups = []
-    for group in (group for by_key in by_model.values() for group in by_key.values()):
-        size = math.ceil(len(group) / math.ceil(len(group) / min(most, LARGEST_GROUP)))
-        groups += [group[start : start + size] for start in range(0, len(group), size)]
-    return groups
-
-
 def rows_that_fit(model: LoadedModel, runs: Sequence[PlannedRun], workers_on_machine: int) -> int:
     """Picks one batch size for all of a model's runs.
 
@@ -61,7 +32,9 @@ def rows_that_fit(model: LoadedModel, runs: Sequence[PlannedRun], workers_on_mac
     places = gpu_places(runs[0].settings.model.device, runs[0].settings.model.num_gpus)
     # As if all the cache were on the fullest device: the layers need not be spread evenly.
     usable = min(map(free_bytes, model.devices)) * _USABLE[model.device.type] / math.ceil(workers_on_machine / places)
-    neediest = max((row_bytes(model, run, run.driver.longest_stream()) for run in runs if is_auto(run)), default=1)
+    neediest = max(
+        (row_bytes(model, run, run.engine_driver.longest_stream()) for run in runs if is_auto(run)), default=1
+    )
     # Two more caches hold the shared prefixes.
     return max(1, min(LARGEST_AUTO_BATCH[model.device.type], int(usable / neediest) - 2))
 
@@ -80,12 +53,13 @@ def row_bytes(model: LoadedModel, run: PlannedRun, stream: int) -> int:
     logits = logit_rows * getattr(config, "vocab_size", 0)
     activations = chunk * getattr(config, "hidden_size", 0) * _ACTIVATION_WIDTHS
     # A prompt that evicts, or whose attention is read, has one layer's scores in memory, twice over.
-    is_fused = retention.is_plain and run.settings.model.attention != "eager"
+    is_fused = retention.is_plain and model.kernel != "eager"
     scores = 0 if is_fused else 2 * getattr(config, "num_attention_heads", 0) * chunk * (held + chunk)
     caches = beams + 1 if beams > 1 else 1  # the best answer that has ended keeps one too
     cache_bytes = model.token_bytes * held * _POOL_OVERHEAD
     if retention.bits:
         cache_bytes *= (retention.bits + _SCALE_BITS) / (32 if run.settings.model.dtype == "float32" else 16)
+    cache_bytes += model.state_bytes * _POOL_OVERHEAD
     # A method's queries wait beside the keys until it has scored them, and a covariance is as large as a head's width.
     head_width = getattr(config, "hidden_size", 0) // getattr(config, "num_attention_heads", 1)
     logged = min(stream, retention.reads.queries) + retention.reads.query_moments * head_width

@@ -204,7 +204,7 @@ def _arm(side: Side, model: LoadedModel) -> Arm:
 
 
 def _rows_that_fit(model: LoadedModel, one: _Pass, sides: int) -> int:
-    caches = (sides + 1) * model.token_bytes * one.reach
+    caches = (sides + 1) * (model.token_bytes * one.reach + model.state_bytes)
     logits = 3 * CHUNK * 4 * one.checkpoint.config.vocab_size  # the baseline's, a side's, and the next side's
     usable = _USABLE * min(map(free_bytes, model.devices))
     return max(1, min(_MOST_ROWS[model.device.type], int(usable / (caches + logits))))

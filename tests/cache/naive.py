@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
 
 @dataclass
@@ -36,38 +36,46 @@ class NaiveCache:
         AttentionMaskInterface.register("naive", lambda *arguments, **named: None)
         self.model.set_attn_implementation("naive")
         for layer in self.model.model.layers:
-            layer.self_attn.naive = self.attend
+            if hasattr(layer, "self_attn"):
+                layer.self_attn.naive = self.attend
 
     @torch.inference_mode()
     def logits(self, ids):
         rows = []
+        # It serves recurrent layers, and tells Llama 4 the position. Attention takes only the newest key from it.
+        stock = DynamicCache(config=self.model.config)
         for self.position, token_id in enumerate(ids):
             inputs = {"input_ids": torch.tensor([[token_id]]), "position_ids": torch.tensor([[self.position]])}
-            rows.append(self.model(**inputs, use_cache=False).logits[0, 0])
+            rows.append(self.model(**inputs, cache=stock).logits[0, 0])
         return torch.stack(rows)
 
     def held(self):
         return [[entry.position for entry in head] for heads in self.layers.values() for head in heads]
 
-    def attend(self, module, query, key, value, mask, scaling, sliding_window=None, softcap=None, **_):
+    def attend(self, module, query, key, value, mask, scaling, sliding_window=None, softcap=None, s_aux=None, **_):
         position, heads = self.position, self.layers.setdefault(module.layer_idx, [[] for _ in key[0]])
         if self.kind == "snapkv" and any(prompt.stop == position for prompt in self.prompts):
             heads[:] = map(self.compressed, heads, self.budgets(module.layer_idx, heads))
         if self.bits and position % 32 == 0:
             for head in heads:
                 self.quantise([entry for entry in head if entry.position >= position - 32])
-        self.evict(heads, module.layer_idx, sliding_window or 10**9)
+        window = reach = sliding_window or 10**9
+        if getattr(module, "use_rope", False) and hasattr(module.config, "attention_chunk_size"):
+            window = module.config.attention_chunk_size
+            reach = position % window + 1
+        self.evict(heads, module.layer_idx, window, reach)
 
         outputs = []
-        for head, queries, new_key, new_value in zip(
-            heads, query[0, :, 0].chunk(len(heads)), key[0], value[0], strict=True
+        sinks = torch.full((query.shape[1],), -torch.inf) if s_aux is None else s_aux
+        for head, queries, own_sinks, new_key, new_value in zip(
+            heads, query[0, :, 0].chunk(len(heads)), sinks.chunk(len(heads)), key[0], value[0], strict=True
         ):
-            head.append(Entry(position, new_key[0], new_value[0]))
+            head.append(Entry(position, new_key[-1], new_value[-1]))
             self.most_seen = max(self.most_seen, len(head))
             scores = queries @ torch.stack([entry.key for entry in head]).T * scaling
             scores = (scores / softcap).tanh() * softcap if softcap else scores
-            outside = torch.tensor([entry.position <= position - (sliding_window or 10**9) for entry in head])
-            weights = scores.masked_fill(outside, -torch.inf).softmax(-1)
+            outside = torch.tensor([entry.position <= position - reach for entry in head])
+            weights = torch.cat([scores.masked_fill(outside, -torch.inf), own_sinks[:, None]], 1).softmax(-1)[:, :-1]
             outputs.append(weights @ torch.stack([entry.value for entry in head]))
             votes = any(
                 position in prompt[-self.options["window"] :] for prompt in self.prompts if self.kind == "snapkv"
@@ -79,8 +87,9 @@ class NaiveCache:
     def budgets(self, layer, heads):
         return self.budget[layer] if isinstance(self.budget, tuple) else [self.budget] * len(heads)
 
-    def evict(self, heads, layer, window):
+    def evict(self, heads, layer, window, reach):
         budgets = [10**9] * len(heads) if self.kind in ("full", "snapkv") else self.budgets(layer, heads)
+        window += self.options.get("sinks", 0)
         if not (
             heads := [head for head, budget in zip(heads, budgets, strict=True) if len(head) >= min(window, budget)]
         ):
@@ -89,7 +98,7 @@ class NaiveCache:
         draws = draws.random((len(heads), len(heads[0])), np.float32)
         last = np.mean([[entry.last for entry in head] for head in heads], axis=0) if self.kind == "tova" else [0]
         for head, own_draws in zip(heads, draws, strict=True):
-            if head[0].position <= self.position - window:
+            if head[0].position <= self.position - reach and self.kind != "sink":
                 del head[0]
             elif self.kind == "h2o":
                 older = [entry.total for entry in head if entry.position <= self.position - self.options["recent"]]

@@ -52,7 +52,7 @@ class NaiveSchedules(NaiveCache):
         self.queries[module.layer_idx].append((self.position, groups))
         outputs = []
         for head, queries, new_key, new_value in zip(heads, groups, key[0], value[0], strict=True):
-            head.append(Entry(self.position, new_key[0], new_value[0]))
+            head.append(Entry(self.position, new_key[-1], new_value[-1]))
             weights = self.weights(head, queries, self.position)
             outputs.append(weights @ torch.stack([entry.value for entry in head]))
             for entry, weight in zip(head, weights.mean(0).tolist(), strict=True):

@@ -86,13 +86,13 @@ class EagerAttention(AttentionKernel):
             shift.apply_(contents.keys[:, :, : plan.sinks])
         is_hidden = contents.positions < 0
         if spec.window < UNBOUNDED:
-            expiry = window_expiry(contents.positions, spec.window, plan.sinks, plan.last_positions)
+            expiry = window_expiry(contents.positions, spec, plan.sinks, plan.last_positions)
             is_hidden |= expiry <= plan.positions
         return self._attend_tokens(plan, layer, queries, contents, is_hidden[:, :, None]).to(queries.dtype)
 
     def _attend_tokens(self, plan: DecodePlan, layer: int, queries: Tensor, held: Contents, hidden: Tensor) -> Tensor:
-        scores = attention_scores(plan.pool.layers.specs[layer], queries, held.keys)
-        weights = scores.masked_fill_(hidden, -math.inf).softmax(dim=-1)
+        spec = plan.pool.layers.specs[layer]
+        weights = spec.softmax(attention_scores(spec, queries, held.keys).masked_fill_(hidden, -math.inf))
         if plan.is_observed:
             _record_attention(plan, layer, weights)
         return weights.to(held.values.dtype) @ held.values
@@ -101,7 +101,7 @@ class EagerAttention(AttentionKernel):
         scores = prefill_scores(spec, queries, keys)
         if visible.shown_queries is not None:
             scores[..., : visible.sinks] = prefill_scores(spec, visible.shown_queries, keys[:, :, : visible.sinks])
-        weights = scores.masked_fill_(~visible.mask()[:, :, None], -math.inf).softmax(dim=-1).to(values.dtype)
+        weights = spec.softmax(scores.masked_fill_(~visible.mask()[:, :, None], -math.inf)).to(values.dtype)
         return (weights.flatten(2, 3) @ values).view(*weights.shape[:4], -1).permute(0, 3, 1, 2, 4)
 
 

@@ -56,6 +56,9 @@ def _ranked(strategy: Evicting, view: GroupView, prompt: HeldPrompt) -> _Ranked:
         scores = checked_scores(scores, strategy.target(), prompt.positions, prompt.layer)
     # Only an empty place may have minus infinity.
     scores = scores.float().nan_to_num(0.0, math.inf).expand_as(prompt.positions)
+    if prompt.chunk_start:
+        is_useless = (prompt.positions < prompt.chunk_start) & (prompt.positions >= view.cache.retention.sinks)
+        scores = scores.masked_fill(is_useless, torch.finfo(scores.dtype).min)
     scores = scores.masked_fill(prompt.positions < 0, -math.inf)
     scores = torch.nn.functional.pad(scores, (view.slots.shape[2] - scores.shape[1], 0), value=-math.inf)
     if strategy._keeps_older_of_equals:

@@ -108,6 +108,7 @@ def _victims(batch: Batch, addresses: Addresses) -> Tensor:
 
     # A copy of every layer's keys would outweigh the cache. A user's subclass may read more than its base does.
     step = 1 if batch.scorer._reads_states or is_user_code(batch.scorer.target()) else layers
+    reaches = pool.layers.reaches(np.minimum(batch.starts, batch.last_positions))
     victims = []
     for first in range(0, layers, step):
         part = slice(first, first + step)
@@ -121,9 +122,7 @@ def _victims(batch: Batch, addresses: Addresses) -> Tensor:
             read_states=partial(read_states, first),
         )
         is_full = held.counts >= batch.capacity[part].reshape(-1, heads)
-        victims.append(
-            choose_victims(batch.scorer, held, is_full, np.repeat(pool.layers.windows[part], rows), batch.sinks)
-        )
+        victims.append(choose_victims(batch.scorer, held, is_full, reaches[part].ravel(), batch.sinks))
     return torch.cat(victims).view(layers, rows, heads, 1)
 
 

@@ -18,16 +18,16 @@ from harness.user_code import is_user_code
 NEVER = 2**31 - 1
 
 
-def choose_victims(strategy: Scored, held: HeldBatch, is_full: Booleans, windows: Integers, sinks: int) -> Tensor:
+def choose_victims(strategy: Scored, held: HeldBatch, is_full: Booleans, reaches: Integers, sinks: int) -> Tensor:
     """Picks the slot [rows, heads, 1] with each head's lowest score. It counts only where `is_full` [rows, heads].
 
-    `windows` [rows] are the layers' own sliding windows. A token that has left one goes first, and no sink goes.
+    `reaches` [rows] count the newest tokens that each layer can see. One beyond them goes first, and no sink goes.
     """
     positions = held.positions
     is_batched = isinstance(strategy, BatchScored) and strategy._is_batched()
     scores = _batch_scores(strategy, held, is_full) if is_batched else _row_scores(strategy, held, is_full)
-    if windows.min() < UNBOUNDED:
-        horizons = (held.row_positions - windows).clip(min=-1)[:, None, None]
+    if reaches.min() < UNBOUNDED:
+        horizons = (held.row_positions - reaches).clip(min=-1)[:, None, None]
         scores = torch.where(positions <= upload(horizons, positions.device), -math.inf, scores)
     if sinks or held.counts.min() < positions.shape[2]:
         is_spared = positions < sinks  # so is an empty slot

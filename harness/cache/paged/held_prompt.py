@@ -84,6 +84,11 @@ class HeldPrompt:
         return self._in_order(self._contents[1])
 
     @property
+    def chunk_start(self) -> int:
+        """In a layer that attends within chunks, the first position that any later query can see. Otherwise 0."""
+        return self.tokens - self.tokens % self._spec.window if self._spec.is_chunked else 0
+
+    @property
     def scale(self) -> float:
         """What the layer multiplies the product of a query and a key by."""
         return self._spec.scale
@@ -127,8 +132,8 @@ class HeldPrompt:
         query_positions = torch.arange(self.tokens - queries.shape[2], self.tokens, device=scores.device)
         distances = query_positions[:, None] - self.positions[:, None]
         is_seen = self.positions >= 0 if among is None else among & (self.positions >= 0)
-        is_hidden = (distances < 0) | (distances >= self._spec.window) | ~is_seen[:, None]
-        return scores.masked_fill_(is_hidden[:, None], -math.inf).softmax(dim=-1).nan_to_num_(0.0)
+        is_hidden = (distances < 0) | (distances >= self._spec.reach(query_positions[:, None])) | ~is_seen[:, None]
+        return self._spec.softmax(scores.masked_fill_(is_hidden[:, None], -math.inf)[None])[0].nan_to_num_(0.0)
 
     def mean_rotation(self, positions: range) -> Tensor:
         """Gives the mean R [dim, dim] of the matrices that turn a query q to these positions, as R @ q."""

@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from harness.cache.paged.rotary import Rotary
 from harness.cache.strategies.base import UNBOUNDED
-from harness.device.transfer import Integers
+from harness.device.transfer import Booleans, Integers
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,20 @@ class LayerSpec:
     softcap: float | None = None
     window: int = UNBOUNDED  # its own sliding window
     rotary: Rotary | None = None  # None where it is not known, which rules out renumbering
+    is_chunked: bool = False  # its window does not slide: a query sees only its own block of so many positions
+    # [heads, group], in float32. Each is the score of one more key, which draws attention and has no value.
+    learned_sinks: Tensor | None = field(default=None, compare=False)
+
+    def reach(self, positions: Any) -> Any:
+        """Gives how many of the newest tokens a query sees, for an array or a tensor of the queries' positions."""
+        return positions % self.window + 1 if self.is_chunked else self.window
+
+    def softmax(self, scores: Tensor) -> Tensor:
+        """Turns scores [rows, heads, group, ..., keys] into attention weights."""
+        if self.learned_sinks is None:
+            return scores.softmax(dim=-1)
+        sinks = self.learned_sinks.view(*self.learned_sinks.shape, *[1] * (scores.ndim - 3))
+        return (scores - torch.logaddexp(scores.logsumexp(dim=-1, keepdim=True), sinks)).exp_()
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +73,16 @@ class LayerGroup:
     @cached_property
     def windows(self) -> Integers:
         return np.array([spec.window for spec in self.specs])
+
+    def reaches(self, positions: Integers) -> Integers:
+        """Gives each layer's `reach` for queries at the positions [rows], as [layers, rows]."""
+        windows = self.windows[:, None]
+        reaches: Integers = np.where(self._is_chunked[:, None], positions % windows + 1, windows)
+        return reaches
+
+    @cached_property
+    def _is_chunked(self) -> Booleans:
+        return np.array([spec.is_chunked for spec in self.specs])
 
     @cached_property
     def rotates_alike(self) -> bool:

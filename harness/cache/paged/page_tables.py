@@ -22,6 +22,10 @@ from harness.errors import InputError
 from harness.records import PromptSpan
 from harness.user_code import is_user_code
 
+# What a recurrent layer carries from token to token, each tensor [1, ...]. None is changed in place.
+RecurrentState = tuple[Tensor, ...]
+RecurrentStates = dict[int, RecurrentState]  # by the layer's number
+
 
 class GroupCache:
     """What a conversation holds in one group of layers. Its arrays are [layers, heads], and never changed in place."""
@@ -125,11 +129,13 @@ def _budgets(pool: KVPool, retention: Retention) -> Integers:
 
 
 class PagedCache(Cache):
-    def __init__(self, pools: Sequence[KVPool], retention: Retention) -> None:
+    def __init__(self, pools: Sequence[KVPool], retention: Retention, state_bytes: int = 0) -> None:
         if retention.scorer is not None and retention.schedule != "while_decoding":  # it alone chooses
             retention = replace(retention, compressor=None)
         super().__init__(retention)
         self.groups = [GroupCache(pool, retention) for pool in pools]
+        self.recurrent_states: RecurrentStates = {}
+        self.state_bytes = state_bytes
         # Equal for caches that can attend in one batch. A user's strategy need not be hashable.
         self.kind: Hashable = (*map(id, pools), retention.sinks, type(retention.scorer), repr(retention.scorer))
         self.query_log: QueryLog | None = None
@@ -164,7 +170,8 @@ class PagedCache(Cache):
 
     @property
     def allocated_bytes(self) -> int:
-        return sum(table.nbytes for group in self.groups for table in (group.slots, group.open_group, group.scales))
+        pages = sum(table.nbytes for group in self.groups for table in (group.slots, group.open_group, group.scales))
+        return pages + (self.state_bytes if self.length else 0)
 
     def bytes_at(self, length: int) -> int:
         return self._sizes.get(length) or int(self._growth(np.zeros(1, int))[1][0])
@@ -206,6 +213,7 @@ class PagedCache(Cache):
 
     def _take_contents(self, other: "PagedCache") -> None:
         self.groups = [group.take_over(theirs) for group, theirs in zip(self.groups, other.groups, strict=True)]
+        self.recurrent_states = dict(other.recurrent_states)
         self.query_log = other.query_log and other.query_log.fork()
         self.replays = other.replays
         self._replays_until = other.length + 1  # each fork feeds a shared prompt's last token itself
@@ -286,7 +294,7 @@ class PagedCache(Cache):
     def _growth(self, counts: Integers) -> tuple[int, Integers]:
         """Gives the most tokens that a head would hold, and the bytes after each of these counts of new tokens."""
         tokens = 0
-        sizes = np.zeros_like(counts)
+        sizes = np.where(self.length + counts > 0, self.state_bytes, 0)
         for group in self.groups:
             held = group.held_after(counts[:, None, None])
             tokens = max(tokens, int(held[-1].max()))

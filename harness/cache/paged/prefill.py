@@ -116,10 +116,10 @@ class PrefillPlan:
     def _expiry_by_age(self, layer: int, positions: Tensor, evicts: bool) -> Tensor | None:
         """Gives the query at which each key becomes too old, or None if none does within the chunk."""
         batch = self._batch
-        window = self._pool.layers.specs[layer].window
+        spec = self._pool.layers.specs[layer]
         expiry = None
-        if window < (batch.starts + batch.counts).max():
-            expiry = window_expiry(positions, window, batch.sinks, self._last_positions)
+        if spec.window < (batch.starts + batch.counts).max():
+            expiry = window_expiry(positions, spec, batch.sinks, self._last_positions)
         if evicts and not batch.scorer:
             in_ring = torch.where(positions < batch.sinks, NEVER, positions + self._recent[layer])
             return in_ring if expiry is None else torch.minimum(in_ring, expiry)
@@ -141,8 +141,9 @@ class PrefillPlan:
         if not statistics or observed.start >= observed.stop:
             return statistics
 
-        scores = prefill_scores(self._pool.layers.specs[layer], queries[:, observed], contents.keys)
-        drawn = scores.masked_fill_(~visible.mask(observed)[:, :, None], -math.inf).softmax(dim=-1).mean(dim=2)
+        spec = self._pool.layers.specs[layer]
+        scores = prefill_scores(spec, queries[:, observed], contents.keys)
+        drawn = spec.softmax(scores.masked_fill_(~visible.mask(observed)[:, :, None], -math.inf)).mean(dim=2)
         if LAST_ATTENTION in statistics:
             statistics[LAST_ATTENTION] = drawn[:, :, -1].clone()  # padding repeats a row's last query
         if TOTAL_ATTENTION in statistics:

@@ -35,6 +35,8 @@ def evict_in_order(
     own_entries = held[:, :, None] + steps  # [rows, heads, tokens]
     is_full = own_entries >= capacity[:, :, None]
     is_real = (steps < batch.counts[:, None])[:, None]
+    shown_positions = np.minimum(batch.starts[:, None] + steps, batch.last_positions[:, None])
+    reaches = np.broadcast_to(spec.reach(shown_positions), shown_positions.shape)  # [rows, tokens]
 
     new_entries = batch.upload(own_entries)
     new_positions = contents.positions.gather(2, new_entries)
@@ -54,7 +56,6 @@ def evict_in_order(
         positions = slot_positions[:active]
         by_slot = {name: tensor[:active, :, :width] for name, tensor in statistics.items()}
         layers = np.full(active, batch.pool.layers.numbers[layer])
-        windows = np.full(active, spec.window)
         read_states = partial(_states_in_slots, contents, occupants)
         by_query_head = occupants[:, :, None].expand(-1, -1, queries.shape[3], -1)
         # One call each for the views of all tokens, since a small tensor's operations cost what their calls do.
@@ -64,7 +65,9 @@ def evict_in_order(
             new_entry, new_position, does_evict, taken_slot, evicted_entry = own_tensors
             counts = np.minimum(held[:active] + step, capacity[:active])
             tokens_held = HeldBatch(layers, batch.starts[:active] + step, counts, positions, by_slot, read_states)
-            slot = choose_victims(batch.scorer, tokens_held, is_full[:active, :, step], windows, batch.sinks)
+            slot = choose_victims(
+                batch.scorer, tokens_held, is_full[:active, :, step], reaches[:active, step], batch.sinks
+            )
             if not is_full[:active, :, step].all():
                 slot = torch.where(does_evict, slot, taken_slot)
             taken_slot.copy_(slot)
@@ -75,7 +78,10 @@ def evict_in_order(
                 slot_scores = scores[step - first].gather(3, by_query_head)
                 if counts.min() < width:
                     slot_scores.masked_fill_(positions[:, :, None] < 0, -math.inf)
-                _record_attention(by_slot, slot, slot_scores.softmax(dim=3).mean(dim=2))
+                if spec.is_chunked:  # a whole chunk goes out of reach at once, and is evicted a token at a time
+                    is_hidden = positions <= new_position - batch.upload(reaches[:active, step, None, None].copy())
+                    slot_scores.masked_fill_(is_hidden[:, :, None], -math.inf)
+                _record_attention(by_slot, slot, spec.softmax(slot_scores).mean(dim=2))
 
     # One more entry takes the writes of the tokens that evicted nothing.
     expiry = contents.positions.new_full((rows, heads, entries + 1), NEVER)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from harness.cache.paged.eviction import NEVER
+from harness.cache.paged.layers import LayerSpec
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,17 @@ class Visibility:
         return is_visible if self.expiry is None else is_visible & (queries < self.expiry[:, :, None])
 
 
-def window_expiry(positions: Tensor, window: int, sinks: int, last_positions: Tensor) -> Tensor:
-    """Gives when each key leaves a layer's own sliding window.
+def window_expiry(positions: Tensor, spec: LayerSpec, sinks: int, last_positions: Tensor) -> Tensor:
+    """Gives when each key leaves a layer's own sliding window or chunk.
 
     A sink stays in it if the queries' positions stop in time.
     """
-    expiry = positions + window
+    if spec.is_chunked:
+        chunk_ends = positions - positions % spec.window + spec.window
+        # Once the queries' positions stop, the last chunk slides along the stream.
+        in_last_chunk = torch.where(positions < sinks, NEVER, positions + spec.reach(last_positions))
+        return torch.where(chunk_ends <= last_positions, chunk_ends, in_last_chunk)
+    expiry = positions + spec.window
     if not sinks:
         return expiry
     return torch.where((positions < sinks) & (expiry > last_positions), NEVER, expiry)

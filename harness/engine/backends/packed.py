@@ -24,6 +24,7 @@ from harness.device.transfer import Integers, upload
 from harness.engine.backends.attention_hook import forward_with
 from harness.engine.backends.base import Backend, Feed, input_device
 from harness.engine.backends.cuda_graphs import DecodeGraphs
+from harness.engine.backends.recurrent_layers import carrying
 
 if TYPE_CHECKING:
     from harness.engine.native.decoder import FusedDecoder
@@ -38,14 +39,16 @@ class PackedBackend(Backend):
         layers: Sequence[LayerSpec],
         attention: AttentionKernel,
         decoder: "FusedDecoder | None" = None,
+        state_bytes: int = 0,
     ) -> None:
-        """A `decoder` takes the place of the model's own modules."""
+        """A `decoder` takes the place of the model's own modules. `state_bytes` is what its recurrent layers keep."""
         self._model = model
         self._device = input_device(model)
         self._layers = layers
         self._groups = group_layers(layers)
         self._attention = attention
         self._decoder = decoder
+        self.state_bytes = state_bytes
         self.kernel = attention.name
         self.is_fused = decoder is not None
         self.graphs: DecodeGraphs | None = None
@@ -80,7 +83,7 @@ class PackedBackend(Backend):
                 with torch.inference_mode():
                     pool = self._pools[key] = KVPool(*key)
             pools.append(pool)
-        return PagedCache(pools, retention)
+        return PagedCache(pools, retention, self.state_bytes)
 
     def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
         """Feeds every cache.
@@ -133,6 +136,9 @@ class PackedBackend(Backend):
             return self._decoder.logits(forward_pass, tokens, wanted)
         inputs = upload(tokens, self._device)
         step = partial(forward_with, self._model, partial(_attend, forward_pass), inputs)
+        if self.state_bytes:
+            with carrying([(chunk.count, chunk.cache.recurrent_states) for chunk in forward_pass.chunks]):
+                return step(wanted)
         plans = [plan for plan in forward_pass.plans if isinstance(plan, DecodePlan)]
         if (
             self.graphs is None

@@ -25,7 +25,7 @@ class RecomputedCache(Cache):
         return self.scratch_bytes or super().allocated_bytes
 
     def bytes_at(self, length: int) -> int:
-        return round(self.token_bytes * min(length, self.retention.budget))
+        return self.state_bytes + round(self.token_bytes * min(length, self.retention.budget))
 
 
 class RecomputeBackend(Backend):
@@ -52,7 +52,8 @@ class RecomputeBackend(Backend):
             for (row, scratch), rows in zip(batch.items(), self._inner.forward(list(batch.values())), strict=True):
                 logits[row].append(rows)
                 cache = cast(RecomputedCache, feeds[row].cache)
-                cache.token_bytes = scratch.cache.bytes_at(scratch.stop) / scratch.stop
+                cache.state_bytes = scratch.cache.state_bytes
+                cache.token_bytes = (scratch.cache.bytes_at(scratch.stop) - cache.state_bytes) / scratch.stop
                 cache.scratch_bytes = scratch.cache.allocated_bytes
             del batch, scratch  # their pages serve the next windows
         for feed in feeds:
