@@ -13,8 +13,8 @@ from harness.reasoning import ResponseParts, split_at_tags
 FinishReason = Literal["eos", "stop", "length", "overflow", "error"]
 # The prompt id of `prompts.message` and of a chat, which therefore make the same random draws.
 MESSAGE_ID = "message"
-# Where random numbers are drawn: by numpy on the host, or by a hash on the model's device.
-DrawKind = Literal["host", "device"]
+# Where random numbers are drawn: by numpy on the host, by a hash on the model's device, or by a server.
+DrawKind = Literal["host", "device", "server"]
 # The tokens at a stream's start whose place in the cache is recorded and drawn one by one.
 FIRST_SHOWN = 8
 # Every table begins with these, and a manifest holds them.
@@ -169,24 +169,34 @@ class TurnKey(NamedTuple):
 
 @dataclass(frozen=True)
 class Measures:
-    """What the engine measured over one turn. None stands where it had nothing to measure."""
+    """What was measured over one turn. None stands where there was nothing to measure, or a server does not tell."""
 
-    prefill_tokens: int
-    shared_prefill_tokens: int
+    prefill_tokens: int | None
+    shared_prefill_tokens: int | None
     ttft_s: float | None
     latency_s: float | None
     decode_tokens_per_s: float | None
     batch_size: float | None
-    cache_tokens: int
-    cache_bytes: int
-    evicted_tokens: int
+    cache_tokens: int | None
+    cache_bytes: int | None
+    evicted_tokens: int | None
     peak_memory_bytes: int | None
-    guarded_tokens: int
+    guarded_tokens: int | None
     allocated_cache_bytes: int | None = None
     compressed_cache_bytes: int | None = None
     step_share_s: float | None = None  # its steps' time, with each step shared out evenly among the batch's rows
     # The places in the answer of the tokens whose step captured a CUDA graph, and so ran without one.
     capturing_tokens: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class ServerReport:
+    """What a server says of a turn, in place of its token ids. None stands for what it does not say."""
+
+    model: str | None
+    fingerprint: str | None
+    context_tokens: int | None
+    response_tokens: int | None
 
 
 @dataclass(frozen=True)
@@ -223,6 +233,7 @@ class TurnRecord:
     span: PromptSpan | None = None
     cut_tokens: int = 0  # that cut_middle took out of its prompt
     parsed: ResponseParts | None = None  # where the response is more than its answer
+    served: ServerReport | None = None
 
     @property
     def parts(self) -> ResponseParts:
@@ -239,6 +250,24 @@ class TurnRecord:
     @property
     def context_tokens(self) -> int:
         return self.kept_tokens + len(self.added_ids)
+
+    @property
+    def has_token_ids(self) -> bool:
+        return self.served is None
+
+    @property
+    def context_length(self) -> int | None:
+        """The tokens of the context, whoever counted them."""
+        return self.context_tokens if self.served is None else self.served.context_tokens
+
+    @property
+    def response_length(self) -> int | None:
+        return len(self.response_ids) if self.served is None else self.served.response_tokens
+
+    @property
+    def has_output(self) -> bool:
+        """Whether the model gave or scored any token."""
+        return len(self.tokens) > 0 if self.has_token_ids else self.is_answered
 
     @property
     def is_answered(self) -> bool:

@@ -7,7 +7,14 @@ import sys
 
 from harness.cli import program
 
-_SLOW_IMPORTS = ["harness.api", "harness.workflows.executor", "transformers.models.llama.modeling_llama", __name__]
+_SLOW_IMPORTS = [
+    "harness.api",
+    "harness.workflows.workers",
+    "harness.runner.local",
+    "harness.planning.local_model",
+    "transformers.models.llama.modeling_llama",
+    __name__,
+]
 
 
 class Command:

@@ -41,7 +41,7 @@ class ChatModel:
     @property
     def settings(self) -> ResolvedSettings:
         """The settings, with the commit, device, dtype and template resolved."""
-        return self._setup.rules.settings
+        return self._setup.settings
 
     def chat(
         self,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from harness.errors import InputError
-from harness.planning.resolution import unread_warnings
+from harness.planning.unread_keys import unread_warnings
 from harness.settings import ResolvedSettings, SamplingSettings, Settings
 from harness.settings.keys import DEFAULTS, unread_keys
 from harness.settings.sampling import CallOptions

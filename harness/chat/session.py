@@ -4,20 +4,23 @@ import threading
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from harness.chat.options import option_warnings, with_options
 from harness.chat.setup import ChatSetup
-from harness.chat.turn import ChatAnswer, Turn
+from harness.chat.turn import ChatAnswer, ChatRequest, Turn
 from harness.config.single_config import change_chat
-from harness.drivers.dialogue import Dialogue, TurnRules
 from harness.errors import InputError, RunError
 from harness.records import Message
 from harness.settings import ResolvedSettings
 from harness.settings.sampling import CallOptions
 from harness.templates.template import History
 
-Reply = tuple[str, tuple[int, int]]
+if TYPE_CHECKING:
+    from harness.drivers.dialogue import Dialogue
+
+# The counts are None only where a server gives none.
+Reply = tuple[str, tuple[int | None, int | None]]
 Stream = Generator[str, None, None]
 
 
@@ -35,7 +38,8 @@ class Session:
     def __init__(self, setup: ChatSetup, system: str | None = None, history: History = ()) -> None:
         self._setup = setup
         self._turns = list(history)
-        self._rules = setup.rules_for(_with_system(setup.rules.settings, system))
+        self._settings = _usable(setup, _with_system(setup.settings, system))
+        self._lock = setup.session_lock()
         self._dialogue: Dialogue | None = None  # made from `_turns` when it is needed
         self._open: Turn | None = None
         self._stops = 0  # calls of stop()
@@ -47,7 +51,7 @@ class Session:
 
     @property
     def settings(self) -> ResolvedSettings:
-        return self._rules.settings
+        return self._settings
 
     def chat(
         self, query: str, system: str | None = None, input: str | None = None, **options: Unpack[CallOptions]
@@ -60,7 +64,7 @@ class Session:
             for _ in self._pieces(turn):
                 pass
         assert turn.answer is not None
-        return turn.answer.response, (turn.answer.context_tokens, len(turn.answer.response_ids))
+        return turn.answer.response, (turn.answer.context_tokens, turn.answer.response_tokens)
 
     def stream_chat(
         self, query: str, system: str | None = None, input: str | None = None, **options: Unpack[CallOptions]
@@ -86,23 +90,23 @@ class Session:
             config = change_chat(self._setup.arguments, overrides)
             setup = self._setup.changed(config)
             system = None if "template.system" in config.named_keys else before.template.system
+            self._settings = _usable(setup, _with_system(setup.settings, system))
             self._setup = setup
-            self._rules = setup.rules_for(_with_system(setup.rules.settings, system))
             if self.settings.template != before.template:
                 self._dialogue = None
             elif self._dialogue is not None and self.settings.cache != before.cache:
-                self._dialogue.change_cache(setup.new_cache)
+                self._dialogue.cache = None
 
     def _request(self, query: str, system: str | None, input: str | None, options: CallOptions) -> _Request:
         message = Message(checked_text(query, "query"), None if input is None else checked_text(input, "input"))
         request = _Request(message, system, options, self._stops)
         # Checked now, although a stream begins only when it is read.
-        for warning in option_warnings(self._rules_for(request).settings, options):
+        for warning in option_warnings(self._settings_for(request), options):
             self._setup.observer.note(warning)
         return request
 
-    def _rules_for(self, request: _Request) -> TurnRules:
-        return self._setup.rules_for(with_options(_with_system(self.settings, request.system), request.options))
+    def _settings_for(self, request: _Request) -> ResolvedSettings:
+        return _usable(self._setup, with_options(_with_system(self.settings, request.system), request.options))
 
     def _stream(self, request: _Request) -> Stream:
         with self._turn(request) as turn, closing(self._pieces(turn)) as pieces:
@@ -110,14 +114,14 @@ class Session:
 
     def _pieces(self, turn: Turn) -> Stream:
         while turn.pieces or not turn.is_over:
-            with self._setup.lock:
+            with self._lock:
                 turn.reader = threading.current_thread()
                 if not (turn.pieces or turn.is_over):
                     turn.advance()
                 piece = turn.pieces.popleft() if turn.pieces else ""
             if piece:
                 yield piece
-        with self._setup.lock:  # another thread may be in the middle of ending it
+        with self._lock:  # another thread may be in the middle of ending it
             if turn.error is not None:
                 raise turn.error
 
@@ -128,40 +132,34 @@ class Session:
         try:
             yield turn
         finally:
-            with self._setup.lock:
+            with self._lock:
                 turn.end()
                 if self._open is turn:
                     self._open = None
 
     def _begin(self, request: _Request) -> Turn:
-        rules = self._rules_for(request)
-        earlier = self._dialogue
-        goes_on = earlier is not None and rules.settings.template == self.settings.template
-        dialogue = (
-            earlier.copy()
-            if earlier and goes_on
-            else Dialogue(rules.new_conversation(self._turns), self._setup.new_cache)
-        )
+        settings = self._settings_for(request)
+        earlier = self._dialogue if settings.template == self.settings.template else None
 
-        def keep(answer: ChatAnswer) -> None:
+        def keep(answer: ChatAnswer, dialogue: "Dialogue | None") -> None:
             self._turns.append((request.message, answer.response))
-            self._rules = self._setup.rules_for(_with_system(self.settings, request.system))
+            self._settings = _with_system(self.settings, request.system)
             self._dialogue = dialogue
             self.last = answer
 
         def is_stopped() -> bool:
             return self._stops != request.stops_before
 
-        turn = Turn(self._setup, rules, dialogue, request.message, len(self._turns), keep, is_stopped)
-        if earlier is not None:
-            earlier.cache = None  # the turn has it now, and one that fails leaves it in no known state
+        turn = self._setup.begin(ChatRequest(settings, tuple(self._turns), request.message, earlier, keep, is_stopped))
+        if self._dialogue is not None:
+            self._dialogue.cache = None  # the turn has it now, and one that fails leaves it in no known state
         return turn
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
         """Holds the lock once no answer is open. This thread's own is cut short, and another thread's is finished."""
         while True:
-            with self._setup.lock:
+            with self._lock:
                 turn = self._open
                 if turn is None or turn.is_over:
                     yield
@@ -181,6 +179,11 @@ def checked_text(text: object, name: str) -> str:
     except UnicodeEncodeError:
         raise InputError(f"{name} holds half of a character, or bytes that are not UTF-8.") from None
     return text
+
+
+def _usable(setup: ChatSetup, settings: ResolvedSettings) -> ResolvedSettings:
+    setup.require_usable(settings)
+    return settings
 
 
 def _with_system(settings: ResolvedSettings, system: str | None) -> ResolvedSettings:

@@ -1,83 +1,72 @@
-"""A loaded model with the settings that its conversations start from."""
+"""Chat's part of the seam between the engine and a server: a model with the settings that its sessions start from."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from harness.cache.kv_cache import Cache
 from harness.chat.lock import TurnLock
+from harness.chat.turn import ChatRequest, Turn
 from harness.config.compose import Arguments
 from harness.config.single_config import Single
-from harness.drivers.dialogue import TurnRules
-from harness.engine.loaded_model import LoadedModel
 from harness.errors import InputError
-from harness.models.checkpoint import Checkpoint, open_checkpoint
-from harness.planning.resolution import unread_warnings, with_model, with_schedule, with_template
-from harness.results.caveats import idle_gpus
+from harness.planning.unread_keys import unread_warnings
 from harness.settings import ResolvedSettings, dotted
 from harness.settings.keys import DEFAULTS, unread_keys
 from harness.settings.sampling import MT_BENCH
-from harness.templates.encoding import Encoder
-from harness.templates.selection import require_carried
 from harness.terminal.progress import TerminalObserver
 
 
 @dataclass(frozen=True)
-class ChatSetup:
+class ChatSetup(ABC):
     arguments: Arguments
-    rules: TurnRules
-    model: LoadedModel
+    settings: ResolvedSettings
     observer: TerminalObserver
-    # Held for each use of the model or the tokenizer, and so for a step at most: never while a caller reads a piece.
-    lock: TurnLock
 
-    @classmethod
-    def load(cls, config: Single, observer: TerminalObserver) -> Self:
-        checkpoint = open_checkpoint(config.settings.model)
-        rules = _rules(config, checkpoint, observer)
-        model = LoadedModel(checkpoint)
-        model.backend(rules.settings.cache)
-        warning = idle_gpus(model.placement, checkpoint.settings.num_gpus)
-        if warning:
-            observer.note(f"Warning: {warning}")
-        return cls(config.arguments, rules, model, observer, TurnLock())
+    @staticmethod
+    def load(config: Single, observer: TerminalObserver) -> "ChatSetup":
+        # Each is imported when it is needed, so that a chat with a server loads no torch.
+        if config.settings.model.server is not None:
+            from harness.chat.served import ServedSetup
 
+            return ServedSetup.connect(config, observer)
+        from harness.chat.local import LocalSetup
+
+        return LocalSetup.open(config, observer)
+
+    @abstractmethod
     def changed(self, config: Single) -> Self:
-        """Gives a setup with other settings, on the same weights."""
-        with self.lock:
-            rules = _rules(config, self.rules.checkpoint, self.observer)
-        self.model.backend(rules.settings.cache)
-        return type(self)(config.arguments, rules, self.model, self.observer, self.lock)
+        """Gives a setup with other settings, on the same model."""
 
-    def new_cache(self) -> Cache:
-        strategy = self.rules.settings.cache
-        return self.model.backend(strategy).new_cache(strategy.retention())
+    @abstractmethod
+    def session_lock(self) -> TurnLock:
+        """Gives the lock that a session holds for each step, and never while its caller reads a piece."""
 
-    def rules_for(self, settings: ResolvedSettings) -> TurnRules:
-        """Gives the rules for one call, whose settings may differ in sampling, seed and system prompt."""
-        configured = self.rules
-        with self.lock:
-            if settings.template.system != configured.settings.template.system:
-                require_carried(configured.template, settings.template.system)
-            return TurnRules(settings, configured.checkpoint, configured.template, configured.encoder)
+    @abstractmethod
+    def require_usable(self, settings: ResolvedSettings) -> None:
+        """Checks the settings of one call, which may differ in sampling, seed and system prompt."""
+
+    @abstractmethod
+    def begin(self, request: ChatRequest) -> Turn:
+        """Call it under the session's lock."""
 
 
-def _rules(config: Single, checkpoint: Checkpoint, observer: TerminalObserver) -> TurnRules:
+def require_one_temperature(config: Single) -> None:
     if config.settings.sampling.temperature == MT_BENCH:
         raise InputError(
             "sampling=mt_bench goes by a prompt's category, and a chat has none. Set sampling.temperature."
         )
-    settings = with_model(config.settings, checkpoint, observer.note)
-    settings = with_schedule(settings, (), observer.note)
-    settings, template = with_template(settings, checkpoint, observer.note)
+
+
+def config_warnings(config: Single, settings: ResolvedSettings) -> Iterator[str]:
+    """Warns of the keys that have no effect once the settings are resolved, or refuses them."""
     if "template.date" in config.named_keys and config.settings.template.date and not settings.template.date:
         raise InputError("template.date does not apply: the template prints no date.")
-    rules = TurnRules(settings, checkpoint, template, Encoder(checkpoint.tokenizer, checkpoint.is_encoder_decoder))
     values = dotted(settings.as_tree())
     unread = [
         key for key in unread_keys(settings.sampling) if key in config.named_keys and values[key] != DEFAULTS[key]
     ]
     if values.get("cache.seed") == settings.seed:
         unread = [key for key in unread if key != "seed"]
-    for warning in filter(None, [*config.notes, *unread_warnings(unread), rules.foreign_stop_tokens()]):
-        observer.note(warning)
-    return rules
+    yield from config.notes
+    yield from unread_warnings(unread)

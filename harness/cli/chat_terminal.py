@@ -61,7 +61,8 @@ class TerminalChat:
         settings = self._session.settings
         if interactive:
             facts = (settings.model.name, settings.model.dtype, settings.model.device, f"{settings.cache.name} cache")
-            self._observer.say(f"{' · '.join(map(str, facts))}\nType a message, or /help.", "dim")
+            where = (settings.model.name, settings.model.url) if settings.model.server else facts
+            self._observer.say(f"{' · '.join(map(str, where))}\nType a message, or /help.", "dim")
         for line in edited_lines(self._commands) if interactive else piped_lines():
             if line.strip() in ("/exit", "/quit"):
                 break
@@ -186,13 +187,14 @@ def _in_effect(settings: Settings) -> list[str]:
 
 def _status(answer: ChatAnswer, settings: Settings) -> str:
     measures = answer.measures
-    count = len(answer.response_ids)
+    count = answer.response_tokens
     most_tokens = getattr(settings.cache, "budget", None)
     budget = f"/{most_tokens:,}" if most_tokens else ""
     evicted = f", {measures.evicted_tokens:,} evicted" if measures.evicted_tokens else ""
     parts = [
-        counted(count, "token") + _ENDINGS.get(answer.finish_reason, ""),
+        ("Answered" if count is None else counted(count, "token")) + _ENDINGS.get(answer.finish_reason, ""),
         f"{measures.decode_tokens_per_s:,.1f} tok/s" if measures.decode_tokens_per_s else "",
-        f"cache {measures.cache_tokens:,}{budget}, {measures.cache_bytes / 1e6:,.1f} MB{evicted}",
     ]
+    if measures.cache_bytes is not None:
+        parts.append(f"cache {measures.cache_tokens:,}{budget}, {measures.cache_bytes / 1e6:,.1f} MB{evicted}")
     return " · ".join(filter(None, parts))

@@ -39,7 +39,10 @@ def compose_for_templates(arguments: Arguments) -> Single:
         shown = key in _SHOWN_BY_TEMPLATES or key.startswith("template.kwargs")
         return None if shown else "it reads only the model's tokenizer and the template"
 
-    return _compose(arguments, "templates", why_not)
+    config = _compose(arguments, "templates", why_not)
+    if config.settings.model.server is not None:
+        raise InputError("templates needs a local model's tokenizer. --dry-run shows what a server would be sent.")
+    return config
 
 
 def change_chat(arguments: Arguments, overrides: Sequence[str]) -> Single:

@@ -1,5 +1,6 @@
-"""A config file is data: what would run code needs the user's word on the command line."""
+"""A config file is data: what would run code, or reach a server, needs the user's word on the command line."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from harness.config.merging import Layer
 from harness.errors import InputError
 from harness.schema import Tree
 from harness.settings import dotted
+from harness.settings.address import checked_url, require_variable_name
 from harness.settings.processors import PROCESSORS
 from harness.settings.validation import checked_metrics
 from harness.store.layout import CODE, run_of_config
@@ -30,8 +32,32 @@ def require_trust(layers: Sequence[Layer], cells: Sequence[Tree]) -> None:
                 )
 
 
+def _require_trusted_server(layers: Sequence[Layer], cells: Sequence[Tree]) -> None:
+    """Refuses an address, or the variable of a key, that only a file names."""
+    served = [cell["model"] for cell in cells if cell["model"].get("server") is not None]
+    for model in served:
+        files = {leaf: _file_behind(layers, f"model.{leaf}", model.get(leaf)) for leaf in ("url", "api_key_env")}
+        file = next(filter(None, files.values()), None)
+        if file is None:
+            continue
+        url = checked_url(model.get("url"))
+        variable = model.get("api_key_env")
+        require_variable_name(variable)
+        sent = f"the prompts, and the value of your environment variable {variable}," if variable else "the prompts"
+        words = shlex.join(f"model.{leaf}={model[leaf]}" for leaf in files if files[leaf])
+        raise InputError(
+            f"{file} would send {sent} to {url}\nIf you trust that address, type {words} yourself, or add --trust-code."
+        )
+
+
+def _file_behind(layers: Sequence[Layer], key: str, value: object) -> Path | None:
+    source = next((layer for layer in reversed(layers) if key in layer.axes), None)
+    return source.file if source and value is not None and value in source.axes[key].values else None
+
+
 def require_trusted_plugins(layers: Sequence[Layer], cells: Sequence[Tree]) -> None:
-    """Refuses a metric or a logits processor that only a file names. The cells must be interpolated."""
+    """Refuses a server, a metric or a logits processor that only a file names. The cells must be interpolated."""
+    _require_trusted_server(layers, cells)
     metrics = {entry["_target_"] for cell in cells for entry in checked_metrics(cell.get("metrics"))}
     _require_typed(layers, "metrics", "metric", metrics)
     processors = {

@@ -3,10 +3,12 @@
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
-import torch
+
+if TYPE_CHECKING:
+    import torch
 
 _THREADS = Path("/proc/self/task")
 # CUDA's context and libraries take memory outside torch's allocator, and so does a desktop.
@@ -49,10 +51,12 @@ def _waits_by_thread() -> dict[str, float]:
     return waits
 
 
-def foreign_gpu_bytes(device: torch.device) -> int:
+def foreign_gpu_bytes(device: "torch.device") -> int:
     """Gives the memory that other processes hold on a GPU. It is the only sign of them that CUDA gives."""
     if device.type != "cuda":
         return 0
+    import torch  # not above, since a server's runs are recorded without it
+
     free, total = torch.cuda.mem_get_info(device)
     unexplained = int(total - free - torch.cuda.memory_reserved(device))
     return unexplained if unexplained > _OWN_GPU_OVERHEAD else 0

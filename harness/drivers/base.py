@@ -6,10 +6,10 @@ from typing import Protocol
 
 from harness.cache.kv_cache import Cache
 from harness.drivers.dialogue import Decoding
+from harness.drivers.turns import TaskDriver
 from harness.engine.accounting import Finished
 from harness.engine.jobs import Job
 from harness.records import DrawKind, TurnRecord
-from harness.templates.template import Template
 from harness.wording import Note
 
 # Takes what a prompt belongs to, its text as the model sees it, and the number of earlier tokens that it follows.
@@ -46,15 +46,11 @@ class RunHooks:
 Script = Generator[Request, Finished, None]
 
 
-class Driver(Protocol):
-    """Runs one task for one run.
+class Driver(TaskDriver, Protocol):
+    """Runs one task for one run, on the engine.
 
     It is built from a run's settings, checkpoint, prompts and template, and refuses there what cannot work.
     """
-
-    template: Template
-    conversation_count: int
-    turn_count: int
 
     def scripts(self, hooks: RunHooks) -> Iterator[list[Script]]:
         """Yields, for each prompt, the unfinished conversations that open with it."""

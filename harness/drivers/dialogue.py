@@ -8,6 +8,7 @@ from typing import Self
 
 from harness.cache import UNBOUNDED
 from harness.cache.kv_cache import Cache
+from harness.drivers.turns import sampling_for
 from harness.engine.beams import BeamSearch
 from harness.engine.detokenizer import ResponseText
 from harness.engine.draws import RandomStream
@@ -63,11 +64,7 @@ class TurnRules:
         return Conversation(self.template, settings, self.encoder, history)
 
     def for_prompt(self, prompt: Prompt) -> Self:
-        sampling = self.settings.sampling.for_category(prompt.category)
-        if prompt.max_new_tokens is not None:
-            sampling = sampling.model_copy(update={"max_new_tokens": prompt.max_new_tokens})
-        if prompt.ends_at_newline:
-            sampling = sampling.model_copy(update={"min_new_tokens": max(1, sampling.min_new_tokens)})
+        sampling = sampling_for(self.settings.sampling, prompt)
         other = copy.copy(self._untemplated if prompt.is_untemplated else self)
         other.settings = self.settings.model_copy(update={"sampling": sampling})
         if prompt.ends_at_newline:
@@ -165,15 +162,12 @@ class Dialogue:
         self.cut_tokens = 0  # of the last message
         self._asked = Message("")
 
-    def copy(self) -> Self:
-        """Copies the conversation. The copy shares the cache."""
+    def copy(self, new_cache: Callable[[], Cache]) -> Self:
+        """Copies the conversation. The copy shares the cache, if there is one."""
         other = copy.copy(self)
         other.conversation = self.conversation.copy()
+        other._new_cache = new_cache
         return other
-
-    def change_cache(self, new_cache: Callable[[], Cache]) -> None:
-        self._new_cache = new_cache
-        self.cache = None
 
     def ask(self, message: Message, rules: TurnRules, named: str = "The message") -> Context:
         self.cut_tokens = 0

@@ -3,7 +3,6 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 from harness.cache import UNBOUNDED
 from harness.cache.kept_ranges import kept_ranges
@@ -11,6 +10,7 @@ from harness.cache.kv_cache import Cache
 from harness.drivers.base import Driver, Request, RunHooks, Script
 from harness.drivers.dialogue import Decoding, Dialogue, TurnRules
 from harness.drivers.needles import sized
+from harness.drivers.turns import Conversations
 from harness.engine.draws import random_stream
 from harness.engine.jobs import Generation
 from harness.errors import InputError
@@ -19,7 +19,6 @@ from harness.records import FinishReason, Message, Prompt, TokenColumns, TurnRec
 from harness.settings import ResolvedSettings
 from harness.templates.conversation import Context
 from harness.templates.encoding import Encoder
-from harness.templates.selection import require_carried
 from harness.templates.template import Template
 
 
@@ -31,19 +30,17 @@ class GenerateDriver(Driver):
         self.template = template
         self._encoder = Encoder(checkpoint.tokenizer, checkpoint.is_encoder_decoder)
         self._rules = TurnRules(settings, checkpoint, template, self._encoder)
-        continuous = settings.prompts.conversation == "continuous"
         if settings.prompts.benchmark == "needles":
             prompts = [sized(prompt, self._rules, checkpoint.tokenizer) for prompt in prompts]
-        if template.name == "raw":
-            prompts = list(map(_with_parted_examples, prompts))
-        self._groups = [prompts] if continuous else [[prompt] for prompt in prompts]
+        self._conversations = Conversations(settings, prompts, template)
+        self._groups = self._conversations.groups
         # The questions on one context run one after another, so that the prefix cache encodes it once.
         self._by_context: dict[object, list[int]] = defaultdict(list)
         for number, group in enumerate(self._groups):
             self._by_context[_context_of(group[0]) or number].append(number)
-        self.conversation_count = len(self._groups) * settings.sampling.samples
-        self.turn_count = sum(len(prompt.turns) for prompt in prompts) * settings.sampling.samples
-        self._require_openings(prompts, continuous)
+        self.conversation_count = self._conversations.count
+        self.turn_count = self._conversations.turn_count
+        self._rehearse_history()
         if self.turn_count > self.conversation_count:
             self._rehearse_second_turn()
 
@@ -90,19 +87,9 @@ class GenerateDriver(Driver):
         # An encoder's input counts towards no limit of the answer.
         return longest if self._encoder.for_encoder else min(longest, context, sampling.max_length or UNBOUNDED)
 
-    def _require_openings(self, prompts: Sequence[Prompt], continuous: bool) -> None:
-        """Refuses a file's system messages and histories where they could not reach the model."""
-        systems = {prompt.system for prompt in prompts} if self._settings.template.system is None else set()
-        leave_out = "Leave the file's system messages out by template.system=''"
-        if continuous and len(systems) > 1:
-            raise InputError(f"The prompts' system messages differ, and one conversation has one. {leave_out}.")
-        system = next(filter(None, systems), None)
-        if system:
-            require_carried(self.template, system, f"{leave_out},")
-        recorded = next((prompt for prompt in prompts if prompt.history), None)
+    def _rehearse_history(self) -> None:
+        recorded = next((prompt for group in self._groups for prompt in group if prompt.history), None)
         if recorded:
-            if continuous:
-                raise InputError(f"The prompt {recorded.id} has a history of its own. Use separate conversations.")
             self._rules.new_conversation(recorded.history, recorded.system).ask(recorded.turns[0])
 
     def _rehearse_second_turn(self) -> None:
@@ -118,19 +105,19 @@ class GenerateDriver(Driver):
         Journalled turns are taken from their tokens, without the model, and the rest are generated.
         """
         on_overflow = self._settings.runner.on_overflow
-        group, sample = divmod(index, self._settings.sampling.samples)
-        turns = [(prompt, turn) for prompt in self._groups[group] for turn in range(len(prompt.turns))]
-        first = self._groups[group][0]
+        requests = self._conversations.requests(index)
+        first = requests[0].prompt
         dialogue = self._dialogue(first, hooks.new_cache)
         shares_context = _context_of(first) is not None and len(self._by_context[_context_of(first)]) > 1
         ended: FinishReason | None = None  # why the rest of the conversation cannot be answered
         fed_earlier = 0
-        for (prompt, turn), stored in itertools.zip_longest(turns, hooks.journalled.get(index, ())):
-            message = prompt.turns[turn]
+        for request, stored in itertools.zip_longest(requests, hooks.journalled.get(index, ())):
+            prompt = request.prompt
+            message = request.message
             rules = self._rules.for_prompt(prompt)
             context = dialogue.ask(message, rules, f"The prompt {prompt.id}")
             fed_earlier = min(fed_earlier, context.kept_tokens)
-            random = random_stream(self._settings.seed, prompt.id, turn, sample, hooks.draws)
+            random = random_stream(self._settings.seed, *request.key, hooks.draws)
             job = dialogue.answer(context, rules, random, Decoding() if stored else hooks.decoding, ended)
 
             if stored:
@@ -138,25 +125,19 @@ class GenerateDriver(Driver):
             else:
                 if hooks.show_prompt and not job.finish_reason:
                     added = self._encoder.as_text(context.ids[context.kept_tokens :])
-                    hooks.show_prompt(f"Prompt {prompt.id}, turn {turn}", added, context.kept_tokens)
+                    hooks.show_prompt(f"Prompt {prompt.id}, turn {request.turn}", added, context.kept_tokens)
                 finished = yield Request(
                     job, message.whole, job.limit.length - len(context.ids), fed_earlier, shares_context
                 )
                 fed_earlier = 0
 
             assert job.finish_reason is not None
-            is_last = (prompt, turn) == turns[-1] or job.finish_reason in ("overflow", "error")
+            is_last = request.is_last or job.finish_reason in ("overflow", "error")
             held = kept_ranges(job.cache) if is_last and not stored else ()
             dialogue.close(job)
             if not stored:
                 hooks.record(
-                    TurnRecord(
-                        conversation=index,
-                        prompt_id=prompt.id,
-                        turn=turn,
-                        sample_index=sample,
-                        category=prompt.category,
-                        prompt=message.whole,
+                    request.recorder(rules.settings.sampling)(
                         response=job.response,
                         response_ids=job.response_ids,
                         finish_reason=job.finish_reason,
@@ -167,12 +148,7 @@ class GenerateDriver(Driver):
                         shared_batch=hooks.shared_batch,
                         measures=finished.measures,
                         tokens=TokenColumns.of(finished.tokens),
-                        meta=dict(prompt.meta),
                         held=held,
-                        numeric_id=prompt.numeric_id,
-                        references=prompt.references[turn] if prompt.references else (),
-                        temperature=float(rules.settings.sampling.temperature),
-                        answer_prefix=message.answer_prefix,
                         span=dialogue.prompts[-1],
                         cut_tokens=dialogue.cut_tokens,
                         parsed=job.parts,
@@ -202,17 +178,6 @@ def _context_of(prompt: Prompt) -> str | None:
 
 def _no_cache() -> Cache:
     raise NotImplementedError("a prompt that is only shown needs no cache")
-
-
-def _with_parted_examples(prompt: Prompt) -> Prompt:
-    """Puts a space before each worked answer and a blank line after it, since the raw template parts nothing."""
-    if not prompt.shots:
-        return prompt
-    examples = tuple(
-        (asked, f"{answer}\n\n" if asked.whole[-1].isspace() or answer[0].isspace() else f" {answer}\n\n")
-        for asked, answer in prompt.history[: prompt.shots]
-    )
-    return replace(prompt, history=examples + prompt.history[prompt.shots :])
 
 
 def _retrace(job: Generation, context: Context, stored: TurnRecord) -> int:

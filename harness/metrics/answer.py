@@ -26,6 +26,7 @@ class Answer:
     # The texts of the other samples and what was extracted from them, in the order of `other_samples`.
     other_responses: Sequence[str] = ()
     other_extracted_answers: Sequence[str | None] = ()
+    response_tokens: int | None = None  # a server's count, since it gives no `response_ids`
 
     @property
     def reference(self) -> str | None:

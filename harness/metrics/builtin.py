@@ -45,6 +45,7 @@ class BuiltIn:
     kind: Kind
     needs_references: bool = False
     needs_samples: bool = False  # it has a value only where sampling.samples is above 1
+    needs_token_ids: bool = False  # so a server's answers have no value
     counts_tokens: bool = False  # so it does not compare between models whose tokenizers differ
     added_later: bool = False  # so a user's metric may have its name, and then takes its place
     # Gives what `measure` gives, for all of a run's answers at once.
@@ -52,7 +53,7 @@ class BuiltIn:
 
 
 def length(answer: Answer) -> int:
-    return len(answer.response_ids)
+    return len(answer.response_ids) if answer.response_tokens is None else answer.response_tokens
 
 
 def is_truncated(answer: Answer) -> bool:
@@ -171,11 +172,18 @@ BUILT_IN = {
     "rouge_l": BuiltIn(rouge_l, Kind(0, 1, decimals=3), needs_references=True, added_later=True),
     "length": BuiltIn(length, Kind(low=0, decimals=1), counts_tokens=True),
     "truncated": BuiltIn(is_truncated, Kind(0, 1, is_share=True, lowest_first=True), counts_tokens=True),
-    "repetition": BuiltIn(repetition, Kind(0, 1, lowest_first=True, decimals=3), counts_tokens=True),
-    "diversity": BuiltIn(
-        diversity, Kind(0, 1, decimals=3), needs_samples=True, counts_tokens=True, measure_all=diversities
+    "repetition": BuiltIn(
+        repetition, Kind(0, 1, lowest_first=True, decimals=3), needs_token_ids=True, counts_tokens=True
     ),
-    "mean_logprob": BuiltIn(mean_logprob, Kind(high=0, decimals=3), counts_tokens=True),
+    "diversity": BuiltIn(
+        diversity,
+        Kind(0, 1, decimals=3),
+        needs_samples=True,
+        needs_token_ids=True,
+        counts_tokens=True,
+        measure_all=diversities,
+    ),
+    "mean_logprob": BuiltIn(mean_logprob, Kind(high=0, decimals=3), needs_token_ids=True, counts_tokens=True),
 }
 
 

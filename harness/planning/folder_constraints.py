@@ -8,7 +8,6 @@ from typing import Any
 
 from harness.cache import Strategy
 from harness.errors import InputError
-from harness.models.sources import full_name
 from harness.planning.plugin_code import require_saved_strategy
 from harness.planning.run_ids import token_identity
 from harness.settings import Settings, dotted
@@ -66,9 +65,15 @@ class FolderConstraints:
 
     def applied(self, settings: Settings) -> Settings:
         """Fills in the commits, dtype, template and date that the folder's first runs resolved."""
-        asked = dotted(settings.as_tree()) | {"model.name": full_name(settings.model.name)}
-        asked["model.adapters"] = list(map(full_name, settings.model.adapters))
+        asked = dotted(settings.as_tree())
+        if settings.model.server is None:
+            from harness.models.sources import full_name  # it needs transformers
+
+            asked["model.name"] = full_name(settings.model.name)
+            asked["model.adapters"] = list(map(full_name, settings.model.adapters))
         for keys, deciding in _RESOLVED.items():
+            if settings.model.server is not None and keys != ("template.date",):
+                continue  # a local model of the same name has settled these
             values = self._resolved.get((keys, *(_frozen(asked[key]) for key in deciding)), {})
             group = keys[0].partition(".")[0]
             if group != "template" or settings.task.answers_prompts:

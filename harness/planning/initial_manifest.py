@@ -2,12 +2,8 @@
 
 from typing import Any
 
-from harness.cache import UNBOUNDED
 from harness.cache.registry import source_sha256
-from harness.device.hardware import describe_hardware
-from harness.engine.draws import default_draws
 from harness.files.text import text_sha256
-from harness.models.positions import PositionScheme
 from harness.planning.planner import PlannedRun
 from harness.records import DrawKind
 from harness.settings.applicability import applicable
@@ -21,7 +17,6 @@ def initial_manifest(run: PlannedRun, index: int) -> Manifest:
     """Gives the manifest of a run that has yet to start."""
     model = run.settings.model
     template = run.driver.template
-    context = PositionScheme.of(run.checkpoint.config).context
     rerun_of = None
     if run.origin is not None:
         rerun_of = RerunOf(run_id=run.origin.run_id, journal_sha256=journal_sha256(run.origin.path))
@@ -33,10 +28,10 @@ def initial_manifest(run: PlannedRun, index: int) -> Manifest:
         model_sha256=model.sha256,
         template=template.name,
         cache=str(run.settings.cache.name),
-        dtype=model.dtype,
-        device=model.device,
+        dtype=run.model.dtype,
+        device=run.model.device,
         draws=draws_for(run),
-        trained_context=context if context < UNBOUNDED else None,
+        trained_context=run.model.trained_context,
         planned_turns=run.driver.turn_count,
         prompts_sha256=run.prompts_sha256,
         template_sha256=template.source and text_sha256(template.source),
@@ -46,7 +41,7 @@ def initial_manifest(run: PlannedRun, index: int) -> Manifest:
         resolved_from=dict(run.resolved_from),
         rerun_of=rerun_of,
         versions=versions(),
-        hardware=describe_hardware(model.device),
+        hardware=run.model.hardware(),
     )
 
 
@@ -55,9 +50,10 @@ def draws_for(run: PlannedRun) -> DrawKind:
 
     A rerun draws its random numbers as its saved run did, on any device.
     """
-    if run.origin is not None and run.origin.manifest.started is not None:
-        return run.origin.manifest.draws
-    return default_draws(run.settings.model.device)
+    origin = run.origin
+    if origin is not None and origin.manifest.started is not None and origin.abilities == run.settings.model.abilities:
+        return origin.manifest.draws
+    return run.model.draws
 
 
 def saved_config(run: PlannedRun) -> dict[str, Any]:

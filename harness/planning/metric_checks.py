@@ -10,7 +10,7 @@ from harness.metrics.marks import is_markable
 from harness.metrics.requested import ACCURACY, BUILT_IN_NAMES, RequestedMetric, load_metrics
 from harness.metrics.samples import is_sample_metric, sample_metric_names
 from harness.planning.cells import Cell
-from harness.results.columns import SUMMARY_COLUMNS, Column
+from harness.results.columns import ENGINE_COLUMNS, SUMMARY_COLUMNS, Column
 from harness.results.metrics.user_metrics import require_free_names
 from harness.settings import Settings
 from harness.tasks import TASKS
@@ -53,7 +53,9 @@ def require_objective(sweep: Sweep, cells: Sequence[Cell], metrics: Sequence[Req
 
 
 def _require_column(column: Column, settings: Settings) -> None:
-    if column.is_per_batch and settings.runner.batch_size == "auto":
+    if not settings.model.abilities.has_logits and column.name in ENGINE_COLUMNS:
+        raise InputError(f"objective={column.name} would have no value: a server does not tell it.")
+    if column.is_per_batch and settings.runner.batch_size == "auto" and settings.model.server is None:
         raise InputError(f"objective={column.name} needs each run measured alone. Give runner.batch_size a number.")
     if column.needs and not column.needs(settings.task):
         tasks = [kind for kind, task in TASKS.items() if column.needs(task.model_construct())]
@@ -74,6 +76,8 @@ def _why_lacking(name: str | None, cell: Cell) -> str | None:
             return "it needs sampling.samples above 1, and k must be that number or a power of two below it"
         name = ACCURACY
     metric = BUILT_IN.get(name)
+    if metric and metric.needs_token_ids and not cell.settings.model.abilities.has_tokenizer:
+        return "it needs the answers' tokens, and a server gives only their text"
     if metric and metric.needs_samples and cell.settings.sampling.samples == 1:
         return "it needs sampling.samples above 1"
     if name != ACCURACY and not (metric and metric.needs_references):

@@ -5,12 +5,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from harness.config.compose import Sweep
-from harness.device.hardware import describe_hardware
 from harness.errors import InputError
 from harness.planning.cells import Cell
 from harness.planning.planner import Plan, PlannedRun
 from harness.planning.plugin_code import running_targets
-from harness.planning.resolution import unread_warnings
+from harness.planning.unread_keys import unread_warnings
 from harness.settings import dotted
 from harness.settings.keys import BEAMS_ONLY, DEFAULTS, SAMPLING_ONLY
 from harness.settings.sampling import MT_BENCH, MT_BENCH_OTHERWISE, MT_BENCH_TEMPERATURES
@@ -105,7 +104,7 @@ def _prompt_warnings(cells: Sequence[Cell]) -> Iterator[str]:
 
 
 def _special_token_warning(run: PlannedRun) -> Iterator[str]:
-    tokens = [token.content for token in run.checkpoint.tokenizer.added_tokens_decoder.values() if token.special]
+    tokens = run.model.control_tokens()
     special = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
     found: dict[str, list[str]] = {}
     for prompt in run.prompts:
@@ -127,7 +126,9 @@ def _special_token_warning(run: PlannedRun) -> Iterator[str]:
 def environment_notices(plan: Plan) -> Iterator[str]:
     for run in plan.runs:
         if run.origin is not None:
-            here = versions() | describe_hardware(run.settings.model.device)
-            changes = environment_changes(run.origin.manifest.processes[0].environment, here)
+            before = run.origin.manifest.processes[0].environment
+            # What only a server can tell is not known yet.
+            here = before | versions() | run.model.hardware()
+            changes = environment_changes(before, here)
             if changes:
                 yield f"Since the runs were saved: {'; '.join(changes)}."

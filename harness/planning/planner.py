@@ -1,22 +1,18 @@
 """Resolves each cell of a sweep into a run, and refuses what cannot work, before any weights load."""
 
-import pkgutil
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from harness.device.hardware import has_device
-from harness.drivers.base import Driver
+from harness.drivers.turns import TaskDriver
 from harness.errors import InputError
 from harness.files.text import text_sha256
-from harness.models.checkpoint import Checkpoint, open_checkpoint
 from harness.planning.cells import Cell
 from harness.planning.folder_constraints import FolderConstraints
-from harness.planning.model_checks import check_added_tokens
-from harness.planning.resolution import with_model, with_schedule, with_template
+from harness.planning.open_model import OpenModel, open_model
 from harness.planning.run_ids import token_identity, variant_id
 from harness.records import Prompt
 from harness.settings import ResolvedSettings, Settings, dotted
@@ -24,9 +20,13 @@ from harness.settings.applicability import effective_settings
 from harness.settings.keys import VARIANT_KEYS
 from harness.store.new_run import prompts_as_jsonl
 from harness.store.saved_run import SavedRun
-from harness.templates.plain import PLAIN_TEMPLATES
 from harness.user_code import Code
 from harness.wording import Note
+
+if TYPE_CHECKING:
+    from harness.drivers.base import Driver
+    from harness.models.checkpoint import Checkpoint
+    from harness.planning.local_model import LocalModel
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,16 +35,30 @@ class PlannedRun:
     settings: ResolvedSettings
     effective: Mapping[str, Any]  # those of its dotted keys that take effect
     resolved_from: Mapping[str, Any]  # what was asked for, where that differs
-    checkpoint: Checkpoint
+    model: OpenModel
     prompts: Sequence[Prompt]
     prompts_sha256: str
-    driver: Driver
+    driver: TaskDriver
     origin: SavedRun | None  # the saved run that it repeats
     code: Mapping[str, Code]  # of its plug-ins, by their keys
 
-    def is_same_variant(self, saved: SavedRun) -> bool:
-        """Tells whether a saved run with the same tokens also has the same batch size, device and so on."""
+    @property
+    def checkpoint(self) -> "Checkpoint":
+        """Only a run on the engine has this, and an `engine_driver`."""
+        return cast("LocalModel", self.model).checkpoint
+
+    @property
+    def engine_driver(self) -> "Driver":
+        return cast("Driver", self.driver)
+
+    def is_same_variant(self, saved: SavedRun, has_rivals: bool = False) -> bool:
+        """Tells whether a saved run with the same tokens also has the same batch size, device and so on.
+
+        `has_rivals` says that the folder holds other runs with those tokens.
+        """
         moved = set()
+        if self.origin is not None and self.origin.path.resolve() == saved.path.resolve() and not has_rivals:
+            moved.add("model.url")  # it is being resumed, and its server has another address now
         if self.settings.model.sha256 and not Path(saved.manifest.model).exists():
             moved.add("model.name")
         if any(Path(name).is_absolute() and not Path(name).exists() for name in saved.settings["model.adapters"]):
@@ -88,7 +102,7 @@ class Planner:
     def __init__(self, note: Note, runs_here: bool = True) -> None:
         self._note = note
         self._runs_here = runs_here
-        self._checkpoint = cache(partial(open_checkpoint, runs_here=runs_here))
+        self._model = cache(partial(open_model, runs_here=runs_here))
 
     def plan(self, cells: Sequence[Cell], saved: Sequence[SavedRun]) -> Plan:
         constraints = FolderConstraints(saved)
@@ -119,7 +133,7 @@ class Planner:
         if run.code:  # an earlier release left the code out of its ids
             without_code = token_identity(run.effective, run.prompts_sha256, run.driver.template.source)
             alike = alike + constraints.alike(without_code)
-        same = next(filter(run.is_same_variant, alike), None)
+        same = next((saved for saved in alike if run.is_same_variant(saved, len(alike) > 1)), None)
         if same:
             return str(same.run_id)
         constraints.require_same_content(run.effective)
@@ -134,7 +148,11 @@ class Planner:
 
     def _on_this_machine(self, cell: Cell) -> Settings:
         model = cell.settings.model
-        if not (cell.device_was_auto and self._runs_here) or has_device(model.device):
+        if not (cell.device_was_auto and self._runs_here) or model.server is not None:
+            return cell.settings
+        from harness.device.hardware import has_device  # it needs torch
+
+        if has_device(model.device):
             return cell.settings
         self._note(f"Warning: the saved runs used {model.device}, which this machine lacks.")
         return cell.settings.model_copy(update={"model": model.model_copy(update={"device": "auto"})})
@@ -142,15 +160,8 @@ class Planner:
     def _resolve(self, cell: Cell, constraints: FolderConstraints, prompts_sha256: str) -> PlannedRun:
         given = self._on_this_machine(cell)
         constrained = constraints.applied(given)
-        checkpoint = self._checkpoint(constrained.model)
-        settings = with_model(constrained, checkpoint, self._note, self._runs_here)
-        settings = with_schedule(settings, cell.prompts, self._note)
-        if settings.task.answers_prompts:
-            check_added_tokens(checkpoint, cell.prompts)
-        template = PLAIN_TEMPLATES["raw"]
-        if "template" not in settings.task.unused_keys:
-            settings, template = with_template(settings, checkpoint, self._note, cell.template_source)
-        driver: Driver = pkgutil.resolve_name(settings.task.driver())(settings, checkpoint, cell.prompts, template)
+        model = self._model(constrained.model)
+        settings, driver = model.resolve(constrained, cell.prompts, cell.template_source, self._note)
         settings = _with_absolute_paths(settings)
 
         effective = effective_settings(settings)
@@ -158,11 +169,11 @@ class Planner:
         resolved = dotted(settings.as_tree())
         code_hashes = {key: code.sha256 for key, code in cell.code.items()}
         return PlannedRun(
-            run_id=token_identity(effective, prompts_sha256, template.source, code_hashes),
+            run_id=token_identity(effective, prompts_sha256, driver.template.source, code_hashes),
             settings=settings,
             effective=effective,
             resolved_from={key: asked.get(key) for key, value in resolved.items() if asked.get(key) != value},
-            checkpoint=checkpoint,
+            model=model,
             prompts=cell.prompts,
             prompts_sha256=prompts_sha256,
             driver=driver,

@@ -1,6 +1,6 @@
 """Fills in what the settings leave to the model: its sampling defaults and its template."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from harness.device.hardware import unusable_gpus
 from harness.errors import InputError
@@ -9,7 +9,6 @@ from harness.models.generation_config import sampling_values
 from harness.planning.model_checks import check_fit
 from harness.records import Prompt
 from harness.settings import ResolvedSettings, SamplingSettings, Settings
-from harness.settings.keys import BEAMS_ONLY, SAMPLING_ONLY
 from harness.settings.validation import validated
 from harness.templates.selection import choose_template
 from harness.templates.template import Template
@@ -57,18 +56,6 @@ def with_schedule(settings: ResolvedSettings, prompts: Sequence[Prompt], note: N
         if lacking:
             note(f"Warning: {lacking:,} of {len(prompts):,} prompts have no context, and are compressed at their end.")
     return settings.model_copy(update={"cache": cache.model_copy(update={"schedule": schedule})})
-
-
-def unread_warnings(keys: Collection[str], generates: bool = True) -> Iterator[str]:
-    """Warns of keys that the user set and that nothing reads."""
-    for group, cause, advice in (
-        (SAMPLING_ONLY, "nothing is sampled", " To sample, set sampling.temperature above 0."),
-        (BEAMS_ONLY, "there is no beam search", " To search, set sampling.num_beams above 1."),
-    ):
-        unread = sorted(key for key in keys if key in group)
-        if unread:
-            warning = f"Warning: {' and '.join(unread)} cannot change these results, since {cause}."
-            yield warning + advice if generates else warning
 
 
 def _unapplied(settings: Settings, checkpoint: Checkpoint) -> Iterator[str]:

@@ -219,7 +219,7 @@ def _recalled(rows: pd.DataFrame) -> str:
 
 def _one_run(results: Results) -> str:
     (row,) = results.summary.to_dict("records")
-    memory = f"in a cache of up to {megabytes(row['cache_bytes'])} MB"
+    memory = "" if pd.isna(row["cache_bytes"]) else f"in a cache of up to {megabytes(row['cache_bytes'])} MB"
     if row["scored_tokens"]:
         quality = (
             "no finite perplexity"
@@ -230,7 +230,9 @@ def _one_run(results: Results) -> str:
     speed = row["decode_tokens_per_s"]
     pace = "" if pd.isna(speed) else f", at {significant(speed)} tokens a second for each conversation"
     answers = counted(row["turns"], "answer")
-    sentence = f"{row['model']} gave {answers} of {row['response_tokens']:,} tokens in all{pace}, {memory}."
+    tokens = "" if pd.isna(row["response_tokens"]) else f" of {row['response_tokens']:,} tokens in all"
+    sentence = f"{row['model']} gave {answers}{tokens}{pace}"
+    sentence += f", {memory}." if memory else "."
     name = results.main_metric
     if name is None:
         return sentence
@@ -241,6 +243,8 @@ def _one_run(results: Results) -> str:
 def _spread(results: Results) -> str:
     scored = results.summary.dropna(subset="perplexity")
     rows = (scored if len(scored) > 1 else results.summary).dropna(subset="mean_nll").sort_values("mean_nll")
+    if len(rows) < 2 and not all(run.abilities.has_logits for run in results.runs):
+        return f"These {len(results.summary)} runs have no metric to rank them by. Add references, a metric or a judge."
     if len(rows) < 2:
         return f"Fewer than two of the {len(results.summary)} runs have a finite loss, so there is nothing to compare."
     ends = rows.iloc[[0, -1]].to_dict("records")

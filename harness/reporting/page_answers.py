@@ -79,7 +79,8 @@ def _answers(metrics: RunMetrics, main_metric: str | None, labels: Mapping[str, 
 def _facts(run: SavedRun, turn: TurnRecord, extracted: str | None) -> list[str]:
     if run.task.marks_answers and turn.is_answered:
         return [] if run.task.mark(turn) else [f"it was {run.task.right_answer(turn)}"]
-    facts = [counted(len(turn.response_ids), "token"), str(turn.finish_reason)]
+    facts = [] if turn.response_length is None else [counted(turn.response_length, "token")]
+    facts.append(str(turn.finish_reason))
     if extracted is not None and len(extracted) <= _LONGEST_EXTRACTED:
         facts.append(f"taken as {extracted}")
     return facts

@@ -22,11 +22,15 @@ def run_caveats(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterator
         )
     yield from _unlike_schedules(runs)
     yield from _cut_prompts(runs)
-    yield from _unlike_tokens(runs)
-    yield from _unlike_batches([run for run in runs if not run.task.measures_speed])
-    yield from _unlike_back_ends(runs)
-    yield from _unlike_compute_paths(runs)
-    yield from _unlike_machines(runs)
+    local = [run for run in runs if run.abilities.has_cache]
+    served = [run for run in runs if not run.abilities.has_cache and run.turns]
+    yield from _unlike_tokens(local)
+    yield from _unlike_batches([run for run in local if not run.task.measures_speed])
+    yield from _unlike_back_ends(local)
+    yield from _unlike_compute_paths(local)
+    yield from _unlike_machines(local)
+    yield from _unlike_machines(served)
+    yield from _served_times(served, bool(local))
     yield from _unsteady_peaks(runs)
 
 
@@ -39,7 +43,7 @@ def _of_the_cache(run: SavedRun) -> Iterator[str]:
     budget = run.settings.get("cache.budget")
     if budget is None and not run.settings.get("cache.ratio"):
         return
-    most = max((turn.measures.cache_tokens for turn in run.turns), default=0)
+    most = max((turn.measures.cache_tokens or 0 for turn in run.turns), default=0)
     if run.is_done and not run.task.measures_speed and not any(turn.measures.evicted_tokens for turn in run.turns):
         advice = "Raise cache.ratio, or use longer input."
         if budget is not None:
@@ -96,7 +100,7 @@ def _of_the_turns(run: SavedRun) -> Iterator[str]:
     past_context = sum(turn.past_context for turn in turns)
     if past_context:
         yield f"{past_context} of {len(turns)} turns ran past the trained context."
-    guarded = sum(turn.measures.guarded_tokens for turn in turns)
+    guarded = sum(turn.measures.guarded_tokens or 0 for turn in turns)
     if guarded:
         yield (
             f"the logits of {guarded} tokens held NaN or infinity (see guarded_tokens). "
@@ -214,12 +218,22 @@ def _unlike_machines(runs: Sequence[SavedRun]) -> Iterator[str]:
         if name not in ("gpu", "platform", "memory_bytes") and len({values.get(name) for values in environments}) > 1
     ]
     # A sweep over the CPU and a GPU differs in this on purpose.
-    if len({values["gpu"] for values in environments} - {None}) > 1:
+    if len({values.get("gpu") for values in environments} - {None}) > 1:
         differing.append("gpu")
     if differing:
         yield f"These turns were not all run alike: they differ in {', '.join(differing)}. Their times may not compare."
     if any(process.workers_on_machine > 1 for process in processes):
         yield "Workers shared a machine, so a run's times depend on what ran beside it."
+
+
+def _served_times(served: Sequence[SavedRun], has_local: bool) -> Iterator[str]:
+    if served and has_local:
+        yield "A server's times include the network and its queue, so they do not compare with a local model's."
+    if len(served) > 1 and any(run.used_prefix_cache for run in served):
+        yield (
+            "The server took parts of prompts from its own cache (see shared_prefill_tokens), so a later run's "
+            "first-token times may be shorter for that reason alone."
+        )
 
 
 def _unsteady_peaks(runs: Sequence[SavedRun]) -> Iterator[str]:

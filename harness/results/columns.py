@@ -72,10 +72,10 @@ TURN_COLUMNS = (
     _of_turn("temperature", "float64"),
     _of_turn("response_ids", "object"),
     _of_turn("finish_reason", "str"),
-    _of_turn("context_tokens", "int64"),
+    Column("context_tokens", "int64", attrgetter("context_length")),
     _measure("prefill_tokens", "int64"),
     _measure("shared_prefill_tokens", "int64"),
-    Column("response_tokens", "int64", lambda turn: len(turn.response_ids)),
+    Column("response_tokens", "int64", attrgetter("response_length")),
     Column("reasoning_tokens", "Int64", attrgetter("parts.reasoning_tokens")),
     _measure("ttft_s", "float64"),
     _measure("latency_s", "float64"),
@@ -116,8 +116,9 @@ def _overflow_turns(run: SavedRun) -> int:
     return sum(turn.finish_reason == "overflow" for turn in run.turns)
 
 
-def _response_tokens(run: SavedRun) -> int:
-    return sum(len(turn.response_ids) for turn in run.turns)
+def _response_tokens(run: SavedRun) -> int | None:
+    counts = [turn.response_length for turn in run.turns]
+    return None if None in counts else sum(filter(None, counts))
 
 
 def _reasoning_tokens(run: SavedRun) -> int | None:
@@ -131,22 +132,39 @@ def _scored_tokens(run: SavedRun) -> int:
 
 def _decode_speed(run: SavedRun) -> float | None:
     """Gives the decoded tokens a second. A turn's first token is left out, since its time is that of the prefill."""
+    if not run.abilities.has_tokenizer:
+        return _streamed_speed(run)
     steps = [turn.tokens.step_s[1:] for turn in run.turns]
     if run.task.scores_text or not any(steps):
         return None
     return sum(map(len, steps)) / sum(map(sum, steps))
 
 
+def _streamed_speed(run: SavedRun) -> float | None:
+    """Gives the same from the turns' own rates, each weighted by its time."""
+    timed = [turn.measures for turn in run.turns if turn.measures.decode_tokens_per_s]
+    seconds = [(measures.latency_s or 0) - (measures.ttft_s or 0) for measures in timed]
+    rates = [measures.decode_tokens_per_s or 0 for measures in timed]
+    return float(np.average(rates, weights=seconds)) if sum(seconds) else None
+
+
 def _throughput(run: SavedRun) -> float | None:
     if run.task.scores_text or run.shared_batches or not run.step_seconds:
         return None
-    return _response_tokens(run) / run.step_seconds
+    tokens = _response_tokens(run)
+    return None if tokens is None else tokens / run.step_seconds
 
 
-def _evicted_tokens(run: SavedRun) -> int:
+def _guarded_tokens(run: SavedRun) -> int | None:
+    return sum(_measured(run, "guarded_tokens")) if run.abilities.has_logits else None
+
+
+def _evicted_tokens(run: SavedRun) -> int | None:
+    if not run.abilities.has_cache:
+        return None
     by_conversation: dict[int, int] = defaultdict(int)
     for turn in run.turns:
-        by_conversation[turn.conversation] = max(by_conversation[turn.conversation], turn.measures.evicted_tokens)
+        by_conversation[turn.conversation] = max(by_conversation[turn.conversation], turn.measures.evicted_tokens or 0)
     return sum(by_conversation.values())
 
 
@@ -205,12 +223,17 @@ SUMMARY_COLUMNS = (
     _bytes("allocated_cache_bytes", value=_largest("allocated_cache_bytes")),
     _bytes("peak_memory_bytes", value=_largest("peak_memory_bytes"), heading="peak, MB", is_per_batch=True),
     _count("evicted_tokens", value=_evicted_tokens, heading="evicted tokens"),
-    _count("guarded_tokens", value=lambda run: sum(_measured(run, "guarded_tokens"))),
+    _count("guarded_tokens", value=_guarded_tokens),
     Column("mean_nll", "float64", _mean_nll, "mean NLL", "{:.3f}".format),
     Column("perplexity", "float64", _perplexity, "perplexity", "{:,.3f}".format, needs=_scores_text),
     _of_manifest("error"),
 )
 
+# The summary's figures that a server does not tell.
+ENGINE_COLUMNS = frozenset(
+    {"mean_nll", "perplexity", "evicted_tokens", "guarded_tokens"}
+    | {column.name for column in SUMMARY_COLUMNS if column.name.endswith("_bytes")}
+)
 FIXED_NAMES = frozenset(
     {*LABEL_COLUMNS, *(column.name for column in (*TURN_COLUMNS, *SUMMARY_COLUMNS)), "correct", "seed"}
 )

@@ -55,7 +55,7 @@ def _figures(trials: Sequence[TurnRecord], rows: int) -> Row:
     tokens = len(trials[0].tokens)
     throughput = rows * tokens / (ttft_s + (tokens - 1) * token_s)
     row: Row = {
-        "cache_bytes": max(trial.measures.cache_bytes for trial in trials),
+        "cache_bytes": max(trial.measures.cache_bytes or 0 for trial in trials),
         "peak_memory_bytes": statistics.median_high(trial.measures.peak_memory_bytes or 0 for trial in trials) or None,
     }
     for name, values in (("ttft_s", ttft_s), ("token_s", token_s), ("throughput_tokens_per_s", throughput)):

@@ -32,8 +32,14 @@ def labelled_table(
     for rows in rows_by_run:  # a run at a time, so that its turns stay in the CPU's cache for all the columns
         for column in columns:
             values[column.name] += column.values(rows)
-    series = {column.name: pd.Series(values.pop(column.name), dtype=column.dtype) for column in columns}
+    series = {column.name: _series(values.pop(column.name), column.dtype) for column in columns}
     return pd.concat([labels, pd.DataFrame(series)], axis=1)
+
+
+def _series(values: list[Any], dtype: str) -> "pd.Series[Any]":
+    """A count that a server does not tell stays empty, which takes pandas' other type of integer."""
+    series: pd.Series[Any] = pd.Series(values, dtype="Int64" if dtype == "int64" and None in values else dtype)
+    return series
 
 
 def turns_table(runs: Sequence[SavedRun], scored: Sequence[ScoredTurns]) -> pd.DataFrame:

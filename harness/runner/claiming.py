@@ -7,37 +7,17 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from harness.engine.loaded_model import ModelSlot
-from harness.errors import OUTPUT_LOST, InputError
 from harness.planning.cells import Cell
 from harness.planning.initial_manifest import initial_manifest, saved_config
 from harness.planning.planner import Plan, PlannedRun, Planner, is_finished
-from harness.runner.batch_size import LARGEST_GROUP, batch_groups, is_auto, rows_that_fit
-from harness.runner.group_runner import GroupRunner
-from harness.runner.interleaving import InterleavedRunner
+from harness.runner.batch_groups import LARGEST_GROUP, batch_groups
 from harness.runner.observer import Observer
+from harness.runner.providers import Providers
 from harness.runner.recorder import RunRecorder, Worker
-from harness.settings import ModelSettings
 from harness.store.layout import run_path
 from harness.store.locks import folder_lock, run_lock
 from harness.store.new_run import add_run
 from harness.store.saved_run import list_runs, open_run
-
-
-def refuse_at_load(plan: Plan, models: ModelSlot) -> None:
-    """Loads a sweep's only model, so that bad input which only its weights can show is refused before anything is
-    written.
-    """
-    runs = list(plan.unfinished())
-    if runs and len({run.settings.model for run in plan.runs}) == 1:
-        try:
-            model = models.get(runs[0].checkpoint)
-        except InputError:
-            raise
-        except Exception:
-            return  # the runs record it
-        for run in runs:
-            model.backend(run.settings.cache)
 
 
 def add_runs(out: Path, cells: Sequence[Cell], plan: Plan, planner: Planner) -> Plan:
@@ -62,16 +42,15 @@ def _groups(runs: Sequence[PlannedRun], most: int) -> list[list[PlannedRun]]:
 
 
 class SweepRunner:
-    def __init__(self, out: Path, plan: Plan, models: ModelSlot, observer: Observer, worker: Worker) -> None:
+    def __init__(self, out: Path, plan: Plan, providers: Providers, observer: Observer, worker: Worker) -> None:
         self._out = out
         self._plan = plan
-        self._models = models
+        self._providers = providers
         self._observer = observer
         self._worker = worker
         left = plan.unfinished()
         self._runs = list(left)
         self._turns = sum(left.values())
-        self._held: tuple[ModelSettings, GroupRunner] | None = None
         self._started = 0
 
     def run(self) -> None:
@@ -79,6 +58,13 @@ class SweepRunner:
         if not self._runs:
             return
         self._observer.planned(self._turns)
+        try:
+            self._run_groups()
+        finally:
+            for provider in self._providers.used_by(self._runs):
+                provider.end_plan()
+
+    def _run_groups(self) -> None:
         worker = self._worker
         groups = _groups(self._runs, math.ceil(len(self._runs) / worker.count))
         # Workers start far apart, so that few of them load each model, and then help with whatever is left.
@@ -119,33 +105,8 @@ class SweepRunner:
         return RunRecorder(run, saved, self._observer, self._worker)
 
     def _carry_out(self, recorders: Sequence[RunRecorder]) -> None:
-        if recorders[0].run.settings.task.measures_speed:
-            self._held = None
-            self._started += len(recorders)
-            InterleavedRunner(self._models, self._observer).run(recorders)
-            return
         first = self._started + 1
-        self._started = self._started + len(recorders)
+        self._started += len(recorders)
         which = f"Run {first}" if len(recorders) == 1 else f"Runs {first}-{self._started}"
-        try:
-            runner = self._group_runner(recorders[0].run)
-        except OUTPUT_LOST:
-            raise
-        except Exception as error:
-            for recorder in recorders:
-                recorder.fail(error)
-            return
-        runner.run(recorders, f"{which}/{len(self._runs)}: {recorders[0].run.settings.cache.name}")
-
-    def _group_runner(self, run: PlannedRun) -> GroupRunner:
-        settings = run.settings.model
-        if self._held is None or self._held[0] != settings:
-            self._held = None  # it holds the last model, which is freed before the next loads
-            model = self._models.get(run.checkpoint)
-            peers = [peer for peer in self._plan.runs if peer.settings.model == settings]
-            # A size that earlier runs had to keep to holds for those that join them.
-            earlier = (self._plan.saved[peer.run_id].manifest.batch_limit for peer in peers if is_auto(peer))
-            limit = min([rows_that_fit(model, peers, self._worker.on_machine), *filter(None, earlier)])
-            left = [peer for peer in self._runs if peer.settings.model == settings]
-            self._held = (settings, GroupRunner(model, left, limit, self._observer))
-        return self._held[1]
+        provider = self._providers.of(recorders[0].run.settings.model)
+        provider.run(recorders, self._plan, self._worker, f"{which}/{len(self._runs)}")

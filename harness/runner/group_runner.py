@@ -11,7 +11,8 @@ from harness.drivers.base import RunHooks
 from harness.engine.loaded_model import LoadedModel
 from harness.errors import OUTPUT_LOST
 from harness.planning.planner import PlannedRun
-from harness.runner.batch_size import batch_groups, is_auto
+from harness.runner.batch_groups import batch_groups, is_auto
+from harness.runner.engine_setup import engine_setup
 from harness.runner.observer import Observer
 from harness.runner.prefix_cache import PrefixCache
 from harness.runner.recorder import RunRecorder
@@ -77,7 +78,8 @@ class GroupRunner:
         first = recorders[0].run
         strategy = first.settings.cache
         backend = self._model.backend(strategy)
-        journals = {recorder: recorder.begin(self._model, self._limit(first)) for recorder in recorders}
+        limit = self._limit(first)
+        journals = {recorder: recorder.begin(engine_setup(self._model, recorder.run), limit) for recorder in recorders}
         unfinished = [recorder for recorder in recorders if recorder.is_open]
 
         scripts_by_run = []
@@ -91,13 +93,13 @@ class GroupRunner:
                 show_prompt=self._observer.prompted if recorder.run.settings.runner.verbose else None,
                 draws=recorder.manifest.draws,
             )
-            scripts_by_run.append(recorder.run.driver.scripts(hooks))
+            scripts_by_run.append(recorder.run.engine_driver.scripts(hooks))
         scripts_by_prompt = (list(itertools.chain(*scripts)) for scripts in zip(*scripts_by_run, strict=True))
 
         retention = _prefix_retention([recorder.run for recorder in recorders])
         prefix_cache = None
         if retention is not None:
-            prefix_cache = PrefixCache(first.driver.common_prefix(), partial(backend.new_cache, retention))
+            prefix_cache = PrefixCache(first.engine_driver.common_prefix(), partial(backend.new_cache, retention))
         engine = self._model.engine(strategy, first.settings.runner.chunk_size)
         Scheduler(engine, scripts_by_prompt, self._observer, first.settings.runner.stream, prefix_cache).run(rows)
 

@@ -12,6 +12,7 @@ from harness.drivers.speed import SpeedDriver
 from harness.engine.loaded_model import LoadedModel, ModelSlot
 from harness.errors import OUTPUT_LOST
 from harness.runner.batch_size import row_bytes
+from harness.runner.engine_setup import engine_setup
 from harness.runner.observer import Observer
 from harness.runner.recorder import RunRecorder
 from harness.runner.scheduler import Scheduler
@@ -112,7 +113,7 @@ class InterleavedRunner:
 
 
 def _begin(arm: _Arm, model: LoadedModel, interleaving: str) -> None:
-    journalled = arm.recorder.begin(model, arm.driver.rows, interleaving)
+    journalled = arm.recorder.begin(engine_setup(model, arm.recorder.run), arm.driver.rows, interleaving)
     arm.has_begun = True
     arm.done = set(journalled)
     arm.too_large = {turn.meta[LENGTH] for (turn,) in journalled.values() if turn.meta.get(MISFIT) == MEMORY}

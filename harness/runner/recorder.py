@@ -3,14 +3,10 @@
 import math
 import traceback
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
-import torch
-
-from harness.device.contention import ContentionMeter, foreign_gpu_bytes
-from harness.device.hardware import describe_hardware
-from harness.engine.loaded_model import LoadedModel
+from harness.device.contention import ContentionMeter
 from harness.planning.initial_manifest import draws_for, saved_config
 from harness.planning.planner import PlannedRun
 from harness.records import TurnRecord
@@ -34,45 +30,61 @@ class Worker:
     launch: str | None = None
 
 
+@dataclass(frozen=True)
+class Setup:
+    """How a provider runs a run."""
+
+    backend: str
+    attention: str | None = None
+    compute_path: str | None = None
+    weights_bytes: int | None = None
+    placement: dict[str, int] | None = None
+    versions: Mapping[str, str | None] = field(default_factory=dict)  # beside those of this process
+    foreign_gpu_bytes: Callable[[], int] = int
+    is_elsewhere: bool = False  # so the load on this process says nothing of the model's times
+
+
 class RunRecorder:
     def __init__(self, run: PlannedRun, saved: SavedRun, observer: Observer, worker: Worker) -> None:
         self.run = run
         self.manifest = saved.manifest
         self.is_open = True
+        self._saved = saved
         self._path = saved.path
         self._observer = observer
         self._worker = worker
         self._turn_count = 0
-        self._meter: ContentionMeter | None = None  # from the start of this process's attempt
-        self._devices: Sequence[torch.device] = ()
+        self._setup: Setup | None = None  # from the start of this process's attempt
+        self._meter: ContentionMeter | None = None
         self._unanswered_prompt: str | None = None  # the first for which no token could be chosen
         self._has_tokens = False
         self._has_finite_logits = False
 
-    def begin(
-        self, model: LoadedModel, batch_limit: int, interleaving: str | None = None
-    ) -> dict[int, list[TurnRecord]]:
+    @property
+    def had_turns(self) -> bool:
+        return self._saved.turn_count > 0
+
+    def begin(self, setup: Setup, batch_limit: int, interleaving: str | None = None) -> dict[int, list[TurnRecord]]:
         """Marks the run as running, and gives its journalled turns by conversation."""
         drop_torn_line(self._path)
         self._turn_count = 0
+        self.manifest.served_model = None
         journalled = defaultdict(list)
         for turn in read_journal(self._path).turns:
             journalled[turn.conversation].append(turn)
             self._count(turn)
 
         manifest = self.manifest
-        backend = model.backend(self.run.settings.cache)
-        manifest.backend = backend.name
-        manifest.attention = backend.kernel
-        manifest.compute_path = model.compute_path
-        manifest.weights_bytes = model.weights_bytes
-        manifest.placement = model.placement
+        manifest.backend = setup.backend
+        manifest.attention = setup.attention
+        manifest.compute_path = setup.compute_path
+        manifest.weights_bytes = setup.weights_bytes
+        manifest.placement = setup.placement
         manifest.batch_limit = batch_limit
         manifest.status = "running"
         manifest.error = manifest.traceback = manifest.ended = None
-        if self._meter is None and self._turn_count < self.run.driver.turn_count:
-            self._devices = model.devices
-            self._add_attempt(interleaving)
+        if self._setup is None and self._turn_count < self.run.driver.turn_count:
+            self._add_attempt(setup, interleaving)
         write_manifest(self._path, manifest)
         self._end_if_whole()
         return journalled
@@ -103,30 +115,35 @@ class RunRecorder:
         self._turn_count += 1
         self._has_tokens |= len(turn.tokens) > 0
         self._has_finite_logits |= not all(map(math.isnan, turn.tokens.nll))
-        self._has_finite_logits |= len(turn.tokens) > turn.measures.guarded_tokens  # given tokens have no loss
+        self._has_finite_logits |= len(turn.tokens) > (turn.measures.guarded_tokens or 0)  # given tokens have no loss
+        if turn.served is not None and self.manifest.served_model is None:
+            self.manifest.served_model = turn.served.model
+            self.manifest.server_fingerprint = turn.served.fingerprint
         if turn.finish_reason == "error" and self._unanswered_prompt is None:
             self._unanswered_prompt = turn.prompt_id
 
-    def _add_attempt(self, interleaving: str | None) -> None:
-        self._meter = ContentionMeter()
+    def _add_attempt(self, setup: Setup, interleaving: str | None) -> None:
+        self._setup = setup
+        self._meter = None if setup.is_elsewhere else ContentionMeter()
         manifest = self.manifest
         model = self.run.settings.model
         attempt = Attempt(
             first_turn=self._turn_count,
             started=now(),
-            versions=versions(),
-            hardware=describe_hardware(model.device),
-            device=model.device,
+            versions={**versions(), **setup.versions},
+            hardware=self.run.model.hardware(),
+            device=self.run.model.device,
             launch=self._worker.launch,
             workers_on_machine=self._worker.on_machine,
             interleaving=interleaving,
-            foreign_gpu_bytes=sum(map(foreign_gpu_bytes, self._devices)),
+            foreign_gpu_bytes=setup.foreign_gpu_bytes(),
         )
         manifest.attempts = [earlier for earlier in manifest.attempts if earlier.first_turn < self._turn_count]
         manifest.attempts.append(attempt)
         if self._turn_count:
             return  # a run that has turns goes on as it began
-        if model.device != manifest.device:  # the process that added the run had another device for `auto`
+        # The process that added the run had another device for `auto`, or the server has moved since.
+        if (attempt.device, model.url) != (manifest.device, manifest.settings.get("model.url")):
             write_config(self._path, saved_config(self.run))
             manifest.settings = dict(self.run.effective)
             manifest.model = model.name
@@ -150,12 +167,12 @@ class RunRecorder:
     def _end(self, status: Status) -> None:
         self.manifest.status = status
         self.manifest.ended = now()
-        if self._meter is not None:
-            self._record_contention(self._meter, asks_gpus=status == "done")
+        if self._meter is not None and self._setup is not None:
+            self._record_contention(self._meter, self._setup, asks_gpus=status == "done")
         write_manifest(self._path, self.manifest)
         self.is_open = False
 
-    def _record_contention(self, meter: ContentionMeter, asks_gpus: bool) -> None:
+    def _record_contention(self, meter: ContentionMeter, setup: Setup, asks_gpus: bool) -> None:
         """A GPU is not asked after a failure, which may have left it unusable."""
         attempt = self.manifest.attempts[-1]
         contention = meter.read()
@@ -163,7 +180,7 @@ class RunRecorder:
             attempt.watched_s = contention.seconds
             attempt.disturbed_s = contention.lost_s
         if asks_gpus:
-            attempt.foreign_gpu_bytes = max(attempt.foreign_gpu_bytes, sum(map(foreign_gpu_bytes, self._devices)))
+            attempt.foreign_gpu_bytes = max(attempt.foreign_gpu_bytes, setup.foreign_gpu_bytes())
 
 
 def failure_note(manifest: Manifest) -> str:

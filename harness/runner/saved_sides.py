@@ -56,7 +56,7 @@ class SavedSides:
         self._changes = dict(changes or {})
         self._checkpoints: dict[str, Checkpoint] = {}
         self._targets = set[str]()
-        for run in planned:
+        for run in (run for run in planned if run.settings.model.abilities.has_logits):
             self._checkpoints[run.settings.model.model_dump_json()] = run.checkpoint
             self._targets.add(run.settings.cache.target())
         self._sides: dict[tuple[SavedRun, str], Side] = {}

@@ -17,12 +17,12 @@ from harness.server import faults
 from harness.server.faults import BusyError, PromptTooLongError, ServerError, UnusableServerError
 from harness.server.replies import Chunk, Reply
 from harness.settings.address import checked_url, is_loopback, require_variable_name
+from harness.settings.model import RETRIES as RETRIES
+from harness.settings.model import TIMEOUT_S as TIMEOUT_S
 from harness.wording import Note, counted
 
 CHAT = "/chat/completions"
 COMPLETIONS = "/completions"
-TIMEOUT_S = 300.0
-RETRIES = 6
 
 _CONNECT_TIMEOUT_S = 10.0
 _FIRST_WAIT_S = 0.5
@@ -192,7 +192,8 @@ class ServerClient:
             return self._wrong_key(status)
         if status == 413 or (status != 429 and faults.says_too_long(response.text)):
             return PromptTooLongError(f"The prompt is too long. {said}")
-        if faults.is_transient(status):
+        # A server may lack a page about itself in any way, but 503 means that it is still loading.
+        if faults.is_transient(status) and (is_question or status == 503):
             return BusyError(said, faults.asked_wait_s(response.headers))
         if response.is_redirect:
             target = self._quoted(response.headers.get("location", ""))

@@ -1,23 +1,42 @@
 """The keys of the group `model`."""
 
 import re
-from typing import Annotated, Literal, Self
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from harness.schema import Key, Positive, Section, Sha256, Text, Texts
+from harness.schema import Count, Key, Positive, Section, Sha256, Text, Texts
+from harness.settings.abilities import Abilities, abilities_of
+from harness.settings.address import checked_url
 
 Precision = Literal["float32", "float16", "bfloat16"]
 
-_SPEED = Key(effect="speed", added_later=True)
+TIMEOUT_S = 300.0
+RETRIES = 6
+
+
+def unused_on_server(reason: str) -> Callable[[Mapping[str, Any]], str | None]:
+    return lambda tree: None if tree.get("model", {}).get("server") is None else reason
+
+
+def _not_served(tree: Mapping[str, Any]) -> str | None:
+    return "it belongs to model=server" if tree["model"].get("server") is None else None
+
+
+_LOCAL = partial(Key, unused_when=unused_on_server("a server loads and runs its model by itself"))
+_SPEED = _LOCAL(effect="speed", added_later=True)
+# A local model's runs lack these keys, and so keep their ids.
+_SERVED = partial(Key, unused_when=_not_served)
 
 
 class ModelSettings(Section):
     name: Annotated[Text, Key(effect="source", text="path")]
-    revision: Annotated[Text | None, Key(text="name", follows="model.name", reset_by="model.name")] = None
-    sha256: Annotated[Sha256 | None, Key(text="name", follows="model.name", reset_by="model.name")] = None
-    dtype: Literal["auto", Precision] = "auto"
-    device: Annotated[str, Key(effect="speed")] = "auto"
+    revision: Annotated[Text | None, _LOCAL(text="name", follows="model.name", reset_by="model.name")] = None
+    sha256: Annotated[Sha256 | None, _LOCAL(text="name", follows="model.name", reset_by="model.name")] = None
+    dtype: Annotated[Literal["auto", Precision], _LOCAL()] = "auto"
+    device: Annotated[str, _LOCAL(effect="speed")] = "auto"
     attention: Annotated[Literal["auto", "sdpa", "eager", "flash_attention_2"], _SPEED] = "auto"
     kernels: Annotated[Literal["auto", "torch"], _SPEED] = "auto"
     cuda_graphs: Annotated[bool, _SPEED] = False
@@ -25,13 +44,27 @@ class ModelSettings(Section):
     max_gpu_memory: Annotated[str | None, _SPEED] = None
     cpu_offloading: Annotated[bool, _SPEED] = False
     max_cpu_memory: Annotated[str | None, _SPEED] = None
-    load_8bit: Annotated[bool, Key(added_later=True)] = False
-    random_weights: Annotated[bool, Key(added_later=True, not_in_chat="its answers would be noise")] = False
-    adapters: Annotated[Texts, Key(effect="source", added_later=True, text="path")] = ()
+    load_8bit: Annotated[bool, _LOCAL(added_later=True)] = False
+    random_weights: Annotated[bool, _LOCAL(added_later=True, not_in_chat="its answers would be noise")] = False
+    adapters: Annotated[Texts, _LOCAL(effect="source", added_later=True, text="path")] = ()
     adapter_revisions: Annotated[
-        Texts, Key(added_later=True, text="name", follows="model.adapters", reset_by="model.adapters")
+        Texts, _LOCAL(added_later=True, text="name", follows="model.adapters", reset_by="model.adapters")
     ] = ()
-    trust_remote_code: Annotated[bool, Key(effect="source", added_later=True, reset_by="model.name")] = False
+    trust_remote_code: Annotated[bool, _LOCAL(effect="source", added_later=True, reset_by="model.name")] = False
+    server: Annotated[Literal["openai", "vllm", "llama.cpp", "ollama", "sglang"] | None, _SERVED()] = None
+    url: Annotated[Text | None, _SERVED(effect="source", text="name")] = None
+    api_key_env: Annotated[Text | None, _SERVED(effect="nothing", text="name")] = None
+    timeout_s: Annotated[float, Field(gt=0, le=10**6), _SERVED(effect="output")] = TIMEOUT_S
+    retries: Annotated[Count, Field(le=100), _SERVED(effect="output")] = RETRIES
+
+    @property
+    def abilities(self) -> Abilities:
+        return abilities_of(self.server)
+
+    @field_validator("url")
+    @classmethod
+    def _one_spelling(cls, url: str | None) -> str | None:
+        return url and checked_url(url)
 
     @field_validator("max_gpu_memory", "max_cpu_memory", mode="before")
     @classmethod

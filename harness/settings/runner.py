@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import model_validator
 
 from harness.schema import Key, Positive, Section
+from harness.settings.model import unused_on_server
 
 _OUTPUT = partial(Key, effect="output", added_later=True)
 
@@ -22,7 +23,9 @@ class RunnerSettings(Section):
     batch_size: Annotated[
         Positive | Literal["auto"], Key(effect="speed", not_in_chat="it answers one message at a time")
     ] = "auto"
-    chunk_size: Annotated[Positive, Key(effect="speed")] = 256
+    chunk_size: Annotated[
+        Positive, Key(effect="speed", unused_when=unused_on_server("a server reads its prompts by itself"))
+    ] = 256
     stream: Annotated[bool, Key(effect="nothing", not_in_chat="the way that you ask decides whether it streams")] = (
         False
     )

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from harness.schema import Key, Section, Sha256, Text
+from harness.settings.model import unused_on_server
 
 
 def _needs_kind(kinds: tuple[str, ...], reason: str) -> Callable[[Mapping[str, Any]], str | None]:
@@ -17,6 +18,7 @@ _NOT_FASTCHAT = _needs_kind(("fastchat",), "it belongs to template=fastchat")
 _NO_FILE = _needs_kind(("jinja",), "it belongs to template=jinja")
 _NOT_JINJA = _needs_kind(("auto", "tokenizer", "jinja"), "it belongs to template=tokenizer or jinja")
 _NOT_TOKENIZER = _needs_kind(("auto", "tokenizer"), "it belongs to template=tokenizer")
+_ALWAYS_WHOLE = unused_on_server("a server is sent the whole conversation in every turn")
 
 
 class TemplateSettings(Section):
@@ -30,7 +32,7 @@ class TemplateSettings(Section):
     system: Annotated[str | None, Key(text="prose")] = None
     kwargs: Annotated[dict[str, JsonValue], Key(unused_when=_NOT_JINJA)] = Field(default_factory=dict)
     date: Annotated[Text | None, Key(text="name", unused_when=_NOT_JINJA)] = None
-    history: Literal["append", "render"] = "append"
+    history: Annotated[Literal["append", "render"], Key(unused_when=_ALWAYS_WHOLE)] = "append"
 
     @field_validator("date")
     @classmethod

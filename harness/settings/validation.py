@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from harness.errors import InputError
 from harness.metrics.requested import metric_entries
 from harness.schema import Section
+from harness.settings.address import checked_url, require_variable_name
 from harness.settings.applicability import applicable, class_of
 from harness.settings.keys import CLASSES, KNOWN_KEYS, UNSET_WORDS, require_known
 from harness.settings.run import Settings
@@ -42,6 +43,7 @@ def to_settings(tree: Mapping[str, Any], extra_keys: Collection[str] = ()) -> Se
     for key in dotted(tree):
         require_known(key, extra_keys)
     values = applicable(tree)
+    _require_server(values["model"])
     require_no_secret(dotted(values))
     values["metrics"] = checked_metrics(values.get("metrics"))
     values["cache"].pop("_target_", None)
@@ -49,6 +51,16 @@ def to_settings(tree: Mapping[str, Any], extra_keys: Collection[str] = ()) -> Se
         values[group] = validated(class_of(group, tree), values[group], group)
     values["sampling"] = _without_unset(values.get("sampling", {}))
     return validated(Settings, values)
+
+
+def _require_server(model: Mapping[str, Any]) -> None:
+    """Comes before the other checks, whose messages would quote a key that was typed in the wrong place."""
+    if model.get("server") is None:
+        return
+    checked_url(model.get("url"))
+    require_variable_name(model.get("api_key_env"))
+    if model.get("name") is None:
+        raise InputError("model=server needs model.name: the name under which the server offers the model.")
 
 
 def _without_unset(sampling: Mapping[str, Any]) -> dict[str, Any]:

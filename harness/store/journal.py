@@ -55,6 +55,7 @@ def _turn(line: bytes) -> TurnRecord:
 def append_turn(run: Path, turn: TurnRecord) -> None:
     stored = vars(turn) | {"measures": vars(turn.measures), "tokens": turn.tokens.as_lists()}
     stored |= {"parsed": turn.parsed and vars(turn.parsed), "span": turn.span and vars(turn.span)}
+    stored["served"] = turn.served and vars(turn.served)
     append(run / JOURNAL, json.dumps(stored).encode() + b"\n")
 
 

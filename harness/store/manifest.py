@@ -57,9 +57,11 @@ class Manifest(BaseModel):
     model: str
     model_commit: str | None = None
     model_sha256: str | None = None
+    served_model: str | None = None  # these two are what a server's first reply said
+    server_fingerprint: str | None = None
     template: str
     cache: str
-    dtype: str
+    dtype: str | None  # None for a model on a server
     device: str
     backend: str | None = None
     attention: str | None = None

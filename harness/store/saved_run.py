@@ -15,6 +15,7 @@ from harness.errors import InputError
 from harness.files.text import read_text, text_sha256
 from harness.python_gc import collector_paused
 from harness.records import Prompt, TurnRecord
+from harness.settings.abilities import Abilities, abilities_of
 from harness.settings.trees import group_of
 from harness.store.journal import Journal, count_turns, journal_sha256, read_journal
 from harness.store.layout import (
@@ -58,6 +59,10 @@ class SavedRun:
     def settings(self) -> dict[str, Any]:
         """The dotted keys that took effect."""
         return self.manifest.settings
+
+    @property
+    def abilities(self) -> Abilities:
+        return abilities_of(self.settings.get("model.server"))
 
     @property
     def is_done(self) -> bool:

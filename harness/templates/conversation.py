@@ -1,7 +1,6 @@
 """A conversation as the model sees it: one stream of token ids."""
 
 import copy
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
@@ -100,12 +99,7 @@ class Conversation:
         return self._context([], self._rendered, self._encode_start)
 
     def _prefix(self) -> str:
-        """Gives the answer prefix, with a space before it where it would otherwise run into a plain header."""
-        prefix = self._asked.answer_prefix
-        needs_space = (
-            prefix[:1].isalnum() and re.search(r"[\w:?.!]\Z", self._rendered[-1:]) and not self._template.source
-        )
-        return f" {prefix}" if needs_space else prefix
+        return self._template.spaced_prefix(self._rendered, self._asked.answer_prefix)
 
     def _context(self, stream: list[int], text: str, encode: Callable[[str], list[int]]) -> Context:
         """Adds the text, which ends with the assistant's header, and the answer prefix to the stream."""

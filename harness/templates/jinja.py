@@ -2,21 +2,26 @@
 
 import datetime
 import re
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 import jinja2.meta
-from transformers import PreTrainedTokenizerBase
 
 from harness.errors import InputError, first_line
 from harness.records import Message
 from harness.settings import TemplateSettings
+from harness.templates.served import as_messages
 from harness.templates.step_limit import limited_steps
 from harness.templates.template import History, Template
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # Names that apply_chat_template would take for its own arguments, or that the harness sets.
 _RESERVED = frozenset(
     {"messages", "conversation", "chat_template", "tokenize", "add_generation_prompt", "strftime_now"}
 )
+_SPECIAL_TOKENS = frozenset({"eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"})
 
 
 def prints_date(source: str) -> bool:
@@ -39,7 +44,20 @@ def _fixed_clock(date: str) -> str:
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro +%}"
 
 
-def jinja_template(source: str, settings: TemplateSettings, tokenizer: PreTrainedTokenizerBase) -> Template:
+def _rendered(
+    program: str, messages: list[dict[str, str]], tokenizer: "PreTrainedTokenizerBase | None", variables: dict[str, Any]
+) -> str:
+    options = {"chat_template": program, "add_generation_prompt": messages[-1]["role"] == "user", **variables}
+    if tokenizer is not None:
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    texts: Any = render_jinja_template([messages], **options)[0]
+    return str(texts[0])
+
+
+def jinja_template(source: str, settings: TemplateSettings, tokenizer: "PreTrainedTokenizerBase | None") -> Template:
+    """`tokenizer` is None for a model on a server."""
     origin = settings.path or "The tokenizer's template"
     reserved = _RESERVED & settings.kwargs.keys()
     if reserved:
@@ -47,10 +65,7 @@ def jinja_template(source: str, settings: TemplateSettings, tokenizer: PreTraine
     program = source if settings.date is None else _fixed_clock(settings.date) + source
 
     def render(system: str | None, history: History, message: Message) -> str:
-        messages = [] if system is None else [{"role": "system", "content": system}]
-        for asked, answer in history:
-            messages += [{"role": "user", "content": asked.whole}, {"role": "assistant", "content": answer}]
-        return apply([*messages, {"role": "user", "content": message.whole}])
+        return apply(as_messages(system, history, message))
 
     def render_finished(message: Message, answer: str) -> str:
         return apply([{"role": "user", "content": message.whole}, {"role": "assistant", "content": answer}])
@@ -58,19 +73,22 @@ def jinja_template(source: str, settings: TemplateSettings, tokenizer: PreTraine
     def apply(messages: list[dict[str, str]]) -> str:
         try:
             with limited_steps(len(messages)):
-                text = tokenizer.apply_chat_template(
-                    messages,
-                    chat_template=program,
-                    tokenize=False,
-                    add_generation_prompt=messages[-1]["role"] == "user",
-                    **settings.kwargs,  # type: ignore[arg-type]
-                )
+                text = _rendered(program, messages, tokenizer, settings.kwargs)
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"{origin}, line {error.lineno}: {error.message}") from error
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"{origin} failed: {first_line(error)}") from error
-        return str(text)
+        return text
 
+    if tokenizer is None:
+        render(None, [], Message("Hello"))
+        # The server puts the first token before a text by itself.
+        lacking = _variables(source) & _SPECIAL_TOKENS - settings.kwargs.keys()
+        if lacking:
+            raise InputError(
+                f"{origin} prints {min(lacking)}, which only the model's tokenizer knows. "
+                f"Give its text by template.kwargs.{min(lacking)}, or use template=auto."
+            )
     if settings.kwargs:
         render(None, [], Message("Hello"))  # names the line of a syntax error
         unread = settings.kwargs.keys() - _variables(source)

@@ -3,8 +3,7 @@
 import datetime
 from dataclasses import dataclass
 from pathlib import Path
-
-from transformers import PreTrainedTokenizerBase
+from typing import TYPE_CHECKING
 
 from harness.errors import InputError
 from harness.files.limits import MOST_SETTINGS_BYTES
@@ -14,8 +13,12 @@ from harness.settings import TemplateSettings
 from harness.templates.fastchat import fastchat_template, is_base_model, template_for_model
 from harness.templates.jinja import jinja_template, prints_date
 from harness.templates.plain import PLAIN_TEMPLATES
+from harness.templates.served import SERVER_TEMPLATE
 from harness.templates.template import MARKER, Template
 from harness.wording import Note, listed
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 @dataclass(frozen=True)
@@ -26,13 +29,35 @@ class TemplateChoice:
 
 
 def choose_template(
-    settings: TemplateSettings, tokenizer: PreTrainedTokenizerBase, model_name: str, saved_source: str | None = None
+    settings: TemplateSettings, tokenizer: "PreTrainedTokenizerBase", model_name: str, saved_source: str | None = None
 ) -> TemplateChoice:
     """Picks the template. `saved_source` stands in for the Jinja text of the file or tokenizer."""
     note = None
     if settings.kind == "auto":
         settings, note = _resolve_auto(settings, tokenizer, model_name)
+    return _choose(settings, tokenizer, model_name, saved_source, note)
 
+
+def choose_served_template(settings: TemplateSettings, saved_source: str | None = None) -> TemplateChoice:
+    """Picks the template of a model on a server. Under `auto`, the server applies its own."""
+    if settings.kind == "tokenizer" or settings.variant is not None:
+        asked = "template=tokenizer" if settings.kind == "tokenizer" else "template.variant"
+        raise InputError(
+            f"{asked} needs the model's tokenizer, and a server shows none. "
+            "Use template=auto for the server's own template, or template=jinja template.path=FILE."
+        )
+    if settings.kind == "auto":
+        return TemplateChoice(SERVER_TEMPLATE, settings.model_copy(update={"date": None}), None)
+    return _choose(settings, None, "the served model", saved_source, None)
+
+
+def _choose(
+    settings: TemplateSettings,
+    tokenizer: "PreTrainedTokenizerBase | None",
+    model_name: str,
+    saved_source: str | None,
+    note: str | None,
+) -> TemplateChoice:
     warnings: list[str] = []
     source = saved_source or _jinja_source(settings, tokenizer, model_name, warnings.append)
     if source is not None and settings.path is not None:
@@ -54,7 +79,7 @@ def choose_template(
 
 
 def _resolve_auto(
-    settings: TemplateSettings, tokenizer: PreTrainedTokenizerBase, model_name: str
+    settings: TemplateSettings, tokenizer: "PreTrainedTokenizerBase", model_name: str
 ) -> tuple[TemplateSettings, str]:
     if tokenizer.chat_template or settings.variant is not None:
         note = f"Using the tokenizer's chat template for {model_name}."
@@ -79,14 +104,14 @@ def _resolve_auto(
 
 
 def _jinja_source(
-    settings: TemplateSettings, tokenizer: PreTrainedTokenizerBase, model_name: str, note: Note
+    settings: TemplateSettings, tokenizer: "PreTrainedTokenizerBase | None", model_name: str, note: Note
 ) -> str | None:
     if settings.path is not None:
         source = read_text(Path(settings.path).expanduser(), note, MOST_SETTINGS_BYTES)
         if not source.strip():
             raise InputError(f"The template file {settings.path} is empty.")
         return source
-    if settings.kind != "tokenizer":
+    if settings.kind != "tokenizer" or tokenizer is None:
         return None
     if not tokenizer.chat_template:
         raise InputError(f"The tokenizer of {model_name} has no chat template. Use template=auto, or name another.")

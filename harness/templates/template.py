@@ -1,5 +1,6 @@
 """What every template offers."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -28,6 +29,11 @@ class Template:
     def header(self) -> str:
         """Gives what it writes between the user's message and the answer."""
         return self.render(None, [], Message(MARKER)).rpartition(MARKER)[2]
+
+    def spaced_prefix(self, rendered: str, prefix: str) -> str:
+        """Gives an answer prefix, with a space before it where it would otherwise run into a plain header."""
+        needs_space = prefix[:1].isalnum() and re.search(r"[\w:?.!]\Z", rendered[-1:]) and not self.source
+        return f" {prefix}" if needs_space else prefix
 
     def remembered(self, answer: str, dropped_space: str) -> str:
         """Gives an answer as it goes into the history."""

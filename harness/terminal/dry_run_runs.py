@@ -7,10 +7,10 @@ from harness.config.compose import Sweep
 from harness.planning.initial_manifest import initial_manifest
 from harness.planning.planner import Plan, PlannedRun
 from harness.results.labels import run_labels
-from harness.runner.batch_size import batch_groups
+from harness.runner.batch_groups import batch_groups
 from harness.terminal.escaping import printable
 from harness.terminal.tables import plain_table
-from harness.wording import counted
+from harness.wording import counted, with_brackets
 
 _MOST_PROMPTS_SHOWN = 6
 _MOST_CHARACTERS = 2000
@@ -33,7 +33,8 @@ def print_plan(plan: Plan, sweep: Sweep) -> None:
     _print_prompts(console, runs)
     console.print(table)
     turns = sum(left.values())
-    counts = {"cell": len(sweep.cells), "run": len(runs), "model load": len({run.settings.model for run in left})}
+    loads = len({run.settings.model for run in left if run.settings.model.server is None})
+    counts = {"cell": len(sweep.cells), "run": len(runs), "model load": loads}
     words = [counted(count, noun) for noun, count in (counts | {"turn": turns}).items()]
     console.print(Text(f"{', '.join(words)} to do. Nothing was run or written."))
     if sweep.search is not None:
@@ -49,9 +50,10 @@ def _print_prompts(console: Console, runs: list[PlannedRun]) -> None:
         inputs = f"{run.settings.template} {run.settings.task} {run.prompts_sha256}"
         firsts.setdefault((run.settings.model.name, run.driver.template.name, inputs), run)
     for (model, template, _), run in list(firsts.items())[:_MOST_PROMPTS_SHOWN]:
-        ids = run.driver.first_context()
-        text = str(run.checkpoint.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
-        heading = f"First prompt for {model}, template {template} ({len(ids):,} tokens)"
+        text, tokens = run.model.first_prompt(run.driver)
+        heading = with_brackets(
+            f"First prompt for {model}, template {template}", f"{tokens:,} tokens" if tokens else ""
+        )
         console.print(Text(printable(heading), "bold"), soft_wrap=True)
         cut = f"… ({len(text) - _MOST_CHARACTERS:,} more characters)" if len(text) > _MOST_CHARACTERS else ""
         console.print(Text(printable(text[:_MOST_CHARACTERS]), "cyan").append(f"{cut}\n", "dim"), soft_wrap=True)

@@ -116,7 +116,7 @@ def _summary(results: Results) -> Table:
 def _answers(results: Results) -> Iterator[RenderableType]:
     """Gives the first, middle and last of the turns that every run has."""
     run_ids = list(results.labels)
-    if len(run_ids) > _MOST_RUNS_SIDE_BY_SIDE or not results.summary["response_tokens"].any():
+    if len(run_ids) > _MOST_RUNS_SIDE_BY_SIDE or not results.turns["response"].any():
         return
     if len(results.recall) or len(results.speed):
         return
@@ -134,10 +134,11 @@ def _answers(results: Results) -> Iterator[RenderableType]:
 def _side_by_side(rows: list[dict[Any, Any]], labels: dict[str, str]) -> Table:
     table = Table(box=box.ROUNDED, expand=True, show_footer=True, footer_style="dim")
     for row in rows:
-        cache = f"cache {megabytes(row['cache_bytes'])} MB"
-        footer = f"context {row['context_tokens']:,} tokens\n{cache}"
+        context = f"context {row['context_tokens']:,} tokens" if pd.notna(row["context_tokens"]) else ""
+        costs = [f"cache {megabytes(row['cache_bytes'])} MB"] if pd.notna(row["cache_bytes"]) else []
         if pd.notna(row["latency_s"]):
-            footer += f", {seconds(row['latency_s'])} s"
+            costs.append(f"{seconds(row['latency_s'])} s")
+        footer = f"{context}\n{', '.join(costs)}"
         table.add_column(Text(printable(labels[row["run_id"]])), footer, ratio=1, overflow="fold")
     table.add_row(
         *(Text(_shortened(row["response"], _ANSWER_CHARACTERS) or f"({row['finish_reason']})") for row in rows)

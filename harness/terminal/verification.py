@@ -24,9 +24,13 @@ def print_verification(verification: Verification) -> None:
     alike = dict.fromkeys(change for run in runs if run.verdict == "identical" for change in run.changes)
     if alike:
         console.print(Text(printable("\n  ".join(["\nChanges that left the runs identical:", *alike]))))
-    turns = sum(run.turns for run in runs)
-    tokens = sum(run.tokens for run in runs)
-    console.print(Text(f"\nCompared {tokens:,} tokens in {turns:,} turns of {counted(len(runs), 'run')}."))
+    console.print()
+    by_tokens = [run for run in runs if run.compared == "tokens"]
+    if by_tokens:
+        console.print(Text(f"Compared {sum(run.tokens for run in by_tokens):,} tokens in {_turns_of(by_tokens)}."))
+    by_texts = [run for run in runs if run.compared == "texts"]
+    if by_texts:
+        console.print(Text(f"Compared the texts of {_turns_of(by_texts)}, since a server gives no tokens."))
     unchecked = sum(run.unchecked_turns for run in runs)
     if unchecked:
         console.print(Text(f"Not compared: {unchecked:,} turns that only the saved runs or only the rerun have."))
@@ -34,11 +38,17 @@ def print_verification(verification: Verification) -> None:
     console.print(Text(f"Verdict: {verification.verdict}", f"bold {_STYLES[verification.verdict]}"))
 
 
+def _turns_of(runs: list[RunCheck]) -> str:
+    return f"{sum(run.turns for run in runs):,} turns of {counted(len(runs), 'run')}"
+
+
 def _details(run: RunCheck) -> str:
     lines = [f"First difference: {run.first_difference}".replace("\n", "\n  ")]
     if run.verdict == "equal up to near ties":
         found = f"Near ties: {run.near_ties}" if run.near_ties else "Rounding only"
         lines.append(f"{found}; the widest gap is {run.widest_gap:.2g}, and the tolerance {run.tolerance:g}.")
+    elif run.compared == "texts":
+        lines.append("A server's texts cannot show whether rounding explains this. Its batches can change an answer.")
     else:
         lines.append(f"Rounding explains a gap of up to {run.tolerance:g}.")
     if not run.changes:

@@ -6,24 +6,20 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from transformers import PreTrainedTokenizerBase
-
 from harness.config.yaml_file import read_keys
-from harness.engine.loaded_model import ModelSlot
 from harness.errors import InputError
 from harness.planning.cells import Cell
 from harness.planning.planner import Plan, PlannedRun
-from harness.records import TurnRecord
+from harness.records import TurnRecord, first_difference
+from harness.runner.providers import Providers
 from harness.store.journal import count_turns, journal_sha256
 from harness.store.layout import CONFIG, MANIFEST, run_path, runs_folder, sweep_folder
 from harness.store.saved_run import SavedRun, list_runs, open_run
 from harness.verification.differences import Difference, changes, common_turns, differences, missing_turns
-from harness.verification.near_ties import Mismatch
-from harness.verification.replay import replay
 from harness.verification.stored_tables import StoredTables, journal_flaws, metric_flaws
 from harness.verification.verdicts import RunCheck, is_under_way, tolerance_of
 
-_TOKENS_SHOWN = 10
+_CHARACTERS_SHOWN = 40
 
 
 def require_verifiable(cells: Sequence[Cell], plan: Plan) -> None:
@@ -49,7 +45,7 @@ def require_verifiable(cells: Sequence[Cell], plan: Plan) -> None:
             raise InputError(f"{run.path} is there already, and --verify generates afresh. Name a new out.")
 
 
-def check_runs(out: Path, cells: Sequence[Cell], plan: Plan, models: ModelSlot) -> list[RunCheck]:
+def check_runs(out: Path, cells: Sequence[Cell], plan: Plan, providers: Providers) -> list[RunCheck]:
     tables = cache(StoredTables)
     by_cell = zip(cells, plan.by_cell, strict=True)
     pairs = dict.fromkeys((cell.origin.path, run) for cell, run in by_cell if cell.origin)
@@ -58,25 +54,31 @@ def check_runs(out: Path, cells: Sequence[Cell], plan: Plan, models: ModelSlot) 
         path, run = pair
         stored = open_run(path)
         fresh = open_run(run_path(out, run.run_id))
-        checks[pair] = _check(run, stored, fresh, tables(sweep_folder(path) or path), models)
+        checks[pair] = _check(run, stored, fresh, tables(sweep_folder(path) or path), providers)
     return [checks[pair] for pair in pairs]
 
 
-def _check(run: PlannedRun, stored: SavedRun, fresh: SavedRun, tables: StoredTables, models: ModelSlot) -> RunCheck:
+def _check(run: PlannedRun, stored: SavedRun, fresh: SavedRun, tables: StoredTables, providers: Providers) -> RunCheck:
     common = common_turns(stored, fresh)
+    has_tokens = stored.abilities.has_tokenizer and fresh.abilities.has_tokenizer
     check = RunCheck(
         saved_run_id=stored.run_id,
         run_id=run.run_id,
         verdict="identical",
         turns=len(common),
-        tokens=sum(len(turn.tokens) for turn, _ in common),
+        tokens=sum(len(turn.tokens) for turn, _ in common) if has_tokens else 0,
         unchecked_turns=len(stored.turns) + len(fresh.turns) - 2 * len(common),
-        tolerance=max(map(tolerance_of, (stored, fresh))),
+        tolerance=max(map(tolerance_of, (stored, fresh))) if has_tokens else 0.0,
         changes=changes(stored, fresh),
+        compared="tokens" if has_tokens else "texts",
     )
     divergences = differences(stored, fresh)
-    if divergences:
-        check = _check_tokens(check, run, stored, fresh, divergences, models)
+    if divergences and not has_tokens:
+        check = replace(check, verdict="different", first_difference=_describe_text(divergences[0]))
+    elif divergences:
+        from harness.verification.token_checks import check_tokens  # it needs torch
+
+        check = check_tokens(check, run, stored, fresh, divergences, providers.engine.models)
     if check.verdict != "different":
         diverged = {divergence.fresh.conversation for divergence in divergences}
         alike = [(old, new) for old, new in common if new.conversation not in diverged]
@@ -106,31 +108,6 @@ def _flaws(stored: SavedRun, fresh: SavedRun, tables: StoredTables) -> Iterator[
     yield from metric_flaws(stored)
 
 
-def _check_tokens(
-    check: RunCheck,
-    run: PlannedRun,
-    stored: SavedRun,
-    fresh: SavedRun,
-    divergences: Sequence[Difference],
-    models: ModelSlot,
-) -> RunCheck:
-    tokenizer = run.checkpoint.tokenizer
-    for divergence in divergences:
-        # Rounding cannot reach a prompt, the text of equal tokens, or tokens that were given.
-        if divergence.part != "response" or run.settings.task.measures_speed:
-            return replace(check, verdict="different", first_difference=_describe(divergence, None, tokenizer))
-
-    replays = replay(run, models.get(run.checkpoint), stored, fresh, divergences, check.tolerance)
-    ties = [mismatch for conversation in replays for mismatch in conversation.ties]
-    check = replace(check, near_ties=len(ties), widest_gap=max((mismatch.gap for mismatch in ties), default=0.0))
-    for conversation in replays:
-        failure = conversation.failure()
-        if failure:
-            return replace(check, verdict="different", first_difference=_describe(*failure, tokenizer))
-    first = _describe(divergences[0], next(iter(replays[0].ties), None), tokenizer)
-    return replace(check, verdict="equal up to near ties", first_difference=first)
-
-
 def _check_losses(check: RunCheck, common: Sequence[tuple[TurnRecord, TurnRecord]], are_the_result: bool) -> RunCheck:
     """Compares the losses of equal tokens.
 
@@ -153,33 +130,16 @@ def _check_losses(check: RunCheck, common: Sequence[tuple[TurnRecord, TurnRecord
     return check
 
 
-def _describe(difference: Difference, mismatch: Mismatch | None, tokenizer: PreTrainedTokenizerBase) -> str:
+def _describe_text(difference: Difference) -> str:
     stored = difference.stored
     fresh = difference.fresh
-    index = difference.index
-    if index is None:
-        name = {"prompt": "prompt", "response text": "response"}.get(difference.part, "finish_reason")
-        return f"{stored.key}: the {difference.part} was {getattr(stored, name)!r}, now {getattr(fresh, name)!r}."
-
-    def text(ids: Sequence[int]) -> str:
-        known = all(isinstance(token_id, int) and 0 <= token_id < len(tokenizer) for token_id in ids)
-        return repr(tokenizer.decode(list(ids))) if known else "(no such token)"
-
-    def token(ids: Sequence[int]) -> str:
-        return f"{ids[0]} {text(ids[:1])}" if ids else "the end"
-
-    in_response = difference.part == "response"
-    stored_ids, fresh_ids = (turn.response_ids if in_response else turn.added_ids for turn in (stored, fresh))
-    position = index + (stored.context_tokens if in_response else stored.kept_tokens)
-    now = fresh_ids[index:]
-    if not now and mismatch and mismatch.chosen is not None:
-        now = [mismatch.chosen]
-    lines = [f"{stored.key}, token {index} of the {difference.part} (position {position})"]
-    before = stored_ids[max(0, index - _TOKENS_SHOWN) : index]
-    if before:
-        lines.append(f"after {text(before)}")
-    lines.append(f"stored {token(stored_ids[index:])}, now {token(now)}")
-    if mismatch is not None:
-        apart = f"the gap is {mismatch.gap:.2g} in logits"
-        lines[-1] += f"; {apart if math.isfinite(mismatch.gap) else 'the sampling settings rule one of them out'}"
-    return "\n".join(lines)
+    if difference.part == "finish reason":
+        return f"{stored.key}: the finish reason was {stored.finish_reason!r}, now {fresh.finish_reason!r}."
+    name = "prompt" if difference.part == "prompt" else "response"
+    before, now = (getattr(turn, name) for turn in (stored, fresh))
+    index = first_difference(before, now) or 0
+    shown = slice(index, index + _CHARACTERS_SHOWN)
+    lines = [f"{stored.key}, character {index} of the {name}"]
+    if index:
+        lines.append(f"after {before[max(0, index - _CHARACTERS_SHOWN) : index]!r}")
+    return "\n".join([*lines, f"stored {before[shown]!r}, now {now[shown]!r}"])

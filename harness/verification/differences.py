@@ -36,6 +36,8 @@ def differences(stored: SavedRun, fresh: SavedRun) -> list[Difference]:
 
 
 def compare_turns(stored: TurnRecord, fresh: TurnRecord) -> Difference | None:
+    if not (stored.has_token_ids and fresh.has_token_ids):
+        return _compare_texts(stored, fresh)
     if stored.added_ids != fresh.added_ids:
         return Difference(stored, fresh, "context", first_difference(stored.added_ids, fresh.added_ids))
     if stored.kept_tokens != fresh.kept_tokens:
@@ -49,6 +51,16 @@ def compare_turns(stored: TurnRecord, fresh: TurnRecord) -> Difference | None:
     if stored.finish_reason != fresh.finish_reason:
         return Difference(stored, fresh, "finish reason")
     return None
+
+
+def _compare_texts(stored: TurnRecord, fresh: TurnRecord) -> Difference | None:
+    if stored.prompt != fresh.prompt:
+        return Difference(stored, fresh, "prompt")
+    if stored.response != fresh.response:
+        return Difference(stored, fresh, "response text")
+    # A server does not tell an end token from a stop string.
+    reasons = {stored.finish_reason, fresh.finish_reason}
+    return Difference(stored, fresh, "finish reason") if len(reasons) > 1 and reasons != {"eos", "stop"} else None
 
 
 def missing_turns(stored: SavedRun, fresh: SavedRun) -> Iterator[str]:
@@ -66,8 +78,10 @@ def changes(stored: SavedRun, fresh: SavedRun) -> list[str]:
     def facts(run: SavedRun) -> dict[str, Any]:
         return run.settings | {
             "hash of the prompts": run.manifest.prompts_sha256,
+            "served model": run.manifest.served_model,
+            "server's fingerprint": run.manifest.server_fingerprint,
             "back end": run.manifest.backend,
-            "largest batch": round(run.largest_batch),
+            "largest batch": round(run.largest_batch) if run.abilities.has_cache else run.manifest.batch_limit,
             "compute path": run.manifest.compute_path,
             "processes that wrote it": len(run.manifest.processes),
         }

@@ -21,7 +21,7 @@ _BITS_TOLERANCES = {None: 0.0, 8: 0.25, 4: 1.0, 2: 2.0}  # rounding can move a q
 
 
 def tolerance_of(run: SavedRun) -> float:
-    return max(_TOLERANCES[run.manifest.dtype], _BITS_TOLERANCES[run.settings["cache.bits"]])
+    return max(_TOLERANCES[str(run.manifest.dtype)], _BITS_TOLERANCES[run.settings["cache.bits"]])
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class RunCheck:
     widest_gap: float = 0.0  # of those ties, or under task=score between two losses
     first_difference: str | None = None
     changes: Sequence[str] = field(default_factory=tuple)  # in the settings and the environment
+    compared: Literal["tokens", "texts"] = "tokens"  # a server gives only texts
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,20 @@
-"""Runs cells into one folder, in this process or through a launcher. The last model stays loaded between calls."""
+"""Runs cells into one folder, in this process or through a launcher. The last model stays loaded between calls.
+
+What needs torch is imported where it is used, since a server's runs do without it.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from harness.config.compose import Sweep
-from harness.engine.loaded_model import ModelSlot
 from harness.errors import OUTPUT_LOST
 from harness.planning.cells import Cell
 from harness.planning.planner import Plan, Planner
-from harness.runner.claiming import SweepRunner, add_runs, refuse_at_load
+from harness.runner.claiming import SweepRunner, add_runs
 from harness.runner.observer import Observer
+from harness.runner.providers import Providers
 from harness.runner.recorder import Worker, failure_note
-from harness.runner.saved_sides import SavedSides
-from harness.runner.teacher_forcing_pass import TeacherForcingPass, waiting_pairs
 from harness.store.layout import run_path
 from harness.store.locks import run_lock
 from harness.store.manifest import read_manifest
@@ -22,7 +23,6 @@ from harness.store.saved_run import SavedRun, list_runs
 from harness.user_code import cause_of
 from harness.verification.checks import check_runs
 from harness.verification.verdicts import RunCheck
-from harness.workflows.workers import check_on_worker, force_on_worker, run_on_workers
 
 
 class Executor:
@@ -31,7 +31,7 @@ class Executor:
         self._plugins = sweep.plugins
         self._observer = observer
         self._planner = Planner(observer.note, runs_here=not sweep.plugins.is_remote)
-        self._models = ModelSlot(observer.working_on)
+        self._providers = Providers(observer, [cell.model for cell in sweep.cells])
         self.out: Path | None = None  # made once there is something to write
 
     def plan(self, cells: Sequence[Cell]) -> Plan:
@@ -40,7 +40,8 @@ class Executor:
 
     def check_at_load(self, plan: Plan) -> None:
         if not self._plugins.launches:
-            refuse_at_load(plan, self._models)
+            for provider in self._providers.used_by(plan.runs):
+                provider.check(plan)
 
     def open_folder(self) -> Path:
         self.out = self.out or claim_folder(self._named_out)
@@ -52,8 +53,10 @@ class Executor:
         left = plan.unfinished()
         if not (self._plugins.launches and left):
             plan = add_runs(out, cells, plan, self._planner)
-            SweepRunner(out, plan, self._models, self._observer, Worker()).run()
+            SweepRunner(out, plan, self._providers, self._observer, Worker()).run()
             return plan
+        from harness.workflows.workers import run_on_workers
+
         run_ids = run_on_workers(out, cells, left, self._plugins, self._observer)
         self._relay_notes(out, run_ids)
         # A worker resolves `auto` on its own machine, which may give a run another id.
@@ -64,13 +67,20 @@ class Executor:
         self, cells: Sequence[Cell], plan: Plan, saved: Sequence[SavedRun], run_ids: Collection[str], sweep_s: float
     ) -> None:
         """Teacher-forces and times the runs against their baselines. The runs stand if that fails."""
+        if not any(run.settings.model.abilities.has_logits for run in plan.runs):
+            return
+        from harness.runner.saved_sides import SavedSides
+        from harness.runner.teacher_forcing_pass import TeacherForcingPass, waiting_pairs
+        from harness.workflows.workers import force_on_worker
+
         out = self.open_folder()
         try:
             pairs = waiting_pairs(saved, run_ids)
             if pairs and self._plugins.is_remote:
                 force_on_worker(out, cells, run_ids, sweep_s, self._plugins)
             elif pairs:
-                TeacherForcingPass(self._models, self._observer, SavedSides(plan.runs)).run(pairs, sweep_s)
+                models = self._providers.engine.models
+                TeacherForcingPass(models, self._observer, SavedSides(plan.runs)).run(pairs, sweep_s)
         except OUTPUT_LOST:
             raise
         except Exception as error:
@@ -80,8 +90,10 @@ class Executor:
         self._observer.planned(0)
         self._observer.working_on("Comparing")
         if self._plugins.is_remote:  # a near tie is judged by the model, which may not fit here
+            from harness.workflows.workers import check_on_worker
+
             return check_on_worker(self.open_folder(), cells, self._plugins)
-        return check_runs(self.open_folder(), cells, plan, self._models)
+        return check_runs(self.open_folder(), cells, plan, self._providers)
 
     def _relay_notes(self, out: Path, run_ids: Sequence[str]) -> None:
         """Says what the workers had to say, once any process from another launch has let go of the runs."""

@@ -29,9 +29,10 @@ from harness.planning.cells import Cell
 from harness.planning.planner import PlannedRun, Planner
 from harness.planning.plugin_code import PackedSettings
 from harness.python_gc import claim_process
-from harness.runner.batch_size import batch_groups
+from harness.runner.batch_groups import batch_groups
 from harness.runner.claiming import SweepRunner, add_runs
 from harness.runner.observer import Observer, Silence
+from harness.runner.providers import Providers
 from harness.runner.recorder import Worker
 from harness.runner.saved_sides import SavedSides
 from harness.runner.teacher_forcing_pass import TeacherForcingPass, waiting_pairs
@@ -88,7 +89,7 @@ def _worker_count(runs: Sequence[PlannedRun], plugins: Plugins) -> int:
     if plugins.is_remote:
         asked = plugins.launcher_setting("array_parallelism")
         return min(len(runs), len(batch_groups(runs)) if asked == _UNSET_PARALLELISM else asked)
-    models = [run.settings.model for run in runs]
+    models = [run.settings.model for run in runs if run.settings.model.server is None]
     on_devices = [gpu_places(model.device, model.num_gpus) for model in models if model.device != "cpu"]
     places = min(on_devices, default=usable_cores())
     gpus = plugins.launcher_setting("gpus_per_node")
@@ -146,7 +147,7 @@ def _work(out: Path, packed: _PackedCells, count: int, is_remote: bool, launch: 
     with _share(worker, max(cell.settings.model.num_gpus for cell in cells)):
         planner = Planner(Silence().note)
         plan = add_runs(out, cells, planner.plan(cells, list_runs(out)), planner)
-        SweepRunner(out, plan, ModelSlot(Silence().working_on), Silence(), worker).run()
+        SweepRunner(out, plan, Providers(Silence()), Silence(), worker).run()
     return [run.run_id for run in plan.by_cell]
 
 
@@ -167,7 +168,7 @@ def _share(worker: Worker, gpus_each: int) -> Iterator[None]:
 
 def _check(out: Path, packed: _PackedCells, number: int) -> list[RunCheck]:
     cells = _unpacked(packed)
-    return check_runs(out, cells, Planner(Silence().note).plan(cells, list_runs(out)), ModelSlot(Silence().working_on))
+    return check_runs(out, cells, Planner(Silence().note).plan(cells, list_runs(out)), Providers(Silence()))
 
 
 def _force(out: Path, packed: _PackedCells, run_ids: Collection[str], sweep_s: float, number: int) -> None:

@@ -59,7 +59,7 @@ class AlignedPair:
     def largest_caches(self) -> tuple[int, int]:
         """Gives the bytes of the run's and of the baseline's largest cache."""
         run_bytes, baseline_bytes = (
-            max(turn.measures.cache_bytes for turn in side) for side in zip(*self.turns, strict=True)
+            max(turn.measures.cache_bytes or 0 for turn in side) for side in zip(*self.turns, strict=True)
         )
         return run_bytes, baseline_bytes
 
@@ -88,19 +88,19 @@ class AlignedPair:
 def _decoding_bytes(turn: TurnRecord) -> int:
     compressed = turn.measures.compressed_cache_bytes
     if compressed is None:
-        return turn.measures.cache_bytes
+        return turn.measures.cache_bytes or 0
     # The first token's figure may be from before the compression.
     return max([compressed, *turn.tokens.cache_bytes[1:][-1:]])
 
 
 def shared_turns(pair: Pair) -> dict[TurnKey, int]:
     """Gives the index of each of the run's turns that the baseline ran too, on the same prompt."""
-    baseline_turns = {turn.key: turn for turn in pair.baseline.turns if turn.tokens}
+    baseline_turns = {turn.key: turn for turn in pair.baseline.turns if turn.has_output}
     shared = {}
     for index, turn in enumerate(pair.run.turns):
         key = turn.key
         base = baseline_turns.get(key)
-        if base is None or not turn.tokens:
+        if base is None or not turn.has_output:
             continue
         if _common_positions(turn, base) if pair.run.task.scores_text else turn.prompt == base.prompt:
             shared[key] = index
@@ -130,7 +130,7 @@ def align(pair: Pair, marks: Marks) -> AlignedPair:
         conversation = predicted.get(sha256)
         for number, (base, baseline_index) in enumerate(zip(baseline_turns, baseline_indices, strict=False)):
             index = shared.get(base.key)
-            if index is None or not base.tokens:
+            if index is None or not base.has_output:
                 continue
             turn = pair.run.turns[index]
             predictions = conversation.turns[number] if conversation else None
@@ -165,6 +165,8 @@ def _add_tokens(
     scores_text: bool,
 ) -> int:
     """Appends one turn's tokens to the columns, and gives their number."""
+    if not (turn.has_token_ids and base.has_token_ids):
+        return 0
     if scores_text:
         positions = _common_positions(turn, base)
     else:

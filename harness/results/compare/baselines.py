@@ -32,6 +32,8 @@ class Pair:
     @cached_property
     def logits_can_differ(self) -> bool:
         """Whether the two can give other logits for the same tokens. Only then is teacher forcing of use."""
+        if not (self.run.abilities.has_logits and self.baseline.abilities.has_logits):
+            return False
         keys = differing_keys(self.run, self.baseline)
         return any(key.startswith(("model.", "cache.")) and key != "cache.name" for key in keys)
 
@@ -92,6 +94,8 @@ def differing_keys(one: SavedRun, other: SavedRun) -> list[str]:
     if one.settings["model.adapter_revisions"] == other.settings["model.adapter_revisions"]:
         ignored.add("model.adapters")
     found = [key for key in keys if key not in ignored and one.settings.get(key) != other.settings.get(key)]
+    if one.abilities != other.abilities:
+        found.append("model.server")
     if one.manifest.template_sha256 != other.manifest.template_sha256 and "template.kind" not in found:
         found.append("template.source")
     if one.manifest.prompts_sha256 != other.manifest.prompts_sha256:

@@ -108,7 +108,7 @@ def _pair_row(aligned: AlignedPair) -> Row:
     if pair.logits_can_differ and not aligned.awaits_forcing:  # or a part would stand for the whole
         tokens = aligned.within
         estimates |= _token_estimates(tokens, prompts[tokens.row] if by_prompt else intervals.blocks(len(tokens)))
-    if aligned.compresses:
+    if aligned.compresses and pair.run.abilities.has_cache and pair.baseline.abilities.has_cache:
         run_bytes, baseline_bytes = aligned.decoding_caches()
         row["compressed_bytes_ratio"] = run_bytes / baseline_bytes
     timing = read_timing(pair.run, pair.baseline)
@@ -142,6 +142,7 @@ def _same_responses(aligned: AlignedPair) -> list[bool | None]:
 def _divergences(aligned: AlignedPair) -> list[int | None]:
     """Gives the first token at which each turn's answers differ, where the two are known to share a vocabulary."""
     same_model = aligned.pair.run.manifest.model == aligned.pair.baseline.manifest.model
+    same_model &= aligned.pair.run.abilities.has_tokenizer and aligned.pair.baseline.abilities.has_tokenizer
     return [
         first_difference(turn.response_ids, base.response_ids) if same is False and (is_forced or same_model) else None
         for (turn, base), same, is_forced in zip(
@@ -164,7 +165,7 @@ def _turn_estimates(aligned: AlignedPair, units: np.ndarray) -> dict[str, Estima
     same = np.array(_same_responses(aligned), float)
     gains = aligned.marks[:, 0] - aligned.marks[:, 1]
     run_bytes, baseline_bytes = aligned.largest_caches()
-    size_ratio = run_bytes / baseline_bytes if baseline_bytes else math.nan
+    size_ratio = run_bytes / baseline_bytes if baseline_bytes and aligned.pair.run.abilities.has_cache else math.nan
     return {
         "same_response": intervals.share_interval(*_sums_of_present(units, same)),
         "accuracy_delta": intervals.difference_interval(*_sums_of_present(units, gains), of_shares=True),

@@ -115,6 +115,7 @@ def _answer(
         correct=marked.correct,
         other_responses=other_texts,
         other_extracted_answers=other_answers,
+        response_tokens=turn.response_length,
     )
 
 
@@ -126,6 +127,10 @@ def built_in_values(run: SavedRun) -> ScoredTurns:
     answers = answers_of(run, marks) if run.task.answers_prompts else {}
     referenced = [index for index, answer in answers.items() if answer.references]
     for name, metric in BUILT_IN.items():
+        if metric.needs_token_ids and not run.abilities.has_tokenizer:
+            continue
+        if name == "length" and any(answer.response_tokens is None for answer in answers.values()):
+            continue  # the server did not count them
         if metric.measure_all:
             by_metric[name] = dict(zip(answers, metric.measure_all(list(answers.values())), strict=True))
         else:

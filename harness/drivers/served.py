@@ -1,0 +1,132 @@
+"""Drives `task=generate` on a server: a request for every turn of every prompt."""
+
+import itertools
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from harness.drivers.served_dialogue import ServedAnswer, ServedRules, served_measures, shown_request
+from harness.drivers.turns import Conversations, TurnRequest, sampling_for
+from harness.errors import InputError
+from harness.reasoning import ResponseParts
+from harness.records import Message, Prompt, ServerReport, TokenColumns, TurnRecord
+from harness.server.faults import PromptTooLongError
+from harness.server.pool import Ended, ServerRequest
+from harness.server.replies import Reply
+from harness.settings import ResolvedSettings
+from harness.templates.plain import PLAIN_TEMPLATES
+from harness.templates.template import Template
+from harness.wording import Note
+
+# One conversation. It yields each turn with its request, and is sent what came of that.
+ServedScript = Generator[tuple[TurnRequest, ServerRequest], Ended, None]
+
+_NO_REPLY = Reply.of([])
+_NO_ANSWER = ServedAnswer("", ResponseParts(None, "", 0), "overflow")
+
+
+@dataclass(frozen=True)
+class ServedHooks:
+    """What a conversation may use while it runs."""
+
+    record: Callable[[TurnRecord], None]
+    note: Note
+    journalled: Mapping[int, Sequence[TurnRecord]]
+    context: int | None  # the server's, in tokens
+
+
+class ServedDriver:
+    def __init__(self, settings: ResolvedSettings, prompts: Sequence[Prompt], template: Template) -> None:
+        self._settings = settings
+        self.template = template
+        self.rules = ServedRules(settings, template)
+        self._conversations = Conversations(settings, prompts, template)
+        self.conversation_count = self._conversations.count
+        self.turn_count = self._conversations.turn_count
+        self._rehearse()
+
+    def scripts(self, hooks: ServedHooks) -> Iterator[ServedScript]:
+        return (self._converse(index, hooks) for index in range(self.conversation_count))
+
+    def first_prompt(self) -> str:
+        turn = self._conversations.requests(0)[0]
+        prompt = turn.prompt
+        return shown_request(self._rules_for(prompt).request(prompt.system, prompt.history, turn.message, turn.key))
+
+    def _rules_for(self, prompt: Prompt) -> ServedRules:
+        if prompt.ends_at_newline:
+            raise InputError(
+                f"The prompt {prompt.id} is answered up to a newline token, as LongBench asks, and a server cannot "
+                "be told that. Leave its subset out, or use a local model."
+            )
+        settings = self._settings.model_copy(update={"sampling": sampling_for(self._settings.sampling, prompt)})
+        return ServedRules(settings, PLAIN_TEMPLATES["raw"] if prompt.is_untemplated else self.template)
+
+    def _rehearse(self) -> None:
+        """Makes one request of each sort and sends none, so that what cannot be sent is refused before the first."""
+        samples = self._settings.sampling.samples
+        sorts = {}
+        for index in range(0, self.conversation_count, samples):
+            for number, turn in enumerate(self._conversations.requests(index)):
+                prompt = turn.prompt
+                has_history = bool(number or prompt.history)
+                sorts[prompt.is_untemplated, prompt.ends_at_newline, bool(turn.message.answer_prefix), has_history] = (
+                    turn
+                )
+        for (*_, has_history), turn in sorts.items():
+            history = [(Message("Hello"), "Hello")] if has_history else []
+            self._rules_for(turn.prompt).request(turn.prompt.system, history, turn.message, turn.key)
+
+    def _converse(self, index: int, hooks: ServedHooks) -> ServedScript:
+        """Journalled turns are taken from their text, and the rest are asked."""
+        turns = self._conversations.requests(index)
+        first = turns[0].prompt
+        history = list(first.history)
+        has_overflowed = False
+        for turn, record in itertools.zip_longest(turns, hooks.journalled.get(index, ())):
+            if record is None:
+                rules = self._rules_for(turn.prompt)
+                request = rules.request(first.system, history, turn.message, turn.key)
+                ended = None if has_overflowed else (yield turn, request)
+                record = _record(turn, rules, ended, hooks)
+                hooks.record(record)
+            elif turn is None or (record.key, record.prompt) != (turn.key, turn.message.whole):
+                raise InputError(
+                    f"The journal's turn {record.turn} of prompt {record.prompt_id} does not follow from the turns "
+                    "before it, so it was edited. Run it into a new folder."
+                )
+            has_overflowed |= record.finish_reason == "overflow"
+            history.append((turn.message, record.answer_prefix + record.response))
+
+
+def _record(turn: TurnRequest, rules: ServedRules, ended: Ended | None, hooks: ServedHooks) -> TurnRecord:
+    """Raises the request's fault, unless that is an overflow. `ended` is None after an earlier turn's overflow."""
+    reply = _NO_REPLY
+    answer = _NO_ANSWER
+    measures = served_measures(reply)
+    if ended is not None and isinstance(ended.outcome, Reply):
+        reply = ended.outcome
+        answer = rules.answer(ended.request, reply, hooks.context)
+        measures = served_measures(reply, ended.share_s, ended.at_once)
+        for surprise in rules.surprises(reply):
+            hooks.note(surprise)
+        if answer.finish_reason == "overflow":
+            hooks.note(f"Warning: an answer ends at the server's context of {hooks.context:,} tokens, as overflow.")
+    elif ended is not None and isinstance(ended.outcome, PromptTooLongError):
+        hooks.note(f"Warning: {turn.key} is recorded as overflow. {ended.outcome}")
+    elif ended is not None and isinstance(ended.outcome, Exception):
+        raise ended.outcome
+    response_tokens = 0 if reply is _NO_REPLY else reply.completion_tokens
+    return turn.recorder(rules.settings.sampling)(
+        response=answer.response,
+        response_ids=[],
+        finish_reason=answer.finish_reason,
+        kept_tokens=0,
+        added_ids=[],
+        dropped_turns=0,
+        past_context=False,
+        shared_batch=False,
+        measures=measures,
+        tokens=TokenColumns.of([]),
+        parsed=answer.parts,
+        served=ServerReport(reply.model, reply.fingerprint, reply.prompt_tokens, response_tokens),
+    )

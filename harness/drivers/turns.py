@@ -1,0 +1,112 @@
+"""The turns that prompts ask for. Each provider takes a `TurnRequest` to a `TurnRecord`. It needs no torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Protocol
+
+from harness.errors import InputError
+from harness.records import Message, Prompt, TurnKey, TurnRecord
+from harness.settings import SamplingSettings, Settings
+from harness.templates.selection import require_carried
+from harness.templates.template import Template
+
+
+class TaskDriver(Protocol):
+    """What planning and recording need of a run's driver, under either provider."""
+
+    template: Template
+    conversation_count: int
+    turn_count: int
+
+
+@dataclass(frozen=True)
+class TurnRequest:
+    conversation: int
+    prompt: Prompt
+    turn: int
+    sample: int
+    is_last: bool  # of its conversation
+
+    @property
+    def message(self) -> Message:
+        return self.prompt.turns[self.turn]
+
+    @property
+    def key(self) -> TurnKey:
+        return TurnKey(self.prompt.id, self.turn, self.sample)
+
+    def recorder(self, sampling: SamplingSettings) -> partial[TurnRecord]:
+        """Gives `TurnRecord` with all filled in that does not depend on the answer."""
+        prompt = self.prompt
+        return partial(
+            TurnRecord,
+            conversation=self.conversation,
+            prompt_id=prompt.id,
+            turn=self.turn,
+            sample_index=self.sample,
+            category=prompt.category,
+            prompt=self.message.whole,
+            meta=dict(prompt.meta),
+            numeric_id=prompt.numeric_id,
+            references=prompt.references[self.turn] if prompt.references else (),
+            temperature=float(sampling.temperature),
+            answer_prefix=self.message.answer_prefix,
+        )
+
+
+class Conversations:
+    """A run's conversations: one for each sample of each group of prompts."""
+
+    def __init__(self, settings: Settings, prompts: Sequence[Prompt], template: Template) -> None:
+        if template.name == "raw":
+            prompts = list(map(_with_parted_examples, prompts))
+        is_continuous = settings.prompts.conversation == "continuous"
+        self.groups = [prompts] if is_continuous else [[prompt] for prompt in prompts]
+        self._samples = settings.sampling.samples
+        self.count = len(self.groups) * self._samples
+        self.turn_count = sum(len(prompt.turns) for prompt in prompts) * self._samples
+        _require_openings(settings, prompts, template, is_continuous)
+
+    def requests(self, conversation: int) -> list[TurnRequest]:
+        group, sample = divmod(conversation, self._samples)
+        turns = [(prompt, turn) for prompt in self.groups[group] for turn in range(len(prompt.turns))]
+        return [
+            TurnRequest(conversation, prompt, turn, sample, is_last=number == len(turns))
+            for number, (prompt, turn) in enumerate(turns, start=1)
+        ]
+
+
+def sampling_for(sampling: SamplingSettings, prompt: Prompt) -> SamplingSettings:
+    """Applies what a prompt brings of its own."""
+    sampling = sampling.for_category(prompt.category)
+    if prompt.max_new_tokens is not None:
+        sampling = sampling.model_copy(update={"max_new_tokens": prompt.max_new_tokens})
+    if prompt.ends_at_newline:
+        sampling = sampling.model_copy(update={"min_new_tokens": max(1, sampling.min_new_tokens)})
+    return sampling
+
+
+def _require_openings(settings: Settings, prompts: Sequence[Prompt], template: Template, is_continuous: bool) -> None:
+    """Refuses a file's system messages and histories where they could not reach the model."""
+    systems = {prompt.system for prompt in prompts} if settings.template.system is None else set()
+    leave_out = "Leave the file's system messages out by template.system=''"
+    if is_continuous and len(systems) > 1:
+        raise InputError(f"The prompts' system messages differ, and one conversation has one. {leave_out}.")
+    system = next(filter(None, systems), None)
+    if system:
+        require_carried(template, system, f"{leave_out},")
+    recorded = next((prompt for prompt in prompts if prompt.history), None)
+    if recorded and is_continuous:
+        raise InputError(f"The prompt {recorded.id} has a history of its own. Use separate conversations.")
+
+
+def _with_parted_examples(prompt: Prompt) -> Prompt:
+    """Puts a space before each worked answer and a blank line after it, since the raw template parts nothing."""
+    if not prompt.shots:
+        return prompt
+    examples = tuple(
+        (asked, f"{answer}\n\n" if asked.whole[-1].isspace() or answer[0].isspace() else f" {answer}\n\n")
+        for asked, answer in prompt.history[: prompt.shots]
+    )
+    return replace(prompt, history=examples + prompt.history[prompt.shots :])

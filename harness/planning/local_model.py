@@ -1,0 +1,59 @@
+"""A checkpoint that the engine is to run, as planning sees it."""
+
+import pkgutil
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+from harness.cache import UNBOUNDED
+from harness.device.hardware import describe_hardware
+from harness.drivers.base import Driver
+from harness.drivers.turns import TaskDriver
+from harness.engine.draws import default_draws
+from harness.models.checkpoint import open_checkpoint
+from harness.models.positions import PositionScheme
+from harness.planning.model_checks import check_added_tokens
+from harness.planning.resolution import with_model, with_schedule, with_template
+from harness.records import DrawKind, Prompt
+from harness.settings import ModelSettings, ResolvedSettings, Settings
+from harness.templates.plain import PLAIN_TEMPLATES
+from harness.wording import Note
+
+
+class LocalModel:
+    def __init__(self, settings: ModelSettings, runs_here: bool) -> None:
+        self.checkpoint = open_checkpoint(settings, runs_here)
+        self.dtype = self.checkpoint.settings.dtype
+        self.device = self.checkpoint.settings.device
+        self._runs_here = runs_here
+
+    @property
+    def trained_context(self) -> int | None:
+        context = PositionScheme.of(self.checkpoint.config).context
+        return context if context < UNBOUNDED else None
+
+    @property
+    def draws(self) -> DrawKind:
+        return default_draws(self.device)
+
+    def hardware(self) -> dict[str, Any]:
+        return describe_hardware(self.device)
+
+    def resolve(
+        self, asked: Settings, prompts: Sequence[Prompt], template_source: str | None, note: Note
+    ) -> tuple[ResolvedSettings, TaskDriver]:
+        settings = with_model(asked, self.checkpoint, note, self._runs_here)
+        settings = with_schedule(settings, prompts, note)
+        if settings.task.answers_prompts:
+            check_added_tokens(self.checkpoint, prompts)
+        template = PLAIN_TEMPLATES["raw"]
+        if "template" not in settings.task.unused_keys:
+            settings, template = with_template(settings, self.checkpoint, note, template_source)
+        driver: Driver = pkgutil.resolve_name(settings.task.driver())(settings, self.checkpoint, prompts, template)
+        return settings, driver
+
+    def control_tokens(self) -> Iterator[str]:
+        return (token.content for token in self.checkpoint.tokenizer.added_tokens_decoder.values() if token.special)
+
+    def first_prompt(self, driver: TaskDriver) -> tuple[str, int | None]:
+        ids = cast(Driver, driver).first_context()
+        return str(self.checkpoint.tokenizer.decode(ids, clean_up_tokenization_spaces=False)), len(ids)
