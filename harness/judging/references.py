@@ -1,6 +1,7 @@
 """Finds the reference answers that a judge is shown."""
 
 import json
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -106,5 +107,5 @@ def _read_reference(place: str, fields: Mapping[str, Any]) -> tuple[str, list[st
     texts = [json.dumps(turn) if isinstance(turn, int | float) else turn for turn in turns]
     if not all(isinstance(text, str) and text.strip() for text in texts):
         raise InputError(f"{place}: a reference is empty, or is no text.")
-    is_whole = isinstance(prompt_id, float) and prompt_id.is_integer()
-    return str(int(prompt_id) if is_whole else prompt_id).strip(), texts
+    # pandas and spreadsheets may write the id 81 as 81.0.
+    return re.sub(r"^(\d+)\.0$", r"\1", str(prompt_id).strip()), texts

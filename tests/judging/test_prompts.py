@@ -1,10 +1,14 @@
 """What a judge is shown, and how its replies are read."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 import harness
 from harness import InputError
 from harness.judging.protocol import preference_in, rating_in
+from harness.judging.settings import JudgeSettings
 from tests.judging.conftest import read_lines, set_answers, sweep, write_lines
 
 AWKWARD = "{question} {0} {{x}} {answer.__class__} \\1 %s ${oc.env:HOME} quality 7"
@@ -67,6 +71,15 @@ def test_a_rubric_has_its_own_metric_and_scale(folder, server, tmp_path):
     assert sink["mean_high"] <= 7
 
 
+def test_the_example_rubric_runs_and_the_page_of_docs_names_every_key_and_column(folder, server):
+    root = Path(__file__).parents[2]
+    results = harness.judge(folder, name="wise", url=server.url, rubric=root / "examples" / "clarity.txt")
+    assert list(results.summary["judge_wise_clarity"]) == [5, 6.875, 4.875]
+    named = set(re.findall(r"`([^`\n]+?)(?:\.NAME)?`", (root / "docs" / "judge.md").read_text()))
+    columns = {re.sub("_(low|high)$", "", name) for name in (*results.judge, *results.verdicts)} - set(results.turns)
+    assert {*columns, *(f"judge.{key}" for key in JudgeSettings.model_fields)} - named == set()
+
+
 def test_a_pairwise_rubric_sees_both_orders_and_is_warned_of_missing_turns(folder, server, tmp_path, cli):
     (tmp_path / "pick.txt").write_text("[[A]] or [[B]]? {answer_a} VERSUS {answer_b}")
     keys = ["judge.name=wise", f"judge.url={server.url}", "judge.mode=pairwise", f"judge.rubric={tmp_path}/pick.txt"]
@@ -99,7 +112,7 @@ def test_each_prompt_is_shown_with_its_history_and_its_reference(tiny_folder, tm
     history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
     records = [
         {"id": "own", "turns": ["Two and two?"], "reference": "4"},
-        {"id": "filed", "turns": ["Three and three?"], "category": "math"},
+        {"id": "12", "turns": ["Three and three?"], "category": "math"},
         {"id": "hinted", "turns": ["A poem."], "category": "writing", "reference": "Roses"},
         {"id": "long", "turns": ["One.", "Two.", "Three."]},
     ]
@@ -112,7 +125,7 @@ def test_each_prompt_is_shown_with_its_history_and_its_reference(tiny_folder, tm
     assert "there is none for 1 prompt of those categories" in capsys.readouterr().err
 
     references = tmp_path / "references.csv"
-    references.write_text("question_id,reference\nfiled,6\n")
+    references.write_text("question_id,reference\n12.0,6\n")
     results = harness.judge([results.path, chatted.path], keys, references=references, out=tmp_path / "both")
     assert {request.prompt for request in server.requests} == {
         "REFERENCE 4 Two and two? quality 5",
@@ -125,7 +138,7 @@ def test_each_prompt_is_shown_with_its_history_and_its_reference(tiny_folder, tm
     assert "leaves out 1 turn, since MT-Bench's prompts show two turns at most" in " ".join(results.caveats)
 
     references.write_text("question_id,reference\nother,6\n")
-    with pytest.raises(InputError, match="has no reference for prompt filed"):
+    with pytest.raises(InputError, match="has no reference for prompt 12"):
         harness.judge(tmp_path / "out", keys, references=references)
 
 

@@ -99,7 +99,13 @@ def test_win_rates_against_unlike_baselines_name_no_winner(tiny_folder, tmp_path
 
 
 def pair_row(first, second, winners, question=0):
-    models = {"question_id": question, "model_1": first, "model_2": second, "judge": ["gpt-4", "pair-v2"], "turn": 1}
+    models = {
+        "question_id": float(question),
+        "model_1": first,
+        "model_2": second,
+        "judge": ["gpt-4", "pair-v2"],
+        "turn": 1,
+    }
     return models | {"g1_winner": winners[0], "g2_winner": winners[1], "g1_judgment": "One", "g2_judgment": "Two"}
 
 

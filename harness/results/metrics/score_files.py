@@ -187,7 +187,10 @@ class _ScoreFile:
 
     def _judged_key(self, run: SavedRun, row: dict[str, Any]) -> TurnKey:
         """FastChat counts turns from 1, and judges the first sample."""
-        return self._key(run, row["question_id"], _index(row, "turn", first=1), 0)
+        question = row["question_id"]
+        if isinstance(question, float) and question.is_integer():  # as pandas may write it
+            question = int(question)
+        return self._key(run, question, _index(row, "turn", first=1), 0)
 
     def _add(self, run: SavedRun, row: dict[str, Any], judgment: Judgment) -> None:
         name = metric_name(judge_of(row), is_pairwise=judgment.opponent is not None)
