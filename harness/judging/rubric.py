@@ -25,7 +25,7 @@ class Rubric:
         text = read_text(path, note, MOST_SETTINGS_BYTES).strip()
         known = ["question", "reference", "category", "system", *answers, *self._histories]
         self._template = PromptTemplate(text, str(path), known, answers)
-        if "[[" not in text:
+        if "[[" not in text and "bracket" not in text:
             form = "[[A]], [[B]] or [[C]] for a tie" if is_pairwise else "a rating in double brackets, such as [[5]]"
             raise InputError(f"{path} does not tell the judge how to give its verdict. Ask for {form}.")
         self.sha256 = text_sha256(text)
