@@ -113,6 +113,11 @@ def vocabulary_with(adapters: Sequence[Adapter], models_own: int, tokenizer_size
     if not holders:
         return max(models_own, *(adapter.trained_tokens_end for adapter in adapters))
     rows, holder = holders.popitem()
+    if rows < min(models_own, tokenizer_size):
+        raise InputError(
+            f"The adapter {holder.name} does not fit this model: it has embeddings for {rows} tokens, and the model "
+            f"has {models_own}. Give the model that it was trained on as model.name."
+        )
     if rows > models_own >= tokenizer_size and not holder.has_tokenizer:
         raise InputError(
             f"The adapter {holder.name} has embeddings for {rows} tokens where the model has {models_own}, and no "

@@ -22,7 +22,7 @@ def read_tokenizer(name: str, revision: str | None, trusted: bool) -> PreTrained
         from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
         tokenizer = convert_tekken_tokenizer(tekken)
-        tokenizer.add_bos_token = True  # as Tekken does
+        tokenizer.add_bos_token = True  # type: ignore[misc]  # as Tekken does
     else:
         # mistral-common's tokenizer takes no rendered template, and a run must not depend on whether it is installed.
         options: dict[str, Any] = {"mistral_format": False}

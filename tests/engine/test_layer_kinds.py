@@ -151,7 +151,7 @@ class Watching(PromptScored):
 
 @pytest.mark.parametrize("architecture", KINDS)
 def test_a_method_sees_the_stock_attention_weights(architecture):
-    model, backend = pair(architecture)
+    _, backend = pair(architecture)
     eager = tiny_model(architecture, attn_implementation="eager")
     with torch.inference_mode():
         expected = eager(torch.tensor([IDS[: PROMPT.stop]]), output_attentions=True).attentions

@@ -93,7 +93,9 @@ def test_added_tokens_that_cannot_be_right_are_refused(tiny_folder, tmp_path):
     trained_with_tokens(tmp_path / "foreign", tokenizer=sentencepiece_tokenizer())
     trained_with_tokens(tmp_path / "one")
     trained_with_tokens(tmp_path / "other", tokenizer=extended("<a>", "<b>"))
+    save_adapter(tmp_path / "smaller", tiny_model(vocab_size=300), modules_to_save=["lm_head"])
     for names, message in [
+        (["smaller"], "has embeddings for 300 tokens, and the model has 512"),
         (["no_head"], "no weights for some of them in the output head"),
         (["unnamed"], "no tokenizer that names the others"),
         (["foreign"], "does not extend that of the model"),

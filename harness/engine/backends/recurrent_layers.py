@@ -99,4 +99,6 @@ def _stacked(rows: Sequence[RecurrentState]) -> LinearAttentionLayer:
 def _by_row(layer: LinearAttentionLayer) -> Iterator[RecurrentState]:
     """Copies each row's state out, since a view would keep the whole batch's memory."""
     tensors = [tensor for tensor in (layer.conv_states[0], layer.recurrent_states[0]) if tensor is not None]
-    return zip(*(torch.split_copy(tensor, 1) if len(tensor) > 1 else [tensor] for tensor in tensors), strict=True)
+    if len(tensors[0]) == 1:
+        return iter([tuple(tensors)])
+    return zip(*(torch.ops.aten.split_copy(tensor, 1) for tensor in tensors), strict=True)
