@@ -23,7 +23,8 @@ _HAS_BASE_MODELS = re.compile(
     r"|redpajama|rwkv|tigerbot"
 )
 _SAYS_TUNED = re.compile(r"chat|inst|tuned|sft|dpo|rlhf|raven|orca|hermes|dolphin|zephyr|(?<![a-z])it(?![a-z])")
-_SAYS_BASE = re.compile(r"(?<![a-z])base(?![a-z])")
+# Up to 2.5, Qwen's base models have no suffix, and yet come with a chat template.
+_SAYS_BASE = re.compile(r"(?<![a-z])base(?![a-z])|^qwen(1\.5|2|2\.5)-(coder-|math-)?[\d.]+b$")
 
 
 def fastchat_template(name: str) -> Template:
@@ -51,10 +52,11 @@ def fastchat_template(name: str) -> Template:
     )
 
 
-def is_base_model(model_name: str) -> bool:
+def is_base_model(model_name: str, has_own_template: bool) -> bool:
     """Tells by its name whether a model was never tuned to follow a template."""
     name = PurePath(model_name).name.lower()
-    return bool(_HAS_BASE_MODELS.match(name) or _SAYS_BASE.search(name)) and not _SAYS_TUNED.search(name)
+    is_plain_member = _HAS_BASE_MODELS.match(name) and not has_own_template
+    return bool(is_plain_member or _SAYS_BASE.search(name)) and not _SAYS_TUNED.search(name)
 
 
 def template_for_model(model_name: str) -> str | None:

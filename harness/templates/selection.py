@@ -83,9 +83,14 @@ def _resolve_auto(
 ) -> tuple[TemplateSettings, str]:
     if tokenizer.chat_template or settings.variant is not None:
         note = f"Using the tokenizer's chat template for {model_name}."
+        if is_base_model(model_name, has_own_template=True):
+            note = (
+                f"Warning: {model_name} has the name of a base model, and its tokenizer's chat template is used. "
+                "Add template=raw for plain prompts, or template=tokenizer to keep it."
+            )
         return settings.model_copy(update={"kind": "tokenizer"}), note
     name = template_for_model(model_name)
-    if name and is_base_model(model_name):
+    if name and is_base_model(model_name, has_own_template=False):
         update = {"kind": "raw"}
         note = (
             f"Warning: {model_name} has no chat template and the name of a base model, so prompts go in raw. "

@@ -95,6 +95,15 @@ def test_another_tokenizer_stops_where_it_spells_out_a_template_s_end_token(name
     assert list(stops.strings) == tags
 
 
+@pytest.mark.parametrize(
+    ("model", "is_base"),
+    [("Qwen/Qwen2.5-7B", True), ("Qwen/Qwen3-8B-Base", True), ("Qwen/Qwen3-8B", False), ("Qwen2.5-7B-Instruct", False)],
+)
+def test_a_base_model_with_a_template_of_its_own_keeps_it_with_a_warning(model, is_base):
+    choice = choose(model=model)
+    assert (choice.template.name, choice.note.startswith("Warning")) == ("tokenizer", is_base)
+
+
 def test_a_tokenizer_s_named_templates_are_chosen_by_name():
     tokenizer = copy.deepcopy(byte_tokenizer())
     tokenizer.chat_template = {"rag": "R" + CHAT_TEMPLATE, "tool_use": "T" + CHAT_TEMPLATE}
