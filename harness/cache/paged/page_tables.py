@@ -137,7 +137,12 @@ class PagedCache(Cache):
         self.recurrent_states: RecurrentStates = {}
         self.state_bytes = state_bytes
         # Equal for caches that can attend in one batch. A user's strategy need not be hashable.
-        self.kind: Hashable = (*map(id, pools), retention.sinks, type(retention.scorer), repr(retention.scorer))
+        self.kind: tuple[object, ...] = (
+            *map(id, pools),
+            retention.sinks,
+            type(retention.scorer),
+            repr(retention.scorer),
+        )
         self.query_log: QueryLog | None = None
         self.replays: dict[Hashable, Sequence[Tensor]] = {}  # shared by the forks of one prefill
         self._replays_until = 0  # a fork that is fed beyond this length has a prompt of its own
