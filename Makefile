@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test check lint pytest test-slurm soak bench gpu-check install lock
+.PHONY: demo test check lint pytest test-slurm test-server soak bench gpu-check install lock
 
 demo: $(INSTALLED)
 	$(BIN)/python run.py experiment=demo
@@ -23,6 +23,9 @@ pytest: $(INSTALLED)
 
 test-slurm: $(INSTALLED)
 	$(BIN)/pytest --slurm -m slurm
+
+test-server: $(INSTALLED)
+	$(BIN)/pytest --llama-server tests/server/test_llama_server.py
 
 soak: $(INSTALLED)
 	$(BIN)/pytest --soak tests/endurance

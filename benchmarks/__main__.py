@@ -6,7 +6,7 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import compression, fair_timing, growth, loaded, processes, steps
+from benchmarks import compression, fair_timing, growth, loaded, processes, served, steps
 from benchmarks.contest import HEADINGS
 from benchmarks.setting import Setting
 from harness.config.compose import Arguments, compose_sweep
@@ -35,6 +35,7 @@ _BENCHMARKS = {
         fair_timing.paired_timing,
         fair_timing.timing_cost,
         processes.start,
+        served.requests_at_once,
         growth.growth,
         growth.large_folders,
     )

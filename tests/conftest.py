@@ -30,6 +30,7 @@ UNADORNED = ("runner.compare=false", "runner.report=false")
 
 def pytest_addoption(parser):
     parser.addoption("--slurm", action="store_true", help="run the tests that start a Slurm cluster")
+    parser.addoption("--llama-server", action="store_true", help="run the tests that start llama.cpp's server")
     parser.addoption("--soak", action="store_true", help="run the endurance tests at full size")
     parser.addoption("--whole", action="store_true", help="check small chunks against all of the reference losses")
 
@@ -37,6 +38,8 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slurm") and not item.config.getoption("slurm"):
         pytest.skip("needs Debian's slurm-wlm and munge: run `make test-slurm`")
+    if item.get_closest_marker("llama_server") and not item.config.getoption("llama_server"):
+        pytest.skip("needs llama-server on the PATH: run `make test-server`")
 
 
 def pytest_terminal_summary(terminalreporter, config):

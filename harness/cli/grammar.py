@@ -98,7 +98,7 @@ FLAGS = (
     Flag("--cfg -c", _MAKE_RUNS, "print the settings of each cell, and stop", "job"),
     Flag("--config", (None, "chat", "templates"), "start from this YAML file", "FILE", repeats=True),
     Flag("--verbose", (*_MAKE_RUNS, "chat"), "print each prompt as the model sees it"),
-    Flag("--trust-code", _READ_CONFIGS, "let a config file run a model's, strategy's or metric's code"),
+    Flag("--trust-code", _READ_CONFIGS, "let a config file run outside code, or name a server"),
     Flag("--config-dir -cd", _READ_CONFIGS, "look for more options in this folder", "DIR"),
 )
 

@@ -99,6 +99,8 @@ def _values_of(
             options |= option
             if key == "cache":
                 options.setdefault("cache.name", value)
+            if key == "model" and winning[key] is axis:
+                options.setdefault("model.server", None)  # a local model's option takes the place of a server
         elif key not in (*GROUPS, "experiment"):
             values[key] = as_literal(value) if axis.literal or is_literal_text(key) else value
     return options, values

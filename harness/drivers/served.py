@@ -24,7 +24,7 @@ _NO_REPLY = Reply.of([])
 _NO_ANSWER = ServedAnswer("", ResponseParts(None, "", 0), "overflow")
 
 
-@dataclass(frozen=True)
+@dataclass
 class ServedHooks:
     """What a conversation may use while it runs."""
 
@@ -32,6 +32,7 @@ class ServedHooks:
     note: Note
     journalled: Mapping[int, Sequence[TurnRecord]]
     context: int | None  # the server's, in tokens
+    has_met_long_prompt: bool = False  # the server's words are quoted only for the first
 
 
 class ServedDriver:
@@ -112,7 +113,9 @@ def _record(turn: TurnRequest, rules: ServedRules, ended: Ended | None, hooks: S
         if answer.finish_reason == "overflow":
             hooks.note(f"Warning: an answer ends at the server's context of {hooks.context:,} tokens, as overflow.")
     elif ended is not None and isinstance(ended.outcome, PromptTooLongError):
-        hooks.note(f"Warning: {turn.key} is recorded as overflow. {ended.outcome}")
+        if not hooks.has_met_long_prompt:
+            hooks.note(f"Warning: {turn.key} is recorded as overflow, as are any others like it. {ended.outcome}")
+        hooks.has_met_long_prompt = True
     elif ended is not None and isinstance(ended.outcome, Exception):
         raise ended.outcome
     response_tokens = 0 if reply is _NO_REPLY else reply.completion_tokens

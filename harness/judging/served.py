@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from harness.judging.judge import Fault, JudgeReply, Keep
 from harness.judging.protocol import JudgePrompt
 from harness.judging.settings import GROUP, JudgeSettings
-from harness.server.client import RETRIES, TIMEOUT_S, ServerClient
+from harness.server.client import ServerClient
 from harness.server.faults import BusyError, ServerError, UnusableServerError
+from harness.settings.model import RETRIES, TIMEOUT_S
 from harness.wording import Note
 
 # One prompt may make a server fail again and again. So many in a row mean that the server itself is at fault.

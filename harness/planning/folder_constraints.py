@@ -44,7 +44,7 @@ class FolderConstraints:
                 raise InputError(f"{run.path} has been renamed. To go on there, name it {run.run_id} again.")
             # A run that failed before its first turn must not stand against mending the file that it failed on.
             fixes_files = run.manifest.status != "failed" or run.turn_count > 0
-            names = {key: settings[key] for key in ("model.name", "model.adapters")}
+            names = {key: settings.get(key) for key in ("model.name", "model.adapters")}
             asked = settings | run.manifest.resolved_from | names
             for keys, deciding in _RESOLVED.items():
                 resolved = keys[0] in run.manifest.resolved_from and settings.get(keys[0]) is not None

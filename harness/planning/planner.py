@@ -61,7 +61,8 @@ class PlannedRun:
             moved.add("model.url")  # it is being resumed, and its server has another address now
         if self.settings.model.sha256 and not Path(saved.manifest.model).exists():
             moved.add("model.name")
-        if any(Path(name).is_absolute() and not Path(name).exists() for name in saved.settings["model.adapters"]):
+        adapters = saved.settings.get("model.adapters", ())
+        if any(Path(name).is_absolute() and not Path(name).exists() for name in adapters):
             moved.add("model.adapters")
         return all(
             self.effective[key] == saved.settings.get(key)

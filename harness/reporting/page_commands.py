@@ -47,7 +47,16 @@ class _Source:
         return has_own_metric or any(map(_runs_code, self.runs))
 
     def command(self, name: str, *arguments: str) -> Words:
-        return [name, str(self.path), *arguments, *(["--trust-code"] if self.runs_code else [])]
+        return [name, str(self.path), *arguments, *self._trust()]
+
+    def _trust(self) -> Words:
+        """A server's address and key count only where they are typed, or trusted along with the code."""
+        keys = ("model.url", "model.api_key_env")
+        servers = {tuple(map(run.settings.get, keys)) for run in self.runs if run.settings.get("model.server")}
+        if self.runs_code or len(servers) > 1:
+            return ["--trust-code"]
+        named = (pair for server in servers for pair in zip(keys, server, strict=True))
+        return [f"{key}={spelled(key, value)}" for key, value in named if value is not None]
 
 
 class PageCommands:

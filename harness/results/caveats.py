@@ -119,7 +119,7 @@ def _of_the_devices(run: SavedRun) -> Iterator[str]:
     if offloaded:
         share = offloaded / sum(placement.values())
         yield f"{share:.0%} of the weights were offloaded, and its times include fetching them."
-    idle = idle_gpus(placement, run.settings["model.num_gpus"])
+    idle = idle_gpus(placement, run.settings.get("model.num_gpus", 0))
     if idle:
         yield idle
 

@@ -87,6 +87,12 @@ def telling_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
         implied.add("prompts.shots_path")
     if "task.kind" in keys:  # it says which keys a run has
         implied.update(key for key in keys if len({str(values[key]) for values in settings if key in values}) == 1)
+    if len({"model.server" in values for values in settings}) > 1:  # the same goes for model.server
+        implied.update(
+            key
+            for key in keys
+            if key != "model.server" and len({str(values[key]) for values in settings if key in values}) == 1
+        )
     # A key that only some runs read says no more than their temperature or number of beams.
     for key in (*SAMPLING_ONLY, *BEAMS_ONLY):
         if len({str(values[key]) for values in settings if values.get(key) is not None}) == 1:
@@ -101,7 +107,7 @@ def _words(run: Manifest, keys: Sequence[str], peers: Sequence[Manifest]) -> lis
         if value is None:
             continue
         if key == "model.adapters":
-            others = {path for peer in peers for path in peer.settings[key]}
+            others = {path for peer in peers for path in peer.settings.get(key, ())}
             value = "+".join(_shortened(path, others) for path in value) or "none"
         words.append(f"{short_key(key)}={short_value(key, value, [peer.settings.get(key) for peer in peers])}")
     return list(dict.fromkeys(words))  # cache.seed follows seed, unless it is swept too

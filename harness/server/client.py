@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import random
+import re
 import threading
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -17,8 +18,7 @@ from harness.server import faults
 from harness.server.faults import BusyError, PromptTooLongError, ServerError, UnusableServerError
 from harness.server.replies import Chunk, Reply
 from harness.settings.address import checked_url, is_loopback, require_variable_name
-from harness.settings.model import RETRIES as RETRIES
-from harness.settings.model import TIMEOUT_S as TIMEOUT_S
+from harness.settings.model import RETRIES, TIMEOUT_S
 from harness.wording import Note, counted
 
 CHAT = "/chat/completions"
@@ -190,7 +190,7 @@ class ServerClient:
         said = f"{self._server} answered {status}: {self._quoted(response.text)}."
         if status == 401 or (status == 403 and is_question):
             return self._wrong_key(status)
-        if status == 413 or (status != 429 and faults.says_too_long(response.text)):
+        if status == 413 or (status in (400, 422) and faults.says_too_long(response.text)):
             return PromptTooLongError(f"The prompt is too long. {said}")
         # A server may lack a page about itself in any way, but 503 means that it is still loading.
         if faults.is_transient(status) and (is_question or status == 503):
@@ -276,7 +276,10 @@ class ServerClient:
                 raise self._cut() from None
             raise ServerError(f"{self._server} sent a reply that is no answer: {self._quoted(text)}") from None
         said = f"{self._server} sent an error in place of an answer: {self._quoted(text)}."
-        raise PromptTooLongError(f"The prompt is too long. {said}") if faults.says_too_long(text) else ServerError(said)
+        # With a status of 500, llama.cpp says the same of a context that other requests have filled.
+        if faults.says_too_long(text) and not re.search(r'"code":\s*5\d\d', text):
+            raise PromptTooLongError(f"The prompt is too long. {said}")
+        raise ServerError(said)
 
     def _quoted(self, body: str) -> str:
         """Gives a server's words without the key, which it may have echoed."""

@@ -30,6 +30,8 @@ def migrate(kind: Literal["manifest", "turn"], stored: dict[str, Any]) -> dict[s
 
 def _fill_later_keys(settings: dict[str, Any]) -> None:
     groups = {key.partition(".")[0] for key in settings}
+    if settings.get("model.server") is not None:
+        groups.remove("model")  # its later keys are those of a local model
     unread = SAMPLING_ONLY if settings.get("sampling.temperature") == 0 else ()
     for key, default in LATER_DEFAULTS.items():
         if (key.partition(".")[0] in groups or "." not in key) and key not in unread:

@@ -21,6 +21,7 @@ from harness.store.layout import REPORT
 from harness.terminal.comparison import print_comparison
 from harness.terminal.escaping import printable
 from harness.terminal.tables import fitting_columns, number_table, print_display, without_intervals
+from harness.wording import counted, listed
 
 _MOST_RUNS_SIDE_BY_SIDE = 4
 _MOST_METRICS = 5
@@ -39,7 +40,11 @@ def print_results(results: Results, with_answers: bool) -> None:
         summary[name].iloc[0] for name in ("model", "template", "dtype", "device") if summary[name].nunique() == 1
     ]
     batch = results.turns["batch_size"].max()
-    if pd.notna(batch):
+    if not any(run.abilities.has_cache for run in results.runs):
+        servers = dict.fromkeys(str(run.settings["model.server"]) for run in results.runs)
+        shared = [*(fact for fact in shared if fact != "server"), f"served by {listed(list(servers))}"]
+        shared += [f"up to {counted(math.ceil(batch), 'request')} at once"] if pd.notna(batch) else []
+    elif pd.notna(batch):
         shared.append("batch 1" if batch == 1 else f"batches of up to {math.ceil(batch)}")
     console.print(Text(printable("\n" + " · ".join(shared)), "bold"))
     if not all(run.task.measures_speed and run.is_done for run in results.runs):
@@ -79,6 +84,9 @@ def print_places(results: Results) -> None:
 
 def _summary_notes(results: Results) -> Iterator[str]:
     summary = results.summary
+    if not any(run.abilities.has_cache for run in results.runs):
+        yield "Seconds are medians, taken at this end, so they include the network and the server's queue."
+        return
     if summary["shared_batch"].all():
         yield "The runs shared batches, so they have no times. Cache MB is a conversation's peak."
         return

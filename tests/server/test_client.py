@@ -18,12 +18,6 @@ KEY = "sk-a1b2c3d4e5f6g7h8"
 HELLO = [{"role": "user", "content": "Hello there"}]
 
 
-@pytest.fixture
-def server():
-    with MockServer() as server:
-        yield server
-
-
 def client_with_waits(url, **options):
     """Gives a client that lists its waits and does not sit them out."""
     client = ServerClient(url, **options)
@@ -113,6 +107,7 @@ def test_retries_are_bounded_in_number_and_in_wait(server):
         (Raw("It works!", "text/plain"), "no answer: It works!"),
         (Raw('data: {"choices": 3}\n\n'), "no answer"),
         (Raw('data: {"error": {"message": "The \\u001b[2Jengine died"}}\n\n'), r"an error .*: The \[2Jengine died"),
+        (Raw('data: {"error": {"code": 500, "message": "Context size exceeded"}}\n\n'), "^The server .* an error"),
         (Status(400, "Unknown parameter: top_k"), "400: Unknown parameter: top_k"),
         (Raw("", code=307, headers={"Location": "/v2"}), "redirects to /v2"),
         (Silence(), r"did not answer for 0.2 s.*model\.timeout_s"),

@@ -91,7 +91,7 @@ def differing_keys(one: SavedRun, other: SavedRun) -> list[str]:
     ignored = {*NO_EFFECT_KEYS, "task.score_from"}
     if one.settings.get("model.sha256") and one.settings["model.sha256"] == other.settings.get("model.sha256"):
         ignored.add("model.name")  # a folder that was moved
-    if one.settings["model.adapter_revisions"] == other.settings["model.adapter_revisions"]:
+    if one.settings.get("model.adapter_revisions") == other.settings.get("model.adapter_revisions"):
         ignored.add("model.adapters")
     found = [key for key in keys if key not in ignored and one.settings.get(key) != other.settings.get(key)]
     if one.abilities != other.abilities:
