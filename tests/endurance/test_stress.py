@@ -117,7 +117,7 @@ def test_code_that_exits_is_a_failure_with_its_line(cli, tmp_path, monkeypatch, 
 
 
 def test_every_table_with_letters_beyond_ascii_has_the_mark_that_excel_needs(run):
-    results = run(*QUICK, "cache=full,sink", "cache.budget=4", "cache.name='café'", "runner.report=true")
+    results = run(*QUICK, "cache=full,sink", "cache.budget=8", "cache.name='café'", "runner.report=true")
     files = {file: file.read_bytes() for file in results.path.rglob("*.csv")}
     wide = [file for file, data in files.items() if not data.removeprefix(codecs.BOM_UTF8).isascii()]
     assert {"summary.csv", "comparison.csv", "metrics.csv"} <= {file.name for file in wide}
