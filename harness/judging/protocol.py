@@ -12,6 +12,8 @@ from harness.store.judgments import LOSS, TIE, WIN
 _RATINGS = (re.compile(r"\[\[(\d+\.?\d*)\]\]"), re.compile(r"\[(\d+\.?\d*)\]"))
 # For assistant A. FastChat looks for them in this order, wherever they stand.
 _PREFERENCES = {"[[A]]": WIN, "[[B]]": LOSS, "[[C]]": TIE}
+_MARKS = tuple(re.compile(re.escape(mark)) for mark in _PREFERENCES)
+_QUOTED_CHARACTERS = 24  # before the verdict
 
 
 @dataclass(frozen=True)
@@ -35,17 +37,26 @@ class Prompter(Protocol):
 
 def rating_in(reply: str) -> float | None:
     """Finds the first [[number]], or else the first [number]."""
-    answer = _without_reasoning(reply)
-    found = next(filter(None, (pattern.search(answer) for pattern in _RATINGS)), None)
+    found = _first_match(reply, _RATINGS)
     return None if found is None else float(found[1])
 
 
 def preference_in(reply: str) -> float | None:
     """Gives assistant A's WIN, LOSS or TIE."""
-    answer = _without_reasoning(reply)
-    return next((score for mark, score in _PREFERENCES.items() if mark in answer), None)
+    found = _first_match(reply, _MARKS)
+    return None if found is None else _PREFERENCES[found[0]]
 
 
-def _without_reasoning(reply: str) -> str:
+def is_quoted(reply: str, prompt: JudgePrompt, is_pairwise: bool) -> bool:
+    """Tells whether the verdict only repeats the prompt, such as its example of a rating or an index in some code."""
+    found = _first_match(reply, _MARKS if is_pairwise else _RATINGS)
+    if found is None or found.start() < _QUOTED_CHARACTERS:
+        return False
+    words = found.string[found.start() - _QUOTED_CHARACTERS : found.end()]
+    return words in prompt.system or words in prompt.user
+
+
+def _first_match(reply: str, patterns: Sequence[re.Pattern[str]]) -> re.Match[str] | None:
     """A verdict that a thinking judge only tried out is none."""
-    return split_at_tags(reply)[1]
+    _, answer = split_at_tags(reply)
+    return next(filter(None, (pattern.search(answer) for pattern in patterns)), None)

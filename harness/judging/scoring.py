@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from harness.judging.ledger import Ledger
 from harness.judging.plan import Match, RunPlan
-from harness.judging.protocol import JudgePrompt, preference_in, rating_in
+from harness.judging.protocol import JudgePrompt, is_quoted, preference_in, rating_in
 from harness.judging.settings import JudgeSettings
 from harness.records import TurnKey
 from harness.results.judged.scores import judged_text
@@ -52,7 +52,8 @@ def _game(prompt: JudgePrompt, ledger: Ledger, settings: JudgeSettings) -> Game:
         return Game(None, fault=ledger.faults[prompt])
     record = ledger.verdicts[prompt]
     score = preference_in(record.explanation) if settings.is_pairwise else _rating(record.explanation, settings)
-    return Game(score, record.explanation, is_cut=record.is_cut)
+    quotes = score is not None and is_quoted(record.explanation, prompt, settings.is_pairwise)
+    return Game(score, record.explanation, is_cut=record.is_cut, is_quoted=quotes)
 
 
 def _rating(reply: str, settings: JudgeSettings) -> float | None:

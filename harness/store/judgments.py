@@ -19,6 +19,7 @@ class Game:
     explanation: str = ""
     fault: str | None = None  # why no reply came
     is_cut: bool = False  # by a limit on its length
+    is_quoted: bool = False  # the words of its verdict are those of the prompt
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,7 @@ def test_the_single_judgments_are_asked_byte_for_byte_and_give_the_recorded_mean
     assert scores == {(str(row["question_id"]), row["turn"] - 1): row["score"] for row in rows}
     (total,) = whole(results)
     assert (round(total["mean"], 2), total["judged"], total["failed"]) == (8.20, 160, 0)
+    assert not any("judge_gpt_4" in caveat for caveat in results.caveats)
     for end in ("", "_low", "_high"):
         assert results.summary[f"judge_gpt_4{end}"].item() == pytest.approx(total[f"mean{end}"])
     by_turn = [sum(row["score"] for row in rows if row["turn"] == turn) / 80 for turn in (1, 2)]

@@ -16,6 +16,7 @@ def judge_caveats(measured: Sequence[RunMetrics], labels: Mapping[str, str]) -> 
     for name, judged in by_name.items():
         yield from _omissions(name, judged)
         yield from _off_scale(name, judged)
+        yield from _quoted(name, judged)
         yield from _unfairness(name, judged, labels)
 
 
@@ -48,6 +49,16 @@ def _off_scale(name: str, judged: Sequence[JudgedRun]) -> Iterator[str]:
         yield (
             f"{name} has {counted(len(outside), 'rating')} outside {kind.low:g} to {kind.high:g}, such as {score:g} "
             f"for {key}. FastChat's protocol counts them, so they are in the mean. Read those explanations."
+        )
+
+
+def _quoted(name: str, judged: Sequence[JudgedRun]) -> Iterator[str]:
+    judgments = (judgment for one in judged for judgment in one.judging.judgments)
+    keys = [judgment.key for judgment in judgments for game in judgment.games if game.is_quoted]
+    if keys:
+        yield (
+            f"{name} has {counted(len(keys), 'verdict')} in words that the judge only repeated from its prompt, as "
+            f"for {keys[0]}. FastChat's protocol counts them. Read those explanations."
         )
 
 
