@@ -17,6 +17,7 @@ from harness.engine.loop import Engine
 from harness.engine.native import allows_native, native_linears, token_chooser
 from harness.errors import InputError
 from harness.models.checkpoint import Checkpoint
+from harness.models.loading_lock import LOADING
 from harness.models.placement import bytes_by_place, devices_of
 from harness.models.positions import PositionScheme
 from harness.models.weights import load_weights, too_large
@@ -27,6 +28,10 @@ _SAMPLE_TEXT = "The ferry left the harbour at dawn, and by noon the islands had 
 
 class LoadedModel:
     def __init__(self, checkpoint: Checkpoint) -> None:
+        with LOADING:
+            self._load(checkpoint)
+
+    def _load(self, checkpoint: Checkpoint) -> None:
         settings = checkpoint.settings
         self._name = settings.name
         model = load_weights(checkpoint, native_linears(checkpoint))

@@ -22,6 +22,7 @@ from harness.device.hardware import choose_device, choose_dtype, has_device
 from harness.errors import InputError
 from harness.models.adapters import Adapter, adapted_tokenizer, locate_adapters, vocabulary_with
 from harness.models.failures import require_extra
+from harness.models.loading_lock import LOADING
 from harness.models.placement import check_placement
 from harness.models.positions import T5_CONTEXTS
 from harness.models.random_weights import stand_in_tokenizer
@@ -98,7 +99,7 @@ def open_checkpoint(settings: ModelSettings, runs_here: bool = True) -> Checkpoi
         require_extra("torchao", "int8", "model.load_8bit")
     name, revision, sha256 = locate_model(settings)
     adapters = tuple(locate_adapters(settings))
-    with reading(name, revision):
+    with LOADING, reading(name, revision):
         config, generation, tokenizer = _read(name, revision, settings)
     if adapters and not settings.random_weights:
         tokenizer = adapted_tokenizer(tokenizer, adapters, settings.trust_remote_code)

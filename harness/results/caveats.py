@@ -163,7 +163,7 @@ def _unlike_batches(runs: Sequence[SavedRun]) -> Iterator[str]:
             f"{without[0]} encoded its prompts in full, while other caches copied a part from the prefix cache, so "
             "first-token times do not compare. To time them alike, give runner.batch_size a number."
         )
-    by_model: dict[tuple[str, str], list[SavedRun]] = defaultdict(list)
+    by_model: dict[tuple[str, str | None], list[SavedRun]] = defaultdict(list)
     for run in runs:
         if run.settings["runner.batch_size"] == "auto" and run.manifest.batch_limit:
             by_model[run.manifest.model, run.manifest.dtype].append(run)

@@ -202,7 +202,7 @@ def test_the_random_control_follows_the_seed(run, capsys):
 
 
 def test_the_documented_strategy_runs_from_outside_the_package(run, tmp_path, monkeypatch):
-    (source,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/caches.md").read_text(), re.S)
+    _, source = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/caches.md").read_text(), re.S)
     assert len(source.splitlines()) <= 20
     (tmp_path / "mine.py").write_text(source)
     monkeypatch.chdir(tmp_path)

@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
@@ -18,6 +20,7 @@ from harness.templates import encoding, step_limit
 from harness.templates.encoding import Encoder
 from tests.config.test_sweep import cells
 from tests.driving import run_folder
+from tests.models import save
 
 QUICK = ("prompts.message=Hi", "sampling.max_new_tokens=2")
 
@@ -170,3 +173,36 @@ def test_a_library_call_leaves_the_process_as_it_found_it(tiny_folder, tmp_path)
         [sys.executable, "-c", textwrap.dedent(program)], capture_output=True, text=True, check=False
     )
     assert ended.returncode == 0, ended.stderr
+
+
+def test_threads_that_load_at_once_answer_as_alone_and_keep_the_default_dtype(tmp_path):
+    folder = save(tmp_path)
+    settings = [
+        {"model.name": folder, "model.device": "cpu", "model.dtype": dtype} for dtype in ("bfloat16", "float32")
+    ]
+
+    def answer(own):
+        return harness.ChatModel(own).chat("Hello", max_new_tokens=8)
+
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(answer, settings * 2))
+    assert torch.get_default_dtype() == torch.float32
+    assert together == list(map(answer, settings)) * 2
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+@pytest.mark.parametrize("default", [torch.float64, torch.bfloat16], ids=str)
+def test_a_callers_default_dtype_changes_no_number(run, monkeypatch, default, kernels):
+    # With monkeypatch among its fixtures, each run loads the model afresh.
+    caches = ("cache=full,sink,h2o,kvzip,expected_attention", "cache.budget=12", "runner.compare=true")
+    settings = ("prompts.limit=1", "sampling.max_new_tokens=3", "sampling.temperature=1", f"model.kernels={kernels}")
+    usual = run(*caches, *settings)
+    torch.set_default_dtype(default)
+    try:
+        other = run(*caches, *settings)
+        assert torch.get_default_dtype() == default
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert other.summary["error"].dropna().tolist() == []
+    assert other.tokens["nll"].tolist() == pytest.approx(usual.tokens["nll"].tolist(), abs=1e-5)
+    assert other.comparison["kl"].tolist() == pytest.approx(usual.comparison["kl"].tolist(), abs=1e-5)

@@ -131,7 +131,7 @@ class FusedPrefillAttention(EagerAttention):
         # Each query stands at its own distance from the sinks, so their scores enter through the mask.
         # That needs float32, in which the kernel keeps its own scores.
         sinks = visible.sinks
-        bias = torch.where(mask, 0.0, -math.inf).repeat(1, queries.shape[3], 1, 1)
+        bias = torch.where(mask, 0.0, -math.inf).float().repeat(1, queries.shape[3], 1, 1)
         bias[..., :sinks] += prefill_scores(spec, visible.shown_queries, keys[:, :, :sinks]).flatten(0, 1)
         others = keys.to(torch.float32, copy=True)
         others[:, :, :sinks] = 0

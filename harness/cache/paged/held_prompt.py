@@ -138,7 +138,7 @@ class HeldPrompt:
     def mean_rotation(self, positions: range) -> Tensor:
         """Gives the mean R [dim, dim] of the matrices that turn a query q to these positions, as R @ q."""
         dim = self._spec.states.key_dim
-        identities = torch.eye(dim, device=self.positions.device)
+        identities = torch.eye(dim, dtype=torch.float32, device=self.positions.device)
         rotary = self._spec.rotary
         assert rotary is not None, "logging the queries has refused such a model"
         shift = rotary.shift(np.array(positions), identities.device)

@@ -45,7 +45,7 @@ class Replayer:
         stream = self._stream
         # One more place takes the attention that goes to the replay's own tokens.
         most = {
-            number: torch.zeros(group.held.shape[1], len(stream) + 1, device=group.pool.device)
+            number: torch.zeros(group.held.shape[1], len(stream) + 1, dtype=torch.float32, device=group.pool.device)
             for group in self._cache.groups
             for number in group.pool.layers.numbers
         }

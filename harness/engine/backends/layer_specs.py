@@ -35,7 +35,7 @@ def observe_layers(model: PreTrainedModel, token_id: int, distance: int) -> tupl
     frequencies = [buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")]
     dim = getattr(config, "rotary_dim", None)
     if dim:  # GPT-J keeps a table of sines in place of its frequencies
-        frequencies.append(1 / _GPTJ_BASE ** (torch.arange(0, dim, 2) / dim))
+        frequencies.append(1 / _GPTJ_BASE ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim))
     # Made once and shared between layers, which can then share a step's rotation.
     layouts = cache(lambda dim: list(_rotary_layouts(frequencies, dim)))
     specs = []

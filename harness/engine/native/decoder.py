@@ -84,7 +84,8 @@ class FusedDecoder:
         start = block * _BLOCK
         # Some rotary embeddings change for a whole call once any of its positions passes the context.
         stop = min(start + _BLOCK, self._context) if self._rescales else start + _BLOCK
-        return torch.cat(self._body.rotary_emb(torch.empty(0), torch.arange(start, stop)[None])).numpy()
+        in_float32 = torch.empty(0, dtype=torch.float32)
+        return torch.cat(self._body.rotary_emb(in_float32, torch.arange(start, stop)[None])).numpy()
 
     def logits(self, forward_pass: ForwardPass, tokens: Integers, wanted: Sequence[int]) -> Tensor:
         """Runs the model. `tokens` are the ids and the positions [2, tokens]."""

@@ -77,8 +77,8 @@ def _require_right_products(dtype: torch.dtype) -> None:
     The other checks at load have these layers on both sides, and would miss a fault.
     """
     random = torch.Generator().manual_seed(0)
-    weights = torch.randn(37, 45, generator=random).to(dtype)
-    inputs = torch.randn(11, 45, generator=random)
+    weights = torch.randn(37, 45, dtype=torch.float32, generator=random).to(dtype)
+    inputs = torch.randn(11, 45, dtype=torch.float32, generator=random)
     for tokens in (inputs, inputs[:2]):
         out = empty(len(tokens), len(weights))
         project((as_weights(weights), empty(0)), tokens.numpy(), out, threads())

@@ -32,7 +32,7 @@ def extract(response: str, wanted: str) -> str | None:
         return bool((_NUMBER if split is _words else _BRACKETS).fullmatch(token))
 
     text = _ONE_ITEM_LINES.sub(lambda lines: " ".join(lines[0].split()) + "\n", without_numbering(response))
-    runs = []
+    runs: list[tuple[int, bool, int, list[str]]] = []
     for clause in _CLAUSE_END.split(answering_part(text)):
         tokens = [token for token in split(clause) if token != "and" or token in items]
         end = 0

@@ -24,7 +24,7 @@ def extract(response: str, group: tuple[str, ...]) -> str | None:
     text = re.sub(
         rf"{any_verdict}(?:\W{{0,2}}(?: or |/)\W{{0,2}}{any_verdict})+", "_", answering_part(response).lower()
     )
-    alone = []
+    alone: list[str] = []
     others = []
     for match in re.finditer(any_verdict, text):
         verdict = match[0]

@@ -192,7 +192,7 @@ def _lines(results: Results, plan: _Plan, groups: Iterable[Group]) -> dict[Any, 
     caches = {run.run_id: run.manifest.cache for run in results.runs}
     hue = plan.hue
     values = in_order(group.place[hue.name] for group in plan.breakdown.groups) if hue else []
-    lines = defaultdict(list)
+    lines: dict[Any, list[Group]] = defaultdict(list)
     for group in groups:
         value = group.place[hue.name] if hue else ""
         is_level = plan.x is not None and group.place[plan.x.name] is None
@@ -228,7 +228,8 @@ def _styles(results: Results, plan: _Plan) -> dict[Any, Style]:
 def _draw_line(axes: Axes, points: Sequence[tuple[Any, ...]], shift: float, style: Style) -> None:
     colour = style["color"]
     for _, value, low, high in (point for point in points if point[0] is None):
-        axes.axhline(value, linewidth=1.2, **(style | {"linestyle": "--", "marker": ""}))
+        level: Style = style | {"linestyle": "--", "marker": ""}
+        axes.axhline(value, linewidth=1.2, **level)
         if math.isfinite(high - low):
             axes.axhspan(low, high, color=colour, alpha=0.07, linewidth=0)
     placed = sorted(point for point in points if point[0] is not None)

@@ -19,7 +19,7 @@ from harness.reporting.charts.base import (
     mark_limits,
 )
 from harness.reporting.charts.labels import short_labels
-from harness.reporting.charts.panels import panel_axes, panels_height, run_panels
+from harness.reporting.charts.panels import Style, panel_axes, panels_height, run_panels
 from harness.results.collection import Results
 from harness.results.columns import ENDS
 from harness.results.compare.estimates import comparable
@@ -145,7 +145,7 @@ def recall_by_distance(results: Results) -> Iterator[Chart]:
                 axes.vlines(points["distance"], *ends, color=style["color"], linewidth=1, alpha=0.4)
                 # Hollow, and each smaller than the last, so that runs with equal figures all show.
                 size = 10 - 7 * number / len(panel.styles)
-                marks = {"marker": MARKERS[number % len(MARKERS)], "markersize": size, "fillstyle": "none"}
+                marks: Style = {"marker": MARKERS[number % len(MARKERS)], "markersize": size, "fillstyle": "none"}
                 axes.plot(points["distance"], points["accuracy"], gid="named", **marks, **style)
             log_scale(axes, "x", data["distance"])
             axes.set_xticks(sorted(data["distance"].unique()))

@@ -43,8 +43,7 @@ class Breakdown:
             for group in self.groups
         ]
         table = pd.DataFrame(rows)
-        mixed = {name: table[name].astype("str") for name in table if table[name].dtype == object}
-        return table.assign(**mixed)
+        return table.astype({name: "str" for name in table if table[name].dtype == object})
 
     @property
     def caption(self) -> str:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -102,7 +103,7 @@ def _is_cost(name: str) -> bool:
     return name in (*LESS_IS_BETTER, *_LOSSES) or is_time_or_size
 
 
-def _turn_rows(results: Results, values: object, fields: Sequence[str]) -> pd.DataFrame:
+def _turn_rows(results: Results, values: Any, fields: Sequence[str]) -> pd.DataFrame:
     turns = results.turns
     # Such a task gives each seed prompts of its own under the same ids.
     writes_prompts = any(run.task.writes_prompts for run in results.runs)
