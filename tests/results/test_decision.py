@@ -53,7 +53,7 @@ def test_the_command_names_the_cache_and_what_it_saves(saved, cli, tmp_path):
     status, output, _ = cli("compare", saved.path, "--within", "kl=1000", f"out={tmp_path / 'choice'}")
     full, smallest = saved.summary["cache_bytes"][:2]
     words = " ".join(output.split())
-    assert (status, "the smallest cache within kl ≤ 1000 is sink budget=8." in words) == (0, True)
+    assert (status, "the smallest cache within kl ≤ 1000 is sink budget=8 (sinks=4)." in words) == (0, True)
     assert f"It saves {1 - smallest / full:.0%} of the cache memory" in words
     assert "times as fast" in words
     assert pd.read_csv(tmp_path / "choice" / "decision.csv")["is_chosen"].tolist() == [True, False, False, False]
