@@ -117,7 +117,7 @@ class GenerateDriver(Driver):
             rules = self._rules.for_prompt(prompt)
             context = dialogue.ask(message, rules, f"The prompt {prompt.id}")
             fed_earlier = min(fed_earlier, context.kept_tokens)
-            random = random_stream(self._settings.seed, *request.key, hooks.draws)
+            random = random_stream(self._settings.seed, prompt.id, request.turn, request.sample, hooks.draws)
             job = dialogue.answer(context, rules, random, Decoding() if stored else hooks.decoding, ended)
 
             if stored:
