@@ -10,6 +10,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from harness.config.hydra_bridge import Catalogue
 from harness.errors import InputError
+from harness.extras import missing_extra
 from harness.settings import Settings
 from harness.settings.secrets import require_no_secret
 from harness.wording import suggest
@@ -116,4 +117,4 @@ def _require_available(group: str, option: str, catalogue: Catalogue) -> None:
         raise InputError(f"{group}={option} is not supported. {suggest(option, _OPTIONS[group])}")
     extra = _OPTIONS[group][option]
     if extra and option not in catalogue.options(group):
-        raise InputError(f"{group}={option} needs an extra. In the harness's checkout: pip install '.[{extra}]'")
+        raise missing_extra(extra, f"{group}={option}")

@@ -6,9 +6,9 @@ from pathlib import Path
 from harness.errors import InputError, WriteError, writing
 from harness.exports.fastchat import answer_files
 from harness.exports.mlflow_runs import log_runs
-from harness.exports.mlflow_store import require_mlflow
 from harness.exports.paper import MARK, latex_files, markdown_files
 from harness.exports.unfinished import left_out_notice, require_finished
+from harness.extras import require_extra
 from harness.files.atomic import write_text
 from harness.results.collection import Results
 from harness.wording import Note, suggest
@@ -24,7 +24,7 @@ _FILE_FORMATS: Mapping[str, Callable[[Results, Note, str], dict[str, str]]] = {
 
 def require_format(name: str) -> None:
     if name == MLFLOW:
-        require_mlflow()
+        require_extra("mlflow", "mlflow", "--format mlflow")
     elif name not in _FILE_FORMATS:
         raise InputError(f"There is no format {name}. {suggest(name, [*_FILE_FORMATS, MLFLOW])}")
 

@@ -6,7 +6,6 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,11 +27,6 @@ class Experiment:
     id: str
     name: str
     uri: str  # of its store, without any login
-
-
-def require_mlflow() -> None:
-    if find_spec("mlflow") is None:
-        raise InputError("--format mlflow needs the extra of that name. In the checkout: pip install '.[mlflow]'")
 
 
 @contextmanager

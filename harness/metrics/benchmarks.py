@@ -1,13 +1,12 @@
 """The scores of RULER, LongBench and our needles. A prompt's `meta` names its benchmark, and its category its task."""
 
 import difflib
-import importlib.util
 import logging
 import re
 import string
 from collections.abc import Callable, Sequence
 
-from harness.errors import InputError
+from harness.extras import require_extra
 from harness.metrics.answer import Answer
 from harness.metrics.words import overlap_f1, squad_words
 
@@ -38,8 +37,7 @@ def ruler(answer: Answer) -> float | None:
 def longbench(answer: Answer) -> float | None:
     if answer.meta.get(BENCHMARK) != "longbench" or answer.category not in LONGBENCH_SETS:
         return None
-    if not all(map(importlib.util.find_spec, longbench_libraries(answer.category))):
-        raise InputError(f"scoring {answer.category} needs LongBench's libraries: pip install 'harness[longbench]'")
+    require_longbench_libraries(answer.category)
     response = answer.response
     if answer.category in _FIRST_LINE_ONLY:
         response = response.lstrip("\n").partition("\n")[0]
@@ -49,9 +47,10 @@ def longbench(answer: Answer) -> float | None:
     return max(score(response, reference) for reference in answer.references)
 
 
-def longbench_libraries(task: str) -> list[str]:
+def require_longbench_libraries(task: str) -> None:
     needs: dict[object, list[str]] = {_rouge: ["rouge"], _chinese_f1: ["jieba"], _chinese_rouge: ["jieba", "rouge"]}
-    return needs.get(LONGBENCH_SETS[task], [])
+    for library in needs.get(LONGBENCH_SETS[task], []):
+        require_extra(library, "longbench", f"scoring {task}")
 
 
 def _f1(response: str, reference: str) -> float:

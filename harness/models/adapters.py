@@ -11,10 +11,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils.hub import extract_commit_hash
 
 from harness.errors import InputError
+from harness.extras import require_extra
 from harness.files.text import read_text
 from harness.models.adapter_layout import fit_layout
 from harness.models.adapter_tokens import embedding_rows, require_filled, resize_embeddings, with_added_tokens
-from harness.models.failures import explained, require_extra
+from harness.models.failures import explained
 from harness.models.fingerprint import folder_sha256
 from harness.models.placement import execution_device
 from harness.models.sources import ADAPTER_CONFIG, find_file, full_name, is_folder, reading

@@ -20,8 +20,8 @@ from transformers import (
 
 from harness.device.hardware import choose_device, choose_dtype, has_device
 from harness.errors import InputError
+from harness.extras import require_extra
 from harness.models.adapters import Adapter, adapted_tokenizer, locate_adapters, vocabulary_with
-from harness.models.failures import require_extra
 from harness.models.loading_lock import LOADING
 from harness.models.placement import check_placement
 from harness.models.positions import T5_CONTEXTS

@@ -1,6 +1,5 @@
 """Turns what goes wrong in loading into a message that says what to do."""
 
-import importlib.util
 import json
 import traceback
 from collections.abc import Iterator
@@ -33,11 +32,6 @@ _ADVICE: dict[type[Exception], str] = {
     hub.LocalEntryNotFoundError: "is not downloaded, and the hub cannot be reached. Check the name and the "
     "connection, unset HF_HUB_OFFLINE, or give a folder.",
 }
-
-
-def require_extra(package: str, extra: str, needed_by: str) -> None:
-    if importlib.util.find_spec(package) is None:
-        raise InputError(f"{needed_by} needs {package}. Install the extra: pip install '.[{extra}]' in the checkout.")
 
 
 @contextmanager

@@ -10,7 +10,8 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 from transformers.utils.hub import cached_file, extract_commit_hash
 
 from harness.errors import InputError
-from harness.models.failures import explained, require_extra
+from harness.extras import require_extra
+from harness.models.failures import explained
 from harness.models.fingerprint import folder_sha256
 from harness.models.offline import from_cache_if_offline
 from harness.settings import ModelSettings

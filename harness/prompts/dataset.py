@@ -1,7 +1,6 @@
 """A Hugging Face data set, by its id or its folder, as records."""
 
 import hashlib
-import importlib.util
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError, first_line
+from harness.extras import require_extra
 from harness.files.limits import MOST_DATA_BYTES, MOST_RECORDS, too_large, too_many
 from harness.readers import Record
 from harness.settings import PromptSettings
@@ -36,8 +36,7 @@ def dataset_location(name: str) -> str:
 
 def read_split(settings: PromptSettings, split: str | None) -> Split:
     name = dataset_location(str(settings.dataset))
-    if importlib.util.find_spec("datasets") is None:
-        raise InputError("prompts.dataset needs the datasets library: pip install 'harness[datasets]'")
+    require_extra("datasets", "datasets", "prompts.dataset")
     if Path(name).expanduser().is_file():
         raise InputError(f"{name} is a file. Use prompts.path={name}")
     if not Path(name).is_dir() and name.startswith(("/", ".", "~")):

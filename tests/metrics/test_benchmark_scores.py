@@ -84,12 +84,12 @@ def test_each_ranks_its_own_benchmark(name, run, request):
 
 def test_longbench_without_its_extra_is_refused_before_it_runs(longbench, run, monkeypatch):
     monkeypatch.setitem(sys.modules, "rouge", None)
-    with pytest.raises(InputError, match=r"scoring multi_news needs .* pip install 'harness\[longbench\]'"):
+    with pytest.raises(InputError, match=r"scoring multi_news needs .* pip install '\.\[longbench\]'"):
         run(*longbench)
 
 
 def test_scoring_a_saved_run_without_the_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "jieba", None)
-    with pytest.raises(InputError, match=r"scoring dureader needs .* pip install 'harness\[longbench\]'"):
+    with pytest.raises(InputError, match=r"scoring dureader needs .* pip install '\.\[longbench\]'"):
         score("longbench", "dureader", "北京", ["北京"])
     assert score("longbench", "qasper", "Oslo", ["Oslo"]) == 1

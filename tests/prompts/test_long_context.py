@@ -210,7 +210,7 @@ def test_what_longbench_refuses(tmp_path, protocol, records, message):
 def test_a_broken_protocol_and_a_missing_library_are_named(tmp_path, protocol, monkeypatch):
     given = {"benchmark": "longbench", "path": str(write_prompts(tmp_path / "set.jsonl", longbench_record("samsum")))}
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"pip install 'harness\[longbench\]'"):
+    with pytest.raises(InputError, match=r"pip install '\.\[longbench\]'"):
         select(**given, protocol_dir=protocol)
     (tmp_path / "protocol" / "dataset2maxlen.json").write_text('{"samsum": "many"}')
     with pytest.raises(InputError, match=r"dataset2maxlen\.json must be a JSON object with a number of tokens"):

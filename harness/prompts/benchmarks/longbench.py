@@ -1,6 +1,5 @@
 """LongBench (arXiv 2308.14508). Its prompts are its authors' words, and so are downloaded."""
 
-import importlib.util
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from harness.errors import InputError
 from harness.files.text import read_text, text_sha256
-from harness.metrics.benchmarks import LONGBENCH_SETS, longbench_libraries
+from harness.metrics.benchmarks import LONGBENCH_SETS, require_longbench_libraries
 from harness.prompts.benchmarks.fields import RecordFields
 from harness.prompts.format_string import FormatString
 from harness.prompts.named import download
@@ -46,8 +45,7 @@ class Protocol:
         require_set(task)
         if task not in self.formats or task not in self.limits:
             raise InputError(f"the files in prompts.protocol_dir lack the prompt or the limit of {task}.")
-        if not all(map(importlib.util.find_spec, longbench_libraries(task))):
-            raise InputError(f"scoring {task} needs LongBench's libraries: pip install 'harness[longbench]'")
+        require_longbench_libraries(task)
         if task in _CLASSIFYING:
             fields.texts("all_classes")  # the score needs them
         return Prompt(
