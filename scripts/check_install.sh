@@ -1,43 +1,60 @@
 #!/usr/bin/env bash
-# Installs the last commit into a new venv outside the checkout, with its dependencies, and runs the demo there.
+# Installs the last commit into a new venv outside the checkout, and runs the demo and each extra's main job there.
 #   wheel    from a wheel
-#   git      from the checkout's git URL
-#   oldest   with the oldest version of each requirement, and then runs the tests that need no real model
-# PYTHON names the interpreter.
+#   git      from a git URL
+#   both     from a wheel and then from a git URL, in one venv
+#   oldest   with the oldest version of each requirement. It runs the demo, and the tests that need no real model
+# Further arguments are overrides for the demo. PYTHON names the interpreter.
 set -euo pipefail
+route=${1:-}
+if [[ ! $route =~ ^(wheel|git|both|oldest)$ ]]; then
+    echo "Usage: $0 wheel|git|both|oldest [OVERRIDE...]" >&2
+    exit 2
+fi
+demo=(harness experiment=demo "${@:2}")
+
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
+trap 'echo "The check failed. Its venv and results are in $scratch." >&2' EXIT
 cd "$scratch"
 "${PYTHON:-python3}" -m venv venv
 PATH=$scratch/venv/bin:$PATH
 git clone --quiet "$checkout" source
+
 pip() { python -m pip --quiet --quiet "$@"; }
+check_extras() { python "$checkout/scripts/check_extras.py" "$@"; }
 
-case ${1:-} in
-    wheel)
+install_and_run_demo() {
+    pip install --no-compile "$@"
+    python --version
+    python -m pip freeze | grep -E '^(harness|torch|transformers|numba)[= ]'
+    "${demo[@]}"
+}
+
+if [ "$route" = oldest ]; then
+    pip install uv
+    uv pip compile --quiet --resolution lowest-direct \
+        --extra={lora,int8,datasets,longbench,server,mlflow,joblib,slurm,optuna} source/pyproject.toml > oldest.txt
+    install_and_run_demo --requirement oldest.txt './source[dev]'
+    (cd source && OMP_NUM_THREADS=1 pytest --quiet --numprocesses 2 --dist worksteal -m 'not pretrained')
+else
+    if [ "$route" = git ]; then
+        origin=git+file://$scratch/source
+    else
         pip wheel --no-deps ./source
-        pip install harness-*.whl
-        ;;
-    git)
-        pip install "git+file://$checkout"
-        ;;
-    oldest)
-        pip install uv
-        uv pip compile --quiet --resolution lowest-direct \
-            --extra={lora,int8,joblib,slurm,optuna} source/pyproject.toml > oldest.txt
-        pip install --requirement oldest.txt './source[dev]'
-        ;;
-    *)
-        echo "Usage: $0 wheel|git|oldest" >&2
-        exit 2
-        ;;
-esac
-
-python --version
-python -m pip freeze | grep -E '^(torch|transformers|numba)=='
-harness experiment=demo
-if [ "$1" = oldest ]; then
-    cd source
-    OMP_NUM_THREADS=1 pytest --quiet --numprocesses 2 --dist worksteal -m 'not pretrained'
+        origin=file://$(echo "$scratch"/harness-*.whl)
+    fi
+    install_and_run_demo "harness @ $origin"
+    check_extras missing
+    check_extras alone "$origin"
+    if [ "$route" = both ]; then
+        origin=git+file://$scratch/source
+        pip uninstall --yes harness
+        install_and_run_demo "harness @ $origin"
+    fi
+    check_extras together "$origin"
 fi
+
+trap - EXIT
+rm -rf "$scratch"
+echo "The check passed."

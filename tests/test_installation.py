@@ -2,10 +2,12 @@
 
 import ast
 import os
+import runpy
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 import zipfile
 from importlib import metadata
@@ -19,6 +21,8 @@ from packaging.utils import canonicalize_name
 from harness.cpu_kernels import openmp as team
 from harness.device import free_memory as memory
 from harness.device import meters
+from harness.errors import InputError
+from harness.extras import require_extra
 from tests.driving import manifest, tokens_by_turn
 
 ROOT = Path(__file__).parents[1]
@@ -77,6 +81,30 @@ def test_every_package_that_is_imported_is_required(wheel):
     # flash-attn is built against the user's own torch and CUDA, and a run that asks for it says how.
     foreign = imported - sys.stdlib_module_names - {"harness", "flash_attn"}
     assert {name for name in foreign if required.isdisjoint(map(canonicalize_name, owners[name]))} == set()
+
+
+def test_no_module_imports_an_extra_as_it_loads():
+    optional = {"peft", "torchao", "datasets", "jieba", "rouge", "openai", "mlflow", "optuna", "cloudpickle"}
+    for file in (ROOT / "harness").rglob("*.py"):
+        for node in ast.parse(file.read_bytes()).body:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                package = getattr(node, "module", node.names[0].name).partition(".")[0]
+                assert package not in optional, file
+
+
+def test_the_install_check_has_a_job_for_every_extra():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    jobs = runpy.run_path(str(ROOT / "scripts" / "check_extras.py"))["JOBS"]
+    assert set(jobs) == set(extras) - {"dev", "bench"}
+
+
+def test_a_user_s_folder_does_not_pass_for_an_extra(tmp_path, monkeypatch):
+    (tmp_path / "absent_library").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(
+        InputError, match=r"prompts\.dataset needs the extra datasets\. .* pip install '\.\[datasets\]'"
+    ):
+        require_extra("absent_library", "datasets", "prompts.dataset")
 
 
 def test_a_system_without_linux_s_files_and_calls_gives_the_same_tokens(run, monkeypatch, tmp_path):
