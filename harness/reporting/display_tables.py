@@ -30,6 +30,7 @@ from harness.results.columns import ENDS, SUMMARY_COLUMNS, Column
 from harness.results.compare.estimates import COMPARISON_COLUMNS
 from harness.results.compare.speed_ratios import why_untimed
 from harness.results.disturbance import disturbance_of
+from harness.results.metrics.hints import references_are_hints
 from harness.results.metrics.run_metrics import truncation_note
 
 COMPRESSED_NOTE = "Compressed MB is the cache's size just after its prompt was compressed."
@@ -109,20 +110,27 @@ def _summary_display(results: Results) -> DisplayTable:
     return DisplayTable("summary", "Runs", ["run"], headings_of(columns), rows, caption, list(results.labels))
 
 
+def _left_out_metrics(results: Results, has_little_room: bool) -> set[str]:
+    """Gives the metrics that would mislead, or that accuracy repeats."""
+    against_references = {name for name, metric in BUILT_IN.items() if metric.needs_references}
+    if references_are_hints(turn for run in results.runs for turn in run.turns):
+        return against_references - results.measured[0].replaced
+    if ACCURACY not in results.metric_kinds:
+        return set()
+    if not has_little_room:
+        return {"final_number", "pass_at_1"}
+    # Accuracy then stands for every metric that needs references, and only the largest k is shown.
+    pass_at_k = [name for name in results.metric_kinds if name.startswith("pass_at_")]
+    return {*against_references, "pass_at_1", *pass_at_k[:-1]}
+
+
 def metrics_display(results: Results, most: int | None = None) -> DisplayTable | None:
     if not any(run.task.answers_prompts for run in results.runs):
         return None
     summary = results.summary
     kinds = results.metric_kinds
-    # Accuracy repeats final_number and pass_at_1. Where there is little room, it stands for every metric that needs
-    # references, and only the largest k is shown.
-    repeated = set()
-    if ACCURACY in kinds:
-        repeated = {name for name, metric in BUILT_IN.items() if metric.needs_references} if most else {"final_number"}
-        repeated.add("pass_at_1")
-        if most:
-            repeated.update([name for name in kinds if name.startswith("pass_at_")][:-1])
-    names = [name for name in kinds if name not in repeated or name == results.main_metric][:most]
+    left_out = _left_out_metrics(results, has_little_room=most is not None)
+    names = [name for name in kinds if name not in left_out or name == results.main_metric][:most]
     means = summary.to_dict("records")
     columns = shown_columns(means, [number_column(name, name, formats.metric_format(kinds[name])) for name in names])
 

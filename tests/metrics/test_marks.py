@@ -13,6 +13,7 @@ import harness
 from harness.metrics import BUILT_IN, Answer, Kind, builtin
 from harness.metrics.marks import Mark, mark
 from harness.metrics.samples import majority, pass_at
+from harness.reporting.display_tables import display_tables
 from harness.reporting.headline import headline
 from tests.driving import edit_journal, run_folder, write_prompts
 
@@ -169,6 +170,25 @@ def test_chrf_ranks_sentences_and_neither_code_nor_mt_bench(answered, shared):
     assert (metric, "the references are code" in caveats) == (None, True)
     metric, caveats = ranked_by(lines_of(shared / "data" / "mt_bench.jsonl")[20:40])
     assert (metric, "MT-Bench is scored by a judge" in caveats) == (None, True)
+
+
+def test_mt_bench_s_hints_give_no_marks_and_no_figure_in_the_tables(answered):
+    def study(ids):
+        records = [{"question_id": id_, "category": "math", "turns": ["2 + 2?"], "reference": ["4"]} for id_ in ids]
+        results = answered(records, lambda number, turn: "4", "sampling.repetition_penalty=1,2")
+        return results, {heading for table in display_tables(results) for heading in table.headings}
+
+    results, headings = study(range(111, 114))
+    assert results.summary["accuracy"].isna().all()
+    assert results.turns["correct"].isna().all()
+    assert headings.isdisjoint({"accuracy", "chrf", "exact_match", "contains", "f1"})
+    with pytest.raises(harness.InputError, match="MT-Bench's are only hints"):
+        harness.compare(results.path, metric="accuracy")
+
+    # MT-Bench's question 81 is not one of math, so this is a user's own file.
+    results, headings = study([81, 111])
+    assert list(results.summary["accuracy"]) == [1, 1]
+    assert "accuracy" in headings
 
 
 def test_sorted_words_are_ranked_by_their_marks_and_other_lists_by_nothing(answered):

@@ -8,12 +8,10 @@ from harness.metrics.benchmarks import BY_TASK
 from harness.metrics.marks import is_markable
 from harness.metrics.requested import ACCURACY
 from harness.metrics.samples import is_sample_metric
-from harness.records import TurnRecord
 from harness.results.judged.scores import have_unlike_opponents
+from harness.results.metrics.hints import WHY_ONLY_HINTS, references_are_hints
 from harness.results.metrics.run_metrics import RunMetrics
-from harness.settings.sampling import MT_BENCH_TEMPERATURES
 
-_MT_BENCH_IDS = {str(number) for number in range(81, 161)}
 _CODE = re.compile(r"^[ \t]+(?:return|def|for|if|while)\b|[;{]$\n.*[;{}]$", re.MULTILINE)
 # These reward an answer for having the reference's words and few others.
 _OVERLAPS = ("chrf", "rouge_l")
@@ -34,8 +32,8 @@ def why_unfit(name: str, measured: Sequence[RunMetrics]) -> str | None:
     turns = [turn for run in runs.values() for turn in run.turns if turn.references]
     if not turns:
         return None
-    if all(map(_is_of_mt_bench, turns)):
-        return "MT-Bench is scored by a judge, and its references are only hints for that judge"
+    if references_are_hints(turns):
+        return WHY_ONLY_HINTS
     short = sum(is_markable(turn.references, turn.prompt) for turn in turns) / len(turns)
     if name not in _OVERLAPS:
         is_mostly_long = short < _FEWEST_MARKED and name not in ("f1", "exact_match")
@@ -53,7 +51,3 @@ def _is_list(reference: str) -> bool:
     """Tells whether a text has neither a capital letter nor a sentence's end. Scripts without case do not count."""
     is_lower_case = all(character.islower() for character in reference if character.isalpha())
     return is_lower_case and not re.search(r"[.!?](?!\w)", reference)
-
-
-def _is_of_mt_bench(turn: TurnRecord) -> bool:
-    return turn.prompt_id in _MT_BENCH_IDS and turn.category in MT_BENCH_TEMPERATURES

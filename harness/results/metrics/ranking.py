@@ -56,9 +56,10 @@ def require_metric(name: str, kinds: Mapping[str, Kind]) -> None:
     if not kinds:
         raise InputError("These runs have no answers to rank. For losses and speeds, use compare without --metric.")
     hint = suggest(name, kinds)
-    if name in (ACCURACY, "final_number"):
-        needed = "short enough to mark" if name == ACCURACY else "numbers"
-        hint = f"It needs references that are {needed}. {suggest('', kinds)}"
+    if name == ACCURACY:
+        hint = f"It needs references that are short enough to mark, and MT-Bench's are only hints. {suggest('', kinds)}"
+    elif name == "final_number":
+        hint = f"It needs references that are numbers. {suggest('', kinds)}"
     elif is_sample_metric(name) and not any(map(is_sample_metric, kinds)):
         hint = "It needs sampling.samples above 1, and references that can be marked."
     elif name in BUILT_IN:

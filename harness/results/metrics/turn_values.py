@@ -19,6 +19,7 @@ from harness.metrics.requested import ACCURACY
 from harness.metrics.samples import sample_metric_names, sample_metrics
 from harness.metrics.stated import continued
 from harness.records import TurnRecord
+from harness.results.metrics.hints import references_are_hints
 from harness.store.builtin_metrics import MetricValues, ScoredTurns
 from harness.store.saved_run import SavedRun
 from harness.user_code import cause_of, exit_as_failure
@@ -59,6 +60,8 @@ def marks_of(run: SavedRun) -> tuple[dict[int, Mark], str | None]:
             return Mark(response.strip(), found_share(response, turn.references, turn.category) == 1, "text")
         return mark(continued(turn.answer_prefix, turn.parts.final_response), turn.references, turn.prompt)
 
+    if references_are_hints(run.turns):
+        return {}, None
     answered = [index for index, turn in enumerate(run.turns) if turn.is_answered]
     return measure_turns(
         run, [index for index in answered if run.task.marks_answers or run.turns[index].references], marked
