@@ -30,6 +30,7 @@ def run_caveats(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterator
     yield from _unlike_compute_paths(local)
     yield from _unlike_machines(local)
     yield from _unlike_machines(served)
+    yield from _unlike_served_models(served)
     yield from _served_times(served, bool(local))
     yield from _unsteady_peaks(runs)
 
@@ -224,6 +225,19 @@ def _unlike_machines(runs: Sequence[SavedRun]) -> Iterator[str]:
         yield f"These turns were not all run alike: they differ in {', '.join(differing)}. Their times may not compare."
     if any(process.workers_on_machine > 1 for process in processes):
         yield "Workers shared a machine, so a run's times depend on what ran beside it."
+
+
+def _unlike_served_models(served: Sequence[SavedRun]) -> Iterator[str]:
+    answering = defaultdict(set)
+    for run in served:
+        manifest = run.manifest
+        told = {"model": manifest.served_model, "weights": manifest.versions.get("server_weights")}
+        for fact, name in told.items():
+            if name is not None:
+                answering[manifest.model, run.settings["model.url"], fact].add(name)
+    for (model, url, _), names in answering.items():
+        if len(names) > 1:
+            yield f"{url} answered for {model} with {listed(sorted(names))}, so these runs are not of one model."
 
 
 def _served_times(served: Sequence[SavedRun], has_local: bool) -> Iterator[str]:

@@ -12,7 +12,11 @@ from harness.config.overrides import quoted
 from harness.settings import Settings
 
 CATALOGUE = Catalogue()
-NEEDED = {"template=fastchat": ["template.name=llama-2"], "template=jinja": ["template.path=chat.jinja"]}
+NEEDED = {
+    "model=server": ["model.url=http://127.0.0.1:8000/v1", "model.name=small"],
+    "template=fastchat": ["template.name=llama-2"],
+    "template=jinja": ["template.path=chat.jinja"],
+}
 
 
 def cells(*overrides, catalogue=CATALOGUE, **arguments):

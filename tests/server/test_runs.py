@@ -223,6 +223,12 @@ def test_a_run_resumes_at_a_new_address_but_not_on_other_weights(server, served,
     assert (results.summary["status"].item(), len(results.turns)) == ("done", 6)
 
 
+def test_runs_that_one_name_got_from_two_models_are_warned_of(server, served, prompts_file):
+    server.script = [Answer("Hi", model="small-1"), Answer("Hi", model="small-2")]
+    results = served(prompts_file({"turns": ["Hi"]}), "sampling.max_new_tokens=5,6")
+    assert any("with small-1 and small-2, so these runs are not of one model" in caveat for caveat in results.caveats)
+
+
 def test_two_addresses_are_two_runs_that_compare_by_their_texts(server, served):
     with MockServer(lambda request: "No" if request.prompt == "c two" else f"You said: {request.prompt}") as other:
         results = served(f"model.url={server.url},{other.url}")
