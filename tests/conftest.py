@@ -17,6 +17,7 @@ from harness.engine.backends.packed import PackedBackend
 from harness.engine.loop import Engine
 from harness.runner import recorder
 from harness.runner.recorder import RunRecorder
+from harness.user_code import importing
 from harness.workflows import analysis
 from tests.models import save
 from tests.processes import Command
@@ -107,6 +108,12 @@ def loaded_once(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(model, "LoadedModel", sharing)
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_user_code_yet():
+    """Once a test has named a class of `tests` as its plug-in, all tests' lines would count as a user's."""
+    importing._imported.clear()
 
 
 @pytest.fixture(scope="session")

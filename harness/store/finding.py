@@ -8,23 +8,21 @@ from pathlib import Path
 from harness.errors import writing
 from harness.files.atomic import write_json
 from harness.files.text import text_sha256
-from harness.store.layout import JOURNAL, SCORES, TEACHER_FORCED, TIMINGS
+from harness.store.layout import FINDING, JOURNAL, SCORES, TEACHER_FORCED, TIMINGS
 from harness.store.locks import folder_lock
 from harness.store.parsing import DAMAGE, parse_object
 from harness.store.saved_run import SavedRun
 
-_FINDING = ".finding.json"
-
 
 def write_finding(out: Path, runs: Sequence[SavedRun], finding: str) -> None:
     with writing(out), folder_lock(out):
-        write_json(out / _FINDING, {"finding": finding, "state": _state(runs)})
+        write_json(out / FINDING, {"finding": finding, "state": _state(runs)})
 
 
 def read_finding(out: Path, runs: Sequence[SavedRun]) -> str | None:
     """Gives None if no finding was saved, or if the runs have changed since."""
     with suppress(OSError, *DAMAGE):
-        stored = parse_object((out / _FINDING).read_bytes())
+        stored = parse_object((out / FINDING).read_bytes())
         if stored["state"] == _state(runs):
             return str(stored["finding"])
     return None

@@ -32,6 +32,7 @@ DECISION_CSV = "decision.csv"
 TASKS_CSV = "tasks.csv"
 JUDGE_CSV = "judge.csv"
 VERDICTS_CSV = "verdicts.csv"
+FINDING = ".finding.json"
 VERIFICATION = "verification.json"
 SEARCH_RESULTS = "optimization_results.yaml"
 LAUNCHER_LOGS = "launcher"
@@ -71,6 +72,7 @@ REPLACED_FILES = (
     TASKS_CSV,
     JUDGE_CSV,
     VERDICTS_CSV,
+    FINDING,
     VERIFICATION,
     SEARCH_RESULTS,
     *REPORT_FILES,

@@ -148,7 +148,7 @@ def test_a_sweep_of_every_sampler_verifies_and_does_not_depend_on_its_batch(run,
     assert len(set(map(str, results.turns.groupby("run_id")["response_ids"].agg(list)))) == 4
     assert "top_n_sigma=2.0 processor=Alternating" in results.labels.values()
     assert tokens_by_turn(run(*sweep, "runner.batch_size=1")) == tokens_by_turn(results)
-    with pytest.raises(InputError, match=r"names the logits processor tests.*Alternating.*\n.*--trust-code"):
+    with pytest.raises(InputError, match=r"(?s)names the logits processor tests.*Alternating.*\n.*--trust-code"):
         harness.verify(results.path, [f"out={tmp_path / 'again'}"])
     again = [f"out={tmp_path / 'again'}", "runner.report=false"]
     assert harness.verify(results.path, again, trust_code=True).verdict == "identical"

@@ -245,7 +245,7 @@ class TestOverflow:
         assert results.tokens.query("cache == 'full'")["position"].max() < 150
         assert (set(sink["finish_reason"]), sink["past_context"].any()) == ({"length"}, False)
         assert results.summary["status"].tolist() == ["done", "done"]
-        assert "runner.on_overflow=truncate or continue" in capsys.readouterr().err
+        assert "runner.on_overflow=truncate, cut_middle or continue" in capsys.readouterr().err
         assert "do not compare" in results.caveats[0]
 
     @pytest.mark.parametrize("cache", ["cache.positions=original", "cache.budget=151"])
