@@ -37,7 +37,7 @@ class JudgeSettings(Section):
     url: Text | None = None
     api_key_env: Text | None = None
     timeout_s: Annotated[float, Field(gt=0, le=86_400)] | None = None
-    retries: Count | None = None
+    retries: Annotated[Count, Field(le=100)] | None = None
     fields: dict[str, JsonValue] = Field(default_factory=dict)
 
     @property

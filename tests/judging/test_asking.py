@@ -196,6 +196,7 @@ def test_a_journal_that_is_busy_damaged_or_a_link_is_refused_before_any_request(
         ("judge.nmae=x", "Did you mean judge.name?"),
         ("judge.mode=pairs", "Did you mean pairwise?"),
         ("judge.max_new_tokens=many", "must be a whole number"),
+        ("judge.retries=101", "100"),
         ("judge.url=localhost:80", "is not an address"),
         ("judge.url=null judge.api_key_env=MY_KEY", "is for a judge behind a server"),
         ("judge.scale=[5,1]", "the lowest rating and then the highest"),
