@@ -12,7 +12,7 @@ _TEMPERATURE = "sampling.temperature"
 
 
 def read_named(name: str, value: object, read: Callable[[str], Axis]) -> Axis:
-    """`read` reads the value under a key of ours."""
+    """Reads a value that may have another tool's name. `read` reads the value under a key of ours."""
     other = other_name(name)
     if other is None:
         return read(name)

@@ -50,7 +50,7 @@ class Snapshot:
         return replace(self, position=self.position + -(self.position + 1 + step) % GROUP)
 
     def tokens(self, count: int) -> list[int]:
-        """A short answer goes on with the stream's start."""
+        """Gives the tokens to decode in a lap. A short answer goes on with the stream's start."""
         return list(itertools.islice(itertools.cycle(self.stream), count))
 
 

@@ -60,7 +60,7 @@ class ReasoningFormat:
             raise InputError(f"The tokenizer's response_template cannot be read: {first_line(error)}") from error
 
     def reader(self, header: str) -> ReasoningReader:
-        """`header` is the text of the assistant's turn that the prompt already holds."""
+        """Makes a reader for one answer. `header` is the text of the assistant's turn that the prompt already holds."""
         if self._schema is None:
             return _TagReader(header, self._spellings)
         return _SchemaReader(self._tokenizer.get_response_parser(self._schema, prefix=header), self._spellings)

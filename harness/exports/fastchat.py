@@ -18,7 +18,10 @@ _LONGEST_NAME = 100
 
 
 def answer_files(results: Results, note: Note, notice: str) -> dict[str, str]:
-    """The judge reads every line of a file as an answer, so the notice has no place in one."""
+    """Gives the text of each run's answer file, by the file's name.
+
+    The judge reads every line of a file as an answer, so the notice has no place in one.
+    """
     files = {}
     for run in results.runs:
         label = results.labels[run.run_id]

@@ -74,7 +74,7 @@ def _local_database(to: str) -> Path | None:
 
 
 def _require_writable(database: Path) -> None:
-    """MLflow would retry a file that it cannot open for over a minute."""
+    """Refuses a database that cannot be opened. MLflow would retry a file that it cannot open for over a minute."""
     if "?" in str(database):
         raise InputError(f"{database} has a question mark, which ends the path in a URI. Name another place by --to.")
     try:

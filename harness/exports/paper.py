@@ -47,7 +47,10 @@ TABLE_FORMATS = {"latex": _in_latex, "markdown": _in_markdown}
 
 
 def _tables(results: Results, notice: str) -> list[DisplayTable]:
-    """The notice of unfinished runs goes into each caption, since a paper's readers never see a comment."""
+    """Gives the tables to export.
+
+    The notice of unfinished runs goes into each caption, since a paper's readers never see a comment.
+    """
     return [replace(table, caption=f"{notice} {table.caption}".strip()) for table in display_tables(results)]
 
 

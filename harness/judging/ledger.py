@@ -46,7 +46,7 @@ class Ledger:
             self._journal(prompt, record)
 
     def keep(self, prompt: JudgePrompt, outcome: JudgeReply | Fault) -> None:
-        """A fault is not journalled, so that the next command asks again."""
+        """Records a reply or a fault. A fault is not journalled, so that the next command asks again."""
         if isinstance(outcome, Fault):
             self.faults[prompt] = outcome.message
             return

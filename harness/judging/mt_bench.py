@@ -69,7 +69,10 @@ class MtBench:
         return remarks
 
     def _shown_references(self, case: Case) -> list[str]:
-        """The second turn's prompt shows both references. A recorded answer stands as its own."""
+        """Gives the references for the judge's prompt, or none if a turn lacks one.
+
+        The second turn's prompt shows both references. A recorded answer stands as its own.
+        """
         references = [*(exchange.answer for exchange in case.recorded), *self._references.of(case)]
         if None not in references:
             return [text for text in references if text is not None]

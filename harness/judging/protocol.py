@@ -57,6 +57,6 @@ def is_quoted(reply: str, prompt: JudgePrompt, is_pairwise: bool) -> bool:
 
 
 def _first_match(reply: str, patterns: Sequence[re.Pattern[str]]) -> re.Match[str] | None:
-    """A verdict that a thinking judge only tried out is none."""
+    """Searches a reply without its reasoning, since a judge may only be trying a verdict out there."""
     _, answer = split_at_tags(reply)
     return next(filter(None, (pattern.search(answer) for pattern in patterns)), None)

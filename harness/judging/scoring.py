@@ -57,7 +57,10 @@ def _game(prompt: JudgePrompt, ledger: Ledger, settings: JudgeSettings) -> Game:
 
 
 def _rating(reply: str, settings: JudgeSettings) -> float | None:
-    """FastChat counts a rating off its scale. Under a user's own rubric or scale, that is a failure."""
+    """Gives a reply's rating, or None for a failed verdict.
+
+    FastChat counts a rating off its scale. Under a user's own rubric or scale, that is a failure.
+    """
     rating = rating_in(reply)
     if rating is None or math.isinf(rating):
         return None

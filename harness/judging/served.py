@@ -96,7 +96,8 @@ class _Requests:
                 self._keep(prompt, outcome)
                 return
             self._keep(prompt, Fault(str(outcome)))
-            self._failures_in_a_row += isinstance(outcome, BusyError)
+            if isinstance(outcome, BusyError):
+                self._failures_in_a_row += 1
             if self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW and self._waiting:
                 raise outcome
 

@@ -19,7 +19,10 @@ def is_sample_metric(name: str) -> bool:
 
 
 def sample_metrics(marks: Sequence[Mark], samples: int) -> dict[str, float]:
-    """`marks` may be fewer than `samples`, in a run that is unfinished or where some overflowed."""
+    """Gives one turn's pass@k and majority vote.
+
+    `marks` may be fewer than `samples`, in a run that is unfinished or where some overflowed.
+    """
     right = sum(bool(mark.correct) for mark in marks)
     values = {f"pass_at_{k}": pass_at(k, right, len(marks)) for k in _sizes(samples) if k <= len(marks)}
     if len(marks) == samples:

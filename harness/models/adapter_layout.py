@@ -25,7 +25,8 @@ def fit_layout(modules: list[str], config: Any, weights: dict[str, Tensor]) -> d
     theirs = _decoder_path([key.removeprefix(_PEFT) for key in weights])
     if ours is None or theirs is None or ours == theirs:
         return weights
-    _retarget(config, {name: trained for name in modules if (trained := _moved(name, ours, theirs))}, theirs)
+    trained_names = {name: _moved(name, ours, theirs) for name in modules}
+    _retarget(config, {name: trained for name, trained in trained_names.items() if trained}, theirs)
     moved = {key: _moved(key.removeprefix(_PEFT), theirs, ours) for key in weights}
     return {_PEFT + name: weights[key] for key, name in moved.items() if name}
 
@@ -54,7 +55,9 @@ def _retarget(config: Any, trained_names: dict[str, str], trained_path: str) -> 
         matches = {name: get_pattern_key(patterns, old) for name, old in targets.items()}
         setattr(config, field, patterns | {name: patterns[key] for name, key in matches.items() if key in patterns})
     config.target_modules = set(targets)
-    config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
+    config.exclude_modules = None
+    config.layers_to_transform = None
+    config.layers_pattern = None
     # peft matches these by the ends of their names.
     for field in ("modules_to_save", "target_parameters"):
         names = getattr(config, field)

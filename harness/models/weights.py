@@ -117,7 +117,10 @@ def _with_random_weights(checkpoint: Checkpoint, dtype: torch.dtype, options: di
 
 
 def _weights_to_quantise(outline: PreTrainedModel, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    """transformers quantises only what it loads. Each matrix repeats one row, so it takes no memory until then."""
+    """Makes random weights for the linear layers.
+
+    transformers quantises only what it loads. Each matrix repeats one row, so it takes no memory until then.
+    """
     return {
         f"{name}.weight": (torch.randn(layer.in_features, dtype=dtype) / layer.in_features).expand_as(layer.weight)
         for name, layer in outline.named_modules()

@@ -37,28 +37,15 @@ class PromptBuilder:
         self.ends_unfinished = False  # some record's last answer stops short
 
     def build(self, fields: dict[str, Any], values: Values, number: int) -> Prompt:
-        """`values` are the `fields`, by their folded names."""
+        """Makes a record's prompt. `values` are the `fields`, by their folded names."""
         layout = self._layout
-        if len(values) < len(fields):
-            raise InputError(f"two of the fields {', '.join(fields)} differ only in case or spacing.")
-        for name in self._read:
-            if isinstance(values.get(name), Unreadable):
-                raise InputError(
-                    f"{name} holds {values[name]}, which is an error, binary, or a formula with no result."
-                )
-        for name in layout.unsupported:
-            if values.get(name) not in (*_NOTHING, "[]"):
-                raise InputError(f"it has {name}, and only text is supported. prompts.field runs the text alone.")
-
+        self._require_readable(fields, values)
         choices = layout.choices.of(values) if layout.choices else None
         if layout.choices and choices is None and not self._settings.header:
             raise InputError("it has no choices, so it may be a title and not a question.")
         transcript = self._transcript(values, choices)
         answer_prefix = self._answer_prefix(values, transcript)
-        self.unread |= transcript.unread
-        self.answered |= any(transcript.answers)
-        self.ends_unanswered |= any(transcript.answers) and transcript.answers[-1] is None
-        self.ends_unfinished |= bool(_UNFINISHED.search(transcript.answers[-1] or ""))
+        self._note_traits(transcript)
         given = _optional_text(values, layout.input)
         turns = [Message(text, given) for text in transcript.asked]
         last = replace(turns[-1], answer_prefix=answer_prefix)
@@ -97,6 +84,25 @@ class PromptBuilder:
             references=tuple(references) if any(references) else (),
             max_new_tokens=_limit(values.get(layout.max_new_tokens or "")),
         )
+
+    def _require_readable(self, fields: dict[str, Any], values: Values) -> None:
+        if len(values) < len(fields):
+            raise InputError(f"two of the fields {', '.join(fields)} differ only in case or spacing.")
+        for name in self._read:
+            if isinstance(values.get(name), Unreadable):
+                raise InputError(
+                    f"{name} holds {values[name]}, which is an error, binary, or a formula with no result."
+                )
+        for name in self._layout.unsupported:
+            if values.get(name) not in (*_NOTHING, "[]"):
+                raise InputError(f"it has {name}, and only text is supported. prompts.field runs the text alone.")
+
+    def _note_traits(self, transcript: Transcript) -> None:
+        """Collects what the notes about the whole file will say."""
+        self.unread |= transcript.unread
+        self.answered |= any(transcript.answers)
+        self.ends_unanswered |= any(transcript.answers) and transcript.answers[-1] is None
+        self.ends_unfinished |= bool(_UNFINISHED.search(transcript.answers[-1] or ""))
 
     def _answer_prefix(self, values: Values, transcript: Transcript) -> str:
         if self._settings.recorded == "prefix" and transcript.answers[-1] is not None:

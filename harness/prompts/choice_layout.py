@@ -82,7 +82,7 @@ def _are_choices(fields: ChoiceFields, answered: Answered, settings: PromptSetti
         return are_lettered
     if not answered:
         return first.strip("().") == "a"
-    rows = [choices.texts for values, _ in answered if (choices := fields.of(values))]
+    rows = [choices.texts for _, choices in fields.answers_with_choices(answered)]
     return are_lettered or 2 * sum(len(set(texts)) == len(texts) for texts in rows) > len(rows)
 
 
@@ -118,7 +118,10 @@ def _with_our_letters(
 
 
 def _with_own_letters(layout: Layout, fields: ChoiceFields, answered: Answered, warn: Note) -> Layout:
-    """The references stay as they are written, unless they plainly count the choices, which no answer would match."""
+    """Settles the references where the user's format string letters the choices.
+
+    The references stay as they are written, unless they plainly count the choices, which no answer would match.
+    """
     if layout.reference is None:
         return layout
     try:
@@ -128,7 +131,7 @@ def _with_own_letters(layout: Layout, fields: ChoiceFields, answered: Answered, 
         return layout
     if settled is None:
         return layout
-    rows = [(str(answer).strip(), choices) for values, answer in answered if (choices := fields.of(values))]
+    rows = [(str(answer).strip(), choices) for answer, choices in fields.answers_with_choices(answered)]
     has_numbered_labels = any(answer.isdigit() and answer in choices.labels for answer, choices in rows)
     if settled.key in ("from_0", "from_1") or has_numbered_labels:
         return replace(layout, choices=settled)

@@ -1,5 +1,6 @@
 """A multiple-choice record: where its choices are, and which of them its reference means."""
 
+import itertools
 import re
 import string
 from collections import defaultdict
@@ -42,6 +43,11 @@ class ChoiceFields:
             cells.pop()
         return _from_list(cells)
 
+    def answers_with_choices(self, answered: Sequence[tuple[Values, Any]]) -> list[tuple[Any, Choices]]:
+        """Pairs each answer with its record's choices, and leaves out the records that have none."""
+        pairs = [(answer, self.of(values)) for values, answer in answered]
+        return [(answer, choices) for answer, choices in pairs if choices is not None]
+
     def is_labelled(self, values: Values, reference: Any) -> bool:
         """Tells whether a reference is the letter or the label of one of the record's choices."""
         choices = self.of(values)
@@ -69,7 +75,7 @@ def with_key(
     fields: ChoiceFields, answered: Sequence[tuple[Values, Any]], asked: str, note: Note
 ) -> ChoiceFields | None:
     """Settles for the whole file how its references point at choices. It gives None if they do not."""
-    rows = [(_text(answer), choices) for values, answer in answered if (choices := fields.of(values))]
+    rows = [(_text(answer), choices) for answer, choices in fields.answers_with_choices(answered)]
     unlabelled = [(answer, choices) for answer, choices in rows if _labelled(answer, choices) is None]
     if asked != "auto" or not unlabelled:
         is_by_text = asked == "auto" and _is_by_text(rows)
@@ -121,8 +127,8 @@ def _column_runs(names: Collection[str]) -> list[tuple[str, ...]]:
     runs = []
     for columns in by_prefix.values():
         for marks in (string.ascii_lowercase, range(26), range(1, 27)):
-            run = [columns.get(str(mark)) for mark in marks]
-            runs.append(tuple(filter(None, run[: [*run, None].index(None)])))
+            unbroken = itertools.takewhile(columns.__contains__, map(str, marks))
+            runs.append(tuple(columns[mark] for mark in unbroken))
     return sorted((run for run in runs if len(run) > 1), key=len, reverse=True)
 
 
@@ -161,8 +167,10 @@ def _labelled(reference: str, choices: Choices) -> int | None:
     if reference.strip() in choices.labels:
         return choices.labels.index(reference.strip())
     match = re.fullmatch(r"(?:(?:option|choice)[ _]?)?\(?([a-z])(?:[).:]\s*(.*))?", reference.strip(), re.IGNORECASE)
-    index = _LETTERS.index(match[1].upper()) if match and match[1].isascii() else len(choices.texts)
-    return index if match and index < len(choices.texts) and match[2] in (None, "", choices.texts[index]) else None
+    if match is None or not match[1].isascii():
+        return None
+    index = _LETTERS.index(match[1].upper())
+    return index if index < len(choices.texts) and match[2] in (None, "", choices.texts[index]) else None
 
 
 def _index(reference: str, choices: Choices, key: str) -> int | None:
@@ -172,5 +180,8 @@ def _index(reference: str, choices: Choices, key: str) -> int | None:
         alike = [index for index, text in enumerate(choices.texts) if text.casefold() == reference.casefold()]
         return next(iter(equal + alike), None)
     number = re.fullmatch(r"(\d{1,2})(?:\.0)?", reference)
-    index = int(number[1]) - (key == "from_1") if number else -1
+    if number is None:
+        return None
+    first = 1 if key == "from_1" else 0
+    index = int(number[1]) - first
     return index if 0 <= index < len(choices.texts) else None

@@ -33,8 +33,11 @@ def unused_fields(prompts: Sequence[Prompt], used: frozenset[str]) -> Iterator[U
     for name in dict.fromkeys(name for prompt in prompts for name in prompt.meta):
         if folded(name) in used or name.startswith("body."):
             continue
-        having = [prompt for prompt in read if name in prompt.meta] or [next(p for p in prompts if name in p.meta)]
-        filled = [(prompt, texts) for prompt in having if (texts := list(_texts(listed(prompt.meta[name]))))]
+        having = [prompt for prompt in read if name in prompt.meta]
+        if not having:  # the field is rare
+            having = [next(prompt for prompt in prompts if name in prompt.meta)]
+        with_texts = [(prompt, list(_texts(listed(prompt.meta[name])))) for prompt in having]
+        filled = [(prompt, texts) for prompt, texts in with_texts if texts]
         if folded(name) in _CONTEXT_NAMES:
             yield UnusedField(name, True)
         elif filled:

@@ -26,4 +26,6 @@ def other_type(text: str, reading: Reading) -> str | None:
         return "json"
     cells = re.split(r"[\t,;]", first[1])
     names_field = any(folded(cell.strip('"')) in reading.names for cell in cells)
-    return ("tsv" if "\t" in first[1] else "csv") if names_field and max(map(len, cells)) < 30 else None
+    if not names_field or max(map(len, cells)) >= 30:
+        return None
+    return "tsv" if "\t" in first[1] else "csv"

@@ -50,7 +50,10 @@ class _Source:
         return [name, str(self.path), *arguments, *self._trust()]
 
     def _trust(self) -> Words:
-        """A server's address and key count only where they are typed, or trusted along with the code."""
+        """Gives the arguments that let a command use the saved code and server.
+
+        A server's address and key count only where they are typed, or trusted along with the code.
+        """
         keys = ("model.url", "model.api_key_env")
         servers = {tuple(map(run.settings.get, keys)) for run in self.runs if run.settings.get("model.server")}
         if self.runs_code or len(servers) > 1:
@@ -144,7 +147,10 @@ def _runs_in(path: Path, runs: Sequence[SavedRun]) -> list[SavedRun]:
 
 
 def _configured_metrics(run: SavedRun) -> tuple[dict[str, Any], ...]:
-    """A config that is absent or damaged gives none, since the page can be made without it."""
+    """Gives the metrics in a run's saved config.
+
+    A config that is absent or damaged gives none, since the page can be made without it.
+    """
     try:
         text = run.config_file.read_text("utf-8")
         return metric_entries(yaml.safe_load(text)["metrics"]) if "\nmetrics:" in text else ()

@@ -13,7 +13,7 @@ _OUTCOMES = {WIN: "won", TIE: "tied", LOSS: "lost"}
 
 
 def verdict_data(metrics: RunMetrics, labels: Mapping[str, str]) -> dict[TurnKey, list[dict[str, Any]]]:
-    """`labels` name the runs by their saved ids."""
+    """Gives each turn's verdicts as the page shows them. `labels` name the runs by their saved ids."""
     verdicts = defaultdict(list)
     for one in judged_runs([metrics]):
         for judgment in one.judging.judgments:

@@ -22,7 +22,10 @@ _Column = tuple[str, dict[Place, Entry]]
 def pivot(
     results: Results, rows: Sequence[str], columns: str | None, metrics: Sequence[str], ascending: bool = False
 ) -> DisplayTable:
-    """Without `columns`, there is a column for each metric. A swept key that is named by neither joins the rows."""
+    """Makes a pivoted table.
+
+    Without `columns`, there is a column for each metric. A swept key that is named by neither joins the rows.
+    """
     by = [*rows, *([columns] if columns else [])]
     added = [one.name for name in metrics for one in break_down(results, name, by).added]
     names = list(dict.fromkeys([*rows, *added]))

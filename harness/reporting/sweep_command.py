@@ -89,7 +89,8 @@ def _commands(cells: Sequence[_Cell]) -> list[list[str]]:
         fixed = [f"{key}={values[0]}" for key, values in axes.items() if len(values) == 1]
         swept = [f"{key}={','.join(values)}" for key, values in axes.items() if len(values) > 1]
         return [["-m", *swept, *fixed] if swept else fixed]
-    splits = [parts for key in keys if len(parts := _split(cells, key)) > 1]
+    by_each_key = [_split(cells, key) for key in keys]
+    splits = [parts for parts in by_each_key if len(parts) > 1]
     fewest = min(splits, key=len, default=[[cell] for cell in cells])
     return [arguments for part in fewest for arguments in _commands(part)]
 

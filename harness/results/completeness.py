@@ -27,7 +27,10 @@ def completeness(runs: Sequence[SavedRun]) -> Completeness:
 
 
 def is_finished(run: SavedRun) -> bool:
-    """The turns are counted too, since a power cut can take a journal's end and leave the status."""
+    """Tells whether a run is done and has all its turns.
+
+    The turns are counted too, since a power cut can take a journal's end and leave the status.
+    """
     return run.is_done and len(run.turns) >= (run.manifest.planned_turns or 0)
 
 

@@ -64,7 +64,10 @@ def _figures(trials: Sequence[TurnRecord], rows: int) -> Row:
 
 
 def _token_s(trial: TurnRecord) -> float:
-    """Each trial captures its CUDA graphs anew, which a long run seldom does. So those steps are left out."""
+    """Gives the mean seconds of a trial's decode steps.
+
+    Each trial captures its CUDA graphs anew, which a long run seldom does. So those steps are left out.
+    """
     steps = list(enumerate(trial.tokens.step_s))[1:]
     replayed = [seconds for index, seconds in steps if index not in trial.measures.capturing_tokens]
     return statistics.fmean(replayed or trial.tokens.step_s[1:])

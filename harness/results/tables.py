@@ -37,7 +37,7 @@ def labelled_table(
 
 
 def _series(values: list[Any], dtype: str) -> "pd.Series[Any]":
-    """A count that a server does not tell stays empty, which takes pandas' other type of integer."""
+    """Makes a column. A count that a server does not tell stays empty, which takes pandas' other type of integer."""
     series: pd.Series[Any] = pd.Series(values, dtype="Int64" if dtype == "int64" and None in values else dtype)
     return series
 

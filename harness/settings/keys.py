@@ -95,7 +95,6 @@ UNSET_WORDS = {key: ROLES[key].unset_as for key in _keys_where(lambda key: key.u
 ORIGIN_KEYS = _keys_where(lambda key: key.stage == "origin")
 FILE_KEYS = _keys_where(lambda key: key.stage in ("file", "fields"))
 FIELD_KEYS = _keys_where(lambda key: key.stage == "fields")
-SELECTION_KEYS = _keys_where(lambda key: key.stage == "selection")
 
 # How keys depend on one another.
 FOLLOWERS_OF = _dependants(lambda key: [key.follows])

@@ -58,7 +58,7 @@ def _key(baseline: SavedRun) -> str:
 
 
 def _read(run: Path) -> dict[str, Timing]:
-    """A damaged file counts as empty, and so its timings are made again."""
+    """Reads a run's timings. A damaged file counts as empty, and so its timings are made again."""
     if not (run / TIMINGS).is_file():
         return {}
     try:

@@ -23,7 +23,10 @@ def plain_table() -> Table:
 def number_table(
     names: Sequence[str], headings: Sequence[str], labels: Sequence[Text], rows: Sequence[Sequence[Entry]]
 ) -> Table:
-    """`names` head the columns of text. `labels` fill the first of them, and `rows` all the rest."""
+    """Makes a table of figures.
+
+    `names` head the columns of text. `labels` fill the first of them, and `rows` all the rest.
+    """
     separator = "…" if _leaves_room(headings, labels, rows) else "…\n"
     table = plain_table()
     for name in names:

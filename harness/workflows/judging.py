@@ -73,7 +73,7 @@ def preview(paths: Sequence[Path], command: JudgeCommand, baseline: Baseline) ->
 
 
 def judge(paths: Sequence[Path], command: JudgeCommand, baseline: Baseline) -> Results:
-    """Scores are stored only once every prompt has been asked, so that no table rests on the first few."""
+    """Asks the judge. Scores are stored only once every prompt is asked, so that no table rests on the first few."""
     settings = command.settings
     observer = TerminalObserver(unit="requests")
     work = _prepare(paths, command, baseline, observer.note)

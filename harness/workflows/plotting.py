@@ -53,7 +53,7 @@ def export_pivot(
     metric: str | None,
     ascending: bool,
 ) -> list[Path]:
-    """`to` is a folder, or the file itself where it has the format's ending."""
+    """Writes a pivoted table. `to` is a folder, or the file itself where it has the format's ending."""
     if format_name not in TABLE_FORMATS:
         raise InputError(
             f"A pivoted table is written as {listed(list(TABLE_FORMATS), 'or')}, and not as {format_name}."

@@ -60,7 +60,10 @@ class SnapKV(PromptScored):
         return min(budget, self.window or max(1, min(_DEFAULT_WINDOW, budget // 2)))
 
     def _voters(self) -> int:
-        """The first release summed the votes while it read the prompt. With its settings, that keeps its tokens."""
+        """Counts the last queries whose votes are summed during the prefill, or gives 0 to score afterwards.
+
+        The first release summed the votes while it read the prompt. With its settings, that keeps its tokens.
+        """
         released = (self.schedule, self.ratio, self.allocation, self.pool) == ("after_prompt", None, "uniform", "max")
         is_ours = all(getattr(type(self), name) is getattr(SnapKV, name) for name in ("score", "reads", "layer_budget"))
         return self.observed if released and is_ours else 0

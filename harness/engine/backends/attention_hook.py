@@ -30,7 +30,7 @@ def stock_implementation(model: PreTrainedModel) -> str:
 
 
 def take_over(model: PreTrainedModel, undo: ExitStack) -> None:
-    """From here on, the model runs only through `forward_with`."""
+    """Installs the harness's attention. From here on, the model runs only through `forward_with`."""
     undo.callback(model.set_attn_implementation, stock_implementation(model))
     model.set_attn_implementation(IMPLEMENTATION)
     # Llama 4's layers without rotation scale a query by its place in the input, which in a batch is not its position.

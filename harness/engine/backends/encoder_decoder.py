@@ -42,7 +42,7 @@ class EncoderDecoderBackend(Backend):
     name = "encoder_decoder"
 
     def __init__(self, model: PreTrainedModel, start_id: int, sample_ids: Sequence[int]) -> None:
-        """It tries the model on `sample_ids`, so that one which cannot run says so as it loads."""
+        """Tries the model on `sample_ids`, so that one which cannot run says so as it loads."""
         self._model = model
         self._start_id = start_id
         self.kernel = stock_implementation(model)

@@ -39,7 +39,10 @@ def continues_in_chunks(model: torch.nn.Module) -> bool:
 
 
 def take_over(model: PreTrainedModel, undo: ExitStack) -> None:
-    """From here on, the model runs only inside `carrying`."""
+    """Wraps the recurrent layers, so that each row has its own state.
+
+    From here on, the model runs only inside `carrying`.
+    """
     for layer in recurrent_layers(model):
         undo.callback(setattr, layer, "forward", layer.forward)
         forward = layer.forward if continues_in_chunks(layer) else partial(_token_by_token, layer.forward)

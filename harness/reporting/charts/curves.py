@@ -83,7 +83,10 @@ def curves(results: Results, x: str, y: str, hue: str | None = None, facets: Seq
 def _against_outcome(
     results: Results, x: str, y: str, others: Sequence[str], has_hue: bool
 ) -> tuple[_Plan, pd.DataFrame]:
-    """Each setting is a point. A line joins those that differ only in the key that would usually be the axis."""
+    """Plans a plot of one figure against another.
+
+    Each setting is a point. A line joins those that differ only in the key that would usually be the axis.
+    """
     found = break_down(results, y, others)
     across = break_down(results, x, others)
     if x == y:
@@ -98,7 +101,8 @@ def _against_outcome(
         )
         return next(fitting, None)
 
-    pairs = [(group, other) for group in found.groups if (other := partner(group))]
+    partners = [(group, partner(group)) for group in found.groups]
+    pairs = [(group, other) for group, other in partners if other is not None]
     if not pairs:
         raise InputError(f"No finished run has both {x} and {y}.")
     notes = [*found.notes, *(note for note in across.notes if note not in found.notes)]

@@ -25,7 +25,7 @@ Panels = list[tuple[str, pd.DataFrame]]
 def heat_map(
     name: str, title: str, caption: str, data: pd.DataFrame, grids: Mapping[str, pd.DataFrame], show: Show, unit: str
 ) -> Chart:
-    """`grids` are the panels by their titles, and `unit` says what their figures are."""
+    """Makes a heat map. `grids` are the panels by their titles, and `unit` says what their figures are."""
     panels = [
         (heading, grid.iloc[:, start : start + _MOST_COLUMNS])
         for heading, grid in grids.items()

@@ -66,8 +66,9 @@ def break_down(results: Results, name: str, by: Sequence[str]) -> Breakdown:
         raise InputError(f"No finished run has a value of {name}.")
     run_ids = list(rows["run_id"].unique())
     added, companions = _not_shown(finished, asked, run_ids)
-    if len(finished.speed) and "context_tokens" not in names and "context_tokens" in rows:
-        added += [Dimension("context_tokens")] if rows["context_tokens"].nunique() > 1 else []
+    hides_lengths = len(finished.speed) > 0 and "context_tokens" not in names and "context_tokens" in rows
+    if hides_lengths and rows["context_tokens"].nunique() > 1:
+        added.append(Dimension("context_tokens"))
     groups = list(_groups(measure, rows, [*asked, *added]))
     return Breakdown(measure, asked, added, groups, [*companions, *_notes(results, measure, rows, groups)])
 

@@ -51,7 +51,10 @@ class Measure:
 
 
 def find_measure(results: Results, name: str, by: Sequence[Dimension] = ()) -> Measure:
-    """Where a name is in several tables, the run's own figure is taken, unless turns are to be told apart."""
+    """Finds the metric or column that a name means.
+
+    Where a name is in several tables, the run's own figure is taken, unless turns are to be told apart.
+    """
     fields = [one.name for one in by if one.is_of_turns]
     if name in results.metric_kinds or name == "correct":
         return _of_metric(results, "accuracy" if name == "correct" else name, fields)

@@ -52,7 +52,10 @@ def closing_share(rows: int) -> float:
 
 
 def speed_ratio(timing: Timing) -> Estimate:
-    """A median would pass over the rare steps that close a group, so they are timed apart and given their share."""
+    """Estimates the baseline's time for a decode step over the run's.
+
+    A median would pass over the rare steps that close a group, so they are timed apart and given their share.
+    """
     ordinary = []
     closing_factors = []
     for lap in sorted(timing.laps, key=lambda lap: lap.context_tokens):

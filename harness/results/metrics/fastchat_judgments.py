@@ -13,7 +13,7 @@ SIDES = ("model_1", "model_2")
 
 
 def judge_of(row: Mapping[str, Any]) -> str:
-    """FastChat writes the judge with the name of its prompt, as in ["gpt-4", "pair-v2"]."""
+    """Gives the judge's name. FastChat writes the judge with the name of its prompt, as in ["gpt-4", "pair-v2"]."""
     judge = row.get("judge")
     return str((judge[0] if isinstance(judge, list) and judge else judge) or "")
 

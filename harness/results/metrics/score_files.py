@@ -186,7 +186,7 @@ class _ScoreFile:
                 self._add(run, row, Judgment(self._judged_key(run, row), games_of(row, side), opponent, characters))
 
     def _judged_key(self, run: SavedRun, row: dict[str, Any]) -> TurnKey:
-        """FastChat counts turns from 1, and judges the first sample."""
+        """Finds the turn that a judgment is about. FastChat counts turns from 1, and judges the first sample."""
         question = row["question_id"]
         if isinstance(question, float) and question.is_integer():  # as pandas may write it
             question = int(question)
