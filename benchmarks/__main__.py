@@ -36,6 +36,7 @@ _BENCHMARKS = {
         fair_timing.timing_cost,
         processes.start,
         served.requests_at_once,
+        growth.turn_cost,
         growth.growth,
         growth.large_folders,
     )

@@ -1,23 +1,76 @@
-"""How the time of a whole folder's upkeep grows with the folder."""
+"""How the harness's own work grows with a conversation, and with a folder."""
 
 import contextlib
 import io
 import json
+import statistics
 import time
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import harness
 from benchmarks.contest import Result, Worker, interleaved
 from benchmarks.setting import Setting
 from harness.cli import main
+from harness.records import TurnRecord
+from harness.runner import recorder
+from harness.store.journal import append_turn
 
 # With a tiny model, the harness's own work is most of the time.
 _MODEL = Path(__file__).parents[1] / "tests" / "formats" / "1" / "model"
 _RUNS = 500
 _TURNS_A_RUN = 200
 _TOKENS_A_TURN = 64
+_EARLY_TURN = 200
+_LATE_TURN = 2000
+_TIMED_TURNS = 50
+_TALK = {"model.name": str(_MODEL), "model.device": "cpu", "cache": "sink", "cache.budget": 64}
+_TALK |= {"sampling.min_new_tokens": 4, "sampling.max_new_tokens": 4}
+_MESSAGE = "Please go on."
+
+
+def turn_cost(setting: Setting) -> Iterator[Result]:
+    """A late turn of one conversation against an early one. Under a sink cache, the model's work is the same."""
+    with Worker("growth") as worker:
+        for name, function in (("a run", "turn_ends_in_run"), ("a chat", "turn_ends_in_chat")):
+            rounds = [worker.call(function) for _ in range(setting.rounds)]
+            early = [_turn_seconds(ends, _EARLY_TURN) for ends in rounds]
+            late = [_turn_seconds(ends, _LATE_TURN) for ends in rounds]
+            yield Result(f"Turn {_LATE_TURN:,} of {name}", f"turn {_EARLY_TURN}", "ms", late, early, "0.5")
+
+
+def _turn_seconds(ends: list[float], turn: int) -> float:
+    return statistics.median(end - start for start, end in pairwise(ends[turn - _TIMED_TURNS : turn]))
+
+
+def turn_ends_in_run() -> list[float]:
+    """A turn's own latency leaves out the work between steps, so the journal is watched."""
+    ends = []
+
+    def timed_append(run: Path, turn: TurnRecord) -> None:
+        append_turn(run, turn)
+        ends.append(time.perf_counter())
+
+    with TemporaryDirectory() as folder, patch.object(recorder, "append_turn", timed_append):
+        prompts = Path(folder) / "talk.jsonl"
+        prompts.write_text(json.dumps({"turns": [_MESSAGE] * _LATE_TURN}))
+        settings = _TALK | {"prompts.path": prompts, "out": f"{folder}/out", "runner.report": "false"}
+        make([f"{key}={value}" for key, value in settings.items()])
+    return ends
+
+
+def turn_ends_in_chat() -> list[float]:
+    ends = []
+    with contextlib.redirect_stderr(io.StringIO()):
+        session = harness.ChatModel(_TALK).session()
+        for _ in range(_LATE_TURN):
+            session.chat(_MESSAGE)
+            ends.append(time.perf_counter())
+    return ends
 
 
 def growth(setting: Setting) -> Iterator[Result]:

@@ -116,8 +116,8 @@ class TurnRules:
         return Limit(len(context) + wanted, "length")
 
     def is_past_context(self, job: Generation) -> bool:
-        context = job.stream[: job.context_tokens]
-        positions = max(len(context), len(self.counted(context)) + len(job.response_ids))
+        counted = job.context_tokens if self.checkpoint.decoder_start_id is None else 1
+        positions = max(job.context_tokens, counted + len(job.response_ids))
         return bool(job.response_ids) and positions > self.longest
 
     def overflow_choices(self) -> str:

@@ -1,6 +1,7 @@
 """A conversation as the model sees it: one stream of token ids."""
 
 import copy
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
@@ -9,7 +10,10 @@ from harness.errors import InputError
 from harness.records import Message, PromptSpan, first_difference
 from harness.settings import TemplateSettings
 from harness.templates.encoding import Encoder
-from harness.templates.template import MARKER, History, Template
+from harness.templates.template import EDGE_TURNS, MARKER, History, Template
+
+# Most turns drop one or two old ones, and a search would cost them more than it saves.
+_DROPS_BEFORE_SEARCH = 2
 
 
 @dataclass(frozen=True)
@@ -33,8 +37,9 @@ class Conversation:
             (asked, template.remembered(answer, "")) for asked, answer in history
         ]
         self._asked = Message("")
-        self._rendered = ""  # the last turn's context, as text
-        self._stream: list[int] = []
+        self._rendered = ""  # the last turn's context as text, or only its edges
+        self._context_ids: list[int] = []  # never changed in place, so copies share it
+        self._answer_ids: list[int] = []
         self._answer_in_stream = ""
         self._unencoded = ""  # the end of the last answer, where a stop string cut inside a token
         self._frame: tuple[int, tuple[int, ...]] | None = None  # the template's head and tail, as a span has them
@@ -49,7 +54,6 @@ class Conversation:
     def copy(self) -> Self:
         twin = copy.copy(self)
         twin._history = list(self._history)
-        twin._stream = list(self._stream)
         return twin
 
     def ask(self, message: Message, most_tokens: int | None = None) -> Context:
@@ -57,13 +61,12 @@ class Conversation:
         self._asked = message
         self.lost_characters |= self._encoder.loses_characters(message.whole)
         suffix = self._encoder.suffix if self._encoder.for_encoder and not self._template.owns_special_tokens else []
-        appends = self._stream and self._settings.history == "append"
+        appends = (self._context_ids or self._answer_ids) and self._settings.history == "append"
         context = self._appended() if appends else self._encoded_whole()
-        while most_tokens is not None and len(context.ids) + len(suffix) > most_tokens and self._history:
-            del self._history[0]
-            self.dropped_turns += 1
-            context = self._encoded_whole()
-        self._stream = list(context.ids)
+        if most_tokens is not None:
+            context = self._truncated(context, most_tokens - len(suffix))
+        self._context_ids = context.ids
+        self._answer_ids = []
         return Context(context.ids + suffix, kept_tokens=0) if self._encoder.for_encoder else context
 
     def record(self, answer: str, answer_ids: list[int], unencoded: str = "", final: str | None = None) -> None:
@@ -77,7 +80,7 @@ class Conversation:
         remembered = self._template.remembered(*((prefix + space + said, "") if prefix else (said, space)))
         self._history.append((self._asked, remembered))
         self._answer_in_stream = prefix + space + answer
-        self._stream += answer_ids
+        self._answer_ids = self._answer_ids + answer_ids
         self._unencoded = unencoded
 
     def span_of(self, context: Context) -> PromptSpan:
@@ -96,16 +99,46 @@ class Conversation:
 
     def _encoded_whole(self) -> Context:
         self._rendered = self._render(self._history)
-        return self._context([], self._rendered, self._encode_start)
+        return self._context(self._rendered, self._encode_start)
+
+    def _truncated(self, context: Context, most_tokens: int) -> Context:
+        """Drops the fewest of the oldest turns that leave a context which fits."""
+        drops = 0
+        while len(context.ids) > most_tokens and self._history:
+            drops += 1
+            count = max(1, self._turns_that_must_go(most_tokens)) if drops == _DROPS_BEFORE_SEARCH + 1 else 1
+            del self._history[:count]
+            self.dropped_turns += count
+            context = self._encoded_whole()
+        return context
+
+    def _turns_that_must_go(self, most_tokens: int) -> int:
+        """Gives a number of turns such that dropping fewer cannot be enough.
+
+        A context may grow when a turn is dropped, since its opening can depend on the first turns that are left.
+        So the bisection is over a lower bound, which has empty turns in their place.
+        """
+        if not self._template.is_local:
+            return 0
+        opening = [(Message(""), "")] * EDGE_TURNS
+
+        def may_fit(dropped: int) -> bool:
+            text = self._render([*opening, *self._history[dropped + 2 * EDGE_TURNS :]])
+            return len(self._encode_start(text)) <= most_tokens
+
+        try:
+            return bisect_left(range(len(self._history) - 2 * EDGE_TURNS), True, key=may_fit)
+        except InputError:  # the template refuses an empty message
+            return 0
 
     def _prefix(self) -> str:
         return self._template.spaced_prefix(self._rendered, self._asked.answer_prefix)
 
-    def _context(self, stream: list[int], text: str, encode: Callable[[str], list[int]]) -> Context:
-        """Adds the text, which ends with the assistant's header, and the answer prefix to the stream."""
+    def _context(self, text: str, encode: Callable[[str], list[int]]) -> Context:
+        """Encodes the text, which ends with the assistant's header, and the answer prefix."""
         message = self._asked
         if message.context_end is None:
-            return Context(stream + encode(text + self._prefix()), len(stream))
+            return Context(encode(text + self._prefix()), 0)
         # The template may change the message's spacing, so it is asked what follows the context.
         marked = replace(message, text=MARKER + message.text[message.context_end :])
         following = self._template.render(self._settings.system, [], marked).partition(MARKER)[2]
@@ -113,13 +146,16 @@ class Conversation:
         head = encode(text[:cut])
         if message.is_split:
             ids = head + self._encoder.continuation(text[cut:] + self._prefix())
-            return Context(stream + ids, len(stream), len(stream) + len(head))
+            return Context(ids, 0, len(head))
         ids = encode(text + self._prefix())
-        return Context(stream + ids, len(stream), len(stream) + self._encoder.tokens_covering(head, ids))
+        return Context(ids, 0, self._encoder.tokens_covering(head, ids))
 
     def _appended(self) -> Context:
-        *earlier, (last_message, last_answer) = self._history
-        rendered = self._render(self._history)
+        history = self._template.edges(self._history)
+        *earlier, (last_message, last_answer) = history
+        if len(history) < len(self._history):  # the last context was rendered from other turns than these
+            self._rendered = self._template.render(self._settings.system, earlier, last_message)
+        rendered = self._render(history)
         marker = MARKER
         while marker in rendered:
             marker += "x"
@@ -133,4 +169,7 @@ class Conversation:
         changes_answer = bool(last_answer) and rendered != self._rendered + self._answer_in_stream + added
         self.rewrites_history |= changes_answer or before.rstrip() != self._rendered.rstrip()
         self._rendered = rendered
-        return self._context(self._stream, self._unencoded + added, self._encoder.continuation)
+        new = self._context(self._unencoded + added, self._encoder.continuation)
+        kept = len(self._context_ids) + len(self._answer_ids)
+        question_start = None if new.question_start is None else kept + new.question_start
+        return Context(self._context_ids + (self._answer_ids + new.ids), kept, question_start)

@@ -3,7 +3,7 @@
 import re
 from pathlib import PurePath
 
-from fastchat.conversation import conv_templates, get_conv_template
+from fastchat.conversation import SeparatorStyle, conv_templates, get_conv_template
 
 from harness.errors import InputError
 from harness.records import Message
@@ -49,6 +49,7 @@ def fastchat_template(name: str) -> Template:
         stop_strings=(stops,) if isinstance(stops, str) else tuple(stops),
         stop_token_ids=tuple(conv_templates[name].stop_token_ids or ()),
         strips_answers=name != "raw",
+        is_local=conv_templates[name].sep_style != SeparatorStyle.CHATGLM,  # which numbers its rounds
     )
 
 

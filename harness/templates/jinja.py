@@ -2,14 +2,17 @@
 
 import datetime
 import re
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import jinja2
 import jinja2.meta
+import jinja2.nodes
 
 from harness.errors import InputError, first_line
 from harness.records import Message
 from harness.settings import TemplateSettings
+from harness.templates.locality import is_local
 from harness.templates.served import as_messages
 from harness.templates.step_limit import limited_steps
 from harness.templates.template import History, Template
@@ -28,11 +31,21 @@ def prints_date(source: str) -> bool:
     return "strftime_now" in source
 
 
-def _variables(source: str) -> set[str]:
+def _parsed(source: str) -> jinja2.nodes.Template:
     plain = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", source)  # a tag of transformers' own
-    return jinja2.meta.find_undeclared_variables(
-        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
-    )
+    return jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+
+
+def _variables(source: str) -> set[str]:
+    return jinja2.meta.find_undeclared_variables(_parsed(source))
+
+
+@lru_cache(maxsize=32)  # each run of a sweep asks
+def _is_local(source: str) -> bool:
+    try:
+        return is_local(_parsed(source))
+    except (jinja2.TemplateSyntaxError, RecursionError):  # rendering reports these
+        return False
 
 
 def _fixed_clock(date: str) -> str:
@@ -100,4 +113,5 @@ def jinja_template(source: str, settings: TemplateSettings, tokenizer: "PreTrain
         owns_special_tokens=settings.kind == "tokenizer",
         source=source,
         render_finished=render_finished,
+        is_local=_is_local(source),
     )

@@ -12,6 +12,8 @@ Render = Callable[[str | None, History, Message], str]
 
 # Stands in for a message's text, to see what a template writes around it.
 MARKER = "Qz7markerXk9"
+# A local template looks at no more than so many turns at each end of a history.
+EDGE_TURNS = 4
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,15 @@ class Template:
     source: str | None = None  # Jinja text
     # Renders one message and its answer as a whole conversation, where that may end otherwise than a turn inside one.
     render_finished: Callable[[Message, str], str] | None = None
+    # It writes each turn from that turn, its neighbours and the conversation's ends alone, and numbers no turn.
+    # Leaving out turns from the middle of a history then changes nothing in the text of the others.
+    is_local: bool = False
+
+    def edges(self, history: History) -> History:
+        """Gives the turns that decide how the text of this history ends."""
+        if self.is_local and len(history) > 2 * EDGE_TURNS:
+            return [*history[:EDGE_TURNS], *history[-EDGE_TURNS:]]
+        return history
 
     def header(self) -> str:
         """Gives what it writes between the user's message and the answer."""
