@@ -11,7 +11,7 @@ from harness.drivers.turns import TaskDriver
 from harness.engine.draws import default_draws
 from harness.models.checkpoint import open_checkpoint
 from harness.models.positions import PositionScheme
-from harness.planning.model_checks import check_added_tokens
+from harness.planning.model_checks import check_added_tokens, check_lengths
 from harness.planning.resolution import with_model, with_schedule, with_template
 from harness.records import DrawKind, Prompt
 from harness.settings import ModelSettings, ResolvedSettings, Settings
@@ -44,6 +44,7 @@ class LocalModel:
         settings = with_model(asked, self.checkpoint, note, self._runs_here)
         settings = with_schedule(settings, prompts, note)
         if settings.task.answers_prompts:
+            check_lengths(prompts, settings.template.system)
             check_added_tokens(self.checkpoint, prompts)
         template = PLAIN_TEMPLATES["raw"]
         if "template" not in settings.task.unused_keys:

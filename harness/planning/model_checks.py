@@ -12,6 +12,7 @@ from harness.models.checkpoint import Checkpoint
 from harness.models.positions import PositionScheme
 from harness.records import Prompt
 from harness.settings import Settings
+from harness.templates.encoding import require_encodable
 
 
 def check_fit(checkpoint: Checkpoint, settings: Settings, runs_here: bool) -> None:
@@ -35,6 +36,15 @@ def check_added_tokens(checkpoint: Checkpoint, prompts: Sequence[Prompt]) -> Non
         text = "\n".join(turn.whole for turn in prompt.turns)
         held = [token_id for token, token_id in lacking.items() if token in text]
         checkpoint.require_known(held, f"The prompt {prompt.id}")
+
+
+def check_lengths(prompts: Sequence[Prompt], system: str | None) -> None:
+    """Refuses a prompt that is too long to tokenise. Its first turn is tokenised with all that comes before it."""
+    for prompt in prompts:
+        before = len((prompt.system or "") if system is None else system)
+        before += sum(len(asked.whole) + len(answer) for asked, answer in prompt.history)
+        first, *later = (len(turn.whole) + len(turn.answer_prefix) for turn in prompt.turns)
+        require_encodable(max([before + first, *later]), f"The prompt {prompt.id}")
 
 
 def _check_encoder_decoder(name: str, settings: Settings) -> None:

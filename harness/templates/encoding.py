@@ -29,6 +29,13 @@ class Stops:
     strings: tuple[str, ...]
 
 
+def require_encodable(characters: int, named: str) -> None:
+    if characters > _MOST_CHARACTERS:
+        raise InputError(
+            f"{named} has {characters:,} characters, and at most {_MOST_CHARACTERS:,} are encoded at once."
+        )
+
+
 class Encoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, for_encoder: bool = False) -> None:
         """`for_encoder` is for an encoder-decoder model, which reads each context whole."""
@@ -44,10 +51,7 @@ class Encoder:
         }
 
     def plain(self, text: str) -> list[int]:
-        if len(text) > _MOST_CHARACTERS:
-            raise InputError(
-                f"A text has {len(text):,} characters, and at most {_MOST_CHARACTERS:,} are encoded at once."
-            )
+        require_encodable(len(text), "A text")
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def opening(self, text: str) -> list[int]:

@@ -19,7 +19,7 @@ from harness.files import appending
 from harness.templates import encoding, step_limit
 from harness.templates.encoding import Encoder
 from tests.config.test_sweep import cells
-from tests.driving import run_folder
+from tests.driving import run_folder, write_prompts
 from tests.models import save
 
 QUICK = ("prompts.message=Hi", "sampling.max_new_tokens=2")
@@ -79,14 +79,28 @@ def test_the_first_tokens_are_those_of_the_whole_text(encoder, pieces, count):
     assert encoder.first_tokens(text, count) == encoder.opening(text)[:count]
 
 
-def test_scoring_encodes_only_the_start_of_a_large_text_and_a_prompt_past_the_limit_is_refused(
-    run, tmp_path, monkeypatch
-):
+def test_scoring_encodes_only_the_start_of_a_large_text(run, tmp_path, monkeypatch):
     monkeypatch.setattr(encoding, "_MOST_CHARACTERS", 10_000)
     (tmp_path / "large.txt").write_text("The ferry left the harbour. " * 5000)
     results = run("task=score", "task.max_tokens=100", "task.score_from=50", f"prompts.path={tmp_path / 'large.txt'}")
     assert (len(results.tokens), results.turns["finish_reason"].item()) == (50, "length")
-    assert "at most 10,000 are encoded at once" in run(f"prompts.path={tmp_path / 'large.txt'}").summary["error"].item()
+
+
+@pytest.mark.parametrize(
+    "large",
+    [
+        {"turns": ["ferry " * 2000]},
+        {"turns": ["Hi", "ferry " * 2000]},
+        {"messages": [{"role": role, "content": "ferry " * 700} for role in ("system", "user", "assistant", "user")]},
+    ],
+    ids=["first turn", "later turn", "history"],
+)
+def test_a_prompt_past_the_limit_is_refused_before_anything_runs(run, tmp_path, monkeypatch, loads, large):
+    monkeypatch.setattr(encoding, "_MOST_CHARACTERS", 10_000)
+    prompts = write_prompts(tmp_path / "large.jsonl", {"id": "large", **large})
+    with pytest.raises(harness.InputError, match=r"The prompt large has [\d,]+ characters, and at most 10,000 are"):
+        run(f"prompts.path={prompts}", "prompts.recorded=history" if "messages" in large else "seed=0")
+    assert (loads, list(tmp_path.glob("out*"))) == ([], [])
 
 
 @pytest.mark.parametrize("words", [["prompts.message=caf@"], ["--message", "caf@"], ["out=caf@"], ["report", "caf@"]])
