@@ -13,6 +13,9 @@ NEEDLES = "needles"  # each as its depth and its sentence
 MOST_WRITTEN_TOKENS = 100_000_000  # of all prompts together, which are held in memory
 NOT_RULER = "The needles are our own tasks, and their scores are not RULER's."
 
+# The places whose codes are hidden.
+PLACES = ("attic", "bakery", "cellar", "garage", "library", "museum", "office", "school", "station", "theatre")
+
 _FILLER = (
     ("The farmer", "A young girl", "The old man", "My neighbour", "The teacher", "A small boy", "The doctor"),
     ("walked", "waited", "sat", "worked", "stood", "played", "rested", "looked around"),

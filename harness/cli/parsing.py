@@ -18,7 +18,10 @@ _SETTING = re.compile(r"--(\w+[./][^=]*|" + "|".join((*Settings.model_fields, "e
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    """Besides the flags, the result has `command`, `path`, `names`, `overrides` and `settings` (--KEY VALUE)."""
+    """Parses the command line.
+
+    Besides the flags, the result has `command`, `path`, `names`, `overrides` and `settings` (--KEY VALUE).
+    """
     parser = parser_of_all_flags()
     parser.error = _refuse  # type: ignore[method-assign]
     known = re.findall(r"(?<=\[)--?[\w-]+", parser.format_usage())

@@ -71,7 +71,10 @@ def _require_key_last(fields: ChoiceFields, records: Sequence[Values], answered:
 
 
 def _are_choices(fields: ChoiceFields, answered: Answered, settings: PromptSettings) -> bool:
-    """Columns that count up may also be a sum's operands, or several models' answers. Then the key must tell."""
+    """Tells whether the fields are choices.
+
+    Columns that count up may also be a sum's operands, or several models' answers. Then the key must tell.
+    """
     first = fields.names[0]
     if first in LISTS or _NAMED_AS_CHOICE.match(first) or settings.choice_key != "auto":
         return True

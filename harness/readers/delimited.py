@@ -95,7 +95,7 @@ def _rows(
 
 
 def _has_sound_quotes(text: str, reading: Reading) -> bool:
-    """Spreadsheets quote in TSV, and many programs do not."""
+    """Tells whether the text's quotes can be read as quoting. Spreadsheets quote in TSV, and many programs do not."""
     with suppress(InputError):
         spanning = [
             row.place for row in _rows(text, "\t", reading) if any("\n" in cell and "\t" in cell for cell in row.cells)

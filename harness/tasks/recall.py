@@ -6,14 +6,13 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from harness.haystack import MOST_WRITTEN_TOKENS, filler_sentence
+from harness.haystack import MOST_WRITTEN_TOKENS, PLACES, filler_sentence
 from harness.records import Message, Prompt, TurnRecord
 from harness.schema import Lengths, Positive
 from harness.tasks.base import Task
 
 # More than any usual number of sinks, which would otherwise hold the fact for ever.
 _OPENING_WORDS = 32
-_PLACES = ("attic", "bakery", "cellar", "garage", "library", "museum", "office", "school", "station", "theatre")
 
 
 class Recall(Task):
@@ -58,7 +57,7 @@ class Recall(Task):
 
 def _trial(seed: int, distance: int, trial: int) -> Prompt:
     draws = random.Random(f"{seed} {distance} {trial}")
-    question = f"The secret code of the {draws.choice(_PLACES)} is"
+    question = f"The secret code of the {draws.choice(PLACES)} is"
     code = str(draws.randrange(1000, 10_000))
     text = f"{_filler(draws, _OPENING_WORDS)} {question} {code}. {_filler(draws, distance)}"
     return Prompt(f"{distance}-{trial}", (Message(text, question),), meta={"distance": distance, "code": code})

@@ -34,7 +34,7 @@ def print_sweeps(sweeps: pd.DataFrame, folder: Path) -> None:
 
 
 def _block(sweep: Mapping[Any, Any], console: Console) -> Iterator[Text]:
-    """Paths and commands are never wrapped, so that they can be copied."""
+    """Lays out one sweep. Paths and commands are never wrapped, so that they can be copied."""
 
     def wrapped(text: str, style: str = "") -> Iterator[Text]:
         for line in Text(printable(text), style).wrap(console, console.width - len(_INDENT)):

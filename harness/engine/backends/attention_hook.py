@@ -41,7 +41,7 @@ def take_over(model: PreTrainedModel, undo: ExitStack) -> None:
 
 
 def forward_with(model: PreTrainedModel, attend: Attend, tokens: Tensor, wanted: Sequence[int]) -> Tensor:
-    """Logits [wanted, vocabulary] from a model that was taken over, with `attend` in place of its attention.
+    """Gives logits [wanted, vocabulary] from a model that was taken over, with `attend` in place of its attention.
 
     `tokens` are the ids and the positions [2, tokens], where the model takes its input.
     """

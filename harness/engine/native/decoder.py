@@ -80,7 +80,7 @@ class FusedDecoder:
         self._inner = config.intermediate_size
 
     def _block_of_angles(self, block: int) -> Floats:
-        """Cosines and sines [2, positions, dim], from the model's own module, which takes long for a single token."""
+        """Gives cosines and sines [2, positions, dim] from the model's own module, which is slow for one token."""
         start = block * _BLOCK
         # Some rotary embeddings change for a whole call once any of its positions passes the context.
         stop = min(start + _BLOCK, self._context) if self._rescales else start + _BLOCK

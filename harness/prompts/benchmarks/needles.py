@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from harness.errors import InputError
-from harness.haystack import DEPTH, LENGTH, MOST_WRITTEN_TOKENS, NEEDLES, filler_sentence
+from harness.haystack import DEPTH, LENGTH, MOST_WRITTEN_TOKENS, NEEDLES, PLACES, filler_sentence
 from harness.metrics.benchmarks import BENCHMARK
 from harness.prompts.benchmarks.fields import TASK
 from harness.records import Message, Prompt
@@ -14,7 +14,6 @@ from harness.settings import PromptSettings
 from harness.wording import suggest
 
 _OPENING = "Read this text with care. A question about it follows."
-_PLACES = ("attic", "bakery", "cellar", "garage", "library", "museum", "office", "school", "station", "theatre")
 _FACTS = 4  # in each task but the first
 _FEWEST_SENTENCE_TOKENS = 8
 _ANSWER_TOKENS = 10  # for each code or name
@@ -33,7 +32,7 @@ def _codes(draws: random.Random, count: int) -> list[str]:
 
 
 def _keys(draws: random.Random, count: int) -> _Puzzle:
-    places = draws.sample(_PLACES, count)
+    places = draws.sample(PLACES, count)
     codes = _codes(draws, count)
     facts = [f"The secret code of the {place} is {code}." for place, code in zip(places, codes, strict=True)]
     return _Puzzle(
@@ -42,7 +41,7 @@ def _keys(draws: random.Random, count: int) -> _Puzzle:
 
 
 def _values(draws: random.Random) -> _Puzzle:
-    place = draws.choice(_PLACES)
+    place = draws.choice(PLACES)
     codes = _codes(draws, _FACTS)
     facts = [f"One secret code of the {place} is {code}." for code in codes]
     return _Puzzle(

@@ -217,7 +217,10 @@ def _of_runs(table: pd.DataFrame, name: str, columns: Sequence[Column], fields: 
 
 
 def _mean_of_estimates(rows: pd.DataFrame) -> Estimate:
-    """Seeds share their prompts, so their errors are not independent. A mean's error is at most their mean error."""
+    """Averages the seeds' estimates and the ends of their intervals.
+
+    Seeds share their prompts, so their errors are not independent. A mean's error is at most their mean error.
+    """
     return Estimate(*(float(rows[f"value{end}"].mean(skipna=False)) for end in ENDS))
 
 
