@@ -13,6 +13,7 @@ import harness
 from harness.metrics import BUILT_IN, Answer, Kind, builtin
 from harness.metrics.marks import Mark, mark
 from harness.metrics.samples import majority, pass_at
+from harness.reporting.charts.by_category import by_category_and_turn
 from harness.reporting.display_tables import display_tables
 from harness.reporting.headline import headline
 from tests.driving import edit_journal, run_folder, write_prompts
@@ -259,6 +260,17 @@ def test_a_vote_pools_equal_values_and_shares_a_tie():
 def agreement(answer):
     assert len(answer.other_responses) == len(answer.other_samples) == 5
     return answer.other_extracted_answers.count(answer.extracted_answer)
+
+
+def test_pass_at_k_can_be_the_report_s_main_metric(answered):
+    records = [{"id": name, "category": name, "prompt": "2 + 2?", "reference": "4"} for name in ("some", "none")]
+
+    def respond(_, turn):
+        return "4" if (turn["prompt_id"], turn["sample_index"]) == ("some", 0) else "5"
+
+    results = answered(records, respond, "sampling.samples=2", "sampling.temperature=1,2")
+    (chart,) = by_category_and_turn(harness.compare(results.path, metric="pass_at_2"))
+    assert chart.data.groupby("category")["pass_at_2"].mean().to_dict() == {"some": 1, "none": 0}
 
 
 def test_the_summary_has_pass_at_k_and_the_majority_with_intervals(answered):

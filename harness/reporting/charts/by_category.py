@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
+import numpy as np
 import pandas as pd
 
 from harness.reporting.charts.base import Chart, labelled, some_runs
@@ -72,7 +73,7 @@ def _by_turn(results: Results) -> tuple[pd.DataFrame, _Metric]:
     turns = results.turns[["run_id", "category", "turn"]]
     main = _main(results)
     if main is not None:
-        values = results.turns["correct" if main.column == "accuracy" else main.column].astype(float)
+        values = np.concatenate([metrics.column(main.column) for metrics in results.measured])
         return turns.assign(**{main.column: values}, tokens=1).dropna(subset=main.column), main
     tokens = [turn.tokens for run in results.runs for turn in run.turns]
     finite_losses = ([nll for nll in columns.nll if not math.isnan(nll)] for columns in tokens)
