@@ -34,7 +34,7 @@ JOBS = {
     "server": [*SHORT, "model=server", "model.name=mock", "model.url={url}"],
     "mlflow": ["export", "saved", "--format", "mlflow", "--to", "tracker"],
     "joblib": [*TWO_RUNS, *TINY, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"],
-    "slurm": [*TWO_RUNS, *TINY, "hydra/launcher=submitit_local", "hydra.launcher.array_parallelism=1"],
+    "slurm": [*TWO_RUNS, *TINY, "hydra/launcher=submitit_local"],
     "optuna": [*TINY, "hydra/sweeper=optuna", *SEARCH],
 }
 
