@@ -24,6 +24,8 @@ from harness.store.saved_run import SavedRun
 
 _FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
 _TOKENS_AT_ONCE = 100_000
+_ONLY_WITH_ROWS = (layout.SPEED_CSV, layout.DECISION_CSV, layout.TASKS_CSV, layout.JUDGE_CSV, layout.VERDICTS_CSV)
+_ALWAYS_MARKED = (layout.TURNS_CSV, layout.PAIRED_TURNS_CSV, layout.VERDICTS_CSV)
 
 
 def write_tables(
@@ -57,26 +59,25 @@ def _write_files(results: Results) -> None:
         results.turns.to_parquet(unfinished, index=False)
     with replacing(results.path / layout.TOKENS_PARQUET) as unfinished:
         _write_parts(unfinished, tokens_in_parts(results.runs, _TOKENS_AT_ONCE))
-    turns = results.turns.assign(response_ids=results.turns["response_ids"].map(str))
-    for name, table in ((layout.TURNS_CSV, turns), (layout.PAIRED_TURNS_CSV, results.paired_turns)):
-        write_csv(results.path / name, table, always_marked=True)
-    for name, table in (
-        (layout.SUMMARY_CSV, results.summary),
-        (layout.METRICS_CSV, results.metrics),
-        (layout.RANKING_CSV, results.ranking),
-        (layout.COMPARISON_CSV, results.comparison),
-    ):
-        write_csv(results.path / name, table)
-    for name, table in (
-        (layout.SPEED_CSV, results.speed),
-        (layout.DECISION_CSV, results.decision),
-        (layout.TASKS_CSV, tasks_table(results)),
-        (layout.JUDGE_CSV, results.judge),
-    ):
-        if len(table):
-            write_csv(results.path / name, table)
-    if len(results.verdicts):
-        write_csv(results.path / layout.VERDICTS_CSV, results.verdicts, always_marked=True)
+    for name, table in csv_tables(results).items():
+        if len(table) or name not in _ONLY_WITH_ROWS:
+            write_csv(results.path / name, table, always_marked=name in _ALWAYS_MARKED)
+
+
+def csv_tables(results: Results) -> dict[str, pd.DataFrame]:
+    return {
+        layout.TURNS_CSV: results.turns.assign(response_ids=results.turns["response_ids"].map(str)),
+        layout.PAIRED_TURNS_CSV: results.paired_turns,
+        layout.SUMMARY_CSV: results.summary,
+        layout.METRICS_CSV: results.metrics,
+        layout.RANKING_CSV: results.ranking,
+        layout.COMPARISON_CSV: results.comparison,
+        layout.SPEED_CSV: results.speed,
+        layout.DECISION_CSV: results.decision,
+        layout.TASKS_CSV: tasks_table(results),
+        layout.JUDGE_CSV: results.judge,
+        layout.VERDICTS_CSV: results.verdicts,
+    }
 
 
 def _write_parts(path: Path, parts: Iterator[pd.DataFrame]) -> None:
@@ -88,13 +89,18 @@ def _write_parts(path: Path, parts: Iterator[pd.DataFrame]) -> None:
 
 
 def write_csv(path: Path, table: pd.DataFrame, always_marked: bool = False) -> None:
-    """Excel reads UTF-8 only after a byte-order mark. Python's `csv` takes that for part of the first column's name.
+    """Writes a table for spreadsheets.
 
+    Excel reads UTF-8 only after a byte-order mark. Python's `csv` takes that for part of the first column's name.
     So a file of plain ASCII goes without, unless it is `always_marked`.
     """
-    text = _without_formulas(table).to_csv(index=False, lineterminator="\r\n")
+    text = csv_text(table)
     with replacing(path) as unfinished:
         unfinished.write_bytes(text.encode("utf-8-sig" if always_marked or not text.isascii() else "ascii"))
+
+
+def csv_text(table: pd.DataFrame) -> str:
+    return _without_formulas(table).to_csv(index=False, lineterminator="\r\n")
 
 
 def _without_formulas(table: pd.DataFrame) -> pd.DataFrame:

@@ -71,9 +71,13 @@ class TeacherForcingPass:
         self._sides = sides
         self._second = ModelSlot(observer.working_on)  # for runs whose model is not their baseline's
 
-    def run(self, pairs: Sequence[Pair], sweep_s: float) -> None:
-        """Does only what is not yet saved, a conversation at a time. The timings may take a share of `sweep_s`."""
-        timings = {plan.pairs[0]: plan for plan in plan_timings(list(filter(awaits_timing, pairs)), sweep_s)}
+    def run(self, pairs: Sequence[Pair], sweep_s: float | None) -> None:
+        """Does only what is not yet saved, a conversation at a time.
+
+        The timings may take a share of `sweep_s`. With None, nothing is timed.
+        """
+        plans = [] if sweep_s is None else plan_timings(list(filter(awaits_timing, pairs)), sweep_s)
+        timings = {plan.pairs[0]: plan for plan in plans}
         passes: dict[_Pass, list[_Need]] = defaultdict(list)
         for pair in pairs:
             left = unforced(pair)

@@ -1,6 +1,8 @@
 """Prints what `--verify` found: a line for each run, the details of any that differ, and the verdict."""
 
 import textwrap
+from collections import Counter
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.text import Text
@@ -34,8 +36,16 @@ def print_verification(verification: Verification) -> None:
     unchecked = sum(run.unchecked_turns for run in runs)
     if unchecked:
         console.print(Text(f"Not compared: {unchecked:,} turns that only the saved runs or only the rerun have."))
+    if any(run.unchecked for run in runs):
+        console.print(Text(printable("\n  ".join(["Not checked:", *_unchecked_figures(runs)]))))
     console.print(Text(printable(f"Results: {verification.results.path}")))
     console.print(Text(f"Verdict: {verification.verdict}", f"bold {_STYLES[verification.verdict]}"))
+
+
+def _unchecked_figures(runs: Sequence[RunCheck]) -> list[str]:
+    passed = sum(bool(run.unchecked) for run in runs)
+    counts = Counter(what for run in runs for what in run.unchecked)
+    return [what if count == passed else f"in {counted(count, 'run')}, {what}" for what, count in counts.items()]
 
 
 def _turns_of(runs: list[RunCheck]) -> str:

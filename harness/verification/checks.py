@@ -1,7 +1,8 @@
 """Gives a verdict on each rerun against its saved run."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -15,11 +16,19 @@ from harness.runner.providers import Providers
 from harness.store.journal import count_turns, journal_sha256
 from harness.store.layout import CONFIG, MANIFEST, run_path, runs_folder, sweep_folder
 from harness.store.saved_run import SavedRun, list_runs, open_run
-from harness.verification.differences import Difference, changes, common_turns, differences, missing_turns
+from harness.verification.derived_tables import DerivedTables
+from harness.verification.differences import Difference, changes, common_turns, differences, missing_turns, turns_before
+from harness.verification.findings import Finding, Flaw, Rounding, Unchecked
+from harness.verification.prediction_checks import prediction_findings
 from harness.verification.stored_tables import StoredTables, journal_flaws, metric_flaws
+from harness.verification.turn_figures import turn_findings
 from harness.verification.verdicts import RunCheck, is_under_way, tolerance_of
 
 _CHARACTERS_SHOWN = 40
+_NEVER_CHECKED = (
+    Unchecked("times, speeds, speed ratios, peak memory and batch sizes, which no rerun repeats"),
+    Unchecked("the page, its figures and any exports"),
+)
 
 
 def require_verifiable(cells: Sequence[Cell], plan: Plan) -> None:
@@ -47,6 +56,7 @@ def require_verifiable(cells: Sequence[Cell], plan: Plan) -> None:
 
 def check_runs(out: Path, cells: Sequence[Cell], plan: Plan, providers: Providers) -> list[RunCheck]:
     tables = cache(StoredTables)
+    derived = cache(DerivedTables)
     by_cell = zip(cells, plan.by_cell, strict=True)
     pairs = dict.fromkeys((cell.origin.path, run) for cell, run in by_cell if cell.origin)
     checks = {}
@@ -54,11 +64,20 @@ def check_runs(out: Path, cells: Sequence[Cell], plan: Plan, providers: Provider
         path, run = pair
         stored = open_run(path)
         fresh = open_run(run_path(out, run.run_id))
-        checks[pair] = _check(run, stored, fresh, tables(sweep_folder(path) or path), providers)
+        home = sweep_folder(path) or path
+        checks[pair] = _check(run, stored, fresh, tables(home), derived(home), plan, providers)
     return [checks[pair] for pair in pairs]
 
 
-def _check(run: PlannedRun, stored: SavedRun, fresh: SavedRun, tables: StoredTables, providers: Providers) -> RunCheck:
+def _check(
+    run: PlannedRun,
+    stored: SavedRun,
+    fresh: SavedRun,
+    tables: StoredTables,
+    derived: DerivedTables,
+    plan: Plan,
+    providers: Providers,
+) -> RunCheck:
     common = common_turns(stored, fresh)
     has_tokens = stored.abilities.has_tokenizer and fresh.abilities.has_tokenizer
     check = RunCheck(
@@ -79,14 +98,37 @@ def _check(run: PlannedRun, stored: SavedRun, fresh: SavedRun, tables: StoredTab
         from harness.verification.token_checks import check_tokens  # it needs torch
 
         check = check_tokens(check, run, stored, fresh, divergences, providers.engine.models)
+    alike = turns_before(common, divergences)
     if check.verdict != "different":
-        diverged = {divergence.fresh.conversation for divergence in divergences}
-        alike = [(old, new) for old, new in common if new.conversation not in diverged]
         check = _check_losses(check, alike, are_the_result=run.settings.task.scores_text)
     if check.verdict != "different":
         for flaw in _flaws(stored, fresh, tables):
             return replace(check, verdict="different", first_difference=flaw)
-    return check if common else replace(check, verdict=None)
+    if not common:
+        return replace(check, verdict=None)
+    if check.verdict == "different":
+        return check
+    findings = itertools.chain(
+        _NEVER_CHECKED,
+        turn_findings(stored, fresh, common, alike),
+        prediction_findings(run, stored, fresh, derived.runs, plan, providers, check.tolerance),
+        derived.findings(stored),
+    )
+    return _with_findings(check, findings)
+
+
+def _with_findings(check: RunCheck, findings: Iterable[Finding]) -> RunCheck:
+    unchecked = []
+    for finding in findings:
+        if isinstance(finding, Flaw):
+            return replace(check, verdict="different", first_difference=finding.where)
+        if isinstance(finding, Rounding):
+            gap = max(check.widest_gap, finding.gap)
+            where = check.first_difference or finding.where
+            check = replace(check, verdict="equal up to near ties", widest_gap=gap, first_difference=where)
+        else:
+            unchecked.append(finding.what)
+    return replace(check, unchecked=tuple(dict.fromkeys(unchecked)))
 
 
 def _flaws(stored: SavedRun, fresh: SavedRun, tables: StoredTables) -> Iterator[str]:

@@ -35,6 +35,21 @@ def differences(stored: SavedRun, fresh: SavedRun) -> list[Difference]:
     return list(found.values())
 
 
+def turns_before(
+    common: list[tuple[TurnRecord, TurnRecord]], divergences: list[Difference]
+) -> list[tuple[TurnRecord, TurnRecord]]:
+    """Keeps the turns of each conversation that come before its divergence."""
+    first_keys = {divergence.fresh.key for divergence in divergences}
+    diverged = set()
+    alike = []
+    for old, new in common:
+        if new.key in first_keys:
+            diverged.add(new.conversation)
+        if new.conversation not in diverged:
+            alike.append((old, new))
+    return alike
+
+
 def compare_turns(stored: TurnRecord, fresh: TurnRecord) -> Difference | None:
     if not (stored.has_token_ids and fresh.has_token_ids):
         return _compare_texts(stored, fresh)

@@ -86,7 +86,10 @@ def metric_flaws(run: SavedRun) -> Iterator[str]:
     if saved is None:
         return
     stored = saved.values
-    computed = built_in_values(run).values
+    scored = built_in_values(run)
+    computed = scored.values
+    if saved.extracted != scored.extracted:
+        yield f"{METRIC_VALUES} holds other extracted answers than the journal gives. Delete that file."
     for name in stored | computed:
         if name not in stored or name not in computed or not np.allclose(stored[name], computed[name], equal_nan=True):
             yield f"{METRIC_VALUES} holds other values of {name} than the journal gives. Delete that file."

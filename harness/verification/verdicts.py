@@ -38,6 +38,7 @@ class RunCheck:
     first_difference: str | None = None
     changes: Sequence[str] = field(default_factory=tuple)  # in the settings and the environment
     compared: Literal["tokens", "texts"] = "tokens"  # a server gives only texts
+    unchecked: Sequence[str] = field(default_factory=tuple)  # the saved figures that this rerun could not check
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,118 @@
+"""Holds all that a saved turn records besides its tokens to the rerun's turn: references, cache sizes and so on."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
+
+from harness.records import TurnRecord, first_difference
+from harness.store.saved_run import SavedRun
+from harness.store.user_scores import read_scores
+from harness.verification.findings import Finding, Flaw, Unchecked
+
+TurnPairs = Sequence[tuple[TurnRecord, TurnRecord]]  # the stored turn, and the rerun's
+
+# Fields of `TurnRecord`, by what decides them. A test holds these lists to the record.
+BY_PROMPT = ("category", "meta", "references", "numeric_id", "answer_prefix")
+BY_TOKENS = ("dropped_turns", "cut_tokens", "span", "tokens.position", "measures.guarded_tokens")
+BY_CACHE = (
+    "past_context",
+    "tokens.cache_bytes",
+    "measures.prefill_tokens",
+    "measures.cache_tokens",
+    "measures.cache_bytes",
+    "measures.evicted_tokens",
+    "measures.compressed_cache_bytes",
+)
+# Rounding can change which token a method evicts, and the batch which pages a cache holds.
+BY_ARITHMETIC = ("held", "measures.allocated_cache_bytes")
+# The journals of earlier releases lack these.
+_ADDED_LATER = frozenset(
+    {"span", "held", "temperature", "measures.allocated_cache_bytes", "measures.compressed_cache_bytes"}
+)
+_SIZING_KEYS = ("model.dtype", "model.sha256", "model.revision")
+_METRIC_TOLERANCE = 1e-4  # a metric may read the losses
+
+
+def turn_findings(stored: SavedRun, fresh: SavedRun, common: TurnPairs, alike: TurnPairs) -> Iterator[Finding]:
+    """`alike` are those of the `common` turns up to which both conversations have the same tokens."""
+    yield from _field_flaws(common, BY_PROMPT)
+    if _agree(stored, fresh, "sampling.") and stored.manifest.prompts_sha256 == fresh.manifest.prompts_sha256:
+        yield from _field_flaws(common, ("conversation", "temperature"))
+    # Marks go by the final response. Earlier releases, whose turns have no span, parted it by another rule.
+    yield from _field_flaws([(old, new) for old, new in alike if old.span or old.served], ["parts.final_response"])
+    if len(alike) < len(common):
+        yield Unchecked("losses, cache sizes and your metrics after a near tie, where the rerun has other tokens")
+    yield from _score_findings(stored, fresh, alike)
+    if not (stored.abilities.has_tokenizer and fresh.abilities.has_tokenizer):
+        yield Unchecked("token counts and all else that a server reports beside its texts")
+        return
+
+    yield from _field_flaws(alike, BY_TOKENS)
+    if stored.manifest.backend != fresh.manifest.backend:
+        yield Unchecked("cache sizes, since the saved run used another back end")
+    elif not (has_same_cache(stored, fresh) and _agree(stored, fresh, *_SIZING_KEYS)):
+        yield Unchecked("cache sizes, since the rerun has another cache, model or dtype")
+    else:
+        yield from _field_flaws(alike, BY_CACHE)
+        if _has_same_arithmetic(stored, fresh, alike):
+            yield from _field_flaws(alike, BY_ARITHMETIC)
+        else:
+            yield Unchecked("which tokens a cache held and its allocated bytes, since batches or rounding differ")
+
+
+def has_same_cache(stored: SavedRun, fresh: SavedRun) -> bool:
+    keys = {key for key in stored.settings.keys() & fresh.settings.keys() if key.startswith("cache.")}
+    return all(stored.settings[key] == fresh.settings[key] for key in keys - {"cache.name"})
+
+
+def _agree(stored: SavedRun, fresh: SavedRun, *prefixes: str) -> bool:
+    return all(fresh.settings.get(key) == value for key, value in stored.settings.items() if key.startswith(prefixes))
+
+
+def _has_same_arithmetic(stored: SavedRun, fresh: SavedRun, alike: TurnPairs) -> bool:
+    traces = attrgetter("measures.batch_size", "measures.shared_prefill_tokens", "shared_batch")
+    is_unbroken = len(stored.manifest.processes) == len(fresh.manifest.processes) == 1
+    if not is_unbroken or stored.task.measures_speed:  # whose tokens have no losses to tell by
+        return False
+    return all(traces(old) == traces(new) and old.tokens.losses() == new.tokens.losses() for old, new in alike)
+
+
+def _field_flaws(turns: TurnPairs, names: Iterable[str]) -> Iterator[Flaw]:
+    for name in names:
+        read = attrgetter(name)
+        for stored, fresh in turns:
+            old = read(stored)
+            new = read(fresh)
+            if old == new or (name in _ADDED_LATER and old in (None, ())):
+                continue
+            if name == "meta" and json.dumps(old) == json.dumps(new):  # NaN does not equal itself
+                continue
+            place = str(stored.key)
+            if name.startswith("tokens."):
+                index = first_difference(old, new) or 0
+                place += f", token {index}"
+                old, new = (values[index] if index < len(values) else None for values in (old, new))
+            yield Flaw(f"{place}: {name.rpartition('.')[2]} was {old!r}, now {new!r}.")
+
+
+def _score_findings(stored: SavedRun, fresh: SavedRun, alike: TurnPairs) -> Iterator[Finding]:
+    """Checks the values of the user's own metrics, where the rerun has computed them in the same way."""
+    computed = read_scores(fresh.path)
+    # A metric may read a turn's other samples.
+    alike_keys = {old.key for old, _ in alike}
+    other_keys = {turn.key for turn in (*stored.turns, *fresh.turns)} - alike_keys
+    unsettled = {(key.prompt_id, key.turn) for key in other_keys}
+    for name, scores in read_scores(stored.path).items():
+        if not scores.values:
+            continue
+        again = computed.get(name)
+        if again is None or again.source != scores.source or scores.code_sha256 not in (None, again.code_sha256):
+            yield Unchecked(f"the scores of {name}, which came from a judge, a file or code that the rerun did not run")
+            continue
+        for key, old in scores.values.items():
+            if key not in alike_keys or (key.prompt_id, key.turn) in unsettled:
+                continue
+            new = again.values.get(key)
+            if new is None or not math.isclose(old, new, rel_tol=_METRIC_TOLERANCE, abs_tol=_METRIC_TOLERANCE):
+                yield Flaw(f"{key}: the metric {name} was {old!r}, now {new!r}.")
