@@ -85,7 +85,7 @@ def test_the_figures_equal_a_naive_computation(run, conversation):
 
 def test_a_budget_longer_than_the_stream_tells_nothing(run, capsys):
     comparison = run("cache=glob(*)", *TALK, *COMPARED, "cache.budget=500", "prompts.limit=2").comparison
-    assert len(comparison) == 7
+    assert len(comparison) == 12
     assert comparison[["top1_agreement", "same_response", "tells_nothing"]].eq(1).all(axis=None)
     assert (comparison["kl"] < 1e-9).all()
     assert comparison.set_index("cache").loc[["sink", "window"], ["kl", "kl_high", "nll_delta"]].eq(0).all(axis=None)
@@ -122,8 +122,9 @@ def test_past_the_trained_context_there_is_loss_and_no_kl(run, short_sighted):
     assert results.paired[0].decoding_caches_within() == tuple(
         results.summary["cache_bytes"][0] * n // 149 for n in (16, 63)
     )
-    assert headline(results).startswith("Within the trained context, against full, sink had a KL of")
-    assert "with 25% of the cache memory" in headline(results)
+    assert headline(results).startswith("This compares sink (budget=16, sinks=4) with full. Its KL divergence was")
+    assert "These figures cover only the trained context." in headline(results)
+    assert "25% of the cache memory" in headline(results)
     reversed_roles = harness.compare(
         run(*sweep, "runner.on_overflow=continue", "cache.positions=cache").path, baseline={"cache": "sink"}
     )
