@@ -12,6 +12,7 @@ from harness.records import Measures, TurnRecord
 from harness.verification import turn_figures
 from harness.verification.derived_tables import DerivedTables
 from harness.verification.findings import Flaw
+from harness.workflows import analysis
 from tests.driving import edit_journal, run_folder, write_prompts
 
 QUESTIONS = [
@@ -160,7 +161,7 @@ def test_an_edited_score_is_different(saved):
 
 
 def test_what_cannot_be_reproduced_is_listed_and_is_no_difference(saved, tmp_path):
-    harness.report(saved.path, metric="size", ascending=True)
+    analysis.report([saved.path], metric="size", ascending=True)
     assert len([what for what in check_of(saved).unchecked if "held" not in what]) == 2
 
     alone = shutil.copytree(run_folder(saved, SINK), tmp_path / "alone")
