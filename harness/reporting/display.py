@@ -36,6 +36,7 @@ class DisplayTable:
     rows: Sequence[Sequence[Entry]]
     caption: str
     run_ids: Sequence[str] = ()  # of each row, where the rows are runs
+    keys: int = 0  # the first so many headings are swept keys, which the names hold too
 
 
 def shown_columns(rows: Rows, columns: Iterable[Column]) -> list[Column]:
@@ -73,7 +74,7 @@ def with_swept_keys(table: DisplayTable, results: Results) -> DisplayTable:
     for run_id, row in zip(table.run_ids, table.rows, strict=True):
         values = [value_entry(one, one.of_run(run_id)) for one in keys]
         rows.append([*row[: len(table.names)], *values, *row[len(table.names) :]])
-    return replace(table, headings=[*(one.heading for one in keys), *table.headings], rows=rows)
+    return replace(table, headings=[*(one.heading for one in keys), *table.headings], rows=rows, keys=len(keys))
 
 
 def value_entry(dimension: Dimension, value: object) -> Entry:

@@ -198,7 +198,8 @@ def _in_full(results: Results, run_id: str) -> str:
 def _recall(results: Results) -> str:
     runs = {run.run_id: run for run in results.runs}
     by_outcome = defaultdict(list)
-    for run_id, rows in results.recall.groupby("run_id", sort=False):
+    best_first = sorted(results.recall.groupby("run_id", sort=False), key=lambda group: -group[1]["accuracy"].mean())
+    for run_id, rows in best_first:
         budget = runs[str(run_id)].settings.get("cache.budget")
         words = f"{_recalled(rows)} at up to {rows['distance'].max():,} tokens"
         if budget and rows["distance"].min() <= budget < rows["distance"].max():

@@ -46,7 +46,7 @@ def pivot(
         for place in places_in_order([group for one in found for group in one.groups], down)
     ]
     shown = [one.name for one in found[0].asked]
-    title = f"{listed([one.measure.title for one in found])} by {listed(shown)}"
+    title = f"{listed([one.measure.title for one in found])}, by {listed(shown)}"
     headings = [heading for heading, _ in figures]
     return DisplayTable("pivot", title, [one.heading for one in down], headings, body, _caption(found, columns, body))
 

@@ -1,5 +1,6 @@
 """What a reader must know before comparing a sweep's rows."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -11,16 +12,21 @@ from harness.wording import counted, listed
 
 
 def run_caveats(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterator[str]:
+    waiting = {run.run_id for run in runs if run.manifest.status == "pending" and not run.turns}
     for run in runs:
-        for caveat in (*_of_the_cache(run), *_of_the_turns(run), *_of_the_devices(run)):
-            yield f"{labels[run.run_id]}: {caveat}"
+        if run.run_id not in waiting:
+            for caveat in (*_of_the_cache(run), *_of_the_turns(run), *_of_the_devices(run)):
+                yield f"{labels[run.run_id]}: {caveat}"
+    if waiting:
+        yield f"{len(waiting):,} of {counted(len(runs), 'run')} did not start."
+    yield from _above_the_budget(runs)
+    yield from _unlike_schedules(runs)
     yield from _busy_machine(runs, labels)
     if not took_turns(runs):
         yield (
             "These runs of task=speed were not all timed in turns, so a change in the machine may have moved them "
             "apart. To compare them, run them in one command into a new folder."
         )
-    yield from _unlike_schedules(runs)
     yield from _cut_prompts(runs)
     local = [run for run in runs if run.abilities.has_cache]
     served = [run for run in runs if not run.abilities.has_cache and run.turns]
@@ -44,23 +50,33 @@ def _of_the_cache(run: SavedRun) -> Iterator[str]:
     budget = run.settings.get("cache.budget")
     if budget is None and not run.settings.get("cache.ratio"):
         return
-    most = max((turn.measures.cache_tokens or 0 for turn in run.turns), default=0)
+
     if run.is_done and not run.task.measures_speed and not any(turn.measures.evicted_tokens for turn in run.turns):
         advice = "Raise cache.ratio, or use longer input."
         if budget is not None:
             advice = (
-                f"It held at most {most} tokens, with a budget of {budget}. "
+                f"It held at most {_most_held(run)} tokens, with a budget of {budget}. "
                 "Lower cache.budget, or use longer input (prompts.conversation=continuous)."
             )
         yield f"nothing was evicted, so this run tells nothing about eviction. {advice}"
-    if budget is not None and most > budget:
-        caveat = (
-            f"it held up to {most:,} tokens, with a budget of {budget}, since it reads a prompt whole "
-            "before it compresses."
-        )
-        if run.task.measures_recall and run.settings.get("cache.schedule") != "before_question":
-            caveat += " It has read a trial's question by then, which a cache that evicts at every token has not."
-        yield caveat
+
+
+def _most_held(run: SavedRun) -> int:
+    return max((turn.measures.cache_tokens or 0 for turn in run.turns), default=0)
+
+
+def _above_the_budget(runs: Sequence[SavedRun]) -> Iterator[str]:
+    above = [run for run in runs if _most_held(run) > (run.settings.get("cache.budget") or math.inf)]
+    if not above:
+        return
+    caches = listed(list(dict.fromkeys(run.manifest.cache for run in above)))
+    caveat = (
+        f"{caches} held up to {max(map(_most_held, above)):,} tokens, which is more than the budget. "
+        "Such a cache reads a prompt whole before it compresses."
+    )
+    if any(run.task.measures_recall and run.settings.get("cache.schedule") != "before_question" for run in above):
+        caveat += " It has read a trial's question by then, which a cache that evicts at every token has not."
+    yield caveat
 
 
 def _unlike_schedules(runs: Sequence[SavedRun]) -> Iterator[str]:

@@ -85,6 +85,11 @@ def test_a_plot_pools_seeds_and_gives_every_other_swept_key_a_panel(sampled, cli
         assert lines[f"repetition_penalty={penalty}", str(min_p)] == pytest.approx(np.array(wanted))
 
 
+def test_a_single_line_has_no_legend(run):
+    results = run("prompts=sums", "prompts.limit=2", "sampling.temperature=0.5,1", "sampling.max_new_tokens=2")
+    assert results.figures["metric_by_key"].legends == []
+
+
 def test_a_field_of_the_prompts_can_be_an_axis(sampled, tmp_path):
     _, file = harness.plot(sampled.path, x="meta.level", y="length", hue="temperature", to=tmp_path / "a.png")
     data = pd.read_csv(file).query("`sampling.temperature` == 1.5").set_index(["meta.level", *KEYS[1:]]).sort_index()

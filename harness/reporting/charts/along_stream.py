@@ -16,7 +16,7 @@ from harness.results.collection import Results
 from harness.results.compare.alignment import AlignedPair
 from harness.results.disturbance import disturbance_of
 from harness.store.saved_run import SavedRun
-from harness.wording import listed
+from harness.wording import counted, listed
 
 _BINS = 48
 _NARROWEST_BIN = 4
@@ -66,7 +66,7 @@ def along_stream(results: Results) -> Iterator[Chart]:
     caption = "The median, without each turn's first token. These times were taken one run after another."
     busy = [results.labels[run.run_id] for run in runs if run.run_id in timed and disturbance_of(run)]
     if busy:
-        caption += f" The machine was busy during {listed(busy)}."
+        caption += f" The machine was busy during {listed(busy) if len(busy) <= 3 else counted(len(busy), 'run')}."
     yield from _line_chart(results, _TIME, caption, timed)
 
     caption = "The size of the keys and values along one conversation, the longest."
@@ -173,7 +173,8 @@ def _draw(results: Results, quantity: _Quantity, data: pd.DataFrame, panels: Seq
     axes = grid[0]
     shown = [run_id for panel in panels for run_id in panel.styles]
     values = data[quantity.column]
-    axes.set_xlim(left=0)
+    if data["position"].min() < data["position"].max() / 2:  # or short answers to long prompts would be a sliver
+        axes.set_xlim(left=0)
     axes.set_ylim(0, max(values[data["run_id"].isin(shown)].replace(np.inf, np.nan).max(), 1e-6) * 1.12)
     typical = values.groupby(data["run_id"]).median()
     if quantity is _TIME and typical.max() > 10 * typical.min():  # recompute would flatten the rest

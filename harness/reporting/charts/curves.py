@@ -225,7 +225,7 @@ def _styles(results: Results, plan: _Plan) -> dict[Any, Style]:
             style = nth_style(coloured.index(line), label)
         if plan.hue and plan.hue.name == "cache":
             style |= {"color": colours[str(line)], "linestyle": "-"}
-        styles[line] = style | {"marker": MARKERS[number % len(MARKERS)], "gid": "named"}
+        styles[line] = style | {"marker": MARKERS[number % len(MARKERS)], "gid": "named" if label else None}
     return styles
 
 
