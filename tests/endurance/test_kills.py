@@ -38,6 +38,7 @@ def kill_later(function, number, calls, phase_file):
         nonlocal calls
         calls -= event in ("call", "c_call")
         if calls < 0:
+            calls = sys.maxsize  # or another thread would write too
             files = {Path(entry.filename).name for entry in traceback.extract_stack(frame)}
             phase_file.write_text(next((PHASES[file] for file in PHASES if file in files), "elsewhere"))
             os.kill(os.getpid(), signal.SIGKILL)
