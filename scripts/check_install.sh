@@ -20,6 +20,7 @@ cd "$scratch"
 "${PYTHON:-python3}" -m venv venv
 PATH=$scratch/venv/bin:$PATH
 git clone --quiet "$checkout" source
+git_url=git+file://localhost$scratch/source  # an older pip refuses "NAME @ URL" if the URL has no host
 
 pip() { python -m pip --quiet --quiet "$@"; }
 check_extras() { python "$checkout/scripts/check_extras.py" "$@"; }
@@ -39,7 +40,7 @@ if [ "$route" = oldest ]; then
     (cd source && OMP_NUM_THREADS=1 pytest --quiet --numprocesses 2 --dist worksteal -m 'not pretrained')
 else
     if [ "$route" = git ]; then
-        origin=git+file://$scratch/source
+        origin=$git_url
     else
         pip wheel --no-deps ./source
         origin=file://$(echo "$scratch"/harness-*.whl)
@@ -48,7 +49,7 @@ else
     check_extras missing
     check_extras alone "$origin"
     if [ "$route" = both ]; then
-        origin=git+file://$scratch/source
+        origin=$git_url
         pip uninstall --yes harness
         install_and_run_demo "harness @ $origin"
     fi
