@@ -11,6 +11,7 @@ from harness.metrics.requested import ACCURACY, BUILT_IN_NAMES, RequestedMetric,
 from harness.metrics.samples import is_sample_metric, sample_metric_names
 from harness.planning.cells import Cell
 from harness.results.columns import ENGINE_COLUMNS, SUMMARY_COLUMNS, Column
+from harness.results.metrics.hints import WHY_ONLY_HINTS, is_of_mt_bench
 from harness.results.metrics.user_metrics import require_free_names
 from harness.settings import Settings
 from harness.tasks import TASKS
@@ -85,6 +86,9 @@ def _why_lacking(name: str | None, cell: Cell) -> str | None:
     by_turn = [references for prompt in cell.prompts for references in prompt.references if references]
     if not by_turn:
         return "the prompts have no references (see prompts.reference_field)"
+    referenced = (prompt for prompt in cell.prompts if any(prompt.references))
+    if name == ACCURACY and all(is_of_mt_bench(prompt.id, prompt.category) for prompt in referenced):
+        return WHY_ONLY_HINTS
     if name == ACCURACY and not any(map(is_markable, by_turn)):
         return "no reference is short enough to mark; chrf, f1 and rouge_l take any"
     if name == "final_number" and all(stated_number(text) is None for references in by_turn for text in references):

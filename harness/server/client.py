@@ -1,6 +1,5 @@
 """A client for one OpenAI-style server, on the official `openai` package."""
 
-import importlib.util
 import json
 import os
 import random
@@ -14,6 +13,7 @@ from typing import Any, Self
 import httpx2
 
 from harness.errors import InputError, first_line
+from harness.extras import require_extra
 from harness.server import faults
 from harness.server.faults import BusyError, PromptTooLongError, ServerError, UnusableServerError
 from harness.server.replies import Chunk, Reply
@@ -291,8 +291,7 @@ class ServerClient:
 
 
 def require_openai() -> None:
-    if importlib.util.find_spec("openai") is None:
-        raise InputError("A server is asked through the openai package. Install it: pip install '.[server]'")
+    require_extra("openai", "server", "Asking a server")
 
 
 def read_key(api_key_env: str | None, group: str = "model") -> str | None:

@@ -130,7 +130,7 @@ def test_verbose_prints_each_prompt_as_the_model_sees_it(chat, cli):
     [
         (["chta"], "Did you mean chat?"),
         (["--json"], "goes with chat"),
-        (["chat", "--dry-run"], "goes with runs, rerun or resume, and not with chat"),
+        (["chat", "--dry-run"], "goes with runs, rerun, resume or judge, and not with chat"),
         (["chat", "prompts.limit=2"], "does not apply to chat"),
         (["templates", "vicunna"], "Did you mean vicuna?"),
         (["templates", "vicuna", "cache=sink"], "does not apply to templates"),

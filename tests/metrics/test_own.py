@@ -152,3 +152,9 @@ def test_a_metric_that_a_resumed_run_outgrew_is_flagged(run, stop_after, tmp_pat
     (row,) = harness.report(tmp_path / "out0", metrics={"none": lambda answer: 0}).summary.to_dict("records")
     assert (row["none"], pd.isna(row["none_high"])) == (0, True)
     assert any("gone on since none" in caveat for caveat in harness.resume(tmp_path / "out0").caveats)
+
+
+def test_accuracy_is_refused_at_once_on_mt_bench(run, tmp_path):
+    question = {"question_id": 111, "category": "math", "turns": ["Add 1 and 2."], "reference": ["3"]}
+    with pytest.raises(InputError, match="only hints"):
+        run(f"prompts.path={write_prompts(tmp_path / 'question.jsonl', question)}", "metrics=accuracy")

@@ -13,8 +13,8 @@ _CATEGORY_BY_ID = {str(81 + number): _CATEGORIES[number // 10] for number in ran
 def references_are_hints(turns: Iterable[TurnRecord]) -> bool:
     """Tells whether there are references, and all of them belong to MT-Bench's questions."""
     referenced = [turn for turn in turns if turn.references]
-    return bool(referenced) and all(map(_is_of_mt_bench, referenced))
+    return bool(referenced) and all(is_of_mt_bench(turn.prompt_id, turn.category) for turn in referenced)
 
 
-def _is_of_mt_bench(turn: TurnRecord) -> bool:
-    return turn.prompt_id in _CATEGORY_BY_ID and turn.category == _CATEGORY_BY_ID[turn.prompt_id]
+def is_of_mt_bench(prompt_id: str, category: str | None) -> bool:
+    return prompt_id in _CATEGORY_BY_ID and category == _CATEGORY_BY_ID[prompt_id]
