@@ -6,6 +6,7 @@ import pytest
 import harness
 from harness import InputError
 from tests.conftest import UNADORNED
+from tests.driving import write_prompts
 
 SMALL = ("prompts.limit=3", "sampling.max_new_tokens=6")
 LETTERS = "tests.metrics.own.letters"
