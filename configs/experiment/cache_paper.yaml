@@ -13,4 +13,4 @@ cache:
   schedule: before_question
 prompts:
   subset: single
-  lengths: [512, 1024, 2048]
+  lengths: [256, 512, 1024]
