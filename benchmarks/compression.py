@@ -1,5 +1,7 @@
 """Benchmarks of caches that compress a prompt once: what they save, and what a sweep of them shares."""
 
+import statistics
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
@@ -28,21 +30,30 @@ _SWEEP = (
 
 
 def allocations(setting: Setting) -> Iterator[Result]:
+    """A prompt is compressed in the step after its first token, so that step stands apart from the later ones."""
     _, ids = setting.text_of(_CONTEXT_TOKENS)
     caches: dict[str, Strategy] = {"full": Full()}
     for allocation in ("uniform", "pyramid", "heads", "global"):
         caches[allocation] = KeyDiff(ratio=0.5, schedule="after_prompt", allocation=allocation)
+    first_steps = defaultdict(list)
+
+    def later_step(name: str) -> float:
+        first, *later = ours.call("steps", SMALL, caches[name], 1, ids, _NEW_TOKENS)
+        first_steps[name].append(first)
+        return float(statistics.mean(later))
+
     with Worker("ours") as ours:
-        contenders = {
-            name: partial(ours.call, "step", SMALL, cache, 1, ids, _NEW_TOKENS) for name, cache in caches.items()
-        }
+        contenders = {name: partial(later_step, name) for name in caches}
         interleaved(contenders, 1)
         sizes = {name: [ours.call("allocated", SMALL, cache, 1, ids)] for name, cache in caches.items()}
         steps = interleaved(contenders, setting.quick_rounds)
     for name in list(caches)[1:]:
         work = f"`keydiff` with half of {_CONTEXT_TOKENS:,} tokens removed, `{name}`"
         yield Result(f"{work}: allocated", "`full`", "MB", sizes[name], sizes["full"], "1.67")
-        yield Result(f"{work}: a decode step", "`full`", "ms", steps[name], steps["full"], "above 1")
+        yield Result(
+            f"{work}: the step that compresses", "`full`", "ms", first_steps[name][:1], first_steps["full"][:1]
+        )
+        yield Result(f"{work}: a later step", "`full`", "ms", steps[name], steps["full"], "above 1")
 
 
 def shared_prefill(setting: Setting) -> Iterator[Result]:

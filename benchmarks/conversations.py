@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from transformers import PreTrainedTokenizerBase
 
@@ -20,7 +21,11 @@ _NEXT_PROMPT_TOKENS = 4
 @dataclass(frozen=True)
 class Times:
     first_token_s: float
-    step_s: float  # the mean, after the first token
+    steps_s: Sequence[float]  # after the first token
+
+    @property
+    def step_s(self) -> float:
+        return sum(self.steps_s) / max(1, len(self.steps_s))
 
 
 class Conversations:
@@ -52,12 +57,11 @@ class Conversations:
         started = self._engine.clock()
         while not all(job.response_ids for job in jobs):
             self._engine.step()
-        first = self._engine.clock()
-        steps = 0
+        ends = [self._engine.clock()]
         while not any(job.finish_reason for job in jobs):
             self._engine.step()
-            steps += 1
-        times = Times(first - started, (self._engine.clock() - first) / max(1, steps))
+            ends.append(self._engine.clock())
+        times = Times(ends[0] - started, [end - start for start, end in pairwise(ends)])
         for job in jobs:
             self._engine.withdraw(job)
         self._streams = [job.stream + job.stream[:_NEXT_PROMPT_TOKENS] for job in jobs]

@@ -101,6 +101,11 @@ def step(name: str, strategy: Strategy, rows: int, ids: Sequence[int], tokens: i
     return _conversations(name, strategy, rows, tuple(ids)).turn(tokens).step_s
 
 
+def steps(name: str, strategy: Strategy, rows: int, ids: Sequence[int], tokens: int) -> Sequence[float]:
+    """The same, step by step."""
+    return _conversations(name, strategy, rows, tuple(ids)).turn(tokens).steps_s
+
+
 def allocated(name: str, strategy: Strategy, rows: int, ids: Sequence[int]) -> float:
     """Gives bytes: what the caches of the conversations that `step` goes on with occupy."""
     return _conversations(name, strategy, rows, tuple(ids)).allocated_bytes
