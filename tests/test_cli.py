@@ -176,3 +176,9 @@ def test_wide_intervals_take_two_lines_before_a_label_is_broken(monkeypatch, cap
     row = [Entry("0.0019", below="-0.00098 to +0.00099")] * 4
     Console().print(number_table(["run"], list("abcd"), [Text("load_8bit=True")], [row]))
     assert {"load_8bit=True", "-0.00098…", "+0.00099"} <= set(capsys.readouterr().out.split())
+
+
+def test_progress_names_the_swept_setting(cli):
+    swept = ("-m", "sampling.temperature=0.5,0.7", "prompts.message=Hi", "sampling.max_new_tokens=2")
+    assert "Runs 1-2/2: temperature=0.5 and 1 more" in cli(*swept)[2]
+    assert "Run 2/2: temperature=0.7" in cli(*swept, "seed=1", "runner.batch_size=1")[2]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 
 from filelock import Timeout
@@ -10,6 +11,7 @@ from filelock import Timeout
 from harness.planning.cells import Cell
 from harness.planning.initial_manifest import initial_manifest, saved_config
 from harness.planning.planner import Plan, PlannedRun, Planner, is_finished
+from harness.results.labels import run_labels
 from harness.runner.batch_groups import LARGEST_GROUP, batch_groups
 from harness.runner.observer import Observer
 from harness.runner.providers import Providers
@@ -108,5 +110,13 @@ class SweepRunner:
         first = self._started + 1
         self._started += len(recorders)
         which = f"Run {first}" if len(recorders) == 1 else f"Runs {first}-{self._started}"
+        name = self._labels[recorders[0].run.run_id]
+        if len(recorders) > 1:
+            name += f" and {len(recorders) - 1} more"
         provider = self._providers.of(recorders[0].run.settings.model)
-        provider.run(recorders, self._plan, self._worker, f"{which}/{len(self._runs)}")
+        provider.run(recorders, self._plan, self._worker, f"{which}/{len(self._runs)}: {name}")
+
+    @cached_property
+    def _labels(self) -> dict[str, str]:
+        manifests = [initial_manifest(run, 0) for run in self._plan.runs]
+        return {manifest.run_id: label for manifest, label in zip(manifests, run_labels(manifests), strict=True)}

@@ -46,7 +46,7 @@ class EngineProvider:
             for recorder in recorders:
                 recorder.fail(error)
             return
-        runner.run(recorders, f"{activity}: {recorders[0].run.settings.cache.name}")
+        runner.run(recorders, activity)
 
     def end_plan(self) -> None:
         self._held = None

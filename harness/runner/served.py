@@ -41,7 +41,7 @@ class ServerProvider:
     def run(self, recorders: Sequence[RunRecorder], plan: Plan, worker: Worker, activity: str) -> None:
         for recorder in recorders:
             model = recorder.run.settings.model
-            self._observer.working_on(f"{activity}: {model.name}")
+            self._observer.working_on(activity)
             try:
                 if model in self._unusable:
                     raise self._unusable[model]
