@@ -35,7 +35,7 @@ def allocations(setting: Setting) -> Iterator[Result]:
     caches: dict[str, Strategy] = {"full": Full()}
     for allocation in ("uniform", "pyramid", "heads", "global"):
         caches[allocation] = KeyDiff(ratio=0.5, schedule="after_prompt", allocation=allocation)
-    first_steps = defaultdict(list)
+    first_steps: dict[str, list[float]] = defaultdict(list)
 
     def later_step(name: str) -> float:
         first, *later = ours.call("steps", SMALL, caches[name], 1, ids, _NEW_TOKENS)

@@ -57,6 +57,8 @@ def speed_headline(results: Results) -> str:
     sizes = [megabytes(row["cache_bytes"]) for row in named]
     span = listed(times) if named is rows else f"from {times[0]} to {times[1]}"
     caches = "The cache took" if len(named) == 1 else "Their caches took"
+    if len(rows) > 1 and not rows[0]["token_s_high"] < rows[-1]["token_s_low"]:
+        span += ", and the intervals do not tell these apart"
     sentence = f"After {length:,} tokens, a decode step took {span}. {caches} {listed(sizes)} MB a row."
     misfits = len(results.speed) - len(measured)
     return f"{sentence} {misfits} of the {len(results.speed)} cases did not fit." if misfits else sentence

@@ -9,6 +9,7 @@ import torch
 import harness
 from harness import InputError
 from harness.engine.backends.packed import PackedBackend
+from harness.reporting.headline import headline
 from harness.reporting.speed import speed_display
 from harness.runner import interleaving
 from tests.models import save, tiny_model
@@ -140,3 +141,10 @@ def test_runs_that_were_timed_apart_are_not_said_to_have_taken_turns(run, tmp_pa
     apart = run(*SPEED, "cache=window", f"out={tmp_path / 'out'}")
     assert "not timed together" in speed_display(apart).caption
     assert [any("not all timed in turns" in note for note in one.caveats) for one in (together, apart)] == [False, True]
+
+
+def test_the_headline_says_when_the_times_cannot_be_told_apart(run, clock):
+    sweep = ("task=speed", "task.lengths=[24]", "task.repeats=3", "sampling.max_new_tokens=3", "cache=full,sink")
+    assert "do not tell these apart" in headline(run(*sweep))
+    clock.cost = lambda feeds: 0.01 if feeds[0].cache.retention.is_plain else 0.02
+    assert "10.0 ms with full and 20.0 ms with sink. " in headline(run(*sweep))
