@@ -38,7 +38,7 @@ def test_each_token_has_its_own_cache_size_whatever_the_chunk(score, cache):
 def test_a_cut_is_noted(score, capsys):
     results = score("task.max_tokens=20")
     assert (len(results.tokens), results.turns["finish_reason"].item()) == (19, "length")
-    assert f"has {len(IDS)} tokens; task.max_tokens=20 cuts it" in capsys.readouterr().err
+    assert "is longer than task.max_tokens=20, and is cut there" in capsys.readouterr().err
 
 
 def test_past_the_context(score, tmp_path):
