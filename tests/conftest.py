@@ -27,6 +27,8 @@ settings.load_profile("seeded")
 
 # Each takes seconds, and has tests of its own.
 UNADORNED = ("runner.compare=false", "runner.report=false")
+_TESTS_BETWEEN_FULL_COLLECTIONS = 200
+_finished_tests = itertools.count(1)
 
 
 def pytest_addoption(parser):
@@ -51,6 +53,14 @@ def pytest_terminal_summary(terminalreporter, config):
 
 def pytest_collection_finish():
     # Every run collects garbage before it measures, and would otherwise walk all of torch and transformers each time.
+    gc.freeze()
+
+
+def pytest_runtest_logfinish():
+    # The same goes for all that earlier tests have imported and cached, which would double the time of a tiny run.
+    if next(_finished_tests) % _TESTS_BETWEEN_FULL_COLLECTIONS == 0:
+        gc.unfreeze()
+    gc.collect()
     gc.freeze()
 
 
