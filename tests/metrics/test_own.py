@@ -121,7 +121,7 @@ def test_a_table_of_scores_comes_back_in(run, tmp_path):
         ),
         ([{"run_id": run_id, "prompt_id": "tides", "quality": 1}], "there is no turn"),
         ([{"run_id": "0123456789ab", "prompt_id": "tides", "quality": 1}], "no score for these runs"),
-        ([{"question_id": 1, "model_1": "a", "model_2": "b"}], "--mode single"),
+        ([{"question_id": 1, "model_1": "a", "model_2": "b"}], "its fields are question_id, model_1, model_2"),
     ):
         (bad := tmp_path / "bad.jsonl").write_text("\n".join(map(json.dumps, rows)))
         with pytest.raises(InputError, match=message):
