@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import os
+import signal
 import sys
 
 from harness.cli import program
@@ -37,6 +38,7 @@ def _run(words, log, prepare):
     for stream in (1, 2):
         os.dup2(descriptor, stream)
     sys.argv = ["harness", *words]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore Ctrl-C
     if prepare is not None:
         prepare()
     sys.exit(program())

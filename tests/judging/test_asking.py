@@ -86,8 +86,8 @@ def test_a_judge_that_is_killed_loses_no_verdict_and_asks_none_twice(folder, ser
     while command.process.is_alive() and len(server.requests) < 24:
         time.sleep(0.02)
     os.kill(command.process.pid, stop)
-    _, told = command.wait()
-    assert saved(folder) == 20
+    status, told = command.wait()
+    assert (status, saved(folder)) == (130 if stop == signal.SIGINT else -stop, 20)
     assert ("20 of 48 verdicts saved" in told) == (stop == signal.SIGINT)
     assert "judge_wise_1" not in harness.load(folder).summary
 
