@@ -42,9 +42,7 @@ Place = str | os.PathLike[str]
 Overrides = Sequence[str] | Mapping[str, Any]
 
 
-def run(
-    overrides: Sequence[str] | Mapping[str, Any] = (), *, config: Place | None = None, trust_code: bool = False
-) -> Results:
+def run(overrides: Overrides = (), *, config: Place | None = None, trust_code: bool = False) -> Results:
     """Runs what these command-line overrides describe, over a `config` file if given. A sweep needs no `-m`.
 
     A mapping gives each key one value, as for `ChatModel`. Bad input raises InputError. A run that fails does not

@@ -84,7 +84,7 @@ def compose_sweep(arguments: Arguments) -> Sweep:
     plugins = choose_plugins(catalogue, arguments.overrides, experiments)
     files = as_layers(written_files, catalogue, plugins.searches)
     typed = _typed(arguments, plugins.searches)
-    notes += _renaming_notes([*files, *typed])
+    notes += renaming_notes([*files, *typed])
 
     presets = {}
     for experiment in experiments:
@@ -176,12 +176,8 @@ def compose_rerun(configs: Sequence[Path], arguments: Arguments) -> Sweep:
         cells += _trusted_cells(laid, stack, arguments.trust_code)
         files += [config] * len(laid)
     _require_applied(winners(typed), cells)
-    notes = tuple(_renaming_notes(typed))
+    notes = tuple(renaming_notes(typed))
     return Sweep(_checked(cells, plugins), tuple(files), frozenset(winners(typed)), frozenset(), plugins, notes=notes)
-
-
-def _renaming_notes(layers: Sequence[Layer]) -> list[str]:
-    return list(renaming_notes([dict(layer.axes) for layer in layers]))
 
 
 def typed_keys(arguments: Arguments) -> list[str]:

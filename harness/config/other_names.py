@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from harness.config.merging import Layer
 from harness.config.overrides import Axis
 from harness.errors import InputError
 from harness.settings.other_tools import DO_SAMPLE, other_name
@@ -39,7 +40,8 @@ def by_key(axes: Iterable[Axis]) -> dict[str, Axis]:
     return found
 
 
-def renaming_notes(sources: Sequence[dict[str, Axis]]) -> Iterator[str]:
+def renaming_notes(layers: Sequence[Layer]) -> Iterator[str]:
+    sources = [layer.axes for layer in layers]
     renamed = {axis.typed_as: _ours(axis) for axes in sources for axis in axes.values() if axis.typed_as}
     if renamed:
         yield f"The harness reads {listed([f'{name} as {ours}' for name, ours in renamed.items()])}."

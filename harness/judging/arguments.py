@@ -27,17 +27,19 @@ class JudgeCommand:
 
 def read_command(arguments: Arguments) -> JudgeCommand:
     texts = [(key.lstrip("+"), _unquoted(text)) for key, _, text in (one.partition("=") for one in arguments.overrides)]
-    own = {key: _typed(key, text) for key, text in (*texts, *arguments.flags) if _is_own(key)}
-    own |= {key: _as_data(value) for key, value in dotted(arguments.values).items() if _is_own(key)}
-    if GROUP in own:
+    texts += arguments.flags
+    given = dotted(arguments.values)
+    judge_values = {key: _typed(key, text) for key, text in texts if _is_judge_key(key)}
+    judge_values |= {key: _as_data(value) for key, value in given.items() if _is_judge_key(key)}
+    if GROUP in judge_values:
         raise InputError("Name the judge by judge.name=NAME.")
-    settings = judge_settings(own)
+    settings = judge_settings(judge_values)
 
     others = replace(
         arguments,
-        overrides=[text for text in arguments.overrides if not _is_own(text.partition("=")[0].lstrip("+"))],
-        flags=[(key, text) for key, text in arguments.flags if not _is_own(key)],
-        values={key: value for key, value in dotted(arguments.values).items() if not _is_own(key)},
+        overrides=[text for text in arguments.overrides if not _is_judge_key(text.partition("=")[0].lstrip("+"))],
+        flags=[(key, text) for key, text in arguments.flags if not _is_judge_key(key)],
+        values={key: value for key, value in given.items() if not _is_judge_key(key)},
     )
     launching = next((text for text in others.overrides if text.lstrip("+").startswith("hydra")), None)
     if launching:
@@ -51,7 +53,7 @@ def read_command(arguments: Arguments) -> JudgeCommand:
     return JudgeCommand(settings, batch_size, out, local)
 
 
-def _is_own(key: str) -> bool:
+def _is_judge_key(key: str) -> bool:
     return key.partition(".")[0] == GROUP
 
 

@@ -15,7 +15,7 @@ from harness.wording import suggest
 
 GROUP = "judge"
 _OF_SERVERS = ("api_key_env", "timeout_s", "retries", "fields")
-_OWN_FIELDS = ("model", "messages", "n", "stream", "stream_options")
+_RESERVED_FIELDS = ("model", "messages", "n", "stream", "stream_options")
 _HINTS = {
     "api_key": "Put the key in an environment variable, and name that variable by judge.api_key_env.",
     "batch_size": "runner.batch_size is the number of requests at once.",
@@ -61,9 +61,9 @@ class JudgeSettings(Section):
             raise ValueError("judge.scale goes with ratings by your own judge.rubric or judge.prompts")
         if len(self.scale) != 2 or self.scale[0] >= self.scale[1]:
             raise ValueError("judge.scale is the lowest rating and then the highest, as in judge.scale=[1,5]")
-        own = next((field for field in _OWN_FIELDS if field in self.fields), None)
-        if own:
-            raise ValueError(f"judge.fields cannot set {own}, which the harness sets itself")
+        for field in _RESERVED_FIELDS:
+            if field in self.fields:
+                raise ValueError(f"judge.fields cannot set {field}, which the harness sets itself")
         if "max_tokens" in self.fields and "max_new_tokens" in given:
             raise ValueError("judge.fields.max_tokens takes the place of judge.max_new_tokens. Give one of them")
         return self

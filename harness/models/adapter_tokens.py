@@ -29,23 +29,23 @@ def embedding_rows(weights_file: Path) -> int | None:
 
 
 def with_added_tokens(
-    current: PreTrainedTokenizerBase, adapters_own: PreTrainedTokenizerBase, adapter: str, kept: Sequence[str]
+    current: PreTrainedTokenizerBase, adapter_tokenizer: PreTrainedTokenizerBase, adapter: str, kept: Sequence[str]
 ) -> PreTrainedTokenizerBase:
     """Gives the adapter's tokenizer if it has tokens that `current` lacks. The `kept` tokens must keep their ids."""
     known = current.get_vocab()
-    own = adapters_own.get_vocab()
-    added = [token for token, token_id in own.items() if known.get(token) != token_id]
+    adapter_ids = adapter_tokenizer.get_vocab()
+    added = [token for token, token_id in adapter_ids.items() if known.get(token) != token_id]
     if not added:
         return current
-    lost = next((token for token in kept if own.get(token) != known[token]), None)
+    lost = next((token for token in kept if adapter_ids.get(token) != known[token]), None)
     if lost is not None:
         raise InputError(
             f"The tokenizer of the adapter {adapter} does not extend that of the model and of any adapter before it: "
             f"it lacks {lost!r} as token {known[lost]}. Give the model that it was trained on as model.name, alone."
         )
-    if not any(token in str(adapters_own.chat_template or "") for token in added):
-        adapters_own.chat_template = current.chat_template
-    return adapters_own
+    if not any(token in str(adapter_tokenizer.chat_template or "") for token in added):
+        adapter_tokenizer.chat_template = current.chat_template
+    return adapter_tokenizer
 
 
 def resize_embeddings(model: PreTrainedModel, rows: int) -> None:

@@ -37,8 +37,8 @@ class Adapter:
     embedding_rows: int | None  # where it holds the model's whole embeddings
     trained_tokens_end: int  # above the ids of the tokens that it trains one by one
 
-    def has_other_template(self, models_own: object) -> bool:
-        return self.template_file is not None and read_text(self.template_file).strip() != str(models_own).strip()
+    def has_other_template(self, base_vocabulary: object) -> bool:
+        return self.template_file is not None and read_text(self.template_file).strip() != str(base_vocabulary).strip()
 
     def is_for_another(self, model_name: str) -> bool:
         return self.base is not None and PurePath(self.base).name.lower() != PurePath(model_name).name.lower()
@@ -99,29 +99,29 @@ def adapted_tokenizer(
     for adapter in (adapter for adapter in adapters if adapter.has_tokenizer):
         revision = None if Path(adapter.name).is_dir() else adapter.revision
         with reading(adapter.name, revision, "adapter"):
-            own = read_tokenizer(adapter.name, revision, trusted)
+            adapter_tokenizer = read_tokenizer(adapter.name, revision, trusted)
         kept = sorted(token for token, _ in tokenizer.get_vocab().items() - renamable)
-        tokenizer = with_added_tokens(tokenizer, own, adapter.name, kept)
+        tokenizer = with_added_tokens(tokenizer, adapter_tokenizer, adapter.name, kept)
     return tokenizer
 
 
-def vocabulary_with(adapters: Sequence[Adapter], models_own: int, tokenizer_size: int) -> int:
+def vocabulary_with(adapters: Sequence[Adapter], base_vocabulary: int, tokenizer_size: int) -> int:
     """Gives the number of tokens that the model has weights for, once its adapters are applied."""
     holders = {adapter.embedding_rows: adapter for adapter in adapters if adapter.embedding_rows}
     if len(holders) > 1:
         names = " and ".join(adapter.name for adapter in holders.values())
         raise InputError(f"The adapters {names} hold embeddings for unequally many tokens. Run them one at a time.")
     if not holders:
-        return max(models_own, *(adapter.trained_tokens_end for adapter in adapters))
+        return max(base_vocabulary, *(adapter.trained_tokens_end for adapter in adapters))
     rows, holder = holders.popitem()
-    if rows < min(models_own, tokenizer_size):
+    if rows < min(base_vocabulary, tokenizer_size):
         raise InputError(
             f"The adapter {holder.name} does not fit this model: it has embeddings for {rows} tokens, and the model "
-            f"has {models_own}. Give the model that it was trained on as model.name."
+            f"has {base_vocabulary}. Give the model that it was trained on as model.name."
         )
-    if rows > models_own >= tokenizer_size and not holder.has_tokenizer:
+    if rows > base_vocabulary >= tokenizer_size and not holder.has_tokenizer:
         raise InputError(
-            f"The adapter {holder.name} has embeddings for {rows} tokens where the model has {models_own}, and no "
+            f"The adapter {holder.name} has embeddings for {rows} tokens where the model has {base_vocabulary}, and no "
             "tokenizer that names the others. Save the tokenizer that it was trained with in its folder."
         )
     return rows
@@ -133,8 +133,8 @@ def apply_adapters(model: PreTrainedModel, adapters: tuple[Adapter, ...], vocabu
 
     offloaded = any(parameter.is_meta for parameter in model.parameters())
     labels = [f"adapter{number}" for number in range(len(adapters))]
-    models_own = getattr(model.config.get_text_config(), "vocab_size", vocabulary)
-    if vocabulary != models_own and not offloaded:
+    base_vocabulary = getattr(model.config.get_text_config(), "vocab_size", vocabulary)
+    if vocabulary != base_vocabulary and not offloaded:
         resize_embeddings(model, vocabulary)
     modules = [name for name, _ in model.named_modules()]  # before any adapter adds its own
     wrapped: Any = None
@@ -157,9 +157,9 @@ def apply_adapters(model: PreTrainedModel, adapters: tuple[Adapter, ...], vocabu
     with explained("These adapters together"):
         wrapped.base_model.set_adapter(labels, inference_mode=True)
     model.eval()
-    if vocabulary > models_own:
+    if vocabulary > base_vocabulary:
         adder = max(adapters, key=lambda adapter: adapter.embedding_rows or adapter.trained_tokens_end)
-        require_filled(model, range(models_own, vocabulary), adder.name)
+        require_filled(model, range(base_vocabulary, vocabulary), adder.name)
 
 
 def _touches_weights(config: Any) -> bool:

@@ -118,5 +118,5 @@ class SweepRunner:
 
     @cached_property
     def _labels(self) -> dict[str, str]:
-        manifests = [initial_manifest(run, 0) for run in self._plan.runs]
+        manifests = [self._plan.saved[run.run_id].manifest for run in self._plan.runs]
         return {manifest.run_id: label for manifest, label in zip(manifests, run_labels(manifests), strict=True)}

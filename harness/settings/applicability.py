@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.cache import PromptScored, Scored, find_strategy
 from harness.schema import Section, Tree
-from harness.settings.keys import CLASSES, COMMAND_KEYS, GROUPS, ROLES, require_known, unread_keys, user_keys
+from harness.settings.keys import CLASSES, COMMAND_KEYS, GROUPS, ROLES, require_all_known, unread_keys, user_keys
 from harness.settings.run import Settings
 from harness.settings.trees import dotted
 from harness.tasks import find_task
@@ -55,7 +55,7 @@ def refusal(key: str, values: Sequence[Any], trees: Sequence[Mapping[str, Any]])
         return None
     if not all(why_unused(key, tree) for tree in trees):
         return None
-    require_known(key, [*GROUPS, *user_keys(trees)])
+    require_all_known([key], [*GROUPS, *user_keys(trees)])
     return f"{key} applies to no run here: {why_unused(key, trees[0])}."
 
 

@@ -125,17 +125,15 @@ def user_keys(trees: Iterable[Mapping[str, Any]]) -> frozenset[str]:
     return frozenset(f"cache.{key}" for strategy in strategies for key in strategy.model_fields) - KNOWN_KEYS
 
 
-def require_known(key: str, others: Iterable[str] = ()) -> None:
-    require_all_known([key], others)
+def _unknown(keys: Iterable[str], others: Collection[str]) -> list[str]:
+    return [key for key in keys if not (key in KNOWN_KEYS or key in others or key.startswith(OPEN_PREFIXES))]
 
 
-def require_all_known(keys: Iterable[str], others: Iterable[str] = ()) -> None:
+def require_all_known(keys: Iterable[str], others: Collection[str] = ()) -> None:
     """Refuses all the unknown keys in one message, with a line for each."""
-    known = {*KNOWN_KEYS, *others}
-    unknown = [key for key in keys if key not in known and not key.startswith(OPEN_PREFIXES)]
     lines = []
-    for key in unknown:
-        meant = _nearest_key(key) or nearest(key, known)
+    for key in _unknown(keys, others):
+        meant = _nearest_key(key) or nearest(key, {*KNOWN_KEYS, *others})
         lines.append(f"There is no key {key}. " + (f"Did you mean {meant}?" if meant else "--help lists the keys."))
     if lines:
         raise InputError("\n".join(lines))
@@ -148,9 +146,7 @@ def require_possible(key: str, groups: Collection[str]) -> None:
 def require_all_possible(keys: Collection[str], groups: Collection[str]) -> None:
     """Refuses unknown keys, except in `cache`, whose keys can be checked only once its strategy is known."""
     checked = [key for key in keys if key.rpartition(".")[0] != "cache"]
-    try:
-        require_all_known(checked, groups)
-    except InputError:
+    if _unknown(checked, groups):
         # The user is to mend some keys anyway, so those that look like slips in `cache` are named with them.
         require_all_known([key for key in keys if key in checked or nearest(key, KNOWN_KEYS)], groups)
 

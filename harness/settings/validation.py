@@ -11,7 +11,7 @@ from harness.metrics.requested import metric_entries
 from harness.schema import Section
 from harness.settings.address import checked_url, require_variable_name
 from harness.settings.applicability import applicable, class_of
-from harness.settings.keys import CLASSES, KNOWN_KEYS, UNSET_WORDS, require_known
+from harness.settings.keys import CLASSES, KNOWN_KEYS, UNSET_WORDS, require_all_known
 from harness.settings.run import Settings
 from harness.settings.sampling import FROM_CHECKPOINT
 from harness.settings.secrets import require_no_secret
@@ -40,8 +40,7 @@ _NEEDS = {
 
 def to_settings(tree: Mapping[str, Any], extra_keys: Collection[str] = ()) -> Settings:
     """Checks one cell. `extra_keys` are those that users' strategies add to its sweep."""
-    for key in dotted(tree):
-        require_known(key, extra_keys)
+    require_all_known(dotted(tree), extra_keys)
     values = applicable(tree)
     _require_server(values["model"])
     require_no_secret(dotted(values))

@@ -68,6 +68,7 @@ def _unfairness(name: str, judged: Sequence[JudgedRun], labels: Mapping[str, str
     models = list(dict.fromkeys(model for one in judged for model in one.judging.served_models))
     if len(models) > 1:
         yield f"The verdicts of {name} came from several models, which the server called {listed(models)}."
-    own = [one.metrics.run for one in judged if one.metrics.run.manifest.model == one.judging.judge]
-    if own and len(own) < len(judged):
-        yield f"The judge of {name} also wrote the answers of {labels[own[0].run_id]}, and judges favour their own."
+    self_judged = [one.metrics.run for one in judged if one.metrics.run.manifest.model == one.judging.judge]
+    if 0 < len(self_judged) < len(judged):
+        label = labels[self_judged[0].run_id]
+        yield f"The judge of {name} also wrote the answers of {label}, and judges favour their own."

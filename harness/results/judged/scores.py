@@ -56,8 +56,8 @@ def have_unlike_opponents(name: str, measured: Sequence[RunMetrics]) -> bool:
     met = set()
     fields = set()
     for one in judged:
-        own = settings[one.metrics.run.saved_id]
-        opponents = frozenset(settings.get(opponent, opponent) for opponent in one.judging.opponents or [own])
+        setting = settings[one.metrics.run.saved_id]
+        opponents = frozenset(settings.get(opponent, opponent) for opponent in one.judging.opponents or [setting])
         met.add(opponents)
-        fields.add(opponents | {own})
+        fields.add(opponents | {setting})
     return len(met) > 1 and len(fields) > 1
