@@ -10,10 +10,13 @@ from harness.errors import InputError
 from harness.records import Message, PromptSpan, first_difference
 from harness.settings import TemplateSettings
 from harness.templates.encoding import Encoder
-from harness.templates.template import EDGE_TURNS, MARKER, History, Template
+from harness.templates.excerpt import Excerpt
+from harness.templates.template import MARKER, History, Template
 
 # Most turns drop one or two old ones, and a search would cost them more than it saves.
 _DROPS_BEFORE_SEARCH = 2
+# Stands in for an empty message, which Mistral's templates refuse, in text that the model never sees.
+_SHORTEST_TEXT = "."
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,10 @@ class Context:
     ids: list[int]
     kept_tokens: int  # how many of the ids carry over from the last turn's stream
     question_start: int | None = None  # where the message's own context ends, if it has one
+
+
+def _filled(history: History) -> History:
+    return [(asked, answer or _SHORTEST_TEXT) for asked, answer in history]
 
 
 class Conversation:
@@ -37,7 +44,9 @@ class Conversation:
             (asked, template.remembered(answer, "")) for asked, answer in history
         ]
         self._asked = Message("")
-        self._rendered = ""  # the last turn's context as text, or only its edges
+        self._excerpt = Excerpt()
+        self._rendered = ""  # the last turn's context as text
+        self._rendered_turns: History = ()  # the earlier turns in that text
         self._context_ids: list[int] = []  # never changed in place, so copies share it
         self._answer_ids: list[int] = []
         self._answer_in_stream = ""
@@ -52,9 +61,9 @@ class Conversation:
         return bool(self._history)
 
     def copy(self) -> Self:
-        twin = copy.copy(self)
-        twin._history = list(self._history)
-        return twin
+        other = copy.copy(self)
+        other._history = list(self._history)
+        return other
 
     def ask(self, message: Message, most_tokens: int | None = None) -> Context:
         """Gives the context for `message`. The oldest turns are dropped while it is longer than `most_tokens`."""
@@ -77,7 +86,10 @@ class Conversation:
         space = self._encoder.dropped_space(answer_ids)
         prefix = self._prefix()
         said = answer if final is None else final
-        remembered = self._template.remembered(*((prefix + space + said, "") if prefix else (said, space)))
+        if prefix:
+            remembered = self._template.remembered(prefix + space + said, "")
+        else:
+            remembered = self._template.remembered(said, space)
         self._history.append((self._asked, remembered))
         self._answer_in_stream = prefix + space + answer
         self._answer_ids = self._answer_ids + answer_ids
@@ -97,8 +109,13 @@ class Conversation:
     def _render(self, history: History) -> str:
         return self._template.render(self._settings.system, history, self._asked)
 
+    def _render_filled(self, history: History) -> str:
+        return self._render(_filled(history))
+
     def _encoded_whole(self) -> Context:
+        self._excerpt = Excerpt()
         self._rendered = self._render(self._history)
+        self._rendered_turns = list(self._history)
         return self._context(self._rendered, self._encode_start)
 
     def _truncated(self, context: Context, most_tokens: int) -> Context:
@@ -116,20 +133,16 @@ class Conversation:
         """Gives a number of turns such that dropping fewer cannot be enough.
 
         A context may grow when a turn is dropped, since its opening can depend on the first turns that are left.
-        So the bisection is over a lower bound, which has empty turns in their place.
+        So the bisection is over a lower bound, which has the shortest turns in their place.
         """
-        if not self._template.is_local:
-            return 0
-        opening = [(Message(""), "")] * EDGE_TURNS
+        edge_turns = self._template.edge_turns
 
         def may_fit(dropped: int) -> bool:
-            text = self._render([*opening, *self._history[dropped + 2 * EDGE_TURNS :]])
+            opening = [(Message(_SHORTEST_TEXT), _SHORTEST_TEXT)] * edge_turns
+            text = self._render([*opening, *self._history[dropped + 2 * edge_turns :]])
             return len(self._encode_start(text)) <= most_tokens
 
-        try:
-            return bisect_left(range(len(self._history) - 2 * EDGE_TURNS), True, key=may_fit)
-        except InputError:  # the template refuses an empty message
-            return 0
+        return bisect_left(range(len(self._history) - 2 * edge_turns), True, key=may_fit)
 
     def _prefix(self) -> str:
         return self._template.spaced_prefix(self._rendered, self._asked.answer_prefix)
@@ -151,9 +164,10 @@ class Conversation:
         return Context(ids, 0, self._encoder.tokens_covering(head, ids))
 
     def _appended(self) -> Context:
-        history = self._template.edges(self._history)
-        *earlier, (last_message, last_answer) = history
-        if len(history) < len(self._history):  # the last context was rendered from other turns than these
+        self._excerpt = self._excerpt.shortened(self._history, self._render_filled, self._template.edge_turns)
+        history = _filled(self._excerpt.turns(self._history))
+        *earlier, (last_message, _) = history
+        if earlier != self._rendered_turns:
             self._rendered = self._template.render(self._settings.system, earlier, last_message)
         rendered = self._render(history)
         marker = MARKER
@@ -165,10 +179,11 @@ class Conversation:
                 f"The template {self._template.name} leaves out earlier answers, so turns cannot be appended. "
                 "Use template.history=render."
             )
-        # An empty answer is passed over: FastChat renders it as a turn that is still open.
+        _, last_answer = self._history[-1]
         changes_answer = bool(last_answer) and rendered != self._rendered + self._answer_in_stream + added
         self.rewrites_history |= changes_answer or before.rstrip() != self._rendered.rstrip()
         self._rendered = rendered
+        self._rendered_turns = history
         new = self._context(self._unencoded + added, self._encoder.continuation)
         kept = len(self._context_ids) + len(self._answer_ids)
         question_start = None if new.question_start is None else kept + new.question_start

@@ -1,17 +1,13 @@
 """Turns a template's text into token ids, and finds what ends an answer."""
 
-import heapq
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 from transformers import PreTrainedTokenizerBase
 
 from harness.errors import InputError
-from harness.records import Message, first_difference
-from harness.templates.template import MARKER, Template
+from harness.records import first_difference
+from harness.templates.template import Template, leading_tag
 
 # Texts that tokenizers rarely join to what follows.
 _ANCHORS = ("0", "\n", "a")
@@ -20,7 +16,6 @@ _MOST_CHARACTERS = 50_000_000
 # Cutting a text changes only the tokens of its last word, which are far fewer than these.
 _UNSETTLED_TOKENS = 256
 _USUAL_TOKEN_CHARACTERS = 5
-_CONTROL_TAG = re.compile(r"<[^<>\s]{2,}>")  # not Yuan's `<n>`, which is its newline
 
 
 @dataclass(frozen=True)
@@ -127,13 +122,8 @@ class Encoder:
 
         A template that was made for another tokenizer has tags such as `</s>`, which this one spells out as text.
         """
-        hello = Message("Hello")
-        renderings: list[Callable[[], str]] = [partial(template.render, None, [(hello, MARKER)], hello)]
-        if template.render_finished:
-            renderings.append(partial(template.render_finished, hello, MARKER))
-        for render in renderings:
-            with suppress(InputError):  # a template for single turns
-                closing = render().partition(MARKER)[2].lstrip()
-                special = heapq.nlargest(1, filter(closing.startswith, self.special_ids), key=len)
-                tag = _CONTROL_TAG.match(closing)
-                yield from special or ([tag.group()] if tag else [])
+        for closing in template.closings():
+            special = max(filter(closing.startswith, self.special_ids), key=len, default=None)
+            token = special or leading_tag(closing)
+            if token:
+                yield token

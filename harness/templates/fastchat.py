@@ -3,7 +3,7 @@
 import re
 from pathlib import PurePath
 
-from fastchat.conversation import SeparatorStyle, conv_templates, get_conv_template
+from fastchat.conversation import conv_templates, get_conv_template
 
 from harness.errors import InputError
 from harness.records import Message
@@ -49,7 +49,6 @@ def fastchat_template(name: str) -> Template:
         stop_strings=(stops,) if isinstance(stops, str) else tuple(stops),
         stop_token_ids=tuple(conv_templates[name].stop_token_ids or ()),
         strips_answers=name != "raw",
-        is_local=conv_templates[name].sep_style != SeparatorStyle.CHATGLM,  # which numbers its rounds
     )
 
 
@@ -73,5 +72,5 @@ def template_for_model(model_name: str) -> str | None:
     if isinstance(adapter, PeftModelAdapter) or adapter.match(name[1:]):
         return None
     found = adapter.get_default_conv_template(name).name
-    is_its_own = found not in _FALLBACKS or name.lower().startswith(_TRAINED_ON_A_FALLBACK)
-    return str(found) if found in NAMES and is_its_own else None
+    is_trained_on_it = found not in _FALLBACKS or name.lower().startswith(_TRAINED_ON_A_FALLBACK)
+    return str(found) if found in NAMES and is_trained_on_it else None

@@ -12,10 +12,9 @@ import jinja2.nodes
 from harness.errors import InputError, first_line
 from harness.records import Message
 from harness.settings import TemplateSettings
-from harness.templates.locality import is_local
 from harness.templates.served import as_messages
 from harness.templates.step_limit import limited_steps
-from harness.templates.template import History, Template
+from harness.templates.template import USUAL_EDGE_TURNS, History, Template
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -41,11 +40,19 @@ def _variables(source: str) -> set[str]:
 
 
 @lru_cache(maxsize=32)  # each run of a sweep asks
-def _is_local(source: str) -> bool:
+def _constants(source: str) -> list[object]:
     try:
-        return is_local(_parsed(source))
+        return [constant.value for constant in _parsed(source).find_all(jinja2.nodes.Const)]
     except (jinja2.TemplateSyntaxError, RecursionError):  # rendering reports these
-        return False
+        return []
+
+
+def _largest_number(value: object) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return max(map(_largest_number, value), default=0)
+    return abs(value) if isinstance(value, int) else 0
 
 
 def _fixed_clock(date: str) -> str:
@@ -113,5 +120,6 @@ def jinja_template(source: str, settings: TemplateSettings, tokenizer: "PreTrain
         owns_special_tokens=settings.kind == "tokenizer",
         source=source,
         render_finished=render_finished,
-        is_local=_is_local(source),
+        # Any number that it has may be a count of turns, as in `messages[-20:]`.
+        edge_turns=_largest_number([USUAL_EDGE_TURNS, _constants(source), settings.kwargs]),
     )

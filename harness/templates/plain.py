@@ -37,7 +37,7 @@ def _paragraph(text: str | None) -> str:
 
 
 PLAIN_TEMPLATES = {
-    "raw": Template("raw", _raw, is_local=True),
-    "user_assistant": Template("user_assistant", _user_assistant, ("\nUSER:",), strips_answers=True, is_local=True),
-    "alpaca": Template("alpaca", _alpaca, ("\n### Instruction:",), strips_answers=True, is_local=True),
+    "raw": Template("raw", _raw),
+    "user_assistant": Template("user_assistant", _user_assistant, ("\nUSER:",), strips_answers=True),
+    "alpaca": Template("alpaca", _alpaca, ("\n### Instruction:",), strips_answers=True),
 }

@@ -1,12 +1,9 @@
 """Templates for a model on a server, whose tokenizer is out of reach."""
 
-import re
-from contextlib import suppress
 from functools import cache
 
-from harness.errors import InputError
 from harness.records import Message
-from harness.templates.template import MARKER, History, Template
+from harness.templates.template import History, Template, leading_tag
 
 
 def as_messages(system: str | None, history: History, message: Message) -> list[dict[str, str]]:
@@ -26,10 +23,9 @@ SERVER_TEMPLATE = Template("server", _as_transcript)
 
 @cache
 def closing_tag(template: Template) -> str | None:
-    """Gives a tag such as `</s>` that the template writes after an answer. The model may not end at it by itself."""
-    hello = Message("Hello")
-    with suppress(InputError):  # a template for single turns
-        closing = template.render(None, [(hello, MARKER)], hello).partition(MARKER)[2]
-        tag = re.match(r"\s*(<[^<>\s]+>)", closing)
-        return tag[1] if tag else None
-    return None
+    """Gives a tag such as `</s>` that the template writes after an answer. The model may not end at it by itself.
+
+    That of a last answer comes first, since gpt-oss closes an earlier one with the tag that also ends its reasoning.
+    """
+    tags = map(leading_tag, reversed(template.closings()))
+    return next(filter(None, tags), None)

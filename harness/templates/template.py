@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
+from harness.errors import InputError
 from harness.records import Message
 
 History = Sequence[tuple[Message, str]]
@@ -12,8 +14,15 @@ Render = Callable[[str | None, History, Message], str]
 
 # Stands in for a message's text, to see what a template writes around it.
 MARKER = "Qz7markerXk9"
-# A local template looks at no more than so many turns at each end of a history.
-EDGE_TURNS = 4
+# Templates treat the first and last messages apart, and look at a message's neighbours.
+USUAL_EDGE_TURNS = 4
+_CONTROL_TAG = re.compile(r"<[^<>\s]{2,}>")  # not Yuan's `<n>`, which is its newline
+
+
+def leading_tag(text: str) -> str | None:
+    """Gives the tag, such as `</s>`, that a text begins with."""
+    tag = _CONTROL_TAG.match(text)
+    return tag.group() if tag else None
 
 
 @dataclass(frozen=True)
@@ -27,19 +36,23 @@ class Template:
     source: str | None = None  # Jinja text
     # Renders one message and its answer as a whole conversation, where that may end otherwise than a turn inside one.
     render_finished: Callable[[Message, str], str] | None = None
-    # It writes each turn from that turn, its neighbours and the conversation's ends alone, and numbers no turn.
-    # Leaving out turns from the middle of a history then changes nothing in the text of the others.
-    is_local: bool = False
-
-    def edges(self, history: History) -> History:
-        """Gives the turns that decide how the text of this history ends."""
-        if self.is_local and len(history) > 2 * EDGE_TURNS:
-            return [*history[:EDGE_TURNS], *history[-EDGE_TURNS:]]
-        return history
+    # How many turns at each end of a history it may tell apart by their place. These are always rendered.
+    edge_turns: int = USUAL_EDGE_TURNS
 
     def header(self) -> str:
         """Gives what it writes between the user's message and the answer."""
         return self.render(None, [], Message(MARKER)).rpartition(MARKER)[2]
+
+    def closings(self) -> list[str]:
+        """Gives what it writes after an answer: inside a conversation, and then at the end of one."""
+        hello = Message("Hello")
+        texts = []
+        with suppress(InputError):  # a template for single turns
+            texts.append(self.render(None, [(hello, MARKER)], hello))
+        if self.render_finished:
+            with suppress(InputError):
+                texts.append(self.render_finished(hello, MARKER))
+        return [text.partition(MARKER)[2].lstrip() for text in texts]
 
     def spaced_prefix(self, rendered: str, prefix: str) -> str:
         """Gives an answer prefix, with a space before it where it would otherwise run into a plain header."""

@@ -10,9 +10,10 @@ import harness
 from harness.runner import recorder
 from harness.templates import jinja
 from tests.driving import write_prompts
+from tests.templates.test_long_histories import LOCAL
 
 SINK = {"cache": "sink", "cache.budget": 32, "sampling.max_new_tokens": 1}
-COUNTED_TURNS = 3
+COUNTED_TURNS = 4
 
 
 @pytest.fixture
@@ -63,9 +64,12 @@ def test_in_a_run(run, tmp_path, monkeypatch, work, lengths, record_property):
     assert 0 < counts[1] < 1.1 * counts[0]
 
 
-@pytest.mark.parametrize("template", ["tokenizer", "vicuna"])
-def test_in_a_chat(tiny_folder, work, lengths, template):
+@pytest.mark.parametrize("template", ["tokenizer", "vicuna", "jinja"])
+def test_in_a_chat(tiny_folder, tmp_path, work, lengths, template):
     settings = {"model.name": tiny_folder, "model.device": "cpu", "template": template, **SINK}
+    if template == "jinja":
+        settings["template.path"] = tmp_path / "like_qwen3.jinja"
+        settings["template.path"].write_text(LOCAL["finds the last question"])
     session, counts = harness.ChatModel(settings).session(), []
     for turn in range(1, lengths[1] + 1):
         session.chat("Go on.")

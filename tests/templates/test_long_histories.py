@@ -22,6 +22,7 @@ def each(body, before="", over="messages"):
     return before + "{% for m in " + over + " %}" + body + "<{{ m.role }}>{{ m.content }}\n{% endfor %}<assistant>"
 
 
+# These come to write a turn the same however many went before it.
 LOCAL = {
     "plain": CHAT_TEMPLATE,
     "parity": each("{{ loop.index0 % 2 }}{% if loop.index0 == 0 %}!{% endif %}"),
@@ -30,20 +31,31 @@ LOCAL = {
     "rewrites": each("{% if loop.last %}Now: {% endif %}"),
     "inner loop": each("{% for word in m.role.split('s') %}{{ loop.index }}{% endfor %}"),
     "repeats its opening": each("", "{{ messages[1].content * 9 }}"),
+    "finds the last question": each(
+        "{{ 'Now: ' if loop.index0 >= last.at }}",
+        "{% set last = namespace(at=messages | length) %}"
+        "{% for m in messages %}{% if m.role == 'user' %}{% set last.at = loop.index0 %}{% endif %}{% endfor %}",
+    ),
+    "a mode that one turn sets": each(
+        "{% if m.content == 'So 9.' %}{% set mode.quiet = true %}{% endif %}{{ 'Hush: ' if mode.quiet }}",
+        "{% set mode = namespace(quiet=false) %}",
+    ),
+    "refuses empty messages": each("{{ raise_exception('Empty.') if not m.content }}"),
+    "one late turn": each("{% if loop.index0 == 25 %}!{% endif %}"),
+    "length": each("{% if messages | length == 26 %}{{ '!' * 9 * 9 }}{% endif %}"),
+    "a middle turn": each("{{ messages[11].content if messages[11] else '' }}"),
+    "only the last turns": each("", over="messages[-21:]"),
 }
 NOT_LOCAL = {
     "numbers": each("{{ loop.index if m.role == 'user' }}"),
-    "one late turn": each("{% if loop.index0 == 25 %}!{% endif %}"),
     "every third": each("{{ loop.index0 % 3 }}"),
+    "seldom": each("{{ '!' if loop.index0 % 27 == 0 }}"),
     "cycles": each("{{ loop.cycle('a', 'b', 'c') }}"),
     "counts": each("{% set n.n = n.n + 1 %}{{ n.n if m.role == 'user' }}", "{% set n = namespace(n=0) %}"),
-    "length": each("{% if messages | length == 26 %}{{ '!' * 99 }}{% endif %}"),
     "length of an alias": each("{{ c | length }}", "{% set b = messages %}{% set c = b[1:] %}"),
     "length of a choice": each("{{ b | length }}", "{% set b = messages if true else [] %}"),
     "loop in an alias": each("{% set at = loop %}{{ at.index }}"),
     "index in an inner loop's range": each("{% for _ in range(loop.index) %}.{% endfor %}"),
-    "a middle turn": each("{{ messages[11].content if messages[11] else '' }}"),
-    "only the last turns": each("", over="messages[-21:]"),
     "filtered": each("{{ loop.index0 % 2 }}", over="messages if '5' not in m.content"),
     "twice": each("") + each(""),
 }
@@ -61,19 +73,55 @@ def turn(number):
     return Message("Why? " * (number * 7 % 5) + str(number), "Data" if number % 3 else None), f"So {number}."
 
 
-def test_only_what_is_sure_to_be_local_counts_as_that():
-    assert {name for name in LOCAL | NOT_LOCAL if TEMPLATES[name].is_local} == set(LOCAL)
+def talk(template, turns):
+    conversation = Conversation(template, SETTINGS, ENCODER)
+    for message, answer in map(turn, range(turns)):
+        yield conversation.ask(message), conversation.rewrites_history
+        conversation.record(answer, ENCODER.continuation(answer))
 
 
-@pytest.mark.parametrize("name", [name for name, template in TEMPLATES.items() if template.is_local])
+def rendered_whole(template):
+    return replace(template, edge_turns=10**6)
+
+
+def counting(template):
+    """The template, and a list of how many turns each of its renderings has."""
+    sizes = []
+
+    def render(system, history, message):
+        sizes.append(len(history))
+        return template.render(system, history, message)
+
+    return replace(template, render=render), sizes
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_appending_gives_what_the_whole_history_gives(name):
-    def talk(template):
-        conversation = Conversation(template, SETTINGS, ENCODER)
-        for message, answer in map(turn, range(14)):
-            yield conversation.ask(message), conversation.rewrites_history
-            conversation.record(answer, ENCODER.continuation(answer))
+    template = TEMPLATES[name]
+    turns = 2 * template.edge_turns + 14
+    assert list(talk(template, turns)) == list(talk(rendered_whole(template), turns))
 
-    assert list(talk(TEMPLATES[name])) == list(talk(replace(TEMPLATES[name], is_local=False)))
+
+def test_an_empty_answer_is_appended_also_where_the_template_would_refuse_it():
+    conversation = Conversation(TEMPLATES["refuses empty messages"], SETTINGS, ENCODER)
+    for _ in range(14):
+        context = conversation.ask(Message("Hi"))
+        conversation.record("", [])
+    assert ENCODER.as_text(context.ids) == "<system>Be brief." + "\n<user>Hi\n<assistant>" * 14
+
+
+def test_a_count_of_turns_may_be_a_variable():
+    settings = TemplateSettings(kind="tokenizer", kwargs={"marks": {"at": [41]}})
+    template = jinja_template(each("{{ '!' if loop.index0 in marks.at }}"), settings, TOKENIZER)
+    last_context, _ = list(talk(template, 24))[-1]
+    assert "!<user>20" in ENCODER.as_text(last_context.ids)
+
+
+@pytest.mark.parametrize("name", [*LOCAL, *PLAIN_TEMPLATES, "fastchat llama-2"])
+def test_a_late_turn_renders_only_the_ends_of_the_history(name):
+    template, sizes = counting(TEMPLATES[name])
+    most = 2 * template.edge_turns + 8
+    assert len(list(talk(template, most + 12))) > most >= max(sizes)
 
 
 @pytest.mark.parametrize("name", ["numbers", "one late turn", "counts", "fastchat chatglm2"])
@@ -87,7 +135,10 @@ def test_a_template_that_counts_turns_goes_on_counting(name):
         history.append((message, answer))
 
 
-@pytest.mark.parametrize("name", ["plain", "repeats its opening", "length", "alpaca", "raw", "fastchat llama-2"])
+@pytest.mark.parametrize(
+    "name",
+    ["plain", "repeats its opening", "length", "counts", "alpaca", "fastchat llama-2", "fastchat chatglm2", "raw"],
+)
 def test_truncating_drops_the_fewest_turns_that_are_enough(name):
     template, history, message = TEMPLATES[name], list(map(turn, range(30))), Message("And?")
     contexts = [Conversation(template, SETTINGS, ENCODER, history[start:]).ask(message) for start in range(31)]
@@ -97,14 +148,11 @@ def test_truncating_drops_the_fewest_turns_that_are_enough(name):
         assert (conversation.ask(message, most), conversation.dropped_turns) == (contexts[fewest], fewest)
 
 
-def test_truncating_renders_each_turn_only_a_few_times():
-    rendered = []
-
-    def counting(system, history, message):
-        rendered.append(len(history))
-        return TEMPLATES["plain"].render(system, history, message)
-
-    template = replace(TEMPLATES["plain"], render=counting)
+@pytest.mark.parametrize(
+    "name", ["plain", "finds the last question", "refuses empty messages", "numbers", "fastchat chatglm2"]
+)
+def test_truncating_renders_each_turn_only_a_few_times(name):
+    template, sizes = counting(TEMPLATES[name])
     conversation = Conversation(template, SETTINGS, ENCODER, list(map(turn, range(1000))))
     assert len(conversation.ask(Message("And?"), 1000).ids) <= 1000
-    assert sum(rendered) < 6 * 1000
+    assert sum(sizes) < 6 * 1000

@@ -12,6 +12,7 @@ from harness.templates.conversation import Conversation
 from harness.templates.encoding import Encoder
 from harness.templates.fastchat import NAMES
 from harness.templates.selection import choose_template
+from harness.templates.served import closing_tag
 from tests.models import BOS, CHAT_TEMPLATE, END, EOS, START, byte_tokenizer, sentencepiece_tokenizer
 
 QUESTIONS = ["First {question}?", "Second,\nin two lines 😀", "Third"]
@@ -280,3 +281,13 @@ def test_other_refusals():
         choose(kind="fastchat", name="llama2")
     with pytest.raises(InputError, match="has no chat template"):
         choose(sentencepiece_tokenizer(), kind="tokenizer")
+
+
+@pytest.mark.parametrize(
+    ("earlier", "last", "tag"),
+    [("<|end|>", "<|return|>", "<|return|>"), (" </s>", "", "</s>"), ("<n>", "<n>", None), ("\n", "\n", None)],
+)
+def test_a_server_stops_at_the_tag_that_closes_a_last_answer(earlier, last, tag):
+    source = "{% for m in messages %}{{ m.content }}{{ last if loop.last else earlier }}{% endfor %}"
+    choice = choose(byte_tokenizer(source), kwargs={"earlier": earlier, "last": last})
+    assert closing_tag(choice.template) == tag
