@@ -12,7 +12,7 @@ from harness.cli import main
 from harness.cli.grammar import COMMANDS
 from harness.config.hydra_bridge import Catalogue
 from harness.device.contention import Contention
-from harness.engine import loaded_model as model
+from harness.engine import loaded_model
 from harness.engine.backends.packed import PackedBackend
 from harness.engine.loop import Engine
 from harness.runner import recorder
@@ -106,7 +106,7 @@ def loaded_once(request):
     if "run" not in request.fixturenames or "monkeypatch" in request.fixturenames:
         yield
         return
-    models, folder, load = *map(request.getfixturevalue, ("tiny_models", "tiny_folder")), model.LoadedModel
+    models, folder, load = *map(request.getfixturevalue, ("tiny_models", "tiny_folder")), loaded_model.LoadedModel
 
     def sharing(checkpoint):
         if checkpoint.settings.name != str(folder) or checkpoint.adapters:
@@ -116,7 +116,7 @@ def loaded_once(request):
         return models[checkpoint.settings]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(model, "LoadedModel", sharing)
+        patch.setattr(loaded_model, "LoadedModel", sharing)
         yield
 
 
@@ -216,8 +216,8 @@ def fed(monkeypatch):
         began.clear()
         return load_weights(*arguments)
 
-    load_weights = model.load_weights
-    monkeypatch.setattr(model, "load_weights", warming)
+    load_weights = loaded_model.load_weights
+    monkeypatch.setattr(loaded_model, "load_weights", warming)
     monkeypatch.setattr(RunRecorder, "begin", lambda *arguments: began.append(True) or begin(*arguments))
     monkeypatch.setattr(PackedBackend, "forward", counting)
     return passes
@@ -226,10 +226,13 @@ def fed(monkeypatch):
 @pytest.fixture
 def loads(monkeypatch):
     """The name of each model whose weights are loaded."""
-    names, load_weights = [], model.load_weights
-    monkeypatch.setattr(
-        model, "load_weights", lambda source, native: names.append(source.settings.name) or load_weights(source, native)
-    )
+    names, load_weights = [], loaded_model.load_weights
+
+    def noting(source, native):
+        names.append(source.settings.name)
+        return load_weights(source, native)
+
+    monkeypatch.setattr(loaded_model, "load_weights", noting)
     return names
 
 

@@ -25,6 +25,11 @@ def named_in(page):
     return set(re.findall(r"`([^`\n]+)`", (ROOT / "docs" / page).read_text()))
 
 
+def figures_of(*tables):
+    """Their columns, with the two bounds of an interval under the name of its figure."""
+    return {re.sub("_(low|high)$", "", name) for table in tables for name in table}
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if commands_in(page)], ids=lambda page: page.name)
 def test_a_page_s_commands_run_in_order(page, tiny_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -35,7 +40,7 @@ def test_a_page_s_commands_run_in_order(page, tiny_folder, tmp_path, monkeypatch
         model = [] if command[0] in (*SAVED_COMMANDS, *ANALYSES, *LOOKUPS) else [f"model.name={tiny_folder}"]
         # The launchers have tests of their own, and one of them needs a cluster.
         plan_only = ["--dry-run"] if any(word.startswith("hydra/launcher") for word in command) else []
-        undrawn = ["runner.report=false"] * (bool(model) and command[0] not in ("chat", "templates"))
+        undrawn = ["runner.report=false"] if model and command[0] not in ("chat", "templates") else []
         assert main([*command, *model, *plan_only, *undrawn]) == 0, command
     makes_runs = any(command[0] not in ("chat", "templates") for command in commands_in(page))
     assert any(tmp_path.glob("outputs/*/summary.csv")) == makes_runs
@@ -61,12 +66,8 @@ def test_every_key_is_documented():
 
 def test_every_column_is_documented(run):
     results = run("prompts.message=Hi", "sampling.max_new_tokens=1")
-    own = {re.sub("_(low|high)$", "", name) for name in (*results.summary, *results.metrics, *results.ranking)}
-    assert {*results.turns, *results.tokens, *own} - named_in("results.md") - named_in("metrics.md") == set()
-    compared = {
-        re.sub("_(low|high)$", "", name) for name in (*results.comparison, *results.paired_turns, *results.recall)
-    }
-    compared |= {re.sub("_(low|high)$", "", name) for name in results.decision}
+    summarised = figures_of(results.summary, results.metrics, results.ranking)
+    assert {*results.turns, *results.tokens, *summarised} - named_in("results.md") - named_in("metrics.md") == set()
+    compared = figures_of(results.comparison, results.paired_turns, results.recall, results.decision)
     assert compared - named_in("comparison.md") - named_in("results.md") == set()
-    timed = {re.sub("_(low|high)$", "", name) for name in results.speed}
-    assert timed - named_in("latency.md") - named_in("results.md") == set()
+    assert figures_of(results.speed) - named_in("latency.md") - named_in("results.md") == set()

@@ -18,9 +18,8 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from harness.cpu_kernels import openmp as team
-from harness.device import free_memory as memory
-from harness.device import meters
+from harness.cpu_kernels import openmp
+from harness.device import free_memory, meters
 from harness.errors import InputError
 from harness.extras import require_extra
 from tests.driving import manifest, tokens_by_turn
@@ -116,11 +115,11 @@ def test_a_system_without_linux_s_files_and_calls_gives_the_same_tokens(run, mon
         "runner.compare=true",
     )
     expected = run(*sweep)
-    monkeypatch.setattr(team, "HAS_TEAM", False)
+    monkeypatch.setattr(openmp, "HAS_TEAM", False)
     monkeypatch.setattr(meters, "sys", type("System", (), {"platform": "darwin"}))
     monkeypatch.delattr(meters, "ctypes")
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
-    for module, name in ((meters, "_STATUS"), (meters, "_CLEAR_REFS"), (memory, "_OWN_GROUPS")):
+    for module, name in ((meters, "_STATUS"), (meters, "_CLEAR_REFS"), (free_memory, "_OWN_GROUPS")):
         monkeypatch.setattr(module, name, tmp_path / "absent" / name)
     results = run(*sweep)
     assert (manifest(results)["compute_path"], tokens_by_turn(results)) == ("torch", tokens_by_turn(expected))
