@@ -12,6 +12,7 @@ MOST_DEPTH = 100
 MOST_ALIASED_VALUES = 100_000  # that YAML aliases may add, beyond one for each character of the file
 
 TOO_DEEP = f"it is nested too deeply; the limit is {MOST_DEPTH} levels"
+TOO_WIDE = f"there are over {MOST_COLUMNS:,} columns, which is the limit."
 
 
 def too_large(path: Path, most: int = MOST_DATA_BYTES) -> InputError:

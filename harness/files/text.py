@@ -14,14 +14,14 @@ from harness.errors import InputError
 from harness.files.limits import MOST_DATA_BYTES, too_large
 from harness.wording import Note
 
-_UNICODE = ("utf-8", "utf-16le", "utf-16be", "utf-32le", "utf-32be")
 _ADVICE = "Save it as UTF-8, or name a prompt file's encoding by prompts.encoding."
 # Nearly any bytes decode as Windows-1252, and a run on garbled prompts would still give numbers. So these are refused:
 # runs of accents (another script), whole UTF-8 characters (a damaged file), a byte-order mark, and NUL.
 _GARBLED = re.compile(
     rb"[\xa1-\xff]{4}|(?:[\x81-\x9f\xe0-\xef][\x40-\xfc]){2}[\x81-\x90\x98-\x9f]"
-    rb"|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]|\A(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)|\x00"
+    rb"|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]|\A(?:\xff\xfe|\xfe\xff)|\x00"
 )
+_GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK = 1 << 24
 
 
@@ -39,8 +39,10 @@ def read_bytes(path: Path, most: int = MOST_DATA_BYTES) -> bytes:
         raise InputError(f"There is no file {path}.{hint}") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    if not data.startswith(_GZIP_MAGIC):
+        return data
     try:
-        return _read_up_to(gzip.open(io.BytesIO(data)), most, path) if data.startswith(b"\x1f\x8b") else data
+        return _read_up_to(gzip.open(io.BytesIO(data)), most, path)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} is gzipped, and damaged or cut short: {error}.") from error
 
@@ -59,26 +61,29 @@ def read_text(path: Path, note: Note | None = None, most: int = MOST_DATA_BYTES)
 
 
 def decode(data: bytes, path: Path, note: Note | None = None, encoding: str | None = None) -> str:
-    """Gives the text without a byte-order mark, and with every line end as a newline.
-
-    No file says that it is Windows-1252, so that is read only where there is a `note` to warn the user.
-    """
-    from bs4 import UnicodeDammit  # here, so that a command which reads no file does not wait for it
-
-    found = encoding or UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).original_encoding
-    if encoding is None and found == "windows-1252" and note is not None and not _GARBLED.search(data):
-        note(_western_warning(data, path))
-    elif encoding is None and found not in _UNICODE:
-        found = "utf-8"  # which fails below, at the first byte that is wrong
+    """Gives the text without a byte-order mark, and with every line end as a newline."""
+    encoding = encoding or _encoding_of(data, path, note)
     try:
-        text = data.decode(str(found)).removeprefix("\ufeff")
+        text = data.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
-        line = _line_at(data[: error.start].decode(str(found), "replace"))
-        raise InputError(f"{path}, line {line}: this is not {str(found).upper()} text. {_ADVICE}") from error
+        line = _line_at(data[: error.start].decode(encoding, "replace"))
+        raise InputError(f"{path}, line {line}: this is not {encoding.upper()} text. {_ADVICE}") from error
     if "\0" in text:
         line = _line_at(text.partition("\0")[0])
         raise InputError(f"{path}, line {line}: a NUL byte, as in binary files or unmarked UTF-16. {_ADVICE}")
     return _with_newlines(text)
+
+
+def _encoding_of(data: bytes, path: Path, note: Note | None) -> str:
+    """No file says that it is Windows-1252, so that is read only where there is a `note` to warn the user."""
+    from bs4 import UnicodeDammit  # here, so that a command which reads no file does not wait for it
+
+    found = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
+    marked = found.detector.sniffed_encoding  # by a byte-order mark
+    if marked or found.original_encoding != "windows-1252" or note is None or _GARBLED.search(data):
+        return marked or "utf-8"
+    note(_western_warning(data, path))
+    return "windows-1252"
 
 
 def _western_warning(data: bytes, path: Path) -> str:

@@ -13,8 +13,9 @@ import yaml
 
 from harness.errors import InputError
 from harness.files.limits import MOST_ALIASED_VALUES, MOST_DATA_BYTES, MOST_DEPTH, TOO_DEEP, too_large
+from harness.wording import Note
 
-# Of numbers and flags: all are read, only those that print as they were written, or none.
+# Which numbers and bools are converted: all, only those that print as they were written, or none.
 Typing = Literal["typed", "lossless", "text"]
 
 _TAG = "tag:yaml.org,2002:"
@@ -31,9 +32,9 @@ _SCALARS: dict[str, tuple[re.Pattern[str], Callable[[str], Any]]] = {
 }
 _RESOLVERS = {"yaml_implicit_resolvers": {None: [(_TAG + name, pattern) for name, (pattern, _) in _SCALARS.items()]}}
 _Loader = type("_Loader", (yaml.SafeLoader,), _RESOLVERS)
-# Ten times as fast, and its messages say less.
+# libyaml's loader is ten times as fast, but its messages say less.
 _FastLoader = type("_FastLoader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), _RESOLVERS)
-_FAST_ABOVE = 100_000
+_FAST_ABOVE = 100_000  # characters
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -65,7 +66,10 @@ class YamlReader:
         """Refuses deep nesting before the nodes are composed, which would overflow the C stack."""
         depth = 0
         for event in events:
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
             if depth > MOST_DEPTH:
                 raise self.error(event, TOO_DEEP)
 
@@ -100,15 +104,15 @@ class YamlReader:
         pattern, convert = _SCALARS[kind]
         if not pattern.match(text):
             raise self.error(node, f"{text} is no {kind}")
-        if " " in text and not getattr(node, "style", None):
-            end: Any = node.end_mark
-            if "".join(self._lines[end.line : end.line + 1])[end.column :].lstrip().startswith("#"):
-                self._cut_lines.append(end.line + 1)
+        is_unquoted_prose = " " in text and not getattr(node, "style", None)
+        end: Any = node.end_mark
+        if is_unquoted_prose and self._rest_of_line(end).lstrip().startswith("#"):
+            self._cut_lines.append(end.line + 1)
         if kind == "null" or typing == "typed" or (typing == "lossless" and str(convert(text)).lower() == text):
             return convert(text)
         return text
 
-    def warn_of_cuts(self, note: Callable[[str], None]) -> None:
+    def warn_of_cuts(self, note: Note) -> None:
         """Warns of prose, among the values read so far, that a # or a comma may have ended early."""
         lines = ", ".join(map(str, sorted(set(self._cut_lines))[:5]))
         if lines:
@@ -117,13 +121,18 @@ class YamlReader:
     def error(self, node: Any, problem: str) -> InputError:
         return InputError(f"{self._path}, line {node.start_mark.line + 1}: {problem}.")
 
+    def _rest_of_line(self, mark: yaml.Mark) -> str:
+        return self._lines[mark.line][mark.column :] if mark.line < len(self._lines) else ""
+
     def _text(self, node: yaml.Node) -> str:
         text: str = node.value
         self._characters += len(text)
         if self._characters > MOST_DATA_BYTES:
             raise too_large(self._path)
+        if not _HALF_CHARACTER.search(text):
+            return text
         try:  # JSON writers spell an emoji as two escapes
-            return text.encode("utf-16", "surrogatepass").decode("utf-16") if _HALF_CHARACTER.search(text) else text
+            return text.encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeDecodeError:
             raise self.error(node, "a \\u escape holds half of a character") from None
 

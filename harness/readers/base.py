@@ -26,10 +26,14 @@ class Unreadable(str):
 @dataclass(frozen=True)
 class Reading:
     path: Path
-    names: tuple[str, ...]  # folded; a table's header holds one of them. The first names a bare text
+    names: tuple[str, ...]  # folded. A table's header holds one of them, and a bare text gets the first
     note: Note
     sheet: str | None = None
     has_header: bool = True  # of a table
+
+    @property
+    def strong_names(self) -> frozenset[str]:
+        return frozenset(self.names).difference(WEAK_FIELDS)
 
     def error(self, place: str, problem: str) -> InputError:
         return InputError(f"{self.path}, {place}: {problem}")
@@ -57,9 +61,10 @@ def as_records(items: Iterable[tuple[str, Any]], reading: Reading) -> Iterator[R
 def wrapped_list(document: dict[str, Any], reading: Reading) -> str | None:
     """Gives the key under which a document keeps its records, as in {"data": [...]}. None if it is a record itself."""
     lists = [name for name, value in document.items() if isinstance(value, list) and value]
-    wanted = set(reading.names).intersection(map(folded, document))
-    inner = {folded(field) for name in lists if isinstance(document[name][0], dict) for field in document[name][0]}
-    if wanted and not (wanted <= {*WEAK_FIELDS} and inner.intersection(reading.names) - {*WEAK_FIELDS, "text"}):
+    fields = set(map(folded, document))
+    if fields & reading.strong_names:
+        return None
+    if fields.intersection(reading.names) and not any(_lists_prompts(name, document[name], reading) for name in lists):
         return None
     if len(lists) > 1:
         raise InputError(f"{reading.path} holds several lists ({', '.join(lists)}). Save the one to run on its own.")
@@ -67,6 +72,14 @@ def wrapped_list(document: dict[str, Any], reading: Reading) -> str | None:
         others = ", ".join(name for name in document if name != lists[0])
         reading.note(f"{reading.path}: only the list `{lists[0]}` is read, and not {others}.")
     return next(iter(lists), None)
+
+
+def _lists_prompts(name: str, items: list[Any], reading: Reading) -> bool:
+    """Tells whether a list plainly holds prompts, by its name or by its first item's fields."""
+    names = {folded(name).removesuffix("s")}
+    if isinstance(items[0], dict):
+        names.update(map(folded, items[0]))
+    return bool(names & reading.strong_names - {"text"})  # a record's choices and answers have a text too
 
 
 def from_columns(document: Any, reading: Reading) -> list[tuple[str, Any]] | None:

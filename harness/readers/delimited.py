@@ -6,7 +6,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from typing import Any, NamedTuple
 
 from harness.errors import InputError
 from harness.files.limits import MOST_DATA_BYTES
@@ -19,19 +19,24 @@ _SEPARATOR_LINE = re.compile(r'\A"?sep=(.)"?[,;\t ]*$', re.IGNORECASE | re.MULTI
 _QUOTING = 'Put a cell that holds the separator, a line break or a quote in quotes, and write a quote in it as "".'
 
 
+class _Dialect(NamedTuple):
+    separator: str
+    is_padded: bool  # a space follows each separator
+    header_index: int
+
+
 def read_csv(text: str, reading: Reading, usual: str = ",") -> Iterator[Record]:
     csv.field_size_limit(MOST_DATA_BYTES)
-    separators = dict.fromkeys(usual + _SEPARATORS)
+    separators = list(dict.fromkeys(usual + _SEPARATORS))
     stated = _SEPARATOR_LINE.match(text)
     if stated:
         text = text[stated.end() :]
-        separators = {stated[1]: None}
+        separators = [stated[1]]
     if not reading.has_header:
         return _without_header(text, separators, reading)
-    separator, padded, index = _dialect(text, separators, reading)
-    quoted = separator != "\t" or _has_sound_quotes(text, reading)
-    rows = _rows(text, separator, reading, padded, quoted)
-    *titles, header = itertools.islice(rows, index + 1)
+    dialect = _find_dialect(text, separators, reading)
+    rows = _all_rows(text, dialect.separator, reading, dialect.is_padded)
+    *titles, header = itertools.islice(rows, dialect.header_index + 1)
     return table_records(titles, header, _as_wide_as(header, rows, reading), reading)
 
 
@@ -41,10 +46,7 @@ def read_tsv(text: str, reading: Reading) -> Iterator[Record]:
 
 def _without_header(text: str, separators: Iterable[str], reading: Reading) -> Iterator[Record]:
     """Takes the separator that gives the most rows one width, and of several such, the widest table."""
-    tops = {
-        separator: list(itertools.islice(_rows(text, separator, reading, strict=False), ROWS_SEARCHED))
-        for separator in separators
-    }
+    tops = {separator: _top_rows(text, separator, reading) for separator in separators}
 
     def regularity(separator: str) -> tuple[int, int]:
         widths = Counter(len(row.cells) for row in tops[separator] if row.filled and len(row.cells) > 1)
@@ -52,38 +54,44 @@ def _without_header(text: str, separators: Iterable[str], reading: Reading) -> I
 
     separator = max(tops, key=regularity)
     header, start = numbered_header(tops[separator], reading)
-    rows = _rows(text, separator, reading, quoted=separator != "\t" or _has_sound_quotes(text, reading))
-    return table_records([], header, _as_wide_as(header, itertools.islice(rows, start, None), reading), reading)
+    rows = itertools.islice(_all_rows(text, separator, reading), start, None)
+    return table_records([], header, _as_wide_as(header, rows, reading), reading)
 
 
-def _dialect(text: str, separators: Iterable[str], reading: Reading) -> tuple[str, bool, int]:
-    """Gives the separator under which there is a header, whether a space follows it, and the header's index."""
-    tops = []
-    found = []
-    for separator in separators:
-        top = list(itertools.islice(_rows(text, separator, reading, padded=True, strict=False), ROWS_SEARCHED))
-        tops.append(top)
+def _find_dialect(text: str, separators: Iterable[str], reading: Reading) -> _Dialect:
+    """Takes the separator that gives the highest header, then the widest, then the one with the first of the names."""
+    tops = {separator: _top_rows(text, separator, reading, padded=True) for separator in separators}
+    ranks = {}
+    for separator, top in tops.items():
         index = find_header(top, reading)
-        if index is not None:
-            header = next(itertools.islice(_rows(text, separator, reading, strict=False), index, None))
-            later = [cell for cell in header.cells[1:] if cell]
-            padded = bool(later) and all(cell.startswith(" ") for cell in later)
-            names = {folded(cell) for cell in header.cells}
-            found.append(
-                ((-index, len(header.filled), [name in names for name in reading.names]), (separator, padded, index))
-            )
-    if found:
-        return max(found, key=lambda option: option[0])[1]
-    raise no_header(max(tops, key=lambda top: max((len(row.filled) for row in top[:1]), default=0)), reading)
+        if index is None:
+            continue
+        header = _top_rows(text, separator, reading)[index]
+        later = [cell for cell in header.cells[1:] if cell]
+        is_padded = bool(later) and all(cell.startswith(" ") for cell in later)
+        names = set(map(folded, header.cells))
+        dialect = _Dialect(separator, is_padded, index)
+        ranks[dialect] = (-index, len(header.filled), [name in names for name in reading.names])
+    if not ranks:
+        widest = max(tops.values(), key=lambda top: len(top[0].filled) if top else 0)
+        raise no_header(widest, reading)
+    return max(ranks, key=ranks.__getitem__)
 
 
-def _rows(
-    text: str, separator: str, reading: Reading, padded: bool = False, quoted: bool = True, strict: bool = True
-) -> Iterator[Row]:
-    lines = io.StringIO(text) if strict else (line[0] for line in re.finditer(r".*\n|.+", text))
-    reader = csv.reader(
-        lines, delimiter=separator, skipinitialspace=padded, strict=strict, quotechar='"' if quoted else None
-    )
+def _top_rows(text: str, separator: str, reading: Reading, padded: bool = False) -> list[Row]:
+    """Tries a separator on the first rows. It may be the wrong one, so stray quotes pass."""
+    lines = (line[0] for line in re.finditer(r".*\n|.+", text))  # StringIO would copy the whole text
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=padded)
+    return list(itertools.islice(_rows(reader, reading), ROWS_SEARCHED))
+
+
+def _all_rows(text: str, separator: str, reading: Reading, padded: bool = False) -> Iterator[Row]:
+    quote = '"' if separator != "\t" or _has_sound_quotes(text, reading) else None
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=padded, strict=True, quotechar=quote)
+    return _rows(reader, reading)
+
+
+def _rows(reader: Any, reading: Reading) -> Iterator[Row]:
     line = 1
     try:
         for cells in reader:
@@ -96,15 +104,15 @@ def _rows(
 
 def _has_sound_quotes(text: str, reading: Reading) -> bool:
     """Tells whether the text's quotes can be read as quoting. Spreadsheets quote in TSV, and many programs do not."""
-    with suppress(InputError):
-        spanning = [
-            row.place for row in _rows(text, "\t", reading) if any("\n" in cell and "\t" in cell for cell in row.cells)
-        ]
-        if spanning:
-            reading.note(f"Warning: {reading.path}, {spanning[0]}: quotes join several lines with tabs into one cell.")
-        return True
-    reading.note(f"{reading.path}: its quotes do not enclose cells, so each is read as text.")
-    return False
+    rows = _rows(csv.reader(io.StringIO(text), delimiter="\t", strict=True), reading)
+    try:
+        spanning = [row.place for row in rows if any("\n" in cell and "\t" in cell for cell in row.cells)]
+    except InputError:
+        reading.note(f"{reading.path}: its quotes do not enclose cells, so each is read as text.")
+        return False
+    if spanning:
+        reading.note(f"Warning: {reading.path}, {spanning[0]}: quotes join several lines with tabs into one cell.")
+    return True
 
 
 def _as_wide_as(header: Row, rows: Iterable[Row], reading: Reading) -> Iterator[Row]:

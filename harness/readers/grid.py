@@ -1,16 +1,21 @@
 """Finds the table in rows of cells, for CSV and workbooks alike."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from statistics import median_low
 from typing import Any, NamedTuple
 
 from harness.errors import InputError
-from harness.files.limits import MOST_COLUMNS
+from harness.files.limits import MOST_COLUMNS, TOO_WIDE
 from harness.readers.base import Reading, Record, folded
 
 ROWS_SEARCHED = 30  # for the header
 _WIDEST_TITLE = 2  # cells, as in a label and its value
+_LONGEST_NAME = 200  # characters
+
+
+class MissingColumnError(InputError):
+    """No header names a wanted column. The caller adds which setting would name it."""
 
 
 class Row(NamedTuple):
@@ -26,31 +31,35 @@ def is_blank(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
+def names_field(row: Row, names: Collection[str]) -> bool:
+    return any(isinstance(cell, str) and len(cell) < _LONGEST_NAME and folded(cell) in names for cell in row.cells)
+
+
 def find_header(rows: Sequence[Row], reading: Reading) -> int | None:
-    """Gives the first row that names a wanted field, below nothing but a title.
+    """Gives the index of the header. A title above an empty row may have a label such as "Problem", and is none."""
+    index = _first_header(rows, reading.strong_names)
+    if index and not rows[index - 1].filled:
+        return index
+    return _first_header(rows, reading.names)
 
-    A cell of data may say "question" too.
-    """
 
-    def names_field(row: Row) -> bool:
-        return any(isinstance(cell, str) and len(cell) < 200 and folded(cell) in reading.names for cell in row.cells)
-
+def _first_header(rows: Sequence[Row], names: Collection[str]) -> int | None:
+    """Finds the first row that has one of the names, below nothing but a title. Data may say "question" too."""
     for index, row in enumerate(rows):
-        if not names_field(row):
+        if not names_field(row, names):
             continue
         width = len(row.filled)
         below = next((other for other in rows[index + 1 :] if other.filled), None)
-        if below and names_field(below) and len(below.filled) > width and width == 1:
+        if width == 1 and below and len(below.filled) > 1 and names_field(below, names):
             continue  # a title, or the name of a group of columns
         widest_above = max((len(other.filled) for other in rows[:index]), default=0)
-        if widest_above < max(width, 2) or (not rows[index - 1].filled and widest_above <= 2):
+        if widest_above < max(width, 2) or (not rows[index - 1].filled and widest_above <= _WIDEST_TITLE):
             return index
     return None
 
 
 def no_header(rows: Sequence[Row], reading: Reading) -> InputError:
-    first = next((row for row in rows if row.filled), None)
-    if first is None:
+    if not any(row.filled for row in rows):
         return InputError(f"{reading.path} is empty.")
     widest = max(rows, key=lambda row: len(row.filled))
     cells = ", ".join(repr(str(cell)[:40]) for cell in widest.filled[:12])
@@ -60,9 +69,9 @@ def no_header(rows: Sequence[Row], reading: Reading) -> InputError:
 
 
 def numbered_header(rows: Sequence[Row], reading: Reading) -> tuple[Row, int]:
-    """Stands for the header of a table that has none. It also gives the index of the first row below any title."""
+    """Gives the header c1, c2, ... for a table that has none, and the index of its first row below any title."""
     if not any(row.filled for row in rows):
-        raise InputError(f"{reading.path} is empty.")
+        raise no_header(rows, reading)
     start = _table_start(rows, reading)
     first = rows[start]
     if any(row.filled for row in rows[:start]):
@@ -91,13 +100,9 @@ def _table_start(rows: Sequence[Row], reading: Reading) -> int:
     return first
 
 
-class MissingColumnError(InputError):
-    """The caller knows which setting would name the column."""
-
-
 def table_records(titles: Sequence[Row], header: Row, rows: Iterable[Row], reading: Reading) -> Iterator[Record]:
     if len(header.cells) > MOST_COLUMNS:
-        raise reading.error(header.place, f"there are over {MOST_COLUMNS:,} columns, which is the limit.")
+        raise reading.error(header.place, TOO_WIDE)
     if any(row.filled for row in titles):
         reading.note(f"{reading.path}: the header is {header.place}, and what is above it is left out.")
     names = ["" if is_blank(cell) else str(cell).strip() for cell in header.cells]

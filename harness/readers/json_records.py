@@ -138,13 +138,20 @@ def _items(scanner: _Scanner, reading: Reading) -> Iterator[tuple[str, Any]]:
         yield from _array_items(scanner)
     elif not scanner.has_ended:
         place, first = scanner.value()
-        key = wrapped_list(first, reading) if scanner.has_ended and isinstance(first, dict) else None
-        if key:
-            yield from ((f"record {number}", item) for number, item in enumerate(first[key], start=1))
+        if scanner.has_ended:
+            yield from _document_items(place, first, reading)
         else:
-            yield from (scanner.has_ended and from_columns(first, reading)) or [(place, first)]
+            yield place, first
         while not scanner.has_ended:
             yield scanner.value()
+
+
+def _document_items(place: str, document: Any, reading: Reading) -> list[tuple[str, Any]]:
+    """Reads a file's only value, which wraps a list of records, is a table by columns, or is a record itself."""
+    key = wrapped_list(document, reading) if isinstance(document, dict) else None
+    if key:
+        return [(f"record {number}", item) for number, item in enumerate(document[key], start=1)]
+    return from_columns(document, reading) or [(place, document)]
 
 
 def _array_items(scanner: _Scanner) -> Iterator[tuple[str, Any]]:

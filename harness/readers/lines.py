@@ -8,14 +8,15 @@ from harness.readers.base import Reading, Record, folded
 
 
 def read_lines(text: str, reading: Reading) -> Iterator[Record]:
-    padded = None
+    first_padded = None
     for number, ended in enumerate(io.StringIO(text), start=1):
         line = ended.removesuffix("\n")
         if line.strip():
-            padded = padded or (number if line[-1].isspace() else None)
+            if first_padded is None and line[-1].isspace():
+                first_padded = number
             yield Record(f"line {number}", {reading.names[0]: line})
-    if padded:
-        reading.note(f"Warning: {reading.path}, line {padded} ends in a space. Such spaces reach the model.")
+    if first_padded:
+        reading.note(f"Warning: {reading.path}, line {first_padded} ends in a space. Such spaces reach the model.")
 
 
 def other_type(text: str, reading: Reading) -> str | None:

@@ -19,11 +19,12 @@ _ROWS_AT_ONCE = 128
 def read_parquet(data: bytes, reading: Reading) -> Iterator[Record]:
     try:
         file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
-        facts = file.metadata
+        metadata = file.metadata
         names = file.schema_arrow.names
-        if facts.num_rows > MOST_RECORDS:
+        if metadata.num_rows > MOST_RECORDS:
             raise too_many(reading.path)
-        if sum(facts.row_group(group).total_byte_size for group in range(facts.num_row_groups)) > MOST_DATA_BYTES:
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        if sum(group.total_byte_size for group in groups) > MOST_DATA_BYTES:
             raise too_large(reading.path)
         if len(set(names)) < len(names):
             raise InputError(f"{reading.path}: the column {max(names, key=names.count)} appears twice.")

@@ -6,7 +6,7 @@ import itertools
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -14,9 +14,9 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from harness.errors import InputError, first_line
-from harness.files.limits import MOST_COLUMNS, MOST_DATA_BYTES, MOST_RECORDS, too_large, too_many
+from harness.files.limits import MOST_COLUMNS, MOST_DATA_BYTES, MOST_RECORDS, TOO_WIDE, too_large, too_many
 from harness.readers.base import Reading, Record, Unreadable
-from harness.readers.grid import ROWS_SEARCHED, Row, find_header, no_header, numbered_header, table_records
+from harness.readers.grid import ROWS_SEARCHED, Row, find_header, names_field, no_header, numbered_header, table_records
 from harness.wording import suggest
 
 _PLAIN_ESCAPE = re.compile(r"_x00[01][0-9A-F]_")  # of a control character
@@ -55,7 +55,7 @@ class _Workbook:
             if number > MOST_RECORDS:
                 raise too_many(self._reading.path)
             if any(cell.value is not None for cell in cells[MOST_COLUMNS:]):
-                raise self._reading.error(place, f"there are over {MOST_COLUMNS:,} columns, which is the limit.")
+                raise self._reading.error(place, TOO_WIDE)
             values = [_value(cell) for cell in cells[:MOST_COLUMNS]]
             formulas = [index for index, cell in enumerate(cells[:MOST_COLUMNS]) if cell.data_type == "f"]
             if formulas:
@@ -78,25 +78,34 @@ def _records(workbook: _Workbook, reading: Reading) -> Iterator[Record]:
         raise InputError(f"{reading.path} has no sheet {reading.sheet}. {suggest(reading.sheet, titles)}")
     searched = titles if reading.sheet is None else [reading.sheet]
     tops = {title: list(itertools.islice(workbook.rows(title), ROWS_SEARCHED)) for title in searched}
-    if reading.has_header:
-        found = {title: find_header(top, reading) for title, top in tops.items()}
-    else:
-        found = {title: 0 for title, top in tops.items() if any(row.filled for row in top)}
-    headers = {title: index for title, index in found.items() if index is not None}
-    if not headers:
-        raise no_header([row for top in tops.values() for row in top], reading)
-    if len(headers) > 1:
-        raise InputError(f"{reading.path} has a table on the sheets {', '.join(headers)}. Pick one by prompts.sheet.")
-    ((title, index),) = headers.items()
+    title = _sheet_with_table(tops, reading)
     others = [other for other, top in tops.items() if other != title and any(row.filled for row in top)]
     if others:
         reading.note(f"{reading.path}: the sheet {title} is read, and not {', '.join(others)}.")
     rows = workbook.rows(title)
-    if not reading.has_header:
+    index = find_header(tops[title], reading)
+    if index is None or not reading.has_header:
         header, start = numbered_header(tops[title], reading)
         return table_records([], header, itertools.islice(rows, start, None), reading)
     *above, header = itertools.islice(rows, index + 1)
     return table_records(above, header, rows, reading)
+
+
+def _sheet_with_table(tops: Mapping[str, list[Row]], reading: Reading) -> str:
+    """Picks the one sheet that has a table, from the first rows of each."""
+    if reading.has_header:
+        indices = {title: find_header(top, reading) for title, top in tops.items()}
+        headers = {title: tops[title][index] for title, index in indices.items() if index is not None}
+        # A sheet of notes may well have a column "Problem".
+        titles = [title for title, header in headers.items() if names_field(header, reading.strong_names)]
+        titles = titles or list(headers)
+    else:
+        titles = [title for title, top in tops.items() if any(row.filled for row in top)]
+    if not titles:
+        raise no_header([row for top in tops.values() for row in top], reading)
+    if len(titles) > 1:
+        raise InputError(f"{reading.path} has a table on the sheets {', '.join(titles)}. Pick one by prompts.sheet.")
+    return titles[0]
 
 
 def _value(cell: Any) -> Any:

@@ -14,9 +14,8 @@ from hypothesis import strategies as st
 
 from harness import InputError
 from harness.config.yaml_file import read_keys
-from harness.files import text as textfile
-from harness.readers import data_file as files
-from harness.readers import parquet
+from harness.files.text import read_bytes
+from harness.readers import data_file, parquet
 from harness.readers import workbook as workbook_reader
 from harness.records import Message, Prompt
 from tests.prompts.files import SUFFIXES, encoded, notes_on, read, workbook
@@ -101,11 +100,13 @@ def test_however_a_table_was_saved_it_gives_the_same_prompts(tmp_path, saved):
         ("p.csv", 'id,prompt\n1,"Hello" she said\n', "line 2: text follows a closing quote"),
         ("p.csv", "id,prompt,Prompt\n1,a,b\n", "line 1: the column prompt appears twice"),
         ("p.csv", "id,prompt\n1,a\nid,prompt\n2,b", "line 3: the header is repeated"),
-        ("p.csv", "kind,body\nquestion,Why?\nremark,So.\n", "(?s)no header.*'kind', 'body'.*prompts.field"),
+        ("p.csv", "kind,body\nquestion,Why?\nremark,So.\n", "no header.*'kind', 'body'.*prompts.field"),
         ("p.csv", CSV + "Total,,4\n", "line 5: the prompt is empty"),
         ("p.csv", "prompt\nЖизнь".encode("cp1251"), "line 2: this is not UTF-8"),
         ("p.csv", "prompt\nこんにちは".encode("shift_jis"), "line 2: this is not UTF-8"),
         ("p.csv", "prompt\nCafé\n".encode() + b"Caf\xe9", "line 3: this is not UTF-8"),
+        ("p.csv", "prompt\nab\ncd".encode("utf-16")[:-1], "line 3: this is not UTF-16"),
+        ("p.csv", b"\xef\xbb\xbfprompt\nCaf\xe9", "line 2: this is not UTF-8"),
         ("p.txt", "id\tprompt\n1\tHello", "looks like TSV"),
         ("p.txt", '{"prompt": "Hello"}', "looks like JSON"),
         ("p.json", '[\n{"prompt": "a"},\n{"prompt": ""}]', "line 3: the prompt is empty"),
@@ -120,7 +121,7 @@ def test_however_a_table_was_saved_it_gives_the_same_prompts(tmp_path, saved):
     ],
 )
 def test_an_ambiguous_or_broken_file_is_refused_with_its_place(tmp_path, name, saved, message):
-    with pytest.raises(InputError, match=f"(?=(?s:.)*{name})(?s:.)*?(?s:{message.removeprefix('(?s)')})"):
+    with pytest.raises(InputError, match=f"(?=(?s:.)*{name})(?s:.)*?(?s:{message})"):
         read(tmp_path / name, saved)
 
 
@@ -215,7 +216,7 @@ def test_limits_on_nesting_and_width(tmp_path, name, saved, message):
 def test_limits_on_size_count_what_is_unpacked(tmp_path, monkeypatch):
     (path := tmp_path / "p.txt.gz").write_bytes(gzip.compress(b"a" * 2_000_000))
     with pytest.raises(InputError, match="over 1 MB, once unpacked"):
-        textfile.read_bytes(path, most=1_000_000)
+        read_bytes(path, most=1_000_000)
     repeated = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a" * 1000] * 500}), repeated)
     for reader, name, data in (
@@ -226,7 +227,7 @@ def test_limits_on_size_count_what_is_unpacked(tmp_path, monkeypatch):
         assert len(data) < 100_000
         with pytest.raises(InputError, match="once unpacked"):
             read(tmp_path / name, data)
-    monkeypatch.setattr(files, "MOST_RECORDS", 2)
+    monkeypatch.setattr(data_file, "MOST_RECORDS", 2)
     with pytest.raises(InputError, match="records, which is the limit"):
         read(tmp_path / "p.txt", "a\nb\nc")
 

@@ -6,7 +6,7 @@ import pytest
 
 from harness.files.text import text_sha256
 from tests.driving import write_prompts
-from tests.prompts.files import notes_on, select
+from tests.prompts.files import notes_on, read, select, workbook
 
 OWN_LETTERS = "{question}\nA. {a}\nB. {b}\nC. {c}\nD. {d}"
 COLUMNS = {"a": "Leek", "b": "Plum", "c": "Kale", "d": "Yam"}
@@ -108,6 +108,17 @@ def test_under_the_user_s_own_letters_only_a_plain_index_becomes_a_letter(tmp_pa
     assert (prompt.references, noted in notes, "Warning" in notes) == (((reference,),), True, bool(noted))
 
 
-def test_an_input_beside_a_list_of_prompts_is_no_prompt(tmp_path):
-    (tmp_path / "set.json").write_text(json.dumps({"input": "notes.txt", "data": [{"prompt": "Which?"}]}))
-    assert [prompt.turns[0].text for prompt in select(path=str(tmp_path / "set.json"))] == ["Which?"]
+@pytest.mark.parametrize(
+    ("name", "saved"),
+    [
+        ("set.json", json.dumps({"input": "notes.txt", "data": [{"prompt": "Which?"}]})),
+        ("set.json", json.dumps({"input": "notes.txt", "prompts": ["Which?"]})),
+        ("set.yaml", "input: notes.txt\ndata:\n- prompt: Which?"),
+        ("set.csv", "Problem,Fruit\nDate,May\n\nid,prompt,answer\n1,Which?,Plum"),
+        ("set.xlsx", workbook(Quiz=[["Problem", "Fruit"], [], ["id", "prompt"], [1, "Which?"]])),
+        ("set.xlsx", workbook(Notes=[["Problem", "Fix"], ["A typo", "Done"]], Quiz=[["prompt"], ["Which?"]])),
+    ],
+    ids=["json records", "json texts", "yaml", "csv title", "sheet title", "sheet of notes"],
+)
+def test_an_input_or_a_problem_beside_the_prompts_is_no_prompt(tmp_path, name, saved):
+    assert [prompt.turns[0].text for prompt in read(tmp_path / name, saved)] == ["Which?"]
