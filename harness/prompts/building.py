@@ -8,10 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from harness.errors import InputError
-from harness.metrics.marks.choices import shown_choices
-from harness.prompts.choices import LISTS, Choices, Values
+from harness.prompts.choices import Choices, Values
 from harness.prompts.layout import NONE, Layout
-from harness.prompts.list_cells import list_of, listed
+from harness.prompts.list_cells import list_of, parsed_list
 from harness.prompts.messages import Transcript, read_messages
 from harness.readers import folded
 from harness.readers.base import LIST_FIELDS, Unreadable
@@ -32,6 +31,7 @@ class PromptBuilder:
         self._read = layout.used if isinstance(layout.prompt, str) else layout.taken
         self.unread = set[str]()  # fields of messages
         self.numbered = 0  # records with no id
+        self.without_choices = 0  # records that have none, in a file whose others do
         self.answered = False  # some record had an assistant's message
         self.ends_unanswered = False  # some record has answers, but none to its last message
         self.ends_unfinished = False  # some record's last answer stops short
@@ -46,17 +46,10 @@ class PromptBuilder:
         transcript = self._transcript(values, choices)
         answer_prefix = self._answer_prefix(values, transcript)
         self._note_traits(transcript)
-        given = _optional_text(values, layout.input)
-        turns = [Message(text, given) for text in transcript.asked]
-        last = replace(turns[-1], answer_prefix=answer_prefix)
-        turns[-1] = self._whole_question(last, values, choices)
-        references = [
-            _alternatives(None if self._settings.reference_field == NONE else one) for one in transcript.answers
-        ]
-        stated = values.get(layout.reference or "")
-        if stated not in _NOTHING:
-            from_field = _references(list_of(str, stated) if self._is_table else stated, len(turns), layout.reference)
-            references = [first or recorded for first, recorded in zip(from_field, references, strict=True)]
+        input_text = _optional_text(values, layout.input)
+        turns = [Message(text, input_text) for text in transcript.asked]
+        turns[-1] = self._whole_question(replace(turns[-1], answer_prefix=answer_prefix), values, choices)
+        references = self._turn_references(values, transcript)
         references[-1] = self._last_references(references[-1], values, choices)
         history = _history(values.get(layout.history or ""))
         if self._settings.recorded != "references":
@@ -67,9 +60,12 @@ class PromptBuilder:
             history += tuple(zip(turns[:-1], map(str, transcript.answers), strict=False))
             turns = turns[-1:]
             references = references[-1:]
-        own_id = _id(values.get(layout.id or ""))
-        prompt_id = number if own_id is None else own_id
-        self.numbered += own_id is None
+        prompt_id = _id(values.get(layout.id or ""))
+        if prompt_id is None:
+            prompt_id = number
+            self.numbered += 1
+        if layout.choices and choices is None:
+            self.without_choices += 1
         system = _optional_text(values, layout.system)
         if system and transcript.system not in (None, system):
             raise InputError(f"it has a system message, and another in the field {layout.system}.")
@@ -115,16 +111,34 @@ class PromptBuilder:
         """Puts the context before the question and the choices after it. A format string places them itself."""
         if not isinstance(self._layout.prompt, str):
             return message
-        text = message.text
-        if choices and not shown_choices(text):
-            text = f"{text.rstrip()}\n{choices.lettered()}\nAnswer:"
+        if choices and not choices.are_shown_in(message.whole):
+            ending = f"\n{choices.lettered()}\nAnswer:"
+            if message.input:  # which follows the instruction
+                message = replace(message, input=message.input.rstrip() + ending)
+            else:
+                message = replace(message, text=message.text.rstrip() + ending)
         context = _optional_text(values, self._layout.context)
         if context is None:
-            return replace(message, text=text)
+            return message
+        text = message.text
         joint = "" if context[-1].isspace() or not text or text[0].isspace() else "\n\n"
         return replace(message, text=context + joint + text, context_end=len(context), is_split=True)
 
+    def _turn_references(self, values: Values, transcript: Transcript) -> list[tuple[str, ...]]:
+        """Gives each turn's references: those in the reference field, or else its recorded answer."""
+        is_off = self._settings.reference_field == NONE
+        recorded = [() if is_off else _alternatives(answer) for answer in transcript.answers]
+        name = self._layout.reference
+        stated = values.get(name or "")
+        if stated in _NOTHING:
+            return recorded
+        if self._is_table:
+            stated = list_of(str, stated)
+        from_field = _references(stated, len(recorded), name)
+        return [first or second for first, second in zip(from_field, recorded, strict=True)]
+
     def _last_references(self, references: tuple[str, ...], values: Values, choices: Choices | None) -> tuple[str, ...]:
+        """Turns the last turn's references into letters, or adds the record's other right answers."""
         layout = self._layout
         if choices and layout.choices and layout.choices.key != NONE:
             return tuple(layout.choices.letter(reference, choices) for reference in references)
@@ -136,40 +150,44 @@ class PromptBuilder:
         return tuple(dict.fromkeys([*references, *filter(None, map(str.strip, others))]))
 
     def _transcript(self, values: Values, choices: Choices | None) -> Transcript:
-        name = self._layout.prompt
-        if isinstance(name, str):
-            return self._messages(values.get(name), values)
+        prompt = self._layout.prompt
+        if isinstance(prompt, str):
+            if prompt not in values:
+                raise InputError(f"it has no {prompt}, which other records have.")
+            return self._read_field(prompt, values)
         if self._layout.choices:
-            lists = name.whole_fields & {"choices", *self._layout.choices.names} & {*LISTS}
-            values = {**values, **dict.fromkeys(lists, choices.lettered() if choices else "")}
-        return self._messages(name.fill(values), values)
+            lettered = choices.lettered() if choices else ""
+            values = {**values, **dict.fromkeys(self._layout.choices.placeholders_in(prompt), lettered)}
+        return _user_turns(prompt.fill(values))
 
-    def _messages(self, value: Any, values: Values) -> Transcript:
-        name = self._layout.prompt
-        if isinstance(name, str) and name not in values:
-            raise InputError(f"it has no {name}, which other records have.")
-        if self._is_table and isinstance(name, str) and _MESSAGES.match(str(value)):
+    def _read_field(self, name: str, values: Values) -> Transcript:
+        value = values[name]
+        if self._is_table and _MESSAGES.match(str(value)):
             value = list_of(dict, value)
         if name in LIST_FIELDS:
-            value = listed(value)
-            if (
-                not isinstance(value, list)
-                and value not in _NOTHING
-                and (self._settings.field is None or str(value).startswith("["))
-            ):
+            value = parsed_list(value)
+            may_be_text = self._settings.field is not None and not str(value).startswith("[")
+            if not isinstance(value, list) and value not in _NOTHING and not may_be_text:
                 raise InputError(f'{name} must be a list, in JSON: ["First turn", "Second turn"].')
         if isinstance(value, list) and any(isinstance(item, dict) for item in value):
             return read_messages(value)
-        if value is None or value == []:
-            value = ""
-        if value == "" and name == "input" and _optional_text(values, self._layout.context):
+        if value not in _NOTHING:
+            return _user_turns(value)
+        if name == "input" and _optional_text(values, self._layout.context):
             return Transcript(asked=[""], answers=[None])  # a text to sum up has no question
-        texts = value if isinstance(value, list) else [value]
-        for number, text in enumerate(texts, start=1):
-            if not isinstance(text, str) or not text.strip():
-                what = f"turn {number}" if isinstance(value, list) and value else "the prompt"
-                raise InputError(f"{what} is {'empty' if isinstance(text, str) else 'not text. Put it in quotes'}.")
-        return Transcript(asked=texts, answers=[None] * len(texts))
+        raise InputError("the prompt is empty.")
+
+
+def _user_turns(value: Any) -> Transcript:
+    """Reads one text, or a list with a text for each turn."""
+    texts = value if isinstance(value, list) else [value]
+    for number, text in enumerate(texts, start=1):
+        what = f"turn {number}" if isinstance(value, list) else "the prompt"
+        if not isinstance(text, str):
+            raise InputError(f"{what} is not text. Put it in quotes.")
+        if not text.strip():
+            raise InputError(f"{what} is empty.")
+    return Transcript(asked=texts, answers=[None] * len(texts))
 
 
 def by_folded_name(fields: Values) -> Values:
@@ -235,10 +253,11 @@ def _alternatives(value: Any, name: str | None = None) -> tuple[str, ...]:
 
 
 def _references(value: Any, turns: int, name: str | None) -> list[tuple[str, ...]]:
-    is_message = isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict)
-    if turns == 1 or is_message or not isinstance(value, list):
-        only = value[0] if isinstance(value, list) and len(value) == 1 else value
-        return [*[()] * (turns - 1), _alternatives(only, name)]
+    """Shares a field's references out among the turns. A single text or message belongs to the last."""
+    is_single = isinstance(value, list) and len(value) == 1
+    if turns == 1 or not isinstance(value, list) or (is_single and isinstance(value[0], dict)):
+        earlier: list[tuple[str, ...]] = [()] * (turns - 1)
+        return [*earlier, _alternatives(value[0] if is_single else value, name)]
     if len(value) != turns:
         raise InputError(f'{name} has {len(value)} entries for {turns} turns. Write "" for a turn that has none.')
     return [_alternatives(item, name) for item in value]
@@ -246,7 +265,7 @@ def _references(value: Any, turns: int, name: str | None) -> list[tuple[str, ...
 
 def _history(value: Any) -> tuple[tuple[Message, str], ...]:
     """Reads earlier turns, as Alpaca files give them."""
-    pairs = [] if value in _NOTHING else listed(value)
+    pairs = [] if value in _NOTHING else parsed_list(value)
     if not isinstance(pairs, list) or not all(
         isinstance(pair, list) and [type(text) for text in pair] == [str, str] for pair in pairs
     ):

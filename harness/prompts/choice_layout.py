@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.errors import InputError
 from harness.metrics.marks.choices import shown_choices
-from harness.prompts.choices import LISTS, ChoiceFields, Values, find_choices, is_letter, with_key
+from harness.prompts.choices import LISTS, Answered, ChoiceFields, Values, find_choices, is_letter, with_key
 from harness.prompts.format_string import FormatString
 from harness.prompts.layout import HOW_TO_NAME, NONE, Layout
 from harness.readers.base import LIST_FIELDS
@@ -17,8 +17,6 @@ from harness.wording import Note
 
 _NAMED_AS_CHOICE = re.compile(r"choice|opt|opa|alternative")
 _OPERANDS = (("a", "b"), ("a", "b", "c"))
-
-Answered = Sequence[tuple[Values, Any]]  # each record that has a key, with that key
 
 
 def with_choices(
@@ -34,19 +32,21 @@ def with_choices(
     answered = [(values, values[key_field]) for values in records if key_field and _is_key(values.get(key_field))]
     if fields is not None and not settings.header and not settings.reference_field and settings.field is None:
         _require_key_last(fields, records, answered)
-    found = None
     if fields is not None and _are_choices(fields, answered, settings):
         if settings.reference_field == NONE:
             key_field = None
             answered = []
-        if _adds_letters(layout.prompt, fields, settings):
-            found = _with_our_letters(layout, fields, answered, key_field, settings, warn)
-        elif own_letters(layout.prompt, records):
-            if settings.header and settings.choice_key == "auto":
-                return _with_own_letters(layout, fields, answered, warn)
-            found = _with_our_letters(layout, fields, answered, key_field, settings, warn)
-    if found is not None:
-        return found
+        adds_letters = _adds_letters(layout.prompt, fields, settings)
+        has_typed_letters = not adds_letters and typed_letter_count(layout.prompt, records) > 0
+        if has_typed_letters and settings.header and settings.choice_key == "auto":
+            return _with_typed_letters(layout, fields, answered, warn)
+        if adds_letters or has_typed_letters:
+            settled = with_key(fields, answered, settings.choice_key, warn)
+            if settled:
+                return replace(layout, choices=settled, reference=key_field)
+            if fields.names[0] in LISTS:
+                warn(f"most of its answers in {key_field} are none of the choices.")
+                return replace(layout, choices=replace(fields, key=NONE))
     if not settings.header and settings.field is None and settings.format is None and key_field:
         raise InputError(
             f"its last column does not name one of the columns before it as the right choice.\n{HOW_TO_NAME}"
@@ -92,10 +92,10 @@ def _are_choices(fields: ChoiceFields, answered: Answered, settings: PromptSetti
 def _adds_letters(prompt: str | FormatString, fields: ChoiceFields, settings: PromptSettings) -> bool:
     if isinstance(prompt, str):
         return (settings.field is None or not settings.header) and prompt not in LIST_FIELDS
-    return bool(prompt.whole_fields & {"choices", fields.names[0]} & {*LISTS})
+    return bool(fields.placeholders_in(prompt))
 
 
-def own_letters(prompt: str | FormatString, records: Sequence[Values]) -> int:
+def typed_letter_count(prompt: str | FormatString, records: Sequence[Values]) -> int:
     """Counts the choices whose letters the user has written into prompts.format."""
     try:
         return len(shown_choices(prompt.fill(records[0]))) if isinstance(prompt, FormatString) else 0
@@ -103,24 +103,7 @@ def own_letters(prompt: str | FormatString, records: Sequence[Values]) -> int:
         return 0
 
 
-def _with_our_letters(
-    layout: Layout,
-    fields: ChoiceFields,
-    answered: Answered,
-    key_field: str | None,
-    settings: PromptSettings,
-    warn: Note,
-) -> Layout | None:
-    settled = with_key(fields, answered, settings.choice_key, warn)
-    if settled:
-        return replace(layout, choices=settled, reference=key_field)
-    if fields.names[0] in LISTS:
-        warn(f"most of its answers in {key_field} are none of the choices.")
-        return replace(layout, choices=replace(fields, key=NONE))
-    return None
-
-
-def _with_own_letters(layout: Layout, fields: ChoiceFields, answered: Answered, warn: Note) -> Layout:
+def _with_typed_letters(layout: Layout, fields: ChoiceFields, answered: Answered, warn: Note) -> Layout:
     """Settles the references where the user's format string letters the choices.
 
     The references stay as they are written, unless they plainly count the choices, which no answer would match.

@@ -9,16 +9,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.errors import InputError
-from harness.prompts.list_cells import listed
+from harness.metrics.marks.choices import shown_choices
+from harness.metrics.marks.texts import normalised
+from harness.prompts.format_string import FormatString
+from harness.prompts.list_cells import parsed_list
 from harness.readers import folded
 from harness.wording import Note
 
 LISTS = ("choices", "options", "answer_choices", "answer_options", "endings")
 _COLUMN = re.compile(r"((?:choice|option|opt|op|answer|ans|alternative)?)[-_.]?\(?([a-z]|\d{1,2})[).]?")
 _LETTERS = string.ascii_uppercase
-_OWN_LABEL = r"\s*\(?{}\s?[).:]\s*"
+_LEADING_LETTER = r"\s*\(?{}\s?[).:]\s*"
 
 Values = Mapping[str, Any]  # a record's, by folded name
+Answered = Sequence[tuple[Values, Any]]  # each record that names its right choice, with that answer
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,14 @@ class Choices:
     def lettered(self) -> str:
         return "\n".join(f"{letter}. {text}" for letter, text in zip(_LETTERS, self.texts, strict=False))
 
+    def are_shown_in(self, question: str) -> bool:
+        """Tells whether a question lists these choices. It may as well list statements that they refer to."""
+        shown = shown_choices(question)
+        pairs = [(letter, text.partition("\n")[0]) for letter, text in zip(_LETTERS, self.texts, strict=False)]
+        if all(normalised(text) in ("", letter.lower()) for letter, text in pairs):  # the field has only the letters
+            return bool(shown)
+        return any(normalised(text) == normalised(shown[letter]) for letter, text in pairs if letter in shown)
+
 
 @dataclass(frozen=True)
 class ChoiceFields:
@@ -37,13 +49,17 @@ class ChoiceFields:
 
     def of(self, values: Values) -> Choices | None:
         if len(self.names) == 1:
-            return _from_list(listed(values.get(self.names[0])))
+            return _from_list(parsed_list(values.get(self.names[0])))
         cells = [values.get(name) for name in self.names]
         while cells and _text(cells[-1]) == "":  # a question with fewer choices
             cells.pop()
         return _from_list(cells)
 
-    def answers_with_choices(self, answered: Sequence[tuple[Values, Any]]) -> list[tuple[Any, Choices]]:
+    def placeholders_in(self, format_string: FormatString) -> set[str]:
+        """Gives the fields of a format string that stand for the lettered lines."""
+        return format_string.whole_fields & {"choices", *self.names} & set(LISTS)
+
+    def answers_with_choices(self, answered: Answered) -> list[tuple[Any, Choices]]:
         """Pairs each answer with its record's choices, and leaves out the records that have none."""
         pairs = [(answer, self.of(values)) for values, answer in answered]
         return [(answer, choices) for answer, choices in pairs if choices is not None]
@@ -71,21 +87,22 @@ def find_choices(records: Sequence[Values], names: Collection[str], has_header: 
     return next((fields for fields in found if any(map(fields.of, records))), None)
 
 
-def with_key(
-    fields: ChoiceFields, answered: Sequence[tuple[Values, Any]], asked: str, note: Note
-) -> ChoiceFields | None:
+def with_key(fields: ChoiceFields, answered: Answered, choice_key: str, note: Note) -> ChoiceFields | None:
     """Settles for the whole file how its references point at choices. It gives None if they do not."""
+    if choice_key != "auto":
+        return ChoiceFields(fields.names, choice_key)
     rows = [(_text(answer), choices) for answer, choices in fields.answers_with_choices(answered)]
     unlabelled = [(answer, choices) for answer, choices in rows if _labelled(answer, choices) is None]
-    if asked != "auto" or not unlabelled:
-        is_by_text = asked == "auto" and _is_by_text(rows)
-        return ChoiceFields(fields.names, "text" if is_by_text else asked)
+    if not unlabelled:
+        return ChoiceFields(fields.names)
     readings = {key: [_index(*row, key) for row in unlabelled] for key in ("from_0", "from_1", "text")}
     fitting = {key: len(indices) - indices.count(None) for key, indices in readings.items()}
-    if 2 * (max(fitting.values()) + len(rows) - len(unlabelled)) < len(rows):
+    most = max(fitting.values())
+    unexplained = len(unlabelled) - most
+    if 2 * unexplained > len(rows):
         return None
-    best = [key for key, count in fitting.items() if count == max(fitting.values())]
-    if best == ["text"] and fitting["text"] and _is_by_text(rows):
+    best = [key for key, count in fitting.items() if count == most]
+    if best == ["text"] and all(_index(*row, "text") is not None for row in rows):  # though some may be letters
         return ChoiceFields(fields.names, "text")
     if all(readings[key] == readings[best[0]] for key in best):
         return ChoiceFields(fields.names, "auto" if "text" in best else best[0])
@@ -96,13 +113,8 @@ def is_letter(value: Any) -> bool:
     return isinstance(value, str) and len(value) == 1 and value.isalpha()
 
 
-def _is_by_text(rows: Sequence[tuple[str, Choices]]) -> bool:
-    """Tells whether the answers are the choices' texts, although some of those are letters."""
-    are_texts = all(_index(*row, "text") is not None for row in rows)
-    return are_texts and any(_labelled(*row) is None for row in rows)
-
-
-def _likeliest(fields: ChoiceFields, keys: Sequence[str], answered: Sequence[tuple[Values, Any]], note: Note) -> str:
+def _likeliest(fields: ChoiceFields, keys: Sequence[str], answered: Answered, note: Note) -> str:
+    """Picks among the values of prompts.choice_key that fit equally well, or asks the user."""
     first_number = re.search(r"[01](?=\W*$)", fields.names[0]) if len(fields.names) > 1 else None
     if first_number and f"from_{first_number[0]}" in keys and "text" not in keys and _COLUMN.fullmatch(fields.names[0]):
         return f"from_{first_number[0]}"  # as the columns count
@@ -156,9 +168,9 @@ def _from_list(value: Any) -> Choices | None:
     if any(isinstance(item, dict | list) for item in value):
         return None
     texts = list(map(_text, value))
-    own_labels = [re.match(_OWN_LABEL.format(letter), text) for letter, text in zip(_LETTERS, texts, strict=False)]
-    if all(own_labels):
-        texts = [text[label.end() :] for text, label in zip(texts, own_labels, strict=True) if label]
+    letters = [re.match(_LEADING_LETTER.format(letter), text) for letter, text in zip(_LETTERS, texts, strict=False)]
+    if all(letters):
+        texts = [text[letter.end() :] for text, letter in zip(texts, letters, strict=True) if letter]
     return Choices(texts, list(map(_text, labels)))
 
 
@@ -178,7 +190,8 @@ def _index(reference: str, choices: Choices, key: str) -> int | None:
     if key == "text":
         equal = [index for index, text in enumerate(choices.texts) if text == reference]
         alike = [index for index, text in enumerate(choices.texts) if text.casefold() == reference.casefold()]
-        return next(iter(equal + alike), None)
+        same_number = [index for index, text in enumerate(choices.texts) if f"{text}.0" == reference]
+        return next(iter(equal + alike + same_number), None)
     number = re.fullmatch(r"(\d{1,2})(?:\.0)?", reference)
     if number is None:
         return None

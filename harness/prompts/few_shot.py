@@ -33,15 +33,18 @@ def _worked(example: Prompt, origin: str) -> list[tuple[Message, str]]:
     if isinstance(solution, str) and final_answer(solution) != solution:
         answers[-1] = solution
     turns = [
-        (Message(turn.text, turn.input), _after(turn.answer_prefix, answer))
+        (Message(turn.text, turn.input), _with_prefix(turn.answer_prefix, answer))
         for turn, answer in zip(example.turns, answers, strict=True)
     ]
     return [*example.history, *turns]
 
 
-def _after(prefix: str, answer: str) -> str:
+def _with_prefix(prefix: str, answer: str) -> str:
+    """Begins an example's answer as the model's will be begun."""
     if answer.startswith(prefix):
         return answer
     if prefix.endswith("\\boxed{"):
         return f"{prefix}{final_answer(answer)}}}"
-    return prefix + answer if prefix[-1].isspace() or prefix[-1] in "([{\"'$" else f"{prefix} {answer}"
+    if prefix[-1].isspace() or prefix[-1] in "([{\"'$":
+        return prefix + answer
+    return f"{prefix} {answer}"

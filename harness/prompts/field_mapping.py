@@ -6,7 +6,7 @@ from shlex import quote
 from typing import Any
 
 from harness.errors import InputError
-from harness.prompts.choice_layout import own_letters, with_choices
+from harness.prompts.choice_layout import typed_letter_count, with_choices
 from harness.prompts.choices import Values, is_letter
 from harness.prompts.format_string import FormatString
 from harness.prompts.headerless import FEWEST_COLUMNS, filled_columns, find_question
@@ -37,91 +37,138 @@ def prompt_names(settings: PromptSettings, of_lines: bool = False) -> tuple[str,
         return FormatString(settings.format).names
     if settings.field:
         return (folded(settings.field),)
-    return (*_TEXT_FIELDS, *LIST_FIELDS, *(() if of_lines else WEAK_FIELDS))
+    names = (*_TEXT_FIELDS, *LIST_FIELDS)
+    return names if of_lines else (*names, *WEAK_FIELDS)
 
 
 def find_layout(
     fields: Sequence[str], records: Sequence[Values], settings: PromptSettings, scoring: bool, warn: Note
 ) -> Layout:
-    spelled = {folded(name): name for name in fields}
-    columns = [] if settings.header else filled_columns(list(spelled), records)
-
-    def named(key: str, name: str) -> str:
-        if folded(name) not in spelled:
-            raise InputError(f"there is no field {name}, which prompts.{key} names. {suggest(name, spelled.values())}")
-        return folded(name)
-
-    given = {key: getattr(settings, key) for key in ("id_field", "category_field", "reference_field")}
-    chosen = {key: None if name == NONE else named(key, name) for key, name in given.items() if name is not None}
-    # Under prompts.field or prompts.format, the benchmarks' names would change the ids of released runs.
-    is_recognised = settings.field is None and settings.format is None
-    other_id = next((name for name in _OTHER_IDS if is_recognised and _are_ids(records, name)), None)
-    prompt: str | FormatString
-    if settings.format is not None:
-        prompt = FormatString(settings.format)
-        # {choices} also stands for choices that have a column each.
-        used = {name if name == "choices" else named("format", name) for name in prompt.names}
-    else:
-        labels = {chosen.get("id_field"), chosen.get("category_field")}
-        unlabelled = [name for name in columns if name not in labels]
-        if settings.field:
-            prompt = named("field", settings.field)
-        elif len(unlabelled) == 1 or len(unlabelled) >= FEWEST_COLUMNS:
-            other_id, prompt = find_question(unlabelled, records)
-        else:
-            prompt = _prompt_field(spelled)
-        used = {prompt}
-
-    def usual(names: Iterable[str]) -> str | None:
-        return next((name for name in names if name in spelled and name not in (*used, *chosen.values())), None)
-
-    other_reference = usual(name for name in _OTHER_REFERENCES if _are_references(records, name))
-    has_one_turn = prompt not in LIST_FIELDS and isinstance(prompt, str) and _are_texts(records, prompt)
-    takes_other = is_recognised and has_one_turn
-    reference = chosen.get("reference_field", usual(_REFERENCES) or (other_reference if takes_other else None))
-    if settings.format is not None and used.intersection(LIST_FIELDS):  # its references would be for other turns too
-        if chosen.get("reference_field"):
-            raise InputError("prompts.format makes one turn of several, so their references no longer fit.")
-        reference = None
-    has_context = "context" in used or (is_recognised and prompt in _TAKE_A_CONTEXT and _are_texts(records, "context"))
-    layout = Layout(
-        prompt=prompt,
-        input=usual(["input"]) if prompt == "instruction" else None,
-        id=chosen.get("id_field", next((name for name in _IDS if name in spelled), other_id)),
-        category=chosen.get("category_field", "category" if "category" in spelled else None),
-        reference=None if scoring else reference,
-        system=None if scoring else usual(["system", "system_prompt"]),
-        history=usual(["history"]) if "instruction" in used and not scoring else None,
-        unsupported=tuple(name for name in _UNSUPPORTED if name in spelled and is_recognised),
-    )
+    finder = _LayoutFinder(fields, records, settings)
+    layout = finder.for_scoring()
     if not scoring:
-        is_truthful_qa = reference == "best_answer" and "reference_field" not in chosen
-        layout = replace(
-            layout,
-            context="context" if has_context and prompt != "context" else None,
-            answer_prefix=usual(["answer_prefix"]) if _are_texts(records, "answer_prefix") else None,
-            max_new_tokens=usual(["max_new_tokens"]) if has_context else None,
-            more_references=usual(["correct_answers"]) if is_truthful_qa else None,
-        )
-        if settings.header:
-            key_field = reference or usual(_REFERENCES) or other_reference or usual(_KEYS_OF_CHOICES)
-            free = [name for name in spelled if name not in layout.taken]
-        else:
-            key_field = reference or (columns[-1] if len(columns) >= FEWEST_COLUMNS else None)
-            free = _choice_columns(columns, layout, key_field, records)
-        layout = with_choices(layout, free, records, settings, key_field, warn)
-        if "choices" in used and "choices" not in spelled and layout.choices is None:
-            named("format", "choices")
-        if other_reference and layout.reference is None and "reference_field" not in chosen:
-            name = spelled[other_reference]
-            warn(f"the field {name} is not read as the references. prompts.reference_field={quote(name)} would.")
-    released = {*_IDS, *_REFERENCES, *chosen.values()}
+        layout = finder.for_answering(layout, warn)
+    released = {*_IDS, *_REFERENCES, *finder.typed.values()}
     return replace(layout, still_meta=frozenset(filter(None, {layout.id, layout.reference} - released)))
 
 
+class _LayoutFinder:
+    def __init__(self, fields: Sequence[str], records: Sequence[Values], settings: PromptSettings) -> None:
+        self._spelled = {folded(name): name for name in fields}
+        self._records = records
+        self._settings = settings
+        self._columns = [] if settings.header else filled_columns(list(self._spelled), records)
+        # Under prompts.field or prompts.format, the benchmarks' names would change the ids of released runs.
+        self._knows_benchmarks = settings.field is None and settings.format is None
+        self.typed: dict[str, str | None] = {}  # the field that each key names, or None where it is turned off
+        for key in ("id_field", "category_field", "reference_field"):
+            name = getattr(settings, key)
+            if name is not None:
+                self.typed[key] = None if name == NONE else self._named(key, name)
+        self._other_id, self._prompt = self._find_prompt()
+        self._in_prompt = {self._prompt} if isinstance(self._prompt, str) else set(self._prompt.names)
+        if settings.format is not None and self._is_of_turns and self.typed.get("reference_field"):
+            raise InputError("prompts.format makes one turn of several, so their references no longer fit.")
+
+    def for_scoring(self) -> Layout:
+        """Gives the layout of the user's messages alone."""
+        usual_id = next((name for name in _IDS if name in self._spelled), self._other_id)
+        return Layout(
+            prompt=self._prompt,
+            input=self._first_free(["input"]) if self._prompt == "instruction" else None,
+            id=self.typed.get("id_field", usual_id),
+            category=self.typed.get("category_field", "category" if "category" in self._spelled else None),
+            unsupported=tuple(name for name in _UNSUPPORTED if name in self._spelled and self._knows_benchmarks),
+        )
+
+    def for_answering(self, layout: Layout, warn: Note) -> Layout:
+        """Adds the fields that bear on an answer."""
+        records = self._records
+        other_reference = self._first_free(name for name in _OTHER_REFERENCES if _are_references(records, name))
+        reference = self._reference(other_reference)
+        is_typed = "reference_field" in self.typed
+        takes_context = self._knows_benchmarks and self._prompt in _TAKE_A_CONTEXT and _are_texts(records, "context")
+        has_context = takes_context or "context" in self._in_prompt
+        is_truthful_qa = reference == "best_answer" and not is_typed
+        layout = replace(
+            layout,
+            reference=reference,
+            system=self._first_free(["system", "system_prompt"]),
+            history=self._first_free(["history"]) if "instruction" in self._in_prompt else None,
+            context="context" if has_context and self._prompt != "context" else None,
+            answer_prefix=self._first_free(["answer_prefix"]) if _are_texts(records, "answer_prefix") else None,
+            max_new_tokens=self._first_free(["max_new_tokens"]) if has_context else None,
+            more_references=self._first_free(["correct_answers"]) if is_truthful_qa else None,
+        )
+        layout = self._with_choices(layout, other_reference, warn)
+        if other_reference and layout.reference is None and not is_typed:
+            name = self._spelled[other_reference]
+            warn(f"the field {name} is not read as the references. prompts.reference_field={quote(name)} would.")
+        return layout
+
+    @property
+    def _is_of_turns(self) -> bool:
+        return not self._in_prompt.isdisjoint(LIST_FIELDS)
+
+    def _find_prompt(self) -> tuple[str | None, str | FormatString]:
+        """Gives the field that holds the ids where none has a usual name, and what holds the prompt."""
+        if self._settings.format is not None:
+            format_string = FormatString(self._settings.format)
+            for name in format_string.names:
+                if name != "choices":  # which also stands for choices that have a column each
+                    self._named("format", name)
+            return None, format_string
+        if self._settings.field:
+            return None, self._named("field", self._settings.field)
+        labels = (self.typed.get("id_field"), self.typed.get("category_field"))
+        unlabelled = [name for name in self._columns if name not in labels]
+        if len(unlabelled) == 1 or len(unlabelled) >= FEWEST_COLUMNS:
+            return find_question(unlabelled, self._records)
+        return next((name for name in _OTHER_IDS if _are_ids(self._records, name)), None), _prompt_field(self._spelled)
+
+    def _reference(self, other_reference: str | None) -> str | None:
+        if self._settings.format is not None and self._is_of_turns:
+            return None  # its references would be for other turns too
+        reference = self._first_free(_REFERENCES)
+        prompt = self._prompt
+        has_one_turn = isinstance(prompt, str) and not self._is_of_turns and _are_texts(self._records, prompt)
+        if reference is None and self._knows_benchmarks and has_one_turn:
+            reference = other_reference
+        return self.typed.get("reference_field", reference)
+
+    def _with_choices(self, layout: Layout, other_reference: str | None, warn: Note) -> Layout:
+        key_field = layout.reference
+        if self._settings.header:
+            key_field = key_field or self._first_free(_REFERENCES) or other_reference
+            key_field = key_field or self._first_free(_KEYS_OF_CHOICES)
+            free = [name for name in self._spelled if name not in layout.taken]
+        else:
+            if key_field is None and len(self._columns) >= FEWEST_COLUMNS:
+                key_field = self._columns[-1]
+            free = _choice_columns(self._columns, layout, key_field, self._records)
+        layout = with_choices(layout, free, self._records, self._settings, key_field, warn)
+        if "choices" in self._in_prompt and layout.choices is None:
+            self._named("format", "choices")
+        return layout
+
+    def _named(self, key: str, name: str) -> str:
+        """Gives the field that a key names, and refuses one that the file lacks."""
+        if folded(name) not in self._spelled:
+            hint = suggest(name, self._spelled.values())
+            raise InputError(f"there is no field {name}, which prompts.{key} names. {hint}")
+        return folded(name)
+
+    def _first_free(self, names: Iterable[str]) -> str | None:
+        """Gives the first of these that the file has, and that neither the prompt nor a key has taken."""
+        taken = {*self._in_prompt, *self.typed.values()}
+        return next((name for name in names if name in self._spelled and name not in taken), None)
+
+
 def _prompt_field(spelled: Mapping[str, str]) -> str:
-    found = [name for name in LIST_FIELDS if name in spelled] or [name for name in _TEXT_FIELDS if name in spelled]
-    found = found or [name for name in WEAK_FIELDS if name in spelled]
+    for names in (LIST_FIELDS, _TEXT_FIELDS, WEAK_FIELDS):
+        found = [name for name in names if name in spelled]
+        if found:
+            break
     if found == ["instruction", "text"] and "input" in spelled:  # Alpaca's copy on the hub adds the rendered text
         return "instruction"
     if not found:
@@ -137,7 +184,7 @@ def _choice_columns(columns: list[str], layout: Layout, key_field: str | None, r
     shown = [name for name in ([prompt] if isinstance(prompt, str) else prompt.names) if name in columns]
     if not shown or key_field not in columns:
         return []
-    letters = own_letters(prompt, records)
+    letters = typed_letter_count(prompt, records)
     if letters:
         return shown[-letters:]
     between = columns[max(map(columns.index, shown)) + 1 : columns.index(key_field)]

@@ -17,20 +17,20 @@ class Layout:
     input: str | None
     id: str | None
     category: str | None
-    reference: str | None
-    system: str | None
-    history: str | None
     unsupported: tuple[str, ...]
+    reference: str | None = None
+    system: str | None = None
+    history: str | None = None
     context: str | None = None
     answer_prefix: str | None = None
     max_new_tokens: str | None = None
     more_references: str | None = None  # parted by semicolons, as in TruthfulQA
     choices: ChoiceFields | None = None
-    still_meta: frozenset[str] = frozenset()  # taken by a name that an earlier release gave a column
+    still_meta: frozenset[str] = frozenset()  # have a part, and stay meta columns too, as released
 
     @property
     def taken(self) -> frozenset[str]:
-        """The other fields go to the tables."""
+        """The fields that do not go to the tables as meta columns."""
         names = (self.prompt, self.input, self.id, self.category, self.reference, self.system, self.history)
         return frozenset(name for name in names if isinstance(name, str)) - self.still_meta
 

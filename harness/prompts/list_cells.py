@@ -13,7 +13,7 @@ _TEXT = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
 _TEXTS = re.compile(rf"\[\s*+(?:(?:{_TEXT})[\s,]*+)++\]")
 
 
-def listed(cell: Any) -> Any:
+def parsed_list(cell: Any) -> Any:
     """Reads a cell that spells a list. Any other value is left as it is."""
     text = cell.strip() if isinstance(cell, str) else ""
     if not text.startswith("["):
@@ -24,15 +24,15 @@ def listed(cell: Any) -> Any:
         suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError),
         warnings.catch_warnings(action="ignore"),
     ):
-        # numpy prints no commas, and Python would join its texts.
-        found = (
-            list(map(ast.literal_eval, re.findall(_TEXT, text))) if _TEXTS.fullmatch(text) else ast.literal_eval(text)
-        )
+        if _TEXTS.fullmatch(text):  # numpy prints no commas, and Python would join its texts
+            found = list(map(ast.literal_eval, re.findall(_TEXT, text)))
+        else:
+            found = ast.literal_eval(text)
         return parse_json(json.dumps(found))
     return cell
 
 
 def list_of(kind: type, cell: Any) -> Any:
     """Reads a list from a field that is usually text, where `[1, 2]` may well be an answer."""
-    found = listed(cell)
+    found = parsed_list(cell)
     return found if isinstance(found, list) and found and all(isinstance(item, kind) for item in found) else cell

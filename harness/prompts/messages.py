@@ -50,7 +50,8 @@ def _add(transcript: Transcript, given: Any) -> None:
     if media:
         raise InputError(f"holds {media}, and only text is supported.")
     if speaker not in _ROLES:
-        raise InputError(f"has {f'the role {speaker}' if speaker else 'no role'}. Use system, user or assistant.")
+        role = f"the role {speaker}" if speaker else "no role"
+        raise InputError(f"has {role}. Use system, user or assistant.")
     text = _text(message.get("content", message.get("value", "")))
     role = _ROLES[speaker]
     transcript.unread.update(name for name in message if name not in _READ)

@@ -12,13 +12,14 @@ _REQUEST_PROMPTS = ("messages", "input", "prompt")
 def flattened(records: list[Record], reading: Reading, settings: PromptSettings) -> list[Record]:
     first = records[0].fields
     names = set(map(folded, first))
-    if (settings.field or settings.format) and names.issuperset(reading.names):
+    is_typed = bool(settings.field or settings.format)
+    if is_typed and names.issuperset(reading.names):
         is_whole_stem = "question" in reading.names and "{question[" not in (settings.format or "").lower()
         if not (is_whole_stem and _has_stem(first)):
             return records  # the user has said where to look
     if _has_stem(first):
         return [Record(place, _with_stem(fields)) for place, fields in records]
-    if settings.field is None and settings.format is None and names & set(reading.names):
+    if not is_typed and names.intersection(reading.names):
         return records
     if _are_objects(first.get("paragraphs"), "qas") or _are_objects(first.get("qas"), "question"):
         return [question for record in records for question in _squad_questions(record)]

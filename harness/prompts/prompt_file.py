@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from harness.errors import InputError
 from harness.prompts.building import PromptBuilder, by_folded_name
@@ -27,7 +28,7 @@ def read_prompts(
     records = flattened(records, reading, settings)
     if not records:
         raise InputError(f"{reading.path} holds no questions.")
-    fields = dict.fromkeys(name for names in dict.fromkeys(tuple(one.fields) for one in records) for name in names)
+    fields = dict.fromkeys(chain.from_iterable(record.fields for record in records))
     values = [by_folded_name(record.fields) for record in records]
     warnings = list[str]()
     try:
@@ -56,8 +57,8 @@ def read_prompts(
         for field in unused
         if field.is_like_question
     ]
-    for benchmark, own_fields in _BENCHMARK_FIELDS.items():
-        if own_fields <= fields.keys() and not scoring:
+    for benchmark, telling_fields in _BENCHMARK_FIELDS.items():
+        if telling_fields <= fields.keys() and not scoring:
             warnings.append(
                 f"it looks like a file of {benchmark}. For its prompts and scores, add prompts={benchmark.lower()}."
             )
@@ -65,6 +66,10 @@ def read_prompts(
         warnings.append(f"of each message, {', '.join(sorted(builder.unread))} is left out.")
     if layout.id and builder.numbered:
         warnings.append(f"{builder.numbered:,} of the records have no {layout.id}, and go by their number in the file.")
+    if builder.without_choices:
+        warnings.append(
+            f"{builder.without_choices:,} of the records are asked without choices, since they have under 2 or over 26."
+        )
     if scoring and (builder.answered or any(prompt.system for prompt in prompts)):
         warnings.append("task=score reads only the user's messages.")
     for warning in warnings:
@@ -138,9 +143,8 @@ def _described(prompts: Sequence[Prompt], layout: Layout, answered: bool) -> str
     parts.append(f"ids from `{layout.id}`" if layout.id else "numbered from 1")
     if layout.reference or answered:
         origin = f"`{layout.reference}`" if layout.reference else "the assistant's messages"
-        parts.append(
-            f"references from {origin} for {referenced:,}" if referenced < count else f"references from {origin}"
-        )
+        share = f" for {referenced:,}" if referenced < count else ""
+        parts.append(f"references from {origin}{share}")
     for what, having in (
         ("several right answers", sum(any(answers[1:] for answers in prompt.references) for prompt in prompts)),
         ("a system message", sum(prompt.system is not None for prompt in prompts)),

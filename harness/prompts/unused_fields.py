@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.metrics.marks.choices import shown_choices
 from harness.metrics.stated import final_answer
-from harness.prompts.list_cells import listed
+from harness.prompts.list_cells import parsed_list
 from harness.readers import folded
 from harness.records import Prompt
 
@@ -36,7 +36,7 @@ def unused_fields(prompts: Sequence[Prompt], used: frozenset[str]) -> Iterator[U
         having = [prompt for prompt in read if name in prompt.meta]
         if not having:  # the field is rare
             having = [next(prompt for prompt in prompts if name in prompt.meta)]
-        with_texts = [(prompt, list(_texts(listed(prompt.meta[name])))) for prompt in having]
+        with_texts = [(prompt, list(_texts(parsed_list(prompt.meta[name])))) for prompt in having]
         filled = [(prompt, texts) for prompt, texts in with_texts if texts]
         if folded(name) in _CONTEXT_NAMES:
             yield UnusedField(name, True)

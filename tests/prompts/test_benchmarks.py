@@ -137,6 +137,33 @@ def test_choices_in_one_field(tmp_path, fields):
     assert gist(read(path)[0][0]) == ("1", FRUIT, ("B",))
 
 
+@pytest.mark.parametrize(
+    ("fields", "asked"),
+    [
+        ({"instruction": "Pick.", "input": "Fruit?"}, "Pick.\n\nFruit?\nA. Leek\nB. Plum\nAnswer:"),
+        ({"instruction": "Pick.", "input": "A. Leek\nB. Plum"}, "Pick.\n\nA. Leek\nB. Plum"),
+        ({"question": "Fruit?\n(A) leek.\n(B) plum."}, "Fruit?\n(A) leek.\n(B) plum."),
+        ({"question": "Fruit?\nA. Leek\nB. Plum", "options": ["A", "B"]}, "Fruit?\nA. Leek\nB. Plum"),
+        ({"question": "A. It is red\nB. It is sweet"}, "A. It is red\nB. It is sweet\nA. Leek\nB. Plum\nAnswer:"),
+    ],
+)
+def test_choices_are_shown_once_after_the_whole_question(tmp_path, fields, asked):
+    path = write_prompts(tmp_path / "set.jsonl", {"options": ["Leek", "Plum"], "answer": "B"} | fields)
+    assert gist(read(path)[0][0]) == ("1", asked, ("B",))
+
+
+def test_a_right_choice_may_be_a_whole_number_written_as_a_decimal(tmp_path):
+    path = write_prompts(
+        tmp_path / "set.jsonl", {"question": "20 times 20?", "choices": [40.5, 400.0], "answer": 400.0}
+    )
+    assert gist(read(path)[0][0]) == ("1", "20 times 20?\nA. 40.5\nB. 400\nAnswer:", ("B",))
+
+
+def test_a_record_whose_choices_cannot_be_shown_gets_a_warning(tmp_path):
+    records = [{"question": "Which?", "choices": list(range(100, 100 + count)), "answer": 101} for count in (4, 27)]
+    assert "1 of the records are asked without choices" in read(write_prompts(tmp_path / "set.jsonl", *records))[1]
+
+
 def test_numbers_that_could_count_from_either_end_are_asked_about(tmp_path):
     (tmp_path / "set.csv").write_text("question,A,B,C,D,answer\n" + ROWS.format(1, 2, 3))
     with pytest.raises(InputError, match=r"from 0 or from 1.*choice_key=from_0 or prompts\.choice_key=from_1"):

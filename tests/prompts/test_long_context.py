@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
@@ -163,6 +164,14 @@ def test_longbench_e_is_kept_apart_and_the_tasks_take_turns(tmp_path, protocol):
     assert [prompt.id for prompt in select(**given)] == ["qasper 1", "trec 1", "qasper 2", "trec 2"]
     even = select(**given, subset="qasper_e")
     assert [(prompt.id, prompt.meta["task"]) for prompt in even] == [("qasper_e 1", "qasper"), ("qasper_e 2", "qasper")]
+
+
+def test_one_set_of_a_folder_needs_neither_the_libraries_nor_the_prompts_of_the_others(tmp_path, protocol, monkeypatch):
+    for name in ("qasper", "samsum", "lcc"):
+        write_prompts(tmp_path / f"{name}.jsonl", longbench_record(name))
+    monkeypatch.setitem(sys.modules, "rouge", None)
+    (prompt,) = select(benchmark="longbench", path=str(tmp_path), protocol_dir=protocol, subset="qasper")
+    assert prompt.id == "id-qasper"
 
 
 def test_ruler_s_lengths_are_not_mixed(tmp_path):

@@ -55,9 +55,8 @@ def _variables(draws: random.Random) -> _Puzzle:
     names = ["".join(letters[start::_FACTS]) for start in range(_FACTS)]
     (code,) = _codes(draws, 1)
     facts = [f"Let {name} be {value}." for name, value in zip(names, [code, *names], strict=False)]
-    return _Puzzle(
-        facts, f"Which names have the value {code}?", f"The four names with the value {code} are", names, True
-    )
+    question = f"Which names have the value {code}?"
+    return _Puzzle(facts, question, f"The four names with the value {code} are", names, is_chain=True)
 
 
 _TASKS: dict[str, Callable[[random.Random], _Puzzle]] = {
@@ -93,9 +92,10 @@ def _prompt(task: str, length: int, depth: float, repeat: int) -> Prompt:
     others = [max(earliest, round(draws.uniform(earliest, 1), 3)) for _ in puzzle.facts[1:]]
     needles = [list(pair) for pair in zip([depth, *sorted(others)], puzzle.facts, strict=True)]
     context = "\n".join([_OPENING, *(filler_sentence(draws) for _ in range(length // _FEWEST_SENTENCE_TOKENS + 1))])
+    text = f"{context}\n\n{puzzle.question}"
     return Prompt(
         prompt_id,
-        (Message(f"{context}\n\n{puzzle.question}", None, puzzle.answer_prefix, len(context), is_split=True),),
+        (Message(text, answer_prefix=puzzle.answer_prefix, context_end=len(context), is_split=True),),
         category=task,
         meta={BENCHMARK: "needles", TASK: task, LENGTH: length, DEPTH: depth, NEEDLES: needles},
         references=(tuple(puzzle.answers),),

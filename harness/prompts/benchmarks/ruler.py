@@ -47,7 +47,7 @@ def _message(fields: RecordFields, family: _Family, task: str) -> Message:
     prefix = fields.text("answer_prefix", "")
     if "context" in fields:
         context = fields.text("context")
-        return Message(context + fields.text("question"), None, prefix, len(context), is_split=True)
+        return Message(context + fields.text("question"), answer_prefix=prefix, context_end=len(context), is_split=True)
     text = fields.text("input")
     # The last question is the one that is asked. Some tasks begin with a worked example.
     starts = [match.start() for match in re.finditer(family.question_start, text)]
@@ -57,4 +57,4 @@ def _message(fields: RecordFields, family: _Family, task: str) -> Message:
     if not prefix and prefix_start >= 0:  # older files keep the prefix in the input
         prefix = text[prefix_start:]
         text = text[:prefix_start]
-    return Message(text, None, prefix, starts[-1], is_split=True)
+    return Message(text, answer_prefix=prefix, context_end=starts[-1], is_split=True)
