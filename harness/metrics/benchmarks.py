@@ -11,7 +11,7 @@ from harness.metrics.answer import Answer
 from harness.metrics.words import overlap_f1, squad_words
 
 BENCHMARK = "benchmark"
-# Their figure is the mean of their tasks' means.
+# The metrics whose figure for a run is the mean of its tasks' means.
 BY_TASK = ("ruler", "longbench")
 
 _FIRST_LINE_ONLY = ("trec", "triviaqa", "samsum", "lsht")
@@ -65,10 +65,11 @@ def _chinese_words(text: str) -> list[str]:
 
 
 def _chinese_f1(response: str, reference: str) -> float:
-    given, wanted = (
-        [_CHINESE_MARKS.sub("", word.lower()) for word in _chinese_words(text)] for text in (response, reference)
-    )
-    return overlap_f1(list(filter(None, given)), list(filter(None, wanted)))
+    def bare_words(text: str) -> list[str]:
+        words = (_CHINESE_MARKS.sub("", word.lower()) for word in _chinese_words(text))
+        return list(filter(None, words))
+
+    return overlap_f1(bare_words(response), bare_words(reference))
 
 
 def _rouge(response: str, reference: str) -> float:

@@ -88,9 +88,10 @@ def diversities(answers: Sequence[Answer]) -> Sequence[float]:
         lambda: defaultdict(new_column.__next__)
     )
 
-    rows = [
-        set(map(columns_by_turn[one.prompt_id, one.turn].__getitem__, _bigrams(one.response_ids))) for one in answers
-    ]
+    rows = []
+    for answer in answers:
+        column_of = columns_by_turn[answer.prompt_id, answer.turn]
+        rows.append(set(map(column_of.__getitem__, _bigrams(answer.response_ids))))
     sizes = np.array(list(map(len, rows)))
     columns = np.fromiter(itertools.chain.from_iterable(rows), np.int64)
     holds = csr_array((np.ones(len(columns)), columns, [0, *sizes.cumsum()]), (len(rows), next(new_column) + 1))

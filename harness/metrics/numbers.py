@@ -72,8 +72,8 @@ def bare_number(text: str) -> Fraction | None:
 
 
 def _value(match: re.Match[str]) -> Fraction:
-    whole, top, bottom = (
-        Fraction(Decimal((match[part] or "0").replace(",", ""))) for part in ("whole", "top", "bottom")
-    )
-    value = (whole + top / (bottom or 1)) * _SCALES.get(match["scale"], 1)
+    def part(name: str) -> Fraction:
+        return Fraction(Decimal((match[name] or "0").replace(",", "")))
+
+    value = (part("whole") + part("top") / (part("bottom") or 1)) * _SCALES.get(match["scale"], 1)
     return -value if match["minus"] else value

@@ -62,8 +62,8 @@ def _entry(item: object) -> dict[str, Any]:
     target = entry.get("_target_")
     if not isinstance(target, str) and not callable(target):
         raise ValueError(_SHAPE)
-    own_name = target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
-    return {"name": re.split("[.:]", own_name)[-1]} | entry
+    full_name = target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
+    return {"name": re.split("[.:]", full_name)[-1]} | entry
 
 
 def load_metrics(entries: Sequence[Mapping[str, Any]]) -> list[RequestedMetric]:

@@ -16,7 +16,7 @@ _LEAD = (
     r"\b(?P<final>final )?(?:answer|(?:correct|right|best) (?:option|choice))\**"
     r"(?:\s+(?P<verb>is|would be|should be|must be)\b|\s*:)"
 )
-_SAID = re.compile(rf"{_LEAD}[\s:*]*+(?!not\b)(?=\S)", re.IGNORECASE)
+_STATEMENT = re.compile(rf"{_LEAD}[\s:*]*+(?!not\b)(?=\S)", re.IGNORECASE)
 _EXPLANATION = re.compile(r"\n[\s#*]{0,9}(?:Explanation|Reasoning|Reason|Note|Check)\**:")
 _ITEM_NUMBER = re.compile(r"(?:^|(?<=:))([ \t*]*+)(\d{1,3})[.)](?=\**[ \t]+\S)", re.MULTILINE)
 _LAST_LINE = re.compile(r"(?:A|(?:Final )?Answer):\s*(.+)|.*\bthe answer is:? (.+?)\.?", re.IGNORECASE)
@@ -35,7 +35,7 @@ class Statement(NamedTuple):
         return self.text.partition("\n")[0].strip()
 
 
-def framed(text: str) -> str | None:
+def delimited_answer(text: str) -> str | None:
     """Gives the answer that a response sets apart in a box, a tag or a field of JSON."""
     boxed = _boxed(text)
     return _answer_field(text) if boxed is None else boxed
@@ -63,14 +63,15 @@ def _boxed(text: str) -> str | None:
     return tagged[-1].strip() if tagged else None
 
 
-def said(text: str) -> list[Statement]:
+def statements_in(text: str) -> list[Statement]:
     """Gives a text's statements of its answer, the last first."""
     statements = []
     end = len(text)
-    for lead in reversed(list(_SAID.finditer(text))):
+    for lead in reversed(list(_STATEMENT.finditer(text))):
         following = before_explanation(text[lead.end() : end]).strip()
         if following:
-            statements.append(Statement(following, bool(lead["verb"]), not lead["verb"] and not lead["final"]))
+            has_verb = bool(lead["verb"])
+            statements.append(Statement(following, has_verb, may_open_working=not has_verb and not lead["final"]))
         end = lead.start()
     return statements
 

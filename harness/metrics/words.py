@@ -46,7 +46,13 @@ def squad_words(text: str) -> list[str]:
 
 def rouge_words(text: str) -> list[str]:
     """Splits a text as rouge-score does, but keeps the letters of every script."""
-    return re.findall(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+", text.lower())
+    text = re.sub(r"[^\w\s]|_", _mark_or_space, spaced(text).lower())
+    return re.findall(rf"[{_UNSPACED}]|\w[^\s{_UNSPACED}]*", text)
+
+
+def _mark_or_space(symbol: re.Match[str]) -> str:
+    """Keeps a combining mark, such as a vowel sign of Hindi, which \\w does not take for part of a word."""
+    return symbol[0] if unicodedata.category(symbol[0]).startswith("M") else " "
 
 
 def overlap_f1(given: Sequence[str], wanted: Sequence[str]) -> float:

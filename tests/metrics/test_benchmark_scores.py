@@ -10,6 +10,7 @@ from harness.errors import InputError
 from harness.metrics import BUILT_IN, Answer
 from harness.metrics.benchmarks import LONGBENCH_SETS
 from tests.driving import edit_journal, run_folder, write_prompts
+from tests.prompts.files import json_lines
 
 
 def score(benchmark, task, response, references, **meta):
@@ -18,8 +19,7 @@ def score(benchmark, task, response, references, **meta):
 
 
 def test_each_answer_gets_the_score_that_longbench_s_scorer_gave_it(shared):
-    lines = (shared / "reference" / "longbench_scores.jsonl").read_text(encoding="utf-8").splitlines()
-    rows = list(map(json.loads, lines))
+    rows = json_lines(shared / "reference" / "longbench_scores.jsonl")
     assert {row["dataset"] for row in rows} == set(LONGBENCH_SETS)
     scores = [
         score("longbench", row["dataset"], row["pred"], row["answers"], all_classes=row["all_classes"]) for row in rows

@@ -13,6 +13,7 @@ from harness.metrics import BUILT_IN, Answer
 from harness.metrics.builtin import stated_number
 from harness.metrics.marks import mark
 from harness.metrics.numbers import only_number
+from tests.prompts.files import json_lines
 
 
 def final_number(response):
@@ -61,8 +62,7 @@ def test_only_a_reference_that_states_a_number_has_one():
 
 
 def test_each_gsm8k_solution_is_right_by_its_own_reference_and_by_no_other(shared):
-    lines = (shared / "data" / "gsm8k_test_200.jsonl").read_text().splitlines()
-    solutions = [json.loads(line)["answer"] for line in lines]
+    solutions = [record["answer"] for record in json_lines(shared / "data" / "gsm8k_test_200.jsonl")]
     numbers = [int(solution.split("#### ")[1].replace(",", "")) for solution in solutions]
     assert [stated_number(solution) for solution in solutions] == numbers
     for solution, number in zip(solutions, numbers, strict=True):
@@ -105,7 +105,7 @@ def test_the_tables_hold_each_turn_s_metrics_and_their_means(run, tmp_path):
     right = [number is not None and number.denominator == 1 and n % 3 > 0 for n, number in enumerate(numbers)]
     references = [str(number) if is_right else "-123456" for number, is_right in zip(numbers, right, strict=True)]
     path.write_text(
-        "".join(json.dumps({"prompt": f"Say {n}", "answer": own}) + "\n" for n, own in enumerate(references))
+        "".join(json.dumps({"prompt": f"Say {n}", "answer": text}) + "\n" for n, text in enumerate(references))
     )
 
     results = run(f"prompts.path={path}", *common)

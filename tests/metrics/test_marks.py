@@ -1,7 +1,6 @@
 """One answer, extracted and marked; and the figures of several samples."""
 
 import itertools
-import json
 import threading
 from statistics import fmean
 
@@ -17,12 +16,9 @@ from harness.reporting.charts.by_category import by_category_and_turn
 from harness.reporting.display_tables import display_tables
 from harness.reporting.headline import headline
 from tests.driving import edit_journal, run_folder, write_prompts
+from tests.prompts.files import json_lines
 
 FRUIT = "Which is a fruit?\nA. Leek\nB. Plum\nC. Kale\nD. 4\nAnswer:"
-
-
-def lines_of(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 @pytest.fixture
@@ -45,7 +41,7 @@ def answered(run, tmp_path):
 
 
 def test_every_shared_case_gets_its_mark_in_one_mixed_set(shared, answered):
-    cases = {case["id"]: case for case in lines_of(shared / "cases" / "answers.jsonl")}
+    cases = {case["id"]: case for case in json_lines(shared / "cases" / "answers.jsonl")}
     records = [{"id": name, "prompt": "Well?", "reference": case["reference"]} for name, case in cases.items()]
     results = answered(records, lambda _, turn: cases[turn["prompt_id"]]["response"])
     turns = results.turns.set_index("prompt_id")
@@ -60,15 +56,15 @@ def test_every_shared_case_gets_its_mark_in_one_mixed_set(shared, answered):
 
 
 def test_math500_s_solutions_are_right_for_their_own_answers_only(shared):
-    problems = lines_of(shared / "data" / "math500.jsonl")
-    assert sum(mark(one["solution"], [one["answer"]], one["problem"]).correct for one in problems) >= 495
+    problems = json_lines(shared / "data" / "math500.jsonl")
+    assert sum(mark(one["solution"], [one["answer"]], one["problem"]).correct for one in problems) == 500
     for one, following in itertools.pairwise([*problems, problems[0]]):
         if mark(one["solution"], [following["answer"]], following["problem"]).correct:
             assert one["answer"] == following["answer"].removeprefix("x=")
 
 
 def test_marks_agree_with_gsm8k_s_own(shared):
-    records = lines_of(shared / "data" / "gsm8k_solutions_200.jsonl")
+    records = json_lines(shared / "data" / "gsm8k_solutions_200.jsonl")
     solved = [(record, model) for record in records for model in record.values() if isinstance(model, dict)]
     marks = [mark(model["solution"], [record["ground_truth"]]).correct for record, model in solved]
     assert len(marks) == 800
@@ -146,6 +142,14 @@ def test_f1_and_rouge_l_by_hand():
     assert BUILT_IN["rouge_l"].measure(Answer("首都是北京", ["北京"])) == pytest.approx(4 / 7)
 
 
+@pytest.mark.parametrize(
+    ("response", "reference", "expected"),
+    [("नई किताब", "नई कातिब", 0.5), ("cafe\u0301 noir", "café noir", 1), ("a_b \u2764\ufe0f", "a b", 1)],
+)
+def test_rouge_l_keeps_a_word_s_combining_marks(response, reference, expected):
+    assert BUILT_IN["rouge_l"].measure(Answer(response, [reference])) == expected
+
+
 CAPITALS = [{"id": number, "prompt": f"Capital {number}?", "reference": f"Town{'x' * number}"} for number in range(12)]
 WORDINGS = "prompts.format='{prompt}','Say: {prompt}'"
 
@@ -169,7 +173,7 @@ def test_chrf_ranks_sentences_and_neither_code_nor_mt_bench(answered, shared):
     assert ranked_by([record | {"reference": "The ferry left at dawn today."} for record in CAPITALS])[0] == "chrf"
     metric, caveats = ranked_by([record | {"reference": "    x = a + b\n    return x\n"} for record in CAPITALS])
     assert (metric, "the references are code" in caveats) == (None, True)
-    metric, caveats = ranked_by(lines_of(shared / "data" / "mt_bench.jsonl")[20:40])
+    metric, caveats = ranked_by(json_lines(shared / "data" / "mt_bench.jsonl")[20:40])
     assert (metric, "MT-Bench is scored by a judge" in caveats) == (None, True)
 
 
@@ -236,10 +240,10 @@ def test_a_metric_that_raises_loses_only_that_value_and_its_interval_stays_in_it
 
 def test_a_user_s_metric_keeps_a_name_that_is_now_built_in(answered):
     results = answered(CAPITALS[:2], lambda *_: "Town")
-    own = {name: lambda answer: 7 for name in ("f1", "reasoning_tokens", "pass_at_1")}
-    results = harness.report(results.path, metrics=own)
-    assert (results.turns[list(own)] == 7).all(axis=None)
-    assert (results.summary[list(own)] == 7).all(axis=None)
+    namesakes = {name: lambda answer: 7 for name in ("f1", "reasoning_tokens", "pass_at_1")}
+    results = harness.report(results.path, metrics=namesakes)
+    assert (results.turns[list(namesakes)] == 7).all(axis=None)
+    assert (results.summary[list(namesakes)] == 7).all(axis=None)
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=7), st.integers(1, 7))

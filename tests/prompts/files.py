@@ -28,8 +28,12 @@ def notes_on(path, **settings):
     return "\n".join(read_source(PromptSettings(path=str(path), **settings), False).notes)
 
 
+def json_lines(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
 def workbook(**sheets):
-    book, data = openpyxl.Workbook(), io.BytesIO()
+    book = openpyxl.Workbook()
     book.remove(book.active)
     for title, rows in sheets.items():
         sheet = book.create_sheet(title)
@@ -37,6 +41,7 @@ def workbook(**sheets):
             sheet.append(row)
         for cell in (cell for row in sheet for cell in row if isinstance(cell.value, str)):
             cell.data_type = "s"
+    data = io.BytesIO()
     book.save(data)
     return data.getvalue()
 

@@ -2,7 +2,6 @@
 
 import json
 
-import openpyxl
 import pytest
 
 import harness
@@ -15,6 +14,7 @@ from harness.templates.encoding import Encoder
 from harness.templates.selection import choose_template
 from tests.driving import chat_ids, journal, tokens_by_turn, write_prompts
 from tests.models import byte_tokenizer
+from tests.prompts.files import workbook
 
 SHORT = "sampling.max_new_tokens=3"
 FRUIT = "Which is a fruit?\nA. Leek\nB. Plum\nC. Kale\nD. Yam\nAnswer:"
@@ -111,10 +111,8 @@ def test_variants_of_a_sheet_give_the_same_prompts(tmp_path, header, answers, sa
     def prompts_of(text, saved_as, **settings):
         path = tmp_path / ("sheet.xlsx" if saved_as == "xlsx" else "sheet.csv")
         if saved_as == "xlsx":
-            book = openpyxl.Workbook()
-            for line in text.splitlines():
-                book.active.append([int(cell) if cell.isdigit() else cell for cell in line.split(",")])
-            book.save(path)
+            rows = [[int(cell) if cell.isdigit() else cell for cell in line.split(",")] for line in text.splitlines()]
+            path.write_bytes(workbook(Quiz=rows))
         else:
             path.write_text(text.replace(",", saved_as))
         return list(map(gist, read(path, **settings)[0]))

@@ -12,7 +12,7 @@ from harness.prompts import read_source
 from harness.settings import PromptSettings
 from tests.driving import chat_ids, journal, tokens_by_turn, write_prompts
 from tests.models import byte_tokenizer
-from tests.prompts.files import select
+from tests.prompts.files import json_lines, select
 
 CONTEXT = 1024  # of the tiny model
 FORMATS = {
@@ -22,10 +22,6 @@ FORMATS = {
 }
 LIMITS = {"qasper": 4, "trec": 2, "samsum": 6}
 NEEDLE = {"input": "Keys: 7.\nWhat is the key? The special magic key is", "outputs": ["7"], "length": 12}
-
-
-def lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def longbench_record(task, **changes):
@@ -44,7 +40,7 @@ def protocol(tmp_path):
 
 def test_ruler_s_file_is_parted_into_context_question_and_prefix(shared):
     path = shared / "data" / "ruler_niah_multikey_3.jsonl"
-    for prompt, record in zip(select(benchmark="ruler", path=str(path)), lines(path), strict=True):
+    for prompt, record in zip(select(benchmark="ruler", path=str(path)), json_lines(path), strict=True):
         (message,) = prompt.turns
         assert message.text + message.answer_prefix == record["input"]
         assert message.text[message.context_end :].startswith("What is the special magic uuid")
@@ -102,7 +98,7 @@ def test_longbench_s_files_are_cut_scored_resumed_and_verified(shared, run, stop
     results = harness.resume(out)
     tokenizer = byte_tokenizer()
     text = json.loads((folder / "dataset2prompt.json").read_text())[task]
-    for turn, record in zip(journal(results), lines(folder / f"{task}.jsonl")[:2], strict=True):
+    for turn, record in zip(journal(results), json_lines(folder / f"{task}.jsonl")[:2], strict=True):
         whole = text.format(**record)
         kept = len(tokenizer.encode(whole, add_special_tokens=False)) - turn["cut_tokens"]
         # LongBench leaves a replacement mark for each character that it splits, and we leave nothing.

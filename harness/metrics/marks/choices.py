@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from harness.metrics.marks.texts import affirms, is_denied, normalised
 from harness.metrics.numbers import without_styles
-from harness.metrics.stated import before_explanation, framed, said
+from harness.metrics.stated import before_explanation, delimited_answer, statements_in
 
 _LISTED = re.compile(r"^[ \t*-]*\(?([A-Z])[).:]\**[ \t]+(\S[^\n]*)", re.MULTILINE)
 # "A cat" and "I think" name no choice.
@@ -43,10 +43,10 @@ def extract(response: str, prompt: str) -> str | None:
     if opening:
         # A base model gives its letter, and then writes more questions and answers.
         response = _NEXT_QUESTION.split(unlabelled, maxsplit=1)[0]
-    boxed = framed(response)
+    boxed = delimited_answer(response)
     if boxed is not None:
         return _named(without_styles(boxed), choices, letters)
-    for statement in said(response):
+    for statement in statements_in(response):
         if statement.may_open_working and _goes_through_choices(statement.text):
             continue
         letter = _named(without_styles(statement.line), choices, letters)
@@ -86,9 +86,10 @@ def _ruled_out(response: str) -> set[str]:
 
 def _named(statement: str, choices: dict[str, str], letters: set[str]) -> str | None:
     leading = _LEADING.match(statement)
-    if leading and (leading[1] or leading[2]).upper() in letters:
+    letter = (leading[1] or leading[2]).upper() if leading else None
+    if leading and letter in letters:
         is_open = _HEDGE.match(statement, leading.end()) or _IS_WRONG.match(statement, leading.end())
-        return None if is_open else (leading[1] or leading[2]).upper()
+        return None if is_open else letter
     return _by_text(statement, choices)
 
 

@@ -6,8 +6,8 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from harness.metrics.marks import choices, quantities, sequences, texts, verdicts
+from harness.metrics.marks.digressions import without_digressions
 from harness.metrics.marks.expressions import prose_words
-from harness.metrics.marks.own_answer import own_answer
 from harness.metrics.marks.units import reference_number, with_unit
 from harness.metrics.numbers import without_styles
 from harness.metrics.stated import final_answer
@@ -28,7 +28,7 @@ class Mark(NamedTuple):
 
 def mark(response: str, references: Sequence[str], prompt: str = "") -> Mark:
     """Marks a response against each reference. Any of them is right."""
-    response = own_answer(response, prompt)
+    response = without_digressions(response, prompt)
     marks = []
     for reference in references:
         wanted, kind = _wanted(reference, prompt)

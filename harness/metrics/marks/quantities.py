@@ -10,7 +10,7 @@ from typing import Any
 from harness.metrics.marks.expressions import prose_words, quantities_in, sentences
 from harness.metrics.marks.units import have_different_units
 from harness.metrics.numbers import FUNCTIONS, numbers_in, only_number
-from harness.metrics.stated import HASH_LINE, Statement, framed, said, without_numbering
+from harness.metrics.stated import HASH_LINE, Statement, delimited_answer, statements_in, without_numbering
 
 _FILLERS = "about|approximately|around|roughly|exactly|just|simply|therefore|thus|then|also|indeed|still|equal to"
 _OPENS_WITH_QUANTITY = re.compile(
@@ -27,7 +27,7 @@ _SECONDS = 5  # sympy can take for ever over a tower of powers
 
 def extract(response: str, prompt: str, formula: str | None = None) -> str | None:
     """Gives the response's final number or expression. `formula` is the reference, where that is no plain number."""
-    stated = framed(response)
+    stated = delimited_answer(response)
     if stated is not None:
         if prose_words(stated) and "\\" not in stated:
             return _concluded(stated, prompt, formula)
@@ -36,7 +36,7 @@ def extract(response: str, prompt: str, formula: str | None = None) -> str | Non
         if re.fullmatch(r"[\d\W]+", line) and only_number(line) is not None:
             return str(line.strip())
     response = without_numbering(response)
-    for statement in said(response):
+    for statement in statements_in(response):
         found = _stated(statement, prompt, formula)
         if found is not None:
             return found

@@ -4,6 +4,7 @@ import itertools
 import re
 import string
 from collections.abc import Callable
+from typing import NamedTuple
 
 from harness.metrics.marks.texts import answering_part
 from harness.metrics.stated import without_numbering
@@ -14,6 +15,15 @@ _NUMBERS = re.compile(rf"{_NUMBER.pattern}(?:(?:, ?| ){_NUMBER.pattern})+")
 _AROUND_A_WORD = string.punctuation.replace("-", "") + "•“”"
 _ONE_ITEM_LINES = re.compile(r"(?:^[-•* \t]*+[^\s:]+[ \t]*(?:\n+|\Z)){2,}", re.MULTILINE)
 _CLAUSE_END = re.compile(r"[.:!?]\**(?:\s|$)|\n")
+
+
+class _Run(NamedTuple):
+    """Items side by side in a response. The greatest run is the answer."""
+
+    length: int  # at most the reference's
+    ends_its_clause: bool
+    number: int  # in the response's order
+    tokens: list[str]
 
 
 def is_sequence(reference: str, prompt: str) -> bool:
@@ -32,7 +42,7 @@ def extract(response: str, wanted: str) -> str | None:
         return bool((_NUMBER if split is _words else _BRACKETS).fullmatch(token))
 
     text = _ONE_ITEM_LINES.sub(lambda lines: " ".join(lines[0].split()) + "\n", without_numbering(response))
-    runs: list[tuple[int, bool, int, list[str]]] = []
+    runs: list[_Run] = []
     for clause in _CLAUSE_END.split(answering_part(text)):
         tokens = [token for token in split(clause) if token != "and" or token in items]
         end = 0
@@ -42,9 +52,9 @@ def extract(response: str, wanted: str) -> str | None:
             if are_items:
                 # A word after the list is one that the model added to it.
                 run = tokens[start:] if has_words else tokens[start:end]
-                runs.append((min(end - start, len(items)), end == len(tokens), len(runs), run))
+                runs.append(_Run(min(end - start, len(items)), end == len(tokens), len(runs), run))
     separator = ", " if "," in wanted else " "
-    return separator.join(max(runs)[-1]) if runs else None
+    return separator.join(max(runs).tokens) if runs else None
 
 
 def is_right(extracted: str, wanted: str) -> bool:

@@ -3,7 +3,7 @@
 import re
 
 from harness.metrics.numbers import without_styles
-from harness.metrics.stated import framed, said
+from harness.metrics.stated import delimited_answer, statements_in
 from harness.metrics.words import MONTHS, bare, places_of, spaced
 
 _MOST_WORDS = 5
@@ -31,10 +31,10 @@ def is_short(reference: str) -> bool:
 
 def answering_part(response: str) -> str:
     """Gives the part of a response that is to hold its answer."""
-    stated = framed(response)
+    stated = delimited_answer(response)
     if stated is not None:
         return without_styles(stated)
-    statement = next(iter(said(response)), None)
+    statement = next(iter(statements_in(response)), None)
     if statement is None:
         return response
     words = len(statement.line.split())

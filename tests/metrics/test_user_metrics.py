@@ -9,7 +9,7 @@ from tests.conftest import UNADORNED
 from tests.driving import write_prompts
 
 SMALL = ("prompts.limit=3", "sampling.max_new_tokens=6")
-LETTERS = "tests.metrics.own.letters"
+LETTERS = "tests.metrics.user_metrics.letters"
 
 
 @pytest.fixture(autouse=True)
@@ -20,8 +20,12 @@ def undrawn(monkeypatch):
 @pytest.mark.parametrize(
     "asked",
     [
-        [f"metrics=[{LETTERS},{{_target_:tests.metrics.own.Longer,than:9,name:long}}]"],
-        [f"+metrics.letters={LETTERS}", "+metrics.long._target_=tests.metrics.own.Longer", "+metrics.long.than=9"],
+        [f"metrics=[{LETTERS},{{_target_:tests.metrics.user_metrics.Longer,than:9,name:long}}]"],
+        [
+            f"+metrics.letters={LETTERS}",
+            "+metrics.long._target_=tests.metrics.user_metrics.Longer",
+            "+metrics.long.than=9",
+        ],
     ],
     ids=["list", "mapping"],
 )
@@ -52,8 +56,8 @@ def test_a_saved_config_runs_a_metric_only_when_trusted(run, tmp_path):
     [
         ("metrics=chrff", "Did you mean chrf"),
         ("metrics=exact_match", "no references"),
-        ("metrics=tests.metrics.own.absent", "cannot be imported"),
-        ("metrics=tests.metrics.own.Longer", "cannot be called with an answer"),
+        ("metrics=tests.metrics.user_metrics.absent", "cannot be imported"),
+        ("metrics=tests.metrics.user_metrics.Longer", "cannot be called with an answer"),
         (f"metrics.length={LETTERS}", "own use for the name length"),
         (f"metrics=[{LETTERS},{LETTERS}]", "two metrics are called letters"),
     ],
@@ -66,7 +70,7 @@ def test_a_metric_that_cannot_work_is_refused_before_a_model_loads(run, loads, o
 
 @pytest.mark.parametrize(("name", "cause"), [("broken", "ZeroDivisionError"), ("wordy", "no finite number")])
 def test_a_metric_that_fails_loses_nothing(cli, tmp_path, name, cause):
-    status, _, errors = cli(*SMALL, f"metrics=[tests.metrics.own.{name},{LETTERS}]")
+    status, _, errors = cli(*SMALL, f"metrics=[tests.metrics.user_metrics.{name},{LETTERS}]")
     assert status == 1
     assert cause in " ".join(errors.split())
     assert pd.read_parquet(tmp_path / "out" / "turns.parquet")["letters"].notna().sum() == 6
