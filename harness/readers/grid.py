@@ -36,9 +36,9 @@ def names_field(row: Row, names: Collection[str]) -> bool:
 
 
 def find_header(rows: Sequence[Row], reading: Reading) -> int | None:
-    """Gives the index of the header. A title above an empty row may have a label such as "Problem", and is none."""
+    """Gives the index of the header. A title may have a label such as "Problem", but is set apart or narrower."""
     index = _first_header(rows, reading.strong_names)
-    if index and not rows[index - 1].filled:
+    if index and len(rows[index - 1].filled) < len(rows[index].filled):
         return index
     return _first_header(rows, reading.names)
 

@@ -115,10 +115,11 @@ def test_under_the_user_s_own_letters_only_a_plain_index_becomes_a_letter(tmp_pa
         ("set.json", json.dumps({"input": "notes.txt", "prompts": ["Which?"]})),
         ("set.yaml", "input: notes.txt\ndata:\n- prompt: Which?"),
         ("set.csv", "Problem,Fruit\nDate,May\n\nid,prompt,answer\n1,Which?,Plum"),
+        ("set.csv", "Problem,Fruit\nid,prompt,answer\n1,Which?,Plum"),
         ("set.xlsx", workbook(Quiz=[["Problem", "Fruit"], [], ["id", "prompt"], [1, "Which?"]])),
         ("set.xlsx", workbook(Notes=[["Problem", "Fix"], ["A typo", "Done"]], Quiz=[["prompt"], ["Which?"]])),
     ],
-    ids=["json records", "json texts", "yaml", "csv title", "sheet title", "sheet of notes"],
+    ids=["json records", "json texts", "yaml", "csv title", "csv title on its header", "sheet title", "sheet of notes"],
 )
 def test_an_input_or_a_problem_beside_the_prompts_is_no_prompt(tmp_path, name, saved):
     assert [prompt.turns[0].text for prompt in read(tmp_path / name, saved)] == ["Which?"]
