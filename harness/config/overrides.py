@@ -53,12 +53,13 @@ def read_value(key: str, value: Any, catalogue: Catalogue) -> Axis:
     if key in catalogue.groups:
         return Axis(key, (read_option(key, value, catalogue),))
     require_possible(key, catalogue.groups)
-    return Axis(key, (_as_data(value),), literal=True)
+    return Axis(key, (as_plain_data(value),), literal=True)
 
 
-def _as_data(value: Any) -> Any:
+def as_plain_data(value: Any) -> Any:
+    """Turns a Python caller's tuples, paths and numpy values into what a YAML file would hold."""
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return [_as_data(item) for item in value]
+        return [as_plain_data(item) for item in value]
     if type(value).__module__ == "numpy":  # as from a loop over an array or a table
         return value.tolist()
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -1,20 +1,23 @@
 """Sorts what was typed after `judge` into the judge's own keys, and those that load a local judge."""
 
-import os
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-import yaml
-
 from harness.config.compose import Arguments, typed_values
+from harness.config.overrides import as_plain_data
+from harness.config.plugins import is_for_hydra
 from harness.errors import InputError
+from harness.files.yaml_reader import YamlReader
 from harness.judging.settings import GROUP, TEXT_KEYS, JudgeSettings, judge_settings
 from harness.settings import dotted
 
 _BATCH_SIZE = "runner.batch_size"
 _USUAL_BATCH_SIZE = 8
 _NOT_FOR_JUDGES = ("model", "model.name", "model.url", "model.server", "model.api_key_env", "template.system")
+# A number, a word, a list, a mapping or quoted text. YAML could cut or misread any other text.
+_YAML_VALUE = re.compile(r"""[-+]?\.?\w[-+.\w]*|[\[{"'].*""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -26,22 +29,29 @@ class JudgeCommand:
 
 
 def read_command(arguments: Arguments) -> JudgeCommand:
-    texts = [(key.lstrip("+"), _unquoted(text)) for key, _, text in (one.partition("=") for one in arguments.overrides)]
-    texts += arguments.flags
+    texts = {}
+    other_overrides = []
+    for override in arguments.overrides:
+        key, _, text = override.lstrip("+").partition("=")
+        if _is_judge_key(key):
+            texts[key] = _unquoted(text) if key in TEXT_KEYS else text
+        else:
+            other_overrides.append(override)
+    texts |= {key: text for key, text in arguments.flags if _is_judge_key(key)}
     given = dotted(arguments.values)
-    judge_values = {key: _typed(key, text) for key, text in texts if _is_judge_key(key)}
-    judge_values |= {key: _as_data(value) for key, value in given.items() if _is_judge_key(key)}
+    judge_values = {key: _read(key, text) for key, text in texts.items()}
+    judge_values |= {key: as_plain_data(value) for key, value in given.items() if _is_judge_key(key)}
     if GROUP in judge_values:
         raise InputError("Name the judge by judge.name=NAME.")
     settings = judge_settings(judge_values)
 
     others = replace(
         arguments,
-        overrides=[text for text in arguments.overrides if not _is_judge_key(text.partition("=")[0].lstrip("+"))],
+        overrides=other_overrides,
         flags=[(key, text) for key, text in arguments.flags if not _is_judge_key(key)],
         values={key: value for key, value in given.items() if not _is_judge_key(key)},
     )
-    launching = next((text for text in others.overrides if text.lstrip("+").startswith("hydra")), None)
+    launching = next(filter(is_for_hydra, other_overrides), None)
     if launching:
         raise InputError(f"judge launches nothing, so it takes no {launching.partition('=')[0]}.")
     values = typed_values(others)
@@ -62,17 +72,17 @@ def _unquoted(text: str) -> str:
     return text[1:-1] if re.fullmatch(r"""(['"]).*\1""", text) else text
 
 
-def _typed(key: str, text: str) -> Any:
+def _read(key: str, text: str) -> Any:
+    """Reads a value as a config file would, so that `1e-3` is a number and `no` is text."""
     if key in TEXT_KEYS:
         return None if text == "null" else text
+    if not _YAML_VALUE.fullmatch(text):
+        return text
     try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError:
+        reader = YamlReader(text, Path(key))
+        return reader.value(reader.documents[0], "typed")
+    except InputError:
         raise InputError(f"{key}={text} cannot be read. Write a number, a word or a list such as [1,5].") from None
-
-
-def _as_data(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _batch_size(value: object) -> int:
