@@ -68,6 +68,7 @@ class Sweep:
     plugins: Plugins
     search: Search | None = None
     notes: tuple[str, ...] = ()
+    base_keys: tuple[frozenset[str], ...] = ()  # in each file that base_config names, the nearest first
 
     @property
     def out(self) -> str | None:
@@ -98,7 +99,7 @@ def compose_sweep(arguments: Arguments) -> Sweep:
     cells = _trusted_cells(_expand(presets, layers, catalogue), layers, arguments.trust_code)
     require_all_known(dict.fromkeys(key for cell in cells for key in dotted(cell)), user_keys(cells))
     _require_applied(typed[-1].axes, cells)  # a change may make earlier keys moot
-    written = {key: axis for key, axis in winners(files[-1:]).items() if axis.values != (None,)}
+    written = _set_in(files[-1]) if files else {}
     unapplied = {key: axis for key, axis in written.items() if refusal(key, axis.values, cells)}
     if unapplied:
         # What the arguments made moot is dropped, as `cache=full` does to the budget of a saved sink run.
@@ -119,7 +120,12 @@ def compose_sweep(arguments: Arguments) -> Sweep:
         written_keys=frozenset(written),
         plugins=plugins,
         notes=tuple(notes),
+        base_keys=tuple(frozenset(_set_in(base)) for base in reversed(files[:-1])),
     )
+
+
+def _set_in(file: Layer) -> dict[str, Axis]:
+    return {key: axis for key, axis in file.axes.items() if axis.values != (None,)}
 
 
 def _expand(

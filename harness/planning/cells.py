@@ -36,17 +36,17 @@ class CellReader:
 
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
-        self._named_keys = sweep.typed_keys | sweep.written_keys
+        self._keys_by_source = (sweep.typed_keys, sweep.written_keys, *sweep.base_keys)  # the one that wins first
         self._read_source = cache(read_source)
         self._code = CodeReader()
         self._selected = cache(self._select)
         self._written = cache(lambda task, seed: task.prompts(seed))
         self._copies: dict[tuple[str, PromptSettings], tuple[Prompt, ...] | None] = {}
-        self._unlimited: dict[int, tuple[Prompt, ...]] = {}  # by the identity of a selection, which the above keep
+        self._unlimited: dict[int, tuple[Prompt, ...]] = {}  # by the id() of a selection that the caches above hold
         self.notes: dict[str, None] = {}  # on how the files were read, each once
 
     def cells(self) -> list[Cell]:
-        return [self.cell(*pair) for pair in zip(self._sweep.cells, self._sweep.files, strict=True)]
+        return [self.cell(settings, file) for settings, file in zip(self._sweep.cells, self._sweep.files, strict=True)]
 
     def cell(self, settings: Settings, file: Path | None) -> Cell:
         origin = _origin(file)
@@ -62,22 +62,27 @@ class CellReader:
             prompts, resolved = self._selected(settings.prompts, task.scores_text)
             settings = settings.model_copy(update={"prompts": resolved})
         settings, prompts = self._with_limits(settings, prompts)
-        if settings.prompts.benchmark == "longbench" and "runner.on_overflow" not in self._named_keys:
-            cutting = settings.runner.model_copy(update={"on_overflow": "cut_middle"})
-            settings = settings if origin else settings.model_copy(update={"runner": cutting})
         code = self._code.of(settings)
         if origin is None:
-            return Cell(settings, prompts, code=code)
+            return Cell(self._with_longbench_cut(settings), prompts, code=code)
         same_template = _unchanged(_TEMPLATE_FILE if settings.template.path else _TOKENIZER, settings, origin)
         was_auto = origin.asked("model.device") == "auto" and "model.device" not in self._sweep.typed_keys
         return Cell(settings, prompts, origin, origin.template_source() if same_template else None, was_auto, code)
 
+    def _with_longbench_cut(self, settings: Settings) -> Settings:
+        """Makes cut_middle the default for LongBench, whose protocol it is."""
+        is_named = any("runner.on_overflow" in keys for keys in self._keys_by_source)
+        if settings.prompts.benchmark != "longbench" or settings.runner.on_overflow != "stop" or is_named:
+            return settings
+        cutting = settings.runner.model_copy(update={"on_overflow": "cut_middle"})
+        return settings.model_copy(update={"runner": cutting})
+
     def _with_limits(self, settings: Settings, prompts: tuple[Prompt, ...]) -> tuple[Settings, tuple[Prompt, ...]]:
         """Drops the prompts' own limits on their answers, where the user has set one for all."""
         limit_keys = {"sampling.max_new_tokens", "prompts.own_limits"}
-        named = limit_keys & self._sweep.typed_keys or limit_keys & self._sweep.written_keys
-        keeps_own = settings.prompts.own_limits and named != {"sampling.max_new_tokens"}
-        if keeps_own or not any(prompt.max_new_tokens for prompt in prompts):
+        last_named = next((limit_keys & keys for keys in self._keys_by_source if limit_keys & keys), None)
+        keeps_limits = settings.prompts.own_limits and last_named != {"sampling.max_new_tokens"}
+        if keeps_limits or not any(prompt.max_new_tokens for prompt in prompts):
             return settings, prompts
         if id(prompts) not in self._unlimited:
             self._unlimited[id(prompts)] = tuple(replace(prompt, max_new_tokens=None) for prompt in prompts)

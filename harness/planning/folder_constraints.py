@@ -1,5 +1,6 @@
 """What a folder's saved runs have fixed for the runs that resume or join them: resolved values and files' content."""
 
+import json
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,9 +12,10 @@ from harness.errors import InputError
 from harness.planning.plugin_code import require_saved_strategy
 from harness.planning.run_ids import token_identity
 from harness.settings import Settings, dotted
+from harness.settings.keys import DEFAULTS
 from harness.store.saved_run import SavedRun
 from harness.user_code import Code, plain_target
-from harness.wording import with_brackets
+from harness.wording import listed, with_brackets
 
 # The keys that are resolved together, each with the keys whose asked values decided them.
 _RESOLVED = {
@@ -29,6 +31,9 @@ _CONTENT = {
     "template.sha256": ("template.path",),
     "model.sha256": ("model.name",),
 }
+_PARTS = ("prompts.subset", "prompts.split", "prompts.revision")  # of a data set
+# Files that go into the prompts, and whose hash no key holds.
+_UNHASHED = ("prompts.shots_path", "prompts.protocol_dir")
 
 
 class FolderConstraints:
@@ -39,29 +44,35 @@ class FolderConstraints:
         self._code: dict[str, tuple[str, SavedRun]] = {}  # by target
         self._classes: dict[str, SavedRun] = {}  # the runs of an earlier release, which hashed only the class
         for run in saved:
-            settings = run.settings
             if run.path.name != run.run_id:
                 raise InputError(f"{run.path} has been renamed. To go on there, name it {run.run_id} again.")
             # A run that failed before its first turn must not stand against mending the file that it failed on.
             fixes_files = run.manifest.status != "failed" or run.turn_count > 0
-            names = {key: settings.get(key) for key in ("model.name", "model.adapters")}
-            asked = settings | run.manifest.resolved_from | names
-            for keys, deciding in _RESOLVED.items():
-                resolved = keys[0] in run.manifest.resolved_from and settings.get(keys[0]) is not None
-                if resolved and (fixes_files or keys != ("model.adapter_revisions",)):
-                    question = (keys, *(_frozen(asked.get(key)) for key in deciding))
-                    self._resolved.setdefault(question, {key: _frozen(settings.get(key)) for key in keys})
-            if fixes_files and run.manifest.strategy_sha256 and not run.manifest.code:
-                self._classes.setdefault(settings["cache._target_"], run)
+            self._add_resolved(run, fixes_files)
             if fixes_files:
-                for place, (_, content) in _contents(settings).items():
-                    self._content.setdefault(place, (content, run))
-                for key, sha256 in run.manifest.code_hashes.items():
-                    self._code.setdefault(settings.get(f"{key}._target_", key), (sha256, run))
-            tokens = token_identity(
-                settings, run.manifest.prompts_sha256, run.template_source(), run.manifest.code_hashes
-            )
+                self._add_hashes(run)
+            manifest = run.manifest
+            tokens = token_identity(run.settings, manifest.prompts_sha256, run.template_source(), manifest.code_hashes)
             self._by_identity[tokens].append(run)
+
+    def _add_resolved(self, run: SavedRun, fixes_files: bool) -> None:
+        settings = run.settings
+        names = {key: settings.get(key) for key in ("model.name", "model.adapters")}
+        asked = settings | run.manifest.resolved_from | names
+        for keys, deciding in _RESOLVED.items():
+            resolved = keys[0] in run.manifest.resolved_from and settings.get(keys[0]) is not None
+            if resolved and (fixes_files or keys != ("model.adapter_revisions",)):
+                question = (keys, *(_frozen(asked.get(key)) for key in deciding))
+                self._resolved.setdefault(question, {key: _frozen(settings.get(key)) for key in keys})
+
+    def _add_hashes(self, run: SavedRun) -> None:
+        settings = run.settings
+        if run.manifest.strategy_sha256 and not run.manifest.code:
+            self._classes.setdefault(settings["cache._target_"], run)
+        for place, (_, content) in _contents(settings, run.manifest.prompts_sha256).items():
+            self._content.setdefault(place, (content, run))
+        for key, sha256 in run.manifest.code_hashes.items():
+            self._code.setdefault(settings.get(f"{key}._target_", key), (sha256, run))
 
     def applied(self, settings: Settings) -> Settings:
         """Fills in the commits, dtype, template and date that the folder's first runs resolved."""
@@ -100,9 +111,9 @@ class FolderConstraints:
                     advice += f" To finish those runs with the code that they saved: resume {out} --trust-code"
                 raise InputError(f"The code of {target} has changed since its runs in {out} began.\n{advice}")
 
-    def require_same_content(self, effective: Mapping[str, Any]) -> None:
+    def require_same_content(self, effective: Mapping[str, Any], prompts_sha256: str) -> None:
         """Refuses a file that has changed, or the tables would hold runs that look alike and are not."""
-        for place, (source, content) in _contents(effective).items():
+        for place, (source, content) in _contents(effective, prompts_sha256).items():
             saved, run = self._content.get(place, (content, None))
             if run is not None and saved != content:
                 out = run.path.parent.parent
@@ -116,16 +127,18 @@ def _frozen(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _contents(effective: Mapping[str, Any]) -> dict[tuple[str, str], tuple[str, str]]:
+def _contents(effective: Mapping[str, Any], prompts_sha256: str) -> dict[tuple[str, str], tuple[str, str]]:
     """Gives each source as the settings spell it, with its hash."""
     found = {}
     for name, places in _CONTENT.items():
         if effective.get(name):
             source = next(effective[key] for key in places if effective.get(key))
             if name == "prompts.sha256":
-                part = ", ".join(
-                    filter(None, map(effective.get, ("prompts.subset", "prompts.split", "prompts.revision")))
-                )
-                source = with_brackets(source, part)
+                source = with_brackets(source, ", ".join(effective[key] for key in _PARTS if effective.get(key)))
             found[name, os.path.realpath(source) if Path(source).is_absolute() else source] = (source, effective[name])
+    unhashed = [effective[key] for key in _UNHASHED if effective.get(key)]
+    if unhashed:  # where all the keys of `prompts` are the same, only these files can have changed the prompts
+        keys = [key for key in DEFAULTS if key.startswith("prompts.") or key == "task.kind"]
+        selection = json.dumps([effective.get(key, DEFAULTS[key]) for key in keys])
+        found["prompts", selection] = (listed(unhashed, "or"), prompts_sha256)
     return found

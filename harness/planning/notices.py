@@ -26,6 +26,9 @@ def plan_notices(plan: Plan, cells: Sequence[Cell], sweep: Sweep) -> Iterator[st
     has_date = any(values["template.date"] for values in asked)
     if "template.date" in named_keys and has_date and not any(run.settings.template.date for run in plan.runs):
         raise InputError("template.date applies to no run here: the template prints no date.")
+    modes = {values["runner.on_overflow"] for values in asked if values["runner.cut_to"]}
+    if "runner.cut_to" in named_keys and modes == {"stop"}:  # under LongBench, `stop` is first taken for the default
+        raise InputError("runner.cut_to applies to no run here: it goes with runner.on_overflow=cut_middle.")
 
     if len(plan.runs) < len(cells) and sweep.search is None:
         yield _merged_cells(plan, asked)

@@ -137,7 +137,7 @@ class Planner:
         same = next((saved for saved in alike if run.is_same_variant(saved, len(alike) > 1)), None)
         if same:
             return str(same.run_id)
-        constraints.require_same_content(run.effective)
+        constraints.require_same_content(run.effective, run.prompts_sha256)
         constraints.require_same_code(run.effective, run.code)
         if alike:
             before = alike[0].settings

@@ -13,6 +13,10 @@ def _reads_no_file(tree: Mapping[str, Any]) -> str | None:
     return "prompts.message reads no file" if tree["prompts"].get("message") else None
 
 
+def _has_no_file_to_hash(tree: Mapping[str, Any]) -> str | None:
+    return "prompts=needles reads no file" if tree["prompts"].get("benchmark") == "needles" else _reads_no_file(tree)
+
+
 def _set_is_replaced(tree: Mapping[str, Any]) -> str | None:
     if any(tree["prompts"].get(key) for key in ("path", "message", "dataset")):
         return "prompts.path, prompts.message or prompts.dataset replaces the named set"
@@ -68,7 +72,9 @@ def _other_origins(key: str) -> tuple[str, ...]:
 class PromptSettings(Section):
     name: Annotated[Text | None, _ORIGIN(unused_when=_set_is_replaced)] = None
     url: Annotated[Text | None, _ORIGIN(unused_when=_set_is_replaced, replaced_by=("prompts.name",))] = None
-    sha256: Annotated[Sha256 | None, _ORIGIN(text="name", unused_when=_reads_no_file, replaced_by=_OF_CONTENT)] = None
+    sha256: Annotated[
+        Sha256 | None, _ORIGIN(text="name", unused_when=_has_no_file_to_hash, replaced_by=_OF_CONTENT)
+    ] = None
     path: Annotated[Text | None, _ORIGIN(text="path", replaced_by=_other_origins("path"))] = None
     message: Annotated[Text | None, _ORIGIN(text="prose", replaced_by=_other_origins("message"))] = None
     dataset: Annotated[Text | None, _ORIGIN(text="path", added_later=True, replaced_by=_other_origins("dataset"))] = (
@@ -131,7 +137,10 @@ class PromptSettings(Section):
             if len(given) > 1:
                 raise ValueError(f"prompts.{given[0]} and prompts.{given[1]} are both set; keep one of them")
         if self.benchmark == "needles" and (self.path or self.dataset):
-            raise ValueError("prompts=needles writes its own prompts, and reads no file; keep one of them")
+            raise ValueError(
+                "prompts=needles writes its own prompts, and reads no file or data set; "
+                "to read yours, pick another option, such as prompts=starter"
+            )
         if self.benchmark and (self.shots or self.conversation == "continuous"):
             raise ValueError(f"prompts={self.benchmark} asks each prompt alone; drop prompts.shots and conversation")
         if self.shots_split is not None and self.dataset is None:
