@@ -106,7 +106,7 @@ def compare(
     With a `metric`, it ranks their settings instead: see the results' `ranking`. With bounds, as in
     `within={"kl": 0.02}`, the results' `decision` marks the smallest cache that stays within them.
     """
-    wanted = read_baseline(Arguments(values=baseline or {}))
+    wanted = _baseline(baseline)
     place = None if out is None else os.fspath(out)
     bounds = read_bounds(within)
     if metric is not None and bounds:
@@ -157,7 +157,7 @@ def judge(
     else:
         arguments = Arguments(overrides, values=values)
     folders = _folders([path] if isinstance(path, str | os.PathLike) else path)
-    wanted = read_baseline(Arguments(values=baseline or {}))
+    wanted = _baseline(baseline)
     work = judging.preview if dry_run else judging.judge
     return work(folders, read_command(arguments), wanted)
 
@@ -194,6 +194,12 @@ def _execute(sweep: Sweep, how_to_go_on: Callable[[Path], str], purpose: Purpose
     outcome = execute(sweep, how_to_go_on, purpose)
     listing.save_finding(outcome.results)
     return outcome
+
+
+def _baseline(baseline: Mapping[str, Any] | None) -> dict[str, Any]:
+    if baseline and not isinstance(baseline, Mapping):
+        raise InputError('baseline takes a mapping, such as {"cache": "full"}.')
+    return read_baseline(Arguments(values=baseline or {}))
 
 
 def _folders(paths: Sequence[Place]) -> list[Path]:

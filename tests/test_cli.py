@@ -1,5 +1,6 @@
 import contextlib
 import io
+import re
 import shlex
 import subprocess
 import sys
@@ -182,3 +183,10 @@ def test_progress_names_the_swept_setting(cli):
     swept = ("-m", "sampling.temperature=0.5,0.7", "prompts.message=Hi", "sampling.max_new_tokens=2")
     assert "Runs 1-2/2: temperature=0.5 and 1 more" in cli(*swept)[2]
     assert "Run 2/2: temperature=0.7" in cli(*swept, "seed=1", "runner.batch_size=1")[2]
+
+
+def test_a_chat_s_status_shows_no_budget_under_a_ratio(cli, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
+    status, _, printed = cli("chat", "cache=knorm", "cache.ratio=0.5", "sampling.max_new_tokens=2")
+    assert status == 0
+    assert re.search(r"cache \d+, ", printed)

@@ -39,7 +39,7 @@ class TerminalChat:
     def __init__(self, session: Session, observer: TerminalObserver) -> None:
         self._session = session
         self._observer = observer
-        self._saved: set[Path] = set()  # this conversation's own files, which it may write again
+        self._saved: set[Path] = set()  # the files that this conversation wrote, and may write again
         self._with_text: dict[str, Callable[[str], None]] = {
             "/set": self._set,
             "/system": self._system,
@@ -58,11 +58,8 @@ class TerminalChat:
         From a pipe, a line that fails ends the chat: the lines after it may have relied on it.
         """
         interactive = sys.stdin.isatty()
-        settings = self._session.settings
         if interactive:
-            facts = (settings.model.name, settings.model.dtype, settings.model.device, f"{settings.cache.name} cache")
-            where = (settings.model.name, settings.model.url) if settings.model.server else facts
-            self._observer.say(f"{' · '.join(map(str, where))}\nType a message, or /help.", "dim")
+            self._observer.say(f"{_banner(self._session.settings)}\nType a message, or /help.", "dim")
         for line in edited_lines(self._commands) if interactive else piped_lines():
             if line.strip() in ("/exit", "/quit"):
                 break
@@ -97,7 +94,7 @@ class TerminalChat:
 
     def _answer(self, message: str, interactive: bool) -> None:
         session = self._session
-        before = self._session.last
+        before = session.last
         try:
             with closing(session.stream_chat(message)) as pieces, _first_ctrl_c(session.stop if interactive else None):
                 for piece in pieces:
@@ -176,6 +173,13 @@ def _first_ctrl_c(stop: Callable[[], None] | None) -> Iterator[None]:
         signal.signal(signal.SIGINT, earlier)
 
 
+def _banner(settings: Settings) -> str:
+    model = settings.model
+    if model.server:
+        return f"{model.name} · {model.url}"
+    return f"{model.name} · {model.dtype} · {model.device} · {settings.cache.name} cache"
+
+
 def _in_effect(settings: Settings) -> list[str]:
     values = dotted(applicable(settings.as_tree()))
     return [
@@ -188,7 +192,7 @@ def _in_effect(settings: Settings) -> list[str]:
 def _status(answer: ChatAnswer, settings: Settings) -> str:
     measures = answer.measures
     count = answer.response_tokens
-    most_tokens = getattr(settings.cache, "budget", None)
+    most_tokens = dotted(applicable(settings.as_tree())).get("cache.budget")  # a ratio takes its place
     budget = f"/{most_tokens:,}" if most_tokens else ""
     evicted = f", {measures.evicted_tokens:,} evicted" if measures.evicted_tokens else ""
     parts = [

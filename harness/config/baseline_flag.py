@@ -3,7 +3,7 @@
 from typing import Any
 
 from harness.config.compose import Arguments
-from harness.config.overrides import read_axis
+from harness.config.overrides import as_plain_data, read_axis
 from harness.errors import InputError
 from harness.records import LABEL_COLUMNS
 from harness.settings import dotted
@@ -12,7 +12,7 @@ from harness.settings.keys import require_possible
 
 def read_baseline(arguments: Arguments) -> dict[str, Any]:
     catalogue = arguments.catalogue
-    given = dotted(arguments.values)
+    given = {key: as_plain_data(value) for key, value in dotted(arguments.values).items()}
     for text in arguments.overrides:
         key, equals, value = text.partition("=")
         if not equals:

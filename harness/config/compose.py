@@ -1,6 +1,6 @@
 """Expands arguments and files into the cells of a sweep, and checks every cell before anything runs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -42,6 +42,8 @@ class Arguments:
         for overrides in (self.overrides, *self.changes):
             if isinstance(overrides, str):
                 raise InputError(f"The overrides must be a list, such as {overrides.split()}.")
+            if not isinstance(overrides, Collection) or not all(isinstance(text, str) for text in overrides):
+                raise InputError("The overrides must be a list of texts, such as ['seed=1'].")
             require_text(overrides)
         require_text(dotted(self.values).values())
 

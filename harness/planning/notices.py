@@ -119,7 +119,7 @@ def _special_token_warning(run: PlannedRun) -> Iterator[str]:
             found[prompt.id] = held
     if found:
         prompt_id, held = next(iter(found.items()))
-        others = f" {counted(len(found) - 1, 'more prompt')} hold such tokens." if len(found) > 1 else ""
+        others = f" Such tokens are in {counted(len(found) - 1, 'more prompt')}." if len(found) > 1 else ""
         yield (
             f"Warning: the prompt {prompt_id} holds {listed(list(dict.fromkeys(held)))}, which "
             f"{run.settings.model.name} reads as a control token and not as text.{others}"

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import harness
 from harness import InputError
 from harness.cache import Full, Sink
 from harness.config.compose import Arguments, compose_sweep
@@ -219,3 +220,14 @@ def test_a_trial_s_option_drops_no_typed_key():
     search = compose_sweep(Arguments(space, catalogue=CATALOGUE)).search
     sampling = search.cell_at(["sampling=nucleus"]).sampling
     assert (search.space, sampling.temperature, sampling.top_p) == (("sampling=greedy,nucleus",), 0.7, 0.9)
+
+
+@pytest.mark.parametrize("overrides", ["seed=1", None, ["seed", 1]])
+def test_overrides_from_python_must_be_a_list_of_texts(overrides):
+    with pytest.raises(InputError, match="must be a list"):
+        harness.run(overrides)
+
+
+def test_a_baseline_from_python_must_be_a_mapping(tmp_path):
+    with pytest.raises(InputError, match="baseline takes a mapping"):
+        harness.compare(tmp_path, baseline=["cache=full"])

@@ -29,7 +29,7 @@ template: |
     --config FILE       start from your YAML file or a saved config.yaml
     --KEY VALUE         set a key, with text as it is; this wins over all else
     --verbose           print each prompt as the model sees it
-    --trust-code        let a config file run a model's, strategy's or metric's code
+    --trust-code        let a config file run outside code, or name a server
     --cfg job           print the settings of each cell, and stop
     --config-dir DIR    look for more options in DIR
     --hydra-help        Hydra's other flags, and shell completion
