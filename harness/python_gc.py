@@ -23,7 +23,7 @@ def own_process() -> Iterator[None]:
 
 
 def claim_process() -> None:
-    """Says that this process is the command line or one of its workers, and so no caller's own."""
+    """Marks this process as the command line or one of its workers, and not a Python caller's."""
     global _owns_process
     _owns_process = True
 

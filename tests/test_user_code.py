@@ -5,9 +5,9 @@ import sys
 import pytest
 
 import harness
-from harness.config.compose import Arguments, compose_sweep
 from harness.models import weights
 from harness.planning.planner import Planner
+from tests.config.test_sweep import only
 
 QUICK = ("prompts.limit=1", "sampling.max_new_tokens=3")
 MINE = """from harness.cache import Scored
@@ -39,45 +39,40 @@ class Seeded(Wide):
 
 @pytest.fixture
 def mine(tmp_path, monkeypatch):
-    (tmp_path / "theirs.py").write_text(MINE)
+    (tmp_path / "my_code.py").write_text(MINE)
     monkeypatch.syspath_prepend(tmp_path)
-    yield tmp_path / "theirs.py"
-    sys.modules.pop("theirs", None)
-
-
-def cell(*overrides):
-    (only,) = compose_sweep(Arguments(overrides)).cells
-    return only
+    yield tmp_path / "my_code.py"
+    sys.modules.pop("my_code", None)
 
 
 def test_a_strategy_keeps_its_own_defaults_for_keys_that_built_in_ones_have(mine):
-    cache = cell("cache._target_=theirs.Wide").cache
+    cache = only("cache._target_=my_code.Wide").cache
     assert (cache.budget, cache.sinks, cache.window, cache.pooling) == (40, 16, 8, 7)
-    assert cell("cache._target_=theirs.Wide", "cache.sinks=4").cache.sinks == 4
+    assert only("cache._target_=my_code.Wide", "cache.sinks=4").cache.sinks == 4
     with pytest.raises(harness.InputError, match=r"cache\.seed needs a value"):
-        cell("cache._target_=theirs.Seeded")
+        only("cache._target_=my_code.Seeded")
 
 
 @pytest.mark.parametrize(
-    ("picked", "tokens"), [("cache._target_=theirs.Wide", 16), ("cache=sink", 4), ("cache=full", 4)]
+    ("picked", "tokens"), [("cache._target_=my_code.Wide", 16), ("cache=sink", 4), ("cache=full", 4)]
 )
 def test_interpolation_finds_the_default_of_the_strategy_that_runs(mine, picked, tokens):
-    assert cell(picked, "sampling.max_new_tokens=${cache.sinks}").sampling.max_new_tokens == tokens
+    assert only(picked, "sampling.max_new_tokens=${cache.sinks}").sampling.max_new_tokens == tokens
 
 
 def test_a_crash_in_a_strategy_names_its_file_and_line(mine, cli):
-    status, _, printed = cli(*QUICK, "cache._target_=theirs.Broken", "cache.budget=8")
+    status, _, printed = cli(*QUICK, "cache._target_=my_code.Broken", "cache.budget=8")
     assert (status, f"{mine}, line 16, in score" in printed) == (1, True)
 
 
 def test_a_crash_in_a_metric_names_its_file_and_line(mine, cli):
-    status, _, printed = cli(*QUICK, "metrics=theirs.broken")
+    status, _, printed = cli(*QUICK, "metrics=my_code.broken")
     assert (status, "KeyError" in printed, f"{mine}, line 20, in broken" in printed) == (1, True, True)
 
 
 def test_a_crash_on_import_names_its_file_and_line(mine, cli):
     mine.write_text("\n\n1 / 0\n")
-    status, _, printed = cli(*QUICK, "metrics=theirs.broken")
+    status, _, printed = cli(*QUICK, "metrics=my_code.broken")
     assert (status, f"{mine}, line 3" in printed) == (2, True)
 
 

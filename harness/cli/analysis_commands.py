@@ -1,7 +1,9 @@
 """`compare`, `report`, `export` and `plot` on the command line."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from harness.config.baseline_flag import read_baseline
 from harness.config.compose import Arguments, typed_values
@@ -9,6 +11,7 @@ from harness.errors import InputError
 from harness.reporting.decision import decision_display
 from harness.reporting.display_tables import ranking_display
 from harness.reporting.speed import speed_display
+from harness.results.collection import Results
 from harness.results.compare.bounds import read_bounds
 from harness.settings.trees import nested
 from harness.terminal.comparison import print_comparison
@@ -23,41 +26,55 @@ _HINTS = {"compare": " To pick the baseline, type --baseline {}=...", "export": 
 
 
 def analyse(flags: argparse.Namespace, arguments: Arguments) -> None:
-    command = flags.command
     paths = [Path(folder).expanduser() for folder in flags.names]
     values = typed_values(arguments)
-    given = [text.partition("=")[0].lstrip("+") for text in arguments.overrides] + list(values)
-    allowed = ("out",) if command == "compare" and flags.metric else _KEYS[command]
-    other = next((key for key in given if key not in allowed and key.partition(".")[0] not in allowed), None)
-    if other:
-        hint = " report adds a metric to saved runs." if other.startswith("metrics") else _HINTS.get(command, "")
-        raise InputError(f"{command} works on the runs as they were saved, and takes no {other}.{hint.format(other)}")
+    _require_allowed(flags, [*(text.partition("=")[0].lstrip("+") for text in arguments.overrides), *values])
     out = values.pop("out", None)
-    if command in ("export", "plot"):
+    if flags.command in ("export", "plot"):
         for written in _write(flags, paths):
             print(printable(str(written)))
         return
-    if command == "report":
-        metrics = nested(values).get("metrics")
-        scores = [Path(file).expanduser() for file in flags.scores]
-        results = analysis.report(paths, out, metrics, scores, flags.metric, flags.ascending)
-        if metrics or scores:
-            print_metrics(results)
-        if scores:
-            print_judged(results)
-        print_display(speed_display(results))
+    if flags.command == "report":
+        results = _report(flags, paths, out, nested(values).get("metrics"))
     else:
-        wanted = read_baseline(Arguments(flags.baseline, catalogue=arguments.catalogue))
-        if flags.metric:
-            results = analysis.rank(paths, flags.metric, flags.ascending, wanted, out)
-            print_display(ranking_display(results))
-        else:
-            results = analysis.compare(paths, wanted, out, arguments.trust_code, values, read_bounds(flags.within))
-            print_comparison(results)
-            print_display(decision_display(results))
+        results = _compare(flags, paths, out, arguments, values)
     print_headline(results)
-    if command == "report" or out is not None:
+    if flags.command == "report" or out is not None:
         print_places(results)
+
+
+def _require_allowed(flags: argparse.Namespace, keys: Sequence[str]) -> None:
+    command = flags.command
+    allowed = ("out",) if command == "compare" and flags.metric else _KEYS[command]
+    for key in keys:
+        if key not in allowed and key.partition(".")[0] not in allowed:
+            hint = " report adds a metric to saved runs." if key.startswith("metrics") else _HINTS.get(command, "")
+            raise InputError(f"{command} works on the runs as they were saved, and takes no {key}.{hint.format(key)}")
+
+
+def _report(flags: argparse.Namespace, paths: list[Path], out: str | None, metrics: object) -> Results:
+    scores = [Path(file).expanduser() for file in flags.scores]
+    results = analysis.report(paths, out, metrics, scores, flags.metric, flags.ascending)
+    if metrics or scores:
+        print_metrics(results)
+    if scores:
+        print_judged(results)
+    print_display(speed_display(results))
+    return results
+
+
+def _compare(
+    flags: argparse.Namespace, paths: list[Path], out: str | None, arguments: Arguments, model_keys: dict[str, Any]
+) -> Results:
+    baseline = read_baseline(Arguments(flags.baseline, catalogue=arguments.catalogue))
+    if flags.metric:
+        results = analysis.rank(paths, flags.metric, flags.ascending, baseline, out)
+        print_display(ranking_display(results))
+    else:
+        results = analysis.compare(paths, baseline, out, arguments.trust_code, model_keys, read_bounds(flags.within))
+        print_comparison(results)
+        print_display(decision_display(results))
+    return results
 
 
 def _write(flags: argparse.Namespace, paths: list[Path]) -> list[Path] | list[str]:

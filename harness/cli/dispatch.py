@@ -51,7 +51,7 @@ def dispatch(words: list[str]) -> int:
         analyse(flags, _arguments(flags))
         return DONE
     if flags.command in LOOKUPS:
-        from harness.cli.finding_commands import show_diff, show_list
+        from harness.cli.lookup_commands import show_diff, show_list
 
         show = show_list if flags.command == "list" else show_diff
         show(flags.names)

@@ -37,7 +37,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         flags.settings.append(("runner.verbose", "true"))
     _take_command(flags)
     if not flags.help:
-        _require_own_flags(flags)
+        _require_flags_of_command(flags)
         _require_consistent(flags)
         if flags.command in LOOKUPS:
             _require_only_folders(flags)
@@ -88,7 +88,9 @@ def _take_command(flags: argparse.Namespace) -> None:
     flags.command = None
     flags.path = None
     flags.names = []
-    first = flags.overrides[0] if flags.overrides else "="
+    if not flags.overrides:
+        return
+    first = flags.overrides[0]
     if first in COMMANDS:
         flags.command = flags.overrides.pop(0)
     if first == "templates":
@@ -110,7 +112,7 @@ def _take_command(flags: argparse.Namespace) -> None:
         raise InputError(f"There is no command {first}. {suggest(first, COMMANDS)}")
 
 
-def _require_own_flags(flags: argparse.Namespace) -> None:
+def _require_flags_of_command(flags: argparse.Namespace) -> None:
     for flag in FLAGS:
         name = flag.names.split()[0]
         is_given = getattr(flags, name.removeprefix("--").replace("-", "_")) not in (None, False, [])

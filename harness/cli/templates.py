@@ -28,12 +28,12 @@ def show_templates(names: Sequence[str], arguments: Arguments) -> bool:
 
     catalogue = arguments.catalogue
     if not (names or arguments.overrides or arguments.flags or arguments.config):
-        print_names([option for option in catalogue.options("template") if option not in _NEED_MORE], sorted(NAMES))
+        print_names(_options(catalogue), sorted(NAMES))
         return True
     clash = {"template", "template.name", "template.path"}.intersection(typed_keys(arguments))
     if names and clash:
         raise InputError(f"{min(clash)} and the names after `templates` both pick a template. Keep one of them.")
-    picks = {name: _picking(name, catalogue, NAMES) for name in names} or {"": []}
+    picks = {name: _overrides_for(name, catalogue, NAMES) for name in names} or {"": []}
     composed = {
         name: compose_for_templates(replace(arguments, overrides=[*arguments.overrides, *overrides])).settings
         for name, overrides in picks.items()
@@ -41,8 +41,12 @@ def show_templates(names: Sequence[str], arguments: Arguments) -> bool:
     return _show(composed)
 
 
-def _picking(name: str, catalogue: Catalogue, fastchat_names: Sequence[str]) -> list[str]:
-    options = [option for option in catalogue.options("template") if option not in _NEED_MORE]
+def _options(catalogue: Catalogue) -> list[str]:
+    return [option for option in catalogue.options("template") if option not in _NEED_MORE]
+
+
+def _overrides_for(name: str, catalogue: Catalogue, fastchat_names: Sequence[str]) -> list[str]:
+    options = _options(catalogue)
     if name in options:
         return [f"template={name}"]
     if name in fastchat_names or name.startswith(_FASTCHAT):

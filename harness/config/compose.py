@@ -100,12 +100,12 @@ def compose_sweep(arguments: Arguments) -> Sweep:
 
     cells = _trusted_cells(_expand(presets, layers, catalogue), layers, arguments.trust_code)
     require_all_known(dict.fromkeys(key for cell in cells for key in dotted(cell)), user_keys(cells))
-    _require_applied(typed[-1].axes, cells)  # a change may make earlier keys moot
+    _require_applied(typed[-1].axes, cells)  # only the latest change, which may switch earlier keys off
     written = _set_in(files[-1]) if files else {}
     unapplied = {key: axis for key, axis in written.items() if refusal(key, axis.values, cells)}
     if unapplied:
-        # What the arguments made moot is dropped, as `cache=full` does to the budget of a saved sink run.
-        # So the file's keys need only apply to the file's own runs, unless finding that out would run untrusted code.
+        # The arguments may switch a file's key off, as `cache=full` does to the budget of a saved sink run. So the key
+        # need only apply to the runs of the file alone. That check is skipped where it would import untrusted code.
         file_cells = _expand(presets, files, catalogue)
         if not any(is_user_code(cell["cache"].get("_target_")) for cell in file_cells):
             _require_applied(unapplied, list(map(interpolated, file_cells)), f"{arguments.config}: ")
@@ -170,9 +170,9 @@ def compose_rerun(configs: Sequence[Path], arguments: Arguments) -> Sweep:
         raise InputError("A rerun cannot search. To search from a saved run, give its config.yaml by --config.")
     _require_multirun(typed, arguments.multirun)
 
-    each = cell_count(typed)
-    if each > 1:  # a folder that has grown past the limit can still be resumed and repeated
-        require_few_cells(each * len(configs))
+    cells_per_config = cell_count(typed)
+    if cells_per_config > 1:  # a folder that has grown past the limit can still be resumed and repeated
+        require_few_cells(cells_per_config * len(configs))
     cells: list[Tree] = []
     files: list[Path | None] = []
     defaults = shared_defaults()
@@ -184,8 +184,14 @@ def compose_rerun(configs: Sequence[Path], arguments: Arguments) -> Sweep:
         cells += _trusted_cells(laid, stack, arguments.trust_code)
         files += [config] * len(laid)
     _require_applied(winners(typed), cells)
-    notes = tuple(renaming_notes(typed))
-    return Sweep(_checked(cells, plugins), tuple(files), frozenset(winners(typed)), frozenset(), plugins, notes=notes)
+    return Sweep(
+        cells=_checked(cells, plugins),
+        files=tuple(files),
+        typed_keys=frozenset(winners(typed)),
+        written_keys=frozenset(),
+        plugins=plugins,
+        notes=tuple(renaming_notes(typed)),
+    )
 
 
 def typed_keys(arguments: Arguments) -> list[str]:
@@ -203,9 +209,9 @@ def typed_values(arguments: Arguments) -> dict[str, Any]:
 
 
 def _typed(arguments: Arguments, searching: bool) -> list[Layer]:
-    """Reads KEY=VALUE, then --KEY VALUE.
+    """Gives a layer for the arguments, and then one for each later change.
 
-    They make one layer, so that an option or model in one drops no key of the other.
+    KEY=VALUE, --KEY VALUE and Python's values share a layer, so that an option or model in one drops no key of another.
     """
     catalogue = arguments.catalogue
     overrides = [text for text in arguments.overrides if not is_for_hydra(text)]
@@ -267,8 +273,8 @@ def _require_applied(axes: Mapping[str, Axis], cells: Sequence[Tree], place: str
 
 
 def _checked(cells: Sequence[Tree], plugins: Plugins) -> tuple[Settings, ...]:
-    outside = user_keys(cells)
-    settings = tuple(to_settings(cell, outside) for cell in cells)
+    extra_keys = user_keys(cells)
+    settings = tuple(to_settings(cell, extra_keys) for cell in cells)
     for key in ("out", "objective"):
         if len({getattr(cell, key) for cell in settings}) > 1:
             raise InputError(f"{key} differs between the runs, but a sweep has one folder and one objective.")

@@ -51,8 +51,11 @@ def narrowed(layer: Layer, point: Mapping[str, Axis]) -> Layer:
 
     Each value stays in its own layer, and so wins over no more than the sweep did.
     """
-    swept = {key: axis for key, axis in layer.axes.items() if len(axis.values) > 1 and key in point}
-    return replace(layer, axes={**layer.axes, **{key: replace(swept[key], values=point[key].values) for key in swept}})
+    axes = dict(layer.axes)
+    for key, axis in layer.axes.items():
+        if len(axis.values) > 1 and key in point:
+            axes[key] = replace(axis, values=point[key].values)
+    return replace(layer, axes=axes)
 
 
 def cell_count(layers: Sequence[Layer]) -> int:
@@ -85,7 +88,7 @@ def _points(axes: Sequence[Axis]) -> Iterator[dict[str, Any]]:
 def _values_of(
     layer: Layer, layers: Sequence[Layer], point: Mapping[str, Any], catalogue: Catalogue
 ) -> tuple[Tree, Tree]:
-    """Gives what a layer sets in one cell: first the values of its options, then its own."""
+    """Gives what a layer sets in one cell: first the values of its options, then those of its keys."""
     winning = winners(layers)
     options: Tree = {}
     values: Tree = {}

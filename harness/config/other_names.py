@@ -42,9 +42,10 @@ def by_key(axes: Iterable[Axis]) -> dict[str, Axis]:
 
 def renaming_notes(layers: Sequence[Layer]) -> Iterator[str]:
     sources = [layer.axes for layer in layers]
-    renamed = {axis.typed_as: _ours(axis) for axes in sources for axis in axes.values() if axis.typed_as}
+    renamed = {axis.typed_as: _meaning(axis) for axes in sources for axis in axes.values() if axis.typed_as}
     if renamed:
-        yield f"The harness reads {listed([f'{name} as {ours}' for name, ours in renamed.items()])}."
+        readings = [f"{name} as {meaning}" for name, meaning in renamed.items()]
+        yield f"The harness reads {listed(readings)}."
     for axes in sources:
         if DO_SAMPLE in axes and _TEMPERATURE in axes:
             (samples,) = axes[DO_SAMPLE].values
@@ -54,7 +55,7 @@ def renaming_notes(layers: Sequence[Layer]) -> Iterator[str]:
                 yield "Warning: do_sample is false, which makes the answer greedy, whatever the temperature."
 
 
-def _ours(axis: Axis) -> str:
+def _meaning(axis: Axis) -> str:
     if axis.key == DO_SAMPLE:
         return f"a {_TEMPERATURE} above 0" if axis.values[0] else f"{_TEMPERATURE}=0"
     return f"cache={axis.values[0]}" if axis.key == "cache" else axis.key

@@ -15,12 +15,12 @@ from harness.settings import Settings
 from harness.settings.secrets import require_no_secret
 from harness.wording import suggest
 
-# Each with the extra that installs it.
+# The supported launchers and sweepers, each with the extra that installs it.
 _OPTIONS = {
     "hydra/launcher": {"basic": None, "joblib": "joblib", "submitit_local": "slurm", "submitit_slurm": "slurm"},
     "hydra/sweeper": {"basic": None, "optuna": "optuna"},
 }
-_LEAVES_OUT = "would write outside the results folder. out=DIR names the folder."
+_WRITES_OUTSIDE = "would write outside the results folder. out=DIR names the folder."
 _APPLIED = (
     r"hydra/(launcher|sweeper|sweeper/sampler)|hydra\.(launcher|sweeper)\.(?!params|max_batch_size|search_space).+"
 )
@@ -53,26 +53,28 @@ class Plugins:
     def check(self, cells: Sequence[Settings]) -> None:
         if self.launches:
             self._check_launcher(cells[0].out)
-        objective = cells[0].objective
-        if objective and not self.searches:
-            raise InputError("objective applies to no run here: it belongs to hydra/sweeper=optuna.")
         if self.searches:
-            if not objective:
-                raise InputError("A search needs a column of the summary to optimise, such as objective=mean_nll.")
-            for name in ("n_trials", "n_jobs"):
-                if self.config.hydra.sweeper[name] < 1:
-                    raise InputError(f"hydra.sweeper.{name} must be at least 1.")
-            direction = self.config.hydra.sweeper.direction
-            directions = list(direction) if isinstance(direction, ListConfig) else [direction]
-            if len(directions) != len(objective):
-                wanted = ",".join(["minimize"] * len(objective))
-                raise InputError(f"Each objective needs a direction, as in 'hydra.sweeper.direction=[{wanted}]'.")
-            wrong = [way for way in directions if getattr(way, "name", way) not in ("minimize", "maximize")]
-            if wrong:
-                raise InputError(f"hydra.sweeper.direction={wrong[0]} is not a choice. Use minimize or maximize.")
+            self._check_search(cells[0].objective)
+        elif cells[0].objective:
+            raise InputError("objective applies to no run here: it belongs to hydra/sweeper=optuna.")
         for key in ("stream", "verbose"):
             if self.launches and any(getattr(cell.runner, key) for cell in cells):
                 raise InputError(f"runner.{key}=true cannot print from the workers of hydra/launcher={self.launcher}.")
+
+    def _check_search(self, objective: Sequence[str]) -> None:
+        if not objective:
+            raise InputError("A search needs a column of the summary to optimise, such as objective=mean_nll.")
+        sweeper = self.config.hydra.sweeper
+        for name in ("n_trials", "n_jobs"):
+            if sweeper[name] < 1:
+                raise InputError(f"hydra.sweeper.{name} must be at least 1.")
+        directions = list(sweeper.direction) if isinstance(sweeper.direction, ListConfig) else [sweeper.direction]
+        if len(directions) != len(objective):
+            wanted = ",".join(["minimize"] * len(objective))
+            raise InputError(f"Each objective needs a direction, as in 'hydra.sweeper.direction=[{wanted}]'.")
+        for direction in directions:
+            if getattr(direction, "name", direction) not in ("minimize", "maximize"):
+                raise InputError(f"hydra.sweeper.direction={direction} is not a choice. Use minimize or maximize.")
 
     def _check_launcher(self, out: str | None) -> None:
         """Refuses launcher settings that would put submitit's files outside `out`, or a secret into them."""
@@ -82,7 +84,7 @@ class Plugins:
             raise InputError("submitit reads a % in a folder's path as a pattern. Name an out without one.")
         logs = {"output", "error"}.intersection(launcher.get("additional_parameters") or ())
         if logs:
-            raise InputError(f"hydra.launcher.additional_parameters.{min(logs)} {_LEAVES_OUT}")
+            raise InputError(f"hydra.launcher.additional_parameters.{min(logs)} {_WRITES_OUTSIDE}")
 
 
 def is_for_hydra(override: str) -> bool:
@@ -97,7 +99,7 @@ def choose_plugins(catalogue: Catalogue, overrides: Sequence[str], experiments: 
         if not re.fullmatch(_APPLIED, key):
             raise InputError(f"{key} would have no effect: the harness runs sweeps itself. out=DIR names the folder.")
         if key in ("hydra.launcher.submitit_folder", "hydra.launcher.temp_folder"):
-            raise InputError(f"{key} {_LEAVES_OUT}")
+            raise InputError(f"{key} {_WRITES_OUTSIDE}")
         if key in _OPTIONS:
             _require_available(key, value, catalogue)
 

@@ -17,19 +17,22 @@ from harness.user_code import is_user_code
 
 def require_trust(layers: Sequence[Layer], cells: Sequence[Tree]) -> None:
     """Refuses code that only a file names. Call it before any strategy or metric is imported."""
-    for key, runs_code in (("model.trust_remote_code", bool), ("cache._target_", is_user_code)):
-        source = next((layer for layer in reversed(layers) if key in layer.axes), None)
-        if source is None or source.file is None:
-            continue
-        group, leaf = key.split(".")
-        for value in (cell[group].get(leaf) for cell in cells):
-            if value in source.axes[key].values and runs_code(value):
-                typed = f"{key}={'true' if value is True else value}"
-                raise InputError(
-                    f"{source.file} sets {typed}, which runs code from outside the harness.\n"
-                    f"{_where_to_read(source.file) if runs_code is is_user_code else ''}"
-                    f"If you trust that code, add --trust-code, or type {typed} yourself."
-                )
+    for cell in cells:
+        trusts_model = cell["model"].get("trust_remote_code")
+        file = _file_behind(layers, "model.trust_remote_code", trusts_model)
+        if file and trusts_model:
+            raise _untrusted(file, "model.trust_remote_code=true")
+        target = cell["cache"].get("_target_")
+        file = _file_behind(layers, "cache._target_", target)
+        if file and is_user_code(target):
+            raise _untrusted(file, f"cache._target_={target}", _where_to_read(file))
+
+
+def _untrusted(file: Path, setting: str, where_to_read: str = "") -> InputError:
+    return InputError(
+        f"{file} sets {setting}, which runs code from outside the harness.\n{where_to_read}"
+        f"If you trust that code, add --trust-code, or type {setting} yourself."
+    )
 
 
 def _require_trusted_server(layers: Sequence[Layer], cells: Sequence[Tree]) -> None:
@@ -51,6 +54,7 @@ def _require_trusted_server(layers: Sequence[Layer], cells: Sequence[Tree]) -> N
 
 
 def _file_behind(layers: Sequence[Layer], key: str, value: object) -> Path | None:
+    """Gives the file that set a key to this value, or None if the user typed it or no source did."""
     source = next((layer for layer in reversed(layers) if key in layer.axes), None)
     return source.file if source and value is not None and value in source.axes[key].values else None
 

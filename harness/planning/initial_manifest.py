@@ -46,10 +46,7 @@ def initial_manifest(run: PlannedRun, index: int) -> Manifest:
 
 
 def draws_for(run: PlannedRun) -> DrawKind:
-    """Picks where a run draws its random numbers.
-
-    A rerun draws its random numbers as its saved run did, on any device.
-    """
+    """Picks where a run draws its random numbers. A rerun draws them as its saved run did, on any device."""
     origin = run.origin
     if origin is not None and origin.manifest.started is not None and origin.abilities == run.settings.model.abilities:
         return origin.manifest.draws

@@ -24,7 +24,7 @@ def requested_metrics(cells: Sequence[Cell]) -> list[RequestedMetric]:
     metrics = load_metrics(_entries_of(cells))
     require_free_names(metrics)
     for metric in metrics:
-        reasons = [_why_lacking(metric.name if metric.measure is None else None, cell) for cell in cells]
+        reasons = [_why_lacking(metric.name, cell, is_user_metric=metric.measure is not None) for cell in cells]
         if all(reasons):
             raise InputError(f"The metric {metric.name} applies to no run here: {reasons[0]}.")
     return metrics
@@ -41,7 +41,7 @@ def _entries_of(cells: Sequence[Cell]) -> list[dict[str, object]]:
 
 def require_objective(sweep: Sweep, cells: Sequence[Cell], metrics: Sequence[RequestedMetric]) -> None:
     metric_names = {*BUILT_IN_NAMES, *(metric.name for metric in metrics)}
-    own_names = {metric.name for metric in metrics if metric.measure is not None}
+    user_metrics = {metric.name for metric in metrics if metric.measure is not None}
     for name in sweep.cells[0].objective:
         if name not in metric_names and name not in _NUMERIC_COLUMNS and not is_sample_metric(name):
             hint = suggest(name, {*_NUMERIC_COLUMNS, *metric_names})
@@ -49,7 +49,9 @@ def require_objective(sweep: Sweep, cells: Sequence[Cell], metrics: Sequence[Req
         for cell in cells:
             if name in _NUMERIC_COLUMNS:
                 _require_column(_NUMERIC_COLUMNS[name], cell.settings)
-            elif reason := _why_lacking(None if name in own_names else name, cell):
+                continue
+            reason = _why_lacking(name, cell, is_user_metric=name in user_metrics)
+            if reason:
                 raise InputError(f"objective={name} would have no value: {reason}.")
 
 
@@ -63,14 +65,14 @@ def _require_column(column: Column, settings: Settings) -> None:
         raise InputError(f"objective={column.name} belongs to task={' or '.join(tasks)}. mean_nll serves any.")
 
 
-def _why_lacking(name: str | None, cell: Cell) -> str | None:
-    """`name` is that of a built-in metric, or None for a user's."""
+def _why_lacking(name: str, cell: Cell, is_user_metric: bool) -> str | None:
+    """Gives the reason why a cell's run would have no value for a metric, or None if it would have one."""
     task = cell.settings.task
     if name == ACCURACY and task.marks_answers:
         return None
     if not task.answers_prompts:
         return "it belongs to task=generate"
-    if name is None:
+    if is_user_metric:
         return None
     if is_sample_metric(name):
         if name not in sample_metric_names(cell.settings.sampling.samples):

@@ -29,10 +29,15 @@ def check_fit(checkpoint: Checkpoint, settings: Settings, runs_here: bool) -> No
 
 
 def check_added_tokens(checkpoint: Checkpoint, prompts: Sequence[Prompt]) -> None:
-    """Finds an added token that the model lacks without encoding the prompts. A turn finds any other as it starts."""
+    """Refuses a prompt that holds an added token for which the model has no embedding.
+
+    It searches the text and tokenises nothing. Any other token that the model lacks is found when its turn starts.
+    """
     added = checkpoint.tokenizer.get_added_vocab()
     lacking = {token: token_id for token, token_id in added.items() if token_id >= checkpoint.vocabulary}
-    for prompt in prompts if lacking else ():
+    if not lacking:
+        return
+    for prompt in prompts:
         text = "\n".join(turn.whole for turn in prompt.turns)
         held = [token_id for token, token_id in lacking.items() if token in text]
         checkpoint.require_known(held, f"The prompt {prompt.id}")

@@ -23,12 +23,7 @@ def plan_notices(plan: Plan, cells: Sequence[Cell], sweep: Sweep) -> Iterator[st
     if cells[0].origin is None:  # a saved config sets every key, and the user wrote none of them
         named_keys |= sweep.written_keys
     asked = [dotted(cell.settings.as_tree()) for cell in cells]
-    has_date = any(values["template.date"] for values in asked)
-    if "template.date" in named_keys and has_date and not any(run.settings.template.date for run in plan.runs):
-        raise InputError("template.date applies to no run here: the template prints no date.")
-    modes = {values["runner.on_overflow"] for values in asked if values["runner.cut_to"]}
-    if "runner.cut_to" in named_keys and modes == {"stop"}:  # under LongBench, `stop` is first taken for the default
-        raise InputError("runner.cut_to applies to no run here: it goes with runner.on_overflow=cut_middle.")
+    _require_applied(plan, asked, named_keys)
 
     if len(plan.runs) < len(cells) and sweep.search is None:
         yield _merged_cells(plan, asked)
@@ -37,24 +32,35 @@ def plan_notices(plan: Plan, cells: Sequence[Cell], sweep: Sweep) -> Iterator[st
     generating = [run for run in plan.runs if run.settings.task.answers_prompts]
     for run in {(run.prompts_sha256, run.settings.model.name): run for run in generating}.values():
         yield from _special_token_warning(run)
-    if any(
-        run.prompts[0].shots and run.driver.template.name == "raw" and not run.settings.sampling.stop
-        for run in generating
-    ):
+    if any(map(_may_write_more_examples, generating)):
         yield (
             "Warning: under template=raw, a model may go on to write more examples after its answer. "
             "A blank line parts them, so consider sampling.stop='\"\\n\\n\"'."
         )
-    for run in plan.runs:
-        model = run.settings.model
-        if (
-            run.origin
-            and run.origin.manifest.model_sha256
-            and model.sha256 not in (None, run.origin.manifest.model_sha256)
-        ):
-            yield f"Warning: {model.name} is not the saved model: its files have another hash."
+    for run in filter(_has_other_weights, plan.runs):
+        yield f"Warning: {run.settings.model.name} is not the saved model: its files have another hash."
     yield from _unread_key_warnings(plan.runs, asked, named_keys)
     yield from dict.fromkeys(notice for run in plan.runs for notice in _code_notices(run))
+
+
+def _require_applied(plan: Plan, asked: Sequence[Mapping[str, Any]], named_keys: Collection[str]) -> None:
+    """Refuses the keys that only planning can show to have no effect."""
+    has_date = any(values["template.date"] for values in asked)
+    if "template.date" in named_keys and has_date and not any(run.settings.template.date for run in plan.runs):
+        raise InputError("template.date applies to no run here: the template prints no date.")
+    modes = {values["runner.on_overflow"] for values in asked if values["runner.cut_to"]}
+    if "runner.cut_to" in named_keys and modes == {"stop"}:  # composing takes LongBench's `stop` for the default
+        raise InputError("runner.cut_to applies to no run here: it goes with runner.on_overflow=cut_middle.")
+
+
+def _may_write_more_examples(run: PlannedRun) -> bool:
+    return bool(run.prompts[0].shots) and run.driver.template.name == "raw" and not run.settings.sampling.stop
+
+
+def _has_other_weights(run: PlannedRun) -> bool:
+    """Tells whether a rerun's model folder differs from that of its saved run."""
+    saved = run.origin.manifest.model_sha256 if run.origin else None
+    return bool(saved) and run.settings.model.sha256 not in (None, saved)
 
 
 def _code_notices(run: PlannedRun) -> Iterator[str]:
@@ -78,7 +84,9 @@ def _merged_cells(plan: Plan, asked: Sequence[Mapping[str, Any]]) -> str:
         first = first_cell.setdefault(run, values)
         without_effect |= dict.fromkeys(key for key in values if values[key] != first.get(key))
     notice = f"{len(asked)} cells make {counted(len(plan.runs), 'run')}: cells that must give the same result run once."
-    return f"{notice} In them, {' and '.join(without_effect)} changed nothing." if without_effect else notice
+    if without_effect:
+        notice += f" In them, {listed(list(without_effect))} changed nothing."
+    return notice
 
 
 def _unread_key_warnings(

@@ -1,4 +1,4 @@
-"""Planning's part of the seam between the engine and a server: a model that is known, and not yet loaded or asked."""
+"""What planning needs of a model, local or on a server, before any weights load or any request is sent."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol

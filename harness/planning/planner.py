@@ -51,13 +51,13 @@ class PlannedRun:
     def engine_driver(self) -> "Driver":
         return cast("Driver", self.driver)
 
-    def is_same_variant(self, saved: SavedRun, has_rivals: bool = False) -> bool:
+    def is_same_variant(self, saved: SavedRun, is_only_match: bool) -> bool:
         """Tells whether a saved run with the same tokens also has the same batch size, device and so on.
 
-        `has_rivals` says that the folder holds other runs with those tokens.
+        `is_only_match` says that the folder holds no other run with those tokens.
         """
         moved = set()
-        if self.origin is not None and self.origin.path.resolve() == saved.path.resolve() and not has_rivals:
+        if self.origin is not None and self.origin.path.resolve() == saved.path.resolve() and is_only_match:
             moved.add("model.url")  # it is being resumed, and its server has another address now
         if self.settings.model.sha256 and not Path(saved.manifest.model).exists():
             moved.add("model.name")
@@ -134,7 +134,7 @@ class Planner:
         if run.code:  # an earlier release left the code out of its ids
             without_code = token_identity(run.effective, run.prompts_sha256, run.driver.template.source)
             alike = alike + constraints.alike(without_code)
-        same = next((saved for saved in alike if run.is_same_variant(saved, len(alike) > 1)), None)
+        same = next((saved for saved in alike if run.is_same_variant(saved, is_only_match=len(alike) == 1)), None)
         if same:
             return str(same.run_id)
         constraints.require_same_content(run.effective, run.prompts_sha256)

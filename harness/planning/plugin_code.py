@@ -79,10 +79,8 @@ def require_saved_strategy(run: SavedRun, strategy: Strategy) -> None:
     if saved is not None:
         is_same = code_of(strategy.target(), type(strategy)).sha256 == saved.sha256
     else:  # an earlier release hashed the class alone
-        is_same = run.manifest.strategy_sha256 is None or source_sha256(strategy) in (
-            None,
-            run.manifest.strategy_sha256,
-        )
+        class_hash = run.manifest.strategy_sha256
+        is_same = class_hash is None or source_sha256(strategy) in (None, class_hash)
     if not is_same:
         raise InputError(
             f"The code of {plain_target(strategy.target())} has changed since {run.path} began, and that run has no "

@@ -50,7 +50,7 @@ class ServedModel:
 
 def with_server(asked: Settings, note: Note, template_source: str | None = None) -> tuple[ResolvedSettings, Template]:
     """Resolves the settings, and refuses those that need more than a server can do."""
-    _require_abilities(asked)
+    _require_servable(asked)
     choice = choose_served_template(asked.template, template_source)
     if choice.note:
         note(choice.note)
@@ -64,10 +64,9 @@ def served_warnings(rules: ServedRules) -> list[str]:
     return [*differences(rules.settings.sampling, str(rules.settings.model.server)), *rules.notes()]
 
 
-def _require_abilities(settings: Settings) -> None:
-    abilities = settings.model.abilities
+def _require_servable(settings: Settings) -> None:
     cache = settings.cache
-    if not abilities.has_cache and (type(cache) is not Full or not cache.retention().is_plain):
+    if type(cache) is not Full or not cache.retention().is_plain:
         asked = "cache.bits" if type(cache) is Full else f"cache={cache.name}"
         raise InputError(
             f"{asked} cannot run on a server, which keeps its own cache. Use cache=full, or a local model."
@@ -78,12 +77,12 @@ def _require_abilities(settings: Settings) -> None:
             f"task={settings.task.kind} needs {need}, and a server gives only text. "
             "Use task=generate, or a local model."
         )
-    if not abilities.has_tokenizer and settings.runner.on_overflow != "stop":
+    if settings.runner.on_overflow != "stop":
         raise InputError(
             f"runner.on_overflow={settings.runner.on_overflow} needs the model's tokenizer and context, which are the "
             "server's. Type runner.on_overflow=stop, or use a local model."
         )
-    if not abilities.has_tokenizer and settings.prompts.benchmark == "needles":
+    if settings.prompts.benchmark == "needles":
         raise InputError(
             "prompts=needles sizes its prompts by a tokenizer, and a server shows none. Use prompts=ruler."
         )

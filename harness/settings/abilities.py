@@ -15,5 +15,5 @@ SERVER = Abilities(has_tokenizer=False, has_logits=False, has_cache=False)
 
 
 def abilities_of(server: str | None) -> Abilities:
-    """Takes the value of `model.server`."""
+    """Gives the abilities that go with a value of `model.server`."""
     return ENGINE if server is None else SERVER

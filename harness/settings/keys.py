@@ -72,7 +72,7 @@ OUTPUT_KEYS = _keys_where(lambda key: key.effect == "output")
 NO_EFFECT_KEYS = _keys_where(lambda key: key.effect in ("nothing", "output"))
 COMMAND_KEYS = _keys_where(lambda key: key.effect == "command")
 LATER_DEFAULTS = {key: DEFAULTS[key] for key in _keys_where(lambda key: key.added_later)}
-# The same for each built-in strategy's own later keys, by its `_target_`.
+# The defaults of the later keys that belong to a built-in strategy, by its `_target_`.
 CLASS_LATER_DEFAULTS = {
     target: {
         f"cache.{name}": field.default for name, field in strategy.model_fields.items() if strategy.has_built_in(name)

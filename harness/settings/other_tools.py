@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-# No setting of ours: it sets the temperature as it is laid over the earlier sources.
+# This is no key of `Settings`. Merging turns it into a temperature, which depends on what earlier sources have set.
 DO_SAMPLE = "sampling.do_sample"
 
 

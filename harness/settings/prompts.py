@@ -52,17 +52,18 @@ def _has_no_message(tree: Mapping[str, Any]) -> str | None:
 
 
 _ORIGIN = partial(Key, effect="nothing", stage="origin")
+_LATER_ORIGIN = partial(_ORIGIN, added_later=True)
 _FILE = partial(Key, effect="nothing", stage="file", added_later=True, unused_when=_reads_no_file)
 _FIELDS = partial(_FILE, stage="fields")
 _SELECTION = partial(Key, effect="nothing", stage="selection")
 _ORIGINS = ("prompts.name", "prompts.path", "prompts.message", "prompts.dataset")
-_OF_DATASET = partial(_ORIGIN, text="name", added_later=True, unused_when=_has_no_dataset)
+_OF_DATASET = partial(_LATER_ORIGIN, text="name", unused_when=_has_no_dataset)
 _OF_SHOTS = partial(_FILE, unused_when=_has_no_shots)
 _OF_CONTENT = (*_ORIGINS, "prompts.subset", "prompts.split", "prompts.revision")
-_OF_NEEDLES = partial(_ORIGIN, added_later=True, unused_when=_is_not("needles"))
+_OF_NEEDLES = partial(_LATER_ORIGIN, unused_when=_is_not("needles"))
 _MOST_SHOTS = 10_000
 _Depth = Annotated[float, Field(ge=0, le=1)]
-_LISTED = BeforeValidator(one_or_many)
+_Depths = Annotated[tuple[_Depth, ...], Field(min_length=1), BeforeValidator(one_or_many)]
 
 
 def _other_origins(key: str) -> tuple[str, ...]:
@@ -77,23 +78,14 @@ class PromptSettings(Section):
     ] = None
     path: Annotated[Text | None, _ORIGIN(text="path", replaced_by=_other_origins("path"))] = None
     message: Annotated[Text | None, _ORIGIN(text="prose", replaced_by=_other_origins("message"))] = None
-    dataset: Annotated[Text | None, _ORIGIN(text="path", added_later=True, replaced_by=_other_origins("dataset"))] = (
-        None
-    )
+    dataset: Annotated[Text | None, _LATER_ORIGIN(text="path", replaced_by=_other_origins("dataset"))] = None
     benchmark: Annotated[
-        Literal["ruler", "longbench", "needles"] | None,
-        _ORIGIN(added_later=True, replaced_by=("prompts.name", "prompts.message")),
+        Literal["ruler", "longbench", "needles"] | None, _LATER_ORIGIN(replaced_by=("prompts.name", "prompts.message"))
     ] = None
     subset: Annotated[Text | None, _OF_DATASET(unused_when=_has_no_subsets)] = None
     protocol_dir: Annotated[Text | None, _OF_DATASET(text="path", unused_when=_is_not("longbench"))] = None
     lengths: Annotated[Lengths, _OF_NEEDLES()] = (1024, 2048, 4096)
-    depths: Annotated[Annotated[tuple[_Depth, ...], Field(min_length=1)], _OF_NEEDLES(), _LISTED] = (
-        0,
-        0.25,
-        0.5,
-        0.75,
-        1,
-    )
+    depths: Annotated[_Depths, _OF_NEEDLES()] = (0, 0.25, 0.5, 0.75, 1)
     repeats: Annotated[Positive, Field(le=1000), _OF_NEEDLES()] = 2
     split: Annotated[Text | None, _OF_DATASET()] = None
     revision: Annotated[Text | None, _OF_DATASET(replaced_by=("prompts.dataset",))] = None
@@ -132,8 +124,8 @@ class PromptSettings(Section):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        for rivals in (("path", "message", "dataset"), ("field", "format"), ("shots_path", "shots_split")):
-            given = [key for key in rivals if getattr(self, key) is not None]
+        for exclusive in (("path", "message", "dataset"), ("field", "format"), ("shots_path", "shots_split")):
+            given = [key for key in exclusive if getattr(self, key) is not None]
             if len(given) > 1:
                 raise ValueError(f"prompts.{given[0]} and prompts.{given[1]} are both set; keep one of them")
         if self.benchmark == "needles" and (self.path or self.dataset):
@@ -142,7 +134,8 @@ class PromptSettings(Section):
                 "to read yours, pick another option, such as prompts=starter"
             )
         if self.benchmark and (self.shots or self.conversation == "continuous"):
-            raise ValueError(f"prompts={self.benchmark} asks each prompt alone; drop prompts.shots and conversation")
+            key = "shots" if self.shots else "conversation"
+            raise ValueError(f"prompts={self.benchmark} asks each prompt alone; drop prompts.{key}")
         if self.shots_split is not None and self.dataset is None:
             raise ValueError("prompts.shots_split goes with prompts.dataset; for a file, use prompts.shots_path")
         if self.shots and self.message is not None and self.shots_path is None:

@@ -62,12 +62,11 @@ class Settings(Section):
         for entry in tree["sampling"]["processors"].values():
             entry["_target_"] = plain_target(entry["_target_"])
         for name in tree["sampling"].keys() - self.sampling.model_fields_set:
+            unset_word = roles_of(SamplingSettings.model_fields[name]).unset_as
             if self.sampling.from_checkpoint:
                 tree["sampling"][name] = FROM_CHECKPOINT
-            else:
-                tree["sampling"][name] = (
-                    roles_of(SamplingSettings.model_fields[name]).unset_as or tree["sampling"][name]
-                )
+            elif unset_word:
+                tree["sampling"][name] = unset_word
         return tree
 
 

@@ -26,9 +26,7 @@ class RunnerSettings(Section):
     chunk_size: Annotated[
         Positive, Key(effect="speed", unused_when=unused_on_server("a server reads its prompts by itself"))
     ] = 256
-    stream: Annotated[bool, Key(effect="nothing", not_in_chat="the way that you ask decides whether it streams")] = (
-        False
-    )
+    stream: Annotated[bool, Key(effect="nothing", not_in_chat="how you ask decides whether it streams")] = False
     verbose: Annotated[bool, _OUTPUT()] = False
     compare: Annotated[bool, _OUTPUT(not_in_chat="it makes no runs")] = True
     report: Annotated[bool, _OUTPUT(not_in_chat="it writes no folder")] = True

@@ -23,10 +23,7 @@ def redacted(text: str) -> str:
 
 
 def require_no_secret(settings: dict[str, object]) -> None:
-    """Refuses a setting that holds a secret.
-
-    It could not be saved redacted, since it would no longer repeat the run.
-    """
+    """Refuses a setting that holds a secret. Redacting it is no way out: the saved config could not repeat the run."""
     for name, secret in _secrets().items():
         for key, value in settings.items():
             if secret in str(value) or repr(secret)[1:-1] in str(value):

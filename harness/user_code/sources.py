@@ -14,8 +14,6 @@ from functools import cache
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
-import psutil
-
 from harness.errors import InputError
 
 # A manifest has their versions, and a checkout of one is too large to copy.
@@ -119,6 +117,8 @@ class _Module:
         """Refuses a file that was edited after its import, which the age of its bytecode shows."""
         if sys.dont_write_bytecode or spec.cached is None or not Path(spec.cached).is_file():
             return
+        import psutil  # here, so that reading a config does not wait for it
+
         imported = max(Path(spec.cached).stat().st_mtime, psutil.Process().create_time())
         if imported < self.file.stat().st_mtime < time.time():
             raise InputError(
