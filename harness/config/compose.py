@@ -71,6 +71,7 @@ class Sweep:
     search: Search | None = None
     notes: tuple[str, ...] = ()
     base_keys: tuple[frozenset[str], ...] = ()  # in each file that base_config names, the nearest first
+    experiment_keys: frozenset[str] = frozenset()  # swept by the experiment
 
     @property
     def out(self) -> str | None:
@@ -123,6 +124,7 @@ def compose_sweep(arguments: Arguments) -> Sweep:
         plugins=plugins,
         notes=tuple(notes),
         base_keys=tuple(frozenset(_set_in(base)) for base in reversed(files[:-1])),
+        experiment_keys=frozenset(winners(list(presets.values()))),
     )
 
 

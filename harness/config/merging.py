@@ -11,11 +11,13 @@ from typing import Any
 from harness.config.hydra_bridge import Catalogue
 from harness.config.interpolation import as_literal
 from harness.config.overrides import Axis
+from harness.errors import InputError
 from harness.schema import Tree
 from harness.settings import dotted
 from harness.settings.keys import DEFAULTS, GROUPS, REPLACED_BY, RESET_BY, is_literal_text
 from harness.settings.other_tools import DO_SAMPLE
 from harness.settings.processors import by_name
+from harness.settings.sampling import FROM_CHECKPOINT
 from harness.settings.trees import nested
 
 
@@ -131,6 +133,11 @@ def _apply_do_sample(sampling: Tree, sets_temperature: bool) -> None:
         sampling["temperature"] = 0.0
     elif not sets_temperature and sampling.get("temperature", 0) == 0:
         sampling["temperature"] = 1.0
+    elif sampling.get("temperature") == FROM_CHECKPOINT:
+        raise InputError(
+            "do_sample=true needs a temperature under sampling=checkpoint, since the checkpoint may ask for greedy "
+            "decoding. Set sampling.temperature, or leave do_sample out."
+        )
 
 
 def _name_processors(tree: Tree) -> None:

@@ -36,7 +36,8 @@ class CellReader:
 
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
-        self._keys_by_source = (sweep.typed_keys, sweep.written_keys, *sweep.base_keys)  # the one that wins first
+        # The source that wins comes first.
+        self._keys_by_source = (sweep.typed_keys, sweep.written_keys, *sweep.base_keys, sweep.experiment_keys)
         self._read_source = cache(read_source)
         self._code = CodeReader()
         self._selected = cache(self._select)

@@ -115,6 +115,7 @@ def test_run_and_chat_take_the_same_mapping(tiny_folder, tmp_path):
         ("cache=h2o --sink_cache", "cache and sink_cache both set cache"),
         ("--window_length 8", "cache.budget applies to no run"),
         ("--do_sample task=score", "sampling.temperature applies to no run"),
+        ("--do_sample sampling=checkpoint", "do_sample=true needs a temperature"),
         ("--sink_cache=maybe", "must be true or false"),
         ("--length --debug", "--length needs a value"),
         ("window_length=8", "Did you mean cache.budget"),

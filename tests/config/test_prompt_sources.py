@@ -50,6 +50,16 @@ def test_an_experiment_s_overflow_mode_wins_over_longbench_s_cut(longbench, tmp_
     assert planned([*longbench, "experiment=mine"], catalogue=Catalogue(str(tmp_path))) == ("continue", 4)
 
 
+def test_an_experiment_s_sweep_of_answer_limits_replaces_the_benchmark_s(longbench, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    sweep = "# @package _global_\nhydra: {sweeper: {params: {sampling.max_new_tokens: '8,9'}}}"
+    (tmp_path / "experiment" / "mine.yaml").write_text(sweep)
+    arguments = Arguments([*longbench, "experiment=mine"], catalogue=Catalogue(str(tmp_path)))
+    cells = CellReader(compose_sweep(arguments)).cells()
+    limits = [(cell.settings.sampling.max_new_tokens, cell.prompts[0].max_new_tokens) for cell in cells]
+    assert limits == [(8, None), (9, None)]
+
+
 def test_a_length_to_cut_to_is_refused_where_longbench_is_told_not_to_cut(longbench, cli):
     assert cli(*longbench, "runner.cut_to=80", "--dry-run")[0] == 0
     status, _, printed = cli(*longbench, "runner.cut_to=80", "runner.on_overflow=stop", "--dry-run")
