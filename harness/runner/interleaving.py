@@ -18,6 +18,7 @@ from harness.runner.recorder import RunRecorder
 from harness.runner.scheduler import Scheduler
 from harness.runner.warmup import warm_up
 from harness.tasks.speed import CONTEXT, LENGTH, MEMORY, MISFIT, REPEAT
+from harness.user_code import exit_as_failure
 
 
 @dataclass(eq=False)
@@ -58,7 +59,8 @@ class InterleavedRunner:
         for arm, number in _in_turns(arms):
             if arm.recorder.is_open and number not in arm.done:
                 try:
-                    self._take_turn(arm, number, arms)
+                    with exit_as_failure():
+                        self._take_turn(arm, number, arms)
                 except OUTPUT_LOST:
                     raise
                 except Exception as error:

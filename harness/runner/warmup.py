@@ -15,6 +15,7 @@ from harness.engine.sampling import Sampler
 from harness.models.positions import PositionScheme
 from harness.planning.planner import PlannedRun
 from harness.records import PromptSpan
+from harness.user_code import exit_as_failure
 
 _NEW_TOKENS = 3
 # Small enough that a short stream is evicted from.
@@ -45,7 +46,8 @@ def warm_up(model: LoadedModel, runs: Sequence[tuple[PlannedRun, int]]) -> None:
 def _once(model: LoadedModel, kind: object, rehearsal: Callable[[], None]) -> None:
     if kind not in model.rehearsed:
         model.rehearsed.add(kind)
-        with suppress(Exception):  # the run that it stands for meets the same error, and records it
+        # The run that it stands for meets the same error, and records it.
+        with suppress(Exception), exit_as_failure():
             rehearsal()
 
 

@@ -1,6 +1,8 @@
+import sys
 import weakref
 
 import pytest
+from transformers import LogitsProcessor
 
 import harness
 from harness.engine import loaded_model as model
@@ -110,3 +112,20 @@ def test_figures_that_are_only_approximate_say_so(run):
     rounding, memory, divergence = run(*scoring, "model.dtype=bfloat16").caveats
     assert ("In 16 bits" in rounding, "some KL" in divergence) == (True, True)
     assert "peak memory varies" in memory
+
+
+class Exits(LogitsProcessor):
+    def __init__(self, is_on):
+        self.is_on = is_on
+
+    def __call__(self, input_ids, scores):
+        return sys.exit(0) if self.is_on else scores
+
+
+@pytest.mark.parametrize("task", ["prompts.limit=1", "task=speed task.lengths=[16] task.repeats=1"])
+def test_a_user_s_code_that_exits_fails_only_its_own_run(run, monkeypatch, task):
+    """The warm-up meets it first. With `monkeypatch`, the model is loaded afresh and so is not yet warm."""
+    processor = [f"+sampling.processors.exits._target_={__name__}.Exits", "+sampling.processors.exits.is_on=false,true"]
+    summary = run(*task.split(), "sampling.max_new_tokens=3", *processor).summary
+    assert summary["status"].tolist() == ["done", "failed"]
+    assert "called sys.exit(0)" in summary["error"].iloc[1]
