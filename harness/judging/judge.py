@@ -21,7 +21,7 @@ class Fault:
     message: str
 
 
-# Is called once for each prompt, as soon as its outcome is known, and by one thread at a time.
+# Is called once for each prompt, as soon as its outcome is known.
 Keep = Callable[[JudgePrompt, JudgeReply | Fault], None]
 
 
@@ -29,4 +29,4 @@ class Judge(Protocol):
     identity: str  # all that decides its replies, besides the prompt
 
     def ask(self, prompts: Sequence[JudgePrompt], at_once: int, keep: Keep) -> None:
-        """Raises RunError where there is no use in going on."""
+        """Hands each prompt's outcome to `keep`. It raises RunError if the remaining prompts would fail too."""

@@ -3,18 +3,19 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from harness.errors import InputError
 from harness.schema import Count, Positive, Section, Text, one_or_many
 from harness.settings.address import checked_url, require_variable_name
+from harness.settings.model import RETRIES, TIMEOUT_S
 from harness.settings.secrets import require_no_secret
 from harness.settings.trees import nested
 from harness.settings.validation import validated
 from harness.wording import suggest
 
 GROUP = "judge"
-_OF_SERVERS = ("api_key_env", "timeout_s", "retries", "fields")
+_SERVER_KEYS = ("api_key_env", "timeout_s", "retries", "fields")
 _RESERVED_FIELDS = ("model", "messages", "n", "stream", "stream_options")
 _HINTS = {
     "api_key": "Put the key in an environment variable, and name that variable by judge.api_key_env.",
@@ -36,25 +37,20 @@ class JudgeSettings(Section):
     scale: Annotated[tuple[Annotated[float, Field(ge=0)], ...], BeforeValidator(one_or_many)] = (1, 10)
     url: Text | None = None
     api_key_env: Text | None = None
-    timeout_s: Annotated[float, Field(gt=0, le=86_400)] | None = None
-    retries: Annotated[Count, Field(le=100)] | None = None
+    timeout_s: Annotated[float, Field(gt=0, le=86_400)] = TIMEOUT_S
+    retries: Annotated[Count, Field(le=100)] = RETRIES
     fields: dict[str, JsonValue] = Field(default_factory=dict)
 
     @property
     def is_pairwise(self) -> bool:
         return self.mode == "pairwise"
 
-    @field_validator("url")
-    @classmethod
-    def _as_address(cls, url: str) -> str:
-        return url.rstrip("/")
-
     @model_validator(mode="after")
     def _all_apply(self) -> Self:
         given = self.model_fields_set
-        of_servers = next((key for key in _OF_SERVERS if key in given), None)
-        if of_servers and self.url is None:
-            raise ValueError(f"judge.{of_servers} is for a judge behind a server. Give its address by judge.url")
+        server_key = next((key for key in _SERVER_KEYS if key in given), None)
+        if server_key and self.url is None:
+            raise ValueError(f"judge.{server_key} is for a judge behind a server. Give its address by judge.url")
         if self.rubric and self.prompts:
             raise ValueError("judge.rubric takes the place of judge.prompts. Give one of them")
         if "scale" in given and (self.is_pairwise or not (self.rubric or self.prompts)):

@@ -6,7 +6,7 @@ import random
 import re
 import threading
 import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from harness.errors import InputError, first_line
 from harness.extras import require_extra
 from harness.server import faults
 from harness.server.faults import BusyError, PromptTooLongError, ServerError, UnusableServerError
-from harness.server.replies import Chunk, Reply
+from harness.server.replies import Chunk
 from harness.settings.address import checked_url, is_loopback, require_variable_name
 from harness.settings.model import RETRIES, TIMEOUT_S
 from harness.wording import Note, counted
@@ -24,9 +24,11 @@ from harness.wording import Note, counted
 CHAT = "/chat/completions"
 COMPLETIONS = "/completions"
 
+# Servers' words for an answer that ran to its end or its limit. Any other, such as "abort", leaves it unfinished.
+_FINISH_REASONS = frozenset({"stop", "eos", "eos_token", "end_turn", "stop_sequence", "length"})
 _CONNECT_TIMEOUT_S = 10.0
 _FIRST_WAIT_S = 0.5
-_LONGEST_OWN_WAIT_S = 30.0
+_LONGEST_BACKOFF_S = 30.0
 _LONGEST_ASKED_WAIT_S = 120.0
 # The package adds headers from the environment, which were meant for OpenAI and not for this address.
 _SENT_HEADERS = frozenset(
@@ -49,11 +51,11 @@ class ServerClient:
     ) -> None:
         """Sends nothing yet. Without `api_key_env`, no key is ever sent.
 
-        `group` is that of the keys which the messages name. `note` hears of retries, on the thread that asks.
+        Error messages name the keys of `group`, such as model.url. `note` is told of retries, on the requesting thread.
         """
         self.url = checked_url(url, group)
         self._api_key_env = api_key_env
-        self._key = read_key(api_key_env, group)
+        self._key = _read_key(api_key_env, group)
         self._group = group
         self._timeout_s = timeout_s
         self._retries = retries
@@ -65,7 +67,7 @@ class ServerClient:
 
         http_client = httpx2.Client(
             follow_redirects=False,
-            trust_env=not is_loopback(self.url),  # a proxy has another loopback
+            trust_env=not is_loopback(self.url),  # through a proxy, localhost would be the proxy's machine
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None),
             event_hooks={"request": [self._set_headers]},
         )
@@ -88,29 +90,24 @@ class ServerClient:
         self._closed.set()
         self._openai.close()
 
-    def chat(self, model: str, messages: Sequence[Mapping[str, str]], **fields: Any) -> Reply:
-        """`fields` go into the request as they are, such as `temperature=0`."""
-        return Reply.of(list(self.stream(CHAT, {"model": model, "messages": list(messages), **fields})))
-
-    def complete(self, model: str, prompt: str, **fields: Any) -> Reply:
-        return Reply.of(list(self.stream(COMPLETIONS, {"model": model, "prompt": prompt, **fields})))
-
     def stream(self, path: str, body: Mapping[str, Any]) -> Generator[Chunk, None, None]:
         """Yields a reply's chunks, and raises ServerError unless it is whole. Closing it ends the request."""
         streamed = {**body, "stream": True, "stream_options": {"include_usage": True}}
         response, sent = self._open(path, streamed)
         is_empty = True
-        is_finished = False
+        finish_reason = None
         with closing(response):
             for data, is_streamed in self._events(response):
                 chunk = self._chunk(data, time.perf_counter() - sent, is_streamed)
                 is_empty &= not (chunk.text or chunk.reasoning or chunk.finish_reason)
-                is_finished |= chunk.finish_reason is not None
+                finish_reason = chunk.finish_reason or finish_reason
                 yield chunk
         if is_empty:
             raise ServerError(f"{self._server} sent an empty reply. Look at its log.")
-        if not is_finished:
+        if finish_reason is None:
             raise self._cut()
+        if finish_reason not in _FINISH_REASONS:
+            raise ServerError(f"{self._server} broke an answer off, for the reason {self._quoted(finish_reason)!r}.")
 
     def get(self, path: str, *, beside_v1: bool = False) -> Any:
         """Gives the JSON at a path below /v1 or beside it, or None if the server has none there."""
@@ -153,7 +150,7 @@ class ServerClient:
         if self._note is not None:
             self._note(f"Warning: {self.url} is busy or failing, so requests are sent again after a wait.")
         # Jitter keeps the requests that failed together from coming back together.
-        backoff_s = min(_FIRST_WAIT_S * 2 ** min(attempts - 1, 10), _LONGEST_OWN_WAIT_S) * random.uniform(0.75, 1)
+        backoff_s = min(_FIRST_WAIT_S * 2 ** min(attempts - 1, 10), _LONGEST_BACKOFF_S) * random.uniform(0.75, 1)
         self._closed.wait(backoff_s if busy.wait_s is None else busy.wait_s)
 
     def _attempt(self, path: str, body: Mapping[str, Any] | None) -> httpx2.Response:
@@ -164,7 +161,7 @@ class ServerClient:
             response = self._openai.get(path, cast_to=httpx2.Response) if body is None else self._post(path, body)
         except openai.APIStatusError as error:
             self._has_answered = True
-            fault = self._refusal(error.response, is_question=body is not None)
+            fault = self._refusal(error.response, is_post=body is not None)
         except (openai.APIConnectionError, httpx2.HTTPError) as error:
             fault = self._unreachable(error.__cause__ if isinstance(error, openai.APIError) else error)
         else:
@@ -185,15 +182,15 @@ class ServerClient:
         # A server that has answered before may be restarting, or may have closed an idle connection.
         return BusyError(message) if self._has_answered else UnusableServerError(message)
 
-    def _refusal(self, response: httpx2.Response, is_question: bool) -> ServerError:
+    def _refusal(self, response: httpx2.Response, is_post: bool) -> ServerError:
         status = response.status_code
         said = f"{self._server} answered {status}: {self._quoted(response.text)}."
-        if status == 401 or (status == 403 and is_question):
+        if status == 401 or (status == 403 and is_post):
             return self._wrong_key(status)
         if status == 413 or (status in (400, 422) and faults.says_too_long(response.text)):
             return PromptTooLongError(f"The prompt is too long. {said}")
-        # A server may lack a page about itself in any way, but 503 means that it is still loading.
-        if faults.is_transient(status) and (is_question or status == 503):
+        # A GET for a page that the server lacks may fail with any status. Only 503, "still loading", is retried.
+        if faults.is_transient(status) and (is_post or status == 503):
             return BusyError(said, faults.asked_wait_s(response.headers))
         if response.is_redirect:
             target = self._quoted(response.headers.get("location", ""))
@@ -226,7 +223,7 @@ class ServerClient:
         return ServerError(f"{self._server} cut its stream before the answer was finished. That answer is not kept.")
 
     def _lines(self, response: httpx2.Response) -> Iterator[bytes]:
-        """Splits bytes, since lines of text would also end at a line separator inside an answer."""
+        """Splits the body at newline bytes. Splitting text would also break at a Unicode line separator."""
         rest = b""
         try:
             for data in response.iter_bytes():
@@ -239,11 +236,11 @@ class ServerClient:
         yield rest
 
     def _events(self, response: httpx2.Response) -> Iterator[tuple[bytes, bool]]:
-        """Yields the data of each server-sent event, or a body that is no stream, and tells which it is.
+        """Yields the data of each server-sent event with True, or a whole body that is not a stream with False.
 
         The package's own reader takes HTML for an empty stream, and waits for ever on a server that only pings.
         """
-        other = []
+        body_lines = []
         has_events = False
         heard = time.perf_counter()
         for line in self._lines(response):
@@ -256,9 +253,9 @@ class ServerClient:
             elif time.perf_counter() - heard > self._timeout_s:
                 raise self._silent()
             elif field.strip() and not has_events:
-                other.append(line)
-        if other and not has_events:
-            yield b"\n".join(other), False
+                body_lines.append(line)
+        if body_lines and not has_events:
+            yield b"\n".join(body_lines), False
 
     def _chunk(self, data: bytes, at_s: float, is_streamed: bool) -> Chunk:
         text = data.decode(errors="replace")
@@ -269,7 +266,8 @@ class ServerClient:
             )
         try:
             event = json.loads(text)
-            if not (isinstance(event, dict) and (event.get("error") or event.get("object") == "error")):
+            is_error = isinstance(event, dict) and (event.get("error") or event.get("object") == "error")
+            if not is_error:
                 return Chunk.of(event, at_s, is_streamed)
         except ValueError as error:
             if is_streamed and isinstance(error, json.JSONDecodeError):
@@ -294,7 +292,7 @@ def require_openai() -> None:
     require_extra("openai", "server", "Asking a server")
 
 
-def read_key(api_key_env: str | None, group: str = "model") -> str | None:
+def _read_key(api_key_env: str | None, group: str) -> str | None:
     if api_key_env is None:
         return None
     require_variable_name(api_key_env, group)

@@ -22,18 +22,20 @@ class Dialect:
     ignores_model_name: bool = False  # it answers with the model that it has loaded
     # How it differs from the engine, with the keys of `sampling` that must all be in use for that to matter.
     differences: tuple[tuple[tuple[str, ...], str], ...] = ()
-    # Where it tells its version, beside /v1, and the field that holds it.
-    version_at: tuple[str, str] | None = None
-    owner: str | None = None  # that its list of models names
+    info_paths: tuple[str, ...] = ()  # the pages beside /v1 that describe it, in the order in which they are tried
+    version_field: str = "version"  # of such a page
+    owner: str | None = None  # the `owned_by` in its list of models
 
 
-def _as_ours(*keys: str) -> dict[str, str]:
+def _same_names(*keys: str) -> dict[str, str]:
     return {key: key for key in keys}
 
 
-_COMMON = _as_ours("temperature", "top_p", "presence_penalty", "frequency_penalty")
+_COMMON = _same_names("temperature", "top_p", "presence_penalty", "frequency_penalty")
 _BANS = {"suppress_tokens": "logit_bias"}
-_OF_GPU_SERVERS = _COMMON | _BANS | _as_ours("top_k", "min_p", "repetition_penalty") | {"min_new_tokens": "min_tokens"}
+_OF_GPU_SERVERS = (
+    _COMMON | _BANS | _same_names("top_k", "min_p", "repetition_penalty") | {"min_new_tokens": "min_tokens"}
+)
 _PENALTY_RANGES = {"presence_penalty": (-2.0, 2.0), "frequency_penalty": (-2.0, 2.0)}
 _COUNTS_PROMPT = "counts the prompt's tokens for {}, where the engine counts only the answer's"
 
@@ -42,18 +44,18 @@ DIALECTS = {
     "vllm": Dialect(
         _OF_GPU_SERVERS,
         off={"top_k": -1},
-        ranges=_PENALTY_RANGES | {"temperature": (0.01, math.inf)},  # it would raise a lower one
+        ranges=_PENALTY_RANGES | {"temperature": (0.01, math.inf)},  # it would raise a lower one to 0.01
         takes_template_variables=True,
         takes_stop_tokens=True,
         continues_messages=True,
         differences=((("min_p", "top_p"), "applies min_p before top_p, where the engine applies it after"),),
-        version_at=("/version", "version"),
+        info_paths=("/version",),
         owner="vllm",
     ),
     "llama.cpp": Dialect(
         _COMMON
         | _BANS
-        | _as_ours("top_k", "min_p", "typical_p", "top_n_sigma")
+        | _same_names("top_k", "min_p", "typical_p", "top_n_sigma")
         | {"repetition_penalty": "repeat_penalty"},
         off={"top_n_sigma": -1},
         fixed={
@@ -74,7 +76,8 @@ DIALECTS = {
             (("presence_penalty",), _COUNTS_PROMPT.format("presence_penalty")),
             (("frequency_penalty",), _COUNTS_PROMPT.format("frequency_penalty")),
         ),
-        version_at=("/props", "build_info"),
+        info_paths=("/props",),
+        version_field="build_info",
         owner="llamacpp",
     ),
     "ollama": Dialect(
@@ -84,7 +87,7 @@ DIALECTS = {
             ((), "applies the model's own repeat_penalty, and cuts a prompt that passes its num_ctx without a word"),
             (("temperature",), "also applies the model's own top_k (else 40) and min_p, and in an order of its own"),
         ),
-        version_at=("/api/version", "version"),
+        info_paths=("/api/version",),
         owner="library",
     ),
     "sglang": Dialect(
@@ -100,7 +103,7 @@ DIALECTS = {
             (("top_k", "top_p"), "may measure top_p over all tokens, where the engine does so over those of top_k"),
             (("repetition_penalty",), "may leave the prompt out of repetition_penalty, where the engine counts it"),
         ),
-        version_at=("/get_server_info", "version"),
+        info_paths=("/server_info", "/get_server_info"),  # the second is deprecated, but old versions have no other
         owner="sglang",
     ),
 }

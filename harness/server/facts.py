@@ -1,6 +1,6 @@
 """Asks a server what it is and what it serves, before it is sent any prompt."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -18,7 +18,7 @@ _MOST_NAMED = 5
 
 @dataclass(frozen=True)
 class ServerFacts:
-    """None stands for what the server does not tell."""
+    """What a server says about itself. None stands for what it does not tell."""
 
     kind: str | None  # a value of model.server
     version: str | None
@@ -44,24 +44,29 @@ def read_facts(client: ServerClient, model: ModelSettings) -> ServerFacts:
     owners = {_at(other, str, "owned_by") for other in entries}
     kind = next((name for name, dialect in DIALECTS.items() if dialect.owner and owners == {dialect.owner}), None)
 
-    about = version = None
-    place = DIALECTS[kind or str(model.server)].version_at
-    if place is not None:
-        with suppress(ServerError):  # a gateway may pass on nothing but /v1
-            about = client.get(place[0], beside_v1=True)
-            version = _at(about, str, place[1])
+    dialect = DIALECTS[kind or str(model.server)]
+    about = _first_page(client, dialect.info_paths)
     weights = _at(about, str, "model_path") or _at(entry, str, "root")
     size = _at(entry, int, "meta", "size")
     if weights and weights.startswith("/"):
         weights = PurePosixPath(weights).name  # its folder may differ between machines
     return ServerFacts(
         kind=kind,
-        version=version,
+        version=_at(about, str, dialect.version_field),
         names=tuple(by_name),
         weights=f"{weights} ({size:,} bytes)" if weights and size else weights,
         context=_at(entry, int, "max_model_len") or _at(about, int, "default_generation_settings", "n_ctx"),
         slots=_at(about, int, "total_slots"),
     )
+
+
+def _first_page(client: ServerClient, paths: Sequence[str]) -> Any:
+    for path in paths:
+        with suppress(ServerError):  # a gateway may pass on nothing but /v1
+            page = client.get(path, beside_v1=True)
+            if page is not None:
+                return page
+    return None
 
 
 def _at(data: object, wanted: type, *path: str) -> Any:
@@ -81,7 +86,8 @@ def mismatches(facts: ServerFacts, model: ModelSettings, swept_names: Collection
         if model.server != "openai":
             raise InputError(f"{found}, so it would drop some settings. Use model.server={facts.kind}.")
         yield f"Warning: {found}. It will add sampling defaults of its own, unless you use model.server={facts.kind}."
-    if facts.names and model.name not in facts.names and DIALECTS[facts.kind or str(model.server)].ignores_model_name:
+    is_unlisted = facts.names and model.name not in facts.names
+    if is_unlisted and DIALECTS[facts.kind or str(model.server)].ignores_model_name:
         found = (
             f"{model.url} serves {listed(facts.names[:_MOST_NAMED])}, and answers with that whatever model.name says"
         )

@@ -19,6 +19,8 @@ class ServerRequest:
 
 @dataclass(frozen=True)
 class Ended:
+    """What came of a request: its reply, or the error that it met."""
+
     request: ServerRequest
     outcome: Reply | Exception
     share_s: float  # its time, with each moment shared out evenly among the requests that were open
@@ -52,7 +54,7 @@ class RequestPool:
                 if self._sends_chunks:
                     self._events.put(chunk)
             outcome = Reply.of(chunks)
-        except Exception as error:  # it belongs to the thread that waits
+        except Exception as error:  # the thread that waits for events deals with it
             outcome = error
         ended = self._load.change(-1)
         seconds = ended.clock_s - began.clock_s
@@ -68,6 +70,8 @@ class _Totals:
 
 
 class _Load:
+    """Running totals over the open requests. A request's figures are the totals at its end less those at its start."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._open = 0

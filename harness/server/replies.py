@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import BaseModel, NonNegativeInt
 
 
-class _Said(BaseModel):
+class _Message(BaseModel):
     content: str | None = None
     refusal: str | None = None
     # Servers differ in which of these two they use.
@@ -16,8 +16,8 @@ class _Said(BaseModel):
 
 
 class _Choice(BaseModel):
-    delta: _Said | None = None
-    message: _Said | None = None  # from a server that does not stream
+    delta: _Message | None = None
+    message: _Message | None = None  # from a server that does not stream
     text: str | None = None
     finish_reason: str | None = None
 
@@ -62,12 +62,12 @@ class Chunk:
         """Raises ValueError for data of another shape."""
         event = _Event.model_validate(data)
         choice = event.choices[0] if event.choices else _Choice()
-        said = choice.delta or choice.message or _Said()
+        message = choice.delta or choice.message or _Message()
         usage = event.usage or _Usage()
         return cls(
             at_s,
-            text=said.content or said.refusal or choice.text or "",
-            reasoning=said.reasoning_content or said.reasoning or "",
+            text=message.content or message.refusal or choice.text or "",
+            reasoning=message.reasoning_content or message.reasoning or "",
             finish_reason=choice.finish_reason or None,
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=(usage.prompt_tokens_details or _TokenDetails()).cached_tokens,

@@ -124,6 +124,14 @@ def test_failed_verdicts_are_counted_and_only_those_with_no_reply_are_asked_agai
     assert len(server.requests) == 48 + 3
 
 
+def test_a_reply_that_the_server_broke_off_is_no_verdict_and_is_asked_again(folder, server, keys):
+    server.script = [Answer("The code reads x[1] and", finish_reason="abort")]
+    first = harness.judge(folder, [*keys, "runner.batch_size=1"]).judge.iloc[0]
+    assert (first["mean"], first["failed"]) == (5, 1)
+    assert harness.judge(folder, keys).judge.iloc[0]["failed"] == 0
+    assert len(server.requests) == 48 + 1
+
+
 @pytest.mark.parametrize(
     ("reply", "message", "most_requests"),
     [(Status(401), "wants a key", 2), (Status(503), "503", 26), (Status(404), "No request got a reply", 48)],

@@ -9,13 +9,21 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness.errors import InputError
-from harness.server.client import ServerClient
+from harness.server.client import CHAT, COMPLETIONS, ServerClient
 from harness.server.faults import BusyError, PromptTooLongError, ServerError
 from harness.server.replies import Chunk, Reply
 from tests.server.mock import EMPTY, HTML, TOO_LONG, Answer, MockServer, Raw, Silence, Status
 
 KEY = "sk-a1b2c3d4e5f6g7h8"
 HELLO = [{"role": "user", "content": "Hello there"}]
+
+
+def chat(client, **fields):
+    return Reply.of(list(client.stream(CHAT, {"model": "small", "messages": HELLO, **fields})))
+
+
+def complete(client, prompt):
+    return Reply.of(list(client.stream(COMPLETIONS, {"model": "small", "prompt": prompt})))
 
 
 def client_with_waits(url, **options):
@@ -28,7 +36,7 @@ def client_with_waits(url, **options):
 
 def test_a_chat_and_a_completion_give_text_counts_and_the_servers_names(server):
     client = ServerClient(server.url)
-    reply = client.chat("small", HELLO, temperature=0, top_k=-1)
+    reply = chat(client, temperature=0, top_k=-1)
     assert (reply.text, reply.finish_reason) == ("You said: Hello there", "stop")
     assert (reply.prompt_tokens, reply.completion_tokens, reply.cached_tokens) == (2, 4, None)
     assert (reply.model, reply.fingerprint) == ("small", "mock-1")
@@ -36,7 +44,7 @@ def test_a_chat_and_a_completion_give_text_counts_and_the_servers_names(server):
         **{"model": "small", "messages": HELLO, "temperature": 0, "top_k": -1},
         **{"stream": True, "stream_options": {"include_usage": True}},
     }
-    assert client.complete("small", "a\u2028b\x85é").text == "You said: a\u2028b\x85é"
+    assert complete(client, "a\u2028b\x85é").text == "You said: a\u2028b\x85é"
     assert [request.path for request in server.requests] == ["/v1/chat/completions", "/v1/completions"]
 
 
@@ -44,7 +52,7 @@ def test_threads_share_a_client_and_each_gets_its_own_reply(server):
     client = ServerClient(server.url)
     prompts = [f"number {number}" for number in range(24)]
     with ThreadPoolExecutor(8) as pool:
-        replies = list(pool.map(lambda prompt: client.complete("small", prompt).text, prompts))
+        replies = list(pool.map(lambda prompt: complete(client, prompt).text, prompts))
     assert replies == [f"You said: {prompt}" for prompt in prompts]
 
 
@@ -61,7 +69,7 @@ def test_times_run_from_the_first_text_to_the_finish():
 def test_a_server_that_does_not_stream_gives_no_time_to_first_token(server):
     whole = {"choices": [{"message": {"content": "Hi \ud83d"}, "finish_reason": "stop"}]}
     server.script = [Raw(json.dumps(whole, indent=1), "application/json")]
-    reply = ServerClient(server.url).chat("small", HELLO)
+    reply = chat(ServerClient(server.url))
     assert (reply.text, reply.ttft_s, reply.completion_tokens) == ("Hi \ufffd", None, None)
 
 
@@ -69,7 +77,7 @@ def test_a_server_that_does_not_stream_gives_no_time_to_first_token(server):
 def test_transient_statuses_are_retried_with_growing_waits(server, status):
     server.script = [Status(status)] * 3
     client, waits = client_with_waits(server.url)
-    assert client.chat("small", HELLO).text == "You said: Hello there"
+    assert chat(client).text == "You said: Hello there"
     assert len(waits) == 3
     assert 0 < waits[0] < waits[1] < waits[2] <= 2
 
@@ -78,7 +86,7 @@ def test_retry_after_is_honoured_in_seconds_and_as_a_date(server):
     soon = email.utils.format_datetime(datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=100))
     server.script = [Status(429, retry_after="7"), Status(503, retry_after=soon)]
     client, waits = client_with_waits(server.url)
-    client.chat("small", HELLO)
+    chat(client)
     assert waits[0] == 7
     assert 40 < waits[1] <= 100
 
@@ -87,9 +95,9 @@ def test_retries_are_bounded_in_number_and_in_wait(server):
     server.script = [Status(503, "Loading model")] * 3 + [Status(429, retry_after="3600")]
     client, waits = client_with_waits(server.url, retries=2)
     with pytest.raises(BusyError, match=r"503: Loading model\. Gave up after 3 attempts"):
-        client.chat("small", HELLO)
+        chat(client)
     with pytest.raises(BusyError, match="a wait of 3,600 s"):
-        client.chat("small", HELLO)
+        chat(client)
     assert (len(server.requests), len(waits)) == (4, 2)
 
 
@@ -99,6 +107,7 @@ def test_retries_are_bounded_in_number_and_in_wait(server):
         (Answer("Half an", cut=True), "cut its stream"),
         (Raw('data: {"choices": [{"delta": {"content": "Half"}}]}\n\ndata: [DONE]\n\n'), "cut its stream"),
         (Raw('data: {"choices": [{"delta": {"cont'), "cut its stream"),
+        (Answer("Half an", finish_reason="abort"), "broke an answer off, for the reason 'abort'"),
         (EMPTY, "an empty reply"),
         (Raw("data: [DONE]\n\n"), "an empty reply"),
         (Raw("{}", "application/json"), "an empty reply"),
@@ -117,7 +126,7 @@ def test_retries_are_bounded_in_number_and_in_wait(server):
 def test_each_fault_has_its_message_and_is_not_retried(server, fault, message):
     server.script = [fault]
     with pytest.raises(ServerError, match=message):
-        ServerClient(server.url, timeout_s=0.2 if isinstance(fault, Silence) else 60).chat("small", HELLO)
+        chat(ServerClient(server.url, timeout_s=0.2 if isinstance(fault, Silence) else 60))
     assert len(server.requests) == 1
 
 
@@ -125,14 +134,14 @@ def test_each_fault_has_its_message_and_is_not_retried(server, fault, message):
 def test_a_prompt_that_is_too_long_is_told_apart(server, fault):
     server.script = [fault]
     with pytest.raises(PromptTooLongError, match="The prompt is too long"):
-        ServerClient(server.url).chat("small", HELLO)
+        chat(ServerClient(server.url))
 
 
 def test_a_server_that_has_stopped_is_named():
     with MockServer() as server:
         client = ServerClient(server.url, group="judge")
     with pytest.raises(ServerError, match=rf"{server.url} cannot be reached.*judge\.url"):
-        client.chat("small", HELLO)
+        chat(client)
 
 
 def test_no_error_shows_the_key_although_the_server_echoes_it(server, monkeypatch):
@@ -141,7 +150,7 @@ def test_no_error_shows_the_key_although_the_server_echoes_it(server, monkeypatc
     server.script = [Status(401, f"Bad key {KEY}"), Status(400, f"Bad header {KEY}"), Raw(f"Got {KEY}", "text/plain")]
     for message in ("refused the key in MY_VARIABLE", r"Bad header \[MY_VARIABLE\]", r"Got \[MY_VARIABLE\]"):
         with pytest.raises(ServerError, match=message) as caught:
-            client.chat("small", HELLO)
+            chat(client)
         assert KEY not in "".join(traceback.format_exception(caught.value))
     assert server.requests[0].headers["authorization"] == f"Bearer {KEY}"
 
@@ -154,7 +163,7 @@ def test_nothing_is_taken_from_openais_own_variables(server, monkeypatch):
         monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"X-Secret: {KEY}")
         server.key = "another"
         with pytest.raises(ServerError, match=r"wants a key.*model\.api_key_env"):
-            ServerClient(server.url).chat("small", HELLO)
+            chat(ServerClient(server.url))
         with pytest.raises(InputError, match="There is no default"):
             ServerClient("")
     assert "authorization" not in server.requests[0].headers
