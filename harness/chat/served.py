@@ -119,7 +119,7 @@ class _ServedTurn(Turn):
 
     def _finished(self, answer: ChatAnswer, reply: Reply) -> ChatAnswer:
         observer = self._setup.observer
-        whole = self._rules.answer(self._sent, reply, self._setup.context)
+        whole = self._rules.answer(self._request.message, reply, self._setup.context)
         for surprise in self._rules.surprises(reply):
             observer.note(surprise)
         if whole.finish_reason == "overflow":

@@ -8,7 +8,7 @@ from typing import Self
 
 from harness.cache import UNBOUNDED
 from harness.cache.kv_cache import Cache
-from harness.drivers.turns import sampling_for
+from harness.drivers.turns import answer_start, sampling_for
 from harness.engine.beams import BeamSearch
 from harness.engine.detokenizer import ResponseText
 from harness.engine.draws import RandomStream
@@ -27,8 +27,6 @@ from harness.templates.cutting import cut_middle
 from harness.templates.encoding import Encoder
 from harness.templates.plain import PLAIN_TEMPLATES
 from harness.templates.template import History, Template
-
-_LONGEST_OWN_HEADER = 12  # characters: a tag at the very end, and not one that the message talks about
 
 
 @dataclass(frozen=True)
@@ -55,12 +53,13 @@ class TurnRules:
             template, settings.sampling.stop, checkpoint.end_token_ids, self._reasoning.closes_reasoning
         )
         self.longest = PositionScheme.of(checkpoint.config).longest_stream(settings.cache.retention())
-        _require_usable(settings.sampling, checkpoint)
+        require_usable_sampling(settings.sampling, checkpoint)
 
     def new_conversation(self, history: History = (), system: str | None = None) -> Conversation:
         """Starts a conversation. `system` is a prompt's own, which template.system replaces."""
         settings = self.settings.template
-        settings = settings.model_copy(update={"system": system}) if system and settings.system is None else settings
+        if system and settings.system is None:
+            settings = settings.model_copy(update={"system": system})
         return Conversation(self.template, settings, self.encoder, history)
 
     def for_prompt(self, prompt: Prompt) -> Self:
@@ -76,9 +75,7 @@ class TurnRules:
         return type(self)(self.settings, self.checkpoint, PLAIN_TEMPLATES["raw"], self.encoder)
 
     def response_text(self, message: Message) -> ResponseText:
-        # Where the template writes no header, the message's own last line may open the reasoning.
-        header = self._header or message.whole.rstrip().rpartition("\n")[2][-_LONGEST_OWN_HEADER:]
-        reader = self._reasoning.reader(header + message.answer_prefix)
+        reader = self._reasoning.reader(answer_start(self._header, message))
         return ResponseText(self.checkpoint.tokenizer, self.stops.strings, reader)
 
     def counted(self, context: list[int]) -> list[int]:
@@ -122,15 +119,18 @@ class TurnRules:
 
     def overflow_choices(self) -> str:
         truncates = self.settings.runner.on_overflow == "truncate"
-        choices = "a shorter prompt or answer" if truncates else "runner.on_overflow=truncate, cut_middle or continue"
+        shorter = "a shorter prompt or answer"
         if self.checkpoint.is_encoder_decoder:
-            return f"The choices: a shorter prompt or answer{'' if truncates else ', or runner.on_overflow=truncate'}."
+            choices = shorter if truncates else f"{shorter}, or runner.on_overflow=truncate"
+            return f"The choices: {choices}."
+        choices = shorter if truncates else "runner.on_overflow=truncate, cut_middle or continue"
         return (
             f"The choices: {choices}, "
             "or a cache that renumbers (sink, window, recompute) with a budget inside the context."
         )
 
     def foreign_stop_tokens(self) -> str | None:
+        """Gives a warning if the template stops at token ids that were meant for another tokenizer."""
         ordinary = sorted(set(self.template.stop_token_ids) - set(self.encoder.special_ids.values()))
         if not ordinary:
             return None
@@ -140,7 +140,7 @@ class TurnRules:
         )
 
 
-def _require_usable(sampling: SamplingSettings, checkpoint: Checkpoint) -> None:
+def require_usable_sampling(sampling: SamplingSettings, checkpoint: Checkpoint) -> None:
     """Refuses the sampling settings that would otherwise fail, or do nothing, once the model has loaded."""
     Processors(sampling.processors)
     vocabulary = checkpoint.vocabulary

@@ -63,22 +63,20 @@ class ServedDriver:
         return ServedRules(settings, PLAIN_TEMPLATES["raw"] if prompt.is_untemplated else self.template)
 
     def _rehearse(self) -> None:
-        """Makes one request of each sort and sends none, so that what cannot be sent is refused before the first."""
-        samples = self._settings.sampling.samples
-        sorts = {}
-        for index in range(0, self.conversation_count, samples):
+        """Makes one request of each kind and sends none, so that what cannot be sent is refused before the first."""
+        kinds_seen = set()
+        for index in range(0, self.conversation_count, self._settings.sampling.samples):
             for number, turn in enumerate(self._conversations.requests(index)):
                 prompt = turn.prompt
                 has_history = bool(number or prompt.history)
-                sorts[prompt.is_untemplated, prompt.ends_at_newline, bool(turn.message.answer_prefix), has_history] = (
-                    turn
-                )
-        for (*_, has_history), turn in sorts.items():
-            history = [(Message("Hello"), "Hello")] if has_history else []
-            self._rules_for(turn.prompt).request(turn.prompt.system, history, turn.message, turn.key)
+                kind = (prompt.is_untemplated, prompt.ends_at_newline, bool(turn.message.answer_prefix), has_history)
+                if kind not in kinds_seen:
+                    kinds_seen.add(kind)
+                    history = [(Message("Hello"), "Hello")] if has_history else []
+                    self._rules_for(prompt).request(prompt.system, history, turn.message, turn.key)
 
     def _converse(self, index: int, hooks: ServedHooks) -> ServedScript:
-        """Journalled turns are taken from their text, and the rest are asked."""
+        """Runs one conversation. Journalled turns are taken from their text, and the rest are asked."""
         turns = self._conversations.requests(index)
         first = turns[0].prompt
         history = list(first.history)
@@ -100,13 +98,16 @@ class ServedDriver:
 
 
 def _record(turn: TurnRequest, rules: ServedRules, ended: Ended | None, hooks: ServedHooks) -> TurnRecord:
-    """Raises the request's fault, unless that is an overflow. `ended` is None after an earlier turn's overflow."""
+    """Makes a turn's record, or raises its request's fault. A prompt that is too long is recorded as overflow.
+
+    `ended` is None if no request was sent, since an earlier turn overflowed.
+    """
     reply = _NO_REPLY
     answer = _NO_ANSWER
     measures = served_measures(reply)
     if ended is not None and isinstance(ended.outcome, Reply):
         reply = ended.outcome
-        answer = rules.answer(ended.request, reply, hooks.context)
+        answer = rules.answer(turn.message, reply, hooks.context)
         measures = served_measures(reply, ended.share_s, ended.at_once)
         for surprise in rules.surprises(reply):
             hooks.note(surprise)

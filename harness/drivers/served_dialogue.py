@@ -6,12 +6,12 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
+from harness.drivers.turns import answer_start
 from harness.errors import InputError
-from harness.reasoning import OPENING_TAG, ResponseParts, split_at_tags
+from harness.reasoning import CLOSING_TAG, OPENING_TAG, ResponseParts, split_at_tags
 from harness.records import FinishReason, Measures, Message, TurnKey
 from harness.server.client import CHAT, COMPLETIONS
 from harness.server.dialects import DIALECTS
-from harness.server.faults import ServerError
 from harness.server.pool import ServerRequest
 from harness.server.replies import Chunk, Reply
 from harness.server.sampling import require_taken, sampling_fields, turn_seed
@@ -50,7 +50,7 @@ class ResponsePieces:
 
 
 class ServedRules:
-    """It refuses, when it is made, the settings that the server would drop."""
+    """Makes a turn's request and reads its reply. Settings that the server would drop are refused at once."""
 
     def __init__(self, settings: ResolvedSettings, template: Template) -> None:
         self.settings = settings
@@ -66,7 +66,10 @@ class ServedRules:
         return list(dict.fromkeys(filter(None, strings)))
 
     def request(self, system: str | None, history: History, message: Message, key: TurnKey) -> ServerRequest:
-        """`system` is a prompt's own, which template.system replaces. `history` holds whole responses."""
+        """Makes the request for a message.
+
+        `system` is the prompt's own, which template.system replaces. Reasoning is taken out of the `history`.
+        """
         settings = self.settings
         if settings.template.system is not None or not system:
             system = settings.template.system
@@ -88,17 +91,15 @@ class ServedRules:
             body["stop_token_ids"] = list(self.template.stop_token_ids)
         return ServerRequest(CHAT if "messages" in body else COMPLETIONS, body)
 
-    def answer(self, request: ServerRequest, reply: Reply, context: int | None) -> ServedAnswer:
-        """`context` is the server's, in tokens, if it tells."""
+    def answer(self, message: Message, reply: Reply, context: int | None) -> ServedAnswer:
+        """Reads the reply to a message. `context` is the server's, in tokens, if it tells."""
         response = ResponsePieces().add(reply)
-        sent = request.body.get("prompt") or ""
-        is_opened = bool(OPENING_TAG.fullmatch(sent.rstrip().rpartition("\n")[2].strip()))
-        reasoning, final = split_at_tags(response, is_opened)
+        reasoning, final = split_at_tags(response, self._opens_reasoning(message))
         reasoning_tokens = reply.reasoning_tokens
         if reasoning is None and reasoning_tokens is None:
             reasoning_tokens = 0
         elif reasoning and not reasoning_tokens:
-            reasoning_tokens = None
+            reasoning_tokens = None  # there is reasoning, and the server did not count it
         return ServedAnswer(response, ResponseParts(reasoning, final, reasoning_tokens), self._finish(reply, context))
 
     def surprises(self, reply: Reply) -> Iterator[str]:
@@ -123,6 +124,14 @@ class ServedRules:
             )
         if self.template is SERVER_TEMPLATE and self.settings.template.kwargs:
             yield "Warning: template.kwargs goes to the server, which does not tell whether its template reads them."
+
+    def _opens_reasoning(self, message: Message) -> bool:
+        """Tells whether the prompt ends inside the reasoning. What a server's own template writes is unknown."""
+        if self.template is SERVER_TEMPLATE:
+            start = message.answer_prefix
+        else:
+            start = answer_start(self.template.header(), message)
+        return bool(OPENING_TAG.search(CLOSING_TAG.split(start)[-1]))
 
     def _require_template(self) -> None:
         server = f"model.server={self._server}"
@@ -161,13 +170,9 @@ class ServedRules:
         return fields
 
     def _finish(self, reply: Reply, context: int | None) -> FinishReason:
-        if reply.finish_reason in ("stop", "eos", "eos_token", "end_turn", "stop_sequence"):
+        if reply.finish_reason != "length":
             # The API has one word for an end token and a stop string.
             return "stop" if self.stops else "eos"
-        if reply.finish_reason != "length":
-            raise ServerError(
-                f"The server at {self.settings.model.url} broke an answer off, for the reason {reply.finish_reason!r}."
-            )
         if context is None or reply.prompt_tokens is None or reply.completion_tokens is None:
             return "length"
         is_short = reply.completion_tokens < (self.settings.sampling.max_new_tokens or 0)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from harness.drivers.base import Driver, Request, RunHooks, Script
+from harness.drivers.dialogue import require_usable_sampling
 from harness.engine.detokenizer import ResponseText
 from harness.engine.draws import random_stream
 from harness.engine.jobs import ForcedGeneration
@@ -19,7 +20,19 @@ from harness.templates.template import Template
 
 # These would change the number of rows or of tokens.
 _REFUSED_SAMPLING = ("num_beams", "samples", "stop", "max_length")
-_NOT_MEASURED = Measures(0, 0, None, None, None, None, 0, 0, 0, None, 0)
+_NOT_MEASURED = Measures(
+    prefill_tokens=0,
+    shared_prefill_tokens=0,
+    ttft_s=None,
+    latency_s=None,
+    decode_tokens_per_s=None,
+    batch_size=None,
+    cache_tokens=0,
+    cache_bytes=0,
+    evicted_tokens=0,
+    peak_memory_bytes=None,
+    guarded_tokens=0,
+)
 
 
 class SpeedDriver(Driver):
@@ -37,6 +50,7 @@ class SpeedDriver(Driver):
         self._vocabulary = min(len(checkpoint.tokenizer), checkpoint.config.vocab_size)
         self._context = PositionScheme.of(checkpoint.config).longest_stream(settings.cache.retention())
         self._new_tokens = _new_tokens(settings.sampling)
+        require_usable_sampling(settings.sampling, checkpoint)
 
     def scripts(self, hooks: RunHooks) -> Iterator[list[Script]]:
         for number in range(len(self.trials)):
@@ -124,6 +138,6 @@ def _new_tokens(sampling: SamplingSettings) -> int:
                 f"sampling.{key} does not apply under task=speed, which decodes sampling.max_new_tokens tokens in "
                 "each of runner.batch_size rows. Drop it."
             )
-    if (sampling.max_new_tokens or 0) < 2:
+    if sampling.max_new_tokens is None or sampling.max_new_tokens < 2:
         raise InputError("task=speed needs sampling.max_new_tokens of at least 2, to time a token after the first.")
-    return sampling.max_new_tokens or 0
+    return sampling.max_new_tokens

@@ -11,6 +11,9 @@ from harness.settings import SamplingSettings, Settings
 from harness.templates.selection import require_carried
 from harness.templates.template import Template
 
+# Enough for a tag at the very end of a message, and too few for one that the message talks about.
+_TAG_CHARACTERS = 12
+
 
 class TaskDriver(Protocol):
     """What planning and recording need of a run's driver, under either provider."""
@@ -37,7 +40,7 @@ class TurnRequest:
         return TurnKey(self.prompt.id, self.turn, self.sample)
 
     def recorder(self, sampling: SamplingSettings) -> partial[TurnRecord]:
-        """Gives `TurnRecord` with all filled in that does not depend on the answer."""
+        """Gives a constructor of `TurnRecord` that lacks only the fields which depend on the answer."""
         prompt = self.prompt
         return partial(
             TurnRecord,
@@ -60,13 +63,13 @@ class Conversations:
 
     def __init__(self, settings: Settings, prompts: Sequence[Prompt], template: Template) -> None:
         if template.name == "raw":
-            prompts = list(map(_with_parted_examples, prompts))
+            prompts = list(map(_with_spaced_examples, prompts))
         is_continuous = settings.prompts.conversation == "continuous"
         self.groups = [prompts] if is_continuous else [[prompt] for prompt in prompts]
         self._samples = settings.sampling.samples
         self.count = len(self.groups) * self._samples
         self.turn_count = sum(len(prompt.turns) for prompt in prompts) * self._samples
-        _require_openings(settings, prompts, template, is_continuous)
+        _require_systems_and_histories(settings, prompts, template, is_continuous)
 
     def requests(self, conversation: int) -> list[TurnRequest]:
         group, sample = divmod(conversation, self._samples)
@@ -78,7 +81,7 @@ class Conversations:
 
 
 def sampling_for(sampling: SamplingSettings, prompt: Prompt) -> SamplingSettings:
-    """Applies what a prompt brings of its own."""
+    """Applies a prompt's category and its own limits to the run's sampling settings."""
     sampling = sampling.for_category(prompt.category)
     if prompt.max_new_tokens is not None:
         sampling = sampling.model_copy(update={"max_new_tokens": prompt.max_new_tokens})
@@ -87,7 +90,18 @@ def sampling_for(sampling: SamplingSettings, prompt: Prompt) -> SamplingSettings
     return sampling
 
 
-def _require_openings(settings: Settings, prompts: Sequence[Prompt], template: Template, is_continuous: bool) -> None:
+def answer_start(header: str, message: Message) -> str:
+    """Gives what the prompt holds of the assistant's turn. A think tag there opens the reasoning.
+
+    `header` is what the template writes after the message. Without one, the message's own end takes its place.
+    """
+    last_line = message.whole.rstrip().rpartition("\n")[2]
+    return (header or last_line[-_TAG_CHARACTERS:]) + message.answer_prefix
+
+
+def _require_systems_and_histories(
+    settings: Settings, prompts: Sequence[Prompt], template: Template, is_continuous: bool
+) -> None:
     """Refuses a file's system messages and histories where they could not reach the model."""
     systems = {prompt.system for prompt in prompts} if settings.template.system is None else set()
     leave_out = "Leave the file's system messages out by template.system=''"
@@ -101,12 +115,12 @@ def _require_openings(settings: Settings, prompts: Sequence[Prompt], template: T
         raise InputError(f"The prompt {recorded.id} has a history of its own. Use separate conversations.")
 
 
-def _with_parted_examples(prompt: Prompt) -> Prompt:
-    """Puts a space before each worked answer and a blank line after it, since the raw template parts nothing."""
+def _with_spaced_examples(prompt: Prompt) -> Prompt:
+    """Puts a space before each worked answer and a blank line after it, since the raw template adds neither."""
     if not prompt.shots:
         return prompt
-    examples = tuple(
-        (asked, f"{answer}\n\n" if asked.whole[-1].isspace() or answer[0].isspace() else f" {answer}\n\n")
-        for asked, answer in prompt.history[: prompt.shots]
-    )
-    return replace(prompt, history=examples + prompt.history[prompt.shots :])
+    examples = []
+    for asked, answer in prompt.history[: prompt.shots]:
+        space = "" if asked.whole[-1:].isspace() or answer[:1].isspace() else " "
+        examples.append((asked, f"{space}{answer}\n\n"))
+    return replace(prompt, history=(*examples, *prompt.history[prompt.shots :]))

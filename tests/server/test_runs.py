@@ -179,6 +179,40 @@ def test_reasoning_is_kept_apart_from_the_answer_that_is_marked_and_remembered(s
     assert server.requests[1].body["messages"][1]["content"] == "It is 4"
 
 
+@pytest.mark.parametrize(
+    ("header", "prefix", "is_reasoning"),
+    [
+        ("<bot><think>", "", True),
+        ("<bot>", "<think>Well,", True),
+        (None, "<think>", True),
+        ("<bot><think></think>", "", False),
+        (None, "", False),
+    ],
+)
+def test_reasoning_that_the_prompt_opens_and_the_limit_cuts_is_no_answer(
+    server, served, prompts_file, tmp_path, header, prefix, is_reasoning
+):
+    server.reply = lambda request: Answer("Perhaps 4", finish_reason="length")
+    overrides = [prompts_file({"prompt": "2+2? <think>", "reference": "4"}), "model.server=vllm"]
+    if prefix:
+        overrides.append(f"prompts.answer_prefix='{prefix}'")
+    if header:
+        file = tmp_path / "reasoner.jinja"
+        file.write_text("{% for m in messages %}<user>{{ m.content }}{% endfor %}" + header)
+        overrides += ["template=jinja", f"template.path={file}"]
+    row = served(*overrides).turns.iloc[0]
+    assert (row["final_response"], row["correct"]) == (("", False) if is_reasoning else ("Perhaps 4", True))
+
+
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [("vllm", "/version"), ("ollama", "/api/version"), ("sglang", "/server_info"), ("sglang", "/get_server_info")],
+)
+def test_each_kind_of_server_is_asked_for_its_version(server, served, kind, path):
+    server.pages[path] = {"version": "1.2.3"}
+    assert served(f"model.server={kind}", "prompts.limit=1").runs[0].manifest.versions["server"] == "1.2.3"
+
+
 def test_batch_size_is_the_number_of_requests_at_once(server, served):
     all_open = threading.Barrier(3, timeout=30)
     server.reply = lambda request: f"Number {all_open.wait()}"

@@ -218,6 +218,17 @@ def test_sampled_tokens_depend_on_neither_batch_nor_order(run, tmp_path):
     assert not any(ids == alone[key] for key, ids in sampled(prompts, "seed=1").items())
 
 
+def test_raw_examples_are_spaced_even_where_an_answer_is_empty(run, tmp_path):
+    def chat(*texts):
+        roles = itertools.cycle(["user", "assistant"])
+        return {"messages": [{"role": next(roles), "content": text} for text in texts]}
+
+    path = write_prompts(tmp_path / "p.jsonl", chat("One", "", "Two", "2"), chat("Three"))
+    shots = ("template=raw", "prompts.shots=1", "prompts.recorded=history")
+    (turn,) = journal(run(f"prompts.path={path}", *shots, "sampling.max_new_tokens=1"))
+    assert byte_tokenizer().decode(turn["context"]) == "<s>One \n\nTwo 2\n\nThree"
+
+
 def test_max_length_counts_the_whole_stream(run, capsys):
     turns = run(*CONTINUOUS, "sampling.max_length=100", "cache=sink", "cache.budget=16").turns
     room = (100 - turns["context_tokens"]).clip(0, 12)

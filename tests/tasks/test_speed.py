@@ -111,6 +111,7 @@ def test_the_experiment_prints_a_table_and_draws_its_figures(cli, tmp_path):
         ((*SPEED, "task.repeats=0"), "task.repeats"),
         ((*SPEED, "sampling.max_new_tokens=1"), "at least 2"),
         ((*SPEED, "sampling.num_beams=2"), "sampling.num_beams does not apply"),
+        ((*SPEED, "sampling.suppress_tokens=[999999]"), "sampling.suppress_tokens has 999999"),
         ((*SPEED, "prompts.limit=2"), "feeds random tokens"),
         (("model.random_weights=true",), "use task=speed"),
     ],
