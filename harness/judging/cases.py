@@ -37,15 +37,16 @@ class Case:
 
 def cases_of(run: SavedRun) -> dict[TurnKey, Case]:
     prompts = _prompts_of(run)
+    system = run.settings.get("template.system")
     conversations: dict[tuple[str, int], list[TurnRecord]] = defaultdict(list)
     cases = {}
     for turn in run.turns:
         prompt = prompts.get(turn.prompt_id, Prompt(turn.prompt_id, ()))
         recorded = tuple(Exchange(asked.whole, answer) for asked, answer in prompt.history[prompt.shots :])
-        system = run.settings.get("template.system")
         turns = conversations[turn.prompt_id, turn.sample_index]
         turns.append(turn)
-        cases[turn.key] = Case(run, tuple(turns), recorded, (prompt.system if system is None else system) or "")
+        shown_system = prompt.system if system is None else system
+        cases[turn.key] = Case(run, tuple(turns), recorded, shown_system or "")
     return cases
 
 

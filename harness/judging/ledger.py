@@ -20,7 +20,7 @@ class Ledger:
     """A prompt is asked once, however many runs or samples gave the answer in it."""
 
     def __init__(self, plans: Sequence[RunPlan], runs: Sequence[SavedRun], judge: str, identity: str) -> None:
-        """The verdicts of all the `runs` are used, and the `plans`' runs each get a copy of those that they need."""
+        """Looks for verdicts in all the `runs`. Each run of the `plans` gets a copy of those that it needs."""
         self._judge = judge
         self._identity = identity
         self._journals = {run.path: read_verdicts(run.path) for run in runs}
@@ -50,10 +50,11 @@ class Ledger:
         if isinstance(outcome, Fault):
             self.faults[prompt] = outcome.message
             return
+        first_key = next(iter(self._places[prompt].values()))
         record = VerdictRecord(
             self._request(prompt),
             self._judge,
-            *next(iter(self._places[prompt].values())),
+            *first_key,
             system=prompt.system,
             prompt=prompt.user,
             explanation=outcome.text,

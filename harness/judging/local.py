@@ -1,18 +1,18 @@
 """A judge that runs on our own engine, greedily and in batches."""
 
 import json
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from harness.cache.kv_cache import Cache
 from harness.config.compose import Arguments
 from harness.config.single_config import compose_chat
 from harness.device.free_memory import is_out_of_memory
+from harness.drivers.base import Request, Script
 from harness.drivers.dialogue import Decoding, Dialogue, TurnRules
-from harness.engine.accounting import Finished
 from harness.engine.draws import default_draws, random_stream
-from harness.engine.jobs import Generation, Job
+from harness.engine.jobs import Generation
 from harness.engine.loaded_model import LoadedModel
 from harness.errors import InputError, RunError
 from harness.judging.judge import Fault, JudgeReply, Keep
@@ -21,6 +21,8 @@ from harness.judging.text_encoder import TextEncoder
 from harness.models.checkpoint import open_checkpoint
 from harness.planning.resolution import with_model, with_template
 from harness.records import MESSAGE_ID, Message
+from harness.runner.observer import Silence
+from harness.runner.scheduler import Scheduler
 from harness.templates.selection import require_carried
 from harness.wording import Note
 
@@ -60,26 +62,18 @@ class LocalJudge:
         model = LoadedModel(self._rules.checkpoint)
         engine = model.engine(settings.cache, settings.runner.chunk_size, metered=False)
         new_cache = partial(model.backend(settings.cache).new_cache, settings.cache.retention())
-        waiting = deque(prompts)
-        running: dict[Job, tuple[Generation, JudgePrompt]] = {}
+        scripts = ([self._script(prompt, new_cache, keep)] for prompt in prompts)
+        Scheduler(engine, scripts, Silence()).run(at_once)
 
-        def fill() -> None:
-            while waiting and len(running) < at_once:
-                prompt = waiting.popleft()
-                shown = self._as_shown(prompt)
-                dialogue = Dialogue(self._rules.new_conversation(system=shown.system), new_cache)
-                context = dialogue.ask(Message(self._encoder.guarded(shown.user)), self._rules)
-                random = random_stream(settings.seed, MESSAGE_ID, 0, 0, default_draws(settings.model.device))
-                job = dialogue.answer(context, self._rules, random, Decoding())
-                running[job] = (job, prompt)
-                engine.submit(job)
-
-        fill()
-        for event in engine.events():
-            if isinstance(event, Finished):
-                job, prompt = running.pop(event.job)
-                keep(prompt, self._outcome(job))
-                fill()
+    def _script(self, prompt: JudgePrompt, new_cache: Callable[[], Cache], keep: Keep) -> Script:
+        settings = self._rules.settings
+        shown = self._as_shown(prompt)
+        dialogue = Dialogue(self._rules.new_conversation(system=shown.system), new_cache)
+        context = dialogue.ask(Message(self._encoder.guarded(shown.user)), self._rules)
+        random = random_stream(settings.seed, MESSAGE_ID, 0, 0, default_draws(settings.model.device))
+        job = dialogue.answer(context, self._rules, random, Decoding())
+        yield Request(job, shown.user, job.limit.length - len(context.ids))
+        keep(prompt, self._outcome(job))
 
     def _outcome(self, job: Generation) -> JudgeReply | Fault:
         if job.finish_reason == "error" or job.guarded_tokens:

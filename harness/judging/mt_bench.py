@@ -34,9 +34,10 @@ class MtBench:
         for place, fields in records_of(self._path, ("name", "prompt_template"), note):
             if not all(isinstance(fields.get(name), str) for name in ("name", "system_prompt", "prompt_template")):
                 raise InputError(f"{place}: a judge's prompt has the texts name, system_prompt and prompt_template.")
-            if self._records.setdefault(fields["name"].strip(), (place, fields))[1] != fields:
+            _, first = self._records.setdefault(fields["name"].strip(), (place, fields))
+            if first != fields:
                 raise InputError(f"{place}: there is another prompt {fields['name']} earlier in the file.")
-        texts = [(name, one["system_prompt"], one["prompt_template"]) for name, (_, one) in self._records.items()]
+        texts = [(name, row["system_prompt"], row["prompt_template"]) for name, (_, row) in self._records.items()]
         self.sha256 = text_sha256(json.dumps(sorted(texts)))
 
     def prompt(self, sides: Sequence[Case]) -> JudgePrompt:
@@ -44,11 +45,11 @@ class MtBench:
         is_pairwise = len(sides) > 1
         references = self._shown_references(case)
         endings = ["_1", "_2"] if len(case.exchanges) > 1 else [""]
-        answers = {
-            f"answer{letter}{ending}": exchange.answer
-            for letter, side in zip(("_a", "_b") if is_pairwise else ("",), sides, strict=True)
-            for ending, exchange in zip(endings, side.exchanges, strict=True)
-        }
+        letters = ["_a", "_b"] if is_pairwise else [""]
+        answers = {}
+        for letter, side in zip(letters, sides, strict=True):
+            for ending, exchange in zip(endings, side.exchanges, strict=True):
+                answers[f"answer{letter}{ending}"] = exchange.answer
         values = answers | {f"question{ending}": text for ending, text in zip(endings, case.questions, strict=True)}
         values |= {f"ref_answer_{number}": text for number, text in enumerate(references, start=1)}
 

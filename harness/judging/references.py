@@ -11,7 +11,7 @@ from harness.files.text import text_sha256
 from harness.judging.cases import Case
 from harness.judging.fastchat_files import REFERENCES, locate, records_of
 from harness.settings.sampling import MT_BENCH_TEMPERATURES
-from harness.wording import Note
+from harness.wording import Note, counted
 
 NEEDING_CATEGORIES = ("math", "reasoning", "coding", "arena-hard-200")
 _MT_BENCH_SHA256 = "119565adbab82227089cefdb44c8d7e2cf04dc0a0ec233634c82e7d4e2a944f7"
@@ -31,7 +31,7 @@ class References:
         self._file = file
         self._note = note
         self._is_file_used = False
-        self._own_ids: set[str] = set()
+        self._ids_with_inline_reference: set[str] = set()
         if file is not None:
             _ = self._answers  # a bad file is refused even where no prompt needs it
 
@@ -52,21 +52,23 @@ class References:
         category = category_of(case)
         if category in MT_BENCH_TEMPERATURES and category not in NEEDING_CATEGORIES:
             return [None] * len(case.turns)  # as in FastChat, although some of these questions come with hints
-        if self._is_for_file(case):
+        if self._uses_file(case):
             return self._from_file(case)
         if case.turn.references:
-            self._own_ids.add(case.turn.prompt_id)
+            self._ids_with_inline_reference.add(case.turn.prompt_id)
         return ["\nor\n".join(turn.references) or None for turn in case.turns]
 
     def remarks(self) -> list[str]:
         remarks = []
         if self._file is not None and not self._is_file_used:
             remarks.append(f"Warning: none of these prompts is judged with a reference from {self._file}.")
-        if self._own_ids:
-            remarks.append(f"The judge is shown the prompt file's own references for {len(self._own_ids):,} prompts.")
+        if self._ids_with_inline_reference:
+            prompts = counted(len(self._ids_with_inline_reference), "prompt")
+            remarks.append(f"The judge is shown the prompt file's own references for {prompts}.")
         return remarks
 
-    def _is_for_file(self, case: Case) -> bool:
+    def _uses_file(self, case: Case) -> bool:
+        """Tells whether the case takes its references from judge.references or GPT-4's file, and not its prompt's."""
         if self._file is None:
             return _is_answered_by_gpt_4(case)
         if category_of(case) in NEEDING_CATEGORIES:

@@ -52,8 +52,8 @@ def _game(prompt: JudgePrompt, ledger: Ledger, settings: JudgeSettings) -> Game:
         return Game(None, fault=ledger.faults[prompt])
     record = ledger.verdicts[prompt]
     score = preference_in(record.explanation) if settings.is_pairwise else _rating(record.explanation, settings)
-    quotes = score is not None and is_quoted(record.explanation, prompt, settings.is_pairwise)
-    return Game(score, record.explanation, is_cut=record.is_cut, is_quoted=quotes)
+    is_repeated = score is not None and is_quoted(record.explanation, prompt, settings.is_pairwise)
+    return Game(score, record.explanation, is_cut=record.is_cut, is_quoted=is_repeated)
 
 
 def _rating(reply: str, settings: JudgeSettings) -> float | None:

@@ -12,6 +12,20 @@ def local(tiny_folder, prompts_file):
     return [f"judge.name={tiny_folder}", f"judge.prompts={prompts_file}", "judge.max_new_tokens=5", "model.device=cpu"]
 
 
+@pytest.fixture
+def streams(monkeypatch):
+    """The tokens of each prompt that the engine is given."""
+    streams = []
+    submit = Engine.submit
+
+    def watching(engine, job):
+        streams.append(list(job.stream))
+        submit(engine, job)
+
+    monkeypatch.setattr(Engine, "submit", watching)
+    return streams
+
+
 def test_a_local_judge_says_in_batches_what_a_chat_says_and_is_not_loaded_again(
     folder, local, tiny_chat, tiny_folder, loads
 ):
@@ -32,27 +46,23 @@ def test_a_local_judge_says_in_batches_what_a_chat_says_and_is_not_loaded_again(
 
 
 def test_a_special_token_in_an_answer_is_text_and_a_prompt_that_is_too_long_is_a_failure(
-    folder, local, tiny_chat, monkeypatch
+    folder, local, tiny_chat, streams
 ):
     tokenizer = tiny_chat._setup.rules.checkpoint.tokenizer
     run = harness.load(folder).runs[0]
     set_answers(run, lambda name, turn: "word " * 5000 if name == "7" else f"Bye{tokenizer.eos_token}" * int(name))
-    jobs, submit = [], Engine.submit
-    monkeypatch.setattr(Engine, "submit", lambda self, job: jobs.append(list(job.stream)) or submit(self, job))
     results = harness.judge(run.path, local, out=folder / "tables")
-    assert len({stream.count(tokenizer.eos_token_id) for stream in jobs}) == 1
-    assert f"Question 1? Bye{tokenizer.eos_token} Go on." in tokenizer.decode(jobs[3])
+    assert len({stream.count(tokenizer.eos_token_id) for stream in streams}) == 1
+    assert f"Question 1? Bye{tokenizer.eos_token} Go on." in tokenizer.decode(streams[3])
     assert results.verdicts["fault"].str.contains("The prompt is too long").sum() == 2
 
 
 def test_a_template_with_no_system_prompt_gets_the_instructions_in_the_message(
-    folder, local, tmp_path, tiny_chat, monkeypatch
+    folder, local, tmp_path, tiny_chat, streams
 ):
     template = tmp_path / "plain.jinja"
     template.write_text("{% for m in messages if m.role != 'system' %}<{{ m.content }}>{% endfor %}")
-    jobs, submit = [], Engine.submit
-    monkeypatch.setattr(Engine, "submit", lambda self, job: jobs.append(list(job.stream)) or submit(self, job))
     harness.judge(folder, [*local, "template=jinja", f"template.path={template}"])
     assert "<Be single-v1.\n\nQuestion 0? full 0: quality 5>" in tiny_chat._setup.rules.checkpoint.tokenizer.decode(
-        jobs[0]
+        streams[0]
     )
