@@ -21,6 +21,7 @@ from harness.settings import ResolvedSettings
 from harness.templates.encoding import Encoder
 from harness.templates.selection import require_carried
 from harness.terminal.progress import TerminalObserver
+from harness.wording import counted
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,11 @@ class LocalSetup(ChatSetup):
 
     def begin(self, request: ChatRequest) -> Turn:
         rules = self._rules_for(request.settings)
-        earlier = request.dialogue
-        if earlier is None:
-            return _LocalTurn(self, rules, Dialogue(rules.new_conversation(request.history), self._new_cache), request)
-        return _LocalTurn(self, rules, earlier.copy(self._new_cache), request)
+        if request.dialogue is None:
+            dialogue = Dialogue(rules.new_conversation(request.history), self._new_cache)
+        else:
+            dialogue = request.dialogue.copy(self._new_cache)
+        return _LocalTurn(self, rules, dialogue, request)
 
     def _new_cache(self) -> Cache:
         strategy = self.settings.cache
@@ -128,16 +130,16 @@ class _LocalTurn(Turn):
     def _close(self) -> None:
         job = self._job
         measures = self._engine.withdraw(job).measures
-        dropped = self._dialogue.conversation.dropped_turns
+        response = "".join(self._said)
         self.answer = ChatAnswer(
-            "".join(self._said),
-            job.response_ids,
-            job.finish_reason or "interrupted",
-            job.context_tokens,
-            dropped,
-            measures,
+            response=response,
+            response_ids=job.response_ids,
+            finish_reason=job.finish_reason or "interrupted",
+            context_tokens=job.context_tokens,
+            dropped_turns=self._dialogue.conversation.dropped_turns,
+            measures=measures,
             reasoning=job.parts.reasoning if job.parts else None,
-            final_response=job.parts.final_response if job.parts else "".join(self._said),
+            final_response=job.parts.final_response if job.parts else response,
             response_tokens=len(job.response_ids),
         )
         if job.finish_reason or job.response_ids:
@@ -150,8 +152,9 @@ class _LocalTurn(Turn):
         job = self._job
         rules = self._rules
         say = self._observer.say
+        warn = self._observer.note if job.response_ids else say  # an empty answer is explained each time
         for surprise in self._dialogue.surprises(job, rules):
-            (self._observer.note if job.response_ids else say)(surprise)
+            warn(surprise)
         if job.finish_reason == "overflow":
             say(
                 f"Warning: the answer ends at the model's context of {rules.longest:,} tokens. "
@@ -162,5 +165,8 @@ class _LocalTurn(Turn):
         dropped = self._dialogue.conversation.dropped_turns - self._dropped_before
         if dropped:
             say(f"Warning: to fit the model's context, it no longer sees {dropped} more of the oldest turns.")
+        if self._dialogue.cut_tokens:
+            cut = counted(self._dialogue.cut_tokens, "token")
+            say(f"Warning: runner.on_overflow=cut_middle took {cut} out of the middle of the message.")
         if job.guarded_tokens:
             say("Warning: some logits were not finite, so the answer is not to be trusted. Use model.dtype=float32.")

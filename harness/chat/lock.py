@@ -4,7 +4,10 @@ import threading
 
 
 class TurnLock:
-    """A plain lock would go straight back to the thread that let go of it, and a long answer would starve the rest."""
+    """A fair, re-entrant lock.
+
+    A plain one would go straight back to the thread that let go of it, and a long answer would starve the rest.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

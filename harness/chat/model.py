@@ -20,7 +20,7 @@ Pairs = Sequence[Sequence[str]]
 
 
 class ChatModel:
-    """Calls from several threads are safe: they take turns, a step at a time."""
+    """A model to chat with. Calls from several threads are safe: a local model takes them in turns, a step each."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class ChatModel:
         input: str | None = None,
         **options: Unpack[CallOptions],
     ) -> Stream:
-        """Pieces of new text, which join to the response of `chat`. Leaving the loop stops the work."""
+        """Yields pieces of new text, which join to the response of `chat`. Leaving the loop stops the work."""
         return Session(self._setup, system, _as_history(history)).stream_chat(query, None, input, **options)
 
     def session(self, system: str | None = None) -> Session:

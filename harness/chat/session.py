@@ -33,7 +33,7 @@ class _Request:
 
 
 class Session:
-    """A turn that raises leaves the conversation as it was."""
+    """A conversation with a model. A turn that raises leaves it as it was."""
 
     def __init__(self, setup: ChatSetup, system: str | None = None, history: History = ()) -> None:
         self._setup = setup
@@ -69,7 +69,7 @@ class Session:
     def stream_chat(
         self, query: str, system: str | None = None, input: str | None = None, **options: Unpack[CallOptions]
     ) -> Stream:
-        """Pieces of new text. If the loop is left, the conversation keeps the text that was yielded."""
+        """Yields pieces of new text. If the loop is left, the conversation keeps the text that was yielded."""
         return self._stream(self._request(query, system, input, options))
 
     def stop(self) -> None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class ContextFullError(InputError):
-    pass
+    """The conversation leaves no room for an answer."""
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ class ChatAnswer:
     context_tokens: int | None  # None where a server does not count them, as for `response_tokens`
     dropped_turns: int  # that `truncate` has dropped from the conversation so far
     measures: Measures
-    reasoning: str | None = None
-    final_response: str = ""  # `response` without the reasoning
-    response_tokens: int | None = None
+    reasoning: str | None
+    final_response: str  # `response` without the reasoning
+    response_tokens: int | None
 
 
 @dataclass(frozen=True)

@@ -216,6 +216,16 @@ def test_a_conversation_past_the_context_is_refused_and_can_go_on_another_way(tm
     assert (session.last.dropped_turns, "no longer sees 1 more" in capsys.readouterr().err) == (2, True)
 
 
+def test_a_message_that_loses_its_middle_is_warned_of(tiny_chat, capsys):
+    session = tiny_chat.session()
+    session.configure(["runner.on_overflow=cut_middle", "runner.cut_to=64"])
+    session.chat("Hello")
+    assert "cut_middle" not in capsys.readouterr().err
+    session.reset()
+    assert session.chat("word " * 200)[1][0] <= 64
+    assert "tokens out of the middle of the message" in capsys.readouterr().err
+
+
 def test_a_session_holds_one_cache_and_frees_it_with_no_collection(sink_chat, monkeypatch):
     caches, new_cache = weakref.WeakSet(), PackedBackend.new_cache
 
