@@ -66,7 +66,8 @@ class GenerateDriver(Driver):
         if len(self._groups) == 1 and self._settings.template.history == "append":
             return []  # nothing would use it twice
         first = self._groups[0][0]
-        probes = (Message(text, first.turns[0].input) for text in ("Alpha", "zero"))  # Alpaca's preamble tells of input
+        # Two unlike messages share only the prefix. They keep the `input`, since Alpaca's preamble depends on it.
+        probes = (Message(text, first.turns[0].input) for text in ("Alpha", "zero"))
         examples = first.history[: first.shots]
         one, other = (self._rules.new_conversation(examples, first.system).ask(probe).ids for probe in probes)
         return one[: first_difference(one, other)]

@@ -31,14 +31,7 @@ class ScoreDriver(Driver):
         self._texts = [(prompt, turn) for prompt in prompts for turn in range(len(prompt.turns))]
         self.conversation_count = self.turn_count = len(self._texts)
         for prompt, turn in self._texts:
-            if len(self._encoder.first_tokens(prompt.turns[turn].whole, 2)) < 2:
-                raise InputError(f"The text {prompt.id} is a single token, and scoring starts at the second.")
-            first = settings.task.score_from
-            if first > 1:
-                end = len(self._encoder.first_tokens(prompt.turns[turn].whole, first + 1))
-                end = min(end, self._longest if settings.runner.on_overflow == "stop" else end)
-                if first >= end:
-                    raise InputError(f"task.score_from={first} leaves nothing of {prompt.id}, which ends at {end}.")
+            self._require_scorable(prompt.id, prompt.turns[turn].whole)
 
     def scripts(self, hooks: RunHooks) -> Iterator[list[Script]]:
         for index, (prompt, turn) in enumerate(self._texts):
@@ -57,6 +50,16 @@ class ScoreDriver(Driver):
         # No token is shorter than a byte.
         longest = max(len(prompt.turns[turn].whole.encode()) for prompt, turn in self._texts)
         return min(longest + 1, self._task.max_tokens)
+
+    def _require_scorable(self, prompt_id: str, text: str) -> None:
+        first = self._task.score_from
+        end = len(self._encoder.first_tokens(text, first + 1))
+        if end < 2:
+            raise InputError(f"The text {prompt_id} is a single token, and scoring starts at the second.")
+        if self._settings.runner.on_overflow == "stop":
+            end = min(end, self._longest)
+        if first >= end:
+            raise InputError(f"task.score_from={first} leaves nothing of {prompt_id}, which ends at {end}.")
 
     def _score(self, index: int, prompt: Prompt, turn: int, hooks: RunHooks) -> Script:
         text = prompt.turns[turn].whole

@@ -28,12 +28,26 @@ def batch_groups(runs: Sequence[PlannedRun], most: int = LARGEST_GROUP) -> list[
     """Gives the runs that go through the engine together, with each model's groups next to one another."""
     by_model: dict[ModelSettings, dict[str, list[PlannedRun]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
-        kind = prefill_kind(run.settings.cache.retention())
-        settings = {key: value for key, value in run.effective.items() if not (kind and key.startswith("cache."))}
-        key = f"{batch_identity(settings, run.prompts_sha256, run.driver.template.source)} {kind}"
-        by_model[run.settings.model][key if is_auto(run) else run.run_id].append(run)
+        by_model[run.settings.model][_batch_key(run)].append(run)
     groups = []
-    for group in (group for by_key in by_model.values() for group in by_key.values()):
-        size = math.ceil(len(group) / math.ceil(len(group) / min(most, LARGEST_GROUP)))
-        groups += [group[start : start + size] for start in range(0, len(group), size)]
+    for by_key in by_model.values():
+        for group in by_key.values():
+            groups += _split_evenly(group, min(most, LARGEST_GROUP))
     return groups
+
+
+def _batch_key(run: PlannedRun) -> str:
+    """Gives a key that is equal for the runs of a model that may share batches."""
+    if not is_auto(run):
+        return run.run_id
+    settings = run.effective
+    kind = prefill_kind(run.settings.cache.retention())
+    if kind:  # strategies of one kind share a prefill, whatever their keys
+        settings = {key: value for key, value in settings.items() if not key.startswith("cache.")}
+    return f"{batch_identity(settings, run.prompts_sha256, run.driver.template.source)} {kind}"
+
+
+def _split_evenly(runs: list[PlannedRun], most: int) -> list[list[PlannedRun]]:
+    parts = math.ceil(len(runs) / most)
+    size = math.ceil(len(runs) / parts)
+    return [runs[start : start + size] for start in range(0, len(runs), size)]

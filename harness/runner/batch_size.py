@@ -22,6 +22,7 @@ _SAMPLER_COPIES = 12
 _POOL_OVERHEAD = 1.2
 # What a quantised number's scales, and its layer's unpacked copy, add to its bits.
 _SCALE_BITS = 4
+_FLOAT_BYTES = 4
 
 
 def rows_that_fit(model: LoadedModel, runs: Sequence[PlannedRun], workers_on_machine: int) -> int:
@@ -30,8 +31,9 @@ def rows_that_fit(model: LoadedModel, runs: Sequence[PlannedRun], workers_on_mac
     The run that needs most memory sets it, so that their caches compare.
     """
     places = gpu_places(runs[0].settings.model.device, runs[0].settings.model.num_gpus)
+    workers_on_device = math.ceil(workers_on_machine / places)
     # As if all the cache were on the fullest device: the layers need not be spread evenly.
-    usable = min(map(free_bytes, model.devices)) * _USABLE[model.device.type] / math.ceil(workers_on_machine / places)
+    usable = min(map(free_bytes, model.devices)) * _USABLE[model.device.type] / workers_on_device
     neediest = max(
         (row_bytes(model, run, run.engine_driver.longest_stream()) for run in runs if is_auto(run)), default=1
     )
@@ -42,26 +44,29 @@ def rows_that_fit(model: LoadedModel, runs: Sequence[PlannedRun], workers_on_mac
 def row_bytes(model: LoadedModel, run: PlannedRun, stream: int) -> int:
     """Estimates the memory that one row of a batch needs, for a stream of so many tokens."""
     config = run.checkpoint.config
-    cache = run.settings.cache
+    hidden_size = getattr(config, "hidden_size", 0)
+    heads = getattr(config, "num_attention_heads", 0)
     retention = run.settings.cache.retention()
+    beams = run.settings.sampling.num_beams
     held = min(stream, retention.budget) + GROUP  # its last page is not full
     chunk = stream if run.checkpoint.is_encoder_decoder else min(run.settings.runner.chunk_size, stream)
-    if isinstance(cache, Recompute):
+    if isinstance(run.settings.cache, Recompute):
         chunk = max(chunk, held)
-    beams = run.settings.sampling.num_beams
-    logit_rows = chunk if run.settings.task.scores_text else beams * _SAMPLER_COPIES
-    logits = logit_rows * getattr(config, "vocab_size", 0)
-    activations = chunk * getattr(config, "hidden_size", 0) * _ACTIVATION_WIDTHS
-    # A prompt that evicts, or whose attention is read, has one layer's scores in memory, twice over.
-    is_fused = retention.is_plain and model.kernel != "eager"
-    scores = 0 if is_fused else 2 * getattr(config, "num_attention_heads", 0) * chunk * (held + chunk)
-    caches = beams + 1 if beams > 1 else 1  # the best answer that has ended keeps one too
+
     cache_bytes = model.token_bytes * held * _POOL_OVERHEAD
     if retention.bits:
         cache_bytes *= (retention.bits + _SCALE_BITS) / (32 if run.settings.model.dtype == "float32" else 16)
     cache_bytes += model.state_bytes * _POOL_OVERHEAD
+    caches = beams + 1 if beams > 1 else 1  # the best answer that has ended keeps one too
+
+    logit_rows = chunk if run.settings.task.scores_text else beams * _SAMPLER_COPIES
+    logits = logit_rows * getattr(config, "vocab_size", 0)
+    activations = chunk * hidden_size * _ACTIVATION_WIDTHS
+    # A prompt that evicts, or whose attention is read, has one layer's scores in memory, twice over.
+    is_fused = retention.is_plain and model.kernel != "eager"
+    scores = 0 if is_fused else 2 * heads * chunk * (held + chunk)
     # A method's queries wait beside the keys until it has scored them, and a covariance is as large as a head's width.
-    head_width = getattr(config, "hidden_size", 0) // getattr(config, "num_attention_heads", 1)
+    head_width = hidden_size // max(heads, 1)
     logged = min(stream, retention.reads.queries) + retention.reads.query_moments * head_width
-    queries = logged * getattr(config, "hidden_size", 0) * getattr(config, "num_hidden_layers", 0)
-    return int(caches * cache_bytes + 4 * (logits + activations + scores + queries))
+    queries = logged * hidden_size * getattr(config, "num_hidden_layers", 0)
+    return int(caches * cache_bytes + _FLOAT_BYTES * (logits + activations + scores + queries))

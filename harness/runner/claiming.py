@@ -71,14 +71,16 @@ class SweepRunner:
         groups = _groups(self._runs, math.ceil(len(self._runs) / worker.count))
         # Workers start far apart, so that few of them load each model, and then help with whatever is left.
         first = len(groups) * worker.number // worker.count
-        elsewhere = [run for group in groups[first:] + groups[:first] for run in self._run_group(group, wait=False)]
+        elsewhere = []
+        for group in groups[first:] + groups[:first]:
+            elsewhere += self._run_group(group, wait=False)
         if elsewhere and worker.launch is None:
             self._observer.note(f"Another process is working on {len(elsewhere)} of the runs. Waiting for it.")
             for group in _groups(elsewhere, LARGEST_GROUP):
                 self._run_group(group, wait=True)
 
     def _run_group(self, group: Sequence[PlannedRun], wait: bool) -> list[PlannedRun]:
-        """Gives the runs that another process holds."""
+        """Carries out the group's runs whose locks it gets, and gives those that another process holds."""
         recorders = []
         elsewhere = []
         with ExitStack() as held:

@@ -33,16 +33,18 @@ class GroupRunner:
     def run(self, recorders: Sequence[RunRecorder], activity: str) -> None:
         """Runs the group.
 
-        Whatever goes wrong, the runs go on from their journals, until only the one at fault has failed.
+        After an error the runs go on from their journals: in smaller batches if memory ran out, and else in two
+        halves, until only the run at fault has failed.
         """
         recorders = [recorder for recorder in recorders if recorder.is_open]
         if not recorders:
-            return None
+            return
         rows = self._rows([recorder.run for recorder in recorders])
         try:
             self._observer.working_on(activity)
             with exit_as_failure():
-                return self._attempt(recorders, rows)
+                self._attempt(recorders, rows)
+            return
         except OUTPUT_LOST:
             raise
         except Exception as error:
@@ -50,7 +52,8 @@ class GroupRunner:
             backs_off = exhausted and rows > 1 and is_auto(recorders[0].run)
             if len(recorders) == 1 and not backs_off:
                 key = "runner.batch_size" if rows > 1 else "runner.chunk_size or cache.budget"
-                return recorders[0].fail(error, f"\nMemory ran out. Lower {key}." if exhausted else "")
+                recorders[0].fail(error, f"\nMemory ran out. Lower {key}." if exhausted else "")
+                return
 
         release()  # out here, where the error no longer holds the batch's tensors
         if backs_off:
@@ -58,9 +61,11 @@ class GroupRunner:
             for recorder in recorders:
                 recorder.note(f"Warning: memory ran out in a batch of {rows}, so batches now hold {rows // 2}.")
             self._warm_up()
-            return self.run(recorders, activity)
-        self.run(recorders[: len(recorders) // 2], activity)
-        return self.run(recorders[len(recorders) // 2 :], activity)
+            self.run(recorders, activity)
+        else:
+            half = len(recorders) // 2
+            self.run(recorders[:half], activity)
+            self.run(recorders[half:], activity)
 
     def _limit(self, run: PlannedRun) -> int:
         size = run.settings.runner.batch_size
@@ -72,7 +77,11 @@ class GroupRunner:
         return min(self._limit(group[0]), sum(run.driver.conversation_count for run in group))
 
     def _warm_up(self) -> None:
-        warm_up(self._model, [(run, self._rows(group)) for group in batch_groups(self._runs) for run in group])
+        runs_with_rows = []
+        for group in batch_groups(self._runs):
+            rows = self._rows(group)
+            runs_with_rows += [(run, rows) for run in group]
+        warm_up(self._model, runs_with_rows)
 
     def _attempt(self, recorders: Sequence[RunRecorder], rows: int) -> None:
         first = recorders[0].run

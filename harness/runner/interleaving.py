@@ -1,7 +1,7 @@
 """Takes the runs of `task=speed` through their trials in turns, so that a change in the machine's load falls on all."""
 
-import itertools
 import uuid
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,6 +23,8 @@ from harness.user_code import exit_as_failure
 
 @dataclass(eq=False)
 class _Arm:
+    """One of the runs that take turns."""
+
     recorder: RunRecorder
     driver: SpeedDriver
     has_begun: bool = False
@@ -30,7 +32,7 @@ class _Arm:
     too_large: set[int] = field(default_factory=set)  # the lengths at which memory has run out
 
 
-class _OneRowsProgress:
+class _TrialProgress:
     """Counts a trial's rows as one turn."""
 
     def __init__(self, observer: Observer, rows: int) -> None:
@@ -102,7 +104,7 @@ class InterleavedRunner:
         )
         engine = model.engine(strategy, run.settings.runner.chunk_size)
         try:
-            Scheduler(engine, [arm.driver.rows_of(number, hooks)], _OneRowsProgress(self._observer, rows)).run(rows)
+            Scheduler(engine, [arm.driver.rows_of(number, hooks)], _TrialProgress(self._observer, rows)).run(rows)
         except (MemoryError, OSError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -128,11 +130,11 @@ def _in_turns(arms: Sequence[_Arm]) -> Iterator[tuple[_Arm, int]]:
     Every second repeat goes backwards.
     """
     models = list(dict.fromkeys(arm.recorder.run.settings.model for arm in arms))
-    turns = sorted(
-        (trial.meta[REPEAT], models.index(arm.recorder.run.settings.model), trial.meta[LENGTH], index, number)
-        for index, arm in enumerate(arms)
-        for number, trial in enumerate(arm.driver.trials)
-    )
-    for repeat, of_repeat in itertools.groupby(turns, key=lambda turn: turn[0]):
-        for *_, index, number in sorted(of_repeat, reverse=repeat % 2 == 1):
+    by_repeat = defaultdict(list)
+    for index, arm in enumerate(arms):
+        model = models.index(arm.recorder.run.settings.model)
+        for number, trial in enumerate(arm.driver.trials):
+            by_repeat[trial.meta[REPEAT]].append((model, trial.meta[LENGTH], index, number))
+    for repeat, trials in sorted(by_repeat.items()):
+        for _, _, index, number in sorted(trials, reverse=repeat % 2 == 1):
             yield arms[index], number

@@ -25,7 +25,7 @@ class PairTimer:
     ) -> None:
         """`arms` are the baseline's and the run's. No lap passes the position `limit`."""
         self._plan = plan
-        self._places = used_places(plan, places)
+        self._places = plan.used(places)
         self._limit = limit
         self._arms = arms
         self._model = model
@@ -100,10 +100,6 @@ class PairTimer:
 
     def _free_bytes(self) -> int:
         return min(map(free_bytes, self._model.devices))
-
-
-def used_places(plan: TimingPlan, places: Sequence[Place]) -> list[Place]:
-    return list(places[plan.stride // 2 :: plan.stride])
 
 
 def _size(snapshot: Snapshot) -> int:

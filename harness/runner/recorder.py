@@ -40,8 +40,8 @@ class Setup:
     weights_bytes: int | None = None
     placement: dict[str, int] | None = None
     versions: Mapping[str, str | None] = field(default_factory=dict)  # beside those of this process
-    foreign_gpu_bytes: Callable[[], int] = int
-    is_elsewhere: bool = False  # so the load on this process says nothing of the model's times
+    foreign_gpu_bytes: Callable[[], int] = lambda: 0
+    is_served: bool = False  # if so, the load on this process says nothing of the model's times
 
 
 class RunRecorder:
@@ -124,7 +124,7 @@ class RunRecorder:
 
     def _add_attempt(self, setup: Setup, interleaving: str | None) -> None:
         self._setup = setup
-        self._meter = None if setup.is_elsewhere else ContentionMeter()
+        self._meter = None if setup.is_served else ContentionMeter()
         manifest = self.manifest
         model = self.run.settings.model
         attempt = Attempt(
@@ -173,7 +173,7 @@ class RunRecorder:
         self.is_open = False
 
     def _record_contention(self, meter: ContentionMeter, setup: Setup, asks_gpus: bool) -> None:
-        """A GPU is not asked after a failure, which may have left it unusable."""
+        """Notes how much other programs disturbed the attempt. A failure may leave a GPU unfit to be asked."""
         attempt = self.manifest.attempts[-1]
         contention = meter.read()
         if contention is not None:

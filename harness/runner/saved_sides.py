@@ -21,6 +21,8 @@ from harness.user_code import is_user_code
 
 @dataclass(frozen=True, eq=False)
 class Side:
+    """A saved run, with its checkpoint and its cache strategy."""
+
     run: SavedRun
     checkpoint: Checkpoint
     strategy: Strategy
@@ -51,14 +53,15 @@ class SavedSides:
     def __init__(
         self, planned: Iterable[PlannedRun] = (), trust_code: bool = False, changes: Mapping[str, Any] | None = None
     ) -> None:
-        """The user has vouched for the code of the `planned` runs. `changes` say where a model is now, or runs."""
+        """The code of the `planned` runs is trusted. `changes` replace saved keys, such as a model's path or device."""
         self._trust_code = trust_code
         self._changes = dict(changes or {})
         self._checkpoints: dict[str, Checkpoint] = {}
-        self._targets = set[str]()
-        for run in (run for run in planned if run.settings.model.abilities.has_logits):
-            self._checkpoints[run.settings.model.model_dump_json()] = run.checkpoint
-            self._targets.add(run.settings.cache.target())
+        self._trusted_targets: set[str] = set()
+        for run in planned:
+            if run.settings.model.abilities.has_logits:
+                self._checkpoints[run.settings.model.model_dump_json()] = run.checkpoint
+                self._trusted_targets.add(run.settings.cache.target())
         self._sides: dict[tuple[SavedRun, str], Side] = {}
 
     def of(self, pair: Pair) -> tuple[Side, Side]:
@@ -86,7 +89,7 @@ class SavedSides:
         model_key = model.model_dump_json()
         target = run.settings["cache._target_"]
         runs_model_code = model.trust_remote_code and model_key not in self._checkpoints
-        runs_strategy_code = is_user_code(target) and target not in self._targets
+        runs_strategy_code = is_user_code(target) and target not in self._trusted_targets
         if (runs_model_code or runs_strategy_code) and not self._trust_code:
             raise InputError(f"{run.path} runs code from outside the harness. If you trust it, add --trust-code.")
         if model_key not in self._checkpoints:
@@ -94,6 +97,7 @@ class SavedSides:
 
         strategy = find_strategy(target)
         # A manifest is read as having every later key, whether or not its strategy has that key.
-        foreign = group_of(LATER_DEFAULTS, "cache").keys() - strategy.model_fields.keys() | {"_target_"}
-        values = {name: value for name, value in group_of(run.settings, "cache").items() if name not in foreign}
+        foreign = group_of(LATER_DEFAULTS, "cache").keys() - strategy.model_fields.keys()
+        saved = group_of(run.settings, "cache")
+        values = {name: value for name, value in saved.items() if name not in foreign and name != "_target_"}
         return Side(run, self._checkpoints[model_key], validated(strategy, values, "cache"))

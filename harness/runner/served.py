@@ -19,10 +19,10 @@ from harness.settings import ModelSettings
 from harness.store.versions import installed_version
 from harness.wording import counted
 
-AUTO_REQUESTS = 8
+_AUTO_REQUESTS = 8
 # After so many faults with no answer between them, it is unlikely that the prompts are to blame.
 _MOST_FAULTS_IN_A_ROW = 5
-_GOING_ON = "\nThe finished turns are kept, and `resume` goes on from them."
+_RESUME_ADVICE = "\nThe finished turns are kept, and `resume` goes on from them."
 
 
 class ServerProvider:
@@ -53,7 +53,7 @@ class ServerProvider:
             except Exception as error:
                 if isinstance(error, UnusableServerError):
                     self._unusable[model] = error
-                recorder.fail(error, _GOING_ON if isinstance(error, ServerError) else "")
+                recorder.fail(error, _RESUME_ADVICE if isinstance(error, ServerError) else "")
 
     def end_plan(self) -> None:
         self._unusable.clear()
@@ -109,15 +109,15 @@ class _ServedRun:
         if runner.batch_size != "auto":
             return runner.batch_size
         # A request beyond the server's slots would wait, and that would count as its time to first token.
-        return 1 if runner.stream else max(1, min(AUTO_REQUESTS, facts.slots or AUTO_REQUESTS))
+        return 1 if runner.stream else max(1, min(_AUTO_REQUESTS, facts.slots or _AUTO_REQUESTS))
 
     def _setup(self, facts: ServerFacts) -> Setup:
         manifest = self._recorder.manifest
         before = manifest.versions.get("server_weights")
         if self._recorder.had_turns and None not in (before, facts.weights) and before != facts.weights:
-            raise _other_model(self._settings.model, before, facts.weights)
+            raise _model_changed(self._settings.model, before, facts.weights)
         versions = {"openai": installed_version("openai"), "server": facts.version, "server_weights": facts.weights}
-        return Setup(backend=str(self._settings.model.server), versions=versions, is_elsewhere=True)
+        return Setup(backend=str(self._settings.model.server), versions=versions, is_served=True)
 
     def _fill(self, waiting: Iterator[ServedScript], limit: int) -> None:
         while len(self._open) < limit and not self._gives_up:
@@ -149,7 +149,7 @@ class _ServedRun:
         assert turn.served is not None
         before = self._recorder.manifest.served_model
         if None not in (before, turn.served.model) and before != turn.served.model:
-            raise _other_model(self._settings.model, before, turn.served.model)
+            raise _model_changed(self._settings.model, before, turn.served.model)
         self._recorder.record(turn)
         self._faults_in_a_row = 0
         self._observer.advanced(1)
@@ -159,7 +159,7 @@ class _ServedRun:
             self._observer.streamed(text, is_prompt)
 
 
-def _other_model(model: ModelSettings, before: str | None, now: str | None) -> ServerError:
+def _model_changed(model: ModelSettings, before: str | None, now: str | None) -> ServerError:
     return UnusableServerError(
         f"This run began on {before}, and {model.url} now answers with {now}. One run cannot hold two models' "
         "answers, so serve the first again, or name a new out."

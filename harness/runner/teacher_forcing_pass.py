@@ -22,7 +22,7 @@ from harness.results.compare.alignment import unforced
 from harness.results.compare.baselines import Pair, find_pairs
 from harness.results.compare.speed_ratios import awaits_timing
 from harness.runner.observer import Observer
-from harness.runner.pair_timer import PairTimer, used_places
+from harness.runner.pair_timer import PairTimer
 from harness.runner.saved_sides import SavedSides, Side
 from harness.runner.timing_plan import Place, TimingPlan, places_of, plan_timings
 from harness.store.predictions import PredictedConversation, append_predictions, conversations_of
@@ -47,7 +47,7 @@ class _Pass:
 
     @cached_property
     def places(self) -> list[Place]:
-        """Chunks end at all of them, timed or not, so that the rounding of a KL does not depend on the timing."""
+        """Where pairs may be timed. Chunks end at each place even if none is, so timing changes no KL's rounding."""
         return places_of(self.baseline.run, self.reach, self.baseline.longest_stream)
 
 
@@ -59,8 +59,8 @@ class _Need:
     unforced: Collection[str]  # the hashes of the baseline's conversations
     timing: TimingPlan | None
 
-    def wants(self, conversation: str, one: _Pass) -> bool:
-        places = used_places(self.timing, one.places) if self.timing else []
+    def wants(self, conversation: str, forcing: _Pass) -> bool:
+        places = self.timing.used(forcing.places) if self.timing else []
         return conversation in self.unforced or any(place.conversation == conversation for place in places)
 
 
@@ -69,10 +69,10 @@ class TeacherForcingPass:
         self._models = models
         self._observer = observer
         self._sides = sides
-        self._second = ModelSlot(observer.working_on)  # for runs whose model is not their baseline's
+        self._second_model = ModelSlot(observer.working_on)  # for runs whose model is not their baseline's
 
     def run(self, pairs: Sequence[Pair], sweep_s: float | None) -> None:
-        """Does only what is not yet saved, a conversation at a time.
+        """Forces and times the pairs, as far as that is not yet saved. Each conversation is saved as it ends.
 
         The timings may take a share of `sweep_s`. With None, nothing is timed.
         """
@@ -91,35 +91,37 @@ class TeacherForcingPass:
                     f"Warning: {side.checkpoint.settings.name} and {baseline.checkpoint.settings.name} have "
                     "other vocabularies, so one cannot be fed the other's tokens."
                 )
-        parts = [
-            (one, needs[start : start + _at_once(needs)])
-            for one, needs in passes.items()
-            for start in range(0, len(needs), _at_once(needs))
-        ]
-        self._observer.planned(sum(len(turns) for one, needs in parts for _, turns, _ in _work(one, needs)))
-        for one, needs in sorted(parts, key=lambda part: str(part[0].baseline.checkpoint.settings)):
-            self._carry_out(one, needs)
+        parts = []
+        for forcing, needs in passes.items():
+            size = _at_once(needs)
+            parts += [(forcing, needs[start : start + size]) for start in range(0, len(needs), size)]
+        self._observer.planned(sum(_turn_count(forcing, needs) for forcing, needs in parts))
+        # In this order, each baseline's model is loaded once.
+        for forcing, needs in sorted(parts, key=lambda part: str(part[0].baseline.checkpoint.settings)):
+            self._carry_out(forcing, needs)
 
-    def _carry_out(self, one: _Pass, needs: Sequence[_Need]) -> None:
-        baseline = one.baseline
-        theirs = self._models.get(baseline.checkpoint)
-        ours = theirs if one.checkpoint is baseline.checkpoint else self._second.get(one.checkpoint)
+    def _carry_out(self, forcing: _Pass, needs: Sequence[_Need]) -> None:
+        baseline = forcing.baseline
+        baseline_model = self._models.get(baseline.checkpoint)
+        is_same_model = forcing.checkpoint is baseline.checkpoint
+        run_model = baseline_model if is_same_model else self._second_model.get(forcing.checkpoint)
         self._observer.working_on(f"Comparing with {baseline.strategy.name}")
         timers = {}
         for need in needs:
             if need.timing:
-                arms = [_arm(baseline, theirs), _arm(need.side, ours)]
+                arms = [_arm(baseline, baseline_model), _arm(need.side, run_model)]
                 limit = min(baseline.longest_stream, need.side.longest_stream)
-                timers[need] = PairTimer(need.timing, one.places, limit, arms, ours)
+                timers[need] = PairTimer(need.timing, forcing.places, limit, arms, run_model)
 
         by_needs: dict[tuple[_Need, ...], dict[str, list[TurnRecord]]] = defaultdict(dict)
-        for sha256, turns, wanting in _work(one, needs):
+        for sha256, turns, wanting in _work(forcing, needs):
             by_needs[wanting][sha256] = turns
         for alike, left in by_needs.items():
-            rows = _rows_that_fit(theirs, one, len(alike))
+            rows = _rows_that_fit(baseline_model, forcing, len(alike))
+            timer_by_need = {need: timers.get(need) for need in alike}
             while left:
                 try:
-                    self._force(one, {need: timers.get(need) for need in alike}, (theirs, ours), left, rows)
+                    self._force(forcing, timer_by_need, baseline_model, run_model, left, rows)
                 except (MemoryError, OSError, RuntimeError) as error:
                     if rows == 1 or not is_out_of_memory(error):
                         raise
@@ -132,27 +134,26 @@ class TeacherForcingPass:
 
     def _force(
         self,
-        one: _Pass,
+        forcing: _Pass,
         needs: Mapping[_Need, PairTimer | None],
-        models: tuple[LoadedModel, LoadedModel],
+        baseline_model: LoadedModel,
+        run_model: LoadedModel,
         left: dict[str, list[TurnRecord]],
         rows: int,
     ) -> None:
-        """Forces the conversations in `left`.
-
-        `models` are the baseline's and the other sides'. Each conversation is taken out of `left` as it is saved.
-        """
-        theirs, ours = models
-        sides = [(theirs.backend(one.baseline.strategy), one.baseline.strategy.retention())]
-        sides += [(ours.backend(need.side.strategy), need.side.strategy.retention()) for need in needs]
+        """Forces the conversations in `left`, and takes each out of it as it is saved."""
+        strategy = forcing.baseline.strategy
+        sides = [(baseline_model.backend(strategy), strategy.retention())]
+        sides += [(run_model.backend(need.side.strategy), need.side.strategy.retention()) for need in needs]
         on_turn = partial(self._observer.advanced, 1)
         # A baseline that an earlier release saved does not say where its questions begin.
         spans = {(turn.key, turn.context_tokens): turn.span for need in needs for turn in need.side.run.turns}
+        timers = list(needs.values())
         hashes = {
-            ForcedConversation(_forced_turns(sha256, turns, one, list(needs.values()), spans), on_turn): sha256
+            ForcedConversation(_forced_turns(sha256, turns, forcing, timers, spans), on_turn): sha256
             for sha256, turns in left.items()
         }
-        for conversation in teacher_force(sides, list(hashes), one.context, rows):
+        for conversation in teacher_force(sides, list(hashes), forcing.context, rows):
             sha256 = hashes[conversation]
             by_side = zip(*conversation.by_turn, strict=True)
             for number, (need, predictions) in enumerate(zip(needs, by_side, strict=True), start=1):
@@ -178,7 +179,7 @@ def waiting_pairs(runs: Sequence[SavedRun], run_ids: Collection[str]) -> list[Pa
 
 
 def _at_once(needs: Sequence[_Need]) -> int:
-    """Methods that take over one prefill hold only what they keep of it, so more of them fit."""
+    """Gives how many runs are forced together. Methods that compress a shared prefill hold less, so more fit."""
     retentions = [need.side.strategy.retention() for need in needs]
     are_small = all(retention.shares_prefill and retention.schedule == "before_question" for retention in retentions)
     return 3 * _MOST_AT_ONCE if are_small else _MOST_AT_ONCE
@@ -195,11 +196,16 @@ def _pass_of(side: Side, baseline: Side) -> _Pass:
     return _Pass(baseline, side.checkpoint, first, min(context, longest), context)
 
 
-def _work(one: _Pass, needs: Sequence[_Need]) -> Iterator[tuple[str, list[TurnRecord], tuple[_Need, ...]]]:
-    for sha256, turns in conversations_of(one.baseline.run).items():
-        wanting = tuple(need for need in needs if need.wants(sha256, one))
+def _work(forcing: _Pass, needs: Sequence[_Need]) -> Iterator[tuple[str, list[TurnRecord], tuple[_Need, ...]]]:
+    """Yields each of the baseline's conversations that some run needs: its hash, its turns, and those runs."""
+    for sha256, turns in conversations_of(forcing.baseline.run).items():
+        wanting = tuple(need for need in needs if need.wants(sha256, forcing))
         if wanting:
             yield sha256, turns, wanting
+
+
+def _turn_count(forcing: _Pass, needs: Sequence[_Need]) -> int:
+    return sum(len(turns) for _, turns, _ in _work(forcing, needs))
 
 
 def _arm(side: Side, model: LoadedModel) -> Arm:
@@ -207,9 +213,9 @@ def _arm(side: Side, model: LoadedModel) -> Arm:
     return Arm(engine, side.checkpoint.tokenizer, side.sampling, default_draws(model.device.type))
 
 
-def _rows_that_fit(model: LoadedModel, one: _Pass, sides: int) -> int:
-    caches = (sides + 1) * (model.token_bytes * one.reach + model.state_bytes)
-    logits = 3 * CHUNK * 4 * one.checkpoint.config.vocab_size  # the baseline's, a side's, and the next side's
+def _rows_that_fit(model: LoadedModel, forcing: _Pass, sides: int) -> int:
+    caches = (sides + 1) * (model.token_bytes * forcing.reach + model.state_bytes)
+    logits = 3 * CHUNK * 4 * forcing.checkpoint.config.vocab_size  # the baseline's, a side's, and the next side's
     usable = _USABLE * min(map(free_bytes, model.devices))
     return max(1, min(_MOST_ROWS[model.device.type], int(usable / (caches + logits))))
 
@@ -217,7 +223,7 @@ def _rows_that_fit(model: LoadedModel, one: _Pass, sides: int) -> int:
 def _forced_turns(
     sha256: str,
     turns: Sequence[TurnRecord],
-    one: _Pass,
+    forcing: _Pass,
     timers: Sequence[PairTimer | None],
     spans: Mapping[tuple[TurnKey, int], PromptSpan | None],
 ) -> Iterator[ForcedTurn]:
@@ -225,11 +231,11 @@ def _forced_turns(
     for number, (turn, next_turn) in enumerate(itertools.zip_longest(turns, turns[1:])):
         context = stream[: turn.kept_tokens] + turn.added_ids
         stream = context + turn.response_ids
-        first = one.first if one.baseline.run.task.scores_text else len(context)
+        first = forcing.first if forcing.baseline.run.task.scores_text else len(context)
         prompt = turn.span or spans.get((turn.key, len(context))) or PromptSpan(turn.kept_tokens, len(context))
-        places = [place for place in one.places if (place.conversation, place.turn) == (sha256, number)]
+        places = [place for place in forcing.places if (place.conversation, place.turn) == (sha256, number)]
         pauses = {place.position: partial(_hand_to_timers, timers, place) for place in places}
-        yield ForcedTurn(stream[: one.reach], prompt, first, next_turn.kept_tokens if next_turn else 0, pauses)
+        yield ForcedTurn(stream[: forcing.reach], prompt, first, next_turn.kept_tokens if next_turn else 0, pauses)
 
 
 def _hand_to_timers(

@@ -45,6 +45,9 @@ class TimingPlan:
     laps_a_place: int
     steps: int  # in a lap
 
+    def used(self, places: Sequence[Place]) -> list[Place]:
+        return list(places[self.stride // 2 :: self.stride])
+
 
 def plan_timings(pairs: Sequence[Pair], sweep_s: float) -> list[TimingPlan]:
     """Shares out the time that the timings may take, so that each gets about as many steps."""
@@ -80,7 +83,7 @@ def places_of(baseline: SavedRun, reach: int, limit: int) -> list[Place]:
 
 
 def _plan(pairs: Sequence[Pair], affordable: float) -> TimingPlan:
-    """`affordable` is the number of steps that each side has time for."""
+    """Picks the stride, the laps and their length, where each side has time for `affordable` steps."""
     is_quantised = any(run.settings["cache.bits"] for run in (pairs[0].run, pairs[0].baseline))
     setup = _QUANTISED_SETUP_STEPS if is_quantised else _SETUP_STEPS
     fewest = _USUAL_STEPS if is_quantised else _FEWEST_STEPS

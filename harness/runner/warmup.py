@@ -28,8 +28,9 @@ _FEWEST_TOKENS = 256
 
 
 def warm_up(model: LoadedModel, runs: Sequence[tuple[PlannedRun, int]]) -> None:
-    """Takes all of a model's runs, each with its batch's rows, so that their order does not matter."""
-    for kind, run in {_kind_of_work(run): run for run, _ in runs}.items():
+    """Rehearses all of a model's runs, so that their order does not matter. Each comes with its batch's rows."""
+    run_by_kind = {_kind_of_work(run): run for run, _ in runs}
+    for kind, run in run_by_kind.items():
         cache = run.settings.cache
         small = cache.model_copy(update={key: size for key, size in _SMALL_CACHE.items() if getattr(cache, key, 0)})
         tokens = _QUANTISED_STREAM if cache.retention().bits else _SHORT_STREAM
@@ -53,12 +54,13 @@ def _once(model: LoadedModel, kind: object, rehearsal: Callable[[], None]) -> No
 
 def _kind_of_work(run: PlannedRun) -> tuple[object, ...]:
     cache = run.settings.cache
+    retention = cache.retention()
     sampling = run.settings.sampling
     return (
         type(cache),
-        cache.retention().schedule,
-        cache.retention().renumbers,
-        cache.retention().bits,
+        retention.schedule,
+        retention.renumbers,
+        retention.bits,
         run.settings.task.kind,
         sampling.temperature != 0,
         sampling.top_p < 1,
@@ -79,8 +81,10 @@ def _rehearse(model: LoadedModel, run: PlannedRun, strategy: Strategy, rows: int
     for _ in range(rows):
         cache = backend.new_cache(strategy.retention())
         cache.prompts = [PromptSpan(0, tokens)]
-        job: Job = Scoring(cache, ids, "eos")
-        if not run.settings.task.scores_text:
+        job: Job
+        if run.settings.task.scores_text:
+            job = Scoring(cache, ids, "eos")
+        else:
             random = random_stream(0, "", 0, 0, default_draws(model.device.type))
             sampler = Sampler(run.settings.sampling.for_category(None), (), ids, random)
             text = ResponseText(run.checkpoint.tokenizer, ())

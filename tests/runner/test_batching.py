@@ -8,7 +8,7 @@ import torch
 from harness.device import free_memory as memory
 from harness.engine.backends.packed import PackedBackend
 from harness.engine.sampling import Sampler
-from harness.runner import batch_size as sharing
+from harness.runner import batch_size
 from tests.driving import journal, manifest, tokens_by_turn, write_prompts
 from tests.models import save, tiny_model
 
@@ -53,7 +53,7 @@ def test_sharing_changes_no_token_loss_or_count(run, tmp_path, architecture, ove
 
 @pytest.mark.parametrize("largest", [32, 2])
 def test_each_prompt_and_the_system_prompt_are_encoded_once(run, fed, tmp_path, monkeypatch, largest):
-    monkeypatch.setitem(sharing.LARGEST_AUTO_BATCH, "cpu", largest)
+    monkeypatch.setitem(batch_size.LARGEST_AUTO_BATCH, "cpu", largest)
     path = write_prompts(tmp_path / "p.jsonl", ["Why is it dark?"], ["Name a fish."], ["Count to ten."])
     results = run(*SMALL, SYSTEM, f"prompts.path={path}")
     contexts = [turn["context"] for turn in journal(results)]
@@ -73,12 +73,12 @@ def test_caches_never_share_and_one_size_fits_the_neediest(run, monkeypatch):
         "sampling.max_new_tokens=1",
         "runner.chunk_size=32",
     )
-    monkeypatch.setattr(sharing, "free_bytes", lambda device: 15_000_000)
+    monkeypatch.setattr(batch_size, "free_bytes", lambda device: 15_000_000)
     results = run(*common)
     (size,) = set(results.turns.groupby("cache")["batch_size"].max())
     assert 1 < size < manifest(run(*common, "cache=sink"))["batch_limit"]
     assert not results.turns["shared_batch"].any()
-    monkeypatch.setattr(sharing, "free_bytes", lambda device: 1)
+    monkeypatch.setattr(batch_size, "free_bytes", lambda device: 1)
     assert set(run(*common, "prompts.limit=2").turns["batch_size"]) == {1}
 
 

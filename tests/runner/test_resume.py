@@ -10,7 +10,7 @@ import pytest
 import harness
 from harness import InputError
 from harness.models import checkpoint
-from harness.runner import recorder as ledger
+from harness.runner import recorder
 from harness.store.locks import run_lock
 from tests.driving import edit_journal, run_folder, tokens_by_turn, write_prompts
 from tests.models import save, tiny_model
@@ -81,8 +81,8 @@ def test_another_batch_size_is_a_new_run_beside_the_old(run):
 def test_the_dtype_of_the_first_start_holds_and_a_new_environment_is_reported(run, tmp_path, stop_after, monkeypatch):
     with stop_after(2):
         run(*SMALL, f"out={tmp_path / 'o'}")
-    versions = ledger.versions() | {"torch": "99"}
-    monkeypatch.setattr(ledger, "versions", lambda: versions)
+    versions = recorder.versions() | {"torch": "99"}
+    monkeypatch.setattr(recorder, "versions", lambda: versions)
     monkeypatch.setattr(checkpoint, "choose_dtype", lambda asked, *_: "bfloat16" if asked == "auto" else asked)
     results = run(*SMALL, "seed=range(4)", f"out={tmp_path / 'o'}")
     assert results.summary[["dtype", "status"]].to_numpy().tolist() == [["float32", "done"]] * 4

@@ -109,36 +109,36 @@ def test_the_key_is_sent_and_never_saved_or_printed(server, words, tmp_path, mon
 def test_a_folder_sends_nothing_to_its_address_without_the_user_s_word(server, served, tmp_path, monkeypatch):
     monkeypatch.setenv("MY_VARIABLE", KEY)
     monkeypatch.chdir(tmp_path)
-    theirs = served("model.api_key_env=MY_VARIABLE", "prompts.limit=1")
-    config = theirs.runs[0].config_file
+    saved = served("model.api_key_env=MY_VARIABLE", "prompts.limit=1")
+    config = saved.runs[0].config_file
     swept = tmp_path / "swept.yaml"
     swept.write_text(f"model: server\nmodel.name: small\nhydra.sweeper.params.model.url: {server.url},{server.url}/\n")
     server.requests.clear()
     server.looks.clear()
     url = f"model.url={server.url}"
     for attempt in (
-        lambda: harness.rerun(theirs.path),
-        lambda: harness.resume(theirs.path),
-        lambda: harness.verify(theirs.path),
+        lambda: harness.rerun(saved.path),
+        lambda: harness.resume(saved.path),
+        lambda: harness.verify(saved.path),
         lambda: harness.run(config=config),
         lambda: harness.run(config=swept),
         lambda: harness.ChatModel(config=config),
-        lambda: harness.rerun(theirs.path, ["model.api_key_env=null"]),
+        lambda: harness.rerun(saved.path, ["model.api_key_env=null"]),
     ):
         with pytest.raises(InputError, match=f"would send the prompts.* to {server.url}"):
             attempt()
     with pytest.raises(InputError, match=r"type model\.api_key_env=MY_VARIABLE yourself"):
-        harness.rerun(theirs.path, [url])
+        harness.rerun(saved.path, [url])
     assert server.requests == server.looks == []
 
-    harness.rerun(theirs.path, [url, "model.api_key_env=null"])
+    harness.rerun(saved.path, [url, "model.api_key_env=null"])
     assert not any("authorization" in request.headers for request in (*server.requests, *server.looks))
-    assert harness.verify(theirs.path, trust_code=True).verdict == "identical"
+    assert harness.verify(saved.path, trust_code=True).verdict == "identical"
     assert server.requests[-1].headers["authorization"] == f"Bearer {KEY}"
 
 
 def test_a_folder_s_prompts_can_be_rerun_on_a_local_model_without_asking_its_server(server, served, tiny_folder):
-    theirs = served("prompts.limit=1", "sampling.max_new_tokens=4")
-    local = ["model=distilgpt2", f"model.name={tiny_folder}", f"out={theirs.path}_local"]
-    assert len(harness.rerun(theirs.path, local).tokens) > 0
+    saved = served("prompts.limit=1", "sampling.max_new_tokens=4")
+    local = ["model=distilgpt2", f"model.name={tiny_folder}", f"out={saved.path}_local"]
+    assert len(harness.rerun(saved.path, local).tokens) > 0
     assert len(server.requests) == 2

@@ -51,10 +51,10 @@ def words(url):
 
 @pytest.mark.parametrize("overrides", [[], ["sampling.repetition_penalty=1.5"], ["template=user_assistant"]], ids=str)
 def test_greedy_answers_begin_as_the_engine_s_do(served, run, overrides):
-    theirs = served("prompts.limit=3", *overrides).turns
-    ours = run(f"model.name={MODEL}", "sampling.max_new_tokens=10", "prompts.limit=3", *overrides).turns
+    on_server = served("prompts.limit=3", *overrides).turns
+    on_engine = run(f"model.name={MODEL}", "sampling.max_new_tokens=10", "prompts.limit=3", *overrides).turns
     for column in ("response", "context_tokens", "response_tokens"):
-        assert list(theirs[column][theirs["turn"] == 0]) == list(ours[column][ours["turn"] == 0])
+        assert list(on_server[column][on_server["turn"] == 0]) == list(on_engine[column][on_engine["turn"] == 0])
 
 
 def test_a_sweep_of_temperature_and_top_k_takes_effect(served):
