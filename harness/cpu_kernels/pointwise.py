@@ -24,8 +24,9 @@ def exp(x: np.float32) -> np.float32:
 
 @kernel()
 def largest(values: Floats) -> np.float32:
-    """Finds the largest value by integers that are in the floats' order, since only those are compared a vector at a
-    time.
+    """Finds the largest value.
+
+    It compares integers that are in the floats' order, since LLVM vectorises a maximum only over integers.
     """
     best = np.int32(-(2**31))
     for index in range(len(values)):

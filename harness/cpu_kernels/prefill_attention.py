@@ -4,14 +4,13 @@ A vector's lanes hold different queries, so keys and values are read as they lie
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
+from harness.cpu_kernels.decode_attention import Int32s
 from harness.cpu_kernels.jit import kernel, signed
 from harness.cpu_kernels.linear import Floats, aligned_zeros
 from harness.cpu_kernels.openmp import together
 from harness.cpu_kernels.vectors import BROADCAST_ROWS, LANES, outer_products, running_softmax
 
-Int32s = NDArray[np.int32]
 # Of the queries [rows, tokens], then of the keys and their expiry [rows, heads, keys], as in `Visibility`.
 Positions = tuple[Int32s, Int32s, Int32s]
 
@@ -66,7 +65,7 @@ def _mix(values: Floats, first: int, count: int, weights: Floats, mixed: Floats)
 
 @kernel(allocates=False)
 def _keys_seen(positions: Int32s, expiry: Int32s, queries: Int32s) -> int:
-    """Counts how many keys of a block reach to the last that any of the queries sees."""
+    """Counts a block's keys up to the last one that any of the queries sees."""
     count = len(positions)
     while count and not (0 <= positions[count - 1] <= queries[-1] and expiry[count - 1] > queries[0]):
         count -= 1
@@ -167,9 +166,8 @@ def attend_prompt(
 ) -> None:
     """Attends for a chunk of a prompt.
 
-    `states` are the queries, those that the first `sinks` keys meet, and the result.
-
-    Each is [rows, tokens, heads, group, dim], and the keys and values are [rows, heads, keys, dim]. A row's padding
-    repeats its last position, and gets no result.
+    `states` are the queries, those that the first `sinks` keys meet, and the result. Each is
+    [rows, tokens, heads, group, dim], and the keys and values are [rows, heads, keys, dim]. A row's padding repeats its
+    last position, and gets no result.
     """
     together(_attend_part, threads, (states, keys, values, places, sinks, scale))

@@ -22,9 +22,9 @@ def log_total(logits: Floats, highest: float) -> float:
 def weigh_tokens(
     logits: Floats, highest: float, temperature: float, lowest: float, min_p: float, draws: Floats
 ) -> tuple[Floats, Floats]:
-    """Computes each token's weight, and that over its draw.
+    """Computes each token's weight, and its merit, which is the weight divided by the token's draw.
 
-    A token below `lowest` has none, and one below `min_p` stays out.
+    A logit below `lowest` has a weight of 0, and a weight below `min_p` has a merit of 0.
     """
     weights = np.empty_like(logits)
     merits = np.empty_like(logits)
@@ -49,8 +49,8 @@ def keep_ahead(logits: Floats, weights: Floats, merits: Floats, token: int) -> f
     weight = _f(0)
     for other in range(len(logits)):
         is_ahead = (logits[other] > logit) | ((logits[other] == logit) & (other > token))
-        theirs = weights[other]
+        other_weight = weights[other]
         merit = merits[other]
-        weight += theirs if is_ahead else _f(0)
+        weight += other_weight if is_ahead else _f(0)
         merits[other] = merit if is_ahead else _f(0)
     return float(weight)

@@ -16,7 +16,7 @@ _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.
 _TILES = {"+avx512f": (16, 4), "+avx": (8, 2)}
 LANES, ROWS = next((tile for feature, tile in _TILES.items() if feature in _FEATURES), (4, 4))
 READS_FLOAT16 = "+f16c" in _FEATURES or platform.machine() == "aarch64"
-BROADCAST_ROWS = 8 if LANES == 16 else 4  # the same for a tile of outer products that is three vectors wide
+BROADCAST_ROWS = 8 if LANES == 16 else 4  # the rows of a tile of outer products that is three vectors wide
 _FLOAT = ir.FloatType()
 _INT = ir.IntType(32)
 _INDEX = ir.IntType(64)
@@ -105,14 +105,14 @@ def _row_starts(context: Any, builder: Any, kind: Any, array: Any, first: Any, c
 
 
 def dots(rows: int, tokens: int) -> Any:
-    """Builds a kernel that sets `out[token + t, column + r]` to the product of `weights[row + r]` and `inputs[token +
-    t]`.
+    """Builds a kernel that computes a tile of dot products.
 
-    The arrays are contiguous. It asks the memory for the weights that lie `ahead` rows on.
+    It sets `out[token + t, column + r]` to the product of `weights[row + r]` and `inputs[token + t]`. The arrays are
+    contiguous. It prefetches the weights that lie `ahead` rows on.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        (weights, row, inputs, token, out, column, ahead) = arguments
+        weights, row, inputs, token, out, column, ahead = arguments
         kinds = signature.args
         left = _row_starts(context, builder, kinds[0], weights, row, rows)
         later = _row_starts(context, builder, kinds[0], weights, builder.add(row, ahead), 1)[0]
@@ -155,7 +155,7 @@ def outer_products(rows: int, vectors: int, adds: bool) -> Any:
     """Builds a kernel that sets a tile of `out` to `left @ right` over `depth` terms, or `adds` that to it.
 
     Each matrix is a contiguous float32 array, then the offset of its corner, then the step between its rows. `left`
-    also has the step between its columns, and `right` the distance to what the memory is asked for meanwhile.
+    also has the step between its columns, and `right` the distance at which it prefetches.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -168,7 +168,9 @@ def outer_products(rows: int, vectors: int, adds: bool) -> Any:
         def at(start: Any, row: Any, step: Any, column: int = 0) -> Any:
             return builder.gep(start, [builder.add(builder.mul(row, step), _INDEX(column))])
 
-        (left, left_step, term_step), (right, right_step, ahead), (out, out_step) = map(matrix, range(3))
+        left, left_step, term_step = matrix(0)
+        right, right_step, ahead = matrix(1)
+        out, out_step = matrix(2)
         columns = range(0, vectors * LANES, LANES)
         places = [[at(out, _INDEX(row), out_step, column) for column in columns] for row in range(rows)]
         zero = ir.Constant(_VECTOR, None)
@@ -186,8 +188,8 @@ def outer_products(rows: int, vectors: int, adds: bool) -> Any:
                 factor = _broadcast(builder, address, types.float32, LANES)
                 for vector, total in zip(loaded, tile_row, strict=True):
                     _multiply_add(builder, total, factor, vector)
-        for own_places, tile_row in zip(places, totals, strict=True):
-            for place, total in zip(own_places, tile_row, strict=True):
+        for row_places, tile_row in zip(places, totals, strict=True):
+            for place, total in zip(row_places, tile_row, strict=True):
                 _store(builder, builder.load(total), place)
 
     def tile(typing: Any, left: Any, right: Any, out: Any, depth: Any) -> Any:
@@ -228,7 +230,7 @@ def running_softmax(vectors: int) -> Any:
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        (scores, count, running, mixed) = arguments
+        scores, count, running, mixed = arguments
         kinds = signature.args
 
         def places(kind: Any, array: Any, row: Any) -> list[Any]:
