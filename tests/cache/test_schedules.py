@@ -6,7 +6,24 @@ from functools import cache
 import pytest
 import torch
 
-from harness.cache import H2O, TOVA, ExpectedAttention, Full, KeyDiff, KNorm, KVzip, Random, Reads, Sink, SnapKV
+from harness import InputError
+from harness.cache import (
+    H2O,
+    TOVA,
+    BatchScored,
+    ExpectedAttention,
+    Full,
+    KeyDiff,
+    KNorm,
+    KVzip,
+    PromptScored,
+    Random,
+    Reads,
+    Scored,
+    Sink,
+    SnapKV,
+)
+from harness.cache.paged.layers import LayerGroup
 from harness.cache.strategies.base import shared_retention
 from harness.engine.backends.base import Feed
 from harness.records import PromptSpan
@@ -163,15 +180,99 @@ def test_a_common_prefix_does_not_hold_the_replays_of_the_contexts_after_it():
 
 
 def test_a_subclass_of_snapkv_is_scored_in_its_own_way():
-    class Newest(SnapKV):
+    class NewestSnapKV(SnapKV):
         def reads(self):
             return Reads(queries=1)
 
         def score(self, prompt):
             return prompt.positions + 0 * prompt.attention().sum()
 
-    newest, window = Newest(budget=12), Sink(budget=12, sinks=0, schedule="after_prompt")
+    newest = NewestSnapKV(budget=12)
+    window = Sink(budget=12, sinks=0, schedule="after_prompt")
     assert_close(*(feed(backend(), new_cache(backend(), strategy), IDS, 7) for strategy in (newest, window)))
+
+
+def fed_cache(packed, strategy, prompt_tokens=40):
+    store = new_cache(packed, strategy, [PromptSpan(0, prompt_tokens)])
+    feed(packed, store, IDS, 16)
+    return store
+
+
+@pytest.mark.parametrize("allocation", ["heads", "global"])
+@pytest.mark.parametrize("prompt_tokens", [5, 15, 40])
+def test_no_allocation_decodes_with_the_places_that_a_sliding_window_leaves_unused(allocation, prompt_tokens):
+    strategy = KeyDiff(budget=22, schedule="while_decoding", allocation=allocation)
+    store = fed_cache(backend(architecture="gemma2"), strategy, prompt_tokens)
+    assert store.groups[0].held.sum() == 2 * (9 + 22 + 9)  # two heads, and two layers with a window of 9
+
+
+def test_a_global_budget_holds_where_the_layers_lie_in_several_pools():
+    split = backend_for(model())
+    (group,) = split._groups
+    split._groups = [LayerGroup((number,), (spec,)) for number, spec in zip(group.numbers, group.specs, strict=True)]
+    strategy = KNorm(budget=22, schedule="while_decoding", allocation="global")
+    held = [group.held[0].tolist() for group in fed_cache(split, strategy).groups]
+    assert held == fed_cache(backend(), strategy).groups[0].held.tolist()
+    assert sum(map(sum, held)) == 3 * 2 * 22
+
+
+class Newest(PromptScored):
+    def score(self, prompt):
+        return prompt.positions
+
+
+class Sloped(Newest):
+    def layer_budget(self, prompt):
+        return 25 - 5 * prompt.layer
+
+
+def test_evicted_tokens_are_the_mean_over_the_heads_however_the_budget_is_shared_out():
+    for strategy in (Sloped(), Newest(budget=20), KeyDiff(budget=20, allocation="pyramid")):
+        assert fed_cache(backend(), strategy).evicted == 20
+    for allocation in ("uniform", "heads"):
+        assert fed_cache(backend(architecture="gemma2"), KeyDiff(budget=20, allocation=allocation)).evicted == 20
+
+
+def test_a_pyramid_that_a_layer_budget_would_override_is_refused():
+    with pytest.raises(ValueError, match="pyramid would have no effect"):
+        Sloped(allocation="pyramid")
+
+
+@pytest.mark.parametrize("given", [None, Reads(queries=-1), Reads(queries=2.5)])
+def test_reads_that_cannot_be_kept_are_named(given):
+    class Wrong(Newest):
+        def reads(self):
+            return given
+
+    with pytest.raises(InputError, match=r"Wrong\.reads gave"):
+        fed_cache(backend(), Wrong(ratio=0.5))
+
+
+def test_a_batch_s_score_of_the_wrong_shape_is_named_when_it_compresses_a_prompt():
+    class WithoutRows(BatchScored):
+        def score_batch(self, held):
+            return held.keys[0].norm(dim=-1)
+
+    with pytest.raises(InputError, match=r"WithoutRows\.score_batch gave \[2, 40\]"):
+        fed_cache(backend(), WithoutRows(ratio=0.5, schedule="after_prompt"))
+
+
+def test_a_score_for_one_row_is_refused_once_heads_hold_unequally_many():
+    class ShortKeys(Scored):
+        def score(self, held):
+            return -held.keys.norm(dim=-1)
+
+    with pytest.raises(InputError, match="Subclass BatchScored"):
+        fed_cache(backend(), ShortKeys(ratio=0.5, schedule="while_decoding", allocation="heads"))
+
+
+def test_a_rotation_is_refused_where_the_model_s_is_not_known():
+    class Rotating(PromptScored):
+        def score(self, prompt):
+            return (prompt.keys @ prompt.mean_rotation(range(3))).sum(dim=-1)
+
+    with pytest.raises(InputError, match="rotary embedding is not known"):
+        fed_cache(backend(architecture="gpt2"), Rotating(ratio=0.5))
 
 
 @pytest.mark.parametrize("allocation", ALLOCATIONS)

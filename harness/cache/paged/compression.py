@@ -1,5 +1,7 @@
 """Compresses a prompt: a method scores each layer's tokens, the allocation counts those that stay, and they move."""
 
+import bisect
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,12 +11,12 @@ import torch
 from torch import Tensor
 
 from harness.cache.paged.allocation import kept_by_head, kept_over_all
-from harness.cache.paged.eviction import checked_scores
 from harness.cache.paged.group_closing import recount_codes
 from harness.cache.paged.held_prompt import GroupView, HeldPrompt, Replay
 from harness.cache.paged.page_tables import PagedCache, take_slots
+from harness.cache.score_checks import checked_scores
 from harness.cache.strategies.base import LAST_ATTENTION
-from harness.cache.strategies.evicting import Evicting
+from harness.cache.strategies.evicting import BY_LAYER, Evicting
 from harness.device.transfer import Integers, upload
 from harness.errors import InputError
 from harness.user_code import is_user_code
@@ -27,7 +29,8 @@ class _Ranked:
     scores: Tensor  # [heads, tokens]
     places: Tensor  # the same, as places in the group's view
     held: Integers  # [heads]
-    budgets: Integers
+    budgets: Integers  # [heads]
+    window: int  # the layer's own, beyond which it holds nothing
     last_attention: Tensor | None  # by place, for a scorer that goes on evicting
 
 
@@ -39,20 +42,27 @@ def compress(cache: PagedCache, replay: Replay) -> None:
     budget = strategy._kept_of(cache.length)
     by_group = [[_ranked(strategy, view, prompt) for prompt in view.prompts(budget, replay)] for view in views]
     all_layers = [layer for layers in by_group for layer in layers]
-    counts = iter(_allocate(strategy, cache, all_layers))
+    counts = _allocate(strategy, all_layers, cache.length)
     if strategy._setting("allocation") == "pyramid" and budget < cache.length:
         cache.has_flat_pyramid |= len({int(layer.budgets.sum()) for layer in all_layers}) == 1
-    for view, layers in zip(views, by_group, strict=True):
-        kept = np.stack([next(counts) for _ in layers])
+    for view, layers, kept in zip(views, by_group, _stacked_by_group(counts, views), strict=True):
         _keep(view, layers, kept)
-        if cache.retention.schedule == "while_decoding":
-            view.group.hold_to(_limits(strategy, layers, kept))
+    if cache.retention.schedule == "while_decoding":
+        limits = _decoding_limits(strategy, all_layers, counts)
+        for view, group_limits in zip(views, _stacked_by_group(limits, views), strict=True):
+            view.group.hold_to(group_limits)
     cache.note_compression()
+
+
+def _stacked_by_group(by_layer: Sequence[Integers], views: Sequence[GroupView]) -> list[Integers]:
+    """Turns each layer's [heads] into each group's [layers, heads]."""
+    bounds = itertools.accumulate((len(view.held) for view in views), initial=0)
+    return [np.stack(by_layer[start:stop]) for start, stop in itertools.pairwise(bounds)]
 
 
 def _ranked(strategy: Evicting, view: GroupView, prompt: HeldPrompt) -> _Ranked:
     scores = strategy._score_prompt(prompt)
-    if is_user_code(strategy.target()):  # ours are spared a check that makes a GPU wait
+    if is_user_code(strategy.target()):
         scores = checked_scores(scores, strategy.target(), prompt.positions, prompt.layer)
     # Only an empty place may have minus infinity.
     scores = scores.float().nan_to_num(0.0, math.inf).expand_as(prompt.positions)
@@ -68,12 +78,12 @@ def _ranked(strategy: Evicting, view: GroupView, prompt: HeldPrompt) -> _Ranked:
     last_attention = None
     if LAST_ATTENTION in view.group.pool.statistics:
         last_attention = torch.nn.functional.pad(prompt.last_attention, (scores.shape[1] - prompt.counts.max(), 0))
-    return _Ranked(scores, places, prompt.counts, _budgets(strategy, view, prompt), last_attention)
+    return _Ranked(scores, places, prompt.counts, _budgets(strategy, view, prompt), prompt._spec.window, last_attention)
 
 
 def _budgets(strategy: Evicting, view: GroupView, prompt: HeldPrompt) -> Integers:
     if view.cache.retention.head_budgets is not None:
-        stated: Integers = view.group.budgets[view.group.pool.layers.numbers.index(prompt.layer)]
+        stated: Integers = view.group.budgets[prompt._index]
         return stated
     given = strategy._layer_budget(prompt)
     budgets = np.array(given.tolist() if isinstance(given, Tensor) else given)
@@ -86,32 +96,48 @@ def _budgets(strategy: Evicting, view: GroupView, prompt: HeldPrompt) -> Integer
     return np.broadcast_to(budgets, heads)
 
 
-def _allocate(strategy: Evicting, cache: PagedCache, layers: Sequence[_Ranked]) -> list[Integers]:
-    """Gives the number of tokens that each head of each layer keeps."""
+def _allocate(strategy: Evicting, layers: Sequence[_Ranked], tokens: int) -> list[Integers]:
+    """Gives the number of tokens that each head of each layer keeps, of a stream of so many."""
     scores = [layer.scores for layer in layers]
     held = [layer.held for layer in layers]
-    if strategy._setting("allocation") == "heads":
+    allocation = strategy._setting("allocation")
+    if allocation == "heads":
         return kept_by_head(scores, held, [layer.budgets for layer in layers])
-    if strategy._setting("allocation") != "global":
-        return [np.minimum(layer.held, layer.budgets) for layer in layers]
+    if allocation == "global":
+        return kept_over_all(scores, held, _global_places(strategy, layers, tokens))
+    return [np.minimum(layer.held, layer.budgets) for layer in layers]
+
+
+def _global_places(strategy: Evicting, layers: Sequence[_Ranked], tokens: int) -> int:
+    """Counts the tokens that all heads keep together. What a layer's own window leaves unused goes to no other."""
     budgets = np.concatenate([layer.budgets for layer in layers])
-    places = sum(int(min(layer.budgets.sum(), layer.held.sum())) for layer in layers)
+    usable = sum(int(min(layer.budgets.sum(), layer.held.sum())) for layer in layers)
+    if usable < budgets.sum() and any(layer.window < tokens for layer in layers):
+        return usable
     ratio = strategy._setting("ratio")
-    if places == budgets.sum() or all((group.pool.layers.windows >= cache.length).all() for group in cache.groups):
-        places = int(budgets.sum())
-        if ratio is not None and (budgets == strategy._kept_of(cache.length)).all():
-            everything = len(budgets) * cache.length  # rounded once, and not for each head
-            places = everything - int(everything * ratio)
-    return kept_over_all(scores, held, places)
+    if ratio is None or (budgets != strategy._kept_of(tokens)).any():
+        return int(budgets.sum())
+    everything = len(budgets) * tokens  # rounded once, and not for each head
+    return everything - int(everything * ratio)
 
 
-def _limits(strategy: Evicting, layers: Sequence[_Ranked], kept: Integers) -> Integers:
-    """Gives what each head may hold while it decodes. Places that a short prompt left free are shared evenly."""
-    budgets = np.stack([layer.budgets for layer in layers])
-    if strategy._setting("allocation") not in ("heads", "global"):
+def _decoding_limits(strategy: Evicting, layers: Sequence[_Ranked], kept: Sequence[Integers]) -> list[Integers]:
+    """Gives what each head of each layer may hold while it decodes.
+
+    Places that a short prompt left free are shared evenly, until the heads hold what a uniform allocation would.
+    """
+    budgets = [layer.budgets for layer in layers]
+    if strategy._setting("allocation") in BY_LAYER:
         return budgets
-    limits: Integers = kept + max(0, (budgets.sum() - kept.sum()) // kept.size)
-    return limits
+
+    def tokens_held(limits: Sequence[Integers]) -> int:
+        return sum(int(np.minimum(limit, layer.window).sum()) for limit, layer in zip(limits, layers, strict=True))
+
+    def raised_by(extra: int) -> list[Integers]:
+        return [counts + extra for counts in kept]
+
+    extras = range(1, int(np.concatenate(budgets).max()))
+    return raised_by(bisect.bisect_right(extras, tokens_held(budgets), key=lambda extra: tokens_held(raised_by(extra))))
 
 
 def _keep(view: GroupView, layers: Sequence[_Ranked], kept: Integers) -> None:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from harness.cache.held import Held, HeldBatch
+from harness.cache.score_checks import checked_batch_scores, checked_scores
 from harness.cache.strategies.base import UNBOUNDED
 from harness.cache.strategies.scored import BatchScored, Scored
 from harness.device.transfer import Booleans, Integers, upload
-from harness.errors import InputError
 from harness.user_code import is_user_code
 
 # Later than any position of a stream.
@@ -24,8 +24,10 @@ def choose_victims(strategy: Scored, held: HeldBatch, is_full: Booleans, reaches
     `reaches` [rows] count the newest tokens that each layer can see. One beyond them goes first, and no sink goes.
     """
     positions = held.positions
-    is_batched = isinstance(strategy, BatchScored) and strategy._is_batched()
-    scores = _batch_scores(strategy, held, is_full) if is_batched else _row_scores(strategy, held, is_full)
+    if isinstance(strategy, BatchScored) and strategy._is_batched():
+        scores = _batch_scores(strategy, held, is_full)
+    else:
+        scores = _row_scores(strategy, held, is_full)
     if reaches.min() < UNBOUNDED:
         horizons = (held.row_positions - reaches).clip(min=-1)[:, None, None]
         scores = torch.where(positions <= upload(horizons, positions.device), -math.inf, scores)
@@ -37,24 +39,14 @@ def choose_victims(strategy: Scored, held: HeldBatch, is_full: Booleans, reaches
     return torch.where(is_lowest, positions, NEVER).min(dim=2, keepdim=True).indices
 
 
-def _batch_scores(strategy: Scored, held: HeldBatch, is_full: Booleans) -> Tensor:
-    assert isinstance(strategy, BatchScored)
-    if not is_user_code(strategy.target()):  # ours are spared a check that makes a GPU wait
+def _batch_scores(strategy: BatchScored, held: HeldBatch, is_full: Booleans) -> Tensor:
+    if not is_user_code(strategy.target()):
         return strategy.score_batch(held)
     # An empty slot's statistics are whatever padding last wrote there.
     statistics = {name: tensor.masked_fill(held.positions < 0, 0) for name, tensor in held.statistics.items()}
     scores = strategy.score_batch(replace(held, statistics=statistics))
-    rows, heads, slots = held.positions.shape
-    if not isinstance(scores, Tensor) or scores.shape not in ((rows, heads, slots), (rows, 1, slots)):
-        raise InputError(
-            f"{strategy.target()}.score_batch gave {_described(scores)}. It must give a tensor of "
-            f"[rows, heads, slots] or [rows, 1, slots], here {[rows, heads, slots]}."
-        )
-    scores = scores.to(held.positions.device)
-    counts = (held.positions >= 0) & upload(is_full[:, :, None], scores.device)
-    if (scores.isnan() & counts).any():
-        raise InputError(f"{strategy.target()}.score_batch gave NaN, in layer {held.row_layers[0]}.")
-    return scores
+    is_used = (held.positions >= 0) & upload(is_full[:, :, None], held.positions.device)
+    return checked_batch_scores(scores, strategy.target(), held, is_used)
 
 
 def _row_scores(strategy: Scored, held: HeldBatch, is_full: Booleans) -> Tensor:
@@ -62,11 +54,12 @@ def _row_scores(strategy: Scored, held: HeldBatch, is_full: Booleans) -> Tensor:
     scores = torch.ones_like(held.positions, dtype=torch.float32)
     by_age = held.positions.argsort(dim=2)
     for row in np.flatnonzero(is_full.any(axis=1)).tolist():
-        counts = set(held.counts[row].tolist())
-        if len(counts) > 1:
-            raise InputError(f"{strategy.target()} gives a layer's heads unequal budgets, so it needs a score_batch.")
-        slots = by_age[row, :, -counts.pop() :]
-        lowest = _lowest(strategy, _one_row(held, row, slots))
+        counts = held.counts[row].tolist()
+        strategy._require_equal_heads(counts)
+        slots = by_age[row, :, -counts[0] :]
+        tokens = _one_row(held, row, slots)
+        given = checked_scores(strategy.score(tokens), strategy.target(), tokens.positions, tokens.layer)
+        lowest = given.argmin(dim=-1, keepdim=True)
         scores[row].scatter_(1, slots.gather(1, lowest.expand(len(slots), 1)), 0.0)
     return scores
 
@@ -81,25 +74,3 @@ def _one_row(held: HeldBatch, row: int, slots: Tensor) -> Held:
         lambda: held.keys[row].take_along_dim(slots[:, :, None], dim=1),
         lambda: held.values[row].take_along_dim(slots[:, :, None], dim=1),
     )
-
-
-def _lowest(strategy: Scored, held: Held) -> Tensor:
-    return checked_scores(strategy.score(held), strategy.target(), held.positions, held.layer).argmin(-1, keepdim=True)
-
-
-def checked_scores(scores: object, target: str, positions: Tensor, layer: int) -> Tensor:
-    """Checks what a user's `score` gave for the tokens at `positions` [heads, tokens]."""
-    shape = positions.shape
-    if not isinstance(scores, Tensor) or scores.shape not in (shape, shape[1:]):
-        raise InputError(
-            f"{target}.score gave {_described(scores)}. It must give a tensor of "
-            f"[heads, tokens] or [tokens], here {list(shape)}."
-        )
-    scores = scores.to(positions.device)
-    if (scores.isnan() & (positions >= 0)).any():
-        raise InputError(f"{target}.score gave NaN, in layer {layer} at position {int(positions.max()) + 1}.")
-    return scores
-
-
-def _described(scores: object) -> object:
-    return list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__

@@ -139,9 +139,7 @@ class HeldPrompt:
         """Gives the mean R [dim, dim] of the matrices that turn a query q to these positions, as R @ q."""
         dim = self._spec.states.key_dim
         identities = torch.eye(dim, dtype=torch.float32, device=self.positions.device)
-        rotary = self._spec.rotary
-        assert rotary is not None, "logging the queries has refused such a model"
-        shift = rotary.shift(np.array(positions), identities.device)
+        shift = self._spec.require_rotary().shift(np.array(positions), identities.device)
         return torch.addcmul(identities * shift.cos.mean(dim=0), identities[:, shift.partner], shift.sin.mean(dim=0)).T
 
     def replay_attention(self, instruction: str) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from harness.cache.paged.rotary import Rotary
 from harness.cache.strategies.base import UNBOUNDED
 from harness.device.transfer import Booleans, Integers
+from harness.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,14 @@ class LayerSpec:
     def reach(self, positions: Any) -> Any:
         """Gives how many of the newest tokens a query sees, for an array or a tensor of the queries' positions."""
         return positions % self.window + 1 if self.is_chunked else self.window
+
+    def require_rotary(self) -> Rotary:
+        if self.rotary is None:
+            raise InputError(
+                "The cache method has to rotate queries, and the layout of this model's rotary embedding is not known. "
+                "Use another method."
+            )
+        return self.rotary
 
     def softmax(self, scores: Tensor) -> Tensor:
         """Turns scores [rows, heads, group, ..., keys] into attention weights."""

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-import math
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Self
@@ -159,15 +159,14 @@ class PagedCache(Cache):
 
     @property
     def evicted(self) -> int:
+        """The mean over the heads. Where the layers' own windows differ, it is the largest of their means."""
+        held_by_window: dict[int, list[int]] = defaultdict(list)
+        for group in self.groups:
+            for window, held in zip(group.pool.layers.windows.tolist(), group.held.tolist(), strict=True):
+                held_by_window[window] += held
         sinks = self.retention.sinks
-        missing = (
-            np.minimum(self.length - sinks, group.pool.layers.windows[:, None]) - (group.held - sinks)
-            for group in self.groups
-        )
-        compressor = self.retention.compressor
-        if compressor and compressor._setting("allocation") != "uniform":
-            return max(0, math.ceil(np.concatenate([counts.ravel() for counts in missing]).mean()))
-        return max(0, *(int(counts.max()) for counts in missing))
+        missing = (min(self.length, window + sinks) - sum(held) // len(held) for window, held in held_by_window.items())
+        return max(0, *missing)
 
     @property
     def peak_bytes(self) -> int:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from harness.cache.paged.layers import LayerSpec
 from harness.cache.strategies.base import UNSCORED_SINKS, Reads
-from harness.errors import InputError
 
 
 class QueryLog:
@@ -54,7 +53,5 @@ class QueryLog:
 
 def unrotated(spec: LayerSpec, queries: Tensor, stop: int) -> Tensor:
     """Turns queries [..., tokens, dim], whose positions end before `stop`, back to position 0."""
-    if spec.rotary is None:
-        raise InputError("This model's rotary embedding has a layout that cannot be undone, which the method needs.")
-    shift = spec.rotary.shift(-np.arange(stop - queries.shape[-2], stop), queries.device)
+    shift = spec.require_rotary().shift(-np.arange(stop - queries.shape[-2], stop), queries.device)
     return shift.apply_(queries.to(torch.float32, memory_format=torch.contiguous_format, copy=True))

@@ -2,11 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from harness.cache.strategies.base import DEFAULT_BUDGET, Reads, Retention, Stored
+from harness.errors import InputError
 from harness.schema import Key, Tokens
 from harness.wording import listed
 
@@ -111,6 +113,15 @@ class PromptScored(Evicting):
 
     schedule: Schedule = "auto"
 
+    @model_validator(mode="after")
+    def _applies_pyramid(self) -> Self:
+        if self.allocation == "pyramid" and type(self).layer_budget is not PromptScored.layer_budget:
+            raise ValueError(
+                f"cache.allocation=pyramid would have no effect: {self.target()} has a layer_budget of its own; "
+                "use cache.allocation=uniform"
+            )
+        return self
+
     @abstractmethod
     def score(self, prompt: "HeldPrompt") -> "Tensor":
         """Scores one layer's tokens as [heads, tokens], or as [tokens] for all heads alike."""
@@ -131,7 +142,13 @@ class PromptScored(Evicting):
         return key in _RELEASED or super().has_built_in(key)  # a subclass may give these other defaults
 
     def _prompt_reads(self) -> Reads:
-        return self.reads()
+        reads = self.reads()
+        if not (isinstance(reads, Reads) and isinstance(reads.queries, Integral) and reads.queries >= 0):
+            raise InputError(
+                f"{self.target()}.reads gave {reads!r:.80}. "
+                "It must give a harness.cache.Reads, whose `queries` is a whole number of 0 or more."
+            )
+        return reads
 
     def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor":
         return self.score(prompt)

@@ -1,6 +1,7 @@
 """The base classes of strategies that evict by a score. They keep each token at its place in the stream."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from harness.cache.strategies.base import LAST_ATTENTION, TOTAL_ATTENTION, Reads, Retention
@@ -21,7 +22,7 @@ class Scored(Evicting):
     Under another schedule than every_token, the same score also compresses each prompt.
     """
 
-    _reads_states: ClassVar[bool] = True  # keys or values
+    _reads_states: ClassVar[bool] = True  # whether the score reads keys or values
 
     @abstractmethod
     def score(self, held: "Held") -> "Tensor":
@@ -42,15 +43,21 @@ class Scored(Evicting):
         return Reads(queries=int(LAST_ATTENTION in statistics), total_attention=TOTAL_ATTENTION in statistics)
 
     def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor":
-        if prompt.counts.min() < prompt.counts.max():
-            raise InputError(f"{self.target()} gives a layer's heads unequal budgets, so it needs a score_batch.")
+        self._require_equal_heads(prompt.counts.tolist())
         return self.score(prompt.as_held())
+
+    def _require_equal_heads(self, counts: Sequence[int]) -> None:
+        if min(counts) < max(counts):
+            raise InputError(
+                f"{self.target()}.score cannot take a layer whose heads hold unequally many tokens. "
+                "Subclass BatchScored and give it a score_batch, or use cache.allocation=uniform."
+            )
 
 
 class BatchScored(Scored):
     """A scored strategy that is called once for all the rows of a step."""
 
-    _reads: ClassVar[tuple[str, ...]] = (TOTAL_ATTENTION, LAST_ATTENTION)
+    _reads: ClassVar[tuple[str, ...]] = (TOTAL_ATTENTION, LAST_ATTENTION)  # the statistics that the score reads
 
     @abstractmethod
     def score_batch(self, held: "HeldBatch") -> "Tensor":
@@ -68,6 +75,12 @@ class BatchScored(Scored):
         return type(self).score is BatchScored.score
 
     def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor":
+        from harness.cache.score_checks import checked_batch_scores  # it needs torch
+
         if not self._is_batched():
             return super()._score_prompt(prompt)
-        return self.score_batch(prompt.as_batch(self._statistics()))[0].squeeze(0)
+        held = prompt.as_batch(self._statistics())
+        scores = self.score_batch(held)
+        if is_user_code(self.target()):
+            scores = checked_batch_scores(scores, self.target(), held, held.positions >= 0)
+        return scores[0].squeeze(0)
