@@ -13,6 +13,7 @@ from harness.cache.strategies.scored import BatchScored, Scored
 from harness.cache.strategies.sink import Sink
 from harness.cache.strategies.snapkv import SnapKV
 from harness.cache.strategies.tova import TOVA
+from harness.cache.strategies.window import Window
 
 if TYPE_CHECKING:
     from harness.cache.paged.held_prompt import HeldPrompt

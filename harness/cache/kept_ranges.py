@@ -1,6 +1,7 @@
 """A short record of which tokens a cache holds, for the report."""
 
 import itertools
+from operator import itemgetter
 
 from harness.cache.kv_cache import Cache
 from harness.records import FIRST_SHOWN
@@ -9,7 +10,7 @@ _BINS = 120
 
 
 def kept_ranges(cache: Cache) -> tuple[tuple[int, int, float], ...]:
-    """Gives the share of heads that hold each range of tokens.
+    """Gives ranges of tokens as (start, stop, the share of heads that hold them).
 
     The first tokens, where sinks are, get a range each, and equal neighbours are joined.
     """
@@ -19,5 +20,5 @@ def kept_ranges(cache: Cache) -> tuple[tuple[int, int, float], ...]:
     length = cache.length
     edges = sorted({*range(min(FIRST_SHOWN, length) + 1), *(length * step // _BINS for step in range(_BINS + 1))})
     bins = [(start, stop, round(float(shares[start:stop].mean()), 3)) for start, stop in itertools.pairwise(edges)]
-    joined = (list(group) for _, group in itertools.groupby(bins, key=lambda one: one[2]))
+    joined = (list(group) for _, group in itertools.groupby(bins, key=itemgetter(2)))
     return tuple((group[0][0], group[-1][1], group[0][2]) for group in joined)

@@ -13,7 +13,7 @@ from harness.records import PromptSpan
 
 
 class Cache(ABC):
-    takes_chunks = True  # of a prompt
+    takes_chunks = True  # whether a prompt may be fed in several chunks
     state_bytes = 0  # the part of its size that is the state of recurrent layers, which does not grow
 
     def __init__(self, retention: Retention) -> None:
@@ -38,8 +38,9 @@ class Cache(ABC):
     @property
     def exact_until(self) -> int:
         """The length at which it first compresses. A prefill that it shares must end by then."""
-        compresses = self.retention.compressor is not None and self.prompts
-        return self.prompts[0].compressed_at(self.retention.schedule) if compresses else UNBOUNDED
+        if self.retention.compressor is None or not self.prompts:
+            return UNBOUNDED
+        return self.prompts[0].compressed_at(self.retention.schedule)
 
     @property
     def peak_bytes(self) -> int:

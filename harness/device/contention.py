@@ -16,8 +16,8 @@ _OWN_GPU_OVERHEAD = 2 * 10**9
 
 
 class Contention(NamedTuple):
-    seconds: float  # that were watched
-    lost_s: float  # of those
+    seconds: float  # for which the meter ran
+    lost_s: float  # the part of them that other programs took
 
 
 class ContentionMeter:

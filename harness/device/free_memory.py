@@ -42,11 +42,11 @@ def _group_limits() -> Iterator[int]:
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
     # Only CUDA's allocator has an error of its own.
     words = ("out of memory", "can't allocate memory", "not enough memory", "std::bad_alloc")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(word in str(error) for word in words)
-    )
+    return isinstance(error, RuntimeError) and any(word in str(error) for word in words)
 
 
 def release() -> None:

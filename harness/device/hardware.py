@@ -28,7 +28,7 @@ def unusable_gpus() -> str | None:
 
 
 def gpu_places(device: str, gpus_each: int) -> int:
-    """Counts the copies of a model that can have devices of their own. Only a bare `cuda` moves with its worker."""
+    """Counts the workers that can each have GPUs of their own. Under `cuda:N`, they would all use the same one."""
     return max(1, usable_gpus() // gpus_each) if device == "cuda" else 1
 
 

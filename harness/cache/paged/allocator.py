@@ -111,9 +111,8 @@ class PagePool:
     def copy(self, layers: Integers, sources: Integers) -> Integers:
         """Gives a new page for each source, with its content. `layers` is sorted."""
         bounds = np.searchsorted(layers, np.arange(self.layers + 1))
-        parts = [
-            (layer, slice(*bound)) for layer, bound in enumerate(itertools.pairwise(bounds)) if bound[0] < bound[1]
-        ]
+        spans = enumerate(itertools.pairwise(bounds))
+        parts = [(layer, slice(start, stop)) for layer, (start, stop) in spans if start < stop]
         targets = np.concatenate([self._find_free(layer, part.stop - part.start) for layer, part in parts])
         self._fit_metadata()
         pairs = np.stack([sources, targets])
@@ -171,9 +170,9 @@ class PagePool:
 
     def _fit_metadata(self) -> None:
         size = max(self._sizes)
-        kept = min(size, self._references.shape[1])
         if size == self._references.shape[1]:
             return
+        kept = min(size, self._references.shape[1])
         metadata = {name: old.new_empty(self.layers, size, self.page_size) for name, old in self.metadata.items()}
         for name, tensor in metadata.items():
             tensor[:, :kept] = self.metadata[name][:, :kept]
@@ -187,7 +186,7 @@ def _new_pages(like: Tensor, count: int) -> Tensor:
     shape = (count, *like.shape[1:])
     if like.device.type != "cpu":
         return like.new_empty(shape)
-    # Memory of its own. In the heap, a growing cache leaves holes that swell resident memory by luck.
+    # It is mapped apart. In the heap, a growing cache would leave holes that swell resident memory unpredictably.
     memory = mmap.mmap(-1, math.prod(shape) * like.element_size(), access=mmap.ACCESS_COPY)
     return torch.frombuffer(memory, dtype=like.dtype).view(shape)
 

@@ -164,12 +164,10 @@ def _sdpa(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, mask: 
     tokens = queries.shape[2]
     seen = keys.shape[2]
     if mask is None and tokens < seen:
-        # Only CUDA has a kernel for it.
-        mask = (
-            causal_lower_right(tokens, seen)
-            if keys.is_cuda
-            else keys.new_full((tokens, seen), -math.inf).triu_(seen - tokens + 1)
-        )
+        if keys.is_cuda:  # no other device has a kernel for a causal mask that is aligned at the end
+            mask = causal_lower_right(tokens, seen)
+        else:
+            mask = keys.new_full((tokens, seen), -math.inf).triu_(seen - tokens + 1)
     with sdpa_kernel(_WITHOUT_CUDNN):
         return scaled_dot_product_attention(
             queries.to(keys.dtype), keys, values, attn_mask=mask, is_causal=mask is None, scale=spec.scale
@@ -177,9 +175,9 @@ def _sdpa(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, mask: 
 
 
 class FlashAttention(FusedPrefillAttention):
-    """Uses flashAttention 2, for the full cache.
+    """Uses FlashAttention 2, for the full cache.
 
-    It takes no mask, so SDPA reads a prompt past a layer's sliding window.
+    It takes no mask, so a prompt that passes a layer's sliding window falls back on SDPA or plain products.
     """
 
     name = "flash_attention_2"

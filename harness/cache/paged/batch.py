@@ -38,7 +38,7 @@ class Chunk:
 
 
 class Batch:
-    """Chunks whose strategies differ in their budgets at most, in one group of layers.
+    """The chunks that attend together in one group of layers. Their strategies differ in nothing but their budgets.
 
     Making it gives each row the pages that it is about to write. Its arrays are [layers, rows, heads] or [rows].
     """
@@ -69,16 +69,16 @@ class Batch:
             self.open_pages = make_writable([group.open_group for group in groups], first, first + 1)[..., 0]
 
     def _pages_to_write(self) -> tuple[Integers, Integers]:
-        everything = np.zeros_like(self.held), pages_for(self.held_after)
+        """Gives each head's range of pages. A score may evict from any page, and statistics change in all of them."""
         if self.scorer or self.is_observed:
-            return everything
+            return np.zeros_like(self.held), pages_for(self.held_after)
         extra = self.counts[:, None] - 1
         first = self.next_slots
         if not extra.any():
             return first // PAGE, first // PAGE + 1
         last = self.ring_slots(self.written + extra)
         wraps = last - first != extra
-        return np.where(wraps, 0, first // PAGE), np.where(wraps, everything[1], last // PAGE + 1)
+        return np.where(wraps, 0, first // PAGE), np.where(wraps, pages_for(self.held_after), last // PAGE + 1)
 
     def ring_slots(self, written: Integers) -> Integers:
         """Gives the slot that a token takes after so many others: the sinks stay, and the rest go round."""
@@ -88,10 +88,10 @@ class Batch:
         return slots
 
     def shifts(self, positions: Integers, rows: int = 0) -> dict[Rotary, Shift]:
-        """Moves tokens [rows, ...] from where the model saw them to their `positions` in the stream.
+        """Gives the rotations that move tokens [rows, ...] from where the model saw them to their `positions`.
 
-        It is empty while the two are the same. Among the newest tokens, distances in the stream equal those in the
-        cache, so a key is moved only once. The sinks alone need other treatment.
+        The result is empty while the two are the same. Among the newest tokens, distances in the stream equal those in
+        the cache, so a key is moved only once. The sinks alone need other treatment.
         """
         distances = np.maximum(positions - self.last_positions.reshape(-1, *[1] * (positions.ndim - 1)), 0)
         if not distances.any():
@@ -106,11 +106,11 @@ class Batch:
         """
         extra_rows = max(0, rows - len(self.starts))
         table = _padded(_padded(self.table, 1, extra_rows), 3, int(widths.max()) - self.table.shape[3])
-        open_pages = open_from = None
-        if self.open_pages is not None:
-            open_pages = upload(_padded(self.open_pages, 1, extra_rows), self.device)
-            open_from = upload(_padded(self.open_from, 0, extra_rows)[:, None, None], self.device)
-        return Addresses(upload(table, self.device), tuple(widths.tolist()), open_pages, open_from)
+        if self.open_pages is None:
+            return Addresses(self.upload(table), tuple(widths.tolist()))
+        open_pages = self.upload(_padded(self.open_pages, 1, extra_rows))
+        open_from = self.upload(_padded(self.open_from, 0, extra_rows)[:, None, None])
+        return Addresses(self.upload(table), tuple(widths.tolist()), open_pages, open_from)
 
     def pool_slots(self, slots: Integers) -> Integers:
         """Turns the numbers [..., layers, rows, heads] of each head's own slots into those of the pool."""

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from harness.cache.held import HeldBatch
-from harness.cache.paged.allocator import SCRATCH_PAGE
 from harness.cache.paged.batch import Batch
 from harness.cache.paged.eviction import NEVER, choose_victims
-from harness.cache.paged.pool import PAGE, POSITIONS, Addresses, KVPool, pages_for, slots_in_pool
+from harness.cache.paged.pool import PAGE, POSITIONS, SCRATCH_SLOT, Addresses, KVPool, pages_for, slots_in_pool
 from harness.cache.paged.rotary import Rotary, Shift
 from harness.device.transfer import Integers
 from harness.user_code import is_user_code
@@ -57,33 +56,32 @@ def plan_decode(batch: Batch, rows: int) -> DecodePlan:
     Any rows beyond the batch's own are padding: they see nothing, and write to the scratch page.
     """
     addresses = batch.addresses(round_up(pages_for(batch.held_after.max(axis=(1, 2)))), rows)
-    layers, own_rows, heads = batch.held.shape
+    layers, real_rows, heads = batch.held.shape
     positions = np.zeros((2, rows), np.int32)
-    positions[:, :own_rows] = batch.starts, np.minimum(batch.last_positions, NEVER)
+    positions[:, :real_rows] = batch.starts, np.minimum(batch.last_positions, NEVER)
     query_positions, last_positions = batch.upload(positions[:, :, None, None])
 
-    slots = _take_slots(batch, addresses).flatten(1)
-    new_positions = query_positions[:own_rows].expand(-1, heads, -1).reshape(1, -1).expand(layers, -1)
+    slots = _choose_slots(batch, addresses).flatten(1)
+    new_positions = query_positions[:real_rows].expand(-1, heads, -1).reshape(1, -1).expand(layers, -1)
     batch.pool.slots.write_metadata(slots, {POSITIONS: new_positions, **dict.fromkeys(batch.pool.statistics, 0)})
     if batch.open_pages is not None:
         slots = batch.upload(batch.open_pages * PAGE + batch.starts[:, None] % PAGE).flatten(1)
-    if rows > own_rows:
-        slots = torch.nn.functional.pad(slots, (0, (rows - own_rows) * heads), value=SCRATCH_PAGE * PAGE)
-    shifts = batch.shifts(batch.starts, rows)
+    if rows > real_rows:
+        slots = torch.nn.functional.pad(slots, (0, (rows - real_rows) * heads), value=SCRATCH_SLOT)
     return DecodePlan(
-        batch.pool,
-        addresses,
-        batch.held_after,
-        slots,
-        query_positions,
-        last_positions,
-        shifts,
-        batch.sinks,
-        batch.is_observed,
+        pool=batch.pool,
+        addresses=addresses,
+        held=batch.held_after,
+        write_slots=slots,
+        positions=query_positions,
+        last_positions=last_positions,
+        shifts=batch.shifts(batch.starts, rows),
+        sinks=batch.sinks,
+        is_observed=batch.is_observed,
     )
 
 
-def _take_slots(batch: Batch, addresses: Addresses) -> Tensor:
+def _choose_slots(batch: Batch, addresses: Addresses) -> Tensor:
     """Picks the slot of the pool [layers, rows, heads] that each head gives its new token."""
     is_full = batch.written >= batch.capacity
     if batch.scorer is None or not is_full.any():
@@ -98,7 +96,7 @@ def _victims(batch: Batch, addresses: Addresses) -> Tensor:
     """Picks the slot that each head evicts, as [layers, rows, heads, 1]."""
     assert batch.scorer is not None
     pool = batch.pool
-    (layers, rows, heads) = batch.held.shape
+    layers, rows, heads = batch.held.shape
     metadata = pool.slots.read_metadata([POSITIONS, *pool.statistics], batch.table)
     width = int(batch.held.max())
 
@@ -107,15 +105,15 @@ def _victims(batch: Batch, addresses: Addresses) -> Tensor:
         return _fitted(contents.keys[:rows], width), _fitted(contents.values[:rows], width)
 
     # A copy of every layer's keys would outweigh the cache. A user's subclass may read more than its base does.
-    step = 1 if batch.scorer._reads_states or is_user_code(batch.scorer.target()) else layers
+    layers_at_once = 1 if batch.scorer._reads_states or is_user_code(batch.scorer.target()) else layers
     reaches = pool.layers.reaches(np.minimum(batch.starts, batch.last_positions))
     victims = []
-    for first in range(0, layers, step):
-        part = slice(first, first + step)
+    for first in range(0, layers, layers_at_once):
+        part = slice(first, first + layers_at_once)
         statistics = {name: tensor[part, :, :, :width].flatten(0, 1) for name, tensor in metadata.items()}
         held = HeldBatch(
             row_layers=np.repeat(pool.layers.numbers[part], rows),
-            row_positions=np.tile(batch.starts, step),
+            row_positions=np.tile(batch.starts, layers_at_once),
             counts=batch.held[part].reshape(-1, heads),
             positions=statistics.pop(POSITIONS),
             statistics=statistics,

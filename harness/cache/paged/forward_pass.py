@@ -29,7 +29,7 @@ class ForwardPass:
     def __init__(self, stops: dict[PagedCache, int], kernel: AttentionKernel, pads_rows: bool = False) -> None:
         """Takes each cache towards its stop, as far as one pass can. `pads_rows` gives decoding fewer shapes."""
         self.kernel = kernel
-        _close_groups(list(stops))
+        _close_groups(stops)
         batches: dict[Hashable, list[Chunk]] = defaultdict(list)
         for cache, stop in stops.items():
             chunk = _next_chunk(cache, stop)
@@ -95,23 +95,21 @@ class ForwardPass:
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
-def _close_groups(caches: Sequence[PagedCache]) -> None:
+def _close_groups(caches: Iterable[PagedCache]) -> None:
     """Closes the quantised groups that are due. That waits until the next token comes, and takes all rows at once."""
-    for alike in _by_kind(cache for cache in caches if cache.has_group_to_close):
+    by_kind = defaultdict(list)
+    for cache in caches:
+        if cache.has_group_to_close:
+            by_kind[cache.kind].append(cache)
+    for alike in by_kind.values():
         for groups in zip(*(cache.groups for cache in alike), strict=True):
             close_groups(groups, np.array([cache.length for cache in alike]))
         for cache in alike:
             cache.open_from = cache.length
 
 
-def _by_kind(caches: Iterable[PagedCache]) -> Iterable[list[PagedCache]]:
-    found = defaultdict(list)
-    for cache in caches:
-        found[cache.kind].append(cache)
-    return found.values()
-
-
 def _next_chunk(cache: PagedCache, stop: int) -> Chunk:
+    """Gives the tokens before `stop` that the cache can take in one pass, and says what is kept of their queries."""
     retention = cache.retention
     start = cache.length
     is_scoring = retention.scorer is not None and (cache.holds_budget or not retention.compressor)

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.cache.paged.allocator import EMPTY_PAGE, SCRATCH_PAGE, make_writable, stack_tables
+from harness.cache.paged.allocator import EMPTY_PAGE, make_writable, stack_tables
 from harness.cache.paged.batch import by_row
 from harness.cache.paged.page_tables import GroupCache
 from harness.cache.paged.pool import (
     KEY_SCALE_PAGES,
     KEY_SCALES,
     KEYS,
-    PAGE,
     POSITIONS,
+    SCRATCH_SLOT,
     VALUE_SCALES,
     VALUES,
     KVPool,
@@ -89,7 +89,7 @@ def _slots_of_group(pool: KVPool, table: Integers, group_starts: Integers) -> tu
     found = places.new_full((*places.shape[:3], GROUP + 1), -1).scatter_(3, places, numbers)[..., :GROUP]
     is_held = found >= 0
     slots = slots_in_pool(upload(table, pool.device), found.clamp(min=0))
-    return torch.where(is_held, slots, SCRATCH_PAGE * PAGE), is_held
+    return torch.where(is_held, slots, SCRATCH_SLOT), is_held
 
 
 def _read_pages(by_layer: Sequence[Tensor], pages: Tensor) -> Tensor:
@@ -99,8 +99,8 @@ def _read_pages(by_layer: Sequence[Tensor], pages: Tensor) -> Tensor:
 
 
 def _write_slots(by_layer: Sequence[Tensor], slots: Tensor, contents: Tensor) -> None:
-    for tensor, own_slots, content in zip(by_layer, slots, contents, strict=True):
-        tensor.flatten(0, 1).index_copy_(0, own_slots, content)
+    for tensor, layer_slots, content in zip(by_layer, slots, contents, strict=True):
+        tensor.flatten(0, 1).index_copy_(0, layer_slots, content)
 
 
 def _free_unused_scales(groups: Sequence[GroupCache], in_use: Integers) -> None:

@@ -13,11 +13,14 @@ from harness.cache.held import Held, HeldBatch
 from harness.cache.paged.attention import attention_scores
 from harness.cache.paged.layers import LayerSpec
 from harness.cache.paged.page_tables import GroupCache, PagedCache
-from harness.cache.paged.pool import POSITIONS, Addresses, pages_for
+from harness.cache.paged.pool import POSITIONS, Addresses, Contents, pages_for
 from harness.cache.paged.query_log import unrotated
+from harness.cache.score_checks import checked_batch_scores
 from harness.cache.strategies.base import TOTAL_ATTENTION, UNBOUNDED
+from harness.cache.strategies.scored import BatchScored
 from harness.device.transfer import Integers, upload
 from harness.errors import InputError
+from harness.user_code import is_user_code
 
 # Takes an instruction, and gives for each layer the most attention [heads, positions] that a replay paid each token.
 Replay = Callable[[str], Sequence[Tensor]]
@@ -38,12 +41,13 @@ class GroupView:
     @cached_property
     def addresses(self) -> Addresses:
         device = self.group.pool.device
-        open_pages = open_from = None
-        if self.group.pool.bits:
-            open_pages = upload(self.group.open_group.ids[:, None, :, 0], device)
-            open_from = upload(np.array([[[self.cache.open_from]]], np.int32), device)
+        table = upload(self.group.slots.ids[:, None], device)
         widths = tuple(pages_for(self.held.max(axis=1)).tolist())
-        return Addresses(upload(self.group.slots.ids[:, None], device), widths, open_pages, open_from)
+        if not self.group.pool.bits:
+            return Addresses(table, widths)
+        open_pages = upload(self.group.open_group.ids[:, None, :, 0], device)
+        open_from = upload(np.array([[[self.cache.open_from]]], np.int32), device)
+        return Addresses(table, widths, open_pages, open_from)
 
     def prompts(self, budget: int, replay: Replay | None = None) -> Iterator["HeldPrompt"]:
         layers = sum(len(group.pool.layers) for group in self.cache.groups)
@@ -77,11 +81,11 @@ class HeldPrompt:
     @cached_property
     def keys(self) -> Tensor:
         """[heads, tokens, dim] in float32, rotated to their positions."""
-        return self._in_order(self._contents[0])
+        return self._in_order(self._contents.keys[0])
 
     @cached_property
     def values(self) -> Tensor:
-        return self._in_order(self._contents[1])
+        return self._in_order(self._contents.values[0])
 
     @property
     def chunk_start(self) -> int:
@@ -111,8 +115,11 @@ class HeldPrompt:
         cache = self._view.cache
         if not cache.retention.reads.query_moments or cache.query_log is None:
             raise InputError("To read query_moments, a method's `reads` must return Reads(query_moments=True).")
-        none = self.keys.new_zeros(len(self.keys), 1, self.keys.shape[2])
-        return cache.query_log.moments(self.layer) or (none, torch.diag_embed(none))
+        moments = cache.query_log.moments(self.layer)
+        if moments is not None:
+            return moments
+        zeros = self.keys.new_zeros(len(self.keys), 1, self.keys.shape[2])  # the prompt has only unscored sinks
+        return zeros, torch.diag_embed(zeros)
 
     @property
     def total_attention(self) -> Tensor:
@@ -126,7 +133,7 @@ class HeldPrompt:
         return self.attention(1).mean(dim=(1, 2))
 
     def attention(self, last: int = UNBOUNDED, among: Tensor | None = None) -> Tensor:
-        """Gives the weights [heads, group, queries, tokens] of the last queries, over the tokens that are `among`."""
+        """Gives the weights [heads, group, queries, tokens] of the last queries. `among` masks the keys they see."""
         queries = self.queries[:, :, -last:]
         scores = attention_scores(self._spec, queries.flatten(1, 2)[None], self.keys[None]).view(*queries.shape[:3], -1)
         query_positions = torch.arange(self.tokens - queries.shape[2], self.tokens, device=scores.device)
@@ -158,24 +165,28 @@ class HeldPrompt:
             lambda: self.values,
         )
 
-    def as_batch(self, statistics: Sequence[str]) -> HeldBatch:
-        return HeldBatch(
+    def scores_as_batch(self, strategy: BatchScored) -> Tensor:
+        """Has a strategy score these tokens as a batch of one row, and gives [heads, tokens] or [tokens]."""
+        held = HeldBatch(
             row_layers=np.array([self.layer]),
             row_positions=np.array([self.tokens]),
             counts=self.counts[None],
             positions=self.positions[None],
-            statistics={name: getattr(self, name)[None] for name in statistics},
+            statistics={name: getattr(self, name)[None] for name in strategy._statistics()},
             read_states=lambda: (self.keys[None], self.values[None]),
         )
+        scores = strategy.score_batch(held)
+        if is_user_code(strategy.target()):
+            scores = checked_batch_scores(scores, strategy.target(), held, held.positions >= 0)
+        return scores[0].squeeze(0)
 
     @property
     def _spec(self) -> LayerSpec:
         return self._view.group.pool.layers.specs[self._index]
 
     @cached_property
-    def _contents(self) -> tuple[Tensor, Tensor]:
-        contents = self._view.group.pool.read(self._index, self._view.addresses)
-        return contents.keys[0], contents.values[0]
+    def _contents(self) -> Contents:
+        return self._view.group.pool.read(self._index, self._view.addresses)
 
     def _of_layer(self, tensor: Tensor) -> Tensor:
         return tensor[self._index, :, -self.counts.max() :]

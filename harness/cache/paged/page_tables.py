@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from harness.cache.kv_cache import Cache
-from harness.cache.paged.allocator import SCRATCH_PAGE, PageTable, make_writable, stack_tables
+from harness.cache.paged.allocator import PageTable, make_writable, stack_tables
 from harness.cache.paged.eviction import NEVER
-from harness.cache.paged.pool import PAGE, POSITIONS, KVPool, pages_for, slots_in_pool
+from harness.cache.paged.pool import PAGE, POSITIONS, SCRATCH_SLOT, KVPool, pages_for, slots_in_pool
 from harness.cache.paged.query_log import QueryLog
 from harness.cache.strategies.base import GROUP, UNBOUNDED, Retention
 from harness.device.transfer import Integers, upload
@@ -36,11 +36,11 @@ class GroupCache:
         self.slots = PageTable(pool.slots, heads)
         self.open_group = PageTable(pool.exact, heads)  # these two stay empty unless it is quantised
         self.scales = PageTable(pool.scales, heads)
-        self.budgets = _budgets(pool, retention)  # for a compressor, what is left after a prompt
+        self.budgets = _budgets(pool, retention)  # for a compressor, the tokens that stay of a prompt
         self._sinks = retention.sinks
         self.hold_to(np.full_like(self.budgets, retention.budget) if retention.compressor else self.budgets)
         self.written = np.zeros_like(self.budgets)  # tokens that have taken a slot, those evicted since included
-        self.closed_bytes = 0
+        self.closed_bytes = 0  # of the codes and scales, where it is quantised
 
     def hold_to(self, limits: Integers) -> None:
         """Sets the most tokens that each head holds. A head whose tokens have gone round must be put in order first."""
@@ -48,9 +48,13 @@ class GroupCache:
 
     def take_in_order(self, source: "GroupCache") -> None:
         """Copies all of the source's tokens, oldest first."""
-        positions = source.pool.slots.read_metadata([POSITIONS], source.slots.ids)[POSITIONS]
+        positions = source.slot_positions()
         by_age = positions.masked_fill(positions < 0, NEVER).argsort(dim=2)
         take_slots([self], [source], by_age[:, None, :, : source.held.max()], source.held[:, None], {})
+
+    def slot_positions(self) -> Tensor:
+        """Gives the position of each slot's token as [layers, heads, slots], or -1 in an empty slot."""
+        return self.pool.slots.read_metadata([POSITIONS], self.slots.ids)[POSITIONS]
 
     @property
     def held(self) -> Integers:
@@ -62,18 +66,14 @@ class GroupCache:
 
     def take_over(self, source: "GroupCache") -> "GroupCache":
         """Gives a group with this one's budgets and the source's tokens."""
-        if source.pool is self.pool:
-            taken = source.fork()
-            if source._sinks == self._sinks:
-                taken.budgets = self.budgets
-                return taken
-        else:
-            taken = copy.copy(self)
-        # The source read a prompt for several methods, and this one has other statistics or sinks.
+        shares_pool = source.pool is self.pool
+        taken = source.fork() if shares_pool else copy.copy(self)
         taken.budgets = self.budgets
-        taken._sinks = self._sinks
-        taken.capacity = self.capacity
-        taken.take_in_order(source)
+        if not shares_pool or source._sinks != self._sinks:
+            # The source read a prompt for several methods, and this one has other statistics or sinks.
+            taken._sinks = self._sinks
+            taken.capacity = self.capacity
+            taken.take_in_order(source)
         return taken
 
     def fork(self) -> Self:
@@ -98,7 +98,7 @@ def take_slots(
     pages = make_writable(tables, np.zeros_like(counts), pages_for(counts))
     numbers = np.arange(slots.shape[3])
     places = pages[..., numbers // PAGE].astype(np.int64) * PAGE + numbers % PAGE
-    to_slots = upload(np.where(numbers < counts[..., None], places, SCRATCH_PAGE * PAGE), pool.device).flatten(1)
+    to_slots = upload(np.where(numbers < counts[..., None], places, SCRATCH_SLOT), pool.device).flatten(1)
     source_table = upload(stack_tables([source.slots for source in sources]), pool.device)
     from_slots = slots_in_pool(source_table, slots).flatten(1)
     for name, tensors in pool.states.items():
@@ -130,7 +130,8 @@ def _budgets(pool: KVPool, retention: Retention) -> Integers:
 
 class PagedCache(Cache):
     def __init__(self, pools: Sequence[KVPool], retention: Retention, state_bytes: int = 0) -> None:
-        if retention.scorer is not None and retention.schedule != "while_decoding":  # it alone chooses
+        # Only while_decoding uses both a scorer and a compressor. In any other Retention with both, the scorer wins.
+        if retention.scorer is not None and retention.schedule != "while_decoding":
             retention = replace(retention, compressor=None)
         super().__init__(retention)
         self.groups = [GroupCache(pool, retention) for pool in pools]
@@ -178,15 +179,18 @@ class PagedCache(Cache):
         return pages + (self.state_bytes if self.length else 0)
 
     def bytes_at(self, length: int) -> int:
-        return self._sizes.get(length) or int(self._growth(np.zeros(1, int))[1][0])
+        return self._sizes.get(length) or self._present_bytes()
+
+    def _present_bytes(self) -> int:
+        _, sizes = self._growth(np.zeros(1, int))
+        return int(sizes[0])
 
     def held_shares(self) -> NDArray[np.float64]:
         widest = max(group.pool.layers.windows.max() for group in self.groups)
         holders = np.zeros(self.length)
         heads = 0
         for group in self.groups:
-            positions = group.pool.slots.read_metadata([POSITIONS], group.slots.ids)[POSITIONS].cpu().numpy()
-            positions = positions[group.pool.layers.windows == widest]
+            positions = group.slot_positions().cpu().numpy()[group.pool.layers.windows == widest]
             holders += np.bincount(positions[positions >= 0], minlength=self.length)
             heads += positions.shape[0] * positions.shape[1]
         return holders / heads
@@ -216,7 +220,7 @@ class PagedCache(Cache):
             make_writable([group.slots for group in groups], np.zeros_like(pages), pages)
 
     def _take_contents(self, other: "PagedCache") -> None:
-        self.groups = [group.take_over(theirs) for group, theirs in zip(self.groups, other.groups, strict=True)]
+        self.groups = [group.take_over(source) for group, source in zip(self.groups, other.groups, strict=True)]
         self.recurrent_states = dict(other.recurrent_states)
         self.query_log = other.query_log and other.query_log.fork()
         self.replays = other.replays
@@ -246,7 +250,7 @@ class PagedCache(Cache):
         if compressor is None:
             return None
         coming = list(itertools.takewhile(lambda prompt: self.compressed_at(prompt) > after, reversed(self.prompts)))
-        # Only a user's method knows its own budgets.
+        # A user's method may keep fewer than the budget, so it is called even where the prompt fits.
         always = self.retention.schedule == "while_decoding" or is_user_code(compressor.target())
         for prompt in reversed(coming):
             place = self.compressed_at(prompt)
@@ -264,7 +268,7 @@ class PagedCache(Cache):
         self.replays = {}
         self.holds_budget = self.retention.schedule == "while_decoding"
         if self.length > self.prompts[-1].start:
-            self.compressed_bytes = int(self._growth(np.zeros(1, int))[1][0])
+            self.compressed_bytes = self._present_bytes()
 
     def open_for_prompt(self) -> None:
         """Lifts the budget of while_decoding if a prompt begins here, since a prompt is read exactly."""
@@ -286,7 +290,8 @@ class PagedCache(Cache):
         tokens, sizes = self._growth(np.arange(1, count + 1))
         self._sizes.update(zip(lengths, sizes.tolist(), strict=True))
         self.length += count
-        if self.length > self._replays_until:  # or a system prompt's cache would hold the replay of every context
+        # Otherwise a system prompt's cache would hold the replay of every context that follows it.
+        if self.length > self._replays_until:
             self.replays = {}
         for group in self.groups:
             group.written = group.written + count

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from harness.cache.paged.allocator import Field, PagePool
+from harness.cache.paged.allocator import SCRATCH_PAGE, Field, PagePool
 from harness.cache.paged.layers import LayerGroup
 from harness.cache.paged.quantisation import SCALE_DTYPE, dequantise_keys, dequantise_values, value_groups
 from harness.cache.strategies.base import GROUP
@@ -14,6 +14,7 @@ from harness.device.transfer import Integers
 
 # In slots. The open group of a quantised cache is one page.
 PAGE = GROUP
+SCRATCH_SLOT = SCRATCH_PAGE * PAGE
 KEYS = "keys"
 VALUES = "values"
 POSITIONS = "positions"
@@ -28,8 +29,8 @@ class Addresses:
 
     table: Tensor  # [layers, rows, heads, pages]
     widths: tuple[int, ...]  # the pages that each layer reads
-    open_pages: Tensor | None  # [layers, rows, heads], where the cache is quantised
-    open_from: Tensor | None  # [rows, 1, 1], the position at which the open group begins
+    open_pages: Tensor | None = None  # [layers, rows, heads], where the cache is quantised
+    open_from: Tensor | None = None  # [rows, 1, 1], the position at which the open group begins
 
     def pages(self, layer: int) -> Tensor:
         return self.table[layer, :, :, : self.widths[layer]].flatten()

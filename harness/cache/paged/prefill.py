@@ -11,17 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.cache.paged.allocator import SCRATCH_PAGE
 from harness.cache.paged.attention import AttentionKernel, prefill_scores
 from harness.cache.paged.batch import Batch
 from harness.cache.paged.eviction import NEVER
-from harness.cache.paged.pool import PAGE, POSITIONS, Contents, pages_for, slots_in_pool
+from harness.cache.paged.pool import PAGE, POSITIONS, SCRATCH_SLOT, Contents, pages_for, slots_in_pool
 from harness.cache.paged.prompt_eviction import evict_in_order
 from harness.cache.paged.visibility import Visibility, window_expiry
 from harness.cache.strategies.base import LAST_ATTENTION, TOTAL_ATTENTION
 from harness.device.transfer import Integers
-
-_SCRATCH = SCRATCH_PAGE * PAGE
 
 
 class PrefillPlan:
@@ -31,8 +28,8 @@ class PrefillPlan:
         self._batch = batch
         self._pool = batch.pool
         layers, rows, heads = batch.held.shape
-        self._length = length = int(batch.counts.max())
-        steps = np.arange(length)
+        self._length = int(batch.counts.max())
+        steps = np.arange(self._length)
         is_real = steps < batch.counts[:, None]  # [rows, tokens]
         nearest_real = np.minimum(steps, batch.counts[:, None] - 1)
         positions = batch.starts[:, None] + nearest_real
@@ -48,7 +45,7 @@ class PrefillPlan:
         self._recent = batch.upload(np.minimum(batch.capacity - batch.sinks, NEVER // 2).astype(np.int32)[..., None])
         self._shifts = batch.shifts(positions)
 
-        widths = pages_for(batch.held.max(axis=(1, 2)) + length)
+        widths = pages_for(batch.held.max(axis=(1, 2)) + self._length)
         self._addresses = batch.addresses(widths)
         first_entries = np.arange(rows * heads).reshape(rows, heads) * (widths * PAGE)[:, None, None] + batch.held
         self._entries = batch.upload((first_entries[:, :, None] + steps[:, None]).reshape(layers, -1))
@@ -56,7 +53,7 @@ class PrefillPlan:
         self._open_slots = None
         if batch.open_pages is not None:
             open_slots = batch.open_pages[:, :, None] * PAGE + positions[:, :, None] % PAGE
-            self._open_slots = batch.upload(np.where(is_real[:, :, None], open_slots, _SCRATCH).reshape(layers, -1))
+            self._open_slots = batch.upload(np.where(is_real[:, :, None], open_slots, SCRATCH_SLOT).reshape(layers, -1))
 
     def _slots_in_ring(self, is_real: np.ndarray) -> Integers:
         """Gives each token's slot as [layers, rows * tokens * heads].
@@ -67,7 +64,9 @@ class PrefillPlan:
         steps = np.arange(self._length)[:, None, None, None]
         written = batch.written + np.minimum(steps, batch.counts[:, None] - 1)  # [tokens, layers, rows, heads]
         is_left = (written < batch.sinks) | (batch.counts[:, None] - steps <= batch.capacity - batch.sinks)
-        slots = np.where(is_left & is_real.T[:, None, :, None], batch.pool_slots(batch.ring_slots(written)), _SCRATCH)
+        slots = np.where(
+            is_left & is_real.T[:, None, :, None], batch.pool_slots(batch.ring_slots(written)), SCRATCH_SLOT
+        )
         return slots.transpose(1, 2, 0, 3).reshape(len(batch.held), -1)
 
     def attend(self, kernel: AttentionKernel, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -168,14 +167,11 @@ class PrefillPlan:
     def _evict_by_score(
         self, layer: int, queries: Tensor, contents: Contents, visible: Visibility
     ) -> tuple[Visibility, Tensor]:
-        """Evicts token by token.
-
-        It gives what each query sees, and the slot of the pool for each of the chunk's tokens.
-        """
+        """Evicts token by token, and gives what each query sees and each token's slot in the pool."""
         batch = self._batch
-        unhindered = int((batch.capacity[layer] - batch.held[layer]).min())
-        statistics = self._observe(layer, queries, contents, visible, unhindered)
-        expiry, slots = evict_in_order(batch, layer, queries, contents, statistics, unhindered)
+        before_eviction = int((batch.capacity[layer] - batch.held[layer]).min())
+        statistics = self._observe(layer, queries, contents, visible, before_eviction)
+        expiry, slots = evict_in_order(batch, layer, queries, contents, statistics, before_eviction)
         self._store_pages(layer, statistics)
 
         is_left = expiry.view(-1).index_select(0, self._entries[layer]) == NEVER
@@ -183,4 +179,4 @@ class PrefillPlan:
         in_pool = slots_in_pool(self._addresses.table[layer], slots).transpose(1, 2).flatten()
         if visible.expiry is not None:
             expiry = torch.minimum(expiry, visible.expiry)
-        return replace(visible, expiry=expiry), torch.where(is_left, in_pool, _SCRATCH)
+        return replace(visible, expiry=expiry), torch.where(is_left, in_pool, SCRATCH_SLOT)

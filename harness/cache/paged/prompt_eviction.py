@@ -28,20 +28,20 @@ def evict_in_order(
     spec = batch.pool.layers.specs[layer]
     held = batch.held[layer]
     capacity = batch.capacity[layer]
-    (rows, heads, entries) = contents.positions.shape
+    rows, heads, entries = contents.positions.shape
     tokens = queries.shape[1]
     width = int(batch.held_after[layer].max())
     steps = np.arange(tokens)
-    own_entries = held[:, :, None] + steps  # [rows, heads, tokens]
-    is_full = own_entries >= capacity[:, :, None]
+    chunk_entries = held[:, :, None] + steps  # [rows, heads, tokens]
+    is_full = chunk_entries >= capacity[:, :, None]
     is_real = (steps < batch.counts[:, None])[:, None]
     shown_positions = np.minimum(batch.starts[:, None] + steps, batch.last_positions[:, None])
     reaches = np.broadcast_to(spec.reach(shown_positions), shown_positions.shape)  # [rows, tokens]
 
-    new_entries = batch.upload(own_entries)
+    new_entries = batch.upload(chunk_entries)
     new_positions = contents.positions.gather(2, new_entries)
     evicts = batch.upload(is_full & is_real)
-    slots = batch.upload(np.where(is_full | ~is_real, 0, own_entries))
+    slots = batch.upload(np.where(is_full | ~is_real, 0, chunk_entries))
     evicted = torch.zeros_like(slots)
     # By slot. Until a head is full, a slot holds the entry of its own number.
     slot_entries = torch.arange(width, device=batch.device).repeat(rows, heads, 1)
@@ -61,8 +61,8 @@ def evict_in_order(
         # One call each for the views of all tokens, since a small tensor's operations cost what their calls do.
         scores = None if all_scores is None else all_scores[:active].unbind(dim=3)
         by_token = (tensor[:active].split(1, dim=2) for tensor in (new_entries, new_positions, evicts, slots, evicted))
-        for step, own_tensors in itertools.islice(enumerate(zip(*by_token, strict=True)), start, stop):
-            new_entry, new_position, does_evict, taken_slot, evicted_entry = own_tensors
+        for step, token_views in itertools.islice(enumerate(zip(*by_token, strict=True)), start, stop):
+            new_entry, new_position, does_evict, taken_slot, evicted_entry = token_views
             counts = np.minimum(held[:active] + step, capacity[:active])
             tokens_held = HeldBatch(layers, batch.starts[:active] + step, counts, positions, by_slot, read_states)
             slot = choose_victims(

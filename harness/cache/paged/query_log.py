@@ -12,7 +12,7 @@ from harness.cache.strategies.base import UNSCORED_SINKS, Reads
 
 
 class QueryLog:
-    """No tensor is changed in place, so forks share them."""
+    """A prompt's last queries and their moments. No tensor is changed in place, so forks share them."""
 
     def __init__(self, reads: Reads) -> None:
         self._reads = reads

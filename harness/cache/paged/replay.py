@@ -1,5 +1,6 @@
 """KVzip's replay: the model repeats its stream on a fork of the cache, and the attention that it pays is noted."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -20,6 +21,8 @@ _FED_AT_ONCE = 256
 
 
 class Replayer:
+    """Replays one cache's stream when a method asks for it. It is a `Replay`."""
+
     def __init__(
         self,
         cache: PagedCache,
@@ -44,21 +47,22 @@ class Replayer:
     def _replay(self, instruction: str) -> list[Tensor]:
         stream = self._stream
         # One more place takes the attention that goes to the replay's own tokens.
-        most = {
+        maxima = {
             number: torch.zeros(group.held.shape[1], len(stream) + 1, dtype=torch.float32, device=group.pool.device)
             for group in self._cache.groups
             for number in group.pool.layers.numbers
         }
+        tail = self._span.tail_ids or self._encode("\n")
         for start in range(self._span.head_tokens, len(stream), _CHUNK):
             chunk = range(start, min(start + _CHUNK, len(stream)))
-            asked = self._encode(instruction)
-            if start > self._span.head_tokens:
+            if start == self._span.head_tokens:
+                asked = self._encode(instruction)
+            else:
                 asked = [*self._encode(instruction + _LATER_CHUNK), *stream[start - _QUOTED : start]]
-            tail = self._span.tail_ids or self._encode("\n")
-            self._repeat(chunk, [*stream, *asked, *tail, *stream[chunk.start : chunk.stop]], most)
-        return [most[number][:, :-1] for number in sorted(most)]
+            self._repeat(chunk, [*stream, *asked, *tail, *stream[chunk.start : chunk.stop]], maxima)
+        return [maxima[number][:, :-1] for number in sorted(maxima)]
 
-    def _repeat(self, chunk: range, stream: Sequence[int], most: dict[int, Tensor]) -> None:
+    def _repeat(self, chunk: range, stream: Sequence[int], maxima: dict[int, Tensor]) -> None:
         original = self._cache.length
         retention = Retention(bits=self._cache.retention.bits, read_for_others=Reads(queries=_FED_AT_ONCE))
         fork = PagedCache([group.pool for group in self._cache.groups], retention)
@@ -66,9 +70,10 @@ class Replayer:
         while fork.length < len(stream):
             fork.query_log = None
             self._feed(fork, stream, min(fork.length + _FED_AT_ONCE, len(stream)))
-            for held in (held for group in fork.groups for held in GroupView(fork, group).prompts(budget=0)):
+            views = [GroupView(fork, group) for group in fork.groups]
+            for held in itertools.chain.from_iterable(view.prompts(budget=0) for view in views):
                 positions = held.positions
                 is_repeated = (positions >= chunk.start) & (positions < chunk.stop)
                 weights = held.attention(among=is_repeated | (positions < UNSCORED_SINKS) | (positions >= original))
                 places = torch.where(is_repeated, positions, original)
-                most[held.layer].scatter_reduce_(1, places, weights.amax(dim=(1, 2)), "amax")
+                maxima[held.layer].scatter_reduce_(1, places, weights.amax(dim=(1, 2)), "amax")

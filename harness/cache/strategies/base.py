@@ -75,7 +75,7 @@ class Retention:
 
     @cached_property
     def voters(self) -> int:
-        """The last queries of a prompt whose attention is summed while it is read, where that is not all of them."""
+        """The number of a prompt's last queries whose attention SnapKV sums during the prefill, or else 0."""
         return self.compressor._voters() if self.compressor else 0
 
     @property
@@ -112,16 +112,22 @@ def prefill_kind(retention: Retention) -> Hashable | None:
     """Gives a key that is equal for the compressors that can take over one prefill, or None for any other cache."""
     if not retention.shares_prefill:
         return None
-    return retention.bits, retention.statistics if retention.bits else ()  # codes are not copied between pools
+    return retention.bits, _statistics_to_match(retention)
 
 
 def shared_retention(retentions: Sequence[Retention]) -> Retention:
     """Gives the retention of a prefill that caches of one `prefill_kind` take over."""
     reads = reduce(or_, (retention.reads for retention in retentions))
     first = retentions[0]
-    return Retention(
-        bits=first.bits, read_for_others=reads, statistics_for_others=first.statistics if first.bits else ()
-    )
+    return Retention(bits=first.bits, read_for_others=reads, statistics_for_others=_statistics_to_match(first))
+
+
+def _statistics_to_match(retention: Retention) -> tuple[str, ...]:
+    """Names the statistics that a shared prefill must keep for this cache.
+
+    Codes are not copied between pools, so a quantised prefill has to lie in the pool that has the cache's statistics.
+    """
+    return retention.statistics if retention.bits else ()
 
 
 class Strategy(Section):
@@ -140,11 +146,14 @@ class Strategy(Section):
 
     @classmethod
     def has_built_in(cls, key: str) -> bool:
-        """Tells whether it has a key such as `ratio` in our sense. A user's class may have its own of that name."""
+        """Tells whether a key such as `ratio` is the built-in one, and not a user's field with the same name."""
         return key in cls.model_fields and roles_of(cls.model_fields[key]).added_to_class
 
     def listed_keys(self) -> dict[str, Any]:
-        """Gives its keys as plain data. A user's class lists a later key only where that is set, to keep its ids."""
+        """Gives its keys as plain data.
+
+        A user's class leaves out the built-in keys that were added later and are at their default, so its run ids stay.
+        """
         values = self.model_dump(mode="json")
         if not is_user_code(self.target()):
             return values

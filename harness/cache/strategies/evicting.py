@@ -24,13 +24,13 @@ Allocation = Annotated[Literal["uniform", "pyramid", "heads", "global"], LATER]
 
 ONCE_A_PROMPT = ("after_prompt", "before_question")
 BY_LAYER = ("uniform", "pyramid")
-_RELEASED = {"schedule": "every_token", "ratio": None, "allocation": "uniform"}
+_SCHEDULE_DEFAULTS = {"schedule": "every_token", "ratio": None, "allocation": "uniform"}
 # In PyramidKV, the last layer keeps this share of the mean.
 _PYRAMID_TOP = 1 / 20
 
 
 class Evicting(Stored):
-    """Its methods are private, so that a user's subclass can give a key any name."""
+    """A strategy with a budget. Its methods are private, so that a user's subclass can give a key any name."""
 
     _schedules: ClassVar[tuple[str, ...]] = ("every_token", "while_decoding", *ONCE_A_PROMPT)
     _allocations: ClassVar[tuple[str, ...]] = (*BY_LAYER, "heads", "global")
@@ -53,7 +53,7 @@ class Evicting(Stored):
                 raise ValueError(f"{method} cannot serve cache.{key}={value}; use {listed(served, 'or')}")
         if schedule == "every_token":
             for key in ("ratio", "allocation"):
-                if self._setting(key) != _RELEASED[key]:
+                if self._setting(key) != _SCHEDULE_DEFAULTS[key]:
                     raise ValueError(
                         f"cache.{key} needs a prompt that is read whole, and {method} evicts at every token; "
                         "add cache.schedule=before_question, after_prompt or while_decoding"
@@ -63,10 +63,12 @@ class Evicting(Stored):
         return self
 
     def _setting(self, key: str) -> Any:
-        return getattr(self, key) if self.has_built_in(key) else _RELEASED[key]
+        """Reads `schedule`, `ratio` or `allocation`. Where a user's field has taken the name, it gives the default."""
+        return getattr(self, key) if self.has_built_in(key) else _SCHEDULE_DEFAULTS[key]
 
     def _schedule(self) -> str:
-        return "after_prompt" if self._setting("schedule") == "auto" else str(self._setting("schedule"))
+        schedule: str = self._setting("schedule")
+        return "after_prompt" if schedule == "auto" else schedule
 
     def _require_within_budget(self, key: str, tokens: int | None) -> None:
         if tokens is not None and tokens > self.budget and self._setting("ratio") is None:
@@ -84,7 +86,7 @@ class Evicting(Stored):
         return 0
 
     def _always_kept(self, prompt: "HeldPrompt") -> int:
-        """Gives the tokens that it keeps whatever their scores."""
+        """Counts the tokens that it keeps whatever their scores."""
         return 1
 
     @abstractmethod
@@ -99,9 +101,10 @@ class Evicting(Stored):
             return prompt.budget
         ratio = self._setting("ratio")
         mean = self.budget if ratio is None else prompt.tokens * (1 - ratio)
-        first = min(2 * mean - mean * _PYRAMID_TOP, prompt.tokens - self._always_kept(prompt))
+        fewest = self._always_kept(prompt)
+        first = min(2 * mean - mean * _PYRAMID_TOP, prompt.tokens - fewest)
         last = 2 * mean - first
-        if not first >= last >= self._always_kept(prompt):
+        if not first >= last >= fewest:
             return max(1, round(mean))
         return round(first - prompt.layer * (first - last) / (prompt.layers - 1))
 
@@ -139,7 +142,7 @@ class PromptScored(Evicting):
 
     @classmethod
     def has_built_in(cls, key: str) -> bool:
-        return key in _RELEASED or super().has_built_in(key)  # a subclass may give these other defaults
+        return key in _SCHEDULE_DEFAULTS or super().has_built_in(key)  # a subclass may give these other defaults
 
     def _prompt_reads(self) -> Reads:
         reads = self.reads()

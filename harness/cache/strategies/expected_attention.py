@@ -27,9 +27,8 @@ class ExpectedAttention(PromptScored):
     def score(self, prompt: "HeldPrompt") -> "Tensor":
         mean, covariance = prompt.query_moments
         # Turning the keys back is the same as turning the queries forward.
-        keys = (
-            prompt.scale * prompt.keys @ prompt.mean_rotation(range(prompt.tokens, prompt.tokens + _FUTURE_POSITIONS))
-        )
+        rotation = prompt.mean_rotation(range(prompt.tokens, prompt.tokens + _FUTURE_POSITIONS))
+        keys = prompt.scale * prompt.keys @ rotation
         logits = mean @ keys.mT + ((keys[:, None] @ covariance) * keys[:, None]).sum(dim=-1) / 2
         is_sink = prompt.positions < UNSCORED_SINKS
         attention = logits.masked_fill(is_sink[:, None], -math.inf).softmax(dim=-1).mean(dim=1)

@@ -75,12 +75,6 @@ class BatchScored(Scored):
         return type(self).score is BatchScored.score
 
     def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor":
-        from harness.cache.score_checks import checked_batch_scores  # it needs torch
-
         if not self._is_batched():
             return super()._score_prompt(prompt)
-        held = prompt.as_batch(self._statistics())
-        scores = self.score_batch(held)
-        if is_user_code(self.target()):
-            scores = checked_batch_scores(scores, self.target(), held, held.positions >= 0)
-        return scores[0].squeeze(0)
+        return prompt.scores_as_batch(self)

@@ -62,8 +62,11 @@ class SnapKV(PromptScored):
     def _voters(self) -> int:
         """Counts the last queries whose votes are summed during the prefill, or gives 0 to score afterwards.
 
-        The first release summed the votes while it read the prompt. With its settings, that keeps its tokens.
+        At its default settings it sums them, since saved runs did so and must still give the same tokens.
         """
-        released = (self.schedule, self.ratio, self.allocation, self.pool) == ("after_prompt", None, "uniform", "max")
-        is_ours = all(getattr(type(self), name) is getattr(SnapKV, name) for name in ("score", "reads", "layer_budget"))
-        return self.observed if released and is_ours else 0
+        settings = (self.schedule, self.ratio, self.allocation, self.pool)
+        if settings != ("after_prompt", None, "uniform", "max"):
+            return 0
+        hooks = ("score", "reads", "layer_budget")
+        is_overridden = any(getattr(type(self), name) is not getattr(SnapKV, name) for name in hooks)
+        return 0 if is_overridden else self.observed

@@ -42,7 +42,8 @@ class NativeAttention(AttentionKernel):
     def prefill(self, spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, visible: Visibility) -> Tensor:
         rotated = _array(queries)
         out = empty(*queries.shape[:4], values.shape[3])
-        shown, sinks = (rotated, 0) if visible.shown_queries is None else (_array(visible.shown_queries), visible.sinks)
+        shown = rotated if visible.shown_queries is None else _array(visible.shown_queries)
+        sinks = 0 if visible.shown_queries is None else visible.sinks
         expiry = torch.full_like(visible.positions, NEVER) if visible.expiry is None else visible.expiry
         places = (_array(visible.query_positions), _array(visible.positions), _array(expiry))
         attend_prompt((rotated, shown, out), _array(keys), _array(values), places, sinks, float(spec.scale), threads())
@@ -53,10 +54,11 @@ class NativeDecode:
     """A plan as the kernel takes it."""
 
     def __init__(self, plan: DecodePlan) -> None:
-        self._pool = pool = plan.pool
+        pool = plan.pool
+        self._pool = pool
         rows = len(plan.positions)
         addresses = plan.addresses
-        metadata = {name: _rows(tensor, 1) for name, tensor in pool.slots.metadata.items()}
+        metadata = {name: tensor.numpy().reshape(len(tensor), -1) for name, tensor in pool.slots.metadata.items()}
         statistics = metadata if plan.is_observed else {}
         step = Step(
             table=addresses.table.numpy(),
@@ -101,7 +103,7 @@ class NativeDecode:
         return (self._step, scales, layers.windows, stored, self._shift(0)), addresses
 
     def _stored(self, layer: int) -> tuple[Any, ...]:
-        arrays = [_rows(tensors[layer], 2) for tensors in self._tensors]
+        arrays = [_by_slot(tensors[layer]) for tensors in self._tensors]
         if not self._pool.bits:
             return (*arrays, *_NO_CODES)
         return (*arrays[:4], *(scales.view(np.int16) for scales in arrays[4:]))
@@ -114,7 +116,7 @@ def _array(tensor: Tensor) -> NDArray[Any]:
     return tensor.contiguous().numpy()
 
 
-def _rows(tensor: Tensor, leading: int) -> NDArray[Any]:
-    """Gives a matrix whose rows are the `leading` axes, 1 or 2, in the tensor's own memory."""
-    array = tensor.numpy()
-    return array.reshape(array.shape[0] * (array.shape[1] if leading == 2 else 1), -1)
+def _by_slot(pages: Tensor) -> NDArray[Any]:
+    """Views pages [pages, page_size, ...] as a matrix with a row for each slot."""
+    array = pages.numpy()
+    return array.reshape(array.shape[0] * array.shape[1], -1)

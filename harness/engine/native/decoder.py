@@ -22,8 +22,7 @@ from harness.engine.native.linears import NativeLinear
 from harness.models.positions import PositionScheme
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-# positions
-_BLOCK = 64
+_BLOCK = 64  # positions whose rotary angles are computed together
 _BLOCKS_KEPT = 128
 
 
@@ -70,7 +69,7 @@ class FusedDecoder:
         self._is_uniform = len(set(map(layout_of, self._weights))) == 1
         self._norm = _norm(self._body.norm)
         config = model.config
-        scheme = PositionScheme.of(model.config)
+        scheme = PositionScheme.of(config)
         self._context = scheme.context
         self._rescales = scheme.rescales
         self._angles = lru_cache(maxsize=_BLOCKS_KEPT)(self._block_of_angles)
@@ -113,13 +112,10 @@ class FusedDecoder:
     def _whole_step(self, forward_pass: ForwardPass) -> DecodePlan | None:
         """Gives the pass's plan, if one call of a kernel can carry it out."""
         plan, *others = forward_pass.plans
-        if (
-            others
-            or forward_pass.logs_queries
-            or not (self._is_uniform and isinstance(forward_pass.kernel, NativeAttention))
-        ):
+        if others or not isinstance(plan, DecodePlan) or forward_pass.logs_queries:
             return None
-        return plan if isinstance(plan, DecodePlan) and plan.pool.layers.rotates_alike else None
+        are_layers_alike = self._is_uniform and plan.pool.layers.rotates_alike
+        return plan if are_layers_alike and isinstance(forward_pass.kernel, NativeAttention) else None
 
     def _layer_by_layer(self, forward_pass: ForwardPass, buffers: _Buffers, wanted: list[int]) -> Floats:
         """Gives the hidden states of the wanted tokens."""

@@ -1,4 +1,4 @@
-"""Keeps a checkpoint's 16-bit weights as they are under float32 arithmetic. Nothing is rounded, and half is read."""
+"""Linear layers that compute in float32 from a checkpoint's 16-bit weights, which halves the memory that is read."""
 
 import json
 from pathlib import Path

@@ -40,7 +40,7 @@ def choose_tokens(samplers: Sequence[Sampler], logits: Tensor) -> list[Choice]:
 def _pick(sampler: Sampler, logits: Floats) -> int | None:
     """Samples one token.
 
-    It asks only of the winner whether top_p keeps it, and tries again among the likelier tokens if not.
+    To spare a sort, it checks top_p only for the token that wins. If that is cut, the likelier tokens compete again.
     """
     settings = sampler.settings
     best = int(logits.argmax())
