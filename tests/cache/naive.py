@@ -67,7 +67,7 @@ class NaiveCache:
 
         outputs = []
         sinks = torch.full((query.shape[1],), -torch.inf) if s_aux is None else s_aux
-        for head, queries, own_sinks, new_key, new_value in zip(
+        for head, queries, head_sinks, new_key, new_value in zip(
             heads, query[0, :, 0].chunk(len(heads)), sinks.chunk(len(heads)), key[0], value[0], strict=True
         ):
             head.append(Entry(position, new_key[-1], new_value[-1]))
@@ -75,7 +75,7 @@ class NaiveCache:
             scores = queries @ torch.stack([entry.key for entry in head]).T * scaling
             scores = (scores / softcap).tanh() * softcap if softcap else scores
             outside = torch.tensor([entry.position <= position - reach for entry in head])
-            weights = torch.cat([scores.masked_fill(outside, -torch.inf), own_sinks[:, None]], 1).softmax(-1)[:, :-1]
+            weights = torch.cat([scores.masked_fill(outside, -torch.inf), head_sinks[:, None]], 1).softmax(-1)[:, :-1]
             outputs.append(weights @ torch.stack([entry.value for entry in head]))
             votes = any(
                 position in prompt[-self.options["window"] :] for prompt in self.prompts if self.kind == "snapkv"
@@ -90,25 +90,24 @@ class NaiveCache:
     def evict(self, heads, layer, window, reach):
         budgets = [10**9] * len(heads) if self.kind in ("full", "snapkv") else self.budgets(layer, heads)
         window += self.options.get("sinks", 0)
-        if not (
-            heads := [head for head, budget in zip(heads, budgets, strict=True) if len(head) >= min(window, budget)]
-        ):
+        heads = [head for head, budget in zip(heads, budgets, strict=True) if len(head) >= min(window, budget)]
+        if not heads:
             return
         draws = np.random.default_rng([self.options.get("seed", 0), layer, self.position])
         draws = draws.random((len(heads), len(heads[0])), np.float32)
         last = np.mean([[entry.last for entry in head] for head in heads], axis=0) if self.kind == "tova" else [0]
-        for head, own_draws in zip(heads, draws, strict=True):
+        for head, head_draws in zip(heads, draws, strict=True):
             if head[0].position <= self.position - reach and self.kind != "sink":
                 del head[0]
             elif self.kind == "h2o":
                 older = [entry.total for entry in head if entry.position <= self.position - self.options["recent"]]
                 del head[np.argmin(older)]
+            elif self.kind == "tova":
+                del head[np.argmin(last)]
+            elif self.kind == "random":
+                del head[np.argmin(head_draws)]
             else:
-                del head[
-                    {"tova": np.argmin(last), "random": np.argmin(own_draws), "sink": self.options.get("sinks")}[
-                        self.kind
-                    ]
-                ]
+                del head[self.options["sinks"]]
 
     def compressed(self, head, budget):
         window, reach = self.options["window"], self.options["pooling"] // 2

@@ -41,9 +41,9 @@ class NaiveSchedules(NaiveCache):
                     self.quantise([entry for entry in head if entry.position >= self.position - 32])
             if self.limits:
                 scores = [self.decoding_scores(layer, number) for number in range(len(heads))]
-                for head, own, limit in zip(heads, scores, self.limits[layer], strict=True):
+                for head, head_scores, limit in zip(heads, scores, self.limits[layer], strict=True):
                     if len(head) >= limit:
-                        del head[own.index(min(own))]
+                        del head[head_scores.index(min(head_scores))]
 
     def attend(self, module, query, key, value, mask, scaling, **_):
         self.scaling = scaling
@@ -100,8 +100,8 @@ class NaiveSchedules(NaiveCache):
         queries = torch.stack([query.view(len(heads), -1, dim)[number] for (at, _), query in asked if at >= UNSCORED])
         cos, sin = self.model.model.rotary_emb(keys, torch.arange(self.position, self.position + 512)[None])
         attention = []
-        for own in queries.unbind(1):
-            turned = own * cos[0].mean(0) + rotate_half(own) * sin[0].mean(0)
+        for of_head in queries.unbind(1):
+            turned = of_head * cos[0].mean(0) + rotate_half(of_head) * sin[0].mean(0)
             spread = (keys @ turned.T.cov(correction=0) * keys).sum(1)
             attention.append((keys @ turned.mean(0) / dim**0.5 + spread / (2 * dim)).softmax(0))
         scores = torch.stack(attention).mean(0) * torch.stack([entry.value for entry in scored]).norm(dim=1)

@@ -98,5 +98,4 @@ def test_the_example_runs_from_the_command_line(run, questions, monkeypatch):
 
 def held_positions(cache, layer):
     (group,) = cache.groups
-    positions = group.pool.slots.read_metadata(["positions"], group.slots.ids)["positions"][layer]
-    return [sorted(row[row >= 0].tolist()) for row in positions]
+    return [sorted(row[row >= 0].tolist()) for row in group.slot_positions()[layer]]

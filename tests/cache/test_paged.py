@@ -10,16 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import InputError
-from harness.cache import H2O, TOVA, BatchScored, Full, Random, Retention, Scored, Sink, SnapKV
-from harness.cache.strategies.window import Window
+from harness.cache import H2O, TOVA, BatchScored, Full, Random, Retention, Scored, Sink, SnapKV, Window
 from harness.engine.backends.base import Feed
-from harness.records import PromptSpan
 from tests.cache.naive import NaiveCache
+from tests.cache.turns import PROMPTS, new_cache
 from tests.driving import backend_for, feed, logits_under
 from tests.models import random_ids, save, tiny_model
 
 IDS = random_ids(90)
-PROMPTS = [range(30), range(41, 44), range(50, 70)]
 STRATEGIES = st.sampled_from(
     [
         *(Full(), Window(budget=33), Sink(budget=12), Sink(budget=40, bits=8)),
@@ -32,12 +30,6 @@ STRATEGIES = st.sampled_from(
 @cache
 def backend(architecture="llama", native=True):
     return backend_for(tiny_model(architecture), native)
-
-
-def new_cache(own, retention):
-    store = own.new_cache(retention)
-    store.prompts = [PromptSpan(prompt.start, prompt.stop) for prompt in PROMPTS]
-    return store
 
 
 def assert_close(actual, expected, is_quantised=False):
@@ -54,80 +46,84 @@ def assert_close(actual, expected, is_quantised=False):
 )
 @torch.inference_mode()
 def test_a_ragged_batch_equals_each_row_alone(strategy, chunk_sizes, architecture, native):
-    own = backend(architecture, native)
+    packed = backend(architecture, native)
     rows = [
-        (new_cache(own, strategy.retention()), random_ids(60, row), size, []) for row, size in enumerate(chunk_sizes)
+        (new_cache(packed, strategy.retention()), random_ids(60, row), size, []) for row, size in enumerate(chunk_sizes)
     ]
     while left := [row for row in rows if row[0].length < 60]:
         feeds = [
             Feed(store, ids, stop := min(store.length + size, 60), stop - store.length) for store, ids, size, _ in left
         ]
-        for (*_, pieces), logits in zip(left, own.forward(feeds), strict=True):
+        for (*_, pieces), logits in zip(left, packed.forward(feeds), strict=True):
             pieces.append(logits)
     for store, ids, _, pieces in rows:
-        alone = new_cache(own, strategy.retention())
-        assert_close(torch.cat(pieces), feed(own, alone, ids, 64), bool(strategy.bits))
+        alone = new_cache(packed, strategy.retention())
+        assert_close(torch.cat(pieces), feed(packed, alone, ids, 64), bool(strategy.bits))
         assert (store.peak_bytes, store.allocated_bytes) == (alone.peak_bytes, alone.allocated_bytes)
 
 
 @settings(max_examples=20)
 @given(STRATEGIES, st.integers(1, 70), st.sampled_from([1, 6]), st.booleans())
 def test_a_fork_and_its_parent_leave_each_other_alone(strategy, length, chunk_size, native):
-    own, streams = backend(native=native), (IDS[: length + 12], IDS[:length] + random_ids(12, seed=1))
+    packed = backend(native=native)
+    streams = (IDS[: length + 12], IDS[:length] + random_ids(12, seed=1))
 
     def fed():
-        feed(own, store := new_cache(own, strategy.retention()), IDS[:length], 64)
+        store = new_cache(packed, strategy.retention())
+        feed(packed, store, IDS[:length], 64)
         return store
 
     parent = fed()
     pairs = list(zip((parent, parent.fork()), streams, strict=True))
-    halves = [[feed(own, store, ids[:stop], chunk_size) for store, ids in pairs] for stop in (-6, None)]
+    halves = [[feed(packed, store, ids[:stop], chunk_size) for store, ids in pairs] for stop in (-6, None)]
     for ids, *pieces in zip(streams, *halves, strict=True):
-        assert torch.equal(torch.cat(pieces), feed(own, fed(), ids, chunk_size))
+        assert torch.equal(torch.cat(pieces), feed(packed, fed(), ids, chunk_size))
 
 
 def test_a_fork_shares_pages_until_it_writes_and_a_pool_goes_with_its_last_cache():
-    own = backend_for(tiny_model())
-    store, small = own.new_cache(Retention()), own.new_cache(Retention())
-    feed(own, small, IDS[:5], 5)
-    feed(own, store, random_ids(1290), 256)
-    pool, heads = store.groups[0].pool.slots, 4  # two layers of two
+    packed = backend_for(tiny_model())
+    store, small = packed.new_cache(Retention()), packed.new_cache(Retention())
+    feed(packed, small, IDS[:5], 5)
+    feed(packed, store, random_ids(1290), 256)
+    pool = store.groups[0].pool.slots
+    heads = 4  # two layers of two
     fork = store.fork()
     assert pool.pages_in_use == heads * (41 + 1)
-    feed(own, fork, random_ids(1291), 1)
+    feed(packed, fork, random_ids(1291), 1)
     assert pool.pages_in_use == heads * (41 + 1 + 1)
     largest = len(pool.states["keys"][0])
     del store, fork
     assert pool.pages_in_use == heads
     assert len(pool.states["keys"][0]) < largest / 2
-    assert_close(feed(own, small, IDS, 7), logits_under(own, Full(), IDS, 7)[5:])
+    assert_close(feed(packed, small, IDS, 7), logits_under(packed, Full(), IDS, 7)[5:])
     del small, pool
     gc.collect()
-    assert not own._pools
+    assert not packed._pools
 
 
 @pytest.mark.parametrize("native", [True, False])
 def test_a_conversation_that_went_to_nan_leaves_nothing_in_its_pages(native):
-    own = backend(native=native)
-    expected = logits_under(own, Full(), IDS[:9], 4)
-    anchor, spoilt = own.new_cache(Retention()), own.new_cache(Retention())
-    feed(own, spoilt, IDS[:30], 30)
-    feed(own, anchor, IDS[:1], 1)
+    packed = backend(native=native)
+    expected = logits_under(packed, Full(), IDS[:9], 4)
+    anchor, spoilt = packed.new_cache(Retention()), packed.new_cache(Retention())
+    feed(packed, spoilt, IDS[:30], 30)
+    feed(packed, anchor, IDS[:1], 1)
     with torch.inference_mode():
         for layer, pages in enumerate(spoilt.groups[0].slots.ids):
             anchor.groups[0].pool.slots.states["values"][layer][pages.ravel().tolist()] = torch.nan
     del spoilt
-    assert torch.equal(logits_under(own, Full(), IDS[:9], 4), expected)
+    assert torch.equal(logits_under(packed, Full(), IDS[:9], 4), expected)
 
 
 def test_one_strategy_s_statistics_never_reach_another_in_the_same_pool():
-    own, strategy = backend_for(tiny_model()), SnapKV(budget=12, window=2)
-    expected = feed(own, new_cache(own, strategy.retention()), IDS, 7)
-    other = own.new_cache(H2O(budget=64).retention())
-    feed(own, other, IDS, 90)
+    packed = backend_for(tiny_model())
+    strategy = SnapKV(budget=12, window=2)
+    expected = feed(packed, new_cache(packed, strategy.retention()), IDS, 7)
+    other = packed.new_cache(H2O(budget=64).retention())
+    feed(packed, other, IDS, 90)
     with torch.inference_mode():
         other.groups[0].pool.slots.metadata["total_attention"][:, 0, :9] = 5  # the empty page takes padding's writes
-    assert torch.equal(feed(own, new_cache(own, strategy.retention()), IDS, 7), expected)
+    assert torch.equal(feed(packed, new_cache(packed, strategy.retention()), IDS, 7), expected)
 
 
 @pytest.mark.parametrize("kind", ["sink", "h2o", "snapkv"])
@@ -140,15 +136,16 @@ def test_budgets_may_differ_by_layer_and_head(kind, chunk_size):
         "snapkv": (SnapKV(budget=40, window=4), {"window": 4, "pooling": 7}),
     }[kind]
     expected = NaiveCache(tiny_model(), kind, budgets, prompts=PROMPTS, **options).logits(IDS)
-    for own in (backend(native=True), backend(native=False)):
-        store = new_cache(own, replace(strategy.retention(), head_budgets=budgets))
-        assert_close(feed(own, store, IDS, chunk_size), expected)
+    for packed in (backend(native=True), backend(native=False)):
+        store = new_cache(packed, replace(strategy.retention(), head_budgets=budgets))
+        assert_close(feed(packed, store, IDS, chunk_size), expected)
         answer = len(IDS) - PROMPTS[-1].stop if kind == "snapkv" else 0
         assert store.bytes_at(len(IDS)) == (78 + 4 * answer) * 64
 
 
 def test_a_smaller_budget_takes_fewer_pages():
-    even, uneven = (backend().new_cache(Retention(256, head_budgets=own)) for own in (None, ((256, 32), (32, 64))))
+    even = backend().new_cache(Retention(256))
+    uneven = backend().new_cache(Retention(256, head_budgets=((256, 32), (32, 64))))
     for store in (even, uneven):
         feed(backend(), store, random_ids(300), 256)
     assert uneven.allocated_bytes / even.allocated_bytes == pytest.approx(384 / 1024, abs=0.01)
@@ -163,10 +160,11 @@ def test_a_smaller_budget_takes_fewer_pages():
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_a_cache_that_has_evicted_nothing_does_the_arithmetic_of_full(strategy, dtype):
-    own = backend_for(tiny_model().to(dtype))
+    packed = backend_for(tiny_model().to(dtype))
     for chunk_size in (1, 37):
         assert torch.equal(
-            feed(own, new_cache(own, strategy.retention()), IDS, chunk_size), logits_under(own, Full(), IDS, chunk_size)
+            feed(packed, new_cache(packed, strategy.retention()), IDS, chunk_size),
+            logits_under(packed, Full(), IDS, chunk_size),
         )
 
 
@@ -196,14 +194,15 @@ def test_allocated_bytes_are_within_a_quarter_of_the_keys_and_values(run, tmp_pa
 
 
 def test_allocated_bytes_are_what_the_pool_s_tensors_hold():
-    own = backend_for(tiny_model())
-    store = new_cache(own, H2O(budget=50, bits=4).retention())
-    feed(own, store, IDS, 7)
-    group, held = store.groups[0], 0
+    packed = backend_for(tiny_model())
+    store = new_cache(packed, H2O(budget=50, bits=4).retention())
+    feed(packed, store, IDS, 7)
+    group = store.groups[0]
+    held = 0
     for table in (group.slots, group.open_group, group.scales):
         page = [
-            *(own[0][0] for own in table.pool.states.values()),
-            *(own[0, 0] for own in table.pool.metadata.values()),
+            *(by_layer[0][0] for by_layer in table.pool.states.values()),
+            *(tensor[0, 0] for tensor in table.pool.metadata.values()),
         ]
         held += table.pool.pages_in_use * sum(part.nbytes for part in page) + table.ids.nbytes
     assert store.allocated_bytes == held
@@ -241,11 +240,11 @@ def test_a_subclass_of_a_built_in_strategy_is_scored_by_its_own_score(parent):
         def score(self, held):
             return held.positions
 
-    for ours, theirs in (
+    for subclass, built_in in (
         (Same(budget=10), parent(budget=10)),
         (Oldest(budget=10), Window(budget=10, positions="original")),
     ):
-        assert_close(logits_under(backend(), ours, IDS[:40], 7), logits_under(backend(), theirs, IDS[:40], 7))
+        assert_close(logits_under(backend(), subclass, IDS[:40], 7), logits_under(backend(), built_in, IDS[:40], 7))
 
 
 def test_a_batch_s_score_of_the_wrong_shape_is_named():
@@ -281,9 +280,10 @@ def test_a_strategy_may_have_a_key_called_statistics_and_finds_no_attention_in_a
         def score_batch(self, held):
             return held.total_attention / held.total_attention.sum(dim=2, keepdim=True)
 
-    own, retention = backend_for(tiny_model()), replace(Shares(budget=40).retention(), head_budgets=((40, 9), (8, 21)))
-    expected = feed(own, own.new_cache(retention), IDS[:20], 1)
-    store = own.new_cache(retention)
+    packed = backend_for(tiny_model())
+    retention = replace(Shares(budget=40).retention(), head_budgets=((40, 9), (8, 21)))
+    expected = feed(packed, packed.new_cache(retention), IDS[:20], 1)
+    store = packed.new_cache(retention)
     with torch.inference_mode():
         store.groups[0].pool.slots.metadata["total_attention"][:, 0] = torch.nan  # as padding leaves the empty page
-    assert torch.equal(feed(own, store, IDS[:20], 1), expected)
+    assert torch.equal(feed(packed, store, IDS[:20], 1), expected)

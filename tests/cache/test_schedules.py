@@ -64,8 +64,8 @@ def backend(native=True, architecture="llama"):
     return backend_for(model(architecture), native)
 
 
-def new_cache(own, strategy, prompts=PROMPTS):
-    store = own.new_cache(strategy.retention())
+def new_cache(packed, strategy, prompts=PROMPTS):
+    store = packed.new_cache(strategy.retention())
     store.prompts = prompts
     return store
 
@@ -78,11 +78,11 @@ def assert_as_naive(stock, backends, kind, atol=5e-4, **settings):
     method, options = METHODS[kind]
     naive = NaiveSchedules(stock, kind, PROMPTS, **options, **settings)
     expected = naive.logits(IDS)
-    for own, chunk_size in itertools.product(backends, (3, 84)):
-        store = new_cache(own, method(**options, **settings))
+    for packed, chunk_size in itertools.product(backends, (3, 84)):
+        store = new_cache(packed, method(**options, **settings))
         # Of three tokens, the last goes alone, as in a decode step.
         stops = [stop for stop in range(1, 85) if stop % chunk_size in (0, 2)]
-        logits = torch.cat([feed(own, store, IDS[:stop], chunk_size) for stop in stops])
+        logits = torch.cat([feed(packed, store, IDS[:stop], chunk_size) for stop in stops])
         assert_close(logits, expected, atol)
         assert store.groups[0].held.ravel().tolist() == list(map(len, naive.held()))
     return naive
@@ -138,11 +138,11 @@ MIXED = [
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 @torch.inference_mode()
 def test_a_ragged_batch_from_one_prefill_equals_each_row_alone(architecture):
-    own = backend(architecture=architecture)
-    prefill = own.new_cache(shared_retention([strategy.retention() for strategy in MIXED]))
-    feed(own, prefill, IDS[:31], 9)
+    packed = backend(architecture=architecture)
+    prefill = packed.new_cache(shared_retention([strategy.retention() for strategy in MIXED]))
+    feed(packed, prefill, IDS[:31], 9)
     rows = [(strategy, size) for strategy in MIXED for size in (1, 5)]
-    stores = [new_cache(own, strategy) for strategy, _ in rows]
+    stores = [new_cache(packed, strategy) for strategy, _ in rows]
     logits = {store: [] for store in stores}
     for store in stores:
         store.copy_from(prefill)
@@ -151,9 +151,9 @@ def test_a_ragged_batch_from_one_prefill_equals_each_row_alone(architecture):
         for store, (_, size) in zip(stores, rows, strict=True)
         if store.length < len(IDS)
     ]:
-        for fed, found in zip(feeds, own.forward(feeds), strict=True):
+        for fed, found in zip(feeds, packed.forward(feeds), strict=True):
             logits[fed.cache].append(found)
-    alone = {strategy: feed(own, new_cache(own, strategy), IDS, 84)[31:] for strategy in MIXED}
+    alone = {strategy: feed(packed, new_cache(packed, strategy), IDS, 84)[31:] for strategy in MIXED}
     for store, (strategy, _) in zip(stores, rows, strict=True):
         assert (torch.cat(logits[store]) - alone[strategy]).abs().max() < 5e-4, strategy
 
@@ -277,14 +277,14 @@ def test_a_rotation_is_refused_where_the_model_s_is_not_known():
 
 @pytest.mark.parametrize("allocation", ALLOCATIONS)
 def test_removing_half_leaves_at_most_six_tenths_of_the_full_cache_s_pages(allocation):
-    own = wide_backend()
+    packed = wide_backend()
     ids = random_ids(4106)
     stores = []
     for strategy in (Full(), KeyDiff(ratio=0.5, allocation=allocation)):
-        stores.append(new_cache(own, strategy, [PromptSpan(0, 4096)]))
+        stores.append(new_cache(packed, strategy, [PromptSpan(0, 4096)]))
         pool = stores[-1].groups[0].pool.slots
         before = pool.pages_in_use
-        feed(own, stores[-1], ids, 512)
+        feed(packed, stores[-1], ids, 512)
     full, halved = stores
     assert 0.5 <= halved.allocated_bytes / full.allocated_bytes <= 0.6
     assert pool.pages_in_use - before <= 0.6 * before  # the other pages went back to the pool

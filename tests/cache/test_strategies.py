@@ -15,13 +15,12 @@ import harness
 from harness import InputError
 from harness.cache import H2O, TOVA, Full, Random, Scored, Sink, SnapKV
 from harness.engine.backends.probe import choose_backend
-from harness.records import PromptSpan
 from tests.cache.naive import NaiveCache
+from tests.cache.turns import PROMPTS, new_cache
 from tests.driving import HAS_KERNELS, backend_for, feed, journal, logits_under, stock_logits, tokens_by_turn
 from tests.models import random_ids, save, tiny_model
 
 IDS = random_ids(80)
-PROMPTS = [range(30), range(41, 44), range(50, 70)]
 KINDS = {"h2o": H2O, "tova": TOVA, "random": Random, "snapkv": SnapKV, "sink": Sink, "full": Full}
 CHOOSING = ("h2o", "tova", "snapkv", "random")
 TALK = ("prompts.limit=2", "sampling.max_new_tokens=10", "cache.budget=16")
@@ -36,18 +35,17 @@ def pair(architecture="llama", native=True, **changes):
 @st.composite
 def options_for(draw, kind):
     budget = draw(st.integers(2, 24))
-    own = {
+    by_kind = {
         "h2o": {"recent": st.integers(1, budget)},
         "random": {"seed": st.integers(0, 9)},
         "snapkv": {"window": st.integers(1, budget), "pooling": st.sampled_from([1, 3, 7])},
         "sink": {"sinks": st.integers(0, budget - 1), "positions": st.just("original")},
     }
-    return {} if kind == "full" else {"budget": budget} | draw(st.fixed_dictionaries(own.get(kind, {})))
+    return {} if kind == "full" else {"budget": budget} | draw(st.fixed_dictionaries(by_kind.get(kind, {})))
 
 
 def fed_cache(backend, strategy, chunk_size, ids=IDS):
-    store = backend.new_cache(strategy.retention())
-    store.prompts = [PromptSpan(prompt.start, prompt.stop) for prompt in PROMPTS]
+    store = new_cache(backend, strategy.retention())
     return store, feed(backend, store, ids, chunk_size)
 
 
@@ -90,7 +88,8 @@ def exactly_projected(head_dim):
 @settings(max_examples=4)
 @given(st.data(), st.sampled_from([1, 1, 2, 7, 33, 80]), st.sampled_from([64, 24]))
 def test_a_quantised_cache_equals_its_naive_version(kind, bits, data, chunk_size, head_dim):
-    (model, backends), options = exactly_projected(head_dim), data.draw(options_for(kind))
+    model, backends = exactly_projected(head_dim)
+    options = data.draw(options_for(kind))
     expected = NaiveCache(model, kind, bits=bits, prompts=PROMPTS, **options).logits(IDS)
     for backend in backends:
         logits = fed_cache(backend, KINDS[kind](bits=bits, **options), chunk_size)[1]
@@ -119,7 +118,10 @@ def test_a_cache_that_evicts_nothing_gives_what_full_gives(kind):
 def test_quantised_bytes_are_packed_and_count_the_scales(bits):
     _, backend = pair(head_dim=64)
     full = fed_cache(backend, Full(bits=bits), 7, IDS[:65])[0]
-    codes, key_scales, value_scales, newest = 64 * 2 * 64 * bits // 8, 2 * 64 * 4, 64 * 2 * 4, 2 * 64 * 4
+    codes = 64 * 2 * 64 * bits // 8
+    key_scales = 2 * 64 * 4
+    value_scales = 64 * 2 * 4
+    newest = 2 * 64 * 4
     assert full.bytes_at(65) == 2 * 2 * (codes + key_scales + value_scales + newest)  # layers and heads
     stored = {name: tensors[0] for name, tensors in full.groups[0].pool.slots.states.items()}
     assert sum(tensor[0].nbytes for tensor in stored.values()) * 2 == codes + value_scales  # two pages

@@ -98,10 +98,10 @@ def test_decoding_equals_torch_s_attention_and_is_the_same_in_any_batch(head_dim
         alone, logits_under(backend_for(model, native=False), strategy, IDS, 1), atol=5e-4, rtol=0
     )
 
-    own, other, chunked = (backend.new_cache(kind.retention()) for kind in (strategy, Full(), strategy))
-    feed(backend, own, IDS[:30], 1)
+    decoding, other, chunked = (backend.new_cache(kind.retention()) for kind in (strategy, Full(), strategy))
+    feed(backend, decoding, IDS[:30], 1)
     feed(backend, other, IDS[:5], 5)
-    together = backend.forward([Feed(chunked, IDS, 9, 0), Feed(other, IDS, 6, 1), Feed(own, IDS, 31, 1)])[2]
+    together = backend.forward([Feed(chunked, IDS, 9, 0), Feed(other, IDS, 6, 1), Feed(decoding, IDS, 31, 1)])[2]
     assert torch.equal(together[0], alone[30])
 
 
