@@ -28,6 +28,9 @@ _UNSUPPORTED: dict[str, object] = {
     "forced_eos_token_id": None,
     "exponential_decay_length_penalty": None,
     "watermarking_config": None,
+    "force_words_ids": None,
+    "dola_layers": None,
+    "token_healing": False,
 }
 
 

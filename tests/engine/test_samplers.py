@@ -14,6 +14,7 @@ import harness
 from examples.my_sampler import TopA
 from harness.engine.sampling import constrain, gumbel_noise, warp
 from harness.errors import InputError
+from harness.models.generation_config import sampling_values
 from tests.driving import journal, stock_greedy, tokens_by_turn
 from tests.engine.test_sampling import BOTH_PATHS, CONTEXT, chooser, model, sampler
 from tests.models import save
@@ -177,6 +178,13 @@ def test_a_checkpoint_gives_every_sampler_but_names_no_code(run, tmp_path):
     settings = run(*SHORT, f"model.name={folder}", "sampling=checkpoint").runs[0].settings
     assert {key: settings[f"sampling.{key}"] for key in stated} == stated
     assert "os.system" not in json.dumps(settings)
+
+
+@pytest.mark.parametrize("stated", [{"force_words_ids": [[7]]}, {"dola_layers": "high"}, {"token_healing": True}])
+def test_a_checkpoint_s_other_ways_of_decoding_are_refused(stated):
+    (key,) = stated
+    with pytest.raises(InputError, match=f"cannot apply {key}="):
+        sampling_values(GenerationConfig(**stated), "model")
 
 
 @pytest.mark.parametrize(
