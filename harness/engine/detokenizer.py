@@ -99,7 +99,10 @@ class ResponseText:
         parts = self._reasoning.parts() if self._reasoning else None
         if parts is None or not self.stopped:
             return parts
+        # The reader has seen the stop string, which is no part of the response.
         answer = parts.final_response
+        if parts.reasoning and not answer:
+            return replace(parts, reasoning=parts.reasoning.removesuffix(self._held.rstrip()).rstrip())
         return replace(parts, final_response=answer[: min(self._stop_places(answer), default=len(answer))])
 
     def fork(self) -> Self:

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.engine.detokenizer import ResponseText
+from harness.engine.reasoning import ReasoningFormat
 from tests.models import START, VOCABULARY, byte_tokenizer, sentencepiece_tokenizer
 
 TOKENIZERS = st.sampled_from([byte_tokenizer, sentencepiece_tokenizer])
@@ -63,6 +64,17 @@ def test_a_stop_string_inside_a_token_keeps_the_text_before_it():
     text, pieces = stream(tokenizer, tokenizer.convert_tokens_to_ids(["▁a", "▁the", "▁b"]), ["h"])
     assert pieces == ["a", " t", ""]
     assert text.settled() == (1, 1)
+
+
+@pytest.mark.parametrize("stop", ["Q:", "\nQ: ", "</think>"])
+def test_a_stop_string_that_ends_the_reasoning_is_no_part_of_it(stop):
+    tokenizer = byte_tokenizer()
+    text = ResponseText(tokenizer, [stop, "</think>"], ReasoningFormat(tokenizer, {}).reader(""))
+    for token_id in tokenizer.encode(f"<think>Is it 6?{stop}More", add_special_tokens=False):
+        if not text.stopped:
+            text.push(token_id)
+    assert text.text == "<think>Is it 6?"
+    assert (text.parts().reasoning, text.parts().final_response) == ("Is it 6?", "")
 
 
 def test_what_only_began_like_a_stop_string_is_released():
