@@ -21,13 +21,13 @@ def fit_layout(modules: list[str], config: Any, weights: dict[str, Tensor]) -> d
 
     Those outside the text layers are left out, since no text passes through them.
     """
-    ours = _decoder_path(modules)
-    theirs = _decoder_path([key.removeprefix(_PEFT) for key in weights])
-    if ours is None or theirs is None or ours == theirs:
+    model_path = _decoder_path(modules)
+    trained_path = _decoder_path([key.removeprefix(_PEFT) for key in weights])
+    if model_path is None or trained_path is None or model_path == trained_path:
         return weights
-    trained_names = {name: _moved(name, ours, theirs) for name in modules}
-    _retarget(config, {name: trained for name, trained in trained_names.items() if trained}, theirs)
-    moved = {key: _moved(key.removeprefix(_PEFT), theirs, ours) for key in weights}
+    trained_names = {name: _moved(name, model_path, trained_path) for name in modules}
+    _retarget(config, {name: trained for name, trained in trained_names.items() if trained}, trained_path)
+    moved = {key: _moved(key.removeprefix(_PEFT), trained_path, model_path) for key in weights}
     return {_PEFT + name: weights[key] for key, name in moved.items() if name}
 
 

@@ -35,10 +35,10 @@ class Adapter:
     template_file: Path | None
     has_tokenizer: bool
     embedding_rows: int | None  # where it holds the model's whole embeddings
-    trained_tokens_end: int  # above the ids of the tokens that it trains one by one
+    trained_tokens_end: int  # the highest id in its trainable_token_indices, plus 1
 
-    def has_other_template(self, base_vocabulary: object) -> bool:
-        return self.template_file is not None and read_text(self.template_file).strip() != str(base_vocabulary).strip()
+    def has_other_template(self, model_template: object) -> bool:
+        return self.template_file is not None and read_text(self.template_file).strip() != str(model_template).strip()
 
     def is_for_another(self, model_name: str) -> bool:
         return self.base is not None and PurePath(self.base).name.lower() != PurePath(model_name).name.lower()
@@ -96,7 +96,9 @@ def adapted_tokenizer(
     """Gives the tokenizer of the adapter that adds tokens, or else the model's."""
     # An adapter may give a reserved token another text, which takes nothing from the model.
     renamable = tokenizer.get_added_vocab().items()
-    for adapter in (adapter for adapter in adapters if adapter.has_tokenizer):
+    for adapter in adapters:
+        if not adapter.has_tokenizer:
+            continue
         revision = None if Path(adapter.name).is_dir() else adapter.revision
         with reading(adapter.name, revision, "adapter"):
             adapter_tokenizer = read_tokenizer(adapter.name, revision, trusted)
@@ -152,7 +154,7 @@ def apply_adapters(model: PreTrainedModel, adapters: tuple[Adapter, ...], vocabu
                 wrapped = peft.PeftModel(model, config, label)
             else:
                 wrapped.add_adapter(label, config)
-            _make_room(model, label)
+            _give_storage(model, label)
             _load(wrapped, weights, label, adapter.name)
     with explained("These adapters together"):
         wrapped.base_model.set_adapter(labels, inference_mode=True)
@@ -169,17 +171,14 @@ def _touches_weights(config: Any) -> bool:
     return bool(replaces or config.use_dora or config.init_lora_weights not in (True, False, "gaussian"))
 
 
-def _make_room(model: PreTrainedModel, label: str) -> None:
-    """Gives the adapter's weights storage.
-
-    Beside an offloaded layer peft makes none, and loading would then do nothing.
-    """
+def _give_storage(model: PreTrainedModel, label: str) -> None:
+    """Allocates the adapter's weights. Beside an offloaded layer peft does not, and loading would then do nothing."""
     for name, parameter in list(model.named_parameters()):
         if parameter.is_meta and label in name.split("."):
             layer = model.get_submodule(name.rpartition(".lora_")[0])
             owner, _, leaf = name.rpartition(".")
-            room = torch.empty_like(parameter, device=execution_device(layer))
-            setattr(model.get_submodule(owner), leaf, torch.nn.Parameter(room, requires_grad=False))
+            storage = torch.empty_like(parameter, device=execution_device(layer))
+            setattr(model.get_submodule(owner), leaf, torch.nn.Parameter(storage, requires_grad=False))
 
 
 def _load(wrapped: Any, weights: dict[str, torch.Tensor], label: str, name: str) -> None:

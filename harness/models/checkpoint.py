@@ -140,15 +140,15 @@ def _read(
 
 
 def _auto_class(config: PreTrainedConfig, trusted: bool) -> Any:
-    """Picks the class that loads the model, or None. One for images too serves where there is none for text alone."""
+    """Picks the class that loads the model, or None. A class for text alone comes before one for images and text."""
     choices: dict[Any, Any] = {
         AutoModelForCausalLM: MODEL_FOR_CAUSAL_LM_MAPPING,
         AutoModelForImageTextToText: MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     }
     if config.is_encoder_decoder:
         choices = {AutoModelForSeq2SeqLM: MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING}
-    own_classes = getattr(config, "auto_map", {}) if trusted else {}
+    remote_classes = getattr(config, "auto_map", {}) if trusted else {}
     for auto_class, known in choices.items():
-        if type(config) in known or auto_class.__name__ in own_classes:
+        if type(config) in known or auto_class.__name__ in remote_classes:
             return auto_class
     return None

@@ -25,10 +25,12 @@ def check_placement(settings: ModelSettings, runs_here: bool) -> None:
         "max_gpu_memory": settings.max_gpu_memory is not None,
         "cpu_offloading": settings.cpu_offloading,
     }
-    key = next(filter(for_gpus.get, for_gpus), None)
+    key = next((key for key, is_set in for_gpus.items() if is_set), None)
     if key and not on_gpu:
-        instead = "" if key == "cuda_graphs" else " On a CPU, model.max_cpu_memory leaves weights on disk."
-        raise InputError(f"model.{key} applies to CUDA GPUs, and the device is {settings.device}. Drop it.{instead}")
+        message = f"model.{key} applies to CUDA GPUs, and the device is {settings.device}. Drop it."
+        if key != "cuda_graphs":
+            message += " On a CPU, model.max_cpu_memory leaves weights on disk."
+        raise InputError(message)
     if settings.cuda_graphs and (settings.num_gpus > 1 or settings.cpu_offloading):
         raise InputError("model.cuda_graphs needs all of the model on one GPU. Drop it, or stop spreading the model.")
     if settings.max_cpu_memory is not None and not (settings.device == "cpu" or settings.cpu_offloading):
@@ -83,7 +85,8 @@ def bytes_by_place(model: PreTrainedModel) -> dict[str, int]:
     for name, parameter in model.named_parameters():
         place = str(parameter.device)
         if parameter.is_meta:
-            place = places[max((part for part in places if not part or f"{name}.".startswith(f"{part}.")), key=len)]
+            enclosing = [module for module in places if not module or f"{name}.".startswith(f"{module}.")]
+            place = places[max(enclosing, key=len)]
         sizes[place] += _stored_bytes(parameter)
     return dict(sizes)
 

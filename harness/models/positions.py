@@ -38,9 +38,10 @@ class PositionScheme:
                 context = min(context, entry["original_max_position_embeddings"])
             rescales |= entry.get("rope_type") in ("dynamic", "longrope")
         alibi = bool(getattr(config, "alibi", False)) or config.model_type in ("bloom", "mpt")
-        computed = (bool(parameters) or config.model_type in _WITHOUT_POSITIONS) and not alibi
-        tabled = bool(getattr(config, "rotary_dim", None))  # GPT-J
-        return cls(context, computed or tabled, rescales, alibi, extends=computed and not rescales)
+        takes_any_position = (bool(parameters) or config.model_type in _WITHOUT_POSITIONS) and not alibi
+        has_table_of_sines = bool(getattr(config, "rotary_dim", None))  # GPT-J
+        rotary = takes_any_position or has_table_of_sines
+        return cls(context, rotary, rescales, alibi, extends=takes_any_position and not rescales)
 
     def longest_stream(self, retention: Retention) -> int:
         """Gives how long a stream can grow before its positions pass the context."""

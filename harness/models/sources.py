@@ -81,8 +81,7 @@ def locate_model(settings: ModelSettings) -> tuple[str, str | None, str | None]:
         given = "name and model.revision" if settings.revision else "name"
         raise InputError(
             f"There is no folder {name}, and the hub has no config.json under that name. "
-            f"Check the {given}, "
-            "and that the model is in transformers' format."
+            f"Check the {given}, and that the model is in transformers' format."
         )
     if not in_folder:
         return name, extract_commit_hash(config_file, None) or settings.revision, None

@@ -30,15 +30,7 @@ def load_weights(checkpoint: Checkpoint, native: NativeLinears | None = None) ->
     settings = checkpoint.settings
     with reading(settings.name, settings.revision):
         limits = weight_limits(settings)
-        dtype = getattr(torch, settings.dtype)
-        if settings.max_cpu_memory is None:
-            room = sum(limits.values()) if limits else free_bytes(devices_of(settings)[0])
-            claims_16_bits = native is not None and checkpoint.whole_config.dtype in (torch.float16, torch.bfloat16)
-            _require_room(checkpoint, room, 2 if claims_16_bits else dtype.itemsize)
-            if native is not None:
-                dtype = native.stored_dtype(checkpoint)
-            if claims_16_bits and dtype == torch.float32:
-                _require_room(checkpoint, room, dtype.itemsize)
+        dtype = _dtype_that_fits(checkpoint, limits, native)
         try:
             model = _from_pretrained(checkpoint, limits, dtype)
         except Exception as error:
@@ -61,6 +53,25 @@ def load_weights(checkpoint: Checkpoint, native: NativeLinears | None = None) ->
     if checkpoint.adapters:
         apply_adapters(model, checkpoint.adapters, checkpoint.vocabulary)
     return model
+
+
+def _dtype_that_fits(
+    checkpoint: Checkpoint, limits: dict[int | str, int] | None, native: NativeLinears | None
+) -> torch.dtype:
+    """Gives the dtype to load the weights in, and refuses a model that has no room in it."""
+    settings = checkpoint.settings
+    dtype: torch.dtype = getattr(torch, settings.dtype)
+    if settings.max_cpu_memory is not None:
+        return dtype  # what does not fit stays on disk
+    room = sum(limits.values()) if limits else free_bytes(devices_of(settings)[0])
+    # Only the files show which dtype the weights have, so the config's claim is checked before they are downloaded.
+    claims_16_bits = native is not None and checkpoint.whole_config.dtype in (torch.float16, torch.bfloat16)
+    _require_room(checkpoint, room, 2 if claims_16_bits else dtype.itemsize)
+    if native is not None:
+        dtype = native.stored_dtype(checkpoint)
+    if claims_16_bits and dtype == torch.float32:
+        _require_room(checkpoint, room, dtype.itemsize)
+    return dtype
 
 
 def _from_pretrained(
@@ -123,9 +134,14 @@ def _weights_to_quantise(outline: PreTrainedModel, dtype: torch.dtype) -> dict[s
     """
     return {
         f"{name}.weight": (torch.randn(layer.in_features, dtype=dtype) / layer.in_features).expand_as(layer.weight)
-        for name, layer in outline.named_modules()
-        if isinstance(layer, torch.nn.Linear) and layer is not outline.get_output_embeddings()
+        for name, layer in _layers_to_quantise(outline).items()
     }
+
+
+def _layers_to_quantise(outline: PreTrainedModel) -> dict[str, torch.nn.Linear]:
+    head = outline.get_output_embeddings()
+    modules = outline.named_modules()
+    return {name: layer for name, layer in modules if isinstance(layer, torch.nn.Linear) and layer is not head}
 
 
 def _outline(checkpoint: Checkpoint) -> Any:
@@ -159,19 +175,15 @@ def _leave_file(model: PreTrainedModel) -> None:
             parameter.data = parameter.data.clone()
 
 
-def _require_room(checkpoint: Checkpoint, room: int, width: int) -> None:
-    """Refuses a model that cannot fit, before it is downloaded, and before the kernel ends the process with no error to
-    catch.
-    """
+def _require_room(checkpoint: Checkpoint, room: int, weight_bytes: int) -> None:
+    """Refuses a model that cannot fit. If it were loaded, the system could end the process with no error to catch."""
     settings = checkpoint.settings
     if hasattr(checkpoint.whole_config, "quantization_config"):
         return  # the config does not tell its size
     outline = _outline(checkpoint)
-    needed = outline.num_parameters() * width
+    needed = outline.num_parameters() * weight_bytes
     if settings.load_8bit:
-        head = outline.get_output_embeddings()
-        layers = [layer for layer in outline.modules() if isinstance(layer, torch.nn.Linear) and layer is not head]
-        needed -= sum(layer.weight.numel() for layer in layers) * (width - 1)
+        needed -= sum(layer.weight.numel() for layer in _layers_to_quantise(outline).values()) * (weight_bytes - 1)
     if needed > room:
         raise InputError(too_large(settings, f"its weights take {_size(needed)}, and there is room for {_size(room)}"))
 
@@ -187,7 +199,7 @@ def too_large(settings: ModelSettings, cause: str) -> str:
         "model.max_cpu_memory=SIZE, which leaves the rest on disk": settings.device == "cpu" or settings.cpu_offloading,
         "a smaller model": True,
     }
-    advice = ", or ".join(filter(choices.get, choices))
+    advice = ", or ".join(choice for choice, helps in choices.items() if helps)
     return f"{settings.name} is too large for {settings.device}: {cause}.\nTry {advice}."
 
 
