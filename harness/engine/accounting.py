@@ -27,7 +27,7 @@ class StepCost:
     seconds: float
     batch_size: int
     peak_memory_bytes: int
-    has_captured: bool  # a CUDA graph
+    has_captured: bool  # whether the step captured a CUDA graph
 
 
 class JobStats:

@@ -46,8 +46,8 @@ class Choices:
     scores: Tensor
     drawn: Tensor  # the same with the random draws added, where there are any
     log_probabilities: Tensor
-    is_finite: Sequence[bool]  # whether each beam's logits were
-    best: Sequence[Extension]  # by `drawn`
+    is_finite: Sequence[bool]  # for each beam's logits
+    best: Sequence[Extension]  # those with the highest `drawn`
 
 
 class BeamSearch(Generation):
@@ -87,12 +87,12 @@ class BeamSearch(Generation):
             if beam.cache in taken:
                 beam.cache = beam.cache.fork()
             taken.add(beam.cache)
-            beam.cache.rewindable_from = self.context_tokens + beam.text.settled()[0]
+            beam.cache.rewindable_from = self.context_tokens + beam.text.settled_tokens
         return [Feed(beam.cache, beam.stream, len(beam.stream), num_logits=1) for beam in self._beams]
 
     @classmethod
     def take_logits(cls, jobs: Sequence[Any], logits: Sequence[Tensor], choose: ChooseTokens) -> list[list[Output]]:
-        """Searches that have equally many beams and candidates are ranked together."""
+        """Ranks together the searches that have equally many beams and candidates."""
         alike: dict[tuple[int, int], dict[BeamSearch, list[Tensor]]] = defaultdict(dict)
         unread = iter(logits)
         for job in jobs:
@@ -119,7 +119,8 @@ class BeamSearch(Generation):
         for beam in candidates[:width]:
             if beam.ended:
                 self._best_scores = sorted([*self._best_scores, self._normalised_score(beam)], reverse=True)[:width]
-                self._best = beam if self._best is None or self._beats(beam, self._best) else self._best
+                if self._best is None or self._beats(beam, self._best):
+                    self._best = beam
         going_on = [beam for beam in candidates if not beam.ended][:width]
         if not going_on and self._best is None:
             self.accept(None)
@@ -128,7 +129,7 @@ class BeamSearch(Generation):
         return self._settle()
 
     def _in_the_running(self) -> list[Beam]:
-        return [*self._beams, *filter(None, [self._best])]
+        return self._beams if self._best is None else [*self._beams, self._best]
 
     def _candidates(self, choices: Choices) -> list[Beam]:
         """Gives the beams that could go on, the best first."""
@@ -170,6 +171,7 @@ class BeamSearch(Generation):
         return settings.early_stopping is not True and self._normalised_score(leader) > self._best_scores[-1]
 
     def _settle(self) -> list[Output]:
+        """Accepts the tokens that all answers in the running now share."""
         first, *others = self._in_the_running()
         self.cache = first.cache
         outputs = []
@@ -177,9 +179,8 @@ class BeamSearch(Generation):
             token_id = first.stream[position]
             if any(other.stream[position] != token_id for other in others):
                 break
-            outputs.append(
-                Output(position, token_id, first.nlls[position - self.context_tokens], self.accept(token_id))
-            )
+            text = self.accept(token_id)
+            outputs.append(Output(position, token_id, first.nlls[position - self.context_tokens], text))
         return outputs
 
 
@@ -204,13 +205,13 @@ def _rank(searches: Sequence[Sequence[Beam]], logits: Tensor, candidates: int) -
     extensions = torch.stack([column.float() for column in columns], dim=2).flatten(1)
     downloaded = torch.cat([extensions, logits.isfinite().all(dim=1).view(len(searches), -1)], dim=1).cpu().numpy()
     found, is_finite = np.split(downloaded, [extensions.shape[1]], axis=1)
-    tensors = (tensor.view(len(searches), -1, vocabulary).unbind() for tensor in (scores, drawn, log_probabilities))
-    return [
-        Choices(
-            own_scores, own_drawn, own_logs, finite.astype(bool).tolist(), _extensions(table.reshape(-1, 4).tolist())
-        )
-        for own_scores, own_drawn, own_logs, finite, table in zip(*tensors, is_finite, found, strict=True)
-    ]
+    by_search = (tensor.view(len(searches), -1, vocabulary).unbind() for tensor in (scores, drawn, log_probabilities))
+    choices = []
+    for number, (search_scores, search_drawn, search_logs) in enumerate(zip(*by_search, strict=True)):
+        finite_beams = is_finite[number].astype(bool).tolist()
+        leading = _extensions(found[number].reshape(-1, len(columns)).tolist())
+        choices.append(Choices(search_scores, search_drawn, search_logs, finite_beams, leading))
+    return choices
 
 
 def _extensions(rows: Sequence[Sequence[float]]) -> list[Extension]:

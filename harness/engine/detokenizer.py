@@ -12,9 +12,9 @@ from harness.engine.reasoning import ReasoningReader
 from harness.reasoning import CLOSING_TAG, ResponseParts
 
 INCOMPLETE = "\ufffd"
-# A character has four bytes at most, so a longer wait means stray bytes or tokens that straddle characters.
+# In tokens. A character has four bytes at most, so a longer wait means stray bytes or tokens that straddle characters.
 _LONGEST_WAIT = 16
-_LONGEST_PART = 3
+_LONGEST_PART = 3  # of a character that is not yet whole
 
 
 class Detokenizer:
@@ -106,20 +106,25 @@ class ResponseText:
         return replace(parts, final_response=answer[: min(self._stop_places(answer), default=len(answer))])
 
     def fork(self) -> Self:
-        """Goes on apart from this one. It leaves out the text released so far, so its cost is constant."""
-        twin = copy.copy(self)
+        """Gives a copy that can go on with other tokens. It lacks the text released so far, so its cost is constant."""
+        forked = copy.copy(self)
         point = self._settled_point()
-        twin._detokenizer = copy.copy(self._detokenizer)
-        twin._reasoning = self._reasoning.fork() if self._reasoning and self._spares_reasoning else None
-        twin._pieces = []
-        twin._tokens_at = self._tokens_at[point:]
-        twin._characters_at = self._characters_at[point:]
-        return twin
+        forked._detokenizer = copy.copy(self._detokenizer)
+        forked._reasoning = self._reasoning.fork() if self._reasoning and self._spares_reasoning else None
+        forked._pieces = []
+        forked._tokens_at = self._tokens_at[point:]
+        forked._characters_at = self._characters_at[point:]
+        return forked
 
-    def settled(self) -> tuple[int, int]:
-        """Gives how many tokens the released text covers in full, and how many characters those spell."""
-        point = self._settled_point()
-        return self._tokens_at[point], self._characters_at[point]
+    @property
+    def settled_tokens(self) -> int:
+        """The number of tokens that the released text covers in full."""
+        return self._tokens_at[self._settled_point()]
+
+    @property
+    def settled_characters(self) -> int:
+        """The number of characters that those tokens spell."""
+        return self._characters_at[self._settled_point()]
 
     def _settled_point(self) -> int:
         return bisect_right(self._characters_at, self._released) - 1
@@ -158,9 +163,11 @@ class ResponseText:
         return max(0, unreleased.rfind(reader.answer)) if was_waiting else 0
 
     def _stop_places(self, text: str, first: int = 0) -> list[int]:
-        return [place for stop in self._stop_strings if (place := text.find(stop, first)) >= 0]
+        places = (text.find(stop, first) for stop in self._stop_strings)
+        return [place for place in places if place >= 0]
 
     def _possible_start(self, text: str, first: int) -> int:
+        """Gives the first place from which the text's end could grow into a stop string, or else its length."""
         for start in range(first, len(text)):
             if any(stop.startswith(text[start:]) for stop in self._stop_strings):
                 return start

@@ -40,7 +40,7 @@ class HostStream:
     def exponentials(self, count: int) -> NDArray[np.float32]:
         bits = self._generator.bit_generator
         state = bits.state
-        (before, draws, after) = HostStream._last
+        before, draws, after = HostStream._last
         if before == state and len(draws) == count:
             bits.state = after
         else:

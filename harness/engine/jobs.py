@@ -45,7 +45,7 @@ class Job(ABC):
         self.finish_reason: FinishReason | None = None
         self.guarded_tokens = 0
         self.prefix: Prefill | None = None  # a beginning of the stream that other jobs have too
-        self.copied_tokens = 0
+        self.copied_tokens = 0  # that it took over from that prefix
         self.positions_with_logits = 0
 
     def bytes_at(self, position: int) -> int:
@@ -62,11 +62,13 @@ class Job(ABC):
 
     def fork_finished_prefix(self) -> None:
         """Takes over the cache of the shared prefix that it waited for, once that has been fed."""
-        if self.prefix is not None and self.prefix.finish_reason:
+        if self.prefix is None:
+            return
+        if self.prefix.finish_reason:
             self.cache.copy_from(self.prefix.cache)
             self.copied_tokens = self.cache.length
             self.prefix = None
-        elif self.prefix is not None:
+        else:
             self.prefix.fork_finished_prefix()
 
     def job_to_feed(self) -> "Job":
@@ -77,7 +79,7 @@ class Job(ABC):
     def next_feeds(self, chunk_size: int) -> list[Feed]: ...
 
     def was_fed(self) -> None:  # noqa: B027
-        """Follows each of its steps."""
+        """Is called after each forward pass that fed it."""
 
     @classmethod
     def take_logits(cls, jobs: Sequence[Any], logits: Sequence[Tensor], choose: ChooseTokens) -> list[list[Output]]:
@@ -135,12 +137,11 @@ class Generation(Job):
 
     def kept(self) -> tuple[list[int], str]:
         """Gives the response without its end token or stop string: whole tokens, then the text of a cut one."""
-        tokens, characters = self._text.settled()
-        return self.response_ids[:tokens], self.response[characters:]
+        return self.response_ids[: self._text.settled_tokens], self.response[self._text.settled_characters :]
 
     def next_feeds(self, chunk_size: int) -> list[Feed]:
         stop = min(self.cache.length + chunk_size, len(self.stream)) if self.cache.takes_chunks else len(self.stream)
-        return [Feed(self.cache, self.stream, stop, int(stop == len(self.stream)))]
+        return [Feed(self.cache, self.stream, stop, num_logits=1 if stop == len(self.stream) else 0)]
 
     @classmethod
     def take_logits(cls, jobs: Sequence[Any], logits: Sequence[Tensor], choose: ChooseTokens) -> list[list[Output]]:
@@ -172,7 +173,7 @@ class Generation(Job):
                 self.finish_reason = "stop"
             else:
                 self.finish_reason = "eos" if ends else self.limit.reason
-        self.cache.rewindable_from = self.context_tokens + self._text.settled()[0]
+        self.cache.rewindable_from = self.context_tokens + self._text.settled_tokens
         return piece
 
 
@@ -204,17 +205,22 @@ class Scoring(Job):
 
     @classmethod
     def take_logits(cls, jobs: Sequence[Any], logits: Sequence[Tensor], choose: ChooseTokens) -> list[list[Output]]:
-        positions = [
-            range(job.cache.length - len(rows) + 1, job.cache.length + 1)
-            for job, rows in zip(jobs, logits, strict=True)
-        ]
-        on_device = [
-            _losses(rows, job.stream[at.start : at.stop]) for job, rows, at in zip(jobs, logits, positions, strict=True)
-        ]
-        losses = iter(torch.cat(on_device).tolist())
-        return [job._take(at, [next(losses) for _ in at]) for job, at in zip(jobs, positions, strict=True)]
+        on_device = [job._losses(rows) for job, rows in zip(jobs, logits, strict=True)]
+        losses = torch.cat(on_device).cpu().split([len(rows) for rows in logits])
+        return [job._take(job_losses.tolist()) for job, job_losses in zip(jobs, losses, strict=True)]
 
-    def _take(self, positions: range, losses: Sequence[float]) -> list[Output]:
+    def _predicted(self, count: int) -> range:
+        """Gives the positions that its last `count` logits predict."""
+        return range(self.cache.length + 1 - count, self.cache.length + 1)
+
+    def _losses(self, logits: Tensor) -> Tensor:
+        targets = np.array([[self.stream[position]] for position in self._predicted(len(logits))])
+        # A few rows at a time, or a second copy of the logits would outweigh most caches in the memory peak.
+        totals = torch.cat([rows.float().logsumexp(dim=1) for rows in logits.split(8)])
+        return totals - logits.gather(1, upload(targets, logits.device))[:, 0]
+
+    def _take(self, losses: Sequence[float]) -> list[Output]:
+        positions = self._predicted(len(losses))
         outputs = [
             Output(position, self.stream[position], nll if math.isfinite(nll) else None)
             for position, nll in zip(positions, losses, strict=True)
@@ -224,9 +230,3 @@ class Scoring(Job):
         if positions.stop == len(self.stream):
             self.finish_reason = self._reason
         return outputs
-
-
-def _losses(logits: Tensor, targets: Sequence[int]) -> Tensor:
-    # A few rows at a time, or a second copy of the logits would outweigh most caches in the memory peak.
-    totals = torch.cat([rows.float().logsumexp(dim=1) for rows in logits.split(8)])
-    return totals - logits.gather(1, upload(np.array(targets)[:, None], logits.device))[:, 0]

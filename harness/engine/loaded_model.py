@@ -34,7 +34,8 @@ class LoadedModel:
     def _load(self, checkpoint: Checkpoint) -> None:
         settings = checkpoint.settings
         self._name = settings.name
-        model = load_weights(checkpoint, native_linears(checkpoint))
+        linears = native_linears(checkpoint)
+        model = load_weights(checkpoint, linears)
         self._architecture = type(model).__name__
         self.devices = devices_of(settings)
         self.device = self.devices[0]
@@ -61,14 +62,7 @@ class LoadedModel:
                 f"which needs {self._backend.kernel}. Use model.attention=auto."
             )
         self.kernel = self._backend.kernel  # of attention
-        is_fused = isinstance(self._backend, PackedBackend) and self._backend.is_fused
-        is_mixed = native_linears(checkpoint) is not None or self._backend.kernel == "native"
-        if settings.cuda_graphs:
-            self.compute_path = "cuda_graphs"
-        elif is_fused:
-            self.compute_path = "fused"
-        else:
-            self.compute_path = "mixed" if is_mixed else "torch"
+        self.compute_path = _compute_path(self._backend, settings, has_native_linears=linears is not None)
         self._choose = token_chooser(settings)
         self.rehearsed: set[object] = set()  # the kinds of work that it is warm for
 
@@ -115,6 +109,14 @@ def _backend_for(model: PreTrainedModel, checkpoint: Checkpoint, sample_ids: lis
     if reason:
         raise InputError(f"model.cuda_graphs cannot run on {settings.name}: {reason}. Drop it.")
     return backend
+
+
+def _compute_path(backend: Backend, settings: ModelSettings, has_native_linears: bool) -> str:
+    if settings.cuda_graphs:
+        return "cuda_graphs"
+    if isinstance(backend, PackedBackend) and backend.is_fused:
+        return "fused"
+    return "mixed" if has_native_linears or backend.kernel == "native" else "torch"
 
 
 class ModelSlot:

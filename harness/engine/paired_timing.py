@@ -46,11 +46,11 @@ class Snapshot:
         return self.is_quantised and (self.position + 1 + step) % GROUP == 0
 
     def closing_at(self, step: int) -> "Snapshot":
-        """Starts it so much later that it closes a group in this step."""
+        """Gives the snapshot with its lap moved on just far enough for a group to close in this step."""
         return replace(self, position=self.position + -(self.position + 1 + step) % GROUP)
 
     def tokens(self, count: int) -> list[int]:
-        """Gives the tokens to decode in a lap. A short answer goes on with the stream's start."""
+        """Gives the stream's first tokens. Where a lap passes the answer's end, the stream repeats."""
         return list(itertools.islice(itertools.cycle(self.stream), count))
 
 
@@ -86,13 +86,13 @@ def _start_batch(arm: Arm, number: int, rows: Sequence[Snapshot], steps: int) ->
     # Rows that shared pages would read less memory than real ones, and would pay to copy each page that they write.
     type(caches[0]).unshare(caches, coming_tokens=steps + 1)
     for index, (row, cache) in enumerate(zip(rows, caches, strict=True)):
-        context_tokens = row.position + 1
-        stream = row.tokens(context_tokens + steps + 2)  # one more than is fed, so that no job ends
-        sampler = Sampler(arm.sampling, (), stream[:context_tokens], random_stream(0, "", 0, index, arm.draws))
+        context = row.tokens(row.position + 1)
+        stream = row.tokens(len(context) + steps + 2)  # one more than is fed, so that no job ends
+        sampler = Sampler(arm.sampling, (), context, random_stream(0, "", 0, index, arm.draws))
         text = ResponseText(arm.tokenizer, ())
         job: Job
         if arm.sampling.num_beams > 1:  # a search cannot be given its tokens
-            job = BeamSearch(cache, stream[:context_tokens], sampler, text, frozenset(), Limit(len(stream), "length"))
+            job = BeamSearch(cache, context, sampler, text, frozenset(), Limit(len(stream), "length"))
         else:
-            job = ForcedGeneration(cache, stream, context_tokens, sampler, text)
+            job = ForcedGeneration(cache, stream, len(context), sampler, text)
         arm.engine.submit(job)

@@ -1,7 +1,7 @@
 """Follows a response through its reasoning into its answer, token by token."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, Self
 
 from transformers import PreTrainedTokenizerBase
@@ -10,6 +10,7 @@ from harness.errors import InputError, first_line
 from harness.reasoning import CLOSING_TAG, LEADING_TAG, OPENING_TAG, ResponseParts, split_at_tags
 
 _REASONING_FIELDS = ("thinking", "reasoning_content", "reasoning")
+_ANCHORS = ("start_anchor", "start_anchor_pattern")
 _DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
 _LONGEST_TAG = 16
 # gpt-oss's channels. Its tokenizer was published without a schema that transformers reads.
@@ -79,10 +80,11 @@ def _reduced(schema: Mapping[str, Any] | None) -> dict[str, Any] | None:
     if schema is None or reasoning is None:
         return None
     kept = {"thinking": reasoning, "content": fields.get("content", {})}
-    return {
-        **{key: schema[key] for key in ("start_anchor", "start_anchor_pattern") if key in schema},
-        "fields": {name: {key: field[key] for key in _DELIMITERS if key in field} for name, field in kept.items()},
-    }
+    return _only(schema, _ANCHORS) | {"fields": {name: _only(field, _DELIMITERS) for name, field in kept.items()}}
+
+
+def _only(entries: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    return {key: entries[key] for key in keys if key in entries}
 
 
 class _TagReader:
@@ -105,8 +107,10 @@ class _TagReader:
 
     def push(self, token_id: int | None, text: str) -> None:
         seen = len(self._text)
-        self._tokens += token_id is not None
-        self._text += text + self._spellings.get(-1 if token_id is None else token_id, "")
+        self._text += text
+        if token_id is not None:
+            self._tokens += 1
+            self._text += self._spellings.get(token_id, "")
         if self._closed is None:
             closing = CLOSING_TAG.search(self._text, max(0, seen - _LONGEST_TAG))
             if closing:
@@ -144,17 +148,18 @@ class _SchemaReader:
         return self._visible("content").lstrip()
 
     def push(self, token_id: int | None, text: str) -> None:
-        self._tokens += token_id is not None
-        if token_id is not None and token_id in self._spellings:
-            self._spelled |= {self._spellings[token_id]}
-            text += self._spellings[token_id]
+        if token_id is not None:
+            self._tokens += 1
+            if token_id in self._spellings:
+                self._spelled |= {self._spellings[token_id]}
+                text += self._spellings[token_id]
         self._take(self._parser.feed(text))
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
-        twin._parser = copy.deepcopy(self._parser)
-        twin._texts = dict(self._texts)
-        return twin
+        forked = copy.copy(self)
+        forked._parser = copy.deepcopy(self._parser)
+        forked._texts = dict(self._texts)
+        return forked
 
     def parts(self) -> ResponseParts | None:
         if not self._has_ended:
@@ -162,7 +167,7 @@ class _SchemaReader:
             self._take(self._parser.finalize()[1])
         if self._has_reasoned:
             return ResponseParts(self._visible("thinking").strip(), self.answer, self._reasoning_tokens)
-        # The name of the answer's channel is part of the response's text.
+        # Even without reasoning, the response's text has the name of the answer's channel, which the answer lacks.
         return ResponseParts(None, self._visible("content"), 0) if self._spelled and self.answer else None
 
     def _take(self, events: list[dict[str, Any]]) -> None:

@@ -20,8 +20,9 @@ from harness.engine.backends.base import Backend, Feed
 from harness.records import Predictions, PromptSpan
 
 CHUNK = 128
-_TOKENS_AT_ONCE = 16  # in float64
+_TOKENS_AT_ONCE = 16  # whose logits are held in float64
 
+# One of the runs that are compared: its model, and how it keeps its cache.
 Side = tuple[Backend, Retention]
 
 
@@ -40,7 +41,7 @@ class _Chunk:
     """What one conversation feeds in a step: a feed for each side, and where each side's comparison goes."""
 
     feeds: Sequence[Feed]
-    found: Sequence[Predictions]
+    predictions: Sequence[Predictions]
 
 
 class ForcedConversation:
@@ -53,7 +54,7 @@ class ForcedConversation:
         self._turns = turns
         self._on_turn = on_turn
         self.by_turn: list[list[Predictions]] = []
-        self.evicted: set[int] = set()  # the numbers of the sides that did
+        self.evicted: set[int] = set()  # the numbers of the sides that evicted a token
 
     def chunks(self, sides: Sequence[Side]) -> Iterator[_Chunk]:
         caches: list[Cache] = []
@@ -90,7 +91,7 @@ class ForcedConversation:
 
 @torch.inference_mode()
 def _read_prompt(sides: Sequence[Side], caches: Sequence[Cache], stream: Sequence[int], stop: int) -> None:
-    """Brings the empty caches up to `stop`. The methods that compress take over one prefill."""
+    """Feeds the empty caches up to `stop`. Those that compress the prompt share one prefill."""
     sharing = defaultdict(list)
     for (backend, retention), cache in zip(sides, caches, strict=True):
         if retention.shares_prefill:
@@ -119,7 +120,8 @@ def teacher_force(
     waiting = iter(conversations)
     running: dict[ForcedConversation, Iterator[_Chunk]] = {}
     while True:
-        running |= {joining: joining.chunks(sides) for joining in itertools.islice(waiting, rows - len(running))}
+        for joining in itertools.islice(waiting, rows - len(running)):
+            running[joining] = joining.chunks(sides)
         if not running:
             return
         chunks = {conversation: next(steps, None) for conversation, steps in running.items()}
@@ -134,33 +136,41 @@ def teacher_force(
 def _step(sides: Sequence[Side], chunks: Sequence[_Chunk], context: int) -> None:
     # A side at a time, each in a batch of the same shape, so that equal caches do the very same arithmetic.
     by_side = (backend.forward([chunk.feeds[side] for chunk in chunks]) for side, (backend, _) in enumerate(sides))
-    baseline = next(by_side)
-    for side, logits in enumerate(by_side):
+    baseline_logits = next(by_side)
+    for side, run_logits in enumerate(by_side):
+        # All are computed before any is read, since reading waits for the device.
         compared = [
-            (chunk, _compare(theirs, ours, chunk.feeds[0]))
-            for chunk, theirs, ours in zip(chunks, baseline, logits, strict=True)
+            (chunk, _compare(baseline, run, chunk.feeds[0]))
+            for chunk, baseline, run in zip(chunks, baseline_logits, run_logits, strict=True)
             if chunk.feeds[0].num_logits
         ]
         for chunk, table in compared:
             nll, baseline_nll, kl, agrees = table.tolist()
-            feed = chunk.feeds[0]
-            found = chunk.found[side]
-            within = max(0, context - (feed.stop - feed.num_logits + 1))
-            found.nll.extend(nll)
-            found.baseline_nll.extend(baseline_nll)
-            found.kl.extend(kl[:within])
-            found.agrees.extend(map(bool, agrees[:within]))
+            within_context = max(0, context - _first_predicted(chunk.feeds[0]))
+            predictions = chunk.predictions[side]
+            predictions.nll.extend(nll)
+            predictions.baseline_nll.extend(baseline_nll)
+            predictions.kl.extend(kl[:within_context])
+            predictions.agrees.extend(map(bool, agrees[:within_context]))
 
 
-def _compare(baseline: Tensor, forced: Tensor, feed: Feed) -> Tensor:
+def _first_predicted(feed: Feed) -> int:
+    return feed.stop - feed.num_logits + 1
+
+
+def _compare(baseline_logits: Tensor, run_logits: Tensor, feed: Feed) -> Tensor:
     """Gives [4, tokens]: the run's loss, the baseline's, the KL divergence, and whether the top tokens agree."""
     # In float32, the error of a sum over the vocabulary would be larger than the divergence of 8 bits.
-    device = torch.device("cpu") if baseline.is_mps else baseline.device
-    targets = upload(np.array(feed.stream[feed.stop - feed.num_logits + 1 : feed.stop + 1])[:, None], device)
+    device = torch.device("cpu") if baseline_logits.is_mps else baseline_logits.device
+    targets = upload(np.array(feed.stream[_first_predicted(feed) : feed.stop + 1])[:, None], device)
     parts = []
-    for *logits, ids in zip(*(tensor.split(_TOKENS_AT_ONCE) for tensor in (baseline, forced, targets)), strict=True):
-        theirs, ours = (rows.to(device).double().log_softmax(dim=1) for rows in logits)
-        kl = torch.where(theirs == -torch.inf, 0.0, theirs.exp() * (theirs - ours)).sum(dim=1).clamp(min=0)
-        agrees = theirs.argmax(dim=1) == ours.argmax(dim=1)
-        parts.append(torch.stack([-ours.gather(1, ids)[:, 0], -theirs.gather(1, ids)[:, 0], kl, agrees.double()]))
+    for start in range(0, feed.num_logits, _TOKENS_AT_ONCE):
+        tokens = slice(start, start + _TOKENS_AT_ONCE)
+        baseline = baseline_logits[tokens].to(device).double().log_softmax(dim=1)
+        run = run_logits[tokens].to(device).double().log_softmax(dim=1)
+        nll = -run.gather(1, targets[tokens])[:, 0]
+        baseline_nll = -baseline.gather(1, targets[tokens])[:, 0]
+        kl = torch.where(baseline == -torch.inf, 0.0, baseline.exp() * (baseline - run)).sum(dim=1).clamp(min=0)
+        agrees = baseline.argmax(dim=1) == run.argmax(dim=1)
+        parts.append(torch.stack([nll, baseline_nll, kl, agrees.double()]))
     return torch.cat(parts, dim=1)

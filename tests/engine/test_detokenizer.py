@@ -1,4 +1,4 @@
-"""Pitfall: stopping and decoding."""
+"""Turning tokens into text as they come, and stop strings."""
 
 import pytest
 from hypothesis import given, settings
@@ -44,8 +44,7 @@ def test_pieces_join_to_the_decoded_text_up_to_the_first_stop(make_tokenizer, so
     expected = seen[: min((seen.find(stop) for stop in stops if stop in seen), default=None)]
     assert "".join(pieces) == text.text == expected
     assert text.stopped == any(stop in whole for stop in stops)
-    tokens, characters = text.settled()
-    assert decode(tokenizer, ids[:tokens]) == expected[:characters]
+    assert decode(tokenizer, ids[: text.settled_tokens]) == expected[: text.settled_characters]
 
 
 @given(st.lists(st.integers(0, VOCABULARY - 1), max_size=30))
@@ -63,7 +62,7 @@ def test_a_stop_string_inside_a_token_keeps_the_text_before_it():
     tokenizer = sentencepiece_tokenizer()
     text, pieces = stream(tokenizer, tokenizer.convert_tokens_to_ids(["▁a", "▁the", "▁b"]), ["h"])
     assert pieces == ["a", " t", ""]
-    assert text.settled() == (1, 1)
+    assert (text.settled_tokens, text.settled_characters) == (1, 1)
 
 
 @pytest.mark.parametrize("stop", ["Q:", "\nQ: ", "</think>"])
@@ -79,14 +78,8 @@ def test_a_stop_string_that_ends_the_reasoning_is_no_part_of_it(stop):
 
 def test_what_only_began_like_a_stop_string_is_released():
     tokenizer = sentencepiece_tokenizer()
-    assert stream(tokenizer, tokenizer.convert_tokens_to_ids(list("xabab")), ["abc"])[1] == [
-        "x",
-        "",
-        "",
-        "ab",
-        "",
-        "ab",
-    ]
+    _, pieces = stream(tokenizer, tokenizer.convert_tokens_to_ids(list("xabab")), ["abc"])
+    assert pieces == ["x", "", "", "ab", "", "ab"]
 
 
 @pytest.mark.parametrize("make_tokenizer", [byte_tokenizer, sentencepiece_tokenizer])

@@ -19,9 +19,7 @@ from harness.models.placement import execution_device
 
 @dataclass(frozen=True)
 class Feed:
-    """A request to feed `stream` from where the cache left off up to `stop`, for the logits of the last `wanted`
-    tokens.
-    """
+    """A request to feed `stream` from the cache's length up to `stop`, for the last `num_logits` tokens' logits."""
 
     cache: Cache
     stream: Sequence[int]

@@ -64,13 +64,13 @@ class PackedBackend(Backend):
         reason = self._attention.refusal(retention)
         if reason:
             return reason
-        if retention.renumbers and any(layer.rotary is None for layer in self._layers):
+        has_unknown_rotary = any(layer.rotary is None for layer in self._layers)
+        if retention.renumbers and has_unknown_rotary:
             return "its rotary embedding has a layout that cannot be renumbered"
-        if retention.reads.query_moments and any(layer.rotary is None for layer in self._layers):
+        if retention.reads.query_moments and has_unknown_rotary:
             return "its rotary embedding has a layout that cannot be undone"
-        if retention.bits and any(
-            dim * retention.bits % 8 for layer in self._layers for dim in (layer.states.key_dim, layer.states.value_dim)
-        ):
+        dims = {layer.states.key_dim for layer in self._layers} | {layer.states.value_dim for layer in self._layers}
+        if retention.bits and any(dim * retention.bits % 8 for dim in dims):
             return "the channels of its heads do not fill whole bytes"
         return None
 
@@ -104,7 +104,7 @@ class PackedBackend(Backend):
         return [rows[0] if len(rows) == 1 else torch.cat(rows) for rows in parts.values()]
 
     def _follow_schedules(self, streams: Mapping[PagedCache, Sequence[int]]) -> None:
-        """Compresses the prompts that have just been read, and makes room for the next. Both wait for a token."""
+        """Before a cache is fed, compresses a prompt that it has read, and makes room for one that it is to read."""
         voted = []
         for cache, stream in streams.items():
             prompt = cache.prompt_to_compress()
@@ -140,11 +140,8 @@ class PackedBackend(Backend):
             with carrying([(chunk.count, chunk.cache.recurrent_states) for chunk in forward_pass.chunks]):
                 return step(wanted)
         plans = [plan for plan in forward_pass.plans if isinstance(plan, DecodePlan)]
-        if (
-            self.graphs is None
-            or forward_pass.logs_queries
-            or not len(forward_pass.plans) == len(plans) == len(self._groups)
-        ):
+        is_one_decode_batch = len(forward_pass.plans) == len(plans) == len(self._groups)
+        if self.graphs is None or forward_pass.logs_queries or not is_one_decode_batch:
             return step(wanted)
         logits = self.graphs.run(partial(step, range(forward_pass.tokens)), inputs, plans)
         return logits.index_select(0, upload(np.array(wanted, np.int64), self._device))

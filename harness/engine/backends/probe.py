@@ -1,6 +1,6 @@
 """Picks the back end that gives a model's stock results."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
 import torch
@@ -41,24 +41,21 @@ def choose_backend(
 ) -> Backend:
     """Picks the fastest back end that gives the model's stock logits.
 
-    `sample_ids` are some tokens of ordinary text. `kernel` is the setting that the model was loaded with.
-
-    `native` allows the kernels for float32 on a CPU.
+    `sample_ids` are some tokens of ordinary text, and `kernel` is the setting `model.attention`. `native` allows the
+    kernels for float32 on a CPU.
     """
     ids = list(sample_ids[: min(_PROBE_TEXT_TOKENS, context)])
     expected = _stock_logits(model, ids)
-    reason = "it computes attention in code of its own"
     if PositionScheme.of(model.config).alibi:
         reason = "it adds ALiBi biases in its own attention code"
-    elif attention.accepts_our_attention(model):
+    elif not attention.accepts_our_attention(model):
+        reason = "it computes attention in code of its own"
+    else:
         with ExitStack() as undo:
             attention.take_over(model, undo)
             recurrent_layers.take_over(model, undo)
             try:
-                specs, state_bytes = observe_layers(model, ids[-1], distance=min(context - 1, 61))
-                attention_kernel = _attention_kernel(kernel, specs, native)
-                for decoder in dict.fromkeys([fused_decoder(model) if native else None, None]):
-                    packed = PackedBackend(model, specs, attention_kernel, decoder, state_bytes)
+                for packed in _packed_backends(model, ids[-1], context, kernel, native):
                     if _agrees(packed, ids, expected):
                         undo.pop_all()
                         return packed
@@ -74,6 +71,18 @@ def choose_backend(
         except _MISFITS as error:
             _misfit(error)
     raise InputError(f"{type(model).__name__} cannot run: its logits change when it is fed a piece at a time.")
+
+
+def _packed_backends(
+    model: PreTrainedModel, token_id: int, context: int, kernel: str, native: bool
+) -> Iterator[PackedBackend]:
+    """Yields the back ends to try on a model that was taken over, the fastest first."""
+    specs, state_bytes = observe_layers(model, token_id, distance=min(context - 1, 61))
+    attention_kernel = _attention_kernel(kernel, specs, native)
+    decoder = fused_decoder(model) if native else None
+    if decoder is not None:
+        yield PackedBackend(model, specs, attention_kernel, decoder, state_bytes)
+    yield PackedBackend(model, specs, attention_kernel, None, state_bytes)
 
 
 def _stock_logits(model: PreTrainedModel, ids: list[int]) -> Tensor:
@@ -152,10 +161,9 @@ def _agrees(backend: Backend, ids: list[int], expected: Tensor) -> bool:
 
 
 def _is_close(actual: Tensor, expected: Tensor) -> bool:
-    ours = actual.float()
-    stock = expected.float()
-    if not torch.equal(ours.isfinite(), stock.isfinite()):
+    if not torch.equal(actual.isfinite(), expected.isfinite()):
         return False
     # Logits that are not finite are left to the guard, which reports them.
-    ours, stock = (logits.nan_to_num(0.0, 0.0, 0.0) for logits in (ours, stock))
+    ours = actual.float().nan_to_num(0.0, 0.0, 0.0)
+    stock = expected.float().nan_to_num(0.0, 0.0, 0.0)
     return bool((ours - stock).std(-1).norm() <= _TOLERANCE[expected.dtype] * stock.std(-1).norm())

@@ -1,4 +1,4 @@
-"""The back end of `cache=recompute`, built on either of the others."""
+"""The back end of `cache=recompute`, which encodes a window afresh on the packed or the stock back end."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -11,21 +11,29 @@ from harness.cache import Retention
 from harness.cache.kv_cache import Cache
 from harness.engine.backends.base import Backend, Feed
 
+# Its tokens, and how many of their logits are wanted.
+_Window = tuple[Sequence[int], int]
+
 
 class RecomputedCache(Cache):
     """Keeps nothing between steps. Its size is that of the keys and values that a step makes."""
 
     def __init__(self, retention: Retention) -> None:
         super().__init__(retention)
-        self.token_bytes = 0.0
-        self.scratch_bytes = 0  # that the last step's keys and values occupied
+        self._token_bytes = 0.0
+        self._scratch_bytes = 0  # that the last step's keys and values occupied
+
+    def take_size_of(self, scratch: Cache) -> None:
+        self.state_bytes = scratch.state_bytes
+        self._token_bytes = (scratch.bytes_at(scratch.length) - scratch.state_bytes) / scratch.length
+        self._scratch_bytes = scratch.allocated_bytes
 
     @property
     def allocated_bytes(self) -> int:
-        return self.scratch_bytes or super().allocated_bytes
+        return self._scratch_bytes or super().allocated_bytes
 
     def bytes_at(self, length: int) -> int:
-        return self.state_bytes + round(self.token_bytes * min(length, self.retention.budget))
+        return self.state_bytes + round(self._token_bytes * min(length, self.retention.budget))
 
 
 class RecomputeBackend(Backend):
@@ -41,28 +49,27 @@ class RecomputeBackend(Backend):
         return RecomputedCache(retention)
 
     def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
-        """Encodes each row's next window in one batch."""
         logits: list[list[Tensor]] = [[] for _ in feeds]
         for windows in itertools.zip_longest(*map(_windows, feeds)):
-            batch = {
-                row: Feed(self._inner.new_cache(Retention()), window[0], len(window[0]), window[1])
-                for row, window in enumerate(windows)
-                if window is not None
-            }
-            for (row, scratch), rows in zip(batch.items(), self._inner.forward(list(batch.values())), strict=True):
-                logits[row].append(rows)
-                cache = cast(RecomputedCache, feeds[row].cache)
-                cache.state_bytes = scratch.cache.state_bytes
-                cache.token_bytes = (scratch.cache.bytes_at(scratch.stop) - cache.state_bytes) / scratch.stop
-                cache.scratch_bytes = scratch.cache.allocated_bytes
-            del batch, scratch  # their pages serve the next windows
+            rows = [row for row, window in enumerate(windows) if window is not None]
+            encoded = self._encode([windows[row] for row in rows], [feeds[row].cache for row in rows])
+            for row, window_logits in zip(rows, encoded, strict=True):
+                logits[row].append(window_logits)
         for feed in feeds:
             feed.cache.length = feed.stop
-        return [rows[0] if len(rows) == 1 else torch.cat(rows or [torch.empty(0)]) for rows in logits]
+        return [parts[0] if len(parts) == 1 else torch.cat(parts or [torch.empty(0)]) for parts in logits]
+
+    def _encode(self, windows: Sequence[_Window], caches: Sequence[Cache]) -> list[Tensor]:
+        """Encodes a window of each cache in one batch, on scratch caches that are freed when it returns."""
+        feeds = [Feed(self._inner.new_cache(Retention()), ids, len(ids), num_logits) for ids, num_logits in windows]
+        logits = self._inner.forward(feeds)
+        for cache, feed in zip(caches, feeds, strict=True):
+            cast(RecomputedCache, cache).take_size_of(feed.cache)
+        return logits
 
 
-def _windows(feed: Feed) -> Iterator[tuple[Sequence[int], int]]:
-    """Gives the tokens of each pass that a feed needs, and how many of their logits are wanted."""
+def _windows(feed: Feed) -> Iterator[_Window]:
+    """Gives the window of each pass that a feed needs."""
     budget = feed.cache.retention.budget
     first_stop = feed.stop - feed.num_logits + 1
     # Windows that begin at the stream's start are prefixes of one another, so one pass gives them all.

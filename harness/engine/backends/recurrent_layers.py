@@ -23,7 +23,7 @@ _KNOWN_CLASSES = (
     *("BambaMixer", "FalconH1Mixer", "GraniteMoeHybridMambaLayer", "JambaMambaMixer", "NemotronHMamba2Mixer"),
     *("Lfm2ShortConv", "Lfm2MoeShortConv"),
 )
-# The first Mamba's scan starts from zeros whenever it is given several tokens. In 16 bits, no probe would notice.
+# The scan of Mamba 1 starts from zeros whenever it is given several tokens. In 16 bits, no probe would notice.
 _GOES_ON_BY_SINGLE_TOKENS = ("MambaMixer", "FalconMambaMixer", "JambaMambaMixer", "ZambaMambaMixer")
 
 # The rows of the pass in their order, in groups: the tokens that each row feeds, and the rows' states.
@@ -51,7 +51,7 @@ def take_over(model: PreTrainedModel, undo: ExitStack) -> None:
 
 @contextmanager
 def carrying(rows: Sequence[tuple[int, RecurrentStates]]) -> Iterator[None]:
-    """Surrounds a pass whose rows feed so many tokens each. The layers replace the entries of each row's states."""
+    """Surrounds a pass. Each row is its number of tokens and its states, whose entries the layers replace."""
     alike = itertools.groupby(rows, key=lambda row: (row[0], bool(row[1])))
     entered = _GROUPS.set([(count, [states for _, states in group]) for (count, _), group in alike])
     try:

@@ -46,7 +46,10 @@ class StockBackend(Backend):
     name = "stock"
 
     def __init__(self, model: PreTrainedModel, reason: str, continues_in_chunks: bool) -> None:
-        """`reason` is why the packed back end cannot serve. Some recurrent models go on only a token at a time."""
+        """`reason` is why the packed back end cannot serve.
+
+        Without `continues_in_chunks`, all tokens after the first chunk are fed singly, as some recurrent models need.
+        """
         self._model = model
         self._reason = reason
         self._continues_in_chunks = continues_in_chunks

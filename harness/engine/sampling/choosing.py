@@ -29,10 +29,10 @@ def choose_tokens(samplers: Sequence[Sampler], logits: Tensor) -> list[Choice]:
     columns = (token_ids, losses, highest, logits.isfinite().all(dim=1, keepdim=True))
     choices = []
     for token_id, nll, best, is_finite in torch.cat([column.float() for column in columns], dim=1).tolist():
-        exists = best > -math.inf
-        choices.append(
-            Choice(int(token_id) if exists else None, nll if exists and is_finite else None, bool(is_finite))
-        )
+        if best > -math.inf:
+            choices.append(Choice(int(token_id), nll if is_finite else None, bool(is_finite)))
+        else:
+            choices.append(Choice(None, None, bool(is_finite)))
     return choices
 
 

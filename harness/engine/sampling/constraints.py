@@ -36,10 +36,14 @@ def _places(token_ids: Sequence[Integers], logits: Tensor) -> Tensor:
     return upload(np.concatenate([row * vocabulary + ids for row, ids in enumerate(token_ids)]), logits.device)
 
 
+def _within_vocabulary(token_ids: Integers, logits: Tensor) -> Integers:
+    return token_ids[token_ids < logits.shape[1]]
+
+
 def _penalise_repeats(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
     if not any(len(sampler.penalised) for sampler in samplers):
         return logits
-    penalised = [sampler.penalised[sampler.penalised < logits.shape[1]] for sampler in samplers]
+    penalised = [_within_vocabulary(sampler.penalised, logits) for sampler in samplers]
     places = _places(penalised, logits)
     penalties = np.array([sampler.settings.repetition_penalty for sampler in samplers], np.float32)
     factors = upload(penalties.repeat(list(map(len, penalised))), logits.device)
@@ -67,7 +71,7 @@ def _ban(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
     banned = [_banned(sampler) for sampler in samplers]
     if not any(banned):
         return logits
-    token_ids = [np.array([token_id for token_id in ids if token_id < logits.shape[1]], np.int64) for ids in banned]
+    token_ids = [_within_vocabulary(np.array(ids, np.int64), logits) for ids in banned]
     return logits.flatten().index_fill(0, _places(token_ids, logits), -math.inf).view_as(logits)
 
 

@@ -109,7 +109,7 @@ def _epsilon(scores: Tensor, epsilon: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _eta(scores: Tensor, epsilon: Tensor) -> tuple[Tensor, Tensor]:
-    """Does the same with a bound that falls as the entropy rises (the same paper)."""
+    """Keeps the tokens above a bound on the probability that falls as the entropy rises (arXiv 2210.15191)."""
     bound = epsilon.sqrt() * (-_entropy(scores.log_softmax(dim=1))).exp()
     return _epsilon(scores, torch.minimum(epsilon, bound))
 

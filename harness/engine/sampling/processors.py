@@ -32,7 +32,7 @@ class Processors:
         return scores
 
 
-def processor_class(key: str, target: str) -> type[LogitsProcessor]:
+def _processor_class(key: str, target: str) -> type[LogitsProcessor]:
     found = import_target(f"{key}._target_", target) if is_user_code(target) else None
     if not (isinstance(found, type) and issubclass(found, LogitsProcessor)):
         raise InputError(
@@ -45,7 +45,7 @@ def processor_class(key: str, target: str) -> type[LogitsProcessor]:
 def _build(key: str, entry: Mapping[str, Any]) -> Any:
     arguments = copy.deepcopy(dict(entry))
     target = arguments.pop("_target_")
-    found = processor_class(key, target)
+    found = _processor_class(key, target)
     try:
         return found(**arguments)
     except Exception as error:  # the user's code

@@ -1,4 +1,4 @@
-"""What the chain knows of one response."""
+"""The state of sampling for one response."""
 
 import copy
 from collections.abc import Collection, Iterable
@@ -35,10 +35,11 @@ class Sampler:
         self.processors = Processors(settings.processors) if settings.processors else None
         reads_context = bool(settings.no_repeat_ngram_size or settings.processors)
         self._keeps_stream = reads_context or bool(settings.presence_penalty or settings.frequency_penalty)
-        tokens = np.fromiter(context if reads_context or settings.repetition_penalty != 1 else (), np.int64)
+        self._penalises_repeats = settings.repetition_penalty != 1
+        tokens = np.fromiter(context if reads_context or self._penalises_repeats else (), np.int64)
         # Each stays empty unless a setting reads it.
-        self.penalised: Integers = np.unique(tokens if settings.repetition_penalty != 1 else tokens[:0])
-        self.stream: Integers = tokens if reads_context else tokens[:0]
+        self.penalised: Integers = np.unique(tokens) if self._penalises_repeats else np.empty(0, np.int64)
+        self.stream: Integers = tokens if reads_context else np.empty(0, np.int64)
 
     @property
     def samples(self) -> bool:
@@ -52,7 +53,7 @@ class Sampler:
     def count(self, token_id: int) -> None:
         """Takes note of a token that the response goes on with."""
         self.chosen += 1
-        if self.settings.repetition_penalty != 1 and token_id not in self.penalised:
+        if self._penalises_repeats and token_id not in self.penalised:
             self.penalised = np.append(self.penalised, token_id)
         if self._keeps_stream:
             self.stream = np.append(self.stream, token_id)
