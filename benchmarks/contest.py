@@ -14,18 +14,26 @@ class Result:
     work: str
     peer: str
     unit: str
-    ours: Sequence[float]
-    theirs: Sequence[float]  # less is better on both sides
+    our_figures: Sequence[float]  # one for each round; less is better
+    peer_figures: Sequence[float]
     target: str = ""
 
     def row(self) -> list[str]:
-        # A slow peer has fewer rounds, and each of ours is set against the one nearest to it.
-        nearest = (self.theirs[number * len(self.theirs) // len(self.ours)] for number in range(len(self.ours)))
-        ratios = [theirs / ours for ours, theirs in zip(self.ours, nearest, strict=True)]
-        rounds = " and ".join(dict.fromkeys(str(len(side)) for side in (self.ours, self.theirs)))
+        sides = (self.our_figures, self.peer_figures)
+        rounds = " and ".join(dict.fromkeys(str(len(side)) for side in sides))
+        return [self.work, self.peer, *map(self._in_unit, sides), _spread(self._ratios()), self.target, rounds]
+
+    def _in_unit(self, figures: Sequence[float]) -> str:
         scale = {"ms": 1e3, "MB": 1e-6}.get(self.unit, 1)
-        sides = (f"{_spread([value * scale for value in side])} {self.unit}" for side in (self.ours, self.theirs))
-        return [self.work, self.peer, *sides, _spread(ratios), self.target, rounds]
+        return f"{_spread([figure * scale for figure in figures])} {self.unit}"
+
+    def _ratios(self) -> list[float]:
+        """A slow peer has fewer rounds, and each of ours is set against the one nearest to it."""
+        peer_rounds = len(self.peer_figures)
+        return [
+            self.peer_figures[number * peer_rounds // len(self.our_figures)] / figure
+            for number, figure in enumerate(self.our_figures)
+        ]
 
 
 HEADINGS = ("Work", "Peer", "Ours", "Peer's", "Ratio", "Target", "Rounds")

@@ -1,5 +1,6 @@
 """Conversations that the engine answers together, timed from outside."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -25,7 +26,7 @@ class Times:
 
     @property
     def step_s(self) -> float:
-        return sum(self.steps_s) / max(1, len(self.steps_s))
+        return statistics.fmean(self.steps_s)
 
 
 class Conversations:

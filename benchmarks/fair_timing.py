@@ -46,8 +46,8 @@ def paired_timing(setting: Setting) -> Iterator[Result]:
         work += f", beside a busy process: {holding} intervals hold {truth:.2f}, and {apart} leave out 1"
         paired = [ratios.paired for ratios in found]
         yield Result(work, "the true ratio", "", paired, [truth] * sweeps, "0.95 to 1.05")
-        own = [ratios.by_own_clocks for ratios in found]
-        yield Result("The same, by each run's own clock", "the true ratio", "", own, [truth] * sweeps)
+        unpaired = [ratios.by_own_clocks for ratios in found]
+        yield Result("The same, by each run's own clock", "the true ratio", "", unpaired, [truth] * sweeps)
 
 
 def timing_cost(setting: Setting) -> Iterator[Result]:
@@ -66,8 +66,8 @@ def ratios(scratch: Path) -> Ratios:
     results = _sweep(scratch)
     (row,) = results.comparison.to_dict("records")
     full, window = results.summary["decode_tokens_per_s"]
-    estimate = (row[f"decode_speed_ratio{end}"] for end in ("", "_low", "_high"))
-    return Ratios._make([*estimate, window / full])
+    paired, low, high = (row[f"decode_speed_ratio{end}"] for end in ("", "_low", "_high"))
+    return Ratios(paired, low, high, window / full)
 
 
 def sweep_seconds(scratch: Path, is_timed: bool) -> float:
@@ -90,9 +90,8 @@ def slow_down_the_window(share: float) -> None:
         has_budget = any(job.cache.retention.budget < UNBOUNDED for job in engine._running)
         started = time.perf_counter()
         events = step(engine)
-        until = started + (time.perf_counter() - started) * (1 + share * has_budget)
-        while time.perf_counter() < until:
-            pass
+        if has_budget:
+            _spin((time.perf_counter() - started) * share)
         return events
 
     Engine.step = slowed  # type: ignore[assignment]
@@ -119,7 +118,11 @@ def _bursts() -> None:
     """Takes a whole core for half of the time."""
     draws = random.Random(0)
     while True:
-        until = time.perf_counter() + draws.uniform(*_BURST_S)
-        while time.perf_counter() < until:
-            pass
+        _spin(draws.uniform(*_BURST_S))
         time.sleep(draws.uniform(*_BURST_S))
+
+
+def _spin(seconds: float) -> None:
+    until = time.perf_counter() + seconds
+    while time.perf_counter() < until:
+        pass

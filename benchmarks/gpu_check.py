@@ -20,7 +20,9 @@ from harness.store.versions import versions
 
 _ROOT = Path(__file__).parents[1]
 _TESTS = "tests/engine/test_gpu.py"
-_SPEED_UPS = (2.0, 1.5)  # of `full` over generate(), for one row and for a batch
+# The targets for the speed of `full` over that of generate().
+_SPEED_UP_OF_ONE_ROW = 2.0
+_SPEED_UP_OF_A_BATCH = 1.5
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -51,9 +53,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         flags.out.write_text(json.dumps(results, indent=1) + "\n")
     for target in results["targets"]:
         verdict = "meets" if target["is_met"] else "MISSES"
-        print(
-            f"{target['what']}: {target['ratio'] or 'not measured'}, which {verdict} the target of {target['target']}"
-        )
+        ratio = target["ratio"] or "not measured"
+        print(f"{target['what']}: {ratio}, which {verdict} the target of {target['target']}")
     print(f"The results are in {flags.out}.")
     graphs_failed = size.device == "cuda" and model.graphs_refusal is not None
     return int(results["tests"]["status"] != 0 or graphs_failed)
@@ -65,8 +66,11 @@ def _run_tests() -> dict[str, Any]:
         command = [sys.executable, "-m", "pytest", "--quiet", f"--junit-xml={report}", _TESTS]
         status = subprocess.run(command, cwd=_ROOT, env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=False).returncode
         cases = list(ElementTree.parse(report).iter("testcase")) if report.is_file() else []
-    outcomes = {case.get("name"): [f"{child.tag}: {child.get('message')}" for child in case] for case in cases}
-    return {"status": status, "outcomes": {name: "; ".join(notes) or "passed" for name, notes in outcomes.items()}}
+    return {"status": status, "outcomes": {case.get("name"): _outcome(case) for case in cases}}
+
+
+def _outcome(case: ElementTree.Element) -> str:
+    return "; ".join(f"{child.tag}: {child.get('message')}" for child in case) or "passed"
 
 
 def _described(timing: Timing) -> str:
@@ -78,21 +82,21 @@ def _described(timing: Timing) -> str:
 
 
 def _targets(timings: Sequence[Timing], size: Size) -> Iterator[dict[str, Any]]:
-    """Each is the median of the rounds' ratios, with and without CUDA graphs."""
+    """Yields each speed target with its ratio, which is the median of the rounds' ratios."""
     steps = {(timing.contender, timing.rows, timing.context_tokens): timing.step_s for timing in timings}
-    for (contender, rows, tokens), own in steps.items():
+    for (contender, rows, tokens), our_s in steps.items():
         if contender.startswith("full"):
             peer = PEER
-            target = _SPEED_UPS[rows > 1]
+            target = _SPEED_UP_OF_ONE_ROW if rows == 1 else _SPEED_UP_OF_A_BATCH
         elif contender.startswith("sink") and tokens == max(size.contexts):
             peer = contender.replace("sink", "full")
             target = 1.0
         else:
             continue
         ratio = None  # where either side ran out of memory
-        theirs = steps[peer, rows, tokens]
-        if own and theirs:
-            ratio = round(statistics.median(other / ours for ours, other in zip(own, theirs, strict=True)), 3)
+        peer_s = steps[peer, rows, tokens]
+        if our_s and peer_s:
+            ratio = round(statistics.median(other / ours for ours, other in zip(our_s, peer_s, strict=True)), 3)
         what = f"{contender} against {peer}, batch {rows}, {tokens:,} tokens"
         yield {"what": what, "ratio": ratio, "target": target, "is_met": ratio is not None and ratio >= target}
 

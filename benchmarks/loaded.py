@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.contest import Result, Worker, interleaved
-from benchmarks.setting import BUDGET, LARGER, SINKS, SMALL, Setting, has_llama_cpp
+from benchmarks.setting import BUDGET, LARGER, SINKS, SMALL, Setting, has_llama_cpp, llama_cpp_name
 
 _CONTEXT = 128
 _NEW_TOKENS = 64
 
 
 def decode(setting: Setting, name: str = SMALL) -> Iterator[Result]:
-    (text, ids) = setting.text_of(_CONTEXT)
+    text, ids = setting.text_of(_CONTEXT)
     work = f"A token at batch 1, {name.split('-')[1]}"
     with Worker("ours") as ours, Worker("peers.stock") as stock, Worker("peers.llama") as llama:
         contenders = {
@@ -24,13 +24,14 @@ def decode(setting: Setting, name: str = SMALL) -> Iterator[Result]:
             files = llama.call("convert", name, setting.scratch)
             expected = stock.call("greedy", name, ids, 4)
             file, flash = llama.call("fastest", files, setting.threads, ids, expected)
-            peer = f"llama.cpp, {file.stem}" + ", flash attention" * flash
+            peer = llama_cpp_name(file, flash)
             contenders[peer] = partial(llama.call, "decode", file, flash, setting.threads, ids, _NEW_TOKENS)
             targets[peer] = "0.6"
         interleaved(contenders, 1)
         figures = interleaved(contenders, setting.quick_rounds)
-    own = figures.pop("ours")
-    yield from (Result(work, peer, "ms", own, theirs, targets.get(peer, "")) for peer, theirs in figures.items())
+    our_figures = figures.pop("ours")
+    for peer, peer_figures in figures.items():
+        yield Result(work, peer, "ms", our_figures, peer_figures, targets.get(peer, ""))
 
 
 def decode_larger(setting: Setting) -> Iterator[Result]:
@@ -41,8 +42,8 @@ def conversation(setting: Setting) -> Iterator[Result]:
     arguments = ("converse", SMALL, setting.turns[:20], 32)
     with Worker("ours") as ours, Worker("peers.stock") as stock:
         contenders = {"ours": partial(ours.call, *arguments, BUDGET), "stock": partial(stock.call, *arguments)}
-        own, theirs = interleaved(contenders, setting.rounds, slow=["stock"]).values()
-    yield Result("20 turns through a sink cache", "`generate()` on the whole history", "s", own, theirs, "5")
+        our_s, stock_s = interleaved(contenders, setting.rounds, slow=["stock"]).values()
+    yield Result("20 turns through a sink cache", "`generate()` on the whole history", "s", our_s, stock_s, "5")
 
 
 def scoring(setting: Setting) -> Iterator[Result]:
@@ -53,9 +54,9 @@ def scoring(setting: Setting) -> Iterator[Result]:
         contenders["masked"] = partial(stock.call, "score_at_once", *arguments[1:])
         for side in (ours, stock):  # a warm-up, long enough to evict
             side.call("score", SMALL, ids[:48], 16, SINKS)
-        own, singly, at_once = interleaved(contenders, setting.rounds, slow=["stock"]).values()
-    yield Result("Scoring 2,000 tokens", "a forward pass for each token", "s", own, singly, "20")
-    yield Result("Scoring 2,000 tokens", "one masked pass, with no renumbering", "s", own, at_once)
+        our_s, singly_s, at_once_s = interleaved(contenders, setting.rounds, slow=["stock"]).values()
+    yield Result("Scoring 2,000 tokens", "a forward pass for each token", "s", our_s, singly_s, "20")
+    yield Result("Scoring 2,000 tokens", "one masked pass, with no renumbering", "s", our_s, at_once_s)
 
 
 def long_stream(setting: Setting) -> Iterator[Result]:

@@ -1,15 +1,12 @@
-"""The harness with its defaults, timed from outside. Each function gives seconds."""
+"""The harness with its defaults, timed from outside. Each timing is in seconds."""
 
 import tempfile
 import time
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
-from transformers import AutoTokenizer
 
 import harness
 from benchmarks.conversations import Conversations
@@ -17,7 +14,7 @@ from harness.cache import Full, Sink, Strategy
 from harness.engine.accounting import Finished
 from harness.engine.jobs import Scoring
 from harness.engine.loaded_model import LoadedModel
-from harness.models.checkpoint import open_checkpoint
+from harness.models.checkpoint import Checkpoint, open_checkpoint
 from harness.settings import ModelSettings
 from harness.settings.runner import RunnerSettings
 
@@ -37,7 +34,7 @@ def _per_token(session: harness.Session, text: str, tokens: int) -> float:
 
 
 def decode(name: str, text: str, tokens: int) -> float:
-    """For each token after the first."""
+    """Times each token after the first."""
     return _per_token(_chat(name, "raw", None).session(), text, tokens)
 
 
@@ -62,12 +59,17 @@ def converse(name: str, turns: Sequence[str], tokens: int, budget: int) -> float
 
 
 @cache
+def _checkpoint(name: str) -> Checkpoint:
+    return open_checkpoint(ModelSettings(name=name, device="cpu"))
+
+
+@cache
 def _model(name: str) -> LoadedModel:
-    return LoadedModel(open_checkpoint(ModelSettings(name=name, device="cpu")))
+    return LoadedModel(_checkpoint(name))
 
 
 def score(name: str, ids: Sequence[int], budget: int, sinks: int) -> float:
-    """As task=score does it, without the loading."""
+    """Times what task=score does once the model has loaded."""
     model = _model(name)
     strategy = Sink(budget=budget, sinks=sinks)
     backend = model.backend(strategy)
@@ -81,51 +83,47 @@ def score(name: str, ids: Sequence[int], budget: int, sinks: int) -> float:
 
 @cache
 def _conversations(name: str, strategy: Strategy, rows: int, ids: tuple[int, ...]) -> Conversations:
-    """Each is a token shorter than the last, so that their pages and groups fill at different steps."""
+    """Starts each row a token shorter than the last, so that their pages and groups fill at different steps."""
     return _begin(name, strategy, [ids[row:] for row in range(rows)])
 
 
 def _begin(name: str, strategy: Strategy, prompts: Sequence[Sequence[int]]) -> Conversations:
     model = _model(name)
     caches = [model.backend(strategy).new_cache(strategy.retention()) for _ in prompts]
-    return Conversations(model.engine(strategy, RunnerSettings().chunk_size), _tokenizer(name), caches, prompts)
-
-
-@cache
-def _tokenizer(name: str) -> Any:
-    return AutoTokenizer.from_pretrained(name)
+    engine = model.engine(strategy, RunnerSettings().chunk_size)
+    return Conversations(engine, _checkpoint(name).tokenizer, caches, prompts)
 
 
 def step(name: str, strategy: Strategy, rows: int, ids: Sequence[int], tokens: int) -> float:
-    """For each decode step of one more turn in conversations that began with `ids`."""
+    """Times the mean decode step of one more turn in conversations that began with `ids`."""
     return _conversations(name, strategy, rows, tuple(ids)).turn(tokens).step_s
 
 
 def steps(name: str, strategy: Strategy, rows: int, ids: Sequence[int], tokens: int) -> Sequence[float]:
-    """The same, step by step."""
+    """Times each decode step of such a turn."""
     return _conversations(name, strategy, rows, tuple(ids)).turn(tokens).steps_s
 
 
 def allocated(name: str, strategy: Strategy, rows: int, ids: Sequence[int]) -> float:
-    """Gives bytes: what the caches of the conversations that `step` goes on with occupy."""
+    """Gives the bytes that the caches of those conversations occupy."""
     return _conversations(name, strategy, rows, tuple(ids)).allocated_bytes
 
 
 def sweep(scratch: Path, *overrides: str) -> float:
-    """From the settings to the tables, in a process that has imported everything."""
+    """Times a sweep from its settings to its tables."""
     started = time.perf_counter()
     results = harness.run([*overrides, f"out={tempfile.mkdtemp(dir=scratch)}"])
     assert (results.summary["status"] == "done").all()
     return time.perf_counter() - started
 
 
-def first_step(name: str, rows: int, ids: Sequence[int], tokens: int) -> float:
-    """For each decode step of new conversations under the full cache."""
+def batch_step(name: str, rows: int, ids: Sequence[int], tokens: int) -> float:
+    """Times the mean decode step of new conversations under the full cache."""
     return _begin(name, Full(), [ids] * rows).turn(tokens).step_s
 
 
 def prefill(name: str, ids: Sequence[int]) -> float:
-    """To the first token."""
+    """Times a prompt up to its first token."""
     return _begin(name, Full(), [ids]).turn(1).first_token_s
 
 
@@ -135,11 +133,9 @@ def _as_large_as_weights(name: str) -> torch.Tensor:
 
 
 def read_weights(name: str, times: int) -> float:
-    """For summing as many bytes as a step must read. That is about what the memory allows."""
+    """Times a sum over as many bytes as a step must read. That is about what the memory allows."""
     block = _as_large_as_weights(name)
-    seconds = []
+    started = time.perf_counter()
     for _ in range(times):
-        started = time.perf_counter()
         block.sum()
-        seconds.append(time.perf_counter() - started)
-    return float(np.mean(seconds))
+    return (time.perf_counter() - started) / times

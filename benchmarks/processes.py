@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import re
 import subprocess
@@ -36,7 +37,7 @@ class Ended(NamedTuple):
 
 
 def _peak_bytes(pid: int) -> int:
-    """By watching, since the harness resets the peak that the system keeps."""
+    """Polls a process's memory until it ends, since the harness resets the peak that the system keeps."""
     peak = 0
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
@@ -68,9 +69,7 @@ class _Sweep:
         self._prompts = setting.scratch / f"{prompts}.json"
         self._prompts.write_text(json.dumps([question[0] for question in setting.questions[:prompts]]))
         self._seeds = seeds
-        self._tokens = seeds * prompts * _NEW_TOKENS
-        for values in cells.values():
-            self._tokens *= len(values.split(","))
+        self._tokens = seeds * prompts * _NEW_TOKENS * math.prod(len(values.split(",")) for values in cells.values())
 
     def arguments(self) -> list[str]:
         lengths = (f"sampling.{end}_new_tokens={_NEW_TOKENS}" for end in ("min", "max"))
@@ -112,18 +111,18 @@ def batched_sweep(setting: Setting) -> Iterator[Result]:
 
 
 def _against_script(setting: Setting, batch_size: int, peer: str, target: str) -> Iterator[Result]:
-    own = _Sweep(setting, 16, _CELLS)
-    seeds = _Sweep(setting, 16, _ONE_CELL, seeds=8)
+    one_seed = _Sweep(setting, 16, _CELLS)
+    eight_seeds = _Sweep(setting, 16, _ONE_CELL, seeds=8)
     _Sweep(setting, 1, _ONE_CELL).ours()  # the first run on a machine compiles the kernels
     contenders = {
-        "A sweep of 8 cells, each with its own seed": lambda: seeds.ours().seconds,
-        "peer": lambda: own.script(batch_size).seconds,
+        "A sweep of 8 cells, each with its own seed": lambda: eight_seeds.ours().seconds,
+        "peer": lambda: one_seed.script(batch_size).seconds,
         # Cells with one seed share their random draws. The peer's work is the same for both.
-        "8 cells that share a seed": lambda: own.ours().seconds,
+        "8 cells that share a seed": lambda: one_seed.ours().seconds,
     }
     figures = interleaved(contenders, setting.rounds, slow=["peer"])
-    theirs = figures.pop("peer")
-    return (Result(work, peer, "s", ours, theirs, target) for work, ours in figures.items())
+    peer_s = figures.pop("peer")
+    return (Result(work, peer, "s", our_s, peer_s, target) for work, our_s in figures.items())
 
 
 def shared_batches(setting: Setting) -> Iterator[Result]:
@@ -134,28 +133,28 @@ def shared_batches(setting: Setting) -> Iterator[Result]:
     contenders = {f"`runner.batch_size={size}`": partial(seconds, size) for size in ("auto", 4, 1)}
     figures = interleaved(contenders, setting.rounds)
     shared = figures.pop("`runner.batch_size=auto`")
-    return (Result("7 runs of 8 turns in shared batches", peer, "s", shared, own) for peer, own in figures.items())
+    return (Result("7 runs of 8 turns in shared batches", peer, "s", shared, apart) for peer, apart in figures.items())
 
 
 def memory(setting: Setting) -> Iterator[Result]:
-    own = _Sweep(setting, 1, _ONE_CELL)
-    own.ours()
+    small = _Sweep(setting, 1, _ONE_CELL)
+    small.ours()
     contenders = {
-        "ours": lambda: own.ours("runner.batch_size=1", watches_memory=True).peak_bytes,
-        "script": lambda: own.script(1, watches_memory=True).peak_bytes,
+        "ours": lambda: small.ours("runner.batch_size=1", watches_memory=True).peak_bytes,
+        "script": lambda: small.script(1, watches_memory=True).peak_bytes,
     }
-    ours, theirs = interleaved(contenders, setting.rounds).values()
-    yield Result("Peak memory at batch 1", "that script", "MB", ours, theirs, "1")
+    our_bytes, script_bytes = interleaved(contenders, setting.rounds).values()
+    yield Result("Peak memory at batch 1", "that script", "MB", our_bytes, script_bytes, "1")
 
 
 def clock(setting: Setting) -> Iterator[Result]:
     """The outside clock runs from the first character of a streamed answer to its last."""
-    own = _Sweep(setting, 1, _ONE_CELL)
+    small = _Sweep(setting, 1, _ONE_CELL)
     recorded = []
     outside = []
     for _ in range(setting.rounds):
-        output = own.ours("runner.stream=true", "runner.report=false").output
-        (turn,) = harness.load(own.out).turns.to_dict("records")
+        output = small.ours("runner.stream=true", "runner.report=false").output
+        (turn,) = harness.load(small.out).turns.to_dict("records")
         answer = turn["response"].encode()
         times = [moment for moment, piece in output for _ in piece]
         start = b"".join(piece for _, piece in output).index(answer)
@@ -204,6 +203,6 @@ def start(setting: Setting) -> Iterator[Result]:
         ),
     }
     figures = interleaved(contenders, setting.rounds)
-    theirs = figures.pop("peer")
-    for work, ours in figures.items():
-        yield Result(work, "importing torch and a model class", "s", ours, theirs, "2")
+    import_s = figures.pop("peer")
+    for work, our_s in figures.items():
+        yield Result(work, "importing torch and a model class", "s", our_s, import_s, "2")

@@ -14,8 +14,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer, models
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
+from transformers import AutoModelForCausalLM, Qwen2Config
 
 from benchmarks.contest import interleaved
 from benchmarks.conversations import Conversations
@@ -27,10 +26,10 @@ from harness.engine.backends.attention_hook import IMPLEMENTATION
 from harness.engine.backends.packed import PackedBackend
 from harness.engine.backends.probe import choose_backend, use_cuda_graphs
 from harness.engine.loop import Engine
+from harness.models.random_weights import stand_in_tokenizer
 from harness.settings.runner import RunnerSettings
 
 PEER = "generate()"
-_WITH_GRAPHS = " with CUDA graphs"
 
 
 @dataclass(frozen=True)
@@ -73,11 +72,10 @@ class RandomModel:
         with self._device:
             self._model: Any = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, size.dtype)).eval()
         self._ids: list[int] = np.random.default_rng(0).integers(config.vocab_size, size=max(size.contexts)).tolist()
-        words = models.WordLevel({str(number): number for number in range(config.vocab_size)}, unk_token="0")
-        self._tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words))
+        self._tokenizer = stand_in_tokenizer(config.vocab_size)
         backend = choose_backend(self._model, self._ids, config.max_position_embeddings)
         if not isinstance(backend, PackedBackend):
-            raise RuntimeError(f"The model cannot use the store: {backend.refusal(Sink().retention())}")
+            raise RuntimeError(f"The model cannot use the paged cache: {backend.refusal(Sink().retention())}")
         self._backend = backend
         self.graphs_refusal = use_cuda_graphs(backend, self._ids) if size.device == "cuda" else "there is no GPU"
         self._graphs = backend.graphs
@@ -94,9 +92,10 @@ class RandomModel:
             contenders[PEER] = partial(self._stock_step, state, ids)
             for name, strategy in strategies.items():
                 cache, seconds = self._timed(partial(self._prefill, strategy, ids[:-1]))
-                for suffix in ("", _WITH_GRAPHS) if self._graphs else ("",):
-                    contenders[name + suffix] = partial(self._step, cache, ids, bool(suffix))
-                    prefill_s[name + suffix] = seconds
+                for graphs in (False, True) if self._graphs else (False,):
+                    contender = f"{name} with CUDA graphs" if graphs else name
+                    contenders[contender] = partial(self._step, cache, ids, graphs)
+                    prefill_s[contender] = seconds
             for rows in size.rows:
                 calls = {name: partial(_unless_too_large, step, rows) for name, step in contenders.items()}
                 # The first round warms each contender up.
@@ -131,7 +130,7 @@ class RandomModel:
     def _step_of_copies(self, start: PagedCache, ids: Sequence[int], graphs: bool, rows: int) -> float:
         tokens = self._size.steps + 1
         caches = [start.fork() for _ in range(rows)]
-        # Rows that still shared their pages would read a thirty-second of the memory. And a run copies its
+        # Rows that still shared their pages would read less memory than real ones. And a run copies its
         # pool once in thousands of steps, which must not fall into these few.
         PagedCache.unshare(caches, tokens)
         self._backend.graphs = self._graphs if graphs else None

@@ -20,6 +20,11 @@ def has_llama_cpp() -> bool:
     return True
 
 
+def llama_cpp_name(file: Path, flash: bool) -> str:
+    name = f"llama.cpp, {file.stem}"
+    return f"{name}, flash attention" if flash else name
+
+
 @dataclass(frozen=True)
 class Setting:
     questions: list[list[str]]  # MT-Bench's, each with its turns
@@ -42,7 +47,7 @@ class Setting:
         return AutoTokenizer.from_pretrained(SMALL)
 
     def text_of(self, tokens: int) -> tuple[str, list[int]]:
-        """So many tokens of the questions, which repeat if need be."""
+        """Gives the text and the ids of so many tokens of the questions, which repeat if need be."""
         ids = self._tokenizer.encode("\n".join(self.turns), verbose=False)
         ids = (ids * (tokens // len(ids) + 1))[:tokens]
         return self._tokenizer.decode(ids), ids

@@ -1,11 +1,11 @@
 """Benchmarks of single steps: each cache's beside the sink's, and prefill and batches beside llama.cpp."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.contest import Result, Worker, interleaved
-from benchmarks.setting import BUDGET, SINKS, SMALL, Setting, has_llama_cpp
+from benchmarks.setting import BUDGET, SINKS, SMALL, Setting, has_llama_cpp, llama_cpp_name
 from harness.cache import GROUP, H2O, TOVA, Sink, SnapKV
 
 _ROWS = 16
@@ -32,41 +32,35 @@ def caches(setting: Setting) -> Iterator[Result]:
             figures = interleaved(contenders, setting.quick_rounds)
         sink = figures.pop("`sink`")
         work = f"A step of `sink` at batch {rows}, budget {BUDGET}"
-        yield from (Result(work, name, "ms", sink, own, "at most 1.3") for name, own in figures.items())
+        for name, seconds in figures.items():
+            yield Result(work, name, "ms", sink, seconds, "at most 1.3")
 
 
 def prompt(setting: Setting) -> Iterator[Result]:
+    if not has_llama_cpp():
+        return
     _, ids = setting.text_of(_PROMPT_TOKENS)
-    with Worker("ours") as ours:
-        own = partial(ours.call, "prefill", SMALL, ids)
-        for peer, figures in _beside_llama_cpp(setting, own, (1, ids, 1), 0):
-            yield Result(f"A prompt of {_PROMPT_TOKENS:,} tokens", peer, "s", *figures, target="1.1")
+    peer, our_s, peer_s = _beside_llama_cpp(setting, "prefill", ids)
+    yield Result(f"A prompt of {_PROMPT_TOKENS:,} tokens", peer, "s", our_s, peer_s, "1.1")
 
 
 def batch(setting: Setting) -> Iterator[Result]:
-    _, ids = setting.text_of(_BATCH_CONTEXT)
-    with Worker("ours") as ours:
-        own = partial(ours.call, "first_step", SMALL, _ROWS, ids, _NEW_TOKENS)
-        for peer, figures in _beside_llama_cpp(setting, own, (_ROWS, ids, _NEW_TOKENS), 1):
-            yield Result(f"A step at batch {_ROWS}, after {_BATCH_CONTEXT}", peer, "ms", *figures, target="1")
-
-
-def _beside_llama_cpp(
-    setting: Setting, own: Callable[[], float], work: tuple[object, ...], which: int
-) -> Iterator[tuple[str, tuple[list[float], list[float]]]]:
-    """With its best 16-bit setting for that work. `which` picks the time to the first token, or that of a step."""
     if not has_llama_cpp():
         return
-    with Worker("peers.llama") as llama:
+    _, ids = setting.text_of(_BATCH_CONTEXT)
+    peer, our_s, peer_s = _beside_llama_cpp(setting, "batch_step", _ROWS, ids, _NEW_TOKENS)
+    yield Result(f"A step at batch {_ROWS}, after {_BATCH_CONTEXT}", peer, "ms", our_s, peer_s, "1")
 
-        def theirs(*options: object) -> float:
-            return float(llama.call("batch", *options, setting.threads, *work)[which])
 
-        contenders = {
-            f"llama.cpp, {file.stem}{', flash attention' if flash else ''}": partial(theirs, file, flash)
+def _beside_llama_cpp(setting: Setting, function: str, *work: object) -> tuple[str, list[float], list[float]]:
+    """Calls the function of that name on both sides. It gives llama.cpp's best setting, our seconds and its seconds."""
+    with Worker("ours") as ours, Worker("peers.llama") as llama:
+        our_call = partial(ours.call, function, SMALL, *work)
+        peers = {
+            llama_cpp_name(file, flash): partial(llama.call, function, file, flash, setting.threads, *work)
             for file, flash in itertools.product(llama.call("convert", SMALL, setting.scratch), (False, True))
         }
-        trials = interleaved({"ours": own, **contenders}, 2)
-        best = min(contenders, key=lambda name: min(trials[name]))
-        figures = interleaved({"ours": own, best: contenders[best]}, setting.rounds)
-    yield best, (figures["ours"], figures[best])
+        trials = interleaved({"ours": our_call, **peers}, 2)
+        best = min(peers, key=lambda name: min(trials[name]))
+        figures = interleaved({"ours": our_call, best: peers[best]}, setting.rounds)
+    return best, figures["ours"], figures[best]

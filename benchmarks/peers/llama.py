@@ -14,7 +14,7 @@ from scripts.gguf_file import write_gguf
 
 
 def convert(name: str, folder: Path) -> list[Path]:
-    """A Llama checkpoint with a byte-level tokenizer, as a GGUF file in each 16-bit type."""
+    """Writes a Llama checkpoint with a byte-level tokenizer as a GGUF file in each 16-bit type."""
     return [write_gguf(name, folder / f"{kind}.gguf", kind) for kind in ("F16", "BF16")]
 
 
@@ -26,7 +26,7 @@ def _load(file: Path, threads: int, flash: bool) -> Any:
 
 def _generate(model: Any, ids: Sequence[int], tokens: int) -> tuple[list[int], float]:
     model.reset()
-    chosen = list[int]()
+    chosen: list[int] = []
     times = []
     for _ in range(tokens):
         model.eval(chosen[-1:] or ids)
@@ -37,12 +37,12 @@ def _generate(model: Any, ids: Sequence[int], tokens: int) -> tuple[list[int], f
 
 
 def fastest(files: Sequence[Path], threads: int, ids: Sequence[int], expected: Sequence[int]) -> tuple[Path, bool]:
-    """The type and attention kernel that do best here. Each must begin its answer with the `expected` tokens."""
+    """Picks the file, and whether to use flash attention. Each must begin its answer with the `expected` tokens."""
     times: dict[tuple[Path, bool], list[float]] = {pair: [] for pair in itertools.product(files, (False, True))}
-    for (file, flash), own in [*times.items()] * 5:
+    for _, (file, flash) in itertools.product(range(5), times):
         chosen, seconds = _generate(_load(file, threads, flash), ids, 32)
         assert chosen[: len(expected)] == list(expected), f"{file.name} is not the same model"
-        own.append(seconds)
+        times[file, flash].append(seconds)
     return min(times, key=lambda pair: float(np.median(times[pair])))
 
 
@@ -62,8 +62,20 @@ def _context(file: Path, threads: int, flash: bool, rows: int, tokens: int) -> t
     return context, llama_cpp.llama_batch_init(rows * tokens, 0, 1)
 
 
-def batch(file: Path, flash: bool, threads: int, rows: int, ids: Sequence[int], tokens: int) -> tuple[float, float]:
-    """Greedy answers to `rows` copies of a prompt: the seconds to their first tokens, and for each step after those."""
+def prefill(file: Path, flash: bool, threads: int, ids: Sequence[int]) -> float:
+    """Gives the seconds to the first token."""
+    started, first_token = _answer_together(file, flash, threads, 1, ids, 1)
+    return first_token - started
+
+
+def batch_step(file: Path, flash: bool, threads: int, rows: int, ids: Sequence[int], tokens: int) -> float:
+    """Gives the seconds for each step after the first token."""
+    times = _answer_together(file, flash, threads, rows, ids, tokens)
+    return (times[-1] - times[1]) / (tokens - 1)
+
+
+def _answer_together(file: Path, flash: bool, threads: int, rows: int, ids: Sequence[int], tokens: int) -> list[float]:
+    """Answers `rows` copies of a prompt greedily. It gives the time at the start, and after each token."""
     context, fed = _context(file, threads, flash, rows, len(ids) + tokens)
     vocabulary = _load(file, threads, flash).n_vocab()
     llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
@@ -84,4 +96,4 @@ def batch(file: Path, flash: bool, threads: int, rows: int, ids: Sequence[int], 
             stream.append(int(np.ctypeslib.as_array(logits, (vocabulary,)).argmax()))
         start = stop
         times.append(time.perf_counter())
-    return times[1] - times[0], (times[-1] - times[1]) / max(1, tokens - 1)
+    return times

@@ -1,4 +1,4 @@
-"""Stock transformers in float32, with its default fused attention. Each function gives seconds."""
+"""Stock transformers in float32, with its default fused attention. Each timing is in seconds."""
 
 import time
 from collections.abc import Sequence
@@ -42,14 +42,14 @@ def greedy(name: str, ids: Sequence[int], tokens: int) -> list[int]:
 
 
 def decode(name: str, ids: Sequence[int], tokens: int) -> float:
-    """For each token after the first."""
+    """Times each token after the first."""
     clock = Clock()
     _generate(_load(name)[0], ids, tokens, clock)
     return (clock.times[-1] - clock.times[1]) / (tokens - 1)
 
 
 def converse(name: str, turns: Sequence[str], tokens: int) -> float:
-    (model, tokenizer) = _load(name)
+    model, tokenizer = _load(name)
     messages = []
     started = time.perf_counter()
     for turn in turns:
@@ -61,7 +61,7 @@ def converse(name: str, turns: Sequence[str], tokens: int) -> float:
 
 @torch.inference_mode()
 def score(name: str, ids: Sequence[int], budget: int, sinks: int) -> float:
-    """It leaves the kept keys as they were rotated. That is less work than a true sink cache does."""
+    """Scores a token at a time. It leaves the kept keys as they were rotated, which is less work than a sink does."""
     model = _load(name)[0]
     held = DynamicCache()
     started = time.perf_counter()
@@ -80,7 +80,7 @@ def score(name: str, ids: Sequence[int], budget: int, sinks: int) -> float:
 
 @torch.inference_mode()
 def score_at_once(name: str, ids: Sequence[int], budget: int, sinks: int) -> float:
-    """The same losses as `score`, in memory that grows with the square of the text."""
+    """Computes the losses of `score` in one pass, in memory that grows with the square of the text."""
     model = _load(name)[0]
     inputs = torch.tensor([ids])
     places = torch.arange(len(ids))
