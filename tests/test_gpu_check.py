@@ -25,7 +25,7 @@ def test_the_small_form_runs_the_tests_and_times_every_case(tmp_path, monkeypatc
         f"skipped: needs {what}" for what in ("a CUDA GPU", "two CUDA GPUs", "flash-attn")
     }
     assert len(results["tests"]["outcomes"]) > 10
-    rounds = {(own["contender"], own["rows"], own["context_tokens"]): len(own["step_s"]) for own in results["timings"]}
+    rounds = {(row["contender"], row["rows"], row["context_tokens"]): len(row["step_s"]) for row in results["timings"]}
     cases = [
         (name, rows, tokens)
         for name in ("generate()", "full", "sink", "h2o")

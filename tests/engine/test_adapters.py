@@ -26,9 +26,9 @@ IDS = chat_ids(byte_tokenizer(), "Hello")
 @pytest.fixture(scope="module")
 def adapters(tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapters")
-    return save_adapter(folder / "one", tiny_model()), save_adapter(
-        folder / "two", tiny_model(), 1, target_modules=["v_proj"]
-    )
+    one = save_adapter(folder / "one", tiny_model())
+    two = save_adapter(folder / "two", tiny_model(), 1, target_modules=["v_proj"])
+    return one, two
 
 
 def stock_tokens(*folders):
@@ -58,19 +58,17 @@ def test_an_adapter_applies_to_offloaded_layers_and_any_cache(tiny_folder, adapt
 def test_an_adapter_applies_to_an_encoder_decoder_model(tmp_path):
     base = tiny_encoder_decoder()
     folder, adapter = save(tmp_path / "m", base, encoder_tokenizer()), save_adapter(tmp_path / "a", base)
-    ids, model = (
-        encoder_tokenizer().encode("Hello"),
-        harness.ChatModel({"model.name": folder, "model.adapters": [adapter]}),
-    )
+    ids = encoder_tokenizer().encode("Hello")
+    model = harness.ChatModel({"model.name": folder, "model.adapters": [adapter]})
     without = stock_greedy(base, ids, 8)
     expected = stock_greedy(peft.PeftModel.from_pretrained(base, adapter).get_base_model(), ids, 8)
     assert answer_of(model, "Hello", max_new_tokens=8, repetition_penalty=1.0).response_ids == expected != without
 
 
 def test_a_saved_run_pins_its_adapter_s_content(run, adapters, tmp_path):
-    own = shutil.copytree(adapters[0], tmp_path / "own")
-    saved = run(*QUICK, f"model.adapters={own}")
-    shutil.copytree(adapters[1], own, dirs_exist_ok=True)
+    copied = shutil.copytree(adapters[0], tmp_path / "copied")
+    saved = run(*QUICK, f"model.adapters={copied}")
+    shutil.copytree(adapters[1], copied, dirs_exist_ok=True)
     with pytest.raises(InputError, match="has changed"):
         harness.rerun(saved.path, [f"out={tmp_path / 'refused'}"])
     verification = harness.verify(saved.path, [f"model.adapters={adapters[0]}", f"out={tmp_path / 'again'}"])
@@ -103,8 +101,8 @@ def test_what_an_adapter_would_lose_is_refused_or_reported(tiny_folder, adapters
     offloaded = {"name": save(tmp_path / "m", experts), "device": "cpu", "max_cpu_memory": "140KB"}
     with pytest.raises(InputError, match="which are offloaded"):
         harness.ChatModel({"model": offloaded | {"adapters": save_adapter(tmp_path / "a", experts)}})
-    own = shutil.copytree(adapters[0], tmp_path / "own")
+    copied = shutil.copytree(adapters[0], tmp_path / "copied")
     for source, warns in ((CHAT_TEMPLATE, False), ("{{ messages }}", True)):
-        (own / "chat_template.jinja").write_text(source)
-        harness.ChatModel({"model.name": tiny_folder, "model.adapters": own})
+        (copied / "chat_template.jinja").write_text(source)
+        harness.ChatModel({"model.name": tiny_folder, "model.adapters": copied})
         assert ("template=jinja" in capsys.readouterr().err) == warns

@@ -63,8 +63,8 @@ def test_a_ragged_batch_gives_each_row_s_stock_logits(architecture):
         feeds = [Feed(stores[row], streams[row], stops[row], stops[row] - stores[row].length) for row in rows]
         for row, logits in zip(rows, backend.forward(feeds), strict=True):
             pieces[row].append(logits)
-    for stream, own in zip(streams, pieces, strict=True):
-        assert_close(torch.cat(own), stock_logits(model, stream))
+    for stream, row_pieces in zip(streams, pieces, strict=True):
+        assert_close(torch.cat(row_pieces), stock_logits(model, stream))
 
 
 def test_every_known_recurrent_layer_is_under_test():

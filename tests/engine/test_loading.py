@@ -1,8 +1,5 @@
 import json
-import shutil
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx2
 import pytest
@@ -143,35 +140,13 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_file_is_read(tmp_path):
         (404, "EntryNotFound", "the hub has no config.json"),
     ],
 )
-def test_the_hub_s_refusals_say_what_to_do(monkeypatch, status, code, message):
-    class Hub(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.send_response(status)
-            self.send_header("X-Error-Code", code)
-            self.end_headers()
-
-        do_GET = do_HEAD
-
-    with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        try:
-            with pytest.raises(InputError, match=message):
-                open_checkpoint(ModelSettings(name="owner/model"))
-        finally:
-            server.shutdown()
+def test_the_hub_s_refusals_say_what_to_do(serve_hub, status, code, message):
+    serve_hub(lambda path: (status, {"X-Error-Code": code}))
+    with pytest.raises(InputError, match=message):
+        open_checkpoint(ModelSettings(name="owner/model"))
 
 
-def test_a_downloaded_model_runs_after_one_try_of_a_hub_that_is_gone(run, tiny_folder, tmp_path, monkeypatch):
-    repository, commit = tmp_path / "hub" / "models--owner--model", "0" * 40
-    shutil.copytree(tiny_folder, repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(commit)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+def test_a_downloaded_model_runs_after_one_try_of_a_hub_that_is_gone(run, downloaded_commit, monkeypatch):
     monkeypatch.setattr(constants, "ENDPOINT", "http://127.0.0.1:9")
     tries = []
 
@@ -181,7 +156,7 @@ def test_a_downloaded_model_runs_after_one_try_of_a_hub_that_is_gone(run, tiny_f
 
     monkeypatch.setattr(httpx2.HTTPTransport, "handle_request", gone)
     results = run("model.name=owner/model", "prompts.message=Hi", "sampling.max_new_tokens=2")
-    assert (results.summary["status"][0], results.runs[0].settings["model.revision"]) == ("done", commit)
+    assert (results.summary["status"][0], results.runs[0].settings["model.revision"]) == ("done", downloaded_commit)
     assert (set(tries), constants.HF_HUB_OFFLINE) == ({"/"}, False)
 
 

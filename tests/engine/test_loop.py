@@ -1,49 +1,41 @@
 """The engine's clock and memory meter, without timing anything real."""
 
+import itertools
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from harness.device.meters import MemoryMeter
-from harness.engine import loop
-from harness.engine.backends.packed import PackedBackend
 from harness.runner import recorder
 
 SHORT = ("sampling.max_new_tokens=5", "sampling.min_new_tokens=5", "prompts.limit=2")
 
 
 @pytest.fixture
-def clock(monkeypatch):
+def slow_start(clock, monkeypatch):
     """A forward pass takes a second, the first three a hundred; writing a turn takes a thousand."""
-    state = SimpleNamespace(now=0.0, passes=0)
-    forward, append = PackedBackend.forward, recorder.append_turn
-
-    def slow_forward(self, feeds):
-        state.passes += 1
-        # Three passes check the model at load; the next three are the first in the engine.
-        state.now += 100 if state.passes <= 6 else 1
-        return forward(self, feeds)
+    passes = itertools.count(1)
+    # Three passes check the model at load; the next three are the first in the engine.
+    clock.cost = lambda feeds: 100 if next(passes) <= 6 else 1
+    append = recorder.append_turn
 
     def slow_append(run, record):
-        state.now += 1000
+        clock.now += 1000
         append(run, record)
 
-    monkeypatch.setattr(PackedBackend, "forward", slow_forward)
     monkeypatch.setattr(recorder, "append_turn", slow_append)
-    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: state.now))
 
 
 @pytest.mark.parametrize("batch_size", [1, 2])
-def test_times_leave_out_warm_up_queueing_and_writing(clock, run, batch_size):
+def test_times_leave_out_warm_up_queueing_and_writing(slow_start, run, batch_size):
     results = run(*SHORT, f"runner.batch_size={batch_size}")
     columns = ["ttft_s", "latency_s", "decode_tokens_per_s", "batch_size"]
     assert results.turns[columns].to_numpy().tolist() == [[1, 5, 1, batch_size]] * 4
     assert results.summary[["ttft_s_p95", "latency_s_p50", "decode_tokens_per_s"]].iloc[0].tolist() == [1, 5, 1]
 
 
-def test_the_first_token_waits_for_every_chunk_of_the_prompt(clock, run):
+def test_the_first_token_waits_for_every_chunk_of_the_prompt(slow_start, run):
     results = run(*SHORT, "runner.chunk_size=8")
     assert results.turns["ttft_s"].tolist() == (-(-results.turns["prefill_tokens"] // 8)).tolist()
     assert results.tokens["step_s"].sum() == results.turns["latency_s"].sum()

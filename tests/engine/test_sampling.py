@@ -39,10 +39,10 @@ def sampler(context=(), draws="host", seed=0, **settings):
     return Sampler(SamplingSettings(**settings), {EOS}, context, random_stream(seed, "a", 0, 0, draws))
 
 
-def choose(own, logits, kernels="torch"):
-    (choice,) = chooser(kernels)([own], logits[None])
+def choose(tested, logits, kernels="torch"):
+    (choice,) = chooser(kernels)([tested], logits[None])
     if choice.token_id is not None:
-        own.count(choice.token_id)
+        tested.count(choice.token_id)
     return choice.token_id
 
 
@@ -118,8 +118,8 @@ def test_a_row_s_choices_depend_on_neither_its_batch_nor_its_place(order, size):
 
 @BOTH_PATHS
 def test_the_penalty_counts_the_context_and_what_was_chosen(kernels):
-    own = sampler([0], repetition_penalty=10.0)
-    assert [choose(own, torch.tensor([5.0, 4.0, 3.0, 2.0]), kernels) for _ in range(4)] == [1, 2, 3, 0]
+    tested = sampler([0], repetition_penalty=10.0)
+    assert [choose(tested, torch.tensor([5.0, 4.0, 3.0, 2.0]), kernels) for _ in range(4)] == [1, 2, 3, 0]
 
 
 @pytest.mark.parametrize("draws", ["host", "device"])
@@ -156,7 +156,7 @@ def test_it_picks_what_transformers_processors_and_the_same_noise_would(
     kernels, seed, temperature, top_k, top_p, min_p, ties
 ):
     settings = SamplingSettings(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    own, random = Sampler(settings, (), (), HostStream(np.random.default_rng(seed))), np.random.default_rng(seed)
+    tested, random = Sampler(settings, (), (), HostStream(np.random.default_rng(seed))), np.random.default_rng(seed)
     processors = [TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 200), TopPLogitsWarper(top_p)]
     processors = LogitsProcessorList([*processors, MinPLogitsWarper(min_p)])
     for logits in 2 * torch.randn(20, 200, generator=torch.Generator().manual_seed(seed)):
@@ -166,4 +166,4 @@ def test_it_picks_what_transformers_processors_and_the_same_noise_would(
         elif ties and top_p < 1:
             continue
         noise = -torch.from_numpy(random.standard_exponential(200)).log()
-        assert choose(own, logits, kernels) == int((processors(None, ranked[None])[0] + noise).argmax())
+        assert choose(tested, logits, kernels) == int((processors(None, ranked[None])[0] + noise).argmax())

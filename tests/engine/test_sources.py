@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from huggingface_hub import constants
@@ -53,32 +51,14 @@ def test_a_damaged_or_unusable_cache_of_hashes_costs_only_time(new_process, tmp_
 
 
 @pytest.mark.parametrize("status", [429, 503])
-def test_a_downloaded_model_does_not_wait_for_a_busy_hub(tiny_folder, tmp_path, monkeypatch, status):
-    repository, commit = tmp_path / "models--owner--model", "0" * 40
-    shutil.copytree(tiny_folder, repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(commit)
+def test_a_downloaded_model_does_not_wait_for_a_busy_hub(downloaded_commit, serve_hub, status):
     asked = []
 
-    class Hub(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            asked.append(self.path)
-            self.send_response(200 if self.path == "/" else status)
-            self.end_headers()
+    def answer(path):
+        asked.append(path)
+        return (200 if path == "/" else status), {}
 
-        do_GET = do_HEAD
-
-    with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        try:
-            assert open_checkpoint(ModelSettings(name="owner/model")).settings.revision == commit
-        finally:
-            server.shutdown()
+    serve_hub(answer)
+    assert open_checkpoint(ModelSettings(name="owner/model")).settings.revision == downloaded_commit
     assert {path for path in asked if "owner" in path} == {"/owner/model/resolve/main/config.json"}
     assert not constants.HF_HUB_OFFLINE

@@ -1,4 +1,4 @@
-"""Pitfall: the tokenizer and the weights disagree."""
+"""Reading tokenizers, and what happens where one disagrees with the weights."""
 
 import base64
 import copy
