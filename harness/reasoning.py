@@ -15,6 +15,10 @@ class ResponseParts:
     reasoning_tokens: int | None  # None where a journal of an earlier release did not count them
 
 
+def ends_inside_reasoning(text: str) -> bool:
+    return bool(OPENING_TAG.search(CLOSING_TAG.split(text)[-1]))
+
+
 def split_at_tags(text: str, opened: bool = False) -> tuple[str | None, str]:
     """Gives the reasoning and the answer. `opened` says that the prompt ended inside the reasoning.
 

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from harness.drivers.turns import answer_start
 from harness.errors import InputError
-from harness.reasoning import CLOSING_TAG, OPENING_TAG, ResponseParts, split_at_tags
+from harness.reasoning import ResponseParts, ends_inside_reasoning, split_at_tags
 from harness.records import FinishReason, Measures, Message, TurnKey
 from harness.server.client import CHAT, COMPLETIONS
 from harness.server.dialects import DIALECTS
@@ -131,7 +131,7 @@ class ServedRules:
             start = message.answer_prefix
         else:
             start = answer_start(self.template.header(), message)
-        return bool(OPENING_TAG.search(CLOSING_TAG.split(start)[-1]))
+        return ends_inside_reasoning(start)
 
     def _require_template(self) -> None:
         server = f"model.server={self._server}"

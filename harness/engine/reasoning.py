@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 from transformers import PreTrainedTokenizerBase
 
 from harness.errors import InputError, first_line
-from harness.reasoning import CLOSING_TAG, LEADING_TAG, OPENING_TAG, ResponseParts, split_at_tags
+from harness.reasoning import CLOSING_TAG, LEADING_TAG, OPENING_TAG, ResponseParts, ends_inside_reasoning, split_at_tags
 
 _REASONING_FIELDS = ("thinking", "reasoning_content", "reasoning")
 _ANCHORS = ("start_anchor", "start_anchor_pattern")
@@ -90,7 +90,7 @@ def _only(entries: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
 class _TagReader:
     def __init__(self, header: str, spellings: Mapping[int, str]) -> None:
         self._spellings = spellings
-        self._opened = bool(OPENING_TAG.search(CLOSING_TAG.split(header)[-1]))
+        self._opened = ends_inside_reasoning(header)
         self._text = ""
         self._tokens = 0
         self._closed: tuple[int, int] | None = None  # the characters and tokens up to the end of the closing tag
