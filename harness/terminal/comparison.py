@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 
-from rich.console import Console
-from rich.table import Table
+from rich.console import Console, RenderableType
 from rich.text import Text
 
 from harness.reporting.display import Rows, entries, shown_columns
@@ -31,7 +30,7 @@ def print_comparison(results: Results) -> None:
         console.print(Text(note, "dim"))
 
 
-def _estimates(pairs: Rows, results: Results) -> Table:
+def _estimates(pairs: Rows, results: Results) -> RenderableType:
     columns = [column for column in shown_columns(pairs, COMPARISON_COLUMNS) if column.in_terminal]
     if any(column.name == "accuracy_delta" for column in columns):  # for want of room
         columns = [column for column in columns if column.name not in ("same_response", "nll_delta")]

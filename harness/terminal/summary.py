@@ -99,7 +99,7 @@ def _summary_notes(results: Results) -> Iterator[str]:
         yield "These times were taken one run after another. task=speed times runs in turns."
 
 
-def _summary(results: Results) -> Table:
+def _summary(results: Results) -> RenderableType:
     summary, columns = shown_summary(results)
     # These make way where the table would not fit, or where another table of the terminal has them.
     left_out = {"response_tokens"} if len(results.recall) else {"accuracy"}

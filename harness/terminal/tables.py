@@ -1,11 +1,14 @@
-"""Prints a table of numbers in few columns, with each interval on a line beneath its number."""
+"""Prints tables of figures that fit the terminal, with each interval beneath its number."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from rich import box
-from rich.console import Console
+from rich.cells import cell_len
+from rich.console import Console, Group, RenderableType
+from rich.table import Column as RichColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -13,31 +16,46 @@ from harness.reporting.display import DisplayTable, Entry, Rows, entries, headin
 from harness.results.columns import Column
 from harness.terminal.escaping import printable
 
+_Cells = Sequence[Sequence[Text]]
+
 _COLUMN_GAP = 2
+_MOST_LABEL_LINES = 2
+# What stands between the ends of an interval.
+_ON_ONE_LINE = "…"
+_ON_TWO_LINES = "…\n"
 
 
-def plain_table() -> Table:
-    return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+def plain_table(*columns: RichColumn, show_header: bool = True) -> Table:
+    return Table(
+        *columns, box=box.SIMPLE_HEAD, show_header=show_header, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False
+    )
 
 
 def number_table(
     names: Sequence[str], headings: Sequence[str], labels: Sequence[Text], rows: Sequence[Sequence[Entry]]
-) -> Table:
-    """Makes a table of figures.
+) -> RenderableType:
+    """Makes a table of figures. `names` head the columns of text. `labels` fill the first, and `rows` all the rest.
 
-    `names` head the columns of text. `labels` fill the first of them, and `rows` all the rest.
+    A label stands beside its figures if there is room, and else on a line above them. Columns that still do not fit
+    go into a second table, so that no number is cut.
     """
-    separator = "…" if _leaves_room(headings, labels, rows) else "…\n"
-    table = plain_table()
-    for name in names:
-        table.add_column(name, overflow="fold")
-    for heading in headings:
-        table.add_column(Text(printable(_on_two_lines(heading))), justify="right", no_wrap=True)
-    for label, row in zip(labels, rows, strict=True):
-        table.add_row(label, *(Text(printable(entry.text or "-"), "bold" if entry.is_best else "") for entry in row))
-        if any(entry.below for entry in row):
-            table.add_row("", *(_compact(entry.below, separator) for entry in row), style="dim")
-    return table
+    first, *other_names = names
+    layouts = []
+    for separator in (_ON_ONE_LINE, _ON_TWO_LINES):
+        cells = _cells(rows, separator)
+        layouts.append((_columns(other_names, headings, cells), cells))
+    for columns, cells in layouts:
+        if _fit_within(labels, _room_beside(columns)):
+            return _labels_beside(first, columns, labels, cells)
+    for columns, cells in layouts:
+        if len(first) <= _room_beside(columns) or len(headings) < 2:
+            return Group(*_labels_above(first, columns, labels, cells))
+
+    half = (len(headings) + 1) // 2
+    cut = len(other_names) + half
+    left = number_table(names, headings[:half], labels, [row[:cut] for row in rows])
+    right = number_table(names, headings[half:], labels, [[*row[: len(other_names)], *row[cut:]] for row in rows])
+    return Group(left, "", right)
 
 
 def without_intervals(row: Sequence[Entry]) -> list[Entry]:
@@ -57,6 +75,43 @@ def print_display(table: DisplayTable | None) -> None:
     Console(highlight=False).print(title, numbers, *caption)
 
 
+def fitting_columns(
+    rows: Rows, columns: Sequence[Column], labels: Sequence[Text], spare: Sequence[str]
+) -> list[Column]:
+    """Leaves out the `spare` columns, in that order, until the longest word of a label fits beside the rest."""
+    kept = list(columns)
+    for name in spare:
+        cells = _cells(map(without_intervals, entries(rows, kept)), _ON_ONE_LINE)
+        if _longest_word(labels) <= _room_beside(_columns([], headings_of(kept), cells)):
+            break
+        kept = [column for column in kept if column.name != name]
+    return kept
+
+
+def _cells(rows: Iterable[Sequence[Entry]], separator: str) -> _Cells:
+    def cell(entry: Entry) -> Text:
+        text = Text.assemble((printable(entry.text or "-"), "bold" if entry.is_best else ""))
+        if entry.below:
+            text.append("\n" + re.sub("%? to ", separator, entry.below), "dim")
+        return text
+
+    return [list(map(cell, row)) for row in rows]
+
+
+def _columns(names: Sequence[str], headings: Sequence[str], cells: _Cells) -> list[RichColumn]:
+    """Gives the columns after the labels their widths. Those of text wrap at a third of the terminal."""
+    columns = []
+    for index, heading in enumerate([*names, *map(_on_two_lines, headings)]):
+        header = Text(printable(heading))
+        texts = [header, *(row[index] for row in cells)]
+        width = max(cell_len(line) for text in texts for line in text.plain.split("\n"))
+        if index < len(names):
+            columns.append(RichColumn(header, width=min(width, Console().width // 3), overflow="fold"))
+        else:
+            columns.append(RichColumn(header, width=width, justify="right", no_wrap=True))
+    return columns
+
+
 def _on_two_lines(heading: str) -> str:
     """Breaks a heading at the space or underscore that leaves it narrowest."""
     heading = heading.replace(", ", " ")
@@ -67,26 +122,37 @@ def _on_two_lines(heading: str) -> str:
     return f"{heading[:at]}\n{heading[at + 1 :]}"
 
 
-def _compact(interval: str, separator: str) -> str:
-    return interval.replace("% to ", separator).replace(" to ", separator)
+def _room_beside(columns: Sequence[RichColumn]) -> int:
+    return Console().width - sum(_COLUMN_GAP + (column.width or 0) for column in columns)
 
 
-def fitting_columns(
-    rows: Rows, columns: Sequence[Column], labels: Sequence[Text], spare: Sequence[str]
-) -> list[Column]:
-    """Leaves out the `spare` columns, in that order, until no word of a label has to be broken."""
-    kept = list(columns)
-    for name in spare:
-        if _leaves_room(headings_of(kept), labels, [without_intervals(row) for row in entries(rows, kept)]):
-            break
-        kept = [column for column in kept if column.name != name]
-    return kept
+def _longest_word(labels: Sequence[Text]) -> int:
+    return max((cell_len(word) for label in labels for word in label.plain.split()), default=1)
 
 
-def _leaves_room(headings: Sequence[str], labels: Sequence[Text], rows: Sequence[Sequence[Entry]]) -> bool:
-    """Tells whether no word of a label has to be broken while each interval is on one line."""
-    needed = max((len(word) for label in labels for word in label.plain.split()), default=0)
-    for column, heading in enumerate(headings, start=-len(headings)):
-        texts = [text for row in rows for text in (row[column].text, _compact(row[column].below, "…"))]
-        needed += _COLUMN_GAP + max(map(len, [*texts, *_on_two_lines(heading).split("\n")]))
-    return needed <= Console().width
+def _fit_within(labels: Sequence[Text], width: int) -> bool:
+    if _longest_word(labels) > width:
+        return False
+    console = Console()
+    return all(len(label.wrap(console, width)) <= _MOST_LABEL_LINES for label in labels)
+
+
+def _labels_beside(name: str, columns: Sequence[RichColumn], labels: Sequence[Text], cells: _Cells) -> Table:
+    table = plain_table(RichColumn(name, max_width=_room_beside(columns), overflow="fold"), *columns)
+    for label, row in zip(labels, cells, strict=True):
+        table.add_row(label, *row)
+    return table
+
+
+def _labels_above(
+    name: str, columns: Sequence[RichColumn], labels: Sequence[Text], cells: _Cells
+) -> Iterator[RenderableType]:
+    """Lays out the headings and each label's rows as tables of their own, since no cell of rich's can span a row."""
+    columns = [RichColumn(name, width=len(name)), *columns]
+    yield plain_table(*(column.copy() for column in columns))
+    for label, rows in itertools.groupby(zip(labels, cells, strict=True), key=lambda pair: pair[0]):
+        table = plain_table(*(column.copy() for column in columns), show_header=False)
+        for _, row in rows:
+            table.add_row("", *row)
+        yield label
+        yield table
