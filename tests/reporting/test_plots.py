@@ -103,6 +103,13 @@ def test_a_line_runs_along_the_budget_where_the_axis_is_a_figure_of_the_runs(bud
     assert lines["", "h2o"] == pytest.approx(np.column_stack([rows["cache_bytes"] / 1e6, rows["kl"]]))
 
 
+def test_two_figures_of_a_speed_run_are_paired_at_each_context_length(run):
+    results = run("task=speed", "task.lengths=[16,32,64]", "task.repeats=1", "sampling.max_new_tokens=3")
+    columns = ["context_tokens", "cache_bytes", "token_s"]
+    data = curves(results, "cache_bytes", "token_s").data
+    assert data[columns].to_numpy(float) == pytest.approx(results.speed[columns].to_numpy(float))
+
+
 def test_kl_by_a_field_of_the_turns_is_weighted_by_tokens(budgets, tmp_path):
     _, file = harness.plot(budgets.path, x="turn", y="kl", hue="budget", to=tmp_path / "a.pdf")
     data = pd.read_csv(file).set_index(["cache", "cache.budget", "turn"])["kl"]

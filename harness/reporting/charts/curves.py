@@ -87,34 +87,31 @@ def _against_outcome(
 
     Each setting is a point. A line joins those that differ only in the key that would usually be the axis.
     """
-    found = break_down(results, y, others)
-    across = break_down(results, x, others)
     if x == y:
         raise InputError(f"{x} is named twice. Give each axis a name of its own.")
-
-    def partner(group: Group) -> Group | None:
-        fitting = (
-            other
-            for other in across.groups
-            if set(group.run_ids) & set(other.run_ids)
-            and all(group.place[one.name] == other.place[one.name] for one in found.asked)
-        )
-        return next(fitting, None)
-
-    partners = [(group, partner(group)) for group in found.groups]
-    pairs = [(group, other) for group, other in partners if other is not None]
+    found = break_down(results, y, others)
+    across = break_down(results, x, others)
+    pairs = [(group, other) for group in found.groups for other in across.groups if _are_one_point(group, other)]
     if not pairs:
         raise InputError(f"No finished run has both {x} and {y}.")
-    notes = [*found.notes, *(note for note in across.notes if note not in found.notes)]
-    found = replace(found, groups=[group for group, _ in pairs], notes=notes)
+    notes = list(dict.fromkeys([*found.notes, *across.notes]))
     along = usual_axis(found.added) or next((one for one in found.added if one.name == "context_tokens"), None)
     facets = [*found.asked[1 if has_hue else 0 :], *(one for one in found.added if one is not along)]
     if along is not None:
-        found = replace(found, notes=[f"Along a line, {along.name} changes.", *notes])
+        notes.insert(0, f"Along a line, {along.name} changes.")
+    points = [replace(group, place={**group.place, **other.place}) for group, other in pairs]
+    found = replace(found, groups=points, notes=notes)
     places = [other.estimate.value * _scale(across.measure) for _, other in pairs]
     data = found.table
     data.insert(0, x, [other.estimate.value for _, other in pairs])
     return _Plan(found, _axis_title(across.measure), places, None, found.asked[0] if has_hue else None, facets), data
+
+
+def _are_one_point(one: Group, other: Group) -> bool:
+    """Tells whether two figures are of the same runs in the same place, such as at one context length."""
+    if set(one.run_ids).isdisjoint(other.run_ids):
+        return False
+    return all(one.place[name] == other.place[name] for name in one.place.keys() & other.place.keys())
 
 
 def _require_readable(plan: _Plan, panels: int) -> None:
