@@ -100,6 +100,11 @@ def test_every_export_of_an_interrupted_sweep_leaves_out_the_partial_runs_and_sa
     # The finished runs share a temperature, which their names still have to give.
     assert "| temperature=0.5 top_p=0.9 |" in texts["markdown"]["metrics"]
 
+    _, _, told = cli("export", out, "--format", "markdown", "--rows", "top_p", "--to", tmp_path / "pivot.md")
+    for text in (told, (tmp_path / "pivot.md").read_text()):
+        assert "2 of 4 runs finished" in text
+        assert "Every finished run has sampling.temperature=0.5." in text
+
 
 def test_a_run_whose_journal_lost_its_end_is_not_exported(run, tmp_path):
     results = run("sampling.temperature=0,1", "prompts.path=examples/sums.csv", "sampling.max_new_tokens=2")

@@ -7,7 +7,7 @@ from harness.errors import InputError, WriteError, writing
 from harness.exports.fastchat import answer_files
 from harness.exports.mlflow_runs import log_runs
 from harness.exports.paper import MARK, latex_files, markdown_files
-from harness.exports.unfinished import left_out_notice, require_finished
+from harness.exports.unfinished import warn_of_unfinished
 from harness.extras import require_extra
 from harness.files.atomic import write_text
 from harness.results.collection import Results
@@ -31,10 +31,7 @@ def require_format(name: str) -> None:
 
 def write_export(results: Results, format_name: str, to: str, note: Note) -> list[Path] | list[str]:
     """Exports the finished runs. It gives the files, or MLflow's ids of the runs."""
-    require_finished(results)
-    notice = left_out_notice(results)
-    if notice:
-        note(f"Warning: {notice}")
+    notice = warn_of_unfinished(results, note)
     if format_name == MLFLOW:
         return log_runs(results.finished, to, note, notice)
     if "://" in to:
@@ -46,7 +43,7 @@ def write_files(texts: Mapping[str, str], folder: Path) -> list[Path]:
     files = {folder / name: text for name, text in texts.items()}
     try:
         with writing(folder):
-            _require_own(files)
+            _require_replaceable(files)
             folder.mkdir(parents=True, exist_ok=True)
         for path, text in files.items():
             write_text(path, text)
@@ -55,7 +52,7 @@ def write_files(texts: Mapping[str, str], folder: Path) -> list[Path]:
     return list(files)
 
 
-def _require_own(paths: Iterable[Path]) -> None:
+def _require_replaceable(paths: Iterable[Path]) -> None:
     for path in paths:
         # An answer file has its run's id in its name, and so can only be that run's.
         if path.suffix != ".jsonl" and path.exists() and MARK.encode() not in path.read_bytes()[:200]:

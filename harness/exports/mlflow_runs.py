@@ -4,7 +4,7 @@ import datetime
 import re
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,7 +35,7 @@ _PER_BATCH = [column.name for column in SUMMARY_COLUMNS if column.is_per_batch]
 
 def log_runs(results: Results, to: str, note: Note, notice: str) -> list[str]:
     """Gives MLflow's id for each run. A run that the experiment holds already is brought up to date."""
-    caveats = [*filter(None, [notice]), *results.caveats]
+    caveats = [notice, *results.caveats] if notice else results.caveats
     figures = {run: _figures(results, run) for run in results.runs}
     with open_experiment(to) as experiment:
         ids = []
@@ -113,7 +113,7 @@ def _log_tags(experiment: Experiment, logged: "Run", run: SavedRun, results: Res
 
 
 def _log_files(experiment: Experiment, logged: "Run", run: SavedRun, results: Results, caveats: Sequence[str]) -> None:
-    for file in _own_files(run.path):
+    for file in _files_below(run.path):
         below = file.parent.relative_to(run.path)
         experiment.client.log_artifact(logged.info.run_id, str(file), below.as_posix() if below.parts else None)
     turns = results.turns[results.turns["run_id"] == run.run_id]
@@ -125,13 +125,13 @@ def _log_files(experiment: Experiment, logged: "Run", run: SavedRun, results: Re
         experiment.client.log_artifacts(logged.info.run_id, folder)
 
 
-def _own_files(folder: Path) -> Iterator[Path]:
+def _files_below(folder: Path) -> Iterator[Path]:
     """Follows no link, since one in someone else's results could lead to a private file."""
     for path in sorted(folder.glob("[!.]*")):
         if path.is_symlink():
             continue
         if path.is_dir():
-            yield from _own_files(path)
+            yield from _files_below(path)
         elif path.is_file():
             yield path
 
@@ -151,12 +151,10 @@ def _figures(results: Results, run: SavedRun) -> Figures:
         rows = table[table["run_id"] == run.run_id].drop(columns=labels, errors="ignore")
         for row in rows.select_dtypes("number").to_dict("records"):
             step = int(row.pop(step_column)) if step_column else 0
-            figures |= {(prefix + _mlflow_name(name), step): value for name, value in _present(row)}
+            for name, value in row.items():
+                if pd.notna(value):
+                    figures[prefix + _mlflow_name(str(name)), step] = float(value)
     return figures
-
-
-def _present(row: Mapping[object, float]) -> Iterator[tuple[str, float]]:
-    return ((str(name), float(value)) for name, value in row.items() if pd.notna(value))
 
 
 def _mlflow_name(name: str) -> str:

@@ -10,10 +10,19 @@ from harness.results.collection import Results
 from harness.wording import Note, with_brackets
 
 MARK = "Written by harness export"
-_LATEX = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "·": r"\textperiodcentered{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"},
-}
+_LATEX = str.maketrans(
+    {
+        **{mark: f"\\{mark}" for mark in "&%$#_{}"},
+        **{mark: f"{{{mark}}}" for mark in "[]*"},
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "·": r"\textperiodcentered{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+    }
+)
 
 
 def latex_files(results: Results, note: Note, notice: str) -> dict[str, str]:
@@ -46,12 +55,13 @@ def _in_markdown(tables: Sequence[DisplayTable], caveats: Sequence[str], note: N
 TABLE_FORMATS = {"latex": _in_latex, "markdown": _in_markdown}
 
 
-def _tables(results: Results, notice: str) -> list[DisplayTable]:
-    """Gives the tables to export.
+def with_notice(table: DisplayTable, notice: str) -> DisplayTable:
+    """Puts the notice of unfinished runs into the caption, since a paper's readers never see a comment."""
+    return replace(table, caption=f"{notice} {table.caption}".strip())
 
-    The notice of unfinished runs goes into each caption, since a paper's readers never see a comment.
-    """
-    return [replace(table, caption=f"{notice} {table.caption}".strip()) for table in display_tables(results)]
+
+def _tables(results: Results, notice: str) -> list[DisplayTable]:
+    return [with_notice(table, notice) for table in display_tables(results)]
 
 
 def _latex_table(table: DisplayTable) -> list[str]:
@@ -59,7 +69,8 @@ def _latex_table(table: DisplayTable) -> list[str]:
         return " & ".join(cells) + r" \\"
 
     def shown(entry: Entry, is_number: bool) -> str:
-        text, below = (_latex(part, is_number) for part in (entry.text, entry.below))
+        text = _latex(entry.text, is_number)
+        below = _latex(entry.below, is_number)
         if entry.is_best:
             text = rf"\textbf{{{text}}}"
         return rf"{text} {{\scriptsize ({below})}}" if below else text
@@ -103,7 +114,7 @@ def _markdown_entry(entry: Entry) -> str:
 
 
 def _latex(text: str, is_number: bool = False) -> str:
-    escaped = "".join(_LATEX.get(character, character) for character in _one_line(text))
+    escaped = _one_line(text).translate(_LATEX)
     return escaped.replace("-", "$-$") if is_number else escaped
 
 

@@ -4,24 +4,27 @@ from harness.errors import InputError
 from harness.results.collection import Results
 from harness.results.completeness import completeness, is_finished, state_of
 from harness.results.swept import held_fixed
-from harness.wording import counted, listed
+from harness.wording import Note, counted, listed
 
 _MOST_NAMED = 8
 
 
-def require_finished(results: Results) -> None:
+def warn_of_unfinished(results: Results, note: Note) -> str:
+    """Warns of the runs that an export leaves out, and gives that notice. It is empty if every run has finished."""
     if not any(map(is_finished, results.runs)):
         raise InputError(
             f"{results.path} holds no finished run, and unfinished runs are not exported. "
             f"To finish them: resume {results.path}"
         )
-
-
-def left_out_notice(results: Results) -> str:
-    """Gives the sentences that go with an export of these results. They are empty if every run has finished."""
-    progress = completeness(results.runs)
-    if progress.is_complete:
+    if completeness(results.runs).is_complete:
         return ""
+    notice = _notice(results)
+    note(f"Warning: {notice}")
+    return notice
+
+
+def _notice(results: Results) -> str:
+    progress = completeness(results.runs)
     started = [run for run in progress.unfinished if run.manifest.status != "pending"][:_MOST_NAMED]
     names = [f"{results.labels[run.run_id]} ({state_of(run)})" for run in started]
     others = len(progress.unfinished) - len(started)

@@ -48,10 +48,10 @@ def compare(
     with TerminalObserver() as observer:
         has_added = bool(pairs) and _measure(pairs, observer, trust_code, changes)
         if out is not None:
-            results = _written(paths, claim_folder(out), wanted, bounds=bounds)
+            results = _write_results(paths, claim_folder(out), wanted, bounds=bounds)
         elif has_added and _is_one_sweep(paths):
-            _written(paths, paths[0])
-    _warn(results)
+            _write_results(paths, paths[0])
+    warn_of_caveats(results)
     return results
 
 
@@ -68,7 +68,7 @@ def _measure(
     sides = SavedSides((), trust_code, changes)
     forcing = TeacherForcingPass(ModelSlot(observer.working_on), observer, sides)
     to_force = [pair for pair in pairs if unforced(pair)]
-    forcing.run(to_force, _as_sweep_s(to_force))
+    forcing.run(to_force, _sweep_seconds(to_force))
 
     to_time = []
     for pair in pairs:
@@ -82,14 +82,14 @@ def _measure(
         else:
             to_time.append(pair)
     try:
-        forcing.run(to_time, _as_sweep_s(to_time))
+        forcing.run(to_time, _sweep_seconds(to_time))
     except (InputError, WriteError) as error:
         observer.note(f"Warning: the speed ratios could not be measured. {error}")
     return bool(to_force) or not all(map(awaits_timing, to_time))
 
 
-def _as_sweep_s(pairs: Sequence[Pair]) -> float:
-    """Gives the time that the pairs' runs took, or more where that would leave the timings too few steps."""
+def _sweep_seconds(pairs: Sequence[Pair]) -> float:
+    """Gives the seconds that the pairs' runs took. Paired timing gets a share of them, so they have a minimum."""
     runs = {run for pair in pairs for run in (pair.run, pair.baseline)}
     return max(_SHORTEST_SWEEP_S, sum(run.step_seconds or 0 for run in runs))
 
@@ -102,8 +102,8 @@ def rank(
     order = Order(metric, ascending, baseline or None)
     results = _ranked(paths, order)
     if out is not None:
-        results = _written(paths, claim_folder(out), order=order)
-    _warn(results)
+        results = _write_results(paths, claim_folder(out), order=order)
+    warn_of_caveats(results)
     return results
 
 
@@ -132,22 +132,26 @@ def report(
     order = None if metric is None else Order(metric, ascending)
     if order is not None:
         _ranked(paths, order)
-    results = _written(paths, _report_folder(paths, out), order=order)
+    results = _write_results(paths, _report_folder(paths, out), order=order)
     if asked or scores or order:
-        _warn(results)
+        warn_of_caveats(results)
     return results
 
 
 def rebuild(paths: Sequence[Path], out: str | None) -> Results:
     """Writes the tables and the page again once scores have been added, where `report` would."""
-    results = _written(paths, _report_folder(paths, out))
-    _warn(results)
+    results = _write_results(paths, _report_folder(paths, out))
+    warn_of_caveats(results)
     return results
 
 
 def require_sources(paths: Sequence[Path], out: str | None, command: str) -> None:
-    _require_free(out)
-    _require_results(paths, command)
+    """Refuses a path that holds no results, and an `out` that cannot take their tables."""
+    require_usable(out)
+    if out is not None and list_runs(Path(out).expanduser()):
+        raise InputError(f"out={out} holds runs, whose own tables would be replaced. Name another folder.")
+    for path in paths:
+        require_results(path, command)
 
 
 def _report_folder(paths: Sequence[Path], out: str | None) -> Path:
@@ -162,17 +166,12 @@ def export(
         raise InputError("The format fastchat takes one folder at a time, and no --metric.")
     if format_name == MLFLOW and metric is not None:
         raise InputError(f"The format {MLFLOW} takes every metric and ranks nothing, so it takes no --metric.")
-    _require_results(paths, "export")
+    require_sources(paths, None, "export")
     results = Results(*paths) if metric is None else _ranked(paths, Order(metric, ascending))
     written = write_export(results, format_name, to, TerminalObserver().note)
     if format_name != "fastchat":
-        _warn(results.finished)
+        warn_of_caveats(results.finished)
     return written
-
-
-def _require_results(paths: Sequence[Path], command: str) -> None:
-    for path in paths:
-        require_results(path, command)
 
 
 def _ranked(paths: Sequence[Path], order: Order) -> Results:
@@ -182,7 +181,7 @@ def _ranked(paths: Sequence[Path], order: Order) -> Results:
     return results
 
 
-def _warn(results: Results) -> None:
+def warn_of_caveats(results: Results) -> None:
     observer = TerminalObserver()
     for caveat in results.caveats:
         observer.note(f"Warning: {caveat}")
@@ -192,13 +191,7 @@ def _is_one_sweep(paths: Sequence[Path]) -> bool:
     return len(paths) == 1 and not is_run(paths[0])
 
 
-def _require_free(out: str | None) -> None:
-    require_usable(out)
-    if out is not None and list_runs(Path(out).expanduser()):
-        raise InputError(f"out={out} holds runs, whose own tables would be replaced. Name another folder.")
-
-
-def _written(
+def _write_results(
     paths: Sequence[Path],
     out: Path,
     baseline: Baseline | None = None,
