@@ -1,6 +1,7 @@
 """A results folder as one page, and as figures for a paper."""
 
 from contextlib import suppress
+from pathlib import Path
 
 from harness.results.collection import Results
 from harness.store.layout import FIGURES, REPORT_FILES
@@ -11,18 +12,18 @@ def write_report(results: Results) -> None:
     from harness.reporting.charts.saving import save_figures
     from harness.reporting.page import write_page
 
-    remove_report(results)
+    remove_report(results.path)
     write_page(results, save_figures(results))
 
 
-def remove_report(results: Results) -> None:
+def remove_report(folder: Path) -> None:
     """Deletes the page and its figures.
 
     Once the tables have changed, an earlier page and its figures would mislead. Other files in `figures` stay.
     """
-    earlier = [results.path / name for name in REPORT_FILES if (results.path / name).is_file()]
+    earlier = [folder / name for name in REPORT_FILES if (folder / name).is_file()]
     for path in earlier:
         path.unlink(missing_ok=True)
     if any(path.parent.name == FIGURES for path in earlier):
         with suppress(OSError):
-            (results.path / FIGURES).rmdir()
+            (folder / FIGURES).rmdir()

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from harness.reporting.display import DisplayTable, Entry, entries, headings_of, number_column, shown_columns
+from harness.reporting.display import DisplayTable, Entry, entries, headings_of, number_column, run_by_id, shown_columns
 from harness.results.collection import Results
 from harness.results.labels import with_cache_settings
 from harness.results.number_formats import interval, megabytes, percent, ratio
@@ -40,7 +40,7 @@ def decision_headline(results: Results) -> str:
     for baseline, settings in results.decision.groupby("baseline", sort=False):
         chosen = settings[settings["is_chosen"]].to_dict("records")
         if chosen:
-            (run,) = (run for run in results.runs if run.run_id == chosen[0]["run_ids"].split()[0])
+            run = run_by_id(results, chosen[0]["run_ids"].split()[0])
             name = with_cache_settings(chosen[0]["setting"], run.manifest)
             sentences.append(f"Against {baseline}, the smallest cache within {_bounds(results)} is {name}.")
             sentences.append(f"It {_memory(chosen[0])}, and {_speed(chosen[0])}.")

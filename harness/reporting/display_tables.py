@@ -1,6 +1,7 @@
 """The tables as people read them. The page, the terminal and a paper's exports all show these."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import pandas as pd
 
@@ -32,8 +33,6 @@ from harness.results.compare.speed_ratios import why_untimed
 from harness.results.disturbance import disturbance_of
 from harness.results.metrics.hints import references_are_hints
 from harness.results.metrics.run_metrics import truncation_note
-
-COMPRESSED_NOTE = "Compressed MB is the cache's size just after its prompt was compressed."
 
 
 def comparison_notes(results: Results) -> list[str]:
@@ -72,11 +71,11 @@ def display_tables(results: Results) -> list[DisplayTable]:
 def shown_summary(results: Results) -> tuple[Rows, list[Column]]:
     """Gives the summary without the figures that would mislead, and its columns to show."""
     summary = results.summary.copy()
-    # Under task=speed, a run's times mix its context lengths.
-    has_no_own_times = summary["shared_batch"] | pd.Series([run.task.measures_speed for run in results.runs])
+    # A shared batch's times mix several runs, and those of task=speed mix its context lengths.
+    has_mixed_times = summary["shared_batch"] | pd.Series([run.task.measures_speed for run in results.runs])
     for column in SUMMARY_COLUMNS:
         if column.is_per_batch:
-            summary[column.name] = summary[column.name].mask(has_no_own_times)
+            summary[column.name] = summary[column.name].mask(has_mixed_times)
     if all(run.largest_batch == 1 for run in results.runs):
         summary["throughput_tokens_per_s"] = None
     summary["remark"] = [BUSY if disturbance_of(run) and not run.shared_batches else "" for run in results.runs]
@@ -88,14 +87,12 @@ def shown_summary(results: Results) -> tuple[Rows, list[Column]]:
 def _summary_display(results: Results) -> DisplayTable:
     summary, columns = shown_summary(results)
     names = {column.name for column in columns}
-    labels = []
-    for row in summary:
-        labels.append([run_entry(results, row["run_id"], row["run_id"], row["remark"])])
+    labels = [[run_entry(results, row["run_id"], row["run_id"], row["remark"])] for row in summary]
     sentences = ["MB are peaks, and the cache is that of one conversation."]
     if "latency_s_p50" in names:
         sentences = ["Seconds are medians and MB are peaks. Decoding speed and cache are those of one conversation."]
     if "compressed_cache_bytes" in names:
-        sentences.append(COMPRESSED_NOTE)
+        sentences.append("Compressed MB is the cache's size just after its prompt was compressed.")
     if "throughput_tokens_per_s" in names:
         sentences.append(THROUGHPUT_NOTE)
     if ACCURACY in names:
@@ -127,15 +124,20 @@ def _left_out_metrics(results: Results, has_little_room: bool) -> set[str]:
 def metrics_display(results: Results, most: int | None = None) -> DisplayTable | None:
     if not any(run.task.answers_prompts for run in results.runs):
         return None
-    summary = results.summary
     kinds = results.metric_kinds
     left_out = _left_out_metrics(results, has_little_room=most is not None)
     names = [name for name in kinds if name not in left_out or name == results.main_metric][:most]
-    means = summary.to_dict("records")
+    means = results.summary.to_dict("records")
     columns = shown_columns(means, [number_column(name, name, formats.metric_format(kinds[name])) for name in names])
+    labels = [[run_entry(results, run_id)] for run_id in results.labels]
+    rows = side_by_side(labels, entries(means, columns))
+    caption = _metrics_caption(results, names)
+    return DisplayTable("metrics", "Metrics", ["run"], headings_of(columns), rows, caption, list(results.labels))
 
+
+def _metrics_caption(results: Results, names: Sequence[str]) -> str:
     caption = "These are means over turns, with 95% intervals."
-    for name in (name for name in names if results.measured[0].is_by_task(name)):
+    for name in filter(results.measured[0].is_by_task, names):
         caption += f" {name} is the mean of its tasks' means."
     if ACCURACY in names:
         caption += " accuracy is the share of answers that are marked right."
@@ -143,7 +145,7 @@ def metrics_display(results: Results, most: int | None = None) -> DisplayTable |
         caption += " pass_at_k is the chance that k samples hold a right answer."
     if MAJORITY in names:
         caption += f" {MAJORITY} marks the commonest answer of a prompt's samples."
-    counts = results.metrics.merge(summary[["run_id", "turns"]], on="run_id", suffixes=("", "_run"))
+    counts = results.metrics.merge(results.summary[["run_id", "turns"]], on="run_id", suffixes=("", "_run"))
     partial_metrics = defaultdict(list)
     for name in names:
         runs = counts[counts["metric"] == name]
@@ -151,9 +153,7 @@ def metrics_display(results: Results, most: int | None = None) -> DisplayTable |
             partial_metrics[f"{runs['turns'].sum():,} of {runs['turns_run'].sum():,}"].append(name)
     for share, metrics in partial_metrics.items():
         caption += f" Only {share} turns have {', '.join(metrics)}."
-    labels = [[run_entry(results, run_id)] for run_id in results.labels]
-    rows = side_by_side(labels, entries(means, columns))
-    return DisplayTable("metrics", "Metrics", ["run"], headings_of(columns), rows, caption, list(results.labels))
+    return caption
 
 
 def ranking_display(results: Results) -> DisplayTable | None:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from harness.errors import InputError
 from harness.reporting.decision import decision_headline
+from harness.reporting.display import run_by_id, unfinished_note
 from harness.reporting.speed import speed_headline
 from harness.results.collection import Results
 from harness.results.compare.estimates import comparable
@@ -38,14 +39,13 @@ def headline(results: Results) -> str:
     if not results.summary["turns"].any():
         return "No run has finished a turn."
     finished = results.finished
-    unfinished = len(results.runs) - len(finished.runs)
     if not finished.runs:
         return "No run has finished, so there is no finding yet."
     try:
         finding = _finding(finished)
     except InputError as error:  # the runs that an order was asked for did not finish
         finding = str(error)
-    return f"{finding} This leaves out {counted(unfinished, 'run')} that did not finish." if unfinished else finding
+    return f"{finding} {unfinished_note(results)}".rstrip()
 
 
 def _finding(results: Results) -> str:
@@ -85,7 +85,8 @@ def _winner(ranking: Ranking) -> str:
     others = [row for row in rows if row["setting"] != against]
     alike = [row["setting"] for row in others if not row["told_apart"]]
     if len(alike) == len(others):
-        low, high = (show(value) for value in ranking.table["mean"].agg(["min", "max"]))
+        low = show(ranking.table["mean"].min())
+        high = show(ranking.table["mean"].max())
         which = f"these {len(rows)} settings apart" if against == first["setting"] else f"{against} from the others"
         span = f"was {low} in each" if low == high else f"ran from {low} to {high}"
         return f"Over {ranking.units}, the data cannot tell {which}: {ranking.metric} {span}."
@@ -96,8 +97,11 @@ def _winner(ranking: Ranking) -> str:
         return f"{sentence}. The data tell {len(others) - len(alike)} of {len(others)} settings from {against}."
     if not alike:
         return f"{sentence}, clear of every other setting."
-    named = listed(alike) if len(alike) < _MOST_NAMED else f"{len(alike)} other settings"
-    return f"{sentence}, though the data cannot tell it from {named}."
+    return f"{sentence}, though the data cannot tell it from {_named_or_counted(alike, 'other settings')}."
+
+
+def _named_or_counted(names: Sequence[str], noun: str) -> str:
+    return listed(names) if len(names) < _MOST_NAMED else f"{len(names)} {noun}"
 
 
 def _without_ranking(results: Results) -> str:
@@ -110,11 +114,11 @@ def _without_ranking(results: Results) -> str:
             "Nothing was evicted or quantised in the tokens compared, so these runs tell nothing about their caches. "
             "Lower cache.budget, or use longer input."
         )
-    telling = comparison[~comparison["tells_nothing"]]
-    if len(telling):
-        fullest = telling["baseline_run_id"].value_counts().index[0]
-        sentence = _against(telling[telling["baseline_run_id"] == fullest], results)
-        count = telling["baseline_run_id"].nunique()
+    informative = comparison[~comparison["tells_nothing"]]
+    if len(informative):
+        most_used = informative["baseline_run_id"].value_counts().index[0]
+        sentence = _against(informative[informative["baseline_run_id"] == most_used], results)
+        count = informative["baseline_run_id"].nunique()
         if sentence:
             return f"{sentence} This is one of {count} baselines." if count > 1 else sentence
     return _one_run(results) if len(results.summary) == 1 else _spread(results)
@@ -142,9 +146,11 @@ def _against(rows: pd.DataFrame, results: Results) -> str:
         count = best_first[0]["past_context_tokens"]
         sentences.append(f"Over the {count:,} tokens past the trained context, perplexity was {listed(named)}.")
     if not sentences and rows["same_response"].notna().any():
-        low, high = (percent(value) for value in rows["same_response"].agg(["min", "max"]))
+        low = percent(rows["same_response"].min())
+        high = percent(rows["same_response"].max())
+        span = low if low == high else f"{low} to {high}"
         who = labels[rows["run_id"].iloc[0]] if len(rows) == 1 else f"The other {len(rows)} runs"
-        return f"{who} gave the same answer as {baseline} in {low if low == high else f'{low} to {high}'} of the turns."
+        return f"{who} gave the same answer as {baseline} in {span} of the turns."
     return " ".join(sentences)
 
 
@@ -181,8 +187,7 @@ def _closest(ranked: Sequence[Row], baseline: str, results: Results) -> str:
     if pd.isna(best["kl_high"]):
         sentences.append("There are too few prompts or tokens to tell the runs apart.")
     elif alike:
-        others = listed(alike) if len(alike) < _MOST_NAMED else f"{len(alike)} other runs"
-        sentences.append(f"The intervals do not tell it from {others}.")
+        sentences.append(f"The intervals do not tell it from {_named_or_counted(alike, 'other runs')}.")
     if labels[worst["run_id"]] not in alike:
         furthest = f"The furthest was {_in_full(results, worst['run_id'])}, at {divergence(worst)}"
         sentences.append(f"{furthest}." if memory(worst) == memory(best) else f"{furthest}, with {memory(worst)}.")
@@ -191,25 +196,23 @@ def _closest(ranked: Sequence[Row], baseline: str, results: Results) -> str:
 
 def _in_full(results: Results, run_id: str) -> str:
     """Gives a run's label with the settings of its cache that the label leaves out, so that a reader can copy them."""
-    (run,) = (run for run in results.runs if run.run_id == run_id)
-    return with_cache_settings(results.labels[run_id], run.manifest)
+    return with_cache_settings(results.labels[run_id], run_by_id(results, run_id).manifest)
 
 
 def _recall(results: Results) -> str:
-    runs = {run.run_id: run for run in results.runs}
     by_outcome = defaultdict(list)
     best_first = sorted(results.recall.groupby("run_id", sort=False), key=lambda group: -group[1]["accuracy"].mean())
     for run_id, rows in best_first:
-        budget = runs[str(run_id)].settings.get("cache.budget")
+        budget = run_by_id(results, str(run_id)).settings.get("cache.budget")
         words = f"{_recalled(rows)} at up to {rows['distance'].max():,} tokens"
         if budget and rows["distance"].min() <= budget < rows["distance"].max():
             within = rows["distance"] <= budget
             words = f"{_recalled(rows[within])} within the budget and {_recalled(rows[~within])} beyond it"
         by_outcome[words].append(results.labels[str(run_id)])
-    parts = [
-        f"{listed(names) if len(names) <= _MOST_NAMED else f'{len(names)} runs'} recalled {words}"
-        for words, names in by_outcome.items()
-    ]
+    parts = []
+    for words, names in by_outcome.items():
+        who = listed(names) if len(names) <= _MOST_NAMED else f"{len(names)} runs"
+        parts.append(f"{who} recalled {words}")
     more = " The table has the other runs." if len(parts) > _MOST_NAMED else ""
     return f"Of the planted codes, {'; '.join(parts[:_MOST_NAMED])}.{more}"
 
@@ -222,11 +225,9 @@ def _one_run(results: Results) -> str:
     (row,) = results.summary.to_dict("records")
     memory = "" if pd.isna(row["cache_bytes"]) else f"in a cache of up to {megabytes(row['cache_bytes'])} MB"
     if row["scored_tokens"]:
-        quality = (
-            "no finite perplexity"
-            if pd.isna(row["perplexity"])
-            else f"a perplexity of {significant(row['perplexity'], 4)}"
-        )
+        quality = "no finite perplexity"
+        if pd.notna(row["perplexity"]):
+            quality = f"a perplexity of {significant(row['perplexity'], 4)}"
         return f"{row['model']} had {quality} over {row['scored_tokens']:,} tokens, {memory}."
     speed = row["decode_tokens_per_s"]
     pace = "" if pd.isna(speed) else f", at {significant(speed)} tokens a second for each conversation"

@@ -44,7 +44,8 @@ def _ratings(results: Results, name: str, rows: Sequence[_Row], judge: str, show
     columns = [("mean", _estimates(whole, "mean", show)), *_turns(rows, show)]
     sentences = [f"These are ratings by {judge or 'a judge'}, with 95% intervals over prompts."]
     if name + DELTA in results.comparison:
-        columns.append(("against baseline", _estimates(results.comparison.to_dict("records"), name + DELTA, _signed)))
+        changes = _estimates(results.comparison.to_dict("records"), name + DELTA, "{:+.2f}".format)
+        columns.append(("against baseline", changes))
         sentences.append("The change against a run's baseline is paired by turn.")
     columns += [("mean length", _estimates(whole, "characters", formats.count)), *_counts(whole, "judged", "failed")]
     sentences.append("Length is in characters. Failed verdicts are left out.")
@@ -118,10 +119,6 @@ def _share(count: Any, total: int) -> Entry:
     if pd.isna(count) or not total:
         return Entry("")
     return Entry(formats.percent(count / total), count / total, f"{count:,} of {total:,}")
-
-
-def _signed(value: float) -> str:
-    return f"{value:+.2f}"
 
 
 def _table(

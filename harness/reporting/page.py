@@ -20,7 +20,6 @@ from harness.reporting.page_answers import answer_data
 from harness.reporting.page_commands import PageCommands
 from harness.results.collection import Results
 from harness.results.completeness import completeness, state_of
-from harness.results.labels import varying_keys
 from harness.store.layout import FIGURES, REPORT
 from harness.store.saved_run import SavedRun
 
@@ -89,19 +88,14 @@ def _downloads(results: Results, chart: Chart) -> list[_Download]:
 
 
 def _shared_settings(results: Results) -> list[tuple[str, str]]:
-    first = results.runs[0]
-    varying = set(varying_keys([run.settings for run in results.runs]))
-    same = [
-        key
-        for key in first.settings
-        if key not in varying and all(run.settings.get(key) == first.settings[key] for run in results.runs)
-    ]
+    """Gives the settings that all runs share, and then the versions and hardware that any of them had."""
+    rows = []
+    for key, value in results.runs[0].settings.items():
+        if all(run.settings.get(key) == value for run in results.runs):
+            rows.append((key, json.dumps(value, ensure_ascii=False)))
     machines = [process.environment for run in results.runs for process in run.manifest.processes]
-    facts = {
-        name: dict.fromkeys(str(machine.get(name)) for machine in machines)
-        for name, value in machines[0].items()
-        if value is not None
-    }
-    return [(key, json.dumps(first.settings[key], ensure_ascii=False)) for key in same] + [
-        (name, " or ".join(values)) for name, values in facts.items()
-    ]
+    for name, fact in machines[0].items():
+        if fact is not None:
+            facts = dict.fromkeys(str(machine.get(name)) for machine in machines)
+            rows.append((name, " or ".join(facts)))
+    return rows

@@ -43,8 +43,8 @@ class _Source:
 
     @property
     def runs_code(self) -> bool:
-        has_own_metric = any(is_user_code(entry["_target_"]) for entry in self.configured_metrics.values())
-        return has_own_metric or any(map(_runs_code, self.runs))
+        has_user_metric = any(is_user_code(entry["_target_"]) for entry in self.configured_metrics.values())
+        return has_user_metric or any(map(_runs_code, self.runs))
 
     def command(self, name: str, *arguments: str) -> Words:
         return [name, str(self.path), *arguments, *self._trust()]
@@ -58,7 +58,7 @@ class _Source:
         servers = {tuple(map(run.settings.get, keys)) for run in self.runs if run.settings.get("model.server")}
         if self.runs_code or len(servers) > 1:
             return ["--trust-code"]
-        named = (pair for server in servers for pair in zip(keys, server, strict=True))
+        named = zip(keys, servers.pop(), strict=True) if servers else ()
         return [f"{key}={spelled(key, value)}" for key, value in named if value is not None]
 
 

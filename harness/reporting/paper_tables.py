@@ -17,9 +17,10 @@ from harness.results.collection import Results
 def paper_tables(results: Results) -> Iterator[DisplayTable]:
     if not results.finished.runs:
         return
-    with suppress(InputError):  # it would have too many columns
-        for table in (*_by_compression(results), *_by_task(results)):
-            yield replace(table, caption=f"{table.caption} {NOT_RULER}") if has_needles(results.runs) else table
+    for tables in (_by_compression(results), _by_task(results)):
+        with suppress(InputError):  # it would have too many columns
+            for table in tables:
+                yield replace(table, caption=f"{table.caption} {NOT_RULER}") if has_needles(results.runs) else table
 
 
 def _by_compression(results: Results) -> Iterator[DisplayTable]:

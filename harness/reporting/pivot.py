@@ -13,7 +13,7 @@ from harness.results.collection import Results
 from harness.results.metrics.fit import why_unfit
 from harness.wording import listed
 
-MOST_COLUMNS = 60
+_MOST_COLUMNS = 60
 
 # A column's heading, and its entry for each row's place.
 _Column = tuple[str, dict[Place, Entry]]
@@ -38,8 +38,8 @@ def pivot(
         lowest_first = ascending or one.measure.lowest_first
         for heading, entries, rivals in _columns(one, down, is_named=len(found) > 1 or not columns):
             figures.append((heading, _with_best(entries, rivals, lowest_first) if is_ranked else entries))
-    if len(figures) > MOST_COLUMNS:
-        raise InputError(f"The table would have {len(figures)} columns, and the limit is {MOST_COLUMNS}.")
+    if len(figures) > _MOST_COLUMNS:
+        raise InputError(f"The table would have {len(figures)} columns, and the limit is {_MOST_COLUMNS}.")
 
     body = [
         [*map(value_entry, down, place), *(entries.get(place, Entry("")) for _, entries in figures)]
@@ -59,14 +59,14 @@ def _columns(
     places = places_in_order(found.groups, across)
     columns = []
     for place in [place for place in places if None not in place] or places:
-        own = [group for group in found.groups if place_of(group, across) == place]
+        in_column = [group for group in found.groups if place_of(group, across) == place]
         everywhere = [group for group in found.groups if None in place_of(group, across)]
-        entries = {place_of(group, down): _entry(found, group) for group in (*everywhere, *own)}
+        entries = {place_of(group, down): _entry(found, group) for group in (*everywhere, *in_column)}
         words = [found.measure.title] if is_named else []
         for one, value in zip(across, place, strict=True):
             words.append(one.show(value) if one.name == "category" else one.words(value))
-        # A full cache is only the yardstick at each budget, but a greedy run is as good as any at each top_p.
-        rivals = [*own, *everywhere] if all(one.is_moot_where_missing for one in across) else own
+        # A greedy run competes at each top_p. The full cache is shown at each budget, but does not compete there.
+        rivals = [*in_column, *everywhere] if all(one.is_moot_where_missing for one in across) else in_column
         columns.append((", ".join(words), entries, [place_of(group, down) for group in rivals]))
     return columns
 

@@ -1,5 +1,7 @@
 """The results of `task=speed` for people: a table, and a headline."""
 
+import pandas as pd
+
 from harness.reporting.display import (
     BUSY,
     THROUGHPUT_NOTE,
@@ -25,11 +27,11 @@ def speed_display(results: Results) -> DisplayTable | None:
     columns = shown_columns(records, SPEED_COLUMNS)
     busy = {run.run_id for run in results.runs if disturbance_of(run)}
     rows = []
-    for record, (context, *figures) in zip(records, entries(records, columns), strict=True):
+    for record, figures in zip(records, entries(records, columns), strict=True):
         remark = BUSY if record["run_id"] in busy else ""
         if record["status"] != MEASURED:
             remark = record["status"]
-        rows.append([run_entry(results, record["run_id"], remark), context, *figures])
+        rows.append([run_entry(results, record["run_id"], remark), *figures])
 
     repeats = results.speed["repeats"].max()
     sentences = [f"Times are medians of {repeats} repeats, with 95% intervals."]
@@ -45,17 +47,21 @@ def speed_display(results: Results) -> DisplayTable | None:
     return DisplayTable("speed", title, ["run"], headings_of(columns), rows, " ".join(sentences), run_ids)
 
 
+def common_length(measured: pd.DataFrame) -> int:
+    """Gives the longest of the context lengths that the most runs reached."""
+    return int(measured["context_tokens"].mode().max())
+
+
 def speed_headline(results: Results) -> str:
     measured = results.speed[results.speed["status"] == MEASURED]
     if measured.empty:
         return "No context length fitted."
-    # The longest length that most runs reached.
-    length = measured["context_tokens"].mode().max()
+    length = common_length(measured)
     rows = measured[measured["context_tokens"] == length].sort_values("token_s").to_dict("records")
     named = rows if len(rows) <= _MOST_NAMED else [rows[0], rows[-1]]
     times = [f"{milliseconds(row['token_s'])} ms with {results.labels[row['run_id']]}" for row in named]
     sizes = [megabytes(row["cache_bytes"]) for row in named]
-    span = listed(times) if named is rows else f"from {times[0]} to {times[1]}"
+    span = listed(times) if len(named) == len(rows) else f"from {times[0]} to {times[1]}"
     caches = "The cache took" if len(named) == 1 else "Their caches took"
     if len(rows) > 1 and not rows[0]["token_s_high"] < rows[-1]["token_s_low"]:
         span += ", and the intervals do not tell these apart"

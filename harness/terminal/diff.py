@@ -79,7 +79,11 @@ def _values(changes: Changes) -> Iterator[Line]:
         if name.endswith("sha256"):
             yield name, _hash(a), _hash(b)
         else:
-            yield name, *_excerpts(*("-" if value is None else as_typed(value) or '""' for value in (a, b)))
+            yield name, *_excerpts(_spelled(a), _spelled(b))
+
+
+def _spelled(value: object) -> str:
+    return "-" if value is None else as_typed(value) or '""'
 
 
 def _hash(value: str | None) -> str:

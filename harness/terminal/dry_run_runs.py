@@ -27,15 +27,13 @@ def print_plan(plan: Plan, sweep: Sweep) -> None:
     for header in ("batch\ngroup", "turns\nto do"):
         table.add_column(header, justify="right", no_wrap=True)
     for run, label in zip(runs, run_labels([initial_manifest(run, 0) for run in runs]), strict=True):
-        cells = (group_of.get(run, "-"), left.get(run, 0))
-        table.add_row(run.run_id, Text(printable(label)), *map(str, cells))
+        table.add_row(run.run_id, Text(printable(label)), str(group_of.get(run, "-")), str(left.get(run, 0)))
 
     _print_prompts(console, runs)
     console.print(table)
-    turns = sum(left.values())
     loads = len({run.settings.model for run in left if run.settings.model.server is None})
-    counts = {"cell": len(sweep.cells), "run": len(runs), "model load": loads}
-    words = [counted(count, noun) for noun, count in (counts | {"turn": turns}).items()]
+    counts = {"cell": len(sweep.cells), "run": len(runs), "model load": loads, "turn": sum(left.values())}
+    words = [counted(count, noun) for noun, count in counts.items()]
     console.print(Text(f"{', '.join(words)} to do. Nothing was run or written."))
     if sweep.search is not None:
         trials = sweep.plugins.config.hydra.sweeper.n_trials

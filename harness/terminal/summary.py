@@ -1,4 +1,4 @@
-"""Prints a sweep's results to fit 80 columns: some answers side by side, then a row for each run."""
+"""Prints a sweep's results: some answers side by side, then a row for each run."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -33,31 +33,22 @@ _TURN_KEY = ["conversation", "prompt_id", "turn"]
 
 def print_results(results: Results, with_answers: bool) -> None:
     console = Console(highlight=False)
-    for part in _answers(results) if with_answers else ():
-        console.print(part)
-    summary = results.summary
-    shared = [
-        summary[name].iloc[0] for name in ("model", "template", "dtype", "device") if summary[name].nunique() == 1
-    ]
-    batch = results.turns["batch_size"].max()
-    if not any(run.abilities.has_cache for run in results.runs):
-        servers = dict.fromkeys(str(run.settings["model.server"]) for run in results.runs)
-        shared = [*(fact for fact in shared if fact != "server"), f"served by {listed(list(servers))}"]
-        shared += [f"up to {counted(math.ceil(batch), 'request')} at once"] if pd.notna(batch) else []
-    elif pd.notna(batch):
-        shared.append("batch 1" if batch == 1 else f"batches of up to {math.ceil(batch)}")
-    console.print(Text(printable("\n" + " · ".join(shared)), "bold"))
+    if with_answers:
+        for part in _answers(results):
+            console.print(part)
+    console.print(Text(printable("\n" + " · ".join(_shared_facts(results))), "bold"))
     if not all(run.task.measures_speed and run.is_done for run in results.runs):
         console.print(_summary(results))
         console.print(Text("\n".join(_summary_notes(results)), "dim"))
     print_display(speed_display(results))
-    if results.main_metric is not None or (len(summary) > 1 and not results.pairs):
+    if results.main_metric is not None or (len(results.runs) > 1 and not results.pairs):
         print_metrics(results)
     print_comparison(results)
-    for table in paper_tables(results) if results.main_metric is not None else ():
-        if len(table.headings) <= _MOST_METRICS:  # the page has the wider ones
-            print_display(table)
-    if len(summary) > 1:
+    if results.main_metric is not None:
+        for table in paper_tables(results):
+            if len(table.headings) <= _MOST_METRICS:  # the page has the wider ones
+                print_display(table)
+    if len(results.runs) > 1:
         print_headline(results)
     print_places(results)
 
@@ -82,9 +73,28 @@ def print_places(results: Results) -> None:
     Console(highlight=False).print(Text(printable("\n".join(lines))), soft_wrap=True)
 
 
+def _are_all_served(results: Results) -> bool:
+    return not any(run.abilities.has_cache for run in results.runs)
+
+
+def _shared_facts(results: Results) -> list[str]:
+    summary = results.summary
+    facts = [summary[name].iloc[0] for name in ("model", "template", "dtype", "device") if summary[name].nunique() == 1]
+    batch = results.turns["batch_size"].max()
+    if _are_all_served(results):
+        servers = dict.fromkeys(str(run.settings["model.server"]) for run in results.runs)
+        facts = [fact for fact in facts if fact != "server"]
+        facts.append(f"served by {listed(list(servers))}")
+        if pd.notna(batch):
+            facts.append(f"up to {counted(math.ceil(batch), 'request')} at once")
+    elif pd.notna(batch):
+        facts.append("batch 1" if batch == 1 else f"batches of up to {math.ceil(batch)}")
+    return facts
+
+
 def _summary_notes(results: Results) -> Iterator[str]:
     summary = results.summary
-    if not any(run.abilities.has_cache for run in results.runs):
+    if _are_all_served(results):
         yield "Seconds are medians, taken at this end, so they include the network and the server's queue."
         return
     if summary["shared_batch"].all():
@@ -130,7 +140,9 @@ def _answers(results: Results) -> Iterator[RenderableType]:
         return
     by_turn = results.turns.groupby([*_TURN_KEY, "prompt"], sort=False)
     turns = [rows.to_dict("records") for _, rows in by_turn if len(rows) == len(run_ids)]
-    for index in sorted({0, len(turns) // 2, len(turns) - 1}) if turns else ():
+    if not turns:
+        return
+    for index in sorted({0, len(turns) // 2, len(turns) - 1}):
         heading = Text(f"\nTurn {index + 1} of {len(turns)}: ", "bold")
         yield heading.append(_shortened(turns[index][0]["prompt"], _PROMPT_CHARACTERS), "cyan")
         if len(turns) == len(run_ids) == 1:

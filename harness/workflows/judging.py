@@ -122,8 +122,9 @@ def metric_of(settings: JudgeSettings) -> str:
 
 def _require_free_name(name: str, results: Results) -> None:
     stored = {other: scores for metrics in results.measured for other, scores in metrics.stored.items()}
-    is_own_metric = name in stored and "_target_" in stored[name].source
-    if is_own_metric or any(name == other + end or other == name + end for other in stored for end in ENDS[1:]):
+    is_user_metric = name in stored and "_target_" in stored[name].source
+    clashes_with_interval = any(name == other + end or other == name + end for other in stored for end in ENDS[1:])
+    if is_user_metric or clashes_with_interval:
         raise InputError(f"These runs have another use for the column {name}. Name this judge's by judge.label=NAME.")
 
 
@@ -151,7 +152,8 @@ def _judge(command: JudgeCommand, note: Note) -> Judge:
 @contextmanager
 def _locked(plans: Sequence[RunPlan]) -> Iterator[None]:
     with ExitStack() as locks:
-        for path in (plan.run.path for plan in plans):
+        for plan in plans:
+            path = plan.run.path
             with writing(path):
                 try:
                     locks.enter_context(verdicts_lock(path).acquire(blocking=False))

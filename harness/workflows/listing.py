@@ -71,8 +71,9 @@ def require_results(path: Path, command: str) -> list[SavedRun]:
     below = [sweep for sweep in below if sweep != path]
     if not below:
         return require_runs(path)
-    lines = [f"{path} holds no results of its own, but has {counted(len(below), 'sweep')} below it."]
-    lines[0] += f" Give {command} {'it' if len(below) == 1 else 'one of them'}:"
+    which = "it" if len(below) == 1 else "one of them"
+    sweeps = counted(len(below), "sweep")
+    lines = [f"{path} holds no results of its own, but has {sweeps} below it. Give {command} {which}:"]
     lines += [f"  {shlex.quote(str(sweep))}" for sweep in below[-_MOST_POINTED_TO:]]
     if len(below) > _MOST_POINTED_TO:
         lines.append(f"  and {len(below) - _MOST_POINTED_TO:,} more")

@@ -43,17 +43,17 @@ class Searcher:
         metrics: Sequence[RequestedMetric],
     ) -> None:
         assert sweep.search is not None
-        built_in = dict.fromkeys((*BUILT_IN_NAMES, *filter(is_sample_metric, sweep.cells[0].objective)))
+        self._objective = sweep.cells[0].objective
+        built_in = dict.fromkeys((*BUILT_IN_NAMES, *filter(is_sample_metric, self._objective)))
         asked = {metric.name: metric for metric in (*load_metrics(metric_entries(list(built_in))), *metrics)}
         # The objective comes first, and so is what the report ranks by.
-        names = dict.fromkeys((*sweep.cells[0].objective, *(metric.name for metric in metrics)))
+        names = dict.fromkeys((*self._objective, *(metric.name for metric in metrics)))
         self._metrics = [asked[name] for name in names if name in asked]
         self._sweep = sweep
         self._search = sweep.search
         self._reader = reader
-        self._dispatcher = executor
+        self._executor = executor
         self._observer = observer
-        self._objective = sweep.cells[0].objective
         self._trials: list[Trial] = []
         self.run_ids: list[str] = []  # of every trial that ran, failed or not
 
@@ -61,7 +61,7 @@ class Searcher:
         """Gives the best trial; with several objectives, each that no other beats in all of them."""
         import optuna
 
-        out = self._dispatcher.open_folder()
+        out = self._executor.open_folder()
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(logging.WARNING)
         try:
@@ -73,10 +73,12 @@ class Searcher:
         finally:
             optuna.logging.set_verbosity(verbosity)
         found = yaml.safe_load((out / SEARCH_RESULTS).read_text(encoding="utf-8"))
-        best = (
-            [solution["values"] for solution in found["solutions"]] if "solutions" in found else [[found["best_value"]]]
-        )
-        return list({trial.run_id: trial for trial in self._trials if list(trial.values.values()) in best}.values())
+        if "solutions" in found:
+            best_values = [solution["values"] for solution in found["solutions"]]
+        else:
+            best_values = [[found["best_value"]]]
+        best = {trial.run_id: trial for trial in self._trials if list(trial.values.values()) in best_values}
+        return list(best.values())
 
     def _config(self) -> DictConfig:
         config = copy.deepcopy(self._sweep.plugins.config)
@@ -103,14 +105,14 @@ class Searcher:
                 outcomes[index] = RunError(f"The trial {' '.join(overrides)} cannot run: {error}")
         valid = list(cells.values())
         if valid:
-            plan = self._dispatcher.run(valid, self._dispatcher.plan(valid))
+            plan = self._executor.run(valid, self._executor.plan(valid))
             for index, run in zip(cells, plan.by_cell, strict=True):
                 outcomes[index] = self._outcome(batch[index], run.run_id)
         return outcomes
 
     def _outcome(self, overrides: Sequence[str], run_id: str) -> object:
         self.run_ids.append(run_id)
-        run = run_path(self._dispatcher.open_folder(), run_id)
+        run = run_path(self._executor.open_folder(), run_id)
         apply_metrics(self._metrics, [open_run(run)])
         row = Results(run).summary.iloc[0]
         values = {name: math.nan if pd.isna(row.get(name)) else float(row[name]) for name in self._objective}

@@ -19,7 +19,7 @@ from harness.reporting import remove_report, write_report
 from harness.results.collection import Results
 from harness.results.metrics.user_metrics import apply_metrics
 from harness.results.table_files import write_tables
-from harness.store.layout import REPORT_FILES, is_run, run_of_config, run_path, sweep_folder
+from harness.store.layout import is_run, run_of_config, run_path, sweep_folder
 from harness.store.out_folder import require_usable
 from harness.store.saved_run import list_runs, open_run, require_runs
 from harness.terminal.dry_run_settings import print_outline
@@ -45,12 +45,9 @@ class Outcome:
     @property
     def succeeded(self) -> bool:
         summary = self.results.summary
-        finished = (summary.loc[summary["run_id"].isin(self.run_ids), "status"] == "done").all()
-        return (
-            bool(finished)
-            and self.is_scored
-            and (self.verification is None or self.verification.verdict != "different")
-        )
+        statuses = summary.loc[summary["run_id"].isin(self.run_ids), "status"]
+        differs = self.verification is not None and self.verification.verdict == "different"
+        return bool((statuses == "done").all()) and self.is_scored and not differs
 
 
 def saved_sweep(path: Path, arguments: Arguments, in_place: bool) -> Sweep:
@@ -171,7 +168,9 @@ def _carry_out(sweep: Sweep, prepared: _Prepared, purpose: Purpose) -> Outcome:
     plan = prepared.plan
     best_trials = []
     is_scored = True
-    _withdraw_report(executor.open_folder())
+    out = executor.open_folder()
+    with writing(out):
+        remove_report(out)  # before the runs change, since a killed process cannot do it later
     if sweep.search is not None:
         searcher = Searcher(sweep, prepared.reader, executor, observer, prepared.metrics)
         best_trials = [describe(trial) for trial in searcher.run()]
@@ -179,27 +178,19 @@ def _carry_out(sweep: Sweep, prepared: _Prepared, purpose: Purpose) -> Outcome:
     else:
         plan = executor.run(prepared.cells, plan)
         run_ids = [run.run_id for run in plan.runs]
-        is_scored = _score(prepared.metrics, executor.open_folder(), run_ids, observer)
-    saved = list_runs(executor.open_folder())
+        is_scored = _score(prepared.metrics, out, run_ids, observer)
+    saved = list_runs(out)
     if any(cell.runner.compare for cell in sweep.cells):
         executor.compare(prepared.cells, plan, saved, run_ids, time.monotonic() - prepared.started)
 
     observer.planned(0)
-    report = partial(_report, observer) if any(cell.runner.report for cell in sweep.cells) else remove_report
-    results = write_tables(executor.open_folder(), write_more=report, opened=saved)
+    report = partial(_report, observer) if any(cell.runner.report for cell in sweep.cells) else _no_report
+    results = write_tables(out, write_more=report, opened=saved)
     verification = None
     if purpose == "verify":
         verification = Verification(executor.verify(prepared.cells, plan), results)
         save_verification(results.path, verification)
     return Outcome(results, frozenset(run_ids), verification, best_trials, is_scored)
-
-
-def _withdraw_report(out: Path) -> None:
-    """Deletes an earlier page and its figures before the runs change, since a killed process cannot do it later."""
-    with writing(out):
-        for file in (out / name for name in REPORT_FILES):
-            if file.is_file():
-                file.unlink(missing_ok=True)
 
 
 def _score(metrics: Sequence[RequestedMetric], out: Path, run_ids: Sequence[str], observer: TerminalObserver) -> bool:
@@ -225,11 +216,16 @@ def _report(observer: TerminalObserver, results: Results) -> None:
         observer.note(f"Warning: the tables are saved, and the report failed. {cause_of(error)}")
 
 
+def _no_report(results: Results) -> None:
+    """Deletes any page that another process has written meanwhile, since it lacks this one's runs."""
+    remove_report(results.path)
+
+
 def _wind_up(out: Path, observer: TerminalObserver, is_remote: bool) -> None:
     remarks = ["Submitted jobs go on until scancel ends them."] if is_remote else []
     try:
         if list_runs(out):
-            write_tables(out, write_more=remove_report)
+            write_tables(out, write_more=_no_report)
     except (WriteError, MemoryError):
         remarks.append("Its tables are not up to date.")
     # The path gets no full stop where it comes last, so that it can be copied.

@@ -102,7 +102,7 @@ def _worker_count(runs: Sequence[PlannedRun], plugins: Plugins) -> int:
 
 def _launch(work: Callable[[int], T], count: int, out: Path, plugins: Plugins) -> list[T]:
     logs = out.absolute() / LAUNCHER_LOGS
-    task: Callable[[int], T] = partial(_on_behalf, Path.cwd(), None if plugins.is_remote else os.getpid(), work)
+    task: Callable[[int], T] = partial(_in_caller_folder, Path.cwd(), None if plugins.is_remote else os.getpid(), work)
     if plugins.launcher == "submitit_local":
         task = with_visible_gpus(task, plugins.launcher_setting("gpus_per_node"))
     try:
@@ -114,15 +114,15 @@ def _launch(work: Callable[[int], T], count: int, out: Path, plugins: Plugins) -
         raise RunError(f"A worker of {plugins.launcher} failed: {first_line(error)}{see}") from error
 
 
-def _on_behalf(folder: Path, caller: int | None, work: Callable[[int], T], number: int) -> T:
+def _in_caller_folder(folder: Path, caller: int | None, work: Callable[[int], T], number: int) -> T:
     """Runs a worker's part in the caller's folder.
 
     `caller` is the id of the launching process, if that is on this machine.
     """
     if caller != os.getpid():
         claim_process()
-    if caller not in (None, os.getpid()):
-        _end_with(caller)
+        if caller is not None:
+            _end_with(caller)
     with chdir(folder):  # joblib reuses its processes, and the caller may have moved since they began
         return work(number)
 

@@ -145,7 +145,8 @@ def test_a_search_keeps_text_as_text_and_never_ranks_an_overflow(run):
 
 def test_a_worker_ends_with_the_process_that_launched_it():
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as caller:
-        program = f"from harness.workflows import workers; workers._on_behalf('.', {caller.pid}, input, 'ready\\n')"
+        call = f"workers._in_caller_folder('.', {caller.pid}, input, 'ready\\n')"
+        program = f"from harness.workflows import workers; {call}"
         with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
             assert (worker.stdout.readline(), worker.poll()) == (b"ready\n", None)
             caller.kill()

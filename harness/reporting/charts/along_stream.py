@@ -1,6 +1,6 @@
 """Charts of what happens as a stream grows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -23,7 +23,7 @@ _NARROWEST_BIN = 4
 
 
 # Each run's tokens, by run_id: their positions, and a value for each.
-Series = Mapping[str, tuple[np.ndarray, np.ndarray]]
+Series = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -75,14 +75,16 @@ def along_stream(results: Results) -> Iterator[Chart]:
 
 def _sizes_of_longest(runs: Sequence[SavedRun]) -> Series:
     """Follows one conversation, since a line through several would join caches that never met."""
+    if not runs:
+        return {}
     turns = [turn for run in runs for turn in run.turns if turn.tokens]
-    longest = max(turns, key=lambda turn: turn.tokens.position[-1], default=None)
+    longest = max(turns, key=lambda turn: turn.tokens.position[-1])
     sizes = {}
     for run in runs:
         # The same conversation for each run, where it has it.
         last = max(
             (turn for turn in run.turns if turn.tokens),
-            key=lambda turn: (longest is not None and turn.key == longest.key, turn.tokens.position[-1]),
+            key=lambda turn: (turn.key == longest.key, turn.tokens.position[-1]),
         )
         tokens = [turn.tokens for turn in run.turns if turn.conversation == last.conversation]
         positions = np.concatenate([columns.position for columns in tokens]).astype(int)
@@ -94,11 +96,11 @@ def _journalled(runs: Sequence[SavedRun], name: str) -> Series:
     return {run.run_id: (run.token_column("position"), run.token_column(name)) for run in runs}
 
 
-def _teacher_forced(forced: Sequence[AlignedPair], name: str) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def _teacher_forced(forced: Sequence[AlignedPair], name: str) -> Series:
     return {aligned.pair.run.run_id: (aligned.tokens.position, getattr(aligned.tokens, name)) for aligned in forced}
 
 
-def _baseline_losses(forced: Sequence[AlignedPair]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def _baseline_losses(forced: Sequence[AlignedPair]) -> Series:
     """Counts each of a baseline's tokens once, however many runs it is paired with."""
     by_baseline: dict[str, pd.DataFrame] = {}
     for aligned in forced:

@@ -23,10 +23,18 @@ HEIGHT = 3.4  # inches
 MARKERS = "osD^vP<>"
 # Okabe and Ito's, which readers with any colour vision can tell apart.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#8C6D31", "#7B3294")
-_OWN_COLOURS = dict(zip(("sink", "window", "h2o", "tova", "snapkv", "recompute", "random"), PALETTE, strict=False))
-_OWN_COLOURS |= {"keydiff": "#7B3294", "knorm": "#999933", "expected_attention": "#44AA99", "pyramidkv": "#882255"}
-_OWN_COLOURS |= {"kvzip": "#EE3377", "full": BLACK}
+_CACHE_COLOURS = {
+    **dict(zip(("sink", "window", "h2o", "tova", "snapkv", "recompute", "random", "keydiff"), PALETTE, strict=True)),
+    "knorm": "#999933",
+    "expected_attention": "#44AA99",
+    "pyramidkv": "#882255",
+    "kvzip": "#EE3377",
+    "full": BLACK,
+}
 _DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 3)))
+
+# Keyword arguments for matplotlib.
+Style = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -42,17 +50,17 @@ class Chart:
 def cache_colours(results: Results) -> dict[str, str]:
     """Gives each cache's colour, which is the same in every report."""
     caches = results.summary["cache"].unique()
-    taken = set(map(_OWN_COLOURS.get, caches))
+    taken = set(map(_CACHE_COLOURS.get, caches))
     spare = itertools.cycle([colour for colour in reversed(PALETTE) if colour not in taken] or PALETTE)
-    return {cache: _OWN_COLOURS.get(cache) or next(spare) for cache in caches}
+    return {cache: _CACHE_COLOURS.get(cache) or next(spare) for cache in caches}
 
 
-def nth_style(number: int, label: str) -> dict[str, Any]:
+def nth_style(number: int, label: str) -> Style:
     dashes = _DASHES[number // len(PALETTE) % len(_DASHES)]
     return {"color": PALETTE[number % len(PALETTE)], "linestyle": dashes, "label": label}
 
 
-def line_styles(results: Results, shown: Sequence[str]) -> dict[str, dict[str, Any]]:
+def line_styles(results: Results, shown: Sequence[str]) -> dict[str, Style]:
     """Gives each shown run's line style. Where all runs could be drawn, each looks the same in every chart."""
     run_ids = list(results.labels) if len(results.labels) <= MOST_LINES else shown
     caches = results.summary.set_index("run_id")["cache"][list(run_ids)]
@@ -125,18 +133,23 @@ def mark_limits(results: Results, axes: Axes, run_ids: Sequence[str]) -> None:
     runs = [run for run in results.runs if run.run_id in run_ids]
     budgets = sorted(set(filter(None, (run.settings.get("cache.budget") for run in runs))))
     contexts = sorted(set(filter(None, (run.manifest.trained_context for run in runs))))
+    limits = [("budget", size) for size in budgets] + [("trained context", size) for size in contexts]
     left, right = axes.get_xlim()
     beyond = []
-    for name, place in (*(("budget", size) for size in budgets), *(("trained context", size) for size in contexts)):
+    for name, place in limits:
         if left <= place <= right:
             axes.axvline(place, color=GREY, linewidth=0.8, linestyle=":" if name == "budget" else "--")
-            where: dict[str, Any] = {
-                "xycoords": ("data", "axes fraction"),
-                "textcoords": "offset points",
-                "rotation": 90,
-                "va": "top",
-            }
-            axes.annotate(f"{name} {place:,}", (place, 1), (2, -2), fontsize=7, color=GREY, **where)
+            axes.annotate(
+                f"{name} {place:,}",
+                (place, 1),
+                (2, -2),
+                xycoords=("data", "axes fraction"),
+                textcoords="offset points",
+                rotation=90,
+                va="top",
+                fontsize=7,
+                color=GREY,
+            )
         elif place > right:
             beyond.append(f"{name} {place:,}")
     if beyond:

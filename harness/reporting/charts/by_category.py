@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from harness.reporting.charts.base import Chart, labelled, some_runs
-from harness.reporting.charts.crossed_keys import OWN_LOSS
+from harness.reporting.charts.crossed_keys import ANSWER_LOSS
 from harness.reporting.charts.heat_map import heat_map
 from harness.results.benchmarks import benchmark_metrics
 from harness.results.collection import Results
@@ -27,11 +27,6 @@ class _Metric:
 
 
 _KL = _Metric("kl", "KL from the baseline, nats", nats)
-
-
-def _main(results: Results) -> _Metric | None:
-    name = results.main_metric
-    return None if name is None else _Metric(name, f"Mean {name}", metric_format(results.metric_kinds[name]))
 
 
 def by_category_and_turn(results: Results) -> Iterator[Chart]:
@@ -71,12 +66,13 @@ def _by_turn(results: Results) -> tuple[pd.DataFrame, _Metric]:
     if len(turns) and not benchmark_metrics(results):
         return turns.assign(tokens=turns["paired_tokens"] - turns["past_context_tokens"]), _KL
     turns = results.turns[["run_id", "category", "turn"]]
-    main = _main(results)
-    if main is not None:
-        values = np.concatenate([metrics.column(main.column) for metrics in results.measured])
-        return turns.assign(**{main.column: values}, tokens=1).dropna(subset=main.column), main
+    name = results.main_metric
+    if name is not None:
+        values = np.concatenate([metrics.column(name) for metrics in results.measured])
+        metric = _Metric(name, f"Mean {name}", metric_format(results.metric_kinds[name]))
+        return turns.assign(**{name: values}, tokens=1).dropna(subset=name), metric
     tokens = [turn.tokens for run in results.runs for turn in run.turns]
     finite_losses = ([nll for nll in columns.nll if not math.isnan(nll)] for columns in tokens)
     turns = turns.assign(nll=[fmean(losses or [math.nan]) for losses in finite_losses], tokens=list(map(len, tokens)))
-    title = "Mean loss, nats" if results.summary["scored_tokens"].any() else OWN_LOSS
+    title = "Mean loss, nats" if results.summary["scored_tokens"].any() else ANSWER_LOSS
     return turns[turns["tokens"] > 0], _Metric("nll", title, significant)

@@ -17,7 +17,7 @@ from harness.results.breakdown.measures import main_measure
 from harness.results.collection import Results
 from harness.wording import listed
 
-OWN_LOSS = "Mean loss of each run's own answers, nats"
+ANSWER_LOSS = "Mean loss of each run's own answers, nats"
 _NO_VALUE = "does not apply"
 
 
@@ -36,7 +36,7 @@ def two_keys(results: Results) -> Iterator[Chart]:
     found = break_down(results, name, [one.name for one in pair])
     keys = {one.name: [one.of_run(run_id) for run_id in run_ids] for one in (*pair, *found.added)}
     data = labelled(results, rows[["run_id"]].assign(**keys, **{name: rows[name]}))
-    unit = OWN_LOSS if name == "mean_nll" else f"Mean {found.measure.title}"
+    unit = ANSWER_LOSS if name == "mean_nll" else f"Mean {found.measure.title}"
     grids, rest = _grids(found)
     caption = " ".join([f"{unit}.", *found.notes, *rest])
     title = f"{pair[0].name} against {pair[1].name}"
@@ -50,7 +50,8 @@ def needles_by_depth(results: Results) -> Iterator[Chart]:
     grids, rest = _grids(found)
     grids = {title: grid.rename_axis(index="Depth", columns="Length, tokens") for title, grid in grids.items()}
     counts = sorted({group.count for group in found.groups})
-    basis = f"The number of answers behind a cell is {' to '.join(dict.fromkeys(map(str, (counts[0], counts[-1]))))}."
+    span = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else counts[0]
+    basis = f"The number of answers behind a cell is {span}."
     tasks = results.turns["category"].nunique()
     pooled = [f"Each cell pools the {tasks} tasks."] if tasks > 1 else []
     caption = " ".join(
@@ -80,7 +81,7 @@ def _grids(found: Breakdown) -> tuple[Mapping[str, pd.DataFrame], list[str]]:
     )
     grids = {}
     for title, groups in facets_of(found.groups, found.added).items():
-        grid = grids[title] = pd.DataFrame(index=rows, columns=columns, dtype=float)
+        grid = pd.DataFrame(index=rows, columns=columns, dtype=float)
         for group in groups:
             places = [group.place[one.name] for one in found.asked]
             spans = [
@@ -89,6 +90,7 @@ def _grids(found: Breakdown) -> tuple[Mapping[str, pd.DataFrame], list[str]]:
             ]
             for row, column in itertools.product(*spans):
                 grid.iat[row, column] = group.estimate.value
+        grids[title] = grid
     sentences = [f"The panels differ in {listed([one.name for one in found.added])}."] if found.added else []
     if len(grids) > MOST_PANELS:
         sentences.append(f"The first {MOST_PANELS} of {len(grids)} are drawn; the data file has them all.")

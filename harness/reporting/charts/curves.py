@@ -20,13 +20,14 @@ from harness.reporting.charts.base import (
     MARKERS,
     PALETTE,
     Chart,
+    Style,
     add_legend,
     cache_colours,
     log_scale,
     nth_style,
 )
 from harness.reporting.charts.labels import short_labels
-from harness.reporting.charts.panels import MOST_PANELS, Style, panel_axes, panels_height
+from harness.reporting.charts.panels import MOST_PANELS, panel_axes, panels_height
 from harness.results import number_formats as formats
 from harness.results.breakdown.dimensions import SETTING, Dimension, are_numbers, in_order, usual_axis
 from harness.results.breakdown.facets import facets_of
@@ -55,6 +56,11 @@ class _Plan:
     x: Dimension | None  # None where the axis is a figure of the runs
     hue: Dimension | None
     facets: Sequence[Dimension]
+
+
+@dataclass(frozen=True)
+class _ReferenceLine:
+    label: str
 
 
 def curves(results: Results, x: str, y: str, hue: str | None = None, facets: Sequence[str] = ()) -> Chart:
@@ -121,9 +127,10 @@ def _require_readable(plan: _Plan, panels: int) -> None:
             f"These runs differ in {names} too, which would take {panels} panels, and the limit is {MOST_PANELS}. "
             "Show one of those by --hue, or name fewer runs."
         )
-    lines = len({group.place[plan.hue.name] for group in plan.breakdown.groups}) if plan.hue else 1
-    if plan.hue and lines > _MOST_LINES:
-        raise InputError(f"{plan.hue.name} has {lines} values, and a plot has at most {_MOST_LINES} lines.")
+    if plan.hue:
+        lines = len({group.place[plan.hue.name] for group in plan.breakdown.groups})
+        if lines > _MOST_LINES:
+            raise InputError(f"{plan.hue.name} has {lines} values, and a plot has at most {_MOST_LINES} lines.")
     if len(_names(plan)) > _MOST_NAMES:
         raise InputError(f"{plan.x_title} has {len(_names(plan))} values, and an axis has at most {_MOST_NAMES} names.")
 
@@ -189,35 +196,37 @@ def _draw(results: Results, plan: _Plan, figure: Figure) -> None:
 
 
 def _lines(results: Results, plan: _Plan, groups: Iterable[Group]) -> dict[Any, list[Group]]:
-    """Sorts groups by their value of the hue. Those to which it or the axis does not apply go by their cache."""
+    """Sorts groups into lines, by their value of the hue.
+
+    A group that has none, such as the full cache among budgets, gets a `_ReferenceLine`.
+    """
     caches = {run.run_id: run.manifest.cache for run in results.runs}
     hue = plan.hue
     values = in_order(group.place[hue.name] for group in plan.breakdown.groups) if hue else []
     lines: dict[Any, list[Group]] = defaultdict(list)
     for group in groups:
         value = group.place[hue.name] if hue else ""
-        is_level = plan.x is not None and group.place[plan.x.name] is None
-        if is_level and value in (None, ""):
-            is_greedy = plan.x is not None and plan.x.is_moot_where_missing
-            lines[("greedy" if is_greedy else caches[group.run_ids[0]],)].append(group)
+        cache = caches[group.run_ids[0]]
+        if plan.x is not None and group.place[plan.x.name] is None and value in (None, ""):
+            lines[_ReferenceLine("greedy" if plan.x.is_moot_where_missing else cache)].append(group)
         elif value is None and hue and hue.is_moot_where_missing:
             for each in values:
                 lines[each].append(group)
         else:
-            lines[(caches[group.run_ids[0]],) if value is None else value].append(group)
+            lines[_ReferenceLine(cache) if value is None else value].append(group)
     return lines
 
 
 def _styles(results: Results, plan: _Plan) -> dict[Any, Style]:
     lines = in_order(_lines(results, plan, plan.breakdown.groups))
     show = plan.hue.show if plan.hue else str
-    labels = short_labels(line[0] if isinstance(line, tuple) else show(line) for line in lines)
+    labels = short_labels(line.label if isinstance(line, _ReferenceLine) else show(line) for line in lines)
     colours = cache_colours(results)
     styles = {}
-    coloured = [line for line in lines if not isinstance(line, tuple)]
+    coloured = [line for line in lines if not isinstance(line, _ReferenceLine)]
     for number, (line, label) in enumerate(zip(lines, labels, strict=True)):
-        if isinstance(line, tuple):
-            style = nth_style(0, label) | {"color": BLACK if line[0] in ("full", "greedy") else GREY}
+        if isinstance(line, _ReferenceLine):
+            style = nth_style(0, label) | {"color": BLACK if line.label in ("full", "greedy") else GREY}
         else:
             style = nth_style(coloured.index(line), label)
         if plan.hue and plan.hue.name == "cache":

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from harness.reporting.charts.base import Chart
+from harness.reporting.charts.base import Chart, Style
 from harness.reporting.charts.labels import short_labels
 from harness.results.number_formats import Show
 
@@ -50,16 +49,17 @@ def _draw(panels: Panels, across: int, show: Show, unit: str, figure: Figure) ->
     places = list(figure.subplots(math.ceil(len(panels) / across), across, squeeze=False).flat)
     for spare in places[len(panels) :]:
         spare.remove()
-    for number, (axes, (heading, grid)) in enumerate(zip(places, panels, strict=False)):
+    titles = short_labels(title for title, _ in panels)
+    for number, (axes, (_, grid)) in enumerate(zip(places, panels, strict=False)):
         _draw_cells(axes, grid, limits, show)
-        slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+        slant: Style = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
         names = short_labels(grid.columns)
         axes.set_xticks(np.arange(len(names)) + 0.5, names, **(slant if _slant_height(grid, across) else {}))
         axes.set_yticks(np.arange(len(grid)) + 0.5, short_labels(grid.index))
         axes.set(xlabel=grid.columns.name, ylabel=None if number % across else grid.index.name)
         axes.set(ylim=(len(grid), 0), frame_on=False)
         axes.tick_params(length=0, labelleft=number % across == 0)
-        axes.set_title(short_labels([title for title, _ in panels])[number] if heading else "", loc="left", fontsize=8)
+        axes.set_title(titles[number], loc="left", fontsize=8)
         axes.grid(False)
     figure.suptitle(unit, fontsize=8.5)
 

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from harness.reporting.charts.base import GREY, Chart
+from harness.reporting.charts.base import GREY, PALETTE, Chart
 from harness.reporting.charts.labels import short_labels
 from harness.results.collection import Results
 from harness.results.metrics.ranking import Ranking
@@ -35,7 +35,7 @@ def _draw(ranking: Ranking, figure: Figure) -> None:
     rows = ranking.table.head(_MOST_ROWS)
     places = np.arange(len(rows))
     axes.hlines(places, rows["mean_low"], rows["mean_high"], color=GREY, linewidth=1)
-    axes.plot(rows["mean"], places, "o", color="#0072B2", clip_on=False)
+    axes.plot(rows["mean"], places, "o", color=PALETTE[0], clip_on=False)
     axes.set_yticks(places, short_labels(rows["setting"]))
     axes.set(xlabel=ranking.metric, ylim=(len(rows) - 0.5, -0.5))
     if ranking.kind.is_share:

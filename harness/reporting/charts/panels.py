@@ -5,12 +5,11 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from harness.reporting.charts.base import BLACK, HEIGHT, MOST_LINES, PALETTE, line_styles, nth_style, some_runs
+from harness.reporting.charts.base import BLACK, HEIGHT, MOST_LINES, PALETTE, Style, line_styles, nth_style, some_runs
 from harness.reporting.charts.labels import short_labels
 from harness.results.breakdown.dimensions import Dimension, swept_dimensions
 from harness.results.collection import Results
@@ -18,8 +17,6 @@ from harness.results.collection import Results
 MOST_PANELS = 24
 _ROW_HEIGHT = 1.75
 _TITLE_CHARACTERS = 84  # across the whole figure
-
-Style = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -77,11 +74,11 @@ def run_panels(results: Results, run_ids: Sequence[str]) -> tuple[list[Panel], s
         return [Panel("", line_styles(results, shown))], rest
 
     names = list(dict.fromkeys(lines.values()))
-    looks = {name: nth_style(names.index(name), label) for name, label in zip(names, short_labels(names), strict=True)}
+    looks = {names[number]: nth_style(number, label) for number, label in enumerate(short_labels(names))}
     panels = []
     for title, group in members.items():
-        theirs = dict.fromkeys(baseline_of[one] for one in group if baseline_of.get(one) in baselines)
-        styles = {one: {"color": BLACK, "linestyle": "-", "label": "baseline"} for one in theirs}
+        panel_baselines = dict.fromkeys(baseline_of[one] for one in group if baseline_of.get(one) in baselines)
+        styles = {one: {"color": BLACK, "linestyle": "-", "label": "baseline"} for one in panel_baselines}
         panels.append(Panel(title, styles | {one: looks[lines[one]] for one in group}))
     return panels, ""
 

@@ -16,10 +16,10 @@ from harness.reporting.charts.main_figures import main_figures
 from harness.reporting.charts.metric_means import metric_by_setting
 from harness.reporting.charts.speed import speed_curves
 from harness.reporting.charts.tradeoffs import quality_against_memory, recall_by_distance
+from harness.reporting.display import unfinished_note
 from harness.results.collection import Results
 from harness.results.table_files import write_csv
 from harness.store.layout import FIGURE_NAMES, FIGURES
-from harness.wording import counted
 
 _SOURCES = (
     main_figures,
@@ -39,9 +39,8 @@ def charts_of(results: Results) -> list[Chart]:
     """Gives the charts that apply. A run that did not finish is in none, since it would pass for a whole one."""
     finished = results.finished
     charts = [chart for source in _SOURCES for chart in source(finished)] if finished.runs else []
-    unfinished = len(results.runs) - len(finished.runs)
-    if unfinished:
-        left_out = f"This leaves out {counted(unfinished, 'run')} that did not finish."
+    left_out = unfinished_note(results)
+    if left_out:
         charts = [replace(chart, caption=f"{chart.caption} {left_out}") for chart in charts]
     return sorted(charts, key=lambda chart: FIGURE_NAMES.index(chart.name))
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from harness.reporting.charts.base import MARKERS, MOST_LINES, Chart, labelled, line_styles, log_scale
+from harness.reporting.charts.base import MARKERS, MOST_LINES, Chart, Style, labelled, line_styles, log_scale
 from harness.reporting.charts.labels import short_labels
+from harness.reporting.speed import common_length
 from harness.results.collection import Results
 from harness.results.labels import pooled_labels
 from harness.results.speed import MEASURED, SPEED_COLUMNS
@@ -54,16 +55,17 @@ def speed_curves(results: Results) -> Iterator[Chart]:
         data = table.assign(line=table["run_id"].map(line_of))
         drawn = data[data["status"] == MEASURED].dropna(subset=axis.column)
         caption = "Points are medians of the repeats, and bars are 95% intervals."
+        if axis.key and drawn[axis.column].nunique() < 2:
+            continue
+        length = common_length(drawn)
+        at_length = drawn[drawn["context_tokens"] == length]
         if axis.key:
-            if drawn[axis.column].nunique() < 2:
-                continue
-            length = drawn["context_tokens"].mode().max()
-            drawn = drawn[drawn["context_tokens"] == length]
+            drawn = at_length
             caption += f" The context is {length:,} tokens."
         if (data["status"] != MEASURED).any():
             caption += " A case that did not fit has no point."
         # The headline names the fastest and the slowest.
-        by_time = drawn[drawn["context_tokens"] == drawn["context_tokens"].mode().max()].sort_values("token_s")
+        by_time = at_length.sort_values("token_s")
         lines = list(dict.fromkeys([*by_time["line"].iloc[[0, -1]], *drawn["line"]]))
         if len(lines) > MOST_LINES:
             caption += f" {MOST_LINES} of {len(lines)} lines are drawn, with the fastest and the slowest."
@@ -85,7 +87,7 @@ def _draw(results: Results, axis: _Axis, data: pd.DataFrame, figure: Figure) -> 
     spare.legend(grid[0].get_lines(), short_labels(firsts["line"]), loc="center")
 
 
-def _draw_line(axes: Axes, points: pd.DataFrame, axis: _Axis, panel: _Panel, style: dict[str, Any]) -> None:
+def _draw_line(axes: Axes, points: pd.DataFrame, axis: _Axis, panel: _Panel, style: Style) -> None:
     if f"{panel.column}_low" in points:
         low, high = (points[panel.column + end] * panel.scale for end in ("_low", "_high"))
         axes.vlines(points[axis.column], low, high, color=style["color"], linewidth=1, alpha=0.6)

@@ -1,10 +1,12 @@
 """Charts of what a cache gives for its memory."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
@@ -12,6 +14,7 @@ from harness.reporting.charts.base import (
     GREY,
     MARKERS,
     Chart,
+    Style,
     add_legend,
     cache_colours,
     labelled,
@@ -19,7 +22,7 @@ from harness.reporting.charts.base import (
     mark_limits,
 )
 from harness.reporting.charts.labels import short_labels
-from harness.reporting.charts.panels import Style, panel_axes, panels_height, run_panels
+from harness.reporting.charts.panels import panel_axes, panels_height, run_panels
 from harness.results.collection import Results
 from harness.results.columns import ENDS
 from harness.results.compare.estimates import comparable
@@ -39,66 +42,62 @@ def quality_against_memory(results: Results) -> Iterator[Chart]:
 
     compresses = any(aligned.compresses for aligned in results.paired)
     memory = "A conversation's cache after any compression" if compresses else "Peak cache memory of a conversation"
-
-    def draw(figure: Figure) -> None:
-        axes = figure.subplots()
-        colours = cache_colours(results)
-        size = data["cache_bytes"] / 1e6
-        names = short_labels(data["cache"].unique())
-        for number, (cache, group) in enumerate(data.groupby("cache", sort=False)):
-            bars = np.abs(group[[f"{metric}_low", f"{metric}_high"]].to_numpy().T - group[metric].to_numpy())
-            style: dict[str, Any] = {"color": colours[str(cache)], "linestyle": "none"}
-            axes.errorbar(size[group.index], group[metric], np.nan_to_num(bars), linewidth=1, capsize=2, **style)
-            marker = MARKERS[number % len(MARKERS)]
-            axes.plot(
-                size[group.index], group[metric], marker=marker, label=names[number], gid="named", zorder=3, **style
-            )
-        for number, (_, group) in enumerate(data[data["on_frontier"]].groupby("baseline_run_id")):
-            group = group.sort_values("cache_bytes")
-            gid = None if number else "named"
-            axes.plot(
-                size[group.index],
-                group[metric],
-                drawstyle="steps-post",
-                color=GREY,
-                ls="--",
-                lw=1,
-                label="frontier",
-                gid=gid,
-            )
-        for row in data[data["on_frontier"]].to_dict("records") if data["baseline_run_id"].nunique() == 1 else ():
-            words = row["run"].removeprefix(row["cache"]).strip()
-            if words:
-                place = (row["cache_bytes"] / 1e6, row[metric])
-                axes.annotate(
-                    short_labels([words])[0].replace(" ", "\n"),
-                    place,
-                    (4, 4),
-                    textcoords="offset points",
-                    fontsize=6.5,
-                    color=GREY,
-                )
-        log_scale(axes, "x", size)
-        axes.set(xlim=(size.min() / 1.6, size.max() * 1.6), xlabel=f"{memory}, MB")
-        axes.set_ylabel("Codes recalled" if recalls else "KL from the baseline, nats")
-        highest = data[metric].max()
-        lowest = data.loc[data[metric] > 0, metric].min()
-        if recalls:
-            axes.yaxis.set_major_formatter(PercentFormatter(1))
-        elif highest > 20 * lowest:
-            # Or the best runs would all lie on the axis. It is linear near 0, where the baseline is.
-            linear = 10 ** np.floor(np.log10(max(lowest, highest / 300)))
-            axes.set_yscale("symlog", linthresh=linear, linscale=0.5)
-            axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-            axes.set_ylim(-linear / 4, 1.3 * max(highest, data["kl_high"].max()))
-        add_legend(figure)
-
     caption = (
         f"{'Higher' if recalls else 'Lower'} and further left is better. Bars are 95% intervals. The dashed frontier "
         "joins the runs that no other beats in both quality and memory. Both are measured within the trained context, "
         "and a run that was measured on other tokens than the rest is left out."
     )
+    draw = partial(_draw_quality, results, data, metric, f"{memory}, MB")
     yield Chart("quality_against_memory", "Quality against cache memory", caption, data, draw)
+
+
+def _draw_quality(results: Results, data: pd.DataFrame, metric: str, x_label: str, figure: Figure) -> None:
+    axes = figure.subplots()
+    data = data.assign(size=data["cache_bytes"] / 1e6)
+    colours = cache_colours(results)
+    names = short_labels(data["cache"].unique())
+    for number, (cache, group) in enumerate(data.groupby("cache", sort=False)):
+        bars = np.abs(group[[f"{metric}_low", f"{metric}_high"]].to_numpy().T - group[metric].to_numpy())
+        style: Style = {"color": colours[str(cache)], "linestyle": "none"}
+        axes.errorbar(group["size"], group[metric], np.nan_to_num(bars), linewidth=1, capsize=2, **style)
+        marker = MARKERS[number % len(MARKERS)]
+        axes.plot(group["size"], group[metric], marker=marker, label=names[number], gid="named", zorder=3, **style)
+    _draw_frontiers(axes, data[data["on_frontier"]], metric)
+    log_scale(axes, "x", data["size"])
+    axes.set(xlim=(data["size"].min() / 1.6, data["size"].max() * 1.6), xlabel=x_label)
+    if metric == "kl":
+        _set_kl_axis(axes, data)
+    else:
+        axes.set_ylabel("Codes recalled")
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    add_legend(figure)
+
+
+def _draw_frontiers(axes: Axes, points: pd.DataFrame, metric: str) -> None:
+    """Draws each baseline's frontier. Where there is only one, its runs are named too."""
+    style: Style = {"drawstyle": "steps-post", "color": GREY, "linestyle": "--", "linewidth": 1}
+    for _, frontier in points.sort_values("size").groupby("baseline_run_id"):
+        axes.plot(frontier["size"], frontier[metric], label="frontier", gid="named", **style)
+    if points["baseline_run_id"].nunique() > 1:
+        return
+    for row in points.to_dict("records"):
+        words = row["run"].removeprefix(row["cache"]).strip()
+        if words:
+            label = short_labels([words])[0].replace(" ", "\n")
+            place = (row["size"], row[metric])
+            axes.annotate(label, place, (4, 4), textcoords="offset points", fontsize=6.5, color=GREY)
+
+
+def _set_kl_axis(axes: Axes, data: pd.DataFrame) -> None:
+    axes.set_ylabel("KL from the baseline, nats")
+    highest = data["kl"].max()
+    lowest = data.loc[data["kl"] > 0, "kl"].min()
+    if highest > 20 * lowest:
+        # On a linear scale, the best runs would all lie on the axis. This one is linear only near the baseline's 0.
+        linear = 10 ** np.floor(np.log10(max(lowest, highest / 300)))
+        axes.set_yscale("symlog", linthresh=linear, linscale=0.5)
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axes.set_ylim(-linear / 4, 1.3 * max(highest, data["kl_high"].max()))
 
 
 def _points(results: Results, recalls: bool) -> Iterator[tuple[Any, ...]]:
@@ -122,8 +121,13 @@ def _points(results: Results, recalls: bool) -> Iterator[tuple[Any, ...]]:
 
 
 def _frontier(data: pd.DataFrame, cost: "pd.Series[float]") -> "pd.Series[bool]":
-    size, costs, group = (column.to_numpy()[:, None] for column in (data["cache_bytes"], cost, data["baseline_run_id"]))
-    beaten = (group == group.T) & (size >= size.T) & (costs >= costs.T) & ((size > size.T) | (costs > costs.T))
+    """Marks the runs that no other run of their baseline beats in size or cost without losing in the other."""
+    sizes = data["cache_bytes"].to_numpy()[:, None]
+    costs = cost.to_numpy()[:, None]
+    baselines = data["baseline_run_id"].to_numpy()[:, None]
+    is_no_better = (sizes >= sizes.T) & (costs >= costs.T)  # [run, other run]
+    is_worse = (sizes > sizes.T) | (costs > costs.T)
+    beaten = (baselines == baselines.T) & is_no_better & is_worse
     return pd.Series(~beaten.any(axis=1), index=data.index)
 
 
