@@ -8,12 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from scipy.stats import binomtest
 
 import harness
 from harness.reporting.charts import figure as chart_figure
 from harness.reporting.charts.curves import curves
 from harness.reporting.charts.figure import ChartFigure
+from harness.reporting.charts.heat_map import heat_map
 from harness.reporting.charts.labels import short_labels
 from harness.reporting.charts.saving import charts_of
 from harness.reporting.display_tables import display_tables
@@ -196,6 +198,16 @@ def test_a_heat_map_of_three_keys_averages_none_away(sampled):
         assert axes.collections[0].get_array().filled(np.nan) == pytest.approx(wanted)
 
 
+def test_the_titles_of_a_heat_map_s_panels_do_not_overlap():
+    grid = pd.DataFrame(1.0, index=["expected_attention"], columns=["0.5", "1.0"])
+    grids = {f"repetition_penalty=1.2 budget={budget}": grid for budget in (128, 256, 512)}
+    figure = ChartFigure(heat_map("name", "Title", "", grid, grids, str, "Unit"))
+    figure.draw_without_rendering()
+    boxes = [text.get_window_extent() for text in figure.findobj(Text) if "budget=" in text.get_text()]
+    assert len(boxes) == 3
+    assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
+
+
 def test_every_category_is_drawn_with_its_whole_name(sampled):
     figure = ChartFigure(chart_named(sampled, "by_category"))
     figure.draw_without_rendering()
@@ -210,6 +222,14 @@ def test_different_labels_never_read_the_same(middles, before, after):
     labels = short_labels("x" * before + middle + "y" * after for middle in middles)
     assert len(set(labels)) == len(middles)
     assert all(len(label) < 52 for label in labels)
+
+
+def test_a_long_label_shortens_its_keys_and_keeps_their_values():
+    names = [f"{cache} temperature=0.5 repetition_penalty=1.2 budget=16" for cache in ("snapkv", "expected_attention")]
+    assert short_labels(names) == [
+        "snapkv temperat…=0.5 repetiti…=1.2 budget=16",
+        "expected_attention tem…=0.5 rep…=1.2 bud…=16",
+    ]
 
 
 def test_letters_that_no_font_has_are_named(run, tmp_path, capsys, monkeypatch):

@@ -262,6 +262,8 @@ def _set_horizontal_axis(grid: Sequence[Axes], plan: _Plan) -> None:
     values = pd.Series(in_order(plan.places), dtype=float)
     if len(values) > 2 and 0 < 8 * values.min() <= values.max() and values.median() < values.mean():
         log_scale(grid[0], "x", values)
+    elif plan.facets:
+        grid[0].locator_params(axis="x", nbins=_MOST_TICKS // 2)
     if plan.x is not None and 0 < len(values) <= (_MOST_TICKS // 2 if plan.facets else _MOST_TICKS):
         grid[0].set_xticks(values)
         grid[0].xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))

@@ -1,6 +1,7 @@
 """Draws grids of figures as heat maps on one colour scale."""
 
 import math
+import textwrap
 from collections.abc import Mapping
 from functools import partial
 
@@ -16,6 +17,7 @@ from harness.results.number_formats import Show
 _MOST_COLUMNS = 12  # of one panel; further ones go into another below it
 _MOST_SIDE_BY_SIDE = 3
 _ROW_HEIGHT = 0.24
+_TITLE_LINE_HEIGHT = 0.13
 _LINE_CHARACTERS = 60
 
 Panels = list[tuple[str, pd.DataFrame]]
@@ -33,8 +35,14 @@ def heat_map(
     widest = max(len(grid.columns) for _, grid in panels)
     across = max(1, min(len(panels), _MOST_SIDE_BY_SIDE, _MOST_COLUMNS // widest))
     tallest = max(_ROW_HEIGHT * len(grid) + _slant_height(grid, across) for _, grid in panels)
-    height = 0.4 + math.ceil(len(panels) / across) * (0.75 + tallest)
+    title_breaks = max(heading.count("\n") for heading in _titles(panels, across))
+    height = 0.4 + math.ceil(len(panels) / across) * (0.75 + tallest + _TITLE_LINE_HEIGHT * title_breaks)
     return Chart(name, title, caption, data, partial(_draw, panels, across, show, unit), height)
+
+
+def _titles(panels: Panels, across: int) -> list[str]:
+    titles = short_labels(title for title, _ in panels)
+    return [textwrap.fill(title, _LINE_CHARACTERS // across, break_long_words=False) for title in titles]
 
 
 def _slant_height(grid: pd.DataFrame, across: int) -> float:
@@ -49,7 +57,7 @@ def _draw(panels: Panels, across: int, show: Show, unit: str, figure: Figure) ->
     places = list(figure.subplots(math.ceil(len(panels) / across), across, squeeze=False).flat)
     for spare in places[len(panels) :]:
         spare.remove()
-    titles = short_labels(title for title, _ in panels)
+    titles = _titles(panels, across)
     for number, (axes, (_, grid)) in enumerate(zip(places, panels, strict=False)):
         _draw_cells(axes, grid, limits, show)
         slant: Style = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}

@@ -1,11 +1,13 @@
 """Fits users' names into a chart, so that two different ones never read the same."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 
 _LONGEST = 44
 _HEAD = 14
 _BEFORE_DIFFERENCE = 8
+_KEY_LETTERS = (8, 5, 3)  # tried in turn
 
 
 def short_labels(labels: Iterable[object]) -> list[str]:
@@ -23,6 +25,10 @@ def short_labels(labels: Iterable[object]) -> list[str]:
 
 
 def _cut(text: str) -> str:
+    """Shortens the keys of any `key=value` first, since a value that is cut would read as another."""
+    for letters in _KEY_LETTERS:
+        if len(text) > _LONGEST:
+            text = re.sub(rf"\b(\w{{{letters}}})[\w…]{{2,}}=", r"\1…=", text)
     return text if len(text) <= _LONGEST else f"{text[:20]}…{text[21 - _LONGEST :]}"
 
 
