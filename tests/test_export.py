@@ -11,6 +11,7 @@ from markdown_it import MarkdownIt
 
 import harness
 from harness import InputError
+from tests.driving import edit_journal, run_folder, write_prompts
 
 QUESTIONS = [
     {"question_id": 81, "category": "writing", "turns": ["Write of cafés.", "Again."]},
@@ -28,7 +29,7 @@ def judge(monkeypatch):
 
 
 def test_fastchat_judges_an_export_and_its_scores_come_back(run, cli, judge, tmp_path, monkeypatch):
-    (path := tmp_path / "question.jsonl").write_text("".join(json.dumps(question) + "\n" for question in QUESTIONS))
+    path = write_prompts(tmp_path / "question.jsonl", *QUESTIONS)
     results = run(f"prompts.path={path}", "sampling.max_new_tokens=8", "sampling.temperature=0,2", "sampling.samples=2")
     assert cli("export", results.path, "--format", "fastchat", "--to", tmp_path / "answers")[0] == 0
 
@@ -108,8 +109,7 @@ def test_every_export_of_an_interrupted_sweep_leaves_out_the_partial_runs_and_sa
 
 def test_a_run_whose_journal_lost_its_end_is_not_exported(run, tmp_path):
     results = run("sampling.temperature=0,1", "prompts.path=examples/sums.csv", "sampling.max_new_tokens=2")
-    journal = results.runs[1].path / "journal.jsonl"
-    journal.write_text("".join(journal.read_text().splitlines(keepends=True)[:-1]))
+    edit_journal(run_folder(results, 1), list.pop)
     (file,) = harness.export(results.path, format="fastchat", to=tmp_path / "answers")
     assert file.stem.endswith(results.runs[0].run_id)
 

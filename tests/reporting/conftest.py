@@ -10,6 +10,12 @@ MARKUP = '</script><img src=x onerror="document.title=1"><!-- {{ 7*7 }} $x^$ &am
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
+def column(page, table, number):
+    """The texts in a column of a table on the page, counted from 1."""
+    cells = page.locator(f"#{table} tbody td:nth-child({number})")
+    return cells.evaluate_all("cells => cells.map(cell => cell.firstChild.data)")
+
+
 @pytest.fixture(scope="session")
 def cache_sweep(tiny_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("caches")

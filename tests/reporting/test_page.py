@@ -1,13 +1,7 @@
 import re
 import shutil
 
-from tests.reporting.conftest import MARKUP
-
-
-def column(page, table, number):
-    return page.locator(f"#{table} tbody tr td:nth-child({number})").evaluate_all(
-        "cells => cells.map(c => c.firstChild.data)"
-    )
+from tests.reporting.conftest import MARKUP, column
 
 
 def test_the_page_stands_alone_and_shows_markup_as_typed(cache_sweep, open_report, tmp_path):

@@ -6,6 +6,7 @@ import harness
 from harness.reporting.display import DisplayTable, Entry
 from harness.reporting.page import write_page
 from tests.driving import edit_journal, run_folder, write_prompts
+from tests.reporting.conftest import column
 
 NAMES = ["temperature=0.7", "temperature=0.25", "temperature=1.5"]
 # Each prompt's reference, and the answers of the three runs.
@@ -113,14 +114,10 @@ def test_the_divergence_mark_is_on_the_first_word_that_differs(planted, open_rep
     ]
 
 
-def first_cells(page, table):
-    return page.locator(f"#{table} tbody td:first-child").evaluate_all("all => all.map(cell => cell.firstChild.data)")
-
-
 def test_runs_sort_by_the_numbers_in_their_names(planted, open_report):
     page = open_report(planted.path)
     page.locator("#summary th").first.click()
-    assert first_cells(page, "summary") == [NAMES[1], NAMES[0], NAMES[2]]
+    assert column(page, "summary", 1) == [NAMES[1], NAMES[0], NAMES[2]]
 
 
 def test_every_kind_of_column_sorts_by_number_with_empty_cells_last(planted, open_report, monkeypatch, tmp_path):
@@ -129,7 +126,7 @@ def test_every_kind_of_column_sorts_by_number_with_empty_cells_last(planted, ope
         [Entry(text) for text in ("0.25", "0.7", "900", "1,024", "auto", "")],
         [Entry("a", -2.0), Entry("9 ms", 0.009), Entry("1 s", 1.0), Entry("∞", float("inf")), Entry("no"), Entry("")],
     ]
-    rows = [[column[index] for column in columns] for index in (4, 1, 5, 3, 0, 2)]
+    rows = [[entries[index] for entries in columns] for index in (4, 1, 5, 3, 0, 2)]
     table = DisplayTable("mixed", "Mixed", ["run", "key"], ["value"], rows, "")
     monkeypatch.setattr("harness.reporting.page.display_tables", lambda results: [table])
     monkeypatch.setattr(planted, "path", tmp_path)
@@ -138,6 +135,6 @@ def test_every_kind_of_column_sorts_by_number_with_empty_cells_last(planted, ope
     names = [entry.text for entry in columns[0]]
     for number, heading in enumerate(page.locator("#mixed th").all()):
         heading.click()
-        assert first_cells(page, "mixed") == names
+        assert column(page, "mixed", 1) == names
         heading.click()
-        assert first_cells(page, "mixed") == ([*names[-2::-1], names[-1]] if number else names[::-1])
+        assert column(page, "mixed", 1) == ([*names[-2::-1], names[-1]] if number else names[::-1])

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 import harness
 from harness import InputError
 from harness.config import hydra_bridge
-from harness.templates import selection as choice
+from harness.templates import selection
 from tests.driving import journal, manifest, run_folder, tokens_by_turn, write_prompts
 from tests.models import VOCABULARY, byte_tokenizer, save, tiny_model
 
@@ -102,7 +102,7 @@ def test_the_hub_s_main_branch_may_move(run, tmp_path, monkeypatch):
 def test_the_date_that_a_template_prints_stays(run, tmp_path, monkeypatch):
     def on(day):
         today = SimpleNamespace(today=lambda: datetime.date(2020, 1, day))
-        monkeypatch.setattr(choice, "datetime", SimpleNamespace(date=today))
+        monkeypatch.setattr(selection, "datetime", SimpleNamespace(date=today))
 
     dated = byte_tokenizer("{{ strftime_now('%d %b') }} {{ messages[-1].content }}")
     common = ("prompts.message=Hi", "sampling=nucleus", "sampling.max_new_tokens=1")
@@ -199,7 +199,7 @@ def test_a_run_taken_out_of_its_sweep_reruns_from_the_original_prompts(run, tmp_
         harness.resume(alone)
 
 
-def test_ids_twins_columns_and_empty_answers_survive_sharing_a_resume_and_a_rerun(run, tmp_path, stop_after):
+def test_ids_repeated_prompts_columns_and_empty_answers_survive_sharing_a_resume_and_a_rerun(run, tmp_path, stop_after):
     """Pitfall: results lost or mislabelled."""
     ids = ["007", "NA", "1e5"]
     path = write_prompts(tmp_path / "p.jsonl", *({"id": name, "turns": ["Same", "Same"], "own": name} for name in ids))
