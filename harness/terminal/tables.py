@@ -99,14 +99,14 @@ def _cells(rows: Iterable[Sequence[Entry]], separator: str) -> _Cells:
 
 
 def _columns(names: Sequence[str], headings: Sequence[str], cells: _Cells) -> list[RichColumn]:
-    """Gives the columns after the labels their widths. Those of text wrap at a third of the terminal."""
+    """Gives the columns after the labels their widths. Those of text wrap at half the terminal's width."""
     columns = []
     for index, heading in enumerate([*names, *map(_on_two_lines, headings)]):
         header = Text(printable(heading))
         texts = [header, *(row[index] for row in cells)]
         width = max(cell_len(line) for text in texts for line in text.plain.split("\n"))
         if index < len(names):
-            columns.append(RichColumn(header, width=min(width, Console().width // 3), overflow="fold"))
+            columns.append(RichColumn(header, width=min(width, Console().width // 2), overflow="fold"))
         else:
             columns.append(RichColumn(header, width=width, justify="right", no_wrap=True))
     return columns
