@@ -21,8 +21,10 @@ from harness.results.tables import tokens_in_parts
 from harness.store import layout
 from harness.store.locks import folder_lock
 from harness.store.saved_run import SavedRun
+from harness.store.table_record import TableRecord, read_table_record, scores_and_timings_sha256, write_table_record
 
 _FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
+_LINE_END = "\r\n"
 _TOKENS_AT_ONCE = 100_000
 _ONLY_WITH_ROWS = (layout.SPEED_CSV, layout.DECISION_CSV, layout.TASKS_CSV, layout.JUDGE_CSV, layout.VERDICTS_CSV)
 _ALWAYS_MARKED = (layout.TURNS_CSV, layout.PAIRED_TURNS_CSV, layout.VERDICTS_CSV)
@@ -45,23 +47,32 @@ def write_tables(
         with collector_paused():
             results = Results(*(sources or [out]), baseline=baseline, order=order, opened=opened, bounds=bounds)
             results.path = out
+            _write_files(results)
+            # These come last, since `--verify` takes them as a sign that this release wrote the tables.
             for metrics in results.measured:
                 if layout.sweep_folder(metrics.run.path) == out.resolve():
                     metrics.save()
-            _write_files(results)
         if write_more is not None:
             write_more(results)
     return results
 
 
 def _write_files(results: Results) -> None:
-    with replacing(results.path / layout.TURNS_PARQUET) as unfinished:
+    out = results.path
+    sha256 = scores_and_timings_sha256(results.runs)  # before they are read, since another process may replace them
+    with replacing(out / layout.TURNS_PARQUET) as unfinished:
         results.turns.to_parquet(unfinished, index=False)
-    with replacing(results.path / layout.TOKENS_PARQUET) as unfinished:
+    with replacing(out / layout.TOKENS_PARQUET) as unfinished:
         _write_parts(unfinished, tokens_in_parts(results.runs, _TOKENS_AT_ONCE))
+    earlier = read_table_record(out)
+    written = []
     for name, table in csv_tables(results).items():
         if len(table) or name not in _ONLY_WITH_ROWS:
-            write_csv(results.path / name, table, always_marked=name in _ALWAYS_MARKED)
+            write_csv(out / name, table, always_marked=name in _ALWAYS_MARKED)
+            written.append(name)
+        elif earlier is not None and name in earlier.csv_files:  # any other file of that name is the user's
+            (out / name).unlink(missing_ok=True)
+    write_table_record(out, TableRecord(csv_files=written, scores_and_timings_sha256=sha256))
 
 
 def csv_tables(results: Results) -> dict[str, pd.DataFrame]:
@@ -94,13 +105,21 @@ def write_csv(path: Path, table: pd.DataFrame, always_marked: bool = False) -> N
     Excel reads UTF-8 only after a byte-order mark. Python's `csv` takes that for part of the first column's name.
     So a file of plain ASCII goes without, unless it is `always_marked`.
     """
-    text = csv_text(table)
+    guarded = _without_formulas(table)
     with replacing(path) as unfinished:
-        unfinished.write_bytes(text.encode("utf-8-sig" if always_marked or not text.isascii() else "ascii"))
+        try:
+            _write_rows(unfinished, guarded, "utf-8-sig" if always_marked else "ascii")
+        except UnicodeEncodeError:
+            _write_rows(unfinished, guarded, "utf-8-sig")
+
+
+def _write_rows(path: Path, table: pd.DataFrame, encoding: str) -> None:
+    with path.open("w", encoding=encoding, newline="") as file:
+        table.to_csv(file, index=False, lineterminator=_LINE_END)
 
 
 def csv_text(table: pd.DataFrame) -> str:
-    return _without_formulas(table).to_csv(index=False, lineterminator="\r\n")
+    return _without_formulas(table).to_csv(index=False, lineterminator=_LINE_END)
 
 
 def _without_formulas(table: pd.DataFrame) -> pd.DataFrame:

@@ -8,10 +8,11 @@ from pathlib import Path
 from harness.errors import writing
 from harness.files.atomic import write_json
 from harness.files.text import text_sha256
-from harness.store.layout import FINDING, JOURNAL, SCORES, TEACHER_FORCED, TIMINGS
+from harness.store.layout import FINDING, JOURNAL, TEACHER_FORCED
 from harness.store.locks import folder_lock
 from harness.store.parsing import DAMAGE, parse_object
 from harness.store.saved_run import SavedRun
+from harness.store.table_record import scores_and_timings_sha256
 
 
 def write_finding(out: Path, runs: Sequence[SavedRun], finding: str) -> None:
@@ -29,9 +30,10 @@ def read_finding(out: Path, runs: Sequence[SavedRun]) -> str | None:
 
 
 def _state(runs: Sequence[SavedRun]) -> str:
-    """Hashes what a finding rests on. It goes by the large files' sizes, which a copy of the folder keeps."""
+    """Hashes what a finding rests on. The large files only grow, so their sizes stand for them."""
     states = []
     for run in runs:
-        files = [run.path / name for name in (JOURNAL, TEACHER_FORCED, TIMINGS, SCORES)]
-        states.append([run.run_id, run.manifest.status, *(file.is_file() and file.stat().st_size for file in files)])
-    return text_sha256(json.dumps(states))
+        files = [run.path / JOURNAL, run.path / TEACHER_FORCED]
+        sizes = [file.stat().st_size if file.is_file() else None for file in files]
+        states.append([run.run_id, run.manifest.status, sizes])
+    return text_sha256(json.dumps([states, scores_and_timings_sha256(runs)]))

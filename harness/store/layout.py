@@ -32,6 +32,7 @@ DECISION_CSV = "decision.csv"
 TASKS_CSV = "tasks.csv"
 JUDGE_CSV = "judge.csv"
 VERDICTS_CSV = "verdicts.csv"
+TABLE_RECORD = ".tables.json"
 FINDING = ".finding.json"
 VERIFICATION = "verification.json"
 SEARCH_RESULTS = "optimization_results.yaml"
@@ -72,6 +73,7 @@ REPLACED_FILES = (
     TASKS_CSV,
     JUDGE_CSV,
     VERDICTS_CSV,
+    TABLE_RECORD,
     FINDING,
     VERIFICATION,
     SEARCH_RESULTS,

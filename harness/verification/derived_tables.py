@@ -3,14 +3,15 @@
 import io
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from harness.errors import InputError, first_line
+from harness.errors import InputError
+from harness.records import LABEL_COLUMNS, TurnKey
 from harness.results.collection import Results
 from harness.results.columns import LATER_NAMES, SUMMARY_COLUMNS, TURN_COLUMNS
 from harness.results.metrics.ranking import Order, rank
@@ -19,9 +20,16 @@ from harness.results.table_files import csv_tables, csv_text
 from harness.store import layout
 from harness.store.builtin_metrics import read_metric_values
 from harness.store.saved_run import SavedRun
+from harness.store.table_record import read_table_record, scores_and_timings_sha256
 from harness.verification.findings import Finding, Flaw, Unchecked
+from harness.verification.stored_tables import JOURNAL_COLUMNS, reading_table
 
-_TURN = ("run_id", "prompt_id", "turn", "sample_index")
+# A finding with the id of its run, or with None if it concerns all the runs.
+_RunFinding = tuple[str | None, Finding]
+
+_TURN = ("run_id", *TurnKey._fields)
+# `StoredTables` checks these columns of turns.parquet.
+_CHECKED_AGAINST_JOURNAL = list({*LABEL_COLUMNS, *(column.name for column in JOURNAL_COLUMNS)} - set(_TURN))
 # The columns that name a table's row.
 _KEYS = {
     layout.SUMMARY_CSV: ("run_id",),
@@ -66,58 +74,56 @@ class DerivedTables:
 
     @cached_property
     def _by_run(self) -> dict[str | None, list[Finding]]:
-        """What concerns all the runs is under None."""
-        found: dict[str | None, list[Finding]] = defaultdict(list)
-        files = [name for name in _KEYS if (self._out / name).is_file()]
-        if (self._out / layout.DECISION_CSV).is_file():
-            found[None].append(Unchecked(f"{layout.DECISION_CSV}, whose bounds are not saved"))
-        if files and self._results is None:
-            found[None].append(Unchecked("the CSV tables, since another run of the folder cannot be read"))
-        elif self._results is not None and files:
-            tables = csv_tables(self._results)
-            tables[layout.TURNS_PARQUET] = self._results.turns.drop(columns="response_ids")
-            for name in files:
-                for run_id, finding in self._check(self._results, name, tables[name]):
-                    found[run_id].append(finding)
-        return found
+        by_run = defaultdict(list)
+        for run_id, finding in self._check_all():
+            by_run[run_id].append(finding)
+        return by_run
 
-    def _check(self, results: Results, name: str, built: pd.DataFrame) -> list[tuple[str | None, Finding]]:
-        with self._reading(name) as text:
-            if text == csv_text(built):
+    def _check_all(self) -> Iterator[_RunFinding]:
+        if (self._out / layout.DECISION_CSV).is_file():
+            yield None, Unchecked(f"{layout.DECISION_CSV}, whose bounds are not saved")
+        files = [name for name in _KEYS if (self._out / name).is_file()]
+        if not files:
+            return
+        if self._results is None:
+            yield None, Unchecked("the CSV tables and the turns' marks, since another run of the folder cannot be read")
+            return
+        tables = csv_tables(self._results)
+        tables[layout.TURNS_PARQUET] = self._results.turns.drop(columns=_CHECKED_AGAINST_JOURNAL)
+        for name in files:
+            yield from self._check(self._results, name, tables[name])
+
+    def _check(self, results: Results, name: str, built: pd.DataFrame) -> list[_RunFinding]:
+        built_text = csv_text(built)
+        with reading_table(self._out / name):
+            stored_text = _as_csv_text(self._out / name)
+            if stored_text == built_text:
                 return []
-            stored = _parsed(text)
+            stored = _parsed(stored_text)
         candidates = _rankings(results, stored) if name == layout.RANKING_CSV else [built]
         return min((list(self._compare(name, stored, _as_cells(table))) for table in candidates), key=len)
 
-    @contextmanager
-    def _reading(self, name: str) -> Iterator[str]:
-        """Gives a stored table as CSV text."""
-        file = self._out / name
-        try:
-            if name == layout.TURNS_PARQUET:  # `StoredTables` checks its ids
-                yield csv_text(pd.read_parquet(file).drop(columns="response_ids"))
-            else:
-                yield file.read_bytes().decode("utf-8-sig")
-        except (OSError, ValueError, KeyError) as error:
-            raise InputError(f"{file} is damaged: {first_line(error)}\nDelete it to verify the rest.") from error
-
     @cached_property
-    def _whole(self) -> set[str]:
+    def _unchanged(self) -> set[str]:
         """The runs that have not gone on since the tables were written."""
-        if not (self._out / layout.SUMMARY_CSV).is_file():
+        file = self._out / layout.SUMMARY_CSV
+        if not file.is_file():
             return set()
-        with self._reading(layout.SUMMARY_CSV) as text:
-            summary = _parsed(text).reindex(columns=["run_id", "status", "turns"])
+        with reading_table(file):
+            summary = _parsed(_as_csv_text(file)).reindex(columns=["run_id", "status", "turns"])
         written = {run_id: (status, turns) for run_id, status, turns in summary.itertuples(index=False)}
         unchanged = {run.run_id for run in self.runs if written.get(run.run_id) == _progress(run)}
         return unchanged | {run_id for run_id, (status, _) in written.items() if status == "done"}
 
     @cached_property
     def _is_current(self) -> bool:
-        """Whether the tables were written for the runs as they are, by the code that marks answers today."""
-        return all(run.run_id in self._whole and read_metric_values(run, code_sha256()) for run in self.runs)
+        """Whether this release wrote the tables, from the runs' files as they are now."""
+        record = read_table_record(self._out)
+        if record is not None and record.scores_and_timings_sha256 != scores_and_timings_sha256(self.runs):
+            return False
+        return all(run.run_id in self._unchanged and read_metric_values(run, code_sha256()) for run in self.runs)
 
-    def _compare(self, name: str, stored: pd.DataFrame, built: pd.DataFrame) -> Iterator[tuple[str | None, Finding]]:
+    def _compare(self, name: str, stored: pd.DataFrame, built: pd.DataFrame) -> Iterator[_RunFinding]:
         outdated = Unchecked(f"parts of {name} that are older than this release or than the runs' files. {_ADVICE}")
         keys = [key for key in _KEYS[name] if key in stored and key in built]
         if not keys:
@@ -126,19 +132,18 @@ class DerivedTables:
             return
         stored = _indexed(stored, keys)
         built = _indexed(built, keys)
-        is_paired = "baseline_run_id" in keys
-        if is_paired and not _pairs(stored) <= _pairs(built):
+        if "baseline_run_id" in keys and not _pairs(stored) <= _pairs(built):
             yield None, Unchecked(f"{name}, which was written for other baselines than the usual ones")
             return
 
-        def judged(row: "pd.Series[str]", problem: str, is_sure: bool) -> tuple[str | None, Finding]:
+        def finding(row: "pd.Series[str]", problem: str, is_flaw: bool) -> _RunFinding:
             place = ", ".join(f"{key} {row[key]}" for key in keys if row[key])
-            return row.get("run_id"), Flaw(f"{place}: {name} {problem}. {_ADVICE}") if is_sure else outdated
+            return row.get("run_id"), Flaw(f"{place}: {name} {problem}. {_ADVICE}") if is_flaw else outdated
 
         for _, row in _first_rows(stored[~stored.index.isin(built.index)]):
-            yield judged(row, "has a row that the runs' files do not give", self._is_current)
+            yield finding(row, "has a row that the runs' files do not give", self._is_current)
         for _, row in _first_rows(built[~built.index.isin(stored.index)]):
-            yield judged(row, "lacks this row", self._is_current and name in _HAS_ALL_ROWS)
+            yield finding(row, "lacks this row", self._is_current and name in _HAS_ALL_ROWS)
 
         stored = stored[stored.index.isin(built.index)]
         built = built.loc[stored.index]
@@ -148,13 +153,23 @@ class DerivedTables:
         is_changed = (stored[columns].to_numpy() != built[columns].to_numpy()).any(axis=0)
         for column in columns[is_changed]:
             for index, row in _first_rows(stored[_differs(stored[column], built[column])]):
-                right = built.loc[index]
-                run_ids = {row[key] for key in ("run_id", "baseline_run_id") if key in keys}
-                is_sure = self._is_current or (column in _SETTLED and bool(run_ids) and run_ids <= self._whole)
-                # `compare` on several folders measures a pair, and leaves their own tables as they were.
-                is_measured_since = is_paired and (not row[column] or (not row.get("kl") and right["kl"]))
-                problem = f"holds {row[column]!r} as {column}, and the runs' files give {right[column]!r}"
-                yield judged(row, problem, is_sure and not is_measured_since)
+                built_row = built.loc[index]
+                problem = f"holds {row[column]!r} as {column}, and the runs' files give {built_row[column]!r}"
+                yield finding(row, problem, self._must_agree(column, keys, row, built_row))
+
+    def _must_agree(self, column: str, keys: list[str], stored: "pd.Series[str]", built: "pd.Series[str]") -> bool:
+        """Tells whether a cell cannot have changed since its table was written."""
+        # `compare` on several folders measures a pair, and leaves their own tables as they were.
+        if "baseline_run_id" in keys and (not stored[column] or (not stored.get("kl") and built["kl"])):
+            return False
+        run_ids = {stored[key] for key in ("run_id", "baseline_run_id") if key in keys}
+        return self._is_current or (column in _SETTLED and bool(run_ids) and run_ids <= self._unchanged)
+
+
+def _as_csv_text(file: Path) -> str:
+    if file.name == layout.TURNS_PARQUET:
+        return csv_text(pd.read_parquet(file).drop(columns=_CHECKED_AGAINST_JOURNAL, errors="ignore"))
+    return file.read_bytes().decode("utf-8-sig")
 
 
 def _progress(run: SavedRun) -> tuple[str, str]:
@@ -165,10 +180,9 @@ def _rankings(results: Results, stored: pd.DataFrame) -> list[pd.DataFrame]:
     """Gives what the ranking may be, since `report` can name its metric and direction."""
     tables = [results.ranking]
     for metric in set(stored.get("metric", ())) & results.metric_kinds.keys():
-        try:
-            tables += [rank(results.measured, results.metric_kinds, Order(metric, up)).table for up in (False, True)]
-        except InputError:
-            continue
+        for ascending in (False, True):
+            with suppress(InputError):
+                tables.append(rank(results.measured, results.metric_kinds, Order(metric, ascending)).table)
     return tables
 
 
@@ -200,6 +214,7 @@ def _first_rows(table: pd.DataFrame) -> Iterator[tuple[str, "pd.Series[str]"]]:
 def _differs(stored: "pd.Series[str]", built: "pd.Series[str]") -> np.ndarray:
     differs = np.array(stored != built)
     # Another machine may round a sum's last digit otherwise.
-    old, new = (pd.to_numeric(cells[differs], errors="coerce").to_numpy(float) for cells in (stored, built))
+    old = pd.to_numeric(stored[differs], errors="coerce").to_numpy(float)
+    new = pd.to_numeric(built[differs], errors="coerce").to_numpy(float)
     differs[differs] = ~np.isclose(old, new, rtol=1e-9, atol=1e-14)
     return differs

@@ -1,6 +1,7 @@
 """Checks that the stored copies of a run's results agree with its journal."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,61 +10,60 @@ import pandas as pd
 
 from harness.errors import InputError, first_line
 from harness.records import TurnKey, first_difference
+from harness.results.columns import LATER_NAMES, TURN_COLUMNS
 from harness.results.metrics.turn_values import built_in_values, code_sha256
-from harness.results.tables import tokens_table, turns_table
+from harness.results.tables import labelled_table, tokens_table
 from harness.store.builtin_metrics import read_metric_values
 from harness.store.layout import JOURNAL, METRIC_VALUES, SUMMARY_CSV, TOKENS_PARQUET, TURNS_PARQUET
 from harness.store.saved_run import SavedRun
-from harness.store.user_scores import read_scores
 
+# A run's journal alone gives these columns of the turns, and every release gives them alike.
+JOURNAL_COLUMNS = [column for column in TURN_COLUMNS if column.name not in LATER_NAMES]
 _BUILDERS: dict[str, Callable[[SavedRun], pd.DataFrame]] = {
-    TURNS_PARQUET: lambda run: turns_table([run], [built_in_values(run)]),
+    TURNS_PARQUET: lambda run: labelled_table([run], [run.turns], JOURNAL_COLUMNS),
     TOKENS_PARQUET: lambda run: tokens_table([run]),
 }
-_TURN_KEY = ["prompt_id", "turn", "sample_index"]
 
 
 class StoredTables:
     """A folder's Parquet tables. A sweep that was killed has none, or only those of an earlier start."""
 
     def __init__(self, out: Path) -> None:
-        self._rows: dict[str, dict[Any, pd.DataFrame]] = {}
-        self._whole: set[str] = set()  # the runs that were done when the tables were written
-        for file in (out / name for name in (*_BUILDERS, SUMMARY_CSV) if (out / name).is_file()):
-            try:
-                if file.name == SUMMARY_CSV:
-                    summary = pd.read_csv(file, dtype=str)
-                    self._whole = set(summary.loc[summary["status"] == "done", "run_id"])
-                else:
-                    table = pd.read_parquet(file)
-                    self._rows[file.name] = dict(iter(table.groupby("run_id")))
-            except (OSError, ValueError, KeyError) as error:
-                raise InputError(f"{file} is damaged: {first_line(error)}\nDelete it to verify the rest.") from error
+        self._rows: dict[str, dict[Any, pd.DataFrame]] = {}  # by file and run_id
+        for name in _BUILDERS:
+            if (out / name).is_file():
+                with reading_table(out / name):
+                    table = pd.read_parquet(out / name)
+                    self._rows[name] = dict(iter(table.groupby("run_id")))
+        self._done: set[str] = set()  # the runs that were done when the tables were written
+        if (out / SUMMARY_CSV).is_file():
+            with reading_table(out / SUMMARY_CSV):
+                summary = pd.read_csv(out / SUMMARY_CSV, dtype=str)
+                self._done = set(summary.loc[summary["status"] == "done", "run_id"])
 
     @property
     def run_ids(self) -> set[str]:
-        return self._whole.union(*self._rows.values())
+        return self._done.union(*self._rows.values())
 
     def flaws(self, run: SavedRun) -> Iterator[str]:
-        run_id = run.run_id
         for file, by_run in self._rows.items():
             built = _BUILDERS[file](run)
-            stored = by_run.get(run_id, built.iloc[:0])
-            key = [*_TURN_KEY, "position"] if file == TOKENS_PARQUET else _TURN_KEY
-            # A user's own column is typed by all the runs together, so one run's cannot be rebuilt.
-            passed = {*_not_rebuilt(run), *(name for name in built if str(name).startswith("meta."))}
-            columns = [name for name in built if name in stored and name not in passed]
+            stored = by_run.get(run.run_id, built.iloc[:0])
+            key = [*TurnKey._fields, "position"] if file == TOKENS_PARQUET else TurnKey._fields
+            columns = [name for name in built if name in stored]
             expected = {tuple(row[name] for name in key): row for row in _records(built[columns])}
             for row in _records(stored[columns]):
-                yield from _row_flaws(file, row, expected.pop(tuple(row.get(name) for name in key), None))
-            if run_id in self._whole:
+                yield from _row_flaws(file, row, expected.pop(tuple(map(row.get, key)), None))
+            if run.run_id in self._done:
                 yield from (f"{_row_place(row)}: {file} lacks this row." for row in expected.values())
 
 
-def _not_rebuilt(run: SavedRun) -> set[str]:
-    """Gives the columns that hold a user's metric, or the marks of another release."""
-    is_marked_alike = read_metric_values(run, code_sha256()) is not None
-    return {*read_scores(run.path), *(() if is_marked_alike else ("correct", "extracted_answer"))}
+@contextmanager
+def reading_table(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(f"{file} is damaged: {first_line(error)}\nDelete it to verify the rest.") from error
 
 
 def journal_flaws(run: SavedRun) -> Iterator[str]:
@@ -85,13 +85,12 @@ def metric_flaws(run: SavedRun) -> Iterator[str]:
     saved = read_metric_values(run, code_sha256())
     if saved is None:
         return
-    stored = saved.values
-    scored = built_in_values(run)
-    computed = scored.values
-    if saved.extracted != scored.extracted:
+    computed = built_in_values(run)
+    if saved.extracted != computed.extracted:
         yield f"{METRIC_VALUES} holds other extracted answers than the journal gives. Delete that file."
-    for name in stored | computed:
-        if name not in stored or name not in computed or not np.allclose(stored[name], computed[name], equal_nan=True):
+    for name in saved.values | computed.values:
+        is_in_both = name in saved.values and name in computed.values
+        if not (is_in_both and np.allclose(saved.values[name], computed.values[name], equal_nan=True)):
             yield f"{METRIC_VALUES} holds other values of {name} than the journal gives. Delete that file."
 
 
@@ -118,5 +117,5 @@ def _id_flaws(file: str, where: str, copy: list[int], ids: list[int]) -> Iterato
 
 
 def _row_place(row: dict[Any, Any]) -> str:
-    key = TurnKey(*(row[name] for name in _TURN_KEY))
+    key = TurnKey(*(row[name] for name in TurnKey._fields))
     return f"{key}, position {row['position']}" if "position" in row else str(key)

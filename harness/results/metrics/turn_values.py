@@ -26,8 +26,8 @@ from harness.user_code import cause_of, exit_as_failure
 
 Value = TypeVar("Value")
 
-# The code that decides these values.
-_DECIDING_FILES = ("metrics/**/*.py", "tasks/*.py", "results/metrics/*.py", "reasoning.py")
+# The code that decides these values, and the tables that are written with them.
+_DECIDING_FILES = ("metrics/**/*.py", "tasks/*.py", "results/**/*.py", "reasoning.py")
 _DECIDING_LIBRARIES = ("sacrebleu", "math-verify")
 
 
