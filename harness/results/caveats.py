@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from harness.results.completeness import is_finished, state_of
 from harness.results.disturbance import disturbance_of, disturbed_share
 from harness.results.speed import took_turns
 from harness.settings.trees import group_of
@@ -51,7 +52,8 @@ def _of_the_cache(run: SavedRun) -> Iterator[str]:
     if budget is None and not run.settings.get("cache.ratio"):
         return
 
-    if run.is_done and not run.task.measures_speed and not any(turn.measures.evicted_tokens for turn in run.turns):
+    has_evicted = any(turn.measures.evicted_tokens for turn in run.turns)
+    if is_finished(run) and not run.task.measures_speed and not has_evicted:
         advice = "Raise cache.ratio, or use longer input."
         if budget is not None:
             advice = (
@@ -93,7 +95,7 @@ def _unlike_schedules(runs: Sequence[SavedRun]) -> Iterator[str]:
 
 
 def _cut_prompts(runs: Sequence[SavedRun]) -> Iterator[str]:
-    cuts = [[turn.cut_tokens for turn in run.turns] for run in runs if run.is_done]
+    cuts = [[turn.cut_tokens for turn in run.turns] for run in runs if is_finished(run)]
     most = max((max(tokens, default=0) for tokens in cuts), default=0)
     if most:
         count = max(sum(map(bool, tokens)) for tokens in cuts)
@@ -105,6 +107,8 @@ def _of_the_turns(run: SavedRun) -> Iterator[str]:
     turns = run.turns
     if not run.is_done:
         yield f"its status is {run.manifest.status}, so its figures cover only {len(turns)} turns."
+    elif not is_finished(run):
+        yield f"its journal {state_of(run)}, so its figures cover only those. `resume` makes the rest again."
     overflows = sum(turn.finish_reason == "overflow" for turn in turns)
     if overflows and not run.task.measures_speed:  # there, its table says so
         yield (
@@ -173,9 +177,9 @@ def _unlike_batches(runs: Sequence[SavedRun]) -> Iterator[str]:
             f"{sharing} runs shared batches, so their times and peak memory are the batch's. "
             "To time each run alone, give runner.batch_size a number."
         )
-    used_prefix_cache = {run.manifest.cache: run.used_prefix_cache for run in runs}
-    without = [cache for cache, used in used_prefix_cache.items() if not used]
-    if without and any(used_prefix_cache.values()):
+    with_prefix_cache = {run.manifest.cache for run in runs if run.used_prefix_cache}
+    without = [run.manifest.cache for run in runs if run.turns and run.manifest.cache not in with_prefix_cache]
+    if without and with_prefix_cache:
         yield (
             f"{without[0]} encoded its prompts in full, while other caches copied a part from the prefix cache, so "
             "first-token times do not compare. To time them alike, give runner.batch_size a number."

@@ -1,11 +1,14 @@
 """`compare --within`."""
 
+import shutil
+
 import pandas as pd
 import pytest
 
 import harness
 from harness import InputError
 from harness.reporting.headline import headline
+from tests.driving import edit_journal, run_folder
 
 SWEEP = ("cache=full,sink", "prompts.conversation=continuous", "prompts.limit=3", "sampling.max_new_tokens=8")
 
@@ -32,6 +35,14 @@ def test_a_cache_that_evicted_nothing_is_not_the_answer(saved):
     results = harness.compare(saved.path, within="kl=1e-9")
     assert headline(results) == "Against full, no cache is shown to stay within kl ≤ 1e-09."
     assert "not put to the test" in results.decision["reason"].iloc[-1]
+
+
+def test_a_baseline_whose_journal_has_lost_its_end_is_named_and_decides_nothing(saved, tmp_path):
+    copy = harness.load(shutil.copytree(saved.path, tmp_path / "copy"))
+    edit_journal(run_folder(copy, 0), list.pop)
+    results = harness.compare(copy.path, within="kl=1000")
+    assert set(results.decision["reason"]) == {"it or its baseline did not finish"}
+    assert any(caveat.startswith("full: its journal stopped after 5 of 6 turns") for caveat in results.caveats)
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,16 @@ def test_a_torn_last_line_is_passed_over_and_other_damage_is_named(sweep):
         harness.load(sweep.path / "prompts")
 
 
+def test_a_run_that_never_started_is_not_said_to_lack_the_prefix_cache(run, tmp_path, stop_after):
+    sweep = ("cache=full,sink", "sampling=nucleus", "sampling.samples=2", "prompts.limit=1")
+    with stop_after(4):
+        run(*sweep, "sampling.max_new_tokens=2", f"out={tmp_path / 'stopped'}")
+    results = harness.load(tmp_path / "stopped")
+    assert [saved.used_prefix_cache for saved in results.runs] == [True, False]
+    assert "1 of 2 runs did not start." in results.caveats
+    assert not any("prefix cache" in caveat for caveat in results.caveats)
+
+
 def test_sweeps_started_in_one_second_get_their_own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert len({claim_folder(None) for _ in range(5)}) == 5

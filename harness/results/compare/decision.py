@@ -11,13 +11,22 @@ import pandas as pd
 from harness.results.columns import Row
 from harness.results.compare.alignment import AlignedPair
 from harness.results.compare.bounds import Bound
+from harness.results.completeness import is_finished
 from harness.results.labels import pooled_labels
 from harness.results.number_formats import significant
 from harness.settings.keys import SEED_KEYS
 
-DECISION_COLUMNS = (
-    *("setting", "baseline", "is_within", "is_chosen", "reason"),
-    *("cache_bytes", "baseline_cache_bytes", "decode_speed_ratio", "decode_speed_ratio_low", "decode_speed_ratio_high"),
+_COLUMNS = (
+    "setting",
+    "baseline",
+    "is_within",
+    "is_chosen",
+    "reason",
+    "cache_bytes",
+    "baseline_cache_bytes",
+    "decode_speed_ratio",
+    "decode_speed_ratio_low",
+    "decode_speed_ratio_high",
     "run_ids",
 )
 
@@ -29,8 +38,9 @@ def decision_table(
 ) -> pd.DataFrame:
     """Gives a row for each setting, the smallest cache first. A setting is within only if each of its seeds is."""
     if not (bounds and pairs):
-        return pd.DataFrame(columns=DECISION_COLUMNS)
-    compared, summed = ({row["run_id"]: row for row in table.to_dict("records")} for table in (comparison, summary))
+        return pd.DataFrame(columns=_COLUMNS)
+    compared = {row["run_id"]: row for row in comparison.to_dict("records")}
+    summed = {row["run_id"]: row for row in summary.to_dict("records")}
     runs = [run for aligned in pairs for run in (aligned.pair.run, aligned.pair.baseline)]
     labels = dict(zip(runs, pooled_labels((run.manifest, SEED_KEYS) for run in runs), strict=True))
     by_setting = defaultdict(list)
@@ -43,7 +53,7 @@ def decision_table(
         reason = next(reasons, None)
         row = {"setting": setting, "baseline": baseline, "is_within": reason is None, "reason": reason}
         rows.append(row | _savings(seeds, compared))
-    table = pd.DataFrame(rows, columns=DECISION_COLUMNS)
+    table = pd.DataFrame(rows, columns=_COLUMNS)
     # Of two caches of one size, one that is clearly faster comes first, and else the one closer to its baseline.
     fastest = table["decode_speed_ratio_low"].where(table["is_within"]).groupby(table["cache_bytes"]).transform("max")
     is_slower = table["decode_speed_ratio_high"] < fastest
@@ -57,9 +67,9 @@ def _objections(aligned: AlignedPair, compared: Figures, summed: Figures, bounds
     """Yields each reason for which a run is not shown to be within the bounds."""
     run = aligned.pair.run
     baseline = aligned.pair.baseline
-    if not (run.is_done and baseline.is_done):
+    if not (is_finished(run) and is_finished(baseline)):
         yield "it or its baseline did not finish"
-    if len(aligned.turns) < sum(len(turn.tokens) > 0 for turn in baseline.turns):
+    if len(aligned.turns) < sum(turn.has_output for turn in baseline.turns):
         yield "it lacks some of its baseline's turns"
     if compared[run.run_id]["tells_nothing"]:
         yield "it evicted and quantised nothing, so it was not put to the test"
@@ -71,8 +81,10 @@ def _objections(aligned: AlignedPair, compared: Figures, summed: Figures, bounds
             yield f"it has no {bound.name}"
         elif pd.isna(worst):
             yield f"there is too little data for an interval of {bound.name}"
-        elif worst > bound.limit if bound.sign == "<=" else worst < bound.limit:
-            yield f"{bound.name} may be as {'high' if bound.sign == '<=' else 'low'} as {significant(worst)}"
+        elif bound.sign == "<=" and worst > bound.limit:
+            yield f"{bound.name} may be as high as {significant(worst)}"
+        elif bound.sign == ">=" and worst < bound.limit:
+            yield f"{bound.name} may be as low as {significant(worst)}"
 
 
 def _savings(seeds: Sequence[AlignedPair], compared: Figures) -> Row:
