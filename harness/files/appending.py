@@ -24,6 +24,13 @@ def append(path: Path, data: bytes) -> None:
         _unsynced.add(path.absolute())
 
 
+def cut_to_whole_lines(path: Path) -> None:
+    """Drops what follows the last newline, which a kill cut short. A missing file is made."""
+    with writing(path), path.open("a+b") as file:
+        file.seek(0)
+        file.truncate(file.read().rfind(b"\n") + 1)
+
+
 def _sync_later() -> None:
     timer = threading.Timer(_SYNC_AFTER_S, sync)
     timer.daemon = True

@@ -18,7 +18,9 @@ def has_needles(runs: Iterable[SavedRun]) -> bool:
 def benchmark_metrics(results: Results) -> Sequence[str]:
     """Gives the score of each benchmark that some finished run was on."""
     finished = results.finished
-    names = [*BY_TASK, *([ACCURACY] if has_needles(finished.runs) else [])]
+    names = list(BY_TASK)
+    if has_needles(finished.runs):
+        names.append(ACCURACY)
     return [name for name in names if name in finished.metric_kinds and name not in finished.measured[0].replaced]
 
 
@@ -28,6 +30,7 @@ def tasks_table(results: Results) -> pd.DataFrame:
     for name in benchmark_metrics(results):
         table = break_down(results, name, ["setting", "category"]).table
         renamed = {"category": "task", name: "mean", f"{name}_low": "mean_low", f"{name}_high": "mean_high"}
-        tables.append(table.rename(columns=renamed))
-        tables[-1].insert(2, "metric", name)
+        table = table.rename(columns=renamed)
+        table.insert(2, "metric", name)
+        tables.append(table)
     return pd.concat(tables) if tables else pd.DataFrame()

@@ -208,14 +208,19 @@ class Results:
     @cached_property
     def caveats(self) -> list[str]:
         """What to know before comparing the runs."""
-        unclear = [
-            f"{self.labels[run_id]} is left out, since several baselines fit it. Pick one, as by --baseline {setting}"
-            for run_id, setting in (unclear_pairs(self.runs, self.baseline) if self.baseline else ())
-        ]
-        found = [*run_caveats(self.runs, self.labels), *comparison_caveats(self.paired, self.labels), *unclear]
+        found = [*run_caveats(self.runs, self.labels), *comparison_caveats(self.paired, self.labels)]
+        if self.baseline:
+            for run_id, setting in unclear_pairs(self.runs, self.baseline):
+                label = self.labels[run_id]
+                found.append(
+                    f"{label} is left out, since several baselines fit it. Pick one, as by --baseline {setting}"
+                )
         found += timing_caveats(self.pairs, self.labels)
         found += judge_caveats(self.measured, self.labels)
         if self.main_metric is None and self._usual_metrics and len(self.runs) > 1:
             name = self._usual_metrics[-1]
             found.append(f"The settings are not ranked by {name}, since {why_unfit(name, self.measured)}.")
-        return [*found, *metric_caveats(self.measured), *(self.ranked.caveats if self.ranked else ())]
+        found += metric_caveats(self.measured)
+        if self.ranked is not None:
+            found += self.ranked.caveats
+        return found

@@ -36,6 +36,10 @@ class Column:
     is_per_batch: bool = False  # a run that shared batches has only the batch's figure
     needs: Callable[[Task], bool] | None = None  # the tasks under which it has a value, if not all
 
+    @property
+    def is_number(self) -> bool:
+        return self.dtype not in ("str", "bool")
+
     def values(self, sources: Iterable[Any]) -> Iterator[Any]:
         return map(self.value or itemgetter(self.name), sources)
 
@@ -116,14 +120,17 @@ def _overflow_turns(run: SavedRun) -> int:
     return sum(turn.finish_reason == "overflow" for turn in run.turns)
 
 
-def _response_tokens(run: SavedRun) -> int | None:
-    counts = [turn.response_length for turn in run.turns]
+def _total(counts: list[int | None]) -> int | None:
+    """Gives the sum, or None if any count is unknown."""
     return None if None in counts else sum(filter(None, counts))
+
+
+def _response_tokens(run: SavedRun) -> int | None:
+    return _total([turn.response_length for turn in run.turns])
 
 
 def _reasoning_tokens(run: SavedRun) -> int | None:
-    counts = [turn.parts.reasoning_tokens for turn in run.turns]
-    return None if None in counts else sum(filter(None, counts))
+    return _total([turn.parts.reasoning_tokens for turn in run.turns])
 
 
 def _scored_tokens(run: SavedRun) -> int:
@@ -141,7 +148,7 @@ def _decode_speed(run: SavedRun) -> float | None:
 
 
 def _streamed_speed(run: SavedRun) -> float | None:
-    """Gives the same from the turns' own rates, each weighted by its time."""
+    """Gives a server's decoded tokens a second, from the turns' rates, each weighted by its time."""
     timed = [turn.measures for turn in run.turns if turn.measures.decode_tokens_per_s]
     seconds = [(measures.latency_s or 0) - (measures.ttft_s or 0) for measures in timed]
     rates = [measures.decode_tokens_per_s or 0 for measures in timed]

@@ -18,7 +18,7 @@ class Completeness:
 
     @property
     def sentence(self) -> str:
-        """Gives "2 of 8 runs finished."."""
+        """A sentence such as "2 of 8 runs finished"."""
         return f"{self.total - len(self.unfinished):,} of {counted(self.total, 'run')} finished."
 
 

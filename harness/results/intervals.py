@@ -23,13 +23,13 @@ _RESAMPLES = 2000
 _RESAMPLES_AT_ONCE = 50
 _ROUNDING = 1e-14  # a relative error below this comes from units that are all equal
 _MOST_UNITS = 200  # more are pooled at random, which leaves the pools independent
-# Of the sample's error. A resample of equal units has none, and would make the interval endless.
+# The least error of a resample, as a share of the sample's. One of equal units would make the interval endless.
 _LEAST_ERROR = 0.2
 # Fewer units all lean one way by chance more often than one time in twenty.
 _FEWEST_DIFFERING = 6
-# Long enough, each, that what carries over from the last matters little.
+# A stream is cut into this many blocks. Each is then long enough to depend little on the one before.
 _BLOCKS = 10
-# For skewed data. With these, the intervals hold in the tests' simulations at every number of units.
+# With these two, the intervals of skewed data hold in the tests' simulations at every number of units.
 _UNSEEN_UNITS = 3
 _MOST_TIMES = 20  # of the estimate; on a log scale, two or three units would give an endless interval
 # A stretch needs enough steps for its median to pass over those that were held up.
@@ -58,10 +58,10 @@ def positive_mean_interval(totals: ArrayLike, counts: ArrayLike) -> Estimate:
     The ends are found on a log scale, where they cannot reach 0. A sample often lacks the rare unit that is far above
     the rest, and no resample can bring it back. So the upper end also allows for more units like the worst.
     """
-    plain = mean_interval(totals, counts)
+    sums = _units(totals, counts)
+    plain = _studentised(sums, _mean)
     if not (plain.value > 0 and plain.high > plain.value):
         return plain
-    sums = _units(totals, counts)
     with np.errstate(divide="ignore", invalid="ignore"):  # a resample may hold only zeros
         logs = _studentised(sums, _log_mean)
     high = max(plain.high, math.exp(min(logs.high, math.log(_MOST_TIMES * plain.value))))
@@ -121,7 +121,7 @@ def share_interval(hits: ArrayLike, counts: ArrayLike) -> Estimate:
 def difference_interval(totals: ArrayLike, counts: ArrayLike, of_shares: bool, comparisons: int = 1) -> Estimate:
     """Estimates a mean of paired differences.
 
-    Bonferroni's rule widens the interval, so that so many all hold at 95%.
+    Bonferroni's rule widens the interval, so that those of all the `comparisons` hold together at 95%.
     """
     sums = _units(totals, counts)
     if not len(sums):
@@ -135,9 +135,9 @@ def difference_interval(totals: ArrayLike, counts: ArrayLike, of_shares: bool, c
         sums = np.vstack([sums, [[size, size], [-size, size]]])
         middle, error = _with_error(sums, _mean)
         reach = quantile * error
-        return Estimate(
-            value, min(value, max(-1.0, float(middle - reach))), max(value, min(1.0, float(middle + reach)))
-        )
+        low = max(-1.0, float(middle - reach))
+        high = min(1.0, float(middle + reach))
+        return Estimate(value, min(value, low), max(value, high))
     if np.count_nonzero(sums[:, 0].round(12)) < _FEWEST_DIFFERING:
         return Estimate(value)
     alone = _studentised(sums, _mean)
@@ -187,10 +187,10 @@ def _median_ratio(seconds: Floats) -> float:
     return math.exp(np.median(np.log(seconds[1] / seconds[0])))
 
 
-def _units(*columns: ArrayLike) -> Floats:
-    """Stacks the units' sums as [units, columns], without the units that have no items."""
-    sums = np.column_stack(columns).astype(float)
-    sums = sums[sums[:, 1::2].any(axis=1)]
+def _units(totals: ArrayLike, counts: ArrayLike) -> Floats:
+    """Stacks the units' sums as [units, 2], without the units that have no items."""
+    stacked = np.column_stack([totals, counts]).astype(float)
+    sums: Floats = stacked[stacked[:, 1] != 0]
     if len(sums) > _MOST_UNITS:
         pools = np.array_split(np.random.default_rng(0).permutation(sums), _MOST_UNITS)
         return np.array([pool.sum(axis=0) for pool in pools])
@@ -215,7 +215,6 @@ def _with_error(sums: Floats, statistic: Statistic) -> tuple[float, float]:
 def _resampled_with_errors(sums: Floats, statistic: Statistic) -> tuple[Floats, Floats]:
     """Gives `_with_error` of every resample, from the second moments of the units that it draws."""
     units, columns = sums.shape
-
     values, gradients = statistic(_resampled_totals(sums))
     products = (sums[:, :, None] * sums[:, None, :]).reshape(units, -1)
     moments = _resampled_totals(products).reshape(-1, columns, columns)
@@ -226,8 +225,8 @@ def _resampled_with_errors(sums: Floats, statistic: Statistic) -> tuple[Floats, 
 def _resampled_totals(sums: Floats) -> Floats:
     """Sums each column over each resample's units, as [resamples, columns]."""
     # In small blocks, since BLAS would start threads for one large product, and they cost more than they save.
-    blocks = _resample_counts(len(sums)).reshape(-1, _RESAMPLES_AT_ONCE, len(sums))
-    return (blocks @ sums).reshape(_RESAMPLES, -1)
+    counts = _resample_counts(len(sums)).reshape(-1, _RESAMPLES_AT_ONCE, len(sums))
+    return (counts @ sums).reshape(_RESAMPLES, -1)
 
 
 def _mean(totals: Floats) -> tuple[Floats, Floats]:

@@ -49,19 +49,23 @@ def run_labels(runs: Sequence[Manifest]) -> list[str]:
                 words.insert(0, cache)
             labels[run.run_id] = " ".join(words)
     uses = Counter(labels.values())
-    return [with_brackets(labels[run.run_id], run.run_id if uses[labels[run.run_id]] > 1 else "") for run in runs]
+    for run_id, label in labels.items():
+        if uses[label] > 1:
+            labels[run_id] = with_brackets(label, run_id)
+    return [labels[run.run_id] for run in runs]
 
 
 def pooled_labels(runs: Iterable[tuple[Manifest, Collection[str]]]) -> list[str]:
-    """Names each run as if it lacked the keys that come with it. Runs that differ only in those get the same name."""
+    """Names each run without the keys that are paired with it here. Runs that differ only in those share a name."""
     pools = []
     firsts: dict[str, Manifest] = {}
     for run, ignored in runs:
         settings = {key: value for key, value in run.settings.items() if key not in ignored}
-        pools.append(json.dumps([settings, run.template_sha256], sort_keys=True))
+        pool = json.dumps([settings, run.template_sha256], sort_keys=True)
+        pools.append(pool)
         if "template.path" in run.settings:  # so that the label can name it
             settings["template.path"] = run.settings["template.path"]
-        firsts.setdefault(pools[-1], run.model_copy(update={"settings": settings}))
+        firsts.setdefault(pool, run.model_copy(update={"settings": settings}))
     labels = dict(zip(firsts, run_labels(list(firsts.values())), strict=True))
     return [labels[pool] for pool in pools]
 
@@ -85,14 +89,11 @@ def telling_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     implied.update(follower for key in keys if key != "seed" for follower in FOLLOWERS_OF.get(key, ()))
     if "prompts.shots" in keys and len({values.get("prompts.shots_path") for values in settings} - {None}) == 1:
         implied.add("prompts.shots_path")
-    if "task.kind" in keys:  # it says which keys a run has
-        implied.update(key for key in keys if len({str(values[key]) for values in settings if key in values}) == 1)
-    if len({"model.server" in values for values in settings}) > 1:  # the same goes for model.server
-        implied.update(
-            key
-            for key in keys
-            if key != "model.server" and len({str(values[key]) for values in settings if key in values}) == 1
-        )
+    # The task, and whether the model is on a server, decide which keys a run has.
+    if "task.kind" in keys or len({"model.server" in values for values in settings}) > 1:
+        for key in keys:
+            if key != "model.server" and len({str(values[key]) for values in settings if key in values}) == 1:
+                implied.add(key)
     # A key that only some runs read says no more than their temperature or number of beams.
     for key in (*SAMPLING_ONLY, *BEAMS_ONLY):
         if len({str(values[key]) for values in settings if values.get(key) is not None}) == 1:

@@ -14,11 +14,14 @@ _NOISE = 1e-9  # below this, a divergence or a change in loss is rounding
 
 
 def significant(value: float, digits: int = 3) -> str:
-    if abs(value) < _NOISE or not math.isfinite(value):
-        return "0" if abs(value) < _NOISE else str(value)
+    if not math.isfinite(value):
+        return str(value)
+    if abs(value) < _NOISE:
+        return "0"
     if abs(value) < 1e-4:
         return f"{value:.1e}"
-    return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
+    decimals = max(0, digits - 1 - math.floor(math.log10(abs(value))))
+    return f"{value:,.{decimals}f}"
 
 
 def nats(value: float) -> str:
@@ -37,12 +40,14 @@ def percent(value: float) -> str:
     """Formats a share. Only all or none is shown as 100% or 0%."""
     text = f"{value:.0%}"
     if text in ("0%", "100%") and value not in (0, 1):
-        return f"{min(max(value, 0.001), 0.999):.1%}"
+        return fine_percent(value)
     return text
 
 
 def fine_percent(value: float) -> str:
-    return f"{value if value in (0, 1) else min(max(value, 0.001), 0.999):.1%}"
+    if value not in (0, 1):
+        value = min(max(value, 0.001), 0.999)
+    return f"{value:.1%}"
 
 
 def points(value: float) -> str:

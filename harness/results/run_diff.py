@@ -23,7 +23,7 @@ Changes = dict[str, tuple[Any, Any]]
 # These say which option a run has. `varying_keys` leaves them to the tables' own columns.
 _OPTION_KEYS = ("cache.name", "cache._target_", "template.kind")
 _MACHINE_COLUMNS = ("device", "dtype", "attention", "compute_path", "backend")
-_NUMBERS = [column for column in SUMMARY_COLUMNS if column.dtype not in ("str", "bool")]
+_NUMBERS = [column for column in SUMMARY_COLUMNS if column.is_number]
 _MEASURES = [column.name for column in _NUMBERS if not column.is_per_batch and column.name != "disturbed_share"]
 _TIMES = [column.name for column in _NUMBERS if column.is_per_batch and column.heading]
 
@@ -46,7 +46,8 @@ class RunDiff:
     def __repr__(self) -> str:
         parts = ("settings", "versions", "machine", "code", "results", "times", "caveats")
         shown = [f"{part}={getattr(self, part)!r}" for part in parts if getattr(self, part)]
-        return f"RunDiff({', '.join([*shown, f'answers=<{len(self.answers)} of {self.shared_turns} differ>'])})"
+        shown.append(f"answers=<{len(self.answers)} of {self.shared_turns} differ>")
+        return f"RunDiff({', '.join(shown)})"
 
 
 def diff_runs(results: Results) -> RunDiff:
@@ -55,9 +56,9 @@ def diff_runs(results: Results) -> RunDiff:
     b = results.runs[-1]
     shared = _shared_turns(a, b)
     are_finished = is_finished(a) and is_finished(b)
-    has_own_times = not any(run.shared_batches or run.task.measures_speed for run in (a, b))
+    has_comparable_times = not any(run.shared_batches or run.task.measures_speed for run in (a, b))
     figures = _figures(results, [*results.metric_kinds, *_MEASURES]) if are_finished else {}
-    times = _figures(results, _TIMES) if are_finished and has_own_times else {}
+    times = _figures(results, _TIMES) if are_finished and has_comparable_times else {}
     return RunDiff(
         a=a.path,
         b=b.path,
@@ -123,7 +124,8 @@ def _outcome(run: SavedRun) -> dict[str, str | None]:
 
 def _figures(results: Results, names: Sequence[str]) -> Changes:
     rows = results.summary.to_dict("records")
-    a, b = ({name: value for name, value in row.items() if pd.notna(value)} for row in (rows[0], rows[-1]))
+    a = {name: value for name, value in rows[0].items() if pd.notna(value)}
+    b = {name: value for name, value in rows[-1].items() if pd.notna(value)}
     figures: Changes = {}
     for name in names:
         if a.get(name) != b.get(name):

@@ -45,8 +45,12 @@ def _rows(run: SavedRun) -> Iterator[Row]:
         measured = [trial for trial in trials if trial.is_answered]
         row: Row = dict.fromkeys(column.name for column in SPEED_COLUMNS)
         row |= {"context_tokens": length, "batch_size": run.manifest.batch_limit, "repeats": len(measured)}
-        row["status"] = MEASURED if measured else _STATUS_OF_MISFIT[trials[0].meta.get(MISFIT, CONTEXT)]
-        yield row | _figures(measured, run.manifest.batch_limit or 1) if measured else row
+        if measured:
+            row["status"] = MEASURED
+            row |= _figures(measured, run.manifest.batch_limit or 1)
+        else:
+            row["status"] = _STATUS_OF_MISFIT[trials[0].meta.get(MISFIT, CONTEXT)]
+        yield row
 
 
 def _figures(trials: Sequence[TurnRecord], rows: int) -> Row:

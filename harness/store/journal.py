@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from harness.errors import InputError, writing
-from harness.files.appending import append
+from harness.errors import InputError
+from harness.files.appending import append, cut_to_whole_lines
 from harness.records import TokenColumns, TurnRecord
 from harness.store.layout import JOURNAL, runs_folder
 from harness.store.migration import migrate
@@ -53,15 +53,12 @@ def _turn(line: bytes) -> TurnRecord:
 
 
 def append_turn(run: Path, turn: TurnRecord) -> None:
-    stored = vars(turn) | {"measures": vars(turn.measures), "tokens": turn.tokens.as_lists()}
-    stored |= {"parsed": turn.parsed and vars(turn.parsed), "span": turn.span and vars(turn.span)}
-    stored["served"] = turn.served and vars(turn.served)
-    append(run / JOURNAL, json.dumps(stored).encode() + b"\n")
+    line = json.dumps(vars(turn) | {"tokens": turn.tokens.as_lists()}, default=vars)
+    append(run / JOURNAL, line.encode() + b"\n")
 
 
 def drop_torn_line(run: Path) -> None:
-    with writing(run / JOURNAL), (run / JOURNAL).open("r+b") as file:
-        file.truncate(file.read().rfind(b"\n") + 1)
+    cut_to_whole_lines(run / JOURNAL)
 
 
 def count_turns(run: Path) -> int:

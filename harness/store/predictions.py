@@ -29,11 +29,12 @@ class PredictedConversation:
 def conversations_of(baseline: SavedRun) -> dict[str, list[TurnRecord]]:
     """Gives each conversation under a hash of its run and tokens, so that no line is taken for another baseline's."""
     if baseline not in _conversations:
-        found = _conversations[baseline] = {}
+        by_hash = {}
         for _, group in itertools.groupby(baseline.turns, key=lambda turn: turn.conversation):
             turns = list(group)
             ids = [[turn.conversation, turn.kept_tokens, turn.added_ids, turn.response_ids] for turn in turns]
-            found[text_sha256(json.dumps([baseline.saved_id, ids]))] = turns
+            by_hash[text_sha256(json.dumps([baseline.saved_id, ids]))] = turns
+        _conversations[baseline] = by_hash
     return _conversations[baseline]
 
 
@@ -53,7 +54,7 @@ def read_predictions(run: Path) -> dict[str, PredictedConversation]:
 
 
 def append_predictions(run: Path, stream_sha256: str, conversation: PredictedConversation) -> None:
-    stored = {"stream_sha256": stream_sha256, "turns": list(map(vars, conversation.turns))}
-    line = json.dumps(stored | {"evicted": conversation.evicted})
+    turns = [vars(turn) for turn in conversation.turns]
+    line = json.dumps({"stream_sha256": stream_sha256, "turns": turns, "evicted": conversation.evicted})
     with writing(run / TEACHER_FORCED), run_lock(run):
         append(run / TEACHER_FORCED, f"\n{line}".encode())  # the newline ends a line that a kill left torn

@@ -193,12 +193,15 @@ def read_runs(*paths: Path, opened: Iterable[SavedRun] = ()) -> list[SavedRun]:
     taken = set[str]()
     for number, path in enumerate(paths, start=1):
         for listed in require_runs(path):
-            run = parsed.get(listed.path, listed)
-            if run is not listed and (run.manifest, run.journal.sha256) != (listed.manifest, journal_sha256(run.path)):
+            place = listed.path.resolve()
+            if place in runs:
+                continue
+            run = parsed.get(listed.path)
+            if run is None or run.manifest != listed.manifest or run.journal.sha256 != journal_sha256(run.path):
                 run = listed
-            if runs.setdefault(run.path.resolve(), run) is run:
-                if run.run_id in taken:
-                    run.manifest.run_id += f"{_FOLDER_MARK}{number}"
-                taken.add(run.run_id)
-                _ = run.journal  # now, so that it matches the manifest, and so that damage shows at once
+            if run.run_id in taken:
+                run.manifest.run_id += f"{_FOLDER_MARK}{number}"
+            taken.add(run.run_id)
+            _ = run.journal  # now, so that it matches the manifest, and so that damage shows at once
+            runs[place] = run
     return list(runs.values())

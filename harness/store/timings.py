@@ -29,7 +29,7 @@ class Lap(BaseModel):
     @model_validator(mode="after")
     def _is_paired(self) -> Self:
         if len(self.run_s) != len(self.baseline_s):
-            raise ValueError("the two runs have other numbers of steps")
+            raise ValueError("the two runs have different numbers of steps")
         return self
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from harness.errors import InputError, writing
-from harness.files.appending import append
+from harness.errors import InputError
+from harness.files.appending import append, cut_to_whole_lines
 from harness.store.layout import VERDICTS
 from harness.store.parsing import DAMAGE, describe_damage, parse_object, read_stored
 
@@ -32,7 +32,7 @@ _RECORD = TypeAdapter(VerdictRecord)
 
 def read_verdicts(run: Path) -> dict[str, VerdictRecord]:
     """Gives the verdicts by their request. What follows the last newline was cut short by a kill."""
-    file = _own_file(run)
+    file = _verdicts_file(run)
     lines = read_stored(file).split(b"\n")[:-1] if file.exists() else []
     verdicts = {}
     for number, line in enumerate(lines, start=1):
@@ -49,16 +49,14 @@ def read_verdicts(run: Path) -> dict[str, VerdictRecord]:
 
 def prepare_verdicts(run: Path) -> None:
     """Drops a line that was cut short. A folder that cannot be written shows here, before a verdict is paid for."""
-    with writing(run / VERDICTS), _own_file(run).open("a+b") as file:
-        file.seek(0)
-        file.truncate(file.read().rfind(b"\n") + 1)
+    cut_to_whole_lines(_verdicts_file(run))
 
 
 def append_verdict(run: Path, record: VerdictRecord) -> None:
     append(run / VERDICTS, json.dumps(vars(record)).encode() + b"\n")
 
 
-def _own_file(run: Path) -> Path:
+def _verdicts_file(run: Path) -> Path:
     if (run / VERDICTS).is_symlink():  # in someone else's folder, it could lead to any file of the user's
         raise InputError(f"{run / VERDICTS} is a link. Put a copy of its file in its place, or delete it.")
     return run / VERDICTS

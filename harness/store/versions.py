@@ -9,8 +9,19 @@ from typing import Any
 from harness.wording import describe_changes
 
 _PACKAGES = (
-    *("harness", "torch", "transformers", "tokenizers", "fschat", "jinja2", "hydra-core", "numpy", "numba"),
-    *("accelerate", "peft", "torchao", "flash-attn"),
+    "harness",
+    "torch",
+    "transformers",
+    "tokenizers",
+    "fschat",
+    "jinja2",
+    "hydra-core",
+    "numpy",
+    "numba",
+    "accelerate",
+    "peft",
+    "torchao",
+    "flash-attn",
 )
 
 

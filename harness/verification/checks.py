@@ -11,13 +11,21 @@ from harness.config.yaml_file import read_keys
 from harness.errors import InputError
 from harness.planning.cells import Cell
 from harness.planning.planner import Plan, PlannedRun
-from harness.records import TurnRecord, first_difference
+from harness.records import first_difference
 from harness.runner.providers import Providers
 from harness.store.journal import count_turns, journal_sha256
 from harness.store.layout import CONFIG, MANIFEST, run_path, runs_folder, sweep_folder
 from harness.store.saved_run import SavedRun, list_runs, open_run
 from harness.verification.derived_tables import DerivedTables
-from harness.verification.differences import Difference, changes, common_turns, differences, missing_turns, turns_before
+from harness.verification.differences import (
+    Difference,
+    TurnPairs,
+    changes,
+    common_turns,
+    differences,
+    missing_turns,
+    turns_before,
+)
 from harness.verification.findings import Finding, Flaw, Rounding, Unchecked
 from harness.verification.prediction_checks import prediction_findings
 from harness.verification.stored_tables import StoredTables, journal_flaws, metric_flaws
@@ -39,7 +47,9 @@ def require_verifiable(cells: Sequence[Cell], plan: Plan) -> None:
         if home is None:
             continue
         saved = {run.run_id for run in list_runs(home)}
-        lost = StoredTables(home).run_ids - saved if len(saved) == len(origins) else None
+        if len(saved) != len(origins):  # only one of its runs is verified
+            continue
+        lost = StoredTables(home).run_ids - saved
         if lost:
             raise InputError(
                 f"The tables in {home} hold the run {min(lost)}, and {runs_folder(home).name}/ does not. "
@@ -91,7 +101,7 @@ def _check(
         changes=changes(stored, fresh),
         compared="tokens" if has_tokens else "texts",
     )
-    divergences = differences(stored, fresh)
+    divergences = differences(common)
     if divergences and not has_tokens:
         check = replace(check, verdict="different", first_difference=_describe_text(divergences[0]))
     elif divergences:
@@ -102,7 +112,8 @@ def _check(
     if check.verdict != "different":
         check = _check_losses(check, alike, are_the_result=run.settings.task.scores_text)
     if check.verdict != "different":
-        for flaw in _flaws(stored, fresh, tables):
+        flaw = next(_flaws(stored, fresh, common, tables), None)
+        if flaw is not None:
             return replace(check, verdict="different", first_difference=flaw)
     if not common:
         return replace(check, verdict=None)
@@ -123,19 +134,23 @@ def _with_findings(check: RunCheck, findings: Iterable[Finding]) -> RunCheck:
         if isinstance(finding, Flaw):
             return replace(check, verdict="different", first_difference=finding.where)
         if isinstance(finding, Rounding):
-            gap = max(check.widest_gap, finding.gap)
-            where = check.first_difference or finding.where
-            check = replace(check, verdict="equal up to near ties", widest_gap=gap, first_difference=where)
+            check = _with_rounding(check, finding)
         else:
             unchecked.append(finding.what)
     return replace(check, unchecked=tuple(dict.fromkeys(unchecked)))
 
 
-def _flaws(stored: SavedRun, fresh: SavedRun, tables: StoredTables) -> Iterator[str]:
+def _with_rounding(check: RunCheck, rounding: Rounding) -> RunCheck:
+    gap = max(check.widest_gap, rounding.gap)
+    where = check.first_difference or rounding.where
+    return replace(check, verdict="equal up to near ties", widest_gap=gap, first_difference=where)
+
+
+def _flaws(stored: SavedRun, fresh: SavedRun, common: TurnPairs, tables: StoredTables) -> Iterator[str]:
     """Yields what makes a run different although its tokens agree."""
-    if fresh.manifest.status != "done":
+    if not fresh.is_done:
         yield f"the rerun failed: {fresh.manifest.error}"
-    if stored.turns and not common_turns(stored, fresh):
+    if stored.turns and not common:
         yield "the two runs have no turn in common."
     yield from journal_flaws(stored)
     yield from missing_turns(stored, fresh)
@@ -150,15 +165,14 @@ def _flaws(stored: SavedRun, fresh: SavedRun, tables: StoredTables) -> Iterator[
     yield from metric_flaws(stored)
 
 
-def _check_losses(check: RunCheck, common: Sequence[tuple[TurnRecord, TurnRecord]], are_the_result: bool) -> RunCheck:
+def _check_losses(check: RunCheck, alike: TurnPairs, are_the_result: bool) -> RunCheck:
     """Compares the losses of equal tokens.
 
     Under task=score the tokens are given, so only equal losses are identical.
     """
-    for stored, fresh in common:
-        for position, old, new in zip(
-            stored.tokens.position, stored.tokens.losses(), fresh.tokens.losses(), strict=False
-        ):
+    for stored, fresh in alike:
+        losses = zip(stored.tokens.position, stored.tokens.losses(), fresh.tokens.losses(), strict=False)
+        for position, old, new in losses:
             if old == new:
                 continue
             gap = math.inf if old is None or new is None else abs(old - new)
@@ -166,9 +180,7 @@ def _check_losses(check: RunCheck, common: Sequence[tuple[TurnRecord, TurnRecord
             if not gap <= check.tolerance:
                 return replace(check, verdict="different", first_difference=where)
             if are_the_result:
-                gap = max(check.widest_gap, gap)
-                where = check.first_difference or where
-                check = replace(check, verdict="equal up to near ties", widest_gap=gap, first_difference=where)
+                check = _with_rounding(check, Rounding(where, gap))
     return check
 
 
@@ -178,7 +190,8 @@ def _describe_text(difference: Difference) -> str:
     if difference.part == "finish reason":
         return f"{stored.key}: the finish reason was {stored.finish_reason!r}, now {fresh.finish_reason!r}."
     name = "prompt" if difference.part == "prompt" else "response"
-    before, now = (getattr(turn, name) for turn in (stored, fresh))
+    before = getattr(stored, name)
+    now = getattr(fresh, name)
     index = first_difference(before, now) or 0
     shown = slice(index, index + _CHARACTERS_SHOWN)
     lines = [f"{stored.key}, character {index} of the {name}"]

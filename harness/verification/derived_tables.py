@@ -140,9 +140,9 @@ class DerivedTables:
             place = ", ".join(f"{key} {row[key]}" for key in keys if row[key])
             return row.get("run_id"), Flaw(f"{place}: {name} {problem}. {_ADVICE}") if is_flaw else outdated
 
-        for _, row in _first_rows(stored[~stored.index.isin(built.index)]):
+        for row in _first_rows(stored[~stored.index.isin(built.index)], keys):
             yield finding(row, "has a row that the runs' files do not give", self._is_current)
-        for _, row in _first_rows(built[~built.index.isin(stored.index)]):
+        for row in _first_rows(built[~built.index.isin(stored.index)], keys):
             yield finding(row, "lacks this row", self._is_current and name in _HAS_ALL_ROWS)
 
         stored = stored[stored.index.isin(built.index)]
@@ -152,8 +152,9 @@ class DerivedTables:
         columns = stored.columns.intersection(built.columns)
         is_changed = (stored[columns].to_numpy() != built[columns].to_numpy()).any(axis=0)
         for column in columns[is_changed]:
-            for index, row in _first_rows(stored[_differs(stored[column], built[column])]):
-                built_row = built.loc[index]
+            differs = _differs(stored[column], built[column])
+            pairs = zip(_first_rows(stored[differs], keys), _first_rows(built[differs], keys), strict=True)
+            for row, built_row in pairs:
                 problem = f"holds {row[column]!r} as {column}, and the runs' files give {built_row[column]!r}"
                 yield finding(row, problem, self._must_agree(column, keys, row, built_row))
 
@@ -205,10 +206,10 @@ def _pairs(table: pd.DataFrame) -> set[tuple[str, str]]:
     return set(zip(table["run_id"], table["baseline_run_id"], strict=True))
 
 
-def _first_rows(table: pd.DataFrame) -> Iterator[tuple[str, "pd.Series[str]"]]:
-    """Yields one row for each run."""
-    firsts = table.drop_duplicates("run_id") if "run_id" in table else table.head(1)
-    return ((str(index), row) for index, row in firsts.iterrows())
+def _first_rows(table: pd.DataFrame, keys: list[str]) -> Iterator["pd.Series[str]"]:
+    """Yields one row for each run, or a single row where the `keys` name no run."""
+    firsts = table.drop_duplicates("run_id") if "run_id" in keys else table.head(1)
+    return (row for _, row in firsts.iterrows())
 
 
 def _differs(stored: "pd.Series[str]", built: "pd.Series[str]") -> np.ndarray:

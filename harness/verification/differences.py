@@ -1,6 +1,6 @@
 """Finds where a rerun diverges from a saved run, and what else has changed between them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,6 +9,8 @@ from harness.settings.plugin_targets import plugin_targets
 from harness.store.saved_run import SavedRun
 from harness.store.versions import environment_changes
 from harness.wording import describe_changes, listed
+
+TurnPairs = Sequence[tuple[TurnRecord, TurnRecord]]  # the stored turn, and the rerun's
 
 
 @dataclass(frozen=True)
@@ -21,23 +23,21 @@ class Difference:
     index: int | None = None  # in `added_ids` or `response_ids`
 
 
-def common_turns(stored: SavedRun, fresh: SavedRun) -> list[tuple[TurnRecord, TurnRecord]]:
+def common_turns(stored: SavedRun, fresh: SavedRun) -> TurnPairs:
     by_key = {turn.key: turn for turn in fresh.turns}
     return [(turn, by_key[turn.key]) for turn in stored.turns if turn.key in by_key]
 
 
-def differences(stored: SavedRun, fresh: SavedRun) -> list[Difference]:
+def differences(common: TurnPairs) -> list[Difference]:
     found: dict[int, Difference] = {}
-    for old, new in common_turns(stored, fresh):
+    for old, new in common:
         difference = compare_turns(old, new)
         if difference is not None:
             found.setdefault(new.conversation, difference)
     return list(found.values())
 
 
-def turns_before(
-    common: list[tuple[TurnRecord, TurnRecord]], divergences: list[Difference]
-) -> list[tuple[TurnRecord, TurnRecord]]:
+def turns_before(common: TurnPairs, divergences: Sequence[Difference]) -> TurnPairs:
     """Keeps the turns of each conversation that come before its divergence."""
     first_keys = {divergence.fresh.key for divergence in divergences}
     diverged = set()
@@ -81,8 +81,10 @@ def _compare_texts(stored: TurnRecord, fresh: TurnRecord) -> Difference | None:
 def missing_turns(stored: SavedRun, fresh: SavedRun) -> Iterator[str]:
     """Describes each turn that one side should have and lacks."""
     asked = {(run.manifest.prompts_sha256, run.settings.get("sampling.samples")) for run in (stored, fresh)}
+    if len(asked) > 1:
+        return
     for name, run, other in (("the rerun", fresh, stored), ("the saved run", stored, fresh)):
-        if len(asked) == 1 and run.is_done:
+        if run.is_done:
             keys = {turn.key for turn in run.turns}
             yield from (f"{turn.key}: it is missing from {name}." for turn in other.turns if turn.key not in keys)
 

@@ -17,7 +17,7 @@ from harness.settings import SamplingSettings
 
 @dataclass(frozen=True)
 class Mismatch:
-    """A step at which a saved token was not the sampler's own choice."""
+    """A step at which a saved token was not the sampler's choice."""
 
     chosen: int | None
     gap: float  # in logits, from being chosen; infinite for a token that the settings rule out
@@ -55,7 +55,7 @@ class ReplaySampler(Sampler):
             return refusal
         noise = gumbel_noise([self._same_draws], len(row_logits), row_logits.device)[0]
         token_id = self._stored[index]
-        claims = {self._stored[index]}
+        claims = {token_id}
         if self._rival is not None and self._rival[0] == index:
             claims.add(self._rival[1])
         doubtful = claims - {choice.token_id}
@@ -65,11 +65,8 @@ class ReplaySampler(Sampler):
             self.mismatches.append(Mismatch(choice.token_id, gap))
             if gap > self._tolerance:
                 return refusal
-        return Choice(
-            token_id,
-            float(row_logits.logsumexp(0) - row_logits[token_id]) if choice.is_finite else None,
-            choice.is_finite,
-        )
+        nll = float(row_logits.logsumexp(0) - row_logits[token_id]) if choice.is_finite else None
+        return Choice(token_id, nll, choice.is_finite)
 
     def _constrained(self, logits: Tensor) -> Tensor:
         if self.processors and self.processors.last_scores is not None:
@@ -122,9 +119,8 @@ class ReplayBeamSearch(BeamSearch):
             self.mismatches.append(Mismatch(None, math.inf))
             return candidates
 
-        score, log_probability = (
-            float(table[parent, token_id]) for table in (choices.scores, choices.log_probabilities)
-        )
+        score = float(choices.scores[parent, token_id])
+        log_probability = float(choices.log_probabilities[parent, token_id])
         saved = self._extended(choices, Extension(parent, token_id, score, log_probability))
         rivals = [beam for beam in candidates if not self._is_stored(beam)]
         gap = 0.0

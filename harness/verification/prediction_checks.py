@@ -39,7 +39,7 @@ def prediction_findings(
     providers: Providers,
     tolerance: float,
 ) -> Iterator[Finding]:
-    """`neighbours` are the runs of the saved folder, among which its baselines are."""
+    """Repeats the saved teacher forcing. Its baselines are sought among `neighbours`, the saved folder's runs."""
     saved = read_predictions(stored.path)
     if not saved:
         return
@@ -51,8 +51,8 @@ def prediction_findings(
         return
 
     missing = saved.keys() - read_predictions(fresh.path).keys()
-    for baseline in neighbours if missing else ():
-        if not missing.isdisjoint(conversations_of(baseline)):
+    for baseline in neighbours:
+        if missing and not missing.isdisjoint(conversations_of(baseline)):
             with suppress(InputError):  # its model is gone, or its code is not trusted
                 _force(fresh, _on_model_of_rerun(baseline, stored, fresh), plan, providers)
     again = read_predictions(fresh.path)
@@ -109,7 +109,7 @@ def _compare(
 
 
 def _gap_findings(name: str, before: Floats, now: Floats, tolerance: float, is_squared: bool) -> Iterator[Finding]:
-    """KL grows with the square of a shift in the logits, so it is its root that rounding moves by the tolerance."""
+    """Compares one figure. KL grows with the square of a shift in the logits, so the tolerance applies to its root."""
     is_finite = np.isfinite(before) & np.isfinite(now)
     if not np.array_equal(before[~is_finite], now[~is_finite], equal_nan=True):
         yield Flaw(f"{TEACHER_FORCED}: {name} is finite at other tokens now.")
@@ -134,4 +134,5 @@ def _lengths(turn: Predictions) -> list[int]:
 
 
 def _column(conversations: Sequence[PredictedConversation], field: str) -> Floats:
-    return np.array([value for one in conversations for turn in one.turns for value in getattr(turn, field)], float)
+    turns = [turn for conversation in conversations for turn in conversation.turns]
+    return np.array([value for turn in turns for value in getattr(turn, field)], float)

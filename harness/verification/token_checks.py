@@ -58,7 +58,8 @@ def _describe(difference: Difference, mismatch: Mismatch | None, tokenizer: PreT
         return f"{ids[0]} {text(ids[:1])}" if ids else "the end"
 
     in_response = difference.part == "response"
-    stored_ids, fresh_ids = (turn.response_ids if in_response else turn.added_ids for turn in (stored, fresh))
+    stored_ids = stored.response_ids if in_response else stored.added_ids
+    fresh_ids = fresh.response_ids if in_response else fresh.added_ids
     position = index + (stored.context_tokens if in_response else stored.kept_tokens)
     now = fresh_ids[index:]
     if not now and mismatch and mismatch.chosen is not None:
@@ -68,7 +69,8 @@ def _describe(difference: Difference, mismatch: Mismatch | None, tokenizer: PreT
     if before:
         lines.append(f"after {text(before)}")
     lines.append(f"stored {token(stored_ids[index:])}, now {token(now)}")
-    if mismatch is not None:
-        apart = f"the gap is {mismatch.gap:.2g} in logits"
-        lines[-1] += f"; {apart if math.isfinite(mismatch.gap) else 'the sampling settings rule one of them out'}"
+    if mismatch is not None and math.isfinite(mismatch.gap):
+        lines[-1] += f"; the gap is {mismatch.gap:.2g} in logits"
+    elif mismatch is not None:
+        lines[-1] += "; the sampling settings rule one of them out"
     return "\n".join(lines)

@@ -2,15 +2,14 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
-from harness.records import TurnRecord, first_difference
+from harness.records import first_difference
 from harness.store.saved_run import SavedRun
 from harness.store.user_scores import read_scores
+from harness.verification.differences import TurnPairs
 from harness.verification.findings import Finding, Flaw, Unchecked
-
-TurnPairs = Sequence[tuple[TurnRecord, TurnRecord]]  # the stored turn, and the rerun's
 
 # Fields of `TurnRecord`, by what decides them. A test holds these lists to the record.
 BY_PROMPT = ("category", "meta", "references", "numeric_id", "answer_prefix")
@@ -35,7 +34,7 @@ _METRIC_TOLERANCE = 1e-4  # a metric may read the losses
 
 
 def turn_findings(stored: SavedRun, fresh: SavedRun, common: TurnPairs, alike: TurnPairs) -> Iterator[Finding]:
-    """`alike` are those of the `common` turns up to which both conversations have the same tokens."""
+    """Checks the `common` turns. `alike` are those of them up to which both conversations have the same tokens."""
     yield from _field_flaws(common, BY_PROMPT)
     if _agree(stored, fresh, "sampling.") and stored.manifest.prompts_sha256 == fresh.manifest.prompts_sha256:
         yield from _field_flaws(common, ("conversation", "temperature"))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +10,7 @@ from harness.files.atomic import write_json
 from harness.results.collection import Results
 from harness.store.layout import VERIFICATION
 from harness.store.locks import folder_lock
+from harness.store.parsing import DAMAGE
 from harness.store.saved_run import SavedRun
 
 Verdict = Literal["identical", "equal up to near ties", "different"]
@@ -36,9 +37,9 @@ class RunCheck:
     near_ties: int = 0
     widest_gap: float = 0.0  # of those ties, or under task=score between two losses
     first_difference: str | None = None
-    changes: Sequence[str] = field(default_factory=tuple)  # in the settings and the environment
+    changes: Sequence[str] = ()  # in the settings and the environment
     compared: Literal["tokens", "texts"] = "tokens"  # a server gives only texts
-    unchecked: Sequence[str] = field(default_factory=tuple)  # the saved figures that this rerun could not check
+    unchecked: Sequence[str] = ()  # the saved figures that this rerun could not check
 
 
 @dataclass(frozen=True)
@@ -61,5 +62,5 @@ def save_verification(out: Path, verification: Verification | None) -> None:
 def is_under_way(out: Path) -> bool:
     try:
         return json.loads((out / VERIFICATION).read_bytes())["verdict"] is None
-    except (OSError, ValueError, LookupError, TypeError):
+    except (OSError, *DAMAGE):
         return False

@@ -30,12 +30,12 @@ COMPARED = ("runner.compare=true", "cache.budget=16")
 
 
 def naive_figures(baseline_logits, logits, targets):
-    theirs, ours = (torch.distributions.Categorical(logits=side.double()) for side in (baseline_logits, logits))
+    baseline, compared = (torch.distributions.Categorical(logits=side.double()) for side in (baseline_logits, logits))
     targets = torch.tensor(targets)
     figures = {
-        "kl": torch.distributions.kl_divergence(theirs, ours),
+        "kl": torch.distributions.kl_divergence(baseline, compared),
         "top1_agreement": (baseline_logits.argmax(-1) == logits.argmax(-1)).double(),
-        "nll_delta": theirs.log_prob(targets) - ours.log_prob(targets),
+        "nll_delta": baseline.log_prob(targets) - compared.log_prob(targets),
     }
     return pd.DataFrame({name: values.numpy() for name, values in figures.items()})
 
@@ -65,11 +65,12 @@ def test_the_figures_equal_a_naive_computation(run, conversation):
                 naive_figures(stock_logits(model, ids)[-count:], naive.logits(ids)[-count:], turn["response_ids"])
             )
         assert_figures(row, pd.concat(parts))
-        own, turns = journal(results, number), results.paired_turns.query(f"run_id == '{row['run_id']}'")
+        journalled = journal(results, number)
+        turns = results.paired_turns.query(f"run_id == '{row['run_id']}'")
         assert turns["kl"].tolist() == pytest.approx([part["kl"].mean() for part in parts], abs=2e-4)
-        same = [one["response"] == other["response"] for one, other in zip(own, baseline, strict=True)]
+        same = [one["response"] == other["response"] for one, other in zip(journalled, baseline, strict=True)]
         assert (turns["same_response"].tolist(), row["same_response"]) == (same, np.mean(same))
-        for one, other, index in zip(own, baseline, turns["first_divergence"], strict=True):
+        for one, other, index in zip(journalled, baseline, turns["first_divergence"], strict=True):
             if one["response"] != other["response"]:
                 assert one["response_ids"][:index] == other["response_ids"][:index]
                 assert one["response_ids"][index] != other["response_ids"][index]
@@ -173,9 +174,9 @@ def test_a_category_s_kl_is_weighted_by_its_tokens_within_the_context(run, short
     prompts = f"prompts.path={write_prompts(tmp_path / 'p.jsonl', *texts)}"
     results = run(*short_sighted, prompts, "cache=full,sink", *COMPARED, "runner.on_overflow=continue")
     within = results.paired[0].within
-    own = within.kl[within.row < 2]
+    kl = within.kl[within.row < 2]
     assert next(by_category_and_turn(results)).data.loc[0, ["tokens", "kl"]].tolist() == pytest.approx(
-        [len(own), own.mean()]
+        [len(kl), kl.mean()]
     )
 
 
@@ -189,7 +190,7 @@ def test_a_failed_run_is_named_and_spares_the_comparison_of_the_rest(run, monkey
     assert [note.split(",")[0] for note in results.caveats] == ["tova: its status is failed"]
 
 
-def test_following_holds_only_a_chunk_of_logits(run, tmp_path, monkeypatch):
+def test_teacher_forcing_holds_only_a_chunk_of_logits(run, tmp_path, monkeypatch):
     (tmp_path / "text.txt").write_text("The ferry left the harbour at dawn. " * 100)
     saved = run("task=score", f"prompts.path={tmp_path / 'text.txt'}", "task.max_tokens=1000", "cache=full,sink")
     wanted, forward = [], PackedBackend.forward

@@ -20,10 +20,10 @@ SETTINGS = st.builds(
 
 
 def passes(settings, logits, token_id, seed):
-    referee = ReplaySampler(
+    sampler = ReplaySampler(
         settings, (), (), random_stream(seed, "a", 0, 0, DRAWS[seed % 2]), [token_id], None, TOLERANCE
     )
-    return referee.review(choose_tokens([referee], logits[None])[0], logits[None], 0).token_id is not None
+    return sampler.review(choose_tokens([sampler], logits[None])[0], logits[None], 0).token_id is not None
 
 
 def choice(settings, logits, seed):

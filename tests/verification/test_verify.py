@@ -46,8 +46,8 @@ def test_one_altered_token_is_different_and_is_shown(moved, cli, run, token_id):
     turn = journal(moved, run)[1]
 
     def alter(turns):
-        (own,) = (own for own in turns if (own["prompt_id"], own["turn"]) == (turn["prompt_id"], 1))
-        own["response_ids"][3] = own["tokens"]["token_id"][3] = token_id
+        (second,) = (line for line in turns if (line["prompt_id"], line["turn"]) == (turn["prompt_id"], 1))
+        second["response_ids"][3] = second["tokens"]["token_id"][3] = token_id
 
     edit_journal(run_folder(moved, run), alter)
     status, out, _ = cli("rerun", moved.path, "--verify")
@@ -154,7 +154,7 @@ def test_a_rerun_that_goes_wrong_by_itself_is_no_near_tie(moved, monkeypatch):
     def faulty(self, choice, logits, row):
         return replace(choice, token_id=(choice.token_id + 1) % VOCABULARY)
 
-    monkeypatch.setattr(Sampler, "review", faulty)  # a referee has a review of its own
+    monkeypatch.setattr(Sampler, "review", faulty)  # ReplaySampler overrides it
     assert [check.verdict for check in harness.verify(moved.path).runs] == ["different"] * 2
 
 

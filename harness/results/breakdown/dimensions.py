@@ -39,12 +39,16 @@ class Dimension:
         """A greedy run is the same at each top_p, whereas a cache that lacks a key is at none of its values."""
         return self.name in (*SAMPLING_ONLY, *BEAMS_ONLY)
 
+    @property
+    def run_values(self) -> set[Any]:
+        return set((self.by_run or {}).values())
+
     def of_run(self, run_id: str) -> Any:
         return (self.by_run or {}).get(run_id)
 
     def show(self, value: object) -> str:
         key = "model.name" if self.name == "model" else self.name
-        return short_value(key, value, set((self.by_run or {}).values()))
+        return short_value(key, value, self.run_values)
 
     def words(self, value: object) -> str:
         """Gives `top_p=0.9`, or the value alone where it is a name that speaks for itself."""
@@ -102,15 +106,17 @@ def swept_dimensions(results: Results, with_seeds: bool = False) -> list[Dimensi
     if with_seeds:
         names += [key for key in keys if key in SEED_KEYS][:1]
     dimensions = (_of_runs(results, name) for name in names)
-    return [one for one in dimensions if len(set(map(one.of_run, results.labels))) > 1]
+    return [dimension for dimension in dimensions if len(set(map(dimension.of_run, results.labels))) > 1]
 
 
 def usual_axis(dimensions: Sequence[Dimension]) -> Dimension | None:
     """Picks the numeric key that is best drawn along the horizontal axis."""
-    numeric = [one for one in dimensions if are_numbers((one.by_run or {}).values())]
-    numeric = [one for one in numeric if len(set((one.by_run or {}).values())) > 1]
-    usual = (one for name in _USUAL_AXES for one in numeric if one.name == name)
-    return next(usual, None) or max(numeric, key=lambda one: len(set((one.by_run or {}).values())), default=None)
+    varying = [dimension for dimension in dimensions if len(dimension.run_values) > 1]
+    numeric = {dimension.name: dimension for dimension in varying if are_numbers(dimension.run_values)}
+    for name in _USUAL_AXES:
+        if name in numeric:
+            return numeric[name]
+    return max(numeric.values(), key=lambda dimension: len(dimension.run_values), default=None)
 
 
 def are_numbers(values: Iterable[object]) -> bool:

@@ -10,18 +10,19 @@ Place = tuple[Any, ...]
 
 
 def place_of(group: Group, dimensions: Sequence[Dimension]) -> Place:
-    return tuple(group.place[one.name] for one in dimensions)
+    return tuple(group.place[dimension.name] for dimension in dimensions)
 
 
 def places_in_order(groups: Sequence[Group], dimensions: Sequence[Dimension]) -> list[Place]:
     """Gives each combination of the dimensions' values once. One to which a key does not apply comes first."""
-    orders = [[None, *in_order(group.place[one.name] for group in groups)] for one in dimensions]
+    orders = [[None, *in_order(group.place[dimension.name] for group in groups)] for dimension in dimensions]
     places = {place_of(group, dimensions) for group in groups}
     return sorted(places, key=lambda place: [order.index(value) for order, value in zip(orders, place, strict=True)])
 
 
-def words_of(place: Place, dimensions: Sequence[Dimension]) -> str:
-    return " ".join(one.words(value) for one, value in zip(dimensions, place, strict=True) if value is not None)
+def _words_of(place: Place, dimensions: Sequence[Dimension]) -> str:
+    pairs = zip(dimensions, place, strict=True)
+    return " ".join(dimension.words(value) for dimension, value in pairs if value is not None)
 
 
 def facets_of(groups: Sequence[Group], dimensions: Sequence[Dimension]) -> dict[str, list[Group]]:
@@ -29,7 +30,7 @@ def facets_of(groups: Sequence[Group], dimensions: Sequence[Dimension]) -> dict[
     places = places_in_order(groups, dimensions)
     panels = [place for place in places if not any(other != place and _fits(place, other) for other in places)]
     return {
-        words_of(panel, dimensions): [group for group in groups if _fits(place_of(group, dimensions), panel)]
+        _words_of(panel, dimensions): [group for group in groups if _fits(place_of(group, dimensions), panel)]
         for panel in panels
     }
 

@@ -55,9 +55,9 @@ def break_down(results: Results, name: str, by: Sequence[str]) -> Breakdown:
     finished = results.finished
     if not finished.runs:
         raise InputError(f"No run of {results.path} has finished. Finish them by the command `resume`.")
-    asked = [find_dimension(finished, one) for one in by]
-    names = [one.name for one in asked]
-    repeated = next((one for one in names if [*names, name].count(one) > 1), None)
+    asked = [find_dimension(finished, key) for key in by]
+    names = [dimension.name for dimension in asked]
+    repeated = next((key for key in names if [*names, name].count(key) > 1), None)
     if repeated:
         raise InputError(f"{repeated} is named twice. Give each axis, line or panel a name of its own.")
     measure = find_measure(finished, name, asked)
@@ -77,13 +77,13 @@ def _not_shown(
     results: Results, asked: Sequence[Dimension], run_ids: Sequence[str]
 ) -> tuple[list[Dimension], list[str]]:
     """Finds what else sets the runs apart. A key that only changes with a shown one gets a sentence instead."""
-    shown = [one for one in asked if not one.is_of_turns]
+    shown = [dimension for dimension in asked if not dimension.is_of_turns]
     added: list[Dimension] = []
     sentences = []
     for other in swept_dimensions(results):
-        if len(set(map(other.of_run, run_ids))) < 2 or other.name in {one.name for one in shown}:
+        if len(set(map(other.of_run, run_ids))) < 2 or other.name in {dimension.name for dimension in shown}:
             continue
-        leader = next((one for one in [*shown, *added] if _decides([one], other, run_ids)), None)
+        leader = next((known for known in [*shown, *added] if _decides([known], other, run_ids)), None)
         if leader is None:
             added.append(other)
         elif _changes_along(leader, other, run_ids):
@@ -109,20 +109,20 @@ def _changes_along(leader: Dimension, other: Dimension, run_ids: Sequence[str]) 
 
 
 def _groups(measure: Measure, rows: pd.DataFrame, dimensions: Sequence[Dimension]) -> Iterator[Group]:
-    run_ids = list(rows["run_id"])
-    columns = [
-        [NO_VALUE if pd.isna(value) else value for value in rows[one.name].tolist()]
-        if one.is_of_turns
-        else list(map(one.of_run, run_ids))
-        for one in dimensions
-    ]
+    columns = [_values_of(dimension, rows) for dimension in dimensions]
     members = defaultdict(list)
-    for index, (_, *values) in enumerate(zip(run_ids, *columns, strict=True)):
+    for index, (_, *values) in enumerate(zip(rows.index, *columns, strict=True)):
         members[tuple(values)].append(index)
     for place, indices in members.items():
         group = rows.iloc[indices]
-        named = {one.name: value for one, value in zip(dimensions, place, strict=True)}
+        named = {dimension.name: value for dimension, value in zip(dimensions, place, strict=True)}
         yield Group(named, measure.estimate(group), tuple(group["run_id"].unique()), len(group))
+
+
+def _values_of(dimension: Dimension, rows: pd.DataFrame) -> list[Any]:
+    if dimension.is_of_turns:
+        return [NO_VALUE if pd.isna(value) else value for value in rows[dimension.name].tolist()]
+    return list(map(dimension.of_run, rows["run_id"].tolist()))
 
 
 def _notes(results: Results, measure: Measure, rows: pd.DataFrame, groups: Sequence[Group]) -> Iterator[str]:
@@ -133,9 +133,8 @@ def _notes(results: Results, measure: Measure, rows: pd.DataFrame, groups: Seque
     if unfinished:
         yield f"This leaves out {counted(unfinished, 'run')} that did not finish."
     baselines = {pair.baseline.run_id for pair in finished.pairs}
-    lacking = [
-        label for run_id, label in finished.labels.items() if run_id not in {*rows["run_id"].unique(), *baselines}
-    ]
+    covered = {*rows["run_id"].unique(), *baselines}
+    lacking = [label for run_id, label in finished.labels.items() if run_id not in covered]
     if lacking:
         who = listed(lacking) if len(lacking) < 4 else counted(len(lacking), "run")
         yield f"There is no {measure.name} for {who}."

@@ -55,7 +55,7 @@ def find_measure(results: Results, name: str, by: Sequence[Dimension] = ()) -> M
 
     Where a name is in several tables, the run's own figure is taken, unless turns are to be told apart.
     """
-    fields = [one.name for one in by if one.is_of_turns]
+    fields = [dimension.name for dimension in by if dimension.is_of_turns]
     if name in results.metric_kinds or name == "correct":
         return _of_metric(results, "accuracy" if name == "correct" else name, fields)
     if len(results.speed) and _column(name, SPEED_COLUMNS):
@@ -72,7 +72,7 @@ def find_measure(results: Results, name: str, by: Sequence[Dimension] = ()) -> M
         return _of_turns(results, name, fields)
     if _column(name, (*COMPARISON_COLUMNS, *SUMMARY_COLUMNS)):
         raise InputError(f"{name} has one value for each run, so it cannot be shown by {listed(fields)}.")
-    known = [column.name for column in (*SUMMARY_COLUMNS, *COMPARISON_COLUMNS) if _column(column.name, [column])]
+    known = [column.name for column in (*SUMMARY_COLUMNS, *COMPARISON_COLUMNS) if column.is_number]
     raise InputError(f"These runs have no metric or column {name}. {suggest(name, [*results.metric_kinds, *known])}")
 
 
@@ -93,10 +93,10 @@ def is_outcome(results: Results, name: str) -> bool:
 
 
 def _column(name: str, columns: Sequence[Column]) -> Column | None:
-    return next((one for one in columns if one.name == name and one.dtype not in ("str", "bool")), None)
+    return next((column for column in columns if column.name == name and column.is_number), None)
 
 
-def _look(name: str, columns: Sequence[Column]) -> tuple[str, formats.Show]:
+def _title_and_format(name: str, columns: Sequence[Column]) -> tuple[str, formats.Show]:
     column = _column(name, columns) or Column(name, "float64")
     return _TITLES.get(name) or column.heading or name, column.show
 
@@ -132,7 +132,8 @@ def _of_metric(results: Results, name: str, fields: Sequence[str]) -> Measure:
     kind = results.metric_kinds.get(name, SHARE)
     rows = _turn_rows(results, np.concatenate([metrics.column(name) for metrics in results.measured]), fields)
     by_task = results.measured[0].is_by_task(name)
-    method = f"means{' of the tasks' if by_task and 'category' not in fields else ''}, {_OVER_PROMPTS}"
+    means = "means of the tasks" if by_task and "category" not in fields else "means"
+    method = f"{means}, {_OVER_PROMPTS}"
     yardsticks = {metrics.run.run_id for metrics in results.measured if metrics.is_yardstick(name)}
 
     def estimate(group: pd.DataFrame) -> Estimate:
@@ -147,14 +148,14 @@ def _of_turns(results: Results, name: str, fields: Sequence[str]) -> Measure:
     turns = results.turns
     if not pd.api.types.is_numeric_dtype(turns[name]):
         raise InputError(f"{name} does not hold numbers, so it has no mean.")
-    rows = _turn_rows(results, _own_values(turns, name), fields)
+    rows = _turn_rows(results, _unshared_values(turns, name), fields)
     kind = SHARE if pd.api.types.is_bool_dtype(turns[name]) else Kind()
-    title, show = (name, formats.percent) if kind.is_share else _look(name, SUMMARY_COLUMNS)
+    title, show = (name, formats.percent) if kind.is_share else _title_and_format(name, SUMMARY_COLUMNS)
     estimate = partial(_mean_over_turns, results, kind, False)
     return Measure(name, title, show, rows, estimate, f"means of turns, {_OVER_PROMPTS}", _is_cost(name), kind.is_share)
 
 
-def _own_values(table: pd.DataFrame, name: str) -> "pd.Series[float]":
+def _unshared_values(table: pd.DataFrame, name: str) -> "pd.Series[float]":
     """Leaves out the times and peaks that are a shared batch's."""
     values = table[name].astype(float)
     if name not in _PER_BATCH or "shared_batch" not in table:
@@ -184,7 +185,8 @@ def _of_losses(results: Results, name: str, fields: Sequence[str]) -> Measure:
     means = [np.nan_to_num(np.mean(nll), nan=math.inf) if len(nll) else math.nan for nll in losses]
     rows = _turn_rows(results, means, fields).assign(weight=list(map(len, losses)))
     estimate = partial(_mean_over_tokens, results, name)
-    return Measure(name, *_look(name, SUMMARY_COLUMNS), rows, estimate, f"taken over tokens, {_OVER_PROMPTS}", True)
+    title, show = _title_and_format(name, SUMMARY_COLUMNS)
+    return Measure(name, title, show, rows, estimate, f"taken over tokens, {_OVER_PROMPTS}", lowest_first=True)
 
 
 def _of_paired_turns(results: Results, name: str, fields: Sequence[str]) -> Measure:
@@ -194,7 +196,8 @@ def _of_paired_turns(results: Results, name: str, fields: Sequence[str]) -> Meas
     rows = _turn_rows(results, math.nan, fields).drop(columns="value").merge(observed, on=_TURN_KEY)
     estimate = partial(_mean_over_tokens, results, "top1_agreement" if name in SHARES else name)
     method = f"means against each run's baseline, {_OVER_PROMPTS}"
-    return Measure(name, *_look(name, COMPARISON_COLUMNS), rows, estimate, method, _is_cost(name), name in SHARES)
+    title, show = _title_and_format(name, COMPARISON_COLUMNS)
+    return Measure(name, title, show, rows, estimate, method, _is_cost(name), name in SHARES)
 
 
 def _of_speed(results: Results, name: str, fields: Sequence[str]) -> Measure:
@@ -207,13 +210,14 @@ def _of_speed(results: Results, name: str, fields: Sequence[str]) -> Measure:
 
 def _of_runs(table: pd.DataFrame, name: str, columns: Sequence[Column], fields: Sequence[str]) -> Measure:
     has_intervals = f"{name}_low" in table
-    rows = table[list(dict.fromkeys(["run_id", *fields]))].assign(value=_own_values(table, name))
+    rows = table[list(dict.fromkeys(["run_id", *fields]))].assign(value=_unshared_values(table, name))
     method = "each run's own, with 95% intervals where there are several seeds"
     if has_intervals:
         rows = rows.assign(**{f"value{end}": table[name + end] for end in ENDS[1:]})
         method = "each run's own, with their 95% intervals"
     estimate = _mean_of_estimates if has_intervals else _mean_of_runs
-    return Measure(name, *_look(name, columns), rows, estimate, method, _is_cost(name), name in SHARES)
+    title, show = _title_and_format(name, columns)
+    return Measure(name, title, show, rows, estimate, method, _is_cost(name), name in SHARES)
 
 
 def _mean_of_estimates(rows: pd.DataFrame) -> Estimate:

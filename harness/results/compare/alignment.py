@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -58,10 +58,7 @@ class AlignedPair:
 
     def largest_caches(self) -> tuple[int, int]:
         """Gives the bytes of the run's and of the baseline's largest cache."""
-        run_bytes, baseline_bytes = (
-            max(turn.measures.cache_bytes or 0 for turn in side) for side in zip(*self.turns, strict=True)
-        )
-        return run_bytes, baseline_bytes
+        return self._largest(_peak_bytes)
 
     @property
     def compresses(self) -> bool:
@@ -69,26 +66,32 @@ class AlignedPair:
         return any(turn.measures.compressed_cache_bytes is not None for both in self.turns for turn in both)
 
     def decoding_caches(self) -> tuple[int, int]:
-        """Gives the same, but takes a cache that compresses its prompts as it was at the end of each answer."""
-        run_bytes, baseline_bytes = (max(map(_decoding_bytes, side)) for side in zip(*self.turns, strict=True))
-        return run_bytes, baseline_bytes
+        """Gives the bytes of both largest caches while answering, which is after any compression of the prompt."""
+        return self._largest(_decoding_bytes)
 
     def decoding_caches_within(self) -> tuple[int, int]:
-        """Gives the same over only the span that KL covers."""
+        """Gives `decoding_caches` over only the span that KL covers."""
         if not self.tokens.past_context.any():
             return self.decoding_caches()
         last = self.within.position.max(initial=-1)
-        run_bytes, baseline_bytes = (
-            int(side.token_column("cache_bytes")[side.token_column("position") <= last].max(initial=0))
-            for side in (self.pair.run, self.pair.baseline)
-        )
-        return run_bytes, baseline_bytes
+
+        def largest(run: SavedRun) -> int:
+            return int(run.token_column("cache_bytes")[run.token_column("position") <= last].max(initial=0))
+
+        return largest(self.pair.run), largest(self.pair.baseline)
+
+    def _largest(self, size: Callable[[TurnRecord], int]) -> tuple[int, int]:
+        return max(size(turn) for turn, _ in self.turns), max(size(base) for _, base in self.turns)
+
+
+def _peak_bytes(turn: TurnRecord) -> int:
+    return turn.measures.cache_bytes or 0
 
 
 def _decoding_bytes(turn: TurnRecord) -> int:
     compressed = turn.measures.compressed_cache_bytes
     if compressed is None:
-        return turn.measures.cache_bytes or 0
+        return _peak_bytes(turn)
     # The first token's figure may be from before the compression.
     return max([compressed, *turn.tokens.cache_bytes[1:][-1:]])
 

@@ -71,7 +71,9 @@ def require_pairs(runs: Sequence[SavedRun], baseline: Baseline) -> None:
             "Name a baseline by --baseline KEY=VALUE, or add a folder that holds one."
         )
     if not find_pairs(runs, baseline):
-        for _, setting in unclear_pairs(runs, baseline):
+        unclear = next(unclear_pairs(runs, baseline), None)
+        if unclear is not None:
+            _, setting = unclear
             raise InputError(f"Several baselines fit equally well. Pick one, as by adding --baseline {setting}")
         if all(is_baseline(run, baseline) for run in runs):
             raise InputError(
@@ -136,14 +138,14 @@ def _kinds(runs: Sequence[SavedRun], wanted: Baseline) -> Callable[[SavedRun], s
     It spares trying each run against each baseline.
     """
     excused = {*NO_EFFECT_KEYS, *VARIANT_KEYS, "task.score_from", *FOLLOWER_KEYS}
-
-    def kind_of(run: SavedRun) -> str:
-        return str([run.task.kind, *(run.settings[key] for key in keys[run.task.kind])])
-
     keys: dict[str, list[str]] = {}
     for task in {run.task.kind for run in runs}:
         common = set.intersection(*(set(run.settings) for run in runs if run.task.kind == task)) - excused
         keys[task] = [key for key in common if not (_is_compared(key, wanted) or key.startswith("cache."))]
+
+    def kind_of(run: SavedRun) -> str:
+        return str([run.task.kind, *(run.settings[key] for key in keys[run.task.kind])])
+
     return kind_of
 
 
@@ -165,15 +167,19 @@ def _nearest(runs: Sequence[SavedRun], baseline: Baseline | None) -> Iterator[tu
     by_kind = defaultdict(list)
     for run in baselines:
         by_kind[kind_of(run)].append(run)
-    for run in (run for run in runs if not is_baseline(run, wanted)):
+    for run in runs:
+        if is_baseline(run, wanted):
+            continue
         alike = (_pair(run, other, wanted) for other in by_kind[kind_of(run)])
         options = [pair for pair in alike if not _deciding(pair.other_differences)]
         if not options and baseline is not None:
             options = [_pair(run, other, wanted) for other in baselines if other.task.kind == run.task.kind]
         if options:
             best = min(options, key=_distance)
-            equals = (pair for pair in options if _distance(pair) == _distance(best))
-            yield best, next((pair for pair in equals if _deciding(differing_keys(best.baseline, pair.baseline))), None)
+            least = _distance(best)
+            equals = (pair for pair in options if _distance(pair) == least)
+            rivals = (pair for pair in equals if _deciding(differing_keys(best.baseline, pair.baseline)))
+            yield best, next(rivals, None)
 
 
 def _distance(pair: Pair) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness.errors import InputError
 from harness.metrics import Kind
@@ -14,11 +14,7 @@ from harness.results.judged.tables import DELTA
 from harness.results.metrics.ranking import require_metric
 from harness.wording import suggest
 
-_COLUMNS = [
-    column.name
-    for column in COMPARISON_COLUMNS
-    if column.dtype not in ("str", "bool") and not column.name.endswith(ENDS[1:])
-]
+_COLUMNS = [column.name for column in COMPARISON_COLUMNS if column.is_number and not column.name.endswith(ENDS[1:])]
 # For the other columns, more is better.
 LESS_IS_BETTER = (
     "kl",
@@ -49,15 +45,19 @@ class Bound:
 
     def with_side(self, kinds: Mapping[str, Kind]) -> "Bound":
         """Replaces "=" by the side that it stands for."""
-        if _is_change_in_rating(self.name, kinds):  # "within 0.3" allows a loss of that much
-            sign, limit = (">=", -abs(self.limit)) if self.sign == "=" else (self.sign, self.limit)
-            return Bound(self.name, sign, limit, is_change_in_rating=True)
+        if _is_change_in_rating(self.name, kinds):
+            bound = self._allowing_a_loss() if self.sign == "=" else self
+            return replace(bound, is_change_in_rating=True)
         if self.sign != "=":
             return self
-        if self.name == "accuracy_delta":  # "within 2 points" allows a loss of that many
-            return Bound(self.name, ">=", -abs(self.limit))
+        if self.name == "accuracy_delta":
+            return self._allowing_a_loss()
         less_is_better = self.name in LESS_IS_BETTER if self.is_of_comparison else kinds[self.name].lowest_first
         return Bound(self.name, "<=" if less_is_better else ">=", self.limit)
+
+    def _allowing_a_loss(self) -> "Bound":
+        """Reads "within 2 points" as a loss of at most that many."""
+        return Bound(self.name, ">=", -abs(self.limit))
 
 
 def _is_change_in_rating(name: str, kinds: Mapping[str, Kind]) -> bool:
@@ -85,7 +85,9 @@ def _read_bound(text: str) -> Bound:
 
 
 def require_known_names(bounds: Sequence[Bound], kinds: Mapping[str, Kind]) -> None:
-    for bound in (bound for bound in bounds if not _is_change_in_rating(bound.name, kinds)):
+    for bound in bounds:
+        if _is_change_in_rating(bound.name, kinds):
+            continue
         if not bound.is_of_comparison and bound.name not in kinds:
             if bound.name in BUILT_IN_NAMES and kinds:
                 require_metric(bound.name, kinds)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,11 @@ from harness.results.tables import labelled_table
 from harness.store.saved_run import SavedRun
 from harness.store.timings import read_timing
 
+# Past the context an answer favours its author, so these losses are shown only for a given text.
+_past_context_loss = partial(
+    Column, dtype="float64", show="{:.2f}".format, in_terminal=False, needs=attrgetter("scores_text")
+)
+
 COMPARISON_COLUMNS = (
     Column("baseline_run_id", "str"),
     Column("paired_turns", "int64"),
@@ -36,14 +42,8 @@ COMPARISON_COLUMNS = (
     *estimate_columns("decode_speed_ratio", "speed ratio", formats.ratio),
     Column("first_divergence_p50", "float64", heading="first other token", show="{:,g}".format, in_terminal=False),
     Column("past_context_tokens", "int64"),
-    *(
-        # Past the context an answer favours its author, so these are shown only for a given text.
-        Column(name, "float64", None, heading, "{:.2f}".format, in_terminal=False, needs=lambda task: task.scores_text)
-        for name, heading in (
-            ("past_context_nll", "loss past context"),
-            ("baseline_past_context_nll", "baseline's there"),
-        )
-    ),
+    _past_context_loss("past_context_nll", heading="loss past context"),
+    _past_context_loss("baseline_past_context_nll", heading="baseline's there"),
     Column("resampled", "str"),
     Column("other_differences", "str"),
     Column("timed_steps", "Int64"),
@@ -141,14 +141,15 @@ def _same_responses(aligned: AlignedPair) -> list[bool | None]:
 
 def _divergences(aligned: AlignedPair) -> list[int | None]:
     """Gives the first token at which each turn's answers differ, where the two are known to share a vocabulary."""
-    same_model = aligned.pair.run.manifest.model == aligned.pair.baseline.manifest.model
-    same_model &= aligned.pair.run.abilities.has_tokenizer and aligned.pair.baseline.abilities.has_tokenizer
-    return [
-        first_difference(turn.response_ids, base.response_ids) if same is False and (is_forced or same_model) else None
-        for (turn, base), same, is_forced in zip(
-            aligned.turns, _same_responses(aligned), aligned.is_forced, strict=True
-        )
-    ]
+    run = aligned.pair.run
+    baseline = aligned.pair.baseline
+    have_tokens = run.abilities.has_tokenizer and baseline.abilities.has_tokenizer
+    is_same_model = have_tokens and run.manifest.model == baseline.manifest.model
+    indices = []
+    for (turn, base), same, is_forced in zip(aligned.turns, _same_responses(aligned), aligned.is_forced, strict=True):
+        is_comparable = same is False and (is_forced or is_same_model)
+        indices.append(first_difference(turn.response_ids, base.response_ids) if is_comparable else None)
+    return indices
 
 
 def _sums(units: np.ndarray, values: Floats) -> tuple[np.ndarray, np.ndarray]:

@@ -22,12 +22,12 @@ def batch_rows(run: SavedRun) -> int:
     return math.ceil(run.largest_batch)
 
 
-def can_be_timed(pair: Pair) -> bool:
+def _can_be_timed(pair: Pair) -> bool:
     return not pair.run.task.scores_text and _why_not(pair) is None and bool(shared_turns(pair))
 
 
 def awaits_timing(pair: Pair) -> bool:
-    return read_timing(pair.run, pair.baseline) is None and can_be_timed(pair)
+    return read_timing(pair.run, pair.baseline) is None and _can_be_timed(pair)
 
 
 def why_untimed(pairs: Sequence[Pair]) -> list[str]:
@@ -76,7 +76,8 @@ def timing_caveats(pairs: Sequence[Pair], labels: Mapping[str, str]) -> Iterator
     for pair in pairs:
         timing = read_timing(pair.run, pair.baseline)
         if timing is None:
-            waiting += not pair.has_failed and can_be_timed(pair)
+            if not pair.has_failed and _can_be_timed(pair):
+                waiting += 1
         elif timing.laps:
             yield from (f"{labels[pair.run.run_id]}: {caveat}" for caveat in _unlike_the_run(timing, pair.run))
     if waiting:

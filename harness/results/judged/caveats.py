@@ -11,8 +11,8 @@ from harness.wording import counted, listed
 
 def judge_caveats(measured: Sequence[RunMetrics], labels: Mapping[str, str]) -> Iterator[str]:
     by_name = defaultdict(list)
-    for one in judged_runs(measured):
-        by_name[one.name].append(one)
+    for judged_run in judged_runs(measured):
+        by_name[judged_run.name].append(judged_run)
     for name, judged in by_name.items():
         yield from _omissions(name, judged)
         yield from _off_scale(name, judged)
@@ -21,7 +21,7 @@ def judge_caveats(measured: Sequence[RunMetrics], labels: Mapping[str, str]) -> 
 
 
 def _omissions(name: str, judged: Sequence[JudgedRun]) -> Iterator[str]:
-    judgments = [judgment for one in judged for judgment in one.judging.judgments]
+    judgments = [judgment for judged_run in judged for judgment in judged_run.judging.judgments]
     failed = [judgment for judgment in judgments if judgment.score is None]
     faults = [next(filter(None, (game.fault for game in judgment.games)), None) for judgment in failed]
     total = counted(len(judgments), "pair" if judged[0].judging.is_pairwise else "answer")
@@ -35,14 +35,14 @@ def _omissions(name: str, judged: Sequence[JudgedRun]) -> Iterator[str]:
             f"{name} leaves out {len(faults) - faults.count(None):,} of {total}, for which no reply came. "
             f"The same `judge` command asks for those again. The first fault: {next(filter(None, faults))}"
         )
-    left_out = sum((Counter(one.judging.left_out) for one in judged), Counter())
+    left_out = sum((Counter(judged_run.judging.left_out) for judged_run in judged), Counter())
     for why, count in left_out.items():
         yield f"{name} leaves out {counted(count, 'turn')}, since {why}."
 
 
 def _off_scale(name: str, judged: Sequence[JudgedRun]) -> Iterator[str]:
     kind = Kind(**judged[0].metrics.stored[name].kind or {})
-    scores = [(judgment.key, judgment.score) for one in judged for judgment in one.judging.judgments]
+    scores = [(judgment.key, judgment.score) for judged_run in judged for judgment in judged_run.judging.judgments]
     outside = [(key, score) for key, score in scores if score is not None and not kind.low <= score <= kind.high]
     if outside:
         key, score = outside[0]
@@ -53,7 +53,7 @@ def _off_scale(name: str, judged: Sequence[JudgedRun]) -> Iterator[str]:
 
 
 def _quoted(name: str, judged: Sequence[JudgedRun]) -> Iterator[str]:
-    judgments = (judgment for one in judged for judgment in one.judging.judgments)
+    judgments = (judgment for judged_run in judged for judgment in judged_run.judging.judgments)
     keys = [judgment.key for judgment in judgments for game in judgment.games if game.is_quoted]
     if keys:
         yield (
@@ -63,12 +63,16 @@ def _quoted(name: str, judged: Sequence[JudgedRun]) -> Iterator[str]:
 
 
 def _unfairness(name: str, judged: Sequence[JudgedRun], labels: Mapping[str, str]) -> Iterator[str]:
-    if len({one.judging.protocol for one in judged}) > 1:
+    if len({judged_run.judging.protocol for judged_run in judged}) > 1:
         yield f"{name} was not judged in the same way for all runs. Judge them together, by one `judge` command."
-    models = list(dict.fromkeys(model for one in judged for model in one.judging.served_models))
+    models = list(dict.fromkeys(model for judged_run in judged for model in judged_run.judging.served_models))
     if len(models) > 1:
         yield f"The verdicts of {name} came from several models, which the server called {listed(models)}."
-    self_judged = [one.metrics.run for one in judged if one.metrics.run.manifest.model == one.judging.judge]
+    self_judged = []
+    for judged_run in judged:
+        run = judged_run.metrics.run
+        if run.manifest.model == judged_run.judging.judge:
+            self_judged.append(run)
     if 0 < len(self_judged) < len(judged):
         label = labels[self_judged[0].run_id]
         yield f"The judge of {name} also wrote the answers of {label}, and judges favour their own."

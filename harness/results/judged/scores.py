@@ -48,16 +48,18 @@ def have_unlike_opponents(name: str, measured: Sequence[RunMetrics]) -> bool:
 
     They can if all met the same opponents, or each met all the others. Seeds of one setting count as one opponent.
     """
-    judged = [one for one in judged_runs(measured) if one.name == name and one.judging.is_pairwise]
+    named = (judged_run for judged_run in judged_runs(measured) if judged_run.name == name)
+    judged = [judged_run for judged_run in named if judged_run.judging.is_pairwise]
     if not judged:
         return False
     labels = pooled_labels((metrics.run.manifest, SEED_KEYS) for metrics in measured)
     settings = {metrics.run.saved_id: label for metrics, label in zip(measured, labels, strict=True)}
-    met = set()
-    fields = set()
-    for one in judged:
-        setting = settings[one.metrics.run.saved_id]
-        opponents = frozenset(settings.get(opponent, opponent) for opponent in one.judging.opponents or [setting])
-        met.add(opponents)
-        fields.add(opponents | {setting})
-    return len(met) > 1 and len(fields) > 1
+    opponent_sets = set()
+    player_sets = set()
+    for judged_run in judged:
+        setting = settings[judged_run.metrics.run.saved_id]
+        names = judged_run.judging.opponents or [setting]
+        opponents = frozenset(settings.get(opponent, opponent) for opponent in names)
+        opponent_sets.add(opponents)
+        player_sets.add(opponents | {setting})
+    return len(opponent_sets) > 1 and len(player_sets) > 1

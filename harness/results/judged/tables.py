@@ -56,17 +56,17 @@ _Judged = Sequence[tuple[Judgment, TurnRecord]]
 
 
 def judge_table(measured: Sequence[RunMetrics], kinds: Mapping[str, Kind]) -> pd.DataFrame:
-    def rows(one: JudgedRun) -> Iterator[Row]:
-        for place, judged in _parts(one):
-            yield place | _figures(one, judged, kinds.get(one.name, Kind()))
+    def rows(judged_run: JudgedRun) -> Iterator[Row]:
+        for place, judged in _parts(judged_run):
+            yield place | _figures(judged_run, judged, kinds.get(judged_run.name, Kind()))
 
     return _table(measured, rows, _SCORE_COLUMNS)
 
 
 def verdicts_table(measured: Sequence[RunMetrics]) -> pd.DataFrame:
-    def rows(one: JudgedRun) -> Iterator[Row]:
-        for judgment, turn in with_turns(one):
-            row = {"metric": one.name, "category": turn.category, "opponent": judgment.opponent}
+    def rows(judged_run: JudgedRun) -> Iterator[Row]:
+        for judgment, turn in _with_turns(judged_run):
+            row = {"metric": judged_run.name, "category": turn.category, "opponent": judgment.opponent}
             for game, side in zip(judgment.games, "AB", strict=False):
                 yield row | turn.key._asdict() | vars(game) | {"shown_as": side if judgment.opponent else None}
 
@@ -77,35 +77,38 @@ def with_rating_deltas(
     comparison: pd.DataFrame, pairs: Sequence[AlignedPair], measured: Sequence[RunMetrics]
 ) -> pd.DataFrame:
     """Adds to the comparison each run's change in rating from its baseline, over the turns that both were rated on."""
+    if not pairs:
+        return comparison
     by_run = {metrics.run: metrics for metrics in measured}
     by_id = {aligned.pair.run.run_id: aligned for aligned in pairs}
-    for name in rating_names(measured) if pairs else ():
+    for name in _rating_names(measured):
         rows = [_rating_delta(by_id[run_id], by_run, name).as_row(name + DELTA) for run_id in comparison["run_id"]]
         comparison = comparison.join(pd.DataFrame(rows, index=comparison.index))
     return comparison
 
 
-def rating_names(measured: Sequence[RunMetrics]) -> list[str]:
-    return list(dict.fromkeys(one.name for one in judged_runs(measured) if not one.judging.is_pairwise))
+def _rating_names(measured: Sequence[RunMetrics]) -> list[str]:
+    names = (judged_run.name for judged_run in judged_runs(measured) if not judged_run.judging.is_pairwise)
+    return list(dict.fromkeys(names))
 
 
-def with_turns(one: JudgedRun) -> _Judged:
+def _with_turns(judged_run: JudgedRun) -> _Judged:
     """Leaves out the judgments of turns that the run's journal has lost."""
-    turns = {turn.key: turn for turn in one.metrics.run.turns}
-    return [(judgment, turns[judgment.key]) for judgment in one.judging.judgments if judgment.key in turns]
+    turns = {turn.key: turn for turn in judged_run.metrics.run.turns}
+    return [(judgment, turns[judgment.key]) for judgment in judged_run.judging.judgments if judgment.key in turns]
 
 
 def _table(
     measured: Sequence[RunMetrics], rows_of: Callable[[JudgedRun], Iterator[Row]], columns: Sequence[Column]
 ) -> pd.DataFrame:
-    rows = [[row for one in judged_runs([metrics]) for row in rows_of(one)] for metrics in measured]
+    rows = [[row for judged_run in judged_runs([metrics]) for row in rows_of(judged_run)] for metrics in measured]
     return labelled_table([metrics.run for metrics in measured], rows, columns)
 
 
-def _parts(one: JudgedRun) -> Iterator[tuple[Row, _Judged]]:
+def _parts(judged_run: JudgedRun) -> Iterator[tuple[Row, _Judged]]:
     """Yields all of a run's judgments, then those of each turn, then those of each category."""
-    judged = with_turns(one)
-    whole = {"metric": one.name, "by": WHOLE, "turn": None, "category": None}
+    judged = _with_turns(judged_run)
+    whole = {"metric": judged_run.name, "by": WHOLE, "turn": None, "category": None}
     if judged:
         yield whole, judged
     for field in ("turn", "category"):
@@ -117,21 +120,21 @@ def _parts(one: JudgedRun) -> Iterator[tuple[Row, _Judged]]:
             yield whole | {"by": field, field: value}, groups[value]
 
 
-def _figures(one: JudgedRun, judged: _Judged, kind: Kind) -> Row:
+def _figures(judged_run: JudgedRun, judged: _Judged, kind: Kind) -> Row:
     valid = [(judgment, turn) for judgment, turn in judged if judgment.score is not None]
     scores = [(judgment.key, judgment.score) for judgment, _ in valid]
     lengths = [(turn.key, len(judged_text(turn))) for _, turn in valid]
     row: Row = dict.fromkeys(column.name for column in _PAIRWISE_COLUMNS)
-    row |= _mean(scores, one.metrics, kind).as_row("mean")
+    row |= _mean(scores, judged_run.metrics, kind).as_row("mean")
     row |= {"judged": len(valid), "failed": len(judged) - len(valid)}
-    row["characters"] = _mean(lengths, one.metrics, Kind()).value
-    return row | _pairwise_figures(one, valid) if one.judging.is_pairwise else row
+    row["characters"] = _mean(lengths, judged_run.metrics, Kind()).value
+    return row | _pairwise_figures(judged_run, valid) if judged_run.judging.is_pairwise else row
 
 
-def _pairwise_figures(one: JudgedRun, valid: _Judged) -> Row:
+def _pairwise_figures(judged_run: JudgedRun, valid: _Judged) -> Row:
     scores = [judgment.score for judgment, _ in valid]
     row: Row = {
-        "opponent": " ".join(one.judging.opponents),
+        "opponent": " ".join(judged_run.judging.opponents),
         "wins": scores.count(WIN),
         "ties": scores.count(TIE),
         "losses": scores.count(LOSS),
@@ -145,7 +148,8 @@ def _pairwise_figures(one: JudgedRun, valid: _Judged) -> Row:
     if len(gaps) < len(valid):  # an opponent's answers are not in these folders
         return row
     row["longer_wins"] = sum(judgment.score == (WIN if gap > 0 else LOSS) for judgment, gap in gaps if gap)
-    return row | _mean([(judgment.key, gap) for judgment, gap in gaps], one.metrics, Kind()).as_row("length_delta")
+    length_delta = _mean([(judgment.key, gap) for judgment, gap in gaps], judged_run.metrics, Kind())
+    return row | length_delta.as_row("length_delta")
 
 
 def _by_question(values: Sequence[tuple[TurnKey, float | None]], metrics: RunMetrics) -> tuple[np.ndarray, np.ndarray]:
@@ -162,8 +166,12 @@ def _mean(values: Sequence[tuple[TurnKey, float | None]], metrics: RunMetrics, k
 
 def _rating_delta(aligned: AlignedPair, by_run: Mapping[SavedRun, RunMetrics], name: str) -> Estimate:
     metrics = by_run[aligned.pair.run]
-    sides = [by_run[run].stored.get(name) for run in (aligned.pair.run, aligned.pair.baseline)]
-    ratings, baseline_ratings = (scores.values if scores else {} for scores in sides)
+    scores = metrics.stored.get(name)
+    baseline_scores = by_run[aligned.pair.baseline].stored.get(name)
+    if scores is None or baseline_scores is None:
+        return Estimate(math.nan)
+    ratings = scores.values
+    baseline_ratings = baseline_scores.values
     keys = [turn.key for turn, _ in aligned.turns if turn.key in ratings and turn.key in baseline_ratings]
     if not keys:
         return Estimate(math.nan)

@@ -14,7 +14,6 @@ from harness.metrics import BUILT_IN, Kind
 from harness.metrics.requested import ACCURACY
 from harness.metrics.samples import is_sample_metric
 from harness.results import intervals
-from harness.results.columns import ENDS
 from harness.results.compare.baselines import Baseline, is_baseline
 from harness.results.completeness import is_finished
 from harness.results.intervals import Estimate
@@ -27,8 +26,20 @@ from harness.wording import counted, suggest
 # Runs that agree in these read the same records, so an id names the same prompt in both.
 _RECORD_KEYS = ("prompts.sha256", "prompts.id_field", "prompts.sheet")
 RANKING_COLUMNS = (
-    *("rank", "setting", "metric", *(f"{name}{end}" for name in ("mean", "difference") for end in ENDS)),
-    *("against", "told_apart", "turns", "runs", "run_ids"),
+    "rank",
+    "setting",
+    "metric",
+    "mean",
+    "mean_low",
+    "mean_high",
+    "difference",
+    "difference_low",
+    "difference_high",
+    "against",
+    "told_apart",
+    "turns",
+    "runs",
+    "run_ids",
 )
 
 
@@ -101,7 +112,7 @@ def rank(measured: Sequence[RunMetrics], kinds: Mapping[str, Kind], order: Order
         gap = Estimate(0.0)
         if label != against:
             # A win is only one half above a baseline's own win rate, and the interval of shares expects a whole.
-            sides = (_least_bound(pools[str(one)], metric) for one in (label, against))
+            sides = [_least_bound(pool, metric), _least_bound(pools[against], metric)]
             step = 0.5 if any(side.is_yardstick(metric) for side in sides) else 1.0
             totals = np.bincount(units, values - common[against].to_numpy()) / step
             gap = intervals.difference_interval(totals, np.bincount(units), kind.is_share, comparisons)
@@ -129,7 +140,9 @@ def _pools(measured: Sequence[RunMetrics]) -> dict[str, list[RunMetrics]]:
     """Groups the runs that are one setting, under that setting's label."""
     of_prompts = {*SEED_KEYS, *(set(NO_EFFECT_KEYS) - set(FILE_KEYS))}
     # In one long conversation, the choice of prompts changes each answer's context.
-    labels = pooled_labels((one.run.manifest, SEED_KEYS if one.is_one_stream else of_prompts) for one in measured)
+    labels = pooled_labels(
+        (metrics.run.manifest, SEED_KEYS if metrics.is_one_stream else of_prompts) for metrics in measured
+    )
     pools = defaultdict(list)
     for label, metrics in zip(labels, measured, strict=True):
         pools[label].append(metrics)
@@ -156,13 +169,13 @@ def _by_turn(pools: Mapping[str, Sequence[RunMetrics]], metric: str) -> tuple[pd
         row_numbers = [rows.setdefault(question, len(rows)) for question in questions]
         columns[label] = pd.Series(values[has_value]).groupby(np.array(row_numbers)).mean()
     table = pd.DataFrame(columns).sort_index()
-    has_own_prompts = any(run.task.writes_prompts for run in runs)  # each seed has its own under the same ids
-    prompts = numbered((prompt_id, text if has_own_prompts else None) for prompt_id, _, text in rows)
+    writes_prompts = any(run.task.writes_prompts for run in runs)  # each seed has other prompts under the same ids
+    prompts = numbered((prompt_id, text if writes_prompts else None) for prompt_id, _, text in rows)
     return table.set_axis(prompts), [categories[prompt_id] for prompt_id, _, _ in rows]
 
 
 def _baseline_of(pools: Mapping[str, Sequence[RunMetrics]], baseline: Baseline) -> str:
-    fitting = [label for label, pool in pools.items() if any(is_baseline(one.run, baseline) for one in pool)]
+    fitting = [label for label, pool in pools.items() if any(is_baseline(metrics.run, baseline) for metrics in pool)]
     if len(fitting) != 1:
         listed = "; ".join(fitting or pools)
         raise InputError(f"With --metric, --baseline must fit one setting, and it fits {len(fitting)} of: {listed}.")

@@ -84,9 +84,8 @@ class RunMetrics:
         if self.is_by_task(name):
             turns = np.flatnonzero(has_value)[first_samples]
             by_question = task_balanced(by_question, [self.run.turns[index].category for index in turns])
-        return mean_estimate(
-            by_question, units_of(prompts[first_samples], self.is_one_stream), self.bounded(name, kind)
-        )
+        units = units_of(prompts[first_samples], self.is_one_stream)
+        return mean_estimate(by_question, units, self.bounded(name, kind))
 
     def is_by_task(self, name: str) -> bool:
         """Tells whether the metric is a benchmark's own score, which weighs its tasks alike."""
@@ -141,10 +140,8 @@ def _kind_of(name: str, measured: Sequence[RunMetrics]) -> Kind:
         kind = RATING  # an earlier release stored no range
     if kind is not None and kind.low <= values.min() and values.max() <= kind.high:
         return kind
-    # Zeros alone may be a count.
-    are_marks = (values == 1).any() or isinstance(
-        next((v for scores in stored for v in scores.values.values()), None), bool
-    )
+    first = next((value for scores in stored for value in scores.values.values()), None)
+    are_marks = (values == 1).any() or isinstance(first, bool)  # zeros alone may be a count
     return SHARE if are_marks and np.isin(values, (0, 1)).all() else Kind()
 
 
@@ -194,7 +191,8 @@ def metrics_table(measured: Sequence[RunMetrics], kinds: dict[str, Kind]) -> pd.
                 turns = np.count_nonzero(~np.isnan(metrics.values[name]))
                 yield {"metric": name, **metrics.mean(name, kind).as_row("mean"), "turns": turns}
 
-    return labelled_table([metrics.run for metrics in measured], [list(rows(one)) for one in measured], _COLUMNS)
+    runs = [metrics.run for metrics in measured]
+    return labelled_table(runs, [list(rows(metrics)) for metrics in measured], _COLUMNS)
 
 
 def with_values(turns: pd.DataFrame, measured: Sequence[RunMetrics], kinds: dict[str, Kind]) -> pd.DataFrame:
@@ -214,8 +212,8 @@ def with_means(summary: pd.DataFrame, metrics: pd.DataFrame, kinds: dict[str, Ki
 
 def truncation_note(measured: Sequence[RunMetrics]) -> str | None:
     """Gives a sentence if the length limit may have decided the scores."""
-    judged = [one for one in measured if one.values.keys() - _DESCRIPTIVE and "truncated" in one.values]
-    shares = [float(np.nanmean(metrics.values["truncated"])) for metrics in judged]
+    scored = [metrics for metrics in measured if metrics.values.keys() - _DESCRIPTIVE]
+    shares = [float(np.nanmean(metrics.values["truncated"])) for metrics in scored if "truncated" in metrics.values]
     if max(shares, default=0) <= _NOTABLY_CUT:
         return None
     span = " to ".join(dict.fromkeys(f"{share:.0%}" for share in (min(shares), max(shares))))

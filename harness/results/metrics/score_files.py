@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,6 @@ from harness.store.user_scores import Scores, add_scores, read_scores
 from harness.wording import Note, counted, listed
 
 _SHAPE = "A scores file has run_id, prompt_id and a column of numbers, or is the output of FastChat's judge."
-_KEY = ("prompt_id", "turn", "sample_index")
 _NO_RATING = -1  # FastChat's, where the judge gave none
 
 
@@ -32,23 +31,23 @@ def add_outside_scores(path: Path, runs: Sequence[SavedRun], note: Note) -> None
 
     Nothing is stored unless the whole file can be read. A turn's new score replaces its old one.
     """
-    read = _ScoreFile(path, runs, note)
+    score_file = _ScoreFile(path, runs, note)
     file_type = file_type_of(path)
     if file_type in (None, "text"):
         raise InputError(f"{path}: scores come as {listed([name for name in FILE_TYPES if name != 'text'], 'or')}.")
-    read.take(DataFile(path, file_type, note).records(Reading(path, ("prompt_id", "question_id"), note)))
+    score_file.take(DataFile(path, file_type, note).records(Reading(path, ("prompt_id", "question_id"), note)))
     turn_counts: Counter[str] = Counter()
     for run in runs:
         earlier = read_scores(run.path)
         source = {"file": path.name}
         scores = {}
-        for name, values in read.found[run.path].items():
+        for name, values in score_file.found[run.path].items():
             before = earlier.get(name, Scores(source))
             # turns.csv repeats a judge's scores, and must not cost them their explanations.
             is_repeated = before.judging is not None and values.items() <= before.values.items()
             scores[name] = before if is_repeated else Scores(source, {**before.values, **values})
             turn_counts[name] += len(values)
-        for name, judging in read.judgings(run).items():
+        for name, judging in score_file.judgings(run).items():
             scores[name] = scores_of(joined(judging, earlier.get(name), run), source)
             turn_counts[name] += len(judging.values)
         if scores:
@@ -83,7 +82,7 @@ class _ScoreFile:
 
     def take(self, records: Sequence[Record]) -> None:
         rows = [Record(where, {folded(name): value for name, value in fields.items()}) for where, fields in records]
-        columns = list(self._score_columns(rows))
+        columns = self._score_columns(rows)
         for where, row in rows:
             try:
                 if "run_id" in row:
@@ -95,19 +94,20 @@ class _ScoreFile:
             except InputError as error:
                 raise InputError(f"{self._path}, {where}: {error}") from None
         other_runs = ", ".join(list(self._other_runs)[:3])
-        is_judged = any(one.values for run in self._runs.values() for one in self.judgings(run).values())
+        is_judged = any(judging.values for run in self._runs.values() for judging in self.judgings(run).values())
         if not (self.found or is_judged):
             hint = f"It is about {other_runs}, and these runs are {', '.join(list(self._runs)[:3])}."
             raise InputError(f"{self._path} holds no score for these runs. {hint if other_runs else _SHAPE}")
-        if self._repeats():
-            self._left_out["judged a turn again. As in FastChat, its verdicts are averaged"] = self._repeats()
+        repeats = self._repeats()
+        if repeats:
+            self._left_out["judged a turn again. As in FastChat, its verdicts are averaged"] = repeats
         for why, count in self._left_out.items():
             self._note(f"Warning: {self._path}: {counted(count, 'row')} {why.format(other_runs)}.")
 
-    def _score_columns(self, rows: Sequence[Record]) -> Iterator[tuple[str, str]]:
-        """Gives each column of scores with its metric's name.
+    def _score_columns(self, rows: Sequence[Record]) -> list[tuple[str, str]]:
+        """Gives each metric's name with its column of scores.
 
-        The tables' own are passed over, so that turns.csv with one more column can be read.
+        The columns of our tables are passed over, so that turns.csv with one more column can be read.
         """
         rows = [row for row in rows if "run_id" in row.fields]
         columns = dict.fromkeys(name for row in rows for name in row.fields)
@@ -115,11 +115,14 @@ class _ScoreFile:
         taken = TAKEN_NAMES | {
             folded(name) for scores in stored for name in scores if "_target_" in scores[name].source
         }
-        passed = {*_KEY, *LABEL_COLUMNS, "category", *(key for run in self._runs.values() for key in run.settings)}
+        passed = {*TurnKey._fields, *LABEL_COLUMNS, "category"}
+        passed.update(key for run in self._runs.values() for key in run.settings)
         if "response_ids" in columns:
             passed |= taken | (TABLE_NAMES if "final_response" in columns else set())
         names: dict[str, str] = {}
-        for column in (column for column in columns if column not in passed and not column.startswith("meta.")):
+        for column in columns:
+            if column in passed or column.startswith("meta."):
+                continue
             if re.fullmatch(r"column_\d+|unnamed:_\d+", column):
                 self._note(f"{self._path}: a column has no heading, and is left out.")
             elif not any(_number(row.fields.get(column)) is not None for row in rows):
@@ -131,7 +134,7 @@ class _ScoreFile:
                 if names.setdefault(name, column) != column:
                     raise InputError(f"{self._path}: the columns {names[name]} and {column} would both be {name}.")
         # A new one is what the user came for, and so goes first.
-        return iter(sorted(names.items(), key=lambda pair: any(pair[0] in scores for scores in stored)))
+        return sorted(names.items(), key=lambda pair: any(pair[0] in scores for scores in stored))
 
     def _take_row(self, row: dict[str, Any], columns: Sequence[tuple[str, str]]) -> None:
         run = self._run(str(row["run_id"]).strip())
@@ -140,10 +143,13 @@ class _ScoreFile:
         if "prompt_id" not in row:
             raise InputError(f"there is no prompt_id. {_SHAPE}")
         key = self._key(run, row["prompt_id"], _index(row, "turn"), _index(row, "sample_index"))
-        for part, other in (("turn", (key[0], 1, 0)), ("sample_index", (key[0], 0, 1))):
-            if part not in row and other in self._turns[run.path]:
-                raise InputError(f"there is no {part}, and the prompt {key[0]} has several. Add that column.")
-        for name, column in (pair for pair in columns if not is_blank(row.get(pair[1]))):
+        second_keys = {"turn": TurnKey(key.prompt_id, 1, 0), "sample_index": TurnKey(key.prompt_id, 0, 1)}
+        for part, second in second_keys.items():
+            if part not in row and second in self._turns[run.path]:
+                raise InputError(f"there is no {part}, and the prompt {key.prompt_id} has several. Add that column.")
+        for name, column in columns:
+            if is_blank(row.get(column)):
+                continue
             value = _number(row[column])
             if value is None:
                 raise InputError(f"{column} is {row[column]!r}. Write a number such as 7.5, or leave it empty.")
@@ -171,7 +177,7 @@ class _ScoreFile:
         if not row.keys() >= {"question_id", *SIDES, "g1_winner", "g2_winner"}:
             raise InputError(f"its fields are {', '.join(row)}. {_SHAPE}")
         names = [str(row[side]) for side in SIDES]
-        runs = [self._own_run(name) for name in names]
+        runs = [self._find_run(name) for name in names]
         if not any(runs):
             self._run(names[0])
             return
@@ -209,7 +215,7 @@ class _ScoreFile:
             )
         return counts.total() - len(counts)
 
-    def _own_run(self, name: str) -> SavedRun | None:
+    def _find_run(self, name: str) -> SavedRun | None:
         """Finds a run by its id, or by the model id of its export, which ends in that."""
         run_id = name.rpartition("-")[2]
         if run_id in self._ambiguous_ids:
@@ -218,7 +224,7 @@ class _ScoreFile:
 
     def _run(self, name: str) -> SavedRun | None:
         """Finds a row's run, and counts the row as left out if it has none."""
-        run = self._own_run(name)
+        run = self._find_run(name)
         if run is None:
             self._left_out["were about other runs or models, such as {}"] += 1
             self._other_runs[name] = None

@@ -63,9 +63,8 @@ def marks_of(run: SavedRun) -> tuple[dict[int, Mark], str | None]:
     if references_are_hints(run.turns):
         return {}, None
     answered = [index for index, turn in enumerate(run.turns) if turn.is_answered]
-    return measure_turns(
-        run, [index for index in answered if run.task.marks_answers or run.turns[index].references], marked
-    )
+    markable = [index for index in answered if run.task.marks_answers or run.turns[index].references]
+    return measure_turns(run, markable, marked)
 
 
 def answers_of(run: SavedRun, marks: Mapping[int, Mark]) -> dict[int, Answer]:
@@ -158,7 +157,9 @@ def _of_samples(run: SavedRun, marks: Mapping[int, Mark]) -> dict[str, dict[int,
     """Gives pass@k and the majority's mark. Each sample of a turn gets the turn's value."""
     samples = run.settings.get("sampling.samples", 1)
     found: dict[str, dict[int, float]] = {name: {} for name in sample_metric_names(samples)}
-    for indices in _samples_of(run) if found else ():
+    if not found:
+        return found
+    for indices in _samples_of(run):
         marked = [marks[index] for index in indices if marks.get(index, Mark()).correct is not None]
         for name, value in sample_metrics(marked, samples).items():
             found[name] |= dict.fromkeys(indices, value)

@@ -71,7 +71,8 @@ def _scores(metric: RequestedMetric, run: SavedRun, earlier: Scores | None) -> S
     elif earlier.journal_sha256 == journal_sha256(run.path):
         return earlier
 
-    answers = answers_of(run, marks_of(run)[0])
+    marks, _ = marks_of(run)
+    answers = answers_of(run, marks)
     hashes = _sample_hashes(answers.values())
     unchanged = set(earlier.answer_hashes)
     earlier_values = earlier.values
@@ -85,13 +86,13 @@ def _scores(metric: RequestedMetric, run: SavedRun, earlier: Scores | None) -> S
     measured, failure = measure_turns(run, answers, value_at)
     return Scores(
         metric.source,
-        {run.turns[index].key: value for index, value in measured.items() if not math.isnan(value)},
-        len(run.turns),
-        metric.code_sha256,
-        run.journal.sha256,
-        list(hashes.values()),
-        declared(metric.kind) if metric.kind else None,
-        failure,
+        values={run.turns[index].key: value for index, value in measured.items() if not math.isnan(value)},
+        turns=len(run.turns),
+        code_sha256=metric.code_sha256,
+        journal_sha256=run.journal.sha256,
+        answer_hashes=list(hashes.values()),
+        kind=declared(metric.kind) if metric.kind else None,
+        failure=failure,
     )
 
 
