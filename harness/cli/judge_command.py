@@ -9,13 +9,11 @@ from rich.text import Text
 from harness.config.baseline_flag import read_baseline
 from harness.config.compose import Arguments
 from harness.judging.arguments import read_command
-from harness.terminal.escaping import printable
 from harness.terminal.judging import print_judged
+from harness.terminal.prompt_preview import print_prompt
 from harness.terminal.summary import print_headline, print_places
 from harness.wording import counted
 from harness.workflows import judging
-
-_MOST_CHARACTERS = 3000
 
 
 def judge(flags: argparse.Namespace, arguments: Arguments) -> None:
@@ -37,10 +35,8 @@ def _print_plan(plan: judging.JudgePlan, is_pairwise: bool) -> None:
     console = Console(highlight=False, soft_wrap=True)
     if plan.first_prompt is not None:
         for heading, text in (("System prompt", plan.first_prompt.system), ("First prompt", plan.first_prompt.user)):
-            cut = f"… ({len(text) - _MOST_CHARACTERS:,} more characters)" if len(text) > _MOST_CHARACTERS else ""
             if text:
-                console.print(Text(heading, "bold"))
-                console.print(Text(printable(text[:_MOST_CHARACTERS]), "cyan").append(f"{cut}\n", "dim"))
+                print_prompt(console, heading, text)
     judged = f"{counted(plan.judgments, 'pair')} in both orders" if is_pairwise else counted(plan.judgments, "answer")
     sentences = [f"{plan.metric} would judge {judged}."]
     if plan.saved:

@@ -17,7 +17,7 @@ from harness.settings import Settings
 from harness.tasks import TASKS
 from harness.wording import suggest
 
-_NUMERIC_COLUMNS = {column.name: column for column in SUMMARY_COLUMNS if column.dtype not in ("str", "bool")}
+_NUMERIC_COLUMNS = {column.name: column for column in SUMMARY_COLUMNS if column.is_number}
 
 
 def requested_metrics(cells: Sequence[Cell]) -> list[RequestedMetric]:

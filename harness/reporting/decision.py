@@ -22,12 +22,14 @@ def decision_display(results: Results) -> DisplayTable | None:
         return None
     records = results.decision.to_dict("records")
     columns = shown_columns(records, _COLUMNS)
+    has_several_baselines = results.decision["baseline"].nunique() > 1
     rows = []
     for record, figures in zip(records, entries(records, columns), strict=True):
         verdict = "yes, and the smallest" if record["is_chosen"] else "yes"
         if not record["is_within"]:
             verdict = f"no: {record['reason']}"
-        rows.append([Entry(record["setting"]), Entry(verdict), *figures])
+        label = f"{record['setting']} against {record['baseline']}" if has_several_baselines else record["setting"]
+        rows.append([Entry(label), Entry(verdict), *figures])
     caption = "A setting is within a bound if its whole 95% interval is, under each of its seeds."
     if any(aligned.compresses for aligned in results.paired):
         caption += " A cache that compresses its prompt is counted at its size after that, and not at its peak."

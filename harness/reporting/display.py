@@ -13,7 +13,6 @@ from harness.results.collection import Results
 from harness.results.columns import Column
 from harness.results.completeness import state_of
 from harness.store.saved_run import SavedRun
-from harness.wording import counted
 
 Rows = Sequence[Mapping[Any, Any]]
 
@@ -69,12 +68,6 @@ def run_entry(results: Results, run_id: str, *remarks: str) -> Entry:
     """Names a run, and marks one whose figures cover only some of the prompts."""
     state = state_of(run_by_id(results, run_id))
     return Entry(results.labels[run_id], below=" · ".join(filter(None, (state, *remarks))))
-
-
-def unfinished_note(results: Results) -> str:
-    """Says that the unfinished runs are left out. It is empty where there are none."""
-    count = len(results.runs) - len(results.finished.runs)
-    return f"This leaves out {counted(count, 'run')} that did not finish." if count else ""
 
 
 def with_swept_keys(table: DisplayTable, results: Results) -> DisplayTable:

@@ -9,9 +9,9 @@ import pandas as pd
 
 from harness.errors import InputError
 from harness.reporting.decision import decision_headline
-from harness.reporting.display import run_by_id, unfinished_note
+from harness.reporting.display import run_by_id
 from harness.reporting.speed import speed_headline
-from harness.results.collection import Results
+from harness.results.collection import Results, unfinished_note
 from harness.results.compare.estimates import comparable
 from harness.results.labels import with_cache_settings
 from harness.results.metrics.ranking import Order, Ranking, rank

@@ -39,6 +39,7 @@ from harness.results.metrics.run_metrics import (
 from harness.results.speed import speed_table
 from harness.results.tables import recall_table, summary_table, tokens_table, turns_table
 from harness.store.saved_run import SavedRun, read_runs
+from harness.wording import counted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -224,3 +225,9 @@ class Results:
         if self.ranked is not None:
             found += self.ranked.caveats
         return found
+
+
+def unfinished_note(results: Results) -> str:
+    """Says that the unfinished runs are left out. It is empty where there are none."""
+    count = len(results.runs) - len(results.finished.runs)
+    return f"This leaves out {counted(count, 'run')} that did not finish." if count else ""

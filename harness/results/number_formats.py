@@ -45,7 +45,7 @@ def percent(value: float) -> str:
 
 
 def fine_percent(value: float) -> str:
-    if value not in (0, 1):
+    if 0 < value < 1:
         value = min(max(value, 0.001), 0.999)
     return f"{value:.1%}"
 

@@ -9,11 +9,11 @@ from harness.planning.planner import Plan, PlannedRun
 from harness.results.labels import run_labels
 from harness.runner.batch_groups import batch_groups
 from harness.terminal.escaping import printable
+from harness.terminal.prompt_preview import print_prompt
 from harness.terminal.tables import plain_table
 from harness.wording import counted, with_brackets
 
 _MOST_PROMPTS_SHOWN = 6
-_MOST_CHARACTERS = 2000
 
 
 def print_plan(plan: Plan, sweep: Sweep) -> None:
@@ -52,8 +52,6 @@ def _print_prompts(console: Console, runs: list[PlannedRun]) -> None:
         heading = with_brackets(
             f"First prompt for {model}, template {template}", f"{tokens:,} tokens" if tokens else ""
         )
-        console.print(Text(printable(heading), "bold"), soft_wrap=True)
-        cut = f"… ({len(text) - _MOST_CHARACTERS:,} more characters)" if len(text) > _MOST_CHARACTERS else ""
-        console.print(Text(printable(text[:_MOST_CHARACTERS]), "cyan").append(f"{cut}\n", "dim"), soft_wrap=True)
+        print_prompt(console, heading, text)
     if len(firsts) > _MOST_PROMPTS_SHOWN:
         console.print(Text(f"{len(firsts) - _MOST_PROMPTS_SHOWN} more are not shown.\n", "dim"))

@@ -110,6 +110,13 @@ def test_two_figures_of_a_speed_run_are_paired_at_each_context_length(run):
     columns = ["context_tokens", "cache_bytes", "token_s"]
     data = curves(results, "cache_bytes", "token_s").data
     assert data[columns].to_numpy(float) == pytest.approx(results.speed[columns].to_numpy(float))
+    times = ["context_tokens", "ttft_s", "token_s"]
+    data = curves(results, "token_s", "ttft_s").data
+    assert data.sort_values("context_tokens")[times].to_numpy(float) == pytest.approx(
+        results.speed[times].to_numpy(float)
+    )
+    with pytest.raises(harness.InputError, match="decode_tokens_per_s mixes the context lengths"):
+        curves(results, "cache", "decode_tokens_per_s")
 
 
 def test_kl_by_a_field_of_the_turns_is_weighted_by_tokens(budgets, tmp_path):

@@ -114,4 +114,5 @@ def test_a_run_that_failed_before_its_first_turn_still_has_a_page(run, monkeypat
 
 def test_numbers_never_round_a_part_to_all_or_none():
     assert [numbers.percent(share) for share in (0, 0.0001, 0.5, 0.9999, 1)] == ["0%", "0.1%", "50%", "99.9%", "100%"]
+    assert [numbers.percent(share) for share in (-0.002, 1.003)] == ["-0.2%", "100.3%"]
     assert [numbers.nats(value) for value in (1e-12, 2.5e-6, 0.0123, 12.3)] == ["0", "2.5e-06", "0.012", "12"]

@@ -7,6 +7,7 @@ import pytest
 
 import harness
 from harness import InputError
+from harness.reporting.decision import decision_display
 from harness.reporting.headline import headline
 from tests.driving import edit_journal, run_folder
 
@@ -29,6 +30,13 @@ def test_the_smallest_cache_whose_whole_interval_is_within_is_chosen(saved):
     for bound in (*rows["kl_high"] * 1.001, *rows["kl_high"] * 0.999, *rows["kl"]):
         expected = [f"sink budget={budget}" for budget in rows[rows["kl_high"] <= bound]["cache.budget"]]
         assert chosen(harness.compare(saved.path, within={"kl": bound})) == expected[:1]
+
+
+def test_with_several_baselines_each_row_names_the_one_that_it_is_held_to(run):
+    results = run(*SWEEP, "cache.budget=8", "template=tokenizer,raw")
+    table = decision_display(harness.compare(results.path, within="kl=1000"))
+    expected = {f"sink template={name} against full template={name}" for name in ("tokenizer", "raw")}
+    assert {row[0].text for row in table.rows} == expected
 
 
 def test_a_cache_that_evicted_nothing_is_not_the_answer(saved):

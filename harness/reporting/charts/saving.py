@@ -16,8 +16,7 @@ from harness.reporting.charts.main_figures import main_figures
 from harness.reporting.charts.metric_means import metric_by_setting
 from harness.reporting.charts.speed import speed_curves
 from harness.reporting.charts.tradeoffs import quality_against_memory, recall_by_distance
-from harness.reporting.display import unfinished_note
-from harness.results.collection import Results
+from harness.results.collection import Results, unfinished_note
 from harness.results.table_files import write_csv
 from harness.store.layout import FIGURE_NAMES, FIGURES
 

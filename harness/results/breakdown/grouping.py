@@ -10,7 +10,7 @@ import pandas as pd
 from harness.errors import InputError
 from harness.results.breakdown.dimensions import NO_VALUE, SETTING, Dimension, find_dimension, swept_dimensions
 from harness.results.breakdown.measures import Measure, find_measure
-from harness.results.collection import Results
+from harness.results.collection import Results, unfinished_note
 from harness.results.intervals import Estimate
 from harness.wording import counted, listed
 
@@ -129,9 +129,9 @@ def _notes(results: Results, measure: Measure, rows: pd.DataFrame, groups: Seque
     finished = results.finished
     if any(len(group.run_ids) > 1 for group in groups):
         yield "Runs that differ only in their seed are pooled."
-    unfinished = len(results.runs) - len(finished.runs)
-    if unfinished:
-        yield f"This leaves out {counted(unfinished, 'run')} that did not finish."
+    left_out = unfinished_note(results)
+    if left_out:
+        yield left_out
     baselines = {pair.baseline.run_id for pair in finished.pairs}
     covered = {*rows["run_id"].unique(), *baselines}
     lacking = [label for run_id, label in finished.labels.items() if run_id not in covered]

@@ -60,6 +60,10 @@ def find_measure(results: Results, name: str, by: Sequence[Dimension] = ()) -> M
         return _of_metric(results, "accuracy" if name == "correct" else name, fields)
     if len(results.speed) and _column(name, SPEED_COLUMNS):
         return _of_speed(results, name, fields)
+    if len(results.speed) and name in _PER_BATCH and "context_tokens" not in fields:
+        raise InputError(
+            f"Under task=speed, {name} mixes the context lengths. Use ttft_s, token_s or throughput_tokens_per_s."
+        )
     if name in _LOSSES:
         return _of_losses(results, name, fields)
     if not fields:
@@ -89,6 +93,8 @@ def main_measure(results: Results) -> str | None:
 
 def is_outcome(results: Results, name: str) -> bool:
     """Tells whether the name is of a figure that each run came out with, and not of something to group by."""
+    if len(results.speed) and f"{name}_low" in results.speed:
+        return True
     return name in results.metric_kinds or bool(_column(name, (*SUMMARY_COLUMNS, *COMPARISON_COLUMNS)))
 
 
