@@ -39,7 +39,7 @@ def count(value: float) -> str:
 def percent(value: float) -> str:
     """Formats a share. Only all or none is shown as 100% or 0%."""
     text = f"{value:.0%}"
-    if text in ("0%", "100%") and value not in (0, 1):
+    if text in ("-0%", "0%", "100%") and value not in (0, 1):
         return fine_percent(value)
     return text
 

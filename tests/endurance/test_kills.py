@@ -46,7 +46,7 @@ def kill_later(function, number, calls, phase_file):
     def entering(*arguments):
         nonlocal entered
         entered += 1
-        if entered >= number:  # a judge's verdicts are saved by several threads
+        if entered == number:
             sys.setprofile(count_down)
         return original(*arguments)
 

@@ -17,6 +17,7 @@ from tests.driving import chat_ids, journal, stock_greedy, write_prompts
 from tests.models import CHAT_TEMPLATE, byte_tokenizer, save, tiny_model
 
 QUESTION = "What is two and three?"
+SURE_LOSS = 0.01
 # As in gpt-oss, <|end|> closes the reasoning and earlier answers, and <|return|> closes the last answer.
 CHANNELS = (
     "{% for m in messages %}<|start|>{{ m.role }}{% if m.role == 'assistant' %}<|channel|>final{% endif %}"
@@ -64,11 +65,16 @@ def reasoner(request, tmp_path_factory):
     context = chat_ids(tokenizer, QUESTION)
     answer = tokenizer.encode(KINDS[request.param][2], add_special_tokens=False)
     model = tiny_model(vocab_size=len(tokenizer), initializer_range=0.05)
-    optimiser = torch.optim.Adam(model.parameters(), lr=0.02)
-    for _ in range(80):
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.005)
+    # Where a fixed number of steps ends depends on the CPU's rounding, and beams need a model that is sure.
+    for _ in range(500):
+        loss = model(torch.tensor([context + answer]), labels=torch.tensor([[-100] * len(context) + answer])).loss
+        if loss < SURE_LOSS:
+            break
         optimiser.zero_grad()
-        model(torch.tensor([context + answer]), labels=torch.tensor([[-100] * len(context) + answer])).loss.backward()
+        loss.backward()
         optimiser.step()
+    assert loss < SURE_LOSS
     assert stock_greedy(model, context, 80, eos_token_id=answer[-1]) == answer
     folder = save(tmp_path_factory.mktemp("reasoner"), model, tokenizer)
     prompts = write_prompts(folder.parent / f"{folder.name}.jsonl", {"prompt": QUESTION, "reference": "5"})
