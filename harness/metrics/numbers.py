@@ -62,7 +62,8 @@ def _plain(text: str) -> str:
 
 
 def numbers_in(text: str) -> list[Fraction]:
-    return list(map(_value, _NUMBER.finditer(_plain(text))))
+    values = map(_value, _NUMBER.finditer(_plain(text)))
+    return [value for value in values if value is not None]
 
 
 def bare_number(text: str) -> Fraction | None:
@@ -71,9 +72,11 @@ def bare_number(text: str) -> Fraction | None:
     return _value(match) if match else None
 
 
-def _value(match: re.Match[str]) -> Fraction:
+def _value(match: re.Match[str]) -> Fraction | None:
     def part(name: str) -> Fraction:
         return Fraction(Decimal((match[name] or "0").replace(",", "")))
 
+    if match["bottom"] and not part("bottom"):
+        return None
     value = (part("whole") + part("top") / (part("bottom") or 1)) * _SCALES.get(match["scale"], 1)
     return -value if match["minus"] else value

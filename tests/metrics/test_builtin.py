@@ -56,6 +56,12 @@ def test_a_number_is_found_however_it_is_written(number, form):
     assert stated_number(form.format(number)) == number
 
 
+@pytest.mark.parametrize("response", ["5/0", "The answer is 5/0.", r"\boxed{\frac{5}{0}}"])
+def test_a_division_by_zero_is_not_its_numerator(response):
+    assert not BUILT_IN["final_number"].measure(Answer(response, ["5"]))
+    assert BUILT_IN["final_number"].measure(Answer(response.replace("0", "1"), ["5"]))
+
+
 def test_only_a_reference_that_states_a_number_has_one():
     for reference in ("Crick stated the dogma in 1958.", "3 or 4", "H2O", "x = y + 1", "2024-03-01", "Paris"):
         assert stated_number(reference) is None, reference
