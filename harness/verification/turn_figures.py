@@ -52,6 +52,9 @@ def turn_findings(stored: SavedRun, fresh: SavedRun, common: TurnPairs, alike: T
         yield Unchecked("cache sizes, since the saved run used another back end")
     elif not (has_same_cache(stored, fresh) and _agree(stored, fresh, *_SIZING_KEYS)):
         yield Unchecked("cache sizes, since the rerun has another cache, model or dtype")
+    elif _has_padded_scales(stored, alike):
+        yield from _field_flaws(alike, [name for name in BY_CACHE if not name.endswith("_bytes")])
+        yield Unchecked("a quantised cache's bytes, since an earlier release stored equally many scales for each head")
     else:
         yield from _field_flaws(alike, BY_CACHE)
         if _has_same_arithmetic(stored, fresh, alike):
@@ -67,6 +70,13 @@ def has_same_cache(stored: SavedRun, fresh: SavedRun) -> bool:
 
 def _agree(stored: SavedRun, fresh: SavedRun, *prefixes: str) -> bool:
     return all(fresh.settings.get(key) == value for key, value in stored.settings.items() if key.startswith(prefixes))
+
+
+def _has_padded_scales(stored: SavedRun, alike: TurnPairs) -> bool:
+    """Tells whether an earlier release, which recorded no allocated bytes, took more room for a quantised cache."""
+    if not stored.settings.get("cache.bits") or any(old.measures.allocated_cache_bytes for old, _ in alike):
+        return False
+    return any(old.tokens.cache_bytes != new.tokens.cache_bytes for old, new in alike)
 
 
 def _has_same_arithmetic(stored: SavedRun, fresh: SavedRun, alike: TurnPairs) -> bool:

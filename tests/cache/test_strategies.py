@@ -135,7 +135,16 @@ def test_the_scales_of_a_group_are_freed_with_its_last_token():
     groups = [len({position // 32 for position in head}) for head in naive.held()]
     assert 1 < max(groups) < 12
     assert store.groups[0].pool.scales.pages_in_use == sum(groups)
-    assert store.bytes_at(385) == 2 * (20 * (64 + 8) + max(groups) * 64 * 4 + 2 * 64 * 4)
+    assert store.bytes_at(385) == sum(20 * (64 + 8) + count * 64 * 4 + 2 * 64 * 4 for count in groups)
+
+
+def test_each_head_counts_its_own_scales():
+    _, backend = pair(head_dim=64, num_hidden_layers=1)
+    store, _ = fed_cache(backend, Random(budget=96, bits=4), 64, random_ids(385))
+    heads = store.groups[0].slot_positions()[0].tolist()
+    groups = [len({position // 32 for position in head if 0 <= position < 384}) for head in heads]
+    assert len(set(groups)) > 1
+    assert store.bytes_at(385) == sum(96 * (64 + 8) + count * 64 * 4 + 2 * 64 * 4 for count in groups)
 
 
 def test_a_quantised_sink_stays_flat():

@@ -175,3 +175,20 @@ def test_what_cannot_be_reproduced_is_listed_and_is_no_difference(saved, tmp_pat
         True,
         True,
     )
+
+
+@pytest.mark.parametrize(("allocated", "verdict"), [(None, "identical"), (1, "different")])
+def test_only_an_earlier_release_s_quantised_cache_may_have_other_bytes(run, allocated, verdict):
+    saved = run_folder(
+        run("cache=h2o", "cache.budget=16", "cache.bits=4", "prompts.limit=1", "sampling.max_new_tokens=4")
+    )
+
+    def pad_scales(turns):
+        for turn in turns:
+            turn["tokens"]["cache_bytes"] = [size + 64 for size in turn["tokens"]["cache_bytes"]]
+            turn["measures"]["cache_bytes"] += 64
+            turn["measures"]["allocated_cache_bytes"] = allocated
+
+    edit_journal(saved, pad_scales)
+    (check,) = harness.verify(shutil.copytree(saved, "alone")).runs
+    assert (check.verdict, "equally many scales" in "".join(check.unchecked)) == (verdict, allocated is None)

@@ -74,8 +74,7 @@ def recount_codes(groups: Sequence[GroupCache], open_from: Sequence[int]) -> Non
 
 
 def _count_bytes(group: GroupCache, closed_tokens: int) -> None:
-    scale_counts = np.count_nonzero(group.scales.ids, axis=2)
-    scale_bytes = scale_counts.max(axis=1).sum() * scale_counts.shape[1] * group.pool.scales.page_bytes
+    scale_bytes = np.count_nonzero(group.scales.ids) * group.pool.scales.page_bytes
     group.closed_bytes = int(closed_tokens * group.pool.stored_slot_bytes + scale_bytes)
 
 
