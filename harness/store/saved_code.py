@@ -8,9 +8,10 @@ from pydantic import BaseModel, Field
 
 from harness.errors import InputError, writing
 from harness.files.atomic import write_text
+from harness.files.text import text_sha256
 from harness.store.layout import CODE
 from harness.store.parsing import reading_file
-from harness.user_code import Code, sha256_of
+from harness.user_code import Code
 
 # Files are named after these two.
 PluginKey = Annotated[str, Field(pattern=r"^(cache|sampling\.processors\.\w+)$")]
@@ -26,7 +27,7 @@ class SavedCode(BaseModel):
 
     @classmethod
     def of(cls, code: Code) -> Self:
-        hashes = {path: sha256_of(text) for path, text in code.files.items()}
+        hashes = {path: text_sha256(text) for path, text in code.files.items()}
         return cls(sha256=code.sha256, files=hashes, texts=code.files)
 
 
@@ -50,7 +51,7 @@ def read_code(run: Path, key: str, saved: SavedCode) -> Code:
             raise InputError(f"{file} is missing. {advice}")
         with reading_file(file):
             texts[path] = file.read_text(encoding="utf-8", errors="replace")  # which undoes Windows' line ends
-        if sha256_of(texts[path]) != sha256:
+        if text_sha256(texts[path]) != sha256:
             raise InputError(f"{file} has been changed. {advice}")
     code = Code.of(texts, folder)
     if code.sha256 != saved.sha256:

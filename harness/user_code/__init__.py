@@ -10,7 +10,7 @@ from harness.user_code.importing import (
     is_user_code,
     watch_module,
 )
-from harness.user_code.sources import Code, edited_since_import, sha256_of
+from harness.user_code.sources import Code, edited_since_import
 
 __all__ = [
     "Code",
@@ -24,7 +24,6 @@ __all__ = [
     "is_library",
     "is_user_code",
     "plain_target",
-    "sha256_of",
     "target_for",
     "watch_module",
 ]

@@ -1,23 +1,67 @@
 """Hashes a class whose module is not saved: one from a script, a notebook or an installed package."""
 
+import dis
 import inspect
+import sys
+from collections.abc import Iterator
 from functools import cache
 from types import CodeType
 
-from harness.user_code.sources import sha256_of
+from harness.files.text import text_sha256
 
 
-@cache  # a script may be edited while it runs
 def class_sha256(found: type) -> str:
-    """Hashes the class and its bases from the same package."""
+    """Hashes the class, its bases from the same package, and the constants and helpers of its module that they use."""
     bases = [base for base in found.__mro__ if _package(base) == _package(found)]
-    return sha256_of("\n".join(map(_text, bases)))
+    used = _globals_used(bases, found.__module__)
+    texts = [f"{name} = {_text(value) if isinstance(value, type) else _plain(value)!r}" for name, value in used.items()]
+    return text_sha256("\n".join([*map(_text, bases), *sorted(texts)]))
+
+
+def _globals_used(classes: list[type], module: str) -> dict[str, object]:
+    """Follows the names that the classes read. Those that their code assigns are state, such as a count of calls."""
+    namespace = getattr(sys.modules.get(module), "__dict__", {})
+    used: dict[str, object] = {}
+    assigned = set()
+    waiting: list[object] = list(classes)
+    while waiting:
+        for instruction in _instructions(waiting.pop(), module):
+            name = instruction.argval
+            if instruction.opname == "STORE_GLOBAL":
+                assigned.add(name)
+            if instruction.opname != "LOAD_GLOBAL" or name in used or name not in namespace:
+                continue
+            value = namespace[name]
+            is_helper = (inspect.isfunction(value) or isinstance(value, type)) and value.__module__ == module
+            if is_helper or isinstance(value, str | bytes | int | float | tuple | frozenset):
+                used[name] = value
+                waiting.append(value)
+    return {name: value for name, value in used.items() if name not in assigned}
+
+
+def _instructions(value: object, module: str) -> Iterator[dis.Instruction]:
+    """Yields those of a function of the module or of a class's methods, with the functions inside them."""
+    inner: list[object] = []
+    if isinstance(value, type):
+        inner = [member for member in vars(value).values() if not isinstance(member, type)]
+    elif isinstance(value, classmethod | staticmethod):
+        inner = [value.__func__]
+    elif isinstance(value, property):
+        inner = [value.fget]
+    elif inspect.isfunction(value) and value.__module__ == module:
+        inner = [inspect.unwrap(value).__code__]
+    elif isinstance(value, CodeType):
+        yield from dis.get_instructions(value)
+        inner = list(value.co_consts)
+    for part in inner:
+        yield from _instructions(part, module)
 
 
 def _package(found: type) -> str:
     return found.__module__.partition(".")[0]
 
 
+@cache  # a script may be edited while it runs
 def _text(found: type) -> str:
     try:
         return inspect.getsource(found)

@@ -1,7 +1,6 @@
 """Finds the source files behind a `_target_`, without importing any."""
 
 import ast
-import hashlib
 import importlib.util
 import json
 import sys
@@ -15,6 +14,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 from harness.errors import InputError
+from harness.files.text import text_sha256
 
 # A manifest has their versions, and a checkout of one is too large to copy.
 LIBRARIES = ("harness", "torch", "transformers")
@@ -34,11 +34,7 @@ class Code:
     @classmethod
     def of(cls, files: Mapping[str, str], folder: Path) -> "Code":
         in_order = dict(sorted(files.items()))
-        return cls(sha256_of(json.dumps(in_order)), in_order, folder.absolute())
-
-
-def sha256_of(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+        return cls(text_sha256(json.dumps(in_order)), in_order, folder.absolute())
 
 
 def search_working_folder() -> None:

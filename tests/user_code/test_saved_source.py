@@ -199,6 +199,44 @@ def test_a_notebook_s_class_is_hashed_without_a_copy(author, run, monkeypatch):
     assert run_cell(FILES["mine.py"].replace("dim=-1", "p=1, dim=-1")).runs[0].run_id != first.runs[0].run_id
 
 
+NOTEBOOK = """from harness.cache import Scored
+
+SIGN, UNUSED, CALLS, LOG = 1, 1, 0, []
+
+
+class Norm:
+    def of(self, keys):
+        return keys.norm(p=2, dim=-1)
+
+
+def signed(keys):
+    return sum(SIGN * part for part in [Norm().of(keys)])
+
+
+class Mine(Scored):
+    def score(self, held):
+        global CALLS
+        CALLS += 1
+        LOG.append(held.layer)
+        return signed(held.keys)
+"""
+
+
+def test_a_notebook_s_constants_and_helpers_make_another_run_and_its_state_does_not(run, monkeypatch):
+    notebook = types.ModuleType("notebook_cells")
+    monkeypatch.setitem(sys.modules, notebook.__name__, notebook)
+
+    def id_after(cell):
+        exec(cell, vars(notebook))
+        return run(*STRATEGY, "cache._target_=notebook_cells.Mine").runs[0].run_id
+
+    first = id_after(NOTEBOOK)
+    assert notebook.CALLS == len(notebook.LOG) > 0
+    assert id_after("UNUSED = 2") == first
+    edits = ["SIGN = -1", NOTEBOOK.replace("p=2", "p=1"), NOTEBOOK.replace("SIGN * part", "part / SIGN")]
+    assert len({first, *map(id_after, edits)}) == 4
+
+
 def test_built_in_strategies_and_a_library_s_processors_save_no_code(run):
     saved = run(*QUICK, "cache=h2o", "sampling.processors=[{_target_: transformers.TopKLogitsWarper, top_k: 3}]")
     assert (manifest(saved)["code"], (run_folder(saved) / "code").exists()) == ({}, False)
