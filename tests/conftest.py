@@ -70,9 +70,10 @@ def composed_once():
     first, initialise = Catalogue(), Catalogue.__init__
 
     def sharing(self, *folders, **named):
-        initialise(self, *folders, **named)
-        if not any((*folders, *named.values())):
-            self._composed = first._composed
+        if any((*folders, *named.values())):
+            initialise(self, *folders, **named)
+        else:
+            vars(self).update(vars(first))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Catalogue, "__init__", sharing)
@@ -92,6 +93,19 @@ def brief_timings():
     """`compare` would give a tiny model's timings seconds, and only their own tests need so many steps."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(analysis, "_SHORTEST_SWEEP_S", 0.0)
+        yield
+
+
+@pytest.fixture(scope="module")
+def unrendered_charts():
+    """For modules that look at no picture. Charts are still built, and only matplotlib's slow rendering is left out."""
+
+    def save_blank(figure, file, **options):
+        if isinstance(file, Path):
+            file.touch()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("harness.reporting.charts.figure.ChartFigure.savefig", save_blank)
         yield
 
 

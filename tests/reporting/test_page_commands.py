@@ -19,6 +19,8 @@ from harness.store.saved_run import list_runs
 from harness.workflows.sweeps import preview
 from tests.driving import tokens_by_turn, write_prompts
 
+pytestmark = pytest.mark.usefixtures("unrendered_charts")
+
 SHORT = ["prompts.limit=2", "sampling.max_new_tokens=3"]
 PROCESSOR = ["sampling.processors.a._target_=transformers.TopKLogitsWarper", "sampling.processors.a.top_k=3"]
 AWKWARD = 'It\'s "5", ${HOME} \\ $(x), 😀\nnull\\'

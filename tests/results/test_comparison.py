@@ -25,6 +25,8 @@ from tests.models import (
     tiny_model,
 )
 
+pytestmark = pytest.mark.usefixtures("unrendered_charts")
+
 TALK = ("prompts.limit=3", "sampling.max_new_tokens=8", "runner.batch_size=1", "model.attention=eager")
 COMPARED = ("runner.compare=true", "cache.budget=16")
 

@@ -11,6 +11,8 @@ from harness.reporting.decision import decision_display
 from harness.reporting.headline import headline
 from tests.driving import edit_journal, run_folder
 
+pytestmark = pytest.mark.usefixtures("unrendered_charts")
+
 SWEEP = ("cache=full,sink", "prompts.conversation=continuous", "prompts.limit=3", "sampling.max_new_tokens=8")
 
 

@@ -18,6 +18,8 @@ from harness.runner.timing_plan import plan_timings
 from harness.workflows import analysis
 from tests.driving import journal, run_folder
 
+pytestmark = pytest.mark.usefixtures("unrendered_charts")
+
 TALK = ("prompts.limit=3", "sampling.max_new_tokens=12", "sampling.min_new_tokens=12", "cache.budget=16")
 TIMED = (*TALK, "runner.compare=true")
 

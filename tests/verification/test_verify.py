@@ -14,6 +14,8 @@ from harness.engine.sampling import Sampler
 from tests.driving import edit_journal, journal, manifest, run_folder, tokens_by_turn
 from tests.models import VOCABULARY, save, tiny_model
 
+pytestmark = pytest.mark.usefixtures("unrendered_charts")
+
 SWEEP = ("sampling.temperature=0,1", "sampling.top_p=0.9", "prompts.limit=2", "sampling.max_new_tokens=6")
 
 

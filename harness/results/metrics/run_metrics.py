@@ -4,7 +4,6 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -203,10 +202,11 @@ def with_values(turns: pd.DataFrame, measured: Sequence[RunMetrics], kinds: dict
 
 def with_means(summary: pd.DataFrame, metrics: pd.DataFrame, kinds: dict[str, Kind]) -> pd.DataFrame:
     """Adds each metric's mean and interval to the summary."""
-    columns: dict[str, Any] = {}
-    for name in dict.fromkeys((*BUILT_IN_NAMES, *kinds)):
-        rows = metrics[metrics["metric"] == name].set_index("run_id").reindex(summary["run_id"])
-        columns |= {name + end: rows[f"mean{end}"].to_numpy() for end in ENDS}
+    names = list(dict.fromkeys((*BUILT_IN_NAMES, *kinds)))
+    every_pair = pd.MultiIndex.from_product([names, summary["run_id"]])
+    rows = metrics.set_index(["metric", "run_id"]).reindex(every_pair)
+    by_end = {end: rows[f"mean{end}"].to_numpy().reshape(len(names), len(summary)) for end in ENDS}
+    columns = {name + end: by_end[end][number] for number, name in enumerate(names) for end in ENDS}
     return summary.drop(columns=list(columns), errors="ignore").join(pd.DataFrame(columns, index=summary.index))
 
 
