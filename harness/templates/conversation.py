@@ -70,6 +70,9 @@ class Conversation:
         self._asked = message
         self.lost_characters |= self._encoder.loses_characters(message.whole)
         suffix = self._encoder.suffix if self._encoder.for_encoder and not self._template.owns_special_tokens else []
+        if most_tokens is not None and not self._rendered:
+            # A given history may be far too long, and some templates, such as Gemma 4's, take quadratic time.
+            self._drop(self._turns_that_must_go(most_tokens - len(suffix)))
         appends = (self._context_ids or self._answer_ids) and self._settings.history == "append"
         context = self._appended() if appends else self._encoded_whole()
         if most_tokens is not None:
@@ -124,10 +127,13 @@ class Conversation:
         while len(context.ids) > most_tokens and self._history:
             drops += 1
             count = max(1, self._turns_that_must_go(most_tokens)) if drops == _DROPS_BEFORE_SEARCH + 1 else 1
-            del self._history[:count]
-            self.dropped_turns += count
+            self._drop(count)
             context = self._encoded_whole()
         return context
+
+    def _drop(self, turns: int) -> None:
+        del self._history[:turns]
+        self.dropped_turns += turns
 
     def _turns_that_must_go(self, most_tokens: int) -> int:
         """Gives a number of turns such that dropping fewer cannot be enough.
@@ -142,7 +148,15 @@ class Conversation:
             text = self._render([*opening, *self._history[dropped + 2 * edge_turns :]])
             return len(self._encode_start(text)) <= most_tokens
 
-        return bisect_left(range(len(self._history) - 2 * edge_turns), True, key=may_fit)
+        # The newest turns are doubled until they do not fit, so that far more than fit are never rendered.
+        droppable = max(0, len(self._history) - 2 * edge_turns)
+        enough = droppable
+        while enough:
+            fewer = max(0, 2 * enough - droppable - 1)
+            if not may_fit(fewer):
+                return bisect_left(range(droppable), True, fewer + 1, enough, key=may_fit)
+            enough = fewer
+        return 0
 
     def _prefix(self) -> str:
         return self._template.spaced_prefix(self._rendered, self._asked.answer_prefix)

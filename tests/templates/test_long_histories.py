@@ -151,8 +151,18 @@ def test_truncating_drops_the_fewest_turns_that_are_enough(name):
 @pytest.mark.parametrize(
     "name", ["plain", "finds the last question", "refuses empty messages", "numbers", "fastchat chatglm2"]
 )
-def test_truncating_renders_each_turn_only_a_few_times(name):
+@pytest.mark.parametrize("turns", [1000, 10_000])
+def test_truncating_never_renders_far_more_turns_than_fit(name, turns):
     template, sizes = counting(TEMPLATES[name])
-    conversation = Conversation(template, SETTINGS, ENCODER, list(map(turn, range(1000))))
+    conversation = Conversation(template, SETTINGS, ENCODER, list(map(turn, range(turns))))
     assert len(conversation.ask(Message("And?"), 1000).ids) <= 1000
-    assert sum(sizes) < 6 * 1000
+    kept = turns - conversation.dropped_turns
+    assert max(sizes) <= 2 * kept + 2 * template.edge_turns
+    assert sum(sizes) < 1000
+
+
+def test_a_history_that_fits_is_rendered_only_a_few_times():
+    template, sizes = counting(TEMPLATES["plain"])
+    conversation = Conversation(template, SETTINGS, ENCODER, list(map(turn, range(1000))))
+    conversation.ask(Message("And?"), 10**6)
+    assert (conversation.dropped_turns, sum(sizes) < 4 * 1000) == (0, True)
