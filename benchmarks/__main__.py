@@ -11,6 +11,7 @@ from benchmarks.contest import HEADINGS
 from benchmarks.setting import Setting
 from harness.config.compose import Arguments, compose_sweep
 from harness.device.hardware import describe_hardware, usable_cores
+from harness.errors import InputError
 from harness.prompts import read_source
 
 _BENCHMARKS = {
@@ -55,7 +56,10 @@ def main() -> None:
 
     os.environ["OMP_NUM_THREADS"] = str(flags.threads)  # for every contender's process
     source = {"prompts.path": flags.mt_bench} if flags.mt_bench else {"prompts": "mt_bench"}
-    prompts = read_source(compose_sweep(Arguments(values=source)).cells[0].prompts, scoring=False).prompts
+    try:
+        prompts = read_source(compose_sweep(Arguments(values=source)).cells[0].prompts, scoring=False).prompts
+    except InputError as error:
+        parser.error(f"{str(error).splitlines()[0]} Give a copy of MT-Bench's questions by --mt-bench FILE.")
     questions = [[turn.text for turn in prompt.turns] for prompt in prompts]
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "transformers", "numba"))
     print(f"{describe_hardware('cpu')['cpu']}, {flags.threads} threads; {versions}\n")
