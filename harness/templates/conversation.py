@@ -152,7 +152,8 @@ class Conversation:
         droppable = max(0, len(self._history) - 2 * edge_turns)
         enough = droppable
         while enough:
-            fewer = max(0, 2 * enough - droppable - 1)
+            kept = droppable - enough
+            fewer = max(0, droppable - (2 * kept + 1))
             if not may_fit(fewer):
                 return bisect_left(range(droppable), True, fewer + 1, enough, key=may_fit)
             enough = fewer

@@ -41,13 +41,10 @@ def _globals_used(classes: list[type], module: str) -> dict[str, object]:
 
 def _instructions(value: object, module: str) -> Iterator[dis.Instruction]:
     """Yields those of a function of the module or of a class's methods, with the functions inside them."""
+    value = _undecorated(value)
     inner: list[object] = []
     if isinstance(value, type):
         inner = [member for member in vars(value).values() if not isinstance(member, type)]
-    elif isinstance(value, classmethod | staticmethod):
-        inner = [value.__func__]
-    elif isinstance(value, property):
-        inner = [value.fget]
     elif inspect.isfunction(value) and value.__module__ == module:
         inner = [inspect.unwrap(value).__code__]
     elif isinstance(value, CodeType):
@@ -55,6 +52,13 @@ def _instructions(value: object, module: str) -> Iterator[dis.Instruction]:
         inner = list(value.co_consts)
     for part in inner:
         yield from _instructions(part, module)
+
+
+def _undecorated(member: object) -> object:
+    """Gives the function behind a class method, a static method or a property, and anything else as it is."""
+    if isinstance(member, classmethod | staticmethod):
+        return _undecorated(member.__func__)
+    return _undecorated(member.fget) if isinstance(member, property) else member
 
 
 def _package(found: type) -> str:
@@ -71,10 +75,7 @@ def _text(found: type) -> str:
 
 def _plain(value: object) -> object:
     """Gives a method or a constant without what differs between two definitions of the same text."""
-    if isinstance(value, classmethod | staticmethod):
-        return _plain(value.__func__)
-    if isinstance(value, property):
-        return _plain(value.fget)
+    value = _undecorated(value)
     if inspect.isfunction(value):
         return _plain((inspect.unwrap(value).__code__, value.__defaults__))
     if isinstance(value, CodeType):
