@@ -10,7 +10,7 @@ from benchmarks import compression, fair_timing, growth, loaded, processes, serv
 from benchmarks.contest import HEADINGS
 from benchmarks.setting import Setting
 from harness.config.compose import Arguments, compose_sweep
-from harness.device.hardware import describe_hardware, usable_cores
+from harness.devices import describe_hardware, usable_cores
 from harness.errors import InputError
 from harness.prompts import read_source
 

@@ -73,7 +73,7 @@ def ratios(scratch: Path) -> Ratios:
 def sweep_seconds(scratch: Path, is_timed: bool) -> float:
     started = time.perf_counter()
     if not is_timed:
-        from harness.runner import teacher_forcing_pass
+        from harness.providers.local import teacher_forcing as teacher_forcing_pass
 
         vars(teacher_forcing_pass)["plan_timings"] = lambda *_: []
     assert _sweep(scratch).comparison["decode_speed_ratio"].notna().item() == is_timed

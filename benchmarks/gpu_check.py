@@ -15,8 +15,8 @@ from typing import Any
 from xml.etree import ElementTree
 
 from benchmarks.random_model import FULL_SIZE, PEER, SMALL_SIZE, RandomModel, Size, Timing
-from harness.device.hardware import describe_hardware, unusable_gpus, usable_gpus
-from harness.store.versions import versions
+from harness.devices import describe_hardware, unusable_gpus, usable_gpus
+from harness.store.manifest import versions
 
 _ROOT = Path(__file__).parents[1]
 _TESTS = "tests/engine/test_gpu.py"

@@ -11,12 +11,12 @@ import torch
 import harness
 from benchmarks.conversations import Conversations
 from harness.cache import Full, Sink, Strategy
-from harness.engine.accounting import Finished
 from harness.engine.jobs import Scoring
 from harness.engine.loaded_model import LoadedModel
-from harness.models.checkpoint import Checkpoint, open_checkpoint
+from harness.engine.loop import Finished
+from harness.engine.models.checkpoint import Checkpoint, open_checkpoint
 from harness.settings import ModelSettings
-from harness.settings.runner import RunnerSettings
+from harness.settings.run import RunnerSettings
 
 
 @cache

@@ -21,13 +21,13 @@ from benchmarks.conversations import Conversations
 from benchmarks.peers.stock import Clock
 from harness.cache import H2O, Full, Sink, Strategy
 from harness.cache.paged.page_tables import PagedCache
-from harness.device.free_memory import is_out_of_memory, release
+from harness.devices import is_out_of_memory, release
 from harness.engine.backends.attention_hook import IMPLEMENTATION
 from harness.engine.backends.packed import PackedBackend
 from harness.engine.backends.probe import choose_backend, use_cuda_graphs
 from harness.engine.loop import Engine
-from harness.models.random_weights import stand_in_tokenizer
-from harness.settings.runner import RunnerSettings
+from harness.engine.models.checkpoint import stand_in_tokenizer
+from harness.settings.run import RunnerSettings
 
 PEER = "generate()"
 

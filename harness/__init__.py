@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 from harness.errors import InputError, RunError
 
 if TYPE_CHECKING:
+    from harness.analysis.results import Results
+    from harness.analysis.run_diff import RunDiff
     from harness.api import compare, diff, export, judge, list_runs, load, plot, report, rerun, resume, run, verify
-    from harness.chat.model import ChatModel
-    from harness.chat.session import Session
-    from harness.results.collection import Results
-    from harness.results.run_diff import RunDiff
-    from harness.verification.verdicts import Verification
-    from harness.workflows.judging import JudgePlan
+    from harness.commands.chat.model import ChatModel
+    from harness.commands.chat.session import Session
+    from harness.commands.judging.command import JudgePlan
+    from harness.commands.verification.verdicts import Verification
 
-_CHAT = {"ChatModel": "harness.chat.model", "Session": "harness.chat.session"}
+_CHAT = {"ChatModel": "harness.commands.chat.model", "Session": "harness.commands.chat.session"}
 __all__ = [
     "ChatModel",
     "InputError",

@@ -7,17 +7,20 @@ from typing import Any, Literal, overload
 
 import pandas as pd
 
-from harness.config.baseline_flag import read_baseline
+from harness.analysis.bounds import read_bounds
+from harness.analysis.results import Results
+from harness.analysis.run_diff import RunDiff
+from harness.commands import analysis, listing
+from harness.commands import analysis as diffing
+from harness.commands import analysis as plotting
+from harness.commands.judging import command as judging
+from harness.commands.judging.command import JudgePlan
+from harness.commands.judging.settings import read_command
+from harness.commands.sweeps import Outcome, Purpose, execute, saved_sweep
+from harness.commands.verification.verdicts import Verification
 from harness.config.compose import Arguments, Sweep, arguments_from, compose_sweep, typed_values
+from harness.config.single_config import read_baseline
 from harness.errors import InputError
-from harness.judging.arguments import read_command
-from harness.results.collection import Results
-from harness.results.compare.bounds import read_bounds
-from harness.results.run_diff import RunDiff
-from harness.verification.verdicts import Verification
-from harness.workflows import analysis, diffing, judging, listing, plotting
-from harness.workflows.judging import JudgePlan
-from harness.workflows.sweeps import Outcome, Purpose, execute, saved_sweep
 
 __all__ = [
     "JudgePlan",

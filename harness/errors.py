@@ -1,6 +1,7 @@
 """The errors that users see."""
 
 import errno
+import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -63,3 +64,18 @@ def first_line(error: BaseException) -> str:
     """Gives the first line of a library's error, whose message may run to a page."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+# ~ Refuses work that needs an extra which is not installed, and says how to install it.
+
+
+def require_extra(package: str, extra: str, needed_by: str) -> None:
+    spec = importlib.util.find_spec(package)
+    # A user's folder of that name, such as datasets/, is found as a namespace package, which has no origin.
+    if spec is None or spec.origin is None:
+        raise missing_extra(extra, needed_by)
+
+
+def missing_extra(extra: str, needed_by: str) -> InputError:
+    # The project is on no package index, so `pip install harness[...]` could fetch someone else's package.
+    return InputError(f"{needed_by} needs the extra {extra}. In the harness's checkout, run: pip install '.[{extra}]'")

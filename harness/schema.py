@@ -1,8 +1,11 @@
 """What settings are built from: a frozen section of keys, the roles of a key, and the common value types."""
 
-from collections.abc import Callable, Mapping
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.fields import FieldInfo
@@ -81,3 +84,17 @@ Text = Annotated[str, Field(min_length=1)]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(one_or_many)]
 Counts = Annotated[tuple[Count, ...], BeforeValidator(one_or_many)]
+
+
+# ~ Finds the classes in a folder of the harness, so that a new strategy or task needs no entry in a list.
+
+
+T = TypeVar("T")
+
+
+def subclasses_in(package: str, base: type[T]) -> Iterator[type[T]]:
+    """Yields each concrete subclass of `base` that a module of the package defines."""
+    for found in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
+        for _, cls in inspect.getmembers(importlib.import_module(found.name), inspect.isclass):
+            if cls.__module__ == found.name and issubclass(cls, base) and not inspect.isabstract(cls):
+                yield cls

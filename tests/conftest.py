@@ -9,15 +9,16 @@ from hypothesis import settings
 
 import harness
 from harness.cli import main
-from harness.cli.grammar import COMMANDS
+from harness.commands.parsing import COMMANDS
 from harness.config.hydra_bridge import Catalogue
-from harness.device.contention import Contention
+from harness.contention import Contention
 from harness.engine import loaded_model, paired_timing
 from harness.engine.backends.packed import PackedBackend
 from harness.engine.loop import Engine
-from harness.runner import recorder, timing_plan
+from harness.files import user_code as importing
+from harness.providers.local import paired_timing as timing_plan
+from harness.runner import recorder
 from harness.runner.recorder import RunRecorder
-from harness.user_code import importing
 from tests.models import save
 from tests.processes import Command
 
@@ -107,14 +108,14 @@ def unrendered_charts():
             file.touch()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("harness.reporting.charts.figure.ChartFigure.savefig", save_blank)
+        patch.setattr("harness.views.charts.base.ChartFigure.savefig", save_blank)
         yield
 
 
 @pytest.fixture
 def no_table_files(monkeypatch):
     """For a test that reads none. Writing them takes longer than a tiny run."""
-    monkeypatch.setattr("harness.results.table_files._write_files", lambda results: None)
+    monkeypatch.setattr("harness.analysis.table_files._write_files", lambda results: None)
 
 
 @pytest.fixture(scope="session")

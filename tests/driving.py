@@ -7,9 +7,9 @@ import torch
 
 from harness.engine.backends.base import Feed
 from harness.engine.backends.probe import choose_backend
+from harness.engine.cpu_kernels.decoder import use_native_linears
+from harness.engine.models.checkpoint import PositionScheme
 from harness.engine.native import FAMILIES, allows_native
-from harness.engine.native.linears import use_native_linears
-from harness.models.positions import PositionScheme
 from harness.settings import ModelSettings
 from harness.store.saved_run import list_runs
 from tests.models import random_ids

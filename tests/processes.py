@@ -10,9 +10,9 @@ from harness.cli import program
 
 _SLOW_IMPORTS = [
     "harness.api",
-    "harness.workflows.workers",
-    "harness.runner.local",
-    "harness.planning.local_model",
+    "harness.commands.workers",
+    "harness.providers.local.provider",
+    "harness.providers.local.model",
     "transformers.models.llama.modeling_llama",
     __name__,
 ]

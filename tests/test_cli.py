@@ -14,10 +14,10 @@ from rich.text import Text
 
 import harness
 from harness.cli import main
-from harness.drivers.generate import GenerateDriver
-from harness.reporting.display import Entry
-from harness.terminal.escaping import printable
-from harness.terminal.tables import number_table
+from harness.providers.local.generate import GenerateDriver
+from harness.views.display import Entry
+from harness.views.terminal.progress import printable
+from harness.views.terminal.tables import number_table
 
 RUN = Path(__file__).parents[1] / "run.py"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness.cli import main
-from harness.cli.grammar import ANALYSES, LOOKUPS, SAVED_COMMANDS
+from harness.commands.parsing import ANALYSES, LOOKUPS, SAVED_COMMANDS
 from harness.settings.keys import KNOWN_KEYS
 from tests.config.test_sweep import cells
 

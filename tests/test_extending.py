@@ -37,7 +37,7 @@ class Count(Task):
 
     @classmethod
     def driver(cls):
-        return "harness.drivers.count.CountDriver"
+        return "harness.providers.count.CountDriver"
 
     def prompts(self, seed):
         return tuple(Prompt(str(n), (Message(f"After {n} comes"),)) for n in range(self.up_to))
@@ -46,7 +46,7 @@ class Count(Task):
         return turn.response.strip() if turn.prompt_id == "0" else "never"
 """
 DRIVER = """
-from harness.drivers.generate import GenerateDriver
+from harness.providers.local.generate import GenerateDriver
 from harness.settings import SamplingSettings
 
 

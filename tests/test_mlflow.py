@@ -12,7 +12,7 @@ import pytest
 
 import harness
 from harness import InputError
-from harness.exports import mlflow_store
+from harness.views import mlflow_export as mlflow_store
 
 SUMS = (f"prompts.path={Path(__file__).parents[1]}/examples/sums.csv", "prompts.limit=3", "sampling.max_new_tokens=4")
 

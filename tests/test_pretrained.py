@@ -11,10 +11,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import harness
 from harness.cache import Full, Sink
-from harness.cpu_kernels.openmp import HAS_TEAM
-from harness.engine.accounting import Finished
+from harness.engine.cpu_kernels.openmp import HAS_TEAM
 from harness.engine.jobs import Scoring
-from harness.engine.loop import Engine
+from harness.engine.loop import Engine, Finished
 from tests.conftest import UNADORNED
 from tests.driving import backend_for, journal, logits_under, manifest, stock_greedy
 from tests.models import DISTILGPT2, PYTHIA, SMOLLM2

@@ -9,7 +9,7 @@ import pytest
 import harness
 from harness import InputError
 from harness.config.compose import Arguments, compose_sweep
-from harness.store.predictions import predictions_for, read_predictions
+from harness.store.comparisons import predictions_for, read_predictions
 from harness.store.saved_run import list_runs
 
 LONG = "9" * 5000

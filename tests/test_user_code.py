@@ -5,8 +5,8 @@ import sys
 import pytest
 
 import harness
-from harness.models import weights
-from harness.planning.planner import Planner
+from harness.engine.models import weights
+from harness.runner.planner import Planner
 from tests.config.test_sweep import only
 
 QUICK = ("prompts.limit=1", "sampling.max_new_tokens=3")

@@ -1,16 +1,18 @@
 """What the engine knows of one conversation's KV cache, however it is stored."""
 
 import copy
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness.cache.strategies.base import UNBOUNDED, Retention
-from harness.records import PromptSpan
+from harness.records import FIRST_SHOWN, PromptSpan
 
 
 @dataclass(frozen=True)
@@ -118,3 +120,24 @@ class Cache(ABC):
     @classmethod  # noqa: B027
     def unshare(cls, caches: Sequence[Self], coming_tokens: int) -> None:
         """Gives forks memory of their own, for what they hold and for so many more tokens."""
+
+
+# ~ A short record of which tokens a cache holds, for the report.
+
+
+_BINS = 120
+
+
+def kept_ranges(cache: Cache) -> tuple[tuple[int, int, float], ...]:
+    """Gives ranges of tokens as (start, stop, the share of heads that hold them).
+
+    The first tokens, where sinks are, get a range each, and equal neighbours are joined.
+    """
+    if not cache.evicted:
+        return ()
+    shares = cache.held_shares()
+    length = cache.length
+    edges = sorted({*range(min(FIRST_SHOWN, length) + 1), *(length * step // _BINS for step in range(_BINS + 1))})
+    bins = [(start, stop, round(float(shares[start:stop].mean()), 3)) for start, stop in itertools.pairwise(edges)]
+    joined = (list(group) for _, group in itertools.groupby(bins, key=itemgetter(2)))
+    return tuple((group[0][0], group[-1][1], group[0][2]) for group in joined)

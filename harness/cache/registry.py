@@ -4,10 +4,10 @@ import inspect
 from contextlib import suppress
 
 from harness.cache.strategies.base import Strategy
-from harness.discovery import subclasses_in
 from harness.errors import InputError
 from harness.files.text import text_sha256
-from harness.user_code import import_target, is_user_code
+from harness.files.user_code import import_target, is_user_code
+from harness.schema import subclasses_in
 from harness.wording import suggest
 
 STRATEGIES = {strategy.target(): strategy for strategy in subclasses_in("harness.cache.strategies", Strategy)}  # type: ignore[type-abstract]

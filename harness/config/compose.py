@@ -6,26 +6,33 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness.config.base_configs import as_layers, read_files
-from harness.config.defaults import shared_defaults, with_shared_defaults
+from harness.config.config_files import as_layers, read_files
 from harness.config.hydra_bridge import Catalogue
-from harness.config.interpolation import interpolated
-from harness.config.merging import Layer, cell_count, cell_trees, narrowed, unswept, winners
-from harness.config.other_names import by_key, read_named, renaming_notes
+from harness.config.interpolation import interpolated, shared_defaults, with_shared_defaults
+from harness.config.launchers import Plugins, choose_plugins, is_for_hydra
+from harness.config.merging import (
+    Layer,
+    by_key,
+    cell_count,
+    cell_trees,
+    narrowed,
+    read_named,
+    renaming_notes,
+    unswept,
+    winners,
+    with_default_schedule,
+)
 from harness.config.overrides import Axis, read_axis, read_flag, read_value, require_few_cells
-from harness.config.plugins import Plugins, choose_plugins, is_for_hydra
-from harness.config.saved_targets import use_saved_code
-from harness.config.schedules import with_default_schedule
-from harness.config.trust import require_trust, require_trusted_plugins
+from harness.config.trust import require_trust, require_trusted_plugins, use_saved_code
 from harness.errors import InputError
 from harness.files.text import require_text
+from harness.files.user_code import is_user_code
 from harness.schema import Tree
 from harness.settings import Settings, dotted
 from harness.settings.applicability import refusal
 from harness.settings.keys import require_all_known, require_all_possible, user_keys
 from harness.settings.other_tools import DO_SAMPLE, other_name
 from harness.settings.validation import to_settings
-from harness.user_code import is_user_code
 
 
 @dataclass(frozen=True)

@@ -3,22 +3,25 @@
 import copy
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from harness.cache.registry import find_strategy
 from harness.config.hydra_bridge import Catalogue
 from harness.config.interpolation import as_literal
 from harness.config.overrides import Axis
 from harness.errors import InputError
+from harness.files.user_code import plain_target
 from harness.schema import Tree
 from harness.settings import dotted
 from harness.settings.keys import DEFAULTS, GROUPS, REPLACED_BY, RESET_BY, is_literal_text
-from harness.settings.other_tools import DO_SAMPLE
-from harness.settings.processors import by_name
-from harness.settings.sampling import FROM_CHECKPOINT
+from harness.settings.other_tools import DO_SAMPLE, other_name
+from harness.settings.sampling import FROM_CHECKPOINT, by_name
 from harness.settings.trees import nested
+from harness.tasks import find_task
+from harness.wording import listed
 
 
 @dataclass(frozen=True)
@@ -147,3 +150,78 @@ def _name_processors(tree: Tree) -> None:
 def _name_cache(tree: Tree) -> None:
     if tree["cache"].get("name") is None:
         tree["cache"]["name"] = str(tree["cache"].get("_target_")).rpartition(".")[2].lower()
+
+
+# ~ Reads other tools' names as our keys, and tells the user which those are.
+
+
+_TEMPERATURE = "sampling.temperature"
+
+
+def read_named(name: str, value: object, read: Callable[[str], Axis]) -> Axis:
+    """Reads a value that may have another tool's name. `read` reads the value under a key of ours."""
+    other = other_name(name)
+    if other is None:
+        return read(name)
+    axis = Axis(other.key, (_as_switch(name, value),)) if other.is_switch else read(other.key)
+    return replace(axis, values=tuple(map(other.convert, axis.values)), typed_as=name)
+
+
+def _as_switch(name: str, value: object) -> bool:
+    word = str(value).lower()
+    if word not in ("true", "false"):
+        raise InputError(f"{name}={value} is not valid: it must be true or false.")
+    return word == "true"
+
+
+def by_key(axes: Iterable[Axis]) -> dict[str, Axis]:
+    """Lets the later of two axes of one key win, unless they go by two names, which would hide that from the user."""
+    found: dict[str, Axis] = {}
+    for axis in axes:
+        earlier = found.get(axis.key, axis)
+        if earlier.typed_as != axis.typed_as:
+            names = listed([one.typed_as or one.key for one in (earlier, axis)])
+            raise InputError(f"{names} both set {axis.key}; keep one of them.")
+        found[axis.key] = axis
+    return found
+
+
+def renaming_notes(layers: Sequence[Layer]) -> Iterator[str]:
+    sources = [layer.axes for layer in layers]
+    renamed = {axis.typed_as: _meaning(axis) for axes in sources for axis in axes.values() if axis.typed_as}
+    if renamed:
+        readings = [f"{name} as {meaning}" for name, meaning in renamed.items()]
+        yield f"The harness reads {listed(readings)}."
+    for axes in sources:
+        if DO_SAMPLE in axes and _TEMPERATURE in axes:
+            (samples,) = axes[DO_SAMPLE].values
+            if samples and 0 in axes[_TEMPERATURE].values:
+                yield "Warning: temperature=0 makes the answer greedy, although do_sample is true."
+            if not samples and any(axes[_TEMPERATURE].values):
+                yield "Warning: do_sample is false, which makes the answer greedy, whatever the temperature."
+
+
+def _meaning(axis: Axis) -> str:
+    if axis.key == DO_SAMPLE:
+        return f"a {_TEMPERATURE} above 0" if axis.values[0] else f"{_TEMPERATURE}=0"
+    return f"cache={axis.values[0]}" if axis.key == "cache" else axis.key
+
+
+# ~ Gives a cell the cache schedule that its method's authors use, where no source names one.
+
+
+def with_default_schedule(cell: Tree, layers: Sequence[Layer]) -> Tree:
+    """Changes the cell in place, and returns it. It imports a user's strategy."""
+    cache = cell["cache"]
+    target = cache.get("_target_")
+    has_prompts = not find_task(cell["task"].get("kind")).scores_text
+    schedule = find_strategy(target).default_schedule(has_prompts)
+    if schedule and not any(_is_saved_config_of(layer, plain_target(target)) for layer in layers):
+        cache.setdefault("schedule", schedule)
+    return cell
+
+
+def _is_saved_config_of(layer: Layer, target: str) -> bool:
+    """A saved config pins its model. Where it names no schedule, its run had the field's default."""
+    named = layer.axes.get("cache._target_")
+    return layer.file is not None and "model.sha256" in layer.axes and named is not None and target in named.values

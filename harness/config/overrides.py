@@ -11,10 +11,9 @@ from typing import Any
 from hydra.core.override_parser.types import IntervalSweep, Override, Transformer
 from hydra.errors import HydraException
 
-from harness.config.hydra_bridge import Catalogue
-from harness.config.ranges import MOST_CELLS
+from harness.config.hydra_bridge import MOST_CELLS, Catalogue
 from harness.errors import InputError
-from harness.files.limits import MOST_DIGITS, TOO_LONG_A_NUMBER, is_digit_limit
+from harness.files.text import MOST_DIGITS, TOO_LONG_A_NUMBER, is_digit_limit
 from harness.settings.keys import ESCAPED_KEYS, LIST_KEYS, PROSE_KEYS, TEMPLATE_VARIABLES, TEXT_KEYS, require_possible
 from harness.wording import suggest
 

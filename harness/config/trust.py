@@ -6,13 +6,16 @@ from pathlib import Path
 
 from harness.config.merging import Layer
 from harness.errors import InputError
+from harness.files.user_code import is_user_code
 from harness.schema import Tree
 from harness.settings import dotted
-from harness.settings.address import checked_url, require_variable_name
-from harness.settings.processors import PROCESSORS
+from harness.settings.model import checked_url, require_variable_name
+from harness.settings.plugin_targets import plugin_targets
+from harness.settings.sampling import PROCESSORS
+from harness.settings.trees import nested
 from harness.settings.validation import checked_metrics
 from harness.store.layout import CODE, run_of_config
-from harness.user_code import is_user_code
+from harness.store.saved_run import open_run
 
 
 def require_trust(layers: Sequence[Layer], cells: Sequence[Tree]) -> None:
@@ -101,3 +104,24 @@ def _texts(value: object) -> Iterator[str]:
             yield from _texts(item)
     elif isinstance(value, str):
         yield value
+
+
+# ~ Points the plug-ins that a saved run's config names at the copies in that run's folder.
+
+
+def use_saved_code(cell: Tree, layers: Sequence[Layer]) -> None:
+    """Changes the cell in place. Call it only when the user trusts the code, since the cell then imports it."""
+    for key, target in plugin_targets(dotted(cell)).items():
+        source = next((layer for layer in reversed(layers) if _names(layer, key, target)), None)
+        path = run_of_config(source.file) if source and source.file else None
+        if path is None:
+            continue
+        run = open_run(path)
+        if run.settings.get(f"{key}._target_") == target:
+            nested({f"{key}._target_": run.runnable_target(key)}, cell)
+
+
+def _names(layer: Layer, key: str, target: str) -> bool:
+    if key == "cache":
+        return "cache" in layer.axes or "cache._target_" in layer.axes
+    return f"{key}._target_" in layer.axes or target in texts_under(layer, "sampling.processors")

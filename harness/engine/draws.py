@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from harness.device.transfer import upload
+from harness.devices import upload
 from harness.records import DrawKind
 
 # SplitMix64's constants (Steele, Lea and Flood, 2014), as signed numbers.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from harness.cache.kv_cache import Cache
-from harness.device.transfer import upload
+from harness.devices import upload
 from harness.engine.backends.base import Feed
 from harness.engine.detokenizer import ResponseText
 from harness.engine.sampling import Choice, ChooseTokens, Sampler

@@ -7,21 +7,19 @@ import torch
 from transformers import PreTrainedModel
 
 from harness.cache import Recompute, Retention, Strategy
-from harness.device.free_memory import is_out_of_memory, release
+from harness.devices import is_out_of_memory, release
 from harness.engine.backends.base import Backend, Feed
-from harness.engine.backends.encoder_decoder import EncoderDecoderBackend
 from harness.engine.backends.longrope import LongRopeBackend
 from harness.engine.backends.packed import PackedBackend
 from harness.engine.backends.probe import choose_backend, use_cuda_graphs
 from harness.engine.backends.recompute import RecomputeBackend
+from harness.engine.backends.stock import EncoderDecoderBackend
 from harness.engine.loop import Engine
+from harness.engine.models.checkpoint import LOADING, Checkpoint, PositionScheme
+from harness.engine.models.placement import bytes_by_place, devices_of
+from harness.engine.models.weights import load_weights, too_large
 from harness.engine.native import allows_native, native_linears, token_chooser
 from harness.errors import InputError
-from harness.models.checkpoint import Checkpoint
-from harness.models.loading_lock import LOADING
-from harness.models.placement import bytes_by_place, devices_of
-from harness.models.positions import PositionScheme
-from harness.models.weights import load_weights, too_large
 from harness.settings import ModelSettings
 
 _SAMPLE_TEXT = "The ferry left the harbour at dawn, and by noon the islands had sunk below the horizon."

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from harness.cache.kv_cache import Cache
-from harness.device.contention import waited_seconds
+from harness.contention import waited_seconds
 from harness.engine.beams import BeamSearch
 from harness.engine.detokenizer import ResponseText
 from harness.engine.draws import random_stream

@@ -15,7 +15,7 @@ from torch import Tensor
 from harness.cache import Retention
 from harness.cache.kv_cache import Cache
 from harness.cache.strategies.base import prefill_kind, shared_retention
-from harness.device.transfer import upload
+from harness.devices import upload
 from harness.engine.backends.base import Backend, Feed
 from harness.records import Predictions, PromptSpan
 

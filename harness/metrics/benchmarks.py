@@ -6,7 +6,7 @@ import re
 import string
 from collections.abc import Callable, Sequence
 
-from harness.extras import require_extra
+from harness.errors import require_extra
 from harness.metrics.answer import Answer
 from harness.metrics.words import overlap_f1, squad_words
 

@@ -14,7 +14,7 @@ from harness.metrics.answer import Answer
 from harness.metrics.benchmarks import longbench, ruler
 from harness.metrics.marks import mark
 from harness.metrics.marks.commitments import continued, final_answer
-from harness.metrics.marks.equality import reference_number
+from harness.metrics.marks.quantities import reference_number
 from harness.metrics.numbers import bare_number, numbers_in
 from harness.metrics.words import bare, overlap_f1, places_of, rouge_words, spaced, squad_words
 

@@ -8,14 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from harness.errors import InputError
+from harness.files.reader import LIST_FIELDS, Unreadable, folded
 from harness.prompts.choices import ChoiceFields, Choices, Values, with_lettered
+from harness.prompts.field_values import list_of, parsed_cell
 from harness.prompts.layout import NONE, Layout
-from harness.prompts.list_cells import list_of, parsed_cell
-from harness.prompts.messages import Transcript, read_messages
+from harness.prompts.nesting import QUESTIONS, Transcript, context_text, read_messages, read_questions
 from harness.prompts.references import all_of, alternatives, as_text, by_turn, from_cell, merges_annotators
-from harness.prompts.shared_context import QUESTIONS, context_text, read_questions
-from harness.readers import folded
-from harness.readers.base import LIST_FIELDS, Unreadable
 from harness.records import Message, Prompt
 from harness.settings import PromptSettings
 

@@ -7,17 +7,23 @@ from shlex import quote
 from typing import Any
 
 from harness.errors import InputError
-from harness.prompts.choice_layout import typed_letter_count, with_choices, with_right_and_wrong
-from harness.prompts.choices import Values, find_choices, is_letter
-from harness.prompts.format_string import FormatString
-from harness.prompts.headerless import FEWEST_COLUMNS, filled_columns, find_question
-from harness.prompts.layout import HOW_TO_NAME, NONE, Layout
+from harness.files.reader import LIST_FIELDS, WEAK_FIELDS, folded
+from harness.files.tables import is_blank
+from harness.prompts.choices import RightAndWrong, Values, find_choices, find_wrong_answers, is_letter
+from harness.prompts.field_values import FormatString
+from harness.prompts.layout import (
+    FEWEST_COLUMNS,
+    HOW_TO_NAME,
+    NONE,
+    Layout,
+    filled_columns,
+    find_question,
+    typed_letter_count,
+    with_choices,
+    with_right_and_wrong,
+)
+from harness.prompts.nesting import QUESTIONS
 from harness.prompts.references import is_answer_object
-from harness.prompts.right_and_wrong import RightAndWrong, find_wrong_answers
-from harness.prompts.shared_context import QUESTIONS
-from harness.readers import folded
-from harness.readers.base import LIST_FIELDS, WEAK_FIELDS
-from harness.readers.grid import is_blank
 from harness.settings import PromptSettings
 from harness.wording import Note, suggest
 

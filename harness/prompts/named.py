@@ -4,7 +4,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from harness.errors import InputError, first_line
-from harness.readers import file_type_of
+from harness.files.data_files import file_type_of
 from harness.settings import PromptSettings
 
 SHIPPED = {file.stem: file for file in Path(__file__).parent.glob("*.jsonl")}

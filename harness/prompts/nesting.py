@@ -1,11 +1,19 @@
-"""Flattens the layouts that keep their questions inside a record: SQuAD's, DROP's, ARC's and OpenAI's batches."""
+"""The layouts that keep several messages or questions inside one record."""
 
+import json
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from harness.prompts.list_cells import parsed_cell
-from harness.readers import Reading, Record, folded
+from harness.errors import InputError
+from harness.files.reader import Reading, Record, as_rows, folded
+from harness.prompts.choices import ChoiceFields, Values, with_lettered
+from harness.prompts.field_values import parsed_cell
+from harness.prompts.references import all_of, alternatives
 from harness.settings import PromptSettings
+
+# ~ Flattens the layouts that keep their questions inside a record: SQuAD's, DROP's, ARC's and OpenAI's batches.
+
 
 _REQUEST_PROMPTS = ("messages", "input", "prompt")
 _SPREAD_ANSWERS = ("answer.aliases", "answers_spans.spans")
@@ -103,3 +111,138 @@ def _requests(records: Sequence[Record], reading: Reading) -> list[Record]:
             "The run's own model and sampling settings hold."
         )
     return flat
+
+
+# ~ OpenAI's and ShareGPT's lists of messages.
+
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "bard", "bing"), "assistant"),
+}
+_TOOL_ROLES = ("tool", "function", "function_call", "tool_call", "observation")
+_MESSAGE_FIELDS = ("role", "from", "content", "value")
+
+
+@dataclass
+class Transcript:
+    system: str | None = None
+    asked: list[str] = field(default_factory=list)
+    answers: list[str | None] = field(default_factory=list)  # as recorded, one for each of `asked`
+    references: list[tuple[str, ...]] = field(default_factory=list)  # where a turn may have several right answers
+    unread: set[str] = field(default_factory=set)  # the names of the messages' other fields
+
+
+def read_messages(messages: Sequence[Any]) -> Transcript:
+    transcript = Transcript()
+    if all(isinstance(given, dict) and given.keys() == {"content"} for given in messages):  # Arena-Hard's turns
+        messages = [given | {"role": "user"} for given in messages]
+    for number, given in enumerate(messages, start=1):
+        try:
+            _add(transcript, given)
+        except InputError as error:
+            raise InputError(f"message {number} {error}") from None
+    if not transcript.asked:
+        raise InputError("no message is the user's.")
+    return transcript
+
+
+def _add(transcript: Transcript, given: Any) -> None:
+    if not isinstance(given, dict):
+        raise InputError('is no object like {"role": "user", "content": "..."}.')
+    # Parquet gives every message all the fields that any has.
+    message = {folded(name): value for name, value in given.items() if value is not None}
+    speaker = folded(str(message.get("role", message.get("from", ""))))
+    if speaker in _TOOL_ROLES or message.get("tool_calls") or message.get("function_call"):
+        raise InputError("is a tool call or its result, and tools are not supported.")
+    media = next((name for name in ("images", "audio") if message.get(name)), None)
+    if media:
+        raise InputError(f"holds {media}, and only text is supported.")
+    if speaker not in _ROLES:
+        role = f"the role {speaker}" if speaker else "no role"
+        raise InputError(f"has {role}. Use system, user or assistant.")
+    text = _text(message.get("content", message.get("value", "")))
+    role = _ROLES[speaker]
+    transcript.unread.update(name for name in message if name not in _MESSAGE_FIELDS)
+
+    if role == "user":
+        if not text.strip():
+            raise InputError("is empty.")
+        transcript.asked.append(text)
+        transcript.answers.append(None)
+    elif role == "system":
+        if transcript.asked or transcript.system is not None:
+            raise InputError("is a system message, and only the first may be.")
+        transcript.system = text
+    elif not transcript.asked or transcript.answers[-1] is not None:
+        raise InputError("is the assistant's, and follows no message of the user's.")
+    else:
+        transcript.answers[-1] = text
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise InputError("is not text.")
+    texts = []
+    for part in content:
+        kind = part.get("type", "text") if isinstance(part, dict) else "text"
+        text = part.get("text") if isinstance(part, dict) else part
+        if kind not in ("text", "input_text", "output_text") or not isinstance(text, str):
+            raise InputError(f"holds {'a part' if kind == 'text' else kind} that is not text, which is not supported.")
+        texts.append(text)
+    return "\n".join(texts)
+
+
+# ~ SCBench's layout: one context, and several questions about it that are asked in one conversation.
+
+
+QUESTIONS = "multi_turns"
+_ASKED = ("input", "question")
+_SHARED_CONTEXT_FIELDS = (*_ASKED, "answer", "options")
+
+
+def read_questions(value: Any, needs_all: bool) -> Transcript:
+    """With `needs_all`, an answer that is a list has parts, and not alternatives."""
+    value = parsed_cell(value)
+    items = as_rows(value) if isinstance(value, dict) else value
+    if not isinstance(items, list) or not items or not all(isinstance(item, dict) for item in items):
+        raise InputError(f'{QUESTIONS} must be a list, in JSON: [{{"input": "Question", "answer": "Answer"}}].')
+    transcript = Transcript()
+    for number, item in enumerate(items, start=1):
+        # Parquet gives every question all the fields that any has.
+        fields = {folded(name): part for name, part in item.items() if part is not None}
+        try:
+            text, references = _question(fields, needs_all)
+        except InputError as error:
+            raise InputError(f"question {number} of {QUESTIONS}: {error}") from None
+        transcript.asked.append(text)
+        transcript.answers.append(next(iter(references), None))
+        transcript.references.append(references)
+        transcript.unread.update(name for name in fields if name not in _SHARED_CONTEXT_FIELDS)
+    return transcript
+
+
+def context_text(value: Any) -> Any:
+    """Spells out the list of numbers that is the context of scbench_mf."""
+    return json.dumps(value) if isinstance(value, list) and all(type(item) in (int, float) for item in value) else value
+
+
+def _question(fields: Values, needs_all: bool) -> tuple[str, tuple[str, ...]]:
+    text = next((fields[name] for name in _ASKED if name in fields), None)
+    if not isinstance(text, str) or not text.strip():
+        raise InputError("it has no text in `input`.")
+    references = alternatives(fields.get("answer"), "its answer")
+    if needs_all and references:
+        references = (all_of(references),)
+    if not fields.get("options"):
+        return text, references
+    choices = ChoiceFields(("options",)).of(fields)
+    if choices is None:
+        raise InputError("its options must be a list of 2 to 26 texts.")
+    # SCBench's answer is an option's text, which may itself be a letter.
+    keyed = ChoiceFields(("options",), "text" if set(references) <= set(choices.texts) else "auto")
+    letters = tuple(keyed.letter(reference, choices) for reference in references)
+    return text if choices.are_shown_in(text) else with_lettered(text, choices), letters

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from harness.errors import InputError
-from harness.prompts.list_cells import list_of, parsed_cell
-from harness.readers import folded
-from harness.readers.base import as_rows
+from harness.files.reader import as_rows, folded
+from harness.prompts.field_values import list_of, parsed_cell
 
 _WITHHELD = "<unk>"  # the answer in TriviaQA's test split on the hub
 

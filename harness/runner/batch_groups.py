@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from harness.cache.strategies.base import prefill_kind
-from harness.planning.planner import PlannedRun
-from harness.planning.run_ids import batch_identity
+from harness.runner.planner import PlannedRun
+from harness.runner.run_ids import batch_identity
 from harness.settings import ModelSettings
 
 # A process holds a file open for each run of a group, and 256 files is a common limit.

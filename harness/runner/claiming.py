@@ -8,18 +8,15 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from harness.planning.cells import Cell
-from harness.planning.initial_manifest import initial_manifest, saved_config
-from harness.planning.planner import Plan, PlannedRun, Planner, is_finished
-from harness.results.labels import run_labels
+from harness.analysis.labels import run_labels
 from harness.runner.batch_groups import LARGEST_GROUP, batch_groups
+from harness.runner.cells import Cell
 from harness.runner.observer import Observer
+from harness.runner.planner import Plan, PlannedRun, Planner, is_finished
 from harness.runner.providers import Providers
-from harness.runner.recorder import RunRecorder, Worker
-from harness.store.layout import run_path
-from harness.store.locks import folder_lock, run_lock
-from harness.store.new_run import add_run
-from harness.store.saved_run import list_runs, open_run
+from harness.runner.recorder import RunRecorder, Worker, initial_manifest, saved_config
+from harness.store.layout import folder_lock, run_lock, run_path
+from harness.store.saved_run import add_run, list_runs, open_run
 
 
 def add_runs(out: Path, cells: Sequence[Cell], plan: Plan, planner: Planner) -> Plan:

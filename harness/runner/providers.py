@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
-from harness.planning.planner import Plan, PlannedRun
 from harness.runner.observer import Observer
+from harness.runner.planner import Plan, PlannedRun
 from harness.runner.recorder import RunRecorder, Worker
 from harness.settings import ModelSettings
 
 if TYPE_CHECKING:
-    from harness.runner.local import EngineProvider
+    from harness.providers.local.provider import EngineProvider
 
 
 class Provider(Protocol):
@@ -41,12 +41,12 @@ class Providers:
 
     @cached_property
     def engine(self) -> "EngineProvider":
-        from harness.runner.local import EngineProvider
+        from harness.providers.local.provider import EngineProvider
 
         return EngineProvider(self._observer)
 
     @cached_property
     def _server(self) -> Provider:
-        from harness.runner.served import ServerProvider
+        from harness.providers.served.provider import ServerProvider
 
         return ServerProvider(self._observer)

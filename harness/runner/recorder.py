@@ -5,21 +5,73 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from harness.device.contention import ContentionMeter
-from harness.drivers.turns import Conversations
+from harness.cache.registry import source_sha256
+from harness.contention import ContentionMeter
 from harness.files.secrets import redacted
-from harness.planning.initial_manifest import draws_for, saved_config
-from harness.planning.planner import PlannedRun
-from harness.planning.sources import data_files_of, objects_of, sources_of
-from harness.records import TurnRecord
+from harness.files.text import text_sha256
+from harness.files.user_code import cause_of
+from harness.records import DrawKind, TurnRecord
 from harness.runner.observer import Observer
-from harness.store.journal import append_turn, drop_torn_line, keep_only, read_journal
-from harness.store.manifest import Attempt, Manifest, Status, now, write_manifest
-from harness.store.new_run import write_config
-from harness.store.saved_run import SavedRun
-from harness.store.versions import versions
-from harness.user_code import cause_of
+from harness.runner.planner import PlannedRun
+from harness.runner.plugin_code import data_files_of, objects_of, sources_of
+from harness.runner.turns import Conversations
+from harness.settings.applicability import applicable
+from harness.store.journal import append_turn, drop_torn_line, journal_sha256, keep_only, read_journal
+from harness.store.manifest import Attempt, Manifest, RerunOf, SavedCode, Status, now, versions, write_manifest
+from harness.store.saved_run import SavedRun, write_config
+
+# ~ Describes a planned run as the manifest and the config that are saved for it.
+
+
+def initial_manifest(run: PlannedRun, index: int) -> Manifest:
+    """Gives the manifest of a run that has yet to start."""
+    model = run.settings.model
+    template = run.driver.template
+    rerun_of = None
+    if run.origin is not None:
+        rerun_of = RerunOf(run_id=run.origin.run_id, journal_sha256=journal_sha256(run.origin.path))
+    return Manifest(
+        run_id=run.run_id,
+        index=index,
+        model=model.name,
+        model_commit=model.revision,
+        model_sha256=model.sha256,
+        template=template.name,
+        cache=str(run.settings.cache.name),
+        dtype=run.model.dtype,
+        device=run.model.device,
+        draws=draws_for(run),
+        trained_context=run.model.trained_context,
+        planned_turns=run.driver.turn_count,
+        prompts_sha256=run.prompts_sha256,
+        template_sha256=template.source and text_sha256(template.source),
+        strategy_sha256=source_sha256(run.settings.cache),
+        code={key: SavedCode.of(code) for key, code in run.code.items()},
+        settings=dict(run.effective),
+        keys_outside_id=run.settings.cache.keys_outside_id(),
+        resolved_from=dict(run.resolved_from),
+        rerun_of=rerun_of,
+        versions=versions(),
+        hardware=run.model.hardware(),
+    )
+
+
+def draws_for(run: PlannedRun) -> DrawKind:
+    """Picks where a run draws its random numbers. A rerun draws them as its saved run did, on any device."""
+    origin = run.origin
+    if origin is not None and origin.manifest.started is not None and origin.abilities == run.settings.model.abilities:
+        return origin.manifest.draws
+    return run.model.draws
+
+
+def saved_config(run: PlannedRun) -> dict[str, Any]:
+    config = applicable(run.settings.as_tree()) | {"out": None}
+    del config["objective"]
+    if not config["metrics"]:
+        del config["metrics"]
+    return config
 
 
 @dataclass(frozen=True)

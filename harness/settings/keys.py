@@ -11,9 +11,8 @@ from harness.cache import STRATEGIES, find_strategy
 from harness.errors import InputError
 from harness.schema import Key, Section, roles_of
 from harness.settings.other_tools import our_key
-from harness.settings.processors import PROCESSORS
 from harness.settings.run import Settings
-from harness.settings.sampling import SamplingSettings
+from harness.settings.sampling import PROCESSORS, SamplingSettings
 from harness.tasks import DEFAULT_TASK, TASKS
 from harness.wording import nearest
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from harness.user_code import is_user_code
+from harness.files.user_code import is_user_code
 
 
 def plugin_targets(values: Mapping[str, Any]) -> dict[str, str]:

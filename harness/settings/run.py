@@ -1,19 +1,53 @@
 """All the settings of one run: its groups, and the keys that stand outside them."""
 
-from typing import Annotated, Any, Self
+from collections.abc import Mapping
+from functools import partial
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, JsonValue, SerializeAsAny, model_validator
 
 from harness.cache import Strategy
+from harness.files.user_code import plain_target
 from harness.metrics.requested import metric_entries
-from harness.schema import Count, Key, Section, Text, Texts, Tree, roles_of
-from harness.settings.model import ModelSettings, ResolvedModelSettings
+from harness.schema import Count, Key, Positive, Section, Text, Texts, Tree, roles_of
+from harness.settings.model import ModelSettings, ResolvedModelSettings, unused_on_server
 from harness.settings.prompts import PromptSettings
-from harness.settings.runner import RunnerSettings
 from harness.settings.sampling import FROM_CHECKPOINT, SamplingSettings
 from harness.settings.template import TemplateSettings
 from harness.tasks import DEFAULT_TASK, Task
-from harness.user_code import plain_target
+
+# ~ The keys of the group `runner`.
+
+
+_OUTPUT = partial(Key, effect="output", added_later=True)
+
+
+def _does_not_cut(tree: Mapping[str, Any]) -> str | None:
+    mode = tree["runner"].get("on_overflow", "stop")
+    is_longbench = tree.get("prompts", {}).get("benchmark") == "longbench"  # which cuts by default
+    cuts = mode == "cut_middle" or (mode == "stop" and is_longbench)
+    return None if cuts else "it goes with runner.on_overflow=cut_middle"
+
+
+class RunnerSettings(Section):
+    batch_size: Annotated[
+        Positive | Literal["auto"], Key(effect="speed", not_in_chat="it answers one message at a time")
+    ] = "auto"
+    chunk_size: Annotated[
+        Positive, Key(effect="speed", unused_when=unused_on_server("a server reads its prompts by itself"))
+    ] = 256
+    stream: Annotated[bool, Key(effect="nothing", not_in_chat="how you ask decides whether it streams")] = False
+    verbose: Annotated[bool, _OUTPUT()] = False
+    compare: Annotated[bool, _OUTPUT(not_in_chat="it makes no runs")] = True
+    report: Annotated[bool, _OUTPUT(not_in_chat="it writes no folder")] = True
+    on_overflow: Literal["stop", "truncate", "cut_middle", "continue"] = "stop"
+    cut_to: Annotated[Positive | None, Key(added_later=True, unused_when=_does_not_cut)] = None
+
+    @model_validator(mode="after")
+    def _streams_one_answer(self) -> Self:
+        if self.stream and self.batch_size not in ("auto", 1):
+            raise ValueError("runner.stream=true prints one answer at a time; use runner.batch_size=1")
+        return self
 
 
 class Settings(Section):

@@ -7,16 +7,33 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from harness.errors import InputError
+from harness.files.secrets import add_key_variable, first_secret, has_login
 from harness.metrics.requested import metric_entries
 from harness.schema import Section
-from harness.settings.address import checked_url, require_variable_name
 from harness.settings.applicability import applicable, class_of
 from harness.settings.keys import CLASSES, KNOWN_KEYS, UNSET_WORDS, require_all_known
+from harness.settings.model import checked_url, require_variable_name
 from harness.settings.run import Settings
 from harness.settings.sampling import FROM_CHECKPOINT
-from harness.settings.secrets import require_no_secret
 from harness.settings.trees import dotted, group_of
 from harness.wording import suggest
+
+# ~ Refuses settings that hold a secret. Blanking it is no way out: the saved config could not repeat the run.
+
+
+def require_no_secret(settings: Mapping[str, object]) -> None:
+    for key, value in settings.items():
+        if key.endswith(".api_key_env") and isinstance(value, str):
+            add_key_variable(value)
+    found = first_secret((key, str(value)) for key, value in settings.items())
+    if found:
+        raise InputError(
+            f"{found}, and would be saved with the results.\n"
+            "Have the code that needs it read the environment. If it is no secret, unset the variable."
+        )
+    if has_login(str(settings.get("prompts.url"))):
+        raise InputError("prompts.url holds a login, and would be saved with the results. Put it in ~/.netrc.")
+
 
 SectionT = TypeVar("SectionT", bound=Section)
 

@@ -11,8 +11,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from harness.errors import InputError
-from harness.files.appending import append, cut_to_whole_lines
-from harness.files.atomic import replacing
+from harness.files.writing import append, cut_to_whole_lines, replacing
 from harness.records import TokenColumns, TurnKey, TurnRecord
 from harness.store.layout import JOURNAL, runs_folder
 from harness.store.migration import migrate

@@ -1,18 +1,74 @@
 """A run's manifest: what it is, how far it has come, and where it ran."""
 
 import datetime
+import hashlib
+import platform
+from collections.abc import Mapping
+from functools import cache
+from importlib import metadata, resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from harness.errors import InputError
-from harness.files.atomic import write_json
+from harness.errors import InputError, writing
+from harness.files.text import text_sha256
+from harness.files.user_sources import Code
+from harness.files.writing import write_json, write_text
 from harness.records import DrawKind
-from harness.store.layout import MANIFEST
+from harness.store.layout import CODE, MANIFEST
 from harness.store.migration import FORMAT_VERSION, migrate
-from harness.store.parsing import DAMAGE, describe_damage, parse_object, read_stored
-from harness.store.saved_code import PluginKey, SavedCode
+from harness.store.parsing import DAMAGE, describe_damage, parse_object, read_stored, reading_file
+from harness.wording import describe_changes
+
+# ~ The copy of each plug-in's source that a run keeps. Reading a copy runs none of it.
+
+
+# Files are named after these two.
+PluginKey = Annotated[str, Field(pattern=r"^(cache|sampling\.processors\.\w+)$")]
+_SourcePath = Annotated[str, Field(pattern=r"^([^./\\]+/)*[^./\\]+\.py$")]
+
+
+class SavedCode(BaseModel):
+    """A manifest's entry for one plug-in."""
+
+    sha256: str
+    files: dict[_SourcePath, str]  # the hash of each copied file; none for a class that is only hashed
+    texts: Mapping[str, str] = Field(default_factory=dict, exclude=True)  # until a new run has been written
+
+    @classmethod
+    def of(cls, code: Code) -> Self:
+        hashes = {path: text_sha256(text) for path, text in code.files.items()}
+        return cls(sha256=code.sha256, files=hashes, texts=code.files)
+
+
+def write_code(run: Path, key: str, code: SavedCode) -> None:
+    for path, text in code.texts.items():
+        file = run / CODE / key / path
+        with writing(file):
+            file.parent.mkdir(parents=True, exist_ok=True)
+        write_text(file, text)
+
+
+def read_code(run: Path, key: str, saved: SavedCode) -> Code:
+    if not saved.files:
+        return Code(saved.sha256)
+    folder = run / CODE / key
+    advice = f"To run a module of your own in its place, type {key}._target_=MODULE.NAME."
+    texts = {}
+    for path, sha256 in saved.files.items():
+        file = folder / path
+        if not file.is_file():
+            raise InputError(f"{file} is missing. {advice}")
+        with reading_file(file):
+            texts[path] = file.read_text(encoding="utf-8", errors="replace")  # which undoes Windows' line ends
+        if text_sha256(texts[path]) != sha256:
+            raise InputError(f"{file} has been changed. {advice}")
+    code = Code.of(texts, folder)
+    if code.sha256 != saved.sha256:
+        raise InputError(f"The files in {folder} do not have the hash that the run gives for them. {advice}")
+    return code
+
 
 Status = Literal["pending", "running", "interrupted", "failed", "done"]
 
@@ -146,3 +202,49 @@ def write_manifest(run: Path, manifest: Manifest) -> None:
 
 def now() -> str:
     return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+
+
+# ~ The versions that a run records.
+
+
+_PACKAGES = (
+    "harness",
+    "torch",
+    "transformers",
+    "tokenizers",
+    "fschat",
+    "jinja2",
+    "hydra-core",
+    "numpy",
+    "numba",
+    "accelerate",
+    "peft",
+    "torchao",
+    "flash-attn",
+)
+
+
+@cache
+def versions() -> dict[str, str | None]:
+    return {"python": platform.python_version()} | {name: installed_version(name) for name in _PACKAGES}
+
+
+@cache
+def harness_sha256() -> str:
+    """Hashes all of the harness's own source, which an edit changes where its version does not."""
+    digest = hashlib.sha256()
+    for file in sorted(Path(str(resources.files("harness"))).rglob("*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None  # an extra, or the harness itself run from a checkout
+
+
+def environment_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """Describes each version and fact of the hardware that `before` recorded and that differs now."""
+    return describe_changes(before, {name: after.get(name) for name in before})

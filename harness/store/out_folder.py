@@ -6,8 +6,16 @@ import os
 from pathlib import Path
 
 from harness.errors import InputError, WriteError, named_place
-from harness.store.layout import FIGURES, FOLDER_LOCK, JOURNAL, LAUNCHER_LOGS, PROMPTS, REPLACED_FILES, runs_folder
-from harness.store.locks import folder_lock
+from harness.store.layout import (
+    FIGURES,
+    FOLDER_LOCK,
+    JOURNAL,
+    LAUNCHER_LOGS,
+    PROMPTS,
+    REPLACED_FILES,
+    folder_lock,
+    runs_folder,
+)
 
 
 def require_usable(out: str | None) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from harness.errors import InputError
-from harness.files.limits import TOO_MANY_DIGITS, is_digit_limit
+from harness.files.text import TOO_MANY_DIGITS, is_digit_limit
 
 _OBJECT = TypeAdapter(dict[str, Any])
 

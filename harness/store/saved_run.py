@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,12 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.errors import InputError
+from harness.errors import InputError, writing
 from harness.files.secrets import add_key_variable
 from harness.files.text import read_text, text_sha256
+from harness.files.user_code import target_for
+from harness.files.writing import write_text
+from harness.files.yaml_text import as_yaml
 from harness.python_gc import collector_paused
 from harness.records import Prompt, TurnRecord
-from harness.settings.abilities import Abilities, abilities_of
+from harness.schema import Tree
+from harness.settings.providers import Abilities, abilities_of
 from harness.settings.trees import group_of
 from harness.store.journal import Journal, count_turns, journal_sha256, read_journal
 from harness.store.layout import (
@@ -30,11 +34,9 @@ from harness.store.layout import (
     runs_folder,
     sweep_folder,
 )
-from harness.store.manifest import Manifest, read_manifest
+from harness.store.manifest import Manifest, read_code, read_manifest, write_code, write_manifest
 from harness.store.parsing import read_stored
-from harness.store.saved_code import read_code
 from harness.tasks import Task, find_task
-from harness.user_code import target_for
 
 # Joins a run's id to the number of its folder, where two folders hold the same run.
 _FOLDER_MARK = "@"
@@ -209,3 +211,37 @@ def read_runs(*paths: Path, opened: Iterable[SavedRun] = ()) -> list[SavedRun]:
             _ = run.journal  # now, so that it matches the manifest, and so that damage shows at once
             runs[place] = run
     return list(runs.values())
+
+
+# ~ Adds a run to a results folder.
+
+
+def prompts_as_jsonl(prompts: Sequence[Prompt]) -> str:
+    return "".join(json.dumps(prompt.as_data()) + "\n" for prompt in prompts)
+
+
+def add_run(
+    out: Path, manifest: Manifest, config: Tree, prompts: Sequence[Prompt], template_source: str | None
+) -> None:
+    """Writes a new run's files.
+
+    Call it under the folder's lock. The manifest is written last, so a run that has one has all the rest.
+    """
+    run = run_path(out, manifest.run_id)
+    with writing(run):
+        (out / PROMPTS).mkdir(exist_ok=True)
+        run.mkdir(exist_ok=True)
+        (run / JOURNAL).touch()
+    write_config(run, config)
+    if template_source is not None:
+        write_text(run / TEMPLATE, template_source)
+    for key, code in manifest.code.items():
+        write_code(run, key, code)
+    prompts_file = out / PROMPTS / f"{manifest.prompts_sha256}.jsonl"
+    if not prompts_file.exists():
+        write_text(prompts_file, prompts_as_jsonl(prompts))
+    write_manifest(run, manifest)
+
+
+def write_config(run: Path, config: Tree) -> None:
+    write_text(run / CONFIG, as_yaml(config))

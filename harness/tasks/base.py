@@ -31,7 +31,7 @@ class Task(Section):
     @classmethod
     @abstractmethod
     def driver(cls) -> str:
-        """Names the class in `harness.drivers` that runs this task. That class may import torch."""
+        """Names the class in `harness.providers` that runs this task. That class may import torch."""
 
     @property
     def first_scored(self) -> int:

@@ -10,4 +10,4 @@ class Generate(Task):
 
     @classmethod
     def driver(cls) -> str:
-        return "harness.drivers.generate.GenerateDriver"
+        return "harness.providers.local.generate.GenerateDriver"

@@ -6,10 +6,10 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from harness.haystack import MOST_WRITTEN_TOKENS, PLACES, filler_sentence
 from harness.records import Message, Prompt, TurnRecord
 from harness.schema import Lengths, Positive
 from harness.tasks.base import Task
+from harness.tasks.haystack import MOST_WRITTEN_TOKENS, PLACES, filler_sentence
 
 # More than any usual number of sinks, which would otherwise hold the fact for ever.
 _OPENING_WORDS = 32
@@ -28,7 +28,7 @@ class Recall(Task):
 
     @classmethod
     def driver(cls) -> str:
-        return "harness.drivers.recall.RecallDriver"
+        return "harness.providers.local.generate.RecallDriver"
 
     def prompts(self, seed: int) -> tuple[Prompt, ...]:
         """Writes the trials.

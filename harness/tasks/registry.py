@@ -1,7 +1,7 @@
 """Finds the task that `task.kind` names. Each file of this folder that defines a task is found by itself."""
 
-from harness.discovery import subclasses_in
 from harness.errors import InputError
+from harness.schema import subclasses_in
 from harness.tasks.base import Task
 from harness.tasks.generate import Generate
 from harness.wording import suggest

@@ -33,7 +33,7 @@ class Score(Task):
 
     @classmethod
     def driver(cls) -> str:
-        return "harness.drivers.score.ScoreDriver"
+        return "harness.providers.local.score.ScoreDriver"
 
     @property
     def first_scored(self) -> int:

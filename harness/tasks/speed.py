@@ -30,7 +30,7 @@ class Speed(Task):
 
     @classmethod
     def driver(cls) -> str:
-        return "harness.drivers.speed.SpeedDriver"
+        return "harness.providers.local.speed.SpeedDriver"
 
     def prompts(self, seed: int) -> tuple[Prompt, ...]:
         """Lists the trials in the order in which they run. The driver draws their tokens."""

@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 from harness.cache import Full, Recompute, Sink, Window
 from harness.cache.paged.attention import FusedPrefillAttention
 from harness.cache.paged.forward_pass import ForwardPass
-from harness.cache.paged.layers import LayerSpec, StateFormat, group_layers
+from harness.cache.paged.layers import LayerSpec, Rotary, StateFormat, group_layers
 from harness.cache.paged.page_tables import PagedCache
 from harness.cache.paged.pool import KVPool
-from harness.cache.paged.rotary import Rotary
 from harness.engine.backends.base import Feed
 from harness.engine.backends.recompute import RecomputeBackend
 from tests.driving import backend_for, feed, logits_under, stock_logits

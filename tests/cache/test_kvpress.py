@@ -8,13 +8,13 @@ import pytest
 import harness
 from harness.cache.strategies.base import shared_retention
 from harness.config.compose import Arguments, compose_sweep
-from harness.engine.accounting import Finished
 from harness.engine.detokenizer import ResponseText
 from harness.engine.draws import random_stream
 from harness.engine.jobs import Generation, Limit, Prefill
 from harness.engine.loaded_model import LoadedModel
+from harness.engine.loop import Finished
+from harness.engine.models.checkpoint import open_checkpoint
 from harness.engine.sampling import Sampler
-from harness.models.checkpoint import open_checkpoint
 from harness.records import PromptSpan
 from harness.settings import ModelSettings, SamplingSettings
 from tests.driving import journal, write_prompts

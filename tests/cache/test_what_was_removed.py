@@ -8,10 +8,10 @@ import yaml
 
 import harness
 from harness.cache import TOVA, PromptScored, SnapKV
-from harness.reporting.charts.curves import curves
-from harness.reporting.headline import headline
-from harness.reporting.pivot import pivot
-from harness.reporting.sweep_command import sweep_arguments
+from harness.views.charts.curves import curves
+from harness.views.headline import headline
+from harness.views.page_commands import sweep_arguments
+from harness.views.pivot import pivot
 from tests.driving import edit_journal, run_folder, write_prompts
 
 pytestmark = pytest.mark.usefixtures("no_table_files")

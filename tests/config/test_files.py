@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from harness import InputError
 from harness.cache import Full, Sink
-from harness.files.yaml_writer import as_yaml
+from harness.files.yaml_text import as_yaml
 from harness.settings.applicability import applicable
 from tests.config.test_sweep import cells, only
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from harness import InputError
+from harness.commands.judging.settings import read_command
 from harness.config.compose import Arguments
-from harness.judging.arguments import read_command
 from tests.config.test_sweep import CATALOGUE
 
 SERVED = ("judge.name=small", "judge.url=http://127.0.0.1:8000/v1")

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 import harness
-from harness.cli.parsing import parse
+from harness.commands.parsing import parse
 from harness.config.compose import Arguments, compose_sweep
 from harness.settings import dotted
 from harness.settings.keys import KNOWN_KEYS

@@ -7,7 +7,7 @@ import pytest
 from harness import InputError
 from harness.config.compose import Arguments, compose_sweep
 from harness.config.hydra_bridge import Catalogue
-from harness.planning.cells import CellReader
+from harness.runner.cells import CellReader
 from tests.config.test_sweep import CATALOGUE, only
 from tests.driving import write_prompts
 

@@ -9,7 +9,7 @@ import harness
 from harness import InputError
 from harness.config import hydra_bridge
 from harness.config.compose import Arguments, compose_sweep
-from harness.drivers.generate import GenerateDriver
+from harness.providers.local.generate import GenerateDriver
 from harness.settings.keys import KNOWN_KEYS
 from harness.store.out_folder import claim_folder
 from tests.driving import run_folder, write_prompts
@@ -168,8 +168,8 @@ def test_a_template_cannot_leave_its_sandbox(run, tmp_path, source):
 
 def test_control_characters_reach_no_command_s_output(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("harness.engine.detokenizer.Detokenizer._decode", lambda self, ids: CONTROLS * len(ids))
-    monkeypatch.setattr("harness.cli.chat_json.piped_lines", lambda: iter([CONTROLS]))
-    monkeypatch.setattr("harness.cli.chat_terminal.piped_lines", lambda: iter([CONTROLS, "/show"]))
+    monkeypatch.setattr("harness.commands.chat.terminal.piped_lines", lambda: iter([CONTROLS]))
+    monkeypatch.setattr("harness.commands.chat.terminal.piped_lines", lambda: iter([CONTROLS, "/show"]))
     record = {"id": CONTROLS, "category": CONTROLS, "turns": [f"Hi\r{CONTROLS}"], "reference": CONTROLS}
     prompts, out = write_prompts(tmp_path / "p.jsonl", record), tmp_path / "out"
     own = ("sampling.max_new_tokens=2", "--template.system", CONTROLS)

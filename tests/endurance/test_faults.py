@@ -119,7 +119,7 @@ def test_kills_at_random_moments(sweep, start, soak, record_property):
 
 
 def mark_beginning(marker):
-    from harness.workflows.executor import Executor
+    from harness.commands.executor import Executor
 
     open_folder = Executor.open_folder
     Executor.open_folder = lambda self: marker.touch() or open_folder(self)
@@ -230,7 +230,7 @@ def test_memory_that_runs_out_in_a_run(sweep, start):
 
 def test_memory_that_runs_out_in_the_tables(sweep, cli, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("harness.results.table_files.tokens_in_parts", lambda *arguments: bytearray(2**60))
+        patch.setattr("harness.analysis.table_files.tokens_in_parts", lambda *arguments: bytearray(2**60))
         status, _, printed = cli(*sweep.words)
     assert (status, "To go on: " in printed, printed.endswith("Error: Memory ran out.\n")) == (1, True, True)
     assert journalled(sweep.out) == TURNS

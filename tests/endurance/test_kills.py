@@ -20,7 +20,7 @@ from tests.server.mock import MockServer
 QUESTIONS = [[f"The ferry left the harbour {number} times. Why?", "Go on."] for number in range(8)]
 LOCAL = ("model.device=cpu", "sampling=nucleus", "sampling.max_new_tokens=6", "runner.batch_size=2")
 SAVES_TURN = "harness.runner.recorder:append_turn"
-SAVES_VERDICT = "harness.judging.ledger:append_verdict"
+SAVES_VERDICT = "harness.commands.judging.ledger:append_verdict"
 COMPRESSES = "harness.engine.backends.packed:compress"
 # A kill's phase is that of the first of these files that has a frame on the stack.
 PHASES = {"compression.py": "compressing", "journal.py": "journalling", "scheduler.py": "generating"}
@@ -127,7 +127,7 @@ def test_while_talking_to_a_server(kill_sweep, soak):
 
 
 def test_while_judging(kill, run, tmp_path, monkeypatch, soak):
-    monkeypatch.setattr("harness.workflows.analysis.write_report", None)  # the page takes seconds
+    monkeypatch.setattr("harness.commands.analysis.write_report", None)  # the page takes seconds
     answers = run(f"prompts.path={write_prompts(tmp_path / 'prompts.jsonl', *QUESTIONS)}", "sampling.max_new_tokens=2")
     rubric, out = tmp_path / "rubric.txt", shutil.copytree(answers.path, tmp_path / "judged")
     rubric.write_text("Rate the answer to {question}, such as [[5]]: {answer}")

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from harness.cache import Sink
-from harness.device.meters import MemoryMeter
+from harness.devices import MemoryMeter
 from harness.engine.backends.base import Feed
 from tests.driving import backend_for, feed, journal, stock_logits
 from tests.models import SMOLLM2, random_ids, tiny_model

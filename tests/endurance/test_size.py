@@ -3,9 +3,9 @@
 import pytest
 
 from harness import InputError
+from harness.analysis import baselines as pairing
 from harness.config import compose as sweep
 from harness.config.compose import Arguments, compose_rerun, compose_sweep
-from harness.results.compare import baselines as pairing
 from harness.store.saved_run import SavedRun
 
 

@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 import harness
-from harness.files import appending
-from harness.templates import encoding, step_limit
-from harness.templates.encoding import Encoder
+from harness.files import writing as appending
+from harness.prompts.templates import encoding
+from harness.prompts.templates import jinja as step_limit
+from harness.prompts.templates.encoding import Encoder
 from tests.config.test_sweep import cells
 from tests.driving import run_folder, write_prompts
 from tests.models import save

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 import harness
+from harness.prompts.templates import jinja
 from harness.runner import recorder
-from harness.templates import jinja
 from tests.driving import write_prompts
 from tests.templates.test_long_histories import LOCAL
 

@@ -19,16 +19,15 @@ from harness.cache import (
     SnapKV,
 )
 from harness.cache.paged import attention
-from harness.engine.accounting import Finished
 from harness.engine.backends.base import Feed
-from harness.engine.backends.cuda_graphs import DecodeGraphs
+from harness.engine.backends.packed import DecodeGraphs
 from harness.engine.backends.probe import use_cuda_graphs
 from harness.engine.backends.recompute import RecomputeBackend
 from harness.engine.beams import BeamSearch
 from harness.engine.detokenizer import ResponseText
 from harness.engine.draws import random_stream
 from harness.engine.jobs import Generation, Limit, Scoring
-from harness.engine.loop import Engine
+from harness.engine.loop import Engine, Finished
 from harness.engine.sampling import Sampler
 from harness.records import PromptSpan
 from harness.settings import SamplingSettings

@@ -12,11 +12,11 @@ from transformers import T5Config, ViTConfig
 
 import harness
 from harness import InputError
-from harness.device.hardware import choose_device, choose_dtype
+from harness.devices import choose_device, choose_dtype
 from harness.engine.loaded_model import LoadedModel
+from harness.engine.models.checkpoint import open_checkpoint
 from harness.engine.native import token_chooser
 from harness.engine.sampling import choose_tokens
-from harness.models.checkpoint import open_checkpoint
 from harness.prompts.named import SHIPPED
 from harness.settings import ModelSettings
 from tests.driving import answer_of, chat_ids, manifest, pretend_gpus, stock_greedy

@@ -17,9 +17,9 @@ from harness.engine.backends import attention_hook
 from harness.engine.backends.base import Feed
 from harness.engine.backends.probe import use_cuda_graphs
 from harness.engine.backends.recompute import RecomputeBackend
-from harness.models.positions import PositionScheme
+from harness.engine.models.checkpoint import PositionScheme
 from harness.records import PromptSpan
-from harness.store.predictions import read_predictions
+from harness.store.comparisons import read_predictions
 from tests.driving import (
     backend_for,
     edit_journal,

@@ -12,15 +12,16 @@ from transformers import AutoModelForCausalLM
 import harness
 from harness import InputError
 from harness.cache import H2O, Full, Sink, SnapKV
-from harness.cpu_kernels import jit, pointwise
-from harness.cpu_kernels.decode_attention import attend_tokens
-from harness.cpu_kernels.linear import as_weights, empty, project
-from harness.cpu_kernels.openmp import HAS_TEAM
-from harness.cpu_kernels.prefill_attention import attend_prompt
 from harness.engine.backends.base import Feed
+from harness.engine.cpu_kernels import decoder, jit
+from harness.engine.cpu_kernels import decoder as linears
+from harness.engine.cpu_kernels import linear as pointwise
+from harness.engine.cpu_kernels.attention import attend_prompt, attend_tokens
+from harness.engine.cpu_kernels.linear import as_weights, empty, project
+from harness.engine.cpu_kernels.openmp import HAS_TEAM
 from harness.engine.loaded_model import LoadedModel
-from harness.engine.native import FAMILIES, decoder, linears
-from harness.models.checkpoint import open_checkpoint
+from harness.engine.models.checkpoint import open_checkpoint
+from harness.engine.native import FAMILIES
 from harness.settings import ModelSettings
 from tests.driving import backend_for, feed, logits_under, manifest, stock_logits
 from tests.models import random_ids, save, tiny_model
@@ -168,7 +169,7 @@ def test_older_cpus_with_no_compiler(tmp_path, features):
     if features and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         pytest.skip("this CPU lacks AVX2")
     program = (
-        "import torch; from harness.cpu_kernels import linear, vectors; assert vectors.LANES < 16\n"
+        "import torch; from harness.engine.cpu_kernels import linear, vectors; assert vectors.LANES < 16\n"
         "w = torch.randn(37, 45).to(torch.float16 if vectors.READS_FLOAT16 else torch.bfloat16)\n"
         "x, out = torch.randn(13, 45), linear.empty(13, 37)\n"
         "linear.project((linear.as_weights(w), linear.empty(0)), x.numpy(), out, 2)\n"

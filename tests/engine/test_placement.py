@@ -12,10 +12,10 @@ from transformers import AutoModelForCausalLM
 
 import harness
 from harness import InputError
+from harness.analysis.caveats import idle_gpus
 from harness.cache.paged import attention
-from harness.models import placement, weights
-from harness.models.checkpoint import open_checkpoint
-from harness.results.caveats import idle_gpus
+from harness.engine.models import placement, weights
+from harness.engine.models.checkpoint import open_checkpoint
 from harness.settings import ModelSettings
 from tests.driving import answer_of, chat_ids, journal, manifest, pretend_gpus, stock_greedy
 from tests.models import (

@@ -6,8 +6,8 @@ import shutil
 import pytest
 from huggingface_hub import constants
 
-from harness.models import fingerprint
-from harness.models.checkpoint import open_checkpoint
+from harness.engine.models import sources as fingerprint
+from harness.engine.models.checkpoint import open_checkpoint
 from harness.settings import ModelSettings
 
 

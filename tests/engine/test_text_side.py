@@ -11,7 +11,7 @@ import harness
 from harness import InputError
 from harness.cache import Full, Sink
 from harness.engine.loaded_model import LoadedModel
-from harness.models.checkpoint import open_checkpoint
+from harness.engine.models.checkpoint import open_checkpoint
 from harness.settings import ModelSettings
 from tests.driving import answer_of, chat_ids, journal, logits_under, stock_greedy, stock_logits
 from tests.models import (

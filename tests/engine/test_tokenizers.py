@@ -14,7 +14,7 @@ from transformers.models.auto import tokenization_auto
 import harness
 from harness import InputError
 from harness.engine.detokenizer import Detokenizer
-from harness.models.checkpoint import open_checkpoint
+from harness.engine.models.checkpoint import open_checkpoint
 from harness.prompts.named import SHIPPED
 from harness.settings import ModelSettings
 from tests.driving import answer_of, chat_ids, journal, stock_greedy, write_prompts

@@ -51,7 +51,7 @@ def by_quality(request):
 def undrawn(request, monkeypatch):
     """The page and its charts take seconds."""
     if "open_report" not in request.fixturenames:
-        monkeypatch.setattr("harness.workflows.analysis.write_report", None)
+        monkeypatch.setattr("harness.commands.analysis.write_report", None)
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import pytest
 
 import harness
 from harness import InputError, RunError
-from harness.store.locks import verdicts_lock
+from harness.store.layout import verdicts_lock
 from tests.judging.conftest import by_quality, read_lines, set_answers
 from tests.server.mock import FILTERED_PROMPT, NO_CREDIT, TOO_LONG, Answer, Silence, Status
 

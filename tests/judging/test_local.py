@@ -50,7 +50,7 @@ def test_a_local_judge_says_in_batches_what_a_chat_says_and_is_not_loaded_again(
 def test_a_model_with_neither_commit_nor_hash_shares_no_verdict_with_another(
     folder, local, tiny_folder, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("harness.models.checkpoint.locate_model", lambda settings: (settings.name, None, None))
+    monkeypatch.setattr("harness.engine.models.checkpoint.locate_model", lambda settings: (settings.name, None, None))
     run = harness.load(folder).runs[0].path
     set_answers(harness.load(folder).runs[0], lambda name, turn: "Yes")
 

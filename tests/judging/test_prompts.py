@@ -7,8 +7,8 @@ import pytest
 
 import harness
 from harness import InputError
-from harness.judging.protocol import JudgePrompt, is_quoted, preference_in, rating_in
-from harness.judging.settings import JudgeSettings
+from harness.commands.judging.protocol import JudgePrompt, is_quoted, preference_in, rating_in
+from harness.commands.judging.settings import JudgeSettings
 from tests.judging.conftest import read_lines, set_answers, sweep, write_lines
 
 AWKWARD = "{question} {0} {{x}} {answer.__class__} \\1 %s ${oc.env:HOME} quality 7"

@@ -7,8 +7,8 @@ import pytest
 
 import harness
 from harness import InputError, RunError
-from harness.results.judged.columns import separate_judges
-from harness.store.user_scores import read_scores
+from harness.analysis.run_metrics import separate_judges
+from harness.store.scores import read_scores
 from tests.judging.conftest import by_quality, read_lines, set_answers, write_lines
 from tests.server.mock import Answer, MockServer
 
@@ -17,7 +17,7 @@ VERDICTS = 16
 
 @pytest.fixture(autouse=True)
 def no_tables(monkeypatch):
-    monkeypatch.setattr("harness.workflows.analysis.rebuild", lambda paths, out: None)
+    monkeypatch.setattr("harness.commands.analysis.rebuild", lambda paths, out: None)
 
 
 @pytest.fixture

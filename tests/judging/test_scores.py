@@ -6,8 +6,8 @@ import pytest
 
 import harness
 from harness import InputError
-from harness.results.compare.bounds import read_bounds
-from harness.results.intervals import win_rate_interval
+from harness.analysis.bounds import read_bounds
+from harness.analysis.intervals import win_rate_interval
 from tests.judging.conftest import by_quality, set_answers, sweep, write_lines
 from tests.reporting.conftest import MARKUP, open_report  # noqa: F401
 
@@ -152,7 +152,7 @@ def test_turns_csv_with_one_more_column_leaves_the_explanations(folder, keys, tm
 
 
 def test_the_page_shows_each_explanation_beside_its_answer_as_text(folder, server, keys, open_report, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("harness.reporting.charts.saving.save_figures", lambda results: [])
+    monkeypatch.setattr("harness.views.charts.saving.save_figures", lambda results: [])
     server.reply = lambda request: f"=1+1 {MARKUP * ('Question 5' in request.prompt)} {by_quality(request)}"
     harness.judge(folder, keys)
     harness.judge(folder, keys, mode="pairwise")

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 import harness
 from harness.metrics import BUILT_IN, Answer, Kind, builtin
 from harness.metrics.marks import Mark, mark
-from harness.metrics.samples import majority, pass_at
-from harness.reporting.charts.by_category import by_category_and_turn
-from harness.reporting.display_tables import display_tables
-from harness.reporting.headline import headline
-from harness.reporting.page_answers import answer_data
-from harness.reporting.pivot import pivot
+from harness.metrics.requested import majority, pass_at
+from harness.views.charts.heat_maps import by_category_and_turn
+from harness.views.headline import headline
+from harness.views.page import answer_data
+from harness.views.pivot import pivot
+from harness.views.tables import display_tables
 from tests.driving import edit_journal, run_folder, write_prompts
 from tests.prompts.files import json_lines
 

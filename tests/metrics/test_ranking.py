@@ -7,10 +7,10 @@ from scipy.stats import ttest_rel
 
 import harness
 from harness import InputError
+from harness.analysis.intervals import difference_interval
+from harness.analysis.user_metrics import apply_metrics
 from harness.metrics.requested import RequestedMetric
-from harness.reporting.headline import headline
-from harness.results.intervals import difference_interval
-from harness.results.metrics.user_metrics import apply_metrics
+from harness.views.headline import headline
 from tests.conftest import UNADORNED
 from tests.driving import edit_journal, run_folder
 

@@ -14,7 +14,7 @@ LETTERS = "tests.metrics.user_metrics.letters"
 
 @pytest.fixture(autouse=True)
 def undrawn(monkeypatch):
-    monkeypatch.setattr("harness.workflows.analysis.write_report", lambda results: None)
+    monkeypatch.setattr("harness.commands.analysis.write_report", lambda results: None)
 
 
 @pytest.mark.parametrize(

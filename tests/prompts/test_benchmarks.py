@@ -6,12 +6,12 @@ import pytest
 
 import harness
 from harness.errors import InputError
-from harness.planning.cells import CellReader
 from harness.prompts import read_source
+from harness.prompts.templates.conversation import Conversation
+from harness.prompts.templates.encoding import Encoder
+from harness.prompts.templates.selection import choose_template
+from harness.runner.cells import CellReader
 from harness.settings import PromptSettings
-from harness.templates.conversation import Conversation
-from harness.templates.encoding import Encoder
-from harness.templates.selection import choose_template
 from tests.driving import chat_ids, journal, tokens_by_turn, write_prompts
 from tests.models import byte_tokenizer
 from tests.prompts.files import workbook

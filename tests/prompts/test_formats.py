@@ -13,10 +13,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from harness import InputError
-from harness.config.yaml_file import read_keys
+from harness.config.config_files import read_keys
+from harness.files import data_files as data_file
+from harness.files import parquet
+from harness.files import workbook as workbook_reader
 from harness.files.text import read_bytes
-from harness.readers import data_file, parquet
-from harness.readers import workbook as workbook_reader
 from harness.records import Message, Prompt
 from tests.prompts.files import SUFFIXES, encoded, notes_on, read, workbook
 

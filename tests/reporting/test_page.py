@@ -30,7 +30,7 @@ def test_every_download_works_without_the_folder(cache_sweep, open_report, tmp_p
 
 
 def test_a_download_that_is_too_large_is_named_and_not_linked(run, open_report, monkeypatch):
-    monkeypatch.setattr("harness.reporting.page._LARGEST_DOWNLOAD", 0)
+    monkeypatch.setattr("harness.views.page._LARGEST_DOWNLOAD", 0)
     page = open_report(run("prompts.limit=1", "sampling.max_new_tokens=4", "runner.report=true").path)
     assert page.locator("figure a").count() == 0
     assert "is too large for this page" in page.locator("figcaption").first.inner_text()

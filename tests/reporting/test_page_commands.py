@@ -9,14 +9,14 @@ import pytest
 
 import harness
 from harness.cli import main
+from harness.commands.sweeps import preview
 from harness.config.compose import Arguments, compose_sweep
 from harness.config.overrides import as_text_override
-from harness.reporting.page import write_page
-from harness.reporting.sweep_command import sweep_arguments
 from harness.runner.claiming import add_runs
 from harness.store.out_folder import claim_folder
 from harness.store.saved_run import list_runs
-from harness.workflows.sweeps import preview
+from harness.views.page import write_page
+from harness.views.page_commands import sweep_arguments
 from tests.driving import tokens_by_turn, write_prompts
 
 pytestmark = pytest.mark.usefixtures("unrendered_charts")

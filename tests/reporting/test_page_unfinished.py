@@ -5,8 +5,8 @@ import shlex
 import signal
 
 import harness
-from harness.reporting.page import write_page
 from harness.runner import recorder
+from harness.views.page import write_page
 from tests.driving import edit_journal, run_folder
 
 SHORT = ["prompts.path=examples/sums.csv", "prompts.limit=3", "sampling.max_new_tokens=2", "runner.batch_size=1"]

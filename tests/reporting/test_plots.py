@@ -12,14 +12,13 @@ from matplotlib.text import Text
 from scipy.stats import binomtest
 
 import harness
-from harness.reporting.charts import figure as chart_figure
-from harness.reporting.charts.curves import curves
-from harness.reporting.charts.figure import ChartFigure
-from harness.reporting.charts.heat_map import heat_map
-from harness.reporting.charts.labels import short_labels
-from harness.reporting.charts.saving import charts_of
-from harness.reporting.display_tables import display_tables
-from harness.reporting.headline import headline
+from harness.views.charts import base as chart_figure
+from harness.views.charts.base import ChartFigure, short_labels
+from harness.views.charts.curves import curves
+from harness.views.charts.heat_maps import heat_map
+from harness.views.charts.saving import charts_of
+from harness.views.headline import headline
+from harness.views.tables import display_tables
 from tests.driving import write_prompts
 
 KEYS = ["sampling.temperature", "sampling.min_p", "sampling.repetition_penalty"]

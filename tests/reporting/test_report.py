@@ -6,11 +6,11 @@ import pandas as pd
 import pytest
 
 import harness
-from harness.reporting.charts.crossed_keys import two_keys
-from harness.reporting.charts.tradeoffs import recall_by_distance
-from harness.reporting.headline import headline
-from harness.results import number_formats as numbers
+from harness.analysis import number_formats as numbers
 from harness.runner import recorder
+from harness.views.charts.heat_maps import two_keys
+from harness.views.charts.tradeoffs import recall_by_distance
+from harness.views.headline import headline
 
 QUICK = ("prompts.limit=2", "sampling.max_new_tokens=4")
 

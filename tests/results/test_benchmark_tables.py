@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import harness
+from harness.analysis.run_metrics import mean_estimate, task_balanced
 from harness.metrics import Kind
-from harness.reporting.charts.saving import charts_of
-from harness.reporting.display_tables import display_tables
-from harness.reporting.headline import headline
-from harness.results.metrics.run_metrics import mean_estimate, task_balanced
+from harness.views.charts.saving import charts_of
+from harness.views.headline import headline
+from harness.views.tables import display_tables
 from tests.driving import write_prompts
 
 NEEDLES = ("prompts=needles", "prompts.subset=single", "prompts.lengths=[400]", "prompts.depths=[0.1,0.9]")

@@ -8,7 +8,7 @@ import pytest
 from scipy.signal import lfilter
 from scipy.stats import binomtest
 
-from harness.results.intervals import (
+from harness.analysis.intervals import (
     mean_interval,
     median_interval,
     positive_mean_interval,

@@ -11,12 +11,14 @@ import pytest
 import torch
 
 import harness
+from harness import contention
 from harness.cli import main
-from harness.device import contention
-from harness.device.contention import Contention, ContentionMeter
+from harness.contention import Contention, ContentionMeter
 from harness.engine import paired_timing
-from harness.reporting.headline import headline
-from harness.runner import pair_timer, recorder, timing_plan
+from harness.providers.local import paired_timing as pair_timer
+from harness.providers.local import paired_timing as timing_plan
+from harness.runner import recorder
+from harness.views.headline import headline
 from tests.driving import journal, run_folder
 
 pytestmark = pytest.mark.usefixtures("unrendered_charts")

@@ -9,14 +9,14 @@ import pandas as pd
 import pytest
 
 import harness
-from harness.reporting.charts.curves import curves
-from harness.reporting.charts.tradeoffs import quality_against_memory
-from harness.reporting.headline import headline
-from harness.reporting.notebook import results_html
-from harness.reporting.pivot import pivot
-from harness.results.compare.bounds import read_bounds
-from harness.results.intervals import is_clearly_negative
-from harness.results.metrics.ranking import Order
+from harness.analysis.bounds import read_bounds
+from harness.analysis.intervals import is_clearly_negative
+from harness.analysis.ranking import Order
+from harness.views.charts.curves import curves
+from harness.views.charts.tradeoffs import quality_against_memory
+from harness.views.headline import headline
+from harness.views.notebook import results_html
+from harness.views.pivot import pivot
 from tests.driving import edit_journal, write_prompts
 
 pytestmark = pytest.mark.usefixtures("unrendered_charts")

@@ -5,10 +5,10 @@ import errno
 import pytest
 import torch
 
-from harness.device import free_memory as memory
+from harness import devices as memory
 from harness.engine.backends.packed import PackedBackend
 from harness.engine.sampling import Sampler
-from harness.runner import batch_size
+from harness.providers.local import batch_size
 from tests.driving import journal, manifest, tokens_by_turn, write_prompts
 from tests.models import save, tiny_model
 

@@ -9,11 +9,11 @@ import threading
 import pytest
 
 import harness
+from harness.analysis.baselines import differing_keys
 from harness.cli import main
 from harness.errors import InputError
-from harness.reporting.page_commands import PageCommands
-from harness.results.compare.baselines import differing_keys
-from harness.server.requests import Endpoint, Session
+from harness.providers.served.requests import Endpoint, Session
+from harness.views.page_commands import PageCommands
 from tests.server.mock import Answer, MockServer
 
 NOT_SAMPLING = ("model", "messages", "stream", "stream_options", "seed", "cache_salt")

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import harness
+from harness.analysis import run_metrics
 from harness.metrics import BUILT_IN, Answer, requested
-from harness.results.metrics import run_metrics
 from tests.driving import edit_journal, run_folder
 
 QUICK = ("prompts.path=examples/sums.csv", "prompts.limit=3", "sampling.max_new_tokens=4", "sampling=nucleus")

@@ -10,14 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import harness
-from harness.drivers.turns import answer_start
 from harness.engine.detokenizer import ResponseText
 from harness.engine.reasoning import ReasoningFormat
+from harness.prompts.templates.encoding import Encoder
+from harness.prompts.templates.selection import choose_template
 from harness.reasoning import ResponseParts, ends_inside_reasoning, split_at_tags
 from harness.records import Message
+from harness.runner.turns import answer_start
 from harness.settings import TemplateSettings
-from harness.templates.encoding import Encoder
-from harness.templates.selection import choose_template
 from tests.driving import chat_ids, journal, stock_greedy, write_prompts
 from tests.models import CHAT_TEMPLATE, byte_tokenizer, save, tiny_model
 

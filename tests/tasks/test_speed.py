@@ -9,9 +9,9 @@ import torch
 import harness
 from harness import InputError
 from harness.engine.backends.packed import PackedBackend
-from harness.reporting.headline import headline
-from harness.reporting.speed import speed_display
-from harness.runner import interleaving
+from harness.providers.local import speed as interleaving
+from harness.views.headline import headline
+from harness.views.speed import speed_display
 from tests.models import save, tiny_model
 
 SPEED = ("task=speed", "task.lengths=[16,48]", "task.repeats=2", "sampling.max_new_tokens=4")

@@ -2,12 +2,11 @@
 
 import pytest
 
+from harness.prompts.templates.conversation import Conversation, cut_middle
+from harness.prompts.templates.encoding import Encoder
+from harness.prompts.templates.template import PLAIN_TEMPLATES
 from harness.records import Message
 from harness.settings import TemplateSettings
-from harness.templates.conversation import Conversation
-from harness.templates.cutting import cut_middle
-from harness.templates.encoding import Encoder
-from harness.templates.plain import PLAIN_TEMPLATES
 from tests.driving import chat_ids, journal, write_prompts
 from tests.models import byte_tokenizer, sentencepiece_tokenizer
 

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
+from harness.prompts.templates.conversation import Conversation
+from harness.prompts.templates.encoding import Encoder
+from harness.prompts.templates.jinja import jinja_template
+from harness.prompts.templates.selection import NAMES, fastchat_template
+from harness.prompts.templates.template import PLAIN_TEMPLATES
 from harness.records import Message
 from harness.settings import TemplateSettings
-from harness.templates.conversation import Conversation
-from harness.templates.encoding import Encoder
-from harness.templates.fastchat import NAMES, fastchat_template
-from harness.templates.jinja import jinja_template
-from harness.templates.plain import PLAIN_TEMPLATES
 from tests.models import CHAT_TEMPLATE, byte_tokenizer
 
 TOKENIZER = byte_tokenizer()

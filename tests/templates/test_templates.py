@@ -5,14 +5,13 @@ import pytest
 from fastchat.conversation import conv_templates, get_conv_template
 
 from harness import InputError
-from harness.models.random_weights import stand_in_tokenizer
+from harness.engine.models.checkpoint import stand_in_tokenizer
+from harness.prompts.templates.conversation import Conversation
+from harness.prompts.templates.encoding import Encoder
+from harness.prompts.templates.selection import NAMES, choose_template
+from harness.prompts.templates.template import closing_tag
 from harness.records import Message
 from harness.settings import TemplateSettings
-from harness.templates.conversation import Conversation
-from harness.templates.encoding import Encoder
-from harness.templates.fastchat import NAMES
-from harness.templates.selection import choose_template
-from harness.templates.served import closing_tag
 from tests.models import BOS, CHAT_TEMPLATE, END, EOS, START, byte_tokenizer, sentencepiece_tokenizer
 
 QUESTIONS = ["First {question}?", "Second,\nin two lines 😀", "Third"]

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from harness.user_code import copies
+from harness.files import user_code as copies
 
 MINE = """import helper
 from transformers import LogitsProcessor

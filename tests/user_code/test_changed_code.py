@@ -11,8 +11,8 @@ import pytest
 import harness
 from harness import InputError
 from harness.cache import Sink
-from harness.planning import sources
-from harness.verification import reuse
+from harness.commands.verification import reuse
+from harness.runner import plugin_code as sources
 from tests.driving import edit_journal, run_folder, tokens_by_turn
 
 pytestmark = pytest.mark.usefixtures("unrendered_charts")

@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import harness
-from harness.reporting.headline import headline
-from harness.workflows import analysis
+from harness.commands import analysis
+from harness.views.headline import headline
 from tests.driving import run_folder, write_prompts
 
 SINK = 1

@@ -8,11 +8,11 @@ import pandas as pd
 import pytest
 
 import harness
+from harness.commands import analysis
+from harness.commands.verification import turn_figures
+from harness.commands.verification.tables import DerivedTables
+from harness.commands.verification.verdicts import Flaw
 from harness.records import Measures, TurnRecord
-from harness.verification import turn_figures
-from harness.verification.derived_tables import DerivedTables
-from harness.verification.findings import Flaw
-from harness.workflows import analysis
 from tests.driving import edit_journal, run_folder, write_prompts
 
 QUESTIONS = [
@@ -25,7 +25,7 @@ SINK = 1
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("harness.workflows.analysis.write_report", lambda results: None)  # the page takes seconds
+    monkeypatch.setattr("harness.commands.analysis.write_report", lambda results: None)  # the page takes seconds
 
 
 @pytest.fixture(scope="module")

@@ -3,10 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.commands.verification.replay import ReplaySampler
 from harness.engine.draws import random_stream
 from harness.engine.sampling import Sampler, choose_tokens, gumbel_noise
 from harness.settings import SamplingSettings
-from harness.verification.near_ties import ReplaySampler
 
 TOLERANCE = 0.01
 DRAWS = ("host", "device")

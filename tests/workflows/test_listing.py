@@ -9,9 +9,9 @@ import pytest
 
 import harness
 from harness import InputError
-from harness.reporting.headline import headline
+from harness.commands import listing
 from harness.store import saved_run
-from harness.workflows import listing
+from harness.views.headline import headline
 
 FORMATS = Path(__file__).parents[1] / "formats"
 SUMS = ("prompts.path=examples/sums.csv", "prompts.limit=3", "sampling.max_new_tokens=3")

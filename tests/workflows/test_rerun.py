@@ -12,7 +12,7 @@ from huggingface_hub import constants
 import harness
 from harness import InputError
 from harness.config import hydra_bridge
-from harness.templates import selection
+from harness.prompts.templates import selection
 from tests.driving import journal, manifest, run_folder, tokens_by_turn, write_prompts
 from tests.models import VOCABULARY, byte_tokenizer, save, tiny_model
 

@@ -13,13 +13,12 @@ import yaml
 
 import harness
 from harness import InputError, RunError
+from harness.commands import workers as workers_module
+from harness.commands.visible_gpus import with_visible_gpus
 from harness.config.compose import Arguments, compose_sweep
 from harness.config.hydra_bridge import Catalogue
-from harness.device.free_memory import release
-from harness.device.hardware import take_share
+from harness.devices import release, take_share
 from harness.engine.loaded_model import LoadedModel
-from harness.workflows import workers as workers_module
-from harness.workflows.visible_gpus import with_visible_gpus
 from tests.driving import manifest, pretend_gpus, tokens_by_turn
 from tests.runner.test_batching import SMALL, SWEEP
 from tests.test_cli import RUN
@@ -146,7 +145,7 @@ def test_a_search_keeps_text_as_text_and_never_ranks_an_overflow(run):
 def test_a_worker_ends_with_the_process_that_launched_it():
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as caller:
         call = f"workers._in_caller_folder('.', {caller.pid}, input, 'ready\\n')"
-        program = f"from harness.workflows import workers; {call}"
+        program = f"from harness.commands import workers; {call}"
         with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
             assert (worker.stdout.readline(), worker.poll()) == (b"ready\n", None)
             caller.kill()

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.device.transfer import Booleans, Integers, upload
+from harness.devices import Booleans, Integers, upload
 
 # A table is padded with the empty page, and a new page begins as a copy of it. Unwanted writes go to the scratch page.
 EMPTY_PAGE = 0

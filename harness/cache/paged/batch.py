@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from harness.cache.paged.allocator import make_writable
+from harness.cache.paged.layers import Rotary, Shift
 from harness.cache.paged.page_tables import PagedCache
 from harness.cache.paged.pool import PAGE, Addresses, pages_for
-from harness.cache.paged.rotary import Rotary, Shift
 from harness.cache.strategies.base import UNBOUNDED
-from harness.device.transfer import Integers, upload
+from harness.devices import Integers, upload
 
 
 @dataclass(frozen=True)

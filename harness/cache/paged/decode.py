@@ -11,10 +11,10 @@ from torch import Tensor
 from harness.cache.held import HeldBatch
 from harness.cache.paged.batch import Batch
 from harness.cache.paged.eviction import NEVER, choose_victims
+from harness.cache.paged.layers import Rotary, Shift
 from harness.cache.paged.pool import PAGE, POSITIONS, SCRATCH_SLOT, Addresses, KVPool, pages_for, slots_in_pool
-from harness.cache.paged.rotary import Rotary, Shift
-from harness.device.transfer import Integers
-from harness.user_code import is_user_code
+from harness.devices import Integers
+from harness.files.user_code import is_user_code
 
 
 @dataclass(frozen=True, eq=False)

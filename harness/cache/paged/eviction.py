@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.cache.held import Held, HeldBatch
-from harness.cache.score_checks import checked_batch_scores, checked_scores
+from harness.cache.held import Held, HeldBatch, checked_batch_scores, checked_scores
 from harness.cache.strategies.base import UNBOUNDED
 from harness.cache.strategies.scored import BatchScored, Scored
-from harness.device.transfer import Booleans, Integers, upload
-from harness.user_code import is_user_code
+from harness.devices import Booleans, Integers, upload
+from harness.files.user_code import is_user_code
 
 # Later than any position of a stream.
 NEVER = 2**31 - 1

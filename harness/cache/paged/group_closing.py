@@ -19,11 +19,12 @@ from harness.cache.paged.pool import (
     VALUES,
     KVPool,
     pages_for,
+    quantise_keys,
+    quantise_values,
     slots_in_pool,
 )
-from harness.cache.paged.quantisation import quantise_keys, quantise_values
 from harness.cache.strategies.base import GROUP
-from harness.device.transfer import Integers, upload
+from harness.devices import Integers, upload
 
 
 def close_groups(groups: Sequence[GroupCache], lengths: Integers) -> None:

@@ -9,18 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.cache.held import Held, HeldBatch
+from harness.cache.held import Held, HeldBatch, checked_batch_scores
 from harness.cache.paged.attention import attention_scores
 from harness.cache.paged.layers import LayerSpec
 from harness.cache.paged.page_tables import GroupCache, PagedCache
 from harness.cache.paged.pool import POSITIONS, Addresses, Contents, pages_for
 from harness.cache.paged.query_log import unrotated
-from harness.cache.score_checks import checked_batch_scores
 from harness.cache.strategies.base import TOTAL_ATTENTION, UNBOUNDED
 from harness.cache.strategies.scored import BatchScored
-from harness.device.transfer import Integers, upload
+from harness.devices import Integers, upload
 from harness.errors import InputError
-from harness.user_code import is_user_code
+from harness.files.user_code import is_user_code
 
 # Takes an instruction, and gives for each layer the most attention [heads, positions] that a replay paid each token.
 Replay = Callable[[str], Sequence[Tensor]]

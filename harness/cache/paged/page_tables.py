@@ -17,10 +17,10 @@ from harness.cache.paged.eviction import NEVER
 from harness.cache.paged.pool import PAGE, POSITIONS, SCRATCH_SLOT, KVPool, pages_for, slots_in_pool
 from harness.cache.paged.query_log import QueryLog
 from harness.cache.strategies.base import GROUP, UNBOUNDED, Retention
-from harness.device.transfer import Integers, upload
+from harness.devices import Integers, upload
 from harness.errors import InputError
+from harness.files.user_code import is_user_code
 from harness.records import PromptSpan
-from harness.user_code import is_user_code
 
 # What a recurrent layer carries from token to token, each tensor [1, ...]. None is changed in place.
 RecurrentState = tuple[Tensor, ...]

@@ -17,7 +17,7 @@ from harness.cache.paged.page_tables import GroupCache, PagedCache, take_slots
 from harness.cache.paged.pool import POSITIONS
 from harness.cache.strategies.base import TOTAL_ATTENTION
 from harness.cache.strategies.snapkv import SnapKV
-from harness.device.transfer import Integers, upload
+from harness.devices import Integers, upload
 
 
 def compress_by_votes(caches: Iterable[PagedCache]) -> None:

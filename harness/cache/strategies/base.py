@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import model_validator
 
+from harness.files.user_code import is_user_code
 from harness.schema import Key, Section, Text, roles_of
-from harness.user_code import is_user_code
 
 if TYPE_CHECKING:
     from harness.cache.strategies.evicting import Evicting

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 from harness.cache.strategies.base import LAST_ATTENTION, TOTAL_ATTENTION, Reads, Retention
 from harness.cache.strategies.evicting import Evicting
 from harness.errors import InputError
-from harness.user_code import is_user_code
+from harness.files.user_code import is_user_code
 
 if TYPE_CHECKING:
     from torch import Tensor

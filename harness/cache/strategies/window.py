@@ -1,6 +1,6 @@
 """`cache=window`."""
 
-from harness.cache.strategies.by_age import ByAge
+from harness.cache.strategies.evicting import ByAge
 
 
 class Window(ByAge):

@@ -13,8 +13,8 @@ from transformers import PreTrainedModel
 
 from harness.cache import Retention
 from harness.cache.kv_cache import Cache
-from harness.device.transfer import upload
-from harness.models.placement import execution_device
+from harness.devices import upload
+from harness.engine.models.placement import execution_device
 
 
 @dataclass(frozen=True)

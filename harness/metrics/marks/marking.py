@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Literal, NamedTuple
 
-from harness.metrics.marks import choices, sequences, texts, verdicts
+from harness.metrics.marks import choices, texts
+from harness.metrics.marks import choices as verdicts
+from harness.metrics.marks import texts as sequences
 from harness.metrics.marks.commitments import Reader, before_run_on, committed, final_answer
-from harness.metrics.marks.equality import are_equal, reference_number, with_unit
-from harness.metrics.marks.quantities import read_quantity
+from harness.metrics.marks.quantities import are_equal, read_quantity, reference_number, with_unit
 from harness.metrics.marks.sentences import prose_words
 from harness.metrics.numbers import without_styles
 

@@ -1,0 +1,193 @@
+"""Which run is the baseline of which. It reads only manifests."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from harness.analysis.labels import as_typed
+from harness.cache import Full
+from harness.errors import InputError
+from harness.records import LABEL_COLUMNS
+from harness.settings.keys import FOLLOWER_KEYS, FOLLOWERS_OF, NO_EFFECT_KEYS, SPEED_KEYS, VARIANT_KEYS
+from harness.store.saved_run import SavedRun
+
+# Keys, or the columns run_id, model, template and cache, with the values that a baseline has.
+Baseline = Mapping[str, Any]
+
+_PROMPTS = "the prompts"
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    run: SavedRun
+    baseline: SavedRun
+    other_differences: tuple[str, ...]  # besides what was to be compared
+
+    @property
+    def has_failed(self) -> bool:
+        return "failed" in (self.run.manifest.status, self.baseline.manifest.status)
+
+    @cached_property
+    def logits_can_differ(self) -> bool:
+        """Whether the two can give other logits for the same tokens. Only then is teacher forcing of use."""
+        if not (self.run.abilities.has_logits and self.baseline.abilities.has_logits):
+            return False
+        keys = differing_keys(self.run, self.baseline)
+        return any(key.startswith(("model.", "cache.")) and key != "cache.name" for key in keys)
+
+
+def find_pairs(runs: Sequence[SavedRun], baseline: Baseline | None = None) -> list[Pair]:
+    """Pairs each run with its baseline.
+
+    By default that is the unquantised `full` whose other settings give the same tokens. Where the user named the
+    baselines, a run that two of them fit equally well is left out.
+    """
+    return [best for best, rival in _nearest(runs, baseline) if rival is None or baseline is None]
+
+
+def unclear_pairs(runs: Sequence[SavedRun], baseline: Baseline) -> Iterator[tuple[str, str]]:
+    """Yields each run that several baselines fit equally well, with a setting that would pick one."""
+    for best, rival in _nearest(runs, baseline):
+        if rival is not None:
+            chosen = best.baseline
+            keys = [key for key in _deciding(differing_keys(chosen, rival.baseline)) if key in chosen.settings]
+            setting = f"{keys[0]}={as_typed(chosen.settings[keys[0]])}" if keys else f"run_id={chosen.run_id}"
+            yield best.run.run_id, setting
+
+
+def require_pairs(runs: Sequence[SavedRun], baseline: Baseline) -> None:
+    named = " ".join(f"{key}={as_typed(value)}" for key, value in baseline.items())
+    if all(run.task.measures_speed for run in runs):
+        raise InputError("Runs of task=speed have no answers to compare. `report` sets their times side by side.")
+    if not any(is_baseline(run, baseline) for run in runs):
+        key = next(iter(baseline))
+        values = dict.fromkeys(as_typed(_value_of(run, key)) for run in runs)
+        if named == "cache=full" and "full" in values:
+            named += " with no cache.bits"
+        raise InputError(
+            f"No run has {named}. These runs have {key}={','.join(values)}. "
+            "Name a baseline by --baseline KEY=VALUE, or add a folder that holds one."
+        )
+    if not find_pairs(runs, baseline):
+        unclear = next(unclear_pairs(runs, baseline), None)
+        if unclear is not None:
+            _, setting = unclear
+            raise InputError(f"Several baselines fit equally well. Pick one, as by adding --baseline {setting}")
+        if all(is_baseline(run, baseline) for run in runs):
+            raise InputError(
+                f"Every run has {named}, which marks the baselines, so none is left to compare. "
+                "Rank the settings by --metric NAME, or name other baselines by --baseline KEY=VALUE."
+            )
+        raise InputError(f"There is nothing to compare with {named}: no other run has the same task.")
+
+
+_FREE_KEYS = ("template.kwargs.", "model.fields.")  # a run has only those that the user gave it
+
+
+def differing_keys(one: SavedRun, other: SavedRun) -> list[str]:
+    """Gives the keys in which two runs differ.
+
+    A key that only one run reads, as `top_p` beside a greedy run, follows from another that differs.
+    """
+    keys = [key for key in one.settings if key in other.settings or key.startswith(_FREE_KEYS)]
+    keys += [key for key in other.settings if key.startswith(_FREE_KEYS) and key not in one.settings]
+    ignored = {*NO_EFFECT_KEYS, "task.score_from"}
+    if one.settings.get("model.sha256") and one.settings["model.sha256"] == other.settings.get("model.sha256"):
+        ignored.add("model.name")  # a folder that was moved
+    if one.settings.get("model.adapter_revisions") == other.settings.get("model.adapter_revisions"):
+        ignored.add("model.adapters")
+    found = [key for key in keys if key not in ignored and one.settings.get(key) != other.settings.get(key)]
+    if one.abilities != other.abilities:
+        found.append("model.server")
+    if one.manifest.template_sha256 != other.manifest.template_sha256 and "template.kind" not in found:
+        found.append("template.source")
+    if one.manifest.prompts_sha256 != other.manifest.prompts_sha256:
+        found.append(_PROMPTS)
+    return found
+
+
+def is_baseline(run: SavedRun, wanted: Baseline) -> bool:
+    def has(key: str, value: object) -> bool:
+        if (key, value) == ("cache", "full"):
+            return bool(run.settings["cache._target_"] == Full.target())
+        if key == "template" and value == run.settings.get("template.kind"):
+            return True
+        return _value_of(run, key) in (value, [value])
+
+    quantised = "cache" in wanted and "cache.bits" not in wanted and run.settings["cache.bits"] is not None
+    return not quantised and all(has(key, value) for key, value in wanted.items())
+
+
+def _pair(run: SavedRun, baseline: SavedRun, wanted: Baseline) -> Pair:
+    keys = differing_keys(run, baseline)
+    if "run_id" in wanted:  # one run against all others: their caches are what is compared
+        keys = [key for key in keys if not key.startswith("cache.")]
+    implied = {follower for key in keys for follower in FOLLOWERS_OF.get(key, ())}
+    if "cache._target_" in keys:
+        implied.add("cache.name")
+    return Pair(run, baseline, tuple(key for key in keys if not _is_compared(key, wanted) and key not in implied))
+
+
+def _is_compared(key: str, wanted: Baseline) -> bool:
+    named = {"model.name" if name == "model" else name for name in wanted}
+    return key in named or key.partition(".")[0] in named or any(key in FOLLOWERS_OF.get(name, ()) for name in named)
+
+
+def _kinds(runs: Sequence[SavedRun], wanted: Baseline) -> Callable[[SavedRun], str]:
+    """Gives a function that sorts runs into kinds, which differ in more than what is compared.
+
+    It spares trying each run against each baseline.
+    """
+    excused = {*NO_EFFECT_KEYS, *VARIANT_KEYS, "task.score_from", *FOLLOWER_KEYS}
+    keys: dict[str, list[str]] = {}
+    for task in {run.task.kind for run in runs}:
+        common = set.intersection(*(set(run.settings) for run in runs if run.task.kind == task)) - excused
+        keys[task] = [key for key in common if not (_is_compared(key, wanted) or key.startswith("cache."))]
+
+    def kind_of(run: SavedRun) -> str:
+        return str([run.task.kind, *(run.settings[key] for key in keys[run.task.kind])])
+
+    return kind_of
+
+
+def _deciding(keys: Sequence[str]) -> list[str]:
+    """Keeps the keys that change tokens by more than rounding."""
+    return [key for key in keys if key not in SPEED_KEYS]
+
+
+def _value_of(run: SavedRun, key: str) -> Any:
+    return getattr(run.manifest, key) if key in LABEL_COLUMNS else run.settings.get(key)
+
+
+def _nearest(runs: Sequence[SavedRun], baseline: Baseline | None) -> Iterator[tuple[Pair, Pair | None]]:
+    """Yields each run's nearest baseline, and any other that is as near and gives other tokens."""
+    wanted = {"cache": "full"} if baseline is None else baseline
+    runs = [run for run in runs if not run.task.measures_speed]  # their tokens mean nothing
+    baselines = [run for run in runs if is_baseline(run, wanted)]
+    kind_of = _kinds(runs, wanted)
+    by_kind = defaultdict(list)
+    for run in baselines:
+        by_kind[kind_of(run)].append(run)
+    for run in runs:
+        if is_baseline(run, wanted):
+            continue
+        alike = (_pair(run, other, wanted) for other in by_kind[kind_of(run)])
+        options = [pair for pair in alike if not _deciding(pair.other_differences)]
+        if not options and baseline is not None:
+            options = [_pair(run, other, wanted) for other in baselines if other.task.kind == run.task.kind]
+        if options:
+            best = min(options, key=_distance)
+            least = _distance(best)
+            equals = (pair for pair in options if _distance(pair) == least)
+            rivals = (pair for pair in equals if _deciding(differing_keys(best.baseline, pair.baseline)))
+            yield best, next(rivals, None)
+
+
+def _distance(pair: Pair) -> tuple[int, ...]:
+    """Counts unwanted differences that change tokens, then all unwanted ones, then all. The same folder wins ties."""
+    others = pair.other_differences
+    all_keys = differing_keys(pair.run, pair.baseline)
+    is_elsewhere = pair.run.path.parent != pair.baseline.path.parent
+    return len(_deciding(others)), len(others), len(all_keys), is_elsewhere

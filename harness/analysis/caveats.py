@@ -1,0 +1,286 @@
+"""What a reader must know before comparing a sweep's rows."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from harness.analysis.columns import disturbance_of, disturbed_share
+from harness.analysis.completeness import is_finished, state_of
+from harness.analysis.removal import evicted_nothing, schedule_of
+from harness.analysis.tables import took_turns
+from harness.cache.strategies.evicting import ONCE_A_PROMPT
+from harness.settings.trees import group_of
+from harness.store.saved_run import SavedRun
+from harness.wording import counted, listed
+
+
+def run_caveats(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterator[str]:
+    waiting = {run.run_id for run in runs if run.manifest.status == "pending" and not run.turns}
+    for run in runs:
+        if run.run_id not in waiting:
+            for caveat in (*_of_the_cache(run), *_of_the_turns(run), *_of_the_devices(run)):
+                yield f"{labels[run.run_id]}: {caveat}"
+    if waiting:
+        yield f"{len(waiting):,} of {counted(len(runs), 'run')} did not start."
+    yield from _above_the_budget(runs)
+    yield from _unlike_schedules(runs)
+    yield from _busy_machine(runs, labels)
+    if not took_turns(runs):
+        yield (
+            "These runs of task=speed were not all timed in turns, so a change in the machine may have moved them "
+            "apart. To compare them, run them in one command into a new folder."
+        )
+    yield from _cut_prompts(runs)
+    local = [run for run in runs if run.abilities.has_cache]
+    served = [run for run in runs if not run.abilities.has_cache and run.turns]
+    yield from _unlike_tokens(local)
+    yield from _unlike_batches([run for run in local if not run.task.measures_speed])
+    yield from _unlike_back_ends(local)
+    yield from _unlike_compute_paths(local)
+    yield from _unlike_machines(local)
+    yield from _unlike_machines(served)
+    yield from _unlike_served_models(served)
+    yield from _served_times(served, bool(local))
+    yield from _unsteady_peaks(runs)
+
+
+def idle_gpus(placement: Mapping[str, int], asked: int) -> str | None:
+    used = sum(place.startswith("cuda") for place in placement)
+    return f"the layers filled only {used} of the {asked} GPUs in model.num_gpus." if 0 < used < asked else None
+
+
+def _of_the_cache(run: SavedRun) -> Iterator[str]:
+    if is_finished(run) and evicted_nothing(run):
+        budget = run.settings.get("cache.budget")
+        advice = "Raise cache.ratio, or use longer input."
+        if budget is not None:
+            advice = (
+                f"{_longest_held(run)}, with a budget of {budget}. "
+                "Lower cache.budget, or use longer input (prompts.conversation=continuous)."
+            )
+        yield f"nothing was evicted, so this run tells nothing about eviction. {advice}"
+
+
+def _longest_held(run: SavedRun) -> str:
+    if schedule_of(run) in ONCE_A_PROMPT:
+        return (
+            f"It compresses only prompts, and the longest had {max(turn.context_tokens for turn in run.turns)} tokens"
+        )
+    return f"It held at most {_most_held(run)} tokens"
+
+
+def _most_held(run: SavedRun) -> int:
+    return max((turn.measures.cache_tokens or 0 for turn in run.turns), default=0)
+
+
+def _above_the_budget(runs: Sequence[SavedRun]) -> Iterator[str]:
+    above = [run for run in runs if _most_held(run) > (run.settings.get("cache.budget") or math.inf)]
+    if not above:
+        return
+    caches = listed(list(dict.fromkeys(run.manifest.cache for run in above)))
+    caveat = (
+        f"{caches} held up to {max(map(_most_held, above)):,} tokens, which is more than the budget. "
+        "Such a cache reads a prompt whole before it compresses."
+    )
+    if any(run.task.measures_recall and run.settings.get("cache.schedule") != "before_question" for run in above):
+        caveat += " It has read a trial's question by then, which a cache that evicts at every token has not."
+    yield caveat
+
+
+def _unlike_schedules(runs: Sequence[SavedRun]) -> Iterator[str]:
+    caches = defaultdict(list)
+    for run in runs:
+        if (run.settings.get("cache.budget") or run.settings.get("cache.ratio")) and schedule_of(run):
+            caches[schedule_of(run)].append(run.manifest.cache)
+    if len(caches) > 1:
+        arms = [f"{schedule} for {listed(list(dict.fromkeys(names)))}" for schedule, names in caches.items()]
+        yield (
+            f"These runs evict on different schedules: {'; '.join(arms)}. A cache that evicts later has read more "
+            "when it chooses. To compare the methods alone, give them all one cache.schedule."
+        )
+
+
+def _cut_prompts(runs: Sequence[SavedRun]) -> Iterator[str]:
+    cuts = [[turn.cut_tokens for turn in run.turns] for run in runs if is_finished(run)]
+    most = max((max(tokens, default=0) for tokens in cuts), default=0)
+    if most:
+        count = max(sum(map(bool, tokens)) for tokens in cuts)
+        caveat = f"Up to {most:,} tokens were cut from the middle of {counted(count, 'prompt')} (see cut_tokens)."
+        yield f"{caveat} The runs were not all cut alike." if len(set(map(sum, cuts))) > 1 else caveat
+
+
+def _of_the_turns(run: SavedRun) -> Iterator[str]:
+    turns = run.turns
+    if not run.is_done:
+        yield f"its status is {run.manifest.status}, so its figures cover only {len(turns)} turns."
+    elif not is_finished(run):
+        yield f"its journal {state_of(run)}, so its figures cover only those. `resume` makes the rest again."
+    overflows = sum(turn.finish_reason == "overflow" for turn in turns)
+    if overflows and not run.task.measures_speed:  # there, its table says so
+        yield (
+            f"{overflows} of {len(turns)} turns overflowed the context. "
+            "Its figures cover only what came before, so they do not compare with a run that went on."
+        )
+    dropped = max((turn.dropped_turns for turn in turns), default=0)
+    if dropped:
+        yield f"up to {dropped} earlier turns were dropped to fit the context."
+    past_context = sum(turn.past_context for turn in turns)
+    if past_context:
+        yield f"{past_context} of {len(turns)} turns ran past the trained context."
+    guarded = sum(turn.measures.guarded_tokens or 0 for turn in turns)
+    if guarded:
+        yield (
+            f"the logits of {guarded} tokens held NaN or infinity (see guarded_tokens). "
+            "Check the weights, or try a wider model.dtype."
+        )
+
+
+def _of_the_devices(run: SavedRun) -> Iterator[str]:
+    devices = dict.fromkeys(process.device for process in run.manifest.processes)
+    if len(devices) > 1:
+        yield f"it ran on {' and then '.join(devices)}, so its times and peaks are a mixture."
+    placement = run.manifest.placement or {}
+    offloaded = placement.get("disk", 0)
+    if run.manifest.device != "cpu":
+        offloaded += placement.get("cpu", 0)
+    if offloaded:
+        share = offloaded / sum(placement.values())
+        yield f"{share:.0%} of the weights were offloaded, and its times include fetching them."
+    idle = idle_gpus(placement, run.settings.get("model.num_gpus", 0))
+    if idle:
+        yield idle
+
+
+def _busy_machine(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterator[str]:
+    disturbed = [run for run in runs if disturbance_of(run)]
+    if not disturbed:
+        return
+    worst = max(disturbed, key=lambda run: disturbed_share(run) or 0)
+    caveat = f"The machine was busy during {labels[worst.run_id]}: {disturbance_of(worst)}."
+    if len(disturbed) > 1:
+        yield f"{caveat} {len(disturbed)} runs were disturbed, so their own times may be too long."
+    else:
+        yield f"{caveat} Its own times may be too long."
+
+
+def _unlike_tokens(runs: Sequence[SavedRun]) -> Iterator[str]:
+    scoring = [run for run in runs if run.task.scores_text]
+    if any(run.manifest.dtype != "float32" for run in scoring):
+        yield "In 16 bits, rounding can move a perplexity as far as a cache does. Check it with model.dtype=float32."
+    if len({run.task.first_scored for run in scoring}) > 1:
+        yield "These runs differ in task.score_from, so their perplexities cover other tokens and do not compare."
+    if len({run.manifest.draws for run in runs if run.turns and "seed" in run.settings}) > 1:
+        yield (
+            "Some of these runs made their random draws on the host and others on a GPU, so one seed gives them "
+            "other samples. Their answers are not paired."
+        )
+
+
+def _unlike_batches(runs: Sequence[SavedRun]) -> Iterator[str]:
+    sharing = sum(run.shared_batches for run in runs)
+    if sharing:
+        yield (
+            f"{sharing} runs shared batches, so they have no times or peak memory of their own. "
+            "To time each run alone, give runner.batch_size a number."
+        )
+    with_prefix_cache = {run.manifest.cache for run in runs if run.used_prefix_cache}
+    without = [run.manifest.cache for run in runs if run.turns and run.manifest.cache not in with_prefix_cache]
+    if without and with_prefix_cache:
+        yield (
+            f"{without[0]} encoded its prompts in full, while other caches copied a part from the prefix cache, so "
+            "first-token times do not compare. To time them alike, give runner.batch_size a number."
+        )
+    by_model: dict[tuple[str, str | None], list[SavedRun]] = defaultdict(list)
+    for run in runs:
+        if run.settings["runner.batch_size"] == "auto" and run.manifest.batch_limit:
+            by_model[run.manifest.model, run.manifest.dtype].append(run)
+    for (model, _), peers in by_model.items():
+        lowest = min(run.manifest.batch_limit or 0 for run in peers)
+        if any(run.largest_batch > lowest for run in peers):
+            yield (
+                f"Memory held some batches of {model} to {lowest}, and others were larger, so their times do not "
+                f"compare. To time them alike, use runner.batch_size={lowest}."
+            )
+
+
+def _unlike_back_ends(runs: Sequence[SavedRun]) -> Iterator[str]:
+    backends: dict[str, set[str]] = defaultdict(set)
+    for run in runs:
+        if run.turns:
+            backends[run.manifest.model].add(str(run.manifest.backend))
+    for model, names in backends.items():
+        if len(names) > 1:
+            yield (
+                f"{model} ran on the {' and the '.join(sorted(names))} back end, which differ in more than their "
+                "attention kernel. The stock one feeds a conversation at a time, so compare them only at "
+                "runner.batch_size=1."
+            )
+
+
+def _unlike_compute_paths(runs: Sequence[SavedRun]) -> Iterator[str]:
+    by_default = [run for run in runs if run.turns and run.settings["model.kernels"] == "auto"]
+    by_default = [run for run in by_default if not run.settings["model.cuda_graphs"]]
+    paths = {run.manifest.compute_path or "torch" for run in by_default}
+    if len(paths) > 1:
+        yield (
+            f"These runs took the compute paths {' and '.join(sorted(paths))}, which differ in speed and memory by "
+            "themselves. To measure them alike, add model.kernels=torch."
+        )
+    kernels = {run.manifest.attention for run in by_default if run.settings["model.attention"] == "auto"}
+    if {"native", "eager"} <= kernels:
+        yield (
+            "Some of these runs attended in torch's plain products, and others in a faster native kernel, "
+            "so their times do not compare. To time them alike, add model.attention=eager."
+        )
+
+
+def _unlike_machines(runs: Sequence[SavedRun]) -> Iterator[str]:
+    processes = [process for run in runs if run.turns for process in run.manifest.processes]
+    if not processes:
+        return
+    environments = [process.environment for process in processes]
+    differing = [
+        name
+        for name in environments[0]
+        if name not in ("gpu", "platform", "memory_bytes") and len({values.get(name) for values in environments}) > 1
+    ]
+    # A sweep over the CPU and a GPU differs in this on purpose.
+    if len({values.get("gpu") for values in environments} - {None}) > 1:
+        differing.append("gpu")
+    if differing:
+        yield f"These turns were not all run alike: they differ in {', '.join(differing)}. Their times may not compare."
+    if any(process.workers_on_machine > 1 for process in processes):
+        yield "Workers shared a machine, so a run's times depend on what ran beside it."
+
+
+def _unlike_served_models(served: Sequence[SavedRun]) -> Iterator[str]:
+    answering = defaultdict(set)
+    for run in served:
+        manifest = run.manifest
+        told = {"model": manifest.served_model, "weights": manifest.versions.get("server_weights")}
+        for fact, name in told.items():
+            if name is not None:
+                answering[manifest.model, run.settings["model.url"], fact].add(name)
+    for (model, url, _), names in answering.items():
+        if len(names) > 1:
+            yield f"{url} answered for {model} with {listed(sorted(names))}, so these runs are not of one model."
+
+
+def _served_times(served: Sequence[SavedRun], has_local: bool) -> Iterator[str]:
+    if served and has_local:
+        yield "A server's times include the network and its queue, so they do not compare with a local model's."
+    if len(served) > 1 and any(run.used_prefix_cache for run in served):
+        yield (
+            "The server took parts of prompts from its own cache (see shared_prefill_tokens), so a later run's "
+            "first-token times may be shorter for that reason alone."
+        )
+
+
+def _unsteady_peaks(runs: Sequence[SavedRun]) -> Iterator[str]:
+    on_cpu = [run for run in runs if run.manifest.device == "cpu" and not run.shared_batches]
+    models = {str(sorted(group_of(run.settings, "model").items())) for run in on_cpu}
+    if len(on_cpu) > 1 and (len(models) > 1 or any(run.largest_batch > 1 for run in on_cpu)):
+        yield (
+            "With batches or several models on a CPU, peak memory varies by up to a tenth from run to run. "
+            "Compare cache_bytes, or use runner.batch_size=1 and one model."
+        )

@@ -1,0 +1,152 @@
+"""Picks, for each baseline, the setting with the least cache memory whose intervals stay within the bounds."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from harness.analysis.alignment import AlignedPair
+from harness.analysis.bounds import Bound
+from harness.analysis.columns import Row
+from harness.analysis.completeness import completed_share, completed_turns, is_finished
+from harness.analysis.intervals import is_clearly_negative
+from harness.analysis.labels import setting_labels
+from harness.analysis.number_formats import metric_format, significant
+from harness.analysis.ranking import why_unfit
+from harness.analysis.run_metrics import numbered, units_of
+from harness.metrics.requested import ACCURACY
+
+if TYPE_CHECKING:
+    from harness.analysis.results import Results
+
+_COLUMNS = (
+    "setting",
+    "baseline",
+    "is_within",
+    "is_chosen",
+    "reason",
+    "cache_bytes",
+    "baseline_cache_bytes",
+    "decode_speed_ratio",
+    "decode_speed_ratio_low",
+    "decode_speed_ratio_high",
+    "run_ids",
+)
+
+Figures = Mapping[str, Mapping[Any, Any]]  # a table's rows, by run_id
+
+
+def decision_table(results: "Results") -> pd.DataFrame:
+    """Gives a row for each setting, the smallest cache first. A setting is within only if each of its seeds is."""
+    if not (results.bounds and results.paired):
+        return pd.DataFrame(columns=_COLUMNS)
+    compared = {row["run_id"]: row for row in results.comparison.to_dict("records")}
+    summed = {row["run_id"]: row for row in results.summary.to_dict("records")}
+    labels = setting_labels(run for pair in results.pairs for run in (pair.run, pair.baseline))
+    by_setting = defaultdict(list)
+    for aligned in results.paired:
+        by_setting[labels[aligned.pair.run.run_id], labels[aligned.pair.baseline.run_id]].append(aligned)
+    rows: list[Row] = []
+    for (setting, baseline), seeds in by_setting.items():
+        reasons = itertools.chain(
+            *(_objections(aligned, compared) for aligned in seeds),
+            *(_beyond_bounds(aligned.pair.run.run_id, compared, summed, results.bounds) for aligned in seeds),
+            _losses_in_quality(seeds, results),
+        )
+        reason = next(reasons, None)
+        row = {"setting": setting, "baseline": baseline, "is_within": reason is None, "reason": reason}
+        rows.append(row | _savings(seeds, compared))
+    table = pd.DataFrame(rows, columns=_COLUMNS)
+    # Of two caches of one size, one that is clearly faster comes first, and else the one closer to its baseline.
+    fastest = table["decode_speed_ratio_low"].where(table["is_within"]).groupby(table["cache_bytes"]).transform("max")
+    is_slower = table["decode_speed_ratio_high"] < fastest
+    divergences = [max(compared[run_id]["kl"] for run_id in row["run_ids"].split()) for row in rows]
+    # A cache that overflowed as its baseline did is small for that reason, so one that went on comes before it.
+    answered = pd.Series([completed_share([aligned.pair.run for aligned in seeds]) for seeds in by_setting.values()])
+    most_answered = answered.where(table["is_within"]).groupby(table["baseline"]).transform("max")
+    is_eligible = table["is_within"] & (answered == most_answered)
+    order = np.lexsort((divergences, is_slower, table["cache_bytes"]))
+    table = table.iloc[order]
+    table["is_chosen"] = is_eligible & (is_eligible.iloc[order].groupby(table["baseline"]).cumsum() == 1)
+    return table.reset_index(drop=True)
+
+
+def guarded_metrics(results: "Results") -> list[str]:
+    """Names the metrics in which a chosen cache must not be clearly worse: the main one, and accuracy."""
+    names = dict.fromkeys(name for name in (results.main_metric, ACCURACY) if name and name in results.metric_kinds)
+    return [name for name in names if not why_unfit(name, results.measured)]
+
+
+def paired_values(seeds: Sequence[AlignedPair], results: "Results", name: str) -> pd.DataFrame:
+    """Gives the `run`'s and the `baseline`'s value of a metric, and the `prompt_id`, for each turn that both have."""
+    by_run = {metrics.run: metrics for metrics in results.measured}
+    rows = []
+    for aligned in seeds:
+        of_run, of_baseline = (
+            dict(zip((turn.key for turn in run.turns), by_run[run].column(name), strict=True))
+            for run in (aligned.pair.run, aligned.pair.baseline)
+        )
+        rows += [(turn.prompt_id, of_run[turn.key], of_baseline[turn.key]) for turn, _ in aligned.turns]
+    return pd.DataFrame(rows, columns=["prompt_id", "run", "baseline"]).dropna()
+
+
+def _objections(aligned: AlignedPair, compared: Figures) -> Iterator[str]:
+    """Yields each reason for which a run's figures do not stand for its cache, whatever the bounds."""
+    run = aligned.pair.run
+    baseline = aligned.pair.baseline
+    if not (is_finished(run) and is_finished(baseline)):
+        yield "it or its baseline did not finish"
+    if completed_share([run]) < completed_share([baseline]):
+        yield f"it completed only {completed_turns([run])}, and its baseline {completed_turns([baseline])}"
+    if len(aligned.turns) < sum(turn.has_output for turn in baseline.turns):
+        yield "it lacks some of its baseline's turns"
+    if compared[run.run_id]["tells_nothing"]:
+        yield "it evicted and quantised nothing, so it was not put to the test"
+
+
+def _beyond_bounds(run_id: str, compared: Figures, summed: Figures, bounds: Sequence[Bound]) -> Iterator[str]:
+    for bound in bounds:
+        row = (compared if bound.is_of_comparison else summed)[run_id]
+        end = bound.name + ("_high" if bound.sign == "<=" else "_low")
+        worst = row.get(end, row.get(bound.name))  # a count has no interval
+        verb = "may be" if end in row else "is"
+        if pd.isna(row.get(bound.name)):
+            yield f"it has no {bound.name}"
+        elif pd.isna(worst):
+            yield f"there is too little data for an interval of {bound.name}"
+        elif bound.sign == "<=" and worst > bound.limit:
+            yield f"{bound.name} {verb} as high as {significant(worst)}"
+        elif bound.sign == ">=" and worst < bound.limit:
+            yield f"{bound.name} {verb} as low as {significant(worst)}"
+
+
+def _losses_in_quality(seeds: Sequence[AlignedPair], results: "Results") -> Iterator[str]:
+    """A small mean KL can hide the one turn that needed what was evicted. A bound on the metric overrules this."""
+    for name in guarded_metrics(results):
+        values = paired_values(seeds, results, name)
+        if values.empty or any(bound.is_on(name) for bound in results.bounds):
+            continue
+        kind = results.metric_kinds[name]
+        gains = (values["run"] - values["baseline"]) * (-1 if kind.lowest_first else 1)
+        is_one_stream = seeds[0].pair.baseline.settings.get("prompts.conversation") == "continuous"
+        units = units_of(numbered(values["prompt_id"]), is_one_stream)
+        if is_clearly_negative(np.bincount(units, gains), np.bincount(units)):
+            of_run, of_baseline = map(metric_format(kind), values[["run", "baseline"]].mean())
+            yield f"its {name} is clearly worse, at {of_run} against {of_baseline}, and no bound on {name} allows that"
+
+
+def _savings(seeds: Sequence[AlignedPair], compared: Figures) -> Row:
+    sizes = [aligned.decoding_caches() for aligned in seeds if aligned.turns]
+    speeds = pd.DataFrame([compared[aligned.pair.run.run_id] for aligned in seeds])
+    return {
+        "cache_bytes": max((size for size, _ in sizes), default=math.nan),
+        "baseline_cache_bytes": max((size for _, size in sizes), default=math.nan),
+        "decode_speed_ratio": speeds["decode_speed_ratio"].median(),
+        "decode_speed_ratio_low": speeds["decode_speed_ratio_low"].min(),
+        "decode_speed_ratio_high": speeds["decode_speed_ratio_high"].max(),
+        "run_ids": " ".join(speeds["run_id"]),
+    }

@@ -1,0 +1,246 @@
+"""`Results`: the tables of a results folder, each built when it is first wanted."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from harness.analysis.alignment import AlignedPair, align, comparison_caveats
+from harness.analysis.baselines import Baseline, Pair, find_pairs, unclear_pairs
+from harness.analysis.bounds import Bound
+from harness.analysis.caveats import run_caveats
+from harness.analysis.comparison import comparison_table, paired_turns_table
+from harness.analysis.completeness import Completeness, completeness, is_finished
+from harness.analysis.decision import decision_table
+from harness.analysis.judged import judge_caveats, judge_table, verdicts_table, with_rating_deltas
+from harness.analysis.labels import measured_labels
+from harness.analysis.ranking import RANKING_COLUMNS, Order, Ranking, why_unfit
+from harness.analysis.run_metrics import (
+    RunMetrics,
+    kinds_of,
+    metric_caveats,
+    metrics_of,
+    metrics_table,
+    with_means,
+    with_values,
+)
+from harness.analysis.speed_ratios import timing_caveats
+from harness.analysis.standings import Standings
+from harness.analysis.tables import recall_table, speed_table, summary_table, tokens_table, turns_table
+from harness.errors import InputError
+from harness.metrics import Kind
+from harness.metrics.benchmarks import BY_TASK
+from harness.metrics.requested import ACCURACY
+from harness.store.saved_run import SavedRun, read_runs
+from harness.wording import counted
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Results:
+    """The tables of a sweep, built from its journals, so a sweep that was killed shows every finished turn."""
+
+    def __init__(
+        self,
+        path: Path,
+        *others: Path,
+        baseline: Baseline | None = None,
+        order: Order | None = None,
+        opened: Iterable[SavedRun] = (),
+        bounds: Sequence[Bound] = (),
+    ) -> None:
+        """Reads the folders.
+
+        With no `baseline`, each cache is paired with the full cache of the same other settings.
+        """
+        self.path = path
+        self.sources = (path, *others)
+        self.baseline = baseline
+        self.order = order
+        self._bounds = bounds
+        self.runs = read_runs(*self.sources, opened=opened)
+
+    def __repr__(self) -> str:
+        return f"Results({str(self.path)!r}, runs={len(self.runs)})"
+
+    def _repr_html_(self) -> str:
+        from harness.views.notebook import results_html
+
+        return results_html(self)
+
+    @cached_property
+    def figures(self) -> dict[str, "Figure"]:
+        """The report's charts as matplotlib figures, by the names of their files."""
+        from harness.views.notebook import figures_of
+
+        return figures_of(self)
+
+    @cached_property
+    def finished(self) -> "Results":
+        """The same results without the runs that did not finish, whose figures cover only some of the prompts."""
+        if all(map(is_finished, self.runs)):
+            return self
+        part = copy.copy(self)
+        for name, member in vars(Results).items():
+            if isinstance(member, cached_property):
+                vars(part).pop(name, None)
+        part.runs = list(filter(is_finished, self.runs))
+        part.measured = [metrics for metrics in self.measured if is_finished(metrics.run)]
+        part.labels = {run.run_id: self.labels[run.run_id] for run in part.runs}
+        return part
+
+    @cached_property
+    def completeness(self) -> Completeness:
+        return completeness(self.runs)
+
+    @cached_property
+    def standings(self) -> Standings:
+        """Decides which runs compare, and which is the best."""
+        return Standings(self) if self.finished is self else self.finished.standings
+
+    @cached_property
+    def turns(self) -> pd.DataFrame:
+        table = turns_table(self.runs, [metrics.built_in for metrics in self.measured])
+        return with_values(table, self.measured, self.metric_kinds)
+
+    @cached_property
+    def tokens(self) -> pd.DataFrame:
+        return tokens_table(self.runs)
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        return with_means(summary_table(self.runs), self.metrics, self.metric_kinds)
+
+    @cached_property
+    def measured(self) -> list[RunMetrics]:
+        return metrics_of(self.runs)
+
+    @cached_property
+    def metric_kinds(self) -> dict[str, Kind]:
+        return kinds_of(self.measured)
+
+    @cached_property
+    def metrics(self) -> pd.DataFrame:
+        """A row for each run and metric."""
+        return metrics_table(self.measured, self.metric_kinds)
+
+    @cached_property
+    def main_metric(self) -> str | None:
+        """The metric that settings are ranked by: the first candidate that several runs have, or else any run."""
+        if self.order is not None and self.order.metric in self.metric_kinds:
+            return self.order.metric
+        asked = [name for metrics in self.measured for name in metrics.stored]
+        usual = [name for name in self._usual_metrics if not why_unfit(name, self.measured)]
+        present = [name for name in dict.fromkeys(asked + usual) if name in self.metric_kinds]
+        shared = [name for name in present if sum(name in metrics.values for metrics in self.measured) > 1]
+        return next(iter(shared or present), None)
+
+    @property
+    def _usual_metrics(self) -> list[str]:
+        return [name for name in (*BY_TASK, ACCURACY, "chrf") if name in self.metric_kinds] if self.recall.empty else []
+
+    @cached_property
+    def ranked(self) -> Ranking | None:
+        """The ranking by the main metric. It is None where there is nothing to rank, unless an order was asked for."""
+        if self.order is not None:
+            if not self.finished.runs:
+                raise InputError("Ranking needs finished runs, and none of these has finished.")
+            return self.standings.rank(self.order)
+        with suppress(InputError):
+            if self.main_metric is not None and self.finished.runs:
+                return self.standings.rank(Order(self.main_metric))
+        return None
+
+    @property
+    def ranking(self) -> pd.DataFrame:
+        """A row for each setting, pooled over its seeds."""
+        return pd.DataFrame(columns=RANKING_COLUMNS) if self.ranked is None else self.ranked.table
+
+    @cached_property
+    def recall(self) -> pd.DataFrame:
+        """A row for each run and distance, under `task=recall`."""
+        return recall_table(self.runs)
+
+    @cached_property
+    def speed(self) -> pd.DataFrame:
+        """A row for each run and context length, under `task=speed`."""
+        return speed_table(self.runs)
+
+    @cached_property
+    def judge(self) -> pd.DataFrame:
+        """A row for each run and judge's metric, and one more for each of its turns and categories."""
+        return judge_table(self.measured, self.metric_kinds)
+
+    @cached_property
+    def verdicts(self) -> pd.DataFrame:
+        """A row for each reply of a judge, with its explanation."""
+        return verdicts_table(self.measured)
+
+    @cached_property
+    def pairs(self) -> list[Pair]:
+        return find_pairs(self.runs, self.baseline)
+
+    @cached_property
+    def paired(self) -> list[AlignedPair]:
+        marks = {metrics.run: metrics.column(ACCURACY) for metrics in self.measured}
+        return [align(pair, marks) for pair in self.pairs]
+
+    @cached_property
+    def comparison(self) -> pd.DataFrame:
+        return with_rating_deltas(comparison_table(self.runs, self.paired), self.paired, self.measured)
+
+    @cached_property
+    def paired_turns(self) -> pd.DataFrame:
+        return paired_turns_table(self.runs, self.paired)
+
+    @cached_property
+    def bounds(self) -> list[Bound]:
+        """What `compare` was given as `within`."""
+        return [bound.with_side(self.metric_kinds) for bound in self._bounds]
+
+    @cached_property
+    def decision(self) -> pd.DataFrame:
+        """A row for each compared setting, which says whether it stays within the bounds. Without any, it is empty."""
+        return decision_table(self)
+
+    @cached_property
+    def labels(self) -> dict[str, str]:
+        """A short name for each run, by run_id."""
+        labels = measured_labels(self.runs)
+        return {run.run_id: label for run, label in zip(self.runs, labels, strict=True)}
+
+    @cached_property
+    def caveats(self) -> list[str]:
+        """What to know before comparing the runs."""
+        found = [*run_caveats(self.runs, self.labels), *comparison_caveats(self.paired, self.labels)]
+        if self.baseline:
+            for run_id, setting in unclear_pairs(self.runs, self.baseline):
+                label = self.labels[run_id]
+                found.append(
+                    f"{label} is left out, since several baselines fit it. Pick one, as by --baseline {setting}"
+                )
+        found += timing_caveats(self.pairs, self.labels)
+        found += judge_caveats(self.measured, self.labels)
+        if self.main_metric is None and self._usual_metrics and len(self.runs) > 1:
+            name = self._usual_metrics[-1]
+            found.append(f"The settings are not ranked by {name}, since {why_unfit(name, self.measured)}.")
+        found += metric_caveats(self.measured)
+        if self.ranked is not None:
+            found += self.ranked.caveats
+            if self.finished is not self:
+                found.append(f"The ranking leaves out {_unfinished_runs(self)}.")
+        return found
+
+
+def unfinished_note(results: Results) -> str:
+    """Says that the unfinished runs are left out. It is empty where there are none."""
+    return "" if results.finished is results else f"This leaves out {_unfinished_runs(results)}."
+
+
+def _unfinished_runs(results: Results) -> str:
+    return f"{counted(len(results.runs) - len(results.finished.runs), 'run')} that did not finish"

@@ -1,0 +1,186 @@
+"""Builds the turns, tokens, summary and recall tables from saved runs."""
+
+import dataclasses
+import json
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from harness.analysis import number_formats as formats
+from harness.analysis.columns import SUMMARY_COLUMNS, TURN_COLUMNS, TURN_KEY_COLUMNS, Column, Row, estimate_columns
+from harness.analysis.intervals import median_interval, wilson
+from harness.analysis.labels import varying_keys
+from harness.analysis.removal import removed_shares
+from harness.metrics.requested import ACCURACY
+from harness.records import LABEL_COLUMNS, TokenColumns, TurnRecord
+from harness.store.derived import ScoredTurns
+from harness.store.saved_run import SavedRun
+from harness.tasks.speed import CONTEXT, LENGTH, MEMORY, MISFIT
+
+_RECALL_COLUMNS = (Column("distance", "int64"), Column("trials", "int64"), *estimate_columns("accuracy"))
+_TOKEN_FIELDS = [field.name for field in dataclasses.fields(TokenColumns)]
+
+
+def labelled_table(
+    runs: Sequence[SavedRun], rows_by_run: Sequence[Sequence[Any]], columns: Sequence[Column]
+) -> pd.DataFrame:
+    """Puts each run's rows behind the columns that tell the runs apart."""
+    labels = _run_columns(runs)
+    labels = labels.loc[labels.index.repeat(list(map(len, rows_by_run)))].reset_index(drop=True)
+    values: dict[str, list[Any]] = {column.name: [] for column in columns}
+    for rows in rows_by_run:  # a run at a time, so that its turns stay in the CPU's cache for all the columns
+        for column in columns:
+            values[column.name] += column.values(rows)
+    series = {column.name: _series(values.pop(column.name), column.dtype) for column in columns}
+    return pd.concat([labels, pd.DataFrame(series)], axis=1)
+
+
+def _series(values: list[Any], dtype: str) -> "pd.Series[Any]":
+    """Makes a column. A count that a server does not tell stays empty, which takes pandas' other type of integer."""
+    series: pd.Series[Any] = pd.Series(values, dtype="Int64" if dtype == "int64" and None in values else dtype)
+    return series
+
+
+def turns_table(runs: Sequence[SavedRun], scored: Sequence[ScoredTurns]) -> pd.DataFrame:
+    table = labelled_table(runs, [run.turns for run in runs], TURN_COLUMNS)
+    table["removed_share"] = pd.Series([share for run in runs for share in removed_shares(run)], dtype="float64")
+    table["extracted_answer"] = pd.Series([text for scores in scored for text in scores.extracted], dtype="str")
+    marks = [scores.values.get(ACCURACY, np.full(len(scores.extracted), np.nan)) for scores in scored]
+    table["correct"] = pd.Series(np.concatenate(marks)).astype("boolean")
+    metas = [turn.meta for run in runs for turn in run.turns]
+    names = dict.fromkeys(name for meta in metas for name in meta)
+    return table.assign(**{f"meta.{name}": _user_column([meta.get(name) for meta in metas]) for name in names})
+
+
+def summary_table(runs: Sequence[SavedRun]) -> pd.DataFrame:
+    return labelled_table(runs, [[run] for run in runs], SUMMARY_COLUMNS)
+
+
+def tokens_table(runs: Sequence[SavedRun]) -> pd.DataFrame:
+    return next(tokens_in_parts(runs, sys.maxsize))
+
+
+def tokens_in_parts(runs: Sequence[SavedRun], most_rows: int) -> Iterator[pd.DataFrame]:
+    """Yields the tokens table in at least one part. Its text columns take several times the memory of its numbers."""
+    turns = labelled_table(runs, [run.turns for run in runs], TURN_KEY_COLUMNS)
+    turn_of_token = np.repeat(np.arange(len(turns)), [len(turn.tokens) for run in runs for turn in run.turns])
+    fields = {name: np.concatenate([run.token_column(name) for run in runs]) for name in _TOKEN_FIELDS}
+    for start in range(0, max(1, len(turn_of_token)), most_rows):
+        rows = slice(start, start + most_rows)
+        part = turns.take(turn_of_token[rows]).reset_index(drop=True)
+        yield part.assign(**{name: values[rows] for name, values in fields.items()})
+
+
+def recall_table(runs: Sequence[SavedRun]) -> pd.DataFrame:
+    return labelled_table(runs, [list(_recall_rows(run)) for run in runs], _RECALL_COLUMNS)
+
+
+def _recall_rows(run: SavedRun) -> Iterator[Row]:
+    if not run.task.measures_recall:
+        return
+    marks_by_distance = defaultdict(list)
+    for turn in run.turns:
+        if turn.is_answered:
+            marks_by_distance[turn.meta["distance"]].append(run.task.mark(turn))
+    for distance, marks in sorted(marks_by_distance.items()):
+        accuracy = wilson(sum(marks) / len(marks), len(marks))
+        yield {"distance": distance, "trials": len(marks), **accuracy.as_row("accuracy")}
+
+
+def _run_columns(runs: Sequence[SavedRun]) -> pd.DataFrame:
+    """Gives a row for each run, with its labels and the keys that vary between the runs."""
+    columns = {name: pd.Series([getattr(run.manifest, name) for run in runs], dtype="str") for name in LABEL_COLUMNS}
+    for key in varying_keys([run.settings for run in runs]):
+        columns[key] = _user_column([run.settings.get(key) for run in runs])
+    return pd.DataFrame(columns)
+
+
+def _user_column(values: Sequence[Any]) -> "pd.Series[Any]":
+    """Keeps users' values in their own type if they share a simple one, and otherwise writes each as JSON."""
+    present = [value for value in values if value is not None]
+    types = {type(value) for value in present}
+    if types <= {str}:
+        return pd.Series(values, dtype="str")
+    if types == {bool}:
+        return pd.Series(values, dtype="boolean")
+    if types <= {int, float} and all(isinstance(value, float) or abs(value) <= 2**53 for value in present):
+        return pd.Series(values, dtype="Int64" if types == {int} else "float64")
+    texts = [None if value is None else json.dumps(value, ensure_ascii=False) for value in values]
+    return pd.Series(texts, dtype="str")
+
+
+# ~ The table of `task=speed`: a row for each run and context length.
+
+
+MEASURED = "measured"
+_STATUS_OF_MISFIT = {CONTEXT: "past the context", MEMORY: "out of memory"}
+
+SPEED_COLUMNS = (
+    Column("context_tokens", "int64", heading="context", show=formats.count),
+    Column("batch_size", "int64"),
+    Column("status", "str"),
+    Column("repeats", "int64"),
+    *estimate_columns("ttft_s", "first token, s", formats.seconds),
+    *estimate_columns("token_s", "token, ms", formats.milliseconds),
+    *estimate_columns("throughput_tokens_per_s", "throughput, tok/s", formats.rate),
+    Column("cache_bytes", "Int64", heading="cache, MB", show=formats.megabytes),
+    Column("peak_memory_bytes", "Int64", heading="peak, MB", show=formats.megabytes),
+)
+
+
+def speed_table(runs: Sequence[SavedRun]) -> pd.DataFrame:
+    return labelled_table(runs, [list(_rows(run)) for run in runs], SPEED_COLUMNS)
+
+
+def _rows(run: SavedRun) -> Iterator[Row]:
+    if not run.task.measures_speed:
+        return
+    by_length = defaultdict(list)
+    for turn in run.turns:
+        by_length[turn.meta[LENGTH]].append(turn)
+    for length, trials in sorted(by_length.items()):
+        measured = [trial for trial in trials if trial.is_answered]
+        row: Row = dict.fromkeys(column.name for column in SPEED_COLUMNS)
+        row |= {"context_tokens": length, "batch_size": run.manifest.batch_limit, "repeats": len(measured)}
+        if measured:
+            row["status"] = MEASURED
+            row |= _figures(measured, run.manifest.batch_limit or 1)
+        else:
+            row["status"] = _STATUS_OF_MISFIT[trials[0].meta.get(MISFIT, CONTEXT)]
+        yield row
+
+
+def _figures(trials: Sequence[TurnRecord], rows: int) -> Row:
+    ttft_s = np.array([trial.measures.ttft_s for trial in trials], float)
+    token_s = np.array([_token_s(trial) for trial in trials])
+    tokens = len(trials[0].tokens)
+    throughput = rows * tokens / (ttft_s + (tokens - 1) * token_s)
+    row: Row = {
+        "cache_bytes": max(trial.measures.cache_bytes or 0 for trial in trials),
+        "peak_memory_bytes": statistics.median_high(trial.measures.peak_memory_bytes or 0 for trial in trials) or None,
+    }
+    for name, values in (("ttft_s", ttft_s), ("token_s", token_s), ("throughput_tokens_per_s", throughput)):
+        row |= median_interval(values).as_row(name)
+    return row
+
+
+def _token_s(trial: TurnRecord) -> float:
+    """Gives the mean seconds of a trial's decode steps.
+
+    Each trial captures its CUDA graphs anew, which a long run seldom does. So those steps are left out.
+    """
+    steps = list(enumerate(trial.tokens.step_s))[1:]
+    replayed = [seconds for index, seconds in steps if index not in trial.measures.capturing_tokens]
+    return statistics.fmean(replayed or trial.tokens.step_s[1:])
+
+
+def took_turns(runs: Sequence[SavedRun]) -> bool:
+    """Tells whether all the runs of `task=speed` were interleaved with one another."""
+    timed = [run for run in runs if run.task.measures_speed and run.turns]
+    groups = [{attempt.interleaving for attempt in run.manifest.attempts} for run in timed]
+    return len(groups) < 2 or bool(set.intersection(*groups))

@@ -1,0 +1,152 @@
+"""The commands that work on saved runs, on the command line."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from harness.analysis.bounds import read_bounds
+from harness.analysis.results import Results
+from harness.commands import analysis
+from harness.commands import analysis as plotting
+from harness.commands.analysis import diff
+from harness.commands.dry_run import print_prompt
+from harness.commands.judging import command as judging
+from harness.commands.judging.settings import read_command
+from harness.commands.listing import default_folder, list_sweeps
+from harness.config.compose import Arguments, typed_values
+from harness.config.single_config import read_baseline
+from harness.errors import InputError
+from harness.settings.trees import nested
+from harness.views.decision import decision_display
+from harness.views.speed import speed_display
+from harness.views.tables import ranking_display
+from harness.views.terminal.diff import print_diff
+from harness.views.terminal.progress import printable
+from harness.views.terminal.summary import (
+    print_comparison,
+    print_headline,
+    print_judged,
+    print_metrics,
+    print_places,
+    print_sweeps,
+)
+from harness.views.terminal.tables import print_display
+from harness.wording import counted
+
+# ~ `compare`, `report`, `export` and `plot` on the command line.
+
+
+_KEYS = {"report": ("out", "metrics"), "compare": ("out", *analysis.MODEL_KEYS), "export": (), "plot": ()}
+_HINTS = {"compare": " To pick the baseline, type --baseline {}=...", "export": " Its folder is named by --to DIR."}
+
+
+def analyse(flags: argparse.Namespace, arguments: Arguments) -> None:
+    paths = [Path(folder).expanduser() for folder in flags.names]
+    values = typed_values(arguments)
+    _require_allowed(flags, [*(text.partition("=")[0].lstrip("+") for text in arguments.overrides), *values])
+    out = values.pop("out", None)
+    if flags.command in ("export", "plot"):
+        for written in _write(flags, paths):
+            print(printable(str(written)))
+        return
+    if flags.command == "report":
+        results = _report(flags, paths, out, nested(values).get("metrics"))
+    else:
+        results = _compare(flags, paths, out, arguments, values)
+    print_headline(results)
+    if flags.command == "report" or out is not None:
+        print_places(results)
+
+
+def _require_allowed(flags: argparse.Namespace, keys: Sequence[str]) -> None:
+    command = flags.command
+    allowed = _KEYS[command]
+    for key in keys:
+        if key not in allowed and key.partition(".")[0] not in allowed:
+            hint = " report adds a metric to saved runs." if key.startswith("metrics") else _HINTS.get(command, "")
+            raise InputError(f"{command} works on the runs as they were saved, and takes no {key}.{hint.format(key)}")
+
+
+def _report(flags: argparse.Namespace, paths: list[Path], out: str | None, metrics: object) -> Results:
+    scores = [Path(file).expanduser() for file in flags.scores]
+    results = analysis.report(paths, out, metrics, scores, flags.metric, flags.ascending)
+    if metrics or scores:
+        print_metrics(results)
+    if scores:
+        print_judged(results)
+    print_display(speed_display(results))
+    return results
+
+
+def _compare(
+    flags: argparse.Namespace, paths: list[Path], out: str | None, arguments: Arguments, model_keys: dict[str, Any]
+) -> Results:
+    baseline = read_baseline(Arguments(flags.baseline, catalogue=arguments.catalogue))
+    if flags.metric:
+        results = analysis.rank(paths, flags.metric, flags.ascending, baseline, out, arguments.trust_code, model_keys)
+        print_display(ranking_display(results))
+    else:
+        results = analysis.compare(paths, baseline, out, arguments.trust_code, model_keys, read_bounds(flags.within))
+        print_comparison(results)
+        print_display(decision_display(results))
+    return results
+
+
+def _write(flags: argparse.Namespace, paths: list[Path]) -> list[Path] | list[str]:
+    to = Path(flags.to).expanduser()
+    if flags.command == "plot":
+        return plotting.plot(paths, flags.x, flags.y, flags.hue, flags.facet, to)
+    if flags.rows:
+        return plotting.export_pivot(paths, flags.format, to, flags.rows, flags.columns, flags.metric, flags.ascending)
+    return analysis.export(paths, flags.format, flags.to, flags.metric, flags.ascending)
+
+
+# ~ `list` and `diff` on the command line.
+
+
+def show_list(names: Sequence[str]) -> None:
+    folder = Path(names[0]).expanduser() if names else default_folder()
+    print_sweeps(list_sweeps(folder), folder)
+
+
+def show_diff(names: Sequence[str]) -> None:
+    a, b = (Path(name).expanduser() for name in names)
+    print_diff(diff(a, b))
+
+
+# ~ `judge` on the command line.
+
+
+def judge(flags: argparse.Namespace, arguments: Arguments) -> None:
+    paths = [Path(folder).expanduser() for folder in flags.names]
+    command = read_command(arguments)
+    baseline = read_baseline(Arguments(flags.baseline, catalogue=arguments.catalogue))
+    if flags.dry_run:
+        _print_plan(judging.preview(paths, command, baseline), command.settings.is_pairwise)
+        return
+    results = judging.judge(paths, command, baseline)
+    metric = judging.metric_of(command.settings)
+    print_judged(results, metric)
+    if len(results.runs) > 1 and results.main_metric == metric:
+        print_headline(results)
+    print_places(results)
+
+
+def _print_plan(plan: judging.JudgePlan, is_pairwise: bool) -> None:
+    console = Console(highlight=False, soft_wrap=True)
+    if plan.first_prompt is not None:
+        for heading, text in (("System prompt", plan.first_prompt.system), ("First prompt", plan.first_prompt.user)):
+            if text:
+                print_prompt(console, heading, text)
+    judged = f"{counted(plan.judgments, 'pair')} in both orders" if is_pairwise else counted(plan.judgments, "answer")
+    sentences = [f"{plan.metric} would judge {judged}."]
+    if plan.saved:
+        condition = ", which count if a few requests show that the judge is the same" if plan.is_presumed else ""
+        sentences.append(f"It has {counted(plan.saved, 'saved verdict')}{condition}.")
+    sentences.append(f"{counted(plan.requests, 'request')} to send, with {counted(plan.characters, 'character')}.")
+    sentences.append("Nothing was sent or written.")
+    console.print(Text("\n".join(sentences)))

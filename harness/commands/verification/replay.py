@@ -1,0 +1,355 @@
+"""Feeds a saved conversation's tokens through the model, to tell near ties from real differences."""
+
+import copy
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from harness.commands.verification.differences import Difference, TurnPairs, compare_turns
+from harness.commands.verification.verdicts import RunCheck, tolerance_of
+from harness.engine.beams import Beam, BeamSearch, Choices, Extension
+from harness.engine.draws import RandomStream
+from harness.engine.loaded_model import LoadedModel, ModelSlot
+from harness.engine.sampling import Choice, Sampler, constrain, guard, gumbel_noise, warp
+from harness.providers.local.dialogue import Decoding
+from harness.providers.local.driver import RunHooks, Script
+from harness.providers.local.generate import GenerateDriver
+from harness.providers.local.scheduler import Scheduler
+from harness.providers.local.score import ScoreDriver
+from harness.records import TurnRecord
+from harness.runner.observer import Silence
+from harness.runner.planner import PlannedRun
+from harness.settings import SamplingSettings
+from harness.store.saved_run import SavedRun
+
+# ~ Feeds stored tokens in place of new choices, and checks that rounding could explain each one.
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """A step at which a saved token was not the sampler's choice."""
+
+    chosen: int | None
+    gap: float  # in logits, from being chosen; infinite for a token that the settings rule out
+
+
+class ReplaySampler(Sampler):
+    """A sampler that gives the `stored` tokens.
+
+    It ends the response at the first that is more than `tolerance` from being chosen.
+    """
+
+    def __init__(
+        self,
+        settings: SamplingSettings,
+        end_ids: Collection[int],
+        context: Iterable[int],
+        random: RandomStream,
+        stored: Sequence[int],
+        rival: tuple[int, int] | None,
+        tolerance: float,
+    ) -> None:
+        """`rival` is the index and token at which a fresh run left `stored`. That token has to pass as well."""
+        super().__init__(settings, end_ids, context, random)
+        self._stored = stored
+        self._rival = rival
+        self._tolerance = tolerance
+        self._same_draws = Sampler(SamplingSettings(temperature=self.temperature), (), (), copy.deepcopy(random))
+        self.mismatches: list[Mismatch] = []
+
+    def review(self, choice: Choice, logits: Tensor, row: int) -> Choice:
+        index = self.chosen
+        row_logits = logits[row].cpu()
+        refusal = Choice(None, None, choice.is_finite)
+        if index == len(self._stored):
+            return refusal
+        noise = gumbel_noise([self._same_draws], len(row_logits), row_logits.device)[0]
+        token_id = self._stored[index]
+        claims = {token_id}
+        if self._rival is not None and self._rival[0] == index:
+            claims.add(self._rival[1])
+        doubtful = claims - {choice.token_id}
+        if doubtful:
+            constrained = self._constrained(row_logits)
+            gap = max(self._gap(constrained, noise, claim) for claim in doubtful)
+            self.mismatches.append(Mismatch(choice.token_id, gap))
+            if gap > self._tolerance:
+                return refusal
+        nll = float(row_logits.logsumexp(0) - row_logits[token_id]) if choice.is_finite else None
+        return Choice(token_id, nll, choice.is_finite)
+
+    def _constrained(self, logits: Tensor) -> Tensor:
+        if self.processors and self.processors.last_scores is not None:
+            return guard(self.processors.last_scores.cpu())[0]
+        return constrain([self], guard(logits[None]))[0]
+
+    def _warped(self, logits: Tensor) -> Tensor:
+        return warp([self], logits[None])[0]
+
+    def _gap(self, logits: Tensor, noise: Tensor, token_id: int) -> float:
+        if not 0 <= token_id < len(logits) or not any(self._is_kept(logits, token_id)):
+            return math.inf
+        drawn = logits + self.temperature * noise
+        ahead = torch.where(self._warped(logits) > -math.inf, drawn - drawn[token_id], 0.0)
+        for rival in ahead.argsort(descending=True)[: int((ahead > 0).sum())].tolist():
+            if all(self._is_kept(logits, rival)):
+                return float(ahead[rival])
+        return 0.0
+
+    def _is_kept(self, logits: Tensor, token_id: int) -> Iterator[bool]:
+        """Tells whether the filters keep a token as it is, with its logit raised, and with its logit lowered.
+
+        One at a filter's edge is kept or cut by rounding, however far ahead it draws.
+        """
+        raised = logits + self._tolerance * (logits <= logits[token_id])
+        lowered = logits - self._tolerance * (logits < logits[token_id] - self._tolerance)
+        lowered[token_id] -= self._tolerance
+        return (bool(self._warped(variant)[token_id] > -math.inf) for variant in (logits, raised, lowered))
+
+
+class ReplayBeamSearch(BeamSearch):
+    """Searches afresh, and settles each near tie in favour of `stored`. If that is not enough, another answer wins."""
+
+    def __init__(self, *arguments: Any, stored: Sequence[int], tolerance: float) -> None:
+        super().__init__(*arguments)
+        self._stored = [*self.stream, *stored]
+        self._tolerance = tolerance
+        self.mismatches: list[Mismatch] = []
+
+    def _candidates(self, choices: Choices) -> list[Beam]:
+        candidates = super()._candidates(choices)
+        width = self._sampler.settings.num_beams
+        parent = next((number for number, beam in enumerate(self._beams) if self._is_stored(beam)), None)
+        position = self.context_tokens + self.positions_with_logits - 1
+        if parent is None or position >= len(self._stored):
+            return candidates
+        token_id = self._stored[position]
+        vocabulary = choices.scores.shape[1]
+        if not 0 <= token_id < vocabulary:
+            self.mismatches.append(Mismatch(None, math.inf))
+            return candidates
+
+        score = float(choices.scores[parent, token_id])
+        log_probability = float(choices.log_probabilities[parent, token_id])
+        saved = self._extended(choices, Extension(parent, token_id, score, log_probability))
+        rivals = [beam for beam in candidates if not self._is_stored(beam)]
+        gap = 0.0
+        if len(rivals) == len(candidates):  # it was not drawn
+            gap = float(choices.drawn.flatten().topk(max(len(rivals), 1)).values[-1] - choices.drawn[parent, token_id])
+        # An answer that ends counts only among the best of all. One that goes on needs a place among those that do.
+        places = [beam for beam in rivals if saved.ended or not beam.ended][:width]
+        if len(places) == width:
+            gap = max(gap, places[-1].score - saved.score)
+        if not self._allows(gap):
+            return candidates
+        ahead = sum(beam.score > saved.score for beam in rivals)
+        rivals.insert(min(ahead, rivals.index(places[-1])) if len(places) == width else ahead, saved)
+        return rivals
+
+    def _beats(self, beam: Beam, best: Beam) -> bool:
+        for saved, other in ((beam, best), (best, beam)):
+            if self._is_stored(saved):
+                gap = (self._normalised_score(other) - self._normalised_score(saved)) * self._length_factor(saved)
+                return self._allows(gap) == (saved is beam)
+        return super()._beats(beam, best)
+
+    def _is_stored(self, beam: Beam) -> bool:
+        return beam.stream == self._stored[: len(beam.stream)]
+
+    def _allows(self, gap: float) -> bool:
+        if gap > 0:
+            self.mismatches.append(Mismatch(None, gap))
+        return gap <= self._tolerance
+
+
+@dataclass
+class StoredChoices:
+    """Makes a conversation's samplers, which give the `stored` turns' tokens as long as rounding explains them."""
+
+    stored: list[TurnRecord]
+    tolerance: float
+    samplers: list[ReplaySampler | ReplayBeamSearch] = field(default_factory=list)
+    replayed: list[TurnRecord] = field(default_factory=list)
+
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding(self.new_sampler, self.new_beam_search)
+
+    def new_sampler(self, *arguments: Any) -> ReplaySampler:
+        sampler = ReplaySampler(*arguments, stored=self._next_ids(), rival=self._rival(), tolerance=self.tolerance)  # type: ignore[misc]
+        self.samplers.append(sampler)
+        return sampler
+
+    def _rival(self) -> tuple[int, int] | None:
+        return None
+
+    def new_beam_search(self, *arguments: Any) -> ReplayBeamSearch:
+        sampler = ReplayBeamSearch(*arguments, stored=self._next_ids(), tolerance=self.tolerance)
+        self.samplers.append(sampler)
+        return sampler
+
+    def _next_ids(self) -> list[int]:
+        number = len(self.samplers)
+        return list(self.stored[number].response_ids) if number < len(self.stored) else []
+
+    def record(self, turn: TurnRecord) -> None:
+        self.replayed.append(turn)
+
+
+@dataclass
+class Replay(StoredChoices):
+    """One conversation, from the turn at which the rerun left it."""
+
+    divergence: Difference = field(kw_only=True)
+
+    def _rival(self) -> tuple[int, int] | None:
+        index = self.divergence.index
+        fresh_ids = self.divergence.fresh.response_ids
+        if self.samplers or index is None or index >= len(fresh_ids):
+            return None
+        return index, fresh_ids[index]
+
+    @property
+    def ties(self) -> list[Mismatch]:
+        return [
+            mismatch for sampler in self.samplers for mismatch in sampler.mismatches if mismatch.gap <= self.tolerance
+        ]
+
+    def failure(self) -> tuple[Difference, Mismatch | None] | None:
+        """Gives the first place that no near tie explains."""
+        for stored, replayed, sampler in zip(self.stored, self.replayed, self.samplers, strict=False):
+            difference = compare_turns(stored, replayed)
+            if difference:
+                refused = [mismatch for mismatch in sampler.mismatches if mismatch.gap > self.tolerance]
+                at_divergence = stored is self.divergence.stored and difference.index in (None, self.divergence.index)
+                mismatch = refused[0] if refused and difference.part == "response" else None
+                return self.divergence if at_divergence else difference, mismatch
+        # Replayed in full, and yet the rerun stopped short of it or went on past it.
+        shorter = min(len(self.divergence.stored.response_ids), len(self.divergence.fresh.response_ids))
+        return (self.divergence, None) if self.divergence.index == shorter else None
+
+
+def replay(
+    run: PlannedRun,
+    model: LoadedModel,
+    stored: SavedRun,
+    fresh: SavedRun,
+    divergences: Sequence[Difference],
+    tolerance: float,
+) -> list[Replay]:
+    assert isinstance(run.driver, GenerateDriver)
+    backend = model.backend(run.settings.cache)
+    by_key = {turn.key: turn for turn in stored.turns}
+    new_cache = partial(backend.new_cache, run.settings.cache.retention())
+    replays = []
+    scripts_by_prompt = []
+    for divergence in divergences:
+        index = divergence.fresh.conversation
+        turns = [turn for turn in fresh.turns if turn.conversation == index]
+        agreed = [turn.key for turn in turns].index(divergence.fresh.key)
+        rest = [by_key[turn.key] for turn in turns[agreed:] if turn.key in by_key]
+        conversation = Replay(rest, tolerance, divergence=divergence)
+        replays.append(conversation)
+        hooks = RunHooks(
+            new_cache,
+            conversation.record,
+            Silence().note,
+            {index: turns[:agreed]},
+            decoding=conversation.decoding,
+            draws=fresh.manifest.draws,
+        )
+        scripts_by_prompt.append([run.driver.converse(index, hooks)])
+    engine = model.engine(run.settings.cache, run.settings.runner.chunk_size)
+    Scheduler(engine, scripts_by_prompt, Silence()).run(fresh.manifest.batch_limit or 1)
+    return replays
+
+
+def replay_opening(run: PlannedRun, model: LoadedModel, saved: SavedRun, turns: Sequence[TurnRecord]) -> TurnPairs:
+    """Feeds a conversation's first `turns` again, and gives each with today's record of it."""
+    assert isinstance(run.driver, GenerateDriver | ScoreDriver)
+    strategy = run.settings.cache
+    choices = StoredChoices(list(turns), tolerance_of(saved))
+    new_cache = partial(model.backend(strategy).new_cache, strategy.retention())
+    hooks = RunHooks(new_cache, choices.record, Silence().note, decoding=choices.decoding, draws=saved.manifest.draws)
+    script = _first_turns(run.driver.converse(turns[0].conversation, hooks), len(turns))
+    Scheduler(model.engine(strategy, run.settings.runner.chunk_size, metered=False), [[script]], Silence()).run(1)
+    return list(zip(turns, choices.replayed, strict=False))
+
+
+def _first_turns(script: Script, count: int) -> Script:
+    with suppress(StopIteration):
+        request = next(script)
+        for _ in range(count):
+            request = script.send((yield request))
+
+
+# ~ Decides whether rounding explains the tokens in which a rerun differs. It asks the model.
+
+
+_TOKENS_SHOWN = 10
+
+
+def check_tokens(
+    check: RunCheck,
+    run: PlannedRun,
+    stored: SavedRun,
+    fresh: SavedRun,
+    divergences: Sequence[Difference],
+    models: ModelSlot,
+) -> RunCheck:
+    tokenizer = run.checkpoint.tokenizer
+    for divergence in divergences:
+        # Rounding cannot reach a prompt, the text of equal tokens, or tokens that were given.
+        if divergence.part != "response" or run.settings.task.measures_speed:
+            return replace(check, verdict="different", first_difference=_describe(divergence, None, tokenizer))
+
+    replays = replay(run, models.get(run.checkpoint), stored, fresh, divergences, check.tolerance)
+    ties = [mismatch for conversation in replays for mismatch in conversation.ties]
+    check = replace(check, near_ties=len(ties), widest_gap=max((mismatch.gap for mismatch in ties), default=0.0))
+    for conversation in replays:
+        failure = conversation.failure()
+        if failure:
+            return replace(check, verdict="different", first_difference=_describe(*failure, tokenizer))
+    first = _describe(divergences[0], next(iter(replays[0].ties), None), tokenizer)
+    return replace(check, verdict="equal up to near ties", first_difference=first)
+
+
+def _describe(difference: Difference, mismatch: Mismatch | None, tokenizer: PreTrainedTokenizerBase) -> str:
+    stored = difference.stored
+    fresh = difference.fresh
+    index = difference.index
+    if index is None:
+        name = {"prompt": "prompt", "response text": "response"}.get(difference.part, "finish_reason")
+        return f"{stored.key}: the {difference.part} was {getattr(stored, name)!r}, now {getattr(fresh, name)!r}."
+
+    def text(ids: Sequence[int]) -> str:
+        known = all(isinstance(token_id, int) and 0 <= token_id < len(tokenizer) for token_id in ids)
+        return repr(tokenizer.decode(list(ids))) if known else "(no such token)"
+
+    def token(ids: Sequence[int]) -> str:
+        return f"{ids[0]} {text(ids[:1])}" if ids else "the end"
+
+    in_response = difference.part == "response"
+    stored_ids = stored.response_ids if in_response else stored.added_ids
+    fresh_ids = fresh.response_ids if in_response else fresh.added_ids
+    position = index + (stored.context_tokens if in_response else stored.kept_tokens)
+    now = fresh_ids[index:]
+    if not now and mismatch and mismatch.chosen is not None:
+        now = [mismatch.chosen]
+    lines = [f"{stored.key}, token {index} of the {difference.part} (position {position})"]
+    before = stored_ids[max(0, index - _TOKENS_SHOWN) : index]
+    if before:
+        lines.append(f"after {text(before)}")
+    lines.append(f"stored {token(stored_ids[index:])}, now {token(now)}")
+    if mismatch is not None and math.isfinite(mismatch.gap):
+        lines[-1] += f"; the gap is {mismatch.gap:.2g} in logits"
+    elif mismatch is not None:
+        lines[-1] += "; the sampling settings rule one of them out"
+    return "\n".join(lines)

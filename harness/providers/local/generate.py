@@ -1,0 +1,283 @@
+"""Drives `task=generate`: a response to every turn of every prompt."""
+
+import itertools
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from transformers import PreTrainedTokenizerBase
+
+from harness.cache import UNBOUNDED
+from harness.cache.kv_cache import Cache, kept_ranges
+from harness.engine.draws import random_stream
+from harness.engine.jobs import Generation
+from harness.engine.models.checkpoint import Checkpoint
+from harness.errors import InputError
+from harness.prompts.templates.conversation import Context
+from harness.prompts.templates.encoding import Encoder
+from harness.prompts.templates.template import Template
+from harness.providers.local.dialogue import Decoding, Dialogue, TurnRules
+from harness.providers.local.driver import Driver, Request, RunHooks, Script
+from harness.records import FinishReason, Message, Prompt, TokenColumns, TurnRecord, first_difference
+from harness.runner.turns import Conversations
+from harness.settings import ResolvedSettings, SamplingSettings
+from harness.tasks.haystack import LENGTH, filler_of, with_filler
+
+# ~ Sizes a needle's haystack by the model's tokenizer.
+
+
+def sized(prompt: Prompt, rules: TurnRules, tokenizer: PreTrainedTokenizerBase) -> Prompt:
+    """Keeps as much filler as lets the template, the prompt and the longest answer fit in the prompt's length."""
+    length = prompt.meta[LENGTH]
+    answer = rules.for_prompt(prompt).settings.sampling.max_new_tokens or 0
+
+    def length_with(sentences: int) -> int:
+        return len(rules.new_conversation().ask(with_filler(prompt, sentences).turns[0]).ids) + answer
+
+    fixed = length_with(0)
+    if fixed > length:
+        raise InputError(
+            f"prompts.lengths has {length}, but the prompt {prompt.id} takes {fixed} tokens with no filler, "
+            f"{answer} of them for its answer. Give a greater length, or a lower sampling.max_new_tokens."
+        )
+    totals = list(itertools.accumulate(_tokens(sentence, tokenizer) for sentence in filler_of(prompt)))
+    if fixed + totals[-1] < length:
+        raise InputError(f"This tokenizer joins so many words that the prompt {prompt.id} cannot reach its length.")
+    sentences = bisect_right(totals, length - fixed)
+    while length_with(sentences) > length:  # the first sentence follows no space, and may take a token more
+        sentences -= 1
+    return with_filler(prompt, sentences)
+
+
+@lru_cache(maxsize=2**14)
+def _tokens(sentence: str, tokenizer: PreTrainedTokenizerBase) -> int:
+    """Counts a sentence's tokens as they are after another sentence."""
+    before, after = (tokenizer.encode(text, add_special_tokens=False) for text in ("So.", f"So. {sentence}"))
+    return len(after) - len(before)
+
+
+class GenerateDriver(Driver):
+    def __init__(
+        self, settings: ResolvedSettings, checkpoint: Checkpoint, prompts: Sequence[Prompt], template: Template
+    ) -> None:
+        self._settings = settings
+        self.template = template
+        self._encoder = Encoder(checkpoint.tokenizer, checkpoint.is_encoder_decoder)
+        self._rules = TurnRules(settings, checkpoint, template, self._encoder)
+        if settings.prompts.benchmark == "needles":
+            prompts = [sized(prompt, self._rules, checkpoint.tokenizer) for prompt in prompts]
+        self._conversations = Conversations(settings, prompts, template)
+        self._groups = self._conversations.groups
+        # The questions on one context run one after another, so that the prefix cache encodes it once.
+        self._by_context: dict[object, list[int]] = defaultdict(list)
+        for number, group in enumerate(self._groups):
+            self._by_context[_context_of(group[0]) or number].append(number)
+        self.conversation_count = self._conversations.count
+        self.turn_count = self._conversations.turn_count
+        self._rehearse_history()
+        if self.turn_count > self.conversation_count:
+            self._rehearse_second_turn()
+
+    def scripts(self, hooks: RunHooks) -> Iterator[list[Script]]:
+        warning = self._rules.foreign_stop_tokens()
+        if warning:
+            hooks.note(warning)
+        samples = self._settings.sampling.samples
+        for number in itertools.chain.from_iterable(self._by_context.values()):
+            turns = sum(len(prompt.turns) for prompt in self._groups[number])
+            indices = range(number * samples, (number + 1) * samples)
+            yield [self.converse(index, hooks) for index in indices if len(hooks.journalled.get(index, ())) < turns]
+
+    def first_context(self) -> list[int]:
+        first = self._groups[0][0]
+        dialogue = self._dialogue(first, _no_cache)
+        return dialogue.ask(first.turns[0], self._rules.for_prompt(first), f"The prompt {first.id}").ids
+
+    def _dialogue(self, first: Prompt, new_cache: Callable[[], Cache]) -> Dialogue:
+        return Dialogue(self._rules.for_prompt(first).new_conversation(first.history, first.system), new_cache)
+
+    def common_prefix(self) -> list[int]:
+        if len(self._groups) == 1 and self._settings.template.history == "append":
+            return []  # nothing would use it twice
+        first = self._groups[0][0]
+        # Two unlike messages share only the prefix. They keep the `input`, since Alpaca's preamble depends on it.
+        probes = (Message(text, first.turns[0].input) for text in ("Alpha", "zero"))
+        examples = first.history[: first.shots]
+        one, other = (self._rules.new_conversation(examples, first.system).ask(probe).ids for probe in probes)
+        return one[: first_difference(one, other)]
+
+    def longest_stream(self) -> int:
+        sampling = self._settings.sampling
+        answer = sampling.max_new_tokens or sampling.max_length or 0
+
+        def size(prompt: Prompt) -> int:
+            texts = [prompt.system or "", *(turn.whole + turn.answer_prefix for turn in prompt.turns)]
+            texts += [asked.whole + recorded for asked, recorded in prompt.history]
+            # No token is shorter than a byte, which leaves room for what the template puts between turns.
+            return len("".join(texts).encode()) + (prompt.max_new_tokens or answer) * len(prompt.turns)
+
+        longest = max(sum(map(size, group)) for group in self._groups)
+        context = UNBOUNDED if self._settings.runner.on_overflow == "continue" else self._rules.longest
+        longest += len(self.first_context())
+        # An encoder's input counts towards no limit of the answer.
+        return longest if self._encoder.for_encoder else min(longest, context, sampling.max_length or UNBOUNDED)
+
+    def _rehearse_history(self) -> None:
+        recorded = next((prompt for group in self._groups for prompt in group if prompt.history), None)
+        if recorded:
+            self._rules.new_conversation(recorded.history, recorded.system).ask(recorded.turns[0])
+
+    def _rehearse_second_turn(self) -> None:
+        """Brings out a template that cannot go on, before the first answers are paid for."""
+        conversation = self._rules.new_conversation()
+        conversation.ask(Message("Hello"))
+        conversation.record("Hello", self._encoder.plain("Hello"))
+        conversation.ask(Message("Hello"))
+
+    def converse(self, index: int, hooks: RunHooks) -> Script:
+        """Runs one conversation.
+
+        Journalled turns are taken from their tokens, without the model, and the rest are generated.
+        """
+        on_overflow = self._settings.runner.on_overflow
+        requests = self._conversations.requests(index)
+        first = requests[0].prompt
+        dialogue = self._dialogue(first, hooks.new_cache)
+        shares_context = _context_of(first) is not None and len(self._by_context[_context_of(first)]) > 1
+        ended: FinishReason | None = None  # why the rest of the conversation cannot be answered
+        fed_earlier = 0
+        removed_share: float | None = None  # by the latest compression
+        for request, stored in itertools.zip_longest(requests, hooks.journalled.get(index, ())):
+            prompt = request.prompt
+            message = request.message
+            rules = self._rules.for_prompt(prompt)
+            context = dialogue.ask(message, rules, f"The prompt {prompt.id}", follows_up=request.turn > 0)
+            fed_earlier = min(fed_earlier, context.kept_tokens)
+            random = random_stream(self._settings.seed, prompt.id, request.turn, request.sample, hooks.draws)
+            job = dialogue.answer(context, rules, random, Decoding() if stored else hooks.decoding, ended)
+
+            if stored:
+                fed_earlier = _retrace(job, context, stored) or fed_earlier
+                measures = stored.measures
+            else:
+                if hooks.show_prompt and not job.finish_reason:
+                    added = self._encoder.as_text(context.ids[context.kept_tokens :])
+                    hooks.show_prompt(f"Prompt {prompt.id}, turn {request.turn}", added, context.kept_tokens)
+                finished = yield Request(
+                    job, message.whole, job.limit.length - len(context.ids), fed_earlier, shares_context
+                )
+                fed_earlier = 0
+                measures = finished.measures
+
+            span = dialogue.prompts[-1]
+            if span.compressed_at(job.cache.retention.schedule) <= span.start and measures.removed_share is not None:
+                # An earlier turn compressed the context. The questions and answers since would dilute its share.
+                measures = replace(measures, removed_share=removed_share)
+            removed_share = measures.removed_share
+
+            assert job.finish_reason is not None
+            is_last = request.is_last or job.finish_reason in ("overflow", "error")
+            held = kept_ranges(job.cache) if is_last and not stored else ()
+            dialogue.close(job)
+            if not stored:
+                hooks.record(
+                    request.recorder(rules.settings.sampling)(
+                        response=job.response,
+                        response_ids=job.response_ids,
+                        finish_reason=job.finish_reason,
+                        kept_tokens=context.kept_tokens,
+                        added_ids=context.ids[context.kept_tokens :],
+                        dropped_turns=dialogue.conversation.dropped_turns,
+                        past_context=rules.is_past_context(job),
+                        shared_batch=hooks.shared_batch,
+                        measures=measures,
+                        tokens=TokenColumns.of(finished.tokens),
+                        held=held,
+                        span=span,
+                        cut_tokens=dialogue.cut_tokens,
+                        parsed=job.parts,
+                    )
+                )
+                del finished
+            self._note_surprises(job, dialogue, hooks)
+            if job.finish_reason == "error" or (job.finish_reason == "overflow" and on_overflow == "stop"):
+                ended = job.finish_reason
+            # The generator would hold the old cache through the next turn's memory peak.
+            del job
+
+    def _note_surprises(self, job: Generation, dialogue: Dialogue, hooks: RunHooks) -> None:
+        for note in dialogue.surprises(job, self._rules):
+            hooks.note(note)
+        if job.finish_reason == "overflow":
+            hooks.note(
+                f"Warning: with cache={self._settings.cache.name}, a conversation passes the model's context of "
+                f"{self._rules.longest} tokens and is recorded as overflow. {self._rules.overflow_choices()}"
+            )
+
+
+def _context_of(prompt: Prompt) -> str | None:
+    message = prompt.turns[0]
+    return None if message.context_end is None else message.text[: message.context_end]
+
+
+def _no_cache() -> Cache:
+    raise NotImplementedError("a prompt that is only shown needs no cache")
+
+
+def _retrace(job: Generation, context: Context, stored: TurnRecord) -> int:
+    """Takes a job through a journalled turn. Gives the tokens that its cache held at the end, or 0 if it fed none."""
+    fed = 0
+    for token_id in [*stored.response_ids, None]:
+        if not job.finish_reason:
+            fed = len(job.stream)
+            job.accept(token_id)
+    same_context = (context.kept_tokens, context.ids[context.kept_tokens :]) == (stored.kept_tokens, stored.added_ids)
+    same_answer = job.response_ids == stored.response_ids and stored.has_response(job.response)
+    if not (same_context and same_answer and job.finish_reason == stored.finish_reason):
+        raise InputError(
+            f"The journal's turn {stored.turn} of prompt {stored.prompt_id} does not follow from the turns "
+            "before it, so it was edited, or the template or tokenizer has changed. Run it into a new folder."
+        )
+    return fed
+
+
+# ~ Drives `task=recall`: can the model still complete a sentence that it read so many tokens ago?
+
+
+# A space, four digits, and one more token to show that the number ends there.
+_GREEDY = SamplingSettings(max_new_tokens=6)
+
+
+class RecallDriver(GenerateDriver):
+    """Each trial is a conversation of its own, so that trials are independent."""
+
+    def __init__(
+        self, settings: ResolvedSettings, checkpoint: Checkpoint, prompts: Sequence[Prompt], template: Template
+    ) -> None:
+        encoder = Encoder(checkpoint.tokenizer)
+        trials = [_cut_to_distance(prompt, encoder) for prompt in prompts]
+        super().__init__(settings.model_copy(update={"sampling": _GREEDY}), checkpoint, trials, template)
+
+
+def _cut_to_distance(prompt: Prompt, encoder: Encoder) -> Prompt:
+    """Keeps as much filler as leaves at most `distance` tokens from the start of the fact's sentence to the answer."""
+    (message,) = prompt.turns
+    distance = prompt.meta["distance"]
+    fact = f" {message.input} {prompt.meta['code']}."
+    opening, _, filler = message.text.partition(fact)
+    words = filler.split()
+
+    def after_opening(count: int) -> str:
+        kept = " ".join(words[:count]).removesuffix(".")
+        return f"{fact} {kept}. {message.input}" if kept else f"{fact} {message.input}"
+
+    def tokens(count: int) -> int:
+        return len(encoder.continuation(after_opening(count)))
+
+    if tokens(0) > distance:
+        raise InputError(f"task.distances has {distance}, and the fact and its question alone take {tokens(0)} tokens.")
+    count = bisect_right(range(len(words) + 1), distance, key=tokens) - 1
+    text = opening + after_opening(count)
+    return replace(prompt, turns=(Message(text, context_end=len(text) - len(f" {message.input}")),))

@@ -1,0 +1,276 @@
+"""Drives `task=speed`. Every run is fed the same random tokens, and decodes the same ones."""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from harness.devices import free_bytes, is_out_of_memory, release
+from harness.engine.detokenizer import ResponseText
+from harness.engine.draws import random_stream
+from harness.engine.jobs import ForcedGeneration
+from harness.engine.loaded_model import LoadedModel, ModelSlot
+from harness.engine.models.checkpoint import Checkpoint, PositionScheme
+from harness.engine.sampling import Sampler
+from harness.errors import OUTPUT_LOST, InputError
+from harness.files.user_code import exit_as_failure
+from harness.prompts.templates.template import Template
+from harness.providers.local.batch_size import row_bytes
+from harness.providers.local.dialogue import require_usable_sampling
+from harness.providers.local.driver import Driver, Request, RunHooks, Script
+from harness.providers.local.group_runner import engine_setup, warm_up
+from harness.providers.local.scheduler import Scheduler
+from harness.records import FinishReason, Measures, Prompt, PromptSpan, TokenColumns, TurnRecord
+from harness.runner.observer import Observer
+from harness.runner.recorder import RunRecorder
+from harness.settings import ResolvedSettings, SamplingSettings
+from harness.tasks.speed import CONTEXT, LENGTH, MEMORY, MISFIT, REPEAT
+
+# These would change the number of rows or of tokens.
+_REFUSED_SAMPLING = ("num_beams", "samples", "stop", "max_length")
+_NOT_MEASURED = Measures(
+    prefill_tokens=0,
+    shared_prefill_tokens=0,
+    ttft_s=None,
+    latency_s=None,
+    decode_tokens_per_s=None,
+    batch_size=None,
+    cache_tokens=0,
+    cache_bytes=0,
+    evicted_tokens=0,
+    peak_memory_bytes=None,
+    guarded_tokens=0,
+)
+
+
+class SpeedDriver(Driver):
+    """A trial's rows take every step together, so its first row is journalled for all of them."""
+
+    def __init__(
+        self, settings: ResolvedSettings, checkpoint: Checkpoint, prompts: Sequence[Prompt], template: Template
+    ) -> None:
+        self.template = template
+        self.trials = prompts
+        self.conversation_count = self.turn_count = len(prompts)
+        self.rows = 1 if settings.runner.batch_size == "auto" else settings.runner.batch_size
+        self._settings = settings
+        self._tokenizer = checkpoint.tokenizer
+        self._vocabulary = min(len(checkpoint.tokenizer), checkpoint.config.vocab_size)
+        self._context = PositionScheme.of(checkpoint.config).longest_stream(settings.cache.retention())
+        self._new_tokens = _new_tokens(settings.sampling)
+        require_usable_sampling(settings.sampling, checkpoint)
+
+    def scripts(self, hooks: RunHooks) -> Iterator[list[Script]]:
+        for number in range(len(self.trials)):
+            yield [] if hooks.journalled.get(number) else self.rows_of(number, hooks)
+
+    def first_context(self) -> list[int]:
+        return self._stream(0, 0)[: -self._new_tokens]
+
+    def common_prefix(self) -> list[int]:
+        return []
+
+    def longest_stream(self) -> int:
+        return max(map(self.stream_length, range(len(self.trials))))
+
+    def stream_length(self, number: int) -> int:
+        return int(self.trials[number].meta[LENGTH]) + self._new_tokens
+
+    def overflows(self, number: int) -> bool:
+        return self.stream_length(number) > self._context and self._settings.runner.on_overflow == "stop"
+
+    def rows_of(self, number: int, hooks: RunHooks) -> list[Script]:
+        return [self._row(number, row, hooks) for row in range(self.rows)]
+
+    def misfit(self, number: int, limit: str) -> TurnRecord:
+        """Describes a trial that did not fit in the context or in memory."""
+        return self._record(number, [], "overflow", _NOT_MEASURED, TokenColumns.of([]), {MISFIT: limit})
+
+    def _stream(self, number: int, row: int) -> list[int]:
+        length = self.stream_length(number)
+        draws = np.random.default_rng([self._settings.seed, length, row])
+        ids: list[int] = draws.integers(self._vocabulary, size=length).tolist()
+        return ids
+
+    def _row(self, number: int, row: int, hooks: RunHooks) -> Script:
+        trial = self.trials[number]
+        stream = self._stream(number, row)
+        context = stream[: -self._new_tokens]
+        if hooks.show_prompt and not row:
+            hooks.show_prompt(f"Trial {trial.id}", str(self._tokenizer.decode(context)), 0)
+        cache = hooks.new_cache()
+        cache.prompts = [PromptSpan(0, len(context))]
+        random = random_stream(self._settings.seed, trial.id, 0, row, hooks.draws)
+        sampler = Sampler(self._settings.sampling.for_category(None), (), context, random)
+        job = ForcedGeneration(cache, stream, len(context), sampler, ResponseText(self._tokenizer, ()))
+        finished = yield Request(job, trial.turns[0].text, self._new_tokens)
+        if not row:
+            tokens = TokenColumns.of(finished.tokens)
+            hooks.record(self._record(number, stream, "length", finished.measures, tokens, {}))
+
+    def _record(
+        self,
+        number: int,
+        stream: list[int],
+        reason: FinishReason,
+        measures: Measures,
+        tokens: TokenColumns,
+        meta: dict[str, str],
+    ) -> TurnRecord:
+        trial = self.trials[number]
+        return TurnRecord(
+            conversation=number,
+            prompt_id=trial.id,
+            turn=0,
+            sample_index=0,
+            category=None,
+            prompt=trial.turns[0].text,
+            response="",
+            response_ids=stream[-self._new_tokens :],
+            finish_reason=reason,
+            kept_tokens=0,
+            added_ids=stream[: -self._new_tokens],
+            dropped_turns=0,
+            past_context=len(stream) > self._context,
+            shared_batch=False,
+            measures=measures,
+            tokens=tokens,
+            meta={**trial.meta, **meta},
+        )
+
+
+def _new_tokens(sampling: SamplingSettings) -> int:
+    for key in _REFUSED_SAMPLING:
+        if getattr(sampling, key) != SamplingSettings.model_fields[key].default:
+            raise InputError(
+                f"sampling.{key} does not apply under task=speed, which decodes sampling.max_new_tokens tokens in "
+                "each of runner.batch_size rows. Drop it."
+            )
+    if sampling.max_new_tokens is None or sampling.max_new_tokens < 2:
+        raise InputError("task=speed needs sampling.max_new_tokens of at least 2, to time a token after the first.")
+    return sampling.max_new_tokens
+
+
+# ~ Takes the runs of `task=speed` through their trials in turns, so that a change in the machine's load falls on all.
+
+
+@dataclass(eq=False)
+class _Arm:
+    """One of the runs that take turns."""
+
+    recorder: RunRecorder
+    driver: SpeedDriver
+    has_begun: bool = False
+    done: set[int] = field(default_factory=set)  # the trials that an earlier process journalled
+    too_large: set[int] = field(default_factory=set)  # the lengths at which memory has run out
+
+
+class _TrialProgress:
+    """Counts a trial's rows as one turn."""
+
+    def __init__(self, observer: Observer, rows: int) -> None:
+        self._observer = observer
+        self._rows = rows
+
+    def advanced(self, turns: float) -> None:
+        self._observer.advanced(turns / self._rows)
+
+    def streamed(self, text: str, is_prompt: bool = False) -> None:
+        self._observer.streamed(text, is_prompt)
+
+
+class InterleavedRunner:
+    def __init__(self, models: ModelSlot, observer: Observer) -> None:
+        self._id = uuid.uuid4().hex
+        self._models = models
+        self._observer = observer
+
+    def run(self, recorders: Sequence[RunRecorder]) -> None:
+        """A run that fails is recorded with its cause, and the others go on."""
+        arms = []
+        for recorder in recorders:
+            assert isinstance(recorder.run.driver, SpeedDriver)
+            arms.append(_Arm(recorder, recorder.run.driver))
+        for arm, number in _in_turns(arms):
+            if arm.recorder.is_open and number not in arm.done:
+                try:
+                    with exit_as_failure():
+                        self._take_turn(arm, number, arms)
+                except OUTPUT_LOST:
+                    raise
+                except Exception as error:
+                    arm.recorder.fail(error)
+
+    def _take_turn(self, arm: _Arm, number: int, arms: Sequence[_Arm]) -> None:
+        run = arm.recorder.run
+        model = self._models.get(run.checkpoint)
+        peers = [peer for peer in arms if peer.recorder.run.settings.model == run.settings.model]
+        warm_up(model, [(peer.recorder.run, peer.driver.rows) for peer in peers])
+        if not arm.has_begun:
+            _begin(arm, model, self._id)
+        if number in arm.done:
+            return
+
+        trial = arm.driver.trials[number].meta
+        self._observer.working_on(f"Repeat {trial[REPEAT] + 1}: {run.settings.cache.name}, {trial[LENGTH]:,} tokens")
+        if arm.driver.overflows(number):
+            self._record_misfit(arm, number, CONTEXT)
+        elif trial[LENGTH] in arm.too_large or not self._try(arm, number, model):
+            release()
+            arm.too_large.add(trial[LENGTH])
+            self._record_misfit(arm, number, MEMORY)
+
+    def _try(self, arm: _Arm, number: int, model: LoadedModel) -> bool:
+        """Runs a trial, and tells whether it fitted in memory."""
+        run = arm.recorder.run
+        rows = arm.driver.rows
+        needed = rows * row_bytes(model, run, arm.driver.stream_length(number))
+        if model.device.type == "cpu" and needed > free_bytes(model.device):
+            return False  # the system would end the process, with no error to catch
+        strategy = run.settings.cache
+        hooks = RunHooks(
+            partial(model.backend(strategy).new_cache, strategy.retention()),
+            arm.recorder.record,
+            arm.recorder.note,
+            show_prompt=self._observer.prompted if run.settings.runner.verbose else None,
+            draws=arm.recorder.manifest.draws,
+        )
+        engine = model.engine(strategy, run.settings.runner.chunk_size)
+        try:
+            Scheduler(engine, [arm.driver.rows_of(number, hooks)], _TrialProgress(self._observer, rows)).run(rows)
+        except (MemoryError, OSError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return False
+        return True
+
+    def _record_misfit(self, arm: _Arm, number: int, limit: str) -> None:
+        arm.recorder.record(arm.driver.misfit(number, limit))
+        self._observer.advanced(1)
+
+
+def _begin(arm: _Arm, model: LoadedModel, interleaving: str) -> None:
+    journalled = arm.recorder.begin(engine_setup(model, arm.recorder.run), arm.driver.rows, interleaving)
+    arm.has_begun = True
+    arm.done = set(journalled)
+    arm.too_large = {turn.meta[LENGTH] for (turn,) in journalled.values() if turn.meta.get(MISFIT) == MEMORY}
+
+
+def _in_turns(arms: Sequence[_Arm]) -> Iterator[tuple[_Arm, int]]:
+    """Yields each arm with the number of its next trial.
+
+    Within a repeat, a model's arms take each length one after another, since only one model is loaded at a time.
+    Every second repeat goes backwards.
+    """
+    models = list(dict.fromkeys(arm.recorder.run.settings.model for arm in arms))
+    by_repeat = defaultdict(list)
+    for index, arm in enumerate(arms):
+        model = models.index(arm.recorder.run.settings.model)
+        for number, trial in enumerate(arm.driver.trials):
+            by_repeat[trial.meta[REPEAT]].append((model, trial.meta[LENGTH], index, number))
+    for repeat, trials in sorted(by_repeat.items()):
+        for _, _, index, number in sorted(trials, reverse=repeat % 2 == 1):
+            yield arms[index], number

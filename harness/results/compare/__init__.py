@@ -1,1 +1,0 @@
-"""Compares each run with its baseline."""

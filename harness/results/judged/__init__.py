@@ -1,1 +1,0 @@
-"""The figures of a judge's verdicts, whether `judge` asked for them or `--scores` brought them."""

@@ -1,1 +1,0 @@
-"""Scores each run's answers by metrics, by which settings are ranked."""

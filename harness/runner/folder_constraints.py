@@ -1,0 +1,151 @@
+"""What a folder's saved runs have fixed for the runs that resume or join them: resolved values and files' content."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from harness.cache import Strategy
+from harness.errors import InputError
+from harness.files.user_code import plain_target
+from harness.files.user_sources import Code
+from harness.runner.plugin_code import require_saved_strategy
+from harness.runner.run_ids import token_identity
+from harness.settings import Settings, dotted
+from harness.settings.keys import DEFAULTS
+from harness.store.saved_run import SavedRun
+from harness.wording import listed, with_brackets
+
+# The keys that are resolved together, each with the keys whose asked values decided them.
+_RESOLVED = {
+    ("model.revision",): ("model.name", "model.revision"),
+    ("model.dtype",): ("model.name", "model.revision", "model.dtype", "model.device"),
+    ("model.adapter_revisions",): ("model.adapters", "model.adapter_revisions"),
+    ("template.kind", "template.name"): ("model.name", "model.revision", "template.kind"),
+    ("template.date",): ("template.date",),
+}
+# The hash of a file or folder, with the keys that may say where it is.
+_CONTENT = {
+    "prompts.sha256": ("prompts.path", "prompts.dataset", "prompts.url", "prompts.name"),
+    "template.sha256": ("template.path",),
+    "model.sha256": ("model.name",),
+}
+_PARTS = ("prompts.subset", "prompts.split", "prompts.revision")  # of a data set
+# Files that go into the prompts, and whose hash no key holds.
+_UNHASHED = ("prompts.shots_path", "prompts.protocol_dir")
+
+
+class FolderConstraints:
+    def __init__(self, saved: Sequence[SavedRun]) -> None:
+        self._resolved: dict[tuple[Any, ...], dict[str, Any]] = {}
+        self._content: dict[tuple[str, str], tuple[str, SavedRun]] = {}
+        self._by_identity: dict[str, list[SavedRun]] = defaultdict(list)
+        self._code: dict[str, tuple[str, SavedRun]] = {}  # by target
+        self._classes: dict[str, SavedRun] = {}  # the runs of an earlier release, which hashed only the class
+        for run in saved:
+            if run.path.name != run.run_id:
+                raise InputError(f"{run.path} has been renamed. To go on there, name it {run.run_id} again.")
+            # A run that failed before its first turn must not stand against mending the file that it failed on.
+            fixes_files = run.manifest.status != "failed" or run.turn_count > 0
+            self._add_resolved(run, fixes_files)
+            if fixes_files:
+                self._add_hashes(run)
+            manifest = run.manifest
+            tokens = token_identity(
+                run.settings,
+                manifest.prompts_sha256,
+                run.template_source(),
+                manifest.code_hashes,
+                manifest.keys_outside_id,
+            )
+            self._by_identity[tokens].append(run)
+
+    def _add_resolved(self, run: SavedRun, fixes_files: bool) -> None:
+        settings = run.settings
+        names = {key: settings.get(key) for key in ("model.name", "model.adapters")}
+        asked = settings | run.manifest.resolved_from | names
+        for keys, deciding in _RESOLVED.items():
+            resolved = keys[0] in run.manifest.resolved_from and settings.get(keys[0]) is not None
+            if resolved and (fixes_files or keys != ("model.adapter_revisions",)):
+                question = (keys, *(_frozen(asked.get(key)) for key in deciding))
+                self._resolved.setdefault(question, {key: _frozen(settings.get(key)) for key in keys})
+
+    def _add_hashes(self, run: SavedRun) -> None:
+        settings = run.settings
+        if run.manifest.strategy_sha256 and not run.manifest.code:
+            self._classes.setdefault(settings["cache._target_"], run)
+        for place, (_, content) in _contents(settings, run.manifest.prompts_sha256).items():
+            self._content.setdefault(place, (content, run))
+        for key, sha256 in run.manifest.code_hashes.items():
+            self._code.setdefault(settings.get(f"{key}._target_", key), (sha256, run))
+
+    def applied(self, settings: Settings) -> Settings:
+        """Fills in the commits, dtype, template and date that the folder's first runs resolved."""
+        asked = dotted(settings.as_tree())
+        if settings.model.server is None:
+            from harness.engine.models.sources import full_name  # it needs transformers
+
+            asked["model.name"] = full_name(settings.model.name)
+            asked["model.adapters"] = list(map(full_name, settings.model.adapters))
+        for keys, deciding in _RESOLVED.items():
+            if settings.model.server is not None and keys != ("template.date",):
+                continue  # a local model of the same name has settled these
+            values = self._resolved.get((keys, *(_frozen(asked[key]) for key in deciding)), {})
+            group = keys[0].partition(".")[0]
+            if group != "template" or settings.task.answers_prompts:
+                update = {key.partition(".")[2]: value for key, value in values.items()}
+                settings = settings.model_copy(update={group: getattr(settings, group).model_copy(update=update)})
+        return settings
+
+    def alike(self, token_identity: str) -> list[SavedRun]:
+        return self._by_identity.get(token_identity, [])
+
+    def require_same_class(self, strategy: Strategy) -> None:
+        run = self._classes.get(plain_target(strategy.target()))
+        if run is not None:
+            require_saved_strategy(run, strategy)
+
+    def require_same_code(self, effective: Mapping[str, Any], code: Mapping[str, Code]) -> None:
+        for key, present in code.items():
+            target = effective[f"{key}._target_"]
+            saved, run = self._code.get(target, (present.sha256, None))
+            if run is not None and saved != present.sha256:
+                out = run.path.parent.parent
+                advice = "Name a new out, or give the class another name."
+                if present.files:
+                    advice += f" To finish those runs with the code that they saved: resume {out} --trust-code"
+                raise InputError(f"The code of {target} has changed since its runs in {out} began.\n{advice}")
+
+    def require_same_content(self, effective: Mapping[str, Any], prompts_sha256: str) -> None:
+        """Refuses a file that has changed, or the tables would hold runs that look alike and are not."""
+        for place, (source, content) in _contents(effective, prompts_sha256).items():
+            saved, run = self._content.get(place, (content, None))
+            if run is not None and saved != content:
+                out = run.path.parent.parent
+                raise InputError(
+                    f"{source} has changed since the runs in {out} began, so they cannot share a folder with it.\n"
+                    f"Name a new out, or finish those runs as they were saved: resume {out}"
+                )
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _contents(effective: Mapping[str, Any], prompts_sha256: str) -> dict[tuple[str, str], tuple[str, str]]:
+    """Gives each source as the settings spell it, with its hash."""
+    found = {}
+    for name, places in _CONTENT.items():
+        if effective.get(name):
+            source = next(effective[key] for key in places if effective.get(key))
+            if name == "prompts.sha256":
+                source = with_brackets(source, ", ".join(effective[key] for key in _PARTS if effective.get(key)))
+            found[name, os.path.realpath(source) if Path(source).is_absolute() else source] = (source, effective[name])
+    unhashed = [effective[key] for key in _UNHASHED if effective.get(key)]
+    if unhashed:  # where all the keys of `prompts` are the same, only these files can have changed the prompts
+        keys = [key for key in DEFAULTS if key.startswith("prompts.") or key == "task.kind"]
+        selection = json.dumps([effective.get(key, DEFAULTS[key]) for key in keys])
+        found["prompts", selection] = (listed(unhashed, "or"), prompts_sha256)
+    return found

@@ -1,0 +1,125 @@
+"""Finds the code that a cell's plug-ins run, and holds other processes and later comparisons to it."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from harness.cache import Full, Strategy, find_strategy
+from harness.cache.registry import source_sha256
+from harness.errors import InputError
+from harness.files.text import text_sha256
+from harness.files.user_code import code_of, copy_target, files_read, import_target, is_library, plain_target
+from harness.files.user_sources import Code, objects_read
+from harness.settings import Settings, dotted
+from harness.settings.plugin_targets import plugin_targets
+from harness.settings.validation import validated
+from harness.store.manifest import Sources, harness_sha256
+from harness.store.saved_run import SavedRun
+
+
+class CodeReader:
+    """Reads each plug-in once, so that all the runs of a command have the same code."""
+
+    def __init__(self) -> None:
+        self._by_target: dict[str, Code] = {}
+
+    def of(self, settings: Settings) -> dict[str, Code]:
+        """Gives the code of each plug-in by its key."""
+        found = {}
+        for key, target in running_targets(settings).items():
+            if target not in self._by_target:
+                imported = type(settings.cache) if key == "cache" else import_target(f"{key}._target_", target)
+                self._by_target[target] = code_of(target, imported)
+            found[key] = self._by_target[target]
+        return found
+
+
+def running_targets(settings: Settings) -> dict[str, str]:
+    """Gives the name under which each plug-in is imported, which for a saved copy is not the one that was typed."""
+    values = dotted({"sampling.processors": settings.sampling.processors})
+    targets = plugin_targets({"cache._target_": settings.cache.target()} | values)
+    return {key: target for key, target in targets.items() if not is_library(target)}
+
+
+@dataclass(frozen=True)
+class PackedSettings:
+    """Settings on their way to a worker. Its plug-ins run from the text that the caller hashed.
+
+    The user's module may be edited while a job waits, and a worker that is reused may hold an older one.
+    """
+
+    settings: Settings
+    code: Mapping[str, Code]
+    strategy: tuple[str, dict[str, Any]] | None = None  # the target and keys of one that was taken out of `settings`
+
+    @classmethod
+    def of(cls, settings: Settings, code: Mapping[str, Code]) -> "PackedSettings":
+        if "cache" not in code or not code["cache"].files:
+            return cls(settings, code)
+        strategy = (settings.cache.target(), settings.cache.model_dump(exclude_unset=True, by_alias=True))
+        return cls(settings.model_copy(update={"cache": Full()}), code, strategy)
+
+    def unpacked(self) -> Settings:
+        settings = self.settings
+        if self.strategy is not None:
+            target, values = self.strategy
+            found = find_strategy(copy_target(target, self.code["cache"]))
+            settings = settings.model_copy(update={"cache": validated(found, values, "cache")})
+        processors = dict(settings.sampling.processors)
+        for name, entry in processors.items():
+            code = self.code.get(f"sampling.processors.{name}")
+            if code is not None and code.files:
+                processors[name] = entry | {"_target_": copy_target(str(entry["_target_"]), code)}
+        if processors == settings.sampling.processors:
+            return settings
+        sampling = settings.sampling.model_copy(update={"processors": processors})
+        return settings.model_copy(update={"sampling": sampling})
+
+
+def require_saved_strategy(run: SavedRun, strategy: Strategy) -> None:
+    """Refuses a strategy whose code is not that of the saved run, as far as its manifest can tell."""
+    saved = run.manifest.code.get("cache")
+    if saved is not None:
+        is_same = code_of(strategy.target(), type(strategy)).sha256 == saved.sha256
+    else:  # an earlier release hashed the class alone
+        class_hash = run.manifest.strategy_sha256
+        is_same = class_hash is None or source_sha256(strategy) in (None, class_hash)
+    if not is_same:
+        raise InputError(
+            f"The code of {plain_target(strategy.target())} has changed since {run.path} began, and that run has no "
+            "copy of it. Restore the code, or run the new code into a new out."
+        )
+
+
+# ~ Hashes what shapes a run's tokens besides its settings: our code, and what its plug-ins read.
+
+
+def sources_of(settings: Settings) -> Sources:
+    ours = [base for base in type(settings.cache).__mro__ if base.__module__.startswith("harness.cache.")]
+    return Sources(
+        harness=harness_sha256(),
+        strategy={base.__module__: _module_sha256(inspect.getfile(base)) for base in ours},
+        data_files=data_files_of(settings),
+        objects=objects_of(settings),
+    )
+
+
+def data_files_of(settings: Settings) -> dict[str, str]:
+    return {
+        path: sha256 for target in running_targets(settings).values() for path, sha256 in files_read(target).items()
+    }
+
+
+def objects_of(settings: Settings) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for key, target in running_targets(settings).items():
+        found |= objects_read(type(settings.cache) if key == "cache" else import_target(f"{key}._target_", target))
+    return found
+
+
+@cache
+def _module_sha256(file: str) -> str:
+    return text_sha256(Path(file).read_text(encoding="utf-8"))

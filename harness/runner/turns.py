@@ -1,0 +1,140 @@
+"""The turns that prompts ask for. Each provider takes a `TurnRequest` to a `TurnRecord`. It needs no torch."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Protocol
+
+from harness.errors import InputError
+from harness.prompts.templates.selection import require_carried
+from harness.prompts.templates.template import Template
+from harness.reasoning import TAG
+from harness.records import Message, Prompt, TurnKey, TurnRecord
+from harness.settings import SamplingSettings, Settings
+
+# Enough for a tag at the very end of a message, and too few for one that the message talks about.
+_TAG_CHARACTERS = 12
+
+
+class TaskDriver(Protocol):
+    """What planning and recording need of a run's driver, under either provider."""
+
+    template: Template
+    conversation_count: int
+    turn_count: int
+
+
+@dataclass(frozen=True)
+class TurnRequest:
+    conversation: int
+    prompt: Prompt
+    turn: int
+    sample: int
+    is_last: bool  # of its conversation
+
+    @property
+    def message(self) -> Message:
+        return self.prompt.turns[self.turn]
+
+    @property
+    def key(self) -> TurnKey:
+        return TurnKey(self.prompt.id, self.turn, self.sample)
+
+    def recorder(self, sampling: SamplingSettings) -> partial[TurnRecord]:
+        """Gives a constructor of `TurnRecord` that lacks only the fields which depend on the answer."""
+        prompt = self.prompt
+        return partial(
+            TurnRecord,
+            conversation=self.conversation,
+            prompt_id=prompt.id,
+            turn=self.turn,
+            sample_index=self.sample,
+            category=prompt.category,
+            prompt=self.message.whole,
+            meta=dict(prompt.meta),
+            numeric_id=prompt.numeric_id,
+            references=prompt.references[self.turn] if prompt.references else (),
+            temperature=float(sampling.temperature),
+            answer_prefix=self.message.answer_prefix,
+        )
+
+
+class Conversations:
+    """A run's conversations: one for each sample of each group of prompts."""
+
+    def __init__(self, settings: Settings, prompts: Sequence[Prompt], template: Template) -> None:
+        if template.name == "raw":
+            prompts = list(map(_with_spaced_examples, prompts))
+        is_continuous = settings.prompts.conversation == "continuous"
+        self.groups = [prompts] if is_continuous else [[prompt] for prompt in prompts]
+        self._samples = settings.sampling.samples
+        self.count = len(self.groups) * self._samples
+        self.turn_count = sum(len(prompt.turns) for prompt in prompts) * self._samples
+        _require_systems_and_histories(settings, prompts, template, is_continuous)
+
+    def requests(self, conversation: int) -> list[TurnRequest]:
+        group, sample = divmod(conversation, self._samples)
+        turns = [(prompt, turn) for prompt in self.groups[group] for turn in range(len(prompt.turns))]
+        return [
+            TurnRequest(conversation, prompt, turn, sample, is_last=number == len(turns))
+            for number, (prompt, turn) in enumerate(turns, start=1)
+        ]
+
+    def before_any_gap(self, turns: Iterable[TurnRecord]) -> list[TurnRecord]:
+        """Drops the turns that follow a lost one in their conversation, since they have to be answered after it."""
+        kept = []
+        for conversation, group in itertools.groupby(turns, key=lambda turn: turn.conversation):
+            saved = list(group)
+            keys = {turn.key for turn in saved}
+            planned = [request.key for request in self.requests(conversation)] if conversation < self.count else []
+            after_gap = set(itertools.dropwhile(keys.__contains__, planned))
+            kept += [turn for turn in saved if turn.key not in after_gap]
+        return kept
+
+
+def sampling_for(sampling: SamplingSettings, prompt: Prompt) -> SamplingSettings:
+    """Applies a prompt's category and its own limits to the run's sampling settings."""
+    sampling = sampling.for_category(prompt.category)
+    if prompt.max_new_tokens is not None:
+        sampling = sampling.model_copy(update={"max_new_tokens": prompt.max_new_tokens})
+    if prompt.ends_at_newline:
+        sampling = sampling.model_copy(update={"min_new_tokens": max(1, sampling.min_new_tokens)})
+    return sampling
+
+
+def answer_start(header: str, message: Message) -> str:
+    """Gives what the prompt holds of the assistant's turn. A think tag there opens the reasoning.
+
+    `header` is what the template writes after the message. Without one, the message's own end takes its place.
+    """
+    last_line = message.whole.rstrip().rpartition("\n")[2]
+    last_tag = next((tag for tag in TAG.findall(last_line) if last_line.endswith(tag)), "")
+    return (header or max(last_line[-_TAG_CHARACTERS:], last_tag, key=len)) + message.answer_prefix
+
+
+def _require_systems_and_histories(
+    settings: Settings, prompts: Sequence[Prompt], template: Template, is_continuous: bool
+) -> None:
+    """Refuses a file's system messages and histories where they could not reach the model."""
+    systems = {prompt.system for prompt in prompts} if settings.template.system is None else set()
+    leave_out = "Leave the file's system messages out by template.system=''"
+    if is_continuous and len(systems) > 1:
+        raise InputError(f"The prompts' system messages differ, and one conversation has one. {leave_out}.")
+    system = next(filter(None, systems), None)
+    if system:
+        require_carried(template, system, f"{leave_out},")
+    recorded = next((prompt for prompt in prompts if prompt.history), None)
+    if recorded and is_continuous:
+        raise InputError(f"The prompt {recorded.id} has a history of its own. Use separate conversations.")
+
+
+def _with_spaced_examples(prompt: Prompt) -> Prompt:
+    """Puts a space before each worked answer and a blank line after it, since the raw template adds neither."""
+    if not prompt.shots:
+        return prompt
+    examples = []
+    for asked, answer in prompt.history[: prompt.shots]:
+        space = "" if asked.whole[-1:].isspace() or answer[:1].isspace() else " "
+        examples.append((asked, f"{space}{answer}\n\n"))
+    return replace(prompt, history=(*examples, *prompt.history[prompt.shots :]))

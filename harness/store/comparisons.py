@@ -1,0 +1,168 @@
+"""What a run has stored of its comparison with a baseline: its cache's predictions, and the timed steps."""
+
+import itertools
+import json
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+from weakref import WeakKeyDictionary
+
+from pydantic import BaseModel, Field, PositiveInt, TypeAdapter, model_validator
+
+from harness.errors import writing
+from harness.files.text import text_sha256
+from harness.files.writing import append, write_json
+from harness.records import Predictions, TurnRecord
+from harness.store.layout import TEACHER_FORCED, TIMINGS, run_lock
+from harness.store.migration import migrate_lap
+from harness.store.parsing import DAMAGE, read_stored
+from harness.store.saved_run import SavedRun
+
+# ~ What a run's cache predicted for a baseline's tokens. Each conversation is a line in a file beside the journal.
+
+
+_conversations: WeakKeyDictionary[SavedRun, dict[str, list[TurnRecord]]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class PredictedConversation:
+    turns: Sequence[Predictions]  # one for each of the baseline's
+    evicted: bool  # by either cache
+
+
+@dataclass(frozen=True)
+class _Line:
+    stream_sha256: str
+    turns: list[Predictions]
+    evicted: bool
+
+
+_LINE = TypeAdapter(_Line)
+
+
+def conversations_of(baseline: SavedRun) -> dict[str, list[TurnRecord]]:
+    """Gives each conversation under a hash of its run and tokens, so that no line is taken for another baseline's."""
+    if baseline not in _conversations:
+        by_hash = {}
+        for _, group in itertools.groupby(baseline.turns, key=lambda turn: turn.conversation):
+            turns = list(group)
+            ids = [[turn.conversation, turn.kept_tokens, turn.added_ids, turn.response_ids] for turn in turns]
+            by_hash[text_sha256(json.dumps([baseline.saved_id, ids]))] = turns
+        _conversations[baseline] = by_hash
+    return _conversations[baseline]
+
+
+def read_predictions(run: Path) -> dict[str, PredictedConversation]:
+    """Gives the stored conversations by their hash.
+
+    A line that is torn or damaged is left out, and so is made again.
+    """
+    found = {}
+    if (run / TEACHER_FORCED).is_file():
+        for line in read_stored(run / TEACHER_FORCED).split(b"\n"):
+            with suppress(*DAMAGE):
+                stored = _LINE.validate_json(line, strict=True)
+                # The parser reads a number that is too large as an infinity, which is stored as a word.
+                has_overflow = any(map(_has_infinity, stored.turns)) and b"Infinity" not in line
+                if stored.turns and all(map(_is_whole, stored.turns)) and not has_overflow:
+                    found[stored.stream_sha256] = PredictedConversation(stored.turns, stored.evicted)
+    return found
+
+
+def _has_infinity(turn: Predictions) -> bool:
+    return math.isinf(sum(turn.kl) + sum(turn.nll) + sum(turn.baseline_nll))
+
+
+def _is_whole(turn: Predictions) -> bool:
+    return len(turn.kl) == len(turn.agrees) <= len(turn.nll) == len(turn.baseline_nll)
+
+
+def predictions_for(run: Path, baseline: SavedRun) -> dict[str, PredictedConversation]:
+    """Gives those of one baseline. A line that does not fit its turns is damaged too."""
+    conversations = conversations_of(baseline)
+    stored = read_predictions(run)
+    return {sha256: stored[sha256] for sha256, turns in conversations.items() if _fits(stored.get(sha256), turns)}
+
+
+def _fits(predicted: PredictedConversation | None, turns: Sequence[TurnRecord]) -> bool:
+    if predicted is None or len(predicted.turns) != len(turns):
+        return False
+    # There are fewer where the run's context ends first.
+    pairs = zip(predicted.turns, turns, strict=True)
+    return all(len(forced.nll) <= len(turn.response_ids or turn.added_ids) for forced, turn in pairs)
+
+
+def append_predictions(run: Path, stream_sha256: str, conversation: PredictedConversation) -> None:
+    turns = [vars(turn) for turn in conversation.turns]
+    line = json.dumps({"stream_sha256": stream_sha256, "turns": turns, "evicted": conversation.evicted})
+    with writing(run / TEACHER_FORCED), run_lock(run):
+        append(run / TEACHER_FORCED, f"\n{line}".encode())  # the newline ends a line that a kill left torn
+
+
+# ~ The steps that were timed in turns with a baseline's. A run keeps one timing for each baseline.
+
+
+_Seconds = Annotated[list[Annotated[float, Field(gt=0, allow_inf_nan=False)]], Field(min_length=1)]
+
+
+class Lap(BaseModel):
+    """Consecutive steps of one batch. The two lists are paired."""
+
+    rows: PositiveInt
+    context_tokens: float  # the mean over the rows, as the lap began
+    run_s: _Seconds
+    baseline_s: _Seconds
+    is_disturbed: bool = False  # in some step, another program took a core each time that it was tried
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, stored: Any) -> Any:
+        return migrate_lap(stored)
+
+    @model_validator(mode="after")
+    def _is_paired(self) -> Self:
+        if len(self.run_s) != len(self.baseline_s):
+            raise ValueError("the two runs have different numbers of steps")
+        return self
+
+
+class Timing(BaseModel):
+    laps: list[Lap]
+    device: str
+    hardware: dict[str, Any]
+
+
+_BY_BASELINE = TypeAdapter(dict[str, Timing])
+
+
+def read_timing(run: SavedRun, baseline: SavedRun) -> Timing | None:
+    stored = _read(run.path)
+    return stored.get(_key(baseline)) if stored else None
+
+
+def save_timing(run: SavedRun, baseline: SavedRun, timing: Timing) -> None:
+    with writing(run.path / TIMINGS), run_lock(run.path):
+        write_json(run.path / TIMINGS, _BY_BASELINE.dump_python(_read(run.path) | {_key(baseline): timing}))
+
+
+def drop_timings(run: SavedRun) -> None:
+    with writing(run.path / TIMINGS), run_lock(run.path):
+        (run.path / TIMINGS).unlink(missing_ok=True)
+
+
+def _key(baseline: SavedRun) -> str:
+    """Hashes the baseline's id and tokens, so that a timing lapses when its baseline goes on."""
+    return text_sha256(" ".join(conversations_of(baseline)))
+
+
+def _read(run: Path) -> dict[str, Timing]:
+    """Reads a run's timings. A damaged file counts as empty, and so its timings are made again."""
+    if not (run / TIMINGS).is_file():
+        return {}
+    try:
+        return _BY_BASELINE.validate_json(read_stored(run / TIMINGS))
+    except DAMAGE:
+        return {}

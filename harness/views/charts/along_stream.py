@@ -1,0 +1,251 @@
+"""Charts of what happens as a stream grows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import StrMethodFormatter
+
+from harness.analysis.alignment import AlignedPair
+from harness.analysis.breakdown import has_needles
+from harness.analysis.columns import disturbance_of
+from harness.analysis.results import Results
+from harness.records import FIRST_SHOWN, TurnRecord
+from harness.store.saved_run import SavedRun
+from harness.views.charts.base import (
+    POSITION_LABEL,
+    Chart,
+    Panel,
+    add_legend,
+    labelled,
+    log_scale,
+    mark_limits,
+    panel_axes,
+    panels_height,
+    run_panels,
+    short_labels,
+    some_runs,
+)
+from harness.wording import counted, listed
+
+_BINS = 48
+_NARROWEST_BIN = 4
+
+
+# Each run's tokens, by run_id: their positions, and a value for each.
+Series = dict[str, tuple[np.ndarray, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class _Quantity:
+    name: str
+    title: str
+    unit: str
+    column: str  # in the data file
+    per_bin: str  # pandas' name for the function that sums up a bin
+
+
+_LOSS = _Quantity("loss", "Loss", "Loss, nats", "nll", "mean")
+_KL = _Quantity("kl", "KL divergence", "KL from the baseline, nats", "kl", "mean")
+_TIME = _Quantity("time", "Time per token", "Time per token, ms", "ms", "median")
+_MEMORY = _Quantity("memory", "Cache memory", "Cache, MB", "cache_mb", "max")
+
+
+def along_stream(results: Results) -> Iterator[Chart]:
+    if len(results.recall) or has_needles(results.runs):  # a trial's few tokens say nothing of a stream
+        return
+    runs = [run for run in results.runs if any(turn.tokens for turn in run.turns) and not run.task.measures_speed]
+    scoring = [run for run in runs if run.task.scores_text]
+    forced = [aligned for aligned in results.paired if not np.isnan(aligned.tokens.nll).all()]
+
+    if scoring:
+        caption = "The mean loss of the text's tokens. Lower is better."
+        yield from _line_chart(results, _LOSS, caption, _journalled(scoring, "nll"))
+    elif forced:
+        caption = "The mean loss of the baseline's answers, fed through each run. Lower is closer to the baseline."
+        yield from _line_chart(results, _LOSS, caption, _baseline_losses(forced) | _teacher_forced(forced, "nll"))
+    else:
+        caption = "The mean loss of each run's own answers. It shows how predictable they were, not how good."
+        yield from _line_chart(results, _LOSS, caption, _journalled(runs, "nll"))
+
+    caption = "The mean KL divergence from the baseline on the same tokens. It ends with the trained context."
+    yield from _line_chart(results, _KL, caption, _teacher_forced(forced, "kl"))
+
+    # A run that shared batches has no times of its own.
+    timed = {run.run_id: _decode_times(run) for run in scoring or runs if not run.shared_batches}
+    caption = "The median, without each turn's first token. These times were taken one run after another."
+    busy = [results.labels[run.run_id] for run in runs if run.run_id in timed and disturbance_of(run)]
+    if busy:
+        caption += f" The machine was busy during {listed(busy) if len(busy) <= 3 else counted(len(busy), 'run')}."
+    yield from _line_chart(results, _TIME, caption, timed)
+
+    caption = "The size of the keys and values along one conversation, the longest."
+    yield from _line_chart(results, _MEMORY, caption, _sizes_of_longest(runs))
+
+
+def _sizes_of_longest(runs: Sequence[SavedRun]) -> Series:
+    """Follows one conversation, since a line through several would join caches that never met."""
+    if not runs:
+        return {}
+    turns = [turn for run in runs for turn in run.turns if turn.tokens]
+    longest = max(turns, key=lambda turn: turn.tokens.position[-1])
+    sizes = {}
+    for run in runs:
+        # The same conversation for each run, where it has it.
+        last = max(
+            (turn for turn in run.turns if turn.tokens),
+            key=lambda turn: (turn.key == longest.key, turn.tokens.position[-1]),
+        )
+        tokens = [turn.tokens for turn in run.turns if turn.conversation == last.conversation]
+        positions = np.concatenate([columns.position for columns in tokens]).astype(int)
+        sizes[run.run_id] = (positions, np.concatenate([columns.cache_bytes for columns in tokens]) / 1e6)
+    return sizes
+
+
+def _journalled(runs: Sequence[SavedRun], name: str) -> Series:
+    return {run.run_id: (run.token_column("position"), run.token_column(name)) for run in runs}
+
+
+def _teacher_forced(forced: Sequence[AlignedPair], name: str) -> Series:
+    return {aligned.pair.run.run_id: (aligned.tokens.position, getattr(aligned.tokens, name)) for aligned in forced}
+
+
+def _baseline_losses(forced: Sequence[AlignedPair]) -> Series:
+    """Counts each of a baseline's tokens once, however many runs it is paired with."""
+    by_baseline: dict[str, pd.DataFrame] = {}
+    for aligned in forced:
+        turn_ids = np.array([id(base) for _, base in aligned.turns])[aligned.tokens.row]
+        tokens = pd.DataFrame(
+            {"turn": turn_ids, "position": aligned.tokens.position, "nll": aligned.tokens.baseline_nll}
+        )
+        run_id = aligned.pair.baseline.run_id
+        if run_id in by_baseline:
+            tokens = pd.concat([by_baseline[run_id], tokens]).drop_duplicates(["turn", "position"])
+        by_baseline[run_id] = tokens
+    return {run_id: (tokens["position"].to_numpy(), tokens["nll"].to_numpy()) for run_id, tokens in by_baseline.items()}
+
+
+def _decode_times(run: SavedRun) -> tuple[np.ndarray, np.ndarray]:
+    """Leaves out each turn's first token, whose time is that of the prefill."""
+    lengths = np.array([len(turn.tokens) for turn in run.turns if turn.tokens])
+    firsts = lengths.cumsum() - lengths
+    return np.delete(run.token_column("position"), firsts), np.delete(run.token_column("step_s"), firsts) * 1e3
+
+
+def _line_chart(results: Results, quantity: _Quantity, caption: str, series: Series) -> Iterator[Chart]:
+    run_ids = sorted(series)
+    if not run_ids:
+        return
+    tokens = pd.DataFrame(
+        {
+            "number": np.repeat(np.arange(len(run_ids)), [len(series[run_id][0]) for run_id in run_ids]),
+            "position": np.concatenate([series[run_id][0] for run_id in run_ids]),
+            "value": np.concatenate([series[run_id][1] for run_id in run_ids]),
+        },
+        copy=False,
+    ).dropna()
+    if tokens.empty:
+        return
+    # A power of two, so that bins end at the usual budgets and contexts.
+    bin_width = 2 ** int(np.ceil(np.log2(max(_NARROWEST_BIN, tokens["position"].max() / _BINS))))
+    data = tokens.groupby(["number", (tokens["position"] // bin_width).rename("bin")]).agg(
+        position=("position", "max" if quantity.per_bin == "max" else "mean"),
+        tokens=("position", "size"),
+        **{quantity.column: ("value", quantity.per_bin)},
+    )
+    del tokens
+    data.insert(0, "run_id", np.array(run_ids)[data.index.get_level_values("number")])
+    data = labelled(results, data)
+    present = set(data["run_id"])
+    panels, rest = run_panels(results, [run_id for run_id in results.labels if run_id in present])
+    if quantity is not _MEMORY and any(run.turns[-1].conversation for run in results.runs if run.run_id in present):
+        caption += " Separate conversations are pooled by position."
+    yield Chart(
+        f"{quantity.name}_along_stream",
+        f"{quantity.title} along the stream",
+        f"{caption} Each point is a bin of {bin_width} tokens.{rest}",
+        data,
+        partial(_draw, results, quantity, data, panels),
+        panels_height(len(panels)),
+    )
+
+
+def _draw(results: Results, quantity: _Quantity, data: pd.DataFrame, panels: Sequence[Panel], figure: Figure) -> None:
+    grid = panel_axes(figure, [panel.title for panel in panels], POSITION_LABEL, quantity.unit)
+    by_run = dict(list(data.groupby("run_id")))
+    for axes, panel in zip(grid, panels, strict=True):
+        count = len(panel.styles)
+        for number, (run_id, style) in enumerate(panel.styles.items()):
+            points = by_run[run_id]
+            # Among a few lines the earlier are wider, so that one which another covers still shows.
+            width = 2.2 - 1.1 * number / count if count <= 6 and len(panels) == 1 else 1.1
+            marker = "o" if len(points) < 4 else None
+            axes.plot(points["position"], points[quantity.column], marker=marker, linewidth=width, gid="named", **style)
+
+    axes = grid[0]
+    shown = [run_id for panel in panels for run_id in panel.styles]
+    values = data[quantity.column]
+    if data["position"].min() < data["position"].max() / 2:  # or short answers to long prompts would be a sliver
+        axes.set_xlim(left=0)
+    axes.set_ylim(0, max(values[data["run_id"].isin(shown)].replace(np.inf, np.nan).max(), 1e-6) * 1.12)
+    typical = values.groupby(data["run_id"]).median()
+    if quantity is _TIME and typical.max() > 10 * typical.min():  # recompute would flatten the rest
+        axes.set_ylim(values.min() / 1.5, values.max() * 1.5)
+        log_scale(axes, "y", values)
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    if len(panels) == 1:
+        mark_limits(results, axes, shown)
+    add_legend(figure)
+
+
+# ~ The chart of which tokens each cache kept.
+
+
+_MOST_ROWS = 36
+
+
+def kept_tokens(results: Results) -> Iterator[Chart]:
+    recorded = {run.run_id: [turn for turn in run.turns if turn.held] for run in results.runs}
+    if not any(recorded.values()):
+        return
+    longest = max((turn for turns in recorded.values() for turn in turns), key=_stream_length)
+    rows = []
+    for run_id, turns in recorded.items():
+        if turns:
+            # The same conversation for each run, where it has it.
+            turn = max(turns, key=lambda turn: (turn.conversation == longest.conversation, _stream_length(turn)))
+            rows += [(run_id, turn.prompt_id, *kept) for kept in turn.held]
+    data = labelled(results, pd.DataFrame(rows, columns=["run_id", "prompt_id", "start", "stop", "share"]))
+    shown, rest = some_runs(results, list(data["run_id"].unique()), _MOST_ROWS)
+    caption = (
+        "The share of heads that held each token at the end of the longest stream, in bins. "
+        f"Runs that evicted nothing are left out.{rest}"
+    )
+    draw = partial(_draw_kept_tokens, results, data, shown)
+    yield Chart("kept_tokens", "Which tokens each cache kept", caption, data, draw, height=1.2 + 0.26 * len(shown))
+
+
+def _stream_length(turn: TurnRecord) -> int:
+    _, stop, _ = turn.held[-1]
+    return stop
+
+
+def _draw_kept_tokens(results: Results, data: pd.DataFrame, shown: Sequence[str], figure: Figure) -> None:
+    first, whole = figure.subplots(1, 2, sharey=True, width_ratios=(1, 6))
+    for row, run_id in enumerate(shown):
+        ranges = data[data["run_id"] == run_id]
+        edges = [0, *ranges["stop"]]
+        band = [row - 0.4, row + 0.4]
+        for axes in (first, whole):
+            mesh = axes.pcolormesh(
+                edges, band, [ranges["share"]], cmap="Blues", vmin=-0.06, vmax=1, edgecolors="face", linewidth=0.2
+            )
+            axes.grid(False)
+    first.set(xlim=(0, FIRST_SHOWN), xticks=range(0, FIRST_SHOWN + 1, 4), xlabel=f"First {FIRST_SHOWN}")
+    first.set_yticks(range(len(shown)), short_labels(results.labels[run_id] for run_id in shown))
+    first.set_ylim(len(shown) - 0.5, -0.5)
+    whole.set_xlabel(POSITION_LABEL)
+    figure.colorbar(mesh, label="Share kept", ticks=[0, 0.5, 1], aspect=4 + 2 * len(shown)).ax.set_ylim(0, 1)

@@ -1,0 +1,305 @@
+"""Any figure against any key, with a line for each value of another key, and a panel for each of the rest."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter
+
+from harness.analysis import number_formats as formats
+from harness.analysis.breakdown import Breakdown, Group, break_down, facets_of
+from harness.analysis.dimensions import SETTING, Dimension, are_numbers, in_order, swept_dimensions, usual_axis
+from harness.analysis.measures import Measure, is_outcome, main_measure
+from harness.analysis.results import Results
+from harness.errors import InputError
+from harness.views.charts.base import (
+    BLACK,
+    GREY,
+    MARKERS,
+    MOST_PANELS,
+    PALETTE,
+    Chart,
+    Style,
+    add_legend,
+    cache_colours,
+    log_scale,
+    nth_style,
+    panel_axes,
+    panels_height,
+    short_labels,
+)
+from harness.wording import listed
+
+_MOST_LINES = 3 * len(PALETTE)
+_MOST_NAMES = 60  # along the horizontal axis
+_MOST_TICKS = 8
+_SCALES: dict[formats.Show, float] = {
+    formats.megabytes: 1e-6,
+    formats.milliseconds: 1e3,
+    formats.percent: 100,
+    formats.points: 100,
+}
+_AXIS_TITLES = {"cache.ratio": "Share of the cache removed", "cache.budget": "Budget, tokens"}
+
+
+@dataclass(frozen=True)
+class _Plan:
+    breakdown: Breakdown
+    x_title: str
+    places: Sequence[Any]  # each group's place along the horizontal axis, or None where the key does not apply
+    x: Dimension | None  # None where the axis is a figure of the runs
+    hue: Dimension | None
+    facets: Sequence[Dimension]
+
+
+@dataclass(frozen=True)
+class _ReferenceLine:
+    label: str
+
+
+def curves(results: Results, x: str, y: str, hue: str | None = None, facets: Sequence[str] = ()) -> Chart:
+    others = [name for name in (hue, *facets) if name]
+    if is_outcome(results, x):
+        plan, data = _against_outcome(results, x, y, others, hue is not None)
+    else:
+        found = break_down(results, y, [x, *others])
+        axis = found.asked[0]
+        places = [group.place[axis.name] for group in found.groups]
+        lines = found.asked[1] if hue else None
+        panels = [*found.asked[2 if hue else 1 :], *found.added]
+        plan = _Plan(found, _AXIS_TITLES.get(axis.name, axis.name), places, axis, lines, panels)
+        data = found.table
+
+    panels_drawn = facets_of(plan.breakdown.groups, plan.facets)
+    _require_readable(plan, len(panels_drawn))
+    measure = plan.breakdown.measure
+    title = f"{measure.name} against {x if plan.x is None else plan.x.name}"
+    if plan.hue:
+        title += f", by {plan.hue.name}"
+    height = panels_height(len(panels_drawn)) + _slant_height(plan)
+    return Chart("", title, _caption(plan), data, partial(_draw, results, plan), height)
+
+
+def _against_outcome(
+    results: Results, x: str, y: str, others: Sequence[str], has_hue: bool
+) -> tuple[_Plan, pd.DataFrame]:
+    """Plans a plot of one figure against another.
+
+    Each setting is a point. A line joins those that differ only in the key that would usually be the axis.
+    """
+    if x == y:
+        raise InputError(f"{x} is named twice. Give each axis a name of its own.")
+    found = break_down(results, y, others)
+    across = break_down(results, x, others)
+    pairs = [(group, other) for group in found.groups for other in across.groups if _are_one_point(group, other)]
+    if not pairs:
+        raise InputError(f"No finished run has both {x} and {y}.")
+    notes = list(dict.fromkeys([*found.notes, *across.notes]))
+    along = usual_axis(found.added) or next((one for one in found.added if one.name == "context_tokens"), None)
+    facets = [*found.asked[1 if has_hue else 0 :], *(one for one in found.added if one is not along)]
+    if along is not None:
+        notes.insert(0, f"Along a line, {along.name} changes.")
+    points = [replace(group, place={**group.place, **other.place}) for group, other in pairs]
+    found = replace(found, groups=points, notes=notes)
+    places = [other.estimate.value * _scale(across.measure) for _, other in pairs]
+    data = found.table
+    data.insert(0, x, [other.estimate.value for _, other in pairs])
+    return _Plan(found, _axis_title(across.measure), places, None, found.asked[0] if has_hue else None, facets), data
+
+
+def _are_one_point(one: Group, other: Group) -> bool:
+    """Tells whether two figures are of the same runs in the same place, such as at one context length."""
+    if set(one.run_ids).isdisjoint(other.run_ids):
+        return False
+    return all(one.place[name] == other.place[name] for name in one.place.keys() & other.place.keys())
+
+
+def _require_readable(plan: _Plan, panels: int) -> None:
+    if panels > MOST_PANELS:
+        names = listed([one.name for one in plan.facets])
+        raise InputError(
+            f"These runs differ in {names} too, which would take {panels} panels, and the limit is {MOST_PANELS}. "
+            "Show one of those by --hue, or name fewer runs."
+        )
+    if plan.hue:
+        lines = len({group.place[plan.hue.name] for group in plan.breakdown.groups})
+        if lines > _MOST_LINES:
+            raise InputError(f"{plan.hue.name} has {lines} values, and a plot has at most {_MOST_LINES} lines.")
+    if len(_names(plan)) > _MOST_NAMES:
+        raise InputError(f"{plan.x_title} has {len(_names(plan))} values, and an axis has at most {_MOST_NAMES} names.")
+
+
+def _caption(plan: _Plan) -> str:
+    sentences = [plan.breakdown.caption]
+    if plan.facets:
+        sentences.append(f"The panels differ in {listed([one.name for one in plan.facets])}.")
+    if plan.x is not None and None in plan.places:
+        sentences.append(f"A level line is a run to which {plan.x.name} does not apply.")
+    return " ".join(sentences)
+
+
+def _scale(measure: Measure) -> float:
+    return _SCALES.get(measure.show, 1)
+
+
+def _axis_title(measure: Measure) -> str:
+    title = f"{measure.title}, %" if measure.show is formats.percent else measure.title
+    return title if "_" in title else title[0].upper() + title[1:]
+
+
+def _names(plan: _Plan) -> list[Any]:
+    """Gives the values along the horizontal axis if they are names, and nothing if they are numbers."""
+    values = in_order(plan.places)
+    return [] if are_numbers(values) else values
+
+
+def _tick_labels(plan: _Plan) -> list[str]:
+    return short_labels(map(plan.x.show, _names(plan))) if plan.x else []
+
+
+def _are_slanted(plan: _Plan) -> bool:
+    labels = _tick_labels(plan)
+    return max(map(len, labels), default=0) * len(labels) > (24 if plan.facets else 60)
+
+
+def _slant_height(plan: _Plan) -> float:
+    return 0.06 * max(map(len, _tick_labels(plan))) if _are_slanted(plan) else 0.0
+
+
+def _draw(results: Results, plan: _Plan, figure: Figure) -> None:
+    measure = plan.breakdown.measure
+    names = _names(plan)
+    place_of = {
+        id(group): names.index(place) if names and place is not None else place
+        for group, place in zip(plan.breakdown.groups, plan.places, strict=True)
+    }
+    panels = facets_of(plan.breakdown.groups, plan.facets)
+    styles = _styles(results, plan)
+    grid = panel_axes(figure, list(panels), plan.x_title, _axis_title(measure))
+    for axes, groups in zip(grid, panels.values(), strict=True):
+        for line, members in _lines(results, plan, groups).items():
+            number = list(styles).index(line)
+            # Names have no true place, so their points can stand side by side.
+            shift = 0.6 * ((number + 0.5) / len(styles) - 0.5) if names else 0
+            points = [(place_of[id(group)], *np.multiply(group.estimate, _scale(measure))) for group in members]
+            style = styles[line] | ({"linestyle": "none"} if names else {})
+            _draw_line(axes, points, shift, style)
+    _set_horizontal_axis(grid, plan)
+    _set_vertical_axis(grid[0], plan)
+    add_legend(figure, plan.hue.heading if plan.hue and plan.hue.name not in ("cache", SETTING) else None)
+
+
+def _lines(results: Results, plan: _Plan, groups: Iterable[Group]) -> dict[Any, list[Group]]:
+    """Sorts groups into lines, by their value of the hue.
+
+    A group that has none, such as the full cache among budgets, gets a `_ReferenceLine`.
+    """
+    caches = {run.run_id: run.manifest.cache for run in results.runs}
+    hue = plan.hue
+    values = in_order(group.place[hue.name] for group in plan.breakdown.groups) if hue else []
+    lines: dict[Any, list[Group]] = defaultdict(list)
+    for group in groups:
+        value = group.place[hue.name] if hue else ""
+        cache = caches[group.run_ids[0]]
+        if plan.x is not None and group.place[plan.x.name] is None and value in (None, ""):
+            lines[_ReferenceLine("greedy" if plan.x.is_moot_where_missing else cache)].append(group)
+        elif value is None and hue and hue.is_moot_where_missing:
+            for each in values:
+                lines[each].append(group)
+        else:
+            lines[_ReferenceLine(cache) if value is None else value].append(group)
+    return lines
+
+
+def _styles(results: Results, plan: _Plan) -> dict[Any, Style]:
+    lines = in_order(_lines(results, plan, plan.breakdown.groups))
+    show = plan.hue.show if plan.hue else str
+    labels = short_labels(line.label if isinstance(line, _ReferenceLine) else show(line) for line in lines)
+    colours = cache_colours(results)
+    styles = {}
+    coloured = [line for line in lines if not isinstance(line, _ReferenceLine)]
+    for number, (line, label) in enumerate(zip(lines, labels, strict=True)):
+        if isinstance(line, _ReferenceLine):
+            style = nth_style(0, label) | {"color": BLACK if line.label in ("full", "greedy") else GREY}
+        else:
+            style = nth_style(coloured.index(line), label)
+        if plan.hue and plan.hue.name == "cache":
+            style |= {"color": colours[str(line)], "linestyle": "-"}
+        styles[line] = style | {"marker": MARKERS[number % len(MARKERS)], "gid": "named" if label else None}
+    return styles
+
+
+def _draw_line(axes: Axes, points: Sequence[tuple[Any, ...]], shift: float, style: Style) -> None:
+    colour = style["color"]
+    for _, value, low, high in (point for point in points if point[0] is None):
+        level: Style = style | {"linestyle": "--", "marker": ""}
+        axes.axhline(value, linewidth=1.2, **level)
+        if math.isfinite(high - low):
+            axes.axhspan(low, high, color=colour, alpha=0.07, linewidth=0)
+    placed = sorted(point for point in points if point[0] is not None)
+    if placed:
+        places, values, lows, highs = np.array(placed, float).T
+        axes.errorbar(
+            places + shift, lows, [0 * lows, highs - lows], color=colour, fmt="none", lw=0.8, alpha=0.5, capsize=2
+        )
+        axes.plot(places + shift, values, linewidth=1.3, **style)
+
+
+def _set_horizontal_axis(grid: Sequence[Axes], plan: _Plan) -> None:
+    labels = _tick_labels(plan)
+    if labels:
+        for axes in grid:
+            axes.set_xticks(range(len(labels)), labels, rotation=90 if _are_slanted(plan) else 0)
+            axes.set_xlim(-0.5, len(labels) - 0.5)
+            axes.grid(False, axis="x")
+        return
+    values = pd.Series(in_order(plan.places), dtype=float)
+    if len(values) > 2 and 0 < 8 * values.min() <= values.max() and values.median() < values.mean():
+        log_scale(grid[0], "x", values)
+    elif plan.facets:
+        grid[0].locator_params(axis="x", nbins=_MOST_TICKS // 2)
+    if plan.x is not None and 0 < len(values) <= (_MOST_TICKS // 2 if plan.facets else _MOST_TICKS):
+        grid[0].set_xticks(values)
+        grid[0].xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+
+
+def _set_vertical_axis(axes: Axes, plan: _Plan) -> None:
+    measure = plan.breakdown.measure
+    values = pd.Series([group.estimate.value for group in plan.breakdown.groups]) * _scale(measure)
+    if measure.show is formats.percent:
+        axes.set_ylim(-3, min(103, max(10, axes.get_ylim()[1])))
+    elif 0 < 30 * values.min() < values.max():
+        log_scale(axes, "y", values)
+
+
+# ~ The figures that a paper would show first: the main metric against the swept key, and against real memory.
+
+
+_MEMORY = "allocated_cache_bytes"
+
+
+def main_figures(results: Results) -> Iterator[Chart]:
+    name = main_measure(results)
+    swept = swept_dimensions(results)
+    axis = usual_axis(swept)
+    if name is None or axis is None:
+        return
+    hue = next((one.name for one in swept if one is not axis and _can_be_hue(one, results)), None)
+    with suppress(InputError):  # too many panels; `plot` can show a part of such a sweep
+        yield replace(curves(results, axis.name, name, hue), name="metric_by_key")
+        if axis.name in ("cache.ratio", "cache.budget") and name != "kl":
+            chart = curves(results, _MEMORY, name, hue)
+            caption = f"The memory is the most that a conversation's cache occupied at an answer's end. {chart.caption}"
+            yield replace(chart, name="metric_by_memory", title=f"{name} against cache memory", caption=caption)
+
+
+def _can_be_hue(dimension: Dimension, results: Results) -> bool:
+    return dimension.name == "cache" or len(set(map(dimension.of_run, results.labels))) <= len(PALETTE)

@@ -1,0 +1,65 @@
+"""Draws the charts that apply, and saves each as PDF and PNG with its data."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from harness.analysis.results import Results, unfinished_note
+from harness.analysis.table_files import write_csv
+from harness.files.writing import replacing
+from harness.store.layout import FIGURE_NAMES, FIGURES
+from harness.views.charts.along_stream import along_stream, kept_tokens
+from harness.views.charts.base import Chart, ChartFigure
+from harness.views.charts.curves import main_figures
+from harness.views.charts.heat_maps import by_category_and_turn, needles_by_depth, two_keys
+from harness.views.charts.speed import speed_curves
+from harness.views.charts.tradeoffs import metric_by_setting, quality_against_memory, recall_by_distance
+
+_SOURCES = (
+    main_figures,
+    needles_by_depth,
+    metric_by_setting,
+    quality_against_memory,
+    recall_by_distance,
+    speed_curves,
+    along_stream,
+    two_keys,
+    by_category_and_turn,
+    kept_tokens,
+)
+
+
+def charts_of(results: Results) -> list[Chart]:
+    """Gives the charts that apply. A run that did not finish is in none, since it would pass for a whole one."""
+    finished = results.finished
+    charts = [chart for source in _SOURCES for chart in source(finished)] if finished.runs else []
+    left_out = unfinished_note(results)
+    if left_out:
+        charts = [replace(chart, caption=f"{chart.caption} {left_out}") for chart in charts]
+    return sorted(charts, key=lambda chart: FIGURE_NAMES.index(chart.name))
+
+
+def save_figures(results: Results) -> list[tuple[Chart, bytes]]:
+    """Saves each chart's files, and gives each with its SVG for the page."""
+    folder = results.path / FIGURES
+    saved = []
+    for chart in charts_of(results):
+        folder.mkdir(exist_ok=True)
+        figure = save_chart(chart, [folder / f"{chart.name}.{suffix}" for suffix in ("png", "pdf")])
+        svg = io.BytesIO()
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        caption = " ".join(filter(None, (chart.caption, figure.font_warning)))
+        saved.append((replace(chart, caption=caption), svg.getvalue()))
+    return saved
+
+
+def save_chart(chart: Chart, files: Sequence[Path]) -> ChartFigure:
+    """Saves a chart in the format that each file's name ends in, with its data beside it."""
+    figure = ChartFigure(chart)
+    for file in files:
+        with replacing(file) as partial:
+            figure.savefig(partial, format=file.suffix[1:].lower())
+        figure.set_layout_engine("none")  # it is laid out once
+    write_csv(files[0].with_suffix(".csv"), chart.data)
+    return figure

@@ -1,0 +1,110 @@
+"""What a table for people is made of."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+
+from harness.analysis import number_formats as formats
+from harness.analysis.columns import Column
+from harness.analysis.completeness import completed_share, completed_turns, state_of
+from harness.analysis.dimensions import Dimension, swept_dimensions
+from harness.analysis.removal import EVICTED_NOTHING, evicted_nothing
+from harness.analysis.results import Results
+from harness.store.saved_run import SavedRun
+
+Rows = Sequence[Mapping[Any, Any]]
+
+BUSY = "busy machine"
+THROUGHPUT_NOTE = "Throughput is the new tokens of all rows, over the time of prefill and decoding."
+
+
+@dataclass(frozen=True)
+class Entry:
+    text: str
+    value: float | None = None  # what it sorts by, if not its text
+    below: str = ""  # a number's interval, or a remark
+    is_best: bool = False  # of its column
+
+
+@dataclass(frozen=True)
+class DisplayTable:
+    name: str
+    title: str
+    names: Sequence[str]  # the headings of its columns of text, which come first
+    headings: Sequence[str]
+    rows: Sequence[Sequence[Entry]]
+    caption: str
+    run_ids: Sequence[str] = ()  # of each row, where the rows are runs
+    keys: int = 0  # the first so many headings are swept keys, which the names hold too
+
+
+def shown_columns(rows: Rows, columns: Iterable[Column]) -> list[Column]:
+    """Keeps the columns that have a heading and hold something."""
+
+    def holds_something(column: Column) -> bool:
+        present = [row[column.name] for row in rows if pd.notna(row[column.name])]
+        return any(present) if column.hides_zeros else bool(present)
+
+    return [column for column in columns if column.heading and holds_something(column)]
+
+
+def entries(rows: Rows, columns: Sequence[Column]) -> list[list[Entry]]:
+    def entry(row: Mapping[Any, Any], column: Column) -> Entry:
+        value = row[column.name]
+        if pd.isna(value):
+            return Entry("")
+        return Entry(column.show(value), value, formats.interval(row, column.name, column.show))
+
+    return [[entry(row, column) for column in columns] for row in rows]
+
+
+def run_by_id(results: Results, run_id: str) -> SavedRun:
+    return next(run for run in results.runs if run.run_id == run_id)
+
+
+def run_entry(results: Results, run_id: str, *remarks: str) -> Entry:
+    """Names a run, with what keeps its figures from standing for its settings."""
+    flaws = flaws_of([run_by_id(results, run_id)])
+    return Entry(results.labels[run_id], below=" · ".join(filter(None, (*flaws, *remarks))))
+
+
+def flaws_of(seeds: Sequence[SavedRun]) -> list[str]:
+    flaws = list(dict.fromkeys(filter(None, map(state_of, seeds))))
+    if not (flaws or seeds[0].task.measures_speed) and completed_share(seeds) < 1:
+        flaws.append("overflow" if seeds[0].task.scores_text else f"completed {completed_turns(seeds)}")
+    if all(map(evicted_nothing, seeds)):
+        flaws.append(EVICTED_NOTHING)
+    return flaws
+
+
+def with_swept_keys(table: DisplayTable, results: Results) -> DisplayTable:
+    """Gives each swept key a column of its own after the names, so that the rows can be sorted by it."""
+    if not table.run_ids:
+        return table
+    keys = [one for one in swept_dimensions(results, with_seeds=True) if one.name != "cache"]
+    rows = []
+    for run_id, row in zip(table.run_ids, table.rows, strict=True):
+        values = [value_entry(one, one.of_run(run_id)) for one in keys]
+        rows.append([*row[: len(table.names)], *values, *row[len(table.names) :]])
+    return replace(table, headings=[*(one.heading for one in keys), *table.headings], rows=rows, keys=len(keys))
+
+
+def value_entry(dimension: Dimension, value: object) -> Entry:
+    if value is None:
+        return Entry("")
+    return Entry(dimension.show(value), value if isinstance(value, int | float) else None)
+
+
+def number_column(name: str, heading: str, show: formats.Show) -> Column:
+    return Column(name, "float64", heading=heading, show=show)
+
+
+def headings_of(columns: Sequence[Column]) -> list[str]:
+    return [str(column.heading) for column in columns]
+
+
+def side_by_side(*parts: Sequence[Sequence[Entry]]) -> list[list[Entry]]:
+    return [list(itertools.chain(*row)) for row in zip(*parts, strict=True)]

@@ -1,0 +1,143 @@
+"""Pivoted tables: a row for each value of one key, a column for each value of another, and the best in bold."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from harness.analysis import number_formats as formats
+from harness.analysis.breakdown import Breakdown, Group, Place, break_down, place_of, places_in_order, values_of
+from harness.analysis.dimensions import Dimension
+from harness.analysis.ranking import Order
+from harness.analysis.removal import EVICTED_NOTHING, evicted_nothing
+from harness.analysis.results import Results
+from harness.analysis.standings import Contender, Verdict
+from harness.errors import InputError
+from harness.views.display import DisplayTable, Entry, run_by_id, value_entry
+from harness.wording import listed
+
+_MOST_COLUMNS = 60
+
+# A column's heading, and its entry for each row's place.
+_Column = tuple[str, dict[Place, Entry]]
+
+
+def pivot(
+    results: Results, rows: Sequence[str], columns: str | None, metrics: Sequence[str], ascending: bool = False
+) -> DisplayTable:
+    """Makes a pivoted table.
+
+    Without `columns`, there is a column for each metric. A swept key that is named by neither joins the rows.
+    """
+    by = [*rows, *([columns] if columns else [])]
+    added = [one.name for name in metrics for one in break_down(results, name, by).added]
+    names = list(dict.fromkeys([*rows, *added]))
+    found = [break_down(results, name, [*names, *by[len(rows) :]]) for name in metrics]
+    down = found[0].asked[: len(names)]
+
+    figures: list[_Column] = []
+    remarks = []
+    for one in found:
+        lowest_first = ascending or one.measure.lowest_first
+        for heading, groups, rivals in _columns(one, down, is_named=len(found) > 1 or not columns):
+            entries = {place_of(group, down): _entry(results, one, group) for group in groups}
+            verdict = _verdict(results.finished, one, rivals, lowest_first)
+            winner = _group_of(verdict.winner, rivals) if verdict and verdict.winner else None
+            if winner is not None and _stands_out(one, winner, rivals, lowest_first):
+                entries[place_of(winner, down)] = replace(entries[place_of(winner, down)], is_best=True)
+            elif verdict and verdict.winner:
+                remarks.append(
+                    f"Under {heading}, {verdict.winner.label} is clear of every other setting when they are compared "
+                    "turn by turn, though their intervals overlap."
+                )
+            elif verdict and verdict.objection:
+                remarks.append(f"No setting is named the best by {one.measure.name} where {verdict.objection}.")
+            figures.append((heading, entries))
+    if len(figures) > _MOST_COLUMNS:
+        raise InputError(f"The table would have {len(figures)} columns, and the limit is {_MOST_COLUMNS}.")
+
+    body = [
+        [*map(value_entry, down, place), *(entries.get(place, Entry("")) for _, entries in figures)]
+        for place in places_in_order([group for one in found for group in one.groups], down)
+    ]
+    shown = [one.name for one in found[0].asked]
+    title = f"{listed([one.measure.title for one in found])}, by {listed(shown)}"
+    headings = [heading for heading, _ in figures]
+    return DisplayTable(
+        "pivot", title, [one.heading for one in down], headings, body, _caption(found, columns, body, remarks)
+    )
+
+
+def _columns(found: Breakdown, down: Sequence[Dimension], is_named: bool) -> list[tuple[str, list[Group], list[Group]]]:
+    """Gives each column's heading, the groups that it shows, and those of them that compete."""
+    across = found.asked[len(down) :]
+    places = places_in_order(found.groups, across)
+    columns = []
+    for place in [place for place in places if None not in place] or places:
+        in_column = [group for group in found.groups if place_of(group, across) == place]
+        everywhere = [group for group in found.groups if None in place_of(group, across)]
+        words = [found.measure.title] if is_named else []
+        for one, value in zip(across, place, strict=True):
+            words.append(one.show(value) if one.name == "category" else one.words(value))
+        # A greedy run competes at each top_p. The full cache is shown at each budget, but does not compete there.
+        rivals = [*in_column, *everywhere] if all(one.is_moot_where_missing for one in across) else in_column
+        columns.append((", ".join(words), [*everywhere, *in_column], rivals))
+    return columns
+
+
+def _entry(results: Results, found: Breakdown, group: Group) -> Entry:
+    measure = found.measure
+    show = formats.fine_percent if measure.show is formats.percent else measure.show
+    value = group.estimate.value
+    below = [formats.interval(group.estimate.as_row("mean"), "mean", show)]
+    if all(evicted_nothing(run_by_id(results, run_id)) for run_id in group.run_ids):
+        below.append(EVICTED_NOTHING)
+    return Entry(show(value), value, " · ".join(filter(None, below)))
+
+
+def _verdict(results: Results, found: Breakdown, rivals: Sequence[Group], lowest_first: bool) -> Verdict | None:
+    """Gives None where the rows are not settings that compete, as when they are categories of one run."""
+    name = found.measure.name
+    standings = results.standings
+    run_ids = [run_id for group in rivals for run_id in group.run_ids]
+    if len(rivals) < 2 or len(set(run_ids)) < len(run_ids):
+        return None
+    if not found.measure.is_metric:
+        contenders = [Contender(standings.settings[one.run_ids[0]], one.run_ids, one.estimate) for one in rivals]
+        return standings.verdict_by_intervals(name, contenders, lowest_first)
+    is_in_column = np.ones(len(found.measure.rows), bool)
+    for field in (one.name for one in found.asked if one.is_of_turns):
+        values = {group.place[field] for group in rivals}
+        is_in_column &= np.array([value in values for value in values_of(Dimension(field), found.measure.rows)])
+    try:
+        return standings.verdict(standings.rank(Order(name, lowest_first), run_ids, is_in_column))
+    except InputError:  # the rows are seeds of one setting, or have no prompt in common
+        return None
+
+
+def _group_of(winner: Contender, rivals: Sequence[Group]) -> Group | None:
+    return next((group for group in rivals if set(winner.run_ids) <= set(group.run_ids)), None)
+
+
+def _stands_out(found: Breakdown, winner: Group, rivals: Sequence[Group], lowest_first: bool) -> bool:
+    """Tells whether a reader can see the lead in the figures. A metric's pairing can show one that they hide."""
+    if not found.measure.is_metric:
+        return True
+    others = [group.estimate for group in rivals if group is not winner]
+    best = winner.estimate
+    return all(best.high < other.low if lowest_first else best.low > other.high for other in others)
+
+
+def _caption(
+    found: Sequence[Breakdown], columns: str | None, body: Sequence[Sequence[Entry]], remarks: Sequence[str]
+) -> str:
+    sentences = [f"The figures are {found[0].measure.method}."]
+    if len({one.measure.method for one in found}) > 1:
+        sentences = [f"The figures of {one.measure.name} are {one.measure.method}." for one in found]
+    if any(entry.is_best for row in body for entry in row):
+        sentences.append("A bold figure is the best of its column, and its interval overlaps no rival's.")
+    sentences += remarks
+    across = found[0].asked[-1]
+    if columns and any(group.place[across.name] is None for one in found for group in one.groups):
+        sentences.append(f"A run to which {across.name} does not apply is repeated in each column.")
+    return " ".join(dict.fromkeys([*sentences, *(note for one in found for note in one.notes)]))
