@@ -4,7 +4,7 @@ import math
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import StrictInt
 
@@ -191,6 +191,21 @@ class Measures:
     capturing_tokens: tuple[int, ...] = ()
 
 
+UNMEASURED = Measures(
+    prefill_tokens=None,
+    shared_prefill_tokens=None,
+    ttft_s=None,
+    latency_s=None,
+    decode_tokens_per_s=None,
+    batch_size=None,
+    cache_tokens=None,
+    cache_bytes=None,
+    evicted_tokens=None,
+    peak_memory_bytes=None,
+    guarded_tokens=None,
+)
+
+
 @dataclass(frozen=True)
 class ServerReport:
     """What a server says of a turn, in place of its token ids. None stands for what it does not say."""
@@ -282,14 +297,6 @@ class TurnRecord:
     def is_answered(self) -> bool:
         """False for a turn that overflowed the context or failed, which has no answer to judge."""
         return self.finish_reason not in ("overflow", "error")
-
-    if not TYPE_CHECKING:  # for users' programs that index `Results.runs`; the harness itself may not
-
-        def __getitem__(self, name: str) -> Any:
-            if name == "tokens":
-                columns = self.tokens.as_lists()
-                return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-            return vars(self.measures) if name == "measures" else vars(self)[name]
 
 
 @dataclass(frozen=True)

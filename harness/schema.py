@@ -1,5 +1,6 @@
 """What settings are built from: a frozen section of keys, the roles of a key, and the common value types."""
 
+import copy
 import importlib
 import inspect
 import pkgutil
@@ -37,15 +38,14 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
 
 
+SectionT = TypeVar("SectionT", bound=Section)
+
+
 @dataclass(frozen=True)
 class Key:
     """The roles of a setting, declared on its field: `budget: Annotated[int, Key(...)] = 256`."""
 
     effect: Effect = "tokens"
-    # Give this to every new key. At its default it is then no part of a run's id, and older runs have that default.
-    added_later: bool = False
-    # The same for a later key of `cache` whose default depends on the strategy, or whose name a user's may have taken.
-    added_to_class: bool = False
     text: TextKind | None = None
     escapes: bool = False  # On the command line, \n stands for a newline and \t for a tab.
     unset_as: str | None = None  # A word that leaves the key for the model to fill. It is the default in a config.
@@ -86,9 +86,6 @@ Texts = Annotated[tuple[Text, ...], BeforeValidator(one_or_many)]
 Counts = Annotated[tuple[Count, ...], BeforeValidator(one_or_many)]
 
 
-# ~ Finds the classes in a folder of the harness, so that a new strategy or task needs no entry in a list.
-
-
 T = TypeVar("T")
 
 
@@ -98,3 +95,39 @@ def subclasses_in(package: str, base: type[T]) -> Iterator[type[T]]:
         for _, cls in inspect.getmembers(importlib.import_module(found.name), inspect.isclass):
             if cls.__module__ == found.name and issubclass(cls, base) and not inspect.isabstract(cls):
                 yield cls
+
+
+def dotted(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns `{"cache": {"budget": 64}}` into `{"cache.budget": 64}`."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{key}.{inner}": leaf for inner, leaf in dotted(value).items()}
+        else:
+            flat[key] = value
+    return flat
+
+
+def nested(values: Mapping[str, Any], tree: Tree | None = None) -> Tree:
+    """Lays dotted keys into `tree`, or into a new one."""
+    tree = {} if tree is None else tree
+    for key, value in values.items():
+        *parents, leaf = key.split(".")
+        section = tree
+        for parent in parents:
+            if not isinstance(section.get(parent), dict):
+                section[parent] = {}
+            section = section[parent]
+        section[leaf] = copy.deepcopy(value)
+    return tree
+
+
+def group_of(values: Mapping[str, Any], group: str) -> dict[str, Any]:
+    """Picks one group's keys from dotted ones, and drops their prefix."""
+    prefix = f"{group}."
+    return {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
+
+
+def replaced(section: SectionT, **values: Any) -> SectionT:
+    """Copies a section with some other values, which are not checked."""
+    return section.model_copy(update=values)

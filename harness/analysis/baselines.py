@@ -32,7 +32,7 @@ class Pair:
     @cached_property
     def logits_can_differ(self) -> bool:
         """Whether the two can give other logits for the same tokens. Only then is teacher forcing of use."""
-        if not (self.run.abilities.has_logits and self.baseline.abilities.has_logits):
+        if not (self.run.capabilities.has_logits and self.baseline.capabilities.has_logits):
             return False
         keys = differing_keys(self.run, self.baseline)
         return any(key.startswith(("model.", "cache.")) and key != "cache.name" for key in keys)
@@ -52,8 +52,8 @@ def unclear_pairs(runs: Sequence[SavedRun], baseline: Baseline) -> Iterator[tupl
     for best, rival in _nearest(runs, baseline):
         if rival is not None:
             chosen = best.baseline
-            keys = [key for key in _deciding(differing_keys(chosen, rival.baseline)) if key in chosen.settings]
-            setting = f"{keys[0]}={as_typed(chosen.settings[keys[0]])}" if keys else f"run_id={chosen.run_id}"
+            keys = [key for key in _deciding(differing_keys(chosen, rival.baseline)) if key in chosen.spec.by_key]
+            setting = f"{keys[0]}={as_typed(chosen.spec.by_key[keys[0]])}" if keys else f"run_id={chosen.run_id}"
             yield best.run.run_id, setting
 
 
@@ -91,15 +91,15 @@ def differing_keys(one: SavedRun, other: SavedRun) -> list[str]:
 
     A key that only one run reads, as `top_p` beside a greedy run, follows from another that differs.
     """
-    keys = [key for key in one.settings if key in other.settings or key.startswith(_FREE_KEYS)]
-    keys += [key for key in other.settings if key.startswith(_FREE_KEYS) and key not in one.settings]
+    keys = [key for key in one.spec.by_key if key in other.spec.by_key or key.startswith(_FREE_KEYS)]
+    keys += [key for key in other.spec.by_key if key.startswith(_FREE_KEYS) and key not in one.spec.by_key]
     ignored = {*NO_EFFECT_KEYS, "task.score_from"}
-    if one.settings.get("model.sha256") and one.settings["model.sha256"] == other.settings.get("model.sha256"):
+    if one.spec.model.sha256 and one.spec.model.sha256 == other.spec.model.sha256:
         ignored.add("model.name")  # a folder that was moved
-    if one.settings.get("model.adapter_revisions") == other.settings.get("model.adapter_revisions"):
+    if one.spec.model.adapter_revisions == other.spec.model.adapter_revisions:
         ignored.add("model.adapters")
-    found = [key for key in keys if key not in ignored and one.settings.get(key) != other.settings.get(key)]
-    if one.abilities != other.abilities:
+    found = [key for key in keys if key not in ignored and one.spec.by_key.get(key) != other.spec.by_key.get(key)]
+    if one.capabilities != other.capabilities:
         found.append("model.server")
     if one.manifest.template_sha256 != other.manifest.template_sha256 and "template.kind" not in found:
         found.append("template.source")
@@ -111,12 +111,12 @@ def differing_keys(one: SavedRun, other: SavedRun) -> list[str]:
 def is_baseline(run: SavedRun, wanted: Baseline) -> bool:
     def has(key: str, value: object) -> bool:
         if (key, value) == ("cache", "full"):
-            return bool(run.settings["cache._target_"] == Full.target())
-        if key == "template" and value == run.settings.get("template.kind"):
+            return bool(run.spec.by_key["cache._target_"] == Full.target())
+        if key == "template" and value == run.spec.template.kind:
             return True
         return _value_of(run, key) in (value, [value])
 
-    quantised = "cache" in wanted and "cache.bits" not in wanted and run.settings["cache.bits"] is not None
+    quantised = "cache" in wanted and "cache.bits" not in wanted and run.spec.bits is not None
     return not quantised and all(has(key, value) for key, value in wanted.items())
 
 
@@ -143,11 +143,11 @@ def _kinds(runs: Sequence[SavedRun], wanted: Baseline) -> Callable[[SavedRun], s
     excused = {*NO_EFFECT_KEYS, *VARIANT_KEYS, "task.score_from", *FOLLOWER_KEYS}
     keys: dict[str, list[str]] = {}
     for task in {run.task.kind for run in runs}:
-        common = set.intersection(*(set(run.settings) for run in runs if run.task.kind == task)) - excused
+        common = set.intersection(*(set(run.spec.by_key) for run in runs if run.task.kind == task)) - excused
         keys[task] = [key for key in common if not (_is_compared(key, wanted) or key.startswith("cache."))]
 
     def kind_of(run: SavedRun) -> str:
-        return str([run.task.kind, *(run.settings[key] for key in keys[run.task.kind])])
+        return str([run.task.kind, *(run.spec.by_key[key] for key in keys[run.task.kind])])
 
     return kind_of
 
@@ -158,7 +158,7 @@ def _deciding(keys: Sequence[str]) -> list[str]:
 
 
 def _value_of(run: SavedRun, key: str) -> Any:
-    return getattr(run.manifest, key) if key in LABEL_COLUMNS else run.settings.get(key)
+    return getattr(run.manifest, key) if key in LABEL_COLUMNS else run.spec.by_key.get(key)
 
 
 def _nearest(runs: Sequence[SavedRun], baseline: Baseline | None) -> Iterator[tuple[Pair, Pair | None]]:

@@ -227,7 +227,7 @@ def _fits(place: Place, panel: Place) -> bool:
 
 
 def has_needles(runs: Iterable[SavedRun]) -> bool:
-    return any(run.settings.get("prompts.benchmark") == "needles" for run in runs)
+    return any(run.spec.prompts.benchmark == "needles" for run in runs)
 
 
 def benchmark_metrics(results: Results) -> Sequence[str]:

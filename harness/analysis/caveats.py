@@ -9,7 +9,7 @@ from harness.analysis.completeness import is_finished, state_of
 from harness.analysis.removal import evicted_nothing, schedule_of
 from harness.analysis.tables import took_turns
 from harness.cache.strategies.evicting import ONCE_A_PROMPT
-from harness.settings.trees import group_of
+from harness.schema import group_of
 from harness.store.saved_run import SavedRun
 from harness.wording import counted, listed
 
@@ -31,8 +31,8 @@ def run_caveats(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterator
             "apart. To compare them, run them in one command into a new folder."
         )
     yield from _cut_prompts(runs)
-    local = [run for run in runs if run.abilities.has_cache]
-    served = [run for run in runs if not run.abilities.has_cache and run.turns]
+    local = [run for run in runs if run.capabilities.has_cache]
+    served = [run for run in runs if not run.capabilities.has_cache and run.turns]
     yield from _unlike_tokens(local)
     yield from _unlike_batches([run for run in local if not run.task.measures_speed])
     yield from _unlike_back_ends(local)
@@ -51,7 +51,7 @@ def idle_gpus(placement: Mapping[str, int], asked: int) -> str | None:
 
 def _of_the_cache(run: SavedRun) -> Iterator[str]:
     if is_finished(run) and evicted_nothing(run):
-        budget = run.settings.get("cache.budget")
+        budget = run.spec.budget
         advice = "Raise cache.ratio, or use longer input."
         if budget is not None:
             advice = (
@@ -74,7 +74,7 @@ def _most_held(run: SavedRun) -> int:
 
 
 def _above_the_budget(runs: Sequence[SavedRun]) -> Iterator[str]:
-    above = [run for run in runs if _most_held(run) > (run.settings.get("cache.budget") or math.inf)]
+    above = [run for run in runs if _most_held(run) > (run.spec.budget or math.inf)]
     if not above:
         return
     caches = listed(list(dict.fromkeys(run.manifest.cache for run in above)))
@@ -82,7 +82,7 @@ def _above_the_budget(runs: Sequence[SavedRun]) -> Iterator[str]:
         f"{caches} held up to {max(map(_most_held, above)):,} tokens, which is more than the budget. "
         "Such a cache reads a prompt whole before it compresses."
     )
-    if any(run.task.measures_recall and run.settings.get("cache.schedule") != "before_question" for run in above):
+    if any(run.task.measures_recall and run.spec.schedule != "before_question" for run in above):
         caveat += " It has read a trial's question by then, which a cache that evicts at every token has not."
     yield caveat
 
@@ -90,7 +90,7 @@ def _above_the_budget(runs: Sequence[SavedRun]) -> Iterator[str]:
 def _unlike_schedules(runs: Sequence[SavedRun]) -> Iterator[str]:
     caches = defaultdict(list)
     for run in runs:
-        if (run.settings.get("cache.budget") or run.settings.get("cache.ratio")) and schedule_of(run):
+        if (run.spec.budget or run.spec.ratio) and schedule_of(run):
             caches[schedule_of(run)].append(run.manifest.cache)
     if len(caches) > 1:
         arms = [f"{schedule} for {listed(list(dict.fromkeys(names)))}" for schedule, names in caches.items()]
@@ -146,7 +146,7 @@ def _of_the_devices(run: SavedRun) -> Iterator[str]:
     if offloaded:
         share = offloaded / sum(placement.values())
         yield f"{share:.0%} of the weights were offloaded, and its times include fetching them."
-    idle = idle_gpus(placement, run.settings.get("model.num_gpus", 0))
+    idle = idle_gpus(placement, run.spec.by_key.get("model.num_gpus", 0))
     if idle:
         yield idle
 
@@ -169,7 +169,7 @@ def _unlike_tokens(runs: Sequence[SavedRun]) -> Iterator[str]:
         yield "In 16 bits, rounding can move a perplexity as far as a cache does. Check it with model.dtype=float32."
     if len({run.task.first_scored for run in scoring}) > 1:
         yield "These runs differ in task.score_from, so their perplexities cover other tokens and do not compare."
-    if len({run.manifest.draws for run in runs if run.turns and "seed" in run.settings}) > 1:
+    if len({run.manifest.draws for run in runs if run.turns and "seed" in run.spec.by_key}) > 1:
         yield (
             "Some of these runs made their random draws on the host and others on a GPU, so one seed gives them "
             "other samples. Their answers are not paired."
@@ -192,7 +192,7 @@ def _unlike_batches(runs: Sequence[SavedRun]) -> Iterator[str]:
         )
     by_model: dict[tuple[str, str | None], list[SavedRun]] = defaultdict(list)
     for run in runs:
-        if run.settings["runner.batch_size"] == "auto" and run.manifest.batch_limit:
+        if run.spec.runner.batch_size == "auto" and run.manifest.batch_limit:
             by_model[run.manifest.model, run.manifest.dtype].append(run)
     for (model, _), peers in by_model.items():
         lowest = min(run.manifest.batch_limit or 0 for run in peers)
@@ -218,15 +218,15 @@ def _unlike_back_ends(runs: Sequence[SavedRun]) -> Iterator[str]:
 
 
 def _unlike_compute_paths(runs: Sequence[SavedRun]) -> Iterator[str]:
-    by_default = [run for run in runs if run.turns and run.settings["model.kernels"] == "auto"]
-    by_default = [run for run in by_default if not run.settings["model.cuda_graphs"]]
+    by_default = [run for run in runs if run.turns and run.spec.model.kernels == "auto"]
+    by_default = [run for run in by_default if not run.spec.model.cuda_graphs]
     paths = {run.manifest.compute_path or "torch" for run in by_default}
     if len(paths) > 1:
         yield (
             f"These runs took the compute paths {' and '.join(sorted(paths))}, which differ in speed and memory by "
             "themselves. To measure them alike, add model.kernels=torch."
         )
-    kernels = {run.manifest.attention for run in by_default if run.settings["model.attention"] == "auto"}
+    kernels = {run.manifest.attention for run in by_default if run.spec.model.attention == "auto"}
     if {"native", "eager"} <= kernels:
         yield (
             "Some of these runs attended in torch's plain products, and others in a faster native kernel, "
@@ -260,7 +260,7 @@ def _unlike_served_models(served: Sequence[SavedRun]) -> Iterator[str]:
         told = {"model": manifest.served_model, "weights": manifest.versions.get("server_weights")}
         for fact, name in told.items():
             if name is not None:
-                answering[manifest.model, run.settings["model.url"], fact].add(name)
+                answering[manifest.model, run.spec.model.url, fact].add(name)
     for (model, url, _), names in answering.items():
         if len(names) > 1:
             yield f"{url} answered for {model} with {listed(sorted(names))}, so these runs are not of one model."
@@ -278,7 +278,7 @@ def _served_times(served: Sequence[SavedRun], has_local: bool) -> Iterator[str]:
 
 def _unsteady_peaks(runs: Sequence[SavedRun]) -> Iterator[str]:
     on_cpu = [run for run in runs if run.manifest.device == "cpu" and not run.shared_batches]
-    models = {str(sorted(group_of(run.settings, "model").items())) for run in on_cpu}
+    models = {str(sorted(group_of(run.spec.by_key, "model").items())) for run in on_cpu}
     if len(on_cpu) > 1 and (len(models) > 1 or any(run.largest_batch > 1 for run in on_cpu)):
         yield (
             "With batches or several models on a CPU, peak memory varies by up to a tenth from run to run. "

@@ -177,7 +177,7 @@ def _scored_tokens(run: SavedRun) -> int:
 
 def _decode_speed(run: SavedRun) -> float | None:
     """Gives the decoded tokens a second. A turn's first token is left out, since its time is that of the prefill."""
-    if not run.abilities.has_tokenizer:
+    if not run.capabilities.has_tokenizer:
         return _streamed_speed(run)
     steps = [turn.tokens.step_s[1:] for turn in run.turns]
     if run.task.scores_text or not any(steps):
@@ -201,11 +201,11 @@ def _throughput(run: SavedRun) -> float | None:
 
 
 def _guarded_tokens(run: SavedRun) -> int | None:
-    return sum(_measured(run, "guarded_tokens")) if run.abilities.has_logits else None
+    return sum(_measured(run, "guarded_tokens")) if run.capabilities.has_logits else None
 
 
 def _evicted_tokens(run: SavedRun) -> int | None:
-    if not run.abilities.has_cache:
+    if not run.capabilities.has_cache:
         return None
     by_conversation: dict[int, int] = defaultdict(int)
     for turn in run.turns:

@@ -98,7 +98,7 @@ def _pair_row(aligned: AlignedPair) -> Row:
         return row
 
     prompts = numbered(turn.prompt_id for turn, _ in aligned.turns)
-    by_prompt = pair.baseline.settings.get("prompts.conversation") != "continuous" and prompts.max() > 0
+    by_prompt = pair.baseline.spec.prompts.conversation != "continuous" and prompts.max() > 0
     row["resampled"] = "prompts" if by_prompt else "blocks"
     estimates = _turn_estimates(aligned, prompts if by_prompt else intervals.blocks(len(prompts)))
     if pair.logits_can_differ and not aligned.awaits_forcing:  # or a part would stand for the whole
@@ -106,7 +106,7 @@ def _pair_row(aligned: AlignedPair) -> Row:
         estimates |= _token_estimates(tokens, prompts[tokens.row] if by_prompt else intervals.blocks(len(tokens)))
         totals, counts = _sums(tokens.row, tokens.kl)
         row["kl_worst_turn"] = np.max(totals[counts > 0] / counts[counts > 0]) if len(tokens) else None
-    if aligned.compresses and pair.run.abilities.has_cache and pair.baseline.abilities.has_cache:
+    if aligned.compresses and pair.run.capabilities.has_cache and pair.baseline.capabilities.has_cache:
         run_bytes, baseline_bytes = aligned.decoding_caches()
         row["compressed_bytes_ratio"] = run_bytes / baseline_bytes
     timing = read_timing(pair.run, pair.baseline)
@@ -124,7 +124,7 @@ def _tells_nothing(aligned: AlignedPair) -> bool:
     pair = aligned.pair
     if not pair.logits_can_differ or any(key.startswith("model.") for key in differing_keys(pair.run, pair.baseline)):
         return False
-    quantises = pair.run.settings["cache.bits"] or pair.baseline.settings["cache.bits"]
+    quantises = pair.run.spec.bits or pair.baseline.spec.bits
     return not (aligned.evicted or (quantises and (aligned.tokens.position > GROUP).any()))
 
 
@@ -141,7 +141,7 @@ def _divergences(aligned: AlignedPair) -> list[int | None]:
     """Gives the first token at which each turn's answers differ, where the two are known to share a vocabulary."""
     run = aligned.pair.run
     baseline = aligned.pair.baseline
-    have_tokens = run.abilities.has_tokenizer and baseline.abilities.has_tokenizer
+    have_tokens = run.capabilities.has_tokenizer and baseline.capabilities.has_tokenizer
     is_same_model = have_tokens and run.manifest.model == baseline.manifest.model
     indices = []
     for (turn, base), same, is_forced in zip(aligned.turns, _same_responses(aligned), aligned.is_forced, strict=True):
@@ -164,7 +164,7 @@ def _turn_estimates(aligned: AlignedPair, units: np.ndarray) -> dict[str, Estima
     same = np.array(_same_responses(aligned), float)
     gains = aligned.marks[:, 0] - aligned.marks[:, 1]
     run_bytes, baseline_bytes = aligned.largest_caches()
-    size_ratio = run_bytes / baseline_bytes if baseline_bytes and aligned.pair.run.abilities.has_cache else math.nan
+    size_ratio = run_bytes / baseline_bytes if baseline_bytes and aligned.pair.run.capabilities.has_cache else math.nan
     return {
         "same_response": intervals.share_interval(*_sums_of_present(units, same)),
         "accuracy_delta": intervals.difference_interval(*_sums_of_present(units, gains), of_shares=True),

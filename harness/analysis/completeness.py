@@ -49,7 +49,7 @@ def completeness_by_status(runs: Sequence[SavedRun]) -> Completeness:
 
 def _planned_pairs(runs: Sequence[SavedRun]) -> list[Pair]:
     """Gives the pairs that their own sweep was to compare."""
-    pairs = find_pairs([run for run in runs if run.settings.get("runner.compare")])
+    pairs = find_pairs([run for run in runs if run.spec.runner.compare])
     return [pair for pair in pairs if pair.run.path.parent == pair.baseline.path.parent]
 
 

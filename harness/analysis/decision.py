@@ -132,7 +132,7 @@ def _losses_in_quality(seeds: Sequence[AlignedPair], results: "Results") -> Iter
             continue
         kind = results.metric_kinds[name]
         gains = (values["run"] - values["baseline"]) * (-1 if kind.lowest_first else 1)
-        is_one_stream = seeds[0].pair.baseline.settings.get("prompts.conversation") == "continuous"
+        is_one_stream = seeds[0].pair.baseline.spec.prompts.conversation == "continuous"
         units = units_of(numbered(values["prompt_id"]), is_one_stream)
         if is_clearly_negative(np.bincount(units, gains), np.bincount(units)):
             of_run, of_baseline = map(metric_format(kind), values[["run", "baseline"]].mean())

@@ -65,7 +65,7 @@ class Dimension:
 
 def find_dimension(results: Results, name: str) -> Dimension:
     """Takes a dotted key, the last part of a swept one, or a column of the turns."""
-    keys = dict.fromkeys(key for run in results.runs for key in run.settings)
+    keys = dict.fromkeys(key for run in results.runs for key in run.spec.by_key)
     if name == SETTING:
         return Dimension(name, setting_labels(results.runs))
     if name in LABEL_COLUMNS or name in keys:
@@ -89,10 +89,10 @@ def find_dimension(results: Results, name: str) -> Dimension:
 def _of_runs(results: Results, name: str) -> Dimension:
     if name in LABEL_COLUMNS:
         return Dimension(name, {run.run_id: getattr(run.manifest, name) for run in results.runs})
-    having = [run for run in results.runs if name in run.settings]
+    having = [run for run in results.runs if name in run.spec.by_key]
     if name in _USUAL_AXES or name in (*SAMPLING_ONLY, *BEAMS_ONLY):  # there, an empty value is one that is not read
-        having = [run for run in having if run.settings[name] is not None]
-    asked = {run.run_id: _hashable(value_of(run.settings, name)) for run in having}
+        having = [run for run in having if run.spec.by_key[name] is not None]
+    asked = {run.run_id: _hashable(value_of(run.spec.by_key, name)) for run in having}
     measured = measured_ratios(having) if name == "cache.ratio" else {}
     return Dimension(name, asked | measured, asked)
 
@@ -107,7 +107,7 @@ def swept_dimensions(results: Results, with_seeds: bool = False) -> list[Dimensi
     """Gives what sets the runs apart, as their labels name it."""
     by_cache = defaultdict(list)
     for run in results.runs:
-        by_cache[run.manifest.cache].append(run.settings)
+        by_cache[run.manifest.cache].append(run.spec.by_key)
     keys = dict.fromkeys(key for settings in by_cache.values() for key in telling_keys(settings))
     names = ["cache", *(key for key in keys if key not in SEED_KEYS), "template"]
     if with_seeds:

@@ -6,8 +6,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from harness.analysis.removal import measured_ratios
-from harness.settings.keys import BEAMS_ONLY, FOLLOWERS_OF, LATER_DEFAULTS, OUTPUT_KEYS, SAMPLING_ONLY, SEED_KEYS
+from harness.settings.keys import BEAMS_ONLY, FOLLOWERS_OF, OUTPUT_KEYS, SAMPLING_ONLY, SEED_KEYS
+from harness.settings.spec import RunSpec
 from harness.store.manifest import Manifest
+from harness.store.migration import LATER_DEFAULTS
 from harness.store.saved_run import SavedRun
 from harness.wording import with_brackets
 
@@ -41,7 +43,7 @@ def run_labels(runs: Sequence[Manifest]) -> list[str]:
     caches = {run.cache for run in runs}
     for cache in caches:
         peers = [run for run in runs if run.cache == cache]
-        keys = telling_keys([run.settings for run in peers])
+        keys = telling_keys([run.spec.by_key for run in peers])
         templates_vary = len({run.template for run in peers}) > 1
         for run in peers:
             words = _words(run, keys, peers)
@@ -71,12 +73,12 @@ def pooled_labels(runs: Iterable[tuple[SavedRun, Collection[str]]]) -> list[str]
     for saved, ignored in runs:
         run = saved.manifest
         members.append(saved)
-        settings = {key: value for key, value in run.settings.items() if key not in ignored}
+        settings = {key: value for key, value in run.spec.by_key.items() if key not in ignored}
         pool = json.dumps([settings, run.template_sha256], sort_keys=True)
         pools.append(pool)
-        if "template.path" in run.settings:  # so that the label can name it
-            settings["template.path"] = run.settings["template.path"]
-        firsts.setdefault(pool, run.model_copy(update={"settings": settings}))
+        if "template.path" in run.spec.by_key:  # so that the label can name it
+            settings["template.path"] = run.spec.template.path
+        firsts.setdefault(pool, run.model_copy(update={"spec": RunSpec.from_keys(settings)}))
         first_runs.setdefault(pool, saved)
     names = _with_measured_ratios(run_labels(list(firsts.values())), list(first_runs.values()), members)
     labels = dict(zip(firsts, names, strict=True))
@@ -98,7 +100,7 @@ def _with_measured_ratios(
 
 def with_cache_settings(label: str, run: Manifest) -> str:
     """Adds the main settings of the run's cache that its label leaves out, as in `sink (budget=128, sinks=4)`."""
-    values = {key: run.settings.get(f"cache.{key}") for key in _MAIN_CACHE_KEYS}
+    values = {key: run.spec.by_key.get(f"cache.{key}") for key in _MAIN_CACHE_KEYS}
     words = [f"{key}={value}" for key, value in values.items() if value is not None and f"{key}=" not in label]
     name, bracket, remarks = label.rpartition(" (")
     if words and bracket and label.endswith(")"):
@@ -133,13 +135,13 @@ def telling_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
 def _words(run: Manifest, keys: Sequence[str], peers: Sequence[Manifest]) -> list[str]:
     words = []
     for key in keys:
-        value = run.settings.get(key)
+        value = run.spec.by_key.get(key)
         if value is None:
             continue
         if key == "model.adapters":
-            others = {path for peer in peers for path in peer.settings.get(key, ())}
+            others = {path for peer in peers for path in peer.spec.by_key.get(key, ())}
             value = "+".join(_shortened(path, others) for path in value) or "none"
-        words.append(f"{short_key(key)}={short_value(key, value, [peer.settings.get(key) for peer in peers])}")
+        words.append(f"{short_key(key)}={short_value(key, value, [peer.spec.by_key.get(key) for peer in peers])}")
     return list(dict.fromkeys(words))  # cache.seed follows seed, unless it is swept too
 
 
@@ -176,7 +178,7 @@ _LONGEST_VALUE = 40  # characters; a system prompt may run to pages
 
 def swept_values(runs: Sequence[Manifest]) -> dict[str, list[str]]:
     """Gives the values of each key that has several. A key that only follows from another is left out."""
-    keys = ["cache", "template", *varying_keys([run.settings for run in runs])]
+    keys = ["cache", "template", *varying_keys([run.spec.by_key for run in runs])]
     choices = {key: _values(runs, key) for key in keys if not key.endswith("sha256") and key != "template.name"}
     swept = {key: values for key, values in choices.items() if len(values) > 1}
     followers = {follower for key in swept for follower in FOLLOWERS_OF.get(key, ())}
@@ -198,7 +200,7 @@ def held_fixed(part: Sequence[Manifest], whole: Sequence[Manifest]) -> list[str]
 def _values(runs: Sequence[Manifest], key: str) -> list[str]:
     if key in ("cache", "template"):
         return list(dict.fromkeys(getattr(run, key) for run in runs))
-    return list(dict.fromkeys(as_typed(run.settings[key]) for run in runs if key in run.settings))
+    return list(dict.fromkeys(as_typed(run.spec.by_key[key]) for run in runs if key in run.spec.by_key))
 
 
 def _shortened_values(key: str, text: str) -> str:

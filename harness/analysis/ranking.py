@@ -239,7 +239,7 @@ def _by_turn(pools: Mapping[str, Sequence[RunMetrics]], metric: str) -> tuple[pd
     The index numbers each row's prompt.
     """
     runs = [metrics.run for pool in pools.values() for metrics in pool]
-    sources = {tuple(run.settings.get(key) for key in _RECORD_KEYS) for run in runs}
+    sources = {tuple(run.spec.by_key.get(key) for key in _RECORD_KEYS) for run in runs}
     # Within one file an id is enough, and so two wordings of a question are paired.
     is_one_file = len(sources) == 1 and next(iter(sources))[0] is not None
     categories = {turn.prompt_id: turn.category for run in runs for turn in run.turns}

@@ -17,7 +17,7 @@ _DECIMALS = 2
 
 def removed_shares(run: SavedRun) -> list[float | None]:
     """Gives each turn's share. Where a journal has only the count of evicted tokens, that may tell it."""
-    schedule = run.settings.get("cache.schedule", "after_prompt" if _has_compressed(run) else None)
+    schedule = run.spec.by_key.get("cache.schedule", "after_prompt" if _has_compressed(run) else None)
 
     def share(turn: TurnRecord) -> float | None:
         if turn.measures.removed_share is not None:
@@ -41,13 +41,13 @@ def measured_ratios(runs: Iterable[SavedRun]) -> dict[str, float]:
     """
     by_setting = defaultdict(list)
     for run in runs:
-        if run.settings.get("cache.ratio") is not None and removed_share(run) is not None:
-            settings = {key: value for key, value in run.settings.items() if key not in SEED_KEYS}
+        if run.spec.ratio is not None and removed_share(run) is not None:
+            settings = {key: value for key, value in run.spec.by_key.items() if key not in SEED_KEYS}
             by_setting[json.dumps(settings, sort_keys=True)].append(run)
     found: dict[str, float] = {}
     for seeds in by_setting.values():
         share = fmean(removed_share(run) or 0 for run in seeds)
-        ratio = seeds[0].settings["cache.ratio"]
+        ratio = seeds[0].spec.ratio
         if isinstance(ratio, int | float) and abs(share - ratio) > _rounding(seeds[0]):
             found |= {run.run_id: round(share, _DECIMALS) for run in seeds}
     return found
@@ -59,14 +59,14 @@ def has_evicted(run: SavedRun) -> bool:
 
 def evicted_nothing(run: SavedRun) -> bool:
     """Tells whether a cache that has a budget or a ratio answered without ever removing a token."""
-    has_limit = any(run.settings.get(key) is not None for key in ("cache.budget", "cache.ratio"))
+    has_limit = any(run.spec.by_key.get(key) is not None for key in ("cache.budget", "cache.ratio"))
     has_output = any(turn.has_output for turn in run.turns)
     return has_limit and has_output and not (run.task.measures_speed or has_evicted(run))
 
 
 def schedule_of(run: SavedRun) -> str | None:
     """Gives None for a run that compressed its prompts and did not record when."""
-    schedule: str | None = run.settings.get("cache.schedule", None if _has_compressed(run) else "every_token")
+    schedule: str | None = run.spec.by_key.get("cache.schedule", None if _has_compressed(run) else "every_token")
     return schedule
 
 
@@ -76,6 +76,6 @@ def _has_compressed(run: SavedRun) -> bool:
 
 def _rounding(run: SavedRun) -> float:
     """A head keeps whole tokens, so a prompt's share can be off by one token's."""
-    schedule = run.settings.get("cache.schedule", "")
+    schedule = run.spec.by_key.get("cache.schedule", "")
     one_token = [1 / turn.span.compressed_at(schedule) for turn in run.turns if turn.span]
     return fmean(one_token or [0]) + 0.5 * 10.0**-_DECIMALS

@@ -13,7 +13,6 @@ from harness.analysis.labels import varying_keys
 from harness.analysis.results import Results
 from harness.files.user_code import is_library
 from harness.records import TurnRecord
-from harness.settings.plugin_targets import plugin_targets
 from harness.store.saved_run import SavedRun
 from harness.store.scores import read_scores
 
@@ -80,8 +79,8 @@ def _changes(a: Mapping[str, Any], b: Mapping[str, Any]) -> Changes:
 
 
 def _settings(a: SavedRun, b: SavedRun) -> Changes:
-    keys = {*_OPTION_KEYS, *varying_keys([a.settings, b.settings])}
-    return {key: values for key, values in _changes(a.settings, b.settings).items() if key in keys}
+    keys = {*_OPTION_KEYS, *varying_keys([a.spec.by_key, b.spec.by_key])}
+    return {key: values for key, values in _changes(a.spec.by_key, b.spec.by_key).items() if key in keys}
 
 
 def _recorded(run: SavedRun, field: str) -> dict[str, Any]:
@@ -114,7 +113,7 @@ def _code(run: SavedRun, other: SavedRun) -> dict[str, str | None]:
 
 def _unhashed_plugins(run: SavedRun) -> set[str]:
     """Gives the keys of the plug-ins whose code is not recorded. An earlier release hashed a strategy's class alone."""
-    targets = plugin_targets(run.settings)
+    targets = run.spec.plugins
     return {key for key, target in targets.items() if key not in run.manifest.code and not is_library(target)}
 
 
@@ -145,7 +144,7 @@ def _caveats(a: SavedRun, b: SavedRun) -> Iterator[str]:
     sides = {"A": a, "B": b}
     for name, run in sides.items():
         for key in sorted(_unhashed_plugins(run)):
-            target = run.settings[f"{key}._target_"]
+            target = run.spec.by_key[f"{key}._target_"]
             yield f"{name} did not record the whole code of {target}, so a change in it may not show here."
         if not is_finished(run):
             yield f"{name} did not finish ({state_of(run)}), so the two runs' figures are left out."

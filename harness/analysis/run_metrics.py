@@ -98,7 +98,7 @@ class RunMetrics:
 
     @property
     def is_one_stream(self) -> bool:
-        return self.run.settings.get("prompts.conversation") == "continuous"
+        return self.run.spec.prompts.conversation == "continuous"
 
     @cached_property
     def _numbers(self) -> tuple[np.ndarray, np.ndarray]:
@@ -131,7 +131,7 @@ class RunMetrics:
         """Adds any limit that this run's settings put on the metric."""
         if self.is_yardstick(name):
             return replace(kind, low=TIE, high=TIE)
-        limit = self.run.settings.get("sampling.max_new_tokens") if name == "length" else None
+        limit = self.run.spec.sampling.max_new_tokens if name == "length" else None
         # A prompt may have a higher limit of its own.
         return kind if limit is None or np.nanmax(self.values[name]) > limit else replace(kind, high=limit)
 
@@ -307,7 +307,7 @@ def with_best_case(metrics: RunMetrics, name: str) -> RunMetrics:
     missing = np.nan_to_num(1 - answered)
     if is_sample_metric(name):
         turns = numbered((turn.prompt_id, turn.turn) for turn in metrics.run.turns)
-        drawn = metrics.run.settings["sampling.samples"] if name == MAJORITY else int(name.rpartition("_")[2])
+        drawn = metrics.run.spec.sampling.samples if name == MAJORITY else int(name.rpartition("_")[2])
         missing = drawn * (np.bincount(turns, missing) / np.bincount(turns))[turns]
     best = copy.copy(metrics)
     best.values = {name: np.minimum(1, metrics.values[name] + missing), ANSWERED: answered}

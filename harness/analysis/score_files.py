@@ -169,7 +169,7 @@ class _ScoreFile:
             folded(name) for scores in stored for name in scores if "_target_" in scores[name].source
         }
         passed = {*TurnKey._fields, *LABEL_COLUMNS, "category"}
-        passed.update(key for run in self._runs.values() for key in run.settings)
+        passed.update(key for run in self._runs.values() for key in run.spec.by_key)
         if "response_ids" in columns:
             passed |= taken | (TABLE_NAMES if "final_response" in columns else set())
         names: dict[str, str] = {}

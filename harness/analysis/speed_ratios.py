@@ -35,7 +35,7 @@ def why_untimed(pairs: Sequence[Pair]) -> list[str]:
 
 
 def _why_not(pair: Pair) -> str | None:
-    if not (pair.run.abilities.has_logits and pair.baseline.abilities.has_logits):
+    if not (pair.run.capabilities.has_logits and pair.baseline.capabilities.has_logits):
         return "a model on a server, or a baseline on one"
     if not any(key.startswith(_SHAPES_A_STEP) for key in differing_keys(pair.run, pair.baseline)):
         return "the model, cache and sampling of their baseline"

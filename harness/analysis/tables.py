@@ -95,8 +95,8 @@ def _recall_rows(run: SavedRun) -> Iterator[Row]:
 def _run_columns(runs: Sequence[SavedRun]) -> pd.DataFrame:
     """Gives a row for each run, with its labels and the keys that vary between the runs."""
     columns = {name: pd.Series([getattr(run.manifest, name) for run in runs], dtype="str") for name in LABEL_COLUMNS}
-    for key in varying_keys([run.settings for run in runs]):
-        columns[key] = _user_column([run.settings.get(key) for run in runs])
+    for key in varying_keys([run.spec.by_key for run in runs]):
+        columns[key] = _user_column([run.spec.by_key.get(key) for run in runs])
     return pd.DataFrame(columns)
 
 

@@ -146,7 +146,7 @@ def built_in_values(run: SavedRun) -> ScoredTurns:
     answers = answers_of(run, marks) if run.task.answers_prompts else {}
     referenced = [index for index, answer in answers.items() if answer.references]
     for name, metric in BUILT_IN.items():
-        if metric.needs_token_ids and not run.abilities.has_tokenizer:
+        if metric.needs_token_ids and not run.capabilities.has_tokenizer:
             continue
         if name == "length" and any(answer.response_tokens is None for answer in answers.values()):
             continue  # the server did not count them
@@ -172,7 +172,7 @@ def _by_index(measure: Callable[[Answer], Value], answers: Mapping[int, Answer])
 
 def _of_samples(run: SavedRun, marks: Mapping[int, Mark]) -> dict[str, dict[int, float]]:
     """Gives pass@k and the majority's mark. Each sample of a turn gets the turn's value."""
-    samples = run.settings.get("sampling.samples", 1)
+    samples = run.spec.by_key.get("sampling.samples", 1)
     found: dict[str, dict[int, float]] = {name: {} for name in sample_metric_names(samples)}
     if not found:
         return found

@@ -108,7 +108,7 @@ def _measure(
     for pair in pairs:
         if pair in to_force:
             continue
-        if sides.lacks_device(pair.run.settings["model.device"]):
+        if sides.lacks_device(pair.run.spec.model.device):
             observer.note(
                 f"Warning: no speed ratio is measured for the runs on {pair.run.manifest.device}, which this machine "
                 "lacks. To time them on another device, name it by model.device."

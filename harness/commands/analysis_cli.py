@@ -20,7 +20,7 @@ from harness.commands.listing import default_folder, list_sweeps
 from harness.config.compose import Arguments, typed_values
 from harness.config.single_config import read_baseline
 from harness.errors import InputError
-from harness.settings.trees import nested
+from harness.schema import nested
 from harness.views.decision import decision_display
 from harness.views.speed import speed_display
 from harness.views.tables import ranking_display

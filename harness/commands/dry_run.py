@@ -8,9 +8,8 @@ from rich.text import Text
 
 from harness.analysis.labels import as_typed, run_labels, varying_keys
 from harness.config.compose import Sweep
-from harness.runner.batch_groups import batch_groups
 from harness.runner.cells import Cell
-from harness.runner.planner import Plan, PlannedRun
+from harness.runner.plan import Plan, PlannedRun, batch_groups
 from harness.runner.recorder import initial_manifest
 from harness.settings.applicability import effective_settings
 from harness.views.terminal.progress import printable
@@ -52,7 +51,7 @@ def print_plan(plan: Plan, sweep: Sweep) -> None:
 
     _print_prompts(console, runs)
     console.print(table)
-    loads = len({run.settings.model for run in left if run.settings.model.server is None})
+    loads = len({run.spec.model for run in left if run.spec.model.capabilities.has_logits})
     counts = {"cell": len(sweep.cells), "run": len(runs), "model load": loads, "turn": sum(left.values())}
     words = [counted(count, noun) for noun, count in counts.items()]
     console.print(Text(f"{', '.join(words)} to do. Nothing was run or written."))
@@ -66,10 +65,10 @@ def print_plan(plan: Plan, sweep: Sweep) -> None:
 def _print_prompts(console: Console, runs: list[PlannedRun]) -> None:
     firsts: dict[tuple[str, str, str], PlannedRun] = {}
     for run in runs:
-        inputs = f"{run.settings.template} {run.settings.task} {run.prompts_sha256}"
-        firsts.setdefault((run.settings.model.name, run.driver.template.name, inputs), run)
+        inputs = f"{run.spec.template} {run.spec.task} {run.prompts_sha256}"
+        firsts.setdefault((run.spec.model.name, run.driver.template.name, inputs), run)
     for (model, template, _), run in list(firsts.items())[:_MOST_PROMPTS_SHOWN]:
-        text, tokens = run.model.first_prompt(run.driver)
+        text, tokens = run.driver.first_prompt()
         heading = with_brackets(
             f"First prompt for {model}, template {template}", f"{tokens:,} tokens" if tokens else ""
         )

@@ -16,8 +16,9 @@ from harness.files.user_code import cause_of
 from harness.runner.cells import Cell
 from harness.runner.claiming import SweepRunner, add_runs
 from harness.runner.observer import Observer
-from harness.runner.planner import Plan, Planner
-from harness.runner.providers import Providers
+from harness.runner.plan import Plan
+from harness.runner.planner import Planner
+from harness.runner.provider import Providers
 from harness.runner.recorder import Worker, failure_note
 from harness.store.layout import run_lock, run_path
 from harness.store.manifest import read_manifest
@@ -30,8 +31,10 @@ class Executor:
         self._named_out = sweep.out
         self._plugins = sweep.plugins
         self._observer = observer
-        self._planner = Planner(observer.note, runs_here=not sweep.plugins.is_remote)
-        self._providers = Providers(observer, [cell.model for cell in sweep.cells])
+        self._providers = Providers(observer, runs_here=not sweep.plugins.is_remote)
+        self._planner = Planner(self._providers)
+        for cell in sweep.cells:
+            self._providers.of(cell.model)  # imported now, so that the collector can pass over what that makes
         self.out: Path | None = None  # made once there is something to write
 
     def plan(self, cells: Sequence[Cell]) -> Plan:
@@ -40,8 +43,7 @@ class Executor:
 
     def check_at_load(self, plan: Plan) -> None:
         if not self._plugins.launches:
-            for provider in self._providers.used_by(plan.runs):
-                provider.check(plan)
+            self._providers.check(plan)
 
     def check_saved(self, cells: Sequence[Cell], plan: Plan, adds_turns: bool) -> None:
         """Refuses the folder if today's code does not repeat the runs that it would reuse or stand beside."""
@@ -55,7 +57,10 @@ class Executor:
 
             replay_on_worker(self.open_folder(), cells, adds_turns, self._plugins)
         else:
-            require_repeatable(with_plans(doubted, plan), self._providers.engine.models, self._observer, adds_turns)
+            from harness.providers.local.provider import model_slot
+
+            models = model_slot(self._providers, doubted[0].spec.model)
+            require_repeatable(with_plans(doubted, plan), models, self._observer, adds_turns)
 
     def open_folder(self) -> Path:
         self.out = self.out or claim_folder(self._named_out)
@@ -81,9 +86,10 @@ class Executor:
         self, cells: Sequence[Cell], plan: Plan, saved: Sequence[SavedRun], run_ids: Collection[str], sweep_s: float
     ) -> None:
         """Teacher-forces and times the runs against their baselines. The runs stand if that fails."""
-        if not any(run.settings.model.abilities.has_logits for run in plan.runs):
+        if not any(run.spec.model.capabilities.has_logits for run in plan.runs):
             return
         from harness.commands.workers import force_on_worker
+        from harness.providers.local.provider import model_slot
         from harness.providers.local.saved_sides import SavedSides
         from harness.providers.local.teacher_forcing import TeacherForcingPass, waiting_pairs
 
@@ -93,7 +99,7 @@ class Executor:
             if pairs and self._plugins.is_remote:
                 force_on_worker(out, cells, run_ids, sweep_s, self._plugins)
             elif pairs:
-                models = self._providers.engine.models
+                models = model_slot(self._providers, pairs[0].run.spec.model)
                 TeacherForcingPass(models, self._observer, SavedSides(plan.runs)).run(pairs, sweep_s)
         except OUTPUT_LOST:
             raise

@@ -96,7 +96,7 @@ def _describe(path: Path, runs: Sequence[SavedRun]) -> Row:
         "path": str(path),
         "when": _start(runs),
         "model": ", ".join(dict.fromkeys(run.manifest.model for run in runs)),
-        "task": ", ".join(dict.fromkeys(str(run.settings["task.kind"]) for run in runs)),
+        "task": ", ".join(dict.fromkeys(str(run.spec.task.kind) for run in runs)),
         "swept": " ".join(f"{key}={_joined(values)}" for key, values in swept.items()),
         "finding": finding,
         # A finding is saved only once all is complete.

@@ -21,6 +21,7 @@ from harness.metrics.requested import RequestedMetric
 from harness.python_gc import freeze_imports
 from harness.runner.cells import Cell, CellReader
 from harness.runner.metric_checks import requested_metrics, require_objective
+from harness.schema import replaced
 from harness.store.layout import is_run, run_of_config, sweep_folder
 from harness.store.out_folder import require_usable
 from harness.store.saved_run import list_runs, require_runs
@@ -29,7 +30,7 @@ from harness.views.terminal.progress import TerminalObserver
 
 if TYPE_CHECKING:
     from harness.commands.executor import Executor
-    from harness.runner.planner import Plan
+    from harness.runner.plan import Plan
 
 Purpose = Literal["run", "resume", "verify"]
 
@@ -68,12 +69,11 @@ def saved_sweep(path: Path, arguments: Arguments, in_place: bool) -> Sweep:
             raise InputError(f"{path} has been taken out of its sweep's folder. rerun repeats it in a new one.")
         if sweep.out is not None:
             raise InputError(f"resume goes on in {home}, so out would have no effect. rerun writes another folder.")
-        return dataclasses.replace(
-            sweep, cells=tuple(cell.model_copy(update={"out": str(home)}) for cell in sweep.cells)
-        )
+        return dataclasses.replace(sweep, cells=tuple(replaced(cell, out=str(home)) for cell in sweep.cells))
     if sweep.out and home and Path(sweep.out).expanduser().resolve() == home.resolve():
         raise InputError(f"A rerun goes into a new folder. To finish the runs where they are: resume {home}")
-    return sweep
+    words = arguments.as_words()
+    return sweep if words is None else dataclasses.replace(sweep, command=("rerun", str(path), *words))
 
 
 @dataclass(frozen=True)
@@ -130,8 +130,8 @@ def _prepare(sweep: Sweep, outline: Callable[[Sequence[Cell]], None] | None = No
         from harness.commands.executor import Executor
         from harness.runner.notices import environment_notices, plan_notices
 
-        freeze_imports()
         executor = Executor(sweep, observer)
+        freeze_imports()
         plan = executor.plan(cells)
         for note in plan_notices(plan, cells, sweep):
             observer.note(note)

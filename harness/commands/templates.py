@@ -16,7 +16,7 @@ from harness.config.overrides import as_text_override
 from harness.config.single_config import compose_for_templates
 from harness.errors import InputError
 from harness.records import Message
-from harness.settings import ResolvedSettings, Settings
+from harness.settings import RunSpec, Settings
 from harness.views.terminal.progress import TerminalObserver, printable
 from harness.wording import suggest
 
@@ -121,7 +121,7 @@ def _show(composed: dict[str, Settings]) -> bool:
         checkpoint = opened(asked.model, runs_here=False)
         encoder = Encoder(checkpoint.tokenizer, checkpoint.is_encoder_decoder)
         try:
-            resolved = ResolvedSettings.of(asked, checkpoint.settings)
+            resolved = RunSpec.of(asked, checkpoint.settings)
             settings, template = with_template(resolved, checkpoint, observer.note)
             rules = TurnRules(settings, checkpoint, template, encoder)
             ids = rules.new_conversation(_HISTORY).ask(_MESSAGE).ids

@@ -25,19 +25,19 @@ from harness.commands.visible_gpus import with_visible_gpus
 from harness.config import hydra_bridge
 from harness.config.interpolation import escape_interpolation
 from harness.config.launchers import Plugins
-from harness.devices import gpu_places, release, take_share, usable_cores
+from harness.devices import release, take_share, usable_cores
 from harness.engine.loaded_model import ModelSlot
 from harness.errors import InputError, RunError, first_line
 from harness.providers.local.saved_sides import SavedSides
 from harness.providers.local.teacher_forcing import TeacherForcingPass, waiting_pairs
 from harness.python_gc import claim_process
-from harness.runner.batch_groups import batch_groups
 from harness.runner.cells import Cell
 from harness.runner.claiming import SweepRunner, add_runs
 from harness.runner.observer import Observer, Silence
-from harness.runner.planner import PlannedRun, Planner
+from harness.runner.plan import PlannedRun, batch_groups
+from harness.runner.planner import Planner
 from harness.runner.plugin_code import PackedSettings
-from harness.runner.providers import Providers
+from harness.runner.provider import Providers
 from harness.runner.recorder import Worker
 from harness.store.journal import JournalWatcher
 from harness.store.layout import LAUNCHER_LOGS
@@ -88,17 +88,16 @@ def _unpacked(cells: _PackedCells) -> list[Cell]:
 
 
 def _worker_count(runs: Sequence[PlannedRun], plugins: Plugins) -> int:
-    if any(run.settings.task.measures_speed for run in runs):
+    if any(run.driver.takes_turns for run in runs):
         return 1  # its runs take turns on one device, with nothing beside them
     if plugins.is_remote:
         asked = plugins.launcher_setting("array_parallelism")
         return min(len(runs), len(batch_groups(runs)) if asked == _UNSET_PARALLELISM else asked)
-    models = [run.settings.model for run in runs if run.settings.model.server is None]
-    on_devices = [gpu_places(model.device, model.num_gpus) for model in models if model.device != "cpu"]
+    on_devices = [places for run in runs if (places := run.driver.gpu_places()) is not None]
     places = min(on_devices, default=usable_cores())
     gpus = plugins.launcher_setting("gpus_per_node")
     if on_devices and gpus:
-        places = min(places, max(1, gpus // max(run.settings.model.num_gpus for run in runs)))
+        places = min(places, max(1, gpus // max(run.spec.model.num_gpus for run in runs)))
     asked = plugins.launcher_setting("n_jobs") or -1
     # joblib counts back from all: -1 is every place, -2 all but one.
     return max(1, min(len(runs), asked if asked > 0 else places + 1 + asked))
@@ -149,9 +148,10 @@ def _work(out: Path, packed: _PackedCells, count: int, is_remote: bool, launch: 
     cells = _unpacked(packed)
     worker = Worker(number, count, on_machine=1 if is_remote else count, launch=launch)
     with _share(worker, max(cell.settings.model.num_gpus for cell in cells)):
-        planner = Planner(Silence().note)
+        providers = Providers(Silence())
+        planner = Planner(providers)
         plan = add_runs(out, cells, planner.plan(cells, list_runs(out)), planner)
-        SweepRunner(out, plan, Providers(Silence()), Silence(), worker).run()
+        SweepRunner(out, plan, providers, Silence(), worker).run()
     return [run.run_id for run in plan.by_cell]
 
 
@@ -172,17 +172,17 @@ def _share(worker: Worker, gpus_each: int) -> Iterator[None]:
 
 def _check(out: Path, packed: _PackedCells, number: int) -> list[RunCheck]:
     cells = _unpacked(packed)
-    return check_runs(out, cells, Planner(Silence().note).plan(cells, list_runs(out)), Providers(Silence()))
+    return check_runs(out, cells, Planner(Providers(Silence())).plan(cells, list_runs(out)), Providers(Silence()))
 
 
 def _force(out: Path, packed: _PackedCells, run_ids: Collection[str], sweep_s: float, number: int) -> None:
-    plan = Planner(Silence().note).plan(_unpacked(packed), list_runs(out))
+    plan = Planner(Providers(Silence())).plan(_unpacked(packed), list_runs(out))
     forcing = TeacherForcingPass(ModelSlot(Silence().working_on), Silence(), SavedSides(plan.runs))
     forcing.run(waiting_pairs(list_runs(out), run_ids), sweep_s)
 
 
 def _replay(out: Path, packed: _PackedCells, adds_turns: bool, number: int) -> None:
-    plan = Planner(Silence().note).plan(_unpacked(packed), list_runs(out))
+    plan = Planner(Providers(Silence())).plan(_unpacked(packed), list_runs(out))
     doubted = with_plans(doubted_runs(plan, adds_turns), plan)
     try:
         require_repeatable(doubted, ModelSlot(Silence().working_on), Silence(), adds_turns)

@@ -16,19 +16,27 @@ from harness.config.merging import (
     cell_count,
     cell_trees,
     narrowed,
-    read_named,
     renaming_notes,
     unswept,
     winners,
     with_default_schedule,
 )
-from harness.config.overrides import Axis, read_axis, read_flag, read_value, require_few_cells
+from harness.config.overrides import (
+    Axis,
+    as_plain_data,
+    read_axis,
+    read_flag,
+    read_named,
+    read_value,
+    require_few_cells,
+    spelled,
+)
 from harness.config.trust import require_trust, require_trusted_plugins, use_saved_code
 from harness.errors import InputError
 from harness.files.text import require_text
 from harness.files.user_code import is_user_code
-from harness.schema import Tree
-from harness.settings import Settings, dotted
+from harness.schema import Tree, dotted
+from harness.settings import Settings
 from harness.settings.applicability import refusal
 from harness.settings.keys import require_all_known, require_all_possible, user_keys
 from harness.settings.other_tools import DO_SAMPLE, other_name
@@ -54,6 +62,21 @@ class Arguments:
                 raise InputError("The overrides must be a list of texts, such as ['seed=1'].")
             require_text(overrides)
         require_text(dotted(self.values).values())
+
+    def as_words(self) -> tuple[str, ...] | None:
+        """Spells them as a command line, without `out`. It is None where a value from Python has no spelling."""
+        try:
+            values = [f"{key}={spelled(key, as_plain_data(value))}" for key, value in dotted(self.values).items()]
+        except TypeError:
+            return None
+        return (
+            *(["-m"] if self.multirun else []),
+            *self.catalogue.flags,
+            *(["--config", str(self.config)] if self.config else []),
+            *(text for text in (*self.overrides, *values) if not text.lstrip("+").startswith("out=")),
+            *(f"--{key}={text}" for key, text in self.flags if key != "out"),
+            *(["--trust-code"] if self.trust_code else []),
+        )
 
 
 def arguments_from(settings: Mapping[str, Any] | Sequence[str], config: Path | None, trust_code: bool) -> Arguments:
@@ -81,6 +104,7 @@ class Sweep:
     base_keys: tuple[frozenset[str], ...] = ()  # in each file that base_config names, the nearest first
     experiment_keys: frozenset[str] = frozenset()  # swept by the experiment
     trusts_code: bool = False  # that saved runs hold
+    command: tuple[str, ...] | None = None  # which each new run records
 
     @property
     def out(self) -> str | None:
@@ -134,6 +158,7 @@ def compose_sweep(arguments: Arguments) -> Sweep:
         notes=tuple(notes),
         base_keys=tuple(frozenset(_set_in(base)) for base in reversed(files[:-1])),
         experiment_keys=frozenset(winners(list(presets.values()))),
+        command=arguments.as_words(),
         trusts_code=arguments.trust_code,
     )
 
@@ -230,8 +255,8 @@ def _typed(arguments: Arguments, searching: bool) -> list[Layer]:
     overrides = [text for text in arguments.overrides if not is_for_hydra(text)]
     values = {str(key): value for key, value in dotted(arguments.values).items()}
     keys = [text.partition("=")[0].lstrip("+~") for text in overrides if "=" in text]
-    keys += [key for key in (*dict(arguments.flags), *values) if not other_name(key)]
-    require_all_possible(keys, catalogue.groups)
+    keys += [*dict(arguments.flags), *values]
+    require_all_possible([key for key in keys if not other_name(key)], catalogue.groups)
 
     axes = [read_axis(text, catalogue, searching) for text in overrides]
     for key, text in arguments.flags:

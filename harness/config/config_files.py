@@ -11,8 +11,8 @@ from typing import Any
 import yaml
 
 from harness.config.hydra_bridge import Catalogue
-from harness.config.merging import Layer, by_key, read_named
-from harness.config.overrides import Axis, read_axis, read_option
+from harness.config.merging import Layer, by_key
+from harness.config.overrides import Axis, read_axis, read_named, read_option
 from harness.errors import InputError
 from harness.files.text import MOST_SETTINGS_BYTES, read_text
 from harness.files.yaml_text import YamlReader

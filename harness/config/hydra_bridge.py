@@ -30,8 +30,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from harness.config.interpolation import all_defaults
 from harness.errors import InputError, first_line
+from harness.schema import group_of
 from harness.settings.keys import DEFAULTS
-from harness.settings.trees import group_of
 
 # ~ `range()` in exact decimals, and the functions of Hydra's grammar that take one.
 # ~ Hydra adds up binary fractions. It also sorts and casts a range by changing its ends, which gives other values.
@@ -101,6 +101,8 @@ class Catalogue:
             search_path.prepend("harness", f"file://{CONFIGS}", anchor=last)
         if config_dir:
             search_path.prepend("command-line", f"file://{Path(config_dir).resolve()}", anchor=last)
+        given = {"--config-dir": config_dir, "--config-path": config_path, "--config-name": config_name}
+        self.flags = [f"{flag}={value}" for flag, value in given.items() if value]
         self._loader = ConfigLoaderImpl(search_path)
         self._parser = _override_parser(self._loader)
         self._config_name = config_name or "config"

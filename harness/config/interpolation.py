@@ -9,11 +9,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from harness.errors import InputError, first_line
 from harness.files.text import TOO_MANY_DIGITS, is_digit_limit
-from harness.schema import Section, Tree
-from harness.settings import dotted
+from harness.schema import Section, Tree, dotted, group_of, nested
 from harness.settings.applicability import class_of
 from harness.settings.keys import CLASSES, DEFAULTS, GROUPS, ROLES, UNSET_WORDS
-from harness.settings.trees import group_of, nested
 
 # ~ Lays each key's default beneath what Hydra has composed.
 

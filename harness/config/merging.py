@@ -14,12 +14,10 @@ from harness.config.interpolation import as_literal
 from harness.config.overrides import Axis
 from harness.errors import InputError
 from harness.files.user_code import plain_target
-from harness.schema import Tree
-from harness.settings import dotted
+from harness.schema import Tree, dotted, nested
 from harness.settings.keys import DEFAULTS, GROUPS, REPLACED_BY, RESET_BY, is_literal_text
-from harness.settings.other_tools import DO_SAMPLE, other_name
+from harness.settings.other_tools import DO_SAMPLE
 from harness.settings.sampling import FROM_CHECKPOINT, by_name
-from harness.settings.trees import nested
 from harness.tasks import find_task
 from harness.wording import listed
 
@@ -156,22 +154,6 @@ def _name_cache(tree: Tree) -> None:
 
 
 _TEMPERATURE = "sampling.temperature"
-
-
-def read_named(name: str, value: object, read: Callable[[str], Axis]) -> Axis:
-    """Reads a value that may have another tool's name. `read` reads the value under a key of ours."""
-    other = other_name(name)
-    if other is None:
-        return read(name)
-    axis = Axis(other.key, (_as_switch(name, value),)) if other.is_switch else read(other.key)
-    return replace(axis, values=tuple(map(other.convert, axis.values)), typed_as=name)
-
-
-def _as_switch(name: str, value: object) -> bool:
-    word = str(value).lower()
-    if word not in ("true", "false"):
-        raise InputError(f"{name}={value} is not valid: it must be true or false.")
-    return word == "true"
 
 
 def by_key(axes: Iterable[Axis]) -> dict[str, Axis]:

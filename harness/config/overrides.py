@@ -1,10 +1,11 @@
 """Reads one argument: KEY=VALUE in Hydra's grammar, --KEY VALUE, or a key and value from Python."""
 
+import json
 import math
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,11 +13,23 @@ from hydra.core.override_parser.types import IntervalSweep, Override, Transforme
 from hydra.errors import HydraException
 
 from harness.config.hydra_bridge import MOST_CELLS, Catalogue
+from harness.config.interpolation import escape_interpolation
 from harness.errors import InputError
 from harness.files.text import MOST_DIGITS, TOO_LONG_A_NUMBER, is_digit_limit
-from harness.settings.keys import ESCAPED_KEYS, LIST_KEYS, PROSE_KEYS, TEMPLATE_VARIABLES, TEXT_KEYS, require_possible
+from harness.settings.keys import (
+    ESCAPED_KEYS,
+    LIST_KEYS,
+    PROSE_KEYS,
+    TEMPLATE_VARIABLES,
+    TEXT_KEYS,
+    is_literal_text,
+    require_possible,
+)
+from harness.settings.other_tools import other_name
 from harness.wording import suggest
 
+_PLAIN_WORD = re.compile(r"[A-Za-z_/][\w./-]*", re.ASCII)
+_NOT_TEXT = ("null", "true", "false", "inf", "nan")
 _ESCAPES = {r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
 _SOURCES = {"model": "a hub id or folder, type model.name", "prompts": "a file, type prompts.path"}
 
@@ -85,6 +98,8 @@ def read_axis(argument: str, catalogue: Catalogue, searching: bool = False) -> A
         raise InputError(f"To start from a config file, type --config {argument}")
     if not equals:
         raise InputError(f"'{argument}' is not of the form KEY=VALUE. --help lists the groups and keys.")
+    if other_name(key):
+        return read_named(key, text, lambda ours: read_axis(f"{ours}={text}", catalogue, searching))
     if key not in catalogue.groups:
         require_possible(key, catalogue.groups)
     if key in TEXT_KEYS and text.isdecimal() and len(text) > MOST_DIGITS:
@@ -204,3 +219,36 @@ def _unescaped(value: Any) -> Any:
     if isinstance(value, list):
         return [_unescaped(item) for item in value]
     return re.sub(r"\\[nt\\]", lambda match: _ESCAPES[match[0]], value) if isinstance(value, str) else value
+
+
+def spelled(key: str, value: Any) -> str:
+    """Spells a value so that Hydra's grammar reads it back unchanged."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(spelled(key, item) for item in value)}]"
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{name}:{spelled(key, item)}" for name, item in value.items()) + "}"
+    if not isinstance(value, str):
+        return json.dumps(value)
+    if _PLAIN_WORD.fullmatch(value) and value.lower() not in _NOT_TEXT:
+        return value
+    if key in ESCAPED_KEYS:
+        value = value.replace("\\", "\\\\").replace("\n", r"\n").replace("\t", r"\t")
+    if not is_literal_text(key):
+        value = escape_interpolation(value)
+    return _in_quotes(value)
+
+
+def read_named(name: str, value: object, read: Callable[[str], Axis]) -> Axis:
+    """Reads a value that may have another tool's name. `read` reads the value under a key of ours."""
+    other = other_name(name)
+    if other is None:
+        return read(name)
+    axis = Axis(other.key, (_as_switch(name, value),)) if other.is_switch else read(other.key)
+    return replace(axis, values=tuple(map(other.convert, axis.values)), typed_as=name)
+
+
+def _as_switch(name: str, value: object) -> bool:
+    word = str(value).lower()
+    if word not in ("true", "false"):
+        raise InputError(f"{name}={value} is not valid: it must be true or false.")
+    return word == "true"

@@ -9,7 +9,8 @@ from harness.config.launchers import is_for_hydra
 from harness.config.overrides import as_plain_data, read_axis
 from harness.errors import InputError
 from harness.records import LABEL_COLUMNS
-from harness.settings import Settings, dotted
+from harness.schema import dotted
+from harness.settings import Settings
 from harness.settings.keys import ROLES, require_possible
 
 _SHOWN_BY_TEMPLATES = (

@@ -7,12 +7,10 @@ from pathlib import Path
 from harness.config.merging import Layer
 from harness.errors import InputError
 from harness.files.user_code import is_user_code
-from harness.schema import Tree
-from harness.settings import dotted
+from harness.schema import Tree, dotted, nested
 from harness.settings.model import checked_url, require_variable_name
-from harness.settings.plugin_targets import plugin_targets
 from harness.settings.sampling import PROCESSORS
-from harness.settings.trees import nested
+from harness.settings.spec import plugin_targets
 from harness.settings.validation import checked_metrics
 from harness.store.layout import CODE, run_of_config
 from harness.store.saved_run import open_run
@@ -117,7 +115,7 @@ def use_saved_code(cell: Tree, layers: Sequence[Layer]) -> None:
         if path is None:
             continue
         run = open_run(path)
-        if run.settings.get(f"{key}._target_") == target:
+        if run.spec.by_key.get(f"{key}._target_") == target:
             nested({f"{key}._target_": run.runnable_target(key)}, cell)
 
 

@@ -1,7 +1,7 @@
-"""Gives each cell of a sweep the prompts that it selects. A saved run supplies its own copies. It needs no torch."""
+"""Reads the prompts that each cell of a sweep selects. A saved run supplies its own copies. It needs no torch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -11,8 +11,9 @@ from harness.files.user_sources import Code
 from harness.prompts import read_source, select_prompts
 from harness.records import Prompt
 from harness.runner.plugin_code import CodeReader
-from harness.settings import PromptSettings, Settings, dotted
-from harness.settings.keys import FILE_KEYS, LATER_DEFAULTS, ORIGIN_KEYS
+from harness.schema import dotted, replaced
+from harness.settings import PromptSettings, Settings
+from harness.settings.keys import FILE_KEYS, ORIGIN_KEYS
 from harness.store.layout import run_of_config
 from harness.store.saved_run import SavedRun, open_run
 
@@ -29,6 +30,7 @@ class Cell:
     template_source: str | None = None
     device_was_auto: bool = False  # so a machine that lacks the saved device may choose another
     code: Mapping[str, Code] = field(default_factory=dict)  # of its plug-ins, by their keys
+    command: Sequence[str] | None = None
 
 
 class CellReader:
@@ -54,29 +56,29 @@ class CellReader:
         task = settings.task
         prompts = None
         if task.writes_prompts:
-            if origin and origin.task == task and origin.settings.get("seed") == settings.seed:
+            if origin and origin.task == task and origin.spec.seed == settings.seed:
                 prompts = origin.prompts()
             prompts = prompts or self._written(task, settings.seed)
         elif origin and origin.task.kind == task.kind:
             prompts = self._saved_prompts(settings, origin)
         if prompts is None:
             prompts, resolved = self._selected(settings.prompts, task.scores_text)
-            settings = settings.model_copy(update={"prompts": resolved})
+            settings = replaced(settings, prompts=resolved)
         settings, prompts = self._with_limits(settings, prompts)
         code = self._code.of(settings)
         if origin is None:
-            return Cell(self._with_longbench_cut(settings), prompts, code=code)
+            return Cell(self._with_longbench_cut(settings), prompts, code=code, command=self._sweep.command)
         same_template = _unchanged(_TEMPLATE_FILE if settings.template.path else _TOKENIZER, settings, origin)
         was_auto = origin.asked("model.device") == "auto" and "model.device" not in self._sweep.typed_keys
-        return Cell(settings, prompts, origin, origin.template_source() if same_template else None, was_auto, code)
+        template_source = origin.template_source() if same_template else None
+        return Cell(settings, prompts, origin, template_source, was_auto, code, self._sweep.command)
 
     def _with_longbench_cut(self, settings: Settings) -> Settings:
         """Makes cut_middle the default for LongBench, whose protocol it is."""
         is_named = any("runner.on_overflow" in keys for keys in self._keys_by_source)
         if settings.prompts.benchmark != "longbench" or settings.runner.on_overflow != "stop" or is_named:
             return settings
-        cutting = settings.runner.model_copy(update={"on_overflow": "cut_middle"})
-        return settings.model_copy(update={"runner": cutting})
+        return replaced(settings, runner=replaced(settings.runner, on_overflow="cut_middle"))
 
     def _with_limits(self, settings: Settings, prompts: tuple[Prompt, ...]) -> tuple[Settings, tuple[Prompt, ...]]:
         """Drops the prompts' own limits on their answers, where the user has set one for all."""
@@ -87,8 +89,7 @@ class CellReader:
             return settings, prompts
         if id(prompts) not in self._unlimited:
             self._unlimited[id(prompts)] = tuple(replace(prompt, max_new_tokens=None) for prompt in prompts)
-        without = settings.prompts.model_copy(update={"own_limits": False})
-        return settings.model_copy(update={"prompts": without}), self._unlimited[id(prompts)]
+        return replaced(settings, prompts=replaced(settings.prompts, own_limits=False)), self._unlimited[id(prompts)]
 
     def _select(self, settings: PromptSettings, scoring: bool) -> tuple[tuple[Prompt, ...], PromptSettings]:
         reading = {key.removeprefix("prompts.") for key in _PROMPT_SOURCE}
@@ -97,20 +98,20 @@ class CellReader:
         self.notes |= dict.fromkeys(source.notes)
         if len(prompts) < min(settings.sample or 0, settings.limit or math.inf):
             self.notes[f"Warning: prompts.sample={settings.sample} takes all of the {len(prompts)} prompts."] = None
-        return prompts, settings.model_copy(update={"sha256": source.sha256, **source.pinned})
+        return prompts, replaced(settings, **{"sha256": source.sha256, **source.pinned})
 
     def _saved_prompts(self, settings: Settings, origin: SavedRun) -> tuple[Prompt, ...] | None:
         """Selects from the saved run's copy of the prompts.
 
         It gives None where the settings ask for prompts that the copy may lack.
         """
-        saved = origin.settings
+        saved = origin.spec.prompts
         asked = settings.prompts
-        limit = saved["prompts.limit"]
-        categories = set(saved["prompts.categories"])
+        limit = saved.limit
+        categories = set(saved.categories)
         within_categories = not categories or (asked.categories and categories >= set(asked.categories))
         within_limit = limit is None or (categories == set(asked.categories) and (asked.limit or limit + 1) <= limit)
-        if saved["prompts.sample"] is None:
+        if saved.sample is None:
             within_sample = asked.sample is None or limit is None
         else:
             same_draw = _unchanged(("prompts.sample", "prompts.sample_seed"), settings, origin)
@@ -121,7 +122,7 @@ class CellReader:
         if key not in self._copies:
             copy = origin.prompts()
             if copy is not None and categories == set(asked.categories):
-                asked = asked.model_copy(update={"categories": ()})  # the limit may have cut one of them whole
+                asked = replaced(asked, categories=())  # the limit may have cut one of them whole
             self._copies[key] = copy and select_prompts(copy, asked)
         return self._copies[key]
 
@@ -133,4 +134,4 @@ def _origin(file: Path | None) -> SavedRun | None:
 
 def _unchanged(keys: tuple[str, ...], settings: Settings, origin: SavedRun) -> bool:
     values = dotted(settings.as_tree())
-    return all(values.get(key) == origin.settings.get(key, LATER_DEFAULTS.get(key)) for key in keys)
+    return all(values.get(key) == origin.spec.by_key.get(key) for key in keys)

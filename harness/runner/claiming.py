@@ -9,11 +9,11 @@ from pathlib import Path
 from filelock import Timeout
 
 from harness.analysis.labels import run_labels
-from harness.runner.batch_groups import LARGEST_GROUP, batch_groups
 from harness.runner.cells import Cell
 from harness.runner.observer import Observer
-from harness.runner.planner import Plan, PlannedRun, Planner, is_finished
-from harness.runner.providers import Providers
+from harness.runner.plan import LARGEST_GROUP, Plan, PlannedRun, batch_groups
+from harness.runner.planner import Planner
+from harness.runner.provider import Providers
 from harness.runner.recorder import RunRecorder, Worker, initial_manifest, saved_config
 from harness.store.layout import folder_lock, run_lock, run_path
 from harness.store.saved_run import add_run, list_runs, open_run
@@ -34,9 +34,9 @@ def add_runs(out: Path, cells: Sequence[Cell], plan: Plan, planner: Planner) -> 
 
 
 def _groups(runs: Sequence[PlannedRun], most: int) -> list[list[PlannedRun]]:
-    """Gives the runs that are claimed together: those that share batches, and those that take turns."""
-    in_turns = [run for run in runs if run.settings.task.measures_speed]
-    groups = batch_groups([run for run in runs if not run.settings.task.measures_speed], most)
+    """Groups the runs that are claimed together: those that share batches, and those that take turns."""
+    in_turns = [run for run in runs if run.driver.takes_turns]
+    groups = batch_groups([run for run in runs if not run.driver.takes_turns], most)
     return groups + [in_turns[start : start + LARGEST_GROUP] for start in range(0, len(in_turns), LARGEST_GROUP)]
 
 
@@ -60,8 +60,7 @@ class SweepRunner:
         try:
             self._run_groups()
         finally:
-            for provider in self._providers.used_by(self._runs):
-                provider.end_plan()
+            self._providers.end_plan()
 
     def _run_groups(self) -> None:
         worker = self._worker
@@ -97,11 +96,11 @@ class SweepRunner:
         return elsewhere
 
     def _recorder(self, run: PlannedRun) -> RunRecorder | None:
-        """Gives None if another process has dealt with the run since the plan was made."""
+        """There is none if another process has dealt with the run since the plan was made."""
         saved = open_run(run_path(self._out, run.run_id))
         launch = self._worker.launch
         has_failed_here = launch and saved.manifest.status == "failed" and saved.manifest.failed_in_launch == launch
-        if is_finished(run, saved) or has_failed_here:
+        if run.is_finished(saved) or has_failed_here:
             return None
         return RunRecorder(run, saved, self._observer, self._worker)
 
@@ -112,7 +111,7 @@ class SweepRunner:
         name = self._labels[recorders[0].run.run_id]
         if len(recorders) > 1:
             name += f" and {len(recorders) - 1} more"
-        provider = self._providers.of(recorders[0].run.settings.model)
+        provider = self._providers.of(recorders[0].run.spec.model)
         provider.run(recorders, self._plan, self._worker, f"{which}/{len(self._runs)}: {name}")
 
     @cached_property

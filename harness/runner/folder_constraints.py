@@ -3,7 +3,7 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,10 @@ from harness.files.user_code import plain_target
 from harness.files.user_sources import Code
 from harness.runner.plugin_code import require_saved_strategy
 from harness.runner.run_ids import token_identity
-from harness.settings import Settings, dotted
+from harness.schema import dotted, group_of, replaced
+from harness.settings import Settings
 from harness.settings.keys import DEFAULTS
+from harness.settings.spec import RunSpec
 from harness.store.saved_run import SavedRun
 from harness.wording import listed, with_brackets
 
@@ -26,6 +28,7 @@ _RESOLVED = {
     ("template.kind", "template.name"): ("model.name", "model.revision", "template.kind"),
     ("template.date",): ("template.date",),
 }
+_DATE = ("template.date",)
 # The hash of a file or folder, with the keys that may say where it is.
 _CONTENT = {
     "prompts.sha256": ("prompts.path", "prompts.dataset", "prompts.url", "prompts.name"),
@@ -39,6 +42,7 @@ _UNHASHED = ("prompts.shots_path", "prompts.protocol_dir")
 
 class FolderConstraints:
     def __init__(self, saved: Sequence[SavedRun]) -> None:
+        self.saved = saved
         self._resolved: dict[tuple[Any, ...], dict[str, Any]] = {}
         self._content: dict[tuple[str, str], tuple[str, SavedRun]] = {}
         self._by_identity: dict[str, list[SavedRun]] = defaultdict(list)
@@ -54,7 +58,7 @@ class FolderConstraints:
                 self._add_hashes(run)
             manifest = run.manifest
             tokens = token_identity(
-                run.settings,
+                run.spec.by_key,
                 manifest.prompts_sha256,
                 run.template_source(),
                 manifest.code_hashes,
@@ -63,7 +67,7 @@ class FolderConstraints:
             self._by_identity[tokens].append(run)
 
     def _add_resolved(self, run: SavedRun, fixes_files: bool) -> None:
-        settings = run.settings
+        settings = run.spec.by_key
         names = {key: settings.get(key) for key in ("model.name", "model.adapters")}
         asked = settings | run.manifest.resolved_from | names
         for keys, deciding in _RESOLVED.items():
@@ -73,7 +77,7 @@ class FolderConstraints:
                 self._resolved.setdefault(question, {key: _frozen(settings.get(key)) for key in keys})
 
     def _add_hashes(self, run: SavedRun) -> None:
-        settings = run.settings
+        settings = run.spec.by_key
         if run.manifest.strategy_sha256 and not run.manifest.code:
             self._classes.setdefault(settings["cache._target_"], run)
         for place, (_, content) in _contents(settings, run.manifest.prompts_sha256).items():
@@ -81,22 +85,25 @@ class FolderConstraints:
         for key, sha256 in run.manifest.code_hashes.items():
             self._code.setdefault(settings.get(f"{key}._target_", key), (sha256, run))
 
-    def applied(self, settings: Settings) -> Settings:
-        """Fills in the commits, dtype, template and date that the folder's first runs resolved."""
-        asked = dotted(settings.as_tree())
-        if settings.model.server is None:
-            from harness.engine.models.sources import full_name  # it needs transformers
+    def with_date(self, settings: Settings) -> Settings:
+        """Fills in the date that the folder's first runs printed."""
+        return self._filled(settings, [_DATE], {})
 
-            asked["model.name"] = full_name(settings.model.name)
-            asked["model.adapters"] = list(map(full_name, settings.model.adapters))
-        for keys, deciding in _RESOLVED.items():
-            if settings.model.server is not None and keys != ("template.date",):
-                continue  # a local model of the same name has settled these
-            values = self._resolved.get((keys, *(_frozen(asked[key]) for key in deciding)), {})
+    def with_model_choices(self, settings: Settings, full_name: Callable[[str], str]) -> Settings:
+        """Fills in the commits, dtype and template that the folder's first runs resolved for a local model."""
+        model = settings.model
+        names = {"model.name": full_name(model.name), "model.adapters": list(map(full_name, model.adapters))}
+        return self._filled(settings, [keys for keys in _RESOLVED if keys != _DATE], names)
+
+    def _filled(self, settings: Settings, wanted: Iterable[tuple[str, ...]], names: Mapping[str, Any]) -> Settings:
+        if not self._resolved:
+            return settings
+        asked = {**dotted(settings.as_tree()), **names}
+        for keys in wanted:
+            values = self._resolved.get((keys, *(_frozen(asked[key]) for key in _RESOLVED[keys])), {})
             group = keys[0].partition(".")[0]
             if group != "template" or settings.task.answers_prompts:
-                update = {key.partition(".")[2]: value for key, value in values.items()}
-                settings = settings.model_copy(update={group: getattr(settings, group).model_copy(update=update)})
+                settings = replaced(settings, **{group: replaced(getattr(settings, group), **group_of(values, group))})
         return settings
 
     def alike(self, token_identity: str) -> list[SavedRun]:
@@ -107,9 +114,9 @@ class FolderConstraints:
         if run is not None:
             require_saved_strategy(run, strategy)
 
-    def require_same_code(self, effective: Mapping[str, Any], code: Mapping[str, Code]) -> None:
+    def require_same_code(self, spec: RunSpec, code: Mapping[str, Code]) -> None:
         for key, present in code.items():
-            target = effective[f"{key}._target_"]
+            target = spec.plugins[key]
             saved, run = self._code.get(target, (present.sha256, None))
             if run is not None and saved != present.sha256:
                 out = run.path.parent.parent
@@ -118,9 +125,9 @@ class FolderConstraints:
                     advice += f" To finish those runs with the code that they saved: resume {out} --trust-code"
                 raise InputError(f"The code of {target} has changed since its runs in {out} began.\n{advice}")
 
-    def require_same_content(self, effective: Mapping[str, Any], prompts_sha256: str) -> None:
+    def require_same_content(self, by_key: Mapping[str, Any], prompts_sha256: str) -> None:
         """Refuses a file that has changed, or the tables would hold runs that look alike and are not."""
-        for place, (source, content) in _contents(effective, prompts_sha256).items():
+        for place, (source, content) in _contents(by_key, prompts_sha256).items():
             saved, run = self._content.get(place, (content, None))
             if run is not None and saved != content:
                 out = run.path.parent.parent
@@ -134,18 +141,18 @@ def _frozen(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _contents(effective: Mapping[str, Any], prompts_sha256: str) -> dict[tuple[str, str], tuple[str, str]]:
-    """Gives each source as the settings spell it, with its hash."""
+def _contents(by_key: Mapping[str, Any], prompts_sha256: str) -> dict[tuple[str, str], tuple[str, str]]:
+    """Each source as the settings spell it, with its hash."""
     found = {}
     for name, places in _CONTENT.items():
-        if effective.get(name):
-            source = next(effective[key] for key in places if effective.get(key))
+        if by_key.get(name):
+            source = next(by_key[key] for key in places if by_key.get(key))
             if name == "prompts.sha256":
-                source = with_brackets(source, ", ".join(effective[key] for key in _PARTS if effective.get(key)))
-            found[name, os.path.realpath(source) if Path(source).is_absolute() else source] = (source, effective[name])
-    unhashed = [effective[key] for key in _UNHASHED if effective.get(key)]
+                source = with_brackets(source, ", ".join(by_key[key] for key in _PARTS if by_key.get(key)))
+            found[name, os.path.realpath(source) if Path(source).is_absolute() else source] = (source, by_key[name])
+    unhashed = [by_key[key] for key in _UNHASHED if by_key.get(key)]
     if unhashed:  # where all the keys of `prompts` are the same, only these files can have changed the prompts
         keys = [key for key in DEFAULTS if key.startswith("prompts.") or key == "task.kind"]
-        selection = json.dumps([effective.get(key, DEFAULTS[key]) for key in keys])
+        selection = json.dumps([by_key.get(key, DEFAULTS[key]) for key in keys])
         found["prompts", selection] = (listed(unhashed, "or"), prompts_sha256)
     return found

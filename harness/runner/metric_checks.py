@@ -92,9 +92,9 @@ def require_objective(sweep: Sweep, cells: Sequence[Cell], metrics: Sequence[Req
 
 
 def _require_column(column: Column, settings: Settings) -> None:
-    if not settings.model.abilities.has_logits and column.name in ENGINE_COLUMNS:
+    if not settings.model.capabilities.has_logits and column.name in ENGINE_COLUMNS:
         raise InputError(f"objective={column.name} would have no value: a server does not tell it.")
-    if column.is_per_batch and settings.runner.batch_size == "auto" and settings.model.server is None:
+    if column.is_per_batch and settings.runner.batch_size == "auto" and settings.model.capabilities.has_cache:
         raise InputError(f"objective={column.name} needs each run measured alone. Give runner.batch_size a number.")
     if column.needs and not column.needs(settings.task):
         tasks = [kind for kind, task in TASKS.items() if column.needs(task.model_construct())]
@@ -117,7 +117,7 @@ def _why_lacking(name: str, cell: Cell, is_user_metric: bool) -> str | None:
             return "it needs sampling.samples above 1, and k must be that number or a power of two below it"
         name = ACCURACY
     metric = BUILT_IN.get(name)
-    if metric and metric.needs_token_ids and not cell.settings.model.abilities.has_tokenizer:
+    if metric and metric.needs_token_ids and not cell.settings.model.capabilities.has_tokenizer:
         return "it needs the answers' tokens, and a server gives only their text"
     if metric and metric.needs_samples and cell.settings.sampling.samples == 1:
         return "it needs sampling.samples above 1"

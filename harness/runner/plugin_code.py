@@ -1,4 +1,4 @@
-"""Finds the code that a cell's plug-ins run, and holds other processes and later comparisons to it."""
+"""Finds and hashes the code behind a run's tokens, and holds other processes and later comparisons to it."""
 
 import inspect
 from collections.abc import Mapping
@@ -13,8 +13,9 @@ from harness.errors import InputError
 from harness.files.text import text_sha256
 from harness.files.user_code import code_of, copy_target, files_read, import_target, is_library, plain_target
 from harness.files.user_sources import Code, objects_read
-from harness.settings import Settings, dotted
-from harness.settings.plugin_targets import plugin_targets
+from harness.schema import dotted, replaced
+from harness.settings import Settings
+from harness.settings.spec import plugin_targets
 from harness.settings.validation import validated
 from harness.store.manifest import Sources, harness_sha256
 from harness.store.saved_run import SavedRun
@@ -27,7 +28,6 @@ class CodeReader:
         self._by_target: dict[str, Code] = {}
 
     def of(self, settings: Settings) -> dict[str, Code]:
-        """Gives the code of each plug-in by its key."""
         found = {}
         for key, target in running_targets(settings).items():
             if target not in self._by_target:
@@ -38,7 +38,7 @@ class CodeReader:
 
 
 def running_targets(settings: Settings) -> dict[str, str]:
-    """Gives the name under which each plug-in is imported, which for a saved copy is not the one that was typed."""
+    """The name under which each plug-in is imported, which for a saved copy is not the one that was typed."""
     values = dotted({"sampling.processors": settings.sampling.processors})
     targets = plugin_targets({"cache._target_": settings.cache.target()} | values)
     return {key: target for key, target in targets.items() if not is_library(target)}
@@ -60,14 +60,14 @@ class PackedSettings:
         if "cache" not in code or not code["cache"].files:
             return cls(settings, code)
         strategy = (settings.cache.target(), settings.cache.model_dump(exclude_unset=True, by_alias=True))
-        return cls(settings.model_copy(update={"cache": Full()}), code, strategy)
+        return cls(replaced(settings, cache=Full()), code, strategy)
 
     def unpacked(self) -> Settings:
         settings = self.settings
         if self.strategy is not None:
             target, values = self.strategy
             found = find_strategy(copy_target(target, self.code["cache"]))
-            settings = settings.model_copy(update={"cache": validated(found, values, "cache")})
+            settings = replaced(settings, cache=validated(found, values, "cache"))
         processors = dict(settings.sampling.processors)
         for name, entry in processors.items():
             code = self.code.get(f"sampling.processors.{name}")
@@ -75,8 +75,7 @@ class PackedSettings:
                 processors[name] = entry | {"_target_": copy_target(str(entry["_target_"]), code)}
         if processors == settings.sampling.processors:
             return settings
-        sampling = settings.sampling.model_copy(update={"processors": processors})
-        return settings.model_copy(update={"sampling": sampling})
+        return replaced(settings, sampling=replaced(settings.sampling, processors=processors))
 
 
 def require_saved_strategy(run: SavedRun, strategy: Strategy) -> None:
@@ -92,9 +91,6 @@ def require_saved_strategy(run: SavedRun, strategy: Strategy) -> None:
             f"The code of {plain_target(strategy.target())} has changed since {run.path} began, and that run has no "
             "copy of it. Restore the code, or run the new code into a new out."
         )
-
-
-# ~ Hashes what shapes a run's tokens besides its settings: our code, and what its plug-ins read.
 
 
 def sources_of(settings: Settings) -> Sources:

@@ -14,64 +14,13 @@ from harness.files.text import text_sha256
 from harness.files.user_code import cause_of
 from harness.records import DrawKind, TurnRecord
 from harness.runner.observer import Observer
-from harness.runner.planner import PlannedRun
+from harness.runner.plan import PlannedRun
 from harness.runner.plugin_code import data_files_of, objects_of, sources_of
-from harness.runner.turns import Conversations
+from harness.runner.run_ids import keys_outside_id
 from harness.settings.applicability import applicable
 from harness.store.journal import append_turn, drop_torn_line, journal_sha256, keep_only, read_journal
 from harness.store.manifest import Attempt, Manifest, RerunOf, SavedCode, Status, now, versions, write_manifest
 from harness.store.saved_run import SavedRun, write_config
-
-# ~ Describes a planned run as the manifest and the config that are saved for it.
-
-
-def initial_manifest(run: PlannedRun, index: int) -> Manifest:
-    """Gives the manifest of a run that has yet to start."""
-    model = run.settings.model
-    template = run.driver.template
-    rerun_of = None
-    if run.origin is not None:
-        rerun_of = RerunOf(run_id=run.origin.run_id, journal_sha256=journal_sha256(run.origin.path))
-    return Manifest(
-        run_id=run.run_id,
-        index=index,
-        model=model.name,
-        model_commit=model.revision,
-        model_sha256=model.sha256,
-        template=template.name,
-        cache=str(run.settings.cache.name),
-        dtype=run.model.dtype,
-        device=run.model.device,
-        draws=draws_for(run),
-        trained_context=run.model.trained_context,
-        planned_turns=run.driver.turn_count,
-        prompts_sha256=run.prompts_sha256,
-        template_sha256=template.source and text_sha256(template.source),
-        strategy_sha256=source_sha256(run.settings.cache),
-        code={key: SavedCode.of(code) for key, code in run.code.items()},
-        settings=dict(run.effective),
-        keys_outside_id=run.settings.cache.keys_outside_id(),
-        resolved_from=dict(run.resolved_from),
-        rerun_of=rerun_of,
-        versions=versions(),
-        hardware=run.model.hardware(),
-    )
-
-
-def draws_for(run: PlannedRun) -> DrawKind:
-    """Picks where a run draws its random numbers. A rerun draws them as its saved run did, on any device."""
-    origin = run.origin
-    if origin is not None and origin.manifest.started is not None and origin.abilities == run.settings.model.abilities:
-        return origin.manifest.draws
-    return run.model.draws
-
-
-def saved_config(run: PlannedRun) -> dict[str, Any]:
-    config = applicable(run.settings.as_tree()) | {"out": None}
-    del config["objective"]
-    if not config["metrics"]:
-        del config["metrics"]
-    return config
 
 
 @dataclass(frozen=True)
@@ -95,7 +44,7 @@ class Setup:
     placement: dict[str, int] | None = None
     versions: Mapping[str, str | None] = field(default_factory=dict)  # beside those of this process
     foreign_gpu_bytes: Callable[[], int] = lambda: 0
-    is_served: bool = False  # if so, the load on this process says nothing of the model's times
+    runs_in_process: bool = False  # if not, the load on this process says nothing of the model's times
 
 
 class RunRecorder:
@@ -168,7 +117,7 @@ class RunRecorder:
     def _record_data_files(self) -> None:
         """Saves them before the turn that they shaped, so that a kill cannot lose them."""
         sources = self.manifest.sources
-        read = data_files_of(self.run.settings)
+        read = data_files_of(self.run.spec)
         if sources is not None and not read.keys() <= sources.data_files.keys():
             sources.data_files = read | sources.data_files
             write_manifest(self._path, self.manifest)
@@ -176,10 +125,7 @@ class RunRecorder:
     def _mended_journal(self) -> list[TurnRecord]:
         drop_torn_line(self._path)
         journal = read_journal(self._path)
-        turns = journal.turns
-        run = self.run
-        if turns and run.settings.task.answers_prompts:
-            turns = Conversations(run.settings, run.prompts, run.driver.template).before_any_gap(turns)
+        turns = self.run.driver.resumable(journal.turns)
         if journal.doubled or len(turns) < len(journal.turns):
             keep_only(self._path, {turn.key for turn in turns})
         return turns
@@ -197,15 +143,15 @@ class RunRecorder:
 
     def _add_attempt(self, setup: Setup, interleaving: str | None) -> None:
         self._setup = setup
-        self._meter = None if setup.is_served else ContentionMeter()
+        self._meter = ContentionMeter() if setup.runs_in_process else None
         manifest = self.manifest
-        model = self.run.settings.model
+        model = self.run.spec.model
         attempt = Attempt(
             first_turn=self._turn_count,
             started=now(),
             versions={**versions(), **setup.versions},
-            hardware=self.run.model.hardware(),
-            device=self.run.model.device,
+            hardware=self.run.driver.hardware(),
+            device=self.run.driver.device,
             launch=self._worker.launch,
             workers_on_machine=self._worker.on_machine,
             interleaving=interleaving,
@@ -216,17 +162,17 @@ class RunRecorder:
         if self._turn_count:
             return  # a run that has turns goes on as it began
         # The process that added the run had another device for `auto`, or the server has moved since.
-        if (attempt.device, model.url) != (manifest.device, manifest.settings.get("model.url")):
+        if (attempt.device, model.url) != (manifest.device, manifest.spec.model.url):
             write_config(self._path, saved_config(self.run))
-            manifest.settings = dict(self.run.effective)
-            manifest.keys_outside_id = self.run.settings.cache.keys_outside_id()
+            manifest.spec = self.run.spec
+            manifest.keys_outside_id = keys_outside_id(self.run.spec.cache)
             manifest.model = model.name
         manifest.started = attempt.started
         manifest.versions = attempt.versions
         manifest.hardware = attempt.hardware
         manifest.device = attempt.device
         manifest.draws = draws_for(self.run)
-        manifest.sources = sources_of(self.run.settings)
+        manifest.sources = sources_of(self.run.spec)
 
     def _end_if_whole(self) -> None:
         if self._turn_count < self.run.driver.turn_count:
@@ -252,7 +198,7 @@ class RunRecorder:
         """An object that the run itself has changed is no input of its code. It may be a list of its calls."""
         sources = self.manifest.sources
         if sources is not None and self._setup is not None and not self.manifest.attempts[-1].first_turn:
-            sources.objects = dict(sources.objects.items() & objects_of(self.run.settings).items())
+            sources.objects = dict(sources.objects.items() & objects_of(self.run.spec).items())
 
     def _record_contention(self, meter: ContentionMeter, setup: Setup, asks_gpus: bool) -> None:
         """Notes how much other programs disturbed the attempt. A failure may leave a GPU unfit to be asked."""
@@ -267,3 +213,56 @@ class RunRecorder:
 
 def failure_note(manifest: Manifest) -> str:
     return f"Error: run {manifest.run_id} (cache={manifest.cache}) failed. {manifest.error}"
+
+
+def initial_manifest(run: PlannedRun, index: int) -> Manifest:
+    model = run.spec.model
+    template = run.driver.template
+    rerun_of = None
+    if run.origin is not None:
+        rerun_of = RerunOf(run_id=run.origin.run_id, journal_sha256=journal_sha256(run.origin.path))
+    return Manifest(
+        run_id=run.run_id,
+        index=index,
+        model=model.name,
+        model_commit=model.revision,
+        model_sha256=model.sha256,
+        template=template.name,
+        cache=str(run.spec.cache.name),
+        dtype=run.driver.dtype,
+        device=run.driver.device,
+        draws=draws_for(run),
+        trained_context=run.driver.trained_context,
+        planned_turns=run.driver.turn_count,
+        prompts_sha256=run.prompts_sha256,
+        template_sha256=template.source and text_sha256(template.source),
+        strategy_sha256=source_sha256(run.spec.cache),
+        code={key: SavedCode.of(code) for key, code in run.code.items()},
+        settings=run.spec,
+        command=None if run.command is None else list(map(redacted, run.command)),
+        keys_outside_id=keys_outside_id(run.spec.cache),
+        resolved_from=dict(run.resolved_from),
+        rerun_of=rerun_of,
+        versions=versions(),
+        hardware=run.driver.hardware(),
+    )
+
+
+def draws_for(run: PlannedRun) -> DrawKind:
+    """Picks where a run draws its random numbers. A rerun draws them as its saved run did, on any device."""
+    origin = run.origin
+    if (
+        origin is not None
+        and origin.manifest.started is not None
+        and origin.capabilities == run.spec.model.capabilities
+    ):
+        return origin.manifest.draws
+    return run.driver.draws
+
+
+def saved_config(run: PlannedRun) -> dict[str, Any]:
+    config = applicable(run.spec.as_tree()) | {"out": None}
+    del config["objective"]
+    if not config["metrics"]:
+        del config["metrics"]
+    return config

@@ -2,18 +2,17 @@
 
 from harness.settings.model import ModelSettings, ResolvedModelSettings
 from harness.settings.prompts import PromptSettings
-from harness.settings.run import ResolvedSettings, Settings
+from harness.settings.run import Settings
 from harness.settings.sampling import SamplingSettings
+from harness.settings.spec import RunSpec
 from harness.settings.template import TemplateSettings
-from harness.settings.trees import dotted
 
 __all__ = [
     "ModelSettings",
     "PromptSettings",
     "ResolvedModelSettings",
-    "ResolvedSettings",
+    "RunSpec",
     "SamplingSettings",
     "Settings",
     "TemplateSettings",
-    "dotted",
 ]

@@ -6,10 +6,9 @@ from typing import Any
 
 from harness.cache import PromptScored, Scored, find_strategy
 from harness.files.user_code import plain_target
-from harness.schema import Section, Tree
+from harness.schema import Section, Tree, dotted
 from harness.settings.keys import CLASSES, COMMAND_KEYS, GROUPS, ROLES, require_all_known, unread_keys, user_keys
 from harness.settings.run import Settings
-from harness.settings.trees import dotted
 from harness.tasks import find_task
 from harness.wording import listed
 

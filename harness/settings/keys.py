@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any, get_origin
 
 from pydantic import TypeAdapter
@@ -45,10 +46,24 @@ _FIELDS |= {name: field for name, field in Settings.model_fields.items() if name
 ROLES = {name: roles_of(field) for name, field in (_FIELDS | Settings.model_fields).items()}
 
 KNOWN_KEYS = frozenset({*_FIELDS, "cache._target_"})
-DEFAULTS: dict[str, Any] = TypeAdapter(dict[str, Any]).dump_python(
-    {key: field.get_default(call_default_factory=True) for key, field in _FIELDS.items() if not field.is_required()},
-    mode="json",
-)
+_PLAIN_DATA = TypeAdapter(dict[str, Any])
+
+
+def _defaults(fields: Mapping[str, FieldInfo]) -> dict[str, Any]:
+    values = {
+        key: field.get_default(call_default_factory=True) for key, field in fields.items() if not field.is_required()
+    }
+    plain: dict[str, Any] = _PLAIN_DATA.dump_python(values, mode="json")
+    return plain
+
+
+@cache
+def section_defaults(group: str, section: type[Section]) -> dict[str, Any]:
+    """A built-in strategy's or task's own defaults. For a key that several share, DEFAULTS has only one's."""
+    return _defaults({f"{group}.{name}": field for name, field in section.model_fields.items()})
+
+
+DEFAULTS = _defaults(_FIELDS)
 DEFAULTS["task.kind"] = DEFAULT_TASK.kind
 
 
@@ -71,14 +86,6 @@ VARIANT_KEYS = _keys_where(lambda key: key.effect in ("speed", "source"))
 OUTPUT_KEYS = _keys_where(lambda key: key.effect == "output")
 NO_EFFECT_KEYS = _keys_where(lambda key: key.effect in ("nothing", "output"))
 COMMAND_KEYS = _keys_where(lambda key: key.effect == "command")
-LATER_DEFAULTS = {key: DEFAULTS[key] for key in _keys_where(lambda key: key.added_later)}
-# The defaults of the later keys that belong to a built-in strategy, by its `_target_`.
-CLASS_LATER_DEFAULTS = {
-    target: {
-        f"cache.{name}": field.default for name, field in strategy.model_fields.items() if strategy.has_built_in(name)
-    }
-    for target, strategy in STRATEGIES.items()
-}
 SAMPLING_ONLY = _keys_where(lambda key: key.read_by == "sampling")
 BEAMS_ONLY = _keys_where(lambda key: key.read_by == "beam search")
 

@@ -11,61 +11,11 @@ from pydantic import AfterValidator, Field, JsonValue, field_validator, model_va
 
 from harness.errors import InputError
 from harness.schema import Count, Key, Positive, Section, Sha256, Text, Texts
-from harness.settings.providers import Abilities, abilities_of
-
-# ~ Checks a server's address, and the name of the variable that holds its key. Neither message repeats a secret.
-
-
-_EXAMPLE = "http://localhost:8000/v1"
-
-
-def checked_url(url: object, group: str = "model") -> str:
-    """Gives the address without a last slash. `group` is that of the keys, for the messages."""
-    key = f"{group}.url"
-    if not isinstance(url, str) or not url:
-        raise InputError(f"{key} needs the server's address, such as {key}={_EXAMPLE}. There is no default.")
-    if re.search(r"[@?#]", url):
-        raise InputError(
-            f"{key} holds a login or a query, which would be saved with the results. "
-            f"Put the key in an environment variable, and name that variable by {group}.api_key_env."
-        )
-    if not _is_web_address(url):
-        raise InputError(f"{key}={url} is not an address. Write it as in {key}={_EXAMPLE}")
-    address = url.rstrip("/")
-    if not urlsplit(address).path.endswith("/v1"):
-        nearest = address.rpartition("/v1/")[0] or address
-        raise InputError(f"{key}={url} must end in /v1. Did you mean {nearest}/v1?")
-    return address
-
-
-def _is_web_address(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        has_host = bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
-    return has_host and parts.scheme in ("http", "https") and url.isprintable() and " " not in url
-
-
-def require_variable_name(name: object, group: str = "model") -> None:
-    if name is not None and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)):
-        raise InputError(
-            f"{group}.api_key_env takes the name of an environment variable, such as OPENAI_API_KEY, "
-            "and never the key itself."
-        )
-
-
-def is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
+from harness.settings.providers import Capabilities, provider_kind
 
 Precision = Literal["float32", "float16", "bfloat16"]
-ServerKind = Literal["openai", "vllm", "llama.cpp", "ollama", "sglang"]
 
+_EXAMPLE_URL = "http://localhost:8000/v1"
 TIMEOUT_S = 300.0
 RETRIES = 6
 # Of a request. The harness could not read the reply if a user changed these.
@@ -91,14 +41,19 @@ def unused_on_server(reason: str) -> Callable[[Mapping[str, Any]], str | None]:
     return lambda tree: None if tree.get("model", {}).get("server") is None else reason
 
 
-def _not_served(tree: Mapping[str, Any]) -> str | None:
+def _is_local(tree: Mapping[str, Any]) -> str | None:
     return "it belongs to model=server" if tree["model"].get("server") is None else None
 
 
+def _has_no_url(tree: Mapping[str, Any]) -> str | None:
+    server = tree["model"].get("server")
+    return None if provider_kind(server and str(server)).needs_url else "it belongs to model=server"
+
+
 _LOCAL = partial(Key, unused_when=unused_on_server("a server loads and runs its model by itself"))
-_SPEED = _LOCAL(effect="speed", added_later=True)
+_SPEED = _LOCAL(effect="speed")
 # A local model's runs lack these keys, and so keep their ids.
-_SERVED = partial(Key, unused_when=_not_served)
+_SERVED = partial(Key, unused_when=_has_no_url)
 
 
 class ModelSettings(Section):
@@ -114,14 +69,12 @@ class ModelSettings(Section):
     max_gpu_memory: Annotated[str | None, _SPEED] = None
     cpu_offloading: Annotated[bool, _SPEED] = False
     max_cpu_memory: Annotated[str | None, _SPEED] = None
-    load_8bit: Annotated[bool, _LOCAL(added_later=True)] = False
-    random_weights: Annotated[bool, _LOCAL(added_later=True, not_in_chat="its answers would be noise")] = False
-    adapters: Annotated[Texts, _LOCAL(effect="source", added_later=True, text="path")] = ()
-    adapter_revisions: Annotated[
-        Texts, _LOCAL(added_later=True, text="name", follows="model.adapters", reset_by="model.adapters")
-    ] = ()
-    trust_remote_code: Annotated[bool, _LOCAL(effect="source", added_later=True, reset_by="model.name")] = False
-    server: Annotated[ServerKind | None, _SERVED()] = None
+    load_8bit: Annotated[bool, _LOCAL()] = False
+    random_weights: Annotated[bool, _LOCAL(not_in_chat="its answers would be noise")] = False
+    adapters: Annotated[Texts, _LOCAL(effect="source", text="path")] = ()
+    adapter_revisions: Annotated[Texts, _LOCAL(text="name", follows="model.adapters", reset_by="model.adapters")] = ()
+    trust_remote_code: Annotated[bool, _LOCAL(effect="source", reset_by="model.name")] = False
+    server: Annotated[Text | None, Key(unused_when=_is_local)] = None
     url: Annotated[Text | None, _SERVED(effect="source", text="name")] = None
     api_key_env: Annotated[Text | None, _SERVED(effect="nothing", text="name")] = None
     timeout_s: Annotated[float, Field(gt=0, le=10**6), _SERVED(effect="output")] = TIMEOUT_S
@@ -133,8 +86,8 @@ class ModelSettings(Section):
         return hash(tuple(value for name, value in self if name != "fields"))  # a mapping has no hash
 
     @property
-    def abilities(self) -> Abilities:
-        return abilities_of(self.server)
+    def capabilities(self) -> Capabilities:
+        return provider_kind(self.server).capabilities
 
     @field_validator("url")
     @classmethod
@@ -170,3 +123,47 @@ class ResolvedModelSettings(ModelSettings):
     """The settings of a checkpoint that has been opened. They name its commit or hash, its device and its dtype."""
 
     dtype: Precision
+
+
+def checked_url(url: object, group: str = "model") -> str:
+    """Drops a last slash. No message repeats an address that may hold a secret."""
+    key = f"{group}.url"
+    if not isinstance(url, str) or not url:
+        raise InputError(f"{key} needs the server's address, such as {key}={_EXAMPLE_URL}. There is no default.")
+    if re.search(r"[@?#]", url):
+        raise InputError(
+            f"{key} holds a login or a query, which would be saved with the results. "
+            f"Put the key in an environment variable, and name that variable by {group}.api_key_env."
+        )
+    if not _is_web_address(url):
+        raise InputError(f"{key}={url} is not an address. Write it as in {key}={_EXAMPLE_URL}")
+    address = url.rstrip("/")
+    if not urlsplit(address).path.endswith("/v1"):
+        nearest = address.rpartition("/v1/")[0] or address
+        raise InputError(f"{key}={url} must end in /v1. Did you mean {nearest}/v1?")
+    return address
+
+
+def _is_web_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        has_host = bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    return has_host and parts.scheme in ("http", "https") and url.isprintable() and " " not in url
+
+
+def require_variable_name(name: object, group: str = "model") -> None:
+    if name is not None and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)):
+        raise InputError(
+            f"{group}.api_key_env takes the name of an environment variable, such as OPENAI_API_KEY, "
+            "and never the key itself."
+        )
+
+
+def is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

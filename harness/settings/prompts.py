@@ -52,15 +52,14 @@ def _has_no_message(tree: Mapping[str, Any]) -> str | None:
 
 
 _ORIGIN = partial(Key, effect="nothing", stage="origin")
-_LATER_ORIGIN = partial(_ORIGIN, added_later=True)
-_FILE = partial(Key, effect="nothing", stage="file", added_later=True, unused_when=_reads_no_file)
+_FILE = partial(Key, effect="nothing", stage="file", unused_when=_reads_no_file)
 _FIELDS = partial(_FILE, stage="fields")
 _SELECTION = partial(Key, effect="nothing", stage="selection")
 _ORIGINS = ("prompts.name", "prompts.path", "prompts.message", "prompts.dataset")
-_OF_DATASET = partial(_LATER_ORIGIN, text="name", unused_when=_has_no_dataset)
+_OF_DATASET = partial(_ORIGIN, text="name", unused_when=_has_no_dataset)
 _OF_SHOTS = partial(_FILE, unused_when=_has_no_shots)
 _OF_CONTENT = (*_ORIGINS, "prompts.subset", "prompts.split", "prompts.revision")
-_OF_NEEDLES = partial(_LATER_ORIGIN, unused_when=_is_not("needles"))
+_OF_NEEDLES = partial(_ORIGIN, unused_when=_is_not("needles"))
 _MOST_SHOTS = 10_000
 _Depth = Annotated[float, Field(ge=0, le=1)]
 _Depths = Annotated[tuple[_Depth, ...], Field(min_length=1), BeforeValidator(one_or_many)]
@@ -78,9 +77,9 @@ class PromptSettings(Section):
     ] = None
     path: Annotated[Text | None, _ORIGIN(text="path", replaced_by=_other_origins("path"))] = None
     message: Annotated[Text | None, _ORIGIN(text="prose", replaced_by=_other_origins("message"))] = None
-    dataset: Annotated[Text | None, _LATER_ORIGIN(text="path", replaced_by=_other_origins("dataset"))] = None
+    dataset: Annotated[Text | None, _ORIGIN(text="path", replaced_by=_other_origins("dataset"))] = None
     benchmark: Annotated[
-        Literal["ruler", "longbench", "needles"] | None, _LATER_ORIGIN(replaced_by=("prompts.name", "prompts.message"))
+        Literal["ruler", "longbench", "needles"] | None, _ORIGIN(replaced_by=("prompts.name", "prompts.message"))
     ] = None
     subset: Annotated[Text | None, _OF_DATASET(unused_when=_has_no_subsets)] = None
     protocol_dir: Annotated[Text | None, _OF_DATASET(text="path", unused_when=_is_not("longbench"))] = None
@@ -108,8 +107,8 @@ class PromptSettings(Section):
     own_limits: Annotated[bool, _FILE()] = True
     skip_invalid: Annotated[bool, _FIELDS()] = False
     categories: Annotated[Texts, _SELECTION(text="label")] = ()
-    sample: Annotated[Positive | None, _SELECTION(added_later=True, unused_when=_reads_no_file)] = None
-    sample_seed: Annotated[Count, _SELECTION(added_later=True, unused_when=_draws_no_sample)] = 0
+    sample: Annotated[Positive | None, _SELECTION(unused_when=_reads_no_file)] = None
+    sample_seed: Annotated[Count, _SELECTION(unused_when=_draws_no_sample)] = 0
     limit: Annotated[Positive | None, _SELECTION()] = None
     conversation: Literal["separate", "continuous"] = "separate"
 

@@ -1,19 +1,43 @@
-"""What each provider of answers can do. The engine is one provider, and a server is the other."""
+"""The registry of providers: what answers a run's prompts, and what each can measure."""
 
 from dataclasses import dataclass
+from typing import Literal, get_args
+
+ServerKind = Literal["openai", "vllm", "llama.cpp", "ollama", "sglang"]
 
 
 @dataclass(frozen=True)
-class Abilities:
-    has_tokenizer: bool  # it can count and cut a prompt beforehand, and gives an answer's token ids
-    has_logits: bool  # it gives losses, and can be fed another run's tokens
-    has_cache: bool  # its KV cache can be chosen and measured
+class Capabilities:
+    has_tokenizer: bool = False  # it can count and cut a prompt beforehand, and gives an answer's token ids
+    has_logits: bool = False  # it gives losses, and can be fed another run's tokens
+    has_cache: bool = False  # its KV cache can be chosen and measured
 
 
-ENGINE = Abilities(has_tokenizer=True, has_logits=True, has_cache=True)
-SERVER = Abilities(has_tokenizer=False, has_logits=False, has_cache=False)
+@dataclass(frozen=True)
+class ProviderKind:
+    """Its classes are named and not imported, so that settings, results and a server's runs load no torch."""
+
+    provider: str  # a subclass of `runner.provider.Provider`
+    chat: str | None = None  # a subclass of `commands.chat.setup.ChatSetup`, if it can chat
+    capabilities: Capabilities = Capabilities()
+    needs_url: bool = False
 
 
-def abilities_of(server: str | None) -> Abilities:
-    """Gives the abilities that go with a value of `model.server`."""
-    return ENGINE if server is None else SERVER
+_ENGINE = ProviderKind(
+    "harness.providers.local.provider.EngineProvider",
+    "harness.commands.chat.local.LocalSetup",
+    Capabilities(has_tokenizer=True, has_logits=True, has_cache=True),
+)
+_SERVER = ProviderKind(
+    "harness.providers.served.provider.ServerProvider", "harness.commands.chat.served.ServedSetup", needs_url=True
+)
+# By the value of `model.server`.
+PROVIDERS: dict[str | None, ProviderKind] = {
+    None: _ENGINE,
+    **dict.fromkeys(get_args(ServerKind), _SERVER),
+}
+
+
+def provider_kind(server: str | None) -> ProviderKind:
+    """A saved run may name a provider that only its author's copy has. Its results are read as a server's."""
+    return PROVIDERS.get(server, _SERVER)

@@ -10,16 +10,13 @@ from harness.cache import Strategy
 from harness.files.user_code import plain_target
 from harness.metrics.requested import metric_entries
 from harness.schema import Count, Key, Positive, Section, Text, Texts, Tree, roles_of
-from harness.settings.model import ModelSettings, ResolvedModelSettings, unused_on_server
+from harness.settings.model import ModelSettings, unused_on_server
 from harness.settings.prompts import PromptSettings
 from harness.settings.sampling import FROM_CHECKPOINT, SamplingSettings
 from harness.settings.template import TemplateSettings
 from harness.tasks import DEFAULT_TASK, Task
 
-# ~ The keys of the group `runner`.
-
-
-_OUTPUT = partial(Key, effect="output", added_later=True)
+_OUTPUT = partial(Key, effect="output")
 
 
 def _does_not_cut(tree: Mapping[str, Any]) -> str | None:
@@ -41,7 +38,7 @@ class RunnerSettings(Section):
     compare: Annotated[bool, _OUTPUT(not_in_chat="it makes no runs")] = True
     report: Annotated[bool, _OUTPUT(not_in_chat="it writes no folder")] = True
     on_overflow: Literal["stop", "truncate", "cut_middle", "continue"] = "stop"
-    cut_to: Annotated[Positive | None, Key(added_later=True, unused_when=_does_not_cut)] = None
+    cut_to: Annotated[Positive | None, Key(unused_when=_does_not_cut)] = None
 
     @model_validator(mode="after")
     def _streams_one_answer(self) -> Self:
@@ -102,14 +99,3 @@ class Settings(Section):
             elif unset_word:
                 tree["sampling"][name] = unset_word
         return tree
-
-
-class ResolvedSettings(Settings):
-    """The settings once the checkpoint has filled in the model's commit, device and dtype, and its sampling keys."""
-
-    model: ResolvedModelSettings
-
-    @classmethod
-    def of(cls, asked: Settings, model: ResolvedModelSettings) -> Self:
-        groups: dict[str, Any] = dict(asked) | {"model": model}
-        return cls.model_construct(**groups)

@@ -2,15 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
-from harness.schema import Count, Counts, Key, Positive, Section, Texts
-
-# ~ The shapes in which `sampling.processors` may be written.
-
+from harness.schema import Count, Counts, Key, Positive, Section, Texts, replaced
 
 PROCESSORS = "sampling.processors."
 _SHAPE = "each processor is a class's name, such as my_module.MySampler, or a mapping with a _target_"
@@ -59,24 +55,24 @@ MT_BENCH_TEMPERATURES = {
 }
 MT_BENCH_OTHERWISE = 0.7
 
-_LATER_FILTER = partial(Key, read_by="sampling", added_later=True)
+_FILTER = Key(read_by="sampling")
 
 
 class SamplingSettings(Section):
     from_checkpoint: Annotated[bool, Key(effect="command")] = False
     temperature: Annotated[float, Field(ge=0)] | Literal["mt_bench"] = 0.0
-    top_k: Annotated[Count, Key(read_by="sampling")] = 0
-    top_p: Annotated[float, Field(gt=0, le=1), Key(read_by="sampling")] = 1.0
-    min_p: Annotated[float, Field(ge=0, le=1), Key(read_by="sampling")] = 0.0
-    typical_p: Annotated[float, Field(gt=0, le=1), _LATER_FILTER()] = 1.0
-    epsilon_cutoff: Annotated[float, Field(ge=0, lt=1), _LATER_FILTER()] = 0.0
-    eta_cutoff: Annotated[float, Field(ge=0, lt=1), _LATER_FILTER()] = 0.0
-    top_n_sigma: Annotated[float, Field(ge=0, le=1000), _LATER_FILTER()] = 0.0
+    top_k: Annotated[Count, _FILTER] = 0
+    top_p: Annotated[float, Field(gt=0, le=1), _FILTER] = 1.0
+    min_p: Annotated[float, Field(ge=0, le=1), _FILTER] = 0.0
+    typical_p: Annotated[float, Field(gt=0, le=1), _FILTER] = 1.0
+    epsilon_cutoff: Annotated[float, Field(ge=0, lt=1), _FILTER] = 0.0
+    eta_cutoff: Annotated[float, Field(ge=0, lt=1), _FILTER] = 0.0
+    top_n_sigma: Annotated[float, Field(ge=0, le=1000), _FILTER] = 0.0
     repetition_penalty: Annotated[float, Field(gt=0), Key(unset_as="auto")] = 1.0
-    presence_penalty: Annotated[float, Field(ge=-100, le=100), Key(added_later=True)] = 0.0
-    frequency_penalty: Annotated[float, Field(ge=-100, le=100), Key(added_later=True)] = 0.0
-    no_repeat_ngram_size: Annotated[Count, Field(le=10_000), Key(added_later=True)] = 0
-    suppress_tokens: Annotated[Counts, Key(added_later=True)] = ()
+    presence_penalty: Annotated[float, Field(ge=-100, le=100)] = 0.0
+    frequency_penalty: Annotated[float, Field(ge=-100, le=100)] = 0.0
+    no_repeat_ngram_size: Annotated[Count, Field(le=10_000)] = 0
+    suppress_tokens: Counts = ()
     # Without any it makes no dotted key, and so is no part of a run's id.
     processors: Annotated[dict[str, dict[str, JsonValue]], BeforeValidator(processor_entries)] = Field(
         default_factory=dict
@@ -85,7 +81,7 @@ class SamplingSettings(Section):
     min_new_tokens: Count = 0
     max_length: Positive | None = None
     stop: Annotated[Texts, Key(text="prose", escapes=True)] = ()
-    num_beams: Annotated[Positive, Field(le=1000), Key(added_later=True)] = 1
+    num_beams: Annotated[Positive, Field(le=1000)] = 1
     length_penalty: Annotated[float, Field(ge=-10, le=10), Key(read_by="beam search")] = 1.0
     early_stopping: Annotated[bool | Literal["never"], Key(read_by="beam search")] = False
     samples: Annotated[
@@ -97,7 +93,7 @@ class SamplingSettings(Section):
         if self.temperature != MT_BENCH:
             return self
         temperature = MT_BENCH_TEMPERATURES.get((category or "").lower(), MT_BENCH_OTHERWISE)
-        return self.model_copy(update={"temperature": temperature})
+        return replaced(self, temperature=temperature)
 
     @field_validator("temperature")
     @classmethod

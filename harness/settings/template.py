@@ -24,7 +24,7 @@ _ALWAYS_WHOLE = unused_on_server("a server is sent the whole conversation in eve
 class TemplateSettings(Section):
     kind: Literal["auto", "tokenizer", "fastchat", "jinja", "alpaca", "user_assistant", "raw"] = "auto"
     name: Annotated[Text | None, Key(text="name", unused_when=_NOT_FASTCHAT)] = None
-    variant: Annotated[Text | None, Key(text="name", unused_when=_NOT_TOKENIZER, added_later=True)] = None
+    variant: Annotated[Text | None, Key(text="name", unused_when=_NOT_TOKENIZER)] = None
     path: Annotated[Text | None, Key(effect="nothing", text="path", unused_when=_NO_FILE)] = None
     sha256: Annotated[
         Sha256 | None, Key(effect="nothing", text="name", unused_when=_NO_FILE, replaced_by=("template.path",))

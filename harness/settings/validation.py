@@ -2,40 +2,21 @@
 
 import re
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import ValidationError
 
 from harness.errors import InputError
 from harness.files.secrets import add_key_variable, first_secret, has_login
 from harness.metrics.requested import metric_entries
-from harness.schema import Section
+from harness.schema import SectionT, dotted, group_of
 from harness.settings.applicability import applicable, class_of
 from harness.settings.keys import CLASSES, KNOWN_KEYS, UNSET_WORDS, require_all_known
 from harness.settings.model import checked_url, require_variable_name
+from harness.settings.providers import PROVIDERS
 from harness.settings.run import Settings
 from harness.settings.sampling import FROM_CHECKPOINT
-from harness.settings.trees import dotted, group_of
 from harness.wording import suggest
-
-# ~ Refuses settings that hold a secret. Blanking it is no way out: the saved config could not repeat the run.
-
-
-def require_no_secret(settings: Mapping[str, object]) -> None:
-    for key, value in settings.items():
-        if key.endswith(".api_key_env") and isinstance(value, str):
-            add_key_variable(value)
-    found = first_secret((key, str(value)) for key, value in settings.items())
-    if found:
-        raise InputError(
-            f"{found}, and would be saved with the results.\n"
-            "Have the code that needs it read the environment. If it is no secret, unset the variable."
-        )
-    if has_login(str(settings.get("prompts.url"))):
-        raise InputError("prompts.url holds a login, and would be saved with the results. Put it in ~/.netrc.")
-
-
-SectionT = TypeVar("SectionT", bound=Section)
 
 _NEEDS = {
     "int_type": "a whole number",
@@ -71,10 +52,16 @@ def to_settings(tree: Mapping[str, Any], extra_keys: Collection[str] = ()) -> Se
 
 def _require_server(model: Mapping[str, Any]) -> None:
     """Comes before the other checks, whose messages would quote a key that was typed in the wrong place."""
-    if model.get("server") is None:
+    server = model.get("server")
+    if server is None:
         return
-    checked_url(model.get("url"))
-    require_variable_name(model.get("api_key_env"))
+    if str(server) not in PROVIDERS:
+        raise InputError(
+            f"model.server={server} is not a choice. {suggest(str(server), list(filter(None, PROVIDERS)))}"
+        )
+    if PROVIDERS[server].needs_url:
+        checked_url(model.get("url"))
+        require_variable_name(model.get("api_key_env"))
     if model.get("name") is None:
         raise InputError("model=server needs model.name: the name under which the server offers the model.")
 
@@ -124,3 +111,18 @@ def _explain(error: ValidationError, prefix: list[str]) -> str:
     if isinstance(first["input"], str) and re.fullmatch(r"[-+.\d]+|true|false", first["input"]):
         shown = f'{key}="{first["input"]}", which is text,'
     return f"{shown} is not valid: it must be {' or '.join(dict.fromkeys(needs))}."
+
+
+def require_no_secret(settings: Mapping[str, object]) -> None:
+    """Blanking a secret is no way out: the saved config could not repeat the run."""
+    for key, value in settings.items():
+        if key.endswith(".api_key_env") and isinstance(value, str):
+            add_key_variable(value)
+    found = first_secret((key, str(value)) for key, value in settings.items())
+    if found:
+        raise InputError(
+            f"{found}, and would be saved with the results.\n"
+            "Have the code that needs it read the environment. If it is no secret, unset the variable."
+        )
+    if has_login(str(settings.get("prompts.url"))):
+        raise InputError("prompts.url holds a login, and would be saved with the results. Put it in ~/.netrc.")

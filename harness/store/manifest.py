@@ -7,15 +7,16 @@ from collections.abc import Mapping
 from functools import cache
 from importlib import metadata, resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
 
 from harness.errors import InputError, writing
 from harness.files.text import text_sha256
 from harness.files.user_sources import Code
 from harness.files.writing import write_json, write_text
 from harness.records import DrawKind
+from harness.settings.spec import RunSpec
 from harness.store.layout import CODE, MANIFEST
 from harness.store.migration import FORMAT_VERSION, migrate
 from harness.store.parsing import DAMAGE, describe_damage, parse_object, read_stored, reading_file
@@ -73,6 +74,13 @@ def read_code(run: Path, key: str, saved: SavedCode) -> Code:
 Status = Literal["pending", "running", "interrupted", "failed", "done"]
 
 
+_SavedSpec = Annotated[
+    RunSpec,
+    PlainValidator(lambda value: value if isinstance(value, RunSpec) else RunSpec.from_keys(value)),
+    PlainSerializer(lambda spec: spec.by_key),
+]
+
+
 class Attempt(BaseModel):
     """One process that wrote some of a run's turns."""
 
@@ -123,7 +131,7 @@ class Sources(BaseModel):
 
 
 class Manifest(BaseModel):
-    model_config = ConfigDict(extra="allow")  # so that what a user has added survives a resume
+    model_config = ConfigDict(extra="allow", serialize_by_alias=True)  # what a user has added survives a resume
 
     format_version: int = FORMAT_VERSION
     run_id: Annotated[str, Field(pattern=r"^[0-9A-Za-z_]+$")]  # files are named after it
@@ -157,7 +165,8 @@ class Manifest(BaseModel):
     strategy_sha256: str | None = None  # of the class alone, which is all that the runs of earlier releases have
     code: dict[PluginKey, SavedCode] = Field(default_factory=dict)
     sources: Sources | None = None  # as its first turn began
-    settings: dict[str, Any]  # the dotted keys that took effect
+    spec: _SavedSpec = Field(alias="settings")
+    command: list[str] | None = None  # the arguments that added the run, without its `out`
     keys_outside_id: list[str] = Field(default_factory=list)  # inherited by a user's strategy, and at their default
     resolved_from: dict[str, Any]  # what was asked for, where that differs
     rerun_of: RerunOf | None = None
@@ -175,11 +184,6 @@ class Manifest(BaseModel):
     def code_hashes(self) -> dict[str, str]:
         """The hash of each plug-in's code, by its key."""
         return {key: code.sha256 for key, code in self.code.items()}
-
-    if not TYPE_CHECKING:  # for users' programs that index `Results.runs`; the harness itself may not
-
-        def __getitem__(self, name: str) -> Any:
-            return self.model_dump()[name]
 
 
 def read_manifest(run: Path) -> Manifest:

@@ -2,17 +2,61 @@
 
 Format 1 has a turn's tokens as a list of objects. Format 2 has them as columns. A run that was resumed may have
 journal lines of both.
+
+A saved run is read as having each key that came after it, at its default. So that its id stays, a key at its default
+is no part of any id, except for the keys that ids have always held.
 """
 
 import dataclasses
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Any, Literal
 
+from harness.cache import STRATEGIES
 from harness.cache.strategies.base import GROUP
 from harness.records import Token
-from harness.settings.keys import CLASS_LATER_DEFAULTS, LATER_DEFAULTS, SAMPLING_ONLY
+from harness.settings.keys import CLASSES, DEFAULTS, SAMPLING_ONLY, section_defaults
+from harness.tasks.registry import TASKS
 
 FORMAT_VERSION = 2
+
+# Run ids hold these keys even at their default. Never change this list.
+_FIRST_KEYS = {
+    "model": "name revision sha256 dtype device server url api_key_env timeout_s retries fields",
+    "template": "kind name path sha256 system kwargs date history",
+    "sampling": "from_checkpoint temperature top_k top_p min_p repetition_penalty processors max_new_tokens "
+    "min_new_tokens max_length stop length_penalty early_stopping samples",
+    "cache": "name budget sinks positions recent window pooling seed epsilon instruction",
+    "prompts": "name url sha256 path message input categories limit conversation",
+    "task": "kind distances trials max_tokens lengths repeats",
+    "runner": "batch_size chunk_size stream on_overflow",
+}
+FIRST_KEYS = frozenset(
+    {f"{group}.{name}" for group, names in _FIRST_KEYS.items() for name in names.split()}
+    | {"seed", "out", "metrics", "objective"}
+)
+# A variant's id hashes these keys in this order. Any other key that changes only speed follows them, sorted by name.
+FIRST_VARIANT_KEYS = (
+    "runner.batch_size",
+    "runner.chunk_size",
+    "model.device",
+    "cache.name",
+    "model.name",
+    "model.adapters",
+    "model.attention",
+    "model.num_gpus",
+    "model.max_gpu_memory",
+    "model.cpu_offloading",
+    "model.max_cpu_memory",
+    "model.kernels",
+    "model.trust_remote_code",
+)
+# The later keys that no strategy or task owns, and the two that every run is read as having.
+LATER_DEFAULTS = {
+    key: default
+    for key, default in DEFAULTS.items()
+    if key not in FIRST_KEYS and (key.partition(".")[0] not in CLASSES or key in ("cache.bits", "task.score_from"))
+}
 
 _TOKEN_FIELDS = tuple(field.name for field in dataclasses.fields(Token))
 
@@ -43,13 +87,23 @@ def migrate_lap(stored: dict[str, Any]) -> dict[str, Any]:
     return stored
 
 
+def later_defaults(by_key: Mapping[str, Any]) -> dict[str, Any]:
+    """The default of each key that a run like this one once lacked. A user's strategy has no such keys of its own."""
+    defaults = dict(LATER_DEFAULTS)
+    for group, section in (
+        ("cache", STRATEGIES.get(by_key.get("cache._target_", ""))),
+        ("task", TASKS.get(by_key["task.kind"])),
+    ):
+        if section is not None:
+            defaults |= {key: value for key, value in section_defaults(group, section).items() if key not in FIRST_KEYS}
+    return defaults
+
+
 def _fill_later_keys(settings: dict[str, Any]) -> None:
     groups = {key.partition(".")[0] for key in settings}
     if settings.get("model.server") is not None:
         groups.remove("model")  # its later keys are those of a local model
     unread = SAMPLING_ONLY if settings.get("sampling.temperature") == 0 else ()
-    for key, default in LATER_DEFAULTS.items():
+    for key, default in later_defaults(settings).items():
         if (key.partition(".")[0] in groups or "." not in key) and key not in unread:
             settings.setdefault(key, default)
-    for key, default in CLASS_LATER_DEFAULTS.get(settings["cache._target_"], {}).items():
-        settings.setdefault(key, default)

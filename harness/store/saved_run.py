@@ -20,8 +20,8 @@ from harness.files.yaml_text import as_yaml
 from harness.python_gc import collector_paused
 from harness.records import Prompt, TurnRecord
 from harness.schema import Tree
-from harness.settings.providers import Abilities, abilities_of
-from harness.settings.trees import group_of
+from harness.settings.providers import Capabilities
+from harness.settings.spec import RunSpec
 from harness.store.journal import Journal, count_turns, journal_sha256, read_journal
 from harness.store.layout import (
     CONFIG,
@@ -36,7 +36,7 @@ from harness.store.layout import (
 )
 from harness.store.manifest import Manifest, read_code, read_manifest, write_code, write_manifest
 from harness.store.parsing import read_stored
-from harness.tasks import Task, find_task
+from harness.tasks import Task
 
 # Joins a run's id to the number of its folder, where two folders hold the same run.
 _FOLDER_MARK = "@"
@@ -59,13 +59,12 @@ class SavedRun:
         return self.run_id.partition(_FOLDER_MARK)[0]
 
     @property
-    def settings(self) -> dict[str, Any]:
-        """The dotted keys that took effect."""
-        return self.manifest.settings
+    def spec(self) -> RunSpec:
+        return self.manifest.spec
 
     @property
-    def abilities(self) -> Abilities:
-        return abilities_of(self.settings.get("model.server"))
+    def capabilities(self) -> Capabilities:
+        return self.spec.model.capabilities
 
     @property
     def is_done(self) -> bool:
@@ -75,10 +74,9 @@ class SavedRun:
     def config_file(self) -> Path:
         return self.path / CONFIG
 
-    @cached_property
+    @property
     def task(self) -> Task:
-        values = group_of(self.settings, "task")
-        return find_task(values.get("kind")).model_construct(**values)
+        return self.spec.task
 
     @cached_property
     def journal(self) -> Journal:
@@ -125,7 +123,7 @@ class SavedRun:
 
     def asked(self, key: str) -> Any:
         """Gives a setting as the user gave it, before `auto` and the like were resolved."""
-        return self.manifest.resolved_from.get(key, self.settings.get(key))
+        return self.manifest.resolved_from.get(key, self.spec.by_key.get(key))
 
     def template_source(self) -> str | None:
         file = self.path / TEMPLATE
@@ -139,7 +137,7 @@ class SavedRun:
 
     def runnable_target(self, key: str) -> str:
         """Gives the name under which a plug-in runs its saved code. Whoever imports that name must trust the run."""
-        target = str(self.settings[f"{key}._target_"])
+        target = self.spec.plugins[key]
         saved = self.manifest.code.get(key)
         return target if saved is None else target_for(target, read_code(self.path, key, saved))
 
@@ -157,8 +155,8 @@ class SavedRun:
 
 def open_run(path: Path) -> SavedRun:
     manifest = read_manifest(path)
-    if manifest.settings.get("model.api_key_env"):
-        add_key_variable(str(manifest.settings["model.api_key_env"]))
+    if manifest.spec.model.api_key_env:
+        add_key_variable(manifest.spec.model.api_key_env)
     return SavedRun(path, manifest)
 
 

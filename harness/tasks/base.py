@@ -1,6 +1,6 @@
 """What the rest of the harness may ask of a task. No other package tests for a task's name."""
 
-from abc import abstractmethod
+from collections.abc import Callable
 from typing import ClassVar
 
 from harness.records import Prompt, TurnRecord
@@ -12,6 +12,8 @@ class Task(Section):
 
     kind: str
 
+    # The class that makes its jobs for the engine. It is named and not imported, since it loads torch.
+    driver: ClassVar[str] = "harness.providers.local.generate.GenerateDriver"
     # Groups and keys that do not apply under this task, with the reason that the user is given.
     unused_keys: ClassVar[tuple[str, ...]] = ()
     why_unused: ClassVar[str] = ""
@@ -28,10 +30,9 @@ class Task(Section):
     # The tokens mean nothing, and time and memory are the result. A sweep's runs take turns, a trial at a time.
     measures_speed: ClassVar[bool] = False
 
-    @classmethod
-    @abstractmethod
-    def driver(cls) -> str:
-        """Names the class in `harness.providers` that runs this task. That class may import torch."""
+    def fit(self, prompt: Prompt, count_tokens: Callable[[str], int]) -> Prompt:
+        """Sizes a prompt that the task wrote, once the model's tokenizer is known."""
+        return prompt
 
     @property
     def first_scored(self) -> int:

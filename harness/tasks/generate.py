@@ -7,7 +7,3 @@ class Generate(Task):
     kind: str = "generate"
 
     answers_prompts = True
-
-    @classmethod
-    def driver(cls) -> str:
-        return "harness.providers.local.generate.GenerateDriver"

@@ -2,10 +2,14 @@
 
 import random
 import re
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from harness.errors import InputError
 from harness.records import Message, Prompt, TurnRecord
 from harness.schema import Lengths, Positive
 from harness.tasks.base import Task
@@ -13,6 +17,8 @@ from harness.tasks.haystack import MOST_WRITTEN_TOKENS, PLACES, filler_sentence
 
 # More than any usual number of sinks, which would otherwise hold the fact for ever.
 _OPENING_WORDS = 32
+# A space, four digits, and one more token to show that the number ends there.
+_ANSWER_TOKENS = 6
 
 
 class Recall(Task):
@@ -26,16 +32,35 @@ class Recall(Task):
     marks_answers = True
     measures_recall = True
 
-    @classmethod
-    def driver(cls) -> str:
-        return "harness.providers.local.generate.RecallDriver"
-
     def prompts(self, seed: int) -> tuple[Prompt, ...]:
         """Writes the trials.
 
         A trial's text has its fact and more filler than it needs. Its question is the message's `input`.
         """
         return tuple(_trial(seed, distance, trial) for distance in self.distances for trial in range(self.trials))
+
+    def fit(self, prompt: Prompt, count_tokens: Callable[[str], int]) -> Prompt:
+        """Keeps as much filler as leaves at most `distance` tokens from the fact's first word to the answer."""
+        (message,) = prompt.turns
+        distance = prompt.meta["distance"]
+        fact = f" {message.input} {prompt.meta['code']}."
+        opening, _, filler = message.text.partition(fact)
+        words = filler.split()
+
+        def after_opening(count: int) -> str:
+            kept = " ".join(words[:count]).removesuffix(".")
+            return f"{fact} {kept}. {message.input}" if kept else f"{fact} {message.input}"
+
+        def tokens(count: int) -> int:
+            return count_tokens(after_opening(count))
+
+        if tokens(0) > distance:
+            raise InputError(
+                f"task.distances has {distance}, and the fact and its question alone take {tokens(0)} tokens."
+            )
+        text = opening + after_opening(bisect_right(range(len(words) + 1), distance, key=tokens) - 1)
+        trial = Message(text, context_end=len(text) - len(f" {message.input}"))
+        return replace(prompt, turns=(trial,), max_new_tokens=_ANSWER_TOKENS)
 
     def right_answer(self, turn: TurnRecord) -> str:
         return str(turn.meta["code"])

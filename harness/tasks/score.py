@@ -11,8 +11,9 @@ from harness.tasks.base import Task
 class Score(Task):
     kind: str = "score"
     max_tokens: Annotated[int, Field(ge=2), Key(hint="sampling.max_new_tokens limits an answer")] = 4096
-    score_from: Annotated[Positive, Key(added_later=True)] = 1
+    score_from: Positive = 1
 
+    driver = "harness.providers.local.score.ScoreDriver"
     unused_keys = (
         "template",
         "sampling",
@@ -30,10 +31,6 @@ class Score(Task):
     )
     why_unused = "task=score reads each text as it is and generates nothing"
     scores_text = True
-
-    @classmethod
-    def driver(cls) -> str:
-        return "harness.providers.local.score.ScoreDriver"
 
     @property
     def first_scored(self) -> int:

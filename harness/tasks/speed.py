@@ -23,14 +23,11 @@ class Speed(Task):
     # Six are the fewest whose range is a 95% interval for their median.
     repeats: Annotated[Positive, Field(le=1000), Key(hint="sampling.samples repeats an answer")] = 6
 
+    driver = "harness.providers.local.speed.SpeedDriver"
     unused_keys = ("template", "prompts", "runner.stream")
     why_unused = "task=speed feeds random tokens, and shows no text"
     writes_prompts = True
     measures_speed = True
-
-    @classmethod
-    def driver(cls) -> str:
-        return "harness.providers.local.speed.SpeedDriver"
 
     def prompts(self, seed: int) -> tuple[Prompt, ...]:
         """Lists the trials in the order in which they run. The driver draws their tokens."""

@@ -69,7 +69,7 @@ def _at_highest_ratio(results: Results, ranking: Ranking) -> str | None:
     by_ratio = defaultdict(list)
     for run in results.runs:
         if run.run_id in ranked:
-            by_ratio[measured.get(run.run_id, run.settings.get("cache.ratio"))].append(run)
+            by_ratio[measured.get(run.run_id, run.spec.ratio)].append(run)
     contested = [share for share, runs in by_ratio.items() if share and len({run.manifest.cache for run in runs}) > 1]
     if not contested or ranking.unfit:
         return None
@@ -244,7 +244,7 @@ def _recall(results: Results) -> str:
     by_outcome = defaultdict(list)
     best_first = sorted(results.recall.groupby("run_id", sort=False), key=lambda group: -group[1]["accuracy"].mean())
     for run_id, rows in best_first:
-        budget = run_by_id(results, str(run_id)).settings.get("cache.budget")
+        budget = run_by_id(results, str(run_id)).spec.budget
         words = f"{_recalled(rows)} at up to {rows['distance'].max():,} tokens"
         if budget and rows["distance"].min() <= budget < rows["distance"].max():
             within = rows["distance"] <= budget
@@ -288,7 +288,7 @@ def _one_run(results: Results) -> str:
 def _spread(results: Results) -> str:
     scored = results.summary.dropna(subset="perplexity")
     rows = (scored if len(scored) > 1 else results.summary).dropna(subset="mean_nll").sort_values("mean_nll")
-    if len(rows) < 2 and not all(run.abilities.has_logits for run in results.runs):
+    if len(rows) < 2 and not all(run.capabilities.has_logits for run in results.runs):
         return f"These {len(results.summary)} runs have no metric to rank them by. Add references, a metric or a judge."
     if len(rows) < 2:
         return f"Fewer than two of the {len(results.summary)} runs have a finite loss, so there is nothing to compare."

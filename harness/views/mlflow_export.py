@@ -187,7 +187,7 @@ def _create(experiment: Experiment, run: SavedRun, label: str) -> "Run":
 def _log_settings(experiment: Experiment, logged: "Run", run: SavedRun, note: Note) -> None:
     from mlflow.entities import Param
 
-    settings = {"cache": run.manifest.cache, "template": run.manifest.template} | run.settings
+    settings = {"cache": run.manifest.cache, "template": run.manifest.template} | run.spec.by_key
     params = []
     for key, value in settings.items():
         text = as_typed(value)
@@ -253,7 +253,7 @@ def _figures(results: Results, run: SavedRun) -> Figures:
     summary = results.summary
     if run.shared_batches or run.task.measures_speed:  # the times are the batch's, or mix several context lengths
         summary = summary.drop(columns=_PER_BATCH)
-    labels = [*LABEL_COLUMNS, *varying_keys([one.settings for one in results.runs])]
+    labels = [*LABEL_COLUMNS, *varying_keys([one.spec.by_key for one in results.runs])]
     figures: Figures = {}
     for prefix, table, step_column in (
         ("", summary, None),

@@ -217,8 +217,8 @@ def _downloads(results: Results, chart: Chart) -> list[_Download]:
 def _shared_settings(results: Results) -> list[tuple[str, str]]:
     """Gives the settings that all runs share, and then the versions and hardware that any of them had."""
     rows = []
-    for key, value in results.runs[0].settings.items():
-        if all(run.settings.get(key) == value for run in results.runs):
+    for key, value in results.runs[0].spec.by_key.items():
+        if all(run.spec.by_key.get(key) == value for run in results.runs):
             rows.append((key, json.dumps(value, ensure_ascii=False)))
     machines = [process.environment for run in results.runs for process in run.manifest.processes]
     for name, fact in machines[0].items():

@@ -32,7 +32,7 @@ def speed_display(results: Results) -> DisplayTable | None:
     if results.speed["run_id"].nunique() > 1:
         sentences.append("The runs took turns." if took_turns(results.runs) else "The runs were not timed together.")
     sentences += [THROUGHPUT_NOTE, "The cache is that of one row, and the peak is the whole process's."]
-    if any(run.settings.get("model.random_weights") for run in results.runs):
+    if any(run.spec.model.random_weights for run in results.runs):
         sentences.append("The weights are random.")
     title = "Speed by context length"
     run_ids = list(results.speed["run_id"])

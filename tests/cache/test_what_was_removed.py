@@ -10,7 +10,6 @@ import harness
 from harness.cache import TOVA, PromptScored, SnapKV
 from harness.views.charts.curves import curves
 from harness.views.headline import headline
-from harness.views.page_commands import sweep_arguments
 from harness.views.pivot import pivot
 from tests.driving import edit_journal, run_folder, write_prompts
 
@@ -112,7 +111,7 @@ def test_a_method_that_saw_the_question_is_not_the_best_of_those_that_did_not(ru
 
 def test_a_subclass_reports_the_schedule_that_it_ran_on(run):
     results = run(f"cache._target_=harness.cache.SnapKV,{__name__}.MySnapKV", "cache.budget=16", *SHORT)
-    assert [saved.settings["cache.schedule"] for saved in results.runs] == ["after_prompt"] * 2
+    assert [saved.spec.by_key["cache.schedule"] for saved in results.runs] == ["after_prompt"] * 2
     assert not any("different schedules" in caveat for caveat in results.caveats)
 
 
@@ -137,7 +136,6 @@ def test_h2o_and_tova_take_their_authors_schedule(run, tmp_path, cache):
     assert schedule(run(cache, "cache.budget=4", "task=score", "prompts.limit=1")) == "every_token"
 
     earlier = run(*words, "cache.schedule=every_token")
-    assert "cache.schedule=every_token" in sweep_arguments(earlier.runs)[0]
     config = run_folder(earlier) / "config.yaml"
     config.write_text(config.read_text().replace("  schedule: every_token\n", ""))  # as it was once saved
     alone = config.rename(tmp_path / "config.yaml")

@@ -6,7 +6,7 @@ import yaml
 import harness
 from harness.commands.parsing import parse
 from harness.config.compose import Arguments, compose_sweep
-from harness.settings import dotted
+from harness.schema import dotted
 from harness.settings.keys import KNOWN_KEYS
 from harness.settings.other_tools import OTHER_NAMES
 from harness.wording import suggest

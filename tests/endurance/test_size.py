@@ -6,6 +6,7 @@ from harness import InputError
 from harness.analysis import baselines as pairing
 from harness.config import compose as sweep
 from harness.config.compose import Arguments, compose_rerun, compose_sweep
+from harness.settings.spec import RunSpec
 from harness.store.saved_run import SavedRun
 
 
@@ -41,14 +42,16 @@ def test_a_search_may_span_more_values_than_a_sweep():
 def test_pairing_tries_each_run_against_few_baselines(run, monkeypatch, baseline):
     saved = run("cache=full,sink", "sampling=nucleus", "prompts.message=Hi", "sampling.max_new_tokens=1").runs
     runs = [
-        SavedRun(one.path, one.manifest.model_copy(update={"settings": one.settings | {"seed": seed}}))
+        SavedRun(
+            one.path, one.manifest.model_copy(update={"spec": RunSpec.from_keys(one.spec.by_key | {"seed": seed})})
+        )
         for seed in range(250)
         for one in saved
     ]
     tried, differing_keys = [], pairing.differing_keys
     monkeypatch.setattr(pairing, "differing_keys", lambda *sides: tried.append(sides) or differing_keys(*sides))
     pairs = pairing.find_pairs(runs, baseline)
-    assert [(pair.run.settings["seed"], pair.baseline.settings["seed"]) for pair in pairs] == [
+    assert [(pair.run.spec.by_key["seed"], pair.baseline.spec.by_key["seed"]) for pair in pairs] == [
         (n, n) for n in range(250)
     ]
     assert len(tried) < 5 * len(runs)

@@ -86,8 +86,8 @@ def test_a_first_token_that_the_checkpoint_forces_is_forced_as_in_generate(run, 
     for number, saved in enumerate(results.runs):
         (turn,) = journal(results, number)
         assert turn["response_ids"][0] == 70
-        if not saved.settings["sampling.temperature"]:
-            beams = saved.settings["sampling.num_beams"]
+        if not saved.spec.by_key["sampling.temperature"]:
+            beams = saved.spec.by_key["sampling.num_beams"]
             assert turn["response_ids"] == stock_greedy(model, turn["context"], 8, num_beams=beams)
     assert harness.verify(results.path, [f"out={tmp_path / 'again'}", "runner.report=false"]).verdict == "identical"
 

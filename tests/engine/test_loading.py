@@ -156,7 +156,7 @@ def test_a_downloaded_model_runs_after_one_try_of_a_hub_that_is_gone(run, downlo
 
     monkeypatch.setattr(httpx2.HTTPTransport, "handle_request", gone)
     results = run("model.name=owner/model", "prompts.message=Hi", "sampling.max_new_tokens=2")
-    assert (results.summary["status"][0], results.runs[0].settings["model.revision"]) == ("done", downloaded_commit)
+    assert (results.summary["status"][0], results.runs[0].spec.by_key["model.revision"]) == ("done", downloaded_commit)
     assert (set(tries), constants.HF_HUB_OFFLINE) == ({"/"}, False)
 
 

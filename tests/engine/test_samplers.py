@@ -175,7 +175,7 @@ def test_a_checkpoint_gives_every_sampler_but_names_no_code(run, tmp_path):
     stated |= {"suppress_tokens": [7], "presence_penalty": 1.5, "frequency_penalty": 0.5, "top_n_sigma": 2.0}
     folder = save(tmp_path / "model")
     GenerationConfig(do_sample=True, processors=["os.system"], **stated).save_pretrained(folder)
-    settings = run(*SHORT, f"model.name={folder}", "sampling=checkpoint").runs[0].settings
+    settings = run(*SHORT, f"model.name={folder}", "sampling=checkpoint").runs[0].spec.by_key
     assert {key: settings[f"sampling.{key}"] for key in stated} == stated
     assert "os.system" not in json.dumps(settings)
 

@@ -24,7 +24,7 @@ def sweep(tiny_folder, tmp_path_factory):
     results = harness.run([f"model.name={tiny_folder}", f"prompts.path={folder / 'p.txt'}", *overrides, *UNADORNED])
     noise = np.random.default_rng(0)
     for run in results.runs:
-        effect = {0: 0.0, 0.5: 2.0, 1: 1.95}[run.settings["sampling.temperature"]]
+        effect = {0: 0.0, 0.5: 2.0, 1: 1.95}[run.spec.by_key["sampling.temperature"]]
 
         def planted(answer, effect=effect):
             return 10 * int(answer.prompt_id) + effect + noise.normal(0, 0.5)

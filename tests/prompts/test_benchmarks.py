@@ -284,7 +284,7 @@ def test_a_data_set_s_folder_is_pinned_and_copied(run, tmp_path, datasets):
     write_prompts(folder / "test.jsonl", *SUMS[2:])
     results = run(f"prompts.dataset={folder}", "prompts.shots=1", "prompts.shots_split=train", SHORT)
     assert list(results.turns["prompt"]) == [record["question"] for record in SUMS[2:]]
-    assert results.runs[0].settings["prompts.split"] == "test"
+    assert results.runs[0].spec.by_key["prompts.split"] == "test"
     assert results.runs[0].prompts()[0].history[0][1] == "0"
     both = [f"prompts.dataset={folder}", "prompts.split=train,test", SHORT, f"out={tmp_path / 'both'}"]
     assert list(run(*both).summary["turns"]) == list(run(*both).summary["turns"]) == [2, 4]

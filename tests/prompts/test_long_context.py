@@ -263,7 +263,7 @@ def test_ruler_from_the_hub_is_pinned_and_needs_no_hub_again(hub, run, tmp_path)
     results = run("prompts=ruler")
     assert sorted(results.turns["prompt_id"]) == ["qa_1-1", "vt-1", "vt-2"]
     assert {len(ids) for ids in results.turns["response_ids"]} == {3}
-    assert results.runs[0].settings["prompts.revision"] == PINS["simonjegou/ruler"]
+    assert results.runs[0].spec.by_key["prompts.revision"] == PINS["simonjegou/ruler"]
     assert list(run("prompts=ruler", "prompts.subset=vt").turns["meta.task"]) == ["vt", "vt"]
     assert list(run("prompts=ruler", "prompts.subset=8192").turns["meta.task"]) == ["qa_1"]
     hub.clear()

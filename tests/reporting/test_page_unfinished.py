@@ -37,7 +37,7 @@ def test_a_failed_run_shows_its_cause_as_text(run, open_report, monkeypatch):
     record = recorder.RunRecorder.record
 
     def failing(self, turn):
-        if self.run.settings.sampling.temperature == 1:
+        if self.run.spec.sampling.temperature == 1:
             raise ValueError("the <b>weights</b> melted")
         record(self, turn)
 

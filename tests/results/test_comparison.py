@@ -298,7 +298,7 @@ def test_what_cannot_be_compared_is_refused(run, cli, tmp_path):
         status, _, notes = cli("compare", *words)
         assert (status, message in notes) == (2, True), notes
     pairs = harness.compare(saved.path, baseline={"cache": "sink"}).pairs
-    assert [(pair.run.settings["cache.budget"], pair.baseline.settings["cache.budget"]) for pair in pairs] == [
+    assert [(pair.run.spec.by_key["cache.budget"], pair.baseline.spec.by_key["cache.budget"]) for pair in pairs] == [
         (8, 8),
         (16, 16),
     ]

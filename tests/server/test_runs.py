@@ -56,7 +56,7 @@ def test_a_conversation_is_sent_whole_and_recorded_with_the_servers_counts(serve
     assert row["decode_tokens_per_s"] > 0
     manifest = results.runs[0].manifest
     assert (manifest.served_model, manifest.server_fingerprint, manifest.backend) == ("small", "mock-1", "openai")
-    assert not {"model.dtype", "model.device", "model.load_8bit"} & manifest.settings.keys()
+    assert not {"model.dtype", "model.device", "model.load_8bit"} & manifest.spec.by_key.keys()
 
 
 def test_what_a_server_does_not_tell_stays_empty(server, served):
@@ -414,7 +414,7 @@ def test_verify_compares_texts_and_says_so(server, served, tmp_path, capsys):
 def test_the_page_s_commands_repeat_the_runs(served, tmp_path):
     results = served("model.server=vllm", HOT, "sampling.top_k=5,9", "prompts.limit=1", "model.fields.min_p=null")
     commands = PageCommands(results)
-    for number, command in enumerate((commands.without_folder(), commands.with_folder())):
+    for number, command in enumerate((commands.as_typed(), commands.with_folder())):
         assert main([*shlex.split(command)[2:], "runner.report=false", f"out={tmp_path}/again{number}"]) == 0
         assert harness.load(tmp_path / f"again{number}").labels == results.labels
 

@@ -77,4 +77,4 @@ def test_a_manifest_may_hold_a_path_that_is_not_utf_8(run):
     results = run(*QUICK)
     odd = {"error": "/caf\udce9", "settings": manifest(results)["settings"] | {"prompts.path": "/caf\udce9/p.csv"}}
     (run_folder(results) / "manifest.json").write_text(json.dumps(manifest(results) | odd))
-    assert harness.load(results.path).runs[0].manifest["error"] == "/caf\udce9"
+    assert harness.load(results.path).runs[0].manifest.error == "/caf\udce9"

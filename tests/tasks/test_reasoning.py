@@ -16,7 +16,7 @@ from harness.prompts.templates.encoding import Encoder
 from harness.prompts.templates.selection import choose_template
 from harness.reasoning import ResponseParts, ends_inside_reasoning, split_at_tags
 from harness.records import Message
-from harness.runner.turns import answer_start
+from harness.runner.driver import answer_start
 from harness.settings import TemplateSettings
 from tests.driving import chat_ids, journal, stock_greedy, write_prompts
 from tests.models import CHAT_TEMPLATE, byte_tokenizer, save, tiny_model
@@ -127,14 +127,14 @@ def test_by_default_separate_conversations_follow_a_template_that_drops_reasonin
     given = (f"model.name={reasoner[1]}", "sampling.max_new_tokens=50")
 
     results = run(*given, *drops, two, "template.history=auto,append,render")
-    assert [saved.settings["template.history"] for saved in results.runs] == ["render", "append"]
+    assert [saved.spec.by_key["template.history"] for saved in results.runs] == ["render", "append"]
     assert "history: render" in (results.runs[0].path / "config.yaml").read_text()
     seen = [tokenizer_of("tags").decode(journal(results, number)[1]["context"]) for number in (0, 1)]
     assert [("It is 5" in text, "Is it 6" in text) for text in seen] == [(True, False), (True, True)]
 
     for others in ((two,), (*drops, two, "prompts.conversation=continuous"), (*drops, "prompts.message=Hi")):
         (saved,) = run(*given, *others).runs
-        assert saved.settings["template.history"] == "append"
+        assert saved.spec.by_key["template.history"] == "append"
 
 
 def test_a_template_that_writes_only_the_final_channel_drops_reasoning():

@@ -1,5 +1,6 @@
 """What a cache strategy is, and what it tells the paged cache to retain."""
 
+import inspect
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -9,8 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import model_validator
 
-from harness.files.user_code import is_user_code
-from harness.schema import Key, Section, Text, roles_of
+from harness.schema import Key, Section, Text
 
 if TYPE_CHECKING:
     from harness.cache.strategies.evicting import Evicting
@@ -147,15 +147,8 @@ class Strategy(Section):
     @classmethod
     def has_built_in(cls, key: str) -> bool:
         """Tells whether a key such as `ratio` is the built-in one, and not a user's field with the same name."""
-        return key in cls.model_fields and roles_of(cls.model_fields[key]).added_to_class
-
-    def keys_outside_id(self) -> list[str]:
-        """Names the keys that a user's class inherits and leaves at their default. They are no part of a run's id."""
-        if not is_user_code(self.target()):
-            return []
-        fields = type(self).model_fields
-        inherited = filter(self.has_built_in, fields)
-        return [f"cache.{key}" for key in inherited if getattr(self, key) == fields[key].default]
+        owner = next((base for base in cls.__mro__ if key in inspect.get_annotations(base)), None)
+        return owner is not None and owner.__module__.startswith("harness.cache.")
 
     @classmethod
     def default_schedule(cls, has_prompts: bool) -> str | None:
@@ -175,7 +168,7 @@ class Strategy(Section):
 class Stored(Strategy):
     """A strategy that keeps keys and values between steps, which may then be quantised."""
 
-    bits: Annotated[Literal[2, 4, 8] | None, Key(added_later=True)] = None
+    bits: Literal[2, 4, 8] | None = None
 
     @model_validator(mode="after")
     def _applies_bits(self) -> Self:

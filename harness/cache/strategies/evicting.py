@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from harness.cache.strategies.base import DEFAULT_BUDGET, Positions, Reads, Retention, Stored
 from harness.errors import InputError
-from harness.schema import Key, Tokens
+from harness.schema import Tokens
 from harness.wording import listed
 
 if TYPE_CHECKING:
@@ -19,10 +19,9 @@ if TYPE_CHECKING:
     from harness.cache.paged.held_prompt import HeldPrompt
 
 
-LATER = Key(added_to_class=True)
 # `auto` is before_question where the prompts have a context, and else after_prompt. Planning settles it.
-Schedule = Annotated[Literal["every_token", "while_decoding", "after_prompt", "before_question", "auto"], LATER]
-Allocation = Annotated[Literal["uniform", "pyramid", "heads", "global"], LATER]
+Schedule = Literal["every_token", "while_decoding", "after_prompt", "before_question", "auto"]
+Allocation = Literal["uniform", "pyramid", "heads", "global"]
 
 ONCE_A_PROMPT = ("after_prompt", "before_question")
 BY_LAYER = ("uniform", "pyramid")
@@ -41,7 +40,7 @@ class Evicting(Stored):
     _schedule_with_prompts: ClassVar[str | None] = None
 
     budget: Tokens = DEFAULT_BUDGET
-    ratio: Annotated[Annotated[float, Field(ge=0, lt=1)] | None, LATER] = None
+    ratio: Annotated[float, Field(ge=0, lt=1)] | None = None
     schedule: Schedule = "every_token"
     allocation: Allocation = "uniform"
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from harness.cache.strategies.base import Reads
-from harness.cache.strategies.evicting import LATER, PromptScored, Schedule
+from harness.cache.strategies.evicting import PromptScored, Schedule
 from harness.schema import Positive, Tokens
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class SnapKV(PromptScored):
     schedule: Schedule = "after_prompt"
     window: Tokens | None = None  # 32, or half of a smaller budget
     pooling: Annotated[Positive, Field(le=10_001)] = 7
-    pool: Annotated[Literal["max", "mean"], LATER] = "max"
+    pool: Literal["max", "mean"] = "max"
 
     @model_validator(mode="after")
     def _fits(self) -> Self:

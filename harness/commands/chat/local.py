@@ -26,7 +26,7 @@ from harness.prompts.templates.selection import require_carried
 from harness.providers.local.dialogue import Decoding, Dialogue, TurnRules
 from harness.providers.local.resolution import with_model, with_schedule, with_template
 from harness.records import MESSAGE_ID
-from harness.settings import ResolvedSettings
+from harness.settings import RunSpec
 from harness.views.terminal.progress import TerminalObserver
 from harness.wording import counted
 
@@ -57,7 +57,7 @@ class LocalSetup(ChatSetup):
     def session_lock(self) -> TurnLock:
         return self.lock
 
-    def require_usable(self, settings: ResolvedSettings) -> None:
+    def require_usable(self, settings: RunSpec) -> None:
         self._rules_for(settings)
 
     def begin(self, request: ChatRequest) -> Turn:
@@ -72,7 +72,7 @@ class LocalSetup(ChatSetup):
         strategy = self.settings.cache
         return self.model.backend(strategy).new_cache(strategy.retention())
 
-    def _rules_for(self, settings: ResolvedSettings) -> TurnRules:
+    def _rules_for(self, settings: RunSpec) -> TurnRules:
         configured = self.rules
         with self.lock:
             if settings.template.system != configured.settings.template.system:

@@ -12,7 +12,7 @@ from harness.config.single_config import compose_chat
 from harness.errors import InputError
 from harness.prompts.templates.template import History
 from harness.records import Message
-from harness.settings import ResolvedSettings
+from harness.settings import RunSpec
 from harness.settings.sampling import CallOptions
 from harness.views.terminal.progress import TerminalObserver
 
@@ -39,7 +39,7 @@ class ChatModel:
         self._setup = ChatSetup.load(compose_chat(arguments), TerminalObserver())
 
     @property
-    def settings(self) -> ResolvedSettings:
+    def settings(self) -> RunSpec:
         """The settings, with the commit, device, dtype and template resolved."""
         return self._setup.settings
 

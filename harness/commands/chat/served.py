@@ -26,12 +26,12 @@ from harness.providers.served.dialogue import (
 )
 from harness.providers.served.facts import client_for, mismatches, read_facts
 from harness.providers.served.faults import PromptTooLongError
-from harness.providers.served.model import served_warnings, with_server
 from harness.providers.served.replies import Chunk, Reply
 from harness.providers.served.requests import Session
 from harness.reasoning import split_at_tags
 from harness.records import MESSAGE_ID, TurnKey
-from harness.settings import ResolvedSettings
+from harness.runner.provider import resolve_for_text
+from harness.settings import RunSpec
 from harness.views.terminal.progress import TerminalObserver
 
 
@@ -42,7 +42,7 @@ class ServedSetup(ChatSetup):
     session: Session
 
     @classmethod
-    def connect(cls, config: Single, observer: TerminalObserver) -> Self:
+    def open(cls, config: Single, observer: TerminalObserver) -> Self:
         rules = _rules(config, observer)
         client = client_for(rules.settings.model, observer.note)
         facts = read_facts(client, rules.endpoint)
@@ -57,10 +57,10 @@ class ServedSetup(ChatSetup):
     def session_lock(self) -> TurnLock:
         return TurnLock()  # sessions share nothing, so they are answered at once
 
-    def require_usable(self, settings: ResolvedSettings) -> None:
+    def require_usable(self, settings: RunSpec) -> None:
         if settings.template.system != self.settings.template.system:
             require_carried(self.template, settings.template.system)
-        for warning in served_warnings(ServedRules(settings, self.template)):
+        for warning in ServedRules(settings, self.template).warnings():
             self.observer.note(warning)
 
     def begin(self, request: ChatRequest) -> Turn:
@@ -69,9 +69,9 @@ class ServedSetup(ChatSetup):
 
 def _rules(config: Single, observer: TerminalObserver) -> ServedRules:
     require_one_temperature(config)
-    settings, template = with_server(config.settings, observer.note)
+    settings, template = resolve_for_text(config.settings, observer.note)
     rules = ServedRules(settings, template)
-    for warning in (*config_warnings(config, settings), *served_warnings(rules)):
+    for warning in (*config_warnings(config, settings), *rules.warnings()):
         observer.note(warning)
     return rules
 

@@ -14,7 +14,7 @@ from harness.errors import InputError, RunError
 from harness.prompts.templates.template import History
 from harness.records import Message
 from harness.runner.notices import unread_warnings
-from harness.settings import ResolvedSettings, SamplingSettings, Settings
+from harness.settings import RunSpec, SamplingSettings, Settings
 from harness.settings.keys import DEFAULTS, unread_keys
 from harness.settings.sampling import CallOptions
 from harness.settings.validation import validated
@@ -34,7 +34,7 @@ class UnknownKeywordError(InputError, TypeError):
     """A TypeError too, as for any function."""
 
 
-def with_options(settings: ResolvedSettings, options: Mapping[str, Any]) -> ResolvedSettings:
+def with_options(settings: RunSpec, options: Mapping[str, Any]) -> RunSpec:
     if "history" in options:
         raise UnknownKeywordError("A session takes no history: it keeps its own.")
     for name in options:
@@ -58,7 +58,9 @@ def with_options(settings: ResolvedSettings, options: Mapping[str, Any]) -> Reso
         raise InputError(f"temperature={sampling.temperature!r} is not valid in a chat: it must be a number.")
     if do_sample is False:
         sampling = sampling.model_copy(update={"temperature": 0.0})
-    return validated(ResolvedSettings, dict(settings) | {"sampling": sampling, "seed": seed})
+    return validated(
+        RunSpec, {name: getattr(settings, name) for name in RunSpec.model_fields} | {"sampling": sampling, "seed": seed}
+    )
 
 
 def option_warnings(settings: Settings, options: Mapping[str, Any]) -> Iterator[str]:
@@ -107,7 +109,7 @@ class Session:
         return [(message.whole, response) for message, response in self._turns]
 
     @property
-    def settings(self) -> ResolvedSettings:
+    def settings(self) -> RunSpec:
         return self._settings
 
     def chat(
@@ -162,7 +164,7 @@ class Session:
             self._setup.observer.note(warning)
         return request
 
-    def _settings_for(self, request: _Request) -> ResolvedSettings:
+    def _settings_for(self, request: _Request) -> RunSpec:
         return _usable(self._setup, with_options(_with_system(self.settings, request.system), request.options))
 
     def _stream(self, request: _Request) -> Stream:
@@ -238,12 +240,12 @@ def checked_text(text: object, name: str) -> str:
     return text
 
 
-def _usable(setup: ChatSetup, settings: ResolvedSettings) -> ResolvedSettings:
+def _usable(setup: ChatSetup, settings: RunSpec) -> RunSpec:
     setup.require_usable(settings)
     return settings
 
 
-def _with_system(settings: ResolvedSettings, system: str | None) -> ResolvedSettings:
+def _with_system(settings: RunSpec, system: str | None) -> RunSpec:
     if system is None:
         return settings
     template = settings.template.model_copy(update={"system": checked_text(system, "system")})

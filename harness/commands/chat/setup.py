@@ -1,5 +1,6 @@
 """Chat's part of the seam between the engine and a server: a model with the settings that its sessions start from."""
 
+import pkgutil
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
@@ -13,8 +14,10 @@ from harness.errors import InputError
 from harness.prompts.templates.template import History
 from harness.records import FinishReason, Measures, Message
 from harness.runner.notices import unread_warnings
-from harness.settings import ResolvedSettings, dotted
+from harness.schema import dotted
+from harness.settings import RunSpec
 from harness.settings.keys import DEFAULTS, unread_keys
+from harness.settings.providers import provider_kind
 from harness.settings.sampling import MT_BENCH
 from harness.views.terminal.progress import TerminalObserver
 
@@ -68,7 +71,7 @@ class ChatAnswer:
 
 @dataclass(frozen=True)
 class ChatRequest:
-    settings: ResolvedSettings
+    settings: RunSpec
     history: History
     message: Message
     dialogue: "Dialogue | None"  # the history's tokens and cache, if the engine has left any
@@ -112,19 +115,21 @@ class Turn(ABC):
 @dataclass(frozen=True)
 class ChatSetup(ABC):
     arguments: Arguments
-    settings: ResolvedSettings
+    settings: RunSpec
     observer: TerminalObserver
 
     @staticmethod
     def load(config: Single, observer: TerminalObserver) -> "ChatSetup":
-        # Each is imported when it is needed, so that a chat with a server loads no torch.
-        if config.settings.model.server is not None:
-            from harness.commands.chat.served import ServedSetup
+        model = config.settings.model
+        name = provider_kind(model.server).chat
+        if name is None:
+            raise InputError(f"model.server={model.server} cannot chat.")
+        setup: type[ChatSetup] = pkgutil.resolve_name(name)
+        return setup.open(config, observer)
 
-            return ServedSetup.connect(config, observer)
-        from harness.commands.chat.local import LocalSetup
-
-        return LocalSetup.open(config, observer)
+    @classmethod
+    @abstractmethod
+    def open(cls, config: Single, observer: TerminalObserver) -> Self: ...
 
     @abstractmethod
     def changed(self, config: Single) -> Self:
@@ -135,7 +140,7 @@ class ChatSetup(ABC):
         """Gives the lock that a session holds for each step, and never while its caller reads a piece."""
 
     @abstractmethod
-    def require_usable(self, settings: ResolvedSettings) -> None:
+    def require_usable(self, settings: RunSpec) -> None:
         """Checks the settings of one call, which may differ in sampling, seed and system prompt."""
 
     @abstractmethod
@@ -150,7 +155,7 @@ def require_one_temperature(config: Single) -> None:
         )
 
 
-def config_warnings(config: Single, settings: ResolvedSettings) -> Iterator[str]:
+def config_warnings(config: Single, settings: RunSpec) -> Iterator[str]:
     """Warns of the keys that have no effect once the settings are resolved, or refuses them."""
     if "template.date" in config.named_keys and config.settings.template.date and not settings.template.date:
         raise InputError("template.date does not apply: the template prints no date.")

@@ -27,7 +27,8 @@ from harness.files.data_files import read_object
 from harness.files.secrets import json_without_secrets
 from harness.files.user_code import cause_of
 from harness.records import MESSAGE_ID
-from harness.settings import Settings, dotted
+from harness.schema import dotted
+from harness.settings import Settings
 from harness.settings.applicability import applicable
 from harness.views.terminal.progress import TerminalObserver, printable
 from harness.wording import counted, suggest

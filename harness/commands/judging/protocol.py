@@ -46,7 +46,7 @@ class Case:
 
 def cases_of(run: SavedRun) -> dict[TurnKey, Case]:
     prompts = _prompts_of(run)
-    system = run.settings.get("template.system")
+    system = run.spec.template.system
     conversations: dict[tuple[str, int], list[TurnRecord]] = defaultdict(list)
     cases = {}
     for turn in run.turns:

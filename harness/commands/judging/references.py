@@ -82,7 +82,7 @@ class _Benchmark:
         first = case.turns[0]
         if first.prompt_id not in self.answered_ids:
             return False
-        is_whole_file = case.run.settings.get("prompts.sha256") == self.questions_sha256
+        is_whole_file = case.run.spec.prompts.sha256 == self.questions_sha256
         is_known = text_sha256(f"{first.prompt_id} {first.prompt}")[:8] in self.answered_hashes.split()
         return is_known or (is_whole_file and category_of(case) in NEEDING_CATEGORIES)
 

@@ -15,10 +15,9 @@ from harness.errors import InputError, first_line
 from harness.files.yaml_text import YamlReader
 from harness.providers.served.dialects import DIALECTS
 from harness.providers.served.requests import Endpoint
-from harness.schema import Count, Positive, Section, Text, one_or_many
-from harness.settings import dotted
-from harness.settings.model import RETRIES, TIMEOUT_S, RequestFields, ServerKind, checked_url, require_variable_name
-from harness.settings.trees import nested
+from harness.schema import Count, Positive, Section, Text, dotted, nested, one_or_many
+from harness.settings.model import RETRIES, TIMEOUT_S, RequestFields, checked_url, require_variable_name
+from harness.settings.providers import ServerKind
 from harness.settings.validation import require_no_secret, validated
 from harness.wording import suggest
 

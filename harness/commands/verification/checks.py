@@ -32,8 +32,8 @@ from harness.config.config_files import read_keys
 from harness.errors import InputError
 from harness.records import first_difference
 from harness.runner.cells import Cell
-from harness.runner.planner import Plan, PlannedRun
-from harness.runner.providers import Providers
+from harness.runner.plan import Plan, PlannedRun
+from harness.runner.provider import Providers
 from harness.store.journal import count_turns, journal_sha256
 from harness.store.layout import CONFIG, MANIFEST, run_path, runs_folder, sweep_folder
 from harness.store.saved_run import SavedRun, list_runs, open_run
@@ -76,7 +76,7 @@ def check_runs(out: Path, cells: Sequence[Cell], plan: Plan, providers: Provider
     by_cell = zip(cells, plan.by_cell, strict=True)
     pairs = dict.fromkeys((cell.origin.path, run) for cell, run in by_cell if cell.origin)
     checks = {}
-    for pair in sorted(pairs, key=lambda pair: str(pair[1].settings.model)):  # so that each model loads once
+    for pair in sorted(pairs, key=lambda pair: str(pair[1].spec.model)):  # so that each model loads once
         path, run = pair
         stored = open_run(path)
         fresh = open_run(run_path(out, run.run_id))
@@ -95,7 +95,7 @@ def _check(
     providers: Providers,
 ) -> RunCheck:
     common = common_turns(stored, fresh)
-    has_tokens = stored.abilities.has_tokenizer and fresh.abilities.has_tokenizer
+    has_tokens = stored.capabilities.has_tokenizer and fresh.capabilities.has_tokenizer
     check = RunCheck(
         saved_run_id=stored.run_id,
         run_id=run.run_id,
@@ -112,11 +112,12 @@ def _check(
         check = replace(check, verdict="different", first_difference=_describe_text(divergences[0]))
     elif divergences:
         from harness.commands.verification.replay import check_tokens  # it needs torch
+        from harness.providers.local.provider import model_slot
 
-        check = check_tokens(check, run, stored, fresh, divergences, providers.engine.models)
+        check = check_tokens(check, run, stored, fresh, divergences, model_slot(providers, run.spec.model))
     alike = turns_before(common, divergences)
     if check.verdict != "different":
-        check = _check_losses(check, alike, are_the_result=run.settings.task.scores_text)
+        check = _check_losses(check, alike, are_the_result=run.spec.task.scores_text)
     if check.verdict != "different":
         flaw = next(_flaws(stored, fresh, common, tables), None)
         if flaw is not None:
@@ -164,7 +165,7 @@ def _flaws(stored: SavedRun, fresh: SavedRun, common: TurnPairs, tables: StoredT
     manifest = stored.manifest
     labels = {"model.name": manifest.model, "model.dtype": manifest.dtype, "cache.name": manifest.cache}
     for key, value in read_keys(stored.config_file).items():
-        for label in (stored.settings.get(key, value), labels.get(key, value)):
+        for label in (stored.spec.by_key.get(key, value), labels.get(key, value)):
             if label != value:
                 yield f"{key} is {value} in the saved {CONFIG}, and {label} in its {MANIFEST}."
     yield from tables.flaws(stored)

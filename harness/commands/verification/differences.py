@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from harness.records import TurnRecord, first_difference
-from harness.settings.plugin_targets import plugin_targets
 from harness.store.manifest import environment_changes
 from harness.store.saved_run import SavedRun
 from harness.wording import describe_changes, listed
@@ -80,7 +79,7 @@ def _compare_texts(stored: TurnRecord, fresh: TurnRecord) -> Difference | None:
 
 def missing_turns(stored: SavedRun, fresh: SavedRun) -> Iterator[str]:
     """Describes each turn that one side should have and lacks."""
-    asked = {(run.manifest.prompts_sha256, run.settings.get("sampling.samples")) for run in (stored, fresh)}
+    asked = {(run.manifest.prompts_sha256, run.spec.sampling.samples) for run in (stored, fresh)}
     if len(asked) > 1:
         return
     for name, run, other in (("the rerun", fresh, stored), ("the saved run", stored, fresh)):
@@ -92,16 +91,16 @@ def missing_turns(stored: SavedRun, fresh: SavedRun) -> Iterator[str]:
 def changes(stored: SavedRun, fresh: SavedRun) -> list[str]:
     """Describes every change in the code, the settings and the environment that could explain a difference."""
 
-    unrecorded = set(fresh.manifest.keys_outside_id) - stored.settings.keys()
+    unrecorded = set(fresh.manifest.keys_outside_id) - stored.spec.by_key.keys()
 
     def facts(run: SavedRun) -> dict[str, Any]:
-        settings = {key: value for key, value in run.settings.items() if key not in unrecorded}
+        settings = {key: value for key, value in run.spec.by_key.items() if key not in unrecorded}
         return settings | {
             "hash of the prompts": run.manifest.prompts_sha256,
             "served model": run.manifest.served_model,
             "server's fingerprint": run.manifest.server_fingerprint,
             "back end": run.manifest.backend,
-            "largest batch": round(run.largest_batch) if run.abilities.has_cache else run.manifest.batch_limit,
+            "largest batch": round(run.largest_batch) if run.capabilities.has_cache else run.manifest.batch_limit,
             "compute path": run.manifest.compute_path,
             "processes that wrote it": len(run.manifest.processes),
         }
@@ -120,8 +119,8 @@ def _code_changes(stored: SavedRun, fresh: SavedRun) -> Iterator[str]:
     now = fresh.manifest
     if before.sources and now.sources:
         yield from before.sources.changes_in(now.sources)
-    for key, target in plugin_targets(stored.settings).items():
-        if key not in now.code or fresh.settings[f"{key}._target_"] != target:
+    for key, target in stored.spec.plugins.items():
+        if key not in now.code or fresh.spec.by_key[f"{key}._target_"] != target:
             continue
         changed = f"the code of {target} has changed"
         if key not in before.code:  # an earlier release hashed a strategy's class, and nothing that it calls

@@ -15,8 +15,9 @@ from harness.config.config_files import read_keys
 from harness.errors import InputError
 from harness.records import Predictions
 from harness.runner.observer import Silence
-from harness.runner.planner import Plan, PlannedRun
-from harness.runner.providers import Providers
+from harness.runner.plan import Plan, PlannedRun
+from harness.runner.provider import Providers
+from harness.settings.spec import RunSpec
 from harness.store.comparisons import PredictedConversation, conversations_of, read_predictions
 from harness.store.layout import TEACHER_FORCED
 from harness.store.saved_run import SavedRun
@@ -39,10 +40,10 @@ def prediction_findings(
     saved = read_predictions(stored.path)
     if not saved:
         return
-    if not (fresh.abilities.has_logits and has_same_cache(stored, fresh)):
+    if not (fresh.capabilities.has_logits and has_same_cache(stored, fresh)):
         yield Unchecked(f"{_FIGURES}, since the rerun has another cache")
         return
-    if not run.settings.runner.compare and read_keys(stored.config_file).get("runner.compare"):
+    if not run.spec.runner.compare and read_keys(stored.config_file).get("runner.compare"):
         yield Unchecked(f"{_FIGURES}, since the rerun has runner.compare=false")
         return
 
@@ -63,20 +64,24 @@ def _on_model_of_rerun(baseline: SavedRun, stored: SavedRun, fresh: SavedRun) ->
     """Gives the baseline the rerun's overrides of what it shared with the saved run, such as a model that was moved."""
     moved = {
         key: value
-        for key, value in fresh.settings.items()
-        if key.startswith("model.") and baseline.settings.get(key) == stored.settings.get(key)
+        for key, value in fresh.spec.by_key.items()
+        if key.startswith("model.") and baseline.spec.by_key.get(key) == stored.spec.by_key.get(key)
     }
-    return SavedRun(baseline.path, baseline.manifest.model_copy(update={"settings": baseline.settings | moved}))
+    spec = RunSpec.from_keys(baseline.spec.by_key | moved)
+    return SavedRun(baseline.path, baseline.manifest.model_copy(update={"spec": spec}))
 
 
 def _force(fresh: SavedRun, baseline: SavedRun, plan: Plan, providers: Providers) -> None:
     """Feeds the saved baseline's tokens, which the rerun's own baseline may have left at a near tie."""
     # These need torch.
+    from harness.providers.local.provider import model_slot
     from harness.providers.local.saved_sides import SavedSides
     from harness.providers.local.teacher_forcing import TeacherForcingPass
 
     pairs = [pair for pair in find_pairs([fresh, baseline], {"run_id": baseline.run_id}) if unforced(pair)]
-    TeacherForcingPass(providers.engine.models, Silence(), SavedSides(plan.runs)).run(pairs, sweep_s=None)
+    TeacherForcingPass(model_slot(providers, fresh.spec.model), Silence(), SavedSides(plan.runs)).run(
+        pairs, sweep_s=None
+    )
 
 
 def _compare(

@@ -19,13 +19,13 @@ from harness.engine.draws import RandomStream
 from harness.engine.loaded_model import LoadedModel, ModelSlot
 from harness.engine.sampling import Choice, Sampler, constrain, guard, gumbel_noise, warp
 from harness.providers.local.dialogue import Decoding
-from harness.providers.local.driver import RunHooks, Script
+from harness.providers.local.driver import RunHooks, Script, engine_driver
 from harness.providers.local.generate import GenerateDriver
 from harness.providers.local.scheduler import Scheduler
 from harness.providers.local.score import ScoreDriver
 from harness.records import TurnRecord
 from harness.runner.observer import Silence
-from harness.runner.planner import PlannedRun
+from harness.runner.plan import PlannedRun
 from harness.settings import SamplingSettings
 from harness.store.saved_run import SavedRun
 
@@ -245,9 +245,9 @@ def replay(
     tolerance: float,
 ) -> list[Replay]:
     assert isinstance(run.driver, GenerateDriver)
-    backend = model.backend(run.settings.cache)
+    backend = model.backend(run.spec.cache)
     by_key = {turn.key: turn for turn in stored.turns}
-    new_cache = partial(backend.new_cache, run.settings.cache.retention())
+    new_cache = partial(backend.new_cache, run.spec.cache.retention())
     replays = []
     scripts_by_prompt = []
     for divergence in divergences:
@@ -266,7 +266,7 @@ def replay(
             draws=fresh.manifest.draws,
         )
         scripts_by_prompt.append([run.driver.converse(index, hooks)])
-    engine = model.engine(run.settings.cache, run.settings.runner.chunk_size)
+    engine = model.engine(run.spec.cache, run.spec.runner.chunk_size)
     Scheduler(engine, scripts_by_prompt, Silence()).run(fresh.manifest.batch_limit or 1)
     return replays
 
@@ -274,12 +274,12 @@ def replay(
 def replay_opening(run: PlannedRun, model: LoadedModel, saved: SavedRun, turns: Sequence[TurnRecord]) -> TurnPairs:
     """Feeds a conversation's first `turns` again, and gives each with today's record of it."""
     assert isinstance(run.driver, GenerateDriver | ScoreDriver)
-    strategy = run.settings.cache
+    strategy = run.spec.cache
     choices = StoredChoices(list(turns), tolerance_of(saved))
     new_cache = partial(model.backend(strategy).new_cache, strategy.retention())
     hooks = RunHooks(new_cache, choices.record, Silence().note, decoding=choices.decoding, draws=saved.manifest.draws)
     script = _first_turns(run.driver.converse(turns[0].conversation, hooks), len(turns))
-    Scheduler(model.engine(strategy, run.settings.runner.chunk_size, metered=False), [[script]], Silence()).run(1)
+    Scheduler(model.engine(strategy, run.spec.runner.chunk_size, metered=False), [[script]], Silence()).run(1)
     return list(zip(turns, choices.replayed, strict=False))
 
 
@@ -304,13 +304,13 @@ def check_tokens(
     divergences: Sequence[Difference],
     models: ModelSlot,
 ) -> RunCheck:
-    tokenizer = run.checkpoint.tokenizer
+    tokenizer = engine_driver(run).checkpoint.tokenizer
     for divergence in divergences:
         # Rounding cannot reach a prompt, the text of equal tokens, or tokens that were given.
-        if divergence.part != "response" or run.settings.task.measures_speed:
+        if divergence.part != "response" or run.spec.task.measures_speed:
             return replace(check, verdict="different", first_difference=_describe(divergence, None, tokenizer))
 
-    replays = replay(run, models.get(run.checkpoint), stored, fresh, divergences, check.tolerance)
+    replays = replay(run, models.get(engine_driver(run).checkpoint), stored, fresh, divergences, check.tolerance)
     ties = [mismatch for conversation in replays for mismatch in conversation.ties]
     check = replace(check, near_ties=len(ties), widest_gap=max((mismatch.gap for mismatch in ties), default=0.0))
     for conversation in replays:

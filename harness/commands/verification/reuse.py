@@ -22,9 +22,10 @@ from harness.files.user_code import cause_of, exit_as_failure, present_hashes
 from harness.records import TurnRecord
 from harness.runner.cells import CellReader
 from harness.runner.observer import Observer, Silence
-from harness.runner.planner import Plan, PlannedRun, Planner
+from harness.runner.plan import Plan, PlannedRun
+from harness.runner.planner import Planner
 from harness.runner.plugin_code import sources_of
-from harness.settings.plugin_targets import plugin_targets
+from harness.runner.provider import Providers
 from harness.store.comparisons import drop_timings
 from harness.store.derived import read_replayed, write_replayed
 from harness.store.manifest import Sources, environment_changes, harness_sha256, versions
@@ -45,9 +46,9 @@ SavedAndPlanned = tuple[SavedRun, PlannedRun]
 
 def in_doubt(saved: SavedRun) -> bool:
     """Tells whether hashes alone cannot vouch for a run. It needs no model."""
-    if not (saved.abilities.has_cache and saved.turn_count):
+    if not (saved.capabilities.has_cache and saved.turn_count):
         return False
-    if plugin_targets(saved.settings):
+    if saved.spec.plugins:
         return True
     made_by = saved.manifest.sources and saved.manifest.sources.harness
     replayed = read_replayed(saved)
@@ -67,14 +68,14 @@ def doubted_runs(plan: Plan, adds_turns: bool) -> list[SavedRun]:
 def require_same_requests(plan: Plan) -> None:
     """Refuses to add to runs whose prompts Ollama may have cut. A server's answers cannot be replayed to tell."""
     for saved in plan.saved.values():
-        if saved.settings.get("model.server") == "ollama" and saved.turn_count and not saved.manifest.sources:
+        if saved.spec.model.server == "ollama" and saved.turn_count and not saved.manifest.sources:
             raise _refusal(saved, "An earlier release let Ollama cut its prompts and add sampling settings of its own.")
 
 
 def with_plans(doubted: Iterable[SavedRun], plan: Plan) -> Iterator[SavedAndPlanned]:
     """Plans the runs that the command does not name, as far as they run only code that it does name."""
     planned = {run.run_id: run for run in plan.runs}
-    folders = {run.settings.model.sha256: run.settings.model.name for run in plan.runs if run.settings.model.sha256}
+    folders = {run.spec.model.sha256: run.spec.model.name for run in plan.runs if run.spec.model.sha256}
     for saved in doubted:
         if saved.run_id in planned:
             yield saved, planned[saved.run_id]
@@ -85,7 +86,7 @@ def with_plans(doubted: Iterable[SavedRun], plan: Plan) -> Iterator[SavedAndPlan
 
 def planned_again(trusted: Iterable[SavedRun], changes: Mapping[str, Any]) -> Iterator[SavedAndPlanned]:
     """Plans saved runs from their own files, and imports their code. One that cannot run here is passed over."""
-    planner = Planner(Silence().note)
+    planner = Planner(Providers(Silence()))
     for saved in trusted:
         try:
             sweep = compose_rerun([saved.config_file.absolute()], Arguments(values=changes, trust_code=True))
@@ -96,16 +97,16 @@ def planned_again(trusted: Iterable[SavedRun], changes: Mapping[str, Any]) -> It
 
 
 def runs_outside_code(saved: SavedRun) -> bool:
-    return bool(plugin_targets(saved.settings) or saved.settings.get("model.trust_remote_code"))
+    return bool(saved.spec.plugins or saved.spec.model.trust_remote_code)
 
 
 def _runs_only_code_of(saved: SavedRun, planned: Sequence[PlannedRun]) -> bool:
-    hashes = {run.effective[f"{key}._target_"]: code.sha256 for run in planned for key, code in run.code.items()}
-    for key, target in plugin_targets(saved.settings).items():
+    hashes = {run.spec.by_key[f"{key}._target_"]: code.sha256 for run in planned for key, code in run.code.items()}
+    for key, target in saved.spec.plugins.items():
         if target not in hashes or saved.manifest.code_hashes.get(key, hashes[target]) != hashes[target]:
             return False
-    models = {_model_code(run.effective) for run in planned}
-    return not saved.settings.get("model.trust_remote_code") or _model_code(saved.settings) in models
+    models = {_model_code(run.spec.by_key) for run in planned}
+    return not saved.spec.model.trust_remote_code or _model_code(saved.spec.by_key) in models
 
 
 def _model_code(settings: Mapping[str, Any]) -> tuple[object, ...]:
@@ -116,16 +117,18 @@ def require_repeatable(
     runs: Iterable[SavedAndPlanned], models: "ModelSlot", observer: Observer, adds_turns: bool
 ) -> None:
     """Refuses the first run that today's code does not repeat."""
-    from harness.commands.verification.replay import replay_opening  # it needs torch
+    # These need torch.
+    from harness.commands.verification.replay import replay_opening
+    from harness.providers.local.driver import engine_driver
 
-    for saved, run in sorted(runs, key=lambda pair: str(pair[1].settings.model)):  # so that each model loads once
+    for saved, run in sorted(runs, key=lambda pair: str(pair[1].spec.model)):  # so that each model loads once
         now = _present_sources(saved, run)
         state = now.model_dump() | {"versions": versions()}
         changes = [] if read_replayed(saved) == state else _changes(saved, now)
         if saved.task.measures_speed:
             _require_same_timed_code(saved, now, adds_turns, observer)
             continue
-        model = models.get(run.checkpoint)
+        model = models.get(engine_driver(run).checkpoint)
         observer.working_on("Replaying saved turns")
         before = saved.manifest.sources
         # An edit may act only late in a conversation, or only on the time that a step takes.
@@ -147,7 +150,7 @@ def require_repeatable(
 
 def _present_sources(saved: SavedRun, run: PlannedRun) -> Sources:
     before = saved.manifest.sources
-    now = sources_of(run.settings)
+    now = sources_of(run.spec)
     now.data_files = present_hashes(before.data_files if before else ())
     now.objects = {name: sha256 for name, sha256 in now.objects.items() if before and name in before.objects}
     return now

@@ -55,7 +55,7 @@ def turn_findings(stored: SavedRun, fresh: SavedRun, common: TurnPairs, alike: T
     if len(alike) < len(common):
         yield Unchecked("losses, cache sizes and your metrics after a near tie, where the rerun has other tokens")
     yield from _score_findings(stored, fresh, alike)
-    if not (stored.abilities.has_tokenizer and fresh.abilities.has_tokenizer):
+    if not (stored.capabilities.has_tokenizer and fresh.capabilities.has_tokenizer):
         yield Unchecked("token counts and all else that a server reports beside its texts")
         return
 
@@ -107,8 +107,8 @@ def size_flaws(alike: TurnPairs) -> Iterator[Flaw]:
 
 
 def has_same_cache(stored: SavedRun, fresh: SavedRun) -> bool:
-    keys = {key for key in stored.settings.keys() & fresh.settings.keys() if key.startswith("cache.")}
-    return all(stored.settings[key] == fresh.settings[key] for key in keys - {"cache.name"})
+    keys = {key for key in stored.spec.by_key.keys() & fresh.spec.by_key.keys() if key.startswith("cache.")}
+    return all(stored.spec.by_key[key] == fresh.spec.by_key[key] for key in keys - {"cache.name"})
 
 
 def _harness_of(run: SavedRun) -> str | None:
@@ -116,12 +116,14 @@ def _harness_of(run: SavedRun) -> str | None:
 
 
 def _agree(stored: SavedRun, fresh: SavedRun, *prefixes: str) -> bool:
-    return all(fresh.settings.get(key) == value for key, value in stored.settings.items() if key.startswith(prefixes))
+    return all(
+        fresh.spec.by_key.get(key) == value for key, value in stored.spec.by_key.items() if key.startswith(prefixes)
+    )
 
 
 def _has_padded_scales(stored: SavedRun, alike: TurnPairs) -> bool:
     """Tells whether an earlier release, which recorded no allocated bytes, took more room for a quantised cache."""
-    if not stored.settings.get("cache.bits") or any(old.measures.allocated_cache_bytes for old, _ in alike):
+    if not stored.spec.bits or any(old.measures.allocated_cache_bytes for old, _ in alike):
         return False
     return any(old.tokens.cache_bytes != new.tokens.cache_bytes for old, new in alike)
 

@@ -32,7 +32,7 @@ SHARE_FOR_MEANS = 0.1
 
 
 def tolerance_of(run: SavedRun) -> float:
-    return max(_TOLERANCES[str(run.manifest.dtype)], _BITS_TOLERANCES[run.settings["cache.bits"]])
+    return max(_TOLERANCES[str(run.manifest.dtype)], _BITS_TOLERANCES[run.spec.bits])
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,9 @@ from harness.prompts.templates.encoding import Encoder
 from harness.prompts.templates.template import PLAIN_TEMPLATES, History, Template
 from harness.reasoning import USUAL_TAGS
 from harness.records import FinishReason, Message, Prompt, PromptSpan
-from harness.runner.turns import answer_start, sampling_for
-from harness.settings import ResolvedSettings, SamplingSettings
+from harness.runner.driver import answer_start, sampling_for
+from harness.schema import replaced
+from harness.settings import RunSpec, SamplingSettings
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,7 @@ class Decoding:
 class TurnRules:
     """What the settings, model and template make of a turn: its stops and its limits."""
 
-    def __init__(
-        self, settings: ResolvedSettings, checkpoint: Checkpoint, template: Template, encoder: Encoder
-    ) -> None:
+    def __init__(self, settings: RunSpec, checkpoint: Checkpoint, template: Template, encoder: Encoder) -> None:
         self.settings = settings
         self.checkpoint = checkpoint
         self.template = template
@@ -56,13 +55,13 @@ class TurnRules:
         """Starts a conversation. `system` is a prompt's own, which template.system replaces."""
         settings = self.settings.template
         if system and settings.system is None:
-            settings = settings.model_copy(update={"system": system})
+            settings = replaced(settings, system=system)
         return Conversation(self.template, settings, self.encoder, history)
 
     def for_prompt(self, prompt: Prompt) -> Self:
         sampling = sampling_for(self.settings.sampling, prompt)
         other = copy.copy(self._untemplated if prompt.is_untemplated else self)
-        other.settings = self.settings.model_copy(update={"sampling": sampling})
+        other.settings = replaced(self.settings, sampling=sampling)
         if prompt.ends_at_newline:
             other.stops = replace(other.stops, token_ids=other.stops.token_ids | {self.encoder.plain("\n")[-1]})
         return other

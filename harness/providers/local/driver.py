@@ -1,16 +1,30 @@
 """What the runner asks of a task's driver, and what it lends to that driver's conversations."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any
 
+from harness.cache import UNBOUNDED
 from harness.cache.kv_cache import Cache
-from harness.engine.jobs import Job
+from harness.devices import describe_hardware, gpu_places
+from harness.engine.beams import BeamSearch
+from harness.engine.detokenizer import ResponseText
+from harness.engine.draws import default_draws, random_stream
+from harness.engine.jobs import Generation, Job, Limit
 from harness.engine.loop import Finished
+from harness.engine.models.checkpoint import Checkpoint, PositionScheme
+from harness.engine.sampling import Sampler
+from harness.prompts.templates.template import Template
 from harness.providers.local.dialogue import Decoding
-from harness.records import DrawKind, TurnRecord
-from harness.runner.turns import TaskDriver
+from harness.records import DrawKind, Prompt, TurnRecord
+from harness.runner.driver import Driver
+from harness.runner.plan import PlannedRun
+from harness.settings.spec import RunSpec
 from harness.wording import Note
+
+# The sampler's working space, in rows of logits.
+_SAMPLER_COPIES = 12
 
 # Takes what a prompt belongs to, its text as the model sees it, and the number of earlier tokens that it follows.
 ShowPrompt = Callable[[str, str, int], None]
@@ -46,20 +60,63 @@ class RunHooks:
 Script = Generator[Request, Finished, None]
 
 
-class Driver(TaskDriver, Protocol):
-    """Runs one task for one run, on the engine.
+class EngineDriver(Driver, ABC):
+    """Makes one run's jobs for the engine. Each task names its subclass."""
 
-    It is built from a run's settings, checkpoint, prompts and template, and refuses there what cannot work.
-    """
+    def __init__(self, spec: RunSpec, prompts: Sequence[Prompt], template: Template, checkpoint: Checkpoint) -> None:
+        super().__init__(spec, prompts, template)
+        self.checkpoint = checkpoint
+        self.device = spec.model.device
+        self.dtype = spec.model.dtype
+        self.draws = default_draws(self.device)
+        positions = PositionScheme.of(checkpoint.config)
+        self.trained_context = positions.context if positions.context < UNBOUNDED else None
+        self.context = positions.longest_stream(spec.cache.retention())
+        # Streaming shows one answer at a time, and a trial times a known batch, so there `auto` means 1.
+        self.shares_batches = spec.runner.batch_size == "auto" and not (spec.runner.stream or self.takes_turns)
 
+    @abstractmethod
     def scripts(self, hooks: RunHooks) -> Iterator[list[Script]]:
         """Yields, for each prompt, the unfinished conversations that open with it."""
 
+    @abstractmethod
     def first_context(self) -> list[int]:
-        """Gives the tokens that the model is fed first."""
+        """The tokens that the model is fed first."""
 
-    def common_prefix(self) -> list[int]:
-        """Gives the tokens that most conversations begin with, such as a system prompt, for the prefix cache."""
-
+    @abstractmethod
     def longest_stream(self) -> int:
         """Estimates the longest conversation in tokens. It errs on the long side."""
+
+    def common_prefix(self) -> list[int]:
+        """The tokens that most conversations begin with, such as a system prompt, for the prefix cache."""
+        return []
+
+    def logit_rows(self, chunk: int) -> int:
+        """Estimates the rows of logits that one conversation holds in a step."""
+        return self.spec.sampling.num_beams * _SAMPLER_COPIES
+
+    def rehearsal(self, cache: Cache, ids: list[int], new_tokens: int, draws: DrawKind) -> Job:
+        """Makes a short job of the kind that the run will have, to warm the model up."""
+        sampling = self.spec.sampling.for_category(None)
+        sampler = Sampler(sampling, (), ids, random_stream(0, "", 0, 0, draws))
+        text = ResponseText(self.checkpoint.tokenizer, ())
+        kind = BeamSearch if sampling.num_beams > 1 else Generation
+        return kind(cache, ids, sampler, text, frozenset(), Limit(len(ids) + new_tokens, "length"))
+
+    def hardware(self) -> dict[str, Any]:
+        return describe_hardware(self.device)
+
+    def gpu_places(self) -> int | None:
+        return None if self.device == "cpu" else gpu_places(self.device, self.spec.model.num_gpus)
+
+    def control_tokens(self) -> Iterable[str]:
+        return (token.content for token in self.checkpoint.tokenizer.added_tokens_decoder.values() if token.special)
+
+    def first_prompt(self) -> tuple[str, int | None]:
+        ids = self.first_context()
+        return str(self.checkpoint.tokenizer.decode(ids, clean_up_tokenization_spaces=False)), len(ids)
+
+
+def engine_driver(run: PlannedRun) -> EngineDriver:
+    assert isinstance(run.driver, EngineDriver)
+    return run.driver

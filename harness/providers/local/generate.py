@@ -1,4 +1,4 @@
-"""Drives `task=generate`: a response to every turn of every prompt."""
+"""The usual driver on the engine: a response to every turn of every prompt."""
 
 import itertools
 from bisect import bisect_right
@@ -19,63 +19,25 @@ from harness.prompts.templates.conversation import Context
 from harness.prompts.templates.encoding import Encoder
 from harness.prompts.templates.template import Template
 from harness.providers.local.dialogue import Decoding, Dialogue, TurnRules
-from harness.providers.local.driver import Driver, Request, RunHooks, Script
+from harness.providers.local.driver import EngineDriver, Request, RunHooks, Script
 from harness.records import FinishReason, Message, Prompt, TokenColumns, TurnRecord, first_difference
-from harness.runner.turns import Conversations
-from harness.settings import ResolvedSettings, SamplingSettings
+from harness.settings import RunSpec
 from harness.tasks.haystack import LENGTH, filler_of, with_filler
 
-# ~ Sizes a needle's haystack by the model's tokenizer.
 
-
-def sized(prompt: Prompt, rules: TurnRules, tokenizer: PreTrainedTokenizerBase) -> Prompt:
-    """Keeps as much filler as lets the template, the prompt and the longest answer fit in the prompt's length."""
-    length = prompt.meta[LENGTH]
-    answer = rules.for_prompt(prompt).settings.sampling.max_new_tokens or 0
-
-    def length_with(sentences: int) -> int:
-        return len(rules.new_conversation().ask(with_filler(prompt, sentences).turns[0]).ids) + answer
-
-    fixed = length_with(0)
-    if fixed > length:
-        raise InputError(
-            f"prompts.lengths has {length}, but the prompt {prompt.id} takes {fixed} tokens with no filler, "
-            f"{answer} of them for its answer. Give a greater length, or a lower sampling.max_new_tokens."
-        )
-    totals = list(itertools.accumulate(_tokens(sentence, tokenizer) for sentence in filler_of(prompt)))
-    if fixed + totals[-1] < length:
-        raise InputError(f"This tokenizer joins so many words that the prompt {prompt.id} cannot reach its length.")
-    sentences = bisect_right(totals, length - fixed)
-    while length_with(sentences) > length:  # the first sentence follows no space, and may take a token more
-        sentences -= 1
-    return with_filler(prompt, sentences)
-
-
-@lru_cache(maxsize=2**14)
-def _tokens(sentence: str, tokenizer: PreTrainedTokenizerBase) -> int:
-    """Counts a sentence's tokens as they are after another sentence."""
-    before, after = (tokenizer.encode(text, add_special_tokens=False) for text in ("So.", f"So. {sentence}"))
-    return len(after) - len(before)
-
-
-class GenerateDriver(Driver):
-    def __init__(
-        self, settings: ResolvedSettings, checkpoint: Checkpoint, prompts: Sequence[Prompt], template: Template
-    ) -> None:
-        self._settings = settings
-        self.template = template
+class GenerateDriver(EngineDriver):
+    def __init__(self, spec: RunSpec, prompts: Sequence[Prompt], template: Template, checkpoint: Checkpoint) -> None:
         self._encoder = Encoder(checkpoint.tokenizer, checkpoint.is_encoder_decoder)
-        self._rules = TurnRules(settings, checkpoint, template, self._encoder)
-        if settings.prompts.benchmark == "needles":
-            prompts = [sized(prompt, self._rules, checkpoint.tokenizer) for prompt in prompts]
-        self._conversations = Conversations(settings, prompts, template)
-        self._groups = self._conversations.groups
+        self._rules = TurnRules(spec, checkpoint, template, self._encoder)
+        prompts = [spec.task.fit(prompt, lambda text: len(self._encoder.continuation(text))) for prompt in prompts]
+        if spec.prompts.benchmark == "needles":
+            prompts = [_with_haystack(prompt, self._rules, checkpoint.tokenizer) for prompt in prompts]
+        super().__init__(spec, prompts, template, checkpoint)
+        self._groups = self.conversations.groups
         # The questions on one context run one after another, so that the prefix cache encodes it once.
         self._by_context: dict[object, list[int]] = defaultdict(list)
         for number, group in enumerate(self._groups):
             self._by_context[_context_of(group[0]) or number].append(number)
-        self.conversation_count = self._conversations.count
-        self.turn_count = self._conversations.turn_count
         self._rehearse_history()
         if self.turn_count > self.conversation_count:
             self._rehearse_second_turn()
@@ -84,7 +46,7 @@ class GenerateDriver(Driver):
         warning = self._rules.foreign_stop_tokens()
         if warning:
             hooks.note(warning)
-        samples = self._settings.sampling.samples
+        samples = self.spec.sampling.samples
         for number in itertools.chain.from_iterable(self._by_context.values()):
             turns = sum(len(prompt.turns) for prompt in self._groups[number])
             indices = range(number * samples, (number + 1) * samples)
@@ -99,7 +61,7 @@ class GenerateDriver(Driver):
         return Dialogue(self._rules.for_prompt(first).new_conversation(first.history, first.system), new_cache)
 
     def common_prefix(self) -> list[int]:
-        if len(self._groups) == 1 and self._settings.template.history == "append":
+        if len(self._groups) == 1 and self.spec.template.history == "append":
             return []  # nothing would use it twice
         first = self._groups[0][0]
         # Two unlike messages share only the prefix. They keep the `input`, since Alpaca's preamble depends on it.
@@ -109,7 +71,7 @@ class GenerateDriver(Driver):
         return one[: first_difference(one, other)]
 
     def longest_stream(self) -> int:
-        sampling = self._settings.sampling
+        sampling = self.spec.sampling
         answer = sampling.max_new_tokens or sampling.max_length or 0
 
         def size(prompt: Prompt) -> int:
@@ -119,7 +81,7 @@ class GenerateDriver(Driver):
             return len("".join(texts).encode()) + (prompt.max_new_tokens or answer) * len(prompt.turns)
 
         longest = max(sum(map(size, group)) for group in self._groups)
-        context = UNBOUNDED if self._settings.runner.on_overflow == "continue" else self._rules.longest
+        context = UNBOUNDED if self.spec.runner.on_overflow == "continue" else self._rules.longest
         longest += len(self.first_context())
         # An encoder's input counts towards no limit of the answer.
         return longest if self._encoder.for_encoder else min(longest, context, sampling.max_length or UNBOUNDED)
@@ -141,8 +103,8 @@ class GenerateDriver(Driver):
 
         Journalled turns are taken from their tokens, without the model, and the rest are generated.
         """
-        on_overflow = self._settings.runner.on_overflow
-        requests = self._conversations.requests(index)
+        on_overflow = self.spec.runner.on_overflow
+        requests = self.conversations.requests(index)
         first = requests[0].prompt
         dialogue = self._dialogue(first, hooks.new_cache)
         shares_context = _context_of(first) is not None and len(self._by_context[_context_of(first)]) > 1
@@ -155,7 +117,7 @@ class GenerateDriver(Driver):
             rules = self._rules.for_prompt(prompt)
             context = dialogue.ask(message, rules, f"The prompt {prompt.id}", follows_up=request.turn > 0)
             fed_earlier = min(fed_earlier, context.kept_tokens)
-            random = random_stream(self._settings.seed, prompt.id, request.turn, request.sample, hooks.draws)
+            random = random_stream(self.spec.seed, prompt.id, request.turn, request.sample, hooks.draws)
             job = dialogue.answer(context, rules, random, Decoding() if stored else hooks.decoding, ended)
 
             if stored:
@@ -212,7 +174,7 @@ class GenerateDriver(Driver):
             hooks.note(note)
         if job.finish_reason == "overflow":
             hooks.note(
-                f"Warning: with cache={self._settings.cache.name}, a conversation passes the model's context of "
+                f"Warning: with cache={self.spec.cache.name}, a conversation passes the model's context of "
                 f"{self._rules.longest} tokens and is recorded as overflow. {self._rules.overflow_choices()}"
             )
 
@@ -243,41 +205,31 @@ def _retrace(job: Generation, context: Context, stored: TurnRecord) -> int:
     return fed
 
 
-# ~ Drives `task=recall`: can the model still complete a sentence that it read so many tokens ago?
+def _with_haystack(prompt: Prompt, rules: TurnRules, tokenizer: PreTrainedTokenizerBase) -> Prompt:
+    """Keeps as much filler as lets the template, the prompt and the longest answer fit in the prompt's length."""
+    length = prompt.meta[LENGTH]
+    answer = rules.for_prompt(prompt).settings.sampling.max_new_tokens or 0
+
+    def length_with(sentences: int) -> int:
+        return len(rules.new_conversation().ask(with_filler(prompt, sentences).turns[0]).ids) + answer
+
+    fixed = length_with(0)
+    if fixed > length:
+        raise InputError(
+            f"prompts.lengths has {length}, but the prompt {prompt.id} takes {fixed} tokens with no filler, "
+            f"{answer} of them for its answer. Give a greater length, or a lower sampling.max_new_tokens."
+        )
+    totals = list(itertools.accumulate(_sentence_tokens(sentence, tokenizer) for sentence in filler_of(prompt)))
+    if fixed + totals[-1] < length:
+        raise InputError(f"This tokenizer joins so many words that the prompt {prompt.id} cannot reach its length.")
+    sentences = bisect_right(totals, length - fixed)
+    while length_with(sentences) > length:  # the first sentence follows no space, and may take a token more
+        sentences -= 1
+    return with_filler(prompt, sentences)
 
 
-# A space, four digits, and one more token to show that the number ends there.
-_GREEDY = SamplingSettings(max_new_tokens=6)
-
-
-class RecallDriver(GenerateDriver):
-    """Each trial is a conversation of its own, so that trials are independent."""
-
-    def __init__(
-        self, settings: ResolvedSettings, checkpoint: Checkpoint, prompts: Sequence[Prompt], template: Template
-    ) -> None:
-        encoder = Encoder(checkpoint.tokenizer)
-        trials = [_cut_to_distance(prompt, encoder) for prompt in prompts]
-        super().__init__(settings.model_copy(update={"sampling": _GREEDY}), checkpoint, trials, template)
-
-
-def _cut_to_distance(prompt: Prompt, encoder: Encoder) -> Prompt:
-    """Keeps as much filler as leaves at most `distance` tokens from the start of the fact's sentence to the answer."""
-    (message,) = prompt.turns
-    distance = prompt.meta["distance"]
-    fact = f" {message.input} {prompt.meta['code']}."
-    opening, _, filler = message.text.partition(fact)
-    words = filler.split()
-
-    def after_opening(count: int) -> str:
-        kept = " ".join(words[:count]).removesuffix(".")
-        return f"{fact} {kept}. {message.input}" if kept else f"{fact} {message.input}"
-
-    def tokens(count: int) -> int:
-        return len(encoder.continuation(after_opening(count)))
-
-    if tokens(0) > distance:
-        raise InputError(f"task.distances has {distance}, and the fact and its question alone take {tokens(0)} tokens.")
-    count = bisect_right(range(len(words) + 1), distance, key=tokens) - 1
-    text = opening + after_opening(count)
-    return replace(prompt, turns=(Message(text, context_end=len(text) - len(f" {message.input}")),))
+@lru_cache(maxsize=2**14)
+def _sentence_tokens(sentence: str, tokenizer: PreTrainedTokenizerBase) -> int:
+    """Counts a sentence's tokens as they are after another sentence."""
+    before, after = (tokenizer.encode(text, add_special_tokens=False) for text in ("So.", f"So. {sentence}"))
+    return len(after) - len(before)

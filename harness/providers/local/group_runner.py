@@ -9,25 +9,17 @@ from harness.cache import GROUP, Full, Recompute, Retention, Strategy
 from harness.cache.strategies.base import shared_retention
 from harness.contention import foreign_gpu_bytes
 from harness.devices import is_out_of_memory, release
-from harness.engine.beams import BeamSearch
-from harness.engine.detokenizer import ResponseText
-from harness.engine.draws import default_draws, random_stream
-from harness.engine.jobs import Generation, Job, Limit, Scoring
+from harness.engine.draws import default_draws
 from harness.engine.loaded_model import LoadedModel
 from harness.engine.models.checkpoint import PositionScheme
-from harness.engine.sampling import Sampler
 from harness.errors import OUTPUT_LOST
 from harness.files.user_code import exit_as_failure
-from harness.providers.local.driver import RunHooks
+from harness.providers.local.driver import RunHooks, engine_driver
 from harness.providers.local.scheduler import PrefixCache, Scheduler
 from harness.records import PromptSpan
-from harness.runner.batch_groups import batch_groups, is_auto
 from harness.runner.observer import Observer
-from harness.runner.planner import PlannedRun
+from harness.runner.plan import PlannedRun, batch_groups
 from harness.runner.recorder import RunRecorder, Setup
-
-# ~ Runs a model before anything is timed, so that no run pays for the first use of a kernel or a buffer.
-
 
 _NEW_TOKENS = 3
 # Small enough that a short stream is evicted from.
@@ -37,91 +29,6 @@ _QUANTISED_STREAM = GROUP + 2
 # About what a step feeds when a batch of prompts enters.
 _TOKENS_A_ROW = 80
 _FEWEST_TOKENS = 256
-
-
-def warm_up(model: LoadedModel, runs: Sequence[tuple[PlannedRun, int]]) -> None:
-    """Rehearses all of a model's runs, so that their order does not matter. Each comes with its batch's rows."""
-    run_by_kind = {_kind_of_work(run): run for run, _ in runs}
-    for kind, run in run_by_kind.items():
-        cache = run.settings.cache
-        small = cache.model_copy(update={key: size for key, size in _SMALL_CACHE.items() if getattr(cache, key, 0)})
-        tokens = _QUANTISED_STREAM if cache.retention().bits else _SHORT_STREAM
-        _once(model, kind, partial(_rehearse, model, run, small, rows=1, tokens=tokens))
-
-    if model.compute_path == "fused":  # its kernels are the same for every shape, and keep no buffers
-        return
-    widest, rows = max(runs, key=lambda pair: pair[1])
-    # Rows that share a prompt feed it once.
-    fed = max(_FEWEST_TOKENS, _TOKENS_A_ROW * min(rows, widest.driver.conversation_count))
-    _once(model, (rows, fed), partial(_rehearse, model, widest, Full(), rows, tokens=max(2, fed // rows)))
-
-
-def _once(model: LoadedModel, kind: object, rehearsal: Callable[[], None]) -> None:
-    if kind not in model.rehearsed:
-        model.rehearsed.add(kind)
-        # The run that it stands for meets the same error, and records it.
-        with suppress(Exception), exit_as_failure():
-            rehearsal()
-
-
-def _kind_of_work(run: PlannedRun) -> tuple[object, ...]:
-    cache = run.settings.cache
-    retention = cache.retention()
-    sampling = run.settings.sampling
-    return (
-        type(cache),
-        retention.schedule,
-        retention.renumbers,
-        retention.bits,
-        run.settings.task.kind,
-        sampling.temperature != 0,
-        sampling.top_p < 1,
-        sampling.typical_p < 1,
-        bool(sampling.top_n_sigma or sampling.epsilon_cutoff or sampling.eta_cutoff),
-        tuple(entry["_target_"] for entry in sampling.processors.values()),
-        sampling.num_beams,
-    )
-
-
-def _rehearse(model: LoadedModel, run: PlannedRun, strategy: Strategy, rows: int, tokens: int) -> None:
-    chunk_size = run.settings.runner.chunk_size
-    context = PositionScheme.of(run.checkpoint.config).context
-    tokens = min(tokens, max(chunk_size, _QUANTISED_STREAM), context - _NEW_TOKENS)
-    ids = list(itertools.islice(itertools.cycle(model.sample_ids), tokens))
-    backend = model.backend(strategy)
-    engine = model.engine(strategy, chunk_size)
-    for _ in range(rows):
-        cache = backend.new_cache(strategy.retention())
-        cache.prompts = [PromptSpan(0, tokens)]
-        job: Job
-        if run.settings.task.scores_text:
-            job = Scoring(cache, ids, "eos")
-        else:
-            random = random_stream(0, "", 0, 0, default_draws(model.device.type))
-            sampler = Sampler(run.settings.sampling.for_category(None), (), ids, random)
-            text = ResponseText(run.checkpoint.tokenizer, ())
-            limit = Limit(tokens + _NEW_TOKENS, "length")
-            kind = BeamSearch if run.settings.sampling.num_beams > 1 else Generation
-            job = kind(cache, ids, sampler, text, frozenset(), limit)
-        engine.submit(job)
-    for _ in engine.events():
-        pass
-
-
-# ~ Describes a loaded model for a run's manifest.
-
-
-def engine_setup(model: LoadedModel, run: PlannedRun) -> Setup:
-    backend = model.backend(run.settings.cache)
-    devices = model.devices  # not the model itself, which a recorder would then keep in memory
-    return Setup(
-        backend=backend.name,
-        attention=backend.kernel,
-        compute_path=model.compute_path,
-        weights_bytes=model.weights_bytes,
-        placement=model.placement,
-        foreign_gpu_bytes=lambda: sum(map(foreign_gpu_bytes, devices)),
-    )
 
 
 class GroupRunner:
@@ -152,7 +59,7 @@ class GroupRunner:
             raise
         except Exception as error:
             exhausted = is_out_of_memory(error)
-            backs_off = exhausted and rows > 1 and is_auto(recorders[0].run)
+            backs_off = exhausted and rows > 1 and recorders[0].run.driver.shares_batches
             if len(recorders) == 1 and not backs_off:
                 key = "runner.batch_size" if rows > 1 else "runner.chunk_size or cache.budget"
                 recorders[0].fail(error, f"\nMemory ran out. Lower {key}." if exhausted else "")
@@ -171,8 +78,8 @@ class GroupRunner:
             self.run(recorders[half:], activity)
 
     def _limit(self, run: PlannedRun) -> int:
-        size = run.settings.runner.batch_size
-        if is_auto(run):
+        size = run.spec.runner.batch_size
+        if run.driver.shares_batches:
             return self._auto_limit
         return 1 if size == "auto" else size
 
@@ -188,7 +95,7 @@ class GroupRunner:
 
     def _attempt(self, recorders: Sequence[RunRecorder], rows: int) -> None:
         first = recorders[0].run
-        strategy = first.settings.cache
+        strategy = first.spec.cache
         backend = self._model.backend(strategy)
         limit = self._limit(first)
         journals = {recorder: recorder.begin(engine_setup(self._model, recorder.run), limit) for recorder in recorders}
@@ -197,32 +104,112 @@ class GroupRunner:
         scripts_by_run = []
         for recorder in unfinished:
             hooks = RunHooks(
-                partial(backend.new_cache, recorder.run.settings.cache.retention()),
+                partial(backend.new_cache, recorder.run.spec.cache.retention()),
                 recorder.record,
                 recorder.note,
                 journals[recorder],
                 shared_batch=len(unfinished) > 1,
-                show_prompt=self._observer.prompted if recorder.run.settings.runner.verbose else None,
+                show_prompt=self._observer.prompted if recorder.run.spec.runner.verbose else None,
                 draws=recorder.manifest.draws,
             )
-            scripts_by_run.append(recorder.run.engine_driver.scripts(hooks))
+            scripts_by_run.append(engine_driver(recorder.run).scripts(hooks))
         scripts_by_prompt = (list(itertools.chain(*scripts)) for scripts in zip(*scripts_by_run, strict=True))
 
         retention = _prefix_retention([recorder.run for recorder in recorders])
         prefix_cache = None
         if retention is not None:
-            prefix_cache = PrefixCache(first.engine_driver.common_prefix(), partial(backend.new_cache, retention))
-        engine = self._model.engine(strategy, first.settings.runner.chunk_size)
-        Scheduler(engine, scripts_by_prompt, self._observer, first.settings.runner.stream, prefix_cache).run(rows)
+            prefix_cache = PrefixCache(engine_driver(first).common_prefix(), partial(backend.new_cache, retention))
+        engine = self._model.engine(strategy, first.spec.runner.chunk_size)
+        Scheduler(engine, scripts_by_prompt, self._observer, first.spec.runner.stream, prefix_cache).run(rows)
 
 
 def _prefix_retention(runs: Sequence[PlannedRun]) -> Retention | None:
-    """Gives the retention of the prefixes that a group shares, or None if it shares none."""
-    strategy = runs[0].settings.cache
+    """The retention of the prefixes that a group shares, or None if it shares none."""
+    strategy = runs[0].spec.cache
     # `recompute` keeps no keys that could be shared, and an encoder's depend on what follows.
-    if not is_auto(runs[0]) or isinstance(strategy, Recompute) or runs[0].checkpoint.is_encoder_decoder:
+    if (
+        not runs[0].driver.shares_batches
+        or isinstance(strategy, Recompute)
+        or engine_driver(runs[0]).checkpoint.is_encoder_decoder
+    ):
         return None
     retention = strategy.retention()
     if retention.shares_prefill:
-        return shared_retention([run.settings.cache.retention() for run in runs])
+        return shared_retention([run.spec.cache.retention() for run in runs])
     return None if retention.compressor else retention
+
+
+def engine_setup(model: LoadedModel, run: PlannedRun) -> Setup:
+    backend = model.backend(run.spec.cache)
+    devices = model.devices  # not the model itself, which a recorder would then keep in memory
+    return Setup(
+        backend=backend.name,
+        attention=backend.kernel,
+        compute_path=model.compute_path,
+        weights_bytes=model.weights_bytes,
+        placement=model.placement,
+        runs_in_process=True,
+        foreign_gpu_bytes=lambda: sum(map(foreign_gpu_bytes, devices)),
+    )
+
+
+def warm_up(model: LoadedModel, runs: Sequence[tuple[PlannedRun, int]]) -> None:
+    """Rehearses all of a model's runs, so that none pays for the first use of a kernel or a buffer.
+
+    Each comes with its batch's rows.
+    """
+    run_by_kind = {_kind_of_work(run): run for run, _ in runs}
+    for kind, run in run_by_kind.items():
+        cache = run.spec.cache
+        small = cache.model_copy(update={key: size for key, size in _SMALL_CACHE.items() if getattr(cache, key, 0)})
+        tokens = _QUANTISED_STREAM if cache.retention().bits else _SHORT_STREAM
+        _once(model, kind, partial(_rehearse, model, run, small, rows=1, tokens=tokens))
+
+    if model.compute_path == "fused":  # its kernels are the same for every shape, and keep no buffers
+        return
+    widest, rows = max(runs, key=lambda pair: pair[1])
+    # Rows that share a prompt feed it once.
+    fed = max(_FEWEST_TOKENS, _TOKENS_A_ROW * min(rows, widest.driver.conversation_count))
+    _once(model, (rows, fed), partial(_rehearse, model, widest, Full(), rows, tokens=max(2, fed // rows)))
+
+
+def _once(model: LoadedModel, kind: object, rehearsal: Callable[[], None]) -> None:
+    if kind not in model.rehearsed:
+        model.rehearsed.add(kind)
+        # The run that it stands for meets the same error, and records it.
+        with suppress(Exception), exit_as_failure():
+            rehearsal()
+
+
+def _kind_of_work(run: PlannedRun) -> tuple[object, ...]:
+    cache = run.spec.cache
+    retention = cache.retention()
+    sampling = run.spec.sampling
+    return (
+        type(cache),
+        retention.schedule,
+        retention.renumbers,
+        retention.bits,
+        run.spec.task.kind,
+        sampling.temperature != 0,
+        sampling.top_p < 1,
+        sampling.typical_p < 1,
+        bool(sampling.top_n_sigma or sampling.epsilon_cutoff or sampling.eta_cutoff),
+        tuple(entry["_target_"] for entry in sampling.processors.values()),
+        sampling.num_beams,
+    )
+
+
+def _rehearse(model: LoadedModel, run: PlannedRun, strategy: Strategy, rows: int, tokens: int) -> None:
+    chunk_size = run.spec.runner.chunk_size
+    context = PositionScheme.of(engine_driver(run).checkpoint.config).context
+    tokens = min(tokens, max(chunk_size, _QUANTISED_STREAM), context - _NEW_TOKENS)
+    ids = list(itertools.islice(itertools.cycle(model.sample_ids), tokens))
+    backend = model.backend(strategy)
+    engine = model.engine(strategy, chunk_size)
+    for _ in range(rows):
+        cache = backend.new_cache(strategy.retention())
+        cache.prompts = [PromptSpan(0, tokens)]
+        engine.submit(engine_driver(run).rehearsal(cache, ids, _NEW_TOKENS, default_draws(model.device.type)))
+    for _ in engine.events():
+        pass

@@ -86,7 +86,7 @@ def _plan(pairs: Sequence[Pair], share_s: float) -> TimingPlan:
     round_of_one_step_s = _PLACES / ROUNDS * sum(map(_usual_step_s, sides))
     affordable = max(share_s, _SHORTEST_ROUND_S) / round_of_one_step_s
     steps = next((steps for steps in _LAP_STEPS if steps <= affordable), _FEWEST_STEPS)
-    is_quantised = any(run.settings["cache.bits"] for run in sides)
+    is_quantised = any(run.spec.bits for run in sides)
     return TimingPlan(pairs, GROUP if is_quantised else steps, max(2 * share_s, _LEAST_CAP_S))
 
 
@@ -106,7 +106,7 @@ def _sharing_batches(pairs: Sequence[Pair]) -> list[list[Pair]]:
 
 
 def _batch_of(run: SavedRun) -> str:
-    settings = {key: value for key, value in run.settings.items() if key not in _DRAW_KEYS}
+    settings = {key: value for key, value in run.spec.by_key.items() if key not in _DRAW_KEYS}
     launches = [process.launch for process in run.manifest.processes]
     return json.dumps([settings, run.manifest.prompts_sha256, str(run.path.parent), launches], sort_keys=True)
 

@@ -14,7 +14,8 @@ from harness.prompts.templates.encoding import require_encodable
 from harness.prompts.templates.selection import choose_template
 from harness.prompts.templates.template import Template
 from harness.records import Prompt
-from harness.settings import ResolvedSettings, SamplingSettings, Settings
+from harness.schema import replaced
+from harness.settings import RunSpec, SamplingSettings, Settings
 from harness.settings.validation import validated
 from harness.wording import Note
 
@@ -122,26 +123,26 @@ def _check_flash(settings: Settings, runs_here: bool) -> None:
         raise InputError(f"{asked} needs flash-attn: pip install flash-attn --no-build-isolation")
 
 
-def with_model(asked: Settings, checkpoint: Checkpoint, note: Note, runs_here: bool = True) -> ResolvedSettings:
+def with_model(asked: Settings, checkpoint: Checkpoint, note: Note, runs_here: bool = True) -> RunSpec:
     """Resolves the settings by the checkpoint, and refuses what this model rules out."""
     if runs_here and asked.model.device == "auto" and unusable_gpus():
         note(f"Warning: the model runs on the CPU. {unusable_gpus()}")
-    settings = ResolvedSettings.of(asked, checkpoint.settings)
+    settings = RunSpec.of(asked, checkpoint.settings)
     check_fit(checkpoint, settings, runs_here)
     for warning in _unapplied(settings, checkpoint):
         note(f"Warning: {warning}")
     if "sampling" in settings.task.unused_keys:
         return settings
-    return settings.model_copy(update={"sampling": _sampling(settings.sampling, checkpoint, note)})
+    return replaced(settings, sampling=_sampling(settings.sampling, checkpoint, note))
 
 
 def with_template(
-    settings: ResolvedSettings,
+    settings: RunSpec,
     checkpoint: Checkpoint,
     note: Note,
     saved_source: str | None = None,
     prompts: Sequence[Prompt] = (),
-) -> tuple[ResolvedSettings, Template]:
+) -> tuple[RunSpec, Template]:
     """Picks the template, and settles template.history=auto by it and the prompts. A chat has none."""
     choice = choose_template(settings.template, checkpoint.tokenizer, checkpoint.settings.name, saved_source)
     if choice.note:
@@ -153,11 +154,11 @@ def with_template(
         history = "render" if has_follow_ups and choice.template.drops_reasoning() else "append"
         if history == "render":
             note("Using template.history=render, since the template drops the reasoning of earlier turns.")
-    resolved = choice.settings.model_copy(update={"history": history})
-    return settings.model_copy(update={"template": resolved}), choice.template
+    resolved = replaced(choice.settings, history=history)
+    return replaced(settings, template=resolved), choice.template
 
 
-def with_schedule(settings: ResolvedSettings, prompts: Sequence[Prompt], note: Note) -> ResolvedSettings:
+def with_schedule(settings: RunSpec, prompts: Sequence[Prompt], note: Note) -> RunSpec:
     """Settles cache.schedule=auto by the prompts. A chat has none."""
     cache = settings.cache
     schedule = getattr(cache, "schedule", None) if cache.has_built_in("schedule") else None
@@ -176,7 +177,7 @@ def with_schedule(settings: ResolvedSettings, prompts: Sequence[Prompt], note: N
         schedule = "before_question"
         if lacking:
             note(f"Warning: {lacking:,} of {len(prompts):,} prompts have no context, and are compressed at their end.")
-    return settings.model_copy(update={"cache": cache.model_copy(update={"schedule": schedule})})
+    return replaced(settings, cache=replaced(cache, schedule=schedule))
 
 
 def _unapplied(settings: Settings, checkpoint: Checkpoint) -> Iterator[str]:

@@ -10,13 +10,14 @@ from harness.devices import has_device
 from harness.engine.models.checkpoint import Checkpoint, PositionScheme, open_checkpoint
 from harness.errors import InputError
 from harness.files.user_code import is_library, plain_target
-from harness.runner.planner import PlannedRun
+from harness.providers.local.driver import engine_driver
+from harness.runner.plan import PlannedRun
 from harness.runner.plugin_code import require_saved_strategy, running_targets
+from harness.schema import group_of
 from harness.settings import ModelSettings, SamplingSettings
-from harness.settings.keys import LATER_DEFAULTS, SPEED_KEYS
-from harness.settings.plugin_targets import plugin_targets
-from harness.settings.trees import group_of
+from harness.settings.keys import SPEED_KEYS
 from harness.settings.validation import validated
+from harness.store.migration import LATER_DEFAULTS
 from harness.store.saved_run import SavedRun
 
 
@@ -36,7 +37,7 @@ class Side:
     @property
     def longest_stream(self) -> int:
         """The length at which its run would stop."""
-        return UNBOUNDED if self.run.settings["runner.on_overflow"] == "continue" else self.context
+        return UNBOUNDED if self.run.spec.runner.on_overflow == "continue" else self.context
 
     def reads_like(self, other: "Side") -> bool:
         """Tells whether one can be fed the other's tokens."""
@@ -57,9 +58,9 @@ class SavedSides:
         self._checkpoints: dict[str, Checkpoint] = {}
         self._planned_code: dict[str, tuple[str, str]] = {}  # by a target as typed: its hash, and its running name
         for run in planned:
-            if run.settings.model.abilities.has_logits:
-                self._checkpoints[run.settings.model.model_dump_json()] = run.checkpoint
-                for key, target in running_targets(run.settings).items():
+            if run.spec.model.capabilities.has_logits:
+                self._checkpoints[run.spec.model.model_dump_json()] = engine_driver(run).checkpoint
+                for key, target in running_targets(run.spec).items():
                     self._planned_code[plain_target(target)] = (run.code[key].sha256, target)
         self._sides: dict[tuple[SavedRun, str], Side] = {}
 
@@ -68,14 +69,14 @@ class SavedSides:
 
         The baseline takes the run's device and kernels unless those are what is compared, so both take one path.
         """
-        borrowed = {key: pair.run.settings[key] for key in pair.other_differences if key in SPEED_KEYS}
+        borrowed = {key: pair.run.spec.by_key[key] for key in pair.other_differences if key in SPEED_KEYS}
         return self._side(pair.run, {}), self._side(pair.baseline, borrowed)
 
     def lacks_device(self, device: str) -> bool:
         return not has_device(device) and "model.device" not in self._changes
 
     def _side(self, run: SavedRun, borrowed: Mapping[str, Any]) -> Side:
-        model_values = group_of(run.settings | dict(borrowed) | self._changes, "model")
+        model_values = group_of(run.spec.by_key | dict(borrowed) | self._changes, "model")
         key = (run, str(model_values))
         if key not in self._sides:
             self._sides[key] = self._open(run, model_values)
@@ -88,15 +89,15 @@ class SavedSides:
         model_key = model.model_dump_json()
         if model.trust_remote_code and model_key not in self._checkpoints:
             self._require_trust(run)
-        targets = {f"{key}._target_": self._runnable(run, key) for key in plugin_targets(run.settings)}
-        settings = run.settings | targets
+        targets = {f"{key}._target_": self._runnable(run, key) for key in run.spec.plugins}
+        settings = run.spec.by_key | targets
         if model_key not in self._checkpoints:
             self._checkpoints[model_key] = open_checkpoint(model)
 
         strategy = find_strategy(settings["cache._target_"])
         # A manifest is read as having every later key, whether or not its strategy has that key.
         foreign = group_of(LATER_DEFAULTS, "cache").keys() - strategy.model_fields.keys()
-        saved = group_of(run.settings, "cache")
+        saved = group_of(run.spec.by_key, "cache")
         values = {name: value for name, value in saved.items() if name not in foreign and name != "_target_"}
         cache = validated(strategy, values, "cache")
         if "cache._target_" in targets:
@@ -106,7 +107,7 @@ class SavedSides:
 
     def _runnable(self, run: SavedRun, key: str) -> str:
         """Gives the name under which a plug-in runs the code that the run had."""
-        target = run.settings[f"{key}._target_"]
+        target = run.spec.by_key[f"{key}._target_"]
         if target in self._planned_code:
             sha256, running = self._planned_code[target]
             if run.manifest.code_hashes.get(key, sha256) == sha256:

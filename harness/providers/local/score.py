@@ -3,34 +3,40 @@
 from collections.abc import Iterator, Sequence
 
 from harness.cache.kv_cache import kept_ranges
-from harness.engine.jobs import Scoring
-from harness.engine.models.checkpoint import Checkpoint, PositionScheme
+from harness.engine.backends.base import Cache
+from harness.engine.jobs import Job, Scoring
+from harness.engine.models.checkpoint import Checkpoint
 from harness.errors import InputError
 from harness.prompts.templates.encoding import Encoder
 from harness.prompts.templates.template import Template
-from harness.providers.local.driver import Driver, Request, RunHooks, Script
-from harness.records import FinishReason, Prompt, TokenColumns, TurnRecord
-from harness.settings import ResolvedSettings
+from harness.providers.local.driver import EngineDriver, Request, RunHooks, Script
+from harness.records import DrawKind, FinishReason, Prompt, TokenColumns, TurnRecord
+from harness.settings import RunSpec
 from harness.tasks.score import Score
 
 
-class ScoreDriver(Driver):
+class ScoreDriver(EngineDriver):
     """Each turn of each prompt is a text of its own."""
 
-    def __init__(
-        self, settings: ResolvedSettings, checkpoint: Checkpoint, prompts: Sequence[Prompt], template: Template
-    ) -> None:
-        assert isinstance(settings.task, Score)
-        self.template = template
-        self._task = settings.task
-        self._settings = settings
-        self._checkpoint = checkpoint
+    def __init__(self, spec: RunSpec, prompts: Sequence[Prompt], template: Template, checkpoint: Checkpoint) -> None:
+        super().__init__(spec, prompts, template, checkpoint)
+        assert isinstance(spec.task, Score)
+        self._task = spec.task
         self._encoder = Encoder(checkpoint.tokenizer)
-        self._longest = PositionScheme.of(checkpoint.config).longest_stream(settings.cache.retention())
         self._texts = [(prompt, turn) for prompt in prompts for turn in range(len(prompt.turns))]
-        self.conversation_count = self.turn_count = len(self._texts)
         for prompt, turn in self._texts:
             self._require_scorable(prompt.id, prompt.turns[turn].whole)
+
+    @property
+    def conversation_count(self) -> int:
+        return len(self._texts)
+
+    @property
+    def turn_count(self) -> int:
+        return len(self._texts)
+
+    def resumable(self, journalled: list[TurnRecord]) -> list[TurnRecord]:
+        return journalled
 
     def scripts(self, hooks: RunHooks) -> Iterator[list[Script]]:
         for index in range(len(self._texts)):
@@ -39,11 +45,14 @@ class ScoreDriver(Driver):
     def first_context(self) -> list[int]:
         first = self._texts[0][0]
         ids = self._encoder.first_tokens(first.turns[0].whole, self._task.max_tokens)
-        self._checkpoint.require_known(ids, f"The text {first.id}")
+        self.checkpoint.require_known(ids, f"The text {first.id}")
         return ids
 
-    def common_prefix(self) -> list[int]:
-        return []  # every token's loss is wanted
+    def logit_rows(self, chunk: int) -> int:
+        return chunk
+
+    def rehearsal(self, cache: Cache, ids: list[int], new_tokens: int, draws: DrawKind) -> Job:
+        return Scoring(cache, ids, "eos")
 
     def longest_stream(self) -> int:
         # No token is shorter than a byte.
@@ -55,8 +64,8 @@ class ScoreDriver(Driver):
         end = len(self._encoder.first_tokens(text, first + 1))
         if end < 2:
             raise InputError(f"The text {prompt_id} is a single token, and scoring starts at the second.")
-        if self._settings.runner.on_overflow == "stop":
-            end = min(end, self._longest)
+        if self.spec.runner.on_overflow == "stop":
+            end = min(end, self.context)
         if first >= end:
             raise InputError(f"task.score_from={first} leaves nothing of {prompt_id}, which ends at {end}.")
 
@@ -65,7 +74,7 @@ class ScoreDriver(Driver):
         text = prompt.turns[turn].whole
         first = self._task.score_from
         ids, reason = self._cut(self._encoder.first_tokens(text, self._task.max_tokens + 1), prompt.id, hooks)
-        self._checkpoint.require_known(ids, f"The text {prompt.id}")
+        self.checkpoint.require_known(ids, f"The text {prompt.id}")
         if reason != "eos":
             text = self._encoder.as_text(ids)
         if hooks.show_prompt:
@@ -85,7 +94,7 @@ class ScoreDriver(Driver):
                 kept_tokens=0,
                 added_ids=ids,
                 dropped_turns=0,
-                past_context=len(ids) > self._longest,
+                past_context=len(ids) > self.context,
                 shared_batch=hooks.shared_batch,
                 measures=finished.measures,
                 tokens=TokenColumns.of(finished.tokens),
@@ -96,13 +105,13 @@ class ScoreDriver(Driver):
 
     def _cut(self, ids: list[int], prompt_id: str, hooks: RunHooks) -> tuple[list[int], FinishReason]:
         most = self._task.max_tokens
-        if min(len(ids), most) > self._longest and self._settings.runner.on_overflow == "stop":
+        if min(len(ids), most) > self.context and self.spec.runner.on_overflow == "stop":
             hooks.note(
-                f"Warning: with cache={self._settings.cache.name}, scoring stops at the model's context of "
-                f"{self._longest} tokens and is recorded as overflow. The choices: runner.on_overflow=continue, "
+                f"Warning: with cache={self.spec.cache.name}, scoring stops at the model's context of "
+                f"{self.context} tokens and is recorded as overflow. The choices: runner.on_overflow=continue, "
                 "or a cache that renumbers (sink, window, recompute) with a budget inside the context."
             )
-            return ids[: self._longest], "overflow"
+            return ids[: self.context], "overflow"
         if len(ids) > most:
             hooks.note(f"The text {prompt_id} is longer than task.max_tokens={most}, and is cut there.")
             return ids[:most], "length"

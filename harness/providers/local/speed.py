@@ -1,9 +1,12 @@
-"""Drives `task=speed`. Every run is fed the same random tokens, and decodes the same ones."""
+"""Drives `task=speed`. Every run is fed the same random tokens, and decodes the same ones.
+
+The runs take their trials in turns, so that a change in the machine's load falls on all.
+"""
 
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -13,74 +16,63 @@ from harness.engine.detokenizer import ResponseText
 from harness.engine.draws import random_stream
 from harness.engine.jobs import ForcedGeneration
 from harness.engine.loaded_model import LoadedModel, ModelSlot
-from harness.engine.models.checkpoint import Checkpoint, PositionScheme
+from harness.engine.models.checkpoint import Checkpoint
 from harness.engine.sampling import Sampler
 from harness.errors import OUTPUT_LOST, InputError
 from harness.files.user_code import exit_as_failure
 from harness.prompts.templates.template import Template
 from harness.providers.local.batch_size import row_bytes
 from harness.providers.local.dialogue import require_usable_sampling
-from harness.providers.local.driver import Driver, Request, RunHooks, Script
+from harness.providers.local.driver import EngineDriver, Request, RunHooks, Script
 from harness.providers.local.group_runner import engine_setup, warm_up
 from harness.providers.local.scheduler import Scheduler
-from harness.records import FinishReason, Measures, Prompt, PromptSpan, TokenColumns, TurnRecord
+from harness.records import UNMEASURED, FinishReason, Measures, Prompt, PromptSpan, TokenColumns, TurnRecord
 from harness.runner.observer import Observer
 from harness.runner.recorder import RunRecorder
-from harness.settings import ResolvedSettings, SamplingSettings
+from harness.settings import RunSpec, SamplingSettings
 from harness.tasks.speed import CONTEXT, LENGTH, MEMORY, MISFIT, REPEAT
 
 # These would change the number of rows or of tokens.
 _REFUSED_SAMPLING = ("num_beams", "samples", "stop", "max_length")
-_NOT_MEASURED = Measures(
+_NOT_MEASURED = replace(
+    UNMEASURED,
     prefill_tokens=0,
     shared_prefill_tokens=0,
-    ttft_s=None,
-    latency_s=None,
-    decode_tokens_per_s=None,
-    batch_size=None,
     cache_tokens=0,
     cache_bytes=0,
     evicted_tokens=0,
-    peak_memory_bytes=None,
     guarded_tokens=0,
 )
 
 
-class SpeedDriver(Driver):
+class SpeedDriver(EngineDriver):
     """A trial's rows take every step together, so its first row is journalled for all of them."""
 
-    def __init__(
-        self, settings: ResolvedSettings, checkpoint: Checkpoint, prompts: Sequence[Prompt], template: Template
-    ) -> None:
-        self.template = template
-        self.trials = prompts
-        self.conversation_count = self.turn_count = len(prompts)
-        self.rows = 1 if settings.runner.batch_size == "auto" else settings.runner.batch_size
-        self._settings = settings
+    takes_turns = True
+
+    def __init__(self, spec: RunSpec, prompts: Sequence[Prompt], template: Template, checkpoint: Checkpoint) -> None:
+        super().__init__(spec, prompts, template, checkpoint)
+        self.rows = 1 if spec.runner.batch_size == "auto" else spec.runner.batch_size
         self._tokenizer = checkpoint.tokenizer
         self._vocabulary = min(len(checkpoint.tokenizer), checkpoint.config.vocab_size)
-        self._context = PositionScheme.of(checkpoint.config).longest_stream(settings.cache.retention())
-        self._new_tokens = _new_tokens(settings.sampling)
-        require_usable_sampling(settings.sampling, checkpoint)
+        self._new_tokens = _new_tokens(spec.sampling)
+        require_usable_sampling(spec.sampling, checkpoint)
 
     def scripts(self, hooks: RunHooks) -> Iterator[list[Script]]:
-        for number in range(len(self.trials)):
+        for number in range(len(self.prompts)):
             yield [] if hooks.journalled.get(number) else self.rows_of(number, hooks)
 
     def first_context(self) -> list[int]:
         return self._stream(0, 0)[: -self._new_tokens]
 
-    def common_prefix(self) -> list[int]:
-        return []
-
     def longest_stream(self) -> int:
-        return max(map(self.stream_length, range(len(self.trials))))
+        return max(map(self.stream_length, range(len(self.prompts))))
 
     def stream_length(self, number: int) -> int:
-        return int(self.trials[number].meta[LENGTH]) + self._new_tokens
+        return int(self.prompts[number].meta[LENGTH]) + self._new_tokens
 
     def overflows(self, number: int) -> bool:
-        return self.stream_length(number) > self._context and self._settings.runner.on_overflow == "stop"
+        return self.stream_length(number) > self.context and self.spec.runner.on_overflow == "stop"
 
     def rows_of(self, number: int, hooks: RunHooks) -> list[Script]:
         return [self._row(number, row, hooks) for row in range(self.rows)]
@@ -91,20 +83,20 @@ class SpeedDriver(Driver):
 
     def _stream(self, number: int, row: int) -> list[int]:
         length = self.stream_length(number)
-        draws = np.random.default_rng([self._settings.seed, length, row])
+        draws = np.random.default_rng([self.spec.seed, length, row])
         ids: list[int] = draws.integers(self._vocabulary, size=length).tolist()
         return ids
 
     def _row(self, number: int, row: int, hooks: RunHooks) -> Script:
-        trial = self.trials[number]
+        trial = self.prompts[number]
         stream = self._stream(number, row)
         context = stream[: -self._new_tokens]
         if hooks.show_prompt and not row:
             hooks.show_prompt(f"Trial {trial.id}", str(self._tokenizer.decode(context)), 0)
         cache = hooks.new_cache()
         cache.prompts = [PromptSpan(0, len(context))]
-        random = random_stream(self._settings.seed, trial.id, 0, row, hooks.draws)
-        sampler = Sampler(self._settings.sampling.for_category(None), (), context, random)
+        random = random_stream(self.spec.seed, trial.id, 0, row, hooks.draws)
+        sampler = Sampler(self.spec.sampling.for_category(None), (), context, random)
         job = ForcedGeneration(cache, stream, len(context), sampler, ResponseText(self._tokenizer, ()))
         finished = yield Request(job, trial.turns[0].text, self._new_tokens)
         if not row:
@@ -120,7 +112,7 @@ class SpeedDriver(Driver):
         tokens: TokenColumns,
         meta: dict[str, str],
     ) -> TurnRecord:
-        trial = self.trials[number]
+        trial = self.prompts[number]
         return TurnRecord(
             conversation=number,
             prompt_id=trial.id,
@@ -134,7 +126,7 @@ class SpeedDriver(Driver):
             kept_tokens=0,
             added_ids=stream[: -self._new_tokens],
             dropped_turns=0,
-            past_context=len(stream) > self._context,
+            past_context=len(stream) > self.context,
             shared_batch=False,
             measures=measures,
             tokens=tokens,
@@ -152,9 +144,6 @@ def _new_tokens(sampling: SamplingSettings) -> int:
     if sampling.max_new_tokens is None or sampling.max_new_tokens < 2:
         raise InputError("task=speed needs sampling.max_new_tokens of at least 2, to time a token after the first.")
     return sampling.max_new_tokens
-
-
-# ~ Takes the runs of `task=speed` through their trials in turns, so that a change in the machine's load falls on all.
 
 
 @dataclass(eq=False)
@@ -206,16 +195,16 @@ class InterleavedRunner:
 
     def _take_turn(self, arm: _Arm, number: int, arms: Sequence[_Arm]) -> None:
         run = arm.recorder.run
-        model = self._models.get(run.checkpoint)
-        peers = [peer for peer in arms if peer.recorder.run.settings.model == run.settings.model]
+        model = self._models.get(arm.driver.checkpoint)
+        peers = [peer for peer in arms if peer.recorder.run.spec.model == run.spec.model]
         warm_up(model, [(peer.recorder.run, peer.driver.rows) for peer in peers])
         if not arm.has_begun:
             _begin(arm, model, self._id)
         if number in arm.done:
             return
 
-        trial = arm.driver.trials[number].meta
-        self._observer.working_on(f"Repeat {trial[REPEAT] + 1}: {run.settings.cache.name}, {trial[LENGTH]:,} tokens")
+        trial = arm.driver.prompts[number].meta
+        self._observer.working_on(f"Repeat {trial[REPEAT] + 1}: {run.spec.cache.name}, {trial[LENGTH]:,} tokens")
         if arm.driver.overflows(number):
             self._record_misfit(arm, number, CONTEXT)
         elif trial[LENGTH] in arm.too_large or not self._try(arm, number, model):
@@ -230,15 +219,15 @@ class InterleavedRunner:
         needed = rows * row_bytes(model, run, arm.driver.stream_length(number))
         if model.device.type == "cpu" and needed > free_bytes(model.device):
             return False  # the system would end the process, with no error to catch
-        strategy = run.settings.cache
+        strategy = run.spec.cache
         hooks = RunHooks(
             partial(model.backend(strategy).new_cache, strategy.retention()),
             arm.recorder.record,
             arm.recorder.note,
-            show_prompt=self._observer.prompted if run.settings.runner.verbose else None,
+            show_prompt=self._observer.prompted if run.spec.runner.verbose else None,
             draws=arm.recorder.manifest.draws,
         )
-        engine = model.engine(strategy, run.settings.runner.chunk_size)
+        engine = model.engine(strategy, run.spec.runner.chunk_size)
         try:
             Scheduler(engine, [arm.driver.rows_of(number, hooks)], _TrialProgress(self._observer, rows)).run(rows)
         except (MemoryError, OSError, RuntimeError) as error:
@@ -265,11 +254,11 @@ def _in_turns(arms: Sequence[_Arm]) -> Iterator[tuple[_Arm, int]]:
     Within a repeat, a model's arms take each length one after another, since only one model is loaded at a time.
     Every second repeat goes backwards.
     """
-    models = list(dict.fromkeys(arm.recorder.run.settings.model for arm in arms))
+    models = list(dict.fromkeys(arm.recorder.run.spec.model for arm in arms))
     by_repeat = defaultdict(list)
     for index, arm in enumerate(arms):
-        model = models.index(arm.recorder.run.settings.model)
-        for number, trial in enumerate(arm.driver.trials):
+        model = models.index(arm.recorder.run.spec.model)
+        for number, trial in enumerate(arm.driver.prompts):
             by_repeat[trial.meta[REPEAT]].append((model, trial.meta[LENGTH], index, number))
     for repeat, trials in sorted(by_repeat.items()):
         for _, _, index, number in sorted(trials, reverse=repeat % 2 == 1):

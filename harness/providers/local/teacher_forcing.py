@@ -208,7 +208,7 @@ def _turn_count(forcing: _Pass, needs: Sequence[_Need]) -> int:
 
 
 def _arm(side: Side, model: LoadedModel) -> Arm:
-    engine = model.engine(side.strategy, side.run.settings["runner.chunk_size"], metered=False)
+    engine = model.engine(side.strategy, side.run.spec.runner.chunk_size, metered=False)
     return Arm(engine, side.checkpoint.tokenizer, side.sampling, default_draws(model.device.type))
 
 

@@ -1,7 +1,7 @@
 """The rules of a turn on a server: the request that it makes, and what its reply means. Runs and chats share them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,15 +12,16 @@ from harness.providers.served.replies import FILTERED, Chunk, Reply
 from harness.providers.served.requests import (
     ServerRequest,
     Session,
+    differences,
     require_not_replaced,
     require_taken,
     sampling_fields,
     turn_seed,
 )
 from harness.reasoning import ResponseParts, ends_inside_reasoning, split_at_tags
-from harness.records import FinishReason, Measures, Message, TurnKey
-from harness.runner.turns import answer_start
-from harness.settings import ResolvedSettings
+from harness.records import UNMEASURED, FinishReason, Measures, Message, TurnKey
+from harness.runner.driver import answer_start
+from harness.settings import RunSpec
 
 _OPENING = "<think>"
 _CLOSING = "</think>"
@@ -53,7 +54,7 @@ class ResponsePieces:
 class ServedRules:
     """Makes a turn's request and reads its reply. Settings that the server would drop are refused at once."""
 
-    def __init__(self, settings: ResolvedSettings, template: Template) -> None:
+    def __init__(self, settings: RunSpec, template: Template) -> None:
         self.settings = settings
         self.template = template
         self.endpoint = endpoint_of(settings.model)
@@ -122,8 +123,7 @@ class ServedRules:
         if reply.completion_tokens is None:
             yield f"{server} does not count tokens, so the counts and rates stay empty."
 
-    def notes(self) -> Iterator[str]:
-        """Yields the warnings about the template."""
+    def _template_warnings(self) -> Iterator[str]:
         if self.template.stop_token_ids and not self._dialect.takes_stop_tokens:
             yield (
                 f"Warning: model.server={self._server} takes no stop tokens, so only the stop strings of the "
@@ -131,6 +131,9 @@ class ServedRules:
             )
         if self.template is SERVER_TEMPLATE and self.settings.template.kwargs:
             yield "Warning: template.kwargs goes to the server, which does not tell whether its template reads them."
+
+    def warnings(self) -> list[str]:
+        return [*differences(self.settings.sampling, self.endpoint), *self._template_warnings()]
 
     def _opens_reasoning(self, message: Message) -> bool:
         """Tells whether the prompt ends inside the reasoning. What a server's own template writes is unknown."""
@@ -197,18 +200,14 @@ def overflow_warning(context: int | None) -> str:
 
 
 def served_measures(reply: Reply, share_s: float | None = None, at_once: float | None = None) -> Measures:
-    return Measures(
+    return replace(
+        UNMEASURED,
         prefill_tokens=reply.prompt_tokens,
         shared_prefill_tokens=reply.cached_tokens,
         ttft_s=reply.ttft_s,
         latency_s=reply.latency_s,
         decode_tokens_per_s=reply.decode_tokens_per_s,
         batch_size=at_once,
-        cache_tokens=None,
-        cache_bytes=None,
-        evicted_tokens=None,
-        peak_memory_bytes=None,
-        guarded_tokens=None,
         step_share_s=share_s,
     )
 

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from harness.errors import InputError
 from harness.prompts.templates.template import PLAIN_TEMPLATES, Template
@@ -18,9 +19,10 @@ from harness.providers.served.faults import PromptTooLongError
 from harness.providers.served.replies import Reply
 from harness.providers.served.requests import ServerRequest, Session
 from harness.reasoning import ResponseParts
-from harness.records import Message, Prompt, ServerReport, TokenColumns, TurnRecord
-from harness.runner.turns import Conversations, TurnRequest, sampling_for
-from harness.settings import ResolvedSettings
+from harness.records import Message, Prompt, ServerReport, TurnRecord
+from harness.runner.driver import Driver, TurnRequest, sampling_for
+from harness.schema import replaced
+from harness.settings import RunSpec
 from harness.wording import Note
 
 # One conversation. It yields each turn with its request, and is sent what came of that.
@@ -41,24 +43,23 @@ class ServedHooks:
     has_met_long_prompt: bool = False  # the server's words are quoted only for the first
 
 
-class ServedDriver:
-    def __init__(self, settings: ResolvedSettings, prompts: Sequence[Prompt], template: Template) -> None:
-        self._settings = settings
-        self.template = template
-        self.rules = ServedRules(settings, template)
-        self._conversations = Conversations(settings, prompts, template)
-        self.conversation_count = self._conversations.count
-        self.turn_count = self._conversations.turn_count
+class ServedDriver(Driver):
+    def __init__(self, spec: RunSpec, prompts: Sequence[Prompt], template: Template) -> None:
+        super().__init__(spec, prompts, template)
+        self.rules = ServedRules(spec, template)
         self._rehearse()
 
     def scripts(self, hooks: ServedHooks) -> Iterator[ServedScript]:
         return (self._converse(index, hooks) for index in range(self.conversation_count))
 
-    def first_prompt(self) -> str:
-        turn = self._conversations.requests(0)[0]
+    def hardware(self) -> dict[str, Any]:
+        return {"server_url": self.spec.model.url}
+
+    def first_prompt(self) -> tuple[str, int | None]:
+        turn = self.conversations.requests(0)[0]
         prompt = turn.prompt
         rules = self._rules_for(prompt)
-        return shown_request(rules.request(prompt.system, prompt.history, turn.message, turn.key, Session()))
+        return shown_request(rules.request(prompt.system, prompt.history, turn.message, turn.key, Session())), None
 
     def _rules_for(self, prompt: Prompt) -> ServedRules:
         if prompt.ends_at_newline:
@@ -66,14 +67,14 @@ class ServedDriver:
                 f"The prompt {prompt.id} is answered up to a newline token, as LongBench asks, and a server cannot "
                 "be told that. Leave its subset out, or use a local model."
             )
-        settings = self._settings.model_copy(update={"sampling": sampling_for(self._settings.sampling, prompt)})
+        settings = replaced(self.spec, sampling=sampling_for(self.spec.sampling, prompt))
         return ServedRules(settings, PLAIN_TEMPLATES["raw"] if prompt.is_untemplated else self.template)
 
     def _rehearse(self) -> None:
         """Makes one request of each kind and sends none, so that what cannot be sent is refused before the first."""
         kinds_seen = set()
-        for index in range(0, self.conversation_count, self._settings.sampling.samples):
-            for number, turn in enumerate(self._conversations.requests(index)):
+        for index in range(0, self.conversation_count, self.spec.sampling.samples):
+            for number, turn in enumerate(self.conversations.requests(index)):
                 prompt = turn.prompt
                 has_history = bool(number or prompt.history)
                 has_prefix = bool(turn.message.answer_prefix)
@@ -85,7 +86,7 @@ class ServedDriver:
 
     def _converse(self, index: int, hooks: ServedHooks) -> ServedScript:
         """Runs one conversation. Journalled turns are taken from their text, and the rest are asked."""
-        turns = self._conversations.requests(index)
+        turns = self.conversations.requests(index)
         first = turns[0].prompt
         history = list(first.history)
         has_overflowed = False
@@ -128,17 +129,6 @@ def _record(turn: TurnRequest, rules: ServedRules, ended: Ended | None, hooks: S
     elif ended is not None and isinstance(ended.outcome, Exception):
         raise ended.outcome
     response_tokens = 0 if reply is _NO_REPLY else reply.completion_tokens
-    return turn.recorder(rules.settings.sampling)(
-        response=answer.response,
-        response_ids=[],
-        finish_reason=answer.finish_reason,
-        kept_tokens=0,
-        added_ids=[],
-        dropped_turns=0,
-        past_context=False,
-        shared_batch=False,
-        measures=measures,
-        tokens=TokenColumns.of([]),
-        parsed=answer.parts,
-        served=ServerReport(reply.model, reply.fingerprint, reply.prompt_tokens, response_tokens),
-    )
+    report = ServerReport(reply.model, reply.fingerprint, reply.prompt_tokens, response_tokens)
+    sampling = rules.settings.sampling
+    return turn.text_record(sampling, answer.response, answer.finish_reason, measures, answer.parts, report)

@@ -4,17 +4,20 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from harness.errors import OUTPUT_LOST
-from harness.providers.served.client import Ended, RequestPool
+from harness.providers.served.client import Ended, RequestPool, require_openai
 from harness.providers.served.dialogue import ResponsePieces, shown_request
 from harness.providers.served.driver import ServedDriver, ServedHooks, ServedScript
 from harness.providers.served.facts import ServerFacts, client_for, endpoint_of, mismatches, read_facts
 from harness.providers.served.faults import RefusedFieldError, ServerError, UnusableServerError
-from harness.providers.served.model import served_warnings
 from harness.providers.served.replies import Chunk
 from harness.providers.served.requests import ServerRequest, Session
 from harness.records import TurnRecord
+from harness.runner.cells import Cell
+from harness.runner.driver import Driver
+from harness.runner.folder_constraints import FolderConstraints
 from harness.runner.observer import Observer
-from harness.runner.planner import Plan
+from harness.runner.plan import Plan, PlannedRun
+from harness.runner.provider import Provider, resolve_for_text
 from harness.runner.recorder import RunRecorder, Setup, Worker
 from harness.settings import ModelSettings
 from harness.store.manifest import installed_version
@@ -26,30 +29,37 @@ _MOST_FAULTS_IN_A_ROW = 5
 _RESUME_ADVICE = "\nThe finished turns are kept, and `resume` goes on from them."
 
 
-class ServerProvider:
-    def __init__(self, observer: Observer) -> None:
-        self._observer = observer
+class ServerProvider(Provider):
+    def __init__(self, observer: Observer, runs_here: bool) -> None:
+        super().__init__(observer, runs_here)
+        require_openai()
         self._unusable: dict[ModelSettings, UnusableServerError] = {}  # so that each run does not wait for it anew
 
-    def check(self, plan: Plan) -> None:
-        for model in dict.fromkeys(run.settings.model for run in plan.unfinished()):
-            if model.server is not None:
-                self._observer.working_on(f"Asking {model.url}")
-                endpoint = endpoint_of(model)
-                with client_for(model, self._observer.note) as client:
-                    for warning in mismatches(read_facts(client, endpoint), endpoint, _names_at(model, plan)):
-                        self._observer.note(warning)
+    def plan(self, cell: Cell, folder: FolderConstraints) -> Driver:
+        spec, template = resolve_for_text(cell.settings, self.observer.note, cell.template_source)
+        driver = ServedDriver(spec, cell.prompts, template)
+        for warning in driver.rules.warnings():
+            self.observer.note(warning)
+        return driver
+
+    def check(self, runs: Sequence[PlannedRun], plan: Plan) -> None:
+        for model in dict.fromkeys(run.spec.model for run in runs):
+            self.observer.working_on(f"Asking {model.url}")
+            endpoint = endpoint_of(model)
+            with client_for(model, self.observer.note) as client:
+                for warning in mismatches(read_facts(client, endpoint), endpoint, _names_at(model, plan)):
+                    self.observer.note(warning)
 
     def run(self, recorders: Sequence[RunRecorder], plan: Plan, worker: Worker, activity: str) -> None:
         for recorder in recorders:
-            model = recorder.run.settings.model
-            self._observer.working_on(activity)
+            model = recorder.run.spec.model
+            self.observer.working_on(activity)
             try:
                 if model in self._unusable:
                     raise self._unusable[model]
-                pool = RequestPool(partial(client_for, model), sends_chunks=recorder.run.settings.runner.stream)
+                pool = RequestPool(partial(client_for, model), sends_chunks=recorder.run.spec.runner.stream)
                 with pool.client:
-                    _ServedRun(recorder, pool, self._observer).run(_names_at(model, plan))
+                    _ServedRun(recorder, pool, self.observer).run(_names_at(model, plan))
             except OUTPUT_LOST:
                 raise
             except Exception as error:
@@ -63,7 +73,7 @@ class ServerProvider:
 
 
 def _names_at(model: ModelSettings, plan: Plan) -> set[str]:
-    return {run.settings.model.name for run in plan.runs if run.settings.model.url == model.url}
+    return {run.spec.model.name for run in plan.runs if run.spec.model.url == model.url}
 
 
 class _ServedRun:
@@ -71,7 +81,7 @@ class _ServedRun:
 
     def __init__(self, recorder: RunRecorder, pool: RequestPool, observer: Observer) -> None:
         self._recorder = recorder
-        self._settings = recorder.run.settings
+        self._spec = recorder.run.spec
         self._pool = pool
         self._observer = observer
         self._open: dict[ServerRequest, ServedScript] = {}
@@ -85,7 +95,7 @@ class _ServedRun:
         driver = recorder.run.driver
         assert isinstance(driver, ServedDriver)
         facts = read_facts(self._pool.client, driver.rules.endpoint)
-        for warning in (*mismatches(facts, driver.rules.endpoint, swept_names), *served_warnings(driver.rules)):
+        for warning in (*mismatches(facts, driver.rules.endpoint, swept_names), *driver.rules.warnings()):
             recorder.note(warning)
         limit = self._limit(facts)
         journalled = recorder.begin(self._setup(facts), limit)
@@ -108,7 +118,7 @@ class _ServedRun:
             raise fault
 
     def _limit(self, facts: ServerFacts) -> int:
-        runner = self._settings.runner
+        runner = self._spec.runner
         if runner.batch_size != "auto":
             return runner.batch_size
         # A request beyond the server's slots would wait, and that would count as its time to first token.
@@ -118,9 +128,9 @@ class _ServedRun:
         manifest = self._recorder.manifest
         before = manifest.versions.get("server_weights")
         if self._recorder.had_turns and None not in (before, facts.weights) and before != facts.weights:
-            raise _model_changed(self._settings.model, before, facts.weights)
+            raise _model_changed(self._spec.model, before, facts.weights)
         versions = {"openai": installed_version("openai"), "server": facts.version, "server_weights": facts.weights}
-        return Setup(backend=str(self._settings.model.server), versions=versions, is_served=True)
+        return Setup(backend=str(self._spec.model.server), versions=versions)
 
     def _fill(self, waiting: Iterator[ServedScript], limit: int) -> None:
         while len(self._open) < limit and not self._gives_up:
@@ -141,7 +151,7 @@ class _ServedRun:
             return
         if self._gives_up:
             return
-        if self._settings.runner.verbose:
+        if self._spec.runner.verbose:
             self._observer.prompted(f"Prompt {turn.prompt.id}, turn {turn.turn}", shown_request(request), 0)
         self._print(turn.message.whole, is_prompt=True)
         self._pieces = ResponsePieces()
@@ -152,13 +162,13 @@ class _ServedRun:
         assert turn.served is not None
         before = self._recorder.manifest.served_model
         if None not in (before, turn.served.model) and before != turn.served.model:
-            raise _model_changed(self._settings.model, before, turn.served.model)
+            raise _model_changed(self._spec.model, before, turn.served.model)
         self._recorder.record(turn)
         self._faults_in_a_row = 0
         self._observer.advanced(1)
 
     def _print(self, text: str, is_prompt: bool = False) -> None:
-        if self._settings.runner.stream:
+        if self._spec.runner.stream:
             self._observer.streamed(text, is_prompt)
 
 

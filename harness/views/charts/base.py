@@ -178,7 +178,7 @@ def log_scale(axes: Axes, which: str, values: "pd.Series[float]") -> None:
 def mark_limits(results: Results, axes: Axes, run_ids: Sequence[str]) -> None:
     """Marks the budgets and the trained context, on an axis of tokens. One that lies beyond it is named at its edge."""
     runs = [run for run in results.runs if run.run_id in run_ids]
-    budgets = sorted(set(filter(None, (run.settings.get("cache.budget") for run in runs))))
+    budgets = sorted(set(filter(None, (run.spec.budget for run in runs))))
     contexts = sorted(set(filter(None, (run.manifest.trained_context for run in runs))))
     limits = [("budget", size) for size in budgets] + [("trained context", size) for size in contexts]
     left, right = axes.get_xlim()

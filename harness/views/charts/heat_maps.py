@@ -194,7 +194,7 @@ _KL = _Metric("kl", "KL from the baseline, nats", nats)
 def by_category_and_turn(results: Results) -> Iterator[Chart]:
     turns, metric = _by_turn(results)
     # Within one long conversation, a turn's place in it would pass for its category's doing.
-    streams = [run.run_id for run in results.runs if run.settings.get("prompts.conversation") == "continuous"]
+    streams = [run.run_id for run in results.runs if run.spec.prompts.conversation == "continuous"]
     turns = turns[~turns["run_id"].isin(streams)]
     turns = turns.assign(total=turns[metric.column] * turns["tokens"])
     for column in ("category", "turn"):

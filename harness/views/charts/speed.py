@@ -47,7 +47,7 @@ def speed_curves(results: Results) -> Iterator[Chart]:
     if not (results.speed["status"] == MEASURED).any():
         return
     table = labelled(results, results.speed[["run_id", *(column.name for column in SPEED_COLUMNS)]])
-    table["budget"] = table["run_id"].map({run.run_id: run.settings.get("cache.budget") for run in results.runs})
+    table["budget"] = table["run_id"].map({run.run_id: run.spec.budget for run in results.runs})
     for axis in _AXES:
         labels = pooled_labels((run, [axis.key] if axis.key else []) for run in results.runs)
         line_of = {run.run_id: label for run, label in zip(results.runs, labels, strict=True)}

@@ -117,7 +117,7 @@ def print_places(results: Results) -> None:
 
 
 def _are_all_served(results: Results) -> bool:
-    return not any(run.abilities.has_cache for run in results.runs)
+    return not any(run.capabilities.has_cache for run in results.runs)
 
 
 def _shared_facts(results: Results) -> list[str]:
@@ -125,7 +125,7 @@ def _shared_facts(results: Results) -> list[str]:
     facts = [summary[name].iloc[0] for name in ("model", "template", "dtype", "device") if summary[name].nunique() == 1]
     batch = results.turns["batch_size"].max()
     if _are_all_served(results):
-        servers = dict.fromkeys(str(run.settings["model.server"]) for run in results.runs)
+        servers = dict.fromkeys(str(run.spec.model.server) for run in results.runs)
         facts = [fact for fact in facts if fact != "server"]
         facts.append(f"served by {listed(list(servers))}")
         if pd.notna(batch):

@@ -1,28 +1,34 @@
-"""The turns that prompts ask for. Each provider takes a `TurnRequest` to a `TurnRecord`. It needs no torch."""
+"""What a run is to its provider: a `Driver`, and the turns that its prompts ask for. It needs no torch."""
 
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Protocol
+from functools import cached_property, partial
+from typing import Any
 
 from harness.errors import InputError
 from harness.prompts.templates.selection import require_carried
 from harness.prompts.templates.template import Template
-from harness.reasoning import TAG
-from harness.records import Message, Prompt, TurnKey, TurnRecord
-from harness.settings import SamplingSettings, Settings
+from harness.reasoning import TAG, ResponseParts
+from harness.records import (
+    UNMEASURED,
+    DrawKind,
+    FinishReason,
+    Measures,
+    Message,
+    Prompt,
+    ServerReport,
+    TokenColumns,
+    TurnKey,
+    TurnRecord,
+)
+from harness.schema import replaced
+from harness.settings import SamplingSettings
+from harness.settings.spec import RunSpec
 
 # Enough for a tag at the very end of a message, and too few for one that the message talks about.
 _TAG_CHARACTERS = 12
-
-
-class TaskDriver(Protocol):
-    """What planning and recording need of a run's driver, under either provider."""
-
-    template: Template
-    conversation_count: int
-    turn_count: int
+_NO_REPORT = ServerReport(model=None, fingerprint=None, context_tokens=None, response_tokens=None)
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class TurnRequest:
         return TurnKey(self.prompt.id, self.turn, self.sample)
 
     def recorder(self, sampling: SamplingSettings) -> partial[TurnRecord]:
-        """Gives a constructor of `TurnRecord` that lacks only the fields which depend on the answer."""
+        """A constructor of `TurnRecord` that lacks only the fields which depend on the answer."""
         prompt = self.prompt
         return partial(
             TurnRecord,
@@ -59,19 +65,44 @@ class TurnRequest:
             answer_prefix=self.message.answer_prefix,
         )
 
+    def text_record(
+        self,
+        sampling: SamplingSettings,
+        response: str,
+        finish_reason: FinishReason,
+        measures: Measures = UNMEASURED,
+        parts: ResponseParts | None = None,
+        report: ServerReport = _NO_REPORT,
+    ) -> TurnRecord:
+        """Records an answer whose token ids are not known."""
+        return self.recorder(sampling)(
+            response=response,
+            response_ids=[],
+            finish_reason=finish_reason,
+            kept_tokens=0,
+            added_ids=[],
+            dropped_turns=0,
+            past_context=False,
+            shared_batch=False,
+            measures=measures,
+            tokens=TokenColumns.of([]),
+            parsed=parts,
+            served=report,
+        )
+
 
 class Conversations:
     """A run's conversations: one for each sample of each group of prompts."""
 
-    def __init__(self, settings: Settings, prompts: Sequence[Prompt], template: Template) -> None:
+    def __init__(self, spec: RunSpec, prompts: Sequence[Prompt], template: Template) -> None:
         if template.name == "raw":
             prompts = list(map(_with_spaced_examples, prompts))
-        is_continuous = settings.prompts.conversation == "continuous"
+        is_continuous = spec.prompts.conversation == "continuous"
         self.groups = [prompts] if is_continuous else [[prompt] for prompt in prompts]
-        self._samples = settings.sampling.samples
+        self._samples = spec.sampling.samples
         self.count = len(self.groups) * self._samples
         self.turn_count = sum(len(prompt.turns) for prompt in prompts) * self._samples
-        _require_systems_and_histories(settings, prompts, template, is_continuous)
+        _require_systems_and_histories(spec, prompts, template, is_continuous)
 
     def requests(self, conversation: int) -> list[TurnRequest]:
         group, sample = divmod(conversation, self._samples)
@@ -93,18 +124,68 @@ class Conversations:
         return kept
 
 
+class Driver:
+    """Takes one run from its prompts to its turns. A subclass refuses, as it is made, whatever cannot work.
+
+    As it stands, it describes a model that runs elsewhere, and of which nothing is known.
+    """
+
+    device = "server"
+    dtype: str | None = None
+    trained_context: int | None = None
+    draws: DrawKind = "server"
+    shares_batches = False  # with the other runs that differ from it only in sampling, or that share its prefill
+    takes_turns = False  # with the sweep's other such runs, a trial at a time, and with nothing beside them
+
+    def __init__(self, spec: RunSpec, prompts: Sequence[Prompt], template: Template) -> None:
+        self.spec = spec
+        self.prompts = prompts
+        self.template = template
+
+    @cached_property
+    def conversations(self) -> Conversations:
+        return Conversations(self.spec, self.prompts, self.template)
+
+    @property
+    def conversation_count(self) -> int:
+        return self.conversations.count
+
+    @property
+    def turn_count(self) -> int:
+        return self.conversations.turn_count
+
+    def resumable(self, journalled: list[TurnRecord]) -> list[TurnRecord]:
+        """The journalled turns that the run can go on from."""
+        return self.conversations.before_any_gap(journalled)
+
+    def hardware(self) -> dict[str, Any]:
+        return {}
+
+    def gpu_places(self) -> int | None:
+        """How many copies of the model this machine's GPUs hold, or None if it needs no GPU here."""
+        return None
+
+    def control_tokens(self) -> Iterable[str]:
+        """The texts that the model is known to read as control tokens."""
+        return ()
+
+    def first_prompt(self) -> tuple[str, int | None]:
+        """The first prompt as the model is given it, and its tokens if they can be counted."""
+        return self.prompts[0].turns[0].whole, None
+
+
 def sampling_for(sampling: SamplingSettings, prompt: Prompt) -> SamplingSettings:
-    """Applies a prompt's category and its own limits to the run's sampling settings."""
+    """Applies a prompt's category and its own limits to the run's sampling spec."""
     sampling = sampling.for_category(prompt.category)
     if prompt.max_new_tokens is not None:
-        sampling = sampling.model_copy(update={"max_new_tokens": prompt.max_new_tokens})
+        sampling = replaced(sampling, max_new_tokens=prompt.max_new_tokens)
     if prompt.ends_at_newline:
-        sampling = sampling.model_copy(update={"min_new_tokens": max(1, sampling.min_new_tokens)})
+        sampling = replaced(sampling, min_new_tokens=max(1, sampling.min_new_tokens))
     return sampling
 
 
 def answer_start(header: str, message: Message) -> str:
-    """Gives what the prompt holds of the assistant's turn. A think tag there opens the reasoning.
+    """What the prompt holds of the assistant's turn. A think tag there opens the reasoning.
 
     `header` is what the template writes after the message. Without one, the message's own end takes its place.
     """
@@ -114,10 +195,10 @@ def answer_start(header: str, message: Message) -> str:
 
 
 def _require_systems_and_histories(
-    settings: Settings, prompts: Sequence[Prompt], template: Template, is_continuous: bool
+    spec: RunSpec, prompts: Sequence[Prompt], template: Template, is_continuous: bool
 ) -> None:
     """Refuses a file's system messages and histories where they could not reach the model."""
-    systems = {prompt.system for prompt in prompts} if settings.template.system is None else set()
+    systems = {prompt.system for prompt in prompts} if spec.template.system is None else set()
     leave_out = "Leave the file's system messages out by template.system=''"
     if is_continuous and len(systems) > 1:
         raise InputError(f"The prompts' system messages differ, and one conversation has one. {leave_out}.")

@@ -1,0 +1,106 @@
+"""The runs of a sweep once they have their ids, what is left to do of them, and which of them go together."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.cache.strategies.base import prefill_kind
+from harness.files.user_sources import Code
+from harness.records import Prompt
+from harness.runner.driver import Driver
+from harness.runner.run_ids import token_identity, variant_id
+from harness.settings.keys import VARIANT_KEYS
+from harness.settings.model import ModelSettings
+from harness.settings.spec import RunSpec
+from harness.store.saved_run import SavedRun
+
+# A process holds a file open for each run of a group, and 256 files is a common limit.
+LARGEST_GROUP = 128
+
+
+@dataclass(frozen=True, eq=False)
+class PlannedRun:
+    run_id: str
+    spec: RunSpec
+    resolved_from: Mapping[str, Any]  # what was asked for, where that differs
+    prompts: Sequence[Prompt]
+    prompts_sha256: str
+    driver: Driver
+    origin: SavedRun | None  # the saved run that it repeats
+    code: Mapping[str, Code]  # of its plug-ins, by their keys
+    command: Sequence[str] | None
+
+    def is_finished(self, saved: SavedRun) -> bool:
+        """The journal is counted too, since a power cut can take its end and leave the status."""
+        return saved.is_done and saved.turn_count >= self.driver.turn_count
+
+    def is_same_variant(self, saved: SavedRun, is_only_match: bool) -> bool:
+        """Tells whether a saved run with the same tokens also has the same batch size, device and so on.
+
+        `is_only_match` says that the folder holds no other run with those tokens.
+        """
+        moved = set()
+        if self.origin is not None and self.origin.path.resolve() == saved.path.resolve() and is_only_match:
+            moved.add("model.url")  # it is being resumed, and its server has another address now
+        if self.spec.model.sha256 and not Path(saved.manifest.model).exists():
+            moved.add("model.name")
+        adapters = saved.spec.model.adapters
+        if any(Path(name).is_absolute() and not Path(name).exists() for name in adapters):
+            moved.add("model.adapters")
+        return all(
+            self.spec.by_key[key] == saved.spec.by_key.get(key)
+            or self.resolved_from.get(key, self.spec.by_key[key]) == saved.asked(key)
+            for key in VARIANT_KEYS
+            if key in self.spec.by_key and key not in moved
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    by_cell: Sequence[PlannedRun]
+    saved: Mapping[str, SavedRun]  # what the folder holds already, by run_id
+
+    @property
+    def runs(self) -> list[PlannedRun]:
+        return list(dict.fromkeys(self.by_cell))
+
+    def unfinished(self) -> dict[PlannedRun, int]:
+        """The runs that have yet to finish, each with the number of turns that it has left."""
+        left = {}
+        for run in self.runs:
+            saved = self.saved.get(run.run_id)
+            if saved is None or not run.is_finished(saved):
+                left[run] = run.driver.turn_count - (saved.turn_count if saved else 0)
+        return left
+
+
+def batch_groups(runs: Sequence[PlannedRun], most: int = LARGEST_GROUP) -> list[list[PlannedRun]]:
+    """Groups the runs that share batches, with each model's groups next to one another."""
+    by_model: dict[ModelSettings, dict[str, list[PlannedRun]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        by_model[run.spec.model][_batch_key(run)].append(run)
+    groups = []
+    for by_key in by_model.values():
+        for group in by_key.values():
+            groups += _split_evenly(group, min(most, LARGEST_GROUP))
+    return groups
+
+
+def _batch_key(run: PlannedRun) -> str:
+    """Runs share batches if they differ only in sampling and seed, and in caches that take over one prefill."""
+    if not run.driver.shares_batches:
+        return run.run_id
+    kind = prefill_kind(run.spec.cache.retention())
+    free = ("seed", "sampling", "cache") if kind else ("seed", "sampling")
+    fixed = {key: value for key, value in run.spec.by_key.items() if key.partition(".")[0] not in free}
+    identity = token_identity(fixed, run.prompts_sha256, run.driver.template.source)
+    return f"{variant_id(identity, fixed)} {kind}"
+
+
+def _split_evenly(runs: list[PlannedRun], most: int) -> list[list[PlannedRun]]:
+    parts = math.ceil(len(runs) / most)
+    size = math.ceil(len(runs) / parts)
+    return [runs[start : start + size] for start in range(0, len(runs), size)]

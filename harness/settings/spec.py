@@ -1,0 +1,96 @@
+"""`RunSpec`: the one description of a run. Planning makes it, the store saves it, and all that follows reads it."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Self
+
+from pydantic import ConfigDict
+
+from harness.cache import STRATEGIES, Retention, Strategy
+from harness.files.user_code import is_user_code
+from harness.schema import nested
+from harness.settings.applicability import effective_settings
+from harness.settings.keys import GROUPS, LIST_KEYS
+from harness.settings.model import ResolvedModelSettings
+from harness.settings.run import Settings
+from harness.tasks import find_task
+
+
+class SavedStrategy(Strategy):
+    """Holds the keys of a user's strategy in a saved run, since reading a run must import none of its code."""
+
+    model_config = ConfigDict(extra="allow")
+
+    def retention(self) -> Retention:
+        raise NotImplementedError("a saved run's strategy has to be imported before it can run")
+
+
+class RunSpec(Settings):
+    """A run's settings with everything resolved: its model's commit, device and dtype, its template and its sampling.
+
+    A key that does not apply to the run has its default.
+    """
+
+    model: ResolvedModelSettings
+
+    @classmethod
+    def of(cls, asked: Settings, model: ResolvedModelSettings) -> Self:
+        groups = {name: getattr(asked, name) for name in Settings.model_fields}
+        return cls.model_construct(**groups | {"model": model})
+
+    @classmethod
+    def from_keys(cls, by_key: dict[str, Any]) -> Self:
+        """Reads what was saved. It checks nothing, since a run must open even if today's rules would refuse it."""
+        tree = nested({key: tuple(value) if key in LIST_KEYS else value for key, value in by_key.items()})
+        sections: dict[str, Any] = {name: cls.model_fields[name].annotation for name in GROUPS}
+        sections["cache"] = STRATEGIES.get(tree["cache"].pop("_target_"), SavedStrategy)
+        sections["task"] = find_task(tree["task"]["kind"])
+        tree["model"].setdefault("dtype", "auto")
+        groups = {name: section.model_construct(**tree.get(name, {})) for name, section in sections.items()}
+        spec = cls.model_construct(**tree | groups)
+        vars(spec)["by_key"] = by_key
+        return spec
+
+    @cached_property
+    def by_key(self) -> dict[str, Any]:
+        """The keys that take effect, as users type them. It is for hashing, saving, naming and comparing runs."""
+        return effective_settings(self)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        copied = super().model_copy(update=update, deep=deep)
+        vars(copied).pop("by_key", None)
+        return copied
+
+    # Only some strategies have these keys. Each is None where the run's has not, or where another key takes its place.
+
+    @property
+    def budget(self) -> int | None:
+        return self.by_key.get("cache.budget")
+
+    @property
+    def ratio(self) -> float | None:
+        return self.by_key.get("cache.ratio")
+
+    @property
+    def bits(self) -> int | None:
+        return self.by_key.get("cache.bits")
+
+    @property
+    def schedule(self) -> str | None:
+        return self.by_key.get("cache.schedule")
+
+    @property
+    def plugins(self) -> dict[str, str]:
+        """The `_target_` of a user's strategy and of each logits processor, by their keys."""
+        return plugin_targets(self.by_key)
+
+
+def plugin_targets(values: Mapping[str, Any]) -> dict[str, str]:
+    """Finds the plug-ins among dotted keys. Each is under `cache` or `sampling.processors.NAME`."""
+    targets = {}
+    for name, target in values.items():
+        key, _, leaf = name.rpartition(".")
+        is_plugin = key == "cache" or key.rpartition(".")[0] == "sampling.processors"
+        if is_plugin and leaf == "_target_" and isinstance(target, str) and is_user_code(target):
+            targets[key] = target
+    return targets
