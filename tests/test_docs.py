@@ -70,4 +70,4 @@ def test_every_column_is_documented(run):
     assert {*results.turns, *results.tokens, *summarised} - named_in("results.md") - named_in("metrics.md") == set()
     compared = figures_of(results.comparison, results.paired_turns, results.recall, results.decision)
     assert compared - named_in("comparison.md") - named_in("results.md") == set()
-    assert figures_of(results.speed) - named_in("latency.md") - named_in("results.md") == set()
+    assert figures_of(results.speed) - named_in("speed.md") - named_in("results.md") == set()
