@@ -1,1 +1,1 @@
-"""Speed and memory beside peers. `make bench` runs them, and docs/speed.md has the figures."""
+"""Speed and memory beside peers. `make bench` runs them, and docs/measurements.md has the figures."""

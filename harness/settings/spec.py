@@ -35,8 +35,8 @@ class RunSpec(Settings):
 
     @classmethod
     def of(cls, asked: Settings, model: ResolvedModelSettings) -> Self:
-        groups = {name: getattr(asked, name) for name in Settings.model_fields}
-        return cls.model_construct(**groups | {"model": model})
+        groups: dict[str, Any] = {name: getattr(asked, name) for name in Settings.model_fields} | {"model": model}
+        return cls.model_construct(**groups)
 
     @classmethod
     def from_keys(cls, by_key: dict[str, Any]) -> Self:

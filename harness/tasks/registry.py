@@ -6,7 +6,7 @@ from harness.tasks.base import Task
 from harness.tasks.generate import Generate
 from harness.wording import suggest
 
-TASKS = {str(task.model_fields["kind"].default): task for task in subclasses_in("harness.tasks", Task)}  # type: ignore[type-abstract]
+TASKS = {str(task.model_fields["kind"].default): task for task in subclasses_in("harness.tasks", Task)}
 DEFAULT_TASK: Task = Generate()
 
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from harness.cache.kv_cache import kept_ranges
-from harness.engine.backends.base import Cache
+from harness.cache.kv_cache import Cache, kept_ranges
 from harness.engine.jobs import Job, Scoring
 from harness.engine.models.checkpoint import Checkpoint
 from harness.errors import InputError
