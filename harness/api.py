@@ -11,8 +11,6 @@ from harness.analysis.bounds import read_bounds
 from harness.analysis.results import Results
 from harness.analysis.run_diff import RunDiff
 from harness.commands import analysis, listing
-from harness.commands import analysis as diffing
-from harness.commands import analysis as plotting
 from harness.commands.judging import command as judging
 from harness.commands.judging.command import JudgePlan
 from harness.commands.judging.settings import read_command
@@ -76,14 +74,14 @@ def resume(path: Place, overrides: Sequence[str] = (), *, trust_code: bool = Fal
 
 
 def load(path: Place) -> Results:
-    """Gives the results in a sweep's folder, or in one of its `runs/RUN_ID`."""
+    """Opens the results in a sweep's folder, or in one of its `runs/RUN_ID`."""
     folder = Path(path).expanduser()
     listing.require_results(folder, "load")
     return Results(folder)
 
 
 def list_runs(path: Place | None = None) -> pd.DataFrame:
-    """Gives a row for each sweep below a folder, the newest last. It imports no torch.
+    """Lists the sweeps below a folder, the newest last. It imports no torch.
 
     The folder is by default `outputs`, or the current one where there is none.
     """
@@ -91,8 +89,8 @@ def list_runs(path: Place | None = None) -> pd.DataFrame:
 
 
 def diff(a: Place, b: Place) -> RunDiff:
-    """Gives what differs between two saved runs. Each is a `runs/RUN_ID`, or a sweep that has one run."""
-    return diffing.diff(*_folders([a, b]))
+    """Finds what differs between two saved runs. Each is a `runs/RUN_ID`, or a sweep that has one run."""
+    return analysis.diff(*_folders([a, b]))
 
 
 def compare(
@@ -185,7 +183,7 @@ def export(
     if ascending and metric is None:
         raise InputError("ascending goes with metric.")
     if rows is not None:
-        return plotting.export_pivot(_folders(paths), format, Path(to).expanduser(), rows, columns, metric, ascending)
+        return analysis.export_pivot(_folders(paths), format, Path(to).expanduser(), rows, columns, metric, ascending)
     if columns is not None:
         raise InputError("columns goes with rows.")
     return analysis.export(_folders(paths), format, os.fspath(to), metric, ascending)
@@ -193,7 +191,7 @@ def export(
 
 def plot(*paths: Place, x: str, y: str, to: Place, hue: str | None = None, facet: str | None = None) -> list[Path]:
     """Draws `y` against `x` into a PDF, SVG or PNG file, and gives that file and the CSV of its data."""
-    return plotting.plot(_folders(paths), x, y, hue, facet, Path(to).expanduser())
+    return analysis.plot(_folders(paths), x, y, hue, facet, Path(to).expanduser())
 
 
 def _execute(sweep: Sweep, how_to_go_on: Callable[[Path], str], purpose: Purpose = "run") -> Outcome:

@@ -15,19 +15,6 @@ from harness.files.user_code import exit_as_failure
 from harness.python_gc import own_process
 from harness.views.terminal.progress import printable
 
-# ~ A scheduler's SIGTERM, or a terminal that closes, stops a sweep as Ctrl-C does.
-
-
-def exit_on_termination() -> None:
-    for name in ("SIGTERM", "SIGHUP"):
-        number = getattr(signal, name, None)  # Windows has no SIGHUP
-        if number is not None and signal.getsignal(number) == signal.SIG_DFL:  # nohup has it ignored
-            signal.signal(number, _terminate)
-
-
-def _terminate(number: int, frame: object) -> None:
-    raise Terminated(128 + number)
-
 
 def program() -> int:
     exit_on_termination()
@@ -75,3 +62,15 @@ def _drop_unwritten_output() -> None:
             stream.flush()
         except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def exit_on_termination() -> None:
+    """Lets a scheduler's SIGTERM, or a terminal that closes, stop a sweep as Ctrl-C does."""
+    for name in ("SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)  # Windows has no SIGHUP
+        if number is not None and signal.getsignal(number) == signal.SIG_DFL:  # nohup has it ignored
+            signal.signal(number, _terminate)
+
+
+def _terminate(number: int, frame: object) -> None:
+    raise Terminated(128 + number)

@@ -64,7 +64,7 @@ class Prompt:
     ends_at_newline: bool = False
 
     def as_data(self) -> dict[str, Any]:
-        """Gives the prompt as JSON data.
+        """The prompt as JSON data.
 
         A field that most prompts lack is left out at its default, and so is no part of their hash.
         """
@@ -151,7 +151,7 @@ class TokenColumns:
         return {name: list(getattr(self, name)) for name in self.__slots__} | {"nll": self.losses()}
 
     def losses(self) -> list[float | None]:
-        """Gives `nll` with None in place of NaN."""
+        """`nll` with None in place of NaN."""
         return [None if math.isnan(nll) else nll for nll in self.nll]
 
 
@@ -310,7 +310,7 @@ class Predictions:
 
 
 def first_difference(one: Sequence[object], other: Sequence[object]) -> int | None:
-    """Gives the first index at which two lists differ or only one goes on, or None if they are equal."""
+    """The first index at which two lists differ or only one goes on, or None if they are equal."""
     for index, (left, right) in enumerate(zip(one, other, strict=False)):
         if left != right:
             return index

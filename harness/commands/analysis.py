@@ -24,8 +24,8 @@ from harness.commands.listing import require_results, save_finding
 from harness.errors import InputError, WriteError, named_place, writing
 from harness.metrics.requested import load_metrics
 from harness.settings.validation import checked_metrics
+from harness.store.folders import claim_folder, require_usable
 from harness.store.layout import is_run, run_of_config
-from harness.store.out_folder import claim_folder, require_usable
 from harness.store.saved_run import list_runs
 from harness.views.exports import (
     MLFLOW,
@@ -41,11 +41,11 @@ from harness.views.report import write_report
 from harness.views.terminal.progress import TerminalObserver
 from harness.wording import listed
 
-# ~ `compare`, `report` and `export`: work on saved runs, from one folder or several.
-
-
 # They say where the saved runs' model is now, and what to run it on.
 MODEL_KEYS = ("model.name", "model.device")
+_FIGURE_SUFFIXES = (".pdf", ".svg", ".png")
+_DATA_HEADER_END = b",observations,run_ids"  # it tells a plot's data from any other CSV
+_MOST_OFFERED = 30
 
 
 def compare(
@@ -92,8 +92,7 @@ def _measure(
     # Imported only now, since torch takes seconds.
     from harness.commands.verification.reuse import in_doubt, planned_again, require_repeatable, runs_outside_code
     from harness.engine.loaded_model import ModelSlot
-    from harness.providers.local.saved_sides import SavedSides
-    from harness.providers.local.teacher_forcing import TeacherForcingPass
+    from harness.providers.local.teacher_forcing import SavedSides, TeacherForcingPass
 
     sides = SavedSides((), trust_code, changes)
     models = ModelSlot(observer.working_on)
@@ -123,7 +122,7 @@ def _measure(
 
 
 def _sweep_seconds(pairs: Sequence[Pair]) -> float:
-    """Gives the seconds that the pairs' runs took, of which paired timing gets a share."""
+    """The seconds that the pairs' runs took, of which paired timing gets a share."""
     runs = {run for pair in pairs for run in (pair.run, pair.baseline)}
     return sum(run.step_seconds or 0 for run in runs)
 
@@ -248,13 +247,6 @@ def _write_results(
     return results
 
 
-# ~ `plot`, and `export` of a pivoted table: the figure or the table that the user chooses.
-
-
-_FIGURE_SUFFIXES = (".pdf", ".svg", ".png")
-_DATA_HEADER_END = b",observations,run_ids"  # it tells a plot's data from any other CSV
-
-
 def plot(paths: Sequence[Path], x: str, y: str, hue: str | None, facet: str | None, file: Path) -> list[Path]:
     """Writes the figure with its data beside it, and gives both files."""
     # Imported here, since matplotlib takes a second.
@@ -320,12 +312,6 @@ def _require_replaceable(data: Path) -> None:
     with data.open("rb") as file:
         if not file.readline().rstrip().endswith(_DATA_HEADER_END):
             raise InputError(f"The figure's data would replace {data}, which is no plot's data. Name another file.")
-
-
-# ~ `diff`: opens the two runs that the user named.
-
-
-_MOST_OFFERED = 30
 
 
 def diff(a: Path, b: Path) -> RunDiff:

@@ -11,7 +11,6 @@ from rich.text import Text
 from harness.analysis.bounds import read_bounds
 from harness.analysis.results import Results
 from harness.commands import analysis
-from harness.commands import analysis as plotting
 from harness.commands.analysis import diff
 from harness.commands.dry_run import print_prompt
 from harness.commands.judging import command as judging
@@ -36,9 +35,6 @@ from harness.views.terminal.summary import (
 )
 from harness.views.terminal.tables import print_display
 from harness.wording import counted
-
-# ~ `compare`, `report`, `export` and `plot` on the command line.
-
 
 _KEYS = {"report": ("out", "metrics"), "compare": ("out", *analysis.MODEL_KEYS), "export": (), "plot": ()}
 _HINTS = {"compare": " To pick the baseline, type --baseline {}=...", "export": " Its folder is named by --to DIR."}
@@ -99,13 +95,10 @@ def _compare(
 def _write(flags: argparse.Namespace, paths: list[Path]) -> list[Path] | list[str]:
     to = Path(flags.to).expanduser()
     if flags.command == "plot":
-        return plotting.plot(paths, flags.x, flags.y, flags.hue, flags.facet, to)
+        return analysis.plot(paths, flags.x, flags.y, flags.hue, flags.facet, to)
     if flags.rows:
-        return plotting.export_pivot(paths, flags.format, to, flags.rows, flags.columns, flags.metric, flags.ascending)
+        return analysis.export_pivot(paths, flags.format, to, flags.rows, flags.columns, flags.metric, flags.ascending)
     return analysis.export(paths, flags.format, flags.to, flags.metric, flags.ascending)
-
-
-# ~ `list` and `diff` on the command line.
 
 
 def show_list(names: Sequence[str]) -> None:
@@ -116,9 +109,6 @@ def show_list(names: Sequence[str]) -> None:
 def show_diff(names: Sequence[str]) -> None:
     a, b = (Path(name).expanduser() for name in names)
     print_diff(diff(a, b))
-
-
-# ~ `judge` on the command line.
 
 
 def judge(flags: argparse.Namespace, arguments: Arguments) -> None:

@@ -66,16 +66,14 @@ def dispatch(words: list[str]) -> int:
         return DONE
 
     # Imported here, so that the checks above do not wait for pandas.
+    from harness.commands.dry_run import print_plan
     from harness.commands.listing import save_finding
     from harness.commands.sweeps import Purpose, execute, preview
     from harness.commands.verification.verdicts import print_verification
     from harness.views.terminal.summary import print_best, print_results
 
     if flags.dry_run:
-        plan = preview(sweep)
-        from harness.commands.dry_run import print_plan
-
-        print_plan(plan, sweep)
+        print_plan(preview(sweep), sweep)
         return DONE
 
     purpose: Purpose = "resume" if flags.command == "resume" else "run"

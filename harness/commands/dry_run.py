@@ -16,9 +16,8 @@ from harness.views.terminal.progress import printable
 from harness.views.terminal.tables import plain_table
 from harness.wording import counted, with_brackets
 
-# ~ Prints a prompt for `--dry-run`, of a sweep or of a judge.
-
-
+_MOST_PROMPTS_SHOWN = 6
+_MOST_VALUES = 12
 _MOST_CHARACTERS = 3000
 
 
@@ -28,12 +27,6 @@ def print_prompt(console: Console, heading: str, prompt: str) -> None:
         text.append(f"… ({len(prompt) - _MOST_CHARACTERS:,} more characters)", "dim")
     console.print(Text(printable(heading), "bold"), soft_wrap=True)
     console.print(text, end="\n\n", soft_wrap=True)
-
-
-# ~ Prints a plan for `--dry-run`: a row for each run, then the first prompt as each model would see it.
-
-
-_MOST_PROMPTS_SHOWN = 6
 
 
 def print_plan(plan: Plan, sweep: Sweep) -> None:
@@ -77,13 +70,8 @@ def _print_prompts(console: Console, runs: list[PlannedRun]) -> None:
         console.print(Text(f"{len(firsts) - _MOST_PROMPTS_SHOWN} more are not shown.\n", "dim"))
 
 
-# ~ The start of `--dry-run`: what can be said of a sweep before torch and the tokenizer load, which takes seconds.
-
-
-_MOST_VALUES = 12
-
-
 def print_outline(cells: Sequence[Cell]) -> None:
+    """Prints what can be said of a sweep before torch and the tokenizer load, which takes seconds."""
     settings = [effective_settings(cell.settings) for cell in cells]
     distinct = len({json.dumps(values, sort_keys=True) for values in settings})
     prompt_counts = sorted({len(cell.prompts) for cell in cells})

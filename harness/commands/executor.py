@@ -20,9 +20,9 @@ from harness.runner.plan import Plan
 from harness.runner.planner import Planner
 from harness.runner.provider import Providers
 from harness.runner.recorder import Worker, failure_note
+from harness.store.folders import claim_folder
 from harness.store.layout import run_lock, run_path
 from harness.store.manifest import read_manifest
-from harness.store.out_folder import claim_folder
 from harness.store.saved_run import SavedRun, list_runs
 
 
@@ -90,8 +90,7 @@ class Executor:
             return
         from harness.commands.workers import force_on_worker
         from harness.providers.local.provider import model_slot
-        from harness.providers.local.saved_sides import SavedSides
-        from harness.providers.local.teacher_forcing import TeacherForcingPass, waiting_pairs
+        from harness.providers.local.teacher_forcing import SavedSides, TeacherForcingPass, waiting_pairs
 
         out = self.open_folder()
         try:

@@ -15,7 +15,8 @@ from harness.analysis.labels import held_fixed, swept_values
 from harness.analysis.results import Results
 from harness.errors import InputError, WriteError, first_line
 from harness.store.derived import read_finding, write_finding
-from harness.store.layout import JOURNAL, MANIFEST, find_sweeps, is_run
+from harness.store.folders import find_sweeps
+from harness.store.layout import JOURNAL, MANIFEST, is_run
 from harness.store.parsing import DAMAGE
 from harness.store.saved_run import SavedRun, list_runs, require_runs
 from harness.views.headline import headline
@@ -46,7 +47,7 @@ def default_folder() -> Path:
 
 
 def list_sweeps(folder: Path) -> pd.DataFrame:
-    """Gives a row for each sweep, the newest last. A damaged one has a `problem`, and whatever else can be told."""
+    """A row for each sweep, the newest last. A damaged one has a `problem`, and whatever else can be told."""
     if not folder.is_dir():
         raise InputError(f"{folder} is a file. Name a folder." if folder.exists() else f"There is no folder {folder}.")
     opened = [_open(path) for path in find_sweeps(folder)]
@@ -65,7 +66,7 @@ def save_finding(results: Results) -> None:
 
 
 def require_results(path: Path, command: str) -> list[SavedRun]:
-    """Gives a folder's runs. If it has none of its own, the error points to the sweeps below it."""
+    """A folder's runs. If it has none of its own, the error points to the sweeps below it."""
     below = list(find_sweeps(path)) if path.is_dir() and not list_runs(path) else []
     below = [sweep for sweep in below if sweep != path]
     if not below:
@@ -113,7 +114,7 @@ def _progress(runs: Sequence[SavedRun], progress: Completeness) -> Row:
 
 
 def _start(runs: Sequence[SavedRun]) -> datetime.datetime:
-    """Gives the time at which the first run started, or was planned if none has started."""
+    """The time at which the first run started, or was planned if none has started."""
     starts = [datetime.datetime.fromisoformat(run.manifest.started) for run in runs if run.manifest.started]
     planned = datetime.datetime.fromtimestamp(int((runs[0].path / MANIFEST).stat().st_mtime))
     return min(start.astimezone(datetime.UTC) for start in starts or [planned])

@@ -15,9 +15,7 @@ from harness.settings.keys import GROUPS, KNOWN_KEYS
 from harness.settings.other_tools import OTHER_NAMES, other_name
 from harness.wording import listed, nearest, suggest
 
-# ~ The commands, and the flags that each of them takes.
-
-
+_SETTING_FLAG = re.compile(r"--(\w+[./][^=]*|" + "|".join((*Settings.model_fields, "experiment")) + ")")
 _SETTINGS = "KEY=VALUE"
 # What `harness COMMAND --help` says: the command's arguments, and what it does.
 COMMANDS = {
@@ -115,7 +113,7 @@ FLAGS = (
 
 
 def parser_of_all_flags() -> argparse.ArgumentParser:
-    """Gives a parser for Hydra's flags and ours. A flag may stand before its command, so all are read together."""
+    """A parser for Hydra's flags and ours. A flag may stand before its command, so all are read together."""
     parser = hydra_bridge.argument_parser()
     parser.allow_abbrev = False
     parser.add_argument("--version", action="store_true")
@@ -127,7 +125,6 @@ def parser_of_all_flags() -> argparse.ArgumentParser:
 
 
 def subcommand_parsers() -> Mapping[str, argparse.ArgumentParser]:
-    """Gives each command's own parser, which holds only its flags and writes its help."""
     subcommands = argparse.ArgumentParser("harness").add_subparsers(prog="harness")
     for command, (arguments, description) in COMMANDS.items():
         parser = subcommands.add_parser(
@@ -140,9 +137,6 @@ def subcommand_parsers() -> Mapping[str, argparse.ArgumentParser]:
             if command in flag.commands:
                 flag.add_to(parser)
     return subcommands.choices
-
-
-_SETTING = re.compile(r"--(\w+[./][^=]*|" + "|".join((*Settings.model_fields, "experiment")) + ")")
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -200,7 +194,7 @@ def _take_settings(arguments: Sequence[str], known: Sequence[str]) -> tuple[list
 
 
 def _is_setting(word: str) -> bool:
-    return bool(_SETTING.fullmatch(word) or (word.startswith("--") and other_name(word[2:])))
+    return bool(_SETTING_FLAG.fullmatch(word) or (word.startswith("--") and other_name(word[2:])))
 
 
 def _take_value(key: str, words: deque[str], known: Sequence[str]) -> str:

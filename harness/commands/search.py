@@ -58,7 +58,7 @@ class Searcher:
         self.run_ids: list[str] = []  # of every trial that ran, failed or not
 
     def run(self) -> list[Trial]:
-        """Gives the best trial; with several objectives, each that no other beats in all of them."""
+        """The best trial; with several objectives, each that no other beats in all of them."""
         import optuna
 
         out = self._executor.open_folder()

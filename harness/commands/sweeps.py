@@ -7,12 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from harness.analysis.results import Results
 from harness.analysis.table_files import write_tables
 from harness.analysis.user_metrics import apply_metrics, runs_to_score
 from harness.commands.dry_run import print_outline
+from harness.commands.executor import Executor, resume_note
+from harness.commands.search import Searcher, describe
+from harness.commands.verification.checks import require_verifiable
 from harness.commands.verification.verdicts import Verification, save_verification
 from harness.config.compose import Arguments, Sweep, compose_rerun
 from harness.errors import InputError, RunError, WriteError, writing
@@ -21,16 +24,14 @@ from harness.metrics.requested import RequestedMetric
 from harness.python_gc import freeze_imports
 from harness.runner.cells import Cell, CellReader
 from harness.runner.metric_checks import requested_metrics, require_objective
+from harness.runner.notices import environment_notices, plan_notices
+from harness.runner.plan import Plan
 from harness.schema import replaced
+from harness.store.folders import require_usable
 from harness.store.layout import is_run, run_of_config, sweep_folder
-from harness.store.out_folder import require_usable
 from harness.store.saved_run import list_runs, require_runs
 from harness.views.report import remove_report, write_report
 from harness.views.terminal.progress import TerminalObserver
-
-if TYPE_CHECKING:
-    from harness.commands.executor import Executor
-    from harness.runner.plan import Plan
 
 Purpose = Literal["run", "resume", "verify"]
 
@@ -84,8 +85,8 @@ class _Prepared:
     reader: CellReader
     cells: list[Cell]
     metrics: list[RequestedMetric]
-    executor: "Executor"
-    plan: "Plan"
+    executor: Executor
+    plan: Plan
     started: float  # by time.monotonic
 
 
@@ -106,7 +107,7 @@ def execute(sweep: Sweep, how_to_go_on: Callable[[Path], str], purpose: Purpose 
     return outcome
 
 
-def preview(sweep: Sweep) -> "Plan":
+def preview(sweep: Sweep) -> Plan:
     """Checks everything that needs no weights, and writes nothing."""
     with _prepare(sweep, print_outline) as prepared:
         return prepared.plan
@@ -126,9 +127,6 @@ def _prepare(sweep: Sweep, outline: Callable[[Sequence[Cell]], None] | None = No
         for note in reader.notes:
             observer.note(note)
         observer.working_on("Preparing")
-        # Imported after the quick checks, since torch takes seconds.
-        from harness.commands.executor import Executor
-        from harness.runner.notices import environment_notices, plan_notices
 
         executor = Executor(sweep, observer)
         freeze_imports()
@@ -143,8 +141,6 @@ def _prepare(sweep: Sweep, outline: Callable[[Sequence[Cell]], None] | None = No
 
 def _begin(sweep: Sweep, prepared: _Prepared, purpose: Purpose) -> None:
     """Makes the last checks that can still refuse the command as bad input."""
-    from harness.commands.executor import resume_note
-    from harness.commands.verification.checks import require_verifiable
 
     plan = prepared.plan
     if purpose == "verify":
@@ -162,7 +158,6 @@ def _begin(sweep: Sweep, prepared: _Prepared, purpose: Purpose) -> None:
 
 def _carry_out(sweep: Sweep, prepared: _Prepared, purpose: Purpose) -> Outcome:
     """Runs, scores, compares, writes the tables, and verifies."""
-    from harness.commands.search import Searcher, describe
 
     observer = prepared.observer
     executor = prepared.executor

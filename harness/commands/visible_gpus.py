@@ -1,4 +1,4 @@
-"""Gives submitit's local workers the GPUs that their caller sees. It must import no torch.
+"""Shows submitit's local workers the GPUs that their caller sees. It must import no torch.
 
 That launcher hides every GPU from a worker, or shows it those that its user had hidden.
 """

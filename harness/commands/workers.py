@@ -28,8 +28,7 @@ from harness.config.launchers import Plugins
 from harness.devices import release, take_share, usable_cores
 from harness.engine.loaded_model import ModelSlot
 from harness.errors import InputError, RunError, first_line
-from harness.providers.local.saved_sides import SavedSides
-from harness.providers.local.teacher_forcing import TeacherForcingPass, waiting_pairs
+from harness.providers.local.teacher_forcing import SavedSides, TeacherForcingPass, waiting_pairs
 from harness.python_gc import claim_process
 from harness.runner.cells import Cell
 from harness.runner.claiming import SweepRunner, add_runs
@@ -54,7 +53,7 @@ _UNSET_PARALLELISM = 256  # submitit's default
 def run_on_workers(
     out: Path, cells: Sequence[Cell], left: Mapping[PlannedRun, int], plugins: Plugins, observer: Observer
 ) -> list[str]:
-    """Gives each cell's run_id."""
+    """Each cell's run_id."""
     count = _worker_count(list(left), plugins)
     observer.note(f"Starting {counted(count, 'worker')} through {plugins.launcher}.")
     observer.planned(sum(left.values()))
@@ -83,7 +82,6 @@ def _packed(cells: Sequence[Cell]) -> _PackedCells:
 
 
 def _unpacked(cells: _PackedCells) -> list[Cell]:
-    """Gives the cells with the plug-ins' code as their caller had it."""
     return [replace(cell, settings=sent.unpacked()) for cell, sent in cells]
 
 

@@ -15,9 +15,9 @@ from harness.config.merging import (
     by_key,
     cell_count,
     cell_trees,
+    drop_overridden_sweeps,
     narrowed,
     renaming_notes,
-    unswept,
     winners,
     with_default_schedule,
 )
@@ -126,8 +126,11 @@ def compose_sweep(arguments: Arguments) -> Sweep:
     presets = {}
     for experiment in experiments:
         preset = _experiment_layer(experiment, catalogue, plugins.searches)
-        presets[experiment] = unswept(preset, [*files, *typed], catalogue, notes)
-    layers = [unswept(file, [*files[number + 1 :], *typed], catalogue, notes) for number, file in enumerate(files)]
+        presets[experiment] = drop_overridden_sweeps(preset, [*files, *typed], catalogue, notes)
+    layers = [
+        drop_overridden_sweeps(file, [*files[number + 1 :], *typed], catalogue, notes)
+        for number, file in enumerate(files)
+    ]
     layers += typed
     if not (plugins.searches or any(preset.axes for preset in presets.values()) or _sweeps(files)):
         _require_multirun(typed, arguments.multirun)
@@ -170,7 +173,7 @@ def _set_in(file: Layer) -> dict[str, Axis]:
 def _expand(
     presets: Mapping[str | None, Layer], layers: Sequence[Layer], catalogue: Catalogue, trial: Sequence[str] = ()
 ) -> list[Tree]:
-    """Gives the cells of each experiment under the layers. A search's `trial` narrows them to one point."""
+    """The cells of each experiment under the layers. A search's `trial` narrows them to one point."""
     point = _typed_layer(trial, catalogue, searching=False).axes
     stacks = {name: [narrowed(layer, point) for layer in (preset, *layers)] for name, preset in presets.items()}
     require_few_cells(sum(map(cell_count, stacks.values())))
@@ -233,12 +236,11 @@ def compose_rerun(configs: Sequence[Path], arguments: Arguments) -> Sweep:
 
 
 def typed_keys(arguments: Arguments) -> list[str]:
-    """Gives the keys that the user typed, or those of the latest change if there is one."""
+    """The keys that the user typed, or those of the latest change if there is one."""
     return list(_typed(arguments, searching=False)[-1].axes)
 
 
 def typed_values(arguments: Arguments) -> dict[str, Any]:
-    """Gives the typed values, for a command that takes no sweep."""
     axes = winners(_typed(arguments, searching=False))
     swept = next((key for key, axis in axes.items() if len(axis.values) > 1), None)
     if swept:
@@ -247,7 +249,7 @@ def typed_values(arguments: Arguments) -> dict[str, Any]:
 
 
 def _typed(arguments: Arguments, searching: bool) -> list[Layer]:
-    """Gives a layer for the arguments, and then one for each later change.
+    """A layer for the arguments, and then one for each later change.
 
     KEY=VALUE, --KEY VALUE and Python's values share a layer, so that an option or model in one drops no key of another.
     """

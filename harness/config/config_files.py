@@ -29,10 +29,9 @@ from harness.settings.keys import (
 from harness.settings.other_tools import other_name, our_key
 from harness.store.layout import run_of_config
 
-# ~ Reads a config file as dotted keys. A key that takes text gets even a number as it was written.
-
 
 def read_keys(path: Path) -> dict[str, Any]:
+    """Reads one file as dotted keys. A key that takes text gets even a number as it was written."""
     reader = YamlReader(read_text(path, MOST_SETTINGS_BYTES), path, fast=run_of_config(path) is not None)
     documents = [node for node in reader.documents if node.value != ""]
     if len(documents) > 1:
@@ -62,7 +61,7 @@ _SWEEP = "hydra.sweeper.params."
 
 
 def read_files(path: Path) -> dict[Path, dict[str, Any]]:
-    """Gives the keys of a file and of its bases, the deepest base first."""
+    """The keys of a file and of its bases, the deepest base first."""
     files: dict[Path, dict[str, Any]] = {}
     if path.expanduser().is_dir():
         raise InputError(f"{path} is a folder, and --config takes a file. To repeat saved runs, type rerun {path}")

@@ -33,52 +33,9 @@ from harness.errors import InputError, first_line
 from harness.schema import group_of
 from harness.settings.keys import DEFAULTS
 
-# ~ `range()` in exact decimals, and the functions of Hydra's grammar that take one.
-# ~ Hydra adds up binary fractions. It also sorts and casts a range by changing its ends, which gives other values.
-
-
-MOST_CELLS = 10_000  # of a sweep
-
-
-class ExactRange(RangeSweep):
-    def range(self) -> Any:
-        numbers: Any = (self.start, self.stop, self.step)
-        if not self.step or not all(isinstance(number, int) or math.isfinite(number) for number in numbers):
-            raise InputError(f"range{numbers} never reaches its end.")
-        start, stop, step = (Fraction(str(number)) for number in numbers)
-        count = math.ceil((stop - start) / step)
-        if count > MOST_CELLS:
-            raise InputError(f"range{numbers} has {count:,} values, and the limit is {MOST_CELLS:,}. Narrow it.")
-        kind = int if all(isinstance(number, int) for number in numbers) else float
-        return [kind(start + index * step) for index in range(count)]
-
-
-def with_exact_ranges(functions: dict[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
-    """Gives replacements for Hydra's functions, by name."""
-
-    def exact_range(*arguments: Any) -> ExactRange:
-        return ExactRange(**vars(functions["range"](*arguments)))
-
-    def on_values(name: str) -> Callable[..., Any]:
-        def call(*arguments: Any, **named: Any) -> Any:
-            result = functions[name](*map(_listed, arguments), **{key: _listed(value) for key, value in named.items()})
-            if name == "sort" and isinstance(result, ChoiceSweep):
-                result.shuffle = False  # Hydra would shuffle `sort(shuffle(...))` last
-            return result
-
-        return call
-
-    return {"range": exact_range} | {
-        name: on_values(name) for name in ("sort", "shuffle", "int", "float", "str", "bool")
-    }
-
-
-def _listed(value: Any) -> Any:
-    return ChoiceSweep(value.tags, value.range()) if isinstance(value, ExactRange) else value
-
-
 T = TypeVar("T")
 
+MOST_CELLS = 10_000  # of a sweep
 _VERSION_BASE = "1.3"
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configs inside the package; a checkout has them beside it.
@@ -117,7 +74,7 @@ class Catalogue:
         return self._options[group]
 
     def option_values(self, group: str, option: str) -> dict[str, Any]:
-        """Gives what an option's file sets, laid out as in the whole config."""
+        """What an option's file sets, laid out as in the whole config."""
         if (group, option) not in self._option_values:
             with _explained():
                 loaded = self._loader.repository.load_config(f"{group}/{option}.yaml")
@@ -140,7 +97,7 @@ class Catalogue:
             raise
 
     def compose(self, choices: Mapping[str, str | None]) -> tuple[dict[str, Any], str | None]:
-        """Gives the config for one option of each group, still unresolved, and the name of its cache option."""
+        """The config for one option of each group, still unresolved, and the name of its cache option."""
         tree = cast(dict[str, Any], OmegaConf.to_container(self._load(choices, ())))
         return tree, tree.pop("hydra")["runtime"]["choices"].get("cache")
 
@@ -149,7 +106,7 @@ class Catalogue:
         return cast(dict[str, Any], OmegaConf.to_container(params)) if params else {}
 
     def hydra_node(self, overrides: Sequence[str], choices: Mapping[str, str | None] | None) -> DictConfig:
-        """Gives Hydra's own settings, without the sweep that they may hold. With no `choices`, no file is read."""
+        """Hydra's own settings, without the sweep that they may hold. With no `choices`, no file is read."""
         config = OmegaConf.masked_copy(self._load(choices, overrides), ["hydra"])
         with _explained(), open_dict(config):
             config.hydra.sweeper.params = None
@@ -188,7 +145,6 @@ def _explained() -> Iterator[None]:
 
 
 def argument_parser() -> argparse.ArgumentParser:
-    """Gives a parser with Hydra's own flags."""
     return argparse.ArgumentParser(parents=[get_args_parser()], add_help=False, conflict_handler="resolve")
 
 
@@ -283,3 +239,44 @@ def _for_folder(config: DictConfig, folder: str) -> DictConfig:
         config.hydra.job.chdir = False
         config.hydra.hydra_logging = config.hydra.job_logging = {"version": 1, "root": None}
     return config
+
+
+class ExactRange(RangeSweep):
+    """`range()` in exact decimals.
+
+    Hydra adds up binary fractions. It also sorts and casts a range by changing its ends, which gives other values.
+    """
+
+    def range(self) -> Any:
+        numbers: Any = (self.start, self.stop, self.step)
+        if not self.step or not all(isinstance(number, int) or math.isfinite(number) for number in numbers):
+            raise InputError(f"range{numbers} never reaches its end.")
+        start, stop, step = (Fraction(str(number)) for number in numbers)
+        count = math.ceil((stop - start) / step)
+        if count > MOST_CELLS:
+            raise InputError(f"range{numbers} has {count:,} values, and the limit is {MOST_CELLS:,}. Narrow it.")
+        kind = int if all(isinstance(number, int) for number in numbers) else float
+        return [kind(start + index * step) for index in range(count)]
+
+
+def with_exact_ranges(functions: dict[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
+
+    def exact_range(*arguments: Any) -> ExactRange:
+        return ExactRange(**vars(functions["range"](*arguments)))
+
+    def on_values(name: str) -> Callable[..., Any]:
+        def call(*arguments: Any, **named: Any) -> Any:
+            result = functions[name](*map(_listed, arguments), **{key: _listed(value) for key, value in named.items()})
+            if name == "sort" and isinstance(result, ChoiceSweep):
+                result.shuffle = False  # Hydra would shuffle `sort(shuffle(...))` last
+            return result
+
+        return call
+
+    return {"range": exact_range} | {
+        name: on_values(name) for name in ("sort", "shuffle", "int", "float", "str", "bool")
+    }
+
+
+def _listed(value: Any) -> Any:
+    return ChoiceSweep(value.tags, value.range()) if isinstance(value, ExactRange) else value

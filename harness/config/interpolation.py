@@ -1,4 +1,4 @@
-"""Resolves `${...}` in a cell, and leaves it alone in users' own text."""
+"""Lays each key's default beneath a cell, and resolves `${...}` in it, except in users' own text."""
 
 import re
 from collections.abc import Callable
@@ -13,17 +13,15 @@ from harness.schema import Section, Tree, dotted, group_of, nested
 from harness.settings.applicability import class_of
 from harness.settings.keys import CLASSES, DEFAULTS, GROUPS, ROLES, UNSET_WORDS
 
-# ~ Lays each key's default beneath what Hydra has composed.
-
 
 def shared_defaults() -> Tree:
-    """Gives the defaults of every key but those of strategies and tasks, which depend on the class that is chosen."""
+    """The defaults of every key but those of strategies and tasks, which depend on the class that is chosen."""
     shared = {key: value for key, value in DEFAULTS.items() if key.partition(".")[0] not in CLASSES}
     return nested(shared | UNSET_WORDS | {"cache": {}, "task.kind": DEFAULTS["task.kind"]})
 
 
 def all_defaults() -> Tree:
-    """Gives the defaults with those of every built-in strategy and task, for Hydra's help and completion."""
+    """The defaults with those of every built-in strategy and task, for Hydra's help and completion."""
     return nested(DEFAULTS | UNSET_WORDS)
 
 
@@ -40,7 +38,7 @@ def with_shared_defaults(composed: Tree) -> Tree:
 
 
 def class_defaults(group: str, section: type[Section]) -> dict[str, Any]:
-    """Gives a value for each built-in key of `cache` or `task`. The chosen class's own default comes first."""
+    """A value for each built-in key of `cache` or `task`. The chosen class's own default comes first."""
     defaults = group_of(DEFAULTS, group)
     for name, field in section.model_fields.items():
         if name in defaults and not field.is_required():
@@ -86,7 +84,7 @@ def _resolved(tree: Tree) -> Tree:
 
 
 def _with_required(tree: Tree) -> Tree:
-    """Gives a built-in key's default to a user's strategy that declares that key, such as `sinks`, without one."""
+    """Lends a built-in key's default to a user's strategy that declares that key, such as `sinks`, without one."""
     strategy = class_of("cache", tree)
     for name, value in class_defaults("cache", strategy).items():
         # A seed that silently stayed at 0 would make the runs of a sweep over seeds alike.

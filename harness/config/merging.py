@@ -21,6 +21,8 @@ from harness.settings.sampling import FROM_CHECKPOINT, by_name
 from harness.tasks import find_task
 from harness.wording import listed
 
+_TEMPERATURE = "sampling.temperature"
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -36,8 +38,8 @@ def winners(layers: Sequence[Layer]) -> dict[str, Axis]:
     return {key: axis for layer in layers for key, axis in layer.axes.items()}
 
 
-def unswept(layer: Layer, later: Sequence[Layer], catalogue: Catalogue, notes: list[str]) -> Layer:
-    """Gives the layer without the sweeps over keys that a later source's option sets."""
+def drop_overridden_sweeps(layer: Layer, later: Sequence[Layer], catalogue: Catalogue, notes: list[str]) -> Layer:
+    """A later source's option overrides a sweep over any key that it sets."""
     axes = dict(layer.axes)
     winning = winners(later)
     for group in (axis for key, axis in winning.items() if key in GROUPS):
@@ -50,7 +52,7 @@ def unswept(layer: Layer, later: Sequence[Layer], catalogue: Catalogue, notes: l
 
 
 def narrowed(layer: Layer, point: Mapping[str, Axis]) -> Layer:
-    """Gives the layer with its sweeps at one point.
+    """The layer with its sweeps at one point.
 
     Each value stays in its own layer, and so wins over no more than the sweep did.
     """
@@ -91,7 +93,7 @@ def _points(axes: Sequence[Axis]) -> Iterator[dict[str, Any]]:
 def _values_of(
     layer: Layer, layers: Sequence[Layer], point: Mapping[str, Any], catalogue: Catalogue
 ) -> tuple[Tree, Tree]:
-    """Gives what a layer sets in one cell: first the values of its options, then those of its keys."""
+    """What a layer sets in one cell: first the values of its options, then those of its keys."""
     winning = winners(layers)
     options: Tree = {}
     values: Tree = {}
@@ -150,12 +152,6 @@ def _name_cache(tree: Tree) -> None:
         tree["cache"]["name"] = str(tree["cache"].get("_target_")).rpartition(".")[2].lower()
 
 
-# ~ Reads other tools' names as our keys, and tells the user which those are.
-
-
-_TEMPERATURE = "sampling.temperature"
-
-
 def by_key(axes: Iterable[Axis]) -> dict[str, Axis]:
     """Lets the later of two axes of one key win, unless they go by two names, which would hide that from the user."""
     found: dict[str, Axis] = {}
@@ -189,11 +185,8 @@ def _meaning(axis: Axis) -> str:
     return f"cache={axis.values[0]}" if axis.key == "cache" else axis.key
 
 
-# ~ Gives a cell the cache schedule that its method's authors use, where no source names one.
-
-
 def with_default_schedule(cell: Tree, layers: Sequence[Layer]) -> Tree:
-    """Changes the cell in place, and returns it. It imports a user's strategy."""
+    """Sets the schedule that the method's authors use, where no source names one. It imports a user's strategy."""
     cache = cell["cache"]
     target = cache.get("_target_")
     has_prompts = not find_task(cell["task"].get("kind")).scores_text

@@ -139,7 +139,7 @@ def read_axis(argument: str, catalogue: Catalogue, searching: bool = False) -> A
 
 
 def quoted(key: str, text: str) -> str:
-    """Gives the argument that carries `text` unchanged through both a shell and Hydra."""
+    """The argument that carries `text` unchanged through both a shell and Hydra."""
     return shlex.quote(as_text_override(key, text))
 
 

@@ -75,10 +75,8 @@ def _compose(arguments: Arguments, command: str, why_not: Callable[[str], str | 
     return Single(cells[0], arguments, frozenset(named), sweep.notes)
 
 
-# ~ Reads what `--baseline` asks of a run, as the values that a saved run's manifest would have.
-
-
 def read_baseline(arguments: Arguments) -> dict[str, Any]:
+    """Reads what `--baseline` asks of a run, as the values that a saved run would have."""
     catalogue = arguments.catalogue
     given = {key: as_plain_data(value) for key, value in dotted(arguments.values).items()}
     for text in arguments.overrides:

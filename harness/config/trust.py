@@ -55,7 +55,7 @@ def _require_trusted_server(layers: Sequence[Layer], cells: Sequence[Tree]) -> N
 
 
 def _file_behind(layers: Sequence[Layer], key: str, value: object) -> Path | None:
-    """Gives the file that set a key to this value, or None if the user typed it or no source did."""
+    """The file that set a key to this value, or None if the user typed it or no source did."""
     source = next((layer for layer in reversed(layers) if key in layer.axes), None)
     return source.file if source and value is not None and value in source.axes[key].values else None
 
@@ -87,7 +87,6 @@ def _require_typed(layers: Sequence[Layer], prefix: str, noun: str, targets: set
 
 
 def texts_under(layer: Layer, prefix: str) -> set[str]:
-    """Gives every text in the values that a layer has for a key and those below it."""
     return {text for key, axis in layer.axes.items() if key.startswith(prefix) for text in _texts(axis.values)}
 
 
@@ -104,18 +103,15 @@ def _texts(value: object) -> Iterator[str]:
         yield value
 
 
-# ~ Points the plug-ins that a saved run's config names at the copies in that run's folder.
-
-
 def use_saved_code(cell: Tree, layers: Sequence[Layer]) -> None:
-    """Changes the cell in place. Call it only when the user trusts the code, since the cell then imports it."""
+    """Points the plug-ins that a saved config names at their run's copies. The cell then imports that code."""
     for key, target in plugin_targets(dotted(cell)).items():
         source = next((layer for layer in reversed(layers) if _names(layer, key, target)), None)
         path = run_of_config(source.file) if source and source.file else None
         if path is None:
             continue
         run = open_run(path)
-        if run.spec.by_key.get(f"{key}._target_") == target:
+        if run.spec.plugins.get(key) == target:
             nested({f"{key}._target_": run.runnable_target(key)}, cell)
 
 

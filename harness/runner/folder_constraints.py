@@ -11,8 +11,9 @@ from harness.cache import Strategy
 from harness.errors import InputError
 from harness.files.user_code import plain_target
 from harness.files.user_sources import Code
+from harness.runner.plan import PlannedRun
 from harness.runner.plugin_code import require_saved_strategy
-from harness.runner.run_ids import token_identity
+from harness.runner.run_ids import keys_outside_id, token_identity
 from harness.schema import dotted, group_of, replaced
 from harness.settings import Settings
 from harness.settings.keys import DEFAULTS
@@ -47,7 +48,7 @@ class FolderConstraints:
         self._content: dict[tuple[str, str], tuple[str, SavedRun]] = {}
         self._by_identity: dict[str, list[SavedRun]] = defaultdict(list)
         self._code: dict[str, tuple[str, SavedRun]] = {}  # by target
-        self._classes: dict[str, SavedRun] = {}  # the runs of an earlier release, which hashed only the class
+        self._classes: dict[str, SavedRun] = {}  # by target, the runs that recorded the hash of a class alone
         for run in saved:
             if run.path.name != run.run_id:
                 raise InputError(f"{run.path} has been renamed. To go on there, name it {run.run_id} again.")
@@ -57,14 +58,10 @@ class FolderConstraints:
             if fixes_files:
                 self._add_hashes(run)
             manifest = run.manifest
-            tokens = token_identity(
-                run.spec.by_key,
-                manifest.prompts_sha256,
-                run.template_source(),
-                manifest.code_hashes,
-                manifest.keys_outside_id,
+            identity = token_identity(
+                run.spec.by_key, manifest.prompts_sha256, run.template_source(), {}, manifest.keys_outside_id
             )
-            self._by_identity[tokens].append(run)
+            self._by_identity[identity].append(run)
 
     def _add_resolved(self, run: SavedRun, fixes_files: bool) -> None:
         settings = run.spec.by_key
@@ -79,11 +76,11 @@ class FolderConstraints:
     def _add_hashes(self, run: SavedRun) -> None:
         settings = run.spec.by_key
         if run.manifest.strategy_sha256 and not run.manifest.code:
-            self._classes.setdefault(settings["cache._target_"], run)
+            self._classes.setdefault(run.spec.plugins["cache"], run)
         for place, (_, content) in _contents(settings, run.manifest.prompts_sha256).items():
             self._content.setdefault(place, (content, run))
         for key, sha256 in run.manifest.code_hashes.items():
-            self._code.setdefault(settings.get(f"{key}._target_", key), (sha256, run))
+            self._code.setdefault(run.spec.plugins.get(key, key), (sha256, run))
 
     def with_date(self, settings: Settings) -> Settings:
         """Fills in the date that the folder's first runs printed."""
@@ -106,8 +103,13 @@ class FolderConstraints:
                 settings = replaced(settings, **{group: replaced(getattr(settings, group), **group_of(values, group))})
         return settings
 
-    def alike(self, token_identity: str) -> list[SavedRun]:
-        return self._by_identity.get(token_identity, [])
+    def alike(self, run: PlannedRun) -> list[SavedRun]:
+        """The saved runs that must give this run's tokens. Those that recorded no code come last."""
+        inherited = keys_outside_id(run.spec.cache)
+        identity = token_identity(run.spec.by_key, run.prompts_sha256, run.driver.template.source, {}, inherited)
+        hashes = {key: code.sha256 for key, code in run.code.items()}
+        found = [saved for saved in self._by_identity.get(identity, ()) if saved.manifest.code_hashes in (hashes, {})]
+        return sorted(found, key=lambda saved: not saved.manifest.code)
 
     def require_same_class(self, strategy: Strategy) -> None:
         run = self._classes.get(plain_target(strategy.target()))

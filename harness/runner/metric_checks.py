@@ -55,7 +55,7 @@ def _entries_of(cells: Sequence[Cell]) -> list[dict[str, object]]:
 def _from_saved_copies(
     cells: Sequence[Cell], typed_keys: Collection[str], note: Note
 ) -> dict[object, dict[str, object]]:
-    """Gives the metrics whose source the saved runs hold, unless the user has typed others in their place."""
+    """The metrics whose source the saved runs hold, unless the user has typed others in their place."""
     entries: dict[object, dict[str, object]] = {}
     if "metrics" in typed_keys:
         return entries
@@ -102,7 +102,6 @@ def _require_column(column: Column, settings: Settings) -> None:
 
 
 def _why_lacking(name: str, cell: Cell, is_user_metric: bool) -> str | None:
-    """Gives the reason why a cell's run would have no value for a metric, or None if it would have one."""
     task = cell.settings.task
     if name == ANSWERED and not is_user_metric:
         name = ACCURACY

@@ -73,12 +73,7 @@ def _code_notices(run: PlannedRun) -> Iterator[str]:
         for file in edited_since_import(code):
             yield f"Warning: {file} was edited after it was imported. The runs use the old code until you reload it."
         saved = run.origin and run.origin.manifest.code.get(key)
-        if (
-            run.origin
-            and saved
-            and run.origin.spec.by_key.get(f"{key}._target_") == name
-            and saved.sha256 != code.sha256
-        ):
+        if run.origin and saved and run.origin.spec.plugins.get(key) == name and saved.sha256 != code.sha256:
             yield f"Warning: the code of {name} has changed since the runs were saved."
 
 
@@ -98,7 +93,7 @@ def _unread_key_warnings(
     runs: Sequence[PlannedRun], asked: Sequence[Mapping[str, Any]], named_keys: Collection[str]
 ) -> Iterator[str]:
     read = {key for run in runs for key in run.spec.by_key}
-    if any(run.spec.by_key.get("cache.seed") == run.spec.seed for run in runs):
+    if any(getattr(run.spec.cache, "seed", None) == run.spec.seed for run in runs):
         read.add("seed")
     unread = [key for key in (*SAMPLING_ONLY, *BEAMS_ONLY) if key in named_keys and key not in read]
     changed = [key for key in unread if any(values[key] != DEFAULTS[key] for values in asked)]

@@ -48,13 +48,7 @@ class Planner:
     def _run_id(self, run: PlannedRun, constraints: FolderConstraints, swept: bool, taken: Collection[str]) -> str:
         """Until now, `run.run_id` is the hash of what decides its tokens."""
         constraints.require_same_class(run.spec.cache)
-        alike = constraints.alike(run.run_id)
-        if run.code:  # an earlier release left the code out of its ids
-            inherited = keys_outside_id(run.spec.cache)
-            without_code = token_identity(
-                run.spec.by_key, run.prompts_sha256, run.driver.template.source, {}, inherited
-            )
-            alike = alike + constraints.alike(without_code)
+        alike = constraints.alike(run)
         same = next((saved for saved in alike if run.is_same_variant(saved, is_only_match=len(alike) == 1)), None)
         if same:
             return str(same.run_id)

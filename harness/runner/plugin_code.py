@@ -80,13 +80,7 @@ class PackedSettings:
 
 def require_saved_strategy(run: SavedRun, strategy: Strategy) -> None:
     """Refuses a strategy whose code is not that of the saved run, as far as its manifest can tell."""
-    saved = run.manifest.code.get("cache")
-    if saved is not None:
-        is_same = code_of(strategy.target(), type(strategy)).sha256 == saved.sha256
-    else:  # an earlier release hashed the class alone
-        class_hash = run.manifest.strategy_sha256
-        is_same = class_hash is None or source_sha256(strategy) in (None, class_hash)
-    if not is_same:
+    if run.manifest.has_other_strategy(code_of(strategy.target(), type(strategy)).sha256, source_sha256(strategy)):
         raise InputError(
             f"The code of {plain_target(strategy.target())} has changed since {run.path} began, and that run has no "
             "copy of it. Restore the code, or run the new code into a new out."

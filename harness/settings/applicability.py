@@ -14,19 +14,18 @@ from harness.wording import listed
 
 
 def class_of(group: str, tree: Mapping[str, Any]) -> type[Section]:
-    """Gives the strategy or the task that a run's `cache` or `task` names. It imports a user's strategy."""
+    """The strategy or the task that a run's `cache` or `task` names. It imports a user's strategy."""
     if group == "cache":
         return find_strategy(tree["cache"].get("_target_"))
     return find_task(tree["task"].get("kind"))
 
 
 def option_name(section: type[Section]) -> str:
-    """Gives the option that picks a built-in strategy or task, which is named like its file."""
+    """The option that picks a built-in strategy or task, which is named like its file."""
     return section.__module__.rpartition(".")[2]
 
 
 def why_unused(key: str, tree: Mapping[str, Any]) -> str | None:
-    """Gives the reason why a key or a group does not apply to a run, or None if it does."""
     group, _, rest = key.partition(".")
     leaf = rest.partition(".")[0]
     task = find_task(tree["task"].get("kind"))
@@ -43,7 +42,7 @@ def why_unused(key: str, tree: Mapping[str, Any]) -> str | None:
 
 
 def refusal(key: str, values: Sequence[Any], trees: Sequence[Mapping[str, Any]]) -> str | None:
-    """Gives the message that refuses a key which the user set, or None if it applies to one of the runs."""
+    """The message that refuses a key which the user set, or None if it applies to one of the runs."""
     if (key, tuple(values)) == ("template", ("raw",)):
         return None  # a task that takes no template reads its text raw
     if (key, tuple(values)) == ("cache.positions", ("original",)) and any(map(_keeps_original_positions, trees)):
@@ -66,7 +65,7 @@ def applicable(tree: Mapping[str, Any]) -> Tree:
 
 
 def effective_settings(settings: Settings) -> dict[str, Any]:
-    """Gives the dotted keys that apply to a run and take effect in it. A manifest holds these."""
+    """The dotted keys that apply to a run and take effect in it. A manifest holds these."""
     unread = {*COMMAND_KEYS, *unread_keys(settings.sampling)}
     if settings.task.writes_prompts:
         unread.discard("seed")

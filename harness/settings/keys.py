@@ -72,7 +72,7 @@ def _keys_where(has_role: Callable[[Key], object]) -> tuple[str, ...]:
 
 
 def _dependants(leaders: Callable[[Key], Iterable[str | None]]) -> dict[str, tuple[str, ...]]:
-    """Gives, for each key that others name in a role, those others."""
+    """For each key that others name in a role, those others."""
     found: dict[str, tuple[str, ...]] = {}
     for key in _FIELDS:
         for leader in filter(None, leaders(ROLES[key])):
@@ -117,7 +117,7 @@ def is_literal_text(key: str) -> bool:
 
 
 def unread_keys(sampling: SamplingSettings) -> tuple[str, ...]:
-    """Gives the keys that have no effect because these settings do not sample, or do not search with beams."""
+    """The keys that have no effect because these settings do not sample, or do not search with beams."""
     unread: tuple[str, ...] = ()
     if sampling.temperature == 0:
         unread += SAMPLING_ONLY
@@ -127,7 +127,6 @@ def unread_keys(sampling: SamplingSettings) -> tuple[str, ...]:
 
 
 def user_keys(trees: Iterable[Mapping[str, Any]]) -> frozenset[str]:
-    """Gives the keys that users' own strategies add to these runs."""
     strategies = {find_strategy(tree["cache"].get("_target_")) for tree in trees}
     return frozenset(f"cache.{key}" for strategy in strategies for key in strategy.model_fields) - KNOWN_KEYS
 

@@ -87,7 +87,7 @@ class Settings(Section):
         return self
 
     def as_tree(self) -> Tree:
-        """Gives the settings as plain data, laid out as in the YAML files."""
+        """The settings as plain data, laid out as in the YAML files."""
         tree = self.model_dump(mode="json")
         tree["cache"] = {"_target_": self.cache.target(), **self.cache.model_dump(mode="json")}
         for entry in tree["sampling"]["processors"].values():

@@ -26,7 +26,7 @@ def by_name(value: object) -> object:
 
 
 def processor_entries(value: object) -> dict[str, dict[str, Any]]:
-    """Gives the processors in their order. One that is null, or whose `_target_` is, is left out."""
+    """The processors in their order. One that is null, or whose `_target_` is, is left out."""
     named = by_name(value)
     if not isinstance(named, dict):
         raise ValueError(_SHAPE)

@@ -21,14 +21,13 @@ from harness.store.migration import migrate_lap
 from harness.store.parsing import DAMAGE, read_stored
 from harness.store.saved_run import SavedRun
 
-# ~ What a run's cache predicted for a baseline's tokens. Each conversation is a line in a file beside the journal.
-
-
 _conversations: WeakKeyDictionary[SavedRun, dict[str, list[TurnRecord]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class PredictedConversation:
+    """What a run's cache predicted for a baseline's tokens. It is a line in a file beside the journal."""
+
     turns: Sequence[Predictions]  # one for each of the baseline's
     evicted: bool  # by either cache
 
@@ -44,7 +43,7 @@ _LINE = TypeAdapter(_Line)
 
 
 def conversations_of(baseline: SavedRun) -> dict[str, list[TurnRecord]]:
-    """Gives each conversation under a hash of its run and tokens, so that no line is taken for another baseline's."""
+    """Each conversation under a hash of its run and tokens, so that no line is taken for another baseline's."""
     if baseline not in _conversations:
         by_hash = {}
         for _, group in itertools.groupby(baseline.turns, key=lambda turn: turn.conversation):
@@ -56,7 +55,7 @@ def conversations_of(baseline: SavedRun) -> dict[str, list[TurnRecord]]:
 
 
 def read_predictions(run: Path) -> dict[str, PredictedConversation]:
-    """Gives the stored conversations by their hash.
+    """The stored conversations by their hash.
 
     A line that is torn or damaged is left out, and so is made again.
     """
@@ -81,7 +80,7 @@ def _is_whole(turn: Predictions) -> bool:
 
 
 def predictions_for(run: Path, baseline: SavedRun) -> dict[str, PredictedConversation]:
-    """Gives those of one baseline. A line that does not fit its turns is damaged too."""
+    """A line that does not fit its turns is damaged too."""
     conversations = conversations_of(baseline)
     stored = read_predictions(run)
     return {sha256: stored[sha256] for sha256, turns in conversations.items() if _fits(stored.get(sha256), turns)}
@@ -100,9 +99,6 @@ def append_predictions(run: Path, stream_sha256: str, conversation: PredictedCon
     line = json.dumps({"stream_sha256": stream_sha256, "turns": turns, "evicted": conversation.evicted})
     with writing(run / TEACHER_FORCED), run_lock(run):
         append(run / TEACHER_FORCED, f"\n{line}".encode())  # the newline ends a line that a kill left torn
-
-
-# ~ The steps that were timed in turns with a baseline's. A run keeps one timing for each baseline.
 
 
 _Seconds = Annotated[list[Annotated[float, Field(gt=0, allow_inf_nan=False)]], Field(min_length=1)]
@@ -130,6 +126,8 @@ class Lap(BaseModel):
 
 
 class Timing(BaseModel):
+    """The steps that were timed in turns with one baseline's."""
+
     laps: list[Lap]
     device: str
     hardware: dict[str, Any]

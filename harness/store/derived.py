@@ -31,21 +31,20 @@ from harness.store.manifest import harness_sha256
 from harness.store.parsing import DAMAGE, parse_object, read_stored
 from harness.store.saved_run import SavedRun
 
-# ~ The built-in metrics' value for each turn, kept beside the journal so that they are computed once.
-
-
 MetricValues = dict[str, NDArray[np.float64]]
 
 
 @dataclass(frozen=True)
 class ScoredTurns:
+    """The built-in metrics of a run's turns, kept beside the journal so that they are computed once."""
+
     values: MetricValues  # each metric that some turn has; NaN stands for a turn that lacks it
     extracted: list[str | None]
     failures: dict[str, str]  # for a metric that raised, where and why
 
 
 def read_metric_values(run: SavedRun, code_sha256: str) -> ScoredTurns | None:
-    """Gives None unless they were stored for this very journal, by this very code."""
+    """They count only if they were stored for this very journal, by this very code."""
     with suppress(OSError, *DAMAGE):
         stored = parse_object((run.path / METRIC_VALUES).read_bytes())
         if (stored["journal_sha256"], stored["code_sha256"]) == (run.journal.sha256, code_sha256):
@@ -65,18 +64,18 @@ def write_metric_values(run: SavedRun, code_sha256: str, scored: ScoredTurns) ->
         unfinished.write_text(json.dumps(stored) + "\n", encoding="utf-8")
 
 
-# ~ Which tables were last written into a folder, and from which scores and timings.
-# ~ A command that writes its tables elsewhere can replace a run's scores or timings, and so outdate the folder's own.
-
-
 class TableRecord(BaseModel):
+    """Which tables were last written into a folder, and from what.
+
+    A command that writes its tables elsewhere can replace a run's scores or timings, and so outdate the folder's own.
+    """
+
     csv_files: list[str]
     scores_and_timings_sha256: str
     harness_sha256: str | None = None  # of the code that wrote them
 
 
 def read_table_record(out: Path) -> TableRecord | None:
-    """Gives None if the file is missing or damaged."""
     try:
         return TableRecord.model_validate_json((out / TABLE_RECORD).read_bytes())
     except (OSError, ValidationError):
@@ -94,16 +93,14 @@ def scores_and_timings_sha256(runs: Sequence[SavedRun]) -> str:
     return text_sha256(json.dumps(hashes))
 
 
-# ~ A sweep's finding, saved so that `list` need not read its journals. The file may be deleted at any time.
-
-
 def write_finding(out: Path, runs: Sequence[SavedRun], finding: str) -> None:
+    """Saves a sweep's finding, so that `list` need not read its journals."""
     with writing(out), folder_lock(out):
         write_json(out / FINDING, {"finding": finding, "state": _state(runs)})
 
 
 def read_finding(out: Path, runs: Sequence[SavedRun]) -> str | None:
-    """Gives None if no finding was saved, or if the runs or the harness have changed since."""
+    """There is none once the runs or the harness have changed since."""
     with suppress(OSError, *DAMAGE):
         stored = parse_object((out / FINDING).read_bytes())
         if stored["state"] == _state(runs):
@@ -121,10 +118,8 @@ def _state(runs: Sequence[SavedRun]) -> str:
     return text_sha256(json.dumps([harness_sha256(), states, scores_and_timings_sha256(runs)]))
 
 
-# ~ The code under which a replay last gave a run's saved turns. The file may be deleted at any time.
-
-
 def read_replayed(run: SavedRun) -> dict[str, object]:
+    """The code under which a replay last gave the run's saved turns."""
     with suppress(OSError, *DAMAGE):
         return parse_object((run.path / REPLAYED).read_bytes())
     return {}

@@ -1,8 +1,5 @@
-"""The names of the files in a results folder. docs/results.md shows the tree."""
+"""The files of a results folder, and its locks. docs/results.md shows the tree."""
 
-import os
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
@@ -96,7 +93,7 @@ def run_path(out: Path, run_id: str) -> Path:
 
 
 def sweep_folder(run: Path) -> Path | None:
-    """Gives the folder of the sweep that holds a run, or None for a run that was taken out of it."""
+    """The folder of the sweep that holds a run, or None for a run that was taken out of it."""
     runs = run.resolve().parent
     return runs.parent if runs.name == _RUNS else None
 
@@ -106,71 +103,28 @@ def is_run(path: Path) -> bool:
 
 
 def run_of_config(file: Path) -> Path | None:
-    """Gives the run whose saved config this file is, or None for any other file."""
+    """The run whose saved config this file is, or None for any other file."""
     return file.parent if file.name == CONFIG and is_run(file.parent) else None
 
 
-# ~ The locks that let processes share a results folder. The system releases a lock when its process dies.
+# The locks that let processes share a results folder. The system releases a lock when its process dies.
 
 
 def folder_lock(out: Path) -> BaseFileLock:
-    """Gives the lock that is held to add runs or to write the tables."""
+    """Held to add runs or to write the tables."""
     return FileLock(out / FOLDER_LOCK, preserve_lock_file=True)
 
 
 def run_lock(run: Path) -> BaseFileLock:
-    """Gives the lock that is held to write a run's journal and manifest."""
+    """Held to write a run's journal and manifest."""
     return FileLock(run / FOLDER_LOCK, preserve_lock_file=True, poll_interval=0.25)
 
 
 def scores_lock(run: Path) -> BaseFileLock:
-    """Gives the lock of a run's scores. It is a second lock so that scores can be added while the run goes on."""
+    """A second lock, so that scores can be added while the run goes on."""
     return FileLock(run / ".scores.lock", preserve_lock_file=True)
 
 
 def verdicts_lock(run: Path) -> BaseFileLock:
-    """Gives the lock that is held while a run is judged, so that two processes do not pay for the same verdict."""
+    """Held while a run is judged, so that two processes do not pay for the same verdict."""
     return FileLock(run / ".verdicts.lock", preserve_lock_file=True)
-
-
-# ~ Finds the sweeps below a folder, without opening any file.
-
-
-# Folders that hold many files, and no results.
-_SKIPPED = ("node_modules", "site-packages", "__pycache__")
-
-
-def find_sweeps(folder: Path) -> Iterator[Path]:
-    """Yields each sweep at or below the folder, and each run that lies outside a sweep.
-
-    A folder that cannot be read is yielded too, so that whoever opens it can name it.
-    """
-    waiting = [folder]
-    seen = set()
-    while waiting:
-        path = waiting.pop()
-        try:
-            if path.resolve() in seen:  # links can lead in a circle
-                continue
-            seen.add(path.resolve())
-            if is_run(path):
-                yield path
-                continue
-            below = _subfolders(path)
-            if runs_folder(path) in below and any(map(is_run, _subfolders(runs_folder(path)))):
-                below.remove(runs_folder(path))
-                yield path
-        except OSError:
-            yield path
-            continue
-        waiting += sorted(below, reverse=True)
-
-
-def _subfolders(path: Path) -> list[Path]:
-    found = []
-    with os.scandir(path) as entries:
-        for entry in entries:
-            with suppress(OSError):  # a link that leads to itself
-                if entry.is_dir() and not entry.name.startswith(".") and entry.name not in _SKIPPED:
-                    found.append(Path(entry.path))
-    return found

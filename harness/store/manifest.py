@@ -1,4 +1,4 @@
-"""A run's manifest: what it is, how far it has come, and where it ran."""
+"""A run's manifest: what it is, how far it has come, and where and with which code it ran."""
 
 import datetime
 import hashlib
@@ -22,16 +22,28 @@ from harness.store.migration import FORMAT_VERSION, migrate
 from harness.store.parsing import DAMAGE, describe_damage, parse_object, read_stored, reading_file
 from harness.wording import describe_changes
 
-# ~ The copy of each plug-in's source that a run keeps. Reading a copy runs none of it.
-
-
+_PACKAGES = (
+    "harness",
+    "torch",
+    "transformers",
+    "tokenizers",
+    "fschat",
+    "jinja2",
+    "hydra-core",
+    "numpy",
+    "numba",
+    "accelerate",
+    "peft",
+    "torchao",
+    "flash-attn",
+)
 # Files are named after these two.
 PluginKey = Annotated[str, Field(pattern=r"^(cache|sampling\.processors\.\w+)$")]
 _SourcePath = Annotated[str, Field(pattern=r"^([^./\\]+/)*[^./\\]+\.py$")]
 
 
 class SavedCode(BaseModel):
-    """A manifest's entry for one plug-in."""
+    """A manifest's entry for one plug-in, whose source the run keeps a copy of. Reading that runs none of it."""
 
     sha256: str
     files: dict[_SourcePath, str]  # the hash of each copied file; none for a class that is only hashed
@@ -162,7 +174,7 @@ class Manifest(BaseModel):
     planned_turns: int | None = None
     prompts_sha256: str
     template_sha256: str | None = None
-    strategy_sha256: str | None = None  # of the class alone, which is all that the runs of earlier releases have
+    strategy_sha256: str | None = None  # of a user's class alone; `code` covers all that it calls, where it is recorded
     code: dict[PluginKey, SavedCode] = Field(default_factory=dict)
     sources: Sources | None = None  # as its first turn began
     spec: _SavedSpec = Field(alias="settings")
@@ -185,6 +197,12 @@ class Manifest(BaseModel):
         """The hash of each plug-in's code, by its key."""
         return {key: code.sha256 for key, code in self.code.items()}
 
+    def has_other_strategy(self, code_sha256: str, class_sha256: str | None) -> bool:
+        """Goes by the most that was recorded of a user's strategy."""
+        if "cache" in self.code:
+            return self.code["cache"].sha256 != code_sha256
+        return None not in (self.strategy_sha256, class_sha256) and self.strategy_sha256 != class_sha256
+
 
 def read_manifest(run: Path) -> Manifest:
     data = read_stored(run / MANIFEST)
@@ -206,26 +224,6 @@ def write_manifest(run: Path, manifest: Manifest) -> None:
 
 def now() -> str:
     return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-
-
-# ~ The versions that a run records.
-
-
-_PACKAGES = (
-    "harness",
-    "torch",
-    "transformers",
-    "tokenizers",
-    "fschat",
-    "jinja2",
-    "hydra-core",
-    "numpy",
-    "numba",
-    "accelerate",
-    "peft",
-    "torchao",
-    "flash-attn",
-)
 
 
 @cache

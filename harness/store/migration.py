@@ -3,6 +3,8 @@
 Format 1 has a turn's tokens as a list of objects. Format 2 has them as columns. A run that was resumed may have
 journal lines of both.
 
+The first runs with a user's code recorded only the hash of a strategy's class, and their ids hold no code.
+
 A saved run is read as having each key that came after it, at its default. So that its id stays, a key at its default
 is no part of any id, except for the keys that ids have always held.
 """
@@ -75,7 +77,7 @@ def migrate(kind: Literal["manifest", "turn"], stored: dict[str, Any]) -> dict[s
 
 
 def migrate_lap(stored: dict[str, Any]) -> dict[str, Any]:
-    """Gives its usual weight to a step that was made to close a quantised group, as one in each short lap once was."""
+    """Restores the usual weight of a step that was made to close a quantised group, as one in a short lap was."""
     closing = stored.get("closing_steps")
     if not closing or len(closing) == len(stored["run_s"]):
         return stored

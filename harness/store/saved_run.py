@@ -1,4 +1,4 @@
-"""A saved run, and the ways to find the runs of a folder."""
+"""A saved run, and the ways to add and to find the runs of a folder."""
 
 import json
 import re
@@ -97,7 +97,7 @@ class SavedRun:
 
     @cached_property
     def step_seconds(self) -> float | None:
-        """The time of its steps. It is None for batches whose journal is from a release that did not record it."""
+        """The time of its steps. It is None for batches whose journal does not record it."""
         seconds = 0.0
         for measures in (turn.measures for turn in self.turns):
             if measures.step_share_s is not None:
@@ -122,7 +122,7 @@ class SavedRun:
         return np.frombuffer(data, np.float64 if name in ("nll", "step_s") else np.int64)
 
     def asked(self, key: str) -> Any:
-        """Gives a setting as the user gave it, before `auto` and the like were resolved."""
+        """A setting as the user gave it, before `auto` and the like were resolved."""
         return self.manifest.resolved_from.get(key, self.spec.by_key.get(key))
 
     def template_source(self) -> str | None:
@@ -136,7 +136,7 @@ class SavedRun:
         return source
 
     def runnable_target(self, key: str) -> str:
-        """Gives the name under which a plug-in runs its saved code. Whoever imports that name must trust the run."""
+        """The name under which a plug-in runs its saved code. Whoever imports that name must trust the run."""
         target = self.spec.plugins[key]
         saved = self.manifest.code.get(key)
         return target if saved is None else target_for(target, read_code(self.path, key, saved))
@@ -161,7 +161,7 @@ def open_run(path: Path) -> SavedRun:
 
 
 def list_runs(path: Path) -> list[SavedRun]:
-    """Gives the runs of a sweep's folder in the order they were planned, or the one run of a run's folder."""
+    """The runs of a sweep's folder in the order they were planned, or the one run of a run's folder."""
     folders = [path] if is_run(path) else filter(_is_added, sorted(runs_folder(path).glob("*/")))
     found: dict[str, SavedRun] = {}
     for run in map(open_run, folders):
@@ -209,9 +209,6 @@ def read_runs(*paths: Path, opened: Iterable[SavedRun] = ()) -> list[SavedRun]:
             _ = run.journal  # now, so that it matches the manifest, and so that damage shows at once
             runs[place] = run
     return list(runs.values())
-
-
-# ~ Adds a run to a results folder.
 
 
 def prompts_as_jsonl(prompts: Sequence[Prompt]) -> str:

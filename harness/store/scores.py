@@ -17,9 +17,6 @@ from harness.store.layout import SCORES, VERDICTS, scores_lock
 from harness.store.manifest import SavedCode
 from harness.store.parsing import DAMAGE, describe_damage, parse_object, read_stored
 
-# ~ What a judge made of a run's turns. It is stored with the scores that follow from it.
-
-
 WIN = 1.0
 TIE = 0.5
 LOSS = 0.0
@@ -111,7 +108,7 @@ class Scores:
 
 
 def read_scores(run: Path) -> dict[str, Scores]:
-    """Gives the scores by name, the latest first."""
+    """The scores by name, the latest first."""
     if not (run / SCORES).is_file():
         return {}
     data = read_stored(run / SCORES)
@@ -151,11 +148,10 @@ def add_scores(run: Path, added: Mapping[str, Scores]) -> None:
         write_text(run / SCORES, json.dumps(stored, default=repr) + "\n")
 
 
-# ~ A run's journal of verdicts: a line of JSON for each reply of a judge, with the prompt that it answers.
-
-
 @dataclass(frozen=True)
 class VerdictRecord:
+    """A line of a run's journal of verdicts: one reply of a judge, with the prompt that it answers."""
+
     request: str  # a hash of the judge's name or files, and of all that it was sent
     judge: str
     prompt_id: str

@@ -11,7 +11,7 @@ from harness.config import hydra_bridge
 from harness.config.compose import Arguments, compose_sweep
 from harness.providers.local.generate import GenerateDriver
 from harness.settings.keys import KNOWN_KEYS
-from harness.store.out_folder import claim_folder
+from harness.store.folders import claim_folder
 from tests.driving import run_folder, write_prompts
 
 QUICK = ("prompts.limit=1", "sampling.max_new_tokens=2")

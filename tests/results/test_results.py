@@ -9,7 +9,7 @@ import yaml
 
 import harness
 from harness.settings.validation import to_settings
-from harness.store.out_folder import claim_folder
+from harness.store.folders import claim_folder
 from tests.driving import manifest, write_prompts
 
 PROMISED = {

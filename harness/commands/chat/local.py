@@ -42,17 +42,17 @@ class LocalSetup(ChatSetup):
         checkpoint = open_checkpoint(config.settings.model)
         rules = _rules(config, checkpoint, observer)
         model = LoadedModel(checkpoint)
-        model.backend(rules.settings.cache)
+        model.backend(rules.spec.cache)
         warning = idle_gpus(model.placement, checkpoint.settings.num_gpus)
         if warning:
             observer.note(f"Warning: {warning}")
-        return cls(config.arguments, rules.settings, observer, rules, model, TurnLock())
+        return cls(config.arguments, rules.spec, observer, rules, model, TurnLock())
 
     def changed(self, config: Single) -> Self:
         with self.lock:
             rules = _rules(config, self.rules.checkpoint, self.observer)
-        self.model.backend(rules.settings.cache)
-        return replace(self, arguments=config.arguments, settings=rules.settings, rules=rules)
+        self.model.backend(rules.spec.cache)
+        return replace(self, arguments=config.arguments, settings=rules.spec, rules=rules)
 
     def session_lock(self) -> TurnLock:
         return self.lock
@@ -75,7 +75,7 @@ class LocalSetup(ChatSetup):
     def _rules_for(self, settings: RunSpec) -> TurnRules:
         configured = self.rules
         with self.lock:
-            if settings.template.system != configured.settings.template.system:
+            if settings.template.system != configured.spec.template.system:
                 require_carried(configured.template, settings.template.system)
             return TurnRules(settings, configured.checkpoint, configured.template, configured.encoder)
 
@@ -94,7 +94,7 @@ def _rules(config: Single, checkpoint: Checkpoint, observer: TerminalObserver) -
 class _LocalTurn(Turn):
     def __init__(self, setup: LocalSetup, rules: TurnRules, dialogue: Dialogue, request: ChatRequest) -> None:
         super().__init__()
-        settings = rules.settings
+        settings = rules.spec
         number = len(request.history)
         self._rules = rules
         self._dialogue = dialogue

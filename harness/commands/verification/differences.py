@@ -123,9 +123,8 @@ def _code_changes(stored: SavedRun, fresh: SavedRun) -> Iterator[str]:
         if key not in now.code or fresh.spec.by_key[f"{key}._target_"] != target:
             continue
         changed = f"the code of {target} has changed"
-        if key not in before.code:  # an earlier release hashed a strategy's class, and nothing that it calls
-            is_known = key == "cache" and before.strategy_sha256 and now.strategy_sha256
-            if is_known and before.strategy_sha256 != now.strategy_sha256:
+        if key not in before.code:
+            if key == "cache" and before.has_other_strategy(now.code[key].sha256, now.strategy_sha256):
                 yield changed
         elif before.code[key].sha256 != now.code[key].sha256:
             edited = sorted({path for path, _ in before.code[key].files.items() ^ now.code[key].files.items()})

@@ -75,8 +75,7 @@ def _force(fresh: SavedRun, baseline: SavedRun, plan: Plan, providers: Providers
     """Feeds the saved baseline's tokens, which the rerun's own baseline may have left at a near tie."""
     # These need torch.
     from harness.providers.local.provider import model_slot
-    from harness.providers.local.saved_sides import SavedSides
-    from harness.providers.local.teacher_forcing import TeacherForcingPass
+    from harness.providers.local.teacher_forcing import SavedSides, TeacherForcingPass
 
     pairs = [pair for pair in find_pairs([fresh, baseline], {"run_id": baseline.run_id}) if unforced(pair)]
     TeacherForcingPass(model_slot(providers, fresh.spec.model), Silence(), SavedSides(plan.runs)).run(

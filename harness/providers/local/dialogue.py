@@ -38,44 +38,44 @@ class Decoding:
 class TurnRules:
     """What the settings, model and template make of a turn: its stops and its limits."""
 
-    def __init__(self, settings: RunSpec, checkpoint: Checkpoint, template: Template, encoder: Encoder) -> None:
-        self.settings = settings
+    def __init__(self, spec: RunSpec, checkpoint: Checkpoint, template: Template, encoder: Encoder) -> None:
+        self.spec = spec
         self.checkpoint = checkpoint
         self.template = template
         self.encoder = encoder
         self._reasoning = ReasoningFormat(checkpoint.tokenizer, encoder.special_ids, template.reasoning_tags)
         self._header = template.header()
         self.stops = encoder.stops(
-            template, settings.sampling.stop, checkpoint.end_token_ids, self._reasoning.closes_reasoning
+            template, spec.sampling.stop, checkpoint.end_token_ids, self._reasoning.closes_reasoning
         )
-        self.longest = PositionScheme.of(checkpoint.config).longest_stream(settings.cache.retention())
-        require_usable_sampling(settings.sampling, checkpoint)
+        self.longest = PositionScheme.of(checkpoint.config).longest_stream(spec.cache.retention())
+        require_usable_sampling(spec.sampling, checkpoint)
 
     def new_conversation(self, history: History = (), system: str | None = None) -> Conversation:
         """Starts a conversation. `system` is a prompt's own, which template.system replaces."""
-        settings = self.settings.template
+        settings = self.spec.template
         if system and settings.system is None:
             settings = replaced(settings, system=system)
         return Conversation(self.template, settings, self.encoder, history)
 
     def for_prompt(self, prompt: Prompt) -> Self:
-        sampling = sampling_for(self.settings.sampling, prompt)
+        sampling = sampling_for(self.spec.sampling, prompt)
         other = copy.copy(self._untemplated if prompt.is_untemplated else self)
-        other.settings = replaced(self.settings, sampling=sampling)
+        other.spec = replaced(self.spec, sampling=sampling)
         if prompt.ends_at_newline:
             other.stops = replace(other.stops, token_ids=other.stops.token_ids | {self.encoder.plain("\n")[-1]})
         return other
 
     @cached_property
     def _untemplated(self) -> Self:
-        return type(self)(self.settings, self.checkpoint, PLAIN_TEMPLATES["raw"], self.encoder)
+        return type(self)(self.spec, self.checkpoint, PLAIN_TEMPLATES["raw"], self.encoder)
 
     def response_text(self, message: Message, in_mid_text: bool) -> ResponseText:
         reader = self._reasoning.reader(answer_start(self._header, message))
         return ResponseText(self.checkpoint.tokenizer, self.stops.strings, reader, in_mid_text)
 
     def counted(self, context: list[int]) -> list[int]:
-        """Gives the tokens that the penalty and `max_length` count besides the answer.
+        """The tokens that the penalty and `max_length` count besides the answer.
 
         As in generate(), an encoder's input is not among them.
         """
@@ -83,9 +83,9 @@ class TurnRules:
         return context if start_id is None else [start_id]
 
     def longest_context(self) -> int | None:
-        """Gives, under `truncate`, the longest context that leaves room for the longest answer."""
-        sampling = self.settings.sampling
-        if self.settings.runner.on_overflow != "truncate":
+        """Under `truncate`, the longest context that leaves room for the longest answer."""
+        sampling = self.spec.sampling
+        if self.spec.runner.on_overflow != "truncate":
             return None
         if self.checkpoint.is_encoder_decoder:
             return self.longest
@@ -94,17 +94,17 @@ class TurnRules:
         return self.longest - (sampling.max_new_tokens or 1)
 
     def longest_prompt(self) -> int:
-        """Gives the context that cut_middle leaves. It is the same under every cache, so that they compare."""
+        """The context that cut_middle leaves. It is the same under every cache, so that they compare."""
         trained = PositionScheme.of(self.checkpoint.config).context
-        answer = 0 if self.checkpoint.is_encoder_decoder else self.settings.sampling.max_new_tokens or 1
-        return min(trained - answer, self.settings.runner.cut_to or UNBOUNDED)
+        answer = 0 if self.checkpoint.is_encoder_decoder else self.spec.sampling.max_new_tokens or 1
+        return min(trained - answer, self.spec.runner.cut_to or UNBOUNDED)
 
     def limit(self, context: list[int]) -> Limit:
-        sampling = self.settings.sampling
+        sampling = self.spec.sampling
         counted = len(self.counted(context))
         wanted = min(sampling.max_new_tokens or UNBOUNDED, (sampling.max_length or UNBOUNDED) - counted)
         room = self.longest - counted if len(context) <= self.longest else self.longest - len(context)
-        if wanted > room and self.settings.runner.on_overflow != "continue":
+        if wanted > room and self.spec.runner.on_overflow != "continue":
             return Limit(len(context) + room, "overflow")
         return Limit(len(context) + wanted, "length")
 
@@ -114,7 +114,7 @@ class TurnRules:
         return bool(job.response_ids) and positions > self.longest
 
     def overflow_choices(self) -> str:
-        truncates = self.settings.runner.on_overflow == "truncate"
+        truncates = self.spec.runner.on_overflow == "truncate"
         shorter = "a shorter prompt or answer"
         if self.checkpoint.is_encoder_decoder:
             choices = shorter if truncates else f"{shorter}, or runner.on_overflow=truncate"
@@ -126,7 +126,7 @@ class TurnRules:
         )
 
     def foreign_stop_tokens(self) -> str | None:
-        """Gives a warning if the template stops at token ids that were meant for another tokenizer."""
+        """A warning if the template stops at token ids that were meant for another tokenizer."""
         ordinary = sorted(set(self.template.stop_token_ids) - set(self.encoder.special_ids.values()))
         if not ordinary:
             return None
@@ -169,7 +169,7 @@ class Dialogue:
     def ask(self, message: Message, rules: TurnRules, named: str = "The message", follows_up: bool = False) -> Context:
         """A message that `follows_up` is a later turn of one prompt, and asks about the context of its first."""
         self.cut_tokens = 0
-        if rules.settings.runner.on_overflow == "cut_middle":
+        if rules.spec.runner.on_overflow == "cut_middle":
             message, self.cut_tokens = cut_middle(message, self.conversation, rules.encoder, rules.longest_prompt())
         self._asked = message
         context = self.conversation.ask(message, rules.longest_context())
@@ -208,7 +208,7 @@ class Dialogue:
         cache = self.cache or self._new_cache()
         self.cache = None
         cache.prompts = self.prompts
-        sampling = rules.settings.sampling
+        sampling = rules.spec.sampling
         stops = rules.stops
         searches = sampling.num_beams > 1
         new_sampler = Sampler if searches else decoding.sampler
@@ -239,7 +239,7 @@ class Dialogue:
             )
         if self.conversation.lost_characters:
             yield (
-                f"Warning: the tokenizer of {rules.settings.model.name} has no tokens for some characters of a prompt, "
+                f"Warning: the tokenizer of {rules.spec.model.name} has no tokens for some characters of a prompt, "
                 f"and the model sees {rules.checkpoint.tokenizer.unk_token} in their place."
             )
         if job.cache.has_flat_pyramid:
@@ -250,6 +250,6 @@ class Dialogue:
             )
         if job.finish_reason == "length" and not job.response_ids:
             yield (
-                f"Warning: a context already reaches sampling.max_length={rules.settings.sampling.max_length}, "
+                f"Warning: a context already reaches sampling.max_length={rules.spec.sampling.max_length}, "
                 "which counts the whole stream, so its answer is empty."
             )

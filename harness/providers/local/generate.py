@@ -145,7 +145,7 @@ class GenerateDriver(EngineDriver):
             dialogue.close(job)
             if not stored:
                 hooks.record(
-                    request.recorder(rules.settings.sampling)(
+                    request.recorder(rules.spec.sampling)(
                         response=job.response,
                         response_ids=job.response_ids,
                         finish_reason=job.finish_reason,
@@ -208,7 +208,7 @@ def _retrace(job: Generation, context: Context, stored: TurnRecord) -> int:
 def _with_haystack(prompt: Prompt, rules: TurnRules, tokenizer: PreTrainedTokenizerBase) -> Prompt:
     """Keeps as much filler as lets the template, the prompt and the longest answer fit in the prompt's length."""
     length = prompt.meta[LENGTH]
-    answer = rules.for_prompt(prompt).settings.sampling.max_new_tokens or 0
+    answer = rules.for_prompt(prompt).spec.sampling.max_new_tokens or 0
 
     def length_with(sentences: int) -> int:
         return len(rules.new_conversation().ask(with_filler(prompt, sentences).turns[0]).ids) + answer

@@ -20,9 +20,6 @@ from harness.settings.keys import SAMPLING_ONLY, SEED_KEYS
 from harness.store.comparisons import Lap, Timing, conversations_of, save_timing
 from harness.store.saved_run import SavedRun
 
-# ~ Decides which pairs are timed, at which of the baseline's tokens, and for how many steps.
-
-
 # A pair's first round is to take its part of this share of the command's time so far, or else _SHORTEST_ROUND_S.
 _SHARE_OF_SWEEP = 0.15
 _SHORTEST_ROUND_S = 4.0
@@ -35,6 +32,17 @@ ROUNDS = 3
 _LAP_STEPS = (GROUP, 16, 8, 4)
 _FEWEST_STEPS = min(_LAP_STEPS)
 _DRAW_KEYS = frozenset({"sampling.temperature", *SAMPLING_ONLY, *SEED_KEYS})
+
+
+# Shares of the free memory: for the two batches of a lap, and for the snapshots that one pair holds until then.
+_FOR_BATCHES = 0.7
+_FOR_SNAPSHOTS = 0.03
+# The timing ends once the ratio's interval reaches no further than this on either side.
+_PRECISION = 1.05
+# A step counts as disturbed if the process waited for a core during more than this share of it.
+_MOST_WAITED = 0.05
+# It has no factor in common with GROUP, so its multiples meet every place in a group.
+_STAGGER = 13
 
 
 class Place(NamedTuple):
@@ -91,7 +99,7 @@ def _plan(pairs: Sequence[Pair], share_s: float) -> TimingPlan:
 
 
 def _usual_step_s(run: SavedRun) -> float:
-    """Gives the median of its decode steps, or of its first tokens where it has no others."""
+    """The median of its decode steps, or of its first tokens where it has no others."""
     steps = [seconds for turn in run.turns for seconds in turn.tokens.step_s[1:]]
     return statistics.median(steps or run.token_column("step_s").tolist())
 
@@ -109,20 +117,6 @@ def _batch_of(run: SavedRun) -> str:
     settings = {key: value for key, value in run.spec.by_key.items() if key not in _DRAW_KEYS}
     launches = [process.launch for process in run.manifest.processes]
     return json.dumps([settings, run.manifest.prompts_sha256, str(run.path.parent), launches], sort_keys=True)
-
-
-# ~ Times one run against its baseline, from the caches that teacher forcing has at the planned places.
-
-
-# Shares of the free memory: for the two batches of a lap, and for the snapshots that one pair holds until then.
-_FOR_BATCHES = 0.7
-_FOR_SNAPSHOTS = 0.03
-# The timing ends once the ratio's interval reaches no further than this on either side.
-_PRECISION = 1.05
-# A step counts as disturbed if the process waited for a core during more than this share of it.
-_MOST_WAITED = 0.05
-# It has no factor in common with GROUP, so its multiples meet every place in a group.
-_STAGGER = 13
 
 
 class _Lap:

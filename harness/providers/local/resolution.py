@@ -1,4 +1,7 @@
-"""Fills in what the settings leave to the model: its sampling defaults and its template."""
+"""Fills in what the settings leave to the model: its sampling defaults and its template.
+
+It refuses what the model's config alone rules out, before any weights load.
+"""
 
 import importlib.util
 from collections.abc import Iterator, Sequence
@@ -19,7 +22,93 @@ from harness.settings import RunSpec, SamplingSettings, Settings
 from harness.settings.validation import validated
 from harness.wording import Note
 
-# ~ Refuses the settings that a model's config alone rules out, before any weights load.
+
+def with_model(asked: Settings, checkpoint: Checkpoint, note: Note, runs_here: bool = True) -> RunSpec:
+    """Resolves the settings by the checkpoint, and refuses what this model rules out."""
+    if runs_here and asked.model.device == "auto" and unusable_gpus():
+        note(f"Warning: the model runs on the CPU. {unusable_gpus()}")
+    settings = RunSpec.of(asked, checkpoint.settings)
+    check_fit(checkpoint, settings, runs_here)
+    for warning in _unapplied(settings, checkpoint):
+        note(f"Warning: {warning}")
+    if "sampling" in settings.task.unused_keys:
+        return settings
+    return replaced(settings, sampling=_sampling(settings.sampling, checkpoint, note))
+
+
+def with_template(
+    settings: RunSpec,
+    checkpoint: Checkpoint,
+    note: Note,
+    saved_source: str | None = None,
+    prompts: Sequence[Prompt] = (),
+) -> tuple[RunSpec, Template]:
+    """Picks the template, and settles template.history=auto by it and the prompts. A chat has none."""
+    choice = choose_template(settings.template, checkpoint.tokenizer, checkpoint.settings.name, saved_source)
+    if choice.note:
+        note(choice.note)
+    history = choice.settings.history
+    if history == "auto":
+        # A continuous conversation or a chat is there to keep its cache, which `render` would empty in each turn.
+        has_follow_ups = settings.prompts.conversation == "separate" and any(prompt.turns[1:] for prompt in prompts)
+        history = "render" if has_follow_ups and choice.template.drops_reasoning() else "append"
+        if history == "render":
+            note("Using template.history=render, since the template drops the reasoning of earlier turns.")
+    resolved = replaced(choice.settings, history=history)
+    return replaced(settings, template=resolved), choice.template
+
+
+def with_schedule(settings: RunSpec, prompts: Sequence[Prompt], note: Note) -> RunSpec:
+    """Settles cache.schedule=auto by the prompts. A chat has none."""
+    cache = settings.cache
+    schedule = getattr(cache, "schedule", None) if cache.has_built_in("schedule") else None
+    if schedule not in ("auto", "before_question"):
+        return settings
+    have_none = (all(turn.context_end is None for turn in prompt.turns) for prompt in prompts)
+    lacking = 0 if settings.task.writes_prompts else sum(have_none)
+    if lacking == len(prompts):
+        if schedule == "before_question":
+            raise InputError(
+                "cache.schedule=before_question needs prompts that have a `context` before their `question`, and "
+                "these have none. Use cache.schedule=after_prompt."
+            )
+        schedule = "after_prompt"
+    else:
+        schedule = "before_question"
+        if lacking:
+            note(f"Warning: {lacking:,} of {len(prompts):,} prompts have no context, and are compressed at their end.")
+    return replaced(settings, cache=replaced(cache, schedule=schedule))
+
+
+def _unapplied(settings: Settings, checkpoint: Checkpoint) -> Iterator[str]:
+    """Describes what the model's or an adapter's files ask for, and the run does not do."""
+    name = checkpoint.settings.name
+    uses_tokenizer = settings.task.answers_prompts and settings.template.kind in ("auto", "tokenizer")
+    for adapter in checkpoint.adapters:
+        if adapter.is_for_another(name):
+            yield f"the adapter {adapter.name} was made for {adapter.base}, and the model is {name}."
+        if uses_tokenizer and adapter.has_other_template(checkpoint.tokenizer.chat_template):
+            yield (
+                f"the adapter {adapter.name} comes with a chat template that is not the model's. To use it, add "
+                f"template=jinja template.path={adapter.template_file}"
+            )
+    if getattr(checkpoint.whole_config, "auto_map", None) and not settings.model.trust_remote_code:
+        yield f"{name} comes with code of its own, and runs on transformers' instead. See model.trust_remote_code."
+
+
+def _sampling(asked: SamplingSettings, checkpoint: Checkpoint, note: Note) -> SamplingSettings:
+    name = checkpoint.settings.name
+    values = asked.model_dump(exclude_unset=True, exclude={"from_checkpoint"})
+    if asked.from_checkpoint:
+        values = sampling_values(checkpoint.generation, name) | values
+    if "repetition_penalty" not in values:
+        values["repetition_penalty"] = checkpoint.default_penalty
+        if checkpoint.default_penalty != 1:
+            note(f"Using sampling.repetition_penalty={checkpoint.default_penalty}, the default for T5 models.")
+    try:
+        return validated(SamplingSettings, values, "sampling")
+    except InputError as error:
+        raise InputError(f"With the generation config of {name}: {error}") from None
 
 
 def check_fit(checkpoint: Checkpoint, settings: Settings, runs_here: bool) -> None:
@@ -121,91 +210,3 @@ def _check_flash(settings: Settings, runs_here: bool) -> None:
         raise InputError(f"{asked} needs 16 bits. Use model.dtype=bfloat16 or float16, or model.attention=sdpa.")
     if importlib.util.find_spec("flash_attn") is None:
         raise InputError(f"{asked} needs flash-attn: pip install flash-attn --no-build-isolation")
-
-
-def with_model(asked: Settings, checkpoint: Checkpoint, note: Note, runs_here: bool = True) -> RunSpec:
-    """Resolves the settings by the checkpoint, and refuses what this model rules out."""
-    if runs_here and asked.model.device == "auto" and unusable_gpus():
-        note(f"Warning: the model runs on the CPU. {unusable_gpus()}")
-    settings = RunSpec.of(asked, checkpoint.settings)
-    check_fit(checkpoint, settings, runs_here)
-    for warning in _unapplied(settings, checkpoint):
-        note(f"Warning: {warning}")
-    if "sampling" in settings.task.unused_keys:
-        return settings
-    return replaced(settings, sampling=_sampling(settings.sampling, checkpoint, note))
-
-
-def with_template(
-    settings: RunSpec,
-    checkpoint: Checkpoint,
-    note: Note,
-    saved_source: str | None = None,
-    prompts: Sequence[Prompt] = (),
-) -> tuple[RunSpec, Template]:
-    """Picks the template, and settles template.history=auto by it and the prompts. A chat has none."""
-    choice = choose_template(settings.template, checkpoint.tokenizer, checkpoint.settings.name, saved_source)
-    if choice.note:
-        note(choice.note)
-    history = choice.settings.history
-    if history == "auto":
-        # A continuous conversation or a chat is there to keep its cache, which `render` would empty in each turn.
-        has_follow_ups = settings.prompts.conversation == "separate" and any(prompt.turns[1:] for prompt in prompts)
-        history = "render" if has_follow_ups and choice.template.drops_reasoning() else "append"
-        if history == "render":
-            note("Using template.history=render, since the template drops the reasoning of earlier turns.")
-    resolved = replaced(choice.settings, history=history)
-    return replaced(settings, template=resolved), choice.template
-
-
-def with_schedule(settings: RunSpec, prompts: Sequence[Prompt], note: Note) -> RunSpec:
-    """Settles cache.schedule=auto by the prompts. A chat has none."""
-    cache = settings.cache
-    schedule = getattr(cache, "schedule", None) if cache.has_built_in("schedule") else None
-    if schedule not in ("auto", "before_question"):
-        return settings
-    have_none = (all(turn.context_end is None for turn in prompt.turns) for prompt in prompts)
-    lacking = 0 if settings.task.writes_prompts else sum(have_none)
-    if lacking == len(prompts):
-        if schedule == "before_question":
-            raise InputError(
-                "cache.schedule=before_question needs prompts that have a `context` before their `question`, and "
-                "these have none. Use cache.schedule=after_prompt."
-            )
-        schedule = "after_prompt"
-    else:
-        schedule = "before_question"
-        if lacking:
-            note(f"Warning: {lacking:,} of {len(prompts):,} prompts have no context, and are compressed at their end.")
-    return replaced(settings, cache=replaced(cache, schedule=schedule))
-
-
-def _unapplied(settings: Settings, checkpoint: Checkpoint) -> Iterator[str]:
-    """Describes what the model's or an adapter's files ask for, and the run does not do."""
-    name = checkpoint.settings.name
-    uses_tokenizer = settings.task.answers_prompts and settings.template.kind in ("auto", "tokenizer")
-    for adapter in checkpoint.adapters:
-        if adapter.is_for_another(name):
-            yield f"the adapter {adapter.name} was made for {adapter.base}, and the model is {name}."
-        if uses_tokenizer and adapter.has_other_template(checkpoint.tokenizer.chat_template):
-            yield (
-                f"the adapter {adapter.name} comes with a chat template that is not the model's. To use it, add "
-                f"template=jinja template.path={adapter.template_file}"
-            )
-    if getattr(checkpoint.whole_config, "auto_map", None) and not settings.model.trust_remote_code:
-        yield f"{name} comes with code of its own, and runs on transformers' instead. See model.trust_remote_code."
-
-
-def _sampling(asked: SamplingSettings, checkpoint: Checkpoint, note: Note) -> SamplingSettings:
-    name = checkpoint.settings.name
-    values = asked.model_dump(exclude_unset=True, exclude={"from_checkpoint"})
-    if asked.from_checkpoint:
-        values = sampling_values(checkpoint.generation, name) | values
-    if "repetition_penalty" not in values:
-        values["repetition_penalty"] = checkpoint.default_penalty
-        if checkpoint.default_penalty != 1:
-            note(f"Using sampling.repetition_penalty={checkpoint.default_penalty}, the default for T5 models.")
-    try:
-        return validated(SamplingSettings, values, "sampling")
-    except InputError as error:
-        raise InputError(f"With the generation config of {name}: {error}") from None

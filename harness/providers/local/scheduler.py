@@ -9,9 +9,6 @@ from harness.engine.loop import Engine, Finished, TokenEvent
 from harness.providers.local.driver import Script
 from harness.runner.observer import Progress
 
-# ~ The prefix cache. It prefills the system prompt, each context and each prompt once for all that share them.
-
-
 # Fewer tokens are not worth the step that feeds them apart.
 _SHORTEST_PREFIX = 8
 
@@ -24,6 +21,8 @@ class SharedPrompt:
 
 
 class PrefixCache:
+    """Prefills the system prompt, each context and each prompt once for all that share them."""
+
     def __init__(self, common_prefix: Sequence[int], new_cache: Callable[[], Cache]) -> None:
         self._new_cache = new_cache
         self._common = Prefill(new_cache(), common_prefix) if len(common_prefix) >= _SHORTEST_PREFIX else None
