@@ -6,6 +6,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+_UNUSABLE_PLACE = {
+    errno.EACCES,
+    errno.EPERM,
+    errno.EROFS,
+    errno.ENOENT,
+    errno.ENOTDIR,
+    errno.EISDIR,
+    errno.EEXIST,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+    errno.EINVAL,
+    errno.ENOSYS,
+    errno.ENOLCK,
+}
+
 
 class InputError(ValueError):
     """A setting or file that cannot be used. The command line prints it and exits with status 2."""
@@ -25,20 +40,15 @@ class Terminated(SystemExit):
 
 # No run is at fault for these, and none could go on.
 OUTPUT_LOST = (BrokenPipeError, WriteError)
-_UNUSABLE_PLACE = {
-    errno.EACCES,
-    errno.EPERM,
-    errno.EROFS,
-    errno.ENOENT,
-    errno.ENOTDIR,
-    errno.EISDIR,
-    errno.EEXIST,
-    errno.ELOOP,
-    errno.ENAMETOOLONG,
-    errno.EINVAL,
-    errno.ENOSYS,
-    errno.ENOLCK,
-}
+
+
+@contextmanager
+def error_prefix(prefix: str) -> Iterator[None]:
+    """Puts a prefix, such as a file and a line, before the message of any `InputError`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{prefix}{error}") from None
 
 
 @contextmanager
@@ -61,12 +71,9 @@ def named_place(advice: str) -> Iterator[None]:
 
 
 def first_line(error: BaseException) -> str:
-    """Gives the first line of a library's error, whose message may run to a page."""
+    """A library's message may run to a page."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
-
-
-# ~ Refuses work that needs an extra which is not installed, and says how to install it.
 
 
 def require_extra(package: str, extra: str, needed_by: str) -> None:

@@ -11,24 +11,24 @@ _NEAR = 0.6  # difflib's own measure of a close match
 
 
 def counted(count: int, noun: str) -> str:
-    """Gives "1 run" or "1,200 runs"."""
+    """As in "1 run" or "1,200 runs"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def listed(words: Sequence[str], conjunction: str = "and") -> str:
-    """Gives "a, b and c"."""
+    """As in "a, b and c"."""
     if len(words) == 1:
         return words[0]
     return f"{', '.join(words[:-1])} {conjunction} {words[-1]}"
 
 
 def with_brackets(text: str, aside: str) -> str:
-    """Gives "text (aside)", or the text alone if the aside is empty."""
+    """As in "text (aside)", or the text alone if the aside is empty."""
     return f"{text} ({aside})" if aside else text
 
 
 def nearest(typed: str, choices: Iterable[str]) -> str | None:
-    """Gives the choice that `typed` is most like, if it is near enough to be a slip for it."""
+    """The choice that `typed` is most like, if it is near enough to be a slip for it."""
     # All the keys of a group begin alike, and so do all flags.
     opening = "--" if typed.startswith("--") else typed[: typed.rfind(".") + 1]
 
@@ -43,7 +43,7 @@ def nearest(typed: str, choices: Iterable[str]) -> str | None:
 
 
 def suggest(typed: str, choices: Iterable[str]) -> str:
-    """Gives a sentence with the valid choice nearest to `typed`, or with the choices where none is near."""
+    """A sentence with the valid choice nearest to `typed`, or with the choices where none is near."""
     options = sorted(choices)
     meant = nearest(typed, options)
     if meant is not None:

@@ -14,7 +14,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from harness.prompts.named import SHIPPED
+from harness.prompts.downloads import SHIPPED
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTHIA = "EleutherAI/pythia-160m"

@@ -14,7 +14,7 @@ from harness.analysis.judged import judged_text, metric_name, scores_of
 from harness.analysis.user_metrics import TABLE_NAMES, TAKEN_NAMES
 from harness.errors import InputError
 from harness.files.data_files import FILE_TYPES, DataFile, file_type_of
-from harness.files.reader import Reading, Record, folded
+from harness.files.readers import Record, folded, read_records
 from harness.files.tables import is_blank
 from harness.records import LABEL_COLUMNS, TurnKey
 from harness.store.saved_run import SavedRun
@@ -88,7 +88,7 @@ def add_outside_scores(path: Path, runs: Sequence[SavedRun], note: Note) -> None
     file_type = file_type_of(path)
     if file_type in (None, "text"):
         raise InputError(f"{path}: scores come as {listed([name for name in FILE_TYPES if name != 'text'], 'or')}.")
-    score_file.take(DataFile(path, file_type).records(Reading(path, ("prompt_id", "question_id"), note)))
+    score_file.take(read_records(DataFile(path, file_type, ("prompt_id", "question_id"), note)))
     turn_counts: Counter[str] = Counter()
     for run in runs:
         earlier = read_scores(run.path)

@@ -1,1 +1,1 @@
-"""Reads and writes files safely: their size limits, their text, their YAML, secrets, and atomic replacement."""
+"""Users' files: their text, data and code, the limits on their size, and safe writing without secrets."""

@@ -1,4 +1,4 @@
-"""The one place where users' files are opened and decoded."""
+"""The one place where users' files are opened and decoded, and the limits on their size."""
 
 import codecs
 import difflib
@@ -13,9 +13,7 @@ from pathlib import Path
 
 from harness.errors import InputError
 
-# ~ How large a user's file may be. docs/prompts.md states these limits.
-
-
+# The manual states these limits.
 MOST_DATA_BYTES = 1_000_000_000  # prompts, scores and texts, once unpacked
 MOST_SETTINGS_BYTES = 10_000_000  # configs and templates
 MOST_RECORDS = 2_000_000
@@ -28,20 +26,6 @@ TOO_DEEP = f"it is nested too deeply; the limit is {MOST_DEPTH} levels"
 TOO_WIDE = f"there are over {MOST_COLUMNS:,} columns, which is the limit."
 TOO_LONG_A_NUMBER = f"a number has over {MOST_DIGITS} digits, which is the limit. If it is text, put it in quotes"
 TOO_MANY_DIGITS = "a number has thousands of digits"
-
-
-def is_digit_limit(error: Exception) -> bool:
-    """Tells whether Python has refused to convert so long a number, for which it has no class of error."""
-    return "integer string conversion" in str(error)
-
-
-def too_large(path: Path, most: int = MOST_DATA_BYTES) -> InputError:
-    return InputError(f"{path} holds over {most // 10**6:,} MB, once unpacked, which is the limit for such a file.")
-
-
-def too_many(path: Path) -> InputError:
-    return InputError(f"{path} holds over {MOST_RECORDS:,} records, which is the limit. Split it.")
-
 
 # UTF-32's marks come first, since one of them begins with one of UTF-16's.
 _BYTE_ORDER_MARKS = {
@@ -59,8 +43,12 @@ class EncodingError(InputError):
     """A file's bytes are no text. The caller adds the setting that names their encoding, if it has one."""
 
 
+def read_text(path: Path, most: int = MOST_DATA_BYTES) -> str:
+    return decode(read_bytes(path, most), path)
+
+
 def read_bytes(path: Path, most: int = MOST_DATA_BYTES) -> bytes:
-    """Gives the file's content, unpacked if it is gzipped."""
+    """Unpacks a file that is gzipped."""
     try:
         if path.stat().st_size > most:
             raise too_large(path, most)
@@ -81,21 +69,8 @@ def read_bytes(path: Path, most: int = MOST_DATA_BYTES) -> bytes:
         raise InputError(f"{path} is gzipped, and damaged or cut short: {error}.") from error
 
 
-def _read_up_to(file: io.BufferedIOBase, most: int, path: Path) -> bytes:
-    data = io.BytesIO()
-    for chunk in iter(partial(file.read, _CHUNK), b""):
-        if data.tell() + len(chunk) > most:
-            raise too_large(path, most)
-        data.write(chunk)
-    return data.getvalue()
-
-
-def read_text(path: Path, most: int = MOST_DATA_BYTES) -> str:
-    return decode(read_bytes(path, most), path)
-
-
 def decode(data: bytes, path: Path, encoding: str | None = None) -> str:
-    """Gives the text without a byte-order mark, and with every line end as a newline.
+    """Drops a byte-order mark, and makes every line end a newline.
 
     No encoding is guessed: nearly any bytes decode as Windows-1252, and garbled prompts would still give numbers.
     """
@@ -115,20 +90,12 @@ def decode(data: bytes, path: Path, encoding: str | None = None) -> str:
     return _with_newlines(text)
 
 
-def _with_newlines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _line_at(before: str) -> int:
-    return _with_newlines(before).count("\n") + 1
-
-
 def text_sha256(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 def pinned_sha256(sha256: str, pin: str | None, key: str, path: Path | str) -> str:
-    """Gives the hash of a file's content, which must be `pin` if there is one."""
+    """Refuses a hash other than `pin`, if there is one."""
     if pin not in (None, sha256):
         raise InputError(
             f"{path} has changed: its content no longer has the hash in {key}.\n"
@@ -146,3 +113,33 @@ def require_text(arguments: Iterable[object]) -> None:
                 f"The argument {shown!r:.80} has bytes that are not UTF-8, shown here as ?. "
                 "Type it in UTF-8, or put the text in a file and give its prompts.encoding."
             )
+
+
+def is_digit_limit(error: Exception) -> bool:
+    """Tells whether Python has refused to convert so long a number, for which it has no class of error."""
+    return "integer string conversion" in str(error)
+
+
+def too_large(path: Path, most: int = MOST_DATA_BYTES) -> InputError:
+    return InputError(f"{path} holds over {most // 10**6:,} MB, once unpacked, which is the limit for such a file.")
+
+
+def too_many(path: Path) -> InputError:
+    return InputError(f"{path} holds over {MOST_RECORDS:,} records, which is the limit. Split it.")
+
+
+def _read_up_to(file: io.BufferedIOBase, most: int, path: Path) -> bytes:
+    data = io.BytesIO()
+    for chunk in iter(partial(file.read, _CHUNK), b""):
+        if data.tell() + len(chunk) > most:
+            raise too_large(path, most)
+        data.write(chunk)
+    return data.getvalue()
+
+
+def _with_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _line_at(before: str) -> int:
+    return _with_newlines(before).count("\n") + 1

@@ -1,11 +1,10 @@
-"""Finds and hashes the source behind a `_target_`."""
+"""Finds and hashes the source behind a `_target_`, without importing any."""
 
 import ast
 import dis
 import importlib.util
 import inspect
 import json
-import re
 import sys
 import sysconfig
 import time
@@ -20,9 +19,6 @@ from typing import Any
 
 from harness.errors import InputError
 from harness.files.text import text_sha256
-
-# ~ Finds the source files behind a `_target_`, without importing any.
-
 
 # A manifest has their versions, and a checkout of one is too large to copy.
 LIBRARIES = ("harness", "torch", "transformers")
@@ -47,23 +43,22 @@ class Code:
         return cls(text_sha256(json.dumps(in_order)), in_order, folder.absolute())
 
     @property
+    def modules(self) -> set[str]:
+        """The top-level modules and packages of its files."""
+        return {path.partition("/")[0].removesuffix(".py") for path in self.files}
+
+    @property
     def is_self_contained(self) -> bool:
         """Whether it imports only its own files, the harness, and standard modules that read through `open`."""
-        saved_modules = {re.split("[/.]", path)[0] for path in self.files}
-        known = {*saved_modules, "harness", *sys.stdlib_module_names} - _READ_UNSEEN
+        known = {*self.modules, "harness", *sys.stdlib_module_names} - _READ_UNSEEN
         imported = {name.partition(".")[0] for text in self.files.values() for name in _imports(text, "harness")}
-        return bool(saved_modules) and imported <= known
-
-
-def search_working_folder() -> None:
-    if str(Path.cwd()) not in sys.path:  # last, so that it hides no installed package
-        sys.path.append(str(Path.cwd()))
+        return bool(self.files) and imported <= known
 
 
 def find_sources(target: str) -> Code | None:
     """Gathers a target's module, and all that it imports from the folder that it was found in.
 
-    It gives None for a module that is absent, is installed or has no file.
+    The result is None for a module that is absent, is installed or has no file.
     """
     search_working_folder()
     waiting = _with_parents(target.partition(":")[0])
@@ -94,6 +89,46 @@ def edited_since_import(code: Code) -> Iterator[Path]:
             yield file
 
 
+def class_sha256(found: type) -> str:
+    """Hashes a class whose module is not saved: one from a script, a notebook or an installed package.
+
+    The hash covers its bases from the same package, and the constants and helpers of its module that they use.
+    """
+    bases = _own_bases(found)
+    used = {name: value for name, value in _globals_used(bases, found.__module__).items() if not _is_mutable(value)}
+    texts = [f"{name} = {_text(value) if isinstance(value, type) else _plain(value)!r}" for name, value in used.items()]
+    return text_sha256("\n".join([*map(_text, bases), *sorted(texts)]))
+
+
+def objects_read(found: type) -> dict[str, str]:
+    """Hashes the lists, mappings, sets and arrays that the class holds or reads from its module, by their names."""
+    bases = _own_bases(found)
+    values = _globals_used(bases, found.__module__)
+    for base in bases:
+        values |= {
+            f"{base.__name__}.{name}": value
+            for name, value in vars(base).items()
+            if not name.startswith(("__", "model_config"))
+        }
+    return {name: text_sha256(_spelled_out(value)) for name, value in values.items() if _is_mutable(value)}
+
+
+def search_working_folder() -> None:
+    if str(Path.cwd()) not in sys.path:  # last, so that it hides no installed package
+        sys.path.append(str(Path.cwd()))
+
+
+def is_installed(file: Path) -> bool:
+    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+    return in_packages or file.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+def process_start() -> float:
+    import psutil  # here, so that reading a config does not wait for it
+
+    return psutil.Process().create_time()
+
+
 @dataclass(frozen=True)
 class _Module:
     name: str
@@ -116,7 +151,7 @@ class _Module:
         return self.file.parents[self.path.count("/")]
 
     def running_text(self) -> str:
-        """Gives the text that runs, which for an imported module may be older than its file."""
+        """The text of an imported module may be older than its file."""
         spec = getattr(sys.modules.get(self.name), "__spec__", None)
         if spec is None:
             return _read(self.file)
@@ -131,9 +166,7 @@ class _Module:
         """Refuses a file that was edited after its import, which the age of its bytecode shows."""
         if sys.dont_write_bytecode or spec.cached is None or not Path(spec.cached).is_file():
             return
-        import psutil  # here, so that reading a config does not wait for it
-
-        imported = max(Path(spec.cached).stat().st_mtime, psutil.Process().create_time())
+        imported = max(Path(spec.cached).stat().st_mtime, process_start())
         if imported < self.file.stat().st_mtime < time.time():
             raise InputError(
                 f"{self.file} was edited after it was imported, so the code that would run cannot be saved. "
@@ -176,7 +209,7 @@ def _with_parents(name: str) -> list[str]:
 
 @cache
 def _imports(text: str, package: str) -> tuple[str, ...]:
-    """Gives every name in the text's import statements that may be a module, those inside functions too."""
+    """Every name in the text's import statements that may be a module, those inside functions too."""
     names = []
     with suppress(SyntaxError, ValueError):  # importing it will say so
         for node in ast.walk(ast.parse(text)):
@@ -189,33 +222,9 @@ def _imports(text: str, package: str) -> tuple[str, ...]:
     return tuple(names)
 
 
-def is_installed(file: Path) -> bool:
-    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
-    return in_packages or file.is_relative_to(sysconfig.get_path("stdlib"))
-
-
-# ~ Hashes a class whose module is not saved: one from a script, a notebook or an installed package.
-
-
-def class_sha256(found: type) -> str:
-    """Hashes the class, its bases from the same package, and the constants and helpers of its module that they use."""
-    bases = [base for base in found.__mro__ if _package(base) == _package(found)]
-    used = {name: value for name, value in _globals_used(bases, found.__module__).items() if not _is_mutable(value)}
-    texts = [f"{name} = {_text(value) if isinstance(value, type) else _plain(value)!r}" for name, value in used.items()]
-    return text_sha256("\n".join([*map(_text, bases), *sorted(texts)]))
-
-
-def objects_read(found: type) -> dict[str, str]:
-    """Hashes the lists, mappings, sets and arrays that the class holds or reads from its module, by their names."""
-    bases = [base for base in found.__mro__ if _package(base) == _package(found)]
-    values = _globals_used(bases, found.__module__)
-    for base in bases:
-        values |= {
-            f"{base.__name__}.{name}": value
-            for name, value in vars(base).items()
-            if not name.startswith(("__", "model_config"))
-        }
-    return {name: text_sha256(_spelled_out(value)) for name, value in values.items() if _is_mutable(value)}
+def _own_bases(found: type) -> list[type]:
+    package = found.__module__.partition(".")[0]
+    return [base for base in found.__mro__ if base.__module__.partition(".")[0] == package]
 
 
 def _is_mutable(value: object) -> bool:
@@ -270,14 +279,10 @@ def _instructions(value: object, module: str) -> Iterator[dis.Instruction]:
 
 
 def _undecorated(member: object) -> object:
-    """Gives the function behind a class method, a static method or a property, and anything else as it is."""
+    """The function behind a class method, a static method or a property, and anything else as it is."""
     if isinstance(member, classmethod | staticmethod):
         return _undecorated(member.__func__)
     return _undecorated(member.fget) if isinstance(member, property) else member
-
-
-def _package(found: type) -> str:
-    return found.__module__.partition(".")[0]
 
 
 @cache  # a script may be edited while it runs
@@ -289,7 +294,7 @@ def _text(found: type) -> str:
 
 
 def _plain(value: object) -> object:
-    """Gives a method or a constant without what differs between two definitions of the same text."""
+    """A method or a constant, without what differs between two definitions of the same text."""
     value = _undecorated(value)
     if inspect.isfunction(value):
         return _plain((inspect.unwrap(value).__code__, value.__defaults__))

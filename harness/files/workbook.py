@@ -14,48 +14,47 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from harness.errors import InputError, first_line
-from harness.files.reader import Reading, Record, Unreadable
-from harness.files.tables import ROWS_SEARCHED, Row, find_header, names_field, no_header, numbered_header, table_records
+from harness.files.data_files import DataFile, Record, Unreadable
+from harness.files.tables import ROWS_SEARCHED, Row, find_header, names_field, no_header, split_header, table_records
 from harness.files.text import MOST_COLUMNS, MOST_DATA_BYTES, MOST_RECORDS, TOO_WIDE, too_large, too_many
 from harness.wording import suggest
 
 _PLAIN_ESCAPE = re.compile(r"_x00[01][0-9A-F]_")  # of a control character
 
 
-def read_workbook(data: bytes, reading: Reading) -> Iterator[Record]:
+def read_workbook(file: DataFile) -> list[Record]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # of styles and extensions that it drops
-            return iter(list(_records(_Workbook(data, reading), reading)))
+            return list(_records(file))
     except InputError:
         raise
     except Exception as error:  # a damaged archive fails in many ways
         raise InputError(
-            f"{reading.path} is no readable workbook ({first_line(error)}). Save it as .xlsx, with no password."
+            f"{file.path} is no readable workbook ({first_line(error)}). Save it as .xlsx, with no password."
         ) from error
 
 
 class _Workbook:
-    def __init__(self, data: bytes, reading: Reading) -> None:
-        if sum(entry.file_size for entry in zipfile.ZipFile(io.BytesIO(data)).infolist()) > MOST_DATA_BYTES:
-            raise too_large(reading.path)
-        self._data = data
-        self._reading = reading
-        self.book = openpyxl.load_workbook(io.BytesIO(data), read_only=True)
+    def __init__(self, file: DataFile) -> None:
+        if sum(entry.file_size for entry in zipfile.ZipFile(io.BytesIO(file.data)).infolist()) > MOST_DATA_BYTES:
+            raise too_large(file.path)
+        self._file = file
+        self.book = openpyxl.load_workbook(io.BytesIO(file.data), read_only=True)
 
     @cached_property
     def _results(self) -> Any:
         """The workbook with the last result of each formula in its place."""
-        return openpyxl.load_workbook(io.BytesIO(self._data), read_only=True, data_only=True)
+        return openpyxl.load_workbook(io.BytesIO(self._file.data), read_only=True, data_only=True)
 
     def rows(self, title: str) -> Iterator[Row]:
         results: Iterator[tuple[int, Any]] | None = None
         for number, cells in self._cells(self.book, title):
             place = f"sheet {title}, row {number}"
             if number > MOST_RECORDS:
-                raise too_many(self._reading.path)
+                raise too_many(self._file.path)
             if any(cell.value is not None for cell in cells[MOST_COLUMNS:]):
-                raise self._reading.error(place, TOO_WIDE)
+                raise self._file.error(place, TOO_WIDE)
             values = [_value(cell) for cell in cells[:MOST_COLUMNS]]
             formulas = [index for index, cell in enumerate(cells[:MOST_COLUMNS]) if cell.data_type == "f"]
             if formulas:
@@ -72,39 +71,35 @@ class _Workbook:
         return enumerate(book[title].iter_rows(), start=1)
 
 
-def _records(workbook: _Workbook, reading: Reading) -> Iterator[Record]:
+def _records(file: DataFile) -> Iterator[Record]:
+    workbook = _Workbook(file)
     titles = [sheet.title for sheet in workbook.book.worksheets]
-    if reading.sheet is not None and reading.sheet not in titles:
-        raise InputError(f"{reading.path} has no sheet {reading.sheet}. {suggest(reading.sheet, titles)}")
-    searched = titles if reading.sheet is None else [reading.sheet]
+    if file.sheet is not None and file.sheet not in titles:
+        raise InputError(f"{file.path} has no sheet {file.sheet}. {suggest(file.sheet, titles)}")
+    searched = titles if file.sheet is None else [file.sheet]
     tops = {title: list(itertools.islice(workbook.rows(title), ROWS_SEARCHED)) for title in searched}
-    title = _sheet_with_table(tops, reading)
+    title = _sheet_with_table(tops, file)
     others = [other for other, top in tops.items() if other != title and any(row.filled for row in top)]
     if others:
-        reading.note(f"{reading.path}: the sheet {title} is read, and not {', '.join(others)}.")
-    rows = workbook.rows(title)
-    index = find_header(tops[title], reading)
-    if index is None or not reading.has_header:
-        header, start = numbered_header(tops[title], reading)
-        return table_records([], header, itertools.islice(rows, start, None), reading)
-    *above, header = itertools.islice(rows, index + 1)
-    return table_records(above, header, rows, reading)
+        file.note(f"{file.path}: the sheet {title} is read, and not {', '.join(others)}.")
+    header, rows = split_header(tops[title], workbook.rows(title), file)
+    return table_records(header, rows, file)
 
 
-def _sheet_with_table(tops: Mapping[str, list[Row]], reading: Reading) -> str:
+def _sheet_with_table(tops: Mapping[str, list[Row]], file: DataFile) -> str:
     """Picks the one sheet that has a table, from the first rows of each."""
-    if reading.has_header:
-        indices = {title: find_header(top, reading) for title, top in tops.items()}
+    if file.has_header:
+        indices = {title: find_header(top, file) for title, top in tops.items()}
         headers = {title: tops[title][index] for title, index in indices.items() if index is not None}
         # A sheet of notes may well have a column "Problem".
-        titles = [title for title, header in headers.items() if names_field(header, reading.strong_names)]
+        titles = [title for title, header in headers.items() if names_field(header, file.strong_names)]
         titles = titles or list(headers)
     else:
         titles = [title for title, top in tops.items() if any(row.filled for row in top)]
     if not titles:
-        raise no_header([row for top in tops.values() for row in top], reading)
+        raise no_header([row for top in tops.values() for row in top], file)
     if len(titles) > 1:
-        raise InputError(f"{reading.path} has a table on the sheets {', '.join(titles)}. Pick one by prompts.sheet.")
+        raise InputError(f"{file.path} has a table on the sheets {', '.join(titles)}. Pick one by prompts.sheet.")
     return titles[0]
 
 

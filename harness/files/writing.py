@@ -12,15 +12,18 @@ from harness.errors import InputError, writing
 from harness.files.secrets import first_secret, json_without_secrets, key_line, without_secrets
 from harness.files.text import text_sha256
 
-# ~ Writes a file in one step, so that no reader sees half of it, and with no secret in its text.
-
-
 _SOURCE_SUFFIXES = (".py", ".jinja")
+
+# Waiting for the disk after every line would slow a large batch, whose turns end by the hundred.
+_SYNC_AFTER_S = 2.0
+
+_lock = threading.Lock()
+_unsynced: set[Path] = set()
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write, which then replaces `path`. It cleans nothing: write only what stored files give."""
+    """Yields a path to write, which then replaces `path`. It cleans nothing: write only what stored files give."""
     unfinished = path.with_name(f".{path.name}.partial")  # the locks leave each file one writer
     with writing(path):
         unfinished.unlink(missing_ok=True)  # a link of that name would lead elsewhere
@@ -43,34 +46,6 @@ def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-def _cleaned(path: Path, text: str) -> str:
-    """Blanks secrets. A copy that its hash pins is refused instead, since a changed one could not repeat the run."""
-    is_source = path.suffix in _SOURCE_SUFFIXES
-    clean = json_without_secrets(text) if path.suffix in (".json", ".jsonl") else without_secrets(text)
-    if clean != text and (is_source or path.stem == text_sha256(text)):
-        raise InputError(
-            f"{first_secret([(f'The original of {path.name}', text)])}, and would be saved with the results.\n"
-            "Take it out, and have code read it from os.environ. If it is no secret, unset the variable."
-        )
-    line = key_line(text) if is_source else None
-    if line is not None:
-        raise InputError(
-            f"The original of {path.name} holds an API key on line {line}, and would be saved with the results.\n"
-            "Take it out, and have code read it from os.environ."
-        )
-    return clean
-
-
-# ~ Adds to the end of a file, so that a power cut takes no more than the last few seconds of it.
-
-
-# Waiting for the disk after every line would slow a large batch, whose turns end by the hundred.
-_SYNC_AFTER_S = 2.0
-
-_lock = threading.Lock()
-_unsynced: set[Path] = set()
-
-
 def append(path: Path, data: bytes) -> None:
     """Adds lines of JSON, with any secret blanked."""
     data = json_without_secrets(data.decode()).encode()
@@ -89,12 +64,6 @@ def cut_to_whole_lines(path: Path) -> None:
         file.truncate(file.read().rfind(b"\n") + 1)
 
 
-def _sync_later() -> None:
-    timer = threading.Timer(_SYNC_AFTER_S, sync)
-    timer.daemon = True
-    timer.start()
-
-
 @atexit.register
 def sync() -> None:
     """Waits until the disk has all that was appended."""
@@ -105,3 +74,27 @@ def sync() -> None:
         # The file may have been deleted since, and a full disk shows at the next write.
         with suppress(OSError), path.open("r+b") as file:
             os.fsync(file.fileno())
+
+
+def _cleaned(path: Path, text: str) -> str:
+    """Blanks secrets. A copy that its hash pins is refused instead, since a changed one could not repeat the run."""
+    is_source = path.suffix in _SOURCE_SUFFIXES
+    clean = json_without_secrets(text) if path.suffix in (".json", ".jsonl") else without_secrets(text)
+    if clean != text and (is_source or path.stem == text_sha256(text)):
+        raise InputError(
+            f"{first_secret([(f'The original of {path.name}', text)])}, and would be saved with the results.\n"
+            "Take it out, and have code read it from os.environ. If it is no secret, unset the variable."
+        )
+    line = key_line(text) if is_source else None
+    if line is not None:
+        raise InputError(
+            f"The original of {path.name} holds an API key on line {line}, and would be saved with the results.\n"
+            "Take it out, and have code read it from os.environ."
+        )
+    return clean
+
+
+def _sync_later() -> None:
+    timer = threading.Timer(_SYNC_AFTER_S, sync)
+    timer.daemon = True
+    timer.start()

@@ -1,7 +1,7 @@
-"""Reads and writes YAML so that its text stays text."""
+"""Reads and writes YAML so that its text stays text: only null, true, false and plain decimal numbers are not."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,10 +19,6 @@ from harness.files.text import (
     is_digit_limit,
     too_large,
 )
-
-# ~ Reads YAML so that its text stays text.
-# ~ plain decimal numbers are anything but text.
-
 
 # Which numbers and bools are converted: all, only those that print as they were written, or none.
 Typing = Literal["typed", "lossless", "text"]
@@ -57,8 +53,10 @@ class YamlReader:
         self._characters = 0
         self._lines = text.split("\n")
         self._values_left = MOST_ALIASED_VALUES + len(text)
+        loader = _FastLoader if fast or len(text) > _FAST_ABOVE else _Loader
         try:
-            self.documents = self._compose(text, _FastLoader if fast or len(text) > _FAST_ABOVE else _Loader)
+            self._require_shallow(loader(text))
+            self.documents: list[yaml.Node] = list(yaml.compose_all(text, loader))
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
             problem = " ".join(filter(None, (error.context, error.problem)))
@@ -68,31 +66,6 @@ class YamlReader:
             raise InputError(f"{path}{line}: not valid YAML ({problem}).\n{advice}") from None
         except yaml.YAMLError as error:
             raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-
-    def _compose(self, text: str, loader: Any) -> list[yaml.Node]:
-        self._require_shallow(self._events(loader(text)))
-        return list(yaml.compose_all(text, loader))
-
-    def _events(self, parser: Any) -> Iterator[yaml.Event]:
-        try:
-            while parser.check_event():
-                yield parser.get_event()
-        except (ValueError, OverflowError) as error:  # PyYAML hands digits to chr() and int() unchecked
-            problem = TOO_MANY_DIGITS if is_digit_limit(error) else "a \\U escape names no character"
-            raise InputError(
-                f"{self._path}, line {parser.line + 1}: {problem}. To keep text as it is, put it in single quotes."
-            ) from None
-
-    def _require_shallow(self, events: Iterator[Any]) -> None:
-        """Refuses deep nesting before the nodes are composed, which would overflow the C stack."""
-        depth = 0
-        for event in events:
-            if isinstance(event, yaml.CollectionStartEvent):
-                depth += 1
-            elif isinstance(event, yaml.CollectionEndEvent):
-                depth -= 1
-            if depth > MOST_DEPTH:
-                raise self.error(event, TOO_DEEP)
 
     def entries(self, mapping: yaml.MappingNode, depth: int = 0) -> dict[str, yaml.Node]:
         merged: dict[str, yaml.Node] = {}
@@ -141,6 +114,21 @@ class YamlReader:
     def error(self, node: Any, problem: str) -> InputError:
         return InputError(f"{self._path}, line {node.start_mark.line + 1}: {problem}.")
 
+    def _require_shallow(self, parser: Any) -> None:
+        """Refuses deep nesting before the nodes are composed, which would overflow the C stack."""
+        depth = 0
+        try:
+            while depth <= MOST_DEPTH and parser.check_event():
+                event = parser.get_event()
+                depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        except (ValueError, OverflowError) as error:  # PyYAML hands digits to chr() and int() unchecked
+            problem = TOO_MANY_DIGITS if is_digit_limit(error) else "a \\U escape names no character"
+            raise InputError(
+                f"{self._path}, line {parser.line + 1}: {problem}. To keep text as it is, put it in single quotes."
+            ) from None
+        if depth > MOST_DEPTH:
+            raise self.error(event, TOO_DEEP)
+
     def _lacks_value(self, name: yaml.Node, node: yaml.Node) -> bool:
         return node.value == "" and node.tag == _TAG + "null" and ":" not in self._rest_of_line(name.end_mark)[:2]
 
@@ -179,15 +167,12 @@ class YamlReader:
             raise self.error(node, f"the tag {node.tag} is not read. Put text that begins with ! in quotes")
 
 
-# ~ Writes settings as YAML in which text reads back as text.
-
-
 class _Dumper(yaml.SafeDumper):
     """Quotes all text but plain words, so that readers of YAML 1.1 and 1.2 agree on it."""
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
         plain = re.fullmatch(r"[A-Za-z_/][\w./-]*", data, re.ASCII)
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style=None if plain else '"')
+        return self.represent_scalar(_TAG + "str", data, style=None if plain else '"')
 
 
 _Dumper.add_representer(str, _Dumper.represent_str)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from harness.errors import require_extra
 from harness.metrics.answer import Answer
-from harness.metrics.words import overlap_f1, squad_words
+from harness.metrics.parsing import overlap_f1, squad_words
 
 BENCHMARK = "benchmark"
 # The metrics whose figure for a run is the mean of its tasks' means.
@@ -23,7 +23,7 @@ _CHINESE_MARKS = re.compile(
 
 
 def found_share(response: str, references: Sequence[str], task: str | None) -> float:
-    """Gives the share of the references that a response holds. RULER's questions need only one of theirs."""
+    """The share of the references that a response holds. RULER's questions need only one of theirs."""
     found = [reference.lower() in response.lower() for reference in references]
     return float(any(found)) if str(task).startswith("qa") else sum(found) / len(found)
 

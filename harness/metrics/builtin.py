@@ -15,8 +15,16 @@ from harness.metrics.benchmarks import longbench, ruler
 from harness.metrics.marks import mark
 from harness.metrics.marks.commitments import continued, final_answer
 from harness.metrics.marks.quantities import reference_number
-from harness.metrics.numbers import bare_number, numbers_in
-from harness.metrics.words import bare, overlap_f1, places_of, rouge_words, spaced, squad_words
+from harness.metrics.parsing import (
+    bare,
+    bare_number,
+    numbers_in,
+    overlap_f1,
+    places_of,
+    rouge_words,
+    spaced,
+    squad_words,
+)
 
 _REPEATED_NGRAM = 4  # tokens
 _ROWS_AT_ONCE = 1024
@@ -35,6 +43,7 @@ class Kind:
 
 
 SHARE = Kind(0, 1, is_share=True)
+_SCORE = Kind(0, 1, decimals=3)
 RATING = Kind(1, 10)  # of MT-Bench's judge
 WIN_RATE = Kind(0, 1, is_share=True, has_ties=True)
 
@@ -48,7 +57,7 @@ class BuiltIn:
     needs_token_ids: bool = False  # so a server's answers have no value
     counts_tokens: bool = False  # so it does not compare between models whose tokenizers differ
     added_later: bool = False  # so a user's metric may have its name, and then takes its place
-    # Gives what `measure` gives, for all of a run's answers at once.
+    # As `measure`, for all of a run's answers at once.
     measure_all: Callable[[Sequence[Answer]], Sequence[float]] | None = None
 
 
@@ -61,21 +70,18 @@ def is_truncated(answer: Answer) -> bool:
 
 
 def repetition(answer: Answer) -> float:
-    ngrams = _ngrams(answer.response_ids, _REPEATED_NGRAM)
+    ngrams = list(zip(*(answer.response_ids[start:] for start in range(_REPEATED_NGRAM)), strict=False))
     return 1 - len(set(ngrams)) / len(ngrams) if ngrams else 0.0
 
 
 def diversity(answer: Answer) -> float | None:
-    """Gives the mean Jaccard distance to each other sample's bigrams.
-
-    A mean does not grow with the number of samples.
-    """
+    """The mean Jaccard distance to each other sample's bigrams. A mean does not grow with the number of samples."""
     bigrams, *others = (set(_bigrams(ids)) for ids in (answer.response_ids, *answer.other_samples))
     return fmean(len(bigrams ^ other) / (len(bigrams | other) or 1) for other in others) if others else None
 
 
 def diversities(answers: Sequence[Answer]) -> Sequence[float]:
-    """Gives each answer's `diversity`, with the shared bigrams of all pairs counted by one sparse product."""
+    """Each answer's `diversity`, with the shared bigrams of all pairs counted by one sparse product."""
     # Imported here, so that reading a config does not wait for them.
     import numpy as np
     from scipy.sparse import csr_array
@@ -132,10 +138,6 @@ def contains(answer: Answer) -> bool | None:
     return any(map(holds, wanted)) if wanted else None
 
 
-def _wanted(answer: Answer) -> list[str]:
-    return list(filter(None, (bare(final_answer(reference)) for reference in answer.references)))
-
-
 def has_final_number(answer: Answer) -> bool | None:
     numbers = [reference for reference in answer.references if stated_number(reference) is not None]
     response = continued(answer.answer_prefix, answer.response)
@@ -164,26 +166,21 @@ def chrf(answer: Answer) -> float:
 
 
 BUILT_IN = {
-    "ruler": BuiltIn(ruler, Kind(0, 1, decimals=3), needs_references=True, added_later=True),
-    "longbench": BuiltIn(longbench, Kind(0, 1, decimals=3), needs_references=True, added_later=True),
+    "ruler": BuiltIn(ruler, _SCORE, needs_references=True, added_later=True),
+    "longbench": BuiltIn(longbench, _SCORE, needs_references=True, added_later=True),
     "final_number": BuiltIn(has_final_number, SHARE, needs_references=True),
     "exact_match": BuiltIn(exact_match, SHARE, needs_references=True),
     "contains": BuiltIn(contains, SHARE, needs_references=True),
     "chrf": BuiltIn(chrf, Kind(0, 100, decimals=1), needs_references=True),
-    "f1": BuiltIn(f1, Kind(0, 1, decimals=3), needs_references=True, added_later=True),
-    "rouge_l": BuiltIn(rouge_l, Kind(0, 1, decimals=3), needs_references=True, added_later=True),
+    "f1": BuiltIn(f1, _SCORE, needs_references=True, added_later=True),
+    "rouge_l": BuiltIn(rouge_l, _SCORE, needs_references=True, added_later=True),
     "length": BuiltIn(length, Kind(low=0, decimals=1), counts_tokens=True),
     "truncated": BuiltIn(is_truncated, Kind(0, 1, is_share=True, lowest_first=True), counts_tokens=True),
     "repetition": BuiltIn(
         repetition, Kind(0, 1, lowest_first=True, decimals=3), needs_token_ids=True, counts_tokens=True
     ),
     "diversity": BuiltIn(
-        diversity,
-        Kind(0, 1, decimals=3),
-        needs_samples=True,
-        needs_token_ids=True,
-        counts_tokens=True,
-        measure_all=diversities,
+        diversity, _SCORE, needs_samples=True, needs_token_ids=True, counts_tokens=True, measure_all=diversities
     ),
     "mean_logprob": BuiltIn(mean_logprob, Kind(high=0, decimals=3), needs_token_ids=True, counts_tokens=True),
 }
@@ -196,13 +193,10 @@ def _chrf() -> Any:
     return CHRF()
 
 
-def _ngrams(ids: Sequence[int], size: int) -> list[tuple[int, ...]]:
-    return list(zip(*(ids[start:] for start in range(size)), strict=False))
-
-
 def _bigrams(ids: Sequence[int]) -> Iterable[tuple[int, ...]]:
-    """Gives the pairs of neighbouring tokens.
-
-    The start counts as a token, so that an answer of one token has a bigram.
-    """
+    """The start counts as a token, so that an answer of one token has a bigram."""
     return itertools.pairwise((-1, *ids))
+
+
+def _wanted(answer: Answer) -> list[str]:
+    return list(filter(None, (bare(final_answer(reference)) for reference in answer.references)))

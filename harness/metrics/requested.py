@@ -1,4 +1,4 @@
-"""The metrics that a user asks for by the key `metrics`."""
+"""The metrics that the key `metrics` asks for, and those of all a turn's samples: pass@k and the majority vote."""
 
 import hashlib
 import inspect
@@ -24,60 +24,13 @@ from harness.files.user_code import (
     plain_target,
     watch_module,
 )
-from harness.files.user_sources import Code, find_sources, is_installed
+from harness.files.user_sources import Code, find_sources, is_installed, process_start
 from harness.metrics.answer import Answer
 from harness.metrics.builtin import BUILT_IN, Kind
 from harness.metrics.marks import Mark, same_answer
 from harness.wording import suggest
 
-# ~ Figures of all the samples of one turn together: pass@k and the majority vote.
-
-
 MAJORITY = "majority_accuracy"
-
-
-def sample_metric_names(samples: int) -> list[str]:
-    return [*(f"pass_at_{k}" for k in _sizes(samples)), MAJORITY] if samples > 1 else []
-
-
-def is_sample_metric(name: str) -> bool:
-    return name == MAJORITY or bool(re.fullmatch(r"pass_at_[1-9]\d*", name))
-
-
-def sample_metrics(marks: Sequence[Mark], samples: int) -> dict[str, float]:
-    """Gives one turn's pass@k and majority vote.
-
-    `marks` may be fewer than `samples`, in a run that is unfinished or where some overflowed.
-    """
-    right = sum(bool(mark.correct) for mark in marks)
-    values = {f"pass_at_{k}": pass_at(k, right, len(marks)) for k in _sizes(samples) if k <= len(marks)}
-    if len(marks) == samples:
-        values[MAJORITY] = majority(marks)
-    return values
-
-
-def pass_at(k: int, right: int, samples: int) -> float:
-    """Gives the chance that k of the samples hold a right one (arXiv 2107.03374)."""
-    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
-
-
-def majority(marks: Sequence[Mark]) -> float:
-    """Marks the commonest answer. A tie gets the mean of the tied answers' marks, as a random pick would on average."""
-    votes: dict[Mark, int] = {}
-    for mark in marks:
-        if mark.extracted is not None:
-            # 30 equals both 30 hours and 30 minutes, of which only one may be right.
-            alike = (other for other in votes if other.correct == mark.correct)
-            same = (other for other in alike if same_answer(mark.kind, str(other.extracted), mark.extracted))
-            first = next(same, mark)
-            votes[first] = votes.get(first, 0) + 1
-    most = max(votes.values(), default=0)
-    return fmean([bool(mark.correct) for mark, count in votes.items() if count == most] or [0])
-
-
-def _sizes(samples: int) -> list[int]:
-    return sorted({*(2**power for power in range(samples.bit_length())), samples})
-
 
 ACCURACY = "accuracy"
 ANSWERED = "answered"
@@ -102,7 +55,7 @@ class RequestedMetric:
 
 
 def metric_entries(value: object) -> tuple[dict[str, Any], ...]:
-    """Gives each metric as a mapping with `name` and `_target_`, from one metric, a list, or a mapping by name."""
+    """Makes each metric a mapping with `name` and `_target_`, from one metric, a list, or a mapping by name."""
     if isinstance(value, Mapping) and "_target_" not in value:
         entries = [_entry(item) | {"name": name} for name, item in value.items()]
     elif isinstance(value, list | tuple):
@@ -127,6 +80,51 @@ def metric_entries(value: object) -> tuple[dict[str, Any], ...]:
     return tuple(entries)
 
 
+def load_metrics(entries: Sequence[Mapping[str, Any]]) -> list[RequestedMetric]:
+    """Imports the user's code."""
+    return list(map(_load, entries))
+
+
+def sample_metric_names(samples: int) -> list[str]:
+    return [*(f"pass_at_{k}" for k in _sizes(samples)), MAJORITY] if samples > 1 else []
+
+
+def is_sample_metric(name: str) -> bool:
+    return name == MAJORITY or bool(re.fullmatch(r"pass_at_[1-9]\d*", name))
+
+
+def sample_metrics(marks: Sequence[Mark], samples: int) -> dict[str, float]:
+    """`marks` are one turn's. They may be fewer than `samples`, in an unfinished run or where some overflowed."""
+    right = sum(bool(mark.correct) for mark in marks)
+    values = {f"pass_at_{k}": pass_at(k, right, len(marks)) for k in _sizes(samples) if k <= len(marks)}
+    if len(marks) == samples:
+        values[MAJORITY] = majority(marks)
+    return values
+
+
+def pass_at(k: int, right: int, samples: int) -> float:
+    """The chance that k of the samples hold a right one (arXiv 2107.03374)."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def majority(marks: Sequence[Mark]) -> float:
+    """Marks the commonest answer. A tie gets the mean of the tied answers' marks, as a random pick would on average."""
+    votes: dict[Mark, int] = {}
+    for mark in marks:
+        if mark.extracted is not None:
+            # 30 equals both 30 hours and 30 minutes, of which only one may be right.
+            alike = (other for other in votes if other.correct == mark.correct)
+            same = (other for other in alike if same_answer(mark.kind, str(other.extracted), mark.extracted))
+            first = next(same, mark)
+            votes[first] = votes.get(first, 0) + 1
+    most = max(votes.values(), default=0)
+    return fmean([bool(mark.correct) for mark, count in votes.items() if count == most] or [0])
+
+
+def _sizes(samples: int) -> list[int]:
+    return sorted({*(2**power for power in range(samples.bit_length())), samples})
+
+
 def _entry(item: object) -> dict[str, Any]:
     entry = dict(item) if isinstance(item, Mapping) else {"_target_": item}
     target = entry.get("_target_")
@@ -136,20 +134,17 @@ def _entry(item: object) -> dict[str, Any]:
     return {"name": re.split("[.:]", full_name)[-1]} | entry
 
 
-def load_metrics(entries: Sequence[Mapping[str, Any]]) -> list[RequestedMetric]:
-    """Imports the user's code."""
-    return list(map(_load, entries))
-
-
 def _load(entry: Mapping[str, Any]) -> RequestedMetric:
     name = entry["name"]
     target = _importable_name(entry["_target_"])
     arguments = {key: value for key, value in entry.items() if key not in ("name", "_target_")}
-    source = {"_target_": plain_target(target) if isinstance(target, str) else repr(target), **arguments}
-    if isinstance(target, str) and not is_user_code(target):
+    is_named = isinstance(target, str)
+    source = {"_target_": plain_target(target) if is_named else repr(target), **arguments}
+    if is_named and not is_user_code(target):
         return RequestedMetric(name, source, None)
-    found = import_target("metrics", target) if isinstance(target, str) else target
-    watch_module(getattr(found, "__module__", None) or "")
+    found = import_target("metrics", target) if is_named else target
+    module = getattr(found, "__module__", None) or ""
+    watch_module(module)
     try:
         with exit_as_failure():
             measure: Any = found(**arguments) if inspect.isclass(found) else partial(found, **arguments)
@@ -161,14 +156,13 @@ def _load(entry: Mapping[str, Any]) -> RequestedMetric:
             "Write `def my_metric(answer): ...`, or a class whose objects are called so."
         ) from error
     kind = getattr(measure if inspect.isclass(found) else found, "kind", None)
-    module = target if isinstance(target, str) else getattr(found, "__module__", None) or ""
-    code = (copy_behind(target) or find_sources(target)) if isinstance(target, str) else None
-    code = code or _installed_code(found)
-    return RequestedMetric(name, source, measure, code, kind if isinstance(kind, Kind) else None, module)
+    kind = kind if isinstance(kind, Kind) else None
+    code = (copy_behind(target) or find_sources(target)) if is_named else None
+    return RequestedMetric(name, source, measure, code or _installed_code(found), kind, target if is_named else module)
 
 
 def _importable_name(target: Any) -> Any:
-    """Gives a module's function or class by its name, so that its source can be saved, and anything else as it is."""
+    """Names a module's function or class, so that its source can be saved. Anything else stays as it is."""
     module = sys.modules.get(getattr(target, "__module__", None) or "")
     name = getattr(target, "__name__", "")
     if module is None or module.__name__ == "__main__" or getattr(module, name, None) is not target:
@@ -182,12 +176,6 @@ def _installed_code(definition: Any) -> Code | None:
     with suppress(OSError, TypeError):
         file = Path(inspect.getfile(inspect.unwrap(definition)))
         content = file.read_bytes()
-        if is_installed(file) and max(file.stat().st_mtime, file.stat().st_ctime) < _process_start():
+        if is_installed(file) and max(file.stat().st_mtime, file.stat().st_ctime) < process_start():
             return Code(hashlib.sha256(content).hexdigest())
     return None
-
-
-def _process_start() -> float:
-    import psutil  # here, so that reading a config does not wait for it
-
-    return psutil.Process().create_time()

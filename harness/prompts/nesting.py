@@ -1,38 +1,70 @@
 """The layouts that keep several messages or questions inside one record."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness.errors import InputError
-from harness.files.reader import Reading, Record, as_rows, folded
-from harness.prompts.choices import ChoiceFields, Values, with_lettered
-from harness.prompts.field_values import parsed_cell
-from harness.prompts.references import all_of, alternatives
+from harness.errors import InputError, error_prefix
+from harness.files.data_files import Record, folded
+from harness.prompts.choices import read_choices
+from harness.prompts.field_values import Values, all_of, alternatives, as_rows, parsed_cell
 from harness.settings import PromptSettings
-
-# ~ Flattens the layouts that keep their questions inside a record: SQuAD's, DROP's, ARC's and OpenAI's batches.
-
+from harness.wording import Note
 
 _REQUEST_PROMPTS = ("messages", "input", "prompt")
 _SPREAD_ANSWERS = ("answer.aliases", "answers_spans.spans")
 
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "bard", "bing"), "assistant"),
+}
+_TOOL_ROLES = ("tool", "function", "function_call", "tool_call", "observation")
+_MESSAGE_FIELDS = ("role", "from", "content", "value")
 
-def flattened(records: list[Record], reading: Reading, settings: PromptSettings) -> list[Record]:
+QUESTIONS = "multi_turns"
+_ASKED = ("input", "question")
+_SHARED_CONTEXT_FIELDS = (*_ASKED, "answer", "options")
+
+
+@dataclass
+class Transcript:
+    """The messages of one record. Each list has an entry for each turn."""
+
+    system: str | None = None
+    asked: list[str] = field(default_factory=list)
+    answers: list[str | None] = field(default_factory=list)  # as recorded
+    references: list[tuple[str, ...]] = field(default_factory=list)
+    unread: set[str] = field(default_factory=set)  # the names of the messages' other fields
+
+    def add_turn(self, text: str, references: tuple[str, ...] = ()) -> None:
+        self.asked.append(text)
+        self.answers.append(next(iter(references), None))
+        self.references.append(references)
+
+    def set_last_answer(self, answer: str | None) -> None:
+        self.answers[-1] = answer
+        self.references[-1] = alternatives(answer)
+
+
+def flatten(records: list[Record], wanted: Sequence[str], settings: PromptSettings, warn: Note) -> list[Record]:
+    """Makes a record of each question in SQuAD's, DROP's and ARC's files, and in OpenAI's batches.
+
+    `wanted` are the fields that may hold the prompt.
+    """
     first = records[0].fields
     names = set(map(folded, first))
     is_typed = bool(settings.field or settings.format)
     spread = next((name.partition(".")[0] for name in _SPREAD_ANSWERS if name in first), None)
     if spread and spread not in names and settings.reference_field is None:
         return [Record(place, _with_gathered(fields, spread)) for place, fields in records]
-    if is_typed and names.issuperset(reading.names):
-        is_whole_stem = "question" in reading.names and "{question[" not in (settings.format or "").lower()
+    if is_typed and names.issuperset(wanted):
+        is_whole_stem = "question" in wanted and "{question[" not in (settings.format or "").lower()
         if not (is_whole_stem and _has_stem(first)):
             return records  # the user has said where to look
     if _has_stem(first):
         return [Record(place, _with_stem(fields)) for place, fields in records]
-    if not is_typed and names.intersection(reading.names):
+    if not is_typed and names.intersection(wanted):
         return records
     if _are_objects(first.get("paragraphs"), "qas") or _are_objects(first.get("qas"), "question"):
         return [question for record in records for question in _squad_questions(record)]
@@ -45,8 +77,40 @@ def flattened(records: list[Record], reading: Reading, settings: PromptSettings)
     if _has_pairs(records[0].fields):
         return [question for record in records for question in _drop_questions(record)]
     if isinstance(first.get("body"), dict) and first["body"].keys() & _REQUEST_PROMPTS:
-        return _requests(records, reading)
+        return _requests(records, warn)
     return records
+
+
+def read_messages(messages: Sequence[Any]) -> Transcript:
+    """Reads OpenAI's or ShareGPT's list of messages."""
+    transcript = Transcript()
+    if all(isinstance(given, dict) and given.keys() == {"content"} for given in messages):  # Arena-Hard's turns
+        messages = [given | {"role": "user"} for given in messages]
+    for number, given in enumerate(messages, start=1):
+        with error_prefix(f"message {number} "):
+            _add_message(transcript, given)
+    if not transcript.asked:
+        raise InputError("no message is the user's.")
+    return transcript
+
+
+def read_questions(value: Any, needs_all: bool) -> Transcript:
+    """Reads SCBench's questions about one context, which are asked in one conversation.
+
+    With `needs_all`, an answer that is a list has parts, and not alternatives.
+    """
+    value = parsed_cell(value)
+    items = as_rows(value) if isinstance(value, dict) else value
+    if not isinstance(items, list) or not items or not all(isinstance(item, dict) for item in items):
+        raise InputError(f'{QUESTIONS} must be a list, in JSON: [{{"input": "Question", "answer": "Answer"}}].')
+    transcript = Transcript()
+    for number, item in enumerate(items, start=1):
+        # Parquet gives every question all the fields that any has.
+        fields = {folded(name): part for name, part in item.items() if part is not None}
+        with error_prefix(f"question {number} of {QUESTIONS}: "):
+            transcript.add_turn(*_question(fields, needs_all))
+        transcript.unread.update(name for name in fields if name not in _SHARED_CONTEXT_FIELDS)
+    return transcript
 
 
 def _are_objects(value: Any, key: str) -> bool:
@@ -92,7 +156,7 @@ def _squad_questions(record: Record) -> Iterator[Record]:
             yield Record(f"{record.place}, paragraph {number}", shared | question)
 
 
-def _requests(records: Sequence[Record], reading: Reading) -> list[Record]:
+def _requests(records: Sequence[Record], warn: Note) -> list[Record]:
     flat = []
     unapplied: dict[str, None] = {}
     for place, fields in records:
@@ -106,49 +170,14 @@ def _requests(records: Sequence[Record], reading: Reading) -> list[Record]:
         others |= {name: value for name, value in lifted.items() if value}
         flat.append(Record(place, others | {"messages": prompt} | {f"body.{name}": body[name] for name in body}))
     if unapplied:
-        reading.note(
-            f"Warning: {reading.path}: of each request's body, {', '.join(unapplied)} is not applied. "
+        warn(
+            f"of each request's body, {', '.join(unapplied)} is not applied. "
             "The run's own model and sampling settings hold."
         )
     return flat
 
 
-# ~ OpenAI's and ShareGPT's lists of messages.
-
-
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "bard", "bing"), "assistant"),
-}
-_TOOL_ROLES = ("tool", "function", "function_call", "tool_call", "observation")
-_MESSAGE_FIELDS = ("role", "from", "content", "value")
-
-
-@dataclass
-class Transcript:
-    system: str | None = None
-    asked: list[str] = field(default_factory=list)
-    answers: list[str | None] = field(default_factory=list)  # as recorded, one for each of `asked`
-    references: list[tuple[str, ...]] = field(default_factory=list)  # where a turn may have several right answers
-    unread: set[str] = field(default_factory=set)  # the names of the messages' other fields
-
-
-def read_messages(messages: Sequence[Any]) -> Transcript:
-    transcript = Transcript()
-    if all(isinstance(given, dict) and given.keys() == {"content"} for given in messages):  # Arena-Hard's turns
-        messages = [given | {"role": "user"} for given in messages]
-    for number, given in enumerate(messages, start=1):
-        try:
-            _add(transcript, given)
-        except InputError as error:
-            raise InputError(f"message {number} {error}") from None
-    if not transcript.asked:
-        raise InputError("no message is the user's.")
-    return transcript
-
-
-def _add(transcript: Transcript, given: Any) -> None:
+def _add_message(transcript: Transcript, given: Any) -> None:
     if not isinstance(given, dict):
         raise InputError('is no object like {"role": "user", "content": "..."}.')
     # Parquet gives every message all the fields that any has.
@@ -169,8 +198,7 @@ def _add(transcript: Transcript, given: Any) -> None:
     if role == "user":
         if not text.strip():
             raise InputError("is empty.")
-        transcript.asked.append(text)
-        transcript.answers.append(None)
+        transcript.add_turn(text)
     elif role == "system":
         if transcript.asked or transcript.system is not None:
             raise InputError("is a system message, and only the first may be.")
@@ -178,7 +206,7 @@ def _add(transcript: Transcript, given: Any) -> None:
     elif not transcript.asked or transcript.answers[-1] is not None:
         raise InputError("is the assistant's, and follows no message of the user's.")
     else:
-        transcript.answers[-1] = text
+        transcript.set_last_answer(text)
 
 
 def _text(content: Any) -> str:
@@ -196,40 +224,6 @@ def _text(content: Any) -> str:
     return "\n".join(texts)
 
 
-# ~ SCBench's layout: one context, and several questions about it that are asked in one conversation.
-
-
-QUESTIONS = "multi_turns"
-_ASKED = ("input", "question")
-_SHARED_CONTEXT_FIELDS = (*_ASKED, "answer", "options")
-
-
-def read_questions(value: Any, needs_all: bool) -> Transcript:
-    """With `needs_all`, an answer that is a list has parts, and not alternatives."""
-    value = parsed_cell(value)
-    items = as_rows(value) if isinstance(value, dict) else value
-    if not isinstance(items, list) or not items or not all(isinstance(item, dict) for item in items):
-        raise InputError(f'{QUESTIONS} must be a list, in JSON: [{{"input": "Question", "answer": "Answer"}}].')
-    transcript = Transcript()
-    for number, item in enumerate(items, start=1):
-        # Parquet gives every question all the fields that any has.
-        fields = {folded(name): part for name, part in item.items() if part is not None}
-        try:
-            text, references = _question(fields, needs_all)
-        except InputError as error:
-            raise InputError(f"question {number} of {QUESTIONS}: {error}") from None
-        transcript.asked.append(text)
-        transcript.answers.append(next(iter(references), None))
-        transcript.references.append(references)
-        transcript.unread.update(name for name in fields if name not in _SHARED_CONTEXT_FIELDS)
-    return transcript
-
-
-def context_text(value: Any) -> Any:
-    """Spells out the list of numbers that is the context of scbench_mf."""
-    return json.dumps(value) if isinstance(value, list) and all(type(item) in (int, float) for item in value) else value
-
-
 def _question(fields: Values, needs_all: bool) -> tuple[str, tuple[str, ...]]:
     text = next((fields[name] for name in _ASKED if name in fields), None)
     if not isinstance(text, str) or not text.strip():
@@ -239,10 +233,10 @@ def _question(fields: Values, needs_all: bool) -> tuple[str, tuple[str, ...]]:
         references = (all_of(references),)
     if not fields.get("options"):
         return text, references
-    choices = ChoiceFields(("options",)).of(fields)
+    choices = read_choices(fields, ["options"])
     if choices is None:
         raise InputError("its options must be a list of 2 to 26 texts.")
     # SCBench's answer is an option's text, which may itself be a letter.
-    keyed = ChoiceFields(("options",), "text" if set(references) <= set(choices.texts) else "auto")
-    letters = tuple(keyed.letter(reference, choices) for reference in references)
-    return text if choices.are_shown_in(text) else with_lettered(text, choices), letters
+    key = "text" if set(references) <= set(choices.texts) else "auto"
+    letters = tuple(choices.letter(reference, key) for reference in references)
+    return text if choices.are_shown_in(text) else choices.added_to(text), letters

@@ -17,7 +17,7 @@ from harness.engine.loaded_model import LoadedModel
 from harness.engine.models.checkpoint import open_checkpoint
 from harness.engine.native import token_chooser
 from harness.engine.sampling import choose_tokens
-from harness.prompts.named import SHIPPED
+from harness.prompts.downloads import SHIPPED
 from harness.settings import ModelSettings
 from tests.driving import answer_of, chat_ids, manifest, pretend_gpus, stock_greedy
 from tests.models import byte_tokenizer, save, tiny_model

@@ -15,7 +15,7 @@ import harness
 from harness import InputError
 from harness.engine.detokenizer import Detokenizer
 from harness.engine.models.checkpoint import open_checkpoint
-from harness.prompts.named import SHIPPED
+from harness.prompts.downloads import SHIPPED
 from harness.settings import ModelSettings
 from tests.driving import answer_of, chat_ids, journal, stock_greedy, write_prompts
 from tests.models import (

@@ -12,7 +12,7 @@ from scipy.stats import binomtest
 from harness.metrics import BUILT_IN, Answer
 from harness.metrics.builtin import stated_number
 from harness.metrics.marks import mark
-from harness.metrics.numbers import only_number
+from harness.metrics.parsing import only_number
 from tests.prompts.files import json_lines
 
 

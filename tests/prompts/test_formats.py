@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 
 from harness import InputError
 from harness.config.config_files import read_keys
-from harness.files import data_files as data_file
-from harness.files import parquet
+from harness.files import readers
 from harness.files import workbook as workbook_reader
 from harness.files.text import read_bytes
 from harness.records import Message, Prompt
@@ -244,13 +243,13 @@ def test_limits_on_size_count_what_is_unpacked(tmp_path, monkeypatch):
     repeated = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a" * 1000] * 500}), repeated)
     for reader, name, data in (
-        (parquet, "p.parquet", repeated.getvalue()),
+        (readers, "p.parquet", repeated.getvalue()),
         (workbook_reader, "p.xlsx", workbook(A=[["prompt"], *([letter * 30_000] for letter in "abcd")])),
     ):
         monkeypatch.setattr(reader, "MOST_DATA_BYTES", 100_000)
         assert len(data) < 100_000
         with pytest.raises(InputError, match="once unpacked"):
             read(tmp_path / name, data)
-    monkeypatch.setattr(data_file, "MOST_RECORDS", 2)
+    monkeypatch.setattr(readers, "MOST_RECORDS", 2)
     with pytest.raises(InputError, match="records, which is the limit"):
         read(tmp_path / "p.txt", "a\nb\nc")

@@ -108,3 +108,10 @@ def test_text_that_may_be_cut_or_joined_is_refused(tmp_path, name, saved, told):
 )
 def test_plain_comments_and_sound_quotes_are_read(tmp_path, name, saved, text):
     assert [prompt.turns[0].text for prompt in read(tmp_path / name, saved)] == [text]
+
+
+def test_a_field_with_no_name_plays_no_part(tmp_path):
+    """A table's index becomes such a field when csv.DictReader turns the table into JSON."""
+    (prompt,) = read(tmp_path / "p.jsonl", '{"": "0", "prompt": "Why?"}')
+    assert (prompt.id, prompt.category, prompt.system, prompt.references) == ("1", None, None, ())
+    assert (prompt.turns[0].whole, prompt.meta) == ("Why?", {"": "0"})

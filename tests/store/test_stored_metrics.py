@@ -62,7 +62,7 @@ def test_verification_finds_edited_values(run, tmp_path):
 def test_a_user_s_metric_sees_only_new_answers_until_its_file_changes(run, tmp_path, monkeypatch):
     (tmp_path / "sizes.py").write_text(METRIC.format("len(answer.response_ids)"))
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(requested, "_process_start", time.time)  # as if each sweep had a new process
+    monkeypatch.setattr(requested, "process_start", time.time)  # as if each sweep had a new process
     sweep = (*QUICK, "sampling.samples=2", "metrics=sizes.size", f"out={tmp_path / 'kept'}")
     whole = run(*sweep)
     calls = sys.modules["sizes"].calls
@@ -93,7 +93,7 @@ def test_a_metric_that_is_edited_after_its_import_is_not_taken_for_the_new_code(
     assert set(run(*sweep).turns["size"]) == {1}  # Python keeps the module that it has
 
     del sys.modules["edited"]
-    monkeypatch.setattr(requested, "_process_start", time.time)
+    monkeypatch.setattr(requested, "process_start", time.time)
     assert set(run(*sweep).turns["size"]) == {-7}
     del sys.modules["edited"]
 

@@ -61,7 +61,7 @@ class Author:
         """Forgets the modules, as a new process would."""
         for name in self.imported():
             del sys.modules[name]
-        copies._finder.copies.clear()
+        copies._copies.clear()
         for folder in list(self.folder.rglob("__pycache__")):  # Python misses an edit within the same second
             shutil.rmtree(folder)
         importlib.invalidate_caches()

@@ -10,9 +10,9 @@ from typing import Any
 from harness.commands.judging.protocol import Case
 from harness.errors import InputError
 from harness.files.data_files import DataFile, file_type_of
-from harness.files.reader import Reading, folded
+from harness.files.readers import folded, read_records
 from harness.files.text import text_sha256
-from harness.prompts.named import download
+from harness.prompts.downloads import download
 from harness.settings.sampling import MT_BENCH_TEMPERATURES
 from harness.wording import Note, counted
 
@@ -59,7 +59,7 @@ def records_of(path: Path, names: tuple[str, ...], note: Note) -> Iterator[tuple
     file_type = file_type_of(path)
     if file_type in (None, "text"):
         raise InputError(f"{path} must hold records, as JSON lines do. A prompt in plain text goes in judge.rubric.")
-    for place, fields in DataFile(path, file_type).records(Reading(path, names, note)):
+    for place, fields in read_records(DataFile(path, file_type, names, note)):
         yield f"{path}, {place}", {folded(name): value for name, value in fields.items()}
 
 

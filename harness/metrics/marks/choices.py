@@ -1,13 +1,12 @@
-"""Answers that are the letter of a choice."""
+"""Answers that are the letter of a choice, or a verdict on a closed question, such as yes or no."""
 
 import itertools
 import re
 import string
 
-from harness.metrics.marks.commitments import Passage
-from harness.metrics.marks.sentences import asserted, is_denied
+from harness.metrics.marks.commitments import Passage, asserted, is_denied
 from harness.metrics.marks.texts import is_named, normalised
-from harness.metrics.numbers import without_styles
+from harness.metrics.parsing import without_styles
 
 _LISTED = re.compile(r"^[ \t*-]*\(?([A-Z])[).:]\**[ \t]+(\S[^\n]*)", re.MULTILINE)
 _REVIEWED = re.compile(r"^[ \t*#\d.-]*(?:Option )?\(?([A-Z])[).:][^\n]*", re.MULTILINE)
@@ -30,9 +29,17 @@ _CHOOSES = re.compile(
     r"|^\W*\(?[A-Z][).]|^\W*[A-Z]\W*$|(?:\*\*|\bis:? \W*)(?i:option )?\(?[A-Z]\b"
 )
 
+# A response that has one word of a group often has another too.
+_VERDICTS = (("yes", "no", "maybe"), ("true", "false"), ("valid", "invalid"), ("positive", "negative", "neutral"))
+_SAME = {"yes": "true", "no": "false", "true": "yes", "false": "no"}  # BoolQ asks for yes or no, and labels by true
+_ONLY_ALONE = ("no", "maybe")  # these have other uses, as in "no doubt" and "maybe later"
+_GOES_ON = re.compile(
+    r"-\w|[ \t]+(?!(?:because|since|as|and|but|so|is|it|he|she|they|we|i|you|the|there|this|not)\b)\w"
+)
+
 
 def shown_choices(prompt: str) -> dict[str, str]:
-    """Gives the last lettered list of a prompt, by letter."""
+    """The last lettered list of a prompt, by letter."""
     choices: dict[str, str] = {}
     for letter, text in _LISTED.findall(prompt):
         if letter == "A":
@@ -58,7 +65,7 @@ def without_review(response: str) -> str:
 
 
 def read_choice(passage: Passage, choices: dict[str, str]) -> list[str]:
-    """Gives the letters that open a passage, or those of its last sentence that chooses, or else all that it names."""
+    """The letters that open a passage, or those of its last sentence that chooses, or else all that it names."""
     opening = without_styles(passage.opening)
     equal = [letter for letter, choice in choices.items() if normalised(choice) == normalised(opening)]
     letters = _leading(opening, choices)
@@ -82,59 +89,12 @@ def read_choice(passage: Passage, choices: dict[str, str]) -> list[str]:
     return named
 
 
-def _letters(text: str, choices: dict[str, str]) -> list[tuple[str, int, int]]:
-    """Gives each letter of a choice that a text does not rule out, with its start and end."""
-    found = [
-        (match[str(match.lastgroup)].upper(), *match.span(str(match.lastgroup))) for match in _LETTER.finditer(text)
-    ]
-    return [
-        (letter, start, end)
-        for letter, start, end in found
-        if (letter in choices or not choices) and not is_denied(text, start, end)
-    ]
-
-
-def _leading(text: str, choices: dict[str, str]) -> list[str]:
-    """Gives the letter that opens a text, with those that are listed straight after it."""
-    alone = _ALONE.match(text)
-    if alone and alone[1].islower() and (alone[1].upper() in choices or not choices):
-        return [alone[1].upper()]
-    leading: list[str] = []
-    place = 0
-    for letter, start, end in _letters(text, choices):
-        between = text[place:start].replace(choices.get(leading[-1], ""), "") if leading else text[:start]
-        if not (_AND_ANOTHER if leading else _OPENS).fullmatch(between):
-            break
-        leading.append(letter)
-        place = end
-    return leading
-
-
-def _named(text: str, choices: dict[str, str]) -> list[str]:
-    letters = _leading(text, choices) or [letter for letter, _, _ in _letters(text, choices)]
-    if letters or _LETTER.search(text):
-        return list(dict.fromkeys(letters))
-    return [letter for letter, choice in choices.items() if is_named(text, choice)]
-
-
-# ~ Answers to a closed question, such as yes or no.
-
-
-# A response that has one word of a group often has another too.
-_VERDICTS = (("yes", "no", "maybe"), ("true", "false"), ("valid", "invalid"), ("positive", "negative", "neutral"))
-_SAME = {"yes": "true", "no": "false", "true": "yes", "false": "no"}  # BoolQ asks for yes or no, and labels by true
-_ONLY_ALONE = ("no", "maybe")  # these have other uses, as in "no doubt" and "maybe later"
-_GOES_ON = re.compile(
-    r"-\w|[ \t]+(?!(?:because|since|as|and|but|so|is|it|he|she|they|we|i|you|the|there|this|not)\b)\w"
-)
-
-
 def verdicts_like(reference: str) -> tuple[str, ...] | None:
     return next((group for group in _VERDICTS if normalised(reference) in group), None)
 
 
 def read_verdict(passage: Passage, group: tuple[str, ...]) -> list[str]:
-    """Gives the verdict that opens a passage, or else its last. One that ends its clause goes before any other."""
+    """The verdict that opens a passage, or else its last. One that ends its clause goes before any other."""
     verdict = rf"\b(?:{'|'.join(group)})\b"
     either = rf"{verdict}(?:\W{{0,2}}(?: or | and |/)\W{{0,2}}{verdict})+"
     if re.fullmatch(rf"\W*{either}\W*", passage.opening.lower()):
@@ -158,3 +118,37 @@ def read_verdict(passage: Passage, group: tuple[str, ...]) -> list[str]:
             if place and not (goes_on and found in _ONLY_ALONE):
                 (others if goes_on else alone).append(found)
     return (alone or others)[:1]
+
+
+def _letters(text: str, choices: dict[str, str]) -> list[tuple[str, int, int]]:
+    """Each letter of a choice that a text does not rule out, with its start and end."""
+    found = []
+    for match in _LETTER.finditer(text):
+        start, end = match.span("capital" if match["capital"] else "small")
+        letter = text[start:end].upper()
+        if (letter in choices or not choices) and not is_denied(text, start, end):
+            found.append((letter, start, end))
+    return found
+
+
+def _leading(text: str, choices: dict[str, str]) -> list[str]:
+    """The letter that opens a text, with those that are listed straight after it."""
+    alone = _ALONE.match(text)
+    if alone and alone[1].islower() and (alone[1].upper() in choices or not choices):
+        return [alone[1].upper()]
+    leading: list[str] = []
+    place = 0
+    for letter, start, end in _letters(text, choices):
+        between = text[place:start].replace(choices.get(leading[-1], ""), "") if leading else text[:start]
+        if not (_AND_ANOTHER if leading else _OPENS).fullmatch(between):
+            break
+        leading.append(letter)
+        place = end
+    return leading
+
+
+def _named(text: str, choices: dict[str, str]) -> list[str]:
+    letters = _leading(text, choices) or [letter for letter, _, _ in _letters(text, choices)]
+    if letters or _LETTER.search(text):
+        return list(dict.fromkeys(letters))
+    return [letter for letter, choice in choices.items() if is_named(text, choice)]

@@ -1,4 +1,7 @@
-"""Finds where a response commits to an answer. What counts as a value there is up to the reference's kind."""
+"""Finds where a response commits to an answer. What counts as a value there is up to the reference's kind.
+
+A response is cut into passages, and those into sentences, of which only what they assert counts.
+"""
 
 import json
 import re
@@ -6,8 +9,58 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from harness.metrics.marks.sentences import HEDGE, REFUSAL, asserted, is_broken_off, prose_words, sentences
-from harness.metrics.words import spaced
+from harness.metrics.parsing import FUNCTIONS, spaced
+
+# These join the parts of a sentence, and belong to no name or unit beside them.
+SMALL_WORD = (
+    r"(?:an?|the|it|its|he|she|they|we|i|you|his|her|their|this|that|these|those|there|here|is|are|was|were|be|been"
+    r"|has|have|had|do|does|did|will|would|can|could|may|might|must|should|in|on|at|of|to|by|for|from|with|as|into|per"
+    r"|and|or|but|so|if|when|while|which|who|because|since|after|before|than|then|thus|hence|therefore|also|just|still"
+    r"|now|today|well|again|too|yes|no|maybe|perhaps|indeed|about|around|each|every|all|more|left|total|remaining|altogether"
+    r"|\w{3,}ly|\w{3,}ed)"
+)
+DISPLAYED = r"\$\$(?P<display>[^$]+)\$\$|\\\[(?P<block>.{1,500}?)\\\]|\\\((?P<inline>.{1,500}?)\\\)"
+_NOT = r"(?:\bnot|\bcannot|n['\u2019]t)"
+REFUSAL = re.compile(
+    rf"\bI(?:'m| am)? ?(?:do|could|ca)? ?{_NOT}(?! forget)"
+    r"|\b(?:unable|impossible|no way) to (?:answer|determine|tell|say|solve|work|find)"
+    rf"|{_NOT} (?:be (?:determined|answered|solved)|(?:have )?enough information)"
+    r"|\bno idea|^(?:unclear|unknown)\b|\bnone of the (?:options|choices)",
+    re.IGNORECASE,
+)
+HEDGE = re.compile(r"\b(?:(?:could|might|may) (?:also )?be|maybe|perhaps|possibly)\b|^Or\b", re.IGNORECASE)
+_CLAUSE = r"(?:(?![;\u2014]|, (?:but|so|and|while|it|the|we)\b| but\b).)*"
+_UNASSERTED = re.compile(
+    rf"(?:{REFUSAL.pattern}|\bI doubt|(?<!\band)(?<!\bbut)(?<!\bso)(?<!:) \(?(?-i:because(?! of)|since)\b"
+    rf"|\b(?:some|many|people) (?:\w+ )?(?:say|think|believe|guess)){_CLAUSE}"
+    r"|(?<=\d), (?:after|assuming|given) [^,=]{1,30}$"
+    r"|\b(?:step|question|problem|part|equation|line|method|page) \(?\d+\)?(?![\d.,]\d)",
+    re.IGNORECASE,
+)
+_ASIDE = re.compile(
+    r"\?\W*$|\b(?:let me know|(?:I |^)hope|feel free|if you (?:want|need|would|have any|like)|ask me|happy to)\b"
+    r"|\b(?:I can (?:also )?(?:explain|show|help)|good luck)\b"
+    r"|^\W*(?:note|(?:this|that|it) (?:agrees|matches|checks|confirms|assumes|took|is consistent))\b"
+    r"|\b(?:to|me|I|we|us|let's|can) (?:double.)?(?:check|verif)\w*\b(?! in\b)|^\W*check\w*:",
+    re.IGNORECASE,
+)
+_DENIAL = re.compile(
+    rf"(?:{_NOT}|\bnever|\bneither|\bnor|\brather than|\binstead of|\bunlike|\bthan)\**"
+    r"(?: (?:in|a|an|the|be|option|choice|(?!only)\w+ly))* [^\w.,;:!?\n]*\Z",
+    re.IGNORECASE,
+)
+_IS_WRONG = re.compile(
+    r"(?:[).:*]+ [^\n.,;]{1,60}?|(?:\)?(?:,? and|,) \(?[A-Z])+)?"
+    r"\W{0,3} (?:is|are|does|can be)(?: wrong| incorrect| ruled out| not|n't)\b(?! only)"
+)
+_LONGEST_DENIAL = 40  # characters
+_END = re.compile(
+    r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:Mr|Dr|St|Mt)\.)\s++(?!\\times|=)"
+    r"|(?<=[.!?]\*\*)\s+|(?<=。)|\n"
+)
+_AFTER_A_LETTER = re.compile(r"(?<=[a-z] [A-Z]\.) (?=(?:[A-Z]|The|This|It|So|But|We|Hence|Therefore)\b[^.])")
+_ITEM_NUMBER = re.compile(r"(?:^|(?<=:))([ \t*#]*+)(\d{1,3})[.)](?=\**[ \t]+\S)", re.MULTILINE)
+_DANGLING = re.compile(r"(?:[=,:(^/]| [-+*/x]|\b(?:the|an|of|to|by|for|with|and|or|is|are|we|then|equals))\s*\Z")
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +([^\s${}]+))")
 _BRACE = re.compile(r"\\.|[{}]")
@@ -79,7 +132,7 @@ class Passage(NamedTuple):
         return self.text.strip().partition("\n\n")[0] if self.is_final else self.text
 
     def conclusions(self) -> Iterator[str]:
-        """Gives what its sentences assert, the last first, back to where it gives up. Guesses conclude nothing."""
+        """Yields what its sentences assert, the last first, back to where it gives up. Guesses conclude nothing."""
         found = sentences(self.body)
         if len(found) > 1 and all(map(HEDGE.search, found[-2:])):
             return
@@ -97,7 +150,7 @@ Reader = Callable[[Passage], list[str]]
 
 
 def committed(response: str, prompt: str, read: Reader, is_cut: bool = False) -> list[str]:
-    """Gives the values of the response's last commitment that has any."""
+    """The values of the response's last commitment that has any."""
     response = _WRONG_ANSWER.sub("", response.translate(_FULL_WIDTH))
     response = _LEAD_IN_MATHEMATICS.sub(r"\2 \1", response)
     for part in _own_parts(response, prompt):
@@ -106,6 +159,54 @@ def committed(response: str, prompt: str, read: Reader, is_cut: bool = False) ->
             if values or _is_withdrawal(passage):
                 return values
     return []
+
+
+def before_run_on(response: str, read: Reader) -> str:
+    """Drops a further question without a label, which a base model writes after a bare answer."""
+    line = response.strip().partition("\n")[0]
+    is_bare = len(line.split()) <= _MOST_BARE_WORDS and not line.endswith((":", "!", "?"))
+    if is_bare and not re.search(r"[a-z]{2} .*\.$", line) and read(Passage(line)):
+        return _UNLABELLED_QUESTION.split(response.strip(), maxsplit=1)[0]
+    return response
+
+
+def continued(answer_prefix: str, response: str) -> str:
+    """Puts the end of an answer prefix before the response, where that end announces the answer."""
+    lead = _OPEN_END.search(answer_prefix)
+    return lead[0] + response if lead else response
+
+
+def final_answer(reference: str) -> str:
+    """The part of a worked reference that an answer must give."""
+    earlier, _, last_line = reference.rstrip().rpartition("\n")
+    concluded = _LAST_LINE.fullmatch(last_line)
+    if concluded and concluded[1]:
+        return concluded[1]
+    apart, _ = _set_apart(reference) if "boxed" in reference or "<answer>" in reference else ({}, None)
+    if apart:
+        return apart[max(apart)].replace(" or ", ", ")
+    return (concluded[2] or concluded[3]) if concluded and earlier else reference
+
+
+def sentences(text: str) -> list[str]:
+    """Splits a text into sentences and lines. Displayed mathematics stays whole."""
+    text = re.sub(DISPLAYED, lambda display: " ".join(display[0].split()), text, flags=re.DOTALL)
+    parts = _END.split(_AFTER_A_LETTER.sub("\n", _without_numbering(text)))
+    return [sentence.strip() for sentence in parts if sentence.strip("*` ")]
+
+
+def asserted(sentence: str) -> str:
+    """Leaves out reasons, refusals and others' views, and all of a question, an offer or a check."""
+    return "" if _ASIDE.search(sentence) else _UNASSERTED.sub("", sentence)
+
+
+def is_denied(text: str, start: int, end: int | None = None) -> bool:
+    """Tells whether "not" comes before a place, or "is wrong" after its `end`."""
+    return bool(_DENIAL.search(text[max(0, start - _LONGEST_DENIAL) : start]) or (end and _IS_WRONG.match(text, end)))
+
+
+def prose_words(text: str) -> int:
+    return len(re.findall(rf"(?<![\\\w{{])(?!(?:{FUNCTIONS})\b)[^\W\d]{{3,}}", text))
 
 
 def _own_parts(response: str, prompt: str) -> list[str]:
@@ -118,15 +219,6 @@ def _own_parts(response: str, prompt: str) -> list[str]:
     return [first, *repeated]
 
 
-def before_run_on(response: str, read: Reader) -> str:
-    """Drops a further question without a label, which a base model writes after a bare answer."""
-    line = response.strip().partition("\n")[0]
-    is_bare = len(line.split()) <= _MOST_BARE_WORDS and not line.endswith((":", "!", "?"))
-    if is_bare and not re.search(r"[a-z]{2} .*\.$", line) and read(Passage(line)):
-        return _UNLABELLED_QUESTION.split(response.strip(), maxsplit=1)[0]
-    return response
-
-
 def _is_withdrawal(passage: Passage) -> bool:
     if passage.is_second_thought:
         return bool(_ADMISSION.search(passage.text))
@@ -134,10 +226,10 @@ def _is_withdrawal(passage: Passage) -> bool:
 
 
 def _passages(response: str, is_cut: bool) -> list[Passage]:
-    """Gives a response's passages, the last first. A box goes before any later remark on it."""
+    """A response's passages, the last first. A box goes before any later remark on it."""
     apart, open_box = _set_apart(response)
     text = response[:open_box]
-    is_broken = open_box is not None or is_broken_off(text, is_cut)
+    is_broken = open_box is not None or _is_broken_off(text, is_cut)
     last_apart = max(apart, default=-1)
     found = {start: Passage(inner, is_set_apart=True) for start, inner in apart.items()}
     leads = [*_STATEMENT.finditer(text), *filter(_is_second_thought, _DOUBT.finditer(text))]
@@ -162,13 +254,18 @@ def _passages(response: str, is_cut: bool) -> list[Passage]:
     return [found[place] for place in reversed(places) if found[place].text]
 
 
+def _is_broken_off(text: str, is_cut: bool) -> bool:
+    """Tells whether a text stops inside a sentence. `is_cut` says that a length limit ended it."""
+    return bool(_DANGLING.search(text[-20:])) or (is_cut and text[-1:].isalnum() and len(sentences(text)) > 1)
+
+
 def _is_second_thought(doubt: re.Match[str]) -> bool:
     rest = _STATEMENT.split(doubt.string[doubt.start() : doubt.end() + _LONGEST_BOX], maxsplit=1)[0]
     return bool(_ADMISSION.search(rest)) or not _CONFIRMATION.search(rest)
 
 
 def _set_apart(text: str) -> tuple[dict[int, str], int | None]:
-    """Gives the text of each box, tag and JSON field by where it ends, and where a box opens that is never closed.
+    """The text of each box, tag and JSON field by where it ends, and where a box opens that is never closed.
 
     Boxes in one clause are one answer, with `or` between its parts.
     """
@@ -201,19 +298,13 @@ def _closing_brace(text: str, start: int) -> int | None:
     return None
 
 
-def continued(answer_prefix: str, response: str) -> str:
-    """Puts the end of an answer prefix before the response, where that end announces the answer."""
-    lead = _OPEN_END.search(answer_prefix)
-    return lead[0] + response if lead else response
+def _without_numbering(text: str) -> str:
+    """Puts bullets in place of the numbers of a list. A lone "1." counts only where it opens a line of words."""
+    numbers = {int(match[2]) for match in _ITEM_NUMBER.finditer(text)}
 
+    def bullet(match: re.Match[str]) -> str:
+        number = int(match[2])
+        is_item = numbers >= {*range(1, max(number, 2) + 1)} or (number == 1 and (match.start() > 0 or "#" in match[1]))
+        return f"{match[1]}•" if is_item else match[0]
 
-def final_answer(reference: str) -> str:
-    """Gives the part of a worked reference that an answer must give."""
-    earlier, _, last_line = reference.rstrip().rpartition("\n")
-    concluded = _LAST_LINE.fullmatch(last_line)
-    if concluded and concluded[1]:
-        return concluded[1]
-    apart, _ = _set_apart(reference) if "boxed" in reference or "<answer>" in reference else ({}, None)
-    if apart:
-        return apart[max(apart)].replace(" or ", ", ")
-    return (concluded[2] or concluded[3]) if concluded and earlier else reference
+    return _ITEM_NUMBER.sub(bullet, text)

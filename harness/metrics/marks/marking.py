@@ -5,18 +5,20 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Literal, NamedTuple
 
-from harness.metrics.marks import choices, texts
-from harness.metrics.marks import choices as verdicts
-from harness.metrics.marks import texts as sequences
-from harness.metrics.marks.commitments import Reader, before_run_on, committed, final_answer
+from harness.metrics.marks.choices import read_choice, read_verdict, shown_choices, verdicts_like, without_review
+from harness.metrics.marks.commitments import Reader, before_run_on, committed, final_answer, prose_words
 from harness.metrics.marks.quantities import are_equal, read_quantity, reference_number, with_unit
-from harness.metrics.marks.sentences import prose_words
-from harness.metrics.numbers import without_styles
+from harness.metrics.marks.texts import is_sequence, is_short, items_of, normalised, read_sequence, read_text
+from harness.metrics.parsing import without_styles
 
 AnswerKind = Literal["choice", "number", "mathematics", "sequence", "text"]
 
 _LATEX = re.compile(r"\\[a-zA-Z]+|\^|_\{|\$.+\$|[√π]|\bsqrt\(")
-_FORMULA = re.compile(r"(?!.*[a-z]{2})(?![-\d. ]*\d -?\d[-\d. ]*$)(?=.*\w)[-\da-z .,+*/=()\[\]<>_|]+(?<=[\w)\]])")
+_FORMULA = re.compile(
+    r"(?!.*[a-z]{2})"  # it has no word
+    r"(?![-\d. ]*\d -?\d[-\d. ]*$)"  # and is no row of numbers
+    r"(?=.*\w)[-\da-z .,+*/=()\[\]<>_|]+(?<=[\w)\]])"
+)
 _DATE_OR_SPAN = re.compile(r"\d+([-/.])\d+\1\d.*|\d+-\d+")
 _ASKS_FOR_A_SET = re.compile(r"\$|\b(?:[Ss]olve|roots|solutions|zeros|values of)\b")
 _LONGEST_FORMULA = 300  # characters
@@ -46,15 +48,15 @@ def same_answer(kind: AnswerKind | None, one: str, other: str) -> bool:
     if kind in ("number", "mathematics"):
         return are_equal(one, other)
     if kind == "sequence":
-        return sequences.items_of(one) == sequences.items_of(other)
-    return one == other if kind == "choice" else texts.normalised(one) == texts.normalised(other)
+        return items_of(one) == items_of(other)
+    return one == other if kind == "choice" else normalised(one) == normalised(other)
 
 
 def _answer(response: str, wanted: str, kind: AnswerKind, prompt: str, is_cut: bool) -> str | None:
-    """Gives the one answer that a response commits to. Several values are one answer only where a list is wanted."""
+    """The one answer that a response commits to. Several values are one answer only where a list is wanted."""
     read = _reader(wanted, kind, prompt)
     response = before_run_on(response, read)
-    values = committed(choices.without_review(response) if kind == "choice" else response, prompt, read, is_cut)
+    values = committed(without_review(response) if kind == "choice" else response, prompt, read, is_cut)
     if values and kind == "mathematics" and re.search(r",|\\pm|\bor\b", wanted):
         return ", ".join(values)
     if not values or not all(same_answer(kind, values[0], value) for value in values[1:]):
@@ -64,21 +66,21 @@ def _answer(response: str, wanted: str, kind: AnswerKind, prompt: str, is_cut: b
 
 def _reader(wanted: str, kind: AnswerKind, prompt: str) -> Reader:
     if kind == "choice":
-        return partial(choices.read_choice, choices=choices.shown_choices(prompt))
+        return partial(read_choice, choices=shown_choices(prompt))
     if kind == "sequence":
-        return partial(sequences.read_sequence, wanted=wanted)
+        return partial(read_sequence, wanted=wanted)
     if kind != "text":
         return partial(read_quantity, prompt=prompt, formula=wanted if kind == "mathematics" else None)
-    group = verdicts.verdicts_like(wanted)
+    group = verdicts_like(wanted)
     if group:
-        return partial(verdicts.read_verdict, group=group)
-    return partial(texts.read_text, wanted=wanted, prompt=prompt)
+        return partial(read_verdict, group=group)
+    return partial(read_text, wanted=wanted, prompt=prompt)
 
 
 def _wanted(reference: str, prompt: str) -> tuple[str, AnswerKind | None]:
-    """Gives what a reference comes to, and its kind. Long prose has none."""
+    """What a reference comes to, and its kind. Long prose has none."""
     wanted, kind = _by_form(reference, bool(_ASKS_FOR_A_SET.search(prompt)))
-    if kind in ("text", None) and sequences.is_sequence(wanted, prompt):
+    if kind in ("text", None) and is_sequence(wanted, prompt):
         return wanted, "sequence"
     return wanted, kind
 
@@ -94,7 +96,7 @@ def _by_form(reference: str, asks_for_a_set: bool) -> tuple[str, AnswerKind | No
         return answer, "number"
     if _is_mathematics(plain, asks_for_a_set):
         return answer, "mathematics"
-    return plain, "text" if texts.is_short(plain) else None
+    return plain, "text" if is_short(plain) else None
 
 
 def _is_mathematics(text: str, asks_for_a_set: bool) -> bool:

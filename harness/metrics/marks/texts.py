@@ -1,14 +1,12 @@
-"""Answers that are a few words."""
+"""Answers that are a few words, or items in an order: brackets, numbers, or words that were to be sorted."""
 
 import itertools
 import re
 import string
 from collections.abc import Iterator
 
-from harness.metrics.marks.commitments import Passage
-from harness.metrics.marks.sentences import SMALL_WORD, asserted, is_denied, sentences
-from harness.metrics.numbers import without_styles
-from harness.metrics.words import MONTHS, bare, places_of, spaced
+from harness.metrics.marks.commitments import SMALL_WORD, Passage, asserted, is_denied, sentences
+from harness.metrics.parsing import MONTHS, bare, places_of, spaced, without_styles
 
 _MOST_WORDS = 5
 _MOST_UNSPACED = 12  # characters, in a script without spaces
@@ -32,6 +30,12 @@ _REMARK = re.compile(r", (?:which|who|an?) [^,]* (?:of|with|to|from|near) [^,]*"
 _ONLY_DENIES = re.compile(r"(?:\bnot|n't) (?!.*(?:[,;]| but ))")
 _PREAMBLE = re.compile(r"(?:sure|okay|ok|well|hmm|certainly|of course|good question|let)\b|.*[:!]$", re.IGNORECASE)
 
+_BRACKETS = re.compile(r"[()\[\]{}<>\s]+")
+_NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
+_NUMBERS = re.compile(rf"{_NUMBER.pattern}(?:(?:, ?| ){_NUMBER.pattern})+")
+_AROUND_A_WORD = string.punctuation.replace("-", "") + "•“”"
+_ONE_ITEM_LINES = re.compile(r"(?:^[-•* \t]*+[^\s:]+[ \t]*(?:\n+|\Z)){2,}", re.MULTILINE)
+
 
 def is_short(reference: str) -> bool:
     """Tells a short answer, or a list of names, from a sentence, which can be right in other words."""
@@ -49,7 +53,7 @@ def normalised(text: str) -> str:
 
 
 def read_text(passage: Passage, wanted: str, prompt: str) -> list[str]:
-    """Gives the reference where the passage offers it as a whole answer, and else what it offers in its place."""
+    """The reference where the passage offers it as a whole answer, and else what it offers in its place."""
     items = [_ARTICLE.sub("", item) for item in re.split(", | and " if ", " in wanted else "\n", _plain(wanted))]
     if re.search(r"\b[Ww]hy\b", prompt):  # so the reason is the answer
         passage = passage._replace(text=passage.text.replace(" because ", " as "))
@@ -71,6 +75,44 @@ def read_text(passage: Passage, wanted: str, prompt: str) -> list[str]:
     return offered.split() if not offered or _GUESSES.search(offered) else [offered]
 
 
+def is_named(text: str, wanted: str) -> bool:
+    item = _ARTICLE.sub("", _plain(wanted))
+    return any(len(phrase) > 1 or phrase == [item] for phrase in _phrases(_plain(text), item, [item], ""))
+
+
+def is_sequence(reference: str, prompt: str) -> bool:
+    """Words are a sequence where the prompt has them side by side, but only in another order."""
+    if _BRACKETS.fullmatch(reference) or _NUMBERS.fullmatch(reference):
+        return True
+    items = _words(reference)
+    words = _words(prompt) if len(items) > 1 and "\n" not in reference else []
+    windows = [words[start : start + len(items)] for start, word in enumerate(words) if word in items]
+    return items not in windows and sorted(items) in map(sorted, windows)
+
+
+def read_sequence(passage: Passage, wanted: str) -> list[str]:
+    """The last run of such items that is as long as the reference, or else the longest."""
+    items = items_of(wanted)
+    form = _BRACKETS if _BRACKETS.fullmatch(wanted) else _NUMBER if _NUMBERS.fullmatch(wanted) else None
+    text = _ONE_ITEM_LINES.sub(lambda lines: " ".join(lines[0].split()) + "\n", "\n".join(sentences(passage.body)))
+    runs: list[tuple[int, bool, int, list[str]]] = []  # its length, whether it ends its clause, its place, its items
+    for clause in re.split(r"[.:!?]\**(?:\s|$)|\n", text):
+        tokens = _brackets(clause) if form is _BRACKETS else _words(clause)
+        tokens = [token for token in tokens if token not in ("and", "or") or token in items]
+        end = 0
+        matches = [bool(form.fullmatch(token)) if form else token in items for token in tokens]
+        for are_items, group in itertools.groupby(matches):
+            start, end = end, end + len(list(group))
+            if are_items:
+                run = tokens[start:end] if form else tokens[start:]  # the model may have added words to the list
+                runs.append((min(end - start, len(items)), end == len(tokens), len(runs), run))
+    return [(", " if "," in wanted else " ").join(max(runs)[-1])] if runs else []
+
+
+def items_of(sequence: str) -> list[str]:
+    return _brackets(sequence) if _BRACKETS.fullmatch(sequence.replace(",", "")) else _words(sequence)
+
+
 def _opens_with_answer(passage: Passage, wanted: str, prompt: str) -> bool:
     """Tells whether the first sentence settles it, as "Bergen" and "The capital is Bergen" do."""
     opening = _plain(asserted(passage.opening))
@@ -80,13 +122,8 @@ def _opens_with_answer(passage: Passage, wanted: str, prompt: str) -> bool:
     return bool(opening) and not _PREAMBLE.match(passage.opening) and (passage.is_final or is_bare or has_new_name)
 
 
-def is_named(text: str, wanted: str) -> bool:
-    item = _ARTICLE.sub("", _plain(wanted))
-    return any(len(phrase) > 1 or phrase == [item] for phrase in _phrases(_plain(text), item, [item], ""))
-
-
 def _phrases(text: str, item: str, items: list[str], prompt: str) -> Iterator[list[str]]:
-    """Gives each mention of an item with the words that belong to it, or with the other guesses that it stands among.
+    """Yields each mention of an item with the words that belong to it, or with the other guesses that it stands among.
 
     A word of the prompt adds nothing, as in "the River Severn" for "Which river?".
     """
@@ -105,7 +142,7 @@ def _phrases(text: str, item: str, items: list[str], prompt: str) -> Iterator[li
 
 
 def _rivals(before: str, after: str, word: str) -> list[str]:
-    """Gives the others in the list that a mention stands in. One comma makes no list, as in "Oslo, Norway"."""
+    """The others in the list that a mention stands in. One comma makes no list, as in "Oslo, Norway"."""
     other = rf"(?:maybe |perhaps )?(?:the |an? )?\b{word}(?: {word})?"
     joint = "(?:,? or |/|[,;] |,? and )" if word is _NAME else "(?:,? or |/|[,;] )"
     ends = "" if word is _NAME else "(?=[.,;]|$)"
@@ -119,49 +156,6 @@ def _plain(text: str) -> str:
     """Drops emphasis and quotes, and writes "7th of March, 1973" as "March 7 1973"."""
     text = re.sub(r"(?<=\d)(?:st|nd|rd|th)\b|,(?= \d{4}\b| and )|\*\*|[\"“”]", "", spaced(without_styles(text)))
     return _DAY_FIRST.sub(r"\2 \1", bare(text))
-
-
-# ~ Answers that are items in an order: brackets, numbers, or words of the prompt that were to be sorted.
-
-
-_BRACKETS = re.compile(r"[()\[\]{}<>\s]+")
-_NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
-_NUMBERS = re.compile(rf"{_NUMBER.pattern}(?:(?:, ?| ){_NUMBER.pattern})+")
-_AROUND_A_WORD = string.punctuation.replace("-", "") + "•“”"
-_ONE_ITEM_LINES = re.compile(r"(?:^[-•* \t]*+[^\s:]+[ \t]*(?:\n+|\Z)){2,}", re.MULTILINE)
-
-
-def is_sequence(reference: str, prompt: str) -> bool:
-    """Words are a sequence where the prompt has them side by side, but only in another order."""
-    if _BRACKETS.fullmatch(reference) or _NUMBERS.fullmatch(reference):
-        return True
-    items = _words(reference)
-    words = _words(prompt) if len(items) > 1 and "\n" not in reference else []
-    windows = [words[start : start + len(items)] for start, word in enumerate(words) if word in items]
-    return items not in windows and sorted(items) in map(sorted, windows)
-
-
-def read_sequence(passage: Passage, wanted: str) -> list[str]:
-    """Gives the last run of such items that is as long as the reference, or else the longest."""
-    items = items_of(wanted)
-    form = _BRACKETS if _BRACKETS.fullmatch(wanted) else _NUMBER if _NUMBERS.fullmatch(wanted) else None
-    text = _ONE_ITEM_LINES.sub(lambda lines: " ".join(lines[0].split()) + "\n", "\n".join(sentences(passage.body)))
-    runs: list[tuple[int, bool, int, list[str]]] = []  # its length, whether it ends its clause, its place, its items
-    for clause in re.split(r"[.:!?]\**(?:\s|$)|\n", text):
-        tokens = _brackets(clause) if form is _BRACKETS else _words(clause)
-        tokens = [token for token in tokens if token not in ("and", "or") or token in items]
-        end = 0
-        for are_items, group in itertools.groupby(
-            bool(form.fullmatch(one) if form else one in items) for one in tokens
-        ):
-            start, end = end, end + len(list(group))
-            if are_items:  # a word after the list is one that the model added to it
-                runs.append((min(end - start, len(items)), end == len(tokens), len(runs), tokens[start : form and end]))
-    return [(", " if "," in wanted else " ").join(max(runs)[-1])] if runs else []
-
-
-def items_of(sequence: str) -> list[str]:
-    return _brackets(sequence) if _BRACKETS.fullmatch(sequence.replace(",", "")) else _words(sequence)
 
 
 def _words(text: str) -> list[str]:

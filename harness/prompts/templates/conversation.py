@@ -12,53 +12,15 @@ from harness.prompts.templates.template import MARKER, History, Template
 from harness.records import Message, PromptSpan, first_difference
 from harness.settings import TemplateSettings
 
-# ~ Leaves the middle of a long history out of rendering, so that a late turn costs no more than an early one.
-
-
 # A check takes two renderings, so turns leave several at a time.
 _FEWEST_TURNS_TO_CHECK = 4
-
-
-@dataclass(frozen=True)
-class Excerpt:
-    """The turns that decide how the text of a history ends: some early ones, and all from `recent_start` on."""
-
-    early: History = ()
-    recent_start: int = 0
-
-    def turns(self, history: History) -> History:
-        return [*self.early, *history[self.recent_start :]]
-
-    def shortened(self, history: History, render: Callable[[History], str], template: Template) -> "Excerpt":
-        """Leaves out the turns before the last `edge_turns`, except those within the template's reach.
-
-        A rendering confirms that the last turns are written the same without them. That alone finds the FastChat
-        templates that number their turns, since they have no source to read.
-        """
-        start = max(self.recent_start, template.edge_turns)
-        end = len(history) - template.edge_turns
-        if template.reach is None or end - start < _FEWEST_TURNS_TO_CHECK:
-            return self
-        early = [*self.early, *history[self.recent_start : start]]
-        with_middle = [*early, *history[start:end]]
-        without_middle = [
-            *early,
-            *(history[turn] for turn in range(start, end) if template.reach.includes(history, turn)),
-        ]
-        asked, answer = history[end]
-        recent = [(asked, answer + MARKER), *history[end + 1 :]]
-
-        def ending(early: History) -> str:
-            return render([*early, *recent]).split(MARKER, 1)[-1]
-
-        middle_matters = ending(with_middle) != ending(without_middle)
-        return Excerpt(with_middle if middle_matters else without_middle, end)
-
 
 # Most turns drop one or two old ones, and a search would cost them more than it saves.
 _DROPS_BEFORE_SEARCH = 2
 # Stands in for an empty message, which Mistral's templates refuse, in text that the model never sees.
 _SHORTEST_TEXT = "."
+
+_MOST_SPLIT_TOKENS = 8  # a character has up to four bytes, and a token may hold parts of two characters
 
 
 @dataclass(frozen=True)
@@ -68,10 +30,6 @@ class Context:
     ids: list[int]
     kept_tokens: int  # how many of the ids carry over from the last turn's stream
     question_start: int | None = None  # where the message's own context ends, if it has one
-
-
-def _filled(history: History) -> History:
-    return [(asked, answer or _SHORTEST_TEXT) for asked, answer in history]
 
 
 class Conversation:
@@ -86,7 +44,7 @@ class Conversation:
             (asked, template.remembered(answer, "")) for asked, answer in history
         ]
         self._asked = Message("")
-        self._excerpt = Excerpt()
+        self._excerpt = _Excerpt()
         self._rendered = ""  # the last turn's context as text
         self._rendered_turns: History = ()  # the earlier turns in that text
         self._context_ids: list[int] = []  # never changed in place, so copies share it
@@ -113,7 +71,7 @@ class Conversation:
         return other
 
     def ask(self, message: Message, most_tokens: int | None = None) -> Context:
-        """Gives the context for `message`. The oldest turns are dropped while it is longer than `most_tokens`."""
+        """The oldest turns are dropped while the context is longer than `most_tokens`."""
         self._asked = message
         self.lost_characters |= self._encoder.loses_characters(message.whole)
         suffix = self._encoder.suffix if self._encoder.for_encoder and not self._template.owns_special_tokens else []
@@ -159,11 +117,8 @@ class Conversation:
     def _render(self, history: History) -> str:
         return self._template.render(self._settings.system, history, self._asked)
 
-    def _render_filled(self, history: History) -> str:
-        return self._render(_filled(history))
-
     def _encoded_whole(self) -> Context:
-        self._excerpt = Excerpt()
+        self._excerpt = _Excerpt()
         self._rendered = self._render(self._history)
         self._rendered_turns = list(self._history)
         return self._context(self._rendered, self._encode_start)
@@ -183,7 +138,7 @@ class Conversation:
         self.dropped_turns += turns
 
     def _turns_that_must_go(self, most_tokens: int) -> int:
-        """Gives a number of turns such that dropping fewer cannot be enough.
+        """A number of turns such that dropping fewer cannot be enough.
 
         A context may grow when a turn is dropped, since its opening can depend on the first turns that are left.
         So the bisection is over a lower bound, which has the shortest turns in their place.
@@ -226,7 +181,7 @@ class Conversation:
         return Context(ids, 0, self._encoder.tokens_covering(head, ids))
 
     def _appended(self) -> Context:
-        self._excerpt = self._excerpt.shortened(self._history, self._render_filled, self._template)
+        self._excerpt = self._excerpt.shortened(self._history, self._render, self._template)
         history = _filled(self._excerpt.turns(self._history))
         *earlier, (last_message, _) = history
         if earlier != self._rendered_turns:
@@ -255,16 +210,10 @@ class Conversation:
         return Context(self._context_ids + (self._answer_ids + new.ids), kept, question_start)
 
 
-# ~ `runner.on_overflow=cut_middle`: shortens a message as LongBench does, to its first and last tokens.
-
-
-_MOST_SPLIT_TOKENS = 8  # a character has up to four bytes, and a token may hold parts of two characters
-
-
 def cut_middle(message: Message, conversation: Conversation, encoder: Encoder, longest: int) -> tuple[Message, int]:
-    """Gives the message whose context is at most `longest` tokens, and the number of its tokens that were cut.
+    """Shortens a message as LongBench does, to its first and last tokens, until its context is at most `longest`.
 
-    Where earlier turns leave it no room, it stays whole.
+    The number of tokens that were cut comes with it. Where earlier turns leave it no room, it stays whole.
     """
     surplus = len(conversation.copy().ask(message).ids) - longest
     if surplus <= 0:
@@ -287,6 +236,49 @@ def cut_middle(message: Message, conversation: Conversation, encoder: Encoder, l
             "less. Lower sampling.max_new_tokens, or raise runner.cut_to."
         )
     return message, 0
+
+
+@dataclass(frozen=True)
+class _Excerpt:
+    """The turns that decide how the text of a history ends: some early ones, and all from `recent_start` on.
+
+    Rendering only these keeps a late turn as cheap as an early one.
+    """
+
+    early: History = ()
+    recent_start: int = 0
+
+    def turns(self, history: History) -> History:
+        return [*self.early, *history[self.recent_start :]]
+
+    def shortened(self, history: History, render: Callable[[History], str], template: Template) -> "_Excerpt":
+        """Leaves out the turns before the last `edge_turns`, except those within the template's reach.
+
+        A rendering confirms that the last turns are written the same without them. That alone finds the FastChat
+        templates that number their turns, since they have no source to read.
+        """
+        start = max(self.recent_start, template.edge_turns)
+        end = len(history) - template.edge_turns
+        if template.reach is None or end - start < _FEWEST_TURNS_TO_CHECK:
+            return self
+        early = [*self.early, *history[self.recent_start : start]]
+        with_middle = [*early, *history[start:end]]
+        without_middle = [
+            *early,
+            *(history[turn] for turn in range(start, end) if template.reach.includes(history, turn)),
+        ]
+        asked, answer = history[end]
+        recent = [(asked, answer + MARKER), *history[end + 1 :]]
+
+        def ending(early: History) -> str:
+            return render(_filled([*early, *recent])).split(MARKER, 1)[-1]
+
+        middle_matters = ending(with_middle) != ending(without_middle)
+        return _Excerpt(with_middle if middle_matters else without_middle, end)
+
+
+def _filled(history: History) -> History:
+    return [(asked, answer or _SHORTEST_TEXT) for asked, answer in history]
 
 
 def _whole_characters(ids: list[int], encoder: Encoder, is_start: bool) -> list[int]:

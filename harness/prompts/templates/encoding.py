@@ -55,7 +55,7 @@ class Encoder:
         return ids if ids[: len(self._prefix)] == self._prefix else self._prefix + ids
 
     def first_tokens(self, text: str, count: int) -> list[int]:
-        """Gives the first tokens of `opening`, and encodes little more of the text than they need."""
+        """The first tokens of `opening`. It encodes little more of the text than they need."""
         characters = _USUAL_TOKEN_CHARACTERS * (count + _UNSETTLED_TOKENS)
         while True:
             ids = self.opening(text[:characters])
@@ -90,7 +90,7 @@ class Encoder:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def dropped_space(self, ids: list[int]) -> str:
-        """Gives the space that these tokens begin with in mid-stream, if decoding them alone drops it."""
+        """The space that these tokens begin with in mid-stream, if decoding them alone drops it."""
         anchor = self.plain(_ANCHORS[0])
         first = ids[:1]
         together, *apart = (self._tokenizer.decode(part) for part in (anchor + first, anchor, first))
@@ -103,10 +103,7 @@ class Encoder:
         model_end_ids: Iterable[int],
         closes_reasoning: Callable[[str], bool] = lambda token: False,
     ) -> Stops:
-        """Gives what ends an answer.
-
-        Special tokens are absent from decoded text, so a stop string that is one becomes an end token.
-        """
+        """Special tokens are absent from decoded text, so a stop string that is one becomes an end token."""
         for string in stop_strings:
             hidden = next((token for token in self.special_ids if token in string), None)
             if hidden and string not in self.special_ids:
@@ -118,7 +115,7 @@ class Encoder:
         return Stops(frozenset(token_ids), tuple(string for string in strings if string not in self.special_ids))
 
     def _closing_tokens(self, template: Template) -> Iterator[str]:
-        """Gives the tokens that end a last answer and an earlier one; generation configs often omit them.
+        """Yields the tokens that end a last answer and an earlier one; generation configs often omit them.
 
         A template that was made for another tokenizer has tags such as `</s>`, which this one spells out as text.
         """

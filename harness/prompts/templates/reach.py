@@ -1,7 +1,8 @@
 """Reads from a Jinja template's source how far back a turn can change the text of a later one.
 
-Rendering cannot show that, since an effect may wait for a message that is yet to come. So the template is run on kinds
-of values in place of values. Whatever is not understood counts as reaching any distance.
+Rendering cannot show that, since an effect may wait for a message that is yet to come. So this is an abstract
+interpreter: it runs the template on what each value may be (its kinds) and may depend on (its causes).
+Whatever it does not understand counts as reaching any distance.
 """
 
 import math
@@ -9,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import reduce
 
 from jinja2 import nodes
 
@@ -56,6 +58,7 @@ class Namespace:
 
 Causes = frozenset[Cause | Word]
 _DISTANT: Causes = frozenset({Cause.DISTANT})
+_Field = tuple[Namespace, str]
 
 
 @dataclass(frozen=True)
@@ -74,8 +77,8 @@ class Value:
     def in_same_order(self, kind: Kind) -> "Value":
         return self.becomes(kind, Kind.REARRANGED) if self.may_be(Kind.REARRANGED) else self.becomes(kind)
 
-    def under(self, causes: Causes) -> "Value":
-        return Value(self.kinds, self.causes | causes)
+    def under(self, causes: Iterable[Cause | Word]) -> "Value":
+        return Value(self.kinds, self.causes.union(causes))
 
     def may_be(self, *kinds: Kind) -> bool:
         return not self.kinds.isdisjoint(kinds)
@@ -92,44 +95,24 @@ class Value:
         return self.causes | ({Cause.CONTENT} if self.may_be(Kind.TEXT) else set())
 
     def used(self) -> "Value":
-        """Gives the result of any operation that has no rule of its own."""
+        """The result of any operation that has no rule of its own."""
         causes = set(self.causes)
         if self.may_be(Kind.TEXT, Kind.MESSAGE):
             causes.add(Cause.CONTENT)
         has_namespace = any(isinstance(kind, Namespace) for kind in self.kinds)
         if has_namespace or self.may_be(Kind.MESSAGES, Kind.POSITION, Kind.POSITIONS, Kind.LOOP):
             causes.add(Cause.DISTANT)
-        return Value(frozenset({Kind.COMPUTED}), frozenset(causes))
+        return _of(Kind.COMPUTED).under(causes)
 
     def without(self, *kinds: Kind) -> "Value":
         return Value(self.kinds - set(kinds), self.causes)
 
-
-def _of(*kinds: Kind) -> Value:
-    return Value(frozenset(kinds))
-
-
-def _joined(values: Iterable[Value]) -> Value:
-    joined = Value()
-    for value in values:
-        joined |= value
-    return joined
-
-
-def _carried(causes: Causes) -> Causes:
-    """Gives the causes of a value that outlives its message's pass of a loop."""
-    return frozenset(
-        replace(cause, is_distant=True)
-        if isinstance(cause, Word)
-        else (Cause.DISTANT if cause is Cause.CONTENT else cause)
-        for cause in causes
-    )
-
-
-def _literal(node: nodes.Node | None) -> object:
-    if isinstance(node, nodes.Neg) and isinstance(number := _literal(node.node), int):
-        return -number
-    return node.value if isinstance(node, nodes.Const) else None
+    def item(self) -> "Value":
+        item = self.without(Kind.MESSAGES, Kind.POSITIONS, Kind.REARRANGED)
+        item = item.used() if item.kinds else item
+        if self.may_be(Kind.POSITIONS):
+            item |= self.in_same_order(Kind.POSITION)
+        return item | _of(Kind.MESSAGE) if self.may_be(Kind.MESSAGES) else item
 
 
 @dataclass(frozen=True)
@@ -147,27 +130,27 @@ class _Scope:
 
 
 def reach_of(template: nodes.Template, largest_number: int) -> Reach | None:
-    """Gives None unless it is sure that the middle of a history has no effect. Variables hold no larger number."""
-    reading = _Reading(largest_number)
+    """None unless it is sure that the middle of a history has no effect. Variables hold no larger number."""
+    interpreter = _Interpreter(largest_number)
     before = None
-    while before != (reading.fields, reading.exits):  # a pass of a loop may read what a later line writes
-        before = (dict(reading.fields), dict(reading.exits))
-        causes = reading.run(template)
+    while before != (interpreter.fields, interpreter.exits):  # a pass of a loop may read what a later line writes
+        before = (dict(interpreter.fields), dict(interpreter.exits))
+        causes = interpreter.run(template)
     if Cause.DISTANT in causes:
         return None
     words = frozenset(cause.text for cause in causes if isinstance(cause, Word) and cause.is_distant)
     # One neighbour at the least, since a template may look for the last message that lacks a word.
-    return Reach(max(1, len(reading.latches) + math.ceil(sum(reading.offsets.values()) / 2)), words)
+    return Reach(max(1, len(interpreter.latches) + math.ceil(sum(interpreter.offsets.values()) / 2)), words)
 
 
-class _Reading:
+class _Interpreter:
     def __init__(self, largest_number: int) -> None:
-        self.fields: dict[tuple[Namespace, str], Value] = {}
+        self.fields: dict[_Field, Value] = {}
         self.exits: dict[int | None, Causes] = {}  # by loop, of its `break` and `continue`
         self.offsets: dict[int, int] = {}  # by node, the numbers of messages that it counts
-        self.latches: set[tuple[Namespace, str]] = set()  # fields that are set on a condition of the state
+        self.latches: set[_Field] = set()  # fields that are set on a condition of the state
         self._largest_number = largest_number
-        self._writers: dict[tuple[Namespace, str], set[int]] = defaultdict(set)
+        self._writers: dict[_Field, set[int]] = defaultdict(set)
         self._macros: dict[str, nodes.Macro] = {}
         self._calls: list[str] = []
 
@@ -185,7 +168,10 @@ class _Reading:
         for node in body:
             match node:
                 case nodes.Output():
-                    self._output(node, scope)
+                    causes = scope.guards if scope.prints_in_order else _DISTANT
+                    for part in node.nodes:
+                        if not (isinstance(part, nodes.Call) and getattr(part.node, "name", None) == "raise_exception"):
+                            scope.printed.append(self._value(part, scope).under(causes))
                 case nodes.If():
                     self._branches([node, *node.elif_], node.else_, scope)
                 case nodes.For():
@@ -201,12 +187,6 @@ class _Reading:
                     self.exits[scope.loop] = self.exits.get(scope.loop, frozenset()) | causes
                 case _:
                     self._give_up()
-
-    def _output(self, node: nodes.Output, scope: _Scope) -> None:
-        for part in node.nodes:
-            if not (isinstance(part, nodes.Call) and getattr(part.node, "name", None) == "raise_exception"):
-                causes = scope.guards if scope.prints_in_order else _DISTANT
-                scope.printed.append(self._value(part, scope).under(causes))
 
     def _captured(self, body: Sequence[nodes.Node], scope: _Scope) -> Value:
         printed: list[Value] = []
@@ -238,7 +218,7 @@ class _Reading:
             self._statements(node.else_, replace(scope.inner(), guards=scope.guards | items.causes))
             return
         is_history = items.may_be(Kind.MESSAGES, Kind.POSITIONS)
-        item = self._item(items)
+        item = items.item()
         guards = scope.guards | items.causes | (frozenset() if is_history else item.causes)
         inner = replace(scope.inner(), guards=guards | self.exits.get(id(node), frozenset()), loop=id(node))
         self._assign(node.target, item, inner)
@@ -281,7 +261,7 @@ class _Reading:
             counts |= field in self.latches and len(self._writers[field]) > 1
             value = Value(value.kinds, _carried(value.without(Kind.POSITION).used().causes))
         if scope.loop:
-            value = value.under(frozenset({Cause.STATE}))
+            value = value.under([Cause.STATE])
         self.fields[field] = self.fields.get(field, Value()) | (value.under(_DISTANT) if counts else value)
 
     def _value(self, node: nodes.Node, scope: _Scope) -> Value:
@@ -295,7 +275,9 @@ class _Reading:
             case nodes.Getattr(attr=name) | nodes.Getitem(arg=nodes.Const(value=str(name))):
                 return self._attribute(self._value(node.node, scope), name)
             case nodes.Getitem() if (items := self._value(node.node, scope)).may_be(Kind.MESSAGES):
-                return self._subscript(items, node.arg, scope)
+                if isinstance(node.arg, nodes.Slice):
+                    return self._span(items, [node.arg.start, node.arg.stop], node.arg.step, scope)
+                return items.item().under(self._offset(node.arg, scope).causes)
             case nodes.Not():
                 value = self._value(node.node, scope)
                 return Value(causes=value.truth_causes) | _truth(value.is_false, value.is_only(Kind.TRUE))
@@ -341,13 +323,6 @@ class _Reading:
                 found |= _of(kind) if kind is Kind.GIVEN else _of(kind).used()
         return found
 
-    def _item(self, items: Value) -> Value:
-        item = items.without(Kind.MESSAGES, Kind.POSITIONS, Kind.REARRANGED)
-        item = item.used() if item.kinds else item
-        if items.may_be(Kind.POSITIONS):
-            item |= items.in_same_order(Kind.POSITION)
-        return item | _of(Kind.MESSAGE) if items.may_be(Kind.MESSAGES) else item
-
     def _offset(self, node: nodes.Node, scope: _Scope) -> Value:
         """Reads a position, or a number that moves or bounds one. It must not come from the text or from arithmetic."""
         value = self._value(node, scope)
@@ -356,11 +331,6 @@ class _Reading:
             self.offsets[id(node)] = abs(number) if isinstance(number, int) else self._largest_number
         is_known = value.is_only(Kind.POSITION, Kind.REARRANGED, Kind.GIVEN, Kind.FALSE, Kind.UNDEFINED)
         return value if is_known else value.under(_DISTANT)
-
-    def _subscript(self, items: Value, index: nodes.Node, scope: _Scope) -> Value:
-        if not isinstance(index, nodes.Slice):
-            return self._item(items).under(self._offset(index, scope).causes)
-        return self._span(items, [index.start, index.stop], index.step, scope)
 
     def _span(self, items: Value, ends: Sequence[nodes.Node | None], step: nodes.Node | None, scope: _Scope) -> Value:
         bounds = _joined(self._offset(end, scope) for end in ends if end)
@@ -419,7 +389,7 @@ class _Reading:
             if node.name in ("length", "count") and subject.is_only(Kind.MESSAGES, Kind.REARRANGED):
                 return subject.without(Kind.MESSAGES) | _of(Kind.POSITION)
             if node.name in ("list", "first", "last"):
-                return subject if node.name == "list" else self._item(subject)
+                return subject if node.name == "list" else subject.item()
         return (subject | arguments).used()
 
     def _call(self, node: nodes.Call, scope: _Scope) -> Value:
@@ -431,7 +401,7 @@ class _Reading:
                 for keyword in node.kwargs:
                     field = (namespace, keyword.key)
                     self.fields[field] = self.fields.get(field, Value()) | self._value(keyword.value, scope)
-                return Value(frozenset({namespace}))
+                return _of(namespace)
             case nodes.Name(name="namespace"), _:
                 self._give_up()
             case nodes.Name(name="range"), given if is_plain and arguments.may_be(Kind.POSITION):
@@ -465,9 +435,30 @@ class _Reading:
         return result
 
 
+def _of(*kinds: Kind | Namespace) -> Value:
+    return Value(frozenset(kinds))
+
+
+def _joined(values: Iterable[Value]) -> Value:
+    return reduce(Value.__or__, values, Value())
+
+
+def _carried(causes: Causes) -> Causes:
+    """The causes of a value that outlives its message's pass of a loop."""
+    words = {Word(cause.text, is_distant=True) for cause in causes if isinstance(cause, Word)}
+    others = {Cause.DISTANT if cause is Cause.CONTENT else cause for cause in causes if isinstance(cause, Cause)}
+    return frozenset(words | others)
+
+
+def _literal(node: nodes.Node | None) -> object:
+    if isinstance(node, nodes.Neg) and isinstance(number := _literal(node.node), int):
+        return -number
+    return node.value if isinstance(node, nodes.Const) else None
+
+
 def _truth(is_true: bool = False, is_false: bool = False) -> Value:
     return _of(Kind.TRUE if is_true else Kind.FALSE if is_false else Kind.COMPUTED)
 
 
 def _word_test(text: Value, word: str) -> Value:
-    return text.without(Kind.TEXT).used().under(frozenset({Word(word)} if text.may_be(Kind.TEXT) else ()))
+    return text.without(Kind.TEXT).used().under([Word(word)] if text.may_be(Kind.TEXT) else [])

@@ -1,4 +1,4 @@
-"""What every template offers."""
+"""What every template offers, the templates that are a few lines of plain text, and that of a server."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -21,11 +21,10 @@ USUAL_EDGE_TURNS = 4
 _FINAL_CHANNEL = "<|channel|>final<|message|>"  # all that gpt-oss's template writes of an earlier answer
 _CONTROL_TAG = re.compile(r"<[^<>\s]{2,}>")  # not Yuan's `<n>`, which is its newline
 
-
-def leading_tag(text: str) -> str | None:
-    """Gives the tag, such as `</s>`, that a text begins with."""
-    tag = _CONTROL_TAG.match(text)
-    return tag.group() if tag else None
+# The two preambles that Alpaca models were trained on.
+_ALPACA_TASK = "Below is an instruction that describes a task"
+_ALPACA_INPUT = ", paired with an input that provides further context"
+_ALPACA_REQUEST = ". Write a response that appropriately completes the request."
 
 
 @dataclass(frozen=True)
@@ -57,19 +56,12 @@ class Template:
     reach: Reach | None = field(default_factory=Reach)  # None where any turn may change any later one
 
     def header(self) -> str:
-        """Gives what it writes between the user's message and the answer."""
+        """What it writes between the user's message and the answer."""
         return self.render(None, [], Message(MARKER)).rpartition(MARKER)[2]
 
     def closings(self) -> list[str]:
-        """Gives what it writes after an answer: inside a conversation, and then at the end of one."""
-        hello = Message("Hello")
-        texts = []
-        with suppress(InputError):  # a template for single turns
-            texts.append(self.render(None, [(hello, MARKER)], hello))
-        if self.render_finished:
-            with suppress(InputError):
-                texts.append(self.render_finished(hello, MARKER, None))
-        return [text.partition(MARKER)[2].lstrip() for text in texts]
+        """What it writes after an answer: inside a conversation, and then at the end of one."""
+        return [text.partition(MARKER)[2].lstrip() for text in (self._after(MARKER), self._finished(MARKER, None))]
 
     @cached_property
     def reasoning_tags(self) -> ReasoningTags:
@@ -84,6 +76,22 @@ class Template:
         """Tells whether it shows an earlier answer without the reasoning that led to it."""
         return any(map(self._cuts_out, self.reasoning_tags.pairs)) or _FINAL_CHANNEL + MARKER in self._after(MARKER)
 
+    def is_continued(self, message: Message) -> bool:
+        """Tells whether the answer goes on with a text, so that its first space belongs to it and not to a header."""
+        return self.name == "raw" or bool(message.answer_prefix)
+
+    def spaced_prefix(self, rendered: str, prefix: str) -> str:
+        """Puts a space before an answer prefix that would otherwise run into a plain header."""
+        needs_space = prefix[:1].isalnum() and re.search(r"[\w:?.!]\Z", rendered[-1:]) and not self.source
+        return f" {prefix}" if needs_space else prefix
+
+    def remembered(self, answer: str, dropped_space: str) -> str:
+        """An answer as it goes into the history."""
+        if self.strips_answers:
+            return answer.strip()
+        # A Jinja template expects a message as decoded; raw text has nothing else to part it from the prompt.
+        return answer if self.source else dropped_space + answer
+
     def _after(self, answer: str) -> str:
         """Renders the turn after an answer. A template for single turns gives nothing."""
         hello = Message("Hello")
@@ -91,43 +99,43 @@ class Template:
             return self.render(None, [(hello, answer)], hello)
         return ""
 
+    def _finished(self, answer: str, reasoning: str | None) -> str:
+        with suppress(InputError):
+            return self.render_finished(Message("Hello"), answer, reasoning) if self.render_finished else ""
+        return ""
+
     def _cuts_out(self, pair: TagPair) -> bool:
         text = self._after(f"{pair[0]}\n{MARKER}a\n{pair[1]}\n\n{MARKER}b")
         return f"{MARKER}b" in text and f"{MARKER}a" not in text
 
     def _tags_around_reasoning(self) -> list[TagPair]:
-        text = ""
-        if self.render_finished:
-            with suppress(InputError):
-                text = self.render_finished(Message("Hello"), f"{MARKER}b", f"{MARKER}a")
+        text = self._finished(f"{MARKER}b", f"{MARKER}a")
         found = re.search(rf"({TAG.pattern})\s*{MARKER}a\s*({TAG.pattern}).*{MARKER}b", text, re.DOTALL)
         # Tags that come more than once frame every message, as gpt-oss's do.
         return [(found[1], found[2])] if found and text.count(found[1]) == text.count(found[2]) == 1 else []
 
-    def is_continued(self, message: Message) -> bool:
-        """Tells whether the answer goes on with a text, so that its first space belongs to it and not to a header."""
-        return self.name == "raw" or bool(message.answer_prefix)
 
-    def spaced_prefix(self, rendered: str, prefix: str) -> str:
-        """Gives an answer prefix, with a space before it where it would otherwise run into a plain header."""
-        needs_space = prefix[:1].isalnum() and re.search(r"[\w:?.!]\Z", rendered[-1:]) and not self.source
-        return f" {prefix}" if needs_space else prefix
-
-    def remembered(self, answer: str, dropped_space: str) -> str:
-        """Gives an answer as it goes into the history."""
-        if self.strips_answers:
-            return answer.strip()
-        # A Jinja template expects a message as decoded; raw text has nothing else to part it from the prompt.
-        return answer if self.source else dropped_space + answer
+def leading_tag(text: str) -> str | None:
+    """The tag, such as `</s>`, that a text begins with."""
+    tag = _CONTROL_TAG.match(text)
+    return tag.group() if tag else None
 
 
-# ~ The templates that are a few lines of plain text.
+@cache
+def closing_tag(template: Template) -> str | None:
+    """A tag such as `</s>` that the template writes after an answer. The model may not end at it by itself.
+
+    That of a last answer comes first, since gpt-oss closes an earlier one with the tag that also ends its reasoning.
+    """
+    tags = map(leading_tag, reversed(template.closings()))
+    return next(filter(None, tags), None)
 
 
-# The two preambles that Alpaca models were trained on.
-_ALPACA_TASK = "Below is an instruction that describes a task"
-_ALPACA_INPUT = ", paired with an input that provides further context"
-_ALPACA_REQUEST = ". Write a response that appropriately completes the request."
+def as_messages(system: str | None, history: History, message: Message) -> list[dict[str, str]]:
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    for asked, answer in history:
+        messages += [{"role": "user", "content": asked.whole}, {"role": "assistant", "content": answer}]
+    return [*messages, {"role": "user", "content": message.whole}]
 
 
 def _raw(system: str | None, history: History, message: Message) -> str:
@@ -157,36 +165,14 @@ def _paragraph(text: str | None) -> str:
     return f"{text}\n\n" if text else ""
 
 
+def _as_transcript(system: str | None, history: History, message: Message) -> str:
+    return "\n".join(f"{said['role']}: {said['content']}" for said in as_messages(system, history, message))
+
+
 PLAIN_TEMPLATES = {
     "raw": Template("raw", _raw),
     "user_assistant": Template("user_assistant", _user_assistant, ("\nUSER:",), strips_answers=True),
     "alpaca": Template("alpaca", _alpaca, ("\n### Instruction:",), strips_answers=True),
 }
-
-
-# ~ Templates for a model on a server, whose tokenizer is out of reach.
-
-
-def as_messages(system: str | None, history: History, message: Message) -> list[dict[str, str]]:
-    messages = [] if system is None else [{"role": "system", "content": system}]
-    for asked, answer in history:
-        messages += [{"role": "user", "content": asked.whole}, {"role": "assistant", "content": answer}]
-    return [*messages, {"role": "user", "content": message.whole}]
-
-
-def _as_transcript(system: str | None, history: History, message: Message) -> str:
-    return "\n".join(f"{said['role']}: {said['content']}" for said in as_messages(system, history, message))
-
-
 # The server is sent messages, and renders them by itself.
 SERVER_TEMPLATE = Template("server", _as_transcript)
-
-
-@cache
-def closing_tag(template: Template) -> str | None:
-    """Gives a tag such as `</s>` that the template writes after an answer. The model may not end at it by itself.
-
-    That of a last answer comes first, since gpt-oss closes an earlier one with the tag that also ends its reasoning.
-    """
-    tags = map(leading_tag, reversed(template.closings()))
-    return next(filter(None, tags), None)

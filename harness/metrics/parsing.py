@@ -1,9 +1,17 @@
-"""Reads numbers as people and models write them."""
+"""Reads the words and numbers of a text, as people and models write them."""
 
 import re
-from collections.abc import Callable
+import string
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from fractions import Fraction
+
+MONTHS = "january|february|march|april|may|june|july|august|september|october|november|december"
+_WORD_CHARACTER = "[0-9A-Za-z_\u00c0-\u024f\u0370-\u052f]"  # in the scripts that put spaces between words
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # each of these characters counts as a word
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 FUNCTIONS = "sqrt|sin|cos|tan|log|ln|exp"
 _TIMES_A_POWER = r" ?(?:\\times|\\cdot|[x*\N{MULTIPLICATION SIGN}]) ?10(?:\^|\*\*)\{?(-?\d{1,3})(?!\d)\}?"
@@ -20,6 +28,7 @@ _RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
 # These languages part thousands by a full stop.
 _EUROPEAN = re.compile(r"\b(?:und|sind|ist|der|das|es|el|los|las|que|sono|não)\b")
 _GROUPED = re.compile(r"(?<![\d.,])\d{1,3}(?:(?:(?:[ \u00a0\u2009\u202f]|\\,)\d{3})+|(?:\.\d{3}){2,})(?![\d/])")
+# Each rewrites LaTeX or typography as `_NUMBER` reads it.
 _SPELLINGS: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
     (r"\{,\}|,\\! ?", ","),
     (rf"(?<=\d){_TIMES_A_POWER}", r"e\1"),
@@ -34,8 +43,51 @@ _CHANGES_A_NUMBER = re.compile(rf"\b(?:{FUNCTIONS}|pi|root|negative|minus|not|th
 _MOST_WORDS = 4
 
 
+def spaced(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def bare(text: str) -> str:
+    """Strips the quotes, emphasis and full stop around a text. Other marks may be the answer's own, as in -5 or C++."""
+    text = spaced(text)
+    return text.lstrip("\"'`*“ ").rstrip("\"'`*”.!。 ") or text
+
+
+def places_of(wanted: str, text: str) -> list[int]:
+    """Finds whole words or a whole number in a text: 4 is not in 42, 4.5 or -4."""
+    if not wanted:
+        return []
+    pattern = re.escape(wanted)
+    if re.match(_WORD_CHARACTER, wanted[0]):
+        pattern = rf"(?<!{_WORD_CHARACTER}){pattern}"
+    if wanted[0].isdigit():
+        pattern = rf"(?<!\d[.,])(?<!\s-)(?<!^-){pattern}"
+    if re.match(_WORD_CHARACTER, wanted[-1]):
+        pattern += rf"(?!{_WORD_CHARACTER})"
+    if wanted[-1].isdigit():
+        pattern += r"(?![.,]\d)"
+    flags = re.IGNORECASE if len(wanted) > 1 else 0  # the choice A is not the word a
+    return [match.start() for match in re.finditer(pattern, text, flags)]
+
+
+def squad_words(text: str) -> list[str]:
+    """Splits a text as SQuAD's script does: in lower case, without punctuation or articles."""
+    return re.sub(r"\b(?:a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+
+
+def rouge_words(text: str) -> list[str]:
+    """Splits a text as rouge-score does, but keeps the letters of every script."""
+    text = re.sub(r"[^\w\s]|_", _mark_or_space, spaced(text).lower())
+    return re.findall(rf"[{_UNSPACED}]|\w[^\s{_UNSPACED}]*", text)
+
+
+def overlap_f1(given: Sequence[str], wanted: Sequence[str]) -> float:
+    shared = sum((Counter(given) & Counter(wanted)).values())
+    return 2 * shared / (len(given) + len(wanted)) if shared else 0.0
+
+
 def only_number(text: str) -> Fraction | None:
-    """Gives the number that a text is, with its unit or a few words at most. 2k and 6\\pi are no such texts."""
+    """The number that a text is, with its unit or a few words at most. 2k and 6\\pi are no such texts."""
     text = _plain(without_styles(text).strip())
     if len(text.split()) > _MOST_WORDS or "\n" in text or _CHANGES_A_NUMBER.search(text):
         return None
@@ -65,22 +117,27 @@ def with_plain_digits(text: str) -> str:
     return _GROUPED.sub(lambda number: re.sub(r"\D", "", number[0]), re.sub("[\N{MINUS SIGN}\N{EN DASH}]", "-", text))
 
 
-def _plain(text: str) -> str:
-    text = with_plain_digits(text)
-    for spelling, plain in _SPELLINGS:
-        text = re.sub(spelling, plain, text)
-    return text
-
-
 def numbers_in(text: str) -> list[Fraction]:
     values = map(_value, _NUMBER.finditer(_plain(text)))
     return [value for value in values if value is not None]
 
 
 def bare_number(text: str) -> Fraction | None:
-    """Gives the number if the text is nothing else."""
+    """The number, if the text is nothing else."""
     match = _NUMBER.fullmatch(_plain(text))
     return _value(match) if match else None
+
+
+def _mark_or_space(symbol: re.Match[str]) -> str:
+    """Keeps a combining mark, such as a vowel sign of Hindi, which \\w does not take for part of a word."""
+    return symbol[0] if unicodedata.category(symbol[0]).startswith("M") else " "
+
+
+def _plain(text: str) -> str:
+    text = with_plain_digits(text)
+    for spelling, plain in _SPELLINGS:
+        text = re.sub(spelling, plain, text)
+    return text
 
 
 def _value(match: re.Match[str]) -> Fraction | None:
