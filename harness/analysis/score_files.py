@@ -13,9 +13,8 @@ from harness.analysis.columns import ENDS
 from harness.analysis.judged import judged_text, metric_name, scores_of
 from harness.analysis.user_metrics import TABLE_NAMES, TAKEN_NAMES
 from harness.errors import InputError
-from harness.files.data_files import FILE_TYPES, DataFile, file_type_of
-from harness.files.readers import Record, folded, read_records
-from harness.files.tables import is_blank
+from harness.files.data_files import FILE_TYPES, DataFile, Record, file_type_of, folded, is_blank
+from harness.files.readers import read_records
 from harness.records import LABEL_COLUMNS, TurnKey
 from harness.store.saved_run import SavedRun
 from harness.store.scores import LOSS, TIE, WIN, Game, Judging, Judgment, Scores, add_scores, read_scores

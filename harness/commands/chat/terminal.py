@@ -23,7 +23,7 @@ from harness.commands.chat.setup import ChatAnswer, ChatSetup, ContextFullError
 from harness.config.overrides import as_text_override
 from harness.config.single_config import why_not_in_chat
 from harness.errors import InputError
-from harness.files.data_files import read_object
+from harness.files.readers import read_object
 from harness.files.secrets import json_without_secrets
 from harness.files.user_code import cause_of
 from harness.records import MESSAGE_ID

@@ -9,8 +9,8 @@ from typing import Any
 
 from harness.commands.judging.protocol import Case
 from harness.errors import InputError
-from harness.files.data_files import DataFile, file_type_of
-from harness.files.readers import folded, read_records
+from harness.files.data_files import DataFile, file_type_of, folded
+from harness.files.readers import read_records
 from harness.files.text import text_sha256
 from harness.prompts.downloads import download
 from harness.settings.sampling import MT_BENCH_TEMPERATURES
