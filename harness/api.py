@@ -7,7 +7,7 @@ from typing import Any, Literal, overload
 
 import pandas as pd
 
-from harness.analysis.bounds import read_bounds
+from harness.analysis.decision import read_bounds
 from harness.analysis.results import Results
 from harness.analysis.run_diff import RunDiff
 from harness.commands import analysis, listing

@@ -1,4 +1,4 @@
-"""Which run is the baseline of which. It reads only manifests."""
+"""Which run is the baseline of which, by their manifests alone, and which turns a pair has in common."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,8 +9,9 @@ from typing import Any
 from harness.analysis.labels import as_typed
 from harness.cache import Full
 from harness.errors import InputError
-from harness.records import LABEL_COLUMNS
+from harness.records import LABEL_COLUMNS, TurnKey
 from harness.settings.keys import FOLLOWER_KEYS, FOLLOWERS_OF, NO_EFFECT_KEYS, SPEED_KEYS, VARIANT_KEYS
+from harness.store.comparisons import conversations_of, predictions_for
 from harness.store.saved_run import SavedRun
 
 # Keys, or the columns run_id, model, template and cache, with the values that a baseline has.
@@ -59,8 +60,8 @@ def unclear_pairs(runs: Sequence[SavedRun], baseline: Baseline) -> Iterator[tupl
 
 def require_pairs(runs: Sequence[SavedRun], baseline: Baseline) -> None:
     named = " ".join(f"{key}={as_typed(value)}" for key, value in baseline.items())
-    if all(run.task.measures_speed for run in runs):
-        raise InputError("Runs of task=speed have no answers to compare. `report` sets their times side by side.")
+    if all(run.task.why_not_compared for run in runs):
+        raise InputError(runs[0].task.why_not_compared)
     if not any(is_baseline(run, baseline) for run in runs):
         key = next(iter(baseline))
         values = dict.fromkeys(as_typed(_value_of(run, key)) for run in runs)
@@ -81,6 +82,30 @@ def require_pairs(runs: Sequence[SavedRun], baseline: Baseline) -> None:
                 "Rank the settings by --metric NAME, or name other baselines by --baseline KEY=VALUE."
             )
         raise InputError(f"There is nothing to compare with {named}: no other run has the same task.")
+
+
+def shared_turns(pair: Pair) -> dict[TurnKey, int]:
+    """Gives the index of each of the run's turns that the baseline ran too, on the same prompt."""
+    baseline_turns = {turn.key: turn for turn in pair.baseline.turns if turn.has_output}
+    shared = {}
+    for index, turn in enumerate(pair.run.turns):
+        key = turn.key
+        base = baseline_turns.get(key)
+        if base is None or not turn.has_output:
+            continue
+        if pair.run.task.can_compare(turn, base):
+            shared[key] = index
+    return shared
+
+
+def unforced(pair: Pair) -> set[str]:
+    """Gives the hashes of the baseline's conversations that have yet to be fed through the run's cache."""
+    if not pair.logits_can_differ:
+        return set()
+    done = predictions_for(pair.run.path, pair.baseline)
+    left = {sha256: turns for sha256, turns in conversations_of(pair.baseline).items() if sha256 not in done}
+    shared = shared_turns(pair) if left else {}
+    return {sha256 for sha256, turns in left.items() if any(turn.key in shared for turn in turns)}
 
 
 _FREE_KEYS = ("template.kwargs.", "model.fields.")  # a run has only those that the user gave it
@@ -164,7 +189,7 @@ def _value_of(run: SavedRun, key: str) -> Any:
 def _nearest(runs: Sequence[SavedRun], baseline: Baseline | None) -> Iterator[tuple[Pair, Pair | None]]:
     """Yields each run's nearest baseline, and any other that is as near and gives other tokens."""
     wanted = {"cache": "full"} if baseline is None else baseline
-    runs = [run for run in runs if not run.task.measures_speed]  # their tokens mean nothing
+    runs = [run for run in runs if not run.task.why_not_compared]
     baselines = [run for run in runs if is_baseline(run, wanted)]
     kind_of = _kinds(runs, wanted)
     by_kind = defaultdict(list)

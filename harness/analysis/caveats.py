@@ -4,10 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from harness.analysis.columns import disturbance_of, disturbed_share
-from harness.analysis.completeness import is_finished, state_of
-from harness.analysis.removal import evicted_nothing, schedule_of
-from harness.analysis.tables import took_turns
+from harness.analysis.run_state import evicted_nothing, is_finished, schedule_of, state_of
+from harness.analysis.timing import disturbance_of, disturbed_share, speed_runs, took_turns
 from harness.cache.strategies.evicting import ONCE_A_PROMPT
 from harness.schema import group_of
 from harness.store.saved_run import SavedRun
@@ -33,8 +31,9 @@ def run_caveats(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterator
     yield from _cut_prompts(runs)
     local = [run for run in runs if run.capabilities.has_cache]
     served = [run for run in runs if not run.capabilities.has_cache and run.turns]
+    timed_apart = set(speed_runs(runs))
     yield from _unlike_tokens(local)
-    yield from _unlike_batches([run for run in local if not run.task.measures_speed])
+    yield from _unlike_batches([run for run in local if run not in timed_apart])
     yield from _unlike_back_ends(local)
     yield from _unlike_compute_paths(local)
     yield from _unlike_machines(local)
@@ -82,9 +81,8 @@ def _above_the_budget(runs: Sequence[SavedRun]) -> Iterator[str]:
         f"{caches} held up to {max(map(_most_held, above)):,} tokens, which is more than the budget. "
         "Such a cache reads a prompt whole before it compresses."
     )
-    if any(run.task.measures_recall and run.spec.schedule != "before_question" for run in above):
-        caveat += " It has read a trial's question by then, which a cache that evicts at every token has not."
-    yield caveat
+    read_ahead = (run.task.read_ahead_caveat for run in above if run.spec.schedule != "before_question")
+    yield " ".join([caveat, *dict.fromkeys(filter(None, read_ahead))])
 
 
 def _unlike_schedules(runs: Sequence[SavedRun]) -> Iterator[str]:
@@ -115,8 +113,8 @@ def _of_the_turns(run: SavedRun) -> Iterator[str]:
         yield f"its status is {run.manifest.status}, so its figures cover only {len(turns)} turns."
     elif not is_finished(run):
         yield f"its journal {state_of(run)}, so its figures cover only those. `resume` makes the rest again."
-    overflows = sum(turn.finish_reason == "overflow" for turn in turns)
-    if overflows and not run.task.measures_speed:  # there, its table says so
+    overflows = sum(turn.finish_reason == "overflow" for turn in run.task.evaluated_turns(turns))
+    if overflows:
         yield (
             f"{overflows} of {len(turns)} turns overflowed the context. "
             "Its figures cover only what came before, so they do not compare with a run that went on."
@@ -164,7 +162,7 @@ def _busy_machine(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterat
 
 
 def _unlike_tokens(runs: Sequence[SavedRun]) -> Iterator[str]:
-    scoring = [run for run in runs if run.task.scores_text]
+    scoring = [run for run in runs if run.task.has_column("perplexity")]
     if any(run.manifest.dtype != "float32" for run in scoring):
         yield "In 16 bits, rounding can move a perplexity as far as a cache does. Check it with model.dtype=float32."
     if len({run.task.first_scored for run in scoring}) > 1:

@@ -6,46 +6,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from operator import attrgetter, itemgetter
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import numpy as np
 
 from harness.analysis import number_formats as formats
 from harness.analysis.number_formats import Show
-from harness.analysis.removal import removed_share
+from harness.analysis.run_state import removed_share
+from harness.analysis.timing import disturbed_share
 from harness.records import LABEL_COLUMNS, TurnRecord
 from harness.store.saved_run import SavedRun
-from harness.tasks import Task
-
-# ~ How much other programs disturbed a run's own times.
-
-
-_NOTABLE_SHARE = 0.05
-# Any process loses a few of the scheduler's time slices.
-_NOTABLE_S = 0.1
-
-
-def disturbed_share(run: SavedRun) -> float | None:
-    """Gives the share of the run's time that it spent waiting for a core."""
-    watched_s = sum(attempt.watched_s or 0 for attempt in run.manifest.attempts)
-    return _disturbed_s(run) / watched_s if watched_s else None
-
-
-def disturbance_of(run: SavedRun) -> str | None:
-    """Says what disturbed the run, if anything did enough to matter."""
-    share = disturbed_share(run) or 0
-    if share >= _NOTABLE_SHARE and _disturbed_s(run) >= _NOTABLE_S:
-        return f"it waited for a core during {share:.0%} of its time"
-    foreign_bytes = max((attempt.foreign_gpu_bytes for attempt in run.manifest.attempts), default=0)
-    if foreign_bytes:
-        return f"other processes held about {foreign_bytes / 1e9:.0f} GB of its GPU"
-    return None
-
-
-def _disturbed_s(run: SavedRun) -> float:
-    return sum(attempt.disturbed_s or 0 for attempt in run.manifest.attempts)
-
 
 Row = dict[str, Any]
 # An estimate has three columns: its name with each of these endings.
@@ -63,14 +34,13 @@ class Column:
     in_terminal: bool = True  # False leaves it to the page, so that the terminal's table fits 80 columns
     hides_zeros: bool = False  # it is not shown if it is 0 for every run
     is_per_batch: bool = False  # it is empty for a run that shared batches, which has only the batch's figure
-    needs: Callable[[Task], bool] | None = None  # the tasks under which it has a value, if not all
 
     @property
     def is_number(self) -> bool:
         return self.dtype not in ("str", "bool")
 
     def values(self, sources: Iterable[Any]) -> Iterator[Any]:
-        read = self.value or itemgetter(self.name)
+        read = self.value or methodcaller("get", self.name)
         if not self.is_per_batch:
             return map(read, sources)
         return (None if _has_shared_batches(source) else read(source) for source in sources)
@@ -172,15 +142,15 @@ def _reasoning_tokens(run: SavedRun) -> int | None:
 
 
 def _scored_tokens(run: SavedRun) -> int:
-    return sum(len(turn.tokens) for turn in run.turns) if run.task.scores_text else 0
+    return sum(len(run.task.scored_losses(turn)) for turn in run.turns)
 
 
 def _decode_speed(run: SavedRun) -> float | None:
     """Gives the decoded tokens a second. A turn's first token is left out, since its time is that of the prefill."""
     if not run.capabilities.has_tokenizer:
         return _streamed_speed(run)
-    steps = [turn.tokens.step_s[1:] for turn in run.turns]
-    if run.task.scores_text or not any(steps):
+    steps = list(map(run.task.decode_seconds, run.turns))
+    if not any(steps):
         return None
     return sum(map(len, steps)) / sum(map(sum, steps))
 
@@ -194,7 +164,7 @@ def _streamed_speed(run: SavedRun) -> float | None:
 
 
 def _throughput(run: SavedRun) -> float | None:
-    if run.task.scores_text or not run.step_seconds:
+    if not (run.task.has_column("throughput_tokens_per_s") and run.step_seconds):
         return None
     tokens = _response_tokens(run)
     return None if tokens is None else tokens / run.step_seconds
@@ -229,17 +199,12 @@ def _mean_nll(run: SavedRun) -> float:
 
 
 def _perplexity(run: SavedRun) -> float | None:
-    return float(np.exp(_mean_nll(run))) if run.task.scores_text else None
-
-
-def _generates(task: Task) -> bool:
-    return not task.scores_text
+    return float(np.exp(_mean_nll(run))) if run.task.has_column("perplexity") else None
 
 
 _count = partial(Column, dtype="int64", show=formats.count, hides_zeros=True)
 _seconds = partial(Column, dtype="float64", show=formats.seconds, is_per_batch=True)
 _bytes = partial(Column, dtype="Int64", show=formats.megabytes)
-_scores_text = attrgetter("scores_text")
 
 SUMMARY_COLUMNS = (
     _of_manifest("status"),
@@ -250,23 +215,15 @@ SUMMARY_COLUMNS = (
     _of_manifest("weights_bytes", "Int64"),
     _count("turns", value=lambda run: len(run.turns), heading="turns", hides_zeros=False, in_terminal=False),
     _count("overflow_turns", value=_overflow_turns, heading="overflows", in_terminal=False),
-    _count("response_tokens", value=_response_tokens, heading="new tokens", needs=_generates),
-    _count("reasoning_tokens", dtype="Int64", value=_reasoning_tokens, heading="reasoning tokens", needs=_generates),
-    _count("scored_tokens", value=_scored_tokens, heading="scored tokens", needs=_scores_text),
+    _count("response_tokens", value=_response_tokens, heading="new tokens"),
+    _count("reasoning_tokens", dtype="Int64", value=_reasoning_tokens, heading="reasoning tokens"),
+    _count("scored_tokens", value=_scored_tokens, heading="scored tokens"),
     _seconds("ttft_s_p50", value=_percentile("ttft_s", 50), heading="first token, s"),
     _seconds("ttft_s_p95", value=_percentile("ttft_s", 95)),
     _seconds("latency_s_p50", value=_percentile("latency_s", 50), heading="turn, s"),
     _seconds("latency_s_p95", value=_percentile("latency_s", 95)),
     Column("decode_tokens_per_s", "float64", _decode_speed, "decode, tok/s", formats.rate, is_per_batch=True),
-    Column(
-        "throughput_tokens_per_s",
-        "float64",
-        _throughput,
-        "throughput, tok/s",
-        formats.rate,
-        is_per_batch=True,
-        needs=_generates,
-    ),
+    Column("throughput_tokens_per_s", "float64", _throughput, "throughput, tok/s", formats.rate, is_per_batch=True),
     Column("disturbed_share", "float64", disturbed_share),
     Column("shared_batch", "bool", attrgetter("shared_batches")),
     _bytes("cache_bytes", value=_largest("cache_bytes"), heading="cache, MB"),
@@ -278,7 +235,7 @@ SUMMARY_COLUMNS = (
     _count("evicted_tokens", value=_evicted_tokens, heading="evicted tokens"),
     _count("guarded_tokens", value=_guarded_tokens),
     Column("mean_nll", "float64", _mean_nll, "mean NLL", "{:.3f}".format),
-    Column("perplexity", "float64", _perplexity, "perplexity", "{:,.3f}".format, needs=_scores_text),
+    Column("perplexity", "float64", _perplexity, "perplexity", "{:,.3f}".format),
     _of_manifest("error"),
 )
 

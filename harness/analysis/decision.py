@@ -1,27 +1,111 @@
-"""Picks, for each baseline, the setting with the least cache memory whose intervals stay within the bounds."""
+"""`compare --within`: for each baseline, the setting with the least cache memory that stays within the bounds."""
 
 import itertools
 import math
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from harness.analysis.alignment import AlignedPair
-from harness.analysis.bounds import Bound
 from harness.analysis.columns import Row
-from harness.analysis.completeness import completed_share, completed_turns, is_finished
+from harness.analysis.comparison import FIGURES, LESS_IS_BETTER, SHARES, AlignedPair
 from harness.analysis.intervals import is_clearly_negative
+from harness.analysis.judged import DELTA, is_change_in_rating
 from harness.analysis.labels import setting_labels
 from harness.analysis.number_formats import metric_format, significant
-from harness.analysis.ranking import why_unfit
+from harness.analysis.ranking import require_metric, why_unfit
 from harness.analysis.run_metrics import numbered, units_of
-from harness.metrics.requested import ACCURACY
+from harness.analysis.run_state import completed_share, completed_turns, is_finished
+from harness.errors import InputError
+from harness.metrics import Kind
+from harness.metrics.requested import ACCURACY, BUILT_IN_NAMES
+from harness.wording import suggest
 
 if TYPE_CHECKING:
     from harness.analysis.results import Results
+
+
+# ~ Reads the bounds of `compare --within`, and knows on which side of each a good run lies.
+
+
+_BOUND = re.compile(r"\s*([^<>=\s]+)\s*(<=|>=|=)\s*(\S+?)\s*(%?)\s*")
+
+
+@dataclass(frozen=True)
+class Bound:
+    name: str  # of a column of the comparison, or of a metric
+    sign: str  # "<=", ">=", or "=" for the side on which the name is better
+    limit: float
+    is_change_in_rating: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name}{self.sign}{self.limit:g}"
+
+    @property
+    def is_of_comparison(self) -> bool:
+        return self.name in FIGURES or self.is_change_in_rating
+
+    def with_side(self, kinds: Mapping[str, Kind]) -> "Bound":
+        """Replaces "=" by the side that it stands for."""
+        if is_change_in_rating(self.name, kinds):
+            bound = self._allowing_a_loss() if self.sign == "=" else self
+            return replace(bound, is_change_in_rating=True)
+        if self.sign != "=":
+            return self
+        if self.name == "accuracy_delta":
+            return self._allowing_a_loss()
+        less_is_better = self.name in LESS_IS_BETTER if self.is_of_comparison else kinds[self.name].lowest_first
+        return Bound(self.name, "<=" if less_is_better else ">=", self.limit)
+
+    def is_on(self, metric: str) -> bool:
+        """Tells whether it bounds this metric, or the change in it."""
+        return self.name in (metric, metric + DELTA)
+
+    def _allowing_a_loss(self) -> "Bound":
+        """Reads "within 2 points" as a loss of at most that many."""
+        return Bound(self.name, ">=", -abs(self.limit))
+
+
+def read_bounds(given: Mapping[str, object] | Iterable[str] | str) -> list[Bound]:
+    """Takes texts such as `kl=0.02` and `accuracy>=80%`, or a mapping from names to limits."""
+    if isinstance(given, Mapping):
+        given = [f"{name}={limit}" for name, limit in given.items()]
+    return [_read_bound(text) for text in ([given] if isinstance(given, str) else given)]
+
+
+def _read_bound(text: str) -> Bound:
+    found = _BOUND.fullmatch(str(text))
+    try:
+        limit = float(found[3]) if found else math.nan
+    except ValueError:
+        limit = math.nan
+    if not (found and math.isfinite(limit)):
+        raise InputError(
+            f"--within takes NAME=NUMBER, such as kl=0.02, and not {text}. Repeat the flag for several bounds."
+        )
+    return Bound(found[1], found[2], limit / 100 if found[4] else limit)
+
+
+def require_known_names(bounds: Sequence[Bound], kinds: Mapping[str, Kind]) -> None:
+    for bound in bounds:
+        if is_change_in_rating(bound.name, kinds):
+            continue
+        if not bound.is_of_comparison and bound.name not in kinds:
+            if bound.name in BUILT_IN_NAMES and kinds:
+                require_metric(bound.name, kinds)
+            hint = suggest(bound.name, [*FIGURES, *kinds])
+            raise InputError(f"{bound.name} is no column of the comparison, and no metric of these runs. {hint}")
+        is_share = bound.name in SHARES if bound.is_of_comparison else kinds[bound.name].is_share
+        if is_share and abs(bound.limit) > 1:
+            raise InputError(f"{bound.name} is a share of 1. Write {bound.limit / 100:g} or {bound.limit:g}%.")
+
+
+# ~ Picks, for each baseline, the setting with the least cache memory whose intervals stay within the bounds.
+
 
 _COLUMNS = (
     "setting",
@@ -42,13 +126,13 @@ Figures = Mapping[str, Mapping[Any, Any]]  # a table's rows, by run_id
 
 def decision_table(results: "Results") -> pd.DataFrame:
     """Gives a row for each setting, the smallest cache first. A setting is within only if each of its seeds is."""
-    if not (results.bounds and results.paired):
+    if not (results.bounds and results.aligned_pairs):
         return pd.DataFrame(columns=_COLUMNS)
     compared = {row["run_id"]: row for row in results.comparison.to_dict("records")}
     summed = {row["run_id"]: row for row in results.summary.to_dict("records")}
     labels = setting_labels(run for pair in results.pairs for run in (pair.run, pair.baseline))
     by_setting = defaultdict(list)
-    for aligned in results.paired:
+    for aligned in results.aligned_pairs:
         by_setting[labels[aligned.pair.run.run_id], labels[aligned.pair.baseline.run_id]].append(aligned)
     rows: list[Row] = []
     for (setting, baseline), seeds in by_setting.items():
@@ -78,12 +162,12 @@ def decision_table(results: "Results") -> pd.DataFrame:
 def guarded_metrics(results: "Results") -> list[str]:
     """Names the metrics in which a chosen cache must not be clearly worse: the main one, and accuracy."""
     names = dict.fromkeys(name for name in (results.main_metric, ACCURACY) if name and name in results.metric_kinds)
-    return [name for name in names if not why_unfit(name, results.measured)]
+    return [name for name in names if not why_unfit(name, results.run_metrics)]
 
 
 def paired_values(seeds: Sequence[AlignedPair], results: "Results", name: str) -> pd.DataFrame:
     """Gives the `run`'s and the `baseline`'s value of a metric, and the `prompt_id`, for each turn that both have."""
-    by_run = {metrics.run: metrics for metrics in results.measured}
+    by_run = {metrics.run: metrics for metrics in results.run_metrics}
     rows = []
     for aligned in seeds:
         of_run, of_baseline = (

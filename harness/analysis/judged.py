@@ -11,13 +11,13 @@ import numpy as np
 import pandas as pd
 
 from harness.analysis import intervals
-from harness.analysis.alignment import AlignedPair
 from harness.analysis.columns import Column, Row, estimate_columns
+from harness.analysis.comparison import AlignedPair
 from harness.analysis.intervals import Estimate
 from harness.analysis.labels import pooled_labels
 from harness.analysis.run_metrics import MOVED_FROM, RunMetrics, mean_estimate, numbered, units_of
 from harness.analysis.tables import labelled_table
-from harness.analysis.user_metrics import declared
+from harness.analysis.turn_metrics import declared
 from harness.metrics import Kind
 from harness.metrics.builtin import RATING, WIN_RATE
 from harness.records import TurnKey, TurnRecord
@@ -314,3 +314,7 @@ def _unfairness(name: str, judged: Sequence[JudgedRun], labels: Mapping[str, str
     if 0 < len(self_judged) < len(judged):
         label = labels[self_judged[0].run_id]
         yield f"The judge of {name} also wrote the answers of {label}, and judges favour their own."
+
+
+def is_change_in_rating(name: str, kinds: Mapping[str, Kind]) -> bool:
+    return name.startswith("judge_") and name not in kinds and name.removesuffix(DELTA) in kinds

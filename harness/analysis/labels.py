@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from harness.analysis.removal import measured_ratios
+from harness.analysis.run_state import measured_ratios
 from harness.settings.keys import BEAMS_ONLY, FOLLOWERS_OF, OUTPUT_KEYS, SAMPLING_ONLY, SEED_KEYS
 from harness.settings.spec import RunSpec
 from harness.store.manifest import Manifest

@@ -11,19 +11,19 @@ import pandas as pd
 
 from harness.analysis import intervals
 from harness.analysis import number_formats as formats
-from harness.analysis.bounds import LESS_IS_BETTER, SHARES
+from harness.analysis.breakdown import Dimension
 from harness.analysis.columns import ENDS, SUMMARY_COLUMNS, TURN_KEY_COLUMNS, Column
-from harness.analysis.comparison import COMPARISON_COLUMNS
-from harness.analysis.dimensions import Dimension
+from harness.analysis.comparison import COMPARISON_COLUMNS, LESS_IS_BETTER, SHARES
 from harness.analysis.intervals import Estimate
 from harness.analysis.results import Results
-from harness.analysis.run_metrics import mean_estimate, task_balanced, units_of
+from harness.analysis.run_metrics import mean_estimate, numbered, task_balanced, units_of
 from harness.analysis.standings import mean_of_seeds
-from harness.analysis.tables import MEASURED, SPEED_COLUMNS
+from harness.analysis.tables import SPEED_COLUMNS
 from harness.errors import InputError
 from harness.metrics import Kind
 from harness.metrics.builtin import SHARE
 from harness.store.scores import TIE
+from harness.tasks.speed import MEASURED
 from harness.wording import listed, suggest
 
 _TURN_KEY = ["run_id", *(column.name for column in TURN_KEY_COLUMNS)]
@@ -118,15 +118,13 @@ def _is_cost(name: str) -> bool:
 
 def _turn_rows(results: Results, values: Any, fields: Sequence[str]) -> pd.DataFrame:
     turns = results.turns
-    # Such a task gives each seed prompts of its own under the same ids.
-    writes_prompts = any(run.task.writes_prompts for run in results.runs)
-    prompt_key = ["prompt_id", "prompt"] if writes_prompts else ["prompt_id"]
+    prompts = numbered(run.task.prompt_key(turn.prompt_id, turn.prompt) for run in results.runs for turn in run.turns)
     rows = turns[list(dict.fromkeys([*_TURN_KEY, "category", *fields]))]
-    return rows.assign(value=values, prompt_number=turns.groupby(prompt_key, sort=False).ngroup())
+    return rows.assign(value=values, prompt_number=prompts)
 
 
 def _units(results: Results, prompt_numbers: "pd.Series[int]") -> np.ndarray:
-    is_one_stream = any(metrics.is_one_stream for metrics in results.measured)
+    is_one_stream = any(metrics.is_one_stream for metrics in results.run_metrics)
     return units_of(pd.factorize(prompt_numbers)[0], is_one_stream)
 
 
@@ -140,11 +138,11 @@ def _mean_over_turns(results: Results, kind: Kind, by_task: bool, rows: pd.DataF
 
 def _of_metric(results: Results, name: str, fields: Sequence[str]) -> Measure:
     kind = results.metric_kinds.get(name, SHARE)
-    rows = _turn_rows(results, np.concatenate([metrics.column(name) for metrics in results.measured]), fields)
-    by_task = results.measured[0].is_by_task(name)
+    rows = _turn_rows(results, np.concatenate([metrics.column(name) for metrics in results.run_metrics]), fields)
+    by_task = results.run_metrics[0].is_by_task(name)
     means = "means of the tasks" if by_task and "category" not in fields else "means"
     method = f"{means}, {_OVER_PROMPTS}"
-    yardsticks = {metrics.run.run_id for metrics in results.measured if metrics.is_yardstick(name)}
+    yardsticks = {metrics.run.run_id for metrics in results.run_metrics if metrics.is_baseline_in(name)}
 
     def estimate(group: pd.DataFrame) -> Estimate:
         if yardsticks.issuperset(group["run_id"]):  # a baseline's own win rate is exact
@@ -184,7 +182,7 @@ def _mean_over_tokens(results: Results, name: str, rows: pd.DataFrame) -> Estima
 
 def _of_losses(results: Results, name: str, fields: Sequence[str]) -> Measure:
     losses = [
-        turn.tokens.nll if name == "mean_nll" or run.task.scores_text else ()
+        turn.tokens.nll if name == "mean_nll" else run.task.scored_losses(turn)
         for run in results.runs
         for turn in run.turns
     ]

@@ -25,7 +25,7 @@ from harness.analysis.run_metrics import (
     units_of,
     with_best_case,
 )
-from harness.analysis.turn_values import WHY_ONLY_HINTS, references_are_hints
+from harness.analysis.turn_metrics import WHY_ONLY_HINTS, references_are_hints
 from harness.errors import InputError
 from harness.metrics import BUILT_IN, Kind
 from harness.metrics.benchmarks import BY_TASK
@@ -179,7 +179,7 @@ def rank(
         if label != against:
             # A win is only one half above a baseline's own win rate, and the interval of shares expects a whole.
             sides = [_least_bound(pool, metric), _least_bound(pools[against], metric)]
-            step = 0.5 if any(side.is_yardstick(metric) for side in sides) else 1.0
+            step = 0.5 if any(side.is_baseline_in(metric) for side in sides) else 1.0
             totals = np.bincount(units, values - common[against].to_numpy()) / step
             gap = intervals.difference_interval(totals, np.bincount(units), kind.is_share, comparisons)
             width = kind.high - kind.low
@@ -219,7 +219,7 @@ def _reversal(table: pd.DataFrame) -> str:
 
 def _least_bound(pool: Sequence[RunMetrics], metric: str) -> RunMetrics:
     """Picks the run whose limits hold for a whole setting. Only one of its seeds may be a win rate's baseline."""
-    return min(pool, key=lambda metrics: metrics.is_yardstick(metric))
+    return min(pool, key=lambda metrics: metrics.is_baseline_in(metric))
 
 
 def _pools(measured: Sequence[RunMetrics]) -> dict[str, list[RunMetrics]]:
@@ -253,8 +253,8 @@ def _by_turn(pools: Mapping[str, Sequence[RunMetrics]], metric: str) -> tuple[pd
         row_numbers = [rows.setdefault(question, len(rows)) for question in questions]
         columns[label] = pd.Series(values[has_value]).groupby(np.array(row_numbers)).mean()
     table = pd.DataFrame(columns).sort_index()
-    writes_prompts = any(run.task.writes_prompts for run in runs)  # each seed has other prompts under the same ids
-    prompts = numbered((prompt_id, text if writes_prompts else None) for prompt_id, _, text in rows)
+    tasks = {turn.prompt_id: run.task for run in runs for turn in run.turns}
+    prompts = numbered(tasks[prompt_id].prompt_key(prompt_id, text) for prompt_id, _, text in rows)
     return table.set_axis(prompts), [categories[prompt_id] for prompt_id, _, _ in rows]
 
 

@@ -3,19 +3,17 @@
 import copy
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from harness.analysis.alignment import AlignedPair, align, comparison_caveats
-from harness.analysis.baselines import Baseline, Pair, find_pairs, unclear_pairs
-from harness.analysis.bounds import Bound
+from harness.analysis.baselines import Baseline, Pair, find_pairs, unclear_pairs, unforced
 from harness.analysis.caveats import run_caveats
-from harness.analysis.comparison import comparison_table, paired_turns_table
-from harness.analysis.completeness import Completeness, completeness, is_finished
-from harness.analysis.decision import decision_table
+from harness.analysis.comparison import AlignedPair, align, comparison_caveats, comparison_table, paired_turns_table
+from harness.analysis.decision import Bound, decision_table
 from harness.analysis.judged import judge_caveats, judge_table, verdicts_table, with_rating_deltas
 from harness.analysis.labels import measured_labels
 from harness.analysis.ranking import RANKING_COLUMNS, Order, Ranking, why_unfit
@@ -28,18 +26,63 @@ from harness.analysis.run_metrics import (
     with_means,
     with_values,
 )
-from harness.analysis.speed_ratios import timing_caveats
+from harness.analysis.run_state import answering_runs, is_finished
 from harness.analysis.standings import Standings
-from harness.analysis.tables import recall_table, speed_table, summary_table, tokens_table, turns_table
+from harness.analysis.tables import summary_table, task_table, tokens_table, turns_table
+from harness.analysis.timing import speed_runs, timing_caveats
 from harness.errors import InputError
 from harness.metrics import Kind
 from harness.metrics.benchmarks import BY_TASK
 from harness.metrics.requested import ACCURACY
+from harness.store.layout import TEACHER_FORCED
 from harness.store.saved_run import SavedRun, read_runs
 from harness.wording import counted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Completeness:
+    total: int
+    unfinished: tuple[SavedRun, ...]
+    uncompared: tuple[SavedRun, ...]  # they have all their turns, and the sweep was stopped before it compared them
+
+    @property
+    def is_complete(self) -> bool:
+        return not (self.unfinished or self.uncompared)
+
+    @property
+    def finished(self) -> int:
+        return self.total - len(self.unfinished) - len(self.uncompared)
+
+    @property
+    def status(self) -> str:
+        """Such as "2 of 8 runs finished"."""
+        status = f"{self.finished:,} of {counted(self.total, 'run')} finished"
+        return f"{status}, {len(self.uncompared):,} not yet compared" if self.uncompared else status
+
+    @property
+    def sentence(self) -> str:
+        return f"{self.status}."
+
+
+def completeness(runs: Sequence[SavedRun]) -> Completeness:
+    waiting = (pair.run for pair in _planned_pairs(list(filter(is_finished, runs))) if unforced(pair))
+    return Completeness(len(runs), tuple(run for run in runs if not is_finished(run)), tuple(waiting))
+
+
+def completeness_by_status(runs: Sequence[SavedRun]) -> Completeness:
+    """Reads no journal, and so misses one that has lost turns and a comparison that stopped halfway through a run."""
+    pairs = _planned_pairs([run for run in runs if run.is_done])
+    waiting = (pair.run for pair in pairs if pair.logits_can_differ and not (pair.run.path / TEACHER_FORCED).exists())
+    return Completeness(len(runs), tuple(run for run in runs if not run.is_done), tuple(waiting))
+
+
+def _planned_pairs(runs: Sequence[SavedRun]) -> list[Pair]:
+    """Gives the pairs that their own sweep was to compare."""
+    pairs = find_pairs([run for run in runs if run.spec.runner.compare])
+    return [pair for pair in pairs if pair.run.path.parent == pair.baseline.path.parent]
 
 
 class Results:
@@ -90,9 +133,17 @@ class Results:
             if isinstance(member, cached_property):
                 vars(part).pop(name, None)
         part.runs = list(filter(is_finished, self.runs))
-        part.measured = [metrics for metrics in self.measured if is_finished(metrics.run)]
+        part.run_metrics = [metrics for metrics in self.run_metrics if is_finished(metrics.run)]
         part.labels = {run.run_id: self.labels[run.run_id] for run in part.runs}
         return part
+
+    @property
+    def answering_runs(self) -> list[SavedRun]:
+        return answering_runs(self.runs)
+
+    @property
+    def has_only_speed_runs(self) -> bool:
+        return speed_runs(self.runs) == self.runs
 
     @cached_property
     def completeness(self) -> Completeness:
@@ -105,8 +156,8 @@ class Results:
 
     @cached_property
     def turns(self) -> pd.DataFrame:
-        table = turns_table(self.runs, [metrics.built_in for metrics in self.measured])
-        return with_values(table, self.measured, self.metric_kinds)
+        table = turns_table(self.runs, [metrics.built_in for metrics in self.run_metrics])
+        return with_values(table, self.run_metrics, self.metric_kinds)
 
     @cached_property
     def tokens(self) -> pd.DataFrame:
@@ -117,27 +168,27 @@ class Results:
         return with_means(summary_table(self.runs), self.metrics, self.metric_kinds)
 
     @cached_property
-    def measured(self) -> list[RunMetrics]:
+    def run_metrics(self) -> list[RunMetrics]:
         return metrics_of(self.runs)
 
     @cached_property
     def metric_kinds(self) -> dict[str, Kind]:
-        return kinds_of(self.measured)
+        return kinds_of(self.run_metrics)
 
     @cached_property
     def metrics(self) -> pd.DataFrame:
         """A row for each run and metric."""
-        return metrics_table(self.measured, self.metric_kinds)
+        return metrics_table(self.run_metrics, self.metric_kinds)
 
     @cached_property
     def main_metric(self) -> str | None:
         """The metric that settings are ranked by: the first candidate that several runs have, or else any run."""
         if self.order is not None and self.order.metric in self.metric_kinds:
             return self.order.metric
-        asked = [name for metrics in self.measured for name in metrics.stored]
-        usual = [name for name in self._usual_metrics if not why_unfit(name, self.measured)]
+        asked = [name for metrics in self.run_metrics for name in metrics.stored]
+        usual = [name for name in self._usual_metrics if not why_unfit(name, self.run_metrics)]
         present = [name for name in dict.fromkeys(asked + usual) if name in self.metric_kinds]
-        shared = [name for name in present if sum(name in metrics.values for metrics in self.measured) > 1]
+        shared = [name for name in present if sum(name in metrics.values for metrics in self.run_metrics) > 1]
         return next(iter(shared or present), None)
 
     @property
@@ -145,7 +196,7 @@ class Results:
         return [name for name in (*BY_TASK, ACCURACY, "chrf") if name in self.metric_kinds] if self.recall.empty else []
 
     @cached_property
-    def ranked(self) -> Ranking | None:
+    def main_ranking(self) -> Ranking | None:
         """The ranking by the main metric. It is None where there is nothing to rank, unless an order was asked for."""
         if self.order is not None:
             if not self.finished.runs:
@@ -159,44 +210,48 @@ class Results:
     @property
     def ranking(self) -> pd.DataFrame:
         """A row for each setting, pooled over its seeds."""
-        return pd.DataFrame(columns=RANKING_COLUMNS) if self.ranked is None else self.ranked.table
+        return pd.DataFrame(columns=RANKING_COLUMNS) if self.main_ranking is None else self.main_ranking.table
+
+    def task_table(self, name: str) -> pd.DataFrame:
+        """The rows that tasks add under this name."""
+        return task_table(self.runs, name)
 
     @cached_property
     def recall(self) -> pd.DataFrame:
         """A row for each run and distance, under `task=recall`."""
-        return recall_table(self.runs)
+        return self.task_table("recall")
 
     @cached_property
     def speed(self) -> pd.DataFrame:
         """A row for each run and context length, under `task=speed`."""
-        return speed_table(self.runs)
+        return self.task_table("speed")
 
     @cached_property
     def judge(self) -> pd.DataFrame:
         """A row for each run and judge's metric, and one more for each of its turns and categories."""
-        return judge_table(self.measured, self.metric_kinds)
+        return judge_table(self.run_metrics, self.metric_kinds)
 
     @cached_property
     def verdicts(self) -> pd.DataFrame:
         """A row for each reply of a judge, with its explanation."""
-        return verdicts_table(self.measured)
+        return verdicts_table(self.run_metrics)
 
     @cached_property
     def pairs(self) -> list[Pair]:
         return find_pairs(self.runs, self.baseline)
 
     @cached_property
-    def paired(self) -> list[AlignedPair]:
-        marks = {metrics.run: metrics.column(ACCURACY) for metrics in self.measured}
+    def aligned_pairs(self) -> list[AlignedPair]:
+        marks = {metrics.run: metrics.column(ACCURACY) for metrics in self.run_metrics}
         return [align(pair, marks) for pair in self.pairs]
 
     @cached_property
     def comparison(self) -> pd.DataFrame:
-        return with_rating_deltas(comparison_table(self.runs, self.paired), self.paired, self.measured)
+        return with_rating_deltas(comparison_table(self.runs, self.aligned_pairs), self.aligned_pairs, self.run_metrics)
 
     @cached_property
     def paired_turns(self) -> pd.DataFrame:
-        return paired_turns_table(self.runs, self.paired)
+        return paired_turns_table(self.runs, self.aligned_pairs)
 
     @cached_property
     def bounds(self) -> list[Bound]:
@@ -217,7 +272,7 @@ class Results:
     @cached_property
     def caveats(self) -> list[str]:
         """What to know before comparing the runs."""
-        found = [*run_caveats(self.runs, self.labels), *comparison_caveats(self.paired, self.labels)]
+        found = [*run_caveats(self.runs, self.labels), *comparison_caveats(self.aligned_pairs, self.labels)]
         if self.baseline:
             for run_id, setting in unclear_pairs(self.runs, self.baseline):
                 label = self.labels[run_id]
@@ -225,13 +280,13 @@ class Results:
                     f"{label} is left out, since several baselines fit it. Pick one, as by --baseline {setting}"
                 )
         found += timing_caveats(self.pairs, self.labels)
-        found += judge_caveats(self.measured, self.labels)
+        found += judge_caveats(self.run_metrics, self.labels)
         if self.main_metric is None and self._usual_metrics and len(self.runs) > 1:
             name = self._usual_metrics[-1]
-            found.append(f"The settings are not ranked by {name}, since {why_unfit(name, self.measured)}.")
-        found += metric_caveats(self.measured)
-        if self.ranked is not None:
-            found += self.ranked.caveats
+            found.append(f"The settings are not ranked by {name}, since {why_unfit(name, self.run_metrics)}.")
+        found += metric_caveats(self.run_metrics)
+        if self.main_ranking is not None:
+            found += self.main_ranking.caveats
             if self.finished is not self:
                 found.append(f"The ranking leaves out {_unfinished_runs(self)}.")
         return found

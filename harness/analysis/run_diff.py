@@ -8,9 +8,10 @@ from typing import Any
 import pandas as pd
 
 from harness.analysis.columns import ENDS, SUMMARY_COLUMNS
-from harness.analysis.completeness import is_finished, state_of
 from harness.analysis.labels import varying_keys
 from harness.analysis.results import Results
+from harness.analysis.run_state import is_finished, state_of, unanswered_turns
+from harness.analysis.timing import has_own_times, why_no_own_times
 from harness.files.user_code import is_library
 from harness.records import TurnRecord
 from harness.store.saved_run import SavedRun
@@ -55,7 +56,7 @@ def diff_runs(results: Results) -> RunDiff:
     b = results.runs[-1]
     shared = _shared_turns(a, b)
     are_finished = is_finished(a) and is_finished(b)
-    has_comparable_times = not any(run.shared_batches or run.task.measures_speed for run in (a, b))
+    has_comparable_times = has_own_times(a) and has_own_times(b)
     figures = _figures(results, [*results.metric_kinds, *_MEASURES]) if are_finished else {}
     times = _figures(results, _TIMES) if are_finished and has_comparable_times else {}
     return RunDiff(
@@ -134,10 +135,9 @@ def _figures(results: Results, names: Sequence[str]) -> Changes:
 
 
 def _shared_turns(a: SavedRun, b: SavedRun) -> list[tuple[TurnRecord, TurnRecord]]:
-    if any(run.task.scores_text or run.task.measures_speed for run in (a, b)):
-        return []
-    others = {(turn.key, turn.prompt): turn for turn in b.turns}
-    return [(turn, others[turn.key, turn.prompt]) for turn in a.turns if (turn.key, turn.prompt) in others]
+    others = {(turn.key, turn.prompt): turn for turn in b.turns if b.task.response(turn) is not None}
+    own = (turn for turn in a.turns if a.task.response(turn) is not None)
+    return [(turn, others[turn.key, turn.prompt]) for turn in own if (turn.key, turn.prompt) in others]
 
 
 def _caveats(a: SavedRun, b: SavedRun) -> Iterator[str]:
@@ -153,9 +153,6 @@ def _caveats(a: SavedRun, b: SavedRun) -> Iterator[str]:
     if a.manifest.prompts_sha256 != b.manifest.prompts_sha256:
         yield "The runs had different prompts, which may explain a difference in their figures."
     for name, run in sides.items():
-        if any(not turn.is_answered for turn in run.turns) and not run.task.measures_speed:
+        if unanswered_turns(run):
             yield f"Some turns of {name} overflowed the context or failed, so its figures cover only the others."
-    if a.task.measures_speed or b.task.measures_speed:
-        yield "The times of task=speed depend on the context length. `report A B` sets them side by side."
-    elif a.shared_batches or b.shared_batches:
-        yield "Times and peak memory are left out, since a run shared its batches with others."
+    yield from filter(None, [why_no_own_times([a, b])])

@@ -15,7 +15,7 @@ from harness.analysis.columns import ENDS, Column, Row, estimate_columns
 from harness.analysis.intervals import Estimate, Floats
 from harness.analysis.number_formats import fine_percent
 from harness.analysis.tables import labelled_table
-from harness.analysis.turn_values import built_in_values, code_sha256
+from harness.analysis.turn_metrics import built_in_values, code_sha256
 from harness.metrics import BUILT_IN, Kind
 from harness.metrics.benchmarks import BY_TASK
 from harness.metrics.builtin import RATING, SHARE
@@ -122,14 +122,14 @@ class RunMetrics:
         """Tells whether the metric is a benchmark's own score, which weighs its tasks alike."""
         return name in BY_TASK and name not in self.replaced
 
-    def is_yardstick(self, name: str) -> bool:
+    def is_baseline_in(self, name: str) -> bool:
         """Tells whether the metric is a win rate against this very run, which is one half by definition."""
         judging = self.stored[name].judging if name in self.stored else None
         return judging is not None and bool(judging.baseline_turns)
 
     def bounded(self, name: str, kind: Kind) -> Kind:
         """Adds any limit that this run's settings put on the metric."""
-        if self.is_yardstick(name):
+        if self.is_baseline_in(name):
             return replace(kind, low=TIE, high=TIE)
         limit = self.run.spec.sampling.max_new_tokens if name == "length" else None
         # A prompt may have a higher limit of its own.

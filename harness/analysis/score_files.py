@@ -11,7 +11,7 @@ from typing import Any
 
 from harness.analysis.columns import ENDS
 from harness.analysis.judged import judged_text, metric_name, scores_of
-from harness.analysis.user_metrics import TABLE_NAMES, TAKEN_NAMES
+from harness.analysis.turn_metrics import TABLE_NAMES, TAKEN_NAMES
 from harness.errors import InputError
 from harness.files.data_files import FILE_TYPES, DataFile, Record, file_type_of, folded, is_blank
 from harness.files.readers import read_records

@@ -14,17 +14,21 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from harness.analysis.alignment import AlignedPair, on_common_turns
-from harness.analysis.bounds import FIGURES, LESS_IS_BETTER, SHARES, is_change_in_rating
 from harness.analysis.columns import ENDS
-from harness.analysis.comparison import comparison_table
-from harness.analysis.completeness import completed_share, completed_turns
+from harness.analysis.comparison import FIGURES, LESS_IS_BETTER, SHARES, AlignedPair, comparison_table, on_common_turns
 from harness.analysis.intervals import Estimate
-from harness.analysis.judged import with_rating_deltas
+from harness.analysis.judged import is_change_in_rating, with_rating_deltas
 from harness.analysis.labels import setting_labels
 from harness.analysis.ranking import RANKING_COLUMNS, Order, Ranking, rank
-from harness.analysis.removal import evicted_nothing, has_evicted, schedule_of
-from harness.analysis.speed_ratios import awaits_timing
+from harness.analysis.run_state import (
+    completed_share,
+    completed_turns,
+    evicted_nothing,
+    has_evicted,
+    schedule_of,
+    unanswered_turns,
+)
+from harness.analysis.timing import awaits_timing
 from harness.errors import InputError
 from harness.metrics import Kind
 from harness.store.saved_run import SavedRun
@@ -70,12 +74,14 @@ class Standings:
         return setting_labels(self._results.runs)
 
     @cached_property
-    def paired(self) -> list[AlignedPair]:
-        return on_common_turns(self._results.paired)
+    def aligned_pairs(self) -> list[AlignedPair]:
+        return on_common_turns(self._results.aligned_pairs)
 
     @property
     def leaves_out_turns(self) -> bool:
-        return any(common is not own for common, own in zip(self.paired, self._results.paired, strict=True))
+        return any(
+            common is not own for common, own in zip(self.aligned_pairs, self._results.aligned_pairs, strict=True)
+        )
 
     @cached_property
     def comparison(self) -> pd.DataFrame:
@@ -83,7 +89,9 @@ class Standings:
         results = self._results
         if not self.leaves_out_turns:
             return results.comparison
-        return with_rating_deltas(comparison_table(results.runs, self.paired), self.paired, results.measured)
+        return with_rating_deltas(
+            comparison_table(results.runs, self.aligned_pairs), self.aligned_pairs, results.run_metrics
+        )
 
     def is_of_comparison(self, name: str) -> bool:
         return is_comparison_column(name, self._results.metric_kinds)
@@ -95,7 +103,7 @@ class Standings:
         """
         if self.is_of_comparison(order.metric):
             return self._rank_by_column(order, among)
-        measured = self._results.measured
+        measured = self._results.run_metrics
         if turns is not None:
             by_run = np.split(turns, np.cumsum([len(metrics.run.turns) for metrics in measured]))
             measured = [metrics.only(order.metric, chosen) for metrics, chosen in zip(measured, by_run, strict=False)]
@@ -134,7 +142,7 @@ class Standings:
     def why_not_whole(self, run_ids: Sequence[str]) -> str | None:
         """Says so where a setting completed fewer of its turns than another did."""
         runs = [self._runs[run_id] for run_id in run_ids]
-        if runs[0].task.measures_speed or completed_share(runs) >= self._most_completed:
+        if not any(map(unanswered_turns, runs)) or completed_share(runs) >= self._most_completed:
             return None
         return f"completed only {completed_turns(runs)}"
 
@@ -142,7 +150,7 @@ class Standings:
         """Says so where some run has yet to get this figure, and could turn out the best."""
         waiting = 0
         if name in _FORCED:
-            waiting = sum(aligned.awaits_forcing for aligned in self._results.paired)
+            waiting = sum(aligned.awaits_forcing for aligned in self._results.aligned_pairs)
         elif name == "decode_speed_ratio":
             waiting = sum(map(awaits_timing, self._results.pairs))
         return f"the comparison of {counted(waiting, 'run')} is still missing" if waiting else None
@@ -156,7 +164,7 @@ class Standings:
 
     @cached_property
     def _pairs(self) -> dict[str, AlignedPair]:
-        return {aligned.pair.run.run_id: aligned for aligned in self.paired}
+        return {aligned.pair.run.run_id: aligned for aligned in self.aligned_pairs}
 
     @cached_property
     def _untested(self) -> set[str]:
@@ -221,7 +229,7 @@ class Standings:
         return Ranking(name, kind, lowest_first, table, units, caveats, unfit=None, is_paired=False)
 
     def _caveats_of_column(self, name: str, table: pd.DataFrame) -> Iterator[str]:
-        left_out = len(self.paired) - table["runs"].sum()
+        left_out = len(self.aligned_pairs) - table["runs"].sum()
         if left_out:
             yield f"The ranking leaves out {left_out} of the compared runs, which lack {name} or evicted nothing."
         if self.leaves_out_turns:
@@ -250,7 +258,7 @@ def mean_of_seeds(rows: pd.DataFrame, name: str) -> Estimate:
 
 def _coverage(run: SavedRun, name: str) -> object:
     """Describes what a run's own figure was taken over. A loss also depends on how the model cuts its tokens."""
-    if run.task.measures_speed:  # its figures are given for each length apart
+    if not run.task.evaluated_turns(run.turns):  # its figures do not depend on its tokens
         return None
     unanswered = frozenset(turn.key for turn in run.turns if not turn.is_answered)
     scored = (run.manifest.model, sum(len(turn.tokens) for turn in run.turns)) if name == "perplexity" else None

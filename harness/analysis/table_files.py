@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from harness.analysis.baselines import Baseline
-from harness.analysis.bounds import Bound
 from harness.analysis.breakdown import tasks_table
+from harness.analysis.decision import Bound
 from harness.analysis.ranking import Order
 from harness.analysis.results import Results
 from harness.analysis.tables import tokens_in_parts
@@ -49,7 +49,7 @@ def write_tables(
             results = Results(*(sources or [out]), baseline=baseline, order=order, opened=opened, bounds=bounds)
             results.path = out
             _write_files(results)
-            for metrics in results.measured:
+            for metrics in results.run_metrics:
                 if layout.sweep_folder(metrics.run.path) == out.resolve():
                     metrics.save()
         if write_more is not None:

@@ -1,10 +1,8 @@
-"""Builds the turns, tokens, summary and recall tables from saved runs."""
+"""Builds the tables of turns and of tokens, the summary, and the tables that tasks add."""
 
 import dataclasses
 import json
-import statistics
 import sys
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,16 +11,28 @@ import pandas as pd
 
 from harness.analysis import number_formats as formats
 from harness.analysis.columns import SUMMARY_COLUMNS, TURN_COLUMNS, TURN_KEY_COLUMNS, Column, Row, estimate_columns
-from harness.analysis.intervals import median_interval, wilson
+from harness.analysis.intervals import Estimate, median_interval, wilson
 from harness.analysis.labels import varying_keys
-from harness.analysis.removal import removed_shares
+from harness.analysis.run_state import removed_shares
 from harness.metrics.requested import ACCURACY
-from harness.records import LABEL_COLUMNS, TokenColumns, TurnRecord
+from harness.records import LABEL_COLUMNS, TokenColumns
 from harness.store.derived import ScoredTurns
 from harness.store.saved_run import SavedRun
-from harness.tasks.speed import CONTEXT, LENGTH, MEMORY, MISFIT
 
 _RECALL_COLUMNS = (Column("distance", "int64"), Column("trials", "int64"), *estimate_columns("accuracy"))
+SPEED_COLUMNS = (
+    Column("context_tokens", "int64", heading="context", show=formats.count),
+    Column("batch_size", "int64"),
+    Column("status", "str"),
+    Column("repeats", "int64"),
+    *estimate_columns("ttft_s", "first token, s", formats.seconds),
+    *estimate_columns("token_s", "token, ms", formats.milliseconds),
+    *estimate_columns("throughput_tokens_per_s", "throughput, tok/s", formats.rate),
+    Column("cache_bytes", "Int64", heading="cache, MB", show=formats.megabytes),
+    Column("peak_memory_bytes", "Int64", heading="peak, MB", show=formats.megabytes),
+)
+# The types and headings of these tables are fixed, so that an empty one has its columns too.
+_TASK_COLUMNS = {"recall": _RECALL_COLUMNS, "speed": SPEED_COLUMNS}
 _TOKEN_FIELDS = [field.name for field in dataclasses.fields(TokenColumns)]
 
 
@@ -76,20 +86,26 @@ def tokens_in_parts(runs: Sequence[SavedRun], most_rows: int) -> Iterator[pd.Dat
         yield part.assign(**{name: values[rows] for name, values in fields.items()})
 
 
-def recall_table(runs: Sequence[SavedRun]) -> pd.DataFrame:
-    return labelled_table(runs, [list(_recall_rows(run)) for run in runs], _RECALL_COLUMNS)
+def task_table(runs: Sequence[SavedRun], name: str) -> pd.DataFrame:
+    """Joins the rows of the runs whose task adds the table of this name."""
+    rows = [list(_task_rows(run)) if run.task.table == name else [] for run in runs]
+    if name in _TASK_COLUMNS:
+        return labelled_table(runs, rows, _TASK_COLUMNS[name])
+    keys = dict.fromkeys(key for of_run in rows for row in of_run for key in row)
+    return labelled_table(runs, rows, [Column(key, "object") for key in keys]).infer_objects()
 
 
-def _recall_rows(run: SavedRun) -> Iterator[Row]:
-    if not run.task.measures_recall:
-        return
-    marks_by_distance = defaultdict(list)
-    for turn in run.turns:
-        if turn.is_answered:
-            marks_by_distance[turn.meta["distance"]].append(run.task.mark(turn))
-    for distance, marks in sorted(marks_by_distance.items()):
-        accuracy = wilson(sum(marks) / len(marks), len(marks))
-        yield {"distance": distance, "trials": len(marks), **accuracy.as_row("accuracy")}
+def _task_rows(run: SavedRun) -> Iterator[Row]:
+    for given in run.task.table_rows(run.turns, run.manifest.batch_limit):
+        row: Row = {}
+        for name, value in given.items():
+            row |= _estimate(value).as_row(name) if isinstance(value, list) else {name: value}
+        yield row
+
+
+def _estimate(trials: Sequence[float]) -> Estimate:
+    are_marks = isinstance(trials[0], bool)
+    return wilson(sum(trials) / len(trials), len(trials)) if are_marks else median_interval(trials)
 
 
 def _run_columns(runs: Sequence[SavedRun]) -> pd.DataFrame:
@@ -112,75 +128,3 @@ def _user_column(values: Sequence[Any]) -> "pd.Series[Any]":
         return pd.Series(values, dtype="Int64" if types == {int} else "float64")
     texts = [None if value is None else json.dumps(value, ensure_ascii=False) for value in values]
     return pd.Series(texts, dtype="str")
-
-
-# ~ The table of `task=speed`: a row for each run and context length.
-
-
-MEASURED = "measured"
-_STATUS_OF_MISFIT = {CONTEXT: "past the context", MEMORY: "out of memory"}
-
-SPEED_COLUMNS = (
-    Column("context_tokens", "int64", heading="context", show=formats.count),
-    Column("batch_size", "int64"),
-    Column("status", "str"),
-    Column("repeats", "int64"),
-    *estimate_columns("ttft_s", "first token, s", formats.seconds),
-    *estimate_columns("token_s", "token, ms", formats.milliseconds),
-    *estimate_columns("throughput_tokens_per_s", "throughput, tok/s", formats.rate),
-    Column("cache_bytes", "Int64", heading="cache, MB", show=formats.megabytes),
-    Column("peak_memory_bytes", "Int64", heading="peak, MB", show=formats.megabytes),
-)
-
-
-def speed_table(runs: Sequence[SavedRun]) -> pd.DataFrame:
-    return labelled_table(runs, [list(_rows(run)) for run in runs], SPEED_COLUMNS)
-
-
-def _rows(run: SavedRun) -> Iterator[Row]:
-    if not run.task.measures_speed:
-        return
-    by_length = defaultdict(list)
-    for turn in run.turns:
-        by_length[turn.meta[LENGTH]].append(turn)
-    for length, trials in sorted(by_length.items()):
-        measured = [trial for trial in trials if trial.is_answered]
-        row: Row = dict.fromkeys(column.name for column in SPEED_COLUMNS)
-        row |= {"context_tokens": length, "batch_size": run.manifest.batch_limit, "repeats": len(measured)}
-        if measured:
-            row["status"] = MEASURED
-            row |= _figures(measured, run.manifest.batch_limit or 1)
-        else:
-            row["status"] = _STATUS_OF_MISFIT[trials[0].meta.get(MISFIT, CONTEXT)]
-        yield row
-
-
-def _figures(trials: Sequence[TurnRecord], rows: int) -> Row:
-    ttft_s = np.array([trial.measures.ttft_s for trial in trials], float)
-    token_s = np.array([_token_s(trial) for trial in trials])
-    tokens = len(trials[0].tokens)
-    throughput = rows * tokens / (ttft_s + (tokens - 1) * token_s)
-    row: Row = {
-        "cache_bytes": max(trial.measures.cache_bytes or 0 for trial in trials),
-        "peak_memory_bytes": statistics.median_high(trial.measures.peak_memory_bytes or 0 for trial in trials) or None,
-    }
-    for name, values in (("ttft_s", ttft_s), ("token_s", token_s), ("throughput_tokens_per_s", throughput)):
-        row |= median_interval(values).as_row(name)
-    return row
-
-
-def _token_s(trial: TurnRecord) -> float:
-    """Gives the mean seconds of a trial's decode steps.
-
-    Each trial captures its CUDA graphs anew, which a long run seldom does. So those steps are left out.
-    """
-    steps = list(enumerate(trial.tokens.step_s))[1:]
-    replayed = [seconds for index, seconds in steps if index not in trial.measures.capturing_tokens]
-    return statistics.fmean(replayed or trial.tokens.step_s[1:])
-
-
-def took_turns(runs: Sequence[SavedRun]) -> bool:
-    """Tells whether all the runs of `task=speed` were interleaved with one another."""
-    timed = [run for run in runs if run.task.measures_speed and run.turns]
-    groups = [{attempt.interleaving for attempt in run.manifest.attempts} for run in timed]
-    return len(groups) < 2 or bool(set.intersection(*groups))

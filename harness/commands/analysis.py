@@ -7,19 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.analysis.alignment import unforced
-from harness.analysis.baselines import Baseline, Pair, require_pairs
-from harness.analysis.bounds import Bound, require_known_names
+from harness.analysis.baselines import Baseline, Pair, require_pairs, unforced
+from harness.analysis.decision import Bound, require_known_names
 from harness.analysis.labels import run_labels
 from harness.analysis.measures import main_measure
 from harness.analysis.ranking import Order, require_metric
 from harness.analysis.results import Results
 from harness.analysis.run_diff import RunDiff, diff_runs
 from harness.analysis.score_files import add_outside_scores
-from harness.analysis.speed_ratios import awaits_timing
 from harness.analysis.standings import is_comparison_column
 from harness.analysis.table_files import write_tables
-from harness.analysis.user_metrics import apply_metrics, require_free_names
+from harness.analysis.timing import awaits_timing
+from harness.analysis.turn_metrics import apply_metrics, require_free_names
 from harness.commands.listing import require_results, save_finding
 from harness.errors import InputError, WriteError, named_place, writing
 from harness.metrics.requested import load_metrics
@@ -77,7 +76,7 @@ def compare(
         if has_added and out is None and _is_one_sweep(paths):
             _write_results(paths, paths[0])
         if order is not None:
-            _ = results.ranked
+            _ = results.main_ranking
         if out is not None:
             results = _write_results(paths, claim_folder(out), wanted, order, bounds)
     warn_of_caveats(results)
@@ -165,7 +164,7 @@ def report(
     if asked or scores:
         results = Results(*paths)
         note = TerminalObserver().note
-        if asked and not any(run.task.answers_prompts for run in results.runs):
+        if asked and not results.answering_runs:
             raise InputError("metrics belong to task=generate, and none of these runs is of that task.")
         for name in (one.name for one in asked if one.measure is None):
             require_metric(name, results.metric_kinds)
@@ -220,7 +219,7 @@ def export(
 def _ranked(paths: Sequence[Path], order: Order) -> Results:
     """Refuses an order that these runs cannot have, before anything is written."""
     results = Results(*paths, order=order)
-    _ = results.ranked
+    _ = results.main_ranking
     return results
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from harness.analysis.bounds import read_bounds
+from harness.analysis.decision import read_bounds
 from harness.analysis.results import Results
 from harness.commands import analysis
 from harness.commands.analysis import diff

@@ -10,9 +10,8 @@ from pathlib import Path
 import pandas as pd
 
 from harness.analysis.columns import Row
-from harness.analysis.completeness import Completeness, completeness_by_status
 from harness.analysis.labels import held_fixed, swept_values
-from harness.analysis.results import Results
+from harness.analysis.results import Completeness, Results, completeness_by_status
 from harness.errors import InputError, WriteError, first_line
 from harness.store.derived import read_finding, write_finding
 from harness.store.folders import find_sweeps

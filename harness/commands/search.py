@@ -12,7 +12,7 @@ import yaml
 from omegaconf import DictConfig, open_dict
 
 from harness.analysis.results import Results
-from harness.analysis.user_metrics import apply_metrics
+from harness.analysis.turn_metrics import apply_metrics
 from harness.commands.executor import Executor
 from harness.config import hydra_bridge
 from harness.config.compose import Sweep

@@ -11,7 +11,7 @@ from typing import Literal
 
 from harness.analysis.results import Results
 from harness.analysis.table_files import write_tables
-from harness.analysis.user_metrics import apply_metrics, runs_to_score
+from harness.analysis.turn_metrics import apply_metrics, runs_to_score
 from harness.commands.dry_run import print_outline
 from harness.commands.executor import Executor, resume_note
 from harness.commands.search import Searcher, describe

@@ -3,8 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from harness.analysis.columns import ENGINE_COLUMNS, SUMMARY_COLUMNS, Column
-from harness.analysis.turn_values import WHY_ONLY_HINTS, is_of_mt_bench
-from harness.analysis.user_metrics import require_free_names
+from harness.analysis.turn_metrics import WHY_ONLY_HINTS, is_of_mt_bench, require_free_names
 from harness.config.compose import Sweep
 from harness.errors import InputError
 from harness.files.user_code import copy_behind, target_for
@@ -96,8 +95,8 @@ def _require_column(column: Column, settings: Settings) -> None:
         raise InputError(f"objective={column.name} would have no value: a server does not tell it.")
     if column.is_per_batch and settings.runner.batch_size == "auto" and settings.model.capabilities.has_cache:
         raise InputError(f"objective={column.name} needs each run measured alone. Give runner.batch_size a number.")
-    if column.needs and not column.needs(settings.task):
-        tasks = [kind for kind, task in TASKS.items() if column.needs(task.model_construct())]
+    if not settings.task.has_column(column.name):
+        tasks = [kind for kind, task in TASKS.items() if task.model_construct().has_column(column.name)]
         raise InputError(f"objective={column.name} belongs to task={' or '.join(tasks)}. mean_nll serves any.")
 
 

@@ -3,9 +3,10 @@
 import random
 import re
 from bisect import bisect_right
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
@@ -30,7 +31,8 @@ class Recall(Task):
     why_unused = "task=recall writes its own text, and completes it greedily"
     writes_prompts = True
     marks_answers = True
-    measures_recall = True
+    table = "recall"
+    read_ahead_caveat = "It has read a trial's question by then, which a cache that evicts at every token has not."
 
     def prompts(self, seed: int) -> tuple[Prompt, ...]:
         """Writes the trials.
@@ -67,6 +69,14 @@ class Recall(Task):
 
     def mark(self, turn: TurnRecord) -> bool:
         return bool(re.match(rf"\s*{re.escape(self.right_answer(turn))}(?!\d)", turn.response))
+
+    def table_rows(self, turns: Sequence[TurnRecord], batch_size: int | None) -> Iterator[dict[str, Any]]:
+        marks_by_distance = defaultdict(list)
+        for turn in turns:
+            if turn.is_answered:
+                marks_by_distance[turn.meta["distance"]].append(self.mark(turn))
+        for distance, marks in sorted(marks_by_distance.items()):
+            yield {"distance": distance, "trials": len(marks), "accuracy": marks}
 
     @model_validator(mode="after")
     def _distances_fit(self) -> Self:

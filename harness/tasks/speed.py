@@ -1,10 +1,14 @@
 """`task=speed`: time and memory at given context lengths. A trial is one batch that prefills and then decodes."""
 
-from typing import Annotated, Self
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from harness.records import Message, Prompt
+from harness.records import Message, Prompt, TurnRecord
 from harness.schema import Key, Lengths, Positive
 from harness.tasks.base import Task
 
@@ -15,6 +19,9 @@ MISFIT = "misfit"
 # What a trial may not fit in.
 CONTEXT = "context"
 MEMORY = "memory"
+# The `status` of a row of its table.
+MEASURED = "measured"
+_STATUS_OF_MISFIT = {CONTEXT: "past the context", MEMORY: "out of memory"}
 
 
 class Speed(Task):
@@ -28,6 +35,8 @@ class Speed(Task):
     why_unused = "task=speed feeds random tokens, and shows no text"
     writes_prompts = True
     measures_speed = True
+    why_not_compared = "Runs of task=speed have no answers to compare. `report` sets their times side by side."
+    table = "speed"
 
     def prompts(self, seed: int) -> tuple[Prompt, ...]:
         """Lists the trials in the order in which they run. The driver draws their tokens."""
@@ -37,8 +46,50 @@ class Speed(Task):
             for length in self.lengths
         )
 
+    def evaluated_turns(self, turns: Sequence[TurnRecord]) -> Sequence[TurnRecord]:
+        return ()  # its tokens are random, and its table says which trials did not fit
+
+    def response(self, turn: TurnRecord) -> None:
+        return None
+
+    def table_rows(self, turns: Sequence[TurnRecord], batch_size: int | None) -> Iterator[dict[str, Any]]:
+        by_length = defaultdict(list)
+        for turn in turns:
+            by_length[turn.meta[LENGTH]].append(turn)
+        for length, trials in sorted(by_length.items()):
+            measured = [trial for trial in trials if trial.is_answered]
+            row = {"context_tokens": length, "batch_size": batch_size, "repeats": len(measured)}
+            if measured:
+                yield {**row, "status": MEASURED, **_figures(measured, batch_size or 1)}
+            else:
+                yield {**row, "status": _STATUS_OF_MISFIT[trials[0].meta.get(MISFIT, CONTEXT)]}
+
     @model_validator(mode="after")
     def _lengths_differ(self) -> Self:
         if len(set(self.lengths)) < len(self.lengths):
             raise ValueError("task.lengths names a length twice; task.repeats repeats them")
         return self
+
+
+def _figures(trials: Sequence[TurnRecord], rows: int) -> dict[str, Any]:
+    ttft_s = [trial.measures.ttft_s or math.nan for trial in trials]
+    token_s = list(map(_token_s, trials))
+    tokens = len(trials[0].tokens)
+    total_s = [first + (tokens - 1) * step for first, step in zip(ttft_s, token_s, strict=True)]
+    return {
+        "ttft_s": ttft_s,
+        "token_s": token_s,
+        "throughput_tokens_per_s": [rows * tokens / seconds for seconds in total_s],
+        "cache_bytes": max(trial.measures.cache_bytes or 0 for trial in trials),
+        "peak_memory_bytes": statistics.median_high(trial.measures.peak_memory_bytes or 0 for trial in trials) or None,
+    }
+
+
+def _token_s(trial: TurnRecord) -> float:
+    """The mean seconds of a trial's decode steps.
+
+    Each trial captures its CUDA graphs anew, which a long run seldom does. So those steps are left out.
+    """
+    steps = list(enumerate(trial.tokens.step_s))[1:]
+    replayed = [seconds for index, seconds in steps if index not in trial.measures.capturing_tokens]
+    return statistics.fmean(replayed or trial.tokens.step_s[1:])

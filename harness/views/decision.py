@@ -5,12 +5,12 @@ from typing import Any
 
 import pandas as pd
 
-from harness.analysis.completeness import completed_share, completed_turns
 from harness.analysis.decision import guarded_metrics, paired_values
 from harness.analysis.labels import with_cache_settings
 from harness.analysis.number_formats import interval, megabytes, metric_format, percent, ratio, seconds
 from harness.analysis.results import Results
 from harness.analysis.run_metrics import unanswered_note
+from harness.analysis.run_state import completed_share, completed_turns
 from harness.metrics.requested import ACCURACY
 from harness.views.display import DisplayTable, Entry, entries, headings_of, number_column, run_by_id, shown_columns
 from harness.wording import listed, with_brackets
@@ -36,7 +36,7 @@ def decision_display(results: Results) -> DisplayTable | None:
         label = f"{record['setting']} against {record['baseline']}" if has_several_baselines else record["setting"]
         rows.append([Entry(label), Entry(verdict), *figures])
     caption = "A setting is within a bound if its whole 95% interval is, under each of its seeds."
-    if any(aligned.compresses for aligned in results.paired):
+    if any(aligned.compresses for aligned in results.aligned_pairs):
         caption += " A cache that compresses its prompt is counted at its size after that, and not at its peak."
     title = f"Settings within {_bounds(results)}"
     return DisplayTable("decision", title, ["setting", "within"], headings_of(columns), rows, caption)
@@ -57,12 +57,12 @@ def decision_headline(results: Results) -> str:
         sentences += _obstacles(settings)
     if results.comparison["past_context_tokens"].any():
         sentences.append("KL, top token and change in loss cover only the trained context.")
-    return " ".join([*sentences, unanswered_note(ACCURACY, results.measured)]).rstrip()
+    return " ".join([*sentences, unanswered_note(ACCURACY, results.run_metrics)]).rstrip()
 
 
 def _costs(results: Results, run_ids: Sequence[str]) -> Iterator[str]:
     """Says what a bound on KL or memory does not show of the chosen setting."""
-    seeds = [aligned for aligned in results.paired if aligned.pair.run.run_id in run_ids]
+    seeds = [aligned for aligned in results.aligned_pairs if aligned.pair.run.run_id in run_ids]
     runs = [aligned.pair.run for aligned in seeds]
     mean_s = results.comparison.loc[results.comparison["run_id"].isin(run_ids), "compression_s"].mean()
     if pd.notna(mean_s):

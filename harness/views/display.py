@@ -8,11 +8,10 @@ from typing import Any
 import pandas as pd
 
 from harness.analysis import number_formats as formats
+from harness.analysis.breakdown import Dimension, swept_dimensions
 from harness.analysis.columns import Column
-from harness.analysis.completeness import completed_share, completed_turns, state_of
-from harness.analysis.dimensions import Dimension, swept_dimensions
-from harness.analysis.removal import EVICTED_NOTHING, evicted_nothing
 from harness.analysis.results import Results
+from harness.analysis.run_state import EVICTED_NOTHING, completed_turns, evicted_nothing, state_of, unanswered_turns
 from harness.store.saved_run import SavedRun
 
 Rows = Sequence[Mapping[Any, Any]]
@@ -73,8 +72,8 @@ def run_entry(results: Results, run_id: str, *remarks: str) -> Entry:
 
 def flaws_of(seeds: Sequence[SavedRun]) -> list[str]:
     flaws = list(dict.fromkeys(filter(None, map(state_of, seeds))))
-    if not (flaws or seeds[0].task.measures_speed) and completed_share(seeds) < 1:
-        flaws.append("overflow" if seeds[0].task.scores_text else f"completed {completed_turns(seeds)}")
+    if not flaws and any(map(unanswered_turns, seeds)):
+        flaws.append(seeds[0].task.describe_overflow(completed_turns(seeds)))
     if all(map(evicted_nothing, seeds)):
         flaws.append(EVICTED_NOTHING)
     return flaws

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePath
 
-from harness.analysis.completeness import is_finished, state_of
 from harness.analysis.labels import held_fixed
 from harness.analysis.results import Results
+from harness.analysis.run_state import is_finished, state_of
 from harness.errors import InputError, named_place, require_extra, writing
 from harness.files.text import text_sha256
 from harness.files.writing import write_text
@@ -35,7 +35,7 @@ def answer_files(results: Results, note: Note, notice: str) -> dict[str, str]:
     files = {}
     for run in results.runs:
         label = results.labels[run.run_id]
-        if not run.task.answers_prompts:
+        if run not in results.answering_runs:
             note(f"Warning: {label} is left out, since its task is {run.task.kind}.")
             continue
         cut = sum(not turn.is_answered for turn in run.turns)

@@ -19,9 +19,9 @@ from harness.analysis.number_formats import (
     significant,
 )
 from harness.analysis.ranking import Order, Ranking
-from harness.analysis.removal import measured_ratios
 from harness.analysis.results import Results, unfinished_note
 from harness.analysis.run_metrics import unanswered_note
+from harness.analysis.run_state import measured_ratios
 from harness.analysis.standings import Contender
 from harness.errors import InputError
 from harness.metrics.requested import ANSWERED
@@ -52,14 +52,14 @@ def headline(results: Results) -> str:
 
 
 def _finding(results: Results) -> str:
-    if all(run.task.measures_speed for run in results.runs) and len(results.speed):
+    if results.has_only_speed_runs and len(results.speed):
         return speed_headline(results)
-    if results.ranked is None:
+    if results.main_ranking is None:
         return _without_ranking(results)
     if results.pairs and results.order is None:
-        at_highest_ratio = _at_highest_ratio(results, results.ranked)
-        return at_highest_ratio or f"{_winner(results, results.ranked)} {_without_ranking(results)}"
-    return _winner(results, results.ranked)
+        at_highest_ratio = _at_highest_ratio(results, results.main_ranking)
+        return at_highest_ratio or f"{_winner(results, results.main_ranking)} {_without_ranking(results)}"
+    return _winner(results, results.main_ranking)
 
 
 def _at_highest_ratio(results: Results, ranking: Ranking) -> str | None:
@@ -148,7 +148,7 @@ def _without_ranking(results: Results) -> str:
 
 def _against(rows: pd.DataFrame, baseline: str, results: Results) -> str:
     labels = results.labels
-    pairs = {paired.pair.run.run_id: paired for paired in results.paired}
+    pairs = {paired.pair.run.run_id: paired for paired in results.aligned_pairs}
     sentences = []
     contenders = results.standings.contenders("kl", among=list(rows["run_id"]))
     if contenders:
@@ -157,7 +157,7 @@ def _against(rows: pd.DataFrame, baseline: str, results: Results) -> str:
             sentences.append("These figures cover only the trained context.")
     # Runs are set side by side only over the same tokens.
     past = rows[rows["past_context_tokens"] == rows["past_context_tokens"].max()].dropna(subset="past_context_nll")
-    if len(past) and pairs[past["run_id"].iloc[0]].pair.run.task.scores_text:  # an answer favours its author
+    if len(past) and pairs[past["run_id"].iloc[0]].pair.run.task.has_column("past_context_nll"):
         best_first = past.sort_values("past_context_nll").to_dict("records")
         named = [f"{perplexity(row['past_context_nll'])} with {labels[row['run_id']]}" for row in best_first]
         named = [*named[: _MOST_NAMED - 1], f"{perplexity(best_first[0]['baseline_past_context_nll'])} with {baseline}"]
@@ -217,7 +217,7 @@ def _figures(results: Results, contender: Contender) -> Row:
     """Gives a setting's row of the comparison, with the means of its seeds and its size over the tokens of its KL."""
     standings = results.standings
     rows = standings.comparison[standings.comparison["run_id"].isin(contender.run_ids)]
-    seeds = [aligned for aligned in standings.paired if aligned.pair.run.run_id in contender.run_ids]
+    seeds = [aligned for aligned in standings.aligned_pairs if aligned.pair.run.run_id in contender.run_ids]
     size, baseline_size = np.max([aligned.decoding_caches_within() for aligned in seeds], axis=0)
     return rows.select_dtypes("float64").mean().to_dict() | {"cache_bytes_ratio": size / baseline_size}
 
@@ -281,7 +281,7 @@ def _one_run(results: Results) -> str:
         return sentence
     show = metric_format(results.metric_kinds[name])
     sentence += f" Its {name} was {with_brackets(show(row[name]), interval(row, name, show))}"
-    has_unanswered = unanswered_note(name, results.measured)
+    has_unanswered = unanswered_note(name, results.run_metrics)
     return f"{sentence}, with {percent(row[ANSWERED])} of its turns answered." if has_unanswered else f"{sentence}."
 
 

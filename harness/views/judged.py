@@ -21,7 +21,7 @@ _ORDINALS = ("first", "second", "third", "fourth")
 
 
 def judge_displays(results: Results, metric: str | None = None) -> Iterator[DisplayTable]:
-    judges = {one.name: one.judging for one in judged_runs(results.measured) if metric in (None, one.name)}
+    judges = {one.name: one.judging for one in judged_runs(results.run_metrics) if metric in (None, one.name)}
     for name, judging in judges.items():
         rows = results.judge[results.judge["metric"] == name].to_dict("records")
         if not rows:
@@ -84,7 +84,7 @@ def _biases(results: Results, name: str, rows: Sequence[_Row]) -> DisplayTable:
 
 def _opponents(results: Results, name: str, run_id: str) -> str:
     labels = {run.saved_id: results.labels[run.run_id] for run in results.runs}
-    judged = (one for one in judged_runs(results.measured) if (one.name, one.metrics.run.run_id) == (name, run_id))
+    judged = (one for one in judged_runs(results.run_metrics) if (one.name, one.metrics.run.run_id) == (name, run_id))
     return ", ".join(labels.get(opponent, opponent) for opponent in next(judged).judging.opponents)
 
 

@@ -19,6 +19,7 @@ from harness.analysis.columns import SUMMARY_COLUMNS
 from harness.analysis.labels import as_typed, varying_keys
 from harness.analysis.results import Results
 from harness.analysis.table_files import write_csv
+from harness.analysis.timing import has_own_times
 from harness.errors import InputError, RunError, first_line
 from harness.files.secrets import redacted
 from harness.records import LABEL_COLUMNS
@@ -251,7 +252,7 @@ def _files_below(folder: Path) -> Iterator[Path]:
 
 def _figures(results: Results, run: SavedRun) -> Figures:
     summary = results.summary
-    if run.shared_batches or run.task.measures_speed:  # the times are the batch's, or mix several context lengths
+    if not has_own_times(run):
         summary = summary.drop(columns=_PER_BATCH)
     labels = [*LABEL_COLUMNS, *varying_keys([one.spec.by_key for one in results.runs])]
     figures: Figures = {}

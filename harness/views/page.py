@@ -13,10 +13,10 @@ from typing import Any
 
 import jinja2
 
-from harness.analysis.completeness import Completeness, state_of
 from harness.analysis.judged import judged_runs
-from harness.analysis.results import Results
+from harness.analysis.results import Completeness, Results
 from harness.analysis.run_metrics import RunMetrics
+from harness.analysis.run_state import state_of
 from harness.files.writing import write_text
 from harness.metrics.requested import ACCURACY
 from harness.records import TurnKey, TurnRecord
@@ -80,7 +80,7 @@ _LONGEST_EXTRACTED = 60  # characters; a longer one is the answer itself
 
 def answer_data(results: Results) -> dict[str, Any]:
     """Gives each turn once, with a place for each run's answer."""
-    shown = [metrics for metrics in results.measured if _has_answers(metrics.run)]
+    shown = [metrics for metrics in results.run_metrics if _has_answers(metrics.run)]
     runs = [metrics.run for metrics in shown]
     turns: dict[object, dict[str, Any]] = {}
     labels = {run.saved_id: results.labels[run.run_id] for run in results.runs}
@@ -103,7 +103,7 @@ def answer_data(results: Results) -> dict[str, Any]:
 
 
 def _has_answers(run: SavedRun) -> bool:
-    return bool(run.turns) and not (run.task.scores_text or run.task.measures_speed)
+    return any(run.task.response(turn) is not None for turn in run.turns)
 
 
 def _question(turn: TurnRecord) -> dict[str, Any]:
@@ -139,8 +139,9 @@ def _answers(metrics: RunMetrics, main_metric: str | None, labels: Mapping[str, 
 
 
 def _facts(run: SavedRun, turn: TurnRecord, extracted: str | None) -> list[str]:
-    if run.task.marks_answers and turn.is_answered:
-        return [] if run.task.mark(turn) else [f"it was {run.task.right_answer(turn)}"]
+    remarks = run.task.remarks(turn)
+    if remarks is not None:
+        return remarks
     facts = [] if turn.response_length is None else [counted(turn.response_length, "token")]
     facts.append(str(turn.finish_reason))
     if extracted is not None and len(extracted) <= _LONGEST_EXTRACTED:

@@ -12,6 +12,7 @@ import yaml
 
 from harness.analysis.labels import as_typed
 from harness.analysis.results import Results
+from harness.analysis.run_state import answering_runs
 from harness.config.overrides import spelled
 from harness.files.user_code import is_user_code
 from harness.metrics.requested import metric_entries
@@ -64,7 +65,7 @@ class PageCommands:
     def __init__(self, results: Results) -> None:
         self._results = results
         self._sources = [_Source(path, _runs_in(path, results.runs)) for path in results.sources]
-        stored = {name: scores.source for one in results.measured for name, scores in one.stored.items()}
+        stored = {name: scores.source for one in results.run_metrics for name, scores in one.stored.items()}
         self._score_files = list(dict.fromkeys(source["file"] for source in stored.values() if "file" in source))
         metrics = {name: source for name, source in stored.items() if "_target_" in source}
         for source in self._sources:  # a sweep that stopped early has stored none yet
@@ -121,7 +122,7 @@ class PageCommands:
         return remarks
 
     def _lacks_metrics(self, source: _Source) -> bool:
-        has_answers = any(run.task.answers_prompts for run in source.runs)
+        has_answers = bool(answering_runs(source.runs))
         return has_answers and any(
             source.configured_metrics.get(name) != entry for name, entry in self._metrics.items()
         )

@@ -6,11 +6,19 @@ from dataclasses import replace
 import numpy as np
 
 from harness.analysis import number_formats as formats
-from harness.analysis.breakdown import Breakdown, Group, Place, break_down, place_of, places_in_order, values_of
-from harness.analysis.dimensions import Dimension
+from harness.analysis.breakdown import (
+    Breakdown,
+    Dimension,
+    Group,
+    Place,
+    break_down,
+    place_of,
+    places_in_order,
+    values_of,
+)
 from harness.analysis.ranking import Order
-from harness.analysis.removal import EVICTED_NOTHING, evicted_nothing
 from harness.analysis.results import Results
+from harness.analysis.run_state import EVICTED_NOTHING, evicted_nothing
 from harness.analysis.standings import Contender, Verdict
 from harness.errors import InputError
 from harness.views.display import DisplayTable, Entry, run_by_id, value_entry

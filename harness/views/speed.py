@@ -2,10 +2,11 @@
 
 import pandas as pd
 
-from harness.analysis.columns import disturbance_of
 from harness.analysis.number_formats import megabytes, milliseconds
 from harness.analysis.results import Results
-from harness.analysis.tables import MEASURED, SPEED_COLUMNS, took_turns
+from harness.analysis.tables import SPEED_COLUMNS
+from harness.analysis.timing import disturbance_of, took_turns
+from harness.tasks.speed import MEASURED
 from harness.views.display import BUSY, THROUGHPUT_NOTE, DisplayTable, entries, headings_of, run_entry, shown_columns
 from harness.wording import listed
 

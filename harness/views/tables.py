@@ -8,15 +8,14 @@ from dataclasses import replace
 import pandas as pd
 
 from harness.analysis import number_formats as formats
-from harness.analysis.breakdown import benchmark_metrics, has_needles
-from harness.analysis.columns import ENDS, SUMMARY_COLUMNS, Column, disturbance_of
+from harness.analysis.breakdown import SETTING, benchmark_metrics, has_needles, swept_dimensions, usual_axis
+from harness.analysis.columns import ENDS, SUMMARY_COLUMNS, Column
 from harness.analysis.comparison import COMPARISON_COLUMNS
-from harness.analysis.dimensions import SETTING, swept_dimensions, usual_axis
 from harness.analysis.measures import main_measure
 from harness.analysis.results import Results
 from harness.analysis.run_metrics import truncation_note, unanswered_note
-from harness.analysis.speed_ratios import why_untimed
-from harness.analysis.turn_values import references_are_hints
+from harness.analysis.timing import disturbance_of, has_own_times, why_untimed
+from harness.analysis.turn_metrics import references_are_hints
 from harness.errors import InputError
 from harness.metrics import BUILT_IN
 from harness.metrics.requested import ACCURACY, ANSWERED, MAJORITY
@@ -87,7 +86,7 @@ def comparison_notes(results: Results) -> list[str]:
             "KL says how far a run's probabilities for the next token lie from the baseline's. 0 means not at all."
         )
     if comparison["accuracy_delta"].notna().any():
-        notes += filter(None, [unanswered_note(ACCURACY, results.measured)])
+        notes += filter(None, [unanswered_note(ACCURACY, results.run_metrics)])
     if comparison["cache_bytes_ratio"].notna().any():
         notes.append("The cache ratio is the run's peak cache size over the baseline's. Below 1 is smaller.")
     if comparison["compressed_bytes_ratio"].notna().any():
@@ -118,11 +117,10 @@ def display_tables(results: Results) -> list[DisplayTable]:
 def shown_summary(results: Results) -> tuple[Rows, list[Column]]:
     """Gives the summary without the figures that would mislead, and its columns to show."""
     summary = results.summary.copy()
-    # The times of task=speed mix its context lengths.
-    has_mixed_times = pd.Series([run.task.measures_speed for run in results.runs])
+    has_times = pd.Series(list(map(has_own_times, results.runs)))
     for column in SUMMARY_COLUMNS:
         if column.is_per_batch:
-            summary[column.name] = summary[column.name].mask(has_mixed_times)
+            summary[column.name] = summary[column.name].where(has_times)
     if all(run.largest_batch == 1 for run in results.runs):
         summary["throughput_tokens_per_s"] = None
     summary["remark"] = [BUSY if disturbance_of(run) and not run.shared_batches else "" for run in results.runs]
@@ -147,7 +145,7 @@ def _summary_display(results: Results) -> DisplayTable:
         sentences.append(THROUGHPUT_NOTE)
     if ACCURACY in names:
         sentences.append(_ANSWERED_NOTE)
-        sentences.append(truncation_note(results.measured) or "")
+        sentences.append(truncation_note(results.run_metrics) or "")
     if "mean_nll" in names:
         sentences.append(
             "Mean NLL is the loss of a run's own answers, in nats. An answer that repeats itself has a low loss, "
@@ -162,7 +160,7 @@ def _left_out_metrics(results: Results, has_little_room: bool) -> set[str]:
     """Gives the metrics that would mislead, or that accuracy repeats."""
     against_references = {name for name, metric in BUILT_IN.items() if metric.needs_references}
     if references_are_hints(turn for run in results.runs for turn in run.turns):
-        return against_references - results.measured[0].replaced
+        return against_references - results.run_metrics[0].replaced
     if ACCURACY not in results.metric_kinds:
         return set()
     if not has_little_room:
@@ -173,7 +171,7 @@ def _left_out_metrics(results: Results, has_little_room: bool) -> set[str]:
 
 
 def metrics_display(results: Results, most: int | None = None) -> DisplayTable | None:
-    if not any(run.task.answers_prompts for run in results.runs):
+    if not results.answering_runs:
         return None
     kinds = results.metric_kinds
     left_out = _left_out_metrics(results, has_little_room=most is not None)
@@ -188,7 +186,7 @@ def metrics_display(results: Results, most: int | None = None) -> DisplayTable |
 
 def _metrics_caption(results: Results, names: Sequence[str]) -> str:
     caption = "These are means over turns, with 95% intervals."
-    for name in filter(results.measured[0].is_by_task, names):
+    for name in filter(results.run_metrics[0].is_by_task, names):
         caption += f" {name} is the mean of its tasks' means."
     if ACCURACY in names:
         caption += " accuracy is the share of answers that are marked right."
@@ -210,7 +208,7 @@ def _metrics_caption(results: Results, names: Sequence[str]) -> str:
 
 
 def ranking_display(results: Results) -> DisplayTable | None:
-    ranking = results.ranked
+    ranking = results.main_ranking
     if ranking is None:
         return None
     against = ranking.table["against"].iloc[0]
@@ -235,7 +233,7 @@ def ranking_display(results: Results) -> DisplayTable | None:
         sentences.append("Those of the differences are widened for the number of settings.")
     if is_pooled:
         sentences.append("Runs that differ only in their seed or choice of prompts are pooled.")
-    sentences.append(truncation_note(results.measured) or "")
+    sentences.append(truncation_note(results.run_metrics) or "")
 
     pools = [[run_by_id(results, run_id) for run_id in run_ids.split()] for run_ids in table["run_ids"]]
     labels = [
@@ -253,7 +251,7 @@ def ranking_display(results: Results) -> DisplayTable | None:
 def _comparison_display(results: Results) -> DisplayTable:
     comparison = results.comparison
     tasks = [pair.run.task for pair in results.pairs]
-    fitting = [column for column in COMPARISON_COLUMNS if column.needs is None or all(map(column.needs, tasks))]
+    fitting = [column for column in COMPARISON_COLUMNS if all(task.has_column(column.name) for task in tasks)]
     pairs = comparison.to_dict("records")
     columns = shown_columns(pairs, fitting)
     names = {column.name for column in columns}

@@ -6,7 +6,7 @@ import pytest
 
 import harness
 from harness import InputError
-from harness.analysis.bounds import read_bounds
+from harness.analysis.decision import read_bounds
 from harness.analysis.intervals import win_rate_interval
 from tests.judging.conftest import by_quality, set_answers, sweep, write_lines
 from tests.reporting.conftest import MARKUP, open_report  # noqa: F401
@@ -115,7 +115,7 @@ def test_a_pairwise_file_may_have_a_baseline_all_pairs_or_an_outside_model(folde
 
     def win_rates(*rows):
         results = harness.report(folder, scores=write_lines(tmp_path / "pair.jsonl", rows))
-        assert not results.ranked.unfit
+        assert not results.main_ranking.unfit
         return list(results.summary["win_rate_gpt_4"])
 
     against_full = [pair_row(sink, full, wins), pair_row(window, full, ("tie", "model_2"))]

@@ -77,7 +77,7 @@ def test_each_ranks_its_own_benchmark(name, run, request):
             turn["response"] = turn["references"][0]
 
     edit_journal(run_folder(results, 1), answer_rightly)
-    ranked = harness.compare(results.path, metric=name).ranked
+    ranked = harness.compare(results.path, metric=name).main_ranking
     assert ranked.unfit is None
     assert list(ranked.table["mean"]) == pytest.approx([1, 0])
 

@@ -204,7 +204,7 @@ def test_sorted_words_are_ranked_by_their_marks_and_other_lists_by_nothing(answe
     results = answered(records, respond, WORDINGS)
     assert list(results.summary["accuracy"]) == [0, 1]
     assert (results.summary["chrf"].idxmax(), results.main_metric) == (0, "accuracy")
-    assert harness.compare(results.path, metric="chrf").ranked.unfit
+    assert harness.compare(results.path, metric="chrf").main_ranking.unfit
 
     results = answered([record | {"prompt": "Name seven words."} for record in records], respond, WORDINGS)
     assert (results.main_metric, "the references are lists" in " ".join(results.caveats)) == (None, True)

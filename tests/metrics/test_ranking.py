@@ -8,7 +8,7 @@ from scipy.stats import ttest_rel
 import harness
 from harness import InputError
 from harness.analysis.intervals import difference_interval
-from harness.analysis.user_metrics import apply_metrics
+from harness.analysis.turn_metrics import apply_metrics
 from harness.metrics.requested import RequestedMetric
 from harness.views.headline import headline
 from tests.conftest import UNADORNED

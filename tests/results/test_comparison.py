@@ -122,7 +122,7 @@ def test_past_the_trained_context_there_is_loss_and_no_kl(run, short_sighted):
     past = results.tokens.query("position >= 64").groupby("cache")["nll"].mean()
     assert (row["paired_tokens"], row["past_context_tokens"], row["resampled"]) == (149, 86, "blocks")
     assert [row["past_context_nll"], row["baseline_past_context_nll"]] == pytest.approx([past["sink"], past["full"]])
-    assert results.paired[0].decoding_caches_within() == tuple(
+    assert results.aligned_pairs[0].decoding_caches_within() == tuple(
         results.summary["cache_bytes"][0] * n // 149 for n in (16, 63)
     )
     assert headline(results).startswith("This compares sink (budget=16, sinks=4) with full. Its KL divergence was")
@@ -143,8 +143,8 @@ def test_a_run_that_scores_a_part_is_compared_on_that_part(run, short_sighted, t
     whole, part = (rows for _, rows in results.tokens.query("cache == 'recompute'").groupby("task.score_from"))
     assert part["nll"].tolist() == pytest.approx(whole["nll"].tolist()[49:], abs=1e-5)
     assert results.comparison["paired_tokens"].tolist() == [149, 100]
-    assert results.paired[1].tokens.kl[:14].tolist() == pytest.approx(
-        results.paired[0].tokens.kl[49:63].tolist(), abs=1e-5
+    assert results.aligned_pairs[1].tokens.kl[:14].tolist() == pytest.approx(
+        results.aligned_pairs[0].tokens.kl[49:63].tolist(), abs=1e-5
     )
     assert "closest" not in headline(results).lower()  # the two were measured on other tokens
     assert harness.verify(run_folder(results, 2), [f"out={tmp_path / 'again'}"]).verdict == "identical"
@@ -175,7 +175,7 @@ def test_a_category_s_kl_is_weighted_by_its_tokens_within_the_context(run, short
     ]
     prompts = f"prompts.path={write_prompts(tmp_path / 'p.jsonl', *texts)}"
     results = run(*short_sighted, prompts, "cache=full,sink", *COMPARED, "runner.on_overflow=continue")
-    within = results.paired[0].within
+    within = results.aligned_pairs[0].within
     kl = within.kl[within.row < 2]
     assert next(by_category_and_turn(results)).data.loc[0, ["tokens", "kl"]].tolist() == pytest.approx(
         [len(kl), kl.mean()]
@@ -256,7 +256,7 @@ def test_any_setting_can_be_the_baseline(run, cli, tmp_path):
 def test_other_kinds_of_model_can_be_compared_where_they_share_a_vocabulary(run, tiny_folder, tmp_path, capsys):
     t5 = save(tmp_path / "t5", tiny_encoder_decoder(), encoder_tokenizer())
     saved = run(*TALK, f"model.name={t5}", "model.dtype=float32,bfloat16")
-    row = harness.compare(saved.path, baseline={"model.dtype": "float32"}).paired[0].tokens
+    row = harness.compare(saved.path, baseline={"model.dtype": "float32"}).aligned_pairs[0].tokens
     assert row.baseline_nll.tolist() == pytest.approx(saved.tokens["nll"][: len(row)].tolist(), abs=1e-3)
     assert row.kl.mean() > 0
     other = save(tmp_path / "other", tiny_model(), sentencepiece_tokenizer())

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import harness
-from harness.analysis.bounds import read_bounds
+from harness.analysis.decision import read_bounds
 from harness.analysis.intervals import is_clearly_negative
 from harness.analysis.ranking import Order
 from harness.views.charts.curves import curves
@@ -210,7 +210,7 @@ def winners_of_views(sweep, results, texts, metric):
 def by_kl(sweep):
     """As `compare --metric kl`, which would first make up for what is missing."""
     results = harness.Results(sweep.path, order=Order("kl"))
-    _ = results.ranked
+    _ = results.main_ranking
     return results
 
 
@@ -238,7 +238,7 @@ def test_no_view_names_a_winner_that_the_others_do_not(saved, tmp_path):
                 (sweep.folders[cache] / "followed.jsonl").write_text("")
         results = harness.load(sweep.path)
         has_values = {"accuracy": len(results.finished.runs) > 1, "kl": results.finished.comparison["kl"].notna().any()}
-        for metrics in results.measured:
+        for metrics in results.run_metrics:
             metrics.save()  # as every command does, so that the views need not mark the answers again
         texts = (headline(results), results_html(results), harness.list_runs(sweep.path)["finding"].item())
         for metric in filter(has_values.get, named):

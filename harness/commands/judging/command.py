@@ -150,7 +150,7 @@ def metric_of(settings: JudgeSettings) -> str:
 
 
 def _require_free_name(name: str, results: Results) -> None:
-    stored = {other: scores for metrics in results.measured for other, scores in metrics.stored.items()}
+    stored = {other: scores for metrics in results.run_metrics for other, scores in metrics.stored.items()}
     is_user_metric = name in stored and "_target_" in stored[name].source
     clashes_with_interval = any(name == other + end or other == name + end for other in stored for end in ENDS[1:])
     if is_user_metric or clashes_with_interval:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from harness.analysis.baselines import Baseline, Pair, find_pairs, is_baseline, require_pairs, unclear_pairs
-from harness.analysis.completeness import is_finished, state_of
 from harness.analysis.results import Results
+from harness.analysis.run_state import is_finished, state_of
 from harness.commands.judging.protocol import Case, JudgePrompt, Prompter, cases_of
 from harness.errors import InputError
 from harness.records import TurnKey
@@ -79,7 +79,7 @@ def _with_matches(plans: list[RunPlan]) -> list[RunPlan]:
 
 
 def _judgeable(results: Results, note: Note) -> Sequence[SavedRun]:
-    answering = [run for run in results.runs if run.task.answers_prompts]
+    answering = results.answering_runs
     if not answering:
         raise InputError("A judge reads the answers of task=generate, and none of these runs is of that task.")
     finished = list(filter(is_finished, answering))
@@ -101,7 +101,7 @@ def _pairs(results: Results, baseline: Baseline, note: Note) -> list[Pair]:
             "Pick it by --baseline KEY=VALUE, as in --baseline sampling.temperature=0, or add another folder."
         )
     # An unfinished baseline is looked for too, or its runs would be set against some other one.
-    candidates = [run for run in results.runs if run.task.answers_prompts]
+    candidates = results.answering_runs
     require_pairs(candidates, baseline)
     for run_id, setting in unclear_pairs(candidates, baseline):
         note(f"Warning: {labels[run_id]} is not judged, since several baselines fit it. Add --baseline {setting}")

@@ -117,7 +117,7 @@ def _check(
         check = check_tokens(check, run, stored, fresh, divergences, model_slot(providers, run.spec.model))
     alike = turns_before(common, divergences)
     if check.verdict != "different":
-        check = _check_losses(check, alike, are_the_result=run.spec.task.scores_text)
+        check = _check_losses(check, alike, are_the_result=run.spec.task.has_column("perplexity"))
     if check.verdict != "different":
         flaw = next(_flaws(stored, fresh, common, tables), None)
         if flaw is not None:

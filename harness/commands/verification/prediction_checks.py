@@ -6,8 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from harness.analysis.alignment import unforced
-from harness.analysis.baselines import find_pairs
+from harness.analysis.baselines import find_pairs, unforced
 from harness.analysis.intervals import Floats
 from harness.commands.verification.turn_figures import has_same_cache
 from harness.commands.verification.verdicts import SHARE_FOR_MEANS, UNNOTICED, Finding, Flaw, Rounding, Unchecked

@@ -307,7 +307,7 @@ def check_tokens(
     tokenizer = engine_driver(run).checkpoint.tokenizer
     for divergence in divergences:
         # Rounding cannot reach a prompt, the text of equal tokens, or tokens that were given.
-        if divergence.part != "response" or run.spec.task.measures_speed:
+        if divergence.part != "response" or not stored.task.evaluated_turns(stored.turns):
             return replace(check, verdict="different", first_difference=_describe(divergence, None, tokenizer))
 
     replays = replay(run, models.get(engine_driver(run).checkpoint), stored, fresh, divergences, check.tolerance)

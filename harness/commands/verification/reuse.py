@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from harness.analysis.removal import has_evicted
+from harness.analysis.run_state import has_evicted
 from harness.commands.verification.differences import TurnPairs, compare_turns
 from harness.commands.verification.turn_figures import loss_finding, size_flaws
 from harness.commands.verification.verdicts import Flaw, tolerance_of
@@ -125,7 +125,7 @@ def require_repeatable(
         now = _present_sources(saved, run)
         state = now.model_dump() | {"versions": versions()}
         changes = [] if read_replayed(saved) == state else _changes(saved, now)
-        if saved.task.measures_speed:
+        if not saved.task.evaluated_turns(saved.turns):  # so only its times can have changed
             _require_same_timed_code(saved, now, adds_turns, observer)
             continue
         model = models.get(engine_driver(run).checkpoint)

@@ -16,7 +16,7 @@ from harness.analysis.ranking import Order
 from harness.analysis.results import Results
 from harness.analysis.table_files import csv_tables, csv_text
 from harness.analysis.tables import labelled_table, tokens_table
-from harness.analysis.turn_values import built_in_values, code_sha256
+from harness.analysis.turn_metrics import built_in_values, code_sha256
 from harness.commands.verification.verdicts import Finding, Flaw, Unchecked
 from harness.errors import InputError, first_line
 from harness.records import LABEL_COLUMNS, TurnKey, first_difference
@@ -88,7 +88,7 @@ def journal_flaws(run: SavedRun) -> Iterator[str]:
     """
     yield from (f"{key}: it is in the saved journal twice." for key in run.journal.doubled)
     for turn in run.turns:
-        ids = turn.added_ids[run.task.first_scored :] if run.task.scores_text else turn.response_ids
+        ids = run.task.output_ids(turn)
         yield from _id_flaws(JOURNAL, str(turn.key), list(turn.tokens.token_id), ids)
 
 

@@ -131,7 +131,7 @@ def _has_padded_scales(stored: SavedRun, alike: TurnPairs) -> bool:
 def _has_same_arithmetic(stored: SavedRun, fresh: SavedRun, alike: TurnPairs) -> bool:
     traces = attrgetter("measures.batch_size", "measures.shared_prefill_tokens", "shared_batch")
     is_unbroken = len(stored.manifest.processes) == len(fresh.manifest.processes) == 1
-    if not is_unbroken or stored.task.measures_speed:  # whose tokens have no losses to tell by
+    if not (is_unbroken and stored.task.evaluated_turns(stored.turns)):  # random tokens have no losses to tell by
         return False
     return all(traces(old) == traces(new) and old.tokens.losses() == new.tokens.losses() for old, new in alike)
 

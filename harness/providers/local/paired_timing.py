@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from harness.analysis.baselines import Pair, differing_keys
-from harness.analysis.speed_ratios import batch_rows, speed_ratio
+from harness.analysis.timing import batch_rows, speed_ratio
 from harness.cache import GROUP
 from harness.devices import describe_hardware, free_bytes, is_out_of_memory, release
 from harness.engine.loaded_model import LoadedModel

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from harness.analysis.alignment import unforced
-from harness.analysis.baselines import Pair, find_pairs
-from harness.analysis.speed_ratios import awaits_timing
+from harness.analysis.baselines import Pair, find_pairs, unforced
+from harness.analysis.timing import awaits_timing
 from harness.cache import UNBOUNDED, Strategy, find_strategy
 from harness.cache.kv_cache import Cache
 from harness.devices import free_bytes, has_device, is_out_of_memory, release

@@ -9,10 +9,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import StrMethodFormatter
 
-from harness.analysis.alignment import AlignedPair
 from harness.analysis.breakdown import has_needles
-from harness.analysis.columns import disturbance_of
+from harness.analysis.comparison import AlignedPair
 from harness.analysis.results import Results
+from harness.analysis.timing import disturbance_of
 from harness.records import FIRST_SHOWN, TurnRecord
 from harness.store.saved_run import SavedRun
 from harness.views.charts.base import (
@@ -57,9 +57,9 @@ _MEMORY = _Quantity("memory", "Cache memory", "Cache, MB", "cache_mb", "max")
 def along_stream(results: Results) -> Iterator[Chart]:
     if len(results.recall) or has_needles(results.runs):  # a trial's few tokens say nothing of a stream
         return
-    runs = [run for run in results.runs if any(turn.tokens for turn in run.turns) and not run.task.measures_speed]
-    scoring = [run for run in runs if run.task.scores_text]
-    forced = [aligned for aligned in results.paired if not np.isnan(aligned.tokens.nll).all()]
+    runs = [run for run in results.runs if any(turn.tokens for turn in run.task.evaluated_turns(run.turns))]
+    scoring = [run for run in runs if run.task.has_column("perplexity")]
+    forced = [aligned for aligned in results.aligned_pairs if not np.isnan(aligned.tokens.nll).all()]
 
     if scoring:
         caption = "The mean loss of the text's tokens. Lower is better."

@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import get_font_names
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from harness.analysis.dimensions import Dimension, swept_dimensions
+from harness.analysis.breakdown import Dimension, swept_dimensions
 from harness.analysis.results import Results
 
 # ~ Fits users' names into a chart, so that two different ones never read the same.

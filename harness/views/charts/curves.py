@@ -15,8 +15,18 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
 from harness.analysis import number_formats as formats
-from harness.analysis.breakdown import Breakdown, Group, break_down, facets_of
-from harness.analysis.dimensions import SETTING, Dimension, are_numbers, in_order, swept_dimensions, usual_axis
+from harness.analysis.breakdown import (
+    SETTING,
+    Breakdown,
+    Dimension,
+    Group,
+    are_numbers,
+    break_down,
+    facets_of,
+    in_order,
+    swept_dimensions,
+    usual_axis,
+)
 from harness.analysis.measures import Measure, is_outcome, main_measure
 from harness.analysis.results import Results
 from harness.errors import InputError

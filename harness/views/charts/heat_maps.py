@@ -13,8 +13,16 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from harness.analysis.breakdown import Breakdown, benchmark_metrics, break_down, facets_of, has_needles
-from harness.analysis.dimensions import Dimension, in_order, swept_dimensions
+from harness.analysis.breakdown import (
+    Breakdown,
+    Dimension,
+    benchmark_metrics,
+    break_down,
+    facets_of,
+    has_needles,
+    in_order,
+    swept_dimensions,
+)
 from harness.analysis.measures import main_measure
 from harness.analysis.number_formats import Show, metric_format, nats, significant
 from harness.analysis.results import Results
@@ -230,7 +238,7 @@ def _by_turn(results: Results) -> tuple[pd.DataFrame, _Metric]:
     turns = results.turns[["run_id", "category", "turn"]]
     name = results.main_metric
     if name is not None:
-        values = np.concatenate([metrics.column(name) for metrics in results.measured])
+        values = np.concatenate([metrics.column(name) for metrics in results.run_metrics])
         metric = _Metric(name, f"Mean {name}", metric_format(results.metric_kinds[name]))
         return turns.assign(**{name: values}, tokens=1).dropna(subset=name), metric
     tokens = [turn.tokens for run in results.runs for turn in run.turns]

@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 
 from harness.analysis.labels import pooled_labels
 from harness.analysis.results import Results
-from harness.analysis.tables import MEASURED, SPEED_COLUMNS
+from harness.analysis.tables import SPEED_COLUMNS
+from harness.tasks.speed import MEASURED
 from harness.views.charts.base import MARKERS, MOST_LINES, Chart, Style, labelled, line_styles, log_scale, short_labels
 from harness.views.speed import common_length
 

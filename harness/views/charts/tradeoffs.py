@@ -48,7 +48,7 @@ def quality_against_memory(results: Results) -> Iterator[Chart]:
     on_frontier = _frontier(eligible, -eligible[metric] if recalls else eligible[metric])
     data["on_frontier"] = on_frontier.reindex(data.index, fill_value=False)
 
-    compresses = any(aligned.compresses for aligned in results.paired)
+    compresses = any(aligned.compresses for aligned in results.aligned_pairs)
     memory = "A conversation's cache after any compression" if compresses else "Peak cache memory of a conversation"
     caption = (
         f"{'Higher' if recalls else 'Lower'} and further left is better. Bars are 95% intervals. The dashed frontier "
@@ -113,7 +113,7 @@ def _points(results: Results, recalls: bool) -> Iterator[tuple[Any, ...]]:
     standings = results.standings
     competing = [run_id for contender in standings.contenders("kl") for run_id in contender.run_ids]
     rows = standings.comparison.set_index("run_id").loc[competing].dropna(subset="kl")
-    for aligned in standings.paired:
+    for aligned in standings.aligned_pairs:
         run = aligned.pair.run
         baseline = aligned.pair.baseline
         if run.run_id not in rows.index:
@@ -180,7 +180,7 @@ _MOST_ROWS = 36
 
 
 def metric_by_setting(results: Results) -> Iterator[Chart]:
-    ranking = results.ranked
+    ranking = results.main_ranking
     if ranking is not None:
         count = len(ranking.table)
         caption = (
@@ -189,7 +189,7 @@ def metric_by_setting(results: Results) -> Iterator[Chart]:
         )
         if count > _MOST_ROWS:
             caption += f" The first {_MOST_ROWS} of {count} are drawn; the data file has them all."
-        caption = f"{caption} {unanswered_note(ranking.metric, results.measured)}".rstrip()
+        caption = f"{caption} {unanswered_note(ranking.metric, results.run_metrics)}".rstrip()
         title = f"{ranking.metric} by setting"
         height = 0.9 + 0.2 * min(count, _MOST_ROWS)
         yield Chart("metric_by_setting", title, caption, ranking.table, partial(_draw, ranking), height)

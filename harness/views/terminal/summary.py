@@ -14,10 +14,9 @@ from rich.table import Table
 from rich.text import Text
 
 from harness.analysis.comparison import COMPARISON_COLUMNS
-from harness.analysis.completeness import is_finished
 from harness.analysis.number_formats import megabytes, seconds
-from harness.analysis.removal import EVICTED_NOTHING, evicted_nothing
 from harness.analysis.results import Results
+from harness.analysis.run_state import EVICTED_NOTHING, evicted_nothing, is_finished
 from harness.store.layout import REPORT
 from harness.views.display import THROUGHPUT_NOTE, Rows, entries, flaws_of, run_by_id, shown_columns
 from harness.views.headline import headline
@@ -80,7 +79,7 @@ def print_results(results: Results, with_answers: bool) -> None:
         for part in _answers(results):
             console.print(part)
     console.print(Text(printable("\n" + " · ".join(_shared_facts(results))), "bold"))
-    if not all(run.task.measures_speed and run.is_done for run in results.runs):
+    if not (results.has_only_speed_runs and all(run.is_done for run in results.runs)):
         console.print(_summary(results))
         console.print(Text("\n".join(_summary_notes(results)), "dim"))
     print_display(speed_display(results))

@@ -1,11 +1,10 @@
-"""Which pairs can be timed in turns, and the speed ratio that their timed steps give."""
+"""Whose times compare: a run's own, and the speed ratio of a pair whose steps were timed in turns."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from harness.analysis import intervals
-from harness.analysis.alignment import shared_turns
-from harness.analysis.baselines import Pair, differing_keys
+from harness.analysis.baselines import Pair, differing_keys, shared_turns
 from harness.analysis.intervals import Estimate
 from harness.store.comparisons import Lap, Timing, read_timing
 from harness.store.saved_run import SavedRun
@@ -15,13 +14,67 @@ _SHAPES_A_STEP = ("model.", "cache.", "sampling.")
 _FEWEST_QUIET_LAPS = 3
 
 
+_NOTABLE_SHARE = 0.05
+# Any process loses a few of the scheduler's time slices.
+_NOTABLE_S = 0.1
+
+
+def disturbed_share(run: SavedRun) -> float | None:
+    """Gives the share of the run's time that it spent waiting for a core."""
+    watched_s = sum(attempt.watched_s or 0 for attempt in run.manifest.attempts)
+    return _disturbed_s(run) / watched_s if watched_s else None
+
+
+def disturbance_of(run: SavedRun) -> str | None:
+    """Says what disturbed the run, if anything did enough to matter."""
+    share = disturbed_share(run) or 0
+    if share >= _NOTABLE_SHARE and _disturbed_s(run) >= _NOTABLE_S:
+        return f"it waited for a core during {share:.0%} of its time"
+    foreign_bytes = max((attempt.foreign_gpu_bytes for attempt in run.manifest.attempts), default=0)
+    if foreign_bytes:
+        return f"other processes held about {foreign_bytes / 1e9:.0f} GB of its GPU"
+    return None
+
+
+def _disturbed_s(run: SavedRun) -> float:
+    return sum(attempt.disturbed_s or 0 for attempt in run.manifest.attempts)
+
+
+def has_own_times(run: SavedRun) -> bool:
+    """Otherwise the times and peaks of its summary are a shared batch's, or mix several context lengths."""
+    return not (run.shared_batches or run.task.measures_speed)
+
+
+def why_no_own_times(runs: Sequence[SavedRun]) -> str | None:
+    if any(run.task.measures_speed for run in runs):
+        return "The times of task=speed depend on the context length. `report A B` sets them side by side."
+    if any(run.shared_batches for run in runs):
+        return "Times and peak memory are left out, since a run shared its batches with others."
+    return None
+
+
+def speed_runs(runs: Sequence[SavedRun]) -> list[SavedRun]:
+    """The runs whose only results are times and sizes, for each context length."""
+    return [run for run in runs if run.task.measures_speed]
+
+
+def took_turns(runs: Sequence[SavedRun]) -> bool:
+    """Whether all the runs of `task=speed` were interleaved with one another."""
+    groups = [{attempt.interleaving for attempt in run.manifest.attempts} for run in speed_runs(runs) if run.turns]
+    return len(groups) < 2 or bool(set.intersection(*groups))
+
+
+def _decodes(pair: Pair) -> bool:
+    return pair.run.task.has_column("response_tokens")
+
+
 def batch_rows(run: SavedRun) -> int:
     """Gives the rows of the run's fullest batch."""
     return math.ceil(run.largest_batch)
 
 
 def _can_be_timed(pair: Pair) -> bool:
-    return not pair.run.task.scores_text and _why_not(pair) is None and bool(shared_turns(pair))
+    return _decodes(pair) and _why_not(pair) is None and bool(shared_turns(pair))
 
 
 def awaits_timing(pair: Pair) -> bool:
@@ -30,7 +83,7 @@ def awaits_timing(pair: Pair) -> bool:
 
 def why_untimed(pairs: Sequence[Pair]) -> list[str]:
     """Gives each reason for which a pair that decodes cannot have a speed ratio."""
-    reasons = (_why_not(pair) for pair in pairs if not pair.run.task.scores_text)
+    reasons = (_why_not(pair) for pair in pairs if _decodes(pair))
     return list(dict.fromkeys(filter(None, reasons)))
 
 

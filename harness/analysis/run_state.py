@@ -1,18 +1,65 @@
-"""What a run's cache really removed, which may not be what its settings asked for."""
+"""What became of a run: how far it got, and what its cache really removed."""
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from harness.cache.strategies.evicting import ONCE_A_PROMPT
 from harness.records import TurnRecord
 from harness.settings.keys import SEED_KEYS
 from harness.store.saved_run import SavedRun
+from harness.wording import counted
 
 EVICTED_NOTHING = "evicted nothing"
 # Shares are shown in whole percent.
 _DECIMALS = 2
+
+
+def is_finished(run: SavedRun) -> bool:
+    """Tells whether a run is done and has all its turns.
+
+    The turns are counted too, since a power cut can take a journal's end and leave the status.
+    """
+    return run.is_done and len(run.turns) >= (run.manifest.planned_turns or 0)
+
+
+def state_of(run: SavedRun) -> str:
+    """Says how far a run has come, as in "stopped after 2 of 12 turns". It is empty for a finished run."""
+    if is_finished(run):
+        return ""
+    status = run.manifest.status
+    if status == "pending" and not run.turns:
+        return "not started"
+    if status == "failed" and not run.turns:
+        return "failed"
+    planned = run.manifest.planned_turns
+    turns = counted(len(run.turns), "turn") if planned is None else f"{len(run.turns):,} of {counted(planned, 'turn')}"
+    if status == "running":  # a killed process leaves this status too
+        return f"running or killed, at {turns}"
+    return f"{'failed' if status == 'failed' else 'stopped'} after {turns}"
+
+
+def completed_share(runs: Sequence[SavedRun]) -> float:
+    """Gives the share of their turns that neither overflowed nor failed."""
+    turns = [turn for run in runs for turn in run.turns]
+    return sum(turn.is_answered for turn in turns) / max(1, len(turns))
+
+
+def completed_turns(runs: Sequence[SavedRun]) -> str:
+    """Gives "8 of 16 turns"."""
+    turns = [turn for run in runs for turn in run.turns]
+    return f"{sum(turn.is_answered for turn in turns):,} of {counted(len(turns), 'turn')}"
+
+
+def unanswered_turns(run: SavedRun) -> list[TurnRecord]:
+    """The turns that overflowed or failed, and that its figures therefore lack."""
+    return [turn for turn in run.task.evaluated_turns(run.turns) if not turn.is_answered]
+
+
+def answering_runs(runs: Iterable[SavedRun]) -> list[SavedRun]:
+    """The runs that answer the user's prompts. Only these have metrics, and can be judged or exported."""
+    return [run for run in runs if run.task.answers_prompts]
 
 
 def removed_shares(run: SavedRun) -> list[float | None]:
@@ -60,8 +107,8 @@ def has_evicted(run: SavedRun) -> bool:
 def evicted_nothing(run: SavedRun) -> bool:
     """Tells whether a cache that has a budget or a ratio answered without ever removing a token."""
     has_limit = any(run.spec.by_key.get(key) is not None for key in ("cache.budget", "cache.ratio"))
-    has_output = any(turn.has_output for turn in run.turns)
-    return has_limit and has_output and not (run.task.measures_speed or has_evicted(run))
+    has_output = any(turn.has_output for turn in run.task.evaluated_turns(run.turns))
+    return has_limit and has_output and not has_evicted(run)
 
 
 def schedule_of(run: SavedRun) -> str | None:
