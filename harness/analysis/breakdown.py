@@ -197,12 +197,13 @@ def break_down(results: Results, name: str, by: Sequence[str]) -> Breakdown:
     repeated = next((key for key in names if [*names, name].count(key) > 1), None)
     if repeated:
         raise InputError(f"{repeated} is named twice. Give each axis, line or panel a name of its own.")
-    measure = find_measure(finished, name, asked)
+    fields = [dimension.name for dimension in asked if dimension.is_of_turns]
+    measure = find_measure(finished, name, fields)
     rows = measure.rows.dropna(subset="value")
     if rows.empty:
         raise InputError(f"No finished run has a value of {name}.")
     valued = len(rows)
-    rows = rows.drop(_not_shared(measure.rows, finished, [one.name for one in asked if one.is_of_turns]))
+    rows = rows.drop(_not_shared(measure.rows, finished, fields))
     if rows.empty:
         raise InputError(f"These settings have no turn with {name} in common, so their figures do not compare.")
     run_ids = list(rows["run_id"].unique())

@@ -11,7 +11,6 @@ import pandas as pd
 
 from harness.analysis import intervals
 from harness.analysis import number_formats as formats
-from harness.analysis.breakdown import Dimension
 from harness.analysis.columns import ENDS, SUMMARY_COLUMNS, TURN_KEY_COLUMNS, Column
 from harness.analysis.comparison import COMPARISON_COLUMNS, LESS_IS_BETTER, SHARES
 from harness.analysis.intervals import Estimate
@@ -53,12 +52,11 @@ class Measure:
     is_of_comparison: bool = False  # its rows are the runs' figures against their baselines
 
 
-def find_measure(results: Results, name: str, by: Sequence[Dimension] = ()) -> Measure:
+def find_measure(results: Results, name: str, fields: Sequence[str]) -> Measure:
     """Finds the metric or column that a name means.
 
-    Where a name is in several tables, the run's own figure is taken, unless turns are to be told apart.
+    Where a name is in several tables, the run's own figure is taken, unless `fields` tell turns apart.
     """
-    fields = [dimension.name for dimension in by if dimension.is_of_turns]
     if name in results.metric_kinds or name == "correct":
         return _of_metric(results, "accuracy" if name == "correct" else name, fields)
     if len(results.speed) and _column(name, SPEED_COLUMNS):
