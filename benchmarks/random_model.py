@@ -26,7 +26,7 @@ from harness.engine.backends.attention_hook import IMPLEMENTATION
 from harness.engine.backends.packed import PackedBackend
 from harness.engine.backends.probe import choose_backend, use_cuda_graphs
 from harness.engine.loop import Engine
-from harness.engine.models.checkpoint import stand_in_tokenizer
+from harness.engine.models.tokenizer import stand_in_tokenizer
 from harness.settings.run import RunnerSettings
 
 PEER = "generate()"

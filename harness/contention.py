@@ -10,6 +10,7 @@ import psutil
 if TYPE_CHECKING:
     import torch
 
+
 _THREADS = Path("/proc/self/task")
 # CUDA's context and libraries take memory outside torch's allocator, and so does a desktop.
 _OWN_GPU_OVERHEAD = 2 * 10**9
@@ -29,7 +30,7 @@ class ContentionMeter:
         self._cpu = psutil.cpu_times()
 
     def read(self) -> Contention | None:
-        """Gives None on a system that does not count those waits."""
+        """None on a system that does not count those waits."""
         waits = _waits_by_thread()
         if not waits:
             return None
@@ -44,8 +45,19 @@ class ContentionMeter:
 
 
 def waited_seconds() -> float:
-    """Gives the time for which the process's threads have waited for a core, or 0 where the system does not tell."""
+    """The time for which the process's threads have waited for a core, or 0 where the system does not tell."""
     return sum(_waits_by_thread().values())
+
+
+def foreign_gpu_bytes(device: "torch.device") -> int:
+    """The memory that other processes hold on a GPU. It is the only sign of them that CUDA gives."""
+    if device.type != "cuda":
+        return 0
+    import torch  # not above, since a server's runs are recorded without it
+
+    free, total = torch.cuda.mem_get_info(device)
+    unexplained = int(total - free - torch.cuda.memory_reserved(device))
+    return unexplained if unexplained > _OWN_GPU_OVERHEAD else 0
 
 
 def _waits_by_thread() -> dict[str, float]:
@@ -54,14 +66,3 @@ def _waits_by_thread() -> dict[str, float]:
         with suppress(OSError, IndexError):  # the thread has ended
             waits[file.parent.name] = int(file.read_bytes().split()[1]) / 1e9
     return waits
-
-
-def foreign_gpu_bytes(device: "torch.device") -> int:
-    """Gives the memory that other processes hold on a GPU. It is the only sign of them that CUDA gives."""
-    if device.type != "cuda":
-        return 0
-    import torch  # not above, since a server's runs are recorded without it
-
-    free, total = torch.cuda.mem_get_info(device)
-    unexplained = int(total - free - torch.cuda.memory_reserved(device))
-    return unexplained if unexplained > _OWN_GPU_OVERHEAD else 0

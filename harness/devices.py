@@ -23,7 +23,58 @@ from torch import Tensor
 from harness.errors import InputError
 from harness.python_gc import owns_process
 
-# ~ Chooses a device and a dtype, and describes the machine.
+Integers = NDArray[np.integer[Any]]
+Booleans = NDArray[np.bool_]
+
+_OWN_GROUPS = Path("/proc/self/cgroup")
+_GROUPS = Path("/sys/fs/cgroup")
+
+_STATUS = Path("/proc/self/status")
+_CLEAR_REFS = Path("/proc/self/clear_refs")
+_RESET_PEAK = "5"
+# glibc's numbers for these options
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Sends an array to a device without waiting for it. On a CPU, the tensor shares the array's memory."""
+    # CUDA copies the array aside before it returns. MPS may read it after it has been freed.
+    return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=device.type != "mps")
+
+
+def synchronize(device: torch.device) -> None:
+    """Waits for the device, and for every other GPU in use, since a model's layers may be spread over several."""
+    if device.type == "cuda":
+        for index in filter(torch.cuda.memory_reserved, range(torch.cuda.device_count())):
+            torch.cuda.synchronize(index)
+    elif device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+class Stopwatch:
+    """Times a part of a step. On a CUDA GPU it marks the device's queue, so that the step waits no more than before."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._start = self._mark()
+        self._end = self._start
+
+    def stop(self) -> None:
+        self._end = self._mark()
+
+    def seconds(self) -> float:
+        if self._device.type != "cuda":
+            return float(self._end - self._start)
+        self._end.synchronize()
+        return float(self._start.elapsed_time(self._end)) / 1e3
+
+    def _mark(self) -> Any:
+        if self._device.type == "cuda":
+            return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+        if self._device.type == "mps":
+            synchronize(self._device)
+        return time.perf_counter()
 
 
 def usable_gpus() -> int:
@@ -33,7 +84,7 @@ def usable_gpus() -> int:
 
 
 def unusable_gpus() -> str | None:
-    """Gives the reason why the machine's GPUs cannot be used, if it has some that cannot."""
+    """Why the machine's GPUs cannot be used, if it has some that cannot."""
     if usable_gpus() or not torch.cuda.device_count():
         return None
     return (
@@ -109,13 +160,6 @@ def describe_hardware(device: str) -> dict[str, Any]:
     }
 
 
-# ~ How much memory there is, and how to tell that it ran out.
-
-
-_OWN_GROUPS = Path("/proc/self/cgroup")
-_GROUPS = Path("/sys/fs/cgroup")
-
-
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -124,22 +168,6 @@ def free_bytes(device: torch.device) -> int:
         return int(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
     resident = psutil.Process().memory_info().rss
     return min([psutil.virtual_memory().available, *(limit - resident for limit in _group_limits())])
-
-
-def _group_limits() -> Iterator[int]:
-    """Gives the limits that a container or Slurm sets.
-
-    Past one, the kernel kills the process with no error to catch.
-    """
-    with suppress(OSError):
-        for line in _OWN_GROUPS.read_text().splitlines():
-            _, controller, name = line.split(":", 2)
-            if controller in ("", "memory"):
-                innermost = Path(name.lstrip("/"))
-                for group in (innermost, *innermost.parents):
-                    file = _GROUPS / controller / group / ("memory.limit_in_bytes" if controller else "memory.max")
-                    with suppress(OSError, ValueError):
-                        yield int(file.read_text())
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -159,51 +187,6 @@ def release() -> None:
         torch.cuda.empty_cache()
 
 
-# ~ Peak memory, and waiting for a device before reading the clock.
-
-
-_STATUS = Path("/proc/self/status")
-_CLEAR_REFS = Path("/proc/self/clear_refs")
-_RESET_PEAK = "5"
-# glibc's numbers for these options
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
-
-
-def synchronize(device: torch.device) -> None:
-    """Waits for the device, and for every other GPU in use, since a model's layers may be spread over several."""
-    if device.type == "cuda":
-        for index in filter(torch.cuda.memory_reserved, range(torch.cuda.device_count())):
-            torch.cuda.synchronize(index)
-    elif device.type != "cpu":
-        torch.accelerator.synchronize(device)
-
-
-class Stopwatch:
-    """Times a part of a step. On a CUDA GPU it marks the device's queue, so that the step waits no more than before."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._start = self._mark()
-        self._end = self._start
-
-    def stop(self) -> None:
-        self._end = self._mark()
-
-    def seconds(self) -> float:
-        if self._device.type != "cuda":
-            return float(self._end - self._start)
-        self._end.synchronize()
-        return float(self._start.elapsed_time(self._end)) / 1e3
-
-    def _mark(self) -> Any:
-        if self._device.type == "cuda":
-            return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
-        if self._device.type == "mps":
-            synchronize(self._device)
-        return time.perf_counter()
-
-
 def keeps_peak(device: torch.device) -> bool:
     return device.type == "cuda" or (device.type == "cpu" and os.access(_CLEAR_REFS, os.W_OK))
 
@@ -218,13 +201,10 @@ class MemoryMeter:
             getattr(torch, device.type).empty_cache()
         elif sys.platform == "linux":
             _settle_allocator()
-        self.reset_peak()
-
-    def reset_peak(self) -> None:
         self.take_peak()
 
     def take_peak(self) -> int:
-        """Gives the peak in bytes since the last call, or the present use where the system keeps no peak."""
+        """The peak in bytes since the last call, or the present use where the system keeps no peak."""
         if self._device.type == "cuda":
             return sum(map(_take_gpu_peak, range(torch.cuda.device_count())))
         if self._device.type == "mps":
@@ -235,6 +215,19 @@ class MemoryMeter:
         except OSError:
             peak = None
         return int(peak[1]) * 1024 if peak else int(psutil.Process().memory_info().rss)
+
+
+def _group_limits() -> Iterator[int]:
+    """The limits that a container or Slurm sets. Past one, the kernel kills the process with no error to catch."""
+    with suppress(OSError):
+        for line in _OWN_GROUPS.read_text().splitlines():
+            _, controller, name = line.split(":", 2)
+            if controller in ("", "memory"):
+                innermost = Path(name.lstrip("/"))
+                for group in (innermost, *innermost.parents):
+                    file = _GROUPS / controller / group / ("memory.limit_in_bytes" if controller else "memory.max")
+                    with suppress(OSError, ValueError):
+                        yield int(file.read_text())
 
 
 def _settle_allocator() -> None:
@@ -258,16 +251,3 @@ def _take_gpu_peak(index: int) -> int:
     if peak:
         torch.cuda.reset_peak_memory_stats(index)
     return peak
-
-
-# ~ Sends arrays to a device without waiting for it.
-
-
-Integers = NDArray[np.integer[Any]]
-Booleans = NDArray[np.bool_]
-
-
-def upload(array: NDArray[Any], device: torch.device) -> Tensor:
-    """Sends an array to a device. On a CPU, the tensor shares the array's memory."""
-    # CUDA copies the array aside before it returns. MPS may read it after it has been freed.
-    return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=device.type != "mps")

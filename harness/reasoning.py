@@ -76,7 +76,7 @@ USUAL_TAGS = ReasoningTags()
 
 
 def paired(tags: Iterable[str]) -> list[TagPair]:
-    """Gives the tags that open and close one thing, such as `<a>` and `</a>`, or `<|start_a|>` and `<|end_a|>`."""
+    """Finds the tags that open and close one thing, such as `<a>` and `</a>`, or `<|start_a|>` and `<|end_a|>`."""
     known = dict.fromkeys(filter(TAG.fullmatch, tags))
     pairs = ((tag.replace(old, new, 1), tag) for tag in known for old, new in _CLOSING_MARKS if old in tag)
     return [(opening, closing) for opening, closing in pairs if opening in known]
@@ -91,9 +91,9 @@ def ends_inside_reasoning(text: str, tags: ReasoningTags = USUAL_TAGS) -> bool:
 
 
 def split_at_tags(text: str, opened: bool = False, tags: ReasoningTags = USUAL_TAGS) -> tuple[str | None, str]:
-    """Gives the reasoning and the answer. `opened` says that the prompt ended inside the reasoning.
+    """Returns the reasoning and the answer. Reasoning that is never closed leaves no answer.
 
-    Reasoning that is never closed leaves no answer.
+    `opened` says that the prompt ended inside the reasoning.
     """
     leading = tags.leading.match(text)
     start = leading.end() if leading else 0

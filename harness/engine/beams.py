@@ -51,10 +51,7 @@ class Choices:
 
 
 class BeamSearch(Generation):
-    """A beam search.
-
-    Its own stream holds only the tokens that are final: those that every answer still in the running shares.
-    """
+    """Its own stream holds only the tokens that are final: those that every answer still in the running shares."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -132,7 +129,7 @@ class BeamSearch(Generation):
         return self._beams if self._best is None else [*self._beams, self._best]
 
     def _candidates(self, choices: Choices) -> list[Beam]:
-        """Gives the beams that could go on, the best first."""
+        """The beams that could go on, the best first."""
         return sorted((self._extended(choices, extension) for extension in choices.best), key=lambda beam: -beam.score)
 
     def _extended(self, choices: Choices, extension: Extension) -> Beam:

@@ -101,7 +101,7 @@ class ResponseText:
         return "" if self.stopped else self._release(None, self._detokenizer.flush())
 
     def parts(self) -> ResponseParts | None:
-        """Gives the reasoning and the answer of a response that has ended, or None if its whole text is the answer."""
+        """The reasoning and the answer of a response that has ended, or None if its whole text is the answer."""
         parts = self._reasoning.parts() if self._reasoning else None
         if parts is None or not self.stopped:
             return parts
@@ -112,7 +112,7 @@ class ResponseText:
         return replace(parts, final_response=answer[: min(self._stop_places(answer), default=len(answer))])
 
     def fork(self) -> Self:
-        """Gives a copy that can go on with other tokens. It lacks the text released so far, so its cost is constant."""
+        """The copy lacks the text released so far, so its cost is constant."""
         forked = copy.copy(self)
         point = self._settled_point()
         forked._detokenizer = copy.copy(self._detokenizer)
@@ -158,7 +158,7 @@ class ResponseText:
         return piece
 
     def _follow_reasoning(self, token_id: int | None, new: str, unreleased: str) -> int:
-        """Gives the place in the unreleased text from which stop strings count."""
+        """Returns the place in the unreleased text from which stop strings count."""
         reader = self._reasoning
         if reader is None:
             return 0
@@ -173,7 +173,7 @@ class ResponseText:
         return [place for place in places if place >= 0]
 
     def _possible_start(self, text: str, first: int) -> int:
-        """Gives the first place from which the text's end could grow into a stop string, or else its length."""
+        """The first place from which the text's end could grow into a stop string, or else its length."""
         for start in range(first, len(text)):
             if any(stop.startswith(text[start:]) for stop in self._stop_strings):
                 return start

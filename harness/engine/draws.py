@@ -19,14 +19,6 @@ _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 _BELOW_ONE = 1 - 2**-24
 
 
-def default_draws(device: str) -> DrawKind:
-    """Picks where random numbers are drawn.
-
-    Drawing a vocabulary of numbers for each row on the host would take longer than a GPU's whole step.
-    """
-    return "host" if device == "cpu" else "device"
-
-
 class HostStream:
     """A stream of numpy's generator, which draws on the host."""
 
@@ -68,6 +60,11 @@ class DeviceStream:
 RandomStream = HostStream | DeviceStream
 
 
+def default_draws(device: str) -> DrawKind:
+    """Drawing a vocabulary of numbers for each row on the host would take longer than a GPU's whole step."""
+    return "host" if device == "cpu" else "device"
+
+
 def random_stream(seed: int, prompt_id: str, turn: int, sample_index: int, kind: DrawKind = "host") -> RandomStream:
     digest = hashlib.sha256(json.dumps([seed, prompt_id, turn, sample_index]).encode()).digest()
     if kind == "device":
@@ -76,15 +73,12 @@ def random_stream(seed: int, prompt_id: str, turn: int, sample_index: int, kind:
 
 
 def processor_seed(stream: RandomStream, position: int) -> int:
-    """Gives a seed for the draws that users' logits processors make at one place of an answer."""
+    """Seeds the draws that users' logits processors make at one place of an answer."""
     return int.from_bytes(hashlib.sha256(b"processors" + stream.digest + position.to_bytes(8)).digest()[:7])
 
 
 def exponentials(streams: Sequence[RandomStream | None], count: int, device: torch.device) -> Tensor:
-    """Gives each stream's next draws from the exponential distribution, as [rows, count].
-
-    A row without a stream gets ones.
-    """
+    """Draws [rows, count] from the exponential distribution. A row without a stream gets ones."""
     draws = None
     is_keyed = np.array([isinstance(stream, DeviceStream) for stream in streams])
     if is_keyed.any():

@@ -49,7 +49,7 @@ class Job(ABC):
         self.positions_with_logits = 0
 
     def bytes_at(self, position: int) -> int:
-        """Gives the size of its keys and values when it had the logits for `position`."""
+        """The size of its keys and values when it had the logits for `position`."""
         return self.cache.bytes_at(position)
 
     @property
@@ -74,7 +74,7 @@ class Job(ABC):
             self.prefix.fork_finished_prefix()
 
     def job_to_feed(self) -> "Job":
-        """Gives this job, or the shared prefix that it still waits for."""
+        """This job, or the shared prefix that it still waits for."""
         return self if self.prefix is None else self.prefix.job_to_feed()
 
     @abstractmethod
@@ -85,7 +85,7 @@ class Job(ABC):
 
     @classmethod
     def take_logits(cls, jobs: Sequence[Any], logits: Sequence[Tensor], choose: ChooseTokens) -> list[list[Output]]:
-        """Gives the outputs of jobs of this class, from the logits [num_logits, vocabulary] of each of their feeds."""
+        """Serves all the jobs of this class, from the logits [num_logits, vocabulary] of each of their feeds."""
         raise NotImplementedError(f"{cls.__name__} wants no logits")
 
 
@@ -125,7 +125,7 @@ class Generation(Job):
 
     @property
     def parts(self) -> ResponseParts | None:
-        """Its reasoning and its answer, once it has ended. It is None where the whole response is the answer."""
+        """Its reasoning and its answer, once it has ended, or None where the whole response is the answer."""
         return self._text.parts()
 
     @property
@@ -138,7 +138,7 @@ class Generation(Job):
         return True
 
     def kept(self) -> tuple[list[int], str]:
-        """Gives the response without its end token or stop string: whole tokens, then the text of a cut one."""
+        """The response without its end token or stop string: whole tokens, then the text of a cut one."""
         return self.response_ids[: self._text.settled_tokens], self.response[self._text.settled_characters :]
 
     def next_feeds(self, chunk_size: int) -> list[Feed]:
@@ -197,7 +197,7 @@ class ForcedGeneration(Generation):
 
 
 class Scoring(Job):
-    """Gives the loss of each token of `stream` from position `first` on, and ends for `reason`."""
+    """Computes the loss of each token of `stream` from position `first` on, and ends for `reason`."""
 
     def __init__(self, cache: Cache, stream: Sequence[int], reason: FinishReason, first: int = 1) -> None:
         super().__init__(cache, stream)
@@ -216,7 +216,7 @@ class Scoring(Job):
         return [job._take(job_losses.tolist()) for job, job_losses in zip(jobs, losses, strict=True)]
 
     def _predicted(self, count: int) -> range:
-        """Gives the positions that its last `count` logits predict."""
+        """The positions that its last `count` logits predict."""
         return range(self.cache.length + 1 - count, self.cache.length + 1)
 
     def _losses(self, logits: Tensor) -> Tensor:

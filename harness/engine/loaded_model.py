@@ -94,6 +94,29 @@ class LoadedModel:
         return backend
 
 
+class ModelSlot:
+    """Holds one model at a time: it stays loaded until another is asked for, and is freed before that loads."""
+
+    def __init__(self, announce: Callable[[str], None]) -> None:
+        self._announce = announce
+        self._settings: ModelSettings | None = None
+        self._held: LoadedModel | Exception | None = None
+
+    def get(self, checkpoint: Checkpoint) -> LoadedModel:
+        if checkpoint.settings != self._settings or self._held is None:
+            self._settings = checkpoint.settings
+            self._held = None
+            release()
+            self._announce(f"Loading {checkpoint.settings.name}")
+            try:
+                self._held = LoadedModel(checkpoint)
+            except Exception as error:  # kept, so that each of the model's runs does not try again
+                self._held = error
+        if isinstance(self._held, Exception):
+            raise self._held
+        return self._held
+
+
 def _backend_for(model: PreTrainedModel, checkpoint: Checkpoint, sample_ids: list[int]) -> Backend:
     settings = checkpoint.settings
     context = PositionScheme.of(checkpoint.config).context
@@ -117,26 +140,3 @@ def _compute_path(backend: Backend, settings: ModelSettings, has_native_linears:
     if isinstance(backend, PackedBackend) and backend.is_fused:
         return "fused"
     return "mixed" if has_native_linears or backend.kernel == "native" else "torch"
-
-
-class ModelSlot:
-    """Holds one model at a time: it stays loaded until another is asked for, and is freed before that loads."""
-
-    def __init__(self, announce: Callable[[str], None]) -> None:
-        self._announce = announce
-        self._settings: ModelSettings | None = None
-        self._held: LoadedModel | Exception | None = None
-
-    def get(self, checkpoint: Checkpoint) -> LoadedModel:
-        if checkpoint.settings != self._settings or self._held is None:
-            self._settings = checkpoint.settings
-            self._held = None
-            release()
-            self._announce(f"Loading {checkpoint.settings.name}")
-            try:
-                self._held = LoadedModel(checkpoint)
-            except Exception as error:  # kept, so that each of the model's runs does not try again
-                self._held = error
-        if isinstance(self._held, Exception):
-            raise self._held
-        return self._held

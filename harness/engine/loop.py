@@ -1,4 +1,4 @@
-"""The step loop. A step schedules each job's next tokens, runs the model once, and samples.
+"""The step loop. A step schedules each job's next tokens, runs the model once, samples, and shares out its cost.
 
 Jobs join and leave the batch between steps.
 """
@@ -18,7 +18,8 @@ from harness.engine.jobs import Generation, Job, Output, Prefill
 from harness.engine.sampling import ChooseTokens, choose_tokens
 from harness.records import Measures, Token
 
-# ~ Shares each step's time and memory out among the rows of the batch, as their tokens and measures.
+# What each job feeds in a step. A beam search has a feed for each beam, and any other job has one.
+Schedule = dict[Job, list[Feed]]
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,118 @@ class Finished:
 
 
 @dataclass(frozen=True)
-class StepCost:
+class _StepCost:
     seconds: float
     batch_size: int
     peak_memory_bytes: int
     has_captured: bool  # whether the step captured a CUDA graph
 
 
-class JobStats:
+class Engine:
+    def __init__(
+        self,
+        backend: Backend,
+        device: torch.device,
+        chunk_size: int,
+        choose: ChooseTokens = choose_tokens,
+        metered: bool = True,
+    ) -> None:
+        """Pass `metered=False` where peak memory is not wanted, since metering changes how the process allocates."""
+        self._backend = backend
+        self._device = device
+        self._chunk_size = chunk_size
+        self._choose = choose
+        self._meter = MemoryMeter(device) if metered else None
+        self._has_high_water_mark = keeps_peak(device)
+        self._running: dict[Job, _JobStats] = {}  # the batch
+
+    def submit(self, job: Job) -> None:
+        """Adds a job to the next step. It may be called while `events` is being read."""
+        self._running[job] = _JobStats(job)
+
+    def withdraw(self, job: Job) -> Finished:
+        """Takes a job out of the batch, finished or not."""
+        return self._running.pop(job).close()
+
+    def clear(self) -> None:
+        self._running.clear()
+
+    def events(self) -> Iterator[TokenEvent | Finished]:
+        """Steps until the batch is empty, and yields each token and each finished job."""
+        while self._running:
+            # Finished jobs leave first, so that those submitted in their place join the very next step.
+            finished = next((job for job in self._running if job.finish_reason), None)
+            if finished is None:
+                yield from self.step()
+            else:
+                yield self.withdraw(finished)
+
+    @torch.inference_mode()
+    def step(self) -> list[TokenEvent]:
+        if self._meter and not all(stats.has_run for stats in self._running.values()):
+            self._meter.take_peak()  # a new job's peak starts here
+        untimed_s = self._backend.untimed_s
+        started = self.clock()
+        schedule = self._schedule()
+        logits = self._forward(schedule)
+        outputs = self._sample(logits)
+        seconds = self.clock() - started
+        cost = _StepCost(seconds, len(self._running), self._peak_memory(), self._backend.untimed_s > untimed_s)
+        return [event for job, stats in self._running.items() for event in stats.add_step(outputs.get(job, ()), cost)]
+
+    def clock(self) -> float:
+        """Seconds, which stand still while a CUDA graph is captured."""
+        return time.perf_counter() - self._backend.untimed_s
+
+    @torch.inference_mode()
+    def catch_up(self, cache: Cache, stream: Sequence[int]) -> None:
+        """Prefills a conversation that was rebuilt from its journal. This happens between steps, so no job pays."""
+        job = Prefill(cache, stream)
+        while cache.length < len(stream):
+            self._backend.forward(job.next_feeds(self._chunk_size))
+        synchronize(self._device)
+
+    def _schedule(self) -> Schedule:
+        """Each job feeds one token or one chunk of its prompt. Jobs that wait for a shared prefix feed that, once."""
+        schedule: Schedule = {}
+        for job in self._running:
+            job.fork_finished_prefix()
+            fed = job.job_to_feed()
+            if fed not in schedule:
+                schedule[fed] = fed.next_feeds(self._chunk_size)
+        return schedule
+
+    def _forward(self, schedule: Schedule) -> dict[Job, list[Tensor]]:
+        """Runs the model on all the feeds at once. Jobs that wanted no logits are left out of the result."""
+        all_logits = iter(self._backend.forward([feed for feeds in schedule.values() for feed in feeds]))
+        by_job = {}
+        for job, feeds in schedule.items():
+            job.was_fed()
+            logits = [next(all_logits) for _ in feeds]
+            if any(feed.num_logits for feed in feeds):
+                by_job[job] = logits
+        return by_job
+
+    def _sample(self, logits: dict[Job, list[Tensor]]) -> dict[Job, list[Output]]:
+        """Turns logits into tokens, for all the jobs of one class together. This is the step's wait for the device."""
+        if not logits:
+            synchronize(self._device)  # nothing is read back, and the step's time must still include the prefill
+        jobs_by_class: dict[type[Job], list[Job]] = defaultdict(list)
+        for job in logits:
+            jobs_by_class[type(job)].append(job)
+        outputs: dict[Job, list[Output]] = {}
+        for job_class, jobs in jobs_by_class.items():
+            rows = [row for job in jobs for row in logits[job]]
+            outputs.update(zip(jobs, job_class.take_logits(jobs, rows, self._choose), strict=True))
+        return outputs
+
+    def _peak_memory(self) -> int:
+        # CUDA and Linux track a high-water mark. Reading it costs 5% of a small step, so wait until a job ends.
+        must_read = not self._has_high_water_mark or any(job.finish_reason for job in self._running)
+        return self._meter.take_peak() if self._meter and must_read else 0
+
+
+class _JobStats:
     """What one job has cost and yielded. Its clock runs only inside steps, so the caller's own work is never timed."""
 
     def __init__(self, job: Job) -> None:
@@ -66,7 +171,7 @@ class JobStats:
     def has_run(self) -> bool:
         return bool(self._batch_sizes)
 
-    def add_step(self, outputs: Sequence[Output], cost: StepCost) -> list[TokenEvent]:
+    def add_step(self, outputs: Sequence[Output], cost: _StepCost) -> list[TokenEvent]:
         job = self._job
         self._elapsed_s += cost.seconds
         self._step_share_s += cost.seconds / cost.batch_size
@@ -118,124 +223,3 @@ class JobStats:
             capturing_tokens=tuple(self._capturing_tokens),
         )
         return Finished(job, self._tokens, measures)
-
-
-# What each job feeds in a step. A beam search has a feed for each beam, and any other job has one.
-Schedule = dict[Job, list[Feed]]
-
-
-class Engine:
-    def __init__(
-        self,
-        backend: Backend,
-        device: torch.device,
-        chunk_size: int,
-        choose: ChooseTokens = choose_tokens,
-        metered: bool = True,
-    ) -> None:
-        """Pass `metered=False` where peak memory is not wanted, since metering changes how the process allocates."""
-        self._backend = backend
-        self._device = device
-        self._chunk_size = chunk_size
-        self._choose = choose
-        self._meter = MemoryMeter(device) if metered else None
-        self._has_high_water_mark = keeps_peak(device)
-        self._running: dict[Job, JobStats] = {}  # the batch
-
-    def submit(self, job: Job) -> None:
-        """Adds a job to the next step. It may be called while `events` is being read."""
-        self._running[job] = JobStats(job)
-
-    def withdraw(self, job: Job) -> Finished:
-        """Takes a job out of the batch, finished or not."""
-        return self._running.pop(job).close()
-
-    def clear(self) -> None:
-        """Drops every job of the batch."""
-        self._running.clear()
-
-    def events(self) -> Iterator[TokenEvent | Finished]:
-        """Steps until the batch is empty, and yields each token and each finished job."""
-        while self._running:
-            # Finished jobs leave first, so that those submitted in their place join the very next step.
-            finished = next((job for job in self._running if job.finish_reason), None)
-            if finished is None:
-                yield from self.step()
-            else:
-                yield self.withdraw(finished)
-
-    @torch.inference_mode()
-    def step(self) -> list[TokenEvent]:
-        self._reset_peak_for_new_jobs()
-        untimed_s = self._backend.untimed_s
-        started = self.clock()
-        schedule = self._schedule()
-        logits = self._forward(schedule)
-        outputs = self._sample(logits)
-        seconds = self.clock() - started
-        cost = StepCost(seconds, len(self._running), self._peak_memory(), self._backend.untimed_s > untimed_s)
-        return self._account(outputs, cost)
-
-    def _schedule(self) -> Schedule:
-        """Decides what is fed.
-
-        Each job feeds one token or one chunk of its prompt. Jobs that wait for a shared prefix feed that, once.
-        """
-        schedule: Schedule = {}
-        for job in self._running:
-            job.fork_finished_prefix()
-            fed = job.job_to_feed()
-            if fed not in schedule:
-                schedule[fed] = fed.next_feeds(self._chunk_size)
-        return schedule
-
-    def _forward(self, schedule: Schedule) -> dict[Job, list[Tensor]]:
-        """Runs the model on all the feeds at once. It gives the logits of the jobs that wanted some."""
-        all_logits = iter(self._backend.forward([feed for feeds in schedule.values() for feed in feeds]))
-        by_job = {}
-        for job, feeds in schedule.items():
-            job.was_fed()
-            logits = [next(all_logits) for _ in feeds]
-            if any(feed.num_logits for feed in feeds):
-                by_job[job] = logits
-        return by_job
-
-    def _sample(self, logits: dict[Job, list[Tensor]]) -> dict[Job, list[Output]]:
-        """Turns logits into tokens, for all the jobs of one class together. This is the step's wait for the device."""
-        if not logits:
-            synchronize(self._device)  # nothing is read back, and the step's time must still include the prefill
-        jobs_by_class: dict[type[Job], list[Job]] = defaultdict(list)
-        for job in logits:
-            jobs_by_class[type(job)].append(job)
-        outputs: dict[Job, list[Output]] = {}
-        for job_class, jobs in jobs_by_class.items():
-            rows = [row for job in jobs for row in logits[job]]
-            outputs.update(zip(jobs, job_class.take_logits(jobs, rows, self._choose), strict=True))
-        return outputs
-
-    def _account(self, outputs: dict[Job, list[Output]], cost: StepCost) -> list[TokenEvent]:
-        events = []
-        for job, stats in self._running.items():
-            events += stats.add_step(outputs.get(job, ()), cost)
-        return events
-
-    def _reset_peak_for_new_jobs(self) -> None:
-        if self._meter and not all(stats.has_run for stats in self._running.values()):
-            self._meter.reset_peak()
-
-    def _peak_memory(self) -> int:
-        # CUDA and Linux track a high-water mark. Reading it costs 5% of a small step, so wait until a job ends.
-        must_read = not self._has_high_water_mark or any(job.finish_reason for job in self._running)
-        return self._meter.take_peak() if self._meter and must_read else 0
-
-    def clock(self) -> float:
-        """Gives the time in seconds. It stands still while a CUDA graph is captured."""
-        return time.perf_counter() - self._backend.untimed_s
-
-    @torch.inference_mode()
-    def catch_up(self, cache: Cache, stream: Sequence[int]) -> None:
-        """Prefills a conversation that was rebuilt from its journal. This happens between steps, so no job pays."""
-        job = Prefill(cache, stream)
-        while cache.length < len(stream):
-            self._backend.forward(job.next_feeds(self._chunk_size))
-        synchronize(self._device)

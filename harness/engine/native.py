@@ -17,14 +17,9 @@ from harness.settings import ModelSettings
 if TYPE_CHECKING:
     from harness.engine.cpu_kernels.decoder import FusedDecoder
 
+
 # These read a weight only by calling its layer, and take no dtype from one. A test holds each to stock float32.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3", "smollm3", "gpt_neox")
-
-
-def _compiles(settings: ModelSettings) -> bool:
-    is_tested_machine = (platform.system(), platform.machine()) == ("Linux", "x86_64")
-    is_asked = (settings.kernels, settings.device) == ("auto", "cpu")
-    return is_tested_machine and is_asked and importlib.util.find_spec("numba") is not None
 
 
 def allows_native(settings: ModelSettings) -> bool:
@@ -36,7 +31,7 @@ def allows_native(settings: ModelSettings) -> bool:
 
 
 def native_linears(checkpoint: Checkpoint) -> NativeLinears | None:
-    """Gives the native linear layers, unless something else changes or reads this model's weights."""
+    """None where something else changes or reads this model's weights."""
     settings = checkpoint.settings
     config = checkpoint.whole_config
     if settings.load_8bit or settings.adapters or settings.max_cpu_memory or settings.trust_remote_code:
@@ -63,10 +58,16 @@ def fused_decoder(model: PreTrainedModel) -> "FusedDecoder | None":
 
 
 def token_chooser(settings: ModelSettings) -> ChooseTokens:
-    """Picks the function that samples. A kernel is compiled here, so that no timed step does it."""
+    """A kernel is compiled here, so that no timed step does it."""
     if not _compiles(settings):
         return choose_tokens
     from harness.engine.cpu_kernels import sampling
 
     sampling.compile_kernels()
     return sampling.choose_tokens
+
+
+def _compiles(settings: ModelSettings) -> bool:
+    is_tested_machine = (platform.system(), platform.machine()) == ("Linux", "x86_64")
+    is_asked = (settings.kernels, settings.device) == ("auto", "cpu")
+    return is_tested_machine and is_asked and importlib.util.find_spec("numba") is not None

@@ -43,7 +43,7 @@ class Snapshot:
         return any(cache.retention.bits for cache in self.caches)
 
     def tokens(self, count: int) -> list[int]:
-        """Gives the stream's first tokens. Where a lap passes the answer's end, the stream repeats."""
+        """The stream's first tokens. Where a lap passes the answer's end, the stream repeats."""
         return list(itertools.islice(itertools.cycle(self.stream), count))
 
 

@@ -47,7 +47,7 @@ class ReasoningReader(Protocol):
     def fork(self) -> Self: ...
 
     def parts(self) -> ResponseParts | None:
-        """Gives the parts of a response that has ended, or None if its whole text is the answer."""
+        """The parts of a response that has ended, or None if its whole text is the answer."""
 
 
 class ReasoningFormat:
@@ -76,7 +76,7 @@ class ReasoningFormat:
             raise InputError(f"The tokenizer's response_template cannot be read: {first_line(error)}") from error
 
     def reader(self, header: str) -> ReasoningReader:
-        """Makes a reader for one answer. `header` is the text of the assistant's turn that the prompt already holds."""
+        """`header` is the text of the assistant's turn that the prompt already holds. A reader serves one answer."""
         if self._schema is None:
             return _TagReader(header, self._spellings, self._tags)
         parser = self._tokenizer.get_response_parser(self._schema, prefix=header)
@@ -87,20 +87,6 @@ class ReasoningFormat:
             return bool(self._tags.closing.fullmatch(token))
         field = self._schema["fields"]["thinking"]
         return token in str(field.get("close")) or token in field.get("close_pattern", "").replace("\\", "")
-
-
-def _reduced(schema: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    """Keeps only where a schema's reasoning and answer begin and end. It gives None if it has no reasoning."""
-    fields = (schema or {}).get("fields", {})
-    reasoning = next((fields[name] for name in REASONING_FIELDS if name in fields), None)
-    if schema is None or reasoning is None:
-        return None
-    kept = {"thinking": reasoning, "content": fields.get("content", {})}
-    return _only(schema, _ANCHORS) | {"fields": {name: _only(field, _DELIMITERS) for name, field in kept.items()}}
-
-
-def _only(entries: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
-    return {key: entries[key] for key in keys if key in entries}
 
 
 class _TagReader:
@@ -205,3 +191,17 @@ class _SchemaReader:
         for token in self._spelled:
             text = text.replace(token, "")
         return text
+
+
+def _reduced(schema: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """Keeps only where a schema's reasoning and answer begin and end. A schema without reasoning becomes None."""
+    fields = (schema or {}).get("fields", {})
+    reasoning = next((fields[name] for name in REASONING_FIELDS if name in fields), None)
+    if schema is None or reasoning is None:
+        return None
+    kept = {"thinking": reasoning, "content": fields.get("content", {})}
+    return _only(schema, _ANCHORS) | {"fields": {name: _only(field, _DELIMITERS) for name, field in kept.items()}}
+
+
+def _only(entries: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    return {key: entries[key] for key in keys if key in entries}

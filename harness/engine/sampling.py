@@ -1,4 +1,8 @@
-"""One chain from logits to a token, for sampling, beams, chat and verification: `constrain`, `warp`, then the draw."""
+"""One chain from logits to a token, for sampling, beams, chat and verification: `constrain`, `warp`, then the draw.
+
+A new rule is a function here. It joins `_CONSTRAINTS` if it acts on greedy decoding too, and else one of the tables of
+filters, under the name of its key in `SamplingSettings`. Scores are [rows, vocabulary] throughout.
+"""
 
 import copy
 import math
@@ -6,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,59 +23,8 @@ from harness.errors import InputError, RunError
 from harness.files.user_code import cause_of, import_target, is_user_code
 from harness.settings import SamplingSettings
 
-# ~ Users' own logits processors.
-
-
-class Processors:
-    """One response's processors. They are built for it alone, so each may keep a state."""
-
-    def __init__(self, entries: Mapping[str, Mapping[str, Any]]) -> None:
-        self._built = [_build(f"sampling.processors.{name}", entry) for name, entry in entries.items()]
-        self.last_scores: Tensor | None = None  # verification reads these, since a second call could change a state
-
-    def __call__(self, input_ids: Tensor, scores: Tensor, seed: int) -> Tensor:
-        with _seeded(seed, scores.device):
-            for processor in self._built:
-                processed = processor(input_ids, scores)
-                if not isinstance(processed, Tensor) or processed.shape != scores.shape:
-                    name = type(processor).__name__
-                    raise RunError(f"The logits processor {name} must return scores of the shape {[*scores.shape]}.")
-                scores = processed.float()
-        self.last_scores = scores
-        return scores
-
-
-def _processor_class(key: str, target: str) -> type[LogitsProcessor]:
-    found = import_target(f"{key}._target_", target) if is_user_code(target) else None
-    if not (isinstance(found, type) and issubclass(found, LogitsProcessor)):
-        raise InputError(
-            f"{key}._target_={target} is no logits processor. "
-            "Name a subclass of transformers.LogitsProcessor as module.Class."
-        )
-    return found
-
-
-def _build(key: str, entry: Mapping[str, Any]) -> Any:
-    arguments = copy.deepcopy(dict(entry))
-    target = arguments.pop("_target_")
-    found = _processor_class(key, target)
-    try:
-        return found(**arguments)
-    except Exception as error:  # the user's code
-        raise InputError(f"{key}: {target} cannot be built with these arguments: {cause_of(error)}") from error
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Makes a processor's own draws from torch depend on neither the batch nor what ran before."""
-    gpus = [device.index or 0] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus, device_type="cuda"):
-        for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)):
-            generator.manual_seed(seed)
-        yield
-
-
-# ~ The state of sampling for one response.
+_DEFAULTS = vars(SamplingSettings())
+_NO_TOKENS: Integers = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -91,6 +44,7 @@ class Sampler:
         self.end_ids = end_ids
         self.random = random
         self.temperature = float(settings.temperature)
+        self.keys_in_use = frozenset(key for key, off in _DEFAULTS.items() if getattr(settings, key) != off)
         self.chosen = 0  # tokens so far
         self.first_id: int | None = None  # a token that the response is forced to begin with
         self.processors = Processors(settings.processors) if settings.processors else None
@@ -99,8 +53,8 @@ class Sampler:
         self._penalises_repeats = settings.repetition_penalty != 1
         tokens = np.fromiter(context if reads_context or self._penalises_repeats else (), np.int64)
         # Each stays empty unless a setting reads it.
-        self.penalised: Integers = np.unique(tokens) if self._penalises_repeats else np.empty(0, np.int64)
-        self.stream: Integers = tokens if reads_context else np.empty(0, np.int64)
+        self.penalised: Integers = np.unique(tokens) if self._penalises_repeats else _NO_TOKENS
+        self.stream: Integers = tokens if reads_context else _NO_TOKENS
 
     @property
     def samples(self) -> bool:
@@ -112,7 +66,6 @@ class Sampler:
         return len(self.end_ids) + 1 if self.settings.num_beams > 1 else 1
 
     def count(self, token_id: int) -> None:
-        """Takes note of a token that the response goes on with."""
         self.chosen += 1
         if self._penalises_repeats and token_id not in self.penalised:
             self.penalised = np.append(self.penalised, token_id)
@@ -120,27 +73,41 @@ class Sampler:
             self.stream = np.append(self.stream, token_id)
 
     def after(self, token_id: int) -> Self:
-        """Gives a sampler for a branch that goes on with this token. As in generate(), beams share their processors."""
+        """Branches off with this token. As in generate(), beams share their processors."""
         branch = copy.copy(self)
         branch.count(token_id)
         return branch
 
     def review(self, choice: Choice, logits: Tensor, row: int) -> Choice:
-        """Gives the final choice, from the one that was made from `logits[row]`. Verification overrides this."""
+        """A hook for verification, which may replace the choice that was made from `logits[row]`."""
         return choice
 
 
-# ~ The steps that come before the temperature, and so act on greedy decoding too: penalties, bans and processors.
+ChooseTokens = Callable[[Sequence[Sampler], Tensor], list[Choice]]
+
+# From the scores and each row's setting [rows, 1] to how the filter ranks the tokens, and which it cuts.
+Filter = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-_NO_TOKENS: Integers = np.empty(0, np.int64)
+def choose_tokens(samplers: Sequence[Sampler], logits: Tensor) -> list[Choice]:
+    """Picks each row's token from float32 logits, with one wait for the device.
 
-
-def constrain(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
-    """Applies the steps to [rows, vocabulary] in transformers' order. A step that no row uses is passed over."""
-    for step in (_penalise_repeats, _penalise_counts, _ban, _force, _run_processors):
-        logits = step(samplers, logits)
-    return logits
+    It samples by the Gumbel-max trick. Unlike a draw from the cumulative sum, rounding changes that only at a near tie.
+    """
+    scores = constrain(samplers, guard(logits))
+    highest = scores.amax(dim=1, keepdim=True)
+    if any(sampler.samples for sampler in samplers):
+        scores = warp(samplers, scores - highest) + gumbel_noise(samplers, logits.shape[1], logits.device)
+    token_ids = scores.argmax(dim=1, keepdim=True)
+    losses = logits.logsumexp(dim=1, keepdim=True) - logits.gather(1, token_ids)
+    columns = (token_ids, losses, highest, logits.isfinite().all(dim=1, keepdim=True))
+    choices = []
+    for token_id, nll, best, is_finite in torch.cat([column.float() for column in columns], dim=1).tolist():
+        if best > -math.inf:
+            choices.append(Choice(int(token_id), nll if is_finite else None, bool(is_finite)))
+        else:
+            choices.append(Choice(None, None, bool(is_finite)))
+    return choices
 
 
 def guard(logits: Tensor) -> Tensor:
@@ -150,14 +117,29 @@ def guard(logits: Tensor) -> Tensor:
     return logits.masked_fill(is_certain, 0.0).masked_fill_(is_ruled_out, -math.inf)
 
 
-def _places(token_ids: Sequence[Integers], logits: Tensor) -> Tensor:
-    """Gives the places of each row's tokens among the flattened logits."""
-    vocabulary = logits.shape[1]
-    return upload(np.concatenate([row * vocabulary + ids for row, ids in enumerate(token_ids)]), logits.device)
+def constrain(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
+    """Applies the rules that come before the temperature: penalties, bans and users' processors."""
+    for constraint in _CONSTRAINTS:
+        logits = constraint(samplers, logits)
+    return logits
 
 
-def _within_vocabulary(token_ids: Integers, logits: Tensor) -> Integers:
-    return token_ids[token_ids < logits.shape[1]]
+def warp(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
+    """Applies the temperature and the filters, in transformers' order and by its rules."""
+    # One upload serves the temperature, top_k, top_p and min_p.
+    table = np.array([(each.temperature or 1.0, *_top_limits(each, logits.shape[1])) for each in samplers], np.float32)
+    temperature, *limits = upload(table.T[:, :, None], logits.device)
+    scores = logits / temperature
+    _filter(samplers, scores, _BEFORE_TOP_K)
+    if table[:, -1].any():
+        _keep_top(scores, *limits)
+    _filter(samplers, scores, _AFTER_MIN_P)
+    return scores
+
+
+def gumbel_noise(samplers: Sequence[Sampler], count: int, device: torch.device) -> Tensor:
+    """Added to scores, this noise [rows, count] makes the largest a sample. It is 0 for a greedy row."""
+    return -exponentials([sampler.random if sampler.samples else None for sampler in samplers], count, device).log()
 
 
 def _penalise_repeats(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
@@ -237,65 +219,42 @@ def _run_processors(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
     return scores
 
 
-# ~ The temperature, and the filters that cut the unlikely tokens before one is sampled.
-
-
-# Takes scores [rows, vocabulary] and each row's setting [rows, 1]. It gives how it ranks the tokens, and which it cuts.
-Filter = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-
-
-def warp(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
-    """Applies the temperature and the filters to [rows, vocabulary], in transformers' order and by its rules."""
+def _places(token_ids: Sequence[Integers], logits: Tensor) -> Tensor:
+    """The places of each row's tokens among the flattened logits."""
     vocabulary = logits.shape[1]
-    by_row = [_warp_settings(sampler, vocabulary) for sampler in samplers]
-    table = np.array(by_row, np.float32)
-    temperature, below_top_k, cut_mass, log_min_p, cuttable = upload(table.T[:, :, None], logits.device)
-    scores = _filtered(samplers, logits / temperature, _BEFORE_TOP_K)
-    if any(settings.cuttable for settings in by_row):
-        # top_k, top_p and min_p share one sort.
-        ascending, order = scores.sort(dim=1, stable=True)
-        is_cut = ascending < ascending.gather(1, below_top_k.long())
-        is_cut |= ascending.masked_fill(is_cut, -math.inf).softmax(dim=1).cumsum(dim=1) <= cut_mass
-        is_cut |= ascending - ascending[:, -1:] < log_min_p
-        is_cut &= torch.arange(vocabulary, device=logits.device) < cuttable
-        scores.masked_fill_(torch.empty_like(is_cut).scatter_(1, order, is_cut), -math.inf)
-    return _filtered(samplers, scores, _AFTER_MIN_P)
+    return upload(np.concatenate([row * vocabulary + ids for row, ids in enumerate(token_ids)]), logits.device)
 
 
-def has_other_filters(sampler: Sampler) -> bool:
-    """Tells whether it uses any filter besides top_k, top_p and min_p."""
-    return any(_uses(sampler, key) for key in (*_BEFORE_TOP_K, *_AFTER_MIN_P))
+def _within_vocabulary(token_ids: Integers, logits: Tensor) -> Integers:
+    return token_ids[token_ids < logits.shape[1]]
 
 
-class _WarpSettings(NamedTuple):
-    temperature: float
-    below_top_k: int  # the number of tokens that top_k cuts
-    cut_mass: float  # the probability that top_p cuts
-    log_min_p: float
-    cuttable: int  # the most tokens that these three together may cut
-
-
-def _warp_settings(sampler: Sampler, vocabulary: int) -> _WarpSettings:
+def _top_limits(sampler: Sampler, vocabulary: int) -> tuple[float, float, float, float]:
+    """One row's arguments for `_keep_top`."""
     settings = sampler.settings
     fewest = sampler.fewest_kept
-    filters = sampler.samples and (settings.top_k > 0 or settings.top_p < 1 or settings.min_p > 0)
-    return _WarpSettings(
-        temperature=sampler.temperature or 1.0,
-        below_top_k=max(0, vocabulary - max(settings.top_k, fewest)) if settings.top_k else 0,
-        cut_mass=1 - settings.top_p if settings.top_p < 1 else -1.0,
-        log_min_p=math.log(settings.min_p) if settings.min_p else -math.inf,
-        cuttable=max(0, vocabulary - fewest) if filters else 0,
-    )
+    below_top_k = max(0, vocabulary - max(settings.top_k, fewest)) if settings.top_k else 0
+    cut_mass = 1 - settings.top_p if settings.top_p < 1 else -1.0
+    log_min_p = math.log(settings.min_p) if settings.min_p else -math.inf
+    cuts = sampler.samples and (settings.top_k > 0 or settings.top_p < 1 or settings.min_p > 0)
+    most_cut = max(0, vocabulary - fewest) if cuts else 0
+    return below_top_k, cut_mass, log_min_p, most_cut
 
 
-def _uses(sampler: Sampler, key: str) -> bool:
-    return sampler.samples and bool(getattr(sampler.settings, key) != _OFF[key])
+def _keep_top(scores: Tensor, below_top_k: Tensor, cut_mass: Tensor, log_min_p: Tensor, most_cut: Tensor) -> None:
+    """Applies top_k, top_p and min_p in place. They share one sort."""
+    ascending, order = scores.sort(dim=1, stable=True)
+    is_cut = ascending < ascending.gather(1, below_top_k.long())
+    is_cut |= ascending.masked_fill(is_cut, -math.inf).softmax(dim=1).cumsum(dim=1) <= cut_mass
+    is_cut |= ascending - ascending[:, -1:] < log_min_p
+    is_cut &= torch.arange(scores.shape[1], device=scores.device) < most_cut
+    scores.masked_fill_(torch.empty_like(is_cut).scatter_(1, order, is_cut), -math.inf)
 
 
-def _filtered(samplers: Sequence[Sampler], scores: Tensor, filters: dict[str, Filter]) -> Tensor:
+def _filter(samplers: Sequence[Sampler], scores: Tensor, filters: dict[str, Filter]) -> None:
     """Applies each filter in place, to only the rows that use it."""
     for key, cut in filters.items():
-        rows = [row for row, sampler in enumerate(samplers) if _uses(sampler, key)]
+        rows = [row for row, sampler in enumerate(samplers) if key in sampler.keys_in_use and sampler.samples]
         if not rows:
             continue
         places = upload(np.array(rows), scores.device)
@@ -306,11 +265,6 @@ def _filtered(samplers: Sequence[Sampler], scores: Tensor, filters: dict[str, Fi
         ranks, is_cut = cut(selected, values)
         is_cut &= ranks < ranks.topk(max(fewest), dim=1).values.gather(1, last_kept)
         scores.index_copy_(0, places, selected.masked_fill_(is_cut, -math.inf))
-    return scores
-
-
-def _entropy(log_probabilities: Tensor) -> Tensor:
-    return -(log_probabilities * log_probabilities.exp()).nansum(dim=1, keepdim=True)
 
 
 def _top_n_sigma(scores: Tensor, sigmas: Tensor) -> tuple[Tensor, Tensor]:
@@ -342,39 +296,55 @@ def _eta(scores: Tensor, epsilon: Tensor) -> tuple[Tensor, Tensor]:
     return _epsilon(scores, torch.minimum(epsilon, bound))
 
 
+def _entropy(log_probabilities: Tensor) -> Tensor:
+    return -(log_probabilities * log_probabilities.exp()).nansum(dim=1, keepdim=True)
+
+
+# In transformers' order. A constraint that no row uses returns the logits as they are.
+_CONSTRAINTS = (_penalise_repeats, _penalise_counts, _ban, _force, _run_processors)
 _BEFORE_TOP_K: dict[str, Filter] = {"top_n_sigma": _top_n_sigma}
 _AFTER_MIN_P: dict[str, Filter] = {"typical_p": _typical, "epsilon_cutoff": _epsilon, "eta_cutoff": _eta}
-_OFF = {key: SamplingSettings.model_fields[key].default for key in (*_BEFORE_TOP_K, *_AFTER_MIN_P)}
 
 
-# ~ Chooses the next token of every row at once, on the device that has the logits.
+class Processors:
+    """The user's logits processors. They are built for one response alone, so each may keep a state."""
+
+    def __init__(self, entries: Mapping[str, Mapping[str, Any]]) -> None:
+        self._built = [_build_processor(f"sampling.processors.{name}", entry) for name, entry in entries.items()]
+        self.last_scores: Tensor | None = None  # verification reads these, since a second call could change a state
+
+    def __call__(self, input_ids: Tensor, scores: Tensor, seed: int) -> Tensor:
+        with _seeded(seed, scores.device):
+            for processor in self._built:
+                processed = processor(input_ids, scores)
+                if not isinstance(processed, Tensor) or processed.shape != scores.shape:
+                    name = type(processor).__name__
+                    raise RunError(f"The logits processor {name} must return scores of the shape {[*scores.shape]}.")
+                scores = processed.float()
+        self.last_scores = scores
+        return scores
 
 
-ChooseTokens = Callable[[Sequence[Sampler], Tensor], list[Choice]]
+def _build_processor(key: str, entry: Mapping[str, Any]) -> Any:
+    arguments = copy.deepcopy(dict(entry))
+    target = arguments.pop("_target_")
+    found = import_target(f"{key}._target_", target) if is_user_code(target) else None
+    if not (isinstance(found, type) and issubclass(found, LogitsProcessor)):
+        raise InputError(
+            f"{key}._target_={target} is no logits processor. "
+            "Name a subclass of transformers.LogitsProcessor as module.Class."
+        )
+    try:
+        return found(**arguments)
+    except Exception as error:  # the user's code
+        raise InputError(f"{key}: {target} cannot be built with these arguments: {cause_of(error)}") from error
 
 
-def choose_tokens(samplers: Sequence[Sampler], logits: Tensor) -> list[Choice]:
-    """Picks each row's token from float32 logits [rows, vocabulary], with one wait for the device.
-
-    It samples by the Gumbel-max trick. Unlike a draw from the cumulative sum, rounding can change that only at a near
-    tie.
-    """
-    scores = constrain(samplers, guard(logits))
-    highest = scores.amax(dim=1, keepdim=True)
-    if any(sampler.samples for sampler in samplers):
-        scores = warp(samplers, scores - highest) + gumbel_noise(samplers, logits.shape[1], logits.device)
-    token_ids = scores.argmax(dim=1, keepdim=True)
-    losses = logits.logsumexp(dim=1, keepdim=True) - logits.gather(1, token_ids)
-    columns = (token_ids, losses, highest, logits.isfinite().all(dim=1, keepdim=True))
-    choices = []
-    for token_id, nll, best, is_finite in torch.cat([column.float() for column in columns], dim=1).tolist():
-        if best > -math.inf:
-            choices.append(Choice(int(token_id), nll if is_finite else None, bool(is_finite)))
-        else:
-            choices.append(Choice(None, None, bool(is_finite)))
-    return choices
-
-
-def gumbel_noise(samplers: Sequence[Sampler], count: int, device: torch.device) -> Tensor:
-    """Gives noise [rows, count] that, added to scores, makes the largest a sample. It is 0 for a greedy row."""
-    return -exponentials([sampler.random if sampler.samples else None for sampler in samplers], count, device).log()
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Makes a processor's own draws from torch depend on neither the batch nor what ran before."""
+    gpus = [device.index or 0] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus, device_type="cuda"):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)):
+            generator.manual_seed(seed)
+        yield

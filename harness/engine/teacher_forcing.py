@@ -48,10 +48,7 @@ class _Chunk:
 
 
 class ForcedConversation:
-    """A conversation under teacher forcing.
-
-    Once it has been fed, `by_turn` has each turn's comparison for each side but the first.
-    """
+    """Once it has been fed, `by_turn` has each turn's comparison for each side but the first."""
 
     def __init__(self, turns: Iterable[ForcedTurn], on_turn: Callable[[], None]) -> None:
         self._turns = turns
@@ -96,28 +93,6 @@ class ForcedConversation:
         self.evicted |= {side for side, cache in enumerate(caches) if cache.evicted}
 
 
-@torch.inference_mode()
-def _read_prompt(sides: Sequence[Side], caches: Sequence[Cache], turn: ForcedTurn) -> None:
-    """Feeds the empty caches as far as no logits are wanted. Those that compress the prompt share one prefill."""
-    stop = turn.first - 1
-    sharing = defaultdict(list)
-    for (backend, retention), cache in zip(sides, caches, strict=True):
-        if retention.shares_prefill:
-            sharing[backend, prefill_kind(retention)].append(cache)
-    for (backend, _), takers in sharing.items():
-        prefill = backend.new_cache(shared_retention([cache.retention for cache in takers]))
-        for cache in sorted(takers, key=lambda cache: cache.exact_until):
-            _feed(backend, prefill, turn, min(cache.exact_until, stop))
-            cache.copy_from(prefill)
-    for (backend, _), cache in zip(sides, caches, strict=True):
-        _feed(backend, cache, turn, stop)
-
-
-def _feed(backend: Backend, cache: Cache, turn: ForcedTurn, stop: int) -> None:
-    while cache.length < stop:
-        backend.forward([turn.feed(cache, min(cache.length + 2 * CHUNK, stop))])
-
-
 def teacher_force(
     sides: Sequence[Side], conversations: Iterable[ForcedConversation], context: int, rows: int
 ) -> Iterator[ForcedConversation]:
@@ -138,6 +113,28 @@ def teacher_force(
             yield ended
         if running:
             _step(sides, [chunk for chunk in chunks.values() if chunk is not None], context)
+
+
+@torch.inference_mode()
+def _read_prompt(sides: Sequence[Side], caches: Sequence[Cache], turn: ForcedTurn) -> None:
+    """Feeds the empty caches as far as no logits are wanted. Those that compress the prompt share one prefill."""
+    stop = turn.first - 1
+    sharing = defaultdict(list)
+    for (backend, retention), cache in zip(sides, caches, strict=True):
+        if retention.shares_prefill:
+            sharing[backend, prefill_kind(retention)].append(cache)
+    for (backend, _), takers in sharing.items():
+        prefill = backend.new_cache(shared_retention([cache.retention for cache in takers]))
+        for cache in sorted(takers, key=lambda cache: cache.exact_until):
+            _feed(backend, prefill, turn, min(cache.exact_until, stop))
+            cache.copy_from(prefill)
+    for (backend, _), cache in zip(sides, caches, strict=True):
+        _feed(backend, cache, turn, stop)
+
+
+def _feed(backend: Backend, cache: Cache, turn: ForcedTurn, stop: int) -> None:
+    while cache.length < stop:
+        backend.forward([turn.feed(cache, min(cache.length + 2 * CHUNK, stop))])
 
 
 @torch.inference_mode()
@@ -167,7 +164,7 @@ def _first_predicted(feed: Feed) -> int:
 
 
 def _compare(baseline_logits: Tensor, run_logits: Tensor, feed: Feed) -> Tensor:
-    """Gives [4, tokens]: the run's loss, the baseline's, the KL divergence, and whether the top tokens agree."""
+    """Returns [4, tokens]: the run's loss, the baseline's, the KL divergence, and whether the top tokens agree."""
     # In float32, the error of a sum over the vocabulary would be larger than the divergence of 8 bits.
     device = torch.device("cpu") if baseline_logits.is_mps else baseline_logits.device
     targets = upload(np.array(feed.stream[_first_predicted(feed) : feed.stop + 1])[:, None], device)

@@ -68,7 +68,7 @@ def test_a_ragged_batch_gives_each_row_s_stock_logits(architecture):
 
 
 def test_every_known_recurrent_layer_is_under_test():
-    tested = {type(layer).__name__ for name in HYBRIDS for layer in recurrent_layers.recurrent_layers(pair(name)[0])}
+    tested = {type(layer).__name__ for name in HYBRIDS for layer in recurrent_layers.find(pair(name)[0])}
     assert tested == set(recurrent_layers._KNOWN_CLASSES)
 
 

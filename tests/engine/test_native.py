@@ -174,7 +174,7 @@ def test_older_cpus_with_no_compiler(tmp_path, features):
         "x, out = torch.randn(13, 45), linear.empty(13, 37)\n"
         "linear.project((linear.as_weights(w), linear.empty(0)), x.numpy(), out, 2)\n"
         "torch.testing.assert_close(torch.from_numpy(out), x @ w.float().T)\n"
-        "import numba; from harness.cache.paged import quantisation as q\n"
+        "import numba; from harness.cache.paged import pool as q\n"
         "codes, scales = q.quantise_keys(x[:, :32] * torch.logspace(-6, 3, 32), torch.ones(13, dtype=torch.bool), 4)\n"
         "unpack, out = vectors.unpack_codes(by_channel=True), linear.empty(1, 32)\n"
         "arrays = codes.numpy(), scales.view(1, -1).view(torch.int16).numpy(), out\n"

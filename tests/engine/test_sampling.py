@@ -167,3 +167,14 @@ def test_it_picks_what_transformers_processors_and_the_same_noise_would(
             continue
         noise = -torch.from_numpy(random.standard_exponential(200)).log()
         assert choose(tested, logits, kernels) == int((processors(None, ranked[None])[0] + noise).argmax())
+
+
+@BOTH_PATHS
+def test_a_new_filter_acts_though_the_kernel_has_never_heard_of_it(monkeypatch, kernels):
+    class Extended(SamplingSettings):
+        below: float = 0.0
+
+    monkeypatch.setitem(sampling._DEFAULTS, "below", 0.0)
+    monkeypatch.setitem(sampling._AFTER_MIN_P, "below", lambda scores, gap: (-scores, scores > -gap))
+    tested = Sampler(Extended(temperature=1.0, below=1.0), (), (), random_stream(0, "a", 0, 0))
+    assert {choose(tested, torch.tensor([9.0, 0.0, 0.0]), kernels) for _ in range(20)} == {1, 2}

@@ -5,7 +5,7 @@ import pytest
 from fastchat.conversation import conv_templates, get_conv_template
 
 from harness import InputError
-from harness.engine.models.checkpoint import stand_in_tokenizer
+from harness.engine.models.tokenizer import stand_in_tokenizer
 from harness.prompts.templates.conversation import Conversation
 from harness.prompts.templates.encoding import Encoder
 from harness.prompts.templates.selection import NAMES, choose_template

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
 
+from harness.engine.backends import recurrent_layers
 from harness.engine.backends.base import call_model
-from harness.engine.backends.recurrent_layers import recurrent_layers
 
 IMPLEMENTATION = "harness"
 
@@ -19,9 +20,19 @@ IMPLEMENTATION = "harness"
 Attend = Callable[[int, Tensor, Tensor, Tensor, dict[str, Any]], Tensor]
 
 
+@dataclass
+class _Pass:
+    attend: Attend
+    positions: Tensor
+    layer: int = -1
+
+
+_PASS: ContextVar[_Pass] = ContextVar("pass")
+
+
 def accepts_our_attention(model: PreTrainedModel) -> bool:
     # Falcon and the hybrids call the attention interface like the rest, without declaring it.
-    declared = model.is_backend_compatible() or model.config.model_type == "falcon" or recurrent_layers(model)
+    declared = model.is_backend_compatible() or model.config.model_type == "falcon" or recurrent_layers.find(model)
     return bool(declared and model._can_set_attn_implementation())
 
 
@@ -41,7 +52,7 @@ def take_over(model: PreTrainedModel, undo: ExitStack) -> None:
 
 
 def forward_with(model: PreTrainedModel, attend: Attend, tokens: Tensor, wanted: Sequence[int]) -> Tensor:
-    """Gives logits [wanted, vocabulary] from a model that was taken over, with `attend` in place of its attention.
+    """Runs a model that was taken over, with `attend` in place of its attention, for the logits [wanted, vocabulary].
 
     `tokens` are the ids and the positions [2, tokens], where the model takes its input.
     """
@@ -50,16 +61,6 @@ def forward_with(model: PreTrainedModel, attend: Attend, tokens: Tensor, wanted:
         return call_model(model, tokens[:1], wanted, position_ids=tokens[1:], use_cache=False)[0]
     finally:
         _PASS.reset(entered)
-
-
-class _Pass:
-    def __init__(self, attend: Attend, positions: Tensor) -> None:
-        self.attend = attend
-        self.positions = positions
-        self.layer = -1
-
-
-_PASS: ContextVar[_Pass] = ContextVar("pass")
 
 
 def _attention(

@@ -48,18 +48,18 @@ class Backend(Protocol):
         return 0.0
 
     def refusal(self, retention: Retention) -> str | None:
-        """Gives the reason why this model cannot keep a cache in that way, or None if it can."""
+        """Why this model cannot keep a cache in that way, or None if it can."""
 
     def new_cache(self, retention: Retention) -> Cache: ...
 
     def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
-        """Runs the model, and gives the logits [num_logits, vocabulary] of each feed."""
+        """Returns the logits [num_logits, vocabulary] of each feed."""
 
 
 def call_model(
     model: PreTrainedModel, input_ids: Tensor, wanted: Sequence[int], **arguments: Any
 ) -> tuple[Tensor, Any]:
-    """Gives the logits [wanted, vocabulary] at those rising indices of one sequence, and the model's whole output."""
+    """Returns the logits [wanted, vocabulary] at those rising indices of one sequence, and the whole output."""
     indices: list[int] | Tensor | None = None
     if len(wanted) < input_ids.shape[1]:
         # A list serves on whichever device the last layer is. accelerate would move a tensor to the first.

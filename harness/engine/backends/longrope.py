@@ -49,15 +49,6 @@ class LongFrequencies:
         return (args[0], padded(args[1]), *args[2:]), kwargs
 
 
-def _is_longrope(module: nn.Module) -> bool:
-    kind = getattr(module, "rope_type", None)
-    return "longrope" in (kind.values() if isinstance(kind, dict) else [kind])
-
-
-def _drop_position(module: nn.Module, args: Any, cos_and_sin: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return tuple(table[..., :-1, :] for table in cos_and_sin)
-
-
 class LongRopeBackend(Backend):
     def __init__(self, short: Backend, long: Backend, frequencies: LongFrequencies) -> None:
         self.short = short
@@ -105,8 +96,17 @@ class LongRopeBackend(Backend):
             return backend.forward(feeds)
 
 
+def _is_longrope(module: nn.Module) -> bool:
+    kind = getattr(module, "rope_type", None)
+    return "longrope" in (kind.values() if isinstance(kind, dict) else [kind])
+
+
+def _drop_position(module: nn.Module, args: Any, cos_and_sin: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple(table[..., :-1, :] for table in cos_and_sin)
+
+
 def _by_side(feed: Feed) -> dict[bool, Feed]:
-    """Gives a feed's parts by whether they are long. It has two where it wants logits from both sides."""
+    """Splits a feed by whether its parts are long. It has two where it wants logits from both sides."""
     switch = feed.cache.switch
     if switch is None or max(feed.text_length, feed.stop) <= switch.length:
         return {False: feed}

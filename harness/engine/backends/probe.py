@@ -1,4 +1,4 @@
-"""Picks the back end that gives a model's stock results."""
+"""Learns a model's attention layers by running it, and picks the fastest back end that gives its stock results."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -21,21 +21,14 @@ from harness.cache.paged.attention import (
 from harness.cache.paged.layers import LayerSpec, Rotary, StateFormat
 from harness.cache.paged.page_tables import RecurrentStates
 from harness.devices import is_out_of_memory
-from harness.engine.backends import attention_hook as attention
-from harness.engine.backends.attention_hook import forward_with
+from harness.engine.backends import attention_hook, recurrent_layers
 from harness.engine.backends.base import Backend, Feed, as_input, call_model
 from harness.engine.backends.longrope import LongFrequencies, LongRopeBackend
 from harness.engine.backends.packed import DecodeGraphs, PackedBackend
-from harness.engine.backends.recurrent_layers import carrying, recurrent_layers, state_bytes
-from harness.engine.backends.recurrent_layers import continues_in_chunks as can_continue_in_chunks
-from harness.engine.backends.recurrent_layers import take_over as take_over_recurrent
 from harness.engine.backends.stock import StockBackend
 from harness.engine.models.checkpoint import PositionScheme
 from harness.engine.native import fused_decoder, native_attention
 from harness.errors import InputError, first_line
-
-# ~ Learns a model's attention layers by running it.
-
 
 _GPTJ_BASE = 10_000
 _LEARNED_SINKS = "s_aux"
@@ -44,9 +37,122 @@ _ATTENDING = ("full_attention", "sliding_attention", "chunked_attention", "hybri
 _RECURRENT = ("linear_attention", "conv", "hybrid")
 _TOKEN_BY_TOKEN = ("mlp", "moe")
 
+_PROBE_TEXT_TOKENS = 12
+# The logits' error as a share of their spread. Rounding in 16 bits is large, so there only gross faults show.
+_TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.3}
+# What a model raises when it is driven in a way that it was not written for.
+_MISFITS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
-def observe_layers(model: PreTrainedModel, token_id: int, distance: int) -> tuple[list[LayerSpec], int]:
-    """Gives the attention layers, and the bytes of a conversation's state in the recurrent ones.
+
+@torch.inference_mode()
+def choose_backend(
+    model: PreTrainedModel, sample_ids: Sequence[int], context: int, kernel: str = "auto", native: bool = False
+) -> Backend:
+    """Tries the back ends on `sample_ids`, which are some tokens of ordinary text.
+
+    `kernel` is the setting `model.attention`, and `native` allows the kernels for float32 on a CPU.
+    """
+    scheme = PositionScheme.of(model.config)
+    context = min(context, scheme.switch or context)
+    ids = list(sample_ids[: min(_PROBE_TEXT_TOKENS, context)])
+    expected = {len(ids): _stock_logits(model, ids)}  # by the length of the text that they begin
+    long = None if scheme.switch is None else LongFrequencies(model, scheme.switch)
+    if long and long.modules:
+        positions = as_input(model, [*range(len(ids)), long.switch])
+        expected[long.switch + 1] = _stock_logits(model, [*ids, ids[-1]], position_ids=positions)[:-1]
+    if scheme.alibi:
+        reason = "it adds ALiBi biases in its own attention code"
+    elif not attention_hook.accepts_our_attention(model):
+        reason = "it computes attention in code of its own"
+    else:
+        with ExitStack() as undo:
+            attention_hook.take_over(model, undo)
+            recurrent_layers.take_over(model, undo)
+            try:
+                for packed in _packed_backends(model, ids[-1], context, kernel, native, long):
+                    if _agrees(packed, ids, expected):
+                        undo.pop_all()
+                        return packed
+                reason = "its logits differ from stock transformers' when the harness holds its keys"
+            except _MISFITS as error:
+                reason = _misfit(error)
+
+    for continues_in_chunks in (True, False) if recurrent_layers.continues_in_chunks(model) else (False,):
+        stock = StockBackend(model, reason, continues_in_chunks)
+        fallback = LongRopeBackend(stock, stock, long) if long else stock
+        try:
+            if _agrees(fallback, ids, expected):
+                return fallback
+        except _MISFITS as error:
+            _misfit(error)
+    raise InputError(f"{type(model).__name__} cannot run: its logits change when it is fed a piece at a time.")
+
+
+@torch.inference_mode()
+def use_cuda_graphs(backend: Backend, sample_ids: Sequence[int]) -> str | None:
+    """Turns them on if they give the plain step's logits under each kind of cache, or else returns the reason."""
+    if isinstance(backend, LongRopeBackend):
+        reason = use_cuda_graphs(backend.short, sample_ids)
+        if reason or not backend.frequencies.modules:
+            return reason
+        with backend.frequencies.forced():
+            return use_cuda_graphs(backend.long, sample_ids)
+    if not isinstance(backend, PackedBackend):
+        return "it runs on its own attention and cache"
+    if backend.state_bytes:
+        return "the states of its recurrent layers move with each step"
+    strategies = [Full(), Sink(budget=6, sinks=2), H2O(budget=6), Full(bits=8)]
+    retentions = [strategy.retention() for strategy in strategies if not backend.refusal(strategy.retention())]
+    ids = list(sample_ids[:_PROBE_TEXT_TOKENS])
+    expected = torch.cat([_decoded(backend, retention, ids) for retention in retentions])
+    backend.graphs = DecodeGraphs(expected.device)
+    try:
+        replayed = torch.cat([_decoded(backend, retention, ids) for retention in retentions])
+    except _MISFITS as error:
+        reason = f"its step cannot be captured ({_misfit(error)})"
+    else:
+        if _is_close(replayed, expected):
+            return None
+        reason = "a replayed step gives other logits than the plain one"
+    backend.graphs = None
+    return reason
+
+
+def _packed_backends(
+    model: PreTrainedModel, token_id: int, context: int, kernel: str, native: bool, long: LongFrequencies | None
+) -> Iterator[Backend]:
+    """Yields the back ends to try on a model that was taken over, the fastest first."""
+    distance = min(context - 1, 61)
+    specs, state_bytes = _observe_layers(model, token_id, distance)
+    attention_kernel = _attention_kernel(kernel, specs, native)
+    decoder = fused_decoder(model) if native else None
+    if decoder is not None:
+        yield PackedBackend(model, specs, attention_kernel, decoder, state_bytes)
+    backend: Backend = PackedBackend(model, specs, attention_kernel, None, state_bytes)
+    if long and long.modules:
+        with long.forced():
+            specs, _ = _observe_layers(model, token_id, distance)
+    if long:
+        backend = LongRopeBackend(backend, PackedBackend(model, specs, attention_kernel, None, state_bytes), long)
+    yield backend
+
+
+def _attention_kernel(asked: str, specs: Sequence[LayerSpec], native: bool) -> AttentionKernel:
+    has_sinks = any(spec.learned_sinks is not None for spec in specs)
+    has_chunks = any(spec.is_chunked for spec in specs)
+    if asked == "flash_attention_2":
+        if has_sinks or has_chunks:
+            raise NotImplementedError("FlashAttention 2 serves learned sinks and chunks only in the model's own code")
+        return FlashAttention()
+    if asked == "eager" or has_sinks or any(spec.softcap is not None for spec in specs):
+        return EagerAttention()
+    if asked == "sdpa":
+        return SdpaAttention()
+    return native_attention() if native and not has_chunks else FusedPrefillAttention()
+
+
+def _observe_layers(model: PreTrainedModel, token_id: int, distance: int) -> tuple[list[LayerSpec], int]:
+    """Returns the attention layers, and the bytes of a conversation's state in the recurrent ones.
 
     It shows one token at two positions with attention switched off, so that only the rotation tells them apart.
     """
@@ -82,21 +188,21 @@ def observe_layers(model: PreTrainedModel, token_id: int, distance: int) -> tupl
 
     tokens = as_input(model, [token_id, token_id, 0, distance]).view(2, 2)
     states: RecurrentStates = {}
-    with carrying([(1, states), (1, {})]):
-        forward_with(model, observe, tokens, wanted=[0])
+    with recurrent_layers.carrying([(1, states), (1, {})]):
+        attention_hook.forward_with(model, observe, tokens, wanted=[0])
     if not specs:
         raise NotImplementedError("it has no attention layers")
     slides = "sliding_attention" in layer_types if layer_types else getattr(config, "sliding_window", None)
     if slides and all(spec.window == UNBOUNDED for spec in specs):
         raise NotImplementedError("it does not tell its attention layers of its sliding window")
-    return specs, state_bytes(states)
+    return specs, sum(tensor.nbytes for state in states.values() for tensor in state)
 
 
 def _attention_types(model: PreTrainedModel) -> list[str]:
-    """Gives the type of each layer that attends, where the config states them. It refuses layers that we cannot run."""
+    """The type of each layer that attends, where the config states them. It refuses layers that we cannot run."""
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or []
     known = {*_ATTENDING, *_RECURRENT, *_TOKEN_BY_TOKEN}
-    if sum(kind in _RECURRENT for kind in layer_types) != len(recurrent_layers(model)):
+    if sum(kind in _RECURRENT for kind in layer_types) != len(recurrent_layers.find(model)):
         known -= set(_RECURRENT)
     foreign = set(layer_types) - known
     if foreign:
@@ -113,7 +219,7 @@ def _rotary_layouts(frequencies: Sequence[Tensor], dim: int) -> Iterator[Rotary]
 
 
 def _matching_rotary(candidates: Sequence[Rotary], queries: Tensor, keys: Tensor, distance: int) -> Rotary | None:
-    """Gives the rotation that takes the first token's queries and keys to the second's, if there is one."""
+    """The rotation that takes the first token's queries and keys to the second's, if there is one."""
     # Some models scale a query by its position, which moves no key.
     first, second = queries.flatten(1, 2).float()
     second = second * first.norm() / second.norm().clamp(min=torch.finfo(second.dtype).tiny)
@@ -123,77 +229,6 @@ def _matching_rotary(candidates: Sequence[Rotary], queries: Tensor, keys: Tensor
     errors = [float((shift.apply_(before.clone()) - after).norm()) for shift in shifts]
     rounding = max(1e-4, 2 * torch.finfo(keys.dtype).eps) * float(after.norm())
     return candidates[errors.index(min(errors))] if min(errors) <= rounding else None
-
-
-_PROBE_TEXT_TOKENS = 12
-# The logits' error as a share of their spread. Rounding in 16 bits is large, so there only gross faults show.
-_TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.3}
-# What a model raises when it is driven in a way that it was not written for.
-_MISFITS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
-
-
-@torch.inference_mode()
-def choose_backend(
-    model: PreTrainedModel, sample_ids: Sequence[int], context: int, kernel: str = "auto", native: bool = False
-) -> Backend:
-    """Picks the fastest back end that gives the model's stock logits.
-
-    `sample_ids` are some tokens of ordinary text, and `kernel` is the setting `model.attention`. `native` allows the
-    kernels for float32 on a CPU.
-    """
-    scheme = PositionScheme.of(model.config)
-    context = min(context, scheme.switch or context)
-    ids = list(sample_ids[: min(_PROBE_TEXT_TOKENS, context)])
-    expected = {len(ids): _stock_logits(model, ids)}  # by the length of the text that they begin
-    long = None if scheme.switch is None else LongFrequencies(model, scheme.switch)
-    if long and long.modules:
-        positions = as_input(model, [*range(len(ids)), long.switch])
-        expected[long.switch + 1] = _stock_logits(model, [*ids, ids[-1]], position_ids=positions)[:-1]
-    if scheme.alibi:
-        reason = "it adds ALiBi biases in its own attention code"
-    elif not attention.accepts_our_attention(model):
-        reason = "it computes attention in code of its own"
-    else:
-        with ExitStack() as undo:
-            attention.take_over(model, undo)
-            take_over_recurrent(model, undo)
-            try:
-                for packed in _packed_backends(model, ids[-1], context, kernel, native, long):
-                    if _agrees(packed, ids, expected):
-                        undo.pop_all()
-                        return packed
-                reason = "its logits differ from stock transformers' when the harness holds its keys"
-            except _MISFITS as error:
-                reason = _misfit(error)
-
-    for continues_in_chunks in (True, False) if can_continue_in_chunks(model) else (False,):
-        stock = StockBackend(model, reason, continues_in_chunks)
-        fallback = LongRopeBackend(stock, stock, long) if long else stock
-        try:
-            if _agrees(fallback, ids, expected):
-                return fallback
-        except _MISFITS as error:
-            _misfit(error)
-    raise InputError(f"{type(model).__name__} cannot run: its logits change when it is fed a piece at a time.")
-
-
-def _packed_backends(
-    model: PreTrainedModel, token_id: int, context: int, kernel: str, native: bool, long: LongFrequencies | None
-) -> Iterator[Backend]:
-    """Yields the back ends to try on a model that was taken over, the fastest first."""
-    distance = min(context - 1, 61)
-    specs, state_bytes = observe_layers(model, token_id, distance)
-    attention_kernel = _attention_kernel(kernel, specs, native)
-    decoder = fused_decoder(model) if native else None
-    if decoder is not None:
-        yield PackedBackend(model, specs, attention_kernel, decoder, state_bytes)
-    backend: Backend = PackedBackend(model, specs, attention_kernel, None, state_bytes)
-    if long and long.modules:
-        with long.forced():
-            specs, _ = observe_layers(model, token_id, distance)
-    if long:
-        backend = LongRopeBackend(backend, PackedBackend(model, specs, attention_kernel, None, state_bytes), long)
-    yield backend
 
 
 def _stock_logits(model: PreTrainedModel, ids: list[int], **arguments: Tensor) -> Tensor:
@@ -206,61 +241,14 @@ def _stock_logits(model: PreTrainedModel, ids: list[int], **arguments: Tensor) -
 
 
 def _misfit(error: Exception) -> str:
-    """Describes why a back end failed.
-
-    Running out of memory is raised instead, since it must not choose a slower back end.
-    """
+    """Says why a back end failed. Running out of memory is raised instead, since it must not choose a slower one."""
     if is_out_of_memory(error):
         raise error
     return first_line(error)
 
 
-def _attention_kernel(asked: str, specs: Sequence[LayerSpec], native: bool) -> AttentionKernel:
-    has_sinks = any(spec.learned_sinks is not None for spec in specs)
-    has_chunks = any(spec.is_chunked for spec in specs)
-    if asked == "flash_attention_2":
-        if has_sinks or has_chunks:
-            raise NotImplementedError("FlashAttention 2 serves learned sinks and chunks only in the model's own code")
-        return FlashAttention()
-    if asked == "eager" or has_sinks or any(spec.softcap is not None for spec in specs):
-        return EagerAttention()
-    if asked == "sdpa":
-        return SdpaAttention()
-    return native_attention() if native and not has_chunks else FusedPrefillAttention()
-
-
-@torch.inference_mode()
-def use_cuda_graphs(backend: Backend, sample_ids: Sequence[int]) -> str | None:
-    """Turns them on if they give the plain step's logits under each kind of cache. Otherwise it gives the reason."""
-    if isinstance(backend, LongRopeBackend):
-        reason = use_cuda_graphs(backend.short, sample_ids)
-        if reason or not backend.frequencies.modules:
-            return reason
-        with backend.frequencies.forced():
-            return use_cuda_graphs(backend.long, sample_ids)
-    if not isinstance(backend, PackedBackend):
-        return "it runs on its own attention and cache"
-    if backend.state_bytes:
-        return "the states of its recurrent layers move with each step"
-    strategies = [Full(), Sink(budget=6, sinks=2), H2O(budget=6), Full(bits=8)]
-    retentions = [strategy.retention() for strategy in strategies if not backend.refusal(strategy.retention())]
-    ids = list(sample_ids[:_PROBE_TEXT_TOKENS])
-    expected = torch.cat([_decoded(backend, retention, ids) for retention in retentions])
-    backend.graphs = DecodeGraphs(expected.device)
-    try:
-        replayed = torch.cat([_decoded(backend, retention, ids) for retention in retentions])
-    except _MISFITS as error:
-        reason = f"its step cannot be captured ({_misfit(error)})"
-    else:
-        if _is_close(replayed, expected):
-            return None
-        reason = "a replayed step gives other logits than the plain one"
-    backend.graphs = None
-    return reason
-
-
 def _decoded(backend: Backend, retention: Retention, ids: list[int]) -> Tensor:
-    """Gives the logits of two conversations that are fed a token at a time."""
+    """The logits of two conversations that are fed a token at a time."""
     rows = [(backend.new_cache(retention), stream) for stream in (ids, ids[::-1])]
     steps = [backend.forward([Feed(*row, stop, 1) for row in rows]) for stop in range(1, len(ids) + 1)]
     return torch.cat([logits for step in steps for logits in step])

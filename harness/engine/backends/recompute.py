@@ -69,7 +69,7 @@ class RecomputeBackend(Backend):
 
 
 def _windows(feed: Feed) -> Iterator[_Window]:
-    """Gives the window of each pass that a feed needs."""
+    """Yields the window of each pass that a feed needs."""
     budget = feed.cache.retention.budget
     first_stop = feed.stop - feed.num_logits + 1
     # Windows that begin at the stream's start are prefixes of one another, so one pass gives them all.

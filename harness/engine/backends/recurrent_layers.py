@@ -30,7 +30,7 @@ _GOES_ON_BY_SINGLE_TOKENS = ("MambaMixer", "FalconMambaMixer", "JambaMambaMixer"
 _GROUPS: ContextVar[Sequence[tuple[int, Sequence[RecurrentStates]]]] = ContextVar("groups")
 
 
-def recurrent_layers(model: PreTrainedModel) -> list[torch.nn.Module]:
+def find(model: PreTrainedModel) -> list[torch.nn.Module]:
     return [module for module in model.modules() if type(module).__name__ in _KNOWN_CLASSES]
 
 
@@ -39,11 +39,8 @@ def continues_in_chunks(model: torch.nn.Module) -> bool:
 
 
 def take_over(model: PreTrainedModel, undo: ExitStack) -> None:
-    """Wraps the recurrent layers, so that each row has its own state.
-
-    From here on, the model runs only inside `carrying`.
-    """
-    for layer in recurrent_layers(model):
+    """Wraps the recurrent layers, so that each row has its own state. The model then runs only inside `carrying`."""
+    for layer in find(model):
         undo.callback(setattr, layer, "forward", layer.forward)
         forward = layer.forward if continues_in_chunks(layer) else partial(_token_by_token, layer.forward)
         layer.forward = partial(_forward_by_row, forward, layer.layer_idx)  # type: ignore[arg-type]
@@ -60,12 +57,8 @@ def carrying(rows: Sequence[tuple[int, RecurrentStates]]) -> Iterator[None]:
         _GROUPS.reset(entered)
 
 
-def state_bytes(states: RecurrentStates) -> int:
-    return sum(tensor.nbytes for state in states.values() for tensor in state)
-
-
 def _forward_by_row(forward: Callable[..., Tensor], number: int, hidden_states: Tensor, **_: Any) -> Tensor:
-    """Takes and gives [1, tokens, hidden]."""
+    """The hidden states and the result are [1, tokens, hidden]."""
     groups = _GROUPS.get()
     outputs = []
     parts = hidden_states[0].split([count * len(rows) for count, rows in groups])
@@ -84,7 +77,7 @@ def _token_by_token(forward: Callable[..., Tensor], hidden_states: Tensor, cache
 
 
 def _stacked(rows: Sequence[RecurrentState]) -> LinearAttentionLayer:
-    """Gives transformers a copy of the rows' states, since it writes in place and forks share theirs."""
+    """Copies the rows' states, since transformers writes in place and forks share theirs."""
     layer = LinearAttentionLayer()
     if not rows:
         return layer

@@ -1,4 +1,4 @@
-"""The fallback back end: the model's own attention and cache, a conversation at a time. It cannot evict."""
+"""The back ends that use the model's own attention and cache, a conversation at a time. They cannot evict."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +16,10 @@ from harness.engine.backends.base import Backend, Feed, as_input, call_model, pa
 # What models call their state, as an argument and in their output.
 _STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
+ENCODER_READS_ALL = (
+    "its encoder reads the whole conversation at once, in both directions, so there is no stream of keys to evict from"
+)
+
 
 class StockCache(Cache):
     def __init__(self) -> None:
@@ -28,7 +32,7 @@ class StockCache(Cache):
         self.length = length
 
     def bytes_at(self, length: int) -> int:
-        """Gives the present size, whatever `length` is, since the state's layout is the model's own."""
+        """The present size, whatever `length` is, since the state's layout is the model's own."""
         return sum(tensor.nbytes for tensor in _tensors(self.state))
 
     def rewind(self, length: int) -> None:
@@ -80,26 +84,6 @@ class StockBackend(Backend):
         return torch.cat(logits)
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        if value.dim():
-            yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
-    elif type(value).__module__.startswith("transformers") and hasattr(value, "__dict__"):
-        yield from _tensors(vars(value))
-
-
-# ~ The back end of encoder-decoder models: their own attention and cache, a conversation at a time.
-# ~ The encoder reads a turn's whole context. The decoder is fed its start token, and then the answer.
-
-
-ENCODER_READS_ALL = (
-    "its encoder reads the whole conversation at once, in both directions, so there is no stream of keys to evict from"
-)
-
-
 class DecoderCache(StockCache):
     """The decoder's keys and values, for the answer and for the encoded context. It serves one turn."""
 
@@ -118,27 +102,22 @@ class DecoderCache(StockCache):
         self.length = 0
 
 
-class EncoderDecoderBackend(Backend):
+class EncoderDecoderBackend(StockBackend):
+    """The encoder reads a turn's whole context. The decoder is fed its start token, and then the answer."""
+
     name = "encoder_decoder"
 
     def __init__(self, model: PreTrainedModel, start_id: int, sample_ids: Sequence[int]) -> None:
         """Tries the model on `sample_ids`, so that one which cannot run says so as it loads."""
-        self._model = model
+        super().__init__(model, ENCODER_READS_ALL, continues_in_chunks=True)
         self._start_id = start_id
-        self.kernel = stock_implementation(model)
         cache = DecoderCache()
         cache.open_turn(1)
         with torch.inference_mode():
             self._forward(Feed(cache, sample_ids, 1, 1))
 
-    def refusal(self, retention: Retention) -> str | None:
-        return None if retention.is_plain else ENCODER_READS_ALL
-
     def new_cache(self, retention: Retention) -> DecoderCache:
         return DecoderCache()
-
-    def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
-        return [self._forward(feed) for feed in feeds]
 
     def _forward(self, feed: Feed) -> Tensor:
         cache = cast(DecoderCache, feed.cache)
@@ -151,3 +130,14 @@ class EncoderDecoderBackend(Backend):
         )
         cache.keep(output, feed.stop)
         return cast(Tensor, output.logits[0, len(ids) - feed.num_logits :])
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        if value.dim():
+            yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
+    elif type(value).__module__.startswith("transformers") and hasattr(value, "__dict__"):
+        yield from _tensors(vars(value))

@@ -1,4 +1,4 @@
-"""Attention over the pages of the paged cache, read in place: for one token, and for a chunk of a prompt."""
+"""Attention for one token, which reads the cache's pages in place, and for a chunk of a prompt."""
 
 from typing import NamedTuple
 
@@ -18,13 +18,13 @@ from harness.engine.cpu_kernels.vectors import (
     unpack_codes,
 )
 
-# ~ Attention for the rows that feed one token, read in place from the pages of the paged cache.
-
-
 Int32s = NDArray[np.int32]
 Int64s = NDArray[np.int64]
 Codes = NDArray[np.uint8]
 Halves = NDArray[np.int16]  # float16, which numba lacks
+
+# Of the queries [rows, tokens], then of the keys and their expiry [rows, heads, keys], as in `Visibility`.
+Positions = tuple[Int32s, Int32s, Int32s]
 
 _dots_by_two = dots(ROWS, 2)
 _dots_by_one = dots(ROWS, 1)
@@ -34,6 +34,13 @@ _one_head = outer_products(1, 4, adds=True)
 _one_vector = outer_products(1, 1, adds=True)
 _unpack_keys = unpack_codes(by_channel=True)
 _unpack_values = unpack_codes(by_channel=False)
+
+_VECTORS = 3
+_WIDTH = _VECTORS * LANES  # the queries of a tile
+_BLOCK = 64  # keys
+_set_rows, _set_row = (outer_products(rows, _VECTORS, adds=False) for rows in (BROADCAST_ROWS, 1))
+_add_rows, _add_row = (outer_products(rows, _VECTORS, adds=True) for rows in (BROADCAST_ROWS, 1))
+_running_softmax = running_softmax(_VECTORS)
 
 
 class Step(NamedTuple):
@@ -68,6 +75,119 @@ class Layer(NamedTuple):
     cos: Floats  # [rows, dim]: the rotation from the position that the model saw to that in the stream
     sin: Floats
     partner: Int64s  # [dim]
+
+
+@kernel()
+def attend_tokens(
+    step: tuple[object, ...], layer: tuple[object, ...], states: tuple[Floats, Floats, Floats, Floats], threads: int
+) -> None:
+    """Stores each row's key and value, attends, and updates the statistics.
+
+    It takes a `Step` and a `Layer` as plain tuples, whose types numba tells far faster. `states` are the queries
+    [rows, heads, group, dim], the keys and values [rows, heads, dim], and the result, which is like the queries.
+    """
+    together(_attend_part, threads, (Step(*step), Layer(*layer), *states))  # type: ignore[arg-type]
+
+
+@kernel()
+def attend_prompt(
+    states: tuple[Floats, Floats, Floats],
+    keys: Floats,
+    values: Floats,
+    places: Positions,
+    sinks: int,
+    scale: float,
+    threads: int,
+) -> None:
+    """Attends for a chunk of a prompt, with a running softmax over blocks of keys.
+
+    A vector's lanes hold different queries, so keys and values are read as they lie, and no sum crosses a vector.
+    `states` are the queries, those that the first `sinks` keys meet, and the result. Each is
+    [rows, tokens, heads, group, dim], and the keys and values are [rows, heads, keys, dim]. A row's padding repeats its
+    last position, and gets no result.
+    """
+    together(_attend_chunk_part, threads, (states, keys, values, places, sinks, scale))
+
+
+@kernel()
+def _attend_part(
+    part: int, parts: int, step: Step, layer: Layer, queries: Floats, keys: Floats, values: Floats, out: Floats
+) -> None:
+    rows, heads, group, dim = queries.shape
+    size = step.page_size
+    scratch = (
+        aligned_zeros(group, dim),
+        aligned_zeros(group, step.table.shape[3] * size),
+        aligned_zeros(size if step.bits else 0, dim),
+        aligned_zeros(size if step.bits else 0, values.shape[2]),
+        aligned_zeros(group, size),
+    )
+    for item in range(part, rows * heads, parts):
+        row, head = divmod(item, heads)
+        slot = step.write_slots[layer.number, item]
+        _rotate(layer, row, keys[row, head], layer.keys[slot])
+        for channel in range(values.shape[2]):
+            layer.values[slot, channel] = values[row, head, channel]
+        _attend_head(step, layer, row, head, queries[row, head], out[row, head], scratch)
+
+
+@kernel(allocates=False)
+def _attend_head(
+    step: Step, layer: Layer, row: int, head: int, shown: Floats, out: Floats, scratch: tuple[Floats, ...]
+) -> None:
+    """Attends for one key-value head. `shown` [group, dim] are the queries as the model rotated them."""
+    queries, weights, page_keys, page_values, drawn = scratch
+    pages = step.table[layer.number, row, head]
+    held = step.held[layer.number, row, head]
+    size = step.page_size
+    last_page = (held - 1) // size
+    positions = step.positions[layer.number]
+    scale_pages = step.key_scale_pages[layer.number] if step.bits else positions
+    open_start = step.open_pages[layer.number, row, head] * size if step.bits else 0
+    for query_head in range(len(shown)):
+        _rotate(layer, row, shown[query_head], queries[query_head])
+
+    for page in range(last_page + 1):
+        first = pages[page] * size
+        column = page * size
+        count = min(size, held - column)
+        keys = layer.keys
+        start = first
+        ahead = pages[min(page + 1, last_page)] * size - first
+        if step.bits:
+            _unpack_key_page(layer.key_codes, layer.key_scales, scale_pages, first, count, page_keys)
+            _copy_open_group(positions[first : first + count], step.open_from[row], layer.keys[open_start:], page_keys)
+            keys = page_keys
+            start = 0
+            ahead = 0
+        _score_page(keys, start, count, queries, weights, column, ahead)
+        for sink in range(min(count, step.sinks - column) if len(layer.cos) else 0):
+            for query_head in range(len(shown)):
+                _single_dot(keys, start + sink, shown, query_head, weights, column + sink, 0)
+        if layer.window <= step.query_positions[row]:
+            _hide_beyond_window(step, layer, row, first, count, weights, column)
+
+    for query_head in range(len(shown)):
+        _softmax(weights[query_head, :held], np.float32(layer.scale))
+    out[:] = 0
+    for page in range(last_page + 1):
+        first = pages[page] * size
+        column = page * size
+        count = min(size, held - column)
+        values = layer.values
+        start = first
+        ahead = pages[min(page + 1, last_page)] * size - first
+        if step.bits:
+            _unpack_value_page(layer.value_codes, layer.value_scales, first, count, page_values)
+            _copy_open_group(
+                positions[first : first + count], step.open_from[row], layer.values[open_start:], page_values
+            )
+            values = page_values
+            start = 0
+            ahead = 0
+        _mix_page(values, start, count, weights, column, out, ahead)
+        if len(step.total_attention) or len(step.last_attention):
+            _record_attention(step, layer.number, first, count, weights, column, drawn[0])
 
 
 @kernel(allocates=False)
@@ -190,112 +310,73 @@ def _record_attention(
             lasts[index] = drawn[index] / heads
 
 
-@kernel(allocates=False)
-def _attend_head(
-    step: Step, layer: Layer, row: int, head: int, shown: Floats, out: Floats, scratch: tuple[Floats, ...]
-) -> None:
-    """Attends for one key-value head. `shown` [group, dim] are the queries as the model rotated them."""
-    queries, weights, page_keys, page_values, drawn = scratch
-    pages = step.table[layer.number, row, head]
-    held = step.held[layer.number, row, head]
-    size = step.page_size
-    last_page = (held - 1) // size
-    positions = step.positions[layer.number]
-    scale_pages = step.key_scale_pages[layer.number] if step.bits else positions
-    open_start = step.open_pages[layer.number, row, head] * size if step.bits else 0
-    for query_head in range(len(shown)):
-        _rotate(layer, row, shown[query_head], queries[query_head])
-
-    for page in range(last_page + 1):
-        first = pages[page] * size
-        column = page * size
-        count = min(size, held - column)
-        keys = layer.keys
-        start = first
-        ahead = pages[min(page + 1, last_page)] * size - first
-        if step.bits:
-            _unpack_key_page(layer.key_codes, layer.key_scales, scale_pages, first, count, page_keys)
-            _copy_open_group(positions[first : first + count], step.open_from[row], layer.keys[open_start:], page_keys)
-            keys = page_keys
-            start = 0
-            ahead = 0
-        _score_page(keys, start, count, queries, weights, column, ahead)
-        for sink in range(min(count, step.sinks - column) if len(layer.cos) else 0):
-            for query_head in range(len(shown)):
-                _single_dot(keys, start + sink, shown, query_head, weights, column + sink, 0)
-        if layer.window <= step.query_positions[row]:
-            _hide_beyond_window(step, layer, row, first, count, weights, column)
-
-    for query_head in range(len(shown)):
-        _softmax(weights[query_head, :held], np.float32(layer.scale))
-    out[:] = 0
-    for page in range(last_page + 1):
-        first = pages[page] * size
-        column = page * size
-        count = min(size, held - column)
-        values = layer.values
-        start = first
-        ahead = pages[min(page + 1, last_page)] * size - first
-        if step.bits:
-            _unpack_value_page(layer.value_codes, layer.value_scales, first, count, page_values)
-            _copy_open_group(
-                positions[first : first + count], step.open_from[row], layer.values[open_start:], page_values
-            )
-            values = page_values
-            start = 0
-            ahead = 0
-        _mix_page(values, start, count, weights, column, out, ahead)
-        if len(step.total_attention) or len(step.last_attention):
-            _record_attention(step, layer.number, first, count, weights, column, drawn[0])
-
-
 @kernel()
-def _attend_part(
-    part: int, parts: int, step: Step, layer: Layer, queries: Floats, keys: Floats, values: Floats, out: Floats
+def _attend_chunk_part(
+    part: int,
+    parts: int,
+    states: tuple[Floats, Floats, Floats],
+    keys: Floats,
+    values: Floats,
+    places: Positions,
+    sinks: int,
+    scale: float,
 ) -> None:
-    rows, heads, group, dim = queries.shape
-    size = step.page_size
+    queries, shown, out = states
+    query_positions, positions, expiry = places
+    rows, tokens, heads, group, dim = queries.shape
+    width = signed(_WIDTH)
     scratch = (
-        aligned_zeros(group, dim),
-        aligned_zeros(group, step.table.shape[3] * size),
-        aligned_zeros(size if step.bits else 0, dim),
-        aligned_zeros(size if step.bits else 0, values.shape[2]),
-        aligned_zeros(group, size),
+        aligned_zeros(dim, width),
+        aligned_zeros(dim, width),
+        aligned_zeros(signed(_BLOCK), width),
+        aligned_zeros(values.shape[3], width),
+        aligned_zeros(signed(2), width),
     )
-    for item in range(part, rows * heads, parts):
-        row, head = divmod(item, heads)
-        slot = step.write_slots[layer.number, item]
-        _rotate(layer, row, keys[row, head], layer.keys[slot])
-        for channel in range(values.shape[2]):
-            layer.values[slot, channel] = values[row, head, channel]
-        _attend_head(step, layer, row, head, queries[row, head], out[row, head], scratch)
+    tile, shown_tile, _, mixed, running = scratch
+    lanes = np.empty(_WIDTH, np.int32)
+    tiles = -(-tokens * group // _WIDTH)
+    for item in range(part, rows * heads * tiles, parts):
+        row = item // (heads * tiles)
+        head = item // tiles % heads
+        first = item % tiles * _WIDTH
+        token = first // group
+        if token and query_positions[row, token] == query_positions[row, token - 1]:
+            continue  # padding
+        for lane in range(_WIDTH):
+            lanes[lane] = query_positions[row, min((first + lane) // group, tokens - 1)]
+        _load_tile(queries[row], head, first, np.float32(scale), tile)
+        if sinks:
+            _load_tile(shown[row], head, first, np.float32(scale), shown_tile)
+        _attend_tile(keys[row, head], values[row, head], positions[row, head], expiry[row, head], lanes, sinks, scratch)
+        for lane in range(min(_WIDTH, tokens * group - first)):
+            token, query_head = divmod(first + lane, group)
+            share = np.float32(1) / running[1, lane]
+            for channel in range(len(mixed)):
+                out[row, token, head, query_head, channel] = mixed[channel, lane] * share
 
 
-@kernel()
-def attend_tokens(
-    step: tuple[object, ...], layer: tuple[object, ...], states: tuple[Floats, Floats, Floats, Floats], threads: int
+@kernel(allocates=False)
+def _attend_tile(
+    keys: Floats,
+    values: Floats,
+    positions: Int32s,
+    expiry: Int32s,
+    queries: Int32s,
+    sinks: int,
+    scratch: tuple[Floats, ...],
 ) -> None:
-    """Stores each row's key and value, attends, and updates the statistics.
-
-    It takes a `Step` and a `Layer` as plain tuples, whose types numba tells far faster. `states` are the queries
-    [rows, heads, group, dim], the keys and values [rows, heads, dim], and the result, which is like the queries.
-    """
-    together(_attend_part, threads, (Step(*step), Layer(*layer), *states))  # type: ignore[arg-type]
-
-
-# ~ Attention for a chunk of a prompt, with a running softmax over blocks of keys.
-# ~ A vector's lanes hold different queries, so keys and values are read as they lie, and no sum crosses a vector.
-
-
-# Of the queries [rows, tokens], then of the keys and their expiry [rows, heads, keys], as in `Visibility`.
-Positions = tuple[Int32s, Int32s, Int32s]
-
-_VECTORS = 3
-_WIDTH = _VECTORS * LANES  # the queries of a tile
-_BLOCK = 64  # keys
-_set_rows, _set_row = (outer_products(rows, _VECTORS, adds=False) for rows in (BROADCAST_ROWS, 1))
-_add_rows, _add_row = (outer_products(rows, _VECTORS, adds=True) for rows in (BROADCAST_ROWS, 1))
-_running_softmax = running_softmax(_VECTORS)
+    tile, shown_tile, scores, mixed, running = scratch
+    mixed[:] = 0
+    running[0] = -1e30  # the highest score so far, kept finite for a query that has yet to see a key
+    running[1] = 0  # the sum of the weights
+    for first in range(0, len(keys), _BLOCK):
+        count = _keys_seen(positions[first : first + _BLOCK], expiry[first : first + _BLOCK], queries)
+        if count:
+            _score(keys, first, count, tile, scores)
+            _score(keys, first, min(count, sinks - first), shown_tile, scores)
+            _hide(positions[first : first + count], expiry[first : first + count], queries, scores)
+            _running_softmax(scores, count, running, mixed)
+            _mix(values, first, count, scores, mixed)
 
 
 @kernel(allocates=False)
@@ -359,91 +440,3 @@ def _hide(positions: Int32s, expiry: Int32s, queries: Int32s, scores: Floats) ->
                 key_scores[lane] = (
                     key_scores[lane] if (since <= queries[lane]) & (queries[lane] < until) else np.float32(-np.inf)
                 )
-
-
-@kernel(allocates=False)
-def _attend_tile(
-    keys: Floats,
-    values: Floats,
-    positions: Int32s,
-    expiry: Int32s,
-    queries: Int32s,
-    sinks: int,
-    scratch: tuple[Floats, ...],
-) -> None:
-    tile, shown_tile, scores, mixed, running = scratch
-    mixed[:] = 0
-    running[0] = -1e30  # the highest score so far, kept finite for a query that has yet to see a key
-    running[1] = 0  # the sum of the weights
-    for first in range(0, len(keys), _BLOCK):
-        count = _keys_seen(positions[first : first + _BLOCK], expiry[first : first + _BLOCK], queries)
-        if count:
-            _score(keys, first, count, tile, scores)
-            _score(keys, first, min(count, sinks - first), shown_tile, scores)
-            _hide(positions[first : first + count], expiry[first : first + count], queries, scores)
-            _running_softmax(scores, count, running, mixed)
-            _mix(values, first, count, scores, mixed)
-
-
-@kernel()
-def _attend_chunk_part(
-    part: int,
-    parts: int,
-    states: tuple[Floats, Floats, Floats],
-    keys: Floats,
-    values: Floats,
-    places: Positions,
-    sinks: int,
-    scale: float,
-) -> None:
-    queries, shown, out = states
-    query_positions, positions, expiry = places
-    rows, tokens, heads, group, dim = queries.shape
-    width = signed(_WIDTH)
-    scratch = (
-        aligned_zeros(dim, width),
-        aligned_zeros(dim, width),
-        aligned_zeros(signed(_BLOCK), width),
-        aligned_zeros(values.shape[3], width),
-        aligned_zeros(signed(2), width),
-    )
-    tile, shown_tile, _, mixed, running = scratch
-    lanes = np.empty(_WIDTH, np.int32)
-    tiles = -(-tokens * group // _WIDTH)
-    for item in range(part, rows * heads * tiles, parts):
-        row = item // (heads * tiles)
-        head = item // tiles % heads
-        first = item % tiles * _WIDTH
-        token = first // group
-        if token and query_positions[row, token] == query_positions[row, token - 1]:
-            continue  # padding
-        for lane in range(_WIDTH):
-            lanes[lane] = query_positions[row, min((first + lane) // group, tokens - 1)]
-        _load_tile(queries[row], head, first, np.float32(scale), tile)
-        if sinks:
-            _load_tile(shown[row], head, first, np.float32(scale), shown_tile)
-        _attend_tile(keys[row, head], values[row, head], positions[row, head], expiry[row, head], lanes, sinks, scratch)
-        for lane in range(min(_WIDTH, tokens * group - first)):
-            token, query_head = divmod(first + lane, group)
-            share = np.float32(1) / running[1, lane]
-            for channel in range(len(mixed)):
-                out[row, token, head, query_head, channel] = mixed[channel, lane] * share
-
-
-@kernel()
-def attend_prompt(
-    states: tuple[Floats, Floats, Floats],
-    keys: Floats,
-    values: Floats,
-    places: Positions,
-    sinks: int,
-    scale: float,
-    threads: int,
-) -> None:
-    """Attends for a chunk of a prompt.
-
-    `states` are the queries, those that the first `sinks` keys meet, and the result. Each is
-    [rows, tokens, heads, group, dim], and the keys and values are [rows, heads, keys, dim]. A row's padding repeats its
-    last position, and gets no result.
-    """
-    together(_attend_chunk_part, threads, (states, keys, values, places, sinks, scale))

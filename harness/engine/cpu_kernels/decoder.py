@@ -1,4 +1,7 @@
-"""Runs Llama and its kin through the native kernels, past transformers' modules. The probe checks it at each load."""
+"""Puts the kernels in the place of torch's operations: the linear layers, attention, and all of Llama's decoder.
+
+The probe checks the decoder at each load.
+"""
 
 import json
 from collections.abc import Sequence
@@ -38,12 +41,81 @@ from harness.engine.models.checkpoint import Checkpoint, PositionScheme
 from harness.engine.models.sources import find_file
 from harness.errors import InputError
 
-# ~ Hands the paged cache's tensors to the attention kernels, as arrays.
-
-
 _NO_FLOATS = np.empty((0, 0), np.float32)
 _NO_CODES = (*[np.empty((0, 0), np.uint8)] * 2, *[np.empty((0, 0), np.int16)] * 2)
 _NO_SHIFT = (_NO_FLOATS, _NO_FLOATS, np.empty(0, np.int64))
+
+_NARROW = {"BF16": torch.bfloat16, "F16": torch.float16 if READS_FLOAT16 else torch.float32}
+
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_BLOCK = 64  # positions whose rotary angles are computed together
+_BLOCKS_KEPT = 128
+
+
+class NativeLinear(nn.Linear):
+    """Computes in float32 from 16-bit weights, which halves the memory that is read."""
+
+    @property
+    def arrays(self) -> Linear:
+        return as_weights(self.weight), np.empty(0, np.float32) if self.bias is None else as_weights(self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = input.detach().reshape(-1, self.in_features).float().contiguous().numpy()
+        out = empty(len(rows), self.out_features)
+        project(self.arrays, rows, out, threads())
+        return torch.from_numpy(out).view(*input.shape[:-1], self.out_features)
+
+
+class _WideningEmbedding(nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input).float()
+
+
+def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """The 16-bit type that all the weights have, or else float32. It goes by the files: a config may be wrong."""
+    settings = checkpoint.settings
+    if settings.random_weights:
+        claimed = checkpoint.whole_config.dtype
+        return next((dtype for dtype in _NARROW.values() if dtype == claimed), torch.float32)
+    files = [find_file(settings.name, "model.safetensors", settings.revision)]
+    index = None if files[0] else find_file(settings.name, "model.safetensors.index.json", settings.revision)
+    if index:
+        shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
+        files = [find_file(settings.name, shard, settings.revision) for shard in sorted(shards)]
+    kinds = set[str]()
+    for file in files:
+        if file is None:
+            return torch.float32
+        with safe_open(file, "pt") as opened:
+            names = (name for name in opened.keys() if name.endswith((".weight", ".bias")))  # noqa: SIM118
+            kinds.update(opened.get_slice(name).get_dtype() for name in names)
+    kinds -= {"BOOL", "U8"}  # older checkpoints store their causal mask as a bias
+    return _NARROW.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32
+
+
+def use_native_linears(model: PreTrainedModel) -> None:
+    """Replaces the model's linear layers. It then computes in float32, whatever dtype it was loaded in."""
+    replacements: dict[type, type] = {nn.Linear: NativeLinear, nn.Embedding: _WideningEmbedding}
+    for module in model.modules():
+        is_replaced = type(module) in replacements
+        module.__class__ = replacements.get(type(module), type(module))
+        for name, parameter in module.named_parameters(recurse=False):
+            if not (is_replaced and name == "weight"):
+                parameter.data = parameter.data.float()
+    for dtype in {module.weight.dtype for module in model.modules() if isinstance(module, NativeLinear)}:
+        _require_right_products(dtype)
+
+
+def _require_right_products(dtype: torch.dtype) -> None:
+    """Holds the kernel to torch's product. The other checks at load have these layers on both sides."""
+    random = torch.Generator().manual_seed(0)
+    weights = torch.randn(37, 45, dtype=torch.float32, generator=random).to(dtype)
+    inputs = torch.randn(11, 45, dtype=torch.float32, generator=random)
+    for tokens in (inputs, inputs[:2]):
+        out = empty(len(tokens), len(weights))
+        project((as_weights(weights), empty(0)), tokens.numpy(), out, threads())
+        if not np.allclose(out, tokens.double() @ weights.double().T, atol=1e-4):
+            raise InputError("The native kernels give wrong products on this machine. Add model.kernels=torch.")
 
 
 class NativeAttention(AttentionKernel):
@@ -108,13 +180,13 @@ class NativeDecode:
         }
 
     def attend(self, layer: int, states: tuple[Floats, Floats, Floats, Floats]) -> None:
-        """Attends for one layer. `states` are as for `attend_tokens`."""
+        """`states` are as for `attend_tokens`."""
         spec = self._pool.layers.specs[layer]
         stored = Layer(layer, float(spec.scale), spec.window, *self._stored(layer), *self._shift(layer))
         attend_tokens(self._step, tuple(stored), states, threads())
 
     def all_layers(self) -> tuple[tuple[Any, ...], NDArray[np.int64]]:
-        """Gives the `attention` and the cache's addresses for `decode_layers`. The layers must share their rotation."""
+        """The `attention` and the cache's addresses for `decode_layers`. The layers must share their rotation."""
         layers = self._pool.layers
         stored = self._stored(0)
         addresses = np.zeros((len(layers), len(stored)), np.int64)
@@ -143,110 +215,6 @@ def _by_slot(pages: Tensor) -> NDArray[Any]:
     return array.reshape(array.shape[0] * array.shape[1], -1)
 
 
-# ~ Linear layers that compute in float32 from a checkpoint's 16-bit weights, which halves the memory that is read.
-
-
-_NARROW = {"BF16": torch.bfloat16, "F16": torch.float16 if READS_FLOAT16 else torch.float32}
-
-
-def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """Gives the 16-bit type that all the weights have, or else float32. It goes by the files: a config may be wrong."""
-    settings = checkpoint.settings
-    if settings.random_weights:
-        claimed = checkpoint.whole_config.dtype
-        return next((dtype for dtype in _NARROW.values() if dtype == claimed), torch.float32)
-    files = [find_file(settings.name, "model.safetensors", settings.revision)]
-    index = None if files[0] else find_file(settings.name, "model.safetensors.index.json", settings.revision)
-    if index:
-        shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
-        files = [find_file(settings.name, shard, settings.revision) for shard in sorted(shards)]
-    kinds = set[str]()
-    for file in files:
-        if file is None:
-            return torch.float32
-        with safe_open(file, "pt") as opened:
-            names = (name for name in opened.keys() if name.endswith((".weight", ".bias")))  # noqa: SIM118
-            kinds.update(opened.get_slice(name).get_dtype() for name in names)
-    kinds -= {"BOOL", "U8"}  # older checkpoints store their causal mask as a bias
-    return _NARROW.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32
-
-
-class NativeLinear(nn.Linear):
-    @property
-    def arrays(self) -> Linear:
-        return as_weights(self.weight), np.empty(0, np.float32) if self.bias is None else as_weights(self.bias)
-
-    def forward(self, input: Tensor) -> Tensor:
-        rows = input.detach().reshape(-1, self.in_features).float().contiguous().numpy()
-        out = empty(len(rows), self.out_features)
-        project(self.arrays, rows, out, threads())
-        return torch.from_numpy(out).view(*input.shape[:-1], self.out_features)
-
-
-class _WideningEmbedding(nn.Embedding):
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input).float()
-
-
-def use_native_linears(model: PreTrainedModel) -> None:
-    """Replaces the model's linear layers. It then computes in float32, whatever dtype it was loaded in."""
-    replacements: dict[type, type] = {nn.Linear: NativeLinear, nn.Embedding: _WideningEmbedding}
-    for module in model.modules():
-        is_replaced = type(module) in replacements
-        module.__class__ = replacements.get(type(module), type(module))
-        for name, parameter in module.named_parameters(recurse=False):
-            if not (is_replaced and name == "weight"):
-                parameter.data = parameter.data.float()
-    for dtype in {module.weight.dtype for module in model.modules() if isinstance(module, NativeLinear)}:
-        _require_right_products(dtype)
-
-
-def _require_right_products(dtype: torch.dtype) -> None:
-    """Holds the kernel to torch's product.
-
-    The other checks at load have these layers on both sides, and would miss a fault.
-    """
-    random = torch.Generator().manual_seed(0)
-    weights = torch.randn(37, 45, dtype=torch.float32, generator=random).to(dtype)
-    inputs = torch.randn(11, 45, dtype=torch.float32, generator=random)
-    for tokens in (inputs, inputs[:2]):
-        out = empty(len(tokens), len(weights))
-        project((as_weights(weights), empty(0)), tokens.numpy(), out, threads())
-        if not np.allclose(out, tokens.double() @ weights.double().T, atol=1e-4):
-            raise InputError("The native kernels give wrong products on this machine. Add model.kernels=torch.")
-
-
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-_BLOCK = 64  # positions whose rotary angles are computed together
-_BLOCKS_KEPT = 128
-
-
-def can_fuse(model: PreTrainedModel) -> bool:
-    config = model.config
-    is_native = isinstance(model.get_output_embeddings(), NativeLinear)
-    has_one_table_of_angles = PositionScheme.of(config).switch is None
-    return is_native and has_one_table_of_angles and config.model_type in _FAMILIES and config.hidden_act == "silu"
-
-
-def _norm(module: Any) -> Norm:
-    if module is None:
-        return np.empty(0, np.float32), 0.0
-    return as_weights(module.weight), float(module.variance_epsilon)
-
-
-def _weights(layer: Any) -> tuple[Any, Any]:
-    """Gives the linear layers and the norms before a layer's attention, and those after it."""
-    attention = layer.self_attn
-    mlp = layer.mlp
-    norms = (layer.input_layernorm, getattr(attention, "q_norm", None), getattr(attention, "k_norm", None))
-    before = (
-        tuple(part.arrays for part in (attention.q_proj, attention.k_proj, attention.v_proj)),
-        tuple(map(_norm, norms)),
-    )
-    linears = tuple(part.arrays for part in (attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj))
-    return before, (linears, _norm(layer.post_attention_layernorm))
-
-
 class _Buffers(NamedTuple):
     hidden: Floats
     cos: Floats
@@ -254,6 +222,13 @@ class _Buffers(NamedTuple):
     spare: Floats
     inner: tuple[Floats, Floats]
     by_head: tuple[Floats, Floats, Floats, Floats]  # the queries, keys, values and attention's result
+
+
+def can_fuse(model: PreTrainedModel) -> bool:
+    config = model.config
+    is_native = isinstance(model.get_output_embeddings(), NativeLinear)
+    has_one_table_of_angles = PositionScheme.of(config).switch is None
+    return is_native and has_one_table_of_angles and config.model_type in _FAMILIES and config.hidden_act == "silu"
 
 
 class FusedDecoder:
@@ -275,7 +250,7 @@ class FusedDecoder:
         self._inner = config.intermediate_size
 
     def _block_of_angles(self, block: int) -> Floats:
-        """Gives cosines and sines [2, positions, dim] from the model's own module, which is slow for one token."""
+        """Cosines and sines [2, positions, dim] from the model's own module, which is slow for one token."""
         start = block * _BLOCK
         # Some rotary embeddings change for a whole call once any of its positions passes the context.
         stop = min(start + _BLOCK, self._context) if self._rescales else start + _BLOCK
@@ -283,7 +258,7 @@ class FusedDecoder:
         return torch.cat(self._body.rotary_emb(in_float32, torch.arange(start, stop)[None])).numpy()
 
     def logits(self, forward_pass: ForwardPass, tokens: Integers, wanted: Sequence[int]) -> Tensor:
-        """Runs the model. `tokens` are the ids and the positions [2, tokens]."""
+        """`tokens` are the ids and the positions [2, tokens]."""
         count = tokens.shape[1]
         hidden = self._body.embed_tokens(torch.from_numpy(tokens[0])).detach().numpy()
         angles = [self._angles(position // _BLOCK)[:, position % _BLOCK] for position in tokens[1].tolist()]
@@ -306,7 +281,7 @@ class FusedDecoder:
         return torch.from_numpy(logits)
 
     def _whole_step(self, forward_pass: ForwardPass) -> DecodePlan | None:
-        """Gives the pass's plan, if one call of a kernel can carry it out."""
+        """The pass's plan, if one call of a kernel can carry it out."""
         plan, *others = forward_pass.plans
         if others or not isinstance(plan, DecodePlan) or forward_pass.logs_queries:
             return None
@@ -314,7 +289,7 @@ class FusedDecoder:
         return plan if are_layers_alike and isinstance(forward_pass.kernel, NativeAttention) else None
 
     def _layer_by_layer(self, forward_pass: ForwardPass, buffers: _Buffers, wanted: list[int]) -> Floats:
-        """Gives the hidden states of the wanted tokens."""
+        """Returns the hidden states of the wanted tokens."""
         hidden, cos, sin, spare, inner, by_head = buffers
         *states, attended = (part.reshape(len(hidden), -1) for part in by_head)
         queries, keys, values, out = map(torch.from_numpy, by_head)
@@ -328,3 +303,22 @@ class FusedDecoder:
                 inner = inner[0][: len(wanted)], inner[1][: len(wanted)]
             after_attention(after[0], after[1], hidden, attended, spare, inner, threads())
         return hidden
+
+
+def _norm(module: Any) -> Norm:
+    if module is None:
+        return np.empty(0, np.float32), 0.0
+    return as_weights(module.weight), float(module.variance_epsilon)
+
+
+def _weights(layer: Any) -> tuple[Any, Any]:
+    """The linear layers and the norms before a layer's attention, and those after it."""
+    attention = layer.self_attn
+    mlp = layer.mlp
+    norms = (layer.input_layernorm, getattr(attention, "q_norm", None), getattr(attention, "k_norm", None))
+    before = (
+        tuple(part.arrays for part in (attention.q_proj, attention.k_proj, attention.v_proj)),
+        tuple(map(_norm, norms)),
+    )
+    linears = tuple(part.arrays for part in (attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+    return before, (linears, _norm(layer.post_attention_layernorm))

@@ -15,71 +15,26 @@ from harness.engine.cpu_kernels.jit import kernel
 from harness.engine.cpu_kernels.linear import Floats, Linear, add, gate, normalise, project_part, rotate
 from harness.engine.cpu_kernels.openmp import together
 
-# ~ Lets one kernel call walk through all of a model's layers, whose arrays differ only in where they lie.
-
-
-def addresses_in(arrays: object) -> Iterator[int]:
-    """Gives the addresses of the arrays in nested tuples, in order."""
-    if isinstance(arrays, np.ndarray):
-        yield arrays.ctypes.data
-    elif isinstance(arrays, tuple):
-        for part in arrays:
-            yield from addresses_in(part)
-
-
-def layout_of(arrays: object) -> object:
-    """Gives a value that is equal for nested tuples that differ only in their arrays' contents."""
-    if isinstance(arrays, np.ndarray):
-        return arrays.dtype, arrays.shape
-    return tuple(map(layout_of, arrays)) if isinstance(arrays, tuple) else arrays
-
-
-def _at_addresses(typing: Any, arrays: Any, addresses: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        table = context.make_array(addresses)(context, builder, arguments[1]).data
-        indices = itertools.count()
-
-        def moved(kind: Any, value: Any) -> Any:
-            if isinstance(kind, types.Array):
-                array = context.make_array(kind)(context, builder, value)
-                address = builder.load(builder.gep(table, [ir.IntType(64)(next(indices))]))
-                array.data = builder.inttoptr(address, array.data.type)
-                return array._getvalue()
-            for index, part in enumerate(kind if isinstance(kind, types.BaseTuple) else ()):
-                value = builder.insert_value(value, moved(part, builder.extract_value(value, index)), index)
-            return value
-
-        return impl_ret_borrowed(context, builder, arrays, moved(arrays, arguments[0]))
-
-    return arrays(arrays, addresses), generate
-
-
-# `at_addresses(arrays, addresses)` gives nested tuples like `arrays`, whose data lies at those `addresses_in`.
-at_addresses = intrinsic(_at_addresses)
-
-
 Norm = tuple[Floats, float]  # its weight and epsilon
 
 
 @kernel()
-def _states(part: int, parts: int, linears: tuple[Linear, ...], inputs: Floats, states: tuple[Floats, ...]) -> None:
-    for index in range(3):
-        project_part(part, parts, linears[index], inputs, states[index])
+def decode_layers(weights: Any, attention: Any, addresses: tuple[Int64s, Int64s], buffers: Any, threads: int) -> None:
+    """Takes a token of each row through all the layers. A call from Python for each would add a tenth to a step.
 
-
-@kernel()
-def _gated(part: int, parts: int, linears: tuple[Linear, ...], inputs: Floats, inner: tuple[Floats, ...]) -> None:
-    project_part(part, parts, linears[1], inputs, inner[0])
-    first, stop = project_part(part, parts, linears[2], inputs, inner[1])
-    for token in range(len(inputs)):
-        gate(inner[0][token, first:stop], inner[1][token, first:stop])
-
-
-@kernel()
-def _added(part: int, parts: int, linear: Linear, inputs: Floats, spare: Floats, hidden: Floats) -> None:
-    first, stop = project_part(part, parts, linear, inputs, spare)
-    for token in range(len(inputs)):
-        add(hidden[token, first:stop], spare[token, first:stop])
+    `weights` and the cache's arrays in `attention` are the first layer's, and `addresses` have a row for each layer.
+    """
+    step, scales, windows, stored, shift = attention
+    hidden, cos, sin, spare, inner, by_head = buffers
+    queries, keys, values, out = by_head
+    rows = len(hidden)
+    states = queries.reshape(rows, -1), keys.reshape(rows, -1), values.reshape(rows, -1)
+    for layer in range(len(scales)):
+        before, after = at_addresses(weights, addresses[0][layer])
+        before_attention(before[0], before[1], hidden, cos, sin, spare, states, threads)
+        attention_layer = (layer, scales[layer], windows[layer], *at_addresses(stored, addresses[1][layer]), *shift)
+        attend_tokens(step, attention_layer, by_head, threads)
+        after_attention(after[0], after[1], hidden, out.reshape(rows, -1), spare, inner, threads)
 
 
 @kernel()
@@ -122,19 +77,62 @@ def after_attention(
 
 
 @kernel()
-def decode_layers(weights: Any, attention: Any, addresses: tuple[Int64s, Int64s], buffers: Any, threads: int) -> None:
-    """Takes a token of each row through all the layers. A call from Python for each would add a tenth to a step.
+def _states(part: int, parts: int, linears: tuple[Linear, ...], inputs: Floats, states: tuple[Floats, ...]) -> None:
+    for index in range(3):
+        project_part(part, parts, linears[index], inputs, states[index])
 
-    `weights` and the cache's arrays in `attention` are the first layer's, and `addresses` have a row for each layer.
-    """
-    step, scales, windows, stored, shift = attention
-    hidden, cos, sin, spare, inner, by_head = buffers
-    queries, keys, values, out = by_head
-    rows = len(hidden)
-    states = queries.reshape(rows, -1), keys.reshape(rows, -1), values.reshape(rows, -1)
-    for layer in range(len(scales)):
-        before, after = at_addresses(weights, addresses[0][layer])
-        before_attention(before[0], before[1], hidden, cos, sin, spare, states, threads)
-        attention_layer = (layer, scales[layer], windows[layer], *at_addresses(stored, addresses[1][layer]), *shift)
-        attend_tokens(step, attention_layer, by_head, threads)
-        after_attention(after[0], after[1], hidden, out.reshape(rows, -1), spare, inner, threads)
+
+@kernel()
+def _gated(part: int, parts: int, linears: tuple[Linear, ...], inputs: Floats, inner: tuple[Floats, ...]) -> None:
+    project_part(part, parts, linears[1], inputs, inner[0])
+    first, stop = project_part(part, parts, linears[2], inputs, inner[1])
+    for token in range(len(inputs)):
+        gate(inner[0][token, first:stop], inner[1][token, first:stop])
+
+
+@kernel()
+def _added(part: int, parts: int, linear: Linear, inputs: Floats, spare: Floats, hidden: Floats) -> None:
+    first, stop = project_part(part, parts, linear, inputs, spare)
+    for token in range(len(inputs)):
+        add(hidden[token, first:stop], spare[token, first:stop])
+
+
+def addresses_in(arrays: object) -> Iterator[int]:
+    """Yields the addresses of the arrays in nested tuples, in order."""
+    if isinstance(arrays, np.ndarray):
+        yield arrays.ctypes.data
+    elif isinstance(arrays, tuple):
+        for part in arrays:
+            yield from addresses_in(part)
+
+
+def layout_of(arrays: object) -> object:
+    """A value that is equal for nested tuples that differ only in their arrays' contents."""
+    if isinstance(arrays, np.ndarray):
+        return arrays.dtype, arrays.shape
+    return tuple(map(layout_of, arrays)) if isinstance(arrays, tuple) else arrays
+
+
+def _at_addresses(typing: Any, arrays: Any, addresses: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        table = context.make_array(addresses)(context, builder, arguments[1]).data
+        indices = itertools.count()
+
+        def moved(kind: Any, value: Any) -> Any:
+            if isinstance(kind, types.Array):
+                array = context.make_array(kind)(context, builder, value)
+                address = builder.load(builder.gep(table, [ir.IntType(64)(next(indices))]))
+                array.data = builder.inttoptr(address, array.data.type)
+                return array._getvalue()
+            for index, part in enumerate(kind if isinstance(kind, types.BaseTuple) else ()):
+                value = builder.insert_value(value, moved(part, builder.extract_value(value, index)), index)
+            return value
+
+        return impl_ret_borrowed(context, builder, arrays, moved(arrays, arguments[0]))
+
+    return arrays(arrays, addresses), generate
+
+
+# `at_addresses(arrays, addresses)` returns nested tuples like `arrays`, whose data lies at those `addresses_in`.
+# It lets one call walk through all the layers, whose arrays differ only in where they lie.
+at_addresses = intrinsic(_at_addresses)

@@ -19,6 +19,25 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 signed: Callable[[int], int] = numba.int64
 
 
+def kernel(reorders: bool = False, allocates: bool = True) -> Callable[[Function], Function]:
+    """Compiles a function with numba, and caches it.
+
+    `reorders` lets a sum be split over a vector's lanes. NaN and infinity are always kept.
+
+    A kernel that `allocates` nothing counts no references, for which threads would contend at every slice.
+    """
+    fastmath = {"contract", "reassoc"} if reorders else {"contract"}
+    options = {"error_model": "numpy", "fastmath": fastmath, "_nrt": allocates}
+
+    def compiled(function: Function) -> Function:
+        dispatcher = numba.njit(function, **options)
+        with suppress(RuntimeError):  # no folder can be written
+            dispatcher._cache = _Cache(function)
+        return cast(Function, dispatcher)
+
+    return compiled
+
+
 class _Entries:
     """A file for each signature and CPU. In numba's own index, two processes can leave one entry with another's code.
 
@@ -63,25 +82,6 @@ class _Cache(FunctionCache):  # type: ignore[misc]
     def save_overload(self, *arguments: Any) -> None:
         with suppress(OSError):
             super().save_overload(*arguments)
-
-
-def kernel(reorders: bool = False, allocates: bool = True) -> Callable[[Function], Function]:
-    """Compiles a function with numba, and caches it.
-
-    `reorders` lets a sum be split over a vector's lanes. NaN and infinity are always kept.
-
-    A kernel that `allocates` nothing counts no references, for which threads would contend at every slice.
-    """
-    fastmath = {"contract", "reassoc"} if reorders else {"contract"}
-    options = {"error_model": "numpy", "fastmath": fastmath, "_nrt": allocates}
-
-    def compiled(function: Function) -> Function:
-        dispatcher = numba.njit(function, **options)
-        with suppress(RuntimeError):  # no folder can be written
-            dispatcher._cache = _Cache(function)
-        return cast(Function, dispatcher)
-
-    return compiled
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Linear layers that read weights as a checkpoint stores them, and widen them in registers."""
+"""Linear layers that widen 16-bit weights in registers, and the arithmetic on one token between those layers."""
 
 from typing import Any
 
@@ -29,6 +29,8 @@ _BLOCK_TOKENS = 96
 _BYTES_AHEAD = 10_000
 _by_six, _by_four, _by_two, _by_one = (dots(ROWS, tokens) for tokens in (6, 4, 2, 1))
 _single = dots(1, 1)
+
+_f = np.float32
 
 
 def as_weights(tensor: torch.Tensor) -> Weights:
@@ -85,7 +87,7 @@ def multiply(weights: Weights, inputs: Floats, out: Floats, first: int, stop: in
 
 @kernel()
 def project_part(part: int, parts: int, linear: Linear, inputs: Floats, out: Floats) -> tuple[int, int]:
-    """Does one thread's columns of `project`, and gives their range."""
+    """Does one thread's columns of `project`, and returns their range."""
     weights, bias = linear
     share = -(-len(weights) // (16 * parts)) * 16  # no two threads write to one cache line
     first = min(part * share, len(weights))
@@ -103,12 +105,6 @@ def project(linear: Linear, inputs: Floats, out: Floats, threads: int) -> None:
     together(project_part, threads, (linear, inputs, out))
 
 
-# ~ What happens to one token's vector between the linear layers.
-
-
-_f = np.float32
-
-
 @kernel()
 def exp(x: np.float32) -> np.float32:
     """Computes e^x within two units in the last place, from e^-87 to e^88. The C library's cannot run on a vector."""
@@ -124,10 +120,7 @@ def exp(x: np.float32) -> np.float32:
 
 @kernel()
 def largest(values: Floats) -> np.float32:
-    """Finds the largest value.
-
-    It compares integers that are in the floats' order, since LLVM vectorises a maximum only over integers.
-    """
+    """Compares integers that are in the floats' order, since LLVM vectorises a maximum only over integers."""
     best = np.int32(-(2**31))
     for index in range(len(values)):
         bits = bits_of_float(values[index])
@@ -182,6 +175,5 @@ def gate(gates: Floats, values: Floats) -> None:
 
 @kernel()
 def add(states: Floats, more: Floats) -> None:
-    """Adds one token's vector to another."""
     for column in range(len(states)):
         states[column] += more[column]

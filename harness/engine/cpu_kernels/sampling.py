@@ -9,17 +9,71 @@ from torch import Tensor
 
 from harness.engine.cpu_kernels.jit import kernel
 from harness.engine.cpu_kernels.linear import Floats, exp, total
-from harness.engine.sampling import Choice, Sampler, constrain, guard, gumbel_noise, has_other_filters, warp
-
-# ~ Gumbel-max sampling from one row of logits, without sorting the vocabulary.
-
+from harness.engine.sampling import Choice, Sampler, constrain, guard, gumbel_noise, warp
 
 _f = np.float32
+# The keys that the kernels apply, and those that are no filters. A row that uses any other goes through `warp`,
+# so a new rule is never passed over.
+_KNOWN_KEYS = frozenset(
+    (
+        *("temperature", "top_k", "top_p", "min_p"),
+        *("repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "suppress_tokens"),
+        *("processors", "max_new_tokens", "min_new_tokens", "max_length", "stop", "samples", "from_checkpoint"),
+        *("num_beams", "length_penalty", "early_stopping"),
+    )
+)
+
+
+def choose_tokens(samplers: Sequence[Sampler], logits: Tensor) -> list[Choice]:
+    """Does what `harness.engine.sampling.choose_tokens` does, without sorting the vocabulary."""
+    rows = logits.contiguous().numpy()
+    highest = rows.max(axis=1)
+    is_finite = np.isfinite(highest) & np.isfinite(rows.min(axis=1))
+    constrained = constrain(samplers, logits if is_finite.all() else guard(logits)).contiguous().numpy()
+    choices = []
+    for row, sampler in enumerate(samplers):
+        token_id = _pick(sampler, constrained[row])
+        nll = None
+        if token_id is not None and is_finite[row]:
+            nll = log_total(rows[row], float(highest[row])) - float(rows[row, token_id])
+        choices.append(Choice(token_id, nll, bool(is_finite[row])))
+    return choices
+
+
+def compile_kernels() -> None:
+    row = np.ones(2, np.float32)
+    log_total(row, 1.0)
+    total(row)
+    keep_ahead(row, *weigh_tokens(row, 1.0, 1.0, 0.0, 0.0, row), 0)
+
+
+def _pick(sampler: Sampler, logits: Floats) -> int | None:
+    """Checks top_p only for the token that wins, to spare a sort. If that is cut, the likelier tokens compete again."""
+    settings = sampler.settings
+    best = int(logits.argmax())
+    if logits[best] == -math.inf:
+        return None
+    if not sampler.samples or not math.isfinite(logits[best]):
+        return best
+    if not sampler.keys_in_use <= _KNOWN_KEYS:
+        scores = torch.from_numpy(logits - logits[best])[None]
+        return int((warp([sampler], scores) + gumbel_noise([sampler], len(logits), scores.device)).argmax())
+    draws = sampler.random.exponentials(len(logits))
+    top_k = settings.top_k
+    lowest = float(np.partition(logits, -top_k)[-top_k]) if 0 < top_k < len(logits) else -math.inf
+    weights, merits = weigh_tokens(
+        logits, float(logits[best]), sampler.temperature, lowest, float(settings.min_p), draws
+    )
+    winner = int(merits.argmax())
+    nucleus = settings.top_p * float(total(weights))
+    while settings.top_p < 1 and keep_ahead(logits, weights, merits, winner) >= nucleus:
+        winner = int(merits.argmax())
+    return winner
 
 
 @kernel()
 def log_total(logits: Floats, highest: float) -> float:
-    """Gives the logarithm of the sum of the exponentials."""
+    """Computes logsumexp."""
     weights = np.empty_like(logits)
     for token in range(len(logits)):
         weights[token] = exp(logits[token] - _f(highest))
@@ -49,7 +103,7 @@ def weigh_tokens(
 
 @kernel(reorders=True)
 def keep_ahead(logits: Floats, weights: Floats, merits: Floats, token: int) -> float:
-    """Rules out all tokens but those ranked above `token`, and gives their weight.
+    """Rules out all tokens but those ranked above `token`, and returns their weight.
 
     Of equals, the later ranks higher. transformers' sort leaves their order open.
     """
@@ -62,53 +116,3 @@ def keep_ahead(logits: Floats, weights: Floats, merits: Floats, token: int) -> f
         weight += other_weight if is_ahead else _f(0)
         merits[other] = merit if is_ahead else _f(0)
     return float(weight)
-
-
-def compile_kernels() -> None:
-    row = np.ones(2, np.float32)
-    log_total(row, 1.0)
-    total(row)
-    keep_ahead(row, *weigh_tokens(row, 1.0, 1.0, 0.0, 0.0, row), 0)
-
-
-def choose_tokens(samplers: Sequence[Sampler], logits: Tensor) -> list[Choice]:
-    """Does what `harness.engine.sampling.choose_tokens` does, without sorting the vocabulary."""
-    rows = logits.contiguous().numpy()
-    highest = rows.max(axis=1)
-    is_finite = np.isfinite(highest) & np.isfinite(rows.min(axis=1))
-    constrained = constrain(samplers, logits if is_finite.all() else guard(logits)).contiguous().numpy()
-    choices = []
-    for row, sampler in enumerate(samplers):
-        token_id = _pick(sampler, constrained[row])
-        nll = None
-        if token_id is not None and is_finite[row]:
-            nll = log_total(rows[row], float(highest[row])) - float(rows[row, token_id])
-        choices.append(Choice(token_id, nll, bool(is_finite[row])))
-    return choices
-
-
-def _pick(sampler: Sampler, logits: Floats) -> int | None:
-    """Samples one token.
-
-    To spare a sort, it checks top_p only for the token that wins. If that is cut, the likelier tokens compete again.
-    """
-    settings = sampler.settings
-    best = int(logits.argmax())
-    if logits[best] == -math.inf:
-        return None
-    if not sampler.samples or not math.isfinite(logits[best]):
-        return best
-    if has_other_filters(sampler):  # the kernels know only top_k, top_p and min_p
-        scores = torch.from_numpy(logits - logits[best])[None]
-        return int((warp([sampler], scores) + gumbel_noise([sampler], len(logits), scores.device)).argmax())
-    draws = sampler.random.exponentials(len(logits))
-    top_k = settings.top_k
-    lowest = float(np.partition(logits, -top_k)[-top_k]) if 0 < top_k < len(logits) else -math.inf
-    weights, merits = weigh_tokens(
-        logits, float(logits[best]), sampler.temperature, lowest, float(settings.min_p), draws
-    )
-    winner = int(merits.argmax())
-    nucleus = settings.top_p * float(total(weights))
-    while settings.top_p < 1 and keep_ahead(logits, weights, merits, winner) >= nucleus:
-        winner = int(merits.argmax())
-    return winner

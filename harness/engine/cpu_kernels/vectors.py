@@ -2,7 +2,7 @@
 
 import math
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -25,83 +25,6 @@ ROUNDER = 1.5 * 2**23  # added to a small number, it leaves the nearest integer 
 LN2_HIGH = 355 / 512  # its product with a small integer is exact
 LN2_LOW = math.log(2) - LN2_HIGH
 LOG2_E = math.log2(math.e)
-
-
-def call_named(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
-
-
-def _load(builder: Any, address: Any, dtype: Any, lanes: int) -> Any:
-    """Loads a vector as float32. numba has no 16-bit floats, so uint16 stands for bfloat16, and int16 for float16."""
-    half = ir.HalfType() if READS_FLOAT16 else ir.IntType(16)
-    stored = {types.float32: _FLOAT, types.uint16: ir.IntType(16), types.int16: half}[dtype]
-    values = builder.load(builder.bitcast(address, ir.VectorType(stored, lanes).as_pointer()), align=1)
-    floats = ir.VectorType(_FLOAT, lanes)
-    bits = ir.VectorType(_INT, lanes)
-    if dtype == types.uint16:
-        return builder.bitcast(builder.shl(builder.zext(values, bits), ir.Constant(bits, [16] * lanes)), floats)
-    if dtype == types.float32:
-        return values
-    if READS_FLOAT16:
-        return builder.fpext(values, floats)
-    # For finite numbers: the sign and the digits move to their places, and a product corrects the exponent.
-    moved = builder.shl(builder.sext(values, bits), ir.Constant(bits, [13] * lanes))
-    moved = builder.and_(moved, ir.Constant(bits, [~0x70000000] * lanes))
-    return builder.fmul(builder.bitcast(moved, floats), ir.Constant(floats, [2.0**112] * lanes))
-
-
-def _store(builder: Any, vector: Any, address: Any) -> None:
-    builder.store(vector, builder.bitcast(address, vector.type.as_pointer()), align=1)
-
-
-def _broadcast(builder: Any, address: Any, dtype: Any, lanes: int) -> Any:
-    value = _load(builder, address, dtype, 1)
-    return _pick(builder, value, value, [0] * lanes)
-
-
-def _data(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> Any:
-    return builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
-
-
-def _prefetch(builder: Any, address: Any) -> None:
-    """Prefetches into the L2 cache, since the L1 makes decoding a third slower.
-
-    An address past an array is harmless.
-    """
-    address = builder.bitcast(address, cgutils.voidptr_t)
-    call_named(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(2), _INT(1))
-
-
-def _multiply_add(builder: Any, total: Any, left: Any, right: Any) -> None:
-    name = f"llvm.fmuladd.v{left.type.count}f32"
-    builder.store(call_named(builder, name, left.type, left, right, builder.load(total)), total)
-
-
-def _pick(builder: Any, left: Any, right: Any, indices: Sequence[int]) -> Any:
-    return builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(_INT, len(indices)), list(indices)))
-
-
-def _sums(builder: Any, vectors: list[Any]) -> Any:
-    """Sums several vectors into a lane each.
-
-    Each is folded in half until one float is left, several in one register.
-    """
-    width = LANES
-    while width > 1:
-        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
-        total = vectors[0].type.count * min(2, len(vectors))
-        width = width // 2
-        low = [index for index in range(total) if index // width % 2 == 0]
-        high = [index + width for index in low]
-        vectors = [builder.fadd(_pick(builder, *pair, low), _pick(builder, *pair, high)) for pair in pairs]
-    return vectors[0]
-
-
-def _row_starts(context: Any, builder: Any, kind: Any, array: Any, first: Any, count: int) -> list[Any]:
-    matrix = context.make_array(kind)(context, builder, array)
-    width = builder.extract_value(matrix.shape, 1)
-    return [builder.gep(matrix.data, [builder.mul(builder.add(first, _INDEX(row)), width)]) for row in range(count)]
 
 
 def dots(rows: int, tokens: int) -> Any:
@@ -196,30 +119,6 @@ def outer_products(rows: int, vectors: int, adds: bool) -> Any:
         return types.void(left, right, out, types.intp), generate
 
     return intrinsic(tile)
-
-
-def _exp(builder: Any, x: Any) -> Any:
-    """Computes `pointwise.exp` for a vector that is at most 0.
-
-    Below -70 it gives 0, since subnormal weights are slow.
-    """
-    bits = ir.VectorType(_INT, LANES)
-
-    def every(number: float, kind: Any = _VECTOR) -> Any:
-        return ir.Constant(kind, [number] * LANES)
-
-    def fused(left: Any, right: Any, more: Any) -> Any:
-        return call_named(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, left, right, more)
-
-    rounded = fused(x, every(LOG2_E), every(ROUNDER))
-    power = builder.fsub(rounded, every(ROUNDER))
-    rest = fused(power, every(-LN2_LOW), fused(power, every(-LN2_HIGH), x))
-    series = every(1 / math.factorial(7))
-    for order in reversed(range(7)):
-        series = fused(series, rest, every(1 / math.factorial(order)))
-    exponent = builder.shl(builder.add(builder.bitcast(rounded, bits), every(127, bits)), every(23, bits))
-    result = builder.fmul(series, builder.bitcast(exponent, _VECTOR))
-    return builder.select(builder.fcmp_ordered("<", x, every(-70.0)), every(0.0), result)
 
 
 def running_softmax(vectors: int) -> Any:
@@ -323,12 +222,104 @@ def unpack_codes(by_channel: bool) -> Any:
     return intrinsic(row)
 
 
-def _conversion(source: Any, target: Any, convert: Callable[..., Any]) -> Any:
+def call_named(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def _load(builder: Any, address: Any, dtype: Any, lanes: int) -> Any:
+    """Loads a vector as float32. numba has no 16-bit floats, so uint16 stands for bfloat16, and int16 for float16."""
+    half = ir.HalfType() if READS_FLOAT16 else ir.IntType(16)
+    stored = {types.float32: _FLOAT, types.uint16: ir.IntType(16), types.int16: half}[dtype]
+    values = builder.load(builder.bitcast(address, ir.VectorType(stored, lanes).as_pointer()), align=1)
+    floats = ir.VectorType(_FLOAT, lanes)
+    bits = ir.VectorType(_INT, lanes)
+    if dtype == types.uint16:
+        return builder.bitcast(builder.shl(builder.zext(values, bits), ir.Constant(bits, [16] * lanes)), floats)
+    if dtype == types.float32:
+        return values
+    if READS_FLOAT16:
+        return builder.fpext(values, floats)
+    # For finite numbers: the sign and the digits move to their places, and a product corrects the exponent.
+    moved = builder.shl(builder.sext(values, bits), ir.Constant(bits, [13] * lanes))
+    moved = builder.and_(moved, ir.Constant(bits, [~0x70000000] * lanes))
+    return builder.fmul(builder.bitcast(moved, floats), ir.Constant(floats, [2.0**112] * lanes))
+
+
+def _store(builder: Any, vector: Any, address: Any) -> None:
+    builder.store(vector, builder.bitcast(address, vector.type.as_pointer()), align=1)
+
+
+def _broadcast(builder: Any, address: Any, dtype: Any, lanes: int) -> Any:
+    value = _load(builder, address, dtype, 1)
+    return _pick(builder, value, value, [0] * lanes)
+
+
+def _data(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> Any:
+    return builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    """Prefetches into L2, since L1 makes decoding a third slower. An address past an array is harmless."""
+    address = builder.bitcast(address, cgutils.voidptr_t)
+    call_named(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(2), _INT(1))
+
+
+def _multiply_add(builder: Any, total: Any, left: Any, right: Any) -> None:
+    name = f"llvm.fmuladd.v{left.type.count}f32"
+    builder.store(call_named(builder, name, left.type, left, right, builder.load(total)), total)
+
+
+def _pick(builder: Any, left: Any, right: Any, indices: Sequence[int]) -> Any:
+    return builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(_INT, len(indices)), list(indices)))
+
+
+def _sums(builder: Any, vectors: list[Any]) -> Any:
+    """Sums several vectors into a lane each, by folding them in half, several in one register."""
+    width = LANES
+    while width > 1:
+        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+        total = vectors[0].type.count * min(2, len(vectors))
+        width = width // 2
+        low = [index for index in range(total) if index // width % 2 == 0]
+        high = [index + width for index in low]
+        vectors = [builder.fadd(_pick(builder, *pair, low), _pick(builder, *pair, high)) for pair in pairs]
+    return vectors[0]
+
+
+def _row_starts(context: Any, builder: Any, kind: Any, array: Any, first: Any, count: int) -> list[Any]:
+    matrix = context.make_array(kind)(context, builder, array)
+    width = builder.extract_value(matrix.shape, 1)
+    return [builder.gep(matrix.data, [builder.mul(builder.add(first, _INDEX(row)), width)]) for row in range(count)]
+
+
+def _exp(builder: Any, x: Any) -> Any:
+    """`linear.exp` for a vector that is at most 0. Below -70 it is 0, since subnormal weights are slow."""
+    bits = ir.VectorType(_INT, LANES)
+
+    def every(number: float, kind: Any = _VECTOR) -> Any:
+        return ir.Constant(kind, [number] * LANES)
+
+    def fused(left: Any, right: Any, more: Any) -> Any:
+        return call_named(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, left, right, more)
+
+    rounded = fused(x, every(LOG2_E), every(ROUNDER))
+    power = builder.fsub(rounded, every(ROUNDER))
+    rest = fused(power, every(-LN2_LOW), fused(power, every(-LN2_HIGH), x))
+    series = every(1 / math.factorial(7))
+    for order in reversed(range(7)):
+        series = fused(series, rest, every(1 / math.factorial(order)))
+    exponent = builder.shl(builder.add(builder.bitcast(rounded, bits), every(127, bits)), every(23, bits))
+    result = builder.fmul(series, builder.bitcast(exponent, _VECTOR))
+    return builder.select(builder.fcmp_ordered("<", x, every(-70.0)), every(0.0), result)
+
+
+def _bitcast(source: Any, target: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return convert(builder, arguments[0], context.get_value_type(target))
+        return builder.bitcast(arguments[0], context.get_value_type(target))
 
     return intrinsic(lambda typing, value: (target(source), generate))
 
 
-float_from_bits = _conversion(types.int32, types.float32, ir.IRBuilder.bitcast)
-bits_of_float = _conversion(types.float32, types.int32, ir.IRBuilder.bitcast)
+float_from_bits = _bitcast(types.int32, types.float32)
+bits_of_float = _bitcast(types.float32, types.int32)

@@ -1,14 +1,12 @@
 """Reads everything of a model but its weights, from the hub or a folder."""
 
 import copy
-import string
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -20,7 +18,6 @@ from transformers import (
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
-    PreTrainedTokenizerFast,
 )
 
 from harness.cache import UNBOUNDED, Retention
@@ -28,38 +25,46 @@ from harness.devices import choose_device, choose_dtype, has_device
 from harness.engine.models.adapters import Adapter, adapted_tokenizer, locate_adapters, vocabulary_with
 from harness.engine.models.placement import check_placement
 from harness.engine.models.sources import find_file, locate_model, reading
-from harness.engine.models.tokenizer import processor_template, read_tokenizer
+from harness.engine.models.tokenizer import processor_template, read_tokenizer, stand_in_tokenizer
 from harness.errors import InputError, require_extra
 from harness.settings import ModelSettings, ResolvedModelSettings, SamplingSettings
 
-# ~ What `model.random_weights=true` uses in place of a checkpoint's tokenizer.
-
-
-def stand_in_tokenizer(vocabulary: int) -> PreTrainedTokenizerBase:
-    """Gives each id of the vocabulary a text. It encodes a character at a time, which serves the checks at load."""
-    characters = list(string.printable[:vocabulary])
-    texts = characters + [f" {number}" for number in range(len(characters), vocabulary)]
-    tokenizer = Tokenizer(models.WordLevel({text: number for number, text in enumerate(texts)}, unk_token=texts[0]))
-    tokenizer.pre_tokenizer = pre_tokenizers.FixedLength(1)
-    tokenizer.decoder = decoders.Fuse()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
-
-
-# ~ Lets threads load their models one at a time.
-# ~ Two threads that did so at once would each put back what the other had set.
-
-
+# Loading changes global settings. Two threads that loaded at once would each put back what the other had set.
 LOADING = threading.RLock()
-
-
-# ~ What a model's config says about its positions.
-
 
 # These configs state no limit, since their positions are relative. FastChat gives such a model 2,048 tokens.
 T5_CONTEXTS = {"t5": 2048, "mt5": 2048, "umt5": 2048, "longt5": 16_384}
 # Their attention has no positions, so there is nothing that renumbering could break.
 _WITHOUT_POSITIONS = ("jamba", "nemotron_h")
 _HELD_CONTEXT = "harness_held_context"
+
+# FastChat's figure. Without a penalty these models tend to repeat themselves.
+_T5_PENALTY = 1.2
+
+# sampling=checkpoint takes these over as they are. A checkpoint can name no code, and no number of samples.
+_SHARED_KEYS = tuple(
+    key for key in SamplingSettings.model_fields if key not in ("from_checkpoint", "processors", "samples")
+)
+# Keys that change the tokens but that the sampler lacks, each with its value for "off".
+_UNSUPPORTED: dict[str, object] = {
+    "num_beam_groups": 1,
+    "encoder_repetition_penalty": 1.0,
+    "encoder_no_repeat_ngram_size": 0,
+    "renormalize_logits": False,
+    "top_h": None,
+    "min_length": 0,
+    "penalty_alpha": 0.0,
+    "guidance_scale": 1.0,
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": None,
+    "forced_eos_token_id": None,
+    "exponential_decay_length_penalty": None,
+    "watermarking_config": None,
+    "force_words_ids": None,
+    "dola_layers": None,
+    "token_healing": False,
+}
 
 
 @dataclass(frozen=True)
@@ -99,19 +104,15 @@ class PositionScheme:
         return cls(context, rotary, rescales, alibi, extends=takes_any_position and not rescales, switch=switch)
 
     def longest_stream(self, retention: Retention) -> int:
-        """Gives how long a stream can grow before its positions pass the context."""
+        """How long a stream can grow before its positions pass the context."""
         return UNBOUNDED if retention.last_position < self.context else self.context
 
 
 def with_context(config: PreTrainedConfig, context: int) -> PreTrainedConfig:
-    """Gives a copy whose `PositionScheme` has that context. The model's own positions stay as they are."""
+    """A copy whose `PositionScheme` has that context. The model's own positions stay as they are."""
     config = copy.deepcopy(config)
     setattr(config.get_text_config(), _HELD_CONTEXT, context)
     return config
-
-
-# FastChat's figure. Without a penalty these models tend to repeat themselves.
-_T5_PENALTY = 1.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -210,6 +211,23 @@ def open_checkpoint(settings: ModelSettings, runs_here: bool = True) -> Checkpoi
     return checkpoint
 
 
+def sampling_values(generation: GenerationConfig, model_name: str) -> dict[str, Any]:
+    """What the checkpoint states, and none of transformers' defaults for the rest (such as its top_k of 50)."""
+    stated = {key: value for key, value in generation.to_dict().items() if value is not None}
+    for key, off in _UNSUPPORTED.items():
+        if stated.get(key, off) != off:
+            raise InputError(
+                f"sampling=checkpoint cannot apply {key}={stated[key]}, which {model_name} sets. "
+                "Use sampling=greedy or nucleus and set the other keys yourself."
+            )
+    values = {key: stated[key] for key in _SHARED_KEYS if key in stated}
+    if "max_new_tokens" in values:
+        values.pop("max_length", None)  # as generate() does
+    values["temperature"] = stated.get("temperature", 1.0) if stated.get("do_sample") else 0.0
+    values["stop"] = stated.get("stop_strings")
+    return values
+
+
 def _read(
     name: str, revision: str | None, settings: ModelSettings
 ) -> tuple[Any, GenerationConfig, PreTrainedTokenizerBase]:
@@ -241,49 +259,3 @@ def _auto_class(config: PreTrainedConfig, trusted: bool) -> Any:
         if type(config) in known or auto_class.__name__ in remote_classes:
             return auto_class
     return None
-
-
-# ~ `sampling=checkpoint`: sampling settings from a model's own generation config.
-
-
-# These are taken over as they are. A checkpoint can name no code, and has no say in the number of samples.
-_SHARED_KEYS = tuple(
-    key for key in SamplingSettings.model_fields if key not in ("from_checkpoint", "processors", "samples")
-)
-# Keys that change the tokens but that the sampler lacks, each with its value for "off".
-_UNSUPPORTED: dict[str, object] = {
-    "num_beam_groups": 1,
-    "encoder_repetition_penalty": 1.0,
-    "encoder_no_repeat_ngram_size": 0,
-    "renormalize_logits": False,
-    "top_h": None,
-    "min_length": 0,
-    "penalty_alpha": 0.0,
-    "guidance_scale": 1.0,
-    "bad_words_ids": [],
-    "begin_suppress_tokens": [],
-    "sequence_bias": None,
-    "forced_eos_token_id": None,
-    "exponential_decay_length_penalty": None,
-    "watermarking_config": None,
-    "force_words_ids": None,
-    "dola_layers": None,
-    "token_healing": False,
-}
-
-
-def sampling_values(generation: GenerationConfig, model_name: str) -> dict[str, Any]:
-    """Gives what the checkpoint states, and none of transformers' defaults for the rest (such as its top_k of 50)."""
-    stated = {key: value for key, value in generation.to_dict().items() if value is not None}
-    for key, off in _UNSUPPORTED.items():
-        if stated.get(key, off) != off:
-            raise InputError(
-                f"sampling=checkpoint cannot apply {key}={stated[key]}, which {model_name} sets. "
-                "Use sampling=greedy or nucleus and set the other keys yourself."
-            )
-    values = {key: stated[key] for key in _SHARED_KEYS if key in stated}
-    if "max_new_tokens" in values:
-        values.pop("max_length", None)  # as generate() does
-    values["temperature"] = stated.get("temperature", 1.0) if stated.get("do_sample") else 0.0
-    values["stop"] = stated.get("stop_strings")
-    return values

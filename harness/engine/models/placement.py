@@ -44,7 +44,7 @@ def check_placement(settings: ModelSettings, runs_here: bool) -> None:
 
 
 def devices_of(settings: ModelSettings) -> list[torch.device]:
-    """Gives the devices that compute. A bare `cuda` starts at the current GPU, since each worker has its own."""
+    """The devices that compute. A bare `cuda` starts at the current GPU, since each worker has its own."""
     device = torch.device(settings.device)
     if device.type != "cuda":
         return [device]
@@ -53,7 +53,7 @@ def devices_of(settings: ModelSettings) -> list[torch.device]:
 
 
 def weight_limits(settings: ModelSettings) -> dict[int | str, int] | None:
-    """Gives accelerate's `max_memory`, or None where all the weights go to one device."""
+    """accelerate's `max_memory`, or None where all the weights go to one device."""
     if not (settings.num_gpus > 1 or settings.max_gpu_memory or settings.cpu_offloading or settings.max_cpu_memory):
         return None
     gpus = [device for device in devices_of(settings) if device.type == "cuda"]
@@ -63,13 +63,8 @@ def weight_limits(settings: ModelSettings) -> dict[int | str, int] | None:
     return limits
 
 
-def _limit(device: torch.device, asked: str | None) -> int:
-    free = free_bytes(device)
-    return int(free * _WEIGHTS_SHARE) if asked is None else min(free, convert_file_size_to_int(asked))
-
-
 def execution_device(module: torch.nn.Module) -> torch.device:
-    """Gives the device on which the model's first layer computes. An offloaded layer's own weights are on no device."""
+    """The device on which the first layer computes. An offloaded layer's own weights are on no device."""
     for part in module.modules():
         hook: Any = getattr(part, "_hf_hook", None)
         for inner_hook in getattr(hook, "hooks", [hook]):
@@ -79,7 +74,7 @@ def execution_device(module: torch.nn.Module) -> torch.device:
 
 
 def bytes_by_place(model: PreTrainedModel) -> dict[str, int]:
-    """Gives the size of the weights on each device, and on `disk`."""
+    """The size of the weights on each device, and on `disk`."""
     places: dict[str, Any] = getattr(model, "hf_device_map", None) or {}
     sizes: Counter[str] = Counter()
     for name, parameter in model.named_parameters():
@@ -91,8 +86,13 @@ def bytes_by_place(model: PreTrainedModel) -> dict[str, int]:
     return dict(sizes)
 
 
+def _limit(device: torch.device, asked: str | None) -> int:
+    free = free_bytes(device)
+    return int(free * _WEIGHTS_SHARE) if asked is None else min(free, convert_file_size_to_int(asked))
+
+
 def _stored_bytes(tensor: Tensor) -> int:
-    """Measures a tensor. A quantised one reports the size that it would have unquantised, so its parts are counted."""
+    """A quantised tensor reports the size that it would have unquantised, so its parts are counted."""
     if not hasattr(tensor, "__tensor_flatten__"):
         return tensor.nbytes
     return sum(_stored_bytes(getattr(tensor, part)) for part in tensor.__tensor_flatten__()[0])

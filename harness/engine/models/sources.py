@@ -1,4 +1,7 @@
-"""Where a model's files are, and what pins them: a commit on the hub, or a hash of a folder."""
+"""Where a model's files are, and what pins them: a commit on the hub, or a hash of a folder.
+
+What goes wrong in reading them becomes a message that says what to do.
+"""
 
 import hashlib
 import json
@@ -16,7 +19,6 @@ import platformdirs
 from filelock import FileLock
 from huggingface_hub import constants, get_session, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub import errors as hub
-from huggingface_hub.errors import RemoteEntryNotFoundError
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from safetensors import SafetensorError, safe_open
 from transformers.utils import logging as transformers_logging
@@ -26,8 +28,7 @@ from harness.errors import InputError, first_line, require_extra
 from harness.files.writing import write_text
 from harness.settings import ModelSettings
 
-# ~ A hash of a model folder's content, which pins it as a commit pins a model on the hub.
-
+ADAPTER_CONFIG = "adapter_config.json"
 
 # What transformers reads. A trainer's state, notes and results beside them may come and go.
 _MODEL_FILES = (
@@ -40,6 +41,93 @@ _MODEL_FILES = (
 _WORTH_REMEMBERING_BYTES = 2**20
 # File times are coarse, so a file that is this new could change again and keep them.
 _SETTLED_AFTER_S = 2
+
+_TRUSTED_FOR_S = 60  # what the hub last answered
+
+_JSON_FILES = ("config.json", "tokenizer.json", "vocab.json", "tokens_map.json", ".index.json")
+_PROGRAMMING_ERRORS = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    NameError,
+    StopIteration,
+    TypeError,
+)
+_LOG_IN = "then run `hf auth login` or set HF_TOKEN"
+# The first that fits is taken. A gated repository is a kind of missing one.
+_ADVICE: dict[type[Exception], str] = {
+    hub.GatedRepoError: f"is gated. Ask for access on its page at the hub, {_LOG_IN}.",
+    hub.RepositoryNotFoundError: "is neither a folder nor on the hub. Check the name. "
+    f"If it is private, get access, {_LOG_IN}.",
+    hub.RevisionNotFoundError: "has no such revision. Give a branch, tag or commit from its page at the hub.",
+    hub.LocalEntryNotFoundError: "is not downloaded, and the hub cannot be reached. Check the name and the "
+    "connection, unset HF_HUB_OFFLINE, or give a folder.",
+}
+
+
+def locate_model(settings: ModelSettings) -> tuple[str, str | None, str | None]:
+    """Returns the full name, the commit that a hub id's revision stands for now, and the hash of a folder."""
+    name = full_name(settings.name)
+    in_folder = is_folder(settings.name, "model.name")
+    if in_folder and settings.revision is not None:
+        raise InputError(f"model.revision applies to hub ids, and {name} is a folder.")
+    if not in_folder and settings.sha256 is not None:
+        raise InputError(f"model.sha256 applies to folders. Pin {name} by model.revision.")
+    with reading(name, settings.revision):
+        config_file = find_file(name, "config.json", settings.revision)
+        if config_file is None and find_file(name, ADAPTER_CONFIG, settings.revision):
+            raise InputError(f"{name} is an adapter. Give its base model as model.name, and add model.adapters={name}")
+        if config_file is None and not in_folder:
+            with suppress(hub.RemoteEntryNotFoundError):  # transformers hides the other causes, such as being offline
+                hf_hub_download(name, "config.json", revision=settings.revision)
+    if config_file is None and in_folder:
+        raise InputError(f"{name} holds no config.json, so it is not a model.")
+    if config_file is None:
+        given = "name and model.revision" if settings.revision else "name"
+        raise InputError(
+            f"There is no folder {name}, and the hub has no config.json under that name. "
+            f"Check the {given}, and that the model is in transformers' format."
+        )
+    if not in_folder:
+        return name, extract_commit_hash(config_file, None) or settings.revision, None
+
+    if (Path(name) / ADAPTER_CONFIG).is_file():  # transformers would leave it out in silence
+        require_extra("peft", "lora", f"The adapter in {name}")
+        if settings.adapters:
+            raise InputError(
+                f"{name} holds an adapter beside its weights, which model.adapters would switch off. "
+                "Move that adapter to a folder of its own, and name it in model.adapters too."
+            )
+    sha256 = folder_sha256(Path(name))
+    if settings.sha256 not in (None, sha256):
+        raise InputError(
+            f"The model in {name} has changed: its files no longer have the saved model.sha256.\n"
+            "Give the original by model.name=FOLDER, or run this one with model.sha256=null."
+        )
+    return name, None, sha256
+
+
+def full_name(name: str) -> str:
+    """A folder's absolute path, or a hub id as it is."""
+    folder = Path(name).expanduser()
+    # resolve() would follow links and lose the folder's name.
+    return os.path.abspath(folder) if folder.is_dir() else name  # noqa: PTH100
+
+
+def is_folder(name: str, key: str) -> bool:
+    """Refuses a name that can be neither a folder nor a hub id."""
+    if Path(name).expanduser().is_dir():
+        return True
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise InputError(f"There is no folder {name}. {key} takes a folder or a hub id (owner/name).")
+    return False
+
+
+def find_file(name: str, file: str, revision: str | None) -> str | None:
+    """Downloads the file if `name` is a hub id. The path is None if there is no such file."""
+    found: str | None = cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+    return found
 
 
 def folder_sha256(folder: Path) -> str:
@@ -54,6 +142,34 @@ def folder_sha256(folder: Path) -> str:
             raise InputError(f"{path} cannot be read: {error.strerror}.") from error
         digest.update(path.name.encode() + b"\0")
     return digest.hexdigest()
+
+
+@contextmanager
+def reading(name: str, revision: str | None, kind: str = "model") -> Iterator[None]:
+    """Surrounds any use of a model's or an adapter's files."""
+    is_local = Path(name).is_dir()
+    folder = Path(name) if is_local else _downloaded(name, revision)
+    from_cache = _from_cache_if_offline(name, folder) if folder and not is_local else nullcontext()
+    with explained(f"The {kind} {name}", folder), from_cache:
+        yield
+
+
+@contextmanager
+def explained(subject: str, folder: Path | None = None) -> Iterator[None]:
+    """Loads without transformers' own progress bars, and reports a failure in a line or two."""
+    had_bars = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # a damaged file can fail anywhere in the libraries that parse it
+        if _is_our_bug(error):
+            raise
+        raise InputError(f"{subject} {_what_happened(error, folder)}") from error
+    finally:
+        if had_bars:
+            transformers_logging.enable_progress_bar()
 
 
 @cache
@@ -83,14 +199,17 @@ def _read_sha256(path: Path) -> bytes:
         return hashlib.file_digest(file, "sha256").digest()
 
 
-# ~ Lets a downloaded model load at once where there is no network, or the hub is too busy.
-
-
-_TRUSTED_FOR_S = 60
+def _downloaded(name: str, revision: str | None) -> Path | None:
+    with suppress(ValueError):  # it is no hub id
+        for config in ("config.json", ADAPTER_CONFIG):
+            file = try_to_load_from_cache(name, config, revision=revision)
+            if isinstance(file, str):
+                return Path(file).parent
+    return None
 
 
 @contextmanager
-def from_cache_if_offline(name: str, snapshot: Path) -> Iterator[None]:
+def _from_cache_if_offline(name: str, snapshot: Path) -> Iterator[None]:
     """Reads from the local cache if the hub does not serve this model now.
 
     Left alone, the hub's client retries each optional file that a model lacks, for minutes in all.
@@ -114,7 +233,7 @@ def _is_busy(status: int) -> bool:
 
 @lru_cache(16)
 def _status(hub_address: str, file_address: str, period: float) -> int | None:
-    """Gives the status of the hub's answer for a file, or None for no answer. Files have their own rate limit."""
+    """The status of the hub's answer for a file, or None for no answer. Files have their own rate limit."""
     session = get_session()
     timeout = constants.HF_HUB_ETAG_TIMEOUT
     try:
@@ -123,49 +242,6 @@ def _status(hub_address: str, file_address: str, period: float) -> int | None:
     except httpx2.TransportError:
         return None
     return answer.status_code
-
-
-# ~ Turns what goes wrong in loading into a message that says what to do.
-
-
-_JSON_FILES = ("config.json", "tokenizer.json", "vocab.json", "tokens_map.json", ".index.json")
-_PROGRAMMING_ERRORS = (
-    ArithmeticError,
-    AssertionError,
-    AttributeError,
-    LookupError,
-    NameError,
-    StopIteration,
-    TypeError,
-)
-_LOG_IN = "then run `hf auth login` or set HF_TOKEN"
-# The first that fits is taken. A gated repository is a kind of missing one.
-_ADVICE: dict[type[Exception], str] = {
-    hub.GatedRepoError: f"is gated. Ask for access on its page at the hub, {_LOG_IN}.",
-    hub.RepositoryNotFoundError: "is neither a folder nor on the hub. Check the name. "
-    f"If it is private, get access, {_LOG_IN}.",
-    hub.RevisionNotFoundError: "has no such revision. Give a branch, tag or commit from its page at the hub.",
-    hub.LocalEntryNotFoundError: "is not downloaded, and the hub cannot be reached. Check the name and the "
-    "connection, unset HF_HUB_OFFLINE, or give a folder.",
-}
-
-
-@contextmanager
-def explained(subject: str, folder: Path | None = None) -> Iterator[None]:
-    """Loads without transformers' own progress bars, and reports a failure in a line or two."""
-    had_bars = transformers_logging.is_progress_bar_enabled()
-    transformers_logging.disable_progress_bar()
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # a damaged file can fail anywhere in the libraries that parse it
-        if _is_our_bug(error):
-            raise
-        raise InputError(f"{subject} {_what_happened(error, folder)}") from error
-    finally:
-        if had_bars:
-            transformers_logging.enable_progress_bar()
 
 
 def _is_our_bug(error: Exception) -> bool:
@@ -193,10 +269,7 @@ def _what_happened(error: Exception, folder: Path | None) -> str:
 
 
 def _is_damaged(file: Path) -> bool:
-    """Tells whether a file can no longer be parsed.
-
-    The libraries' own errors do not say which file they were reading.
-    """
+    """The libraries' own errors do not say which file they were reading."""
     try:
         if file.suffix == ".safetensors":
             safe_open(file, "pt")
@@ -207,89 +280,3 @@ def _is_damaged(file: Path) -> bool:
     except (OSError, MemoryError, RuntimeError):
         pass  # then nothing is known of it
     return False
-
-
-ADAPTER_CONFIG = "adapter_config.json"
-
-
-def full_name(name: str) -> str:
-    """Gives a folder's absolute path, or a hub id as it is."""
-    folder = Path(name).expanduser()
-    # resolve() would follow links and lose the folder's name.
-    return os.path.abspath(folder) if folder.is_dir() else name  # noqa: PTH100
-
-
-def is_folder(name: str, key: str) -> bool:
-    """Refuses a name that can be neither a folder nor a hub id."""
-    if Path(name).expanduser().is_dir():
-        return True
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise InputError(f"There is no folder {name}. {key} takes a folder or a hub id (owner/name).")
-    return False
-
-
-def find_file(name: str, file: str, revision: str | None) -> str | None:
-    """Gives the path of a file of a folder or of a hub id, which is downloaded; None if there is no such file."""
-    found: str | None = cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
-    return found
-
-
-@contextmanager
-def reading(name: str, revision: str | None, kind: str = "model") -> Iterator[None]:
-    """Surrounds any use of a model's or an adapter's files."""
-    is_local = Path(name).is_dir()
-    folder = Path(name) if is_local else _downloaded(name, revision)
-    from_cache = from_cache_if_offline(name, folder) if folder and not is_local else nullcontext()
-    with explained(f"The {kind} {name}", folder), from_cache:
-        yield
-
-
-def _downloaded(name: str, revision: str | None) -> Path | None:
-    with suppress(ValueError):  # it is no hub id
-        for config in ("config.json", ADAPTER_CONFIG):
-            file = try_to_load_from_cache(name, config, revision=revision)
-            if isinstance(file, str):
-                return Path(file).parent
-    return None
-
-
-def locate_model(settings: ModelSettings) -> tuple[str, str | None, str | None]:
-    """Gives the full name, with the commit that a hub id's revision stands for now, or the hash of a folder."""
-    name = full_name(settings.name)
-    in_folder = is_folder(settings.name, "model.name")
-    if in_folder and settings.revision is not None:
-        raise InputError(f"model.revision applies to hub ids, and {name} is a folder.")
-    if not in_folder and settings.sha256 is not None:
-        raise InputError(f"model.sha256 applies to folders. Pin {name} by model.revision.")
-    with reading(name, settings.revision):
-        config_file = find_file(name, "config.json", settings.revision)
-        if config_file is None and find_file(name, ADAPTER_CONFIG, settings.revision):
-            raise InputError(f"{name} is an adapter. Give its base model as model.name, and add model.adapters={name}")
-        if config_file is None and not in_folder:
-            with suppress(RemoteEntryNotFoundError):  # transformers hides the other causes, such as being offline
-                hf_hub_download(name, "config.json", revision=settings.revision)
-    if config_file is None and in_folder:
-        raise InputError(f"{name} holds no config.json, so it is not a model.")
-    if config_file is None:
-        given = "name and model.revision" if settings.revision else "name"
-        raise InputError(
-            f"There is no folder {name}, and the hub has no config.json under that name. "
-            f"Check the {given}, and that the model is in transformers' format."
-        )
-    if not in_folder:
-        return name, extract_commit_hash(config_file, None) or settings.revision, None
-
-    if (Path(name) / ADAPTER_CONFIG).is_file():  # transformers would leave it out in silence
-        require_extra("peft", "lora", f"The adapter in {name}")
-        if settings.adapters:
-            raise InputError(
-                f"{name} holds an adapter beside its weights, which model.adapters would switch off. "
-                "Move that adapter to a folder of its own, and name it in model.adapters too."
-            )
-    sha256 = folder_sha256(Path(name))
-    if settings.sha256 not in (None, sha256):
-        raise InputError(
-            f"The model in {name} has changed: its files no longer have the saved model.sha256.\n"
-            "Give the original by model.name=FOLDER, or run this one with model.sha256=null."
-        )
-    return name, None, sha256

@@ -2,11 +2,12 @@
 
 import json
 import re
+import string
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Regex, decoders
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from harness.engine.models.sources import find_file
 from harness.errors import InputError
@@ -35,8 +36,18 @@ def read_tokenizer(name: str, revision: str | None, trusted: bool) -> PreTrained
     return tokenizer
 
 
+def stand_in_tokenizer(vocabulary: int) -> PreTrainedTokenizerBase:
+    """For `model.random_weights`. Each id has a text, and it encodes a character at a time for the checks at load."""
+    characters = list(string.printable[:vocabulary])
+    texts = characters + [f" {number}" for number in range(len(characters), vocabulary)]
+    tokenizer = Tokenizer(models.WordLevel({text: number for number, text in enumerate(texts)}, unk_token=texts[0]))
+    tokenizer.pre_tokenizer = pre_tokenizers.FixedLength(1)
+    tokenizer.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+
+
 def processor_template(name: str, revision: str | None) -> str | None:
-    """Gives the chat template that a model for images keeps with its processor, where the tokenizer does not look."""
+    """A model for images keeps its chat template with its processor, where the tokenizer does not look."""
     file = find_file(name, "chat_template.json", revision)
     return json.loads(Path(file).read_bytes()).get("chat_template") if file else None
 

@@ -55,10 +55,25 @@ def load_weights(checkpoint: Checkpoint, native: NativeLinears | None = None) ->
     return model
 
 
+def too_large(settings: ModelSettings, cause: str) -> str:
+    on_gpu = settings.device.startswith("cuda")
+    choices = {
+        "model.dtype=bfloat16": settings.dtype == "float32",
+        "model.load_8bit=true": not settings.load_8bit and settings.device != "mps",
+        "a higher model.max_gpu_memory": settings.max_gpu_memory is not None,
+        f"model.num_gpus={torch.cuda.device_count()}": on_gpu and settings.num_gpus < torch.cuda.device_count(),
+        "model.cpu_offloading=true": on_gpu and not settings.cpu_offloading,
+        "model.max_cpu_memory=SIZE, which leaves the rest on disk": settings.device == "cpu" or settings.cpu_offloading,
+        "a smaller model": True,
+    }
+    advice = ", or ".join(choice for choice, helps in choices.items() if helps)
+    return f"{settings.name} is too large for {settings.device}: {cause}.\nTry {advice}."
+
+
 def _dtype_that_fits(
     checkpoint: Checkpoint, limits: dict[int | str, int] | None, native: NativeLinears | None
 ) -> torch.dtype:
-    """Gives the dtype to load the weights in, and refuses a model that has no room in it."""
+    """Picks the dtype to load the weights in, and refuses a model that has no room in it."""
     settings = checkpoint.settings
     dtype: torch.dtype = getattr(torch, settings.dtype)
     if settings.max_cpu_memory is not None:
@@ -72,6 +87,19 @@ def _dtype_that_fits(
     if claims_16_bits and dtype == torch.float32:
         _require_room(checkpoint, room, dtype.itemsize)
     return dtype
+
+
+def _require_room(checkpoint: Checkpoint, room: int, weight_bytes: int) -> None:
+    """Refuses a model that cannot fit. If it were loaded, the system could end the process with no error to catch."""
+    settings = checkpoint.settings
+    if hasattr(checkpoint.whole_config, "quantization_config"):
+        return  # the config does not tell its size
+    outline = _outline(checkpoint)
+    needed = outline.num_parameters() * weight_bytes
+    if settings.load_8bit:
+        needed -= sum(layer.weight.numel() for layer in _layers_to_quantise(outline).values()) * (weight_bytes - 1)
+    if needed > room:
+        raise InputError(too_large(settings, f"its weights take {_size(needed)}, and there is room for {_size(room)}"))
 
 
 def _from_pretrained(
@@ -128,10 +156,7 @@ def _with_random_weights(checkpoint: Checkpoint, dtype: torch.dtype, options: di
 
 
 def _weights_to_quantise(outline: PreTrainedModel, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    """Makes random weights for the linear layers.
-
-    transformers quantises only what it loads. Each matrix repeats one row, so it takes no memory until then.
-    """
+    """transformers quantises only what it loads. Each random matrix repeats one row, and takes no memory till then."""
     return {
         f"{name}.weight": (torch.randn(layer.in_features, dtype=dtype) / layer.in_features).expand_as(layer.weight)
         for name, layer in _layers_to_quantise(outline).items()
@@ -173,34 +198,6 @@ def _leave_file(model: PreTrainedModel) -> None:
     for parameter in model.parameters():
         if parameter.is_cpu and type(parameter) is torch.nn.Parameter:
             parameter.data = parameter.data.clone()
-
-
-def _require_room(checkpoint: Checkpoint, room: int, weight_bytes: int) -> None:
-    """Refuses a model that cannot fit. If it were loaded, the system could end the process with no error to catch."""
-    settings = checkpoint.settings
-    if hasattr(checkpoint.whole_config, "quantization_config"):
-        return  # the config does not tell its size
-    outline = _outline(checkpoint)
-    needed = outline.num_parameters() * weight_bytes
-    if settings.load_8bit:
-        needed -= sum(layer.weight.numel() for layer in _layers_to_quantise(outline).values()) * (weight_bytes - 1)
-    if needed > room:
-        raise InputError(too_large(settings, f"its weights take {_size(needed)}, and there is room for {_size(room)}"))
-
-
-def too_large(settings: ModelSettings, cause: str) -> str:
-    on_gpu = settings.device.startswith("cuda")
-    choices = {
-        "model.dtype=bfloat16": settings.dtype == "float32",
-        "model.load_8bit=true": not settings.load_8bit and settings.device != "mps",
-        "a higher model.max_gpu_memory": settings.max_gpu_memory is not None,
-        f"model.num_gpus={torch.cuda.device_count()}": on_gpu and settings.num_gpus < torch.cuda.device_count(),
-        "model.cpu_offloading=true": on_gpu and not settings.cpu_offloading,
-        "model.max_cpu_memory=SIZE, which leaves the rest on disk": settings.device == "cpu" or settings.cpu_offloading,
-        "a smaller model": True,
-    }
-    advice = ", or ".join(choice for choice, helps in choices.items() if helps)
-    return f"{settings.name} is too large for {settings.device}: {cause}.\nTry {advice}."
 
 
 def _size(count: int) -> str:
