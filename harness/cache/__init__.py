@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
+from harness.cache.constants import GROUP, UNBOUNDED
 from harness.cache.registry import STRATEGIES, find_strategy
-from harness.cache.strategies.base import GROUP, UNBOUNDED, Reads, Retention, Strategy
+from harness.cache.strategies.base import Reads, Retention, Strategy
 from harness.cache.strategies.evicting import PromptScored
 from harness.cache.strategies.full import Full
 from harness.cache.strategies.h2o import H2O
@@ -16,7 +17,7 @@ from harness.cache.strategies.tova import TOVA
 from harness.cache.strategies.window import Window
 
 if TYPE_CHECKING:
-    from harness.cache.paged.held_prompt import HeldPrompt
+    from harness.cache.held import HeldPrompt
 
 __all__ = [
     "GROUP",
@@ -44,7 +45,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Offers every built-in strategy under the name that its `_target_` has, and `HeldPrompt`, which needs torch."""
     if name == "HeldPrompt":
-        from harness.cache.paged.held_prompt import HeldPrompt
+        from harness.cache.held import HeldPrompt
 
         return HeldPrompt
     try:

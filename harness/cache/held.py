@@ -1,6 +1,7 @@
 """What a strategy is given to score. None of its tensors may be changed in place."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.cache.strategies.base import LAST_ATTENTION, TOTAL_ATTENTION
+from harness.cache.constants import LAST_ATTENTION, TOTAL_ATTENTION, UNBOUNDED
+from harness.cache.layers import LayerSpec
 from harness.devices import Integers, upload
 from harness.errors import InputError
 
-ReadStates = Callable[[], tuple[Tensor, Tensor]]
+# From an instruction to the most attention [heads, positions] that a replay paid each token, for each layer.
+Replay = Callable[[str], Sequence[Tensor]]
 # Several times the share by which rounding in float32 changes the length of a first layer's key.
 _ROUNDING = 2e-6
 
@@ -26,7 +29,7 @@ class HeldBatch:
     counts: Integers  # [rows, heads], of the slots that hold a token
     positions: Tensor  # [rows, heads, slots], in the stream; -1 in an empty slot
     statistics: Mapping[str, Tensor]
-    read_states: ReadStates
+    read_states: Callable[[], tuple[Tensor, Tensor]]
 
     @cached_property
     def position(self) -> Tensor:
@@ -67,6 +70,19 @@ class HeldBatch:
         ordered = upload(numbers, self.positions.device)
         return torch.empty_like(ordered).scatter_(2, self.positions.argsort(dim=2), ordered)
 
+    def check_scores(self, scores: object, target: str, is_used: Tensor) -> Tensor:
+        """Checks what a user's `score_batch` gave. A score may be NaN unless it `is_used` [rows, heads, slots]."""
+        rows, heads, slots = self.positions.shape
+        if not isinstance(scores, Tensor) or scores.shape not in ((rows, heads, slots), (rows, 1, slots)):
+            raise InputError(
+                f"{target}.score_batch gave {_describe(scores)}. It must give a tensor of "
+                f"[rows, heads, slots] or [rows, 1, slots], here {[rows, heads, slots]}."
+            )
+        scores = scores.to(self.positions.device)
+        if (scores.isnan() & is_used).any():
+            raise InputError(f"{target}.score_batch gave NaN, in layer {self.row_layers[0]}.")
+        return scores
+
 
 @dataclass(frozen=True)
 class Held:
@@ -95,14 +111,117 @@ class Held:
 
     def as_batch(self) -> HeldBatch:
         heads, tokens = self.positions.shape
-        return HeldBatch(
-            row_layers=np.array([self.layer]),
-            row_positions=np.array([self.position]),
-            counts=np.full((1, heads), tokens),
-            positions=self.positions[None],
-            statistics={TOTAL_ATTENTION: self.total_attention[None], LAST_ATTENTION: self.last_attention[None]},
-            read_states=lambda: (self.keys[None], self.values[None]),
+        return _as_batch(self, self.position, np.full(heads, tokens), (TOTAL_ATTENTION, LAST_ATTENTION))
+
+
+@dataclass(frozen=True)
+class HeldPrompt:
+    """One layer's tokens, oldest first. Where its heads hold unequally many, the first places of some are empty."""
+
+    layer: int
+    layers: int
+    tokens: int  # of the stream so far
+    budget: int  # the tokens that a head keeps on average
+    counts: Integers  # [heads], of the tokens that each holds
+    positions: Tensor  # [heads, tokens], in the stream; -1 in an empty place
+    _spec: LayerSpec
+    _read_keys: Callable[[], Tensor]
+    _read_values: Callable[[], Tensor]
+    # Each of these is None unless the method's `reads` asked for it.
+    _read_queries: Callable[[], Tensor] | None
+    _read_moments: Callable[[], tuple[Tensor, Tensor] | None] | None
+    _total_attention: Tensor | None
+    _replay: Replay | None
+
+    @cached_property
+    def keys(self) -> Tensor:
+        """[heads, tokens, dim] in float32, rotated to their positions."""
+        return self._read_keys()
+
+    @cached_property
+    def values(self) -> Tensor:
+        return self._read_values()
+
+    @property
+    def scale(self) -> float:
+        """What the layer multiplies the product of a query and a key by."""
+        return self._spec.scale
+
+    @cached_property
+    def queries(self) -> Tensor:
+        """The prompt's last queries [heads, group, queries, dim], rotated to their positions."""
+        if self._read_queries is None:
+            raise InputError("To read queries or attention, a method's `reads` must return Reads(queries=N).")
+        return self._read_queries()
+
+    @property
+    def unrotated_queries(self) -> Tensor:
+        return self._spec.unrotate(self.queries, self.tokens)
+
+    @property
+    def query_moments(self) -> tuple[Tensor, Tensor]:
+        """The unrotated queries' mean [heads, group, dim] and covariance, without those of the first four tokens."""
+        if self._read_moments is None:
+            raise InputError("To read query_moments, a method's `reads` must return Reads(query_moments=True).")
+        moments = self._read_moments()
+        if moments is not None:
+            return moments
+        zeros = self.keys.new_zeros(len(self.keys), 1, self.keys.shape[2])  # the prompt has only unscored sinks
+        return zeros, torch.diag_embed(zeros)
+
+    @property
+    def total_attention(self) -> Tensor:
+        """[heads, tokens], from all queries so far; the mean of the query heads that share a head."""
+        if self._total_attention is None:
+            raise InputError("To read total_attention, a method's `reads` must return Reads(total_attention=True).")
+        return self._total_attention.masked_fill(self.positions < 0, 0)
+
+    @cached_property
+    def last_attention(self) -> Tensor:
+        return self.attention(1).mean(dim=(1, 2))
+
+    def attention(self, last: int = UNBOUNDED, among: Tensor | None = None) -> Tensor:
+        """The weights [heads, group, queries, tokens] of the last queries. `among` masks the keys they see."""
+        queries = self.queries[:, :, -last:]
+        scores = self._spec.scores(queries.flatten(1, 2)[None], self.keys[None]).view(*queries.shape[:3], -1)
+        query_positions = torch.arange(self.tokens - queries.shape[2], self.tokens, device=scores.device)
+        distances = query_positions[:, None] - self.positions[:, None]
+        is_seen = self.positions >= 0 if among is None else among & (self.positions >= 0)
+        is_hidden = (distances < 0) | (distances >= self._spec.reach(query_positions[:, None])) | ~is_seen[:, None]
+        return self._spec.softmax(scores.masked_fill_(is_hidden[:, None], -math.inf)[None])[0].nan_to_num_(0.0)
+
+    def mean_rotation(self, positions: range) -> Tensor:
+        """The mean R [dim, dim] of the matrices that turn a query q to these positions, as R @ q."""
+        dim = self._spec.states.key_dim
+        identities = torch.eye(dim, dtype=torch.float32, device=self.positions.device)
+        shift = self._spec.require_rotary().shift(np.array(positions), identities.device)
+        return torch.addcmul(identities * shift.cos.mean(dim=0), identities[:, shift.partner], shift.sin.mean(dim=0)).T
+
+    def replay_attention(self, instruction: str) -> Tensor:
+        """The most attention [heads, tokens] that the model pays each token while it repeats the stream."""
+        assert self._replay is not None
+        return self._replay(instruction)[self.layer].gather(1, self.positions.clamp(min=0))
+
+    def as_held(self) -> Held:
+        statistics = (self.total_attention, self.last_attention)
+        return Held(self.layer, self.tokens, self.positions, *statistics, lambda: self.keys, lambda: self.values)
+
+    def as_batch(self, statistics: Sequence[str]) -> HeldBatch:
+        return _as_batch(self, self.tokens, self.counts, statistics)
+
+
+def check_scores(scores: object, target: str, positions: Tensor, layer: int) -> Tensor:
+    """Checks what a user's `score` gave. Ours are spared the check, which makes a GPU wait."""
+    shape = positions.shape
+    if not isinstance(scores, Tensor) or scores.shape not in (shape, shape[1:]):
+        raise InputError(
+            f"{target}.score gave {_describe(scores)}. It must give a tensor of "
+            f"[heads, tokens] or [tokens], here {list(shape)}."
         )
+    scores = scores.to(positions.device)
+    if (scores.isnan() & (positions >= 0)).any():
+        raise InputError(f"{target}.score gave NaN, in layer {layer} at position {int(positions.max()) + 1}.")
+    return scores
 
 
 def _without_rounding(lengths: Tensor) -> Tensor:
@@ -113,36 +232,16 @@ def _without_rounding(lengths: Tensor) -> Tensor:
     return torch.empty_like(lengths).scatter_(-1, order, shortest_of_tie)
 
 
-# ~ Checks the scores that a user's strategy gave. Ours are spared these checks, which make a GPU wait.
-
-
-def checked_scores(scores: object, target: str, positions: Tensor, layer: int) -> Tensor:
-    """Checks what `score` gave for the tokens at `positions` [heads, tokens]."""
-    shape = positions.shape
-    if not isinstance(scores, Tensor) or scores.shape not in (shape, shape[1:]):
-        raise InputError(
-            f"{target}.score gave {_described(scores)}. It must give a tensor of "
-            f"[heads, tokens] or [tokens], here {list(shape)}."
-        )
-    scores = scores.to(positions.device)
-    if (scores.isnan() & (positions >= 0)).any():
-        raise InputError(f"{target}.score gave NaN, in layer {layer} at position {int(positions.max()) + 1}.")
-    return scores
-
-
-def checked_batch_scores(scores: object, target: str, held: HeldBatch, is_used: Tensor) -> Tensor:
-    """Checks what `score_batch` gave. A score may be NaN unless it `is_used` [rows, heads, slots]."""
-    rows, heads, slots = held.positions.shape
-    if not isinstance(scores, Tensor) or scores.shape not in ((rows, heads, slots), (rows, 1, slots)):
-        raise InputError(
-            f"{target}.score_batch gave {_described(scores)}. It must give a tensor of "
-            f"[rows, heads, slots] or [rows, 1, slots], here {[rows, heads, slots]}."
-        )
-    scores = scores.to(held.positions.device)
-    if (scores.isnan() & is_used).any():
-        raise InputError(f"{target}.score_batch gave NaN, in layer {held.row_layers[0]}.")
-    return scores
-
-
-def _described(scores: object) -> object:
+def _describe(scores: object) -> object:
     return list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
+
+
+def _as_batch(row: Held | HeldPrompt, position: int, counts: Integers, statistics: Sequence[str]) -> HeldBatch:
+    return HeldBatch(
+        row_layers=np.array([row.layer]),
+        row_positions=np.array([position]),
+        counts=counts[None],
+        positions=row.positions[None],
+        statistics={name: getattr(row, name)[None] for name in statistics},
+        read_states=lambda: (row.keys[None], row.values[None]),
+    )

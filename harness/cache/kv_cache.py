@@ -11,8 +11,11 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.cache.strategies.base import UNBOUNDED, Retention
+from harness.cache.constants import UNBOUNDED
+from harness.cache.strategies.base import Retention
 from harness.records import FIRST_SHOWN, PromptSpan
+
+_BINS = 120
 
 
 @dataclass(frozen=True)
@@ -80,12 +83,12 @@ class Cache(ABC):
         return self.bytes_at(self.length)
 
     def held_shares(self) -> NDArray[np.float64]:
-        """Gives each token's share of the heads that hold it, in the layers that look furthest back."""
+        """Each token's share of the heads that hold it, in the layers that look furthest back."""
         return (np.arange(self.length) >= self.evicted).astype(np.float64)
 
     @abstractmethod
     def bytes_at(self, length: int) -> int:
-        """Gives its size in bytes once `length` tokens were fed, for a length that the last step reached."""
+        """Its size once `length` tokens were fed, for a length that the last step reached."""
 
     def open_turn(self, context_tokens: int) -> None:
         """Tells the cache that an answer will follow this many tokens of the stream."""
@@ -119,17 +122,11 @@ class Cache(ABC):
 
     @classmethod  # noqa: B027
     def unshare(cls, caches: Sequence[Self], coming_tokens: int) -> None:
-        """Gives forks memory of their own, for what they hold and for so many more tokens."""
-
-
-# ~ A short record of which tokens a cache holds, for the report.
-
-
-_BINS = 120
+        """Copies forks into memory of their own, for what they hold and for so many more tokens."""
 
 
 def kept_ranges(cache: Cache) -> tuple[tuple[int, int, float], ...]:
-    """Gives ranges of tokens as (start, stop, the share of heads that hold them).
+    """Records for the report which tokens a cache holds, as (start, stop, the share of heads that hold them).
 
     The first tokens, where sinks are, get a range each, and equal neighbours are joined.
     """

@@ -15,7 +15,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from harness.cache import STRATEGIES
-from harness.cache.strategies.base import GROUP
+from harness.cache.constants import GROUP
 from harness.records import Token
 from harness.settings.keys import CLASSES, DEFAULTS, SAMPLING_ONLY, section_defaults
 from harness.tasks.registry import TASKS

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.cache import Full, Recompute, Sink, Window
+from harness.cache.layers import LayerSpec, Rotary, StateFormat, group_layers
 from harness.cache.paged.attention import FusedPrefillAttention
 from harness.cache.paged.forward_pass import ForwardPass
-from harness.cache.paged.layers import LayerSpec, Rotary, StateFormat, group_layers
 from harness.cache.paged.page_tables import PagedCache
 from harness.cache.paged.pool import KVPool
 from harness.engine.backends.base import Feed

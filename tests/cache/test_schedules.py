@@ -23,7 +23,7 @@ from harness.cache import (
     Sink,
     SnapKV,
 )
-from harness.cache.paged.layers import LayerGroup
+from harness.cache.layers import LayerGroup
 from harness.cache.strategies.base import shared_retention
 from harness.engine.backends.base import Feed
 from harness.records import PromptSpan

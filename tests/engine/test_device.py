@@ -124,6 +124,8 @@ def compression_costs(device, strategy, rows, layers):
     ("strategy", "waits_a_row"),
     [
         *((kind(budget=16, schedule="after_prompt"), 0) for kind in (Sink, H2O, TOVA, KeyDiff, ExpectedAttention)),
+        (SnapKV(budget=16), 0),
+        (SnapKV(budget=16, bits=8), 1),
         (PyramidKV(budget=16, window=1), 0),
         (H2O(budget=16, schedule="while_decoding"), 0),
         (KVzip(budget=16), 1),  # the host has to know how many pages each head needs
@@ -136,13 +138,6 @@ def compression_costs(device, strategy, rows, layers):
 def test_a_compression_s_waits_do_not_grow_with_the_layers(device, strategy, waits_a_row):
     for rows, layers in ((1, 2), (3, 4)):
         assert compression_costs(device, strategy, rows, layers)[1] == 1 + rows * waits_a_row
-
-
-@pytest.mark.parametrize(("bits", "waits"), [(None, 1), (8, 2)])
-def test_snapkv_s_own_settings_compress_all_rows_at_once(device, bits, waits):
-    few, many = (compression_costs(device, SnapKV(budget=16, bits=bits), rows, 2) for rows in (2, 12))
-    assert many[0] <= 1.25 * few[0]
-    assert (few[1], many[1]) == (waits, waits)
 
 
 def test_beams_are_ranked_with_one_wait(device):

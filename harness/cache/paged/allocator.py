@@ -79,7 +79,7 @@ class PagePool:
         return int(np.count_nonzero(self._references[:, _RESERVED_PAGES:]))
 
     def layer_offsets(self, ndim: int) -> Integers:
-        """Gives the offsets that turn page numbers [layers, ...] into places in metadata whose layers are flattened."""
+        """They turn page numbers [layers, ...] into places in metadata whose layers are flattened."""
         return self._layer_numbers(ndim) * self._references.shape[1]
 
     def _layer_numbers(self, ndim: int) -> Integers:
@@ -109,7 +109,7 @@ class PagePool:
         return is_shared
 
     def copy(self, layers: Integers, sources: Integers) -> Integers:
-        """Gives a new page for each source, with its content. `layers` is sorted."""
+        """Returns a new page for each source, with its content. `layers` is sorted."""
         bounds = np.searchsorted(layers, np.arange(self.layers + 1))
         spans = enumerate(itertools.pairwise(bounds))
         parts = [(layer, slice(start, stop)) for layer, (start, stop) in spans if start < stop]
@@ -182,15 +182,6 @@ class PagePool:
         self.version = next(_versions)
 
 
-def _new_pages(like: Tensor, count: int) -> Tensor:
-    shape = (count, *like.shape[1:])
-    if like.device.type != "cpu":
-        return like.new_empty(shape)
-    # It is mapped apart. In the heap, a growing cache would leave holes that swell resident memory unpredictably.
-    memory = mmap.mmap(-1, math.prod(shape) * like.element_size(), access=mmap.ACCESS_COPY)
-    return torch.frombuffer(memory, dtype=like.dtype).view(shape)
-
-
 class PageTable:
     """One conversation's pages in a pool. They are freed when nothing refers to a table that has them."""
 
@@ -232,7 +223,7 @@ def stack_tables(tables: Sequence[PageTable], width: int = 0) -> Integers:
 
 
 def make_writable(tables: Sequence[PageTable], first: Integers, stop: Integers, width: int = 0) -> Integers:
-    """Gives each head pages of its own from `first` to `stop` [layers, rows, heads], and returns `stack_tables`."""
+    """Makes the pages from `first` to `stop` [layers, rows, heads] each head's own, and returns `stack_tables`."""
     pool = tables[0].pool
     stacked = stack_tables(tables, max(width, int(stop.max())))
     columns = first[..., None] + np.arange((stop - first).max())
@@ -247,3 +238,12 @@ def make_writable(tables: Sequence[PageTable], first: Integers, stop: Integers, 
             tables[row].ids = stacked[:, row, :, : max(tables[row].ids.shape[2], stop[:, row].max())].copy()
         pool.release(layers, old[lacking])
     return stacked
+
+
+def _new_pages(like: Tensor, count: int) -> Tensor:
+    shape = (count, *like.shape[1:])
+    if like.device.type != "cpu":
+        return like.new_empty(shape)
+    # It is mapped apart. In the heap, a growing cache would leave holes that swell resident memory unpredictably.
+    memory = mmap.mmap(-1, math.prod(shape) * like.element_size(), access=mmap.ACCESS_COPY)
+    return torch.frombuffer(memory, dtype=like.dtype).view(shape)

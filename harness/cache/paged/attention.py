@@ -10,18 +10,20 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from harness.cache.paged.decode import DecodePlan
-from harness.cache.paged.eviction import NEVER
-from harness.cache.paged.layers import LayerSpec
+from harness.cache.constants import NEVER, TOTAL_ATTENTION, UNBOUNDED
+from harness.cache.layers import LayerSpec
+from harness.cache.paged.batch import DecodePlan
 from harness.cache.paged.pool import PAGE, Contents
-from harness.cache.strategies.base import TOTAL_ATTENTION, UNBOUNDED, Retention
+from harness.cache.strategies.base import Retention
 
-# ~ Which keys each query of a prefill sees.
+FLASH_TAKES_NO_MASK = "FlashAttention 2 takes no mask, and an evicting cache needs one"
+# torch prefers cuDNN on recent GPUs, and cuDNN builds a plan for each new number of keys.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
 class Visibility:
-    """A query sees a key from the key's own position until its expiry."""
+    """Which keys each query of a prefill sees: a key is seen from its own position until its expiry."""
 
     query_positions: Tensor  # [rows, tokens]
     positions: Tensor  # [rows, heads, keys]; -1 where there is none
@@ -39,37 +41,13 @@ class Visibility:
         return is_visible if self.expiry is None else is_visible & (queries < self.expiry[:, :, None])
 
 
-def window_expiry(positions: Tensor, spec: LayerSpec, sinks: int, last_positions: Tensor) -> Tensor:
-    """Gives when each key leaves a layer's own sliding window or chunk.
-
-    A sink stays in it if the queries' positions stop in time.
-    """
-    if spec.is_chunked:
-        chunk_ends = positions - positions % spec.window + spec.window
-        # Once the queries' positions stop, the last chunk slides along the stream.
-        in_last_chunk = torch.where(positions < sinks, NEVER, positions + spec.reach(last_positions))
-        return torch.where(chunk_ends <= last_positions, chunk_ends, in_last_chunk)
-    expiry = positions + spec.window
-    if not sinks:
-        return expiry
-    return torch.where((positions < sinks) & (expiry > last_positions), NEVER, expiry)
-
-
-FLASH_TAKES_NO_MASK = "FlashAttention 2 takes no mask, and an evicting cache needs one"
-# torch prefers cuDNN on recent GPUs, and cuDNN builds a plan for each new number of keys.
-_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
 class AttentionKernel(Protocol):
-    """Computes attention over the paged cache.
-
-    No strategy has a kernel of its own, so a cache that has evicted nothing does the arithmetic of `full`.
-    """
+    """No strategy has a kernel of its own, so a cache that has evicted nothing does the arithmetic of `full`."""
 
     name: str
 
     def refusal(self, retention: Retention) -> str | None:
-        """Gives the reason why this kernel cannot serve that cache, or None if it can."""
+        """Why this kernel cannot serve that cache, or None if it can."""
         return None
 
     def decode(self, plan: DecodePlan, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -79,34 +57,7 @@ class AttentionKernel(Protocol):
         """
 
     def prefill(self, spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, visible: Visibility) -> Tensor:
-        """Attends for a chunk of a prompt.
-
-        The queries and the result are [rows, tokens, heads, group, dim], and the rest [rows, heads, keys, dim].
-        """
-
-
-def attention_scores(spec: LayerSpec, queries: Tensor, keys: Tensor) -> Tensor:
-    """Gives the scores [rows, heads, queries, keys].
-
-    They are float32, since some models' scores share an offset that would use up 16 bits.
-    """
-    if keys.is_cuda and keys.dtype != torch.float32:
-        flat = torch.bmm(queries.flatten(0, 1), keys.flatten(0, 1).mT, out_dtype=torch.float32)
-        scores = flat.view(*queries.shape[:3], -1)
-    else:
-        scores = queries.float() @ keys.float().mT
-    if spec.softcap is None:
-        return scores.mul_(spec.scale)
-    return scores.mul_(spec.scale / spec.softcap).tanh_().mul_(spec.softcap)
-
-
-def prefill_scores(spec: LayerSpec, queries: Tensor, keys: Tensor) -> Tensor:
-    """Gives the scores [rows, heads, group, tokens, keys].
-
-    A group's heads stand in for tokens, so that their keys are read once.
-    """
-    by_head = queries.permute(0, 2, 3, 1, 4)
-    return attention_scores(spec, by_head.flatten(2, 3), keys).view(*by_head.shape[:4], -1)
+        """The queries and the result are [rows, tokens, heads, group, dim], and the rest [rows, heads, keys, dim]."""
 
 
 class EagerAttention(AttentionKernel):
@@ -132,7 +83,7 @@ class EagerAttention(AttentionKernel):
 
     def _attend_tokens(self, plan: DecodePlan, layer: int, queries: Tensor, held: Contents, hidden: Tensor) -> Tensor:
         spec = plan.pool.layers.specs[layer]
-        weights = spec.softmax(attention_scores(spec, queries, held.keys).masked_fill_(hidden, -math.inf))
+        weights = spec.softmax(spec.scores(queries, held.keys).masked_fill_(hidden, -math.inf))
         if plan.is_observed:
             _record_attention(plan, layer, weights)
         return weights.to(held.values.dtype) @ held.values
@@ -143,17 +94,6 @@ class EagerAttention(AttentionKernel):
             scores[..., : visible.sinks] = prefill_scores(spec, visible.shown_queries, keys[:, :, : visible.sinks])
         weights = spec.softmax(scores.masked_fill_(~visible.mask()[:, :, None], -math.inf)).to(values.dtype)
         return (weights.flatten(2, 3) @ values).view(*weights.shape[:4], -1).permute(0, 3, 1, 2, 4)
-
-
-def _record_attention(plan: DecodePlan, layer: int, weights: Tensor) -> None:
-    drawn = weights.mean(dim=2).view(-1, PAGE)
-    pages = plan.addresses.pages(layer).long()
-    for name in plan.pool.statistics:
-        stored = plan.pool.slots.metadata[name][layer]
-        if name == TOTAL_ATTENTION:
-            stored.index_add_(0, pages, drawn)
-        else:
-            stored.index_copy_(0, pages, drawn)
 
 
 class FusedPrefillAttention(EagerAttention):
@@ -186,32 +126,6 @@ class SdpaAttention(FusedPrefillAttention):
 
     def _attend_tokens(self, plan: DecodePlan, layer: int, queries: Tensor, held: Contents, hidden: Tensor) -> Tensor:
         return _sdpa(plan.pool.layers.specs[layer], queries, held.keys, held.values, ~hidden)
-
-
-def _grouped_sdpa(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-    """Calls SDPA for grouped-query attention.
-
-    Each key-value head is a row of the kernel's batch, and its group shares its keys without a copy.
-    """
-    rows, _, heads, group, _ = queries.shape
-    keys, values = (states.flatten(0, 1)[:, None].expand(-1, group, -1, -1) for states in (keys, values))
-    output = _sdpa(spec, queries.permute(0, 2, 3, 1, 4).flatten(0, 1), keys, values, mask)
-    return torch.unflatten(output, 0, (rows, heads)).permute(0, 3, 1, 2, 4)
-
-
-def _sdpa(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-    """Calls SDPA. With no mask it is causal, and the last query sees the last key."""
-    tokens = queries.shape[2]
-    seen = keys.shape[2]
-    if mask is None and tokens < seen:
-        if keys.is_cuda:  # no other device has a kernel for a causal mask that is aligned at the end
-            mask = causal_lower_right(tokens, seen)
-        else:
-            mask = keys.new_full((tokens, seen), -math.inf).triu_(seen - tokens + 1)
-    with sdpa_kernel(_WITHOUT_CUDNN):
-        return scaled_dot_product_attention(
-            queries.to(keys.dtype), keys, values, attn_mask=mask, is_causal=mask is None, scale=spec.scale
-        )
 
 
 class FlashAttention(FusedPrefillAttention):
@@ -250,6 +164,59 @@ class FlashAttention(FusedPrefillAttention):
             queries.flatten(2, 3), keys, values, causal=True, **_flash_options(spec)
         )
         return torch.unflatten(output, 2, queries.shape[2:4])
+
+
+def window_expiry(positions: Tensor, spec: LayerSpec, sinks: int, last_positions: Tensor) -> Tensor:
+    """When each key leaves a layer's own window or chunk. A sink stays if the queries' positions stop in time."""
+    if spec.is_chunked:
+        chunk_ends = positions - positions % spec.window + spec.window
+        # Once the queries' positions stop, the last chunk slides along the stream.
+        in_last_chunk = torch.where(positions < sinks, NEVER, positions + spec.reach(last_positions))
+        return torch.where(chunk_ends <= last_positions, chunk_ends, in_last_chunk)
+    expiry = positions + spec.window
+    if not sinks:
+        return expiry
+    return torch.where((positions < sinks) & (expiry > last_positions), NEVER, expiry)
+
+
+def prefill_scores(spec: LayerSpec, queries: Tensor, keys: Tensor) -> Tensor:
+    """[rows, heads, group, tokens, keys]. A group's heads stand in for tokens, so that their keys are read once."""
+    by_head = queries.permute(0, 2, 3, 1, 4)
+    return spec.scores(by_head.flatten(2, 3), keys).view(*by_head.shape[:4], -1)
+
+
+def _record_attention(plan: DecodePlan, layer: int, weights: Tensor) -> None:
+    drawn = weights.mean(dim=2).view(-1, PAGE)
+    pages = plan.addresses.pages(layer).long()
+    for name in plan.pool.statistics:
+        stored = plan.pool.slots.metadata[name][layer]
+        if name == TOTAL_ATTENTION:
+            stored.index_add_(0, pages, drawn)
+        else:
+            stored.index_copy_(0, pages, drawn)
+
+
+def _grouped_sdpa(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    """Each key-value head is a row of the kernel's batch, and its group shares its keys without a copy."""
+    rows, _, heads, group, _ = queries.shape
+    keys, values = (states.flatten(0, 1)[:, None].expand(-1, group, -1, -1) for states in (keys, values))
+    output = _sdpa(spec, queries.permute(0, 2, 3, 1, 4).flatten(0, 1), keys, values, mask)
+    return torch.unflatten(output, 0, (rows, heads)).permute(0, 3, 1, 2, 4)
+
+
+def _sdpa(spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    """With no mask it is causal, and the last query sees the last key."""
+    tokens = queries.shape[2]
+    seen = keys.shape[2]
+    if mask is None and tokens < seen:
+        if keys.is_cuda:  # no other device has a kernel for a causal mask that is aligned at the end
+            mask = causal_lower_right(tokens, seen)
+        else:
+            mask = keys.new_full((tokens, seen), -math.inf).triu_(seen - tokens + 1)
+    with sdpa_kernel(_WITHOUT_CUDNN):
+        return scaled_dot_product_attention(
+            queries.to(keys.dtype), keys, values, attn_mask=mask, is_causal=mask is None, scale=spec.scale
+        )
 
 
 def _flash_options(spec: LayerSpec) -> dict[str, float]:

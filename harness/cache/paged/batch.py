@@ -1,16 +1,16 @@
-"""The bookkeeping of the rows that attend together in a pass, as arrays."""
+"""The rows that attend together in a pass: their bookkeeping as arrays, and a decode step's as tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
+from torch import Tensor
 
+from harness.cache.constants import UNBOUNDED
+from harness.cache.layers import Rotary, Shift
 from harness.cache.paged.allocator import make_writable
-from harness.cache.paged.layers import Rotary, Shift
 from harness.cache.paged.page_tables import PagedCache
-from harness.cache.paged.pool import PAGE, Addresses, pages_for
-from harness.cache.strategies.base import UNBOUNDED
+from harness.cache.paged.pool import PAGE, Addresses, KVPool, pages_for
 from harness.devices import Integers, upload
 
 
@@ -33,7 +33,7 @@ class Chunk:
         return self.observed_from < self.stop
 
     def shown_positions(self) -> Integers:
-        """Gives the positions at which the model rotates this chunk's tokens."""
+        """The positions at which the model rotates this chunk's tokens."""
         return np.minimum(np.arange(self.start, self.stop), self.cache.retention.last_position)
 
 
@@ -69,7 +69,7 @@ class Batch:
             self.open_pages = make_writable([group.open_group for group in groups], first, first + 1)[..., 0]
 
     def _pages_to_write(self) -> tuple[Integers, Integers]:
-        """Gives each head's range of pages. A score may evict from any page, and statistics change in all of them."""
+        """Each head's range of pages. A score may evict from any page, and statistics change in all of them."""
         if self.scorer or self.is_observed:
             return np.zeros_like(self.held), pages_for(self.held_after)
         extra = self.counts[:, None] - 1
@@ -81,17 +81,17 @@ class Batch:
         return np.where(wraps, 0, first // PAGE), np.where(wraps, pages_for(self.held_after), last // PAGE + 1)
 
     def ring_slots(self, written: Integers) -> Integers:
-        """Gives the slot that a token takes after so many others: the sinks stay, and the rest go round."""
+        """The slot that a token takes after so many others: the sinks stay, and the rest go round."""
         slots: Integers = np.where(
             written < self.sinks, written, self.sinks + (written - self.sinks) % (self.capacity - self.sinks)
         )
         return slots
 
     def shifts(self, positions: Integers, rows: int = 0) -> dict[Rotary, Shift]:
-        """Gives the rotations that move tokens [rows, ...] from where the model saw them to their `positions`.
+        """The rotations that move tokens [rows, ...] from where the model saw them to their `positions`.
 
-        The result is empty while the two are the same. Among the newest tokens, distances in the stream equal those in
-        the cache, so a key is moved only once. The sinks alone need other treatment.
+        There are none while the two are the same. Among the newest tokens, distances in the stream equal those in the
+        cache, so a key is moved only once. The sinks alone need other treatment.
         """
         distances = np.maximum(positions - self.last_positions.reshape(-1, *[1] * (positions.ndim - 1)), 0)
         if not distances.any():
@@ -100,10 +100,7 @@ class Batch:
         return {rotary: rotary.shift(distances[..., None, None], self.device) for rotary in self.pool.layers.rotaries}
 
     def addresses(self, widths: Integers, rows: int = 0) -> Addresses:
-        """Gives the addresses for reading so many pages of each layer.
-
-        The empty page pads the table, also up to `rows`.
-        """
+        """For reading so many pages of each layer. The empty page pads the table, also up to `rows`."""
         extra_rows = max(0, rows - len(self.starts))
         table = _padded(_padded(self.table, 1, extra_rows), 3, int(widths.max()) - self.table.shape[3])
         if self.open_pages is None:
@@ -118,8 +115,34 @@ class Batch:
         in_pool: Integers = self.table[layers, rows, heads, slots // PAGE].astype(np.int64) * PAGE + slots % PAGE
         return in_pool
 
-    def upload(self, array: np.ndarray) -> torch.Tensor:
+    def upload(self, array: np.ndarray) -> Tensor:
         return upload(array, self.device)
+
+
+@dataclass(frozen=True, eq=False)
+class DecodePlan:
+    """All that the layers need. Two plans with one `shape` differ only in the values of their `tensors`."""
+
+    pool: KVPool
+    addresses: Addresses
+    held: Integers  # [layers, rows, heads], the new token included. Only the CPU kernels read it
+    write_slots: Tensor  # [layers, rows * heads], in the pool's `exact`
+    positions: Tensor  # [rows, 1, 1], of the queries
+    last_positions: Tensor  # [rows, 1, 1], the highest that the model is shown
+    shifts: dict[Rotary, Shift]
+    sinks: int
+    is_observed: bool
+
+    @property
+    def shape(self) -> tuple[object, ...]:
+        addresses = self.addresses
+        return addresses.table.shape, addresses.widths, bool(self.shifts), self.sinks, self.is_observed
+
+    def tensors(self) -> Iterator[Tensor]:
+        yield from (self.addresses.table, self.write_slots, self.positions, self.last_positions)
+        yield from (tensor for tensor in (self.addresses.open_pages, self.addresses.open_from) if tensor is not None)
+        for shift in self.shifts.values():
+            yield from (shift.cos, shift.sin)
 
 
 def by_row(arrays: Sequence[Integers]) -> Integers:

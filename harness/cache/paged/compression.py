@@ -10,41 +10,129 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.cache.held import checked_scores
+from harness.cache.constants import LAST_ATTENTION, TOTAL_ATTENTION
+from harness.cache.held import HeldPrompt, Replay, check_scores
 from harness.cache.paged.group_closing import recount_codes
-from harness.cache.paged.held_prompt import GroupView, HeldPrompt, Replay
-from harness.cache.paged.page_tables import PagedCache, take_slots
-from harness.cache.strategies.base import LAST_ATTENTION
+from harness.cache.paged.held_prompt import GroupView
+from harness.cache.paged.page_tables import PagedCache
 from harness.cache.strategies.evicting import BY_LAYER, Evicting
 from harness.devices import Integers, upload
 from harness.errors import InputError
 from harness.files.user_code import is_user_code
 
-# ~ Shares a budget out among layers and heads, by the scores of their tokens.
-
-
 # Ada-KV's safeguard: the share of its budget that a head keeps, however low its scores are.
 _SAFE_SHARE = 0.2
 
 
-def kept_by_head(scores: Sequence[Tensor], held: Sequence[Integers], budgets: Sequence[Integers]) -> list[Integers]:
-    """Gives each layer's places to its best scores over all its heads (Ada-KV, arXiv 2407.11550).
+@dataclass(frozen=True)
+class _Ranked:
+    """One layer's tokens, the best first."""
 
-    `scores` are each layer's [heads, tokens], the highest first, and the rest are its [heads].
-    """
-    counts = []
-    for layer_scores, layer_held, budget in zip(scores, held, budgets, strict=True):
-        safe = np.maximum(1, (_SAFE_SHARE * budget).astype(int))
-        protected = _protected(layer_scores, np.minimum(safe, layer_held))
-        counts += _counts_of_best([protected], int(min(budget.sum(), layer_held.sum())))
-    return _on_host(counts)
+    scores: Tensor  # [heads, tokens]
+    places: Tensor  # the same, as places in the group's view
+    held: Integers  # [heads]
+    budgets: Integers  # [heads]
+    window: int  # the layer's own, beyond which it holds nothing
+    last_attention: Tensor | None  # by place, for a scorer that goes on evicting
+
+    @property
+    def usable_places(self) -> int:
+        return int(min(self.budgets.sum(), self.held.sum()))
 
 
-def kept_over_all(scores: Sequence[Tensor], held: Sequence[Integers], places: int) -> list[Integers]:
-    """Gives the places to the best scores over all layers and heads. Each head keeps at least one token."""
-    protected = [_protected(layer_scores, np.ones(len(layer_scores), int)) for layer_scores in scores]
-    places = min(max(places, sum(map(len, held))), sum(int(counts.sum()) for counts in held))
-    return _on_host(_counts_of_best(protected, places))
+def compress(cache: PagedCache, replay: Replay) -> None:
+    """Moves the tokens that each head keeps into new pages, oldest first. The pages that it empties are freed."""
+    strategy = cache.retention.compressor
+    assert strategy is not None
+    views = [GroupView(cache, group) for group in cache.groups]
+    budget = strategy._kept_of(cache.length)
+    by_group = [[_rank(strategy, view, prompt) for prompt in view.prompts(budget, replay)] for view in views]
+    all_layers = [layer for layers in by_group for layer in layers]
+    counts = _allocate(strategy, all_layers, cache.length)
+    if strategy._setting("allocation") == "pyramid" and budget < cache.length:
+        cache.has_flat_pyramid |= len({int(layer.budgets.sum()) for layer in all_layers}) == 1
+    for view, layers, kept in zip(views, by_group, _stacked_by_group(counts, views), strict=True):
+        _keep(view, layers, kept)
+    if cache.retention.schedule == "while_decoding":
+        limits = _decoding_limits(strategy, all_layers, counts)
+        for view, group_limits in zip(views, _stacked_by_group(limits, views), strict=True):
+            view.group.hold_to(group_limits)
+
+
+def _rank(strategy: Evicting, view: GroupView, prompt: HeldPrompt) -> _Ranked:
+    scores = strategy._score_prompt(prompt)
+    if is_user_code(strategy.target()):
+        scores = check_scores(scores, strategy.target(), prompt.positions, prompt.layer)
+    # Only an empty place may have minus infinity.
+    scores = scores.float().nan_to_num(0.0, math.inf).expand_as(prompt.positions)
+    spec = prompt._spec
+    retention = view.cache.retention
+    # No later query sees an earlier chunk. For an observation window this rule would change saved tokens.
+    if spec.is_chunked and not retention.reads.observation_window:
+        chunk_start = prompt.tokens - prompt.tokens % spec.window
+        is_useless = (prompt.positions < chunk_start) & (prompt.positions >= retention.sinks)
+        scores = scores.masked_fill(is_useless, torch.finfo(scores.dtype).min)
+    scores = scores.masked_fill(prompt.positions < 0, -math.inf)
+    scores = torch.nn.functional.pad(scores, (view.slots.shape[2] - scores.shape[1], 0), value=-math.inf)
+    if strategy._keeps_older_of_equals:
+        scores, places = scores.sort(dim=1, descending=True, stable=True)
+    else:
+        scores, places = (tensor.flip(1) for tensor in scores.sort(dim=1, stable=True))
+    last_attention = None
+    if LAST_ATTENTION in view.group.pool.statistics:
+        last_attention = torch.nn.functional.pad(prompt.last_attention, (scores.shape[1] - prompt.counts.max(), 0))
+    return _Ranked(scores, places, prompt.counts, _budgets(strategy, view, prompt), spec.window, last_attention)
+
+
+def _budgets(strategy: Evicting, view: GroupView, prompt: HeldPrompt) -> Integers:
+    if view.cache.retention.head_budgets is not None:
+        stated: Integers = view.group.budgets[view.group.pool.layers.numbers.index(prompt.layer)]
+        return stated
+    given = strategy._layer_budget(prompt)
+    budgets = np.array(given.tolist() if isinstance(given, Tensor) else given)
+    heads = len(prompt.counts)
+    if budgets.dtype.kind != "i" or budgets.shape not in ((), (heads,)) or budgets.min() < 1:
+        raise InputError(
+            f"{strategy.target()}.layer_budget gave {given!r:.60} for layer {prompt.layer}. "
+            f"It must give a whole number above 0, or {heads} of them."
+        )
+    return np.broadcast_to(budgets, heads)
+
+
+def _allocate(strategy: Evicting, layers: Sequence[_Ranked], tokens: int) -> list[Integers]:
+    """Counts the tokens that each head of each layer keeps, of a stream of so many."""
+    allocation = strategy._setting("allocation")
+    if allocation == "heads":
+        return _on_host([_kept_by_head(layer) for layer in layers])
+    if allocation == "global":
+        return _on_host(_kept_over_all(layers, _global_places(strategy, layers, tokens)))
+    return [np.minimum(layer.held, layer.budgets) for layer in layers]
+
+
+def _kept_by_head(layer: _Ranked) -> Tensor:
+    """A layer's places go to its best scores over all its heads (Ada-KV, arXiv 2407.11550)."""
+    safe = np.maximum(1, (_SAFE_SHARE * layer.budgets).astype(int))
+    return _counts_of_best([_protected(layer.scores, np.minimum(safe, layer.held))], layer.usable_places)[0]
+
+
+def _kept_over_all(layers: Sequence[_Ranked], places: int) -> list[Tensor]:
+    """The places go to the best scores over all layers and heads. Each head keeps at least one token."""
+    held = np.concatenate([layer.held for layer in layers])
+    protected = [_protected(layer.scores, np.ones(len(layer.held), int)) for layer in layers]
+    return _counts_of_best(protected, min(max(places, len(held)), int(held.sum())))
+
+
+def _global_places(strategy: Evicting, layers: Sequence[_Ranked], tokens: int) -> int:
+    """Counts the tokens that all heads keep together. What a layer's own window leaves unused goes to no other."""
+    budgets = np.concatenate([layer.budgets for layer in layers])
+    usable = sum(layer.usable_places for layer in layers)
+    if usable < budgets.sum() and any(layer.window < tokens for layer in layers):
+        return usable
+    ratio = strategy._setting("ratio")
+    if ratio is None or (budgets != strategy._kept_of(tokens)).any():
+        return int(budgets.sum())
+    everything = len(budgets) * tokens  # rounded once, and not for each head
+    return everything - int(everything * ratio)
 
 
 def _protected(scores: Tensor, safe: Integers) -> Tensor:
@@ -67,107 +155,8 @@ def _on_host(counts: Sequence[Tensor]) -> list[Integers]:
     return np.split(joined, np.cumsum([len(tensor) for tensor in counts])[:-1])
 
 
-@dataclass(frozen=True)
-class _Ranked:
-    """One layer's tokens, the best first."""
-
-    scores: Tensor  # [heads, tokens]
-    places: Tensor  # the same, as places in the group's view
-    held: Integers  # [heads]
-    budgets: Integers  # [heads]
-    window: int  # the layer's own, beyond which it holds nothing
-    last_attention: Tensor | None  # by place, for a scorer that goes on evicting
-
-
-def compress(cache: PagedCache, replay: Replay) -> None:
-    """Moves the tokens that each head keeps into new pages, oldest first. The pages that it empties are freed."""
-    strategy = cache.retention.compressor
-    assert strategy is not None
-    views = [GroupView(cache, group) for group in cache.groups]
-    budget = strategy._kept_of(cache.length)
-    by_group = [[_ranked(strategy, view, prompt) for prompt in view.prompts(budget, replay)] for view in views]
-    all_layers = [layer for layers in by_group for layer in layers]
-    counts = _allocate(strategy, all_layers, cache.length)
-    if strategy._setting("allocation") == "pyramid" and budget < cache.length:
-        cache.has_flat_pyramid |= len({int(layer.budgets.sum()) for layer in all_layers}) == 1
-    for view, layers, kept in zip(views, by_group, _stacked_by_group(counts, views), strict=True):
-        _keep(view, layers, kept)
-    if cache.retention.schedule == "while_decoding":
-        limits = _decoding_limits(strategy, all_layers, counts)
-        for view, group_limits in zip(views, _stacked_by_group(limits, views), strict=True):
-            view.group.hold_to(group_limits)
-    cache.note_compression()
-
-
-def _stacked_by_group(by_layer: Sequence[Integers], views: Sequence[GroupView]) -> list[Integers]:
-    """Turns each layer's [heads] into each group's [layers, heads]."""
-    bounds = itertools.accumulate((len(view.held) for view in views), initial=0)
-    return [np.stack(by_layer[start:stop]) for start, stop in itertools.pairwise(bounds)]
-
-
-def _ranked(strategy: Evicting, view: GroupView, prompt: HeldPrompt) -> _Ranked:
-    scores = strategy._score_prompt(prompt)
-    if is_user_code(strategy.target()):
-        scores = checked_scores(scores, strategy.target(), prompt.positions, prompt.layer)
-    # Only an empty place may have minus infinity.
-    scores = scores.float().nan_to_num(0.0, math.inf).expand_as(prompt.positions)
-    if prompt.chunk_start:
-        is_useless = (prompt.positions < prompt.chunk_start) & (prompt.positions >= view.cache.retention.sinks)
-        scores = scores.masked_fill(is_useless, torch.finfo(scores.dtype).min)
-    scores = scores.masked_fill(prompt.positions < 0, -math.inf)
-    scores = torch.nn.functional.pad(scores, (view.slots.shape[2] - scores.shape[1], 0), value=-math.inf)
-    if strategy._keeps_older_of_equals:
-        scores, places = scores.sort(dim=1, descending=True, stable=True)
-    else:
-        scores, places = (tensor.flip(1) for tensor in scores.sort(dim=1, stable=True))
-    last_attention = None
-    if LAST_ATTENTION in view.group.pool.statistics:
-        last_attention = torch.nn.functional.pad(prompt.last_attention, (scores.shape[1] - prompt.counts.max(), 0))
-    return _Ranked(scores, places, prompt.counts, _budgets(strategy, view, prompt), prompt._spec.window, last_attention)
-
-
-def _budgets(strategy: Evicting, view: GroupView, prompt: HeldPrompt) -> Integers:
-    if view.cache.retention.head_budgets is not None:
-        stated: Integers = view.group.budgets[prompt._index]
-        return stated
-    given = strategy._layer_budget(prompt)
-    budgets = np.array(given.tolist() if isinstance(given, Tensor) else given)
-    heads = len(prompt.counts)
-    if budgets.dtype.kind != "i" or budgets.shape not in ((), (heads,)) or budgets.min() < 1:
-        raise InputError(
-            f"{strategy.target()}.layer_budget gave {given!r:.60} for layer {prompt.layer}. "
-            f"It must give a whole number above 0, or {heads} of them."
-        )
-    return np.broadcast_to(budgets, heads)
-
-
-def _allocate(strategy: Evicting, layers: Sequence[_Ranked], tokens: int) -> list[Integers]:
-    """Gives the number of tokens that each head of each layer keeps, of a stream of so many."""
-    scores = [layer.scores for layer in layers]
-    held = [layer.held for layer in layers]
-    allocation = strategy._setting("allocation")
-    if allocation == "heads":
-        return kept_by_head(scores, held, [layer.budgets for layer in layers])
-    if allocation == "global":
-        return kept_over_all(scores, held, _global_places(strategy, layers, tokens))
-    return [np.minimum(layer.held, layer.budgets) for layer in layers]
-
-
-def _global_places(strategy: Evicting, layers: Sequence[_Ranked], tokens: int) -> int:
-    """Counts the tokens that all heads keep together. What a layer's own window leaves unused goes to no other."""
-    budgets = np.concatenate([layer.budgets for layer in layers])
-    usable = sum(int(min(layer.budgets.sum(), layer.held.sum())) for layer in layers)
-    if usable < budgets.sum() and any(layer.window < tokens for layer in layers):
-        return usable
-    ratio = strategy._setting("ratio")
-    if ratio is None or (budgets != strategy._kept_of(tokens)).any():
-        return int(budgets.sum())
-    everything = len(budgets) * tokens  # rounded once, and not for each head
-    return everything - int(everything * ratio)
-
-
 def _decoding_limits(strategy: Evicting, layers: Sequence[_Ranked], kept: Sequence[Integers]) -> list[Integers]:
-    """Gives what each head of each layer may hold while it decodes.
+    """What each head of each layer may hold while it decodes.
 
     Places that a short prompt left free are shared evenly, until the heads hold what a uniform allocation would.
     """
@@ -195,6 +184,14 @@ def _keep(view: GroupView, layers: Sequence[_Ranked], kept: Integers) -> None:
     if layers[0].last_attention is not None:
         drawn = torch.stack([layer.last_attention for layer in layers if layer.last_attention is not None])
         statistics[LAST_ATTENTION] = drawn.gather(2, places).flatten(1)
-    take_slots([view.group], [view.group], view.slots.gather(2, places)[:, None], kept[:, None], statistics)
+    if view.cache.retention.reads.observation_window:
+        statistics[TOTAL_ATTENTION] = 0  # each prompt has a vote of its own
+    view.group.take_slots(view.group, view.slots.gather(2, places), kept, statistics)
     if view.group.pool.bits:
-        recount_codes([view.group], [view.cache.open_from])
+        recount_codes(view.group, view.cache.open_from)
+
+
+def _stacked_by_group(by_layer: Sequence[Integers], views: Sequence[GroupView]) -> list[Integers]:
+    """Turns each layer's [heads] into each group's [layers, heads]."""
+    bounds = itertools.accumulate((len(view.held) for view in views), initial=0)
+    return [np.stack(by_layer[start:stop]) for start, stop in itertools.pairwise(bounds)]

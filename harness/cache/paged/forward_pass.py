@@ -1,35 +1,33 @@
 """One pass through the model: its rows in batches, and each layer's attention over them."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from harness.cache.constants import GROUP, NEVER, UNBOUNDED
+from harness.cache.layers import LayerSpec
 from harness.cache.paged.attention import AttentionKernel
-from harness.cache.paged.batch import Batch, Chunk
-from harness.cache.paged.decode import DecodePlan, plan_decode, round_up
+from harness.cache.paged.batch import Batch, Chunk, DecodePlan
+from harness.cache.paged.eviction import choose_victims
 from harness.cache.paged.group_closing import close_groups
-from harness.cache.paged.layers import LayerSpec
-from harness.cache.paged.page_tables import PagedCache
+from harness.cache.paged.page_tables import PagedCache, QueryLog
+from harness.cache.paged.pool import PAGE, POSITIONS, SCRATCH_SLOT, Addresses, pages_for, slots_in_pool
 from harness.cache.paged.prefill import PrefillPlan
-from harness.cache.paged.query_log import QueryLog
-from harness.cache.strategies.base import GROUP, UNBOUNDED
+from harness.devices import Integers
 
 BatchPlan = DecodePlan | PrefillPlan
 
 
 class ForwardPass:
-    """One pass of a batch through the model.
-
-    Making it counts the tokens as fed. The model takes those of `chunks` end to end, and then any padding.
-    """
+    """Making it counts the tokens as fed. The model takes those of `chunks` end to end, and then any padding."""
 
     def __init__(self, stops: dict[PagedCache, int], kernel: AttentionKernel, pads_rows: bool = False) -> None:
         """Takes each cache towards its stop, as far as one pass can. `pads_rows` gives decoding fewer shapes."""
         self.kernel = kernel
-        _close_groups(stops)
+        close_groups(stops)
         batches: dict[Hashable, list[Chunk]] = defaultdict(list)
         for cache, stop in stops.items():
             chunk = _next_chunk(cache, stop)
@@ -50,11 +48,11 @@ class ForwardPass:
         decodes = chunks[0].count == 1
         count = sum(chunk.count for chunk in chunks)
         if decodes and pads_rows:
-            count = int(round_up(np.array(count)))
+            count = int(_round_up(np.array(count)))
         tokens = slice(self.tokens, self.tokens + count)
         for number in range(len(chunks[0].cache.groups)):
             batch = Batch(chunks, number)
-            plan = plan_decode(batch, count) if decodes else PrefillPlan(batch)
+            plan = _plan_decode(batch, count) if decodes else PrefillPlan(batch)
             self.plans.append(plan)
             for index, layer in enumerate(batch.pool.layers.numbers):
                 self._by_layer[layer].append((tokens, plan, index))
@@ -79,10 +77,7 @@ class ForwardPass:
         return bool(self._logs)
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Attends for one layer.
-
-        The queries and the result are [tokens, heads, group, dim], and the keys and values [tokens, heads, dim].
-        """
+        """The queries and the result are [tokens, heads, group, dim], and the keys and values [tokens, heads, dim]."""
         for tokens, log, start in self._logs:
             log.add(layer, self._specs[layer], queries[tokens], start)
         outputs = []
@@ -95,21 +90,8 @@ class ForwardPass:
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
-def _close_groups(caches: Iterable[PagedCache]) -> None:
-    """Closes the quantised groups that are due. That waits until the next token comes, and takes all rows at once."""
-    by_kind = defaultdict(list)
-    for cache in caches:
-        if cache.has_group_to_close:
-            by_kind[cache.kind].append(cache)
-    for alike in by_kind.values():
-        for groups in zip(*(cache.groups for cache in alike), strict=True):
-            close_groups(groups, np.array([cache.length for cache in alike]))
-        for cache in alike:
-            cache.open_from = cache.length
-
-
 def _next_chunk(cache: PagedCache, stop: int) -> Chunk:
-    """Gives the tokens before `stop` that the cache can take in one pass, and says what is kept of their queries."""
+    """The tokens before `stop` that the cache can take in one pass, and what is kept of their queries."""
     retention = cache.retention
     start = cache.length
     is_scoring = retention.scorer is not None and (cache.holds_budget or not retention.compressor)
@@ -125,8 +107,8 @@ def _next_chunk(cache: PagedCache, stop: int) -> Chunk:
         cache.query_log = None
         return Chunk(cache, start, stop - start, observed_from)
     stop = min(stop, cache.compressed_at(prompt))
-    if retention.voters:
-        return Chunk(cache, start, stop - start, max(prompt.start, prompt.stop - retention.voters))
+    if retention.reads.observation_window:
+        return Chunk(cache, start, stop - start, max(prompt.start, prompt.stop - retention.reads.observation_window))
     if start <= prompt.start:
         cache.query_log = None
     if start < prompt.start:
@@ -135,10 +117,59 @@ def _next_chunk(cache: PagedCache, stop: int) -> Chunk:
 
 
 def _batch_key(chunk: Chunk) -> Hashable:
-    """Gives a key that is equal for the chunks that can attend together."""
+    """Equal for the chunks that can attend together."""
     cache = chunk.cache
     if chunk.count == 1:
         return cache.kind, "decode", chunk.is_observed
     # Chunks that evict nothing and follow equally many tokens need no mask.
     evicts = any((group.written + chunk.count > group.capacity).any() for group in cache.groups)
     return cache.kind, "prefill", None if evicts else int(cache.groups[0].written.max())
+
+
+def _plan_decode(batch: Batch, rows: int) -> DecodePlan:
+    """Chooses each head's slot, for all layers at once, before the model runs.
+
+    Any rows beyond the batch's own are padding: they see nothing, and write to the scratch page.
+    """
+    addresses = batch.addresses(_round_up(pages_for(batch.held_after.max(axis=(1, 2)))), rows)
+    layers, real_rows, heads = batch.held.shape
+    positions = np.zeros((2, rows), np.int32)
+    positions[:, :real_rows] = batch.starts, np.minimum(batch.last_positions, NEVER)
+    query_positions, last_positions = batch.upload(positions[:, :, None, None])
+
+    slots = _choose_slots(batch, addresses).flatten(1)
+    new_positions = query_positions[:real_rows].expand(-1, heads, -1).reshape(1, -1).expand(layers, -1)
+    batch.pool.slots.write_metadata(slots, {POSITIONS: new_positions, **dict.fromkeys(batch.pool.statistics, 0)})
+    if batch.open_pages is not None:
+        slots = batch.upload(batch.open_pages * PAGE + batch.starts[:, None] % PAGE).flatten(1)
+    if rows > real_rows:
+        slots = torch.nn.functional.pad(slots, (0, (rows - real_rows) * heads), value=SCRATCH_SLOT)
+    return DecodePlan(
+        pool=batch.pool,
+        addresses=addresses,
+        held=batch.held_after,
+        write_slots=slots,
+        positions=query_positions,
+        last_positions=last_positions,
+        shifts=batch.shifts(batch.starts, rows),
+        sinks=batch.sinks,
+        is_observed=batch.is_observed,
+    )
+
+
+def _choose_slots(batch: Batch, addresses: Addresses) -> Tensor:
+    """Picks the slot of the pool [layers, rows, heads] that each head gives its new token."""
+    is_full = batch.written >= batch.capacity
+    if batch.scorer is None or not is_full.any():
+        return batch.upload(batch.pool_slots(batch.next_slots))
+    slots = choose_victims(batch, addresses)
+    if not is_full.all():
+        slots = torch.where(batch.upload(is_full[..., None]), slots, batch.upload(batch.held[..., None]))
+    return slots_in_pool(addresses.table[:, : len(batch.starts)], slots)[..., 0]
+
+
+def _round_up(counts: Integers) -> Integers:
+    """Rounds a size up to one of four sizes in each doubling, so that steps have few shapes."""
+    steps = 1 << np.maximum(np.frexp(counts)[1].astype(int) - 3, 0)
+    rounded: Integers = -(-counts // steps) * steps
+    return rounded

@@ -1,14 +1,16 @@
 """Closes the open group of quantised caches: its tokens that are still held get their codes, in all layers at once."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from harness.cache.constants import GROUP
 from harness.cache.paged.allocator import EMPTY_PAGE, make_writable, stack_tables
 from harness.cache.paged.batch import by_row
-from harness.cache.paged.page_tables import GroupCache
+from harness.cache.paged.page_tables import GroupCache, PagedCache
 from harness.cache.paged.pool import (
     KEY_SCALE_PAGES,
     KEY_SCALES,
@@ -23,11 +25,34 @@ from harness.cache.paged.pool import (
     quantise_values,
     slots_in_pool,
 )
-from harness.cache.strategies.base import GROUP
 from harness.devices import Integers, upload
 
 
-def close_groups(groups: Sequence[GroupCache], lengths: Integers) -> None:
+def close_groups(caches: Iterable[PagedCache]) -> None:
+    """Closes the quantised groups that are due. That waits until the next token comes, and takes all rows at once."""
+    by_kind = defaultdict(list)
+    for cache in caches:
+        if cache.has_group_to_close:
+            by_kind[cache.kind].append(cache)
+    for alike in by_kind.values():
+        for groups in zip(*(cache.groups for cache in alike), strict=True):
+            _close(groups, np.array([cache.length for cache in alike]))
+        for cache in alike:
+            cache.open_from = cache.length
+
+
+def recount_codes(group: GroupCache, open_from: int) -> None:
+    """Frees the scales that a compression has left without a token, and counts the codes that are left.
+
+    Only the device knows which tokens stayed, so this waits for it once.
+    """
+    metadata = group.pool.slots.read_metadata([POSITIONS, KEY_SCALE_PAGES], group.slots.ids)
+    positions, in_use = torch.stack([metadata[POSITIONS], metadata[KEY_SCALE_PAGES]]).cpu().numpy()
+    _free_unused_scales(group, in_use)
+    _count_bytes(group, int(((positions >= 0) & (positions < open_from)).sum()))
+
+
+def _close(groups: Sequence[GroupCache], lengths: Integers) -> None:
     """Quantises the open groups. Each conversation's open group is the last `GROUP` of its `lengths` [rows] tokens."""
     pool = groups[0].pool
     assert pool.bits is not None
@@ -55,32 +80,14 @@ def close_groups(groups: Sequence[GroupCache], lengths: Integers) -> None:
     if not is_whole:
         # Only the device knows which groups still have a token, so this waits for it.
         in_use = pool.slots.read_metadata([KEY_SCALE_PAGES], table)[KEY_SCALE_PAGES].cpu().numpy()
-        _free_unused_scales(groups, in_use)
+        for row, group in enumerate(groups):
+            _free_unused_scales(group, in_use[:, row])
     for group in groups:
         _count_bytes(group, int(group.held.sum()))
 
 
-def recount_codes(groups: Sequence[GroupCache], open_from: Sequence[int]) -> None:
-    """Frees the scales that a compression has left without a token, and counts the codes that are left.
-
-    Only the device knows which tokens stayed, so this waits for it once.
-    """
-    table = stack_tables([group.slots for group in groups])
-    metadata = groups[0].pool.slots.read_metadata([POSITIONS, KEY_SCALE_PAGES], table)
-    positions, in_use = torch.stack([metadata[POSITIONS], metadata[KEY_SCALE_PAGES]]).cpu().numpy()
-    _free_unused_scales(groups, in_use)
-    is_closed = (positions >= 0) & (positions < np.array(open_from)[:, None, None])
-    for row, group in enumerate(groups):
-        _count_bytes(group, int(is_closed[:, row].sum()))
-
-
-def _count_bytes(group: GroupCache, closed_tokens: int) -> None:
-    scale_bytes = np.count_nonzero(group.scales.ids) * group.pool.scales.page_bytes
-    group.closed_bytes = int(closed_tokens * group.pool.stored_slot_bytes + scale_bytes)
-
-
 def _slots_of_group(pool: KVPool, table: Integers, group_starts: Integers) -> tuple[Tensor, Tensor]:
-    """Gives each token's slot in the pool, and whether it still has one, as [layers, rows, heads, GROUP]."""
+    """Each token's slot in the pool, and whether it still has one, as [layers, rows, heads, GROUP]."""
     positions = pool.slots.read_metadata([POSITIONS], table)[POSITIONS]
     offsets = positions - upload(group_starts[:, None, None], pool.device)
     # One more place takes the writes of the slots that hold older tokens.
@@ -103,10 +110,13 @@ def _write_slots(by_layer: Sequence[Tensor], slots: Tensor, contents: Tensor) ->
         tensor.flatten(0, 1).index_copy_(0, layer_slots, content)
 
 
-def _free_unused_scales(groups: Sequence[GroupCache], in_use: Integers) -> None:
-    """Frees the scales of groups that have been evicted whole. `in_use` has each slot's page of scales."""
-    pool = groups[0].pool
-    offsets = pool.scales.layer_offsets(3)
-    for row, group in enumerate(groups):
-        ids = group.scales.ids
-        group.scales.keep((ids != EMPTY_PAGE) & np.isin(ids + offsets, in_use[:, row] + offsets, kind="table"))
+def _free_unused_scales(group: GroupCache, in_use: Integers) -> None:
+    """Frees the scales of groups that were evicted whole. `in_use` [layers, heads, slots] are the pages of scales."""
+    offsets = group.pool.scales.layer_offsets(3)
+    ids = group.scales.ids
+    group.scales.keep((ids != EMPTY_PAGE) & np.isin(ids + offsets, in_use + offsets, kind="table"))
+
+
+def _count_bytes(group: GroupCache, closed_tokens: int) -> None:
+    scale_bytes = np.count_nonzero(group.scales.ids) * group.pool.scales.page_bytes
+    group.closed_bytes = int(closed_tokens * group.pool.stored_slot_bytes + scale_bytes)

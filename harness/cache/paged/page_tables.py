@@ -1,4 +1,4 @@
-"""One conversation's place in the paged cache: its page tables and counts."""
+"""One conversation's place in the paged cache: its page tables, its counts, and the queries logged for a compressor."""
 
 import copy
 import itertools
@@ -8,15 +8,16 @@ from dataclasses import replace
 from typing import Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from harness.cache.constants import GROUP, NEVER, UNBOUNDED, UNSCORED_SINKS
 from harness.cache.kv_cache import Cache, Compression
-from harness.cache.paged.allocator import PageTable, make_writable, stack_tables
-from harness.cache.paged.eviction import NEVER
+from harness.cache.layers import LayerSpec
+from harness.cache.paged.allocator import PageTable, make_writable
 from harness.cache.paged.pool import PAGE, POSITIONS, SCRATCH_SLOT, KVPool, pages_for, slots_in_pool
-from harness.cache.paged.query_log import QueryLog
-from harness.cache.strategies.base import GROUP, UNBOUNDED, Retention
+from harness.cache.strategies.base import Reads, Retention
 from harness.devices import Integers, upload
 from harness.errors import InputError
 from harness.files.user_code import is_user_code
@@ -50,10 +51,33 @@ class GroupCache:
         """Copies all of the source's tokens, oldest first."""
         positions = source.slot_positions()
         by_age = positions.masked_fill(positions < 0, NEVER).argsort(dim=2)
-        take_slots([self], [source], by_age[:, None, :, : source.held.max()], source.held[:, None], {})
+        self.take_slots(source, by_age[:, :, : source.held.max()], source.held, {})
+
+    def take_slots(
+        self, source: "GroupCache", slots: Tensor, counts: Integers, statistics: Mapping[str, Tensor | int]
+    ) -> None:
+        """Copies each head's first `counts` of the source's `slots` [layers, heads, most] into new pages."""
+        pool = self.pool.slots
+        source_pool = source.pool.slots
+        table = PageTable(pool, counts.shape[1])
+        widths = pages_for(counts)[:, None]
+        pages = make_writable([table], np.zeros_like(widths), widths)[:, 0]
+        numbers = np.arange(slots.shape[2])
+        places = pages[..., numbers // PAGE].astype(np.int64) * PAGE + numbers % PAGE
+        to_slots = upload(np.where(numbers < counts[..., None], places, SCRATCH_SLOT), pool.device).flatten(1)
+        from_slots = slots_in_pool(upload(source.slots.ids, pool.device), slots).flatten(1)
+        for name, tensors in pool.states.items():
+            for layer, tensor in enumerate(tensors):
+                taken = source_pool.states[name][layer].flatten(0, 1).index_select(0, from_slots[layer])
+                tensor.flatten(0, 1).index_copy_(0, to_slots[layer], taken)
+        copied = (pool.metadata.keys() & source_pool.metadata.keys()) - statistics.keys()
+        metadata = {name: source_pool.metadata[name].flatten(1).gather(1, from_slots) for name in copied}
+        pool.write_metadata(to_slots, {**dict.fromkeys(pool.metadata, 0), **metadata, **statistics})
+        self.slots = table
+        self.written = counts
 
     def slot_positions(self) -> Tensor:
-        """Gives the position of each slot's token as [layers, heads, slots], or -1 in an empty slot."""
+        """The position of each slot's token as [layers, heads, slots], or -1 in an empty slot."""
         return self.pool.slots.read_metadata([POSITIONS], self.slots.ids)[POSITIONS]
 
     @property
@@ -65,7 +89,7 @@ class GroupCache:
         return held
 
     def take_over(self, source: "GroupCache") -> "GroupCache":
-        """Gives a group with this one's budgets and the source's tokens."""
+        """Returns a group with this one's budgets and the source's tokens."""
         shares_pool = source.pool is self.pool
         taken = source.fork() if shares_pool else copy.copy(self)
         taken.budgets = self.budgets
@@ -84,48 +108,44 @@ class GroupCache:
         return forked
 
 
-def take_slots(
-    groups: Sequence[GroupCache],
-    sources: Sequence[GroupCache],
-    slots: Tensor,
-    counts: Integers,
-    statistics: Mapping[str, Tensor | int],
-) -> None:
-    """Copies each head's first `counts` of the sources' `slots` [layers, rows, heads, most] into new pages."""
-    pool = groups[0].pool.slots
-    source_pool = sources[0].pool.slots
-    tables = [PageTable(pool, counts.shape[2]) for _ in groups]
-    pages = make_writable(tables, np.zeros_like(counts), pages_for(counts))
-    numbers = np.arange(slots.shape[3])
-    places = pages[..., numbers // PAGE].astype(np.int64) * PAGE + numbers % PAGE
-    to_slots = upload(np.where(numbers < counts[..., None], places, SCRATCH_SLOT), pool.device).flatten(1)
-    source_table = upload(stack_tables([source.slots for source in sources]), pool.device)
-    from_slots = slots_in_pool(source_table, slots).flatten(1)
-    for name, tensors in pool.states.items():
-        for target, source, to_layer, from_layer in zip(
-            tensors, source_pool.states[name], to_slots, from_slots, strict=True
-        ):
-            target.flatten(0, 1).index_copy_(0, to_layer, source.flatten(0, 1).index_select(0, from_layer))
-    copied = (pool.metadata.keys() & source_pool.metadata.keys()) - statistics.keys()
-    metadata = {name: source_pool.metadata[name].flatten(1).gather(1, from_slots) for name in copied}
-    pool.write_metadata(to_slots, {**dict.fromkeys(pool.metadata, 0), **metadata, **statistics})
-    for row, (group, table) in enumerate(zip(groups, tables, strict=True)):
-        group.slots = table
-        group.written = counts[:, row]
+class QueryLog:
+    """A prompt's last queries and their moments. No tensor is changed in place, so forks share them."""
 
+    def __init__(self, reads: Reads) -> None:
+        self._reads = reads
+        self._parts: dict[int, tuple[Tensor, ...]] = {}  # by layer, each [tokens, heads, group, dim]
+        self._sums: dict[int, tuple[int, Tensor, Tensor]] = {}  # the count, the sum, and the sum of outer products
 
-def _budgets(pool: KVPool, retention: Retention) -> Integers:
-    layers = pool.layers
-    budget = (retention.compressor or retention).budget
-    if retention.head_budgets is None:
-        return np.full((len(layers), layers.states.heads), budget)
-    rows = [row for number, row in enumerate(retention.head_budgets) if number in layers.numbers]
-    if [len(row) for row in rows] != [layers.states.heads] * len(layers):
-        raise InputError(f"head_budgets needs a row for each layer, with {layers.states.heads} budgets in it.")
-    budgets = np.array(rows)
-    if budgets.min() <= retention.sinks or budgets.max() > budget:
-        raise InputError(f"Each of head_budgets must be above {retention.sinks}, and at most the budget of {budget}.")
-    return budgets
+    def fork(self) -> Self:
+        forked = copy.copy(self)
+        forked._parts = dict(self._parts)
+        forked._sums = dict(self._sums)
+        return forked
+
+    def add(self, layer: int, spec: LayerSpec, queries: Tensor, start: int) -> None:
+        """Takes the rotated queries [tokens, heads, group, dim] from position `start` on."""
+        most = self._reads.queries
+        if most:
+            parts = (*self._parts.get(layer, ()), queries[-most:].clone())
+            while sum(map(len, parts[1:])) >= most:
+                parts = parts[1:]
+            self._parts[layer] = parts
+        skipped = max(0, UNSCORED_SINKS - start)
+        if self._reads.query_moments and skipped < len(queries):
+            by_head = spec.unrotate(queries[skipped:].permute(1, 2, 0, 3), start + len(queries))
+            count, total, products = self._sums.get(layer, (0, 0, 0))
+            self._sums[layer] = (count + by_head.shape[2], total + by_head.sum(dim=2), products + by_head.mT @ by_head)
+
+    def queries(self, layer: int, count: int) -> Tensor:
+        """Up to so many of the last queries, as [heads, group, queries, dim] in float32."""
+        return torch.cat(self._parts[layer])[-count:].permute(1, 2, 0, 3).float()
+
+    def moments(self, layer: int) -> tuple[Tensor, Tensor] | None:
+        if layer not in self._sums:
+            return None
+        count, total, products = self._sums[layer]
+        mean = total / count
+        return mean, products / count - mean[..., None] * mean[..., None, :]
 
 
 class PagedCache(Cache):
@@ -254,12 +274,12 @@ class PagedCache(Cache):
         self._sizes = {}
 
     def prompt_to_compress(self) -> PromptSpan | None:
-        """Gives the prompt that has just been read, if it has to be compressed before another token comes."""
+        """The prompt that has just been read, if it has to be compressed before another token comes."""
         prompt = self.next_compressed_prompt(after=self.length - 1)
         return prompt if prompt is not None and self.compressed_at(prompt) == self.length else None
 
     def next_compressed_prompt(self, after: int) -> PromptSpan | None:
-        """Gives the first prompt that has to be compressed at a length above `after`."""
+        """The first prompt that has to be compressed at a length above `after`."""
         compressor = self.retention.compressor
         if compressor is None:
             return None
@@ -277,14 +297,11 @@ class PagedCache(Cache):
     def compressed_at(self, prompt: PromptSpan) -> int:
         return prompt.compressed_at(self.retention.schedule)
 
-    def note_compression(self) -> None:
+    def end_compression(self, seconds: Callable[[], float]) -> None:
         self.query_log = None
         self.replays = {}
         self.holds_budget = self.retention.schedule == "while_decoding"
-
-    def record_compression(self, seconds: Callable[[], float]) -> None:
-        """Records one that has just ended, unless it was of an earlier turn that is being fed again."""
-        if self.length > self.prompts[-1].start:
+        if self.length > self.prompts[-1].start:  # or else it was of an earlier turn, which is being fed again
             self.compression = Compression(self._present_bytes(), self.removed_share, seconds)
 
     def open_for_prompt(self) -> None:
@@ -318,7 +335,7 @@ class PagedCache(Cache):
             self._peak_bytes = max(self._peak_bytes, self._sizes[self.length])
 
     def _growth(self, counts: Integers) -> tuple[int, Integers]:
-        """Gives the most tokens that a head would hold, and the bytes after each of these counts of new tokens."""
+        """The most tokens that a head would hold, and the bytes after each of these counts of new tokens."""
         tokens = 0
         sizes = np.where(self.length + counts > 0, self.state_bytes, 0)
         for group in self.groups:
@@ -327,3 +344,17 @@ class PagedCache(Cache):
             exact = (self.length - self.open_from + counts) * held[0].size if self.retention.bits else held.sum((1, 2))
             sizes += group.closed_bytes + exact * group.pool.layers.states.slot_bytes
         return tokens, sizes
+
+
+def _budgets(pool: KVPool, retention: Retention) -> Integers:
+    layers = pool.layers
+    budget = (retention.compressor or retention).budget
+    if retention.head_budgets is None:
+        return np.full((len(layers), layers.states.heads), budget)
+    rows = [row for number, row in enumerate(retention.head_budgets) if number in layers.numbers]
+    if [len(row) for row in rows] != [layers.states.heads] * len(layers):
+        raise InputError(f"head_budgets needs a row for each layer, with {layers.states.heads} budgets in it.")
+    budgets = np.array(rows)
+    if budgets.min() <= retention.sinks or budgets.max() > budget:
+        raise InputError(f"Each of head_budgets must be above {retention.sinks}, and at most the budget of {budget}.")
+    return budgets

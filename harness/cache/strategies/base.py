@@ -10,23 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import model_validator
 
+from harness.cache.constants import TOTAL_ATTENTION, UNBOUNDED
 from harness.schema import Key, Section, Text
 
 if TYPE_CHECKING:
     from harness.cache.strategies.evicting import Evicting
     from harness.cache.strategies.scored import Scored
 
-# Longer than any stream, and small enough for int64 arithmetic.
-UNBOUNDED = 2**60
-# The tokens that share a key channel's scale, and the channels that share a value's.
-GROUP = 32
-# What the paged cache can keep beside each token: the attention that it has drawn from all queries, and from the last.
-TOTAL_ATTENTION = "total_attention"
-LAST_ATTENTION = "last_attention"
-
 DEFAULT_BUDGET = 256
-# The first tokens, which Expected Attention and KVzip keep without scoring them.
-UNSCORED_SINKS = 4
 
 Positions = Literal["cache", "original"]
 
@@ -38,6 +29,8 @@ class Reads:
     queries: int = 0  # the prompt's last so many; UNBOUNDED keeps them all
     query_moments: bool = False  # the mean and covariance of its unrotated queries
     total_attention: bool = False  # that each token has drawn from all queries
+    # In place of the others: a total_attention that counts only each prompt's last so many queries, as SnapKV's does.
+    observation_window: int = 0
 
     def __or__(self, other: "Reads") -> "Reads":
         return Reads(
@@ -73,15 +66,10 @@ class Retention:
     def schedule(self) -> str:
         return self.compressor._schedule() if self.compressor else "every_token"
 
-    @cached_property
-    def voters(self) -> int:
-        """The number of a prompt's last queries whose attention SnapKV sums during the prefill, or else 0."""
-        return self.compressor._voters() if self.compressor else 0
-
     @property
     def shares_prefill(self) -> bool:
         """Whether it reads a prompt as other compressors do, so that one prefill can serve them all."""
-        return self.compressor is not None and self.budget == UNBOUNDED and not self.voters
+        return self.compressor is not None and self.budget == UNBOUNDED and not self.reads.observation_window
 
     @property
     def needs_weights(self) -> bool:
@@ -95,7 +83,7 @@ class Retention:
             return self.scorer._statistics()
         if self.statistics_for_others:
             return self.statistics_for_others
-        return (TOTAL_ATTENTION,) if self.voters or self.reads.total_attention else ()
+        return (TOTAL_ATTENTION,) if self.reads.total_attention or self.reads.observation_window else ()
 
     @property
     def is_plain(self) -> bool:

@@ -16,7 +16,7 @@ from harness.wording import listed
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from harness.cache.paged.held_prompt import HeldPrompt
+    from harness.cache.held import HeldPrompt
 
 
 # `auto` is before_question where the prompts have a context, and else after_prompt. Planning settles it.
@@ -88,9 +88,6 @@ class Evicting(Stored):
 
     def _prompt_reads(self) -> Reads:
         return Reads()
-
-    def _voters(self) -> int:
-        return 0
 
     def _always_kept(self, prompt: "HeldPrompt") -> int:
         """Counts the tokens that it keeps whatever their scores."""

@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from harness.cache.strategies.base import UNSCORED_SINKS, Reads
+from harness.cache.constants import UNSCORED_SINKS
+from harness.cache.strategies.base import Reads
 from harness.cache.strategies.evicting import PromptScored
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from harness.cache.paged.held_prompt import HeldPrompt
+    from harness.cache.held import HeldPrompt
 
 _FUTURE_POSITIONS = 512
 

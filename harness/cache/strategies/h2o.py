@@ -5,15 +5,14 @@ from typing import TYPE_CHECKING, Self
 
 from pydantic import model_validator
 
-from harness.cache.strategies.base import TOTAL_ATTENTION
+from harness.cache.constants import TOTAL_ATTENTION
 from harness.cache.strategies.scored import BatchScored
 from harness.schema import Tokens
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from harness.cache.held import HeldBatch
-    from harness.cache.paged.held_prompt import HeldPrompt
+    from harness.cache.held import HeldBatch, HeldPrompt
 
 
 class H2O(BatchScored):

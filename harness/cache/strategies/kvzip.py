@@ -3,14 +3,14 @@
 import math
 from typing import TYPE_CHECKING, Annotated
 
-from harness.cache.strategies.base import UNSCORED_SINKS
+from harness.cache.constants import UNSCORED_SINKS
 from harness.cache.strategies.evicting import Allocation, PromptScored
 from harness.schema import Key, Text
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from harness.cache.paged.held_prompt import HeldPrompt
+    from harness.cache.held import HeldPrompt
 
 
 class KVzip(PromptScored):

@@ -4,7 +4,8 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
-from harness.cache.strategies.base import LAST_ATTENTION, TOTAL_ATTENTION, Reads, Retention
+from harness.cache.constants import LAST_ATTENTION, TOTAL_ATTENTION
+from harness.cache.strategies.base import Reads, Retention
 from harness.cache.strategies.evicting import Evicting
 from harness.errors import InputError
 from harness.files.user_code import is_user_code
@@ -12,8 +13,7 @@ from harness.files.user_code import is_user_code
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from harness.cache.held import Held, HeldBatch
-    from harness.cache.paged.held_prompt import HeldPrompt
+    from harness.cache.held import Held, HeldBatch, HeldPrompt
 
 
 class Scored(Evicting):
@@ -77,4 +77,8 @@ class BatchScored(Scored):
     def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor":
         if not self._is_batched():
             return super()._score_prompt(prompt)
-        return prompt.scores_as_batch(self)
+        held = prompt.as_batch(self._statistics())
+        scores = self.score_batch(held)
+        if is_user_code(self.target()):
+            scores = held.check_scores(scores, self.target(), held.positions >= 0)
+        return scores[0].squeeze(0)

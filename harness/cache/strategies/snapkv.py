@@ -12,7 +12,7 @@ from harness.schema import Positive, Tokens
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from harness.cache.paged.held_prompt import HeldPrompt
+    from harness.cache.held import HeldPrompt
 
 _DEFAULT_WINDOW = 32
 
@@ -34,19 +34,16 @@ class SnapKV(PromptScored):
             raise ValueError(f"cache.pooling={self.pooling} has no middle token; use an odd number")
         return self
 
-    @property
-    def observed(self) -> int:
-        """The number of the prompt's last queries whose attention decides what is kept, under `budget`."""
-        return self._window_within(self.budget)
-
     def reads(self) -> Reads:
-        return Reads() if self._voters() else Reads(queries=self.window or _DEFAULT_WINDOW)
+        if self._sums_while_reading():
+            return Reads(observation_window=self._window_within(self.budget))
+        return Reads(queries=self.window or _DEFAULT_WINDOW)
 
     def score(self, prompt: "HeldPrompt") -> "Tensor":
         from torch.nn.functional import avg_pool1d, max_pool1d
 
         window = self._always_kept(prompt)
-        votes = prompt.attention(window).mean(dim=(1, 2))
+        votes = prompt.total_attention if self._sums_while_reading() else prompt.attention(window).mean(dim=(1, 2))
         votes[:, -window:] = 0
         pool = max_pool1d if self.pool == "max" else avg_pool1d
         scores: Tensor = pool(votes, self.pooling, stride=1, padding=self.pooling // 2)
@@ -54,19 +51,17 @@ class SnapKV(PromptScored):
         return scores
 
     def _always_kept(self, prompt: "HeldPrompt") -> int:
-        return self.observed if self.ratio is None else self._window_within(prompt.budget)
+        return self._window_within(prompt.budget)
 
     def _window_within(self, budget: int) -> int:
         return min(budget, self.window or max(1, min(_DEFAULT_WINDOW, budget // 2)))
 
-    def _voters(self) -> int:
-        """Counts the last queries whose votes are summed during the prefill, or gives 0 to score afterwards.
+    def _sums_while_reading(self) -> bool:
+        """At its default settings, the votes are the attention that the window paid as the prompt was read.
 
-        At its default settings it sums them, since saved runs did so and must still give the same tokens.
+        Computed afterwards, they would miss the keys that were quantised or slid out meanwhile, and change the tokens.
         """
         settings = (self.schedule, self.ratio, self.allocation, self.pool)
-        if settings != ("after_prompt", None, "uniform", "max"):
-            return 0
         hooks = ("score", "reads", "layer_budget")
         is_overridden = any(getattr(type(self), name) is not getattr(SnapKV, name) for name in hooks)
-        return 0 if is_overridden else self.observed
+        return settings == ("after_prompt", None, "uniform", "max") and not is_overridden

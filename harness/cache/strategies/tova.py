@@ -3,15 +3,14 @@
 import math
 from typing import TYPE_CHECKING
 
-from harness.cache.strategies.base import LAST_ATTENTION
+from harness.cache.constants import LAST_ATTENTION
 from harness.cache.strategies.evicting import BY_LAYER
 from harness.cache.strategies.scored import BatchScored
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from harness.cache.held import HeldBatch
-    from harness.cache.paged.held_prompt import HeldPrompt
+    from harness.cache.held import HeldBatch, HeldPrompt
 
 
 class TOVA(BatchScored):

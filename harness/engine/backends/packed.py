@@ -1,8 +1,7 @@
 """The main back end: a batch's tokens go through the model as one sequence, and attend over the paged cache."""
 
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -14,15 +13,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from harness.cache import Retention
+from harness.cache.layers import LayerSpec, group_layers
 from harness.cache.paged.attention import AttentionKernel
+from harness.cache.paged.batch import DecodePlan
 from harness.cache.paged.compression import compress
-from harness.cache.paged.decode import DecodePlan
 from harness.cache.paged.forward_pass import ForwardPass
-from harness.cache.paged.layers import LayerSpec, group_layers
+from harness.cache.paged.held_prompt import Replayer
 from harness.cache.paged.page_tables import PagedCache
 from harness.cache.paged.pool import KVPool
-from harness.cache.paged.replay import Replayer
-from harness.cache.paged.vote_compression import compress_by_votes
 from harness.devices import Integers, Stopwatch, upload
 from harness.engine.backends.attention_hook import forward_with
 from harness.engine.backends.base import Backend, Feed, input_device
@@ -30,9 +28,6 @@ from harness.engine.backends.recurrent_layers import carrying
 
 if TYPE_CHECKING:
     from harness.engine.cpu_kernels.decoder import FusedDecoder
-
-
-# ~ CUDA graphs of the decode step, which spare the host from issuing each of its operations.
 
 
 @dataclass(frozen=True)
@@ -44,7 +39,10 @@ class _Graph:
 
 
 class DecodeGraphs:
-    """One graph for each shape of step. A graph is dropped when its pool moves or is freed."""
+    """CUDA graphs of the decode step, which spare the host from issuing each of its operations.
+
+    There is one for each shape of step. It is dropped when its pool moves or is freed.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device  # which need not be the current one
@@ -143,47 +141,31 @@ class PackedBackend(Backend):
         return PagedCache(pools, retention, self.state_bytes)
 
     def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
-        """Feeds every cache.
-
-        It takes more than one pass only where a group closes or a prompt is compressed inside a feed.
-        """
+        """It takes more than one pass only where a group closes or a prompt is compressed inside a feed."""
         by_cache = {cast(PagedCache, feed.cache): feed for feed in feeds}
         parts: dict[PagedCache, list[Tensor]] = {cache: [] for cache in by_cache}
         for cache in by_cache:
             cache.begin_step()
         while any(cache.length < feed.stop for cache, feed in by_cache.items()):
             stops = {cache: feed.stop for cache, feed in by_cache.items() if cache.length < feed.stop}
-            self._follow_schedules({cache: by_cache[cache].stream for cache in stops if cache.retention.compressor})
+            for cache in stops:
+                if cache.retention.compressor:
+                    self._follow_schedule(cache, by_cache[cache].stream)
             forward_pass = ForwardPass(stops, self._attention, pads_rows=self.graphs is not None)
             logits = self._run(forward_pass, [by_cache[chunk.cache] for chunk in forward_pass.chunks])
             for chunk, rows in zip(forward_pass.chunks, logits, strict=True):
                 parts[chunk.cache].append(rows)
         return [rows[0] if len(rows) == 1 else torch.cat(rows) for rows in parts.values()]
 
-    def _follow_schedules(self, streams: Mapping[PagedCache, Sequence[int]]) -> None:
+    def _follow_schedule(self, cache: PagedCache, stream: Sequence[int]) -> None:
         """Before a cache is fed, compresses a prompt that it has read, and makes room for one that it is to read."""
-        voted = []
-        for cache, stream in streams.items():
-            prompt = cache.prompt_to_compress()
-            if prompt is not None and cache.retention.voters:
-                voted.append(cache)
-            elif prompt is not None:
-                with self._timing_compression([cache]):
-                    compress(cache, Replayer(cache, stream, prompt, self._feed_up_to, self.encode))
-            cache.open_for_prompt()
-        if voted:
-            with self._timing_compression(voted):
-                compress_by_votes(voted)
-
-    @contextmanager
-    def _timing_compression(self, caches: Sequence[PagedCache]) -> Iterator[None]:
-        """Shares the time out evenly among the caches that are compressed together."""
-        stopwatch = Stopwatch(self._model.device)
-        yield
-        stopwatch.stop()
-        count = len(caches)
-        for cache in caches:
-            cache.record_compression(lambda: stopwatch.seconds() / count)
+        prompt = cache.prompt_to_compress()
+        if prompt is not None:
+            stopwatch = Stopwatch(self._model.device)
+            compress(cache, Replayer(cache, tuple(stream[: cache.length]), prompt, self._feed_up_to, self.encode))
+            stopwatch.stop()
+            cache.end_compression(stopwatch.seconds)
+        cache.open_for_prompt()
 
     def _feed_up_to(self, cache: PagedCache, stream: Sequence[int], stop: int) -> None:
         self.forward([Feed(cache, stream, stop, 0)])

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from harness.cache import H2O, UNBOUNDED, Full, Retention, Sink
+from harness.cache.layers import LayerSpec, Rotary, StateFormat
 from harness.cache.paged.attention import (
     AttentionKernel,
     EagerAttention,
@@ -18,7 +19,6 @@ from harness.cache.paged.attention import (
     FusedPrefillAttention,
     SdpaAttention,
 )
-from harness.cache.paged.layers import LayerSpec, Rotary, StateFormat
 from harness.cache.paged.page_tables import RecurrentStates
 from harness.devices import is_out_of_memory
 from harness.engine.backends import attention_hook, recurrent_layers

@@ -17,13 +17,12 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from harness.cache.constants import LAST_ATTENTION, NEVER, TOTAL_ATTENTION
+from harness.cache.layers import LayerSpec
 from harness.cache.paged.attention import AttentionKernel, Visibility
-from harness.cache.paged.decode import DecodePlan
-from harness.cache.paged.eviction import NEVER
+from harness.cache.paged.batch import DecodePlan
 from harness.cache.paged.forward_pass import ForwardPass
-from harness.cache.paged.layers import LayerSpec
 from harness.cache.paged.pool import KEY_SCALE_PAGES, KEY_SCALES, KEYS, PAGE, POSITIONS, VALUE_SCALES, VALUES
-from harness.cache.strategies.base import LAST_ATTENTION, TOTAL_ATTENTION
 from harness.devices import Integers
 from harness.engine.cpu_kernels.attention import Layer, Step, attend_prompt, attend_tokens
 from harness.engine.cpu_kernels.fused_layers import (

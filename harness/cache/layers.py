@@ -1,4 +1,4 @@
-"""What the paged cache knows of a model's attention layers."""
+"""What the cache knows of a model's attention layers, and how it moves rotated queries and keys to other positions."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,11 +11,27 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from harness.cache.strategies.base import UNBOUNDED
+from harness.cache.constants import UNBOUNDED
 from harness.devices import Booleans, Integers, upload
 from harness.errors import InputError
 
-# ~ Moves queries and keys that a model has already rotated to a later position.
+
+@dataclass(frozen=True)
+class Shift:
+    """A rotation by some positions. One by no positions changes no bit."""
+
+    cos: Tensor
+    sin: Tensor
+    partner: Tensor
+
+    def apply_(self, states: Tensor) -> Tensor:
+        """Rotates the states in place, with one rounding."""
+        return torch.addcmul(states * self.cos, states.index_select(-1, self.partner), self.sin, out=states)
+
+    def of_queries_and_keys(self, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """Rotates copies of the queries [..., group, dim] and the keys [..., dim]."""
+        moved = self.apply_(torch.cat([queries, keys.unsqueeze(-2)], dim=-2))
+        return moved[..., :-1, :], moved[..., -1, :]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,35 +56,14 @@ class Rotary:
         partner[second] = first
         return cls(frequency, partner)
 
-    def shift(self, distances: Integers, device: torch.device) -> "Shift":
-        """Prepares a rotation by these distances.
-
-        `distances` broadcast against all but the last axis of the states that are to be moved.
-        """
+    def shift(self, distances: Integers, device: torch.device) -> Shift:
+        """`distances` broadcast against all but the last axis of the states that are to be moved."""
         # In float32 the angles would be 0.06 radians off after a million tokens.
         angles = distances[..., None] * self.frequency
         cos, sin = upload(np.stack([np.cos(angles), np.sin(angles)]).astype(np.float32), device)
         if device not in self._partner_on:
             self._partner_on[device] = upload(self.partner, device)
         return Shift(cos, sin, self._partner_on[device])
-
-
-@dataclass(frozen=True)
-class Shift:
-    """A rotation by some positions. One by no positions changes no bit."""
-
-    cos: Tensor
-    sin: Tensor
-    partner: Tensor
-
-    def apply_(self, states: Tensor) -> Tensor:
-        """Rotates the states in place, with one rounding."""
-        return torch.addcmul(states * self.cos, states.index_select(-1, self.partner), self.sin, out=states)
-
-    def of_queries_and_keys(self, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """Gives rotated copies of the queries [..., group, dim] and the keys [..., dim]."""
-        moved = self.apply_(torch.cat([queries, keys.unsqueeze(-2)], dim=-2))
-        return moved[..., :-1, :], moved[..., -1, :]
 
 
 @dataclass(frozen=True)
@@ -101,7 +96,7 @@ class LayerSpec:
     learned_sinks: Tensor | None = field(default=None, compare=False)
 
     def reach(self, positions: Any) -> Any:
-        """Gives how many of the newest tokens a query sees, for an array or a tensor of the queries' positions."""
+        """How many of the newest tokens a query sees, for an array or a tensor of the queries' positions."""
         return positions % self.window + 1 if self.is_chunked else self.window
 
     def require_rotary(self) -> Rotary:
@@ -111,6 +106,22 @@ class LayerSpec:
                 "Use another method."
             )
         return self.rotary
+
+    def unrotate(self, queries: Tensor, stop: int) -> Tensor:
+        """Turns a copy of the queries [..., tokens, dim], whose positions end before `stop`, back to position 0."""
+        shift = self.require_rotary().shift(-np.arange(stop - queries.shape[-2], stop), queries.device)
+        return shift.apply_(queries.to(torch.float32, memory_format=torch.contiguous_format, copy=True))
+
+    def scores(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """[rows, heads, queries, keys] in float32: some models' scores share an offset that would use up 16 bits."""
+        if keys.is_cuda and keys.dtype != torch.float32:
+            flat = torch.bmm(queries.flatten(0, 1), keys.flatten(0, 1).mT, out_dtype=torch.float32)
+            scores = flat.view(*queries.shape[:3], -1)
+        else:
+            scores = queries.float() @ keys.float().mT
+        if self.softcap is None:
+            return scores.mul_(self.scale)
+        return scores.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
 
     def softmax(self, scores: Tensor) -> Tensor:
         """Turns scores [rows, heads, group, ..., keys] into attention weights."""
@@ -139,7 +150,7 @@ class LayerGroup:
         return np.array([spec.window for spec in self.specs])
 
     def reaches(self, positions: Integers) -> Integers:
-        """Gives each layer's `reach` for queries at the positions [rows], as [layers, rows]."""
+        """Each layer's `reach` for queries at the positions [rows], as [layers, rows]."""
         windows = self.windows[:, None]
         reaches: Integers = np.where(self._is_chunked[:, None], positions % windows + 1, windows)
         return reaches

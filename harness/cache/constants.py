@@ -1,0 +1,13 @@
+"""The numbers and names that the strategies and the paged cache share."""
+
+# Longer than any stream, and small enough for int64 arithmetic.
+UNBOUNDED = 2**60
+# Later than any position of a stream, in int32.
+NEVER = 2**31 - 1
+# The tokens that share a key channel's scale, and the channels that share a value's.
+GROUP = 32
+# The first tokens, which Expected Attention and KVzip keep without scoring them.
+UNSCORED_SINKS = 4
+# What the paged cache can keep beside each token: the attention that it has drawn from all queries, and from the last.
+TOTAL_ATTENTION = "total_attention"
+LAST_ATTENTION = "last_attention"
