@@ -12,7 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 STRATEGY = """
-from harness.cache.strategies.scored import BatchScored
+from harness.cache.strategies.base import BatchScored
 
 
 class Oldest(BatchScored):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from harness.analysis.run_state import evicted_nothing, is_finished, schedule_of, state_of
 from harness.analysis.timing import disturbance_of, disturbed_share, speed_runs, took_turns
-from harness.cache.strategies.evicting import ONCE_A_PROMPT
+from harness.cache.strategies.base import ONCE_A_PROMPT
 from harness.schema import group_of
 from harness.store.saved_run import SavedRun
 from harness.wording import counted, listed

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from harness.cache.strategies.evicting import ONCE_A_PROMPT
+from harness.cache.strategies.base import ONCE_A_PROMPT
 from harness.records import TurnRecord
 from harness.settings.keys import SEED_KEYS
 from harness.store.saved_run import SavedRun

@@ -4,13 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 from harness.cache.constants import GROUP, UNBOUNDED
 from harness.cache.registry import STRATEGIES, find_strategy
-from harness.cache.strategies.base import Reads, Retention, Strategy
-from harness.cache.strategies.evicting import PromptScored
+from harness.cache.strategies.base import BatchScored, PromptScored, Reads, Retention, Scored, Strategy
 from harness.cache.strategies.full import Full
 from harness.cache.strategies.h2o import H2O
 from harness.cache.strategies.random import Random
 from harness.cache.strategies.recompute import Recompute
-from harness.cache.strategies.scored import BatchScored, Scored
 from harness.cache.strategies.sink import Sink
 from harness.cache.strategies.snapkv import SnapKV
 from harness.cache.strategies.tova import TOVA

@@ -15,7 +15,7 @@ from harness.cache.held import HeldPrompt, Replay, check_scores
 from harness.cache.paged.group_closing import recount_codes
 from harness.cache.paged.held_prompt import GroupView
 from harness.cache.paged.page_tables import PagedCache
-from harness.cache.strategies.evicting import BY_LAYER, Evicting
+from harness.cache.strategies.base import BY_LAYER, Evicting
 from harness.devices import Integers, upload
 from harness.errors import InputError
 from harness.files.user_code import is_user_code

@@ -15,7 +15,7 @@ from harness.cache.held import Held, HeldBatch, check_scores
 from harness.cache.paged.attention import prefill_scores
 from harness.cache.paged.batch import Batch
 from harness.cache.paged.pool import POSITIONS, Addresses, Contents
-from harness.cache.strategies.scored import BatchScored, Scored
+from harness.cache.strategies.base import BatchScored, Scored
 from harness.devices import Booleans, Integers, upload
 from harness.files.user_code import is_user_code
 

@@ -1,25 +1,42 @@
-"""What a cache strategy is, and what it tells the paged cache to retain."""
+"""What a cache strategy is, what it tells the paged cache to retain, and the base classes of those that evict."""
 
 import inspect
+import math
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
+from numbers import Integral
 from operator import or_
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from harness.cache.constants import TOTAL_ATTENTION, UNBOUNDED
-from harness.schema import Key, Section, Text
+from harness.cache.constants import LAST_ATTENTION, TOTAL_ATTENTION, UNBOUNDED
+from harness.errors import InputError
+from harness.files.user_code import is_user_code
+from harness.schema import Key, Section, Text, Tokens
+from harness.wording import listed
 
 if TYPE_CHECKING:
-    from harness.cache.strategies.evicting import Evicting
-    from harness.cache.strategies.scored import Scored
+    from torch import Tensor
+
+    from harness.cache.held import Held, HeldBatch, HeldPrompt
+
 
 DEFAULT_BUDGET = 256
 
 Positions = Literal["cache", "original"]
+
+# `auto` is before_question where the prompts have a context, and else after_prompt. Planning settles it.
+Schedule = Literal["every_token", "while_decoding", "after_prompt", "before_question", "auto"]
+Allocation = Literal["uniform", "pyramid", "heads", "global"]
+
+ONCE_A_PROMPT = ("after_prompt", "before_question")
+BY_LAYER = ("uniform", "pyramid")
+_SCHEDULE_DEFAULTS = {"schedule": "every_token", "ratio": None, "allocation": "uniform"}
+# In PyramidKV, the last layer keeps this share of the mean.
+_PYRAMID_TOP = 1 / 20
 
 
 @dataclass(frozen=True)
@@ -96,28 +113,6 @@ class Retention:
         return self.budget - 1 if self.renumbers else UNBOUNDED
 
 
-def prefill_kind(retention: Retention) -> Hashable | None:
-    """Gives a key that is equal for the compressors that can take over one prefill, or None for any other cache."""
-    if not retention.shares_prefill:
-        return None
-    return retention.bits, _statistics_to_match(retention)
-
-
-def shared_retention(retentions: Sequence[Retention]) -> Retention:
-    """Gives the retention of a prefill that caches of one `prefill_kind` take over."""
-    reads = reduce(or_, (retention.reads for retention in retentions))
-    first = retentions[0]
-    return Retention(bits=first.bits, read_for_others=reads, statistics_for_others=_statistics_to_match(first))
-
-
-def _statistics_to_match(retention: Retention) -> tuple[str, ...]:
-    """Names the statistics that a shared prefill must keep for this cache.
-
-    Codes are not copied between pools, so a quantised prefill has to lie in the pool that has the cache's statistics.
-    """
-    return retention.statistics if retention.bits else ()
-
-
 class Strategy(Section):
     """The group `cache` of a run. The fields of a subclass are its keys."""
 
@@ -140,15 +135,12 @@ class Strategy(Section):
 
     @classmethod
     def default_schedule(cls, has_prompts: bool) -> str | None:
-        """Gives the schedule that takes the place of the field's default, if the task calls for one."""
+        """The schedule that takes the place of the field's default, if the task calls for one."""
         return None
 
     @classmethod
     def target(cls) -> str:
-        """Gives the `_target_` that names it.
-
-        Run ids hash this, so a built-in strategy's does not depend on its file.
-        """
+        """The `_target_` that names it. Run ids hash this, so a built-in one's does not depend on its file."""
         module = "harness.cache" if cls.__module__.startswith("harness.cache.") else cls.__module__
         return f"{module}.{cls.__name__}"
 
@@ -163,3 +155,268 @@ class Stored(Strategy):
         if self.bits and self.retention().bits != self.bits:
             raise ValueError(f"cache.bits would have no effect: {self.target()} leaves it out of its Retention")
         return self
+
+
+class Evicting(Stored):
+    """A strategy with a budget. Its schedule says when it evicts, and its allocation how many tokens from where.
+
+    Its methods are private, so that a user's subclass can give a key any name.
+    """
+
+    _schedules: ClassVar[tuple[str, ...]] = ("every_token", "while_decoding", *ONCE_A_PROMPT)
+    _allocations: ClassVar[tuple[str, ...]] = (*BY_LAYER, "heads", "global")
+    _keeps_older_of_equals: ClassVar[bool] = False
+    # Its authors' schedule, which it takes wherever there are prompts. Run ids go by the field's own default.
+    _schedule_with_prompts: ClassVar[str | None] = None
+
+    budget: Tokens = DEFAULT_BUDGET
+    ratio: Annotated[float, Field(ge=0, lt=1)] | None = None
+    schedule: Schedule = "every_token"
+    allocation: Allocation = "uniform"
+
+    @model_validator(mode="after")
+    def _can_serve(self) -> Self:
+        method = f"cache={self.name or type(self).__name__.lower()}"
+        schedule = self._schedule()
+        for key, value, served in (
+            ("schedule", schedule, self._schedules),
+            ("allocation", self._setting("allocation"), self._allocations),
+        ):
+            if value not in served:
+                raise ValueError(f"{method} cannot serve cache.{key}={value}; use {listed(served, 'or')}")
+        if schedule == "every_token":
+            for key in ("ratio", "allocation"):
+                if self._setting(key) != _SCHEDULE_DEFAULTS[key]:
+                    raise ValueError(
+                        f"cache.{key} needs a prompt that is read whole, and {method} evicts at every token; "
+                        "add cache.schedule=before_question, after_prompt or while_decoding"
+                    )
+        elif self.retention().compressor is None:
+            raise ValueError(f"cache.schedule would have no effect: {self.target()} has a Retention of its own")
+        return self
+
+    @classmethod
+    def default_schedule(cls, has_prompts: bool) -> str | None:
+        return cls._schedule_with_prompts if has_prompts and cls.has_built_in("schedule") else None
+
+    def _setting(self, key: str) -> Any:
+        """Reads `schedule`, `ratio` or `allocation`. Where a user's field has taken the name, it gives the default."""
+        return getattr(self, key) if self.has_built_in(key) else _SCHEDULE_DEFAULTS[key]
+
+    def _schedule(self) -> str:
+        schedule: str = self._setting("schedule")
+        return "after_prompt" if schedule == "auto" else schedule
+
+    def _require_within_budget(self, key: str, tokens: int | None) -> None:
+        if tokens is not None and tokens > self.budget and self._setting("ratio") is None:
+            raise ValueError(f"cache.{key}={tokens} is above cache.budget={self.budget}; use {self.budget} or less")
+
+    def _kept_of(self, tokens: int) -> int:
+        """The tokens that a head keeps on average, of a stream of so many."""
+        ratio = self._setting("ratio")
+        return self.budget if ratio is None else max(1, int(tokens * (1 - ratio)))
+
+    def _prompt_reads(self) -> Reads:
+        return Reads()
+
+    def _always_kept(self, prompt: "HeldPrompt") -> int:
+        """Counts the tokens that it keeps whatever their scores."""
+        return 1
+
+    @abstractmethod
+    def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor": ...
+
+    def _layer_budget(self, prompt: "HeldPrompt") -> int | Sequence[int]:
+        return self._allotted(prompt)
+
+    def _allotted(self, prompt: "HeldPrompt") -> int:
+        """The tokens that the allocation leaves each head of this layer, on average."""
+        if self._setting("allocation") != "pyramid" or prompt.layers == 1 or prompt.budget >= prompt.tokens:
+            return prompt.budget
+        ratio = self._setting("ratio")
+        mean = self.budget if ratio is None else prompt.tokens * (1 - ratio)
+        fewest = self._always_kept(prompt)
+        first = min(2 * mean - mean * _PYRAMID_TOP, prompt.tokens - fewest)
+        last = 2 * mean - first
+        if not first >= last >= fewest:
+            return max(1, round(mean))
+        return round(first - prompt.layer * (first - last) / (prompt.layers - 1))
+
+
+class ByAge(Evicting):
+    """A strategy that keeps its sinks and the newest tokens."""
+
+    _allocations = BY_LAYER  # all heads score alike
+    _keeps_older_of_equals = True  # of the sinks, where a ratio leaves room for only some
+
+    positions: Positions = "cache"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _positions_by_schedule(cls, values: Any) -> Any:
+        if cls.has_built_in("schedule") and values.get("schedule", "every_token") != "every_token":
+            return {"positions": "original", **values}
+        return values
+
+    @model_validator(mode="after")
+    def _can_renumber(self) -> Self:
+        if self.positions == "cache" and self._schedule() != "every_token":
+            raise ValueError("cache.positions=cache goes only with cache.schedule=every_token; use original")
+        return self
+
+    @abstractmethod
+    def _sinks(self) -> int: ...
+
+    def retention(self) -> Retention:
+        if self._schedule() == "every_token":
+            return Retention(self.budget, self._sinks(), renumbers=self.positions == "cache", bits=self.bits)
+        sinks = self._sinks() if self._schedule() == "while_decoding" else 0
+        return Retention(sinks=sinks, bits=self.bits, compressor=self)
+
+    def _always_kept(self, prompt: "HeldPrompt") -> int:
+        return self._sinks() + 1
+
+    def _layer_budget(self, prompt: "HeldPrompt") -> int:
+        # While it decodes, a head's first slots are never overwritten, so they must be the sinks.
+        return max(self._allotted(prompt), self.retention().sinks + 1)
+
+    def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor":
+        return prompt.positions.float().masked_fill(prompt.positions < self._sinks(), math.inf)
+
+
+class Scored(Evicting):
+    """When a token comes to a full cache, each key-value head evicts the token with its lowest score.
+
+    Under another schedule than every_token, the same score also compresses each prompt. Tokens keep their positions.
+    """
+
+    _reads_states: ClassVar[bool] = True  # whether the score reads keys or values
+
+    @abstractmethod
+    def score(self, held: "Held") -> "Tensor":
+        """Scores as [heads, tokens], or as [tokens] for all heads alike. Of equal scores, the oldest token goes."""
+
+    def retention(self) -> Retention:
+        if self._schedule() == "every_token":
+            return Retention(self.budget, bits=self.bits, scorer=self)
+        scorer = self if self._schedule() == "while_decoding" else None
+        return Retention(bits=self.bits, scorer=scorer, compressor=self)
+
+    def _statistics(self) -> tuple[str, ...]:
+        """Names the statistics that `score` may read."""
+        return (TOTAL_ATTENTION, LAST_ATTENTION)
+
+    def _prompt_reads(self) -> Reads:
+        statistics = self._statistics()
+        return Reads(queries=int(LAST_ATTENTION in statistics), total_attention=TOTAL_ATTENTION in statistics)
+
+    def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor":
+        self._require_equal_heads(prompt.counts.tolist())
+        return self.score(prompt.as_held())
+
+    def _require_equal_heads(self, counts: Sequence[int]) -> None:
+        if min(counts) < max(counts):
+            raise InputError(
+                f"{self.target()}.score cannot take a layer whose heads hold unequally many tokens. "
+                "Subclass BatchScored and give it a score_batch, or use cache.allocation=uniform."
+            )
+
+
+class BatchScored(Scored):
+    """A scored strategy that is called once for all the rows of a step."""
+
+    _reads: ClassVar[tuple[str, ...]] = (TOTAL_ATTENTION, LAST_ATTENTION)  # the statistics that the score reads
+
+    @abstractmethod
+    def score_batch(self, held: "HeldBatch") -> "Tensor":
+        """Scores as [rows, heads, slots], or [rows, 1, slots] for all heads alike. Empty slots are ignored."""
+
+    def score(self, held: "Held") -> "Tensor":
+        return self.score_batch(held.as_batch())[0].squeeze(0)
+
+    def _statistics(self) -> tuple[str, ...]:
+        # A user's subclass may read more than the strategy that it extends.
+        return super()._statistics() if is_user_code(self.target()) else self._reads
+
+    def _is_batched(self) -> bool:
+        """Tells whether `score_batch` may be called. A subclass that has a `score` of its own is scored by that."""
+        return type(self).score is BatchScored.score
+
+    def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor":
+        if not self._is_batched():
+            return super()._score_prompt(prompt)
+        held = prompt.as_batch(self._statistics())
+        scores = self.score_batch(held)
+        if is_user_code(self.target()):
+            scores = held.check_scores(scores, self.target(), held.positions >= 0)
+        return scores[0].squeeze(0)
+
+
+class PromptScored(Evicting):
+    """A method that reads a prompt whole, and then keeps the tokens with its highest scores."""
+
+    _schedules = ONCE_A_PROMPT
+
+    schedule: Schedule = "auto"
+
+    @model_validator(mode="after")
+    def _applies_pyramid(self) -> Self:
+        if self.allocation == "pyramid" and type(self).layer_budget is not PromptScored.layer_budget:
+            raise ValueError(
+                f"cache.allocation=pyramid would have no effect: {self.target()} has a layer_budget of its own; "
+                "use cache.allocation=uniform"
+            )
+        return self
+
+    @abstractmethod
+    def score(self, prompt: "HeldPrompt") -> "Tensor":
+        """Scores one layer's tokens as [heads, tokens], or as [tokens] for all heads alike."""
+
+    def reads(self) -> Reads:
+        """Says what `score` needs besides the keys and values."""
+        return Reads()
+
+    def layer_budget(self, prompt: "HeldPrompt") -> int | Sequence[int]:
+        """The tokens that each head of this layer keeps, or a number for each head."""
+        return self._allotted(prompt)
+
+    def retention(self) -> Retention:
+        return Retention(bits=self.bits, compressor=self)
+
+    @classmethod
+    def has_built_in(cls, key: str) -> bool:
+        return key in _SCHEDULE_DEFAULTS or super().has_built_in(key)  # a subclass may give these other defaults
+
+    def _prompt_reads(self) -> Reads:
+        reads = self.reads()
+        if not (isinstance(reads, Reads) and isinstance(reads.queries, Integral) and reads.queries >= 0):
+            raise InputError(
+                f"{self.target()}.reads gave {reads!r:.80}. "
+                "It must give a harness.cache.Reads, whose `queries` is a whole number of 0 or more."
+            )
+        return reads
+
+    def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor":
+        return self.score(prompt)
+
+    def _layer_budget(self, prompt: "HeldPrompt") -> int | Sequence[int]:
+        return self.layer_budget(prompt)
+
+
+def prefill_kind(retention: Retention) -> Hashable | None:
+    """Equal for the compressors that can take over one prefill, and None for any other cache."""
+    if not retention.shares_prefill:
+        return None
+    return retention.bits, _statistics_to_match(retention)
+
+
+def shared_retention(retentions: Sequence[Retention]) -> Retention:
+    """The retention of a prefill that caches of one `prefill_kind` take over."""
+    reads = reduce(or_, (retention.reads for retention in retentions))
+    first = retentions[0]
+    return Retention(bits=first.bits, read_for_others=reads, statistics_for_others=_statistics_to_match(first))
+
+
+def _statistics_to_match(retention: Retention) -> tuple[str, ...]:
+    """Codes are not copied between pools, so a shared quantised prefill must lie in the pool with these statistics."""
+    return retention.statistics if retention.bits else ()

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field
 
 from harness.cache.constants import UNSCORED_SINKS
-from harness.cache.strategies.base import Reads
-from harness.cache.strategies.evicting import PromptScored
+from harness.cache.strategies.base import PromptScored, Reads
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self
 from pydantic import model_validator
 
 from harness.cache.constants import TOTAL_ATTENTION
-from harness.cache.strategies.scored import BatchScored
+from harness.cache.strategies.base import BatchScored
 from harness.schema import Tokens
 
 if TYPE_CHECKING:

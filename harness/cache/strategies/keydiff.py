@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from harness.cache.strategies.evicting import Schedule
-from harness.cache.strategies.scored import BatchScored
+from harness.cache.strategies.base import BatchScored, Schedule
 
 if TYPE_CHECKING:
     from torch import Tensor

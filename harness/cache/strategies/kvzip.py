@@ -4,7 +4,7 @@ import math
 from typing import TYPE_CHECKING, Annotated
 
 from harness.cache.constants import UNSCORED_SINKS
-from harness.cache.strategies.evicting import Allocation, PromptScored
+from harness.cache.strategies.base import Allocation, PromptScored
 from harness.schema import Key, Text
 
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """`cache=pyramidkv`."""
 
-from harness.cache.strategies.evicting import Allocation, Schedule
+from harness.cache.strategies.base import Allocation, Schedule
 from harness.cache.strategies.snapkv import SnapKV
 
 

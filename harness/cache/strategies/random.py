@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-from harness.cache.strategies.scored import BatchScored
+from harness.cache.strategies.base import BatchScored
 from harness.schema import Count, Key
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from harness.cache.strategies.evicting import ByAge
+from harness.cache.strategies.base import ByAge
 from harness.schema import MOST_TOKENS, Count
 
 

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from harness.cache.strategies.base import Reads
-from harness.cache.strategies.evicting import PromptScored, Schedule
+from harness.cache.strategies.base import PromptScored, Reads, Schedule
 from harness.schema import Positive, Tokens
 
 if TYPE_CHECKING:

@@ -4,8 +4,7 @@ import math
 from typing import TYPE_CHECKING
 
 from harness.cache.constants import LAST_ATTENTION
-from harness.cache.strategies.evicting import BY_LAYER
-from harness.cache.strategies.scored import BatchScored
+from harness.cache.strategies.base import BY_LAYER, BatchScored
 
 if TYPE_CHECKING:
     from torch import Tensor

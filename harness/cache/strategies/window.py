@@ -1,6 +1,6 @@
 """`cache=window`."""
 
-from harness.cache.strategies.evicting import ByAge
+from harness.cache.strategies.base import ByAge
 
 
 class Window(ByAge):
