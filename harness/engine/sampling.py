@@ -129,7 +129,7 @@ def warp(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
     # One upload serves the temperature, top_k, top_p and min_p.
     table = np.array([(each.temperature or 1.0, *_top_limits(each, logits.shape[1])) for each in samplers], np.float32)
     temperature, *limits = upload(table.T[:, :, None], logits.device)
-    scores = logits / temperature
+    scores: Tensor = logits / temperature
     _filter(samplers, scores, _BEFORE_TOP_K)
     if table[:, -1].any():
         _keep_top(scores, *limits)
