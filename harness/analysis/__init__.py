@@ -1,1 +1,1 @@
-"""Builds tables from saved runs. It imports no torch."""
+"""Turns saved runs into tables, rankings and caveats. `Results` is the way in. It imports no torch."""

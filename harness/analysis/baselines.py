@@ -1,7 +1,7 @@
 """Which run is the baseline of which, by their manifests alone, and which turns a pair has in common."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,9 @@ from harness.store.saved_run import SavedRun
 # Keys, or the columns run_id, model, template and cache, with the values that a baseline has.
 Baseline = Mapping[str, Any]
 
-_PROMPTS = "the prompts"
+_IGNORED_KEYS = (*NO_EFFECT_KEYS, "task.score_from")
+
+_FREE_KEYS = ("template.kwargs.", "model.fields.")  # a run has only those that the user gave it
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,12 +32,14 @@ class Pair:
     def has_failed(self) -> bool:
         return "failed" in (self.run.manifest.status, self.baseline.manifest.status)
 
+    @property
+    def has_logits(self) -> bool:
+        return self.run.capabilities.has_logits and self.baseline.capabilities.has_logits
+
     @cached_property
     def logits_can_differ(self) -> bool:
         """Whether the two can give other logits for the same tokens. Only then is teacher forcing of use."""
-        if not (self.run.capabilities.has_logits and self.baseline.capabilities.has_logits):
-            return False
-        keys = differing_keys(self.run, self.baseline)
+        keys = differing_keys(self.run, self.baseline) if self.has_logits else ()
         return any(key.startswith(("model.", "cache.")) and key != "cache.name" for key in keys)
 
 
@@ -85,21 +89,19 @@ def require_pairs(runs: Sequence[SavedRun], baseline: Baseline) -> None:
 
 
 def shared_turns(pair: Pair) -> dict[TurnKey, int]:
-    """Gives the index of each of the run's turns that the baseline ran too, on the same prompt."""
+    """The index of each of the run's turns that the baseline ran too, on the same prompt."""
     baseline_turns = {turn.key: turn for turn in pair.baseline.turns if turn.has_output}
     shared = {}
     for index, turn in enumerate(pair.run.turns):
         key = turn.key
         base = baseline_turns.get(key)
-        if base is None or not turn.has_output:
-            continue
-        if pair.run.task.can_compare(turn, base):
+        if base is not None and turn.has_output and pair.run.task.can_compare(turn, base):
             shared[key] = index
     return shared
 
 
 def unforced(pair: Pair) -> set[str]:
-    """Gives the hashes of the baseline's conversations that have yet to be fed through the run's cache."""
+    """The hashes of the baseline's conversations that have yet to be fed through the run's cache."""
     if not pair.logits_can_differ:
         return set()
     done = predictions_for(pair.run.path, pair.baseline)
@@ -108,17 +110,11 @@ def unforced(pair: Pair) -> set[str]:
     return {sha256 for sha256, turns in left.items() if any(turn.key in shared for turn in turns)}
 
 
-_FREE_KEYS = ("template.kwargs.", "model.fields.")  # a run has only those that the user gave it
-
-
 def differing_keys(one: SavedRun, other: SavedRun) -> list[str]:
-    """Gives the keys in which two runs differ.
-
-    A key that only one run reads, as `top_p` beside a greedy run, follows from another that differs.
-    """
+    """A key that only one run reads, as `top_p` beside a greedy run, is left out: it follows from another."""
     keys = [key for key in one.spec.by_key if key in other.spec.by_key or key.startswith(_FREE_KEYS)]
     keys += [key for key in other.spec.by_key if key.startswith(_FREE_KEYS) and key not in one.spec.by_key]
-    ignored = {*NO_EFFECT_KEYS, "task.score_from"}
+    ignored = set(_IGNORED_KEYS)
     if one.spec.model.sha256 and one.spec.model.sha256 == other.spec.model.sha256:
         ignored.add("model.name")  # a folder that was moved
     if one.spec.model.adapter_revisions == other.spec.model.adapter_revisions:
@@ -129,14 +125,14 @@ def differing_keys(one: SavedRun, other: SavedRun) -> list[str]:
     if one.manifest.template_sha256 != other.manifest.template_sha256 and "template.kind" not in found:
         found.append("template.source")
     if one.manifest.prompts_sha256 != other.manifest.prompts_sha256:
-        found.append(_PROMPTS)
+        found.append("the prompts")
     return found
 
 
 def is_baseline(run: SavedRun, wanted: Baseline) -> bool:
     def has(key: str, value: object) -> bool:
         if (key, value) == ("cache", "full"):
-            return bool(run.spec.by_key["cache._target_"] == Full.target())
+            return type(run.spec.cache) is Full
         if key == "template" and value == run.spec.template.kind:
             return True
         return _value_of(run, key) in (value, [value])
@@ -160,21 +156,16 @@ def _is_compared(key: str, wanted: Baseline) -> bool:
     return key in named or key.partition(".")[0] in named or any(key in FOLLOWERS_OF.get(name, ()) for name in named)
 
 
-def _kinds(runs: Sequence[SavedRun], wanted: Baseline) -> Callable[[SavedRun], str]:
-    """Gives a function that sorts runs into kinds, which differ in more than what is compared.
-
-    It spares trying each run against each baseline.
-    """
-    excused = {*NO_EFFECT_KEYS, *VARIANT_KEYS, "task.score_from", *FOLLOWER_KEYS}
-    keys: dict[str, list[str]] = {}
-    for task in {run.task.kind for run in runs}:
-        common = set.intersection(*(set(run.spec.by_key) for run in runs if run.task.kind == task)) - excused
-        keys[task] = [key for key in common if not (_is_compared(key, wanted) or key.startswith("cache."))]
-
-    def kind_of(run: SavedRun) -> str:
-        return str([run.task.kind, *(run.spec.by_key[key] for key in keys[run.task.kind])])
-
-    return kind_of
+def _buckets(runs: Sequence[SavedRun], wanted: Baseline) -> dict[SavedRun, str]:
+    """Runs in different buckets differ in more than what is compared. This spares trying each against each."""
+    excused = {*_IGNORED_KEYS, *VARIANT_KEYS, *FOLLOWER_KEYS}
+    buckets = {}
+    for kind in {run.task.kind for run in runs}:
+        peers = [run for run in runs if run.task.kind == kind]
+        common = set.intersection(*(set(run.spec.by_key) for run in peers)) - excused
+        keys = [key for key in common if not (_is_compared(key, wanted) or key.startswith("cache."))]
+        buckets |= {run: str([kind, *(run.spec.by_key[key] for key in keys)]) for run in peers}
+    return buckets
 
 
 def _deciding(keys: Sequence[str]) -> list[str]:
@@ -191,14 +182,14 @@ def _nearest(runs: Sequence[SavedRun], baseline: Baseline | None) -> Iterator[tu
     wanted = {"cache": "full"} if baseline is None else baseline
     runs = [run for run in runs if not run.task.why_not_compared]
     baselines = [run for run in runs if is_baseline(run, wanted)]
-    kind_of = _kinds(runs, wanted)
-    by_kind = defaultdict(list)
+    buckets = _buckets(runs, wanted)
+    by_bucket = defaultdict(list)
     for run in baselines:
-        by_kind[kind_of(run)].append(run)
+        by_bucket[buckets[run]].append(run)
     for run in runs:
         if is_baseline(run, wanted):
             continue
-        alike = (_pair(run, other, wanted) for other in by_kind[kind_of(run)])
+        alike = (_pair(run, other, wanted) for other in by_bucket[buckets[run]])
         options = [pair for pair in alike if not _deciding(pair.other_differences)]
         if not options and baseline is not None:
             options = [_pair(run, other, wanted) for other in baselines if other.task.kind == run.task.kind]

@@ -1,4 +1,7 @@
-"""Any figure of a sweep by any of its keys or fields. Plots and pivoted tables are both drawn from this."""
+"""Any figure of a sweep by any of its keys or fields. Plots and pivoted tables are both drawn from this.
+
+Only seeds are pooled: a swept key that was not asked for gets a column too.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,13 +24,12 @@ from harness.settings.keys import BEAMS_ONLY, SAMPLING_ONLY, SEED_KEYS
 from harness.store.saved_run import SavedRun
 from harness.wording import counted, listed, suggest
 
-# ~ What results can be grouped by: a setting of the run, or a field of the turn.
-
-
 SETTING = "setting"
-NO_VALUE = "none"
+_NO_VALUE = "none"
 # Papers draw these along the horizontal axis, in this order of choice.
 _USUAL_AXES = ("cache.ratio", "cache.budget", "sampling.temperature")
+
+Place = tuple[Any, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,90 +68,10 @@ class Dimension:
         return short_value(key, value, self.run_values)
 
     def words(self, value: object) -> str:
-        """Gives `top_p=0.9`, or the value alone where it is a name that speaks for itself."""
+        """`top_p=0.9`, or the value alone where it is a name that speaks for itself."""
         if self.name in ("cache", "category", SETTING):
             return self.show(value)
         return f"{self.heading}={self.show(value)}"
-
-
-def find_dimension(results: Results, name: str) -> Dimension:
-    """Takes a dotted key, the last part of a swept one, or a column of the turns."""
-    keys = dict.fromkeys(key for run in results.runs for key in run.spec.by_key)
-    if name == SETTING:
-        return Dimension(name, setting_labels(results.runs))
-    if name in LABEL_COLUMNS or name in keys:
-        return _of_runs(results, name)
-    ending = [key for key in keys if key.endswith(f".{name}")]
-    swept = [key for key in ending if key in results.summary]
-    if name in results.turns and not swept:
-        if results.turns[name].dtype == object:
-            raise InputError(f"{name} holds lists, so turns cannot be grouped by it.")
-        return Dimension(name)
-    if f"meta.{name}" in results.turns and not swept:
-        return Dimension(f"meta.{name}")
-    meant = swept or ending
-    if len(meant) > 1:
-        raise InputError(f"{name} could be {listed(meant, 'or')}. Give the whole key.")
-    if not meant:
-        raise InputError(f"These runs have no key or column {name}. {suggest(name, [*keys, *results.turns])}")
-    return _of_runs(results, meant[0])
-
-
-def _of_runs(results: Results, name: str) -> Dimension:
-    if name in LABEL_COLUMNS:
-        return Dimension(name, {run.run_id: getattr(run.manifest, name) for run in results.runs})
-    having = [run for run in results.runs if name in run.spec.by_key]
-    if name in _USUAL_AXES or name in (*SAMPLING_ONLY, *BEAMS_ONLY):  # there, an empty value is one that is not read
-        having = [run for run in having if run.spec.by_key[name] is not None]
-    asked = {run.run_id: _hashable(value_of(run.spec.by_key, name)) for run in having}
-    measured = measured_ratios(having) if name == "cache.ratio" else {}
-    return Dimension(name, asked | measured, asked)
-
-
-def _hashable(value: object) -> object:
-    if value is None:
-        return NO_VALUE
-    return as_typed(value) if isinstance(value, bool | list | dict) else value
-
-
-def swept_dimensions(results: Results, with_seeds: bool = False) -> list[Dimension]:
-    """Gives what sets the runs apart, as their labels name it."""
-    by_cache = defaultdict(list)
-    for run in results.runs:
-        by_cache[run.manifest.cache].append(run.spec.by_key)
-    keys = dict.fromkeys(key for settings in by_cache.values() for key in telling_keys(settings))
-    names = ["cache", *(key for key in keys if key not in SEED_KEYS), "template"]
-    if with_seeds:
-        names += [key for key in keys if key in SEED_KEYS][:1]
-    dimensions = (_of_runs(results, name) for name in names)
-    return [dimension for dimension in dimensions if len(set(map(dimension.of_run, results.labels))) > 1]
-
-
-def usual_axis(dimensions: Sequence[Dimension]) -> Dimension | None:
-    """Picks the numeric key that is best drawn along the horizontal axis."""
-    varying = [dimension for dimension in dimensions if len(dimension.run_values) > 1]
-    numeric = {dimension.name: dimension for dimension in varying if are_numbers(dimension.run_values)}
-    for name in _USUAL_AXES:
-        if name in numeric:
-            return numeric[name]
-    return max(numeric.values(), key=lambda dimension: len(dimension.run_values), default=None)
-
-
-def are_numbers(values: Iterable[object]) -> bool:
-    return all(pd.api.types.is_number(value) and not pd.api.types.is_bool(value) for value in values)
-
-
-def in_order(values: Iterable[Any]) -> list[Any]:
-    """Gives the values that are present, once each: numbers by size, and then names as they first appear."""
-    present = list(dict.fromkeys(value for value in values if value is not None))
-    numbers = sorted(value for value in present if are_numbers([value]))
-    return numbers + [value for value in present if not are_numbers([value])]
-
-
-# ~ Any figure of a sweep by any of its keys or fields. Plots and pivoted tables are both drawn from this.
-
-
-# ~ Groups a sweep's figures. Only seeds are pooled: a swept key that was not asked for gets a column too.
 
 
 @dataclass(frozen=True)
@@ -187,12 +109,46 @@ class Breakdown:
         return " ".join([f"The figures are {self.measure.method}.", *self.notes])
 
 
+def swept_dimensions(results: Results, with_seeds: bool = False) -> list[Dimension]:
+    """What sets the runs apart, as their labels name it."""
+    by_cache = defaultdict(list)
+    for run in results.runs:
+        by_cache[run.manifest.cache].append(run.spec)
+    keys = dict.fromkeys(key for specs in by_cache.values() for key in telling_keys(specs))
+    names = ["cache", *(key for key in keys if key not in SEED_KEYS), "template"]
+    if with_seeds:
+        names += [key for key in keys if key in SEED_KEYS][:1]
+    dimensions = (_of_runs(results, name) for name in names)
+    return [dimension for dimension in dimensions if len(set(map(dimension.of_run, results.labels))) > 1]
+
+
+def usual_axis(dimensions: Sequence[Dimension]) -> Dimension | None:
+    """Picks the numeric key that is best drawn along the horizontal axis."""
+    varying = [dimension for dimension in dimensions if len(dimension.run_values) > 1]
+    numeric = {dimension.name: dimension for dimension in varying if are_numbers(dimension.run_values)}
+    for name in _USUAL_AXES:
+        if name in numeric:
+            return numeric[name]
+    return max(numeric.values(), key=lambda dimension: len(dimension.run_values), default=None)
+
+
+def are_numbers(values: Iterable[object]) -> bool:
+    return all(pd.api.types.is_number(value) and not pd.api.types.is_bool(value) for value in values)
+
+
+def in_order(values: Iterable[Any]) -> list[Any]:
+    """The values that are present, once each: numbers by size, and then names as they first appear."""
+    present = list(dict.fromkeys(value for value in values if value is not None))
+    numbers = sorted(value for value in present if are_numbers([value]))
+    return numbers + [value for value in present if not are_numbers([value])]
+
+
 def break_down(results: Results, name: str, by: Sequence[str]) -> Breakdown:
     """Estimates the metric or column `name` for each combination of the keys and fields in `by`."""
     finished = results.finished
     if not finished.runs:
         raise InputError(f"No run of {results.path} has finished. Finish them by the command `resume`.")
-    asked = [find_dimension(finished, key) for key in by]
+    asked = [_find_dimension(finished, key) for key in by]
     names = [dimension.name for dimension in asked]
     repeated = next((key for key in names if [*names, name].count(key) > 1), None)
     if repeated:
@@ -211,11 +167,102 @@ def break_down(results: Results, name: str, by: Sequence[str]) -> Breakdown:
     hides_lengths = len(finished.speed) > 0 and "context_tokens" not in names and "context_tokens" in rows
     if hides_lengths and rows["context_tokens"].nunique() > 1:
         added.append(Dimension("context_tokens"))
-    groups = list(_groups(measure, rows, [*asked, *added]))
-    notes = [*companions, *_notes(results, measure, rows, groups, [*asked, *added])]
+    dimensions = [*asked, *added]
+    groups = list(_groups(measure, rows, dimensions))
+    notes = [*companions, *_notes(results, measure, rows, groups, dimensions)]
     if len(rows) < valued or (measure.is_of_comparison and finished.standings.leaves_out_turns):
         notes.append(f"The figures cover only the turns that have {measure.name} under every setting.")
     return Breakdown(measure, asked, added, groups, notes)
+
+
+def values_of(dimension: Dimension, rows: pd.DataFrame) -> list[Any]:
+    if dimension.is_of_turns:
+        return [_NO_VALUE if pd.isna(value) else value for value in rows[dimension.name].tolist()]
+    return list(map(dimension.of_run, rows["run_id"].tolist()))
+
+
+def place_of(group: Group, dimensions: Sequence[Dimension]) -> Place:
+    return tuple(group.place[dimension.name] for dimension in dimensions)
+
+
+def places_in_order(groups: Sequence[Group], dimensions: Sequence[Dimension]) -> list[Place]:
+    """Each combination of the dimensions' values, once. One to which a key does not apply comes first."""
+    orders = [[None, *in_order(group.place[dimension.name] for group in groups)] for dimension in dimensions]
+    places = {place_of(group, dimensions) for group in groups}
+    return sorted(places, key=lambda place: [order.index(value) for order, value in zip(orders, place, strict=True)])
+
+
+def facets_of(groups: Sequence[Group], dimensions: Sequence[Dimension]) -> dict[str, list[Group]]:
+    """Each panel's groups, by its title. A run to which a key does not apply is in the panel of each value."""
+    places = places_in_order(groups, dimensions)
+    panels = [place for place in places if not any(other != place and _fits(place, other) for other in places)]
+    return {
+        _words_of(panel, dimensions): [group for group in groups if _fits(place_of(group, dimensions), panel)]
+        for panel in panels
+    }
+
+
+def has_needles(runs: Iterable[SavedRun]) -> bool:
+    return any(run.spec.prompts.benchmark == "needles" for run in runs)
+
+
+def benchmark_metrics(results: Results) -> Sequence[str]:
+    """The score of each benchmark that some finished run was on."""
+    finished = results.finished
+    names = [*BY_TASK, ACCURACY] if has_needles(finished.runs) else BY_TASK
+    return [name for name in names if name in finished.metric_kinds and name not in finished.run_metrics[0].replaced]
+
+
+def tasks_table(results: Results) -> pd.DataFrame:
+    """A row for each setting and each of a benchmark's tasks."""
+    tables = []
+    for name in benchmark_metrics(results):
+        table = break_down(results, name, ["setting", "category"]).table
+        renamed = {"category": "task", name: "mean", f"{name}_low": "mean_low", f"{name}_high": "mean_high"}
+        table = table.rename(columns=renamed)
+        table.insert(2, "metric", name)
+        tables.append(table)
+    return pd.concat(tables) if tables else pd.DataFrame()
+
+
+def _find_dimension(results: Results, name: str) -> Dimension:
+    """Takes a dotted key, the last part of a swept one, or a column of the turns."""
+    keys = dict.fromkeys(key for run in results.runs for key in run.spec.by_key)
+    if name == SETTING:
+        return Dimension(name, setting_labels(results.runs))
+    if name in LABEL_COLUMNS or name in keys:
+        return _of_runs(results, name)
+    ending = [key for key in keys if key.endswith(f".{name}")]
+    swept = [key for key in ending if key in results.summary]
+    if name in results.turns and not swept:
+        if results.turns[name].dtype == object:
+            raise InputError(f"{name} holds lists, so turns cannot be grouped by it.")
+        return Dimension(name)
+    if f"meta.{name}" in results.turns and not swept:
+        return Dimension(f"meta.{name}")
+    meant = swept or ending
+    if len(meant) > 1:
+        raise InputError(f"{name} could be {listed(meant, 'or')}. Give the whole key.")
+    if not meant:
+        raise InputError(f"These runs have no key or column {name}. {suggest(name, [*keys, *results.turns])}")
+    return _of_runs(results, meant[0])
+
+
+def _of_runs(results: Results, name: str) -> Dimension:
+    if name in LABEL_COLUMNS:
+        return Dimension(name, {run.run_id: getattr(run.manifest, name) for run in results.runs})
+    having = [run for run in results.runs if name in run.spec.by_key]
+    if name in _USUAL_AXES or name in (*SAMPLING_ONLY, *BEAMS_ONLY):  # there, an empty value is one that is not read
+        having = [run for run in having if run.spec.by_key[name] is not None]
+    asked = {run.run_id: _hashable(value_of(run.spec.by_key, name)) for run in having}
+    removed = measured_ratios(having) if name == "cache.ratio" else {}
+    return Dimension(name, asked | removed, asked)
+
+
+def _hashable(value: object) -> object:
+    if value is None:
+        return _NO_VALUE
+    return as_typed(value) if isinstance(value, bool | list | dict) else value
 
 
 def _not_shared(rows: pd.DataFrame, results: Results, fields: Sequence[str]) -> "pd.Index[int]":
@@ -250,7 +297,7 @@ def _not_shown(
             added.append(other)
         elif _changes_along(leader, other, run_ids):
             sentences.append(f"{other.name} changes together with {leader.name}.")
-    setting = find_dimension(results, SETTING)
+    setting = _find_dimension(results, SETTING)
     if not _decides([*shown, *added], setting, run_ids):
         added.append(setting)
     return added, sentences
@@ -264,7 +311,7 @@ def _decides(leaders: Sequence[Dimension], other: Dimension, run_ids: Sequence[s
 
 
 def _changes_along(leader: Dimension, other: Dimension, run_ids: Sequence[str]) -> bool:
-    """Tells whether a reader could miss the change. A full cache plainly has no budget, nor a greedy run a top_p."""
+    """Whether a reader could miss the change. A full cache plainly has no budget, nor a greedy run a top_p."""
     if leader.name in (SETTING, "run_id") or (leader.name, other.name) == ("model", "model.name"):
         return False
     return len({other.of_run(run_id) for run_id in run_ids if leader.of_run(run_id) is not None} - {None}) > 1
@@ -279,12 +326,6 @@ def _groups(measure: Measure, rows: pd.DataFrame, dimensions: Sequence[Dimension
         group = rows.iloc[indices]
         named = {dimension.name: value for dimension, value in zip(dimensions, place, strict=True)}
         yield Group(named, measure.estimate(group), tuple(group["run_id"].unique()), len(group))
-
-
-def values_of(dimension: Dimension, rows: pd.DataFrame) -> list[Any]:
-    if dimension.is_of_turns:
-        return [NO_VALUE if pd.isna(value) else value for value in rows[dimension.name].tolist()]
-    return list(map(dimension.of_run, rows["run_id"].tolist()))
 
 
 def _notes(
@@ -305,7 +346,7 @@ def _notes(
     lacking = [label for run_id, label in finished.labels.items() if run_id not in covered]
     if lacking:
         yield f"There is no {measure.name} for {_named_or_counted(lacking)}."
-    if "turn" in rows and rows.groupby("run_id")[["prompt_id", "turn"]].apply(_question_count).nunique() > 1:
+    if "turn" in rows and rows.drop_duplicates(["run_id", "prompt_id", "turn"])["run_id"].value_counts().nunique() > 1:
         yield f"The runs do not all have {measure.name} for the same number of turns."
 
 
@@ -313,69 +354,10 @@ def _named_or_counted(labels: Sequence[str]) -> str:
     return listed(labels) if len(labels) < 4 else counted(len(labels), "run")
 
 
-def _question_count(rows: pd.DataFrame) -> int:
-    return len(rows.drop_duplicates())
-
-
-# ~ Shares a breakdown's groups out among panels, or among a table's rows.
-
-
-Place = tuple[Any, ...]
-
-
-def place_of(group: Group, dimensions: Sequence[Dimension]) -> Place:
-    return tuple(group.place[dimension.name] for dimension in dimensions)
-
-
-def places_in_order(groups: Sequence[Group], dimensions: Sequence[Dimension]) -> list[Place]:
-    """Gives each combination of the dimensions' values once. One to which a key does not apply comes first."""
-    orders = [[None, *in_order(group.place[dimension.name] for group in groups)] for dimension in dimensions]
-    places = {place_of(group, dimensions) for group in groups}
-    return sorted(places, key=lambda place: [order.index(value) for order, value in zip(orders, place, strict=True)])
-
-
 def _words_of(place: Place, dimensions: Sequence[Dimension]) -> str:
     pairs = zip(dimensions, place, strict=True)
     return " ".join(dimension.words(value) for dimension, value in pairs if value is not None)
 
 
-def facets_of(groups: Sequence[Group], dimensions: Sequence[Dimension]) -> dict[str, list[Group]]:
-    """Gives each panel's groups, by its title. A run to which a key does not apply is in the panel of each value."""
-    places = places_in_order(groups, dimensions)
-    panels = [place for place in places if not any(other != place and _fits(place, other) for other in places)]
-    return {
-        _words_of(panel, dimensions): [group for group in groups if _fits(place_of(group, dimensions), panel)]
-        for panel in panels
-    }
-
-
 def _fits(place: Place, panel: Place) -> bool:
     return all(value is None or value == wanted for value, wanted in zip(place, panel, strict=True))
-
-
-# ~ What the results of RULER, LongBench and the needles need besides those of any prompts.
-
-
-def has_needles(runs: Iterable[SavedRun]) -> bool:
-    return any(run.spec.prompts.benchmark == "needles" for run in runs)
-
-
-def benchmark_metrics(results: Results) -> Sequence[str]:
-    """Gives the score of each benchmark that some finished run was on."""
-    finished = results.finished
-    names = list(BY_TASK)
-    if has_needles(finished.runs):
-        names.append(ACCURACY)
-    return [name for name in names if name in finished.metric_kinds and name not in finished.run_metrics[0].replaced]
-
-
-def tasks_table(results: Results) -> pd.DataFrame:
-    """Gives a row for each setting and task."""
-    tables = []
-    for name in benchmark_metrics(results):
-        table = break_down(results, name, ["setting", "category"]).table
-        renamed = {"category": "task", name: "mean", f"{name}_low": "mean_low", f"{name}_high": "mean_high"}
-        table = table.rename(columns=renamed)
-        table.insert(2, "metric", name)
-        tables.append(table)
-    return pd.concat(tables) if tables else pd.DataFrame()

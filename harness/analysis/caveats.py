@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from harness.analysis.run_state import evicted_nothing, is_finished, schedule_of, state_of
 from harness.analysis.timing import disturbance_of, disturbed_share, speed_runs, took_turns
 from harness.cache.strategies.base import ONCE_A_PROMPT
-from harness.schema import group_of
 from harness.store.saved_run import SavedRun
 from harness.wording import counted, listed
 
@@ -31,9 +30,8 @@ def run_caveats(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterator
     yield from _cut_prompts(runs)
     local = [run for run in runs if run.capabilities.has_cache]
     served = [run for run in runs if not run.capabilities.has_cache and run.turns]
-    timed_apart = set(speed_runs(runs))
     yield from _unlike_tokens(local)
-    yield from _unlike_batches([run for run in local if run not in timed_apart])
+    yield from _unlike_batches([run for run in local if not speed_runs([run])])
     yield from _unlike_back_ends(local)
     yield from _unlike_compute_paths(local)
     yield from _unlike_machines(local)
@@ -50,22 +48,18 @@ def idle_gpus(placement: Mapping[str, int], asked: int) -> str | None:
 
 def _of_the_cache(run: SavedRun) -> Iterator[str]:
     if is_finished(run) and evicted_nothing(run):
-        budget = run.spec.budget
-        advice = "Raise cache.ratio, or use longer input."
-        if budget is not None:
-            advice = (
-                f"{_longest_held(run)}, with a budget of {budget}. "
-                "Lower cache.budget, or use longer input (prompts.conversation=continuous)."
-            )
-        yield f"nothing was evicted, so this run tells nothing about eviction. {advice}"
+        yield f"nothing was evicted, so this run tells nothing about eviction. {_how_to_evict(run)}"
 
 
-def _longest_held(run: SavedRun) -> str:
+def _how_to_evict(run: SavedRun) -> str:
+    if run.spec.budget is None:
+        return "Raise cache.ratio, or use longer input."
+    held = f"It held at most {_most_held(run)} tokens"
     if schedule_of(run) in ONCE_A_PROMPT:
-        return (
-            f"It compresses only prompts, and the longest had {max(turn.context_tokens for turn in run.turns)} tokens"
-        )
-    return f"It held at most {_most_held(run)} tokens"
+        longest = max(turn.context_tokens for turn in run.turns)
+        held = f"It compresses only prompts, and the longest had {longest} tokens"
+    advice = "Lower cache.budget, or use longer input (prompts.conversation=continuous)."
+    return f"{held}, with a budget of {run.spec.budget}. {advice}"
 
 
 def _most_held(run: SavedRun) -> int:
@@ -144,7 +138,7 @@ def _of_the_devices(run: SavedRun) -> Iterator[str]:
     if offloaded:
         share = offloaded / sum(placement.values())
         yield f"{share:.0%} of the weights were offloaded, and its times include fetching them."
-    idle = idle_gpus(placement, run.spec.by_key.get("model.num_gpus", 0))
+    idle = idle_gpus(placement, run.spec.model.num_gpus)
     if idle:
         yield idle
 
@@ -155,10 +149,8 @@ def _busy_machine(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterat
         return
     worst = max(disturbed, key=lambda run: disturbed_share(run) or 0)
     caveat = f"The machine was busy during {labels[worst.run_id]}: {disturbance_of(worst)}."
-    if len(disturbed) > 1:
-        yield f"{caveat} {len(disturbed)} runs were disturbed, so their own times may be too long."
-    else:
-        yield f"{caveat} Its own times may be too long."
+    whose = f"{len(disturbed)} runs were disturbed, so their" if len(disturbed) > 1 else "Its"
+    yield f"{caveat} {whose} own times may be too long."
 
 
 def _unlike_tokens(runs: Sequence[SavedRun]) -> Iterator[str]:
@@ -234,12 +226,10 @@ def _unlike_compute_paths(runs: Sequence[SavedRun]) -> Iterator[str]:
 
 def _unlike_machines(runs: Sequence[SavedRun]) -> Iterator[str]:
     processes = [process for run in runs if run.turns for process in run.manifest.processes]
-    if not processes:
-        return
     environments = [process.environment for process in processes]
     differing = [
         name
-        for name in environments[0]
+        for name in next(iter(environments), ())
         if name not in ("gpu", "platform", "memory_bytes") and len({values.get(name) for values in environments}) > 1
     ]
     # A sweep over the CPU and a GPU differs in this on purpose.
@@ -276,7 +266,7 @@ def _served_times(served: Sequence[SavedRun], has_local: bool) -> Iterator[str]:
 
 def _unsteady_peaks(runs: Sequence[SavedRun]) -> Iterator[str]:
     on_cpu = [run for run in runs if run.manifest.device == "cpu" and not run.shared_batches]
-    models = {str(sorted(group_of(run.spec.by_key, "model").items())) for run in on_cpu}
+    models = {repr(run.spec.model) for run in on_cpu}
     if len(on_cpu) > 1 and (len(models) > 1 or any(run.largest_batch > 1 for run in on_cpu)):
         yield (
             "With batches or several models on a CPU, peak memory varies by up to a tenth from run to run. "

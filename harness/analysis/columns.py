@@ -15,7 +15,7 @@ from harness.analysis import number_formats as formats
 from harness.analysis.number_formats import Show
 from harness.analysis.run_state import removed_share
 from harness.analysis.timing import disturbed_share
-from harness.records import LABEL_COLUMNS, TurnRecord
+from harness.records import TurnRecord
 from harness.store.saved_run import SavedRun
 
 Row = dict[str, Any]
@@ -27,7 +27,7 @@ ENDS = ("", "_low", "_high")
 class Column:
     name: str
     dtype: str  # pandas' name for it
-    # Computes it from a turn or a run. Without one, it is read from a row by its name.
+    # Computes it from a turn or a run. Without one, it is read from a row, and is empty where that lacks it.
     value: Callable[[Any], Any] | None = None
     heading: str | None = None  # with one, people are shown the column
     show: Show = formats.significant
@@ -51,7 +51,7 @@ def _has_shared_batches(source: TurnRecord | SavedRun) -> bool:
 
 
 def estimate_columns(name: str, heading: str | None = None, show: Show = formats.significant) -> list[Column]:
-    """Gives a column with the two that hold its 95% interval."""
+    """A column, and the two that hold its 95% interval."""
     return [Column(name, "float64", None, heading, show), *(Column(name + end, "float64") for end in ENDS[1:])]
 
 
@@ -63,13 +63,15 @@ def _measure(name: str, dtype: str, is_per_batch: bool = False) -> Column:
     return Column(name, dtype, attrgetter(f"measures.{name}"), is_per_batch=is_per_batch)
 
 
-def _reference(turn: TurnRecord) -> str | None:
+def _references(turn: TurnRecord) -> str | None:
     if len(turn.references) > 1:
         return json.dumps(turn.references, ensure_ascii=False)
     return next(iter(turn.references), None)
 
 
 TURN_KEY_COLUMNS = (_of_turn("prompt_id", "str"), _of_turn("turn", "int64"), _of_turn("sample_index", "int64"))
+# These name a turn in a table that is made from rows.
+TURN_ROW_COLUMNS = (*(Column(key.name, key.dtype) for key in TURN_KEY_COLUMNS), Column("category", "str"))
 TURN_COLUMNS = (
     *TURN_KEY_COLUMNS,
     _of_turn("conversation", "int64"),
@@ -78,7 +80,7 @@ TURN_COLUMNS = (
     _of_turn("response", "str"),
     Column("reasoning", "str", attrgetter("parts.reasoning")),
     Column("final_response", "str", attrgetter("parts.final_response")),
-    Column("reference", "str", _reference),
+    Column("reference", "str", _references),
     _of_turn("temperature", "float64"),
     _of_turn("response_ids", "object"),
     _of_turn("finish_reason", "str"),
@@ -111,17 +113,16 @@ def _of_manifest(name: str, dtype: str = "str") -> Column:
     return Column(name, dtype, attrgetter(f"manifest.{name}"))
 
 
-def _measured(run: SavedRun, name: str) -> list[Any]:
-    """Gives one measure of each turn that has it."""
+def _measures(run: SavedRun, name: str) -> list[Any]:
     return [value for value in map(attrgetter(f"measures.{name}"), run.turns) if value is not None]
 
 
 def _largest(name: str) -> Callable[[SavedRun], int | None]:
-    return lambda run: max(_measured(run, name), default=None)
+    return lambda run: max(_measures(run, name), default=None)
 
 
 def _percentile(name: str, percent: int) -> Callable[[SavedRun], float]:
-    return lambda run: float(np.percentile(_measured(run, name) or [math.nan], percent))
+    return lambda run: float(np.percentile(_measures(run, name) or [math.nan], percent))
 
 
 def _overflow_turns(run: SavedRun) -> int:
@@ -129,7 +130,7 @@ def _overflow_turns(run: SavedRun) -> int:
 
 
 def _total(counts: list[int | None]) -> int | None:
-    """Gives the sum, or None if any count is unknown."""
+    """None if any count is unknown."""
     return None if None in counts else sum(filter(None, counts))
 
 
@@ -146,7 +147,6 @@ def _scored_tokens(run: SavedRun) -> int:
 
 
 def _decode_speed(run: SavedRun) -> float | None:
-    """Gives the decoded tokens a second. A turn's first token is left out, since its time is that of the prefill."""
     if not run.capabilities.has_tokenizer:
         return _streamed_speed(run)
     steps = list(map(run.task.decode_seconds, run.turns))
@@ -156,7 +156,7 @@ def _decode_speed(run: SavedRun) -> float | None:
 
 
 def _streamed_speed(run: SavedRun) -> float | None:
-    """Gives a server's decoded tokens a second, from the turns' rates, each weighted by its time."""
+    """From the rates of a server's turns, each weighted by its time."""
     timed = [turn.measures for turn in run.turns if turn.measures.decode_tokens_per_s]
     seconds = [(measures.latency_s or 0) - (measures.ttft_s or 0) for measures in timed]
     rates = [measures.decode_tokens_per_s or 0 for measures in timed]
@@ -171,7 +171,7 @@ def _throughput(run: SavedRun) -> float | None:
 
 
 def _guarded_tokens(run: SavedRun) -> int | None:
-    return sum(_measured(run, "guarded_tokens")) if run.capabilities.has_logits else None
+    return sum(_measures(run, "guarded_tokens")) if run.capabilities.has_logits else None
 
 
 def _evicted_tokens(run: SavedRun) -> int | None:
@@ -184,16 +184,13 @@ def _evicted_tokens(run: SavedRun) -> int | None:
 
 
 def compression_seconds(run: SavedRun) -> float | None:
-    """Gives the mean time of a prompt's compression, over the turns that had one."""
-    seconds = _measured(run, "compression_s")
+    """The mean over the turns whose prompt was compressed."""
+    seconds = _measures(run, "compression_s")
     return float(np.mean(seconds)) if seconds else None
 
 
 def _mean_nll(run: SavedRun) -> float:
-    """Gives the mean loss of all tokens.
-
-    It is NaN if any loss was not finite, since a mean over the others would flatter the run.
-    """
+    """NaN if any loss was not finite, since a mean over the others would flatter the run."""
     losses = run.token_column("nll")
     return float(losses.mean()) if len(losses) else math.nan
 
@@ -243,13 +240,4 @@ SUMMARY_COLUMNS = (
 ENGINE_COLUMNS = frozenset(
     {"mean_nll", "perplexity", "evicted_tokens", "guarded_tokens", "removed_share", "compression_s"}
     | {column.name for column in SUMMARY_COLUMNS if column.name.endswith("_bytes")}
-)
-FIXED_NAMES = frozenset(
-    {*LABEL_COLUMNS, *(column.name for column in (*TURN_COLUMNS, *SUMMARY_COLUMNS)), "correct", "seed"}
-)
-# An earlier release let a user's metric have one of these names, so such a metric takes the column's place.
-LATER_NAMES = frozenset(
-    {"reasoning", "final_response", "reasoning_tokens", "extracted_answer", "allocated_cache_bytes"}
-    | {"throughput_tokens_per_s", "disturbed_share", "compressed_cache_bytes", "cut_tokens"}
-    | {"removed_share", "compression_s"}
 )

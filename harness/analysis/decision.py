@@ -6,33 +6,41 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from harness.analysis.columns import Row
-from harness.analysis.comparison import FIGURES, LESS_IS_BETTER, SHARES, AlignedPair
-from harness.analysis.intervals import is_clearly_negative
+from harness.analysis.comparison import FIGURES, LESS_IS_BETTER, SHARES, AlignedPair, Comparison
+from harness.analysis.intervals import is_clearly_negative, numbered, unit_sums, units_of
 from harness.analysis.judged import DELTA, is_change_in_rating
 from harness.analysis.labels import setting_labels
 from harness.analysis.number_formats import metric_format, significant
-from harness.analysis.ranking import require_metric, why_unfit
-from harness.analysis.run_metrics import numbered, units_of
-from harness.analysis.run_state import completed_share, completed_turns, is_finished
+from harness.analysis.ranking import require_metric
+from harness.analysis.run_state import completed_share, completed_turns, is_finished, is_one_stream
 from harness.errors import InputError
 from harness.metrics import Kind
-from harness.metrics.requested import ACCURACY, BUILT_IN_NAMES
+from harness.metrics.requested import BUILT_IN_NAMES
 from harness.wording import suggest
 
-if TYPE_CHECKING:
-    from harness.analysis.results import Results
-
-
-# ~ Reads the bounds of `compare --within`, and knows on which side of each a good run lies.
-
-
 _BOUND = re.compile(r"\s*([^<>=\s]+)\s*(<=|>=|=)\s*(\S+?)\s*(%?)\s*")
+
+DECISION_COLUMNS = (
+    "setting",
+    "baseline",
+    "is_within",
+    "is_chosen",
+    "reason",
+    "cache_bytes",
+    "baseline_cache_bytes",
+    "decode_speed_ratio",
+    "decode_speed_ratio_low",
+    "decode_speed_ratio_high",
+    "run_ids",
+)
+
+_Rows = Mapping[str, Mapping[Any, Any]]  # a table's rows, by run_id
 
 
 @dataclass(frozen=True)
@@ -51,19 +59,13 @@ class Bound:
 
     def with_side(self, kinds: Mapping[str, Kind]) -> "Bound":
         """Replaces "=" by the side that it stands for."""
-        if is_change_in_rating(self.name, kinds):
-            bound = self._allowing_a_loss() if self.sign == "=" else self
-            return replace(bound, is_change_in_rating=True)
+        bound = replace(self, is_change_in_rating=is_change_in_rating(self.name, kinds))
         if self.sign != "=":
-            return self
-        if self.name == "accuracy_delta":
-            return self._allowing_a_loss()
+            return bound
+        if bound.is_change_in_rating or self.name == "accuracy_delta":  # "within 2 points" allows a loss of that many
+            return replace(bound, sign=">=", limit=-abs(self.limit))
         less_is_better = self.name in LESS_IS_BETTER if self.is_of_comparison else kinds[self.name].lowest_first
-        return Bound(self.name, "<=" if less_is_better else ">=", self.limit)
-
-    def is_on(self, metric: str) -> bool:
-        """Tells whether it bounds this metric, or the change in it."""
-        return self.name in (metric, metric + DELTA)
+        return replace(bound, sign="<=" if less_is_better else ">=")
 
     def _allowing_a_loss(self) -> "Bound":
         """Reads "within 2 points" as a loss of at most that many."""
@@ -75,19 +77,6 @@ def read_bounds(given: Mapping[str, object] | Iterable[str] | str) -> list[Bound
     if isinstance(given, Mapping):
         given = [f"{name}={limit}" for name, limit in given.items()]
     return [_read_bound(text) for text in ([given] if isinstance(given, str) else given)]
-
-
-def _read_bound(text: str) -> Bound:
-    found = _BOUND.fullmatch(str(text))
-    try:
-        limit = float(found[3]) if found else math.nan
-    except ValueError:
-        limit = math.nan
-    if not (found and math.isfinite(limit)):
-        raise InputError(
-            f"--within takes NAME=NUMBER, such as kl=0.02, and not {text}. Repeat the flag for several bounds."
-        )
-    return Bound(found[1], found[2], limit / 100 if found[4] else limit)
 
 
 def require_known_names(bounds: Sequence[Bound], kinds: Mapping[str, Kind]) -> None:
@@ -104,47 +93,30 @@ def require_known_names(bounds: Sequence[Bound], kinds: Mapping[str, Kind]) -> N
             raise InputError(f"{bound.name} is a share of 1. Write {bound.limit / 100:g} or {bound.limit:g}%.")
 
 
-# ~ Picks, for each baseline, the setting with the least cache memory whose intervals stay within the bounds.
+def decision_table(
+    bounds: Sequence[Bound], comparison: Comparison, summary: pd.DataFrame, guarded: Mapping[str, Kind]
+) -> pd.DataFrame:
+    """A row for each setting, the smallest cache first.
 
-
-_COLUMNS = (
-    "setting",
-    "baseline",
-    "is_within",
-    "is_chosen",
-    "reason",
-    "cache_bytes",
-    "baseline_cache_bytes",
-    "decode_speed_ratio",
-    "decode_speed_ratio_low",
-    "decode_speed_ratio_high",
-    "run_ids",
-)
-
-Figures = Mapping[str, Mapping[Any, Any]]  # a table's rows, by run_id
-
-
-def decision_table(results: "Results") -> pd.DataFrame:
-    """Gives a row for each setting, the smallest cache first. A setting is within only if each of its seeds is."""
-    if not (results.bounds and results.aligned_pairs):
-        return pd.DataFrame(columns=_COLUMNS)
-    compared = {row["run_id"]: row for row in results.comparison.to_dict("records")}
-    summed = {row["run_id"]: row for row in results.summary.to_dict("records")}
-    labels = setting_labels(run for pair in results.pairs for run in (pair.run, pair.baseline))
+    A setting is within only if each of its seeds is, and if it is not clearly worse in a `guarded` metric.
+    """
+    compared = {row["run_id"]: row for row in comparison.table.to_dict("records")}
+    summed = {row["run_id"]: row for row in summary.to_dict("records")}
+    labels = setting_labels(run for pair in comparison.pairs for run in (pair.run, pair.baseline))
     by_setting = defaultdict(list)
-    for aligned in results.aligned_pairs:
+    for aligned in comparison.aligned_pairs:
         by_setting[labels[aligned.pair.run.run_id], labels[aligned.pair.baseline.run_id]].append(aligned)
     rows: list[Row] = []
     for (setting, baseline), seeds in by_setting.items():
         reasons = itertools.chain(
             *(_objections(aligned, compared) for aligned in seeds),
-            *(_beyond_bounds(aligned.pair.run.run_id, compared, summed, results.bounds) for aligned in seeds),
-            _losses_in_quality(seeds, results),
+            *(_beyond_bounds(aligned.pair.run.run_id, compared, summed, bounds) for aligned in seeds),
+            _losses_in_quality(seeds, guarded, bounds),
         )
         reason = next(reasons, None)
         row = {"setting": setting, "baseline": baseline, "is_within": reason is None, "reason": reason}
         rows.append(row | _savings(seeds, compared))
-    table = pd.DataFrame(rows, columns=_COLUMNS)
+    table = pd.DataFrame(rows, columns=DECISION_COLUMNS)
     # Of two caches of one size, one that is clearly faster comes first, and else the one closer to its baseline.
     fastest = table["decode_speed_ratio_low"].where(table["is_within"]).groupby(table["cache_bytes"]).transform("max")
     is_slower = table["decode_speed_ratio_high"] < fastest
@@ -159,26 +131,26 @@ def decision_table(results: "Results") -> pd.DataFrame:
     return table.reset_index(drop=True)
 
 
-def guarded_metrics(results: "Results") -> list[str]:
-    """Names the metrics in which a chosen cache must not be clearly worse: the main one, and accuracy."""
-    names = dict.fromkeys(name for name in (results.main_metric, ACCURACY) if name and name in results.metric_kinds)
-    return [name for name in names if not why_unfit(name, results.run_metrics)]
+def paired_values(seeds: Sequence[AlignedPair], name: str) -> pd.DataFrame:
+    """The `run`'s and the `baseline`'s value of a metric, and the `prompt_id`, for each turn that both have."""
+    values = pd.DataFrame(np.vstack([aligned.values(name) for aligned in seeds]), columns=["run", "baseline"])
+    return values.assign(prompt_id=[turn.prompt_id for aligned in seeds for turn, _ in aligned.turns]).dropna()
 
 
-def paired_values(seeds: Sequence[AlignedPair], results: "Results", name: str) -> pd.DataFrame:
-    """Gives the `run`'s and the `baseline`'s value of a metric, and the `prompt_id`, for each turn that both have."""
-    by_run = {metrics.run: metrics for metrics in results.run_metrics}
-    rows = []
-    for aligned in seeds:
-        of_run, of_baseline = (
-            dict(zip((turn.key for turn in run.turns), by_run[run].column(name), strict=True))
-            for run in (aligned.pair.run, aligned.pair.baseline)
+def _read_bound(text: str) -> Bound:
+    found = _BOUND.fullmatch(str(text))
+    try:
+        limit = float(found[3]) if found else math.nan
+    except ValueError:
+        limit = math.nan
+    if not (found and math.isfinite(limit)):
+        raise InputError(
+            f"--within takes NAME=NUMBER, such as kl=0.02, and not {text}. Repeat the flag for several bounds."
         )
-        rows += [(turn.prompt_id, of_run[turn.key], of_baseline[turn.key]) for turn, _ in aligned.turns]
-    return pd.DataFrame(rows, columns=["prompt_id", "run", "baseline"]).dropna()
+    return Bound(found[1], found[2], limit / 100 if found[4] else limit)
 
 
-def _objections(aligned: AlignedPair, compared: Figures) -> Iterator[str]:
+def _objections(aligned: AlignedPair, compared: _Rows) -> Iterator[str]:
     """Yields each reason for which a run's figures do not stand for its cache, whatever the bounds."""
     run = aligned.pair.run
     baseline = aligned.pair.baseline
@@ -192,7 +164,7 @@ def _objections(aligned: AlignedPair, compared: Figures) -> Iterator[str]:
         yield "it evicted and quantised nothing, so it was not put to the test"
 
 
-def _beyond_bounds(run_id: str, compared: Figures, summed: Figures, bounds: Sequence[Bound]) -> Iterator[str]:
+def _beyond_bounds(run_id: str, compared: _Rows, summed: _Rows, bounds: Sequence[Bound]) -> Iterator[str]:
     for bound in bounds:
         row = (compared if bound.is_of_comparison else summed)[run_id]
         end = bound.name + ("_high" if bound.sign == "<=" else "_low")
@@ -208,22 +180,22 @@ def _beyond_bounds(run_id: str, compared: Figures, summed: Figures, bounds: Sequ
             yield f"{bound.name} {verb} as low as {significant(worst)}"
 
 
-def _losses_in_quality(seeds: Sequence[AlignedPair], results: "Results") -> Iterator[str]:
+def _losses_in_quality(
+    seeds: Sequence[AlignedPair], guarded: Mapping[str, Kind], bounds: Sequence[Bound]
+) -> Iterator[str]:
     """A small mean KL can hide the one turn that needed what was evicted. A bound on the metric overrules this."""
-    for name in guarded_metrics(results):
-        values = paired_values(seeds, results, name)
-        if values.empty or any(bound.is_on(name) for bound in results.bounds):
+    for name, kind in guarded.items():
+        values = paired_values(seeds, name)
+        if values.empty or any(bound.name in (name, name + DELTA) for bound in bounds):
             continue
-        kind = results.metric_kinds[name]
         gains = (values["run"] - values["baseline"]) * (-1 if kind.lowest_first else 1)
-        is_one_stream = seeds[0].pair.baseline.spec.prompts.conversation == "continuous"
-        units = units_of(numbered(values["prompt_id"]), is_one_stream)
-        if is_clearly_negative(np.bincount(units, gains), np.bincount(units)):
+        units = units_of(numbered(values["prompt_id"]), is_one_stream(seeds[0].pair.baseline))
+        if is_clearly_negative(*unit_sums(units, gains)):
             of_run, of_baseline = map(metric_format(kind), values[["run", "baseline"]].mean())
             yield f"its {name} is clearly worse, at {of_run} against {of_baseline}, and no bound on {name} allows that"
 
 
-def _savings(seeds: Sequence[AlignedPair], compared: Figures) -> Row:
+def _savings(seeds: Sequence[AlignedPair], compared: _Rows) -> Row:
     sizes = [aligned.decoding_caches() for aligned in seeds if aligned.turns]
     speeds = pd.DataFrame([compared[aligned.pair.run.run_id] for aligned in seeds])
     return {

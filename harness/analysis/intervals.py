@@ -5,13 +5,15 @@ studentised, and never narrower than Student's. scipy's bootstrap has no such me
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import bdtr, ndtri, stdtrit
+
+from harness.metrics import Kind
 
 Floats = NDArray[np.float64]
 # From the totals over all units [..., columns] to an estimate [...] and its gradient by those totals [..., columns].
@@ -165,7 +167,7 @@ def median_interval(values: ArrayLike) -> Estimate:
 
 
 def blocks(count: int) -> NDArray[np.int64]:
-    """Gives the block of each item of a stream."""
+    """The block of each item of a stream."""
     return np.arange(count) * _BLOCKS // max(count, 1)
 
 
@@ -174,6 +176,55 @@ def wilson(share: float, items: float, quantile: float = ndtri(_UPPER)) -> Estim
     middle = (share + pull / 2) / (1 + pull)
     reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
     return Estimate(share, min(share, max(0.0, middle - reach)), max(share, min(1.0, middle + reach)))
+
+
+def numbered(items: Iterable[Hashable]) -> np.ndarray:
+    """Numbers the items from 0 in the order of their first appearance. Equal items get the same number."""
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(item, len(numbers)) for item in items], np.int64)
+
+
+def units_of(prompt_numbers: np.ndarray, is_one_stream: bool) -> np.ndarray:
+    """The unit of resampling for each turn: its prompt, or its block of one long conversation."""
+    return blocks(len(prompt_numbers)) if is_one_stream else prompt_numbers
+
+
+def task_balanced(values: Floats, tasks: Sequence[Hashable]) -> Floats:
+    """Rescales the values, so that their plain mean is the mean of their tasks' means.
+
+    A benchmark's tasks are fixed and only its prompts are a sample, so the spread that remains is that within tasks.
+    """
+    numbers = numbered(tasks)
+    sizes = np.bincount(numbers)
+    if len(sizes) < 2:
+        return values
+    means = np.bincount(numbers, values) / sizes
+    weights = len(values) / (len(sizes) * sizes)
+    balanced: Floats = means.mean() + weights[numbers] * (values - means[numbers])
+    # A task's only prompt shows no spread of its own, so the spread between tasks has to stand for it.
+    return balanced if sizes.min() > 1 else means.mean() + weights[numbers] * (values - means.mean())
+
+
+def mean_estimate(values: Floats, units: np.ndarray, kind: Kind) -> Estimate:
+    totals, counts = unit_sums(units, values)
+    mean = float(values.mean())
+    unit_count = int(np.count_nonzero(counts))
+    if kind.has_ties:
+        found = win_rate_interval(totals, counts)
+    elif not kind.is_share:
+        found = mean_interval(totals, counts)
+        if math.isclose(found.low, found.high):  # equal values tell nothing of how rare another is
+            return Estimate(mean)
+    elif mean in (0, 1) or (unit_count == len(values) and np.isin(values, (0, 1)).all()):
+        found = wilson(mean, unit_count)
+    else:
+        found = share_interval(totals, counts)
+    return Estimate(mean, *map(float, np.clip(found[1:], kind.low, kind.high)))
+
+
+def unit_sums(units: np.ndarray, values: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """Each unit's total and its number of items, which is what the intervals take."""
+    return np.bincount(units, values), np.bincount(units)
 
 
 def _units(totals: ArrayLike, counts: ArrayLike) -> Floats:
@@ -188,21 +239,21 @@ def _units(totals: ArrayLike, counts: ArrayLike) -> Floats:
 
 @lru_cache(maxsize=4)
 def _resample_counts(units: int) -> Floats:
-    """Gives how often each resample draws each unit, as [resamples, units]. A resample's totals are then a product."""
+    """How often each resample draws each unit, as [resamples, units]. A resample's totals are then a product."""
     draws = np.random.default_rng(0).integers(units, size=(_RESAMPLES, units))
     draws += np.arange(_RESAMPLES)[:, None] * units
     return np.bincount(draws.ravel(), minlength=draws.size).reshape(draws.shape).astype(float)
 
 
 def _with_error(sums: Floats, statistic: Statistic) -> tuple[float, float]:
-    """Gives the estimate and its standard error, from each unit's influence on it (the delta method)."""
+    """The estimate and its standard error, from each unit's influence on it (the delta method)."""
     value, gradient = statistic(sums.sum(axis=0))
     influences = sums @ gradient
     return float(value), math.sqrt((influences**2).sum() * len(sums) / max(1, len(sums) - 1))
 
 
 def _resampled_with_errors(sums: Floats, statistic: Statistic) -> tuple[Floats, Floats]:
-    """Gives `_with_error` of every resample, from the second moments of the units that it draws."""
+    """`_with_error` of every resample, from the second moments of the units that it draws."""
     units, columns = sums.shape
     values, gradients = statistic(_resampled_totals(sums))
     products = (sums[:, :, None] * sums[:, None, :]).reshape(units, -1)
@@ -230,7 +281,7 @@ def _log_mean(totals: Floats) -> tuple[Floats, Floats]:
 
 
 def _studentised(sums: Floats, statistic: Statistic) -> Estimate:
-    """Gives the bootstrap-t interval."""
+    """The bootstrap-t interval."""
     if not len(sums) or not np.isfinite(sums).all():
         return Estimate(math.nan)
     value, error = _with_error(sums, statistic)

@@ -1,11 +1,11 @@
-"""Gives each run a short name, from the settings that tell it from the others."""
+"""Short names for runs, from the settings that tell them apart, and what a sweep varied."""
 
 import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from harness.analysis.run_state import measured_ratios
+from harness.analysis.run_state import keys_without, measured_ratios
 from harness.settings.keys import BEAMS_ONLY, FOLLOWERS_OF, OUTPUT_KEYS, SAMPLING_ONLY, SEED_KEYS
 from harness.settings.spec import RunSpec
 from harness.store.manifest import Manifest
@@ -20,30 +20,25 @@ _MAIN_CACHE_KEYS = ("budget", "ratio", "sinks", "bits")
 _OFF = {key: LATER_DEFAULTS[key] for key in SAMPLING_ONLY if key in LATER_DEFAULTS}
 _OFF |= {"cache.allocation": "uniform", "cache.pool": "max"}  # and so for the caches that lack these
 
+_LONGEST_VALUE = 40  # characters; a system prompt may run to pages
+
 
 def value_of(settings: Mapping[str, Any], key: str) -> Any:
     return settings.get(key, _OFF.get(key))
 
 
 def varying_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
-    def varies(key: str) -> bool:
-        first, *others = (value_of(values, key) for values in settings)
-        return any(value != first for value in others)
-
     keys = dict.fromkeys(key for values in settings for key in values if key not in _UNLISTED_KEYS)
-    return list(filter(varies, keys))
+    return [key for key in keys if any(value_of(values, key) != value_of(settings[0], key) for values in settings[1:])]
 
 
 def run_labels(runs: Sequence[Manifest]) -> list[str]:
-    """Names each run.
-
-    A label has the run's cache, and the settings that set it apart from the other runs with that cache.
-    """
+    """A label has the run's cache, and the settings that set it apart from the other runs with that cache."""
     labels: dict[str, str] = {}
     caches = {run.cache for run in runs}
     for cache in caches:
         peers = [run for run in runs if run.cache == cache]
-        keys = telling_keys([run.spec.by_key for run in peers])
+        keys = telling_keys([run.spec for run in peers])
         templates_vary = len({run.template for run in peers}) > 1
         for run in peers:
             words = _words(run, keys, peers)
@@ -59,28 +54,28 @@ def run_labels(runs: Sequence[Manifest]) -> list[str]:
     return [labels[run.run_id] for run in runs]
 
 
-def measured_labels(runs: Sequence[SavedRun]) -> list[str]:
-    """Names each run, and adds the share that it removed where that is not its ratio."""
-    return _with_measured_ratios(run_labels([run.manifest for run in runs]), runs)
+def result_labels(runs: Sequence[SavedRun]) -> dict[str, str]:
+    """Names each run, by run_id, and adds the share that it removed where that is not its ratio."""
+    labels = _with_measured_ratios(run_labels([run.manifest for run in runs]), runs, runs)
+    return {run.run_id: label for run, label in zip(runs, labels, strict=True)}
 
 
 def pooled_labels(runs: Iterable[tuple[SavedRun, Collection[str]]]) -> list[str]:
     """Names each run without the keys that are paired with it here. Runs that differ only in those share a name."""
-    pools = []
-    firsts: dict[str, Manifest] = {}
-    first_runs: dict[str, SavedRun] = {}
     members = []
-    for saved, ignored in runs:
-        run = saved.manifest
-        members.append(saved)
-        settings = {key: value for key, value in run.spec.by_key.items() if key not in ignored}
-        pool = json.dumps([settings, run.template_sha256], sort_keys=True)
+    pools = []
+    firsts: dict[str, SavedRun] = {}
+    for run, ignored in runs:
+        settings = keys_without(run, ignored)
+        pool = json.dumps([settings, run.manifest.template_sha256], sort_keys=True)
+        members.append(run)
         pools.append(pool)
-        if "template.path" in run.spec.by_key:  # so that the label can name it
-            settings["template.path"] = run.spec.template.path
-        firsts.setdefault(pool, run.model_copy(update={"spec": RunSpec.from_keys(settings)}))
-        first_runs.setdefault(pool, saved)
-    names = _with_measured_ratios(run_labels(list(firsts.values())), list(first_runs.values()), members)
+        if pool not in firsts:
+            if "template.path" in run.spec.by_key:  # so that the label can name it
+                settings["template.path"] = run.spec.template.path
+            firsts[pool] = SavedRun(run.path, run.manifest.model_copy(update={"spec": RunSpec.from_keys(settings)}))
+    named = list(firsts.values())
+    names = _with_measured_ratios(run_labels([run.manifest for run in named]), named, members)
     labels = dict(zip(firsts, names, strict=True))
     return [labels[pool] for pool in pools]
 
@@ -89,13 +84,6 @@ def setting_labels(runs: Iterable[SavedRun]) -> dict[str, str]:
     """Names each run's setting, by run_id. Runs that differ only in their seed are one setting."""
     by_id = {run.run_id: run for run in runs}
     return dict(zip(by_id, pooled_labels((run, SEED_KEYS) for run in by_id.values()), strict=True))
-
-
-def _with_measured_ratios(
-    labels: Sequence[str], runs: Sequence[SavedRun], pooled: Sequence[SavedRun] = ()
-) -> list[str]:
-    remarks = {run_id: f"removed {share:.0%}" for run_id, share in measured_ratios(pooled or runs).items()}
-    return [with_brackets(label, remarks.get(run.run_id, "")) for label, run in zip(labels, runs, strict=True)]
 
 
 def with_cache_settings(label: str, run: Manifest) -> str:
@@ -113,12 +101,13 @@ def as_typed(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def telling_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Gives the varying keys without those that only follow from another."""
+def telling_keys(specs: Sequence[RunSpec]) -> list[str]:
+    """The varying keys, without those that only follow from another."""
+    settings = [spec.by_key for spec in specs]
     keys = varying_keys(settings)
     implied = {"template.name", *(key for key in keys if key.endswith(".sha256"))}
     implied.update(follower for key in keys if key != "seed" for follower in FOLLOWERS_OF.get(key, ()))
-    if "prompts.shots" in keys and len({values.get("prompts.shots_path") for values in settings} - {None}) == 1:
+    if "prompts.shots" in keys and len({spec.prompts.shots_path for spec in specs} - {None}) == 1:
         implied.add("prompts.shots_path")
     # The task, and whether the model is on a server, decide which keys a run has.
     if "task.kind" in keys or len({"model.server" in values for values in settings}) > 1:
@@ -132,19 +121,6 @@ def telling_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     return [key for key in keys if key not in implied]
 
 
-def _words(run: Manifest, keys: Sequence[str], peers: Sequence[Manifest]) -> list[str]:
-    words = []
-    for key in keys:
-        value = run.spec.by_key.get(key)
-        if value is None:
-            continue
-        if key == "model.adapters":
-            others = {path for peer in peers for path in peer.spec.by_key.get(key, ())}
-            value = "+".join(_shortened(path, others) for path in value) or "none"
-        words.append(f"{short_key(key)}={short_value(key, value, [peer.spec.by_key.get(key) for peer in peers])}")
-    return list(dict.fromkeys(words))  # cache.seed follows seed, unless it is swept too
-
-
 def short_key(key: str) -> str:
     name = "model" if key == "model.name" else key.rpartition(".")[2]
     return "processor" if name == "_target_" else name
@@ -154,13 +130,50 @@ def short_value(key: str, value: object, others: Iterable[object]) -> str:
     """Spells a value on one line, and as briefly as tells it from the key's other values."""
     text = str(value)
     if key.endswith((".name", "path", ".dataset")):
-        text = _shortened(text, {str(other or "") for other in others})
+        text = _path_ending(text, {str(other or "") for other in others})
     elif key.endswith("._target_"):
         text = text.rpartition(".")[2]
     return text.replace("\n", "\\n")
 
 
-def _shortened(path: str, others: Collection[str]) -> str:
+def swept_values(runs: Sequence[Manifest]) -> dict[str, list[str]]:
+    """The values of each key that has several, as typed. A key that only follows from another is left out."""
+    keys = ["cache", "template", *varying_keys([run.spec.by_key for run in runs])]
+    choices = {key: _values(runs, key) for key in keys if not key.endswith("sha256") and key != "template.name"}
+    swept = {key: values for key, values in choices.items() if len(values) > 1}
+    followers = {follower for key in swept for follower in FOLLOWERS_OF.get(key, ())}
+    return {key: [_one_line(key, text) for text in texts] for key, texts in swept.items() if key not in followers}
+
+
+def held_fixed(part: Sequence[Manifest], whole: Sequence[Manifest]) -> list[str]:
+    """`KEY=VALUE` for each swept key that has one value in all the runs of a part of the sweep."""
+    fixed = []
+    for key in swept_values(whole):
+        first, *others = (_values([run], key) for run in part)
+        if first and all(values == first for values in others):
+            fixed.append(f"{key}={_one_line(key, first[0])}")
+    return fixed
+
+
+def _with_measured_ratios(labels: Sequence[str], runs: Sequence[SavedRun], pooled: Sequence[SavedRun]) -> list[str]:
+    remarks = {run_id: f"removed {share:.0%}" for run_id, share in measured_ratios(pooled).items()}
+    return [with_brackets(label, remarks.get(run.run_id, "")) for label, run in zip(labels, runs, strict=True)]
+
+
+def _words(run: Manifest, keys: Sequence[str], peers: Sequence[Manifest]) -> list[str]:
+    words = []
+    for key in keys:
+        value = run.spec.by_key.get(key)
+        if value is None:
+            continue
+        if key == "model.adapters":
+            others = {path for peer in peers for path in peer.spec.by_key.get(key, ())}
+            value = "+".join(_path_ending(path, others) for path in value) or "none"
+        words.append(f"{short_key(key)}={short_value(key, value, [peer.spec.by_key.get(key) for peer in peers])}")
+    return list(dict.fromkeys(words))  # cache.seed follows seed, unless it is swept too
+
+
+def _path_ending(path: str, others: Collection[str]) -> str:
     """Keeps as few of a path's last parts as tell it from the others. Many folders are called `checkpoint-500`."""
     parts = path.rstrip("/").split("/")
     rivals = [other.rstrip("/").split("/") for other in others if other != path]
@@ -170,40 +183,13 @@ def _shortened(path: str, others: Collection[str]) -> str:
     return "/".join(parts)
 
 
-# ~ What a sweep varied, as it would be typed.
-
-
-_LONGEST_VALUE = 40  # characters; a system prompt may run to pages
-
-
-def swept_values(runs: Sequence[Manifest]) -> dict[str, list[str]]:
-    """Gives the values of each key that has several. A key that only follows from another is left out."""
-    keys = ["cache", "template", *varying_keys([run.spec.by_key for run in runs])]
-    choices = {key: _values(runs, key) for key in keys if not key.endswith("sha256") and key != "template.name"}
-    swept = {key: values for key, values in choices.items() if len(values) > 1}
-    followers = {follower for key in swept for follower in FOLLOWERS_OF.get(key, ())}
-    return {
-        key: [_shortened_values(key, text) for text in texts] for key, texts in swept.items() if key not in followers
-    }
-
-
-def held_fixed(part: Sequence[Manifest], whole: Sequence[Manifest]) -> list[str]:
-    """Gives `KEY=VALUE` for each swept key that has one value in all the runs of a part of the sweep."""
-    fixed = []
-    for key in swept_values(whole):
-        first, *others = (_values([run], key) for run in part)
-        if first and all(values == first for values in others):
-            fixed.append(f"{key}={_shortened_values(key, first[0])}")
-    return fixed
-
-
 def _values(runs: Sequence[Manifest], key: str) -> list[str]:
     if key in ("cache", "template"):
         return list(dict.fromkeys(getattr(run, key) for run in runs))
     return list(dict.fromkeys(as_typed(run.spec.by_key[key]) for run in runs if key in run.spec.by_key))
 
 
-def _shortened_values(key: str, text: str) -> str:
+def _one_line(key: str, text: str) -> str:
     line = " ".join(text.split())
     if len(line) <= _LONGEST_VALUE:
         return line

@@ -13,9 +13,9 @@ from harness.analysis import intervals
 from harness.analysis import number_formats as formats
 from harness.analysis.columns import ENDS, SUMMARY_COLUMNS, TURN_KEY_COLUMNS, Column
 from harness.analysis.comparison import COMPARISON_COLUMNS, LESS_IS_BETTER, SHARES
-from harness.analysis.intervals import Estimate
+from harness.analysis.intervals import Estimate, mean_estimate, numbered, task_balanced, units_of
 from harness.analysis.results import Results
-from harness.analysis.run_metrics import mean_estimate, numbered, task_balanced, units_of
+from harness.analysis.run_state import is_one_stream
 from harness.analysis.standings import mean_of_seeds
 from harness.analysis.tables import SPEED_COLUMNS
 from harness.errors import InputError
@@ -53,10 +53,7 @@ class Measure:
 
 
 def find_measure(results: Results, name: str, fields: Sequence[str]) -> Measure:
-    """Finds the metric or column that a name means.
-
-    Where a name is in several tables, the run's own figure is taken, unless `fields` tell turns apart.
-    """
+    """Where a name is in several tables, the run's own figure is taken, unless `fields` tell turns apart."""
     if name in results.metric_kinds or name == "correct":
         return _of_metric(results, "accuracy" if name == "correct" else name, fields)
     if len(results.speed) and _column(name, SPEED_COLUMNS):
@@ -83,7 +80,7 @@ def find_measure(results: Results, name: str, fields: Sequence[str]) -> Measure:
 
 
 def main_measure(results: Results) -> str | None:
-    """Gives the figure that says most about the quality of these runs, if any does."""
+    """The figure that says most about the quality of these runs, if any does."""
     if len(results.recall):
         return "accuracy"
     if results.main_metric is not None:
@@ -94,7 +91,7 @@ def main_measure(results: Results) -> str | None:
 
 
 def is_outcome(results: Results, name: str) -> bool:
-    """Tells whether the name is of a figure that each run came out with, and not of something to group by."""
+    """Whether the name is of a figure that each run came out with, and not of something to group by."""
     if len(results.speed) and f"{name}_low" in results.speed:
         return True
     return name in results.metric_kinds or bool(_column(name, (*SUMMARY_COLUMNS, *COMPARISON_COLUMNS)))
@@ -122,8 +119,7 @@ def _turn_rows(results: Results, values: Any, fields: Sequence[str]) -> pd.DataF
 
 
 def _units(results: Results, prompt_numbers: "pd.Series[int]") -> np.ndarray:
-    is_one_stream = any(metrics.is_one_stream for metrics in results.run_metrics)
-    return units_of(pd.factorize(prompt_numbers)[0], is_one_stream)
+    return units_of(pd.factorize(prompt_numbers)[0], any(map(is_one_stream, results.runs)))
 
 
 def _mean_over_turns(results: Results, kind: Kind, by_task: bool, rows: pd.DataFrame) -> Estimate:
@@ -140,10 +136,10 @@ def _of_metric(results: Results, name: str, fields: Sequence[str]) -> Measure:
     by_task = results.run_metrics[0].is_by_task(name)
     means = "means of the tasks" if by_task and "category" not in fields else "means"
     method = f"{means}, {_OVER_PROMPTS}"
-    yardsticks = {metrics.run.run_id for metrics in results.run_metrics if metrics.is_baseline_in(name)}
+    baselines = {metrics.run.run_id for metrics in results.run_metrics if metrics.is_baseline_in(name)}
 
     def estimate(group: pd.DataFrame) -> Estimate:
-        if yardsticks.issuperset(group["run_id"]):  # a baseline's own win rate is exact
+        if baselines.issuperset(group["run_id"]):  # a baseline's own win rate is exact
             return Estimate(TIE, TIE, TIE)
         return _mean_over_turns(results, kind, by_task, group)
 
@@ -207,8 +203,8 @@ def _of_speed(results: Results, name: str, fields: Sequence[str]) -> Measure:
     others = [field for field in fields if field not in results.speed]
     if others:
         raise InputError(f"Under task=speed, {name} can be shown by keys and context_tokens, and not by {others[0]}.")
-    measured = results.speed[results.speed["status"] == MEASURED]
-    return _of_runs(measured, name, SPEED_COLUMNS, ["context_tokens", *fields])
+    fitting = results.speed[results.speed["status"] == MEASURED]
+    return _of_runs(fitting, name, SPEED_COLUMNS, ["context_tokens", *fields])
 
 
 def _of_runs(table: pd.DataFrame, name: str, columns: Sequence[Column], fields: Sequence[str]) -> Measure:
@@ -218,13 +214,9 @@ def _of_runs(table: pd.DataFrame, name: str, columns: Sequence[Column], fields: 
     if has_intervals:
         rows = rows.assign(**{f"value{end}": table[name + end] for end in ENDS[1:]})
         method = "each run's own, with their 95% intervals"
-    estimate = _mean_of_estimates if has_intervals else _mean_of_runs
+    estimate = partial(mean_of_seeds, name="value") if has_intervals else _mean_of_runs
     title, show = _title_and_format(name, columns)
     return Measure(name, title, show, rows, estimate, method, _is_cost(name), name in SHARES)
-
-
-def _mean_of_estimates(rows: pd.DataFrame) -> Estimate:
-    return mean_of_seeds(rows, "value")
 
 
 def _mean_of_runs(rows: pd.DataFrame) -> Estimate:

@@ -37,7 +37,7 @@ def count(value: float) -> str:
 
 
 def percent(value: float) -> str:
-    """Formats a share. Only all or none is shown as 100% or 0%."""
+    """Only all or none is shown as 100% or 0%."""
     text = f"{value:.0%}"
     if text in ("-0%", "0%", "100%") and value not in (0, 1):
         return fine_percent(value)
@@ -95,7 +95,7 @@ def difference_format(kind: Kind) -> Show:
 
 
 def interval(row: Mapping[Any, Any], name: str, show: Show) -> str:
-    """Formats a column's interval. It is empty where there is none, or where the value is exact."""
+    """It is empty where a column has no interval, or where its value is exact."""
     low = row.get(f"{name}_low", math.nan)
     high = row.get(f"{name}_high", math.nan)
     return "" if pd.isna(low) or pd.isna(high) or show(low) == show(high) else f"{show(low)} to {show(high)}"

@@ -6,25 +6,19 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 import pandas as pd
 
 from harness.analysis import intervals
 from harness.analysis.baselines import Baseline, is_baseline
-from harness.analysis.intervals import Estimate
+from harness.analysis.intervals import Estimate, Floats, mean_estimate, numbered, task_balanced, unit_sums, units_of
 from harness.analysis.judged import have_unlike_opponents
 from harness.analysis.labels import pooled_labels
 from harness.analysis.number_formats import percent
-from harness.analysis.run_metrics import (
-    RunMetrics,
-    mean_estimate,
-    numbered,
-    rests_on_marks,
-    task_balanced,
-    units_of,
-    with_best_case,
-)
+from harness.analysis.run_metrics import RunMetrics, rests_on_marks
+from harness.analysis.run_state import is_one_stream
 from harness.analysis.turn_metrics import WHY_ONLY_HINTS, references_are_hints
 from harness.errors import InputError
 from harness.metrics import BUILT_IN, Kind
@@ -34,52 +28,14 @@ from harness.metrics.requested import ACCURACY, ANSWERED, is_sample_metric
 from harness.settings.keys import FILE_KEYS, NO_EFFECT_KEYS, SEED_KEYS
 from harness.wording import counted, suggest
 
-# ~ Decides whether a built-in metric fits a sweep's references, and so may name a winner.
-
-
 _CODE = re.compile(r"^[ \t]+(?:return|def|for|if|while)\b|[;{]$\n.*[;{}]$", re.MULTILINE)
 # These reward an answer for having the reference's words and few others.
 _OVERLAPS = ("chrf", "rouge_l")
 _MOST_SHORT = 0.2  # of the references, for an overlap to rank
 _FEWEST_MARKED = 0.5  # of the references, for accuracy to rank
 
-
-def why_unfit(name: str, measured: Sequence[RunMetrics]) -> str | None:
-    if have_unlike_opponents(name, measured):
-        return "the runs were not all judged against the same opponents"
-    needs_references = (
-        name == ACCURACY or is_sample_metric(name) or (name in BUILT_IN and BUILT_IN[name].needs_references)
-    )
-    # A benchmark's own score has values only on that benchmark's prompts.
-    if not needs_references or name in BY_TASK or name in measured[0].replaced:
-        return None
-    runs = {metrics.run.manifest.prompts_sha256: metrics.run for metrics in measured if metrics.run.turns}
-    turns = [turn for run in runs.values() for turn in run.turns if turn.references]
-    if not turns:
-        return None
-    if references_are_hints(turns):
-        return WHY_ONLY_HINTS
-    short = sum(is_markable(turn.references, turn.prompt) for turn in turns) / len(turns)
-    if name not in _OVERLAPS:
-        is_mostly_long = short < _FEWEST_MARKED and name not in ("f1", "exact_match")
-        return f"only {short:.0%} of the references are short enough to mark" if is_mostly_long else None
-    if short > _MOST_SHORT:
-        return f"{short:.0%} of the references are short, and it puts a brief wrong answer above a wordy right one"
-    if 2 * sum(bool(_CODE.search(turn.references[0])) for turn in turns) > len(turns):
-        return "the references are code, which can be right in other words"
-    if 2 * sum(_is_list(turn.references[0]) for turn in turns) > len(turns):
-        return "the references are lists and not sentences, and it gives a wrong list nearly the score of the right one"
-    return None
-
-
-def _is_list(reference: str) -> bool:
-    """Tells whether a text has neither a capital letter nor a sentence's end. Scripts without case do not count."""
-    is_lower_case = all(character.islower() for character in reference if character.isalpha())
-    return is_lower_case and not re.search(r"[.!?](?!\w)", reference)
-
-
 # Runs that agree in these read the same records, so an id names the same prompt in both.
-_RECORD_KEYS = ("prompts.sha256", "prompts.id_field", "prompts.sheet")
+_file_of = attrgetter("spec.prompts.sha256", "spec.prompts.id_field", "spec.prompts.sheet")
 _ROUNDING = 1e-9
 RANKING_COLUMNS = (
     "rank",
@@ -119,6 +75,35 @@ class Ranking:
     reversal: str = ""  # a sentence, where unanswered turns alone could change the order
 
 
+def why_unfit(name: str, run_metrics: Sequence[RunMetrics]) -> str | None:
+    """Why a metric does not suit these runs and their references, and so may name no winner."""
+    if have_unlike_opponents(name, run_metrics):
+        return "the runs were not all judged against the same opponents"
+    needs_references = (
+        name == ACCURACY or is_sample_metric(name) or (name in BUILT_IN and BUILT_IN[name].needs_references)
+    )
+    # A benchmark's own score has values only on that benchmark's prompts.
+    if not needs_references or name in BY_TASK or name in run_metrics[0].replaced:
+        return None
+    runs = {metrics.run.manifest.prompts_sha256: metrics.run for metrics in run_metrics if metrics.run.turns}
+    turns = [turn for run in runs.values() for turn in run.turns if turn.references]
+    if not turns:
+        return None
+    if references_are_hints(turns):
+        return WHY_ONLY_HINTS
+    short = sum(is_markable(turn.references, turn.prompt) for turn in turns) / len(turns)
+    if name not in _OVERLAPS:
+        is_mostly_long = short < _FEWEST_MARKED and name not in ("f1", "exact_match")
+        return f"only {short:.0%} of the references are short enough to mark" if is_mostly_long else None
+    if short > _MOST_SHORT:
+        return f"{short:.0%} of the references are short, and it puts a brief wrong answer above a wordy right one"
+    if 2 * sum(bool(_CODE.search(turn.references[0])) for turn in turns) > len(turns):
+        return "the references are code, which can be right in other words"
+    if 2 * sum(_is_list(turn.references[0]) for turn in turns) > len(turns):
+        return "the references are lists and not sentences, and it gives a wrong list nearly the score of the right one"
+    return None
+
+
 def require_metric(name: str, kinds: Mapping[str, Kind]) -> None:
     if name in kinds:
         return
@@ -139,14 +124,14 @@ def require_metric(name: str, kinds: Mapping[str, Kind]) -> None:
 
 
 def rank(
-    measured: Sequence[RunMetrics], kinds: Mapping[str, Kind], order: Order, among: Collection[str] | None = None
+    run_metrics: Sequence[RunMetrics], kinds: Mapping[str, Kind], order: Order, among: Collection[str] | None = None
 ) -> Ranking:
     """Ranks finished runs on the turns that all have. `among` holds the ids of the runs that compete, if not all do."""
     require_metric(order.metric, kinds)
     metric = order.metric
     kind = kinds[metric]
     lowest_first = order.ascending or kind.lowest_first
-    usable = [metrics for metrics in measured if metric in metrics.values]
+    usable = [metrics for metrics in run_metrics if metric in metrics.values]
     every_pool = _pools(usable)
     pools = every_pool if among is None else _pools([metrics for metrics in usable if metrics.run.run_id in among])
     if len(pools) < 2:
@@ -163,46 +148,49 @@ def rank(
         common = common.apply(lambda values: task_balanced(values.to_numpy(), common_tasks))
     columns = {metrics: label for label, pool in every_pool.items() for metrics in pool}
     common = pd.DataFrame({label: common[columns[pool[0]]] for label, pool in pools.items()})
-    is_one_stream = any(metrics.is_one_stream for metrics in usable)
-    units = units_of(common.index.to_numpy(), is_one_stream)
+    is_stream = any(is_one_stream(metrics.run) for metrics in usable)
+    units = units_of(common.index.to_numpy(), is_stream)
 
     means = common.mean().round(12).sort_values(ascending=lowest_first, kind="stable")
     against = str(means.index[0]) if order.baseline is None else _baseline_of(pools, order.baseline)
     # The first is known only afterwards, so any pair of settings could have been the one compared.
     comparisons = math.comb(len(pools), 2) if order.baseline is None else len(pools) - 1
+    # Only one of a setting's seeds may be a win rate's baseline, so another's limits hold for the setting.
+    typical = {label: min(pool, key=lambda metrics: metrics.is_baseline_in(metric)) for label, pool in pools.items()}
     rows = []
-    for label, place in means.rank(method="min", ascending=lowest_first).items():
-        pool = pools[str(label)]
+    for label, place in means.rank(method="min", ascending=lowest_first).to_dict().items():
+        pool = pools[label]
         values = common[label].to_numpy()
-        mean = mean_estimate(values, units, _least_bound(pool, metric).bounded(metric, kind))
+        mean = mean_estimate(values, units, typical[label].bounded(metric, kind))
         gap = Estimate(0.0)
         if label != against:
-            # A win is only one half above a baseline's own win rate, and the interval of shares expects a whole.
-            sides = [_least_bound(pool, metric), _least_bound(pools[against], metric)]
-            step = 0.5 if any(side.is_baseline_in(metric) for side in sides) else 1.0
-            totals = np.bincount(units, values - common[against].to_numpy()) / step
-            gap = intervals.difference_interval(totals, np.bincount(units), kind.is_share, comparisons)
-            width = kind.high - kind.low
-            gap = Estimate(*map(float, step * np.clip(gap, -width, width)))
+            has_baseline = any(typical[side].is_baseline_in(metric) for side in (label, against))
+            gap = _gap(values - common[against].to_numpy(), units, kind, comparisons, has_baseline)
         run_ids = " ".join(metrics.run.run_id for metrics in pool)
         told_apart = bool(gap.low > 0 or gap.high < 0)
         rows.append((int(place), label, metric, *mean, *gap, against, told_apart, len(common), len(pool), run_ids))
 
     unit_count = len(set(units))
-    basis = f"{counted(unit_count, 'block')} of one conversation" if is_one_stream else counted(unit_count, "prompt")
-    caveats = list(_caveats(metric, measured, usable, len(every_turn), len(common)))
+    basis = f"{counted(unit_count, 'block')} of one conversation" if is_stream else counted(unit_count, "prompt")
+    caveats = list(_caveats(metric, run_metrics, usable, len(every_turn), len(common)))
     unfit = why_unfit(metric, usable)
     if unfit:
         caveats.append(f"{metric} does not show which setting is better, since {unfit}.")
     table = pd.DataFrame(rows, columns=RANKING_COLUMNS)
     if not rests_on_marks(metric, usable):
         return Ranking(metric, kind, lowest_first, table, basis, caveats, unfit)
-    best_cases = {label: [with_best_case(metrics, metric) for metrics in pool] for label, pool in every_pool.items()}
+    best_cases = {label: [metrics.best_case(metric) for metrics in pool] for label, pool in every_pool.items()}
     in_order = [columns[pools[label][0]] for label in table["setting"]]
     answered, at_best = (_by_turn(best_cases, name)[0].dropna()[in_order].mean() for name in (ANSWERED, metric))
     table[ANSWERED] = answered.to_numpy()
     reversal = _reversal(table.assign(at_best=at_best.to_numpy()))
     return Ranking(metric, kind, lowest_first, table, basis, caveats, unfit, reversal=reversal)
+
+
+def _is_list(reference: str) -> bool:
+    """Whether a text has neither a capital letter nor a sentence's end. Scripts without case do not count."""
+    is_lower_case = all(character.islower() for character in reference if character.isalpha())
+    return is_lower_case and not re.search(r"[.!?](?!\w)", reference)
 
 
 def _reversal(table: pd.DataFrame) -> str:
@@ -217,29 +205,35 @@ def _reversal(table: pd.DataFrame) -> str:
     return ""
 
 
-def _least_bound(pool: Sequence[RunMetrics], metric: str) -> RunMetrics:
-    """Picks the run whose limits hold for a whole setting. Only one of its seeds may be a win rate's baseline."""
-    return min(pool, key=lambda metrics: metrics.is_baseline_in(metric))
+def _gap(differences: Floats, units: np.ndarray, kind: Kind, comparisons: int, has_baseline: bool) -> Estimate:
+    # A win is only one half above a baseline's own win rate, and the interval of shares expects a whole.
+    step = 0.5 if has_baseline else 1.0
+    totals, counts = unit_sums(units, differences)
+    gap = intervals.difference_interval(totals / step, counts, kind.is_share, comparisons)
+    width = kind.high - kind.low
+    return Estimate(*map(float, step * np.clip(gap, -width, width)))
 
 
-def _pools(measured: Sequence[RunMetrics]) -> dict[str, list[RunMetrics]]:
+def _pools(run_metrics: Sequence[RunMetrics]) -> dict[str, list[RunMetrics]]:
     """Groups the runs that are one setting, under that setting's label."""
     of_prompts = {*SEED_KEYS, *(set(NO_EFFECT_KEYS) - set(FILE_KEYS))}
     # In one long conversation, the choice of prompts changes each answer's context.
-    labels = pooled_labels((metrics.run, SEED_KEYS if metrics.is_one_stream else of_prompts) for metrics in measured)
+    labels = pooled_labels(
+        (metrics.run, SEED_KEYS if is_one_stream(metrics.run) else of_prompts) for metrics in run_metrics
+    )
     pools = defaultdict(list)
-    for label, metrics in zip(labels, measured, strict=True):
+    for label, metrics in zip(labels, run_metrics, strict=True):
         pools[label].append(metrics)
     return dict(pools)
 
 
 def _by_turn(pools: Mapping[str, Sequence[RunMetrics]], metric: str) -> tuple[pd.DataFrame, list[str | None]]:
-    """Gives a column for each setting, of its means over seeds and samples, and each row's category.
+    """A column for each setting, of its means over seeds and samples, and each row's category.
 
     The index numbers each row's prompt.
     """
     runs = [metrics.run for pool in pools.values() for metrics in pool]
-    sources = {tuple(run.spec.by_key.get(key) for key in _RECORD_KEYS) for run in runs}
+    sources = set(map(_file_of, runs))
     # Within one file an id is enough, and so two wordings of a question are paired.
     is_one_file = len(sources) == 1 and next(iter(sources))[0] is not None
     categories = {turn.prompt_id: turn.category for run in runs for turn in run.turns}
@@ -267,11 +261,11 @@ def _baseline_of(pools: Mapping[str, Sequence[RunMetrics]], baseline: Baseline) 
 
 
 def _caveats(
-    metric: str, measured: Sequence[RunMetrics], usable: Sequence[RunMetrics], turns: int, common: int
+    metric: str, run_metrics: Sequence[RunMetrics], usable: Sequence[RunMetrics], turns: int, common: int
 ) -> Iterator[str]:
-    left_out = len(measured) - len(usable)
+    left_out = len(run_metrics) - len(usable)
     if left_out:
-        yield f"The ranking leaves out {left_out} of {len(measured)} finished runs, which lack {metric}."
+        yield f"The ranking leaves out {left_out} of {len(run_metrics)} finished runs, which lack {metric}."
     if common < turns:
         yield f"The ranking covers only the {common:,} of {turns:,} turns that have {metric} under every setting."
     counts_tokens = metric in BUILT_IN and BUILT_IN[metric].counts_tokens

@@ -1,21 +1,25 @@
-"""`Results`: the tables of a results folder, each built when it is first wanted."""
+"""`Results`: the tables of a results folder, each built when it is first wanted.
+
+It decides once which runs are finished, which compare and which is best. Views only draw that.
+"""
 
 import copy
+import pkgutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from harness.analysis.baselines import Baseline, Pair, find_pairs, unclear_pairs, unforced
 from harness.analysis.caveats import run_caveats
-from harness.analysis.comparison import AlignedPair, align, comparison_caveats, comparison_table, paired_turns_table
-from harness.analysis.decision import Bound, decision_table
-from harness.analysis.judged import judge_caveats, judge_table, verdicts_table, with_rating_deltas
-from harness.analysis.labels import measured_labels
+from harness.analysis.comparison import AlignedPair, Comparison, comparison_caveats, paired_turns_table
+from harness.analysis.decision import DECISION_COLUMNS, Bound, decision_table
+from harness.analysis.judged import judge_caveats, judge_table, verdicts_table
+from harness.analysis.labels import result_labels
 from harness.analysis.ranking import RANKING_COLUMNS, Order, Ranking, why_unfit
 from harness.analysis.run_metrics import (
     RunMetrics,
@@ -67,24 +71,6 @@ class Completeness:
         return f"{self.status}."
 
 
-def completeness(runs: Sequence[SavedRun]) -> Completeness:
-    waiting = (pair.run for pair in _planned_pairs(list(filter(is_finished, runs))) if unforced(pair))
-    return Completeness(len(runs), tuple(run for run in runs if not is_finished(run)), tuple(waiting))
-
-
-def completeness_by_status(runs: Sequence[SavedRun]) -> Completeness:
-    """Reads no journal, and so misses one that has lost turns and a comparison that stopped halfway through a run."""
-    pairs = _planned_pairs([run for run in runs if run.is_done])
-    waiting = (pair.run for pair in pairs if pair.logits_can_differ and not (pair.run.path / TEACHER_FORCED).exists())
-    return Completeness(len(runs), tuple(run for run in runs if not run.is_done), tuple(waiting))
-
-
-def _planned_pairs(runs: Sequence[SavedRun]) -> list[Pair]:
-    """Gives the pairs that their own sweep was to compare."""
-    pairs = find_pairs([run for run in runs if run.spec.runner.compare])
-    return [pair for pair in pairs if pair.run.path.parent == pair.baseline.path.parent]
-
-
 class Results:
     """The tables of a sweep, built from its journals, so a sweep that was killed shows every finished turn."""
 
@@ -97,10 +83,7 @@ class Results:
         opened: Iterable[SavedRun] = (),
         bounds: Sequence[Bound] = (),
     ) -> None:
-        """Reads the folders.
-
-        With no `baseline`, each cache is paired with the full cache of the same other settings.
-        """
+        """With no `baseline`, each cache is paired with the full cache of the same other settings."""
         self.path = path
         self.sources = (path, *others)
         self.baseline = baseline
@@ -112,16 +95,12 @@ class Results:
         return f"Results({str(self.path)!r}, runs={len(self.runs)})"
 
     def _repr_html_(self) -> str:
-        from harness.views.notebook import results_html
-
-        return results_html(self)
+        return str(_notebook().results_html(self))
 
     @cached_property
     def figures(self) -> dict[str, "Figure"]:
         """The report's charts as matplotlib figures, by the names of their files."""
-        from harness.views.notebook import figures_of
-
-        return figures_of(self)
+        return dict(_notebook().figures_of(self))
 
     @cached_property
     def finished(self) -> "Results":
@@ -147,12 +126,13 @@ class Results:
 
     @cached_property
     def completeness(self) -> Completeness:
-        return completeness(self.runs)
+        waiting = (pair.run for pair in _planned_pairs(list(filter(is_finished, self.runs))) if unforced(pair))
+        return Completeness(len(self.runs), tuple(run for run in self.runs if not is_finished(run)), tuple(waiting))
 
     @cached_property
     def standings(self) -> Standings:
         """Decides which runs compare, and which is the best."""
-        return Standings(self) if self.finished is self else self.finished.standings
+        return Standings(self._comparison, self.metric_kinds) if self.finished is self else self.finished.standings
 
     @cached_property
     def turns(self) -> pd.DataFrame:
@@ -213,7 +193,6 @@ class Results:
         return pd.DataFrame(columns=RANKING_COLUMNS) if self.main_ranking is None else self.main_ranking.table
 
     def task_table(self, name: str) -> pd.DataFrame:
-        """The rows that tasks add under this name."""
         return task_table(self.runs, name)
 
     @cached_property
@@ -241,13 +220,16 @@ class Results:
         return find_pairs(self.runs, self.baseline)
 
     @cached_property
-    def aligned_pairs(self) -> list[AlignedPair]:
-        marks = {metrics.run: metrics.column(ACCURACY) for metrics in self.run_metrics}
-        return [align(pair, marks) for pair in self.pairs]
+    def _comparison(self) -> Comparison:
+        return Comparison(self.run_metrics, self.pairs)
 
-    @cached_property
+    @property
+    def aligned_pairs(self) -> list[AlignedPair]:
+        return self._comparison.aligned_pairs
+
+    @property
     def comparison(self) -> pd.DataFrame:
-        return with_rating_deltas(comparison_table(self.runs, self.aligned_pairs), self.aligned_pairs, self.run_metrics)
+        return self._comparison.table
 
     @cached_property
     def paired_turns(self) -> pd.DataFrame:
@@ -261,24 +243,28 @@ class Results:
     @cached_property
     def decision(self) -> pd.DataFrame:
         """A row for each compared setting, which says whether it stays within the bounds. Without any, it is empty."""
-        return decision_table(self)
+        if not (self.bounds and self.pairs):
+            return pd.DataFrame(columns=DECISION_COLUMNS)
+        return decision_table(self.bounds, self._comparison, self.summary, self.guarded_metrics)
+
+    @cached_property
+    def guarded_metrics(self) -> dict[str, Kind]:
+        """The metrics in which a chosen cache must not be clearly worse: the main one, and accuracy."""
+        names = [name for name in (self.main_metric, ACCURACY) if name and name in self.metric_kinds]
+        return {name: self.metric_kinds[name] for name in names if not why_unfit(name, self.run_metrics)}
 
     @cached_property
     def labels(self) -> dict[str, str]:
         """A short name for each run, by run_id."""
-        labels = measured_labels(self.runs)
-        return {run.run_id: label for run, label in zip(self.runs, labels, strict=True)}
+        return result_labels(self.runs)
 
     @cached_property
     def caveats(self) -> list[str]:
         """What to know before comparing the runs."""
         found = [*run_caveats(self.runs, self.labels), *comparison_caveats(self.aligned_pairs, self.labels)]
-        if self.baseline:
-            for run_id, setting in unclear_pairs(self.runs, self.baseline):
-                label = self.labels[run_id]
-                found.append(
-                    f"{label} is left out, since several baselines fit it. Pick one, as by --baseline {setting}"
-                )
+        for run_id, setting in unclear_pairs(self.runs, self.baseline) if self.baseline else ():
+            advice = f"Pick one, as by --baseline {setting}"
+            found.append(f"{self.labels[run_id]} is left out, since several baselines fit it. {advice}")
         found += timing_caveats(self.pairs, self.labels)
         found += judge_caveats(self.run_metrics, self.labels)
         if self.main_metric is None and self._usual_metrics and len(self.runs) > 1:
@@ -292,10 +278,28 @@ class Results:
         return found
 
 
+def completeness_by_status(runs: Sequence[SavedRun]) -> Completeness:
+    """Reads no journal, and so misses one that has lost turns and a comparison that stopped halfway through a run."""
+    pairs = _planned_pairs([run for run in runs if run.is_done])
+    waiting = (pair.run for pair in pairs if pair.logits_can_differ and not (pair.run.path / TEACHER_FORCED).exists())
+    return Completeness(len(runs), tuple(run for run in runs if not run.is_done), tuple(waiting))
+
+
 def unfinished_note(results: Results) -> str:
     """Says that the unfinished runs are left out. It is empty where there are none."""
     return "" if results.finished is results else f"This leaves out {_unfinished_runs(results)}."
 
 
+def _planned_pairs(runs: Sequence[SavedRun]) -> list[Pair]:
+    """The pairs that their own sweep was to compare."""
+    pairs = find_pairs([run for run in runs if run.spec.runner.compare])
+    return [pair for pair in pairs if pair.run.path.parent == pair.baseline.path.parent]
+
+
 def _unfinished_runs(results: Results) -> str:
     return f"{counted(len(results.runs) - len(results.finished.runs), 'run')} that did not finish"
+
+
+def _notebook() -> Any:
+    """A notebook asks the object itself how it looks, though views stand above this package."""
+    return pkgutil.resolve_name("harness.views.notebook")

@@ -12,8 +12,8 @@ from harness.analysis.labels import varying_keys
 from harness.analysis.results import Results
 from harness.analysis.run_state import is_finished, state_of, unanswered_turns
 from harness.analysis.timing import has_own_times, why_no_own_times
-from harness.files.user_code import is_library
 from harness.records import TurnRecord
+from harness.store.migration import unhashed_plugins
 from harness.store.saved_run import SavedRun
 from harness.store.scores import read_scores
 
@@ -85,7 +85,7 @@ def _settings(a: SavedRun, b: SavedRun) -> Changes:
 
 
 def _recorded(run: SavedRun, field: str) -> dict[str, Any]:
-    """Gives the versions or the hardware. A run that was resumed elsewhere has several values for a name."""
+    """The versions or the hardware. A run that was resumed elsewhere has several values for a name."""
     recorded = [getattr(process, field) for process in run.manifest.processes]
     facts = {}
     for name in dict.fromkeys(name for values in recorded for name in values):
@@ -102,7 +102,7 @@ def _machine(run: SavedRun) -> dict[str, Any]:
 def _code(run: SavedRun, other: SavedRun) -> dict[str, str | None]:
     manifest = run.manifest
     hashes = {"prompts": manifest.prompts_sha256, "template": manifest.template_sha256}
-    unhashed = _unhashed_plugins(run) | _unhashed_plugins(other)
+    unhashed = {key for side in (run, other) for key in unhashed_plugins(side.spec.plugins, side.manifest.code)}
     if "cache" in unhashed:
         hashes["class of cache"] = manifest.strategy_sha256
     for key, code in manifest.code.items():
@@ -110,12 +110,6 @@ def _code(run: SavedRun, other: SavedRun) -> dict[str, str | None]:
             hashes[key] = code.sha256
             hashes |= {f"{key}: {path}": sha256 for path, sha256 in code.files.items()}
     return hashes | {f"metric {name}": scores.code_sha256 for name, scores in read_scores(run.path).items()}
-
-
-def _unhashed_plugins(run: SavedRun) -> set[str]:
-    """Gives the keys of the plug-ins whose code is not recorded. An earlier release hashed a strategy's class alone."""
-    targets = run.spec.plugins
-    return {key for key, target in targets.items() if key not in run.manifest.code and not is_library(target)}
 
 
 def _outcome(run: SavedRun) -> dict[str, str | None]:
@@ -143,8 +137,8 @@ def _shared_turns(a: SavedRun, b: SavedRun) -> list[tuple[TurnRecord, TurnRecord
 def _caveats(a: SavedRun, b: SavedRun) -> Iterator[str]:
     sides = {"A": a, "B": b}
     for name, run in sides.items():
-        for key in sorted(_unhashed_plugins(run)):
-            target = run.spec.by_key[f"{key}._target_"]
+        for key in sorted(unhashed_plugins(run.spec.plugins, run.manifest.code)):
+            target = run.spec.plugins[key]
             yield f"{name} did not record the whole code of {target}, so a change in it may not show here."
         if not is_finished(run):
             yield f"{name} did not finish ({state_of(run)}), so the two runs' figures are left out."

@@ -3,17 +3,18 @@
 import copy
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from harness.analysis import intervals
 from harness.analysis.columns import ENDS, Column, Row, estimate_columns
-from harness.analysis.intervals import Estimate, Floats
+from harness.analysis.intervals import Estimate, Floats, mean_estimate, numbered, task_balanced, unit_sums, units_of
 from harness.analysis.number_formats import fine_percent
+from harness.analysis.run_state import is_one_stream
 from harness.analysis.tables import labelled_table
 from harness.analysis.turn_metrics import built_in_values, code_sha256
 from harness.metrics import BUILT_IN, Kind
@@ -25,27 +26,7 @@ from harness.store.saved_run import SavedRun
 from harness.store.scores import TIE, Scores, read_scores
 from harness.wording import counted
 
-# ~ Keeps one judge to a column, where runs that were judged apart are read together.
-
-
 MOVED_FROM = "moved_from"  # in a metric's source: the name under which it is stored
-
-
-def separate_judges(by_run: Sequence[dict[str, Scores]]) -> list[dict[str, Scores]]:
-    """The first judge keeps a name. Any other that is stored under it gets NAME_2, NAME_3 and so on."""
-    stored_names = {name for stored in by_run for name in stored}
-    columns: dict[tuple[str, str | None], str] = {}
-
-    def placed(name: str, scores: Scores) -> tuple[str, Scores]:
-        if scores.judging is None:
-            return name, scores
-        others = (f"{name}_{number}" for number in itertools.count(2) if f"{name}_{number}" not in stored_names)
-        free = next(column for column in itertools.chain([name], others) if column not in columns.values())
-        column = columns.setdefault((name, scores.judging.protocol), free)
-        return column, scores if column == name else replace(scores, source={**scores.source, MOVED_FROM: name})
-
-    return [dict(itertools.starmap(placed, stored.items())) for stored in by_run]
-
 
 _COLUMNS = (Column("metric", "str"), *estimate_columns("mean"), Column("turns", "int64"))
 _DESCRIPTIVE = {name for name, metric in BUILT_IN.items() if not metric.needs_references}
@@ -86,44 +67,45 @@ class RunMetrics:
         return self.built_in.failures | {name: scores.failure for name, scores in self.stored.items() if scores.failure}
 
     def column(self, name: str) -> Floats:
-        """Gives a metric's values, or NaN for every turn if the run lacks it."""
+        """NaN for every turn if the run lacks the metric."""
         return self.values[name] if name in self.values else np.full(len(self.run.turns), math.nan)
 
-    def only(self, name: str, is_chosen: np.ndarray) -> "RunMetrics":
-        """Gives a copy that has this one metric, and only for the chosen turns."""
-        part = copy.copy(self)
+    def only(self, name: str, is_chosen: np.ndarray) -> Self:
+        """A copy that has this one metric, and only for the chosen turns."""
         values = np.where(is_chosen, self.column(name), math.nan)
-        part.values = {} if np.isnan(values).all() else {name: values}
-        return part
+        return self._with_values({} if np.isnan(values).all() else {name: values})
 
-    @property
-    def is_one_stream(self) -> bool:
-        return self.run.spec.prompts.conversation == "continuous"
+    def best_case(self, name: str) -> Self:
+        """A copy with `answered` on this metric's turns, and with the metric as if each unanswered turn were right.
 
-    @cached_property
-    def _numbers(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each turn, a number that its other samples share, and one that all turns of its prompt share."""
-        questions = numbered((turn.prompt_id, turn.turn) for turn in self.run.turns)
-        return questions, numbered(turn.prompt_id for turn in self.run.turns)
+        For pass@k and the majority, that is an upper bound.
+        """
+        answered = np.where(np.isnan(self.values[name]), np.nan, self.built_in.values[ANSWERED])
+        missing = np.nan_to_num(1 - answered)
+        if is_sample_metric(name):
+            questions, _ = self._numbers
+            drawn = self.run.spec.sampling.samples if name == MAJORITY else int(name.rpartition("_")[2])
+            missing = drawn * np.divide(*unit_sums(questions, missing))[questions]
+        return self._with_values({name: np.minimum(1, self.values[name] + missing), ANSWERED: answered})
 
     def mean(self, name: str, kind: Kind) -> Estimate:
         """Averages over each turn's samples first, so that every turn counts once."""
         has_value = ~np.isnan(self.values[name])
         questions, prompts = (pd.factorize(numbers[has_value])[0] for numbers in self._numbers)
-        by_question = np.bincount(questions, self.values[name][has_value]) / np.bincount(questions)
+        by_question = np.divide(*unit_sums(questions, self.values[name][has_value]))
         _, first_samples = np.unique(questions, return_index=True)
         if self.is_by_task(name):
             turns = np.flatnonzero(has_value)[first_samples]
             by_question = task_balanced(by_question, [self.run.turns[index].category for index in turns])
-        units = units_of(prompts[first_samples], self.is_one_stream)
+        units = units_of(prompts[first_samples], is_one_stream(self.run))
         return mean_estimate(by_question, units, self.bounded(name, kind))
 
     def is_by_task(self, name: str) -> bool:
-        """Tells whether the metric is a benchmark's own score, which weighs its tasks alike."""
+        """Whether the metric is a benchmark's own score, which weighs its tasks alike."""
         return name in BY_TASK and name not in self.replaced
 
     def is_baseline_in(self, name: str) -> bool:
-        """Tells whether the metric is a win rate against this very run, which is one half by definition."""
+        """Whether the metric is a win rate against this very run, which is one half by definition."""
         judging = self.stored[name].judging if name in self.stored else None
         return judging is not None and bool(judging.baseline_turns)
 
@@ -135,115 +117,71 @@ class RunMetrics:
         # A prompt may have a higher limit of its own.
         return kind if limit is None or np.nanmax(self.values[name]) > limit else replace(kind, high=limit)
 
+    @cached_property
+    def _numbers(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each turn, a number that its other samples share, and one that all turns of its prompt share."""
+        questions = numbered((turn.prompt_id, turn.turn) for turn in self.run.turns)
+        return questions, numbered(turn.prompt_id for turn in self.run.turns)
+
+    def _with_values(self, values: MetricValues) -> Self:
+        other = copy.copy(self)
+        other.values = values
+        return other
+
+
+def separate_judges(by_run: Sequence[dict[str, Scores]]) -> list[dict[str, Scores]]:
+    """Keeps one judge to a column. The first keeps a name, and others that are stored under it get NAME_2 and so on."""
+    stored_names = {name for stored in by_run for name in stored}
+    columns: dict[tuple[str, str | None], str] = {}
+
+    def placed(name: str, scores: Scores) -> tuple[str, Scores]:
+        if scores.judging is None:
+            return name, scores
+        others = (f"{name}_{number}" for number in itertools.count(2) if f"{name}_{number}" not in stored_names)
+        free = next(column for column in itertools.chain([name], others) if column not in columns.values())
+        column = columns.setdefault((name, scores.judging.protocol), free)
+        return column, scores if column == name else replace(scores, source={**scores.source, MOVED_FROM: name})
+
+    return [dict(itertools.starmap(placed, stored.items())) for stored in by_run]
+
 
 def metrics_of(runs: Iterable[SavedRun]) -> list[RunMetrics]:
     """Opens the runs' metrics. A name that is the user's in one run means the same in all of them."""
-    measured = list(map(RunMetrics, runs))
-    _keep_one_version(measured)
-    for metrics, stored in zip(measured, separate_judges([metrics.stored for metrics in measured]), strict=True):
+    run_metrics = list(map(RunMetrics, runs))
+    _keep_one_version(run_metrics)
+    for metrics, stored in zip(run_metrics, separate_judges([metrics.stored for metrics in run_metrics]), strict=True):
         metrics.replaced |= stored.keys() - metrics.stored.keys()
         metrics.stored = stored
-    replaced = {name for metrics in measured for name in metrics.replaced}
-    for metrics in measured:
+    replaced = {name for metrics in run_metrics for name in metrics.replaced}
+    for metrics in run_metrics:
         metrics.replaced = replaced
-    return measured
+    return run_metrics
 
 
-def _keep_one_version(measured: Sequence[RunMetrics]) -> None:
-    """Sets aside the scores of a user's metric that come from another version than the last run's."""
-    latest: dict[str, Scores] = {}
-    for metrics in reversed(measured):
-        for name, scores in list(metrics.stored.items()):
-            if "_target_" in scores.source and not latest.setdefault(name, scores).is_same_version(scores):
-                metrics.outdated.append(name)
-                del metrics.stored[name]
-
-
-def numbered(items: Iterable[Hashable]) -> np.ndarray:
-    """Numbers the items from 0 in the order of their first appearance. Equal items get the same number."""
-    numbers: dict[Hashable, int] = {}
-    return np.array([numbers.setdefault(item, len(numbers)) for item in items], np.int64)
-
-
-def kinds_of(measured: Sequence[RunMetrics]) -> dict[str, Kind]:
-    """Gives every metric that some run has, with those that were asked for first."""
-    present = {name for metrics in measured for name in metrics.values}
+def kinds_of(run_metrics: Sequence[RunMetrics]) -> dict[str, Kind]:
+    """Every metric that some run has, with those that were asked for first."""
+    present = {name for metrics in run_metrics for name in metrics.values}
     of_samples = sorted(filter(is_sample_metric, present), key=lambda name: (len(name), name))
-    asked = (name for metrics in measured for name in metrics.stored)
+    asked = (name for metrics in run_metrics for name in metrics.stored)
     names = dict.fromkeys((*asked, ACCURACY, ANSWERED, *of_samples, *BUILT_IN))
-    return {name: _kind_of(name, measured) for name in names if name in present}
+    return {name: _kind_of(name, run_metrics) for name in names if name in present}
 
 
-def _kind_of(name: str, measured: Sequence[RunMetrics]) -> Kind:
-    if not any(name in metrics.replaced for metrics in measured):
-        return BUILT_IN[name].kind if name in BUILT_IN else SHARE
-    values = np.concatenate([metrics.column(name) for metrics in measured])
-    values = values[~np.isnan(values)]
-    stored = [metrics.stored[name] for metrics in measured if name in metrics.stored]
-    kind = next((Kind(**scores.kind) for scores in stored if scores.kind), None)
-    if kind is None and name.startswith("judge_") and "file" in stored[0].source:
-        kind = RATING  # an earlier release stored no range
-    if kind is not None and kind.low <= values.min() and values.max() <= kind.high:
-        return kind
-    first = next((value for scores in stored for value in scores.values.values()), None)
-    are_marks = (values == 1).any() or isinstance(first, bool)  # zeros alone may be a count
-    return SHARE if are_marks and np.isin(values, (0, 1)).all() else Kind()
-
-
-def units_of(prompt_numbers: np.ndarray, is_one_stream: bool) -> np.ndarray:
-    """Gives the unit of resampling for each turn: its prompt, or its block of one long conversation."""
-    return intervals.blocks(len(prompt_numbers)) if is_one_stream else prompt_numbers
-
-
-def task_balanced(values: Floats, tasks: Sequence[Hashable]) -> Floats:
-    """Rescales the values, so that their plain mean is the mean of their tasks' means.
-
-    A benchmark's tasks are fixed and only its prompts are a sample, so the spread that remains is that within tasks.
-    """
-    numbers = numbered(tasks)
-    sizes = np.bincount(numbers)
-    if len(sizes) < 2:
-        return values
-    means = np.bincount(numbers, values) / sizes
-    weights = len(values) / (len(sizes) * sizes)
-    balanced: Floats = means.mean() + weights[numbers] * (values - means[numbers])
-    # A task's only prompt shows no spread of its own, so the spread between tasks has to stand for it.
-    return balanced if sizes.min() > 1 else means.mean() + weights[numbers] * (values - means.mean())
-
-
-def mean_estimate(values: Floats, units: np.ndarray, kind: Kind) -> Estimate:
-    totals = np.bincount(units, values)
-    counts = np.bincount(units)
-    mean = float(values.mean())
-    unit_count = int(np.count_nonzero(counts))
-    if kind.has_ties:
-        found = intervals.win_rate_interval(totals, counts)
-    elif not kind.is_share:
-        found = intervals.mean_interval(totals, counts)
-        if math.isclose(found.low, found.high):  # equal values tell nothing of how rare another is
-            return Estimate(mean)
-    elif mean in (0, 1) or (unit_count == len(values) and np.isin(values, (0, 1)).all()):
-        found = intervals.wilson(mean, unit_count)
-    else:
-        found = intervals.share_interval(totals, counts)
-    return Estimate(mean, *map(float, np.clip(found[1:], kind.low, kind.high)))
-
-
-def metrics_table(measured: Sequence[RunMetrics], kinds: dict[str, Kind]) -> pd.DataFrame:
+def metrics_table(run_metrics: Sequence[RunMetrics], kinds: dict[str, Kind]) -> pd.DataFrame:
     def rows(metrics: RunMetrics) -> Iterator[Row]:
         for name, kind in kinds.items():
             if name in metrics.values:
                 turns = np.count_nonzero(~np.isnan(metrics.values[name]))
                 yield {"metric": name, **metrics.mean(name, kind).as_row("mean"), "turns": turns}
 
-    runs = [metrics.run for metrics in measured]
-    return labelled_table(runs, [list(rows(metrics)) for metrics in measured], _COLUMNS)
+    runs = [metrics.run for metrics in run_metrics]
+    return labelled_table(runs, [list(rows(metrics)) for metrics in run_metrics], _COLUMNS)
 
 
-def with_values(turns: pd.DataFrame, measured: Sequence[RunMetrics], kinds: dict[str, Kind]) -> pd.DataFrame:
+def with_values(turns: pd.DataFrame, run_metrics: Sequence[RunMetrics], kinds: dict[str, Kind]) -> pd.DataFrame:
     """Adds a column for each metric to the turns table. Accuracy is there already, as `correct`."""
-    names = dict.fromkeys((*BUILT_IN, *(name for name in kinds if name in measured[0].replaced)))
-    return turns.assign(**{name: np.concatenate([metrics.column(name) for metrics in measured]) for name in names})
+    names = dict.fromkeys((*BUILT_IN, *(name for name in kinds if name in run_metrics[0].replaced)))
+    return turns.assign(**{name: np.concatenate([metrics.column(name) for metrics in run_metrics]) for name in names})
 
 
 def with_means(summary: pd.DataFrame, metrics: pd.DataFrame, kinds: dict[str, Kind]) -> pd.DataFrame:
@@ -256,9 +194,9 @@ def with_means(summary: pd.DataFrame, metrics: pd.DataFrame, kinds: dict[str, Ki
     return summary.drop(columns=list(columns), errors="ignore").join(pd.DataFrame(columns, index=summary.index))
 
 
-def truncation_note(measured: Sequence[RunMetrics]) -> str | None:
-    """Gives a sentence if the length limit may have decided the scores."""
-    scored = [metrics for metrics in measured if metrics.values.keys() - _DESCRIPTIVE]
+def truncation_note(run_metrics: Sequence[RunMetrics]) -> str | None:
+    """A sentence if the length limit may have decided the scores."""
+    scored = [metrics for metrics in run_metrics if metrics.values.keys() - _DESCRIPTIVE]
     shares = [float(np.nanmean(metrics.values["truncated"])) for metrics in scored if "truncated" in metrics.values]
     if max(shares, default=0) <= _NOTABLY_CUT:
         return None
@@ -266,16 +204,16 @@ def truncation_note(measured: Sequence[RunMetrics]) -> str | None:
     return f"The length limit cut {span} of each run's answers, and they are scored as they stand."
 
 
-def metric_caveats(measured: Sequence[RunMetrics]) -> Iterator[str]:
-    truncation = truncation_note(measured)
+def metric_caveats(run_metrics: Sequence[RunMetrics]) -> Iterator[str]:
+    truncation = truncation_note(run_metrics)
     if truncation:
         yield f"{truncation} A higher sampling.max_new_tokens may change the scores."
-    failures = {name: why for metrics in reversed(measured) for name, why in metrics.failures.items()}
+    failures = {name: why for metrics in reversed(run_metrics) for name, why in metrics.failures.items()}
     for name, why in failures.items():
         yield f"The metric {name} has no value where it failed, as on {why}"
-    for name in dict.fromkeys(name for metrics in measured for name in metrics.stored):
-        scored = [(metrics.run, metrics.stored[name]) for metrics in measured if name in metrics.stored]
-        outdated = sum(name in metrics.outdated for metrics in measured)
+    for name in dict.fromkeys(name for metrics in run_metrics for name in metrics.stored):
+        scored = [(metrics.run, metrics.stored[name]) for metrics in run_metrics if name in metrics.stored]
+        outdated = sum(name in metrics.outdated for metrics in run_metrics)
         if outdated:
             yield (
                 f"The metric {name} is left out for {counted(outdated, 'run')} that another version of it scored. "
@@ -286,39 +224,47 @@ def metric_caveats(measured: Sequence[RunMetrics]) -> Iterator[str]:
             yield f"The source of the metric {name} is not saved, so nobody else can verify it. {withheld}"
         if any(scores.turns not in (None, len(run.turns)) for run, scores in scored):
             yield f"A run has gone on since {name} was computed, and its later turns lack it. Add it again by `report`."
-        if not any(name in metrics.values for metrics in measured):
+        if not any(name in metrics.values for metrics in run_metrics):
             yield f"The metric {name} has no value for any turn."
 
 
-# ~ Turns from which no single answer could be taken. They count as wrong, so they may hide right answers.
-
-
-def rests_on_marks(name: str, measured: Sequence[RunMetrics]) -> bool:
+def rests_on_marks(name: str, run_metrics: Sequence[RunMetrics]) -> bool:
+    """Such a metric counts a turn as wrong where no single answer could be taken from it, which may hide right ones."""
     is_mark = name in (ACCURACY, "final_number") or is_sample_metric(name)
-    return is_mark and all(name not in one.replaced and ANSWERED in one.built_in.values for one in measured)
+    return is_mark and all(name not in one.replaced and ANSWERED in one.built_in.values for one in run_metrics)
 
 
-def with_best_case(metrics: RunMetrics, name: str) -> RunMetrics:
-    """Gives a copy with `answered` on this metric's turns, and with the metric as if each unanswered turn were right.
-
-    For pass@k and the majority, that is an upper bound.
-    """
-    answered = np.where(np.isnan(metrics.values[name]), np.nan, metrics.built_in.values[ANSWERED])
-    missing = np.nan_to_num(1 - answered)
-    if is_sample_metric(name):
-        turns = numbered((turn.prompt_id, turn.turn) for turn in metrics.run.turns)
-        drawn = metrics.run.spec.sampling.samples if name == MAJORITY else int(name.rpartition("_")[2])
-        missing = drawn * (np.bincount(turns, missing) / np.bincount(turns))[turns]
-    best = copy.copy(metrics)
-    best.values = {name: np.minimum(1, metrics.values[name] + missing), ANSWERED: answered}
-    return best
-
-
-def unanswered_note(name: str, measured: Sequence[RunMetrics]) -> str:
-    """Gives a sentence for the caption of a metric that counts unanswered turns as wrong, if there are any."""
-    marked = [metrics for metrics in measured if name in metrics.values]
+def unanswered_note(name: str, run_metrics: Sequence[RunMetrics]) -> str:
+    """A sentence for the caption of a metric that counts unanswered turns as wrong, if there are any."""
+    marked = [metrics for metrics in run_metrics if name in metrics.values]
     if not marked or not rests_on_marks(name, marked):
         return ""
     shares = [float(np.nanmean(metrics.built_in.values[ANSWERED])) for metrics in marked]
     span = " to ".join(dict.fromkeys(map(fine_percent, (min(shares), max(shares)))))
     return f"Of each run's turns, {span} were answered. The rest count as wrong." if min(shares) < 1 else ""
+
+
+def _keep_one_version(run_metrics: Sequence[RunMetrics]) -> None:
+    """Sets aside the scores of a user's metric that come from another version than the last run's."""
+    latest: dict[str, Scores] = {}
+    for metrics in reversed(run_metrics):
+        for name, scores in list(metrics.stored.items()):
+            if "_target_" in scores.source and not latest.setdefault(name, scores).is_same_version(scores):
+                metrics.outdated.append(name)
+                del metrics.stored[name]
+
+
+def _kind_of(name: str, run_metrics: Sequence[RunMetrics]) -> Kind:
+    if not any(name in metrics.replaced for metrics in run_metrics):
+        return BUILT_IN[name].kind if name in BUILT_IN else SHARE
+    values = np.concatenate([metrics.column(name) for metrics in run_metrics])
+    values = values[~np.isnan(values)]
+    stored = [metrics.stored[name] for metrics in run_metrics if name in metrics.stored]
+    kind = next((Kind(**scores.kind) for scores in stored if scores.kind), None)
+    if kind is None and name.startswith("judge_") and "file" in stored[0].source:
+        kind = RATING  # a column of a file declares no range
+    if kind is not None and kind.low <= values.min() and values.max() <= kind.high:
+        return kind
+    first = next((value for scores in stored for value in scores.values.values()), None)
+    are_marks = (values == 1).any() or isinstance(first, bool)  # zeros alone may be a count
+    return SHARE if are_marks and np.isin(values, (0, 1)).all() else Kind()

@@ -2,12 +2,13 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from statistics import fmean
+from typing import Any
 
-from harness.cache.strategies.base import ONCE_A_PROMPT
 from harness.records import TurnRecord
 from harness.settings.keys import SEED_KEYS
+from harness.store.migration import removed_share_of
 from harness.store.saved_run import SavedRun
 from harness.wording import counted
 
@@ -17,15 +18,12 @@ _DECIMALS = 2
 
 
 def is_finished(run: SavedRun) -> bool:
-    """Tells whether a run is done and has all its turns.
-
-    The turns are counted too, since a power cut can take a journal's end and leave the status.
-    """
+    """The turns are counted too, since a power cut can take a journal's end and leave the status."""
     return run.is_done and len(run.turns) >= (run.manifest.planned_turns or 0)
 
 
 def state_of(run: SavedRun) -> str:
-    """Says how far a run has come, as in "stopped after 2 of 12 turns". It is empty for a finished run."""
+    """How far a run has come, as in "stopped after 2 of 12 turns". It is empty for a finished run."""
     if is_finished(run):
         return ""
     status = run.manifest.status
@@ -41,13 +39,13 @@ def state_of(run: SavedRun) -> str:
 
 
 def completed_share(runs: Sequence[SavedRun]) -> float:
-    """Gives the share of their turns that neither overflowed nor failed."""
+    """The share of their turns that neither overflowed nor failed."""
     turns = [turn for run in runs for turn in run.turns]
     return sum(turn.is_answered for turn in turns) / max(1, len(turns))
 
 
 def completed_turns(runs: Sequence[SavedRun]) -> str:
-    """Gives "8 of 16 turns"."""
+    """Such as "8 of 16 turns"."""
     turns = [turn for run in runs for turn in run.turns]
     return f"{sum(turn.is_answered for turn in turns):,} of {counted(len(turns), 'turn')}"
 
@@ -63,17 +61,8 @@ def answering_runs(runs: Iterable[SavedRun]) -> list[SavedRun]:
 
 
 def removed_shares(run: SavedRun) -> list[float | None]:
-    """Gives each turn's share. Where a journal has only the count of evicted tokens, that may tell it."""
-    schedule = run.spec.by_key.get("cache.schedule", "after_prompt" if _has_compressed(run) else None)
-
-    def share(turn: TurnRecord) -> float | None:
-        if turn.measures.removed_share is not None:
-            return turn.measures.removed_share
-        if schedule not in ONCE_A_PROMPT or turn.span is None or not turn.has_output:
-            return None
-        return (turn.measures.evicted_tokens or 0) / turn.span.compressed_at(schedule)
-
-    return list(map(share, run.turns))
+    schedule = run.spec.schedule or ("after_prompt" if _has_compressed(run) else None)
+    return [removed_share_of(turn, schedule) for turn in run.turns]
 
 
 def removed_share(run: SavedRun) -> float | None:
@@ -82,15 +71,14 @@ def removed_share(run: SavedRun) -> float | None:
 
 
 def measured_ratios(runs: Iterable[SavedRun]) -> dict[str, float]:
-    """Gives, by run_id, the share that was removed where rounding does not explain its gap to `cache.ratio`.
+    """By run_id, the share that was removed, where rounding does not explain its gap to `cache.ratio`.
 
     Runs that differ only in their seed get their mean, so that they stay one setting.
     """
     by_setting = defaultdict(list)
     for run in runs:
         if run.spec.ratio is not None and removed_share(run) is not None:
-            settings = {key: value for key, value in run.spec.by_key.items() if key not in SEED_KEYS}
-            by_setting[json.dumps(settings, sort_keys=True)].append(run)
+            by_setting[json.dumps(keys_without(run, SEED_KEYS), sort_keys=True)].append(run)
     found: dict[str, float] = {}
     for seeds in by_setting.values():
         share = fmean(removed_share(run) or 0 for run in seeds)
@@ -100,21 +88,28 @@ def measured_ratios(runs: Iterable[SavedRun]) -> dict[str, float]:
     return found
 
 
+def keys_without(run: SavedRun, ignored: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in run.spec.by_key.items() if key not in ignored}
+
+
+def is_one_stream(run: SavedRun) -> bool:
+    return run.spec.prompts.conversation == "continuous"
+
+
 def has_evicted(run: SavedRun) -> bool:
     return any(turn.measures.evicted_tokens for turn in run.turns)
 
 
 def evicted_nothing(run: SavedRun) -> bool:
-    """Tells whether a cache that has a budget or a ratio answered without ever removing a token."""
-    has_limit = any(run.spec.by_key.get(key) is not None for key in ("cache.budget", "cache.ratio"))
+    """Whether a cache that has a budget or a ratio answered without ever removing a token."""
+    has_limit = run.spec.budget is not None or run.spec.ratio is not None
     has_output = any(turn.has_output for turn in run.task.evaluated_turns(run.turns))
     return has_limit and has_output and not has_evicted(run)
 
 
 def schedule_of(run: SavedRun) -> str | None:
-    """Gives None for a run that compressed its prompts and did not record when."""
-    schedule: str | None = run.spec.by_key.get("cache.schedule", None if _has_compressed(run) else "every_token")
-    return schedule
+    """None for a run that compressed its prompts and did not record when."""
+    return run.spec.schedule or (None if _has_compressed(run) else "every_token")
 
 
 def _has_compressed(run: SavedRun) -> bool:
@@ -123,6 +118,5 @@ def _has_compressed(run: SavedRun) -> bool:
 
 def _rounding(run: SavedRun) -> float:
     """A head keeps whole tokens, so a prompt's share can be off by one token's."""
-    schedule = run.spec.by_key.get("cache.schedule", "")
-    one_token = [1 / turn.span.compressed_at(schedule) for turn in run.turns if turn.span]
+    one_token = [1 / turn.span.compressed_at(run.spec.schedule or "") for turn in run.turns if turn.span]
     return fmean(one_token or [0]) + 0.5 * 10.0**-_DECIMALS

@@ -9,80 +9,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.analysis.columns import ENDS
+from harness.analysis.columns import ENDS, SUMMARY_COLUMNS, TURN_COLUMNS
 from harness.analysis.judged import judged_text, metric_name, scores_of
-from harness.analysis.turn_metrics import TABLE_NAMES, TAKEN_NAMES
 from harness.errors import InputError
 from harness.files.data_files import FILE_TYPES, DataFile, Record, file_type_of, folded, is_blank
 from harness.files.readers import read_records
+from harness.metrics.requested import BUILT_IN_NAMES
 from harness.records import LABEL_COLUMNS, TurnKey
+from harness.store.migration import RESERVED_NAMES
 from harness.store.saved_run import SavedRun
 from harness.store.scores import LOSS, TIE, WIN, Game, Judging, Judgment, Scores, add_scores, read_scores
 from harness.wording import Note, counted, listed
 
-# ~ Turns the rows of FastChat's judgment files into judgments, and joins them with those that a run has.
-
-
-SIDES = ("model_1", "model_2")
-
-
-def judge_of(row: Mapping[str, Any]) -> str:
-    """Gives the judge's name. FastChat writes the judge with the name of its prompt, as in ["gpt-4", "pair-v2"]."""
-    judge = row.get("judge")
-    return str((judge[0] if isinstance(judge, list) and judge else judge) or "")
-
-
-def games_of(row: Mapping[str, Any], side: str) -> tuple[Game, ...]:
-    """Gives a pairwise row's games as one side saw them, with the one in which it was assistant A first."""
-    scores = dict.fromkeys(SIDES, LOSS) | {side: WIN, "tie": TIE, "error": None}
-    games = []
-    for game in ("g1", "g2"):
-        winner = str(row[f"{game}_winner"]).strip().lower()
-        if winner not in scores:
-            raise InputError(f"{game}_winner is {row[f'{game}_winner']!r}, and must be model_1, model_2, tie or error.")
-        games.append(Game(scores[winner], explanation_of(row, f"{game}_judgment")))
-    return tuple(games if side == SIDES[0] else reversed(games))
-
-
-def explanation_of(row: Mapping[str, Any], field: str) -> str:
-    return str(row.get(field) or "").encode(errors="replace").decode()  # JSON can hold half of a character
-
-
-def baseline_among(matches: Sequence[tuple[str, str]]) -> str | None:
-    """Finds the model that several others were all set against, as in FastChat's mode `pairwise-baseline`."""
-    seconds = {second for _, second in matches}
-    return seconds.pop() if len(seconds) == 1 and len({first for first, _ in matches}) > 1 else None
-
-
-def joined(added: Judging, earlier: Scores | None, run: SavedRun) -> Judging:
-    """Keeps the earlier judgments of the turns that the file does not score, unless they are against others."""
-    if earlier is None:
-        return added
-    before = earlier.judging
-    if before is None:  # an earlier release stored the ratings alone
-        ratings = (Judgment(key, (Game(value),)) for key, value in earlier.values.items())
-        before = Judging(added.judge, is_pairwise=False, judgments=tuple(ratings))
-    if (before.is_pairwise, set(before.opponents)) != (added.is_pairwise, set(added.opponents)):
-        return added
-    scored = added.values.keys()
-    kept = [judgment for judgment in before.judgments if judgment.key not in scored]
-    kept_keys = {judgment.key for judgment in kept}
-    new = [judgment for judgment in added.judgments if judgment.key not in kept_keys]
-    places = {turn.key: place for place, turn in enumerate(run.turns)}
-    judgments = sorted((*kept, *new), key=lambda judgment: places.get(judgment.key, len(places)))
-    baseline_turns = dict.fromkeys((*before.baseline_turns, *added.baseline_turns))
-    return replace(added, judgments=tuple(judgments), baseline_turns=tuple(baseline_turns))
-
+_SIDES = ("model_1", "model_2")
 
 _SHAPE = "A scores file has run_id, prompt_id and a column of numbers, or is the output of FastChat's judge."
+_TABLE_NAMES = {column.name for column in (*TURN_COLUMNS, *SUMMARY_COLUMNS)} | {"extracted_answer"}
+_TABLE_NAMES |= {name + end for name in BUILT_IN_NAMES for end in ENDS}
 _NO_RATING = -1  # FastChat's, where the judge gave none
 
 
 def add_outside_scores(path: Path, runs: Sequence[SavedRun], note: Note) -> None:
-    """Adds a file's scores to the runs.
-
-    Nothing is stored unless the whole file can be read. A turn's new score replaces its old one.
-    """
+    """Nothing is stored unless the whole file can be read. A turn's new score replaces its old one."""
     score_file = _ScoreFile(path, runs, note)
     file_type = file_type_of(path)
     if file_type in (None, "text"):
@@ -100,7 +48,7 @@ def add_outside_scores(path: Path, runs: Sequence[SavedRun], note: Note) -> None
             scores[name] = before if is_repeated else Scores(source, {**before.values, **values})
             turn_counts[name] += len(values)
         for name, judging in score_file.judgings(run).items():
-            scores[name] = scores_of(joined(judging, earlier.get(name), run), source)
+            scores[name] = scores_of(_joined(judging, earlier.get(name), run), source)
             turn_counts[name] += len(judging.values)
         if scores:
             add_scores(run.path, scores)
@@ -128,7 +76,7 @@ class _ScoreFile:
         for name, judgments in self._judgments[run.path].items():
             found[name] = Judging(self._judges[name], name in self._matches, tuple(judgments))
             # A rate against the others would not compare with theirs against it.
-            if name in self._matches and baseline_among(self._matches[name]) == run.saved_id:
+            if name in self._matches and _baseline_among(self._matches[name]) == run.saved_id:
                 found[name] = Judging(self._judges[name], True, baseline_turns=tuple(found[name].values))
         return found
 
@@ -139,7 +87,7 @@ class _ScoreFile:
             try:
                 if "run_id" in row:
                     self._take_row(row, columns)
-                elif SIDES[0] in row:
+                elif _SIDES[0] in row:
                     self._take_pair(row)
                 else:
                     self._take_judgment(row)
@@ -157,20 +105,19 @@ class _ScoreFile:
             self._note(f"Warning: {self._path}: {counted(count, 'row')} {why.format(other_runs)}.")
 
     def _score_columns(self, rows: Sequence[Record]) -> list[tuple[str, str]]:
-        """Gives each metric's name with its column of scores.
+        """Each metric's name, with its column of scores.
 
         The columns of our tables are passed over, so that turns.csv with one more column can be read.
         """
         rows = [row for row in rows if "run_id" in row.fields]
         columns = dict.fromkeys(name for row in rows for name in row.fields)
         stored = [read_scores(run.path) for run in self._runs.values()]
-        taken = TAKEN_NAMES | {
-            folded(name) for scores in stored for name in scores if "_target_" in scores[name].source
-        }
+        computed = {folded(name) for scores in stored for name in scores if "_target_" in scores[name].source}
+        taken = RESERVED_NAMES | computed
         passed = {*TurnKey._fields, *LABEL_COLUMNS, "category"}
         passed.update(key for run in self._runs.values() for key in run.spec.by_key)
         if "response_ids" in columns:
-            passed |= taken | (TABLE_NAMES if "final_response" in columns else set())
+            passed |= taken | (_TABLE_NAMES if "final_response" in columns else set())
         names: dict[str, str] = {}
         for column in columns:
             if column in passed or column.startswith("meta."):
@@ -211,8 +158,7 @@ class _ScoreFile:
                 self.found[run.path][name][key] = value
 
     def _take_judgment(self, row: dict[str, Any]) -> None:
-        if not row.keys() >= {"question_id", "model", "score"}:
-            raise InputError(f"its fields are {', '.join(row)}. {_SHAPE}")
+        _require_fields(row, "question_id", "model", "score")
         run = self._run(str(row["model"]))
         if run is None:
             return
@@ -223,12 +169,11 @@ class _ScoreFile:
         if score == _NO_RATING or math.isnan(score):
             self._left_out["had no rating, and count for nothing"] += 1
             score = None
-        self._add(run, row, Judgment(key, (Game(score, explanation_of(row, "judgment")),)))
+        self._add(run, row, Judgment(key, (Game(score, _explanation_of(row, "judgment")),)))
 
     def _take_pair(self, row: dict[str, Any]) -> None:
-        if not row.keys() >= {"question_id", *SIDES, "g1_winner", "g2_winner"}:
-            raise InputError(f"its fields are {', '.join(row)}. {_SHAPE}")
-        names = [str(row[side]) for side in SIDES]
+        _require_fields(row, "question_id", *_SIDES, "g1_winner", "g2_winner")
+        names = [str(row[side]) for side in _SIDES]
         runs = [self._find_run(name) for name in names]
         if not any(runs):
             self._run(names[0])
@@ -236,12 +181,12 @@ class _ScoreFile:
         ids = [run.saved_id if run else name for run, name in zip(runs, names, strict=True)]
         if ids[0] == ids[1]:
             raise InputError(f"{names[0]} is set against itself.")
-        self._matches[metric_name(judge_of(row), is_pairwise=True)].append((ids[0], ids[1]))
-        for side, run, other, opponent in zip(SIDES, runs, runs[::-1], ids[::-1], strict=True):
+        self._matches[metric_name(_judge_of(row), is_pairwise=True)].append((ids[0], ids[1]))
+        for side, run, other, opponent in zip(_SIDES, runs, runs[::-1], ids[::-1], strict=True):
             if run is not None:
                 turn = self._turns[other.path][self._judged_key(other, row)] if other else None
                 characters = len(judged_text(turn)) if turn else None
-                self._add(run, row, Judgment(self._judged_key(run, row), games_of(row, side), opponent, characters))
+                self._add(run, row, Judgment(self._judged_key(run, row), _games_of(row, side), opponent, characters))
 
     def _judged_key(self, run: SavedRun, row: dict[str, Any]) -> TurnKey:
         """Finds the turn that a judgment is about. FastChat counts turns from 1, and judges the first sample."""
@@ -251,8 +196,8 @@ class _ScoreFile:
         return self._key(run, question, _index(row, "turn", first=1), 0)
 
     def _add(self, run: SavedRun, row: dict[str, Any], judgment: Judgment) -> None:
-        name = metric_name(judge_of(row), is_pairwise=judgment.opponent is not None)
-        self._judges[name] = judge_of(row)
+        name = metric_name(_judge_of(row), is_pairwise=judgment.opponent is not None)
+        self._judges[name] = _judge_of(row)
         self._judgments[run.path][name].append(judgment)
 
     def _repeats(self) -> int:
@@ -290,6 +235,59 @@ class _ScoreFile:
         raise InputError(f"the run has no {key}. In the tables, turns and samples count from 0.")
 
 
+def _judge_of(row: Mapping[str, Any]) -> str:
+    """FastChat writes the judge with the name of its prompt, as in ["gpt-4", "pair-v2"]."""
+    judge = row.get("judge")
+    return str((judge[0] if isinstance(judge, list) and judge else judge) or "")
+
+
+def _games_of(row: Mapping[str, Any], side: str) -> tuple[Game, ...]:
+    """A pairwise row's games as one side saw them, with the one in which it was assistant A first."""
+    scores = dict.fromkeys(_SIDES, LOSS) | {side: WIN, "tie": TIE, "error": None}
+    games = []
+    for game in ("g1", "g2"):
+        winner = str(row[f"{game}_winner"]).strip().lower()
+        if winner not in scores:
+            raise InputError(f"{game}_winner is {row[f'{game}_winner']!r}, and must be model_1, model_2, tie or error.")
+        games.append(Game(scores[winner], _explanation_of(row, f"{game}_judgment")))
+    return tuple(games if side == _SIDES[0] else reversed(games))
+
+
+def _explanation_of(row: Mapping[str, Any], field: str) -> str:
+    return str(row.get(field) or "").encode(errors="replace").decode()  # JSON can hold half of a character
+
+
+def _baseline_among(matches: Sequence[tuple[str, str]]) -> str | None:
+    """Finds the model that several others were all set against, as in FastChat's mode `pairwise-baseline`."""
+    seconds = {second for _, second in matches}
+    return seconds.pop() if len(seconds) == 1 and len({first for first, _ in matches}) > 1 else None
+
+
+def _joined(added: Judging, earlier: Scores | None, run: SavedRun) -> Judging:
+    """Keeps the earlier judgments of the turns that the file does not score, unless they are against others."""
+    if earlier is None:
+        return added
+    before = earlier.judging
+    if before is None:  # they came from a column of numbers
+        ratings = (Judgment(key, (Game(value),)) for key, value in earlier.values.items())
+        before = Judging(added.judge, is_pairwise=False, judgments=tuple(ratings))
+    if (before.is_pairwise, set(before.opponents)) != (added.is_pairwise, set(added.opponents)):
+        return added
+    scored = added.values.keys()
+    kept = [judgment for judgment in before.judgments if judgment.key not in scored]
+    kept_keys = {judgment.key for judgment in kept}
+    new = [judgment for judgment in added.judgments if judgment.key not in kept_keys]
+    places = {turn.key: place for place, turn in enumerate(run.turns)}
+    judgments = sorted((*kept, *new), key=lambda judgment: places.get(judgment.key, len(places)))
+    baseline_turns = dict.fromkeys((*before.baseline_turns, *added.baseline_turns))
+    return replace(added, judgments=tuple(judgments), baseline_turns=tuple(baseline_turns))
+
+
+def _require_fields(row: Mapping[str, Any], *names: str) -> None:
+    if not row.keys() >= set(names):
+        raise InputError(f"its fields are {', '.join(row)}. {_SHAPE}")
+
+
 def _index(row: dict[str, Any], name: str, first: int = 0) -> int:
     number = _number(row.get(name, first))
     if number is None or not number.is_integer():
@@ -298,7 +296,7 @@ def _index(row: dict[str, Any], name: str, first: int = 0) -> int:
 
 
 def _number(value: Any) -> float | None:
-    """Reads a number, or gives None. It gives NaN where a program wrote that for a missing value."""
+    """None for what is no number, and NaN where a program wrote that for a missing value."""
     with suppress(TypeError, ValueError, OverflowError):
         number = float({"true": 1, "false": 0}.get(value.strip().lower(), value) if isinstance(value, str) else value)
         return None if math.isinf(number) else number

@@ -9,15 +9,22 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from operator import is_not
 
 import numpy as np
 import pandas as pd
 
 from harness.analysis.columns import ENDS
-from harness.analysis.comparison import FIGURES, LESS_IS_BETTER, SHARES, AlignedPair, comparison_table, on_common_turns
+from harness.analysis.comparison import (
+    LESS_IS_BETTER,
+    SHARES,
+    AlignedPair,
+    Comparison,
+    comparison_table,
+    is_comparison_column,
+    on_common_turns,
+)
 from harness.analysis.intervals import Estimate
-from harness.analysis.judged import is_change_in_rating, with_rating_deltas
 from harness.analysis.labels import setting_labels
 from harness.analysis.ranking import RANKING_COLUMNS, Order, Ranking, rank
 from harness.analysis.run_state import (
@@ -33,9 +40,6 @@ from harness.errors import InputError
 from harness.metrics import Kind
 from harness.store.saved_run import SavedRun
 from harness.wording import counted
-
-if TYPE_CHECKING:
-    from harness.analysis.results import Results
 
 # These come from teacher forcing.
 _FORCED = ("kl", "kl_worst_turn", "top1_agreement", "nll_delta")
@@ -63,38 +67,32 @@ class Verdict:
 
 
 class Standings:
-    def __init__(self, results: "Results") -> None:
-        """`results` holds only finished runs."""
-        self._results = results
-        self._runs = {run.run_id: run for run in results.runs}
+    def __init__(self, own: Comparison, kinds: Mapping[str, Kind]) -> None:
+        """`own` holds only finished runs."""
+        self._own = own
+        self._kinds = kinds
+        self._runs = {metrics.run.run_id: metrics.run for metrics in own.run_metrics}
 
     @cached_property
     def settings(self) -> dict[str, str]:
         """The name of each run's setting, by run_id."""
-        return setting_labels(self._results.runs)
+        return setting_labels(self._runs.values())
 
     @cached_property
     def aligned_pairs(self) -> list[AlignedPair]:
-        return on_common_turns(self._results.aligned_pairs)
+        return on_common_turns(self._own.aligned_pairs)
 
     @property
     def leaves_out_turns(self) -> bool:
-        return any(
-            common is not own for common, own in zip(self.aligned_pairs, self._results.aligned_pairs, strict=True)
-        )
+        return any(map(is_not, self.aligned_pairs, self._own.aligned_pairs))
 
     @cached_property
     def comparison(self) -> pd.DataFrame:
         """The comparison over the turns and tokens that all the runs of a baseline have."""
-        results = self._results
-        if not self.leaves_out_turns:
-            return results.comparison
-        return with_rating_deltas(
-            comparison_table(results.runs, self.aligned_pairs), self.aligned_pairs, results.run_metrics
-        )
+        return comparison_table(self._own.run_metrics, self.aligned_pairs) if self.leaves_out_turns else self._own.table
 
     def is_of_comparison(self, name: str) -> bool:
-        return is_comparison_column(name, self._results.metric_kinds)
+        return is_comparison_column(name, self._kinds)
 
     def rank(self, order: Order, among: Collection[str] | None = None, turns: np.ndarray | None = None) -> Ranking:
         """Ranks the settings by a metric or by a column of the comparison.
@@ -103,11 +101,13 @@ class Standings:
         """
         if self.is_of_comparison(order.metric):
             return self._rank_by_column(order, among)
-        measured = self._results.run_metrics
+        run_metrics = self._own.run_metrics
         if turns is not None:
-            by_run = np.split(turns, np.cumsum([len(metrics.run.turns) for metrics in measured]))
-            measured = [metrics.only(order.metric, chosen) for metrics, chosen in zip(measured, by_run, strict=False)]
-        return rank(measured, self._results.metric_kinds, order, among)
+            by_run = np.split(turns, np.cumsum([len(metrics.run.turns) for metrics in run_metrics]))
+            run_metrics = [
+                metrics.only(order.metric, chosen) for metrics, chosen in zip(run_metrics, by_run, strict=False)
+            ]
+        return rank(run_metrics, self._kinds, order, among)
 
     def verdict(self, ranking: Ranking) -> Verdict:
         """Judges a ranking whose differences are from its first setting."""
@@ -120,16 +120,16 @@ class Standings:
         return Verdict(leader, alike, objection)
 
     def verdict_by_intervals(self, name: str, contenders: Sequence[Contender], lowest_first: bool) -> Verdict | None:
-        """Judges figures that are not paired turn by turn. It gives None where fewer than two compete."""
+        """Judges figures that are not paired turn by turn. It is None where fewer than two compete."""
         competing = [contender for contender in contenders if self._competes(name, contender.run_ids)]
         if len(competing) < 2:
             return None
         leader, *rivals = sorted(competing, key=lambda one: one.estimate.value, reverse=not lowest_first)
-        alike = [rival.label for rival in rivals if not are_apart(name, leader.estimate, rival.estimate)]
+        alike = [rival.label for rival in rivals if not _are_apart(name, leader.estimate, rival.estimate)]
         return Verdict(leader, alike, next(self._objections(name, leader, rivals), None))
 
     def contenders(self, name: str, among: Collection[str] | None = None) -> list[Contender]:
-        """Gives each setting that competes in a column of the comparison, with the mean of its seeds."""
+        """Each setting that competes in a column of the comparison, with the mean of its seeds."""
         rows = self.comparison.dropna(subset=name)
         if among is not None:
             rows = rows[rows["run_id"].isin(among)]
@@ -150,9 +150,9 @@ class Standings:
         """Says so where some run has yet to get this figure, and could turn out the best."""
         waiting = 0
         if name in _FORCED:
-            waiting = sum(aligned.awaits_forcing for aligned in self._results.aligned_pairs)
+            waiting = sum(aligned.awaits_forcing for aligned in self._own.aligned_pairs)
         elif name == "decode_speed_ratio":
-            waiting = sum(map(awaits_timing, self._results.pairs))
+            waiting = sum(map(awaits_timing, self._own.pairs))
         return f"the comparison of {counted(waiting, 'run')} is still missing" if waiting else None
 
     @cached_property
@@ -187,7 +187,7 @@ class Standings:
             yield f"{leader.label} leads, and evicted nothing"
         if schedule_of(leader_runs[0]) in _AFTER_THE_QUESTION and "before_question" in map(schedule_of, rival_runs):
             yield f"{leader.label} leads, and saw each question before it compressed, which a rival did not"
-        if name in self._results.metric_kinds:
+        if name in self._kinds:
             return
         runs = [*leader_runs, *rival_runs]
         if self.is_of_comparison(name) and all(run.run_id in self._pairs for run in runs):
@@ -215,10 +215,9 @@ class Standings:
         rows = []
         for place, one in zip(places, contenders, strict=True):
             value, low, high = one.estimate
-            gap = Estimate(value - first.estimate.value, low - first.estimate.high, high - first.estimate.low)
-            if one is first:
-                gap = Estimate(0.0)
-            told_apart = are_apart(name, first.estimate, one.estimate)
+            best = first.estimate
+            gap = Estimate(0.0) if one is first else Estimate(value - best.value, low - best.high, high - best.low)
+            told_apart = _are_apart(name, best, one.estimate)
             turns = len(self._pairs[one.run_ids[0]].turns)
             runs = (len(one.run_ids), " ".join(one.run_ids))
             rows.append((int(place), one.label, name, *one.estimate, *gap, first.label, told_apart, turns, *runs))
@@ -236,24 +235,18 @@ class Standings:
             yield "The ranking covers only the turns and tokens that all the compared runs have."
 
 
-def is_comparison_column(name: str, kinds: Mapping[str, Kind]) -> bool:
-    """A user's metric comes before a column of the same name."""
-    return name not in kinds and (name in FIGURES or is_change_in_rating(name, kinds))
-
-
-def are_apart(name: str, one: Estimate, other: Estimate) -> bool:
-    """Tells whether two figures' intervals do not overlap."""
-    if name in _EXACT:
-        return one.value != other.value
-    return one.high < other.low or other.high < one.low
-
-
 def mean_of_seeds(rows: pd.DataFrame, name: str) -> Estimate:
     """Averages the seeds' estimates and the ends of their intervals.
 
     Seeds share their prompts, so their errors are not independent. A mean's error is at most their mean error.
     """
     return Estimate(*(float(rows[name + end].mean(skipna=False)) if name + end in rows else math.nan for end in ENDS))
+
+
+def _are_apart(name: str, one: Estimate, other: Estimate) -> bool:
+    if name in _EXACT:
+        return one.value != other.value
+    return one.high < other.low or other.high < one.low
 
 
 def _coverage(run: SavedRun, name: str) -> object:

@@ -57,6 +57,40 @@ def write_tables(
     return results
 
 
+def csv_tables(results: Results) -> dict[str, pd.DataFrame]:
+    return {
+        layout.TURNS_CSV: results.turns.assign(response_ids=results.turns["response_ids"].map(str)),
+        layout.PAIRED_TURNS_CSV: results.paired_turns,
+        layout.SUMMARY_CSV: results.summary,
+        layout.METRICS_CSV: results.metrics,
+        layout.RANKING_CSV: results.ranking,
+        layout.COMPARISON_CSV: results.comparison,
+        layout.SPEED_CSV: results.speed,
+        layout.DECISION_CSV: results.decision,
+        layout.TASKS_CSV: tasks_table(results),
+        layout.JUDGE_CSV: results.judge,
+        layout.VERDICTS_CSV: results.verdicts,
+    }
+
+
+def write_csv(path: Path, table: pd.DataFrame, always_marked: bool = False) -> None:
+    """Writes a table for spreadsheets.
+
+    Excel reads UTF-8 only after a byte-order mark. Python's `csv` takes that for part of the first column's name.
+    So a file of plain ASCII goes without, unless it is `always_marked`.
+    """
+    guarded = _without_formulas(table)
+    with replacing(path) as unfinished:
+        try:
+            _write_rows(unfinished, guarded, "utf-8-sig" if always_marked else "ascii")
+        except UnicodeEncodeError:
+            _write_rows(unfinished, guarded, "utf-8-sig")
+
+
+def csv_text(table: pd.DataFrame) -> str:
+    return _without_formulas(table).to_csv(index=False, lineterminator=_LINE_END)
+
+
 def _write_files(results: Results) -> None:
     out = results.path
     sha256 = scores_and_timings_sha256(results.runs)  # before they are read, since another process may replace them
@@ -76,22 +110,6 @@ def _write_files(results: Results) -> None:
     write_table_record(out, record)
 
 
-def csv_tables(results: Results) -> dict[str, pd.DataFrame]:
-    return {
-        layout.TURNS_CSV: results.turns.assign(response_ids=results.turns["response_ids"].map(str)),
-        layout.PAIRED_TURNS_CSV: results.paired_turns,
-        layout.SUMMARY_CSV: results.summary,
-        layout.METRICS_CSV: results.metrics,
-        layout.RANKING_CSV: results.ranking,
-        layout.COMPARISON_CSV: results.comparison,
-        layout.SPEED_CSV: results.speed,
-        layout.DECISION_CSV: results.decision,
-        layout.TASKS_CSV: tasks_table(results),
-        layout.JUDGE_CSV: results.judge,
-        layout.VERDICTS_CSV: results.verdicts,
-    }
-
-
 def _write_parts(path: Path, parts: Iterator[pd.DataFrame]) -> None:
     tables = (pa.Table.from_pandas(part, preserve_index=False) for part in parts)
     first = next(tables)
@@ -100,27 +118,9 @@ def _write_parts(path: Path, parts: Iterator[pd.DataFrame]) -> None:
             writer.write_table(table)
 
 
-def write_csv(path: Path, table: pd.DataFrame, always_marked: bool = False) -> None:
-    """Writes a table for spreadsheets.
-
-    Excel reads UTF-8 only after a byte-order mark. Python's `csv` takes that for part of the first column's name.
-    So a file of plain ASCII goes without, unless it is `always_marked`.
-    """
-    guarded = _without_formulas(table)
-    with replacing(path) as unfinished:
-        try:
-            _write_rows(unfinished, guarded, "utf-8-sig" if always_marked else "ascii")
-        except UnicodeEncodeError:
-            _write_rows(unfinished, guarded, "utf-8-sig")
-
-
 def _write_rows(path: Path, table: pd.DataFrame, encoding: str) -> None:
     with path.open("w", encoding=encoding, newline="") as file:
         table.to_csv(file, index=False, lineterminator=_LINE_END)
-
-
-def csv_text(table: pd.DataFrame) -> str:
-    return _without_formulas(table).to_csv(index=False, lineterminator=_LINE_END)
 
 
 def _without_formulas(table: pd.DataFrame) -> pd.DataFrame:

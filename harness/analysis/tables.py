@@ -50,12 +50,6 @@ def labelled_table(
     return pd.concat([labels, pd.DataFrame(series)], axis=1)
 
 
-def _series(values: list[Any], dtype: str) -> "pd.Series[Any]":
-    """Makes a column. A count that a server does not tell stays empty, which takes pandas' other type of integer."""
-    series: pd.Series[Any] = pd.Series(values, dtype="Int64" if dtype == "int64" and None in values else dtype)
-    return series
-
-
 def turns_table(runs: Sequence[SavedRun], scored: Sequence[ScoredTurns]) -> pd.DataFrame:
     table = labelled_table(runs, [run.turns for run in runs], TURN_COLUMNS)
     table["removed_share"] = pd.Series([share for run in runs for share in removed_shares(run)], dtype="float64")
@@ -95,6 +89,12 @@ def task_table(runs: Sequence[SavedRun], name: str) -> pd.DataFrame:
     return labelled_table(runs, rows, [Column(key, "object") for key in keys]).infer_objects()
 
 
+def _series(values: list[Any], dtype: str) -> "pd.Series[Any]":
+    """A count that a server does not tell stays empty, which takes pandas' other type of integer."""
+    series: pd.Series[Any] = pd.Series(values, dtype="Int64" if dtype == "int64" and None in values else dtype)
+    return series
+
+
 def _task_rows(run: SavedRun) -> Iterator[Row]:
     for given in run.task.table_rows(run.turns, run.manifest.batch_limit):
         row: Row = {}
@@ -109,7 +109,7 @@ def _estimate(trials: Sequence[float]) -> Estimate:
 
 
 def _run_columns(runs: Sequence[SavedRun]) -> pd.DataFrame:
-    """Gives a row for each run, with its labels and the keys that vary between the runs."""
+    """A row for each run, with its labels and the keys that vary between the runs."""
     columns = {name: pd.Series([getattr(run.manifest, name) for run in runs], dtype="str") for name in LABEL_COLUMNS}
     for key in varying_keys([run.spec.by_key for run in runs]):
         columns[key] = _user_column([run.spec.by_key.get(key) for run in runs])

@@ -12,15 +12,13 @@ from harness.store.saved_run import SavedRun
 # A step does the same work under any template, prompts or seed.
 _SHAPES_A_STEP = ("model.", "cache.", "sampling.")
 _FEWEST_QUIET_LAPS = 3
-
-
 _NOTABLE_SHARE = 0.05
 # Any process loses a few of the scheduler's time slices.
 _NOTABLE_S = 0.1
 
 
 def disturbed_share(run: SavedRun) -> float | None:
-    """Gives the share of the run's time that it spent waiting for a core."""
+    """The share of the run's time that it spent waiting for a core."""
     watched_s = sum(attempt.watched_s or 0 for attempt in run.manifest.attempts)
     return _disturbed_s(run) / watched_s if watched_s else None
 
@@ -34,10 +32,6 @@ def disturbance_of(run: SavedRun) -> str | None:
     if foreign_bytes:
         return f"other processes held about {foreign_bytes / 1e9:.0f} GB of its GPU"
     return None
-
-
-def _disturbed_s(run: SavedRun) -> float:
-    return sum(attempt.disturbed_s or 0 for attempt in run.manifest.attempts)
 
 
 def has_own_times(run: SavedRun) -> bool:
@@ -64,17 +58,9 @@ def took_turns(runs: Sequence[SavedRun]) -> bool:
     return len(groups) < 2 or bool(set.intersection(*groups))
 
 
-def _decodes(pair: Pair) -> bool:
-    return pair.run.task.has_column("response_tokens")
-
-
 def batch_rows(run: SavedRun) -> int:
-    """Gives the rows of the run's fullest batch."""
+    """The rows of the run's fullest batch."""
     return math.ceil(run.largest_batch)
-
-
-def _can_be_timed(pair: Pair) -> bool:
-    return _decodes(pair) and _why_not(pair) is None and bool(shared_turns(pair))
 
 
 def awaits_timing(pair: Pair) -> bool:
@@ -82,19 +68,9 @@ def awaits_timing(pair: Pair) -> bool:
 
 
 def why_untimed(pairs: Sequence[Pair]) -> list[str]:
-    """Gives each reason for which a pair that decodes cannot have a speed ratio."""
+    """Each reason for which a pair that decodes cannot have a speed ratio."""
     reasons = (_why_not(pair) for pair in pairs if _decodes(pair))
     return list(dict.fromkeys(filter(None, reasons)))
-
-
-def _why_not(pair: Pair) -> str | None:
-    if not (pair.run.capabilities.has_logits and pair.baseline.capabilities.has_logits):
-        return "a model on a server, or a baseline on one"
-    if not any(key.startswith(_SHAPES_A_STEP) for key in differing_keys(pair.run, pair.baseline)):
-        return "the model, cache and sampling of their baseline"
-    if not any(len(turn.response_ids) > 1 for turn in pair.baseline.turns):
-        return "a baseline whose answers have no second token"
-    return None
 
 
 def speed_ratio(laps: Sequence[Lap]) -> Estimate:
@@ -120,6 +96,28 @@ def timing_caveats(pairs: Sequence[Pair], labels: Mapping[str, str]) -> Iterator
             yield from (f"{labels[pair.run.run_id]}: {caveat}" for caveat in _unlike_the_run(timing, pair.run))
     if waiting:
         yield f"The speed ratio is missing for {waiting} of the compared runs. The command `compare` measures it."
+
+
+def _disturbed_s(run: SavedRun) -> float:
+    return sum(attempt.disturbed_s or 0 for attempt in run.manifest.attempts)
+
+
+def _decodes(pair: Pair) -> bool:
+    return pair.run.task.has_column("response_tokens")
+
+
+def _can_be_timed(pair: Pair) -> bool:
+    return _decodes(pair) and _why_not(pair) is None and bool(shared_turns(pair))
+
+
+def _why_not(pair: Pair) -> str | None:
+    if not pair.has_logits:
+        return "a model on a server, or a baseline on one"
+    if not any(key.startswith(_SHAPES_A_STEP) for key in differing_keys(pair.run, pair.baseline)):
+        return "the model, cache and sampling of their baseline"
+    if not any(len(turn.response_ids) > 1 for turn in pair.baseline.turns):
+        return "a baseline whose answers have no second token"
+    return None
 
 
 def _unlike_the_run(timing: Timing, run: SavedRun) -> Iterator[str]:

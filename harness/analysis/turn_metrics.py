@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from harness.analysis.columns import ENDS, FIXED_NAMES, LATER_NAMES
+from harness.analysis.columns import ENDS
 from harness.analysis.run_state import answering_runs
 from harness.errors import InputError, RunError, first_line, writing
 from harness.files.secrets import redacted
@@ -29,7 +29,6 @@ from harness.metrics.marks.commitments import continued
 from harness.metrics.requested import (
     ACCURACY,
     ANSWERED,
-    BUILT_IN_NAMES,
     RequestedMetric,
     sample_metric_names,
     sample_metrics,
@@ -39,23 +38,24 @@ from harness.store.derived import MetricValues, ScoredTurns
 from harness.store.journal import journal_sha256
 from harness.store.layout import scores_lock
 from harness.store.manifest import SavedCode, harness_sha256, write_code
+from harness.store.migration import RESERVED_NAMES
 from harness.store.saved_run import SavedRun
 from harness.store.scores import Scores, add_scores, read_scores
 
-# ~ Computes the built-in metrics for each turn of a run.
-
-
-# ~ Recognises MT-Bench, whose references are hints for a judge and not answers to mark.
-
-
 WHY_ONLY_HINTS = "MT-Bench is scored by a judge, and its references are only hints for that judge"
-# Its ids begin at 81, and each category has ten in a row.
+# MT-Bench's ids begin at 81, and each category has ten in a row.
 _CATEGORIES = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
 _CATEGORY_BY_ID = {str(81 + number): _CATEGORIES[number // 10] for number in range(80)}
 
+_Value = TypeVar("_Value")
+
+_DECIDING_LIBRARIES = ("sacrebleu", "math-verify")
+
+_RECHECK_S = 2.0
+
 
 def references_are_hints(turns: Iterable[TurnRecord]) -> bool:
-    """Tells whether there are references, and all of them belong to MT-Bench's questions."""
+    """Whether there are references, and all of them belong to MT-Bench's questions."""
     referenced = [turn for turn in turns if turn.references]
     return bool(referenced) and all(is_of_mt_bench(turn.prompt_id, turn.category) for turn in referenced)
 
@@ -64,109 +64,13 @@ def is_of_mt_bench(prompt_id: str, category: str | None) -> bool:
     return prompt_id in _CATEGORY_BY_ID and category == _CATEGORY_BY_ID[prompt_id]
 
 
-Value = TypeVar("Value")
-
-_DECIDING_LIBRARIES = ("sacrebleu", "math-verify")
-
-
-def measure_turns(
-    run: SavedRun, indices: Iterable[int], measure: Callable[[int], Value]
-) -> tuple[dict[int, Value], str | None]:
-    """Measures turns by their index. One that raises loses only its own value, and the first such is described."""
-    values = {}
-    failures = []
-    for index in indices:
-        try:
-            with exit_as_failure():
-                values[index] = measure(index)
-        except Exception as error:  # a user's metric, or a library that meets a text which it did not foresee
-            failures.append(f"{run.turns[index].key}: {cause_of(error)}")
-    if len(failures) > 1:
-        return values, f"{len(failures):,} turns, the first of them {failures[0]}"
-    return values, next(iter(failures), None)
-
-
-def marks_of(run: SavedRun) -> tuple[dict[int, Mark], str | None]:
-    """Marks the answers by their turn's index, and says where that failed."""
-
-    def marked(index: int) -> Mark:
-        turn = run.turns[index]
-        if run.task.marks_answers:
-            return Mark(turn.response.strip() or None, run.task.mark(turn), "text")
-        if turn.meta.get(BENCHMARK) in ("ruler", "needles"):  # these want all of their references
-            response = turn.parts.final_response
-            return Mark(response.strip() or None, found_share(response, turn.references, turn.category) == 1, "text")
-        response = continued(turn.answer_prefix, turn.parts.final_response)
-        return mark(response, turn.references, turn.prompt, is_cut=turn.finish_reason == "length")
-
-    if references_are_hints(run.turns):
-        return {}, None
-    answered = [index for index, turn in enumerate(run.turns) if turn.is_answered]
-    markable = [index for index in answered if run.task.marks_answers or run.turns[index].references]
-    return measure_turns(run, markable, marked)
-
-
-def answers_of(run: SavedRun, marks: Mapping[int, Mark]) -> dict[int, Answer]:
-    """Gives the answers by their turn's index. A turn that overflowed or failed has none."""
-    answers = {}
-    for indices in _samples_of(run):
-        ids = [run.turns[index].response_ids for index in indices]
-        texts = [run.turns[index].parts.final_response for index in indices]
-        extracted = [marks.get(index, Mark()).extracted for index in indices]
-        for number, index in enumerate(indices):
-            answers[index] = _answer(
-                run.turns[index],
-                marks.get(index, Mark()),
-                ids[:number] + ids[number + 1 :],
-                texts[:number] + texts[number + 1 :],
-                extracted[:number] + extracted[number + 1 :],
-            )
-    return dict(sorted(answers.items()))
-
-
-def _samples_of(run: SavedRun) -> Iterable[list[int]]:
-    """Gives the indices of the answered samples of each prompt's turn."""
-    samples = defaultdict(list)
-    for index, turn in enumerate(run.turns):
-        if turn.is_answered:
-            samples[turn.prompt_id, turn.turn].append(index)
-    return samples.values()
-
-
-def _answer(
-    turn: TurnRecord, marked: Mark, other_ids: list[list[int]], other_texts: list[str], other_answers: list[str | None]
-) -> Answer:
-    parts = turn.parts
-    return Answer(
-        response=parts.final_response,
-        references=list(turn.references),
-        prompt=turn.prompt,
-        prompt_id=turn.prompt_id,
-        turn=turn.turn,
-        sample_index=turn.sample_index,
-        category=turn.category,
-        meta=turn.meta,
-        finish_reason=turn.finish_reason,
-        response_ids=turn.response_ids,
-        nll=turn.tokens.losses(),
-        other_samples=other_ids,
-        reasoning=parts.reasoning,
-        answer_prefix=turn.answer_prefix,
-        extracted_answer=marked.extracted,
-        correct=marked.correct,
-        other_responses=other_texts,
-        other_extracted_answers=other_answers,
-        response_tokens=turn.response_length,
-    )
-
-
 def built_in_values(run: SavedRun) -> ScoredTurns:
-    marks, failure = marks_of(run)
+    marks, failure = _marks_of(run)
     failures = {ACCURACY: failure}
     by_metric: dict[str, Mapping[int, float | None]] = {ACCURACY: {index: marks[index].correct for index in marks}}
     by_metric[ANSWERED] = {index: one.extracted is not None for index, one in marks.items() if one.correct is not None}
     by_metric |= _of_samples(run, marks)
-    answers = answers_of(run, marks) if answering_runs([run]) else {}
+    answers = _answers_of(run, marks) if answering_runs([run]) else {}
     referenced = [index for index, answer in answers.items() if answer.references]
     for name, metric in BUILT_IN.items():
         if metric.needs_token_ids and not run.capabilities.has_tokenizer:
@@ -177,7 +81,7 @@ def built_in_values(run: SavedRun) -> ScoredTurns:
             by_metric[name] = dict(zip(answers, metric.measure_all(list(answers.values())), strict=True))
         else:
             indices = referenced if metric.needs_references else answers
-            by_metric[name], failures[name] = measure_turns(run, indices, _by_index(metric.measure, answers))
+            by_metric[name], failures[name] = _measure_turns(run, indices, _by_index(metric.measure, answers))
 
     values: MetricValues = {}
     for name, by_index in by_metric.items():
@@ -189,44 +93,18 @@ def built_in_values(run: SavedRun) -> ScoredTurns:
     return ScoredTurns(values, extracted, {name: why for name, why in failures.items() if why})
 
 
-def _by_index(measure: Callable[[Answer], Value], answers: Mapping[int, Answer]) -> Callable[[int], Value]:
-    return lambda index: measure(answers[index])
-
-
-def _of_samples(run: SavedRun, marks: Mapping[int, Mark]) -> dict[str, dict[int, float]]:
-    """Gives pass@k and the majority's mark. Each sample of a turn gets the turn's value."""
-    samples = run.spec.by_key.get("sampling.samples", 1)
-    found: dict[str, dict[int, float]] = {name: {} for name in sample_metric_names(samples)}
-    if not found:
-        return found
-    for indices in _samples_of(run):
-        marked = [marks[index] for index in indices if marks.get(index, Mark()).correct is not None]
-        for name, value in sample_metrics(marked, samples).items():
-            found[name] |= dict.fromkeys(indices, value)
-    return found
-
-
 @cache
 def code_sha256() -> str:
-    """Hashes the code behind these values, so that stored ones are computed again once a metric has changed."""
+    """Hashes the code behind the built-in metrics, so that stored values are computed again once it has changed."""
     digest = hashlib.sha256(" ".join(map(metadata.version, _DECIDING_LIBRARIES)).encode())
     digest.update(bytes(find_spec(name) is not None for name in ("jieba", "rouge")))
     digest.update(harness_sha256().encode())
     return digest.hexdigest()
 
 
-# ~ Runs a user's metrics over saved answers, and stores what they give.
-
-
-_RECHECK_S = 2.0
-TABLE_NAMES = FIXED_NAMES | LATER_NAMES | {"run", "tokens", "kl", "nll"}
-TABLE_NAMES |= {name + end for name in BUILT_IN_NAMES for end in ENDS}
-TAKEN_NAMES = TABLE_NAMES - LATER_NAMES - {ANSWERED} - {name for name, metric in BUILT_IN.items() if metric.added_later}
-
-
 def require_free_names(metrics: Iterable[RequestedMetric]) -> None:
     for metric in metrics:
-        if metric.measure is not None and (metric.name in TAKEN_NAMES or metric.name.endswith(ENDS[1:])):
+        if metric.measure is not None and (metric.name in RESERVED_NAMES or metric.name.endswith(ENDS[1:])):
             raise InputError(
                 f"The tables have their own use for the name {metric.name}. Give the metric another, as in "
                 f"metrics.my_{metric.name.replace('_', '')}={metric.source['_target_']}"
@@ -252,6 +130,117 @@ def apply_metrics(metrics: Sequence[RequestedMetric], runs: Iterable[SavedRun], 
         add_scores(path, {metric.name: _with_saved_source(path, metric, scores[metric.name]) for metric in metrics})
 
 
+def runs_to_score(metric: RequestedMetric, folder: Sequence[SavedRun], run_ids: Collection[str]) -> list[SavedRun]:
+    """The named runs and all others that have this metric, since one table must hold one version of it."""
+
+    def has_metric(run: SavedRun) -> bool:
+        scores = read_scores(run.path).get(metric.name)
+        return metric.measure is not None and scores is not None and "_target_" in scores.source
+
+    return [run for run in folder if run.run_id in run_ids or has_metric(run)]
+
+
+def declared(kind: Kind) -> dict[str, Any]:
+    """The fields that differ from their defaults. JSON has no infinity."""
+    return {name: value for name, value in vars(kind).items() if value != getattr(Kind, name)}
+
+
+def _measure_turns(
+    run: SavedRun, indices: Iterable[int], measure: Callable[[int], _Value]
+) -> tuple[dict[int, _Value], str | None]:
+    """Measures turns by their index. One that raises loses only its own value, and the first such is described."""
+    values = {}
+    failures = []
+    for index in indices:
+        try:
+            with exit_as_failure():
+                values[index] = measure(index)
+        except Exception as error:  # a user's metric, or a library that meets a text which it did not foresee
+            failures.append(f"{run.turns[index].key}: {cause_of(error)}")
+    if len(failures) > 1:
+        return values, f"{len(failures):,} turns, the first of them {failures[0]}"
+    return values, next(iter(failures), None)
+
+
+def _marks_of(run: SavedRun) -> tuple[dict[int, Mark], str | None]:
+    """Marks the answers by their turn's index, and says where that failed."""
+
+    def marked(index: int) -> Mark:
+        turn = run.turns[index]
+        if run.task.marks_answers:
+            return Mark(turn.response.strip() or None, run.task.mark(turn), "text")
+        if turn.meta.get(BENCHMARK) in ("ruler", "needles"):  # these want all of their references
+            response = turn.parts.final_response
+            return Mark(response.strip() or None, found_share(response, turn.references, turn.category) == 1, "text")
+        response = continued(turn.answer_prefix, turn.parts.final_response)
+        return mark(response, turn.references, turn.prompt, is_cut=turn.finish_reason == "length")
+
+    if references_are_hints(run.turns):
+        return {}, None
+    answered = [index for index, turn in enumerate(run.turns) if turn.is_answered]
+    markable = [index for index in answered if run.task.marks_answers or run.turns[index].references]
+    return _measure_turns(run, markable, marked)
+
+
+def _answers_of(run: SavedRun, marks: Mapping[int, Mark]) -> dict[int, Answer]:
+    """By their turn's index. A turn that overflowed or failed has no answer."""
+    answers = {}
+    for indices in _samples_of(run):
+        ids = [run.turns[index].response_ids for index in indices]
+        texts = [run.turns[index].parts.final_response for index in indices]
+        extracted = [marks.get(index, Mark()).extracted for index in indices]
+        for number, index in enumerate(indices):
+            turn = run.turns[index]
+            answers[index] = Answer(
+                response=texts[number],
+                references=list(turn.references),
+                prompt=turn.prompt,
+                prompt_id=turn.prompt_id,
+                turn=turn.turn,
+                sample_index=turn.sample_index,
+                category=turn.category,
+                meta=turn.meta,
+                finish_reason=turn.finish_reason,
+                response_ids=turn.response_ids,
+                nll=turn.tokens.losses(),
+                other_samples=ids[:number] + ids[number + 1 :],
+                reasoning=turn.parts.reasoning,
+                answer_prefix=turn.answer_prefix,
+                extracted_answer=extracted[number],
+                correct=marks.get(index, Mark()).correct,
+                other_responses=texts[:number] + texts[number + 1 :],
+                other_extracted_answers=extracted[:number] + extracted[number + 1 :],
+                response_tokens=turn.response_length,
+            )
+    return dict(sorted(answers.items()))
+
+
+def _samples_of(run: SavedRun) -> Iterable[list[int]]:
+    """The indices of the answered samples of each prompt's turn."""
+    samples = defaultdict(list)
+    for index, turn in enumerate(run.turns):
+        if turn.is_answered:
+            samples[turn.prompt_id, turn.turn].append(index)
+    return samples.values()
+
+
+def _by_index(measure: Callable[[Answer], _Value], answers: Mapping[int, Answer]) -> Callable[[int], _Value]:
+    return lambda index: measure(answers[index])
+
+
+def _of_samples(run: SavedRun, marks: Mapping[int, Mark]) -> dict[str, dict[int, float]]:
+    """pass@k and the majority's mark. Each sample of a turn gets the turn's value."""
+    samples = run.spec.sampling.samples
+    found: dict[str, dict[int, float]] = {name: {} for name in sample_metric_names(samples)}
+    if not found:
+        return found
+    for indices in _samples_of(run):
+        marked = [marks[index] for index in indices if marks.get(index, Mark()).correct is not None]
+        for name, value in sample_metrics(marked, samples).items():
+            found[name] |= dict.fromkeys(indices, value)
+    return found
+
+
 def _repeats_its_scores(metric: RequestedMetric, runs: Sequence[SavedRun]) -> bool:
     """Scores saved answers again for a moment, since a metric can read what no hash covers."""
     measure = metric.measure
@@ -260,16 +249,13 @@ def _repeats_its_scores(metric: RequestedMetric, runs: Sequence[SavedRun]) -> bo
     deadline = time.monotonic() + _RECHECK_S
     for run in runs:
         earlier = None if run.path in metric.checked_runs else read_scores(run.path).get(metric.name)
-        if earlier is None or earlier.failure or not _is_current(earlier, metric):
+        if earlier is None or not _is_current(earlier, metric):
             continue
-        answers = answers_of(run, marks_of(run)[0])
-        hashes = _sample_hashes(answers.values())
-        unchanged = set(earlier.answer_hashes)
-        for index, answer in answers.items():
-            if hashes[answer.prompt_id, answer.turn] not in unchanged:
-                continue
+        answers, _, saved = _with_saved_values(run, earlier)
+        for index, value in saved.items():
+            answer = answers[index]
             today = _value_or_infinity(measure, answer)
-            has_changed = not _is_same(today, earlier.values.get(run.turns[index].key, math.nan))
+            has_changed = not _is_same(today, value)
             if has_changed and _is_same(today, _value_or_infinity(measure, answer)):  # or else it is only random
                 return False
             if time.monotonic() > deadline:
@@ -302,16 +288,6 @@ def _with_saved_source(run: Path, metric: RequestedMetric, scores: Scores) -> Sc
     return replace(scores, code_files=code.files, why_no_source=None)
 
 
-def runs_to_score(metric: RequestedMetric, folder: Sequence[SavedRun], run_ids: Collection[str]) -> list[SavedRun]:
-    """Gives the named runs and all others that have this metric, since one table must hold one version of it."""
-
-    def has_metric(run: SavedRun) -> bool:
-        scores = read_scores(run.path).get(metric.name)
-        return metric.measure is not None and scores is not None and "_target_" in scores.source
-
-    return [run for run in folder if run.run_id in run_ids or has_metric(run)]
-
-
 def _require_a_value(name: str, scores: Sequence[Scores]) -> None:
     """Refuses a metric that only ever raised, since the fault is then in its code and not in a row."""
     failure = next((of_run.failure for of_run in scores if of_run.failure), None)
@@ -323,45 +299,37 @@ def _scores(metric: RequestedMetric, run: SavedRun, earlier: Scores | None) -> S
     measure = metric.measure
     if measure is None:
         return Scores(metric.source)
-    if earlier is None or earlier.failure or not _is_current(earlier, metric):
+    if earlier is None or not _is_current(earlier, metric):
         earlier = Scores(metric.source)
     elif earlier.journal_sha256 == journal_sha256(run.path):
         return earlier
-    marks, _ = marks_of(run)
-    answers = answers_of(run, marks)
-    hashes = _sample_hashes(answers.values())
-    unchanged = set(earlier.answer_hashes)
-    earlier_values = earlier.values
+    answers, hashes, saved = _with_saved_values(run, earlier)
 
     def value_at(index: int) -> float:
-        answer = answers[index]
-        if hashes[answer.prompt_id, answer.turn] in unchanged:
-            return earlier_values.get(run.turns[index].key, math.nan)
-        return _within(metric.kind, _as_number(measure(_copy_of(answer))))
+        return saved[index] if index in saved else _within(metric.kind, _as_number(measure(_copy_of(answers[index]))))
 
-    measured, failure = measure_turns(run, answers, value_at)
+    values, failure = _measure_turns(run, answers, value_at)
     return Scores(
         metric.source,
-        values={run.turns[index].key: value for index, value in measured.items() if not math.isnan(value)},
+        values={run.turns[index].key: value for index, value in values.items() if not math.isnan(value)},
         turns=len(run.turns),
         code_sha256=metric.code.sha256 if metric.code else None,
         data_files={**earlier.data_files, **metric.data_files},
         journal_sha256=run.journal.sha256,
-        answer_hashes=list(hashes.values()),
+        answer_hashes=hashes,
         kind=declared(metric.kind) if metric.kind else None,
         failure=failure,
     )
 
 
 def _is_current(scores: Scores, metric: RequestedMetric) -> bool:
-    if metric.code is None or (scores.source, scores.code_sha256) != (metric.source, metric.code.sha256):
+    if (
+        scores.failure
+        or metric.code is None
+        or (scores.source, scores.code_sha256) != (metric.source, metric.code.sha256)
+    ):
         return False
     return present_hashes(scores.data_files) == scores.data_files
-
-
-def declared(kind: Kind) -> dict[str, Any]:
-    """Gives the fields that differ from their defaults. JSON has no infinity."""
-    return {name: value for name, value in vars(kind).items() if value != getattr(Kind, name)}
 
 
 def _within(kind: Kind | None, value: float) -> float:
@@ -370,14 +338,21 @@ def _within(kind: Kind | None, value: float) -> float:
     return value
 
 
-def _sample_hashes(answers: Iterable[Answer]) -> dict[tuple[str, int], str]:
-    """Hashes all the samples of each prompt's turn together, since a metric of one may read the others."""
-    samples = defaultdict(list)
-    for answer in answers:
-        samples[answer.prompt_id, answer.turn].append(
-            replace(answer, other_samples=(), other_responses=(), other_extracted_answers=())
-        )
-    return {question: text_sha256(repr(answers))[:16] for question, answers in samples.items()}
+def _with_saved_values(run: SavedRun, earlier: Scores) -> tuple[dict[int, Answer], list[str], dict[int, float]]:
+    """A run's answers, their hashes, and the earlier values of the answers that have not changed.
+
+    All the samples of a prompt's turn are hashed together, since a metric of one may read the others.
+    """
+    answers = _answers_of(run, _marks_of(run)[0])
+    unchanged = set(earlier.answer_hashes)
+    hashes = []
+    saved = {}
+    for indices in _samples_of(run):
+        alone = [replace(answers[i], other_samples=(), other_responses=(), other_extracted_answers=()) for i in indices]
+        hashes.append(text_sha256(repr(alone))[:16])
+        if hashes[-1] in unchanged:
+            saved |= {index: earlier.values.get(run.turns[index].key, math.nan) for index in indices}
+    return answers, hashes, dict(sorted(saved.items()))
 
 
 def _copy_of(answer: Answer) -> Answer:

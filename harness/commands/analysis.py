@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.analysis.baselines import Baseline, Pair, require_pairs, unforced
+from harness.analysis.comparison import is_comparison_column
 from harness.analysis.decision import Bound, require_known_names
 from harness.analysis.labels import run_labels
 from harness.analysis.measures import main_measure
@@ -15,7 +16,6 @@ from harness.analysis.ranking import Order, require_metric
 from harness.analysis.results import Results
 from harness.analysis.run_diff import RunDiff, diff_runs
 from harness.analysis.score_files import add_outside_scores
-from harness.analysis.standings import is_comparison_column
 from harness.analysis.table_files import write_tables
 from harness.analysis.timing import awaits_timing
 from harness.analysis.turn_metrics import apply_metrics, require_free_names

@@ -56,7 +56,6 @@ class BuiltIn:
     needs_samples: bool = False  # it has a value only where sampling.samples is above 1
     needs_token_ids: bool = False  # so a server's answers have no value
     counts_tokens: bool = False  # so it does not compare between models whose tokenizers differ
-    added_later: bool = False  # so a user's metric may have its name, and then takes its place
     # As `measure`, for all of a run's answers at once.
     measure_all: Callable[[Sequence[Answer]], Sequence[float]] | None = None
 
@@ -166,14 +165,14 @@ def chrf(answer: Answer) -> float:
 
 
 BUILT_IN = {
-    "ruler": BuiltIn(ruler, _SCORE, needs_references=True, added_later=True),
-    "longbench": BuiltIn(longbench, _SCORE, needs_references=True, added_later=True),
+    "ruler": BuiltIn(ruler, _SCORE, needs_references=True),
+    "longbench": BuiltIn(longbench, _SCORE, needs_references=True),
     "final_number": BuiltIn(has_final_number, SHARE, needs_references=True),
     "exact_match": BuiltIn(exact_match, SHARE, needs_references=True),
     "contains": BuiltIn(contains, SHARE, needs_references=True),
     "chrf": BuiltIn(chrf, Kind(0, 100, decimals=1), needs_references=True),
-    "f1": BuiltIn(f1, _SCORE, needs_references=True, added_later=True),
-    "rouge_l": BuiltIn(rouge_l, _SCORE, needs_references=True, added_later=True),
+    "f1": BuiltIn(f1, _SCORE, needs_references=True),
+    "rouge_l": BuiltIn(rouge_l, _SCORE, needs_references=True),
     "length": BuiltIn(length, Kind(low=0, decimals=1), counts_tokens=True),
     "truncated": BuiltIn(is_truncated, Kind(0, 1, is_share=True, lowest_first=True), counts_tokens=True),
     "repetition": BuiltIn(

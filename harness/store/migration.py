@@ -10,13 +10,15 @@ is no part of any id, except for the keys that ids have always held.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from statistics import fmean
 from typing import Any, Literal
 
 from harness.cache import STRATEGIES
 from harness.cache.constants import GROUP
-from harness.records import Token
+from harness.cache.strategies.base import ONCE_A_PROMPT
+from harness.files.user_code import is_library
+from harness.records import Token, TurnRecord
 from harness.settings.keys import CLASSES, DEFAULTS, SAMPLING_ONLY, section_defaults
 from harness.tasks.registry import TASKS
 
@@ -60,6 +62,18 @@ LATER_DEFAULTS = {
     if key not in FIRST_KEYS and (key.partition(".")[0] not in CLASSES or key in ("cache.bits", "task.score_from"))
 }
 
+# The first release's columns and built-in metrics. Never change this list. A user's metric may not have one of these
+# names. It may have any other, since a folder may be older than a column, and it then takes that column's place.
+RESERVED_NAMES = frozenset(
+    """accuracy attention batch_size cache cache_bytes cache_tokens category chrf compute_path contains context_tokens
+    conversation correct decode_tokens_per_s device diversity dropped_turns dtype error evicted_tokens exact_match
+    final_number finish_reason guarded_tokens kl latency_s latency_s_p50 latency_s_p95 length mean_logprob mean_nll
+    model nll overflow_turns past_context peak_memory_bytes perplexity prefill_tokens prompt prompt_id reference
+    repetition response response_ids response_tokens run run_id sample_index scored_tokens seed shared_batch
+    shared_prefill_tokens status temperature template tokens truncated ttft_s ttft_s_p50 ttft_s_p95 turn turns
+    weights_bytes""".split()  # noqa: SIM905
+)
+
 _TOKEN_FIELDS = tuple(field.name for field in dataclasses.fields(Token))
 
 
@@ -87,6 +101,20 @@ def migrate_lap(stored: dict[str, Any]) -> dict[str, Any]:
         closed = fmean(stored[side][step] for step in closing)
         stored[side] = [(1 - share) * usual + share * closed] * len(stored[side])
     return stored
+
+
+def removed_share_of(turn: TurnRecord, schedule: str | None) -> float | None:
+    """A journal once had only the count of evicted tokens. That tells the share where a prompt was compressed once."""
+    if turn.measures.removed_share is not None:
+        return turn.measures.removed_share
+    if schedule not in ONCE_A_PROMPT or turn.span is None or not turn.has_output:
+        return None
+    return (turn.measures.evicted_tokens or 0) / turn.span.compressed_at(schedule)
+
+
+def unhashed_plugins(plugins: Mapping[str, str], hashed: Collection[str]) -> set[str]:
+    """The keys of the plug-ins whose code a run did not record."""
+    return {key for key, target in plugins.items() if key not in hashed and not is_library(target)}
 
 
 def later_defaults(by_key: Mapping[str, Any]) -> dict[str, Any]:

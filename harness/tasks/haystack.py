@@ -29,7 +29,7 @@ def filler_sentence(draws: random.Random) -> str:
 
 
 def filler_of(prompt: Prompt) -> list[str]:
-    """Gives the sentences of an unsized prompt. Its context is an opening line, and then a line for each."""
+    """The sentences of an unsized prompt. Its context is an opening line, and then a line for each."""
     message = prompt.turns[0]
     return message.text[: message.context_end].split("\n")[1:]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from harness.analysis.decision import guarded_metrics, paired_values
+from harness.analysis.decision import paired_values
 from harness.analysis.labels import with_cache_settings
 from harness.analysis.number_formats import interval, megabytes, metric_format, percent, ratio, seconds
 from harness.analysis.results import Results
@@ -67,8 +67,8 @@ def _costs(results: Results, run_ids: Sequence[str]) -> Iterator[str]:
     mean_s = results.comparison.loc[results.comparison["run_id"].isin(run_ids), "compression_s"].mean()
     if pd.notna(mean_s):
         yield compression_cost(mean_s)
-    for name in guarded_metrics(results):
-        values = paired_values(seeds, results, name)
+    for name in results.guarded_metrics:
+        values = paired_values(seeds, name)
         if len(values):
             of_run, of_baseline = map(metric_format(results.metric_kinds[name]), values[["run", "baseline"]].mean())
             yield f"Its {name} was {of_run}, against the baseline's {of_baseline}."

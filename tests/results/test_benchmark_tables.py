@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import harness
-from harness.analysis.run_metrics import mean_estimate, task_balanced
+from harness.analysis.intervals import mean_estimate, task_balanced
 from harness.metrics import Kind
 from harness.views.charts.saving import charts_of
 from harness.views.headline import headline

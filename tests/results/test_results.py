@@ -2,12 +2,15 @@ import csv
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
 import yaml
 
 import harness
+from harness.analysis.breakdown import break_down
+from harness.analysis.results import Results
 from harness.settings.validation import to_settings
 from harness.store.folders import claim_folder
 from tests.driving import manifest, write_prompts
@@ -116,3 +119,16 @@ def test_a_run_that_never_started_is_not_said_to_lack_the_prefix_cache(run, tmp_
 def test_sweeps_started_in_one_second_get_their_own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert len({claim_folder(None) for _ in range(5)}) == 5
+
+
+def test_a_task_that_writes_its_prompts_leaves_the_intervals_of_other_runs_alone():
+    """Beside such a run, each turn of a conversation was resampled as if it were a prompt of its own."""
+    samples = Path(__file__).parents[1] / "formats" / "2_features"
+
+    def intervals(*folders):
+        table = break_down(Results(*(samples / name for name in folders)), "mean_nll", ["run_id"]).table
+        return table.set_index("run_id")[["mean_nll_low", "mean_nll_high"]]
+
+    assert Results(samples / "caches").turns["turn"].max() > 0
+    alone = intervals("caches")
+    pd.testing.assert_frame_equal(intervals("caches", "recall").loc[alone.index], alone)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from harness.analysis.columns import LATER_NAMES, SUMMARY_COLUMNS, TURN_COLUMNS
+from harness.analysis.columns import SUMMARY_COLUMNS, TURN_COLUMNS
 from harness.analysis.ranking import Order
 from harness.analysis.results import Results
 from harness.analysis.table_files import csv_tables, csv_text
@@ -24,13 +24,14 @@ from harness.store import layout
 from harness.store.derived import read_metric_values, read_table_record, scores_and_timings_sha256
 from harness.store.layout import JOURNAL, METRIC_VALUES, SUMMARY_CSV, TOKENS_PARQUET, TURNS_PARQUET
 from harness.store.manifest import harness_sha256
+from harness.store.migration import RESERVED_NAMES
 from harness.store.saved_run import SavedRun
 
 # ~ Checks that the stored copies of a run's results agree with its journal.
 
 
 # A run's journal alone gives these columns of the turns, and every release gives them alike.
-JOURNAL_COLUMNS = [column for column in TURN_COLUMNS if column.name not in LATER_NAMES]
+JOURNAL_COLUMNS = [column for column in TURN_COLUMNS if column.name in RESERVED_NAMES]
 # Tables that were written for runs which shared batches may hold the batch's figures in these.
 BATCH_FIGURES = {column.name for column in (*TURN_COLUMNS, *SUMMARY_COLUMNS) if column.is_per_batch}
 _BUILDERS: dict[str, Callable[[SavedRun], pd.DataFrame]] = {
@@ -157,7 +158,7 @@ _KEYS = {
 _HAS_ALL_ROWS = (layout.TURNS_CSV, layout.COMPARISON_CSV, layout.PAIRED_TURNS_CSV, layout.SPEED_CSV)
 # Every release computes these alike. Marks, metrics and intervals have been corrected between releases.
 _SETTLED = frozenset(
-    {column.name for column in (*TURN_COLUMNS, *SUMMARY_COLUMNS)} - LATER_NAMES
+    {column.name for column in (*TURN_COLUMNS, *SUMMARY_COLUMNS)} & RESERVED_NAMES
     | {"kl", "top1_agreement", "nll_delta", "same_response", "cache_bytes_ratio", "paired_turns", "paired_tokens"}
 )
 _ADVICE = "`report` writes the tables again."
