@@ -159,7 +159,7 @@ def _is_compared(key: str, wanted: Baseline) -> bool:
 def _buckets(runs: Sequence[SavedRun], wanted: Baseline) -> dict[SavedRun, str]:
     """Runs in different buckets differ in more than what is compared. This spares trying each against each."""
     excused = {*_IGNORED_KEYS, *VARIANT_KEYS, *FOLLOWER_KEYS}
-    buckets = {}
+    buckets: dict[SavedRun, str] = {}
     for kind in {run.task.kind for run in runs}:
         peers = [run for run in runs if run.task.kind == kind]
         common = set.intersection(*(set(run.spec.by_key) for run in peers)) - excused

@@ -158,7 +158,7 @@ def rank(
     # Only one of a setting's seeds may be a win rate's baseline, so another's limits hold for the setting.
     typical = {label: min(pool, key=lambda metrics: metrics.is_baseline_in(metric)) for label, pool in pools.items()}
     rows = []
-    for label, place in means.rank(method="min", ascending=lowest_first).to_dict().items():
+    for label, place in zip(means.index, means.rank(method="min", ascending=lowest_first), strict=True):
         pool = pools[label]
         values = common[label].to_numpy()
         mean = mean_estimate(values, units, typical[label].bounded(metric, kind))

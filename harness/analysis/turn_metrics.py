@@ -346,7 +346,7 @@ def _with_saved_values(run: SavedRun, earlier: Scores) -> tuple[dict[int, Answer
     answers = _answers_of(run, _marks_of(run)[0])
     unchanged = set(earlier.answer_hashes)
     hashes = []
-    saved = {}
+    saved: dict[int, float] = {}
     for indices in _samples_of(run):
         alone = [replace(answers[i], other_samples=(), other_responses=(), other_extracted_answers=()) for i in indices]
         hashes.append(text_sha256(repr(alone))[:16])
