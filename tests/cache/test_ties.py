@@ -8,7 +8,7 @@ import torch
 
 from harness.cache import KNorm, Scored
 from harness.cache.held import Held
-from harness.cache.paged.held_prompt import GroupView
+from harness.cache.paged.compression import GroupView
 from harness.records import PromptSpan
 from tests.cache.test_schedules import backend, model, new_cache
 from tests.driving import feed

@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness.engine.detokenizer import ResponseText
-from harness.engine.reasoning import ReasoningFormat
+from harness.engine.detokenizer import ReasoningFormat, ResponseText
 from tests.models import START, VOCABULARY, byte_tokenizer, sentencepiece_tokenizer
 
 TOKENIZERS = st.sampled_from([byte_tokenizer, sentencepiece_tokenizer])

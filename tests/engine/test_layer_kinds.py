@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 import harness
 from harness.cache import H2O, TOVA, ExpectedAttention, Full, KNorm, KVzip, PromptScored, Reads, Sink, SnapKV
-from harness.engine.backends import recurrent_layers
+from harness.engine.backends import attention_hook
 from harness.engine.backends.base import Feed
 from harness.engine.backends.probe import use_cuda_graphs
 from harness.records import PromptSpan
@@ -68,12 +68,12 @@ def test_a_ragged_batch_gives_each_row_s_stock_logits(architecture):
 
 
 def test_every_known_recurrent_layer_is_under_test():
-    tested = {type(layer).__name__ for name in HYBRIDS for layer in recurrent_layers.find(pair(name)[0])}
-    assert tested == set(recurrent_layers._KNOWN_CLASSES)
+    tested = {type(layer).__name__ for name in HYBRIDS for layer in attention_hook.recurrent_layers(pair(name)[0])}
+    assert tested == set(attention_hook._KNOWN_CLASSES)
 
 
 def test_a_hybrid_with_other_layers_keeps_its_own_cache(monkeypatch):
-    monkeypatch.setattr(recurrent_layers, "_KNOWN_CLASSES", ())
+    monkeypatch.setattr(attention_hook, "_KNOWN_CLASSES", ())
     backend = backend_for(pair("lfm2")[0])
     assert backend.refusal(Sink(budget=8).retention()) == "it has conv layers"
     assert_close(logits_under(backend, Full(), IDS, 7), stock_logits(pair("lfm2")[0], IDS))

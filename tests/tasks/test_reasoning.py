@@ -10,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import harness
-from harness.engine.detokenizer import ResponseText
-from harness.engine.reasoning import ReasoningFormat
+from harness.engine.detokenizer import ReasoningFormat, ResponseText
 from harness.prompts.templates.encoding import Encoder
 from harness.prompts.templates.selection import choose_template
 from harness.reasoning import ResponseParts, ends_inside_reasoning, split_at_tags

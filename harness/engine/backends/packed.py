@@ -16,15 +16,13 @@ from harness.cache import Retention
 from harness.cache.layers import LayerSpec, group_layers
 from harness.cache.paged.attention import AttentionKernel
 from harness.cache.paged.batch import DecodePlan
-from harness.cache.paged.compression import compress
+from harness.cache.paged.compression import Replayer, compress
 from harness.cache.paged.forward_pass import ForwardPass
-from harness.cache.paged.held_prompt import Replayer
 from harness.cache.paged.page_tables import PagedCache
 from harness.cache.paged.pool import KVPool
 from harness.devices import Integers, Stopwatch, upload
-from harness.engine.backends.attention_hook import forward_with
+from harness.engine.backends.attention_hook import carrying, forward_with
 from harness.engine.backends.base import Backend, Feed, input_device
-from harness.engine.backends.recurrent_layers import carrying
 
 if TYPE_CHECKING:
     from harness.engine.cpu_kernels.decoder import FusedDecoder

@@ -21,7 +21,7 @@ from harness.cache.paged.attention import (
 )
 from harness.cache.paged.page_tables import RecurrentStates
 from harness.devices import is_out_of_memory
-from harness.engine.backends import attention_hook, recurrent_layers
+from harness.engine.backends import attention_hook
 from harness.engine.backends.base import Backend, Feed, as_input, call_model
 from harness.engine.backends.longrope import LongFrequencies, LongRopeBackend
 from harness.engine.backends.packed import DecodeGraphs, PackedBackend
@@ -67,7 +67,6 @@ def choose_backend(
     else:
         with ExitStack() as undo:
             attention_hook.take_over(model, undo)
-            recurrent_layers.take_over(model, undo)
             try:
                 for packed in _packed_backends(model, ids[-1], context, kernel, native, long):
                     if _agrees(packed, ids, expected):
@@ -77,7 +76,7 @@ def choose_backend(
             except _MISFITS as error:
                 reason = _misfit(error)
 
-    for continues_in_chunks in (True, False) if recurrent_layers.continues_in_chunks(model) else (False,):
+    for continues_in_chunks in (True, False) if attention_hook.continues_in_chunks(model) else (False,):
         stock = StockBackend(model, reason, continues_in_chunks)
         fallback = LongRopeBackend(stock, stock, long) if long else stock
         try:
@@ -188,7 +187,7 @@ def _observe_layers(model: PreTrainedModel, token_id: int, distance: int) -> tup
 
     tokens = as_input(model, [token_id, token_id, 0, distance]).view(2, 2)
     states: RecurrentStates = {}
-    with recurrent_layers.carrying([(1, states), (1, {})]):
+    with attention_hook.carrying([(1, states), (1, {})]):
         attention_hook.forward_with(model, observe, tokens, wanted=[0])
     if not specs:
         raise NotImplementedError("it has no attention layers")
@@ -202,7 +201,7 @@ def _attention_types(model: PreTrainedModel) -> list[str]:
     """The type of each layer that attends, where the config states them. It refuses layers that we cannot run."""
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or []
     known = {*_ATTENDING, *_RECURRENT, *_TOKEN_BY_TOKEN}
-    if sum(kind in _RECURRENT for kind in layer_types) != len(recurrent_layers.find(model)):
+    if sum(kind in _RECURRENT for kind in layer_types) != len(attention_hook.recurrent_layers(model)):
         known -= set(_RECURRENT)
     foreign = set(layer_types) - known
     if foreign:

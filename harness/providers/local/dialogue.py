@@ -10,11 +10,10 @@ from typing import Self
 from harness.cache import UNBOUNDED
 from harness.cache.kv_cache import Cache
 from harness.engine.beams import BeamSearch
-from harness.engine.detokenizer import ResponseText
+from harness.engine.detokenizer import ReasoningFormat, ResponseText
 from harness.engine.draws import RandomStream
 from harness.engine.jobs import Generation, Limit
 from harness.engine.models.checkpoint import Checkpoint, PositionScheme
-from harness.engine.reasoning import ReasoningFormat
 from harness.engine.sampling import Processors, Sampler
 from harness.errors import InputError
 from harness.prompts.templates.conversation import Context, Conversation, cut_middle
