@@ -9,12 +9,10 @@ if TYPE_CHECKING:
     from harness.analysis.results import Results
     from harness.analysis.run_diff import RunDiff
     from harness.api import compare, diff, export, judge, list_runs, load, plot, report, rerun, resume, run, verify
-    from harness.commands.chat.model import ChatModel
-    from harness.commands.chat.session import Session
+    from harness.commands.chat.session import ChatModel, Session
     from harness.commands.judging.command import JudgePlan
     from harness.commands.verification.verdicts import Verification
 
-_CHAT = {"ChatModel": "harness.commands.chat.model", "Session": "harness.commands.chat.session"}
 __all__ = [
     "ChatModel",
     "InputError",
@@ -43,4 +41,5 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, so that --help and config errors do not wait for pandas, nor `load` for torch.
     if name not in __all__:
         raise AttributeError(f"module 'harness' has no attribute {name!r}")
-    return getattr(importlib.import_module(_CHAT.get(name, "harness.api")), name)
+    module = "harness.commands.chat.session" if name in ("ChatModel", "Session") else "harness.api"
+    return getattr(importlib.import_module(module), name)

@@ -103,7 +103,9 @@ def test_a_saved_conversation_runs_again_as_a_prompt_file(chat, run, tmp_path):
         ("/rest", "Did you mean /reset?"),
         ("/reset now", "takes nothing"),
         ("/set", "needs KEY=VALUE"),
-        ("/set temperature=1", "Did you mean sampling.temperature?"),
+        ("/set min_p=0.1", "Did you mean sampling.min_p?"),
+        ("/set device=cpu", "model.device does not apply to a chat that has begun"),
+        ("/set message=Hi", "its messages come from you"),
         ("/set model=distilgpt2", "start chat again"),
         ("/save {folder}/absent/talk.jsonl", "cannot be written"),
         ("/save ~nobody_here/talk.jsonl", "cannot be written"),
@@ -115,6 +117,14 @@ def test_a_bad_command_from_a_pipe_ends_the_chat(chat, tmp_path, line, message):
     status, _, notes = chat(["Hello", line.format(folder=tmp_path), "More"])
     assert (status, message in notes, notes.count("tok/s")) == (2, True, 1)
     assert (tmp_path / "precious").read_text() == "mine"
+
+
+def test_set_takes_other_tools_names(chat):
+    theirs = "/set max_new_tokens=3 do_sample=true top_k=5 sink_cache=true window_length=16 system_prompt=Hush"
+    ours = "/set sampling.max_new_tokens=3 sampling.temperature=1 sampling.top_k=5 cache=sink cache.budget=16"
+    status, output, notes = chat([theirs, "Hello"])
+    assert (status, output) == chat([f"{ours} template.system=Hush", "Hello"])[:2]
+    assert (status, "3 tokens (limit)" in notes, "cache 16/16," in notes) == (0, True, True)
 
 
 def test_verbose_prints_each_prompt_as_the_model_sees_it(chat, cli):

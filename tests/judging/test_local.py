@@ -83,3 +83,24 @@ def test_a_template_with_no_system_prompt_gets_the_instructions_in_the_message(
     assert "<Be single-v1.\n\nQuestion 0? full 0: quality 5>" in tiny_chat._setup.rules.checkpoint.tokenizer.decode(
         streams[0]
     )
+
+
+def test_a_local_judge_takes_other_tools_names(folder, local, cli):
+    ours = [word for word in local if word != "model.device=cpu"]
+    assert cli("judge", folder, *ours, "device=cpu", "--dry-run")[0] == 0
+    assert "drop model.load_8bit" in cli("judge", folder, *local, "load_8bit=true", "model.max_cpu_memory=1GiB")[2]
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("max_new_tokens=3", "The limit of its replies is judge.max_new_tokens"),
+        ("do_sample=true", "A judge answers at temperature 0"),
+        ("temperature=0.5", "A judge answers at temperature 0"),
+        ("model_path=other", "judge.name and judge.url name the judge"),
+        ("sink_cache=true", "takes no cache"),
+    ],
+)
+def test_other_tools_names_that_do_not_suit_a_judge_are_refused(folder, local, cli, word, message):
+    status, _, notes = cli("judge", folder, *local, word)
+    assert (status, message in notes) == (2, True), notes

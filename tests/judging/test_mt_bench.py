@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 
 import harness
-from harness.commands.judging import references as fastchat_files
+from harness.commands.judging import prompts as fastchat_files
 from tests.judging.conftest import read_lines, set_answers, sweep, write_lines
 from tests.server.mock import MockServer, Status
 

@@ -65,3 +65,14 @@ def test_the_terminal_streams_reasoning_and_takes_commands(server, words, monkey
     assert "3 tokens" in printed.err
     body = server.requests[1].body
     assert (body["temperature"], body["messages"][1]["content"]) == (0.3, "Hello")
+
+
+def test_an_answer_that_is_stopped_inside_reasoning_which_the_prompt_opened_has_no_final_response(server, tmp_path):
+    template = tmp_path / "thinks.jinja"
+    template.write_text("{% for m in messages %}{{ m.content }}{% endfor %}{{ '<think>' if add_generation_prompt }}")
+    settings = {"model": "server", "model.url": server.url, "model.name": "small"}
+    session = harness.ChatModel(settings | {"template": "jinja", "template.path": template}).session()
+    server.script = [Answer("Perhaps so.</think>Yes")]
+    for _ in session.stream_chat("Is it?"):
+        session.stop()
+    assert (session.last.reasoning, session.last.final_response) == ("Perhaps", "")

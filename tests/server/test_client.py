@@ -10,9 +10,9 @@ import pytest
 
 from harness.errors import InputError
 from harness.providers.served.client import ServerClient
-from harness.providers.served.dialects import CHAT, COMPLETIONS, OLLAMA_CHAT
 from harness.providers.served.faults import BusyError, PromptTooLongError, RefusedFieldError, ServerError
 from harness.providers.served.replies import Chunk, Reply
+from harness.providers.served.requests import CHAT, COMPLETIONS, OLLAMA_CHAT
 from tests.server.mock import EMPTY, HTML, TOO_LONG, Answer, MockServer, Raw, Silence, Status
 
 KEY = "sk-a1b2c3d4e5f6g7h8"

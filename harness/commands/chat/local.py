@@ -1,126 +1,115 @@
 """A chat with a model that the engine runs."""
 
-from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 from harness.analysis.caveats import idle_gpus
-from harness.cache.kv_cache import Cache
-from harness.commands.chat.setup import (
-    ChatAnswer,
-    ChatRequest,
-    ChatSetup,
-    ContextFullError,
-    Turn,
-    TurnLock,
-    config_warnings,
-    require_one_temperature,
-)
+from harness.commands.chat.setup import ChatAnswer, ChatRequest, ChatSetup, ContextFullError, Turn, TurnLock
 from harness.config.single_config import Single
 from harness.engine.detokenizer import INCOMPLETE
 from harness.engine.draws import default_draws, random_stream
+from harness.engine.jobs import Generation
 from harness.engine.loaded_model import LoadedModel
 from harness.engine.models.checkpoint import Checkpoint, open_checkpoint
 from harness.errors import InputError, RunError
+from harness.prompts.templates.conversation import Context
 from harness.prompts.templates.encoding import Encoder
-from harness.prompts.templates.selection import require_carried
+from harness.prompts.templates.template import Template
 from harness.providers.local.dialogue import Decoding, Dialogue, TurnRules
 from harness.providers.local.resolution import with_model, with_schedule, with_template
-from harness.records import MESSAGE_ID
-from harness.settings import RunSpec
+from harness.records import MESSAGE_ID, Message
+from harness.settings import RunSpec, Settings
 from harness.views.terminal.progress import TerminalObserver
-from harness.wording import counted
+from harness.wording import Note, counted
 
 
-@dataclass(frozen=True)
+def chat_rules(asked: Settings, checkpoint: Checkpoint, encoder: Encoder, note: Note) -> TurnRules:
+    """Resolves the settings for messages that come from no prompt file."""
+    spec = with_schedule(with_model(asked, checkpoint, note), (), note)
+    spec, template = with_template(spec, checkpoint, note)
+    return TurnRules(spec, checkpoint, template, encoder)
+
+
+def start_answer(dialogue: Dialogue, message: Message, rules: TurnRules, turn: int) -> tuple[Context, Generation]:
+    """The job draws what the same turn of `prompts.message` would in a run."""
+    spec = rules.spec
+    context = dialogue.ask(message, rules)
+    if not context.ids:
+        raise InputError("The message is empty, and the template adds nothing for the model to go on from.")
+    random = random_stream(spec.seed, MESSAGE_ID, turn, 0, default_draws(spec.model.device))
+    return context, dialogue.answer(context, rules, random, Decoding())
+
+
 class LocalSetup(ChatSetup):
-    rules: TurnRules
-    model: LoadedModel
-    lock: TurnLock  # held for each use of the model or the tokenizer
-
-    @classmethod
-    def open(cls, config: Single, observer: TerminalObserver) -> Self:
-        checkpoint = open_checkpoint(config.settings.model)
-        rules = _rules(config, checkpoint, observer)
-        model = LoadedModel(checkpoint)
-        model.backend(rules.spec.cache)
-        warning = idle_gpus(model.placement, checkpoint.settings.num_gpus)
+    def __init__(self, config: Single, observer: TerminalObserver) -> None:
+        self._checkpoint = open_checkpoint(config.settings.model)
+        self._encoder = Encoder(self._checkpoint.tokenizer, self._checkpoint.is_encoder_decoder)
+        self._lock = TurnLock()  # held for each use of the model or the tokenizer
+        super().__init__(config, observer)
+        self._model = LoadedModel(self._checkpoint)
+        self._model.backend(self.spec.cache)
+        warning = idle_gpus(self._model.placement, self.spec.model.num_gpus)
         if warning:
             observer.note(f"Warning: {warning}")
-        return cls(config.arguments, rules.spec, observer, rules, model, TurnLock())
 
     def changed(self, config: Single) -> Self:
-        with self.lock:
-            rules = _rules(config, self.rules.checkpoint, self.observer)
-        self.model.backend(rules.spec.cache)
-        return replace(self, arguments=config.arguments, settings=rules.spec, rules=rules)
+        with self._lock:
+            other = super().changed(config)
+        self._model.backend(other.spec.cache)
+        return other
 
     def session_lock(self) -> TurnLock:
-        return self.lock
+        return self._lock
 
-    def require_usable(self, settings: RunSpec) -> None:
-        self._rules_for(settings)
+    def require_usable(self, spec: RunSpec) -> None:
+        with self._lock:
+            super().require_usable(spec)
+            self._rules_for(spec)
 
     def begin(self, request: ChatRequest) -> Turn:
-        rules = self._rules_for(request.settings)
+        spec = request.spec
+        rules = self._rules_for(spec)
+        new_cache = partial(self._model.backend(spec.cache).new_cache, spec.cache.retention())
         if request.dialogue is None:
-            dialogue = Dialogue(rules.new_conversation(request.history), self._new_cache)
+            dialogue = Dialogue(rules.new_conversation(request.history), new_cache)
         else:
-            dialogue = request.dialogue.copy(self._new_cache)
-        return _LocalTurn(self, rules, dialogue, request)
+            dialogue = request.dialogue.copy(new_cache)
+        return _LocalTurn(request, self.observer, self._model, rules, dialogue)
 
-    def _new_cache(self) -> Cache:
-        strategy = self.settings.cache
-        return self.model.backend(strategy).new_cache(strategy.retention())
+    def _resolve(self, asked: Settings) -> tuple[RunSpec, Template]:
+        self.rules = chat_rules(asked, self._checkpoint, self._encoder, self.observer.note)
+        warning = self.rules.foreign_stop_tokens()
+        if warning:
+            self.observer.note(warning)
+        return self.rules.spec, self.rules.template
 
-    def _rules_for(self, settings: RunSpec) -> TurnRules:
-        configured = self.rules
-        with self.lock:
-            if settings.template.system != configured.spec.template.system:
-                require_carried(configured.template, settings.template.system)
-            return TurnRules(settings, configured.checkpoint, configured.template, configured.encoder)
-
-
-def _rules(config: Single, checkpoint: Checkpoint, observer: TerminalObserver) -> TurnRules:
-    require_one_temperature(config)
-    settings = with_model(config.settings, checkpoint, observer.note)
-    settings = with_schedule(settings, (), observer.note)
-    settings, template = with_template(settings, checkpoint, observer.note)
-    rules = TurnRules(settings, checkpoint, template, Encoder(checkpoint.tokenizer, checkpoint.is_encoder_decoder))
-    for warning in filter(None, [*config_warnings(config, settings), rules.foreign_stop_tokens()]):
-        observer.note(warning)
-    return rules
+    def _rules_for(self, spec: RunSpec) -> TurnRules:
+        return TurnRules(spec, self._checkpoint, self._template, self._encoder)
 
 
 class _LocalTurn(Turn):
-    def __init__(self, setup: LocalSetup, rules: TurnRules, dialogue: Dialogue, request: ChatRequest) -> None:
-        super().__init__()
-        settings = rules.spec
-        number = len(request.history)
+    def __init__(
+        self, request: ChatRequest, observer: TerminalObserver, model: LoadedModel, rules: TurnRules, dialogue: Dialogue
+    ) -> None:
+        super().__init__(request, observer)
+        spec = request.spec
         self._rules = rules
         self._dialogue = dialogue
-        self._keep = request.keep
-        self._observer = setup.observer
-        self._is_stopped = request.is_stopped
         self._dropped_before = dialogue.conversation.dropped_turns
-        context = dialogue.ask(request.message, rules)
-        if not context.ids:
-            raise InputError("The message is empty, and the template adds nothing for the model to go on from.")
-        random = random_stream(settings.seed, MESSAGE_ID, number, 0, default_draws(settings.model.device))
-        self._job = dialogue.answer(context, rules, random, Decoding())
+        context, self._job = start_answer(dialogue, request.message, rules, len(request.history))
         if self._job.finish_reason == "overflow":
             raise ContextFullError(
                 f"With this message the conversation has {len(context.ids):,} tokens, which leaves no room in the "
                 f"model's context of {rules.longest:,}. {rules.overflow_choices()}"
             )
-        if settings.runner.verbose:
-            added = rules.encoder.as_text(context.ids[context.kept_tokens :])
-            self._observer.prompted(f"Turn {number}", added, context.kept_tokens)
-        self._engine = setup.model.engine(settings.cache, settings.runner.chunk_size, metered=False)
+        if spec.runner.verbose:
+            self._show_prompt(rules.encoder.as_text(context.ids[context.kept_tokens :]), context.kept_tokens)
+        self._engine = model.engine(spec.cache, spec.runner.chunk_size, metered=False)
         self._engine.submit(self._job)
         self._said: list[str] = []
 
     def _step(self) -> None:
-        if not (self._is_stopped() or self._job.finish_reason):
+        if not self._job.finish_reason:
             piece = "".join(event.text for event in self._engine.step())
             if self._job.finish_reason in ("length", "overflow"):
                 piece = piece.rstrip(INCOMPLETE)  # the limit fell inside a character
@@ -131,7 +120,7 @@ class _LocalTurn(Turn):
             raise RunError(
                 "The model's logits left no token to choose. If they are not finite, use model.dtype=float32."
             )
-        if self._is_stopped() or self._job.finish_reason:
+        if self._request.is_stopped() or self._job.finish_reason:
             self.end()
 
     def _close(self) -> None:
@@ -151,7 +140,7 @@ class _LocalTurn(Turn):
         )
         if job.finish_reason or job.response_ids:
             self._dialogue.close(job)
-            self._keep(self.answer, self._dialogue)
+            self._request.keep(self.answer, self._dialogue)
             self._note_surprises()
 
     def _note_surprises(self) -> None:

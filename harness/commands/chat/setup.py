@@ -1,21 +1,22 @@
-"""Chat's part of the seam between the engine and a server: a model with the settings that its sessions start from."""
+"""What a chat needs of a provider: a model with the settings that its sessions start from, and its turns."""
 
+import copy
 import pkgutil
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Self
 
-from harness.config.compose import Arguments
 from harness.config.single_config import Single
 from harness.errors import InputError
-from harness.prompts.templates.template import History
+from harness.prompts.templates.selection import require_carried
+from harness.prompts.templates.template import History, Template
 from harness.records import FinishReason, Measures, Message
 from harness.runner.notices import unread_warnings
 from harness.schema import dotted
-from harness.settings import RunSpec
+from harness.settings import RunSpec, Settings
 from harness.settings.keys import DEFAULTS, unread_keys
 from harness.settings.providers import provider_kind
 from harness.settings.sampling import MT_BENCH
@@ -23,9 +24,6 @@ from harness.views.terminal.progress import TerminalObserver
 
 if TYPE_CHECKING:
     from harness.providers.local.dialogue import Dialogue
-
-
-# ~ A lock that threads take in turn.
 
 
 class TurnLock:
@@ -49,9 +47,6 @@ class TurnLock:
         self._lock.release()
 
 
-# ~ One answer while it is made. It advances only when someone wants its next piece, so streaming needs no thread.
-
-
 class ContextFullError(InputError):
     """The conversation leaves no room for an answer."""
 
@@ -71,7 +66,7 @@ class ChatAnswer:
 
 @dataclass(frozen=True)
 class ChatRequest:
-    settings: RunSpec
+    spec: RunSpec
     history: History
     message: Message
     dialogue: "Dialogue | None"  # the history's tokens and cache, if the engine has left any
@@ -80,9 +75,14 @@ class ChatRequest:
 
 
 class Turn(ABC):
-    """One answer while it is generated. Call its methods under its session's lock."""
+    """One answer while it is generated. Call its methods under its session's lock.
 
-    def __init__(self) -> None:
+    It advances only when someone wants its next piece, so streaming needs no thread.
+    """
+
+    def __init__(self, request: ChatRequest, observer: TerminalObserver) -> None:
+        self._request = request
+        self._observer = observer
         self.reader = threading.current_thread()
         self.pieces: deque[str] = deque()  # made, and not yet read
         self.error: BaseException | None = None
@@ -92,7 +92,10 @@ class Turn(ABC):
     def advance(self) -> None:
         """Takes one step. A failure is kept for the reader, who may be another thread."""
         try:
-            self._step()
+            if self._request.is_stopped():
+                self.end()
+            else:
+                self._step()
         except BaseException as error:
             self.error = error
             self.is_over = True
@@ -105,6 +108,9 @@ class Turn(ABC):
             self.is_over = True
             self._close()
 
+    def _show_prompt(self, text: str, earlier_tokens: int) -> None:
+        self._observer.prompted(f"Turn {len(self._request.history)}", text, earlier_tokens)
+
     @abstractmethod
     def _step(self) -> None: ...
 
@@ -112,58 +118,64 @@ class Turn(ABC):
     def _close(self) -> None: ...
 
 
-@dataclass(frozen=True)
 class ChatSetup(ABC):
-    arguments: Arguments
-    settings: RunSpec
-    observer: TerminalObserver
+    """A provider's subclass opens its model as it is made."""
+
+    def __init__(self, config: Single, observer: TerminalObserver) -> None:
+        self.observer = observer
+        self._configure(config)
 
     @staticmethod
     def load(config: Single, observer: TerminalObserver) -> "ChatSetup":
-        model = config.settings.model
-        name = provider_kind(model.server).chat
+        server = config.settings.model.server
+        name = provider_kind(server).chat
         if name is None:
-            raise InputError(f"model.server={model.server} cannot chat.")
+            raise InputError(f"model.server={server} cannot chat.")
         setup: type[ChatSetup] = pkgutil.resolve_name(name)
-        return setup.open(config, observer)
+        return setup(config, observer)
 
-    @classmethod
-    @abstractmethod
-    def open(cls, config: Single, observer: TerminalObserver) -> Self: ...
-
-    @abstractmethod
     def changed(self, config: Single) -> Self:
-        """Gives a setup with other settings, on the same model."""
+        """A setup with other settings, on the same model."""
+        other = copy.copy(self)
+        other._configure(config)
+        return other
 
-    @abstractmethod
     def session_lock(self) -> TurnLock:
-        """Gives the lock that a session holds for each step, and never while its caller reads a piece."""
+        """The lock that a session holds for each step, and never while its caller reads a piece.
 
-    @abstractmethod
-    def require_usable(self, settings: RunSpec) -> None:
+        Sessions that share nothing each have their own, and are answered at once.
+        """
+        return TurnLock()
+
+    def require_usable(self, spec: RunSpec) -> None:
         """Checks the settings of one call, which may differ in sampling, seed and system prompt."""
+        if spec.template.system != self.spec.template.system:
+            require_carried(self._template, spec.template.system)
 
     @abstractmethod
     def begin(self, request: ChatRequest) -> Turn:
         """Call it under the session's lock."""
 
+    @abstractmethod
+    def _resolve(self, asked: Settings) -> tuple[RunSpec, Template]:
+        """Fills in what the settings leave to the model, and refuses or warns of what does not suit it."""
 
-def require_one_temperature(config: Single) -> None:
-    if config.settings.sampling.temperature == MT_BENCH:
-        raise InputError(
-            "sampling=mt_bench goes by a prompt's category, and a chat has none. Set sampling.temperature."
-        )
+    def _configure(self, config: Single) -> None:
+        if config.settings.sampling.temperature == MT_BENCH:
+            raise InputError(
+                "sampling=mt_bench goes by a prompt's category, and a chat has none. Set sampling.temperature."
+            )
+        self.arguments = config.arguments
+        self.spec, self._template = self._resolve(config.settings)
+        if "template.date" in config.named_keys and config.settings.template.date and not self.spec.template.date:
+            raise InputError("template.date does not apply: the template prints no date.")
+        for note in (*config.notes, *unread_warnings(_unread_keys(self.spec, config.named_keys))):
+            self.observer.note(note)
 
 
-def config_warnings(config: Single, settings: RunSpec) -> Iterator[str]:
-    """Warns of the keys that have no effect once the settings are resolved, or refuses them."""
-    if "template.date" in config.named_keys and config.settings.template.date and not settings.template.date:
-        raise InputError("template.date does not apply: the template prints no date.")
-    values = dotted(settings.as_tree())
-    unread = [
-        key for key in unread_keys(settings.sampling) if key in config.named_keys and values[key] != DEFAULTS[key]
-    ]
-    if values.get("cache.seed") == settings.seed:
-        unread = [key for key in unread if key != "seed"]
-    yield from config.notes
-    yield from unread_warnings(unread)
+def _unread_keys(spec: RunSpec, named_keys: Collection[str]) -> list[str]:
+    """The keys that the user set to no effect."""
+    values = dotted(spec.as_tree())
+    unread = [key for key in unread_keys(spec.sampling) if key in named_keys and values[key] != DEFAULTS[key]]
+    cache_draws_by_seed = getattr(spec.cache, "seed", None) == spec.seed
+    return [key for key in unread if not (key == "seed" and cache_draws_by_seed)]

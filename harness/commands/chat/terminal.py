@@ -1,4 +1,4 @@
-"""`chat`: a conversation in the terminal, with commands."""
+"""`chat`: a conversation in the terminal, with commands, or as lines of JSON."""
 
 import io
 import json
@@ -28,43 +28,10 @@ from harness.files.secrets import json_without_secrets
 from harness.files.user_code import cause_of
 from harness.records import MESSAGE_ID
 from harness.schema import dotted
-from harness.settings import Settings
+from harness.settings import RunSpec
 from harness.settings.applicability import applicable
 from harness.views.terminal.progress import TerminalObserver, printable
 from harness.wording import counted, suggest
-
-# ~ Where a chat's messages come from: a line editor, or a pipe.
-
-
-def piped_lines() -> Iterator[str]:
-    """Yields the lines of standard input, as UTF-8 whatever the locale. A bad byte spoils only its own line."""
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
-    for line in sys.stdin:
-        yield line.removesuffix("\n").removesuffix("\r")
-
-
-def edited_lines(commands: Collection[str]) -> Iterator[str]:
-    """Yields lines from a line editor until Ctrl-D. Ctrl-C clears the line."""
-    keys = KeyBindings()
-    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    editor: PromptSession[str] = PromptSession(
-        [("bold ansicyan", "> ")],
-        key_bindings=keys,
-        completer=WordCompleter(list(commands), sentence=True),
-        complete_style=CompleteStyle.READLINE_LIKE,
-        complete_while_typing=False,
-        reserve_space_for_menu=0,
-        output=create_output(always_prefer_tty=True),
-    )
-    while True:
-        try:
-            yield editor.prompt()
-        except KeyboardInterrupt:
-            print("To leave, press Ctrl-D or type /exit.", file=sys.stderr)
-        except EOFError:
-            return
-
 
 _HELP = """\
 /set KEY=VALUE ...  change settings, as in /set sampling.temperature=0.7 cache=sink
@@ -75,6 +42,7 @@ _HELP = """\
 /exit               leave; so does Ctrl-D
 Ctrl-C stops an answer. Alt-Enter starts a new line. Type // for a message that begins with /."""
 _ENDINGS = {"length": " (limit)", "overflow": " (overflow)", "interrupted": " (stopped)"}
+_EXAMPLE = '{"message": "...", "temperature": 0.7}'
 
 
 class TerminalChat:
@@ -95,10 +63,7 @@ class TerminalChat:
         self._commands = [*self._with_text, *self._bare, "/exit"]
 
     def run(self) -> None:
-        """Chats until the input ends.
-
-        From a pipe, a line that fails ends the chat: the lines after it may have relied on it.
-        """
+        """From a pipe, a line that fails ends the chat: the lines after it may have relied on it."""
         interactive = sys.stdin.isatty()
         if interactive:
             self._observer.say(f"{_banner(self._session.settings)}\nType a message, or /help.", "dim")
@@ -194,65 +159,9 @@ class TerminalChat:
         self._observer.say(f"Saved {count}, without the settings. To run them, add {how} to yours.", "dim")
 
 
-@contextmanager
-def _first_ctrl_c(stop: Callable[[], None] | None) -> Iterator[None]:
-    """Calls `stop` on Ctrl-C.
-
-    The first Ctrl-C waits for the step to end, which keeps the cache whole. A second one does not wait.
-    """
-    if stop is None:
-        yield
-        return
-
-    def stop_softly(*_: object) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        stop()
-
-    earlier = signal.signal(signal.SIGINT, stop_softly)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, earlier)
-
-
-def _banner(settings: Settings) -> str:
-    model = settings.model
-    if model.server:
-        return f"{model.name} · {model.url}"
-    return f"{model.name} · {model.dtype} · {model.device} · {settings.cache.name} cache"
-
-
-def _in_effect(settings: Settings) -> list[str]:
-    values = dotted(applicable(settings.as_tree()))
-    return [
-        f"{key}={printable(json.dumps(value, ensure_ascii=False))}"
-        for key, value in values.items()
-        if not why_not_in_chat(key) and key != "cache._target_"
-    ]
-
-
-def _status(answer: ChatAnswer, settings: Settings) -> str:
-    measures = answer.measures
-    count = answer.response_tokens
-    most_tokens = dotted(applicable(settings.as_tree())).get("cache.budget")  # a ratio takes its place
-    budget = f"/{most_tokens:,}" if most_tokens else ""
-    evicted = f", {measures.evicted_tokens:,} evicted" if measures.evicted_tokens else ""
-    parts = [
-        ("Answered" if count is None else counted(count, "token")) + _ENDINGS.get(answer.finish_reason, ""),
-        f"{measures.decode_tokens_per_s:,.1f} tok/s" if measures.decode_tokens_per_s else "",
-    ]
-    if measures.cache_bytes is not None:
-        parts.append(f"cache {measures.cache_tokens:,}{budget}, {measures.cache_bytes / 1e6:,.1f} MB{evicted}")
-    return " · ".join(filter(None, parts))
-
-
-# ~ `chat --json`: one conversation over standard input and output, a request on each line.
-
-
-_EXAMPLE = '{"message": "...", "temperature": 0.7}'
-
-
 class JsonChat:
+    """`chat --json`: one conversation over standard input and output, with a request on each line."""
+
     def __init__(self, setup: ChatSetup) -> None:
         self._setup = setup
         self._session = Session(setup)
@@ -288,3 +197,81 @@ class JsonChat:
                 raise InputError(f"There is no setting {min(clash)} for a call.")
             yield from session.stream_chat(message, **request)
         self._session = session  # only now, so that a request that fails resets nothing
+
+
+def piped_lines() -> Iterator[str]:
+    """Yields the lines of standard input, as UTF-8 whatever the locale. A bad byte spoils only its own line."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
+    for line in sys.stdin:
+        yield line.removesuffix("\n").removesuffix("\r")
+
+
+def edited_lines(commands: Collection[str]) -> Iterator[str]:
+    """Yields lines from a line editor until Ctrl-D. Ctrl-C clears the line."""
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    editor: PromptSession[str] = PromptSession(
+        [("bold ansicyan", "> ")],
+        key_bindings=keys,
+        completer=WordCompleter(list(commands), sentence=True),
+        complete_style=CompleteStyle.READLINE_LIKE,
+        complete_while_typing=False,
+        reserve_space_for_menu=0,
+        output=create_output(always_prefer_tty=True),
+    )
+    while True:
+        try:
+            yield editor.prompt()
+        except KeyboardInterrupt:
+            print("To leave, press Ctrl-D or type /exit.", file=sys.stderr)
+        except EOFError:
+            return
+
+
+@contextmanager
+def _first_ctrl_c(stop: Callable[[], None] | None) -> Iterator[None]:
+    """The first Ctrl-C calls `stop`, which lets the step end and so keeps the cache whole. A second does not wait."""
+    if stop is None:
+        yield
+        return
+
+    def stop_softly(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        stop()
+
+    earlier = signal.signal(signal.SIGINT, stop_softly)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+
+
+def _banner(spec: RunSpec) -> str:
+    model = spec.model
+    if not model.capabilities.has_cache:
+        return f"{model.name} · {model.url}"
+    return f"{model.name} · {model.dtype} · {model.device} · {spec.cache.name} cache"
+
+
+def _in_effect(spec: RunSpec) -> list[str]:
+    values = dotted(applicable(spec.as_tree()))
+    return [
+        f"{key}={printable(json.dumps(value, ensure_ascii=False))}"
+        for key, value in values.items()
+        if not why_not_in_chat(key) and key != "cache._target_"
+    ]
+
+
+def _status(answer: ChatAnswer, spec: RunSpec) -> str:
+    measures = answer.measures
+    count = answer.response_tokens
+    budget = f"/{spec.budget:,}" if spec.budget else ""
+    evicted = f", {measures.evicted_tokens:,} evicted" if measures.evicted_tokens else ""
+    parts = [
+        ("Answered" if count is None else counted(count, "token")) + _ENDINGS.get(answer.finish_reason, ""),
+        f"{measures.decode_tokens_per_s:,.1f} tok/s" if measures.decode_tokens_per_s else "",
+    ]
+    if measures.cache_bytes is not None:
+        parts.append(f"cache {measures.cache_tokens:,}{budget}, {measures.cache_bytes / 1e6:,.1f} MB{evicted}")
+    return " · ".join(filter(None, parts))

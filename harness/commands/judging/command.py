@@ -1,7 +1,6 @@
 """`judge`: asks a judge about saved answers, and adds its scores to their runs."""
 
-import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -14,18 +13,16 @@ from harness.analysis.columns import ENDS
 from harness.analysis.judged import metric_name, scores_of
 from harness.analysis.results import Results
 from harness.commands import analysis
-from harness.commands.judging.ledger import RULES_VERSION, Ledger, Origin, find_origin, judgings_of, presumed_origin
+from harness.commands.judging.ledger import Ledger, find_origin, presumed_origin
 from harness.commands.judging.plan import RunPlan, plan_pairwise, plan_single
-from harness.commands.judging.prompts import MtBench, Rubric
+from harness.commands.judging.prompts import MtBench, References, Rubric
 from harness.commands.judging.protocol import Fault, Judge, JudgePrompt, JudgeReply, Prompter
-from harness.commands.judging.references import References
 from harness.commands.judging.settings import JudgeCommand, JudgeSettings
 from harness.errors import InputError, RunError, writing
-from harness.files.text import text_sha256
 from harness.metrics import Kind
 from harness.store.layout import sweep_folder, verdicts_lock
 from harness.store.saved_run import SavedRun, list_runs
-from harness.store.scores import VerdictRecord, add_scores, read_scores
+from harness.store.scores import add_scores, read_scores
 from harness.views.terminal.progress import TerminalObserver
 from harness.wording import Note, counted
 
@@ -43,30 +40,35 @@ class JudgePlan:
     is_presumed: bool  # the saved verdicts count only if the judge proves to be the same
 
 
-@dataclass(frozen=True)
 class _Work:
-    runs: Sequence[SavedRun]  # those that were named, and the others of their sweeps
-    metric: str
-    plans: Sequence[RunPlan]
-    judge: Judge
-    identity: str
-    prompter: Prompter
-    settings: JudgeSettings
+    """What one command judges, and with which judge and prompts. Making it sends nothing and writes nothing."""
 
-    def ledger(self, recognise: Callable[[Sequence[VerdictRecord]], Origin]) -> Ledger:
-        return Ledger(self.plans, self.runs, self.settings.name, self.identity, recognise)
-
-    def protocol(self, ledger: Ledger) -> str:
-        parts: list[object] = [self.identity, self.prompter.sha256, self.settings.scale, RULES_VERSION]
-        if not self.judge.is_pinned:
-            parts += [ledger.origin.weights_sha256 or ledger.origin.address_sha256, ledger.served_model]
-        return text_sha256(json.dumps(parts))
+    def __init__(self, paths: Sequence[Path], command: JudgeCommand, baseline: Baseline, note: Note) -> None:
+        settings = command.settings
+        if baseline and not settings.is_pairwise:
+            raise InputError(
+                "--baseline goes with judge.mode=pairwise. To set ratings against a baseline's, judge first, and then "
+                "use compare --metric NAME --baseline KEY=VALUE."
+            )
+        analysis.require_sources(paths, command.out, "judge")
+        results = Results(*paths)
+        self.metric = metric_of(settings)
+        _require_free_name(self.metric, results)
+        self.prompter = _prompter(settings, note)
+        if settings.is_pairwise:
+            self.plans = plan_pairwise(results, baseline or {"cache": "full"}, self.prompter, note)
+        else:
+            self.plans = plan_single(results, self.prompter, note)
+        for remark in self.prompter.remarks():
+            note(remark)
+        self.judge = _judge(command, note)
+        self.runs = _with_neighbours(results.runs)  # those that were named, and the others of their sweeps
 
 
 def preview(paths: Sequence[Path], command: JudgeCommand, baseline: Baseline) -> JudgePlan:
     """Counts the requests. It sends nothing to the judge, and writes nothing."""
-    work = _prepare(paths, command, baseline, TerminalObserver().note)
-    ledger = work.ledger(partial(presumed_origin, work.judge))
+    work = _Work(paths, command, baseline, TerminalObserver().note)
+    ledger = Ledger(work.plans, work.runs, command.settings, work.judge, presumed_origin)
     missing = ledger.missing
     return JudgePlan(
         work.metric,
@@ -83,40 +85,17 @@ def judge(paths: Sequence[Path], command: JudgeCommand, baseline: Baseline) -> R
     """Asks the judge. Scores are stored only once every prompt is asked, so that no table rests on the first few."""
     settings = command.settings
     observer = TerminalObserver(unit="requests")
-    work = _prepare(paths, command, baseline, observer.note)
+    work = _Work(paths, command, baseline, observer.note)
     with observer, _locked(work.plans):
-        ledger = work.ledger(partial(find_origin, work.judge, note=observer.note))
+        ledger = Ledger(work.plans, work.runs, settings, work.judge, partial(find_origin, note=observer.note))
         _require_one_judge(work, ledger)
         ledger.open()
         _ask(work.judge, ledger, command, observer)
         source = {"judge": settings.name, "rubric": settings.rubric and Path(settings.rubric).name}
         scale = Kind(low=settings.scale[0], high=settings.scale[1])
-        for run, judging in judgings_of(work.plans, ledger, settings, work.protocol(ledger)).items():
+        for run, judging in ledger.judgings(work.prompter.sha256).items():
             add_scores(run.path, {work.metric: scores_of(judging, source, scale)})
     return analysis.rebuild(paths, command.out)
-
-
-def _prepare(paths: Sequence[Path], command: JudgeCommand, baseline: Baseline, note: Note) -> _Work:
-    settings = command.settings
-    if baseline and not settings.is_pairwise:
-        raise InputError(
-            "--baseline goes with judge.mode=pairwise. To set ratings against a baseline's, judge first, and then "
-            "use compare --metric NAME --baseline KEY=VALUE."
-        )
-    analysis.require_sources(paths, command.out, "judge")
-    results = Results(*paths)
-    metric = metric_of(settings)
-    _require_free_name(metric, results)
-    prompter = _prompter(settings, note)
-    if settings.is_pairwise:
-        plans = plan_pairwise(results, baseline or {"cache": "full"}, prompter, note)
-    else:
-        plans = plan_single(results, prompter, note)
-    for remark in prompter.remarks():
-        note(remark)
-    judge = _judge(command, note)
-    identity = json.dumps([judge.identity, settings.label])
-    return _Work(_with_neighbours(results.runs), metric, plans, judge, identity, prompter, settings)
 
 
 def _with_neighbours(runs: Sequence[SavedRun]) -> list[SavedRun]:
@@ -127,13 +106,14 @@ def _with_neighbours(runs: Sequence[SavedRun]) -> list[SavedRun]:
 
 def _require_one_judge(work: _Work, ledger: Ledger) -> None:
     """Refuses to leave another judge's scores in the column, on runs that this command does not judge."""
+    protocol = ledger.protocol(work.prompter.sha256)
     judged = {run for plan in work.plans for run in (plan.run, plan.baseline)}
     for run in work.runs:
         scores = None if run in judged else read_scores(run.path).get(work.metric)
         if scores is None:
             continue
         judging = scores.judging
-        if not (judging and judging.protocol == work.protocol(ledger) and judging.series in ledger.origin.own_series):
+        if not (judging and judging.protocol == protocol and judging.series in ledger.origin.own_series):
             raise InputError(
                 f"{run.path} has {work.metric} from another judge or other prompts, and this command would leave it "
                 "beside the new scores.\nJudge all the runs that have it in one command, or name a new column by "
@@ -175,7 +155,7 @@ def _judge(command: JudgeCommand, note: Note) -> Judge:
         return ServedJudge(command.settings, note)
     from harness.commands.judging.local import LocalJudge
 
-    return LocalJudge(command.local, command.settings.max_new_tokens, note)
+    return LocalJudge(command.local, note)
 
 
 @contextmanager

@@ -9,7 +9,16 @@ from pathlib import Path
 
 from harness.analysis.judged import judged_text
 from harness.commands.judging.plan import Match, RunPlan
-from harness.commands.judging.protocol import Fault, Judge, JudgePrompt, JudgeReply, is_quoted, preference_in, rating_in
+from harness.commands.judging.protocol import (
+    RULES_VERSION,
+    Fault,
+    Judge,
+    JudgePrompt,
+    JudgeReply,
+    is_quoted,
+    preference_in,
+    rating_in,
+)
 from harness.commands.judging.settings import JudgeSettings
 from harness.errors import RunError
 from harness.files.secrets import without_secrets
@@ -29,9 +38,6 @@ from harness.store.scores import (
 )
 from harness.wording import Note, counted
 
-# ~ Decides which saved verdicts came from the judge that answers now. A name says little: any server can take it.
-
-
 _REPLAYED = 3
 # In characters. The rounding of another batch often changes a reply further on, and other weights change its start.
 _OPENING = 80
@@ -48,18 +54,154 @@ class Origin:
     served_model: str | None = None  # as those verdicts name it
 
 
+class Ledger:
+    """A prompt is asked once, however many runs or samples gave the answer in it."""
+
+    def __init__(
+        self,
+        plans: Sequence[RunPlan],
+        runs: Sequence[SavedRun],
+        settings: JudgeSettings,
+        judge: Judge,
+        recognise: Callable[[Judge, Sequence[VerdictRecord]], Origin],
+    ) -> None:
+        """Looks for verdicts in all the `runs`. Each run of the `plans` gets a copy of those that it needs."""
+        self._plans = plans
+        self._settings = settings
+        self._is_pinned = judge.is_pinned
+        self._identity = json.dumps([judge.identity, settings.label])
+        self._places: dict[JudgePrompt, dict[Path, TurnKey]] = defaultdict(dict)
+        for plan in plans:
+            for match in plan.matches:
+                for prompt in match.prompts:
+                    self._places[prompt].setdefault(plan.run.path, match.case.turn.key)
+        journals = {run.path: read_verdicts(run.path) for run in runs}
+        saved = (record for journal in journals.values() for record in journal)
+        named = [
+            record for record in saved if record.request == self._request(JudgePrompt(record.system, record.prompt))
+        ]
+        self.origin = Origin() if judge.is_pinned else recognise(judge, named)
+        self._served_model = self.origin.served_model
+        self._journals = {
+            path: {record.request: record for record in journal if record.series in self.origin.own_series}
+            for path, journal in journals.items()
+        }
+        known = {request: record for journal in self._journals.values() for request, record in journal.items()}
+        requests = {prompt: self._request(prompt) for prompt in self._places}
+        self.verdicts = {prompt: known[request] for prompt, request in requests.items() if request in known}
+        self.faults: dict[JudgePrompt, str] = {}
+
+    @property
+    def missing(self) -> list[JudgePrompt]:
+        return [prompt for prompt in self._places if prompt not in self.verdicts]
+
+    def open(self) -> None:
+        """Makes the journals ready to be written. Call it under their locks."""
+        for path in {path for places in self._places.values() for path in places}:
+            prepare_verdicts(path)
+        for prompt, record in self.verdicts.items():
+            self._journal(prompt, record)
+
+    def keep(self, prompt: JudgePrompt, outcome: JudgeReply | Fault) -> None:
+        """Records a reply or a fault. A fault is not journalled, so that the next command asks again."""
+        if isinstance(outcome, Fault):
+            self.faults[prompt] = outcome.message
+            return
+        self._served_model = self._served_model or outcome.served_model
+        if outcome.served_model not in (None, self._served_model):
+            raise RunError(
+                f"The judge began as {self._served_model}, and now answers as {outcome.served_model}. "
+                "One column cannot hold two judges' scores, so name one model by judge.name."
+            )
+        first_key = next(iter(self._places[prompt].values()))
+        record = VerdictRecord(
+            self._request(prompt),
+            self._settings.name,
+            *first_key,
+            system=prompt.system,
+            prompt=prompt.user,
+            explanation=outcome.text,
+            is_cut=outcome.is_cut,
+            served_model=outcome.served_model,
+            time=now(),
+            fingerprint=outcome.fingerprint,
+            address_sha256=self.origin.address_sha256,
+            weights_sha256=self.origin.weights_sha256,
+            series=self.origin.series,
+        )
+        self._journal(prompt, record)
+        self.verdicts[prompt] = record
+
+    def protocol(self, prompts_sha256: str) -> str:
+        """Hashes all that must be equal for two runs' scores to share a column."""
+        parts: list[object] = [self._identity, prompts_sha256, self._settings.scale, RULES_VERSION]
+        if not self._is_pinned:
+            parts += [self.origin.weights_sha256 or self.origin.address_sha256, self._served_model]
+        return text_sha256(json.dumps(parts))
+
+    def judgings(self, prompts_sha256: str) -> dict[SavedRun, Judging]:
+        """Reads the scores out of the replies, once every prompt has its verdict or its fault."""
+        protocol = self.protocol(prompts_sha256)
+        empty = Judging(self._settings.name, self._settings.is_pairwise, protocol=protocol, series=self.origin.series)
+        judgings = {}
+        baseline_turns: dict[SavedRun, dict[TurnKey, None]] = defaultdict(dict)
+        for plan in self._plans:
+            judgments = tuple(map(self._judgment, plan.matches))
+            prompts = [prompt for match in plan.matches for prompt in match.prompts if prompt in self.verdicts]
+            models = dict.fromkeys(filter(None, (self.verdicts[prompt].served_model for prompt in prompts)))
+            judgings[plan.run] = replace(
+                empty, judgments=judgments, left_out=dict(plan.left_out), served_models=tuple(models)
+            )
+            for match, judgment in zip(plan.matches, judgments, strict=True):
+                if match.opponent is not None and judgment.score is not None:
+                    baseline_turns[match.opponent.run][match.opponent.turn.key] = None
+        for baseline in filter(None, (plan.baseline for plan in self._plans)):
+            judgings[baseline] = replace(empty, baseline_turns=tuple(baseline_turns[baseline]))
+        return judgings
+
+    def _judgment(self, match: Match) -> Judgment:
+        key = match.case.turn.key
+        games = tuple(map(self._game, match.prompts))
+        if match.opponent is None:
+            return Judgment(key, games)
+        first, second = games
+        if second.score is not None:  # there, assistant A was the opponent
+            second = replace(second, score=WIN - second.score)
+        return Judgment(key, (first, second), match.opponent.run.saved_id, len(judged_text(match.opponent.turn)))
+
+    def _game(self, prompt: JudgePrompt) -> Game:
+        if prompt not in self.verdicts:
+            return Game(None, fault=self.faults[prompt])
+        record = self.verdicts[prompt]
+        reply = record.explanation
+        score = preference_in(reply) if self._settings.is_pairwise else self._rating(reply)
+        is_repeated = score is not None and is_quoted(reply, prompt, self._settings.is_pairwise)
+        return Game(None if is_repeated else score, reply, is_cut=record.is_cut, is_quoted=is_repeated)
+
+    def _rating(self, reply: str) -> float | None:
+        rating = rating_in(reply)
+        low, high = self._settings.scale
+        return rating if rating is not None and low <= rating <= high else None
+
+    def _request(self, prompt: JudgePrompt) -> str:
+        stored = map(without_secrets, (prompt.system, prompt.user))  # so that a record gives its own hash again
+        return text_sha256(json.dumps([self._identity, *stored]))
+
+    def _journal(self, prompt: JudgePrompt, record: VerdictRecord) -> None:
+        for path, key in self._places[prompt].items():
+            if record.request not in self._journals[path]:
+                self._journals[path][record.request] = replace(record, **key._asdict())
+                append_verdict(path, self._journals[path][record.request])
+
+
 def presumed_origin(judge: Judge, saved: Sequence[VerdictRecord]) -> Origin:
     """Sends nothing, and takes the judge for the last one that answered at its address."""
-    if judge.is_pinned:
-        return Origin()
     there = [record for record in saved if record.address_sha256 == judge.address_sha256]
     return Origin(own_series=frozenset(list(_by_series(there))[:1]))
 
 
 def find_origin(judge: Judge, saved: Sequence[VerdictRecord], note: Note) -> Origin:
-    """`saved` are the verdicts under the judge's identity."""
-    if judge.is_pinned:
-        return Origin()
+    """Decides which `saved` verdicts came from the judge that answers now. Any server can take a model's name."""
     weights = judge.weights_sha256()
     there = (
         record
@@ -114,143 +256,3 @@ def _replies(judge: Judge, prompts: Sequence[JudgePrompt]) -> dict[JudgePrompt, 
         fault = next(outcome for outcome in outcomes.values() if isinstance(outcome, Fault))
         raise RunError(f"The judge no longer answers the prompts of its saved verdicts. {fault.message}")
     return replies
-
-
-class Ledger:
-    """A prompt is asked once, however many runs or samples gave the answer in it."""
-
-    def __init__(
-        self,
-        plans: Sequence[RunPlan],
-        runs: Sequence[SavedRun],
-        judge: str,
-        identity: str,
-        recognise: Callable[[Sequence[VerdictRecord]], Origin],
-    ) -> None:
-        """Looks for verdicts in all the `runs`. Each run of the `plans` gets a copy of those that it needs."""
-        self._judge = judge
-        self._identity = identity
-        self._places: dict[JudgePrompt, dict[Path, TurnKey]] = defaultdict(dict)
-        for plan in plans:
-            for match in plan.matches:
-                for prompt in match.prompts:
-                    self._places[prompt].setdefault(plan.run.path, match.case.turn.key)
-        journals = {run.path: read_verdicts(run.path) for run in runs}
-        saved = (record for journal in journals.values() for record in journal)
-        self.origin = recognise(
-            [record for record in saved if record.request == self._request(JudgePrompt(record.system, record.prompt))]
-        )
-        self.served_model = self.origin.served_model
-        self._journals = {
-            path: {record.request: record for record in journal if record.series in self.origin.own_series}
-            for path, journal in journals.items()
-        }
-        known = {request: record for journal in self._journals.values() for request, record in journal.items()}
-        requests = {prompt: self._request(prompt) for prompt in self._places}
-        self.verdicts = {prompt: known[request] for prompt, request in requests.items() if request in known}
-        self.faults: dict[JudgePrompt, str] = {}
-
-    @property
-    def missing(self) -> list[JudgePrompt]:
-        return [prompt for prompt in self._places if prompt not in self.verdicts]
-
-    def open(self) -> None:
-        """Makes the journals ready to be written. Call it under their locks."""
-        for path in {path for places in self._places.values() for path in places}:
-            prepare_verdicts(path)
-        for prompt, record in self.verdicts.items():
-            self._journal(prompt, record)
-
-    def keep(self, prompt: JudgePrompt, outcome: JudgeReply | Fault) -> None:
-        """Records a reply or a fault. A fault is not journalled, so that the next command asks again."""
-        if isinstance(outcome, Fault):
-            self.faults[prompt] = outcome.message
-            return
-        self.served_model = self.served_model or outcome.served_model
-        if outcome.served_model not in (None, self.served_model):
-            raise RunError(
-                f"The judge began as {self.served_model}, and now answers as {outcome.served_model}. "
-                "One column cannot hold two judges' scores, so name one model by judge.name."
-            )
-        first_key = next(iter(self._places[prompt].values()))
-        record = VerdictRecord(
-            self._request(prompt),
-            self._judge,
-            *first_key,
-            system=prompt.system,
-            prompt=prompt.user,
-            explanation=outcome.text,
-            is_cut=outcome.is_cut,
-            served_model=outcome.served_model,
-            time=now(),
-            fingerprint=outcome.fingerprint,
-            address_sha256=self.origin.address_sha256,
-            weights_sha256=self.origin.weights_sha256,
-            series=self.origin.series,
-        )
-        self._journal(prompt, record)
-        self.verdicts[prompt] = record
-
-    def _request(self, prompt: JudgePrompt) -> str:
-        stored = map(without_secrets, (prompt.system, prompt.user))  # so that a record gives its own hash again
-        return text_sha256(json.dumps([self._identity, *stored]))
-
-    def _journal(self, prompt: JudgePrompt, record: VerdictRecord) -> None:
-        for path, key in self._places[prompt].items():
-            if record.request not in self._journals[path]:
-                self._journals[path][record.request] = replace(record, **key._asdict())
-                append_verdict(path, self._journals[path][record.request])
-
-
-# ~ Reads the verdicts out of the judge's replies, and gives each run its judgments.
-
-
-# Raise it when a reply or a case would get another score, so that no column holds scores by two rules.
-RULES_VERSION = 2
-
-
-def judgings_of(
-    plans: Sequence[RunPlan], ledger: Ledger, settings: JudgeSettings, protocol: str
-) -> dict[SavedRun, Judging]:
-    empty = Judging(settings.name, settings.is_pairwise, protocol=protocol, series=ledger.origin.series)
-    judgings = {}
-    baseline_turns: dict[SavedRun, dict[TurnKey, None]] = defaultdict(dict)
-    for plan in plans:
-        judgments = tuple(_judgment(match, ledger, settings) for match in plan.matches)
-        prompts = [prompt for match in plan.matches for prompt in match.prompts if prompt in ledger.verdicts]
-        models = dict.fromkeys(filter(None, (ledger.verdicts[prompt].served_model for prompt in prompts)))
-        judgings[plan.run] = replace(
-            empty, judgments=judgments, left_out=dict(plan.left_out), served_models=tuple(models)
-        )
-        for match, judgment in zip(plan.matches, judgments, strict=True):
-            if match.opponent is not None and judgment.score is not None:
-                baseline_turns[match.opponent.run][match.opponent.turn.key] = None
-    for baseline in filter(None, (plan.baseline for plan in plans)):
-        judgings[baseline] = replace(empty, baseline_turns=tuple(baseline_turns[baseline]))
-    return judgings
-
-
-def _judgment(match: Match, ledger: Ledger, settings: JudgeSettings) -> Judgment:
-    key = match.case.turn.key
-    games = [_game(prompt, ledger, settings) for prompt in match.prompts]
-    if match.opponent is None:
-        return Judgment(key, tuple(games))
-    first, second = games
-    if second.score is not None:  # there, assistant A was the opponent
-        second = replace(second, score=WIN - second.score)
-    return Judgment(key, (first, second), match.opponent.run.saved_id, len(judged_text(match.opponent.turn)))
-
-
-def _game(prompt: JudgePrompt, ledger: Ledger, settings: JudgeSettings) -> Game:
-    if prompt not in ledger.verdicts:
-        return Game(None, fault=ledger.faults[prompt])
-    record = ledger.verdicts[prompt]
-    score = preference_in(record.explanation) if settings.is_pairwise else _rating(record.explanation, settings)
-    is_repeated = score is not None and is_quoted(record.explanation, prompt, settings.is_pairwise)
-    return Game(None if is_repeated else score, record.explanation, is_cut=record.is_cut, is_quoted=is_repeated)
-
-
-def _rating(reply: str, settings: JudgeSettings) -> float | None:
-    rating = rating_in(reply)
-    low, high = settings.scale
-    return rating if rating is not None and low <= rating <= high else None

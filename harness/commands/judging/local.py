@@ -3,38 +3,35 @@
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 from harness.cache.kv_cache import Cache
+from harness.commands.chat.local import chat_rules, start_answer
 from harness.commands.judging.protocol import Fault, JudgePrompt, JudgeReply, Keep
 from harness.config.compose import Arguments
 from harness.config.single_config import compose_chat
 from harness.devices import is_out_of_memory
-from harness.engine.draws import default_draws, random_stream
 from harness.engine.jobs import Generation
 from harness.engine.loaded_model import LoadedModel
 from harness.engine.models.checkpoint import open_checkpoint
 from harness.errors import InputError, RunError
 from harness.prompts.templates.encoding import Encoder
 from harness.prompts.templates.selection import require_carried
-from harness.providers.local.dialogue import Decoding, Dialogue, TurnRules
+from harness.providers.local.dialogue import Dialogue
 from harness.providers.local.driver import Request, Script
-from harness.providers.local.resolution import with_model, with_template
 from harness.providers.local.scheduler import Scheduler
-from harness.records import MESSAGE_ID, Message
+from harness.records import Message
 from harness.runner.observer import Silence
 from harness.wording import Note
 
-# ~ Keeps an answer that spells a special token, such as the end of a turn, from acting as one on a local judge.
-
-
+_DECIDING_MODEL_KEYS = {"revision", "sha256", "dtype", "load_8bit", "adapter_revisions"}
+_COMMIT_OR_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 # Unicode keeps this one for a program's own use.
 _CUT = "\ufdd0"
 
 
 class TextEncoder(Encoder):
-    """The template's special tokens stay special, and those in a text that went through `guarded` are spelled out."""
+    """Spells out the special tokens of a `guarded` text, so that an answer cannot end the judge's turn."""
 
     def guarded(self, text: str) -> str:
         """Marks a cut after the first character of each special token."""
@@ -48,64 +45,53 @@ class TextEncoder(Encoder):
         return super().plain(first) + [token_id for piece in others for token_id in self.continuation(piece)]
 
 
-_DECIDING_MODEL_KEYS = {"revision", "sha256", "dtype", "load_8bit", "adapter_revisions"}
-_COMMIT_OR_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
-
-
 class LocalJudge:
     address_sha256: str | None = None
 
-    def __init__(self, arguments: Arguments, max_new_tokens: int, note: Note) -> None:
+    def __init__(self, arguments: Arguments, note: Note) -> None:
         """Reads the model's config and tokenizer. Its weights are loaded only if a verdict is missing."""
-        values = {**arguments.values, "sampling.max_new_tokens": max_new_tokens}
-        asked = compose_chat(replace(arguments, values=values)).settings
+        asked = compose_chat(arguments).settings
         try:
             checkpoint = open_checkpoint(asked.model)
         except InputError as error:
             raise InputError(f"{error}\nWithout judge.url, judge.name is taken for a local model.") from error
-        settings, template = with_template(with_model(asked, checkpoint, note), checkpoint, note)
         self._encoder = TextEncoder(checkpoint.tokenizer, checkpoint.is_encoder_decoder)
-        self._rules = TurnRules(settings, checkpoint, template, self._encoder)
+        self._rules = chat_rules(asked, checkpoint, self._encoder, note)
+        self._spec = spec = self._rules.spec
         self._note = note
         self._carries_system = self._can_carry_system()
 
-        model = settings.model.model_dump(mode="json", include=_DECIDING_MODEL_KEYS)
+        model = spec.model.model_dump(mode="json", include=_DECIDING_MODEL_KEYS)
         # These cover the tokenizer and the config too. A checkpoint's own code may come from another repository.
-        pins = [settings.model.sha256 or settings.model.revision, *settings.model.adapter_revisions]
+        pins = [spec.model.sha256 or spec.model.revision, *spec.model.adapter_revisions]
         has_hashes = all(_COMMIT_OR_HASH.fullmatch(pin or "") for pin in pins)
-        self.is_pinned = has_hashes and not settings.model.trust_remote_code
+        self.is_pinned = has_hashes and not spec.model.trust_remote_code
         if not self.is_pinned:
-            model |= settings.model.model_dump(mode="json", include={"name", "adapters", "trust_remote_code"})
+            model |= spec.model.model_dump(mode="json", include={"name", "adapters", "trust_remote_code"})
+        template = self._rules.template
         # A template that prints today's date would otherwise have every verdict asked again tomorrow.
-        wording = [template.name, template.source, settings.template.kwargs, asked.template.date]
-        self.identity = json.dumps(["local", model, wording, max_new_tokens], sort_keys=True)
+        wording = [template.name, template.source, spec.template.kwargs, asked.template.date]
+        self.identity = json.dumps(["local", model, wording, asked.sampling.max_new_tokens], sort_keys=True)
 
     def weights_sha256(self) -> None:
         return None
 
     def ask(self, prompts: Sequence[JudgePrompt], at_once: int, keep: Keep) -> None:
+        cache = self._spec.cache
         try:
-            self._ask(prompts, at_once, keep)
+            model = LoadedModel(self._rules.checkpoint)
+            engine = model.engine(cache, self._spec.runner.chunk_size, metered=False)
+            new_cache = partial(model.backend(cache).new_cache, cache.retention())
+            Scheduler(engine, ([self._script(prompt, new_cache, keep)] for prompt in prompts), Silence()).run(at_once)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             raise RunError(f"Memory ran out in a batch of {at_once}. Lower runner.batch_size.") from error
 
-    def _ask(self, prompts: Sequence[JudgePrompt], at_once: int, keep: Keep) -> None:
-        settings = self._rules.settings
-        model = LoadedModel(self._rules.checkpoint)
-        engine = model.engine(settings.cache, settings.runner.chunk_size, metered=False)
-        new_cache = partial(model.backend(settings.cache).new_cache, settings.cache.retention())
-        scripts = ([self._script(prompt, new_cache, keep)] for prompt in prompts)
-        Scheduler(engine, scripts, Silence()).run(at_once)
-
     def _script(self, prompt: JudgePrompt, new_cache: Callable[[], Cache], keep: Keep) -> Script:
-        settings = self._rules.settings
         shown = self._as_shown(prompt)
         dialogue = Dialogue(self._rules.new_conversation(system=shown.system), new_cache)
-        context = dialogue.ask(Message(self._encoder.guarded(shown.user)), self._rules)
-        random = random_stream(settings.seed, MESSAGE_ID, 0, 0, default_draws(settings.model.device))
-        job = dialogue.answer(context, self._rules, random, Decoding())
+        context, job = start_answer(dialogue, Message(self._encoder.guarded(shown.user)), self._rules, turn=0)
         yield Request(job, shown.user, job.limit.length - len(context.ids))
         keep(prompt, self._outcome(job))
 

@@ -48,7 +48,7 @@ def plan_pairwise(results: Results, baseline: Baseline, prompter: Prompter, note
     for pair in _pairs(results, baseline, note):
         plan = RunPlan(pair.run, pair.baseline)
         opponents = cases_of(pair.baseline)
-        samples = pair.baseline.spec.sampling.samples or 1
+        samples = pair.baseline.spec.sampling.samples
         for key, case in cases_of(pair.run).items():
             # A baseline with fewer samples has them used in turn.
             opponent = opponents.get(TurnKey(key.prompt_id, key.turn, key.sample_index % samples))

@@ -1,9 +1,8 @@
-"""What a judge is sent, and how its reply is read."""
+"""What a judge is asked about, what it is sent, and how its reply is read."""
 
 import re
-import string
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,9 +12,18 @@ from harness.reasoning import split_at_tags
 from harness.records import Prompt, TurnKey, TurnRecord
 from harness.store.saved_run import SavedRun
 from harness.store.scores import LOSS, TIE, WIN
-from harness.wording import suggest
 
-# ~ What there is to judge: each answer of a run, with the conversation that led to it.
+# Raise it when a reply or a case would get another score, so that no column holds scores by two rules.
+RULES_VERSION = 2
+
+_RATINGS = (re.compile(r"\[\[(\d+\.?\d*)\]\]"), re.compile(r"\[(\d+\.?\d*)\]"))
+# For assistant A. FastChat looks for them in this order, wherever they stand.
+_PREFERENCES = {"[[A]]": WIN, "[[B]]": LOSS, "[[C]]": TIE}
+_MARKS = tuple(re.compile(re.escape(mark)) for mark in _PREFERENCES)
+_ANY_MARK = re.compile(r"\[\[[^\]]+\]\]")
+_QUOTED_CHARACTERS = 20  # before the verdict
+_SENTENCE_END = re.compile(r"\n|[.!?]\s")
+_BEFORE_A_FORM = r"""(?:["'`\u201c\u2018]|:\s+)"""
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,8 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Case:
+    """An answer to judge, with the conversation that led to it."""
+
     run: SavedRun
     turns: tuple[TurnRecord, ...]  # of its prompt and sample, up to the one that is judged
     recorded: tuple[Exchange, ...]  # that the prompt file put before them. Worked examples are left out
@@ -36,44 +46,16 @@ class Case:
         return self.turns[-1]
 
     @property
+    def category(self) -> str:
+        return (self.turn.category or "").lower()
+
+    @property
     def exchanges(self) -> list[Exchange]:
         return [*self.recorded, *(Exchange(turn.prompt, judged_text(turn)) for turn in self.turns)]
 
     @property
     def questions(self) -> list[str]:
         return [exchange.question for exchange in self.exchanges]
-
-
-def cases_of(run: SavedRun) -> dict[TurnKey, Case]:
-    prompts = _prompts_of(run)
-    system = run.spec.template.system
-    conversations: dict[tuple[str, int], list[TurnRecord]] = defaultdict(list)
-    cases = {}
-    for turn in run.turns:
-        prompt = prompts.get(turn.prompt_id, Prompt(turn.prompt_id, ()))
-        recorded = tuple(Exchange(asked.whole, answer) for asked, answer in prompt.history[prompt.shots :])
-        turns = conversations[turn.prompt_id, turn.sample_index]
-        turns.append(turn)
-        shown_system = prompt.system if system is None else system
-        cases[turn.key] = Case(run, tuple(turns), recorded, shown_system or "")
-    return cases
-
-
-def _prompts_of(run: SavedRun) -> dict[str, Prompt]:
-    prompts = run.prompts()
-    if prompts is None:  # a recorded history is only there, and an answer would be judged without it
-        raise InputError(f"{run.path} lacks the copy of its prompts. Judge it inside its sweep's folder.")
-    return {prompt.id: prompt for prompt in prompts}
-
-
-_RATINGS = (re.compile(r"\[\[(\d+\.?\d*)\]\]"), re.compile(r"\[(\d+\.?\d*)\]"))
-# For assistant A. FastChat looks for them in this order, wherever they stand.
-_PREFERENCES = {"[[A]]": WIN, "[[B]]": LOSS, "[[C]]": TIE}
-_MARKS = tuple(re.compile(re.escape(mark)) for mark in _PREFERENCES)
-_ANY_MARK = re.compile(r"\[\[[^\]]+\]\]")
-_QUOTED_CHARACTERS = 20  # before the verdict
-_SENTENCE_END = re.compile(r"\n|[.!?]\s")
-_BEFORE_A_FORM = r"""(?:["'`\u201c\u2018]|:\s+)"""
 
 
 @dataclass(frozen=True)
@@ -92,7 +74,58 @@ class Prompter(Protocol):
         """Takes one answer, or those of assistants A and B."""
 
     def remarks(self) -> list[str]:
-        """Gives what the user should know about the prompts that were written, or refuses them."""
+        """Says what the user should know about the prompts that were written, or refuses them."""
+
+
+@dataclass(frozen=True)
+class JudgeReply:
+    text: str
+    is_cut: bool  # by a limit on its length
+    served_model: str | None = None
+    fingerprint: str | None = None
+
+
+@dataclass(frozen=True)
+class Fault:
+    """No reply came for one prompt. The others may still get theirs."""
+
+    message: str
+
+
+# Is called once for each prompt, as soon as its outcome is known.
+Keep = Callable[[JudgePrompt, JudgeReply | Fault], None]
+
+
+class Judge(Protocol):
+    """A server or a local model."""
+
+    identity: str  # all that we choose of it and of its requests, besides the prompt
+    is_pinned: bool  # the identity holds a hash of its weights, so that no other model can have it
+    address_sha256: str | None
+
+    def weights_sha256(self) -> str | None:
+        """Asks a server which weights it serves. None stands for a judge that does not tell."""
+
+    def ask(self, prompts: Sequence[JudgePrompt], at_once: int, keep: Keep) -> None:
+        """Hands each prompt's outcome to `keep`. It raises RunError if the remaining prompts would fail too."""
+
+
+def cases_of(run: SavedRun) -> dict[TurnKey, Case]:
+    saved = run.prompts()
+    if saved is None:  # a recorded history is only there, and an answer would be judged without it
+        raise InputError(f"{run.path} lacks the copy of its prompts. Judge it inside its sweep's folder.")
+    prompts = {prompt.id: prompt for prompt in saved}
+    system = run.spec.template.system
+    conversations: dict[tuple[str, int], list[TurnRecord]] = defaultdict(list)
+    cases = {}
+    for turn in run.turns:
+        prompt = prompts.get(turn.prompt_id, Prompt(turn.prompt_id, ()))
+        recorded = tuple(Exchange(asked.whole, answer) for asked, answer in prompt.history[prompt.shots :])
+        turns = conversations[turn.prompt_id, turn.sample_index]
+        turns.append(turn)
+        shown_system = prompt.system if system is None else system
+        cases[turn.key] = Case(run, tuple(turns), recorded, shown_system or "")
+    return cases
 
 
 def rating_in(reply: str) -> float | None:
@@ -102,7 +135,7 @@ def rating_in(reply: str) -> float | None:
 
 
 def preference_in(reply: str) -> float | None:
-    """Gives assistant A's WIN, LOSS or TIE."""
+    """Finds assistant A's WIN, LOSS or TIE."""
     found = _first_match(reply, _MARKS)
     return None if found is None else _PREFERENCES[found[0]]
 
@@ -129,66 +162,3 @@ def _first_match(reply: str, patterns: Sequence[re.Pattern[str]]) -> re.Match[st
     """Searches a reply without its reasoning, since a judge may only be trying a verdict out there."""
     _, answer = split_at_tags(reply)
     return next(filter(None, (pattern.search(answer) for pattern in patterns)), None)
-
-
-# ~ What a judge is to the rest of this folder, whether it is a server or a local model.
-
-
-@dataclass(frozen=True)
-class JudgeReply:
-    text: str
-    is_cut: bool  # by a limit on its length
-    served_model: str | None = None
-    fingerprint: str | None = None
-
-
-@dataclass(frozen=True)
-class Fault:
-    """No reply came for one prompt. The others may still get theirs."""
-
-    message: str
-
-
-# Is called once for each prompt, as soon as its outcome is known.
-Keep = Callable[[JudgePrompt, JudgeReply | Fault], None]
-
-
-class Judge(Protocol):
-    identity: str  # all that we choose of it and of its requests, besides the prompt
-    is_pinned: bool  # the identity holds a hash of its weights, so that no other model can have it
-    address_sha256: str | None
-
-    def weights_sha256(self) -> str | None:
-        """Asks a server which weights it serves. None stands for a judge that does not tell."""
-
-    def ask(self, prompts: Sequence[JudgePrompt], at_once: int, keep: Keep) -> None:
-        """Hands each prompt's outcome to `keep`. It raises RunError if the remaining prompts would fail too."""
-
-
-# ~ A judge's prompt with places for questions and answers.
-
-
-_BRACES = "Write a field as {name}, and a brace of your own as {{ or }}."
-
-
-class PromptTemplate:
-    """Unlike str.format, it reaches no attribute of a value. Values go in as they are, braces and all."""
-
-    def __init__(self, text: str, place: str, known: Collection[str], needed: Collection[str]) -> None:
-        try:
-            parts = list(string.Formatter().parse(text))
-        except ValueError as error:
-            raise InputError(f"{place} cannot be read: {error}. {_BRACES}") from None
-        for _, name, spec, conversion in parts:
-            if name is not None and (spec or conversion or not name.isidentifier()):
-                raise InputError(f"{place} holds braces that name no field. {_BRACES}")
-            if name is not None and name not in known:
-                raise InputError(f"{place} has {{{name}}}, which is no field here. {suggest(name, known)}")
-        self._parts = [(literal, name) for literal, name, _, _ in parts]
-        self.fields = {name for _, name in self._parts if name}
-        lacking = next((name for name in needed if name not in self.fields), None)
-        if lacking:
-            raise InputError(f"{place} has no {{{lacking}}}, so the judge would not see that answer. {_BRACES}")
-
-    def fill(self, values: Mapping[str, str]) -> str:
-        return "".join(literal + (values[name] if name else "") for literal, name in self._parts)

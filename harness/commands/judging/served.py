@@ -10,8 +10,8 @@ from harness.commands.judging.protocol import Fault, JudgePrompt, JudgeReply, Ke
 from harness.commands.judging.settings import GROUP, JudgeSettings
 from harness.files.text import text_sha256
 from harness.prompts.templates.template import as_messages
-from harness.providers.served.client import Ended, RequestPool, ServerClient
-from harness.providers.served.facts import mismatches, read_facts
+from harness.providers.served.client import RequestPool, ServerClient
+from harness.providers.served.facts import check_server
 from harness.providers.served.faults import BusyError, PromptTooLongError, ServerError, UnusableServerError
 from harness.providers.served.replies import FILTERED, Reply
 from harness.providers.served.requests import ServerRequest, Session, sampling_fields
@@ -31,7 +31,7 @@ class ServedJudge:
     is_pinned = False
 
     def __init__(self, settings: JudgeSettings, note: Note) -> None:
-        self._settings = settings
+        self._max_new_tokens = settings.max_new_tokens
         self._note = note
         self._endpoint = settings.endpoint
         self._url = self._endpoint.url
@@ -46,10 +46,8 @@ class ServedJudge:
         self.address_sha256: str | None = text_sha256(self._url)
 
     def weights_sha256(self) -> str | None:
-        with self._connect(self._note) as client:
-            facts = read_facts(client, self._endpoint)
-        for warning in mismatches(facts, self._endpoint, group=GROUP):
-            self._note(warning)
+        with ServerClient.of(self._endpoint, self._note) as client:
+            facts = check_server(client, self._endpoint, self._note)
         self._session = Session(facts.context)
         if facts.weights is None:
             return None
@@ -60,23 +58,19 @@ class ServedJudge:
     def ask(self, prompts: Sequence[JudgePrompt], at_once: int, keep: Keep) -> None:
         """After a fatal error no more requests are sent, but those that are open still have their replies kept."""
         waiting = deque(prompts)
-        running: dict[ServerRequest, JudgePrompt] = {}
         failures_in_a_row = 0
         refusals: list[ServerError] = []
         fatal: Exception | None = None
-        pool = RequestPool(self._connect)
+        pool = RequestPool[JudgePrompt](self._endpoint, self._note)
         with pool.client:
             while True:
                 is_refused = len(refusals) >= _MOST_REFUSALS_BEFORE_A_REPLY and not self._has_replied
-                while waiting and fatal is None and not is_refused and len(running) < at_once:
+                while waiting and fatal is None and not is_refused and pool.open_requests < at_once:
                     prompt = waiting.popleft()
-                    request = self._request(prompt)
-                    running[request] = prompt
-                    pool.submit(request)
-                if not running:
+                    pool.submit(prompt, self._request(prompt))
+                if not pool.open_requests:
                     break
-                ended = self._next_ended(pool)
-                prompt = running.pop(ended.request)
+                prompt, ended = pool.next_ended()
                 outcome = ended.outcome
                 if isinstance(outcome, Reply):
                     failures_in_a_row = 0
@@ -106,27 +100,6 @@ class ServedJudge:
         address = rf"{re.escape(self._url)}|(?:https?://)?(?<![\w.-])\[?{host}\]?(?::\d+)?(?![\w-]|\.\w)"
         return Fault(re.sub(address, f"{GROUP}.url", str(error), flags=re.IGNORECASE))
 
-    def _connect(self, note: Note) -> ServerClient:
-        settings = self._settings
-        return ServerClient(
-            self._url,
-            settings.api_key_env,
-            group=GROUP,
-            timeout_s=settings.timeout_s,
-            retries=settings.retries,
-            note=note,
-        )
-
     def _request(self, prompt: JudgePrompt) -> ServerRequest:
         messages = as_messages(prompt.system or None, (), Message(prompt.user))
-        limit = self._settings.max_new_tokens
-        return self._endpoint.request({"messages": messages}, self._sampling, limit, self._session)
-
-    def _next_ended(self, pool: RequestPool) -> Ended:
-        """Waits for a request to end, and passes on the notes that come meanwhile."""
-        while True:
-            event = pool.next_event()
-            if isinstance(event, Ended):
-                return event
-            if isinstance(event, str):
-                self._note(event)
+        return self._endpoint.request({"messages": messages}, self._sampling, self._max_new_tokens, self._session)

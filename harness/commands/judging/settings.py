@@ -13,10 +13,10 @@ from harness.config.launchers import is_for_hydra
 from harness.config.overrides import as_plain_data
 from harness.errors import InputError, first_line
 from harness.files.yaml_text import YamlReader
-from harness.providers.served.dialects import DIALECTS
-from harness.providers.served.requests import Endpoint
+from harness.providers.served.requests import DIALECTS, Endpoint
 from harness.schema import Count, Positive, Section, Text, dotted, nested, one_or_many
 from harness.settings.model import RETRIES, TIMEOUT_S, RequestFields, checked_url, require_variable_name
+from harness.settings.other_tools import DO_SAMPLE
 from harness.settings.providers import ServerKind
 from harness.settings.validation import require_no_secret, validated
 from harness.wording import suggest
@@ -30,6 +30,12 @@ _HINTS = {
     "temperature": "A judge answers at temperature 0. A server can be sent another by judge.fields.temperature.",
     **{name: f"For a local judge, type model.{name}." for name in ("device", "dtype", "revision")},
 }
+_TEXT_KEYS = [f"{GROUP}.{key}" for key in ("name", "label", "prompts", "references", "rubric", "url", "api_key_env")]
+_BATCH_SIZE = "runner.batch_size"
+_USUAL_BATCH_SIZE = 8
+_NOT_FOR_JUDGES = ("model", "model.name", "model.url", "model.api_key_env", "template.system")
+# A number, a word, a list, a mapping or quoted text. YAML could cut or misread any other text.
+_YAML_VALUE = re.compile(r"""[-+]?\.?\w[-+.\w]*|[\[{"'].*""", re.DOTALL)
 
 
 class JudgeSettings(Section):
@@ -54,7 +60,8 @@ class JudgeSettings(Section):
 
     @property
     def endpoint(self) -> Endpoint:
-        return Endpoint(self.server, checked_url(self.url, GROUP), self.name, self.fields)
+        url = checked_url(self.url, GROUP)
+        return Endpoint(self.server, url, self.name, self.fields, self.api_key_env, self.timeout_s, self.retries, GROUP)
 
     @model_validator(mode="after")
     def _all_apply(self) -> Self:
@@ -73,12 +80,51 @@ class JudgeSettings(Section):
         return self
 
 
-TEXT_KEYS = tuple(
-    f"{GROUP}.{key}" for key in ("name", "label", "prompts", "references", "rubric", "url", "api_key_env")
-)
+@dataclass(frozen=True)
+class JudgeCommand:
+    settings: JudgeSettings
+    batch_size: int
+    out: str | None
+    local: Arguments  # of the chat that a local judge is
 
 
-def judge_settings(values: Mapping[str, Any]) -> JudgeSettings:
+def read_command(arguments: Arguments) -> JudgeCommand:
+    """Sorts what was typed after `judge` into the judge's own keys, and those that load a local judge."""
+    texts = {}
+    other_overrides = []
+    for override in arguments.overrides:
+        key, _, text = override.lstrip("+").partition("=")
+        if _is_judge_key(key):
+            texts[key] = _unquoted(text) if key in _TEXT_KEYS else text
+        else:
+            other_overrides.append(override)
+    texts |= {key: text for key, text in arguments.flags if _is_judge_key(key)}
+    given = dotted(arguments.values)
+    judge_values = {key: _read(key, text) for key, text in texts.items()}
+    judge_values |= {key: as_plain_data(value) for key, value in given.items() if _is_judge_key(key)}
+    if GROUP in judge_values:
+        raise InputError("Name the judge by judge.name=NAME.")
+    settings = _judge_settings(judge_values)
+
+    others = replace(
+        arguments,
+        overrides=other_overrides,
+        flags=[(key, text) for key, text in arguments.flags if not _is_judge_key(key)],
+        values={key: value for key, value in given.items() if not _is_judge_key(key)},
+    )
+    launching = next(filter(is_for_hydra, other_overrides), None)
+    if launching:
+        raise InputError(f"judge launches nothing, so it takes no {launching.partition('=')[0]}.")
+    values = typed_values(others)
+    out = values.pop("out", None)
+    batch_size = _batch_size(values.pop(_BATCH_SIZE, "auto"), settings)
+    for key in values:
+        _require_applicable(key, settings)
+    values |= {"model.name": settings.name, "sampling.max_new_tokens": settings.max_new_tokens}
+    return JudgeCommand(settings, batch_size, out, Arguments(values=values, catalogue=arguments.catalogue))
+
+
+def _judge_settings(values: Mapping[str, Any]) -> JudgeSettings:
     """Checks the dotted keys of the group. A null stands for the default, but in `fields` it leaves a field out."""
     for key in values:
         name = key.split(".")[1]
@@ -98,59 +144,6 @@ def judge_settings(values: Mapping[str, Any]) -> JudgeSettings:
     return validated(JudgeSettings, tree, GROUP)
 
 
-# ~ Sorts what was typed after `judge` into the judge's own keys, and those that load a local judge.
-
-
-_BATCH_SIZE = "runner.batch_size"
-_USUAL_BATCH_SIZE = 8
-_NOT_FOR_JUDGES = ("model", "model.name", "model.url", "model.api_key_env", "template.system")
-# A number, a word, a list, a mapping or quoted text. YAML could cut or misread any other text.
-_YAML_VALUE = re.compile(r"""[-+]?\.?\w[-+.\w]*|[\[{"'].*""", re.DOTALL)
-
-
-@dataclass(frozen=True)
-class JudgeCommand:
-    settings: JudgeSettings
-    batch_size: int
-    out: str | None
-    local: Arguments  # the keys of `model` and `template`, for a local judge
-
-
-def read_command(arguments: Arguments) -> JudgeCommand:
-    texts = {}
-    other_overrides = []
-    for override in arguments.overrides:
-        key, _, text = override.lstrip("+").partition("=")
-        if _is_judge_key(key):
-            texts[key] = _unquoted(text) if key in TEXT_KEYS else text
-        else:
-            other_overrides.append(override)
-    texts |= {key: text for key, text in arguments.flags if _is_judge_key(key)}
-    given = dotted(arguments.values)
-    judge_values = {key: _read(key, text) for key, text in texts.items()}
-    judge_values |= {key: as_plain_data(value) for key, value in given.items() if _is_judge_key(key)}
-    if GROUP in judge_values:
-        raise InputError("Name the judge by judge.name=NAME.")
-    settings = judge_settings(judge_values)
-
-    others = replace(
-        arguments,
-        overrides=other_overrides,
-        flags=[(key, text) for key, text in arguments.flags if not _is_judge_key(key)],
-        values={key: value for key, value in given.items() if not _is_judge_key(key)},
-    )
-    launching = next(filter(is_for_hydra, other_overrides), None)
-    if launching:
-        raise InputError(f"judge launches nothing, so it takes no {launching.partition('=')[0]}.")
-    values = typed_values(others)
-    out = values.pop("out", None)
-    batch_size = _batch_size(values.pop(_BATCH_SIZE, "auto"), settings)
-    for key in values:
-        _require_applicable(key, settings)
-    local = Arguments(values=values | {"model.name": settings.name}, catalogue=arguments.catalogue)
-    return JudgeCommand(settings, batch_size, out, local)
-
-
 def _is_judge_key(key: str) -> bool:
     return key.partition(".")[0] == GROUP
 
@@ -162,7 +155,7 @@ def _unquoted(text: str) -> str:
 
 def _read(key: str, text: str) -> Any:
     """Reads a value as a config file would, so that `1e-3` is a number and `no` is text."""
-    if key in TEXT_KEYS:
+    if key in _TEXT_KEYS:
         return None if text == "null" else text
     if not _YAML_VALUE.fullmatch(text):
         return text
@@ -189,6 +182,8 @@ def _require_applicable(key: str, settings: JudgeSettings) -> None:
         raise InputError(f"judge takes no {key}. For the judge's server, type judge.{key.removeprefix('model.')}.")
     if key in _NOT_FOR_JUDGES:
         raise InputError(f"judge takes no {key}. judge.name and judge.url name the judge, and its prompts instruct it.")
+    if key in (DO_SAMPLE, "sampling.temperature"):
+        raise InputError(f"judge takes no sampling.temperature or do_sample. {_HINTS['temperature']}")
     if key.partition(".")[0] not in ("model", "template"):
         hint = " The limit of its replies is judge.max_new_tokens." if key.startswith("sampling") else ""
         raise InputError(f"judge works on the runs as they were saved, and takes no {key}.{hint}")

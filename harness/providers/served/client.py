@@ -1,4 +1,4 @@
-"""A client for one OpenAI-style server, on the official `openai` package."""
+"""A client for one OpenAI-style server, on the official `openai` package, and a pool of its open requests."""
 
 import json
 import os
@@ -12,14 +12,13 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import httpx2
 
 from harness.errors import InputError, first_line, require_extra
 from harness.files.secrets import add_key_variable, without_secrets
 from harness.providers.served import faults
-from harness.providers.served.dialects import OLLAMA_CHAT
 from harness.providers.served.faults import (
     BusyError,
     FilteredError,
@@ -29,7 +28,7 @@ from harness.providers.served.faults import (
     UnusableServerError,
 )
 from harness.providers.served.replies import FILTERED, Chunk, Reply
-from harness.providers.served.requests import ServerRequest
+from harness.providers.served.requests import OLLAMA_CHAT, Endpoint, ServerRequest
 from harness.settings.model import RETRIES, TIMEOUT_S, checked_url, is_loopback, require_variable_name
 from harness.wording import Note, counted
 
@@ -43,6 +42,8 @@ _LONGEST_ASKED_WAIT_S = 120.0
 _SENT_HEADERS = frozenset(
     {"accept", "accept-encoding", "connection", "content-length", "content-type", "host", "user-agent"}
 )
+
+Owner = TypeVar("Owner")  # of a request in a pool
 
 
 class ServerClient:
@@ -63,6 +64,7 @@ class ServerClient:
         Error messages name the keys of `group`, such as model.url. `note` is told of retries, on the requesting thread.
         """
         self.url = checked_url(url, group)
+        self._server = f"The server at {self.url}"
         self._api_key_env = api_key_env
         self._key = _read_key(api_key_env, group)
         self._group = group
@@ -90,13 +92,21 @@ class ServerClient:
             http_client=http_client,
         )
 
+    @classmethod
+    def of(cls, endpoint: Endpoint, note: Note) -> Self:
+        return cls(
+            endpoint.url,
+            endpoint.api_key_env,
+            group=endpoint.group,
+            timeout_s=endpoint.timeout_s,
+            retries=endpoint.retries,
+            note=note,
+        )
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self) -> None:
         """Frees the connections. Requests that other threads have open end with an error."""
         self._closed.set()
         self._openai.close()
@@ -131,7 +141,7 @@ class ServerClient:
             raise ServerError(f"{self._server} broke an answer off, for the reason {self._quoted(finish_reason)!r}.")
 
     def get(self, path: str, *, beside_v1: bool = False) -> Any:
-        """Gives the JSON at a path below /v1 or beside it, or None if the server has none there."""
+        """The JSON at a path below /v1 or beside it, or None if the server has none there."""
         try:
             response, _ = self._open(self._beside_v1(path) if beside_v1 else path, None)
             with closing(response):
@@ -140,10 +150,6 @@ class ServerClient:
             raise
         except (ServerError, ValueError):
             return None
-
-    @property
-    def _server(self) -> str:
-        return f"The server at {self.url}"
 
     def _beside_v1(self, path: str) -> str:
         return self.url.removesuffix("/v1") + path
@@ -155,7 +161,7 @@ class ServerClient:
             request.headers["authorization"] = f"Bearer {self._key}"
 
     def _open(self, path: str, body: Mapping[str, Any] | None) -> tuple[httpx2.Response, float]:
-        """Gives the response, with the time at which the attempt that got it was sent."""
+        """Returns the response, with the time at which the attempt that got it was sent."""
         attempts = 0
         while not self._closed.is_set():
             attempts += 1
@@ -182,7 +188,10 @@ class ServerClient:
 
         fault: ServerError
         try:
-            response = self._openai.get(path, cast_to=httpx2.Response) if body is None else self._post(path, body)
+            if body is None:
+                response: Any = self._openai.get(path, cast_to=httpx2.Response)
+            else:
+                response = self._openai.post(path, body=body, cast_to=httpx2.Response, stream=True)
         except openai.APIStatusError as error:
             self._has_answered = True
             fault = self._refusal(error.response, body)
@@ -190,13 +199,9 @@ class ServerClient:
             fault = self._unreachable(error.__cause__ if isinstance(error, openai.APIError) else error)
         else:
             self._has_answered = True
+            assert isinstance(response, httpx2.Response)
             return response
         raise fault  # outside the handlers, since the library's error may quote the key
-
-    def _post(self, path: str, body: Mapping[str, Any]) -> httpx2.Response:
-        response: Any = self._openai.post(path, body=body, cast_to=httpx2.Response, stream=True)
-        assert isinstance(response, httpx2.Response)
-        return response
 
     def _unreachable(self, cause: BaseException | None) -> ServerError:
         if isinstance(cause, httpx2.ReadTimeout | httpx2.WriteTimeout):
@@ -231,8 +236,7 @@ class ServerClient:
                 f"{self._server} redirects to {target}. Requests go only to the address in {self._group}.url."
             )
         if status in (404, 405) and is_post:
-            group = self._group
-            return UnusableServerError(f"{said} Check {group}.url, {group}.name and {group}.server.")
+            return UnusableServerError(f"{said} Check {self._group}.url, {self._group}.name and {self._group}.server.")
         return ServerError(said)
 
     def _wrong_key(self, status: int) -> ServerError:
@@ -319,7 +323,7 @@ class ServerClient:
         raise FilteredError(said) if faults.says_filtered(text) else ServerError(said)
 
     def _quoted(self, body: str) -> str:
-        """Gives a server's words without the key, however short, or any other secret that it may have echoed."""
+        """A server's words without the key, however short, or any other secret that it may have echoed."""
         body = without_secrets(body)
         if self._key is None:
             return faults.server_words(body)
@@ -328,71 +332,51 @@ class ServerClient:
         return faults.server_words(body.replace(self._key, hidden)).replace(self._key, hidden)
 
 
-@cache
-def _loopback_tls() -> ssl.SSLContext:
-    """Made once, since reading the certificates takes longer than a short run's requests."""
-    return httpx2.create_ssl_context(trust_env=False)
-
-
-def require_openai() -> None:
-    require_extra("openai", "server", "Asking a server")
-
-
-def _read_key(api_key_env: str | None, group: str) -> str | None:
-    if api_key_env is None:
-        return None
-    require_variable_name(api_key_env, group)
-    add_key_variable(api_key_env)
-    key = os.environ.get(api_key_env, "").strip()
-    if not key:
-        # A name in mixed case is more likely to be a key that was typed in its place.
-        variable = api_key_env if api_key_env.isupper() else "of that name"
-        raise InputError(
-            f"{group}.api_key_env names where the key is, and the environment variable {variable} is empty or not set."
-        )
-    if not (key.isascii() and key.isprintable()):
-        raise InputError(f"The key in {api_key_env} holds a line break or another character that no key has.")
-    return key
-
-
-# ~ Keeps several requests open at once, and hands what comes of them to one thread.
-
-
 @dataclass(frozen=True)
 class Ended:
-    """What came of a request: its reply, or the error that it met."""
+    """What came of a request."""
 
-    request: ServerRequest
     outcome: Reply | Exception
     share_s: float  # its time, with each moment shared out evenly among the requests that were open
     at_once: float  # the mean number of those
 
 
-class RequestPool:
-    """One thread calls its methods. Each request has a daemon thread, so that Ctrl-C waits for no server."""
+class RequestPool(Generic[Owner]):
+    """Keeps several requests open at once. One thread calls its methods, and `note` and `on_chunk` run on that one.
 
-    def __init__(self, connect: Callable[[Callable[[str], None]], ServerClient], sends_chunks: bool = False) -> None:
-        """`connect` makes the client, and is given the place for its notes."""
-        self._events: queue.SimpleQueue[Ended | Chunk | str] = queue.SimpleQueue()
-        self.client = connect(self._events.put)
-        self._sends_chunks = sends_chunks
+    Each request has a daemon thread, so that Ctrl-C waits for no server.
+    """
+
+    def __init__(self, endpoint: Endpoint, note: Note, on_chunk: Callable[[Chunk], None] | None = None) -> None:
+        self._events: queue.SimpleQueue[tuple[Owner, Ended] | Chunk | str] = queue.SimpleQueue()
+        self._note = note
+        self._on_chunk = on_chunk
         self._load = _Load()
+        self.client = ServerClient.of(endpoint, self._events.put)
+        self.open_requests = 0
 
-    def submit(self, request: ServerRequest) -> None:
-        threading.Thread(target=self._ask, args=(request,), daemon=True).start()
+    def submit(self, owner: Owner, request: ServerRequest) -> None:
+        self.open_requests += 1
+        threading.Thread(target=self._ask, args=(owner, request), daemon=True).start()
 
-    def next_event(self) -> Ended | Chunk | str:
-        """Waits for a request to end, for a chunk if those are wanted, or for a note."""
-        return self._events.get()
+    def next_ended(self) -> tuple[Owner, Ended]:
+        """Waits for a request to end, and passes on the notes and chunks that come meanwhile."""
+        while not isinstance(event := self._events.get(), tuple):
+            if isinstance(event, str):
+                self._note(event)
+            elif self._on_chunk:
+                self._on_chunk(event)
+        self.open_requests -= 1
+        return event
 
-    def _ask(self, request: ServerRequest) -> None:
+    def _ask(self, owner: Owner, request: ServerRequest) -> None:
         began = self._load.change(1)
         outcome: Reply | Exception
         try:
             chunks = []
             for chunk in self.client.stream(request.path, request.body):
                 chunks.append(chunk)
-                if self._sends_chunks:
+                if self._on_chunk:
                     self._events.put(chunk)
             outcome = Reply.of(chunks)
         except Exception as error:  # the thread that waits for events deals with it
@@ -400,7 +384,7 @@ class RequestPool:
         ended = self._load.change(-1)
         seconds = ended.clock_s - began.clock_s
         at_once = round((ended.open_s - began.open_s) / seconds, 2) if seconds else 1.0
-        self._events.put(Ended(request, outcome, ended.share_s - began.share_s, at_once))
+        self._events.put((owner, Ended(outcome, ended.share_s - began.share_s, at_once)))
 
 
 @dataclass(frozen=True)
@@ -426,3 +410,30 @@ class _Load:
             self._totals = _Totals(now, last.open_s + passed * self._open, last.share_s + passed / max(1, self._open))
             self._open += requests
             return self._totals
+
+
+def require_openai() -> None:
+    require_extra("openai", "server", "Asking a server")
+
+
+def _read_key(api_key_env: str | None, group: str) -> str | None:
+    if api_key_env is None:
+        return None
+    require_variable_name(api_key_env, group)
+    add_key_variable(api_key_env)
+    key = os.environ.get(api_key_env, "").strip()
+    if not key:
+        # A name in mixed case is more likely to be a key that was typed in its place.
+        variable = api_key_env if api_key_env.isupper() else "of that name"
+        raise InputError(
+            f"{group}.api_key_env names where the key is, and the environment variable {variable} is empty or not set."
+        )
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"The key in {api_key_env} holds a line break or another character that no key has.")
+    return key
+
+
+@cache
+def _loopback_tls() -> ssl.SSLContext:
+    """Made once, since reading the certificates takes longer than a short run's requests."""
+    return httpx2.create_ssl_context(trust_env=False)

@@ -2,20 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from harness.errors import InputError
 from harness.prompts.templates.template import SERVER_TEMPLATE, History, Template, as_messages, closing_tag
-from harness.providers.served.facts import endpoint_of
 from harness.providers.served.replies import FILTERED, Chunk, Reply
 from harness.providers.served.requests import (
+    Endpoint,
     ServerRequest,
     Session,
-    differences,
     require_not_replaced,
-    require_taken,
+    require_supported,
     sampling_fields,
+    sampling_warnings,
     turn_seed,
 )
 from harness.reasoning import ResponseParts, ends_inside_reasoning, split_at_tags
@@ -54,32 +53,26 @@ class ResponsePieces:
 class ServedRules:
     """Makes a turn's request and reads its reply. Settings that the server would drop are refused at once."""
 
-    def __init__(self, settings: RunSpec, template: Template) -> None:
-        self.settings = settings
+    def __init__(self, spec: RunSpec, template: Template) -> None:
+        self.spec = spec
         self.template = template
-        self.endpoint = endpoint_of(settings.model)
+        self.endpoint = Endpoint.of(spec.model)
         self._server = self.endpoint.server
         self._dialect = self.endpoint.dialect
-        self._limit = self.endpoint.limit(settings.sampling.max_new_tokens)
-        require_taken(settings.sampling, self._server)
-        require_not_replaced(settings.sampling, self.endpoint)
+        self._limit = self.endpoint.limit(spec.sampling.max_new_tokens)
+        stops = (*template.stop_strings, *spec.sampling.stop, closing_tag(template))
+        self._stops = list(dict.fromkeys(filter(None, stops)))
+        require_supported(spec.sampling, self._server)
+        require_not_replaced(spec.sampling, self.endpoint)
         self._require_template()
-
-    @cached_property
-    def stops(self) -> list[str]:
-        strings = (*self.template.stop_strings, *self.settings.sampling.stop, closing_tag(self.template))
-        return list(dict.fromkeys(filter(None, strings)))
 
     def request(
         self, system: str | None, history: History, message: Message, key: TurnKey, session: Session
     ) -> ServerRequest:
-        """Makes the request for a message.
-
-        `system` is the prompt's own, which template.system replaces. Reasoning is taken out of the `history`.
-        """
-        settings = self.settings
-        if settings.template.system is not None or not system:
-            system = settings.template.system
+        """`system` is the prompt's own, which template.system replaces. Reasoning is taken out of the `history`."""
+        spec = self.spec
+        if spec.template.system is not None or not system:
+            system = spec.template.system
         tags = self.template.reasoning_tags
         history = [
             (asked, self.template.remembered(split_at_tags(answer, tags=tags)[1], "")) for asked, answer in history
@@ -91,14 +84,14 @@ class ServedRules:
             content = {"prompt": rendered + self.template.spaced_prefix(rendered, message.answer_prefix)}
         if self.template.stop_token_ids and self._dialect.takes_stop_tokens:
             content["stop_token_ids"] = list(self.template.stop_token_ids)
-        sampling = sampling_fields(settings.sampling, self._server)
-        seed = turn_seed(settings.seed, key)
+        sampling = sampling_fields(spec.sampling, self._server)
+        seed = turn_seed(spec.seed, key)
         return self.endpoint.request(
-            content, sampling, settings.sampling.max_new_tokens, session, seed=seed, stops=self.stops
+            content, sampling, spec.sampling.max_new_tokens, session, seed=seed, stops=self._stops
         )
 
     def answer(self, message: Message, reply: Reply, context: int | None) -> ServedAnswer:
-        """Reads the reply to a message. `context` is the server's, in tokens, if it tells."""
+        """`context` is the server's, in tokens, if it tells."""
         response = ResponsePieces().add(reply)
         reasoning, final = split_at_tags(response, self._opens_reasoning(message), self.template.reasoning_tags)
         reasoning_tokens = reply.reasoning_tokens
@@ -110,7 +103,7 @@ class ServedRules:
 
     def surprises(self, reply: Reply) -> Iterator[str]:
         """Yields the warnings about a reply."""
-        server = f"Warning: {self.settings.model.url}"
+        server = f"Warning: {self.spec.model.url}"
         if reply.finish_reason == FILTERED:
             yield f"{server} ended an answer by its content filter. What came before counts as the model's answer."
             return
@@ -118,22 +111,21 @@ class ServedRules:
             yield f"{server} finished an answer that is empty. It counts as the model's answer."
         if self._limit and (reply.completion_tokens or 0) > self._limit > 0:
             yield f"{server} gave more tokens than the limit of {self._limit}, so it may ignore other settings."
-        if any(string in reply.text for string in self.stops):
+        if any(string in reply.text for string in self._stops):
             yield f"{server} wrote a stop string into an answer, so it may ignore other settings too."
         if reply.completion_tokens is None:
             yield f"{server} does not count tokens, so the counts and rates stay empty."
 
-    def _template_warnings(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
+        """Yields the warnings about the settings."""
+        yield from sampling_warnings(self.spec.sampling, self.endpoint)
         if self.template.stop_token_ids and not self._dialect.takes_stop_tokens:
             yield (
                 f"Warning: model.server={self._server} takes no stop tokens, so only the stop strings of the "
                 f"template {self.template.name} and the model's own end token end an answer."
             )
-        if self.template is SERVER_TEMPLATE and self.settings.template.kwargs:
+        if self.template is SERVER_TEMPLATE and self.spec.template.kwargs:
             yield "Warning: template.kwargs goes to the server, which does not tell whether its template reads them."
-
-    def warnings(self) -> list[str]:
-        return [*differences(self.settings.sampling, self.endpoint), *self._template_warnings()]
 
     def _opens_reasoning(self, message: Message) -> bool:
         """Tells whether the prompt ends inside the reasoning. What a server's own template writes is unknown."""
@@ -152,25 +144,25 @@ class ServedRules:
                 f"{server} would put the text of the template {template.name} inside the model's own template. "
                 "Use template=auto."
             )
-        if template is SERVER_TEMPLATE and self.settings.template.kwargs and not dialect.takes_template_variables:
+        if template is SERVER_TEMPLATE and self.spec.template.kwargs and not dialect.takes_template_variables:
             raise InputError(f"{server} would drop template.kwargs. Leave them out, or use template=jinja.")
-        if template.stop_token_ids and not (dialect.takes_stop_tokens or self.stops):
+        if template.stop_token_ids and not (dialect.takes_stop_tokens or self._stops):
             raise InputError(
                 f"The template {template.name} ends an answer at token ids, which {server} would drop. "
                 "Give their text by sampling.stop, or use template=auto."
             )
-        if self.stops and "stop" in self.endpoint.own_fields:
+        if self._stops and "stop" in self.endpoint.own_fields:
             raise InputError(f"model.fields.stop would drop the stop strings of the template {template.name}.")
-        if len(self.stops) > dialect.most_stops:
+        if len(self._stops) > dialect.most_stops:
             raise InputError(
                 f"{server} takes {dialect.most_stops} stop strings, and sampling.stop and the template have "
-                f"{len(self.stops)}."
+                f"{len(self._stops)}."
             )
 
     def _chat_fields(self, system: str | None, history: History, message: Message) -> dict[str, Any]:
         fields: dict[str, Any] = {"messages": as_messages(system, history, message)}
-        if self.settings.template.kwargs:
-            fields["chat_template_kwargs"] = self.settings.template.kwargs
+        if self.spec.template.kwargs:
+            fields["chat_template_kwargs"] = self.spec.template.kwargs
         if message.answer_prefix:
             if not self._dialect.continues_messages:
                 raise InputError(
@@ -186,7 +178,7 @@ class ServedRules:
             return "content_filter"
         if reply.finish_reason != "length":
             # The API has one word for an end token and a stop string.
-            return "stop" if self.stops else "eos"
+            return "stop" if self._stops else "eos"
         if reply.completion_tokens is None or 0 < (self._limit or 0) <= reply.completion_tokens:
             return "length"
         if context is None or reply.prompt_tokens is None:
@@ -210,10 +202,3 @@ def served_measures(reply: Reply, share_s: float | None = None, at_once: float |
         batch_size=at_once,
         step_share_s=share_s,
     )
-
-
-def shown_request(request: ServerRequest) -> str:
-    """Gives a request's text for people to read."""
-    if "messages" not in request.body:
-        return str(request.body["prompt"])
-    return "\n".join(f"{message['role']}: {message['content']}" for message in request.body["messages"])

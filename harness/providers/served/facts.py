@@ -1,7 +1,7 @@
 """Asks a server what it is and what it serves, before it is sent any prompt."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -9,10 +9,8 @@ from typing import Any
 
 from harness.errors import InputError
 from harness.providers.served.client import ServerClient
-from harness.providers.served.dialects import DIALECTS
 from harness.providers.served.faults import ServerError
-from harness.providers.served.requests import Endpoint
-from harness.settings import ModelSettings
+from harness.providers.served.requests import DIALECTS, Endpoint
 from harness.wording import Note, listed
 
 _MOST_NAMED = 5
@@ -32,15 +30,35 @@ class ServerFacts:
     slots: int | None  # the requests that it works on at once
 
 
-def client_for(model: ModelSettings, note: Note | None = None) -> ServerClient:
-    return ServerClient(str(model.url), model.api_key_env, timeout_s=model.timeout_s, retries=model.retries, note=note)
+def check_server(
+    client: ServerClient, endpoint: Endpoint, note: Note, swept_names: Collection[str] = ()
+) -> ServerFacts:
+    """Warns where the server is not what the settings say, and refuses where that would spoil the results.
+
+    `swept_names` are all the models that the sweep asks this server for.
+    """
+    facts = _read_facts(client, endpoint)
+    group = endpoint.group
+    kind = facts.kind or endpoint.server
+    if kind != endpoint.server:
+        found = f"{endpoint.url} says that it is {kind}, and {group}.server is {endpoint.server}"
+        if endpoint.server != "openai" or kind == "ollama":
+            harm = "cut long prompts and change the sampling" if kind == "ollama" else "drop some settings"
+            raise InputError(f"{found}, so it would {harm}. Use {group}.server={kind}.")
+        note(f"Warning: {found}. It will add sampling defaults of its own, unless you use {group}.server={kind}.")
+    version = tuple(map(int, re.findall(r"\d{1,9}", facts.version or "")[:3]))
+    if kind == "ollama" and any(version) and version < _FIRST_OLLAMA_THAT_CUTS_NOTHING:  # a build from source is 0.0.0
+        raise InputError(f"Ollama {facts.version} cuts a prompt that passes its context without a word. Update it.")
+    if facts.names and endpoint.name not in facts.names and DIALECTS[kind].ignores_model_name:
+        names = listed(facts.names[:_MOST_NAMED])
+        found = f"{endpoint.url} serves {names}, and answers with that whatever {group}.name says"
+        if len(swept_names) > 1:
+            raise InputError(f"{found}. A sweep over {group}.name would run one model under several names.")
+        note(f"Warning: {found}. The tables will call it {endpoint.name}.")
+    return facts
 
 
-def endpoint_of(model: ModelSettings) -> Endpoint:
-    return Endpoint(str(model.server), str(model.url), model.name, model.fields)
-
-
-def read_facts(client: ServerClient, endpoint: Endpoint) -> ServerFacts:
+def _read_facts(client: ServerClient, endpoint: Endpoint) -> ServerFacts:
     entries = _at(client.get("/models"), list, "data") or []
     by_name = {
         name: entry
@@ -79,32 +97,7 @@ def _first_page(client: ServerClient, paths: Sequence[str]) -> Any:
 
 
 def _at(data: object, wanted: type, *path: str) -> Any:
-    """Gives the value at a path into JSON, if it is there and has the wanted type."""
+    """The value at a path into JSON, if it is there and has the wanted type."""
     for name in path:
         data = data.get(name) if isinstance(data, dict) else None
     return data if isinstance(data, wanted) else None
-
-
-def mismatches(
-    facts: ServerFacts, endpoint: Endpoint, swept_names: Collection[str] = (), group: str = "model"
-) -> Iterator[str]:
-    """Warns where the server is not what the settings say, and refuses where that would spoil the results.
-
-    `swept_names` are all the models that the sweep asks this server for.
-    """
-    kind = facts.kind or endpoint.server
-    if kind != endpoint.server:
-        found = f"{endpoint.url} says that it is {kind}, and {group}.server is {endpoint.server}"
-        if endpoint.server != "openai" or kind == "ollama":
-            harm = "cut long prompts and change the sampling" if kind == "ollama" else "drop some settings"
-            raise InputError(f"{found}, so it would {harm}. Use {group}.server={kind}.")
-        yield f"Warning: {found}. It will add sampling defaults of its own, unless you use {group}.server={kind}."
-    version = tuple(map(int, re.findall(r"\d{1,9}", facts.version or "")[:3]))
-    if kind == "ollama" and any(version) and version < _FIRST_OLLAMA_THAT_CUTS_NOTHING:  # a build from source is 0.0.0
-        raise InputError(f"Ollama {facts.version} cuts a prompt that passes its context without a word. Update it.")
-    if facts.names and endpoint.name not in facts.names and DIALECTS[kind].ignores_model_name:
-        names = listed(facts.names[:_MOST_NAMED])
-        found = f"{endpoint.url} serves {names}, and answers with that whatever {group}.name says"
-        if len(swept_names) > 1:
-            raise InputError(f"{found}. A sweep over {group}.name would run one model under several names.")
-        yield f"Warning: {found}. The tables will call it {endpoint.name}."

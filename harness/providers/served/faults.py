@@ -92,7 +92,7 @@ def is_html(body: str) -> bool:
 
 
 def server_words(body: str) -> str:
-    """Gives the message in an error's body, on one short line that cannot steer a terminal."""
+    """The message in an error's body, on one short line that cannot steer a terminal."""
     if is_html(body):
         return "a page of HTML"
     try:

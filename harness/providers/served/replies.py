@@ -1,7 +1,7 @@
 """A server's reply as data: the chunks of its stream, and what they add up to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from pydantic import BaseModel, NonNegativeInt
@@ -59,20 +59,26 @@ class _OllamaEvent(BaseModel):
     eval_count: NonNegativeInt | None = None
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """One event of a stream. It may hold any number of tokens."""
+@dataclass(frozen=True, kw_only=True)
+class _Metadata:
+    """What a server tells besides the text. None stands for what it does not tell."""
 
-    at_s: float  # since the request was sent
-    text: str = ""
-    reasoning: str = ""
-    finish_reason: str | None = None
+    finish_reason: str | None = None  # its own word
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     completion_tokens: int | None = None
     reasoning_tokens: int | None = None
     model: str | None = None
     fingerprint: str | None = None
+
+
+@dataclass(frozen=True)
+class Chunk(_Metadata):
+    """One event of a stream. It may hold any number of tokens."""
+
+    at_s: float  # since the request was sent
+    text: str = ""
+    reasoning: str = ""
     is_streamed: bool = True
 
     @classmethod
@@ -113,18 +119,11 @@ class Chunk:
 
 
 @dataclass(frozen=True)
-class Reply:
-    """A whole reply. None stands for what the server did not tell. docs/servers.md defines the times."""
+class Reply(_Metadata):
+    """A whole reply. docs/servers.md defines the times."""
 
     text: str
     reasoning: str | None  # that the server sent apart from the text
-    finish_reason: str | None  # the server's own word
-    prompt_tokens: int | None
-    cached_tokens: int | None
-    completion_tokens: int | None
-    reasoning_tokens: int | None
-    model: str | None
-    fingerprint: str | None
     ttft_s: float | None
     latency_s: float | None
     decode_tokens_per_s: float | None
@@ -145,16 +144,10 @@ class Reply:
         return cls(
             text=_joined([chunk.text for chunk in chunks]),
             reasoning=reasoning or None,
-            finish_reason=last("finish_reason"),
-            prompt_tokens=last("prompt_tokens"),
-            cached_tokens=last("cached_tokens"),
-            completion_tokens=last("completion_tokens"),
-            reasoning_tokens=last("reasoning_tokens"),
-            model=last("model"),
-            fingerprint=last("fingerprint"),
             ttft_s=arrivals[0] if arrivals else None,
             latency_s=ended_s,
             decode_tokens_per_s=later_tokens / (ended_s - arrivals[0]) if is_timed else None,
+            **{field.name: last(field.name) for field in fields(_Metadata)},
         )
 
 
