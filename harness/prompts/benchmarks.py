@@ -24,6 +24,7 @@ from harness.wording import Note, counted, suggest
 
 TASK = "task"
 
+# LongBench's protocol.
 _EVEN_LENGTHS = "_e"  # ends the names of LongBench-E's sets, which have the prompts and scores of the others
 _CONFIG = "https://raw.githubusercontent.com/THUDM/LongBench/2e00731f8d0bff23dc4325161044d0ed8af94c1e/LongBench/config"
 _FORMATS = ("dataset2prompt.json", "56d22ad4f382169c2b8a11ff4c982a4a1bea096c8152b0f0b85b64686b157c30")
@@ -32,7 +33,7 @@ _UNTEMPLATED = ("trec", "triviaqa", "samsum", "lsht", "lcc", "repobench-p")
 _CLASSIFYING = ("trec", "lsht")
 _LONGBENCH_FIELDS = ("context", "input", "question", "answer_prefix", "answers", "max_new_tokens")
 
-_TASK_NAME = re.compile(
+_RULER_TASK = re.compile(
     r"(?<![a-z])(?:niah_(?:single_\d|multikey_\d|multivalue|multiquery)|vt|cwe|fwe|qa_\d)(?![a-z\d])"
 )
 _RULER_FIELDS = ("input", "outputs", "context", "question", "answer_prefix", "answer", "max_new_tokens")
@@ -142,7 +143,7 @@ def _from_files(settings: PromptSettings, note: Note) -> list[_Part]:
 
 def _task_in_name(file: Path, settings: PromptSettings) -> str | None:
     if settings.benchmark == "ruler":  # its generator writes TASK/validation.jsonl
-        return next(reversed(_TASK_NAME.findall(f"{file.absolute().parent.name} {file.name}")), None)
+        return next(reversed(_RULER_TASK.findall(f"{file.absolute().parent.name} {file.name}")), None)
     stem = file.name.partition(".")[0]
     return stem if stem.removesuffix(_EVEN_LENGTHS) in LONGBENCH_SETS else None
 
@@ -212,7 +213,7 @@ def _interleaved_prompts(by_task: _ByTask, make: Callable[[_Fields, str, int], P
 
 
 def _ruler_prompt(fields: _Fields, task: str, number: int) -> Prompt:
-    if not _TASK_NAME.fullmatch(task):
+    if not _RULER_TASK.fullmatch(task):
         problem = f"RULER has no task {task}" if task else "neither the record nor the file's name tells its task"
         raise InputError(f"{problem}. Name it as in prompts.subset=niah_single_1.")
     family = _FAMILIES[task.partition("_")[0]]

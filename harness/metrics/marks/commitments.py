@@ -30,6 +30,7 @@ REFUSAL = re.compile(
 )
 HEDGE = re.compile(r"\b(?:(?:could|might|may) (?:also )?be|maybe|perhaps|possibly)\b|^Or\b", re.IGNORECASE)
 _CLAUSE = r"(?:(?![;\u2014]|, (?:but|so|and|while|it|the|we)\b| but\b).)*"
+# A refusal, a reason or another's view up to the end of its clause, and a label such as "step 2".
 _UNASSERTED = re.compile(
     rf"(?:{REFUSAL.pattern}|\bI doubt|(?<!\band)(?<!\bbut)(?<!\bso)(?<!:) \(?(?-i:because(?! of)|since)\b"
     rf"|\b(?:some|many|people) (?:\w+ )?(?:say|think|believe|guess)){_CLAUSE}"
@@ -37,6 +38,7 @@ _UNASSERTED = re.compile(
     r"|\b(?:step|question|problem|part|equation|line|method|page) \(?\d+\)?(?![\d.,]\d)",
     re.IGNORECASE,
 )
+# A sentence that is a question, an offer, a note or a check.
 _ASIDE = re.compile(
     r"\?\W*$|\b(?:let me know|(?:I |^)hope|feel free|if you (?:want|need|would|have any|like)|ask me|happy to)\b"
     r"|\b(?:I can (?:also )?(?:explain|show|help)|good luck)\b"
@@ -49,11 +51,13 @@ _DENIAL = re.compile(
     r"(?: (?:in|a|an|the|be|option|choice|(?!only)\w+ly))* [^\w.,;:!?\n]*\Z",
     re.IGNORECASE,
 )
+# What follows the letter in "B) Oslo is wrong" or "B and C are not".
 _IS_WRONG = re.compile(
     r"(?:[).:*]+ [^\n.,;]{1,60}?|(?:\)?(?:,? and|,) \(?[A-Z])+)?"
     r"\W{0,3} (?:is|are|does|can be)(?: wrong| incorrect| ruled out| not|n't)\b(?! only)"
 )
 _LONGEST_DENIAL = 40  # characters
+# A sentence's end, but not the full stop of an initial or a title.
 _END = re.compile(
     r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:Mr|Dr|St|Mt)\.)\s++(?!\\times|=)"
     r"|(?<=[.!?]\*\*)\s+|(?<=。)|\n"
@@ -65,6 +69,7 @@ _DANGLING = re.compile(r"(?:[=,:(^/]| [-+*/x]|\b(?:the|an|of|to|by|for|with|and|
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +([^\s${}]+))")
 _BRACE = re.compile(r"\\.|[{}]")
 _LONGEST_BOX = 2000  # characters; without a limit, an answer that loops on an open box takes quadratic time
+# What makes two boxes two answers, if it stands between them.
 _PARTS_BOXES = re.compile(
     r"\.|\b(?:so|thus|therefore|hence|then|answer|which|gives)\b|\n.*\w{4}|(?s:.{80})", re.IGNORECASE
 )
@@ -72,6 +77,7 @@ _TAGGED = re.compile(
     r"<answer>((?:(?!<answer>).)*?)</answer>|(?<!\S)####[ \t]*(\W*\d[^\w\n]*[\d.,/]*)$", re.S | re.I | re.M
 )
 _FIELD = re.compile(r'[{,]\s*"(?:final[_ ]?)?answer"\s*:\s*', re.IGNORECASE)
+# "The answer is" or "Answer:", in several languages.
 _LEAD = (
     r"(?<!this )(?:\b(?P<final>final )?(?:answers?|(?:correct|right|best) (?:option|choice)|respuesta|réponse|antwort"
     r"|risposta|resposta|ответ|उत्तर|jibu|cevap|odpowiedź)|答案|答え|답)\**(?: (?:correc?ta|correcte|final|finale))?"
@@ -81,12 +87,14 @@ _STATEMENT = re.compile(rf"(?:{_LEAD})[ \t:*]*+(?!not\b)(?=\s*+\S)", re.IGNORECA
 _LEAD_IN_MATHEMATICS = re.compile(
     r"(\\[\[(]|\$\$?|\\boxed\{)\s*\\text\w*\{([^{}]*answer[^{}]*)\}(?:\s|\\[ ,;]|\\quad)*", re.I
 )
+# The end of an answer prefix that announces the answer.
 _OPEN_END = re.compile(rf"(?:{_LEAD}|\\boxed\{{|<answer>|####)[\s:*$(]*\Z", re.IGNORECASE)
 _WRONG_ANSWER = re.compile(
     r"\b(?:wrong|incorrect|mistaken|worst|tempting|misleading|another|(?:second|next)[ -]best)\**"
     r" (?:answer|option|choice)s?\** (?:is|are|would be)\b(?:(?![.!?;]\s|, (?:but|so|and|while)\b)[^\n])*",
     re.IGNORECASE,
 )
+# "Wait" or the like at the start of a sentence.
 _DOUBT = re.compile(
     r"(?:^|(?<=[.!?\u2026] ))\W*(?:(?:but|no|hmm|oh|sorry|however)\W+)*(?:wait|actually|correction|oops|hold on"
     r"|on second thought|scratch that|I (?:was wrong|made a mistake|forgot|missed|meant?))\b"
@@ -98,6 +106,7 @@ _CONFIRMATION = re.compile(r"\b(?:check\w*|verif\w+|confirm\w*|yes|right|correct
 _EXPLANATION = re.compile(
     r"\n[\s#*]{0,9}(?:Explanation|Reasoning|Reason|Note|Check|Verification)\**:|\sHere(?:'s| is) (?:why|how)\b"
 )
+# The label of a question, as in the examples before a prompt.
 _QUESTION = re.compile(
     r"^(?:Question|Problem|Q|Pregunta|Frage|Domanda|Pergunta|Вопрос|Задача|Swali|问题|問題|질문|문제|प्रश्न)"
     r"(?: \d+)? ?:\s*",
@@ -108,6 +117,7 @@ _UNLABELLED_QUESTION = re.compile(r"\n(?:[^\n]*\?|[ \t*-]*\(?A[).]\**[ \t])")
 _CONCLUDING = re.compile(
     r"\W*(?:so|therefore|thus|hence|finally|but|however|in (?:conclusion|summary|total|all))\b", re.I
 )
+# How a worked reference ends: as in GSM8K, or with "A:" or "the answer is".
 _LAST_LINE = re.compile(r".*(?<!\S)####[ \t]*(.+)|(?:A|(?:Final )?Answer):\s*(.+)|.*\bthe answer is:? (.+?)\.?", re.I)
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 _MOST_BARE_WORDS = 5
