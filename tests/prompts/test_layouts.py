@@ -97,7 +97,7 @@ def test_a_system_message_and_fixed_history_reach_the_model_as_fastchat_renders_
         for number, text in enumerate(("One?", "1", "Two?", None)):
             expected.append_message(expected.roles[number % 2], text)
         (turn,) = saved.turns
-        assert turn["added_ids"] == AutoTokenizer.from_pretrained(tiny_folder).encode(expected.get_prompt())
+        assert turn.added_ids == AutoTokenizer.from_pretrained(tiny_folder).encode(expected.get_prompt())
     path.unlink()
     assert harness.verify(results.path, [f"out={tmp_path / 'again'}"]).verdict == "identical"
 
