@@ -20,9 +20,7 @@ from harness.config.compose import Arguments, typed_values
 from harness.config.single_config import read_baseline
 from harness.errors import InputError
 from harness.schema import nested
-from harness.views.decision import decision_display
-from harness.views.speed import speed_display
-from harness.views.tables import ranking_display
+from harness.views.tables import decision_display, ranking_display, speed_display
 from harness.views.terminal.diff import print_diff
 from harness.views.terminal.progress import printable
 from harness.views.terminal.summary import (

@@ -1,6 +1,5 @@
-"""What a table for people is made of."""
+"""What a table for people is made of, and the remarks and phrases that several views share."""
 
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,11 +11,13 @@ from harness.analysis.breakdown import Dimension, swept_dimensions
 from harness.analysis.columns import Column
 from harness.analysis.results import Results
 from harness.analysis.run_state import EVICTED_NOTHING, completed_turns, evicted_nothing, state_of, unanswered_turns
+from harness.analysis.timing import disturbance_of
 from harness.store.saved_run import SavedRun
+from harness.wording import counted, listed
 
-Rows = Sequence[Mapping[Any, Any]]
+Row = Mapping[Any, Any]
+Rows = Sequence[Row]
 
-BUSY = "busy machine"
 THROUGHPUT_NOTE = "Throughput is the new tokens of all rows, over the time of prefill and decoding."
 
 
@@ -50,18 +51,41 @@ def shown_columns(rows: Rows, columns: Iterable[Column]) -> list[Column]:
     return [column for column in columns if column.heading and holds_something(column)]
 
 
-def entries(rows: Rows, columns: Sequence[Column]) -> list[list[Entry]]:
-    def entry(row: Mapping[Any, Any], column: Column) -> Entry:
-        value = row[column.name]
-        if pd.isna(value):
-            return Entry("")
-        return Entry(column.show(value), value, formats.interval(row, column.name, column.show))
+def table_of(
+    name: str,
+    title: str,
+    labels: Mapping[str, Sequence[Entry]],
+    rows: Rows,
+    columns: Sequence[Column],
+    caption: str,
+    run_ids: Iterable[str] = (),
+) -> DisplayTable:
+    """`labels` are the columns of text by their headings. The figures of `rows` follow them."""
+    body = [[*texts, *figures] for *texts, figures in zip(*labels.values(), entries(rows, columns), strict=True)]
+    return DisplayTable(name, title, list(labels), headings_of(columns), body, caption, list(run_ids))
 
-    return [[entry(row, column) for column in columns] for row in rows]
+
+def entries(rows: Rows, columns: Sequence[Column]) -> list[list[Entry]]:
+    return [[entry_of(row, column.name, column.show) for column in columns] for row in rows]
+
+
+def entry_of(row: Row, name: str, show: formats.Show) -> Entry:
+    value = row[name]
+    if isinstance(value, str):
+        return Entry(value)
+    return Entry("") if pd.isna(value) else Entry(show(value), value, formats.interval(row, name, show))
 
 
 def run_by_id(results: Results, run_id: str) -> SavedRun:
     return next(run for run in results.runs if run.run_id == run_id)
+
+
+def labels_by_saved_id(results: Results) -> dict[str, str]:
+    return {run.saved_id: results.labels[run.run_id] for run in results.runs}
+
+
+def busy_remark(run: SavedRun) -> str:
+    return "busy machine" if disturbance_of(run) and not run.shared_batches else ""
 
 
 def run_entry(results: Results, run_id: str, *remarks: str) -> Entry:
@@ -80,7 +104,7 @@ def flaws_of(seeds: Sequence[SavedRun]) -> list[str]:
 
 
 def with_swept_keys(table: DisplayTable, results: Results) -> DisplayTable:
-    """Gives each swept key a column of its own after the names, so that the rows can be sorted by it."""
+    """Adds a column for each swept key after the names, so that the rows can be sorted by it."""
     if not table.run_ids:
         return table
     keys = [one for one in swept_dimensions(results, with_seeds=True) if one.name != "cache"]
@@ -105,5 +129,24 @@ def headings_of(columns: Sequence[Column]) -> list[str]:
     return [str(column.heading) for column in columns]
 
 
-def side_by_side(*parts: Sequence[Sequence[Entry]]) -> list[list[Entry]]:
-    return [list(itertools.chain(*row)) for row in zip(*parts, strict=True)]
+def listed_bounds(results: Results) -> str:
+    signs = {"<=": "≤", ">=": "≥"}
+    return listed([f"{bound.name} {signs[bound.sign]} {bound.limit:g}" for bound in results.bounds])
+
+
+def fastest_first(measured: pd.DataFrame) -> pd.DataFrame:
+    """The speed table's rows at the longest of the context lengths that the most runs reached."""
+    lengths = measured["context_tokens"]
+    return measured[lengths == lengths.mode().max()].sort_values("token_s")
+
+
+def paragraph(*sentences: str | None) -> str:
+    return " ".join(filter(None, sentences))
+
+
+def listed_or_counted(names: Sequence[str], noun: str, most: int = 3) -> str:
+    return listed(names) if len(names) <= most else counted(len(names), noun)
+
+
+def one_line(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)

@@ -1,44 +1,45 @@
 """The headline: what a folder's numbers say, in a few sentences."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
 
+from harness.analysis.decision import paired_values
 from harness.analysis.labels import with_cache_settings
 from harness.analysis.number_formats import (
+    Show,
     interval,
     megabytes,
     metric_format,
+    milliseconds,
     nats,
     percent,
     perplexity,
     ratio,
+    seconds,
     significant,
 )
 from harness.analysis.ranking import Order, Ranking
 from harness.analysis.results import Results, unfinished_note
 from harness.analysis.run_metrics import unanswered_note
-from harness.analysis.run_state import measured_ratios
+from harness.analysis.run_state import completed_share, completed_turns, measured_ratios
 from harness.analysis.standings import Contender
 from harness.errors import InputError
-from harness.metrics.requested import ANSWERED
-from harness.views.decision import compression_cost, decision_headline
-from harness.views.display import run_by_id
-from harness.views.speed import speed_headline
+from harness.metrics.requested import ACCURACY, ANSWERED
+from harness.tasks.speed import MEASURED
+from harness.views.display import Row, fastest_first, listed_bounds, listed_or_counted, paragraph, run_by_id
 from harness.wording import counted, listed, with_brackets
 
-Row = Mapping[Any, Any]
-
 _MOST_NAMED = 4
+_MOST_OBSTACLES = 3
 
 
 def headline(results: Results) -> str:
     """Goes by the finished runs alone, since the others have answered only some of the prompts."""
     if len(results.decision):  # it passes over unfinished runs itself
-        return decision_headline(results)
+        return _decision(results)
     if not results.summary["turns"].any():
         return "No run has finished a turn."
     finished = results.finished
@@ -48,12 +49,87 @@ def headline(results: Results) -> str:
         finding = _finding(finished)
     except InputError as error:  # the runs that an order was asked for did not finish
         finding = str(error)
-    return f"{finding} {unfinished_note(results)}".rstrip()
+    return paragraph(finding, unfinished_note(results))
+
+
+def _decision(results: Results) -> str:
+    sentences = []
+    for baseline, settings in results.decision.groupby("baseline", sort=False):
+        chosen = settings[settings["is_chosen"]].to_dict("records")
+        if chosen:
+            run = run_by_id(results, chosen[0]["run_ids"].split()[0])
+            name = with_cache_settings(chosen[0]["setting"], run.manifest)
+            sentences.append(f"Against {baseline}, the smallest cache within {listed_bounds(results)} is {name}.")
+            sentences.append(f"It {_memory_saved(chosen[0])}, and {_time_saved(chosen[0])}.")
+            sentences += _costs(results, chosen[0]["run_ids"].split())
+        else:
+            sentences.append(f"Against {baseline}, no cache is shown to stay within {listed_bounds(results)}.")
+        sentences += _obstacles(settings)
+    if results.comparison["past_context_tokens"].any():
+        sentences.append("KL, top token and change in loss cover only the trained context.")
+    return paragraph(*sentences, unanswered_note(ACCURACY, results.run_metrics))
+
+
+def _memory_saved(row: Row) -> str:
+    saved = 1 - row["cache_bytes"] / row["baseline_cache_bytes"]
+    sizes = f"{megabytes(row['cache_bytes'])} MB against {megabytes(row['baseline_cache_bytes'])}"
+    return with_brackets(f"saves {percent(saved)} of the cache memory" if saved > 0 else "saves no memory", sizes)
+
+
+def _time_saved(row: Row) -> str:
+    speed = row["decode_speed_ratio"]
+    if pd.isna(speed):
+        return "has no speed ratio"
+    if not _speed_ratio(row):
+        return (
+            f"saves no time that could be measured, with a speed ratio of {_estimate(row, 'decode_speed_ratio', ratio)}"
+        )
+    if row["decode_speed_ratio_low"] > 1:
+        return f"saves {percent(1 - 1 / speed)} of the time per token, decoding {_speed_ratio(row)}"
+    return f"takes {percent(1 / speed - 1)} longer for each token, decoding {_speed_ratio(row)}"
+
+
+def _speed_ratio(row: Row) -> str | None:
+    """None where the interval does not show a difference in speed."""
+    differs = row["decode_speed_ratio_low"] > 1 or row["decode_speed_ratio_high"] < 1
+    return _estimate(row, "decode_speed_ratio", ratio, "times as fast") if differs else None
+
+
+def _estimate(row: Row, name: str, show: Show, unit: str = "") -> str:
+    return with_brackets(paragraph(show(row[name]), unit), interval(row, name, show))
+
+
+def _costs(results: Results, run_ids: Sequence[str]) -> Iterator[str]:
+    """Says what a bound on KL or memory does not show of the chosen setting."""
+    seeds = [aligned for aligned in results.aligned_pairs if aligned.pair.run.run_id in run_ids]
+    runs = [aligned.pair.run for aligned in seeds]
+    mean_s = results.comparison.loc[results.comparison["run_id"].isin(run_ids), "compression_s"].mean()
+    if pd.notna(mean_s):
+        yield _compression_cost(mean_s)
+    for name in results.guarded_metrics:
+        values = paired_values(seeds, name)
+        if len(values):
+            of_run, of_baseline = map(metric_format(results.metric_kinds[name]), values[["run", "baseline"]].mean())
+            yield f"Its {name} was {of_run}, against the baseline's {of_baseline}."
+    if completed_share(runs) < 1:
+        yield f"It completed only {completed_turns(runs)}, and its baseline no more."
+
+
+def _compression_cost(mean_s: float) -> str:
+    return f"Compressing a prompt took {seconds(mean_s)} s, which the speed ratio leaves out."
+
+
+def _obstacles(settings: pd.DataFrame) -> Iterator[str]:
+    """Says what ruled out the settings that are smaller than the chosen one, from the largest of them down."""
+    smaller = settings[settings["is_chosen"].cumsum() == 0]
+    for row in smaller[::-1].head(_MOST_OBSTACLES).to_dict("records"):
+        reason = "another setting completed more of the turns" if row["is_within"] else row["reason"]
+        yield f"{row['setting']} is not chosen, since {reason}."
 
 
 def _finding(results: Results) -> str:
     if results.has_only_speed_runs and len(results.speed):
-        return speed_headline(results)
+        return _speed(results)
     if results.main_ranking is None:
         return _without_ranking(results)
     if results.pairs and results.order is None:
@@ -62,67 +138,22 @@ def _finding(results: Results) -> str:
     return _winner(results, results.main_ranking)
 
 
-def _at_highest_ratio(results: Results, ranking: Ranking) -> str | None:
-    """Ranks methods where the most is removed. Over all ratios, the winner would only be the one that removes least."""
-    ranked = {run_id for run_ids in ranking.table["run_ids"] for run_id in run_ids.split()}
-    measured = measured_ratios(results.runs)
-    by_ratio = defaultdict(list)
-    for run in results.runs:
-        if run.run_id in ranked:
-            by_ratio[measured.get(run.run_id, run.spec.ratio)].append(run)
-    contested = [share for share, runs in by_ratio.items() if share and len({run.manifest.cache for run in runs}) > 1]
-    if not contested or ranking.unfit:
-        return None
-    highest = max(contested)
-    hardest = results.standings.rank(Order(ranking.metric), among=[run.run_id for run in by_ratio[highest]])
-    which = "ratio" if highest == max(filter(None, by_ratio)) else "ratio that several methods reached"
-    sentence = f"The highest {which} removed {percent(highest)} of the cache. {_winner(results, hardest)}"
-    baselines = {pair.baseline.run_id for pair in results.pairs}
-    rows = [row for row in ranking.table.to_dict("records") if baselines <= set(row["run_ids"].split())]
-    if not rows:
-        return sentence
-    show = metric_format(ranking.kind)
-    figure = with_brackets(show(rows[0]["mean"]), interval(rows[0], "mean", show))
-    return f"{sentence} The baseline, {rows[0]['setting']}, had {figure}."
-
-
-def _winner(results: Results, ranking: Ranking) -> str:
-    return f"{_leader(results, ranking)} {ranking.reversal}".rstrip()
-
-
-def _leader(results: Results, ranking: Ranking) -> str:
-    rows = ranking.table.to_dict("records")
-    show = metric_format(ranking.kind)
-    first = rows[0]
-    against = first["against"]
-    others = [row for row in rows if row["setting"] != against]
-    from_first = ranking if against == first["setting"] else results.standings.rank(_from_first(ranking))
-    verdict = results.standings.verdict(from_first)
-    told_apart = sum(row["told_apart"] for row in others)
-    if verdict.objection:
-        return f"No setting is named the best by {ranking.metric}, since {verdict.objection}."
-    if not told_apart:
-        low = show(ranking.table["mean"].min())
-        high = show(ranking.table["mean"].max())
-        which = f"these {len(rows)} settings apart" if against == first["setting"] else f"{against} from the others"
-        span = f"was {low} in each" if low == high else f"ran from {low} to {high}"
-        return f"Over {ranking.units}, the data cannot tell {which}: {ranking.metric} {span}."
-    figure = with_brackets(show(first["mean"]), interval(first, "mean", show))
-    end = "lowest" if ranking.lowest_first else "highest"
-    sentence = f"Over {ranking.units}, {first['setting']} had the {end} {ranking.metric}, {figure}"
-    if against != first["setting"]:
-        return f"{sentence}. The data tell {told_apart} of {len(others)} settings from {against}."
-    if verdict.winner:
-        return f"{sentence}, clear of every other setting."
-    return f"{sentence}, though the data cannot tell it from {_named_or_counted(verdict.alike, 'other settings')}."
-
-
-def _from_first(ranking: Ranking) -> Order:
-    return Order(ranking.metric, ascending=ranking.lowest_first)
-
-
-def _named_or_counted(names: Sequence[str], noun: str) -> str:
-    return listed(names) if len(names) < _MOST_NAMED else f"{len(names)} {noun}"
+def _speed(results: Results) -> str:
+    measured = results.speed[results.speed["status"] == MEASURED]
+    if measured.empty:
+        return "No context length fitted."
+    rows = fastest_first(measured).to_dict("records")
+    length = rows[0]["context_tokens"]
+    named = rows if len(rows) <= _MOST_NAMED else [rows[0], rows[-1]]
+    times = [f"{milliseconds(row['token_s'])} ms with {results.labels[row['run_id']]}" for row in named]
+    sizes = [megabytes(row["cache_bytes"]) for row in named]
+    span = listed(times) if len(named) == len(rows) else f"from {times[0]} to {times[1]}"
+    caches = "The cache took" if len(named) == 1 else "Their caches took"
+    if len(rows) > 1 and not rows[0]["token_s_high"] < rows[-1]["token_s_low"]:
+        span += ", and the intervals do not tell these apart"
+    sentence = f"After {length:,} tokens, a decode step took {span}. {caches} {listed(sizes)} MB a row."
+    misfits = len(results.speed) - len(measured)
+    return f"{sentence} {misfits} of the {len(results.speed)} cases did not fit." if misfits else sentence
 
 
 def _without_ranking(results: Results) -> str:
@@ -146,9 +177,27 @@ def _without_ranking(results: Results) -> str:
     return _one_run(results) if len(results.summary) == 1 else _spread(results)
 
 
+def _recall(results: Results) -> str:
+    by_outcome = defaultdict(list)
+    best_first = sorted(results.recall.groupby("run_id", sort=False), key=lambda group: -group[1]["accuracy"].mean())
+    for run_id, rows in best_first:
+        budget = run_by_id(results, str(run_id)).spec.budget
+        words = f"{_recalled(rows)} at up to {rows['distance'].max():,} tokens"
+        if budget and rows["distance"].min() <= budget < rows["distance"].max():
+            within = rows["distance"] <= budget
+            words = f"{_recalled(rows[within])} within the budget and {_recalled(rows[~within])} beyond it"
+        by_outcome[words].append(results.labels[str(run_id)])
+    parts = [f"{listed_or_counted(names, 'run', _MOST_NAMED)} recalled {words}" for words, names in by_outcome.items()]
+    more = " The table has the other runs." if len(parts) > _MOST_NAMED else ""
+    return f"Of the planted codes, {'; '.join(parts[:_MOST_NAMED])}.{more}"
+
+
+def _recalled(rows: pd.DataFrame) -> str:
+    return percent(np.average(rows["accuracy"], weights=rows["trials"]))
+
+
 def _against(rows: pd.DataFrame, baseline: str, results: Results) -> str:
     labels = results.labels
-    pairs = {paired.pair.run.run_id: paired for paired in results.aligned_pairs}
     sentences = []
     contenders = results.standings.contenders("kl", among=list(rows["run_id"]))
     if contenders:
@@ -157,7 +206,7 @@ def _against(rows: pd.DataFrame, baseline: str, results: Results) -> str:
             sentences.append("These figures cover only the trained context.")
     # Runs are set side by side only over the same tokens.
     past = rows[rows["past_context_tokens"] == rows["past_context_tokens"].max()].dropna(subset="past_context_nll")
-    if len(past) and pairs[past["run_id"].iloc[0]].pair.run.task.has_column("past_context_nll"):
+    if len(past) and run_by_id(results, past["run_id"].iloc[0]).task.has_column("past_context_nll"):
         best_first = past.sort_values("past_context_nll").to_dict("records")
         named = [f"{perplexity(row['past_context_nll'])} with {labels[row['run_id']]}" for row in best_first]
         named = [*named[: _MOST_NAMED - 1], f"{perplexity(best_first[0]['baseline_past_context_nll'])} with {baseline}"]
@@ -189,32 +238,31 @@ def _closest(contenders: Sequence[Contender], baseline: str, results: Results) -
         opening = f"Of the {len(ranked)} compared {noun}, {name} {claim}."
     sentences = [
         opening,
-        f"Its KL divergence was {_divergence(best)}, where 0 would mean the same predictions.",
+        f"Its KL divergence was {_estimate(best, 'kl', nats, 'nats')}, where 0 would mean the same predictions.",
         f"It had the same top token {percent(best['top1_agreement'])} of the time, with {_memory(best)}.",
     ]
-    if best["decode_speed_ratio_low"] > 1 or best["decode_speed_ratio_high"] < 1:
-        speed = f"{ratio(best['decode_speed_ratio'])} times as fast"
-        sentences.append(f"It decoded {with_brackets(speed, interval(best, 'decode_speed_ratio', ratio))}.")
+    if _speed_ratio(best):
+        sentences.append(f"It decoded {_speed_ratio(best)}.")
         if pd.notna(best["compression_s"]):
-            sentences.append(compression_cost(best["compression_s"]))
+            sentences.append(_compression_cost(best["compression_s"]))
     if standings.leaves_out_turns:
         sentences.append("These figures cover only the turns and tokens that all the compared runs have.")
     if verdict is None:
         partial = standings.why_not_whole(ranked[0].run_ids)
-        return " ".join([*sentences, f"It {partial}."] if partial else sentences)
+        return paragraph(*sentences, partial and f"It {partial}.")
     if pd.isna(best["kl_high"]):
         sentences.append("There are too few prompts or tokens to tell the runs apart.")
     elif verdict.alike:
-        sentences.append(f"The intervals do not tell it from {_named_or_counted(verdict.alike, 'other runs')}.")
+        sentences.append(f"The intervals do not tell it from {listed_or_counted(verdict.alike, 'other run')}.")
     if ranked[-1].label not in verdict.alike:
         worst = _figures(results, ranked[-1])
-        furthest = f"The furthest was {_in_full(results, ranked[-1])}, at {_divergence(worst)}"
+        furthest = f"The furthest was {_in_full(results, ranked[-1])}, at {_estimate(worst, 'kl', nats, 'nats')}"
         sentences.append(f"{furthest}." if _memory(worst) == _memory(best) else f"{furthest}, with {_memory(worst)}.")
     return " ".join(sentences)
 
 
 def _figures(results: Results, contender: Contender) -> Row:
-    """Gives a setting's row of the comparison, with the means of its seeds and its size over the tokens of its KL."""
+    """A setting's row of the comparison, with the means of its seeds and its size over the tokens of its KL."""
     standings = results.standings
     rows = standings.comparison[standings.comparison["run_id"].isin(contender.run_ids)]
     seeds = [aligned for aligned in standings.aligned_pairs if aligned.pair.run.run_id in contender.run_ids]
@@ -222,44 +270,18 @@ def _figures(results: Results, contender: Contender) -> Row:
     return rows.select_dtypes("float64").mean().to_dict() | {"cache_bytes_ratio": size / baseline_size}
 
 
-def _divergence(row: Row) -> str:
-    return with_brackets(f"{nats(row['kl'])} nats", interval(row, "kl", nats))
-
-
-def _memory(row: Row) -> str:
-    if row["cache_bytes_ratio"] == 1:
-        return "the same cache memory"
-    when: str = " after compression" if pd.notna(row["compressed_bytes_ratio"]) else ""
-    return f"{percent(row['cache_bytes_ratio'])} of the cache memory{when}"
-
-
 def _in_full(results: Results, contender: Contender) -> str:
-    """Gives a label with the settings of its cache that the label leaves out, so that a reader can copy them."""
+    """The label with the settings of its cache that the label leaves out, so that a reader can copy them."""
     run_id, *other_seeds = contender.run_ids
     label = contender.label if other_seeds else results.labels[run_id]
     return with_cache_settings(label, run_by_id(results, run_id).manifest)
 
 
-def _recall(results: Results) -> str:
-    by_outcome = defaultdict(list)
-    best_first = sorted(results.recall.groupby("run_id", sort=False), key=lambda group: -group[1]["accuracy"].mean())
-    for run_id, rows in best_first:
-        budget = run_by_id(results, str(run_id)).spec.budget
-        words = f"{_recalled(rows)} at up to {rows['distance'].max():,} tokens"
-        if budget and rows["distance"].min() <= budget < rows["distance"].max():
-            within = rows["distance"] <= budget
-            words = f"{_recalled(rows[within])} within the budget and {_recalled(rows[~within])} beyond it"
-        by_outcome[words].append(results.labels[str(run_id)])
-    parts = []
-    for words, names in by_outcome.items():
-        who = listed(names) if len(names) <= _MOST_NAMED else f"{len(names)} runs"
-        parts.append(f"{who} recalled {words}")
-    more = " The table has the other runs." if len(parts) > _MOST_NAMED else ""
-    return f"Of the planted codes, {'; '.join(parts[:_MOST_NAMED])}.{more}"
-
-
-def _recalled(rows: pd.DataFrame) -> str:
-    return percent(np.average(rows["accuracy"], weights=rows["trials"]))
+def _memory(row: Row) -> str:
+    if row["cache_bytes_ratio"] == 1:
+        return "the same cache memory"
+    when = " after compression" if pd.notna(row["compressed_bytes_ratio"]) else ""
+    return f"{percent(row['cache_bytes_ratio'])} of the cache memory{when}"
 
 
 def _one_run(results: Results) -> str:
@@ -280,7 +302,7 @@ def _one_run(results: Results) -> str:
     if name is None:
         return sentence
     show = metric_format(results.metric_kinds[name])
-    sentence += f" Its {name} was {with_brackets(show(row[name]), interval(row, name, show))}"
+    sentence += f" Its {name} was {_estimate(row, name, show)}"
     has_unanswered = unanswered_note(name, results.run_metrics)
     return f"{sentence}, with {percent(row[ANSWERED])} of its turns answered." if has_unanswered else f"{sentence}."
 
@@ -303,3 +325,59 @@ def _spread(results: Results) -> str:
         f"Over {len(rows)} runs, the mean loss of an answer's own tokens ran from {low} to {high}. "
         "That tells how predictable the answers were, not how good."
     )
+
+
+def _at_highest_ratio(results: Results, ranking: Ranking) -> str | None:
+    """Ranks methods where the most is removed. Over all ratios, the winner would only be the one that removes least."""
+    ranked = {run_id for run_ids in ranking.table["run_ids"] for run_id in run_ids.split()}
+    measured = measured_ratios(results.runs)
+    by_ratio = defaultdict(list)
+    for run in results.runs:
+        if run.run_id in ranked:
+            by_ratio[measured.get(run.run_id, run.spec.ratio)].append(run)
+    contested = [share for share, runs in by_ratio.items() if share and len({run.manifest.cache for run in runs}) > 1]
+    if not contested or ranking.unfit:
+        return None
+    highest = max(contested)
+    hardest = results.standings.rank(Order(ranking.metric), among=[run.run_id for run in by_ratio[highest]])
+    which = "ratio" if highest == max(filter(None, by_ratio)) else "ratio that several methods reached"
+    sentence = f"The highest {which} removed {percent(highest)} of the cache. {_winner(results, hardest)}"
+    baselines = {pair.baseline.run_id for pair in results.pairs}
+    rows = [row for row in ranking.table.to_dict("records") if baselines <= set(row["run_ids"].split())]
+    if not rows:
+        return sentence
+    figure = _estimate(rows[0], "mean", metric_format(ranking.kind))
+    return f"{sentence} The baseline, {rows[0]['setting']}, had {figure}."
+
+
+def _winner(results: Results, ranking: Ranking) -> str:
+    return paragraph(_leader(results, ranking), ranking.reversal)
+
+
+def _leader(results: Results, ranking: Ranking) -> str:
+    rows = ranking.table.to_dict("records")
+    show = metric_format(ranking.kind)
+    first = rows[0]
+    against = first["against"]
+    others = [row for row in rows if row["setting"] != against]
+    from_first = ranking
+    if against != first["setting"]:
+        from_first = results.standings.rank(Order(ranking.metric, ascending=ranking.lowest_first))
+    verdict = results.standings.verdict(from_first)
+    told_apart = sum(row["told_apart"] for row in others)
+    if verdict.objection:
+        return f"No setting is named the best by {ranking.metric}, since {verdict.objection}."
+    if not told_apart:
+        low = show(ranking.table["mean"].min())
+        high = show(ranking.table["mean"].max())
+        which = f"these {len(rows)} settings apart" if against == first["setting"] else f"{against} from the others"
+        span = f"was {low} in each" if low == high else f"ran from {low} to {high}"
+        return f"Over {ranking.units}, the data cannot tell {which}: {ranking.metric} {span}."
+    figure = _estimate(first, "mean", show)
+    end = "lowest" if ranking.lowest_first else "highest"
+    sentence = f"Over {ranking.units}, {first['setting']} had the {end} {ranking.metric}, {figure}"
+    if against != first["setting"]:
+        return f"{sentence}. The data tell {told_apart} of {len(others)} settings from {against}."
+    if verdict.winner:
+        return f"{sentence}, clear of every other setting."
+    return f"{sentence}, though the data cannot tell it from {listed_or_counted(verdict.alike, 'other setting')}."

@@ -30,15 +30,19 @@ from harness.wording import Note, counted
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
-
-
-# ~ Opens the MLflow store that `--to` names.
-
-
 _SQLITE = "sqlite:///"
 _DEFAULT_EXPERIMENT = "harness"
 # These hold during an export, unless the user has set them. MLflow's own retries wait minutes for a dead server.
 _ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2"}
+
+# A metric's values, by its name and MLflow's step.
+Figures = dict[tuple[str, int], float]
+
+# A rerun has its original's id, and is told from it by its journal. A folder that was moved keeps both.
+_IDENTITY = "harness.identity"
+_LONGEST_VALUE = 6000  # MLflow's limit for a parameter, in characters
+_LONGEST_NAME = 250
+_PER_BATCH = [column.name for column in SUMMARY_COLUMNS if column.is_per_batch]
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,10 @@ class Experiment:
 def open_experiment(to: str) -> Iterator[Experiment]:
     """Finds or makes the experiment. Whatever MLflow raises within the block becomes a message for the user."""
     database = _local_database(to)
-    uri = _uri(to) if database is None else f"{_SQLITE}{database}"
-    if database is not None:
+    if database is None:
+        uri = to if _is_uri(to) else Path(to).expanduser().resolve().as_uri()
+    else:
+        uri = f"{_SQLITE}{database}"
         _require_writable(database)
     name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or _DEFAULT_EXPERIMENT
     with _quiet_mlflow():
@@ -74,16 +80,30 @@ def open_experiment(to: str) -> Iterator[Experiment]:
             raise RunError(redacted(cause)) from error
 
 
-def _is_uri(to: str) -> bool:
-    return "://" in to or to.startswith("file:") or to == "databricks"
-
-
-def _uri(to: str) -> str:
-    return to if _is_uri(to) else Path(to).expanduser().resolve().as_uri()
+def log_runs(results: Results, to: str, note: Note, notice: str) -> list[str]:
+    """Returns MLflow's id for each run. A run that the experiment holds already is brought up to date."""
+    caveats = [notice, *results.caveats] if notice else results.caveats
+    figures = {run: _figures(results, run) for run in results.runs}
+    with open_experiment(to) as experiment:
+        ids = []
+        added = 0
+        for run in results.runs:
+            logged, is_new = _find_or_create(experiment, run, results.labels[run.run_id])
+            added += is_new
+            _log_settings(experiment, logged, run, note)
+            _log_metrics(experiment, logged, figures[run])
+            _log_tags(experiment, logged, run, results)
+            _log_files(experiment, logged, run, results, caveats)
+            experiment.client.set_terminated(logged.info.run_id, "FINISHED", _milliseconds(run.manifest.ended))
+            ids.append(str(logged.info.run_id))
+    note(f"Added {counted(added, 'run')} to the experiment {experiment.name} in {experiment.uri}")
+    if added < len(ids):
+        note(f"Updated {counted(len(ids) - added, 'run')} that it held already.")
+    return ids
 
 
 def _local_database(to: str) -> Path | None:
-    """Gives the SQLite file that `to` stands for, or None for any other store."""
+    """The SQLite file that `to` stands for, or None for any other store."""
     if to.startswith(_SQLITE):
         return Path(to.removeprefix(_SQLITE)).expanduser().resolve()
     path = Path(to).expanduser().resolve()
@@ -91,6 +111,10 @@ def _local_database(to: str) -> Path | None:
     if _is_uri(to) or is_file_store:
         return None
     return path if path.suffix == ".db" else path / "mlflow.db"
+
+
+def _is_uri(to: str) -> bool:
+    return "://" in to or to.startswith("file:") or to == "databricks"
 
 
 def _require_writable(database: Path) -> None:
@@ -105,17 +129,6 @@ def _require_writable(database: Path) -> None:
         raise InputError(f"{database.parent} cannot be made: {error.strerror}. Name another place by --to.") from error
     except sqlite3.Error as error:
         raise InputError(f"{database} cannot be opened: {error}. Name another place by --to.") from error
-
-
-def _experiment_id(client: "MlflowClient", name: str, database: Path | None) -> str:
-    found = client.get_experiment_by_name(name)
-    if found is None:
-        # MLflow would put a local store's files below the working folder, wherever the database is.
-        files = None if database is None else (database.parent / "mlartifacts").as_uri()
-        return str(client.create_experiment(name, artifact_location=files))
-    if found.lifecycle_stage != "active":
-        raise InputError(f"its experiment {name} was deleted. Restore it, or name another by MLFLOW_EXPERIMENT_NAME.")
-    return str(found.experiment_id)
 
 
 @contextmanager
@@ -137,52 +150,55 @@ def _is_warning(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.WARNING
 
 
-# A metric's values, by its name and MLflow's step.
-Figures = dict[tuple[str, int], float]
-
-# A rerun has its original's id, and is told from it by its journal. A folder that was moved keeps both.
-_IDENTITY = "harness.identity"
-_LONGEST_VALUE = 6000  # MLflow's limit for a parameter, in characters
-_LONGEST_NAME = 250
-_PER_BATCH = [column.name for column in SUMMARY_COLUMNS if column.is_per_batch]
-
-
-def log_runs(results: Results, to: str, note: Note, notice: str) -> list[str]:
-    """Gives MLflow's id for each run. A run that the experiment holds already is brought up to date."""
-    caveats = [notice, *results.caveats] if notice else results.caveats
-    figures = {run: _figures(results, run) for run in results.runs}
-    with open_experiment(to) as experiment:
-        ids = []
-        added = 0
-        for run in results.runs:
-            logged = _find(experiment, run)
-            if logged is None:
-                logged = _create(experiment, run, results.labels[run.run_id])
-                added += 1
-            _log_settings(experiment, logged, run, note)
-            _log_metrics(experiment, logged, figures[run])
-            _log_tags(experiment, logged, run, results)
-            _log_files(experiment, logged, run, results, caveats)
-            experiment.client.set_terminated(logged.info.run_id, "FINISHED", _milliseconds(run.manifest.ended))
-            ids.append(str(logged.info.run_id))
-    note(f"Added {counted(added, 'run')} to the experiment {experiment.name} in {experiment.uri}")
-    if added < len(ids):
-        note(f"Updated {counted(len(ids) - added, 'run')} that it held already.")
-    return ids
+def _experiment_id(client: "MlflowClient", name: str, database: Path | None) -> str:
+    found = client.get_experiment_by_name(name)
+    if found is None:
+        # MLflow would put a local store's files below the working folder, wherever the database is.
+        files = None if database is None else (database.parent / "mlartifacts").as_uri()
+        return str(client.create_experiment(name, artifact_location=files))
+    if found.lifecycle_stage != "active":
+        raise InputError(f"its experiment {name} was deleted. Restore it, or name another by MLFLOW_EXPERIMENT_NAME.")
+    return str(found.experiment_id)
 
 
-def _identity(run: SavedRun) -> str:
-    return f"{run.saved_id}-{run.journal.sha256}"
+def _figures(results: Results, run: SavedRun) -> Figures:
+    summary = results.summary
+    if not has_own_times(run):
+        summary = summary.drop(columns=_PER_BATCH)
+    labels = [*LABEL_COLUMNS, *varying_keys([one.spec.by_key for one in results.runs])]
+    figures: Figures = {}
+    for prefix, table, step_column in (
+        ("", summary, None),
+        ("comparison/", results.comparison, None),
+        ("speed/", results.speed, "context_tokens"),
+        ("recall/", results.recall, "distance"),
+    ):
+        rows = table[table["run_id"] == run.run_id].drop(columns=labels, errors="ignore")
+        for row in rows.select_dtypes("number").to_dict("records"):
+            step = int(row.pop(step_column)) if step_column else 0
+            for name, value in row.items():
+                if pd.notna(value):
+                    figures[prefix + _mlflow_name(str(name)), step] = float(value)
+    return figures
 
 
-def _find(experiment: Experiment, run: SavedRun) -> "Run | None":
-    found = experiment.client.search_runs([experiment.id], f"tags.`{_IDENTITY}` = '{_identity(run)}'", max_results=1)
-    return next(iter(found), None)
+def _mlflow_name(name: str) -> str:
+    """Replaces the characters that MLflow refuses in a name. Users name their own metrics and template variables."""
+    return re.sub(r"[^\w.\- ]", "_", name)
 
 
-def _create(experiment: Experiment, run: SavedRun, label: str) -> "Run":
+def _find_or_create(experiment: Experiment, run: SavedRun, label: str) -> tuple["Run", bool]:
+    """MLflow's copy of the run, and whether it is new."""
+    identity = f"{run.saved_id}-{run.journal.sha256}"
+    found = experiment.client.search_runs([experiment.id], f"tags.`{_IDENTITY}` = '{identity}'", max_results=1)
+    if found:
+        return found[0], False
     started = _milliseconds(run.manifest.started)
-    return experiment.client.create_run(experiment.id, started, {_IDENTITY: _identity(run)}, label[:_LONGEST_NAME])
+    return experiment.client.create_run(experiment.id, started, {_IDENTITY: identity}, label[:_LONGEST_NAME]), True
+
+
+def _milliseconds(moment: str | None) -> int | None:
+    return None if moment is None else int(1000 * datetime.datetime.fromisoformat(moment).timestamp())
 
 
 def _log_settings(experiment: Experiment, logged: "Run", run: SavedRun, note: Note) -> None:
@@ -248,33 +264,3 @@ def _files_below(folder: Path) -> Iterator[Path]:
             yield from _files_below(path)
         elif path.is_file():
             yield path
-
-
-def _figures(results: Results, run: SavedRun) -> Figures:
-    summary = results.summary
-    if not has_own_times(run):
-        summary = summary.drop(columns=_PER_BATCH)
-    labels = [*LABEL_COLUMNS, *varying_keys([one.spec.by_key for one in results.runs])]
-    figures: Figures = {}
-    for prefix, table, step_column in (
-        ("", summary, None),
-        ("comparison/", results.comparison, None),
-        ("speed/", results.speed, "context_tokens"),
-        ("recall/", results.recall, "distance"),
-    ):
-        rows = table[table["run_id"] == run.run_id].drop(columns=labels, errors="ignore")
-        for row in rows.select_dtypes("number").to_dict("records"):
-            step = int(row.pop(step_column)) if step_column else 0
-            for name, value in row.items():
-                if pd.notna(value):
-                    figures[prefix + _mlflow_name(str(name)), step] = float(value)
-    return figures
-
-
-def _mlflow_name(name: str) -> str:
-    """Replaces the characters that MLflow refuses in a name. Users name their own metrics and template variables."""
-    return re.sub(r"[^\w.\- ]", "_", name)
-
-
-def _milliseconds(moment: str | None) -> int | None:
-    return None if moment is None else int(1000 * datetime.datetime.fromisoformat(moment).timestamp())

@@ -24,9 +24,28 @@ function firstView(runs) {
   return { chosen, columns, search: "", differing: false, wrong: false, unanswered: false };
 }
 
-function placeOf(turn) {
-  const parts = [`prompt ${turn.id}`, `turn ${turn.turn}`, turn.sample && `sample ${turn.sample}`, turn.category];
+function answersInView(turn, numbers) {
+  return numbers.map((number) => turn.answers[number]).filter(Boolean);
+}
+
+// Runs may word one turn differently, as in a sweep over prompts.format.
+function questionsOf(turn, answers) {
+  return [...new Set(answers.map((answer) => turn.questions[answer.question]))];
+}
+
+function placeOf(turn, questions) {
+  const categories = new Set(questions.map((question) => question.category));
+  const parts = [`prompt ${turn.id}`, `turn ${turn.turn}`, turn.sample && `sample ${turn.sample}`, ...categories];
   return parts.filter(Boolean).join(" · ");
+}
+
+function questionParts({ prompt, references }, pattern) {
+  const parts = [element("div", "prompt", ...searched(prompt, pattern))];
+  if (references.length) {
+    const texts = references.flatMap((text) => [" · ", ...searched(text, pattern)]).slice(1);
+    parts.push(element("div", "reference", references.length > 1 ? "References: " : "Reference: ", ...texts));
+  }
+  return parts;
 }
 
 function explanations(answer) {
@@ -44,22 +63,24 @@ function verdictDetails(verdict, pattern) {
 }
 
 function isShown(turn, numbers, view, pattern) {
-  const answers = numbers.map((number) => turn.answers[number]).filter(Boolean);
+  const answers = answersInView(turn, numbers);
   if (!answers.length) return false;
   if (view.differing && numbers.length > 1 && new Set(answers.map((answer) => answer.text)).size < 2) return false;
   if (MARK_FILTERS.some((mark) => view[mark] && !answers.some((answer) => answer.mark === mark))) return false;
   if (!pattern) return true;
   const written = answers.flatMap((answer) => [answer.text, answer.reasoning, ...explanations(answer)]);
-  const texts = [turn.id, turn.category, turn.prompt, ...turn.references, ...written];
-  return texts.some((text) => text && text.search(pattern) >= 0);
+  const asked = questionsOf(turn, answers).flatMap(({ category, prompt, references }) => [category, prompt, ...references]);
+  return [turn.id, ...asked, ...written].some((text) => text && text.search(pattern) >= 0);
 }
 
-function answerColumn(run, answer, first, pattern) {
+// `question` is given where the runs in view do not share one.
+function answerColumn(run, answer, question, first, pattern) {
   const column = element("div", "", element("div", "run-name", runName(run)));
   if (!answer) {
     column.append(element("div", "quiet", "This run has no such turn."));
     return column;
   }
+  if (question) column.append(...questionParts(question, pattern));
   // Above the answer, so that the verdicts of all columns stand in one line.
   column.append(...(answer.verdicts ?? []).map((verdict) => verdictDetails(verdict, pattern)));
   if (answer.reasoning) {
@@ -77,15 +98,15 @@ function answerColumn(run, answer, first, pattern) {
 }
 
 function turnArticle(turn, runs, numbers, pattern) {
-  const article = element("article", "", element("small", "", ...searched(placeOf(turn), pattern)));
-  article.append(element("div", "prompt", ...searched(turn.prompt, pattern)));
-  if (turn.references.length) {
-    const references = turn.references.flatMap((text) => [" · ", ...searched(text, pattern)]).slice(1);
-    const lead = turn.references.length > 1 ? "References: " : "Reference: ";
-    article.append(element("div", "reference", lead, ...references));
-  }
+  const questions = questionsOf(turn, answersInView(turn, numbers));
+  const isShared = questions.length === 1;
+  const article = element("article", "", element("small", "", ...searched(placeOf(turn, questions), pattern)));
+  if (isShared) article.append(...questionParts(questions[0], pattern));
   const first = turn.answers[numbers[0]];
-  const columns = numbers.map((number) => answerColumn(runs[number], turn.answers[number], first, pattern));
+  const columns = numbers.map((number) => {
+    const answer = turn.answers[number];
+    return answerColumn(runs[number], answer, isShared ? null : turn.questions[answer?.question], first, pattern);
+  });
   article.append(element("div", "columns", ...columns));
   return article;
 }

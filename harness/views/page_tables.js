@@ -3,7 +3,7 @@
 // A minus sign counts only where it cannot be a hyphen, as it is in "checkpoint-500".
 const NUMBER = /((?:(?<![\p{L}\d])[-−])?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?(?:e[-+]?\d+\b)?)/u;
 
-// Gives what a cell sorts by: its value, or else its text and the numbers in it by turns. An empty cell gives null.
+// What a cell sorts by: its value, or else its text and the numbers in it by turns. An empty cell gives null.
 function sortKey(cell) {
   const value = Number(cell.dataset.value?.replace("inf", "Infinity"));
   if (!Number.isNaN(value)) return ["", value];

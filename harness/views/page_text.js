@@ -11,7 +11,7 @@ function element(tag, className, ...children) {
   return made;
 }
 
-// Gives a pattern that finds the query as plain text in any case, or null for an empty query.
+// A pattern that finds the query as plain text in any case, or null for an empty query.
 function searchPattern(query) {
   return query ? new RegExp(query.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&"), "giu") : null;
 }
@@ -21,7 +21,7 @@ function matchesIn(text, pattern) {
   return found.map((match) => ({ start: match.index, end: match.index + match[0].length }));
 }
 
-// Gives the nodes of text[from:to], with the parts that lie in a match marked.
+// The nodes of text[from:to], with the parts that lie in a match marked.
 function withMatches(text, matches, from = 0, to = text.length) {
   const nodes = [];
   let position = from;
@@ -39,7 +39,7 @@ function searched(text, pattern) {
   return withMatches(text, matchesIn(text, pattern));
 }
 
-// Gives the first word of the text that the other does not have in that place. It is empty where the text just ends.
+// The first word of the text that the other does not have in that place. It is empty where the text just ends.
 function divergence(text, other) {
   let shared = 0;
   while (shared < text.length && text[shared] === other[shared]) shared++;
@@ -52,7 +52,7 @@ function divergence(text, other) {
   return { start, end: start + spaces + [...rest].slice(0, LONGEST_MARK).join("").length };
 }
 
-// Gives the nodes of an answer. `first` is the answer of the first run in view, if it has one.
+// The nodes of an answer. `first` is the answer of the first run in view, if it has one.
 function markedAnswer(text, first, pattern) {
   const matches = matchesIn(text, pattern);
   if (first === undefined || text === first) return withMatches(text, matches);

@@ -1,26 +1,34 @@
 """Pivoted tables: a row for each value of one key, a column for each value of another, and the best in bold."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from harness.analysis import number_formats as formats
 from harness.analysis.breakdown import (
+    SETTING,
     Breakdown,
     Dimension,
     Group,
     Place,
+    benchmark_metrics,
     break_down,
+    has_needles,
     place_of,
     places_in_order,
+    swept_dimensions,
+    usual_axis,
     values_of,
 )
+from harness.analysis.measures import main_measure
 from harness.analysis.ranking import Order
 from harness.analysis.results import Results
 from harness.analysis.run_state import EVICTED_NOTHING, evicted_nothing
 from harness.analysis.standings import Contender, Verdict
 from harness.errors import InputError
+from harness.tasks.haystack import NOT_RULER
 from harness.views.display import DisplayTable, Entry, run_by_id, value_entry
 from harness.wording import listed
 
@@ -33,10 +41,7 @@ _Column = tuple[str, dict[Place, Entry]]
 def pivot(
     results: Results, rows: Sequence[str], columns: str | None, metrics: Sequence[str], ascending: bool = False
 ) -> DisplayTable:
-    """Makes a pivoted table.
-
-    Without `columns`, there is a column for each metric. A swept key that is named by neither joins the rows.
-    """
+    """Without `columns`, there is a column for each metric. A swept key that is named by neither joins the rows."""
     by = [*rows, *([columns] if columns else [])]
     added = [one.name for name in metrics for one in break_down(results, name, by).added]
     names = list(dict.fromkeys([*rows, *added]))
@@ -50,9 +55,9 @@ def pivot(
         for heading, groups, rivals in _columns(one, down, is_named=len(found) > 1 or not columns):
             entries = {place_of(group, down): _entry(results, one, group) for group in groups}
             verdict = _verdict(results.finished, one, rivals, lowest_first)
-            winner = _group_of(verdict.winner, rivals) if verdict and verdict.winner else None
-            if winner is not None and _stands_out(one, winner, rivals, lowest_first):
-                entries[place_of(winner, down)] = replace(entries[place_of(winner, down)], is_best=True)
+            best = _visible_winner(one, verdict, rivals, lowest_first)
+            if best is not None:
+                entries[place_of(best, down)] = replace(entries[place_of(best, down)], is_best=True)
             elif verdict and verdict.winner:
                 remarks.append(
                     f"Under {heading}, {verdict.winner.label} is clear of every other setting when they are compared "
@@ -76,8 +81,18 @@ def pivot(
     )
 
 
+def paper_tables(results: Results) -> Iterator[DisplayTable]:
+    """The two tables of a cache paper: each method at each ratio, and each setting on each of a benchmark's tasks."""
+    if not results.finished.runs:
+        return
+    for tables in (_by_compression(results), _by_task(results)):
+        with suppress(InputError):  # it would have too many columns
+            for table in tables:
+                yield replace(table, caption=f"{table.caption} {NOT_RULER}") if has_needles(results.runs) else table
+
+
 def _columns(found: Breakdown, down: Sequence[Dimension], is_named: bool) -> list[tuple[str, list[Group], list[Group]]]:
-    """Gives each column's heading, the groups that it shows, and those of them that compete."""
+    """Each column's heading, the groups that it shows, and those of them that compete."""
     across = found.asked[len(down) :]
     places = places_in_order(found.groups, across)
     columns = []
@@ -104,7 +119,7 @@ def _entry(results: Results, found: Breakdown, group: Group) -> Entry:
 
 
 def _verdict(results: Results, found: Breakdown, rivals: Sequence[Group], lowest_first: bool) -> Verdict | None:
-    """Gives None where the rows are not settings that compete, as when they are categories of one run."""
+    """None where the rows are not settings that compete, as when they are categories of one run."""
     name = found.measure.name
     standings = results.standings
     run_ids = [run_id for group in rivals for run_id in group.run_ids]
@@ -123,17 +138,17 @@ def _verdict(results: Results, found: Breakdown, rivals: Sequence[Group], lowest
         return None
 
 
-def _group_of(winner: Contender, rivals: Sequence[Group]) -> Group | None:
-    return next((group for group in rivals if set(winner.run_ids) <= set(group.run_ids)), None)
-
-
-def _stands_out(found: Breakdown, winner: Group, rivals: Sequence[Group], lowest_first: bool) -> bool:
-    """Tells whether a reader can see the lead in the figures. A metric's pairing can show one that they hide."""
-    if not found.measure.is_metric:
-        return True
-    others = [group.estimate for group in rivals if group is not winner]
-    best = winner.estimate
-    return all(best.high < other.low if lowest_first else best.low > other.high for other in others)
+def _visible_winner(
+    found: Breakdown, verdict: Verdict | None, rivals: Sequence[Group], lowest_first: bool
+) -> Group | None:
+    """The winner's group, if its lead shows in the figures. A metric's pairing can find one that they hide."""
+    winner = verdict.winner if verdict else None
+    best = next((group for group in rivals if winner and set(winner.run_ids) <= set(group.run_ids)), None)
+    if best is None or not found.measure.is_metric:
+        return best
+    _, low, high = best.estimate
+    others = [group.estimate for group in rivals if group is not best]
+    return best if all(high < other.low if lowest_first else low > other.high for other in others) else None
 
 
 def _caption(
@@ -149,3 +164,25 @@ def _caption(
     if columns and any(group.place[across.name] is None for one in found for group in one.groups):
         sentences.append(f"A run to which {across.name} does not apply is repeated in each column.")
     return " ".join(dict.fromkeys([*sentences, *(note for one in found for note in one.notes)]))
+
+
+def _by_compression(results: Results) -> Iterator[DisplayTable]:
+    name = main_measure(results.finished)
+    swept = swept_dimensions(results.finished)
+    axis = usual_axis(swept)
+    if name and axis and axis.name in ("cache.ratio", "cache.budget") and swept[0].name == "cache":
+        table = pivot(results, ["cache"], axis.name, [name])
+        meaning = "the share of the cache that is removed" if axis.name == "cache.ratio" else "the tokens that stay"
+        yield replace(table, name="compression", caption=f"The {axis.heading} is {meaning}. {table.caption}")
+
+
+def _by_task(results: Results) -> Iterator[DisplayTable]:
+    for name in benchmark_metrics(results):
+        table = pivot(results, [SETTING], "category", [name])
+        if len(table.headings) > 1:
+            means = pivot(results, [SETTING], None, [name])
+            rows = [[*row, mean[-1]] for row, mean in zip(table.rows, means.rows, strict=True)]
+            table = replace(table, headings=[*table.headings, "mean"], rows=rows)
+        elif name == "accuracy":  # one task of the needles says no more than the metrics do
+            continue
+        yield replace(table, name=f"{name}_by_task", title=f"{name} by task")

@@ -1,105 +1,54 @@
 """The tables as people read them. The page, the terminal and a paper's exports all show these."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Sequence
 
 import pandas as pd
 
 from harness.analysis import number_formats as formats
-from harness.analysis.breakdown import SETTING, benchmark_metrics, has_needles, swept_dimensions, usual_axis
 from harness.analysis.columns import ENDS, SUMMARY_COLUMNS, Column
 from harness.analysis.comparison import COMPARISON_COLUMNS
-from harness.analysis.measures import main_measure
 from harness.analysis.results import Results
 from harness.analysis.run_metrics import truncation_note, unanswered_note
-from harness.analysis.timing import disturbance_of, has_own_times, why_untimed
+from harness.analysis.tables import SPEED_COLUMNS
+from harness.analysis.timing import has_own_times, took_turns, why_untimed
 from harness.analysis.turn_metrics import references_are_hints
-from harness.errors import InputError
 from harness.metrics import BUILT_IN
 from harness.metrics.requested import ACCURACY, ANSWERED, MAJORITY
-from harness.tasks.haystack import NOT_RULER
-from harness.views.decision import decision_display
+from harness.tasks.speed import MEASURED
 from harness.views.display import (
-    BUSY,
     THROUGHPUT_NOTE,
     DisplayTable,
     Entry,
     Rows,
-    entries,
+    busy_remark,
     flaws_of,
-    headings_of,
+    listed_bounds,
     number_column,
+    paragraph,
     run_by_id,
     run_entry,
     shown_columns,
-    side_by_side,
+    table_of,
 )
 from harness.views.judged import judge_displays
-from harness.views.pivot import pivot
-from harness.views.speed import speed_display
-
-# ~ The two tables of a cache paper: each method at each ratio, and each setting on each of a benchmark's tasks.
-
-
-def paper_tables(results: Results) -> Iterator[DisplayTable]:
-    if not results.finished.runs:
-        return
-    for tables in (_by_compression(results), _by_task(results)):
-        with suppress(InputError):  # it would have too many columns
-            for table in tables:
-                yield replace(table, caption=f"{table.caption} {NOT_RULER}") if has_needles(results.runs) else table
-
-
-def _by_compression(results: Results) -> Iterator[DisplayTable]:
-    name = main_measure(results.finished)
-    swept = swept_dimensions(results.finished)
-    axis = usual_axis(swept)
-    if name and axis and axis.name in ("cache.ratio", "cache.budget") and swept[0].name == "cache":
-        table = pivot(results, ["cache"], axis.name, [name])
-        meaning = "the share of the cache that is removed" if axis.name == "cache.ratio" else "the tokens that stay"
-        yield replace(table, name="compression", caption=f"The {axis.heading} is {meaning}. {table.caption}")
-
-
-def _by_task(results: Results) -> Iterator[DisplayTable]:
-    for name in benchmark_metrics(results):
-        table = pivot(results, [SETTING], "category", [name])
-        if len(table.headings) > 1:
-            means = pivot(results, [SETTING], None, [name])
-            rows = [[*row, mean[-1]] for row, mean in zip(table.rows, means.rows, strict=True)]
-            table = replace(table, headings=[*table.headings, "mean"], rows=rows)
-        elif name == "accuracy":  # one task of the needles says no more than the metrics do
-            continue
-        yield replace(table, name=f"{name}_by_task", title=f"{name} by task")
-
+from harness.views.pivot import paper_tables
 
 _ANSWERED_NOTE = "A turn is answered if exactly one answer could be taken from it. The others count as wrong."
-
-
-def comparison_notes(results: Results) -> list[str]:
-    """Explains the columns that do not explain themselves, and says why a speed ratio is missing."""
-    comparison = results.comparison
-    notes = []
-    if comparison["kl"].notna().any():
-        notes.append(
-            "KL says how far a run's probabilities for the next token lie from the baseline's. 0 means not at all."
-        )
-    if comparison["accuracy_delta"].notna().any():
-        notes += filter(None, [unanswered_note(ACCURACY, results.run_metrics)])
-    if comparison["cache_bytes_ratio"].notna().any():
-        notes.append("The cache ratio is the run's peak cache size over the baseline's. Below 1 is smaller.")
-    if comparison["compressed_bytes_ratio"].notna().any():
-        notes.append("The compressed ratio is the same for the sizes while answering, after the prompt's compression.")
-    if comparison["decode_speed_ratio"].notna().any():
-        notes.append("The speed ratio is from steps taken in turns on one stream. Above 1 is faster.")
-    if comparison["compression_s"].notna().any():
-        notes.append("Compression is the mean time for one prompt, and comes on top of the steps in the speed ratio.")
-    return notes + [f"No speed ratio is given for runs with {reason}." for reason in why_untimed(results.pairs)]
+_SUMMARY_NOTES = {
+    "compressed_cache_bytes": "Compressed MB is the cache's size just after its prompt was compressed.",
+    "removed_share": "Removed is the mean share of the full cache's tokens that were gone as an answer began.",
+    "throughput_tokens_per_s": THROUGHPUT_NOTE,
+    ACCURACY: _ANSWERED_NOTE,
+}
+_LOSS_NOTE = (
+    "Mean NLL is the loss of a run's own answers, in nats. An answer that repeats itself has a low loss, "
+    "so it is no mark of quality."
+)
 
 
 def display_tables(results: Results) -> list[DisplayTable]:
-    """Gives the tables that have something to show."""
+    """The tables that have something to show."""
     tables = (
         decision_display(results),
         speed_display(results),
@@ -114,60 +63,49 @@ def display_tables(results: Results) -> list[DisplayTable]:
     return [table for table in tables if table is not None and table.rows and table.headings]
 
 
-def shown_summary(results: Results) -> tuple[Rows, list[Column]]:
-    """Gives the summary without the figures that would mislead, and its columns to show."""
-    summary = results.summary.copy()
-    has_times = pd.Series(list(map(has_own_times, results.runs)))
-    for column in SUMMARY_COLUMNS:
-        if column.is_per_batch:
-            summary[column.name] = summary[column.name].where(has_times)
-    if all(run.largest_batch == 1 for run in results.runs):
-        summary["throughput_tokens_per_s"] = None
-    summary["remark"] = [BUSY if disturbance_of(run) and not run.shared_batches else "" for run in results.runs]
-    summary["mean_nll"] = summary["mean_nll"].mask(summary["perplexity"].notna() | summary["accuracy"].notna())
-    rows = summary.to_dict("records")
-    marks = [number_column(name, name, formats.percent) for name in (ACCURACY, ANSWERED)]
-    return rows, shown_columns(rows, [*SUMMARY_COLUMNS, *marks])
+def decision_display(results: Results) -> DisplayTable | None:
+    if results.decision.empty:
+        return None
+    rows = results.decision.to_dict("records")
+    figures = [
+        number_column("cache_bytes", "cache, MB", formats.megabytes),
+        number_column("decode_speed_ratio", "speed ratio", formats.ratio),
+    ]
+    has_several_baselines = results.decision["baseline"].nunique() > 1
+    labels: dict[str, list[Entry]] = {"setting": [], "within": []}
+    for row in rows:
+        name = f"{row['setting']} against {row['baseline']}" if has_several_baselines else row["setting"]
+        verdict = "yes, and the smallest" if row["is_chosen"] else "yes"
+        labels["setting"].append(Entry(name))
+        labels["within"].append(Entry(verdict if row["is_within"] else f"no: {row['reason']}"))
+    caption = "A setting is within a bound if its whole 95% interval is, under each of its seeds."
+    if any(aligned.compresses for aligned in results.aligned_pairs):
+        caption += " A cache that compresses its prompt is counted at its size after that, and not at its peak."
+    title = f"Settings within {listed_bounds(results)}"
+    return table_of("decision", title, labels, rows, shown_columns(rows, figures), caption)
 
 
-def _summary_display(results: Results) -> DisplayTable:
-    summary, columns = shown_summary(results)
-    names = {column.name for column in columns}
-    labels = [[run_entry(results, row["run_id"], row["run_id"], row["remark"])] for row in summary]
-    sentences = ["MB are peaks, and the cache is that of one conversation."]
-    if "latency_s_p50" in names:
-        sentences = ["Seconds are medians and MB are peaks. Decoding speed and cache are those of one conversation."]
-    if "compressed_cache_bytes" in names:
-        sentences.append("Compressed MB is the cache's size just after its prompt was compressed.")
-    if "removed_share" in names:
-        sentences.append("Removed is the mean share of the full cache's tokens that were gone as an answer began.")
-    if "throughput_tokens_per_s" in names:
-        sentences.append(THROUGHPUT_NOTE)
-    if ACCURACY in names:
-        sentences.append(_ANSWERED_NOTE)
-        sentences.append(truncation_note(results.run_metrics) or "")
-    if "mean_nll" in names:
-        sentences.append(
-            "Mean NLL is the loss of a run's own answers, in nats. An answer that repeats itself has a low loss, "
-            "so it is no mark of quality."
-        )
-    rows = side_by_side(labels, entries(summary, columns))
-    caption = " ".join(filter(None, sentences))
-    return DisplayTable("summary", "Runs", ["run"], headings_of(columns), rows, caption, list(results.labels))
+def speed_display(results: Results) -> DisplayTable | None:
+    if results.speed.empty:
+        return None
+    rows = results.speed.to_dict("records")
+    labels = []
+    for row in rows:
+        remark = busy_remark(run_by_id(results, row["run_id"])) if row["status"] == MEASURED else row["status"]
+        labels.append(run_entry(results, row["run_id"], remark))
 
-
-def _left_out_metrics(results: Results, has_little_room: bool) -> set[str]:
-    """Gives the metrics that would mislead, or that accuracy repeats."""
-    against_references = {name for name, metric in BUILT_IN.items() if metric.needs_references}
-    if references_are_hints(turn for run in results.runs for turn in run.turns):
-        return against_references - results.run_metrics[0].replaced
-    if ACCURACY not in results.metric_kinds:
-        return set()
-    if not has_little_room:
-        return {"final_number", "pass_at_1"}
-    # Accuracy then stands for every metric that needs references, and only the largest k is shown.
-    pass_at_k = [name for name in results.metric_kinds if name.startswith("pass_at_")]
-    return {*against_references, "pass_at_1", *pass_at_k[:-1]}
+    repeats = results.speed["repeats"].max()
+    sentences = [f"Times are medians of {repeats} repeats, with 95% intervals."]
+    if repeats < 2:
+        sentences = ["Times are from one trial each."]
+    if results.speed["run_id"].nunique() > 1:
+        sentences.append("The runs took turns." if took_turns(results.runs) else "The runs were not timed together.")
+    sentences += [THROUGHPUT_NOTE, "The cache is that of one row, and the peak is the whole process's."]
+    if any(run.spec.model.random_weights for run in results.runs):
+        sentences.append("The weights are random.")
+    title = "Speed by context length"
+    columns = shown_columns(rows, SPEED_COLUMNS)
+    return table_of("speed", title, {"run": labels}, rows, columns, paragraph(*sentences), results.speed["run_id"])
 
 
 def metrics_display(results: Results, most: int | None = None) -> DisplayTable | None:
@@ -178,10 +116,149 @@ def metrics_display(results: Results, most: int | None = None) -> DisplayTable |
     names = [name for name in kinds if name not in left_out or name == results.main_metric][:most]
     means = results.summary.to_dict("records")
     columns = shown_columns(means, [number_column(name, name, formats.metric_format(kinds[name])) for name in names])
-    labels = [[run_entry(results, run_id)] for run_id in results.labels]
-    rows = side_by_side(labels, entries(means, columns))
+    labels = [run_entry(results, run_id) for run_id in results.labels]
     caption = _metrics_caption(results, names)
-    return DisplayTable("metrics", "Metrics", ["run"], headings_of(columns), rows, caption, list(results.labels))
+    return table_of("metrics", "Metrics", {"run": labels}, means, columns, caption, results.labels)
+
+
+def ranking_display(results: Results) -> DisplayTable | None:
+    ranking = results.main_ranking
+    if ranking is None:
+        return None
+    against = ranking.table["against"].iloc[0]
+    is_reference = ranking.table["setting"] == against
+    table = ranking.table.assign(
+        difference=ranking.table["difference"].mask(is_reference),
+        told_apart=ranking.table["told_apart"].map({True: "yes", False: "no"}).mask(is_reference, ""),
+    )
+    is_pooled = (table["runs"] > 1).any()
+
+    columns = [number_column("rank", "rank", formats.count)]
+    if is_pooled:
+        columns.append(number_column("runs", "runs", formats.count))
+    columns.append(number_column("mean", ranking.metric, formats.metric_format(ranking.kind)))
+    if ANSWERED in table:
+        columns.append(number_column(ANSWERED, ANSWERED, formats.percent))
+    heading = "difference, points" if ranking.kind.is_share else "difference"
+    columns.append(number_column("difference", heading, formats.difference_format(ranking.kind)))
+    columns.append(Column("told_apart", "str", heading="told apart"))
+
+    sentences = [f"Differences are from {against}, paired over {ranking.units}.", "Intervals are 95%."]
+    if not ranking.is_paired:
+        sentences[0] = f"Differences are from {against}, over {ranking.units}."
+        sentences.append("Two settings are told apart where theirs do not overlap.")
+    elif len(table) > 2:
+        sentences.append("Those of the differences are widened for the number of settings.")
+    if is_pooled:
+        sentences.append("Runs that differ only in their seed or choice of prompts are pooled.")
+    caption = paragraph(*sentences, truncation_note(results.run_metrics))
+
+    rows = table.to_dict("records")
+    labels = []
+    for row in rows:
+        seeds = [run_by_id(results, run_id) for run_id in row["run_ids"].split()]
+        labels.append(Entry(row["setting"], below=" · ".join(flaws_of(seeds))))
+    run_ids = () if is_pooled else table["run_ids"]
+    return table_of("ranking", f"Settings by {ranking.metric}", {"setting": labels}, rows, columns, caption, run_ids)
+
+
+def recall_display(results: Results) -> DisplayTable | None:
+    if results.recall.empty:
+        return None
+    grid = results.recall.pivot_table([ACCURACY + end for end in ENDS], "run_id", "distance", sort=False)
+    grid.columns = grid.columns.map(lambda column: column[0].replace(ACCURACY, str(column[1])))
+    distances = sorted(results.recall["distance"].unique())
+    columns = [number_column(str(distance), f"{distance:,}", formats.percent) for distance in distances]
+    labels = [run_entry(results, run_id) for run_id in grid.index]
+    title = "Codes recalled, by their distance in tokens"
+    rows = grid.to_dict("records")
+    return table_of("recall", title, {"run": labels}, rows, columns, "Intervals are 95%.", grid.index)
+
+
+def shown_summary(results: Results) -> tuple[Rows, list[Column]]:
+    """The summary without the figures that would mislead, and its columns to show."""
+    summary = results.summary.copy()
+    has_times = pd.Series(list(map(has_own_times, results.runs)))
+    for column in SUMMARY_COLUMNS:
+        if column.is_per_batch:
+            summary[column.name] = summary[column.name].where(has_times)
+    if all(run.largest_batch == 1 for run in results.runs):
+        summary["throughput_tokens_per_s"] = None
+    summary["mean_nll"] = summary["mean_nll"].mask(summary["perplexity"].notna() | summary["accuracy"].notna())
+    rows = summary.to_dict("records")
+    marks = [number_column(name, name, formats.percent) for name in (ACCURACY, ANSWERED)]
+    return rows, shown_columns(rows, [*SUMMARY_COLUMNS, *marks])
+
+
+def comparison_notes(results: Results) -> list[str]:
+    """Explains the columns that do not explain themselves, and says why a speed ratio is missing."""
+    by_column = {
+        "kl": "KL says how far a run's probabilities for the next token lie from the baseline's. 0 means not at all.",
+        "accuracy_delta": unanswered_note(ACCURACY, results.run_metrics),
+        "cache_bytes_ratio": "The cache ratio is the run's peak cache size over the baseline's. Below 1 is smaller.",
+        "compressed_bytes_ratio": (
+            "The compressed ratio is the same for the sizes while answering, after the prompt's compression."
+        ),
+        "decode_speed_ratio": "The speed ratio is from steps taken in turns on one stream. Above 1 is faster.",
+        "compression_s": (
+            "Compression is the mean time for one prompt, and comes on top of the steps in the speed ratio."
+        ),
+    }
+    notes = [note for name, note in by_column.items() if note and results.comparison[name].notna().any()]
+    return notes + [f"No speed ratio is given for runs with {reason}." for reason in why_untimed(results.pairs)]
+
+
+def _summary_display(results: Results) -> DisplayTable:
+    rows, columns = shown_summary(results)
+    names = {column.name for column in columns}
+    labels = [run_entry(results, run.run_id, run.run_id, busy_remark(run)) for run in results.runs]
+    units = "MB are peaks, and the cache is that of one conversation."
+    if "latency_s_p50" in names:
+        units = "Seconds are medians and MB are peaks. Decoding speed and cache are those of one conversation."
+    caption = paragraph(
+        units,
+        *(note for name, note in _SUMMARY_NOTES.items() if name in names),
+        truncation_note(results.run_metrics) if ACCURACY in names else "",
+        _LOSS_NOTE if "mean_nll" in names else "",
+    )
+    return table_of("summary", "Runs", {"run": labels}, rows, columns, caption, results.labels)
+
+
+def _comparison_display(results: Results) -> DisplayTable:
+    comparison = results.comparison
+    tasks = [pair.run.task for pair in results.pairs]
+    fitting = [column for column in COMPARISON_COLUMNS if all(task.has_column(column.name) for task in tasks)]
+    pairs = comparison.to_dict("records")
+    columns = shown_columns(pairs, fitting)
+    labels = {
+        "run": [run_entry(results, row["run_id"], "tells nothing" if row["tells_nothing"] else "") for row in pairs],
+        "baseline": [run_entry(results, row["baseline_run_id"]) for row in pairs],
+    }
+    caption = (
+        "KL, top token and loss come from teacher forcing: the baseline's tokens are fed through both runs, "
+        "within the trained context."
+    )
+    units = " or ".join(comparison["resampled"].dropna().unique())
+    if units:
+        caption += f" Intervals are 95%, from resampling {units.replace('blocks', 'blocks of the stream')}."
+    if any(column.name == "first_divergence_p50" for column in columns):
+        caption += " The first other token counts from 0, and is a median over only the answers that differ."
+    caption = paragraph(caption, *comparison_notes(results))
+    return table_of("comparison", "Against the baseline", labels, pairs, columns, caption, comparison["run_id"])
+
+
+def _left_out_metrics(results: Results, has_little_room: bool) -> set[str]:
+    """The metrics that would mislead, or that accuracy repeats."""
+    against_references = {name for name, metric in BUILT_IN.items() if metric.needs_references}
+    if references_are_hints(turn for run in results.runs for turn in run.turns):
+        return against_references - results.run_metrics[0].replaced
+    if ACCURACY not in results.metric_kinds:
+        return set()
+    if not has_little_room:
+        return {"final_number", "pass_at_1"}
+    # Accuracy then stands for every metric that needs references, and only the largest k is shown.
+    pass_at_k = [name for name in results.metric_kinds if name.startswith("pass_at_")]
+    return {*against_references, "pass_at_1", *pass_at_k[:-1]}
 
 
 def _metrics_caption(results: Results, names: Sequence[str]) -> str:
@@ -205,88 +282,3 @@ def _metrics_caption(results: Results, names: Sequence[str]) -> str:
     for share, metrics in partial_metrics.items():
         caption += f" Only {share} turns have {', '.join(metrics)}."
     return caption
-
-
-def ranking_display(results: Results) -> DisplayTable | None:
-    ranking = results.main_ranking
-    if ranking is None:
-        return None
-    against = ranking.table["against"].iloc[0]
-    is_reference = ranking.table["setting"] == against
-    table = ranking.table.assign(difference=ranking.table["difference"].mask(is_reference))
-    is_pooled = (table["runs"] > 1).any()
-
-    columns = [number_column("rank", "rank", formats.count)]
-    if is_pooled:
-        columns.append(number_column("runs", "runs", formats.count))
-    columns.append(number_column("mean", ranking.metric, formats.metric_format(ranking.kind)))
-    if ANSWERED in table:
-        columns.append(number_column(ANSWERED, ANSWERED, formats.percent))
-    heading = "difference, points" if ranking.kind.is_share else "difference"
-    columns.append(number_column("difference", heading, formats.difference_format(ranking.kind)))
-
-    sentences = [f"Differences are from {against}, paired over {ranking.units}.", "Intervals are 95%."]
-    if not ranking.is_paired:
-        sentences[0] = f"Differences are from {against}, over {ranking.units}."
-        sentences.append("Two settings are told apart where theirs do not overlap.")
-    elif len(table) > 2:
-        sentences.append("Those of the differences are widened for the number of settings.")
-    if is_pooled:
-        sentences.append("Runs that differ only in their seed or choice of prompts are pooled.")
-    sentences.append(truncation_note(results.run_metrics) or "")
-
-    pools = [[run_by_id(results, run_id) for run_id in run_ids.split()] for run_ids in table["run_ids"]]
-    labels = [
-        [Entry(label, below=" · ".join(flaws_of(seeds)))] for label, seeds in zip(table["setting"], pools, strict=True)
-    ]
-    verdicts = table["told_apart"].map({True: "yes", False: "no"}).mask(is_reference, "")
-    rows = side_by_side(labels, entries(table.to_dict("records"), columns), [[Entry(verdict)] for verdict in verdicts])
-    headings = [*headings_of(columns), "told apart"]
-    caption = " ".join(filter(None, sentences))
-    firsts = [run_ids.split()[0] for run_ids in table["run_ids"]]
-    title = f"Settings by {ranking.metric}"
-    return DisplayTable("ranking", title, ["setting"], headings, rows, caption, () if is_pooled else firsts)
-
-
-def _comparison_display(results: Results) -> DisplayTable:
-    comparison = results.comparison
-    tasks = [pair.run.task for pair in results.pairs]
-    fitting = [column for column in COMPARISON_COLUMNS if all(task.has_column(column.name) for task in tasks)]
-    pairs = comparison.to_dict("records")
-    columns = shown_columns(pairs, fitting)
-    names = {column.name for column in columns}
-    labels = [
-        [
-            run_entry(results, row["run_id"], "tells nothing" if row["tells_nothing"] else ""),
-            run_entry(results, row["baseline_run_id"]),
-        ]
-        for row in pairs
-    ]
-    caption = (
-        "KL, top token and loss come from teacher forcing: the baseline's tokens are fed through both runs, "
-        "within the trained context."
-    )
-    units = " or ".join(comparison["resampled"].dropna().unique())
-    if units:
-        caption += f" Intervals are 95%, from resampling {units.replace('blocks', 'blocks of the stream')}."
-    if "first_divergence_p50" in names:
-        caption += " The first other token counts from 0, and is a median over only the answers that differ."
-    caption = " ".join([caption, *comparison_notes(results)])
-    rows = side_by_side(labels, entries(pairs, columns))
-    title = "Against the baseline"
-    run_ids = list(comparison["run_id"])
-    return DisplayTable("comparison", title, ["run", "baseline"], headings_of(columns), rows, caption, run_ids)
-
-
-def recall_display(results: Results) -> DisplayTable | None:
-    if results.recall.empty:
-        return None
-    grid = results.recall.pivot_table([ACCURACY + end for end in ENDS], "run_id", "distance", sort=False)
-    grid.columns = grid.columns.map(lambda column: column[0].replace(ACCURACY, str(column[1])))
-    distances = sorted(results.recall["distance"].unique())
-    columns = [number_column(str(distance), f"{distance:,}", formats.percent) for distance in distances]
-    rows = side_by_side(
-        [[run_entry(results, run_id)] for run_id in grid.index], entries(grid.to_dict("records"), columns)
-    )
-    title = "Codes recalled, by their distance in tokens"
-    return DisplayTable("recall", title, ["run"], headings_of(columns), rows, "Intervals are 95%.", list(grid.index))

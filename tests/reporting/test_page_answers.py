@@ -123,6 +123,25 @@ def test_the_divergence_mark_is_on_the_first_word_that_differs(planted, open_rep
     ]
 
 
+def test_runs_that_word_a_turn_differently_show_their_answers_with_their_own_prompts(run, open_report, tmp_path):
+    records = [{"id": name, "question": f"Name the {name}.", "answer": "x"} for name in ("river", "city")]
+    prompts = f"prompts.path={write_prompts(tmp_path / 'p.jsonl', *records)}"
+    results = run(prompts, "prompts.format='Q: {question}','Say: {question}'", "sampling.max_new_tokens=2")
+    write_page(results, [])
+    page = open_report(results.path)
+    assert (shown_ids(page), "no such turn" in page.inner_text("#answers")) == (["river", "city"], False)
+    columns = page.locator("article").first.locator(".columns > div")
+    assert columns.locator(".prompt").all_text_contents() == ["Q: Name the river.", "Say: Name the river."]
+    assert columns.locator(".answer").count() == 2
+
+    page.fill("#search", "Say: Name the city")
+    assert shown_ids(page) == ["city"]
+    page.select_option("#columns", label="1 run")
+    assert shown_ids(page) == []
+    page.locator("#choosers select").first.select_option(index=1)
+    assert page.locator("article > .prompt").all_text_contents() == ["Say: Name the city."]
+
+
 def test_runs_sort_by_the_numbers_in_their_names(planted, open_report):
     page = open_report(planted.path)
     page.locator("#summary th").first.click()

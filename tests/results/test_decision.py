@@ -7,8 +7,8 @@ import pytest
 
 import harness
 from harness import InputError
-from harness.views.decision import decision_display
 from harness.views.headline import headline
+from harness.views.tables import decision_display
 from tests.driving import edit_journal, run_folder
 
 pytestmark = pytest.mark.usefixtures("unrendered_charts")

@@ -11,7 +11,7 @@ from harness import InputError
 from harness.engine.backends.packed import PackedBackend
 from harness.providers.local import speed as interleaving
 from harness.views.headline import headline
-from harness.views.speed import speed_display
+from harness.views.tables import speed_display
 from tests.models import save, tiny_model
 
 SPEED = ("task=speed", "task.lengths=[16,48]", "task.repeats=2", "sampling.max_new_tokens=4")

@@ -1,4 +1,4 @@
-"""Charts of what happens as a stream grows."""
+"""Charts of what happens as a stream grows: loss, KL, time, memory, and which tokens each cache kept."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,9 +16,11 @@ from harness.analysis.timing import disturbance_of
 from harness.records import FIRST_SHOWN, TurnRecord
 from harness.store.saved_run import SavedRun
 from harness.views.charts.base import (
+    KL_LABEL,
+    MOST_ROWS,
     POSITION_LABEL,
     Chart,
-    Panel,
+    RunPanels,
     add_legend,
     labelled,
     log_scale,
@@ -29,11 +31,10 @@ from harness.views.charts.base import (
     short_labels,
     some_runs,
 )
-from harness.wording import counted, listed
+from harness.views.display import listed_or_counted, paragraph
 
 _BINS = 48
 _NARROWEST_BIN = 4
-
 
 # Each run's tokens, by run_id: their positions, and a value for each.
 Series = dict[str, tuple[np.ndarray, np.ndarray]]
@@ -49,7 +50,7 @@ class _Quantity:
 
 
 _LOSS = _Quantity("loss", "Loss", "Loss, nats", "nll", "mean")
-_KL = _Quantity("kl", "KL divergence", "KL from the baseline, nats", "kl", "mean")
+_KL = _Quantity("kl", "KL divergence", KL_LABEL, "kl", "mean")
 _TIME = _Quantity("time", "Time per token", "Time per token, ms", "ms", "median")
 _MEMORY = _Quantity("memory", "Cache memory", "Cache, MB", "cache_mb", "max")
 
@@ -79,60 +80,33 @@ def along_stream(results: Results) -> Iterator[Chart]:
     caption = "The median, without each turn's first token. These times were taken one run after another."
     busy = [results.labels[run.run_id] for run in runs if run.run_id in timed and disturbance_of(run)]
     if busy:
-        caption += f" The machine was busy during {listed(busy) if len(busy) <= 3 else counted(len(busy), 'run')}."
+        caption += f" The machine was busy during {listed_or_counted(busy, 'run')}."
     yield from _line_chart(results, _TIME, caption, timed)
 
     caption = "The size of the keys and values along one conversation, the longest."
     yield from _line_chart(results, _MEMORY, caption, _sizes_of_longest(runs))
 
 
-def _sizes_of_longest(runs: Sequence[SavedRun]) -> Series:
-    """Follows one conversation, since a line through several would join caches that never met."""
-    if not runs:
-        return {}
-    turns = [turn for run in runs for turn in run.turns if turn.tokens]
-    longest = max(turns, key=lambda turn: turn.tokens.position[-1])
-    sizes = {}
-    for run in runs:
-        # The same conversation for each run, where it has it.
-        last = max(
-            (turn for turn in run.turns if turn.tokens),
-            key=lambda turn: (turn.key == longest.key, turn.tokens.position[-1]),
-        )
-        tokens = [turn.tokens for turn in run.turns if turn.conversation == last.conversation]
-        positions = np.concatenate([columns.position for columns in tokens]).astype(int)
-        sizes[run.run_id] = (positions, np.concatenate([columns.cache_bytes for columns in tokens]) / 1e6)
-    return sizes
-
-
-def _journalled(runs: Sequence[SavedRun], name: str) -> Series:
-    return {run.run_id: (run.token_column("position"), run.token_column(name)) for run in runs}
-
-
-def _teacher_forced(forced: Sequence[AlignedPair], name: str) -> Series:
-    return {aligned.pair.run.run_id: (aligned.tokens.position, getattr(aligned.tokens, name)) for aligned in forced}
-
-
-def _baseline_losses(forced: Sequence[AlignedPair]) -> Series:
-    """Counts each of a baseline's tokens once, however many runs it is paired with."""
-    by_baseline: dict[str, pd.DataFrame] = {}
-    for aligned in forced:
-        turn_ids = np.array([id(base) for _, base in aligned.turns])[aligned.tokens.row]
-        tokens = pd.DataFrame(
-            {"turn": turn_ids, "position": aligned.tokens.position, "nll": aligned.tokens.baseline_nll}
-        )
-        run_id = aligned.pair.baseline.run_id
-        if run_id in by_baseline:
-            tokens = pd.concat([by_baseline[run_id], tokens]).drop_duplicates(["turn", "position"])
-        by_baseline[run_id] = tokens
-    return {run_id: (tokens["position"].to_numpy(), tokens["nll"].to_numpy()) for run_id, tokens in by_baseline.items()}
-
-
-def _decode_times(run: SavedRun) -> tuple[np.ndarray, np.ndarray]:
-    """Leaves out each turn's first token, whose time is that of the prefill."""
-    lengths = np.array([len(turn.tokens) for turn in run.turns if turn.tokens])
-    firsts = lengths.cumsum() - lengths
-    return np.delete(run.token_column("position"), firsts), np.delete(run.token_column("step_s"), firsts) * 1e3
+def kept_tokens(results: Results) -> Iterator[Chart]:
+    recorded = {run.run_id: [turn for turn in run.turns if turn.held] for run in results.runs}
+    if not any(recorded.values()):
+        return
+    longest = max((turn for turns in recorded.values() for turn in turns), key=_stream_length)
+    rows = []
+    for run_id, turns in recorded.items():
+        if turns:
+            # The same conversation for each run, where it has it.
+            turn = max(turns, key=lambda turn: (turn.conversation == longest.conversation, _stream_length(turn)))
+            rows += [(run_id, turn.prompt_id, *kept) for kept in turn.held]
+    data = labelled(results, pd.DataFrame(rows, columns=["run_id", "prompt_id", "start", "stop", "share"]))
+    shown, rest = some_runs(results, data, MOST_ROWS)
+    caption = paragraph(
+        "The share of heads that held each token at the end of the longest stream, in bins.",
+        "Runs that evicted nothing are left out.",
+        rest,
+    )
+    draw = partial(_draw_kept_tokens, results, data, shown)
+    yield Chart("kept_tokens", "Which tokens each cache kept", caption, data, draw, height=1.2 + 0.26 * len(shown))
 
 
 def _line_chart(results: Results, quantity: _Quantity, caption: str, series: Series) -> Iterator[Chart]:
@@ -159,34 +133,29 @@ def _line_chart(results: Results, quantity: _Quantity, caption: str, series: Ser
     del tokens
     data.insert(0, "run_id", np.array(run_ids)[data.index.get_level_values("number")])
     data = labelled(results, data)
+    panels, rest = run_panels(results, data)
     present = set(data["run_id"])
-    panels, rest = run_panels(results, [run_id for run_id in results.labels if run_id in present])
     if quantity is not _MEMORY and any(run.turns[-1].conversation for run in results.runs if run.run_id in present):
         caption += " Separate conversations are pooled by position."
-    yield Chart(
-        f"{quantity.name}_along_stream",
-        f"{quantity.title} along the stream",
-        f"{caption} Each point is a bin of {bin_width} tokens.{rest}",
-        data,
-        partial(_draw, results, quantity, data, panels),
-        panels_height(len(panels)),
-    )
+    caption = paragraph(caption, f"Each point is a bin of {bin_width} tokens.", rest)
+    title = f"{quantity.title} along the stream"
+    draw = partial(_draw_lines, results, quantity, data, panels)
+    yield Chart(f"{quantity.name}_along_stream", title, caption, data, draw, panels_height(len(panels)))
 
 
-def _draw(results: Results, quantity: _Quantity, data: pd.DataFrame, panels: Sequence[Panel], figure: Figure) -> None:
-    grid = panel_axes(figure, [panel.title for panel in panels], POSITION_LABEL, quantity.unit)
+def _draw_lines(results: Results, quantity: _Quantity, data: pd.DataFrame, panels: RunPanels, figure: Figure) -> None:
+    grid = panel_axes(figure, list(panels), POSITION_LABEL, quantity.unit)
     by_run = dict(list(data.groupby("run_id")))
-    for axes, panel in zip(grid, panels, strict=True):
-        count = len(panel.styles)
-        for number, (run_id, style) in enumerate(panel.styles.items()):
+    for axes, styles in zip(grid, panels.values(), strict=True):
+        for number, (run_id, style) in enumerate(styles.items()):
             points = by_run[run_id]
             # Among a few lines the earlier are wider, so that one which another covers still shows.
-            width = 2.2 - 1.1 * number / count if count <= 6 and len(panels) == 1 else 1.1
+            width = 2.2 - 1.1 * number / len(styles) if len(styles) <= 6 and len(panels) == 1 else 1.1
             marker = "o" if len(points) < 4 else None
             axes.plot(points["position"], points[quantity.column], marker=marker, linewidth=width, gid="named", **style)
 
     axes = grid[0]
-    shown = [run_id for panel in panels for run_id in panel.styles]
+    shown = [run_id for styles in panels.values() for run_id in styles]
     values = data[quantity.column]
     if data["position"].min() < data["position"].max() / 2:  # or short answers to long prompts would be a sliver
         axes.set_xlim(left=0)
@@ -201,31 +170,53 @@ def _draw(results: Results, quantity: _Quantity, data: pd.DataFrame, panels: Seq
     add_legend(figure)
 
 
-# ~ The chart of which tokens each cache kept.
+def _journalled(runs: Sequence[SavedRun], name: str) -> Series:
+    return {run.run_id: (run.token_column("position"), run.token_column(name)) for run in runs}
 
 
-_MOST_ROWS = 36
+def _baseline_losses(forced: Sequence[AlignedPair]) -> Series:
+    """Counts each of a baseline's tokens once, however many runs it is paired with."""
+    by_baseline: dict[str, pd.DataFrame] = {}
+    for aligned in forced:
+        turn_ids = np.array([id(base) for _, base in aligned.turns])[aligned.tokens.row]
+        tokens = pd.DataFrame(
+            {"turn": turn_ids, "position": aligned.tokens.position, "nll": aligned.tokens.baseline_nll}
+        )
+        run_id = aligned.pair.baseline.run_id
+        if run_id in by_baseline:
+            tokens = pd.concat([by_baseline[run_id], tokens]).drop_duplicates(["turn", "position"])
+        by_baseline[run_id] = tokens
+    return {run_id: (tokens["position"].to_numpy(), tokens["nll"].to_numpy()) for run_id, tokens in by_baseline.items()}
 
 
-def kept_tokens(results: Results) -> Iterator[Chart]:
-    recorded = {run.run_id: [turn for turn in run.turns if turn.held] for run in results.runs}
-    if not any(recorded.values()):
-        return
-    longest = max((turn for turns in recorded.values() for turn in turns), key=_stream_length)
-    rows = []
-    for run_id, turns in recorded.items():
-        if turns:
-            # The same conversation for each run, where it has it.
-            turn = max(turns, key=lambda turn: (turn.conversation == longest.conversation, _stream_length(turn)))
-            rows += [(run_id, turn.prompt_id, *kept) for kept in turn.held]
-    data = labelled(results, pd.DataFrame(rows, columns=["run_id", "prompt_id", "start", "stop", "share"]))
-    shown, rest = some_runs(results, list(data["run_id"].unique()), _MOST_ROWS)
-    caption = (
-        "The share of heads that held each token at the end of the longest stream, in bins. "
-        f"Runs that evicted nothing are left out.{rest}"
-    )
-    draw = partial(_draw_kept_tokens, results, data, shown)
-    yield Chart("kept_tokens", "Which tokens each cache kept", caption, data, draw, height=1.2 + 0.26 * len(shown))
+def _teacher_forced(forced: Sequence[AlignedPair], name: str) -> Series:
+    return {aligned.pair.run.run_id: (aligned.tokens.position, getattr(aligned.tokens, name)) for aligned in forced}
+
+
+def _decode_times(run: SavedRun) -> tuple[np.ndarray, np.ndarray]:
+    """Leaves out each turn's first token, whose time is that of the prefill."""
+    lengths = np.array([len(turn.tokens) for turn in run.turns if turn.tokens])
+    firsts = lengths.cumsum() - lengths
+    return np.delete(run.token_column("position"), firsts), np.delete(run.token_column("step_s"), firsts) * 1e3
+
+
+def _sizes_of_longest(runs: Sequence[SavedRun]) -> Series:
+    """Follows one conversation, since a line through several would join caches that never met."""
+    if not runs:
+        return {}
+    turns = [turn for run in runs for turn in run.turns if turn.tokens]
+    longest = max(turns, key=lambda turn: turn.tokens.position[-1])
+    sizes = {}
+    for run in runs:
+        # The same conversation for each run, where it has it.
+        last = max(
+            (turn for turn in run.turns if turn.tokens),
+            key=lambda turn: (turn.key == longest.key, turn.tokens.position[-1]),
+        )
+        tokens = [turn.tokens for turn in run.turns if turn.conversation == last.conversation]
+        positions = np.concatenate([columns.position for columns in tokens]).astype(int)
+        sizes[run.run_id] = (positions, np.concatenate([columns.cache_bytes for columns in tokens]) / 1e6)
+    return sizes
 
 
 def _stream_length(turn: TurnRecord) -> int:

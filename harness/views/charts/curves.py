@@ -33,19 +33,21 @@ from harness.errors import InputError
 from harness.views.charts.base import (
     BLACK,
     GREY,
-    MARKERS,
     MOST_PANELS,
     PALETTE,
     Chart,
     Style,
     add_legend,
     cache_colours,
+    facets_note,
     log_scale,
+    nth_marker,
     nth_style,
     panel_axes,
     panels_height,
     short_labels,
 )
+from harness.views.display import paragraph
 from harness.wording import listed
 
 _MOST_LINES = 3 * len(PALETTE)
@@ -58,6 +60,7 @@ _SCALES: dict[formats.Show, float] = {
     formats.points: 100,
 }
 _AXIS_TITLES = {"cache.ratio": "Share of the cache removed", "cache.budget": "Budget, tokens"}
+_MEMORY = "allocated_cache_bytes"
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,22 @@ class _Plan:
     x: Dimension | None  # None where the axis is a figure of the runs
     hue: Dimension | None
     facets: Sequence[Dimension]
+
+    @property
+    def names(self) -> list[Any]:
+        """The values along the horizontal axis, unless they are numbers."""
+        values = in_order(self.places)
+        return [] if are_numbers(values) else values
+
+    @property
+    def tick_labels(self) -> list[str]:
+        return short_labels(map(self.x.show, self.names)) if self.x else []
+
+    @property
+    def slant_height(self) -> float:
+        """The room that the names take where they have to stand upright, and 0 where they do not."""
+        longest = max(map(len, self.tick_labels), default=0)
+        return 0.06 * longest if longest * len(self.names) > (24 if self.facets else 60) else 0.0
 
 
 @dataclass(frozen=True)
@@ -88,14 +107,32 @@ def curves(results: Results, x: str, y: str, hue: str | None = None, facets: Seq
         plan = _Plan(found, _AXIS_TITLES.get(axis.name, axis.name), places, axis, lines, panels)
         data = found.table
 
-    panels_drawn = facets_of(plan.breakdown.groups, plan.facets)
-    _require_readable(plan, len(panels_drawn))
-    measure = plan.breakdown.measure
-    title = f"{measure.name} against {x if plan.x is None else plan.x.name}"
+    panel_count = len(facets_of(plan.breakdown.groups, plan.facets))
+    _require_readable(plan, panel_count)
+    title = f"{plan.breakdown.measure.name} against {x if plan.x is None else plan.x.name}"
     if plan.hue:
         title += f", by {plan.hue.name}"
-    height = panels_height(len(panels_drawn)) + _slant_height(plan)
-    return Chart("", title, _caption(plan), data, partial(_draw, results, plan), height)
+    caption = paragraph(plan.breakdown.caption, facets_note(plan.facets))
+    if plan.x is not None and None in plan.places:
+        caption += f" A level line is a run to which {plan.x.name} does not apply."
+    height = panels_height(panel_count) + plan.slant_height
+    return Chart("", title, caption, data, partial(_draw, results, plan), height)
+
+
+def main_figures(results: Results) -> Iterator[Chart]:
+    """What a paper would show first: the main metric against the swept key, and against real memory."""
+    name = main_measure(results)
+    swept = swept_dimensions(results)
+    axis = usual_axis(swept)
+    if name is None or axis is None:
+        return
+    hue = next((one.name for one in swept if one is not axis and _can_be_hue(one, results)), None)
+    with suppress(InputError):  # too many panels; `plot` can show a part of such a sweep
+        yield replace(curves(results, axis.name, name, hue), name="metric_by_key")
+        if axis.name in ("cache.ratio", "cache.budget") and name != "kl":
+            chart = curves(results, _MEMORY, name, hue)
+            caption = f"The memory is the most that a conversation's cache occupied at an answer's end. {chart.caption}"
+            yield replace(chart, name="metric_by_memory", title=f"{name} against cache memory", caption=caption)
 
 
 def _against_outcome(
@@ -132,6 +169,15 @@ def _are_one_point(one: Group, other: Group) -> bool:
     return all(one.place[name] == other.place[name] for name in one.place.keys() & other.place.keys())
 
 
+def _scale(measure: Measure) -> float:
+    return _SCALES.get(measure.show, 1)
+
+
+def _axis_title(measure: Measure) -> str:
+    title = f"{measure.title}, %" if measure.show is formats.percent else measure.title
+    return title if "_" in title else title[0].upper() + title[1:]
+
+
 def _require_readable(plan: _Plan, panels: int) -> None:
     if panels > MOST_PANELS:
         names = listed([one.name for one in plan.facets])
@@ -143,50 +189,13 @@ def _require_readable(plan: _Plan, panels: int) -> None:
         lines = len({group.place[plan.hue.name] for group in plan.breakdown.groups})
         if lines > _MOST_LINES:
             raise InputError(f"{plan.hue.name} has {lines} values, and a plot has at most {_MOST_LINES} lines.")
-    if len(_names(plan)) > _MOST_NAMES:
-        raise InputError(f"{plan.x_title} has {len(_names(plan))} values, and an axis has at most {_MOST_NAMES} names.")
-
-
-def _caption(plan: _Plan) -> str:
-    sentences = [plan.breakdown.caption]
-    if plan.facets:
-        sentences.append(f"The panels differ in {listed([one.name for one in plan.facets])}.")
-    if plan.x is not None and None in plan.places:
-        sentences.append(f"A level line is a run to which {plan.x.name} does not apply.")
-    return " ".join(sentences)
-
-
-def _scale(measure: Measure) -> float:
-    return _SCALES.get(measure.show, 1)
-
-
-def _axis_title(measure: Measure) -> str:
-    title = f"{measure.title}, %" if measure.show is formats.percent else measure.title
-    return title if "_" in title else title[0].upper() + title[1:]
-
-
-def _names(plan: _Plan) -> list[Any]:
-    """Gives the values along the horizontal axis if they are names, and nothing if they are numbers."""
-    values = in_order(plan.places)
-    return [] if are_numbers(values) else values
-
-
-def _tick_labels(plan: _Plan) -> list[str]:
-    return short_labels(map(plan.x.show, _names(plan))) if plan.x else []
-
-
-def _are_slanted(plan: _Plan) -> bool:
-    labels = _tick_labels(plan)
-    return max(map(len, labels), default=0) * len(labels) > (24 if plan.facets else 60)
-
-
-def _slant_height(plan: _Plan) -> float:
-    return 0.06 * max(map(len, _tick_labels(plan))) if _are_slanted(plan) else 0.0
+    if len(plan.names) > _MOST_NAMES:
+        raise InputError(f"{plan.x_title} has {len(plan.names)} values, and an axis has at most {_MOST_NAMES} names.")
 
 
 def _draw(results: Results, plan: _Plan, figure: Figure) -> None:
     measure = plan.breakdown.measure
-    names = _names(plan)
+    names = plan.names
     place_of = {
         id(group): names.index(place) if names and place is not None else place
         for group, place in zip(plan.breakdown.groups, plan.places, strict=True)
@@ -205,6 +214,24 @@ def _draw(results: Results, plan: _Plan, figure: Figure) -> None:
     _set_horizontal_axis(grid, plan)
     _set_vertical_axis(grid[0], plan)
     add_legend(figure, plan.hue.heading if plan.hue and plan.hue.name not in ("cache", SETTING) else None)
+
+
+def _styles(results: Results, plan: _Plan) -> dict[Any, Style]:
+    lines = in_order(_lines(results, plan, plan.breakdown.groups))
+    show = plan.hue.show if plan.hue else str
+    labels = short_labels(line.label if isinstance(line, _ReferenceLine) else show(line) for line in lines)
+    colours = cache_colours(results)
+    styles = {}
+    coloured = [line for line in lines if not isinstance(line, _ReferenceLine)]
+    for number, (line, label) in enumerate(zip(lines, labels, strict=True)):
+        if isinstance(line, _ReferenceLine):
+            style = nth_style(0, label) | {"color": BLACK if line.label in ("full", "greedy") else GREY}
+        else:
+            style = nth_style(coloured.index(line), label)
+        if plan.hue and plan.hue.name == "cache":
+            style |= {"color": colours[str(line)], "linestyle": "-"}
+        styles[line] = style | {"marker": nth_marker(number), "gid": "named" if label else None}
+    return styles
 
 
 def _lines(results: Results, plan: _Plan, groups: Iterable[Group]) -> dict[Any, list[Group]]:
@@ -229,24 +256,6 @@ def _lines(results: Results, plan: _Plan, groups: Iterable[Group]) -> dict[Any, 
     return lines
 
 
-def _styles(results: Results, plan: _Plan) -> dict[Any, Style]:
-    lines = in_order(_lines(results, plan, plan.breakdown.groups))
-    show = plan.hue.show if plan.hue else str
-    labels = short_labels(line.label if isinstance(line, _ReferenceLine) else show(line) for line in lines)
-    colours = cache_colours(results)
-    styles = {}
-    coloured = [line for line in lines if not isinstance(line, _ReferenceLine)]
-    for number, (line, label) in enumerate(zip(lines, labels, strict=True)):
-        if isinstance(line, _ReferenceLine):
-            style = nth_style(0, label) | {"color": BLACK if line.label in ("full", "greedy") else GREY}
-        else:
-            style = nth_style(coloured.index(line), label)
-        if plan.hue and plan.hue.name == "cache":
-            style |= {"color": colours[str(line)], "linestyle": "-"}
-        styles[line] = style | {"marker": MARKERS[number % len(MARKERS)], "gid": "named" if label else None}
-    return styles
-
-
 def _draw_line(axes: Axes, points: Sequence[tuple[Any, ...]], shift: float, style: Style) -> None:
     colour = style["color"]
     for _, value, low, high in (point for point in points if point[0] is None):
@@ -264,10 +273,10 @@ def _draw_line(axes: Axes, points: Sequence[tuple[Any, ...]], shift: float, styl
 
 
 def _set_horizontal_axis(grid: Sequence[Axes], plan: _Plan) -> None:
-    labels = _tick_labels(plan)
+    labels = plan.tick_labels
     if labels:
         for axes in grid:
-            axes.set_xticks(range(len(labels)), labels, rotation=90 if _are_slanted(plan) else 0)
+            axes.set_xticks(range(len(labels)), labels, rotation=90 if plan.slant_height else 0)
             axes.set_xlim(-0.5, len(labels) - 0.5)
             axes.grid(False, axis="x")
         return
@@ -288,27 +297,6 @@ def _set_vertical_axis(axes: Axes, plan: _Plan) -> None:
         axes.set_ylim(-3, min(103, max(10, axes.get_ylim()[1])))
     elif 0 < 30 * values.min() < values.max():
         log_scale(axes, "y", values)
-
-
-# ~ The figures that a paper would show first: the main metric against the swept key, and against real memory.
-
-
-_MEMORY = "allocated_cache_bytes"
-
-
-def main_figures(results: Results) -> Iterator[Chart]:
-    name = main_measure(results)
-    swept = swept_dimensions(results)
-    axis = usual_axis(swept)
-    if name is None or axis is None:
-        return
-    hue = next((one.name for one in swept if one is not axis and _can_be_hue(one, results)), None)
-    with suppress(InputError):  # too many panels; `plot` can show a part of such a sweep
-        yield replace(curves(results, axis.name, name, hue), name="metric_by_key")
-        if axis.name in ("cache.ratio", "cache.budget") and name != "kl":
-            chart = curves(results, _MEMORY, name, hue)
-            caption = f"The memory is the most that a conversation's cache occupied at an answer's end. {chart.caption}"
-            yield replace(chart, name="metric_by_memory", title=f"{name} against cache memory", caption=caption)
 
 
 def _can_be_hue(dimension: Dimension, results: Results) -> bool:

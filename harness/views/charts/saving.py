@@ -13,8 +13,8 @@ from harness.views.charts.along_stream import along_stream, kept_tokens
 from harness.views.charts.base import Chart, ChartFigure
 from harness.views.charts.curves import main_figures
 from harness.views.charts.heat_maps import by_category_and_turn, needles_by_depth, two_keys
-from harness.views.charts.speed import speed_curves
-from harness.views.charts.tradeoffs import metric_by_setting, quality_against_memory, recall_by_distance
+from harness.views.charts.tradeoffs import metric_by_setting, quality_against_memory, recall_by_distance, speed_curves
+from harness.views.display import paragraph
 
 _SOURCES = (
     main_figures,
@@ -31,17 +31,15 @@ _SOURCES = (
 
 
 def charts_of(results: Results) -> list[Chart]:
-    """Gives the charts that apply. A run that did not finish is in none, since it would pass for a whole one."""
+    """A run that did not finish is in no chart, since it would pass for a whole one."""
     finished = results.finished
     charts = [chart for source in _SOURCES for chart in source(finished)] if finished.runs else []
-    left_out = unfinished_note(results)
-    if left_out:
-        charts = [replace(chart, caption=f"{chart.caption} {left_out}") for chart in charts]
+    charts = [replace(chart, caption=paragraph(chart.caption, unfinished_note(results))) for chart in charts]
     return sorted(charts, key=lambda chart: FIGURE_NAMES.index(chart.name))
 
 
 def save_figures(results: Results) -> list[tuple[Chart, bytes]]:
-    """Saves each chart's files, and gives each with its SVG for the page."""
+    """Saves each chart's files, and returns each with its SVG for the page."""
     folder = results.path / FIGURES
     saved = []
     for chart in charts_of(results):
@@ -49,8 +47,7 @@ def save_figures(results: Results) -> list[tuple[Chart, bytes]]:
         figure = save_chart(chart, [folder / f"{chart.name}.{suffix}" for suffix in ("png", "pdf")])
         svg = io.BytesIO()
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-        caption = " ".join(filter(None, (chart.caption, figure.font_warning)))
-        saved.append((replace(chart, caption=caption), svg.getvalue()))
+        saved.append((replace(chart, caption=paragraph(chart.caption, figure.font_warning)), svg.getvalue()))
     return saved
 
 

@@ -1,8 +1,8 @@
-"""Charts of what a cache gives for its memory."""
+"""Charts of what each setting gives and costs: quality against memory, recall, the ranking, and speed."""
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,33 +12,67 @@ from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
 from harness.analysis.columns import ENDS
 from harness.analysis.intervals import Estimate, wilson
+from harness.analysis.labels import pooled_labels
 from harness.analysis.ranking import Ranking
 from harness.analysis.results import Results
 from harness.analysis.run_metrics import unanswered_note
+from harness.analysis.tables import SPEED_COLUMNS
+from harness.tasks.speed import MEASURED
 from harness.views.charts.base import (
     GREY,
-    MARKERS,
+    KL_LABEL,
+    MOST_LINES,
+    MOST_ROWS,
     PALETTE,
     Chart,
+    RunPanels,
     Style,
     add_legend,
     cache_colours,
+    competing_by_kl,
     labelled,
+    line_styles,
     log_scale,
     mark_limits,
+    nth_marker,
+    overflow_note,
     panel_axes,
     panels_height,
     run_panels,
     short_labels,
 )
+from harness.views.display import fastest_first, paragraph
 
 _POINT = ("run_id", "baseline_run_id", "cache", "cache_bytes")
+# Each panel's column, its title, and the factor that turns the column into the title's unit.
+_SPEED_PANELS = (
+    ("token_s", "Time per token, ms", 1e3),
+    ("ttft_s", "Time to first token, s", 1),
+    ("throughput_tokens_per_s", "Throughput, tokens a second", 1),
+    ("cache_bytes", "Cache of one row, MB", 1e-6),
+    ("peak_memory_bytes", "Peak memory, MB", 1e-6),
+)
+
+
+class _SpeedAxis(NamedTuple):
+    name: str
+    column: str
+    noun: str
+    label: str
+    key: str | None = None  # the setting that varies along it
+
+
+_SPEED_AXES = (
+    _SpeedAxis("speed_by_context", "context_tokens", "context length", "Context, tokens"),
+    _SpeedAxis("speed_by_batch_size", "batch_size", "batch size", "Batch size", "runner.batch_size"),
+    _SpeedAxis("speed_by_budget", "budget", "budget", "Budget, tokens", "cache.budget"),
+)
 
 
 def quality_against_memory(results: Results) -> Iterator[Chart]:
     recalls = len(results.recall) > 0
     metric = "accuracy" if recalls else "kl"
-    points = pd.DataFrame(_points(results, recalls), columns=[*_POINT, metric, f"{metric}_low", f"{metric}_high"])
+    points = pd.DataFrame(_points(results, recalls), columns=[*_POINT, *(metric + end for end in ENDS)])
     if points.empty:
         return
     data = labelled(results, points.drop_duplicates("run_id"))
@@ -59,6 +93,93 @@ def quality_against_memory(results: Results) -> Iterator[Chart]:
     yield Chart("quality_against_memory", "Quality against cache memory", caption, data, draw)
 
 
+def recall_by_distance(results: Results) -> Iterator[Chart]:
+    if results.recall.empty:
+        return
+    data = labelled(results, results.recall[["run_id", "distance", "trials", *(f"accuracy{end}" for end in ENDS)]])
+    panels, rest = run_panels(results, data)
+    caption = "A code that was evicted cannot be recalled, with sinks or without. Bars are 95% intervals."
+    draw = partial(_draw_recall, results, data, panels)
+    yield Chart(
+        "recall_by_distance", "Recall by distance", paragraph(caption, rest), data, draw, panels_height(len(panels))
+    )
+
+
+def metric_by_setting(results: Results) -> Iterator[Chart]:
+    ranking = results.main_ranking
+    if ranking is None:
+        return
+    caption = paragraph(
+        f"These are means over {ranking.units}, with 95% intervals.",
+        "Two settings whose intervals overlap may still differ when they are compared turn by turn.",
+        overflow_note(len(ranking.table), MOST_ROWS),
+        unanswered_note(ranking.metric, results.run_metrics),
+    )
+    title = f"{ranking.metric} by setting"
+    height = 0.9 + 0.2 * min(len(ranking.table), MOST_ROWS)
+    yield Chart("metric_by_setting", title, caption, ranking.table, partial(_draw_ranking, ranking), height)
+
+
+def speed_curves(results: Results) -> Iterator[Chart]:
+    if not (results.speed["status"] == MEASURED).any():
+        return
+    table = labelled(results, results.speed[["run_id", *(column.name for column in SPEED_COLUMNS)]])
+    table["budget"] = table["run_id"].map({run.run_id: run.spec.budget for run in results.runs})
+    for axis in _SPEED_AXES:
+        labels = pooled_labels((run, [axis.key] if axis.key else []) for run in results.runs)
+        line_of = {run.run_id: label for run, label in zip(results.runs, labels, strict=True)}
+        data = table.assign(line=table["run_id"].map(line_of))
+        drawn = data[data["status"] == MEASURED].dropna(subset=axis.column)
+        caption = "Points are medians of the repeats, and bars are 95% intervals."
+        if axis.key and drawn[axis.column].nunique() < 2:
+            continue
+        by_time = fastest_first(drawn)
+        if axis.key:
+            drawn = drawn.loc[by_time.index.sort_values()]
+            caption += f" The context is {by_time['context_tokens'].iloc[0]:,} tokens."
+        if (data["status"] != MEASURED).any():
+            caption += " A case that did not fit has no point."
+        # The headline names the fastest and the slowest.
+        lines = list(dict.fromkeys([*by_time["line"].iloc[[0, -1]], *drawn["line"]]))
+        if len(lines) > MOST_LINES:
+            caption += f" {MOST_LINES} of {len(lines)} lines are drawn, with the fastest and the slowest."
+            caption += " The data file has them all."
+        drawn = drawn[drawn["line"].isin(lines[:MOST_LINES])]
+        draw = partial(_draw_speed, results, axis, drawn)
+        yield Chart(axis.name, f"Speed and memory by {axis.noun}", caption, data, draw, height=4.4)
+
+
+def _points(results: Results, recalls: bool) -> Iterator[tuple[Any, ...]]:
+    """Yields each baseline and its runs, with size and quality over the same tokens."""
+    rows = competing_by_kl(results).set_index("run_id")
+    for aligned in results.standings.aligned_pairs:
+        run = aligned.pair.run
+        baseline = aligned.pair.baseline
+        if run.run_id not in rows.index:
+            continue
+        quality = Estimate(*(rows[f"kl{end}"][run.run_id] for end in ENDS))
+        baseline_quality = Estimate(0.0)
+        if recalls:
+            marks = aligned.marks[~np.isnan(aligned.marks).any(axis=1)]
+            if not len(marks):
+                continue
+            quality, baseline_quality = (wilson(share, len(marks)) for share in marks.mean(axis=0))
+        size, baseline_size = aligned.decoding_caches_within()
+        yield baseline.run_id, baseline.run_id, baseline.manifest.cache, baseline_size, *baseline_quality
+        yield run.run_id, baseline.run_id, run.manifest.cache, size, *quality
+
+
+def _frontier(data: pd.DataFrame, cost: "pd.Series[float]") -> "pd.Series[bool]":
+    """Marks the runs that no other run of their baseline beats in size or cost without losing in the other."""
+    sizes = data["cache_bytes"].to_numpy()[:, None]
+    costs = cost.to_numpy()[:, None]
+    baselines = data["baseline_run_id"].to_numpy()[:, None]
+    is_no_better = (sizes >= sizes.T) & (costs >= costs.T)  # [run, other run]
+    is_worse = (sizes > sizes.T) | (costs > costs.T)
+    beaten = (baselines == baselines.T) & is_no_better & is_worse
+    return pd.Series(~beaten.any(axis=1), index=data.index)
+
+
 def _draw_quality(results: Results, data: pd.DataFrame, metric: str, x_label: str, figure: Figure) -> None:
     axes = figure.subplots()
     data = data.assign(size=data["cache_bytes"] / 1e6)
@@ -68,7 +189,7 @@ def _draw_quality(results: Results, data: pd.DataFrame, metric: str, x_label: st
         bars = np.abs(group[[f"{metric}_low", f"{metric}_high"]].to_numpy().T - group[metric].to_numpy())
         style: Style = {"color": colours[str(cache)], "linestyle": "none"}
         axes.errorbar(group["size"], group[metric], np.nan_to_num(bars), linewidth=1, capsize=2, **style)
-        marker = MARKERS[number % len(MARKERS)]
+        marker = nth_marker(number)
         axes.plot(group["size"], group[metric], marker=marker, label=names[number], gid="named", zorder=3, **style)
     _draw_frontiers(axes, data[data["on_frontier"]], metric)
     log_scale(axes, "x", data["size"])
@@ -97,7 +218,7 @@ def _draw_frontiers(axes: Axes, points: pd.DataFrame, metric: str) -> None:
 
 
 def _set_kl_axis(axes: Axes, data: pd.DataFrame) -> None:
-    axes.set_ylabel("KL from the baseline, nats")
+    axes.set_ylabel(KL_LABEL)
     highest = data["kl"].max()
     lowest = data.loc[data["kl"] > 0, "kl"].min()
     if highest > 20 * lowest:
@@ -108,96 +229,29 @@ def _set_kl_axis(axes: Axes, data: pd.DataFrame) -> None:
         axes.set_ylim(-linear / 4, 1.3 * max(highest, data["kl_high"].max()))
 
 
-def _points(results: Results, recalls: bool) -> Iterator[tuple[Any, ...]]:
-    """Yields each baseline and its runs, with size and quality over the same tokens."""
-    standings = results.standings
-    competing = [run_id for contender in standings.contenders("kl") for run_id in contender.run_ids]
-    rows = standings.comparison.set_index("run_id").loc[competing].dropna(subset="kl")
-    for aligned in standings.aligned_pairs:
-        run = aligned.pair.run
-        baseline = aligned.pair.baseline
-        if run.run_id not in rows.index:
-            continue
-        quality = Estimate(*(rows[f"kl{end}"][run.run_id] for end in ENDS))
-        baseline_quality = Estimate(0.0)
-        if recalls:
-            marks = aligned.marks[~np.isnan(aligned.marks).any(axis=1)]
-            if not len(marks):
-                continue
-            quality, baseline_quality = (wilson(share, len(marks)) for share in marks.mean(axis=0))
-        size, baseline_size = aligned.decoding_caches_within()
-        yield baseline.run_id, baseline.run_id, baseline.manifest.cache, baseline_size, *baseline_quality
-        yield run.run_id, baseline.run_id, run.manifest.cache, size, *quality
-
-
-def _frontier(data: pd.DataFrame, cost: "pd.Series[float]") -> "pd.Series[bool]":
-    """Marks the runs that no other run of their baseline beats in size or cost without losing in the other."""
-    sizes = data["cache_bytes"].to_numpy()[:, None]
-    costs = cost.to_numpy()[:, None]
-    baselines = data["baseline_run_id"].to_numpy()[:, None]
-    is_no_better = (sizes >= sizes.T) & (costs >= costs.T)  # [run, other run]
-    is_worse = (sizes > sizes.T) | (costs > costs.T)
-    beaten = (baselines == baselines.T) & is_no_better & is_worse
-    return pd.Series(~beaten.any(axis=1), index=data.index)
-
-
-def recall_by_distance(results: Results) -> Iterator[Chart]:
-    if results.recall.empty:
-        return
-    data = labelled(
-        results, results.recall[["run_id", "distance", "trials", "accuracy", "accuracy_low", "accuracy_high"]]
-    )
-    panels, rest = run_panels(results, list(data["run_id"].unique()))
-
-    def draw(figure: Figure) -> None:
-        titles = [panel.title for panel in panels]
-        grid = panel_axes(figure, titles, "Tokens from the fact to its answer", "Codes recalled")
-        for axes, panel in zip(grid, panels, strict=True):
-            for number, (run_id, style) in enumerate(panel.styles.items()):
-                points = data[data["run_id"] == run_id]
-                ends = (points["accuracy_low"], points["accuracy_high"])
-                axes.vlines(points["distance"], *ends, color=style["color"], linewidth=1, alpha=0.4)
-                # Hollow, and each smaller than the last, so that runs with equal figures all show.
-                size = 10 - 7 * number / len(panel.styles)
-                marks: Style = {"marker": MARKERS[number % len(MARKERS)], "markersize": size, "fillstyle": "none"}
-                axes.plot(points["distance"], points["accuracy"], gid="named", **marks, **style)
-            log_scale(axes, "x", data["distance"])
-            axes.set_xticks(sorted(data["distance"].unique()))
-            axes.set_ylim(-0.05, 1.05)
-            axes.yaxis.set_major_formatter(PercentFormatter(1))
+def _draw_recall(results: Results, data: pd.DataFrame, panels: RunPanels, figure: Figure) -> None:
+    grid = panel_axes(figure, list(panels), "Tokens from the fact to its answer", "Codes recalled")
+    for axes, styles in zip(grid, panels.values(), strict=True):
+        for number, (run_id, style) in enumerate(styles.items()):
+            points = data[data["run_id"] == run_id]
+            ends = (points["accuracy_low"], points["accuracy_high"])
+            axes.vlines(points["distance"], *ends, color=style["color"], linewidth=1, alpha=0.4)
+            # Hollow, and each smaller than the last, so that runs with equal figures all show.
+            size = 10 - 7 * number / len(styles)
+            marks: Style = {"marker": nth_marker(number), "markersize": size, "fillstyle": "none"}
+            axes.plot(points["distance"], points["accuracy"], gid="named", **marks, **style)
+        log_scale(axes, "x", data["distance"])
+        axes.set_xticks(sorted(data["distance"].unique()))
+        axes.set_ylim(-0.05, 1.05)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
         if len(panels) == 1:
-            mark_limits(results, grid[0], list(panels[0].styles))
-        add_legend(figure)
-
-    caption = f"A code that was evicted cannot be recalled, with sinks or without. Bars are 95% intervals.{rest}"
-    yield Chart("recall_by_distance", "Recall by distance", caption, data, draw, panels_height(len(panels)))
+            mark_limits(results, axes, styles)
+    add_legend(figure)
 
 
-# ~ Each setting's mean of the ranking's metric, with its interval.
-
-
-_MOST_ROWS = 36
-
-
-def metric_by_setting(results: Results) -> Iterator[Chart]:
-    ranking = results.main_ranking
-    if ranking is not None:
-        count = len(ranking.table)
-        caption = (
-            f"These are means over {ranking.units}, with 95% intervals. "
-            "Two settings whose intervals overlap may still differ when they are compared turn by turn."
-        )
-        if count > _MOST_ROWS:
-            caption += f" The first {_MOST_ROWS} of {count} are drawn; the data file has them all."
-        caption = f"{caption} {unanswered_note(ranking.metric, results.run_metrics)}".rstrip()
-        title = f"{ranking.metric} by setting"
-        height = 0.9 + 0.2 * min(count, _MOST_ROWS)
-        yield Chart("metric_by_setting", title, caption, ranking.table, partial(_draw, ranking), height)
-
-
-def _draw(ranking: Ranking, figure: Figure) -> None:
+def _draw_ranking(ranking: Ranking, figure: Figure) -> None:
     axes = figure.subplots()
-    rows = ranking.table.head(_MOST_ROWS)
+    rows = ranking.table.head(MOST_ROWS)
     places = np.arange(len(rows))
     axes.hlines(places, rows["mean_low"], rows["mean_high"], color=GREY, linewidth=1)
     axes.plot(rows["mean"], places, "o", color=PALETTE[0], clip_on=False)
@@ -206,3 +260,34 @@ def _draw(ranking: Ranking, figure: Figure) -> None:
     if ranking.kind.is_share:
         axes.set_xlim(left=0)
         axes.xaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _draw_speed(results: Results, axis: _SpeedAxis, data: pd.DataFrame, figure: Figure) -> None:
+    *grid, spare = figure.subplots(2, 3).flat
+    firsts = data.drop_duplicates("line")
+    styles = line_styles(results, list(firsts["run_id"]))
+    for (name, title, scale), axes in zip(_SPEED_PANELS, grid, strict=True):
+        scaled = data.filter([name + end for end in ENDS]).astype(float) * scale
+        for number, (line, run_id) in enumerate(zip(firsts["line"], firsts["run_id"], strict=True)):
+            places = data.loc[data["line"] == line, axis.column].sort_values()
+            values, *ends = (column for _, column in scaled.loc[places.index].items())
+            if ends:
+                axes.vlines(places, *ends, color=styles[run_id]["color"], linewidth=1, alpha=0.6)
+            axes.plot(places, values, marker=nth_marker(number), markersize=3.5, **styles[run_id])
+        axes.set_xlabel(axis.label)
+        axes.set_title(title, loc="left", fontsize=8.5)
+        _set_speed_scales(axes, data[axis.column], scaled[name])
+    spare.axis("off")
+    spare.legend(grid[0].get_lines(), short_labels(firsts["line"]), loc="center")
+
+
+def _set_speed_scales(axes: Axes, places: "pd.Series[float]", values: "pd.Series[float]") -> None:
+    ticks = sorted(places.astype(int).unique())
+    log_scale(axes, "x", places)
+    axes.set_xticks(ticks[:: (len(ticks) + 4) // 5])
+    axes.set_xticks([], minor=True)
+    axes.tick_params(labelsize=7)
+    if values.max() > 10 * values.min():
+        log_scale(axes, "y", values)
+    else:
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.08)

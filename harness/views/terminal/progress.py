@@ -11,17 +11,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Column
 from rich.text import Text
 
-# ~ Makes text from prompts and models safe to print.
-
-
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Spells out control characters other than newline and tab, which could otherwise drive the terminal."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
-
-
 _REDRAW_S = 0.25
 _LOG_EVERY_S = 30.0  # where standard error is a file
 _LEAST_ACTIVITY_WIDTH = 56
@@ -126,3 +116,8 @@ class TerminalObserver:
             self._console.print(
                 Text(f"{self._activity} ({status})" if status else self._activity, "dim"), soft_wrap=True
             )
+
+
+def printable(text: str) -> str:
+    """Spells out control characters other than newline and tab, which could otherwise drive the terminal."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)

@@ -1,8 +1,7 @@
-"""Prints a sweep's results: some answers side by side, then a row for each run."""
+"""Prints a sweep's results, with some answers side by side before its tables, and the list of sweeps in a folder."""
 
 import math
 import shlex
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,70 +17,62 @@ from harness.analysis.number_formats import megabytes, seconds
 from harness.analysis.results import Results
 from harness.analysis.run_state import EVICTED_NOTHING, evicted_nothing, is_finished
 from harness.store.layout import REPORT
-from harness.views.display import THROUGHPUT_NOTE, Rows, entries, flaws_of, run_by_id, shown_columns
+from harness.views.display import (
+    THROUGHPUT_NOTE,
+    Rows,
+    busy_remark,
+    entries,
+    flaws_of,
+    headings_of,
+    run_by_id,
+    shown_columns,
+)
 from harness.views.headline import headline
 from harness.views.judged import judge_displays
-from harness.views.speed import speed_display
-from harness.views.tables import comparison_notes, metrics_display, paper_tables, recall_display, shown_summary
+from harness.views.pivot import paper_tables
+from harness.views.tables import comparison_notes, metrics_display, recall_display, shown_summary, speed_display
 from harness.views.terminal.progress import printable
-from harness.views.terminal.tables import fitting_columns, number_table, print_display, without_intervals
+from harness.views.terminal.tables import (
+    fitting_columns,
+    label_with,
+    number_table,
+    print_display,
+    say,
+    show,
+    without_intervals,
+)
 from harness.wording import counted, listed
-
-# ~ Prints what each run gave up against its baseline.
-
-
-def print_comparison(results: Results) -> None:
-    console = Console(highlight=False)
-    comparison = results.comparison
-    print_display(recall_display(results))
-    by_baseline = defaultdict(list)
-    for row in comparison.to_dict("records"):
-        by_baseline[row["baseline_run_id"]].append(row)
-    for baseline, pairs in by_baseline.items():
-        console.print(Text(printable(f"\nAgainst {results.labels[baseline]}"), "bold"), _estimates(pairs, results))
-    if comparison["kl"].notna().any():
-        console.print(Text("KL, top token and loss are on the baseline's tokens. Ranges are 95% intervals.", "dim"))
-    elif len(comparison):
-        console.print(Text("Ranges are 95% intervals, each for its own pair alone.", "dim"))
-    for note in comparison_notes(results):
-        console.print(Text(note, "dim"))
-
-
-def _estimates(pairs: Rows, results: Results) -> RenderableType:
-    columns = [column for column in shown_columns(pairs, COMPARISON_COLUMNS) if column.in_terminal]
-    if any(column.name == "accuracy_delta" for column in columns):  # for want of room
-        columns = [column for column in columns if column.name not in ("same_response", "nll_delta")]
-    labels = [Text(printable(results.labels[pair["run_id"]])) for pair in pairs]
-    rows = entries(pairs, columns)
-    for number, pair in enumerate(pairs):
-        if pair["tells_nothing"]:
-            labels[number].append(" (tells nothing)", "yellow")
-            # Its speed is measured all the same, and that ratio must not stand without its interval.
-            bare = zip(columns, rows[number], without_intervals(rows[number]), strict=True)
-            rows[number] = [entry if column.name == "decode_speed_ratio" else plain for column, entry, plain in bare]
-        else:
-            for flaw in flaws_of([run_by_id(results, pair["run_id"])]):
-                labels[number].append(f" ({flaw})", "yellow")
-    return number_table(["run"], [str(column.heading) for column in columns], labels, rows)
-
 
 _MOST_RUNS_SIDE_BY_SIDE = 4
 _MOST_METRICS = 5
 _PROMPT_CHARACTERS = 150
 _ANSWER_CHARACTERS = 200
 _SPARE_COLUMNS = ("evicted_tokens", "response_tokens", "latency_s_p50", "reasoning_tokens", "throughput_tokens_per_s")
-_TURN_KEY = ["conversation", "prompt_id", "turn"]
+_INDENT = "  "
+
+
+def print_comparison(results: Results) -> None:
+    """Prints what each run gave up against its baseline."""
+    comparison = results.comparison
+    print_display(recall_display(results))
+    for baseline, pairs in comparison.groupby("baseline_run_id", sort=False):
+        say(f"\nAgainst {results.labels[str(baseline)]}", "bold")
+        show(_estimates(pairs.to_dict("records"), results))
+    if comparison["kl"].notna().any():
+        say("KL, top token and loss are on the baseline's tokens. Ranges are 95% intervals.", "dim")
+    elif len(comparison):
+        say("Ranges are 95% intervals, each for its own pair alone.", "dim")
+    for note in comparison_notes(results):
+        say(note, "dim")
 
 
 def print_results(results: Results, with_answers: bool) -> None:
-    console = Console(highlight=False)
     if with_answers:
-        for part in _answers(results):
-            console.print(part)
-    console.print(Text(printable("\n" + " · ".join(_shared_facts(results))), "bold"))
+        _print_answers(results)
+    say("\n" + " · ".join(_shared_facts(results)), "bold")
     if not (results.has_only_speed_runs and all(run.is_done for run in results.runs)):
-        console.print(_summary(results))
-        console.print(Text("\n".join(_summary_notes(results)), "dim"))
+        show(_summary(results))
+        say("\n".join(_summary_notes(results)), "dim")
     print_display(speed_display(results))
     if results.main_metric is not None or (len(results.runs) > 1 and not results.pairs):
         print_metrics(results)
@@ -97,7 +88,7 @@ def print_results(results: Results, with_answers: bool) -> None:
 
 def print_best(trials: Sequence[str]) -> None:
     for trial in trials:
-        Console(highlight=False).print(Text(printable(f"Best: {trial}"), "bold"), soft_wrap=True)
+        say(f"Best: {trial}", "bold", wrap=False)
 
 
 def print_metrics(results: Results) -> None:
@@ -105,95 +96,79 @@ def print_metrics(results: Results) -> None:
 
 
 def print_headline(results: Results) -> None:
-    Console(highlight=False).print(Text(printable(f"\n{headline(results)}")))
+    say(f"\n{headline(results)}")
 
 
 def print_places(results: Results) -> None:
-    lines = [f"Results: {results.path}"]
+    say(f"Results: {results.path}", wrap=False)
     if (results.path / REPORT).is_file():
-        lines.append(f"Report: {results.path / REPORT}")
-    Console(highlight=False).print(Text(printable("\n".join(lines))), soft_wrap=True)
+        say(f"Report: {results.path / REPORT}", wrap=False)
 
 
-def _are_all_served(results: Results) -> bool:
-    return not any(run.capabilities.has_cache for run in results.runs)
+def print_judged(results: Results, metric: str | None = None) -> None:
+    """Prints the tables of one metric, or of all judges."""
+    for table in judge_displays(results, metric):
+        print_display(table)
 
 
-def _shared_facts(results: Results) -> list[str]:
-    summary = results.summary
-    facts = [summary[name].iloc[0] for name in ("model", "template", "dtype", "device") if summary[name].nunique() == 1]
-    batch = results.turns["batch_size"].max()
-    if _are_all_served(results):
-        servers = dict.fromkeys(str(run.spec.model.server) for run in results.runs)
-        facts = [fact for fact in facts if fact != "server"]
-        facts.append(f"served by {listed(list(servers))}")
-        if pd.notna(batch):
-            facts.append(f"up to {counted(math.ceil(batch), 'request')} at once")
-    elif pd.notna(batch):
-        facts.append("batch 1" if batch == 1 else f"batches of up to {math.ceil(batch)}")
-    return facts
-
-
-def _summary_notes(results: Results) -> Iterator[str]:
-    summary = results.summary
-    if _are_all_served(results):
-        yield "Seconds are medians, taken at this end, so they include the network and the server's queue."
+def print_sweeps(sweeps: pd.DataFrame, folder: Path) -> None:
+    """Prints a short block for each sweep. A table would leave a finding no room."""
+    console = Console(highlight=False, soft_wrap=True)
+    place = "the current folder" if folder == Path() else printable(str(folder))
+    if sweeps.empty:
+        console.print(Text(f"There are no sweeps below {place}."))
         return
-    if summary["shared_batch"].all():
-        yield "The runs shared batches, so they have no times. Cache MB is a conversation's peak."
-        return
-    yield "Seconds are medians, MB are peaks; decode and cache MB are per conversation."
-    if any(run.largest_batch > 1 for run in results.runs) and summary["throughput_tokens_per_s"].notna().any():
-        yield THROUGHPUT_NOTE
-    if results.comparison["decode_speed_ratio"].notna().any():
-        yield "These times were taken one run after another. Compare speeds by the ratio below."
-    elif len(summary) > 1:
-        yield "These times were taken one run after another. task=speed times runs in turns."
+    for sweep in sweeps.to_dict("records"):
+        console.print(Text("\n").join(_block(sweep, console)), end="\n\n")
+    sentences = [f"Found {counted(len(sweeps), 'sweep')} below {place}."]
+    damaged = sweeps["problem"].notna()
+    if damaged.any():
+        sentences.append(f"{damaged.sum():,} of them cannot be read.")
+    unread = (sweeps["finished"] > 0) & sweeps["finding"].isna() & ~damaged
+    if unread.any():
+        sentences.append(f"No finding is saved for {unread.sum():,} of them. `list PATH` gives one's finding.")
+    console.print(Text(" ".join(sentences)), soft_wrap=not console.is_terminal)
 
 
-def _summary(results: Results) -> RenderableType:
-    summary, columns = shown_summary(results)
-    # These make way where the table would not fit, or where another table of the terminal has them.
-    left_out = {"response_tokens", "answered"} if len(results.recall) else {"accuracy", "answered"}
-    if any(column.is_per_batch for column in columns):
-        left_out.add("mean_nll")
-    columns = [column for column in columns if column.in_terminal and column.name not in left_out]
+def _estimates(pairs: Rows, results: Results) -> RenderableType:
+    columns = [column for column in shown_columns(pairs, COMPARISON_COLUMNS) if column.in_terminal]
+    if any(column.name == "accuracy_delta" for column in columns):  # for want of room
+        columns = [column for column in columns if column.name not in ("same_response", "nll_delta")]
     labels = []
-    for row in summary:
-        label = Text(printable(results.labels[row["run_id"]]))
-        run = run_by_id(results, row["run_id"])
-        if not is_finished(run):
-            label.append(f" ({'turns missing' if run.is_done else row['status']})", "red")
-        elif row["overflow_turns"]:
-            label.append(" (overflow)", "red")
-        elif evicted_nothing(run):
-            label.append(f" ({EVICTED_NOTHING})", "yellow")
-        if row["remark"]:
-            label.append(f" ({row['remark']})", "yellow")
-        labels.append(label)
-    columns = fitting_columns(summary, columns, labels, _SPARE_COLUMNS)
-    rows = [without_intervals(row) for row in entries(summary, columns)]
-    return number_table(["run"], [str(column.heading) for column in columns], labels, rows)
+    rows = entries(pairs, columns)
+    for number, pair in enumerate(pairs):
+        flaws = ["tells nothing"] if pair["tells_nothing"] else flaws_of([run_by_id(results, pair["run_id"])])
+        labels.append(label_with(results.labels[pair["run_id"]], *flaws))
+        if pair["tells_nothing"]:
+            # Its speed is measured all the same, and that ratio must not stand without its interval.
+            bare = zip(columns, rows[number], without_intervals(rows[number]), strict=True)
+            rows[number] = [entry if column.name == "decode_speed_ratio" else plain for column, entry, plain in bare]
+    return number_table(["run"], headings_of(columns), labels, rows)
 
 
-def _answers(results: Results) -> Iterator[RenderableType]:
-    """Gives the first, middle and last of the turns that every run has."""
-    run_ids = list(results.labels)
-    if len(run_ids) > _MOST_RUNS_SIDE_BY_SIDE or not results.turns["response"].any():
+def _print_answers(results: Results) -> None:
+    """Prints the first, middle and last of the turns that every run has."""
+    run_count = len(results.labels)
+    if run_count > _MOST_RUNS_SIDE_BY_SIDE or not results.turns["response"].any():
         return
     if len(results.recall) or len(results.speed):
         return
-    by_turn = results.turns.groupby([*_TURN_KEY, "prompt"], sort=False)
-    turns = [rows.to_dict("records") for _, rows in by_turn if len(rows) == len(run_ids)]
+    by_turn = results.turns.groupby(["conversation", "prompt_id", "turn", "prompt"], sort=False)
+    turns = [rows.to_dict("records") for _, rows in by_turn if len(rows) == run_count]
     if not turns:
         return
     for index in sorted({0, len(turns) // 2, len(turns) - 1}):
         heading = Text(f"\nTurn {index + 1} of {len(turns)}: ", "bold")
-        yield heading.append(_shortened(turns[index][0]["prompt"], _PROMPT_CHARACTERS), "cyan")
-        if len(turns) == len(run_ids) == 1:
-            yield Text(printable(turns[index][0]["response"]))
+        show(heading.append(_shortened(turns[index][0]["prompt"], _PROMPT_CHARACTERS), "cyan"))
+        if len(turns) == run_count == 1:
+            say(turns[index][0]["response"])
         else:
-            yield _side_by_side(turns[index], results.labels)
+            show(_side_by_side(turns[index], results.labels))
+
+
+def _shortened(text: str, characters: int) -> str:
+    line = " ".join(printable(text).split())
+    return line if len(line) <= characters else line[:characters].rstrip() + "…"
 
 
 def _side_by_side(rows: list[dict[Any, Any]], labels: dict[str, str]) -> Table:
@@ -211,42 +186,63 @@ def _side_by_side(rows: list[dict[Any, Any]], labels: dict[str, str]) -> Table:
     return table
 
 
-def _shortened(text: str, characters: int) -> str:
-    line = " ".join(printable(text).split())
-    return line if len(line) <= characters else line[:characters].rstrip() + "…"
+def _shared_facts(results: Results) -> list[str]:
+    summary = results.summary
+    facts = [summary[name].iloc[0] for name in ("model", "template", "dtype", "device") if summary[name].nunique() == 1]
+    batch = results.turns["batch_size"].max()
+    if _are_all_served(results):
+        servers = dict.fromkeys(str(run.spec.model.server) for run in results.runs)
+        facts = [fact for fact in facts if fact != "server"]
+        facts.append(f"served by {listed(list(servers))}")
+        if pd.notna(batch):
+            facts.append(f"up to {counted(math.ceil(batch), 'request')} at once")
+    elif pd.notna(batch):
+        facts.append("batch 1" if batch == 1 else f"batches of up to {math.ceil(batch)}")
+    return facts
 
 
-# ~ Prints a judge's tables.
+def _are_all_served(results: Results) -> bool:
+    return not any(run.capabilities.has_cache for run in results.runs)
 
 
-def print_judged(results: Results, metric: str | None = None) -> None:
-    """Prints the tables of one metric, or of all judges."""
-    for table in judge_displays(results, metric):
-        print_display(table)
+def _summary(results: Results) -> RenderableType:
+    summary, columns = shown_summary(results)
+    # These make way where the table would not fit, or where another table of the terminal has them.
+    left_out = {"response_tokens", "answered"} if len(results.recall) else {"accuracy", "answered"}
+    if any(column.is_per_batch for column in columns):
+        left_out.add("mean_nll")
+    columns = [column for column in columns if column.in_terminal and column.name not in left_out]
+    labels = []
+    for row in summary:
+        name = results.labels[row["run_id"]]
+        run = run_by_id(results, row["run_id"])
+        if not is_finished(run):
+            label = label_with(name, "turns missing" if run.is_done else row["status"], style="red")
+        elif row["overflow_turns"]:
+            label = label_with(name, "overflow", style="red")
+        else:
+            label = label_with(name, EVICTED_NOTHING if evicted_nothing(run) else "")
+        labels.append(label + label_with("", busy_remark(run)))
+    columns = fitting_columns(summary, columns, labels, _SPARE_COLUMNS)
+    rows = [without_intervals(row) for row in entries(summary, columns)]
+    return number_table(["run"], headings_of(columns), labels, rows)
 
 
-# ~ Prints the sweeps below a folder, a short block for each. A table would leave a finding no room.
-
-
-_INDENT = "  "
-
-
-def print_sweeps(sweeps: pd.DataFrame, folder: Path) -> None:
-    console = Console(highlight=False, soft_wrap=True)
-    place = "the current folder" if folder == Path() else printable(str(folder))
-    if sweeps.empty:
-        console.print(Text(f"There are no sweeps below {place}."))
+def _summary_notes(results: Results) -> Iterator[str]:
+    summary = results.summary
+    if _are_all_served(results):
+        yield "Seconds are medians, taken at this end, so they include the network and the server's queue."
         return
-    for sweep in sweeps.to_dict("records"):
-        console.print(Text("\n").join(_block(sweep, console)), end="\n\n")
-    sentences = [f"Found {counted(len(sweeps), 'sweep')} below {place}."]
-    damaged = sweeps["problem"].notna()
-    if damaged.any():
-        sentences.append(f"{damaged.sum():,} of them cannot be read.")
-    unread = (sweeps["finished"] > 0) & sweeps["finding"].isna() & ~damaged
-    if unread.any():
-        sentences.append(f"No finding is saved for {unread.sum():,} of them. `list PATH` gives one's finding.")
-    console.print(Text(" ".join(sentences)), soft_wrap=not console.is_terminal)
+    if summary["shared_batch"].all():
+        yield "The runs shared batches, so they have no times. Cache MB is a conversation's peak."
+        return
+    yield "Seconds are medians, MB are peaks; decode and cache MB are per conversation."
+    if any(run.largest_batch > 1 for run in results.runs) and summary["throughput_tokens_per_s"].notna().any():
+        yield THROUGHPUT_NOTE
+    if results.comparison["decode_speed_ratio"].notna().any():
+        yield "These times were taken one run after another. Compare speeds by the ratio below."
+    elif len(summary) > 1:
+        yield "These times were taken one run after another. task=speed times runs in turns."
 
 
 def _block(sweep: Mapping[Any, Any], console: Console) -> Iterator[Text]:

@@ -1,4 +1,4 @@
-"""Prints tables of figures that fit the terminal, with each interval beneath its number."""
+"""Prints text, and tables of figures that fit the terminal with each interval beneath its number."""
 
 import itertools
 import re
@@ -25,6 +25,19 @@ _ON_ONE_LINE = "…"
 _ON_TWO_LINES = "…\n"
 
 
+def show(*parts: RenderableType) -> None:
+    Console(highlight=False).print(*parts)
+
+
+def say(text: str, style: str = "", wrap: bool = True) -> None:
+    """Prints text that may come from a user or a model. A path is not wrapped, so that it can be copied."""
+    Console(highlight=False).print(Text(printable(text), style), soft_wrap=not wrap)
+
+
+def label_with(name: str, *remarks: str, style: str = "yellow") -> Text:
+    return Text.assemble(printable(name), *((printable(f" ({remark})"), style) for remark in remarks if remark))
+
+
 def plain_table(*columns: RichColumn, show_header: bool = True) -> Table:
     return Table(
         *columns, box=box.SIMPLE_HEAD, show_header=show_header, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False
@@ -34,7 +47,7 @@ def plain_table(*columns: RichColumn, show_header: bool = True) -> Table:
 def number_table(
     names: Sequence[str], headings: Sequence[str], labels: Sequence[Text], rows: Sequence[Sequence[Entry]]
 ) -> RenderableType:
-    """Makes a table of figures. `names` head the columns of text. `labels` fill the first, and `rows` all the rest.
+    """`names` head the columns of text. `labels` fill the first, and `rows` all the rest.
 
     A label stands beside its figures if there is room, and else on a line above them. Columns that still do not fit
     go into a second table, so that no number is cut.
@@ -65,14 +78,11 @@ def without_intervals(row: Sequence[Entry]) -> list[Entry]:
 def print_display(table: DisplayTable | None) -> None:
     if table is None or not table.headings:
         return
-    labels = [Text(printable(row[0].text)) for row in table.rows]
-    for label, row in zip(labels, table.rows, strict=True):
-        if row[0].below:
-            label.append(f" ({row[0].below})", "yellow")
-    numbers = number_table(table.names, table.headings, labels, [row[1:] for row in table.rows])
-    title = Text(printable(f"\n{table.title}"), "bold")
-    caption = [Text(printable(table.caption), "dim")] if table.caption else []
-    Console(highlight=False).print(title, numbers, *caption)
+    labels = [label_with(row[0].text, row[0].below) for row in table.rows]
+    say(f"\n{table.title}", "bold")
+    show(number_table(table.names, table.headings, labels, [row[1:] for row in table.rows]))
+    if table.caption:
+        say(table.caption, "dim")
 
 
 def fitting_columns(
@@ -99,7 +109,7 @@ def _cells(rows: Iterable[Sequence[Entry]], separator: str) -> _Cells:
 
 
 def _columns(names: Sequence[str], headings: Sequence[str], cells: _Cells) -> list[RichColumn]:
-    """Gives the columns after the labels their widths. Those of text wrap at half the terminal's width."""
+    """The columns after the labels. Those of text wrap at half the terminal's width."""
     columns = []
     for index, heading in enumerate([*names, *map(_on_two_lines, headings)]):
         header = Text(printable(heading))
@@ -122,19 +132,19 @@ def _on_two_lines(heading: str) -> str:
     return f"{heading[:at]}\n{heading[at + 1 :]}"
 
 
-def _room_beside(columns: Sequence[RichColumn]) -> int:
-    return Console().width - sum(_COLUMN_GAP + (column.width or 0) for column in columns)
+def _fit_within(labels: Sequence[Text], width: int) -> bool:
+    if _longest_word(labels) > width:
+        return False
+    console = Console()
+    return all(len(label.wrap(console, width)) <= _MOST_LABEL_LINES for label in labels)
 
 
 def _longest_word(labels: Sequence[Text]) -> int:
     return max((cell_len(word) for label in labels for word in label.plain.split()), default=1)
 
 
-def _fit_within(labels: Sequence[Text], width: int) -> bool:
-    if _longest_word(labels) > width:
-        return False
-    console = Console()
-    return all(len(label.wrap(console, width)) <= _MOST_LABEL_LINES for label in labels)
+def _room_beside(columns: Sequence[RichColumn]) -> int:
+    return Console().width - sum(_COLUMN_GAP + (column.width or 0) for column in columns)
 
 
 def _labels_beside(name: str, columns: Sequence[RichColumn], labels: Sequence[Text], cells: _Cells) -> Table:
