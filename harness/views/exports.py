@@ -122,7 +122,7 @@ def _answer_files(results: Results, note: Note) -> dict[str, str]:
         if run not in results.answering_runs:
             note(f"Warning: {label} is left out, since its task is {run.task.kind}.")
             continue
-        cut = unanswered_turns(run)
+        cut = len(unanswered_turns(run))
         if cut:
             note(f"Warning: {label}: {cut} turns overflowed the context, and the judge will see them empty or cut.")
         model_id = _model_id(run, label)

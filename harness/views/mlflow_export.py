@@ -30,6 +30,7 @@ from harness.wording import Note, counted
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
+
 _SQLITE = "sqlite:///"
 _DEFAULT_EXPERIMENT = "harness"
 # These hold during an export, unless the user has set them. MLflow's own retries wait minutes for a dead server.
@@ -51,6 +52,28 @@ class Experiment:
     id: str
     name: str
     uri: str  # of its store, without any login
+
+
+def log_runs(results: Results, to: str, note: Note, notice: str) -> list[str]:
+    """Returns MLflow's id for each run. A run that the experiment holds already is brought up to date."""
+    caveats = [notice, *results.caveats] if notice else results.caveats
+    figures = {run: _figures(results, run) for run in results.runs}
+    with open_experiment(to) as experiment:
+        ids = []
+        added = 0
+        for run in results.runs:
+            logged, is_new = _find_or_create(experiment, run, results.labels[run.run_id])
+            added += is_new
+            _log_settings(experiment, logged, run, note)
+            _log_metrics(experiment, logged, figures[run])
+            _log_tags(experiment, logged, run, results)
+            _log_files(experiment, logged, run, results, caveats)
+            experiment.client.set_terminated(logged.info.run_id, "FINISHED", _milliseconds(run.manifest.ended))
+            ids.append(str(logged.info.run_id))
+    note(f"Added {counted(added, 'run')} to the experiment {experiment.name} in {experiment.uri}")
+    if added < len(ids):
+        note(f"Updated {counted(len(ids) - added, 'run')} that it held already.")
+    return ids
 
 
 @contextmanager
@@ -78,87 +101,6 @@ def open_experiment(to: str) -> Iterator[Experiment]:
         except Exception as error:
             cause = f"The export to {uri} stopped: {first_line(error)}\nThe same command goes on from there."
             raise RunError(redacted(cause)) from error
-
-
-def log_runs(results: Results, to: str, note: Note, notice: str) -> list[str]:
-    """Returns MLflow's id for each run. A run that the experiment holds already is brought up to date."""
-    caveats = [notice, *results.caveats] if notice else results.caveats
-    figures = {run: _figures(results, run) for run in results.runs}
-    with open_experiment(to) as experiment:
-        ids = []
-        added = 0
-        for run in results.runs:
-            logged, is_new = _find_or_create(experiment, run, results.labels[run.run_id])
-            added += is_new
-            _log_settings(experiment, logged, run, note)
-            _log_metrics(experiment, logged, figures[run])
-            _log_tags(experiment, logged, run, results)
-            _log_files(experiment, logged, run, results, caveats)
-            experiment.client.set_terminated(logged.info.run_id, "FINISHED", _milliseconds(run.manifest.ended))
-            ids.append(str(logged.info.run_id))
-    note(f"Added {counted(added, 'run')} to the experiment {experiment.name} in {experiment.uri}")
-    if added < len(ids):
-        note(f"Updated {counted(len(ids) - added, 'run')} that it held already.")
-    return ids
-
-
-def _local_database(to: str) -> Path | None:
-    """The SQLite file that `to` stands for, or None for any other store."""
-    if to.startswith(_SQLITE):
-        return Path(to.removeprefix(_SQLITE)).expanduser().resolve()
-    path = Path(to).expanduser().resolve()
-    is_file_store = any(path.glob("*/meta.yaml"))  # MLflow's older kind, which a database beside it would hide
-    if _is_uri(to) or is_file_store:
-        return None
-    return path if path.suffix == ".db" else path / "mlflow.db"
-
-
-def _is_uri(to: str) -> bool:
-    return "://" in to or to.startswith("file:") or to == "databricks"
-
-
-def _require_writable(database: Path) -> None:
-    """Refuses a database that cannot be opened. MLflow would retry a file that it cannot open for over a minute."""
-    if "?" in str(database):
-        raise InputError(f"{database} has a question mark, which ends the path in a URI. Name another place by --to.")
-    try:
-        database.parent.mkdir(parents=True, exist_ok=True)
-        with closing(sqlite3.connect(database)) as connection:
-            connection.execute("PRAGMA schema_version")
-    except OSError as error:
-        raise InputError(f"{database.parent} cannot be made: {error.strerror}. Name another place by --to.") from error
-    except sqlite3.Error as error:
-        raise InputError(f"{database} cannot be opened: {error}. Name another place by --to.") from error
-
-
-@contextmanager
-def _quiet_mlflow() -> Iterator[None]:
-    """Turns off MLflow's telemetry and its notes on database tables, and leaves the process as it was found."""
-    added = {name: value for name, value in _ENVIRONMENT.items() if name not in os.environ}
-    logger = logging.getLogger("mlflow.store.db.utils")
-    os.environ.update(added)
-    logger.addFilter(_is_warning)
-    try:
-        yield
-    finally:
-        logger.removeFilter(_is_warning)
-        for name in added:
-            del os.environ[name]
-
-
-def _is_warning(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.WARNING
-
-
-def _experiment_id(client: "MlflowClient", name: str, database: Path | None) -> str:
-    found = client.get_experiment_by_name(name)
-    if found is None:
-        # MLflow would put a local store's files below the working folder, wherever the database is.
-        files = None if database is None else (database.parent / "mlartifacts").as_uri()
-        return str(client.create_experiment(name, artifact_location=files))
-    if found.lifecycle_stage != "active":
-        raise InputError(f"its experiment {name} was deleted. Restore it, or name another by MLFLOW_EXPERIMENT_NAME.")
-    return str(found.experiment_id)
 
 
 def _figures(results: Results, run: SavedRun) -> Figures:
@@ -264,3 +206,62 @@ def _files_below(folder: Path) -> Iterator[Path]:
             yield from _files_below(path)
         elif path.is_file():
             yield path
+
+
+def _local_database(to: str) -> Path | None:
+    """The SQLite file that `to` stands for, or None for any other store."""
+    if to.startswith(_SQLITE):
+        return Path(to.removeprefix(_SQLITE)).expanduser().resolve()
+    path = Path(to).expanduser().resolve()
+    is_file_store = any(path.glob("*/meta.yaml"))  # MLflow's older kind, which a database beside it would hide
+    if _is_uri(to) or is_file_store:
+        return None
+    return path if path.suffix == ".db" else path / "mlflow.db"
+
+
+def _is_uri(to: str) -> bool:
+    return "://" in to or to.startswith("file:") or to == "databricks"
+
+
+def _require_writable(database: Path) -> None:
+    """Refuses a database that cannot be opened. MLflow would retry a file that it cannot open for over a minute."""
+    if "?" in str(database):
+        raise InputError(f"{database} has a question mark, which ends the path in a URI. Name another place by --to.")
+    try:
+        database.parent.mkdir(parents=True, exist_ok=True)
+        with closing(sqlite3.connect(database)) as connection:
+            connection.execute("PRAGMA schema_version")
+    except OSError as error:
+        raise InputError(f"{database.parent} cannot be made: {error.strerror}. Name another place by --to.") from error
+    except sqlite3.Error as error:
+        raise InputError(f"{database} cannot be opened: {error}. Name another place by --to.") from error
+
+
+@contextmanager
+def _quiet_mlflow() -> Iterator[None]:
+    """Turns off MLflow's telemetry and its notes on database tables, and leaves the process as it was found."""
+    added = {name: value for name, value in _ENVIRONMENT.items() if name not in os.environ}
+    logger = logging.getLogger("mlflow.store.db.utils")
+    os.environ.update(added)
+    logger.addFilter(_is_warning)
+    try:
+        yield
+    finally:
+        logger.removeFilter(_is_warning)
+        for name in added:
+            del os.environ[name]
+
+
+def _is_warning(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.WARNING
+
+
+def _experiment_id(client: "MlflowClient", name: str, database: Path | None) -> str:
+    found = client.get_experiment_by_name(name)
+    if found is None:
+        # MLflow would put a local store's files below the working folder, wherever the database is.
+        files = None if database is None else (database.parent / "mlartifacts").as_uri()
+        return str(client.create_experiment(name, artifact_location=files))
+    if found.lifecycle_stage != "active":
+        raise InputError(f"its experiment {name} was deleted. Restore it, or name another by MLFLOW_EXPERIMENT_NAME.")
+    return str(found.experiment_id)

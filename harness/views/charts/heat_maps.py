@@ -61,23 +61,6 @@ class _Metric:
     show: Show
 
 
-def heat_map(
-    name: str, title: str, caption: str, data: pd.DataFrame, grids: Mapping[str, pd.DataFrame], show: Show, unit: str
-) -> Chart:
-    """`grids` are the panels by their titles, all on one colour scale. `unit` says what their figures are."""
-    panels = [
-        (heading, grid.iloc[:, start : start + _MOST_COLUMNS])
-        for heading, grid in grids.items()
-        for start in range(0, len(grid.columns), _MOST_COLUMNS)
-    ]
-    widest = max(len(grid.columns) for _, grid in panels)
-    across = max(1, min(len(panels), _MOST_SIDE_BY_SIDE, _MOST_COLUMNS // widest))
-    tallest = max(_ROW_HEIGHT * len(grid) + _slant_height(grid, across) for _, grid in panels)
-    title_breaks = max(heading.count("\n") for heading in _titles(panels, across))
-    height = 0.4 + math.ceil(len(panels) / across) * (0.75 + tallest + _TITLE_LINE_HEIGHT * title_breaks)
-    return Chart(name, title, caption, data, partial(_draw, panels, across, show, unit), height)
-
-
 def two_keys(results: Results) -> Iterator[Chart]:
     name = main_measure(results) or "mean_nll"
     if results.comparison["kl"].notna().sum() > 1 and results.recall.empty and not has_needles(results.runs):
@@ -149,45 +132,21 @@ def by_category_and_turn(results: Results) -> Iterator[Chart]:
         yield heat_map(f"by_{column}", f"Results by {column}", caption, data, grids, metric.show, metric.title)
 
 
-def _slant_height(grid: pd.DataFrame, across: int) -> float:
-    """The room that the columns' names take where they have to be slanted, and 0 where they do not."""
-    longest = max(map(len, short_labels(grid.columns)))
-    return 0.048 * longest if longest * len(grid.columns) * across > _LINE_CHARACTERS else 0.0
-
-
-def _titles(panels: _Panels, across: int) -> list[str]:
-    titles = short_labels(title for title, _ in panels)
-    return [textwrap.fill(title, _LINE_CHARACTERS // across, break_long_words=False) for title in titles]
-
-
-def _draw(panels: _Panels, across: int, show: Show, unit: str, figure: Figure) -> None:
-    values = np.ma.masked_invalid(np.concatenate([grid.to_numpy(float).ravel() for _, grid in panels]))
-    limits = (min(0, values.min()), values.max() + 1e-6)
-    places = axes_grid(figure, len(panels), across)
-    titles = _titles(panels, across)
-    for number, (axes, (_, grid)) in enumerate(zip(places, panels, strict=True)):
-        _draw_cells(axes, grid, limits, show)
-        slant: Style = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-        names = short_labels(grid.columns)
-        axes.set_xticks(np.arange(len(names)) + 0.5, names, **(slant if _slant_height(grid, across) else {}))
-        axes.set_yticks(np.arange(len(grid)) + 0.5, short_labels(grid.index))
-        axes.set(xlabel=grid.columns.name, ylabel=None if number % across else grid.index.name)
-        axes.set(ylim=(len(grid), 0), frame_on=False)
-        axes.tick_params(length=0, labelleft=number % across == 0)
-        axes.set_title(titles[number], loc="left", fontsize=8)
-        axes.grid(False)
-    figure.suptitle(unit, fontsize=8.5)
-
-
-def _draw_cells(axes: Axes, grid: pd.DataFrame, limits: tuple[float, float], show: Show) -> None:
-    low, high = limits
-    values = np.ma.masked_invalid(grid.to_numpy(dtype=float))
-    axes.pcolormesh(values, cmap="Blues", vmin=low, vmax=high, edgecolors="white", linewidth=1)
-    for (row, column), value in np.ndenumerate(values.filled(np.nan)):
-        if np.isfinite(value):
-            colour = "white" if value > low + 0.55 * (high - low) else "black"
-            text = axes.text(column + 0.5, row + 0.5, show(value), ha="center", va="center", color=colour, fontsize=7.5)
-            text.set_in_layout(False)
+def heat_map(
+    name: str, title: str, caption: str, data: pd.DataFrame, grids: Mapping[str, pd.DataFrame], show: Show, unit: str
+) -> Chart:
+    """`grids` are the panels by their titles, all on one colour scale. `unit` says what their figures are."""
+    panels = [
+        (heading, grid.iloc[:, start : start + _MOST_COLUMNS])
+        for heading, grid in grids.items()
+        for start in range(0, len(grid.columns), _MOST_COLUMNS)
+    ]
+    widest = max(len(grid.columns) for _, grid in panels)
+    across = max(1, min(len(panels), _MOST_SIDE_BY_SIDE, _MOST_COLUMNS // widest))
+    tallest = max(_ROW_HEIGHT * len(grid) + _slant_height(grid, across) for _, grid in panels)
+    title_breaks = max(heading.count("\n") for heading in _titles(panels, across))
+    height = 0.4 + math.ceil(len(panels) / across) * (0.75 + tallest + _TITLE_LINE_HEIGHT * title_breaks)
+    return Chart(name, title, caption, data, partial(_draw, panels, across, show, unit), height)
 
 
 def _are_crossed(one: Dimension, other: Dimension, run_ids: Sequence[str]) -> bool:
@@ -241,3 +200,44 @@ def _by_turn(results: Results) -> tuple[pd.DataFrame, _Metric]:
     turns = turns.assign(nll=[fmean(losses or [math.nan]) for losses in finite_losses], tokens=list(map(len, tokens)))
     title = "Mean loss, nats" if results.summary["scored_tokens"].any() else _ANSWER_LOSS
     return turns[turns["tokens"] > 0], _Metric("nll", title, significant)
+
+
+def _slant_height(grid: pd.DataFrame, across: int) -> float:
+    """The room that the columns' names take where they have to be slanted, and 0 where they do not."""
+    longest = max(map(len, short_labels(grid.columns)))
+    return 0.048 * longest if longest * len(grid.columns) * across > _LINE_CHARACTERS else 0.0
+
+
+def _titles(panels: _Panels, across: int) -> list[str]:
+    titles = short_labels(title for title, _ in panels)
+    return [textwrap.fill(title, _LINE_CHARACTERS // across, break_long_words=False) for title in titles]
+
+
+def _draw(panels: _Panels, across: int, show: Show, unit: str, figure: Figure) -> None:
+    values = np.ma.masked_invalid(np.concatenate([grid.to_numpy(float).ravel() for _, grid in panels]))
+    limits = (min(0, values.min()), values.max() + 1e-6)
+    places = axes_grid(figure, len(panels), across)
+    titles = _titles(panels, across)
+    for number, (axes, (_, grid)) in enumerate(zip(places, panels, strict=True)):
+        _draw_cells(axes, grid, limits, show)
+        slant: Style = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+        names = short_labels(grid.columns)
+        axes.set_xticks(np.arange(len(names)) + 0.5, names, **(slant if _slant_height(grid, across) else {}))
+        axes.set_yticks(np.arange(len(grid)) + 0.5, short_labels(grid.index))
+        axes.set(xlabel=grid.columns.name, ylabel=None if number % across else grid.index.name)
+        axes.set(ylim=(len(grid), 0), frame_on=False)
+        axes.tick_params(length=0, labelleft=number % across == 0)
+        axes.set_title(titles[number], loc="left", fontsize=8)
+        axes.grid(False)
+    figure.suptitle(unit, fontsize=8.5)
+
+
+def _draw_cells(axes: Axes, grid: pd.DataFrame, limits: tuple[float, float], show: Show) -> None:
+    low, high = limits
+    values = np.ma.masked_invalid(grid.to_numpy(dtype=float))
+    axes.pcolormesh(values, cmap="Blues", vmin=low, vmax=high, edgecolors="white", linewidth=1)
+    for (row, column), value in np.ndenumerate(values.filled(np.nan)):
+        if np.isfinite(value):
+            colour = "white" if value > low + 0.55 * (high - low) else "black"
+            text = axes.text(column + 0.5, row + 0.5, show(value), ha="center", va="center", color=colour, fontsize=7.5)
+            text.set_in_layout(False)

@@ -51,21 +51,6 @@ _SPARE_COLUMNS = ("evicted_tokens", "response_tokens", "latency_s_p50", "reasoni
 _INDENT = "  "
 
 
-def print_comparison(results: Results) -> None:
-    """Prints what each run gave up against its baseline."""
-    comparison = results.comparison
-    print_display(recall_display(results))
-    for baseline, pairs in comparison.groupby("baseline_run_id", sort=False):
-        say(f"\nAgainst {results.labels[str(baseline)]}", "bold")
-        show(_estimates(pairs.to_dict("records"), results))
-    if comparison["kl"].notna().any():
-        say("KL, top token and loss are on the baseline's tokens. Ranges are 95% intervals.", "dim")
-    elif len(comparison):
-        say("Ranges are 95% intervals, each for its own pair alone.", "dim")
-    for note in comparison_notes(results):
-        say(note, "dim")
-
-
 def print_results(results: Results, with_answers: bool) -> None:
     if with_answers:
         _print_answers(results)
@@ -84,6 +69,21 @@ def print_results(results: Results, with_answers: bool) -> None:
     if len(results.runs) > 1:
         print_headline(results)
     print_places(results)
+
+
+def print_comparison(results: Results) -> None:
+    """Prints what each run gave up against its baseline."""
+    comparison = results.comparison
+    print_display(recall_display(results))
+    for baseline, pairs in comparison.groupby("baseline_run_id", sort=False):
+        say(f"\nAgainst {results.labels[str(baseline)]}", "bold")
+        show(_estimates(pairs.to_dict("records"), results))
+    if comparison["kl"].notna().any():
+        say("KL, top token and loss are on the baseline's tokens. Ranges are 95% intervals.", "dim")
+    elif len(comparison):
+        say("Ranges are 95% intervals, each for its own pair alone.", "dim")
+    for note in comparison_notes(results):
+        say(note, "dim")
 
 
 def print_best(trials: Sequence[str]) -> None:
@@ -128,22 +128,6 @@ def print_sweeps(sweeps: pd.DataFrame, folder: Path) -> None:
     if unread.any():
         sentences.append(f"No finding is saved for {unread.sum():,} of them. `list PATH` gives one's finding.")
     console.print(Text(" ".join(sentences)), soft_wrap=not console.is_terminal)
-
-
-def _estimates(pairs: Rows, results: Results) -> RenderableType:
-    columns = [column for column in shown_columns(pairs, COMPARISON_COLUMNS) if column.in_terminal]
-    if any(column.name == "accuracy_delta" for column in columns):  # for want of room
-        columns = [column for column in columns if column.name not in ("same_response", "nll_delta")]
-    labels = []
-    rows = entries(pairs, columns)
-    for number, pair in enumerate(pairs):
-        flaws = ["tells nothing"] if pair["tells_nothing"] else flaws_of([run_by_id(results, pair["run_id"])])
-        labels.append(label_with(results.labels[pair["run_id"]], *flaws))
-        if pair["tells_nothing"]:
-            # Its speed is measured all the same, and that ratio must not stand without its interval.
-            bare = zip(columns, rows[number], without_intervals(rows[number]), strict=True)
-            rows[number] = [entry if column.name == "decode_speed_ratio" else plain for column, entry, plain in bare]
-    return number_table(["run"], headings_of(columns), labels, rows)
 
 
 def _print_answers(results: Results) -> None:
@@ -243,6 +227,22 @@ def _summary_notes(results: Results) -> Iterator[str]:
         yield "These times were taken one run after another. Compare speeds by the ratio below."
     elif len(summary) > 1:
         yield "These times were taken one run after another. task=speed times runs in turns."
+
+
+def _estimates(pairs: Rows, results: Results) -> RenderableType:
+    columns = [column for column in shown_columns(pairs, COMPARISON_COLUMNS) if column.in_terminal]
+    if any(column.name == "accuracy_delta" for column in columns):  # for want of room
+        columns = [column for column in columns if column.name not in ("same_response", "nll_delta")]
+    labels = []
+    rows = entries(pairs, columns)
+    for number, pair in enumerate(pairs):
+        flaws = ["tells nothing"] if pair["tells_nothing"] else flaws_of([run_by_id(results, pair["run_id"])])
+        labels.append(label_with(results.labels[pair["run_id"]], *flaws))
+        if pair["tells_nothing"]:
+            # Its speed is measured all the same, and that ratio must not stand without its interval.
+            bare = zip(columns, rows[number], without_intervals(rows[number]), strict=True)
+            rows[number] = [entry if column.name == "decode_speed_ratio" else plain for column, entry, plain in bare]
+    return number_table(["run"], headings_of(columns), labels, rows)
 
 
 def _block(sweep: Mapping[Any, Any], console: Console) -> Iterator[Text]:
