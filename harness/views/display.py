@@ -136,8 +136,8 @@ def listed_bounds(results: Results) -> str:
 
 def fastest_first(measured: pd.DataFrame) -> pd.DataFrame:
     """The speed table's rows at the longest of the context lengths that the most runs reached."""
-    lengths = measured["context_tokens"]
-    return measured[lengths == lengths.mode().max()].sort_values("token_s")
+    length = int(measured["context_tokens"].mode().max())
+    return measured[measured["context_tokens"] == length].sort_values("token_s")
 
 
 def paragraph(*sentences: str | None) -> str:

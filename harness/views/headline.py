@@ -280,7 +280,7 @@ def _in_full(results: Results, contender: Contender) -> str:
 def _memory(row: Row) -> str:
     if row["cache_bytes_ratio"] == 1:
         return "the same cache memory"
-    when = " after compression" if pd.notna(row["compressed_bytes_ratio"]) else ""
+    when: str = " after compression" if pd.notna(row["compressed_bytes_ratio"]) else ""
     return f"{percent(row['cache_bytes_ratio'])} of the cache memory{when}"
 
 
