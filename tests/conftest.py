@@ -1,6 +1,8 @@
 import contextlib
 import gc
+import inspect
 import itertools
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,6 +29,8 @@ settings.load_profile("seeded")
 
 # Each takes seconds, and has tests of its own.
 UNADORNED = ("runner.compare=false", "runner.report=false")
+# These see the passes that loading and warming up make.
+_WATCH_LOADING = {"loads", "fed", "steps", "clock"}
 _TESTS_BETWEEN_FULL_COLLECTIONS = 200
 _finished_tests = itertools.count(1)
 
@@ -69,11 +73,20 @@ def composed_once():
     """Hydra composes each choice of the built-in options once for all tests. It takes a third of a tiny run."""
     first, initialise = Catalogue(), Catalogue.__init__
 
+    @cache
+    def plain_node(choices):
+        return Catalogue.hydra_node(first, (), None if choices is None else dict(choices))
+
+    def hydra_node(overrides, choices):
+        if overrides:
+            return Catalogue.hydra_node(first, overrides, choices)
+        return plain_node(None if choices is None else tuple(choices.items()))
+
     def sharing(self, *folders, **named):
         if any((*folders, *named.values())):
             initialise(self, *folders, **named)
         else:
-            vars(self).update(vars(first))
+            vars(self).update(vars(first), hydra_node=hydra_node)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Catalogue, "__init__", sharing)
@@ -113,9 +126,37 @@ def unrendered_charts():
 
 
 @pytest.fixture
-def no_table_files(monkeypatch):
-    """For a test that reads none. Writing them takes longer than a tiny run."""
-    monkeypatch.setattr("harness.analysis.table_files._write_files", lambda results: None)
+def no_page(request, monkeypatch):
+    """For tests that look at no chart or page, which take seconds. `with_page` makes an exception."""
+    if "with_page" not in request.fixturenames:
+        monkeypatch.setattr("harness.views.charts.saving.save_figures", lambda results: [])
+        monkeypatch.setattr("harness.views.page.write_page", lambda results, figures: None)
+
+
+@pytest.fixture
+def with_page():
+    pass
+
+
+@pytest.fixture
+def no_table_files(request, monkeypatch):
+    """For tests that read none, since writing them takes longer than a tiny run. `with_table_files` makes an exception.
+
+    `verify` reads them.
+    """
+    if "with_table_files" not in request.fixturenames:
+        monkeypatch.setattr("harness.analysis.table_files._write_files", lambda results: None)
+
+
+@pytest.fixture
+def with_table_files():
+    pass
+
+
+@pytest.fixture
+def elsewhere(tmp_path, monkeypatch):
+    """A command that names no folder writes under the working one."""
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="session")
@@ -125,8 +166,9 @@ def tiny_models():
 
 @pytest.fixture(autouse=True)
 def loaded_once(request):
-    """Runs share the loaded tiny model, in every test that patches nothing and so cannot change how it loads."""
-    if "run" not in request.fixturenames or "monkeypatch" in request.fixturenames:
+    """Runs share the loaded tiny model, unless the test watches it load, or takes `monkeypatch` and may change how."""
+    patches = "monkeypatch" in inspect.signature(request.function).parameters
+    if patches or "tiny_folder" not in request.fixturenames or _WATCH_LOADING.intersection(request.fixturenames):
         yield
         return
     models, folder, load = *map(request.getfixturevalue, ("tiny_models", "tiny_folder")), loaded_model.LoadedModel

@@ -41,6 +41,16 @@ def logits_under(backend, strategy, ids, chunk_size):
 
 
 @torch.inference_mode()
+def logits_side_by_side(backend, strategies, ids, chunk_size):
+    """As `logits_under` for each strategy, in one batch. A tiny model's pass costs the same for any number of rows."""
+    caches, passes = [backend.new_cache(strategy.retention()) for strategy in strategies], []
+    for start in range(0, len(ids), chunk_size):
+        stop = min(start + chunk_size, len(ids))
+        passes.append(backend.forward([Feed(cache, ids, stop, stop - start) for cache in caches]))
+    return [torch.cat(pieces) for pieces in zip(*passes, strict=True)]
+
+
+@torch.inference_mode()
 def stock_logits(model, ids, **arguments):
     return model(torch.tensor([ids], device=model.device), use_cache=False, **arguments).logits[0]
 

@@ -12,6 +12,9 @@ from tests.models import random_ids
 
 # Every build of torch knows this name, and nothing else in a step uses it.
 DEVICE = torch.device("meta")
+_CPU = torch.device("cpu")
+_SEQUENCES = (tuple, list)
+_NUMBERS = (int, float, bool)
 _MOVES = {"to", "_to_copy", "copy_"}
 # The host needs their result, or their result's shape.
 _WAITS = {"item", "_local_scalar_dense", "is_nonzero", "equal", "nonzero", "masked_select", "bincount", "_unique2"}
@@ -38,9 +41,9 @@ class OnDevice(torch.Tensor):
 
 def _mapped(change, value):
     """torch's own tree_map would take most of the simulation's time."""
-    if isinstance(value, tuple | list):
+    if isinstance(value, _SEQUENCES):
         return type(value)([_mapped(change, item) for item in value])
-    return {key: _mapped(change, item) for key, item in value.items()} if isinstance(value, dict) else change(value)
+    return change(value)
 
 
 def _leaves(value):
@@ -49,10 +52,28 @@ def _leaves(value):
     return found
 
 
-def _on_cpu(value):
-    if isinstance(value, OnDevice):
-        return value.values_on_cpu
-    return torch.device("cpu") if isinstance(value, torch.device) else value
+class _Arguments:
+    """What an operation was given: our tensors, the host's, and the devices that it names."""
+
+    def __init__(self):
+        self.ours, self.hosts, self.devices = [], [], []
+
+    def on_cpu(self, values):
+        plain = []
+        for value in values:
+            kind = type(value)
+            if kind is OnDevice:
+                self.ours.append(value)
+                value = value.values_on_cpu
+            elif kind is torch.device:
+                self.devices.append(value)
+                value = _CPU
+            elif kind in _SEQUENCES:
+                value = kind(self.on_cpu(value))
+            elif kind not in _NUMBERS and isinstance(value, torch.Tensor):
+                self.hosts.append(value)
+            plain.append(value)
+        return plain
 
 
 class Simulation(TorchDispatchMode):
@@ -72,10 +93,10 @@ class Simulation(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        leaves = _leaves((args, kwargs))
-        ours = [leaf for leaf in leaves if isinstance(leaf, OnDevice)]
-        hosts = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and not isinstance(leaf, OnDevice)]
-        asked = next((leaf for leaf in leaves if isinstance(leaf, torch.device)), None)
+        given = _Arguments()
+        plain_args = given.on_cpu(args)
+        plain_kwargs = dict(zip(kwargs, given.on_cpu(kwargs.values()), strict=True)) if kwargs else {}
+        ours, hosts, asked = given.ours, given.hosts, given.devices[0] if given.devices else None
         ends_on_device = isinstance(args[0], OnDevice) if name == "copy_" else asked == DEVICE if asked else bool(ours)
         self.operations += 1
         if name in _MOVES and (hosts if ends_on_device else ours):
@@ -85,27 +106,24 @@ class Simulation(TorchDispatchMode):
             ):
                 self.wait()
             if name != "copy_":
-                args = (_on_cpu(args[0]).clone(), *args[1:])
-        elif ours and any(tensor.dim() for tensor in hosts):
+                plain_args[0] = plain_args[0].clone()
+        elif ours and hosts and any(tensor.dim() for tensor in hosts):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {func}")
         elif ours and (name in _WAITS or (name == "index" and any(own.dtype == torch.bool for own in ours[1:]))):
             self.wait()
 
-        plain_args, plain_kwargs = _mapped(_on_cpu, (args, kwargs))
-        run = (
-            self.capturing.record
-            if self.capturing and ends_on_device
-            else lambda func, *given: func(*given[0], **given[1])
-        )
-        result = run(func, plain_args, plain_kwargs)
-        given = {id(tensor.values_on_cpu): tensor for tensor in ours}
+        if self.capturing and ends_on_device:
+            result = self.capturing.record(func, plain_args, plain_kwargs)
+        else:
+            result = func(*plain_args, **plain_kwargs)
 
         def placed(value):
-            if not (ends_on_device and isinstance(value, torch.Tensor)):
-                return value
-            return given[id(value)] if id(value) in given else OnDevice(value)
+            for tensor in ours:
+                if tensor.values_on_cpu is value:
+                    return tensor
+            return OnDevice(value) if isinstance(value, torch.Tensor) else value
 
-        return _mapped(placed, result)
+        return _mapped(placed, result) if ends_on_device else result
 
     def backend_for(self, model, kernel="auto"):
         model = copy.deepcopy(model)

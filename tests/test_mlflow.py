@@ -14,6 +14,8 @@ import harness
 from harness import InputError
 from harness.views import mlflow_export as mlflow_store
 
+pytestmark = pytest.mark.usefixtures("unrendered_charts")
+
 SUMS = (f"prompts.path={Path(__file__).parents[1]}/examples/sums.csv", "prompts.limit=3", "sampling.max_new_tokens=4")
 
 

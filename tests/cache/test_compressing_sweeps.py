@@ -13,6 +13,8 @@ from harness.records import PromptSpan
 from tests.driving import backend_for, feed, journal, tokens_by_turn, write_prompts
 from tests.models import random_ids
 
+pytestmark = pytest.mark.usefixtures("no_table_files")
+
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLE = ROOT / "examples" / "my_cache.py"
 CONTEXTS = ("The fox ran over the hill, and the dog slept. " * 3, "Nine ships left the harbour before noon. " * 4)
@@ -48,6 +50,7 @@ def test_a_sweep_encodes_each_context_once_and_answers_as_its_cells_do_alone(run
         "cache=pyramidkv cache.ratio=0.5 cache.window=4",
     ],
 )
+@pytest.mark.usefixtures("with_table_files")
 def test_a_conversation_that_was_stopped_goes_on_as_if_whole_and_verifies(run, questions, stop_after, tmp_path, method):
     settings = (*questions, *method.split(), "prompts.conversation=continuous", "prompts.limit=3")
     whole = run(*settings)

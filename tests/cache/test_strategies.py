@@ -20,6 +20,8 @@ from tests.cache.turns import PROMPTS, new_cache
 from tests.driving import HAS_KERNELS, backend_for, feed, journal, logits_under, stock_logits, tokens_by_turn
 from tests.models import random_ids, save, tiny_model
 
+pytestmark = pytest.mark.usefixtures("no_table_files")
+
 IDS = random_ids(80)
 KINDS = {"h2o": H2O, "tova": TOVA, "random": Random, "snapkv": SnapKV, "sink": Sink, "full": Full}
 CHOOSING = ("h2o", "tova", "snapkv", "random")
@@ -263,6 +265,7 @@ def test_a_model_on_its_own_cache_cannot_be_quantised(tmp_path):
         harness.ChatModel({"model.name": save(tmp_path, tiny_model("bloom")), "cache.bits": 8})
 
 
+@pytest.mark.usefixtures("with_table_files")
 def test_a_quantised_run_verifies_in_other_chunks_within_a_tolerance_of_its_own(run, tmp_path):
     saved = run("cache=sink", "cache.bits=null,8,4", *TALK)
     checks = harness.verify(saved.path, ["runner.chunk_size=5", f"out={tmp_path / 'again'}"]).runs

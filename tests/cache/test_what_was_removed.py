@@ -13,7 +13,7 @@ from harness.views.headline import headline
 from harness.views.pivot import pivot
 from tests.driving import edit_journal, run_folder, write_prompts
 
-pytestmark = pytest.mark.usefixtures("no_table_files")
+pytestmark = pytest.mark.usefixtures("no_table_files", "unrendered_charts")
 
 SHORT = ("prompts.limit=2", "sampling.max_new_tokens=3", "sampling.min_new_tokens=3")
 

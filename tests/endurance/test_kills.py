@@ -126,8 +126,7 @@ def test_while_talking_to_a_server(kill_sweep, soak):
     assert phases["asking a server"] + phases["journalling"] > 0.7 * phases.total()
 
 
-def test_while_judging(kill, run, tmp_path, monkeypatch, soak):
-    monkeypatch.setattr("harness.commands.analysis.write_report", None)  # the page takes seconds
+def test_while_judging(kill, run, tmp_path, no_page, soak):
     answers = run(f"prompts.path={write_prompts(tmp_path / 'prompts.jsonl', *QUESTIONS)}", "sampling.max_new_tokens=2")
     rubric, out = tmp_path / "rubric.txt", shutil.copytree(answers.path, tmp_path / "judged")
     rubric.write_text("Rate the answer to {question}, such as [[5]]: {answer}")

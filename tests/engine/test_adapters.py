@@ -19,6 +19,8 @@ from tests.models import (
     tiny_model,
 )
 
+pytestmark = pytest.mark.usefixtures("no_table_files")
+
 QUICK = ("prompts.message=Hello", "sampling.max_new_tokens=12")
 IDS = chat_ids(byte_tokenizer(), "Hello")
 
@@ -65,6 +67,7 @@ def test_an_adapter_applies_to_an_encoder_decoder_model(tmp_path):
     assert answer_of(model, "Hello", max_new_tokens=8, repetition_penalty=1.0).response_ids == expected != without
 
 
+@pytest.mark.usefixtures("with_table_files")
 def test_a_saved_run_pins_its_adapter_s_content(run, adapters, tmp_path):
     copied = shutil.copytree(adapters[0], tmp_path / "copied")
     saved = run(*QUICK, f"model.adapters={copied}")

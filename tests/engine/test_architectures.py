@@ -5,9 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from harness import InputError
-from harness.cache import Full, Sink
-from harness.cache.strategies.window import Window
-from tests.driving import backend_for, journal, logits_under, manifest, stock_greedy, stock_logits
+from harness.cache import Full, Sink, Window
+from tests.driving import backend_for, journal, logits_side_by_side, logits_under, manifest, stock_greedy, stock_logits
 from tests.models import ARCHITECTURES, END, EOS, random_ids, save, tiny_model
 
 STOCK = {"falcon_alibi", "bloom", "mamba"}
@@ -35,12 +34,13 @@ def test_sink_and_window_equal_encoding_the_kept_tokens(architecture, native):
     for name, parameter in silenced.named_parameters():
         if ".0." in name and name.rpartition(".")[0].endswith(("o_proj", "attention.dense", "out_proj")):
             parameter.data.zero_()
+    sizes = list(itertools.product((8, 14), (0, 2)))
+    strategies = [Sink(budget=budget, sinks=sinks) if sinks else Window(budget=budget) for budget, sinks in sizes]
     for oracle in (tiny_model(architecture, num_hidden_layers=1), silenced):
         backend = backend_for(oracle, native)
-        for budget, sinks, chunk_size in itertools.product((8, 14), (0, 2), (1, 7)):
-            strategy = Sink(budget=budget, sinks=sinks) if sinks else Window(budget=budget)
-            expected = stock_logits(oracle, IDS[:sinks] + IDS[sinks - budget :])[-1]
-            actual = logits_under(backend, strategy, IDS, chunk_size)[-1]
+        expected = [stock_logits(oracle, IDS[:sinks] + IDS[sinks - budget :])[-1] for budget, sinks in sizes]
+        for chunk_size in (1, 7):
+            actual = [logits[-1] for logits in logits_side_by_side(backend, strategies, IDS, chunk_size)]
             torch.testing.assert_close(actual, expected, atol=5e-4, rtol=0)
     assert not torch.allclose(stock_logits(model, IDS)[-1], stock_logits(silenced, IDS)[-1], atol=0.01)
 

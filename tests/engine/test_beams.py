@@ -20,6 +20,8 @@ from tests.driving import (
 )
 from tests.models import END, EOS, byte_tokenizer, save, tiny_model
 
+pytestmark = pytest.mark.usefixtures("no_table_files")
+
 QUERIES = st.sampled_from(["Hello", "Why is the sky blue?", "Count to three.", "a", "漢字 and 😀"])
 BEAMS = ("sampling=beam", "prompts.limit=2", "sampling.max_new_tokens=8")
 
@@ -104,6 +106,7 @@ def test_the_figures_of_a_search_count_all_its_beams_and_steps(run):
         assert sum(turn["tokens"]["step_s"]) == pytest.approx(turn["measures"]["latency_s"])
 
 
+@pytest.mark.usefixtures("with_table_files")
 def test_searches_do_not_depend_on_batch_or_resume_and_verify(run, tmp_path, stop_after):
     sweep = (*BEAMS, "sampling.temperature=0,1", "cache=sink", "cache.budget=24")
     with stop_after(3):
@@ -123,6 +126,7 @@ def test_searches_do_not_depend_on_batch_or_resume_and_verify(run, tmp_path, sto
     assert [check.verdict for check in checks] == ["different", "identical"]
 
 
+@pytest.mark.usefixtures("with_table_files")
 def test_a_search_in_another_dtype_is_equal_up_to_near_ties(run, tmp_path):
     saved = run(*BEAMS, "prompts.limit=6", "sampling.max_new_tokens=12")
     assert harness.verify(saved.path, ["model.dtype=bfloat16", f"out={tmp_path / 'half'}"]).verdict.endswith(

@@ -5,6 +5,8 @@ from harness import InputError
 from tests.driving import answer_of, journal, manifest, stock_greedy, tokens_by_turn
 from tests.models import encoder_tokenizer, save, tiny_encoder_decoder, tiny_model
 
+pytestmark = pytest.mark.usefixtures("no_table_files")
+
 QUICK = ("prompts.limit=2", "sampling.max_new_tokens=8", "template=user_assistant")
 
 
@@ -46,6 +48,7 @@ def test_an_explicit_penalty_of_one_stands_and_a_path_makes_no_t5(t5_folder, tmp
     assert named_alike.settings.sampling.repetition_penalty == 1
 
 
+@pytest.mark.usefixtures("with_table_files")
 def test_a_sweep_over_both_kinds_of_model_resumes_and_verifies(run, t5_folder, tiny_folder, tmp_path, stop_after):
     sweep = (f"model.name={t5_folder},{tiny_folder}", *QUICK, "sampling.temperature=0.8")
     with stop_after(1):
@@ -77,6 +80,7 @@ def test_t5_has_fastchat_s_context_and_can_be_told_to_pass_it(run, t5_folder):
     assert 2040 < turns["context_tokens"].iloc[2] <= 2048
 
 
+@pytest.mark.usefixtures("with_table_files")
 def test_a_first_token_that_the_checkpoint_forces_is_forced_as_in_generate(run, tmp_path):
     model = tiny_encoder_decoder("bart")
     model.generation_config.forced_bos_token_id = 70

@@ -9,6 +9,8 @@ import harness
 from tests.driving import edit_journal, journal, run_folder, write_prompts
 from tests.models import save, sentencepiece_tokenizer, tiny_model
 
+pytestmark = pytest.mark.usefixtures("no_table_files")
+
 
 @pytest.fixture(scope="module")
 def spacer(tmp_path_factory):
@@ -35,6 +37,7 @@ def test_a_stop_string_may_begin_with_that_space(spacer, run):
     assert (turn["response"], len(turn["response_ids"])) == ("", 1)
 
 
+@pytest.mark.usefixtures("with_table_files")
 def test_the_history_has_it_once_and_a_folder_that_lacks_it_resumes_and_verifies(spacer, run, tmp_path):
     prompts = write_prompts(tmp_path / "p.jsonl", ["a", "b"])
     saved = run(*spacer, "template=raw", "template.history=render", f"prompts.path={prompts}")

@@ -28,6 +28,8 @@ from tests.driving import (
 from tests.models import END, EOS, HYBRIDS, byte_tokenizer, random_ids, save, tiny_model
 from tests.simulated import simulated
 
+pytestmark = pytest.mark.usefixtures("no_table_files")
+
 KINDS = ("gpt_oss", "llama4", "qwen3_5")
 IDS = random_ids(40)
 PROMPT = PromptSpan(0, 24)

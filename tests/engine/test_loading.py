@@ -22,6 +22,8 @@ from harness.settings import ModelSettings
 from tests.driving import answer_of, chat_ids, manifest, pretend_gpus, stock_greedy
 from tests.models import byte_tokenizer, save, tiny_model
 
+pytestmark = pytest.mark.usefixtures("no_table_files")
+
 OWN_CODE = """
 from pathlib import Path
 from transformers import LlamaConfig, LlamaForCausalLM

@@ -33,6 +33,8 @@ from tests.driving import (
 from tests.models import END, EOS, byte_tokenizer, random_ids, save, tiny_model
 from tests.simulated import simulated
 
+pytestmark = pytest.mark.usefixtures("no_table_files")
+
 SWITCH = 32
 CONTEXT = 96
 SHORT = [1.0, 1.1, 1.2, 1.3]
@@ -210,6 +212,7 @@ def test_teacher_forcing_finds_the_losses_that_the_answers_had(phi3, run, tmp_pa
     assert sorted(nll for turn in forced for nll in turn.baseline_nll) == pytest.approx(expected, abs=5e-4)
 
 
+@pytest.mark.usefixtures("with_table_files")
 def test_a_conversation_resumes_and_verifies_across_the_switch(phi3, run, tmp_path):
     prompts = write_prompts(tmp_path / "p.jsonl", [text_of(15), text_of(20)])
     saved = run(*phi3, f"prompts.path={prompts}", "sampling.max_new_tokens=4", "cache=h2o", "cache.budget=12")
@@ -219,6 +222,7 @@ def test_a_conversation_resumes_and_verifies_across_the_switch(phi3, run, tmp_pa
     assert harness.verify(saved.path, [f"out={tmp_path / 'again'}"]).verdict == "identical"
 
 
+@pytest.mark.usefixtures("with_table_files")
 def test_a_folder_that_an_earlier_release_held_to_the_short_context_stays_at_it(phi3, run, tmp_path, monkeypatch):
     prompts = write_prompts(tmp_path / "p.jsonl", [text_of(29), text_of(9)], [text_of(30)])
     with monkeypatch.context() as patch:

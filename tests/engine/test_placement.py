@@ -29,6 +29,8 @@ from tests.models import (
     tiny_model,
 )
 
+pytestmark = pytest.mark.usefixtures("no_table_files")
+
 QUICK = ("prompts.limit=1", "sampling.max_new_tokens=10")
 IDS = chat_ids(byte_tokenizer(), "Hello")
 

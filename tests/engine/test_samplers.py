@@ -20,6 +20,8 @@ from tests.engine.test_sampling import BOTH_PATHS, CONTEXT, chooser, model, samp
 from tests.models import save
 from tests.simulated import OnDevice, simulated
 
+pytestmark = pytest.mark.usefixtures("no_table_files")
+
 SHORT = ("prompts.limit=2", "sampling.max_new_tokens=12")
 OWN = "sampling.processors.own"
 REPEATING = CONTEXT + CONTEXT[3:5]
@@ -138,6 +140,7 @@ def test_processors_run_in_their_order_before_the_temperature():
     assert warp(batch, constrain(batch, logits)).equal(TopHLogitsWarper(0.6)(None, TopA(0.05)(None, logits)) / 2)
 
 
+@pytest.mark.usefixtures("with_table_files")
 def test_a_sweep_of_every_sampler_verifies_and_does_not_depend_on_its_batch(run, tmp_path):
     sweep = (
         *SHORT,

@@ -30,6 +30,8 @@ from tests.models import (
     tiny_model,
 )
 
+pytestmark = pytest.mark.usefixtures("no_table_files")
+
 MESSAGE = "Use <tool> now"
 
 

@@ -48,10 +48,8 @@ def by_quality(request):
 
 
 @pytest.fixture(autouse=True)
-def undrawn(request, monkeypatch):
-    """The page and its charts take seconds."""
-    if "open_report" not in request.fixturenames:
-        monkeypatch.setattr("harness.commands.analysis.write_report", None)
+def undrawn(no_page):
+    pass
 
 
 @pytest.fixture(scope="session")

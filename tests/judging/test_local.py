@@ -8,6 +8,8 @@ import harness
 from harness.engine.loop import Engine
 from tests.judging.conftest import read_lines, set_answers
 
+pytestmark = pytest.mark.usefixtures("no_table_files")
+
 
 @pytest.fixture
 def local(tiny_folder, prompts_file):

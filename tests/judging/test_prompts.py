@@ -11,6 +11,8 @@ from harness.commands.judging.protocol import JudgePrompt, is_quoted, preference
 from harness.commands.judging.settings import JudgeSettings
 from tests.judging.conftest import read_lines, set_answers, sweep, write_lines
 
+pytestmark = pytest.mark.usefixtures("no_table_files")
+
 AWKWARD = "{question} {0} {{x}} {answer.__class__} \\1 %s ${oc.env:HOME} quality 7"
 
 
@@ -134,6 +136,7 @@ def test_a_rubric_that_cannot_work_is_refused(folder, server, tmp_path, text, me
     assert message in str(refusal.value)
 
 
+@pytest.mark.usefixtures("with_table_files")
 def test_each_prompt_is_shown_with_its_history_and_its_reference(tiny_folder, tmp_path, server, keys, capsys):
     history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
     records = [

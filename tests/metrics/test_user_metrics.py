@@ -8,13 +8,10 @@ from harness import InputError
 from tests.conftest import UNADORNED
 from tests.driving import write_prompts
 
+pytestmark = pytest.mark.usefixtures("no_page")
+
 SMALL = ("prompts.limit=3", "sampling.max_new_tokens=6")
 LETTERS = "tests.metrics.user_metrics.letters"
-
-
-@pytest.fixture(autouse=True)
-def undrawn(monkeypatch):
-    monkeypatch.setattr("harness.commands.analysis.write_report", lambda results: None)
 
 
 @pytest.mark.parametrize(

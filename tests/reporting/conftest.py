@@ -30,15 +30,22 @@ def cache_sweep(tiny_folder, tmp_path_factory):
     return harness.run([f"model.name={tiny_folder}", "model.device=cpu", f"out={folder / 'out'}", *sweep])
 
 
-@pytest.fixture
-def open_report():
-    """In Chromium with no network. Any error in its console, and any request for another file, fails the test."""
+@pytest.fixture(scope="module")
+def browser():
+    """Playwright keeps an event loop in this thread, which must be gone before other modules' tests start theirs."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if chromium is None:
         pytest.skip("needs Chromium on the PATH")
-    faults = []
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=QUIET) as browser:
-        page = browser.new_context(offline=True).new_page()
+        yield browser
+
+
+@pytest.fixture
+def open_report(browser, with_page):
+    """In Chromium with no network. Any error in its console, and any request for another file, fails the test."""
+    faults = []
+    with browser.new_context(offline=True) as context:
+        page = context.new_page()
         page.on("console", lambda message: faults.append(message.text))
         page.on("pageerror", lambda error: faults.append(error))
         page.on("request", lambda request: request.url.endswith("/report.html") or faults.append(request.url))

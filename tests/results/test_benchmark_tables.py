@@ -12,6 +12,8 @@ from harness.views.headline import headline
 from harness.views.tables import display_tables
 from tests.driving import write_prompts
 
+pytestmark = pytest.mark.usefixtures("unrendered_charts")
+
 NEEDLES = ("prompts=needles", "prompts.subset=single", "prompts.lengths=[400]", "prompts.depths=[0.1,0.9]")
 
 

@@ -11,7 +11,7 @@ from harness.views.headline import headline
 from harness.views.tables import decision_display
 from tests.driving import edit_journal, run_folder
 
-pytestmark = pytest.mark.usefixtures("unrendered_charts")
+pytestmark = pytest.mark.usefixtures("unrendered_charts", "no_table_files")
 
 SWEEP = ("cache=full,sink", "prompts.conversation=continuous", "prompts.limit=3", "sampling.max_new_tokens=8")
 
@@ -26,6 +26,7 @@ def chosen(results):
     return results.decision.query("is_chosen")["setting"].tolist()
 
 
+@pytest.mark.usefixtures("no_page")
 def test_the_smallest_cache_whose_whole_interval_is_within_is_chosen(saved):
     rows = saved.comparison.query("not tells_nothing").sort_values("cache.budget")
     assert len(rows) == 3
@@ -72,6 +73,7 @@ def test_any_column_or_metric_is_bounded_on_its_worse_side(saved, bounds, is_wit
     assert chosen(harness.compare(saved.path, within=bounds)) == ["sink budget=8"] * is_within
 
 
+@pytest.mark.usefixtures("with_table_files")
 def test_the_command_names_the_cache_and_what_it_saves(saved, cli, tmp_path):
     status, output, _ = cli("compare", saved.path, "--within", "kl=1000", f"out={tmp_path / 'choice'}")
     full, smallest = saved.summary["cache_bytes"][:2]

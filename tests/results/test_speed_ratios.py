@@ -21,7 +21,7 @@ from harness.runner import recorder
 from harness.views.headline import headline
 from tests.driving import journal, run_folder
 
-pytestmark = pytest.mark.usefixtures("unrendered_charts")
+pytestmark = pytest.mark.usefixtures("unrendered_charts", "no_table_files", "no_page")
 
 TALK = ("prompts.limit=3", "sampling.max_new_tokens=12", "sampling.min_new_tokens=12", "cache.budget=16")
 TIMED = (*TALK, "runner.compare=true")
@@ -157,6 +157,7 @@ def test_runs_that_shared_batches_are_timed_at_their_batch_s_size(run, clock):
     assert results.comparison["timed_batch_size"].tolist() == [6, 6]
 
 
+@pytest.mark.usefixtures("with_page")
 def test_a_batch_that_does_not_fit_twice_is_halved_and_named(run, clock):
     saved = run("cache=full,sink", *TALK, "runner.batch_size=3")
 
@@ -180,6 +181,7 @@ def test_a_long_sweep_s_first_round_takes_under_a_fifth_of_it(run, clock, whole_
         assert sum(plan.cap_s for plan in plans) == pytest.approx(0.3 * sweep_s)
 
 
+@pytest.mark.usefixtures("with_table_files", "with_page")
 def test_a_released_folder_has_no_ratio_until_compare_measures_one(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "formats" / "1", tmp_path / "1"))
     folder = Path("results")
@@ -207,6 +209,7 @@ def test_throughput_is_all_the_tokens_over_all_the_steps(run, clock, monkeypatch
     assert row["decode_tokens_per_s"] == pytest.approx(100)
 
 
+@pytest.mark.usefixtures("with_page")
 def test_throughput_is_shown_only_for_batches(cli, tmp_path):
     for batch_size in (1, 2):
         out = tmp_path / str(batch_size)
@@ -215,6 +218,7 @@ def test_throughput_is_shown_only_for_batches(cli, tmp_path):
         assert shown == [batch_size > 1] * 2
 
 
+@pytest.mark.usefixtures("with_page")
 def test_a_busy_machine_is_named_beside_the_run_s_own_times(cli, monkeypatch, tmp_path):
     readings = iter([Contention(10.0, 0.1), Contention(10.0, 4.0)])
     monkeypatch.setattr(recorder, "ContentionMeter", lambda: SimpleNamespace(read=lambda: next(readings)))
@@ -260,6 +264,7 @@ def test_the_rare_steps_that_close_a_group_count_for_their_share(run, clock, bat
     assert quantised < 0.98 * exact
 
 
+@pytest.mark.usefixtures("with_page")
 def test_a_timing_for_which_memory_ran_out_is_named_and_tried_again(run, clock, capsys, monkeypatch):
     saved = run("cache=full,sink", *TALK, "runner.batch_size=1")
 

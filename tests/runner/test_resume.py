@@ -16,6 +16,8 @@ from tests.driving import edit_journal, run_folder, tokens_by_turn, write_prompt
 from tests.models import save, tiny_model
 from tests.runner.test_batching import SMALL
 
+pytestmark = pytest.mark.usefixtures("no_table_files")
+
 COUNTS = ["finish_reason", "response", "context_tokens", "prefill_tokens", "cache_bytes", "evicted_tokens"]
 STOPS = ",".join(f"'{first}{second}'" for first in "aeio" for second in " stnr")
 
@@ -115,6 +117,7 @@ def test_a_journal_that_does_not_follow_is_never_continued(run, tmp_path, stop_a
     assert (summary["turns"].item(), "does not follow" in summary["error"].item()) == (1, True)
 
 
+@pytest.mark.usefixtures("with_table_files")
 def test_two_processes_share_a_folder(run, start, tiny_folder, tmp_path):
     sweep = (*SMALL, f"model.name={tiny_folder}", "model.device=cpu", "seed=range(6)", "runner.batch_size=3")
     commands = [start("-m", *sweep, "runner.report=false", f"out={tmp_path / 'o'}") for _ in range(2)]

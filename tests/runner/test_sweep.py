@@ -10,6 +10,8 @@ from harness.engine.backends.packed import PackedBackend
 from harness.runner import recorder
 from tests.models import save, tiny_model
 
+pytestmark = pytest.mark.usefixtures("no_table_files")
+
 QUICK = ("prompts.limit=2", "sampling.max_new_tokens=4")
 
 
@@ -75,6 +77,7 @@ def test_a_run_that_fails_spares_the_rest(run, monkeypatch):
 
 
 @pytest.mark.parametrize("cause", [KeyboardInterrupt, BrokenPipeError])
+@pytest.mark.usefixtures("with_table_files")
 def test_an_interrupt_leaves_the_finished_turns_in_the_tables(run, tmp_path, monkeypatch, cause):
     append = recorder.append_turn
 

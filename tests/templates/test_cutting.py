@@ -10,6 +10,8 @@ from harness.settings import TemplateSettings
 from tests.driving import chat_ids, journal, write_prompts
 from tests.models import byte_tokenizer, sentencepiece_tokenizer
 
+pytestmark = pytest.mark.usefixtures("no_table_files")
+
 CUT = ("runner.on_overflow=cut_middle", "sampling.max_new_tokens=4")
 LONG = " ".join(f"line {number} is here" for number in range(300))
 

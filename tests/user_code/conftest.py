@@ -68,10 +68,9 @@ class Author:
 
 
 @pytest.fixture
-def author(tmp_path):
+def author(tmp_path, monkeypatch):
     author = Author(tmp_path / "author")
-    with pytest.MonkeyPatch.context() as patch:  # the fixture of that name would load the model for each run
-        patch.syspath_prepend(author.folder)
-        author.restart()  # another test may have imported a module of the same name
-        yield author
+    monkeypatch.syspath_prepend(author.folder)
+    author.restart()  # another test may have imported a module of the same name
+    yield author
     author.restart()

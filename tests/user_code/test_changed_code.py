@@ -15,7 +15,7 @@ from harness.commands.verification import reuse
 from harness.runner import plugin_code as sources
 from tests.driving import edit_journal, run_folder, tokens_by_turn
 
-pytestmark = pytest.mark.usefixtures("unrendered_charts")
+pytestmark = pytest.mark.usefixtures("unrendered_charts", "no_table_files")
 
 SHORT = ("prompts.limit=2", "sampling.max_new_tokens=6", "sampling.min_new_tokens=6")
 READER = """import json
@@ -80,6 +80,7 @@ def files_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.usefixtures("with_table_files")
 def test_a_changed_data_file_is_named_wherever_its_runs_would_be_used(run, cli, author, reader, tmp_path):
     saved = run(*reader)
     out = f"out={saved.path}"
@@ -109,6 +110,7 @@ def test_a_stopped_run_is_not_finished_by_changed_code(run, author, reader, stop
 
 
 @pytest.mark.parametrize("task", [SHORT, ("task=score", "prompts.limit=2")])
+@pytest.mark.usefixtures("with_table_files")
 def test_a_notebook_s_dict_and_what_no_hash_covers_are_found_out(run, notebook, monkeypatch, task):
     words = ("cache._target_=a_notebook.Cell", "cache.budget=8", *task)
     saved = run(*words)
@@ -231,6 +233,7 @@ def test_no_part_of_a_key_is_saved_where_a_metric_s_value_is_shortened(run, monk
     assert ("[HF_TOKEN_READ]" in scores, key[:8] in scores) == (True, False)
 
 
+@pytest.mark.usefixtures("with_table_files")
 def test_two_folders_with_two_versions_of_a_metric_are_not_ranked_together(run, author, worth, tmp_path):
     first = run(*worth, "sampling.temperature=0")
     author.edit("helper.py", "1", "5")
@@ -241,6 +244,7 @@ def test_two_folders_with_two_versions_of_a_metric_are_not_ranked_together(run, 
 
 
 @pytest.mark.parametrize("is_added_later", [False, True])
+@pytest.mark.usefixtures("with_table_files")
 def test_a_colleague_verifies_a_metric_from_its_saved_source(run, author, tmp_path, is_added_later):
     (author.folder / "mine.py").write_text("import helper\n\n\ndef worth(answer):\n    return helper.SIGN\n")
     saved = run(*SHORT, *([] if is_added_later else ["metrics=mine.worth"]))
@@ -259,6 +263,7 @@ def test_a_colleague_verifies_a_metric_from_its_saved_source(run, author, tmp_pa
 
 
 @pytest.mark.parametrize("lost", [0, 3])
+@pytest.mark.usefixtures("with_table_files")
 def test_a_doubled_line_hides_no_missing_turn(run, tmp_path, lost):
     saved = run(*SHORT)
     copy = shutil.copytree(saved.path, tmp_path / "copy")

@@ -16,6 +16,8 @@ from harness import InputError
 from tests.driving import manifest, run_folder, tokens_by_turn
 from tests.user_code.conftest import FILES
 
+pytestmark = pytest.mark.usefixtures("no_table_files", "unrendered_charts")
+
 QUICK = ("prompts.limit=1", "sampling.max_new_tokens=6")  # a prompt of two turns
 STRATEGY = (*QUICK, "cache._target_=mine.Mine", "cache.budget=8")
 PROCESSOR = (*QUICK, "sampling.processors.own=mine.Favour")
@@ -37,6 +39,7 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize(("overrides", "key"), [(STRATEGY, "cache"), (PROCESSOR, "sampling.processors.own")])
+@pytest.mark.usefixtures("with_table_files")
 def test_a_colleague_verifies_a_moved_folder_without_the_module(author, run, tmp_path, overrides, key):
     saved = run(*overrides)
     run_id = saved.runs[0].run_id
@@ -51,6 +54,7 @@ def test_a_colleague_verifies_a_moved_folder_without_the_module(author, run, tmp
     assert "mine" not in sys.modules
 
 
+@pytest.mark.usefixtures("with_table_files")
 def test_no_command_imports_a_copy_without_trust(author, run, cli, tmp_path):
     saved = run(*BOTH)
     author.leave()
@@ -82,6 +86,7 @@ def test_no_command_imports_a_copy_without_trust(author, run, cli, tmp_path):
         (PROCESSOR, "sampling.processors.own._target_=mine.Favour", ("pack/number.py", "40", "41")),
     ],
 )
+@pytest.mark.usefixtures("with_table_files")
 def test_an_edit_changes_the_id_and_only_a_typed_target_runs_it(author, run, tmp_path, capsys, overrides, typed, edit):
     saved = run(*overrides)
     author.edit(*edit)
@@ -130,6 +135,7 @@ def test_one_plugin_can_be_live_while_the_other_is_a_copy(author, run, tmp_path)
     assert "40" in (code / "sampling.processors.own/pack/number.py").read_text()
 
 
+@pytest.mark.usefixtures("with_table_files")
 def test_workers_run_the_code_of_their_caller(author, run, tmp_path):
     """joblib keeps its processes from one launch to the next, with all that they have imported."""
     sweep = (*STRATEGY, "cache.budget=8,12", PROCESSOR[-1])
@@ -242,6 +248,7 @@ def test_built_in_strategies_and_a_library_s_processors_save_no_code(run):
     assert (manifest(saved)["code"], (run_folder(saved) / "code").exists()) == ({}, False)
 
 
+@pytest.mark.usefixtures("with_table_files")
 def test_a_folder_that_the_release_wrote_with_a_plugin_resumes_and_verifies(author, tmp_path):
     """Its class has a `ratio` and a `schedule` of its own."""
     shutil.copy(HERE / "released/own_keys.py", author.folder)

@@ -6,17 +6,12 @@ import pandas as pd
 import pytest
 
 import harness
-from harness.commands import analysis
 from harness.views.headline import headline
 from tests.driving import run_folder, write_prompts
 
+pytestmark = pytest.mark.usefixtures("elsewhere", "no_page")
+
 SINK = 1
-
-
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(analysis, "write_report", lambda results: None)  # the page takes seconds
 
 
 @pytest.fixture(scope="module")

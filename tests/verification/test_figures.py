@@ -15,17 +15,13 @@ from harness.commands.verification.verdicts import Flaw
 from harness.records import Measures, TurnRecord
 from tests.driving import edit_journal, run_folder, write_prompts
 
+pytestmark = pytest.mark.usefixtures("elsewhere", "no_page")
+
 QUESTIONS = [
     {"id": number, "turns": [f"The ferry left the harbour {number} times. How often?"], "reference": str(number)}
     for number in range(3)
 ]
 SINK = 1
-
-
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("harness.commands.analysis.write_report", lambda results: None)  # the page takes seconds
 
 
 @pytest.fixture(scope="module")

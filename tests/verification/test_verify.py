@@ -14,14 +14,9 @@ from harness.engine.sampling import Sampler
 from tests.driving import edit_journal, journal, manifest, run_folder, tokens_by_turn
 from tests.models import VOCABULARY, save, tiny_model
 
-pytestmark = pytest.mark.usefixtures("unrendered_charts")
+pytestmark = pytest.mark.usefixtures("unrendered_charts", "elsewhere", "no_page")
 
 SWEEP = ("sampling.temperature=0,1", "sampling.top_p=0.9", "prompts.limit=2", "sampling.max_new_tokens=6")
-
-
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +29,7 @@ def moved(original, tmp_path):
     return harness.load(shutil.copytree(original.path, tmp_path / "moved"))
 
 
+@pytest.mark.usefixtures("with_page")
 def test_a_moved_folder_is_identical_whole_and_for_one_run(moved, cli, tmp_path):
     before = {path: path.read_bytes() for path in moved.path.rglob("*") if path.is_file()}
     for number, (path, turns) in enumerate(((moved.path, 8), (run_folder(moved, 1), 4))):
@@ -199,6 +195,7 @@ def test_a_folder_is_never_verified_against_a_copy_of_itself(original, moved, st
         harness.verify(original.path, ["out=again"])
 
 
+@pytest.mark.usefixtures("with_page")
 def test_a_run_keeps_its_kind_of_draws_when_it_is_resumed_or_repeated_elsewhere(run, tmp_path, monkeypatch, stop_after):
     sweep = ("sampling=nucleus", "prompts.limit=2", "sampling.max_new_tokens=6", "runner.batch_size=1")
     on_cpu = run(*sweep)

@@ -16,13 +16,9 @@ from harness.prompts.templates import selection
 from tests.driving import journal, manifest, run_folder, tokens_by_turn, write_prompts
 from tests.models import VOCABULARY, byte_tokenizer, save, tiny_model
 
+pytestmark = pytest.mark.usefixtures("elsewhere")
+
 QUICK = ("prompts.limit=2", "sampling.max_new_tokens=4")
-
-
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    """A rerun that names no folder writes under the working one."""
-    monkeypatch.chdir(tmp_path)
 
 
 def test_neither_presets_nor_files_nor_the_working_folder_matter(run, tmp_path, monkeypatch):

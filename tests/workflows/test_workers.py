@@ -23,6 +23,8 @@ from tests.driving import manifest, pretend_gpus, tokens_by_turn
 from tests.runner.test_batching import SMALL, SWEEP
 from tests.test_cli import RUN
 
+pytestmark = pytest.mark.usefixtures("no_table_files")
+
 SEARCH = (
     *("hydra/sweeper=optuna", "sampling.temperature=interval(0.1,2)", "objective=mean_nll"),
     *("hydra.sweeper.n_trials=4", "prompts.limit=1", "sampling.max_new_tokens=4"),
