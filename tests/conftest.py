@@ -18,11 +18,10 @@ from harness.engine import loaded_model, paired_timing
 from harness.engine.backends.packed import PackedBackend
 from harness.engine.loop import Engine
 from harness.files import user_code as importing
-from harness.providers.local import paired_timing as timing_plan
 from harness.runner import recorder
 from harness.runner.recorder import RunRecorder
 from tests.models import save
-from tests.processes import Command
+from tests.processes import Command, shorten_timings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -55,7 +54,12 @@ def pytest_terminal_summary(terminalreporter, config):
             terminalreporter.line(f"{report.head_line}: {name}: {figure}")
 
 
+def pytest_collection():
+    gc.disable()  # the test modules import millions of objects, none of which is garbage
+
+
 def pytest_collection_finish():
+    gc.enable()
     # Every run collects garbage before it measures, and would otherwise walk all of torch and transformers each time.
     gc.freeze()
 
@@ -104,32 +108,32 @@ def quiet_machine():
 
 @pytest.fixture(scope="session", autouse=True)
 def brief_timings():
-    """A tiny model's timings would take seconds, and only their own tests need so many steps."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(timing_plan, "_SHORTEST_ROUND_S", 0.0)
-        patch.setattr(timing_plan, "_LEAST_CAP_S", 0.0)
-        patch.setattr(timing_plan, "_SHARE_OF_SWEEP", 0.0)
+        shorten_timings(patch.setattr)
         yield
 
 
-@pytest.fixture(scope="module")
-def unrendered_charts():
-    """For modules that look at no picture. Charts are still built, and only matplotlib's slow rendering is left out."""
+@pytest.fixture
+def unrendered_charts(monkeypatch):
+    """For tests that look at no picture. Charts are still built, and only matplotlib's slow rendering is left out."""
 
     def save_blank(figure, file, **options):
         if isinstance(file, Path):
             file.touch()
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("harness.views.charts.base.ChartFigure.savefig", save_blank)
-        yield
+    monkeypatch.setattr("harness.views.charts.base.ChartFigure.savefig", save_blank)
+
+
+@pytest.fixture
+def no_charts(monkeypatch):
+    monkeypatch.setattr("harness.views.charts.saving.save_figures", lambda results: [])
 
 
 @pytest.fixture
 def no_page(request, monkeypatch):
     """For tests that look at no chart or page, which take seconds. `with_page` makes an exception."""
     if "with_page" not in request.fixturenames:
-        monkeypatch.setattr("harness.views.charts.saving.save_figures", lambda results: [])
+        request.getfixturevalue("no_charts")
         monkeypatch.setattr("harness.views.page.write_page", lambda results, figures: None)
 
 

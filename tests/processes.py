@@ -8,21 +8,12 @@ import sys
 
 from harness.cli import program
 
-_SLOW_IMPORTS = [
-    "harness.api",
-    "harness.commands.workers",
-    "harness.providers.local.provider",
-    "harness.providers.local.model",
-    "transformers.models.llama.modeling_llama",
-    __name__,
-]
-
 
 class Command:
     def __init__(self, words, log, prepare=None):
         """`prepare` runs first in the new process."""
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_SLOW_IMPORTS)
+        context.set_forkserver_preload(["tests.preloaded"])
         self._log = log
         self.process = context.Process(target=_run, args=([*map(str, words)], log, prepare))
         self.process.start()
@@ -39,9 +30,18 @@ def _run(words, log, prepare):
         os.dup2(descriptor, stream)
     sys.argv = ["harness", *words]
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore Ctrl-C
+    shorten_timings()
     if prepare is not None:
         prepare()
     sys.exit(program())
+
+
+def shorten_timings(set_value=setattr):
+    """A tiny model's timings would take seconds, and only their own tests need so many steps."""
+    from harness.providers.local import paired_timing
+
+    for name in ("_SHORTEST_ROUND_S", "_LEAST_CAP_S", "_SHARE_OF_SWEEP"):
+        set_value(paired_timing, name, 0.0)
 
 
 def obey_permissions():

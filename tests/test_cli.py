@@ -127,6 +127,7 @@ def test_a_dry_run_shows_the_plan_and_the_prompt_but_loads_and_writes_nothing(cl
     assert "6 cells, 4 runs, 1 model load, 1 turn to do" in cli(*sweep, "cache.budget=64,128,32", "--dry-run")[1]
 
 
+@pytest.mark.usefixtures("unrendered_charts")
 def test_ctrl_c_prints_a_command_that_goes_on(tiny_folder, tmp_path, monkeypatch, stop_after, capsys):
     monkeypatch.chdir(tmp_path)
     arguments = [f"model.name={tiny_folder}", "prompts.limit=2", "sampling.max_new_tokens=2", 'template.system="A, b"']

@@ -16,6 +16,8 @@ import harness
 from harness import InputError
 from tests.driving import edit_journal, run_folder, write_prompts
 
+pytestmark = pytest.mark.usefixtures("unrendered_charts")
+
 QUESTIONS = [
     {"question_id": 81, "category": "writing", "turns": ["Write of cafés.", "Again."]},
     {"question_id": "007", "category": "writing", "turns": ["Write of spies.", "Shorter."]},

@@ -127,7 +127,8 @@ def _without_formulas(table: pd.DataFrame) -> pd.DataFrame:
     """Puts an apostrophe before text that a spreadsheet would run."""
     guarded = {}
     for name in table.columns[table.dtypes == "str"]:
-        formulas = list(filter(_FORMULA_START.match, table[name].dropna().unique().tolist()))
+        texts = (text for text in table[name].unique().tolist() if isinstance(text, str))
+        formulas = list(filter(_FORMULA_START.match, texts))
         if formulas:
             guarded[name] = table[name].mask(table[name].isin(formulas), "'" + table[name])
     return table.assign(**guarded)

@@ -41,6 +41,7 @@ def test_a_folder_whose_files_would_be_overwritten_is_refused(run, tmp_path, nam
     assert files_in(tmp_path / "theirs") == before
 
 
+@pytest.mark.usefixtures("unrendered_charts")
 def test_every_name_that_a_sweep_writes_is_guarded_and_other_files_stay(run, tmp_path):
     out = tmp_path / "theirs"
     before = put(out, "notes.md", "config.yaml", "figures/mine.png", "prompts/mine.jsonl", "launcher/go.sh")

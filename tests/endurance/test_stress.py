@@ -134,6 +134,7 @@ def test_code_that_exits_is_a_failure_with_its_line(cli, tmp_path, monkeypatch, 
     assert (tmp_path / "out" / "summary.csv").exists() == (status == 1)
 
 
+@pytest.mark.usefixtures("unrendered_charts")
 def test_every_table_with_letters_beyond_ascii_has_the_mark_that_excel_needs(run):
     results = run(*QUICK, "cache=full,sink", "cache.budget=8", "cache.name='café'", "runner.report=true")
     files = {file: file.read_bytes() for file in results.path.rglob("*.csv")}

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -147,6 +148,7 @@ def test_compiled_kernels_are_kept_by_signature_and_a_damaged_one_is_compiled_ag
     assert hits(3) == 0
 
 
+@pytest.mark.usefixtures("unrendered_charts")
 def test_every_cache_takes_one_path_and_kernel_and_gets_a_speed_ratio(run):
     results = run("cache=full,sink,h2o,snapkv", "cache.bits=null,4", "cache.budget=16", "runner.batch_size=1", *QUICK)
     assert results.summary[["compute_path", "attention"]].to_numpy().tolist() == [["fused", "native"]] * 8
@@ -205,6 +207,7 @@ def test_torch_s_kernels_need_no_numba(tiny_folder, tmp_path):
     words += ["sampling=nucleus", *QUICK, "runner.report=false", f"out={tmp_path}/out"]
     program = (
         "import sys; sys.modules['numba'] = sys.modules['llvmlite'] = None; import harness\n"
+        "from tests.processes import shorten_timings; shorten_timings()\n"
         f"results = harness.run({words}); assert results.comparison['kl'].item() > 0"
     )
-    subprocess.run([sys.executable, "-c", program], check=True)
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], check=True)

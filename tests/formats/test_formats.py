@@ -24,7 +24,7 @@ def stored_tables(folder):
     return {path.name: getattr(pd, f"read_{path.suffix[1:]}")(path) for path in folder.glob("*.[cp]*")}
 
 
-def test_a_sample_loads_and_reports_all_that_it_held(sample):
+def test_a_sample_loads_and_reports_all_that_it_held(sample, unrendered_charts):
     before = stored_tables(sample / "results")
     assert len(before) >= 8
     assert len(harness.load(sample / "results").turns) == len(before["turns.parquet"])

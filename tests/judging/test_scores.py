@@ -151,8 +151,7 @@ def test_turns_csv_with_one_more_column_leaves_the_explanations(folder, keys, tm
     assert results.verdicts.equals(before)
 
 
-def test_the_page_shows_each_explanation_beside_its_answer_as_text(folder, server, keys, open_report, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("harness.views.charts.saving.save_figures", lambda results: [])
+def test_the_page_shows_each_explanation_beside_its_answer_as_text(folder, server, keys, open_report, no_charts):  # noqa: F811
     server.reply = lambda request: f"=1+1 {MARKUP * ('Question 5' in request.prompt)} {by_quality(request)}"
     harness.judge(folder, keys)
     harness.judge(folder, keys, mode="pairwise")

@@ -12,6 +12,8 @@ from harness.metrics.benchmarks import LONGBENCH_SETS
 from tests.driving import edit_journal, run_folder, write_prompts
 from tests.prompts.files import json_lines
 
+pytestmark = pytest.mark.usefixtures("unrendered_charts")
+
 
 def score(benchmark, task, response, references, **meta):
     answer = Answer(response, references, category=task, meta={"benchmark": benchmark, **meta})

@@ -19,6 +19,8 @@ from harness.views.tables import display_tables
 from tests.driving import edit_journal, run_folder, write_prompts
 from tests.prompts.files import json_lines
 
+pytestmark = pytest.mark.usefixtures("unrendered_charts")
+
 FRUIT = "Which is a fruit?\nA. Leek\nB. Plum\nC. Kale\nD. 4\nAnswer:"
 
 

@@ -36,6 +36,7 @@ def sweep(tiny_folder, tmp_path_factory):
     return results.path
 
 
+@pytest.mark.usefixtures("unrendered_charts")
 def test_settings_are_pooled_over_seeds_and_paired_by_prompt(sweep):
     results = harness.compare(sweep, metric="planted")
     table = results.ranking.set_index("setting")
@@ -73,6 +74,7 @@ def test_the_command_prints_the_ranking_and_says_when_there_is_no_winner(sweep, 
     assert "Did you mean planted" in cli("compare", sweep, "--metric", "plantd")[2]
 
 
+@pytest.mark.usefixtures("unrendered_charts")
 def test_only_the_same_questions_are_paired(run, tmp_path):
     for name in "ab":
         (tmp_path / f"{name}.csv").write_text(f"question\n{name} one\n{name} two\n")
@@ -124,6 +126,7 @@ def test_more_samples_of_the_same_prompts_prove_no_more():
     assert difference_interval(8 * wins, [8] * 20, True) == pytest.approx(difference_interval(wins, [1] * 20, True))
 
 
+@pytest.mark.usefixtures("unrendered_charts")
 def test_an_interval_of_lengths_ends_at_the_length_limit(run):
     results = run("prompts.limit=2", "sampling.max_new_tokens=6,8")
     for number in (0, 1):
@@ -132,6 +135,7 @@ def test_an_interval_of_lengths_ends_at_the_length_limit(run):
     assert list(ranked.summary["length_high"]) == sorted(ranked.ranking["mean_high"]) == [6, 8]
 
 
+@pytest.mark.usefixtures("unrendered_charts")
 def test_compare_points_a_sampling_sweep_to_a_metric(sweep):
     with pytest.raises(InputError, match=r"Every run has cache=full.*--metric NAME"):
         harness.compare(sweep)

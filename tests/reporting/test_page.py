@@ -1,6 +1,8 @@
 import re
 import shutil
 
+import pytest
+
 from tests.reporting.conftest import MARKUP, column
 
 
@@ -81,6 +83,7 @@ def test_both_themes_are_readable_and_charts_stay_on_white(cache_sweep, open_rep
                 assert (luminance(behind) == darker) == (theme == "dark"), (theme, name)
 
 
+@pytest.mark.usefixtures("unrendered_charts")
 def test_a_swept_key_has_a_column_that_sorts_as_numbers(run, open_report):
     swept = ("sampling.temperature=0.7,0.25,1.5", "sampling.top_p=0.9,0.85", "prompts.limit=1")
     page = open_report(run(*swept, "sampling.max_new_tokens=2", "runner.report=true").path)

@@ -4,10 +4,14 @@ import os
 import shlex
 import signal
 
+import pytest
+
 import harness
 from harness.runner import recorder
 from harness.views.page import write_page
 from tests.driving import edit_journal, run_folder
+
+pytestmark = pytest.mark.usefixtures("unrendered_charts")
 
 SHORT = ["prompts.path=examples/sums.csv", "prompts.limit=3", "sampling.max_new_tokens=2", "runner.batch_size=1"]
 

@@ -99,6 +99,7 @@ def test_report_rebuilds_a_folder_without_torch_and_spares_other_files(run, tmp_
     assert [file.name for file in (*saved.path.glob("*.html"), *saved.path.glob("figures/*"))] == ["mine.png"]
 
 
+@pytest.mark.usefixtures("unrendered_charts")
 def test_several_folders_make_one_report_in_a_new_one(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     one, other = run(*QUICK), run("task=score", "prompts.limit=1")
@@ -108,6 +109,7 @@ def test_several_folders_make_one_report_in_a_new_one(run, tmp_path, monkeypatch
     assert f"report {one.path} {other.path}" in (results.path / "report.html").read_text()
 
 
+@pytest.mark.usefixtures("unrendered_charts")
 def test_a_run_that_failed_before_its_first_turn_still_has_a_page(run, monkeypatch):
     monkeypatch.setattr(recorder, "append_turn", lambda *arguments: 1 / 0)
     results = run(*QUICK, "cache=full,sink", "runner.report=true", "runner.compare=true")

@@ -379,6 +379,7 @@ def test_runs_that_one_name_got_from_two_models_are_warned_of(server, served, pr
     assert any("with small-1 and small-2, so these runs are not of one model" in caveat for caveat in results.caveats)
 
 
+@pytest.mark.usefixtures("unrendered_charts")
 def test_two_addresses_are_two_runs_that_compare_by_their_texts(server, served):
     with MockServer(lambda request: "No" if request.prompt == "c two" else f"You said: {request.prompt}") as other:
         results = served(f"model.url={server.url},{other.url}")
@@ -387,6 +388,7 @@ def test_two_addresses_are_two_runs_that_compare_by_their_texts(server, served):
     assert compared.comparison[["kl", "cache_bytes_ratio", "first_divergence_p50"]].isna().all(axis=None)
 
 
+@pytest.mark.usefixtures("unrendered_charts")
 def test_a_served_and_a_local_run_share_a_folder_and_are_not_taken_for_a_pair(served, run, words, tiny_folder):
     out = served(f"model.name={tiny_folder}", "sampling.max_new_tokens=4").path
     local = ["cache=window", "cache.budget=8", "sampling.max_new_tokens=4", "runner.compare=true"]
