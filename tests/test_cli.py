@@ -14,10 +14,9 @@ from rich.text import Text
 
 import harness
 from harness.cli import main
-from harness.providers.local.generate import GenerateDriver
-from harness.views.display import Entry
 from harness.views.terminal.progress import printable
 from harness.views.terminal.tables import number_table
+from tests.internals import Entry, GenerateDriver
 
 RUN = Path(__file__).parents[1] / "run.py"
 

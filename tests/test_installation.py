@@ -18,10 +18,11 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from harness import InputError
 from harness import devices as free_memory
 from harness import devices as meters
 from harness.engine.cpu_kernels import openmp
-from harness.errors import InputError, require_extra
+from harness.errors import require_extra
 from tests.driving import manifest, tokens_by_turn
 
 ROOT = Path(__file__).parents[1]

@@ -13,9 +13,10 @@ import harness
 from harness.cache import Full, Sink
 from harness.engine.cpu_kernels.openmp import HAS_TEAM
 from harness.engine.jobs import Scoring
-from harness.engine.loop import Engine, Finished
+from harness.engine.loop import Finished
 from tests.conftest import UNADORNED
 from tests.driving import backend_for, journal, logits_under, manifest, stock_greedy
+from tests.internals import Engine
 from tests.models import DISTILGPT2, PYTHIA, SMOLLM2
 from tests.test_cli import RUN
 

@@ -8,9 +8,9 @@ import pytest
 
 import harness
 from harness import InputError
-from harness.config.compose import Arguments, compose_sweep
 from harness.store.comparisons import predictions_for, read_predictions
 from harness.store.saved_run import list_runs
+from tests.internals import Arguments, compose_sweep
 
 LONG = "9" * 5000
 SAMPLE = Path(__file__).parent / "formats" / "2" / "results"

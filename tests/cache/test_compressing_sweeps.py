@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import harness
-from harness.records import PromptSpan
 from tests.driving import backend_for, feed, journal, tokens_by_turn, write_prompts
+from tests.internals import PromptSpan
 from tests.models import random_ids
 
 pytestmark = pytest.mark.usefixtures("no_table_files")

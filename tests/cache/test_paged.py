@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from harness import InputError
 from harness.cache import H2O, TOVA, BatchScored, Full, Random, Retention, Scored, Sink, SnapKV, Window
-from harness.engine.backends.base import Feed
 from tests.cache.naive import NaiveCache
 from tests.cache.turns import PROMPTS, new_cache
 from tests.driving import backend_for, feed, logits_under
+from tests.internals import Feed
 from tests.models import random_ids, save, tiny_model
 
 IDS = random_ids(90)

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 import harness
 from harness import InputError
 from harness.cache import H2O, TOVA, Full, Random, Scored, Sink, SnapKV
-from harness.engine.backends.probe import choose_backend
 from tests.cache.naive import NaiveCache
 from tests.cache.turns import PROMPTS, new_cache
 from tests.driving import HAS_KERNELS, backend_for, feed, journal, logits_under, stock_logits, tokens_by_turn
+from tests.internals import choose_backend
 from tests.models import random_ids, save, tiny_model
 
 pytestmark = pytest.mark.usefixtures("no_table_files")
@@ -166,7 +166,7 @@ def test_turns_with_stop_strings_in_a_batch_equal_the_naive_version(run, kind):
     prompts = {}
     for turn in turns:
         prompts.setdefault(turn["conversation"], []).append(range(turn["kept_tokens"], len(turn["context"])))
-        naive = NaiveCache(tiny_model(), kind, 16, prompts=prompts[turn["conversation"]], **options)
+        naive = NaiveCache(pair()[0], kind, 16, prompts=prompts[turn["conversation"]], **options)
         logits = naive.logits(turn["context"] + turn["response_ids"][:-1])[-len(turn["response_ids"]) :]
         assert logits.argmax(-1).tolist() == turn["response_ids"]
 

@@ -8,10 +8,8 @@ import yaml
 
 import harness
 from harness.cache import TOVA, PromptScored, SnapKV
-from harness.views.charts.curves import curves
-from harness.views.headline import headline
-from harness.views.pivot import pivot
 from tests.driving import edit_journal, run_folder, write_prompts
+from tests.internals import curves, headline, pivot
 
 pytestmark = pytest.mark.usefixtures("no_table_files", "unrendered_charts")
 

@@ -8,7 +8,7 @@ import pexpect
 import pytest
 
 from harness.cli import main
-from harness.engine.backends.packed import PackedBackend
+from tests.internals import PackedBackend
 from tests.test_cli import RUN
 
 

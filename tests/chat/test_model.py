@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import harness
 from harness import InputError
-from harness.engine.backends.packed import PackedBackend
 from tests.driving import answer_of, chat_ids, stock_greedy
+from tests.internals import PackedBackend
 from tests.models import END, EOS, byte_tokenizer, save, sentencepiece_tokenizer, tiny_model
 
 QUERIES = st.lists(st.sampled_from(["Hello", " the", "\n", "😀", "漢字", "é", " "]), min_size=1, max_size=6).map(

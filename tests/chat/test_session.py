@@ -10,8 +10,8 @@ import torch
 import harness
 from harness import InputError, RunError
 from harness.cache import Sink
-from harness.engine.backends.packed import PackedBackend
 from tests.driving import backend_for, chat_ids, journal, logits_under, write_prompts
+from tests.internals import PackedBackend
 from tests.models import byte_tokenizer, save, tiny_model
 
 TURNS = ["Hello", "Why is the sky blue?", "And the sea?"]

@@ -5,8 +5,8 @@ import pytest
 
 from harness import InputError
 from harness.commands.judging.settings import read_command
-from harness.config.compose import Arguments
 from tests.config.test_sweep import CATALOGUE
+from tests.internals import Arguments
 
 SERVED = ("judge.name=small", "judge.url=http://127.0.0.1:8000/v1")
 

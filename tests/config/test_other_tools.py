@@ -5,12 +5,11 @@ import yaml
 
 import harness
 from harness.commands.parsing import parse
-from harness.config.compose import Arguments, compose_sweep
 from harness.schema import dotted
-from harness.settings.keys import KNOWN_KEYS
 from harness.settings.other_tools import OTHER_NAMES
 from harness.wording import suggest
 from tests.driving import answer_of, run_folder, write_prompts
+from tests.internals import KNOWN_KEYS, Arguments, compose_sweep
 
 # Their name and value, and the same in our words.
 PAIRS = [

@@ -5,11 +5,9 @@ import json
 import pytest
 
 from harness import InputError
-from harness.config.compose import Arguments, compose_sweep
-from harness.config.hydra_bridge import Catalogue
-from harness.runner.cells import CellReader
 from tests.config.test_sweep import CATALOGUE, only
 from tests.driving import write_prompts
+from tests.internals import Arguments, Catalogue, CellReader, compose_sweep
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 import harness
 from harness import InputError
 from harness.cache import Full, Sink
-from harness.config.compose import Arguments, compose_sweep
-from harness.config.hydra_bridge import Catalogue, search
+from harness.config.hydra_bridge import search
 from harness.config.overrides import quoted, read_axis
 from harness.settings import Settings
+from tests.internals import Arguments, Catalogue, compose_sweep
 
 CATALOGUE = Catalogue()
 NEEDED = {

@@ -8,11 +8,8 @@ import pytest
 import harness
 from harness import InputError
 from harness.config import hydra_bridge
-from harness.config.compose import Arguments, compose_sweep
-from harness.providers.local.generate import GenerateDriver
-from harness.settings.keys import KNOWN_KEYS
-from harness.store.folders import claim_folder
 from tests.driving import run_folder, write_prompts
+from tests.internals import KNOWN_KEYS, Arguments, GenerateDriver, claim_folder, compose_sweep
 
 QUICK = ("prompts.limit=1", "sampling.max_new_tokens=2")
 SECRET = "hf_notARealTokenButAsLongAsOne0123456789"

@@ -16,9 +16,8 @@ import psutil
 import pytest
 
 import harness
-from harness.engine.backends.packed import PackedBackend
-from harness.runner import recorder
 from tests.driving import tokens_by_turn
+from tests.internals import PackedBackend, recorder
 from tests.processes import journalled, journals, obey_permissions
 
 SWEEP = ("cache=full,sink", "cache.budget=24", "seed=0,1", "sampling=nucleus", "prompts.limit=6")

@@ -3,9 +3,8 @@ import pytest
 import torch
 
 from harness.cache import Sink
-from harness.devices import MemoryMeter
-from harness.engine.backends.base import Feed
 from tests.driving import backend_for, feed, journal, stock_logits
+from tests.internals import Feed, MemoryMeter
 from tests.models import SMOLLM2, random_ids, tiny_model
 
 BUDGET, SINKS = 64, 4

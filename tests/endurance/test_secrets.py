@@ -9,8 +9,8 @@ import pytest
 import harness
 from harness import InputError
 from harness.files import secrets
-from harness.files.text import text_sha256
 from harness.files.writing import append, write_json, write_text
+from tests.internals import text_sha256
 from tests.server.conftest import prompts_file, served, server, words  # noqa: F401
 
 KEY = "notARealKeyButAsLongAsOne0123"

@@ -5,9 +5,10 @@ import pytest
 from harness import InputError
 from harness.analysis import baselines as pairing
 from harness.config import compose as sweep
-from harness.config.compose import Arguments, compose_rerun, compose_sweep
+from harness.config.compose import compose_rerun
 from harness.settings.spec import RunSpec
 from harness.store.saved_run import SavedRun
+from tests.internals import Arguments, compose_sweep
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,9 @@ import harness
 from harness.files import writing as appending
 from harness.prompts.templates import encoding
 from harness.prompts.templates import jinja as step_limit
-from harness.prompts.templates.encoding import Encoder
 from tests.config.test_sweep import cells
 from tests.driving import run_folder, write_prompts
+from tests.internals import Encoder
 from tests.models import save
 
 QUICK = ("prompts.message=Hi", "sampling.max_new_tokens=2")

@@ -8,8 +8,8 @@ import pytest
 
 import harness
 from harness.prompts.templates import jinja
-from harness.runner import recorder
 from tests.driving import write_prompts
+from tests.internals import recorder
 from tests.templates.test_long_histories import LOCAL
 
 SINK = {"cache": "sink", "cache.budget": 32, "sampling.max_new_tokens": 1}

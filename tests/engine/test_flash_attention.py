@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from harness.cache import Full, Sink
-from harness.engine.backends.base import Feed
-from harness.engine.backends.probe import choose_backend
 from tests.driving import feed, stock_logits
+from tests.internals import Feed, choose_backend
 from tests.models import random_ids, tiny_model
 
 

@@ -6,8 +6,7 @@ import sys
 import pytest
 import torch
 
-from harness.devices import MemoryMeter
-from harness.runner import recorder
+from tests.internals import MemoryMeter, recorder
 
 SHORT = ("sampling.max_new_tokens=5", "sampling.min_new_tokens=5", "prompts.limit=2")
 

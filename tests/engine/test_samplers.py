@@ -12,9 +12,9 @@ from transformers import GenerationConfig, LogitsProcessor, TopHLogitsWarper
 
 import harness
 from examples.my_sampler import TopA
+from harness import InputError
 from harness.engine.models.checkpoint import sampling_values
 from harness.engine.sampling import constrain, gumbel_noise, warp
-from harness.errors import InputError
 from tests.driving import journal, stock_greedy, tokens_by_turn
 from tests.engine.test_sampling import BOTH_PATHS, CONTEXT, chooser, model, sampler
 from tests.models import save

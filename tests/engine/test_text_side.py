@@ -10,10 +10,8 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 import harness
 from harness import InputError
 from harness.cache import Full, Sink
-from harness.engine.loaded_model import LoadedModel
-from harness.engine.models.checkpoint import open_checkpoint
-from harness.settings import ModelSettings
 from tests.driving import answer_of, chat_ids, journal, logits_under, stock_greedy, stock_logits
+from tests.internals import LoadedModel, ModelSettings, open_checkpoint
 from tests.models import (
     CHAT_TEMPLATE,
     END,

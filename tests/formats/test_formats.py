@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import harness
-from harness.store.migration import FORMAT_VERSION
+from tests.internals import FORMAT_VERSION
 from tests.server.mock import MockServer
 
 HERE = Path(__file__).parent

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import harness
-from harness.engine.loop import Engine
+from tests.internals import Engine
 from tests.judging.conftest import read_lines, set_answers
 
 pytestmark = pytest.mark.usefixtures("no_table_files")

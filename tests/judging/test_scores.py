@@ -6,8 +6,8 @@ import pytest
 
 import harness
 from harness import InputError
-from harness.analysis.decision import read_bounds
 from harness.analysis.intervals import win_rate_interval
+from tests.internals import read_bounds
 from tests.judging.conftest import by_quality, set_answers, sweep, write_lines
 from tests.reporting.conftest import MARKUP, browser, open_report  # noqa: F401
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import harness
-from harness.errors import InputError
+from harness import InputError
 from harness.metrics import BUILT_IN, Answer
 from harness.metrics.benchmarks import LONGBENCH_SETS
 from tests.driving import edit_journal, run_folder, write_prompts

@@ -11,8 +11,8 @@ from scipy.stats import binomtest
 
 from harness.metrics import BUILT_IN, Answer
 from harness.metrics.builtin import stated_number
-from harness.metrics.marks import mark
 from harness.metrics.parsing import only_number
+from tests.internals import mark
 from tests.prompts.files import json_lines
 
 

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.metrics.marks import algebra, mark
+from harness.metrics.marks import algebra
+from tests.internals import mark
 from tests.prompts.files import json_lines
 
 METAL = "Which of these is a metal?\nA. Chalk\nB. Tin\nC. Amber\nD. Slate"

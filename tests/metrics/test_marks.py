@@ -9,14 +9,12 @@ from hypothesis import strategies as st
 
 import harness
 from harness.metrics import BUILT_IN, Answer, Kind, builtin
-from harness.metrics.marks import Mark, mark
+from harness.metrics.marks import Mark
 from harness.metrics.requested import majority, pass_at
 from harness.views.charts.heat_maps import by_category_and_turn
-from harness.views.headline import headline
 from harness.views.page import answer_data
-from harness.views.pivot import pivot
-from harness.views.tables import display_tables
 from tests.driving import edit_journal, run_folder, write_prompts
+from tests.internals import display_tables, headline, mark, pivot
 from tests.prompts.files import json_lines
 
 pytestmark = pytest.mark.usefixtures("unrendered_charts")

@@ -10,9 +10,9 @@ from harness import InputError
 from harness.analysis.intervals import difference_interval
 from harness.analysis.turn_metrics import apply_metrics
 from harness.metrics.requested import RequestedMetric
-from harness.views.headline import headline
 from tests.conftest import UNADORNED
 from tests.driving import edit_journal, run_folder
+from tests.internals import headline
 
 
 @pytest.fixture(scope="module")

@@ -3,9 +3,9 @@
 import pytest
 
 from harness.metrics import BUILT_IN, Answer
-from harness.metrics.marks import mark
 from harness.metrics.marks.commitments import continued
 from harness.metrics.requested import majority
+from tests.internals import mark
 
 EGGS = "Janet's ducks lay 16 eggs a day. She eats 3, bakes with 4 and sells the rest at $2. What does she make?"
 FRUIT = "Which is a fruit?\nA. Leek\nB. Plum\nC. Kale\nD. Beet\nAnswer:"

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import harness
-from harness.errors import InputError
+from harness import InputError
 from tests.driving import edit_journal, journal, run_folder, write_prompts
 from tests.models import byte_tokenizer
 from tests.prompts.files import encoded, notes_on, read, select

@@ -5,14 +5,11 @@ import json
 import pytest
 
 import harness
-from harness.errors import InputError
-from harness.prompts import read_source
+from harness import InputError
 from harness.prompts.templates.conversation import Conversation
-from harness.prompts.templates.encoding import Encoder
 from harness.prompts.templates.selection import choose_template
-from harness.runner.cells import CellReader
-from harness.settings import PromptSettings
 from tests.driving import chat_ids, journal, tokens_by_turn, write_prompts
+from tests.internals import CellReader, Encoder, PromptSettings, read_source
 from tests.models import byte_tokenizer
 from tests.prompts.files import workbook
 

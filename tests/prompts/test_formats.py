@@ -17,7 +17,7 @@ from harness.config.config_files import read_keys
 from harness.files import readers
 from harness.files import workbook as workbook_reader
 from harness.files.text import read_bytes
-from harness.records import Message, Prompt
+from tests.internals import Message, Prompt
 from tests.prompts.files import SUFFIXES, encoded, notes_on, read, workbook
 
 CSV = 'id,prompt,answer\n007,"Café, s\'il vous plaît",4\nNA,"Say ""hi"";\nthen stop",1e5\n'

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.errors import InputError
+from harness import InputError
 from tests.prompts.files import notes_on, read, workbook
 
 ROWS = [["Fruit?", "Leek", "Plum", "Kale", "Yam", "B"], ["Bird?", "Wren", "Cod", "Ant", "Eel", "A"]]

@@ -5,9 +5,8 @@ import os
 import pytest
 from huggingface_hub.errors import OfflineModeIsEnabled
 
-from harness.errors import InputError
-from harness.prompts import read_source
-from harness.settings import PromptSettings
+from harness import InputError
+from tests.internals import PromptSettings, read_source
 
 datasets = pytest.importorskip("datasets")
 NAME = "some/OurSums"

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 import harness
 from harness import InputError
-from harness.records import Message, Prompt
+from tests.internals import Message, Prompt
 from tests.prompts.files import encoded, notes_on, read
 
 TALK = [("system", "Be brief."), ("user", "One?"), ("assistant", "1"), ("user", "Two?"), ("assistant", "2")]

@@ -7,10 +7,9 @@ import sys
 import pytest
 
 import harness
-from harness.errors import InputError
-from harness.prompts import read_source
-from harness.settings import PromptSettings
+from harness import InputError
 from tests.driving import chat_ids, journal, tokens_by_turn, write_prompts
+from tests.internals import PromptSettings, read_source
 from tests.models import byte_tokenizer
 from tests.prompts.files import json_lines, select
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import harness
-from harness.errors import InputError
+from harness import InputError
 from tests.driving import journal, tokens_by_turn
 from tests.models import byte_tokenizer, save, sentencepiece_tokenizer
 from tests.prompts.files import select

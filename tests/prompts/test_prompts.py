@@ -8,8 +8,8 @@ import pooch
 import pytest
 
 from harness import InputError
-from harness.records import Message, Prompt
 from tests.config.test_sweep import only
+from tests.internals import Message, Prompt
 from tests.prompts.files import read, select
 
 LINES = (

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from harness.files.text import text_sha256
 from tests.driving import write_prompts
+from tests.internals import text_sha256
 from tests.prompts.files import notes_on, read, select, workbook
 
 OWN_LETTERS = "{question}\nA. {a}\nB. {b}\nC. {c}\nD. {d}"

@@ -3,9 +3,8 @@
 import pytest
 
 import harness
-from harness.views.display import DisplayTable, Entry
-from harness.views.page import write_page
 from tests.driving import edit_journal, run_folder, write_prompts
+from tests.internals import DisplayTable, Entry, write_page
 from tests.reporting.conftest import column
 
 NAMES = ["temperature=0.7", "temperature=0.25", "temperature=1.5"]

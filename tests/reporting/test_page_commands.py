@@ -9,7 +9,6 @@ import pytest
 
 import harness
 from harness.cli import main
-from harness.views.page import write_page
 from tests.driving import tokens_by_turn
 
 pytestmark = pytest.mark.usefixtures("unrendered_charts")
@@ -83,7 +82,6 @@ def test_both_commands_repeat_a_sweep_with_plug_ins_and_added_metrics(run, open_
 
 def test_what_no_command_can_repeat_is_said(run, open_report):
     results = harness.report(run(*SHORT).path, metrics={"size": lambda answer: len(answer.response)})
-    write_page(results, [])
     text = open_report(results.path).inner_text("#repeating")
     assert ("No command adds size" in text, "metrics=" in text, "--trust-code" in text) == (True, False, False)
 

@@ -7,9 +7,8 @@ import signal
 import pytest
 
 import harness
-from harness.runner import recorder
-from harness.views.page import write_page
 from tests.driving import edit_journal, run_folder
+from tests.internals import recorder
 
 pytestmark = pytest.mark.usefixtures("unrendered_charts")
 
@@ -32,7 +31,7 @@ def test_a_stopped_sweep_opens_with_its_count_and_a_command_that_finishes_it(
 
     assert page.is_visible("#resume")
     assert cli(*shlex.split(page.inner_text("#resume"))[2:])[0] == 0
-    write_page(harness.load(out), [])
+    harness.report(out)
     page.reload()
     assert (page.locator("#unfinished").count(), "8 of 8 runs finished" in page.inner_text("header")) == (0, True)
 
@@ -47,7 +46,7 @@ def test_a_failed_run_shows_its_cause_as_text(run, open_report, monkeypatch):
 
     monkeypatch.setattr(recorder.RunRecorder, "record", failing)
     results = run(*SHORT, "sampling.temperature=0.5,1")
-    write_page(results, [])
+    harness.report(results.path)
     page = open_report(results.path)
     assert page.inner_text("body").startswith("1 of 2 runs finished.")
     assert page.inner_text("#unfinished li").startswith(
@@ -58,7 +57,7 @@ def test_a_failed_run_shows_its_cause_as_text(run, open_report, monkeypatch):
 def test_a_run_whose_journal_lost_its_end_is_unfinished(run, open_report):
     results = run(*SHORT)
     edit_journal(run_folder(results), list.pop)
-    write_page(harness.load(results.path), [])
+    harness.report(results.path)
     assert open_report(results.path).inner_text("body").startswith("0 of 1 run finished.")
 
 
@@ -73,5 +72,5 @@ def test_a_kill_leaves_no_older_page_or_figure(run, start, tiny_folder, open_rep
     words = ["-m", f"model.name={tiny_folder}", "model.device=cpu", f"out={out}", *SHORT, "sampling.temperature=1,2"]
     assert start(*words, prepare=die_at_the_first_turn).wait()[0] == -signal.SIGKILL
     assert ((out / "report.html").exists(), list(out.glob("figures/*"))) == (False, [out / "figures" / "mine.png"])
-    write_page(harness.load(out), [])
+    harness.report(out)
     assert open_report(out).inner_text("body").startswith("1 of 3 runs finished.")

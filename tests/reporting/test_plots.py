@@ -14,12 +14,9 @@ from scipy.stats import binomtest
 import harness
 from harness.views.charts import base as chart_figure
 from harness.views.charts.base import ChartFigure, short_labels
-from harness.views.charts.curves import curves
 from harness.views.charts.heat_maps import heat_map
-from harness.views.charts.saving import charts_of
-from harness.views.headline import headline
-from harness.views.tables import display_tables
 from tests.driving import write_prompts
+from tests.internals import charts_of, curves, display_tables, headline
 
 KEYS = ["sampling.temperature", "sampling.min_p", "sampling.repetition_penalty"]
 SUBJECTS = [f"high_school_subject_number_{n}_and_history" for n in range(14)]

@@ -7,10 +7,9 @@ import pytest
 
 import harness
 from harness.analysis import number_formats as numbers
-from harness.runner import recorder
 from harness.views.charts.heat_maps import two_keys
 from harness.views.charts.tradeoffs import recall_by_distance
-from harness.views.headline import headline
+from tests.internals import headline, recorder
 
 QUICK = ("prompts.limit=2", "sampling.max_new_tokens=4")
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from harness.views.display import DisplayTable, Entry
 from harness.views.terminal.tables import print_display
+from tests.internals import DisplayTable, Entry
 
 LONG_NAME = "expected_attention temperature=0.5 repetition_penalty=1.2 budget=24"
 

@@ -7,10 +7,8 @@ from hypothesis import strategies as st
 import harness
 from harness.analysis.intervals import mean_estimate, task_balanced
 from harness.metrics import Kind
-from harness.views.charts.saving import charts_of
-from harness.views.headline import headline
-from harness.views.tables import display_tables
 from tests.driving import write_prompts
+from tests.internals import charts_of, display_tables, headline
 
 pytestmark = pytest.mark.usefixtures("unrendered_charts")
 

@@ -11,11 +11,10 @@ import torch
 import harness
 from harness import InputError
 from harness.cache import TOVA
-from harness.engine.backends.packed import PackedBackend
 from harness.views.charts.heat_maps import by_category_and_turn
-from harness.views.headline import headline
 from tests.cache.naive import NaiveCache
 from tests.driving import journal, run_folder, stock_logits, write_prompts
+from tests.internals import PackedBackend, headline
 from tests.models import (
     encoder_tokenizer,
     save,

@@ -7,9 +7,9 @@ import pytest
 
 import harness
 from harness import InputError
-from harness.views.headline import headline
 from harness.views.tables import decision_display
 from tests.driving import edit_journal, run_folder
+from tests.internals import headline
 
 pytestmark = pytest.mark.usefixtures("unrendered_charts", "no_table_files")
 

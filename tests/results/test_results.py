@@ -9,11 +9,11 @@ import pytest
 import yaml
 
 import harness
+from harness import Results
 from harness.analysis.breakdown import break_down
-from harness.analysis.results import Results
 from harness.settings.validation import to_settings
-from harness.store.folders import claim_folder
 from tests.driving import manifest, write_prompts
+from tests.internals import claim_folder
 
 PROMISED = {
     "turns": "prompt_id turn sample_index category prompt response response_ids finish_reason context_tokens "

@@ -17,9 +17,8 @@ from harness.contention import Contention, ContentionMeter
 from harness.engine import paired_timing
 from harness.providers.local import paired_timing as pair_timer
 from harness.providers.local import paired_timing as timing_plan
-from harness.runner import recorder
-from harness.views.headline import headline
 from tests.driving import journal, run_folder
+from tests.internals import headline, recorder
 
 pytestmark = pytest.mark.usefixtures("unrendered_charts", "no_table_files", "no_page")
 

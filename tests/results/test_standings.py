@@ -9,15 +9,12 @@ import pandas as pd
 import pytest
 
 import harness
-from harness.analysis.decision import read_bounds
 from harness.analysis.intervals import is_clearly_negative
 from harness.analysis.ranking import Order
-from harness.views.charts.curves import curves
 from harness.views.charts.tradeoffs import quality_against_memory
-from harness.views.headline import headline
 from harness.views.notebook import results_html
-from harness.views.pivot import pivot
 from tests.driving import edit_journal, write_prompts
+from tests.internals import curves, headline, pivot, read_bounds
 
 pytestmark = pytest.mark.usefixtures("unrendered_charts")
 

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from harness import devices as memory
-from harness.engine.backends.packed import PackedBackend
-from harness.engine.sampling import Sampler
 from harness.providers.local import batch_size
 from tests.driving import journal, manifest, tokens_by_turn, write_prompts
+from tests.internals import PackedBackend, Sampler
 from tests.models import save, tiny_model
 
 pytestmark = pytest.mark.usefixtures("no_table_files")

@@ -10,9 +10,9 @@ import pytest
 import harness
 from harness import InputError
 from harness.engine.models import checkpoint
-from harness.runner import recorder
 from harness.store.layout import run_lock
 from tests.driving import edit_journal, run_folder, tokens_by_turn, write_prompts
+from tests.internals import recorder
 from tests.models import save, tiny_model
 from tests.runner.test_batching import SMALL
 

@@ -6,8 +6,7 @@ from transformers import LogitsProcessor
 
 import harness
 from harness.engine import loaded_model as model
-from harness.engine.backends.packed import PackedBackend
-from harness.runner import recorder
+from tests.internals import PackedBackend, recorder
 from tests.models import save, tiny_model
 
 pytestmark = pytest.mark.usefixtures("no_table_files")

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import harness
+from harness import InputError, RunError
 from harness.cli import main
-from harness.errors import InputError, RunError
 from tests.server.mock import TOO_LONG, Answer
 
 

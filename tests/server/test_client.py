@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness.errors import InputError
+from harness import InputError
 from harness.providers.served.client import ServerClient
 from harness.providers.served.faults import BusyError, PromptTooLongError, RefusedFieldError, ServerError
 from harness.providers.served.replies import Chunk, Reply

@@ -5,8 +5,8 @@ import re
 import pytest
 
 import harness
+from harness import InputError
 from harness.cli import main
-from harness.errors import InputError
 from tests.server.mock import (
     EMPTY,
     FILTERED_PROMPT,

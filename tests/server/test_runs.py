@@ -9,9 +9,9 @@ import threading
 import pytest
 
 import harness
+from harness import InputError
 from harness.analysis.baselines import differing_keys
 from harness.cli import main
-from harness.errors import InputError
 from harness.providers.served.requests import Endpoint, Session
 from harness.views.page import PageCommands
 from tests.server.mock import Answer, MockServer

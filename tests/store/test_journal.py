@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 import harness
 from harness import InputError
 from harness.records import Token, TokenColumns
-from harness.store.migration import FORMAT_VERSION
 from harness.store.saved_run import read_runs
 from tests.driving import edit_journal, manifest, run_folder, tokens_by_turn
+from tests.internals import FORMAT_VERSION
 
 QUICK = ("prompts.limit=3", "sampling.max_new_tokens=4", "runner.batch_size=1")
 WHOLE = st.integers(0, 2**62)

@@ -6,10 +6,9 @@ import torch
 import yaml
 
 from harness import InputError
-from harness.cache import Full, Recompute, Sink
-from harness.cache.strategies.window import Window
-from harness.engine.backends.recompute import RecomputeBackend
+from harness.cache import Full, Recompute, Sink, Window
 from tests.driving import backend_for, journal, logits_under, manifest, stock_greedy, write_prompts
+from tests.internals import RecomputeBackend
 from tests.models import END, EOS, byte_tokenizer, save, tiny_model
 
 pytestmark = pytest.mark.usefixtures("no_table_files")

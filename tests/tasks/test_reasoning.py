@@ -11,13 +11,11 @@ from hypothesis import strategies as st
 
 import harness
 from harness.engine.detokenizer import ReasoningFormat, ResponseText
-from harness.prompts.templates.encoding import Encoder
 from harness.prompts.templates.selection import choose_template
 from harness.reasoning import ResponseParts, ends_inside_reasoning, split_at_tags
-from harness.records import Message
 from harness.runner.driver import answer_start
-from harness.settings import TemplateSettings
 from tests.driving import chat_ids, journal, stock_greedy, write_prompts
+from tests.internals import Encoder, Message, TemplateSettings
 from tests.models import CHAT_TEMPLATE, byte_tokenizer, save, tiny_model
 
 pytestmark = pytest.mark.usefixtures("no_table_files")

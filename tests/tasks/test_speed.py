@@ -8,10 +8,9 @@ import torch
 
 import harness
 from harness import InputError
-from harness.engine.backends.packed import PackedBackend
 from harness.providers.local import speed as interleaving
-from harness.views.headline import headline
 from harness.views.tables import speed_display
+from tests.internals import PackedBackend, headline
 from tests.models import save, tiny_model
 
 SPEED = ("task=speed", "task.lengths=[16,48]", "task.repeats=2", "sampling.max_new_tokens=4")

@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import harness
-from harness.views.headline import headline
 from tests.driving import run_folder, write_prompts
+from tests.internals import headline
 
 pytestmark = pytest.mark.usefixtures("elsewhere", "no_page")
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from harness.commands.verification.replay import ReplaySampler
 from harness.engine.draws import random_stream
-from harness.engine.sampling import Sampler, choose_tokens, gumbel_noise
-from harness.settings import SamplingSettings
+from harness.engine.sampling import choose_tokens, gumbel_noise
+from tests.internals import Sampler, SamplingSettings
 
 TOLERANCE = 0.01
 DRAWS = ("host", "device")

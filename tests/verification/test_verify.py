@@ -10,8 +10,8 @@ import torch
 
 import harness
 from harness import InputError
-from harness.engine.sampling import Sampler
 from tests.driving import edit_journal, journal, manifest, run_folder, tokens_by_turn
+from tests.internals import Sampler
 from tests.models import VOCABULARY, save, tiny_model
 
 pytestmark = pytest.mark.usefixtures("unrendered_charts", "elsewhere", "no_page")

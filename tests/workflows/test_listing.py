@@ -11,7 +11,7 @@ import harness
 from harness import InputError
 from harness.commands import listing
 from harness.store import saved_run
-from harness.views.headline import headline
+from tests.internals import headline
 
 FORMATS = Path(__file__).parents[1] / "formats"
 SUMS = ("prompts.path=examples/sums.csv", "prompts.limit=3", "sampling.max_new_tokens=3")

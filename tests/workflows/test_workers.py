@@ -15,11 +15,9 @@ import harness
 from harness import InputError, RunError
 from harness.commands import workers as workers_module
 from harness.commands.visible_gpus import with_visible_gpus
-from harness.config.compose import Arguments, compose_sweep
-from harness.config.hydra_bridge import Catalogue
 from harness.devices import release, take_share
-from harness.engine.loaded_model import LoadedModel
 from tests.driving import manifest, pretend_gpus, tokens_by_turn
+from tests.internals import Arguments, Catalogue, LoadedModel, compose_sweep
 from tests.runner.test_batching import SMALL, SWEEP
 from tests.test_cli import RUN
 
