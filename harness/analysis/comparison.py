@@ -1,4 +1,4 @@
-"""Compares a run with its baseline: aligns their turns and tokens, and makes the tables of what differs."""
+"""Compares runs with their baselines: aligns their turns and tokens, and makes the tables of what differs."""
 
 import dataclasses
 import itertools

@@ -67,10 +67,6 @@ class Bound:
         less_is_better = self.name in LESS_IS_BETTER if self.is_of_comparison else kinds[self.name].lowest_first
         return replace(bound, sign="<=" if less_is_better else ">=")
 
-    def _allowing_a_loss(self) -> "Bound":
-        """Reads "within 2 points" as a loss of at most that many."""
-        return Bound(self.name, ">=", -abs(self.limit))
-
 
 def read_bounds(given: Mapping[str, object] | Iterable[str] | str) -> list[Bound]:
     """Takes texts such as `kl=0.02` and `accuracy>=80%`, or a mapping from names to limits."""

@@ -1,6 +1,6 @@
 """The figures of a judge's verdicts, whether `judge` asked for them or `--scores` brought them.
 
-A judge's verdicts become a metric, a table of scores by turn and category, a table of replies, and caveats.
+They become a metric, a table of scores by turn and category, a table of replies, and caveats.
 """
 
 import math

@@ -12,9 +12,11 @@ import harness
 from harness import Results
 from harness.analysis.breakdown import break_down
 from harness.settings.validation import to_settings
+from harness.tasks.recall import Recall
 from tests.driving import manifest, write_prompts
 from tests.internals import claim_folder
 
+SAMPLES = Path(__file__).parents[1] / "formats" / "2_features"
 PROMISED = {
     "turns": "prompt_id turn sample_index category prompt response response_ids finish_reason context_tokens "
     "prefill_tokens response_tokens ttft_s latency_s decode_tokens_per_s batch_size shared_batch past_context "
@@ -123,12 +125,21 @@ def test_sweeps_started_in_one_second_get_their_own_folders(tmp_path, monkeypatc
 
 def test_a_task_that_writes_its_prompts_leaves_the_intervals_of_other_runs_alone():
     """Beside such a run, each turn of a conversation was resampled as if it were a prompt of its own."""
-    samples = Path(__file__).parents[1] / "formats" / "2_features"
 
     def intervals(*folders):
-        table = break_down(Results(*(samples / name for name in folders)), "mean_nll", ["run_id"]).table
+        table = break_down(Results(*(SAMPLES / name for name in folders)), "mean_nll", ["run_id"]).table
         return table.set_index("run_id")[["mean_nll_low", "mean_nll_high"]]
 
-    assert Results(samples / "caches").turns["turn"].max() > 0
+    assert Results(SAMPLES / "caches").turns["turn"].max() > 0
     alone = intervals("caches")
     pd.testing.assert_frame_equal(intervals("caches", "recall").loc[alone.index], alone)
+
+
+def test_a_task_adds_a_table_under_a_name_of_its_own(monkeypatch):
+    usual = Results(SAMPLES / "recall").recall
+    monkeypatch.setattr(Recall, "table", "codes")
+    results = Results(SAMPLES / "recall")
+
+    assert len(usual)
+    assert results.recall.empty
+    pd.testing.assert_frame_equal(results.task_table("codes"), usual)
