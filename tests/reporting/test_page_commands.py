@@ -1,6 +1,7 @@
 """The commands on the page are run, and must give the same runs."""
 
 import json
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -56,8 +57,9 @@ def test_a_recorded_command_holds_no_login(cli, tmp_path):
 
 
 def run_lines(text, *more):
-    for line in text.splitlines():
-        assert main([*shlex.split(line)[2:], *more]) == 0
+    """A quoted value may hold a line's end, as in a shell."""
+    for command in re.split(r"\n(?=python run\.py )", text):
+        assert main([*shlex.split(command)[2:], *more]) == 0
 
 
 def test_both_commands_repeat_a_sweep_with_plug_ins_and_added_metrics(run, open_report, tmp_path, monkeypatch):
