@@ -44,7 +44,7 @@ def test_the_command_of_a_python_program_makes_the_same_runs(tiny_folder, open_r
 def test_a_folder_of_several_commands_shows_each_as_it_was_typed(cli, open_report, tmp_path):
     (tmp_path / "mine.yaml").write_text("sampling.temperature: 0.5\n")
     cli("-m", *SHORT, "sampling.temperature=0,1", "runner.report=false")
-    cli("--config", tmp_path / "mine.yaml", *SHORT, "--top-k", "5")
+    cli("--config", tmp_path / "mine.yaml", *SHORT, "--top-k", "5", "runner.report=true")
     first, second = open_report(tmp_path / "out").inner_text("#command").splitlines()
     assert " sampling.temperature=0,1 " in first
     assert all(words in second for words in ("mine.yaml", "--top-k=5", "out=outputs/repeated"))
