@@ -1,6 +1,7 @@
 """Adds one of each thing to a copy of the source, in the files that docs/architecture.md names and in no others."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+
+import harness
 
 ROOT = Path(__file__).parents[1]
 
@@ -35,99 +38,137 @@ class Count(Task):
     writes_prompts = True
     marks_answers = True
 
-    @classmethod
-    def driver(cls):
-        return "harness.providers.count.CountDriver"
-
     def prompts(self, seed):
-        return tuple(Prompt(str(n), (Message(f"After {n} comes"),)) for n in range(self.up_to))
+        return tuple(Prompt(str(n), (Message(f"After {n} comes"),), max_new_tokens=2) for n in range(self.up_to))
 
     def right_answer(self, turn):
         return turn.response.strip() if turn.prompt_id == "0" else "never"
 """
-DRIVER = """
-from harness.providers.local.generate import GenerateDriver
-from harness.settings import SamplingSettings
+PROVIDER = """
+from harness.runner.provider import Provider
+from harness.runner.recorder import Setup
 
 
-class CountDriver(GenerateDriver):
-    def __init__(self, settings, checkpoint, prompts, template):
-        short = SamplingSettings(max_new_tokens=2)
-        super().__init__(settings.model_copy(update={"sampling": short}), checkpoint, prompts, template)
+class Echo(Provider):
+    def run(self, recorders, plan, worker, activity):
+        for recorder in recorders:
+            driver = recorder.run.driver
+            journalled = recorder.begin(Setup(backend="echo"), batch_limit=1)
+            for conversation in range(driver.conversation_count):
+                done = len(journalled[conversation])
+                for turn in driver.conversations.requests(conversation)[done:]:
+                    recorder.record(turn.text_record(driver.spec.sampling, turn.message.whole, "eos"))
+                    self.observer.advanced(1)
+"""
+FILTER = """
+def _top_a(scores, share):
+    probabilities = scores.softmax(dim=1)
+    return scores, probabilities < share * probabilities.amax(dim=1, keepdim=True).square()
+
 """
 NEW_FILES = {
     "harness/cache/strategies/oldest.py": STRATEGY,
     "configs/cache/oldest.yaml": "_target_: harness.cache.Oldest\n",
     "harness/tasks/count.py": TASK,
-    "harness/drivers/count.py": DRIVER,
     "configs/task/count.yaml": "kind: count\n",
+    "harness/providers/echo.py": PROVIDER,
 }
-# Each file, the line after which it gains one, and that line.
+# Each file, the beginning of one of its lines, and what is added before that line.
 NEW_LINES = (
+    ("harness/settings/providers.py", "    None: _ENGINE,", '    "echo": ProviderKind("harness.providers.echo.Echo"),'),
+    ("harness/settings/sampling.py", "    top_n_sigma: Annotated", "    top_a: Annotated[float, _FILTER] = 0.0"),
+    ("harness/engine/sampling.py", "def _top_n_sigma(", FILTER),
+    ("harness/engine/sampling.py", "class Processors:", '_AFTER_MIN_P["top_a"] = _top_a'),
     (
-        "harness/settings/sampling.py",
-        "class SamplingSettings(Section):",
-        '    mood: Annotated[str, Key(added_later=True, text="name")] = "calm"',
+        "harness/analysis/columns.py",
+        '    _of_manifest("dtype")',
+        '    Column("longest", "int64", lambda run: max(len(t.response) for t in run.turns), "longest answer"),',
     ),
-    (
-        "harness/results/columns.py",
-        "SUMMARY_COLUMNS = (",
-        '    Column("longest", "int64", lambda run: max(len(t.response_ids) for t in run.turns), "longest answer"),',
-    ),
-    ("harness/metrics/builtin.py", "BUILT_IN = {", '    "halves": BuiltIn(lambda a: len(a.response_ids) / 2, Kind()),'),
+    ("harness/metrics/builtin.py", '    "f1":', '    "halves": BuiltIn(lambda a: len(a.response_ids) / 2, Kind()),'),
 )
 PROGRAM = """
 import json, sys
 from harness.cli import main
 for words in json.loads(sys.argv[1]):
-    assert main(words) == 0, words
+    print("status", main(words))
 """
 
 
 @pytest.fixture(scope="module")
 def extended(tmp_path_factory, tiny_folder):
-    """The copy's folder, and what it printed for a sweep of the new key and strategy, and for the new task."""
+    """The copy's folder, and what its commands printed."""
     home = tmp_path_factory.mktemp("extended")
     for name in ("harness", "configs"):
         shutil.copytree(ROOT / name, home / name)
     for name, text in NEW_FILES.items():
         (home / name).write_text(text)
     for name, anchor, line in NEW_LINES:
-        before, after = (home / name).read_text().split(f"\n{anchor}\n")
-        (home / name).write_text(f"{before}\n{anchor}\n{line}\n{after}")
-    base = ["-m", f"model.name={tiny_folder}", "model.device=cpu", "model.kernels=torch"]
-    sweep = ["cache=full,oldest", "cache.budget=8", "sampling.mood=calm,007", "sampling.max_new_tokens=4"]
-    commands = [[*base, *sweep, "prompts.limit=2", "out=sweep"], [*base, "task=count", "task.up_to=4", "out=task"]]
+        before, after = (home / name).read_text().split(f"\n{anchor}", 1)
+        (home / name).write_text(f"{before}\n{line}\n{anchor}{after}")
+    local = ["-m", f"model.name={tiny_folder}", "model.device=cpu", "model.kernels=torch"]
+    short = ["prompts.limit=2", "sampling.max_new_tokens=4"]
+    plain = "runner.report=false"
+    echo = ["model.server=echo", "model.name=parrot", "prompts.limit=2", plain]
+    commands = [
+        [*local, *short, "cache=full,oldest", "cache.budget=8", "out=cache"],
+        [*local, *short, "sampling.temperature=0,5", "sampling.top_a=0,1e9", plain, "out=key"],
+        [*local, "task=count", "task.up_to=4", plain, "out=task"],
+        [*echo, "out=provider"],
+        ["rerun", "provider", "--verify", "out=again"],
+        [*echo, "cache=sink", "out=refused"],
+        ["model=server", "model.name=x", "model.url=http://127.0.0.1:1/v1", "temperature=1", "sampling.top_a=1"],
+    ]
     done = subprocess.run(
         [sys.executable, "-c", PROGRAM, json.dumps(commands)], cwd=home, capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stderr
-    return home, done.stdout
+    assert re.findall(r"^status (.)$", done.stdout, re.MULTILINE) == list("0000022"), done.stderr
+    return home, " ".join((done.stdout + done.stderr).split())
 
 
-def test_each_is_added_in_its_own_file(extended, run):
+def test_a_sampling_key_acts_and_at_its_default_changes_no_id(extended, run):
     home, printed = extended
-    summary = pd.read_csv(home / "sweep" / "summary.csv", dtype={"sampling.mood": str})
-    page = (home / "sweep" / "report.html").read_text(encoding="utf-8")
+    turns = pd.read_csv(home / "key" / "turns.csv")
+    greedy, sampled, cut_to_one = (rows for _, rows in turns.groupby("run_id", sort=False))
+    assert cut_to_one["sampling.top_a"].tolist() == [1e9] * len(greedy)
+    assert cut_to_one["response"].tolist() == greedy["response"].tolist() != sampled["response"].tolist()
+    without = run("prompts.limit=2", "sampling.max_new_tokens=4", "sampling.temperature=5")
+    assert set(sampled["run_id"]) == set(without.summary["run_id"])
+    assert "sampling.top_a cannot be applied by model.server=openai" in printed
 
-    # The key is swept as text. At its default, the run has the id that it has without the key.
-    assert summary["sampling.mood"].tolist() == ["calm", "007", "calm", "007"]
-    assert summary["run_id"].nunique() == 4
-    assert summary["run_id"][0] == run("prompts.limit=2", "sampling.max_new_tokens=4").summary["run_id"].item()
-    # The column reaches the file, the terminal and the page.
-    assert set(summary["longest"]) == {4}
+
+def test_a_column_and_a_metric_reach_the_file_the_terminal_and_the_page(extended):
+    home, printed = extended
+    summary = pd.read_csv(home / "cache" / "summary.csv")
+    responses = pd.read_parquet(home / "cache" / "turns.parquet").groupby("run_id", sort=False)["response"]
+    assert summary["longest"].tolist() == [max(map(len, texts)) for _, texts in responses]
     assert "longest" in printed
-    assert "longest answer" in page
-    # The metric has a mean.
+    assert "longest answer" in (home / "cache" / "report.html").read_text(encoding="utf-8")
     assert set(summary["halves"]) == {2}
-    # The strategy keeps its own default, evicts, and is compared with the full cache.
-    assert summary["cache.sinks"].dropna().tolist() == [2, 2]
-    assert (pd.read_csv(home / "sweep" / "comparison.csv")["kl"] > 0).tolist() == [True, True]
-    # The task takes its key, writes its prompts and marks its answers.
+
+
+def test_a_strategy_keeps_its_own_default_and_is_compared_with_the_full_cache(extended):
+    home, _ = extended
+    assert pd.read_csv(home / "cache" / "summary.csv")["cache.sinks"].dropna().tolist() == [2]
+    assert pd.read_csv(home / "cache" / "comparison.csv")["kl"].item() > 0
+
+
+def test_a_task_takes_its_key_writes_its_prompts_and_marks_its_answers(extended):
+    home, _ = extended
     assert pd.read_csv(home / "task" / "summary.csv")[["turns", "accuracy"]].to_numpy().tolist() == [[4, 0.25]]
 
 
-@pytest.mark.parametrize("override", ["sampling.mood=calm", "cache=oldest", "task=count", "metrics=halves"])
+def test_a_provider_answers_is_verified_and_refuses_what_it_cannot_do(extended):
+    home, printed = extended
+    turns = harness.load(home / "provider").turns  # by a harness that lacks the provider
+    assert len(turns) >= 2
+    assert turns["response"].tolist() == turns["prompt"].tolist()
+    assert json.loads((home / "again" / "verification.json").read_text())["verdict"] == "identical"
+    assert "cache=sink cannot run on a server" in printed
+
+
+@pytest.mark.parametrize(
+    "override", ["sampling.top_a=1", "cache=oldest", "task=count", "metrics=halves", "model.server=echo"]
+)
 def test_without_those_files_nothing_knows_of_them(cli, override):
     status, _, printed = cli(override)
-    assert (status, "here is no" in printed) == (2, True)
+    assert (status, "here is no" in printed or "not a choice" in printed) == (2, True)

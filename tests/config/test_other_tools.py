@@ -5,8 +5,9 @@ import yaml
 
 import harness
 from harness.commands.parsing import parse
+from harness.config.overrides import spelled
 from harness.schema import dotted
-from harness.settings.other_tools import OTHER_NAMES
+from harness.settings.other_tools import OTHER_NAMES, our_key
 from harness.wording import suggest
 from tests.driving import answer_of, run_folder, write_prompts
 from tests.internals import KNOWN_KEYS, Arguments, compose_sweep
@@ -53,19 +54,28 @@ def test_the_table_is_whole():
 
 
 @pytest.mark.parametrize(("name", "value", "ours"), PAIRS)
-def test_a_name_works_as_a_flag_in_a_file_and_from_python(name, value, ours, tmp_path):
+def test_a_name_works_as_a_flag_as_an_override_in_a_file_and_from_python(name, value, ours, tmp_path):
     base = ["cache=sink"] if ours.startswith("cache.") else []
     (tmp_path / "theirs.json").write_text(json.dumps({name: value}))
     words = [] if value is True else [value]
     for sweep in (
         from_words(f"--{name}", *words, *base),
         from_words(*base, f"--{name.replace('_', '-')}={value}"),
+        from_words(*base, f"{name}={spelled(our_key(name), value)}"),
         from_words(*base, config=tmp_path / "theirs.json"),
         compose_sweep(Arguments(base, values={name: value})),
     ):
         assert sweep.cells == from_words(*base, ours).cells
         (note,) = sweep.notes
         assert f"reads {name} as " in note.replace("-", "_") and ours.partition("=")[0] in note
+
+
+def test_a_name_as_an_override_wins_over_a_file_and_can_be_swept(tmp_path):
+    (tmp_path / "mine.yaml").write_text("sampling.max_new_tokens: 9\ntemperature: 1")
+    cells = from_words("max_new_tokens=3", "top_k=-1,5", config=tmp_path / "mine.yaml").cells
+    assert [(cell.sampling.max_new_tokens, cell.sampling.top_k) for cell in cells] == [(3, 0), (3, 5)]
+    with pytest.raises(harness.InputError, match=r"top_p and sampling\.top_p both set"):
+        from_words("top_p=0.5", "sampling.top_p=0.9")
 
 
 @pytest.mark.parametrize(
