@@ -127,7 +127,7 @@ def test_run_and_chat_take_the_same_mapping(tiny_folder, tmp_path):
         ("--do_sample sampling=checkpoint", "do_sample=true needs a temperature"),
         ("--sink_cache=maybe", "must be true or false"),
         ("--length --debug", "--length needs a value"),
-        ("window_length=8", "Did you mean cache.budget"),
+        ("window_length=8", "cache.budget applies to no run here"),
         ("--style rich --sink_cach --judge-sent-end", r"(?s)--style\. --help.*mean --sink_cache.*--judge-sent-end"),
         ("sampling.colour=1 cache.budgt=8 sed=1", r"(?s)colour\. --help.*mean cache.budget.*mean seed"),
         ("cache=sink cache.colour=1 cache.size=2", r"(?s)cache.colour.*cache.size"),

@@ -37,7 +37,7 @@ def test_the_command_of_a_python_program_makes_the_same_runs(tiny_folder, open_r
     saved = harness.run(given)
     command = open_report(saved.path).inner_text("#command")
     assert "first" not in command
-    run_lines(command, f"out={tmp_path / 'again'}", "runner.report=false")
+    assert main([*shlex.split(command)[2:], f"out={tmp_path / 'again'}", "runner.report=false"]) == 0
     assert list(harness.load(tmp_path / "again").summary["run_id"]) == list(saved.summary["run_id"])
 
 
