@@ -354,7 +354,7 @@ def _forced_turns(
     for number, (turn, next_turn) in enumerate(itertools.zip_longest(turns, turns[1:])):
         context = stream[: turn.kept_tokens] + turn.added_ids
         stream = context + turn.response_ids
-        first = forcing.first if forcing.baseline.run.task.scores_text else len(context)
+        first = max(forcing.first, len(stream) - len(forcing.baseline.run.task.output_ids(turn)))
         prompt = turn.span or spans.get((turn.key, len(context))) or PromptSpan(turn.kept_tokens, len(context))
         places = [place for place in forcing.places if (place.conversation, place.turn) == (sha256, number)]
         pauses = {place.position: partial(_hand_to_timers, timers, place) for place in places}
