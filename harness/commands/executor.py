@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.commands.verification.checks import check_runs
-from harness.commands.verification.reuse import doubted_runs, require_repeatable, require_same_requests, with_plans
+from harness.commands.verification.reuse import doubted_runs, require_extendable, require_repeatable, with_plans
 from harness.commands.verification.verdicts import RunCheck
 from harness.config.compose import Sweep
 from harness.errors import OUTPUT_LOST
@@ -48,7 +48,7 @@ class Executor:
     def check_saved(self, cells: Sequence[Cell], plan: Plan, adds_turns: bool) -> None:
         """Refuses the folder if today's code does not repeat the runs that it would reuse or stand beside."""
         if adds_turns:
-            require_same_requests(plan)
+            require_extendable(plan)
         doubted = doubted_runs(plan, adds_turns)
         if not doubted:
             return

@@ -74,6 +74,15 @@ RESERVED_NAMES = frozenset(
     weights_bytes""".split()  # noqa: SIM905
 )
 
+# A journal has always had these fields of a turn, so an empty one was empty. Never change this list.
+_FIRST_OPTIONAL_FIELDS = frozenset(
+    {"category", "references"}
+    | {
+        f"measures.{name}"
+        for name in ("prefill_tokens", "cache_tokens", "cache_bytes", "evicted_tokens", "guarded_tokens")
+    }
+)
+
 _TOKEN_FIELDS = tuple(field.name for field in dataclasses.fields(Token))
 
 
@@ -110,6 +119,33 @@ def removed_share_of(turn: TurnRecord, schedule: str | None) -> float | None:
     if schedule not in ONCE_A_PROMPT or turn.span is None or not turn.has_output:
         return None
     return (turn.measures.evicted_tokens or 0) / turn.span.compressed_at(schedule)
+
+
+def is_recorded(field: str, value: object) -> bool:
+    """Tells whether a saved turn's field holds a figure. A later field is read as empty where a journal lacks it."""
+    return field in _FIRST_OPTIONAL_FIELDS or value not in (None, ())
+
+
+def has_recorded_parts(turn: TurnRecord, by_this_release: bool) -> bool:
+    """Tells whether a saved turn's reasoning was parted from its answer by today's rule.
+
+    Turns without a span were parted by another. Later releases may have missed a tag, or dropped a first space.
+    """
+    return bool(turn.span or turn.served) and (by_this_release or turn.parts.final_response != turn.response)
+
+
+def why_other_bytes(bits: int | None, turns: Collection[TurnRecord]) -> str | None:
+    """The reason why these saved turns' caches may have taken more bytes than they would today."""
+    if bits and not any(turn.measures.allocated_cache_bytes for turn in turns):
+        return "a quantised cache's bytes, since an earlier release stored equally many scales for each head"
+    return None
+
+
+def why_not_extendable(server: str | None, has_sources: bool) -> str | None:
+    """The reason why no turns may be added beside a saved run's, where no replay could show it."""
+    if server == "ollama" and not has_sources:
+        return "An earlier release let Ollama cut its prompts and add sampling settings of its own."
+    return None
 
 
 def unhashed_plugins(plugins: Mapping[str, str], hashed: Collection[str]) -> set[str]:

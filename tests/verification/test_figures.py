@@ -9,7 +9,7 @@ import pytest
 
 import harness
 from harness.commands import analysis
-from harness.commands.verification import turn_figures
+from harness.commands.verification import figures as turn_figures
 from harness.commands.verification.tables import DerivedTables
 from harness.commands.verification.verdicts import Flaw
 from harness.records import Measures, TurnRecord

@@ -14,9 +14,17 @@ from harness.analysis.judged import metric_name, scores_of
 from harness.analysis.results import Results
 from harness.commands import analysis
 from harness.commands.judging.ledger import Ledger, find_origin, presumed_origin
-from harness.commands.judging.plan import RunPlan, plan_pairwise, plan_single
 from harness.commands.judging.prompts import MtBench, References, Rubric
-from harness.commands.judging.protocol import Fault, Judge, JudgePrompt, JudgeReply, Prompter
+from harness.commands.judging.protocol import (
+    Fault,
+    Judge,
+    JudgePrompt,
+    JudgeReply,
+    Prompter,
+    RunPlan,
+    plan_pairwise,
+    plan_single,
+)
 from harness.commands.judging.settings import JudgeCommand, JudgeSettings
 from harness.errors import InputError, RunError, writing
 from harness.metrics import Kind

@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.analysis.judged import judged_text
-from harness.commands.judging.plan import Match, RunPlan
 from harness.commands.judging.protocol import (
     RULES_VERSION,
     Fault,
     Judge,
     JudgePrompt,
     JudgeReply,
+    Match,
+    RunPlan,
     is_quoted,
     preference_in,
     rating_in,

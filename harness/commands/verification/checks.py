@@ -1,42 +1,30 @@
-"""Gives a verdict on each rerun against its saved run."""
+"""`--verify`: checks each rerun against its saved run, from its tokens to its folder's tables."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from harness.commands.verification.differences import (
-    Difference,
-    TurnPairs,
-    changes,
-    common_turns,
-    differences,
-    missing_turns,
-    turns_before,
-)
-from harness.commands.verification.prediction_checks import prediction_findings
+from harness.commands.verification.differences import Difference, Rerun, changes, missing_turns
+from harness.commands.verification.figures import loss_findings, prediction_findings, turn_findings
 from harness.commands.verification.tables import DerivedTables, StoredTables, journal_flaws, metric_flaws
-from harness.commands.verification.turn_figures import loss_finding, turn_findings
 from harness.commands.verification.verdicts import (
     UNNOTICED,
     Finding,
     Flaw,
-    Rounding,
     RunCheck,
     Unchecked,
     is_under_way,
-    tolerance_of,
 )
 from harness.config.config_files import read_keys
 from harness.errors import InputError
 from harness.records import first_difference
 from harness.runner.cells import Cell
-from harness.runner.plan import Plan, PlannedRun
+from harness.runner.plan import Plan
 from harness.runner.provider import Providers
 from harness.store.journal import count_turns, journal_sha256
 from harness.store.layout import CONFIG, MANIFEST, run_path, runs_folder, sweep_folder
-from harness.store.saved_run import SavedRun, list_runs, open_run
+from harness.store.saved_run import list_runs, open_run
 
 _CHARACTERS_SHOWN = 40
 _NEVER_CHECKED = (
@@ -78,86 +66,69 @@ def check_runs(out: Path, cells: Sequence[Cell], plan: Plan, providers: Provider
     checks = {}
     for pair in sorted(pairs, key=lambda pair: str(pair[1].spec.model)):  # so that each model loads once
         path, run = pair
-        stored = open_run(path)
-        fresh = open_run(run_path(out, run.run_id))
+        rerun = Rerun(run, open_run(path), open_run(run_path(out, run.run_id)))
         home = sweep_folder(path) or path
-        checks[pair] = _check(run, stored, fresh, tables(home), derived(home), plan, providers)
+        checks[pair] = _verdict(rerun, _findings(rerun, tables(home), derived(home), plan, providers))
     return [checks[pair] for pair in pairs]
 
 
-def _check(
-    run: PlannedRun,
-    stored: SavedRun,
-    fresh: SavedRun,
-    tables: StoredTables,
-    derived: DerivedTables,
-    plan: Plan,
-    providers: Providers,
-) -> RunCheck:
-    common = common_turns(stored, fresh)
-    has_tokens = stored.capabilities.has_tokenizer and fresh.capabilities.has_tokenizer
+def _verdict(rerun: Rerun, findings: Iterable[Finding]) -> RunCheck:
+    """Reads the findings only as far as the first flaw."""
+    common = rerun.common
     check = RunCheck(
-        saved_run_id=stored.run_id,
-        run_id=run.run_id,
-        verdict="identical",
+        saved_run_id=rerun.stored.run_id,
+        run_id=rerun.planned.run_id,
+        verdict="identical" if common else None,
         turns=len(common),
-        tokens=sum(len(turn.tokens) for turn, _ in common) if has_tokens else 0,
-        unchecked_turns=len(stored.turns) + len(fresh.turns) - 2 * len(common),
-        tolerance=max(map(tolerance_of, (stored, fresh))) if has_tokens else 0.0,
-        changes=changes(stored, fresh),
-        compared="tokens" if has_tokens else "texts",
+        tokens=sum(len(turn.tokens) for turn, _ in common) if rerun.has_tokens else 0,
+        unchecked_turns=len(rerun.stored.turns) + len(rerun.fresh.turns) - 2 * len(common),
+        tolerance=rerun.tolerance,
+        changes=changes(rerun.stored, rerun.fresh),
+        compared="tokens" if rerun.has_tokens else "texts",
     )
-    divergences = differences(common)
-    if divergences and not has_tokens:
-        check = replace(check, verdict="different", first_difference=_describe_text(divergences[0]))
-    elif divergences:
-        from harness.commands.verification.replay import check_tokens  # it needs torch
-        from harness.providers.local.provider import model_slot
-
-        check = check_tokens(check, run, stored, fresh, divergences, model_slot(providers, run.spec.model))
-    alike = turns_before(common, divergences)
-    if check.verdict != "different":
-        check = _check_losses(check, alike, are_the_result=run.spec.task.has_column("perplexity"))
-    if check.verdict != "different":
-        flaw = next(_flaws(stored, fresh, common, tables), None)
-        if flaw is not None:
-            return replace(check, verdict="different", first_difference=flaw)
-    if not common:
-        return replace(check, verdict=None)
-    if check.verdict == "different":
-        return check
-    findings = itertools.chain(
-        _NEVER_CHECKED,
-        turn_findings(stored, fresh, common, alike),
-        prediction_findings(run, stored, fresh, derived.runs, plan, providers, check.tolerance),
-        derived.findings(stored),
-    )
-    return _with_findings(check, findings)
-
-
-def _with_findings(check: RunCheck, findings: Iterable[Finding]) -> RunCheck:
     unchecked = []
     for finding in findings:
         if isinstance(finding, Flaw):
             return replace(check, verdict="different", first_difference=finding.where)
-        if isinstance(finding, Rounding):
-            check = _with_rounding(check, finding)
-        else:
+        if isinstance(finding, Unchecked):
             unchecked.append(finding.what)
+            continue
+        check = replace(
+            check,
+            verdict="equal up to near ties",
+            near_ties=check.near_ties + finding.near_ties,
+            widest_gap=max(check.widest_gap, finding.gap),
+            first_difference=check.first_difference or finding.where,
+        )
     return replace(check, unchecked=tuple(dict.fromkeys(unchecked)))
 
 
-def _with_rounding(check: RunCheck, rounding: Rounding) -> RunCheck:
-    gap = max(check.widest_gap, rounding.gap)
-    where = check.first_difference or rounding.where
-    return replace(check, verdict="equal up to near ties", widest_gap=gap, first_difference=where)
+def _findings(
+    rerun: Rerun, tables: StoredTables, derived: DerivedTables, plan: Plan, providers: Providers
+) -> Iterator[Finding]:
+    if rerun.divergences and not rerun.has_tokens:
+        yield Flaw(_describe_text(rerun.divergences[0]))
+    elif rerun.divergences:
+        from harness.commands.verification.replay import token_findings  # it needs torch
+
+        yield from token_findings(rerun, providers)
+    # Where the losses are the result, only equal ones are identical.
+    unnoticed = 0.0 if rerun.planned.spec.task.has_column("perplexity") else UNNOTICED
+    yield from loss_findings(rerun.alike, rerun.tolerance, unnoticed)
+    yield from map(Flaw, _flaws(rerun, tables))
+    if rerun.common:
+        yield from _NEVER_CHECKED
+        yield from turn_findings(rerun)
+        yield from prediction_findings(rerun, derived.runs, plan, providers)
+        yield from derived.findings(rerun.stored)
 
 
-def _flaws(stored: SavedRun, fresh: SavedRun, common: TurnPairs, tables: StoredTables) -> Iterator[str]:
+def _flaws(rerun: Rerun, tables: StoredTables) -> Iterator[str]:
     """Yields what makes a run different although its tokens agree."""
+    stored, fresh = rerun.stored, rerun.fresh
     if not fresh.is_done:
         yield f"the rerun failed: {fresh.manifest.error}"
-    if stored.turns and not common:
+    if stored.turns and not rerun.common:
         yield "the two runs have no turn in common."
     yield from journal_flaws(stored)
     yield from missing_turns(stored, fresh)
@@ -170,14 +141,6 @@ def _flaws(stored: SavedRun, fresh: SavedRun, common: TurnPairs, tables: StoredT
                 yield f"{key} is {value} in the saved {CONFIG}, and {label} in its {MANIFEST}."
     yield from tables.flaws(stored)
     yield from metric_flaws(stored)
-
-
-def _check_losses(check: RunCheck, alike: TurnPairs, are_the_result: bool) -> RunCheck:
-    """Compares the losses of equal tokens. Under task=score they are the result, so only equal ones are identical."""
-    finding = loss_finding(alike, check.tolerance, unnoticed=0.0 if are_the_result else UNNOTICED)
-    if isinstance(finding, Flaw):
-        return replace(check, verdict="different", first_difference=finding.where)
-    return check if finding is None else _with_rounding(check, finding)
 
 
 def _describe_text(difference: Difference) -> str:

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from harness.commands.verification.verdicts import tolerance_of
 from harness.records import TurnRecord, first_difference
+from harness.runner.plan import PlannedRun
 from harness.store.manifest import environment_changes
 from harness.store.saved_run import SavedRun
 from harness.wording import describe_changes, listed
@@ -22,31 +24,28 @@ class Difference:
     index: int | None = None  # in `added_ids` or `response_ids`
 
 
-def common_turns(stored: SavedRun, fresh: SavedRun) -> TurnPairs:
-    by_key = {turn.key: turn for turn in fresh.turns}
-    return [(turn, by_key[turn.key]) for turn in stored.turns if turn.key in by_key]
+class Rerun:
+    """A rerun beside the saved run that it repeats."""
 
-
-def differences(common: TurnPairs) -> list[Difference]:
-    found: dict[int, Difference] = {}
-    for old, new in common:
-        difference = compare_turns(old, new)
-        if difference is not None:
-            found.setdefault(new.conversation, difference)
-    return list(found.values())
-
-
-def turns_before(common: TurnPairs, divergences: Sequence[Difference]) -> TurnPairs:
-    """Keeps the turns of each conversation that come before its divergence."""
-    first_keys = {divergence.fresh.key for divergence in divergences}
-    diverged = set()
-    alike = []
-    for old, new in common:
-        if new.key in first_keys:
-            diverged.add(new.conversation)
-        if new.conversation not in diverged:
-            alike.append((old, new))
-    return alike
+    def __init__(self, planned: PlannedRun, stored: SavedRun, fresh: SavedRun) -> None:
+        self.planned = planned
+        self.stored = stored
+        self.fresh = fresh
+        self.has_tokens = stored.capabilities.has_tokenizer and fresh.capabilities.has_tokenizer
+        self.tolerance = max(map(tolerance_of, (stored, fresh))) if self.has_tokens else 0.0
+        by_key = {turn.key: turn for turn in fresh.turns}
+        self.common = [(turn, by_key[turn.key]) for turn in stored.turns if turn.key in by_key]
+        self.alike = []  # the common turns that come before their conversation's divergence
+        first: dict[int, Difference] = {}
+        for old, new in self.common:
+            if new.conversation in first:
+                continue
+            difference = compare_turns(old, new)
+            if difference is None:
+                self.alike.append((old, new))
+            else:
+                first[new.conversation] = difference
+        self.divergences = list(first.values())
 
 
 def compare_turns(stored: TurnRecord, fresh: TurnRecord) -> Difference | None:
@@ -67,16 +66,6 @@ def compare_turns(stored: TurnRecord, fresh: TurnRecord) -> Difference | None:
     return None
 
 
-def _compare_texts(stored: TurnRecord, fresh: TurnRecord) -> Difference | None:
-    if stored.prompt != fresh.prompt:
-        return Difference(stored, fresh, "prompt")
-    if stored.response != fresh.response:
-        return Difference(stored, fresh, "response text")
-    # A server does not tell an end token from a stop string.
-    reasons = {stored.finish_reason, fresh.finish_reason}
-    return Difference(stored, fresh, "finish reason") if len(reasons) > 1 and reasons != {"eos", "stop"} else None
-
-
 def missing_turns(stored: SavedRun, fresh: SavedRun) -> Iterator[str]:
     """Describes each turn that one side should have and lacks."""
     asked = {(run.manifest.prompts_sha256, run.spec.sampling.samples) for run in (stored, fresh)}
@@ -90,7 +79,6 @@ def missing_turns(stored: SavedRun, fresh: SavedRun) -> Iterator[str]:
 
 def changes(stored: SavedRun, fresh: SavedRun) -> list[str]:
     """Describes every change in the code, the settings and the environment that could explain a difference."""
-
     unrecorded = set(fresh.manifest.keys_outside_id) - stored.spec.by_key.keys()
 
     def facts(run: SavedRun) -> dict[str, Any]:
@@ -112,6 +100,16 @@ def changes(stored: SavedRun, fresh: SavedRun) -> list[str]:
         for change in environment_changes(process.environment, environment_now)
     )
     return [*_code_changes(stored, fresh), *describe_changes(facts(stored), facts(fresh)), *dict.fromkeys(moved)]
+
+
+def _compare_texts(stored: TurnRecord, fresh: TurnRecord) -> Difference | None:
+    if stored.prompt != fresh.prompt:
+        return Difference(stored, fresh, "prompt")
+    if stored.response != fresh.response:
+        return Difference(stored, fresh, "response text")
+    # A server does not tell an end token from a stop string.
+    reasons = {stored.finish_reason, fresh.finish_reason}
+    return Difference(stored, fresh, "finish reason") if len(reasons) > 1 and reasons != {"eos", "stop"} else None
 
 
 def _code_changes(stored: SavedRun, fresh: SavedRun) -> Iterator[str]:

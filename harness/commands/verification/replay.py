@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,24 +12,26 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from harness.commands.verification.differences import Difference, TurnPairs, compare_turns
-from harness.commands.verification.verdicts import RunCheck, tolerance_of
+from harness.commands.verification.differences import Difference, Rerun, TurnPairs, compare_turns
+from harness.commands.verification.verdicts import Flaw, Rounding, tolerance_of
 from harness.engine.beams import Beam, BeamSearch, Choices, Extension
 from harness.engine.draws import RandomStream
-from harness.engine.loaded_model import LoadedModel, ModelSlot
+from harness.engine.loaded_model import LoadedModel
 from harness.engine.sampling import Choice, Sampler, constrain, guard, gumbel_noise, warp
 from harness.providers.local.dialogue import Decoding
 from harness.providers.local.driver import RunHooks, Script, engine_driver
 from harness.providers.local.generate import GenerateDriver
+from harness.providers.local.provider import model_slot
 from harness.providers.local.scheduler import Scheduler
 from harness.providers.local.score import ScoreDriver
-from harness.records import TurnRecord
+from harness.records import DrawKind, TurnRecord
 from harness.runner.observer import Silence
 from harness.runner.plan import PlannedRun
+from harness.runner.provider import Providers
 from harness.settings import SamplingSettings
 from harness.store.saved_run import SavedRun
 
-# ~ Feeds stored tokens in place of new choices, and checks that rounding could explain each one.
+_TOKENS_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,7 @@ class Mismatch:
 
 
 class ReplaySampler(Sampler):
-    """A sampler that gives the `stored` tokens.
-
-    It ends the response at the first that is more than `tolerance` from being chosen.
-    """
+    """Picks the `stored` tokens, and ends the response at the first that is over `tolerance` from being chosen."""
 
     def __init__(
         self,
@@ -169,118 +168,107 @@ class ReplayBeamSearch(BeamSearch):
         return gap <= self._tolerance
 
 
-@dataclass
-class StoredChoices:
-    """Makes a conversation's samplers, which give the `stored` turns' tokens as long as rounding explains them."""
+class _Replay:
+    """Feeds one conversation's `stored` turns again, for as long as rounding explains their tokens."""
 
-    stored: list[TurnRecord]
-    tolerance: float
-    samplers: list[ReplaySampler | ReplayBeamSearch] = field(default_factory=list)
-    replayed: list[TurnRecord] = field(default_factory=list)
+    def __init__(self, stored: Sequence[TurnRecord], tolerance: float, rival: tuple[int, int] | None = None) -> None:
+        """`rival` is the index and token at which a rerun left the first turn."""
+        self._stored = stored
+        self._tolerance = tolerance
+        self._rival = rival
+        self._samplers: list[ReplaySampler | ReplayBeamSearch] = []  # one for each turn
+        self.turns: list[TurnRecord] = []
 
-    @property
-    def decoding(self) -> Decoding:
-        return Decoding(self.new_sampler, self.new_beam_search)
-
-    def new_sampler(self, *arguments: Any) -> ReplaySampler:
-        sampler = ReplaySampler(*arguments, stored=self._next_ids(), rival=self._rival(), tolerance=self.tolerance)  # type: ignore[misc]
-        self.samplers.append(sampler)
-        return sampler
-
-    def _rival(self) -> tuple[int, int] | None:
-        return None
-
-    def new_beam_search(self, *arguments: Any) -> ReplayBeamSearch:
-        sampler = ReplayBeamSearch(*arguments, stored=self._next_ids(), tolerance=self.tolerance)
-        self.samplers.append(sampler)
-        return sampler
-
-    def _next_ids(self) -> list[int]:
-        number = len(self.samplers)
-        return list(self.stored[number].response_ids) if number < len(self.stored) else []
-
-    def record(self, turn: TurnRecord) -> None:
-        self.replayed.append(turn)
-
-
-@dataclass
-class Replay(StoredChoices):
-    """One conversation, from the turn at which the rerun left it."""
-
-    divergence: Difference = field(kw_only=True)
-
-    def _rival(self) -> tuple[int, int] | None:
-        index = self.divergence.index
-        fresh_ids = self.divergence.fresh.response_ids
-        if self.samplers or index is None or index >= len(fresh_ids):
-            return None
-        return index, fresh_ids[index]
+    def script(
+        self, run: PlannedRun, model: LoadedModel, draws: DrawKind, index: int, agreed: Sequence[TurnRecord] = ()
+    ) -> Script:
+        """The run's conversation number `index`, from the end of its `agreed` turns on."""
+        assert isinstance(run.driver, GenerateDriver | ScoreDriver)
+        new_cache = partial(model.backend(run.spec.cache).new_cache, run.spec.cache.retention())
+        decoding = Decoding(self._new_sampler, self._new_beam_search)
+        hooks = RunHooks(new_cache, self.turns.append, Silence().note, {index: agreed}, decoding=decoding, draws=draws)
+        return run.driver.converse(index, hooks)
 
     @property
     def ties(self) -> list[Mismatch]:
-        return [
-            mismatch for sampler in self.samplers for mismatch in sampler.mismatches if mismatch.gap <= self.tolerance
-        ]
+        mismatches = (mismatch for sampler in self._samplers for mismatch in sampler.mismatches)
+        return [mismatch for mismatch in mismatches if mismatch.gap <= self._tolerance]
 
-    def failure(self) -> tuple[Difference, Mismatch | None] | None:
-        """Gives the first place that no near tie explains."""
-        for stored, replayed, sampler in zip(self.stored, self.replayed, self.samplers, strict=False):
+    def failure(self, divergence: Difference) -> tuple[Difference, Mismatch | None] | None:
+        """The first place, from the rerun's divergence on, that no near tie explains."""
+        for stored, replayed, sampler in zip(self._stored, self.turns, self._samplers, strict=False):
             difference = compare_turns(stored, replayed)
             if difference:
-                refused = [mismatch for mismatch in sampler.mismatches if mismatch.gap > self.tolerance]
-                at_divergence = stored is self.divergence.stored and difference.index in (None, self.divergence.index)
+                refused = [mismatch for mismatch in sampler.mismatches if mismatch.gap > self._tolerance]
+                at_divergence = stored is divergence.stored and difference.index in (None, divergence.index)
                 mismatch = refused[0] if refused and difference.part == "response" else None
-                return self.divergence if at_divergence else difference, mismatch
+                return divergence if at_divergence else difference, mismatch
         # Replayed in full, and yet the rerun stopped short of it or went on past it.
-        shorter = min(len(self.divergence.stored.response_ids), len(self.divergence.fresh.response_ids))
-        return (self.divergence, None) if self.divergence.index == shorter else None
+        shorter = min(len(divergence.stored.response_ids), len(divergence.fresh.response_ids))
+        return (divergence, None) if divergence.index == shorter else None
+
+    def _new_sampler(self, *arguments: Any) -> ReplaySampler:
+        rival = None if self._samplers else self._rival
+        sampler = ReplaySampler(*arguments, stored=self._next_ids(), rival=rival, tolerance=self._tolerance)  # type: ignore[misc]
+        self._samplers.append(sampler)
+        return sampler
+
+    def _new_beam_search(self, *arguments: Any) -> ReplayBeamSearch:
+        search = ReplayBeamSearch(*arguments, stored=self._next_ids(), tolerance=self._tolerance)
+        self._samplers.append(search)
+        return search
+
+    def _next_ids(self) -> list[int]:
+        number = len(self._samplers)
+        return self._stored[number].response_ids if number < len(self._stored) else []
 
 
-def replay(
-    run: PlannedRun,
-    model: LoadedModel,
-    stored: SavedRun,
-    fresh: SavedRun,
-    divergences: Sequence[Difference],
-    tolerance: float,
-) -> list[Replay]:
-    assert isinstance(run.driver, GenerateDriver)
-    backend = model.backend(run.spec.cache)
-    by_key = {turn.key: turn for turn in stored.turns}
-    new_cache = partial(backend.new_cache, run.spec.cache.retention())
-    replays = []
-    scripts_by_prompt = []
+def token_findings(rerun: Rerun, providers: Providers) -> Iterator[Flaw | Rounding]:
+    """Asks the model whether rounding explains the tokens at which a rerun diverges."""
+    checkpoint = engine_driver(rerun.planned).checkpoint
+    tokenizer = checkpoint.tokenizer
+    stored, divergences = rerun.stored, rerun.divergences
     for divergence in divergences:
-        index = divergence.fresh.conversation
-        turns = [turn for turn in fresh.turns if turn.conversation == index]
-        agreed = [turn.key for turn in turns].index(divergence.fresh.key)
-        rest = [by_key[turn.key] for turn in turns[agreed:] if turn.key in by_key]
-        conversation = Replay(rest, tolerance, divergence=divergence)
-        replays.append(conversation)
-        hooks = RunHooks(
-            new_cache,
-            conversation.record,
-            Silence().note,
-            {index: turns[:agreed]},
-            decoding=conversation.decoding,
-            draws=fresh.manifest.draws,
-        )
-        scripts_by_prompt.append([run.driver.converse(index, hooks)])
-    engine = model.engine(run.spec.cache, run.spec.runner.chunk_size)
-    Scheduler(engine, scripts_by_prompt, Silence()).run(fresh.manifest.batch_limit or 1)
-    return replays
+        # Rounding cannot reach a prompt, the text of equal tokens, or tokens that were given.
+        if divergence.part != "response" or not stored.task.evaluated_turns(stored.turns):
+            yield Flaw(_describe(divergence, None, tokenizer))
+            return
+
+    replays = _replay_divergences(rerun, model_slot(providers, rerun.planned.spec.model).get(checkpoint))
+    gaps = [mismatch.gap for replay in replays for mismatch in replay.ties]
+    first = _describe(divergences[0], next(iter(replays[0].ties), None), tokenizer)
+    yield Rounding(first, max(gaps, default=0.0), near_ties=len(gaps))
+    for replay, divergence in zip(replays, divergences, strict=True):
+        failure = replay.failure(divergence)
+        if failure:
+            yield Flaw(_describe(*failure, tokenizer))
 
 
 def replay_opening(run: PlannedRun, model: LoadedModel, saved: SavedRun, turns: Sequence[TurnRecord]) -> TurnPairs:
-    """Feeds a conversation's first `turns` again, and gives each with today's record of it."""
-    assert isinstance(run.driver, GenerateDriver | ScoreDriver)
-    strategy = run.spec.cache
-    choices = StoredChoices(list(turns), tolerance_of(saved))
-    new_cache = partial(model.backend(strategy).new_cache, strategy.retention())
-    hooks = RunHooks(new_cache, choices.record, Silence().note, decoding=choices.decoding, draws=saved.manifest.draws)
-    script = _first_turns(run.driver.converse(turns[0].conversation, hooks), len(turns))
-    Scheduler(model.engine(strategy, run.spec.runner.chunk_size, metered=False), [[script]], Silence()).run(1)
-    return list(zip(turns, choices.replayed, strict=False))
+    """Feeds a conversation's first `turns` again, and pairs each with today's record of it."""
+    replay = _Replay(turns, tolerance_of(saved))
+    script = _first_turns(replay.script(run, model, saved.manifest.draws, turns[0].conversation), len(turns))
+    Scheduler(model.engine(run.spec.cache, run.spec.runner.chunk_size, metered=False), [[script]], Silence()).run(1)
+    return list(zip(turns, replay.turns, strict=False))
+
+
+def _replay_divergences(rerun: Rerun, model: LoadedModel) -> list[_Replay]:
+    run, fresh = rerun.planned, rerun.fresh
+    by_key = {turn.key: turn for turn in rerun.stored.turns}
+    replays = []
+    scripts_by_prompt = []
+    for divergence in rerun.divergences:
+        conversation = divergence.fresh.conversation
+        turns = [turn for turn in fresh.turns if turn.conversation == conversation]
+        agreed = [turn.key for turn in turns].index(divergence.fresh.key)
+        rest = [by_key[turn.key] for turn in turns[agreed:] if turn.key in by_key]
+        index, fresh_ids = divergence.index, divergence.fresh.response_ids
+        rival = (index, fresh_ids[index]) if index is not None and index < len(fresh_ids) else None
+        replays.append(_Replay(rest, rerun.tolerance, rival))
+        scripts_by_prompt.append([replays[-1].script(run, model, fresh.manifest.draws, conversation, turns[:agreed])])
+    engine = model.engine(run.spec.cache, run.spec.runner.chunk_size)
+    Scheduler(engine, scripts_by_prompt, Silence()).run(fresh.manifest.batch_limit or 1)
+    return replays
 
 
 def _first_turns(script: Script, count: int) -> Script:
@@ -288,37 +276,6 @@ def _first_turns(script: Script, count: int) -> Script:
         request = next(script)
         for _ in range(count):
             request = script.send((yield request))
-
-
-# ~ Decides whether rounding explains the tokens in which a rerun differs. It asks the model.
-
-
-_TOKENS_SHOWN = 10
-
-
-def check_tokens(
-    check: RunCheck,
-    run: PlannedRun,
-    stored: SavedRun,
-    fresh: SavedRun,
-    divergences: Sequence[Difference],
-    models: ModelSlot,
-) -> RunCheck:
-    tokenizer = engine_driver(run).checkpoint.tokenizer
-    for divergence in divergences:
-        # Rounding cannot reach a prompt, the text of equal tokens, or tokens that were given.
-        if divergence.part != "response" or not stored.task.evaluated_turns(stored.turns):
-            return replace(check, verdict="different", first_difference=_describe(divergence, None, tokenizer))
-
-    replays = replay(run, models.get(engine_driver(run).checkpoint), stored, fresh, divergences, check.tolerance)
-    ties = [mismatch for conversation in replays for mismatch in conversation.ties]
-    check = replace(check, near_ties=len(ties), widest_gap=max((mismatch.gap for mismatch in ties), default=0.0))
-    for conversation in replays:
-        failure = conversation.failure()
-        if failure:
-            return replace(check, verdict="different", first_difference=_describe(*failure, tokenizer))
-    first = _describe(divergences[0], next(iter(replays[0].ties), None), tokenizer)
-    return replace(check, verdict="equal up to near ties", first_difference=first)
 
 
 def _describe(difference: Difference, mismatch: Mismatch | None, tokenizer: PreTrainedTokenizerBase) -> str:

@@ -8,13 +8,14 @@ import itertools
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from harness.analysis.run_state import has_evicted
 from harness.commands.verification.differences import TurnPairs, compare_turns
-from harness.commands.verification.turn_figures import loss_finding, size_flaws
+from harness.commands.verification.figures import loss_findings, size_flaws
 from harness.commands.verification.verdicts import Flaw, tolerance_of
 from harness.config.compose import Arguments, compose_rerun
 from harness.errors import OUTPUT_LOST, InputError
@@ -29,6 +30,7 @@ from harness.runner.provider import Providers
 from harness.store.comparisons import drop_timings
 from harness.store.derived import read_replayed, write_replayed
 from harness.store.manifest import Sources, environment_changes, harness_sha256, versions
+from harness.store.migration import why_not_extendable
 from harness.store.saved_run import SavedRun
 from harness.wording import listed
 
@@ -60,16 +62,17 @@ def in_doubt(saved: SavedRun) -> bool:
 
 
 def doubted_runs(plan: Plan, adds_turns: bool) -> list[SavedRun]:
-    """Gives those of the plan's own runs, or of the whole folder if new turns will stand beside its old ones."""
+    """Those of the plan's own runs that are in doubt, or of the whole folder if new turns will join its old ones."""
     planned_ids = {run.run_id for run in plan.runs}
     return [saved for saved in plan.saved.values() if (adds_turns or saved.run_id in planned_ids) and in_doubt(saved)]
 
 
-def require_same_requests(plan: Plan) -> None:
-    """Refuses to add to runs whose prompts Ollama may have cut. A server's answers cannot be replayed to tell."""
+def require_extendable(plan: Plan) -> None:
+    """Refuses to add to runs that are known to differ from today's, although they cannot be replayed."""
     for saved in plan.saved.values():
-        if saved.spec.model.server == "ollama" and saved.turn_count and not saved.manifest.sources:
-            raise _refusal(saved, "An earlier release let Ollama cut its prompts and add sampling settings of its own.")
+        reason = why_not_extendable(saved.spec.model.server, has_sources=saved.manifest.sources is not None)
+        if reason and saved.turn_count:
+            raise _refusal(saved, reason)
 
 
 def with_plans(doubted: Iterable[SavedRun], plan: Plan) -> Iterator[SavedAndPlanned]:
@@ -98,19 +101,6 @@ def planned_again(trusted: Iterable[SavedRun], changes: Mapping[str, Any]) -> It
 
 def runs_outside_code(saved: SavedRun) -> bool:
     return bool(saved.spec.plugins or saved.spec.model.trust_remote_code)
-
-
-def _runs_only_code_of(saved: SavedRun, planned: Sequence[PlannedRun]) -> bool:
-    hashes = {run.spec.by_key[f"{key}._target_"]: code.sha256 for run in planned for key, code in run.code.items()}
-    for key, target in saved.spec.plugins.items():
-        if target not in hashes or saved.manifest.code_hashes.get(key, hashes[target]) != hashes[target]:
-            return False
-    models = {_model_code(run.spec.by_key) for run in planned}
-    return not saved.spec.model.trust_remote_code or _model_code(saved.spec.by_key) in models
-
-
-def _model_code(settings: Mapping[str, Any]) -> tuple[object, ...]:
-    return tuple(settings.get(f"model.{key}") for key in ("name", "revision", "sha256", "trust_remote_code"))
 
 
 def require_repeatable(
@@ -146,6 +136,16 @@ def require_repeatable(
             )
         if changes:
             write_replayed(saved, state)
+
+
+def _runs_only_code_of(saved: SavedRun, planned: Sequence[PlannedRun]) -> bool:
+    hashes = {run.spec.plugins[key]: code.sha256 for run in planned for key, code in run.code.items()}
+    for key, target in saved.spec.plugins.items():
+        if target not in hashes or saved.manifest.code_hashes.get(key, hashes[target]) != hashes[target]:
+            return False
+    code_of = attrgetter("name", "revision", "sha256", "trust_remote_code")
+    model = saved.spec.model
+    return not model.trust_remote_code or any(code_of(run.spec.model) == code_of(model) for run in planned)
 
 
 def _present_sources(saved: SavedRun, run: PlannedRun) -> Sources:
@@ -234,7 +234,7 @@ def _flaw(
             return f"{stored.key}: the {difference.part} differs."
         if _swapped_share(stored.held, fresh.held) > _MOST_SWAPPED:
             return f"{stored.key}: the cache holds other tokens."
-    findings = (*size_flaws(pairs), loss_finding(pairs, tolerance, unnoticed=tolerance))
+    findings = (*size_flaws(pairs), *loss_findings(pairs, tolerance, unnoticed=tolerance))
     return next((finding.where for finding in findings if isinstance(finding, Flaw)), None)
 
 

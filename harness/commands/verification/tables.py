@@ -22,124 +22,25 @@ from harness.errors import InputError, first_line
 from harness.records import LABEL_COLUMNS, TurnKey, first_difference
 from harness.store import layout
 from harness.store.derived import read_metric_values, read_table_record, scores_and_timings_sha256
-from harness.store.layout import JOURNAL, METRIC_VALUES, SUMMARY_CSV, TOKENS_PARQUET, TURNS_PARQUET
 from harness.store.manifest import harness_sha256
 from harness.store.migration import RESERVED_NAMES
 from harness.store.saved_run import SavedRun
 
-# ~ Checks that the stored copies of a run's results agree with its journal.
-
-
 # A run's journal alone gives these columns of the turns, and every release gives them alike.
-JOURNAL_COLUMNS = [column for column in TURN_COLUMNS if column.name in RESERVED_NAMES]
+_JOURNAL_COLUMNS = [column for column in TURN_COLUMNS if column.name in RESERVED_NAMES]
 # Tables that were written for runs which shared batches may hold the batch's figures in these.
-BATCH_FIGURES = {column.name for column in (*TURN_COLUMNS, *SUMMARY_COLUMNS) if column.is_per_batch}
+_BATCH_FIGURES = {column.name for column in (*TURN_COLUMNS, *SUMMARY_COLUMNS) if column.is_per_batch}
 _BUILDERS: dict[str, Callable[[SavedRun], pd.DataFrame]] = {
-    TURNS_PARQUET: lambda run: labelled_table([run], [run.turns], JOURNAL_COLUMNS),
-    TOKENS_PARQUET: lambda run: tokens_table([run]),
+    layout.TURNS_PARQUET: lambda run: labelled_table([run], [run.turns], _JOURNAL_COLUMNS),
+    layout.TOKENS_PARQUET: lambda run: tokens_table([run]),
 }
-
-
-class StoredTables:
-    """A folder's Parquet tables. A sweep that was killed has none, or only those of an earlier start."""
-
-    def __init__(self, out: Path) -> None:
-        self._rows: dict[str, dict[Any, pd.DataFrame]] = {}  # by file and run_id
-        for name in _BUILDERS:
-            if (out / name).is_file():
-                with reading_table(out / name):
-                    table = pd.read_parquet(out / name)
-                    self._rows[name] = dict(iter(table.groupby("run_id")))
-        self._done: set[str] = set()  # the runs that were done when the tables were written
-        self._has_summary = (out / SUMMARY_CSV).is_file()
-        if self._has_summary:
-            with reading_table(out / SUMMARY_CSV):
-                summary = pd.read_csv(out / SUMMARY_CSV, dtype=str)
-                self._done = set(summary.loc[summary["status"] == "done", "run_id"])
-
-    @property
-    def run_ids(self) -> set[str]:
-        return self._done.union(*self._rows.values())
-
-    def flaws(self, run: SavedRun) -> Iterator[str]:
-        for file, by_run in self._rows.items():
-            built = _BUILDERS[file](run)
-            stored = by_run.get(run.run_id, built.iloc[:0])
-            key = [*TurnKey._fields, "position"] if file == TOKENS_PARQUET else TurnKey._fields
-            columns = [name for name in built if name in stored]
-            expected = {tuple(row[name] for name in key): row for row in _records(built[columns])}
-            for row in _records(stored[columns]):
-                yield from _row_flaws(file, row, expected.pop(tuple(map(row.get, key)), None))
-            if run.run_id in self._done or (len(stored) and not self._has_summary):
-                yield from (f"{_row_place(row)}: {file} lacks this row." for row in expected.values())
-
-
-@contextmanager
-def reading_table(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, KeyError) as error:
-        raise InputError(f"{file} is damaged: {first_line(error)}\nDelete it to verify the rest.") from error
-
-
-def journal_flaws(run: SavedRun) -> Iterator[str]:
-    """Checks the journal against itself.
-
-    It holds each token twice: among its turn's ids, and with its loss and time.
-    """
-    yield from (f"{key}: it is in the saved journal twice." for key in run.journal.doubled)
-    for turn in run.turns:
-        ids = run.task.output_ids(turn)
-        yield from _id_flaws(JOURNAL, str(turn.key), list(turn.tokens.token_id), ids)
-
-
-def metric_flaws(run: SavedRun) -> Iterator[str]:
-    """Computes the built-in metrics again, since loading trusts their stored values."""
-    saved = read_metric_values(run, code_sha256())
-    if saved is None:
-        return
-    computed = built_in_values(run)
-    if saved.extracted != computed.extracted:
-        yield f"{METRIC_VALUES} holds other extracted answers than the journal gives. Delete that file."
-    for name in saved.values | computed.values:
-        is_in_both = name in saved.values and name in computed.values
-        if not (is_in_both and np.allclose(saved.values[name], computed.values[name], equal_nan=True)):
-            yield f"{METRIC_VALUES} holds other values of {name} than the journal gives. Delete that file."
-
-
-def _records(table: pd.DataFrame) -> list[dict[Any, Any]]:
-    return table.astype(object).where(table.notna(), None).to_dict("records")
-
-
-def _row_flaws(file: str, row: dict[Any, Any], expected: dict[Any, Any] | None) -> Iterator[str]:
-    if expected is None:
-        yield f"{_row_place(row)}: {file} has a row that the journal lacks."
-        return
-    for name, value in row.items():
-        if name == "response_ids":
-            yield from _id_flaws(file, _row_place(row), list(value), expected[name])
-        elif value != expected[name] and not (name in BATCH_FIGURES and expected.get("shared_batch")):
-            yield f"{_row_place(row)}: {file} holds {value!r} as {name}, and the journal {expected[name]!r}."
-
-
-def _id_flaws(file: str, where: str, copy: list[int], ids: list[int]) -> Iterator[str]:
-    index = first_difference(copy, ids)
-    if index is not None:
-        copied, original = (values[index] if index < len(values) else "nothing" for values in (copy, ids))
-        yield f"{where}, token {index}: {file} holds {copied}, where the turn's own ids have {original}."
-
-
-def _row_place(row: dict[Any, Any]) -> str:
-    key = TurnKey(*(row[name] for name in TurnKey._fields))
-    return f"{key}, position {row['position']}" if "position" in row else str(key)
-
 
 # A finding with the id of its run, or with None if it concerns all the runs.
 _RunFinding = tuple[str | None, Finding]
 
 _TURN = ("run_id", *TurnKey._fields)
 # `StoredTables` checks these columns of turns.parquet.
-_CHECKED_AGAINST_JOURNAL = list({*LABEL_COLUMNS, *(column.name for column in JOURNAL_COLUMNS)} - set(_TURN))
+_CHECKED_AGAINST_JOURNAL = list({*LABEL_COLUMNS, *(column.name for column in _JOURNAL_COLUMNS)} - set(_TURN))
 # The columns that name a table's row.
 _KEYS = {
     layout.SUMMARY_CSV: ("run_id",),
@@ -164,7 +65,43 @@ _SETTLED = frozenset(
 _ADVICE = "`report` writes the tables again."
 
 
+class StoredTables:
+    """A folder's Parquet tables, which copy its journals. A sweep that was killed has none, or an earlier start's."""
+
+    def __init__(self, out: Path) -> None:
+        self._rows: dict[str, dict[Any, pd.DataFrame]] = {}  # by file and run_id
+        for name in _BUILDERS:
+            if (out / name).is_file():
+                with _reading_table(out / name):
+                    table = pd.read_parquet(out / name)
+                    self._rows[name] = dict(iter(table.groupby("run_id")))
+        self._done: set[str] = set()  # the runs that were done when the tables were written
+        self._has_summary = (out / layout.SUMMARY_CSV).is_file()
+        if self._has_summary:
+            with _reading_table(out / layout.SUMMARY_CSV):
+                summary = pd.read_csv(out / layout.SUMMARY_CSV, dtype=str)
+                self._done = set(summary.loc[summary["status"] == "done", "run_id"])
+
+    @property
+    def run_ids(self) -> set[str]:
+        return self._done.union(*self._rows.values())
+
+    def flaws(self, run: SavedRun) -> Iterator[str]:
+        for file, by_run in self._rows.items():
+            built = _BUILDERS[file](run)
+            stored = by_run.get(run.run_id, built.iloc[:0])
+            key = [*TurnKey._fields, "position"] if file == layout.TOKENS_PARQUET else TurnKey._fields
+            columns = [name for name in built if name in stored]
+            expected = {tuple(row[name] for name in key): row for row in _records(built[columns])}
+            for row in _records(stored[columns]):
+                yield from _row_flaws(file, row, expected.pop(tuple(map(row.get, key)), None))
+            if run.run_id in self._done or (len(stored) and not self._has_summary):
+                yield from (f"{_row_place(row)}: {file} lacks this row." for row in expected.values())
+
+
 class DerivedTables:
+    """The tables that are computed from a folder's runs, and may be older than those or than this release."""
+
     def __init__(self, out: Path) -> None:
         self._out = out
 
@@ -205,7 +142,7 @@ class DerivedTables:
 
     def _check(self, results: Results, name: str, built: pd.DataFrame) -> list[_RunFinding]:
         built_text = csv_text(built)
-        with reading_table(self._out / name):
+        with _reading_table(self._out / name):
             stored_text = _as_csv_text(self._out / name)
             if stored_text == built_text:
                 return []
@@ -219,7 +156,7 @@ class DerivedTables:
         file = self._out / layout.SUMMARY_CSV
         if not file.is_file():  # deleting one table must not excuse the others
             return {run.run_id for run in self.runs}
-        with reading_table(file):
+        with _reading_table(file):
             summary = _parsed(_as_csv_text(file)).reindex(columns=["run_id", "status", "turns"])
         written = {run_id: (status, turns) for run_id, status, turns in summary.itertuples(index=False)}
         unchanged = {run.run_id for run in self.runs if written.get(run.run_id) == _progress(run)}
@@ -278,8 +215,65 @@ class DerivedTables:
         if "baseline_run_id" in keys and (not stored[column] or (not stored.get("kl") and built["kl"])):
             return False
         run_ids = {stored[key] for key in ("run_id", "baseline_run_id") if key in keys}
-        is_settled = column in _SETTLED and not (column in BATCH_FIGURES and built.get("shared_batch") == "True")
+        is_settled = column in _SETTLED and not (column in _BATCH_FIGURES and built.get("shared_batch") == "True")
         return self._is_current or (is_settled and bool(run_ids) and run_ids <= self._unchanged)
+
+
+def journal_flaws(run: SavedRun) -> Iterator[str]:
+    """Checks the journal against itself. It holds each token among its turn's ids, and again with its loss."""
+    yield from (f"{key}: it is in the saved journal twice." for key in run.journal.doubled)
+    for turn in run.turns:
+        ids = run.task.output_ids(turn)
+        yield from _id_flaws(layout.JOURNAL, str(turn.key), list(turn.tokens.token_id), ids)
+
+
+def metric_flaws(run: SavedRun) -> Iterator[str]:
+    """Computes the built-in metrics again, since loading trusts their stored values."""
+    saved = read_metric_values(run, code_sha256())
+    if saved is None:
+        return
+    computed = built_in_values(run)
+    if saved.extracted != computed.extracted:
+        yield f"{layout.METRIC_VALUES} holds other extracted answers than the journal gives. Delete that file."
+    for name in saved.values | computed.values:
+        is_in_both = name in saved.values and name in computed.values
+        if not (is_in_both and np.allclose(saved.values[name], computed.values[name], equal_nan=True)):
+            yield f"{layout.METRIC_VALUES} holds other values of {name} than the journal gives. Delete that file."
+
+
+@contextmanager
+def _reading_table(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(f"{file} is damaged: {first_line(error)}\nDelete it to verify the rest.") from error
+
+
+def _records(table: pd.DataFrame) -> list[dict[Any, Any]]:
+    return table.astype(object).where(table.notna(), None).to_dict("records")
+
+
+def _row_flaws(file: str, row: dict[Any, Any], expected: dict[Any, Any] | None) -> Iterator[str]:
+    if expected is None:
+        yield f"{_row_place(row)}: {file} has a row that the journal lacks."
+        return
+    for name, value in row.items():
+        if name == "response_ids":
+            yield from _id_flaws(file, _row_place(row), list(value), expected[name])
+        elif value != expected[name] and not (name in _BATCH_FIGURES and expected.get("shared_batch")):
+            yield f"{_row_place(row)}: {file} holds {value!r} as {name}, and the journal {expected[name]!r}."
+
+
+def _id_flaws(file: str, where: str, copy: list[int], ids: list[int]) -> Iterator[str]:
+    index = first_difference(copy, ids)
+    if index is not None:
+        copied, original = (values[index] if index < len(values) else "nothing" for values in (copy, ids))
+        yield f"{where}, token {index}: {file} holds {copied}, where the turn's own ids have {original}."
+
+
+def _row_place(row: dict[Any, Any]) -> str:
+    key = TurnKey(*(row[name] for name in TurnKey._fields))
+    return f"{key}, position {row['position']}" if "position" in row else str(key)
 
 
 def _as_csv_text(file: Path) -> str:
@@ -293,7 +287,7 @@ def _progress(run: SavedRun) -> tuple[str, str]:
 
 
 def _rankings(results: Results, stored: pd.DataFrame) -> list[pd.DataFrame]:
-    """Gives what the ranking may be, since `report` can name its metric and direction."""
+    """What the ranking may be, since `report` can name its metric and direction."""
     tables = [results.ranking]
     for metric in set(stored.get("metric", ())) if results.finished.runs else ():
         for ascending in (False, True):
@@ -312,7 +306,7 @@ def _parsed(text: str) -> pd.DataFrame:
 
 
 def _indexed(table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
-    """Gives each row an index of its keys, and of how many rows before it have the same."""
+    """Indexes each row by its keys, and by how many rows before it have the same."""
     repeats = table.groupby(keys).cumcount().astype(str)
     return table.set_axis(pd.Index(repeats.str.cat(table[keys], sep="\n").to_numpy()))
 

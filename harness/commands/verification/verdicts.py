@@ -1,9 +1,9 @@
-"""What `--verify` finds."""
+"""What `--verify` finds, the tolerances that it goes by, and how its verdict is saved and printed."""
 
 import json
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
@@ -20,9 +20,9 @@ from harness.views.terminal.progress import printable
 from harness.wording import counted
 
 Verdict = Literal["identical", "equal up to near ties", "different"]
-_BEST_FIRST: tuple[Verdict, ...] = ("identical", "equal up to near ties", "different")
+_STYLES = {"identical": "green", "equal up to near ties": "yellow", "different": "red"}  # the best comes first
 
-# How far rounding may move a logit or a loss, in nats. docs/reproduction.md has the measurements behind these.
+# How far rounding may move a logit or a loss, in nats. docs/measurements.md#rounding has the measurements.
 _TOLERANCES = {"float32": 0.01, "float16": 0.25, "bfloat16": 1.0}
 _BITS_TOLERANCES = {None: 0.0, 8: 0.25, 4: 1.0, 2: 2.0}  # rounding can move a quantised number by a whole step
 # In nats. The order of a batch's sums moves a float32 loss by about as much, and no printed figure shows it.
@@ -31,8 +31,30 @@ UNNOTICED = 1e-4
 SHARE_FOR_MEANS = 0.1
 
 
-def tolerance_of(run: SavedRun) -> float:
-    return max(_TOLERANCES[str(run.manifest.dtype)], _BITS_TOLERANCES[run.spec.bits])
+@dataclass(frozen=True)
+class Flaw:
+    """A saved figure is wrong, which makes its run different."""
+
+    where: str
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """A saved figure differs by no more than rounding explains."""
+
+    where: str
+    gap: float
+    near_ties: int = 0
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """Saved figures that this rerun can neither confirm nor refute."""
+
+    what: str
+
+
+Finding = Flaw | Rounding | Unchecked
 
 
 @dataclass(frozen=True)
@@ -59,7 +81,11 @@ class Verification:
 
     @property
     def verdict(self) -> Verdict:
-        return max((run.verdict for run in self.runs if run.verdict), key=_BEST_FIRST.index)
+        return max((run.verdict for run in self.runs if run.verdict), key=list(_STYLES).index)
+
+
+def tolerance_of(run: SavedRun) -> float:
+    return max(_TOLERANCES[str(run.manifest.dtype)], _BITS_TOLERANCES[run.spec.bits])
 
 
 def save_verification(out: Path, verification: Verification | None) -> None:
@@ -76,41 +102,8 @@ def is_under_way(out: Path) -> bool:
         return False
 
 
-# ~ What a check of a saved run's figures can find.
-
-
-@dataclass(frozen=True)
-class Flaw:
-    """A saved figure is wrong, which makes its run different."""
-
-    where: str
-
-
-@dataclass(frozen=True)
-class Rounding:
-    """A saved figure differs by no more than rounding explains."""
-
-    where: str
-    gap: float
-
-
-@dataclass(frozen=True)
-class Unchecked:
-    """Saved figures that this rerun can neither confirm nor refute."""
-
-    what: str
-
-
-Finding = Flaw | Rounding | Unchecked
-
-
-# ~ Prints what `--verify` found: a line for each run, the details of any that differ, and the verdict.
-
-
-_STYLES = {"identical": "green", "equal up to near ties": "yellow", "different": "red"}
-
-
 def print_verification(verification: Verification) -> None:
+    """Prints a line for each run, the details of any that differ, and the verdict."""
     console = Console(highlight=False, soft_wrap=True)
     runs = verification.runs
     for run in runs:
@@ -119,29 +112,30 @@ def print_verification(verification: Verification) -> None:
         if run.verdict not in ("identical", None):
             console.print(Text(textwrap.indent(printable(_details(run)), "    ")))
 
-    alike = dict.fromkeys(change for run in runs if run.verdict == "identical" for change in run.changes)
-    if alike:
-        console.print(Text(printable("\n  ".join(["\nChanges that left the runs identical:", *alike]))))
-    console.print()
-    by_tokens = [run for run in runs if run.compared == "tokens"]
-    if by_tokens:
-        console.print(Text(f"Compared {sum(run.tokens for run in by_tokens):,} tokens in {_turns_of(by_tokens)}."))
-    by_texts = [run for run in runs if run.compared == "texts"]
-    if by_texts:
-        console.print(Text(f"Compared the texts of {_turns_of(by_texts)}, since a server gives no tokens."))
-    unchecked = sum(run.unchecked_turns for run in runs)
-    if unchecked:
-        console.print(Text(f"Not compared: {unchecked:,} turns that only the saved runs or only the rerun have."))
-    if any(run.unchecked for run in runs):
-        console.print(Text(printable("\n  ".join(["Not checked:", *_unchecked_figures(runs)]))))
+    console.print(Text(printable("\n".join(_summary(runs)))))
     console.print(Text(printable(f"Results: {verification.results.path}")))
     console.print(Text(f"Verdict: {verification.verdict}", f"bold {_STYLES[verification.verdict]}"))
 
 
-def _unchecked_figures(runs: Sequence[RunCheck]) -> list[str]:
+def _summary(runs: Sequence[RunCheck]) -> Iterator[str]:
+    harmless = dict.fromkeys(change for run in runs if run.verdict == "identical" for change in run.changes)
+    if harmless:
+        yield "\n  ".join(["\nChanges that left the runs identical:", *harmless])
+    yield ""
+    by_tokens = [run for run in runs if run.compared == "tokens"]
+    if by_tokens:
+        yield f"Compared {sum(run.tokens for run in by_tokens):,} tokens in {_turns_of(by_tokens)}."
+    by_texts = [run for run in runs if run.compared == "texts"]
+    if by_texts:
+        yield f"Compared the texts of {_turns_of(by_texts)}, since a server gives no tokens."
+    unchecked_turns = sum(run.unchecked_turns for run in runs)
+    if unchecked_turns:
+        yield f"Not compared: {unchecked_turns:,} turns that only the saved runs or only the rerun have."
     passed = sum(bool(run.unchecked) for run in runs)
-    counts = Counter(what for run in runs for what in run.unchecked)
-    return [what if count == passed else f"in {counted(count, 'run')}, {what}" for what, count in counts.items()]
+    if passed:
+        yield "Not checked:"
+    for what, count in Counter(what for run in runs for what in run.unchecked).items():
+        yield f"  {what}" if count == passed else f"  in {counted(count, 'run')}, {what}"
 
 
 def _turns_of(runs: list[RunCheck]) -> str:
