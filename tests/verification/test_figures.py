@@ -9,7 +9,7 @@ import pytest
 
 import harness
 from harness.commands import analysis
-from harness.commands.verification import figures as turn_figures
+from harness.commands.verification import figures
 from harness.commands.verification.tables import DerivedTables
 from harness.commands.verification.verdicts import Flaw
 from harness.records import Measures, TurnRecord
@@ -71,7 +71,7 @@ def test_an_untouched_folder_has_only_times_and_pictures_unchecked(saved, cli):
 def test_no_field_of_the_journal_is_forgotten():
     names = {field.name for field in dataclasses.fields(TurnRecord)} - {"measures", "tokens"}
     names |= {f"measures.{field.name}" for field in dataclasses.fields(Measures)}
-    listed = {*turn_figures.BY_PROMPT, *turn_figures.BY_TOKENS, *turn_figures.BY_CACHE, *turn_figures.BY_ARITHMETIC}
+    listed = {*figures.BY_PROMPT, *figures.BY_TOKENS, *figures.BY_CACHE, *figures.BY_ARITHMETIC}
     checked_apart = {"prompt_id", "turn", "sample_index", "conversation", "temperature", "prompt", "response"}
     checked_apart |= {"response_ids", "finish_reason", "kept_tokens", "added_ids", "parsed"}
     of_the_machine = {"ttft_s", "latency_s", "decode_tokens_per_s", "step_share_s", "peak_memory_bytes"}
