@@ -200,7 +200,7 @@ def test_a_run_keeps_its_kind_of_draws_when_it_is_resumed_or_repeated_elsewhere(
     sweep = ("sampling=nucleus", "prompts.limit=2", "sampling.max_new_tokens=6", "runner.batch_size=1")
     on_cpu = run(*sweep)
     with monkeypatch.context() as patch:
-        patch.setattr("harness.providers.local.model.default_draws", lambda device: "device")
+        patch.setattr("harness.providers.local.driver.default_draws", lambda device: "device")
         on_gpu = run(*sweep)
         with stop_after(1):
             run(*sweep, f"out={tmp_path / 'broken'}")
