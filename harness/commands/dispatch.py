@@ -13,7 +13,7 @@ from harness.config.compose import Arguments, Sweep, compose_sweep
 from harness.config.single_config import compose_chat
 from harness.errors import InputError
 from harness.files.yaml_text import as_yaml
-from harness.settings.applicability import applicable
+from harness.settings.validation import applicable
 from harness.store.manifest import installed_version
 
 DONE = 0

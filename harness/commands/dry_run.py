@@ -11,7 +11,7 @@ from harness.config.compose import Sweep
 from harness.runner.cells import Cell
 from harness.runner.plan import Plan, PlannedRun, batch_groups
 from harness.runner.recorder import initial_manifest
-from harness.settings.applicability import effective_settings
+from harness.settings.validation import effective_settings
 from harness.views.terminal.progress import printable
 from harness.views.terminal.tables import plain_table
 from harness.wording import counted, with_brackets

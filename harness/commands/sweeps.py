@@ -22,8 +22,7 @@ from harness.errors import InputError, RunError, WriteError, writing
 from harness.files.user_code import cause_of
 from harness.metrics.requested import RequestedMetric
 from harness.python_gc import freeze_imports
-from harness.runner.cells import Cell, CellReader
-from harness.runner.metric_checks import requested_metrics, require_objective
+from harness.runner.cells import Cell, CellReader, requested_metrics, require_objective
 from harness.runner.notices import environment_notices, plan_notices
 from harness.runner.plan import Plan
 from harness.schema import replaced

@@ -37,10 +37,9 @@ from harness.files.text import require_text
 from harness.files.user_code import is_user_code
 from harness.schema import Tree, dotted
 from harness.settings import Settings
-from harness.settings.applicability import refusal
 from harness.settings.keys import require_all_known, require_all_possible, user_keys
 from harness.settings.other_tools import DO_SAMPLE, other_name
-from harness.settings.validation import to_settings
+from harness.settings.validation import refusal, to_settings
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from omegaconf.errors import OmegaConfBaseException
 from harness.errors import InputError, first_line
 from harness.files.text import TOO_MANY_DIGITS, is_digit_limit
 from harness.schema import Section, Tree, dotted, group_of, nested
-from harness.settings.applicability import class_of
 from harness.settings.keys import CLASSES, DEFAULTS, GROUPS, ROLES, UNSET_WORDS
+from harness.settings.validation import class_of
 
 
 def shared_defaults() -> Tree:

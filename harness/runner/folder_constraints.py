@@ -11,9 +11,8 @@ from harness.cache import Strategy
 from harness.errors import InputError
 from harness.files.user_code import plain_target
 from harness.files.user_sources import Code
-from harness.runner.plan import PlannedRun
+from harness.runner.plan import PlannedRun, keys_outside_id, token_identity
 from harness.runner.plugin_code import require_saved_strategy
-from harness.runner.run_ids import keys_outside_id, token_identity
 from harness.schema import dotted, group_of, replaced
 from harness.settings import Settings
 from harness.settings.keys import DEFAULTS

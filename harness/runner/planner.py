@@ -9,9 +9,8 @@ from harness.errors import InputError
 from harness.files.text import text_sha256
 from harness.runner.cells import Cell
 from harness.runner.folder_constraints import FolderConstraints
-from harness.runner.plan import Plan, PlannedRun
+from harness.runner.plan import Plan, PlannedRun, keys_outside_id, token_identity, variant_id
 from harness.runner.provider import Providers
-from harness.runner.run_ids import keys_outside_id, token_identity, variant_id
 from harness.schema import dotted, replaced
 from harness.settings import RunSpec
 from harness.settings.keys import VARIANT_KEYS

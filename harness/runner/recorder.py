@@ -14,10 +14,9 @@ from harness.files.text import text_sha256
 from harness.files.user_code import cause_of
 from harness.records import DrawKind, TurnRecord
 from harness.runner.observer import Observer
-from harness.runner.plan import PlannedRun
+from harness.runner.plan import PlannedRun, keys_outside_id
 from harness.runner.plugin_code import data_files_of, objects_of, sources_of
-from harness.runner.run_ids import keys_outside_id
-from harness.settings.applicability import applicable
+from harness.settings.validation import applicable
 from harness.store.journal import append_turn, drop_torn_line, journal_sha256, keep_only, read_journal
 from harness.store.manifest import Attempt, Manifest, RerunOf, SavedCode, Status, now, versions, write_manifest
 from harness.store.saved_run import SavedRun, write_config

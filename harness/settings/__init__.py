@@ -2,10 +2,9 @@
 
 from harness.settings.model import ModelSettings, ResolvedModelSettings
 from harness.settings.prompts import PromptSettings
-from harness.settings.run import Settings
+from harness.settings.run import Settings, TemplateSettings
 from harness.settings.sampling import SamplingSettings
 from harness.settings.spec import RunSpec
-from harness.settings.template import TemplateSettings
 
 __all__ = [
     "ModelSettings",

@@ -9,10 +9,10 @@ from pydantic import ConfigDict
 from harness.cache import STRATEGIES, Retention, Strategy
 from harness.files.user_code import is_user_code
 from harness.schema import nested
-from harness.settings.applicability import effective_settings
 from harness.settings.keys import GROUPS, LIST_KEYS
 from harness.settings.model import ResolvedModelSettings
 from harness.settings.run import Settings
+from harness.settings.validation import effective_settings
 from harness.tasks import find_task
 
 

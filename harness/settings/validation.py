@@ -1,22 +1,35 @@
-"""Turns a composed config into typed settings, or into one sentence on what is wrong."""
+"""Decides which keys apply to a run, and turns them into typed settings or into one sentence on what is wrong."""
 
+import copy
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from pydantic import ValidationError
 
+from harness.cache import PromptScored, Scored, find_strategy
 from harness.errors import InputError
 from harness.files.secrets import add_key_variable, first_secret, has_login
+from harness.files.user_code import plain_target
 from harness.metrics.requested import metric_entries
-from harness.schema import SectionT, dotted, group_of
-from harness.settings.applicability import applicable, class_of
-from harness.settings.keys import CLASSES, KNOWN_KEYS, UNSET_WORDS, require_all_known
+from harness.schema import Section, SectionT, Tree, dotted, group_of
+from harness.settings.keys import (
+    CLASSES,
+    COMMAND_KEYS,
+    GROUPS,
+    KNOWN_KEYS,
+    ROLES,
+    UNSET_WORDS,
+    require_all_known,
+    unread_keys,
+    user_keys,
+)
 from harness.settings.model import checked_url, require_variable_name
 from harness.settings.providers import PROVIDERS
 from harness.settings.run import Settings
 from harness.settings.sampling import FROM_CHECKPOINT
-from harness.wording import suggest
+from harness.tasks import find_task
+from harness.wording import listed, suggest
 
 _NEEDS = {
     "int_type": "a whole number",
@@ -34,6 +47,73 @@ _NEEDS = {
     "too_long": "a list of at most {max_length:,}",
     "literal_error": "{expected}",
 }
+
+
+def class_of(group: str, tree: Mapping[str, Any]) -> type[Section]:
+    """The strategy or the task that a run's `cache` or `task` names. It imports a user's strategy."""
+    if group == "cache":
+        return find_strategy(tree["cache"].get("_target_"))
+    return find_task(tree["task"].get("kind"))
+
+
+def option_name(section: type[Section]) -> str:
+    """The option that picks a built-in strategy or task, which is named like its file."""
+    return section.__module__.rpartition(".")[2]
+
+
+def why_unused(key: str, tree: Mapping[str, Any]) -> str | None:
+    group, _, rest = key.partition(".")
+    leaf = rest.partition(".")[0]
+    task = find_task(tree["task"].get("kind"))
+    if group in task.unused_keys or key in task.unused_keys:
+        return task.why_unused
+    roles = ROLES.get(f"{group}.{leaf}")
+    if group in CLASSES and leaf not in ("", "_target_") and leaf not in class_of(group, tree).model_fields:
+        owners = [option_name(cls) for cls in CLASSES[group] if leaf in cls.model_fields] or ["a class of your own"]
+        reason = f"it belongs to {group}={listed(owners, 'or')}"
+        return f"{reason}; {roles.hint}" if roles and roles.hint else reason
+    if key == "cache.budget" and _has_ratio(tree["cache"]):
+        return "cache.ratio takes its place"
+    return roles.unused_when(tree) if roles and roles.unused_when else None
+
+
+def refusal(key: str, values: Sequence[Any], trees: Sequence[Mapping[str, Any]]) -> str | None:
+    """The message that refuses a key which the user set, or None if it applies to one of the runs."""
+    if (key, tuple(values)) == ("template", ("raw",)):
+        return None  # a task that takes no template reads its text raw
+    if (key, tuple(values)) == ("cache.positions", ("original",)) and any(map(_keeps_original_positions, trees)):
+        return None
+    if not all(why_unused(key, tree) for tree in trees):
+        return None
+    require_all_known([key], [*GROUPS, *user_keys(trees)])
+    return f"{key} applies to no run here: {why_unused(key, trees[0])}."
+
+
+def applicable(tree: Mapping[str, Any]) -> Tree:
+    """Copies a run's settings without the groups and keys that do not apply to it."""
+    kept = {group: copy.deepcopy(value) for group, value in tree.items() if why_unused(group, tree) is None}
+    for group, section in kept.items():
+        if isinstance(section, dict):
+            kept[group] = {leaf: value for leaf, value in section.items() if not why_unused(f"{group}.{leaf}", tree)}
+    if "_target_" in kept["cache"]:  # only now, since the checks above need the class of a saved copy
+        kept["cache"]["_target_"] = plain_target(str(kept["cache"]["_target_"]))
+    return kept
+
+
+def effective_settings(settings: Settings) -> dict[str, Any]:
+    """The dotted keys that apply to a run and take effect in it. A manifest holds these."""
+    unread = {*COMMAND_KEYS, *unread_keys(settings.sampling)}
+    if settings.task.writes_prompts:
+        unread.discard("seed")
+    return {key: value for key, value in dotted(applicable(settings.as_tree())).items() if key not in unread}
+
+
+def _has_ratio(cache: Mapping[str, Any]) -> bool:
+    return cache.get("ratio") is not None and find_strategy(cache.get("_target_")).has_built_in("ratio")
+
+
+def _keeps_original_positions(tree: Mapping[str, Any]) -> bool:
+    return issubclass(class_of("cache", tree), Scored | PromptScored)
 
 
 def to_settings(tree: Mapping[str, Any], extra_keys: Collection[str] = ()) -> Settings:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from harness import InputError
 from harness.cache import Full, Sink
 from harness.files.yaml_text import as_yaml
-from harness.settings.applicability import applicable
+from harness.settings.validation import applicable
 from tests.config.test_sweep import cells, only
 
 AWKWARD = ["${x}", "${oc.env:HOME}", "\\${x}", "???", "a, b", "# no", "no", "007", "1e5", "null", "'é\"", "- x", "\x85"]

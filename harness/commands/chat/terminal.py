@@ -29,7 +29,7 @@ from harness.files.user_code import cause_of
 from harness.records import MESSAGE_ID
 from harness.schema import dotted
 from harness.settings import RunSpec
-from harness.settings.applicability import applicable
+from harness.settings.validation import applicable
 from harness.views.terminal.progress import TerminalObserver, printable
 from harness.wording import counted, suggest
 

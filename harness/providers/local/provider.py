@@ -11,9 +11,8 @@ from harness.engine.models.checkpoint import Checkpoint, PositionScheme, open_ch
 from harness.engine.models.sources import full_name
 from harness.errors import OUTPUT_LOST, InputError
 from harness.prompts.templates.template import PLAIN_TEMPLATES
-from harness.providers.local.batch_size import rows_that_fit
 from harness.providers.local.driver import EngineDriver, engine_driver
-from harness.providers.local.group_runner import GroupRunner
+from harness.providers.local.group_runner import GroupRunner, rows_that_fit
 from harness.providers.local.resolution import (
     check_added_tokens,
     check_lengths,
