@@ -24,6 +24,10 @@ class SavedStrategy(Strategy):
     def retention(self) -> Retention:
         raise NotImplementedError("a saved run's strategy has to be imported before it can run")
 
+    @classmethod
+    def target(cls) -> str:
+        raise NotImplementedError("only the saved keys name a user's strategy; change a saved spec by from_keys")
+
 
 class RunSpec(Settings):
     """A run's settings with everything resolved: its model's commit, device and dtype, its template and its sampling.
