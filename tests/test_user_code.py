@@ -10,7 +10,8 @@ from harness.runner.planner import Planner
 from tests.config.test_sweep import only
 
 QUICK = ("prompts.limit=1", "sampling.max_new_tokens=3")
-MINE = """from harness.cache import Scored
+MINE = """from harness.cache import H2O, Scored
+from harness.cache.strategies.base import Schedule
 
 
 class Wide(Scored):
@@ -34,6 +35,11 @@ def broken(answer):
 
 class Seeded(Wide):
     seed: int
+
+
+class Late(H2O):
+    schedule: Schedule = "after_prompt"
+    cls: bool = True
 """
 
 
@@ -88,3 +94,10 @@ def test_a_sweep_is_planned_once_though_it_compares_and_verifies(run, tmp_path, 
     results = run(*QUICK, "cache=full,sink", "cache.budget=8", "runner.compare=true")
     assert (results.comparison["kl"].item() > 0, len(plans)) == (True, 1)
     assert (harness.verify(results.path, [f"out={tmp_path / 'again'}"]).verdict, len(plans)) == ("identical", 2)
+
+
+def test_a_strategy_may_restate_our_schedule_and_give_its_own_key_any_name(mine, run):
+    late = run(*QUICK, "cache._target_=my_code.Late", "cache.budget=8")
+    ours = run(*QUICK, "cache=h2o", "cache.schedule=after_prompt", "cache.budget=8")
+    assert late.turns["cache_tokens"].tolist() == ours.turns["cache_tokens"].tolist() != [8] * len(ours.turns)
+    assert harness.load(late.path).runs[0].spec.cache.cls is True

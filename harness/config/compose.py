@@ -1,5 +1,6 @@
 """Expands arguments and files into the cells of a sweep, and checks every cell before anything runs."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -38,8 +39,11 @@ from harness.files.user_code import is_user_code
 from harness.schema import Tree, dotted
 from harness.settings import Settings
 from harness.settings.keys import require_all_known, require_all_possible, user_keys
-from harness.settings.other_tools import DO_SAMPLE, other_name
+from harness.settings.other_tools import DO_SAMPLE, other_name, our_key
 from harness.settings.validation import refusal, to_settings
+
+# These say where runs happen and not what they are, and a launcher's or a storage's settings may hold a password.
+_UNRECORDED = re.compile(r"\+*(out=|hydra[./]launcher|hydra\.sweeper\.storage)")
 
 
 @dataclass(frozen=True)
@@ -63,16 +67,18 @@ class Arguments:
         require_text(dotted(self.values).values())
 
     def as_words(self) -> tuple[str, ...] | None:
-        """Spells them as a command line, without `out`. It is None where a value from Python has no spelling."""
+        """Spells them as a command line, to be saved. It is None where a value from Python has no spelling."""
         try:
-            values = [f"{key}={spelled(key, as_plain_data(value))}" for key, value in dotted(self.values).items()]
+            values = [
+                f"{key}={spelled(our_key(key), as_plain_data(value))}" for key, value in dotted(self.values).items()
+            ]
         except TypeError:
             return None
         return (
             *(["-m"] if self.multirun else []),
             *self.catalogue.flags,
             *(["--config", str(self.config)] if self.config else []),
-            *(text for text in (*self.overrides, *values) if not text.lstrip("+").startswith("out=")),
+            *(text for text in (*self.overrides, *values) if not _UNRECORDED.match(text)),
             *(f"--{key}={text}" for key, text in self.flags if key != "out"),
             *(["--trust-code"] if self.trust_code else []),
         )

@@ -51,7 +51,7 @@ class Cell:
     template_source: str | None = None
     device_was_auto: bool = False  # so a machine that lacks the saved device may choose another
     code: Mapping[str, Code] = field(default_factory=dict)  # of its plug-ins, by their keys
-    command: Sequence[str] | None = None
+    command: tuple[str, ...] | None = None
 
 
 class CellReader:

@@ -40,7 +40,7 @@ class PlannedRun:
     driver: Driver
     origin: SavedRun | None  # the saved run that it repeats
     code: Mapping[str, Code]  # of its plug-ins, by their keys
-    command: Sequence[str] | None
+    command: tuple[str, ...] | None
 
     def is_finished(self, saved: SavedRun) -> bool:
         """The journal is counted too, since a power cut can take its end and leave the status."""

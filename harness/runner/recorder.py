@@ -238,7 +238,7 @@ def initial_manifest(run: PlannedRun, index: int) -> Manifest:
         strategy_sha256=source_sha256(run.spec.cache),
         code={key: SavedCode.of(code) for key, code in run.code.items()},
         settings=run.spec,
-        command=None if run.command is None else list(map(redacted, run.command)),
+        command_words=run.command,
         keys_outside_id=keys_outside_id(run.spec.cache),
         resolved_from=dict(run.resolved_from),
         rerun_of=rerun_of,

@@ -46,11 +46,13 @@ class RunSpec(Settings):
     def from_keys(cls, by_key: dict[str, Any]) -> Self:
         """Reads what was saved. It checks nothing, since a run must open even if today's rules would refuse it."""
         tree = nested({key: tuple(value) if key in LIST_KEYS else value for key, value in by_key.items()})
-        sections: dict[str, Any] = {name: cls.model_fields[name].annotation for name in GROUPS}
-        sections["cache"] = STRATEGIES.get(tree["cache"].pop("_target_"), SavedStrategy)
-        sections["task"] = find_task(tree["task"]["kind"])
         tree["model"].setdefault("dtype", "auto")
+        sections: dict[str, Any] = {name: cls.model_fields[name].annotation for name in GROUPS if name != "cache"}
+        sections["task"] = find_task(tree["task"]["kind"])
         groups = {name: section.model_construct(**tree.get(name, {})) for name, section in sections.items()}
+        cache = tree["cache"]
+        built_in = STRATEGIES.get(cache.pop("_target_"))
+        groups["cache"] = built_in.model_construct(**cache) if built_in else SavedStrategy.model_validate(cache)
         spec = cls.model_construct(**tree | groups)
         vars(spec)["by_key"] = by_key
         return spec

@@ -178,7 +178,7 @@ class Manifest(BaseModel):
     code: dict[PluginKey, SavedCode] = Field(default_factory=dict)
     sources: Sources | None = None  # as its first turn began
     spec: _SavedSpec = Field(alias="settings")
-    command: list[str] | None = None  # the arguments that added the run, without its `out`
+    command_words: tuple[str, ...] | None = None  # the arguments that added the run, without `out` and any launcher
     keys_outside_id: list[str] = Field(default_factory=list)  # inherited by a user's strategy, and at their default
     resolved_from: dict[str, Any]  # what was asked for, where that differs
     rerun_of: RerunOf | None = None

@@ -3,6 +3,7 @@
 import base64
 import datetime
 import hashlib
+import itertools
 import json
 import math
 import re
@@ -100,19 +101,18 @@ class PageCommands:
             metrics |= {name: entry for name, entry in source.configured_metrics.items() if name not in metrics}
         self._metrics = {name: entry for name, entry in metrics.items() if _IMPORTABLE.fullmatch(entry["_target_"])}
         self._unnamed_metrics = [name for name in metrics if name not in self._metrics]
+        recorded = (run.manifest.command_words for run in results.runs)
+        self._recorded = list(dict.fromkeys(words for words in recorded if words is not None))
 
     def as_typed(self) -> str:
         """The commands that made the runs, and any that must follow them to make this page."""
-        recorded = [run.manifest.command for run in self._results.runs]
-        sweeps = [list(words) for words in dict.fromkeys(tuple(words) for words in recorded if words is not None)]
+        sweeps = [[*words, f"out={_NEW_FOLDER}"] for words in self._recorded]
         if not sweeps:
             return ""
         analyses = self._analyses([_NEW_FOLDER])
         metrics = next(filter(None, map(self._missing_metrics, self._sources)), None)
         if metrics:
             analyses.insert(0, ["report", _NEW_FOLDER, *metrics])
-        if len(sweeps) > 1 or analyses:
-            sweeps = [[*words, f"out={_NEW_FOLDER}"] for words in sweeps]
         return _as_lines([*sweeps, *analyses])
 
     def with_folder(self) -> str:
@@ -134,13 +134,15 @@ class PageCommands:
     def remarks(self) -> list[str]:
         """Says what the sweep's own command needs beside the harness, and what it cannot repeat."""
         runs = self._results.runs
-        paths = [run.asked(key) for run in runs for key in _FILE_KEYS if run.spec.by_key.get(key)]
+        pairs = (pair for words in self._recorded for pair in itertools.pairwise(words))
+        paths = [path for word, path in pairs if word in ("--config", "rerun")]
+        paths += [run.asked(key) for run in runs for key in _FILE_KEYS if run.spec.by_key.get(key)]
         targets = [target for run in runs for target in run.spec.plugins.values()]
         targets += [entry["_target_"] for entry in self._metrics.values()]
         code = [f"the code of {target}" for target in targets if is_user_code(target)]
         needs = list(dict.fromkeys([*paths, *self._score_files, *code]))
         remarks = [f"It needs {listed(needs)}."] if needs else []
-        unrecorded = sum(run.manifest.command is None for run in runs)
+        unrecorded = sum(run.manifest.command_words is None for run in runs)
         if unrecorded:
             remarks.append(f"No command is on record for {counted(unrecorded, 'run')}.")
         if self._unnamed_metrics:

@@ -1,6 +1,5 @@
 """The commands on the page are run, and must give the same runs."""
 
-import json
 import re
 import shlex
 import shutil
@@ -11,6 +10,7 @@ import pytest
 import harness
 from harness.cli import main
 from tests.driving import tokens_by_turn
+from tests.internals import Arguments
 
 pytestmark = pytest.mark.usefixtures("unrendered_charts")
 
@@ -25,7 +25,7 @@ AWKWARD = 'It\'s "5", ${HOME} \\ $(x), 😀\nnull\\'
         ["sampling.temperature=0,0.5", "top_p=0.9", r"sampling.stop=['\n','1','a,b']", *PROCESSOR],
         {
             "template": "vicuna",
-            "template.system": AWKWARD,
+            "system_prompt": AWKWARD,
             "prompts": {"message": "null"},
             "sampling.stop": ("\n", "1"),
         },
@@ -50,10 +50,18 @@ def test_a_folder_of_several_commands_shows_each_as_it_was_typed(cli, open_repor
     assert all(words in second for words in ("mine.yaml", "--top-k=5", "out=outputs/repeated"))
 
 
-def test_a_recorded_command_holds_no_login(cli, tmp_path):
-    cli(*SHORT, "--template.system", "See https://ann:hunter2@example.org", "template=vicuna", "runner.report=false")
-    (manifest,) = (tmp_path / "out").glob("runs/*/manifest.json")
-    assert "--template.system=See https://[login]@example.org" in json.loads(manifest.read_text())["command"]
+def test_a_recorded_command_holds_no_launcher_and_no_storage():
+    typed = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "seed=range(0,9)"]
+    private = ["hydra/launcher=joblib", "+hydra.launcher.setup=[a]", "hydra.sweeper.storage='db?password=b'", "out=c"]
+    assert Arguments([*typed, *private], multirun=False).as_words() == tuple(typed)
+
+
+def test_the_command_never_writes_into_the_folder_that_a_config_file_names(cli, open_report, tmp_path):
+    (tmp_path / "mine.yaml").write_text(f"out: {tmp_path / 'paper'}\n")
+    cli("--config", tmp_path / "mine.yaml", *SHORT, "runner.report=true")
+    page = open_report(tmp_path / "out")
+    assert page.inner_text("#command").endswith(" out=outputs/repeated")
+    assert f"It needs {tmp_path / 'mine.yaml'}." in page.inner_text("#repeating")
 
 
 def run_lines(text, *more):

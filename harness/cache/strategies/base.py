@@ -196,6 +196,15 @@ class Evicting(Stored):
         return self
 
     @classmethod
+    def has_built_in(cls, key: str) -> bool:
+        declared = cls.model_fields.get(key)
+        has_our_type = declared is not None and (key, declared.annotation) in (
+            ("schedule", Schedule),
+            ("allocation", Allocation),
+        )
+        return has_our_type or super().has_built_in(key)
+
+    @classmethod
     def default_schedule(cls, has_prompts: bool) -> str | None:
         return cls._schedule_with_prompts if has_prompts and cls.has_built_in("schedule") else None
 
