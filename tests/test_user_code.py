@@ -11,7 +11,6 @@ from tests.config.test_sweep import only
 
 QUICK = ("prompts.limit=1", "sampling.max_new_tokens=3")
 MINE = """from harness.cache import H2O, Scored
-from harness.cache.strategies.base import Schedule
 
 
 class Wide(Scored):
@@ -35,6 +34,9 @@ def broken(answer):
 
 class Seeded(Wide):
     seed: int
+
+
+from harness.cache.strategies.base import Schedule
 
 
 class Late(H2O):

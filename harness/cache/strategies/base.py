@@ -206,7 +206,8 @@ class Evicting(Stored):
 
     @classmethod
     def default_schedule(cls, has_prompts: bool) -> str | None:
-        return cls._schedule_with_prompts if has_prompts and cls.has_built_in("schedule") else None
+        is_inherited = cls.has_built_in("schedule") and cls.model_fields["schedule"].default == "every_token"
+        return cls._schedule_with_prompts if has_prompts and is_inherited else None
 
     def _setting(self, key: str) -> Any:
         """Reads `schedule`, `ratio` or `allocation`. Where a user's field has taken the name, it gives the default."""
