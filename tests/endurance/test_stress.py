@@ -207,18 +207,19 @@ def test_threads_that_load_at_once_answer_as_alone_and_keep_the_default_dtype(tm
 
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
-@pytest.mark.parametrize("default", [torch.float64, torch.bfloat16], ids=str)
-def test_a_callers_default_dtype_changes_no_number(run, monkeypatch, default, kernels):
-    # With monkeypatch among its fixtures, each run loads the model afresh.
+@pytest.mark.usefixtures("no_table_files")
+def test_a_callers_default_dtype_changes_no_number(run, monkeypatch, kernels):
+    # Since the test takes monkeypatch, each run loads the model afresh.
     caches = ("cache=full,sink,h2o,kvzip,expected_attention", "cache.budget=12", "runner.compare=true")
     settings = ("prompts.limit=1", "sampling.max_new_tokens=3", "sampling.temperature=1", f"model.kernels={kernels}")
     usual = run(*caches, *settings)
-    torch.set_default_dtype(default)
-    try:
-        other = run(*caches, *settings)
-        assert torch.get_default_dtype() == default
-    finally:
-        torch.set_default_dtype(torch.float32)
-    assert other.summary["error"].dropna().tolist() == []
-    assert other.tokens["nll"].tolist() == pytest.approx(usual.tokens["nll"].tolist(), abs=1e-5)
-    assert other.comparison["kl"].tolist() == pytest.approx(usual.comparison["kl"].tolist(), abs=1e-5)
+    for default in (torch.float64, torch.bfloat16):
+        torch.set_default_dtype(default)
+        try:
+            other = run(*caches, *settings)
+            assert torch.get_default_dtype() == default
+        finally:
+            torch.set_default_dtype(torch.float32)
+        assert other.summary["error"].dropna().tolist() == [], default
+        assert other.tokens["nll"].tolist() == pytest.approx(usual.tokens["nll"].tolist(), abs=1e-5), default
+        assert other.comparison["kl"].tolist() == pytest.approx(usual.comparison["kl"].tolist(), abs=1e-5), default
