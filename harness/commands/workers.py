@@ -146,10 +146,15 @@ def _work(out: Path, packed: _PackedCells, count: int, is_remote: bool, launch: 
     cells = _unpacked(packed)
     worker = Worker(number, count, on_machine=1 if is_remote else count, launch=launch)
     with _share(worker, max(cell.settings.model.num_gpus for cell in cells)):
-        providers = Providers(Silence())
-        planner = Planner(providers)
-        plan = add_runs(out, cells, planner.plan(cells, list_runs(out)), planner)
-        SweepRunner(out, plan, providers, Silence(), worker).run()
+        return _run_cells(out, cells, worker)
+
+
+def _run_cells(out: Path, cells: Sequence[Cell], worker: Worker) -> list[str]:
+    """The providers hold the model, so they must be gone before the worker hands its memory back."""
+    providers = Providers(Silence())
+    planner = Planner(providers)
+    plan = add_runs(out, cells, planner.plan(cells, list_runs(out)), planner)
+    SweepRunner(out, plan, providers, Silence(), worker).run()
     return [run.run_id for run in plan.by_cell]
 
 

@@ -24,7 +24,7 @@ from harness.engine.loaded_model import LoadedModel
 from harness.engine.models.checkpoint import open_checkpoint
 from harness.engine.native import FAMILIES
 from harness.settings import ModelSettings
-from tests.driving import backend_for, feed, logits_under, manifest, stock_logits
+from tests.driving import backend_for, feed, journal, logits_under, manifest, stock_logits
 from tests.models import random_ids, save, tiny_model
 
 pytestmark = pytest.mark.skipif(not HAS_TEAM, reason="the native kernels need torch's OpenMP on Linux")
@@ -161,9 +161,8 @@ def test_the_kernels_can_be_turned_off_and_give_the_same_tokens(run):
         ("fused", "native"),
         ("torch", "sdpa"),
     ]
-    assert [turn["response_ids"] for turn in results.runs[0].turns] == [
-        turn["response_ids"] for turn in results.runs[1].turns
-    ]
+    native, portable = ([turn["response_ids"] for turn in journal(results, number)] for number in (0, 1))
+    assert native == portable
 
 
 @pytest.mark.parametrize("features", ["+avx,+avx2,+fma,+f16c", ""], ids=["avx2", "baseline"])

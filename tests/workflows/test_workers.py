@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ import yaml
 import harness
 from harness import InputError, RunError
 from harness.commands import workers as workers_module
+from harness.commands.sweeps import preview
 from harness.commands.visible_gpus import with_visible_gpus
 from harness.devices import release, take_share
 from tests.driving import manifest, pretend_gpus, tokens_by_turn
@@ -153,12 +153,13 @@ def test_a_worker_ends_with_the_process_that_launched_it():
 
 
 @pytest.mark.parametrize(("devices", "workers"), [("cuda", 4), ("cuda:1", 1), ("mps", 1), ("cpu", 6), ("cpu,cuda", 4)])
-def test_joblib_starts_a_model_for_each_device_that_it_can_use(monkeypatch, devices, workers):
+def test_joblib_starts_a_model_for_each_device_that_it_can_use(tiny_folder, monkeypatch, devices, workers):
     pretend_gpus(monkeypatch, 4)
     monkeypatch.setattr(workers_module, "usable_cores", lambda: 6)
-    sweep = compose_sweep(Arguments(["hydra/launcher=joblib", f"model.device={devices}", "seed=range(8)"]))
-    runs = [SimpleNamespace(settings=cell) for cell in sweep.cells]
-    assert workers_module._worker_count(runs, sweep.plugins) == workers
+    sweep = [*SMALL, f"model.name={tiny_folder}", f"model.device={devices}", "model.dtype=float32", "seed=range(8)"]
+    # A plan for a cluster asks this machine for no device.
+    runs = preview(compose_sweep(Arguments([*sweep, "hydra/launcher=submitit_slurm"]))).runs
+    assert workers_module._worker_count(runs, compose_sweep(Arguments(["hydra/launcher=joblib"])).plugins) == workers
 
 
 def test_a_worker_hands_its_model_s_memory_back(run, monkeypatch):
