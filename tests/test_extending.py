@@ -34,7 +34,6 @@ class Count(Task):
     up_to: int = 2
 
     unused_keys = ("template", "sampling", "prompts")
-    why_unused = "task=count writes its own text"
     writes_prompts = True
     marks_answers = True
 
@@ -50,9 +49,13 @@ from harness.runner.recorder import Setup
 
 
 class Echo(Provider):
+    applies = ("max_new_tokens",)
+
     def run(self, recorders, plan, worker, activity):
         for recorder in recorders:
+            self.observer.working_on(activity)
             driver = recorder.run.driver
+            1 / (driver.spec.sampling.max_new_tokens - 1)  # so that one run can fail
             journalled = recorder.begin(Setup(backend="echo"), batch_limit=1)
             for conversation in range(driver.conversation_count):
                 done = len(journalled[conversation])
@@ -115,13 +118,16 @@ def extended(tmp_path_factory, tiny_folder):
         [*local, "task=count", "task.up_to=4", plain, "out=task"],
         [*echo, "out=provider"],
         ["rerun", "provider", "--verify", "out=again"],
-        [*echo, "cache=sink", "out=refused"],
+        ["-m", *echo, "sampling.max_new_tokens=1,2", "out=failing"],
+        [*echo, "cache=sink"],
+        [*echo, "sampling.stop=e"],
+        [*local, "task=count", "prompts.limit=1"],
         ["model=server", "model.name=x", "model.url=http://127.0.0.1:1/v1", "temperature=1", "sampling.top_a=1"],
     ]
     done = subprocess.run(
         [sys.executable, "-c", PROGRAM, json.dumps(commands)], cwd=home, capture_output=True, text=True
     )
-    assert re.findall(r"^status (.)$", done.stdout, re.MULTILINE) == list("0000022"), done.stderr
+    assert re.findall(r"^status (.)$", done.stdout, re.MULTILINE) == list("0000012222"), done.stderr
     return home, " ".join((done.stdout + done.stderr).split())
 
 
@@ -153,7 +159,8 @@ def test_a_strategy_keeps_its_own_default_and_is_compared_with_the_full_cache(ex
 
 
 def test_a_task_takes_its_key_writes_its_prompts_and_marks_its_answers(extended):
-    home, _ = extended
+    home, printed = extended
+    assert "task=count does not read it" in printed
     assert pd.read_csv(home / "task" / "summary.csv")[["turns", "accuracy"]].to_numpy().tolist() == [[4, 0.25]]
 
 
@@ -163,7 +170,9 @@ def test_a_provider_answers_is_verified_and_refuses_what_it_cannot_do(extended):
     assert len(turns) >= 2
     assert turns["response"].tolist() == turns["prompt"].tolist()
     assert json.loads((home / "again" / "verification.json").read_text())["verdict"] == "identical"
+    assert pd.read_csv(home / "failing" / "summary.csv")["status"].tolist() == ["failed", "done"]
     assert "cache=sink cannot run on a server" in printed
+    assert "sampling.stop cannot be applied by model.server=echo" in printed
 
 
 @pytest.mark.parametrize(

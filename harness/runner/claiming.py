@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from harness.analysis.labels import run_labels
+from harness.errors import OUTPUT_LOST
 from harness.runner.cells import Cell
 from harness.runner.observer import Observer
 from harness.runner.plan import LARGEST_GROUP, Plan, PlannedRun, batch_groups
@@ -112,7 +113,14 @@ class SweepRunner:
         if len(recorders) > 1:
             name += f" and {len(recorders) - 1} more"
         provider = self._providers.of(recorders[0].run.spec.model)
-        provider.run(recorders, self._plan, self._worker, f"{which}/{len(self._runs)}: {name}")
+        try:
+            provider.run(recorders, self._plan, self._worker, f"{which}/{len(self._runs)}: {name}")
+        except OUTPUT_LOST:
+            raise
+        except Exception as error:
+            for recorder in recorders:
+                if recorder.is_open:
+                    recorder.fail(error)
 
     @cached_property
     def _labels(self) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import pkgutil
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import ClassVar
 
 from harness.cache import Full
 from harness.errors import InputError
@@ -26,6 +27,9 @@ from harness.wording import Note
 class Provider:
     """A provider that gives only text need define no more than `run`."""
 
+    # The keys of `sampling` that its `run` applies, besides `samples`. `plan` refuses any other that is set.
+    applies: ClassVar[tuple[str, ...]] = ()
+
     def __init__(self, observer: Observer, runs_here: bool) -> None:
         self.observer = observer
         self.runs_here = runs_here  # and not on the machines of a cluster
@@ -37,6 +41,11 @@ class Provider:
     def plan(self, cell: Cell, folder: FolderConstraints) -> Driver:
         """Fills in what the settings leave open, and refuses what cannot work. It loads and sends nothing."""
         spec, template = resolve_for_text(cell.settings, self.observer.note, cell.template_source)
+        for name, value in spec.sampling:
+            if name not in (*self.applies, "samples") and value != getattr(SamplingSettings(), name):
+                raise InputError(
+                    f"sampling.{name} cannot be applied by model.server={spec.model.server}. Leave it out."
+                )
         return Driver(spec, cell.prompts, template)
 
     def check(self, runs: Sequence[PlannedRun], plan: Plan) -> None:
@@ -46,7 +55,10 @@ class Provider:
         """
 
     def run(self, recorders: Sequence[RunRecorder], plan: Plan, worker: Worker, activity: str) -> None:
-        """Fills the journals of a group of the plan's runs. A run that fails is recorded with its cause."""
+        """Fills the journals of a group of the plan's runs. An error fails those of them that are unfinished.
+
+        `activity` names the group, for `observer.working_on`.
+        """
         raise NotImplementedError
 
     def end_plan(self) -> None:

@@ -66,7 +66,7 @@ def why_unused(key: str, tree: Mapping[str, Any]) -> str | None:
     leaf = rest.partition(".")[0]
     task = find_task(tree["task"].get("kind"))
     if group in task.unused_keys or key in task.unused_keys:
-        return task.why_unused
+        return task.why_unused or f"task={tree['task']['kind']} does not read it"
     roles = ROLES.get(f"{group}.{leaf}")
     if group in CLASSES and leaf not in ("", "_target_") and leaf not in class_of(group, tree).model_fields:
         owners = [option_name(cls) for cls in CLASSES[group] if leaf in cls.model_fields] or ["a class of your own"]

@@ -9,7 +9,7 @@ from harness.devices import has_device
 from harness.engine.loaded_model import ModelSlot
 from harness.engine.models.checkpoint import Checkpoint, PositionScheme, open_checkpoint, with_context
 from harness.engine.models.sources import full_name
-from harness.errors import OUTPUT_LOST, InputError
+from harness.errors import InputError
 from harness.prompts.templates.template import PLAIN_TEMPLATES
 from harness.providers.local.driver import EngineDriver, engine_driver
 from harness.providers.local.group_runner import GroupRunner, rows_that_fit
@@ -102,16 +102,8 @@ class EngineProvider(Provider):
         if recorders[0].run.driver.takes_turns:
             self._held = None
             InterleavedRunner(self.models, self.observer).run(recorders)
-            return
-        try:
-            runner = self._group_runner(recorders[0].run, plan, worker)
-        except OUTPUT_LOST:
-            raise
-        except Exception as error:
-            for recorder in recorders:
-                recorder.fail(error)
-            return
-        runner.run(recorders, activity)
+        else:
+            self._group_runner(recorders[0].run, plan, worker).run(recorders, activity)
 
     def end_plan(self) -> None:
         self._held = None
