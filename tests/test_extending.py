@@ -92,6 +92,8 @@ NEW_LINES = (
 PROGRAM = """
 import json, sys
 from harness.cli import main
+from processes import shorten_timings
+shorten_timings()
 for words in json.loads(sys.argv[1]):
     print("status", main(words))
 """
@@ -103,6 +105,7 @@ def extended(tmp_path_factory, tiny_folder):
     home = tmp_path_factory.mktemp("extended")
     for name in ("harness", "configs"):
         shutil.copytree(ROOT / name, home / name)
+    shutil.copy(ROOT / "tests" / "processes.py", home)
     for name, text in NEW_FILES.items():
         (home / name).write_text(text)
     for name, anchor, line in NEW_LINES:
