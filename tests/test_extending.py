@@ -85,7 +85,7 @@ NEW_LINES = (
     (
         "harness/analysis/columns.py",
         '    _of_manifest("dtype")',
-        '    Column("longest", "Int64", lambda r: max((len(t.response) for t in r.turns), default=None), "longest one"),',
+        '    Column("longest", "Int64", lambda r: max((len(t.response) for t in r.turns), default=None), "most text"),',
     ),
     ("harness/metrics/builtin.py", '    "f1":', '    "halves": BuiltIn(lambda a: len(a.response_ids) / 2, Kind()),'),
 )
@@ -150,8 +150,8 @@ def test_a_column_and_a_metric_reach_the_file_the_terminal_and_the_page(extended
     summary = pd.read_csv(home / "cache" / "summary.csv")
     responses = pd.read_parquet(home / "cache" / "turns.parquet").groupby("run_id", sort=False)["response"]
     assert summary["longest"].tolist() == [max(map(len, texts)) for _, texts in responses]
-    assert "longest" in printed
-    assert "longest one" in (home / "cache" / "report.html").read_text(encoding="utf-8")
+    assert "most" in printed
+    assert "most text" in (home / "cache" / "report.html").read_text(encoding="utf-8")
     assert set(summary["halves"]) == {2}
 
 

@@ -56,7 +56,7 @@ def test_the_yaml_defaults_are_the_schema_s():
         ("model=gpt2", "type model.name=gpt2"),
         ("prompts=data/mine.csv", r"mine.csv\. For a file, type prompts.path=data/mine.csv"),
         ("runs/a/config.yaml", "type --config runs/a/config.yaml"),
-        ("temperature=1", "Did you mean sampling.temperature"),
+        ("min_p=1", "Did you mean sampling.min_p"),
         ("cahce=sink", "Did you mean cache"),
         ("cache=snik", "no option cache=snik. Did you mean sink"),
         ("model=owner/name", "type model.name=owner/name"),
