@@ -29,7 +29,7 @@ _CLOSING_MARKS = (("/", ""), ("end", "start"), ("end", "begin"), ("END", "START"
 class ResponseParts:
     reasoning: str | None
     final_response: str
-    reasoning_tokens: int | None  # None where a journal of an earlier release did not count them
+    reasoning_tokens: int | None  # None where they were not counted
 
 
 @dataclass(frozen=True)

@@ -258,14 +258,10 @@ class TurnRecord:
         parsed = self.parsed
         if parsed is not None and (parsed.reasoning is not None or parsed.final_response != self.response):
             return parsed
-        reasoning, answer = split_at_tags(self.response)  # an earlier release knew fewer tags
+        reasoning, answer = split_at_tags(self.response)
         if reasoning is None:
             return parsed or ResponseParts(None, answer, 0)
         return ResponseParts(reasoning, answer, (parsed and parsed.reasoning_tokens) or None)
-
-    def has_response(self, text: str) -> bool:
-        """Tells whether the text is its response, which an earlier release may have saved without its first space."""
-        return self.response in (text, text.removeprefix(" "))
 
     @property
     def key(self) -> TurnKey:

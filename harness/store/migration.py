@@ -173,3 +173,8 @@ def _fill_later_keys(settings: dict[str, Any]) -> None:
     for key, default in later_defaults(settings).items():
         if (key.partition(".")[0] in groups or "." not in key) and key not in unread:
             settings.setdefault(key, default)
+
+
+def is_saved_response(saved: str, text: str) -> bool:
+    """A response was once saved without its first space."""
+    return saved in (text, text.removeprefix(" "))

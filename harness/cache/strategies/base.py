@@ -197,11 +197,8 @@ class Evicting(Stored):
 
     @classmethod
     def has_built_in(cls, key: str) -> bool:
-        declared = cls.model_fields.get(key)
-        has_our_type = declared is not None and (key, declared.annotation) in (
-            ("schedule", Schedule),
-            ("allocation", Allocation),
-        )
+        ours: dict[str, object] = {"schedule": Schedule, "allocation": Allocation}
+        has_our_type = key in ours and cls.model_fields[key].annotation == ours[key]
         return has_our_type or super().has_built_in(key)
 
     @classmethod

@@ -8,6 +8,7 @@ from harness.commands.verification.verdicts import tolerance_of
 from harness.records import TurnRecord, first_difference
 from harness.runner.plan import PlannedRun
 from harness.store.manifest import environment_changes
+from harness.store.migration import is_saved_response
 from harness.store.saved_run import SavedRun
 from harness.wording import describe_changes, listed
 
@@ -59,7 +60,7 @@ def compare_turns(stored: TurnRecord, fresh: TurnRecord) -> Difference | None:
         return Difference(stored, fresh, "response", first_difference(stored.response_ids, fresh.response_ids))
     if stored.prompt != fresh.prompt:
         return Difference(stored, fresh, "prompt")
-    if not stored.has_response(fresh.response) or stored.parsed not in (None, fresh.parsed):
+    if not is_saved_response(stored.response, fresh.response) or stored.parsed not in (None, fresh.parsed):
         return Difference(stored, fresh, "response text")
     if stored.finish_reason != fresh.finish_reason:
         return Difference(stored, fresh, "finish reason")

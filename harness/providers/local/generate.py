@@ -22,6 +22,7 @@ from harness.providers.local.dialogue import Decoding, Dialogue, TurnRules
 from harness.providers.local.driver import EngineDriver, Request, RunHooks, Script
 from harness.records import FinishReason, Message, Prompt, TokenColumns, TurnRecord, first_difference
 from harness.settings import RunSpec
+from harness.store.migration import is_saved_response
 from harness.tasks.haystack import LENGTH, filler_of, with_filler
 
 
@@ -196,7 +197,7 @@ def _retrace(job: Generation, context: Context, stored: TurnRecord) -> int:
             fed = len(job.stream)
             job.accept(token_id)
     same_context = (context.kept_tokens, context.ids[context.kept_tokens :]) == (stored.kept_tokens, stored.added_ids)
-    same_answer = job.response_ids == stored.response_ids and stored.has_response(job.response)
+    same_answer = job.response_ids == stored.response_ids and is_saved_response(stored.response, job.response)
     if not (same_context and same_answer and job.finish_reason == stored.finish_reason):
         raise InputError(
             f"The journal's turn {stored.turn} of prompt {stored.prompt_id} does not follow from the turns "
