@@ -12,7 +12,7 @@ from harness.analysis.labels import varying_keys
 from harness.analysis.results import Results
 from harness.analysis.run_state import is_finished, state_of, unanswered_turns
 from harness.analysis.timing import has_own_times, why_no_own_times
-from harness.records import TurnRecord
+from harness.records import TurnKey, TurnRecord
 from harness.store.migration import unhashed_plugins
 from harness.store.saved_run import SavedRun
 from harness.store.scores import read_scores
@@ -129,9 +129,14 @@ def _figures(results: Results, names: Sequence[str]) -> Changes:
 
 
 def _shared_turns(a: SavedRun, b: SavedRun) -> list[tuple[TurnRecord, TurnRecord]]:
-    others = {(turn.key, turn.prompt): turn for turn in b.turns if b.task.response(turn) is not None}
-    own = (turn for turn in a.turns if a.task.response(turn) is not None)
-    return [(turn, others[turn.key, turn.prompt]) for turn in own if (turn.key, turn.prompt) in others]
+    answers_of_a = _turns_with_a_response(a)
+    answers_of_b = _turns_with_a_response(b)
+    return [(turn, answers_of_b[question]) for question, turn in answers_of_a.items() if question in answers_of_b]
+
+
+def _turns_with_a_response(run: SavedRun) -> dict[tuple[TurnKey, str], TurnRecord]:
+    """By each turn's key and prompt."""
+    return {(turn.key, turn.prompt): turn for turn in run.turns if run.task.response(turn) is not None}
 
 
 def _caveats(a: SavedRun, b: SavedRun) -> Iterator[str]:

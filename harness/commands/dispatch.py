@@ -31,7 +31,8 @@ def dispatch(words: list[str]) -> int:
         subcommand_parsers()[flags.command].print_help()
         return DONE
     if flags.help or flags.hydra_help:
-        hydra_bridge.let_hydra_answer(["--help" if flags.help else "--hydra-help", *_hydra_arguments(flags)])
+        places = hydra_bridge.config_flags(flags.config_dir, flags.config_path, flags.config_name)
+        hydra_bridge.let_hydra_answer(["--help" if flags.help else "--hydra-help", *places, *flags.overrides])
         return DONE
     if flags.info or flags.shell_completion or flags.cfg in ("hydra", "all"):
         hydra_bridge.let_hydra_answer(words)
@@ -87,11 +88,6 @@ def dispatch(words: list[str]) -> int:
         print_results(outcome.results, with_answers=not all(cell.runner.stream for cell in sweep.cells))
         print_best(outcome.best_trials)
     return DONE if outcome.succeeded else FAILED
-
-
-def _hydra_arguments(flags: argparse.Namespace) -> list[str]:
-    places = {"--config-dir": flags.config_dir, "--config-path": flags.config_path, "--config-name": flags.config_name}
-    return [*(f"{flag}={value}" for flag, value in places.items() if value), *flags.overrides]
 
 
 def _chat(flags: argparse.Namespace) -> int:

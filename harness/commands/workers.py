@@ -175,7 +175,9 @@ def _share(worker: Worker, gpus_each: int) -> Iterator[None]:
 
 def _check(out: Path, packed: _PackedCells, number: int) -> list[RunCheck]:
     cells = _unpacked(packed)
-    return check_runs(out, cells, Planner(Providers(Silence())).plan(cells, list_runs(out)), Providers(Silence()))
+    providers = Providers(Silence())
+    plan = Planner(providers).plan(cells, list_runs(out))
+    return check_runs(out, cells, plan, providers)
 
 
 def _force(out: Path, packed: _PackedCells, run_ids: Collection[str], sweep_s: float, number: int) -> None:

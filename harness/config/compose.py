@@ -67,7 +67,7 @@ class Arguments:
         require_text(dotted(self.values).values())
 
     def as_words(self) -> tuple[str, ...] | None:
-        """Spells them as a command line, to be saved. It is None where a value from Python has no spelling."""
+        """The command line that a run records, or None if a value from Python has no spelling."""
         try:
             values = [
                 f"{key}={spelled(our_key(key), as_plain_data(value))}" for key, value in dotted(self.values).items()

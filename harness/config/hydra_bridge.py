@@ -58,8 +58,7 @@ class Catalogue:
             search_path.prepend("harness", f"file://{CONFIGS}", anchor=last)
         if config_dir:
             search_path.prepend("command-line", f"file://{Path(config_dir).resolve()}", anchor=last)
-        given = {"--config-dir": config_dir, "--config-path": config_path, "--config-name": config_name}
-        self.flags = [f"{flag}={value}" for flag, value in given.items() if value]
+        self.flags = config_flags(config_dir, config_path, config_name)
         self._loader = ConfigLoaderImpl(search_path)
         self._parser = _override_parser(self._loader)
         self._config_name = config_name or "config"
@@ -124,6 +123,11 @@ class Catalogue:
             with _explained():
                 self._composed[key] = loader.load_configuration(name, [*picks, *overrides], RunMode.MULTIRUN)
         return self._composed[key]
+
+
+def config_flags(config_dir: str | None, config_path: str | None, config_name: str | None) -> list[str]:
+    given = {"--config-dir": config_dir, "--config-path": config_path, "--config-name": config_name}
+    return [f"{flag}={value}" for flag, value in given.items() if value]
 
 
 def _override_parser(loader: ConfigLoaderImpl | None = None) -> OverridesParser:

@@ -152,18 +152,18 @@ def normalise(states: Floats, weight: Floats, epsilon: float, out: Floats) -> No
 def rotate(states: Floats, cos: Floats, sin: Floats) -> None:
     """Applies the rotary embedding in place to [tokens, heads * dim].
 
-    `cos` and `sin` are [tokens, dim], and pairs lie half a head apart.
+    `cos` and `sin` are [tokens, dim], and each pair (x, y) lies half a head apart.
     """
     half = cos.shape[1] // 2
     for token in range(len(states)):
         for head in range(0, states.shape[1], 2 * half):
-            first = states[token, head : head + half]
-            second = states[token, head + half : head + 2 * half]
+            xs = states[token, head : head + half]
+            ys = states[token, head + half : head + 2 * half]
             for pair in range(half):
-                one = first[pair]
-                other = second[pair]
-                first[pair] = one * cos[token, pair] - other * sin[token, pair]
-                second[pair] = other * cos[token, pair] + one * sin[token, pair]
+                x = xs[pair]
+                y = ys[pair]
+                xs[pair] = x * cos[token, pair] - y * sin[token, pair]
+                ys[pair] = y * cos[token, pair] + x * sin[token, pair]
 
 
 @kernel()
