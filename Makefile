@@ -53,5 +53,7 @@ $(INSTALLED): requirements.lock pyproject.toml
 	touch $@
 
 # Records what .venv holds. Builds such as +cpu and CUDA's own packages are left for pip to pick on each machine.
+# Triton must be the version that torch's CUDA build requires.
 lock:
-	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' | grep -viE '^(nvidia-|cuda-|triton=)' > requirements.lock
+	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' | grep -viE '^(nvidia-|cuda-)' \
+		| sed 's/^triton=.*/&; sys_platform == "linux"/' > requirements.lock

@@ -63,8 +63,8 @@ class ModelSettings(Section):
     dtype: Annotated[Literal["auto", Precision], _LOCAL()] = "auto"
     device: Annotated[str, _LOCAL(effect="speed")] = "auto"
     attention: Annotated[Literal["auto", "sdpa", "eager", "flash_attention_2"], _SPEED] = "auto"
-    kernels: Annotated[Literal["auto", "torch"], _SPEED] = "auto"
-    cuda_graphs: Annotated[bool, _SPEED] = False
+    kernels: Annotated[Literal["auto", "torch", "triton"], _SPEED] = "auto"
+    cuda_graphs: Annotated[bool | Literal["auto"], _SPEED] = "auto"
     num_gpus: Annotated[Positive, _SPEED] = 1
     max_gpu_memory: Annotated[str | None, _SPEED] = None
     cpu_offloading: Annotated[bool, _SPEED] = False
@@ -112,6 +112,8 @@ class ModelSettings(Section):
     def _parts_agree(self) -> Self:
         if self.adapter_revisions and len(self.adapter_revisions) != len(self.adapters):
             raise ValueError("model.adapter_revisions needs one entry for each of model.adapters, or none")
+        if self.kernels == "triton" and self.attention != "auto":
+            raise ValueError("model.kernels=triton is an attention kernel itself; drop it or model.attention")
         if self.load_8bit and self.max_cpu_memory is not None:
             raise ValueError("8-bit weights cannot stay on disk; drop model.load_8bit or model.max_cpu_memory")
         if self.random_weights and self.max_cpu_memory is not None:

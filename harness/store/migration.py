@@ -60,7 +60,7 @@ LATER_DEFAULTS = {
     key: default
     for key, default in DEFAULTS.items()
     if key not in FIRST_KEYS and (key.partition(".")[0] not in CLASSES or key in ("cache.bits", "task.score_from"))
-}
+} | {"model.cuda_graphs": False}  # its first default
 
 # The first release's columns and built-in metrics. Never change this list. A user's metric may not have one of these
 # names. It may have any other, since a folder may be older than a column, and it then takes that column's place.

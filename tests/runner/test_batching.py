@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from harness import devices as memory
-from harness.providers.local import group_runner as batch_size
+from harness.providers.local import memory as batch_size
 from tests.driving import journal, manifest, tokens_by_turn, write_prompts
 from tests.internals import PackedBackend, Sampler
 from tests.models import save, tiny_model

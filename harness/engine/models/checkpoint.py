@@ -23,7 +23,7 @@ from transformers import (
 from harness.cache import UNBOUNDED, Retention
 from harness.devices import choose_device, choose_dtype, has_device
 from harness.engine.models.adapters import Adapter, adapted_tokenizer, locate_adapters, vocabulary_with
-from harness.engine.models.placement import check_placement
+from harness.engine.models.placement import can_replay, check_placement
 from harness.engine.models.sources import find_file, locate_model, reading
 from harness.engine.models.tokenizer import processor_template, read_tokenizer, stand_in_tokenizer
 from harness.errors import InputError, require_extra
@@ -180,8 +180,9 @@ def open_checkpoint(settings: ModelSettings, runs_here: bool = True) -> Checkpoi
     A model that is to run on another machine is checked without asking for its device.
     """
     device = choose_device(settings.device) if runs_here or settings.device == "auto" else settings.device
+    placed = settings.model_copy(update={"device": device})
     if runs_here or settings.device != "auto":
-        check_placement(settings.model_copy(update={"device": device}), runs_here)
+        check_placement(placed, runs_here)
     if settings.load_8bit:
         require_extra("torchao", "int8", "model.load_8bit")
     name, revision, sha256 = locate_model(settings)
@@ -200,6 +201,8 @@ def open_checkpoint(settings: ModelSettings, runs_here: bool = True) -> Checkpoi
     stored = config.dtype if isinstance(config.dtype, torch.dtype) else None
     dtype = choose_dtype(settings.dtype, device if has_device(device) else "cpu", stored, settings.load_8bit)
     resolved: dict[str, Any] = {"name": name, "revision": revision, "sha256": sha256, "device": device, "dtype": dtype}
+    if settings.cuda_graphs == "auto" and not can_replay(placed):
+        resolved["cuda_graphs"] = False
     resolved["adapters"] = tuple(adapter.name for adapter in adapters)
     resolved["adapter_revisions"] = tuple(adapter.revision for adapter in adapters)
     checkpoint = Checkpoint(ResolvedModelSettings(**dict(settings) | resolved), config, generation, tokenizer, adapters)

@@ -20,7 +20,7 @@ def check_placement(settings: ModelSettings, runs_here: bool) -> None:
     """Refuses the placement keys that do not fit the device, which must be resolved."""
     on_gpu = settings.device.startswith("cuda")
     for_gpus = {
-        "cuda_graphs": settings.cuda_graphs,
+        "cuda_graphs": settings.cuda_graphs is True,
         "num_gpus": settings.num_gpus > 1,
         "max_gpu_memory": settings.max_gpu_memory is not None,
         "cpu_offloading": settings.cpu_offloading,
@@ -31,7 +31,7 @@ def check_placement(settings: ModelSettings, runs_here: bool) -> None:
         if key != "cuda_graphs":
             message += " On a CPU, model.max_cpu_memory leaves weights on disk."
         raise InputError(message)
-    if settings.cuda_graphs and (settings.num_gpus > 1 or settings.cpu_offloading):
+    if settings.cuda_graphs is True and not can_replay(settings):
         raise InputError("model.cuda_graphs needs all of the model on one GPU. Drop it, or stop spreading the model.")
     if settings.max_cpu_memory is not None and not (settings.device == "cpu" or settings.cpu_offloading):
         raise InputError("model.max_cpu_memory applies to weights in main memory. Add model.cpu_offloading=true.")
@@ -41,6 +41,11 @@ def check_placement(settings: ModelSettings, runs_here: bool) -> None:
         left = torch.cuda.device_count() - int(settings.device.partition(":")[2] or 0)
         if settings.num_gpus > left:
             raise InputError(f"model.num_gpus={settings.num_gpus} is more than the {left} from {settings.device} on.")
+
+
+def can_replay(settings: ModelSettings) -> bool:
+    """Tells whether all of the model is on one CUDA GPU, as a CUDA graph needs."""
+    return settings.device.startswith("cuda") and settings.num_gpus == 1 and not settings.cpu_offloading
 
 
 def devices_of(settings: ModelSettings) -> list[torch.device]:

@@ -12,7 +12,8 @@ from harness.engine.models.sources import full_name
 from harness.errors import InputError
 from harness.prompts.templates.template import PLAIN_TEMPLATES
 from harness.providers.local.driver import EngineDriver, engine_driver
-from harness.providers.local.group_runner import GroupRunner, rows_that_fit
+from harness.providers.local.group_runner import GroupRunner
+from harness.providers.local.memory import rows_that_fit
 from harness.providers.local.resolution import (
     check_added_tokens,
     check_lengths,

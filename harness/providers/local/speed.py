@@ -23,7 +23,8 @@ from harness.files.user_code import exit_as_failure
 from harness.prompts.templates.template import Template
 from harness.providers.local.dialogue import require_usable_sampling
 from harness.providers.local.driver import EngineDriver, Request, RunHooks, Script
-from harness.providers.local.group_runner import engine_setup, row_bytes, warm_up
+from harness.providers.local.group_runner import engine_setup, warm_up
+from harness.providers.local.memory import row_bytes
 from harness.providers.local.scheduler import Scheduler
 from harness.records import UNMEASURED, FinishReason, Measures, Prompt, PromptSpan, TokenColumns, TurnRecord
 from harness.runner.observer import Observer
