@@ -180,14 +180,14 @@ class HeldPrompt:
     def last_attention(self) -> Tensor:
         return self.attention(1).mean(dim=(1, 2))
 
-    def attention(self, last: int = UNBOUNDED, among: Tensor | None = None) -> Tensor:
-        """The weights [heads, group, queries, tokens] of the last queries. `among` masks the keys they see."""
+    def attention(self, last: int = UNBOUNDED) -> Tensor:
+        """The weights [heads, group, queries, tokens] of the last queries."""
         queries = self.queries[:, :, -last:]
         scores = self._spec.scores(queries.flatten(1, 2)[None], self.keys[None]).view(*queries.shape[:3], -1)
         query_positions = torch.arange(self.tokens - queries.shape[2], self.tokens, device=scores.device)
         distances = query_positions[:, None] - self.positions[:, None]
-        is_seen = self.positions >= 0 if among is None else among & (self.positions >= 0)
-        is_hidden = (distances < 0) | (distances >= self._spec.reach(query_positions[:, None])) | ~is_seen[:, None]
+        is_empty = self.positions[:, None] < 0
+        is_hidden = (distances < 0) | (distances >= self._spec.reach(query_positions[:, None])) | is_empty
         return self._spec.softmax(scores.masked_fill_(is_hidden[:, None], -math.inf)[None])[0].nan_to_num_(0.0)
 
     def mean_rotation(self, positions: range) -> Tensor:

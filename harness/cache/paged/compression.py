@@ -34,12 +34,18 @@ _SAFE_SHARE = 0.2
 class GroupView:
     """A conversation's tokens in one group of layers, from oldest to newest. Empty places come first."""
 
-    def __init__(self, cache: PagedCache, group: GroupCache) -> None:
+    def __init__(self, cache: PagedCache, group: GroupCache, only: Sequence[range] = ()) -> None:
+        """It shows `only` the tokens at those positions, if there are any. `held` is then an upper bound."""
         self.cache = cache
         self.group = group
         self.held = group.held
         pool = group.pool
         metadata = pool.slots.read_metadata([POSITIONS, *pool.statistics], group.slots.ids)
+        if only:
+            positions = metadata[POSITIONS]
+            is_shown = torch.stack([(positions >= part.start) & (positions < part.stop) for part in only]).any(dim=0)
+            positions.masked_fill_(~is_shown, -1)
+            self.held = np.minimum(self.held, sum(map(len, only)))
         self.slots = metadata[POSITIONS].argsort(dim=2)[:, :, -self.held.max() :]  # [layers, heads, tokens]
         self._metadata = {name: tensor.gather(2, self.slots) for name, tensor in metadata.items()}
 
@@ -84,7 +90,7 @@ class GroupView:
     def _addresses(self) -> Addresses:
         device = self.group.pool.device
         table = upload(self.group.slots.ids[:, None], device)
-        widths = tuple(pages_for(self.held.max(axis=1)).tolist())
+        widths = tuple(pages_for(self.group.held.max(axis=1)).tolist())
         if not self.group.pool.bits:
             return Addresses(table, widths)
         open_pages = upload(self.group.open_group.ids[:, None, :, 0], device)
@@ -140,13 +146,14 @@ class Replayer:
         while fork.length < len(stream):
             fork.query_log = None
             self.feed(fork, stream, min(fork.length + _FED_AT_ONCE, len(stream)))
-            views = [GroupView(fork, group) for group in fork.groups]
+            # The softmax is over these alone, so the scores do not grow with the context.
+            rivals = (range(UNSCORED_SINKS), chunk, range(original, fork.length))
+            views = [GroupView(fork, group, only=rivals) for group in fork.groups]
             for held in itertools.chain.from_iterable(view.prompts(budget=0) for view in views):
                 positions = held.positions
                 is_repeated = (positions >= chunk.start) & (positions < chunk.stop)
-                weights = held.attention(among=is_repeated | (positions < UNSCORED_SINKS) | (positions >= original))
                 places = torch.where(is_repeated, positions, original)
-                maxima[held.layer].scatter_reduce_(1, places, weights.amax(dim=(1, 2)), "amax")
+                maxima[held.layer].scatter_reduce_(1, places, held.attention().amax(dim=(1, 2)), "amax")
 
 
 @dataclass(frozen=True)
