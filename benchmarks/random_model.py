@@ -23,8 +23,9 @@ from harness.cache import H2O, Full, Sink, Strategy
 from harness.cache.paged.page_tables import PagedCache
 from harness.devices import is_out_of_memory, release
 from harness.engine.backends.attention_hook import IMPLEMENTATION
+from harness.engine.backends.fast_paths import use_cuda_graphs
 from harness.engine.backends.packed import PackedBackend
-from harness.engine.backends.probe import choose_backend, use_cuda_graphs
+from harness.engine.backends.probe import choose_backend
 from harness.engine.loop import Engine
 from harness.engine.models.tokenizer import stand_in_tokenizer
 from harness.settings.run import RunnerSettings

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from functools import partial
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -81,6 +82,7 @@ class Simulation(TorchDispatchMode):
         super().__init__()
         self.operations = self.waits = 0
         self.capturing = None
+        self.sync_debug_mode = "default"
 
     @classmethod
     def _should_skip_dynamo(cls):
@@ -89,6 +91,8 @@ class Simulation(TorchDispatchMode):
     def wait(self, *_):
         if self.capturing:
             raise RuntimeError("operation not permitted when stream is capturing")
+        if self.sync_debug_mode == "error":
+            raise RuntimeError("called a synchronizing CUDA operation")
         self.waits += 1
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -161,7 +165,7 @@ def simulated(monkeypatch):
     simulation = Simulation()
 
     @contextlib.contextmanager
-    def capture(graph, pool, stream):
+    def capture(graph, **options):
         simulation.capturing = graph
         try:
             yield
@@ -175,6 +179,9 @@ def simulated(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: simulation.sync_debug_mode)
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", partial(setattr, simulation, "sync_debug_mode"))
     monkeypatch.setattr(torch.cuda, "graph", capture)
     with torch.inference_mode(), simulation:
         yield simulation

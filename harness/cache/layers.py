@@ -94,6 +94,7 @@ class LayerSpec:
     is_chunked: bool = False  # its window does not slide: a query sees only its own block of so many positions
     # [heads, group], in float32. Each is the score of one more key, which draws attention and has no value.
     learned_sinks: Tensor | None = field(default=None, compare=False)
+    group: int = 1  # the query heads that share a key-value head
 
     def reach(self, positions: Any) -> Any:
         """How many of the newest tokens a query sees, for an array or a tensor of the queries' positions."""

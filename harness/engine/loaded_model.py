@@ -9,9 +9,9 @@ from transformers import PreTrainedModel
 from harness.cache import Recompute, Retention, Strategy
 from harness.devices import is_out_of_memory, release
 from harness.engine.backends.base import Backend, Feed
-from harness.engine.backends.longrope import LongRopeBackend
+from harness.engine.backends.fast_paths import has_graphs, use_fast_paths
 from harness.engine.backends.packed import PackedBackend
-from harness.engine.backends.probe import choose_backend, use_cuda_graphs
+from harness.engine.backends.probe import choose_backend
 from harness.engine.backends.recompute import RecomputeBackend
 from harness.engine.backends.stock import EncoderDecoderBackend
 from harness.engine.loop import Engine
@@ -44,6 +44,7 @@ class LoadedModel:
         self.sample_ids: list[int] = [token_id % checkpoint.vocabulary for token_id in sample_ids]
         try:
             self._backend = _backend_for(model, checkpoint, self.sample_ids)
+            self.notes = list(use_fast_paths(self._backend, settings, self.sample_ids))
         except NotImplementedError as error:
             if not settings.load_8bit:
                 raise
@@ -61,7 +62,7 @@ class LoadedModel:
                 f"which needs {self._backend.kernel}. Use model.attention=auto."
             )
         self.kernel = self._backend.kernel  # of attention
-        self.compute_path = _compute_path(self._backend, settings, has_native_linears=linears is not None)
+        self.compute_path = _compute_path(self._backend, has_native_linears=linears is not None)
         self._choose = token_chooser(settings)
         self.rehearsed: set[object] = set()  # the kinds of work that it is warm for
 
@@ -125,17 +126,14 @@ def _backend_for(model: PreTrainedModel, checkpoint: Checkpoint, sample_ids: lis
         backend = EncoderDecoderBackend(model, checkpoint.decoder_start_id, sample_ids)
     else:
         backend = choose_backend(model, sample_ids, context, settings.attention, allows_native(settings))
-    for side in (backend.short, backend.long) if isinstance(backend, LongRopeBackend) else (backend,):
+    for side in backend.parts or [backend]:
         if isinstance(side, PackedBackend):
             side.encode = partial(checkpoint.tokenizer.encode, add_special_tokens=False)
-    reason = use_cuda_graphs(backend, sample_ids) if settings.cuda_graphs else None
-    if reason:
-        raise InputError(f"model.cuda_graphs cannot run on {settings.name}: {reason}. Drop it.")
     return backend
 
 
-def _compute_path(backend: Backend, settings: ModelSettings, has_native_linears: bool) -> str:
-    if settings.cuda_graphs:
+def _compute_path(backend: Backend, has_native_linears: bool) -> str:
+    if has_graphs(backend):
         return "cuda_graphs"
     if isinstance(backend, PackedBackend) and backend.is_fused:
         return "fused"

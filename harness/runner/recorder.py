@@ -3,7 +3,7 @@
 import math
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,6 +43,7 @@ class Setup:
     placement: dict[str, int] | None = None
     versions: Mapping[str, str | None] = field(default_factory=dict)  # beside those of this process
     foreign_gpu_bytes: Callable[[], int] = lambda: 0
+    notes: Sequence[str] = ()
     runs_in_process: bool = False  # if not, the load on this process says nothing of the model's times
 
 
@@ -87,6 +88,8 @@ class RunRecorder:
         if self._setup is None and self._turn_count < self.run.driver.turn_count:
             self._add_attempt(setup, interleaving)
         write_manifest(self._path, manifest)
+        for note in setup.notes:
+            self.note(note)
         self._end_if_whole()
         return journalled
 

@@ -20,8 +20,8 @@ from harness.cache import (
 )
 from harness.cache.paged import attention
 from harness.engine.backends.base import Feed
-from harness.engine.backends.packed import DecodeGraphs
-from harness.engine.backends.probe import use_cuda_graphs
+from harness.engine.backends.fast_paths import use_cuda_graphs
+from harness.engine.backends.graphs import DecodeGraphs
 from harness.engine.backends.recompute import RecomputeBackend
 from harness.engine.beams import BeamSearch
 from harness.engine.detokenizer import ResponseText

@@ -10,7 +10,7 @@ import harness
 from harness.cache import H2O, TOVA, ExpectedAttention, Full, KNorm, KVzip, PromptScored, Reads, Sink, SnapKV
 from harness.engine.backends import attention_hook
 from harness.engine.backends.base import Feed
-from harness.engine.backends.probe import use_cuda_graphs
+from harness.engine.backends.fast_paths import use_cuda_graphs
 from harness.records import PromptSpan
 from tests.cache.naive import NaiveCache
 from tests.cache.naive_schedules import NaiveSchedules

@@ -15,7 +15,7 @@ from harness.cache import H2O, ExpectedAttention, Full, Recompute, Sink, SnapKV
 from harness.cache.paged.page_tables import PagedCache
 from harness.engine.backends import attention_hook
 from harness.engine.backends.base import Feed
-from harness.engine.backends.probe import use_cuda_graphs
+from harness.engine.backends.fast_paths import use_cuda_graphs
 from harness.engine.backends.recompute import RecomputeBackend
 from harness.engine.models.checkpoint import PositionScheme
 from harness.records import PromptSpan
@@ -237,8 +237,11 @@ def test_a_folder_that_an_earlier_release_held_to_the_short_context_stays_at_it(
 
 
 def test_graphs_are_replayed_on_both_sides(monkeypatch):
+    model = longrope()
+    with torch.no_grad():
+        model(torch.tensor([IDS[:2]]))  # it makes its long frequencies now, which the simulation could not
     with simulated(monkeypatch) as device:
-        backend = device.backend_for(longrope())
+        backend = device.backend_for(model)
         expected = answered(backend, Full(), 28).cpu()
         assert use_cuda_graphs(backend, IDS[:2]) is None
         before = [side.graphs.replays for side in (backend.short, backend.long)]

@@ -4,14 +4,14 @@ import itertools
 import math
 import mmap
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from harness.devices import Booleans, Integers, upload
+from harness.devices import Booleans, Integers, free_bytes, upload
 
 # A table is padded with the empty page, and a new page begins as a copy of it. Unwanted writes go to the scratch page.
 EMPTY_PAGE = 0
@@ -22,6 +22,8 @@ _NEVER_FREED = 2**40
 _CPU_GROWTH = 2.0
 _DEVICE_GROWTH = 1.125
 _LEAST_GROWTH = 32  # pages, since each growth outdates the CUDA graphs
+_GROWTH_OF_FREE = 0.5  # the most of a device's free memory that one growth takes ahead of need
+_CLEARED_AHEAD = 4096  # pages of each layer. Clearing takes an operation for each layer, which few steps can afford
 _versions = itertools.count()
 
 
@@ -59,8 +61,13 @@ class PagePool:
         self.states = {name: [self._reserved_pages(field) for _ in range(layers)] for name, field in states.items()}
         self.metadata = {name: self._reserved_pages(field, layers) for name, field in metadata.items()}
         self.version = next(_versions)  # changes whenever a tensor moves
-        self._growth = _CPU_GROWTH if device.type == "cpu" else _DEVICE_GROWTH
+        self._fields = {**states, **metadata}
+        self._is_on_host = device.type == "cpu"
         self._sizes = [_RESERVED_PAGES] * layers
+        self._least_sizes = self._sizes.copy()
+        self._blank: list[Integers] = [np.empty(0, int)] * layers  # free pages that have been cleared
+        self._used = 0
+        self._least_spare = 0
         self._references = np.full((layers, _RESERVED_PAGES), _NEVER_FREED)
         # The garbage collector may drop a table at any moment, on any thread.
         self._dropped: deque[Integers] = deque()
@@ -76,7 +83,26 @@ class PagePool:
     @property
     def pages_in_use(self) -> int:
         self.free_dropped()
-        return int(np.count_nonzero(self._references[:, _RESERVED_PAGES:]))
+        return self._used
+
+    @property
+    def _spare_pages(self) -> int:
+        return sum(self._sizes) - self.layers * _RESERVED_PAGES - self._used
+
+    def take_spare_bytes(self) -> int:
+        """The memory that it has held without any use since the last call, which is no cost of a cache."""
+        self.free_dropped()
+        spare = min(self._least_spare, self._spare_pages)
+        self._least_spare = self._spare_pages
+        return 0 if self._is_on_host else spare * self.page_bytes
+
+    def reserve(self, pages: Sequence[int]) -> None:
+        """Makes room for so many pages in each layer, and keeps it until the next call."""
+        self._least_sizes = [_RESERVED_PAGES + count for count in pages]
+        for layer, size in enumerate(self._least_sizes):
+            if size > self._sizes[layer]:
+                self._resize(layer, size)
+        self._shrink()
 
     def layer_offsets(self, ndim: int) -> Integers:
         """They turn page numbers [layers, ...] into places in metadata whose layers are flattened."""
@@ -85,9 +111,11 @@ class PagePool:
     def _layer_numbers(self, ndim: int) -> Integers:
         return np.arange(self.layers).reshape(-1, *[1] * (ndim - 1))
 
-    def read_metadata(self, names: Sequence[str], table: Integers) -> dict[str, Tensor]:
+    def read_metadata(self, names: Sequence[str], table: Integers | Tensor) -> dict[str, Tensor]:
         """Reads each named array of metadata as [layers, ..., slots], by a page table [layers, ..., pages]."""
-        pages = upload((table + self.layer_offsets(table.ndim)).ravel(), self.device)
+        if not isinstance(table, Tensor):
+            table = upload(table, self.device)
+        pages = (table + upload(self.layer_offsets(table.ndim), self.device)).flatten()
         shape = (*table.shape[:-1], -1)
         return {name: self.metadata[name].flatten(0, 1).index_select(0, pages).view(shape) for name in names}
 
@@ -104,20 +132,70 @@ class PagePool:
 
     def is_shared(self, ids: Integers) -> Booleans:
         """Tells whether each of the pages [layers, ...] has another owner. The empty page always has."""
-        self.free_dropped()
         is_shared: Booleans = self._references[self._layer_numbers(ids.ndim), ids] > 1
         return is_shared
 
     def copy(self, layers: Integers, sources: Integers) -> Integers:
         """Returns a new page for each source, with its content. `layers` is sorted."""
-        bounds = np.searchsorted(layers, np.arange(self.layers + 1))
-        spans = enumerate(itertools.pairwise(bounds))
-        parts = [(layer, slice(start, stop)) for layer, (start, stop) in spans if start < stop]
-        targets = np.concatenate([self._find_free(layer, part.stop - part.start) for layer, part in parts])
-        self._fit_metadata()
-        pairs = np.stack([sources, targets])
+        targets = self._take_blank(np.bincount(layers, minlength=self.layers).tolist())
+        has_content = sources != EMPTY_PAGE
+        if has_content.any():
+            self._copy_pages(layers[has_content], np.stack([sources, targets])[:, has_content])
+        self._references[layers, targets] = 1
+        self._used += len(targets)
+        self._least_spare = min(self._least_spare, self._spare_pages)
+        return targets
+
+    def release(self, layers: Integers, ids: Integers) -> None:
+        places = (layers * self._references.shape[1] + ids)[ids != EMPTY_PAGE]
+        places, counts = np.unique(places, return_counts=True)
+        self._references.flat[places] -= counts
+        self._used -= int(np.count_nonzero(self._references.flat[places] == 0))
+
+    def _take_blank(self, counts: Sequence[int]) -> Integers:
+        """Takes so many cleared pages from each layer."""
+        if any(count > len(blank) for count, blank in zip(counts, self._blank, strict=True)):
+            ahead = 0 if self._is_on_host else _CLEARED_AHEAD
+            most_growth = self._most_growth()
+            free = [self._find_free(layer, count, most_growth)[: count + ahead] for layer, count in enumerate(counts)]
+            self._fit_metadata()
+            self._clear(np.repeat(np.arange(self.layers), list(map(len, free))), np.concatenate(free))
+            self._blank = free
+        taken = [blank[:count] for count, blank in zip(counts, self._blank, strict=True)]
+        self._blank = [blank[count:] for count, blank in zip(counts, self._blank, strict=True)]
+        return np.concatenate(taken)
+
+    def _find_free(self, layer: int, count: int, most_growth: float) -> Integers:
+        """Finds at least so many free pages, the lowest first, so that the pool can shrink from its end."""
+        size = self._sizes[layer]
+        free = np.flatnonzero(self._references[layer, :size] == 0)
+        missing = count - len(free)
+        if missing > 0:
+            self._resize(layer, max(size + missing, int(min(self._grown(size), size + most_growth))))
+        return np.concatenate([free, np.arange(size, self._sizes[layer])])
+
+    def _grown(self, size: int) -> int:
+        return max(size + _LEAST_GROWTH, math.ceil(size * (_CPU_GROWTH if self._is_on_host else _DEVICE_GROWTH)))
+
+    def _most_growth(self) -> float:
+        """The pages that each layer may add ahead of need."""
+        if self._is_on_host:
+            return math.inf
+        return _GROWTH_OF_FREE * free_bytes(self.device) / (self.layers * self.page_bytes)
+
+    def _clear(self, layers: Integers, pages: Integers) -> None:
+        on_device, in_metadata = upload(np.stack([pages, pages + self.layer_offsets(1)[layers]]), self.device)
+        for layer, part in _by_layer(layers):
+            of_layer = on_device[part]
+            for name, tensors in self.states.items():
+                tensors[layer].index_fill_(0, of_layer, self._fields[name].empty)
+        for name, tensor in self.metadata.items():
+            tensor.flatten(0, 1).index_fill_(0, in_metadata, self._fields[name].empty)
+
+    def _copy_pages(self, layers: Integers, pairs: Integers) -> None:
+        """`pairs` are [2, pages], the sources and their targets."""
         on_device = upload(pairs, self.device)
-        for layer, part in parts:
+        for layer, part in _by_layer(layers):
             source, target = on_device[:, part]
             for tensors in self.states.values():
                 tensors[layer].index_copy_(0, target, tensors[layer].index_select(0, source))
@@ -125,36 +203,26 @@ class PagePool:
         for tensor in self.metadata.values():
             pages = tensor.flatten(0, 1)
             pages.index_copy_(0, target, pages.index_select(0, source))
-        self._references[layers, targets] = 1
-        return targets
-
-    def release(self, layers: Integers, ids: Integers) -> None:
-        np.subtract.at(self._references, (layers, ids), ids != EMPTY_PAGE)
-
-    def _find_free(self, layer: int, count: int) -> Integers:
-        """Finds free pages, the lowest first, so that the pool can shrink from its end."""
-        size = self._sizes[layer]
-        free = np.flatnonzero(self._references[layer, :size] == 0)[:count]
-        missing = count - len(free)
-        if missing:
-            self._resize(layer, max(size + missing, self._grown(size)))
-            return np.concatenate([free, size + np.arange(missing)])
-        return free
-
-    def _grown(self, size: int) -> int:
-        return max(size + _LEAST_GROWTH, math.ceil(size * self._growth))
 
     def free_dropped(self) -> None:
-        """Frees the pages of the tables that are gone, and shrinks. Every step begins with it."""
+        """Frees the pages of the tables that are gone, and shrinks. It comes before any page is taken."""
         if not self._dropped:
             return
         while self._dropped:
             ids = self._dropped.popleft()
-            self._references[self._layer_numbers(ids.ndim), ids] -= 1
-        for layer, size in enumerate(self._sizes):
-            needed = self._grown(int(np.flatnonzero(self._references[layer])[-1]) + 1)
+            places = self._layer_numbers(ids.ndim), ids
+            self._references[places] -= 1
+            self._used -= int(np.count_nonzero(self._references[places] == 0))
+        self._shrink()
+
+    def _shrink(self) -> None:
+        for layer, (size, least) in enumerate(zip(self._sizes, self._least_sizes, strict=True)):
+            if 2 * least > size:
+                continue
+            needed = max(least, self._grown(int(np.flatnonzero(self._references[layer])[-1]) + 1))
             if 2 * needed <= size:
                 self._resize(layer, needed)
+                self._blank[layer] = self._blank[layer][self._blank[layer] < needed]
         self._fit_metadata()
 
     def _resize(self, layer: int, size: int) -> None:
@@ -183,11 +251,15 @@ class PagePool:
 
 
 class PageTable:
-    """One conversation's pages in a pool. They are freed when nothing refers to a table that has them."""
+    """One conversation's pages in a pool. They are freed when nothing refers to a table that has them.
+
+    `ids` is replaced when it changes, and never written in place.
+    """
 
     def __init__(self, pool: PagePool, heads: int) -> None:
         self.pool = pool
         self.ids: Integers = np.zeros((pool.layers, heads, 0), np.int32)  # [layers, heads, pages]
+        self.own_range: tuple[Integers, Integers] | None = None  # each head's pages that are known to be its alone
 
     def __del__(self) -> None:
         self.pool.drop(self.ids)
@@ -202,13 +274,18 @@ class PageTable:
         forked = PageTable(self.pool, self.ids.shape[1])
         self.pool.share(self.ids)
         forked.ids = self.ids
+        self.own_range = None
         return forked
+
+    def owns(self, first: Integers, stop: Integers) -> bool:
+        return self.own_range is not None and bool(((self.own_range[0] <= first) & (stop <= self.own_range[1])).all())
 
     def keep(self, is_kept: Booleans) -> None:
         """Frees the other pages, and closes the gaps."""
         ids = self.ids
         order = np.argsort(~is_kept, axis=2, kind="stable")[:, :, : is_kept.sum(axis=2).max()]
         self.ids = np.take_along_axis(np.where(is_kept, ids, EMPTY_PAGE), order, axis=2)
+        self.own_range = None
         self.pool.drop(np.where(is_kept, EMPTY_PAGE, ids))
 
 
@@ -222,10 +299,25 @@ def stack_tables(tables: Sequence[PageTable], width: int = 0) -> Integers:
     return stacked
 
 
-def make_writable(tables: Sequence[PageTable], first: Integers, stop: Integers, width: int = 0) -> Integers:
-    """Makes the pages from `first` to `stop` [layers, rows, heads] each head's own, and returns `stack_tables`."""
+def make_writable(tables: Sequence[PageTable], first: Integers, stop: Integers) -> Integers:
+    """Does `own_pages`, and returns `stack_tables`."""
+    own_pages(tables, first, stop)
+    return stack_tables(tables, int(stop.max()))
+
+
+def own_pages(tables: Sequence[PageTable], first: Integers, stop: Integers) -> None:
+    """Makes the pages from `first` to `stop` [layers, rows, heads] each head's own. Most steps have nothing to do."""
+    tables[0].pool.free_dropped()
+    rows = [row for row, table in enumerate(tables) if not table.owns(first[:, row], stop[:, row])]
+    if rows:
+        _copy_shared_pages([tables[row] for row in rows], first[:, rows], stop[:, rows])
+    for row in rows:
+        tables[row].own_range = first[:, row].copy(), stop[:, row].copy()
+
+
+def _copy_shared_pages(tables: Sequence[PageTable], first: Integers, stop: Integers) -> None:
     pool = tables[0].pool
-    stacked = stack_tables(tables, max(width, int(stop.max())))
+    stacked = stack_tables(tables, int(stop.max()))
     columns = first[..., None] + np.arange((stop - first).max())
     is_wanted = columns < stop[..., None]
     columns = np.where(is_wanted, columns, 0)
@@ -237,7 +329,13 @@ def make_writable(tables: Sequence[PageTable], first: Integers, stop: Integers, 
         for row in np.unique(rows):
             tables[row].ids = stacked[:, row, :, : max(tables[row].ids.shape[2], stop[:, row].max())].copy()
         pool.release(layers, old[lacking])
-    return stacked
+
+
+def _by_layer(layers: Integers) -> Iterator[tuple[int, slice]]:
+    """Yields each of the sorted layers, with the places that name it."""
+    numbers, starts, counts = (array.tolist() for array in np.unique(layers, return_index=True, return_counts=True))
+    for layer, start, count in zip(numbers, starts, counts, strict=True):
+        yield layer, slice(start, start + count)
 
 
 def _new_pages(like: Tensor, count: int) -> Tensor:

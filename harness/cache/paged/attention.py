@@ -12,9 +12,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from harness.cache.constants import NEVER, TOTAL_ATTENTION, UNBOUNDED
 from harness.cache.layers import LayerSpec
-from harness.cache.paged.batch import DecodePlan
+from harness.cache.paged.batch import DecodePlan, round_up
 from harness.cache.paged.pool import PAGE, Contents
 from harness.cache.strategies.base import Retention
+from harness.devices import Integers
 
 FLASH_TAKES_NO_MASK = "FlashAttention 2 takes no mask, and an evicting cache needs one"
 # torch prefers cuDNN on recent GPUs, and cuDNN builds a plan for each new number of keys.
@@ -49,6 +50,10 @@ class AttentionKernel(Protocol):
     def refusal(self, retention: Retention) -> str | None:
         """Why this kernel cannot serve that cache, or None if it can."""
         return None
+
+    def decode_widths(self, pages: Integers) -> Integers:
+        """The pages that a decode step lets each layer read, where it needs so many."""
+        return round_up(pages)
 
     def decode(self, plan: DecodePlan, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Stores each row's key and value [rows, heads, dim], attends, and updates the statistics.

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
 
 from harness.cache.constants import UNBOUNDED
 from harness.cache.layers import Rotary, Shift
-from harness.cache.paged.allocator import make_writable
+from harness.cache.paged.allocator import make_writable, own_pages, stack_tables
 from harness.cache.paged.page_tables import PagedCache
 from harness.cache.paged.pool import PAGE, Addresses, KVPool, pages_for
 from harness.devices import Integers, upload
@@ -61,12 +62,18 @@ class Batch:
         self.held_after = np.minimum(self.written + self.counts[:, None], self.capacity)
 
         self.next_slots = self.ring_slots(self.written)  # unless a strategy chooses one
-        self.table = make_writable([group.slots for group in groups], *self._pages_to_write())
+        self.page_tables = [group.slots for group in groups]
+        own_pages(self.page_tables, *self._pages_to_write())
         self.open_from = np.array([chunk.cache.open_from for chunk in chunks], np.int32)
         self.open_pages: Integers | None = None
         if self.pool.bits:
             first = np.zeros_like(self.held)
             self.open_pages = make_writable([group.open_group for group in groups], first, first + 1)[..., 0]
+
+    @cached_property
+    def table(self) -> Integers:
+        """[layers, rows, heads, pages]. A decode step does without it, since it grows with all that the rows hold."""
+        return stack_tables(self.page_tables)
 
     def _pages_to_write(self) -> tuple[Integers, Integers]:
         """Each head's range of pages. A score may evict from any page, and statistics change in all of them."""
@@ -96,18 +103,22 @@ class Batch:
         distances = np.maximum(positions - self.last_positions.reshape(-1, *[1] * (positions.ndim - 1)), 0)
         if not distances.any():
             return {}
-        distances = _padded(distances, 0, rows - len(distances))
+        distances = padded(distances, 0, rows - len(distances))
         return {rotary: rotary.shift(distances[..., None, None], self.device) for rotary in self.pool.layers.rotaries}
 
-    def addresses(self, widths: Integers, rows: int = 0) -> Addresses:
-        """For reading so many pages of each layer. The empty page pads the table, also up to `rows`."""
-        extra_rows = max(0, rows - len(self.starts))
-        table = _padded(_padded(self.table, 1, extra_rows), 3, int(widths.max()) - self.table.shape[3])
+    def addresses(self, widths: Integers) -> Addresses:
+        """For reading so many pages of each layer. The empty page pads the table."""
+        table = padded(self.table, 3, int(widths.max()) - self.table.shape[3])
+        return Addresses(self.upload(table), tuple(widths.tolist()), *self.open_groups(len(self.starts)))
+
+    def open_groups(self, rows: int) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """The `open_pages` and the `open_from` of its addresses, padded to so many rows."""
         if self.open_pages is None:
-            return Addresses(self.upload(table), tuple(widths.tolist()))
-        open_pages = self.upload(_padded(self.open_pages, 1, extra_rows))
-        open_from = self.upload(_padded(self.open_from, 0, extra_rows)[:, None, None])
-        return Addresses(self.upload(table), tuple(widths.tolist()), open_pages, open_from)
+            return None, None
+        extra = rows - len(self.starts)
+        return self.upload(padded(self.open_pages, 1, extra)), self.upload(
+            padded(self.open_from, 0, extra)[:, None, None]
+        )
 
     def pool_slots(self, slots: Integers) -> Integers:
         """Turns the numbers [..., layers, rows, heads] of each head's own slots into those of the pool."""
@@ -124,8 +135,8 @@ class DecodePlan:
     """All that the layers need. Two plans with one `shape` differ only in the values of their `tensors`."""
 
     pool: KVPool
-    addresses: Addresses
-    held: Integers  # [layers, rows, heads], the new token included. Only the CPU kernels read it
+    addresses: Addresses  # whose table is the pool's own
+    held: Tensor  # [layers, rows, heads], the new token included
     write_slots: Tensor  # [layers, rows * heads], in the pool's `exact`
     positions: Tensor  # [rows, 1, 1], of the queries
     last_positions: Tensor  # [rows, 1, 1], the highest that the model is shown
@@ -135,12 +146,14 @@ class DecodePlan:
 
     @property
     def shape(self) -> tuple[object, ...]:
-        addresses = self.addresses
-        return addresses.table.shape, addresses.widths, bool(self.shifts), self.sinks, self.is_observed
+        return self.held.shape, self.addresses.widths, bool(self.shifts), self.sinks, self.is_observed
 
     def tensors(self) -> Iterator[Tensor]:
-        yield from (self.addresses.table, self.write_slots, self.positions, self.last_positions)
-        yield from (tensor for tensor in (self.addresses.open_pages, self.addresses.open_from) if tensor is not None)
+        addresses = self.addresses
+        yield from (self.held, self.write_slots, self.positions, self.last_positions)
+        yield from (
+            tensor for tensor in (addresses.lines, addresses.open_pages, addresses.open_from) if tensor is not None
+        )
         for shift in self.shifts.values():
             yield from (shift.cos, shift.sin)
 
@@ -150,7 +163,14 @@ def by_row(arrays: Sequence[Integers]) -> Integers:
     return np.concatenate([array[:, None] for array in arrays], axis=1)
 
 
-def _padded(array: Integers, axis: int, extra: int) -> Integers:
+def padded(array: Integers, axis: int, extra: int) -> Integers:
     if extra <= 0:
         return array
     return np.pad(array, [(0, extra if other == axis else 0) for other in range(array.ndim)])
+
+
+def round_up(counts: Integers) -> Integers:
+    """Rounds a size up to one of four sizes in each doubling, so that steps have few shapes."""
+    steps = 1 << np.maximum(np.frexp(counts)[1].astype(int) - 3, 0)
+    rounded: Integers = -(-counts // steps) * steps
+    return rounded

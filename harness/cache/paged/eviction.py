@@ -20,12 +20,12 @@ from harness.devices import Booleans, Integers, upload
 from harness.files.user_code import is_user_code
 
 
-def choose_victims(batch: Batch, addresses: Addresses) -> Tensor:
-    """Picks the slot that each head evicts in a decode step, as [layers, rows, heads, 1]."""
+def choose_victims(batch: Batch, addresses: Addresses, table: Tensor) -> Tensor:
+    """Picks the slot that each head evicts in a decode step, as [layers, rows, heads, 1], by the batch's own table."""
     assert batch.scorer is not None
     pool = batch.pool
     layers, rows, heads = batch.held.shape
-    metadata = pool.slots.read_metadata([POSITIONS, *pool.statistics], batch.table)
+    metadata = pool.slots.read_metadata([POSITIONS, *pool.statistics], table)
     width = int(batch.held.max())
 
     def read_states(layer: int) -> tuple[Tensor, Tensor]:

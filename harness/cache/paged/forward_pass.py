@@ -10,8 +10,8 @@ from torch import Tensor
 from harness.cache.constants import GROUP, UNBOUNDED
 from harness.cache.layers import LayerSpec
 from harness.cache.paged.attention import AttentionKernel
-from harness.cache.paged.batch import Batch, Chunk, DecodePlan
-from harness.cache.paged.decode import plan_decode, round_up
+from harness.cache.paged.batch import Batch, Chunk, DecodePlan, round_up
+from harness.cache.paged.decode import plan_decode
 from harness.cache.paged.group_closing import close_groups
 from harness.cache.paged.page_tables import PagedCache, QueryLog
 from harness.cache.paged.prefill import PrefillPlan
@@ -50,7 +50,7 @@ class ForwardPass:
         tokens = slice(self.tokens, self.tokens + count)
         for number in range(len(chunks[0].cache.groups)):
             batch = Batch(chunks, number)
-            plan = plan_decode(batch, count) if decodes else PrefillPlan(batch)
+            plan = plan_decode(batch, count, self.kernel.decode_widths) if decodes else PrefillPlan(batch)
             self.plans.append(plan)
             for index, layer in enumerate(batch.pool.layers.numbers):
                 self._by_layer[layer].append((tokens, plan, index))

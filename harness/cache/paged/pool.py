@@ -7,12 +7,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from harness.cache.constants import GROUP
 from harness.cache.layers import LayerGroup
 from harness.cache.paged.allocator import SCRATCH_PAGE, Field, PagePool
+from harness.cache.paged.device_table import DeviceTable
 from harness.devices import Integers
 
 SCALE_DTYPE = torch.float16
@@ -37,9 +39,11 @@ class Addresses:
     widths: tuple[int, ...]  # the pages that each layer reads
     open_pages: Tensor | None = None  # [layers, rows, heads], where the cache is quantised
     open_from: Tensor | None = None  # [rows, 1, 1], the position at which the open group begins
+    lines: Tensor | None = None  # [rows], the batch's rows in a `table` that has others too
 
     def pages(self, layer: int) -> Tensor:
-        return self.table[layer, :, :, : self.widths[layer]].flatten()
+        table = self.table[layer, :, :, : self.widths[layer]]
+        return (table if self.lines is None else table.index_select(0, self.lines)).flatten()
 
 
 @dataclass(frozen=True)
@@ -79,11 +83,23 @@ class KVPool:
         self.slots = PagePool(len(layers), PAGE, self.device, stored, metadata)
         self.exact = PagePool(len(layers), PAGE, self.device, exact, {}) if bits else self.slots
         self.scales = PagePool(len(layers), 1, self.device, {KEY_SCALES: key_scales} if bits else {}, {})
+        self.table = DeviceTable(len(layers), states.heads, self.device)
 
     @property
-    def version(self) -> int:
+    def page_pools(self) -> tuple[PagePool, ...]:
+        return (self.slots, self.exact, self.scales) if self.bits else (self.slots,)
+
+    @property
+    def version(self) -> tuple[int, ...]:
         """Changes whenever one of its tensors moves."""
-        return max(self.slots.version, self.exact.version, self.scales.version)
+        return self.table.tensor.numel(), *(pool.version for pool in self.page_pools)
+
+    def pages_needed(self, held: Integers) -> dict[PagePool, Integers]:
+        """Each layer's pages in each pool, for a conversation whose heads hold so many tokens [layers, heads]."""
+        pages = pages_for(held)
+        # A ring's tokens lie in one more group than they have pages, and a group closes before the oldest goes.
+        by_head = (pages, np.ones_like(pages), pages + 2)
+        return {pool: counts.sum(axis=1) for pool, counts in zip(self.page_pools, by_head, strict=False)}
 
     def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         """Stores [..., dim] in those slots of `exact`."""
@@ -93,7 +109,7 @@ class KVPool:
     def read(self, layer: int, addresses: Addresses) -> Contents:
         """Reads keys and values in the model's dtype, or in float32 where the cache is quantised."""
         pages = addresses.pages(layer)
-        shape = (*addresses.table.shape[1:3], -1)
+        shape = (-1, self.layers.states.heads, addresses.widths[layer] * PAGE)
         stored = {
             name: tensors[layer].index_select(0, pages).view(*shape, *tensors[layer].shape[2:])
             for name, tensors in self.slots.states.items()

@@ -48,6 +48,8 @@ class LocalSetup(ChatSetup):
         super().__init__(config, observer)
         self._model = LoadedModel(self._checkpoint)
         self._model.backend(self.spec.cache)
+        for note in self._model.notes:
+            observer.note(note)
         warning = idle_gpus(self._model.placement, self.spec.model.num_gpus)
         if warning:
             observer.note(f"Warning: {warning}")

@@ -1,7 +1,8 @@
 """What the step loop asks of a model."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
@@ -43,9 +44,30 @@ class Backend(Protocol):
     kernel: str  # of attention
 
     @property
+    def parts(self) -> "Sequence[Backend]":
+        """The back ends that it passes its work on to."""
+        return ()
+
+    @property
     def untimed_s(self) -> float:
         """The seconds that its steps have spent on setting themselves up, which belong to no turn."""
-        return 0.0
+        return sum(part.untimed_s for part in self.parts)
+
+    @contextmanager
+    def without_graphs(self) -> Iterator[None]:
+        """Inside it, every step runs the model's own modules, and so their hooks."""
+        with ExitStack() as stack:
+            for part in self.parts:
+                stack.enter_context(part.without_graphs())
+            yield
+
+    def reserving(self, retention: Retention, rows: int, tokens: int) -> AbstractContextManager[None]:
+        """Inside it, there is room for so many such caches of so many tokens, as far as memory allows."""
+        return nullcontext()
+
+    def take_spare_bytes(self) -> int:
+        """The room that no cache has used since the last call."""
+        return sum(part.take_spare_bytes() for part in self.parts)
 
     def refusal(self, retention: Retention) -> str | None:
         """Why this model cannot keep a cache in that way, or None if it can."""

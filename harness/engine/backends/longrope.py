@@ -58,8 +58,8 @@ class LongRopeBackend(Backend):
         self.kernel = short.kernel
 
     @property
-    def untimed_s(self) -> float:
-        return self.short.untimed_s + self.long.untimed_s
+    def parts(self) -> Sequence[Backend]:
+        return (self.short,) if self.long is self.short else (self.short, self.long)
 
     def refusal(self, retention: Retention) -> str | None:
         return self.short.refusal(retention) or self.long.refusal(retention)

@@ -1,11 +1,10 @@
 """The main back end: a batch's tokens go through the model as one sequence, and attend over the paged cache."""
 
-import time
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -20,67 +19,14 @@ from harness.cache.paged.compression import Replayer, compress
 from harness.cache.paged.forward_pass import ForwardPass
 from harness.cache.paged.page_tables import PagedCache
 from harness.cache.paged.pool import KVPool
+from harness.cache.paged.reservation import reserved
 from harness.devices import Integers, Stopwatch, upload
 from harness.engine.backends.attention_hook import carrying, forward_with
 from harness.engine.backends.base import Backend, Feed, input_device
+from harness.engine.backends.graphs import DecodeGraphs
 
 if TYPE_CHECKING:
     from harness.engine.cpu_kernels.decoder import FusedDecoder
-
-
-@dataclass(frozen=True)
-class _Graph:
-    graph: torch.cuda.CUDAGraph
-    inputs: Sequence[Tensor]
-    output: Tensor
-    versions: tuple[int, ...]  # of the pools whose addresses it holds
-
-
-class DecodeGraphs:
-    """CUDA graphs of the decode step, which spare the host from issuing each of its operations.
-
-    There is one for each shape of step. It is dropped when its pool moves or is freed.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device  # which need not be the current one
-        self._stream = torch.cuda.Stream(device)
-        self.capture_s = 0.0
-        self.replays = 0
-        self._by_pool: WeakKeyDictionary[KVPool, dict[Hashable, _Graph]] = WeakKeyDictionary()
-
-    def run(self, step: Callable[[], Tensor], tokens: Tensor, plans: Sequence[DecodePlan]) -> Tensor:
-        """Replays the step's graph, or captures one.
-
-        `step` may depend only on `tokens`, on the plans' tensors and shapes, and on the pools.
-        """
-        inputs = [tokens, *(tensor for plan in plans for tensor in plan.tensors())]
-        versions = tuple(plan.pool.version for plan in plans)
-        known = self._by_pool.get(plans[0].pool, {})
-        graphs = {shape: graph for shape, graph in known.items() if graph.versions == versions}
-        self._by_pool[plans[0].pool] = graphs
-        shape = tuple(plan.shape for plan in plans)
-        if shape in graphs:
-            return self._replay(graphs[shape], inputs)
-        # A capture computes nothing, and needs the step to have run once.
-        output = step()
-        torch.cuda.synchronize(self._device)
-        started = time.perf_counter()
-        graph = torch.cuda.CUDAGraph()
-        memory = next((other.graph.pool() for other in graphs.values()), None)
-        with torch.cuda.device(self._device), torch.cuda.graph(graph, pool=memory, stream=self._stream):
-            graphs_output = step()
-        graphs[shape] = _Graph(graph, inputs, graphs_output, versions)
-        self.capture_s += time.perf_counter() - started
-        return output
-
-    def _replay(self, graph: _Graph, inputs: Sequence[Tensor]) -> Tensor:
-        for fixed, fresh in zip(graph.inputs, inputs, strict=True):
-            fixed.copy_(fresh)
-        with torch.cuda.device(self._device):
-            graph.graph.replay()
-        self.replays += 1
-        return graph.output.clone()  # the graphs share their working memory
 
 
 class PackedBackend(Backend):
@@ -97,14 +43,15 @@ class PackedBackend(Backend):
         """A `decoder` takes the place of the model's own modules. `state_bytes` is what its recurrent layers keep."""
         self._model = model
         self._device = input_device(model)
-        self._layers = layers
+        self.layers = layers
         self._groups = group_layers(layers)
-        self._attention = attention
+        self.attention = attention
         self._decoder = decoder
         self.state_bytes = state_bytes
         self.kernel = attention.name
         self.is_fused = decoder is not None
         self.graphs: DecodeGraphs | None = None
+        self._replays = True
         self.encode: Callable[[str], list[int]] = lambda text: []  # the model's tokenizer, for a replay's instruction
         # A pool is freed with the last cache in it, so that no run holds the memory of the one before.
         self._pools: WeakValueDictionary[object, KVPool] = WeakValueDictionary()
@@ -113,16 +60,30 @@ class PackedBackend(Backend):
     def untimed_s(self) -> float:
         return self.graphs.capture_s if self.graphs else 0.0
 
+    @contextmanager
+    def without_graphs(self) -> Iterator[None]:
+        with ExitStack() as restore:
+            restore.callback(setattr, self, "_replays", self._replays)
+            self._replays = False
+            yield
+
+    def reserving(self, retention: Retention, rows: int, tokens: int) -> AbstractContextManager[None]:
+        return reserved(self.new_cache(retention), rows, tokens)
+
+    def take_spare_bytes(self) -> int:
+        with torch.inference_mode():
+            return sum(pages.take_spare_bytes() for pool in self._pools.values() for pages in pool.page_pools)
+
     def refusal(self, retention: Retention) -> str | None:
-        reason = self._attention.refusal(retention)
+        reason = self.attention.refusal(retention)
         if reason:
             return reason
-        has_unknown_rotary = any(layer.rotary is None for layer in self._layers)
+        has_unknown_rotary = any(layer.rotary is None for layer in self.layers)
         if retention.renumbers and has_unknown_rotary:
             return "its rotary embedding has a layout that cannot be renumbered"
         if retention.reads.query_moments and has_unknown_rotary:
             return "its rotary embedding has a layout that cannot be undone"
-        dims = {layer.states.key_dim for layer in self._layers} | {layer.states.value_dim for layer in self._layers}
+        dims = {layer.states.key_dim for layer in self.layers} | {layer.states.value_dim for layer in self.layers}
         if retention.bits and any(dim * retention.bits % 8 for dim in dims):
             return "the channels of its heads do not fill whole bytes"
         return None
@@ -149,7 +110,7 @@ class PackedBackend(Backend):
             for cache in stops:
                 if cache.retention.compressor:
                     self._follow_schedule(cache, by_cache[cache].stream)
-            forward_pass = ForwardPass(stops, self._attention, pads_rows=self.graphs is not None)
+            forward_pass = ForwardPass(stops, self.attention, pads_rows=self._replays and self.graphs is not None)
             logits = self._run(forward_pass, [by_cache[chunk.cache] for chunk in forward_pass.chunks])
             for chunk, rows in zip(forward_pass.chunks, logits, strict=True):
                 parts[chunk.cache].append(rows)
@@ -191,7 +152,7 @@ class PackedBackend(Backend):
                 return step(wanted)
         plans = [plan for plan in forward_pass.plans if isinstance(plan, DecodePlan)]
         is_one_decode_batch = len(forward_pass.plans) == len(plans) == len(self._groups)
-        if self.graphs is None or forward_pass.logs_queries or not is_one_decode_batch:
+        if self.graphs is None or not self._replays or forward_pass.logs_queries or not is_one_decode_batch:
             return step(wanted)
         logits = self.graphs.run(partial(step, range(forward_pass.tokens)), inputs, plans)
         return logits.index_select(0, upload(np.array(wanted, np.int64), self._device))

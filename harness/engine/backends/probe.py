@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from harness.cache import H2O, UNBOUNDED, Full, Retention, Sink
+from harness.cache import UNBOUNDED, Retention
 from harness.cache.layers import LayerSpec, Rotary, StateFormat
 from harness.cache.paged.attention import (
     AttentionKernel,
@@ -24,7 +24,7 @@ from harness.devices import is_out_of_memory
 from harness.engine.backends import attention_hook
 from harness.engine.backends.base import Backend, Feed, as_input, call_model
 from harness.engine.backends.longrope import LongFrequencies, LongRopeBackend
-from harness.engine.backends.packed import DecodeGraphs, PackedBackend
+from harness.engine.backends.packed import PackedBackend
 from harness.engine.backends.stock import StockBackend
 from harness.engine.models.checkpoint import PositionScheme
 from harness.engine.native import fused_decoder, native_attention
@@ -41,7 +41,7 @@ _PROBE_TEXT_TOKENS = 12
 # The logits' error as a share of their spread. Rounding in 16 bits is large, so there only gross faults show.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.3}
 # What a model raises when it is driven in a way that it was not written for.
-_MISFITS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+MISFITS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 @torch.inference_mode()
@@ -73,8 +73,8 @@ def choose_backend(
                         undo.pop_all()
                         return packed
                 reason = "its logits differ from stock transformers' when the harness holds its keys"
-            except _MISFITS as error:
-                reason = _misfit(error)
+            except MISFITS as error:
+                reason = misfit(error)
 
     for continues_in_chunks in (True, False) if attention_hook.continues_in_chunks(model) else (False,):
         stock = StockBackend(model, reason, continues_in_chunks)
@@ -82,39 +82,9 @@ def choose_backend(
         try:
             if _agrees(fallback, ids, expected):
                 return fallback
-        except _MISFITS as error:
-            _misfit(error)
+        except MISFITS as error:
+            misfit(error)
     raise InputError(f"{type(model).__name__} cannot run: its logits change when it is fed a piece at a time.")
-
-
-@torch.inference_mode()
-def use_cuda_graphs(backend: Backend, sample_ids: Sequence[int]) -> str | None:
-    """Turns them on if they give the plain step's logits under each kind of cache, or else returns the reason."""
-    if isinstance(backend, LongRopeBackend):
-        reason = use_cuda_graphs(backend.short, sample_ids)
-        if reason or not backend.frequencies.modules:
-            return reason
-        with backend.frequencies.forced():
-            return use_cuda_graphs(backend.long, sample_ids)
-    if not isinstance(backend, PackedBackend):
-        return "it runs on its own attention and cache"
-    if backend.state_bytes:
-        return "the states of its recurrent layers move with each step"
-    strategies = [Full(), Sink(budget=6, sinks=2), H2O(budget=6), Full(bits=8)]
-    retentions = [strategy.retention() for strategy in strategies if not backend.refusal(strategy.retention())]
-    ids = list(sample_ids[:_PROBE_TEXT_TOKENS])
-    expected = torch.cat([_decoded(backend, retention, ids) for retention in retentions])
-    backend.graphs = DecodeGraphs(expected.device)
-    try:
-        replayed = torch.cat([_decoded(backend, retention, ids) for retention in retentions])
-    except _MISFITS as error:
-        reason = f"its step cannot be captured ({_misfit(error)})"
-    else:
-        if _is_close(replayed, expected):
-            return None
-        reason = "a replayed step gives other logits than the plain one"
-    backend.graphs = None
-    return reason
 
 
 def _packed_backends(
@@ -176,6 +146,7 @@ def _observe_layers(model: PreTrainedModel, token_id: int, distance: int) -> tup
         spec = LayerSpec(
             states=StateFormat(keys.shape[1], dim, values.shape[2], keys.dtype, keys.device),
             scale=options.get("scaling") or dim**-0.5,
+            group=queries.shape[2],
             softcap=options.get("softcap"),
             window=(config.attention_chunk_size if is_chunked else options.get("sliding_window")) or UNBOUNDED,
             rotary=_matching_rotary(layouts(dim), queries, keys, distance),
@@ -239,22 +210,15 @@ def _stock_logits(model: PreTrainedModel, ids: list[int], **arguments: Tensor) -
         raise InputError(f"{type(model).__name__} cannot run on text alone: {first_line(error)}") from error
 
 
-def _misfit(error: Exception) -> str:
+def misfit(error: Exception) -> str:
     """Says why a back end failed. Running out of memory is raised instead, since it must not choose a slower one."""
     if is_out_of_memory(error):
         raise error
     return first_line(error)
 
 
-def _decoded(backend: Backend, retention: Retention, ids: list[int]) -> Tensor:
-    """The logits of two conversations that are fed a token at a time."""
-    rows = [(backend.new_cache(retention), stream) for stream in (ids, ids[::-1])]
-    steps = [backend.forward([Feed(*row, stop, 1) for row in rows]) for stop in range(1, len(ids) + 1)]
-    return torch.cat([logits for step in steps for logits in step])
-
-
 def _agrees(backend: Backend, ids: list[int], expected: Mapping[int, Tensor]) -> bool:
-    return all(_is_close(_in_pieces(backend, ids, length), logits) for length, logits in expected.items())
+    return all(is_close(_in_pieces(backend, ids, length), logits) for length, logits in expected.items())
 
 
 def _in_pieces(backend: Backend, ids: list[int], text_length: int) -> Tensor:
@@ -268,10 +232,10 @@ def _in_pieces(backend: Backend, ids: list[int], text_length: int) -> Tensor:
     return torch.cat(pieces)
 
 
-def _is_close(actual: Tensor, expected: Tensor) -> bool:
+def is_close(actual: Tensor, expected: Tensor, strictness: float = 1) -> bool:
     if not torch.equal(actual.isfinite(), expected.isfinite()):
         return False
     # Logits that are not finite are left to the guard, which reports them.
     ours = actual.float().nan_to_num(0.0, 0.0, 0.0)
     stock = expected.float().nan_to_num(0.0, 0.0, 0.0)
-    return bool((ours - stock).std(-1).norm() <= _TOLERANCE[expected.dtype] * stock.std(-1).norm())
+    return bool(strictness * (ours - stock).std(-1).norm() <= _TOLERANCE[expected.dtype] * stock.std(-1).norm())

@@ -42,6 +42,10 @@ class RecomputeBackend(Backend):
         self.name = inner.name
         self.kernel = inner.kernel
 
+    @property
+    def parts(self) -> Sequence[Backend]:
+        return (self._inner,)
+
     def refusal(self, retention: Retention) -> str | None:
         return None
 

@@ -150,11 +150,12 @@ class NativeDecode:
         self._pool = pool
         rows = len(plan.positions)
         addresses = plan.addresses
+        assert addresses.lines is not None
         metadata = {name: tensor.numpy().reshape(len(tensor), -1) for name, tensor in pool.slots.metadata.items()}
         statistics = metadata if plan.is_observed else {}
         step = Step(
-            table=addresses.table.numpy(),
-            held=plan.held,  # type: ignore[arg-type]
+            table=addresses.table.numpy()[..., : max(addresses.widths)].take(addresses.lines.numpy(), axis=1),
+            held=plan.held.numpy(),
             write_slots=_array(plan.write_slots),
             query_positions=plan.positions.numpy().ravel(),
             last_positions=plan.last_positions.numpy().ravel(),

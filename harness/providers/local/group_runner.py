@@ -148,6 +148,7 @@ def engine_setup(model: LoadedModel, run: PlannedRun) -> Setup:
         compute_path=model.compute_path,
         weights_bytes=model.weights_bytes,
         placement=model.placement,
+        notes=model.notes,
         runs_in_process=True,
         foreign_gpu_bytes=lambda: sum(map(foreign_gpu_bytes, devices)),
     )

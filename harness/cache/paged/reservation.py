@@ -1,0 +1,41 @@
+"""Sizes a device's pools once for a batch, so that no step has to grow them and so outdate its CUDA graphs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from harness.cache.paged.page_tables import PagedCache
+from harness.cache.paged.pool import pages_for
+from harness.devices import free_bytes
+
+# A plan counts on the longest answers, which may never come. The rest is for a step's own tensors.
+_MOST_OF_FREE = 0.7
+
+
+@contextmanager
+def reserved(like: PagedCache, rows: int, tokens: int) -> Iterator[None]:
+    """Keeps room for so many caches like this empty one, each fed so many tokens, or for as many as fit.
+
+    A CPU needs none: its pools grow cheaply, and there are no graphs.
+    """
+    groups = [group for group in like.groups if group.pool.device.type != "cpu"]
+    needs = {
+        pool: rows * pages
+        for group in groups
+        for pool, pages in group.pool.pages_needed(group.held_after(tokens)).items()
+    }
+    needed_bytes = sum(int(pages.sum()) * pool.page_bytes for pool, pages in needs.items())
+    room = min((_MOST_OF_FREE * free_bytes(pool.device) for pool in needs), default=0)
+    share = min(1, room / max(1, needed_bytes))
+    try:
+        with torch.inference_mode():
+            for pool, pages in needs.items():
+                pool.reserve((share * pages).astype(int).tolist())
+            for group in groups:
+                group.pool.table.reserve(rows, int(pages_for(group.held_after(tokens).max())))
+        yield
+    finally:
+        with torch.inference_mode():
+            for pool in needs:
+                pool.reserve([0] * pool.layers)
