@@ -29,6 +29,7 @@ SEARCH = ["sampling.temperature=interval(0.5,1.5)", "objective=mean_nll", "hydra
 JOBS = {
     "lora": [*TINY, "model.adapters=[adapter]"],
     "int8": [*TINY, "model.load_8bit=true"],
+    "bitsandbytes": [*TINY, "model.load_4bit=true"],
     "datasets": [*TINY, "prompts.dataset=data_set"],
     "longbench": [*TINY, "prompts=longbench", "prompts.path=dureader.jsonl", "prompts.protocol_dir=protocol"],
     "server": [*SHORT, "model=server", "model.name=mock", "model.url={url}"],

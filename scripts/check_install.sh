@@ -35,7 +35,7 @@ install_and_run_demo() {
 if [ "$route" = oldest ]; then
     pip install uv
     uv pip compile --quiet --resolution lowest-direct \
-        --extra={lora,int8,datasets,longbench,server,mlflow,joblib,slurm,optuna} source/pyproject.toml > oldest.txt
+        --extra={lora,int8,bitsandbytes,datasets,longbench,server,mlflow,joblib,slurm,optuna} source/pyproject.toml > oldest.txt
     install_and_run_demo --requirement oldest.txt './source[dev]'
     (cd source && OMP_NUM_THREADS=1 pytest --quiet --numprocesses 2 --dist worksteal -m 'not pretrained')
 else

@@ -85,6 +85,7 @@ def test_every_package_that_is_imported_is_required(wheel):
 
 def test_no_module_imports_an_extra_as_it_loads():
     optional = {"peft", "torchao", "datasets", "jieba", "rouge", "openai", "mlflow", "optuna", "cloudpickle"}
+    optional.add("bitsandbytes")
     for file in (ROOT / "harness").rglob("*.py"):
         for node in ast.parse(file.read_bytes()).body:
             if isinstance(node, ast.Import | ast.ImportFrom):

@@ -5,6 +5,7 @@ import logging
 # Lines that libraries print although nothing is wrong. transformers imports torchao wherever that is installed.
 _NOISE = {
     "torchao": "Failed to load",  # optional GPU kernels, which 8-bit weights do not use
+    "bitsandbytes.backends.cpu.ops": "Failed to load CPU gemm",  # a bfloat16 kernel, which is not used
     "torch.utils._pytree": "is an Enum subclass",
     "transformers.modeling_utils": "so we will NOT tie them",  # every Flan-T5 checkpoint
     "accelerate.big_modeling": "they were offloaded",

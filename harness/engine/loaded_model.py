@@ -45,17 +45,11 @@ class LoadedModel:
         try:
             self._backend = _backend_for(model, checkpoint, self.sample_ids)
             self.notes = list(use_fast_paths(self._backend, settings, self.sample_ids))
-        except NotImplementedError as error:
-            if not settings.load_8bit:
-                raise
-            raise InputError(
-                f"model.load_8bit cannot run on {self._name} ({self._architecture}): "
-                "it uses its weights in a way that torchao lacks. Drop it."
-            ) from error
         except (MemoryError, OSError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
-            raise InputError(too_large(settings, "its weights fit, and then memory ran out on a few tokens")) from error
+            cause = "its weights fit, and then memory ran out on a few tokens"
+            raise InputError(too_large(checkpoint, cause)) from error
         if settings.attention not in ("auto", self._backend.kernel):
             raise InputError(
                 f"model.attention={settings.attention} cannot run on {self._name} ({self._architecture}), "

@@ -34,9 +34,9 @@ def native_linears(checkpoint: Checkpoint) -> NativeLinears | None:
     """None where something else changes or reads this model's weights."""
     settings = checkpoint.settings
     config = checkpoint.whole_config
-    if settings.load_8bit or settings.adapters or settings.max_cpu_memory or settings.trust_remote_code:
+    if settings.quantising_key or settings.adapters or settings.max_cpu_memory or settings.trust_remote_code:
         return None
-    if hasattr(config, "quantization_config") or (Path(settings.name) / ADAPTER_CONFIG).is_file():
+    if checkpoint.quantisation or (Path(settings.name) / ADAPTER_CONFIG).is_file():
         return None
     if not (allows_native(settings) and config.model_type in FAMILIES):
         return None

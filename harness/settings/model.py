@@ -70,6 +70,7 @@ class ModelSettings(Section):
     cpu_offloading: Annotated[bool, _SPEED] = False
     max_cpu_memory: Annotated[str | None, _SPEED] = None
     load_8bit: Annotated[bool, _LOCAL()] = False
+    load_4bit: Annotated[bool, _LOCAL()] = False
     random_weights: Annotated[bool, _LOCAL(not_in_chat="its answers would be noise")] = False
     adapters: Annotated[Texts, _LOCAL(effect="source", text="path")] = ()
     adapter_revisions: Annotated[Texts, _LOCAL(text="name", follows="model.adapters", reset_by="model.adapters")] = ()
@@ -88,6 +89,11 @@ class ModelSettings(Section):
     @property
     def capabilities(self) -> Capabilities:
         return provider_kind(self.server).capabilities
+
+    @property
+    def quantising_key(self) -> str | None:
+        """The key that has the weights quantised as they are loaded, if one is set."""
+        return "model.load_4bit" if self.load_4bit else "model.load_8bit" if self.load_8bit else None
 
     @field_validator("url")
     @classmethod
@@ -114,8 +120,14 @@ class ModelSettings(Section):
             raise ValueError("model.adapter_revisions needs one entry for each of model.adapters, or none")
         if self.kernels == "triton" and self.attention != "auto":
             raise ValueError("model.kernels=triton is an attention kernel itself; drop it or model.attention")
-        if self.load_8bit and self.max_cpu_memory is not None:
-            raise ValueError("8-bit weights cannot stay on disk; drop model.load_8bit or model.max_cpu_memory")
+        if self.load_8bit and self.load_4bit:
+            raise ValueError("weights have one size; drop model.load_8bit or model.load_4bit")
+        if self.quantising_key and self.max_cpu_memory is not None:
+            raise ValueError(
+                f"quantised weights cannot stay on disk; drop {self.quantising_key} or model.max_cpu_memory"
+            )
+        if self.load_4bit and self.cpu_offloading:
+            raise ValueError("4-bit weights cannot be offloaded; drop model.load_4bit or model.cpu_offloading")
         if self.random_weights and self.max_cpu_memory is not None:
             raise ValueError("random weights have no file to stay in; drop model.random_weights or max_cpu_memory")
         return self

@@ -38,6 +38,7 @@ OTHER_NAMES = {
     "num_gpus": OtherName("model.num_gpus"),
     "max_gpu_memory": OtherName("model.max_gpu_memory", _if_text(lambda size: re.sub("ib$", "iB", size))),
     "load_8bit": OtherName("model.load_8bit", is_switch=True),
+    "load_4bit": OtherName("model.load_4bit", is_switch=True),
     "cpu_offloading": OtherName("model.cpu_offloading", is_switch=True),
     "checkpoint_dir": OtherName("model.adapters", _if_text(lambda text: [part.strip() for part in text.split(",")])),
     "temperature": OtherName("sampling.temperature"),

@@ -35,6 +35,7 @@ _PACKAGES = (
     "accelerate",
     "peft",
     "torchao",
+    *("bitsandbytes", "compressed-tensors", "gptqmodel"),
     "flash-attn",
 )
 # Files are named after these two.

@@ -21,6 +21,7 @@ PAIRS = [
     ("num_gpus", 2, "model.num_gpus=2"),
     ("max_gpu_memory", "13Gib", "model.max_gpu_memory=13GiB"),
     ("load_8bit", True, "model.load_8bit=true"),
+    ("load_4bit", True, "model.load_4bit=true"),
     ("cpu_offloading", True, "model.cpu_offloading=true"),
     ("checkpoint_dir", "one, two", "model.adapters=[one,two]"),
     ("temperature", 0.7, "sampling.temperature=0.7"),

@@ -137,6 +137,8 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_file_is_read(tmp_path):
     ("status", "code", "message"),
     [
         (403, "GatedRepo", "is gated. Ask for access.*hf auth login"),
+        (401, "GatedRepo", "is gated. Ask for access.*hf auth login"),
+        (403, "", "denied to your token.*hf auth login"),
         (401, "RepoNotFound", "neither a folder nor on the hub"),
         (404, "RevisionNotFound", "no such revision"),
         (404, "EntryNotFound", "the hub has no config.json"),
@@ -146,6 +148,29 @@ def test_the_hub_s_refusals_say_what_to_do(serve_hub, status, code, message):
     serve_hub(lambda path: (status, {"X-Error-Code": code}))
     with pytest.raises(InputError, match=message):
         open_checkpoint(ModelSettings(name="owner/model"))
+
+
+def test_an_adapter_that_the_hub_denies_says_how_to_log_in(serve_hub, tiny_folder):
+    serve_hub(lambda path: (403, {}))
+    with pytest.raises(InputError, match="The adapter owner/adapter is denied to your token"):
+        open_checkpoint(ModelSettings(name=str(tiny_folder), adapters="owner/adapter"))
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "message"),
+    [
+        (401, {"X-Error-Code": "GatedRepo"}, "is gated"),
+        (401, {"X-Error-Message": "Invalid credentials in Authorization header"}, "denied to your token"),
+        (403, {}, "denied to your token"),
+    ],
+)
+def test_weights_that_the_hub_denies_say_how_to_log_in(
+    serve_hub, downloaded_commit, tmp_path, status, headers, message
+):
+    next(tmp_path.glob(f"hub/*/snapshots/{downloaded_commit}/model.safetensors")).unlink()
+    serve_hub(lambda path: (status, headers))
+    with pytest.raises(InputError, match=f"{message}.*hf auth login"):
+        harness.ChatModel({"model.name": "owner/model", "model.device": "cpu"})
 
 
 def test_a_downloaded_model_runs_after_one_try_of_a_hub_that_is_gone(run, downloaded_commit, monkeypatch):

@@ -1,10 +1,12 @@
 """A judge on our own engine."""
 
+import json
 import shutil
 
 import pytest
 
 import harness
+from harness.commands.judging.local import LocalJudge
 from tests.internals import Engine
 from tests.judging.conftest import read_lines, set_answers
 
@@ -85,6 +87,20 @@ def test_a_template_with_no_system_prompt_gets_the_instructions_in_the_message(
     assert "<Be single-v1.\n\nQuestion 0? full 0: quality 5>" in tiny_chat._setup.rules.checkpoint.tokenizer.decode(
         streams[0]
     )
+
+
+def test_4_bits_make_another_judge_and_leave_the_identity_of_the_rest(monkeypatch, folder, local):
+    identities, build = [], LocalJudge.__init__
+
+    def watching(judge, *arguments):
+        build(judge, *arguments)
+        identities.append(json.loads(judge.identity)[1])
+
+    monkeypatch.setattr(LocalJudge, "__init__", watching)
+    for flag in ("false", "true"):
+        harness.judge(folder, [*local, f"load_4bit={flag}"], dry_run=True)
+    assert identities[0].keys() == {"revision", "sha256", "dtype", "load_8bit", "adapter_revisions"}
+    assert identities[-1] == identities[0] | {"load_4bit": True}
 
 
 def test_a_local_judge_takes_other_tools_names(folder, local, cli):

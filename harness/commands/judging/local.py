@@ -62,6 +62,8 @@ class LocalJudge:
         self._carries_system = self._can_carry_system()
 
         model = spec.model.model_dump(mode="json", include=_DECIDING_MODEL_KEYS)
+        if spec.model.load_4bit:  # only where it is set, so that saved verdicts keep their judge
+            model["load_4bit"] = True
         # These cover the tokenizer and the config too. A checkpoint's own code may come from another repository.
         pins = [spec.model.sha256 or spec.model.revision, *spec.model.adapter_revisions]
         has_hashes = all(_COMMIT_OR_HASH.fullmatch(pin or "") for pin in pins)

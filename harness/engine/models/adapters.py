@@ -21,6 +21,7 @@ from harness.engine.models.sources import (
     folder_sha256,
     full_name,
     is_folder,
+    raise_hidden_cause,
     reading,
 )
 from harness.engine.models.tokenizer import read_tokenizer
@@ -153,6 +154,8 @@ def _locate(name: str, asked: str | None) -> Adapter:
     in_folder = is_folder(name, "model.adapters")
     config_file = find_file(name, ADAPTER_CONFIG, None if in_folder else asked)
     if config_file is None:
+        if not in_folder:
+            raise_hidden_cause(name, ADAPTER_CONFIG, asked)
         raise InputError(f"{name} holds no {ADAPTER_CONFIG}, so it is not an adapter.")
     revision = folder_sha256(Path(name)) if in_folder else str(extract_commit_hash(config_file, None))
     if in_folder and asked not in (None, revision):

@@ -24,9 +24,10 @@ from harness.cache import UNBOUNDED, Retention
 from harness.devices import choose_device, choose_dtype, has_device
 from harness.engine.models.adapters import Adapter, adapted_tokenizer, locate_adapters, vocabulary_with
 from harness.engine.models.placement import can_replay, check_placement
+from harness.engine.models.quantisation import Quantisation, plan_quantisation, require_library
 from harness.engine.models.sources import find_file, locate_model, reading
 from harness.engine.models.tokenizer import processor_template, read_tokenizer, stand_in_tokenizer
-from harness.errors import InputError, require_extra
+from harness.errors import InputError
 from harness.settings import ModelSettings, ResolvedModelSettings, SamplingSettings
 
 # Loading changes global settings. Two threads that loaded at once would each put back what the other had set.
@@ -122,6 +123,7 @@ class Checkpoint:
     generation: GenerationConfig
     tokenizer: PreTrainedTokenizerBase
     adapters: tuple[Adapter, ...]
+    quantisation: Quantisation | None = None  # of a checkpoint that comes quantised
 
     @property
     def config(self) -> PreTrainedConfig:
@@ -183,8 +185,7 @@ def open_checkpoint(settings: ModelSettings, runs_here: bool = True) -> Checkpoi
     placed = settings.model_copy(update={"device": device})
     if runs_here or settings.device != "auto":
         check_placement(placed, runs_here)
-    if settings.load_8bit:
-        require_extra("torchao", "int8", "model.load_8bit")
+    require_library(settings)
     name, revision, sha256 = locate_model(settings)
     adapters = tuple(locate_adapters(settings))
     with LOADING, reading(name, revision):
@@ -193,19 +194,18 @@ def open_checkpoint(settings: ModelSettings, runs_here: bool = True) -> Checkpoi
         tokenizer = adapted_tokenizer(tokenizer, adapters, settings.trust_remote_code)
         text_config = config.get_text_config()
         text_config.vocab_size = vocabulary_with(adapters, text_config.vocab_size, len(tokenizer))
-    if settings.random_weights and hasattr(config, "quantization_config"):
-        raise InputError(f"{name} is quantised, so model.random_weights cannot build it. Name its unquantised model.")
-    if settings.load_8bit and hasattr(config, "quantization_config"):
-        raise InputError(f"{name} is quantised already, so model.load_8bit would have no effect. Drop it.")
 
     stored = config.dtype if isinstance(config.dtype, torch.dtype) else None
     dtype = choose_dtype(settings.dtype, device if has_device(device) else "cpu", stored, settings.load_8bit)
+    quantisation = plan_quantisation(config, placed, dtype, runs_here)
+    dtype = quantisation.dtype if quantisation else dtype
     resolved: dict[str, Any] = {"name": name, "revision": revision, "sha256": sha256, "device": device, "dtype": dtype}
     if settings.cuda_graphs == "auto" and not can_replay(placed):
         resolved["cuda_graphs"] = False
     resolved["adapters"] = tuple(adapter.name for adapter in adapters)
     resolved["adapter_revisions"] = tuple(adapter.revision for adapter in adapters)
-    checkpoint = Checkpoint(ResolvedModelSettings(**dict(settings) | resolved), config, generation, tokenizer, adapters)
+    settled = ResolvedModelSettings(**dict(settings) | resolved)
+    checkpoint = Checkpoint(settled, config, generation, tokenizer, adapters, quantisation)
     if checkpoint.is_encoder_decoder and checkpoint.decoder_start_id is None:
         raise InputError(f"{name} states no decoder_start_token_id. Add it to its generation_config.json.")
     forced = checkpoint.forced_first_id

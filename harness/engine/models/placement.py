@@ -1,6 +1,7 @@
 """Which devices hold a model's weights. accelerate spreads the layers, and moves offloaded ones in for each step."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from harness.settings import ModelSettings
 
 # Of a device's free memory, where weights are spread by size. The rest is for caches and activations.
 _WEIGHTS_SHARE = 0.85
+# The deepest known is MXFP4's layer.precision_config.weight_scale.storage.data.
+_ATTRIBUTE_DEPTH = 4
 
 
 def check_placement(settings: ModelSettings, runs_here: bool) -> None:
@@ -35,8 +38,8 @@ def check_placement(settings: ModelSettings, runs_here: bool) -> None:
         raise InputError("model.cuda_graphs needs all of the model on one GPU. Drop it, or stop spreading the model.")
     if settings.max_cpu_memory is not None and not (settings.device == "cpu" or settings.cpu_offloading):
         raise InputError("model.max_cpu_memory applies to weights in main memory. Add model.cpu_offloading=true.")
-    if settings.load_8bit and settings.device == "mps":
-        raise InputError("model.load_8bit runs on a CPU or a CUDA GPU. Drop it, or use model.device=cpu.")
+    if settings.quantising_key and settings.device == "mps":
+        raise InputError(f"{settings.quantising_key} runs on a CPU or a CUDA GPU. Drop it, or use model.device=cpu.")
     if on_gpu and runs_here:
         left = torch.cuda.device_count() - int(settings.device.partition(":")[2] or 0)
         if settings.num_gpus > left:
@@ -88,7 +91,38 @@ def bytes_by_place(model: PreTrainedModel) -> dict[str, int]:
             enclosing = [module for module in places if not module or f"{name}.".startswith(f"{module}.")]
             place = places[max(enclosing, key=len)]
         sizes[place] += _stored_bytes(parameter)
+    if getattr(model, "is_quantized", False):
+        for tensor in _beside_parameters(model):
+            sizes[str(tensor.device)] += tensor.nbytes
     return dict(sizes)
+
+
+def _beside_parameters(model: PreTrainedModel) -> list[Tensor]:
+    """What quantisers' layers hold outside their parameters: scales, and for some the weights themselves."""
+    layers = [
+        module
+        for module in model.modules()
+        if not type(module).__module__.startswith(("torch.", "transformers.models."))
+    ]
+    held = {
+        (tensor.device, tensor.data_ptr()): tensor
+        for layer in layers
+        for name, value in vars(layer).items()
+        if name != "_hf_hook"  # it refers to all that is offloaded
+        for tensor in _tensors_in(value, _ATTRIBUTE_DEPTH)
+    }
+    for parameter in model.parameters():
+        held.pop((parameter.device, parameter.data_ptr()), None)
+    return list(held.values())
+
+
+def _tensors_in(value: object, depth: int) -> Iterator[Tensor]:
+    if not depth or callable(value) or hasattr(value, "__tensor_flatten__"):
+        return
+    if isinstance(value, Tensor) and not value.is_meta:
+        yield value
+    for part in (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values():
+        yield from _tensors_in(part, depth - 1)
 
 
 def _limit(device: torch.device, asked: str | None) -> int:

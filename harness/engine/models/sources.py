@@ -55,12 +55,21 @@ _PROGRAMMING_ERRORS = (
     TypeError,
 )
 _LOG_IN = "then run `hf auth login` or set HF_TOKEN"
+_DENIED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+
+
+class _TokenRefused(Exception):
+    """The hub denied a file, and did not say that it is gated: the token has expired, or lacks a permission."""
+
+
 # The first that fits is taken. A gated repository is a kind of missing one.
 _ADVICE: dict[type[Exception], str] = {
     hub.GatedRepoError: f"is gated. Ask for access on its page at the hub, {_LOG_IN}.",
     hub.RepositoryNotFoundError: "is neither a folder nor on the hub. Check the name. "
     f"If it is private, get access, {_LOG_IN}.",
     hub.RevisionNotFoundError: "has no such revision. Give a branch, tag or commit from its page at the hub.",
+    _TokenRefused: "is denied to your token. Make a token that can read gated repositories in your settings at the "
+    "hub, then run `hf auth login --force` or set HF_TOKEN.",
     hub.LocalEntryNotFoundError: "is not downloaded, and the hub cannot be reached. Check the name and the "
     "connection, unset HF_HUB_OFFLINE, or give a folder.",
 }
@@ -79,8 +88,7 @@ def locate_model(settings: ModelSettings) -> tuple[str, str | None, str | None]:
         if config_file is None and find_file(name, ADAPTER_CONFIG, settings.revision):
             raise InputError(f"{name} is an adapter. Give its base model as model.name, and add model.adapters={name}")
         if config_file is None and not in_folder:
-            with suppress(hub.RemoteEntryNotFoundError):  # transformers hides the other causes, such as being offline
-                hf_hub_download(name, "config.json", revision=settings.revision)
+            raise_hidden_cause(name, "config.json", settings.revision)
     if config_file is None and in_folder:
         raise InputError(f"{name} holds no config.json, so it is not a model.")
     if config_file is None:
@@ -128,6 +136,12 @@ def find_file(name: str, file: str, revision: str | None) -> str | None:
     """Downloads the file if `name` is a hub id. The path is None if there is no such file."""
     found: str | None = cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
     return found
+
+
+def raise_hidden_cause(name: str, file: str, revision: str | None) -> None:
+    """`find_file` also finds nothing where the hub is out of reach, or denies the file."""
+    with suppress(hub.RemoteEntryNotFoundError):
+        hf_hub_download(name, file, revision=revision)
 
 
 def folder_sha256(folder: Path) -> str:
@@ -215,14 +229,20 @@ def _from_cache_if_offline(name: str, snapshot: Path) -> Iterator[None]:
     Left alone, the hub's client retries each optional file that a model lacks, for minutes in all.
     """
     was_offline = constants.HF_HUB_OFFLINE
+    is_denied = False
     if not was_offline:
         file_address = hf_hub_url(name, "config.json")
         status = _status(constants.ENDPOINT, file_address, time.monotonic() // _TRUSTED_FOR_S)
         # Weights that have yet to come are worth the client's waiting.
         has_weights = any(file.suffix in (".safetensors", ".bin") for file in snapshot.iterdir())
         constants.HF_HUB_OFFLINE = status is None or (_is_busy(status) and has_weights)
+        is_denied = status in _DENIED and not has_weights
     try:
         yield
+    except (OSError, ValueError) as error:
+        if is_denied and not isinstance(error, InputError):  # transformers takes a denied file for a missing one
+            raise _TokenRefused from error
+        raise
     finally:
         constants.HF_HUB_OFFLINE = was_offline
 
@@ -255,6 +275,8 @@ def _what_happened(error: Exception, folder: Path | None) -> str:
     causes: list[BaseException] = [error]
     while causes[-1].__cause__ is not None:
         causes.append(causes[-1].__cause__)
+    if any(isinstance(cause, hub.HfHubHTTPError) and cause.response.status_code in _DENIED for cause in causes):
+        causes.append(_TokenRefused())
     for kind, advice in _ADVICE.items():
         if any(isinstance(cause, kind) for cause in causes):
             return advice

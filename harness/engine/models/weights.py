@@ -6,16 +6,16 @@ import weakref
 from typing import Any, Protocol
 
 import torch
-from transformers import PreTrainedModel, TorchAoConfig
+from transformers import PreTrainedModel
 from transformers.utils import logging
 
 from harness.devices import free_bytes, is_out_of_memory
 from harness.engine.models.adapters import apply_adapters
 from harness.engine.models.checkpoint import Checkpoint
-from harness.engine.models.placement import devices_of, weight_limits
+from harness.engine.models.placement import devices_of, execution_device, weight_limits
+from harness.engine.models.quantisation import quantising_config, ready_layers, weights_to_quantise
 from harness.engine.models.sources import reading
-from harness.errors import InputError
-from harness.settings import ModelSettings
+from harness.errors import InputError, first_line
 
 
 class NativeLinears(Protocol):
@@ -35,35 +35,44 @@ def load_weights(checkpoint: Checkpoint, native: NativeLinears | None = None) ->
             model = _from_pretrained(checkpoint, limits, dtype)
         except Exception as error:
             if is_out_of_memory(error):
-                raise InputError(too_large(settings, "memory ran out as it loaded")) from error
+                raise InputError(too_large(checkpoint, "memory ran out as it loaded")) from error
+            if "dispatched on the CPU or the disk" in str(error):  # bitsandbytes' quantiser
+                raise InputError(too_large(checkpoint, "its layers do not all fit")) from error
             raise
     if "disk" in getattr(model, "hf_device_map", {}).values() and settings.max_cpu_memory is None:
-        raise InputError(too_large(settings, "its layers do not all fit"))
+        raise InputError(too_large(checkpoint, "its layers do not all fit"))
     if settings.device.startswith("cuda") and not any(parameter.is_cuda for parameter in model.parameters()):
         raise InputError(
-            too_large(settings, "not even its first layer fits on a GPU, so the CPU would do all the work")
+            too_large(checkpoint, "not even its first layer fits on a GPU, so the CPU would do all the work")
         )
     if native is not None:
         native.use_native_linears(model)
-    if settings.load_8bit:
-        _ready_8bit(model, settings.name)
-    # A folder's file may be saved over during a run. With 8 bits, one mapped weight would keep all of it in memory.
-    if settings.sha256 is not None or settings.load_8bit:
+    if checkpoint.quantisation or settings.quantising_key:
+        ready_layers(model, settings)
+        _first_pass(model, checkpoint)
+    # A folder's file may be saved over during a run. Once quantised, one mapped weight would keep all of it in memory.
+    if settings.sha256 is not None or settings.quantising_key:
         _leave_file(model)
     if checkpoint.adapters:
         apply_adapters(model, checkpoint.adapters, checkpoint.vocabulary)
     return model
 
 
-def too_large(settings: ModelSettings, cause: str) -> str:
+def too_large(checkpoint: Checkpoint, cause: str) -> str:
+    settings = checkpoint.settings
     on_gpu = settings.device.startswith("cuda")
+    stored = checkpoint.quantisation
+    can_quantise = not stored and settings.device != "mps"
+    can_offload = bool(stored.dequantising_config) if stored else not settings.load_4bit
+    can_use_disk = can_offload and not settings.load_8bit and (settings.device == "cpu" or settings.cpu_offloading)
     choices = {
         "model.dtype=bfloat16": settings.dtype == "float32",
-        "model.load_8bit=true": not settings.load_8bit and settings.device != "mps",
+        "model.load_8bit=true": can_quantise and not settings.quantising_key,
+        "model.load_4bit=true": can_quantise and not settings.load_4bit and not settings.cpu_offloading,
         "a higher model.max_gpu_memory": settings.max_gpu_memory is not None,
         f"model.num_gpus={torch.cuda.device_count()}": on_gpu and settings.num_gpus < torch.cuda.device_count(),
-        "model.cpu_offloading=true": on_gpu and not settings.cpu_offloading,
-        "model.max_cpu_memory=SIZE, which leaves the rest on disk": settings.device == "cpu" or settings.cpu_offloading,
+        "model.cpu_offloading=true": can_offload and on_gpu and not settings.cpu_offloading,
+        "model.max_cpu_memory=SIZE, which leaves the rest on disk": can_use_disk,
         "a smaller model": True,
     }
     advice = ", or ".join(choice for choice, helps in choices.items() if helps)
@@ -92,14 +101,17 @@ def _dtype_that_fits(
 def _require_room(checkpoint: Checkpoint, room: int, weight_bytes: int) -> None:
     """Refuses a model that cannot fit. If it were loaded, the system could end the process with no error to catch."""
     settings = checkpoint.settings
-    if hasattr(checkpoint.whole_config, "quantization_config"):
+    if checkpoint.quantisation and checkpoint.quantisation.stays_small:
         return  # the config does not tell its size
     outline = _outline(checkpoint)
     needed = outline.num_parameters() * weight_bytes
-    if settings.load_8bit:
-        needed -= sum(layer.weight.numel() for layer in _layers_to_quantise(outline).values()) * (weight_bytes - 1)
+    if settings.quantising_key:
+        count = sum(weight.numel() for weight in weights_to_quantise(outline, settings).values())
+        needed -= count * weight_bytes - (count // 2 if settings.load_4bit else count)
     if needed > room:
-        raise InputError(too_large(settings, f"its weights take {_size(needed)}, and there is room for {_size(room)}"))
+        state = " once they are dequantised" if checkpoint.quantisation else ""
+        cause = f"its weights take {_size(needed)}{state}, and there is room for {_size(room)}"
+        raise InputError(too_large(checkpoint, cause))
 
 
 def _from_pretrained(
@@ -113,11 +125,12 @@ def _from_pretrained(
         options = {"device_map": "auto", "max_memory": limits, "offload_folder": scratch.name}
     if settings.attention != "auto":
         options["attn_implementation"] = settings.attention
-    if settings.load_8bit:
-        from torchao.quantization import Int8WeightOnlyConfig
-
-        # Its inductor settings would lower the precision of every float32 product in the process.
-        options["quantization_config"] = TorchAoConfig(Int8WeightOnlyConfig(set_inductor_config=False))
+    if settings.quantising_key:
+        options["quantization_config"] = quantising_config(settings)
+    elif checkpoint.quantisation and checkpoint.quantisation.dequantising_config:
+        options["quantization_config"] = checkpoint.quantisation.dequantising_config
+    elif checkpoint.quantisation and settings.sha256 is not None and settings.device == "cpu":
+        options["disable_mmap"] = True  # `_leave_file` cannot reach what a quantiser's layers hold
 
     if settings.random_weights:
         return _with_random_weights(checkpoint, dtype, options)
@@ -135,7 +148,39 @@ def _from_pretrained(
     missing = sorted(report["missing_keys"])
     if missing:
         raise InputError(f"{settings.name} lacks {len(missing)} weights, such as {missing[0]}; they would be random.")
+    layers = {name for name, _ in model.named_modules() if name}
+    unread = sorted(key for key in report["unexpected_keys"] if key.rpartition(".weight_scale")[0] in layers)
+    if unread:
+        raise InputError(
+            f"{settings.name} is quantised in a way that transformers cannot read: it would leave out scales such as "
+            f"{unread[0]}. Name its unquantised model, or serve it and use model=server."
+        )
     return model
+
+
+def _first_pass(model: PreTrainedModel, checkpoint: Checkpoint) -> None:
+    """Some quantisers fetch their kernels or unpack their weights only now, so no size is final before this."""
+    settings = checkpoint.settings
+    ids = torch.zeros(1, 2, dtype=torch.long, device=execution_device(model))
+    try:
+        with torch.no_grad():
+            used = model.get_input_embeddings()(ids).dtype
+            model(input_ids=ids, use_cache=False, **{"decoder_input_ids": ids} if checkpoint.is_encoder_decoder else {})
+    except Exception as error:  # each library fails in its own way
+        if is_out_of_memory(error):
+            raise InputError(too_large(checkpoint, "memory ran out on its first tokens")) from error
+        subject = f"{settings.name} ({type(model).__name__})"
+        if key := settings.quantising_key:
+            raise InputError(f"{key} cannot run on {subject}: {first_line(error)}\nDrop it.") from error
+        raise InputError(
+            f"{subject} is quantised, and cannot run on {settings.device} in {settings.dtype}: {first_line(error)}\n"
+            "Try another model.dtype, or its unquantised model with model.load_4bit=true."
+        ) from error
+    if used != getattr(torch, settings.dtype):
+        kept = str(used).removeprefix("torch.")
+        raise InputError(
+            f"{settings.name}'s quantiser keeps it in {kept}, not {settings.dtype}. Use model.dtype={kept}."
+        )
 
 
 def _with_random_weights(checkpoint: Checkpoint, dtype: torch.dtype, options: dict[str, Any]) -> PreTrainedModel:
@@ -146,7 +191,7 @@ def _with_random_weights(checkpoint: Checkpoint, dtype: torch.dtype, options: di
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            given = _weights_to_quantise(outline, dtype) if checkpoint.settings.load_8bit else {}
+            given = _random_matrices(outline, checkpoint, dtype) if checkpoint.settings.quantising_key else {}
             model: PreTrainedModel = type(outline).from_pretrained(
                 None, config=outline.config, state_dict=given, dtype=dtype, **options
             )
@@ -155,18 +200,12 @@ def _with_random_weights(checkpoint: Checkpoint, dtype: torch.dtype, options: di
     return model
 
 
-def _weights_to_quantise(outline: PreTrainedModel, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+def _random_matrices(outline: PreTrainedModel, checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     """transformers quantises only what it loads. Each random matrix repeats one row, and takes no memory till then."""
     return {
-        f"{name}.weight": (torch.randn(layer.in_features, dtype=dtype) / layer.in_features).expand_as(layer.weight)
-        for name, layer in _layers_to_quantise(outline).items()
+        name: (torch.randn(weight.shape[1], dtype=dtype) / weight.shape[1]).expand_as(weight)
+        for name, weight in weights_to_quantise(outline, checkpoint.settings).items()
     }
-
-
-def _layers_to_quantise(outline: PreTrainedModel) -> dict[str, torch.nn.Linear]:
-    head = outline.get_output_embeddings()
-    modules = outline.named_modules()
-    return {name: layer for name, layer in modules if isinstance(layer, torch.nn.Linear) and layer is not head}
 
 
 def _outline(checkpoint: Checkpoint) -> Any:
@@ -175,22 +214,6 @@ def _outline(checkpoint: Checkpoint) -> Any:
         return checkpoint.model_class.from_config(
             copy.deepcopy(checkpoint.whole_config), trust_remote_code=checkpoint.settings.trust_remote_code
         )
-
-
-def _ready_8bit(model: PreTrainedModel, name: str) -> None:
-    from torchao.utils import TorchAOBaseTensor
-
-    layers = [layer for layer in model.modules() if isinstance(getattr(layer, "weight", None), TorchAOBaseTensor)]
-    if not layers:
-        raise InputError(f"model.load_8bit quantises torch's linear layers, and {name} has none. Drop it.")
-    for layer in layers:
-        if type(layer).__name__ == "FalconLinear":  # the same product, written in a way that torchao lacks
-            layer.__class__ = torch.nn.Linear
-        # accelerate converts an offloaded weight as it moves it, which torchao cannot do in inference mode.
-        hook = getattr(layer, "_hf_hook", None)
-        if getattr(hook, "offload", False):
-            for method in ("pre_forward", "post_forward"):
-                setattr(hook, method, torch.inference_mode(False)(getattr(hook, method)))
 
 
 def _leave_file(model: PreTrainedModel) -> None:
