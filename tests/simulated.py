@@ -160,6 +160,16 @@ class Graph:
         return None
 
 
+def stand_in_for_cuda(monkeypatch, new_graph):
+    """Lets CUDA graphs be captured where there is no CUDA. Until more is patched, a capture records nothing."""
+    for name in ("device", "stream"):
+        monkeypatch.setattr(torch.cuda, name, contextlib.nullcontext)
+    for name in ("Stream", "synchronize", "get_sync_debug_mode", "set_sync_debug_mode"):
+        monkeypatch.setattr(torch.cuda, name, lambda *given: None)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", new_graph)
+    monkeypatch.setattr(torch.cuda, "graph", lambda graph, **options: contextlib.nullcontext())
+
+
 @contextlib.contextmanager
 def simulated(monkeypatch):
     simulation = Simulation()
@@ -174,13 +184,9 @@ def simulated(monkeypatch):
             for target, before in reversed(graph.overwritten):
                 target.copy_(before)
 
+    stand_in_for_cuda(monkeypatch, Graph)
     monkeypatch.setattr(loop, "synchronize", simulation.wait)
     monkeypatch.setattr(torch.cuda, "synchronize", simulation.wait)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
-    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: simulation.sync_debug_mode)
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", partial(setattr, simulation, "sync_debug_mode"))
     monkeypatch.setattr(torch.cuda, "graph", capture)
     with torch.inference_mode(), simulation:

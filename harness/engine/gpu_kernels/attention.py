@@ -115,7 +115,8 @@ class TritonAttention(AttentionKernel):
         key_tile, value_tile = _tile(states.key_dim), _tile(states.value_dim)
         # Codes are unpacked to float32, as torch's path does. The interpreter cannot multiply in bfloat16.
         product = torch.float32 if bits or IS_INTERPRETED else states.dtype
-        stored_bytes = (torch.float32 if bits else states.dtype).itemsize * max(key_tile, value_tile)
+        # A quantised block has its scales in shared memory, beside the open group's exact numbers.
+        slot_bytes = states.dtype.itemsize * max(key_tile, value_tile) * (2 if bits else 1)
         groups = value_groups(states.value_dim)
         return {
             "scale": float(spec.scale),
@@ -131,7 +132,7 @@ class TritonAttention(AttentionKernel):
             "KEY_TILE": key_tile,
             "VALUE_DIM": states.value_dim,
             "VALUE_TILE": value_tile,
-            "BLOCK": min(self.tiling.block, _BLOCK_BYTES // stored_bytes),
+            "BLOCK": min(self.tiling.block, _tile(_BLOCK_BYTES // slot_bytes)),
             "SPLIT": self.tiling.split,
             "JOINED": self.tiling.joined,
             "PRODUCT": _DTYPES[product],

@@ -48,15 +48,20 @@ def errors(kernel: TritonAttention, layers: Sequence[LayerSpec]) -> Iterator[tup
             yield case, _error(kernel, spec, rows), TOLERANCE[spec.states.dtype]
 
 
+def _budget(tiling: Tiling) -> int:
+    """It ends inside a page of the second split."""
+    return tiling.split + 13
+
+
 def _small_layer(spec: LayerSpec, tiling: Tiling) -> LayerSpec:
-    """A layer that runs the same programs, with a window and a cap that the check's rows reach."""
+    """It runs the same programs, with a cap that the scores reach, and a window that ends among the sinks."""
     sinks = torch.linspace(0, 4, _HEADS * spec.group, dtype=torch.float32, device=spec.states.device)
     return replace(
         spec,
         states=replace(spec.states, heads=_HEADS),
         scale=spec.states.key_dim**-0.5,
         softcap=spec.softcap and 2.0,
-        window=tiling.split + 3 if spec.window < UNBOUNDED else UNBOUNDED,
+        window=_budget(tiling) - 2 if spec.window < UNBOUNDED else UNBOUNDED,
         learned_sinks=None if spec.learned_sinks is None else sinks.view(_HEADS, -1),
     )
 
@@ -65,7 +70,7 @@ def _cases(spec: LayerSpec, tiling: Tiling) -> Iterator[tuple[str, _Rows]]:
     def ragged(retention: Retention, **changes: Any) -> _Rows:
         return [(replace(retention, **changes), length) for length in (budget + PAGE + 9, _SHORT_ROW)]
 
-    budget = tiling.split + 13
+    budget = _budget(tiling)
     sink = replace(Sink(budget=budget, sinks=4).retention(), renumbers=spec.rotary is not None)
     h2o = H2O(budget=budget, schedule="every_token").retention()
     yield "cache=full", [(Retention(), tiling.split * tiling.joined + 7), (Retention(), _SHORT_ROW)]
