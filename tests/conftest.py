@@ -38,7 +38,9 @@ def pytest_addoption(parser):
     parser.addoption("--slurm", action="store_true", help="run the tests that start a Slurm cluster")
     parser.addoption("--llama-server", action="store_true", help="run the tests that start llama.cpp's server")
     parser.addoption("--soak", action="store_true", help="run the endurance tests at full size")
-    parser.addoption("--whole", action="store_true", help="check small chunks against all of the reference losses")
+    parser.addoption(
+        "--whole", action="store_true", help="check all of the reference losses, and compile for all layers"
+    )
 
 
 def pytest_runtest_setup(item):

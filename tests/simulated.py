@@ -5,7 +5,7 @@ import copy
 from functools import partial
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from harness.engine import loop
 from harness.engine.backends.probe import choose_backend
@@ -129,6 +129,23 @@ class Simulation(TorchDispatchMode):
 
         return _mapped(placed, result) if ends_on_device else result
 
+    def launch(self, launch, program, grid, arguments):
+        """Runs a Triton program in the interpreter, or adds it to the graph that is being captured."""
+        given = _Arguments()
+        plain = dict(zip(arguments, given.on_cpu(arguments.values()), strict=True))
+        assert not given.hosts
+        self.operations += 1
+
+        def run():
+            with _disable_current_modes():
+                launch(program, grid, plain)
+            return ()
+
+        if self.capturing:
+            self.capturing.steps.append((run, (), {}, ()))
+        else:
+            run()
+
     def backend_for(self, model, kernel="auto"):
         model = copy.deepcopy(model)
         for module in model.modules():
@@ -160,13 +177,14 @@ class Graph:
         return None
 
 
-def stand_in_for_cuda(monkeypatch, new_graph):
+def stand_in_for_cuda(monkeypatch):
     """Lets CUDA graphs be captured where there is no CUDA. Until more is patched, a capture records nothing."""
     for name in ("device", "stream"):
         monkeypatch.setattr(torch.cuda, name, contextlib.nullcontext)
-    for name in ("Stream", "synchronize", "get_sync_debug_mode", "set_sync_debug_mode"):
+    for name in ("synchronize", "get_sync_debug_mode", "set_sync_debug_mode"):
         monkeypatch.setattr(torch.cuda, name, lambda *given: None)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", new_graph)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "Stream", torch.device)
     monkeypatch.setattr(torch.cuda, "graph", lambda graph, **options: contextlib.nullcontext())
 
 
@@ -184,7 +202,7 @@ def simulated(monkeypatch):
             for target, before in reversed(graph.overwritten):
                 target.copy_(before)
 
-    stand_in_for_cuda(monkeypatch, Graph)
+    stand_in_for_cuda(monkeypatch)
     monkeypatch.setattr(loop, "synchronize", simulation.wait)
     monkeypatch.setattr(torch.cuda, "synchronize", simulation.wait)
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", partial(setattr, simulation, "sync_debug_mode"))

@@ -86,7 +86,7 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[TokenEvent]:
         if self._meter and not all(stats.has_run for stats in self._running.values()):
-            self._meter.take_peak()  # a new job's peak starts here
+            self._take_peak(self._meter)  # a new job's peak starts here
         untimed_s = self._backend.untimed_s
         started = self.clock()
         schedule = self._schedule()
@@ -145,7 +145,12 @@ class Engine:
     def _peak_memory(self) -> int:
         # CUDA and Linux track a high-water mark. Reading it costs 5% of a small step, so wait until a job ends.
         must_read = not self._has_high_water_mark or any(job.finish_reason for job in self._running)
-        return self._meter.take_peak() if self._meter and must_read else 0
+        return self._take_peak(self._meter) if self._meter and must_read else 0
+
+    def _take_peak(self, meter: MemoryMeter) -> int:
+        """Leaves out the room that was reserved and not used, which depends on the plan and not on the cache."""
+        spare = self._backend.take_spare_bytes()
+        return meter.take_peak() - spare
 
 
 class _JobStats:

@@ -1,10 +1,13 @@
 """What a GPU asks of a step, on a simulated one: few operations, few waits, and no tensor from the host."""
 
-from functools import cache
+from functools import cache, partial
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
+from harness import InputError
 from harness.cache import (
     H2O,
     STRATEGIES,
@@ -18,9 +21,11 @@ from harness.cache import (
     Sink,
     SnapKV,
 )
-from harness.cache.paged import attention
+from harness.cache.paged import allocator, attention, reservation
+from harness.cache.paged.page_tables import PagedCache
+from harness.engine import loop
 from harness.engine.backends.base import Feed
-from harness.engine.backends.fast_paths import use_cuda_graphs
+from harness.engine.backends.fast_paths import has_graphs, use_cuda_graphs, use_fast_paths
 from harness.engine.backends.graphs import DecodeGraphs
 from harness.engine.backends.recompute import RecomputeBackend
 from harness.engine.beams import BeamSearch
@@ -30,7 +35,7 @@ from harness.engine.jobs import Generation, Limit, Scoring
 from harness.engine.loop import Engine, Finished
 from harness.engine.sampling import Sampler
 from harness.records import PromptSpan
-from harness.settings import SamplingSettings
+from harness.settings import ModelSettings, SamplingSettings
 from tests.driving import backend_for
 from tests.models import EOS, byte_tokenizer, random_ids, tiny_model
 from tests.simulated import DEVICE, simulated
@@ -196,9 +201,70 @@ def test_graphs_are_used_unless_a_step_waits_or_replays_wrongly(device):
     backend = device.backend_for(model(num_hidden_layers=1))
     norm, calls = backend._model.model.norm, []
     with norm.register_forward_hook(lambda module, inputs, output: output * float(output.any())):
-        assert "cannot be captured" in use_cuda_graphs(backend, random_ids(8))
+        assert "cannot be captured (called a synchronizing" in use_cuda_graphs(backend, random_ids(8))
     with norm.register_forward_hook(lambda module, inputs, output: calls.append(0) or output * (-1) ** len(calls)):
         assert "other logits" in use_cuda_graphs(backend, random_ids(8))
     assert backend.graphs is None
     assert use_cuda_graphs(backend, random_ids(8)) is None
     assert backend.graphs.replays > 20
+
+
+def test_auto_falls_back_with_a_note_where_true_is_refused(device):
+    backend = device.backend_for(model(num_hidden_layers=1))
+    settings = partial(ModelSettings, name="m", device="cuda", kernels="torch")
+    with backend._model.model.norm.register_forward_hook(lambda module, inputs, output: output * float(output.any())):
+        (note,) = use_fast_paths(backend, settings(), random_ids(8))
+        with pytest.raises(InputError, match=r"model\.cuda_graphs cannot run on m: its step cannot be captured"):
+            list(use_fast_paths(backend, settings(cuda_graphs=True), random_ids(8)))
+    assert note.startswith("Warning: m decodes without CUDA graphs")
+    assert (list(use_fast_paths(backend, settings(cuda_graphs=False), random_ids(8))), has_graphs(backend)) == (
+        [],
+        False,
+    )
+
+
+@pytest.mark.parametrize("strategy", [Full(), Sink(budget=40, bits=4)], ids=label)
+def test_a_reserved_pool_keeps_its_place_from_one_conversation_to_the_next(device, strategy):
+    backend = device.backend_for(model(num_hidden_layers=1))
+    with backend.reserving(strategy.retention(), rows=2, tokens=100), torch.inference_mode():
+        (pool,) = backend._pools.values()
+        version = pool.version
+        for _ in range(2):
+            feeds = [(backend.new_cache(strategy.retention()), random_ids(100, row)) for row in range(2)]
+            for stop in (63, 64, 65, 97, 98):
+                backend.forward([Feed(*feed, stop, 0) for feed in feeds])
+            del feeds
+        assert pool.version == version
+    assert pool.slots.take_spare_bytes() <= 34 * pool.slots.page_bytes
+
+
+def test_neither_a_reservation_nor_growth_fills_the_device(device, monkeypatch):
+    backend = device.backend_for(model())
+    store = backend.new_cache(Full().retention())
+    pool = store.groups[0].pool.slots
+    for module in (allocator, reservation):
+        monkeypatch.setattr(
+            module, "free_bytes", lambda device: 2000 * pool.page_bytes - sum(pool._sizes) * pool.page_bytes
+        )
+    with backend.reserving(Full().retention(), rows=1000, tokens=1000):
+        assert 1300 < sum(pool._sizes) <= 1410
+        for pages in range(300, 496, 5):
+            store.groups[0].written = np.full((2, 2), pages * 32)
+            PagedCache.unshare([store], 0)
+            assert pool.pages_in_use <= sum(pool._sizes) <= 2000
+
+
+def test_reserved_room_that_no_cache_used_is_no_part_of_the_peak(device, monkeypatch):
+    backend = device.backend_for(model())
+    keeper = backend.new_cache(Full().retention())
+    pool = keeper.groups[0].pool.slots
+    monkeypatch.setattr(
+        loop, "MemoryMeter", lambda device: SimpleNamespace(take_peak=lambda: sum(pool._sizes) * pool.page_bytes)
+    )
+    with backend.reserving(Full().retention(), rows=50, tokens=1000):
+        engine, peaks = Engine(backend, DEVICE, 256), []
+        for tokens in (100, 40):
+            engine.submit(Scoring(backend.new_cache(Full().retention()), random_ids(tokens), "eos"))
+            peaks += [event.measures.peak_memory_bytes for event in engine.events() if isinstance(event, Finished)]
+    # Two layers, each with the empty page, the scratch page and the pages of two heads.
+    assert peaks == [2 * (2 + 2 * pages) * pool.page_bytes for pages in (4, 2)]

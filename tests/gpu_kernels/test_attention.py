@@ -4,7 +4,7 @@ import copy
 import importlib.util
 import inspect
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ from harness import InputError
 from harness.cache import H2O, STRATEGIES, TOVA, Full, KeyDiff, Recompute, Sink, Window
 from harness.engine.backends.base import Feed
 from harness.engine.backends.fast_paths import use_fast_paths, use_triton
+from harness.engine.backends.graphs import DecodeGraphs
 from harness.engine.gpu_kernels import attention, check, decode
 from harness.engine.gpu_kernels.attention import GPU_TILING, SMALL_TILING, TritonAttention
 from harness.records import PromptSpan
@@ -20,6 +21,7 @@ from harness.settings import ModelSettings
 from tests.driving import backend_for, tokens_by_turn
 from tests.gpu_kernels.compiling import layer
 from tests.models import random_ids, tiny_model
+from tests.simulated import DEVICE, simulated
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
@@ -113,6 +115,20 @@ def test_a_sweep_gives_the_tokens_of_torch_and_names_its_kernel(run):
     ours, expected = (run(*sweep, f"model.kernels={kernels}") for kernels in ("triton", "torch"))
     assert tokens_by_turn(ours) == tokens_by_turn(expected)
     assert list(ours.summary["attention"]) == ["triton"] * 3
+
+
+@pytest.mark.parametrize("name", ["Full", "4 bits", "H2O"])
+def test_a_graph_replays_the_kernel_with_fresh_lengths_pages_and_angles(name, monkeypatch):
+    model, retention = tiny_model(num_hidden_layers=1), CACHES[name].retention()
+    expected, _ = decoded(torch_path(*ONE_LAYER), retention, (95,))
+    with simulated(monkeypatch) as device:
+        monkeypatch.setattr(attention, "launch", partial(device.launch, attention.launch))
+        backend = device.backend_for(model)
+        backend.attention, backend.graphs = TritonAttention(backend.attention), DecodeGraphs(DEVICE)
+        with backend.reserving(retention, 1, 100):
+            steps = [[logits.cpu() for logits in step] for step in decoded(backend, retention, (95,))[0]]
+    torch.testing.assert_close(steps, expected, atol=5e-5, rtol=0)
+    assert (backend.graphs.captures, backend.graphs.replays) == (1, STEPS - 1)
 
 
 def test_keys_that_are_not_finite_reach_the_logits():

@@ -7,7 +7,6 @@ interpreter on a smaller batch of the same form, where its fixed costs weigh mor
 import contextlib
 from dataclasses import replace
 from functools import cache
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -183,7 +182,7 @@ def replayed_operations(backend, retention, rows):
 
 @pytest.mark.parametrize("name", ["full", "sink", "h2o", "4 bits"])
 def test_a_replayed_step_s_operations_are_flat_in_layers_and_rows(name, backend_of, monkeypatch):
-    stand_in_for_cuda(monkeypatch, lambda: SimpleNamespace(replay=lambda: None, pool=lambda: None))
+    stand_in_for_cuda(monkeypatch)
     monkeypatch.setattr(attention, "launch", lambda program, grid, arguments: None)
     retention = BATCHES[name][0]
     small, large = (replayed_operations(backend_of(layers), retention, rows) for layers, rows in ((2, 2), (32, 32)))

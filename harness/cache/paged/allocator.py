@@ -91,10 +91,12 @@ class PagePool:
 
     def take_spare_bytes(self) -> int:
         """The memory that it has held without any use since the last call, which is no cost of a cache."""
+        if self._is_on_host:
+            return 0  # a page takes no memory there until it is written
         self.free_dropped()
         spare = min(self._least_spare, self._spare_pages)
         self._least_spare = self._spare_pages
-        return 0 if self._is_on_host else spare * self.page_bytes
+        return spare * self.page_bytes
 
     def reserve(self, pages: Sequence[int]) -> None:
         """Makes room for so many pages in each layer, and keeps it until the next call."""

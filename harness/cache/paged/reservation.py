@@ -1,11 +1,11 @@
 """Sizes a device's pools once for a batch, so that no step has to grow them and so outdate its CUDA graphs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
-from harness.cache.paged.page_tables import PagedCache
+from harness.cache.paged.page_tables import GroupCache
 from harness.cache.paged.pool import pages_for
 from harness.devices import free_bytes
 
@@ -14,12 +14,12 @@ _MOST_OF_FREE = 0.7
 
 
 @contextmanager
-def reserved(like: PagedCache, rows: int, tokens: int) -> Iterator[None]:
-    """Keeps room for so many caches like this empty one, each fed so many tokens, or for as many as fit.
+def reserved(groups: Sequence[GroupCache], rows: int, tokens: int) -> Iterator[None]:
+    """Keeps room for so many caches with such empty groups, each fed so many tokens, or for as many as fit.
 
     A CPU needs none: its pools grow cheaply, and there are no graphs.
     """
-    groups = [group for group in like.groups if group.pool.device.type != "cpu"]
+    groups = [group for group in groups if group.pool.device.type != "cpu"]
     needs = {
         pool: rows * pages
         for group in groups

@@ -4,7 +4,7 @@ The keys of the two sides do not mix, so each side has a back end of its own, an
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -60,6 +60,11 @@ class LongRopeBackend(Backend):
     @property
     def parts(self) -> Sequence[Backend]:
         return (self.short,) if self.long is self.short else (self.short, self.long)
+
+    def reserving(self, retention: Retention, rows: int, tokens: int) -> AbstractContextManager[None]:
+        """Room on one side would be of no use to a cache that crosses to the other."""
+        can_cross = min(tokens, retention.last_position + 1) > self.frequencies.switch
+        return nullcontext() if can_cross else self.short.reserving(retention, rows, tokens)
 
     def refusal(self, retention: Retention) -> str | None:
         return self.short.refusal(retention) or self.long.refusal(retention)

@@ -68,7 +68,7 @@ class PackedBackend(Backend):
             yield
 
     def reserving(self, retention: Retention, rows: int, tokens: int) -> AbstractContextManager[None]:
-        return reserved(self.new_cache(retention), rows, tokens)
+        return reserved(self.new_cache(retention).groups, rows, tokens)
 
     def take_spare_bytes(self) -> int:
         with torch.inference_mode():

@@ -1,14 +1,17 @@
 """Takes a group of runs that share batches through the engine: sizes the batch, warms up, and recovers from errors."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 from harness.cache import GROUP, Full, Recompute, Retention, Strategy
 from harness.cache.strategies.base import shared_retention
 from harness.contention import foreign_gpu_bytes
 from harness.devices import is_out_of_memory, release
+from harness.engine.backends.base import Backend
 from harness.engine.draws import default_draws
 from harness.engine.loaded_model import LoadedModel
 from harness.engine.models.checkpoint import PositionScheme
@@ -120,7 +123,27 @@ class GroupRunner:
         if retention is not None:
             prefix_cache = PrefixCache(engine_driver(first).common_prefix(), partial(backend.new_cache, retention))
         engine = self._model.engine(strategy, first.spec.runner.chunk_size)
-        Scheduler(engine, scripts_by_prompt, self._observer, first.spec.runner.stream, prefix_cache).run(rows)
+        scheduler = Scheduler(engine, scripts_by_prompt, self._observer, first.spec.runner.stream, prefix_cache)
+        with _reserving(backend, [recorder.run for recorder in recorders], rows):
+            scheduler.run(rows)
+
+
+@contextmanager
+def _reserving(backend: Backend, runs: Sequence[PlannedRun], rows: int) -> Iterator[None]:
+    """Sizes each pool of a group for its runs' share of the batch."""
+    by_pool = defaultdict(list)
+    for run in runs:
+        retention = run.spec.cache.retention()
+        by_pool[retention.bits, retention.statistics].append(run)
+    with ExitStack() as stack:
+        for alike in by_pool.values():
+            retention = alike[0].spec.cache.retention()
+            caches = math.ceil(rows * sum(run.spec.sampling.num_beams for run in alike) / len(runs))
+            # A shared prefix has a cache too, and a compression fills one while it holds another.
+            caches += alike[0].driver.shares_batches + bool(retention.compressor)
+            tokens = max(engine_driver(run).longest_stream() for run in alike)
+            stack.enter_context(backend.reserving(retention, caches, tokens))
+        yield
 
 
 def _prefix_retention(runs: Sequence[PlannedRun]) -> Retention | None:

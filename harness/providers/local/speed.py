@@ -229,7 +229,8 @@ class InterleavedRunner:
         )
         engine = model.engine(strategy, run.spec.runner.chunk_size)
         try:
-            Scheduler(engine, [arm.driver.rows_of(number, hooks)], _TrialProgress(self._observer, rows)).run(rows)
+            with model.backend(strategy).reserving(strategy.retention(), rows, arm.driver.stream_length(number)):
+                Scheduler(engine, [arm.driver.rows_of(number, hooks)], _TrialProgress(self._observer, rows)).run(rows)
         except (MemoryError, OSError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
