@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PACK := build/gpu-check.pyz
 
-.PHONY: demo test check lint pytest test-slurm test-server soak bench gpu-check install lock
+.PHONY: demo test check lint pytest test-slurm test-server soak bench gpu-pack gpu-check install lock
 
 demo: $(INSTALLED)
 	$(BIN)/python run.py experiment=demo
@@ -34,9 +35,20 @@ soak: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(BENCH)
 
-# Installs and downloads nothing: without .venv it uses $(PYTHON) as it is. GPU_CHECK=--help lists its flags.
+# For a machine with no network. GPU_PACK='--python 3.12' names its Python.
+gpu-pack: $(INSTALLED)
+	$(BIN)/python -m scripts.gpu_pack --out $(PACK) $(GPU_PACK)
+
+# Installs and downloads nothing. It takes its packages from .venv, or else from the pack, or else from $(PYTHON).
+# GPU_CHECK=--help lists its flags.
 gpu-check:
-	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(GPU_CHECK)
+ifneq ($(wildcard $(INSTALLED)),)
+	$(BIN)/python -m benchmarks.gpu_check $(GPU_CHECK)
+else ifneq ($(wildcard $(PACK)),)
+	$(PYTHON) $(PACK) --source . $(GPU_CHECK)
+else
+	$(PYTHON) -m benchmarks.gpu_check $(GPU_CHECK)
+endif
 
 install: $(INSTALLED)
 

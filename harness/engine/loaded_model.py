@@ -35,6 +35,7 @@ class LoadedModel:
         self._name = settings.name
         linears = native_linears(checkpoint)
         model = load_weights(checkpoint, linears)
+        self.module = model
         self._architecture = type(model).__name__
         self.devices = devices_of(settings)
         self.device = self.devices[0]

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 
 import harness
 from harness.cache import H2O, Full, Sink
+from harness.engine.backends.fast_paths import use_triton
 from tests.driving import backend_for, journal, manifest, stock_greedy
 from tests.engine.test_device import engine_with
 from tests.models import END, EOS, encoder_tokenizer, save, save_adapter, tiny_encoder_decoder, tiny_model
@@ -71,16 +72,19 @@ def test_eight_bits_on_a_float16_checkpoint_give_finite_logits(run, tmp_path):
     assert summary[["status", "guarded_tokens"]].to_numpy().tolist() == [["done", 0]]
 
 
-def test_cuda_graphs_give_the_tokens_of_plain_steps(run):
+def test_the_default_path_gives_the_tokens_of_torch_s_plain_steps(run):
     sweep = (*QUICK, *ON_GPU, "cache=full,sink,h2o,snapkv", "cache.bits=null,4", "cache.budget=16", "prompts.limit=3")
-    plain, graphs = run(*sweep), run(*sweep, "model.cuda_graphs=true")
-    assert set(graphs.summary["compute_path"]) == {"cuda_graphs"}
-    assert graphs.turns["response"].tolist() == plain.turns["response"].tolist()
+    plain, default = run(*sweep, "model.kernels=torch", "model.cuda_graphs=false"), run(*sweep)
+    for results, path in ((plain, ("sdpa", "torch")), (default, ("triton", "cuda_graphs"))):
+        assert set(zip(results.summary["attention"], results.summary["compute_path"], strict=True)) == {path}
+    assert default.turns["response"].tolist() == plain.turns["response"].tolist()
 
 
 @pytest.mark.parametrize("strategy", [Full(), Sink(budget=16), H2O(budget=16), Sink(budget=16, bits=4)], ids=str)
 def test_a_decode_step_waits_for_the_gpu_twice_at_most(strategy):
-    engine = engine_with(backend_for(tiny_model().to("cuda", torch.bfloat16)), strategy, 4, 40, on=torch.device("cuda"))
+    backend = backend_for(tiny_model().to("cuda", torch.bfloat16))
+    assert use_triton(backend) is None
+    engine = engine_with(backend, strategy, 4, 40, on=torch.device("cuda"))
     engine.step()
     torch.cuda.set_sync_debug_mode("warn")
     try:
