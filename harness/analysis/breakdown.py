@@ -341,6 +341,7 @@ def _notes(
     if idle:
         yield f"Nothing was evicted in {_named_or_counted(idle)}."
     yield from filter(None, (unanswered_note(measure.name, finished.run_metrics), unfinished_note(results)))
+    yield from filter(None, [finished.standings.rounding_note(measure.name)])
     baselines = {pair.baseline.run_id for pair in finished.pairs}
     covered = run_ids | baselines
     lacking = [label for run_id, label in finished.labels.items() if run_id not in covered]

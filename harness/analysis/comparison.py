@@ -26,9 +26,13 @@ from harness.cache import GROUP
 from harness.metrics import Kind
 from harness.metrics.requested import ACCURACY
 from harness.records import Predictions, TurnKey, TurnRecord, first_difference
-from harness.store.comparisons import conversations_of, predictions_for, read_timing
+from harness.store.comparisons import Floor, conversations_of, predictions_for, read_timing
+from harness.store.layout import TEACHER_FORCED
 from harness.store.saved_run import SavedRun
 from harness.tasks import Task
+
+# Rounding adds about its own KL to a cache's, so below this many floors it is the larger part of the figure.
+_FLOORS_OF_ROUNDING = 2
 
 _past_context_loss = partial(Column, dtype="float64", show="{:.2f}".format, in_terminal=False)
 COMPARISON_COLUMNS = (
@@ -39,6 +43,8 @@ COMPARISON_COLUMNS = (
     *estimate_columns("same_response", "same answers", formats.percent),
     *estimate_columns("kl", "KL, nats", formats.nats),
     Column("kl_worst_turn", "float64", heading="worst turn's KL", show=formats.nats, in_terminal=False),
+    Column("kl_floor", "float64", heading="KL floor", show=formats.nats, in_terminal=False),
+    Column("within_rounding", "bool"),
     *estimate_columns("top1_agreement", "same top token", formats.percent),
     *estimate_columns("nll_delta", "change in loss", formats.signed_nats),
     *estimate_columns("accuracy_delta", "accuracy, points", formats.points),
@@ -60,6 +66,7 @@ FIGURES = [column.name for column in COMPARISON_COLUMNS if column.is_number and 
 LESS_IS_BETTER = (
     "kl",
     "kl_worst_turn",
+    "kl_floor",
     "compression_s",
     "nll_delta",
     "cache_bytes_ratio",
@@ -110,6 +117,7 @@ class AlignedPair:
     is_forced: list[bool]  # whether each turn has been through teacher forcing
     tokens: AlignedTokens
     evicted: bool  # by either side, in the tokens that are compared
+    kl_floor: float  # NaN where it was not measured
 
     @property
     def awaits_forcing(self) -> bool:
@@ -175,6 +183,11 @@ def is_comparison_column(name: str, kinds: Mapping[str, Kind]) -> bool:
     return name not in kinds and (name in FIGURES or is_change_in_rating(name, kinds))
 
 
+def rounding_limit(kl_floor: float) -> float:
+    """A KL below this is within rounding."""
+    return _FLOORS_OF_ROUNDING * kl_floor
+
+
 def on_common_turns(pairs: Sequence[AlignedPair]) -> list[AlignedPair]:
     """Narrows each baseline's pairs to the turns and tokens that all of them have."""
     by_baseline = defaultdict(list)
@@ -207,8 +220,12 @@ def comparison_caveats(pairs: Sequence[AlignedPair], labels: Mapping[str, str]) 
                 f"Past the trained context, the loss of {run} is on the answers of {baseline}. Those favour their "
                 "author however broken they are, so judge quality there by task=score."
             )
-    if any(aligned.pair.run.manifest.dtype != "float32" and not np.isnan(aligned.tokens.kl).all() for aligned in pairs):
-        yield "In 16 bits, rounding alone gives some KL. Check a small one with model.dtype=float32."
+    unknown = sum(map(_lacks_floor, pairs))
+    if unknown:
+        yield (
+            f"{unknown} of the compared runs are in 16 bits and have no kl_floor, so a small KL may be only rounding. "
+            f"To measure it, delete each one's {TEACHER_FORCED} and run `compare`."
+        )
     waiting = sum(aligned.awaits_forcing and not aligned.pair.has_failed for aligned in pairs)
     if waiting:
         yield f"KL, agreement and loss are missing for {waiting} of the compared runs. The command `compare` adds them."
@@ -226,6 +243,11 @@ def comparison_table(run_metrics: Sequence[RunMetrics], pairs: Sequence[AlignedP
 def paired_turns_table(runs: Sequence[SavedRun], pairs: Sequence[AlignedPair]) -> pd.DataFrame:
     rows = {aligned.pair.run: list(_turn_rows(aligned)) for aligned in pairs}
     return labelled_table(runs, [rows.get(run, []) for run in runs], _PAIRED_TURN_COLUMNS)
+
+
+def _lacks_floor(aligned: AlignedPair) -> bool:
+    has_kl = not np.isnan(aligned.tokens.kl).all()
+    return aligned.pair.baseline.manifest.dtype != "float32" and has_kl and math.isnan(aligned.kl_floor)
 
 
 def _spans(aligned: AlignedPair) -> dict[TurnKey, range | None]:
@@ -298,7 +320,14 @@ def _align(pair: Pair, metrics: tuple[RunMetrics, RunMetrics]) -> AlignedPair:
 
     dtypes = {"row": np.int64, "position": np.int64, "past_context": np.bool_}
     tokens = AlignedTokens(**{name: np.array(values, dtypes.get(name, float)) for name, values in columns.items()})
-    return AlignedPair(pair, turns, np.array(indices, np.int64).reshape(-1, 2), metrics, is_forced, tokens, evicted)
+    floor = _mean_floor([conversation.floor for conversation in predicted.values() if conversation.floor])
+    both_indices = np.array(indices, np.int64).reshape(-1, 2)
+    return AlignedPair(pair, turns, both_indices, metrics, is_forced, tokens, evicted, floor)
+
+
+def _mean_floor(floors: Sequence[Floor]) -> float:
+    tokens = sum(floor.tokens for floor in floors)
+    return math.fsum(floor.kl * floor.tokens for floor in floors) / tokens if tokens else math.nan
 
 
 def _add_tokens(
@@ -345,6 +374,7 @@ def _pair_row(aligned: AlignedPair, ratings: Sequence[str]) -> Row:
         "paired_turns": len(aligned.turns),
         "paired_tokens": len(aligned.tokens),
         "tells_nothing": _tells_nothing(aligned),
+        "within_rounding": False,
         "first_divergence_p50": np.median(divergences) if divergences else None,
         "past_context_tokens": len(past),
         "past_context_nll": past.nll.mean() if len(past) else None,
@@ -364,6 +394,8 @@ def _pair_row(aligned: AlignedPair, ratings: Sequence[str]) -> Row:
         estimates |= _token_estimates(tokens, prompts[tokens.row] if by_prompt else intervals.blocks(len(tokens)))
         totals, counts = unit_sums(tokens.row, tokens.kl)
         row["kl_worst_turn"] = np.max(totals[counts > 0] / counts[counts > 0]) if len(tokens) else None
+        row["kl_floor"] = aligned.kl_floor
+        row["within_rounding"] = not row["tells_nothing"] and estimates["kl"].value < rounding_limit(aligned.kl_floor)
     if aligned.compresses:
         row["compressed_bytes_ratio"] = _size_ratio(aligned, _decoding_bytes)
     timing = read_timing(pair.run, pair.baseline)

@@ -12,13 +12,13 @@ import numpy as np
 import pandas as pd
 
 from harness.analysis.columns import Row
-from harness.analysis.comparison import FIGURES, LESS_IS_BETTER, SHARES, AlignedPair, Comparison
+from harness.analysis.comparison import FIGURES, LESS_IS_BETTER, SHARES, AlignedPair, Comparison, rounding_limit
 from harness.analysis.intervals import is_clearly_negative, numbered, unit_sums, units_of
 from harness.analysis.judged import DELTA, is_change_in_rating
 from harness.analysis.labels import setting_labels
-from harness.analysis.number_formats import metric_format, significant
+from harness.analysis.number_formats import metric_format, nats, significant
 from harness.analysis.ranking import require_metric
-from harness.analysis.run_state import completed_share, completed_turns, is_finished, is_one_stream
+from harness.analysis.run_state import WITHIN_ROUNDING, completed_share, completed_turns, is_finished, is_one_stream
 from harness.errors import InputError
 from harness.metrics import Kind
 from harness.metrics.requested import BUILT_IN_NAMES
@@ -116,12 +116,12 @@ def decision_table(
     # Of two caches of one size, one that is clearly faster comes first, and else the one closer to its baseline.
     fastest = table["decode_speed_ratio_low"].where(table["is_within"]).groupby(table["cache_bytes"]).transform("max")
     is_slower = table["decode_speed_ratio_high"] < fastest
-    divergences = [max(compared[run_id]["kl"] for run_id in row["run_ids"].split()) for row in rows]
+    divergences = [max(_clear_kl(compared[run_id]) for run_id in row["run_ids"].split()) for row in rows]
     # A cache that overflowed as its baseline did is small for that reason, so one that went on comes before it.
     answered = pd.Series([completed_share([aligned.pair.run for aligned in seeds]) for seeds in by_setting.values()])
     most_answered = answered.where(table["is_within"]).groupby(table["baseline"]).transform("max")
     is_eligible = table["is_within"] & (answered == most_answered)
-    order = np.lexsort((divergences, is_slower, table["cache_bytes"]))
+    order = np.lexsort(np.array([divergences, is_slower, table["cache_bytes"]], float))
     table = table.iloc[order]
     table["is_chosen"] = is_eligible & (is_eligible.iloc[order].groupby(table["baseline"]).cumsum() == 1)
     return table.reset_index(drop=True)
@@ -131,6 +131,11 @@ def paired_values(seeds: Sequence[AlignedPair], name: str) -> pd.DataFrame:
     """The `run`'s and the `baseline`'s value of a metric, and the `prompt_id`, for each turn that both have."""
     values = pd.DataFrame(np.vstack([aligned.values(name) for aligned in seeds]), columns=["run", "baseline"])
     return values.assign(prompt_id=[turn.prompt_id for aligned in seeds for turn, _ in aligned.turns]).dropna()
+
+
+def _clear_kl(row: Mapping[Any, Any]) -> float:
+    """Runs within rounding are all as close as can be shown."""
+    return 0.0 if row["within_rounding"] else float(row["kl"])
 
 
 def _read_bound(text: str) -> Bound:
@@ -168,6 +173,8 @@ def _beyond_bounds(run_id: str, compared: _Rows, summed: _Rows, bounds: Sequence
         verb = "may be" if end in row else "is"
         if pd.isna(row.get(bound.name)):
             yield f"it has no {bound.name}"
+        elif bound.name == "kl" and max(bound.limit, row["kl"]) < rounding_limit(row["kl_floor"]):
+            yield f"its kl and the bound are both {WITHIN_ROUNDING}, with a kl_floor of {nats(row['kl_floor'])}"
         elif pd.isna(worst):
             yield f"there is too little data for an interval of {bound.name}"
         elif bound.sign == "<=" and worst > bound.limit:

@@ -12,6 +12,7 @@ from harness.store.migration import removed_share_of
 from harness.store.saved_run import SavedRun
 from harness.wording import counted
 
+WITHIN_ROUNDING = "within rounding"
 EVICTED_NOTHING = "evicted nothing"
 # Shares are shown in whole percent.
 _DECIMALS = 2

@@ -23,11 +23,14 @@ from harness.analysis.comparison import (
     comparison_table,
     is_comparison_column,
     on_common_turns,
+    rounding_limit,
 )
 from harness.analysis.intervals import Estimate
 from harness.analysis.labels import setting_labels
+from harness.analysis.number_formats import nats
 from harness.analysis.ranking import RANKING_COLUMNS, Order, Ranking, rank
 from harness.analysis.run_state import (
+    WITHIN_ROUNDING,
     completed_share,
     completed_turns,
     evicted_nothing,
@@ -139,6 +142,28 @@ class Standings:
         ]
         return [contender for contender in found if self._competes(name, contender.run_ids)]
 
+    def is_within_rounding(self, name: str, run_ids: Collection[str], value: float) -> bool:
+        """Tells whether a figure of these runs, which may cover only some of their turns, is mostly rounding."""
+        if not self._is_forced(name) or self._untested.issuperset(run_ids):
+            return False
+        rows = self.comparison[self.comparison["run_id"].isin(run_ids)]
+        if name == "kl":
+            return value < rounding_limit(float(rows["kl_floor"].mean()))
+        return bool(rows["within_rounding"].any())
+
+    def rounding_note(self, name: str = "kl") -> str:
+        """Says how far rounding reaches, if this figure feels it and it is large enough to show."""
+        if not self._is_forced(name):
+            return ""
+        floors = self.comparison["kl_floor"].dropna()
+        if floors.empty or nats(floors.max()) == "0":
+            return ""
+        amount = nats(floors.max()) if nats(floors.min()) == nats(floors.max()) else f"up to {nats(floors.max())}"
+        return (
+            f"Rounding alone gives a KL of {amount}. A run below twice its floor is {WITHIN_ROUNDING}, "
+            "and is not ranked by KL, top token or loss."
+        )
+
     def why_not_whole(self, run_ids: Sequence[str]) -> str | None:
         """Says so where a setting completed fewer of its turns than another did."""
         runs = [self._runs[run_id] for run_id in run_ids]
@@ -170,6 +195,9 @@ class Standings:
     def _untested(self) -> set[str]:
         return set(self.comparison.loc[self.comparison["tells_nothing"], "run_id"])
 
+    def _is_forced(self, name: str) -> bool:
+        return name in _FORCED and self.is_of_comparison(name)
+
     def _competes(self, name: str, run_ids: Sequence[str]) -> bool:
         """A cache that never acted agrees with its baseline for no merit of its own."""
         return not (self.is_of_comparison(name) and self._untested.issuperset(run_ids))
@@ -180,6 +208,8 @@ class Standings:
         undecided = self.why_undecided(name)
         if undecided:
             yield undecided
+        if self.is_within_rounding(name, leader.run_ids, leader.estimate.value):
+            yield f"the leading figure is {WITHIN_ROUNDING}"
         partial = self.why_not_whole(leader.run_ids)
         if partial:
             yield f"{leader.label} leads, and {partial}"
@@ -209,7 +239,10 @@ class Standings:
                 f"Ranking needs two compared settings that have {name} and put their cache to the test, and these "
                 f"runs make {len(contenders)}{f', since {reason}' if reason else ''}."
             )
-        contenders.sort(key=lambda contender: contender.estimate.value, reverse=not lowest_first)
+        blurred = [one for one in contenders if self.is_within_rounding(name, one.run_ids, one.estimate.value)]
+        # By KL these keep the sweep's order, since their own would be rounding's.
+        tied = blurred if name == "kl" else []
+        contenders.sort(key=lambda one: 0 if one in tied else one.estimate.value, reverse=not lowest_first)
         first = contenders[0]
         places = pd.Series([one.estimate.value for one in contenders]).rank(method="min", ascending=lowest_first)
         rows = []
@@ -217,11 +250,12 @@ class Standings:
             value, low, high = one.estimate
             best = first.estimate
             gap = Estimate(0.0) if one is first else Estimate(value - best.value, low - best.high, high - best.low)
-            told_apart = _are_apart(name, best, one.estimate)
+            told_apart = _are_apart(name, best, one.estimate) and not (first in blurred and one in blurred)
             turns = len(self._pairs[one.run_ids[0]].turns)
             runs = (len(one.run_ids), " ".join(one.run_ids))
-            rows.append((int(place), one.label, name, *one.estimate, *gap, first.label, told_apart, turns, *runs))
-        table = pd.DataFrame(rows, columns=RANKING_COLUMNS)
+            shown = None if one in blurred else int(place)
+            rows.append((shown, one.label, name, *one.estimate, *gap, first.label, told_apart, turns, *runs))
+        table = pd.DataFrame(rows, columns=RANKING_COLUMNS).astype({"rank": "Int64"})
         caveats = list(self._caveats_of_column(name, table))
         units = counted(int(table["turns"].min()), "turn")
         kind = Kind(is_share=name in SHARES)

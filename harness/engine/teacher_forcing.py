@@ -4,26 +4,40 @@ Only a chunk's logits exist at a time, so memory does not grow with tokens times
 """
 
 import itertools
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from harness.cache import Retention
 from harness.cache.kv_cache import Cache
 from harness.cache.strategies.base import prefill_kind, shared_retention
-from harness.devices import upload
+from harness.devices import release, upload
 from harness.engine.backends.base import Backend, Feed
+from harness.engine.backends.recompute import RecomputedCache
+from harness.engine.rounding import float32_logits, other_rounding
 from harness.records import Predictions, PromptSpan
 
 CHUNK = 128
-_TOKENS_AT_ONCE = 16  # whose logits are held in float64
+PROMPT_CHUNK = 2 * CHUNK  # where no logits are wanted
+TOKENS_IN_FLOAT64 = 16  # whose logits are compared at once
 
-# One of the runs that are compared: its model, and how it keeps its cache.
-Side = tuple[Backend, Retention]
+
+@dataclass(frozen=True)
+class Side:
+    """One of the runs that are compared."""
+
+    backend: Backend
+    retention: Retention
+    model: PreTrainedModel | None  # None where its logits are read from a file
 
 
 @dataclass(frozen=True)
@@ -41,27 +55,33 @@ class ForcedTurn:
 
 @dataclass(frozen=True)
 class _Chunk:
-    """What one conversation feeds in a step: a feed for each side, and where each side's comparison goes."""
+    """What one conversation feeds in a step."""
 
-    feeds: Sequence[Feed]
-    predictions: Sequence[Predictions]
+    conversation: "ForcedConversation"
+    feeds: Sequence[Feed]  # one for each side
 
 
 class ForcedConversation:
     """Once it has been fed, `by_turn` has each turn's comparison for each side but the first."""
 
-    def __init__(self, turns: Iterable[ForcedTurn], on_turn: Callable[[], None]) -> None:
+    def __init__(
+        self, turns: Callable[[], Iterable[ForcedTurn]], on_turn: Callable[[int], None], floor_tokens: int
+    ) -> None:
+        """`on_turn` is told how many runs a turn was compared for. `floor` grows until it has `floor_tokens`."""
         self._turns = turns
         self._on_turn = on_turn
+        self.floor_tokens = floor_tokens
         self.by_turn: list[list[Predictions]] = []
+        self.floor: list[float] = []  # each token's KL between two passes of the baseline that round otherwise
         self.evicted: set[int] = set()  # the numbers of the sides that evicted a token
 
     def chunks(self, sides: Sequence[Side]) -> Iterator[_Chunk]:
         caches: list[Cache] = []
         prompts: list[PromptSpan] = []
-        for turn in self._turns:
+        self.by_turn = []
+        for turn in self._turns():
             if not turn.prompt.start:
-                caches = [backend.new_cache(retention) for backend, retention in sides]
+                caches = [side.backend.new_cache(side.retention) for side in sides]
                 prompts = []
             prompts = [*prompts, turn.prompt]
             self.by_turn.append([Predictions([], [], [], []) for _ in sides[1:]])
@@ -75,7 +95,7 @@ class ForcedConversation:
                 yield from self._up_to(min(last, turn.next_kept or last), caches, turn)
                 if 0 < turn.next_kept < last:  # a stop string's tokens, which the conversation does not keep
                     yield from self._up_to(last, [cache.fork() for cache in caches], turn)
-            self._on_turn()
+            self._on_turn(len(sides) - 1)
 
     def _up_to(self, end: int, caches: Sequence[Cache], turn: ForcedTurn) -> Iterator[_Chunk]:
         edges = list(turn.pauses)
@@ -84,13 +104,39 @@ class ForcedConversation:
             edges += [turn.prompt.start, turn.prompt.stop]
         while caches[0].length < end:
             start = caches[0].length
-            stop = min(start + CHUNK, end) if caches[0].takes_chunks else end
+            stop = min(start + CHUNK, end) if caches[-1].takes_chunks else end
             stop = min([stop, *(edge for edge in edges if edge > start)])
             wanted = max(0, stop - max(start, turn.first - 1))
-            yield _Chunk([turn.feed(cache, stop, wanted) for cache in caches], self.by_turn[-1])
+            yield _Chunk(self, [turn.feed(cache, stop, wanted) for cache in caches])
             if stop in turn.pauses:
                 turn.pauses[stop](caches, turn.stream)
         self.evicted |= {side for side, cache in enumerate(caches) if cache.evicted}
+
+
+class _SavedLogits(Backend):
+    """Stands in for a side that has been fed already, and gives back its logits in the order in which they came."""
+
+    name = kernel = "saved"
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._vocabulary = 0
+
+    def add(self, logits: Tensor) -> None:
+        self._vocabulary = logits.shape[1]
+        self._file.write(logits.float().cpu().numpy().tobytes())
+
+    def refusal(self, retention: Retention) -> str | None:
+        return None
+
+    def new_cache(self, retention: Retention) -> Cache:
+        return RecomputedCache(retention)  # which holds only a length
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
+        (feed,) = feeds
+        feed.cache.length = feed.stop
+        numbers = np.frombuffer(self._file.read(4 * feed.num_logits * self._vocabulary), np.float32)
+        return [torch.tensor(numbers).view(feed.num_logits, self._vocabulary)]
 
 
 def teacher_force(
@@ -115,48 +161,105 @@ def teacher_force(
             _step(sides, [chunk for chunk in chunks.values() if chunk is not None], context)
 
 
+def teacher_force_apart(
+    sides: Sequence[Side], conversations: Iterable[ForcedConversation], context: int, folder: Path
+) -> Iterator[ForcedConversation]:
+    """Feeds the baseline first and the others afterwards, for caches that do not fit in memory together.
+
+    One conversation's logits wait in a temporary file in `folder`.
+    """
+    baseline, *others = sides
+    for conversation in conversations:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            saved = _SavedLogits(file)
+            _save_baseline(baseline, conversation, context, saved)
+            file.seek(0)
+            release()
+            yield from teacher_force([Side(saved, Retention(), None), *others], [conversation], context, rows=1)
+        release()
+
+
+def takes_prefill(baseline: Retention, prefill: Retention) -> bool:
+    """Tells whether a baseline is what the compressors' shared prefill is, and so needs no prefill of its own."""
+    return baseline.is_plain and not prefill.bits
+
+
+def _save_baseline(baseline: Side, conversation: ForcedConversation, context: int, saved: _SavedLogits) -> None:
+    for chunk in conversation.chunks([baseline]):
+        (logits,) = _step([baseline], [chunk], context)
+        if chunk.feeds[0].num_logits:
+            saved.add(logits)
+
+
 @torch.inference_mode()
 def _read_prompt(sides: Sequence[Side], caches: Sequence[Cache], turn: ForcedTurn) -> None:
     """Feeds the empty caches as far as no logits are wanted. Those that compress the prompt share one prefill."""
     stop = turn.first - 1
+    # All end their chunks at the same places, so that equal caches round alike.
+    edges = sorted({stop, *(min(cache.exact_until, stop) for cache in caches)})
+
+    def feed(backend: Backend, cache: Cache, end: int) -> None:
+        while cache.length < end:
+            edge = next(edge for edge in edges if edge > cache.length)
+            backend.forward([turn.feed(cache, min(cache.length + PROMPT_CHUNK, edge))])
+
     sharing = defaultdict(list)
-    for (backend, retention), cache in zip(sides, caches, strict=True):
-        if retention.shares_prefill:
-            sharing[backend, prefill_kind(retention)].append(cache)
+    for side, cache in zip(sides, caches, strict=True):
+        if side.retention.shares_prefill:
+            sharing[side.backend, prefill_kind(side.retention)].append(cache)
     for (backend, _), takers in sharing.items():
         prefill = backend.new_cache(shared_retention([cache.retention for cache in takers]))
+        if backend is sides[0].backend and takes_prefill(sides[0].retention, prefill.retention):
+            takers.append(caches[0])
         for cache in sorted(takers, key=lambda cache: cache.exact_until):
-            _feed(backend, prefill, turn, min(cache.exact_until, stop))
+            feed(backend, prefill, min(cache.exact_until, stop))
             cache.copy_from(prefill)
-    for (backend, _), cache in zip(sides, caches, strict=True):
-        _feed(backend, cache, turn, stop)
-
-
-def _feed(backend: Backend, cache: Cache, turn: ForcedTurn, stop: int) -> None:
-    while cache.length < stop:
-        backend.forward([turn.feed(cache, min(cache.length + 2 * CHUNK, stop))])
+    for side, cache in zip(sides, caches, strict=True):
+        feed(side.backend, cache, stop)
 
 
 @torch.inference_mode()
-def _step(sides: Sequence[Side], chunks: Sequence[_Chunk], context: int) -> None:
-    # A side at a time, each in a batch of the same shape, so that equal caches do the very same arithmetic.
-    by_side = (backend.forward([chunk.feeds[side] for chunk in chunks]) for side, (backend, _) in enumerate(sides))
-    baseline_logits = next(by_side)
-    for side, run_logits in enumerate(by_side):
+def _step(sides: Sequence[Side], chunks: Sequence[_Chunk], context: int) -> list[Tensor]:
+    """Returns the baseline's logits for each chunk."""
+    baseline, *others = sides
+    feeds = [chunk.feeds[0] for chunk in chunks]
+    # The second pass is on forks, so it needs neither a prefill nor a cache of its own.
+    again = {
+        row: replace(feed, cache=feed.cache.fork())
+        for row, (chunk, feed) in enumerate(zip(chunks, feeds, strict=True))
+        if baseline.model and _within(feed, context) and len(chunk.conversation.floor) < chunk.conversation.floor_tokens
+    }
+    baseline_logits = _forward(baseline, feeds)
+
+    def compared(logits: Iterable[tuple[int, Tensor]]) -> Iterator[tuple[ForcedConversation, Predictions]]:
         # All are computed before any is read, since reading waits for the device.
-        compared = [
-            (chunk, _compare(baseline, run, chunk.feeds[0]))
-            for chunk, baseline, run in zip(chunks, baseline_logits, run_logits, strict=True)
-            if chunk.feeds[0].num_logits
-        ]
-        for chunk, table in compared:
+        tables = {row: _compare(baseline_logits[row], run, feeds[row]) for row, run in logits if feeds[row].num_logits}
+        for row, table in tables.items():
             nll, baseline_nll, kl, agrees = table.tolist()
-            within_context = max(0, context - _first_predicted(chunk.feeds[0]))
-            predictions = chunk.predictions[side]
-            predictions.nll.extend(nll)
-            predictions.baseline_nll.extend(baseline_nll)
-            predictions.kl.extend(kl[:within_context])
-            predictions.agrees.extend(map(bool, agrees[:within_context]))
+            within = _within(feeds[row], context)
+            yield chunks[row].conversation, Predictions(kl[:within], [*map(bool, agrees[:within])], nll, baseline_nll)
+
+    if again and baseline.model:
+        with other_rounding(baseline.model):
+            for conversation, found in compared(zip(again, _forward(baseline, [*again.values()]), strict=True)):
+                conversation.floor += found.kl
+        again.clear()
+    # A side at a time, each in a batch of the same shape, so that equal caches do the very same arithmetic.
+    for number, side in enumerate(others):
+        for conversation, found in compared(enumerate(_forward(side, [chunk.feeds[1 + number] for chunk in chunks]))):
+            for name, values in vars(conversation.by_turn[-1][number]).items():
+                values += getattr(found, name)
+    return baseline_logits
+
+
+def _forward(side: Side, feeds: Sequence[Feed]) -> list[Tensor]:
+    with side.backend.without_graphs(), float32_logits(side.model) if side.model else ExitStack():
+        return side.backend.forward(feeds)
+
+
+def _within(feed: Feed, context: int) -> int:
+    """Counts the tokens that a feed predicts before the position `context`."""
+    return min(feed.num_logits, max(0, context - _first_predicted(feed)))
 
 
 def _first_predicted(feed: Feed) -> int:
@@ -166,11 +269,11 @@ def _first_predicted(feed: Feed) -> int:
 def _compare(baseline_logits: Tensor, run_logits: Tensor, feed: Feed) -> Tensor:
     """Returns [4, tokens]: the run's loss, the baseline's, the KL divergence, and whether the top tokens agree."""
     # In float32, the error of a sum over the vocabulary would be larger than the divergence of 8 bits.
-    device = torch.device("cpu") if baseline_logits.is_mps else baseline_logits.device
+    device = torch.device("cpu") if run_logits.is_mps else run_logits.device
     targets = upload(np.array(feed.stream[_first_predicted(feed) : feed.stop + 1])[:, None], device)
     parts = []
-    for start in range(0, feed.num_logits, _TOKENS_AT_ONCE):
-        tokens = slice(start, start + _TOKENS_AT_ONCE)
+    for start in range(0, feed.num_logits, TOKENS_IN_FLOAT64):
+        tokens = slice(start, start + TOKENS_IN_FLOAT64)
         baseline = baseline_logits[tokens].to(device).double().log_softmax(dim=1)
         run = run_logits[tokens].to(device).double().log_softmax(dim=1)
         nll = -run.gather(1, targets[tokens])[:, 0]

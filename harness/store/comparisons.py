@@ -25,11 +25,25 @@ _conversations: WeakKeyDictionary[SavedRun, dict[str, list[TurnRecord]]] = WeakK
 
 
 @dataclass(frozen=True)
+class Floor:
+    """The mean KL between two passes of the baseline that differ only in their rounding."""
+
+    kl: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    tokens: PositiveInt
+
+    @classmethod
+    def of(cls, by_token: Sequence[float]) -> Self | None:
+        finite = list(filter(math.isfinite, by_token))
+        return cls(math.fsum(finite) / len(finite), len(finite)) if finite else None
+
+
+@dataclass(frozen=True)
 class PredictedConversation:
     """What a run's cache predicted for a baseline's tokens. It is a line in a file beside the journal."""
 
     turns: Sequence[Predictions]  # one for each of the baseline's
     evicted: bool  # by either cache
+    floor: Floor | None
 
 
 @dataclass(frozen=True)
@@ -37,6 +51,7 @@ class _Line:
     stream_sha256: str
     turns: list[Predictions]
     evicted: bool
+    floor: Floor | None = None
 
 
 _LINE = TypeAdapter(_Line)
@@ -67,7 +82,7 @@ def read_predictions(run: Path) -> dict[str, PredictedConversation]:
                 # The parser reads a number that is too large as an infinity, which is stored as a word.
                 has_overflow = any(map(_has_infinity, stored.turns)) and b"Infinity" not in line
                 if stored.turns and all(map(_is_whole, stored.turns)) and not has_overflow:
-                    found[stored.stream_sha256] = PredictedConversation(stored.turns, stored.evicted)
+                    found[stored.stream_sha256] = PredictedConversation(stored.turns, stored.evicted, stored.floor)
     return found
 
 
@@ -95,8 +110,7 @@ def _fits(predicted: PredictedConversation | None, turns: Sequence[TurnRecord]) 
 
 
 def append_predictions(run: Path, stream_sha256: str, conversation: PredictedConversation) -> None:
-    turns = [vars(turn) for turn in conversation.turns]
-    line = json.dumps({"stream_sha256": stream_sha256, "turns": turns, "evicted": conversation.evicted})
+    line = json.dumps({"stream_sha256": stream_sha256, **vars(conversation)}, default=vars)
     with writing(run / TEACHER_FORCED), run_lock(run):
         append(run / TEACHER_FORCED, f"\n{line}".encode())  # the newline ends a line that a kill left torn
 

@@ -10,7 +10,14 @@ from harness.analysis import number_formats as formats
 from harness.analysis.breakdown import Dimension, swept_dimensions
 from harness.analysis.columns import Column
 from harness.analysis.results import Results
-from harness.analysis.run_state import EVICTED_NOTHING, completed_turns, evicted_nothing, state_of, unanswered_turns
+from harness.analysis.run_state import (
+    EVICTED_NOTHING,
+    WITHIN_ROUNDING,
+    completed_turns,
+    evicted_nothing,
+    state_of,
+    unanswered_turns,
+)
 from harness.analysis.timing import disturbance_of
 from harness.store.saved_run import SavedRun
 from harness.wording import counted, listed
@@ -92,6 +99,11 @@ def run_entry(results: Results, run_id: str, *remarks: str) -> Entry:
     """Names a run, with what keeps its figures from standing for its settings."""
     flaws = flaws_of([run_by_id(results, run_id)])
     return Entry(results.labels[run_id], below=" · ".join(filter(None, (*flaws, *remarks))))
+
+
+def comparison_remark(pair: Row) -> str:
+    """Says why a row of the comparison is no evidence of how close its cache stays."""
+    return "tells nothing" if pair["tells_nothing"] else WITHIN_ROUNDING if pair["within_rounding"] else ""
 
 
 def flaws_of(seeds: Sequence[SavedRun]) -> list[str]:

@@ -24,7 +24,7 @@ from harness.analysis.number_formats import (
 from harness.analysis.ranking import Order, Ranking
 from harness.analysis.results import Results, unfinished_note
 from harness.analysis.run_metrics import unanswered_note
-from harness.analysis.run_state import completed_share, completed_turns, measured_ratios
+from harness.analysis.run_state import WITHIN_ROUNDING, completed_share, completed_turns, measured_ratios
 from harness.analysis.standings import Contender
 from harness.errors import InputError
 from harness.metrics.requested import ACCURACY, ANSWERED
@@ -103,7 +103,10 @@ def _costs(results: Results, run_ids: Sequence[str]) -> Iterator[str]:
     """Says what a bound on KL or memory does not show of the chosen setting."""
     seeds = [aligned for aligned in results.aligned_pairs if aligned.pair.run.run_id in run_ids]
     runs = [aligned.pair.run for aligned in seeds]
-    mean_s = results.comparison.loc[results.comparison["run_id"].isin(run_ids), "compression_s"].mean()
+    rows = results.comparison[results.comparison["run_id"].isin(run_ids)]
+    if rows["within_rounding"].any():
+        yield f"Its KL is {WITHIN_ROUNDING}."
+    mean_s = rows["compression_s"].mean()
     if pd.notna(mean_s):
         yield _compression_cost(mean_s)
     for name in results.guarded_metrics:
@@ -201,7 +204,13 @@ def _against(rows: pd.DataFrame, baseline: str, results: Results) -> str:
     sentences = []
     contenders = results.standings.contenders("kl", among=list(rows["run_id"]))
     if contenders:
-        sentences.append(_closest(contenders, baseline, results))
+        is_within_rounding = results.standings.is_within_rounding
+        blurred = [one for one in contenders if is_within_rounding("kl", one.run_ids, one.estimate.value)]
+        clear = [one for one in contenders if one not in blurred]
+        if blurred:
+            sentences.append(_within_rounding(blurred, baseline, results))
+        if clear:
+            sentences.append(_closest(clear, baseline, results, are_the_rest=bool(blurred)))
         if rows["past_context_tokens"].any():
             sentences.append("These figures cover only the trained context.")
     # Runs are set side by side only over the same tokens.
@@ -221,7 +230,14 @@ def _against(rows: pd.DataFrame, baseline: str, results: Results) -> str:
     return " ".join(sentences)
 
 
-def _closest(contenders: Sequence[Contender], baseline: str, results: Results) -> str:
+def _within_rounding(contenders: Sequence[Contender], baseline: str, results: Results) -> str:
+    names = listed_or_counted([_in_full(results, one) for one in contenders], "setting")
+    floor = nats(max(_figures(results, one)["kl_floor"] for one in contenders))
+    verb = "is" if len(contenders) == 1 else "are"
+    return f"Against {baseline}, {names} {verb} {WITHIN_ROUNDING} and not ranked: rounding alone gives a KL of {floor}."
+
+
+def _closest(contenders: Sequence[Contender], baseline: str, results: Results, are_the_rest: bool) -> str:
     """Describes the setting with the lowest KL, and the one with the highest."""
     standings = results.standings
     verdict = standings.verdict_by_intervals("kl", contenders, lowest_first=True)
@@ -231,11 +247,11 @@ def _closest(contenders: Sequence[Contender], baseline: str, results: Results) -
     ranked = sorted(contenders, key=lambda contender: contender.estimate.value)
     best = _figures(results, ranked[0])
     name = _in_full(results, ranked[0])
-    opening = f"This compares {name} with {baseline}."
+    opening = f"That leaves {name}." if are_the_rest else f"This compares {name} with {baseline}."
     if verdict:
         claim = f"stayed closest to {baseline}" if verdict.winner else f"had the lowest KL from {baseline}"
         noun = "settings" if len(ranked[0].run_ids) > 1 else "runs"
-        opening = f"Of the {len(ranked)} compared {noun}, {name} {claim}."
+        opening = f"Of the {len(ranked)} {'other' if are_the_rest else 'compared'} {noun}, {name} {claim}."
     sentences = [
         opening,
         f"Its KL divergence was {_estimate(best, 'kl', nats, 'nats')}, where 0 would mean the same predictions.",

@@ -25,7 +25,7 @@ from harness.analysis.breakdown import (
 from harness.analysis.measures import main_measure
 from harness.analysis.ranking import Order
 from harness.analysis.results import Results
-from harness.analysis.run_state import EVICTED_NOTHING, evicted_nothing
+from harness.analysis.run_state import EVICTED_NOTHING, WITHIN_ROUNDING, evicted_nothing
 from harness.analysis.standings import Contender, Verdict
 from harness.errors import InputError
 from harness.tasks.haystack import NOT_RULER
@@ -115,6 +115,8 @@ def _entry(results: Results, found: Breakdown, group: Group) -> Entry:
     below = [formats.interval(group.estimate.as_row("mean"), "mean", show)]
     if all(evicted_nothing(run_by_id(results, run_id)) for run_id in group.run_ids):
         below.append(EVICTED_NOTHING)
+    if results.standings.is_within_rounding(measure.name, group.run_ids, value):
+        below.append(WITHIN_ROUNDING)
     return Entry(show(value), value, " · ".join(filter(None, below)))
 
 

@@ -10,6 +10,7 @@ from harness.analysis.columns import ENDS, SUMMARY_COLUMNS, Column
 from harness.analysis.comparison import COMPARISON_COLUMNS
 from harness.analysis.results import Results
 from harness.analysis.run_metrics import truncation_note, unanswered_note
+from harness.analysis.run_state import WITHIN_ROUNDING
 from harness.analysis.tables import SPEED_COLUMNS
 from harness.analysis.timing import has_own_times, took_turns, why_untimed
 from harness.analysis.turn_metrics import references_are_hints
@@ -22,6 +23,7 @@ from harness.views.display import (
     Entry,
     Rows,
     busy_remark,
+    comparison_remark,
     flaws_of,
     listed_bounds,
     number_column,
@@ -151,13 +153,15 @@ def ranking_display(results: Results) -> DisplayTable | None:
         sentences.append("Those of the differences are widened for the number of settings.")
     if is_pooled:
         sentences.append("Runs that differ only in their seed or choice of prompts are pooled.")
-    caption = paragraph(*sentences, truncation_note(results.run_metrics))
+    rounding = results.standings.rounding_note(ranking.metric)
+    caption = paragraph(*sentences, rounding, truncation_note(results.run_metrics))
 
     rows = table.to_dict("records")
     labels = []
     for row in rows:
         seeds = [run_by_id(results, run_id) for run_id in row["run_ids"].split()]
-        labels.append(Entry(row["setting"], below=" · ".join(flaws_of(seeds))))
+        remarks = [*flaws_of(seeds), *([WITHIN_ROUNDING] if pd.isna(row["rank"]) else [])]
+        labels.append(Entry(row["setting"], below=" · ".join(remarks)))
     run_ids = () if is_pooled else table["run_ids"]
     return table_of("ranking", f"Settings by {ranking.metric}", {"setting": labels}, rows, columns, caption, run_ids)
 
@@ -194,6 +198,7 @@ def comparison_notes(results: Results) -> list[str]:
     """Explains the columns that do not explain themselves, and says why a speed ratio is missing."""
     by_column = {
         "kl": "KL says how far a run's probabilities for the next token lie from the baseline's. 0 means not at all.",
+        "kl_floor": results.standings.rounding_note(),
         "accuracy_delta": unanswered_note(ACCURACY, results.run_metrics),
         "cache_bytes_ratio": "The cache ratio is the run's peak cache size over the baseline's. Below 1 is smaller.",
         "compressed_bytes_ratio": (
@@ -229,9 +234,11 @@ def _comparison_display(results: Results) -> DisplayTable:
     tasks = [pair.run.task for pair in results.pairs]
     fitting = [column for column in COMPARISON_COLUMNS if all(task.has_column(column.name) for task in tasks)]
     pairs = comparison.to_dict("records")
+    if not results.standings.rounding_note():  # the floor would read 0
+        fitting = [column for column in fitting if column.name != "kl_floor"]
     columns = shown_columns(pairs, fitting)
     labels = {
-        "run": [run_entry(results, row["run_id"], "tells nothing" if row["tells_nothing"] else "") for row in pairs],
+        "run": [run_entry(results, row["run_id"], comparison_remark(row)) for row in pairs],
         "baseline": [run_entry(results, row["baseline_run_id"]) for row in pairs],
     }
     caption = (

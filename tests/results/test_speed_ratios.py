@@ -15,6 +15,7 @@ from harness import contention
 from harness.cli import main
 from harness.contention import Contention, ContentionMeter
 from harness.engine import paired_timing
+from harness.providers.local import forcing_memory
 from harness.providers.local import paired_timing as pair_timer
 from harness.providers.local import paired_timing as timing_plan
 from tests.driving import journal, run_folder
@@ -63,7 +64,8 @@ def test_the_ratio_is_the_caches_own_while_the_machine_drifts_and_stalls(
     waits = []
 
     def cost(feeds):
-        load = 1 + next(passes) // 70 % 2
+        is_decoding = feeds[0].stop == len(feeds[0].stream)
+        load = 1 + (is_decoding and next(passes) // 70 % 2)
         seconds = 0.01 * load * draws.lognormal(0, 0.02) * (slowdown if evicts(feeds) else 1)
         waits.append(3 * seconds if draws.random() < 0.1 else 0)
         return seconds + waits[-1]
@@ -106,7 +108,7 @@ def test_timing_goes_on_until_it_is_within_five_percent_or_twenty_seconds_have_p
 
 def test_snapshots_that_memory_cannot_hold_are_timed_as_they_come(run, clock, monkeypatch, whole_timings):
     saved = run("cache=full,sink", *TALK, "runner.batch_size=1")
-    monkeypatch.setattr(pair_timer, "_FOR_SNAPSHOTS", 0)
+    monkeypatch.setattr(forcing_memory, "_FOR_SNAPSHOTS", 0)
     clock.cost = lambda feeds: 0.02 if evicts(feeds) else 0.01
     assert interval_of(harness.compare(saved.path)) == pytest.approx([0.5] * 3)
 

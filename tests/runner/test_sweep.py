@@ -111,8 +111,8 @@ def test_a_budget_beyond_the_model_s_own_window_evicts_nothing(run, tmp_path):
 def test_figures_that_are_only_approximate_say_so(run):
     scoring = ("task=score", "prompts.limit=1", "cache=full,sink", "cache.budget=8", "runner.compare=true")
     assert run(*scoring, "runner.batch_size=1").caveats == []
-    rounding, memory, divergence = run(*scoring, "model.dtype=bfloat16").caveats
-    assert ("In 16 bits" in rounding, "some KL" in divergence) == (True, True)
+    rounding, memory = run(*scoring, "model.dtype=bfloat16").caveats
+    assert "In 16 bits" in rounding
     assert "peak memory varies" in memory
 
 

@@ -244,6 +244,8 @@ def _compare_predictions(
         now = _column(again, field)
         is_exact &= np.array_equal(before, now, equal_nan=True)
         yield from _gap_findings(name, before, now, tolerance, is_squared=field == "kl")
+    before, now = np.reshape([(old.floor.kl, new.floor.kl) for old, new in both if old.floor and new.floor], (-1, 2)).T
+    yield from _gap_findings("the square root of kl_floor", before, now, tolerance, is_squared=True)
 
     flipped = _column(saved, "agrees") != _column(again, "agrees")
     if flipped.any():

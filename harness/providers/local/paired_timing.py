@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from harness.analysis.baselines import Pair, differing_keys
-from harness.analysis.timing import batch_rows, speed_ratio
+from harness.analysis.timing import speed_ratio
 from harness.cache import GROUP
-from harness.devices import describe_hardware, free_bytes, is_out_of_memory, release
+from harness.devices import describe_hardware, is_out_of_memory, release
 from harness.engine.loaded_model import LoadedModel
 from harness.engine.paired_timing import Arm, Snapshot, TimedStep, time_lap
 from harness.settings.keys import SAMPLING_ONLY, SEED_KEYS
@@ -25,7 +25,7 @@ _SHARE_OF_SWEEP = 0.15
 _SHORTEST_ROUND_S = 4.0
 # Its timing ends after twice that part at the latest, or else after this.
 _LEAST_CAP_S = 20.0
-_PLACES = 12
+PLACES = 12
 # A round takes every third place, so the first three rounds take each place once.
 ROUNDS = 3
 # The longest holds each step that a cache takes once in 2, 4, 8, 16 or 32 exactly as often as it occurs.
@@ -33,10 +33,6 @@ _LAP_STEPS = (GROUP, 16, 8, 4)
 _FEWEST_STEPS = min(_LAP_STEPS)
 _DRAW_KEYS = frozenset({"sampling.temperature", *SAMPLING_ONLY, *SEED_KEYS})
 
-
-# Shares of the free memory: for the two batches of a lap, and for the snapshots that one pair holds until then.
-_FOR_BATCHES = 0.7
-_FOR_SNAPSHOTS = 0.03
 # The timing ends once the ratio's interval reaches no further than this on either side.
 _PRECISION = 1.05
 # A step counts as disturbed if the process waited for a core during more than this share of it.
@@ -51,6 +47,14 @@ class Place(NamedTuple):
     conversation: str  # its hash
     turn: int  # within that conversation
     position: int
+
+
+@dataclass(frozen=True)
+class TimingRoom:
+    """The memory that is set aside for timing one pair."""
+
+    rows: int  # of a lap
+    snapshot_bytes: int
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,7 @@ def places_of(baseline: SavedRun, reach: int, limit: int) -> list[Place]:
         return []
     ends = np.cumsum([steps for _, steps in answers])
     places = []
-    for step in ((np.arange(_PLACES) + 0.5) * ends[-1] / _PLACES).astype(int):
+    for step in ((np.arange(PLACES) + 0.5) * ends[-1] / PLACES).astype(int):
         index = int(np.searchsorted(ends, step, side="right"))
         start, steps = answers[index]
         places.append(start._replace(position=start.position + int(step - ends[index]) + steps))
@@ -91,7 +95,7 @@ def places_of(baseline: SavedRun, reach: int, limit: int) -> list[Place]:
 def _plan(pairs: Sequence[Pair], share_s: float) -> TimingPlan:
     """Picks the longest lap for which the first round has time. A quantised cache's always closes a group."""
     sides = (pairs[0].run, pairs[0].baseline)
-    round_of_one_step_s = _PLACES / ROUNDS * sum(map(_usual_step_s, sides))
+    round_of_one_step_s = PLACES / ROUNDS * sum(map(_usual_step_s, sides))
     affordable = max(share_s, _SHORTEST_ROUND_S) / round_of_one_step_s
     steps = next((steps for steps in _LAP_STEPS if steps <= affordable), _FEWEST_STEPS)
     is_quantised = any(run.spec.bits for run in sides)
@@ -158,7 +162,13 @@ class _Lap:
 
 class PairTimer:
     def __init__(
-        self, plan: TimingPlan, places: Sequence[Place], limit: int, arms: Sequence[Arm], model: LoadedModel
+        self,
+        plan: TimingPlan,
+        room: TimingRoom,
+        places: Sequence[Place],
+        limit: int,
+        arms: Sequence[Arm],
+        model: LoadedModel,
     ) -> None:
         """`arms` are the baseline's and the run's. No lap passes the position `limit`."""
         self._plan = plan
@@ -167,7 +177,8 @@ class PairTimer:
         self._limit = limit
         self._arms = arms
         self._model = model
-        self._rows = batch_rows(plan.pairs[0].run)
+        self._rows = room.rows
+        self._snapshot_bytes = room.snapshot_bytes
         self._snapshots: dict[int, Snapshot] = {}  # by the number of their place
         self._laps: list[Lap] = []
         self._tries = 0
@@ -181,7 +192,7 @@ class PairTimer:
         while place in self._places:  # a short answer may hold the same place twice
             self._snapshots[self._place_count - len(self._places)] = snapshot
             self._places.remove(place)
-        if sum(map(_size, self._snapshots.values())) > _FOR_SNAPSHOTS * self._free_bytes():
+        if sum(map(_size, self._snapshots.values())) > self._snapshot_bytes:
             self._time_snapshots(self._plan.cap_s * (1 - len(self._places) / self._place_count))
 
     def finish(self) -> bool:
@@ -225,12 +236,9 @@ class PairTimer:
         return ratio.high <= _PRECISION * ratio.value
 
     def _try(self, lap: _Lap) -> None:
-        """Times a lap at the run's batch size, or at the largest that fits."""
+        """Times a lap with the planned rows, or with fewer if memory runs out."""
         clock = self._arms[0].engine.clock
         started = clock()
-        row_bytes = max(1, *map(_size, lap.snapshots))
-        # On a CPU, running out of memory would end the process.
-        self._rows = min(self._rows, max(1, int(_FOR_BATCHES * self._free_bytes() / row_bytes)))
         while self._rows:
             rows = self._batch(lap.snapshots)
             steps = min(self._plan.steps, self._limit - max(row.position for row in rows) - 1)
@@ -257,9 +265,6 @@ class PairTimer:
             is_moved = row.is_quantised and later + self._plan.steps < self._limit
             rows.append(replace(row, position=later) if is_moved else row)
         return rows
-
-    def _free_bytes(self) -> int:
-        return min(map(free_bytes, self._model.devices))
 
 
 def _size(snapshot: Snapshot) -> int:

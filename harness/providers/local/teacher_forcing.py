@@ -4,14 +4,14 @@ On the way it pauses at some places, where each pair's caches are timed.
 """
 
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 from harness.analysis.baselines import Pair, find_pairs, unforced
-from harness.analysis.timing import awaits_timing
+from harness.analysis.timing import awaits_timing, batch_rows
 from harness.cache import UNBOUNDED, Strategy, find_strategy
 from harness.cache.kv_cache import Cache
 from harness.devices import free_bytes, has_device, is_out_of_memory, release
@@ -19,10 +19,12 @@ from harness.engine.draws import default_draws
 from harness.engine.loaded_model import LoadedModel, ModelSlot
 from harness.engine.models.checkpoint import Checkpoint, PositionScheme, open_checkpoint
 from harness.engine.paired_timing import Arm, Snapshot
-from harness.engine.teacher_forcing import CHUNK, ForcedConversation, ForcedTurn, teacher_force
+from harness.engine.teacher_forcing import ForcedConversation, ForcedTurn, teacher_force, teacher_force_apart
+from harness.engine.teacher_forcing import Side as FedSide
 from harness.errors import InputError
 from harness.files.user_code import is_library, plain_target
 from harness.providers.local.driver import engine_driver
+from harness.providers.local.forcing_memory import Extent, Group, Load, ModelShape, plan_groups
 from harness.providers.local.paired_timing import PairTimer, Place, TimingPlan, places_of, plan_timings
 from harness.python_gc import collector_paused
 from harness.records import PromptSpan, TurnKey, TurnRecord
@@ -34,7 +36,7 @@ from harness.settings import ModelSettings, SamplingSettings
 from harness.settings.keys import SPEED_KEYS
 from harness.settings.sampling import PROCESSORS
 from harness.settings.validation import validated
-from harness.store.comparisons import PredictedConversation, append_predictions, conversations_of
+from harness.store.comparisons import Floor, PredictedConversation, append_predictions, conversations_of
 from harness.store.saved_run import SavedRun
 
 
@@ -151,13 +153,6 @@ def _sampling(run: SavedRun, targets: Mapping[str, str]) -> SamplingSettings:
     return validated(SamplingSettings, values, "sampling").for_category(None)
 
 
-# Runs that are forced together. Each holds a cache meanwhile.
-_MOST_AT_ONCE = 6
-# Conversations in a batch, and the share of the free memory that their caches and logits may take.
-_MOST_ROWS = {"cpu": 4, "mps": 4, "cuda": 16}
-_USABLE = 0.25
-
-
 @dataclass(frozen=True)
 class _Pass:
     """What the runs that are fed a baseline's tokens together have in common."""
@@ -174,12 +169,12 @@ class _Pass:
         return places_of(self.baseline.run, self.reach, self.baseline.longest_stream)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Need:
-    """What one run lacks."""
+    """What one run still lacks."""
 
     side: Side
-    unforced: Collection[str]  # the hashes of the baseline's conversations
+    unforced: set[str]  # the hashes of the baseline's conversations
     timing: TimingPlan | None
 
     def wants(self, conversation: str, forcing: _Pass) -> bool:
@@ -214,14 +209,10 @@ class TeacherForcingPass:
                     f"Warning: {side.checkpoint.settings.name} and {baseline.checkpoint.settings.name} have "
                     "other vocabularies, so one cannot be fed the other's tokens."
                 )
-        parts = []
-        for forcing, needs in passes.items():
-            size = _at_once(needs)
-            parts += [(forcing, needs[start : start + size]) for start in range(0, len(needs), size)]
-        self._observer.planned(sum(_turn_count(forcing, needs) for forcing, needs in parts))
+        self._observer.planned(sum(_turn_count(forcing, needs) for forcing, needs in passes.items()))
         # In this order, each baseline's model is loaded once.
-        for forcing, needs in sorted(parts, key=lambda part: str(part[0].baseline.checkpoint.settings)):
-            self._carry_out(forcing, needs)
+        for forcing in sorted(passes, key=lambda forcing: str(forcing.baseline.checkpoint.settings)):
+            self._carry_out(forcing, passes[forcing])
 
     def _carry_out(self, forcing: _Pass, needs: Sequence[_Need]) -> None:
         baseline = forcing.baseline
@@ -229,62 +220,139 @@ class TeacherForcingPass:
         is_same_model = forcing.checkpoint is baseline.checkpoint
         run_model = baseline_model if is_same_model else self._second_model.get(forcing.checkpoint)
         self._observer.working_on(f"Comparing with {baseline.strategy.name}")
-        timers = {}
-        for need in needs:
-            if need.timing:
-                arms = [_arm(baseline, baseline_model), _arm(need.side, run_model)]
-                limit = min(baseline.longest_stream, need.side.longest_stream)
-                timers[need] = PairTimer(need.timing, forcing.places, limit, arms, run_model)
+        feeder = _Feeder(forcing, needs, baseline_model, run_model, self._observer)
+        # Timing takes memory only in the conversations that have a place, so the others are planned without it.
+        with_places = {place.conversation for place in forcing.places}
+        feeder.feed(with_places, is_timed=True)
+        feeder.feed(conversations_of(baseline.run).keys() - with_places, is_timed=False)
 
-        by_needs: dict[tuple[_Need, ...], dict[str, list[TurnRecord]]] = defaultdict(dict)
-        for sha256, turns, wanting in _work(forcing, needs):
-            by_needs[wanting][sha256] = turns
-        for alike, left in by_needs.items():
-            rows = _rows_that_fit(baseline_model, forcing, len(alike))
-            timer_by_need = {need: timers.get(need) for need in alike}
-            while left:
-                try:
-                    self._force(forcing, timer_by_need, baseline_model, run_model, left, rows)
-                except (MemoryError, OSError, RuntimeError) as error:
-                    if rows == 1 or not is_out_of_memory(error):
-                        raise
-                    rows //= 2
-                if left:
-                    release()
-        for need, timer in timers.items():
-            if not timer.finish():
-                self._observer.note(f"Warning: memory ran out while {need.side.strategy.name} was being timed.")
 
-    def _force(
+class _Feeder:
+    """Carries out one pass, in groups of runs that fit in memory."""
+
+    def __init__(
         self,
         forcing: _Pass,
-        needs: Mapping[_Need, PairTimer | None],
+        needs: Sequence[_Need],
         baseline_model: LoadedModel,
         run_model: LoadedModel,
-        left: dict[str, list[TurnRecord]],
-        rows: int,
+        observer: Observer,
     ) -> None:
-        """Forces the conversations in `left`, and takes each out of it as it is saved."""
-        strategy = forcing.baseline.strategy
-        sides = [(baseline_model.backend(strategy), strategy.retention())]
-        sides += [(run_model.backend(need.side.strategy), need.side.strategy.retention()) for need in needs]
-        on_turn = partial(self._observer.advanced, 1)
+        self._forcing = forcing
+        self._needs = needs
+        self._baseline_model = baseline_model
+        self._run_model = run_model
+        self._observer = observer
+        self._conversations = conversations_of(forcing.baseline.run)
         # For a baseline whose turns do not say where their questions begin.
         spans = {(turn.key, turn.context_tokens): turn.span for need in needs for turn in need.side.run.turns}
-        timers = list(needs.values())
-        hashes = {
-            ForcedConversation(_forced_turns(sha256, turns, forcing, timers, spans), on_turn): sha256
-            for sha256, turns in left.items()
-        }
-        for conversation in teacher_force(sides, list(hashes), forcing.context, rows):
-            sha256 = hashes[conversation]
+        self._extents = {sha256: _extents(turns, forcing, spans) for sha256, turns in self._conversations.items()}
+        # In float32 the floor is far below any cache's KL, so one chunk of each run's first conversation will do.
+        self._floor_tokens = dict.fromkeys(self._conversations, UNBOUNDED)
+        if forcing.baseline.checkpoint.settings.dtype == "float32":
+            firsts = (next(filter(need.unforced.__contains__, self._conversations), "") for need in needs)
+            self._floor_tokens = dict.fromkeys(firsts, 1)
+
+    def feed(self, hashes: Collection[str], is_timed: bool) -> None:
+        """Forces these conversations for all the runs that need them. Where memory runs out, it takes less at once."""
+        wanted = [sha256 for sha256 in self._conversations if sha256 in hashes]
+        waiting = deque(self._plan(wanted, is_timed))
+        while waiting:
+            group = waiting.popleft()
+            try:
+                waiting += self._feed_group(group, wanted)
+                continue
+            except (MemoryError, OSError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            release()
+            smaller = group.smaller()
+            waiting.extendleft(reversed(smaller))
+            if not smaller:
+                (need,) = group.runs
+                need.timing = None
+                self._observer.note(
+                    f"Warning: memory ran out while {need.side.strategy.name} was being compared, even with one cache "
+                    "at a time. Free some and run `compare`, or run `compare` with model.device=cpu."
+                )
+        for need in self._needs if is_timed else ():
+            if need.timing:
+                self._observer.note(
+                    f"Warning: memory ran out while {need.side.strategy.name} was being timed, which takes two copies "
+                    "of both caches. task=speed can time it."
+                )
+
+    def _plan(self, hashes: Sequence[str], is_timed: bool) -> list[Group[_Need]]:
+        forcing = self._forcing
+        rows = {need: batch_rows(need.side.run) if is_timed and need.timing else 0 for need in self._needs}
+        needs = [need for need in self._needs if rows[need] or not need.unforced.isdisjoint(hashes)]
+        if not needs:
+            return []
+        models = (self._baseline_model, self._run_model)
+        baseline_shape = ModelShape.of(self._baseline_model, forcing.baseline.checkpoint)
+        is_same_model = self._run_model is self._baseline_model
+        run_shape = baseline_shape if is_same_model else ModelShape.of(self._run_model, forcing.checkpoint)
+        runs = {need: Load(run_shape, need.side.strategy.retention(), rows[need]) for need in needs}
+        # A model's layers are spread over its devices about evenly, and so is its cache.
+        free = min(len(model.devices) * min(map(free_bytes, model.devices)) for model in models)
+        baseline = Load(baseline_shape, forcing.baseline.strategy.retention())
+        conversations = [self._extents[sha256] for sha256 in hashes]
+        return plan_groups(baseline, runs, conversations, free, self._baseline_model.device.type)
+
+    def _feed_group(self, group: Group[_Need], hashes: Sequence[str]) -> list[Group[_Need]]:
+        """Returns a group of its own for each run that had no room to be timed beside the rest."""
+        baseline = self._forcing.baseline
+        timers = {}
+        for need, room in group.runs.items():
+            if need.timing and room:
+                arms = [_arm(baseline, self._baseline_model), _arm(need.side, self._run_model)]
+                limit = min(baseline.longest_stream, need.side.longest_stream)
+                timers[need] = PairTimer(need.timing, room, self._forcing.places, limit, arms, self._run_model)
+
+        by_needs = defaultdict(list)
+        for sha256 in hashes:
+            wanting = (need for need in group.runs if need in timers or sha256 in need.unforced)
+            by_needs[tuple(wanting)].append(sha256)
+        for needs, alike in by_needs.items():
+            if needs:
+                self._force({need: timers.get(need) for need in needs}, alike, group)
+        for need, timer in timers.items():
+            if timer.finish():
+                need.timing = None
+        is_least = len(group.runs) == group.rows == 1
+        return [Group({need: group.runs[need]}, rows=1) for need in timers if need.timing and not is_least]
+
+    def _force(self, needs: Mapping[_Need, PairTimer | None], hashes: Sequence[str], group: Group[_Need]) -> None:
+        forcing = self._forcing
+        sides = [_fed(forcing.baseline, self._baseline_model), *(_fed(need.side, self._run_model) for need in needs)]
+        by_conversation = {}
+        for sha256 in hashes:
+            turns = partial(self._turns, sha256, list(needs.values()))
+            floor_tokens = self._floor_tokens.get(sha256, 0) if any(sha256 in need.unforced for need in needs) else 0
+            by_conversation[ForcedConversation(turns, self._observer.advanced, floor_tokens)] = sha256
+        if group.is_apart:
+            ended = teacher_force_apart(sides, by_conversation, forcing.context, next(iter(needs)).side.run.path)
+        else:
+            ended = teacher_force(sides, by_conversation, forcing.context, group.rows)
+        for conversation in ended:
+            sha256 = by_conversation[conversation]
+            floor = Floor.of(conversation.floor)
             by_side = zip(*conversation.by_turn, strict=True)
             for number, (need, predictions) in enumerate(zip(needs, by_side, strict=True), start=1):
                 if sha256 in need.unforced:
                     evicted = not conversation.evicted.isdisjoint({0, number})
-                    append_predictions(need.side.run.path, sha256, PredictedConversation(predictions, evicted))
+                    append_predictions(need.side.run.path, sha256, PredictedConversation(predictions, evicted, floor))
+                    need.unforced.remove(sha256)
             conversation.by_turn.clear()
-            del left[sha256]
+            conversation.floor.clear()
+
+    def _turns(self, sha256: str, timers: Sequence[PairTimer | None]) -> Iterator[ForcedTurn]:
+        stream: list[int] = []
+        for number, (turn, extent) in enumerate(zip(self._conversations[sha256], self._extents[sha256], strict=True)):
+            stream = stream[: turn.kept_tokens] + turn.added_ids + turn.response_ids
+            places = [place for place in self._forcing.places if (place.conversation, place.turn) == (sha256, number)]
+            pauses = {place.position: partial(_hand_to_timers, timers, place) for place in places}
+            yield ForcedTurn(stream[: extent.length], extent.prompt, extent.first, extent.next_kept, pauses)
 
 
 @collector_paused()
@@ -301,13 +369,6 @@ def waiting_pairs(runs: Sequence[SavedRun], run_ids: Collection[str]) -> list[Pa
     ]
 
 
-def _at_once(needs: Sequence[_Need]) -> int:
-    """How many runs are forced together. Methods that compress a shared prefill hold less, so more fit."""
-    retentions = [need.side.strategy.retention() for need in needs]
-    are_small = all(retention.shares_prefill and retention.schedule == "before_question" for retention in retentions)
-    return 3 * _MOST_AT_ONCE if are_small else _MOST_AT_ONCE
-
-
 def _pass_of(side: Side, baseline: Side) -> _Pass:
     lengths = (turn.context_tokens + len(turn.response_ids) for turn in baseline.run.turns)
     reach = min(max(lengths), side.longest_stream)
@@ -319,16 +380,14 @@ def _pass_of(side: Side, baseline: Side) -> _Pass:
     return _Pass(baseline, side.checkpoint, first, min(context, longest), context)
 
 
-def _work(forcing: _Pass, needs: Sequence[_Need]) -> Iterator[tuple[str, list[TurnRecord], tuple[_Need, ...]]]:
-    """Yields each of the baseline's conversations that some run needs: its hash, its turns, and those runs."""
-    for sha256, turns in conversations_of(forcing.baseline.run).items():
-        wanting = tuple(need for need in needs if need.wants(sha256, forcing))
-        if wanting:
-            yield sha256, turns, wanting
-
-
 def _turn_count(forcing: _Pass, needs: Sequence[_Need]) -> int:
-    return sum(len(turns) for _, turns, _ in _work(forcing, needs))
+    """Counts each turn once for each run that needs it."""
+    conversations = conversations_of(forcing.baseline.run).items()
+    return sum(len(turns) for sha256, turns in conversations for need in needs if need.wants(sha256, forcing))
+
+
+def _fed(side: Side, model: LoadedModel) -> FedSide:
+    return FedSide(model.backend(side.strategy), side.strategy.retention(), model.module)
 
 
 def _arm(side: Side, model: LoadedModel) -> Arm:
@@ -336,35 +395,23 @@ def _arm(side: Side, model: LoadedModel) -> Arm:
     return Arm(engine, side.checkpoint.tokenizer, side.sampling, default_draws(model.device.type))
 
 
-def _rows_that_fit(model: LoadedModel, forcing: _Pass, sides: int) -> int:
-    caches = (sides + 1) * (model.token_bytes * forcing.reach + model.state_bytes)
-    logits = 3 * CHUNK * 4 * forcing.checkpoint.config.vocab_size  # the baseline's, a side's, and the next side's
-    usable = _USABLE * min(map(free_bytes, model.devices))
-    return max(1, min(_MOST_ROWS[model.device.type], int(usable / (caches + logits))))
-
-
-def _forced_turns(
-    sha256: str,
-    turns: Sequence[TurnRecord],
-    forcing: _Pass,
-    timers: Sequence[PairTimer | None],
-    spans: Mapping[tuple[TurnKey, int], PromptSpan | None],
-) -> Iterator[ForcedTurn]:
-    stream: list[int] = []
-    for number, (turn, next_turn) in enumerate(itertools.zip_longest(turns, turns[1:])):
-        context = stream[: turn.kept_tokens] + turn.added_ids
-        stream = context + turn.response_ids
-        first = max(forcing.first, len(stream) - len(forcing.baseline.run.task.output_ids(turn)))
-        prompt = turn.span or spans.get((turn.key, len(context))) or PromptSpan(turn.kept_tokens, len(context))
-        places = [place for place in forcing.places if (place.conversation, place.turn) == (sha256, number)]
-        pauses = {place.position: partial(_hand_to_timers, timers, place) for place in places}
-        yield ForcedTurn(stream[: forcing.reach], prompt, first, next_turn.kept_tokens if next_turn else 0, pauses)
+def _extents(
+    turns: Sequence[TurnRecord], forcing: _Pass, spans: Mapping[tuple[TurnKey, int], PromptSpan | None]
+) -> list[Extent]:
+    extents = []
+    length = 0
+    for turn, next_turn in itertools.zip_longest(turns, turns[1:]):
+        context = min(length, turn.kept_tokens) + len(turn.added_ids)
+        length = context + len(turn.response_ids)
+        first = max(forcing.first, length - len(forcing.baseline.run.task.output_ids(turn)))
+        prompt = turn.span or spans.get((turn.key, context)) or PromptSpan(turn.kept_tokens, context)
+        extents.append(Extent(prompt, first, min(length, forcing.reach), next_turn.kept_tokens if next_turn else 0))
+    return extents
 
 
 def _hand_to_timers(
     timers: Sequence[PairTimer | None], place: Place, caches: Sequence[Cache], stream: Sequence[int]
 ) -> None:
-    baseline, *others = caches
-    for timer, cache in zip(timers, others, strict=True):
+    for number, timer in enumerate(timers, start=1):
         if timer and timer.wants(place):
-            timer.add(place, Snapshot(stream, (baseline.fork(), cache.fork()), place.position))
+            timer.add(place, Snapshot(stream, (caches[0].fork(), caches[number].fork()), place.position))

@@ -73,6 +73,7 @@ def along_stream(results: Results) -> Iterator[Chart]:
         yield from _line_chart(results, _LOSS, caption, _journalled(runs, "nll"))
 
     caption = "The mean KL divergence from the baseline on the same tokens. It ends with the trained context."
+    caption = paragraph(caption, results.standings.rounding_note())
     yield from _line_chart(results, _KL, caption, _teacher_forced(forced, "kl"))
 
     # A run that shared batches has no times of its own.

@@ -122,6 +122,7 @@ def by_category_and_turn(results: Results) -> Iterator[Chart]:
         caption = paragraph(
             f"{metric.title}. A cell may rest on few turns; the data file counts them.",
             rest,
+            results.standings.rounding_note(metric.column),
             "Runs that are one long conversation are left out." if streams else "",
             overflow_note(len(grid.columns), _MOST_GROUPS),
         )

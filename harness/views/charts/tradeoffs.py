@@ -11,11 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
 from harness.analysis.columns import ENDS
+from harness.analysis.comparison import rounding_limit
 from harness.analysis.intervals import Estimate, wilson
 from harness.analysis.labels import pooled_labels
 from harness.analysis.ranking import Ranking
 from harness.analysis.results import Results
 from harness.analysis.run_metrics import unanswered_note
+from harness.analysis.run_state import WITHIN_ROUNDING
 from harness.analysis.tables import SPEED_COLUMNS
 from harness.tasks.speed import MEASURED
 from harness.views.charts.base import (
@@ -79,7 +81,11 @@ def quality_against_memory(results: Results) -> Iterator[Chart]:
     standings = results.standings
     is_whole = [not standings.why_not_whole([run_id]) for run_id in data["run_id"]]
     eligible = data[is_whole] if not standings.why_undecided("kl") else data[:0]
-    on_frontier = _frontier(eligible, -eligible[metric] if recalls else eligible[metric])
+    compared = standings.comparison.set_index("run_id")
+    limits = compared.groupby("baseline_run_id")["kl_floor"].transform("max").map(rounding_limit)
+    # Runs within rounding tie in KL, so only its size puts one of them on the frontier.
+    cost = -eligible[metric] if recalls else eligible[metric].clip(lower=eligible["run_id"].map(limits))
+    on_frontier = _frontier(eligible, cost)
     data["on_frontier"] = on_frontier.reindex(data.index, fill_value=False)
 
     compresses = any(aligned.compresses for aligned in results.aligned_pairs)
@@ -89,6 +95,7 @@ def quality_against_memory(results: Results) -> Iterator[Chart]:
         "joins the runs that no other beats in both quality and memory. Both are measured within the trained context, "
         "over the turns and tokens that all the runs have. A run that completed fewer turns is on no frontier."
     )
+    caption = paragraph(caption, standings.rounding_note(metric))
     draw = partial(_draw_quality, results, data, metric, f"{memory}, MB")
     yield Chart("quality_against_memory", "Quality against cache memory", caption, data, draw)
 
@@ -196,6 +203,7 @@ def _draw_quality(results: Results, data: pd.DataFrame, metric: str, x_label: st
     axes.set(xlim=(data["size"].min() / 1.6, data["size"].max() * 1.6), xlabel=x_label)
     if metric == "kl":
         _set_kl_axis(axes, data)
+        _shade_rounding(results, axes)
     else:
         axes.set_ylabel("Codes recalled")
         axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -227,6 +235,14 @@ def _set_kl_axis(axes: Axes, data: pd.DataFrame) -> None:
         axes.set_yscale("symlog", linthresh=linear, linscale=0.5)
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         axes.set_ylim(-linear / 4, 1.3 * max(highest, data["kl_high"].max()))
+
+
+def _shade_rounding(results: Results, axes: Axes) -> None:
+    if results.standings.rounding_note():
+        limit = rounding_limit(results.standings.comparison["kl_floor"].max())
+        axes.axhspan(0, limit, color=GREY, alpha=0.15, linewidth=0)
+        place: Style = {"xycoords": ("axes fraction", "data"), "textcoords": "offset points"}
+        axes.annotate(WITHIN_ROUNDING, (0, 0), (3, 3), fontsize=7, color=GREY, **place)
 
 
 def _draw_recall(results: Results, data: pd.DataFrame, panels: RunPanels, figure: Figure) -> None:

@@ -21,6 +21,7 @@ from harness.views.display import (
     THROUGHPUT_NOTE,
     Rows,
     busy_remark,
+    comparison_remark,
     entries,
     flaws_of,
     headings_of,
@@ -236,8 +237,8 @@ def _estimates(pairs: Rows, results: Results) -> RenderableType:
     labels = []
     rows = entries(pairs, columns)
     for number, pair in enumerate(pairs):
-        flaws = ["tells nothing"] if pair["tells_nothing"] else flaws_of([run_by_id(results, pair["run_id"])])
-        labels.append(label_with(results.labels[pair["run_id"]], *flaws))
+        flaws = [] if pair["tells_nothing"] else flaws_of([run_by_id(results, pair["run_id"])])
+        labels.append(label_with(results.labels[pair["run_id"]], *flaws, comparison_remark(pair)))
         if pair["tells_nothing"]:
             # Its speed is measured all the same, and that ratio must not stand without its interval.
             bare = zip(columns, rows[number], without_intervals(rows[number]), strict=True)
