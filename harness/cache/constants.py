@@ -6,6 +6,8 @@ UNBOUNDED = 2**60
 NEVER = 2**31 - 1
 # The tokens that share a key channel's scale, and the channels that share a value's.
 GROUP = 32
+# The queries of a prompt whose scores, or whose mask, are in memory at once. Each is as long as the cache.
+QUERY_TILE = 256
 # The first tokens, which Expected Attention and KVzip keep without scoring them.
 UNSCORED_SINKS = 4
 # What the paged cache can keep beside each token: the attention that it has drawn from all queries, and from the last.

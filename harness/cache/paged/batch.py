@@ -17,7 +17,7 @@ from harness.devices import Integers, upload
 
 @dataclass(frozen=True)
 class Chunk:
-    """The tokens that one conversation feeds in a pass. Among them no group closes and no prompt is compressed."""
+    """The tokens that one conversation feeds in a pass. Among them no prompt is compressed."""
 
     cache: PagedCache
     start: int

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.cache.constants import GROUP, UNBOUNDED
+from harness.cache.constants import GROUP, QUERY_TILE, UNBOUNDED
 from harness.cache.layers import LayerSpec
 from harness.cache.paged.attention import AttentionKernel
 from harness.cache.paged.batch import Batch, Chunk, DecodePlan, round_up
+from harness.cache.paged.chunk_groups import ChunkGroups, own_full_rings
 from harness.cache.paged.decode import plan_decode
 from harness.cache.paged.group_closing import close_groups
 from harness.cache.paged.page_tables import PagedCache, QueryLog
@@ -48,11 +49,14 @@ class ForwardPass:
         if decodes and pads_rows:
             count = int(round_up(np.array(count)))
         tokens = slice(self.tokens, self.tokens + count)
-        for number in range(len(chunks[0].cache.groups)):
-            batch = Batch(chunks, number)
-            plan = plan_decode(batch, count, self.kernel.decode_widths) if decodes else PrefillPlan(batch)
+        for number, group in enumerate(chunks[0].cache.groups):
+            plan: BatchPlan
+            if decodes:
+                plan = plan_decode(Batch(chunks, number), count, self.kernel.decode_widths)
+            else:
+                plan = _plan_prefill(chunks, number)
             self.plans.append(plan)
-            for index, layer in enumerate(batch.pool.layers.numbers):
+            for index, layer in enumerate(group.pool.layers.numbers):
                 self._by_layer[layer].append((tokens, plan, index))
         first = self.tokens
         for chunk in chunks:
@@ -88,14 +92,38 @@ class ForwardPass:
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
+def _plan_prefill(chunks: Sequence[Chunk], number: int) -> PrefillPlan:
+    if not any(chunk.cache.retention.bits and chunk.stop > chunk.cache.open_from + GROUP for chunk in chunks):
+        return PrefillPlan(Batch(chunks, number))
+    groups = [chunk.cache.groups[number] for chunk in chunks]
+    own_full_rings(groups)
+    batch = Batch(chunks, number)
+    return PrefillPlan(batch, ChunkGroups(batch, groups))
+
+
+def _most_tokens(cache: PagedCache) -> int:
+    """The most that its evictions and its quantised groups let one pass take."""
+    retention = cache.retention
+    room = min(int((group.capacity - group.written).min()) for group in cache.groups)  # until the first eviction
+    if not retention.bits:
+        return max(room, QUERY_TILE) if retention.scorer else UNBOUNDED
+    in_open_group = cache.open_from + GROUP - cache.length
+    if any((group.written != cache.length).any() for group in cache.groups):
+        # After a compression, only the device knows where the open group lies, and which scales an eviction frees.
+        return max(room, GROUP) if in_open_group == GROUP else in_open_group
+    # A renumbered sink meets other queries than the rest do, and a twin cannot.
+    has_open_sinks = retention.renumbers and cache.open_from < retention.sinks
+    return max(room, in_open_group) if retention.scorer or has_open_sinks else UNBOUNDED
+
+
 def _next_chunk(cache: PagedCache, stop: int) -> Chunk:
     """The tokens before `stop` that the cache can take in one pass, and what is kept of their queries."""
     retention = cache.retention
     start = cache.length
     is_scoring = retention.scorer is not None and (cache.holds_budget or not retention.compressor)
     observed_from = 0 if (is_scoring and retention.statistics) or retention.reads.total_attention else UNBOUNDED
-    if retention.bits:
-        stop = min(stop, cache.open_from + GROUP)
+    if stop > start + 1:
+        stop = min(stop, start + _most_tokens(cache))
     if retention.compressor is None:
         return Chunk(cache, start, stop - start, observed_from, retention.reads.logs_queries)
     if retention.budget < UNBOUNDED:

@@ -42,6 +42,7 @@ class GroupCache:
         self.hold_to(np.full_like(self.budgets, retention.budget) if retention.compressor else self.budgets)
         self.written = np.zeros_like(self.budgets)  # tokens that have taken a slot, those evicted since included
         self.closed_bytes = 0  # of the codes and scales, where it is quantised
+        self.coming_closed_bytes: list[int] = []  # the same, after each closing inside the chunk that has been planned
 
     def hold_to(self, limits: Integers) -> None:
         """Sets the most tokens that each head holds. A head whose tokens have gone round must be put in order first."""
@@ -320,6 +321,15 @@ class PagedCache(Cache):
 
     def advance(self, count: int) -> None:
         """Counts tokens for which a pass has been planned."""
+        stop = self.length + count
+        while self.retention.bits and stop > self.open_from + GROUP:
+            self._count(self.open_from + GROUP - self.length)
+            self.open_from = self.length
+            for group in self.groups:
+                group.closed_bytes, *group.coming_closed_bytes = group.coming_closed_bytes
+        self._count(stop - self.length)
+
+    def _count(self, count: int) -> None:
         lengths = range(self.length + 1, self.length + count + 1)
         tokens, sizes = self._growth(np.arange(1, count + 1))
         self._sizes.update(zip(lengths, sizes.tolist(), strict=True))

@@ -1,19 +1,21 @@
 """Attention for the rows that feed several tokens. The result is that of feeding them one at a time.
 
 A layer reads a copy of what it holds, and puts the chunk's keys after each head's own: those places are its entries.
-It works out when each entry is evicted, attends once, and stores the tokens that are left.
+It works out when each entry is evicted, attends, and stores the tokens that are left.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from harness.cache.constants import LAST_ATTENTION, NEVER, TOTAL_ATTENTION
+from harness.cache.constants import GROUP, LAST_ATTENTION, NEVER, QUERY_TILE, TOTAL_ATTENTION
 from harness.cache.paged.attention import AttentionKernel, Visibility, prefill_scores, window_expiry
 from harness.cache.paged.batch import Batch
+from harness.cache.paged.chunk_groups import ChunkGroups
 from harness.cache.paged.eviction import evict_in_order
 from harness.cache.paged.pool import PAGE, POSITIONS, SCRATCH_SLOT, Contents, pages_for, slots_in_pool
 from harness.devices import Integers
@@ -22,7 +24,9 @@ from harness.devices import Integers
 class PrefillPlan:
     """The plan of a pass in which each row feeds several tokens. Rows are padded to the longest, which comes first."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, closing: ChunkGroups | None = None) -> None:
+        self._closing = closing
+        self._twins = closing.count * GROUP if closing else 0  # the last entries
         self._batch = batch
         self._pool = batch.pool
         layers, rows, heads = batch.held.shape
@@ -43,7 +47,7 @@ class PrefillPlan:
         self._recent = batch.upload(np.minimum(batch.capacity - batch.sinks, NEVER // 2).astype(np.int32)[..., None])
         self._shifts = batch.shifts(positions)
 
-        widths = pages_for(batch.held.max(axis=(1, 2)) + self._length)
+        widths = pages_for(batch.held.max(axis=(1, 2)) + self._length + self._twins)
         self._addresses = batch.addresses(widths)
         first_entries = np.arange(rows * heads).reshape(rows, heads) * (widths * PAGE)[:, None, None] + batch.held
         self._entries = batch.upload((first_entries[:, :, None] + steps[:, None]).reshape(layers, -1))
@@ -51,7 +55,8 @@ class PrefillPlan:
         self._open_slots = None
         if batch.open_pages is not None:
             open_slots = batch.open_pages[:, :, None] * PAGE + positions[:, :, None] % PAGE
-            self._open_slots = batch.upload(np.where(is_real[:, :, None], open_slots, SCRATCH_SLOT).reshape(layers, -1))
+            is_open = is_real & (positions >= (closing or batch).open_from[:, None])
+            self._open_slots = batch.upload(np.where(is_open[:, :, None], open_slots, SCRATCH_SLOT).reshape(layers, -1))
 
     def _slots_in_ring(self, is_real: np.ndarray) -> Integers:
         """[layers, rows * tokens * heads]. A token that the chunk's own end overwrites goes to the scratch page."""
@@ -80,6 +85,8 @@ class PrefillPlan:
         is_causal = expiry is None and not evicts and np.ptp(batch.held[layer]) == 0
         past = int(batch.held[layer, 0, 0]) if is_causal else None
         visible = Visibility(self._query_positions, contents.positions, expiry, past, batch.sinks, shown_queries)
+        if self._closing:
+            visible = self._closing.close(layer, contents, visible)
         if batch.scorer and evicts:
             visible, slots = self._evict_by_score(layer, queries, contents, visible)
         else:
@@ -92,8 +99,46 @@ class PrefillPlan:
 
         self._pool.slots.metadata[POSITIONS][layer].view(-1).index_copy_(0, slots, self._key_positions.flatten())
         self._pool.write(layer, slots if self._open_slots is None else self._open_slots[layer], keys, values)
-        output = kernel.prefill(spec, queries, contents.keys, contents.values, visible).to(queries.dtype).flatten(0, 1)
+        output = self._attend(kernel, layer, queries, contents, visible).to(queries.dtype).flatten(0, 1)
         return output.index_select(0, self._real_tokens) if self._is_padded else output
+
+    def _attend(
+        self, kernel: AttentionKernel, layer: int, queries: Tensor, contents: Contents, visible: Visibility
+    ) -> Tensor:
+        """Wherever the kernel makes scores or a mask, it gets a tile of the queries at a time."""
+        spec = self._pool.layers.specs[layer]
+        if self._length <= QUERY_TILE or (visible.causal_past is not None and kernel.fuses_prompts):
+            return kernel.prefill(spec, queries, contents.keys, contents.values, visible)
+        outputs = []
+        for tile in _tiles(0, self._length):
+            entries = self._within_reach(layer, tile, contents.keys.shape[2])
+            of_tile = Visibility(
+                visible.query_positions[:, tile],
+                _joined(visible.positions, entries),
+                None if visible.expiry is None else _joined(visible.expiry, entries),
+                sinks=visible.sinks,
+                shown_queries=None if visible.shown_queries is None else visible.shown_queries[:, tile],
+            )
+            states = (_joined(contents.keys, entries), _joined(contents.values, entries))
+            outputs.append(kernel.prefill(spec, queries[:, tile], *states, of_tile))
+        return torch.cat(outputs, dim=1)
+
+    def _within_reach(self, layer: int, tile: slice, entries: int) -> list[slice]:
+        """The entries that a tile may see. With the others, a small ring would attend over the whole chunk."""
+        batch = self._batch
+        held = batch.held[layer]
+        oldest = tile.start - int(batch.capacity[layer].max() - batch.sinks)  # of the chunk's tokens
+        if oldest <= 0 or batch.scorer:
+            return [slice(entries if self._twins else int(held.max()) + tile.stop)]
+        first = max(batch.sinks, int(held.min()) + oldest)
+        twins = entries - self._twins
+        return [
+            slice(batch.sinks),
+            slice(first, int(held.max()) + tile.stop),
+            # The twins begin with the open group, so the sinks' come first.
+            slice(twins, twins + min(batch.sinks, oldest)),
+            slice(twins + oldest, twins + tile.stop + GROUP),
+        ]
 
     def _by_row(self, states: Tensor) -> Tensor:
         padded = states.index_select(0, self._sources) if self._is_padded else states
@@ -131,18 +176,30 @@ class PrefillPlan:
         }
         for tensor in statistics.values():
             tensor.view(-1).index_fill_(0, self._entries[layer], 0)
-        observed = slice(max(0, int((batch.observed_from - batch.starts).min())), tokens)
-        if not statistics or observed.start >= observed.stop:
+        first = max(0, int((batch.observed_from - batch.starts).min()))
+        if not statistics or first >= tokens:
             return statistics
 
-        spec = self._pool.layers.specs[layer]
-        scores = prefill_scores(spec, queries[:, observed], contents.keys)
-        drawn = spec.softmax(scores.masked_fill_(~visible.mask(observed)[:, :, None], -math.inf)).mean(dim=2)
-        if LAST_ATTENTION in statistics:
-            statistics[LAST_ATTENTION] = drawn[:, :, -1].clone()  # padding repeats a row's last query
-        if TOTAL_ATTENTION in statistics:
-            statistics[TOTAL_ATTENTION] += drawn.mul_(self._is_observed[:, None, observed, None]).sum(dim=2)
+        if TOTAL_ATTENTION not in statistics:
+            first = _tiles(first, tokens)[-1].start
+        for tile in _tiles(first, tokens):
+            total, last = self._drawn(layer, queries, contents.keys, visible, tile)
+            if LAST_ATTENTION in statistics:
+                statistics[LAST_ATTENTION] = last
+            if TOTAL_ATTENTION in statistics:
+                statistics[TOTAL_ATTENTION] += total
         return statistics
+
+    def _drawn(self, layer: int, queries: Tensor, keys: Tensor, visible: Visibility, tile: slice) -> Tensor:
+        """The attention [2, rows, heads, entries] from a tile's observed queries, and from its last."""
+        spec = self._pool.layers.specs[layer]
+        scores = prefill_scores(spec, queries[:, tile], keys)
+        weights = spec.softmax(scores.masked_fill_(~visible.mask(tile)[:, :, None], -math.inf)).mean(dim=2)
+        last = weights[:, :, -1].clone()  # padding repeats a row's last query
+        drawn = torch.stack([weights.mul_(self._is_observed[:, None, tile, None]).sum(dim=2), last])
+        if self._closing:
+            self._closing.credit_exact_entries(layer, drawn)
+        return drawn
 
     def _store_statistics(self, layer: int, statistics: dict[str, Tensor], slots: Tensor) -> None:
         """An entry that was held stays in its slot, and the chunk's own go to `slots`."""
@@ -172,3 +229,12 @@ class PrefillPlan:
         if visible.expiry is not None:
             expiry = torch.minimum(expiry, visible.expiry)
         return replace(visible, expiry=expiry), torch.where(is_left, in_pool, SCRATCH_SLOT)
+
+
+def _tiles(start: int, stop: int) -> list[slice]:
+    return [slice(first, min(first + QUERY_TILE, stop)) for first in range(start, stop, QUERY_TILE)]
+
+
+def _joined(by_entry: Tensor, entries: Sequence[slice]) -> Tensor:
+    parts = [by_entry[:, :, part] for part in entries]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)

@@ -100,7 +100,7 @@ class PackedBackend(Backend):
         return PagedCache(pools, retention, self.state_bytes)
 
     def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
-        """It takes more than one pass only where a group closes or a prompt is compressed inside a feed."""
+        """It takes more than one pass where a prompt is compressed inside a feed, or a score evicts in a long one."""
         by_cache = {cast(PagedCache, feed.cache): feed for feed in feeds}
         parts: dict[PagedCache, list[Tensor]] = {cache: [] for cache in by_cache}
         for cache in by_cache:

@@ -55,6 +55,7 @@ class TritonAttention(AttentionKernel):
         self, for_prompts: AttentionKernel, tiling: Tiling = SMALL_TILING if IS_INTERPRETED else GPU_TILING
     ) -> None:
         self._for_prompts = for_prompts
+        self.fuses_prompts = for_prompts.fuses_prompts
         self.tiling = tiling
 
     def prefill(self, spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, visible: Visibility) -> Tensor:
