@@ -60,6 +60,11 @@ class Job(ABC):
     def allocated_bytes(self) -> int:
         return self.cache.allocated_bytes
 
+    @property
+    def is_reading(self) -> bool:
+        """Whether more than one token of its context has yet to be fed."""
+        return self.cache.length + 1 < self.context_tokens
+
     def fork_finished_prefix(self) -> None:
         """Takes over the cache of the shared prefix that it waited for, once that has been fed."""
         if self.prefix is None:

@@ -21,6 +21,7 @@ from harness.engine.models.weights import load_weights, too_large
 from harness.engine.native import allows_native, native_linears, token_chooser
 from harness.errors import InputError
 from harness.settings import ModelSettings
+from harness.settings.run import ChunkSize
 
 _SAMPLE_TEXT = "The ferry left the harbour at dawn, and by noon the islands had sunk below the horizon."
 
@@ -76,7 +77,7 @@ class LoadedModel:
             self._backend.forward([Feed(cache, ids, len(ids), 0)])
         return (cache.bytes_at(len(ids)) - cache.state_bytes) // len(ids)
 
-    def engine(self, strategy: Strategy, chunk_size: int, metered: bool = True) -> Engine:
+    def engine(self, strategy: Strategy, chunk_size: ChunkSize, metered: bool = True) -> Engine:
         return Engine(self.backend(strategy), self.device, chunk_size, self._choose, metered)
 
     def backend(self, strategy: Strategy) -> Backend:

@@ -17,6 +17,7 @@ from harness.engine.backends.base import Backend, Feed
 from harness.engine.jobs import Generation, Job, Output, Prefill
 from harness.engine.sampling import ChooseTokens, choose_tokens
 from harness.records import Measures, Token
+from harness.settings.run import ChunkSize, chunk_size_on, chunk_tokens
 
 # What each job feeds in a step. A beam search has a feed for each beam, and any other job has one.
 Schedule = dict[Job, list[Feed]]
@@ -49,14 +50,14 @@ class Engine:
         self,
         backend: Backend,
         device: torch.device,
-        chunk_size: int,
+        chunk_size: ChunkSize,
         choose: ChooseTokens = choose_tokens,
         metered: bool = True,
     ) -> None:
         """Pass `metered=False` where peak memory is not wanted, since metering changes how the process allocates."""
         self._backend = backend
         self._device = device
-        self._chunk_size = chunk_size
+        self._chunk_size = chunk_size_on(device.type, chunk_size)
         self._choose = choose
         self._meter = MemoryMeter(device) if metered else None
         self._has_high_water_mark = keeps_peak(device)
@@ -105,18 +106,16 @@ class Engine:
         """Prefills a conversation that was rebuilt from its journal. This happens between steps, so no job pays."""
         job = Prefill(cache, stream)
         while cache.length < len(stream):
-            self._backend.forward(job.next_feeds(self._chunk_size))
+            self._backend.forward(job.next_feeds(chunk_tokens(self._chunk_size, reading_rows=1)))
         synchronize(self._device)
 
     def _schedule(self) -> Schedule:
         """Each job feeds one token or one chunk of its prompt. Jobs that wait for a shared prefix feed that, once."""
-        schedule: Schedule = {}
         for job in self._running:
             job.fork_finished_prefix()
-            fed = job.job_to_feed()
-            if fed not in schedule:
-                schedule[fed] = fed.next_feeds(self._chunk_size)
-        return schedule
+        fed = dict.fromkeys(job.job_to_feed() for job in self._running)
+        tokens = chunk_tokens(self._chunk_size, sum(job.is_reading for job in fed))
+        return {job: job.next_feeds(tokens) for job in fed}
 
     def _forward(self, schedule: Schedule) -> dict[Job, list[Tensor]]:
         """Runs the model on all the feeds at once. Jobs that wanted no logits are left out of the result."""

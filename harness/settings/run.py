@@ -68,13 +68,30 @@ def _does_not_cut(tree: Mapping[str, Any]) -> str | None:
     return None if cuts else "it goes with runner.on_overflow=cut_middle"
 
 
+ChunkSize = int | Literal["auto"]
+LEAST_AUTO_CHUNK = 256
+# An 8B model's products for so many tokens take an H100 longer than the host needs to issue them.
+_GPU_STEP_TOKENS = 2048
+
+
+def chunk_size_on(device: str, asked: ChunkSize) -> ChunkSize:
+    """Only on a CUDA GPU does `auto` stay, and depend on the step."""
+    return LEAST_AUTO_CHUNK if asked == "auto" and device in ("cpu", "mps") else asked
+
+
+def chunk_tokens(size: ChunkSize, reading_rows: int) -> int:
+    """What each row may feed while so many read a prompt. They share a step, so its memory is no cost of each."""
+    return max(LEAST_AUTO_CHUNK, _GPU_STEP_TOKENS // max(1, reading_rows)) if size == "auto" else size
+
+
 class RunnerSettings(Section):
     batch_size: Annotated[
         Positive | Literal["auto"], Key(effect="speed", not_in_chat="it answers one message at a time")
     ] = "auto"
     chunk_size: Annotated[
-        Positive, Key(effect="speed", unused_when=unused_on_server("a server reads its prompts by itself"))
-    ] = 256
+        Positive | Literal["auto"],
+        Key(effect="speed", unused_when=unused_on_server("a server reads its prompts by itself")),
+    ] = "auto"
     stream: Annotated[bool, Key(effect="nothing", not_in_chat="how you ask decides whether it streams")] = False
     verbose: Annotated[bool, _OUTPUT()] = False
     compare: Annotated[bool, _OUTPUT(not_in_chat="it makes no runs")] = True

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness.cache import Retention
+from harness.cache import Full, Reads, Retention, Sink
 from harness.cache.layers import LayerSpec, Rotary, StateFormat, group_layers
 from harness.cache.paged import attention
-from harness.cache.paged.attention import FusedPrefillAttention
+from harness.cache.paged.attention import EagerAttention, FusedPrefillAttention
 from harness.cache.paged.compression import Replayer
 from harness.cache.paged.forward_pass import ForwardPass
 from harness.cache.paged.page_tables import PagedCache
@@ -72,3 +72,24 @@ def test_a_replay_s_scores_do_not_grow_with_the_context():
         Replayer(cache, (0,) * CONTEXT, last_chunk, feed, lambda text: [0] * 12)("Repeat it.")
     # One copy of the layer's keys and values takes 0.52 GB, and its pool may grow once. All its scores would take 4.2.
     assert 0.5 * GB < allocations.peak < 2 * GB
+
+
+@pytest.mark.parametrize(
+    ("retention", "kernel"),
+    [
+        (Retention(read_for_others=Reads(total_attention=True)), FusedPrefillAttention),  # as h2o reads a prompt
+        (Sink(budget=CONTEXT - 1).retention(), FusedPrefillAttention),
+        (Full(bits=4).retention(), FusedPrefillAttention),
+        (Retention(), EagerAttention),
+    ],
+)
+def test_a_gpu_s_chunk_needs_hardly_more_memory_than_one_of_256(retention, kernel):
+    cache = holding(retention, CONTEXT)
+    ForwardPass({cache.fork(): CONTEXT + 2048}, kernel())  # the pool grows here
+    peaks = []
+    for tokens in (256, 2048):
+        fork = cache.fork()
+        with Allocations() as allocations:
+            feed(fork, (), CONTEXT + tokens, kernel)
+        peaks.append(allocations.peak)
+    assert peaks[1] < 1.1 * peaks[0]

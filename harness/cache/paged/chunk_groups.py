@@ -83,7 +83,7 @@ class ChunkGroups:
         scales = np.minimum(before + closed, most)
         held = np.minimum(written, batch.capacity)
 
-        for row in np.flatnonzero(self._closings):
+        for row in np.flatnonzero(self._closings).tolist():
             group, count = groups[row], self._closings[row]
             sizes = batch.pool.stored_slot_bytes * held[:count, :, row]
             sizes += batch.pool.scales.page_bytes * scales[:count, :, row]

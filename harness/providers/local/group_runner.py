@@ -23,6 +23,7 @@ from harness.records import PromptSpan
 from harness.runner.observer import Observer
 from harness.runner.plan import PlannedRun, batch_groups
 from harness.runner.recorder import RunRecorder, Setup
+from harness.settings.run import chunk_tokens
 
 _NEW_TOKENS = 3
 # Small enough that a short stream is evicted from.
@@ -193,7 +194,8 @@ def warm_up(model: LoadedModel, runs: Sequence[tuple[PlannedRun, int]]) -> None:
         return
     widest, rows = max(runs, key=lambda pair: pair[1])
     # Rows that share a prompt feed it once.
-    fed = max(_FEWEST_TOKENS, _TOKENS_A_ROW * min(rows, widest.driver.conversation_count))
+    fewest = chunk_tokens("auto", 1) if widest.spec.runner.chunk_size == "auto" else _FEWEST_TOKENS
+    fed = max(fewest, _TOKENS_A_ROW * min(rows, widest.driver.conversation_count))
     _once(model, (rows, fed), partial(_rehearse, model, widest, Full(), rows, tokens=max(2, fed // rows)))
 
 
@@ -227,7 +229,7 @@ def _kind_of_work(run: PlannedRun) -> tuple[object, ...]:
 def _rehearse(model: LoadedModel, run: PlannedRun, strategy: Strategy, rows: int, tokens: int) -> None:
     chunk_size = run.spec.runner.chunk_size
     context = PositionScheme.of(engine_driver(run).checkpoint.config).context
-    tokens = min(tokens, max(chunk_size, _QUANTISED_STREAM), context - _NEW_TOKENS)
+    tokens = min(tokens, max(chunk_tokens(chunk_size, rows), _QUANTISED_STREAM), context - _NEW_TOKENS)
     ids = list(itertools.islice(itertools.cycle(model.sample_ids), tokens))
     backend = model.backend(strategy)
     engine = model.engine(strategy, chunk_size)

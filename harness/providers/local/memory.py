@@ -8,10 +8,11 @@ from harness.devices import free_bytes, gpu_places
 from harness.engine.loaded_model import LoadedModel
 from harness.providers.local.driver import engine_driver
 from harness.runner.plan import PlannedRun
+from harness.settings.run import chunk_tokens
 
 # Beyond these a step gains little, and a process that is killed loses every turn in its batch.
 LARGEST_AUTO_BATCH = {"cuda": 256, "mps": 64, "cpu": 64}
-# Of the free memory. The rest covers what the estimate misses, and other programs.
+# Of the free memory. The rest covers what the estimate misses, other programs, and the longer chunks of few rows.
 _USABLE = {"cuda": 0.8, "mps": 0.5, "cpu": 0.5}
 # The activations of one token in a layer, in units of the hidden size.
 _ACTIVATION_WIDTHS = 20
@@ -47,7 +48,9 @@ def row_bytes(model: LoadedModel, run: PlannedRun, stream: int) -> int:
     retention = run.spec.cache.retention()
     beams = run.spec.sampling.num_beams
     held = min(stream, retention.budget) + GROUP  # its last page is not full
-    chunk = stream if engine_driver(run).checkpoint.is_encoder_decoder else min(run.spec.runner.chunk_size, stream)
+    is_read_whole = engine_driver(run).checkpoint.is_encoder_decoder
+    in_full_batch = chunk_tokens(run.spec.runner.chunk_size, LARGEST_AUTO_BATCH[model.device.type])
+    chunk = stream if is_read_whole else min(in_full_batch, stream)
     if isinstance(run.spec.cache, Recompute):
         chunk = max(chunk, held)
 

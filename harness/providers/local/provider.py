@@ -18,6 +18,7 @@ from harness.providers.local.resolution import (
     check_added_tokens,
     check_lengths,
     with_model,
+    with_saved_chunks,
     with_schedule,
     with_template,
 )
@@ -55,6 +56,7 @@ class EngineProvider(Provider):
         asked = folder.with_model_choices(cell.settings, full_name)
         checkpoint = self._with_saved_context(self._open(asked.model), [cell.origin] if cell.origin else folder.saved)
         spec = with_model(asked, checkpoint, note, self.runs_here)
+        spec = with_saved_chunks(spec, folder.saved, note)
         spec = with_schedule(spec, cell.prompts, note)
         if spec.task.answers_prompts:
             check_lengths(cell.prompts, spec.template.system)

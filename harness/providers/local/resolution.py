@@ -1,4 +1,4 @@
-"""Fills in what the settings leave to the model: its sampling defaults and its template.
+"""Fills in what the settings leave to the model: its sampling defaults, its chunks and its template.
 
 It refuses what the model's config alone rules out, before any weights load.
 """
@@ -19,7 +19,9 @@ from harness.prompts.templates.template import Template
 from harness.records import Prompt
 from harness.schema import replaced
 from harness.settings import RunSpec, SamplingSettings, Settings
+from harness.settings.run import LEAST_AUTO_CHUNK, ChunkSize, chunk_size_on
 from harness.settings.validation import validated
+from harness.store.saved_run import SavedRun
 from harness.wording import Note
 
 
@@ -28,12 +30,26 @@ def with_model(asked: Settings, checkpoint: Checkpoint, note: Note, runs_here: b
     if runs_here and asked.model.device == "auto" and unusable_gpus():
         note(f"Warning: the model runs on the CPU. {unusable_gpus()}")
     settings = RunSpec.of(asked, checkpoint.settings)
+    settings = _with_chunk_size(settings, chunk_size_on(settings.model.device, settings.runner.chunk_size))
     check_fit(checkpoint, settings, runs_here)
     for warning in _unapplied(settings, checkpoint):
         note(f"Warning: {warning}")
     if "sampling" in settings.task.unused_keys:
         return settings
     return replaced(settings, sampling=_sampling(settings.sampling, checkpoint, note))
+
+
+def with_saved_chunks(settings: RunSpec, saved: Sequence[SavedRun], note: Note) -> RunSpec:
+    """Keeps `auto` to the size that was once the default, where all of a folder's runs on this device have it."""
+    sizes = {run.spec.runner.chunk_size for run in saved if run.spec.model.device == settings.model.device}
+    if settings.runner.chunk_size != "auto" or sizes != {LEAST_AUTO_CHUNK}:
+        return settings
+    note(f"Using runner.chunk_size={LEAST_AUTO_CHUNK}, as the saved runs did. For `auto`, name a new out.")
+    return _with_chunk_size(settings, LEAST_AUTO_CHUNK)
+
+
+def _with_chunk_size(settings: RunSpec, size: ChunkSize) -> RunSpec:
+    return replaced(settings, runner=replaced(settings.runner, chunk_size=size))
 
 
 def with_template(
