@@ -9,7 +9,7 @@ import torch
 import harness
 from harness.cache import H2O, KNorm, Retention, Sink, SnapKV
 from harness.cache.paged import allocator
-from harness.providers.local import teacher_forcing
+from harness.providers.local import paired_timing, teacher_forcing
 from harness.providers.local.forcing_memory import Extent, Load, ModelShape, plan_groups
 from tests.driving import write_prompts
 from tests.internals import PackedBackend, PromptSpan
@@ -27,6 +27,13 @@ LLAMA_8B = ModelShape(
     kv_heads=8,
 )
 WEIGHTS_AND_CONTEXT = 16.06e9 + 0.6e9
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_laps():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(paired_timing, "PLACES", 3)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +79,7 @@ class Watch:
 
 def compared(saved, folder, **memory):
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("harness.commands.analysis._write_results", lambda *_: None)  # the charts take seconds
         watch = Watch(patch, **memory)
         return harness.compare(shutil.copytree(saved, folder)), watch.peak
 

@@ -12,6 +12,7 @@ from harness.engine import rounding
 from harness.engine.backends.graphs import DecodeGraphs
 from harness.engine.rounding import float32_logits
 from harness.engine.teacher_forcing import ForcedConversation, ForcedTurn, Side, teacher_force
+from harness.providers.local import teacher_forcing
 from harness.records import PromptSpan
 from harness.runner.observer import Silence
 from harness.views.charts.tradeoffs import quality_against_memory
@@ -72,7 +73,9 @@ def saved(tiny_folder, tmp_path_factory):
     home = tmp_path_factory.mktemp("rounding")
     sweep = ["cache=full,sink,window,h2o", "cache.budget=12", "model.dtype=bfloat16", "runner.report=false"]
     short = ["prompts.limit=4", "sampling.max_new_tokens=6", "runner.batch_size=1"]
-    return harness.run([f"model.name={tiny_folder}", "model.device=cpu", f"out={home / 'out'}", *sweep, *short])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(teacher_forcing, "plan_timings", lambda *_: [])  # slow in 16 bits, and not needed here
+        return harness.run([f"model.name={tiny_folder}", "model.device=cpu", f"out={home / 'out'}", *sweep, *short])
 
 
 @torch.inference_mode()
