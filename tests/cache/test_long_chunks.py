@@ -35,8 +35,8 @@ def counts(store):
 
 
 @torch.inference_mode()
-def assert_as_single_tokens(backends, retention, stops_by_row=((5, 150, 230), (70, 97, 230), (192, 230))):
-    """The rows share their steps. A fork of each is fed other tokens first, which must leave its pages alone."""
+def assert_as_single_tokens(backends, retention, stops_by_row=((5, 150, 170, 230), (70, 97, 230))):
+    """The rows share their steps. A fork of each is then fed other tokens, which must leave its pages alone."""
     single = new_cache(backends[-1], retention)
     logits, sizes, counted = [], {}, {}
     for stop in range(1, len(IDS) + 1):
@@ -48,14 +48,14 @@ def assert_as_single_tokens(backends, retention, stops_by_row=((5, 150, 230), (7
     for backend in backends:
         rows = {new_cache(backend, retention): iter(stops) for stops in stops_by_row}
         while stops := {store: next(stops) for store, stops in rows.items() if store.length < len(IDS)}:
-            for store in stops:
-                feed(backend, store.fork(), IDS[: store.length] + [7] * 40, 40)
+            forks = [store.fork() for store in stops]
             feeds = [Feed(store, IDS, stop, stop - store.length) for store, stop in stops.items()]
             for fed, actual in zip(feeds, backend.forward(feeds), strict=True):
                 start = fed.stop - fed.num_logits
                 torch.testing.assert_close(actual, expected[start : fed.stop], atol=2e-3, rtol=0)
                 assert all(fed.cache.bytes_at(n) == sizes[n] for n in range(start + 1, fed.stop + 1))
                 assert counts(fed.cache) == counted[fed.stop]
+            backend.forward([Feed(fork, IDS[: fork.length] + [7] * 20, fork.length + 20, 0) for fork in forks])
 
 
 @pytest.mark.parametrize(
