@@ -36,6 +36,8 @@ def main() -> int:
 def _require_fit(target: "dict[str, str]") -> None:
     python = "{}.{}".format(*platform.python_version_tuple())
     processor = platform.machine()
+    if not (3, 11) <= sys.version_info < (3, 14):
+        sys.exit(f"The check needs Python 3.11 to 3.13, and {sys.executable} is {python}. Run it with another.")
     if target != {"python": python, "processor": processor}:
         sys.exit(
             f"This pack is for Python {target['python']} on {target['processor']}, not {python} on {processor}. "
