@@ -46,7 +46,10 @@ class AttentionKernel(Protocol):
     """No strategy has a kernel of its own, so a cache that has evicted nothing does the arithmetic of `full`."""
 
     name: str
-    fuses_prompts: bool = True  # whether a causal prefill keeps no scores in memory
+
+    def fuses_prompts(self) -> bool:
+        """Whether a causal prefill keeps no scores in memory."""
+        return True
 
     def refusal(self, retention: Retention) -> str | None:
         """Why this kernel cannot serve that cache, or None if it can."""
@@ -70,7 +73,9 @@ class EagerAttention(AttentionKernel):
     """Attends by plain products and a softmax."""
 
     name = "eager"
-    fuses_prompts = False
+
+    def fuses_prompts(self) -> bool:
+        return False
 
     def decode(self, plan: DecodePlan, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         spec = plan.pool.layers.specs[layer]
@@ -107,7 +112,9 @@ class FusedPrefillAttention(EagerAttention):
     """Uses SDPA for prompts. A single token takes plain products, which give the weights that some strategies need."""
 
     name = "sdpa"
-    fuses_prompts = True
+
+    def fuses_prompts(self) -> bool:
+        return True
 
     def prefill(self, spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, visible: Visibility) -> Tensor:
         if visible.causal_past is not None:

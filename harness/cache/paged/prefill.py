@@ -107,7 +107,7 @@ class PrefillPlan:
     ) -> Tensor:
         """Wherever the kernel makes scores or a mask, it gets a tile of the queries at a time."""
         spec = self._pool.layers.specs[layer]
-        if self._length <= QUERY_TILE or (visible.causal_past is not None and kernel.fuses_prompts):
+        if self._length <= QUERY_TILE or (visible.causal_past is not None and kernel.fuses_prompts()):
             return kernel.prefill(spec, queries, contents.keys, contents.values, visible)
         outputs = []
         for tile in _tiles(0, self._length):

@@ -55,8 +55,10 @@ class TritonAttention(AttentionKernel):
         self, for_prompts: AttentionKernel, tiling: Tiling = SMALL_TILING if IS_INTERPRETED else GPU_TILING
     ) -> None:
         self._for_prompts = for_prompts
-        self.fuses_prompts = for_prompts.fuses_prompts
         self.tiling = tiling
+
+    def fuses_prompts(self) -> bool:
+        return self._for_prompts.fuses_prompts()
 
     def prefill(self, spec: LayerSpec, queries: Tensor, keys: Tensor, values: Tensor, visible: Visibility) -> Tensor:
         return self._for_prompts.prefill(spec, queries, keys, values, visible)
