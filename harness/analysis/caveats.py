@@ -208,15 +208,22 @@ def _unlike_back_ends(runs: Sequence[SavedRun]) -> Iterator[str]:
 
 
 def _unlike_compute_paths(runs: Sequence[SavedRun]) -> Iterator[str]:
+    """A check at load picks the path, so runs with the same settings may have taken different ones."""
     by_default = [run for run in runs if run.turns and run.spec.model.kernels == "auto"]
-    by_default = [run for run in by_default if not run.spec.model.cuda_graphs]
-    paths = {run.manifest.compute_path or "torch" for run in by_default}
-    if len(paths) > 1:
-        yield (
-            f"These runs took the compute paths {' and '.join(sorted(paths))}, which differ in speed and memory by "
-            "themselves. To measure them alike, add model.kernels=torch."
-        )
+    for graphs in ("auto", False):
+        paths = {run.manifest.compute_path or "torch" for run in by_default if run.spec.model.cuda_graphs == graphs}
+        if len(paths) > 1:
+            remedy = "model.cuda_graphs=false" if graphs else "model.kernels=torch"
+            yield (
+                f"These runs took the compute paths {' and '.join(sorted(paths))}, which differ in speed and memory by "
+                f"themselves. To measure them alike, add {remedy}."
+            )
     kernels = {run.manifest.attention for run in by_default if run.spec.model.attention == "auto"}
+    if "triton" in kernels and len(kernels) > 1:
+        yield (
+            "Only some of these runs attended in the Triton kernel, so their times do not compare. "
+            "To time them alike, add model.kernels=torch."
+        )
     if {"native", "eager"} <= kernels:
         yield (
             "Some of these runs attended in torch's plain products, and others in a faster native kernel, "

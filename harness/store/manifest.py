@@ -32,6 +32,7 @@ _PACKAGES = (
     "hydra-core",
     "numpy",
     "numba",
+    "triton",
     "accelerate",
     "peft",
     "torchao",
