@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
@@ -46,6 +46,7 @@ def with_biases(model):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @given(st.integers(1, 70), st.integers(1, 70), st.integers(0, 110), st.integers(1, 3))
+@example(rows=69, width=64, tokens=3, threads=2)  # a single token reads such rows in several streams
 def test_a_linear_layer_of_any_shape_equals_float64_and_no_token_depends_on_another(
     dtype, rows, width, tokens, threads
 ):

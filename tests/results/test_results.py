@@ -13,7 +13,7 @@ from harness import Results
 from harness.analysis.breakdown import break_down
 from harness.settings.validation import to_settings
 from harness.tasks.recall import Recall
-from tests.driving import manifest, write_prompts
+from tests.driving import manifest, run_folder, write_prompts
 from tests.internals import claim_folder
 
 SAMPLES = Path(__file__).parents[1] / "formats" / "2_features"
@@ -143,3 +143,20 @@ def test_a_task_adds_a_table_under_a_name_of_its_own(monkeypatch):
     assert len(usual)
     assert results.recall.empty
     pd.testing.assert_frame_equal(results.task_table("codes"), usual)
+
+
+@pytest.mark.parametrize(
+    ("graphs", "fields", "remedy"),
+    [
+        (False, {"attention": "triton"}, "add model.kernels=torch."),
+        ("auto", {"compute_path": "cuda_graphs"}, "add model.cuda_graphs=false."),
+    ],
+)
+def test_runs_whose_checks_at_load_chose_different_paths_are_pointed_out(run, graphs, fields, remedy):
+    results = run("cache=full,sink", "prompts.limit=1", "sampling.max_new_tokens=2")
+    assert not any(caveat.endswith(remedy) for caveat in results.caveats)
+    for number, changes in enumerate(({}, fields)):
+        saved = manifest(results, number)
+        saved["settings"]["model.cuda_graphs"] = graphs
+        (run_folder(results, number) / "manifest.json").write_text(json.dumps(saved | changes))
+    assert any(caveat.endswith(remedy) for caveat in harness.load(results.path).caveats)

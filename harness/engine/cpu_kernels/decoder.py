@@ -108,9 +108,9 @@ def use_native_linears(model: PreTrainedModel) -> None:
 def _require_right_products(dtype: torch.dtype) -> None:
     """Holds the kernel to torch's product. The other checks at load have these layers on both sides."""
     random = torch.Generator().manual_seed(0)
-    weights = torch.randn(37, 45, dtype=torch.float32, generator=random).to(dtype)
-    inputs = torch.randn(11, 45, dtype=torch.float32, generator=random)
-    for tokens in (inputs, inputs[:2]):
+    for count, width in ((11, 45), (2, 45), (1, 64)):
+        weights = torch.randn(37, width, dtype=torch.float32, generator=random).to(dtype)
+        tokens = torch.randn(count, width, dtype=torch.float32, generator=random)
         out = empty(len(tokens), len(weights))
         project((as_weights(weights), empty(0)), tokens.numpy(), out, threads())
         if not np.allclose(out, tokens.double() @ weights.double().T, atol=1e-4):

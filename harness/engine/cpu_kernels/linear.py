@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from harness.engine.cpu_kernels.jit import kernel
 from harness.engine.cpu_kernels.openmp import together
 from harness.engine.cpu_kernels.vectors import (
+    LANES,
+    LINE,
     LN2_HIGH,
     LN2_LOW,
     LOG2_E,
@@ -17,6 +19,7 @@ from harness.engine.cpu_kernels.vectors import (
     bits_of_float,
     dots,
     float_from_bits,
+    spread_dots,
 )
 
 Floats = NDArray[np.float32]
@@ -29,6 +32,8 @@ _BLOCK_TOKENS = 96
 _BYTES_AHEAD = 10_000
 _by_six, _by_four, _by_two, _by_one = (dots(ROWS, tokens) for tokens in (6, 4, 2, 1))
 _single = dots(1, 1)
+_STREAMS = min(8, LANES)
+_by_streams = spread_dots(_STREAMS, _BYTES_AHEAD // _STREAMS)
 
 _f = np.float32
 
@@ -55,6 +60,11 @@ def aligned_zeros(rows: int, columns: int) -> Floats:
 @kernel()
 def multiply(weights: Weights, inputs: Floats, out: Floats, first: int, stop: int) -> None:
     """Sets the columns from `first` to `stop` of `out` [tokens, outputs] to those of `inputs @ weights.T`."""
+    if len(inputs) == 1 and weights.shape[1] % LINE == 0:
+        apart = (stop - first) // _STREAMS
+        for row in range(first, first + apart):
+            _by_streams(weights, row, apart, inputs, out)
+        first += apart * _STREAMS
     tiled = stop - (stop - first) % ROWS
     rows_ahead = max(ROWS, _BYTES_AHEAD // weights.strides[0])
     for token_block in range(0, len(inputs), _BLOCK_TOKENS):

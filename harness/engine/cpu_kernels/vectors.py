@@ -16,6 +16,7 @@ _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.
 _TILES = {"+avx512f": (16, 4), "+avx": (8, 2)}
 LANES, ROWS = next((tile for feature, tile in _TILES.items() if feature in _FEATURES), (4, 4))
 READS_FLOAT16 = "+f16c" in _FEATURES or platform.machine() == "aarch64"
+LINE = 32  # the 16-bit weights in a line of the processor's cache
 BROADCAST_ROWS = 8 if LANES == 16 else 4  # the rows of a tile of outer products that is three vectors wide
 _FLOAT = ir.FloatType()
 _INT = ir.IntType(32)
@@ -70,6 +71,40 @@ def dots(rows: int, tokens: int) -> Any:
 
     def tile(typing: Any, weights: Any, row: Any, inputs: Any, token: Any, out: Any, column: Any, ahead: Any) -> Any:
         return types.void(weights, types.intp, inputs, types.intp, out, types.intp, types.intp), generate
+
+    return intrinsic(tile)
+
+
+def spread_dots(rows: int, bytes_ahead: int) -> Any:
+    """Builds a kernel for one token, which reads rows that lie `apart`, since a core fetches several streams faster.
+
+    It sets `out[0, row + r * apart]` to the very sum that `dots` gives, where the width is a multiple of `LINE`.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        weights, row, apart, inputs, out = arguments
+        kind, _, _, inputs_kind, out_kind = signature.args
+        numbers = [builder.add(row, builder.mul(apart, _INDEX(index))) for index in range(rows)]
+        starts = [_row_starts(context, builder, kind, weights, number, 1)[0] for number in numbers]
+        width = builder.extract_value(context.make_array(kind)(context, builder, weights).shape, 1)
+        totals = [cgutils.alloca_once_value(builder, ir.Constant(_VECTOR, None)) for _ in starts]
+        with cgutils.for_range_slice(builder, _INDEX(0), width, _INDEX(LINE)) as (line, _):
+            places = [builder.add(line, _INDEX(offset)) for offset in range(0, LINE, LANES)]
+            values = [
+                _load(builder, _data(context, builder, inputs_kind, inputs, at), types.float32, LANES) for at in places
+            ]
+            for start, total in zip(starts, totals, strict=True):
+                for offset in range(0, LINE, 512 // kind.dtype.bitwidth):
+                    ahead = _INDEX(offset + 8 * bytes_ahead // kind.dtype.bitwidth)
+                    _prefetch(builder, builder.gep(start, [builder.add(line, ahead)]))
+                for at, vector in zip(places, values, strict=True):
+                    _multiply_add(builder, total, _load(builder, builder.gep(start, [at]), kind.dtype, LANES), vector)
+        sums = _sums(builder, [builder.load(total) for total in totals])
+        for index, number in enumerate(numbers):
+            builder.store(builder.extract_element(sums, _INT(index)), _data(context, builder, out_kind, out, number))
+
+    def tile(typing: Any, weights: Any, row: Any, apart: Any, inputs: Any, out: Any) -> Any:
+        return types.void(weights, types.intp, types.intp, inputs, out), generate
 
     return intrinsic(tile)
 
