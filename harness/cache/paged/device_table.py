@@ -26,11 +26,12 @@ class DeviceTable:
     def reserve(self, conversations: int, pages: int) -> None:
         """Growing moves the tensor, so it at least doubles. Its width is a power of two, as the widest step's is."""
         old = self.tensor
-        _, old_lines, _, old_pages = old.shape
+        layers, old_lines, heads, old_pages = old.shape
         lines = old_lines if conversations < old_lines else max(conversations + 1, 2 * old_lines)
         pages = max(old_pages, 1 << (pages - 1).bit_length())
         if (lines, pages) != (old_lines, old_pages):
-            self.tensor = torch.nn.functional.pad(old, (0, pages - old_pages, 0, 0, 0, lines - old_lines))
+            self.tensor = old.new_zeros(layers, lines, heads, pages)
+            self.tensor[:, :old_lines, :, :old_pages] = old
 
     def update(self, tables: Sequence[PageTable], pages: int) -> list[int]:
         """Sends the entries that have changed, and returns each table's line. A line can then be read up to `pages`."""
