@@ -159,6 +159,7 @@ class Graph:
 
     def __init__(self):
         self.steps, self.overwritten = [], []
+        self.memory = None
 
     def record(self, func, args, kwargs):
         if func._schema.is_mutable:
@@ -174,7 +175,7 @@ class Graph:
                     old.copy_(new)
 
     def pool(self):
-        return None
+        return self.memory
 
 
 def stand_in_for_cuda(monkeypatch):
@@ -193,7 +194,8 @@ def simulated(monkeypatch):
     simulation = Simulation()
 
     @contextlib.contextmanager
-    def capture(graph, **options):
+    def capture(graph, pool, **options):
+        graph.memory = pool or object()
         simulation.capturing = graph
         try:
             yield

@@ -268,3 +268,13 @@ def test_reserved_room_that_no_cache_used_is_no_part_of_the_peak(device, monkeyp
             peaks += [event.measures.peak_memory_bytes for event in engine.events() if isinstance(event, Finished)]
     # Two layers, each with the empty page, the scratch page and the pages of two heads.
     assert peaks == [2 * (2 + 2 * pages) * pool.page_bytes for pages in (4, 2)]
+
+
+def test_the_graphs_of_all_pools_share_their_memory_also_once_a_pool_has_moved(device):
+    backend = device.backend_for(model(num_hidden_layers=1))
+    backend.graphs, memories = DecodeGraphs(DEVICE), set()
+    ids, full, quantised = random_ids(700), *(backend.new_cache(Full(bits=bits).retention()) for bits in (None, 8))
+    for store, stop in ((full, 1), (full, 699), (full, 700), (quantised, 1)):
+        backend.forward([Feed(store, ids, stop, 0)])
+        memories |= {graph.graph.pool() for graphs in backend.graphs._by_pool.values() for graph in graphs.values()}
+    assert (backend.graphs.captures, len(memories)) == (3, 1)

@@ -11,6 +11,7 @@ import torch
 
 from harness import InputError
 from harness.cache import H2O, STRATEGIES, TOVA, Full, KeyDiff, Recompute, Sink, Window
+from harness.cache.paged.attention import EagerAttention
 from harness.engine.backends.base import Feed
 from harness.engine.backends.fast_paths import use_fast_paths, use_triton
 from harness.engine.backends.graphs import DecodeGraphs
@@ -144,7 +145,7 @@ def test_keys_that_are_not_finite_reach_the_logits():
 
 def test_a_right_kernel_passes_the_check_by_a_wide_margin_in_bfloat16():
     with torch.inference_mode():
-        errors = list(check.errors(TritonAttention(None), [layer(torch.bfloat16, 96, 1, softcap=50.0)]))
+        errors = list(check.errors(TritonAttention(EagerAttention()), [layer(torch.bfloat16, 96, 1, softcap=50.0)]))
     assert len(errors) == 10
     assert all(0 < error < tolerance / 3 for _, error, tolerance in errors)
 
@@ -202,7 +203,7 @@ def test_a_planted_fault_is_caught_by_these_tests_and_by_the_check_in_bfloat16(f
             require_torch_s_results(CACHES[name].retention(), lengths=LENGTHS[:1])
     with torch.inference_mode():
         spec = layer(torch.bfloat16, 128, 1) if name else layer(torch.bfloat16, 128, 1, window=4096)
-        assert "differs from torch" in check.first_fault(TritonAttention(None), [spec])
+        assert "differs from torch" in check.first_fault(TritonAttention(EagerAttention()), [spec])
 
 
 def test_a_broken_kernel_is_refused_when_asked_for_and_else_leaves_a_note(plant, monkeypatch):

@@ -117,7 +117,9 @@ def traced_share(traffic, retention, lengths, shares):
             check._attend(ForwardPass({store: length}, check._StoringOnly()), spec, 0)
     traffic.is_counting = True
     check._attend(
-        ForwardPass({store: store.length + 1 for store in caches}, TritonAttention(None, GPU_TILING)), spec, 0
+        ForwardPass({store: store.length + 1 for store in caches}, TritonAttention(EagerAttention(), GPU_TILING)),
+        spec,
+        0,
     )
     return traffic.bytes / held_bytes(caches, retention.bits)
 

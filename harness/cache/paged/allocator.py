@@ -261,7 +261,8 @@ class PageTable:
     def __init__(self, pool: PagePool, heads: int) -> None:
         self.pool = pool
         self.ids: Integers = np.zeros((pool.layers, heads, 0), np.int32)  # [layers, heads, pages]
-        self.own_range: tuple[Integers, Integers] | None = None  # each head's pages that are known to be its alone
+        # [2, layers, heads]: the first and the stop of the pages that are known to be each head's alone
+        self.own_range: Integers = np.zeros((2, pool.layers, heads), int)
 
     def __del__(self) -> None:
         self.pool.drop(self.ids)
@@ -276,18 +277,15 @@ class PageTable:
         forked = PageTable(self.pool, self.ids.shape[1])
         self.pool.share(self.ids)
         forked.ids = self.ids
-        self.own_range = None
+        self.own_range = np.zeros_like(self.own_range)
         return forked
-
-    def owns(self, first: Integers, stop: Integers) -> bool:
-        return self.own_range is not None and bool(((self.own_range[0] <= first) & (stop <= self.own_range[1])).all())
 
     def keep(self, is_kept: Booleans) -> None:
         """Frees the other pages, and closes the gaps."""
         ids = self.ids
         order = np.argsort(~is_kept, axis=2, kind="stable")[:, :, : is_kept.sum(axis=2).max()]
         self.ids = np.take_along_axis(np.where(is_kept, ids, EMPTY_PAGE), order, axis=2)
-        self.own_range = None
+        self.own_range = np.zeros_like(self.own_range)
         self.pool.drop(np.where(is_kept, EMPTY_PAGE, ids))
 
 
@@ -310,11 +308,14 @@ def make_writable(tables: Sequence[PageTable], first: Integers, stop: Integers) 
 def own_pages(tables: Sequence[PageTable], first: Integers, stop: Integers) -> None:
     """Makes the pages from `first` to `stop` [layers, rows, heads] each head's own. Most steps have nothing to do."""
     tables[0].pool.free_dropped()
-    rows = [row for row, table in enumerate(tables) if not table.owns(first[:, row], stop[:, row])]
-    if rows:
-        _copy_shared_pages([tables[row] for row in rows], first[:, rows], stop[:, rows])
+    own_first, own_stop = np.array([table.own_range for table in tables]).transpose(1, 2, 0, 3)
+    is_beyond = (first < own_first) | (own_stop < stop)
+    if not is_beyond.any():
+        return
+    rows = np.flatnonzero(is_beyond.any(axis=(0, 2))).tolist()
+    _copy_shared_pages([tables[row] for row in rows], first[:, rows], stop[:, rows])
     for row in rows:
-        tables[row].own_range = first[:, row].copy(), stop[:, row].copy()
+        tables[row].own_range = np.stack([first[:, row], stop[:, row]])
 
 
 def _copy_shared_pages(tables: Sequence[PageTable], first: Integers, stop: Integers) -> None:

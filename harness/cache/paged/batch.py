@@ -33,9 +33,10 @@ class Chunk:
     def is_observed(self) -> bool:
         return self.observed_from < self.stop
 
-    def shown_positions(self) -> Integers:
+    def shown_positions(self) -> list[int]:
         """The positions at which the model rotates this chunk's tokens."""
-        return np.minimum(np.arange(self.start, self.stop), self.cache.retention.last_position)
+        last = self.cache.retention.last_position
+        return [min(position, last) for position in range(self.start, self.stop)]
 
 
 class Batch:

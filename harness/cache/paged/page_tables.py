@@ -213,8 +213,8 @@ class PagedCache(Cache):
         return self._sizes.get(length) or self._present_bytes()
 
     def _present_bytes(self) -> int:
-        _, sizes = self._growth(np.zeros(1, int))
-        return int(sizes[0])
+        _, (size,) = self._growth(range(1))
+        return size
 
     def held_shares(self) -> NDArray[np.float64]:
         widest = max(group.pool.layers.windows.max() for group in self.groups)
@@ -331,8 +331,8 @@ class PagedCache(Cache):
 
     def _count(self, count: int) -> None:
         lengths = range(self.length + 1, self.length + count + 1)
-        tokens, sizes = self._growth(np.arange(1, count + 1))
-        self._sizes.update(zip(lengths, sizes.tolist(), strict=True))
+        tokens, sizes = self._growth(range(1, count + 1))
+        self._sizes.update(zip(lengths, sizes, strict=True))
         self.length += count
         # Otherwise a system prompt's cache would hold the replay of every context that follows it.
         if self.length > self._replays_until:
@@ -344,15 +344,19 @@ class PagedCache(Cache):
             self._peak_tokens = max(self._peak_tokens, tokens)
             self._peak_bytes = max(self._peak_bytes, self._sizes[self.length])
 
-    def _growth(self, counts: Integers) -> tuple[int, Integers]:
+    def _growth(self, counts: range) -> tuple[int, list[int]]:
         """The most tokens that a head would hold, and the bytes after each of these counts of new tokens."""
         tokens = 0
-        sizes = np.where(self.length + counts > 0, self.state_bytes, 0)
+        sizes = [self.state_bytes if self.length + count else 0 for count in counts]
         for group in self.groups:
-            held = group.held_after(counts[:, None, None])
+            held = group.held_after(np.arange(counts.start, counts.stop)[:, None, None])
             tokens = max(tokens, int(held[-1].max()))
-            exact = (self.length - self.open_from + counts) * held[0].size if self.retention.bits else held.sum((1, 2))
-            sizes += group.closed_bytes + exact * group.pool.layers.states.slot_bytes
+            if self.retention.bits:
+                exact = [(self.length - self.open_from + count) * group.written.size for count in counts]
+            else:
+                exact = held.sum((1, 2)).tolist()
+            slot_bytes = group.pool.layers.states.slot_bytes
+            sizes = [size + group.closed_bytes + slots * slot_bytes for size, slots in zip(sizes, exact, strict=True)]
         return tokens, sizes
 
 

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from harness.cache.paged.batch import DecodePlan
 from harness.cache.paged.pool import KVPool
+from harness.python_gc import collector_paused
 
 
 @dataclass(frozen=True)
@@ -41,32 +41,32 @@ class DecodeGraphs:
         """
         inputs = [tokens, *(tensor for plan in plans for tensor in plan.tensors())]
         versions = tuple(plan.pool.version for plan in plans)
-        known = self._by_pool.get(plans[0].pool, {})
-        graphs = {shape: graph for shape, graph in known.items() if graph.versions == versions}
-        self._by_pool[plans[0].pool] = graphs
         shape = tuple(plan.shape for plan in plans)
-        if shape in graphs:
-            return self._replay(graphs[shape], inputs)
+        known = self._by_pool.get(plans[0].pool, {})
+        if shape in known and known[shape].versions == versions:
+            return self._replay(known[shape], inputs)
+        current = {key: graph for key, graph in known.items() if graph.versions == versions}
         # A capture computes nothing, and needs the step to have run once.
         with _refusing_waits():
             output = step()
         torch.cuda.synchronize(self._device)
         started = time.perf_counter()
-        # The graphs share their working memory, and the place of their result.
-        memory = next((other.graph.pool() for other in graphs.values()), None)
-        roomy = (other.output[: len(output)] for other in graphs.values() if len(other.output) >= len(output))
-        result = next(roomy, output)
-        graphs[shape] = _Graph(self._capture(step, result, memory), inputs, result, versions)
+        roomy = (other.output[: len(output)] for other in current.values() if len(other.output) >= len(output))
+        result = next(roomy, output)  # the graphs of a pool share the place of their result
+        self._by_pool[plans[0].pool] = current | {shape: _Graph(self._capture(step, result), inputs, result, versions)}
         self.capture_s += time.perf_counter() - started
         self.captures += 1
         return output
 
-    def _capture(self, step: Callable[[], Tensor], result: Tensor, memory: Any) -> torch.cuda.CUDAGraph:
+    def _capture(self, step: Callable[[], Tensor], result: Tensor) -> torch.cuda.CUDAGraph:
+        # All graphs share their working memory. cuBLAS's workspace lies in it, and must outlive any one of them.
+        sibling = next((other.graph for graphs in self._by_pool.values() for other in graphs.values()), None)
+        memory = sibling.pool() if sibling else None
         graph = torch.cuda.CUDAGraph()
-        # The stream is entered here too, since a capture that fails does not leave it.
         with (
+            collector_paused(),  # a collection could free another graph, which would break this capture
             torch.cuda.device(self._device),
-            torch.cuda.stream(self._stream),
+            torch.cuda.stream(self._stream),  # a capture that fails does not leave its stream
             torch.cuda.graph(graph, pool=memory, stream=self._stream, capture_error_mode="thread_local"),
         ):
             result.copy_(step())

@@ -130,16 +130,17 @@ class PackedBackend(Backend):
         self.forward([Feed(cache, stream, stop, 0)])
 
     def _run(self, forward_pass: ForwardPass, feeds: Sequence[Feed]) -> Sequence[Tensor]:
-        tokens = np.zeros((2, forward_pass.tokens), np.int64)  # their ids and their positions
+        ids: list[int] = []
+        positions: list[int] = []
         wanted: list[int] = []
         counts = []
-        end = 0
         for chunk, feed in zip(forward_pass.chunks, feeds, strict=True):
-            end += chunk.count
-            tokens[0, end - chunk.count : end] = feed.stream[chunk.start : chunk.stop]
-            tokens[1, end - chunk.count : end] = chunk.shown_positions()
+            ids += feed.stream[chunk.start : chunk.stop]
+            positions += chunk.shown_positions()
             counts.append(max(0, chunk.stop - max(chunk.start, feed.stop - feed.num_logits)))
-            wanted += range(end - counts[-1], end)
+            wanted += range(len(ids) - counts[-1], len(ids))
+        padding = [0] * (forward_pass.tokens - len(ids))
+        tokens = np.array([ids + padding, positions + padding], np.int64)
         return cast(Sequence[Tensor], self._logits(forward_pass, tokens, wanted).split(counts))
 
     def _logits(self, forward_pass: ForwardPass, tokens: Integers, wanted: Sequence[int]) -> Tensor:
