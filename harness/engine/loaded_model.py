@@ -58,6 +58,12 @@ class LoadedModel:
                 f"which needs {self._backend.kernel}. Use model.attention=auto."
             )
         self.kernel = self._backend.kernel  # of attention
+        sides = self._backend.parts or [self._backend]
+        # If not, a prompt's scores are in memory.
+        self.fuses_prompts = all(
+            side.attention.fuses_prompts() if isinstance(side, PackedBackend) else side.kernel != "eager"
+            for side in sides
+        )
         self.compute_path = _compute_path(self._backend, has_native_linears=linears is not None)
         self._choose = token_chooser(settings)
         self.rehearsed: set[object] = set()  # the kinds of work that it is warm for

@@ -1,5 +1,6 @@
 """How `runner.chunk_size=auto` is settled for a device, a step and a folder."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -9,9 +10,10 @@ from harness.cache import Retention
 from harness.engine import loop
 from harness.engine.backends.recompute import RecomputedCache
 from harness.engine.jobs import Prefill
-from harness.providers.local.resolution import with_saved_chunks
+from harness.providers.local.resolution import with_saved_defaults
 from harness.schema import replaced
 from harness.store.saved_run import list_runs
+from tests.driving import manifest, pretend_gpus, run_folder
 
 
 @pytest.mark.parametrize(
@@ -50,7 +52,21 @@ def test_auto_is_256_on_a_cpu_and_beside_a_gpu_s_runs_that_all_had_256(run):
         return SimpleNamespace(spec=replaced(saved.spec, model=model, runner=runner))
 
     def settled(size, *folder):
-        return with_saved_chunks(on_gpu(size).spec, folder, lambda text: None).runner.chunk_size
+        return with_saved_defaults(on_gpu(size).spec, folder, lambda text: None).runner.chunk_size
 
     assert (settled("auto", on_gpu(256)), settled(64, on_gpu(256))) == (256, 64)
     assert {settled("auto"), settled("auto", saved), settled("auto", on_gpu(256), on_gpu("auto"))} == {"auto"}
+
+
+def test_the_command_of_a_gpu_s_folder_from_before_these_defaults_finds_its_runs(run, tiny_folder, monkeypatch):
+    words = ("cache=full,sink", "prompts.limit=1", "sampling.max_new_tokens=1", "model.dtype=float32")
+    made = run(*words)
+    for number in range(2):
+        saved = manifest(made, number)
+        saved["settings"]["model.device"] = saved["device"] = "cuda"
+        saved["resolved_from"] = {key: value for key, value in saved["resolved_from"].items() if "revision" in key}
+        (run_folder(made, number) / "manifest.json").write_text(json.dumps(saved))
+    pretend_gpus(monkeypatch, 1)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
+    again = run(*words, "model.device=cuda", f"out={made.path}")
+    assert list(again.summary["run_id"]) == list(made.summary["run_id"])

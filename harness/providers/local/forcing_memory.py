@@ -75,7 +75,7 @@ class ModelShape:
             kv_heads=getattr(config, "num_key_value_heads", None) or heads,
             state_bytes=model.state_bytes,
             is_paged=model.backend(Full()).name == "packed",
-            is_eager=model.kernel == "eager",
+            is_eager=not model.fuses_prompts,
         )
 
 

@@ -63,7 +63,7 @@ def row_bytes(model: LoadedModel, run: PlannedRun, stream: int) -> int:
     logits = engine_driver(run).logit_rows(chunk) * getattr(config, "vocab_size", 0)
     activations = chunk * hidden_size * _ACTIVATION_WIDTHS
     # A prompt that evicts, or whose attention is read, has one layer's scores in memory, twice over.
-    is_fused = retention.is_plain and model.kernel != "eager"
+    is_fused = retention.is_plain and model.fuses_prompts
     scores = 0 if is_fused else 2 * heads * chunk * (held + chunk)
     # A method's queries wait beside the keys until it has scored them, and a covariance is as large as a head's width.
     head_width = hidden_size // max(heads, 1)

@@ -18,7 +18,7 @@ from harness.providers.local.resolution import (
     check_added_tokens,
     check_lengths,
     with_model,
-    with_saved_chunks,
+    with_saved_defaults,
     with_schedule,
     with_template,
 )
@@ -56,7 +56,9 @@ class EngineProvider(Provider):
         asked = folder.with_model_choices(cell.settings, full_name)
         checkpoint = self._with_saved_context(self._open(asked.model), [cell.origin] if cell.origin else folder.saved)
         spec = with_model(asked, checkpoint, note, self.runs_here)
-        spec = with_saved_chunks(spec, folder.saved, note)
+        spec = with_saved_defaults(spec, folder.saved, note)
+        if spec.model != checkpoint.settings:
+            checkpoint = replace(checkpoint, settings=replaced(checkpoint.settings, cuda_graphs=spec.model.cuda_graphs))
         spec = with_schedule(spec, cell.prompts, note)
         if spec.task.answers_prompts:
             check_lengths(cell.prompts, spec.template.system)

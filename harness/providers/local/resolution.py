@@ -39,13 +39,18 @@ def with_model(asked: Settings, checkpoint: Checkpoint, note: Note, runs_here: b
     return replaced(settings, sampling=_sampling(settings.sampling, checkpoint, note))
 
 
-def with_saved_chunks(settings: RunSpec, saved: Sequence[SavedRun], note: Note) -> RunSpec:
-    """Keeps `auto` to the size that was once the default, where all of a folder's runs on this device have it."""
-    sizes = {run.spec.runner.chunk_size for run in saved if run.spec.model.device == settings.model.device}
-    if settings.runner.chunk_size != "auto" or sizes != {LEAST_AUTO_CHUNK}:
+def with_saved_defaults(settings: RunSpec, saved: Sequence[SavedRun], note: Note) -> RunSpec:
+    """Keeps `auto` to what was once a GPU's default, where all of a folder's runs on this device have that."""
+    specs = [run.spec for run in saved if run.spec.model.device == settings.model.device]
+    if {spec.runner.chunk_size for spec in specs} != {LEAST_AUTO_CHUNK}:
         return settings
-    note(f"Using runner.chunk_size={LEAST_AUTO_CHUNK}, as the saved runs did. For `auto`, name a new out.")
-    return _with_chunk_size(settings, LEAST_AUTO_CHUNK)
+    if settings.runner.chunk_size == "auto":
+        note(f"Using runner.chunk_size={LEAST_AUTO_CHUNK}, as the saved runs did. For `auto`, name a new out.")
+        settings = _with_chunk_size(settings, LEAST_AUTO_CHUNK)
+    if settings.model.cuda_graphs == "auto" and not any(spec.model.cuda_graphs for spec in specs):
+        note("Using model.cuda_graphs=false, as the saved runs did. For `auto`, which is faster, name a new out.")
+        settings = replaced(settings, model=replaced(settings.model, cuda_graphs=False))
+    return settings
 
 
 def _with_chunk_size(settings: RunSpec, size: ChunkSize) -> RunSpec:
