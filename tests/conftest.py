@@ -1,13 +1,17 @@
 import contextlib
+import fcntl
 import gc
 import inspect
 import itertools
+import os
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from _pytest import runner
 from hypothesis import settings
+from numba.core.dispatcher import Dispatcher
 
 import harness
 from harness.cli import main
@@ -30,7 +34,7 @@ settings.load_profile("seeded")
 UNADORNED = ("runner.compare=false", "runner.report=false")
 # These see the passes that loading and warming up make.
 _WATCH_LOADING = {"loads", "fed", "steps", "clock"}
-_TESTS_BETWEEN_FULL_COLLECTIONS = 200
+_TESTS_BETWEEN_FULL_COLLECTIONS = 1000
 _finished_tests = itertools.count(1)
 
 
@@ -61,9 +65,19 @@ def pytest_collection():
 
 
 def pytest_collection_finish():
+    gc.set_threshold(50_000)  # each test ends with a collection
     gc.enable()
     # Every run collects garbage before it measures, and would otherwise walk all of torch and transformers each time.
     gc.freeze()
+
+
+def pytest_runtest_protocol(item, nextitem):
+    return runner.pytest_runtest_protocol(item, nextitem)
+
+
+# Python maps its frames 16 KiB at a time and unmaps them at once, so each call across an edge is a page fault.
+# A frame of just over 1 MiB gets a block of 2, in which all of a test's frames then fit.
+pytest_runtest_protocol.__code__ = pytest_runtest_protocol.__code__.replace(co_stacksize=2**17)
 
 
 def pytest_runtest_logfinish():
@@ -96,6 +110,38 @@ def composed_once():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Catalogue, "__init__", sharing)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_once(tmp_path_factory):
+    """A worker waits for a kernel that another is compiling, and then finds it in the cache."""
+    folder, compile_kernel = tmp_path_factory.getbasetemp().parent, Dispatcher.compile
+
+    def in_turn(self, signature):
+        with (folder / f"{self.py_func.__name__}.lock").open("w") as lock:
+            with contextlib.suppress(OSError):  # on a deadlock, both compile
+                fcntl.lockf(lock, fcntl.LOCK_EX)
+            return compile_kernel(self, signature)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            patch.setattr(Dispatcher, "compile", in_turn)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_children():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent / "child_site"), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Only a power cut would show the difference. A closed file is still refused."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
         yield
 
 

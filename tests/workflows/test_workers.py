@@ -4,7 +4,9 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -142,14 +144,20 @@ def test_a_search_keeps_text_as_text_and_never_ranks_an_overflow(run):
         run(*SEARCH, f"prompts.message={'word ' * 1000}end")
 
 
-def test_a_worker_ends_with_the_process_that_launched_it():
+def work_for(caller, ready):
+    workers_module._in_caller_folder(".", caller, lambda seconds: ready.touch() or time.sleep(seconds), 600)
+
+
+def test_a_worker_ends_with_the_process_that_launched_it(start, tmp_path):
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as caller:
-        call = f"workers._in_caller_folder('.', {caller.pid}, input, 'ready\\n')"
-        program = f"from harness.commands import workers; {call}"
-        with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
-            assert (worker.stdout.readline(), worker.poll()) == (b"ready\n", None)
-            caller.kill()
-            assert worker.wait(timeout=60) == 1
+        worker = start(prepare=partial(work_for, caller.pid, tmp_path / "ready"))
+        while worker.process.is_alive() and not (tmp_path / "ready").exists():
+            time.sleep(0.01)
+        assert worker.process.is_alive()
+        caller.kill()
+        worker.process.join(60)
+        assert worker.process.exitcode == 1
+        assert "Traceback" not in worker.wait()[1]
 
 
 @pytest.mark.parametrize(("devices", "workers"), [("cuda", 4), ("cuda:1", 1), ("mps", 1), ("cpu", 6), ("cpu,cuda", 4)])
