@@ -1,8 +1,7 @@
 """Behaviour on real models, against stock transformers and the StreamingLLM authors' losses."""
 
 import json
-import subprocess
-import sys
+from functools import cache
 
 import numpy as np
 import pytest
@@ -11,14 +10,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import harness
 from harness.cache import Full, Sink
+from harness.engine import loaded_model
 from harness.engine.cpu_kernels.openmp import HAS_TEAM
 from harness.engine.jobs import Scoring
 from harness.engine.loop import Finished
+from harness.providers.local import group_runner
 from tests.conftest import UNADORNED
 from tests.driving import backend_for, journal, logits_under, manifest, stock_greedy
 from tests.internals import Engine
 from tests.models import DISTILGPT2, PYTHIA, SMOLLM2
-from tests.test_cli import RUN
 
 pytestmark = pytest.mark.pretrained
 
@@ -29,6 +29,11 @@ def stock(name):
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
+@cache
+def backend_of(name):
+    return backend_for(stock(name))
+
+
 def reference_lines(shared, name):
     lines = map(json.loads, (shared / "reference" / "losses.jsonl").read_text().splitlines())
     selected = [line for line in lines if line["model"] == name]
@@ -37,11 +42,19 @@ def reference_lines(shared, name):
 
 
 @pytest.mark.parametrize("name", TOLERANCE)
-def test_scoring_matches_the_reference_on_every_token(run, shared, name):
+def test_scoring_matches_the_reference_on_every_token(run, shared, name, monkeypatch):
+    models, load = {}, loaded_model.LoadedModel
+
+    def load_once(checkpoint):
+        if checkpoint.settings not in models:
+            models[checkpoint.settings] = load(checkpoint)
+        return models[checkpoint.settings]
+
+    monkeypatch.setattr(loaded_model, "LoadedModel", load_once)
     for line in reference_lines(shared, name):
-        cache = [f"cache.{key}={line[key]}" for key in ("budget", "sinks") if line[key]]
+        sizes = [f"cache.{key}={line[key]}" for key in ("budget", "sinks") if line[key]]
         text = [f"prompts.path={shared / 'reference' / 'passage.txt'}", "task.max_tokens=769"]
-        results = run(f"model.name={name}", "task=score", f"cache={line['cache']}", *cache, *text)
+        results = run(f"model.name={name}", "task=score", f"cache={line['cache']}", *sizes, *text)
         tokens = results.tokens
         assert manifest(results)["compute_path"] == {SMOLLM2: "fused", PYTHIA: "mixed"}[name] or not HAS_TEAM
         assert tokens["token_id"].tolist() == line["token_ids"][1:]
@@ -53,7 +66,7 @@ def test_scoring_matches_the_reference_on_every_token(run, shared, name):
 def test_scoring_in_small_chunks_matches_the_reference(shared, request, name, chunk_size):
     """The four caches share one batch, which takes a third of the time of four runs."""
     length = None if request.config.getoption("whole") else 300  # past the largest budget
-    backend = backend_for(stock(name))
+    backend = backend_of(name)
     engine, expected = Engine(backend, torch.device("cpu"), chunk_size), {}
     for line in reference_lines(shared, name):
         strategy = Sink(budget=line["budget"], sinks=line["sinks"]) if line["budget"] else Full()
@@ -87,7 +100,7 @@ def test_generation_under_eviction_equals_scoring_its_own_output(run):
         *("cache=sink", "cache.budget=48", "prompts.conversation=continuous", "prompts.limit=2"),
         *("sampling.max_new_tokens=32", "sampling.stop=['. The']"),
     )
-    turns, backend = journal(results), backend_for(stock(SMOLLM2))
+    turns, backend = journal(results), backend_of(SMOLLM2)
     assert "stop" in {turn["finish_reason"] for turn in turns}
     for turn in turns:
         stream, response = turn["context"] + turn["response_ids"], turn["response_ids"]
@@ -109,21 +122,25 @@ def test_the_appended_stream_is_the_tokenizer_s_own_conversation(run):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", TOLERANCE)
-def test_half_precision_passes_the_check_at_load(run, name, dtype):
+def test_half_precision_passes_the_check_at_load(run, name, dtype, monkeypatch):
+    # The warm-up checks nothing, and a CPU's 16-bit products are slow.
+    monkeypatch.setattr(group_runner, "_FEWEST_TOKENS", 8)
+    monkeypatch.setattr(group_runner, "_TOKENS_A_ROW", 8)
     results = run(
         f"model.name={name}", f"model.dtype={dtype}", "cache=sink", "prompts.message=Hi", "sampling.max_new_tokens=1"
     )
     assert (manifest(results)["backend"], manifest(results)["status"]) == ("packed", "done")
 
 
-def test_memory_figures_do_not_depend_on_the_order_of_the_runs(tmp_path):
+def test_memory_figures_do_not_depend_on_the_order_of_the_runs(tmp_path, start):
     """Pitfall: misleading numbers. Each order gets a process of its own, as it would from a user."""
     summaries = []
     for order in ("full,sink", "sink,full"):
         out = tmp_path / order.replace(",", "_")
         settings = ["cache.budget=64", "prompts.conversation=continuous", "sampling.max_new_tokens=2"]
         settings += UNADORNED
-        subprocess.run([sys.executable, RUN, "-m", f"cache={order}", *settings, f"out={out}"], check=True)
+        status, printed = start("-m", f"cache={order}", *settings, f"out={out}").wait()
+        assert status == 0, printed
         summaries.append(harness.load(out).summary.set_index("cache").sort_index())
     first, second = summaries
     assert first["cache_bytes"].equals(second["cache_bytes"])

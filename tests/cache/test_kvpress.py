@@ -19,6 +19,7 @@ from harness.records import PromptSpan
 from harness.settings import ModelSettings, SamplingSettings
 from tests.driving import journal, write_prompts
 from tests.models import SMOLLM2
+from tests.remembered import remember_products
 
 pytestmark = pytest.mark.pretrained
 
@@ -65,7 +66,8 @@ def assert_as_kvpress(ended, run, context_tokens):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
-def test_each_run_alone(reference, kernels, request):
+def test_each_run_alone(reference, kernels, request, monkeypatch):
+    remember_products(monkeypatch)
     # The portable path takes every third run here, and all of them in the batch below.
     step = 1 if kernels == "auto" or request.config.getoption("whole") else 3
     for run in reference["runs"][::-step]:
@@ -75,7 +77,8 @@ def test_each_run_alone(reference, kernels, request):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
-def test_all_runs_from_one_prefill_in_a_ragged_batch(reference, kernels):
+def test_all_runs_from_one_prefill_in_a_ragged_batch(reference, kernels, monkeypatch):
+    remember_products(monkeypatch)
     context, question = reference["context_ids"], reference["question_ids"]
     strategies = [strategy_of(run, reference) for run in reference["runs"]]
     retention = shared_retention([strategy.retention() for strategy in strategies])
@@ -91,7 +94,8 @@ def test_all_runs_from_one_prefill_in_a_ragged_batch(reference, kernels):
         assert_as_kvpress(ended[job], run, len(context))
 
 
-def test_a_record_is_fed_and_replayed_as_kvpress_does(reference, tmp_path):
+def test_a_record_is_fed_and_replayed_as_kvpress_does(reference, tmp_path, monkeypatch):
+    remember_products(monkeypatch)
     record = {name: reference[name] for name in ("context", "question", "answer_prefix")}
     results = harness.run(
         [
