@@ -26,10 +26,14 @@ def rounded(numbers, bits, dim):
 
 
 class NaiveCache:
+    # Only attention joins their tokens, so all of a layer's can take their turns before the next layer's.
+    layer_by_layer = ("llama", "mistral", "gemma2")
+
     def __init__(self, model, kind, budget=None, bits=None, prompts=(), **options):
         self.model, self.kind, self.budget, self.bits = copy.deepcopy(model), kind, budget, bits
         self.prompts, self.options = prompts, options
         self.layers, self.most_seen = {}, 0
+        self.is_layer_by_layer = model.config.model_type in self.layer_by_layer
         AttentionInterface.register(
             "naive", lambda module, *arguments, **named: module.naive(module, *arguments, **named)
         )
@@ -37,10 +41,12 @@ class NaiveCache:
         self.model.set_attn_implementation("naive")
         for layer in self.model.model.layers:
             if hasattr(layer, "self_attn"):
-                layer.self_attn.naive = self.attend
+                layer.self_attn.naive = self.attend_each if self.is_layer_by_layer else self.attend
 
     @torch.inference_mode()
     def logits(self, ids):
+        if self.is_layer_by_layer:
+            return self.model(torch.tensor([ids]), use_cache=False).logits[0]
         rows = []
         # It serves recurrent layers, and tells Llama 4 the position. Attention takes only the newest key from it.
         stock = DynamicCache(config=self.model.config)
@@ -51,6 +57,12 @@ class NaiveCache:
 
     def held(self):
         return [[entry.position for entry in head] for heads in self.layers.values() for head in heads]
+
+    def attend_each(self, module, query, key, value, mask, **options):
+        outputs = []
+        for self.position, token in enumerate(zip(query.split(1, 2), key.split(1, 2), value.split(1, 2), strict=True)):
+            outputs.append(self.attend(module, *token, mask, **options)[0])
+        return torch.cat(outputs, 1), None
 
     def attend(self, module, query, key, value, mask, scaling, sliding_window=None, softcap=None, s_aux=None, **_):
         position, heads = self.position, self.layers.setdefault(module.layer_idx, [[] for _ in key[0]])

@@ -15,6 +15,8 @@ UNSCORED = 4
 class NaiveSchedules(NaiveCache):
     """For models without a sliding window. `prompts` are PromptSpans."""
 
+    layer_by_layer = ()  # its layers compete for places
+
     def __init__(self, model, kind, prompts, schedule, allocation="uniform", ratio=None, **options):
         super().__init__(model, kind, prompts=prompts, **options)
         self.schedule, self.allocation, self.ratio = schedule, allocation, ratio
