@@ -1,5 +1,8 @@
 """Triton's interpreter, made quicker and stricter: it refuses an address outside the tensors of its launch."""
 
+from dataclasses import replace
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
@@ -35,10 +38,32 @@ class Traffic:
             self._touched.setdefault((kind, pointers.get_element_ty().primitive_bitwidth // 8), []).append(addresses)
 
 
+def spare_repeated_work(monkeypatch):
+    language, own = interpreter.tl.core, interpreter.interpreter_builder
+    numpy_type, describe_block, blocks = cache(interpreter._get_np_dtype), language.block_type.__init__, {}
+
+    def describe_once(self, element, shape):
+        key = element.name, type(shape), *map(language._unwrap_if_constexpr, shape)
+        if key not in blocks:
+            describe_block(self, element, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key], element_ty=element)
+
+    monkeypatch.setattr(language.block_type, "__init__", describe_once)
+    monkeypatch.setattr(
+        interpreter,
+        "_get_np_dtype",
+        lambda kind: np.dtype(np.uint64) if kind.scalar.is_ptr() else numpy_type(kind.scalar),
+    )
+    # Unless it debugs, it works out whether an integer overflows and then drops the answer.
+    monkeypatch.setattr(own, "options", replace(own.options, sanitize_overflow=own.options.debug))
+
+
 @pytest.fixture
 def interpreted(monkeypatch):
     if not attention.IS_INTERPRETED:
         pytest.skip("needs TRITON_INTERPRET=1")
+    spare_repeated_work(monkeypatch)
     traffic = Traffic()
     builder = interpreter.InterpreterBuilder
     load, store, launch, patch = (
