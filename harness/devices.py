@@ -187,8 +187,8 @@ def release() -> None:
         torch.cuda.empty_cache()
 
 
-def keeps_peak(device: torch.device) -> bool:
-    return device.type == "cuda" or (device.type == "cpu" and os.access(_CLEAR_REFS, os.W_OK))
+def keeps_resident_peak(device: torch.device) -> bool:
+    return device.type == "cpu" and os.access(_CLEAR_REFS, os.W_OK)
 
 
 class MemoryMeter:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from harness.cache.kv_cache import Cache
-from harness.devices import MemoryMeter, keeps_peak, synchronize
+from harness.devices import MemoryMeter, keeps_resident_peak, synchronize
 from harness.engine.backends.base import Backend, Feed
 from harness.engine.jobs import Generation, Job, Output, Prefill
 from harness.engine.sampling import ChooseTokens, choose_tokens
@@ -42,7 +42,6 @@ class _StepCost:
     seconds: float
     batch_size: int
     peak_memory_bytes: int
-    has_captured: bool  # whether the step captured a CUDA graph
 
 
 class Engine:
@@ -60,7 +59,7 @@ class Engine:
         self._chunk_size = chunk_size_on(device.type, chunk_size)
         self._choose = choose
         self._meter = MemoryMeter(device) if metered else None
-        self._has_high_water_mark = keeps_peak(device)
+        self._has_high_water_mark = keeps_resident_peak(device)
         self._running: dict[Job, _JobStats] = {}  # the batch
 
     def submit(self, job: Job) -> None:
@@ -88,13 +87,12 @@ class Engine:
     def step(self) -> list[TokenEvent]:
         if self._meter and not all(stats.has_run for stats in self._running.values()):
             self._take_peak(self._meter)  # a new job's peak starts here
-        untimed_s = self._backend.untimed_s
         started = self.clock()
         schedule = self._schedule()
         logits = self._forward(schedule)
         outputs = self._sample(logits)
         seconds = self.clock() - started
-        cost = _StepCost(seconds, len(self._running), self._peak_memory(), self._backend.untimed_s > untimed_s)
+        cost = _StepCost(seconds, len(self._running), self._peak_memory())
         return [event for job, stats in self._running.items() for event in stats.add_step(outputs.get(job, ()), cost)]
 
     def clock(self) -> float:
@@ -142,7 +140,8 @@ class Engine:
         return outputs
 
     def _peak_memory(self) -> int:
-        # CUDA and Linux track a high-water mark. Reading it costs 5% of a small step, so wait until a job ends.
+        # Linux tracks a high-water mark. Reading it costs 5% of a small step, so wait until a job ends.
+        # On a GPU the unused room changes from step to step, so each step has a peak of its own.
         must_read = not self._has_high_water_mark or any(job.finish_reason for job in self._running)
         return self._take_peak(self._meter) if self._meter and must_read else 0
 
@@ -163,7 +162,6 @@ class _JobStats:
         self._batch_sizes: list[int] = []
         self._elapsed_s = 0.0
         self._step_share_s = 0.0
-        self._capturing_tokens: list[int] = []
         self._ttft_s: float | None = None
         self._removed_share: float | None = None  # when its first token came
         self._peak_memory_bytes = 0
@@ -196,8 +194,6 @@ class _JobStats:
             if job.finish_reason and output is outputs[-1]:
                 step_s += sum(self._pending_s)  # a search goes on past the end of its best answer
             token = Token(output.position, output.token_id, output.nll, step_s, job.bytes_at(output.position))
-            if cost.has_captured:
-                self._capturing_tokens.append(len(self._tokens))
             self._tokens.append(token)
             events.append(TokenEvent(job, token, output.text))
         return events
@@ -224,6 +220,5 @@ class _JobStats:
             removed_share=compression.removed_share if compression else self._removed_share,
             compression_s=compression.seconds() if compression else None,
             step_share_s=self._step_share_s,
-            capturing_tokens=tuple(self._capturing_tokens),
         )
         return Finished(job, self._tokens, measures)

@@ -77,6 +77,12 @@ class RunRecorder:
             self._count(turn)
 
         manifest = self.manifest
+        notes = list(setup.notes)
+        if self._turn_count and "triton" in {manifest.attention} ^ {setup.attention}:
+            notes.append(
+                f"Warning: the first turns of {manifest.run_id} attended by {manifest.attention}, and the rest do by "
+                f"{setup.attention}, so its times mix the two. Name a new out to time it."
+            )
         manifest.backend = setup.backend
         manifest.attention = setup.attention
         manifest.compute_path = setup.compute_path
@@ -88,7 +94,7 @@ class RunRecorder:
         if self._setup is None and self._turn_count < self.run.driver.turn_count:
             self._add_attempt(setup, interleaving)
         write_manifest(self._path, manifest)
-        for note in setup.notes:
+        for note in notes:
             self.note(note)
         self._end_if_whole()
         return journalled

@@ -88,7 +88,7 @@ def _figures(trials: Sequence[TurnRecord], rows: int) -> dict[str, Any]:
 def _token_s(trial: TurnRecord) -> float:
     """The mean seconds of a trial's decode steps.
 
-    Each trial captures its CUDA graphs anew, which a long run seldom does. So those steps are left out.
+    A journal may mark steps that ran without their CUDA graph, which a long run seldom does. Those are left out.
     """
     steps = list(enumerate(trial.tokens.step_s))[1:]
     replayed = [seconds for index, seconds in steps if index not in trial.measures.capturing_tokens]

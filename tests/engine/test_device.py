@@ -1,5 +1,6 @@
 """What a GPU asks of a step, on a simulated one: few operations, few waits, and no tensor from the host."""
 
+import time
 from functools import cache, partial
 from types import SimpleNamespace
 
@@ -226,6 +227,7 @@ def test_auto_falls_back_with_a_note_where_true_is_refused(device):
 @pytest.mark.parametrize("strategy", [Full(), Sink(budget=40, bits=4)], ids=label)
 def test_a_reserved_pool_keeps_its_place_from_one_conversation_to_the_next(device, strategy):
     backend = device.backend_for(model(num_hidden_layers=1))
+    backend.graphs = DecodeGraphs(DEVICE)
     with backend.reserving(strategy.retention(), rows=2, tokens=100), torch.inference_mode():
         (pool,) = backend._pools.values()
         version = pool.version
@@ -240,6 +242,7 @@ def test_a_reserved_pool_keeps_its_place_from_one_conversation_to_the_next(devic
 
 def test_neither_a_reservation_nor_growth_fills_the_device(device, monkeypatch):
     backend = device.backend_for(model())
+    backend.graphs = DecodeGraphs(DEVICE)
     store = backend.new_cache(Full().retention())
     pool = store.groups[0].pool.slots
     for module in (allocator, reservation):
@@ -256,6 +259,7 @@ def test_neither_a_reservation_nor_growth_fills_the_device(device, monkeypatch):
 
 def test_reserved_room_that_no_cache_used_is_no_part_of_the_peak(device, monkeypatch):
     backend = device.backend_for(model())
+    backend.graphs = DecodeGraphs(DEVICE)
     keeper = backend.new_cache(Full().retention())
     pool = keeper.groups[0].pool.slots
     monkeypatch.setattr(
@@ -270,11 +274,22 @@ def test_reserved_room_that_no_cache_used_is_no_part_of_the_peak(device, monkeyp
     assert peaks == [2 * (2 + 2 * pages) * pool.page_bytes for pages in (4, 2)]
 
 
-def test_the_graphs_of_all_pools_share_their_memory_also_once_a_pool_has_moved(device):
+def test_all_graphs_share_their_memory_until_a_wider_step_starts_it_afresh(device):
     backend = device.backend_for(model(num_hidden_layers=1))
-    backend.graphs, memories = DecodeGraphs(DEVICE), set()
+    backend.graphs, memories = DecodeGraphs(DEVICE), []
     ids, full, quantised = random_ids(700), *(backend.new_cache(Full(bits=bits).retention()) for bits in (None, 8))
     for store, stop in ((full, 1), (full, 699), (full, 700), (quantised, 1)):
         backend.forward([Feed(store, ids, stop, 0)])
-        memories |= {graph.graph.pool() for graphs in backend.graphs._by_pool.values() for graph in graphs.values()}
-    assert (backend.graphs.captures, len(memories)) == (3, 1)
+        memories.append([graph.graph.pool() for graph in backend.graphs._graphs()])
+    (narrow,), _, (wide,), both = memories
+    assert (narrow is wide, both) == (False, [wide, wide])
+
+
+def test_a_capture_and_its_rehearsals_are_outside_the_clock(device, monkeypatch):
+    backend = device.backend_for(model(num_hidden_layers=1))
+    backend.graphs = DecodeGraphs(DEVICE)
+    monkeypatch.setattr(time, "perf_counter", lambda: device.operations)
+    engine = engine_with(backend, Full(), 1, 5)
+    _, capturing, *replayed = [event.token.step_s for event in engine.events() if not isinstance(event, Finished)]
+    assert backend.graphs.capture_s > capturing
+    assert capturing == pytest.approx(replayed[0], rel=0.1)

@@ -129,7 +129,7 @@ def test_a_graph_replays_the_kernel_with_fresh_lengths_pages_and_angles(name, mo
         with backend.reserving(retention, 1, 100):
             steps = [[logits.cpu() for logits in step] for step in decoded(backend, retention, (95,))[0]]
     torch.testing.assert_close(steps, expected, atol=5e-5, rtol=0)
-    assert (backend.graphs.captures, backend.graphs.replays) == (1, STEPS - 1)
+    assert (backend.graphs.captures, backend.graphs.replays) == (1, STEPS)
 
 
 def test_keys_that_are_not_finite_reach_the_logits():

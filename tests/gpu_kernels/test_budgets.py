@@ -178,7 +178,7 @@ def replayed_operations(backend, retention, rows):
             with Counter() as counter:
                 step(backend, caches)
             operations.append(counter.operations)
-    assert (backend.graphs.captures, backend.graphs.replays) == (1, GROUP + 1)
+    assert (backend.graphs.captures, backend.graphs.replays) == (1, GROUP + 2)
     return sorted(operations)
 
 

@@ -1,13 +1,16 @@
 """Runs that share batches and prefill, and the size of those batches."""
 
+import contextlib
 import errno
+import json
 
 import pytest
 import torch
 
 from harness import devices as memory
+from harness.engine import loaded_model
 from harness.providers.local import memory as batch_size
-from tests.driving import journal, manifest, tokens_by_turn, write_prompts
+from tests.driving import edit_journal, journal, manifest, run_folder, tokens_by_turn, write_prompts
 from tests.internals import PackedBackend, Sampler
 from tests.models import save, tiny_model
 
@@ -123,6 +126,29 @@ def test_auto_backs_off_when_memory_runs_out_and_a_number_does_not(run, monkeypa
     assert any("Memory held some batches" in caveat for caveat in results.caveats)
     fixed = run(*SMALL, "seed=0", "runner.batch_size=3").summary
     assert (fixed["status"].item(), "Lower runner.batch_size" in fixed["error"].item()) == ("failed", True)
+
+
+def test_a_run_goes_on_without_its_reservation_when_memory_runs_out(run, monkeypatch):
+    sweep, reservations = (*SMALL, "seed=0", "runner.batch_size=1"), []
+    expected = tokens_by_turn(run(*sweep))
+
+    @contextlib.contextmanager
+    def too_much(self, retention, rows, tokens):
+        reservations.append(rows)
+        yield exhaust_a_gpu()
+
+    monkeypatch.setattr(loaded_model, "has_graphs", lambda backend: True)
+    monkeypatch.setattr(PackedBackend, "reserving", too_much)
+    assert (tokens_by_turn(run(*sweep)), reservations) == (expected, [1])
+
+
+def test_a_run_that_is_resumed_with_another_kernel_says_that_its_times_mix(run):
+    sweep = (*SMALL, "seed=0", "runner.batch_size=1")
+    results = run(*sweep)
+    folder = run_folder(results)
+    edit_journal(folder, list.pop)
+    (folder / "manifest.json").write_text(json.dumps(manifest(results) | {"attention": "triton"}))
+    assert "attended by triton, and the rest" in " ".join(manifest(run(*sweep, f"out={results.path}"))["notes"])
 
 
 def test_a_run_that_fails_spares_those_that_share_its_batch(run, monkeypatch):

@@ -10,7 +10,8 @@ import harness
 from harness import InputError
 from harness.providers.local import speed as interleaving
 from harness.views.tables import speed_display
-from tests.internals import PackedBackend, headline
+from tests.driving import edit_journal, run_folder
+from tests.internals import headline
 from tests.models import save, tiny_model
 
 SPEED = ("task=speed", "task.lengths=[16,48]", "task.repeats=2", "sampling.max_new_tokens=4")
@@ -120,17 +121,17 @@ def test_what_would_be_ignored_or_mean_nothing_is_refused(run, overrides, messag
         run(*overrides)
 
 
-def test_a_step_that_captures_a_cuda_graph_is_left_out(run, clock, monkeypatch):
-    captures = []
+def test_a_first_step_counts_unless_its_journal_says_that_it_ran_without_its_cuda_graph(run, clock):
+    clock.cost = lambda feeds: 0.03 if feeds[0].cache.length in (16, 48) else 0.01
+    results = run(*SPEED)
+    assert (results.speed["token_s"] > 0.011).all()
 
-    def cost(feeds):
-        is_capturing = feeds[0].cache.length in (16, 48)
-        captures.append(is_capturing)
-        return 0.03 if is_capturing else 0.01
+    def mark(turns):
+        for turn in turns:
+            turn["measures"]["capturing_tokens"] = [1]
 
-    clock.cost = cost
-    monkeypatch.setattr(PackedBackend, "untimed_s", property(lambda self: sum(captures)))
-    table = run(*SPEED).speed
+    edit_journal(run_folder(results), mark)
+    table = harness.load(results.path).speed
     assert table["token_s"].tolist() == pytest.approx([0.01, 0.01])
     assert table["throughput_tokens_per_s"].tolist() == pytest.approx([100, 100])
 

@@ -15,18 +15,14 @@ _MOST_OF_FREE = 0.7
 
 @contextmanager
 def reserved(groups: Sequence[GroupCache], rows: int, tokens: int) -> Iterator[None]:
-    """Keeps room for so many caches with such empty groups, each fed so many tokens, or for as many as fit.
-
-    A CPU needs none: its pools grow cheaply, and there are no graphs.
-    """
-    groups = [group for group in groups if group.pool.device.type != "cpu"]
+    """Keeps room for so many caches with such empty groups, each fed so many tokens, or for as many as fit."""
     needs = {
         pool: rows * pages
         for group in groups
         for pool, pages in group.pool.pages_needed(group.held_after(tokens)).items()
     }
     needed_bytes = sum(int(pages.sum()) * pool.page_bytes for pool, pages in needs.items())
-    room = min((_MOST_OF_FREE * free_bytes(pool.device) for pool in needs), default=0)
+    room = _MOST_OF_FREE * min(free_bytes(pool.device) for pool in needs)
     share = min(1, room / max(1, needed_bytes))
     try:
         with torch.inference_mode():

@@ -90,6 +90,7 @@ def changes(stored: SavedRun, fresh: SavedRun) -> list[str]:
             "server's fingerprint": run.manifest.server_fingerprint,
             "back end": run.manifest.backend,
             "largest batch": round(run.largest_batch) if run.capabilities.has_cache else run.manifest.batch_limit,
+            "attention kernel": run.manifest.attention,
             "compute path": run.manifest.compute_path,
             "processes that wrote it": len(run.manifest.processes),
         }

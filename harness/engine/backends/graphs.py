@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from harness.cache.paged.batch import DecodePlan
+from harness.cache.paged.device_table import PADDING_LINE
 from harness.cache.paged.pool import KVPool
 from harness.python_gc import collector_paused
 
@@ -21,6 +22,7 @@ class _Graph:
     inputs: Sequence[Tensor]
     output: Tensor
     versions: Hashable  # of the pools whose addresses it holds
+    pages: int  # that a layer may read, with which its working memory grows
 
 
 class DecodeGraphs:
@@ -35,32 +37,55 @@ class DecodeGraphs:
         self._by_pool: WeakKeyDictionary[KVPool, dict[Hashable, _Graph]] = WeakKeyDictionary()
 
     def run(self, step: Callable[[], Tensor], tokens: Tensor, plans: Sequence[DecodePlan]) -> Tensor:
-        """Replays the step's graph, or captures one. The next call may overwrite the result.
+        """Replays the step's graph, after capturing it if it is new. The next call may overwrite the result.
 
         `step` may depend only on `tokens`, on the plans' tensors and shapes, and on the pools.
         """
         inputs = [tokens, *(tensor for plan in plans for tensor in plan.tensors())]
-        versions = tuple(plan.pool.version for plan in plans)
         shape = tuple(plan.shape for plan in plans)
+        graph = self._by_pool.get(plans[0].pool, {}).get(shape)
+        if graph is not None and graph.versions == _versions(plans):
+            for fixed, fresh in zip(graph.inputs, inputs, strict=True):
+                fixed.copy_(fresh)
+        else:
+            del graph
+            torch.cuda.synchronize(self._device)
+            started = time.perf_counter()
+            graph = self._add(step, inputs, plans, shape)
+            torch.cuda.synchronize(self._device)
+            self.capture_s += time.perf_counter() - started
+            self.captures += 1
+        self._replay(graph.graph)
+        self.replays += 1
+        return graph.output
+
+    def _add(
+        self, step: Callable[[], Tensor], inputs: Sequence[Tensor], plans: Sequence[DecodePlan], shape: Hashable
+    ) -> _Graph:
+        pages = max(len(plan.positions) * max(plan.addresses.widths) for plan in plans)
+        # The graphs' memory never shrinks, and would keep each narrower step's blocks beside the widest's.
+        if all(other.pages < pages for other in self._graphs()):
+            self._by_pool.clear()
+        versions = _versions(plans)
         known = self._by_pool.get(plans[0].pool, {})
-        if shape in known and known[shape].versions == versions:
-            return self._replay(known[shape], inputs)
-        current = {key: graph for key, graph in known.items() if graph.versions == versions}
-        # A capture computes nothing, and needs the step to have run once.
-        with _refusing_waits():
-            output = step()
-        torch.cuda.synchronize(self._device)
-        started = time.perf_counter()
-        roomy = (other.output[: len(output)] for other in current.values() if len(other.output) >= len(output))
-        result = next(roomy, output)  # the graphs of a pool share the place of their result
-        self._by_pool[plans[0].pool] = current | {shape: _Graph(self._capture(step, result), inputs, result, versions)}
-        self.capture_s += time.perf_counter() - started
-        self.captures += 1
-        return output
+        current = {key: other for key, other in known.items() if other.versions == versions}
+        # The step must run once before its capture, and a graph's first replay is slow.
+        with _on_the_padding_line(plans):
+            with _refusing_waits():
+                output = step()
+            roomy = (other.output[: len(output)] for other in current.values() if len(other.output) >= len(output))
+            output = next(roomy, output)  # the graphs of a pool share the place of their result
+            graph = _Graph(self._capture(step, output), inputs, output, versions, pages)
+            self._replay(graph.graph)
+        self._by_pool[plans[0].pool] = current | {shape: graph}
+        return graph
+
+    def _graphs(self) -> list[_Graph]:
+        return [graph for graphs in self._by_pool.values() for graph in graphs.values()]
 
     def _capture(self, step: Callable[[], Tensor], result: Tensor) -> torch.cuda.CUDAGraph:
         # All graphs share their working memory. cuBLAS's workspace lies in it, and must outlive any one of them.
-        sibling = next((other.graph for graphs in self._by_pool.values() for other in graphs.values()), None)
+        sibling = next((other.graph for other in self._graphs()), None)
         memory = sibling.pool() if sibling else None
         graph = torch.cuda.CUDAGraph()
         with (
@@ -72,13 +97,23 @@ class DecodeGraphs:
             result.copy_(step())
         return graph
 
-    def _replay(self, graph: _Graph, inputs: Sequence[Tensor]) -> Tensor:
-        for fixed, fresh in zip(graph.inputs, inputs, strict=True):
-            fixed.copy_(fresh)
+    def _replay(self, graph: torch.cuda.CUDAGraph) -> None:
         with torch.cuda.device(self._device):
-            graph.graph.replay()
-        self.replays += 1
-        return graph.output
+            graph.replay()
+
+
+def _versions(plans: Sequence[DecodePlan]) -> Hashable:
+    return tuple(plan.pool.version for plan in plans)
+
+
+@contextmanager
+def _on_the_padding_line(plans: Sequence[DecodePlan]) -> Iterator[None]:
+    """A step then adds to no token's statistics, and the real step writes over all else that it stores."""
+    with ExitStack() as restore:
+        for lines in (plan.addresses.lines for plan in plans if plan.addresses.lines is not None):
+            restore.callback(lines.copy_, lines.clone())
+            lines.fill_(PADDING_LINE)
+        yield
 
 
 @contextmanager

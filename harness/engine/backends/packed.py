@@ -1,7 +1,7 @@
 """The main back end: a batch's tokens go through the model as one sequence, and attend over the paged cache."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakValueDictionary
@@ -68,7 +68,7 @@ class PackedBackend(Backend):
             yield
 
     def reserving(self, retention: Retention, rows: int, tokens: int) -> AbstractContextManager[None]:
-        return reserved(self.new_cache(retention).groups, rows, tokens)
+        return reserved(self.new_cache(retention).groups, rows, tokens) if self.graphs else nullcontext()
 
     def take_spare_bytes(self) -> int:
         with torch.inference_mode():

@@ -42,13 +42,14 @@ class GroupRunner:
         self._runs = runs
         self._auto_limit = auto_limit
         self._observer = observer
+        self._reserves = model.compute_path == "cuda_graphs"
         self._warm_up()
 
     def run(self, recorders: Sequence[RunRecorder], activity: str) -> None:
         """Runs the group.
 
-        After an error the runs go on from their journals: in smaller batches if memory ran out, and else in two
-        halves, until only the run at fault has failed.
+        After an error the runs go on from their journals. If memory ran out, they first do without a reservation, and
+        then take smaller batches. Otherwise they go in two halves, until only the run at fault has failed.
         """
         recorders = [recorder for recorder in recorders if recorder.is_open]
         if not recorders:
@@ -63,14 +64,18 @@ class GroupRunner:
             raise
         except Exception as error:
             exhausted = is_out_of_memory(error)
+            frees_room = exhausted and self._reserves
             backs_off = exhausted and rows > 1 and recorders[0].run.driver.shares_batches
-            if len(recorders) == 1 and not backs_off:
+            if len(recorders) == 1 and not (frees_room or backs_off):
                 key = "runner.batch_size" if rows > 1 else "runner.chunk_size or cache.budget"
                 recorders[0].fail(error, f"\nMemory ran out. Lower {key}." if exhausted else "")
                 return
 
         release()  # out here, where the error no longer holds the batch's tensors
-        if backs_off:
+        if frees_room:
+            self._reserves = False
+            self.run(recorders, activity)
+        elif backs_off:
             self._auto_limit = rows // 2
             for recorder in recorders:
                 recorder.note(f"Warning: memory ran out in a batch of {rows}, so batches now hold {rows // 2}.")
@@ -125,7 +130,7 @@ class GroupRunner:
             prefix_cache = PrefixCache(engine_driver(first).common_prefix(), partial(backend.new_cache, retention))
         engine = self._model.engine(strategy, first.spec.runner.chunk_size)
         scheduler = Scheduler(engine, scripts_by_prompt, self._observer, first.spec.runner.stream, prefix_cache)
-        with _reserving(backend, [recorder.run for recorder in recorders], rows):
+        with _reserving(backend, [recorder.run for recorder in recorders if self._reserves], rows):
             scheduler.run(rows)
 
 
