@@ -26,7 +26,7 @@ def decode(setting: Setting, name: str = SMALL) -> Iterator[Result]:
             file, flash = llama.call("fastest", files, setting.threads, ids, expected)
             peer = llama_cpp_name(file, flash)
             contenders[peer] = partial(llama.call, "decode", file, flash, setting.threads, ids, _NEW_TOKENS)
-            targets[peer] = "0.6"
+            targets[peer] = "1.1"
         interleaved(contenders, 1)
         figures = interleaved(contenders, setting.quick_rounds)
     our_figures = figures.pop("ours")
