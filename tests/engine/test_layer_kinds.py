@@ -252,7 +252,7 @@ def test_half_precision_follows_stock_in_the_same_dtype(tmp_path, architecture):
 @pytest.mark.parametrize("architecture", ["mamba", "jamba"])
 def test_a_scan_that_forgets_its_state_gets_single_tokens_though_no_probe_notices(monkeypatch, architecture):
     model = pair(architecture)[0]
-    monkeypatch.setattr("harness.engine.backends.probe._is_close", lambda *_: True)
+    monkeypatch.setattr("harness.engine.backends.probe.is_close", lambda *_: True)
     assert_close(logits_under(backend_for(model), Full(), IDS, 13), stock_logits(model, IDS))
 
 

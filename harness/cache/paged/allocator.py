@@ -115,9 +115,11 @@ class PagePool:
 
     def read_metadata(self, names: Sequence[str], table: Integers | Tensor) -> dict[str, Tensor]:
         """Reads each named array of metadata as [layers, ..., slots], by a page table [layers, ..., pages]."""
-        if not isinstance(table, Tensor):
-            table = upload(table, self.device)
-        pages = (table + upload(self.layer_offsets(table.ndim), self.device)).flatten()
+        offsets = self.layer_offsets(table.ndim)
+        if isinstance(table, Tensor):
+            pages = (table + upload(offsets, self.device)).flatten()
+        else:
+            pages = upload((table + offsets).ravel(), self.device)
         shape = (*table.shape[:-1], -1)
         return {name: self.metadata[name].flatten(0, 1).index_select(0, pages).view(shape) for name in names}
 

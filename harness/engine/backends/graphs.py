@@ -44,18 +44,15 @@ class DecodeGraphs:
         inputs = [tokens, *(tensor for plan in plans for tensor in plan.tensors())]
         shape = tuple(plan.shape for plan in plans)
         graph = self._by_pool.get(plans[0].pool, {}).get(shape)
-        if graph is not None and graph.versions == _versions(plans):
-            for fixed, fresh in zip(graph.inputs, inputs, strict=True):
-                fixed.copy_(fresh)
-        else:
-            del graph
+        if graph is None or graph.versions != _versions(plans):
+            del graph  # so that its memory can go before the next capture
             torch.cuda.synchronize(self._device)
             started = time.perf_counter()
             graph = self._add(step, inputs, plans, shape)
             torch.cuda.synchronize(self._device)
             self.capture_s += time.perf_counter() - started
             self.captures += 1
-        self._replay(graph.graph)
+        self._replay(graph, inputs)
         self.replays += 1
         return graph.output
 
@@ -76,7 +73,7 @@ class DecodeGraphs:
             roomy = (other.output[: len(output)] for other in current.values() if len(other.output) >= len(output))
             output = next(roomy, output)  # the graphs of a pool share the place of their result
             graph = _Graph(self._capture(step, output), inputs, output, versions, pages)
-            self._replay(graph.graph)
+            self._replay(graph, inputs)
         self._by_pool[plans[0].pool] = current | {shape: graph}
         return graph
 
@@ -97,9 +94,11 @@ class DecodeGraphs:
             result.copy_(step())
         return graph
 
-    def _replay(self, graph: torch.cuda.CUDAGraph) -> None:
+    def _replay(self, graph: _Graph, inputs: Sequence[Tensor]) -> None:
+        for fixed, fresh in zip(graph.inputs, inputs, strict=True):
+            fixed.copy_(fresh)
         with torch.cuda.device(self._device):
-            graph.replay()
+            graph.graph.replay()
 
 
 def _versions(plans: Sequence[DecodePlan]) -> Hashable:
