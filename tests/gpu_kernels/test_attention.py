@@ -166,14 +166,14 @@ FAULTS = {
     "later splits are not joined": ("first += JOINED", "first += splits", "many sinks"),
     "sinks meet the moved query": ("tl.load(shown_queries +", "tl.load(moved_queries +", "Sink"),
     "sinks count twice": ("tl.where(is_of_sinks, 0, renumbered_sinks)", "tl.where(is_of_sinks, 0, 0)", "Sink"),
-    "the new key is not moved": ("partners).to(tl.float32) * row_sin\n", "partners).to(tl.float32) * 0\n", "Sink"),
+    "the new key is not moved": ("key_partners, row_cos, row_sin)", "key_partners, row_cos, row_sin * 0)", "Sink"),
     "weights replace their total": ("earlier + drawn", "drawn", "H2O"),
     "the open group is read as codes": (
         "is_open = is_held & (key_positions >=",
         "is_open = is_held & (key_positions >",
         "8 bits",
     ),
-    "all codes of a byte are its first": (">> channels // BYTES * BITS &", "&", "4 bits"),
+    "all codes of a byte are its first": (" >> shifts)", ")", "4 bits"),
     "a window is one token too long": ("- positions < reach", "- positions <= reach", None),
 }
 

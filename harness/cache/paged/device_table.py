@@ -16,9 +16,8 @@ class DeviceTable:
     """Each conversation has a line of it for as long as it lives, whichever batches it joins."""
 
     def __init__(self, layers: int, heads: int, device: torch.device) -> None:
-        self.tensor = torch.zeros(
-            layers, 1, heads, 1, dtype=torch.int32, device=device
-        )  # [layers, lines, heads, pages]
+        # [layers, lines, heads, pages]
+        self.tensor = torch.zeros(layers, 1, heads, 1, dtype=torch.int32, device=device)
         self._no_pages = np.zeros((layers, heads, 0), np.int32)
         self._sent: dict[int, Integers] = {}  # what each line holds
         self._lines: WeakKeyDictionary[PageTable, int] = WeakKeyDictionary()

@@ -51,14 +51,18 @@ def store_token(
         row_cos = tl.load(cos + angles, mask=is_channel)
         row_sin = tl.load(sin + angles, mask=is_channel)
         partners = tl.load(partner + channels, mask=is_channel, other=0)
-        key = key.to(tl.float32) * row_cos + tl.load(keys + head * KEY_DIM + partners).to(tl.float32) * row_sin
+        key_partners = tl.load(keys + head * KEY_DIM + partners)
+        key = _rotated(key, key_partners, row_cos, row_sin)
+
         members = tl.arange(0, GROUP_TILE)[:, None]
-        starts = (head * GROUP + members) * KEY_DIM
+        query_starts = (head * GROUP + members) * KEY_DIM
+        query_places = query_starts + channels[None, :]
+        partner_places = query_starts + partners[None, :]
         is_real = (members < GROUP) & is_channel[None, :]
-        own = tl.load(queries + starts + channels[None, :], mask=is_real).to(tl.float32)
-        other = tl.load(queries + starts + partners[None, :], mask=is_real).to(tl.float32)
-        moved = own * row_cos[None, :] + other * row_sin[None, :]
-        tl.store(moved_queries + starts + channels[None, :], moved, mask=is_real)
+        shown = tl.load(queries + query_places, mask=is_real)
+        shown_partners = tl.load(queries + partner_places, mask=is_real)
+        moved = _rotated(shown, shown_partners, row_cos[None, :], row_sin[None, :])
+        tl.store(moved_queries + query_places, moved, mask=is_real)
     tl.store(stored_keys + slot * KEY_DIM + channels, key, mask=is_channel)
     value_channels = tl.arange(0, VALUE_TILE)
     value = tl.load(values + head * VALUE_DIM + value_channels, mask=value_channels < VALUE_DIM)
@@ -275,6 +279,12 @@ def record_weights(
 
 
 @triton.jit
+def _rotated(states: tl.tensor, partners: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
+    """Turns each channel in a plane with its partner, as `Shift` does."""
+    return states.to(tl.float32) * cos + partners.to(tl.float32) * sin
+
+
+@triton.jit
 def _places(pages: tl.tensor, slots: tl.tensor, is_held: tl.tensor) -> tl.tensor:
     """Turns a head's own slots into those of the pool."""
     return tl.load(pages + slots // PAGE, mask=is_held, other=0).to(tl.int64) * PAGE + slots % PAGE
@@ -296,7 +306,9 @@ def _unpacked(
     channels = tl.arange(0, TILE)[None, :]
     is_real = is_wanted[:, None] & (channels < DIM)
     packed = tl.load(codes + places[:, None] * BYTES + channels % BYTES, mask=is_real, other=0)
-    return (packed.to(tl.int32) >> channels // BYTES * BITS & (1 << BITS) - 1).to(tl.float32)
+    shifts = channels // BYTES * BITS
+    numbers = (packed.to(tl.int32) >> shifts) & ((1 << BITS) - 1)
+    return numbers.to(tl.float32)
 
 
 @triton.jit

@@ -15,6 +15,7 @@ from harness.engine.loaded_model import LoadedModel
 from harness.engine.models.checkpoint import Checkpoint
 from harness.engine.rounding import HEAD_BLOCK
 from harness.engine.teacher_forcing import CHUNK, PROMPT_CHUNK, TOKENS_IN_FLOAT64, takes_prefill
+from harness.providers.local.memory import ACTIVATION_WIDTHS, FLOAT_BYTES
 from harness.providers.local.paired_timing import PLACES, TimingRoom
 from harness.records import PromptSpan
 
@@ -26,15 +27,12 @@ _USABLE = {"cuda": 0.9, "mps": 0.7, "cpu": 0.7}
 _FOR_LAPS = 0.75
 _FOR_SNAPSHOTS = 0.02
 _POOL_GROWTH = 1.125
-_FLOAT_BYTES = 4
 # What a quantised number's scales add to its bits.
 _SCALE_BITS = 2
 # Copies that live at once: of a layer's unpacked codes, of a chunk's logits, and of the logits that are being compared.
 _UNPACKED_COPIES = 3
 _LOGIT_COPIES = 4
 _FLOAT64_COPIES = 6
-# The activations of one token in a layer, in units of the hidden size.
-_ACTIVATION_WIDTHS = 20
 
 Run = TypeVar("Run", bound=Hashable)
 
@@ -208,13 +206,13 @@ class _Sizes:
         # Until it compresses, a method that reads no attention weights runs as the full cache does.
         is_fused = retention.is_plain or (retention.compressor and not (retention.statistics or retention.bits))
         scores = 0 if is_fused and not shape.is_eager else 2 * shape.heads * chunk * (self._seen_tokens + chunk)
-        numbers = scores + chunk * shape.hidden_size * _ACTIVATION_WIDTHS + _LOGIT_COPIES * predicted * shape.vocabulary
-        return _FLOAT_BYTES * numbers + self._layer_copy
+        numbers = scores + chunk * shape.hidden_size * ACTIVATION_WIDTHS + _LOGIT_COPIES * predicted * shape.vocabulary
+        return FLOAT_BYTES * numbers + self._layer_copy
 
     @property
     def _layer_copy(self) -> float:
         shape = self.load.shape
-        copies = _UNPACKED_COPIES * _FLOAT_BYTES / shape.number_bytes if self.load.retention.bits else 1
+        copies = _UNPACKED_COPIES * FLOAT_BYTES / shape.number_bytes if self.load.retention.bits else 1
         return copies * self._seen_tokens * shape.token_bytes / shape.layers
 
 
@@ -230,7 +228,7 @@ def _bytes_needed(baseline: _Sizes, runs: Mapping[_Sizes, TimingRoom | None], ro
     sides = [baseline, *runs]
     shape = baseline.load.shape
     compared = _FLOAT64_COPIES * TOKENS_IN_FLOAT64 * shape.vocabulary * 8
-    head = min(HEAD_BLOCK, shape.vocabulary * shape.hidden_size) * _FLOAT_BYTES
+    head = min(HEAD_BLOCK, shape.vocabulary * shape.hidden_size) * FLOAT_BYTES
     # The fork is for the baseline's second pass.
     row = _caches(sides) + baseline.fork + max(side.working_row for side in sides)
     return rows * row + compared + head + _timing(baseline, runs)
@@ -277,7 +275,7 @@ def _cache_bytes(load: Load, tokens: int) -> float:
         states *= (retention.bits + _SCALE_BITS) / (8 * shape.number_bytes)
         open_group = GROUP * shape.token_bytes
     # Each slot has its position, its statistics, and the place of its scales.
-    notes = shape.layers * shape.kv_heads * _FLOAT_BYTES * (1 + len(retention.statistics) + bool(retention.bits))
+    notes = shape.layers * shape.kv_heads * FLOAT_BYTES * (1 + len(retention.statistics) + bool(retention.bits))
     return _POOL_GROWTH * ((tokens + GROUP) * (states + notes) + open_group) + shape.state_bytes
 
 
@@ -285,4 +283,4 @@ def _query_bytes(load: Load, tokens: int) -> int:
     """The queries that wait for a method to score them. A covariance is as large as a head's width of them."""
     shape, reads = load.shape, load.retention.reads
     logged = min(tokens, reads.queries) + reads.query_moments * (shape.hidden_size // shape.heads)
-    return _FLOAT_BYTES * logged * shape.hidden_size * shape.layers
+    return FLOAT_BYTES * logged * shape.hidden_size * shape.layers

@@ -15,12 +15,12 @@ LARGEST_AUTO_BATCH = {"cuda": 256, "mps": 64, "cpu": 64}
 # Of the free memory. The rest covers what the estimate misses, other programs, and the longer chunks of few rows.
 _USABLE = {"cuda": 0.8, "mps": 0.5, "cpu": 0.5}
 # The activations of one token in a layer, in units of the hidden size.
-_ACTIVATION_WIDTHS = 20
+ACTIVATION_WIDTHS = 20
 # The pool grows ahead of its use, and attention copies one layer's keys and values.
 _POOL_OVERHEAD = 1.2
 # What a quantised number's scales, and its layer's unpacked copy, add to its bits.
 _SCALE_BITS = 4
-_FLOAT_BYTES = 4
+FLOAT_BYTES = 4
 
 
 def rows_that_fit(model: LoadedModel, runs: Sequence[PlannedRun], workers_on_machine: int) -> int:
@@ -61,7 +61,7 @@ def row_bytes(model: LoadedModel, run: PlannedRun, stream: int) -> int:
     caches = beams + 1 if beams > 1 else 1  # the best answer that has ended keeps one too
 
     logits = engine_driver(run).logit_rows(chunk) * getattr(config, "vocab_size", 0)
-    activations = chunk * hidden_size * _ACTIVATION_WIDTHS
+    activations = chunk * hidden_size * ACTIVATION_WIDTHS
     # A prompt that evicts, or whose attention is read, has one layer's scores in memory, twice over.
     is_fused = retention.is_plain and model.fuses_prompts
     scores = 0 if is_fused else 2 * heads * chunk * (held + chunk)
@@ -69,4 +69,4 @@ def row_bytes(model: LoadedModel, run: PlannedRun, stream: int) -> int:
     head_width = hidden_size // max(heads, 1)
     logged = min(stream, retention.reads.queries) + retention.reads.query_moments * head_width
     queries = logged * hidden_size * getattr(config, "num_hidden_layers", 0)
-    return int(caches * cache_bytes + _FLOAT_BYTES * (logits + activations + scores + queries))
+    return int(caches * cache_bytes + FLOAT_BYTES * (logits + activations + scores + queries))
