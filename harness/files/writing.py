@@ -60,8 +60,10 @@ def append(path: Path, data: bytes) -> None:
 def cut_to_whole_lines(path: Path) -> None:
     """Drops what follows the last newline, which a kill cut short. A missing file is made."""
     with writing(path), path.open("a+b") as file:
-        file.seek(0)
-        file.truncate(file.read().rfind(b"\n") + 1)
+        file.seek(max(0, file.tell() - 1))
+        if file.read() not in (b"", b"\n"):
+            file.seek(0)
+            file.truncate(file.read().rfind(b"\n") + 1)
 
 
 @atexit.register

@@ -57,14 +57,19 @@ class _Line:
 _LINE = TypeAdapter(_Line)
 
 
+def conversation_sha256(baseline: SavedRun, turns: Sequence[TurnRecord]) -> str:
+    """Hashes a conversation's run and tokens, so that no line is taken for another baseline's."""
+    ids = [[turn.conversation, turn.kept_tokens, turn.added_ids, turn.response_ids] for turn in turns]
+    return text_sha256(json.dumps([baseline.saved_id, ids]))
+
+
 def conversations_of(baseline: SavedRun) -> dict[str, list[TurnRecord]]:
-    """Each conversation under a hash of its run and tokens, so that no line is taken for another baseline's."""
+    """Each conversation under its hash."""
     if baseline not in _conversations:
         by_hash = {}
         for _, group in itertools.groupby(baseline.turns, key=lambda turn: turn.conversation):
             turns = list(group)
-            ids = [[turn.conversation, turn.kept_tokens, turn.added_ids, turn.response_ids] for turn in turns]
-            by_hash[text_sha256(json.dumps([baseline.saved_id, ids]))] = turns
+            by_hash[conversation_sha256(baseline, turns)] = turns
         _conversations[baseline] = by_hash
     return _conversations[baseline]
 

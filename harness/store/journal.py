@@ -4,7 +4,7 @@ import codecs
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,29 +28,48 @@ class Journal:
     doubled: Sequence[TurnKey] = ()  # the turns whose very line stands twice, and which count once
 
 
+class JournalReader:
+    """Reads a journal as it grows."""
+
+    def __init__(self, run: Path) -> None:
+        self._run = run
+        self._line_hashes: dict[TurnKey, int] = {}
+        self._lines_read = 0
+        self.bytes_read = 0  # in whole lines
+        self.digest = hashlib.sha256()
+        self.doubled: list[TurnKey] = []
+
+    def new_turns(self) -> Iterator[TurnRecord]:
+        """Yields the turns that have been added since the last call, in the order of their lines."""
+        with reading_file(self._run / JOURNAL), (self._run / JOURNAL).open("rb") as file:
+            file.seek(self.bytes_read)
+            for line in file:
+                self.digest.update(line)
+                if line.endswith(b"\n"):
+                    self.bytes_read += len(line)
+                    self._lines_read += 1
+                if _holds_turn(line):
+                    yield from self._unless_doubled(line)
+
+    def _unless_doubled(self, line: bytes) -> Iterator[TurnRecord]:
+        place = f"{self._run / JOURNAL}, line {self._lines_read}"
+        try:
+            turn = _turn(line)
+        except DAMAGE as error:
+            raise InputError(f"{describe_damage(place, error)} {_ADVICE}") from None
+        if turn.key not in self._line_hashes:
+            self._line_hashes[turn.key] = hash(_bare(line))
+            yield turn
+        elif self._line_hashes[turn.key] == hash(_bare(line)):
+            self.doubled.append(turn.key)
+        else:
+            raise InputError(f"{place} is damaged: an earlier line has another record of {turn.key}. {_ADVICE}")
+
+
 def read_journal(run: Path) -> Journal:
-    turns: dict[TurnKey, TurnRecord] = {}
-    line_hashes: dict[TurnKey, int] = {}
-    doubled = []
-    digest = hashlib.sha256()
-    with reading_file(run / JOURNAL), (run / JOURNAL).open("rb") as file:
-        for number, line in enumerate(file, start=1):
-            digest.update(line)
-            if not _holds_turn(line):
-                continue
-            place = f"{run / JOURNAL}, line {number}"
-            try:
-                turn = _turn(line)
-            except DAMAGE as error:
-                raise InputError(f"{describe_damage(place, error)} {_ADVICE}") from None
-            if turn.key not in turns:
-                turns[turn.key] = turn
-                line_hashes[turn.key] = hash(_bare(line))
-            elif line_hashes[turn.key] == hash(_bare(line)):
-                doubled.append(turn.key)
-            else:
-                raise InputError(f"{place} is damaged: an earlier line has another record of {turn.key}. {_ADVICE}")
-    return Journal(sorted(turns.values(), key=lambda turn: turn.conversation), digest.hexdigest(), doubled)
+    reader = JournalReader(run)
+    turns = sorted(reader.new_turns(), key=lambda turn: turn.conversation)
+    return Journal(turns, reader.digest.hexdigest(), reader.doubled)
 
 
 def _holds_turn(line: bytes) -> bool:
