@@ -69,18 +69,18 @@ def test_each_prompt_and_the_system_prompt_are_encoded_once(run, fed, tmp_path, 
     assert results.turns["batch_size"].max() == min(9, largest)
 
 
-def test_caches_never_share_and_one_size_fits_the_neediest(run, monkeypatch):
+def test_caches_never_share_and_each_gets_the_batch_that_it_can_hold(run, monkeypatch):
     common = (
         "cache=full,sink",
         "cache.budget=8",
         "prompts.limit=12",
         "sampling.max_new_tokens=1",
-        "runner.chunk_size=32",
+        "runner.chunk_size=8",
     )
-    monkeypatch.setattr(batch_size, "free_bytes", lambda device: 15_000_000)
+    monkeypatch.setattr(batch_size, "free_bytes", lambda device: 2_000_000)
     results = run(*common)
-    (size,) = set(results.turns.groupby("cache")["batch_size"].max())
-    assert 1 < size < manifest(run(*common, "cache=sink"))["batch_limit"]
+    sizes = results.turns.groupby("cache")["batch_size"].max()
+    assert 1 < sizes["full"] < sizes["sink"]
     assert not results.turns["shared_batch"].any()
     monkeypatch.setattr(batch_size, "free_bytes", lambda device: 1)
     assert set(run(*common, "prompts.limit=2").turns["batch_size"]) == {1}

@@ -1,9 +1,7 @@
 """Takes a group of runs that share batches through the engine: sizes the batch, warms up, and recovers from errors."""
 
 import itertools
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
@@ -18,6 +16,7 @@ from harness.engine.models.checkpoint import PositionScheme
 from harness.errors import OUTPUT_LOST
 from harness.files.user_code import exit_as_failure
 from harness.providers.local.driver import RunHooks, engine_driver
+from harness.providers.local.memory import BatchLimits
 from harness.providers.local.scheduler import PrefixCache, Scheduler
 from harness.records import PromptSpan
 from harness.runner.observer import Observer
@@ -36,11 +35,11 @@ _FEWEST_TOKENS = 256
 
 
 class GroupRunner:
-    def __init__(self, model: LoadedModel, runs: Sequence[PlannedRun], auto_limit: int, observer: Observer) -> None:
+    def __init__(self, model: LoadedModel, runs: Sequence[PlannedRun], limits: BatchLimits, observer: Observer) -> None:
         """`runs` are all that the model has left to do."""
         self._model = model
         self._runs = runs
-        self._auto_limit = auto_limit
+        self._limits = limits
         self._observer = observer
         self._reserves = model.compute_path == "cuda_graphs"
         self._warm_up()
@@ -54,7 +53,8 @@ class GroupRunner:
         recorders = [recorder for recorder in recorders if recorder.is_open]
         if not recorders:
             return
-        rows = self._rows([recorder.run for recorder in recorders])
+        group = [recorder.run for recorder in recorders]
+        rows = self._limits.rows(group)
         try:
             self._observer.working_on(activity)
             with exit_as_failure():
@@ -76,7 +76,7 @@ class GroupRunner:
             self._reserves = False
             self.run(recorders, activity)
         elif backs_off:
-            self._auto_limit = rows // 2
+            self._limits.lower(group, rows // 2)
             for recorder in recorders:
                 recorder.note(f"Warning: memory ran out in a batch of {rows}, so batches now hold {rows // 2}.")
             self._warm_up()
@@ -86,27 +86,19 @@ class GroupRunner:
             self.run(recorders[:half], activity)
             self.run(recorders[half:], activity)
 
-    def _limit(self, run: PlannedRun) -> int:
-        size = run.spec.runner.batch_size
-        if run.driver.shares_batches:
-            return self._auto_limit
-        return 1 if size == "auto" else size
-
-    def _rows(self, group: Sequence[PlannedRun]) -> int:
-        return min(self._limit(group[0]), sum(run.driver.conversation_count for run in group))
-
     def _warm_up(self) -> None:
         runs_with_rows = []
         for group in batch_groups(self._runs):
-            rows = self._rows(group)
+            rows = self._limits.rows(group)
             runs_with_rows += [(run, rows) for run in group]
         warm_up(self._model, runs_with_rows)
 
     def _attempt(self, recorders: Sequence[RunRecorder], rows: int) -> None:
-        first = recorders[0].run
+        group = [recorder.run for recorder in recorders]
+        first = group[0]
         strategy = first.spec.cache
         backend = self._model.backend(strategy)
-        limit = self._limit(first)
+        limit = self._limits.of(group)
         journals = {recorder: recorder.begin(engine_setup(self._model, recorder.run), limit) for recorder in recorders}
         unfinished = [recorder for recorder in recorders if recorder.is_open]
 
@@ -124,30 +116,23 @@ class GroupRunner:
             scripts_by_run.append(engine_driver(recorder.run).scripts(hooks))
         scripts_by_prompt = (list(itertools.chain(*scripts)) for scripts in zip(*scripts_by_run, strict=True))
 
-        retention = _prefix_retention([recorder.run for recorder in recorders])
+        retention = _prefix_retention(group)
         prefix_cache = None
         if retention is not None:
             prefix_cache = PrefixCache(engine_driver(first).common_prefix(), partial(backend.new_cache, retention))
         engine = self._model.engine(strategy, first.spec.runner.chunk_size)
-        scheduler = Scheduler(engine, scripts_by_prompt, self._observer, first.spec.runner.stream, prefix_cache)
-        with _reserving(backend, [recorder.run for recorder in recorders if self._reserves], rows):
-            scheduler.run(rows)
+        with _reserving(backend, self._limits.reservations(group, rows) if self._reserves else ()):
+            # After a resume, fewer conversations may share a prompt, and so a batch holds more prefills.
+            for fitting, prompts in itertools.groupby(
+                filter(None, scripts_by_prompt), lambda scripts: self._limits.rows(group, sharers=len(scripts))
+            ):
+                Scheduler(engine, prompts, self._observer, first.spec.runner.stream, prefix_cache).run(fitting)
 
 
 @contextmanager
-def _reserving(backend: Backend, runs: Sequence[PlannedRun], rows: int) -> Iterator[None]:
-    """Sizes each pool of a group for its runs' share of the batch."""
-    by_pool = defaultdict(list)
-    for run in runs:
-        retention = run.spec.cache.retention()
-        by_pool[retention.bits, retention.statistics].append(run)
+def _reserving(backend: Backend, reservations: Iterable[tuple[Retention, int, int]]) -> Iterator[None]:
     with ExitStack() as stack:
-        for alike in by_pool.values():
-            retention = alike[0].spec.cache.retention()
-            caches = math.ceil(rows * sum(run.spec.sampling.num_beams for run in alike) / len(runs))
-            # A shared prefix has a cache too, and a compression fills one while it holds another.
-            caches += alike[0].driver.shares_batches + bool(retention.compressor)
-            tokens = max(engine_driver(run).longest_stream() for run in alike)
+        for retention, caches, tokens in reservations:
             stack.enter_context(backend.reserving(retention, caches, tokens))
         yield
 

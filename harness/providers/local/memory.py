@@ -1,14 +1,18 @@
 """Estimates the memory that runs need on their device, and how many rows fit there."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Self
 
-from harness.cache import GROUP, Recompute
+from harness.cache import GROUP, Recompute, Retention
 from harness.devices import free_bytes, gpu_places
 from harness.engine.loaded_model import LoadedModel
 from harness.providers.local.driver import engine_driver
 from harness.runner.plan import PlannedRun
 from harness.settings.run import chunk_tokens
+from harness.store.saved_run import SavedRun
 
 # Beyond these a step gains little, and a process that is killed loses every turn in its batch.
 LARGEST_AUTO_BATCH = {"cuda": 256, "mps": 64, "cpu": 64}
@@ -23,21 +27,54 @@ _SCALE_BITS = 4
 FLOAT_BYTES = 4
 
 
-def rows_that_fit(model: LoadedModel, runs: Sequence[PlannedRun], workers_on_machine: int) -> int:
-    """Picks one batch size for all of a model's runs.
+class BatchLimits:
+    """The batch of each group of one model's runs."""
 
-    The run that needs most memory sets it, so that their caches compare.
-    """
-    places = gpu_places(runs[0].spec.model.device, runs[0].spec.model.num_gpus)
-    workers_on_device = math.ceil(workers_on_machine / places)
-    # As if all the cache were on the fullest device: the layers need not be spread evenly.
-    usable = min(map(free_bytes, model.devices)) * _USABLE[model.device.type] / workers_on_device
-    neediest = max(
-        (row_bytes(model, run, engine_driver(run).longest_stream()) for run in runs if run.driver.shares_batches),
-        default=1,
-    )
-    # Two more caches hold the shared prefixes.
-    return max(1, min(LARGEST_AUTO_BATCH[model.device.type], int(usable / neediest) - 2))
+    def __init__(self, model: LoadedModel, usable: float, ceilings: dict[str, int]) -> None:
+        self._model = model
+        self._usable = usable
+        self._ceilings = ceilings  # by run_id
+        self._row_bytes = cache(lambda run: row_bytes(model, run, engine_driver(run).longest_stream()))
+
+    @classmethod
+    def of_loaded(
+        cls, model: LoadedModel, runs: Sequence[PlannedRun], saved: Mapping[str, SavedRun], workers_on_machine: int
+    ) -> Self:
+        places = gpu_places(runs[0].spec.model.device, runs[0].spec.model.num_gpus)
+        workers_on_device = math.ceil(workers_on_machine / places)
+        # As if all the cache were on the fullest device: the layers need not be spread evenly.
+        usable = min(map(free_bytes, model.devices)) * _USABLE[model.device.type] / workers_on_device
+        # A run that has begun keeps to the size that it had.
+        return cls(model, usable, {name: limit for name, run in saved.items() if (limit := run.manifest.batch_limit)})
+
+    def of(self, group: Sequence[PlannedRun], sharers: int | None = None) -> int:
+        """The most rows that the group may have. `sharers` open with each prompt, if not all of the group's do."""
+        size = group[0].spec.runner.batch_size
+        if not group[0].driver.shares_batches:
+            return 1 if size == "auto" else size
+        # Two more caches hold the shared prefixes.
+        fitting = int(self._usable / max(map(self._row_bytes, group))) - 2
+        largest = LARGEST_AUTO_BATCH[self._model.device.type]
+        return max(1, min(fitting, largest, *(self._ceilings.get(run.run_id, largest) for run in group)))
+
+    def rows(self, group: Sequence[PlannedRun], sharers: int | None = None) -> int:
+        return min(self.of(group, sharers), sum(run.driver.conversation_count for run in group))
+
+    def lower(self, group: Sequence[PlannedRun], rows: int) -> None:
+        self._ceilings |= {run.run_id: rows for run in group}
+
+    def reservations(self, group: Sequence[PlannedRun], rows: int) -> Iterator[tuple[Retention, int, int]]:
+        """For each pool of the group, its share of the batch: a retention, the caches and the tokens fed to each."""
+        by_pool = defaultdict(list)
+        for run in group:
+            retention = run.spec.cache.retention()
+            by_pool[retention.bits, retention.statistics].append(run)
+        for alike in by_pool.values():
+            retention = alike[0].spec.cache.retention()
+            caches = math.ceil(rows * sum(run.spec.sampling.num_beams for run in alike) / len(group))
+            # A shared prefix has a cache too, and a compression fills one while it holds another.
+            caches += alike[0].driver.shares_batches + bool(retention.compressor)
+            yield retention, caches, max(engine_driver(run).longest_stream() for run in alike)
 
 
 def row_bytes(model: LoadedModel, run: PlannedRun, stream: int) -> int:

@@ -13,7 +13,7 @@ from harness.errors import InputError
 from harness.prompts.templates.template import PLAIN_TEMPLATES
 from harness.providers.local.driver import EngineDriver, engine_driver
 from harness.providers.local.group_runner import GroupRunner
-from harness.providers.local.memory import rows_that_fit
+from harness.providers.local.memory import BatchLimits
 from harness.providers.local.resolution import (
     check_added_tokens,
     check_lengths,
@@ -118,12 +118,9 @@ class EngineProvider(Provider):
         if self._held is None or self._held[0] != settings:
             self._held = None  # it holds the last model, which is freed before the next loads
             model = self.models.get(engine_driver(run).checkpoint)
-            peers = [peer for peer in plan.runs if peer.spec.model == settings]
-            # A size that earlier runs had to keep to holds for those that join them.
-            earlier = (plan.saved[peer.run_id].manifest.batch_limit for peer in peers if peer.driver.shares_batches)
-            limit = min([rows_that_fit(model, peers, worker.on_machine), *filter(None, earlier)])
             left = [peer for peer in plan.unfinished() if peer.spec.model == settings]
-            self._held = (settings, GroupRunner(model, left, limit, self.observer))
+            limits = BatchLimits.of_loaded(model, left, plan.saved, worker.on_machine)
+            self._held = (settings, GroupRunner(model, left, limits, self.observer))
         return self._held[1]
 
 
