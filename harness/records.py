@@ -4,10 +4,12 @@ import math
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import StrictInt
 
+from harness.content import Content, Text, TokenIds
 from harness.reasoning import ResponseParts, split_at_tags
 
 FinishReason = Literal["eos", "stop", "length", "overflow", "error", "content_filter"]
@@ -222,6 +224,9 @@ class TurnRecord:
 
     The turn's context is the first `kept_tokens` of its conversation's stream so far, then `added_ids`.
     `response_ids` follow it to make the next stream, so the journal alone can replay a run.
+
+    A saved turn reads a long `prompt` or `added_ids` from its file each time. To compare or count them, or to show a
+    prompt's ends, use `prompt_text` and `added`.
     """
 
     conversation: int
@@ -240,7 +245,7 @@ class TurnRecord:
     shared_batch: bool
     measures: Measures
     tokens: TokenColumns
-    meta: dict[str, Any]
+    meta: Mapping[str, Any]
     # After a conversation's last turn, if it evicted: (start, stop, the share of heads that hold those positions).
     held: tuple[tuple[int, int, float], ...] = ()
     numeric_id: bool = False
@@ -251,6 +256,21 @@ class TurnRecord:
     cut_tokens: int = 0  # that cut_middle took out of its prompt
     parsed: ResponseParts | None = None  # where the response is more than its answer
     served: ServerReport | None = None
+    context_end: int | None = None  # the characters of `prompt` that are a context, which a question follows
+
+    @cached_property
+    def prompt_text(self) -> Text:
+        return Text.of(self.prompt)
+
+    @cached_property
+    def added(self) -> TokenIds:
+        return TokenIds.of(self.added_ids)
+
+    def leave_unread(self, **contents: Content[Any]) -> None:
+        """Has these fields read when they are asked for. It is for the store, as it makes the record."""
+        for name, content in contents.items():
+            del vars(self)[name]
+            vars(self)[_CONTENT_OF[name]] = content
 
     @property
     def parts(self) -> ResponseParts:
@@ -269,7 +289,7 @@ class TurnRecord:
 
     @property
     def context_tokens(self) -> int:
-        return self.kept_tokens + len(self.added_ids)
+        return self.kept_tokens + len(self.added)
 
     @property
     def has_token_ids(self) -> bool:
@@ -293,6 +313,21 @@ class TurnRecord:
     def is_answered(self) -> bool:
         """False for a turn that overflowed the context or failed, which has no answer to judge."""
         return self.finish_reason not in ("overflow", "error")
+
+
+class _ReadWhenAsked:
+    """Stands in for a field that a record does not hold."""
+
+    def __init__(self, content: str) -> None:
+        self._content = content
+
+    def __get__(self, turn: TurnRecord | None, owner: type) -> Any:
+        return self if turn is None else vars(turn)[self._content].read()
+
+
+_CONTENT_OF = {"prompt": "prompt_text", "added_ids": "added"}
+for _name, _content in _CONTENT_OF.items():  # only now, or the dataclass would take them for defaults
+    setattr(TurnRecord, _name, _ReadWhenAsked(_content))
 
 
 @dataclass(frozen=True)

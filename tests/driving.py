@@ -1,8 +1,10 @@
 """Short ways to drive the engine and to read what a run journalled."""
 
 import copy
+import gzip
 import json
 
+import numpy as np
 import torch
 
 from harness.engine.backends.base import Feed
@@ -81,9 +83,18 @@ def journal(results, run=0):
     lines = (list_runs(results.path)[run].path / "journal.jsonl").read_text().splitlines()
     streams, turns = {}, sorted(map(json.loads, lines), key=lambda turn: turn["conversation"])
     for turn in turns:
+        turn["added_ids"] = stored_ids(results.path, turn["added_ids"])
         turn["context"] = streams.get(turn["conversation"], [])[: turn["kept_tokens"]] + turn["added_ids"]
         streams[turn["conversation"]] = turn["context"] + turn["response_ids"]
     return turns
+
+
+def stored_ids(out, stored):
+    """Follows a journal's reference as docs/results.md says to."""
+    if isinstance(stored, list):
+        return stored
+    packed = (out / "contexts" / f"{stored.get('context', stored['sha256'])}.int32.gz").read_bytes()
+    return np.frombuffer(gzip.decompress(packed), "<i4").tolist() + stored.get("question", [])
 
 
 def manifest(results, run=0):

@@ -234,17 +234,17 @@ def _find_dimension(results: Results, name: str) -> Dimension:
         return _of_runs(results, name)
     ending = [key for key in keys if key.endswith(f".{name}")]
     swept = [key for key in ending if key in results.summary]
-    if name in results.turns and not swept:
-        if results.turns[name].dtype == object:
+    if name in results.brief_turns and not swept:
+        if results.brief_turns[name].dtype == object:
             raise InputError(f"{name} holds lists, so turns cannot be grouped by it.")
         return Dimension(name)
-    if f"meta.{name}" in results.turns and not swept:
+    if f"meta.{name}" in results.brief_turns and not swept:
         return Dimension(f"meta.{name}")
     meant = swept or ending
     if len(meant) > 1:
         raise InputError(f"{name} could be {listed(meant, 'or')}. Give the whole key.")
     if not meant:
-        raise InputError(f"These runs have no key or column {name}. {suggest(name, [*keys, *results.turns])}")
+        raise InputError(f"These runs have no key or column {name}. {suggest(name, [*keys, *results.brief_turns])}")
     return _of_runs(results, meant[0])
 
 

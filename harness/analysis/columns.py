@@ -76,7 +76,7 @@ TURN_COLUMNS = (
     *TURN_KEY_COLUMNS,
     _of_turn("conversation", "int64"),
     _of_turn("category", "str"),
-    _of_turn("prompt", "str"),
+    Column("prompt", "str", attrgetter("prompt_text.brief")),
     _of_turn("response", "str"),
     Column("reasoning", "str", attrgetter("parts.reasoning")),
     Column("final_response", "str", attrgetter("parts.final_response")),

@@ -71,7 +71,7 @@ def find_measure(results: Results, name: str, fields: Sequence[str]) -> Measure:
             return _of_runs(results.summary, name, SUMMARY_COLUMNS, [])
     if _column(name, COMPARISON_COLUMNS) and name in results.paired_turns:
         return _of_paired_turns(results, name, fields)
-    if name in results.turns:
+    if name in results.brief_turns:
         return _of_turns(results, name, fields)
     if _column(name, (*COMPARISON_COLUMNS, *SUMMARY_COLUMNS)):
         raise InputError(f"{name} has one value for each run, so it cannot be shown by {listed(fields)}.")
@@ -112,8 +112,9 @@ def _is_cost(name: str) -> bool:
 
 
 def _turn_rows(results: Results, values: Any, fields: Sequence[str]) -> pd.DataFrame:
-    turns = results.turns
-    prompts = numbered(run.task.prompt_key(turn.prompt_id, turn.prompt) for run in results.runs for turn in run.turns)
+    turns = results.brief_turns
+    keys = (run.task.prompt_key(turn.prompt_id, turn.prompt_text) for run in results.runs for turn in run.turns)
+    prompts = numbered(keys)
     rows = turns[list(dict.fromkeys([*_TURN_KEY, "category", *fields]))]
     return rows.assign(value=values, prompt_number=prompts)
 
@@ -148,7 +149,7 @@ def _of_metric(results: Results, name: str, fields: Sequence[str]) -> Measure:
 
 
 def _of_turns(results: Results, name: str, fields: Sequence[str]) -> Measure:
-    turns = results.turns
+    turns = results.brief_turns
     if not pd.api.types.is_numeric_dtype(turns[name]):
         raise InputError(f"{name} does not hold numbers, so it has no mean.")
     rows = _turn_rows(results, _own_values(turns, name), fields)

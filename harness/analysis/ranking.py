@@ -20,6 +20,7 @@ from harness.analysis.number_formats import percent
 from harness.analysis.run_metrics import RunMetrics, rests_on_marks
 from harness.analysis.run_state import is_one_stream
 from harness.analysis.turn_metrics import WHY_ONLY_HINTS, references_are_hints
+from harness.content import Text
 from harness.errors import InputError
 from harness.metrics import BUILT_IN, Kind
 from harness.metrics.benchmarks import BY_TASK
@@ -237,13 +238,13 @@ def _by_turn(pools: Mapping[str, Sequence[RunMetrics]], metric: str) -> tuple[pd
     # Within one file an id is enough, and so two wordings of a question are paired.
     is_one_file = len(sources) == 1 and next(iter(sources))[0] is not None
     categories = {turn.prompt_id: turn.category for run in runs for turn in run.turns}
-    rows: dict[tuple[str, int, str | None], int] = {}
+    rows: dict[tuple[str, int, Text | None], int] = {}
     columns = {}
     for label, pool in pools.items():
         values = np.concatenate([metrics.values[metric] for metrics in pool])
         has_value = ~np.isnan(values)
         turns = itertools.compress((turn for metrics in pool for turn in metrics.run.turns), has_value)
-        questions = ((turn.prompt_id, turn.turn, None if is_one_file else turn.prompt) for turn in turns)
+        questions = ((turn.prompt_id, turn.turn, None if is_one_file else turn.prompt_text) for turn in turns)
         row_numbers = [rows.setdefault(question, len(rows)) for question in questions]
         columns[label] = pd.Series(values[has_value]).groupby(np.array(row_numbers)).mean()
     table = pd.DataFrame(columns).sort_index()

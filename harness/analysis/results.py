@@ -20,6 +20,7 @@ from harness.analysis.comparison import AlignedPair, Comparison, comparison_cave
 from harness.analysis.decision import DECISION_COLUMNS, Bound, decision_table
 from harness.analysis.judged import judge_caveats, judge_table, verdicts_table
 from harness.analysis.labels import result_labels
+from harness.analysis.long_columns import long_columns, with_whole_texts
 from harness.analysis.ranking import RANKING_COLUMNS, Order, Ranking, why_unfit
 from harness.analysis.run_metrics import (
     RunMetrics,
@@ -136,6 +137,11 @@ class Results:
 
     @cached_property
     def turns(self) -> pd.DataFrame:
+        return with_whole_texts(self.brief_turns, long_columns(self.runs))
+
+    @cached_property
+    def brief_turns(self) -> pd.DataFrame:
+        """`turns` with only the two ends of each long text. Reporting uses this, so that it holds no whole prompt."""
         table = turns_table(self.runs, [metrics.built_in for metrics in self.run_metrics])
         return with_values(table, self.run_metrics, self.metric_kinds)
 

@@ -12,6 +12,7 @@ from harness.analysis.labels import varying_keys
 from harness.analysis.results import Results
 from harness.analysis.run_state import is_finished, state_of, unanswered_turns
 from harness.analysis.timing import has_own_times, why_no_own_times
+from harness.content import Text
 from harness.records import TurnKey, TurnRecord
 from harness.store.migration import unhashed_plugins
 from harness.store.saved_run import SavedRun
@@ -134,9 +135,9 @@ def _shared_turns(a: SavedRun, b: SavedRun) -> list[tuple[TurnRecord, TurnRecord
     return [(turn, answers_of_b[question]) for question, turn in answers_of_a.items() if question in answers_of_b]
 
 
-def _turns_with_a_response(run: SavedRun) -> dict[tuple[TurnKey, str], TurnRecord]:
+def _turns_with_a_response(run: SavedRun) -> dict[tuple[TurnKey, Text], TurnRecord]:
     """By each turn's key and prompt."""
-    return {(turn.key, turn.prompt): turn for turn in run.turns if run.task.response(turn) is not None}
+    return {(turn.key, turn.prompt_text): turn for turn in run.turns if run.task.response(turn) is not None}
 
 
 def _caveats(a: SavedRun, b: SavedRun) -> Iterator[str]:

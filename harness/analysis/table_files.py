@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 from harness.analysis.baselines import Baseline
 from harness.analysis.breakdown import tasks_table
 from harness.analysis.decision import Bound
+from harness.analysis.long_columns import long_columns, whole_in_parts
 from harness.analysis.ranking import Order
 from harness.analysis.results import Results
 from harness.analysis.tables import tokens_in_parts
@@ -27,6 +29,7 @@ from harness.store.saved_run import SavedRun
 _FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
 _LINE_END = "\r\n"
 _TOKENS_AT_ONCE = 100_000
+_LARGEST_DICTIONARY = 2**30  # bytes; past its limit, Parquet stores a text again for each row
 _ONLY_WITH_ROWS = (layout.SPEED_CSV, layout.DECISION_CSV, layout.TASKS_CSV, layout.JUDGE_CSV, layout.VERDICTS_CSV)
 _ALWAYS_MARKED = (layout.TURNS_CSV, layout.PAIRED_TURNS_CSV, layout.VERDICTS_CSV)
 
@@ -59,7 +62,7 @@ def write_tables(
 
 def csv_tables(results: Results) -> dict[str, pd.DataFrame]:
     return {
-        layout.TURNS_CSV: results.turns.assign(response_ids=results.turns["response_ids"].map(str)),
+        layout.TURNS_CSV: results.brief_turns.assign(response_ids=results.brief_turns["response_ids"].map(str)),
         layout.PAIRED_TURNS_CSV: results.paired_turns,
         layout.SUMMARY_CSV: results.summary,
         layout.METRICS_CSV: results.metrics,
@@ -91,11 +94,15 @@ def csv_text(table: pd.DataFrame) -> str:
     return _without_formulas(table).to_csv(index=False, lineterminator=_LINE_END)
 
 
+def is_formula(text: str) -> bool:
+    return bool(_FORMULA_START.match(text))
+
+
 def _write_files(results: Results) -> None:
     out = results.path
     sha256 = scores_and_timings_sha256(results.runs)  # before they are read, since another process may replace them
     with replacing(out / layout.TURNS_PARQUET) as unfinished:
-        results.turns.to_parquet(unfinished, index=False)
+        _write_turns(unfinished, results)
     with replacing(out / layout.TOKENS_PARQUET) as unfinished:
         _write_parts(unfinished, tokens_in_parts(results.runs, _TOKENS_AT_ONCE))
     earlier = read_table_record(out)
@@ -110,12 +117,29 @@ def _write_files(results: Results) -> None:
     write_table_record(out, record)
 
 
+def _write_turns(path: Path, results: Results) -> None:
+    """A row group's dictionary holds each text once, for all the runs."""
+    brief = results.brief_turns
+    schema = pa.Schema.from_pandas(brief, preserve_index=False)  # a part may lack the values that tell a type
+    parts = whole_in_parts(brief, long_columns(results.runs))
+    with _parquet_writer(path, schema) as writer:
+        for part in parts:
+            writer.write_table(pa.Table.from_pandas(part, schema, preserve_index=False))
+
+
 def _write_parts(path: Path, parts: Iterator[pd.DataFrame]) -> None:
     tables = (pa.Table.from_pandas(part, preserve_index=False) for part in parts)
     first = next(tables)
-    with path.open("wb") as file, pq.ParquetWriter(file, first.schema) as writer:
+    with _parquet_writer(path, first.schema) as writer:
         for table in itertools.chain([first], tables):
             writer.write_table(table)
+
+
+@contextmanager
+def _parquet_writer(path: Path, schema: pa.Schema) -> Iterator[pq.ParquetWriter]:
+    options = {"compression": "zstd", "dictionary_pagesize_limit": _LARGEST_DICTIONARY}
+    with path.open("wb") as file, pq.ParquetWriter(file, schema, **options) as writer:
+        yield writer
 
 
 def _write_rows(path: Path, table: pd.DataFrame, encoding: str) -> None:
@@ -128,7 +152,7 @@ def _without_formulas(table: pd.DataFrame) -> pd.DataFrame:
     guarded = {}
     for name in table.columns[table.dtypes == "str"]:
         texts = (text for text in table[name].unique().tolist() if isinstance(text, str))
-        formulas = list(filter(_FORMULA_START.match, texts))
+        formulas = list(filter(is_formula, texts))
         if formulas:
             guarded[name] = table[name].mask(table[name].isin(formulas), "'" + table[name])
     return table.assign(**guarded)

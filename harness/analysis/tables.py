@@ -13,6 +13,7 @@ from harness.analysis import number_formats as formats
 from harness.analysis.columns import SUMMARY_COLUMNS, TURN_COLUMNS, TURN_KEY_COLUMNS, Column, Row, estimate_columns
 from harness.analysis.intervals import Estimate, median_interval, wilson
 from harness.analysis.labels import varying_keys
+from harness.analysis.long_columns import as_cells, has_long_value, meta_values
 from harness.analysis.run_state import removed_shares
 from harness.metrics.requested import ACCURACY
 from harness.records import LABEL_COLUMNS, TokenColumns
@@ -51,14 +52,13 @@ def labelled_table(
 
 
 def turns_table(runs: Sequence[SavedRun], scored: Sequence[ScoredTurns]) -> pd.DataFrame:
+    """It has only the ends of a long text."""
     table = labelled_table(runs, [run.turns for run in runs], TURN_COLUMNS)
     table["removed_share"] = pd.Series([share for run in runs for share in removed_shares(run)], dtype="float64")
     table["extracted_answer"] = pd.Series([text for scores in scored for text in scores.extracted], dtype="str")
     marks = [scores.values.get(ACCURACY, np.full(len(scores.extracted), np.nan)) for scores in scored]
     table["correct"] = pd.Series(np.concatenate(marks)).astype("boolean")
-    metas = [turn.meta for run in runs for turn in run.turns]
-    names = dict.fromkeys(name for meta in metas for name in meta)
-    return table.assign(**{f"meta.{name}": _user_column([meta.get(name) for meta in metas]) for name in names})
+    return table.assign(**{name: _user_column(values) for name, values in meta_values(runs).items()})
 
 
 def summary_table(runs: Sequence[SavedRun]) -> pd.DataFrame:
@@ -118,6 +118,8 @@ def _run_columns(runs: Sequence[SavedRun]) -> pd.DataFrame:
 
 def _user_column(values: Sequence[Any]) -> "pd.Series[Any]":
     """Keeps users' values in their own type if they share a simple one, and otherwise writes each as JSON."""
+    if has_long_value(values):
+        return pd.Series([None if cell is None else cell.brief for cell in as_cells(values)], dtype="str")
     present = [value for value in values if value is not None]
     types = {type(value) for value in present}
     if types <= {str}:

@@ -4,6 +4,7 @@ import atexit
 import json
 import os
 import threading
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,9 +23,9 @@ _unsynced: set[Path] = set()
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, writer: str = "") -> Iterator[Path]:
     """Yields a path to write, which then replaces `path`. It cleans nothing: write only what stored files give."""
-    unfinished = path.with_name(f".{path.name}.partial")  # the locks leave each file one writer
+    unfinished = path.with_name(f".{path.name}{writer}.partial")  # the locks leave most files one writer
     with writing(path):
         unfinished.unlink(missing_ok=True)  # a link of that name would lead elsewhere
         try:
@@ -51,10 +52,14 @@ def append(path: Path, data: bytes) -> None:
     data = json_without_secrets(data.decode()).encode()
     with writing(path), path.open("ab") as file:
         file.write(data)
-    with _lock:
-        if not _unsynced:
-            _sync_later()
-        _unsynced.add(path.absolute())
+    _sync_soon(path)
+
+
+def write_shared(path: Path, data: bytes) -> None:
+    """Writes a file that other processes may be writing too, with the same content. It cleans nothing."""
+    with replacing(path, writer=f".{uuid.uuid4().hex}") as unfinished:
+        unfinished.write_bytes(data)
+    _sync_soon(path)
 
 
 def cut_to_whole_lines(path: Path) -> None:
@@ -94,6 +99,13 @@ def _cleaned(path: Path, text: str) -> str:
             "Take it out, and have code read it from os.environ."
         )
     return clean
+
+
+def _sync_soon(path: Path) -> None:
+    with _lock:
+        if not _unsynced:
+            _sync_later()
+        _unsynced.add(path.absolute())
 
 
 def _sync_later() -> None:

@@ -63,6 +63,7 @@ class TurnRequest:
             references=prompt.references[self.turn] if prompt.references else (),
             temperature=float(sampling.temperature),
             answer_prefix=self.message.answer_prefix,
+            context_end=self.message.context_end,
         )
 
     def text_record(

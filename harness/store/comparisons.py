@@ -3,9 +3,10 @@
 import itertools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Self
 from weakref import WeakKeyDictionary
@@ -16,12 +17,17 @@ from harness.errors import writing
 from harness.files.text import text_sha256
 from harness.files.writing import append, write_json
 from harness.records import Predictions, TurnRecord
+from harness.store.contexts import MissingContextError
 from harness.store.layout import TEACHER_FORCED, TIMINGS, run_lock
 from harness.store.migration import migrate_lap
 from harness.store.parsing import DAMAGE, read_stored
 from harness.store.saved_run import SavedRun
 
 _conversations: WeakKeyDictionary[SavedRun, dict[str, list[TurnRecord]]] = WeakKeyDictionary()
+_earlier: WeakKeyDictionary[SavedRun, dict[str, str]] = WeakKeyDictionary()
+# Begins a hash that took long ids by their own hash, and so needs none of them read.
+_UNREAD = "v3_"
+_ALL_IDS = attrgetter("added_ids")
 
 
 @dataclass(frozen=True)
@@ -59,8 +65,40 @@ _LINE = TypeAdapter(_Line)
 
 def conversation_sha256(baseline: SavedRun, turns: Sequence[TurnRecord]) -> str:
     """Hashes a conversation's run and tokens, so that no line is taken for another baseline's."""
-    ids = [[turn.conversation, turn.kept_tokens, turn.added_ids, turn.response_ids] for turn in turns]
+    if not any(turn.added.is_long for turn in turns):
+        return _hash_of(baseline, turns, _ALL_IDS)
+    return _UNREAD + _hash_of(baseline, turns, attrgetter("added.sha256"))
+
+
+def _hash_of(baseline: SavedRun, turns: Sequence[TurnRecord], added: Callable[[TurnRecord], Any]) -> str:
+    ids = [[turn.conversation, turn.kept_tokens, added(turn), turn.response_ids] for turn in turns]
     return text_sha256(json.dumps([baseline.saved_id, ids]))
+
+
+def _earlier_hashes(baseline: SavedRun) -> dict[str, str]:
+    """The hash that each long conversation had before format 3, by today's. This reads their ids."""
+    if baseline not in _earlier:
+        _earlier[baseline] = {}
+        for sha256, turns in conversations_of(baseline).items():
+            if sha256.startswith(_UNREAD):
+                with suppress(MissingContextError):
+                    _earlier[baseline][sha256] = _hash_of(baseline, turns, _ALL_IDS)
+    return _earlier[baseline]
+
+
+def with_present_hashes(
+    stored: dict[str, PredictedConversation], baselines: Iterable[SavedRun]
+) -> dict[str, PredictedConversation]:
+    """Moves the baselines' conversations that were stored before format 3 to the hashes that they have now."""
+    baselines = list(baselines)
+    unknown = {sha256 for sha256 in stored if not sha256.startswith(_UNREAD)}.difference(
+        *map(conversations_of, baselines)
+    )
+    moved: dict[str, str] = {}
+    for baseline in baselines:
+        if unknown - moved.keys():
+            moved |= {earlier: sha256 for sha256, earlier in _earlier_hashes(baseline).items()}
+    return {moved.get(sha256, sha256): conversation for sha256, conversation in stored.items()}
 
 
 def conversations_of(baseline: SavedRun) -> dict[str, list[TurnRecord]]:
@@ -102,7 +140,7 @@ def _is_whole(turn: Predictions) -> bool:
 def predictions_for(run: Path, baseline: SavedRun) -> dict[str, PredictedConversation]:
     """A line that does not fit its turns is damaged too."""
     conversations = conversations_of(baseline)
-    stored = read_predictions(run)
+    stored = with_present_hashes(read_predictions(run), [baseline])
     return {sha256: stored[sha256] for sha256, turns in conversations.items() if _fits(stored.get(sha256), turns)}
 
 
@@ -111,7 +149,7 @@ def _fits(predicted: PredictedConversation | None, turns: Sequence[TurnRecord]) 
         return False
     # There are fewer where the run's context ends first.
     pairs = zip(predicted.turns, turns, strict=True)
-    return all(len(forced.nll) <= len(turn.response_ids or turn.added_ids) for forced, turn in pairs)
+    return all(len(forced.nll) <= len(turn.response_ids or turn.added) for forced, turn in pairs)
 
 
 def append_predictions(run: Path, stream_sha256: str, conversation: PredictedConversation) -> None:
@@ -157,7 +195,11 @@ _BY_BASELINE = TypeAdapter(dict[str, Timing])
 
 def read_timing(run: SavedRun, baseline: SavedRun) -> Timing | None:
     stored = _read(run.path)
-    return stored.get(_key(baseline)) if stored else None
+    timing = stored.get(_key(baseline)) if stored else None
+    if timing is None and not all(key.startswith(_UNREAD) for key in stored):
+        earlier = _earlier_hashes(baseline)
+        return stored.get(text_sha256(" ".join(earlier.get(sha256, sha256) for sha256 in conversations_of(baseline))))
+    return timing
 
 
 def save_timing(run: SavedRun, baseline: SavedRun, timing: Timing) -> None:
@@ -172,7 +214,8 @@ def drop_timings(run: SavedRun) -> None:
 
 def _key(baseline: SavedRun) -> str:
     """Hashes the baseline's id and tokens, so that a timing lapses when its baseline goes on."""
-    return text_sha256(" ".join(conversations_of(baseline)))
+    hashes = " ".join(conversations_of(baseline))
+    return (_UNREAD if _UNREAD in hashes else "") + text_sha256(hashes)
 
 
 def _read(run: Path) -> dict[str, Timing]:

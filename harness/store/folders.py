@@ -9,6 +9,7 @@ from pathlib import Path
 
 from harness.errors import InputError, WriteError, named_place
 from harness.store.layout import (
+    CONTEXTS,
     FIGURES,
     FOLDER_LOCK,
     JOURNAL,
@@ -36,7 +37,7 @@ def require_usable(out: str | None) -> None:
     if (path / FOLDER_LOCK).exists() or any(runs.glob(f"*/{JOURNAL}")):
         return
     taken = [name for name in REPLACED_FILES if os.path.lexists(path / name)]
-    taken += [name for name in (PROMPTS, FIGURES, LAUNCHER_LOGS) if (path / name).is_file()]
+    taken += [name for name in (PROMPTS, CONTEXTS, FIGURES, LAUNCHER_LOGS) if (path / name).is_file()]
     if runs.exists() and (not runs.is_dir() or any(runs.iterdir())):
         taken.append(runs.name)
     if taken and not (path / FOLDER_LOCK).exists():  # another process may have begun since the first look

@@ -2,22 +2,19 @@
 
 import codecs
 import hashlib
-import json
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
 from harness.errors import InputError
 from harness.files.writing import append, cut_to_whole_lines, replacing
-from harness.records import TokenColumns, TurnKey, TurnRecord
+from harness.records import TurnKey, TurnRecord
+from harness.store.contexts import Contexts
 from harness.store.layout import JOURNAL, runs_folder
-from harness.store.migration import migrate
-from harness.store.parsing import DAMAGE, describe_damage, parse_line, read_stored, reading_file
+from harness.store.parsing import DAMAGE, describe_damage, read_stored, reading_file
+from harness.store.turn_lines import line_of, turn_of
 
-_TURN = TypeAdapter(TurnRecord)
 _ADVICE = "Delete that line and those after it, and `resume` makes them again."
 
 
@@ -33,6 +30,7 @@ class JournalReader:
 
     def __init__(self, run: Path) -> None:
         self._run = run
+        self._contexts = Contexts(run)
         self._line_hashes: dict[TurnKey, int] = {}
         self._lines_read = 0
         self.bytes_read = 0  # in whole lines
@@ -52,18 +50,21 @@ class JournalReader:
                     yield from self._unless_doubled(line)
 
     def _unless_doubled(self, line: bytes) -> Iterator[TurnRecord]:
-        place = f"{self._run / JOURNAL}, line {self._lines_read}"
         try:
-            turn = _turn(line)
+            turn = turn_of(_bare(line), self._contexts)
         except DAMAGE as error:
-            raise InputError(f"{describe_damage(place, error)} {_ADVICE}") from None
+            raise InputError(f"{describe_damage(self._place, error)} {_ADVICE}") from None
         if turn.key not in self._line_hashes:
             self._line_hashes[turn.key] = hash(_bare(line))
             yield turn
         elif self._line_hashes[turn.key] == hash(_bare(line)):
             self.doubled.append(turn.key)
         else:
-            raise InputError(f"{place} is damaged: an earlier line has another record of {turn.key}. {_ADVICE}")
+            raise InputError(f"{self._place} is damaged: an earlier line has another record of {turn.key}. {_ADVICE}")
+
+    @property
+    def _place(self) -> str:
+        return f"{self._run / JOURNAL}, line {self._lines_read}"
 
 
 def read_journal(run: Path) -> Journal:
@@ -80,15 +81,8 @@ def _bare(line: bytes) -> bytes:
     return line.removeprefix(codecs.BOM_UTF8).strip()
 
 
-def _turn(line: bytes) -> TurnRecord:
-    stored = migrate("turn", parse_line(_bare(line)))
-    stored["tokens"] = TokenColumns.from_lists(stored["tokens"])
-    return _TURN.validate_python(stored)
-
-
 def append_turn(run: Path, turn: TurnRecord) -> None:
-    line = json.dumps(vars(turn) | {"tokens": turn.tokens.as_lists()}, default=vars)
-    append(run / JOURNAL, line.encode() + b"\n")
+    append(run / JOURNAL, line_of(turn, Contexts(run)))
 
 
 def drop_torn_line(run: Path) -> None:
@@ -103,13 +97,16 @@ def count_turns(run: Path) -> int:
 
 def keep_only(run: Path, keys: Collection[TurnKey]) -> None:
     """Writes the journal again with one line for each of these turns. Call it under the run's lock."""
-    lines = {_turn(line).key: line for line in read_stored(run / JOURNAL).splitlines(True) if _holds_turn(line)}
+    contexts = Contexts(run)
+    whole = filter(_holds_turn, read_stored(run / JOURNAL).splitlines(True))
+    lines = {turn_of(_bare(line), contexts).key: line for line in whole}
     with replacing(run / JOURNAL) as unfinished:
         unfinished.write_bytes(b"".join(line for key, line in lines.items() if key in keys))
 
 
 def journal_sha256(run: Path) -> str:
-    return hashlib.sha256(read_stored(run / JOURNAL)).hexdigest()
+    with reading_file(run / JOURNAL), (run / JOURNAL).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class JournalWatcher:

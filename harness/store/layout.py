@@ -6,6 +6,7 @@ from filelock import BaseFileLock, FileLock
 
 _RUNS = "runs"
 PROMPTS = "prompts"
+CONTEXTS = "contexts"
 FOLDER_LOCK = ".harness.lock"
 
 # In a run's own folder.

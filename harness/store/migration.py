@@ -1,7 +1,7 @@
 """Brings what an earlier release stored up to today's format. It does so in memory, and rewrites no file.
 
-Format 1 has a turn's tokens as a list of objects. Format 2 has them as columns. A run that was resumed may have
-journal lines of both.
+Format 1 has a turn's tokens as a list of objects. Format 2 has them as columns. Format 3 has references in place of
+long prompts and their ids. A run that was resumed may have journal lines of each.
 
 The first runs with a user's code recorded only the hash of a strategy's class, and their ids hold no code.
 
@@ -22,7 +22,7 @@ from harness.records import Token, TurnRecord
 from harness.settings.keys import CLASSES, DEFAULTS, SAMPLING_ONLY, section_defaults
 from harness.tasks.registry import TASKS
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # Run ids hold these keys even at their default. Never change this list.
 _FIRST_KEYS = {

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
+from harness.content import Text
 from harness.records import Prompt, TurnRecord
 from harness.schema import Section
 
@@ -65,7 +66,7 @@ class Task(Section):
         """The first token is left out, since its time is that of the prefill."""
         return turn.tokens.step_s[1:]
 
-    def prompt_key(self, prompt_id: str, text: str | None) -> tuple[str, str | None]:
+    def prompt_key(self, prompt_id: str, text: Text | None) -> tuple[str, Text | None]:
         """What makes two runs' prompts the same. A task gives each seed prompts of its own under the same ids."""
         return prompt_id, text if self.writes_prompts else None
 
@@ -92,7 +93,7 @@ class Task(Section):
     why_not_compared: ClassVar[str] = ""
 
     def can_compare(self, turn: TurnRecord, base: TurnRecord) -> bool:
-        return turn.prompt == base.prompt
+        return turn.prompt_text == base.prompt_text
 
     def compared_positions(self, turn: TurnRecord, base: TurnRecord, forced_tokens: int | None) -> range:
         """The positions of the baseline's answer, as far as teacher forcing went through it."""

@@ -56,9 +56,9 @@ class Score(Task):
 
     def compared_positions(self, turn: TurnRecord, base: TurnRecord, forced_tokens: int | None) -> range:
         """The positions at which both runs scored the same tokens."""
-        divergence = first_difference(turn.added_ids, base.added_ids)
+        divergence = None if turn.added == base.added else first_difference(turn.added_ids, base.added_ids)
         first = max(turn.tokens.position[0], base.tokens.position[0])
-        return range(first, len(base.added_ids) if divergence is None else divergence)
+        return range(first, len(base.added) if divergence is None else divergence)
 
     def describe_overflow(self, completed: str) -> str:
         return "overflow"  # the text has been scored up to there

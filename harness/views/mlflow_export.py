@@ -188,7 +188,7 @@ def _log_files(experiment: Experiment, logged: "Run", run: SavedRun, results: Re
     for file in _files_below(run.path):
         below = file.parent.relative_to(run.path)
         experiment.client.log_artifact(logged.info.run_id, str(file), below.as_posix() if below.parts else None)
-    turns = results.turns[results.turns["run_id"] == run.run_id]
+    turns = results.brief_turns[results.brief_turns["run_id"] == run.run_id]
     with tempfile.TemporaryDirectory() as folder:
         turns = turns.assign(response_ids=turns["response_ids"].map(str))
         write_csv(Path(folder, TURNS_CSV), turns, always_marked=True)

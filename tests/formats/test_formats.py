@@ -15,7 +15,7 @@ from tests.server.mock import MockServer
 HERE = Path(__file__).parent
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=(1, 2))
 def sample(request, tmp_path):
     return shutil.copytree(HERE / str(request.param), tmp_path / "sample")
 

@@ -52,13 +52,13 @@ class Rerun:
 def compare_turns(stored: TurnRecord, fresh: TurnRecord) -> Difference | None:
     if not (stored.has_token_ids and fresh.has_token_ids):
         return _compare_texts(stored, fresh)
-    if stored.added_ids != fresh.added_ids:
+    if stored.added != fresh.added:
         return Difference(stored, fresh, "context", first_difference(stored.added_ids, fresh.added_ids))
     if stored.kept_tokens != fresh.kept_tokens:
         return Difference(stored, fresh, "context", 0)
     if stored.response_ids != fresh.response_ids:
         return Difference(stored, fresh, "response", first_difference(stored.response_ids, fresh.response_ids))
-    if stored.prompt != fresh.prompt:
+    if stored.prompt_text != fresh.prompt_text:
         return Difference(stored, fresh, "prompt")
     if not is_saved_response(stored.response, fresh.response) or stored.parsed not in (None, fresh.parsed):
         return Difference(stored, fresh, "response text")
@@ -105,7 +105,7 @@ def changes(stored: SavedRun, fresh: SavedRun) -> list[str]:
 
 
 def _compare_texts(stored: TurnRecord, fresh: TurnRecord) -> Difference | None:
-    if stored.prompt != fresh.prompt:
+    if stored.prompt_text != fresh.prompt_text:
         return Difference(stored, fresh, "prompt")
     if stored.response != fresh.response:
         return Difference(stored, fresh, "response text")

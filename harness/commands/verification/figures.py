@@ -2,10 +2,11 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -14,21 +15,22 @@ from harness.analysis.intervals import Floats
 from harness.commands.verification.differences import Rerun, TurnPairs
 from harness.commands.verification.verdicts import SHARE_FOR_MEANS, UNNOTICED, Finding, Flaw, Rounding, Unchecked
 from harness.config.config_files import read_keys
+from harness.content import unread
 from harness.errors import InputError
-from harness.records import Predictions, first_difference
+from harness.records import Predictions, TurnRecord, first_difference
 from harness.runner.observer import Silence
 from harness.runner.plan import Plan
 from harness.runner.provider import Providers
 from harness.schema import group_of
 from harness.settings.spec import RunSpec
-from harness.store.comparisons import PredictedConversation, conversations_of, read_predictions
+from harness.store.comparisons import PredictedConversation, conversations_of, read_predictions, with_present_hashes
 from harness.store.layout import TEACHER_FORCED
 from harness.store.migration import has_recorded_parts, is_recorded, why_other_bytes
 from harness.store.saved_run import SavedRun
 from harness.store.scores import read_scores
 
 # Fields of `TurnRecord`, by what decides them. A test holds these lists to the record.
-BY_PROMPT = ("category", "meta", "references", "numeric_id", "answer_prefix")
+BY_PROMPT = ("category", "meta", "references", "numeric_id", "answer_prefix", "context_end")
 BY_TOKENS = ("dropped_turns", "cut_tokens", "span", "tokens.position", "measures.guarded_tokens")
 BY_CACHE = (
     "past_context",
@@ -99,7 +101,7 @@ def prediction_findings(
 ) -> Iterator[Finding]:
     """Repeats the saved teacher forcing. Its baselines are sought among `neighbours`, the saved folder's runs."""
     stored, fresh = rerun.stored, rerun.fresh
-    saved = read_predictions(stored.path)
+    saved = with_present_hashes(read_predictions(stored.path), neighbours)
     if not saved:
         return
     if not (fresh.capabilities.has_logits and _has_same_cache(rerun)):
@@ -169,13 +171,15 @@ def _shift(old: float | None, new: float | None) -> float:
 
 def _field_flaws(turns: TurnPairs, names: Iterable[str]) -> Iterator[Flaw]:
     for name in names:
-        read = attrgetter(name)
+        read: Callable[[TurnRecord], Any] = (lambda turn: unread(turn.meta)) if name == "meta" else attrgetter(name)
         for stored, fresh in turns:
             old = read(stored)
             new = read(fresh)
             if old == new or not is_recorded(name, old):
                 continue
-            if name == "meta" and json.dumps(old) == json.dumps(new):  # NaN does not equal itself
+            if name == "meta" and json.dumps(old, default=repr) == json.dumps(
+                new, default=repr
+            ):  # NaN does not equal itself
                 continue
             place = str(stored.key)
             if name.startswith("tokens."):

@@ -4,20 +4,22 @@ import io
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 
 from harness.analysis.columns import SUMMARY_COLUMNS, TURN_COLUMNS
 from harness.analysis.ranking import Order
 from harness.analysis.results import Results
-from harness.analysis.table_files import csv_tables, csv_text
+from harness.analysis.table_files import csv_tables, csv_text, is_formula
 from harness.analysis.tables import labelled_table, tokens_table
 from harness.analysis.turn_metrics import built_in_values, code_sha256
 from harness.commands.verification.verdicts import Finding, Flaw, Unchecked
+from harness.content import Text
 from harness.errors import InputError, first_line
 from harness.records import LABEL_COLUMNS, TurnKey, first_difference
 from harness.store import layout
@@ -73,7 +75,7 @@ class StoredTables:
         for name in _BUILDERS:
             if (out / name).is_file():
                 with _reading_table(out / name):
-                    table = pd.read_parquet(out / name)
+                    table = _brief_parquet(out / name)
                     self._rows[name] = dict(iter(table.groupby("run_id")))
         self._done: set[str] = set()  # the runs that were done when the tables were written
         self._has_summary = (out / layout.SUMMARY_CSV).is_file()
@@ -136,7 +138,7 @@ class DerivedTables:
             yield None, Unchecked("the CSV tables and the turns' marks, since another run of the folder cannot be read")
             return
         tables = csv_tables(self._results)
-        tables[layout.TURNS_PARQUET] = self._results.turns.drop(columns=_CHECKED_AGAINST_JOURNAL)
+        tables[layout.TURNS_PARQUET] = self._results.brief_turns.drop(columns=_CHECKED_AGAINST_JOURNAL)
         for name in files:
             yield from self._check(self._results, name, tables[name])
 
@@ -148,7 +150,8 @@ class DerivedTables:
                 return []
             stored = _parsed(stored_text)
         candidates = _rankings(results, stored) if name == layout.RANKING_CSV else [built]
-        return min((list(self._compare(name, stored, _as_cells(table))) for table in candidates), key=len)
+        stored, *cells = (_with_brief_texts(table, _brief_cell) for table in (stored, *map(_as_cells, candidates)))
+        return min((list(self._compare(name, stored, table)) for table in cells), key=len)
 
     @cached_property
     def _unchanged(self) -> set[str]:
@@ -276,9 +279,29 @@ def _row_place(row: dict[Any, Any]) -> str:
     return f"{key}, position {row['position']}" if "position" in row else str(key)
 
 
+def _brief_parquet(file: Path) -> pd.DataFrame:
+    """Reads a table with only the ends of its long texts, between which stands the hash of the whole."""
+    with pq.ParquetFile(file) as table:
+        groups = (table.read_row_group(number).to_pandas() for number in range(table.num_row_groups))
+        parts = [_with_brief_texts(group, lambda text: Text.of(text).brief) for group in groups]
+    return pd.concat(parts, ignore_index=True) if parts else pd.read_parquet(file)
+
+
+def _with_brief_texts(table: pd.DataFrame, brief: Callable[[str], str]) -> pd.DataFrame:
+    names = [name for name in table.columns[table.dtypes == "str"] if name == "prompt" or name.startswith("meta.")]
+    long = [name for name in names if table[name].str.len().max() > Text.most_inline]
+    return table.assign(**{name: table[name].map(cache(brief), na_action="ignore") for name in long})
+
+
+def _brief_cell(cell: str) -> str:
+    """An earlier release wrote whole prompts into turns.csv. The apostrophe before a formula is no part of one."""
+    guard = "'" if cell.startswith("'") and is_formula(cell[1:]) else ""
+    return guard + Text.of(cell.removeprefix(guard)).brief
+
+
 def _as_csv_text(file: Path) -> str:
     if file.name == layout.TURNS_PARQUET:
-        return csv_text(pd.read_parquet(file).drop(columns=_CHECKED_AGAINST_JOURNAL, errors="ignore"))
+        return csv_text(_brief_parquet(file).drop(columns=_CHECKED_AGAINST_JOURNAL, errors="ignore"))
     return file.read_bytes().decode("utf-8-sig")
 
 

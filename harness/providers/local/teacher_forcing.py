@@ -376,7 +376,7 @@ def _pass_of(side: Side, baseline: Side) -> _Pass:
     if not side.run.task.scores_text:
         return _Pass(baseline, side.checkpoint, 1, reach, context)
     first = max(side.run.task.first_scored, baseline.run.task.first_scored)
-    longest = max(len(turn.added_ids) for turn in side.run.turns)
+    longest = max(len(turn.added) for turn in side.run.turns)
     return _Pass(baseline, side.checkpoint, first, min(context, longest), context)
 
 
@@ -401,7 +401,7 @@ def _extents(
     extents = []
     length = 0
     for turn, next_turn in itertools.zip_longest(turns, turns[1:]):
-        context = min(length, turn.kept_tokens) + len(turn.added_ids)
+        context = min(length, turn.kept_tokens) + len(turn.added)
         length = context + len(turn.response_ids)
         first = max(forcing.first, length - len(forcing.baseline.run.task.output_ids(turn)))
         prompt = turn.span or spans.get((turn.key, context)) or PromptSpan(turn.kept_tokens, context)

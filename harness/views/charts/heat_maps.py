@@ -92,7 +92,7 @@ def needles_by_depth(results: Results) -> Iterator[Chart]:
     counts = sorted({group.count for group in found.groups})
     span = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else counts[0]
     basis = f"The number of answers behind a cell is {span}."
-    tasks = results.turns["category"].nunique()
+    tasks = results.brief_turns["category"].nunique()
     pooled = f"Each cell pools the {tasks} tasks." if tasks > 1 else ""
     caption = paragraph(
         "Depth 0 is the start of the text, and 1 its end.", basis, pooled, *found.notes, rest, NOT_RULER
@@ -190,7 +190,7 @@ def _by_turn(results: Results) -> tuple[pd.DataFrame, _Metric]:
     if len(turns) and not benchmark_metrics(results):
         weights = turns["paired_tokens"] - turns["past_context_tokens"]
         return turns.assign(tokens=weights), _Metric("kl", KL_LABEL, nats)
-    turns = results.turns[["run_id", "category", "turn"]]
+    turns = results.brief_turns[["run_id", "category", "turn"]]
     name = results.main_metric
     if name is not None:
         values = np.concatenate([metrics.column(name) for metrics in results.run_metrics])

@@ -134,11 +134,11 @@ def print_sweeps(sweeps: pd.DataFrame, folder: Path) -> None:
 def _print_answers(results: Results) -> None:
     """Prints the first, middle and last of the turns that every run has."""
     run_count = len(results.labels)
-    if run_count > _MOST_RUNS_SIDE_BY_SIDE or not results.turns["response"].any():
+    if run_count > _MOST_RUNS_SIDE_BY_SIDE or not results.brief_turns["response"].any():
         return
     if len(results.recall) or len(results.speed):
         return
-    by_turn = results.turns.groupby(["conversation", "prompt_id", "turn", "prompt"], sort=False)
+    by_turn = results.brief_turns.groupby(["conversation", "prompt_id", "turn", "prompt"], sort=False)
     turns = [rows.to_dict("records") for _, rows in by_turn if len(rows) == run_count]
     if not turns:
         return
@@ -174,7 +174,7 @@ def _side_by_side(rows: list[dict[Any, Any]], labels: dict[str, str]) -> Table:
 def _shared_facts(results: Results) -> list[str]:
     summary = results.summary
     facts = [summary[name].iloc[0] for name in ("model", "template", "dtype", "device") if summary[name].nunique() == 1]
-    batch = results.turns["batch_size"].max()
+    batch = results.brief_turns["batch_size"].max()
     if _are_all_served(results):
         servers = dict.fromkeys(str(run.spec.model.server) for run in results.runs)
         facts = [fact for fact in facts if fact != "server"]

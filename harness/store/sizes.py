@@ -1,0 +1,40 @@
+"""Estimates the disk that a sweep's folder will take, with its tables. `benchmarks/large_study.py` checks it."""
+
+from harness.content import Text, TokenIds
+
+# Bytes, as measured on English prose and a vocabulary of 49,000 tokens.
+_PACKED_CHARACTER = 0.42
+_PACKED_ID = 2.1
+_INLINE_ID = 5.0
+_FILE = 2048  # half a block is lost to each
+_TURN = 2600  # in the journal and the tables, without its prompt and tokens
+_HELD = 1200  # which tokens a cache kept
+_ANSWER_TOKEN = 105
+_COMPARED_TURN = 450
+_COMPARED_TOKEN = 66
+_CSV_PROMPT = 650
+_RUN = 30_000
+_REPORT = 3_000_000
+
+
+def folder_bytes(
+    *, prompts: int, characters: int, tokens: int, runs: int, turns: int, answer_tokens: int, compared_runs: int
+) -> int:
+    """`prompts` counts the distinct messages, and `characters` and `tokens` are their totals.
+
+    `turns` and `answer_tokens` are totals over all the runs. Count a scored token as an answer's.
+    """
+    characters_each = characters / max(1, prompts)
+    tokens_each = tokens / max(1, prompts)
+    size = characters * (1 + _PACKED_CHARACTER)  # the copy of the prompts, and turns.parquet
+    if characters_each > Text.most_inline:
+        size += characters * _PACKED_CHARACTER + prompts * _FILE + turns * _CSV_PROMPT
+    else:
+        size += turns * characters_each * 2  # the journal and turns.csv
+    if tokens_each > TokenIds.most_inline:
+        size += tokens * _PACKED_ID + prompts * _FILE
+    else:
+        size += turns * tokens_each * _INLINE_ID
+    size += runs * _RUN + turns * _TURN + answer_tokens * _ANSWER_TOKEN
+    size += compared_runs / max(1, runs) * (turns * (_HELD + _COMPARED_TURN) + answer_tokens * _COMPARED_TOKEN)
+    return round(size + _REPORT)

@@ -1,0 +1,72 @@
+"""A turn as a line of JSON, in which a reference stands for each long value."""
+
+import dataclasses
+import json
+import struct
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from harness.content import Content, Fields, Json, Text, TokenIds, unread
+from harness.records import TokenColumns, TurnRecord
+from harness.store.contexts import Contexts, held_once
+from harness.store.migration import migrate
+from harness.store.parsing import DAMAGE, parse_line
+
+_TURN = TypeAdapter(TurnRecord)
+_FIELDS = [field.name for field in dataclasses.fields(TurnRecord)]
+# A user's own field may look like a reference, so those of `meta` stand apart.
+_LONG_META = "long_meta"
+
+
+def line_of(turn: TurnRecord, contexts: Contexts) -> bytes:
+    """Saves the turn's long values first, so that no line refers to a file that is not whole."""
+    stored = {name: getattr(turn, name) for name in _FIELDS} | {"tokens": turn.tokens.as_lists()}
+    if turn.prompt_text.is_long:
+        stored["prompt"] = contexts.save(turn.prompt_text, turn.context_end)
+    if turn.added.is_long:
+        question_start = turn.span.question_start if turn.span else None
+        stored["added_ids"] = contexts.save(turn.added, question_start and question_start - turn.kept_tokens)
+    meta = unread(turn.meta)
+    long_meta = {name: contexts.save(value) for name, value in meta.items() if isinstance(value, Content)}
+    stored["meta"] = {**meta, **dict.fromkeys(long_meta)}
+    if long_meta:
+        stored[_LONG_META] = long_meta
+    return json.dumps(stored, default=vars, separators=(",", ":")).encode() + b"\n"
+
+
+def turn_of(line: bytes, contexts: Contexts) -> TurnRecord:
+    """Raises one of `DAMAGE` for a line of another shape."""
+    stored = migrate("turn", parse_line(line))
+    stored["tokens"] = TokenColumns.from_lists(stored["tokens"])
+    prompt = _referred_to(stored, "prompt", Text, "", contexts)
+    added = _referred_to(stored, "added_ids", TokenIds, [], contexts)
+    turn = _TURN.validate_python(stored)
+    if prompt or len(turn.prompt) > Text.most_inline:
+        turn.leave_unread(prompt=prompt or held_once(turn.prompt_text))
+    if added or len(turn.added_ids) > TokenIds.most_inline:
+        try:
+            turn.leave_unread(added_ids=added or held_once(turn.added))
+        except struct.error:
+            raise ValueError("its added_ids is not valid") from None
+    meta = {name: held_once(value) for name, value in unread(turn.meta).items() if isinstance(value, Content)}
+    for name, reference in stored.get(_LONG_META, {}).items():
+        meta[name] = _opened(_LONG_META, Json if "is_json" in reference else Text, reference, contexts)
+    if meta:
+        vars(turn)["meta"] = Fields({**turn.meta, **meta})
+    return turn
+
+
+def _referred_to(stored: dict[str, Any], name: str, kind: type[Content[Any]], empty: Any, contexts: Contexts) -> Any:
+    """Takes a reference out of the line, if the field has one."""
+    if not isinstance(stored.get(name), dict):
+        return None
+    reference, stored[name] = stored[name], empty
+    return _opened(name, kind, reference, contexts)
+
+
+def _opened(name: str, kind: type[Content[Any]], reference: Any, contexts: Contexts) -> Content[Any]:
+    try:
+        return contexts.open(kind, reference)
+    except (*DAMAGE, struct.error):
+        raise ValueError(f"its {name} is not valid") from None
