@@ -4,7 +4,7 @@ import hashlib
 import json
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -43,6 +43,12 @@ class Content(ABC, Generic[_Value]):
         content = cls(source, length)
         content.sha256 = sha256
         return content
+
+    @classmethod
+    def in_field(cls, record: object, name: str) -> Self:
+        """What a field under `read_when_asked` holds, without reading it."""
+        value = vars(record)[name]
+        return value if type(value) is cls else cls.of(value)
 
     @cached_property
     def sha256(self) -> str:
@@ -178,6 +184,29 @@ class Fields(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return repr(dict(self))
+
+
+class _ReadWhenAsked:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, record: object, owner: type) -> Any:
+        value = self if record is None else vars(record)[self._name]
+        return value.read() if isinstance(value, Content) else value
+
+    def __set__(self, record: object, value: Any) -> None:
+        vars(record)[self._name] = value
+
+
+def read_when_asked(*names: str) -> Callable[[type[_Value]], type[_Value]]:
+    """Lets these fields of a dataclass hold a `Content`, whose value they then give."""
+
+    def decorated(cls: type[_Value]) -> type[_Value]:
+        for name in names:
+            setattr(cls, name, _ReadWhenAsked(name))
+        return cls
+
+    return decorated
 
 
 def unread(fields: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -4,12 +4,11 @@ import math
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import StrictInt
 
-from harness.content import Content, Text, TokenIds
+from harness.content import Text, TokenIds, read_when_asked
 from harness.reasoning import ResponseParts, split_at_tags
 
 FinishReason = Literal["eos", "stop", "length", "overflow", "error", "content_filter"]
@@ -218,6 +217,7 @@ class ServerReport:
     response_tokens: int | None
 
 
+@read_when_asked("prompt", "added_ids")
 @dataclass(frozen=True)
 class TurnRecord:
     """One line of the journal.
@@ -247,7 +247,7 @@ class TurnRecord:
     tokens: TokenColumns
     meta: Mapping[str, Any]
     # After a conversation's last turn, if it evicted: (start, stop, the share of heads that hold those positions).
-    held: tuple[tuple[int, int, float], ...] = ()
+    held: Sequence[tuple[int, int, float]] = ()
     numeric_id: bool = False
     references: tuple[str, ...] = ()
     temperature: float | None = None
@@ -258,19 +258,13 @@ class TurnRecord:
     served: ServerReport | None = None
     context_end: int | None = None  # the characters of `prompt` that are a context, which a question follows
 
-    @cached_property
+    @property
     def prompt_text(self) -> Text:
-        return Text.of(self.prompt)
+        return Text.in_field(self, "prompt")
 
-    @cached_property
+    @property
     def added(self) -> TokenIds:
-        return TokenIds.of(self.added_ids)
-
-    def leave_unread(self, **contents: Content[Any]) -> None:
-        """Has these fields read when they are asked for. It is for the store, as it makes the record."""
-        for name, content in contents.items():
-            del vars(self)[name]
-            vars(self)[_CONTENT_OF[name]] = content
+        return TokenIds.in_field(self, "added_ids")
 
     @property
     def parts(self) -> ResponseParts:
@@ -313,21 +307,6 @@ class TurnRecord:
     def is_answered(self) -> bool:
         """False for a turn that overflowed the context or failed, which has no answer to judge."""
         return self.finish_reason not in ("overflow", "error")
-
-
-class _ReadWhenAsked:
-    """Stands in for a field that a record does not hold."""
-
-    def __init__(self, content: str) -> None:
-        self._content = content
-
-    def __get__(self, turn: TurnRecord | None, owner: type) -> Any:
-        return self if turn is None else vars(turn)[self._content].read()
-
-
-_CONTENT_OF = {"prompt": "prompt_text", "added_ids": "added"}
-for _name, _content in _CONTENT_OF.items():  # only now, or the dataclass would take them for defaults
-    setattr(TurnRecord, _name, _ReadWhenAsked(_content))
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import copy
 import gzip
+import itertools
 import json
 
 import numpy as np
@@ -84,6 +85,9 @@ def journal(results, run=0):
     streams, turns = {}, sorted(map(json.loads, lines), key=lambda turn: turn["conversation"])
     for turn in turns:
         turn["added_ids"] = stored_ids(results.path, turn["added_ids"])
+        if isinstance(turn["held"], dict):
+            edges = [0, *itertools.accumulate(turn["held"]["widths"])]
+            turn["held"] = list(zip(edges, edges[1:], np.divide(turn["held"]["thousandths"], 1000), strict=False))
         turn["context"] = streams.get(turn["conversation"], [])[: turn["kept_tokens"]] + turn["added_ids"]
         streams[turn["conversation"]] = turn["context"] + turn["response_ids"]
     return turns

@@ -4,7 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from harness.content import read_when_asked
 
+
+@read_when_asked("prompt")
 @dataclass(frozen=True)
 class Answer:
     response: str  # without the reasoning

@@ -1,6 +1,5 @@
 """A turn as a line of JSON, in which a reference stands for each long value."""
 
-import dataclasses
 import json
 import struct
 from typing import Any
@@ -11,17 +10,18 @@ from harness.content import Content, Fields, Json, Text, TokenIds, unread
 from harness.records import TokenColumns, TurnRecord
 from harness.store.contexts import Contexts, held_once
 from harness.store.migration import migrate
+from harness.store.packed_ranges import PackedRanges
 from harness.store.parsing import DAMAGE, parse_line
 
 _TURN = TypeAdapter(TurnRecord)
-_FIELDS = [field.name for field in dataclasses.fields(TurnRecord)]
 # A user's own field may look like a reference, so those of `meta` stand apart.
 _LONG_META = "long_meta"
 
 
 def line_of(turn: TurnRecord, contexts: Contexts) -> bytes:
     """Saves the turn's long values first, so that no line refers to a file that is not whole."""
-    stored = {name: getattr(turn, name) for name in _FIELDS} | {"tokens": turn.tokens.as_lists()}
+    packed = PackedRanges.of(turn.held)
+    stored = vars(turn) | {"tokens": turn.tokens.as_lists(), "held": packed.as_data() if packed else turn.held}
     if turn.prompt_text.is_long:
         stored["prompt"] = contexts.save(turn.prompt_text, turn.context_end)
     if turn.added.is_long:
@@ -41,20 +41,25 @@ def turn_of(line: bytes, contexts: Contexts) -> TurnRecord:
     stored["tokens"] = TokenColumns.from_lists(stored["tokens"])
     prompt = _referred_to(stored, "prompt", Text, "", contexts)
     added = _referred_to(stored, "added_ids", TokenIds, [], contexts)
+    held = PackedRanges.from_data(stored.pop("held")) if isinstance(stored.get("held"), dict) else None
     turn = _TURN.validate_python(stored)
-    if prompt or len(turn.prompt) > Text.most_inline:
-        turn.leave_unread(prompt=prompt or held_once(turn.prompt_text))
-    if added or len(turn.added_ids) > TokenIds.most_inline:
-        try:
-            turn.leave_unread(added_ids=added or held_once(turn.added))
-        except struct.error:
-            raise ValueError("its added_ids is not valid") from None
+    fields = vars(turn)  # nobody else has the record yet
+    fields["held"] = held or PackedRanges.of(turn.held) or tuple(turn.held)
+    fields["prompt"] = prompt or _kept(turn.prompt_text)
+    try:
+        fields["added_ids"] = added or _kept(turn.added)
+    except struct.error:
+        raise ValueError("its added_ids is not valid") from None
     meta = {name: held_once(value) for name, value in unread(turn.meta).items() if isinstance(value, Content)}
     for name, reference in stored.get(_LONG_META, {}).items():
         meta[name] = _opened(_LONG_META, Json if "is_json" in reference else Text, reference, contexts)
     if meta:
-        vars(turn)["meta"] = Fields({**turn.meta, **meta})
+        fields["meta"] = Fields({**turn.meta, **meta})
     return turn
+
+
+def _kept(inline: Content[Any]) -> Any:
+    return held_once(inline) if inline.is_long else inline.read()
 
 
 def _referred_to(stored: dict[str, Any], name: str, kind: type[Content[Any]], empty: Any, contexts: Contexts) -> Any:

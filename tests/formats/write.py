@@ -21,6 +21,19 @@ PROMPTS = (
     {"id": 7, "category": "sums", "turns": ["What is 2 + 2?", "And twice that?"], "reference": ["4", "8"]},
     {"id": "é", "category": "other", "turns": ["=Count\tto\n三"], "reference": ["3"], "level": 2},
 )
+_CONTEXT = "=Été. " + " ".join(f"The number {n} is followed by {n + 1}." for n in range(70))
+
+
+def _questions(*texts):
+    return [{"input": text, "answer": "8"} for text in texts]
+
+
+# Two questions share a context, and one of them goes on. Their notes are long too.
+LONG_PROMPTS = (
+    {"context": _CONTEXT, "multi_turns": _questions("What follows 7?", "And 7 again?"), "notes": _CONTEXT[::-1]},
+    {"context": _CONTEXT, "multi_turns": _questions("What precedes 9?"), "pages": list(range(600))},
+    {"context": "Sums. ", "multi_turns": _questions("What is 4 + 4?"), "notes": "None."},
+)
 OWN_CODE = """from transformers import LogitsProcessor
 
 from harness.cache import Scored
@@ -52,6 +65,7 @@ COMMANDS = {
         [*_SHORT, "sampling.temperature=0.5,1", "sampling.samples=2", "sampling.processors=sample_code.Flatter"],
     ],
     "ratios": [[*_SHORT, "cache=full,keydiff,snapkv", "cache.ratio=0.5"]],
+    "long": [["prompts.path=long.jsonl", _SHORT[1], "cache=full,snapkv", "cache.ratio=0.5"]],
     "score": [["prompts.path=prompts.jsonl", "task=score", "cache=full,window,h2o", "cache.budget=4"]],
     "recall": [["task=recall", "task.distances=[64]", "task.trials=1"]],
     "speed": [["task=speed", "cache=full,sink", "cache.budget=16", "task.lengths=[32]", "task.repeats=2", _SHORT[1]]],
@@ -60,8 +74,9 @@ COMMANDS = {
 
 def write():
     """Each task and each kind of stored file, into the working folder."""
-    save(Path("model"), tiny_model().to(torch.bfloat16))
+    save(Path("model"), tiny_model(max_position_embeddings=4096).to(torch.bfloat16))
     write_prompts(Path("prompts.jsonl"), *PROMPTS)
+    write_prompts(Path("long.jsonl"), *LONG_PROMPTS)
     Path("sample_code.py").write_text(OWN_CODE)
     Path("commands.json").write_text(json.dumps(COMMANDS, indent=2) + "\n")
     for out, commands in COMMANDS.items():

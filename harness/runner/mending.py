@@ -1,0 +1,43 @@
+"""Makes a folder's lost contexts again from its prompts. It needs no weights, and changes no saved turn."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache
+
+from harness.content import Content, Text, TokenIds, unread
+from harness.records import TurnRecord
+from harness.runner.driver import Driver
+from harness.runner.plan import Plan
+from harness.store.contexts import Contexts, is_whole
+from harness.store.journal import JournalReader
+from harness.store.turn_lines import contents_of
+from harness.wording import Note, counted
+
+
+def mend_contexts(plan: Plan, note: Note) -> None:
+    is_known_whole = cache(is_whole)
+    mended = 0
+    for run in plan.runs:
+        saved = plan.saved.get(run.run_id)
+        if saved is None or not saved.has_contexts:
+            continue
+        contexts = Contexts(saved.path)
+        by_conversation = defaultdict(list)
+        for turn in JournalReader(saved.path).new_turns():
+            by_conversation[turn.conversation].append(turn)
+        for turns in by_conversation.values():
+            for number, turn in enumerate(turns):
+                lost = [content for content in contents_of(turn) if not is_known_whole(content.source)]
+                # An earlier turn with the same context may have mended it.
+                lost = [content for content in lost if not is_whole(content.source)]
+                if lost:
+                    mended += contexts.restore(lost, _contents_today(run.driver, turn, turns[:number]))
+    if mended:
+        note(f"Made {counted(mended, 'missing or damaged file')} of the long prompts again.")
+
+
+def _contents_today(driver: Driver, turn: TurnRecord, earlier: list[TurnRecord]) -> Iterable[Content[object]]:
+    text, stream = driver.asked_again(turn, earlier)
+    prompt = next((prompt for prompt in driver.prompts if prompt.id == turn.prompt_id), None)
+    fields = [value for value in unread(prompt.meta if prompt else {}).values() if isinstance(value, Content)]
+    return [Text.of(text), TokenIds.of(stream[turn.kept_tokens : turn.context_tokens]), *fields]  # type: ignore[list-item]
