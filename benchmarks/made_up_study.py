@@ -18,7 +18,6 @@ import numpy as np
 
 import harness
 from harness.content import Content
-from harness.files.text import text_sha256
 from harness.records import FIRST_SHOWN, Message, Predictions, Prompt, PromptSpan, TokenColumns, TurnRecord
 from harness.store import layout
 from harness.store.comparisons import (
@@ -32,7 +31,8 @@ from harness.store.comparisons import (
 )
 from harness.store.contexts import Contexts
 from harness.store.manifest import write_manifest
-from harness.store.saved_run import SavedRun, list_runs, prompts_as_jsonl
+from harness.store.prompt_copies import prompts_sha256, write_prompts
+from harness.store.saved_run import SavedRun, list_runs
 from harness.store.turn_lines import line_of
 
 PROMPTS = 6500
@@ -90,13 +90,13 @@ def build(folder: Path, prompts: int = PROMPTS, tokens: int = TOKENS) -> tuple[P
     real = baseline.turns[0]
     random = np.random.default_rng(0)
     language = _Language(random)
-    copy = out / layout.PROMPTS / "copy"
+    selected = []
     with contextlib.ExitStack() as files:
-        given, copied = (files.enter_context(path.open("w")) for path in (file, copy))
+        given = files.enter_context(file.open("w"))
         journals = [files.enter_context((run.path / layout.JOURNAL).open("wb")) for run in runs]
         for number, (prompt, ids) in enumerate(itertools.islice(_prompts(language, random, tokens), prompts)):
             given.write(json.dumps(_record(prompt)) + "\n")
-            copied.write(prompts_as_jsonl([prompt]))
+            selected.append(prompt)
             asked = _asked(real, number, prompt, ids)
             contexts = _SavedOnce(baseline.path)
             first = _answered(asked, 0.0, language, random)
@@ -104,8 +104,8 @@ def build(folder: Path, prompts: int = PROMPTS, tokens: int = TOKENS) -> tuple[P
             for run, journal in zip(others, journals[1:], strict=True):
                 journal.write(line_of(_answered(asked, run.spec.ratio or 0, language, random, first), contexts))
                 append_predictions(run.path, conversation_sha256(baseline, [first]), _predicted(first, random))
-    sha256 = text_sha256(copy.read_text())
-    copy.rename(copy.with_name(f"{sha256}.jsonl"))
+    sha256 = prompts_sha256(selected)
+    write_prompts(out, sha256, selected)
     for run in runs:
         write_manifest(run.path, run.manifest.model_copy(update={"planned_turns": prompts, "prompts_sha256": sha256}))
     baseline, *others = list_runs(out)
@@ -124,7 +124,6 @@ def _real_runs(file: Path, out: Path) -> list[SavedRun]:
     for name in layout.REPLACED_FILES:
         (out / name).unlink(missing_ok=True)
     shutil.rmtree(out / layout.PROMPTS)
-    (out / layout.PROMPTS).mkdir()
     return list_runs(out)
 
 

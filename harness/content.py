@@ -5,6 +5,7 @@ import json
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -29,6 +30,8 @@ class Content(ABC, Generic[_Value]):
 
     most_inline: ClassVar[int]  # anything longer is kept beside the journal, and is part of the stored format
     most_bytes_each: ClassVar[int] = 4  # for each unit of its length
+
+    _kept: list[_Value] | None = None
 
     def __init__(self, source: _Value | Source, length: int) -> None:
         self.source = source
@@ -56,7 +59,22 @@ class Content(ABC, Generic[_Value]):
 
     def read(self) -> _Value:
         """Raises an `InputError` that names the file, if that is missing or damaged. It keeps no copy."""
-        return self.decode(self.source.read()) if isinstance(self.source, Source) else self.source
+        if not isinstance(self.source, Source):
+            return self.source
+        if self._kept is None:
+            return self.decode(self.source.read())
+        if not self._kept:
+            self._kept.append(self.decode(self.source.read()))
+        return self._kept[0]
+
+    @contextmanager
+    def read_once(self) -> Iterator[None]:
+        """Meanwhile, `read` does keep its copy."""
+        self._kept = []
+        try:
+            yield
+        finally:
+            self._kept = None
 
     def missing_file(self) -> Path | None:
         return self.source.missing_file() if isinstance(self.source, Source) else None
@@ -75,7 +93,7 @@ class Content(ABC, Generic[_Value]):
         return hash(self.sha256)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._length}, {self.sha256[:12]})"
+        return f"{type(self).__name__}({self._length}, {self.sha256[:16]})"
 
     @staticmethod
     def _length_of(value: Any) -> int:

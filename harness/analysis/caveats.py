@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from harness.analysis.run_state import evicted_nothing, is_finished, schedule_of, state_of
 from harness.analysis.timing import disturbance_of, disturbed_share, speed_runs, took_turns
 from harness.cache.strategies.base import ONCE_A_PROMPT
-from harness.store.saved_run import SavedRun
+from harness.store.contexts import describe_missing
+from harness.store.saved_run import SavedRun, missing_contexts
 from harness.wording import counted, listed
 
 
@@ -19,6 +20,9 @@ def run_caveats(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterator
                 yield f"{labels[run.run_id]}: {caveat}"
     if waiting:
         yield f"{len(waiting):,} of {counted(len(runs), 'run')} did not start."
+    missing = missing_contexts(runs)
+    if missing:
+        yield f"{describe_missing(missing)} Until then, the turns table lacks any such text."
     yield from _above_the_budget(runs)
     yield from _unlike_schedules(runs)
     yield from _busy_machine(runs, labels)

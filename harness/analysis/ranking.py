@@ -26,6 +26,7 @@ from harness.metrics import BUILT_IN, Kind
 from harness.metrics.benchmarks import BY_TASK
 from harness.metrics.marks import is_markable
 from harness.metrics.requested import ACCURACY, ANSWERED, is_sample_metric
+from harness.records import TurnRecord
 from harness.settings.keys import FILE_KEYS, NO_EFFECT_KEYS, SEED_KEYS
 from harness.wording import counted, suggest
 
@@ -92,7 +93,7 @@ def why_unfit(name: str, run_metrics: Sequence[RunMetrics]) -> str | None:
         return None
     if references_are_hints(turns):
         return WHY_ONLY_HINTS
-    short = sum(is_markable(turn.references, turn.prompt) for turn in turns) / len(turns)
+    short = sum(map(_is_markable, turns)) / len(turns)
     if name not in _OVERLAPS:
         is_mostly_long = short < _FEWEST_MARKED and name not in ("f1", "exact_match")
         return f"only {short:.0%} of the references are short enough to mark" if is_mostly_long else None
@@ -251,6 +252,13 @@ def _by_turn(pools: Mapping[str, Sequence[RunMetrics]], metric: str) -> tuple[pd
     tasks = {turn.prompt_id: run.task for run in runs for turn in run.turns}
     prompts = numbered(tasks[prompt_id].prompt_key(prompt_id, text) for prompt_id, _, text in rows)
     return table.set_axis(prompts), [categories[prompt_id] for prompt_id, _, _ in rows]
+
+
+def _is_markable(turn: TurnRecord) -> bool:
+    """A prompt can only make a reference markable, so it is seldom read."""
+    if is_markable(turn.references):
+        return True
+    return not turn.prompt_text.missing_file() and is_markable(turn.references, turn.prompt)
 
 
 def _baseline_of(pools: Mapping[str, Sequence[RunMetrics]], baseline: Baseline) -> str:

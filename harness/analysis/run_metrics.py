@@ -22,7 +22,7 @@ from harness.metrics.benchmarks import BY_TASK
 from harness.metrics.builtin import RATING, SHARE
 from harness.metrics.requested import ACCURACY, ANSWERED, BUILT_IN_NAMES, MAJORITY, is_sample_metric
 from harness.store.derived import MetricValues, ScoredTurns, read_metric_values, write_metric_values
-from harness.store.saved_run import SavedRun
+from harness.store.saved_run import SavedRun, missing_contexts
 from harness.store.scores import TIE, Scores, read_scores
 from harness.wording import counted
 
@@ -34,21 +34,18 @@ _NOTABLY_CUT = 0.1
 
 
 class RunMetrics:
-    def __init__(self, run: SavedRun) -> None:
+    def __init__(self, run: SavedRun, built_in: ScoredTurns, is_saved: bool) -> None:
         self.run = run
         self.stored = read_scores(run.path)  # users' own metrics and judges' scores
         # The names that are the user's own. A built-in metric of such a name is left out.
         self.replaced = {name for name, scores in self.stored.items() if scores.source.get("_target_") != name}
         self.outdated: list[str] = []  # the metrics that it has only from another version than the other runs
-        self._saved = read_metric_values(run, code_sha256())
-
-    @cached_property
-    def built_in(self) -> ScoredTurns:
-        return built_in_values(self.run) if self._saved is None else self._saved
+        self.built_in = built_in
+        self._is_saved = is_saved
 
     def save(self) -> None:
-        """Stores the built-in metrics beside the journal, unless they were read from there."""
-        if self._saved is None:
+        """Stores the built-in metrics beside the journal, unless they were read from there or may lack a prompt."""
+        if not (self._is_saved or (self.built_in.failures and missing_contexts([self.run]))):
             write_metric_values(self.run, code_sha256(), self.built_in)
 
     @cached_property
@@ -147,7 +144,10 @@ def separate_judges(by_run: Sequence[dict[str, Scores]]) -> list[dict[str, Score
 
 def metrics_of(runs: Iterable[SavedRun]) -> list[RunMetrics]:
     """Opens the runs' metrics. A name that is the user's in one run means the same in all of them."""
-    run_metrics = list(map(RunMetrics, runs))
+    saved = {run: read_metric_values(run, code_sha256()) for run in runs}
+    unscored = [run for run, scored in saved.items() if scored is None]
+    computed = dict(zip(unscored, built_in_values(unscored), strict=True))
+    run_metrics = [RunMetrics(run, scored or computed[run], scored is not None) for run, scored in saved.items()]
     _keep_one_version(run_metrics)
     for metrics, stored in zip(run_metrics, separate_judges([metrics.stored for metrics in run_metrics]), strict=True):
         metrics.replaced |= stored.keys() - metrics.stored.keys()

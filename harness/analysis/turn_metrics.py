@@ -12,18 +12,21 @@ from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from harness.analysis.columns import ENDS
+from harness.analysis.measuring import Measuring, measure_all
 from harness.analysis.run_state import answering_runs
+from harness.content import Text, unread
 from harness.errors import InputError, RunError, first_line, writing
 from harness.files.secrets import redacted
 from harness.files.text import text_sha256
-from harness.files.user_code import cause_of, exit_as_failure, present_hashes
+from harness.files.user_code import exit_as_failure, present_hashes
 from harness.metrics import BUILT_IN, Answer, Kind
 from harness.metrics.benchmarks import BENCHMARK, found_share
+from harness.metrics.builtin import BuiltIn
 from harness.metrics.marks import Mark, mark
 from harness.metrics.marks.commitments import continued
 from harness.metrics.requested import (
@@ -64,24 +67,47 @@ def is_of_mt_bench(prompt_id: str, category: str | None) -> bool:
     return prompt_id in _CATEGORY_BY_ID and category == _CATEGORY_BY_ID[prompt_id]
 
 
-def built_in_values(run: SavedRun) -> ScoredTurns:
-    marks, failure = _marks_of(run)
-    failures = {ACCURACY: failure}
+def built_in_values(runs: Sequence[SavedRun]) -> list[ScoredTurns]:
+    markings = list(map(_marking, runs))
+    measure_all(markings)
+    answers = [_answers_of(one.run, one.values) if answering_runs([one.run]) else {} for one in markings]
+    measurings = list(map(_built_in_measurings, runs, answers))
+    measure_all(measuring for by_name in measurings for measuring in by_name.values())
+    return list(map(_scored_turns, markings, answers, measurings))
+
+
+def _built_ins(run: SavedRun, answers: Mapping[int, Answer]) -> dict[str, BuiltIn]:
+    """Those that the run can have."""
+    is_counted = all(answer.response_tokens is not None for answer in answers.values())  # a server may not
+    return {
+        name: metric
+        for name, metric in BUILT_IN.items()
+        if (run.capabilities.has_tokenizer or not metric.needs_token_ids) and (is_counted or name != "length")
+    }
+
+
+def _built_in_measurings(run: SavedRun, answers: Mapping[int, Answer]) -> dict[str, Measuring[float | None]]:
+    referenced = [index for index, answer in answers.items() if answer.references]
+    return {
+        name: Measuring(run, referenced if metric.needs_references else answers, _by_index(metric.measure, answers))
+        for name, metric in _built_ins(run, answers).items()
+        if not metric.measure_all
+    }
+
+
+def _scored_turns(
+    marking: Measuring[Mark], answers: Mapping[int, Answer], measured: Mapping[str, Measuring[float | None]]
+) -> ScoredTurns:
+    run, marks = marking.run, marking.values
+    failures = {ACCURACY: marking.failure} | {name: measuring.failure for name, measuring in measured.items()}
     by_metric: dict[str, Mapping[int, float | None]] = {ACCURACY: {index: marks[index].correct for index in marks}}
     by_metric[ANSWERED] = {index: one.extracted is not None for index, one in marks.items() if one.correct is not None}
     by_metric |= _of_samples(run, marks)
-    answers = _answers_of(run, marks) if answering_runs([run]) else {}
-    referenced = [index for index, answer in answers.items() if answer.references]
-    for name, metric in BUILT_IN.items():
-        if metric.needs_token_ids and not run.capabilities.has_tokenizer:
-            continue
-        if name == "length" and any(answer.response_tokens is None for answer in answers.values()):
-            continue  # the server did not count them
+    for name, metric in _built_ins(run, answers).items():
         if metric.measure_all:
             by_metric[name] = dict(zip(answers, metric.measure_all(list(answers.values())), strict=True))
         else:
-            indices = referenced if metric.needs_references else answers
-            by_metric[name], failures[name] = _measure_turns(run, indices, _by_index(metric.measure, answers))
+            by_metric[name] = measured[name].values
 
     values: MetricValues = {}
     for name, by_index in by_metric.items():
@@ -145,26 +171,14 @@ def declared(kind: Kind) -> dict[str, Any]:
     return {name: value for name, value in vars(kind).items() if value != getattr(Kind, name)}
 
 
-def _measure_turns(
-    run: SavedRun, indices: Iterable[int], measure: Callable[[int], _Value]
-) -> tuple[dict[int, _Value], str | None]:
-    """Measures turns by their index. One that raises loses only its own value, and the first such is described."""
-    values = {}
-    failures = []
-    for index in indices:
-        try:
-            with exit_as_failure():
-                values[index] = measure(index)
-        except Exception as error:  # a user's metric, or a library that meets a text which it did not foresee
-            failures.append(f"{run.turns[index].key}: {cause_of(error)}")
-    if len(failures) > 1:
-        return values, f"{len(failures):,} turns, the first of them {failures[0]}"
-    return values, next(iter(failures), None)
+def _measured(measuring: Measuring[_Value]) -> Measuring[_Value]:
+    """For a user's metric, whose scores are stored, and so must not lack a prompt."""
+    measure_all([measuring])
+    measuring.require_prompts()
+    return measuring
 
 
-def _marks_of(run: SavedRun) -> tuple[dict[int, Mark], str | None]:
-    """Marks the answers by their turn's index, and says where that failed."""
-
+def _marking(run: SavedRun) -> Measuring[Mark]:
     def marked(index: int) -> Mark:
         turn = run.turns[index]
         if run.task.marks_answers:
@@ -175,11 +189,9 @@ def _marks_of(run: SavedRun) -> tuple[dict[int, Mark], str | None]:
         response = continued(turn.answer_prefix, turn.parts.final_response)
         return mark(response, turn.references, turn.prompt, is_cut=turn.finish_reason == "length")
 
-    if references_are_hints(run.turns):
-        return {}, None
     answered = [index for index, turn in enumerate(run.turns) if turn.is_answered]
     markable = [index for index in answered if run.task.marks_answers or run.turns[index].references]
-    return _measure_turns(run, markable, marked)
+    return Measuring(run, [] if references_are_hints(run.turns) else markable, marked)
 
 
 def _answers_of(run: SavedRun, marks: Mapping[int, Mark]) -> dict[int, Answer]:
@@ -194,7 +206,7 @@ def _answers_of(run: SavedRun, marks: Mapping[int, Mark]) -> dict[int, Answer]:
             answers[index] = Answer(
                 response=texts[number],
                 references=list(turn.references),
-                prompt=turn.prompt,
+                prompt=cast(str, vars(turn)["prompt"]),  # a long one is still unread
                 prompt_id=turn.prompt_id,
                 turn=turn.turn,
                 sample_index=turn.sample_index,
@@ -308,17 +320,17 @@ def _scores(metric: RequestedMetric, run: SavedRun, earlier: Scores | None) -> S
     def value_at(index: int) -> float:
         return saved[index] if index in saved else _within(metric.kind, _as_number(measure(_copy_of(answers[index]))))
 
-    values, failure = _measure_turns(run, answers, value_at)
+    measured = _measured(Measuring(run, answers, value_at))
     return Scores(
         metric.source,
-        values={run.turns[index].key: value for index, value in values.items() if not math.isnan(value)},
+        values={run.turns[index].key: value for index, value in measured.values.items() if not math.isnan(value)},
         turns=len(run.turns),
         code_sha256=metric.code.sha256 if metric.code else None,
         data_files={**earlier.data_files, **metric.data_files},
         journal_sha256=run.journal.sha256,
         answer_hashes=hashes,
         kind=declared(metric.kind) if metric.kind else None,
-        failure=failure,
+        failure=measured.failure,
     )
 
 
@@ -343,22 +355,35 @@ def _with_saved_values(run: SavedRun, earlier: Scores) -> tuple[dict[int, Answer
 
     All the samples of a prompt's turn are hashed together, since a metric of one may read the others.
     """
-    answers = _answers_of(run, _marks_of(run)[0])
+    answers = _answers_of(run, _measured(_marking(run)).values)
     unchanged = set(earlier.answer_hashes)
     hashes = []
     saved: dict[int, float] = {}
     for indices in _samples_of(run):
-        alone = [replace(answers[i], other_samples=(), other_responses=(), other_extracted_answers=()) for i in indices]
-        hashes.append(text_sha256(repr(alone))[:16])
+        hashes.append(text_sha256(repr([_for_hashing(answers[index]) for index in indices]))[:16])
         if hashes[-1] in unchanged:
             saved |= {index: earlier.values.get(run.turns[index].key, math.nan) for index in indices}
     return answers, hashes, dict(sorted(saved.items()))
+
+
+def _for_hashing(answer: Answer) -> Answer:
+    """Leaves out the other samples, and has its hash stand for a long text."""
+    prompt = Text.in_field(answer, "prompt")
+    return replace(
+        answer,
+        prompt=prompt.sha256 if prompt.is_long else prompt.read(),
+        meta=unread(answer.meta),
+        other_samples=(),
+        other_responses=(),
+        other_extracted_answers=(),
+    )
 
 
 def _copy_of(answer: Answer) -> Answer:
     """Copies all that a metric could alter for the next one. `deepcopy` would walk every token of every sample."""
     return replace(
         answer,
+        prompt=vars(answer)["prompt"],
         meta=copy.deepcopy(dict(answer.meta)),
         response_ids=list(answer.response_ids),
         other_samples=[list(ids) for ids in answer.other_samples],

@@ -1,19 +1,20 @@
 """Writes files so that no reader sees half of one, a power cut takes little, and no secret gets in."""
 
 import atexit
+import gzip
 import json
 import os
 import threading
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from harness.errors import InputError, writing
 from harness.files.secrets import first_secret, json_without_secrets, key_line, without_secrets
-from harness.files.text import text_sha256
 
 _SOURCE_SUFFIXES = (".py", ".jinja")
+_QUICK_GZIP = 4  # a few times faster than the default level, for 5% more bytes
 
 # Waiting for the disk after every line would slow a large batch, whose turns end by the hundred.
 _SYNC_AFTER_S = 2.0
@@ -41,6 +42,20 @@ def write_text(path: Path, text: str) -> None:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())  # or a power cut could leave the name with nothing behind it
+
+
+def write_pinned(path: Path, lines: Iterable[str]) -> None:
+    """Writes lines of JSON that their hash pins, so a secret is refused. They are gzipped if the name says so."""
+    with replacing(path) as unfinished, unfinished.open("wb") as file:
+        with (
+            gzip.GzipFile("", "wb", _QUICK_GZIP, file, mtime=0) if path.suffix == ".gz" else nullcontext(file) as target
+        ):
+            for line in lines:
+                if json_without_secrets(line) != line:
+                    raise _refusal(path, line)
+                target.write(line.encode())
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def write_json(path: Path, value: object) -> None:
@@ -87,11 +102,8 @@ def _cleaned(path: Path, text: str) -> str:
     """Blanks secrets. A copy that its hash pins is refused instead, since a changed one could not repeat the run."""
     is_source = path.suffix in _SOURCE_SUFFIXES
     clean = json_without_secrets(text) if path.suffix in (".json", ".jsonl") else without_secrets(text)
-    if clean != text and (is_source or path.stem == text_sha256(text)):
-        raise InputError(
-            f"{first_secret([(f'The original of {path.name}', text)])}, and would be saved with the results.\n"
-            "Take it out, and have code read it from os.environ. If it is no secret, unset the variable."
-        )
+    if clean != text and is_source:
+        raise _refusal(path, text)
     line = key_line(text) if is_source else None
     if line is not None:
         raise InputError(
@@ -99,6 +111,13 @@ def _cleaned(path: Path, text: str) -> str:
             "Take it out, and have code read it from os.environ."
         )
     return clean
+
+
+def _refusal(path: Path, text: str) -> InputError:
+    return InputError(
+        f"{first_secret([(f'The original of {path.name}', text)])}, and would be saved with the results.\n"
+        "Take it out, and have code read it from os.environ. If it is no secret, unset the variable."
+    )
 
 
 def _sync_soon(path: Path) -> None:

@@ -159,6 +159,11 @@ class Driver:
         """The journalled turns that the run can go on from."""
         return self.conversations.before_any_gap(journalled)
 
+    def asked_again(self, turn: TurnRecord, earlier: Sequence[TurnRecord]) -> tuple[str, list[int]]:
+        """The text and the tokens that a saved turn would begin with today, after its conversation's `earlier` ones."""
+        requests = self.conversations.requests(turn.conversation) if turn.conversation < self.conversation_count else ()
+        return next((request.message.whole for request in requests if request.key == turn.key), ""), []
+
     def hardware(self) -> dict[str, Any]:
         return {}
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.errors import InputError
-from harness.files.text import text_sha256
 from harness.runner.cells import Cell
 from harness.runner.folder_constraints import FolderConstraints
 from harness.runner.plan import Plan, PlannedRun, keys_outside_id, token_identity, variant_id
@@ -14,7 +13,8 @@ from harness.runner.provider import Providers
 from harness.schema import dotted, replaced
 from harness.settings import RunSpec
 from harness.settings.keys import VARIANT_KEYS
-from harness.store.saved_run import SavedRun, prompts_as_jsonl
+from harness.store import prompt_copies
+from harness.store.saved_run import SavedRun
 
 
 class Planner:
@@ -25,7 +25,7 @@ class Planner:
     def plan(self, cells: Sequence[Cell], saved: Sequence[SavedRun]) -> Plan:
         constraints = FolderConstraints(saved)
         selections = {id(cell.prompts): cell.prompts for cell in cells}
-        sha256s = {key: text_sha256(prompts_as_jsonl(prompts)) for key, prompts in selections.items()}
+        sha256s = {key: prompt_copies.prompts_sha256(prompts) for key, prompts in selections.items()}
         resolved = [self._resolve(cell, constraints, sha256s[id(cell.prompts)]) for cell in cells]
         _require_one_version(resolved)
 

@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +30,11 @@ _MENDING = "`resume` makes it again, and keeps the saved turns."
 _known: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 
 
-class MissingContextError(InputError):
+class ContextError(InputError):
+    pass
+
+
+class MissingContextError(ContextError):
     """As for a run that was copied without its sweep's contexts. The figures that need none of them still load."""
 
 
@@ -68,7 +73,7 @@ class _InFile(Source):
             raise MissingContextError(describe_missing([file]))
         data = _unpacked(file, self.most_bytes) + self.question
         if hashlib.sha256(data).hexdigest() != self.sha256:
-            raise InputError(f"{file} is damaged: it does not have the hash that a journal gives for it. {_MENDING}")
+            raise ContextError(f"{file} is damaged: it does not have the hash that a journal gives for it. {_MENDING}")
         return data
 
     def missing_file(self) -> Path | None:
@@ -102,6 +107,18 @@ class Contexts:
         source = _InFile(self.folder, name, question, reference.sha256, reference.length * kind.most_bytes_each)
         return _shared(kind.at(source, reference.length, reference.sha256), source)
 
+    def restore(self, lost: Iterable[Content[Any]], candidates: Iterable[Content[Any]]) -> int:
+        """Writes the file of each lost one that a candidate equals, and counts those."""
+        equal = {candidate: candidate for candidate in candidates}
+        count = 0
+        for content in filter(equal.__contains__, lost):
+            assert isinstance(content.source, _InFile)
+            data = content.encode(equal[content].read())
+            if data.endswith(content.source.question):
+                self._write(content.source.name, data.removesuffix(content.source.question))
+                count += 1
+        return count
+
     def _write(self, name: str, data: bytes) -> None:
         file = self.folder / name
         if file.is_file() and _unpacked(file, len(data)) == data:  # a power cut can leave a name with nothing behind it
@@ -115,6 +132,16 @@ def held_once(content: _Kind) -> _Kind:
     """Keeps one copy in memory of a long value that stands in the journal of each run, as it did before format 3."""
     data = content.encode(content.read())
     return _shared(type(content).at(_InMemory(data), len(content), hashlib.sha256(data).hexdigest()), None)
+
+
+def is_whole(source: object) -> bool:
+    """Reads its file, if it has one."""
+    try:
+        if isinstance(source, _InFile):
+            source.read()
+    except ContextError:
+        return False
+    return True
 
 
 def describe_missing(files: list[Path]) -> str:

@@ -95,6 +95,12 @@ def count_turns(run: Path) -> int:
         return len({hash(_bare(line)) for line in file if _holds_turn(line)})
 
 
+def refers_to_contexts(run: Path) -> bool:
+    """Parses nothing, and may be wrong about a field of the prompt file that looks like a reference."""
+    with reading_file(run / JOURNAL), (run / JOURNAL).open("rb") as file:
+        return any(b'"sha256":' in line for line in file)
+
+
 def keep_only(run: Path, keys: Collection[TurnKey]) -> None:
     """Writes the journal again with one line for each of these turns. Call it under the run's lock."""
     contexts = Contexts(run)

@@ -1,7 +1,5 @@
 """A saved run, and the ways to add and to find the runs of a folder."""
 
-import json
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.content import Content
 from harness.errors import InputError, writing
 from harness.files.secrets import add_key_variable
-from harness.files.text import read_text, text_sha256
+from harness.files.text import text_sha256
 from harness.files.user_code import target_for
 from harness.files.writing import write_text
 from harness.files.yaml_text import as_yaml
@@ -27,7 +26,6 @@ from harness.store.layout import (
     CONFIG,
     JOURNAL,
     MANIFEST,
-    PROMPTS,
     TEMPLATE,
     is_run,
     run_path,
@@ -36,6 +34,8 @@ from harness.store.layout import (
 )
 from harness.store.manifest import Manifest, read_code, read_manifest, write_code, write_manifest
 from harness.store.parsing import read_stored
+from harness.store.prompt_copies import read_prompts, write_prompts
+from harness.store.turn_lines import contents_of
 from harness.tasks import Task
 
 # Joins a run's id to the number of its folder, where two folders hold the same run.
@@ -92,6 +92,11 @@ class SavedRun:
         return count_turns(self.path)
 
     @cached_property
+    def contents(self) -> list[Content[Any]]:
+        """Its turns' long values, each once."""
+        return list({id(content): content for turn in self.turns for content in contents_of(turn)}.values())
+
+    @cached_property
     def largest_batch(self) -> float:
         return max((turn.measures.batch_size or 1 for turn in self.turns), default=1)
 
@@ -143,14 +148,7 @@ class SavedRun:
 
     def prompts(self) -> tuple[Prompt, ...] | None:
         """Reads the copy of its prompts. It gives None for a run that was taken out of its sweep's folder."""
-        sha256 = self.manifest.prompts_sha256
-        file = (sweep_folder(self.path) or self.path) / PROMPTS / f"{sha256}.jsonl"
-        if not re.fullmatch(r"[0-9a-f]{64}", sha256) or not file.is_file():
-            return None
-        text = read_text(file)
-        if text_sha256(text) != sha256:
-            raise InputError(f"{file} has been changed: its text no longer has the hash in its name.")
-        return tuple(Prompt.from_data(json.loads(line)) for line in text.split("\n")[:-1])
+        return read_prompts(sweep_folder(self.path) or self.path, self.manifest.prompts_sha256)
 
 
 def open_run(path: Path) -> SavedRun:
@@ -211,10 +209,6 @@ def read_runs(*paths: Path, opened: Iterable[SavedRun] = ()) -> list[SavedRun]:
     return list(runs.values())
 
 
-def prompts_as_jsonl(prompts: Sequence[Prompt]) -> str:
-    return "".join(json.dumps(prompt.as_data()) + "\n" for prompt in prompts)
-
-
 def add_run(
     out: Path, manifest: Manifest, config: Tree, prompts: Sequence[Prompt], template_source: str | None
 ) -> None:
@@ -224,7 +218,6 @@ def add_run(
     """
     run = run_path(out, manifest.run_id)
     with writing(run):
-        (out / PROMPTS).mkdir(exist_ok=True)
         run.mkdir(exist_ok=True)
         (run / JOURNAL).touch()
     write_config(run, config)
@@ -232,10 +225,14 @@ def add_run(
         write_text(run / TEMPLATE, template_source)
     for key, code in manifest.code.items():
         write_code(run, key, code)
-    prompts_file = out / PROMPTS / f"{manifest.prompts_sha256}.jsonl"
-    if not prompts_file.exists():
-        write_text(prompts_file, prompts_as_jsonl(prompts))
+    write_prompts(out, manifest.prompts_sha256, prompts)
     write_manifest(run, manifest)
+
+
+def missing_contexts(runs: Iterable[SavedRun]) -> list[Path]:
+    """The files that the runs' journals refer to, and that are not there."""
+    contents = {id(content): content for run in runs for content in run.contents}
+    return list(dict.fromkeys(filter(None, (content.missing_file() for content in contents.values()))))
 
 
 def write_config(run: Path, config: Tree) -> None:

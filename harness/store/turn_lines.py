@@ -2,6 +2,7 @@
 
 import json
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -56,6 +57,13 @@ def turn_of(line: bytes, contexts: Contexts) -> TurnRecord:
     if meta:
         fields["meta"] = Fields({**turn.meta, **meta})
     return turn
+
+
+def contents_of(turn: TurnRecord) -> Iterator[Content[Any]]:
+    """A saved turn's long values."""
+    fields = vars(turn)
+    values = (fields["prompt"], fields["added_ids"], *(turn.meta.unread.values() if type(turn.meta) is Fields else ()))
+    return (value for value in values if isinstance(value, Content))
 
 
 def _kept(inline: Content[Any]) -> Any:

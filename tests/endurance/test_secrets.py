@@ -9,8 +9,7 @@ import pytest
 import harness
 from harness import InputError
 from harness.files import secrets
-from harness.files.writing import append, write_json, write_text
-from tests.internals import text_sha256
+from harness.files.writing import append, write_json, write_pinned, write_text
 from tests.server.conftest import prompts_file, served, server, words  # noqa: F401
 
 KEY = "notARealKeyButAsLongAsOne0123"
@@ -71,9 +70,9 @@ def test_a_secret_is_blanked_however_it_is_escaped_and_json_stays_whole(tmp_path
 def test_a_copy_that_its_hash_pins_is_refused_and_not_changed(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN_READ", KEY)
     text = json.dumps({"text": KEY})
-    for name in ("mine.py", "template.jinja", f"{text_sha256(text)}.jsonl"):
+    for name in ("mine.py", "template.jinja", "prompts.jsonl", "prompts.jsonl.gz"):
         with pytest.raises(InputError, match=f"{name} holds the value of the environment variable HF_TOKEN_READ"):
-            write_text(tmp_path / name, text)
+            write_pinned(tmp_path / name, [text]) if "prompts" in name else write_text(tmp_path / name, text)
     with pytest.raises(InputError, match=r"mine\.py holds an API key on line 2"):
         write_text(tmp_path / "mine.py", f"import os\nkey = '{SHAPED}'\n")
     assert not list(tmp_path.iterdir())

@@ -23,7 +23,9 @@ METRIC = "calls = []\n\n\ndef size(answer):\n    calls.append((answer.prompt_id,
 def computed(monkeypatch):
     """The id of each run whose built-in metrics are computed."""
     run_ids, compute = [], run_metrics.built_in_values
-    monkeypatch.setattr(run_metrics, "built_in_values", lambda run: run_ids.append(run.run_id) or compute(run))
+    monkeypatch.setattr(
+        run_metrics, "built_in_values", lambda runs: run_ids.extend(run.run_id for run in runs) or compute(runs)
+    )
     return run_ids
 
 

@@ -37,6 +37,10 @@ def require_verifiable(cells: Sequence[Cell], plan: Plan) -> None:
     origins = {cell.origin.path for cell in cells if cell.origin}
     if not any(map(count_turns, origins)):
         raise InputError("The saved runs have no finished turn, so there is nothing to verify.")
+    # The rerun is held to their hashes, so this ties the files to it. A run that was copied out has only the hashes.
+    in_sweeps = [open_run(path) for path in origins if sweep_folder(path)]
+    for content in {id(content): content for run in in_sweeps for content in run.contents}.values():
+        content.read()
     for home in {sweep_folder(path) for path in origins}:
         if home is None:
             continue

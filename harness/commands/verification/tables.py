@@ -23,10 +23,11 @@ from harness.content import Text
 from harness.errors import InputError, first_line
 from harness.records import LABEL_COLUMNS, TurnKey, first_difference
 from harness.store import layout
+from harness.store.contexts import MissingContextError
 from harness.store.derived import read_metric_values, read_table_record, scores_and_timings_sha256
 from harness.store.manifest import harness_sha256
 from harness.store.migration import RESERVED_NAMES
-from harness.store.saved_run import SavedRun
+from harness.store.saved_run import SavedRun, missing_contexts
 
 # A run's journal alone gives these columns of the turns, and every release gives them alike.
 _JOURNAL_COLUMNS = [column for column in TURN_COLUMNS if column.name in RESERVED_NAMES]
@@ -226,16 +227,17 @@ def journal_flaws(run: SavedRun) -> Iterator[str]:
     """Checks the journal against itself. It holds each token among its turn's ids, and again with its loss."""
     yield from (f"{key}: it is in the saved journal twice." for key in run.journal.doubled)
     for turn in run.turns:
-        ids = run.task.output_ids(turn)
-        yield from _id_flaws(layout.JOURNAL, str(turn.key), list(turn.tokens.token_id), ids)
+        with suppress(MissingContextError):
+            ids = run.task.output_ids(turn)
+            yield from _id_flaws(layout.JOURNAL, str(turn.key), list(turn.tokens.token_id), ids)
 
 
 def metric_flaws(run: SavedRun) -> Iterator[str]:
     """Computes the built-in metrics again, since loading trusts their stored values."""
     saved = read_metric_values(run, code_sha256())
-    if saved is None:
+    if saved is None or missing_contexts([run]):
         return
-    computed = built_in_values(run)
+    (computed,) = built_in_values([run])
     if saved.extracted != computed.extracted:
         yield f"{layout.METRIC_VALUES} holds other extracted answers than the journal gives. Delete that file."
     for name in saved.values | computed.values:

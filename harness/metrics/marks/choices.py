@@ -3,6 +3,7 @@
 import itertools
 import re
 import string
+from functools import lru_cache
 
 from harness.metrics.marks.commitments import Passage, asserted, is_denied
 from harness.metrics.marks.texts import is_named, normalised
@@ -38,6 +39,7 @@ _GOES_ON = re.compile(
 )
 
 
+@lru_cache(maxsize=1)
 def shown_choices(prompt: str) -> dict[str, str]:
     """The last lettered list of a prompt, by letter."""
     choices: dict[str, str] = {}

@@ -222,7 +222,7 @@ def prose_words(text: str) -> int:
 def _own_parts(response: str, prompt: str) -> list[str]:
     """Leaves out the questions that a base model runs on into. Another model may first repeat its own."""
     first, *others = map(str.strip, _QUESTION.split(response))
-    asked = spaced(_QUESTION.split(prompt)[-1])  # the earlier ones are examples
+    asked = spaced(_QUESTION.split(prompt)[-1]) if others else ""  # the earlier ones are examples
     repeated = [part for part in others if spaced(part.partition("\n")[0]) in asked][-1:]
     if others and _LEADS_UP.search(first):
         return repeated or others[:1]

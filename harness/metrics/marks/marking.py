@@ -79,10 +79,15 @@ def _reader(wanted: str, kind: AnswerKind, prompt: str) -> Reader:
 
 def _wanted(reference: str, prompt: str) -> tuple[str, AnswerKind | None]:
     """What a reference comes to, and its kind. Long prose has none."""
-    wanted, kind = _by_form(reference, bool(_ASKS_FOR_A_SET.search(prompt)))
+    wanted, kind = _by_form(reference, _asks_for_a_set(prompt))
     if kind in ("text", None) and is_sequence(wanted, prompt):
         return wanted, "sequence"
     return wanted, kind
+
+
+@lru_cache(maxsize=1)  # the runs' answers to a long prompt are marked one after another
+def _asks_for_a_set(prompt: str) -> bool:
+    return bool(_ASKS_FOR_A_SET.search(prompt))
 
 
 @lru_cache(maxsize=2**16)

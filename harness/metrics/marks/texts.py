@@ -4,6 +4,7 @@ import itertools
 import re
 import string
 from collections.abc import Iterator
+from functools import lru_cache
 
 from harness.metrics.marks.commitments import SMALL_WORD, Passage, asserted, is_denied, sentences
 from harness.metrics.parsing import MONTHS, bare, places_of, spaced, without_styles
@@ -55,7 +56,7 @@ def normalised(text: str) -> str:
 def read_text(passage: Passage, wanted: str, prompt: str) -> list[str]:
     """The reference where the passage offers it as a whole answer, and else what it offers in its place."""
     items = [_ARTICLE.sub("", item) for item in re.split(", | and " if ", " in wanted else "\n", _plain(wanted))]
-    if re.search(r"\b[Ww]hy\b", prompt):  # so the reason is the answer
+    if _asks_why(prompt):  # so the reason is the answer
         passage = passage._replace(text=passage.text.replace(" because ", " as "))
     lines = sentences(passage.text)
     bullets = [line for line in lines if re.match(r"[-•*] ", line) and len(line.split()) <= _MOST_WORDS]
@@ -80,6 +81,7 @@ def is_named(text: str, wanted: str) -> bool:
     return any(len(phrase) > 1 or phrase == [item] for phrase in _phrases(_plain(text), item, [item], ""))
 
 
+@lru_cache(maxsize=16)
 def is_sequence(reference: str, prompt: str) -> bool:
     """Words are a sequence where the prompt has them side by side, but only in another order."""
     if _BRACKETS.fullmatch(reference) or _NUMBERS.fullmatch(reference):
@@ -111,6 +113,11 @@ def read_sequence(passage: Passage, wanted: str) -> list[str]:
 
 def items_of(sequence: str) -> list[str]:
     return _brackets(sequence) if _BRACKETS.fullmatch(sequence.replace(",", "")) else _words(sequence)
+
+
+@lru_cache(maxsize=1)
+def _asks_why(prompt: str) -> bool:
+    return bool(re.search(r"\b[Ww]hy\b", prompt))
 
 
 def _opens_with_answer(passage: Passage, wanted: str, prompt: str) -> bool:

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from harness.cache import UNBOUNDED
 from harness.cache.kv_cache import Cache
 from harness.devices import describe_hardware, gpu_places
+from harness.engine.backends.recompute import RecomputedCache
 from harness.engine.beams import BeamSearch
 from harness.engine.detokenizer import ResponseText
 from harness.engine.draws import default_draws, random_stream
@@ -102,6 +104,18 @@ class EngineDriver(Driver, ABC):
         text = ResponseText(self.checkpoint.tokenizer, ())
         kind = BeamSearch if sampling.num_beams > 1 else Generation
         return kind(cache, ids, sampler, text, frozenset(), Limit(len(ids) + new_tokens, "length"))
+
+    @abstractmethod
+    def converse(self, index: int, hooks: RunHooks) -> Script:
+        """Runs one conversation."""
+
+    def asked_again(self, turn: TurnRecord, earlier: Sequence[TurnRecord]) -> tuple[str, list[int]]:
+        new_cache = partial(RecomputedCache, self.spec.cache.retention())  # it needs no model
+        hooks = RunHooks(new_cache, lambda turn: None, lambda note: None, {turn.conversation: earlier})
+        request = (
+            next(self.converse(turn.conversation, hooks), None) if turn.conversation < self.conversation_count else None
+        )
+        return (request.prompt, request.job.stream) if request else ("", [])
 
     def hardware(self) -> dict[str, Any]:
         return describe_hardware(self.device)

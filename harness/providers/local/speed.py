@@ -77,6 +77,9 @@ class SpeedDriver(EngineDriver):
     def rows_of(self, number: int, hooks: RunHooks) -> list[Script]:
         return [self._row(number, row, hooks) for row in range(self.rows)]
 
+    def converse(self, index: int, hooks: RunHooks) -> Script:
+        return self._row(index, 0, hooks)
+
     def misfit(self, number: int, limit: str) -> TurnRecord:
         """Describes a trial that did not fit in the context or in memory."""
         return self._record(number, [], "overflow", _NOT_MEASURED, TokenColumns.of([]), {MISFIT: limit})
