@@ -12,7 +12,7 @@ from matplotlib.text import Text
 from scipy.stats import binomtest
 
 import harness
-from harness.views.charts import base as chart_figure
+from harness.views.charts import fonts
 from harness.views.charts.base import ChartFigure, short_labels
 from harness.views.charts.heat_maps import heat_map
 from tests.driving import write_prompts
@@ -243,7 +243,7 @@ def test_a_long_label_shortens_its_keys_and_keeps_their_values():
 
 
 def test_letters_that_no_font_has_are_named(run, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(chart_figure, "_WIDER_FONTS", ())
+    monkeypatch.setattr(fonts, "_WIDER", ())
     prompts = write_prompts(tmp_path / "p.jsonl", *({"prompt": "Hi", "category": name} for name in ("数学", "art")))
     results = run(f"prompts.path={prompts}", "sampling.max_new_tokens=2")
     harness.plot(results.path, x="category", y="length", to=tmp_path / "a.png")

@@ -229,11 +229,11 @@ def _draw_kept_tokens(results: Results, data: pd.DataFrame, shown: Sequence[str]
     first, whole = figure.subplots(1, 2, sharey=True, width_ratios=(1, 6))
     for row, run_id in enumerate(shown):
         ranges = data[data["run_id"] == run_id]
-        edges = [0, *ranges["stop"]]
         band = [row - 0.4, row + 0.4]
-        for axes in (first, whole):
+        for axes, part in ((first, ranges[ranges["start"] < FIRST_SHOWN]), (whole, ranges)):
+            edges = [0, *part["stop"]]
             mesh = axes.pcolormesh(
-                edges, band, [ranges["share"]], cmap="Blues", vmin=-0.06, vmax=1, edgecolors="face", linewidth=0.2
+                edges, band, [part["share"]], cmap="Blues", vmin=-0.06, vmax=1, edgecolors="face", linewidth=0.2
             )
             axes.grid(False)
     first.set(xlim=(0, FIRST_SHOWN), xticks=range(0, FIRST_SHOWN + 1, 4), xlabel=f"First {FIRST_SHOWN}")

@@ -16,11 +16,11 @@ import matplotlib.style
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.font_manager import get_font_names
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from harness.analysis.breakdown import Dimension, swept_dimensions
 from harness.analysis.results import Results
+from harness.views.charts.fonts import font_families
 from harness.views.display import one_line
 from harness.wording import listed
 
@@ -69,8 +69,6 @@ _STYLE: dict[str, Any] = {
     "legend.title_fontsize": 7.5,
     "lines.markersize": 4.5,
 }
-# For the letters that matplotlib's own font lacks: the usual ones of Linux, macOS and Windows.
-_WIDER_FONTS = ("Noto Sans CJK JP", "Noto Sans CJK SC", "WenQuanYi Zen Hei", "Arial Unicode MS", "Microsoft YaHei")
 _MISSING_GLYPH = re.compile(r"Glyph (\d+) .* missing from")
 
 # Keyword arguments for matplotlib.
@@ -102,6 +100,15 @@ class ChartFigure(Figure):
         with self._styled():
             super().savefig(*arguments, **options)
 
+    def settle_layout(self) -> None:
+        """A figure that has a layout engine, even "none", is drawn twice whenever it is saved."""
+        engine = self.get_layout_engine()
+        if engine is not None and self.axes:
+            with self._styled():
+                self.set_dpi(_STYLE["savefig.dpi"])
+                engine.execute(self)
+                self.set_layout_engine(None)
+
     def _repr_png_(self) -> bytes:
         image = io.BytesIO()
         self.savefig(image, format="png", dpi=120)
@@ -120,8 +127,7 @@ class ChartFigure(Figure):
 
     @contextmanager
     def _styled(self) -> Iterator[None]:
-        installed = get_font_names()
-        fonts = {"font.family": ["DejaVu Sans", *(name for name in _WIDER_FONTS if name in installed)]}
+        fonts = {"font.family": font_families()}
         with matplotlib.style.context(["default", _STYLE | fonts]), warnings.catch_warnings(record=True) as raised:
             warnings.simplefilter("always")
             yield
