@@ -13,6 +13,7 @@ import pytest
 import harness
 from harness import InputError
 from harness.views import mlflow_export as mlflow_store
+from tests.driving import write_prompts
 
 pytestmark = pytest.mark.usefixtures("unrendered_charts")
 
@@ -73,6 +74,26 @@ def test_runs_arrive_with_their_settings_metrics_and_files(run, cli, store, logg
     assert (files / "code" / "mine.py").is_file()
     assert not (files / "link.txt").exists()
     assert not (tmp_path / "mlruns").exists()
+
+
+def test_a_run_s_files_hold_its_long_prompts_and_no_other_run_s(run, cli, store, logged, tmp_path):
+    texts = [f"{word} " * 400 for word in ("river", "mountain")]
+    records = [{"question": text, "source": text.upper()} for text in texts]
+    settings = (f"prompts.path={write_prompts(tmp_path / 'p.jsonl', *records)}", "sampling.max_new_tokens=1")
+    results = run(*settings, "prompts.limit=1,2")
+    ids = harness.export(results.path, format="mlflow", to=store)
+    client, _ = logged()
+    copies = [Path(client.download_artifacts(one, "", str(tmp_path / one))) for one in ids]
+    for count, copy in enumerate(copies, start=1):
+        assert len(list(copy.glob("contexts/*"))) == 3 * count  # a prompt's text, its ids and its field
+        turns = harness.load(copy).turns
+        assert list(turns["prompt"].str.strip()) == [text.strip() for text in texts[:count]]
+        assert list(turns["meta.source"]) == [record["source"] for record in records[:count]]
+
+    linked = next(results.path.glob("contexts/*.int32.gz"))
+    linked.symlink_to(linked.rename(tmp_path / "private"))
+    told = cli("export", results.path, "--format", "mlflow", "--to", store)[2]
+    assert "lacks 1 file with long prompts" in " ".join(told.split())
 
 
 def test_a_second_export_adds_only_what_is_new(run, store, logged, tmp_path):

@@ -144,6 +144,10 @@ def is_whole(source: object) -> bool:
     return True
 
 
+def files_of(contents: Iterable[Content[Any]]) -> list[Path]:
+    return sorted({one.source.folder / one.source.name for one in contents if isinstance(one.source, _InFile)})
+
+
 def describe_missing(files: list[Path]) -> str:
     first = files[0]
     what = f"{first} is" if len(files) == 1 else f"{len(files):,} files such as {first} are"

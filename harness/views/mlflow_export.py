@@ -23,7 +23,8 @@ from harness.analysis.timing import has_own_times
 from harness.errors import InputError, RunError, first_line
 from harness.files.secrets import redacted
 from harness.records import LABEL_COLUMNS
-from harness.store.layout import TURNS_CSV, sweep_folder
+from harness.store.contexts import files_of
+from harness.store.layout import CONTEXTS, TURNS_CSV, sweep_folder
 from harness.store.saved_run import SavedRun
 from harness.wording import Note, counted
 
@@ -68,6 +69,7 @@ def log_runs(results: Results, to: str, note: Note, notice: str) -> list[str]:
             _log_metrics(experiment, logged, figures[run])
             _log_tags(experiment, logged, run, results)
             _log_files(experiment, logged, run, results, caveats)
+            _log_contexts(experiment, logged, run, note)
             experiment.client.set_terminated(logged.info.run_id, "FINISHED", _milliseconds(run.manifest.ended))
             ids.append(str(logged.info.run_id))
     note(f"Added {counted(added, 'run')} to the experiment {experiment.name} in {experiment.uri}")
@@ -195,6 +197,21 @@ def _log_files(experiment: Experiment, logged: "Run", run: SavedRun, results: Re
         # Written even when it is empty, so that it replaces the caveats of an earlier export.
         Path(folder, "caveats.txt").write_text("".join(f"{caveat}\n" for caveat in caveats), "utf-8", "replace")
         experiment.client.log_artifacts(logged.info.run_id, folder)
+
+
+def _log_contexts(experiment: Experiment, logged: "Run", run: SavedRun, note: Note) -> None:
+    """Puts the run's long prompts where a run outside any sweep has them, so that a download of its files is whole."""
+    lacking = []
+    for file in files_of(run.contents):
+        if file.is_symlink() or not file.is_file():
+            lacking.append(file)
+        elif file.parent.parent != run.path.resolve():  # or it went with the run's folder
+            experiment.client.log_artifact(logged.info.run_id, str(file), CONTEXTS)
+    if lacking:
+        note(
+            f"Warning: MLflow's copy of {run.saved_id} lacks {counted(len(lacking), 'file')} with long prompts, "
+            f"such as {lacking[0]}, which is missing or is a link."
+        )
 
 
 def _files_below(folder: Path) -> Iterator[Path]:
