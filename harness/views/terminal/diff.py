@@ -140,6 +140,6 @@ def _first_answer(one: TurnRecord, other: TurnRecord) -> Table:
     table.add_column(style="bold")
     table.add_column(overflow="fold")
     a, b = _excerpts(one.response, other.response)
-    for name, text in (("Prompt", _excerpt(one.prompt, 0)), ("A", a), ("B", b)):
+    for name, text in (("Prompt", _excerpt(one.prompt_text.brief, 0)), ("A", a), ("B", b)):
         table.add_row(name, Text(printable(text or "(empty)")))
     return table

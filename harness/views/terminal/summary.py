@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -133,22 +134,23 @@ def print_sweeps(sweeps: pd.DataFrame, folder: Path) -> None:
 
 def _print_answers(results: Results) -> None:
     """Prints the first, middle and last of the turns that every run has."""
-    run_count = len(results.labels)
-    if run_count > _MOST_RUNS_SIDE_BY_SIDE or not results.brief_turns["response"].any():
+    runs = results.runs
+    if len(runs) > _MOST_RUNS_SIDE_BY_SIDE or len(results.recall) or len(results.speed):
         return
-    if len(results.recall) or len(results.speed):
+    if not any(turn.response for run in runs for turn in run.turns):
         return
-    by_turn = results.brief_turns.groupby(["conversation", "prompt_id", "turn", "prompt"], sort=False)
-    turns = [rows.to_dict("records") for _, rows in by_turn if len(rows) == run_count]
-    if not turns:
-        return
-    for index in sorted({0, len(turns) // 2, len(turns) - 1}):
+    rows_by_turn = defaultdict(list)
+    for row, turn in enumerate(turn for run in runs for turn in run.turns):
+        rows_by_turn[turn.conversation, turn.key, turn.prompt_text].append(row)
+    turns = [rows for rows in rows_by_turn.values() if len(rows) == len(runs)]
+    for index in sorted({0, len(turns) // 2, len(turns) - 1}) if turns else ():
+        rows = results.brief_turns.iloc[turns[index]].to_dict("records")
         heading = Text(f"\nTurn {index + 1} of {len(turns)}: ", "bold")
-        show(heading.append(_shortened(turns[index][0]["prompt"], _PROMPT_CHARACTERS), "cyan"))
-        if len(turns) == run_count == 1:
-            say(turns[index][0]["response"])
+        show(heading.append(_shortened(rows[0]["prompt"], _PROMPT_CHARACTERS), "cyan"))
+        if len(turns) == len(runs) == 1:
+            say(rows[0]["response"])
         else:
-            show(_side_by_side(turns[index], results.labels))
+            show(_side_by_side(rows, results.labels))
 
 
 def _shortened(text: str, characters: int) -> str:
