@@ -170,6 +170,7 @@ def unrendered_charts(monkeypatch):
             file.touch()
 
     monkeypatch.setattr("harness.views.charts.base.ChartFigure.savefig", save_blank)
+    monkeypatch.setattr("harness.views.charts.base.ChartFigure.settle_layout", lambda figure: None)
 
 
 @pytest.fixture
@@ -182,7 +183,7 @@ def no_page(request, monkeypatch):
     """For tests that look at no chart or page, which take seconds. `with_page` makes an exception."""
     if "with_page" not in request.fixturenames:
         request.getfixturevalue("no_charts")
-        monkeypatch.setattr("harness.views.page.write_page", lambda results, figures: None)
+        monkeypatch.setattr("harness.views.page.writing.write_page", lambda results, figures: None)
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ from harness.views.charts.curves import curves
 from harness.views.charts.saving import charts_of
 from harness.views.display import DisplayTable, Entry
 from harness.views.headline import headline
-from harness.views.page import write_page
+from harness.views.page.writing import write_page
 from harness.views.pivot import pivot
 from harness.views.tables import display_tables
 

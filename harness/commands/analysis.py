@@ -35,7 +35,7 @@ from harness.views.exports import (
     write_export,
     write_files,
 )
-from harness.views.page import write_report
+from harness.views.page.writing import write_report
 from harness.views.pivot import pivot
 from harness.views.terminal.progress import TerminalObserver
 from harness.wording import listed

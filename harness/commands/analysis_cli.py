@@ -11,7 +11,6 @@ from rich.text import Text
 from harness.analysis.decision import read_bounds
 from harness.analysis.results import Results
 from harness.commands import analysis
-from harness.commands.analysis import diff
 from harness.commands.dry_run import print_prompt
 from harness.commands.judging import command as judging
 from harness.commands.judging.settings import read_command
@@ -21,6 +20,7 @@ from harness.config.single_config import read_baseline
 from harness.errors import InputError
 from harness.schema import nested
 from harness.views.tables import decision_display, ranking_display, speed_display
+from harness.views.terminal.answers import print_prompt_turns
 from harness.views.terminal.diff import print_diff
 from harness.views.terminal.progress import printable
 from harness.views.terminal.summary import (
@@ -99,14 +99,16 @@ def _write(flags: argparse.Namespace, paths: list[Path]) -> list[Path] | list[st
     return analysis.export(paths, flags.format, flags.to, flags.metric, flags.ascending)
 
 
-def show_list(names: Sequence[str]) -> None:
-    folder = Path(names[0]).expanduser() if names else default_folder()
-    print_sweeps(list_sweeps(folder), folder)
-
-
-def show_diff(names: Sequence[str]) -> None:
-    a, b = (Path(name).expanduser() for name in names)
-    print_diff(diff(a, b))
+def look_up(flags: argparse.Namespace) -> None:
+    paths = [Path(name).expanduser() for name in flags.names]
+    if flags.command == "list":
+        folder = paths[0] if paths else default_folder()
+        print_sweeps(list_sweeps(folder), folder)
+    elif flags.command == "diff":
+        print_diff(analysis.diff(*paths))
+    else:
+        analysis.require_sources(paths, None, "show")
+        print_prompt_turns(Results(*paths), flags.id, None if flags.turn is None else int(flags.turn))
 
 
 def judge(flags: argparse.Namespace, arguments: Arguments) -> None:

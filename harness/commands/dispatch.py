@@ -51,10 +51,9 @@ def dispatch(words: list[str]) -> int:
         analyse(flags, _arguments(flags))
         return DONE
     if flags.command in LOOKUPS:
-        from harness.commands.analysis_cli import show_diff, show_list
+        from harness.commands.analysis_cli import look_up
 
-        show = show_list if flags.command == "list" else show_diff
-        show(flags.names)
+        look_up(flags)
         return DONE
     if flags.command == "templates":
         from harness.commands.templates import show_templates

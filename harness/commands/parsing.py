@@ -42,6 +42,7 @@ COMMANDS = {
     ),
     "list": ("[DIR]", "Lists the sweeps below a folder (default: outputs), each with its status and its finding."),
     "diff": ("A B", "Shows the settings, versions, code and results in which two saved runs differ."),
+    "show": ("PATH ... --id ID", "Prints the turns of one prompt whole, with each run's answer."),
     "chat": (f"[{_SETTINGS} ...]", "Talks to a model in the terminal. Type /help there for its commands."),
     "templates": (
         f"[NAME ...] [{_SETTINGS} ...]",
@@ -56,7 +57,7 @@ _EPILOGS = {
 SAVED_COMMANDS = ("rerun", "resume")
 _RANKING = ("compare", "report", "export")
 ANALYSES = (*_RANKING, "plot", "judge")
-LOOKUPS = ("list", "diff")  # these take folders and nothing else
+LOOKUPS = ("list", "diff", "show")  # these take folders and no settings
 # None stands for a sweep, which has no command word.
 _MAKE_RUNS = (None, *SAVED_COMMANDS)
 _READ_CONFIGS = (None, *(command for command in COMMANDS if command not in LOOKUPS))
@@ -101,6 +102,8 @@ FLAGS = (
     Flag("--facet", ("plot",), "draw a panel for each value of these keys", "NAME,..."),
     Flag("--metric", _RANKING, "rank the settings by this metric; with --rows, what the table holds", "NAME"),
     Flag("--ascending", _RANKING, "with --metric, put the lowest first"),
+    Flag("--id", ("show",), "the prompt's id, as on the page and in the column prompt_id", "ID"),
+    Flag("--turn", ("show",), "print only this one of its turns, counted from 0", "N"),
     Flag("--json", ("chat",), "read requests and write answers as lines of JSON"),
     Flag("--multirun -m", _MAKE_RUNS, "sweep over comma-separated values"),
     Flag("--dry-run", (*_MAKE_RUNS, "judge"), "show what there is to do and the first prompt, and stop"),
@@ -261,6 +264,10 @@ def _require_only_folders(flags: argparse.Namespace) -> None:
         raise InputError("list takes one folder, and finds the sweeps at any depth below it: list [DIR]")
     if flags.command == "diff" and len(flags.names) != 2:
         raise InputError("diff needs the folders of two saved runs: diff A B")
+    if flags.command == "show" and (not flags.names or flags.id is None):
+        raise InputError("show needs the folder of a saved sweep or run, and a prompt's id: show PATH ... --id ID")
+    if flags.turn is not None and not re.fullmatch("[0-9]{1,9}", flags.turn):
+        raise InputError(f"--turn takes a turn's number, counted from 0, and not {flags.turn}.")
 
 
 def _require_consistent(flags: argparse.Namespace) -> None:

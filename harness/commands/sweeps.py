@@ -30,7 +30,7 @@ from harness.schema import replaced
 from harness.store.folders import require_usable
 from harness.store.layout import is_run, run_of_config, sweep_folder
 from harness.store.saved_run import list_runs, require_runs
-from harness.views.page import remove_report, write_report
+from harness.views.page.writing import remove_report, write_report
 from harness.views.terminal.progress import TerminalObserver
 
 Purpose = Literal["run", "resume", "verify"]

@@ -11,8 +11,8 @@ import harness
 from harness.metrics import BUILT_IN, Answer, Kind, builtin
 from harness.metrics.marks import Mark
 from harness.metrics.requested import majority, pass_at
+from harness.views.answers import answers_by_run
 from harness.views.charts.heat_maps import by_category_and_turn
-from harness.views.page import answer_data
 from tests.driving import edit_journal, run_folder, write_prompts
 from tests.internals import display_tables, headline, mark, pivot
 from tests.prompts.files import json_lines
@@ -306,7 +306,8 @@ def test_unanswered_turns_are_told_from_wrong_ones_everywhere(answered, silent, 
     with_accuracy = [table for table in display_tables(results) if "accuracy" in table.headings]
     assert ["answered" in table.headings for table in with_accuracy] == [True] * 3
     assert f"{100 - 5 * silent:.1f}% to 100.0% were answered" in pivot(results, ["setting"], None, ["accuracy"]).caption
-    marks = [turn["answers"][1]["mark"] for turn in answer_data(results)["turns"] if turn["answers"][1]]
+    second = answers_by_run(results)[1]
+    marks = [second.answer(key).mark for key in second.rows]
     assert marks == ["unanswered"] * silent + ["wrong"] * (16 - silent) + ["right"] * 4
 
 

@@ -16,6 +16,7 @@ def test_the_page_stands_alone_and_shows_markup_as_typed(cache_sweep, open_repor
     widths = page.locator("figure img").evaluate_all("images => images.map(image => image.naturalWidth)")
     assert (len(widths), all(widths)) == (len(list(cache_sweep.path.glob("figures/*.png"))), True)
     assert (page.locator("#unfinished").count(), "5 of 5 runs finished" in page.inner_text("header")) == (0, True)
+    assert page.locator(".partial").count() == 0
 
 
 def test_every_download_works_without_the_folder(cache_sweep, open_report, tmp_path):
@@ -29,13 +30,6 @@ def test_every_download_works_without_the_folder(cache_sweep, open_report, tmp_p
             link.click()
         saved = cache_sweep.path / "figures" / event.value.suggested_filename
         assert event.value.path().read_bytes() == saved.read_bytes()
-
-
-def test_a_download_that_is_too_large_is_named_and_not_linked(run, open_report, monkeypatch):
-    monkeypatch.setattr("harness.views.page._LARGEST_DOWNLOAD", 0)
-    page = open_report(run("prompts.limit=1", "sampling.max_new_tokens=4", "runner.report=true").path)
-    assert page.locator("figure a").count() == 0
-    assert "is too large for this page" in page.locator("figcaption").first.inner_text()
 
 
 def test_on_a_phone_answers_are_stacked_and_run_names_stay_in_view(cache_sweep, open_report):

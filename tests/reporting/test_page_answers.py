@@ -155,7 +155,7 @@ def test_every_kind_of_column_sorts_by_number_with_empty_cells_last(planted, ope
     ]
     rows = [[entries[index] for entries in columns] for index in (4, 1, 5, 3, 0, 2)]
     table = DisplayTable("mixed", "Mixed", ["run", "key"], ["value"], rows, "")
-    monkeypatch.setattr("harness.views.page.display_tables", lambda results: [table])
+    monkeypatch.setattr("harness.views.page.writing.display_tables", lambda results: [table])
     monkeypatch.setattr(planted, "path", tmp_path)
     write_page(planted, [])
     page = open_report(tmp_path)

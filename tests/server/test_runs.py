@@ -13,7 +13,7 @@ from harness import InputError
 from harness.analysis.baselines import differing_keys
 from harness.cli import main
 from harness.providers.served.requests import Endpoint, Session
-from harness.views.page import PageCommands
+from harness.views.page.commands import PageCommands
 from tests.server.mock import Answer, MockServer
 
 NOT_SAMPLING = ("model", "messages", "stream", "stream_options", "seed", "cache_salt")

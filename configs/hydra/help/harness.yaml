@@ -14,6 +14,7 @@ template: |
          harness plot PATH ... --x NAME --y NAME --to FILE  draw any figure against any key
          harness list [DIR]                                 list the sweeps below a folder
          harness diff A B                                   show what differs between two runs
+         harness show PATH ... --id ID                      print a prompt whole, with each answer
          harness chat [KEY=VALUE ...] [--json]              talk to a model
          harness templates [NAME ...]                       list templates, or show some
          harness COMMAND --help                             the flags of one command

@@ -7,7 +7,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
@@ -21,11 +21,10 @@ from harness.engine.sampling import Sampler
 from harness.errors import OUTPUT_LOST, InputError
 from harness.files.user_code import exit_as_failure
 from harness.prompts.templates.template import Template
-from harness.providers.local.cache_sizes import Extent, ModelShape
 from harness.providers.local.dialogue import require_usable_sampling
 from harness.providers.local.driver import EngineDriver, Request, RunHooks, Script
 from harness.providers.local.group_runner import engine_setup, warm_up
-from harness.providers.local.memory import Row
+from harness.providers.local.memory import row_bytes
 from harness.providers.local.scheduler import Scheduler
 from harness.records import UNMEASURED, FinishReason, Measures, Prompt, PromptSpan, TokenColumns, TurnRecord
 from harness.runner.observer import Observer
@@ -66,9 +65,8 @@ class SpeedDriver(EngineDriver):
     def first_context(self) -> list[int]:
         return self._stream(0, 0)[: -self._new_tokens]
 
-    @cached_property
-    def extents(self) -> list[list[Extent]]:
-        return [[Extent.of_text(int(prompt.meta[LENGTH]), self._new_tokens)] for prompt in self.prompts]
+    def longest_stream(self) -> int:
+        return max(map(self.stream_length, range(len(self.prompts))))
 
     def stream_length(self, number: int) -> int:
         return int(self.prompts[number].meta[LENGTH]) + self._new_tokens
@@ -221,8 +219,7 @@ class InterleavedRunner:
         """Runs a trial, and tells whether it fitted in memory."""
         run = arm.recorder.run
         rows = arm.driver.rows
-        shape = ModelShape.of(model, arm.driver.checkpoint)
-        needed = Row(shape, run, [arm.driver.extents[number]]).bytes_alone(rows)
+        needed = rows * row_bytes(model, run, arm.driver.stream_length(number))
         if model.device.type == "cpu" and needed > free_bytes(model.device):
             return False  # the system would end the process, with no error to catch
         strategy = run.spec.cache

@@ -1,6 +1,5 @@
 """Draws the charts that apply, and saves each as PDF and PNG with its data."""
 
-import io
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -38,25 +37,23 @@ def charts_of(results: Results) -> list[Chart]:
     return sorted(charts, key=lambda chart: FIGURE_NAMES.index(chart.name))
 
 
-def save_figures(results: Results) -> list[tuple[Chart, bytes]]:
-    """Saves each chart's files, and returns each with its SVG for the page."""
+def save_figures(results: Results) -> list[Chart]:
+    """Saves each chart's files. A caption then says if a font lacked some letters."""
     folder = results.path / FIGURES
     saved = []
     for chart in charts_of(results):
         folder.mkdir(exist_ok=True)
         figure = save_chart(chart, [folder / f"{chart.name}.{suffix}" for suffix in ("png", "pdf")])
-        svg = io.BytesIO()
-        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-        saved.append((replace(chart, caption=paragraph(chart.caption, figure.font_warning)), svg.getvalue()))
+        saved.append(replace(chart, caption=paragraph(chart.caption, figure.font_warning)))
     return saved
 
 
 def save_chart(chart: Chart, files: Sequence[Path]) -> ChartFigure:
     """Saves a chart in the format that each file's name ends in, with its data beside it."""
     figure = ChartFigure(chart)
+    figure.settle_layout()
     for file in files:
         with replacing(file) as partial:
             figure.savefig(partial, format=file.suffix[1:].lower())
-        figure.set_layout_engine("none")  # it is laid out once
     write_csv(files[0].with_suffix(".csv"), chart.data)
     return figure

@@ -73,6 +73,13 @@ function isShown(turn, numbers, view, pattern) {
   return [turn.id, ...asked, ...written].some((text) => text && text.search(pattern) >= 0);
 }
 
+// Whether two answers are alike up to a cut in either, so that the page cannot tell where they part.
+function partAtCut(answer, other) {
+  const kept = answer.cutAfter ?? other.cutAfter;
+  const start = ({ text }) => [...text].slice(0, kept).join("");
+  return kept !== undefined && start(answer) === start(other);
+}
+
 // `question` is given where the runs in view do not share one.
 function answerColumn(run, answer, question, first, pattern) {
   const column = element("div", "", element("div", "run-name", runName(run)));
@@ -90,9 +97,11 @@ function answerColumn(run, answer, question, first, pattern) {
     column.append(reasoning);
   }
   const isSame = answer !== first && answer.text === first?.text;
-  const facts = [answer.mark && element("b", answer.mark, answer.mark), answer.facts, isSame && "same as the first"];
+  const isHidden = first && answer.text !== first.text && partAtCut(answer, first);
+  const likeness = (isSame && "same as the first") || (isHidden && "differs from the first, at or after the cut");
+  const facts = [answer.mark && element("b", answer.mark, answer.mark), answer.facts, likeness];
   const footer = facts.filter(Boolean).flatMap((fact) => [" · ", fact]).slice(1);
-  column.append(element("div", "answer", ...markedAnswer(answer.text, first?.text, pattern)));
+  column.append(element("div", "answer", ...markedAnswer(answer.text, isHidden ? undefined : first?.text, pattern)));
   column.append(element("small", "", ...footer));
   return column;
 }
@@ -168,7 +177,8 @@ function showAnswers({ runs, turns }) {
     byId("differing-label").hidden = view.columns < 2;
     const pattern = searchPattern(view.search);
     shown = turns.filter((turn) => isShown(turn, numbers(), view, pattern));
-    byId("count").textContent = `${shown.length.toLocaleString("en")} of ${turns.length.toLocaleString("en")} turns`;
+    const scope = byId("partial") ? " on this page" : "";
+    byId("count").textContent = `${shown.length.toLocaleString("en")} of ${turns.length.toLocaleString("en")} turns${scope}`;
     byId("answers").replaceChildren();
     showMore();
   }
