@@ -1,19 +1,18 @@
 """Teacher forcing fits the memory that is free, and finds the same figures however it is grouped."""
 
 import shutil
-import weakref
 
 import pytest
 import torch
 
 import harness
 from harness.cache import H2O, KNorm, Retention, Sink, SnapKV
-from harness.cache.paged import allocator
 from harness.providers.local import paired_timing, teacher_forcing
 from harness.providers.local.forcing_memory import Extent, Load, ModelShape, plan_groups
 from tests.driving import write_prompts
 from tests.internals import PackedBackend, PromptSpan
 from tests.models import save, tiny_model
+from tests.pool_watch import PoolWatch
 
 pytestmark = pytest.mark.usefixtures("no_table_files", "no_page")
 
@@ -54,33 +53,11 @@ def saved(tmp_path_factory):
     ).path
 
 
-class Watch:
-    """The bytes of all pools' tensors, growing as on a GPU. Past `limit`, memory runs out."""
-
-    def __init__(self, patch, free, limit=float("inf")):
-        self.peak = 0
-        pools = weakref.WeakSet()
-        resize = allocator.PagePool._resize
-
-        def watched(pool, layer, size):
-            pools.add(pool)
-            now = sum(tensor.nbytes for one in pools for tensors in one.states.values() for tensor in tensors)
-            now += sum((size - len(tensors[layer])) * tensors[layer][0].nbytes for tensors in pool.states.values())
-            if now > limit:
-                raise torch.OutOfMemoryError("CUDA")
-            self.peak = max(self.peak, now)
-            resize(pool, layer, size)
-
-        patch.setattr(allocator.PagePool, "_resize", watched)
-        patch.setattr(allocator, "_CPU_GROWTH", allocator._DEVICE_GROWTH)
-        patch.setattr(allocator, "_LEAST_GROWTH", 1)
-        patch.setattr(teacher_forcing, "free_bytes", lambda device: free)
-
-
-def compared(saved, folder, **memory):
+def compared(saved, folder, free, **limit):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("harness.commands.analysis._write_results", lambda *_: None)  # the charts take seconds
-        watch = Watch(patch, **memory)
+        patch.setattr(teacher_forcing, "free_bytes", lambda device: free)
+        watch = PoolWatch(patch, **limit)
         return harness.compare(shutil.copytree(saved, folder)), watch.peak
 
 

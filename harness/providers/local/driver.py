@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from harness.cache import UNBOUNDED
@@ -18,6 +18,7 @@ from harness.engine.loop import Finished
 from harness.engine.models.checkpoint import Checkpoint, PositionScheme
 from harness.engine.sampling import Sampler
 from harness.prompts.templates.template import Template
+from harness.providers.local.cache_sizes import Extent
 from harness.providers.local.dialogue import Decoding
 from harness.records import DrawKind, Prompt, TurnRecord
 from harness.runner.driver import Driver
@@ -85,9 +86,10 @@ class EngineDriver(Driver, ABC):
     def first_context(self) -> list[int]:
         """The tokens that the model is fed first."""
 
+    @cached_property
     @abstractmethod
-    def longest_stream(self) -> int:
-        """Estimates the longest conversation in tokens. It errs on the long side."""
+    def extents(self) -> Sequence[Sequence[Extent]]:
+        """Estimates the turns of each distinct conversation, with the longest answers. It errs on the long side."""
 
     def common_prefix(self) -> list[int]:
         """The tokens that most conversations begin with, such as a system prompt, for the prefix cache."""

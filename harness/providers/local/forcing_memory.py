@@ -7,17 +7,16 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import Generic, TypeVar
 
-from harness.cache import GROUP, Full, Retention
-from harness.cache.strategies.base import prefill_kind, shared_retention
-from harness.engine.loaded_model import LoadedModel
-from harness.engine.models.checkpoint import Checkpoint
+from harness.cache import GROUP
+from harness.cache.strategies.base import prefill_kind
 from harness.engine.rounding import HEAD_BLOCK
 from harness.engine.teacher_forcing import CHUNK, PROMPT_CHUNK, TOKENS_IN_FLOAT64, takes_prefill
-from harness.providers.local.memory import ACTIVATION_WIDTHS, FLOAT_BYTES
+from harness.providers.local.cache_sizes import FLOAT_BYTES, Extent, Load, ModelShape, Sizes
 from harness.providers.local.paired_timing import PLACES, TimingRoom
-from harness.records import PromptSpan
+
+__all__ = ["Extent", "Group", "Load", "ModelShape", "plan_groups"]
 
 # Beyond these a step gains little.
 _MOST_ROWS = {"cuda": 16, "mps": 4, "cpu": 4}
@@ -26,68 +25,11 @@ _USABLE = {"cuda": 0.9, "mps": 0.7, "cpu": 0.7}
 # Shares of the usable memory: for a lap, of what its pair leaves, and for the snapshots that one pair holds until then.
 _FOR_LAPS = 0.75
 _FOR_SNAPSHOTS = 0.02
-_POOL_GROWTH = 1.125
-# What a quantised number's scales add to its bits.
-_SCALE_BITS = 2
-# Copies that live at once: of a layer's unpacked codes, of a chunk's logits, and of the logits that are being compared.
-_UNPACKED_COPIES = 3
+# Copies that live at once: of a chunk's logits, and of the logits that are being compared.
 _LOGIT_COPIES = 4
 _FLOAT64_COPIES = 6
 
 Run = TypeVar("Run", bound=Hashable)
-
-
-class Extent(NamedTuple):
-    """The lengths of a `ForcedTurn`."""
-
-    prompt: PromptSpan
-    first: int
-    length: int
-    next_kept: int
-
-
-@dataclass(frozen=True, eq=False)
-class ModelShape:
-    token_bytes: int  # of keys and values, over all layers
-    number_bytes: int
-    vocabulary: int
-    hidden_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    state_bytes: int = 0
-    is_paged: bool = True  # or else a fork is a whole copy
-    is_eager: bool = False
-
-    @classmethod
-    def of(cls, model: LoadedModel, checkpoint: Checkpoint) -> Self:
-        config = checkpoint.config
-        heads = getattr(config, "num_attention_heads", 1)
-        return cls(
-            token_bytes=model.token_bytes,
-            number_bytes=4 if checkpoint.settings.dtype == "float32" else 2,
-            vocabulary=checkpoint.vocabulary,
-            hidden_size=getattr(config, "hidden_size", 0),
-            layers=getattr(config, "num_hidden_layers", 1),
-            heads=heads,
-            kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-            state_bytes=model.state_bytes,
-            is_paged=model.backend(Full()).name == "packed",
-            is_eager=not model.fuses_prompts,
-        )
-
-
-@dataclass(frozen=True, eq=False)
-class Load:
-    """A run's cache on its model."""
-
-    shape: ModelShape
-    retention: Retention
-    timed_rows: int = 0  # that its laps should have, if it is to be timed
-
-    @property
-    def pool(self) -> Hashable:
-        return self.shape, self.retention.bits, self.retention.statistics
 
 
 @dataclass(frozen=True)
@@ -147,73 +89,31 @@ def plan_groups(
     return groups
 
 
-class _Sizes:
-    """The most that one cache takes in any of the turns, in bytes unless a name says tokens."""
-
-    def __init__(self, load: Load, turns: Sequence[Extent]) -> None:
-        self.load = load
-        self._turns = turns
-        retention = load.retention
-        self.opening_tokens = 0  # of a conversation's first prompt, which a shared prefill may hold for it
-        self._own_tokens = 0  # its peak besides those
-        self._peak_tokens = 0
-        self._answering_tokens = 0
-        self._seen_tokens = 0  # by one query
-        held = fed = 0
-        for prompt, _, length, _ in turns:
-            if not prompt.start:
-                held = fed = 0
-                self.opening_tokens = max(self.opening_tokens, min(prompt.stop, length))
-            read = moving = 0
-            if retention.compressor:
-                at = min(prompt.compressed_at(retention.schedule), length)
-                read = held + at - fed
-                held = min(read, retention.compressor._kept_of(at))
-                fed = at
-                moving = read + held  # the tokens that stay are copied before the old pages are freed
-            held = min(held + length - fed, retention.budget)
-            fed = length
-            self._peak_tokens = max(self._peak_tokens, held, moving)
-            self._own_tokens = max(self._own_tokens, held, moving if prompt.start else 0)
-            self._seen_tokens = max(self._seen_tokens, held, read)
-            # A lap from an answer's first token begins before that compression.
-            is_pending = prompt.compressed_at(retention.schedule) == prompt.stop
-            self._answering_tokens = max(self._answering_tokens, held, moving if is_pending else 0)
+class _Sizes(Sizes):
+    """The most bytes that one cache takes while it is teacher-forced and timed."""
 
     def peak(self, shares_opening: bool) -> float:
-        has_forks = any(0 < turn.next_kept < turn.length - 1 for turn in self._turns)  # for a stop string
-        tokens = self._own_tokens if shares_opening else self._peak_tokens
-        return _cache_bytes(self.load, tokens) + has_forks * self.fork + _query_bytes(self.load, self._seen_tokens)
+        has_forks = any(0 < turn.next_kept < turn.length - 1 for turn in self.turns)  # for a stop string
+        tokens = self.own_tokens if shares_opening else self.peak_tokens
+        return self.load.cache_bytes(tokens) + has_forks * self.fork + self.query_bytes
 
     @cached_property
     def fork(self) -> float:
         """What a fork comes to own within a chunk. A cache that evicts may write to every page."""
-        retention = self.load.retention
-        only_grows = self.load.shape.is_paged and replace(retention, bits=None).is_plain
-        return _cache_bytes(self.load, min(CHUNK, self._seen_tokens) if only_grows else self._answering_tokens)
+        only_grows = self.load.shape.is_paged and replace(self.load.retention, bits=None).is_plain
+        return self.load.cache_bytes(min(CHUNK, self.seen_tokens) if only_grows else self.answering_tokens)
 
     @cached_property
     def lap_row(self) -> float:
         """A copy of it, which may start a group later than its snapshot and then takes a group's steps."""
-        return _cache_bytes(self.load, self._answering_tokens + 2 * GROUP) + self._layer_copy
+        return self.load.cache_bytes(self.answering_tokens + 2 * GROUP) + self.load.layer_bytes(self.seen_tokens)
 
     @cached_property
     def working_row(self) -> float:
         """What one row needs during a forward pass, besides its cache."""
-        shape, retention = self.load.shape, self.load.retention
-        chunk = min(PROMPT_CHUNK, max((turn.length for turn in self._turns), default=0))
-        predicted = min(CHUNK, max((turn.length - turn.first for turn in self._turns), default=0))
-        # Until it compresses, a method that reads no attention weights runs as the full cache does.
-        is_fused = retention.is_plain or (retention.compressor and not (retention.statistics or retention.bits))
-        scores = 0 if is_fused and not shape.is_eager else 2 * shape.heads * chunk * (self._seen_tokens + chunk)
-        numbers = scores + chunk * shape.hidden_size * ACTIVATION_WIDTHS + _LOGIT_COPIES * predicted * shape.vocabulary
-        return FLOAT_BYTES * numbers + self._layer_copy
-
-    @property
-    def _layer_copy(self) -> float:
-        shape = self.load.shape
-        copies = _UNPACKED_COPIES * FLOAT_BYTES / shape.number_bytes if self.load.retention.bits else 1
-        return copies * self._seen_tokens * shape.token_bytes / shape.layers
+        predicted = min(CHUNK, max((turn.length - turn.first for turn in self.turns), default=0))
+        chunk = min(PROMPT_CHUNK, self.longest_stream)
+        return self.load.working_bytes(chunk, self.seen_tokens, _LOGIT_COPIES * predicted)
 
 
 def _timing_room(baseline: _Sizes, run: _Sizes, usable: float) -> TimingRoom | None:
@@ -244,14 +144,13 @@ def _caches(sides: Sequence[_Sizes]) -> float:
         else:
             total += side.peak(shares_opening=False)
     baseline = sides[0].load
-    for (shape, _), takers in sharing.items():
-        prefill = Load(shape, shared_retention([side.load.retention for side in takers]))
+    for takers in sharing.values():
+        prefill = Load.of_prefill([side.load for side in takers])
         tokens = takers[0].opening_tokens
-        total += _query_bytes(prefill, tokens)
+        total += prefill.query_bytes(tokens)
         if not (prefill.pool == baseline.pool and takes_prefill(baseline.retention, prefill.retention)):
-            total += _cache_bytes(prefill, tokens)
-        # A cache with other statistics or with sinks copies the prefill whole.
-        total += sum(side.peak(side.load.pool == prefill.pool and not side.load.retention.sinks) for side in takers)
+            total += prefill.cache_bytes(tokens)
+        total += sum(side.peak(shares_opening=not side.load.copies(prefill)) for side in takers)
     return total
 
 
@@ -265,22 +164,3 @@ def _timing(baseline: _Sizes, runs: Mapping[_Sizes, TimingRoom | None]) -> float
             lap[side.load.pool] += room.rows * side.lap_row
             by_pool[side.load.pool] = max(by_pool[side.load.pool], lap[side.load.pool])
     return sum(by_pool.values()) + sum(room.snapshot_bytes for room in rooms.values())
-
-
-def _cache_bytes(load: Load, tokens: int) -> float:
-    shape, retention = load.shape, load.retention
-    states: float = shape.token_bytes
-    open_group = 0
-    if retention.bits:
-        states *= (retention.bits + _SCALE_BITS) / (8 * shape.number_bytes)
-        open_group = GROUP * shape.token_bytes
-    # Each slot has its position, its statistics, and the place of its scales.
-    notes = shape.layers * shape.kv_heads * FLOAT_BYTES * (1 + len(retention.statistics) + bool(retention.bits))
-    return _POOL_GROWTH * ((tokens + GROUP) * (states + notes) + open_group) + shape.state_bytes
-
-
-def _query_bytes(load: Load, tokens: int) -> int:
-    """The queries that wait for a method to score them. A covariance is as large as a head's width of them."""
-    shape, reads = load.shape, load.retention.reads
-    logged = min(tokens, reads.queries) + reads.query_moments * (shape.hidden_size // shape.heads)
-    return FLOAT_BYTES * logged * shape.hidden_size * shape.layers

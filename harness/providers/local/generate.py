@@ -5,11 +5,10 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from transformers import PreTrainedTokenizerBase
 
-from harness.cache import UNBOUNDED
 from harness.cache.kv_cache import Cache, kept_ranges
 from harness.engine.draws import random_stream
 from harness.engine.jobs import Generation
@@ -18,8 +17,10 @@ from harness.errors import InputError
 from harness.prompts.templates.conversation import Context
 from harness.prompts.templates.encoding import Encoder
 from harness.prompts.templates.template import Template
+from harness.providers.local.cache_sizes import Extent
 from harness.providers.local.dialogue import Decoding, Dialogue, TurnRules
 from harness.providers.local.driver import EngineDriver, Request, RunHooks, Script
+from harness.providers.local.lengths import conversation_extents
 from harness.records import FinishReason, Message, Prompt, TokenColumns, TurnRecord, first_difference
 from harness.settings import RunSpec
 from harness.store.migration import is_saved_response
@@ -71,21 +72,9 @@ class GenerateDriver(EngineDriver):
         one, other = (self._rules.new_conversation(examples, first.system).ask(probe).ids for probe in probes)
         return one[: first_difference(one, other)]
 
-    def longest_stream(self) -> int:
-        sampling = self.spec.sampling
-        answer = sampling.max_new_tokens or sampling.max_length or 0
-
-        def size(prompt: Prompt) -> int:
-            texts = [prompt.system or "", *(turn.whole + turn.answer_prefix for turn in prompt.turns)]
-            texts += [asked.whole + recorded for asked, recorded in prompt.history]
-            # No token is shorter than a byte, which leaves room for what the template puts between turns.
-            return len("".join(texts).encode()) + (prompt.max_new_tokens or answer) * len(prompt.turns)
-
-        longest = max(sum(map(size, group)) for group in self._groups)
-        context = UNBOUNDED if self.spec.runner.on_overflow == "continue" else self._rules.longest
-        longest += len(self.first_context())
-        # An encoder's input counts towards no limit of the answer.
-        return longest if self._encoder.for_encoder else min(longest, context, sampling.max_length or UNBOUNDED)
+    @cached_property
+    def extents(self) -> list[list[Extent]]:
+        return conversation_extents(self._groups, self._rules)
 
     def _rehearse_history(self) -> None:
         recorded = next((prompt for group in self._groups for prompt in group if prompt.history), None)

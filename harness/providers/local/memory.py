@@ -1,61 +1,62 @@
-"""Estimates the memory that runs need on their device, and how many rows fit there."""
+"""Gives each group of runs the batch that it can hold on its device."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import cache, cached_property
 from typing import Self
 
-from harness.cache import GROUP, Recompute, Retention
+from harness.cache import Recompute, Retention
 from harness.devices import free_bytes, gpu_places
 from harness.engine.loaded_model import LoadedModel
+from harness.providers.local.cache_sizes import Extent, Load, ModelShape, Sizes
 from harness.providers.local.driver import engine_driver
 from harness.runner.plan import PlannedRun
-from harness.settings.run import chunk_tokens
+from harness.settings import ModelSettings
+from harness.settings.run import chunk_size_on, chunk_tokens
 from harness.store.saved_run import SavedRun
 
 # Beyond these a step gains little, and a process that is killed loses every turn in its batch.
 LARGEST_AUTO_BATCH = {"cuda": 256, "mps": 64, "cpu": 64}
-# Of the free memory. The rest covers what the estimate misses, other programs, and the longer chunks of few rows.
+# Of the free memory. The rest covers what the estimate misses, and other programs.
 _USABLE = {"cuda": 0.8, "mps": 0.5, "cpu": 0.5}
-# The activations of one token in a layer, in units of the hidden size.
-ACTIVATION_WIDTHS = 20
-# The pool grows ahead of its use, and attention copies one layer's keys and values.
-_POOL_OVERHEAD = 1.2
-# What a quantised number's scales, and its layer's unpacked copy, add to its bits.
-_SCALE_BITS = 4
-FLOAT_BYTES = 4
+
+# For one pool: a retention, a number of caches, and the tokens that each is fed.
+Reservation = tuple[Retention, int, int]
+
+
+def workers_on_device(model: ModelSettings, workers_on_machine: int) -> int:
+    return math.ceil(workers_on_machine / gpu_places(model.device, model.num_gpus))
 
 
 class BatchLimits:
     """The batch of each group of one model's runs."""
 
-    def __init__(self, model: LoadedModel, usable: float, ceilings: dict[str, int]) -> None:
-        self._model = model
-        self._usable = usable
-        self._ceilings = ceilings  # by run_id
-        self._row_bytes = cache(lambda run: row_bytes(model, run, engine_driver(run).longest_stream()))
+    def __init__(self, shape: ModelShape, device_type: str, free: float, saved: Mapping[str, SavedRun]) -> None:
+        self._largest = LARGEST_AUTO_BATCH[device_type]
+        self._usable = _USABLE[device_type] * free
+        # A run that has begun keeps to the size that it had.
+        self._ceilings = {run_id: limit for run_id, run in saved.items() if (limit := run.manifest.batch_limit)}
+        row = cache(lambda run: Row(shape, run))
+        self._batch = cache(lambda group: Batch([row(run) for run in group]))
+        self._fitting = cache(self._rows_that_fit)
 
     @classmethod
     def of_loaded(
         cls, model: LoadedModel, runs: Sequence[PlannedRun], saved: Mapping[str, SavedRun], workers_on_machine: int
     ) -> Self:
-        places = gpu_places(runs[0].spec.model.device, runs[0].spec.model.num_gpus)
-        workers_on_device = math.ceil(workers_on_machine / places)
         # As if all the cache were on the fullest device: the layers need not be spread evenly.
-        usable = min(map(free_bytes, model.devices)) * _USABLE[model.device.type] / workers_on_device
-        # A run that has begun keeps to the size that it had.
-        return cls(model, usable, {name: limit for name, run in saved.items() if (limit := run.manifest.batch_limit)})
+        free = min(map(free_bytes, model.devices)) / workers_on_device(runs[0].spec.model, workers_on_machine)
+        return cls(ModelShape.of(model, engine_driver(runs[0]).checkpoint), model.device.type, free, saved)
 
     def of(self, group: Sequence[PlannedRun], sharers: int | None = None) -> int:
         """The most rows that the group may have. `sharers` open with each prompt, if not all of the group's do."""
         size = group[0].spec.runner.batch_size
         if not group[0].driver.shares_batches:
             return 1 if size == "auto" else size
-        # Two more caches hold the shared prefixes.
-        fitting = int(self._usable / max(map(self._row_bytes, group))) - 2
-        largest = LARGEST_AUTO_BATCH[self._model.device.type]
-        return max(1, min(fitting, largest, *(self._ceilings.get(run.run_id, largest) for run in group)))
+        ceilings = (self._ceilings.get(run.run_id, self._largest) for run in group)
+        return min(self._fitting(tuple(group), sharers), *ceilings)
 
     def rows(self, group: Sequence[PlannedRun], sharers: int | None = None) -> int:
         return min(self.of(group, sharers), sum(run.driver.conversation_count for run in group))
@@ -63,47 +64,128 @@ class BatchLimits:
     def lower(self, group: Sequence[PlannedRun], rows: int) -> None:
         self._ceilings |= {run.run_id: rows for run in group}
 
-    def reservations(self, group: Sequence[PlannedRun], rows: int) -> Iterator[tuple[Retention, int, int]]:
-        """For each pool of the group, its share of the batch: a retention, the caches and the tokens fed to each."""
+    def reservations(self, group: Sequence[PlannedRun], rows: int) -> Iterator[Reservation]:
+        return self._batch(tuple(group)).reservations(rows)
+
+    def _rows_that_fit(self, group: tuple[PlannedRun, ...], sharers: int | None) -> int:
+        batch = self._batch(group)
+        sizes = range(1, self._largest + 1)
+        return max(1, bisect_right(sizes, self._usable, key=lambda rows: batch.bytes_needed(rows, sharers)))
+
+
+class Row:
+    """The most that a conversation of one run takes. It is one of `conversations`, or else of the run's own."""
+
+    def __init__(
+        self, shape: ModelShape, run: PlannedRun, conversations: Sequence[Sequence[Extent]] | None = None
+    ) -> None:
+        self.driver = engine_driver(run)
+        self.load = Load(shape, run.spec.cache.retention())
+        conversations = conversations or self.driver.extents
+        self.sizes = Sizes(self.load, [turn for conversation in conversations for turn in conversation])
+        # A stream that is rendered anew, or truncated, is read whole by each conversation.
+        self.starts_over = any(not turn.prompt.start for conversation in conversations for turn in conversation[1:])
+        beams = run.spec.sampling.num_beams
+        self.caches = beams + 1 if beams > 1 else 1  # the best answer that has ended keeps one too
+
+    def bytes_alone(self, rows: int = 1) -> float:
+        """What so many take, if each reads its own prompts."""
+        sizes = self.sizes
+        each = self.caches * self.load.cache_bytes(sizes.seen_tokens) + sizes.query_bytes
+        # One at a time is compressed, and fills new pages while it holds the old.
+        moving = self.load.cache_bytes(sizes.peak_tokens) - self.load.cache_bytes(sizes.seen_tokens)
+        return rows * (each + self._working_bytes(sizes.longest_stream, rows)) + moving
+
+    def bytes_after_prefill(self, rows: int) -> float:
+        """What so many take besides the prefills of their first prompts."""
+        if self.starts_over:
+            return self.bytes_alone(rows)
+        reads, logs = self._later_reading
+        each = self.caches * self.load.cache_bytes(self.sizes.own_tokens) + logs * self.sizes.query_bytes
+        return rows * (each + self._working_bytes(reads, rows))
+
+    @cached_property
+    def _later_reading(self) -> tuple[int, bool]:
+        """The longest text that it reads after a prefill, and whether it compresses any such."""
+        schedule = self.load.retention.schedule
+        prompts = [turn.prompt for turn in self.sizes.turns]
+        unshared = (prompt.stop - (prompt.start or prompt.compressed_at(schedule)) for prompt in prompts)
+        # Even a prompt's last token gives the row moments of its own.
+        return max(1, *unshared), self.load.retention.reads.query_moments or any(prompt.start for prompt in prompts)
+
+    def chunk(self, text_tokens: int, readers: int) -> int:
+        spec = self.driver.spec
+        if self.driver.checkpoint.is_encoder_decoder:
+            return text_tokens
+        chunk = min(text_tokens, chunk_tokens(chunk_size_on(spec.model.device, spec.runner.chunk_size), readers))
+        return max(chunk, self.sizes.seen_tokens) if isinstance(spec.cache, Recompute) else chunk
+
+    def _working_bytes(self, text_tokens: int, readers: int) -> float:
+        chunk = self.chunk(text_tokens, readers)
+        return self.load.working_bytes(chunk, self.sizes.seen_tokens, self.driver.logit_rows(chunk))
+
+
+class Batch:
+    """The memory of one group. A run whose answers are long can come to fill it, so its largest row counts for all."""
+
+    def __init__(self, runs: Sequence[Row]) -> None:
+        self._runs = runs
+        self._sharers = sum(run.driver.spec.sampling.samples for run in runs)
+        self._opening = max(run.sizes.opening_tokens for run in runs)
+        first = runs[0]
+        self._prefill = Load.of_prefill([run.load for run in runs]) if first.load.retention.shares_prefill else None
+        self._has_contexts = any(turn.prompt.question_start for turn in first.sizes.turns)
+        self._common_tokens = len(first.driver.common_prefix()) if first.driver.shares_batches else 0
+
+    def bytes_needed(self, rows: int, sharers: int | None = None) -> float:
+        """`sharers` open with each prompt, if not all of the group's conversations do."""
+        sharers = sharers or self._sharers
+        prefill = self._prefill
+        first = self._runs[0].load
+        total = (prefill or first).cache_bytes(min(self._common_tokens, first.retention.budget))
+        if prefill is None:
+            # A shared context and a shared prompt keep a cache each, for the conversations that have yet to begin.
+            waiting = self._has_contexts + (sharers > 1)
+            total += waiting * max(run.load.cache_bytes(run.sizes.seen_tokens) for run in self._runs)
+            return total + max(run.bytes_alone(rows) for run in self._runs)
+
+        # The comparison keeps one more prefill, and so may the last context that had several questions.
+        total += prefill.cache_bytes(self._opening) + prefill.query_bytes(self._opening)
+        if self._sharers == 1 and not self._has_contexts:
+            return total + self._runs[0].bytes_alone(rows)
+        prefills = _open_prompts(rows, sharers)
+        reading = prefill.working_bytes(self._runs[0].chunk(self._opening, prefills), self._opening, logit_rows=0)
+        total += prefills * (prefill.cache_bytes(self._opening) + prefill.query_bytes(self._opening) + reading)
+        copies = [run.load.cache_bytes(self._opening) for run in self._runs if run.load.copies(prefill)]
+        total += min(rows, prefills * self._copiers(prefill).total()) * max(copies, default=0)
+        return total + max(run.bytes_after_prefill(rows) for run in self._runs)
+
+    def reservations(self, rows: int) -> Iterator[Reservation]:
+        """Sizes each pool for its runs' share of the batch."""
         by_pool = defaultdict(list)
-        for run in group:
-            retention = run.spec.cache.retention()
-            by_pool[retention.bits, retention.statistics].append(run)
-        for alike in by_pool.values():
-            retention = alike[0].spec.cache.retention()
-            caches = math.ceil(rows * sum(run.spec.sampling.num_beams for run in alike) / len(group))
-            # A shared prefix has a cache too, and a compression fills one while it holds another.
-            caches += alike[0].driver.shares_batches + bool(retention.compressor)
-            yield retention, caches, max(engine_driver(run).longest_stream() for run in alike)
+        for run in self._runs:
+            by_pool[run.load.pool].append(run)
+        prefill = self._prefill if self._runs[0].driver.shares_batches else None
+        for pool, alike in by_pool.items():
+            caches = math.ceil(rows * sum(run.driver.spec.sampling.num_beams for run in alike) / len(self._runs))
+            retention = alike[0].load.retention
+            if prefill is None or any(run.starts_over for run in alike):
+                # A shared prefix has a cache too, and a compression fills one while it holds another.
+                caches += alike[0].driver.shares_batches + bool(retention.compressor)
+                yield retention, caches, max(run.sizes.seen_tokens for run in alike)
+            else:
+                wholes = _open_prompts(rows, self._sharers) * (self._copiers(prefill)[pool] + (pool == prefill.pool))
+                own = max(run.sizes.own_tokens for run in alike)
+                yield retention, caches, own + math.ceil(wholes * self._opening / caches)
+
+    def _copiers(self, prefill: Load) -> Counter[Hashable]:
+        """In each pool, the conversations that copy one prompt's prefill whole."""
+        pools: Counter[Hashable] = Counter()
+        for run in self._runs:
+            pools[run.load.pool] += run.driver.spec.sampling.samples * run.load.copies(prefill)
+        return pools
 
 
-def row_bytes(model: LoadedModel, run: PlannedRun, stream: int) -> int:
-    """Estimates the memory that one row of a batch needs, for a stream of so many tokens."""
-    config = engine_driver(run).checkpoint.config
-    hidden_size = getattr(config, "hidden_size", 0)
-    heads = getattr(config, "num_attention_heads", 0)
-    retention = run.spec.cache.retention()
-    beams = run.spec.sampling.num_beams
-    held = min(stream, retention.budget) + GROUP  # its last page is not full
-    is_read_whole = engine_driver(run).checkpoint.is_encoder_decoder
-    in_full_batch = chunk_tokens(run.spec.runner.chunk_size, LARGEST_AUTO_BATCH[model.device.type])
-    chunk = stream if is_read_whole else min(in_full_batch, stream)
-    if isinstance(run.spec.cache, Recompute):
-        chunk = max(chunk, held)
-
-    cache_bytes = model.token_bytes * held * _POOL_OVERHEAD
-    if retention.bits:
-        cache_bytes *= (retention.bits + _SCALE_BITS) / (32 if run.spec.model.dtype == "float32" else 16)
-    cache_bytes += model.state_bytes * _POOL_OVERHEAD
-    caches = beams + 1 if beams > 1 else 1  # the best answer that has ended keeps one too
-
-    logits = engine_driver(run).logit_rows(chunk) * getattr(config, "vocab_size", 0)
-    activations = chunk * hidden_size * ACTIVATION_WIDTHS
-    # A prompt that evicts, or whose attention is read, has one layer's scores in memory, twice over.
-    is_fused = retention.is_plain and model.fuses_prompts
-    scores = 0 if is_fused else 2 * heads * chunk * (held + chunk)
-    # A method's queries wait beside the keys until it has scored them, and a covariance is as large as a head's width.
-    head_width = hidden_size // max(heads, 1)
-    logged = min(stream, retention.reads.queries) + retention.reads.query_moments * head_width
-    queries = logged * hidden_size * getattr(config, "num_hidden_layers", 0)
-    return int(caches * cache_bytes + FLOAT_BYTES * (logits + activations + scores + queries))
+def _open_prompts(rows: int, sharers: int) -> int:
+    """The prefills that a batch can hold at once. All but the first and the last have all their sharers in it."""
+    return min(rows, (rows - 2) // sharers + 2)

@@ -1,6 +1,7 @@
 """Drives `task=score`: the loss of each token of a text, under the run's cache."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from harness.cache.kv_cache import Cache, kept_ranges
 from harness.engine.jobs import Job, Scoring
@@ -8,10 +9,14 @@ from harness.engine.models.checkpoint import Checkpoint
 from harness.errors import InputError
 from harness.prompts.templates.encoding import Encoder
 from harness.prompts.templates.template import Template
+from harness.providers.local.cache_sizes import Extent
 from harness.providers.local.driver import EngineDriver, Request, RunHooks, Script
-from harness.records import DrawKind, FinishReason, Prompt, TokenColumns, TurnRecord
+from harness.providers.local.lengths import message_tokens
+from harness.records import DrawKind, FinishReason, Message, Prompt, TokenColumns, TurnRecord
 from harness.settings import RunSpec
 from harness.tasks.score import Score
+
+_MOST_TOKEN_CHARACTERS = 8
 
 
 class ScoreDriver(EngineDriver):
@@ -53,10 +58,15 @@ class ScoreDriver(EngineDriver):
     def rehearsal(self, cache: Cache, ids: list[int], new_tokens: int, draws: DrawKind) -> Job:
         return Scoring(cache, ids, "eos")
 
-    def longest_stream(self) -> int:
-        # No token is shorter than a byte.
-        longest = max(len(prompt.turns[turn].whole.encode()) for prompt, turn in self._texts)
-        return min(longest + 1, self._task.max_tokens)
+    @cached_property
+    def extents(self) -> list[list[Extent]]:
+        most = self._task.max_tokens
+        texts = [prompt.turns[turn].whole for prompt, turn in self._texts]
+        # Only the start of a longer text is scored, so it needs no counting.
+        short = [Message(text) for text in texts if len(text) < _MOST_TOKEN_CHARACTERS * most]
+        tokens = message_tokens(self.checkpoint.tokenizer, short)
+        lengths = (tokens[Message(text)].rest + 1 if Message(text) in tokens else most for text in texts)
+        return [[Extent.of_text(min(length, most))] for length in lengths]
 
     def _require_scorable(self, prompt_id: str, text: str) -> None:
         first = self._task.score_from

@@ -7,7 +7,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -21,10 +21,11 @@ from harness.engine.sampling import Sampler
 from harness.errors import OUTPUT_LOST, InputError
 from harness.files.user_code import exit_as_failure
 from harness.prompts.templates.template import Template
+from harness.providers.local.cache_sizes import Extent, ModelShape
 from harness.providers.local.dialogue import require_usable_sampling
 from harness.providers.local.driver import EngineDriver, Request, RunHooks, Script
 from harness.providers.local.group_runner import engine_setup, warm_up
-from harness.providers.local.memory import row_bytes
+from harness.providers.local.memory import Row
 from harness.providers.local.scheduler import Scheduler
 from harness.records import UNMEASURED, FinishReason, Measures, Prompt, PromptSpan, TokenColumns, TurnRecord
 from harness.runner.observer import Observer
@@ -65,8 +66,9 @@ class SpeedDriver(EngineDriver):
     def first_context(self) -> list[int]:
         return self._stream(0, 0)[: -self._new_tokens]
 
-    def longest_stream(self) -> int:
-        return max(map(self.stream_length, range(len(self.prompts))))
+    @cached_property
+    def extents(self) -> list[list[Extent]]:
+        return [[Extent.of_text(int(prompt.meta[LENGTH]), self._new_tokens)] for prompt in self.prompts]
 
     def stream_length(self, number: int) -> int:
         return int(self.prompts[number].meta[LENGTH]) + self._new_tokens
@@ -219,7 +221,8 @@ class InterleavedRunner:
         """Runs a trial, and tells whether it fitted in memory."""
         run = arm.recorder.run
         rows = arm.driver.rows
-        needed = rows * row_bytes(model, run, arm.driver.stream_length(number))
+        shape = ModelShape.of(model, arm.driver.checkpoint)
+        needed = Row(shape, run, [arm.driver.extents[number]]).bytes_alone(rows)
         if model.device.type == "cpu" and needed > free_bytes(model.device):
             return False  # the system would end the process, with no error to catch
         strategy = run.spec.cache
