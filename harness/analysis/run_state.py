@@ -9,7 +9,7 @@ from typing import Any
 from harness.records import TurnRecord
 from harness.settings.keys import SEED_KEYS
 from harness.store.migration import removed_share_of
-from harness.store.saved_run import SavedRun
+from harness.store.saved_run import SavedRun, once_a_run
 from harness.wording import counted
 
 WITHIN_ROUNDING = "within rounding"
@@ -66,6 +66,7 @@ def removed_shares(run: SavedRun) -> list[float | None]:
     return [removed_share_of(turn, schedule) for turn in run.turns]
 
 
+@once_a_run
 def removed_share(run: SavedRun) -> float | None:
     shares = [share for share in removed_shares(run) if share is not None]
     return fmean(shares) if shares else None
@@ -97,10 +98,12 @@ def is_one_stream(run: SavedRun) -> bool:
     return run.spec.prompts.conversation == "continuous"
 
 
+@once_a_run
 def has_evicted(run: SavedRun) -> bool:
     return any(turn.measures.evicted_tokens for turn in run.turns)
 
 
+@once_a_run
 def evicted_nothing(run: SavedRun) -> bool:
     """Whether a cache that has a budget or a ratio answered without ever removing a token."""
     has_limit = run.spec.budget is not None or run.spec.ratio is not None
@@ -113,10 +116,12 @@ def schedule_of(run: SavedRun) -> str | None:
     return run.spec.schedule or (None if _has_compressed(run) else "every_token")
 
 
+@once_a_run
 def _has_compressed(run: SavedRun) -> bool:
     return any(turn.measures.compressed_cache_bytes is not None for turn in run.turns)
 
 
+@once_a_run
 def _rounding(run: SavedRun) -> float:
     """A head keeps whole tokens, so a prompt's share can be off by one token's."""
     one_token = [1 / turn.span.compressed_at(run.spec.schedule or "") for turn in run.turns if turn.span]

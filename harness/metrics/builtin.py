@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache
+from functools import cache, lru_cache, partial
 from statistics import fmean
 from typing import Any
 
@@ -129,9 +129,11 @@ def exact_match(answer: Answer) -> bool | None:
 def contains(answer: Answer) -> bool | None:
     response = spaced(answer.response)
 
+    numbers = cache(partial(numbers_in, response))
+
     def holds(text: str) -> bool:
         number = bare_number(text)
-        return bool(places_of(text, response)) if number is None else number in numbers_in(response)
+        return bool(places_of(text, response)) if number is None else number in numbers()
 
     wanted = _wanted(answer)
     return any(map(holds, wanted)) if wanted else None
@@ -161,7 +163,7 @@ def rouge_l(answer: Answer) -> float:
 
 
 def chrf(answer: Answer) -> float:
-    return float(_chrf().sentence_score(answer.response, answer.references).score)
+    return _chrf_score(answer.response, tuple(answer.references))
 
 
 BUILT_IN = {
@@ -183,6 +185,11 @@ BUILT_IN = {
     ),
     "mean_logprob": BuiltIn(mean_logprob, Kind(high=0, decimals=3), needs_token_ids=True, counts_tokens=True),
 }
+
+
+@lru_cache(maxsize=128)  # runs often agree
+def _chrf_score(response: str, references: Sequence[str]) -> float:
+    return float(_chrf().sentence_score(response, references).score)
 
 
 @cache

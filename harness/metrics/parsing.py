@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from fractions import Fraction
+from functools import lru_cache
 
 MONTHS = "january|february|march|april|may|june|july|august|september|october|november|december"
 _WORD_CHARACTER = "[0-9A-Za-z_\u00c0-\u024f\u0370-\u052f]"  # in the scripts that put spaces between words
@@ -86,6 +87,7 @@ def overlap_f1(given: Sequence[str], wanted: Sequence[str]) -> float:
     return 2 * shared / (len(given) + len(wanted)) if shared else 0.0
 
 
+@lru_cache(maxsize=1024)
 def only_number(text: str) -> Fraction | None:
     """The number that a text is, with its unit or a few words at most. 2k and 6\\pi are no such texts."""
     text = _plain(without_styles(text).strip())
@@ -122,6 +124,7 @@ def numbers_in(text: str) -> list[Fraction]:
     return [value for value in values if value is not None]
 
 
+@lru_cache(maxsize=1024)
 def bare_number(text: str) -> Fraction | None:
     """The number, if the text is nothing else."""
     match = _NUMBER.fullmatch(_plain(text))

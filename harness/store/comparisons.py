@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Self
-from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel, Field, PositiveInt, TypeAdapter, model_validator
 
@@ -21,10 +20,8 @@ from harness.store.contexts import MissingContextError
 from harness.store.layout import TEACHER_FORCED, TIMINGS, run_lock
 from harness.store.migration import migrate_lap
 from harness.store.parsing import DAMAGE, read_stored
-from harness.store.saved_run import SavedRun
+from harness.store.saved_run import SavedRun, once_a_run
 
-_conversations: WeakKeyDictionary[SavedRun, dict[str, list[TurnRecord]]] = WeakKeyDictionary()
-_earlier: WeakKeyDictionary[SavedRun, dict[str, str]] = WeakKeyDictionary()
 # Begins a hash that took long ids by their own hash, and so needs none of them read.
 _UNREAD = "v3_"
 _ALL_IDS = attrgetter("added_ids")
@@ -75,15 +72,15 @@ def _hash_of(baseline: SavedRun, turns: Sequence[TurnRecord], added: Callable[[T
     return text_sha256(json.dumps([baseline.saved_id, ids]))
 
 
+@once_a_run
 def _earlier_hashes(baseline: SavedRun) -> dict[str, str]:
     """The hash that each long conversation had before format 3, by today's. This reads their ids."""
-    if baseline not in _earlier:
-        _earlier[baseline] = {}
-        for sha256, turns in conversations_of(baseline).items():
-            if sha256.startswith(_UNREAD):
-                with suppress(MissingContextError):
-                    _earlier[baseline][sha256] = _hash_of(baseline, turns, _ALL_IDS)
-    return _earlier[baseline]
+    earlier = {}
+    for sha256, turns in conversations_of(baseline).items():
+        if sha256.startswith(_UNREAD):
+            with suppress(MissingContextError):
+                earlier[sha256] = _hash_of(baseline, turns, _ALL_IDS)
+    return earlier
 
 
 def with_present_hashes(
@@ -101,15 +98,11 @@ def with_present_hashes(
     return {moved.get(sha256, sha256): conversation for sha256, conversation in stored.items()}
 
 
+@once_a_run
 def conversations_of(baseline: SavedRun) -> dict[str, list[TurnRecord]]:
     """Each conversation under its hash."""
-    if baseline not in _conversations:
-        by_hash = {}
-        for _, group in itertools.groupby(baseline.turns, key=lambda turn: turn.conversation):
-            turns = list(group)
-            by_hash[conversation_sha256(baseline, turns)] = turns
-        _conversations[baseline] = by_hash
-    return _conversations[baseline]
+    groups = (list(group) for _, group in itertools.groupby(baseline.turns, key=lambda turn: turn.conversation))
+    return {conversation_sha256(baseline, turns): turns for turns in groups}
 
 
 def read_predictions(run: Path) -> dict[str, PredictedConversation]:

@@ -1,10 +1,11 @@
 """A saved run, and the ways to add and to find the runs of a folder."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +41,8 @@ from harness.tasks import Task
 
 # Joins a run's id to the number of its folder, where two folders hold the same run.
 _FOLDER_MARK = "@"
+
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,6 +152,19 @@ class SavedRun:
     def prompts(self) -> tuple[Prompt, ...] | None:
         """Reads the copy of its prompts. It gives None for a run that was taken out of its sweep's folder."""
         return read_prompts(sweep_folder(self.path) or self.path, self.manifest.prompts_sha256)
+
+
+def once_a_run(compute: Callable[[SavedRun], _Value]) -> Callable[[SavedRun], _Value]:
+    """Remembers what a function finds in a run's turns, for as long as the run is open."""
+    found: WeakKeyDictionary[SavedRun, _Value] = WeakKeyDictionary()
+
+    @wraps(compute)
+    def remembered(run: SavedRun) -> _Value:
+        if run not in found:
+            found[run] = compute(run)
+        return found[run]
+
+    return remembered
 
 
 def open_run(path: Path) -> SavedRun:

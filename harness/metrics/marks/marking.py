@@ -54,14 +54,20 @@ def same_answer(kind: AnswerKind | None, one: str, other: str) -> bool:
 
 def _answer(response: str, wanted: str, kind: AnswerKind, prompt: str, is_cut: bool) -> str | None:
     """The one answer that a response commits to. Several values are one answer only where a list is wanted."""
-    read = _reader(wanted, kind, prompt)
-    response = before_run_on(response, read)
-    values = committed(without_review(response) if kind == "choice" else response, prompt, read, is_cut)
+    response, values = _committed(response, "" if kind == "number" else wanted, kind, prompt, is_cut)
     if values and kind == "mathematics" and re.search(r",|\\pm|\bor\b", wanted):
         return ", ".join(values)
     if not values or not all(same_answer(kind, values[0], value) for value in values[1:]):
         return None
     return with_unit(values[0], response, wanted) if kind == "number" else values[0]
+
+
+# Runs often agree, a number is read alike for each reference, and a long prompt's answers are marked together.
+@lru_cache(maxsize=128)
+def _committed(response: str, wanted: str, kind: AnswerKind, prompt: str, is_cut: bool) -> tuple[str, Sequence[str]]:
+    read = _reader(wanted, kind, prompt)
+    response = before_run_on(response, read)
+    return response, committed(without_review(response) if kind == "choice" else response, prompt, read, is_cut)
 
 
 def _reader(wanted: str, kind: AnswerKind, prompt: str) -> Reader:
@@ -79,15 +85,12 @@ def _reader(wanted: str, kind: AnswerKind, prompt: str) -> Reader:
 
 def _wanted(reference: str, prompt: str) -> tuple[str, AnswerKind | None]:
     """What a reference comes to, and its kind. Long prose has none."""
-    wanted, kind = _by_form(reference, _asks_for_a_set(prompt))
+    wanted, kind = _by_form(reference, False)
+    if (wanted, kind) != _by_form(reference, True) and _ASKS_FOR_A_SET.search(prompt):
+        wanted, kind = _by_form(reference, True)
     if kind in ("text", None) and is_sequence(wanted, prompt):
         return wanted, "sequence"
     return wanted, kind
-
-
-@lru_cache(maxsize=1)  # the runs' answers to a long prompt are marked one after another
-def _asks_for_a_set(prompt: str) -> bool:
-    return bool(_ASKS_FOR_A_SET.search(prompt))
 
 
 @lru_cache(maxsize=2**16)

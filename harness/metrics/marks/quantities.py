@@ -163,6 +163,8 @@ def _last_result(sentence: str, prompt: str, formula: str | None, is_cut: bool) 
     if not found or _is_list(found, clause):
         return found
     bold = [quantity for span in _BOLD.findall(clause) for quantity in _results(span, formula) if quantity in found]
+    if len(found) == 1 and not is_cut:  # whatever the prompt has, and a long one is slow to search
+        return found[0].split(" or ")
     new = [quantity for quantity in bold or found if only_number(quantity) not in _given(prompt)]
     if is_cut and not new and not bold:  # working that was cut short has only repeated the question
         return []
