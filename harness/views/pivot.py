@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -37,15 +38,20 @@ _MOST_COLUMNS = 60
 # A column's heading, and its entry for each row's place.
 _Column = tuple[str, dict[Place, Entry]]
 
+# The page and the terminal both show these, and each column takes a ranking of its own.
+_built: WeakKeyDictionary[Results, Sequence[DisplayTable]] = WeakKeyDictionary()
+
 
 def pivot(
     results: Results, rows: Sequence[str], columns: str | None, metrics: Sequence[str], ascending: bool = False
 ) -> DisplayTable:
     """Without `columns`, there is a column for each metric. A swept key that is named by neither joins the rows."""
     by = [*rows, *([columns] if columns else [])]
-    added = [one.name for name in metrics for one in break_down(results, name, by).added]
+    found = [break_down(results, name, by) for name in metrics]
+    added = [dimension.name for one in found for dimension in one.added]
     names = list(dict.fromkeys([*rows, *added]))
-    found = [break_down(results, name, [*names, *by[len(rows) :]]) for name in metrics]
+    if added:
+        found = [break_down(results, name, [*names, *by[len(rows) :]]) for name in metrics]
     down = found[0].asked[: len(names)]
 
     figures: list[_Column] = []
@@ -81,8 +87,14 @@ def pivot(
     )
 
 
-def paper_tables(results: Results) -> Iterator[DisplayTable]:
+def paper_tables(results: Results) -> Sequence[DisplayTable]:
     """The two tables of a cache paper: each method at each ratio, and each setting on each of a benchmark's tasks."""
+    if results not in _built:
+        _built[results] = tuple(_paper_tables(results))
+    return _built[results]
+
+
+def _paper_tables(results: Results) -> Iterator[DisplayTable]:
     if not results.finished.runs:
         return
     for tables in (_by_compression(results), _by_task(results)):
