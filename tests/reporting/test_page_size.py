@@ -24,7 +24,7 @@ FILLER = "😀" * 300  # each takes 12 bytes of the page, and two units of a str
 
 
 def prompt_of(name):
-    return f"Start of {name}. {FILLER} The middle of {name}. {FILLER} End of {name}?"
+    return f"Start of {name}. {FILLER} The middle of {name}. {'And so on. ' * 150} End of {name}?"
 
 
 def answer_of(name, run):

@@ -18,21 +18,20 @@ from harness.views.answers import Answer, RunAnswers, answers_by_run, turn_keys
 
 
 class _Detail(NamedTuple):
-    prompt_ends: int  # the characters that are kept at each end
-    text_ends: int  # the same for answers, reasoning, verdicts and all other text
+    text_ends: int  # the characters that are kept at each end of an answer, or of any text but a prompt
     runs: int
 
 
 _ALL = sys.maxsize
-_WHOLE = _Detail(_ALL, _ALL, _ALL)
-# The first with room for `_ENOUGH_TURNS` holds.
+_WHOLE = _Detail(_ALL, _ALL)
+# In these a long prompt keeps only its ends. The first with room for `_ENOUGH_TURNS` holds.
 _LESSER_DETAILS = (
-    _Detail(1000, 10_000, _ALL),
-    _Detail(1000, 2000, _ALL),
-    _Detail(500, 500, _ALL),
-    _Detail(500, 500, 200),
-    _Detail(200, 200, 50),
-    _Detail(100, 100, 8),
+    _Detail(10_000, _ALL),
+    _Detail(2000, _ALL),
+    _Detail(500, _ALL),
+    _Detail(500, 200),
+    _Detail(200, 50),
+    _Detail(100, 8),
 )
 _ENOUGH_TURNS = 30
 _MOST_PASSED_OVER = 20  # turns that are too large for the room that is left
@@ -153,7 +152,7 @@ class _TurnWriter:
         return kept
 
     def _question(self, category: str | None, prompt: Text, references: Sequence[str]) -> dict[str, Any]:
-        kept = prompt.shortened(self._detail.prompt_ends, self._detail.prompt_ends)
+        kept = prompt.shortened(_ALL, _ALL) if self._detail is _WHOLE else prompt.brief
         self.cuts += len(kept) != len(prompt)
         return {"category": category and self.cut(category), "prompt": kept, "references": [*map(self.cut, references)]}
 

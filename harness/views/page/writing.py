@@ -81,9 +81,8 @@ def write_page(results: Results, charts: Sequence["Chart"]) -> None:
     render = partial(render, files=_chart_files(results.path / FIGURES, charts, int(_CHART_SHARE * _MOST_BYTES)))
 
     turns = PageTurns(results)
-    # The section has words of its own, which a page with no turns measures.
-    room = _MOST_BYTES - _size(render(answers=turns.within(0)))
-    while True:
+    room = _MOST_BYTES - _size(render())
+    while True:  # the words about the turns take room too, and depend on the choice
         answers = turns.within(room)
         page = render(answers=answers)
         excess = _size(page) - _MOST_BYTES
