@@ -34,6 +34,10 @@ class WriteError(RunError):
     """A file cannot be written, as on a full disk."""
 
 
+class WorkerLostError(RunError):
+    """A launcher's worker was killed, or was never started."""
+
+
 class Terminated(SystemExit):
     """A signal asked the command to stop."""
 

@@ -1,6 +1,7 @@
 """The command line in a process of its own, forked from one that has done the slow imports."""
 
 import ctypes
+import math
 import multiprocessing
 import os
 import signal
@@ -38,10 +39,12 @@ def _run(words, log, prepare):
 
 def shorten_timings(set_value=setattr):
     """A tiny model's timings would take seconds, and only their own tests need so many steps."""
-    from harness.providers.local import paired_timing
+    from harness.providers.local import paired_timing, timing_plan
 
-    for name in ("_SHORTEST_ROUND_S", "_LEAST_CAP_S", "_SHARE_OF_SWEEP"):
-        set_value(paired_timing, name, 0.0)
+    set_value(timing_plan, "_LAP_STEPS", (4,))
+    set_value(timing_plan, "_LEAST_S", 1e6)  # or a busy machine would leave pairs untimed
+    set_value(paired_timing, "_PRECISION", math.inf)
+    set_value(paired_timing, "_MOST_WAITED", math.inf)
 
 
 def obey_permissions():

@@ -58,9 +58,10 @@ def took_turns(runs: Sequence[SavedRun]) -> bool:
     return len(groups) < 2 or bool(set.intersection(*groups))
 
 
-def batch_rows(run: SavedRun) -> int:
-    """The rows of the run's fullest batch."""
-    return math.ceil(run.largest_batch)
+def timed_rows(pair: Pair) -> int:
+    """The rows of the fullest batch that both runs had, or would have had without other runs beside them."""
+    conversations = len({turn.conversation for turn in pair.run.turns})
+    return min(conversations, math.ceil(pair.run.largest_batch), math.ceil(pair.baseline.largest_batch))
 
 
 def awaits_timing(pair: Pair) -> bool:
@@ -93,7 +94,7 @@ def timing_caveats(pairs: Sequence[Pair], labels: Mapping[str, str]) -> Iterator
             if not pair.has_failed and _can_be_timed(pair):
                 waiting += 1
         elif timing.laps:
-            yield from (f"{labels[pair.run.run_id]}: {caveat}" for caveat in _unlike_the_run(timing, pair.run))
+            yield from (f"{labels[pair.run.run_id]}: {caveat}" for caveat in _unlike_the_run(timing, pair))
     if waiting:
         yield f"The speed ratio is missing for {waiting} of the compared runs. The command `compare` measures it."
 
@@ -120,11 +121,12 @@ def _why_not(pair: Pair) -> str | None:
     return None
 
 
-def _unlike_the_run(timing: Timing, run: SavedRun) -> Iterator[str]:
+def _unlike_the_run(timing: Timing, pair: Pair) -> Iterator[str]:
+    run = pair.run
     rows = min(lap.rows for lap in timing.laps)
-    if rows < batch_rows(run):
+    if rows < timed_rows(pair):
         yield (
-            f"its speed ratio is for batches of {rows}, since two batches of {batch_rows(run)} did not fit in memory."
+            f"its speed ratio is for batches of {rows}, since two batches of {timed_rows(pair)} did not fit in memory."
         )
     processor = _processor(timing.hardware, timing.device)
     ran_on = _processor(run.manifest.hardware, run.manifest.device)

@@ -40,6 +40,9 @@ class Cache(ABC):
     takes_chunks = True  # whether a prompt may be fed in several chunks
     state_bytes = 0  # the part of its size that is the state of recurrent layers, which does not grow
     switch: Switch | None = None
+    # Where it is asked to, it keeps a fork of itself from just after its next compression.
+    keeps_compressed = False
+    as_compressed: "Cache | None" = None
 
     def __init__(self, retention: Retention) -> None:
         self.retention = retention

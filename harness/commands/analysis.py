@@ -91,7 +91,9 @@ def _measure(
     # Imported only now, since torch takes seconds.
     from harness.commands.verification.reuse import in_doubt, planned_again, require_repeatable, runs_outside_code
     from harness.engine.loaded_model import ModelSlot
-    from harness.providers.local.teacher_forcing import SavedSides, TeacherForcingPass
+    from harness.providers.local.sides import SavedSides
+    from harness.providers.local.teacher_forcing import TeacherForcingPass
+    from harness.providers.local.timing_plan import Allowance
 
     sides = SavedSides((), trust_code, changes)
     models = ModelSlot(observer.working_on)
@@ -100,7 +102,7 @@ def _measure(
     require_repeatable(planned_again(doubted, changes or {}), models, observer, adds_turns=True)
     forcing = TeacherForcingPass(models, observer, sides)
     to_force = [pair for pair in pairs if unforced(pair)]
-    forcing.run(to_force, _sweep_seconds(to_force))
+    forcing.run(to_force, Allowance(_sweep_seconds(to_force), is_asked_for=True))
 
     to_time = []
     for pair in pairs:
@@ -114,7 +116,7 @@ def _measure(
         else:
             to_time.append(pair)
     try:
-        forcing.run(to_time, _sweep_seconds(to_time))
+        forcing.run(to_time, Allowance(_sweep_seconds(to_time), is_asked_for=True))
     except (InputError, WriteError) as error:
         observer.note(f"Warning: the speed ratios could not be measured. {error}")
     return bool(to_force) or not all(map(awaits_timing, to_time))

@@ -20,8 +20,9 @@ from harness.runner.plan import Plan
 from harness.runner.planner import Planner
 from harness.runner.provider import Providers
 from harness.runner.recorder import Worker, failure_note
+from harness.store.claims import wait_for_others
 from harness.store.folders import claim_folder
-from harness.store.layout import run_lock, run_path
+from harness.store.layout import run_path
 from harness.store.manifest import read_manifest
 from harness.store.saved_run import SavedRun, list_runs
 
@@ -69,14 +70,13 @@ class Executor:
     def run(self, cells: Sequence[Cell], plan: Plan) -> Plan:
         """Carries out the plan, and gives it back with the ids under which the folder holds its runs."""
         out = self.open_folder()
-        left = plan.unfinished()
-        if not (self._plugins.launches and left):
+        if not (self._plugins.launches and plan.unfinished()):
             plan = add_runs(out, cells, plan, self._planner)
             SweepRunner(out, plan, self._providers, self._observer, Worker()).run()
             return plan
         from harness.commands.workers import run_on_workers
 
-        run_ids = run_on_workers(out, cells, left, self._plugins, self._observer)
+        run_ids = run_on_workers(out, cells, plan, self._plugins, self._observer)
         self._relay_notes(out, run_ids)
         # A worker resolves `auto` on its own machine, which may give a run another id.
         renamed = {run_id: replace(run, run_id=run_id) for run, run_id in zip(plan.by_cell, run_ids, strict=True)}
@@ -88,18 +88,23 @@ class Executor:
         """Teacher-forces and times the runs against their baselines. The runs stand if that fails."""
         if not any(run.spec.model.capabilities.has_logits for run in plan.runs):
             return
-        from harness.commands.workers import force_on_worker
+        from harness.commands.workers import force_on_workers, forcing_workers
         from harness.providers.local.provider import model_slot
-        from harness.providers.local.teacher_forcing import SavedSides, TeacherForcingPass, waiting_pairs
+        from harness.providers.local.sides import SavedSides
+        from harness.providers.local.teacher_forcing import TeacherForcingPass, waiting_pairs
+        from harness.providers.local.timing_plan import Allowance
 
         out = self.open_folder()
         try:
             pairs = waiting_pairs(saved, run_ids)
-            if pairs and self._plugins.is_remote:
-                force_on_worker(out, cells, run_ids, sweep_s, self._plugins)
-            elif pairs:
+            if not pairs:
+                return
+            count = forcing_workers(plan, pairs, self._plugins) if self._plugins.launches else 1
+            if count > 1 or self._plugins.is_remote:
+                force_on_workers(out, cells, pairs, Allowance(sweep_s), count, self._plugins, self._observer)
+            else:
                 models = model_slot(self._providers, pairs[0].run.spec.model)
-                TeacherForcingPass(models, self._observer, SavedSides(plan.runs)).run(pairs, sweep_s)
+                TeacherForcingPass(models, self._observer, SavedSides(plan.runs)).run(pairs, Allowance(sweep_s))
         except OUTPUT_LOST:
             raise
         except Exception as error:
@@ -116,9 +121,9 @@ class Executor:
 
     def _relay_notes(self, out: Path, run_ids: Sequence[str]) -> None:
         """Says what the workers had to say, once any process from another launch has let go of the runs."""
-        for run_id in dict.fromkeys(run_ids):
-            with run_lock(run_path(out, run_id)):
-                manifest = read_manifest(run_path(out, run_id))
+        paths = [run_path(out, run_id) for run_id in dict.fromkeys(run_ids)]
+        wait_for_others(paths)
+        for manifest in map(read_manifest, paths):
             for note in manifest.notes:
                 self._observer.note(note)
             if manifest.status == "failed":

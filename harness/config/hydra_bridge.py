@@ -29,7 +29,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from harness.config.interpolation import all_defaults
-from harness.errors import InputError, first_line
+from harness.errors import InputError, WorkerLostError, first_line
 from harness.schema import group_of
 from harness.settings.keys import DEFAULTS
 
@@ -171,7 +171,11 @@ def launch(config: DictConfig, task: Callable[[int], T], count: int, folder: str
         config.hydra.overrides.hydra = []
         config.hydra.sweeper = None
     launcher = Plugins.instance().instantiate_launcher(_context(), partial(_numbered, task), config)
-    return [job.return_value for job in launcher.launch([[str(number)] for number in range(count)], initial_job_idx=0)]
+    try:
+        jobs = launcher.launch([[str(number)] for number in range(count)], initial_job_idx=0)
+    except Exception as error:  # each launcher has its own errors, and a task's own come back in its job
+        raise WorkerLostError(first_line(error)) from error
+    return [job.return_value for job in jobs]
 
 
 def search(

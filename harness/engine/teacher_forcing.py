@@ -65,11 +65,20 @@ class ForcedConversation:
     """Once it has been fed, `by_turn` has each turn's comparison for each side but the first."""
 
     def __init__(
-        self, turns: Callable[[], Iterable[ForcedTurn]], on_turn: Callable[[int], None], floor_tokens: int
+        self,
+        turns: Callable[[], Iterable[ForcedTurn]],
+        on_turn: Callable[[], None],
+        floor_tokens: int,
+        opened: Sequence[Cache] = (),
     ) -> None:
-        """`on_turn` is told how many runs a turn was compared for. `floor` grows until it has `floor_tokens`."""
+        """`on_turn` is called as each turn ends. `floor` grows until it has `floor_tokens`.
+
+        `opened` has a cache for each side that has read some of the first prompt. One that is ahead of the baseline
+        must have held all that the baseline would until then, since it is given the baseline's predictions so far.
+        """
         self._turns = turns
         self._on_turn = on_turn
+        self._opened = opened
         self.floor_tokens = floor_tokens
         self.by_turn: list[list[Predictions]] = []
         self.floor: list[float] = []  # each token's KL between two passes of the baseline that round otherwise
@@ -80,8 +89,10 @@ class ForcedConversation:
         prompts: list[PromptSpan] = []
         self.by_turn = []
         for turn in self._turns():
+            is_unread = not (turn.prompt.start or self._opened)
             if not turn.prompt.start:
-                caches = [side.backend.new_cache(side.retention) for side in sides]
+                caches = list(self._opened) or [side.backend.new_cache(side.retention) for side in sides]
+                self._opened = ()
                 prompts = []
             prompts = [*prompts, turn.prompt]
             self.by_turn.append([Predictions([], [], [], []) for _ in sides[1:]])
@@ -90,15 +101,15 @@ class ForcedConversation:
                 for cache in caches:
                     cache.open_turn(turn.prompt.stop)
                     cache.prompts = prompts
-                if not turn.prompt.start and any(cache.retention.shares_prefill for cache in caches):
+                if is_unread and any(cache.retention.shares_prefill for cache in caches):
                     _read_prompt(sides, caches, turn)
                 yield from self._up_to(min(last, turn.next_kept or last), caches, turn)
                 if 0 < turn.next_kept < last:  # a stop string's tokens, which the conversation does not keep
                     yield from self._up_to(last, [cache.fork() for cache in caches], turn)
-            self._on_turn(len(sides) - 1)
+            self._on_turn()
 
     def _up_to(self, end: int, caches: Sequence[Cache], turn: ForcedTurn) -> Iterator[_Chunk]:
-        edges = list(turn.pauses)
+        edges = [*turn.pauses, *(cache.length for cache in caches)]
         # Such a cache ends a pass with each prompt. The others must too, or they would round otherwise.
         if any(cache.retention.schedule == "while_decoding" for cache in caches):
             edges += [turn.prompt.start, turn.prompt.stop]
@@ -246,7 +257,9 @@ def _step(sides: Sequence[Side], chunks: Sequence[_Chunk], context: int) -> list
         again.clear()
     # A side at a time, each in a batch of the same shape, so that equal caches do the very same arithmetic.
     for number, side in enumerate(others):
-        for conversation, found in compared(enumerate(_forward(side, [chunk.feeds[1 + number] for chunk in chunks]))):
+        own = [chunk.feeds[1 + number] for chunk in chunks]
+        is_ahead = all(feed.cache.length >= feed.stop for feed in own)
+        for conversation, found in compared(enumerate(baseline_logits if is_ahead else _forward(side, own))):
             for name, values in vars(conversation.by_turn[-1][number]).items():
                 values += getattr(found, name)
     return baseline_logits

@@ -1,23 +1,24 @@
-"""Claims a plan's runs by their locks and carries them out, in a folder that other processes may share."""
+"""Claims a plan's runs and carries them out, in a folder that other processes may share."""
 
-import math
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 
-from filelock import Timeout
-
 from harness.analysis.labels import run_labels
 from harness.errors import OUTPUT_LOST
 from harness.runner.cells import Cell
 from harness.runner.observer import Observer
-from harness.runner.plan import LARGEST_GROUP, Plan, PlannedRun, batch_groups
+from harness.runner.pairs import turns_to_compare
+from harness.runner.plan import Plan, PlannedRun
 from harness.runner.planner import Planner
 from harness.runner.provider import Providers
 from harness.runner.recorder import RunRecorder, Worker, initial_manifest, saved_config
-from harness.store.layout import folder_lock, run_lock, run_path
-from harness.store.saved_run import add_run, list_runs, open_run
+from harness.runner.shares import Group, Share, all_parts, divide, groups_of
+from harness.store.claims import wait_for_others
+from harness.store.layout import folder_lock, run_path
+from harness.store.saved_run import SavedRun, add_run, list_runs, open_run
 
 
 def add_runs(out: Path, cells: Sequence[Cell], plan: Plan, planner: Planner) -> Plan:
@@ -34,13 +35,6 @@ def add_runs(out: Path, cells: Sequence[Cell], plan: Plan, planner: Planner) -> 
         return Plan(plan.by_cell, {run.run_id: run for run in saved})
 
 
-def _groups(runs: Sequence[PlannedRun], most: int) -> list[list[PlannedRun]]:
-    """Groups the runs that are claimed together: those that share batches, and those that take turns."""
-    in_turns = [run for run in runs if run.driver.takes_turns]
-    groups = batch_groups([run for run in runs if not run.driver.takes_turns], most)
-    return groups + [in_turns[start : start + LARGEST_GROUP] for start in range(0, len(in_turns), LARGEST_GROUP)]
-
-
 class SweepRunner:
     def __init__(self, out: Path, plan: Plan, providers: Providers, observer: Observer, worker: Worker) -> None:
         self._out = out
@@ -48,62 +42,62 @@ class SweepRunner:
         self._providers = providers
         self._observer = observer
         self._worker = worker
-        left = plan.unfinished()
-        self._runs = list(left)
-        self._turns = sum(left.values())
+        self._left = plan.unfinished()
         self._started = 0
 
     def run(self) -> None:
         """Carries out the unfinished runs. A run that fails is recorded with its cause, and the others go on."""
-        if not self._runs:
+        if not self._left:
             return
-        self._observer.planned(self._turns)
+        self._observer.planned(sum(self._left.values()), turns_to_compare(self._plan))
         try:
-            self._run_groups()
+            if self._worker.launch is None:
+                self._run_alone()
+            else:
+                self._run_share()
         finally:
             self._providers.end_plan()
 
-    def _run_groups(self) -> None:
+    def _run_alone(self) -> None:
+        """Takes whole runs, and waits for those that another process has."""
+        runs = list(self._left)
+        while runs := [run for group in groups_of(runs, 1) for run in self._run_group(group, all_parts(group))]:
+            self._observer.note(f"Another process is working on {len(runs)} of the runs. Waiting for it.")
+            wait_for_others([run_path(self._out, run.run_id) for run in runs])
+
+    def _run_share(self) -> None:
+        """Does its own share, and then whatever no other worker has claimed, such as a killed one's."""
         worker = self._worker
-        groups = _groups(self._runs, math.ceil(len(self._runs) / worker.count))
-        # Workers start far apart, so that few of them load each model, and then help with whatever is left.
-        first = len(groups) * worker.number // worker.count
-        elsewhere = []
-        for group in groups[first:] + groups[:first]:
-            elsewhere += self._run_group(group, wait=False)
-        if elsewhere and worker.launch is None:
-            self._observer.note(f"Another process is working on {len(elsewhere)} of the runs. Waiting for it.")
-            for group in _groups(elsewhere, LARGEST_GROUP):
-                self._run_group(group, wait=True)
+        shares = divide(groups_of(self._plan.runs, worker.count), worker.count)
+        for group, parts in shares[worker.number].items():
+            self._run_group(group, parts)
+        rest: Share = defaultdict(list)
+        for share in shares[worker.number + 1 :] + shares[: worker.number]:
+            pieces = [(group, part) for group, parts in share.items() for part in parts]
+            # A worker on this machine is sure to come, so its first part waits for it. One in a queue may take hours.
+            for group, part in pieces[1:] if worker.on_machine > 1 else pieces:
+                rest[group].append(part)
+        for group, parts in rest.items():
+            self._run_group(group, parts)
 
-    def _run_group(self, group: Sequence[PlannedRun], wait: bool) -> list[PlannedRun]:
-        """Carries out the group's runs whose locks it gets, and gives those that another process holds."""
-        recorders = []
-        elsewhere = []
+    def _run_group(self, group: Group, parts: Sequence[int]) -> list[PlannedRun]:
+        """Carries out what is free of these parts, and gives the runs that another process has yet to finish."""
         with ExitStack() as held:
-            # In one order, or two processes that wait could each hold what the other wants.
-            for run in sorted(group, key=lambda run: run.run_id):
-                try:
-                    held.enter_context(run_lock(run_path(self._out, run.run_id)).acquire(blocking=wait))
-                except Timeout:
-                    elsewhere.append(run)
-                    continue
-                recorder = self._recorder(run)
-                if recorder:
-                    held.callback(recorder.close)
-                    recorders.append(recorder)
-            if recorders:
-                self._carry_out(sorted(recorders, key=lambda recorder: group.index(recorder.run)))
-        return elsewhere
+            recorders = []
+            for run in filter(self._left.__contains__, group):
+                saved = open_run(run_path(self._out, run.run_id))
+                if not self._is_dealt_with(run, saved):
+                    recorders.append(RunRecorder(run, saved, self._observer, self._worker, parts))
+                    held.callback(recorders[-1].close)
+            claimed = [recorder for recorder in recorders if recorder.claim_first()]
+            if claimed:
+                self._carry_out(claimed)
+            return [recorder.run for recorder in recorders if recorder.is_open and recorder.had_company]
 
-    def _recorder(self, run: PlannedRun) -> RunRecorder | None:
-        """There is none if another process has dealt with the run since the plan was made."""
-        saved = open_run(run_path(self._out, run.run_id))
+    def _is_dealt_with(self, run: PlannedRun, saved: SavedRun) -> bool:
         launch = self._worker.launch
         has_failed_here = launch and saved.manifest.status == "failed" and saved.manifest.failed_in_launch == launch
-        if run.is_finished(saved) or has_failed_here:
-            return None
-        return RunRecorder(run, saved, self._observer, self._worker)
+        return bool(has_failed_here) or run.is_finished(saved)
 
     def _carry_out(self, recorders: Sequence[RunRecorder]) -> None:
         first = self._started + 1
@@ -114,7 +108,7 @@ class SweepRunner:
             name += f" and {len(recorders) - 1} more"
         provider = self._providers.of(recorders[0].run.spec.model)
         try:
-            provider.run(recorders, self._plan, self._worker, f"{which}/{len(self._runs)}: {name}")
+            provider.run(recorders, self._plan, self._worker, f"{which}/{len(self._left)}: {name}")
         except OUTPUT_LOST:
             raise
         except Exception as error:

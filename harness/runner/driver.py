@@ -155,6 +155,14 @@ class Driver:
     def turn_count(self) -> int:
         return self.conversations.turn_count
 
+    @property
+    def parts(self) -> Sequence[Sequence[int]]:
+        """Its conversations in the order in which they start, in the lots that a worker claims at once."""
+        return [range(self.conversation_count)]
+
+    def turns_in(self, conversation: int) -> int:
+        return len(self.conversations.requests(conversation))
+
     def resumable(self, journalled: list[TurnRecord]) -> list[TurnRecord]:
         """The journalled turns that the run can go on from."""
         return self.conversations.before_any_gap(journalled)

@@ -93,7 +93,8 @@ def batch_groups(runs: Sequence[PlannedRun], most: int = LARGEST_GROUP) -> list[
         by_model[run.spec.model][_batch_key(run)].append(run)
     groups = []
     for by_key in by_model.values():
-        for group in by_key.values():
+        # Those that share a prefill come last, so that they can be compared with answers that are known by then.
+        for group in sorted(by_key.values(), key=lambda group: group[0].spec.cache.retention().shares_prefill):
             groups += _split_evenly(group, min(most, LARGEST_GROUP))
     return groups
 

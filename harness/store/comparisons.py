@@ -58,6 +58,7 @@ class _Line:
 
 
 _LINE = TypeAdapter(_Line)
+PREDICTED_TURN = b'"agrees"'  # stands once in a line for each of its turns
 
 
 def conversation_sha256(baseline: SavedRun, turns: Sequence[TurnRecord]) -> str:
@@ -120,6 +121,11 @@ def read_predictions(run: Path) -> dict[str, PredictedConversation]:
                 if stored.turns and all(map(_is_whole, stored.turns)) and not has_overflow:
                     found[stored.stream_sha256] = PredictedConversation(stored.turns, stored.evicted, stored.floor)
     return found
+
+
+def count_predicted_turns(run: Path) -> int:
+    """Counts the turns without parsing them, whichever baseline they are of."""
+    return read_stored(run / TEACHER_FORCED).count(PREDICTED_TURN) if (run / TEACHER_FORCED).is_file() else 0
 
 
 def _has_infinity(turn: Predictions) -> bool:

@@ -2,7 +2,6 @@
 
 import codecs
 import hashlib
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from harness.errors import InputError
 from harness.files.writing import append, cut_to_whole_lines, replacing
 from harness.records import TurnKey, TurnRecord
 from harness.store.contexts import Contexts
-from harness.store.layout import JOURNAL, runs_folder
+from harness.store.layout import JOURNAL
 from harness.store.parsing import DAMAGE, describe_damage, read_stored, reading_file
 from harness.store.turn_lines import line_of, turn_of
 
@@ -113,22 +112,3 @@ def keep_only(run: Path, keys: Collection[TurnKey]) -> None:
 def journal_sha256(run: Path) -> str:
     with reading_file(run / JOURNAL), (run / JOURNAL).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-class JournalWatcher:
-    """Counts the turns that other processes add to a folder."""
-
-    def __init__(self, out: Path) -> None:
-        self._out = out
-        self._bytes_read: dict[Path, int] = defaultdict(int)
-        self.new_turns()
-
-    def new_turns(self) -> int:
-        count = 0
-        for journal in runs_folder(self._out).glob(f"*/{JOURNAL}"):
-            with journal.open("rb") as file:
-                file.seek(self._bytes_read[journal])
-                added = file.read()
-            self._bytes_read[journal] += added.rfind(b"\n") + 1
-            count += added.count(b"\n")
-        return count

@@ -117,8 +117,13 @@ def folder_lock(out: Path) -> BaseFileLock:
 
 
 def run_lock(run: Path) -> BaseFileLock:
-    """Held to write a run's journal and manifest."""
-    return FileLock(run / FOLDER_LOCK, preserve_lock_file=True, poll_interval=0.25)
+    """Held for a moment to claim a run's conversations, or to write its journal, manifest or comparison."""
+    return FileLock(run / FOLDER_LOCK, preserve_lock_file=True, poll_interval=0.005)
+
+
+def worker_lock(out: Path, launch: str, number: int) -> BaseFileLock:
+    """Held by a launcher's worker for as long as it works."""
+    return FileLock(out / LAUNCHER_LOGS / f".{launch}-{number}.lock", preserve_lock_file=True, poll_interval=0.25)
 
 
 def scores_lock(run: Path) -> BaseFileLock:

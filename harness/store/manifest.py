@@ -104,6 +104,7 @@ class Attempt(BaseModel):
     hardware: dict[str, Any]
     device: str
     launch: str | None = None  # the id of the launch whose worker it was
+    worker: int = 0  # its number in that launch
     workers_on_machine: int = 1
     interleaving: str | None = None  # under task=speed, an id that the runs which took turns with it have too
     watched_s: float | None = None  # these two are None where the system does not tell, or the process was killed

@@ -14,7 +14,9 @@ from pathlib import Path
 import pytest
 
 import harness
+from harness.runner.recorder import Worker
 from tests.driving import tokens_by_turn, write_prompts
+from tests.runner.test_shares import work_as
 from tests.server.mock import MockServer
 
 QUESTIONS = [[f"The ferry left the harbour {number} times. Why?", "Go on."] for number in range(8)]
@@ -144,3 +146,31 @@ def test_while_judging(kill, run, tmp_path, no_page, soak):
             shutil.copytree(answers.path, out)
 
         kill(["judge", out, *keys], out, 15 if soak else 1, SAVES_VERDICT, 100, requests, finish)
+
+
+def work_until_killed(worker, overrides, kill):
+    if kill:
+        kill_later(SAVES_TURN, *kill)
+    work_as(worker, overrides)
+    os._exit(0)
+
+
+def test_of_random_workers_that_share_a_run(start, tiny_folder, tmp_path, soak):
+    """Of three workers that run at once, two are to die. The third takes over what they had claimed."""
+    prompts, out = write_prompts(tmp_path / "prompts.jsonl", *QUESTIONS * 3), tmp_path / "out"
+    sweep = [*LOCAL, f"model.name={tiny_folder}", f"prompts.path={prompts}", "runner.report=false"]
+    unbroken = tokens_by_turn(harness.run([*sweep, f"out={tmp_path / 'unbroken'}"]))
+    moments, kills = random.Random(0), 0
+    while kills < (50 if soak else 1):
+        survivor, commands = moments.randrange(3), []
+        for number in range(3):
+            kill = number != survivor and (moments.randint(1, 2), moments.randrange(3000), tmp_path / "phase")
+            worker = Worker(number, count=3, on_machine=3, launch=str(kills))
+            commands.append(start(prepare=partial(work_until_killed, worker, [*sweep, f"out={out}"], kill)))
+        statuses = [command.wait()[0] for command in commands]
+        assert (statuses[survivor], set(statuses) <= {0, -signal.SIGKILL}) == (0, True)
+        kills += statuses.count(-signal.SIGKILL)
+        ((path, before),) = whole_lines(out, "journal.jsonl").items()
+        assert tokens_by_turn(harness.run([*sweep, f"out={out}"])) == unbroken
+        assert (path.read_bytes().startswith(before), path.read_bytes().count(b"\n")) == (True, len(unbroken))
+        shutil.rmtree(out)

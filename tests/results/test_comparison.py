@@ -218,7 +218,7 @@ def test_compare_works_across_folders_and_warns_of_other_differences(run, cli, t
     loads.clear()
     apart = harness.compare(sink.path, full.path)
     assert (apart.comparison["kl"].item(), loads) == (together["kl"].item(), [])
-    assert apart.comparison["timed_batch_size"].item() == 2
+    assert apart.comparison["timed_batch_size"].item() == 1
     assert not (sink.path / "report.html").exists()
 
 

@@ -8,7 +8,8 @@ import torch
 import harness
 from harness.cache import H2O, KNorm, Retention, Sink, SnapKV
 from harness.providers.local import paired_timing, teacher_forcing
-from harness.providers.local.forcing_memory import Extent, Load, ModelShape, plan_groups
+from harness.providers.local.cache_sizes import Extent, Load, ModelShape
+from harness.providers.local.forcing_memory import plan_groups
 from tests.driving import write_prompts
 from tests.internals import PackedBackend, PromptSpan
 from tests.models import save, tiny_model

@@ -14,7 +14,6 @@ from harness.engine.rounding import float32_logits
 from harness.engine.teacher_forcing import ForcedConversation, ForcedTurn, Side, teacher_force
 from harness.providers.local import teacher_forcing
 from harness.records import PromptSpan
-from harness.runner.observer import Silence
 from harness.views.charts.tradeoffs import quality_against_memory
 from tests.driving import journal, run_folder
 from tests.internals import display_tables, headline, pivot
@@ -170,7 +169,7 @@ def test_a_graph_neither_skips_the_hooks_nor_keeps_them(monkeypatch):
         turn = ForcedTurn(IDS[0].tolist(), PromptSpan(0, 39), first=39, next_kept=0, pauses={38: lambda *_: None})
         side = Side(backend, Retention(), backend._model)
         (ended,) = teacher_force(
-            [side, side], [ForcedConversation(lambda: [turn], Silence().advanced, 1)], context=99, rows=1
+            [side, side], [ForcedConversation(lambda: [turn], lambda: None, 1)], context=99, rows=1
         )
         assert ended.by_turn[0][0].kl == [0]
         return ended.floor

@@ -15,9 +15,12 @@ from harness import contention
 from harness.cli import main
 from harness.contention import Contention, ContentionMeter
 from harness.engine import paired_timing
-from harness.providers.local import forcing_memory
+from harness.engine.loaded_model import ModelSlot
+from harness.providers.local import forcing_memory, timing_plan
 from harness.providers.local import paired_timing as pair_timer
-from harness.providers.local import paired_timing as timing_plan
+from harness.providers.local.sides import SavedSides
+from harness.providers.local.teacher_forcing import TeacherForcingPass
+from harness.runner.observer import Silence
 from tests.driving import journal, run_folder
 from tests.internals import headline, recorder
 
@@ -25,7 +28,15 @@ pytestmark = pytest.mark.usefixtures("unrendered_charts", "no_table_files", "no_
 
 TALK = ("prompts.limit=3", "sampling.max_new_tokens=12", "sampling.min_new_tokens=12", "cache.budget=16")
 TIMED = (*TALK, "runner.compare=true")
-PLANNED = {name: getattr(timing_plan, name) for name in ("_SHORTEST_ROUND_S", "_LEAST_CAP_S", "_SHARE_OF_SWEEP")}
+PLANNED = [
+    (module, name, getattr(module, name))
+    for module, name in (
+        (timing_plan, "_LAP_STEPS"),
+        (timing_plan, "_LEAST_S"),
+        (pair_timer, "_PRECISION"),
+        (pair_timer, "_MOST_WAITED"),
+    )
+]
 
 
 def evicts(feeds):
@@ -50,8 +61,8 @@ def laps_of(results, number=1):
 @pytest.fixture
 def whole_timings(monkeypatch):
     """The times that users get, which the other tests cut short."""
-    for name, value in PLANNED.items():
-        monkeypatch.setattr(timing_plan, name, value)
+    for planned in PLANNED:
+        monkeypatch.setattr(*planned)
 
 
 @pytest.mark.parametrize("slowdown", [1, 1.1])
@@ -101,8 +112,8 @@ def test_timing_goes_on_until_it_is_within_five_percent_or_twenty_seconds_have_p
     started = clock.now
     results = harness.compare(saved.path)
     low, ratio, high = interval_of(results)
-    assert (high <= 1.05 * ratio, clock.now - started < 20) == (is_precise, is_precise)
-    assert (len(laps_of(results)) > 4, clock.now - started < 30) == (True, True)
+    assert high <= 1.05 * ratio if is_precise else 10 < clock.now - started < 22
+    assert (len(laps_of(results)) > 4, high <= 1.05 * ratio) == (True, is_precise)
     assert ("times as fast" in headline(results)) == (not low <= 1 <= high)
 
 
@@ -149,13 +160,13 @@ def test_every_strategy_and_quantised_cache_gets_a_ratio(run, clock):
         assert run(*caches, *sweep).comparison["decode_speed_ratio"].tolist() == pytest.approx([1] * count)
 
 
-def test_runs_that_shared_batches_are_timed_at_their_batch_s_size(run, clock):
+def test_runs_that_shared_batches_are_timed_at_the_size_that_each_has_alone(run, clock):
     clock.cost = lambda feeds: 0.01 if evicts(feeds) else 0.02
     results = run("cache=full,sink", "sampling.temperature=1", "seed=0,1", *TIMED)
     assert results.summary["shared_batch"].all()
     assert results.summary["throughput_tokens_per_s"].isna().all()
     assert results.comparison["decode_speed_ratio"].tolist() == pytest.approx([2, 2])
-    assert results.comparison["timed_batch_size"].tolist() == [6, 6]
+    assert results.comparison["timed_batch_size"].tolist() == [3, 3]
 
 
 @pytest.mark.usefixtures("with_page")
@@ -173,13 +184,28 @@ def test_a_batch_that_does_not_fit_twice_is_halved_and_named(run, clock):
     assert any("is for batches of 1, since two batches of 3 did not fit" in caveat for caveat in results.caveats)
 
 
-def test_a_long_sweep_s_first_round_takes_under_a_fifth_of_it(run, clock, whole_timings):
-    clock.cost = lambda feeds: 0.5
-    pairs = run("cache=full,sink,h2o", *TALK, "runner.batch_size=1").pairs
-    for sweep_s in (250, 500, 1000, 3000):
-        plans = timing_plan.plan_timings(pairs, sweep_s)
-        assert 0.05 * sweep_s < sum(4 * plan.steps * 2 * 0.5 for plan in plans) <= 0.2 * sweep_s
-        assert sum(plan.cap_s for plan in plans) == pytest.approx(0.3 * sweep_s)
+@pytest.mark.parametrize(("sweep_s", "timed"), [(1, 0), (150, 1), (300, 2), (600, 2)])
+def test_timing_keeps_to_its_share_and_leaves_the_rest_to_compare(run, clock, whole_timings, sweep_s, timed):
+    draws = np.random.default_rng(0)
+    clock.cost = lambda feeds: 0.5 * draws.lognormal(0, 0.3)
+    saved = run("cache=full,sink,window", *TALK, "runner.batch_size=1")
+    forcing = TeacherForcingPass(ModelSlot(print), Silence(), SavedSides())
+    forcing.run(saved.pairs, None)
+    started = clock.now
+    forcing.run(saved.pairs, timing_plan.Allowance(sweep_s))
+    spent = clock.now - started
+    assert harness.load(saved.path).comparison["decode_speed_ratio"].notna().sum() == timed
+    assert 0.1 * sweep_s * bool(timed) <= spent <= 0.3 * sweep_s
+
+
+def test_methods_that_only_pick_a_prompt_s_tokens_share_a_timing_for_each_size(run, clock):
+    draws = np.random.default_rng(0)
+    clock.cost = lambda feeds: 0.01 * draws.lognormal(0, 0.3)
+    caches = ("cache=full,keydiff,knorm,h2o", "cache.ratio=0.25,0.5", "cache.schedule=after_prompt")
+    table = run(*caches, *TALK[1:3], "prompts.limit=1", "runner.compare=true").comparison
+    alike = table.groupby("decode_speed_ratio")[["cache", "cache.ratio"]].agg(frozenset).to_numpy().tolist()
+    methods = ({"keydiff", "knorm"}, {"h2o"})  # H2O goes on adding up attention
+    assert set(map(tuple, alike)) == {(frozenset(names), frozenset([r])) for names in methods for r in (0.25, 0.5)}
 
 
 @pytest.mark.usefixtures("with_table_files", "with_page")

@@ -1,5 +1,6 @@
 """Going on in a folder that holds runs."""
 
+import contextlib
 import json
 import shutil
 import time
@@ -10,7 +11,7 @@ import pytest
 import harness
 from harness import InputError
 from harness.engine.models import checkpoint
-from harness.store.layout import run_lock
+from harness.store.claims import Claim
 from tests.driving import edit_journal, run_folder, tokens_by_turn, write_prompts
 from tests.internals import recorder
 from tests.models import save, tiny_model
@@ -133,7 +134,10 @@ def test_a_run_that_another_process_holds_is_left_alone_and_then_taken_over(
     with stop_after(1):
         run(*sweep)
     held, *others = (run_folder(harness.load(tmp_path / "o"), index) for index in range(3))
-    with run_lock(held):
+    claim = Claim(held)
+    claim.hold(range(3))
+    with contextlib.ExitStack() as stack:
+        stack.callback(claim.release)
         before, process = (held / "journal.jsonl").read_bytes(), start("-m", *sweep, "runner.report=false").process
         while process.is_alive() and any(
             json.loads((o / "manifest.json").read_text())["status"] != "done" for o in others

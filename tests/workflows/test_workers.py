@@ -37,7 +37,9 @@ def test_joblib_resumes_in_the_same_folder_with_the_same_tokens(run, tmp_path, s
         run(*SWEEP, f"out='{tmp_path}/\\${{o}}'")
     results = run(*SWEEP, f"out='{tmp_path}/\\${{o}}'", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
     assert (results.path, tokens_by_turn(results), len(loads)) == (out, expected, 2)
-    (attempt,) = manifest(results, 17)["attempts"]
+    attempts = [attempt for number in range(18) for attempt in manifest(results, number)["attempts"]]
+    assert {attempt["worker"] for attempt in attempts if attempt["launch"]} == {0, 1}
+    attempt = attempts[-1]
     assert attempt["workers_on_machine"] == 2
     assert attempt["hardware"]["threads"] <= max(1, os.cpu_count() // 2)
     assert any("Workers shared a machine" in caveat for caveat in results.caveats)

@@ -169,6 +169,7 @@ class PagedCache(Cache):
         self.replays: dict[Hashable, Sequence[Tensor]] = {}  # shared by the forks of one prefill
         self._replays_until = 0  # a fork that is fed beyond this length has a prompt of its own
         self.holds_budget = False  # under while_decoding: from a prompt's compression to the next prompt
+        self._compressed_length = 0  # at its latest compression
         self.open_from = 0  # where it is quantised, the position of the first token that has no codes yet
         self._sizes: dict[int, int] = {}  # by the length, over the last step
         self._peak_tokens = 0
@@ -261,6 +262,7 @@ class PagedCache(Cache):
         self.replays = other.replays
         self._replays_until = other.length + 1  # each fork feeds a shared prompt's last token itself
         self.holds_budget = other.holds_budget
+        self._compressed_length = other._compressed_length
         self.length = other.length
         self.open_from = other.open_from
         self._sizes = other._sizes
@@ -276,6 +278,8 @@ class PagedCache(Cache):
 
     def prompt_to_compress(self) -> PromptSpan | None:
         """The prompt that has just been read, if it has to be compressed before another token comes."""
+        if self.length == self._compressed_length:
+            return None
         prompt = self.next_compressed_prompt(after=self.length - 1)
         return prompt if prompt is not None and self.compressed_at(prompt) == self.length else None
 
@@ -304,6 +308,11 @@ class PagedCache(Cache):
         self.holds_budget = self.retention.schedule == "while_decoding"
         if self.length > self.prompts[-1].start:  # or else it was of an earlier turn, which is being fed again
             self.compression = Compression(self._present_bytes(), self.removed_share, seconds)
+        self._compressed_length = self.length
+        if self.keeps_compressed:
+            self.keeps_compressed = False
+            self.as_compressed = self.fork()
+            self.as_compressed.rewind(self.length)  # which frees the snapshots of the whole prompt
 
     def open_for_prompt(self) -> None:
         """Lifts the budget of while_decoding if a prompt begins here, since a prompt is read exactly."""

@@ -224,11 +224,12 @@ def _force(fresh: SavedRun, baseline: SavedRun, plan: Plan, providers: Providers
     """Feeds the saved baseline's tokens, which the rerun's own baseline may have left at a near tie."""
     # These need torch.
     from harness.providers.local.provider import model_slot
-    from harness.providers.local.teacher_forcing import SavedSides, TeacherForcingPass
+    from harness.providers.local.sides import SavedSides
+    from harness.providers.local.teacher_forcing import TeacherForcingPass
 
     pairs = [pair for pair in find_pairs([fresh, baseline], {"run_id": baseline.run_id}) if unforced(pair)]
     forcing = TeacherForcingPass(model_slot(providers, fresh.spec.model), Silence(), SavedSides(plan.runs))
-    forcing.run(pairs, sweep_s=None)
+    forcing.run(pairs, allowance=None)
 
 
 def _compare_predictions(

@@ -1,7 +1,8 @@
 """What the runner asks of a task's driver, and what it lends to that driver's conversations."""
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -78,9 +79,18 @@ class EngineDriver(Driver, ABC):
         # Streaming shows one answer at a time, and a trial times a known batch, so there `auto` means 1.
         self.shares_batches = spec.runner.batch_size == "auto" and not (spec.runner.stream or self.takes_turns)
 
-    @abstractmethod
-    def scripts(self, hooks: RunHooks) -> Iterator[list[Script]]:
-        """Yields, for each prompt, the unfinished conversations that open with it."""
+    @cached_property
+    def parts(self) -> Sequence[Sequence[int]]:
+        size = self.spec.runner.batch_size
+        if size == "auto":
+            return self.by_prompt()
+        # A worker that had less than a batch would time another size than was asked for.
+        in_order = list(itertools.chain.from_iterable(self.by_prompt()))
+        return [in_order[start : start + size] for start in range(0, len(in_order), size)]
+
+    def by_prompt(self) -> Sequence[Sequence[int]]:
+        """For each prompt, the conversations that open with it."""
+        return [[number] for number in range(self.conversation_count)]
 
     @abstractmethod
     def first_context(self) -> list[int]:
@@ -109,7 +119,7 @@ class EngineDriver(Driver, ABC):
 
     @abstractmethod
     def converse(self, index: int, hooks: RunHooks) -> Script:
-        """Runs one conversation."""
+        """Runs one conversation, from where its journal ends."""
 
     def asked_again(self, turn: TurnRecord, earlier: Sequence[TurnRecord]) -> tuple[str, list[int]]:
         new_cache = partial(RecomputedCache, self.spec.cache.retention())  # it needs no model

@@ -13,10 +13,9 @@ from harness.cache import GROUP
 from harness.cache.strategies.base import prefill_kind
 from harness.engine.rounding import HEAD_BLOCK
 from harness.engine.teacher_forcing import CHUNK, PROMPT_CHUNK, TOKENS_IN_FLOAT64, takes_prefill
-from harness.providers.local.cache_sizes import FLOAT_BYTES, Extent, Load, ModelShape, Sizes
-from harness.providers.local.paired_timing import PLACES, TimingRoom
-
-__all__ = ["Extent", "Group", "Load", "ModelShape", "plan_groups"]
+from harness.providers.local.cache_sizes import FLOAT_BYTES, Extent, Load, Sizes
+from harness.providers.local.paired_timing import TimingRoom
+from harness.providers.local.timing_plan import PLACES
 
 # Beyond these a step gains little.
 _MOST_ROWS = {"cuda": 16, "mps": 4, "cpu": 4}

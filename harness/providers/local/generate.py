@@ -3,7 +3,7 @@
 import itertools
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 
@@ -44,15 +44,10 @@ class GenerateDriver(EngineDriver):
         if self.turn_count > self.conversation_count:
             self._rehearse_second_turn()
 
-    def scripts(self, hooks: RunHooks) -> Iterator[list[Script]]:
-        warning = self._rules.foreign_stop_tokens()
-        if warning:
-            hooks.note(warning)
+    def by_prompt(self) -> Sequence[Sequence[int]]:
         samples = self.spec.sampling.samples
-        for number in itertools.chain.from_iterable(self._by_context.values()):
-            turns = sum(len(prompt.turns) for prompt in self._groups[number])
-            indices = range(number * samples, (number + 1) * samples)
-            yield [self.converse(index, hooks) for index in indices if len(hooks.journalled.get(index, ())) < turns]
+        numbers = itertools.chain.from_iterable(self._by_context.values())
+        return [range(number * samples, (number + 1) * samples) for number in numbers]
 
     def first_context(self) -> list[int]:
         first = self._groups[0][0]
@@ -93,6 +88,9 @@ class GenerateDriver(EngineDriver):
 
         Journalled turns are taken from their tokens, without the model, and the rest are generated.
         """
+        warning = self._rules.foreign_stop_tokens()
+        if warning:
+            hooks.note(warning)
         on_overflow = self.spec.runner.on_overflow
         requests = self.conversations.requests(index)
         first = requests[0].prompt

@@ -1,10 +1,11 @@
 """Takes a group of runs that share batches through the engine: sizes the batch, warms up, and recovers from errors."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
+from harness.analysis.baselines import Pair
 from harness.cache import GROUP, Full, Recompute, Retention, Strategy
 from harness.cache.strategies.base import shared_retention
 from harness.contention import foreign_gpu_bytes
@@ -15,7 +16,8 @@ from harness.engine.loaded_model import LoadedModel
 from harness.engine.models.checkpoint import PositionScheme
 from harness.errors import OUTPUT_LOST
 from harness.files.user_code import exit_as_failure
-from harness.providers.local.driver import RunHooks, engine_driver
+from harness.providers.local.driver import RunHooks, Script, engine_driver
+from harness.providers.local.in_batch import InBatchComparison
 from harness.providers.local.memory import BatchLimits
 from harness.providers.local.scheduler import PrefixCache, Scheduler
 from harness.records import PromptSpan
@@ -44,21 +46,24 @@ class GroupRunner:
         self._reserves = model.compute_path == "cuda_graphs"
         self._warm_up()
 
-    def run(self, recorders: Sequence[RunRecorder], activity: str) -> None:
-        """Runs the group.
+    def run(self, recorders: Sequence[RunRecorder], activity: str, pairs: Sequence[Pair] = ()) -> None:
+        """Runs the group, and on the way compares what it can of these `pairs`.
 
-        After an error the runs go on from their journals. If memory ran out, they first do without a reservation, and
-        then take smaller batches. Otherwise they go in two halves, until only the run at fault has failed.
+        After an error the runs go on from their journals. They first leave their comparison for later. If memory ran
+        out, they do without a reservation, and then take smaller batches. Otherwise they go in two halves, until
+        only the run at fault has failed.
         """
         recorders = [recorder for recorder in recorders if recorder.is_open]
         if not recorders:
             return
         group = [recorder.run for recorder in recorders]
         rows = self._limits.rows(group)
+        comparison = InBatchComparison(self._model, group, pairs, self._observer)
+        compares = not comparison.is_idle
         try:
             self._observer.working_on(activity)
             with exit_as_failure():
-                self._attempt(recorders, rows)
+                self._attempt(recorders, rows, comparison)
             return
         except OUTPUT_LOST:
             raise
@@ -71,8 +76,11 @@ class GroupRunner:
                 recorders[0].fail(error, f"\nMemory ran out. Lower {key}." if exhausted else "")
                 return
 
+        del comparison
         release()  # out here, where the error no longer holds the batch's tensors
-        if frees_room:
+        if compares:
+            self.run(recorders, activity)
+        elif frees_room:
             self._reserves = False
             self.run(recorders, activity)
         elif backs_off:
@@ -93,7 +101,7 @@ class GroupRunner:
             runs_with_rows += [(run, rows) for run in group]
         warm_up(self._model, runs_with_rows)
 
-    def _attempt(self, recorders: Sequence[RunRecorder], rows: int) -> None:
+    def _attempt(self, recorders: Sequence[RunRecorder], rows: int, comparison: InBatchComparison) -> None:
         group = [recorder.run for recorder in recorders]
         first = group[0]
         strategy = first.spec.cache
@@ -102,9 +110,8 @@ class GroupRunner:
         journals = {recorder: recorder.begin(engine_setup(self._model, recorder.run), limit) for recorder in recorders}
         unfinished = [recorder for recorder in recorders if recorder.is_open]
 
-        scripts_by_run = []
-        for recorder in unfinished:
-            hooks = RunHooks(
+        hooks = {
+            recorder: RunHooks(
                 partial(backend.new_cache, recorder.run.spec.cache.retention()),
                 recorder.record,
                 recorder.note,
@@ -113,8 +120,9 @@ class GroupRunner:
                 show_prompt=self._observer.prompted if recorder.run.spec.runner.verbose else None,
                 draws=recorder.manifest.draws,
             )
-            scripts_by_run.append(engine_driver(recorder.run).scripts(hooks))
-        scripts_by_prompt = (list(itertools.chain(*scripts)) for scripts in zip(*scripts_by_run, strict=True))
+            for recorder in unfinished
+        }
+        scripts_by_prompt = (_claimed_scripts(hooks, part, comparison) for part in recorders[0].parts)
 
         retention = _prefix_retention(group)
         prefix_cache = None
@@ -126,7 +134,19 @@ class GroupRunner:
             for fitting, prompts in itertools.groupby(
                 filter(None, scripts_by_prompt), lambda scripts: self._limits.rows(group, sharers=len(scripts))
             ):
-                Scheduler(engine, prompts, self._observer, first.spec.runner.stream, prefix_cache).run(fitting)
+                prints_tokens = first.spec.runner.stream
+                Scheduler(engine, prompts, self._observer, prints_tokens, prefix_cache, comparison).run(fitting)
+
+
+def _claimed_scripts(hooks: Mapping[RunRecorder, RunHooks], part: int, comparison: InBatchComparison) -> list[Script]:
+    """Claims one part of each run, once the batch has room for it."""
+    claimed = [
+        (recorder.run, number, engine_driver(recorder.run).converse(number, of_run))
+        for recorder, of_run in hooks.items()
+        for number in recorder.claim(recorder.run.driver.parts[part])
+    ]
+    comparison.expect(claimed)
+    return [script for _, _, script in claimed]
 
 
 @contextmanager

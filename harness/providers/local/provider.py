@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 
+from harness.analysis.baselines import Pair
 from harness.devices import has_device
 from harness.engine.loaded_model import ModelSlot
 from harness.engine.models.checkpoint import Checkpoint, PositionScheme, open_checkpoint, with_context
@@ -27,6 +28,7 @@ from harness.runner.cells import Cell
 from harness.runner.driver import Driver
 from harness.runner.folder_constraints import FolderConstraints
 from harness.runner.observer import Observer
+from harness.runner.pairs import planned_pairs
 from harness.runner.plan import Plan, PlannedRun
 from harness.runner.provider import Provider, Providers
 from harness.runner.recorder import RunRecorder, Worker
@@ -41,6 +43,7 @@ class EngineProvider(Provider):
         super().__init__(observer, runs_here)
         self.models = ModelSlot(observer.working_on)
         self._held: tuple[ModelSettings, GroupRunner] | None = None
+        self._pairs: list[Pair] | None = None  # of the plan
         self._open = cache(partial(open_checkpoint, runs_here=runs_here))
         self._shortened: dict[tuple[ModelSettings, int], Checkpoint] = {}
 
@@ -108,10 +111,13 @@ class EngineProvider(Provider):
             self._held = None
             InterleavedRunner(self.models, self.observer).run(recorders)
         else:
-            self._group_runner(recorders[0].run, plan, worker).run(recorders, activity)
+            if self._pairs is None:
+                self._pairs = planned_pairs(plan)
+            self._group_runner(recorders[0].run, plan, worker).run(recorders, activity, self._pairs)
 
     def end_plan(self) -> None:
         self._held = None
+        self._pairs = None
 
     def _group_runner(self, run: PlannedRun, plan: Plan, worker: Worker) -> GroupRunner:
         settings = run.spec.model

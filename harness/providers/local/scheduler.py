@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from harness.cache.kv_cache import Cache
 from harness.engine.jobs import Job, Prefill
@@ -52,6 +53,15 @@ class PrefixCache:
         job.prefix = shared.prefill
 
 
+class JobWatcher(Protocol):
+    """Is shown the jobs between steps, so that what it does is in nobody's time."""
+
+    def started(self, script: Script, job: Job) -> None: ...
+
+    def stepped(self, job: Job) -> None:
+        """Is called for each token of the job, and before its script learns that it has ended."""
+
+
 @dataclass(frozen=True)
 class _Running:
     script: Script
@@ -66,11 +76,13 @@ class Scheduler:
         observer: Progress,
         prints_tokens: bool = False,
         prefix_cache: PrefixCache | None = None,
+        watcher: JobWatcher | None = None,
     ) -> None:
         self._engine = engine
         self._observer = observer
         self._prints_tokens = prints_tokens
         self._prefix_cache = prefix_cache
+        self._watcher = watcher
         self._waiting = _one_by_one(scripts_by_prompt)
         self._running: dict[Job, _Running] = {}
         self._partial_turns = 0.0  # the progress shown for turns that have yet to end
@@ -79,6 +91,8 @@ class Scheduler:
         try:
             self._fill(batch_size)
             for event in self._engine.events():
+                if self._watcher is not None:
+                    self._watcher.stepped(event.job)
                 if isinstance(event, Finished):
                     self._finish_turn(event)
                     self._fill(batch_size)
@@ -116,6 +130,8 @@ class Scheduler:
             self._engine.catch_up(job.cache, job.stream[: request.fed_earlier])
         if self._prefix_cache is not None:
             self._prefix_cache.attach(job, shared_prompt, request.shares_context)
+        if self._watcher is not None:
+            self._watcher.started(script, job)
         self._running[job] = _Running(script, 1 / max(request.most_tokens, 1))
         self._print(request.prompt, is_prompt=True)
         self._engine.submit(job)

@@ -1,6 +1,6 @@
 """Drives `task=score`: the loss of each token of a text, under the run's cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 from harness.cache.kv_cache import Cache, kept_ranges
@@ -42,9 +42,8 @@ class ScoreDriver(EngineDriver):
     def resumable(self, journalled: list[TurnRecord]) -> list[TurnRecord]:
         return journalled
 
-    def scripts(self, hooks: RunHooks) -> Iterator[list[Script]]:
-        for index in range(len(self._texts)):
-            yield [] if hooks.journalled.get(index) else [self.converse(index, hooks)]
+    def turns_in(self, conversation: int) -> int:
+        return 1
 
     def first_context(self) -> list[int]:
         first = self._texts[0][0]

@@ -59,9 +59,9 @@ class SpeedDriver(EngineDriver):
         self._new_tokens = _new_tokens(spec.sampling)
         require_usable_sampling(spec.sampling, checkpoint)
 
-    def scripts(self, hooks: RunHooks) -> Iterator[list[Script]]:
-        for number in range(len(self.prompts)):
-            yield [] if hooks.journalled.get(number) else self.rows_of(number, hooks)
+    @cached_property
+    def parts(self) -> Sequence[Sequence[int]]:
+        return [range(self.conversation_count)]
 
     def first_context(self) -> list[int]:
         return self._stream(0, 0)[: -self._new_tokens]

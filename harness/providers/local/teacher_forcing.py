@@ -3,154 +3,32 @@
 On the way it pauses at some places, where each pair's caches are timed.
 """
 
-import itertools
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
 
 from harness.analysis.baselines import Pair, find_pairs, unforced
-from harness.analysis.timing import awaits_timing, batch_rows
-from harness.cache import UNBOUNDED, Strategy, find_strategy
+from harness.analysis.timing import awaits_timing, timed_rows
 from harness.cache.kv_cache import Cache
-from harness.devices import free_bytes, has_device, is_out_of_memory, release
+from harness.devices import free_bytes, is_out_of_memory, release
 from harness.engine.draws import default_draws
 from harness.engine.loaded_model import LoadedModel, ModelSlot
-from harness.engine.models.checkpoint import Checkpoint, PositionScheme, open_checkpoint
+from harness.engine.models.checkpoint import Checkpoint
 from harness.engine.paired_timing import Arm, Snapshot
 from harness.engine.teacher_forcing import ForcedConversation, ForcedTurn, teacher_force, teacher_force_apart
 from harness.engine.teacher_forcing import Side as FedSide
-from harness.errors import InputError
-from harness.files.user_code import is_library, plain_target
-from harness.providers.local.driver import engine_driver
-from harness.providers.local.forcing_memory import Extent, Group, Load, ModelShape, plan_groups
-from harness.providers.local.paired_timing import PairTimer, Place, TimingPlan, places_of, plan_timings
+from harness.providers.local.cache_sizes import Load, ModelShape
+from harness.providers.local.forced_turns import extents_of, floor_tokens, forced_turns, take_predictions
+from harness.providers.local.forcing_memory import Group, plan_groups
+from harness.providers.local.paired_timing import PairTimer
+from harness.providers.local.sides import SavedSides, Side
+from harness.providers.local.timing_plan import PLACES, Allowance, Place, TimingPlan, places_of, plan_timings
 from harness.python_gc import collector_paused
-from harness.records import PromptSpan, TurnKey, TurnRecord
 from harness.runner.observer import Observer
-from harness.runner.plan import PlannedRun
-from harness.runner.plugin_code import require_saved_strategy, running_targets
-from harness.schema import group_of
-from harness.settings import ModelSettings, SamplingSettings
-from harness.settings.keys import SPEED_KEYS
-from harness.settings.sampling import PROCESSORS
-from harness.settings.validation import validated
-from harness.store.comparisons import Floor, PredictedConversation, append_predictions, conversations_of
+from harness.runner.recorder import Worker
+from harness.store.comparisons import append_predictions, conversations_of
 from harness.store.saved_run import SavedRun
-
-
-@dataclass(frozen=True, eq=False)
-class Side:
-    """A saved run, with its checkpoint and its cache strategy."""
-
-    run: SavedRun
-    checkpoint: Checkpoint
-    strategy: Strategy
-    sampling: SamplingSettings
-
-    @property
-    def context(self) -> int:
-        return PositionScheme.of(self.checkpoint.config).longest_stream(self.strategy.retention())
-
-    @property
-    def longest_stream(self) -> int:
-        """The length at which its run would stop."""
-        return UNBOUNDED if self.run.spec.runner.on_overflow == "continue" else self.context
-
-    def reads_like(self, other: "Side") -> bool:
-        """Tells whether one can be fed the other's tokens."""
-
-        def reading(checkpoint: Checkpoint) -> object:
-            return checkpoint.is_encoder_decoder, checkpoint.config.vocab_size, checkpoint.tokenizer.get_vocab()
-
-        return self.checkpoint is other.checkpoint or reading(self.checkpoint) == reading(other.checkpoint)
-
-
-class SavedSides:
-    def __init__(
-        self, planned: Iterable[PlannedRun] = (), trust_code: bool = False, changes: Mapping[str, Any] | None = None
-    ) -> None:
-        """The code of the `planned` runs is trusted. `changes` replace saved keys, such as a model's path or device."""
-        self._trust_code = trust_code
-        self._changes = group_of(changes or {}, "model")
-        self._checkpoints: dict[str, Checkpoint] = {}
-        self._planned_code: dict[str, tuple[str, str]] = {}  # by a target as typed: its hash, and its running name
-        for run in planned:
-            if run.spec.model.capabilities.has_logits:
-                self._checkpoints[run.spec.model.model_dump_json()] = engine_driver(run).checkpoint
-                for key, target in running_targets(run.spec).items():
-                    self._planned_code[plain_target(target)] = (run.code[key].sha256, target)
-        self._sides: dict[tuple[SavedRun, str], Side] = {}
-
-    def of(self, pair: Pair) -> tuple[Side, Side]:
-        """The run's side and the baseline's.
-
-        The baseline takes the run's device and kernels unless those are what is compared, so both take one path.
-        """
-        borrowed = {
-            name: value
-            for name, value in pair.run.spec.model
-            if f"model.{name}" in SPEED_KEYS and f"model.{name}" in pair.other_differences
-        }
-        return self._side(pair.run, {}), self._side(pair.baseline, borrowed)
-
-    def lacks_device(self, device: str) -> bool:
-        return not has_device(device) and "device" not in self._changes
-
-    def _side(self, run: SavedRun, borrowed: Mapping[str, Any]) -> Side:
-        model_values = {**dict(run.spec.model), **borrowed, **self._changes}
-        key = (run, str(model_values))
-        if key not in self._sides:
-            self._sides[key] = self._open(run, model_values)
-        return self._sides[key]
-
-    def _open(self, run: SavedRun, model_values: dict[str, Any]) -> Side:
-        if self.lacks_device(model_values["device"]):
-            model_values["device"] = "auto"
-        model = validated(ModelSettings, model_values, "model")
-        model_key = model.model_dump_json()
-        if model.trust_remote_code and model_key not in self._checkpoints:
-            self._require_trust(run)
-        targets = {key: self._runnable(run, key) for key in run.spec.plugins}
-        if model_key not in self._checkpoints:
-            self._checkpoints[model_key] = open_checkpoint(model)
-        return Side(run, self._checkpoints[model_key], _strategy(run, targets), _sampling(run, targets))
-
-    def _runnable(self, run: SavedRun, key: str) -> str:
-        """The name under which a plug-in runs the code that the run had."""
-        target = run.spec.plugins[key]
-        if target in self._planned_code:
-            sha256, running = self._planned_code[target]
-            if run.manifest.code_hashes.get(key, sha256) == sha256:
-                return running
-        if not is_library(target):
-            self._require_trust(run)
-        return run.runnable_target(key)
-
-    def _require_trust(self, run: SavedRun) -> None:
-        if not self._trust_code:
-            raise InputError(f"{run.path} runs code from outside the harness. If you trust it, add --trust-code.")
-
-
-def _strategy(run: SavedRun, targets: Mapping[str, str]) -> Strategy:
-    found = find_strategy(targets.get("cache") or run.spec.by_key["cache._target_"])
-    values = run.spec.cache.model_dump(exclude_unset=True)
-    if "bits" not in found.model_fields:  # every saved run is read as having this key
-        values.pop("bits", None)
-    strategy = validated(found, values, "cache")
-    if "cache" in targets:
-        require_saved_strategy(run, strategy)
-    return strategy
-
-
-def _sampling(run: SavedRun, targets: Mapping[str, str]) -> SamplingSettings:
-    processors = {
-        name: entry | {"_target_": targets.get(f"{PROCESSORS}{name}", entry["_target_"])}
-        for name, entry in run.spec.sampling.processors.items()
-    }
-    values = dict(run.spec.sampling) | {"processors": processors}
-    return validated(SamplingSettings, values, "sampling").for_category(None)
 
 
 @dataclass(frozen=True)
@@ -162,11 +40,12 @@ class _Pass:
     first: int  # the first position that a text is scored from
     reach: int  # the longest stream that is fed
     context: int  # from here on, one of the two is past its trained context
+    timed_conversations: int = PLACES  # the most that may have places
 
     @cached_property
     def places(self) -> list[Place]:
         """Where pairs may be timed. Chunks end at each place even if none is, so timing changes no KL's rounding."""
-        return places_of(self.baseline.run, self.reach, self.baseline.longest_stream)
+        return places_of(self.baseline.run, self.reach, self.baseline.longest_stream, self.timed_conversations)
 
 
 @dataclass(eq=False)
@@ -175,11 +54,7 @@ class _Need:
 
     side: Side
     unforced: set[str]  # the hashes of the baseline's conversations
-    timing: TimingPlan | None
-
-    def wants(self, conversation: str, forcing: _Pass) -> bool:
-        places = forcing.places if self.timing else []
-        return conversation in self.unforced or any(place.conversation == conversation for place in places)
+    timing: TimingPlan | None = None
 
 
 class TeacherForcingPass:
@@ -189,37 +64,46 @@ class TeacherForcingPass:
         self._sides = sides
         self._second_model = ModelSlot(observer.working_on)  # for runs whose model is not their baseline's
 
-    def run(self, pairs: Sequence[Pair], sweep_s: float | None) -> None:
+    def run(self, pairs: Sequence[Pair], allowance: Allowance | None, worker: Worker | None = None) -> None:
         """Forces and times the pairs, as far as that is not yet saved. Each conversation is saved as it ends.
 
-        `sweep_s` says how long the timings may take. With None, nothing is timed.
+        With no `allowance`, nothing is timed. A `worker` forces only its share of the conversations.
         """
-        plans = [] if sweep_s is None else plan_timings(list(filter(awaits_timing, pairs)), sweep_s)
+        left = {pair: _share_of(pair, worker or Worker()) for pair in pairs}
+        fed = [pair for pair in pairs if len(left[pair]) == len(conversations_of(pair.baseline))]
+        plans = plan_timings(list(filter(awaits_timing, pairs)), allowance, fed) if allowance else []
         timings = {plan.pairs[0]: plan for plan in plans}
-        passes: dict[_Pass, list[_Need]] = defaultdict(list)
+        passes: dict[_Pass, dict[Side, _Need]] = defaultdict(dict)
+        turns = 0
         for pair in pairs:
-            left = unforced(pair)
-            if not (left or pair in timings):
+            if not (left[pair] or pair in timings):
                 continue
             side, baseline = self._sides.of(pair)
-            if side.reads_like(baseline):
-                passes[_pass_of(side, baseline)].append(_Need(side, left, timings.get(pair)))
-            else:
+            if not side.reads_like(baseline):
                 self._observer.note(
                     f"Warning: {side.checkpoint.settings.name} and {baseline.checkpoint.settings.name} have "
                     "other vocabularies, so one cannot be fed the other's tokens."
                 )
-        self._observer.planned(sum(_turn_count(forcing, needs) for forcing, needs in passes.items()))
+                continue
+            forcing = _pass_of(side, baseline)
+            if left[pair]:
+                passes[forcing][side] = _Need(side, left[pair])
+                turns += sum(len(conversations_of(pair.baseline)[sha256]) for sha256 in left[pair])
+            if pair in timings:
+                timed = replace(forcing, timed_conversations=timings[pair].conversations)
+                passes[timed].setdefault(side, _Need(side, set())).timing = timings[pair]
+        self._observer.planned(0, turns)
         # In this order, each baseline's model is loaded once.
         for forcing in sorted(passes, key=lambda forcing: str(forcing.baseline.checkpoint.settings)):
-            self._carry_out(forcing, passes[forcing])
+            self._carry_out(forcing, list(passes[forcing].values()))
 
     def _carry_out(self, forcing: _Pass, needs: Sequence[_Need]) -> None:
         baseline = forcing.baseline
         baseline_model = self._models.get(baseline.checkpoint)
         is_same_model = forcing.checkpoint is baseline.checkpoint
         run_model = baseline_model if is_same_model else self._second_model.get(forcing.checkpoint)
-        self._observer.working_on(f"Comparing with {baseline.strategy.name}")
+        activity = "Comparing with" if any(need.unforced for need in needs) else "Timing against"
+        self._observer.working_on(f"{activity} {baseline.strategy.name}")
         feeder = _Feeder(forcing, needs, baseline_model, run_model, self._observer)
         # Timing takes memory only in the conversations that have a place, so the others are planned without it.
         with_places = {place.conversation for place in forcing.places}
@@ -246,12 +130,12 @@ class _Feeder:
         self._conversations = conversations_of(forcing.baseline.run)
         # For a baseline whose turns do not say where their questions begin.
         spans = {(turn.key, turn.context_tokens): turn.span for need in needs for turn in need.side.run.turns}
-        self._extents = {sha256: _extents(turns, forcing, spans) for sha256, turns in self._conversations.items()}
-        # In float32 the floor is far below any cache's KL, so one chunk of each run's first conversation will do.
-        self._floor_tokens = dict.fromkeys(self._conversations, UNBOUNDED)
-        if forcing.baseline.checkpoint.settings.dtype == "float32":
-            firsts = (next(filter(need.unforced.__contains__, self._conversations), "") for need in needs)
-            self._floor_tokens = dict.fromkeys(firsts, 1)
+        task = forcing.baseline.run.task
+        self._extents = {
+            sha256: extents_of(turns, task, forcing.first, forcing.reach, spans)
+            for sha256, turns in self._conversations.items()
+        }
+        self._firsts = {next(filter(need.unforced.__contains__, self._conversations), None) for need in needs}
 
     def feed(self, hashes: Collection[str], is_timed: bool) -> None:
         """Forces these conversations for all the runs that need them. Where memory runs out, it takes less at once."""
@@ -284,7 +168,7 @@ class _Feeder:
 
     def _plan(self, hashes: Sequence[str], is_timed: bool) -> list[Group[_Need]]:
         forcing = self._forcing
-        rows = {need: batch_rows(need.side.run) if is_timed and need.timing else 0 for need in self._needs}
+        rows = {need: timed_rows(need.timing.pairs[0]) if is_timed and need.timing else 0 for need in self._needs}
         needs = [need for need in self._needs if rows[need] or not need.unforced.isdisjoint(hashes)]
         if not needs:
             return []
@@ -328,31 +212,24 @@ class _Feeder:
         by_conversation = {}
         for sha256 in hashes:
             turns = partial(self._turns, sha256, list(needs.values()))
-            floor_tokens = self._floor_tokens.get(sha256, 0) if any(sha256 in need.unforced for need in needs) else 0
-            by_conversation[ForcedConversation(turns, self._observer.advanced, floor_tokens)] = sha256
+            forced = sum(sha256 in need.unforced for need in needs)
+            floor = floor_tokens(forcing.baseline.checkpoint.settings.dtype, sha256 in self._firsts) if forced else 0
+            by_conversation[ForcedConversation(turns, partial(self._observer.compared, forced), floor)] = sha256
         if group.is_apart:
             ended = teacher_force_apart(sides, by_conversation, forcing.context, next(iter(needs)).side.run.path)
         else:
             ended = teacher_force(sides, by_conversation, forcing.context, group.rows)
         for conversation in ended:
             sha256 = by_conversation[conversation]
-            floor = Floor.of(conversation.floor)
-            by_side = zip(*conversation.by_turn, strict=True)
-            for number, (need, predictions) in enumerate(zip(needs, by_side, strict=True), start=1):
+            for need, predicted in zip(needs, take_predictions(conversation), strict=True):
                 if sha256 in need.unforced:
-                    evicted = not conversation.evicted.isdisjoint({0, number})
-                    append_predictions(need.side.run.path, sha256, PredictedConversation(predictions, evicted, floor))
+                    append_predictions(need.side.run.path, sha256, predicted)
                     need.unforced.remove(sha256)
-            conversation.by_turn.clear()
-            conversation.floor.clear()
 
     def _turns(self, sha256: str, timers: Sequence[PairTimer | None]) -> Iterator[ForcedTurn]:
-        stream: list[int] = []
-        for number, (turn, extent) in enumerate(zip(self._conversations[sha256], self._extents[sha256], strict=True)):
-            stream = stream[: turn.kept_tokens] + turn.added_ids + turn.response_ids
+        for number, turn in enumerate(forced_turns(self._conversations[sha256], self._extents[sha256])):
             places = [place for place in self._forcing.places if (place.conversation, place.turn) == (sha256, number)]
-            pauses = {place.position: partial(_hand_to_timers, timers, place) for place in places}
-            yield ForcedTurn(stream[: extent.length], extent.prompt, extent.first, extent.next_kept, pauses)
+            yield replace(turn, pauses={place.position: partial(_hand_to_timers, timers, place) for place in places})
 
 
 @collector_paused()
@@ -369,6 +246,14 @@ def waiting_pairs(runs: Sequence[SavedRun], run_ids: Collection[str]) -> list[Pa
     ]
 
 
+def _share_of(pair: Pair, worker: Worker) -> set[str]:
+    """Each worker takes every so-manyth conversation. Where those are too few, the runs go to different workers."""
+    conversations = conversations_of(pair.baseline)
+    shift = pair.run.manifest.index if len(conversations) < worker.count else 0
+    numbers = {sha256: conversations[sha256][0].conversation + shift for sha256 in unforced(pair)}
+    return {sha256 for sha256, number in numbers.items() if number % worker.count == worker.number}
+
+
 def _pass_of(side: Side, baseline: Side) -> _Pass:
     lengths = (turn.context_tokens + len(turn.response_ids) for turn in baseline.run.turns)
     reach = min(max(lengths), side.longest_stream)
@@ -376,14 +261,8 @@ def _pass_of(side: Side, baseline: Side) -> _Pass:
     if not side.run.task.scores_text:
         return _Pass(baseline, side.checkpoint, 1, reach, context)
     first = max(side.run.task.first_scored, baseline.run.task.first_scored)
-    longest = max(len(turn.added) for turn in side.run.turns)
+    longest = max(turn.context_tokens for turn in side.run.turns)
     return _Pass(baseline, side.checkpoint, first, min(context, longest), context)
-
-
-def _turn_count(forcing: _Pass, needs: Sequence[_Need]) -> int:
-    """Counts each turn once for each run that needs it."""
-    conversations = conversations_of(forcing.baseline.run).items()
-    return sum(len(turns) for sha256, turns in conversations for need in needs if need.wants(sha256, forcing))
 
 
 def _fed(side: Side, model: LoadedModel) -> FedSide:
@@ -393,20 +272,6 @@ def _fed(side: Side, model: LoadedModel) -> FedSide:
 def _arm(side: Side, model: LoadedModel) -> Arm:
     engine = model.engine(side.strategy, side.run.spec.runner.chunk_size, metered=False)
     return Arm(engine, side.checkpoint.tokenizer, side.sampling, default_draws(model.device.type))
-
-
-def _extents(
-    turns: Sequence[TurnRecord], forcing: _Pass, spans: Mapping[tuple[TurnKey, int], PromptSpan | None]
-) -> list[Extent]:
-    extents = []
-    length = 0
-    for turn, next_turn in itertools.zip_longest(turns, turns[1:]):
-        context = min(length, turn.kept_tokens) + len(turn.added)
-        length = context + len(turn.response_ids)
-        first = max(forcing.first, length - len(forcing.baseline.run.task.output_ids(turn)))
-        prompt = turn.span or spans.get((turn.key, context)) or PromptSpan(turn.kept_tokens, context)
-        extents.append(Extent(prompt, first, min(length, forcing.reach), next_turn.kept_tokens if next_turn else 0))
-    return extents
 
 
 def _hand_to_timers(

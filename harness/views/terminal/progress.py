@@ -4,6 +4,7 @@ import datetime
 import re
 import sys
 import time
+from dataclasses import dataclass
 from typing import Self
 
 from rich.console import Console
@@ -16,7 +17,30 @@ _REDRAW_S = 0.25
 _LOG_EVERY_S = 30.0  # where standard error is a file
 _LEAST_ACTIVITY_WIDTH = 56
 _BAR_AND_STATUS_WIDTH = 60
+_ROUNDING = 1e-6
+# A guess at what comparing a turn costs beside answering one, until the first has been compared.
+_COMPARISON_COST = 0.5
 _STYLES = {"Warning": "yellow", "Error": "red"}
+
+
+@dataclass
+class _Work:
+    """One kind of work, counted in turns."""
+
+    total: int = 0
+    done: float = 0.0
+    seconds: float = 0.0
+
+    @property
+    def has_begun(self) -> bool:
+        return self.done > _ROUNDING
+
+    @property
+    def left(self) -> float:
+        return max(0.0, self.total - self.done)
+
+    def __str__(self) -> str:
+        return f"{min(self.total, int(self.done + _ROUNDING))}/{self.total}"
 
 
 class TerminalObserver:
@@ -40,9 +64,9 @@ class TerminalObserver:
         self._task = self._bar.add_task("", total=None, status="")
         self._said: set[str] = set()
         self._activity = ""
-        self._total = 0
-        self._done = 0.0
-        self._began = self._drawn = time.monotonic()
+        self._answers = _Work()
+        self._comparisons = _Work()
+        self._counted = self._drawn = time.monotonic()
         self._mid_line = False  # streamed text holds the terminal's last line
 
     def __enter__(self) -> Self:
@@ -72,13 +96,22 @@ class TerminalObserver:
         self._activity = printable(activity)
         self._draw()
 
-    def planned(self, turns: int) -> None:
-        self._total = turns
-        self._done = 0.0
-        self._began = time.monotonic()
+    def planned(self, turns: int, compared: int = 0) -> None:
+        self._answers = _Work(turns)
+        self._comparisons = _Work(compared)
+        self._counted = time.monotonic()
 
     def advanced(self, turns: float) -> None:
-        self._done += turns
+        self._count(self._answers, turns)
+
+    def compared(self, turns: int) -> None:
+        self._count(self._comparisons, turns)
+
+    def _count(self, work: _Work, turns: float) -> None:
+        if turns:
+            before, self._counted = self._counted, time.monotonic()
+            work.done += turns
+            work.seconds += self._counted - before
         interval = _REDRAW_S if self._bar.live.is_started else _LOG_EVERY_S
         if time.monotonic() - self._drawn >= interval and not self._mid_line:
             self._draw()
@@ -102,15 +135,26 @@ class TerminalObserver:
         if self._mid_line:
             self.streamed("\n")
 
+    def _seconds_left(self) -> float | None:
+        answers, comparisons = self._answers, self._comparisons
+        if not (answers.has_begun or comparisons.has_begun):
+            return None
+        answer_s = answers.seconds / answers.done if answers.has_begun else 0.0
+        comparison_s = comparisons.seconds / comparisons.done if comparisons.has_begun else _COMPARISON_COST * answer_s
+        return answers.left * answer_s + comparisons.left * comparison_s
+
     def _draw(self) -> None:
         self._drawn = time.monotonic()
-        status = f"{int(self._done + 1e-6)}/{self._total} {self._unit}" if self._total else ""
-        if self._done > 1e-6:
-            left_s = (self._drawn - self._began) * (self._total - self._done) / self._done
-            status += f", about {datetime.timedelta(seconds=round(left_s))} left"
+        kinds = {self._unit: self._answers, "compared": self._comparisons}
+        facts = [f"{work} {name}" for name, work in kinds.items() if work.total]
+        left_s = self._seconds_left()
+        if left_s is not None:
+            facts.append(f"about {datetime.timedelta(seconds=round(left_s))} left")
+        status = ", ".join(facts)
         if self._bar.live.is_started:
-            total = self._total or None
-            self._bar.update(self._task, description=self._activity, total=total, completed=self._done, status=status)
+            total = sum(work.total for work in kinds.values()) or None
+            done = sum(work.done for work in kinds.values())
+            self._bar.update(self._task, description=self._activity, total=total, completed=done, status=status)
             self._bar.refresh()
         else:
             self._console.print(
