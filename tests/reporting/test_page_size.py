@@ -72,6 +72,7 @@ def test_a_large_sweep_s_page_has_a_telling_choice_and_says_so(large, open_repor
     notice = page.inner_text("#partial")
     assert f"shows {len(ids)} of the 70 turns, and they are not a fair sample" in notice
     assert ("cover only what is here" in notice, "its two ends" in notice) == (True, True)
+    assert "in turn: first those that only some runs got right" in notice
     assert page.inner_text("#count") == f"{len(ids)} of {len(ids)} turns on this page"
     start, cut, end = re.split(
         r"\n\[\.\.\. ([\d,]+) characters cut.*\]\n", page.locator(".prompt").first.text_content()
