@@ -15,6 +15,13 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def in_bytes(count: int) -> str:
+    """As in "16.1 GB" or "0.4 MB"."""
+    if count < 1e5:
+        return f"{count / 1e3:,.0f} kB"
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+
+
 def listed(words: Sequence[str], conjunction: str = "and") -> str:
     """As in "a, b and c"."""
     if len(words) == 1:

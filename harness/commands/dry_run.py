@@ -1,20 +1,29 @@
-"""Prints what `--dry-run` found: the sweep, a row for each run, and the first prompt."""
+"""Prints what `--dry-run` found: the sweep, the first prompt, a row for each run, and the memory and disk."""
 
 import json
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from harness.analysis.labels import as_typed, run_labels, varying_keys
+from harness.analysis.number_formats import megabytes
 from harness.config.compose import Sweep
 from harness.runner.cells import Cell
+from harness.runner.disk import DiskNeed
 from harness.runner.plan import Plan, PlannedRun, batch_groups
 from harness.runner.recorder import initial_manifest
 from harness.settings.validation import effective_settings
+from harness.views.display import listed_or_counted
 from harness.views.terminal.progress import printable
 from harness.views.terminal.tables import plain_table
-from harness.wording import counted, with_brackets
+from harness.wording import counted, in_bytes, with_brackets
+
+if TYPE_CHECKING:
+    from harness.providers.local.forecast import Forecast, RunForecast
 
 _MOST_PROMPTS_SHOWN = 6
 _MOST_VALUES = 12
@@ -30,29 +39,109 @@ def print_prompt(console: Console, heading: str, prompt: str) -> None:
 
 
 def print_plan(plan: Plan, sweep: Sweep) -> None:
+    """Ends with the refusal that the sweep would meet, if it cannot fit its disk."""
     console = Console(highlight=False)
     runs = plan.runs
     left = plan.unfinished()
+    _print_prompts(console, runs)
+    labels = dict(zip(runs, run_labels([initial_manifest(run, 0) for run in runs]), strict=True))
+    forecasts = _forecasts(plan, sweep)
+    console.print(_table(labels, left, {run: own for one in forecasts for run, own in one.runs.items()}))
+
+    counts = {"cell": len(sweep.cells), "run": len(runs), "model load": len(forecasts), "turn": sum(left.values())}
+    words = [counted(count, noun) for noun, count in counts.items()]
+    lines = [f"{', '.join(words)} to do. Nothing was run or written."]
+    if sweep.search is not None:
+        trials = sweep.plugins.config.hydra.sweeper.n_trials
+        lines.append(f"These are the corners of the space, in which Optuna would choose {trials} trials.")
+    if sweep.plugins.is_remote:
+        lines.append("The jobs resolve the device and dtype on their own machines, so their ids may differ.")
+    disk = DiskNeed.of(plan, sweep)
+    if left:
+        lines += ["", *_memory_lines(forecasts, labels), *_disk_lines(disk)]
+    console.print(Text(printable("\n".join(lines))))
+    disk.check(lambda warning: console.print(Text(printable(warning))))
+
+
+def _forecasts(plan: Plan, sweep: Sweep) -> list["Forecast"]:
+    """One for each local model that has runs to do."""
+    left = list(plan.unfinished())
+    by_model = defaultdict(list)
+    for run in left:
+        if run.spec.model.capabilities.has_logits:
+            by_model[run.spec.model].append(run)
+    if not by_model:
+        return []
+    from harness.commands.workers import worker_count  # these import torch, which a server's runs do without
+    from harness.providers.local.forecast import forecast
+
+    plugins = sweep.plugins
+    workers_here = 0 if plugins.is_remote else worker_count(left, plugins) if plugins.launches else 1
+    return [forecast(runs, plan.saved, workers_here) for runs in by_model.values()]
+
+
+def _table(
+    labels: Mapping[PlannedRun, str], left: Mapping[PlannedRun, int], foretold: Mapping[PlannedRun, "RunForecast"]
+) -> Table:
     group_of = {run: number for number, group in enumerate(batch_groups(list(left)), 1) for run in group}
     table = plain_table()
     table.add_column("run_id", no_wrap=True)
     table.add_column("run", overflow="fold")
-    for header in ("batch\ngroup", "turns\nto do"):
+    for header in ("turns\nto do", "batch\ngroup", *(("batch\nsize", "memory,\nMB") if foretold else ())):
         table.add_column(header, justify="right", no_wrap=True)
-    for run, label in zip(runs, run_labels([initial_manifest(run, 0) for run in runs]), strict=True):
-        table.add_row(run.run_id, Text(printable(label)), str(group_of.get(run, "-")), str(left.get(run, 0)))
+    for run, label in labels.items():
+        cells = [f"{left.get(run, 0):,}", str(group_of.get(run, "-"))]
+        if foretold:
+            own = foretold.get(run)
+            cells += [str(own.rows or "?"), megabytes(own.conversation_bytes)] if own else ["-", "-"]
+        table.add_row(run.run_id, Text(printable(label)), *cells)
+    return table
 
-    _print_prompts(console, runs)
-    console.print(table)
-    loads = len({run.spec.model for run in left if run.spec.model.capabilities.has_logits})
-    counts = {"cell": len(sweep.cells), "run": len(runs), "model load": loads, "turn": sum(left.values())}
-    words = [counted(count, noun) for noun, count in counts.items()]
-    console.print(Text(f"{', '.join(words)} to do. Nothing was run or written."))
-    if sweep.search is not None:
-        trials = sweep.plugins.config.hydra.sweeper.n_trials
-        console.print(Text(f"These are the corners of the space, in which Optuna would choose {trials} trials."))
-    if sweep.plugins.is_remote:
-        console.print(Text("The jobs resolve the device and dtype on their own machines, so their ids may differ."))
+
+def _memory_lines(forecasts: Sequence["Forecast"], labels: Mapping[PlannedRun, str]) -> Iterator[str]:
+    if forecasts:
+        yield "Memory is for one conversation with the longest answers, beside the weights."
+    for one in forecasts:
+        first = next(iter(one.runs))
+        model = first.spec.model
+        weights = "unknown before the download" if one.weights is None else in_bytes(one.weights)
+        yield f"Weights: {weights} for {model.name}"
+        if one.free is not None:
+            each = f" for each of {one.workers} workers" if one.workers > 1 else ""
+            yield f"Free on {model.device}: {in_bytes(one.free)}{each}"
+        else:
+            is_left_open = model.dtype == "float32" and first.resolved_from.get("model.dtype") == "auto"
+            dtype = " These sizes are for float32, and a GPU would take about half." if is_left_open else ""
+            yield f"The cluster's device is unknown here, and so is the batch that auto gives.{dtype}"
+        yield from _misfits(one, labels)
+
+
+def _misfits(forecast: "Forecast", labels: Mapping[PlannedRun, str]) -> Iterator[str]:
+    room = forecast.room
+    if room is None:
+        return
+    if room <= 0:
+        yield "Warning: these weights do not fit. Quantise, spread or offload them, or take a smaller model."
+        return
+    for is_one_row, what, remedy in (
+        (True, "even one conversation", "Shorten the prompts or answers, or make room by quantising the weights."),
+        (False, "a batch", "Lower runner.batch_size, or leave it at auto."),
+    ):
+        needs = {
+            labels[run]: own.conversation_bytes if is_one_row else own.least_bytes
+            for run, own in forecast.runs.items()
+            if own.least_bytes > room and (own.conversation_bytes > room) == is_one_row
+        }
+        if needs:
+            yield (
+                f"Warning: {what} of {listed_or_counted(list(needs), 'run')} may not fit. It takes up to "
+                f"{in_bytes(max(needs.values()))}, and the weights leave {in_bytes(room)}. {remedy}"
+            )
+
+
+def _disk_lines(disk: DiskNeed) -> Iterator[str]:
+    yield f"Disk: up to about {in_bytes(disk.most)} for the turns to do, the tables and the page"
+    yield f"Free at {disk.place}: {'unknown' if disk.free is None else in_bytes(disk.free)}"
 
 
 def _print_prompts(console: Console, runs: list[PlannedRun]) -> None:

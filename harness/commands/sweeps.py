@@ -23,6 +23,7 @@ from harness.files.user_code import cause_of
 from harness.metrics.requested import RequestedMetric
 from harness.python_gc import freeze_imports
 from harness.runner.cells import Cell, CellReader, requested_metrics, require_objective
+from harness.runner.disk import DiskNeed
 from harness.runner.mending import mend_contexts
 from harness.runner.notices import environment_notices, plan_notices
 from harness.runner.plan import Plan
@@ -147,6 +148,7 @@ def _begin(sweep: Sweep, prepared: _Prepared, purpose: Purpose) -> None:
         require_verifiable(prepared.cells, plan)
     if purpose == "resume" and not {run.run_id for run in plan.runs} <= plan.saved.keys():
         raise InputError("resume finishes runs as they were saved, and these overrides make others. Use rerun.")
+    DiskNeed.of(plan, sweep).check(prepared.observer.note)
     mend_contexts(plan, prepared.observer.note)
     prepared.executor.check_saved(prepared.cells, plan, adds_turns=bool(sweep.search or plan.unfinished()))
     note = resume_note(plan) if sweep.search is None else None

@@ -60,7 +60,7 @@ _UNSET_PARALLELISM = 256  # submitit's default
 def run_on_workers(out: Path, cells: Sequence[Cell], plan: Plan, plugins: Plugins, observer: Observer) -> list[str]:
     """Each cell's run_id."""
     left = plan.unfinished()
-    count = _worker_count(list(left), plugins)
+    count = worker_count(list(left), plugins)
     observer.note(f"Starting {counted(count, 'worker')} through {plugins.launcher}.")
     observer.planned(sum(left.values()), turns_to_compare(plan))
     return _until_done(_run_cells, out, cells, count, plugins, observer)[0]
@@ -107,7 +107,7 @@ def _unpacked(cells: _PackedCells) -> list[Cell]:
     return [replace(cell, settings=sent.unpacked()) for cell, sent in cells]
 
 
-def _worker_count(runs: Sequence[PlannedRun], plugins: Plugins) -> int:
+def worker_count(runs: Sequence[PlannedRun], plugins: Plugins) -> int:
     if any(run.driver.takes_turns for run in runs):
         return 1  # its runs take turns on one device, with nothing beside them
     return min(sum(len(run.driver.parts) for run in runs), _most_workers(runs, plugins))

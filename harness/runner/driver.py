@@ -172,6 +172,14 @@ class Driver:
         requests = self.conversations.requests(turn.conversation) if turn.conversation < self.conversation_count else ()
         return next((request.message.whole for request in requests if request.key == turn.key), ""), []
 
+    def most_tokens(self) -> tuple[int, int]:
+        """The tokens that it journals: of its distinct prompts, and at most of all its answers."""
+        sampling = self.spec.sampling
+        limit = sampling.max_new_tokens or sampling.max_length or 0
+        return 0, sampling.samples * sum(
+            (prompt.max_new_tokens or limit) * len(prompt.turns) for prompt in self.prompts
+        )
+
     def hardware(self) -> dict[str, Any]:
         return {}
 

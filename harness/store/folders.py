@@ -10,6 +10,7 @@ from pathlib import Path
 from harness.errors import InputError, WriteError, named_place
 from harness.store.layout import (
     CONTEXTS,
+    DEFAULT_FOLDER,
     FIGURES,
     FOLDER_LOCK,
     JOURNAL,
@@ -67,7 +68,7 @@ def _locked_once(out: str | None) -> Path:
 def _dated_folder() -> Path:
     stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
     for attempt in itertools.count(1):
-        path = Path("outputs", stamp if attempt == 1 else f"{stamp}_{attempt}")
+        path = Path(DEFAULT_FOLDER, stamp if attempt == 1 else f"{stamp}_{attempt}")
         try:
             runs_folder(path).mkdir(parents=True)
             break

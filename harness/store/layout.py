@@ -4,6 +4,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
 
+DEFAULT_FOLDER = "outputs"  # holds the sweeps that name no `out`
 _RUNS = "runs"
 PROMPTS = "prompts"
 CONTEXTS = "contexts"

@@ -15,6 +15,10 @@ _COMPARED_TOKEN = 66
 _CSV_PROMPT = 650
 _RUN = 30_000
 _REPORT = 3_000_000
+# Lower bounds, for any model and prompts. A long prompt is compressed in at least two places, less a margin.
+_LEAST_TURN = 1000
+_LEAST_CSV_PROMPT = 600
+LEAST_PACKED_COPIES = 1.6
 
 
 def folder_bytes(
@@ -38,3 +42,8 @@ def folder_bytes(
     size += runs * _RUN + turns * _TURN + answer_tokens * _ANSWER_TOKEN
     size += compared_runs / max(1, runs) * (turns * (_HELD + _COMPARED_TURN) + answer_tokens * _COMPARED_TOKEN)
     return round(size + _REPORT)
+
+
+def least_turn_bytes(characters: int) -> int:
+    """What a turn with such a prompt takes even if its answer is empty."""
+    return _LEAST_TURN + (2 * characters if characters <= Text.most_inline else _LEAST_CSV_PROMPT)

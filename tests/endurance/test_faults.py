@@ -160,6 +160,9 @@ def test_a_disk_that_fills_at_any_point(sweep, cli, soak):
             assert all(journals(sweep.out)[run_id].startswith(text) for run_id, text in before.items())
             if not status:
                 break
+            if "This sweep needs at least" in printed:
+                assert (status, journals(sweep.out)) == (2, before)
+                continue
             assert (status, "failed" in printed) == (1, False)
             assert printed.endswith("No space left on device.\n"), printed
         assert size > 100

@@ -423,7 +423,8 @@ def test_the_page_s_commands_repeat_the_runs(served, tmp_path):
 
 def test_a_dry_run_shows_the_first_request_and_sends_nothing(server, words, capsys):
     assert main([*words, "--dry-run"]) == 0
-    assert "user: a one" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert ("user: a one" in printed, "Disk: up to" in printed, "Weights" in printed) == (True, True, False)
     assert server.requests == server.looks == []
 
 

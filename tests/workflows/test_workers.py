@@ -169,7 +169,7 @@ def test_joblib_starts_a_model_for_each_device_that_it_can_use(tiny_folder, monk
     sweep = [*SMALL, f"model.name={tiny_folder}", f"model.device={devices}", "model.dtype=float32", "seed=range(8)"]
     # A plan for a cluster asks this machine for no device.
     runs = preview(compose_sweep(Arguments([*sweep, "hydra/launcher=submitit_slurm"]))).runs
-    assert workers_module._worker_count(runs, compose_sweep(Arguments(["hydra/launcher=joblib"])).plugins) == workers
+    assert workers_module.worker_count(runs, compose_sweep(Arguments(["hydra/launcher=joblib"])).plugins) == workers
 
 
 def test_a_worker_hands_its_model_s_memory_back(run, monkeypatch):

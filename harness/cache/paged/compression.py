@@ -22,7 +22,7 @@ from harness.errors import InputError
 from harness.files.user_code import is_user_code
 from harness.records import PromptSpan
 
-_CHUNK = 2048  # tokens that one replay repeats
+REPLAY_CHUNK = 2048  # tokens that one replay repeats
 _QUOTED = 8  # tokens before a later chunk, which tell the model where to begin
 _LATER_CHUNK = " Begin just after these words:"
 _FED_AT_ONCE = 256
@@ -124,8 +124,8 @@ class Replayer:
             for number in group.pool.layers.numbers
         }
         tail = self.span.tail_ids or self.encode("\n")
-        for start in range(self.span.head_tokens, len(stream), _CHUNK):
-            chunk = range(start, min(start + _CHUNK, len(stream)))
+        for start in range(self.span.head_tokens, len(stream), REPLAY_CHUNK):
+            chunk = range(start, min(start + REPLAY_CHUNK, len(stream)))
             if start == self.span.head_tokens:
                 asked = self.encode(instruction)
             else:

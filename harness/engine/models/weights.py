@@ -16,6 +16,7 @@ from harness.engine.models.placement import devices_of, execution_device, weight
 from harness.engine.models.quantisation import quantising_config, ready_layers, weights_to_quantise
 from harness.engine.models.sources import reading
 from harness.errors import InputError, first_line
+from harness.wording import in_bytes
 
 
 class NativeLinears(Protocol):
@@ -98,19 +99,25 @@ def _dtype_that_fits(
     return dtype
 
 
-def _require_room(checkpoint: Checkpoint, room: int, weight_bytes: int) -> None:
-    """Refuses a model that cannot fit. If it were loaded, the system could end the process with no error to catch."""
+def weights_bytes(checkpoint: Checkpoint, weight_bytes: int) -> int | None:
+    """Their size once loaded, at so many bytes for each unquantised one, if the config tells it."""
     settings = checkpoint.settings
     if checkpoint.quantisation and checkpoint.quantisation.stays_small:
-        return  # the config does not tell its size
+        return None
     outline = _outline(checkpoint)
-    needed = outline.num_parameters() * weight_bytes
+    needed: int = outline.num_parameters() * weight_bytes
     if settings.quantising_key:
         count = sum(weight.numel() for weight in weights_to_quantise(outline, settings).values())
         needed -= count * weight_bytes - (count // 2 if settings.load_4bit else count)
-    if needed > room:
+    return needed
+
+
+def _require_room(checkpoint: Checkpoint, room: int, weight_bytes: int) -> None:
+    """Refuses a model that cannot fit. If it were loaded, the system could end the process with no error to catch."""
+    needed = weights_bytes(checkpoint, weight_bytes)
+    if needed is not None and needed > room:
         state = " once they are dequantised" if checkpoint.quantisation else ""
-        cause = f"its weights take {_size(needed)}{state}, and there is room for {_size(room)}"
+        cause = f"its weights take {in_bytes(needed)}{state}, and there is room for {in_bytes(room)}"
         raise InputError(too_large(checkpoint, cause))
 
 
@@ -221,7 +228,3 @@ def _leave_file(model: PreTrainedModel) -> None:
     for parameter in model.parameters():
         if parameter.is_cpu and type(parameter) is torch.nn.Parameter:
             parameter.data = parameter.data.clone()
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
-from harness.cache import GROUP, Full, PromptScored, Retention
+from harness.cache import GROUP, Full, KVzip, PromptScored, Reads, Retention
 from harness.cache.constants import QUERY_TILE, UNBOUNDED
+from harness.cache.paged.compression import REPLAY_CHUNK
 from harness.cache.strategies.base import Evicting, shared_retention
 from harness.engine.loaded_model import LoadedModel
 from harness.engine.models.checkpoint import Checkpoint
+from harness.files.user_code import is_user_code
 from harness.records import PromptSpan
 
 FLOAT_BYTES = 4
@@ -31,10 +33,6 @@ class Extent(NamedTuple):
     first: int
     length: int
     next_kept: int
-
-    @classmethod
-    def of_text(cls, tokens: int, answer: int = 0) -> Self:
-        return cls(PromptSpan(0, tokens), tokens, tokens + answer, next_kept=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +125,15 @@ class Load:
         """The copy of one layer that attention reads."""
         copies = _UNPACKED_COPIES * FLOAT_BYTES / self.shape.number_bytes if self.retention.bits else 1
         return copies * tokens * self.shape.token_bytes / self.shape.layers
+
+    def replay_bytes(self, tokens: int) -> float:
+        """What a method needs to have the model repeat so many tokens, as KVzip does and a user's may."""
+        method = self.retention.compressor
+        if not (method and (isinstance(method, KVzip) or is_user_code(method.target()))):
+            return 0
+        repeated = min(tokens, REPLAY_CHUNK)
+        fork = Load(self.shape, Retention(read_for_others=Reads(queries=QUERY_TILE, total_attention=True)))
+        return fork.cache_bytes(repeated) + fork.query_bytes(repeated) + fork.working_bytes(QUERY_TILE, 2 * repeated, 0)
 
     def working_bytes(self, chunk: int, seen: int, logit_rows: int) -> float:
         """What one row needs besides its cache, in a pass that feeds it `chunk` tokens after `seen` others."""

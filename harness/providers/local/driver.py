@@ -101,6 +101,11 @@ class EngineDriver(Driver, ABC):
     def extents(self) -> Sequence[Sequence[Extent]]:
         """Estimates the turns of each distinct conversation, with the longest answers. It errs on the long side."""
 
+    def most_tokens(self) -> tuple[int, int]:
+        turns = [turn for conversation in self.extents for turn in conversation]
+        answers = sum(turn.length - turn.first for turn in turns) * self.conversation_count // len(self.extents)
+        return sum(turn.prompt.stop - turn.prompt.start for turn in turns), answers
+
     def common_prefix(self) -> list[int]:
         """The tokens that most conversations begin with, such as a system prompt, for the prefix cache."""
         return []

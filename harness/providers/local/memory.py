@@ -94,7 +94,8 @@ class Row:
         each = self.caches * self.load.cache_bytes(sizes.seen_tokens) + sizes.query_bytes
         # One at a time is compressed, and fills new pages while it holds the old.
         moving = self.load.cache_bytes(sizes.peak_tokens) - self.load.cache_bytes(sizes.seen_tokens)
-        return rows * (each + self._working_bytes(sizes.longest_stream, rows)) + moving
+        scoring = self.load.replay_bytes(sizes.seen_tokens)
+        return rows * (each + self._working_bytes(sizes.longest_stream, rows)) + moving + scoring
 
     def bytes_after_prefill(self, rows: int) -> float:
         """What so many take besides the prefills of their first prompts."""
@@ -158,6 +159,7 @@ class Batch:
         total += prefills * (prefill.cache_bytes(self._opening) + prefill.query_bytes(self._opening) + reading)
         copies = [run.load.cache_bytes(self._opening) for run in self._runs if run.load.copies(prefill)]
         total += min(rows, prefills * self._copiers(prefill).total()) * max(copies, default=0)
+        total += max(run.load.replay_bytes(self._opening) for run in self._runs)
         return total + max(run.bytes_after_prefill(rows) for run in self._runs)
 
     def reservations(self, rows: int) -> Iterator[Reservation]:

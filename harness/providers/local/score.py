@@ -12,7 +12,7 @@ from harness.prompts.templates.template import Template
 from harness.providers.local.cache_sizes import Extent
 from harness.providers.local.driver import EngineDriver, Request, RunHooks, Script
 from harness.providers.local.lengths import message_tokens
-from harness.records import DrawKind, FinishReason, Message, Prompt, TokenColumns, TurnRecord
+from harness.records import DrawKind, FinishReason, Message, Prompt, PromptSpan, TokenColumns, TurnRecord
 from harness.settings import RunSpec
 from harness.tasks.score import Score
 
@@ -59,13 +59,14 @@ class ScoreDriver(EngineDriver):
 
     @cached_property
     def extents(self) -> list[list[Extent]]:
-        most = self._task.max_tokens
+        stops = self.spec.runner.on_overflow == "stop"
+        most = min(self._task.max_tokens, self.context) if stops else self._task.max_tokens
         texts = [prompt.turns[turn].whole for prompt, turn in self._texts]
         # Only the start of a longer text is scored, so it needs no counting.
         short = [Message(text) for text in texts if len(text) < _MOST_TOKEN_CHARACTERS * most]
         tokens = message_tokens(self.checkpoint.tokenizer, short)
-        lengths = (tokens[Message(text)].rest + 1 if Message(text) in tokens else most for text in texts)
-        return [[Extent.of_text(min(length, most))] for length in lengths]
+        lengths = (min(tokens[Message(text)].rest + 1, most) if Message(text) in tokens else most for text in texts)
+        return [[Extent(PromptSpan(0, length), min(self._task.score_from, length), length, 0)] for length in lengths]
 
     def _require_scorable(self, prompt_id: str, text: str) -> None:
         first = self._task.score_from

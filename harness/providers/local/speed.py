@@ -68,7 +68,8 @@ class SpeedDriver(EngineDriver):
 
     @cached_property
     def extents(self) -> list[list[Extent]]:
-        return [[Extent.of_text(int(prompt.meta[LENGTH]), self._new_tokens)] for prompt in self.prompts]
+        lengths = (int(prompt.meta[LENGTH]) for prompt in self.prompts)
+        return [[Extent(PromptSpan(0, length), length, length + self._new_tokens, 0)] for length in lengths]
 
     def stream_length(self, number: int) -> int:
         return int(self.prompts[number].meta[LENGTH]) + self._new_tokens
