@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from harness.analysis.run_state import evicted_nothing, is_finished, schedule_of, state_of
-from harness.analysis.timing import disturbance_of, disturbed_share, speed_runs, took_turns
+from harness.analysis.timing import disturbance_of, disturbed_share, speed_runs, took_turns, unlike_batches_caveat
 from harness.cache.strategies.base import ONCE_A_PROMPT
 from harness.store.contexts import describe_missing
 from harness.store.saved_run import SavedRun, missing_contexts
@@ -184,17 +184,7 @@ def _unlike_batches(runs: Sequence[SavedRun]) -> Iterator[str]:
             f"{without[0]} encoded its prompts in full, while other caches copied a part from the prefix cache, so "
             "first-token times do not compare. To time them alike, give runner.batch_size a number."
         )
-    by_model: dict[tuple[str, str | None], list[SavedRun]] = defaultdict(list)
-    for run in runs:
-        if run.spec.runner.batch_size == "auto" and run.manifest.batch_limit:
-            by_model[run.manifest.model, run.manifest.dtype].append(run)
-    for (model, _), peers in by_model.items():
-        lowest = min(run.manifest.batch_limit or 0 for run in peers)
-        if any(run.largest_batch > lowest for run in peers):
-            yield (
-                f"Memory held some batches of {model} to {lowest}, and others were larger, so their times do not "
-                f"compare. To time them alike, use runner.batch_size={lowest}."
-            )
+    yield from filter(None, [unlike_batches_caveat(runs)])
 
 
 def _unlike_back_ends(runs: Sequence[SavedRun]) -> Iterator[str]:

@@ -235,6 +235,7 @@ SUMMARY_COLUMNS = (
     Column("perplexity", "float64", _perplexity, "perplexity", "{:,.3f}".format),
     _of_manifest("error"),
 )
+PER_BATCH = {column.name for column in (*TURN_COLUMNS, *SUMMARY_COLUMNS) if column.is_per_batch}
 
 # The summary's figures that a server does not tell.
 ENGINE_COLUMNS = frozenset(

@@ -114,7 +114,9 @@ def decision_table(
         rows.append(row | _savings(seeds, compared))
     table = pd.DataFrame(rows, columns=DECISION_COLUMNS)
     # Of two caches of one size, one that is clearly faster comes first, and else the one closer to its baseline.
-    fastest = table["decode_speed_ratio_low"].where(table["is_within"]).groupby(table["cache_bytes"]).transform("max")
+    timed_rows = pd.Series([compared[row["run_ids"].split()[0]]["timed_batch_size"] for row in rows], dtype="Int64")
+    alike = [table["cache_bytes"], timed_rows.fillna(0)]  # ratios compare only at one batch size
+    fastest = table["decode_speed_ratio_low"].where(table["is_within"]).groupby(alike).transform("max")
     is_slower = table["decode_speed_ratio_high"] < fastest
     divergences = [max(_clear_kl(compared[run_id]) for run_id in row["run_ids"].split()) for row in rows]
     # A cache that overflowed as its baseline did is small for that reason, so one that went on comes before it.

@@ -11,7 +11,7 @@ import pandas as pd
 
 from harness.analysis import intervals
 from harness.analysis import number_formats as formats
-from harness.analysis.columns import ENDS, SUMMARY_COLUMNS, TURN_KEY_COLUMNS, Column
+from harness.analysis.columns import ENDS, PER_BATCH, SUMMARY_COLUMNS, TURN_KEY_COLUMNS, Column
 from harness.analysis.comparison import COMPARISON_COLUMNS, LESS_IS_BETTER, SHARES
 from harness.analysis.intervals import Estimate, mean_estimate, numbered, task_balanced, units_of
 from harness.analysis.results import Results
@@ -27,7 +27,6 @@ from harness.wording import listed, suggest
 
 _TURN_KEY = ["run_id", *(column.name for column in TURN_KEY_COLUMNS)]
 _LOSSES = ("mean_nll", "perplexity")
-_PER_BATCH = {"ttft_s", "latency_s", *(column.name for column in SUMMARY_COLUMNS if column.is_per_batch)}
 _BY_TOKEN = {"kl": intervals.positive_mean_interval, "top1_agreement": intervals.share_interval}
 _TITLES = {
     "kl": "KL divergence, nats",
@@ -58,7 +57,7 @@ def find_measure(results: Results, name: str, fields: Sequence[str]) -> Measure:
         return _of_metric(results, "accuracy" if name == "correct" else name, fields)
     if len(results.speed) and _column(name, SPEED_COLUMNS):
         return _of_speed(results, name, fields)
-    if len(results.speed) and name in _PER_BATCH and "context_tokens" not in fields:
+    if len(results.speed) and name in PER_BATCH and "context_tokens" not in fields:
         raise InputError(
             f"Under task=speed, {name} mixes the context lengths. Use ttft_s, token_s or throughput_tokens_per_s."
         )
@@ -160,7 +159,7 @@ def _of_turns(results: Results, name: str, fields: Sequence[str]) -> Measure:
 
 
 def _own_values(table: pd.DataFrame, name: str) -> "pd.Series[float]":
-    if name in _PER_BATCH and "shared_batch" in table and table["shared_batch"].all():
+    if name in PER_BATCH and "shared_batch" in table and table["shared_batch"].all():
         raise InputError(
             f"These runs shared batches, so they have no {name} of their own. "
             "To time each run alone, give runner.batch_size a number."

@@ -11,7 +11,7 @@ from harness.analysis.columns import ENDS, SUMMARY_COLUMNS
 from harness.analysis.labels import varying_keys
 from harness.analysis.results import Results
 from harness.analysis.run_state import is_finished, state_of, unanswered_turns
-from harness.analysis.timing import has_own_times, why_no_own_times
+from harness.analysis.timing import has_own_times, unlike_batches_caveat, why_no_own_times
 from harness.content import Text
 from harness.records import TurnKey, TurnRecord
 from harness.store.migration import unhashed_plugins
@@ -155,4 +155,4 @@ def _caveats(a: SavedRun, b: SavedRun) -> Iterator[str]:
     for name, run in sides.items():
         if unanswered_turns(run):
             yield f"Some turns of {name} overflowed the context or failed, so its figures cover only the others."
-    yield from filter(None, [why_no_own_times([a, b])])
+    yield from filter(None, [why_no_own_times([a, b]), unlike_batches_caveat([a, b])])

@@ -14,7 +14,7 @@ from operator import is_not
 import numpy as np
 import pandas as pd
 
-from harness.analysis.columns import ENDS
+from harness.analysis.columns import ENDS, PER_BATCH
 from harness.analysis.comparison import (
     LESS_IS_BETTER,
     SHARES,
@@ -38,7 +38,7 @@ from harness.analysis.run_state import (
     schedule_of,
     unanswered_turns,
 )
-from harness.analysis.timing import awaits_timing
+from harness.analysis.timing import awaits_timing, unlike_batch_limit
 from harness.errors import InputError
 from harness.metrics import Kind
 from harness.store.saved_run import SavedRun
@@ -220,6 +220,11 @@ class Standings:
         if name in self._kinds:
             return
         runs = [*leader_runs, *rival_runs]
+        if name in PER_BATCH and unlike_batch_limit(runs):
+            yield "the runs had batches of different sizes"
+        timed = self.comparison.loc[self.comparison["run_id"].isin([run.run_id for run in runs]), "timed_batch_size"]
+        if name == "decode_speed_ratio" and timed.nunique() > 1:
+            yield "the runs were timed in batches of different sizes"
         if self.is_of_comparison(name) and all(run.run_id in self._pairs for run in runs):
             if len({self.settings[self._pairs[run.run_id].pair.baseline.run_id] for run in runs}) > 1:
                 yield "the settings have different baselines"

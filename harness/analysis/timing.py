@@ -1,6 +1,7 @@
 """Whose times compare: a run's own, and the speed ratio of a pair whose steps were timed in turns."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from harness.analysis import intervals
@@ -45,6 +46,27 @@ def why_no_own_times(runs: Sequence[SavedRun]) -> str | None:
     if any(run.shared_batches for run in runs):
         return "Times and peak memory are left out, since a run shared its batches with others."
     return None
+
+
+def unlike_batch_limit(runs: Sequence[SavedRun]) -> int | None:
+    """The lowest limit that `auto` gave a run with times of its own, if any such run had a larger batch."""
+    timed = [
+        run
+        for run in runs
+        if run.turns and run.capabilities.has_cache and has_own_times(run) and run.spec.runner.batch_size == "auto"
+    ]
+    lowest = min(filter(None, (run.manifest.batch_limit for run in timed)), default=None)
+    return lowest if lowest and any(run.largest_batch > lowest for run in timed) else None
+
+
+def unlike_batches_caveat(runs: Sequence[SavedRun]) -> str | None:
+    lowest = unlike_batch_limit(runs)
+    if lowest is None:
+        return None
+    return (
+        f"Memory held some batches to {lowest}, and others were larger, so these runs' own times and peak memory do "
+        f"not compare. To measure them alike, use runner.batch_size={lowest}."
+    )
 
 
 def speed_runs(runs: Sequence[SavedRun]) -> list[SavedRun]:
@@ -97,6 +119,21 @@ def timing_caveats(pairs: Sequence[Pair], labels: Mapping[str, str]) -> Iterator
             yield from (f"{labels[pair.run.run_id]}: {caveat}" for caveat in _unlike_the_run(timing, pair))
     if waiting:
         yield f"The speed ratio is missing for {waiting} of the compared runs. The command `compare` measures it."
+    yield from _unlike_rows(pairs)
+
+
+def _unlike_rows(pairs: Sequence[Pair]) -> Iterator[str]:
+    by_baseline = defaultdict(set)
+    for pair in pairs:
+        timing = read_timing(pair.run, pair.baseline)
+        if timing and timing.laps:
+            by_baseline[pair.baseline.run_id].add(min(lap.rows for lap in timing.laps))
+    rows = sorted(max(by_baseline.values(), key=len, default=()))
+    if len(rows) > 1:
+        yield (
+            f"The speed ratios are for batches of {rows[0]} to {rows[-1]} (see timed_batch_size). Each holds against "
+            "the baseline, but they do not compare with one another."
+        )
 
 
 def _disturbed_s(run: SavedRun) -> float:

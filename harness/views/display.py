@@ -1,5 +1,6 @@
 """What a table for people is made of, and the remarks and phrases that several views share."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +19,7 @@ from harness.analysis.run_state import (
     state_of,
     unanswered_turns,
 )
-from harness.analysis.timing import disturbance_of
+from harness.analysis.timing import disturbance_of, has_own_times, unlike_batch_limit
 from harness.store.saved_run import SavedRun
 from harness.wording import counted, listed
 
@@ -93,6 +94,13 @@ def labels_by_saved_id(results: Results) -> dict[str, str]:
 
 def busy_remark(run: SavedRun) -> str:
     return "busy machine" if disturbance_of(run) and not run.shared_batches else ""
+
+
+def batch_remarks(runs: Sequence[SavedRun]) -> dict[str, str]:
+    """Each run's batch by its run_id, where their own times differ for that reason."""
+    if not unlike_batch_limit(runs):
+        return {}
+    return {run.run_id: f"batch {math.ceil(run.largest_batch)}" for run in runs if run.turns and has_own_times(run)}
 
 
 def run_entry(results: Results, run_id: str, *remarks: str) -> Entry:

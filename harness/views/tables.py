@@ -22,6 +22,7 @@ from harness.views.display import (
     DisplayTable,
     Entry,
     Rows,
+    batch_remarks,
     busy_remark,
     comparison_remark,
     flaws_of,
@@ -216,7 +217,11 @@ def comparison_notes(results: Results) -> list[str]:
 def _summary_display(results: Results) -> DisplayTable:
     rows, columns = shown_summary(results)
     names = {column.name for column in columns}
-    labels = [run_entry(results, run.run_id, run.run_id, busy_remark(run)) for run in results.runs]
+    batches = batch_remarks(results.runs)
+    labels = [
+        run_entry(results, run.run_id, run.run_id, busy_remark(run), batches.get(run.run_id, ""))
+        for run in results.runs
+    ]
     units = "MB are peaks, and the cache is that of one conversation."
     if "latency_s_p50" in names:
         units = "Seconds are medians and MB are peaks. Decoding speed and cache are those of one conversation."

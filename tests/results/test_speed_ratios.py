@@ -169,6 +169,23 @@ def test_runs_that_shared_batches_are_timed_at_the_size_that_each_has_alone(run,
     assert results.comparison["timed_batch_size"].tolist() == [3, 3]
 
 
+def test_ratios_from_batches_of_different_sizes_name_no_winner(run, clock):
+    saved = run("cache=full,sink,window", *TALK, "runner.batch_size=2")
+
+    def cramped(feeds):
+        if is_timed_batch(feeds) and feeds[0].cache.retention.sinks:
+            raise torch.OutOfMemoryError("CUDA")
+        return 0.005 if feeds[0].cache.retention.sinks else 0.01
+
+    clock.cost = cramped
+    results = harness.compare(saved.path)
+    assert results.comparison["timed_batch_size"].tolist() == [1, 2]
+    assert any("The speed ratios are for batches of 1 to 2" in caveat for caveat in results.caveats)
+    contenders = results.standings.contenders("decode_speed_ratio")
+    verdict = results.standings.verdict_by_intervals("decode_speed_ratio", contenders, lowest_first=False)
+    assert verdict.objection == "the runs were timed in batches of different sizes"
+
+
 @pytest.mark.usefixtures("with_page")
 def test_a_batch_that_does_not_fit_twice_is_halved_and_named(run, clock):
     saved = run("cache=full,sink", *TALK, "runner.batch_size=3")

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from harness import devices as memory
+from harness.analysis.intervals import Estimate
+from harness.analysis.standings import Contender
 from harness.engine import loaded_model
 from harness.providers.local import memory as batch_size
 from tests.driving import edit_journal, journal, manifest, run_folder, tokens_by_turn, write_prompts
@@ -82,6 +84,10 @@ def test_caches_never_share_and_each_gets_the_batch_that_it_can_hold(run, monkey
     sizes = results.turns.groupby("cache")["batch_size"].max()
     assert 1 < sizes["full"] < sizes["sink"]
     assert not results.turns["shared_batch"].any()
+    assert any(f"use runner.batch_size={sizes['full']:.0f}." in caveat for caveat in results.caveats)
+    full, sink = (Contender(name, [run.run_id], Estimate(1.0)) for name, run in zip("ab", results.runs, strict=True))
+    for name, objection in (("peak_memory_bytes", "the runs had batches of different sizes"), ("cache_bytes", None)):
+        assert results.standings.verdict_by_intervals(name, [sink, full], lowest_first=True).objection == objection
     monkeypatch.setattr(batch_size, "free_bytes", lambda device: 1)
     assert set(run(*common, "prompts.limit=2").turns["batch_size"]) == {1}
 
@@ -123,9 +129,22 @@ def test_auto_backs_off_when_memory_runs_out_and_a_number_does_not(run, monkeypa
     results = run(*SMALL)
     assert tokens_by_turn(results) == expected
     assert manifest(results)["batch_limit"] == 2
-    assert any("Memory held some batches" in caveat for caveat in results.caveats)
+    assert not any("Memory held" in caveat for caveat in results.caveats)  # shared batches have no times to compare
     fixed = run(*SMALL, "seed=0", "runner.batch_size=3").summary
     assert (fixed["status"].item(), "Lower runner.batch_size" in fixed["error"].item()) == ("failed", True)
+
+
+def test_a_group_that_backs_off_leaves_the_next_its_own_batch(run, monkeypatch):
+    forward = PackedBackend.forward
+
+    def cramped(self, feeds):
+        if len(feeds) > 2 and feeds[0].cache.retention.is_plain:
+            exhaust_a_gpu()
+        return forward(self, feeds)
+
+    monkeypatch.setattr(PackedBackend, "forward", cramped)
+    results = run("cache=full,sink", "cache.budget=8", "prompts.limit=4", "sampling.max_new_tokens=1")
+    assert results.turns.groupby("cache")["batch_size"].max().to_dict() == {"full": 2, "sink": 4}
 
 
 def test_a_run_goes_on_without_its_reservation_when_memory_runs_out(run, monkeypatch):

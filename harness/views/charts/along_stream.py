@@ -12,7 +12,7 @@ from matplotlib.ticker import StrMethodFormatter
 from harness.analysis.breakdown import has_needles
 from harness.analysis.comparison import AlignedPair
 from harness.analysis.results import Results
-from harness.analysis.timing import disturbance_of
+from harness.analysis.timing import disturbance_of, unlike_batches_caveat
 from harness.records import FIRST_SHOWN, TurnRecord
 from harness.store.saved_run import SavedRun
 from harness.views.charts.base import (
@@ -82,7 +82,7 @@ def along_stream(results: Results) -> Iterator[Chart]:
     busy = [results.labels[run.run_id] for run in runs if run.run_id in timed and disturbance_of(run)]
     if busy:
         caption += f" The machine was busy during {listed_or_counted(busy, 'run')}."
-    yield from _line_chart(results, _TIME, caption, timed)
+    yield from _line_chart(results, _TIME, paragraph(caption, unlike_batches_caveat(runs) or ""), timed)
 
     caption = "The size of the keys and values along one conversation, the longest."
     yield from _line_chart(results, _MEMORY, caption, _sizes_of_longest(runs))

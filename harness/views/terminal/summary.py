@@ -21,6 +21,7 @@ from harness.store.layout import REPORT
 from harness.views.display import (
     THROUGHPUT_NOTE,
     Rows,
+    batch_remarks,
     busy_remark,
     comparison_remark,
     entries,
@@ -199,6 +200,7 @@ def _summary(results: Results) -> RenderableType:
     if any(column.is_per_batch for column in columns):
         left_out.add("mean_nll")
     columns = [column for column in columns if column.in_terminal and column.name not in left_out]
+    batches = batch_remarks(results.runs)
     labels = []
     for row in summary:
         name = results.labels[row["run_id"]]
@@ -209,7 +211,7 @@ def _summary(results: Results) -> RenderableType:
             label = label_with(name, "overflow", style="red")
         else:
             label = label_with(name, EVICTED_NOTHING if evicted_nothing(run) else "")
-        labels.append(label + label_with("", busy_remark(run)))
+        labels.append(label + label_with("", busy_remark(run), batches.get(run.run_id, "")))
     columns = fitting_columns(summary, columns, labels, _SPARE_COLUMNS)
     rows = [without_intervals(row) for row in entries(summary, columns)]
     return number_table(["run"], headings_of(columns), labels, rows)
