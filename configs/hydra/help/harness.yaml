@@ -26,7 +26,7 @@ template: |
 
   Flags
     -m, --multirun      sweep over comma-separated values, range() and glob()
-    --dry-run           show the runs and the first prompt, and stop
+    --dry-run           show the runs, first prompt, memory and disk, and stop
     --config FILE       start from your YAML file or a saved config.yaml
     --KEY VALUE         set a key, with text as it is; this wins over all else
     --verbose           print each prompt as the model sees it
