@@ -8,7 +8,21 @@ from harness.errors import InputError, RunError
 if TYPE_CHECKING:
     from harness.analysis.results import Results
     from harness.analysis.run_diff import RunDiff
-    from harness.api import compare, diff, export, judge, list_runs, load, plot, report, rerun, resume, run, verify
+    from harness.api import (
+        compare,
+        diff,
+        export,
+        judge,
+        list_runs,
+        load,
+        plot,
+        read_turns,
+        report,
+        rerun,
+        resume,
+        run,
+        verify,
+    )
     from harness.commands.chat.session import ChatModel, Session
     from harness.commands.judging.command import JudgePlan
     from harness.commands.verification.verdicts import Verification
@@ -29,6 +43,7 @@ __all__ = [
     "list_runs",
     "load",
     "plot",
+    "read_turns",
     "report",
     "rerun",
     "resume",

@@ -8,6 +8,7 @@ from typing import Any, Literal, overload
 import pandas as pd
 
 from harness.analysis.decision import read_bounds
+from harness.analysis.long_columns import long_columns, with_whole_texts
 from harness.analysis.results import Results
 from harness.analysis.run_diff import RunDiff
 from harness.commands import analysis, listing
@@ -32,6 +33,7 @@ __all__ = [
     "list_runs",
     "load",
     "plot",
+    "read_turns",
     "report",
     "rerun",
     "resume",
@@ -78,6 +80,17 @@ def load(path: Place) -> Results:
     folder = Path(path).expanduser()
     listing.require_results(folder, "load")
     return Results(folder)
+
+
+def read_turns(*paths: Place, id: str | int) -> pd.DataFrame:
+    """One prompt's rows of the results' `turns`. It holds no other prompt's whole text, as that table does."""
+    folders = _folders(paths)
+    analysis.require_sources(folders, None, "read_turns")
+    results = Results(*folders)
+    rows = results.brief_turns[results.brief_turns["prompt_id"] == str(id)]
+    if rows.empty:
+        raise InputError(f"No run has a prompt with the id {id}. The ids are in the column prompt_id of turns.csv.")
+    return with_whole_texts(rows, long_columns(results.runs))
 
 
 def list_runs(path: Place | None = None) -> pd.DataFrame:

@@ -105,6 +105,8 @@ def test_the_page_s_command_and_its_python_give_a_turn_that_it_lacks_whole(large
     exec(page.inner_text("#show-python"), names)
     rows = names["rows"][["prompt", "final_response"]].to_numpy().tolist()
     assert rows == [[prompt_of(name), answer_of(name, run)] for run in range(RUNS)]
+    with pytest.raises(harness.InputError, match="No run has a prompt with the id 5"):
+        harness.read_turns(large.path, id=5)
 
 
 def test_show_picks_a_turn_and_says_what_it_cannot_find(cache_sweep, cli):

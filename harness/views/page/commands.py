@@ -17,7 +17,7 @@ from harness.analysis.run_state import answering_runs
 from harness.config.overrides import spelled
 from harness.files.user_code import is_user_code
 from harness.metrics.requested import metric_entries
-from harness.store.layout import TURNS_PARQUET, is_run, sweep_folder
+from harness.store.layout import is_run, sweep_folder
 from harness.store.saved_run import SavedRun
 from harness.wording import counted, listed
 
@@ -104,8 +104,8 @@ class PageCommands:
         return _as_lines([["show", *(str(source.path) for source in self._sources), f"--id={prompt_id}"]])
 
     def to_read_in_python(self, prompt_id: str) -> str:
-        file = str(self._results.path / TURNS_PARQUET)
-        return f"import pandas; rows = pandas.read_parquet({file!r}, filters=[('prompt_id', '==', {prompt_id!r})])"
+        places = ", ".join(repr(str(source.path)) for source in self._sources)
+        return f"import harness; rows = harness.read_turns({places}, id={prompt_id!r})"
 
     def remarks(self) -> list[str]:
         """Says what the sweep's own command needs beside the harness, and what it cannot repeat."""
