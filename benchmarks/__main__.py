@@ -27,6 +27,7 @@ _BENCHMARKS = {
         processes.sweep,
         processes.batched_sweep,
         processes.shared_batches,
+        processes.comparison_cost,
         loaded.conversation,
         loaded.scoring,
         loaded.long_stream,

@@ -28,6 +28,13 @@ _SCRIPT = str(Path(__file__).with_name("peers") / "sweep_script.py")
 _NEW_TOKENS = 64
 _CELLS = {"temperature": "0.4,0.7,1.0,1.3", "top_p": "0.9,0.95"}
 _ONE_CELL = {"temperature": "0.7", "top_p": "0.9"}
+_CONTEXT_TOKENS = 640
+_METHODS = (
+    "cache=full,sink,snapkv,keydiff,expected_attention,tova",
+    "cache.ratio=0.25,0.5,0.75",
+    "cache.schedule=before_question",
+    "sampling.max_new_tokens=12",
+)
 
 
 class Ended(NamedTuple):
@@ -134,6 +141,26 @@ def shared_batches(setting: Setting) -> Iterator[Result]:
     figures = interleaved(contenders, setting.rounds)
     shared = figures.pop("`runner.batch_size=auto`")
     return (Result("7 runs of 8 turns in shared batches", peer, "s", shared, apart) for peer, apart in figures.items())
+
+
+def comparison_cost(setting: Setting) -> Iterator[Result]:
+    text, _ = setting.text_of(4 * _CONTEXT_TOKENS)
+    length = len(text) // 4
+    records = [{"context": text[start * length :][:length], "question": "What is asked first?"} for start in range(4)]
+    prompts = setting.scratch / "contexts.json"
+    prompts.write_text(json.dumps(records))
+
+    def seconds(is_whole: bool) -> float:
+        out = tempfile.mkdtemp(dir=setting.scratch)
+        extras = (f"runner.{key}={is_whole}" for key in ("compare", "report"))
+        ended = _python([_RUN, "-m", *_METHODS, "model.device=cpu", f"prompts.path={prompts}", *extras, f"out={out}"])
+        figures = harness.load(out).comparison[["kl", "decode_speed_ratio"]]
+        assert figures.notna().sum().tolist() == [15 * is_whole] * 2
+        return ended.seconds
+
+    contenders = {"whole": partial(seconds, True), "bare": partial(seconds, False)}
+    whole, bare = interleaved(contenders, setting.rounds).values()
+    yield Result("16 caches on 4 contexts, compared and reported", "their answers alone", "s", whole, bare, "0.5")
 
 
 def memory(setting: Setting) -> Iterator[Result]:

@@ -76,10 +76,10 @@ def test_no_context_is_read_or_compressed_again(run, contexts, fed, monkeypatch)
     assert len(compressions) == alone[1]
 
 
-def test_a_run_with_times_of_its_own_is_compared_afterwards(run, contexts, monkeypatch):
-    monkeypatch.setattr(in_batch, "teacher_force", lambda *_, **__: pytest.fail("it would raise the run's peak"))
-    sweep = ("cache=full,keydiff", "cache.ratio=0.5", "cache.schedule=before_question", "runner.compare=true")
-    assert run(contexts, *sweep, *ANSWERS).comparison["kl"].notna().all()
+@pytest.mark.parametrize("why", [("cache=full,keydiff", "cache.ratio=0.5"), ("prompts.conversation=continuous",)])
+def test_a_run_with_times_of_its_own_or_a_long_conversation_is_compared_afterwards(run, contexts, monkeypatch, why):
+    monkeypatch.setattr(in_batch, "teacher_force", lambda *_, **__: pytest.fail("it was compared in its batch"))
+    assert run(contexts, *METHODS, *why, "runner.compare=true").comparison["kl"].notna().all()
 
 
 def test_a_lack_of_memory_leaves_it_for_later_and_spares_the_batch(run, contexts, monkeypatch):

@@ -92,7 +92,7 @@ class InBatchComparison:
         for run, number, script in scripts:
             compared = self._compared.get(run)
             turns = compared and compared.baseline.conversation(number, run.driver.turns_in(number))
-            if compared and turns:
+            if compared and turns and _is_mostly_first_prompt(turns):
                 sha256 = conversation_sha256(compared.baseline.run, turns)
                 if sha256 not in compared.stored:
                     conversation = conversations.setdefault(sha256, _Conversation(turns, sha256))
@@ -161,3 +161,9 @@ def _prefill_serves(run: PlannedRun, pair: Pair) -> bool:
     retention = run.spec.cache.retention()
     is_same_model = pair.run.spec.model == pair.baseline.spec.model
     return retention.shares_prefill and not retention.bits and is_same_model and run.spec.sampling.num_beams == 1
+
+
+def _is_mostly_first_prompt(turns: Sequence[TurnRecord]) -> bool:
+    """Otherwise little is saved here, and the later pass is faster, since it feeds many conversations at once."""
+    tokens = sum(turn.context_tokens - turn.kept_tokens + len(turn.response_ids) for turn in turns)
+    return 2 * turns[0].context_tokens >= tokens
