@@ -87,7 +87,7 @@ def test_a_terminal_that_lacks_a_character_gets_its_escape(cli):
 
 
 def test_a_failed_run_exits_with_one(cli, monkeypatch):
-    monkeypatch.setattr(GenerateDriver, "scripts", lambda self, bench: 1 / 0)
+    monkeypatch.setattr(GenerateDriver, "converse", lambda *_: 1 / 0)
     status, out, err = cli()
     assert status == 1
     assert "full (failed)" in out

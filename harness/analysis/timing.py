@@ -55,8 +55,19 @@ def unlike_batch_limit(runs: Sequence[SavedRun]) -> int | None:
         for run in runs
         if run.turns and run.capabilities.has_cache and has_own_times(run) and run.spec.runner.batch_size == "auto"
     ]
-    lowest = min(filter(None, (run.manifest.batch_limit for run in timed)), default=None)
-    return lowest if lowest and any(run.largest_batch > lowest for run in timed) else None
+    lowest = min(filter(None, map(_batch_limit, timed)), default=None)
+    return lowest if lowest and len(timed) > 1 and any(run.largest_batch > lowest for run in timed) else None
+
+
+def _batch_limit(run: SavedRun) -> int | None:
+    """A batch holds no more than one worker's share."""
+    limit = run.manifest.batch_limit
+    workers = len({attempt.worker for attempt in run.manifest.attempts})
+    return min(limit, math.ceil(_conversations(run) / workers)) if limit and workers > 1 else limit
+
+
+def _conversations(run: SavedRun) -> int:
+    return len({turn.conversation for turn in run.turns})
 
 
 def unlike_batches_caveat(runs: Sequence[SavedRun]) -> str | None:
@@ -64,8 +75,8 @@ def unlike_batches_caveat(runs: Sequence[SavedRun]) -> str | None:
     if lowest is None:
         return None
     return (
-        f"Memory held some batches to {lowest}, and others were larger, so these runs' own times and peak memory do "
-        f"not compare. To measure them alike, use runner.batch_size={lowest}."
+        f"Memory, or a worker's share, held some batches to {lowest}, and others were larger, so these runs' own times "
+        f"and peak memory do not compare. To measure them alike, use runner.batch_size={lowest}."
     )
 
 
@@ -82,8 +93,7 @@ def took_turns(runs: Sequence[SavedRun]) -> bool:
 
 def timed_rows(pair: Pair) -> int:
     """The rows of the fullest batch that both runs had, or would have had without other runs beside them."""
-    conversations = len({turn.conversation for turn in pair.run.turns})
-    return min(conversations, math.ceil(pair.run.largest_batch), math.ceil(pair.baseline.largest_batch))
+    return min(_conversations(pair.run), math.ceil(pair.run.largest_batch), math.ceil(pair.baseline.largest_batch))
 
 
 def awaits_timing(pair: Pair) -> bool:

@@ -63,7 +63,12 @@ def run_on_workers(out: Path, cells: Sequence[Cell], plan: Plan, plugins: Plugin
     count = worker_count(list(left), plugins)
     observer.note(f"Starting {counted(count, 'worker')} through {plugins.launcher}.")
     observer.planned(sum(left.values()), turns_to_compare(plan))
-    return _until_done(_run_cells, out, cells, count, plugins, observer)[0]
+
+    def is_done() -> bool:
+        return not Plan(plan.by_cell, {run.run_id: run for run in list_runs(out)}).unfinished()
+
+    by_worker = _until_done(_run_cells, out, cells, count, plugins, observer, is_done)
+    return by_worker[0] if by_worker else [run.run_id for run in plan.by_cell]
 
 
 def check_on_worker(out: Path, cells: Sequence[Cell], plugins: Plugins) -> list[RunCheck]:
@@ -134,10 +139,12 @@ def _until_done(
     count: int,
     plugins: Plugins,
     observer: Observer,
+    is_done: Callable[[], bool] = lambda: False,
 ) -> list[T]:
     """Launches the workers, and does so again after one was killed, as long as they get anything done.
 
-    Those that survive take over what they can. Under joblib none does, since it ends them all.
+    Those that survive take over what they can. Under joblib none does, since it ends them all. It gives
+    nothing if they have left no work.
     """
     fruitless = 0
     for number in itertools.count(2):
@@ -149,6 +156,8 @@ def _until_done(
             except WorkerLostError as error:
                 lost = error
             _wait_for_workers(out, launch, count)
+        if is_done():
+            return []
         fruitless = 0 if progress.is_set() else fruitless + 1
         if fruitless == _MOST_FRUITLESS_LAUNCHES:
             break

@@ -18,7 +18,7 @@ from harness.runner.recorder import RunRecorder, Worker, initial_manifest, saved
 from harness.runner.shares import Group, Share, all_parts, divide, groups_of
 from harness.store.claims import wait_for_others
 from harness.store.layout import folder_lock, run_path
-from harness.store.saved_run import SavedRun, add_run, list_runs, open_run
+from harness.store.saved_run import add_run, list_runs, open_run
 
 
 def add_runs(out: Path, cells: Sequence[Cell], plan: Plan, planner: Planner) -> Plan:
@@ -86,18 +86,13 @@ class SweepRunner:
             recorders = []
             for run in filter(self._left.__contains__, group):
                 saved = open_run(run_path(self._out, run.run_id))
-                if not self._is_dealt_with(run, saved):
+                if not (self._worker.has_seen_fail(saved.manifest) or run.is_finished(saved)):
                     recorders.append(RunRecorder(run, saved, self._observer, self._worker, parts))
                     held.callback(recorders[-1].close)
             claimed = [recorder for recorder in recorders if recorder.claim_first()]
             if claimed:
                 self._carry_out(claimed)
             return [recorder.run for recorder in recorders if recorder.is_open and recorder.had_company]
-
-    def _is_dealt_with(self, run: PlannedRun, saved: SavedRun) -> bool:
-        launch = self._worker.launch
-        has_failed_here = launch and saved.manifest.status == "failed" and saved.manifest.failed_in_launch == launch
-        return bool(has_failed_here) or run.is_finished(saved)
 
     def _carry_out(self, recorders: Sequence[RunRecorder]) -> None:
         first = self._started + 1

@@ -45,6 +45,10 @@ class Worker:
     on_machine: int = 1
     launch: str | None = None
 
+    def has_seen_fail(self, manifest: Manifest) -> bool:
+        """Whether the run has failed in this launch, which then does not try it again."""
+        return self.launch is not None and manifest.status == "failed" and manifest.failed_in_launch == self.launch
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -135,8 +139,9 @@ class RunRecorder:
             manifest.weights_bytes = setup.weights_bytes
             manifest.placement = setup.placement
             manifest.batch_limit = batch_limit
-            manifest.status = "running"
-            manifest.error = manifest.traceback = manifest.ended = None
+            if not self._worker.has_seen_fail(manifest):
+                manifest.status = "running"
+                manifest.error = manifest.traceback = manifest.ended = None
             self._end_if_whole()
         for note in notes:
             self.note(note)

@@ -127,10 +127,10 @@ def test_no_saved_file_holds_the_environment(run, monkeypatch):
     monkeypatch.setenv("UNREMARKABLE", "a value under an innocent name")
     out = run(*QUICK).path
 
-    def refused(self, bench):
+    def refused(self, index, hooks):
         raise OSError(f"401 for Bearer {os.environ['HF_TOKEN']} through http://me:hunter2@127.0.0.1:9")
 
-    monkeypatch.setattr(GenerateDriver, "scripts", refused)
+    monkeypatch.setattr(GenerateDriver, "converse", refused)
     error = run(*QUICK, "cache=sink", f"out={out}").summary["error"][1]
     assert error == "OSError: 401 for Bearer [HF_TOKEN] through http://[login]@127.0.0.1:9"
     with pytest.raises(InputError, match="HF_TOKEN"):

@@ -111,7 +111,7 @@ def kill_sweep(kill, tmp_path):
 
 def test_while_generating(kill_sweep, tiny_folder, soak):
     sweep = [*LOCAL, f"model.name={tiny_folder}", "cache=full,sink", "cache.budget=24"]
-    phases = kill_sweep(sweep, 55 if soak else 2, SAVES_TURN, 5000)
+    phases = kill_sweep(sweep, 55 if soak else 2, SAVES_TURN, 12000)
     assert phases["generating"] > 0.7 * phases.total()
 
 

@@ -7,7 +7,7 @@ import torch
 
 import harness
 from harness.cache import H2O, KNorm, Retention, Sink, SnapKV
-from harness.providers.local import paired_timing, teacher_forcing
+from harness.providers.local import teacher_forcing, timing_plan
 from harness.providers.local.cache_sizes import Extent, Load, ModelShape
 from harness.providers.local.forcing_memory import plan_groups
 from tests.driving import write_prompts
@@ -32,7 +32,8 @@ WEIGHTS_AND_CONTEXT = 16.06e9 + 0.6e9
 @pytest.fixture(scope="module", autouse=True)
 def few_laps():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(paired_timing, "PLACES", 3)
+        patch.setattr(timing_plan, "PLACES", 3)
+        patch.setattr(timing_plan, "_decodes_by_size_alone", lambda run: False)  # so that three pairs are timed
         yield
 
 

@@ -14,7 +14,7 @@ from harness.commands.sweeps import preview
 from harness.errors import WorkerLostError
 from harness.providers.local import teacher_forcing
 from harness.runner.cells import CellReader
-from harness.runner.recorder import Worker
+from harness.runner.recorder import RunRecorder, Worker
 from harness.runner.shares import divide, groups_of
 from harness.store.claims import Claim
 from harness.store.folders import claim_folder
@@ -157,3 +157,27 @@ def test_launches_that_get_nothing_done_are_given_up(run, one_by_one):
     with pytest.raises(RunError, match="A worker of joblib failed: it was killed"):
         run(*SAMPLED, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
     assert one_by_one.launches == 6
+
+
+def test_one_worker_s_failure_outlasts_another_that_was_loading_its_model(sweep, tmp_path, monkeypatch):
+    worker, begin = partial(Worker, count=2, on_machine=2, launch="one"), RunRecorder.begin
+
+    def after_a_failure(recorder, *given):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(RunRecorder, "begin", lambda *_: 1 / 0)
+            work_as(worker(1), sweep)
+        return begin(recorder, *given)
+
+    monkeypatch.setattr(RunRecorder, "begin", after_a_failure)
+    work_as(worker(0), sweep)
+    (row,) = harness.load(tmp_path / "o").summary.to_dict("records")
+    assert (row["status"], row["turns"], "division by zero" in row["error"]) == ("failed", 6, True)
+
+
+def test_no_worker_is_launched_for_nothing_and_a_divided_run_s_times_are_no_whole_run_s(run, one_by_one, tmp_path):
+    sweep = (*SAMPLED, "cache.budget=16", f"out={tmp_path / 'o'}")
+    run(*sweep, "cache=window")
+    one_by_one.lost = [[2]]  # once the other two have done all
+    results = run(*sweep, "cache=sink", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
+    assert (one_by_one.launches, results.summary["status"].tolist()) == (1, ["done", "done"])
+    assert any("held some batches to 3" in caveat for caveat in results.caveats)
