@@ -14,7 +14,7 @@ from harness.errors import InputError, writing
 from harness.files.secrets import first_secret, json_without_secrets, key_line, without_secrets
 
 _SOURCE_SUFFIXES = (".py", ".jinja")
-_QUICK_GZIP = 4  # a few times faster than the default level, for 5% more bytes
+QUICK_GZIP = 4  # a few times faster than the default level, for 5% more bytes
 
 # Waiting for the disk after every line would slow a large batch, whose turns end by the hundred.
 _SYNC_AFTER_S = 2.0
@@ -48,7 +48,7 @@ def write_pinned(path: Path, lines: Iterable[str]) -> None:
     """Writes lines of JSON that their hash pins, so a secret is refused. They are gzipped if the name says so."""
     with replacing(path) as unfinished, unfinished.open("wb") as file:
         with (
-            gzip.GzipFile("", "wb", _QUICK_GZIP, file, mtime=0) if path.suffix == ".gz" else nullcontext(file) as target
+            gzip.GzipFile("", "wb", QUICK_GZIP, file, mtime=0) if path.suffix == ".gz" else nullcontext(file) as target
         ):
             for line in lines:
                 if json_without_secrets(line) != line:

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt
 from harness.content import Content, Json, Source, Text, TokenIds
 from harness.errors import InputError, writing
 from harness.files.secrets import json_without_secrets, without_secrets
-from harness.files.writing import write_shared
+from harness.files.writing import QUICK_GZIP, write_shared
 from harness.store.layout import CONTEXTS, sweep_folder
 from harness.store.parsing import read_stored
 
@@ -125,7 +125,7 @@ class Contexts:
             return
         with writing(self.folder):
             self.folder.mkdir(exist_ok=True)
-        write_shared(file, gzip.compress(data, compresslevel=6, mtime=0))
+        write_shared(file, gzip.compress(data, QUICK_GZIP, mtime=0))
 
 
 def held_once(content: _Kind) -> _Kind:

@@ -167,9 +167,10 @@ class GenerateDriver(EngineDriver):
             )
 
 
-def _context_of(prompt: Prompt) -> str | None:
+def _context_of(prompt: Prompt) -> int | None:
+    """A hash, or each run would hold a copy of every context."""
     message = prompt.turns[0]
-    return None if message.context_end is None else message.text[: message.context_end]
+    return None if message.context_end is None else hash(message.text[: message.context_end])
 
 
 def _no_cache() -> Cache:
