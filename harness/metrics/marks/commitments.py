@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from harness.metrics.parsing import FUNCTIONS, spaced
@@ -205,6 +206,7 @@ def sentences(text: str) -> list[str]:
     return [sentence.strip() for sentence in parts if sentence.strip("*` ")]
 
 
+@lru_cache(maxsize=64)
 def asserted(sentence: str) -> str:
     """Leaves out reasons, refusals and others' views, and all of a question, an offer or a check."""
     return "" if _ASIDE.search(sentence) else _UNASSERTED.sub("", sentence)

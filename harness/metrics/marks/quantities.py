@@ -211,6 +211,7 @@ def _results(clause: str, formula: str | None) -> list[str]:
     return found[-(len(_quantities(clause.rpartition("=")[2], formula)) or 1) :]
 
 
+@lru_cache(maxsize=64)  # several rules look at one clause
 def _quantities(text: str, formula: str | None = None) -> list[str]:
     for spelling, plain in _SPELLINGS:
         text = re.sub(spelling, plain, text)
