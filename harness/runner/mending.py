@@ -9,7 +9,7 @@ from harness.records import TurnRecord
 from harness.runner.driver import Driver
 from harness.runner.plan import Plan
 from harness.store.contexts import Contexts, is_whole
-from harness.store.journal import JournalReader, refers_to_contexts
+from harness.store.journal import read_journal, refers_to_contexts
 from harness.store.layout import CONTEXTS
 from harness.store.turn_lines import contents_of
 from harness.wording import Note, counted
@@ -24,7 +24,7 @@ def mend_contexts(plan: Plan, note: Note) -> None:
             continue
         contexts = Contexts(saved.path)
         by_conversation = defaultdict(list)
-        for turn in JournalReader(saved.path).new_turns():
+        for turn in run.driver.resumable(read_journal(saved.path).turns):
             by_conversation[turn.conversation].append(turn)
         for turns in by_conversation.values():
             for number, turn in enumerate(turns):

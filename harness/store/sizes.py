@@ -2,16 +2,16 @@
 
 from harness.content import Text, TokenIds
 
-# Bytes, as measured on English prose and a vocabulary of 49,000 tokens.
-_PACKED_CHARACTER = 0.42
-_PACKED_ID = 2.1
+# Bytes, as measured on that benchmark. English prose packs a little better.
+_PACKED_CHARACTER = 0.48
+_PACKED_ID = 1.7
 _INLINE_ID = 5.0
 _FILE = 2048  # half a block is lost to each
 _TURN = 2600  # in the journal and the tables, without its prompt and tokens
-_HELD = 1200  # which tokens a cache kept
-_ANSWER_TOKEN = 105
-_COMPARED_TURN = 450
-_COMPARED_TOKEN = 66
+_HELD = 1070  # which tokens a cache kept
+_ANSWER_TOKEN = 109
+_COMPARED_TURN = 370
+_COMPARED_TOKEN = 69
 _CSV_PROMPT = 650
 _RUN = 30_000
 _REPORT = 3_000_000
@@ -30,11 +30,11 @@ def folder_bytes(
     """
     characters_each = characters / max(1, prompts)
     tokens_each = tokens / max(1, prompts)
-    size = characters * (1 + _PACKED_CHARACTER)  # the copy of the prompts, and turns.parquet
+    size = characters * _PACKED_CHARACTER  # turns.parquet
     if characters_each > Text.most_inline:
-        size += characters * _PACKED_CHARACTER + prompts * _FILE + turns * _CSV_PROMPT
+        size += 2 * characters * _PACKED_CHARACTER + prompts * _FILE + turns * _CSV_PROMPT  # prompts/ and contexts/
     else:
-        size += turns * characters_each * 2  # the journal and turns.csv
+        size += characters + turns * characters_each * 2  # prompts/, the journal and turns.csv
     if tokens_each > TokenIds.most_inline:
         size += tokens * _PACKED_ID + prompts * _FILE
     else:

@@ -62,9 +62,9 @@ OF_THE_BATCH = "(ttft_s|latency_s|decode_tokens_per_s|peak_memory_bytes).*"
 
 
 @pytest.fixture
-def features(tmp_path, monkeypatch):
-    """The sample with every stored feature, as the working folder."""
-    sample = shutil.copytree(HERE / "2_features", tmp_path / "sample")
+def features(request, tmp_path, monkeypatch):
+    """A sample with every stored feature, as the working folder."""
+    sample = shutil.copytree(HERE / getattr(request, "param", "2_features"), tmp_path / "sample")
     monkeypatch.syspath_prepend(sample)
     monkeypatch.chdir(sample)
     yield sample
@@ -98,6 +98,20 @@ def test_every_stored_feature_resumes_and_verifies(features, name):
     assert list(harness.resume(name, moved, trust_code=True).summary["run_id"]) == [
         run.saved_run_id for run in verification.runs
     ]
+
+
+@pytest.mark.parametrize("features", [str(FORMAT_VERSION)], indirect=True)
+def test_the_present_format_reports_resumes_and_verifies(features, no_page):
+    assert all(harness.load(name).completeness.is_complete for name in FOLDERS)
+    for name in ("ratios", "long"):
+        before = stored_tables(features / name)
+        harness.report(name)
+        for file, table in stored_tables(features / name).items():
+            pd.testing.assert_frame_equal(table[before[file].columns], before[file], obj=file)
+    moved = ["model.name=model", "runner.report=false"]
+    assert harness.verify("long", [*moved, "out=again"]).verdict in ("identical", "equal up to near ties")
+    shutil.rmtree("long/contexts")
+    assert list(harness.resume("long", moved).turns["prompt"]) == list(before["turns.parquet"]["prompt"])
 
 
 def test_a_served_sample_verifies(features):

@@ -16,12 +16,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import harness
+from benchmarks import large_study, made_up_study
 from harness import InputError
 from harness.analysis import long_columns
 from harness.records import PromptSpan
 from harness.store import contexts
 from harness.store.journal import append_turn, read_journal
 from harness.store.saved_run import list_runs
+from harness.store.sizes import folder_bytes
 from tests.driving import edit_journal, stored_ids
 
 pytestmark = pytest.mark.usefixtures("no_page")
@@ -154,6 +156,29 @@ def test_resume_mends_the_contexts_and_keeps_the_turns(out, damage):
         harness.verify(out, [*MOVED, f"out={out.parent / 'again'}"]) if damage is None else harness.report(out)
     harness.resume(out, MOVED)
     assert (files_of(out), files_of(out, "runs/*/journal.jsonl")) == (before, journals)
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        ["task=score", f"prompts.message={'So it goes. ' * 200}"],
+        ["task=speed", "task.lengths=[600]", "task.repeats=2", "sampling.max_new_tokens=2"],
+    ],
+)
+def test_other_tasks_are_mended_too(run, no_table_files, task):
+    out = run(*task, "runner.on_overflow=continue").path
+    before = files_of(out)
+    shutil.rmtree(out / "contexts")
+    harness.resume(out, ["runner.report=false"])
+    assert files_of(out) == before != {}
+
+
+def test_the_estimate_of_a_folder_s_size_holds(tmp_path):
+    _, out = made_up_study.build(tmp_path, prompts=13, tokens=8000)
+    harness.report(out)
+    of_nothing = folder_bytes(prompts=0, characters=0, tokens=0, runs=0, turns=0, answer_tokens=0, compared_runs=0)
+    size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
+    assert large_study.estimated_bytes(out) - of_nothing == pytest.approx(size, rel=0.1)
 
 
 @pytest.mark.parametrize("key", ["sha256", "context"])
