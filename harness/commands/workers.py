@@ -29,7 +29,7 @@ from harness.config.interpolation import escape_interpolation
 from harness.config.launchers import Plugins
 from harness.devices import release, take_share, usable_cores
 from harness.engine.loaded_model import ModelSlot
-from harness.errors import InputError, RunError, WorkerLostError, first_line
+from harness.errors import InputError, RunError, WorkerLostError, first_line, writing
 from harness.providers.local.sides import SavedSides
 from harness.providers.local.teacher_forcing import TeacherForcingPass, waiting_pairs
 from harness.providers.local.timing_plan import Allowance
@@ -152,10 +152,13 @@ def _until_done(
         task = partial(_work, work, out.absolute(), _packed(cells), count, plugins.is_remote, launch)
         with _watching(out, observer) as progress:
             try:
-                return _launch(task, count, out, plugins)
+                returned = _launch(task, count, out, plugins)
             except WorkerLostError as error:
+                returned = None
                 lost = error
             _wait_for_workers(out, launch, count)
+        if returned is not None:
+            return returned
         if is_done():
             return []
         fruitless = 0 if progress.is_set() else fruitless + 1
@@ -167,8 +170,11 @@ def _until_done(
 
 def _wait_for_workers(out: Path, launch: str, count: int) -> None:
     for number in range(count):
-        with worker_lock(out, launch, number):
-            pass
+        lock = worker_lock(out, launch, number)
+        with writing(out):
+            lock.acquire()
+            lock.release()
+            Path(lock.lock_file).unlink()
 
 
 def _launch(work: Callable[[int], T], count: int, out: Path, plugins: Plugins) -> list[T]:
