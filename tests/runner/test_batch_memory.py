@@ -7,6 +7,7 @@ import pytest
 
 import harness
 from harness.providers.local import group_runner, lengths, memory
+from harness.providers.local.cache_sizes import Load
 from harness.records import Message
 from tests.conftest import UNADORNED
 from tests.driving import edit_journal, journal, run_folder
@@ -44,6 +45,7 @@ def watched(model, out, usable, *overrides):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(memory, "free_bytes", lambda device: 2 * usable)
         patch.setattr(group_runner, "warm_up", lambda *_: None)
+        patch.setattr(Load, "working_bytes", lambda *_, **__: 0)  # no pool holds these, so they would hide an error
         watch = PoolWatch(patch)
         fixed = ["model.device=cpu", "model.kernels=torch", "runner.chunk_size=128", "sampling.max_new_tokens=2"]
         results = harness.run([f"model.name={model}", f"out={out}", *UNADORNED, *fixed, *overrides])
@@ -54,24 +56,25 @@ def watched(model, out, usable, *overrides):
 @pytest.mark.parametrize(
     ("caches", "prompts", "turns", "tokens"),
     [
-        ("cache=full", 8, 1, 2400),
-        ("cache=sink cache.budget=48 sampling.samples=3", 4, 1, 1200),
-        ("cache=snapkv cache.budget=80 cache.schedule=after_prompt", 8, 1, 2800),
-        ("cache=h2o,knorm,keydiff cache.schedule=before_question cache.ratio=0.9", 4, 1, 3600),  # two copy the prefill
-        ("cache=knorm cache.ratio=0.8,0.9 cache.schedule=after_prompt template.history=render", 3, 2, 3600),
+        ("cache=full", 7, 1, 2400),
+        ("cache=sink cache.budget=48 sampling.samples=3", 4, 1, 800),
+        ("cache=snapkv cache.budget=80 cache.schedule=after_prompt", 7, 1, 2400),
+        # All but h2o copy the prefill, into a pool without statistics.
+        ("cache=h2o,knorm,keydiff,tova,random cache.schedule=before_question cache.ratio=0.95", 4, 1, 3600),
+        ("cache=knorm cache.ratio=0.8,0.9 cache.schedule=after_prompt template.history=render", 3, 2, 2800),
     ],
 )
 def test_the_pools_stay_within_the_usable_memory(wide, tmp_path, caches, prompts, turns, tokens):
     path = write_study(tmp_path / "p.jsonl", random.Random(caches), prompts, turns)
     results, used = watched(wide, tmp_path / "out", tokens * TOKEN_BYTES, f"prompts.path={path}", *caches.split())
     assert 1 < results.runs[0].manifest.batch_limit < len(results.turns) / turns
-    assert 0.25 < used <= 1
+    assert 0.3 < used <= 1
 
 
 def test_a_resume_that_leaves_each_row_a_prefill_of_its_own_takes_fewer_rows(wide, tmp_path):
     path = write_study(tmp_path / "p.jsonl", random.Random(0), prompts=5)
     shared = ("cache=knorm,keydiff", "cache.schedule=before_question", "cache.ratio=0.8,0.9")
-    sweep = (wide, tmp_path / "out", 3000 * TOKEN_BYTES, f"prompts.path={path}", *shared)
+    sweep = (wide, tmp_path / "out", 2000 * TOKEN_BYTES, f"prompts.path={path}", *shared)
     results, _ = watched(*sweep)
     for run in range(4):
         edit_journal(run_folder(results, run), lambda turns, run=run: drop_every_fourth(turns, run))
