@@ -129,7 +129,7 @@ def test_auto_backs_off_when_memory_runs_out_and_a_number_does_not(run, monkeypa
     results = run(*SMALL)
     assert tokens_by_turn(results) == expected
     assert manifest(results)["batch_limit"] == 2
-    assert not any("held some batches" in caveat for caveat in results.caveats)  # shared batches have no times to compare
+    assert not any("held some batches" in caveat for caveat in results.caveats)  # shared batches have no times
     fixed = run(*SMALL, "seed=0", "runner.batch_size=3").summary
     assert (fixed["status"].item(), "Lower runner.batch_size" in fixed["error"].item()) == ("failed", True)
 
