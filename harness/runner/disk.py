@@ -128,10 +128,7 @@ def _free_bytes(place: Path) -> int | None:
         usage = shutil.disk_usage(_existing(place))
     except OSError:
         return None
-    if not usage.total:  # as some mounts of object stores say
-        return None
-    has_reserve = hasattr(os, "geteuid") and os.geteuid() == 0  # root may fill the blocks that are kept back
-    return usage.total - usage.used if has_reserve else usage.free
+    return usage.free if usage.total else None  # some mounts of object stores say that they have no size
 
 
 def _may_compress(place: Path) -> bool:
