@@ -286,6 +286,11 @@ class TurnRecord:
         return self.kept_tokens + len(self.added)
 
     @property
+    def new_tokens(self) -> int:
+        """What it added to its conversation's stream."""
+        return len(self.added) + len(self.response_ids)
+
+    @property
     def has_token_ids(self) -> bool:
         return self.served is None
 

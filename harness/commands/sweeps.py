@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -26,11 +26,11 @@ from harness.runner.cells import Cell, CellReader, requested_metrics, require_ob
 from harness.runner.disk import DiskNeed
 from harness.runner.mending import mend_contexts
 from harness.runner.notices import environment_notices, plan_notices
-from harness.runner.plan import Plan
+from harness.runner.plan import Plan, PlannedRun
 from harness.schema import replaced
 from harness.store.folders import require_usable
 from harness.store.layout import is_run, run_of_config, sweep_folder
-from harness.store.saved_run import list_runs, require_runs
+from harness.store.saved_run import SavedRun, list_runs, require_runs
 from harness.views.page.writing import remove_report, write_report
 from harness.views.terminal.progress import TerminalObserver
 
@@ -88,6 +88,7 @@ class _Prepared:
     metrics: list[RequestedMetric]
     executor: Executor
     plan: Plan
+    left: Mapping[PlannedRun, int]  # the turns that each run lacked as the command began
     started: float  # by time.monotonic
 
 
@@ -137,7 +138,7 @@ def _prepare(sweep: Sweep, outline: Callable[[Sequence[Cell]], None] | None = No
         if not sweep.plugins.launches:
             for note in environment_notices(plan):
                 observer.note(note)
-        yield _Prepared(observer, reader, cells, metrics, executor, plan, started)
+        yield _Prepared(observer, reader, cells, metrics, executor, plan, plan.unfinished(), started)
 
 
 def _begin(sweep: Sweep, prepared: _Prepared, purpose: Purpose) -> None:
@@ -179,7 +180,7 @@ def _carry_out(sweep: Sweep, prepared: _Prepared, purpose: Purpose) -> Outcome:
     is_scored = _score(prepared.metrics, out, run_ids, observer)
     saved = list_runs(out)
     if any(cell.runner.compare for cell in sweep.cells):
-        executor.compare(prepared.cells, plan, saved, run_ids, time.monotonic() - prepared.started)
+        executor.compare(prepared.cells, plan, saved, run_ids, _seconds_so_far(prepared, saved))
 
     observer.planned(0)
     report = partial(_report, observer) if any(cell.runner.report for cell in sweep.cells) else _no_report
@@ -189,6 +190,14 @@ def _carry_out(sweep: Sweep, prepared: _Prepared, purpose: Purpose) -> Outcome:
         verification = Verification(executor.verify(prepared.cells, plan), results)
         save_verification(results.path, verification)
     return Outcome(results, frozenset(run_ids), verification, best_trials, is_scored)
+
+
+def _seconds_so_far(prepared: _Prepared, saved: Sequence[SavedRun]) -> float:
+    """This command's time, and that of the turns which earlier commands made of its runs."""
+    before = {run.run_id: run.driver.turn_count - prepared.left.get(run, 0) for run in prepared.plan.runs}
+    resumed = (run for run in saved if before.get(run.run_id) and run.turns)
+    earlier_s = sum((run.step_seconds or 0) * before[run.run_id] / len(run.turns) for run in resumed)
+    return time.monotonic() - prepared.started + earlier_s
 
 
 def _score(metrics: Sequence[RequestedMetric], out: Path, run_ids: Sequence[str], observer: TerminalObserver) -> bool:

@@ -18,7 +18,8 @@ from harness.runner.recorder import RunRecorder, Worker, initial_manifest, saved
 from harness.runner.shares import Group, Share, all_parts, divide, groups_of
 from harness.store.claims import wait_for_others
 from harness.store.layout import folder_lock, run_path
-from harness.store.saved_run import add_run, list_runs, open_run
+from harness.store.manifest import read_manifest
+from harness.store.saved_run import SavedRun, add_run, list_runs, open_run
 
 
 def add_runs(out: Path, cells: Sequence[Cell], plan: Plan, planner: Planner) -> Plan:
@@ -44,6 +45,7 @@ class SweepRunner:
         self._worker = worker
         self._left = plan.unfinished()
         self._started = 0
+        self._failed: set[PlannedRun] = set()  # in this process
 
     def run(self) -> None:
         """Carries out the unfinished runs. A run that fails is recorded with its cause, and the others go on."""
@@ -74,11 +76,18 @@ class SweepRunner:
         rest: Share = defaultdict(list)
         for share in shares[worker.number + 1 :] + shares[: worker.number]:
             pieces = [(group, part) for group, parts in share.items() for part in parts]
-            # A worker on this machine is sure to come, so its first part waits for it. One in a queue may take hours.
-            for group, part in pieces[1:] if worker.on_machine > 1 else pieces:
+            for group, part in pieces[1:] if pieces and self._is_still_to_come(pieces[0][0]) else pieces:
                 rest[group].append(part)
         for group, parts in rest.items():
             self._run_group(group, parts)
+
+    def _is_still_to_come(self, group: Group) -> bool:
+        """Tells whether the worker that begins with this group is sure to do its first part, which then waits for it.
+
+        One in a cluster's queue may take hours, and one that has failed will not be back.
+        """
+        manifests = (read_manifest(run_path(self._out, run.run_id)) for run in group)
+        return self._worker.on_machine > 1 and not any(map(self._worker.has_seen_fail, manifests))
 
     def _run_group(self, group: Group, parts: Sequence[int]) -> list[PlannedRun]:
         """Carries out what is free of these parts, and gives the runs that another process has yet to finish."""
@@ -86,13 +95,18 @@ class SweepRunner:
             recorders = []
             for run in filter(self._left.__contains__, group):
                 saved = open_run(run_path(self._out, run.run_id))
-                if not (self._worker.has_seen_fail(saved.manifest) or run.is_finished(saved)):
+                if not (self._is_given_up(run, saved) or run.is_finished(saved)):
                     recorders.append(RunRecorder(run, saved, self._observer, self._worker, parts))
                     held.callback(recorders[-1].close)
             claimed = [recorder for recorder in recorders if recorder.claim_first()]
             if claimed:
                 self._carry_out(claimed)
+            self._failed |= {recorder.run for recorder in recorders if recorder.has_failed}
             return [recorder.run for recorder in recorders if recorder.is_open and recorder.had_company]
+
+    def _is_given_up(self, run: PlannedRun, saved: SavedRun) -> bool:
+        """A local model may have failed on one worker's GPU alone, whereas a server is the same for all."""
+        return run in self._failed or (not saved.capabilities.has_logits and self._worker.has_seen_fail(saved.manifest))
 
     def _carry_out(self, recorders: Sequence[RunRecorder]) -> None:
         first = self._started + 1

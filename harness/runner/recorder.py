@@ -46,7 +46,7 @@ class Worker:
     launch: str | None = None
 
     def has_seen_fail(self, manifest: Manifest) -> bool:
-        """Whether the run has failed in this launch, which then does not try it again."""
+        """Whether the run has failed in this launch. That stays on record, unless another worker finishes it."""
         return self.launch is not None and manifest.status == "failed" and manifest.failed_in_launch == self.launch
 
 
@@ -74,6 +74,7 @@ class RunRecorder:
         self.manifest = saved.manifest  # as this process last saw it
         self.parts = parts
         self.is_open = True
+        self.has_failed = False
         self.had_company = False  # another process was working on the run when this one came
         self._path = saved.path
         self._lock = run_lock(saved.path)
@@ -98,6 +99,7 @@ class RunRecorder:
         lots = [self.run.driver.parts[part] for part in self.parts]
         if self._worker.launch is None:
             lots = [list(itertools.chain.from_iterable(lots))]
+        self._ledger.read_ahead()
         with self._locked():
             try:
                 self._read_anew()
@@ -114,7 +116,7 @@ class RunRecorder:
         """Gives those of these conversations that are unfinished and this process's to answer."""
         ledger = self._ledger
         unfinished = [number for number in conversations if not ledger.is_finished(number)]
-        if self.is_open and not ledger.claimed.issuperset(unfinished):
+        if self.is_open and not all(number in ledger.claimed or number in ledger.taken for number in unfinished):
             with self._locked():
                 self._read_on()
                 ledger.claim(unfinished)
@@ -169,6 +171,7 @@ class RunRecorder:
             manifest.traceback = redacted("".join(traceback.format_exception(error)))
             manifest.failed_in_launch = self._worker.launch
             self._end("failed")
+        self.has_failed = True
         self._observer.note(failure_note(manifest))
 
     def close(self) -> None:

@@ -41,11 +41,14 @@ def all_parts(group: Group) -> list[int]:
 def divide(groups: Sequence[Group], workers: int) -> list[Share]:
     """Cuts the sweep into stretches of about as many turns, so that few workers load each model.
 
-    A large sweep is cut by its prompts, and a worker then has the same prompts of a run and of its baseline.
+    A large sweep is cut by its prompts. So is one whose runs share a prefill, since a worker then knows their
+    baseline's answers in time.
     """
     pieces: list[_Piece] = []
-    for _, of_model in itertools.groupby(groups, key=lambda group: group[0].spec.model):
-        by_group = (piece for group in of_model for piece in _pieces(group, workers))
+    for _, same_model in itertools.groupby(groups, key=lambda group: group[0].spec.model):
+        of_model = list(same_model)
+        shares_prefill = any(len(group) > 1 and group[0].spec.cache.retention().shares_prefill for group in of_model)
+        by_group = (piece for group in of_model for piece in _pieces(group, workers, shares_prefill))
         pieces += sorted(by_group, key=lambda piece: piece.block)
     total = sum(piece.turns for piece in pieces)
     shares: list[Share] = [defaultdict(list) for _ in range(workers)]
@@ -60,8 +63,8 @@ def divide(groups: Sequence[Group], workers: int) -> list[Share]:
     return [{group: share[group] for group in groups if group in share} for share in shares]
 
 
-def _pieces(group: Group, workers: int) -> Iterator[_Piece]:
+def _pieces(group: Group, workers: int, by_prompts: bool) -> Iterator[_Piece]:
     parts = all_parts(group)
-    blocks = max(1, min(workers, group[0].driver.conversation_count // _FULL_BATCH))
+    blocks = workers if by_prompts else max(1, min(workers, group[0].driver.conversation_count // _FULL_BATCH))
     turns = sum(run.driver.turn_count for run in group) / len(parts)
     return (_Piece(part * blocks // len(parts), group, part, turns) for part in parts)

@@ -42,9 +42,10 @@ class JournalReader:
             file.seek(self.bytes_read)
             for line in file:
                 self.digest.update(line)
-                if line.endswith(b"\n"):
-                    self.bytes_read += len(line)
-                    self._lines_read += 1
+                if not line.endswith(b"\n"):
+                    return  # its writer may yet add the rest, which would look like a line of its own
+                self.bytes_read += len(line)
+                self._lines_read += 1
                 if _holds_turn(line):
                     yield from self._unless_doubled(line)
 

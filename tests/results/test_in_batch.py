@@ -119,3 +119,17 @@ def test_the_time_left_includes_it(monkeypatch, capsys):
     first, second = capsys.readouterr().err.splitlines()
     assert "2/10 turns, 0/10 compared, about 0:13:00 left" in first  # 8 of 60 s, and 10 at half of that
     assert "2/10 turns, 2/10 compared, about 0:10:40 left" in second  # 8 of 60 s, and 8 of 20 s
+
+
+def test_it_goes_on_after_the_batch_has_been_halved(run, contexts, monkeypatch):
+    forward = packed.PackedBackend.forward
+
+    def cramped(self, feeds):
+        if len(feeds) > 9:
+            raise torch.OutOfMemoryError("CUDA")
+        return forward(self, feeds)
+
+    monkeypatch.setattr(packed.PackedBackend, "forward", cramped)
+    monkeypatch.setattr(teacher_forcing.TeacherForcingPass, "_carry_out", lambda *_: pytest.fail("a second pass"))
+    results = run(contexts, *METHODS, "runner.compare=true")
+    assert (results.comparison["kl"].notna().all(), results.runs[0].manifest.batch_limit) == (True, 9)

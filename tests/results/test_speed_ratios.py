@@ -21,7 +21,7 @@ from harness.providers.local import paired_timing as pair_timer
 from harness.providers.local.sides import SavedSides
 from harness.providers.local.teacher_forcing import TeacherForcingPass
 from harness.runner.observer import Silence
-from tests.driving import journal, run_folder
+from tests.driving import journal, run_folder, write_prompts
 from tests.internals import headline, recorder
 
 pytestmark = pytest.mark.usefixtures("unrendered_charts", "no_table_files", "no_page")
@@ -320,3 +320,24 @@ def test_a_timing_for_which_memory_ran_out_is_named_and_tried_again(run, clock, 
         assert any("speed ratio is missing" in caveat for caveat in harness.compare(saved.path).caveats)
     assert "memory ran out while sink was being timed" in capsys.readouterr().err
     assert interval_of(harness.compare(saved.path)) == pytest.approx([1, 1, 1])
+
+
+@pytest.mark.parametrize(("lengths", "fewest"), [((9, 9, 9, 9), 1), ((1, 1, 1, 30), 3)])
+def test_few_conversations_stand_for_all_only_if_they_are_as_long(run, tmp_path, lengths, fewest):
+    texts = ([f"Tide {number} came in. " * length] for number, length in enumerate(lengths))
+    prompts = write_prompts(tmp_path / "p.jsonl", *texts)
+    (baseline,) = run(f"prompts.path={prompts}", *TALK[1:3]).runs
+    usual = np.mean([place.position for place in timing_plan.places_of(baseline)])
+    for sample in timing_plan._samples(baseline).values():
+        timed = timing_plan.places_of(baseline, only=sample)
+        assert np.mean([place.position for place in timed]) == pytest.approx(usual, rel=0.12)
+        assert len({place.conversation for place in timed}) >= fewest
+    assert fewest > 1 or len(timed) == 12 == 12 * len(sample)
+
+
+def test_the_plan_knows_a_step_and_a_token_from_a_batch_of_questions_on_one_context(run, clock, tmp_path):
+    clock.cost = lambda feeds: 0.01 + 0.002 * sum(len(feed.token_ids) for feed in feeds if len(feed.token_ids) > 1)
+    records = ({"context": "The tide came in. " * 30, "question": f"Why {number}?"} for number in range(8))
+    (baseline,) = run(f"prompts.path={write_prompts(tmp_path / 'p.jsonl', *records)}", *TALK[1:3]).runs
+    assert timing_plan._usual_step_s(baseline) == pytest.approx(0.01)
+    assert timing_plan._token_s(baseline) == pytest.approx(0.002, rel=0.2)

@@ -9,6 +9,8 @@ import pytest
 
 import harness
 from harness import RunError
+from harness.cache import Full
+from harness.cache.strategies.keydiff import KeyDiff
 from harness.commands import workers
 from harness.commands.sweeps import preview
 from harness.errors import WorkerLostError
@@ -28,9 +30,9 @@ SAMPLED = ("sampling=nucleus", "prompts.limit=6", "sampling.max_new_tokens=3")
 
 
 class Run:
-    def __init__(self, model, prompts, turns=1):
-        self.spec = SimpleNamespace(model=model)
-        self.driver = SimpleNamespace(parts=range(prompts), conversation_count=prompts, turn_count=prompts * turns)
+    def __init__(self, model, prompts, cache=None):
+        self.spec = SimpleNamespace(model=model, cache=cache or Full())
+        self.driver = SimpleNamespace(parts=range(prompts), conversation_count=prompts, turn_count=prompts)
 
 
 def pieces_of(share):
@@ -84,11 +86,14 @@ def test_every_part_is_in_one_share_and_the_shares_are_about_equal():
         assert max(turns) - min(turns) <= 8
 
 
-def test_a_large_study_is_cut_by_prompts_and_a_small_one_by_runs():
-    baseline, methods = (Run("7B", 6500),), tuple(Run("7B", 6500) for _ in range(12))
+@pytest.mark.parametrize(("prompts", "cache"), [(6400, Full()), (80, KeyDiff(ratio=0.5, schedule="after_prompt"))])
+def test_a_worker_has_the_same_prompts_of_a_large_or_shared_sweep_s_runs(prompts, cache):
+    baseline, methods = (Run("7B", prompts),), tuple(Run("7B", prompts, cache) for _ in range(12))
     for share in divide([baseline, methods], 8):
-        assert list(share) == [baseline, methods]
-        assert len(set(share[baseline]) & set(share[methods])) > 800
+        assert (list(share), share[baseline], len(share[methods])) == ([baseline, methods], share[methods], prompts / 8)
+
+
+def test_small_runs_stay_whole():
     small = [(Run("7B", 80),) for _ in range(8)]
     assert divide(small, 8) == [{group: list(range(80))} for group in small]
 
@@ -159,19 +164,27 @@ def test_launches_that_get_nothing_done_are_given_up(run, one_by_one):
     assert one_by_one.launches == 6
 
 
-def test_one_worker_s_failure_outlasts_another_that_was_loading_its_model(sweep, tmp_path, monkeypatch):
-    worker, begin = partial(Worker, count=2, on_machine=2, launch="one"), RunRecorder.begin
-
-    def after_a_failure(recorder, *given):
+@pytest.mark.parametrize(("broken", "status"), [((0,), "done"), ((0, 1), "failed")])
+def test_a_run_fails_only_if_no_worker_can_do_it(sweep, tmp_path, broken, status):
+    for number in range(2):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(RunRecorder, "begin", lambda *_: 1 / 0)
-            work_as(worker(1), sweep)
-        return begin(recorder, *given)
+            if number in broken:
+                patch.setattr(RunRecorder, "begin", lambda *_: 1 / 0)
+            work_as(Worker(number, count=2, on_machine=2, launch="one"), sweep)
+    (saved,) = harness.load(tmp_path / "o").runs
+    assert (saved.manifest.status, bool(saved.manifest.error)) == (status, status == "failed")
 
-    monkeypatch.setattr(RunRecorder, "begin", after_a_failure)
-    work_as(worker(0), sweep)
-    (row,) = harness.load(tmp_path / "o").summary.to_dict("records")
-    assert (row["status"], row["turns"], "division by zero" in row["error"]) == ("failed", 6, True)
+
+def test_parts_that_others_have_are_passed_over_at_one_look(sweep, tmp_path, monkeypatch):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(workers.SweepRunner, "run", lambda self: None)
+        work_as(Worker(), sweep)
+    (path,) = (tmp_path / "o").glob("runs/*")
+    claim, looks, of_others = Claim(path), [], Claim.of_others
+    claim.hold(range(6))
+    monkeypatch.setattr(Claim, "of_others", lambda self: looks.append(1) or of_others(self))
+    work_as(Worker(0, count=1, launch="one"), sweep)
+    assert len(looks) == 2  # one of them for company
 
 
 def test_no_worker_is_launched_for_nothing_and_a_divided_run_s_times_are_no_whole_run_s(run, one_by_one, tmp_path):

@@ -1,7 +1,9 @@
 """The journal and the manifest, as types and on disk."""
 
+import contextlib
 import json
 import math
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 import harness
 from harness import InputError
 from harness.records import Token, TokenColumns
+from harness.store.journal import JournalReader
 from harness.store.saved_run import read_runs
 from tests.driving import edit_journal, manifest, run_folder, tokens_by_turn
 from tests.internals import FORMAT_VERSION
@@ -78,3 +81,16 @@ def test_a_manifest_may_hold_a_path_that_is_not_utf_8(run):
     odd = {"error": "/caf\udce9", "settings": manifest(results)["settings"] | {"prompts.path": "/caf\udce9/p.csv"}}
     (run_folder(results) / "manifest.json").write_text(json.dumps(manifest(results) | odd))
     assert harness.load(results.path).runs[0].manifest.error == "/caf\udce9"
+
+
+def test_a_line_that_is_being_written_is_read_once_it_is_whole(run):
+    path = run("prompts.limit=1", "sampling.max_new_tokens=1").runs[0].path
+    first, second = (path / "journal.jsonl").read_bytes().splitlines(keepends=True)
+
+    def growing(*_):
+        return contextlib.nullcontext(mock.MagicMock(__iter__=lambda _: iter(pieces)))
+
+    reader, pieces = JournalReader(path), [first, second[:20], second[20:]]
+    with mock.patch.object(type(path), "open", growing):
+        assert [turn.turn for turn in reader.new_turns()] == [0]
+    assert [turn.turn for turn in reader.new_turns()] == [1]

@@ -49,7 +49,7 @@ class GroupRunner:
     def run(self, recorders: Sequence[RunRecorder], activity: str, pairs: Sequence[Pair] = ()) -> None:
         """Runs the group, and on the way compares what it can of these `pairs`.
 
-        After an error the runs go on from their journals. They first leave their comparison for later. If memory ran
+        After an error the runs go on from their journals. A comparison that failed is left for later. If memory ran
         out, they do without a reservation, and then take smaller batches. Otherwise they go in two halves, until
         only the run at fault has failed.
         """
@@ -59,7 +59,6 @@ class GroupRunner:
         group = [recorder.run for recorder in recorders]
         rows = self._limits.rows(group)
         comparison = InBatchComparison(self._model, group, pairs, self._observer)
-        compares = not comparison.is_idle
         try:
             self._observer.working_on(activity)
             with exit_as_failure():
@@ -76,23 +75,24 @@ class GroupRunner:
                 recorders[0].fail(error, f"\nMemory ran out. Lower {key}." if exhausted else "")
                 return
 
+        was_comparing = comparison.has_failed
         del comparison
         release()  # out here, where the error no longer holds the batch's tensors
-        if compares:
+        if was_comparing:
             self.run(recorders, activity)
         elif frees_room:
             self._reserves = False
-            self.run(recorders, activity)
+            self.run(recorders, activity, pairs)
         elif backs_off:
             self._limits.lower(group, rows // 2)
             for recorder in recorders:
                 recorder.note(f"Warning: memory ran out in a batch of {rows}, so batches now hold {rows // 2}.")
             self._warm_up()
-            self.run(recorders, activity)
+            self.run(recorders, activity, pairs)
         else:
             half = len(recorders) // 2
-            self.run(recorders[:half], activity)
-            self.run(recorders[half:], activity)
+            self.run(recorders[:half], activity, pairs)
+            self.run(recorders[half:], activity, pairs)
 
     def _warm_up(self) -> None:
         runs_with_rows = []

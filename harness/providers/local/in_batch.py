@@ -6,6 +6,7 @@ fed. Whatever is passed over here, such as a conversation that the baseline has 
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -18,6 +19,7 @@ from harness.cache.strategies.base import Retention
 from harness.engine.jobs import Job, Prefill
 from harness.engine.loaded_model import LoadedModel
 from harness.engine.teacher_forcing import ForcedConversation, Side, teacher_force
+from harness.errors import InputError
 from harness.providers.local.driver import Script, engine_driver
 from harness.providers.local.forced_turns import extents_of, floor_tokens, forced_turns, take_predictions
 from harness.records import TurnRecord
@@ -38,8 +40,9 @@ class _Baseline:
 
     def conversation(self, number: int, turn_count: int) -> list[TurnRecord] | None:
         if len(self._turns[number]) < turn_count:
-            for turn in self._reader.new_turns():
-                self._turns[turn.conversation].append(turn)
+            with suppress(InputError):  # the later pass names any damage
+                for turn in self._reader.new_turns():
+                    self._turns[turn.conversation].append(turn)
         return self._turns[number] if len(self._turns[number]) == turn_count else None
 
 
@@ -79,12 +82,9 @@ class InBatchComparison:
             if run is not None and _prefill_serves(run, pair):
                 baseline = baselines.setdefault(pair.baseline, _Baseline(pair.baseline))
                 self._compared[run] = _Compared(run, pair.run, baseline, set(read_predictions(pair.run.path)))
+        self.has_failed = False
         self._waiting: dict[Script, tuple[_Compared, _Conversation]] = {}
         self._running: dict[Job, tuple[_Compared, _Conversation, Prefill]] = {}
-
-    @property
-    def is_idle(self) -> bool:
-        return not self._compared
 
     def expect(self, scripts: Iterable[tuple[PlannedRun, int, Script]]) -> None:
         """Takes the conversations that open with one prompt, each with its run and its number."""
@@ -122,7 +122,9 @@ class InBatchComparison:
             job.cache.as_compressed = None
             job.cache.keeps_compressed = False
         if conversation.ready and (job.finish_reason or not conversation.coming):
+            self.has_failed = True  # unless it returns
             self._force(conversation)
+            self.has_failed = False
         if not (job.cache.keeps_compressed or compared in conversation.ready):
             del self._running[job]
 
@@ -165,5 +167,4 @@ def _prefill_serves(run: PlannedRun, pair: Pair) -> bool:
 
 def _is_mostly_first_prompt(turns: Sequence[TurnRecord]) -> bool:
     """Otherwise little is saved here, and the later pass is faster, since it feeds many conversations at once."""
-    tokens = sum(turn.context_tokens - turn.kept_tokens + len(turn.response_ids) for turn in turns)
-    return 2 * turns[0].context_tokens >= tokens
+    return 2 * turns[0].context_tokens >= sum(turn.new_tokens for turn in turns)

@@ -23,7 +23,7 @@ from harness.providers.local.forced_turns import extents_of, floor_tokens, force
 from harness.providers.local.forcing_memory import Group, plan_groups
 from harness.providers.local.paired_timing import PairTimer
 from harness.providers.local.sides import SavedSides, Side
-from harness.providers.local.timing_plan import PLACES, Allowance, Place, TimingPlan, places_of, plan_timings
+from harness.providers.local.timing_plan import Allowance, Place, TimingPlan, places_of, plan_timings
 from harness.python_gc import collector_paused
 from harness.runner.observer import Observer
 from harness.runner.recorder import Worker
@@ -40,7 +40,7 @@ class _Pass:
     first: int  # the first position that a text is scored from
     reach: int  # the longest stream that is fed
     context: int  # from here on, one of the two is past its trained context
-    timed_conversations: int = PLACES  # the most that may have places
+    timed_conversations: frozenset[str] | None = None  # where only some have places
 
     @cached_property
     def places(self) -> list[Place]:
@@ -102,8 +102,11 @@ class TeacherForcingPass:
         baseline_model = self._models.get(baseline.checkpoint)
         is_same_model = forcing.checkpoint is baseline.checkpoint
         run_model = baseline_model if is_same_model else self._second_model.get(forcing.checkpoint)
-        activity = "Comparing with" if any(need.unforced for need in needs) else "Timing against"
-        self._observer.working_on(f"{activity} {baseline.strategy.name}")
+        if any(need.unforced for need in needs):
+            self._observer.working_on(f"Comparing with {baseline.strategy.name}")
+        else:
+            seconds = sum(need.timing.cap_s for need in needs if need.timing)
+            self._observer.working_on(f"Timing against {baseline.strategy.name}, for up to about {seconds:,.0f} s")
         feeder = _Feeder(forcing, needs, baseline_model, run_model, self._observer)
         # Timing takes memory only in the conversations that have a place, so the others are planned without it.
         with_places = {place.conversation for place in forcing.places}

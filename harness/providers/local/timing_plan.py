@@ -1,21 +1,21 @@
 """Plans paired timing within its share of a sweep's time: which pairs are timed, where, and for how long."""
 
 import json
-import statistics
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
 from harness.analysis.baselines import Pair, differing_keys
-from harness.cache import GROUP
+from harness.cache import GROUP, UNBOUNDED
 from harness.cache.strategies.base import ONCE_A_PROMPT
-from harness.records import TurnRecord
 from harness.settings.keys import SAMPLING_ONLY, SEED_KEYS
 from harness.store.comparisons import conversations_of
-from harness.store.saved_run import SavedRun
+from harness.store.saved_run import SavedRun, once_a_run
 
 # All of a sweep's timings get this share of its time so far, or else _LEAST_S.
 _SHARE_OF_SWEEP = 0.3
@@ -23,6 +23,7 @@ _LEAST_S = 10.0
 _LEAST_S_WHEN_ASKED = 20.0  # for each pair
 # Of that, for feeding the conversations that teacher forcing does not feed anyway.
 _FOR_FEEDING = 0.25
+_SAME_LENGTH = 0.1
 PLACES = 12
 # A round takes every third place, so the first three rounds take each place once.
 ROUNDS = 3
@@ -31,6 +32,7 @@ _LAP_STEPS = (GROUP, 16, 8, 4)
 _FEWEST_STEPS = min(_LAP_STEPS)
 # What it costs to copy a lap's caches and to settle them.
 _UNTIMED_STEPS = 2
+_MOST_SPREAD = 1.5  # of steps that only decode, from the shortest tenth to the median
 _DRAW_KEYS = frozenset({"sampling.temperature", *SAMPLING_ONLY, *SEED_KEYS})
 _SIZE_KEYS = ("cache.budget", "cache.ratio", "cache.schedule")
 
@@ -54,7 +56,7 @@ class TimingPlan:
     pairs: Sequence[Pair]  # the first is timed, for all of them
     steps: int  # in a lap
     cap_s: float  # for its laps
-    conversations: int  # the most that it may have places in
+    conversations: frozenset[str] | None  # the hashes of those that have its places, or None for all
 
 
 def plan_timings(pairs: Sequence[Pair], allowance: Allowance, fed: Collection[Pair] = ()) -> list[TimingPlan]:
@@ -63,42 +65,57 @@ def plan_timings(pairs: Sequence[Pair], allowance: Allowance, fed: Collection[Pa
     least_s = _LEAST_S_WHEN_ASKED * len(groups) if allowance.is_asked_for else _LEAST_S
     allowed_s = max(_SHARE_OF_SWEEP * allowance.sweep_s, least_s)
     shortest: dict[Pair, float] = {}  # the seconds of each timed pair's shortest round
-    feeding: dict[SavedRun, float] = {}  # the seconds that each run takes for one conversation
-    for pair in groups:
-        round_s = _round_s(pair, _lap_steps(pair)[-1])
-        more_feeding = feeding if pair in fed else feeding | _feeding_s(pair)
-        if allowance.is_asked_for or round_s + sum(shortest.values()) + sum(more_feeding.values()) <= allowed_s:
-            shortest[pair] = round_s
-            feeding = more_feeding
 
-    feeding_s = sum(feeding.values())
+    def feeding_s(timed: Iterable[Pair], conversations: int) -> float:
+        unfed = (pair for pair in timed if pair not in fed)
+        return sum(dict(side for pair in unfed for side in _feeding_s(pair, conversations)).values())
+
+    for pair in groups:
+        more = shortest | {pair: _round_s(pair, _lap_steps(pair)[-1])}
+        if allowance.is_asked_for or sum(more.values()) + feeding_s(more, 1) <= allowed_s:
+            shortest = more
+
     spare_s = min(_FOR_FEEDING * allowed_s, allowed_s - sum(shortest.values()))
-    conversations = max(1, min(PLACES, int(spare_s / feeding_s))) if feeding_s else PLACES
-    rounds = (allowed_s - conversations * feeding_s) / (sum(shortest.values()) or 1)
+    count = next((count for count in range(PLACES, 1, -1) if feeding_s(shortest, count) <= spare_s), 1)
+    rounds = (allowed_s - feeding_s(shortest, count)) / (sum(shortest.values()) or 1)
     return [
-        _plan(groups[pair], rounds * round_s, PLACES if pair in fed else conversations)
+        _plan(groups[pair], rounds * round_s, None if pair in fed else _samples(pair.baseline)[count])
         for pair, round_s in shortest.items()
     ]
 
 
-def places_of(baseline: SavedRun, reach: int, limit: int, most_conversations: int) -> list[Place]:
-    """Spreads places evenly over the baseline's decode steps, or over those of so many conversations of usual lengths.
+def places_of(
+    baseline: SavedRun, reach: int = UNBOUNDED, limit: int = UNBOUNDED, only: Collection[str] | None = None
+) -> list[Place]:
+    """Spreads places evenly over the baseline's decode steps, in all its conversations or `only` in some.
 
     Only the first `reach` tokens of a stream are fed, and no lap may pass the position `limit`.
     """
+    conversations = conversations_of(baseline)
     answers = {}  # the steps from each answer's first place
-    for sha256, turns in conversations_of(baseline).items():
-        for number, turn in enumerate(turns):
+    for sha256 in conversations if only is None else filter(only.__contains__, conversations):
+        for number, turn in enumerate(conversations[sha256]):
             end = min(turn.context_tokens + len(turn.response_ids), reach) - 1
             end = min(end, limit - _FEWEST_STEPS)
             if end > turn.context_tokens:
                 answers[Place(sha256, number, turn.context_tokens)] = end - turn.context_tokens
-    places = _spread(answers)
-    if len({place.conversation for place in places}) <= most_conversations:
-        return places
-    by_length = sorted(places, key=lambda place: place.position)
-    chosen = {by_length[index].conversation for index in _middles(most_conversations, PLACES)}
-    return _spread({start: steps for start, steps in answers.items() if start.conversation in chosen})
+    return _spread(answers)
+
+
+@once_a_run
+def _samples(baseline: SavedRun) -> dict[int, frozenset[str] | None]:
+    """For each count, the fewest conversations from that many on that can stand for all. None is all.
+
+    A ratio depends on the context's length, so their places must have about the mean position of the usual ones.
+    """
+    places = sorted(places_of(baseline), key=lambda place: place.position)
+    samples: dict[int, frozenset[str] | None] = {PLACES: None}
+    for count in range(PLACES - 1, 0, -1):
+        chosen = frozenset(places[index].conversation for index in _middles(count, PLACES) if places)
+        is_fewer = len(chosen) < len({place.conversation for place in places})
+        means = (fmean(place.position for place in some) for some in (places, places_of(baseline, only=chosen)))
+        samples[count] = chosen if is_fewer and math.isclose(*means, rel_tol=_SAME_LENGTH) else samples[count + 1]
+    return samples
 
 
 def _spread(answers: dict[Place, int]) -> list[Place]:
@@ -119,7 +136,7 @@ def _middles(count: int, length: int) -> list[int]:
     return [int((number + 0.5) * length / count) for number in range(count)]
 
 
-def _plan(pairs: Sequence[Pair], cap_s: float, conversations: int) -> TimingPlan:
+def _plan(pairs: Sequence[Pair], cap_s: float, conversations: frozenset[str] | None) -> TimingPlan:
     """Picks the longest lap with which there is time for two rounds."""
     choices = _lap_steps(pairs[0])
     steps = next((steps for steps in choices if 2 * _round_s(pairs[0], steps) <= cap_s), choices[-1])
@@ -140,28 +157,50 @@ def _steps_s(pair: Pair) -> tuple[float, float]:
     return _usual_step_s(pair.baseline), _usual_step_s(pair.baseline if pair.run.shared_batches else pair.run)
 
 
+@once_a_run
 def _usual_step_s(run: SavedRun) -> float:
-    """The median of its decode steps, or of its first tokens where it has no others."""
+    """The median of its decode steps, unless most of those also read other rows' prompts, and were far longer."""
     steps = [seconds for turn in run.turns for seconds in turn.tokens.step_s[1:]]
-    return statistics.median(steps or run.token_column("step_s").tolist())
+    short, median = np.quantile(steps or run.token_column("step_s"), [0.1, 0.5])
+    return float(min(median, _MOST_SPREAD * short))
 
 
-def _feeding_s(pair: Pair) -> dict[SavedRun, float]:
-    """Estimates each side's time for one conversation. A cache that compresses it takes over the baseline's prefill."""
-    conversations = len(conversations_of(pair.baseline))
-    reading_s = sum(map(_reading_s, pair.baseline.turns)) / conversations
-    compressing_s = sum(turn.measures.compression_s or 0 for turn in pair.run.turns) / conversations
+def _feeding_s(pair: Pair, count: int) -> list[tuple[SavedRun, float]]:
+    """Estimates each side's time for a sample. One that compresses takes over the baseline's prefill."""
+    tokens = _sampled_tokens(pair.baseline)[count]
+    reading_s = tokens * _token_s(pair.baseline)
+    compressing_s = tokens * _compressed_token_s(pair.run)
     baseline_s, run_s = _steps_s(pair)  # a pass ends at each place
-    return {pair.baseline: reading_s + PLACES * baseline_s, pair.run: (compressing_s or reading_s) + PLACES * run_s}
+    return [(pair.baseline, reading_s + PLACES * baseline_s), (pair.run, (compressing_s or reading_s) + PLACES * run_s)]
 
 
-def _reading_s(turn: TurnRecord) -> float:
-    """The time in which a turn's answer would be read too, at the pace of its prompt."""
-    measures = turn.measures
-    if not (measures.ttft_s and measures.latency_s and measures.prefill_tokens):
-        return 0.0
-    share = measures.ttft_s / measures.latency_s * (1 + len(turn.response_ids) / measures.prefill_tokens)
-    return min(1.0, share) * (measures.step_share_s or measures.latency_s)
+@once_a_run
+def _sampled_tokens(baseline: SavedRun) -> dict[int, int]:
+    conversations = conversations_of(baseline)
+    usual = {place.conversation for place in places_of(baseline)}
+    return {
+        count: sum(turn.new_tokens for sha256 in sample or usual for turn in conversations[sha256])
+        for count, sample in _samples(baseline).items()
+    }
+
+
+@once_a_run
+def _token_s(run: SavedRun) -> float:
+    """Its time for reading a token of a prompt: what its decode steps leave, over the tokens that it really fed."""
+    seconds = 0.0
+    tokens = 0
+    for turn in run.turns:
+        measures = turn.measures
+        decoding_s = max(0, len(turn.tokens) - 1) * _usual_step_s(run) / (measures.batch_size or 1)
+        seconds += (measures.step_share_s or measures.latency_s or 0) - decoding_s
+        tokens += (measures.prefill_tokens or 0) - (measures.shared_prefill_tokens or 0)
+    tokens += sum({turn.measures.shared_prefill_tokens or 0 for turn in run.turns})  # each prefix was fed once
+    return min(max(0.0, seconds) / max(1, tokens), _usual_step_s(run))
+
+
+@once_a_run
+def _compressed_token_s(run: SavedRun) -> float:
+    return sum(turn.measures.compression_s or 0 for turn in run.turns) / sum(turn.new_tokens for turn in run.turns)
 
 
 def _doing_the_same(pairs: Iterable[Pair]) -> dict[Pair, list[Pair]]:
