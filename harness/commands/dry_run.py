@@ -13,9 +13,9 @@ from harness.analysis.labels import as_typed, run_labels, varying_keys
 from harness.analysis.number_formats import megabytes
 from harness.config.compose import Sweep
 from harness.runner.cells import Cell
+from harness.runner.description import initial_manifest
 from harness.runner.disk import DiskNeed
 from harness.runner.plan import Plan, PlannedRun, batch_groups
-from harness.runner.recorder import initial_manifest
 from harness.settings.validation import effective_settings
 from harness.views.display import listed_or_counted
 from harness.views.terminal.progress import printable

@@ -9,12 +9,13 @@ from pathlib import Path
 from harness.analysis.labels import run_labels
 from harness.errors import OUTPUT_LOST
 from harness.runner.cells import Cell
+from harness.runner.description import initial_manifest, saved_config
 from harness.runner.observer import Observer
 from harness.runner.pairs import turns_to_compare
 from harness.runner.plan import Plan, PlannedRun
 from harness.runner.planner import Planner
 from harness.runner.provider import Providers
-from harness.runner.recorder import RunRecorder, Worker, initial_manifest, saved_config
+from harness.runner.recorder import RunRecorder, Worker
 from harness.runner.shares import Group, Share, all_parts, divide, groups_of
 from harness.store.claims import wait_for_others
 from harness.store.layout import folder_lock, run_path

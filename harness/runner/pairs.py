@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from harness.analysis.baselines import Pair, find_pairs
+from harness.runner.description import initial_manifest
 from harness.runner.plan import Plan
-from harness.runner.recorder import initial_manifest
 from harness.store.comparisons import count_predicted_turns
 from harness.store.saved_run import SavedRun
 

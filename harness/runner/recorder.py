@@ -6,27 +6,22 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
-from harness.cache.registry import source_sha256
 from harness.contention import ContentionMeter
 from harness.errors import InputError, writing
 from harness.files.secrets import redacted
-from harness.files.text import text_sha256
 from harness.files.user_code import cause_of
-from harness.records import DrawKind, TurnRecord
+from harness.records import TurnRecord
+from harness.runner.description import draws_for, saved_config
 from harness.runner.ledger import Ledger
 from harness.runner.observer import Observer
 from harness.runner.plan import PlannedRun, keys_outside_id
 from harness.runner.plugin_code import data_files_of, objects_of, sources_of
-from harness.settings.validation import applicable
-from harness.store.journal import append_turn, journal_sha256
+from harness.store.journal import append_turn
 from harness.store.layout import run_lock
 from harness.store.manifest import (
     Attempt,
     Manifest,
-    RerunOf,
-    SavedCode,
     Status,
     now,
     read_manifest,
@@ -334,56 +329,3 @@ def _add_contention(attempt: Attempt, meter: ContentionMeter, setup: Setup, asks
 
 def failure_note(manifest: Manifest) -> str:
     return f"Error: run {manifest.run_id} (cache={manifest.cache}) failed. {manifest.error}"
-
-
-def initial_manifest(run: PlannedRun, index: int) -> Manifest:
-    model = run.spec.model
-    template = run.driver.template
-    rerun_of = None
-    if run.origin is not None:
-        rerun_of = RerunOf(run_id=run.origin.run_id, journal_sha256=journal_sha256(run.origin.path))
-    return Manifest(
-        run_id=run.run_id,
-        index=index,
-        model=model.name,
-        model_commit=model.revision,
-        model_sha256=model.sha256,
-        template=template.name,
-        cache=str(run.spec.cache.name),
-        dtype=run.driver.dtype,
-        device=run.driver.device,
-        draws=draws_for(run),
-        trained_context=run.driver.trained_context,
-        planned_turns=run.driver.turn_count,
-        prompts_sha256=run.prompts_sha256,
-        template_sha256=template.source and text_sha256(template.source),
-        strategy_sha256=source_sha256(run.spec.cache),
-        code={key: SavedCode.of(code) for key, code in run.code.items()},
-        settings=run.spec,
-        command_words=run.command,
-        keys_outside_id=keys_outside_id(run.spec.cache),
-        resolved_from=dict(run.resolved_from),
-        rerun_of=rerun_of,
-        versions=versions(),
-        hardware=run.driver.hardware(),
-    )
-
-
-def draws_for(run: PlannedRun) -> DrawKind:
-    """Picks where a run draws its random numbers. A rerun draws them as its saved run did, on any device."""
-    origin = run.origin
-    if (
-        origin is not None
-        and origin.manifest.started is not None
-        and origin.capabilities == run.spec.model.capabilities
-    ):
-        return origin.manifest.draws
-    return run.driver.draws
-
-
-def saved_config(run: PlannedRun) -> dict[str, Any]:
-    config = applicable(run.spec.as_tree()) | {"out": None}
-    del config["objective"]
-    if not config["metrics"]:
-        del config["metrics"]
-    return config

@@ -211,6 +211,8 @@ def comparison_notes(results: Results) -> list[str]:
         ),
     }
     notes = [note for name, note in by_column.items() if note and results.comparison[name].notna().any()]
+    if results.comparison["decode_speed_ratio"].dropna().duplicated().any():
+        notes.append("Runs whose decode steps do the same work share one timing, and so have the same speed ratio.")
     return notes + [f"No speed ratio is given for runs with {reason}." for reason in why_untimed(results.pairs)]
 
 

@@ -21,6 +21,7 @@ from harness.providers.local import paired_timing as pair_timer
 from harness.providers.local.sides import SavedSides
 from harness.providers.local.teacher_forcing import TeacherForcingPass
 from harness.runner.observer import Silence
+from harness.views.tables import comparison_notes
 from tests.driving import journal, run_folder, write_prompts
 from tests.internals import headline, recorder
 
@@ -219,8 +220,11 @@ def test_methods_that_only_pick_a_prompt_s_tokens_share_a_timing_for_each_size(r
     draws = np.random.default_rng(0)
     clock.cost = lambda feeds: 0.01 * draws.lognormal(0, 0.3)
     caches = ("cache=full,keydiff,knorm,h2o", "cache.ratio=0.25,0.5", "cache.schedule=after_prompt")
-    table = run(*caches, *TALK[1:3], "prompts.limit=1", "runner.compare=true").comparison
-    alike = table.groupby("decode_speed_ratio")[["cache", "cache.ratio"]].agg(frozenset).to_numpy().tolist()
+    results = run(*caches, *TALK[1:3], "prompts.limit=1", "runner.compare=true")
+    assert any("share one timing" in note for note in comparison_notes(results))
+    alike = (
+        results.comparison.groupby("decode_speed_ratio")[["cache", "cache.ratio"]].agg(frozenset).to_numpy().tolist()
+    )
     methods = ({"keydiff", "knorm"}, {"h2o"})  # H2O goes on adding up attention
     assert set(map(tuple, alike)) == {(frozenset(names), frozenset([r])) for names in methods for r in (0.25, 0.5)}
 
