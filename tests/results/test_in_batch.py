@@ -1,7 +1,10 @@
 """The comparison in the middle of a shared batch, against the separate pass and a count of the tokens fed."""
 
+from collections import Counter
+
 import pytest
 import torch
+from transformers import PreTrainedTokenizerBase
 
 import harness
 from harness.engine.backends import packed
@@ -133,3 +136,16 @@ def test_it_goes_on_after_the_batch_has_been_halved(run, contexts, monkeypatch):
     monkeypatch.setattr(teacher_forcing.TeacherForcingPass, "_carry_out", lambda *_: pytest.fail("a second pass"))
     results = run(contexts, *METHODS, "runner.compare=true")
     assert (results.comparison["kl"].notna().all(), results.runs[0].manifest.batch_limit) == (True, 9)
+
+
+def test_a_long_prompt_is_not_encoded_again_for_each_run(run, tmp_path, monkeypatch):
+    record = {"context": "understanding " * 150, "question": "When?"}
+    sweep = (f"prompts.path={write_prompts(tmp_path / 'long.jsonl', record)}", *METHODS, "runner.on_overflow=continue")
+    long, encode = [], PreTrainedTokenizerBase.encode
+    monkeypatch.setattr(
+        PreTrainedTokenizerBase,
+        "encode",
+        lambda self, text, **named: long.append(text * (len(text) > 2000)) or encode(self, text, **named),
+    )
+    run(*sweep)
+    assert set(Counter(filter(None, long)).values()) == {1}

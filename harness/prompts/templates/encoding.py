@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from transformers import PreTrainedTokenizerBase
 
@@ -16,6 +17,8 @@ _MOST_CHARACTERS = 50_000_000
 # Cutting a text changes only the tokens of its last word, which are far fewer than these.
 _UNSETTLED_TOKENS = 256
 _USUAL_TOKEN_CHARACTERS = 5
+# The runs of a shared batch encode each prompt one after another, while the device waits.
+_REMEMBERED_LENGTHS = range(2000, 2_000_000)
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,13 @@ def require_encodable(characters: int, named: str) -> None:
         raise InputError(
             f"{named} has {characters:,} characters, and at most {_MOST_CHARACTERS:,} are encoded at once."
         )
+
+
+def _encode(tokenizer: PreTrainedTokenizerBase, text: str) -> Sequence[int]:
+    return tuple(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+_encode_remembered = lru_cache(maxsize=16)(_encode)
 
 
 class Encoder:
@@ -47,7 +57,8 @@ class Encoder:
 
     def plain(self, text: str) -> list[int]:
         require_encodable(len(text), "A text")
-        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        encode = _encode_remembered if len(text) in _REMEMBERED_LENGTHS else _encode
+        return list(encode(self._tokenizer, text))
 
     def opening(self, text: str) -> list[int]:
         """Encodes the start of a stream, with one beginning-of-text token if the tokenizer uses one."""
