@@ -79,6 +79,18 @@ def test_slurm_resumes_in_the_same_folder_with_the_same_tokens(run, tiny_folder,
     assert len(list((tmp_path / "o").glob("launcher/.submitit/*/*_result.pkl"))) == 2
 
 
+@pytest.mark.slurm
+def test_slurm_s_jobs_share_a_sweep_and_its_comparison(run, tiny_folder, tmp_path):
+    caches = ("cache=full,sink", "cache.budget=16", "sampling=nucleus", "prompts.limit=8", "runner.compare=true")
+    sweep = ["-m", *caches, f"model.name={tiny_folder}", "model.device=cpu", f"out={tmp_path / 'o'}"]
+    launcher = ["hydra/launcher=submitit_slurm", "hydra.launcher.array_parallelism=2"]
+    subprocess.run([RUN.parent / "scripts" / "with_slurm.sh", sys.executable, RUN, *sweep, *launcher], check=True)
+    results, expected = harness.load(tmp_path / "o"), run(*caches)
+    assert tokens_by_turn(results) == tokens_by_turn(expected)
+    assert results.comparison["kl"].item() == pytest.approx(expected.comparison["kl"].item(), rel=1e-3)
+    assert len(list((tmp_path / "o").glob("launcher/.submitit/*/*_result.pkl"))) == 4
+
+
 @pytest.mark.parametrize(("direction", "best"), [("minimize", min), ("maximize", max)])
 def test_optuna_finds_the_best_of_its_trials_with_one_load(cli, loads, tmp_path, direction, best):
     status, out, _ = cli(*SEARCH, f"hydra.sweeper.direction={direction}")
