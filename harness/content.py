@@ -133,7 +133,10 @@ class _Readable(Content[_Value]):
     @property
     def brief(self) -> str:
         """The whole of a short text, and the two ends of a long one."""
-        return self._ends if self.is_long else self.as_text()
+        if not self.is_long:
+            return self.as_text()
+        is_lost = "_ends" not in vars(self) and self.missing_file()
+        return self.shortened(*_BRIEF_ENDS) if is_lost else self._ends  # a lost file may come back
 
     @cached_property
     def _ends(self) -> str:

@@ -5,6 +5,7 @@ It decides once which runs are finished, which compare and which is best. Views 
 
 import copy
 import pkgutil
+import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -39,8 +40,9 @@ from harness.errors import InputError
 from harness.metrics import Kind
 from harness.metrics.benchmarks import BY_TASK
 from harness.metrics.requested import ACCURACY
+from harness.store.contexts import describe_missing
 from harness.store.layout import TEACHER_FORCED
-from harness.store.saved_run import SavedRun, read_runs
+from harness.store.saved_run import SavedRun, missing_contexts, read_runs
 from harness.wording import counted
 
 if TYPE_CHECKING:
@@ -137,6 +139,9 @@ class Results:
 
     @cached_property
     def turns(self) -> pd.DataFrame:
+        missing = missing_contexts(self.runs)
+        if missing:  # the folder may have gone since the caveats were read
+            warnings.warn(f"{describe_missing(missing)} Until then, any such text is empty.", stacklevel=3)
         return with_whole_texts(self.brief_turns, long_columns(self.runs))
 
     @cached_property

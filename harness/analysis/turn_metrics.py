@@ -383,7 +383,7 @@ def _copy_of(answer: Answer) -> Answer:
     """Copies all that a metric could alter for the next one. `deepcopy` would walk every token of every sample."""
     return replace(
         answer,
-        prompt=vars(answer)["prompt"],
+        prompt=answer.prompt,  # read here, where the metric cannot swallow the error of a missing file
         meta=copy.deepcopy(dict(answer.meta)),
         response_ids=list(answer.response_ids),
         other_samples=[list(ids) for ids in answer.other_samples],

@@ -16,7 +16,7 @@ from harness.content import Content, Json, Source, Text, TokenIds
 from harness.errors import InputError, writing
 from harness.files.secrets import json_without_secrets, without_secrets
 from harness.files.writing import QUICK_GZIP, write_shared
-from harness.store.layout import CONTEXTS, sweep_folder
+from harness.store.layout import CONTEXTS, is_run, sweep_folder
 from harness.store.parsing import read_stored
 
 _Kind = TypeVar("_Kind", bound=Content[Any])
@@ -82,10 +82,12 @@ class _InFile(Source):
 
 
 class Contexts:
-    """The contexts that a run's journal refers to. A run outside any sweep has them in its own folder."""
+    """The contexts that a run's journal refers to. A run that was copied out has them in its own folder."""
 
     def __init__(self, run: Path) -> None:
-        self.folder = (sweep_folder(run) or run.resolve()) / CONTEXTS
+        own = run.resolve() / CONTEXTS
+        sweep = sweep_folder(run)
+        self.folder = own if sweep is None or own.is_dir() else sweep / CONTEXTS
 
     def save(self, content: Content[Any], context_end: int | None = None) -> dict[str, Any]:
         """Makes sure that a whole file holds it, with any secret blanked, and gives its `Reference` as JSON data."""
@@ -152,7 +154,8 @@ def describe_missing(files: list[Path]) -> str:
     first = files[0]
     what = f"{first} is" if len(files) == 1 else f"{len(files):,} files such as {first} are"
     copying = f"If the run was copied from a sweep, copy that sweep's {CONTEXTS} folder to {first.parent}."
-    return f"{what} missing, with the text or the tokens of a long prompt. {copying} Otherwise {_MENDING}"
+    remedy = "`rerun` repeats the run." if is_run(first.parents[1]) else _MENDING
+    return f"{what} missing, with the text or the tokens of a long prompt. {copying} Otherwise {remedy}"
 
 
 def _shared(content: _Kind, place: Source | None) -> _Kind:

@@ -16,6 +16,9 @@ from harness.records import Prompt
 from harness.store.layout import PROMPTS
 from harness.store.parsing import reading_file
 
+# A copy outgrows its file: it has a context both in the message and among the fields, and it escapes all but ASCII.
+_MOST_BYTES = 16 * MOST_DATA_BYTES
+
 
 def prompts_sha256(prompts: Iterable[Prompt]) -> str:
     digest = hashlib.sha256()
@@ -60,14 +63,14 @@ def _files(out: Path, sha256: str) -> tuple[Path, Path]:
 def _stored_lines(file: Path) -> Iterator[bytes]:
     """Reading it as text undoes Windows' line ends."""
     opened = gzip.open if file.suffix == ".gz" else open
-    left = MOST_DATA_BYTES
+    left = _MOST_BYTES
     with reading_file(file):
         try:
             with opened(file, "rt", encoding="utf-8-sig", errors="replace") as lines:
-                while line := lines.readline(left + 1):
+                while line := lines.readline(min(left, MOST_DATA_BYTES) + 1):
                     left -= len(line)
                     if left < 0:
-                        raise too_large(file, MOST_DATA_BYTES)
+                        raise too_large(file, _MOST_BYTES)
                     yield line.encode()
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise InputError(f"{file} is damaged or cut short: {error}.") from error

@@ -20,7 +20,7 @@ from benchmarks import large_study, made_up_study
 from harness import InputError
 from harness.analysis import long_columns
 from harness.records import PromptSpan
-from harness.store import contexts
+from harness.store import contexts, prompt_copies
 from harness.store.journal import append_turn, read_journal
 from harness.store.saved_run import list_runs
 from harness.store.sizes import folder_bytes
@@ -134,7 +134,8 @@ def test_a_run_that_is_copied_out_keeps_its_figures_and_names_what_it_lacks(made
     whole, copied = harness.load(made), harness.report(copies[0], copies[1], out=tmp_path / "both")
     assert copied.summary.equals(whole.summary)
     assert copied.comparison.equals(whole.comparison)
-    assert copied.turns["prompt"].isna().tolist() == [True, False, True, False] * 2
+    with pytest.warns(UserWarning, match="missing.*`rerun` repeats"):
+        assert copied.turns["prompt"].isna().tolist() == [True, False, True, False] * 2
     assert sum(f"{copies[0] / 'contexts'}" in caveat for caveat in copied.caveats) == 1
 
     (copies[0] / "metrics.json").unlink()
@@ -224,3 +225,36 @@ def test_a_long_run_of_format_2_keeps_its_comparison_when_it_is_resumed(tmp_path
     baseline = list_runs(out)[0].path
     assert json.loads((baseline / "manifest.json").read_text())["format_version"] == 3
     assert '"sha256"' in (baseline / "journal.jsonl").read_text()
+
+
+def forgiving(answer):
+    try:
+        return len(answer.prompt)
+    except Exception:
+        return 0
+
+
+def test_nothing_that_was_made_without_the_contexts_outlives_their_return(out, tmp_path):
+    aside = (out / "contexts").rename(tmp_path / "aside")
+    held = harness.load(out)
+    assert held.brief_turns["prompt"].str.contains("is missing").any()
+    with pytest.raises(InputError, match="missing"):
+        harness.report(out, metrics=[forgiving])
+    aside.rename(out / "contexts")
+    assert "forgiving" not in harness.report(out).turns
+    assert "is missing" not in (out / "turns.csv").read_text()
+
+
+def test_a_copied_run_finds_its_own_contexts_in_any_folder(made, tmp_path):
+    copy = shutil.copytree(list_runs(made)[0].path, tmp_path / "runs" / "full")
+    shutil.copytree(made / "contexts", copy / "contexts")
+    assert harness.load(copy).turns["prompt"].notna().all()
+
+
+def test_the_copy_of_any_prompt_file_within_its_limit_can_be_read(run, tmp_path, monkeypatch, no_table_files):
+    file = tmp_path / "p.jsonl"
+    file.write_text((json.dumps({"context": "潮" * 99, "question": "?"}, ensure_ascii=False) + "\n") * 4, "utf-8")
+    (saved,) = run(f"prompts.path={file}", "sampling.max_new_tokens=1").runs
+    room = prompt_copies._MOST_BYTES / prompt_copies.MOST_DATA_BYTES
+    monkeypatch.setattr(prompt_copies, "_MOST_BYTES", int(room * file.stat().st_size))
+    assert len(saved.prompts()) == 4
