@@ -120,25 +120,18 @@ def counted_laps(laps: Sequence[Lap]) -> Sequence[Lap]:
 
 def timing_caveats(pairs: Sequence[Pair], labels: Mapping[str, str]) -> Iterator[str]:
     waiting = 0
+    rows_by_baseline: dict[str, set[int]] = defaultdict(set)
     for pair in pairs:
         timing = read_timing(pair.run, pair.baseline)
         if timing is None:
             if not pair.has_failed and _can_be_timed(pair):
                 waiting += 1
         elif timing.laps:
+            rows_by_baseline[pair.baseline.run_id].add(min(lap.rows for lap in timing.laps))
             yield from (f"{labels[pair.run.run_id]}: {caveat}" for caveat in _unlike_the_run(timing, pair))
     if waiting:
         yield f"The speed ratio is missing for {waiting} of the compared runs. The command `compare` measures it."
-    yield from _unlike_rows(pairs)
-
-
-def _unlike_rows(pairs: Sequence[Pair]) -> Iterator[str]:
-    by_baseline = defaultdict(set)
-    for pair in pairs:
-        timing = read_timing(pair.run, pair.baseline)
-        if timing and timing.laps:
-            by_baseline[pair.baseline.run_id].add(min(lap.rows for lap in timing.laps))
-    rows = sorted(max(by_baseline.values(), key=len, default=()))
+    rows = sorted(max(rows_by_baseline.values(), key=len, default=()))
     if len(rows) > 1:
         yield (
             f"The speed ratios are for batches of {rows[0]} to {rows[-1]} (see timed_batch_size). Each holds against "

@@ -46,7 +46,8 @@ def print_plan(plan: Plan, sweep: Sweep) -> None:
     _print_prompts(console, runs)
     labels = dict(zip(runs, run_labels([initial_manifest(run, 0) for run in runs]), strict=True))
     forecasts = _forecasts(plan, sweep)
-    console.print(_table(labels, left, {run: own for one in forecasts for run, own in one.runs.items()}))
+    by_run = {run: estimate for of_model in forecasts for run, estimate in of_model.runs.items()}
+    console.print(_table(labels, left, by_run))
 
     counts = {"cell": len(sweep.cells), "run": len(runs), "model load": len(forecasts), "turn": sum(left.values())}
     words = [counted(count, noun) for noun, count in counts.items()]
@@ -81,19 +82,19 @@ def _forecasts(plan: Plan, sweep: Sweep) -> list["Forecast"]:
 
 
 def _table(
-    labels: Mapping[PlannedRun, str], left: Mapping[PlannedRun, int], foretold: Mapping[PlannedRun, "RunForecast"]
+    labels: Mapping[PlannedRun, str], left: Mapping[PlannedRun, int], estimates: Mapping[PlannedRun, "RunForecast"]
 ) -> Table:
     group_of = {run: number for number, group in enumerate(batch_groups(list(left)), 1) for run in group}
     table = plain_table()
     table.add_column("run_id", no_wrap=True)
     table.add_column("run", overflow="fold")
-    for header in ("turns\nto do", "batch\ngroup", *(("batch\nsize", "memory,\nMB") if foretold else ())):
+    for header in ("turns\nto do", "batch\ngroup", *(("batch\nsize", "memory,\nMB") if estimates else ())):
         table.add_column(header, justify="right", no_wrap=True)
     for run, label in labels.items():
         cells = [f"{left.get(run, 0):,}", str(group_of.get(run, "-"))]
-        if foretold:
-            own = foretold.get(run)
-            cells += [str(own.rows or "?"), megabytes(own.conversation_bytes)] if own else ["-", "-"]
+        if estimates:
+            estimate = estimates.get(run)
+            cells += [str(estimate.rows or "?"), megabytes(estimate.conversation_bytes)] if estimate else ["-", "-"]
         table.add_row(run.run_id, Text(printable(label)), *cells)
     return table
 
@@ -128,9 +129,9 @@ def _misfits(forecast: "Forecast", labels: Mapping[PlannedRun, str]) -> Iterator
         (False, "a batch", "Lower runner.batch_size, or leave it at auto."),
     ):
         needs = {
-            labels[run]: own.conversation_bytes if is_one_row else own.least_bytes
-            for run, own in forecast.runs.items()
-            if own.least_bytes > room and (own.conversation_bytes > room) == is_one_row
+            labels[run]: estimate.conversation_bytes if is_one_row else estimate.least_bytes
+            for run, estimate in forecast.runs.items()
+            if estimate.least_bytes > room and (estimate.conversation_bytes > room) == is_one_row
         }
         if needs:
             yield (

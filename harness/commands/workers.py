@@ -43,7 +43,7 @@ from harness.runner.planner import Planner
 from harness.runner.plugin_code import PackedSettings
 from harness.runner.provider import Providers
 from harness.runner.recorder import Worker
-from harness.store.comparisons import conversations_of
+from harness.store.comparisons import turns_in_conversations
 from harness.store.layout import LAUNCHER_LOGS, worker_lock
 from harness.store.saved_run import list_runs
 from harness.store.watching import FolderWatcher
@@ -91,9 +91,7 @@ def force_on_workers(
     plugins: Plugins,
     observer: Observer,
 ) -> None:
-    observer.planned(
-        0, sum(len(conversations_of(pair.baseline)[sha256]) for pair in pairs for sha256 in unforced(pair))
-    )
+    observer.planned(0, sum(turns_in_conversations(pair.baseline, unforced(pair)) for pair in pairs))
     work = partial(_force, [pair.run.run_id for pair in pairs], allowance)
     for note in itertools.chain(*_until_done(work, out, cells, count, plugins, observer)):
         observer.note(note)

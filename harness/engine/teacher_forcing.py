@@ -257,11 +257,13 @@ def _step(sides: Sequence[Side], chunks: Sequence[_Chunk], context: int) -> list
         again.clear()
     # A side at a time, each in a batch of the same shape, so that equal caches do the very same arithmetic.
     for number, side in enumerate(others):
-        own = [chunk.feeds[1 + number] for chunk in chunks]
-        is_ahead = all(feed.cache.length >= feed.stop for feed in own)
-        for conversation, found in compared(enumerate(baseline_logits if is_ahead else _forward(side, own))):
+        side_feeds = [chunk.feeds[1 + number] for chunk in chunks]
+        is_ahead = all(feed.cache.length >= feed.stop for feed in side_feeds)
+        side_logits = baseline_logits if is_ahead else _forward(side, side_feeds)
+        for conversation, found in compared(enumerate(side_logits)):
             for name, values in vars(conversation.by_turn[-1][number]).items():
                 values += getattr(found, name)
+        del side_logits  # or they would be held through the next side's pass
     return baseline_logits
 
 

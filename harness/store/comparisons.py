@@ -106,6 +106,10 @@ def conversations_of(baseline: SavedRun) -> dict[str, list[TurnRecord]]:
     return {conversation_sha256(baseline, turns): turns for turns in groups}
 
 
+def turns_in_conversations(baseline: SavedRun, hashes: Iterable[str]) -> int:
+    return sum(len(conversations_of(baseline)[sha256]) for sha256 in hashes)
+
+
 def read_predictions(run: Path) -> dict[str, PredictedConversation]:
     """The stored conversations by their hash.
 

@@ -85,9 +85,9 @@ class Contexts:
     """The contexts that a run's journal refers to. A run that was copied out has them in its own folder."""
 
     def __init__(self, run: Path) -> None:
-        own = run.resolve() / CONTEXTS
+        in_run = run.resolve() / CONTEXTS
         sweep = sweep_folder(run)
-        self.folder = own if sweep is None or own.is_dir() else sweep / CONTEXTS
+        self.folder = in_run if sweep is None or in_run.is_dir() else sweep / CONTEXTS
 
     def save(self, content: Content[Any], context_end: int | None = None) -> dict[str, Any]:
         """Makes sure that a whole file holds it, with any secret blanked, and gives its `Reference` as JSON data."""

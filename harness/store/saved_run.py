@@ -245,10 +245,15 @@ def add_run(
     write_manifest(run, manifest)
 
 
+def distinct_contents(runs: Iterable[SavedRun]) -> Iterable[Content[Any]]:
+    """The runs of a sweep share one object for each file. Equal contents in two folders are two files."""
+    return {id(content): content for run in runs for content in run.contents}.values()
+
+
 def missing_contexts(runs: Iterable[SavedRun]) -> list[Path]:
     """The files that the runs' journals refer to, and that are not there."""
-    contents = {id(content): content for run in runs for content in run.contents}
-    return list(dict.fromkeys(filter(None, (content.missing_file() for content in contents.values()))))
+    files = (content.missing_file() for content in distinct_contents(runs))
+    return list(dict.fromkeys(filter(None, files)))
 
 
 def write_config(run: Path, config: Tree) -> None:

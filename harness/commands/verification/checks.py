@@ -24,7 +24,7 @@ from harness.runner.plan import Plan
 from harness.runner.provider import Providers
 from harness.store.journal import count_turns, journal_sha256
 from harness.store.layout import CONFIG, MANIFEST, run_path, runs_folder, sweep_folder
-from harness.store.saved_run import list_runs, open_run
+from harness.store.saved_run import distinct_contents, list_runs, open_run
 
 _CHARACTERS_SHOWN = 40
 _NEVER_CHECKED = (
@@ -39,7 +39,7 @@ def require_verifiable(cells: Sequence[Cell], plan: Plan) -> None:
         raise InputError("The saved runs have no finished turn, so there is nothing to verify.")
     # The rerun is held to their hashes, so this ties the files to it. A run that was copied out has only the hashes.
     in_sweeps = [open_run(path) for path in origins if sweep_folder(path)]
-    for content in {id(content): content for run in in_sweeps for content in run.contents}.values():
+    for content in distinct_contents(in_sweeps):
         content.read()
     for home in {sweep_folder(path) for path in origins}:
         if home is None:

@@ -177,9 +177,8 @@ def _field_flaws(turns: TurnPairs, names: Iterable[str]) -> Iterator[Flaw]:
             new = read(fresh)
             if old == new or not is_recorded(name, old):
                 continue
-            if name == "meta" and json.dumps(old, default=repr) == json.dumps(
-                new, default=repr
-            ):  # NaN does not equal itself
+            # As JSON, since NaN does not equal itself.
+            if name == "meta" and json.dumps(old, default=repr) == json.dumps(new, default=repr):
                 continue
             place = str(stored.key)
             if name.startswith("tokens."):

@@ -122,9 +122,11 @@ class InBatchComparison:
             job.cache.as_compressed = None
             job.cache.keeps_compressed = False
         if conversation.ready and (job.finish_reason or not conversation.coming):
-            self.has_failed = True  # unless it returns
-            self._force(conversation)
-            self.has_failed = False
+            try:
+                self._force(conversation)
+            except BaseException:
+                self.has_failed = True
+                raise
         if not (job.cache.keeps_compressed or compared in conversation.ready):
             del self._running[job]
 

@@ -177,8 +177,9 @@ class Batch:
                 yield retention, caches, max(run.sizes.seen_tokens for run in alike)
             else:
                 wholes = _open_prompts(rows, self._sharers) * (self._copiers(prefill)[pool] + (pool == prefill.pool))
-                own = max(run.sizes.own_tokens for run in alike)
-                yield retention, caches, own + math.ceil(wholes * self._opening / caches)
+                tokens_a_row = max(run.sizes.own_tokens for run in alike)
+                share_of_prefills = math.ceil(wholes * self._opening / caches)
+                yield retention, caches, tokens_a_row + share_of_prefills
 
     def _copiers(self, prefill: Load) -> Counter[Hashable]:
         """In each pool, the conversations that copy one prompt's prefill whole."""

@@ -27,7 +27,7 @@ from harness.providers.local.timing_plan import Allowance, Place, TimingPlan, pl
 from harness.python_gc import collector_paused
 from harness.runner.observer import Observer
 from harness.runner.recorder import Worker
-from harness.store.comparisons import append_predictions, conversations_of
+from harness.store.comparisons import append_predictions, conversations_of, turns_in_conversations
 from harness.store.saved_run import SavedRun
 
 
@@ -88,7 +88,7 @@ class TeacherForcingPass:
             forcing = _pass_of(side, baseline)
             if left[pair]:
                 passes[forcing][side] = _Need(side, left[pair])
-                turns += sum(len(conversations_of(pair.baseline)[sha256]) for sha256 in left[pair])
+                turns += turns_in_conversations(pair.baseline, left[pair])
             if pair in timings:
                 timed = replace(forcing, timed_conversations=timings[pair].conversations)
                 passes[timed].setdefault(side, _Need(side, set())).timing = timings[pair]
