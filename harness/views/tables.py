@@ -117,6 +117,8 @@ def metrics_display(results: Results, most: int | None = None) -> DisplayTable |
     kinds = results.metric_kinds
     left_out = _left_out_metrics(results, has_little_room=most is not None)
     names = [name for name in kinds if name not in left_out or name == results.main_metric][:most]
+    if names[-1:] == ["length"] and "truncated" in kinds:  # a length says little without the share that was cut short
+        names.append("truncated")
     means = results.summary.to_dict("records")
     columns = shown_columns(means, [number_column(name, name, formats.metric_format(kinds[name])) for name in names])
     labels = [run_entry(results, run_id) for run_id in results.labels]
@@ -287,6 +289,8 @@ def _metrics_caption(results: Results, names: Sequence[str]) -> str:
         caption += " pass_at_k is the chance that k samples hold a right answer."
     if MAJORITY in names:
         caption += f" {MAJORITY} marks the commonest answer of a prompt's samples."
+    if "truncated" in names:
+        caption += " truncated is the share of answers that the length limit cut short."
     counts = results.metrics.merge(results.summary[["run_id", "turns"]], on="run_id", suffixes=("", "_run"))
     partial_metrics = defaultdict(list)
     for name in names:
