@@ -122,6 +122,8 @@ def telling_keys(specs: Sequence[RunSpec]) -> list[str]:
 
 
 def short_key(key: str) -> str:
+    if key.startswith("cache.") and key.count(".") > 1:  # `inner` is its class, and `inner.window` one of its keys
+        return key.removeprefix("cache.").removesuffix("._target_")
     name = "model" if key == "model.name" else key.rpartition(".")[2]
     return "processor" if name == "_target_" else name
 

@@ -13,6 +13,7 @@ from harness.cache.strategies.sink import Sink
 from harness.cache.strategies.snapkv import SnapKV
 from harness.cache.strategies.tova import TOVA
 from harness.cache.strategies.window import Window
+from harness.cache.wrapped import Wrapped
 
 if TYPE_CHECKING:
     from harness.cache.held import HeldPrompt
@@ -36,6 +37,7 @@ __all__ = [
     "SnapKV",
     "Strategy",
     "Window",
+    "Wrapped",
     "find_strategy",
 ]
 

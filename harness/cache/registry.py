@@ -13,14 +13,14 @@ from harness.wording import suggest
 STRATEGIES = {strategy.target(): strategy for strategy in subclasses_in("harness.cache.strategies", Strategy)}  # type: ignore[type-abstract]
 
 
-def find_strategy(target: object) -> type[Strategy]:
+def find_strategy(target: object, key: str = "cache._target_") -> type[Strategy]:
     if not is_user_code(target):
         if str(target) not in STRATEGIES:
-            raise InputError(f"There is no strategy cache._target_={target}. {suggest(str(target), STRATEGIES)}")
+            raise InputError(f"There is no strategy {key}={target}. {suggest(str(target), STRATEGIES)}")
         return STRATEGIES[str(target)]
-    found = import_target("cache._target_", str(target))
+    found = import_target(key, str(target))
     if not (isinstance(found, type) and issubclass(found, Strategy)) or inspect.isabstract(found):
-        raise InputError(f"cache._target_={target} is no strategy. Subclass harness.cache.Scored, and give it a score.")
+        raise InputError(f"{key}={target} is no strategy. Subclass harness.cache.Scored, and give it a score.")
     return found
 
 

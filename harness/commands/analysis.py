@@ -89,7 +89,7 @@ def _measure(
     """Tells whether anything was added to the runs. A pair that lacks only its timing is compared without it."""
     observer.working_on("Preparing")
     # Imported only now, since torch takes seconds.
-    from harness.commands.verification.reuse import in_doubt, planned_again, require_repeatable, runs_outside_code
+    from harness.commands.verification.reuse import in_doubt, planned_again, require_repeatable
     from harness.engine.loaded_model import ModelSlot
     from harness.providers.local.sides import SavedSides
     from harness.providers.local.teacher_forcing import TeacherForcingPass
@@ -98,7 +98,7 @@ def _measure(
     sides = SavedSides((), trust_code, changes)
     models = ModelSlot(observer.working_on)
     runs = dict.fromkeys(run for pair in pairs for run in (pair.run, pair.baseline))
-    doubted = [run for run in runs if in_doubt(run) and (trust_code or not runs_outside_code(run))]
+    doubted = [run for run in runs if in_doubt(run) and (trust_code or not run.spec.needs_trust)]
     require_repeatable(planned_again(doubted, changes or {}), models, observer, adds_turns=True)
     forcing = TeacherForcingPass(models, observer, sides)
     to_force = [pair for pair in pairs if unforced(pair)]

@@ -18,6 +18,7 @@ from harness.files.text import MOST_SETTINGS_BYTES, read_text
 from harness.files.yaml_text import YamlReader
 from harness.settings.keys import (
     GROUPS,
+    KNOWN_KEYS,
     LIST_KEYS,
     OPEN_PREFIXES,
     PATH_KEYS,
@@ -136,7 +137,8 @@ def _defaults(entries: object, catalogue: Catalogue) -> Iterator[Axis]:
 
 
 def _plain_axis(key: str, value: object) -> Axis:
-    if isinstance(value, list) and key not in LIST_KEYS and not f"{key}.".startswith(OPEN_PREFIXES):
+    is_open = f"{key}.".startswith(OPEN_PREFIXES) or key not in KNOWN_KEYS  # a strategy checks its own keys
+    if isinstance(value, list) and key not in LIST_KEYS and not is_open:
         raise InputError(f"{key} takes one value. To sweep it, write `{_SWEEP}{key}: {','.join(map(str, value))}`.")
     if isinstance(value, str) and "${" in value and not is_literal_text(key) and key not in PATH_KEYS:
         raise InputError(f"{key} holds ${{...}}, and a file's values do not interpolate. Type it on the command line.")

@@ -124,11 +124,20 @@ def _lay(tree: Tree, values: Tree, reset_by: Mapping[str, Sequence[str]]) -> Non
             dropped += reset_by.get(key, ())
         if value is not None or present.get(key) is not None:
             dropped += REPLACED_BY.get(key, ())
+    _drop_replaced_arguments(tree, present, values)
     for key, value in ({key: DEFAULTS[key] for key in dropped} | values).items():
         nested({key: value}, tree)
         _name_processors(tree)
     if DO_SAMPLE in values:
         _apply_do_sample(tree["sampling"], sets_temperature="sampling.temperature" in values)
+
+
+def _drop_replaced_arguments(tree: Tree, present: Mapping[str, Any], values: Tree) -> None:
+    """Inside a strategy, a new `_target_` takes none of the arguments of the one that it replaces."""
+    for key, target in values.items():
+        owner, _, leaf = key.rpartition(".")
+        if owner.startswith("cache.") and leaf == "_target_" and present.get(key, target) != target:
+            nested({owner: {}}, tree)
 
 
 def _apply_do_sample(sampling: Tree, sets_temperature: bool) -> None:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from harness.config.merging import Layer
 from harness.errors import InputError
-from harness.files.user_code import is_user_code
-from harness.schema import Tree, dotted, nested
+from harness.files.user_code import is_user_code, needs_trust
+from harness.schema import Tree, dotted
 from harness.settings.model import checked_url, require_variable_name
 from harness.settings.sampling import PROCESSORS
-from harness.settings.spec import plugin_targets
-from harness.settings.validation import checked_metrics
+from harness.settings.targets import plugin_targets, retargeted, targets_in
+from harness.settings.validation import checked_metrics, why_unused
 from harness.store.layout import CODE, run_of_config
 from harness.store.saved_run import open_run
 
@@ -61,8 +61,13 @@ def _file_behind(layers: Sequence[Layer], key: str, value: object) -> Path | Non
 
 
 def require_trusted_plugins(layers: Sequence[Layer], cells: Sequence[Tree]) -> None:
-    """Refuses a server, a metric or a logits processor that only a file names. The cells must be interpolated."""
+    """Refuses a server or a plug-in that only a file names. The cells must be interpolated."""
     _require_trusted_server(layers, cells)
+    for cell in cells:
+        for key, target in targets_in(cell["cache"], "cache"):
+            source = _source_of(layers, key, target)
+            if key != "cache" and needs_trust(target) and source and source.file and not why_unused(key, cell):
+                raise _untrusted(source.file, f"{key}._target_={target}", _where_to_read(source.file))
     metrics = {entry["_target_"] for cell in cells for entry in checked_metrics(cell.get("metrics"))}
     _require_typed(layers, "metrics", "metric", metrics)
     processors = {
@@ -105,17 +110,28 @@ def _texts(value: object) -> Iterator[str]:
 
 def use_saved_code(cell: Tree, layers: Sequence[Layer]) -> None:
     """Points the plug-ins that a saved config names at their run's copies. The cell then imports that code."""
+    copies = {}
     for key, target in plugin_targets(dotted(cell)).items():
-        source = next((layer for layer in reversed(layers) if _names(layer, key, target)), None)
+        source = _source_of(layers, key, target)
         path = run_of_config(source.file) if source and source.file else None
         if path is None:
             continue
         run = open_run(path)
         if run.spec.plugins.get(key) == target:
-            nested({f"{key}._target_": run.runnable_target(key)}, cell)
+            copies[key] = run.runnable_target(key)
+    for group in ("cache", "sampling"):
+        cell[group] = retargeted(cell[group], group, copies.get)
+
+
+def _source_of(layers: Sequence[Layer], key: str, target: str) -> Layer | None:
+    """The last layer that names a plug-in."""
+    return next((layer for layer in reversed(layers) if _names(layer, key, target)), None)
 
 
 def _names(layer: Layer, key: str, target: str) -> bool:
     if key == "cache":
         return "cache" in layer.axes or "cache._target_" in layer.axes
+    if key.startswith("cache."):  # by its own key, or in a mapping or a list above it
+        above = (axis for name, axis in layer.axes.items() if f"{key}._target_.".startswith(f"{name}."))
+        return any(target in _texts(axis.values) for axis in above)
     return f"{key}._target_" in layer.axes or target in texts_under(layer, "sampling.processors")

@@ -51,6 +51,11 @@ def is_user_code(target: object) -> bool:
     return "." in str(target) and not str(target).startswith("harness.")
 
 
+def needs_trust(target: str) -> bool:
+    """Tells whether a file may name a `_target_` only on the user's word. kvpress's own presses are as safe as ours."""
+    return is_user_code(target) and not re.fullmatch(r"kvpress\.\w+Press", target)
+
+
 def is_library(target: str) -> bool:
     """Tells whether a `_target_` belongs to a library whose version stands for its code."""
     return target.partition(".")[0] in LIBRARIES

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from harness.cache import Full, Strategy, find_strategy
+from harness.cache import STRATEGIES, Full, Strategy, find_strategy
 from harness.cache.registry import source_sha256
 from harness.errors import InputError
 from harness.files.text import text_sha256
@@ -15,7 +15,7 @@ from harness.files.user_code import code_of, copy_target, files_read, import_tar
 from harness.files.user_sources import Code, objects_read
 from harness.schema import dotted, replaced
 from harness.settings import Settings
-from harness.settings.spec import plugin_targets
+from harness.settings.targets import plugin_targets, retargeted, targets_in
 from harness.settings.validation import validated
 from harness.store.manifest import Sources, harness_sha256
 from harness.store.saved_run import SavedRun
@@ -31,16 +31,24 @@ class CodeReader:
         found = {}
         for key, target in running_targets(settings).items():
             if target not in self._by_target:
-                imported = type(settings.cache) if key == "cache" else import_target(f"{key}._target_", target)
-                self._by_target[target] = code_of(target, imported)
+                self._by_target[target] = code_of(target, _imported(settings, key, target))
             found[key] = self._by_target[target]
         return found
 
 
+def _cache_keys(settings: Settings) -> dict[str, Any]:
+    return {"_target_": settings.cache.target(), **settings.cache.model_dump()}
+
+
+def _imported(settings: Settings, key: str, target: str) -> Any:
+    return type(settings.cache) if key == "cache" else import_target(f"{key}._target_", target)
+
+
 def running_targets(settings: Settings) -> dict[str, str]:
     """The name under which each plug-in is imported, which for a saved copy is not the one that was typed."""
-    values = dotted({"sampling.processors": settings.sampling.processors})
-    targets = plugin_targets({"cache._target_": settings.cache.target()} | values)
+    targets = plugin_targets(
+        dotted({"cache": _cache_keys(settings), "sampling.processors": settings.sampling.processors})
+    )
     return {key: target for key, target in targets.items() if not is_library(target)}
 
 
@@ -53,29 +61,32 @@ class PackedSettings:
 
     settings: Settings
     code: Mapping[str, Code]
-    strategy: tuple[str, dict[str, Any]] | None = None  # the target and keys of one that was taken out of `settings`
+    # The class and the keys of a strategy that was taken out of `settings`. A class with a copy goes by its target.
+    strategy: tuple[str | type[Strategy], dict[str, Any]] | None = None
 
     @classmethod
     def of(cls, settings: Settings, code: Mapping[str, Code]) -> "PackedSettings":
-        if "cache" not in code or not code["cache"].files:
+        copied = [key for key in code if key.partition(".")[0] == "cache" and code[key].files]
+        if not copied:
             return cls(settings, code)
-        strategy = (settings.cache.target(), settings.cache.model_dump(exclude_unset=True, by_alias=True))
-        return cls(replaced(settings, cache=Full()), code, strategy)
+        owner = settings.cache.target() if "cache" in copied else type(settings.cache)
+        values = settings.cache.model_dump(exclude_unset=True, by_alias=True)
+        return cls(replaced(settings, cache=Full()), code, (owner, values))
 
     def unpacked(self) -> Settings:
         settings = self.settings
         if self.strategy is not None:
-            target, values = self.strategy
-            found = find_strategy(copy_target(target, self.code["cache"]))
-            settings = replaced(settings, cache=validated(found, values, "cache"))
-        processors = dict(settings.sampling.processors)
-        for name, entry in processors.items():
-            code = self.code.get(f"sampling.processors.{name}")
-            if code is not None and code.files:
-                processors[name] = entry | {"_target_": copy_target(str(entry["_target_"]), code)}
+            owner, values = self.strategy
+            found = find_strategy(self._copy("cache", owner)) if isinstance(owner, str) else owner
+            settings = replaced(settings, cache=validated(found, retargeted(values, "cache", self._copy), "cache"))
+        processors = retargeted(settings.sampling.processors, "sampling.processors", self._copy)
         if processors == settings.sampling.processors:
             return settings
         return replaced(settings, sampling=replaced(settings.sampling, processors=processors))
+
+    def _copy(self, key: str, target: str) -> str:
+        code = self.code.get(key)
+        return copy_target(target, code) if code and code.files else target
 
 
 def require_saved_strategy(run: SavedRun, strategy: Strategy) -> None:
@@ -88,7 +99,9 @@ def require_saved_strategy(run: SavedRun, strategy: Strategy) -> None:
 
 
 def sources_of(settings: Settings) -> Sources:
-    ours = [base for base in type(settings.cache).__mro__ if base.__module__.startswith("harness.cache.")]
+    inner = [STRATEGIES[target] for _, target in targets_in(_cache_keys(settings), "cache") if target in STRATEGIES]
+    bases = (base for strategy in (type(settings.cache), *inner) for base in strategy.__mro__)
+    ours = [base for base in bases if base.__module__.startswith("harness.cache.")]
     return Sources(
         harness=harness_sha256(),
         strategy={base.__module__: _module_sha256(inspect.getfile(base)) for base in ours},
@@ -106,7 +119,7 @@ def data_files_of(settings: Settings) -> dict[str, str]:
 def objects_of(settings: Settings) -> dict[str, str]:
     found: dict[str, str] = {}
     for key, target in running_targets(settings).items():
-        found |= objects_read(type(settings.cache) if key == "cache" else import_target(f"{key}._target_", target))
+        found |= objects_read(_imported(settings, key, target))
     return found
 
 

@@ -60,7 +60,8 @@ def _defaults(fields: Mapping[str, FieldInfo]) -> dict[str, Any]:
 @cache
 def section_defaults(group: str, section: type[Section]) -> dict[str, Any]:
     """A built-in strategy's or task's own defaults. For a key that several share, DEFAULTS has only one's."""
-    return _defaults({f"{group}.{name}": field for name, field in section.model_fields.items()})
+    defaults = _defaults({f"{group}.{name}": field for name, field in section.model_fields.items()})
+    return {key: value for key, value in defaults.items() if not isinstance(value, dict)}  # its keys are saved whole
 
 
 DEFAULTS = _defaults(_FIELDS)
@@ -132,7 +133,14 @@ def user_keys(trees: Iterable[Mapping[str, Any]]) -> frozenset[str]:
 
 
 def _unknown(keys: Iterable[str], others: Collection[str]) -> list[str]:
-    return [key for key in keys if not (key in KNOWN_KEYS or key in others or key.startswith(OPEN_PREFIXES))]
+    fields = {key: _field_of(key) for key in keys if not key.startswith(OPEN_PREFIXES)}
+    return [key for key, field in fields.items() if field not in KNOWN_KEYS and field not in others]
+
+
+def _field_of(key: str) -> str:
+    """A key such as `cache.press.window_size` belongs to the field `cache.press`, whose type checks the rest."""
+    inside = re.fullmatch(r"(cache\.(?!_target_)\w+)(\.\w+)+", key)
+    return inside[1] if inside else key
 
 
 def require_all_known(keys: Iterable[str], others: Collection[str] = ()) -> None:
@@ -151,7 +159,7 @@ def require_possible(key: str, groups: Collection[str]) -> None:
 
 def require_all_possible(keys: Collection[str], groups: Collection[str]) -> None:
     """Refuses unknown keys, except in `cache`, whose keys can be checked only once its strategy is known."""
-    checked = [key for key in keys if key.rpartition(".")[0] != "cache"]
+    checked = [key for key in keys if _field_of(key).rpartition(".")[0] != "cache"]
     if _unknown(checked, groups):
         # The user is to mend some keys anyway, so those that look like slips in `cache` are named with them.
         require_all_known([key for key in keys if key in checked or nearest(key, KNOWN_KEYS)], groups)

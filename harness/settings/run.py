@@ -14,6 +14,7 @@ from harness.schema import Count, Key, Positive, Section, Sha256, Text, Texts, T
 from harness.settings.model import ModelSettings, unused_on_server
 from harness.settings.prompts import PromptSettings
 from harness.settings.sampling import FROM_CHECKPOINT, SamplingSettings
+from harness.settings.targets import retargeted
 from harness.tasks import DEFAULT_TASK, Task
 
 
@@ -148,7 +149,8 @@ class Settings(Section):
     def as_tree(self) -> Tree:
         """The settings as plain data, laid out as in the YAML files."""
         tree = self.model_dump(mode="json")
-        tree["cache"] = {"_target_": self.cache.target(), **self.cache.model_dump(mode="json")}
+        keys = retargeted(self.cache.model_dump(mode="json"), "cache", lambda _, target: plain_target(target))
+        tree["cache"] = {"_target_": self.cache.target(), **keys}
         for entry in tree["sampling"]["processors"].values():
             entry["_target_"] = plain_target(entry["_target_"])
         for name in tree["sampling"].keys() - self.sampling.model_fields_set:

@@ -7,11 +7,12 @@ from typing import Any, Self
 from pydantic import ConfigDict
 
 from harness.cache import STRATEGIES, Retention, Strategy
-from harness.files.user_code import is_user_code
+from harness.files.user_code import needs_trust
 from harness.schema import nested
 from harness.settings.keys import GROUPS, LIST_KEYS
 from harness.settings.model import ResolvedModelSettings
 from harness.settings.run import Settings
+from harness.settings.targets import plugin_targets
 from harness.settings.validation import effective_settings
 from harness.tasks import find_task
 
@@ -87,16 +88,10 @@ class RunSpec(Settings):
 
     @property
     def plugins(self) -> dict[str, str]:
-        """The `_target_` of a user's strategy and of each logits processor, by their keys."""
+        """The `_target_` of each class from outside the harness, in the cache or as a processor, by its key."""
         return plugin_targets(self.by_key)
 
-
-def plugin_targets(values: Mapping[str, Any]) -> dict[str, str]:
-    """Finds the plug-ins among dotted keys. Each is under `cache` or `sampling.processors.NAME`."""
-    targets = {}
-    for name, target in values.items():
-        key, _, leaf = name.rpartition(".")
-        is_plugin = key == "cache" or key.rpartition(".")[0] == "sampling.processors"
-        if is_plugin and leaf == "_target_" and isinstance(target, str) and is_user_code(target):
-            targets[key] = target
-    return targets
+    @property
+    def needs_trust(self) -> bool:
+        """Whether it runs code that only the user can vouch for."""
+        return self.model.trust_remote_code or any(map(needs_trust, self.plugins.values()))

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from harness.cache import PromptScored, Scored, find_strategy
+from harness.cache.wrapped import over_defaults
 from harness.errors import InputError
 from harness.files.secrets import add_key_variable, first_secret, has_login
 from harness.files.user_code import plain_target
@@ -125,7 +126,8 @@ def to_settings(tree: Mapping[str, Any], extra_keys: Collection[str] = ()) -> Se
     values["metrics"] = checked_metrics(values.get("metrics"))
     values["cache"].pop("_target_", None)
     for group in CLASSES:
-        values[group] = validated(class_of(group, tree), values[group], group)
+        section = class_of(group, tree)
+        values[group] = validated(section, over_defaults(section, values[group]), group)
     values["sampling"] = _without_unset(values.get("sampling", {}))
     return validated(Settings, values)
 
@@ -166,18 +168,31 @@ def validated(section: type[SectionT], values: Mapping[str, Any], group: str | N
     try:
         return section.model_validate(values)
     except ValidationError as error:
-        raise InputError(_explain(error, [group] if group else [])) from None
+        raise InputError(_explain(error, values, group)) from None
 
 
-def _explain(error: ValidationError, prefix: list[str]) -> str:
+def _key_at(place: Sequence[int | str], values: Any, group: str | None) -> str:
+    """The key that a problem's place names. A place goes on into a list's items and a union's members."""
+    depth = 0
+    while group == "cache" and depth < len(place) and isinstance(values, Mapping):
+        values = values.get(place[depth])
+        depth += 1
+    return ".".join(map(str, [group, *place[: max(1, depth)]] if group else place[:2]))
+
+
+def _explain(error: ValidationError, values: Mapping[str, Any], group: str | None) -> str:
     # A union reports one problem for each of its members, all at the same key.
-    located = [(".".join(map(str, [*prefix, *problem["loc"]][:2])), problem) for problem in error.errors()]
+    located = [(_key_at(problem["loc"], values, group), problem) for problem in error.errors()]
     key, first = located[0]
     if first["type"] == "missing":
         return f"{key} needs a value."
+    if first["type"] == "extra_forbidden":
+        return f"There is no key {key}."
     shown = f"{key}={'null' if first['input'] is None else first['input']}"
     if first["type"] == "value_error":
-        reason = first["ctx"]["error"]
+        reason = str(first["ctx"]["error"])
+        if key.startswith("cache.") and (key not in KNOWN_KEYS or isinstance(first["input"], Mapping)):
+            return ("" if reason.startswith(key) else f"{key}: ") + reason + ("" if reason.endswith("?") else ".")
         return f"{shown}: {reason}." if key in KNOWN_KEYS else f"{reason}."
 
     problems = [problem for place, problem in located if place == key]

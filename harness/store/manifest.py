@@ -40,7 +40,7 @@ _PACKAGES = (
     "flash-attn",
 )
 # Files are named after these two.
-PluginKey = Annotated[str, Field(pattern=r"^(cache|sampling\.processors\.\w+)$")]
+PluginKey = Annotated[str, Field(pattern=r"^(cache(\.\w+)*|sampling\.processors\.\w+)$")]
 _SourcePath = Annotated[str, Field(pattern=r"^([^./\\]+/)*[^./\\]+\.py$")]
 
 

@@ -120,7 +120,7 @@ def _code_changes(stored: SavedRun, fresh: SavedRun) -> Iterator[str]:
     if before.sources and now.sources:
         yield from before.sources.changes_in(now.sources)
     for key, target in stored.spec.plugins.items():
-        if key not in now.code or fresh.spec.by_key[f"{key}._target_"] != target:
+        if key not in now.code or fresh.spec.plugins[key] != target:
             continue
         changed = f"the code of {target} has changed"
         if key not in before.code:

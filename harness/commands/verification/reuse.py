@@ -99,10 +99,6 @@ def planned_again(trusted: Iterable[SavedRun], changes: Mapping[str, Any]) -> It
         yield saved, run
 
 
-def runs_outside_code(saved: SavedRun) -> bool:
-    return bool(saved.spec.plugins or saved.spec.model.trust_remote_code)
-
-
 def require_repeatable(
     runs: Iterable[SavedAndPlanned], models: "ModelSlot", observer: Observer, adds_turns: bool
 ) -> None:

@@ -9,7 +9,7 @@ from harness.cache import UNBOUNDED, Strategy, find_strategy
 from harness.devices import has_device
 from harness.engine.models.checkpoint import Checkpoint, PositionScheme, open_checkpoint
 from harness.errors import InputError
-from harness.files.user_code import is_library, plain_target
+from harness.files.user_code import is_library, needs_trust, plain_target
 from harness.providers.local.driver import engine_driver
 from harness.runner.plan import PlannedRun
 from harness.runner.plugin_code import require_saved_strategy, running_targets
@@ -17,6 +17,7 @@ from harness.schema import group_of
 from harness.settings import ModelSettings, SamplingSettings
 from harness.settings.keys import SPEED_KEYS
 from harness.settings.sampling import PROCESSORS
+from harness.settings.targets import retargeted
 from harness.settings.validation import validated
 from harness.store.saved_run import SavedRun
 
@@ -105,7 +106,8 @@ class SavedSides:
             sha256, running = self._planned_code[target]
             if run.manifest.code_hashes.get(key, sha256) == sha256:
                 return running
-        if not is_library(target):
+        # The engine builds a library's class as a processor only if it is one. A strategy may build anything.
+        if needs_trust(target) and not (is_library(target) and key.startswith(PROCESSORS)):
             self._require_trust(run)
         return run.runnable_target(key)
 
@@ -116,7 +118,7 @@ class SavedSides:
 
 def _strategy(run: SavedRun, targets: Mapping[str, str]) -> Strategy:
     found = find_strategy(targets.get("cache") or run.spec.by_key["cache._target_"])
-    values = run.spec.cache.model_dump(exclude_unset=True)
+    values = retargeted(run.spec.cache.model_dump(exclude_unset=True), "cache", targets.get)
     if "bits" not in found.model_fields:  # every saved run is read as having this key
         values.pop("bits", None)
     strategy = validated(found, values, "cache")
@@ -126,9 +128,6 @@ def _strategy(run: SavedRun, targets: Mapping[str, str]) -> Strategy:
 
 
 def _sampling(run: SavedRun, targets: Mapping[str, str]) -> SamplingSettings:
-    processors = {
-        name: entry | {"_target_": targets.get(f"{PROCESSORS}{name}", entry["_target_"])}
-        for name, entry in run.spec.sampling.processors.items()
-    }
+    processors = retargeted(run.spec.sampling.processors, "sampling.processors", targets.get)
     values = dict(run.spec.sampling) | {"processors": processors}
     return validated(SamplingSettings, values, "sampling").for_category(None)

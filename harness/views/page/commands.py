@@ -15,7 +15,7 @@ from harness.analysis.labels import as_typed
 from harness.analysis.results import Results
 from harness.analysis.run_state import answering_runs
 from harness.config.overrides import spelled
-from harness.files.user_code import is_user_code
+from harness.files.user_code import is_user_code, needs_trust
 from harness.metrics.requested import metric_entries
 from harness.store.layout import is_run, sweep_folder
 from harness.store.saved_run import SavedRun
@@ -43,7 +43,7 @@ class _Source:
     @property
     def runs_code(self) -> bool:
         has_user_metric = any(is_user_code(entry["_target_"]) for entry in self.configured_metrics.values())
-        return has_user_metric or any(run.spec.model.trust_remote_code or run.spec.plugins for run in self.runs)
+        return has_user_metric or any(run.spec.needs_trust for run in self.runs)
 
     def command(self, name: str, *arguments: str) -> Words:
         """A saved server's address and key count only where they are typed, or trusted along with the code."""
@@ -115,7 +115,7 @@ class PageCommands:
         paths += [run.asked(key) for run in runs for key in _FILE_KEYS if run.spec.by_key.get(key)]
         targets = [target for run in runs for target in run.spec.plugins.values()]
         targets += [entry["_target_"] for entry in self._metrics.values()]
-        code = [f"the code of {target}" for target in targets if is_user_code(target)]
+        code = [f"the code of {target}" for target in targets if needs_trust(target)]
         needs = list(dict.fromkeys([*paths, *self._score_files, *code]))
         remarks = [f"It needs {listed(needs)}."] if needs else []
         unrecorded = sum(run.manifest.command_words is None for run in runs)
