@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from harness.analysis.run_state import evicted_nothing, is_finished, schedule_of, state_of
+from harness.analysis.run_state import can_evict, evicted_nothing, is_finished, schedule_of, state_of
 from harness.analysis.timing import disturbance_of, disturbed_share, speed_runs, took_turns, unlike_batches_caveat
 from harness.cache.strategies.base import ONCE_A_PROMPT
 from harness.store.contexts import describe_missing
@@ -57,12 +57,14 @@ def _of_the_cache(run: SavedRun) -> Iterator[str]:
 
 def _how_to_evict(run: SavedRun) -> str:
     if run.spec.budget is None:
-        return "Raise cache.ratio, or use longer input."
+        return "Raise cache.ratio, or use longer input." if run.spec.threshold is None else "Raise cache.threshold."
     held = f"It held at most {_most_held(run)} tokens"
     if schedule_of(run) in ONCE_A_PROMPT:
         longest = max(turn.context_tokens for turn in run.turns)
         held = f"It compresses only prompts, and the longest had {longest} tokens"
     advice = "Lower cache.budget, or use longer input (prompts.conversation=continuous)."
+    if schedule_of(run) == "periodic":
+        advice = "Lower cache.budget or cache.interval, or allow longer answers."
     return f"{held}, with a budget of {run.spec.budget}. {advice}"
 
 
@@ -75,18 +77,26 @@ def _above_the_budget(runs: Sequence[SavedRun]) -> Iterator[str]:
     if not above:
         return
     caches = listed(list(dict.fromkeys(run.manifest.cache for run in above)))
-    caveat = (
-        f"{caches} held up to {max(map(_most_held, above)):,} tokens, which is more than the budget. "
-        "Such a cache reads a prompt whole before it compresses."
+    caveat = f"{caches} held up to {max(map(_most_held, above)):,} tokens, which is more than the budget."
+    reasons = (
+        "A periodic cache grows by cache.interval before it compresses again."
+        if run.spec.schedule == "periodic" and not _reads_past_budget(run)
+        else "Such a cache reads a prompt whole before it compresses."
+        for run in above
     )
-    read_ahead = (run.task.read_ahead_caveat for run in above if run.spec.schedule != "before_question")
-    yield " ".join([caveat, *dict.fromkeys(filter(None, read_ahead))])
+    seeing = (run for run in above if run.spec.schedule != "before_question" and _reads_past_budget(run))
+    read_ahead = (run.task.read_ahead_caveat for run in seeing)
+    yield " ".join([caveat, *dict.fromkeys(reasons), *dict.fromkeys(filter(None, read_ahead))])
+
+
+def _reads_past_budget(run: SavedRun) -> bool:
+    return any(turn.context_tokens > (run.spec.budget or math.inf) for turn in run.turns)
 
 
 def _unlike_schedules(runs: Sequence[SavedRun]) -> Iterator[str]:
     caches = defaultdict(list)
     for run in runs:
-        if (run.spec.budget or run.spec.ratio) and schedule_of(run):
+        if can_evict(run) and run.spec.ratio != 0 and schedule_of(run):
             caches[schedule_of(run)].append(run.manifest.cache)
     if len(caches) > 1:
         arms = [f"{schedule} for {listed(list(dict.fromkeys(names)))}" for schedule, names in caches.items()]

@@ -15,7 +15,7 @@ from harness.wording import with_brackets
 
 # The `cache` and `template` columns already say the first three.
 _UNLISTED_KEYS = ("cache._target_", "cache.name", "template.kind", *OUTPUT_KEYS)
-_MAIN_CACHE_KEYS = ("budget", "ratio", "sinks", "bits")
+_MAIN_CACHE_KEYS = ("budget", "ratio", "threshold", "sinks", "bits")
 # A greedy run lacks these keys, and so does not differ from a run that has them turned off.
 _OFF = {key: LATER_DEFAULTS[key] for key in SAMPLING_ONLY if key in LATER_DEFAULTS}
 _OFF |= {"cache.allocation": "uniform", "cache.pool": "max"}  # and so for the caches that lack these

@@ -105,10 +105,13 @@ def has_evicted(run: SavedRun) -> bool:
 
 @once_a_run
 def evicted_nothing(run: SavedRun) -> bool:
-    """Whether a cache that has a budget or a ratio answered without ever removing a token."""
-    has_limit = run.spec.budget is not None or run.spec.ratio is not None
+    """Whether a cache that has a budget, a ratio or a threshold answered without ever removing a token."""
     has_output = any(turn.has_output for turn in run.task.evaluated_turns(run.turns))
-    return has_limit and has_output and not has_evicted(run)
+    return can_evict(run) and has_output and not has_evicted(run)
+
+
+def can_evict(run: SavedRun) -> bool:
+    return any(limit is not None for limit in (run.spec.budget, run.spec.ratio, run.spec.threshold))
 
 
 def schedule_of(run: SavedRun) -> str | None:

@@ -46,7 +46,7 @@ from harness.wording import counted
 
 # These come from teacher forcing.
 _FORCED = ("kl", "kl_worst_turn", "top1_agreement", "nll_delta")
-_AFTER_THE_QUESTION = ("after_prompt", "while_decoding")
+_AFTER_THE_QUESTION = ("after_prompt", "while_decoding", "periodic")
 # These are counted, so they need no interval to be told apart.
 _EXACT = ("cache_bytes", "compressed_cache_bytes", "allocated_cache_bytes", "compressed_bytes_ratio")
 

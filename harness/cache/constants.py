@@ -13,3 +13,8 @@ UNSCORED_SINKS = 4
 # What the paged cache can keep beside each token: the attention that it has drawn from all queries, and from the last.
 TOTAL_ATTENTION = "total_attention"
 LAST_ATTENTION = "last_attention"
+
+
+# What it can log for a stream's last tokens.
+QUERIES = "queries"
+HIDDEN_STATES = "hidden_states"

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from harness.cache.constants import LAST_ATTENTION, TOTAL_ATTENTION, UNBOUNDED
 from harness.cache.layers import LayerSpec
+from harness.cache.strategies.base import Evicting
 from harness.devices import Integers, upload
 from harness.errors import InputError
 
@@ -75,7 +77,7 @@ class HeldBatch:
         rows, heads, slots = self.positions.shape
         if not isinstance(scores, Tensor) or scores.shape not in ((rows, heads, slots), (rows, 1, slots)):
             raise InputError(
-                f"{target}.score_batch gave {_describe(scores)}. It must give a tensor of "
+                f"{target}.score_batch gave {describe(scores)}. It must give a tensor of "
                 f"[rows, heads, slots] or [rows, 1, slots], here {[rows, heads, slots]}."
             )
         scores = scores.to(self.positions.device)
@@ -115,6 +117,15 @@ class Held:
 
 
 @dataclass(frozen=True)
+class ModelAccess:
+    """What a method that compresses may ask of the model."""
+
+    model: nn.Module
+    attention_module: Callable[[int], nn.Module]  # by the layer's number
+    replay: Replay
+
+
+@dataclass(frozen=True)
 class HeldPrompt:
     """One layer's tokens, oldest first. Where its heads hold unequally many, the first places of some are empty."""
 
@@ -130,8 +141,9 @@ class HeldPrompt:
     # Each of these is None unless the method's `reads` asked for it.
     _read_queries: Callable[[], Tensor] | None
     _read_moments: Callable[[], tuple[Tensor, Tensor] | None] | None
+    _read_hidden_states: Callable[[], Tensor] | None
     _total_attention: Tensor | None
-    _replay: Replay | None
+    _access: ModelAccess | None
 
     @cached_property
     def keys(self) -> Tensor:
@@ -147,9 +159,27 @@ class HeldPrompt:
         """What the layer multiplies the product of a query and a key by."""
         return self._spec.scale
 
+    @property
+    def model(self) -> Any:
+        assert self._access is not None
+        return self._access.model
+
+    @property
+    def module(self) -> Any:
+        """The layer's attention module. Its weights have the dtype of the hidden states."""
+        assert self._access is not None
+        return self._access.attention_module(self.layer)
+
+    @cached_property
+    def hidden_states(self) -> Tensor:
+        """That module's input [tokens, hidden] for the stream's last tokens, in the model's dtype."""
+        if self._read_hidden_states is None:
+            raise InputError("To read hidden_states, a method's `reads` must return Reads(hidden_states=N).")
+        return self._read_hidden_states()
+
     @cached_property
     def queries(self) -> Tensor:
-        """The prompt's last queries [heads, group, queries, dim], rotated to their positions."""
+        """The stream's last queries [heads, group, queries, dim], rotated to their positions."""
         if self._read_queries is None:
             raise InputError("To read queries or attention, a method's `reads` must return Reads(queries=N).")
         return self._read_queries()
@@ -180,11 +210,15 @@ class HeldPrompt:
     def last_attention(self) -> Tensor:
         return self.attention(1).mean(dim=(1, 2))
 
+    def logits(self, last: int = UNBOUNDED) -> Tensor:
+        """The scaled products [heads, group, queries, tokens] of the last queries with all keys, before any mask."""
+        queries = self.queries[:, :, -last:]
+        return self._spec.scores(queries.flatten(1, 2)[None], self.keys[None]).view(*queries.shape[:3], -1)
+
     def attention(self, last: int = UNBOUNDED) -> Tensor:
         """The weights [heads, group, queries, tokens] of the last queries."""
-        queries = self.queries[:, :, -last:]
-        scores = self._spec.scores(queries.flatten(1, 2)[None], self.keys[None]).view(*queries.shape[:3], -1)
-        query_positions = torch.arange(self.tokens - queries.shape[2], self.tokens, device=scores.device)
+        scores = self.logits(last)
+        query_positions = torch.arange(self.tokens - scores.shape[2], self.tokens, device=scores.device)
         distances = query_positions[:, None] - self.positions[:, None]
         is_empty = self.positions[:, None] < 0
         is_hidden = (distances < 0) | (distances >= self._spec.reach(query_positions[:, None])) | is_empty
@@ -199,8 +233,45 @@ class HeldPrompt:
 
     def replay_attention(self, instruction: str) -> Tensor:
         """The most attention [heads, tokens] that the model pays each token while it repeats the stream."""
-        assert self._replay is not None
-        return self._replay(instruction)[self.layer].gather(1, self.positions.clamp(min=0))
+        assert self._access is not None
+        return self._access.replay(instruction)[self.layer].gather(1, self.positions.clamp(min=0))
+
+    def scores_of(self, strategy: Evicting) -> Tensor:
+        """Another strategy's scores, as [heads, tokens] in float32."""
+        return self.scored_by(strategy._as_score())
+
+    def scored_by(self, strategy: Evicting) -> Tensor:
+        scores = strategy._score_prompt(self)
+        if strategy._runs_user_code():
+            scores = self.checked(scores, strategy.target())
+        return scores.float().expand_as(self.positions)
+
+    def checked(self, scores: object, target: str) -> Tensor:
+        return check_scores(scores, target, self.positions, self.layer)
+
+    def evenly(self, score: Callable[["HeldPrompt"], Tensor]) -> Tensor:
+        """Scores with a function that cannot take empty places. It is called once for each of the heads' counts."""
+        counts = np.unique(self.counts).tolist()
+        if len(counts) == 1:
+            return score(self)
+        scores = torch.zeros_like(self.positions, dtype=torch.float32)
+        for count in counts:
+            heads = upload(np.flatnonzero(self.counts == count), scores.device)
+            scores[:, -count:].index_copy_(0, heads, score(self._last(count)).float().expand(len(scores), count)[heads])
+        return scores
+
+    def _last(self, count: int) -> "HeldPrompt":
+        """Each head's last so many tokens. A head with fewer repeats its first."""
+        width = self.positions.shape[1]
+        places = upload(np.arange(width - count, width).clip(min=width - self.counts[:, None]), self.positions.device)
+        return replace(
+            self,
+            counts=np.full_like(self.counts, count),
+            positions=self.positions.gather(1, places),
+            _read_keys=lambda: self.keys.take_along_dim(places[..., None], dim=1),
+            _read_values=lambda: self.values.take_along_dim(places[..., None], dim=1),
+            _total_attention=None if self._total_attention is None else self._total_attention.gather(1, places),
+        )
 
     def as_held(self) -> Held:
         statistics = (self.total_attention, self.last_attention)
@@ -215,7 +286,7 @@ def check_scores(scores: object, target: str, positions: Tensor, layer: int) -> 
     shape = positions.shape
     if not isinstance(scores, Tensor) or scores.shape not in (shape, shape[1:]):
         raise InputError(
-            f"{target}.score gave {_describe(scores)}. It must give a tensor of "
+            f"{target}.score gave {describe(scores)}. It must give a tensor of "
             f"[heads, tokens] or [tokens], here {list(shape)}."
         )
     scores = scores.to(positions.device)
@@ -232,7 +303,7 @@ def _without_rounding(lengths: Tensor) -> Tensor:
     return torch.empty_like(lengths).scatter_(-1, order, shortest_of_tie)
 
 
-def _describe(scores: object) -> object:
+def describe(scores: object) -> object:
     return list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
 
 

@@ -20,8 +20,10 @@ _BINS = 120
 
 @dataclass(frozen=True)
 class Compression:
-    """What a prompt's compression left, and what it took."""
+    """What a compression left, and what it took."""
 
+    length: int  # of the stream
+    is_in_answer: bool
     size_bytes: int
     removed_share: float
     seconds: Callable[[], float]  # it may wait for the device
@@ -40,7 +42,7 @@ class Cache(ABC):
     takes_chunks = True  # whether a prompt may be fed in several chunks
     state_bytes = 0  # the part of its size that is the state of recurrent layers, which does not grow
     switch: Switch | None = None
-    # Where it is asked to, it keeps a fork of itself from just after its next compression.
+    # Where it is asked to, it keeps a fork of itself from just after its prompt's compression.
     keeps_compressed = False
     as_compressed: "Cache | None" = None
 
@@ -50,7 +52,7 @@ class Cache(ABC):
         # Tokens from here on may turn out to begin a stop string, and be taken back.
         self.rewindable_from = UNBOUNDED
         self.prompts: Sequence[PromptSpan] = ()  # of each turn so far
-        self.compression: Compression | None = None  # of this turn's prompt
+        self.compressions: list[Compression] = []  # in this turn. Its forks, such as beams, add theirs too
         self.has_flat_pyramid = False  # a compression under allocation=pyramid gave all layers the same budget
 
     @property
@@ -96,7 +98,7 @@ class Cache(ABC):
     def open_turn(self, context_tokens: int) -> None:
         """Tells the cache that an answer will follow this many tokens of the stream."""
         self.rewindable_from = UNBOUNDED
-        self.compression = None
+        self.compressions = []
 
     def rewind(self, length: int) -> None:
         """Forgets the tokens from `length` on. Whatever it forgets beyond those is fed again."""
@@ -109,7 +111,7 @@ class Cache(ABC):
     def go_to_side(self, is_long: bool) -> None:
         """Empties it if its keys are from the other side of the switch. What it knows of the turn stays."""
         if self.switch is not None and self.switch.is_long != is_long:
-            of_turn = {name: getattr(self, name) for name in ("prompts", "rewindable_from", "compression")}
+            of_turn = {name: getattr(self, name) for name in ("prompts", "rewindable_from", "compressions")}
             vars(self).update(vars(self.switch.other_side()) | of_turn)
 
     def copy_from(self, other: Self) -> None:

@@ -95,6 +95,7 @@ class LayerSpec:
     # [heads, group], in float32. Each is the score of one more key, which draws attention and has no value.
     learned_sinks: Tensor | None = field(default=None, compare=False)
     group: int = 1  # the query heads that share a key-value head
+    module: Any = field(default=None, compare=False, repr=False)  # the model's own, for methods that read it
 
     def reach(self, positions: Any) -> Any:
         """How many of the newest tokens a query sees, for an array or a tensor of the queries' positions."""

@@ -199,7 +199,7 @@ def with_default_schedule(cell: Tree, layers: Sequence[Layer]) -> Tree:
     cache = cell["cache"]
     target = cache.get("_target_")
     has_prompts = not find_task(cell["task"].get("kind")).scores_text
-    schedule = find_strategy(target).default_schedule(has_prompts)
+    schedule = find_strategy(target).default_schedule(has_prompts, cache)
     if schedule and not any(_is_saved_config_of(layer, plain_target(target)) for layer in layers):
         cache.setdefault("schedule", schedule)
     return cell

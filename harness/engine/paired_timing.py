@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from harness.cache.kv_cache import Cache
+from harness.cache.kv_cache import Cache, Compression
 from harness.contention import waited_seconds
 from harness.engine.beams import BeamSearch
 from harness.engine.detokenizer import ResponseText
@@ -50,21 +50,24 @@ class Snapshot:
 class TimedStep(NamedTuple):
     """One step of each arm."""
 
-    seconds: tuple[float, ...]  # by arm
+    seconds: tuple[float, ...]  # by arm, without any compression
     waited_s: float  # for a core, while other programs ran
 
 
 def time_lap(arms: Sequence[Arm], rows: Sequence[Snapshot], steps: int, first_arm: int) -> list[TimedStep]:
-    """Times so many steps of a batch that starts from copies of these snapshots."""
+    """Times so many steps of a batch that starts from copies of these snapshots.
+
+    Periodic compressions are left out, since a lap is too short to meet them as often as an answer does.
+    """
     timed = []
     order = list(range(len(arms)))
     if first_arm:
         order.reverse()
     try:
-        for number in order:
-            _start_batch(arms[number], number, rows, steps)
+        compressions = {number: _start_batch(arms[number], number, rows, steps) for number in order}
         for number in order:  # untimed, since it settles the copies and ends a search's first beam
             arms[number].engine.step()
+            _take_seconds(compressions[number])
         waited_s = waited_seconds()
         for _ in range(steps):
             order.reverse()
@@ -73,7 +76,7 @@ def time_lap(arms: Sequence[Arm], rows: Sequence[Snapshot], steps: int, first_ar
                 engine = arms[number].engine
                 started = engine.clock()
                 engine.step()
-                seconds[number] = engine.clock() - started
+                seconds[number] = engine.clock() - started - _take_seconds(compressions[number])
             before = waited_s
             waited_s = waited_seconds()
             timed.append(TimedStep(tuple(seconds), waited_s - before))
@@ -84,9 +87,11 @@ def time_lap(arms: Sequence[Arm], rows: Sequence[Snapshot], steps: int, first_ar
 
 
 @torch.inference_mode()
-def _start_batch(arm: Arm, number: int, rows: Sequence[Snapshot], steps: int) -> None:
+def _start_batch(arm: Arm, number: int, rows: Sequence[Snapshot], steps: int) -> list[list[Compression]]:
+    """Returns the list to which each row adds its compressions."""
     caches = [row.caches[number].fork() for row in rows]
     for row, cache in zip(rows, caches, strict=True):
+        cache.compressions = []  # or it would add to those of the conversation that it was copied from
         arm.engine.catch_up(cache, row.tokens(row.position))
     # Rows that shared pages would read less memory than real ones, and would pay to copy each page that they write.
     type(caches[0]).unshare(caches, coming_tokens=steps + 1)
@@ -101,3 +106,11 @@ def _start_batch(arm: Arm, number: int, rows: Sequence[Snapshot], steps: int) ->
         else:
             job = ForcedGeneration(cache, stream, len(context), sampler, text)
         arm.engine.submit(job)
+    return [cache.compressions for cache in caches]
+
+
+def _take_seconds(compressions: Sequence[list[Compression]]) -> float:
+    seconds = sum(compression.seconds() for of_row in compressions for compression in of_row)
+    for of_row in compressions:
+        of_row.clear()
+    return seconds

@@ -136,8 +136,9 @@ class Settings(Section):
             )
         if self.task.scores_text and self.cache.retention().compressor:
             raise ValueError(
-                f"cache={self.cache.name} compresses after a prompt, and task={self.task.kind} has none, so it would "
-                "give what cache=full gives; leave it out, or use a task with prompts, such as task=generate"
+                f"cache={self.cache.name} compresses after a prompt or in its answer, and task={self.task.kind} has "
+                "none, so it would give what cache=full gives; leave it out, or use a task with prompts, such as "
+                "task=generate"
             )
         if self.model.random_weights and not self.task.measures_speed:
             raise ValueError(

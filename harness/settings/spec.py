@@ -79,6 +79,10 @@ class RunSpec(Settings):
         return self.by_key.get("cache.ratio")
 
     @property
+    def threshold(self) -> float | None:
+        return self.by_key.get("cache.threshold")
+
+    @property
     def bits(self) -> int | None:
         return self.by_key.get("cache.bits")
 

@@ -73,8 +73,8 @@ def why_unused(key: str, tree: Mapping[str, Any]) -> str | None:
         owners = [option_name(cls) for cls in CLASSES[group] if leaf in cls.model_fields] or ["a class of your own"]
         reason = f"it belongs to {group}={listed(owners, 'or')}"
         return f"{reason}; {roles.hint}" if roles and roles.hint else reason
-    if key == "cache.budget" and _has_ratio(tree["cache"]):
-        return "cache.ratio takes its place"
+    if group == "cache" and (unused := find_strategy(tree["cache"].get("_target_")).why_unused(leaf, tree["cache"])):
+        return unused
     return roles.unused_when(tree) if roles and roles.unused_when else None
 
 
@@ -107,10 +107,6 @@ def effective_settings(settings: Settings) -> dict[str, Any]:
     if settings.task.writes_prompts:
         unread.discard("seed")
     return {key: value for key, value in dotted(applicable(settings.as_tree())).items() if key not in unread}
-
-
-def _has_ratio(cache: Mapping[str, Any]) -> bool:
-    return cache.get("ratio") is not None and find_strategy(cache.get("_target_")).has_built_in("ratio")
 
 
 def _keeps_original_positions(tree: Mapping[str, Any]) -> bool:

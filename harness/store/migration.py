@@ -170,6 +170,10 @@ def _fill_later_keys(settings: dict[str, Any]) -> None:
     if settings.get("model.server") is not None:
         groups.remove("model")  # its later keys are those of a local model
     unread = SAMPLING_ONLY if settings.get("sampling.temperature") == 0 else ()
+    if settings.get("cache.schedule") != "periodic":
+        unread += ("cache.interval",)
+    if settings.get("cache.threshold") is not None:
+        unread += ("cache.ratio", "cache.allocation")
     for key, default in later_defaults(settings).items():
         if (key.partition(".")[0] in groups or "." not in key) and key not in unread:
             settings.setdefault(key, default)

@@ -1,5 +1,6 @@
 """Scores, schedules and allocations as their papers tell them: a token at a time, in plain lists."""
 
+import itertools
 import math
 from collections import defaultdict
 
@@ -17,9 +18,12 @@ class NaiveSchedules(NaiveCache):
 
     layer_by_layer = ()  # its layers compete for places
 
-    def __init__(self, model, kind, prompts, schedule, allocation="uniform", ratio=None, **options):
+    def __init__(
+        self, model, kind, prompts, schedule, allocation="uniform", ratio=None, interval=0, threshold=None, **options
+    ):
         super().__init__(model, kind, prompts=prompts, **options)
         self.schedule, self.allocation, self.ratio = schedule, allocation, ratio
+        self.interval, self.threshold, self.since = interval, threshold, 0
         self.limits = None  # by layer and head, while it decodes
         self.queries, self.unrotated = defaultdict(list), defaultdict(list)  # of this turn, by layer
         for number, layer in enumerate(self.model.model.layers):
@@ -29,12 +33,18 @@ class NaiveSchedules(NaiveCache):
         self.model.model.embed_tokens.register_forward_hook(lambda *_: self.before_token())
 
     def before_token(self):
-        for prompt in self.prompts:
+        for prompt, following in itertools.zip_longest(self.prompts, self.prompts[1:]):
             has_question = self.schedule == "before_question" and prompt.question_start
-            if self.position == (prompt.question_start if has_question else prompt.stop):
-                self.compress()
+            answered = self.position - prompt.stop
+            in_answer = answered > 0 and (following is None or self.position <= following.start)
+            ends_interval = self.schedule == "periodic" and in_answer and answered % self.interval == 0
+            if ends_interval or self.position == (prompt.question_start if has_question else prompt.stop):
+                if self.schedule != "periodic" or self.is_above_budget():
+                    self.compress()
+                self.since = self.position
             if self.position == prompt.start:
                 self.limits = None
+                self.since = self.position
                 self.queries.clear()
                 self.unrotated.clear()
         for layer, heads in self.layers.items():
@@ -46,6 +56,10 @@ class NaiveSchedules(NaiveCache):
                 for head, head_scores, limit in zip(heads, scores, self.limits[layer], strict=True):
                     if len(head) >= limit:
                         del head[head_scores.index(min(head_scores))]
+
+    def is_above_budget(self):
+        budget = self.budget or int(self.position * (1 - (self.ratio or 0)))
+        return self.threshold is not None or max(map(len, self.held())) > budget
 
     def attend(self, module, query, key, value, mask, scaling, **_):
         self.scaling = scaling
@@ -88,18 +102,34 @@ class NaiveSchedules(NaiveCache):
             votes = torch.stack(drawn).mean(0).tolist()[:-window]
             means = [sum(votes[max(0, n - reach) : n + reach + 1]) / (2 * reach + 1) for n in range(len(votes))]
             return means + [math.inf] * window
+        if self.kind == "rkv":
+            return self.rkv(layer, number)
         if self.kind == "expected_attention":
             return self.expected_attention(layer, number)
         scores = self.decoding_scores(layer, number, budget)
         return [*scores[:-1], math.inf] if self.kind == "tova" else scores
+
+    def rkv(self, layer, number):
+        window, reach, mix = self.options["window"], self.options["pooling"] // 2, self.options["mix"]
+        keys = torch.stack([entry.key for entry in self.layers[layer][number]])
+        older = sum(entry.position < self.position - window for entry in self.layers[layer][number])
+        logits = [(groups[number] @ keys[:older].T).amax(0) for _, groups in self.queries[layer][-window:]]
+        votes = (torch.stack(logits) * self.scaling).softmax(1).mean(0).tolist()
+        importance = torch.tensor([max(votes[max(0, n - reach) : n + reach + 1]) for n in range(older)])
+        cosines = (normalize(keys) @ normalize(keys).T).fill_diagonal_(0)
+        for row in cosines:
+            row[max((n for n, cosine in enumerate(row.tolist()) if cosine > 0.5), default=0)] = 0
+        scores = mix * importance - (1 - mix) * cosines.mean(0).softmax(0)[:older]
+        return scores.tolist() + [math.inf] * (len(keys) - older)
 
     def expected_attention(self, layer, number):
         heads = self.layers[layer]
         scored = [entry for entry in heads[number] if entry.position >= UNSCORED]
         keys = torch.stack([entry.key for entry in scored])
         dim = keys.shape[1]
+        first = max(UNSCORED, self.since)
         asked = zip(self.queries[layer], self.unrotated[layer], strict=True)
-        queries = torch.stack([query.view(len(heads), -1, dim)[number] for (at, _), query in asked if at >= UNSCORED])
+        queries = torch.stack([query.view(len(heads), -1, dim)[number] for (at, _), query in asked if at >= first])
         cos, sin = self.model.model.rotary_emb(keys, torch.arange(self.position, self.position + 512)[None])
         attention = []
         for of_head in queries.unbind(1):
@@ -111,7 +141,7 @@ class NaiveSchedules(NaiveCache):
 
     def layer_budgets(self):
         tokens, layers = self.position, len(self.layers)
-        mean = self.budget if self.ratio is None else tokens * (1 - self.ratio)
+        mean = self.budget or tokens * (1 - (self.ratio or 0))
         fewest = self.options.get("window") or self.options.get("sinks", 0) + 1
         fewest = UNSCORED if self.kind == "expected_attention" else fewest
         if self.allocation != "pyramid" or mean >= tokens:
@@ -142,6 +172,8 @@ class NaiveSchedules(NaiveCache):
                 self.limits = [[len(head) + spare for head in heads] for heads in self.layers.values()]
 
     def counts(self, ranked, budgets):
+        if self.threshold is not None:
+            return {place: sum(score >= self.threshold for score, _ in scored) for place, scored in ranked.items()}
         if self.allocation in ("uniform", "pyramid"):
             return {place: budgets[place[0]] for place in ranked}
         places, safe, rivals = budgets[0] * len(ranked), 1, [list(ranked)]

@@ -9,6 +9,7 @@ import torch
 from harness import InputError
 from harness.cache import (
     H2O,
+    RKV,
     TOVA,
     BatchScored,
     ExpectedAttention,
@@ -43,6 +44,7 @@ METHODS = {
     "keydiff": (KeyDiff, {}),
     "snapkv": (SnapKV, {"window": 4, "pooling": 3, "pool": "mean"}),
     "expected_attention": (ExpectedAttention, {}),
+    "rkv": (RKV, {"window": 4, "pooling": 3, "mix": 0.3}),
 }
 SCHEDULES = ("while_decoding", "after_prompt", "before_question")
 ALLOCATIONS = ("uniform", "pyramid", "heads", "global")
@@ -99,6 +101,42 @@ def test_three_turns_equal_the_naive_version(kind, schedule, allocation):
     assert (len(counts) == 1) == (allocation == "uniform")
 
 
+PERIODIC = [(kind, allocation) for kind, (method, _) in METHODS.items() for allocation in method._allocations]
+
+
+@pytest.mark.parametrize(("kind", "allocation"), PERIODIC)
+def test_periodic_compression_equals_the_naive_version(kind, allocation):
+    number = PERIODIC.index((kind, allocation))
+    size = {"ratio": 0.25} if allocation == "pyramid" else SIZES[number % len(SIZES)]
+    # An interval of 2 ends where the next prompt begins, and is shorter than a window. One of 7 skips an answer.
+    settings = {"schedule": "periodic", "interval": (2, 3, 7)[number % 3], "allocation": allocation, **size}
+    naive = assert_as_naive(model(), [backend(native=bool(number % 2))], kind, **settings)
+    assert min(map(len, naive.held())) < len(IDS)
+
+
+@pytest.mark.parametrize(
+    ("kind", "threshold", "settings"),
+    [
+        ("keydiff", -0.2, {"schedule": "after_prompt"}),
+        ("keydiff", 2.0, {"schedule": "periodic", "interval": 3}),  # above every score
+        ("snapkv", 0.025, {"schedule": "before_question"}),
+        ("tova", 0.025, {"schedule": "periodic", "interval": 2}),
+        ("rkv", -0.012, {"schedule": "periodic", "interval": 5}),
+    ],
+)
+def test_a_threshold_equals_the_naive_version(kind, threshold, settings):
+    naive = assert_as_naive(
+        model(), [backend(native=True), backend(native=False)], kind, threshold=threshold, **settings
+    )
+    assert max(map(len, naive.held())) < len(IDS)
+
+
+@pytest.mark.parametrize("threshold", [-0.2, 2.0])
+def test_a_threshold_may_leave_a_quantised_head_nothing(threshold):
+    stock, backends = exactly_projected(64)
+    assert_as_naive(stock, backends, "keydiff", 2e-3, schedule="periodic", interval=2, threshold=threshold, bits=8)
+
+
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_a_ratio_may_leave_fewer_tokens_than_the_sinks(schedule):
     assert_as_naive(model(), [backend()], "sink", schedule=schedule, ratio=0.97)
@@ -130,6 +168,10 @@ MIXED = [
     KeyDiff(ratio=0.5, schedule="while_decoding", allocation="heads"),
     SnapKV(ratio=0.5, window=4, pool="mean", allocation="heads"),
     ExpectedAttention(ratio=0.5, schedule="before_question"),
+    RKV(budget=40, window=6, interval=2, allocation="heads"),
+    H2O(ratio=0.5, schedule="periodic", interval=3),
+    ExpectedAttention(budget=41, schedule="periodic", interval=4),
+    KeyDiff(threshold=-0.2, schedule="periodic", interval=3),
     KVzip(ratio=0.5, schedule="before_question"),
     KVzip(ratio=0.25, schedule="before_question", allocation="uniform"),
 ]

@@ -8,7 +8,8 @@ import torch
 
 from harness.cache import KNorm, Scored
 from harness.cache.held import Held
-from harness.cache.paged.compression import GroupView
+from harness.cache.paged.view import GroupView
+from harness.cache.schedule import Point
 from harness.records import PromptSpan
 from tests.cache.test_schedules import backend, model, new_cache
 from tests.driving import feed
@@ -45,7 +46,10 @@ def test_the_newest_copies_stay_on_both_paths_and_in_any_chunks(method, schedule
         strategy = method(budget=BUDGET, schedule=schedule)
         store = new_cache(backend(native), strategy, [PromptSpan(0, PROMPT, QUESTION_START)])
         feed(backend(native), store, IDS, chunk_size)
-        assert next(GroupView(store, store.groups[0]).prompts(BUDGET)).positions.tolist() == expected
+        assert (
+            next(GroupView(store, store.groups[0]).prompts(BUDGET, Point.at_end_of(store.length))).positions.tolist()
+            == expected
+        )
 
 
 def test_no_edge_parts_two_lengths_that_differ_in_the_last_bit():

@@ -10,10 +10,10 @@ from harness.cache import Full, Reads, Retention, Sink
 from harness.cache.layers import LayerSpec, Rotary, StateFormat, group_layers
 from harness.cache.paged import attention
 from harness.cache.paged.attention import EagerAttention, FusedPrefillAttention
-from harness.cache.paged.compression import Replayer
 from harness.cache.paged.forward_pass import ForwardPass
 from harness.cache.paged.page_tables import PagedCache
 from harness.cache.paged.pool import KVPool
+from harness.cache.paged.replay import Replayer
 from harness.records import PromptSpan
 
 META = torch.device("meta")

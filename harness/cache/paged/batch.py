@@ -12,18 +12,19 @@ from harness.cache.layers import Rotary, Shift
 from harness.cache.paged.allocator import make_writable, own_pages, stack_tables
 from harness.cache.paged.page_tables import PagedCache
 from harness.cache.paged.pool import PAGE, Addresses, KVPool, pages_for
+from harness.cache.schedule import Point
 from harness.devices import Integers, upload
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """The tokens that one conversation feeds in a pass. Among them no prompt is compressed."""
+    """The tokens that one conversation feeds in a pass. The cache is not compressed among them."""
 
     cache: PagedCache
     start: int
     count: int
     observed_from: int = UNBOUNDED  # the statistics count the attention of the queries from this position on
-    logs_queries: bool = False
+    logs_for: Point | None = None  # the compression that may need its queries or hidden states
 
     @property
     def stop(self) -> int:

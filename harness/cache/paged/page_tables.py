@@ -1,4 +1,4 @@
-"""One conversation's place in the paged cache: its page tables, its counts, and the queries logged for a compressor."""
+"""One conversation's place in the paged cache: its page tables, its counts, and when it is next compressed."""
 
 import copy
 import itertools
@@ -8,20 +8,18 @@ from dataclasses import replace
 from typing import Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from harness.cache.constants import GROUP, NEVER, UNBOUNDED, UNSCORED_SINKS
+from harness.cache.constants import GROUP, NEVER, UNBOUNDED
 from harness.cache.kv_cache import Cache, Compression
-from harness.cache.layers import LayerSpec
-from harness.cache.paged.allocator import PageTable, make_writable
+from harness.cache.paged.allocator import PageTable, make_writable, own_pages
 from harness.cache.paged.pool import PAGE, POSITIONS, SCRATCH_SLOT, KVPool, pages_for, slots_in_pool
-from harness.cache.strategies.base import Reads, Retention
+from harness.cache.paged.token_log import TokenLog
+from harness.cache.schedule import Point, coming_points
+from harness.cache.strategies.base import ONCE_A_PROMPT, Retention
 from harness.devices import Integers, upload
 from harness.errors import InputError
-from harness.files.user_code import is_user_code
-from harness.records import PromptSpan
 
 # What a recurrent layer carries from token to token, each tensor [1, ...]. None is changed in place.
 RecurrentState = tuple[Tensor, ...]
@@ -61,11 +59,9 @@ class GroupCache:
         pool = self.pool.slots
         source_pool = source.pool.slots
         table = PageTable(pool, counts.shape[1])
-        widths = pages_for(counts)[:, None]
-        pages = make_writable([table], np.zeros_like(widths), widths)[:, 0]
-        numbers = np.arange(slots.shape[2])
-        places = pages[..., numbers // PAGE].astype(np.int64) * PAGE + numbers % PAGE
-        to_slots = upload(np.where(numbers < counts[..., None], places, SCRATCH_SLOT), pool.device).flatten(1)
+        widths = pages_for(counts.clip(min=1))[:, None]  # a head that keeps nothing needs a page for its next token
+        own_pages([table], np.zeros_like(widths), widths)
+        to_slots = _first_slots(table, counts, slots.shape[2]).flatten(1)
         from_slots = slots_in_pool(upload(source.slots.ids, pool.device), slots).flatten(1)
         for name, tensors in pool.states.items():
             for layer, tensor in enumerate(tensors):
@@ -76,6 +72,10 @@ class GroupCache:
         pool.write_metadata(to_slots, {**dict.fromkeys(pool.metadata, 0), **metadata, **statistics})
         self.slots = table
         self.written = counts
+
+    def slots_in_order(self, most: int) -> Tensor:
+        """The slots [layers, heads, most] in the pool that `take_slots` has just filled."""
+        return _first_slots(self.slots, self.written, most)
 
     def slot_positions(self) -> Tensor:
         """The position of each slot's token as [layers, heads, slots], or -1 in an empty slot."""
@@ -109,46 +109,6 @@ class GroupCache:
         return forked
 
 
-class QueryLog:
-    """A prompt's last queries and their moments. No tensor is changed in place, so forks share them."""
-
-    def __init__(self, reads: Reads) -> None:
-        self._reads = reads
-        self._parts: dict[int, tuple[Tensor, ...]] = {}  # by layer, each [tokens, heads, group, dim]
-        self._sums: dict[int, tuple[int, Tensor, Tensor]] = {}  # the count, the sum, and the sum of outer products
-
-    def fork(self) -> Self:
-        forked = copy.copy(self)
-        forked._parts = dict(self._parts)
-        forked._sums = dict(self._sums)
-        return forked
-
-    def add(self, layer: int, spec: LayerSpec, queries: Tensor, start: int) -> None:
-        """Takes the rotated queries [tokens, heads, group, dim] from position `start` on."""
-        most = self._reads.queries
-        if most:
-            parts = (*self._parts.get(layer, ()), queries[-most:].clone())
-            while sum(map(len, parts[1:])) >= most:
-                parts = parts[1:]
-            self._parts[layer] = parts
-        skipped = max(0, UNSCORED_SINKS - start)
-        if self._reads.query_moments and skipped < len(queries):
-            by_head = spec.unrotate(queries[skipped:].permute(1, 2, 0, 3), start + len(queries))
-            count, total, products = self._sums.get(layer, (0, 0, 0))
-            self._sums[layer] = (count + by_head.shape[2], total + by_head.sum(dim=2), products + by_head.mT @ by_head)
-
-    def queries(self, layer: int, count: int) -> Tensor:
-        """Up to so many of the last queries, as [heads, group, queries, dim] in float32."""
-        return torch.cat(self._parts[layer])[-count:].permute(1, 2, 0, 3).float()
-
-    def moments(self, layer: int) -> tuple[Tensor, Tensor] | None:
-        if layer not in self._sums:
-            return None
-        count, total, products = self._sums[layer]
-        mean = total / count
-        return mean, products / count - mean[..., None] * mean[..., None, :]
-
-
 class PagedCache(Cache):
     def __init__(self, pools: Sequence[KVPool], retention: Retention, state_bytes: int = 0) -> None:
         # Only while_decoding uses both a scorer and a compressor. In any other Retention with both, the scorer wins.
@@ -165,7 +125,7 @@ class PagedCache(Cache):
             type(retention.scorer),
             repr(retention.scorer),
         )
-        self.query_log: QueryLog | None = None
+        self.log: TokenLog | None = None
         self.replays: dict[Hashable, Sequence[Tensor]] = {}  # shared by the forks of one prefill
         self._replays_until = 0  # a fork that is fed beyond this length has a prompt of its own
         self.holds_budget = False  # under while_decoding: from a prompt's compression to the next prompt
@@ -258,7 +218,7 @@ class PagedCache(Cache):
     def _take_contents(self, other: "PagedCache") -> None:
         self.groups = [group.take_over(source) for group, source in zip(self.groups, other.groups, strict=True)]
         self.recurrent_states = dict(other.recurrent_states)
-        self.query_log = other.query_log and other.query_log.fork()
+        self.log = other.log and other.log.fork()
         self.replays = other.replays
         self._replays_until = other.length + 1  # each fork feeds a shared prompt's last token itself
         self.holds_budget = other.holds_budget
@@ -276,48 +236,51 @@ class PagedCache(Cache):
             self._snapshots[self.length] = snapshot
         self._sizes = {}
 
-    def prompt_to_compress(self) -> PromptSpan | None:
-        """The prompt that has just been read, if it has to be compressed before another token comes."""
+    def due_compression(self) -> Point | None:
+        """The point that it has just reached, if it has to be compressed before another token comes."""
         if self.length == self._compressed_length:
             return None
-        prompt = self.next_compressed_prompt(after=self.length - 1)
-        return prompt if prompt is not None and self.compressed_at(prompt) == self.length else None
+        point = self.next_compression(after=self.length - 1, stop=self.length)
+        return point if point is not None and point.length == self.length else None
 
-    def next_compressed_prompt(self, after: int) -> PromptSpan | None:
-        """The first prompt that has to be compressed at a length above `after`."""
-        compressor = self.retention.compressor
-        if compressor is None:
+    def next_compression(self, after: int, stop: int) -> Point | None:
+        """The first of `coming_points` at which it has to be compressed."""
+        if self.retention.compressor is None:
             return None
-        coming = list(itertools.takewhile(lambda prompt: self.compressed_at(prompt) > after, reversed(self.prompts)))
-        # A user's method may keep fewer than the budget, so it is called even where the prompt fits.
-        always = self.retention.schedule == "while_decoding" or is_user_code(compressor.target())
-        for prompt in reversed(coming):
-            place = self.compressed_at(prompt)
-            for group in self.groups:
-                budgets = group.budgets if self.retention.head_budgets else compressor._kept_of(place)
-                if always or (group.held_after(place - self.length) > budgets).any():
-                    return prompt
-        return None
+        return next(filter(self._must_compress, coming_points(self.prompts, self.retention, after, stop)), None)
 
-    def compressed_at(self, prompt: PromptSpan) -> int:
-        return prompt.compressed_at(self.retention.schedule)
+    def _must_compress(self, point: Point) -> bool:
+        retention = self.retention
+        method = retention.compressor
+        assert method is not None
+        if retention.schedule == "while_decoding" or method._counts_for_itself():
+            return True
+        if retention.schedule in ONCE_A_PROMPT and method._runs_user_code():
+            return True
+        for group in self.groups:
+            budgets = group.budgets if retention.head_budgets else method._kept_of(point.length)
+            if (group.held_after(point.length - self.length) > budgets).any():
+                return True
+        return False
 
-    def end_compression(self, seconds: Callable[[], float]) -> None:
-        self.query_log = None
+    def end_compression(self, point: Point, seconds: Callable[[], float]) -> None:
+        if not self.retention.interval:  # or else the next point may need some of the same queries
+            self.log = None
         self.replays = {}
         self.holds_budget = self.retention.schedule == "while_decoding"
         if self.length > self.prompts[-1].start:  # or else it was of an earlier turn, which is being fed again
-            self.compression = Compression(self._present_bytes(), self.removed_share, seconds)
+            left = Compression(self.length, point.is_in_answer, self._present_bytes(), self.removed_share, seconds)
+            self.compressions.append(left)
         self._compressed_length = self.length
-        if self.keeps_compressed:
+        if self.keeps_compressed and not point.is_in_answer:
             self.keeps_compressed = False
             self.as_compressed = self.fork()
             self.as_compressed.rewind(self.length)  # which frees the snapshots of the whole prompt
 
     def open_for_prompt(self) -> None:
         """Lifts the budget of while_decoding if a prompt begins here, since a prompt is read exactly."""
-        prompt = self.next_compressed_prompt(after=self.length) if self.holds_budget else None
-        if prompt is None or prompt.start > self.length:
+        point = self.next_compression(after=self.length, stop=self.length) if self.holds_budget else None
+        if point is None or point.prompt.start > self.length:
             return
         for group in self.groups:
             group.take_in_order(group)
@@ -367,6 +330,13 @@ class PagedCache(Cache):
             slot_bytes = group.pool.layers.states.slot_bytes
             sizes = [size + group.closed_bytes + slots * slot_bytes for size, slots in zip(sizes, exact, strict=True)]
         return tokens, sizes
+
+
+def _first_slots(table: PageTable, counts: Integers, most: int) -> Tensor:
+    """Each head's first `counts` slots in the pool, as [layers, heads, most]. The scratch slot pads them."""
+    numbers = np.arange(most)
+    slots = table.ids[..., numbers // PAGE].astype(np.int64) * PAGE + numbers % PAGE
+    return upload(np.where(numbers < counts[..., None], slots, SCRATCH_SLOT), table.pool.device)
 
 
 def _budgets(pool: KVPool, retention: Retention) -> Integers:

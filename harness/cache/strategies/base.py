@@ -3,9 +3,9 @@
 import inspect
 import math
 from abc import abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 from numbers import Integral
 from operator import or_
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
@@ -15,7 +15,7 @@ from pydantic import Field, model_validator
 from harness.cache.constants import LAST_ATTENTION, TOTAL_ATTENTION, UNBOUNDED
 from harness.errors import InputError
 from harness.files.user_code import is_user_code
-from harness.schema import Key, Section, Text, Tokens
+from harness.schema import Key, Section, Text, Tokens, replaced
 from harness.wording import listed
 
 if TYPE_CHECKING:
@@ -29,12 +29,20 @@ DEFAULT_BUDGET = 256
 Positions = Literal["cache", "original"]
 
 # `auto` is before_question where the prompts have a context, and else after_prompt. Planning settles it.
-Schedule = Literal["every_token", "while_decoding", "after_prompt", "before_question", "auto"]
+Schedule = Literal["every_token", "while_decoding", "periodic", "after_prompt", "before_question", "auto"]
 Allocation = Literal["uniform", "pyramid", "heads", "global"]
 
 ONCE_A_PROMPT = ("after_prompt", "before_question")
 BY_LAYER = ("uniform", "pyramid")
-_SCHEDULE_DEFAULTS = {"schedule": "every_token", "ratio": None, "allocation": "uniform"}
+# Under these, a cache removes tokens only when it compresses, and grows in between.
+COMPRESSING = ("periodic", *ONCE_A_PROMPT)
+_SCHEDULE_DEFAULTS = {
+    "schedule": "every_token",
+    "ratio": None,
+    "allocation": "uniform",
+    "interval": 128,
+    "threshold": None,
+}
 # In PyramidKV, the last layer keeps this share of the mean.
 _PYRAMID_TOP = 1 / 20
 
@@ -43,22 +51,24 @@ _PYRAMID_TOP = 1 / 20
 class Reads:
     """What a method needs to have been kept while a prompt was read, besides its keys and values."""
 
-    queries: int = 0  # the prompt's last so many; UNBOUNDED keeps them all
+    queries: int = 0  # the turn's last so many; UNBOUNDED keeps those of the whole prompt, or of the whole interval
     query_moments: bool = False  # the mean and covariance of its unrotated queries
     total_attention: bool = False  # that each token has drawn from all queries
     # In place of the others: a total_attention that counts only each prompt's last so many queries, as SnapKV's does.
     observation_window: int = 0
+    hidden_states: int = 0  # the attention modules' inputs, for as many tokens as `queries` would mean
 
     def __or__(self, other: "Reads") -> "Reads":
         return Reads(
             max(self.queries, other.queries),
             self.query_moments or other.query_moments,
             self.total_attention or other.total_attention,
+            hidden_states=max(self.hidden_states, other.hidden_states),
         )
 
     @property
-    def logs_queries(self) -> bool:
-        return bool(self.queries or self.query_moments)
+    def needs_log(self) -> bool:
+        return bool(self.queries or self.query_moments or self.hidden_states)
 
 
 @dataclass(frozen=True)
@@ -70,7 +80,7 @@ class Retention:
     renumbers: bool = False
     bits: int | None = None
     scorer: "Scored | None" = field(default=None, hash=False)  # chooses the others, in place of their age
-    compressor: "Evicting | None" = field(default=None, hash=False)  # chooses once for each prompt
+    compressor: "Evicting | None" = field(default=None, hash=False)  # chooses after each prompt, or periodically
     head_budgets: tuple[tuple[int, ...], ...] | None = None  # for each layer and key-value head, where they differ
     read_for_others: Reads = Reads()  # in a prefill that several compressors will take over
     statistics_for_others: tuple[str, ...] = ()
@@ -82,6 +92,11 @@ class Retention:
     @cached_property
     def schedule(self) -> str:
         return self.compressor._schedule() if self.compressor else "every_token"
+
+    @cached_property
+    def interval(self) -> int:
+        """The tokens of an answer from one compression to the next, or 0 if only prompts are compressed."""
+        return self.compressor._setting("interval") if self.compressor and self.schedule == "periodic" else 0
 
     @property
     def shares_prefill(self) -> bool:
@@ -134,8 +149,13 @@ class Strategy(Section):
         return owner is not None and owner.__module__.startswith("harness.cache.")
 
     @classmethod
-    def default_schedule(cls, has_prompts: bool) -> str | None:
-        """The schedule that takes the place of the field's default, if the task calls for one."""
+    def default_schedule(cls, has_prompts: bool, values: Mapping[str, Any]) -> str | None:
+        """The schedule that takes the place of the field's default, if the task or the other keys call for one."""
+        return None
+
+    @classmethod
+    def why_unused(cls, key: str, values: Mapping[str, Any]) -> str | None:
+        """The reason why one of its keys does not apply beside these values of the others."""
         return None
 
     @classmethod
@@ -160,10 +180,10 @@ class Stored(Strategy):
 class Evicting(Stored):
     """A strategy with a budget. Its schedule says when it evicts, and its allocation how many tokens from where.
 
-    Its methods are private, so that a user's subclass can give a key any name.
+    Most of its methods are private, so that a user's subclass can give a key any name.
     """
 
-    _schedules: ClassVar[tuple[str, ...]] = ("every_token", "while_decoding", *ONCE_A_PROMPT)
+    _schedules: ClassVar[tuple[str, ...]] = ("every_token", "while_decoding", *COMPRESSING)
     _allocations: ClassVar[tuple[str, ...]] = (*BY_LAYER, "heads", "global")
     _keeps_older_of_equals: ClassVar[bool] = False
     # Its authors' schedule, which it takes wherever there are prompts. Run ids go by the field's own default.
@@ -173,6 +193,8 @@ class Evicting(Stored):
     ratio: Annotated[float, Field(ge=0, lt=1)] | None = None
     schedule: Schedule = "every_token"
     allocation: Allocation = "uniform"
+    interval: Tokens = 128
+    threshold: float | None = None
 
     @model_validator(mode="after")
     def _can_serve(self) -> Self:
@@ -189,11 +211,36 @@ class Evicting(Stored):
                 if self._setting(key) != _SCHEDULE_DEFAULTS[key]:
                     raise ValueError(
                         f"cache.{key} needs a prompt that is read whole, and {method} evicts at every token; "
-                        "add cache.schedule=before_question, after_prompt or while_decoding"
+                        "add cache.schedule=before_question, after_prompt, periodic or while_decoding"
                     )
         elif self.retention().compressor is None:
             raise ValueError(f"cache.schedule would have no effect: {self.target()} has a Retention of its own")
         return self
+
+    @model_validator(mode="after")
+    def _applies_threshold_and_hooks(self) -> Self:
+        has_threshold = self._setting("threshold") is not None
+        hooks = [f"{self.target()}.{name}" for name in ("choose_tokens", "rewrite_states") if self._overrides(name)]
+        needs = [*["cache.threshold"] * has_threshold, *hooks]
+        if needs and self._schedule() not in COMPRESSING:
+            raise ValueError(
+                f"{needs[0]} applies when a cache is compressed, and cache.schedule={self._schedule()} evicts one "
+                f"token at a time; use cache.schedule={listed(COMPRESSING, 'or')}"
+            )
+        if self._overrides("choose_tokens") and (has_threshold or self._setting("allocation") != "uniform"):
+            key = "threshold" if has_threshold else "allocation"
+            raise ValueError(f"cache.{key} would have no effect: {self.target()} has a choose_tokens of its own")
+        if self._overrides("rewrite_states") and self.bits:
+            raise ValueError(f"{self.target()} rewrites keys and values, which cache.bits stores as codes; drop that")
+        return self
+
+    def choose_tokens(self, prompt: "HeldPrompt", scores: "Tensor") -> "Tensor":
+        """Optional: tells which tokens stay, as booleans [heads, tokens] or [tokens], in place of the best scores."""
+        raise NotImplementedError
+
+    def rewrite_states(self, prompt: "HeldPrompt", is_kept: "Tensor") -> "tuple[Tensor, Tensor]":
+        """Optional: returns keys and values in the shapes of the prompt's. Those of the kept tokens are stored."""
+        raise NotImplementedError
 
     @classmethod
     def has_built_in(cls, key: str) -> bool:
@@ -202,26 +249,62 @@ class Evicting(Stored):
         return has_our_type or super().has_built_in(key)
 
     @classmethod
-    def default_schedule(cls, has_prompts: bool) -> str | None:
+    def default_schedule(cls, has_prompts: bool, values: Mapping[str, Any]) -> str | None:
         is_inherited = cls.has_built_in("schedule") and cls.model_fields["schedule"].default == "every_token"
-        return cls._schedule_with_prompts if has_prompts and is_inherited else None
+        if not (has_prompts and is_inherited):
+            return None
+        return "auto" if cls._is_set("threshold", values) else cls._schedule_with_prompts
+
+    @classmethod
+    def why_unused(cls, key: str, values: Mapping[str, Any]) -> str | None:
+        if key != "budget" and not cls.has_built_in(key):
+            return None
+        if key in ("budget", "ratio", "allocation") and cls._is_set("threshold", values):
+            return "cache.threshold takes its place"
+        if key == "budget" and cls._is_set("ratio", values):
+            return "cache.ratio takes its place"
+        if key == "interval" and values.get("schedule", cls.model_fields["schedule"].default) != "periodic":
+            return "it goes with cache.schedule=periodic"
+        return None
+
+    @classmethod
+    def _is_set(cls, key: str, values: Mapping[str, Any]) -> bool:
+        return values.get(key) is not None and cls.has_built_in(key) and not cls.why_unused(key, values)
 
     def _setting(self, key: str) -> Any:
-        """Reads `schedule`, `ratio` or `allocation`. Where a user's field has taken the name, it gives the default."""
-        return getattr(self, key) if self.has_built_in(key) else _SCHEDULE_DEFAULTS[key]
+        """Reads a key of _SCHEDULE_DEFAULTS. It gives the default if a user's field or a threshold has its place."""
+        is_replaced = key in ("ratio", "allocation") and self._setting("threshold") is not None
+        return getattr(self, key) if _has_built_in(type(self), key) and not is_replaced else _SCHEDULE_DEFAULTS[key]
+
+    def _overrides(self, name: str) -> bool:
+        return getattr(type(self), name) is not getattr(Evicting, name)
+
+    def _runs_user_code(self) -> bool:
+        """Such a method's scores are checked, and it is called even where a prompt fits."""
+        return is_user_code(self.target())
+
+    def _counts_for_itself(self) -> bool:
+        """Whether it may keep more or fewer tokens than the budget or ratio says."""
+        return self._setting("threshold") is not None or self._overrides("choose_tokens")
+
+    def _has_budget(self) -> bool:
+        return self._setting("ratio") is None and self._setting("threshold") is None
+
+    def _as_score(self) -> Self:
+        """A copy for another method to wrap, which scores when it is asked and assumes no schedule."""
+        return replaced(self, schedule="auto") if self.has_built_in("schedule") else self
 
     def _schedule(self) -> str:
         schedule: str = self._setting("schedule")
         return "after_prompt" if schedule == "auto" else schedule
 
     def _require_within_budget(self, key: str, tokens: int | None) -> None:
-        if tokens is not None and tokens > self.budget and self._setting("ratio") is None:
+        if tokens is not None and tokens > self.budget and self._has_budget():
             raise ValueError(f"cache.{key}={tokens} is above cache.budget={self.budget}; use {self.budget} or less")
 
     def _kept_of(self, tokens: int) -> int:
-        """The tokens that a head keeps on average, of a stream of so many."""
-        ratio = self._setting("ratio")
-        return self.budget if ratio is None else max(1, int(tokens * (1 - ratio)))
+        """The tokens that a head keeps on average, of a stream of so many. A threshold may keep them all."""
+        return self.budget if self._has_budget() else max(1, int(tokens * (1 - (self._setting("ratio") or 0))))
 
     def _prompt_reads(self) -> Reads:
         return Reads()
@@ -250,6 +333,11 @@ class Evicting(Stored):
         return round(first - prompt.layer * (first - last) / (prompt.layers - 1))
 
 
+@cache  # a compression asks for each layer
+def _has_built_in(strategy: type[Evicting], key: str) -> bool:
+    return strategy.has_built_in(key)
+
+
 class ByAge(Evicting):
     """A strategy that keeps its sinks and the newest tokens."""
 
@@ -270,6 +358,12 @@ class ByAge(Evicting):
         if self.positions == "cache" and self._schedule() != "every_token":
             raise ValueError("cache.positions=cache goes only with cache.schedule=every_token; use original")
         return self
+
+    @classmethod
+    def why_unused(cls, key: str, values: Mapping[str, Any]) -> str | None:
+        if key == "threshold" and cls.has_built_in(key):
+            return "it needs a score, and sink and window go by a token's age"
+        return super().why_unused(key, values)
 
     @abstractmethod
     def _sinks(self) -> int: ...
@@ -318,8 +412,7 @@ class Scored(Evicting):
         return Reads(queries=int(LAST_ATTENTION in statistics), total_attention=TOTAL_ATTENTION in statistics)
 
     def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor":
-        self._require_equal_heads(prompt.counts.tolist())
-        return self.score(prompt.as_held())
+        return prompt.evenly(lambda even: even.checked(self.score(even.as_held()), self.target()))
 
     def _require_equal_heads(self, counts: Sequence[int]) -> None:
         if min(counts) < max(counts):
@@ -360,15 +453,15 @@ class BatchScored(Scored):
 
 
 class PromptScored(Evicting):
-    """A method that reads a prompt whole, and then keeps the tokens with its highest scores."""
+    """A method that scores all that a layer holds at once, and then keeps the tokens with its highest scores."""
 
-    _schedules = ONCE_A_PROMPT
+    _schedules: ClassVar[tuple[str, ...]] = COMPRESSING
 
     schedule: Schedule = "auto"
 
     @model_validator(mode="after")
     def _applies_pyramid(self) -> Self:
-        if self.allocation == "pyramid" and type(self).layer_budget is not PromptScored.layer_budget:
+        if self._setting("allocation") == "pyramid" and self._has_layer_budget():
             raise ValueError(
                 f"cache.allocation=pyramid would have no effect: {self.target()} has a layer_budget of its own; "
                 "use cache.allocation=uniform"
@@ -392,16 +485,25 @@ class PromptScored(Evicting):
 
     @classmethod
     def has_built_in(cls, key: str) -> bool:
-        return key in _SCHEDULE_DEFAULTS or super().has_built_in(key)  # a subclass may give these other defaults
+        # A subclass may give these other defaults.
+        return key in ("schedule", "ratio", "allocation") or super().has_built_in(key)
+
+    def _has_layer_budget(self) -> bool:
+        return type(self).layer_budget is not PromptScored.layer_budget
+
+    def _counts_for_itself(self) -> bool:
+        return super()._counts_for_itself() or self._has_layer_budget()
 
     def _prompt_reads(self) -> Reads:
         reads = self.reads()
-        if not (isinstance(reads, Reads) and isinstance(reads.queries, Integral) and reads.queries >= 0):
+        counts = (reads.queries, reads.hidden_states) if isinstance(reads, Reads) else (None,)
+        if not all(isinstance(count, Integral) and count >= 0 for count in counts):
             raise InputError(
-                f"{self.target()}.reads gave {reads!r:.80}. "
-                "It must give a harness.cache.Reads, whose `queries` is a whole number of 0 or more."
+                f"{self.target()}.reads gave {reads!r:.80}. It must give a harness.cache.Reads, "
+                "whose `queries` and `hidden_states` are whole numbers of 0 or more."
             )
-        return reads
+        wrapped = (value._as_score() for value in vars(self).values() if isinstance(value, Evicting))
+        return reduce(or_, (strategy._prompt_reads() for strategy in wrapped), reads)
 
     def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor":
         return self.score(prompt)

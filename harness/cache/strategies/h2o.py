@@ -40,5 +40,6 @@ class H2O(BatchScored):
     def _score_prompt(self, prompt: "HeldPrompt") -> "Tensor":
         if type(self).score_batch is not H2O.score_batch or not self._is_batched():  # a subclass scores in its own way
             return super()._score_prompt(prompt)
-        recent = self.recent or max(1, self._allotted(prompt) // 2)
+        half = self._allotted(prompt) // 2 if self._setting("threshold") is None else 0
+        recent = self.recent or max(1, half)
         return prompt.total_attention.masked_fill(prompt.positions >= prompt.tokens - recent, math.inf)

@@ -4,7 +4,7 @@ import math
 from typing import TYPE_CHECKING, Annotated
 
 from harness.cache.constants import UNSCORED_SINKS
-from harness.cache.strategies.base import Allocation, PromptScored
+from harness.cache.strategies.base import ONCE_A_PROMPT, Allocation, PromptScored
 from harness.schema import Key, Text
 
 if TYPE_CHECKING:
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 class KVzip(PromptScored):
     """Has the model repeat the context, and keeps what it attends to while it does (arXiv 2505.23416)."""
+
+    _schedules = ONCE_A_PROMPT  # it would repeat the whole stream after each interval
 
     allocation: Allocation = "global"
     instruction: Annotated[Text, Key(text="prose", escapes=True)] = "\n\nWrite out the text above again, word for word."

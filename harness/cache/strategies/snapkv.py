@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from harness.cache.strategies.base import PromptScored, Reads, Schedule
 from harness.schema import Positive, Tokens
@@ -16,6 +16,15 @@ if TYPE_CHECKING:
 _DEFAULT_WINDOW = 32
 
 
+def _odd(tokens: int) -> int:
+    if tokens % 2 == 0:
+        raise ValueError("it has no middle token; use an odd number")
+    return tokens
+
+
+Pooling = Annotated[Positive, Field(le=10_001), AfterValidator(_odd)]
+
+
 class SnapKV(PromptScored):
     """Reads a turn's prompt whole, then keeps its last `window` tokens and what they attend to (arXiv 2404.14469)."""
 
@@ -23,14 +32,12 @@ class SnapKV(PromptScored):
 
     schedule: Schedule = "after_prompt"
     window: Tokens | None = None  # 32, or half of a smaller budget
-    pooling: Annotated[Positive, Field(le=10_001)] = 7
+    pooling: Pooling = 7
     pool: Literal["max", "mean"] = "max"
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
         self._require_within_budget("window", self.window)
-        if self.pooling % 2 == 0:
-            raise ValueError(f"cache.pooling={self.pooling} has no middle token; use an odd number")
         return self
 
     def reads(self) -> Reads:
@@ -60,7 +67,7 @@ class SnapKV(PromptScored):
 
         Computed afterwards, they would miss the keys that were quantised or slid out meanwhile, and change the tokens.
         """
-        settings = (self.schedule, self.ratio, self.allocation, self.pool)
-        hooks = ("score", "reads", "layer_budget")
+        settings = (self.schedule, self._has_budget(), self.allocation, self.pool)
+        hooks = ("score", "reads", "layer_budget", "choose_tokens", "rewrite_states")
         is_overridden = any(getattr(type(self), name) is not getattr(SnapKV, name) for name in hooks)
-        return settings == ("after_prompt", None, "uniform", "max") and not is_overridden
+        return settings == ("after_prompt", True, "uniform", "max") and not is_overridden

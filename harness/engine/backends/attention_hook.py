@@ -21,6 +21,8 @@ from harness.cache.paged.page_tables import RecurrentState, RecurrentStates
 from harness.engine.backends.base import call_model
 
 IMPLEMENTATION = "harness"
+# Among a layer's options, its attention module.
+MODULE = "module"
 
 # (layer, queries [tokens, kv_heads, group, dim], keys and values [tokens, kv_heads, dim], the layer's options)
 # -> [tokens, kv_heads, group, dim]. Layers are numbered in the order of their calls.
@@ -105,6 +107,19 @@ def carrying(rows: Sequence[tuple[int, RecurrentStates]]) -> Iterator[None]:
         _GROUPS.reset(entered)
 
 
+@contextmanager
+def showing_inputs(modules: Sequence[torch.nn.Module], show: Callable[[int, Tensor], None]) -> Iterator[None]:
+    """Inside it, each layer's number and its attention module's input [tokens, hidden] are passed to `show`."""
+
+    def hook(layer: int, _: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        show(layer, (args[0] if args else kwargs["hidden_states"])[0])
+
+    with ExitStack() as hooks:
+        for layer, module in enumerate(modules):
+            hooks.enter_context(module.register_forward_pre_hook(partial(hook, layer), with_kwargs=True))
+        yield
+
+
 def _attention(
     module: torch.nn.Module,
     query: Tensor,
@@ -120,6 +135,7 @@ def _attention(
     queries, keys, values = (states[0].transpose(0, 1) for states in (query, key, value))
     if "leaves_scaling_to_us" in vars(module):
         queries = _scaled_by_position(module, queries, current.positions)
+    options[MODULE] = module
     output = current.attend(current.layer, queries.unflatten(1, (keys.shape[1], -1)), keys, values, options)
     return output.flatten(1, 2)[None].contiguous(), None  # [1, tokens, heads, dim]
 

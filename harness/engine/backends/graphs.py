@@ -15,12 +15,14 @@ from harness.cache.paged.device_table import PADDING_LINE
 from harness.cache.paged.pool import KVPool
 from harness.python_gc import collector_paused
 
+Step = Callable[[], Sequence[Tensor]]
+
 
 @dataclass(frozen=True)
 class _Graph:
     graph: torch.cuda.CUDAGraph
     inputs: Sequence[Tensor]
-    output: Tensor
+    outputs: Sequence[Tensor]  # the logits, and then any others
     versions: Hashable  # of the pools whose addresses it holds
     pages: int  # that a layer may read, with which its working memory grows
 
@@ -36,13 +38,13 @@ class DecodeGraphs:
         self.replays = 0
         self._by_pool: WeakKeyDictionary[KVPool, dict[Hashable, _Graph]] = WeakKeyDictionary()
 
-    def run(self, step: Callable[[], Tensor], tokens: Tensor, plans: Sequence[DecodePlan]) -> Tensor:
+    def run(self, step: Step, tokens: Tensor, plans: Sequence[DecodePlan], variant: Hashable) -> Sequence[Tensor]:
         """Replays the step's graph, after capturing it if it is new. The next call may overwrite the result.
 
-        `step` may depend only on `tokens`, on the plans' tensors and shapes, and on the pools.
+        `step` may depend only on `tokens`, on the plans' tensors and shapes, on the pools and on `variant`.
         """
         inputs = [tokens, *(tensor for plan in plans for tensor in plan.tensors())]
-        shape = tuple(plan.shape for plan in plans)
+        shape = (variant, *(plan.shape for plan in plans))
         graph = self._by_pool.get(plans[0].pool, {}).get(shape)
         if graph is None or graph.versions != _versions(plans):
             del graph  # so that its memory can go before the next capture
@@ -54,11 +56,9 @@ class DecodeGraphs:
             self.captures += 1
         self._replay(graph, inputs)
         self.replays += 1
-        return graph.output
+        return graph.outputs
 
-    def _add(
-        self, step: Callable[[], Tensor], inputs: Sequence[Tensor], plans: Sequence[DecodePlan], shape: Hashable
-    ) -> _Graph:
+    def _add(self, step: Step, inputs: Sequence[Tensor], plans: Sequence[DecodePlan], shape: Hashable) -> _Graph:
         pages = max(len(plan.positions) * max(plan.addresses.widths) for plan in plans)
         # The graphs' memory never shrinks, and would keep each narrower step's blocks beside the widest's.
         if all(other.pages < pages for other in self._graphs()):
@@ -69,10 +69,11 @@ class DecodeGraphs:
         # The step must run once before its capture, and a graph's first replay is slow.
         with _on_the_padding_line(plans):
             with _refusing_waits():
-                output = step()
-            roomy = (other.output[: len(output)] for other in current.values() if len(other.output) >= len(output))
-            output = next(roomy, output)  # the graphs of a pool share the place of their result
-            graph = _Graph(self._capture(step, output), inputs, output, versions, pages)
+                logits, *others = step()
+            places = (other.outputs[0] for other in current.values())
+            roomy = (place[: len(logits)] for place in places if len(place) >= len(logits))
+            outputs = [next(roomy, logits), *others]  # the graphs of a pool share the place of their logits
+            graph = _Graph(self._capture(step, outputs), inputs, outputs, versions, pages)
             self._replay(graph, inputs)
         self._by_pool[plans[0].pool] = current | {shape: graph}
         return graph
@@ -80,7 +81,7 @@ class DecodeGraphs:
     def _graphs(self) -> list[_Graph]:
         return [graph for graphs in self._by_pool.values() for graph in graphs.values()]
 
-    def _capture(self, step: Callable[[], Tensor], result: Tensor) -> torch.cuda.CUDAGraph:
+    def _capture(self, step: Step, outputs: Sequence[Tensor]) -> torch.cuda.CUDAGraph:
         # All graphs share their working memory. cuBLAS's workspace lies in it, and must outlive any one of them.
         sibling = next((other.graph for other in self._graphs()), None)
         memory = sibling.pool() if sibling else None
@@ -91,7 +92,8 @@ class DecodeGraphs:
             torch.cuda.stream(self._stream),  # a capture that fails does not leave its stream
             torch.cuda.graph(graph, pool=memory, stream=self._stream, capture_error_mode="thread_local"),
         ):
-            result.copy_(step())
+            for output, result in zip(outputs, step(), strict=True):
+                output.copy_(result)
         return graph
 
     def _replay(self, graph: _Graph, inputs: Sequence[Tensor]) -> None:

@@ -1,5 +1,6 @@
 """The main back end: a batch's tokens go through the model as one sequence, and attend over the paged cache."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -12,18 +13,22 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from harness.cache import Retention
+from harness.cache.constants import HIDDEN_STATES
+from harness.cache.held import ModelAccess
 from harness.cache.layers import LayerSpec, group_layers
 from harness.cache.paged.attention import AttentionKernel
 from harness.cache.paged.batch import DecodePlan
-from harness.cache.paged.compression import Replayer, compress
+from harness.cache.paged.compression import compress
 from harness.cache.paged.forward_pass import ForwardPass
 from harness.cache.paged.page_tables import PagedCache
 from harness.cache.paged.pool import KVPool
+from harness.cache.paged.replay import Replayer
 from harness.cache.paged.reservation import reserved
 from harness.devices import Integers, Stopwatch, upload
-from harness.engine.backends.attention_hook import carrying, forward_with
+from harness.engine.backends.attention_hook import carrying, forward_with, showing_inputs
 from harness.engine.backends.base import Backend, Feed, input_device
 from harness.engine.backends.graphs import DecodeGraphs
+from harness.engine.backends.module_view import lent
 
 if TYPE_CHECKING:
     from harness.engine.cpu_kernels.decoder import FusedDecoder
@@ -100,7 +105,7 @@ class PackedBackend(Backend):
         return PagedCache(pools, retention, self.state_bytes)
 
     def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
-        """It takes more than one pass where a prompt is compressed inside a feed, or a score evicts in a long one."""
+        """It takes more than one pass where a cache is compressed inside a feed, or a score evicts in a long one."""
         by_cache = {cast(PagedCache, feed.cache): feed for feed in feeds}
         parts: dict[PagedCache, list[Tensor]] = {cache: [] for cache in by_cache}
         for cache in by_cache:
@@ -117,14 +122,18 @@ class PackedBackend(Backend):
         return [rows[0] if len(rows) == 1 else torch.cat(rows) for rows in parts.values()]
 
     def _follow_schedule(self, cache: PagedCache, stream: Sequence[int]) -> None:
-        """Before a cache is fed, compresses a prompt that it has read, and makes room for one that it is to read."""
-        prompt = cache.prompt_to_compress()
-        if prompt is not None:
+        """Before a cache is fed, compresses it if that is due, and makes room for a prompt that it is to read."""
+        point = cache.due_compression()
+        if point is not None:
             stopwatch = Stopwatch(self._model.device)
-            compress(cache, Replayer(cache, tuple(stream[: cache.length]), prompt, self._feed_up_to, self.encode))
+            replay = Replayer(cache, tuple(stream[: cache.length]), point.prompt, self._feed_up_to, self.encode)
+            compress(cache, point, ModelAccess(self._model, self._lend_module, replay))
             stopwatch.stop()
-            cache.end_compression(stopwatch.seconds)
+            cache.end_compression(point, stopwatch.seconds)
         cache.open_for_prompt()
+
+    def _lend_module(self, layer: int) -> torch.nn.Module:
+        return lent(self.layers[layer].module)
 
     def _feed_up_to(self, cache: PagedCache, stream: Sequence[int], stop: int) -> None:
         self.forward([Feed(cache, stream, stop, 0)])
@@ -147,16 +156,31 @@ class PackedBackend(Backend):
         if self._decoder is not None:
             return self._decoder.logits(forward_pass, tokens, wanted)
         inputs = upload(tokens, self._device)
-        step = partial(forward_with, self._model, partial(_attend, forward_pass), inputs)
+        step = partial(self._step, forward_pass, inputs)
         if self.state_bytes:
             with carrying([(chunk.count, chunk.cache.recurrent_states) for chunk in forward_pass.chunks]):
                 return step(wanted)
         plans = [plan for plan in forward_pass.plans if isinstance(plan, DecodePlan)]
         is_one_decode_batch = len(forward_pass.plans) == len(plans) == len(self._groups)
-        if self.graphs is None or not self._replays or forward_pass.logs_queries or not is_one_decode_batch:
+        if self.graphs is None or not self._replays or forward_pass.sums_moments or not is_one_decode_batch:
             return step(wanted)
-        logits = self.graphs.run(partial(step, range(forward_pass.tokens)), inputs, plans)
+        logged = dict(forward_pass.logged)  # a decode step has one copy of each kind
+        copies = list(itertools.product(logged.values(), range(len(self.layers))))
+
+        def step_with_logs() -> list[Tensor]:
+            logits = step(range(forward_pass.tokens))
+            return [logits, *(by_layer[layer] for by_layer, layer in copies)]
+
+        logits, *outputs = self.graphs.run(step_with_logs, inputs, plans, variant=tuple(logged))
+        for (by_layer, layer), output in zip(copies, outputs, strict=True):
+            by_layer[layer] = output.clone()
         return logits.index_select(0, upload(np.array(wanted, np.int64), self._device))
+
+    def _step(self, forward_pass: ForwardPass, inputs: Tensor, wanted: Sequence[int]) -> Tensor:
+        needs_inputs = any(kind == HIDDEN_STATES for kind, _ in forward_pass.logged)
+        modules = [layer.module for layer in self.layers] if needs_inputs else []
+        with showing_inputs(modules, partial(forward_pass.log, HIDDEN_STATES)):
+            return forward_with(self._model, partial(_attend, forward_pass), inputs, wanted)
 
 
 def _attend(forward_pass: ForwardPass, layer: int, queries: Tensor, keys: Tensor, values: Tensor, _: Any) -> Tensor:

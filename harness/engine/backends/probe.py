@@ -151,6 +151,7 @@ def _observe_layers(model: PreTrainedModel, token_id: int, distance: int) -> tup
             window=(config.attention_chunk_size if is_chunked else options.get("sliding_window")) or UNBOUNDED,
             rotary=_matching_rotary(layouts(dim), queries, keys, distance),
             is_chunked=is_chunked,
+            module=options[attention_hook.MODULE],
             learned_sinks=None if sinks is None else sinks.detach().float().reshape(queries.shape[1:3]).clone(),
         )
         specs.append(spec)

@@ -17,7 +17,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from harness.cache.constants import LAST_ATTENTION, NEVER, TOTAL_ATTENTION
+from harness.cache.constants import HIDDEN_STATES, LAST_ATTENTION, NEVER, TOTAL_ATTENTION
 from harness.cache.layers import LayerSpec
 from harness.cache.paged.attention import AttentionKernel, Visibility
 from harness.cache.paged.batch import DecodePlan
@@ -53,6 +53,8 @@ _BLOCKS_KEPT = 128
 
 class NativeLinear(nn.Linear):
     """Computes in float32 from 16-bit weights, which halves the memory that is read."""
+
+    widens_weights = True
 
     @property
     def arrays(self) -> Linear:
@@ -283,7 +285,7 @@ class FusedDecoder:
     def _whole_step(self, forward_pass: ForwardPass) -> DecodePlan | None:
         """The pass's plan, if one call of a kernel can carry it out."""
         plan, *others = forward_pass.plans
-        if others or not isinstance(plan, DecodePlan) or forward_pass.logs_queries:
+        if others or not isinstance(plan, DecodePlan) or forward_pass.logged or forward_pass.sums_moments:
             return None
         are_layers_alike = self._is_uniform and plan.pool.layers.rotates_alike
         return plan if are_layers_alike and isinstance(forward_pass.kernel, NativeAttention) else None
@@ -292,9 +294,10 @@ class FusedDecoder:
         """Returns the hidden states of the wanted tokens."""
         hidden, cos, sin, spare, inner, by_head = buffers
         *states, attended = (part.reshape(len(hidden), -1) for part in by_head)
-        queries, keys, values, out = map(torch.from_numpy, by_head)
+        queries, keys, values, out, normalised = map(torch.from_numpy, (*by_head, spare))
         for number, (before, after) in enumerate(self._weights):
             before_attention(before[0], before[1], hidden, cos, sin, spare, cast(Any, tuple(states)), threads())
+            forward_pass.log(HIDDEN_STATES, number, normalised)
             out.copy_(forward_pass.attend(number, queries, keys, values))
             if number == len(self._weights) - 1:  # from here on, no token affects another
                 hidden = hidden[wanted]

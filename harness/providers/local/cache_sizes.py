@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
-from harness.cache import GROUP, Full, KVzip, PromptScored, Reads, Retention
+from harness.cache import GROUP, Full, KVzip, Reads, Retention
 from harness.cache.constants import QUERY_TILE, UNBOUNDED
-from harness.cache.paged.compression import REPLAY_CHUNK
+from harness.cache.paged.replay import REPLAY_CHUNK
 from harness.cache.strategies.base import Evicting, shared_retention
 from harness.engine.loaded_model import LoadedModel
 from harness.engine.models.checkpoint import Checkpoint
@@ -116,10 +116,11 @@ class Load:
         return _POOL_GROWTH * ((tokens + GROUP) * (states + notes) + open_group) + shape.state_bytes
 
     def query_bytes(self, tokens: int) -> int:
-        """The queries that wait for a method to score them. A covariance is as large as a head's width of them."""
+        """The queries and hidden states that wait for a method. A covariance is as large as a head's width of them."""
         shape, reads = self.shape, self.retention.reads
-        logged = min(tokens, reads.queries) + reads.query_moments * (shape.hidden_size // shape.heads)
-        return FLOAT_BYTES * logged * shape.hidden_size * shape.layers
+        logged = min(tokens, reads.queries) + min(tokens, reads.hidden_states) * shape.number_bytes / FLOAT_BYTES
+        logged += reads.query_moments * (shape.hidden_size // shape.heads + self.retention.interval)
+        return int(FLOAT_BYTES * logged * shape.hidden_size * shape.layers)
 
     def layer_bytes(self, tokens: int) -> float:
         """The copy of one layer that attention reads."""
@@ -163,7 +164,7 @@ class Sizes:
             if not prompt.start:
                 held = fed = 0
                 self.opening_tokens = max(self.opening_tokens, min(prompt.stop, length))
-            read = moving = 0
+            read = moving = copying = 0
             budget = retention.budget
             if retention.compressor:
                 at = min(prompt.compressed_at(retention.schedule), length)
@@ -174,14 +175,18 @@ class Sizes:
                 moving = read + held  # the tokens that stay are copied before the old pages are freed
                 if retention.schedule == "while_decoding":
                     budget = kept
+                if retention.interval and length - at > retention.interval:
+                    kept = _most_kept(retention.compressor, length)
+                    budget = kept + retention.interval
+                    copying = min(held + length - at, budget) + kept if held + length - at > kept else 0
             held = min(held + length - fed, budget)
             fed = length
-            self.peak_tokens = max(self.peak_tokens, held, moving)
-            self.own_tokens = max(self.own_tokens, held, moving if prompt.start else 0)
+            self.peak_tokens = max(self.peak_tokens, held, moving, copying)
+            self.own_tokens = max(self.own_tokens, held, moving if prompt.start else 0, copying)
             self.seen_tokens = max(self.seen_tokens, held, read)
             # A lap from an answer's first token begins before that compression.
             is_pending = prompt.compressed_at(retention.schedule) == prompt.stop
-            self.answering_tokens = max(self.answering_tokens, held, moving if is_pending else 0)
+            self.answering_tokens = max(self.answering_tokens, held, moving if is_pending else 0, copying)
 
     @cached_property
     def longest_stream(self) -> int:
@@ -193,7 +198,4 @@ class Sizes:
 
 
 def _most_kept(compressor: Evicting, tokens: int) -> int:
-    """A method with a `layer_budget` of its own may keep every token."""
-    if isinstance(compressor, PromptScored) and type(compressor).layer_budget is not PromptScored.layer_budget:
-        return tokens
-    return compressor._kept_of(tokens)
+    return tokens if compressor._counts_for_itself() else compressor._kept_of(tokens)

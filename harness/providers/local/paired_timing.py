@@ -10,6 +10,7 @@ import numpy as np
 
 from harness.analysis.timing import speed_ratio
 from harness.cache import GROUP
+from harness.cache.kv_cache import Cache
 from harness.devices import describe_hardware, is_out_of_memory, release
 from harness.engine.loaded_model import LoadedModel
 from harness.engine.paired_timing import Arm, Snapshot, TimedStep, time_lap
@@ -69,6 +70,24 @@ class _Lap:
         )
 
 
+class _CompressionCost:
+    """What one cache's periodic compressions add to a row's mean step, from the whole answers that it was fed."""
+
+    def __init__(self) -> None:
+        self._seconds: list[float] = []
+        self._rates: list[float] = []  # compressions for each step, in the answer of each place
+
+    def add_answer(self, cache: Cache, places: int) -> None:
+        seconds = {found.length: found.seconds() for found in cache.compressions if found.is_in_answer}
+        self._seconds += seconds.values()
+        self._rates += [len(seconds) / max(1, cache.length - cache.prompts[-1].stop)] * places
+
+    @property
+    def step_s(self) -> float:
+        """The median leaves out a first compression that had to load its kernels, and those that were disturbed."""
+        return statistics.median(self._seconds) * statistics.fmean(self._rates) if self._seconds else 0.0
+
+
 class PairTimer:
     def __init__(
         self,
@@ -90,6 +109,7 @@ class PairTimer:
         self._snapshot_bytes = room.snapshot_bytes
         self._snapshots: dict[int, Snapshot] = {}  # by the number of their place
         self._laps: list[Lap] = []
+        self._compression_costs = [_CompressionCost() for _ in arms]
         self._tries = 0
         self._spent_s = 0.0
 
@@ -104,16 +124,31 @@ class PairTimer:
         if sum(map(_size, self._snapshots.values())) > self._snapshot_bytes:
             self._time_snapshots(self._plan.cap_s * (1 - len(self._places) / self._place_count))
 
+    def end_answer(self, caches: Sequence[Cache], places: int) -> None:
+        """Takes each arm's cache at the end of an answer that held so many places."""
+        for cost, cache in zip(self._compression_costs, caches, strict=True):
+            cost.add_answer(cache, places)
+
     def finish(self) -> bool:
         """Saves the laps. If not even one row fitted in memory, it gives False, and the pair is left untimed."""
         self._time_snapshots(self._plan.cap_s)
         if not self._rows:
             return False
         device = self._model.device.type
-        timing = Timing(laps=self._laps, device=device, hardware=describe_hardware(str(self._model.device)))
+        laps = list(map(self._with_compressions, self._laps))
+        timing = Timing(laps=laps, device=device, hardware=describe_hardware(str(self._model.device)))
         for pair in self._plan.pairs:
             save_timing(pair.run, pair.baseline, timing)
         return True
+
+    def _with_compressions(self, lap: Lap) -> Lap:
+        costs = zip(self._arms, self._compression_costs, strict=True)
+        baseline_s, run_s = (lap.rows * arm.sampling.num_beams * cost.step_s for arm, cost in costs)
+        steps = {
+            "baseline_s": [seconds + baseline_s for seconds in lap.baseline_s],
+            "run_s": [seconds + run_s for seconds in lap.run_s],
+        }
+        return lap.model_copy(update=steps)
 
     def _time_snapshots(self, until_s: float) -> None:
         """Times one round of the held snapshots, and then more until the ratio is precise or the time is spent."""

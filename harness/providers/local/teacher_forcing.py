@@ -232,7 +232,10 @@ class _Feeder:
     def _turns(self, sha256: str, timers: Sequence[PairTimer | None]) -> Iterator[ForcedTurn]:
         for number, turn in enumerate(forced_turns(self._conversations[sha256], self._extents[sha256])):
             places = [place for place in self._forcing.places if (place.conversation, place.turn) == (sha256, number)]
-            yield replace(turn, pauses={place.position: partial(_hand_to_timers, timers, place) for place in places})
+            pauses = {place.position: partial(_hand_to_timers, timers, place) for place in places}
+            if places:
+                pauses[len(turn.stream) - 1] = partial(_end_answer, timers, len(places))
+            yield replace(turn, pauses=pauses)
 
 
 @collector_paused()
@@ -283,3 +286,9 @@ def _hand_to_timers(
     for number, timer in enumerate(timers, start=1):
         if timer and timer.wants(place):
             timer.add(place, Snapshot(stream, (caches[0].fork(), caches[number].fork()), place.position))
+
+
+def _end_answer(timers: Sequence[PairTimer | None], places: int, caches: Sequence[Cache], _: Sequence[int]) -> None:
+    for number, timer in enumerate(timers, start=1):
+        if timer:
+            timer.end_answer((caches[0], caches[number]), places)
