@@ -32,6 +32,7 @@ from harness.config.overrides import (
     require_few_cells,
     spelled,
 )
+from harness.config.sweep_points import ZIP, check_zip
 from harness.config.trust import require_trust, require_trusted_plugins, use_saved_code
 from harness.errors import InputError
 from harness.files.text import require_text
@@ -128,15 +129,17 @@ def compose_sweep(arguments: Arguments) -> Sweep:
     typed = _typed(arguments, plugins.searches)
     notes += renaming_notes([*files, *typed])
 
-    presets = {}
-    for experiment in experiments:
-        preset = _experiment_layer(experiment, catalogue, plugins.searches)
-        presets[experiment] = drop_overridden_sweeps(preset, [*files, *typed], catalogue, notes)
     layers = [
         drop_overridden_sweeps(file, [*files[number + 1 :], *typed], catalogue, notes)
         for number, file in enumerate(files)
     ]
     layers += typed
+    presets = {}
+    for experiment in experiments:
+        preset = _experiment_layer(experiment, catalogue, plugins.searches)
+        presets[experiment] = drop_overridden_sweeps(preset, [*files, *typed], catalogue, notes)
+        axes = winners([presets[experiment], *layers])
+        notes += check_zip(axes, _swept_keys([preset, *files, *typed]), plugins.searches)
     if not (plugins.searches or any(preset.axes for preset in presets.values()) or _sweeps(files)):
         _require_multirun(typed, arguments.multirun)
 
@@ -148,7 +151,8 @@ def compose_sweep(arguments: Arguments) -> Sweep:
     if unapplied:
         # The arguments may switch a file's key off, as `cache=full` does to the budget of a saved sink run. So the key
         # need only apply to the runs of the file alone. That check is skipped where it would import untrusted code.
-        file_cells = _expand(presets, files, catalogue)
+        chosen = Layer({"experiment": Axis("experiment", experiments)})
+        file_cells = _expand(presets, [*files, chosen], catalogue)
         if not any(is_user_code(cell["cache"].get("_target_")) for cell in file_cells):
             _require_applied(unapplied, list(map(interpolated, file_cells)), f"{arguments.config}: ")
 
@@ -184,7 +188,7 @@ def _expand(
     require_few_cells(sum(map(cell_count, stacks.values())))
     cells: list[Tree] = []
     for experiment, stack in stacks.items():
-        cells += cell_trees(partial(_composed, catalogue, experiment), stack, catalogue)
+        cells += cell_trees(partial(_composed, catalogue, experiment), stack, catalogue, experiment)
     return cells
 
 
@@ -213,6 +217,7 @@ def compose_rerun(configs: Sequence[Path], arguments: Arguments) -> Sweep:
         raise InputError("experiment= would have no effect: a saved config sets every key. Type the keys to change.")
     if plugins.searches:
         raise InputError("A rerun cannot search. To search from a saved run, give its config.yaml by --config.")
+    check_zip(winners(typed), _swept_keys(typed), searching=False)
     _require_multirun(typed, arguments.multirun)
 
     cells_per_config = cell_count(typed)
@@ -280,7 +285,9 @@ def _typed_layer(overrides: Sequence[str], catalogue: Catalogue, searching: bool
 
 def _experiment_layer(experiment: str | None, catalogue: Catalogue, searching: bool) -> Layer:
     overrides = [f"{key}={value}" for key, value in catalogue.sweep_of(experiment).items()]
-    return Layer(_typed_layer(overrides, catalogue, searching).axes, is_experiment=True)
+    axes = _typed_layer(overrides, catalogue, searching).axes
+    zipped = catalogue.compose({"experiment": experiment})[0].get(ZIP)
+    return Layer({ZIP: Axis(ZIP, (zipped,)), **axes} if zipped else axes, is_experiment=True)
 
 
 def _composed(catalogue: Catalogue, experiment: str | None, choices: Mapping[str, str]) -> Tree:
@@ -295,6 +302,11 @@ def _composed(catalogue: Catalogue, experiment: str | None, choices: Mapping[str
 
 def _sweeps(layers: Sequence[Layer]) -> bool:
     return any(len(axis.values) > 1 for axis in winners(layers).values())
+
+
+def _swept_keys(layers: Sequence[Layer]) -> set[str]:
+    """Those too whose sweep a later layer overrides."""
+    return {key for layer in layers for key, axis in layer.axes.items() if len(axis.values) > 1}
 
 
 def _space(layers: Sequence[Layer]) -> tuple[str, ...]:

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from harness.cache.registry import find_strategy
 from harness.config.hydra_bridge import Catalogue
 from harness.config.interpolation import as_literal
 from harness.config.overrides import Axis
+from harness.config.sweep_points import point_count, points
 from harness.errors import InputError
 from harness.files.user_code import plain_target
 from harness.schema import Tree, dotted, nested
@@ -64,30 +64,29 @@ def narrowed(layer: Layer, point: Mapping[str, Axis]) -> Layer:
 
 
 def cell_count(layers: Sequence[Layer]) -> int:
-    return math.prod(len(axis.values) for axis in winners(layers).values() if axis.key != "experiment")
+    """The cells under one of the layers' experiments."""
+    axes = winners(layers)
+    return point_count(axes) // (len(axes["experiment"].values) if "experiment" in axes else 1)
 
 
-def cell_trees(base: Callable[[dict[str, str]], Tree], layers: Sequence[Layer], catalogue: Catalogue) -> Iterator[Tree]:
-    """Yields every cell, with its `${...}` unresolved. `base` gives the config for one choice of options."""
-    axes = [axis for axis in winners(layers).values() if axis.key != "experiment"]
+def cell_trees(
+    base: Callable[[dict[str, str]], Tree], layers: Sequence[Layer], catalogue: Catalogue, experiment: str | None = None
+) -> Iterator[Tree]:
+    """Yields an experiment's cells, with their `${...}` unresolved. `base` gives the config for a choice of options."""
     reset_by = dict(RESET_BY)
     # A preset's adapters belong to its model. A file's or an argument's stay, as the model may only have been moved.
     if "model.adapters" not in winners([layer for layer in layers if not layer.is_experiment]):
         reset_by["model.name"] += ("model.adapters", *RESET_BY["model.adapters"])
-    for choices in _points([axis for axis in axes if axis.key in GROUPS]):
+    own = (point for point in points(winners(layers)) if point.get("experiment", experiment) == experiment)
+    for choices, alike in itertools.groupby(own, lambda point: {key: point[key] for key in point if key in GROUPS}):
         config = base(choices)
-        for values in _points([axis for axis in axes if axis.key not in GROUPS]):
+        for point in alike:
             tree = copy.deepcopy(config)
             for layer in layers:
-                for step in _values_of(layer, layers, choices | values, catalogue):
+                for step in _values_of(layer, layers, point, catalogue):
                     _lay(tree, step, reset_by)
             _name_cache(tree)
             yield tree
-
-
-def _points(axes: Sequence[Axis]) -> Iterator[dict[str, Any]]:
-    for values in itertools.product(*(axis.values for axis in axes)):
-        yield {axis.key: value for axis, value in zip(axes, values, strict=True)}
 
 
 def _values_of(

@@ -125,6 +125,8 @@ class Settings(Section):
         Key(effect="command", not_in_chat="it scores no answers"),
     ] = ()
     objective: Annotated[Texts, Key(effect="command", not_in_chat="it runs no search")] = ()
+    # It only chooses a sweep's cells, so no run saves it.
+    zip: Annotated[Texts, Key(effect="command", not_in_chat="it makes no sweep"), Field(exclude=True)] = ()
 
     @model_validator(mode="after")
     def _suits_the_task(self) -> Self:
