@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PACK := build/gpu-check.pyz
+# It asks for an older transformers and pandas, so pip cannot take it from the lock file.
+KVPRESS := kvpress==0.5.5
 
 .PHONY: demo test check lint pytest test-slurm test-server soak bench gpu-pack gpu-check install lock
 
@@ -60,6 +62,7 @@ $(INSTALLED): requirements.lock pyproject.toml
 	$(PYTHON) -m venv .venv
 	@echo "Installing the locked versions; this takes a few minutes, once."
 	$(BIN)/pip install --quiet --quiet --no-compile --requirement requirements.lock
+	$(BIN)/pip install --quiet --quiet --no-compile --no-deps $(KVPRESS)
 	$(BIN)/pip install --quiet --quiet --no-deps --editable .
 	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/(tests|transformers/models)/' .venv/lib harness || true
 	touch $@
@@ -67,5 +70,5 @@ $(INSTALLED): requirements.lock pyproject.toml
 # Records what .venv holds. Builds such as +cpu and CUDA's own packages are left for pip to pick on each machine.
 # Triton must be the version that torch's CUDA build requires.
 lock:
-	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' | grep -viE '^(nvidia-|cuda-)' \
+	$(BIN)/pip freeze --exclude-editable --exclude kvpress | sed 's/+.*//' | grep -viE '^(nvidia-|cuda-)' \
 		| sed 's/^triton=.*/&; sys_platform == "linux"/' > requirements.lock

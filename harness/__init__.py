@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from harness.errors import InputError, RunError
+from harness.library_noise import hush_libraries
 
 if TYPE_CHECKING:
     from harness.analysis.results import Results
@@ -50,6 +51,8 @@ __all__ = [
     "run",
     "verify",
 ]
+
+hush_libraries()
 
 
 def __getattr__(name: str) -> Any:

@@ -80,10 +80,14 @@ def first_line(error: BaseException) -> str:
     return lines[0] if lines else type(error).__name__
 
 
-def require_extra(package: str, extra: str, needed_by: str) -> None:
+def is_importable(package: str) -> bool:
     spec = importlib.util.find_spec(package)
     # A user's folder of that name, such as datasets/, is found as a namespace package, which has no origin.
-    if spec is None or spec.origin is None:
+    return spec is not None and spec.origin is not None
+
+
+def require_extra(package: str, extra: str, needed_by: str) -> None:
+    if not is_importable(package):
         raise missing_extra(extra, needed_by)
 
 

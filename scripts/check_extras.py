@@ -11,7 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection
 from importlib import metadata
 from pathlib import Path
 
@@ -32,6 +32,7 @@ JOBS = {
     "bitsandbytes": [*TINY, "model.load_4bit=true"],
     "datasets": [*TINY, "prompts.dataset=data_set"],
     "longbench": [*TINY, "prompts=longbench", "prompts.path=dureader.jsonl", "prompts.protocol_dir=protocol"],
+    "kvpress": [*TINY, "cache=kvpress", "cache.press._target_=kvpress.KeyDiffPress", "cache.ratio=0.5"],
     "server": [*SHORT, "model=server", "model.name=mock", "model.url={url}"],
     "mlflow": ["export", "saved", "--format", "mlflow", "--to", "tracker"],
     "joblib": [*TWO_RUNS, *TINY, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"],
@@ -71,8 +72,10 @@ def pip(*arguments: str) -> None:
     subprocess.run([sys.executable, "-m", "pip", "--quiet", "--quiet", *arguments], check=True)
 
 
-def install(extras: Iterable[str], origin: str) -> None:
+def install(extras: Collection[str], origin: str) -> None:
     pip("install", "--no-compile", f"harness[{','.join(extras)}] @ {origin}")
+    if "kvpress" in extras:
+        pip("install", "--no-compile", "--no-deps", "kvpress==0.5.5")
 
 
 def installed_packages() -> set[str]:

@@ -35,8 +35,9 @@ install_and_run_demo() {
 if [ "$route" = oldest ]; then
     pip install uv
     uv pip compile --quiet --resolution lowest-direct \
-        --extra={lora,int8,bitsandbytes,datasets,longbench,server,mlflow,joblib,slurm,optuna} source/pyproject.toml > oldest.txt
+        --extra={lora,int8,bitsandbytes,datasets,longbench,kvpress,server,mlflow,joblib,slurm,optuna} source/pyproject.toml > oldest.txt
     install_and_run_demo --requirement oldest.txt './source[dev]'
+    pip install --no-deps kvpress==0.5.5
     (cd source && OMP_NUM_THREADS=1 pytest --quiet --numprocesses 2 --dist worksteal -m 'not pretrained')
 else
     if [ "$route" = git ]; then

@@ -12,6 +12,7 @@ import pytest
 from _pytest import runner
 from hypothesis import settings
 from numba.core.dispatcher import Dispatcher
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import harness
 from harness.cli import main
@@ -48,6 +49,8 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
+    # Importing kvpress puts its patches there, and the stock models that tests compare with would run them.
+    ALL_ATTENTION_FUNCTIONS._local_mapping.clear()
     if item.get_closest_marker("slurm") and not item.config.getoption("slurm"):
         pytest.skip("needs Debian's slurm-wlm and munge: run `make test-slurm`")
     if item.get_closest_marker("llama_server") and not item.config.getoption("llama_server"):

@@ -77,6 +77,7 @@ def test_every_package_that_is_imported_is_required(wheel):
     (built,) = metadata.distributions(path=[str(wheel)])
     required = {canonicalize_name(Requirement(line).name) for line in built.requires}
     required |= {"optuna"}  # its sweeper picks the version
+    required |= {"kvpress"}  # it is installed apart, with --no-deps
     owners = metadata.packages_distributions()
     # flash-attn is built against the user's own torch and CUDA, and a run that asks for it says how.
     foreign = imported - sys.stdlib_module_names - {"harness", "flash_attn"}
@@ -85,7 +86,7 @@ def test_every_package_that_is_imported_is_required(wheel):
 
 def test_no_module_imports_an_extra_as_it_loads():
     optional = {"peft", "torchao", "datasets", "jieba", "rouge", "openai", "mlflow", "optuna", "cloudpickle"}
-    optional.add("bitsandbytes")
+    optional |= {"bitsandbytes", "kvpress"}
     for file in (ROOT / "harness").rglob("*.py"):
         for node in ast.parse(file.read_bytes()).body:
             if isinstance(node, ast.Import | ast.ImportFrom):

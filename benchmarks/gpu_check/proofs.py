@@ -15,6 +15,7 @@ from benchmarks.gpu_check.plan import Shape, Size
 from benchmarks.gpu_check.random_model import RandomModel, load
 from benchmarks.gpu_check.worker import Report
 from harness.cache import GROUP, H2O, STRATEGIES, Full, Recompute, Retention, Sink, SnapKV, Strategy
+from harness.cache.strategies.kvpress import KVPress
 from harness.devices import release
 from harness.engine.backends.base import Feed
 from harness.engine.backends.graphs import DecodeGraphs
@@ -120,7 +121,7 @@ def _caches(budget: int) -> dict[str, Strategy]:
         "h2o": partial(H2O, budget=budget),
         _UNEVEN: partial(SnapKV, budget=budget, allocation="global"),
     }
-    kinds: list[Any] = [kind for kind in STRATEGIES.values() if kind not in (Full, Sink, H2O, Recompute)]
+    kinds: list[Any] = [kind for kind in STRATEGIES.values() if kind not in (Full, Sink, H2O, Recompute, KVPress)]
     return {
         **{name: make() for name, make in ways.items()},
         **{f"{name}, {bits} bits": make(bits=bits) for name, make in ways.items() for bits in (8, 4, 2)},

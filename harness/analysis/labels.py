@@ -1,7 +1,7 @@
 """Short names for runs, from the settings that tell them apart, and what a sweep varied."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -35,9 +35,10 @@ def varying_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
 def run_labels(runs: Sequence[Manifest]) -> list[str]:
     """A label has the run's cache, and the settings that set it apart from the other runs with that cache."""
     labels: dict[str, str] = {}
-    caches = {run.cache for run in runs}
-    for cache in caches:
-        peers = [run for run in runs if run.cache == cache]
+    caches = defaultdict(list)
+    for run in runs:
+        caches[_method_name(run)].append(run)
+    for cache, peers in caches.items():
         keys = telling_keys([run.spec for run in peers])
         templates_vary = len({run.template for run in peers}) > 1
         for run in peers:
@@ -160,6 +161,14 @@ def held_fixed(part: Sequence[Manifest], whole: Sequence[Manifest]) -> list[str]
 def _with_measured_ratios(labels: Sequence[str], runs: Sequence[SavedRun], pooled: Sequence[SavedRun]) -> list[str]:
     remarks = {run_id: f"removed {share:.0%}" for run_id, share in measured_ratios(pooled).items()}
     return [with_brackets(label, remarks.get(run.run_id, "")) for label, run in zip(labels, runs, strict=True)]
+
+
+def _method_name(run: Manifest) -> str:
+    """A press goes by its class, and by those inside it, as in `CriticalKVPress+SnapKVPress`."""
+    if run.cache != "kvpress":
+        return run.cache
+    targets = (target for key, target in run.spec.plugins.items() if key.startswith("cache.press"))
+    return "+".join(target.rpartition(".")[2] for target in targets)
 
 
 def _words(run: Manifest, keys: Sequence[str], peers: Sequence[Manifest]) -> list[str]:

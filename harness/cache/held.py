@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 from harness.cache.constants import LAST_ATTENTION, TOTAL_ATTENTION, UNBOUNDED
 from harness.cache.layers import LayerSpec
-from harness.cache.strategies.base import Evicting
 from harness.devices import Integers, upload
 from harness.errors import InputError
+
+if TYPE_CHECKING:
+    from harness.cache.strategies.base import Evicting
 
 # From an instruction to the most attention [heads, positions] that a replay paid each token, for each layer.
 Replay = Callable[[str], Sequence[Tensor]]
@@ -236,11 +238,11 @@ class HeldPrompt:
         assert self._access is not None
         return self._access.replay(instruction)[self.layer].gather(1, self.positions.clamp(min=0))
 
-    def scores_of(self, strategy: Evicting) -> Tensor:
+    def scores_of(self, strategy: "Evicting") -> Tensor:
         """Another strategy's scores, as [heads, tokens] in float32."""
         return self.scored_by(strategy._as_score())
 
-    def scored_by(self, strategy: Evicting) -> Tensor:
+    def scored_by(self, strategy: "Evicting") -> Tensor:
         scores = strategy._score_prompt(self)
         if strategy._runs_user_code():
             scores = self.checked(scores, strategy.target())

@@ -94,6 +94,7 @@ class LoadedModel:
                 f"{strategy.as_override()} cannot run on {self._name} ({self._architecture}): {reason}.\n"
                 "Use cache=full, unquantised, or cache=recompute."
             )
+        strategy._prepare(self.module)
         return backend
 
 

@@ -21,7 +21,7 @@ from harness.errors import InputError
 from harness.files.text import text_sha256
 
 # A manifest has their versions, and a checkout of one is too large to copy.
-LIBRARIES = ("harness", "torch", "transformers")
+LIBRARIES = ("harness", "kvpress", "torch", "transformers")
 
 _READ_UNSEEN = {"importlib", "runpy", "sqlite3", "dbm", "shelve", "subprocess", "socket", "urllib", "http", "ctypes"}
 

@@ -44,7 +44,7 @@ def initial_manifest(run: PlannedRun, index: int) -> Manifest:
         keys_outside_id=keys_outside_id(run.spec.cache),
         resolved_from=dict(run.resolved_from),
         rerun_of=rerun_of,
-        versions=versions(),
+        versions=versions(run.spec),
         hardware=run.driver.hardware(),
     )
 

@@ -139,7 +139,7 @@ def environment_notices(plan: Plan) -> Iterator[str]:
         if run.origin is not None:
             before = run.origin.manifest.processes[0].environment
             # What only a server can tell is not known yet.
-            here = before | versions() | run.driver.hardware()
+            here = before | versions(run.spec) | run.driver.hardware()
             changes = environment_changes(before, here)
             if changes:
                 yield f"Since the runs were saved: {'; '.join(changes)}."

@@ -238,7 +238,7 @@ class RunRecorder:
         model = self.run.spec.model
         attempt = self._attempt = Attempt(
             started=now(),
-            versions={**versions(), **setup.versions},
+            versions={**versions(self.run.spec), **setup.versions},
             hardware=self.run.driver.hardware(),
             device=self.run.driver.device,
             launch=self._worker.launch,

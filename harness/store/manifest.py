@@ -229,8 +229,14 @@ def now() -> str:
     return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
 
 
+def versions(spec: RunSpec | None = None) -> dict[str, str | None]:
+    """kvpress is listed only for a run that has a press, so that installing it puts no other run in doubt."""
+    has_press = spec is not None and any(key.endswith(".press._target_") for key in spec.by_key)
+    return _shared_versions() | ({"kvpress": installed_version("kvpress")} if has_press else {})
+
+
 @cache
-def versions() -> dict[str, str | None]:
+def _shared_versions() -> dict[str, str | None]:
     return {"python": platform.python_version()} | {name: installed_version(name) for name in _PACKAGES}
 
 

@@ -26,7 +26,13 @@ pytestmark = pytest.mark.pretrained
 
 @pytest.fixture(scope="module")
 def reference(shared):
-    return json.loads((shared / "reference" / "compression.json").read_text())
+    """The runs of presses.json are on the same prompt, and come first."""
+    found, more = (
+        json.loads((shared / "reference" / f"{name}.json").read_text()) for name in ("compression", "presses")
+    )
+    presses = [run for run in more["runs"] if "cache=kvpress" in (run["settings"] or ())]
+    assert len(presses) == 4
+    return found | {"runs": presses + found["runs"]}
 
 
 @cache
@@ -37,6 +43,8 @@ def loaded(kernels):
 
 def strategy_of(run, reference):
     values = {"cache.instruction": reference["kvzip_instruction"]} if "cache=kvzip" in run["settings"] else {}
+    if "cache=kvpress" in run["settings"]:  # as planning would settle it
+        values["cache.schedule"] = "before_question"
     return compose_sweep(Arguments(run["settings"], values=values)).cells[0].cache
 
 
@@ -87,9 +95,10 @@ def test_all_runs_from_one_prefill_in_a_ragged_batch(reference, kernels, monkeyp
     for job in jobs:
         job.prefix = prefill
     others = [
-        job_for(kernels, strategies[number], context[:length], question) for number, length in ((13, 150), (7, 99))
+        job_for(kernels, strategies[number], context[:length], question)
+        for number, length in ((17, 150), (11, 99), (1, 120))
     ]
-    ended = finished(kernels, strategies[0], [others[0], *jobs, others[1]])
+    ended = finished(kernels, strategies[0], [others[0], *jobs, *others[1:]])
     for job, run in zip(jobs, reference["runs"], strict=True):
         assert_as_kvpress(ended[job], run, len(context))
 

@@ -24,6 +24,7 @@ from harness.cache import (
 )
 from harness.cache.paged import allocator, attention, reservation
 from harness.cache.paged.page_tables import PagedCache
+from harness.cache.strategies.kvpress import KVPress
 from harness.engine import loop
 from harness.engine.backends.base import Feed
 from harness.engine.backends.fast_paths import has_graphs, use_cuda_graphs, use_fast_paths
@@ -45,6 +46,7 @@ SAMPLING = SamplingSettings(temperature=0.8, top_k=50, top_p=0.9, min_p=0.01, re
 BUILT_IN = [
     kind(**({} if kind is Full else {"budget": 16}), **({"bits": bits} if bits else {}))
     for kind in STRATEGIES.values()
+    if kind is not KVPress  # which runs others' code
     for bits in ((None,) if kind is Recompute else (None, 8, 4))
 ]
 model = cache(tiny_model)

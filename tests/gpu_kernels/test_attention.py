@@ -12,6 +12,7 @@ import torch
 from harness import InputError
 from harness.cache import H2O, STRATEGIES, TOVA, Full, KeyDiff, Recompute, Sink, Window
 from harness.cache.paged.attention import EagerAttention
+from harness.cache.strategies.kvpress import KVPress
 from harness.engine.backends.base import Feed
 from harness.engine.backends.fast_paths import use_fast_paths, use_triton
 from harness.engine.backends.graphs import DecodeGraphs
@@ -69,7 +70,7 @@ CACHES = {
     **{
         kind.__name__: kind(**({} if kind is Full else {"budget": BUDGET}))
         for kind in STRATEGIES.values()
-        if kind is not Recompute  # which never decodes
+        if kind not in (Recompute, KVPress)  # one never decodes, and the other needs a press
     },
     "uneven heads": KeyDiff(budget=BUDGET, allocation="heads"),
     "uneven heads, evicting": H2O(budget=BUDGET, schedule="while_decoding", allocation="heads"),

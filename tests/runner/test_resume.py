@@ -85,7 +85,7 @@ def test_the_dtype_of_the_first_start_holds_and_a_new_environment_is_reported(ru
     with stop_after(2):
         run(*SMALL, f"out={tmp_path / 'o'}")
     versions = recorder.versions() | {"torch": "99"}
-    monkeypatch.setattr(recorder, "versions", lambda: versions)
+    monkeypatch.setattr(recorder, "versions", lambda spec: versions)
     monkeypatch.setattr(checkpoint, "choose_dtype", lambda asked, *_: "bfloat16" if asked == "auto" else asked)
     results = run(*SMALL, "seed=range(4)", f"out={tmp_path / 'o'}")
     assert results.summary[["dtype", "status"]].to_numpy().tolist() == [["float32", "done"]] * 4

@@ -137,6 +137,12 @@ class Strategy(Section):
     @abstractmethod
     def retention(self) -> Retention: ...
 
+    def _prepare(self, model: Any) -> None:
+        """Sets up what it needs for a model, outside any timed step. It is called many times."""
+        for value in vars(self).values():
+            if isinstance(value, Strategy):
+                value._prepare(model)
+
     def as_override(self) -> str:
         """Names the strategy in a message, as the user would have typed it."""
         bits = self.retention().bits

@@ -56,7 +56,7 @@ def in_doubt(saved: SavedRun) -> bool:
     replayed = read_replayed(saved)
     states = ((made_by, saved.manifest.versions), (replayed.get("harness"), replayed.get("versions")))
     return not any(
-        code == harness_sha256() and isinstance(known, dict) and versions().items() <= known.items()
+        code == harness_sha256() and isinstance(known, dict) and versions(saved.spec).items() <= known.items()
         for code, known in states
     )
 
@@ -109,7 +109,7 @@ def require_repeatable(
 
     for saved, run in sorted(runs, key=lambda pair: str(pair[1].spec.model)):  # so that each model loads once
         now = _present_sources(saved, run)
-        state = now.model_dump() | {"versions": versions()}
+        state = now.model_dump() | {"versions": versions(saved.spec)}
         changes = [] if read_replayed(saved) == state else _changes(saved, now)
         if not saved.task.evaluated_turns(saved.turns):  # so only its times can have changed
             _require_same_timed_code(saved, now, adds_turns, observer)
@@ -154,9 +154,9 @@ def _present_sources(saved: SavedRun, run: PlannedRun) -> Sources:
 
 def _changes(saved: SavedRun, now: Sources) -> list[str]:
     before = saved.manifest.sources
-    known = {name: version for name, version in saved.manifest.versions.items() if name in versions()}
+    known = {name: version for name, version in saved.manifest.versions.items() if name in versions(saved.spec)}
     code = before.changes_in(now) if before else ["another release of the harness made it"]
-    return [*code, *environment_changes(known, versions())]
+    return [*code, *environment_changes(known, versions(saved.spec))]
 
 
 def _require_same_timed_code(saved: SavedRun, now: Sources, adds_turns: bool, observer: Observer) -> None:

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from harness.cache import Retention
 from harness.cache.kv_cache import Cache
 from harness.devices import upload
+from harness.engine.backends.foreign_patches import unpatched_attention
 from harness.engine.models.placement import execution_device
 
 
@@ -89,7 +90,8 @@ def call_model(
     if indices is not None and "logits_to_keep" in parameters(type(model).forward):
         arguments["logits_to_keep"] = indices
         indices = None
-    output = model(input_ids=input_ids, **arguments)
+    with unpatched_attention():
+        output = model(input_ids=input_ids, **arguments)
     return output.logits[0] if indices is None else output.logits[0, indices], output
 
 

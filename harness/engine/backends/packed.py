@@ -16,6 +16,7 @@ from harness.cache import Retention
 from harness.cache.constants import HIDDEN_STATES
 from harness.cache.held import ModelAccess
 from harness.cache.layers import LayerSpec, group_layers
+from harness.cache.module_view import lent
 from harness.cache.paged.attention import AttentionKernel
 from harness.cache.paged.batch import DecodePlan
 from harness.cache.paged.compression import compress
@@ -28,7 +29,6 @@ from harness.devices import Integers, Stopwatch, upload
 from harness.engine.backends.attention_hook import carrying, forward_with, showing_inputs
 from harness.engine.backends.base import Backend, Feed, input_device
 from harness.engine.backends.graphs import DecodeGraphs
-from harness.engine.backends.module_view import lent
 
 if TYPE_CHECKING:
     from harness.engine.cpu_kernels.decoder import FusedDecoder

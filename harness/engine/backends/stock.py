@@ -12,6 +12,7 @@ from harness.cache import Retention
 from harness.cache.kv_cache import Cache
 from harness.engine.backends.attention_hook import stock_implementation
 from harness.engine.backends.base import Backend, Feed, as_input, call_model, parameters
+from harness.engine.backends.foreign_patches import unpatched_attention
 
 # What models call their state, as an argument and in their output.
 _STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -119,6 +120,7 @@ class EncoderDecoderBackend(StockBackend):
     def new_cache(self, retention: Retention) -> DecoderCache:
         return DecoderCache()
 
+    @unpatched_attention()
     def _forward(self, feed: Feed) -> Tensor:
         cache = cast(DecoderCache, feed.cache)
         model = self._model

@@ -223,7 +223,9 @@ def _work_of(run: SavedRun, ignored: frozenset[str]) -> str:
 
 def _decodes_by_size_alone(run: SavedRun) -> bool:
     """Tells whether its method only picks which of a prompt's tokens stay, equally many for each head."""
-    if "cache" in run.spec.plugins or run.spec.by_key.get("cache.allocation") != "uniform":
+    # A plug-in or a press may give each layer its own budget, and only importing it would tell.
+    has_outside_code = any(key.partition(".")[0] == "cache" for key in run.spec.plugins)
+    if has_outside_code or run.spec.by_key.get("cache.allocation") != "uniform":
         return False
     retention = run.spec.cache.retention()
     return retention.schedule in ONCE_A_PROMPT and not (retention.statistics or retention.bits)

@@ -1,7 +1,9 @@
-"""Lends a model's attention module to a cache method."""
+"""Lends a model, or one of its modules, to a cache method."""
 
 import copy
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -29,6 +31,22 @@ def lent(module: nn.Module) -> nn.Module:
     copied = copy.copy(module)
     vars(copied).update({name: copy.copy(held) for name, held in vars(module).items() if isinstance(held, dict | set)})
     for name, child in module.named_children():
-        if getattr(child, "widens_weights", False):
-            copied.add_module(name, _WidenedLinear(child))  # type: ignore[arg-type]
+        copied.add_module(name, _WidenedLinear(child) if _widens(child) else lent(child))  # type: ignore[arg-type]
     return copied
+
+
+def lent_model(model: nn.Module) -> nn.Module:
+    """A copy of a whole model that runs on transformers' own attention, and whose `dtype` is the one it computes in."""
+    copied = lent(model)
+    if any(map(_widens, model.modules())):  # transformers goes by the first parameter
+        copied.register_parameter("_computes_in", nn.Parameter(torch.empty(0, dtype=torch.float32), False))
+    configs: dict[int, Any] = {}
+    for module in copied.modules():
+        if hasattr(vars(module).get("config"), "_attn_implementation"):
+            module.config = config = copy.deepcopy(vars(module)["config"], configs)
+            config._attn_implementation = "sdpa"
+    return copied
+
+
+def _widens(module: nn.Module) -> bool:
+    return getattr(module, "widens_weights", False)

@@ -1,0 +1,2 @@
+_target_: harness.cache.KVPress
+seed: ${seed}

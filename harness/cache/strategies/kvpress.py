@@ -1,0 +1,108 @@
+"""`cache=kvpress`."""
+
+import json
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field, ValidationInfo, field_validator
+
+from harness.cache.constants import UNBOUNDED
+from harness.cache.presses.building import classes_in, is_kind_of, require_kvpress
+from harness.cache.presses.needs import Needs
+from harness.cache.strategies.base import BY_LAYER, PromptScored, Reads
+from harness.schema import Count, Key
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from harness.cache.held import HeldPrompt
+    from harness.cache.presses.running import RunningPress
+
+
+class KVPress(PromptScored):
+    """Scores with a `ScorerPress` of NVIDIA's kvpress, or with a user's subclass of one."""
+
+    seed: Annotated[Count, Key(follows="seed")] = 0
+    attentions: bool = False
+    press: dict[str, Any] = Field(default_factory=dict, validate_default=True)
+
+    @field_validator("press")
+    @classmethod
+    def _can_be_built(cls, press: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        require_kvpress()
+        from harness.cache.presses.running import built_with_seed
+
+        built = built_with_seed(press, info.data.get("ratio") or 0.0, info.data.get("seed", 0))
+        name = type(built).__name__
+        needs = Needs.of(press)
+        if needs.has_layer_budgets and info.data.get("threshold") is not None:
+            raise ValueError(f"{name} gives each layer a budget, which cache.threshold would ignore; use SnapKVPress")
+        if needs.has_layer_budgets and info.data.get("allocation") == "pyramid":
+            raise ValueError(f"{name} gives each layer a budget of its own; drop cache.allocation=pyramid")
+        if info.data.get("schedule") == "periodic":
+            _require_periodic(built, needs, info.data.get("interval", UNBOUNDED))
+        return press
+
+    def reads(self) -> Reads:
+        needs = self._needs()
+        return Reads(
+            queries=UNBOUNDED if needs.attentions else int(needs.rebuilds_queries),
+            hidden_states=UNBOUNDED if needs.hidden_states else 0,
+        )
+
+    def score(self, prompt: "HeldPrompt") -> "Tensor":
+        from harness.cache.presses.running import with_ties_as_in_topk
+
+        press = self._running(prompt.model)
+        if prompt.layer == 0:
+            press.begin_compression()
+        budget = self._allotted(prompt)
+        scores = prompt.evenly(lambda even: press.score(even, self._ratio_for(even, budget, even.positions.shape[1])))
+        if self.threshold is not None or self.allocation not in BY_LAYER:
+            return scores
+        return with_ties_as_in_topk(scores, self._layer_budget(prompt))
+
+    def _layer_budget(self, prompt: "HeldPrompt") -> int:
+        if not self._needs().has_layer_budgets or prompt.budget >= prompt.tokens:
+            return self._allotted(prompt)
+        # It goes by the whole stream, so that a layer's budget does not depend on what the layer kept last time.
+        return self._running(prompt.model).layer_budget(prompt, self._ratio_for(prompt, prompt.budget, prompt.tokens))
+
+    def _prepare(self, model: Any) -> None:
+        self._running(model)
+
+    def _needs(self) -> Needs:
+        needs = Needs.of(self.press)
+        return replace(needs, attentions=True) if self.attentions else needs
+
+    def _running(self, model: Any) -> "RunningPress":
+        from harness.cache.presses.running import RunningPress, built_with_seed
+
+        def set_up() -> RunningPress:
+            return RunningPress(built_with_seed(self.press, ratio, self.seed), self._needs(), self.seed, model)
+
+        ratio = self._setting("ratio") or 0.0
+        key = (*classes_in(self.press), json.dumps(self.press), ratio, self.seed, self.attentions)
+        return RunningPress.on(model, key, set_up)
+
+    def _ratio_for(self, prompt: "HeldPrompt", budget: int, held: int) -> float:
+        """The `compression_ratio` with which kvpress would keep `budget` of `held` tokens. Some scores read it."""
+        if self.threshold is not None:
+            return 0.0
+        if self.ratio is not None and (held, budget) == (prompt.tokens, prompt.budget):
+            return self.ratio
+        ratio = max(0.0, 1 - budget / held)
+        return ratio if int(held * (1 - ratio)) >= min(budget, held) else ratio - math.ulp(1.0)
+
+
+def _require_periodic(press: Any, needs: Needs, interval: int) -> None:
+    name = type(press).__name__
+    if needs.is_prefill_only:
+        raise ValueError(f"{name} only supports prefill; use cache.schedule=after_prompt or before_question")
+    for part in (press, getattr(press, "press", None)):
+        if is_kind_of(type(part), ("SnapKVPress",)) and interval <= (window := getattr(part, "window_size", 0)):
+            raise ValueError(
+                f"{name} needs the hidden states of more than window_size={window} tokens, and gets those of one "
+                f"interval; use a cache.interval above {window}, or a smaller window_size"
+            )
