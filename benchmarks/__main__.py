@@ -20,6 +20,7 @@ _BENCHMARKS = {
         loaded.decode,
         loaded.decode_larger,
         steps.caches,
+        steps.periodic,
         compression.allocations,
         compression.shared_prefill,
         steps.prompt,

@@ -10,12 +10,16 @@ import torch
 
 import harness
 from benchmarks.conversations import Conversations
-from harness.cache import Full, Sink, Strategy
-from harness.engine.jobs import Scoring
+from harness.cache import UNBOUNDED, Full, Sink, Strategy
+from harness.engine.detokenizer import ResponseText
+from harness.engine.draws import random_stream
+from harness.engine.jobs import Generation, Limit, Scoring
 from harness.engine.loaded_model import LoadedModel
-from harness.engine.loop import Finished
+from harness.engine.loop import Engine, Finished
 from harness.engine.models.checkpoint import Checkpoint, open_checkpoint
-from harness.settings import ModelSettings
+from harness.engine.sampling import Sampler
+from harness.records import PromptSpan
+from harness.settings import ModelSettings, SamplingSettings
 from harness.settings.run import RunnerSettings
 
 
@@ -102,6 +106,40 @@ def step(name: str, strategy: Strategy, rows: int, ids: Sequence[int], tokens: i
 def steps(name: str, strategy: Strategy, rows: int, ids: Sequence[int], tokens: int) -> Sequence[float]:
     """Times each decode step of such a turn."""
     return _conversations(name, strategy, rows, tuple(ids)).turn(tokens).steps_s
+
+
+@cache
+def _staggered(name: str, strategy: Strategy, rows: int, ids: tuple[int, ...], interval: int) -> Engine:
+    """Endless answers to one prompt that began at even distances in an interval, and so compress at different steps."""
+    model = _model(name)
+    engine = model.engine(strategy, RunnerSettings().chunk_size, metered=False)
+    prefill = model.backend(strategy).new_cache(strategy.retention())
+    prefill.prompts = [PromptSpan(0, len(ids))]
+    engine.catch_up(prefill, ids[:-1])
+    for row in range(rows):
+        store = prefill.fork()
+        with torch.inference_mode():
+            type(store).unshare([store], coming_tokens=1)
+        sampler = Sampler(SamplingSettings(temperature=1.0), (), (), random_stream(0, "", 0, row))
+        text = ResponseText(_checkpoint(name).tokenizer, ())
+        engine.submit(Generation(store, ids, sampler, text, frozenset(), Limit(UNBOUNDED, "length")))
+        for _ in range(interval // rows):
+            engine.step()
+    return engine
+
+
+def steps_in_turn(
+    name: str, strategies: Sequence[Strategy], rows: int, ids: Sequence[int], interval: int
+) -> list[float]:
+    """Times each cache's mean step over one interval. They take their steps in turn, so that a drift falls on all."""
+    engines = [_staggered(name, strategy, rows, tuple(ids), interval) for strategy in strategies]
+    totals = [0.0] * len(engines)
+    for _ in range(interval):
+        for number, engine in enumerate(engines):
+            started = time.perf_counter()
+            engine.step()
+            totals[number] += time.perf_counter() - started
+    return [total / interval for total in totals]
 
 
 def allocated(name: str, strategy: Strategy, rows: int, ids: Sequence[int]) -> float:

@@ -6,11 +6,12 @@ from functools import partial
 
 from benchmarks.contest import Result, Worker, interleaved
 from benchmarks.setting import BUDGET, SINKS, SMALL, Setting, has_llama_cpp, llama_cpp_name
-from harness.cache import GROUP, H2O, TOVA, Sink, SnapKV
+from harness.cache import GROUP, H2O, RKV, TOVA, KeyDiff, Sink, SnapKV
 
 _ROWS = 16
 _PROMPT_TOKENS = 2048
 _BATCH_CONTEXT = 128
+_INTERVAL = 128
 # After the first come as many steps as a quantised group has tokens, so that each row closes one.
 _NEW_TOKENS = GROUP + 1
 _CACHES = {
@@ -34,6 +35,24 @@ def caches(setting: Setting) -> Iterator[Result]:
         work = f"A step of `sink` at batch {rows}, budget {BUDGET}"
         for name, seconds in figures.items():
             yield Result(work, name, "ms", sink, seconds, "at most 1.3")
+
+
+def periodic(setting: Setting) -> Iterator[Result]:
+    """The sink holds what the periodic caches hold on average: their budget, and half an interval."""
+    for budget in (BUDGET, 4 * BUDGET):
+        _, ids = setting.text_of(budget + _INTERVAL)
+        sink = Sink(budget=budget + _INTERVAL // 2, sinks=SINKS)
+        methods = {
+            "periodic `keydiff`": KeyDiff(budget=budget, schedule="periodic", interval=_INTERVAL),
+            "`rkv`": RKV(budget=budget, interval=_INTERVAL),
+        }
+        with Worker("ours") as ours:
+            one_round = partial(ours.call, "steps_in_turn", SMALL, [sink, *methods.values()], _ROWS, ids, _INTERVAL)
+            sink_s, *others = zip(*(one_round() for _ in range(setting.rounds)), strict=True)
+        work = f"A step of `sink` at batch {_ROWS}, budget {sink.budget:,}"
+        for name, seconds in zip(methods, others, strict=True):
+            peer = f"{name}, budget {budget:,}, interval {_INTERVAL}"
+            yield Result(work, peer, "ms", sink_s, seconds, "at most 1.15")
 
 
 def prompt(setting: Setting) -> Iterator[Result]:

@@ -9,7 +9,10 @@ from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import harness
-from tests.driving import backend_for, feed, journal, tokens_by_turn, write_prompts
+from harness.devices import Stopwatch
+from harness.engine.backends import packed
+from tests.cache.naive_schedules import NaiveSchedules
+from tests.driving import backend_for, feed, journal, stock_logits, tokens_by_turn, write_prompts
 from tests.internals import PromptSpan
 from tests.models import random_ids
 
@@ -47,6 +50,8 @@ def test_a_sweep_encodes_each_context_once_and_answers_as_its_cells_do_alone(run
         "cache=tova cache.schedule=while_decoding cache.budget=24",
         "cache=keydiff cache.schedule=after_prompt cache.ratio=0.5 cache.allocation=heads cache.bits=8",
         "cache=kvzip cache.ratio=0.5",
+        "cache=rkv cache.budget=24 cache.interval=2 cache.allocation=heads",
+        "cache=h2o cache.threshold=0.5",
         "cache=pyramidkv cache.ratio=0.5 cache.window=4",
     ],
 )
@@ -62,6 +67,61 @@ def test_a_conversation_that_was_stopped_goes_on_as_if_whole_and_verifies(run, q
     assert resumed.turns["compressed_cache_bytes"].tolist() == whole.turns["compressed_cache_bytes"].tolist()
     assert resumed.turns["evicted_tokens"].min() > 0
     assert harness.verify(resumed.path, [f"out={tmp_path / 'again'}"]).verdict == "identical"
+
+
+LONG_ANSWERS = ("sampling.max_new_tokens=24", "sampling.min_new_tokens=24", "runner.compare=true", "template=raw")
+
+
+@pytest.mark.parametrize("budget", [20, 36], ids=["long prompts", "short prompts"])
+def test_a_periodic_cache_is_fed_its_baseline_s_answer_as_it_would_have_made_it(run, tmp_path, tiny_folder, budget):
+    """Two such runs share a batch, in which they are compared from their compressed prompts."""
+    prompts = f"prompts.path={write_prompts(tmp_path / 'p.jsonl', [CONTEXTS[0][:50]])}"
+    results = run(prompts, *LONG_ANSWERS, "cache=full,rkv", f"cache.budget={budget}", "cache.interval=5,6")
+    (turn,) = journal(results, 0)
+    stream, start = turn["context"] + turn["response_ids"], len(turn["context"])
+    model = AutoModelForCausalLM.from_pretrained(tiny_folder)
+    full = stock_logits(model, stream)[start - 1 : -1].log_softmax(dim=1)
+    for interval, found in zip((5, 6), results.comparison["kl"], strict=True):
+        options = {"budget": budget, "interval": interval, "window": 8, "pooling": 7, "mix": 0.07}
+        naive = NaiveSchedules(model, "rkv", [PromptSpan(0, start)], "periodic", **options)
+        own = naive.logits(stream)[start - 1 : -1].log_softmax(dim=1)
+        assert found == pytest.approx(float((full.exp() * (full - own)).sum(dim=1).mean()), rel=1e-2)
+        assert found > 0
+
+
+def test_the_speed_ratio_holds_each_compression_as_often_as_it_comes(run, clock, monkeypatch):
+    compress = packed.compress
+
+    def slow(*given):
+        clock.now += 0.05
+        compress(*given)
+
+    monkeypatch.setattr(packed, "compress", slow)
+    monkeypatch.setattr(Stopwatch, "_mark", lambda self: clock.now)
+    sweep = ("cache=full,keydiff", "cache.schedule=periodic", "cache.budget=16", "cache.interval=10")
+    results = run(*sweep, *LONG_ANSWERS, "prompts.limit=2", "runner.batch_size=2")
+    # In 23 steps of 0.01 s, each of 2 rows compresses twice. Its prompt's compression is no part of that.
+    assert results.comparison["decode_speed_ratio"][0] == pytest.approx(0.23 / (0.23 + 4 * 0.05))
+    assert results.turns["compression_s"].dropna().tolist() == pytest.approx([0.15] * 4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("cache=keydiff cache.interval=4", "it goes with cache.schedule=periodic"),
+        ("cache=keydiff cache.threshold=0 cache.ratio=0.5", "cache.threshold takes its place"),
+        ("cache=keydiff cache.threshold=0 cache.allocation=heads", "cache.threshold takes its place"),
+        ("cache=sink cache.threshold=0", "it needs a score"),
+        ("cache=h2o cache.threshold=0 cache.schedule=while_decoding", "evicts one token at a time"),
+        ("cache=kvzip cache.schedule=periodic", "cannot serve cache.schedule=periodic"),
+        ("cache=rkv cache.pooling=4", "cache.pooling=4: it has no middle token"),
+        ("cache=rkv cache.budget=4", "cache.window=8 is above cache.budget=4"),
+        ("cache=rkv task=score", "task=score has none"),
+    ],
+)
+def test_settings_that_cannot_apply_are_refused(run, settings, message):
+    with pytest.raises(harness.InputError, match=message):
+        run(*settings.split())
 
 
 def test_the_example_is_short_and_is_the_one_in_the_docs():
