@@ -9,6 +9,7 @@ from transformers import DynamicCache
 
 from harness import InputError
 from harness.cache import H2O, RKV, UNBOUNDED, KeyDiff, KNorm, PromptScored, Reads, Scored, Sink, SnapKV, Wrapped
+from harness.cache.strategies import rkv
 from harness.cache.strategies.base import shared_retention
 from harness.engine.backends.graphs import DecodeGraphs
 from harness.records import PromptSpan
@@ -200,6 +201,22 @@ def test_steps_that_log_are_replayed_as_graphs(monkeypatch, method):
         packed.graphs = DecodeGraphs(DEVICE)
         assert answers(engine_with(packed, strategy, 3, 24)) == expected
         assert packed.graphs.replays == 23
+
+
+@pytest.mark.parametrize("tokens", [1, 40, 200])
+def test_r_kv_s_search_finds_the_newest_similar_key_however_far_back_it_is(monkeypatch, tokens):
+    monkeypatch.setattr(rkv, "_COSINES", 1000)
+    keys = torch.nn.functional.normalize(torch.randn(3, tokens, 20, generator=torch.Generator().manual_seed(0)), dim=2)
+    expected = [
+        [
+            max((n for n, cosine in enumerate(row) if cosine > 0.5 and n != own), default=0)
+            for own, row in enumerate(head)
+        ]
+        for head in (keys @ keys.mT).tolist()
+    ]
+    assert rkv._newest_similar(keys).tolist() == expected
+    with simulated(monkeypatch):
+        assert rkv._newest_similar(keys.to(DEVICE)).tolist() == expected
 
 
 def test_r_kv_compresses_without_waiting_for_the_device(monkeypatch):

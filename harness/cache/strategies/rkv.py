@@ -16,8 +16,10 @@ if TYPE_CHECKING:
 
 # Keys whose cosine is above this count as saying the same.
 _SIMILAR = 0.5
-# The keys whose cosines with all others are in memory at once.
-_TILE = 512
+# Nearly every key is like one of the newest so many, and needs no further search.
+_NEWEST = 64
+# That a head has in memory at once.
+_COSINES = 2**21
 
 
 class RKV(PromptScored):
@@ -55,16 +57,16 @@ class RKV(PromptScored):
 
 def _redundancy(prompt: "HeldPrompt") -> "Tensor":
     """A softmax over each key's mean cosine with the others. Each of those leaves out the newest key like it."""
-    from torch.nn.functional import normalize
+    import torch
 
     is_empty = prompt.positions < 0
-    keys = normalize(prompt.keys, dim=2)  # an empty place's stays 0
+    keys = torch.nn.functional.normalize(prompt.keys, dim=2)  # an empty place's stays 0
     empty_places = is_empty.sum(dim=1, keepdim=True)
     # Where none is like it, the authors' code leaves out the head's first key.
     spared = _newest_similar(keys).maximum(empty_places)
-    spared_cosines = (keys * keys.gather(1, spared[..., None].expand_as(keys))).sum(dim=2)
-    is_itself = spared == (~is_empty).cumsum(dim=1) - 1 + empty_places
-    sums = (keys @ keys.sum(dim=1)[..., None])[..., 0] - 1  # without its cosine with itself
+    spared_cosines = (keys * _taken(keys, spared)).sum(dim=2)
+    is_itself = spared == torch.arange(keys.shape[1], device=keys.device)
+    sums = (keys.sum(dim=1, keepdim=True) @ keys.mT)[:, 0] - 1  # without its cosine with itself
     sums.scatter_add_(1, spared, -spared_cosines.masked_fill_(is_itself, 0))
     return (sums / (keys.shape[1] - empty_places)).masked_fill_(is_empty, -math.inf).softmax(dim=1)
 
@@ -73,10 +75,34 @@ def _newest_similar(keys: "Tensor") -> "Tensor":
     """For each of the unit keys [heads, tokens, dim], the place of the last other one that is similar, or else 0."""
     import torch
 
-    places = torch.arange(keys.shape[1], dtype=keys.dtype, device=keys.device)
+    heads, tokens, _ = keys.shape
+    places = torch.arange(tokens, device=keys.device).expand(heads, -1)
+    if keys.device.type != "cpu":  # there, waiting for a count would cost more than the products that it saves
+        return _search(keys, places, first=0)
+    found = _search(keys, places, first=max(0, tokens - _NEWEST))
+    is_open = found == 0
+    others = is_open.argsort(dim=1, descending=True)[:, : int(is_open.sum(dim=1).max())]
+    return found.scatter_(1, others, _search(keys, others, first=0))
+
+
+def _search(keys: "Tensor", places: "Tensor", first: int) -> "Tensor":
+    """Looks from `first` on for the keys that are like those at `places` [heads, count]."""
+    import torch
+
+    candidates = torch.arange(first, keys.shape[1], dtype=keys.dtype, device=keys.device)
     found = []
-    for start in range(0, keys.shape[1], _TILE):
-        cosines = keys[:, start : start + _TILE] @ keys.mT
-        cosines.diagonal(start, 1, 2).zero_()
-        found.append(cosines.gt_(_SIMILAR).mul_(places).amax(dim=2))
+    for tile in places.split(max(1, _COSINES // len(candidates)), dim=1):
+        cosines = _taken(keys, tile) @ keys[:, first:].mT
+        itself = tile[..., None] - first
+        cosines.scatter_add_(2, itself.clamp(min=0), -(itself >= 0).to(keys.dtype))  # a key's cosine with itself
+        found.append(cosines.gt_(_SIMILAR).mul_(candidates).amax(dim=2))
     return torch.cat(found, dim=1).long()
+
+
+def _taken(keys: "Tensor", places: "Tensor") -> "Tensor":
+    """The keys at those places [heads, count]. Whole rows are copied far faster than `gather` takes their numbers."""
+    import torch
+
+    heads, tokens, dim = keys.shape
+    firsts = torch.arange(0, heads * tokens, tokens, device=keys.device)
+    return keys.flatten(0, 1).index_select(0, (places + firsts[:, None]).flatten()).view(*places.shape, dim)
