@@ -187,6 +187,7 @@ class Measures:
     compressed_cache_bytes: int | None = None
     removed_share: float | None = None  # of the full cache's tokens, as the answer began
     compression_s: float | None = None  # that scoring and moving the prompt's tokens took
+    answer_compression_s: float | None = None  # that periodic compressions added to its decode steps
     step_share_s: float | None = None  # its steps' time, with each step shared out evenly among the batch's rows
     # The places in the answer of the tokens whose step ran without its CUDA graph. Only earlier releases had any.
     capturing_tokens: tuple[int, ...] = ()

@@ -103,6 +103,7 @@ TURN_COLUMNS = (
     _measure("compressed_cache_bytes", "Int64"),
     _measure("removed_share", "float64"),
     _measure("compression_s", "float64"),
+    _measure("answer_compression_s", "float64"),
     _measure("evicted_tokens", "int64"),
     _measure("peak_memory_bytes", "Int64", is_per_batch=True),
     _measure("guarded_tokens", "int64"),

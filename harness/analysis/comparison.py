@@ -290,7 +290,7 @@ def _decoding_bytes(turn: TurnRecord) -> int:
     if compressed is None:
         return _peak_bytes(turn)
     # The first token's figure may be from before the compression.
-    return max([compressed, *turn.tokens.cache_bytes[1:][-1:]])
+    return max([compressed, *turn.tokens.cache_bytes[1:]])
 
 
 def _align(pair: Pair, metrics: tuple[RunMetrics, RunMetrics]) -> AlignedPair:

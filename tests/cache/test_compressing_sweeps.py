@@ -102,7 +102,11 @@ def test_the_speed_ratio_holds_each_compression_as_often_as_it_comes(run, clock,
     results = run(*sweep, *LONG_ANSWERS, "prompts.limit=2", "runner.batch_size=2")
     # In 23 steps of 0.01 s, each of 2 rows compresses twice. Its prompt's compression is no part of that.
     assert results.comparison["decode_speed_ratio"][0] == pytest.approx(0.23 / (0.23 + 4 * 0.05))
-    assert results.turns["compression_s"].dropna().tolist() == pytest.approx([0.15] * 4)
+    seconds = results.turns[["compression_s", "answer_compression_s"]].dropna()
+    assert seconds.to_numpy().ravel().tolist() == pytest.approx([0.05, 0.1] * 4)
+    # It is largest just before a compression, and not at the answer's end.
+    longest = results.turns["context_tokens"].max() + 23
+    assert results.comparison["compressed_bytes_ratio"][0] == pytest.approx((16 + 10) / longest)
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,14 @@ def test_no_field_of_the_journal_is_forgotten():
     listed = {*figures.BY_PROMPT, *figures.BY_TOKENS, *figures.BY_CACHE, *figures.BY_ARITHMETIC}
     checked_apart = {"prompt_id", "turn", "sample_index", "conversation", "temperature", "prompt", "response"}
     checked_apart |= {"response_ids", "finish_reason", "kept_tokens", "added_ids", "parsed"}
-    of_the_machine = {"ttft_s", "latency_s", "decode_tokens_per_s", "step_share_s", "peak_memory_bytes"}
+    of_the_machine = {
+        "answer_compression_s",
+        "ttft_s",
+        "latency_s",
+        "decode_tokens_per_s",
+        "step_share_s",
+        "peak_memory_bytes",
+    }
     of_the_machine |= {"batch_size", "shared_prefill_tokens", "capturing_tokens", "compression_s"}
     assert names - listed - checked_apart == {
         "served",
