@@ -22,6 +22,7 @@ from harness.config.merging import (
     winners,
     with_default_schedule,
 )
+from harness.config.nested_arguments import arguments_taken, drop_others_arguments
 from harness.config.overrides import (
     Axis,
     as_plain_data,
@@ -158,7 +159,7 @@ def compose_sweep(arguments: Arguments) -> Sweep:
 
     def cell_at(trial: Sequence[str]) -> Settings:
         (cell,) = _trusted_cells(_expand(presets, layers, catalogue, trial), layers, arguments.trust_code)
-        return to_settings(cell, user_keys(cells))
+        return _as_settings([cell], cells)[0]
 
     return Sweep(
         search=Search(_space([*presets.values(), *layers]), cell_at) if plugins.searches else None,
@@ -329,9 +330,17 @@ def _require_applied(axes: Mapping[str, Axis], cells: Sequence[Tree], place: str
             raise InputError(place + message)
 
 
+def _as_settings(cells: Sequence[Tree], whole_sweep: Sequence[Tree]) -> tuple[Settings, ...]:
+    """A cell may lack the keys that apply elsewhere in its sweep."""
+    extra_keys = user_keys(whole_sweep)
+    taken = arguments_taken(whole_sweep)
+    for cell in cells:
+        drop_others_arguments(cell, taken)
+    return tuple(to_settings(cell, extra_keys) for cell in cells)
+
+
 def _checked(cells: Sequence[Tree], plugins: Plugins) -> tuple[Settings, ...]:
-    extra_keys = user_keys(cells)
-    settings = tuple(to_settings(cell, extra_keys) for cell in cells)
+    settings = _as_settings(cells, cells)
     for key in ("out", "objective"):
         if len({getattr(cell, key) for cell in settings}) > 1:
             raise InputError(f"{key} differs between the runs, but a sweep has one folder and one objective.")

@@ -23,11 +23,8 @@ from harness.cache import KeyDiff, PromptScored, Reads, SnapKV, Wrapped
 class Wrapper(PromptScored):
     inner: Wrapped = KeyDiff()
 
-    def reads(self):
-        return Reads(queries=1, total_attention=True)
-
     def score(self, prompt):
-        return self.inner._score_prompt(prompt)
+        return prompt.scores_of(self.inner)
 
 
 class Narrow(Wrapper):
@@ -37,8 +34,11 @@ class Narrow(Wrapper):
 class Builder(Wrapper):
     part: dict[str, Any]
 
+    def reads(self):
+        return Reads(queries=1, total_attention=True)
+
     def score(self, prompt):
-        return pkgutil.resolve_name(self.part["parts"][0]["_target_"])().score(prompt.as_held())
+        return prompt.scores_of(pkgutil.resolve_name(self.part["parts"][0]["_target_"])())
 """
 WRAPPER = "cache._target_=own_keys.Wrapper"
 SNAPKV = "cache.inner._target_=harness.cache.SnapKV"
@@ -91,6 +91,14 @@ def test_the_inner_strategy_is_checked_against_the_outer_budget():
     assert caches(WRAPPER, SNAPKV, "cache.inner.window=512", "cache.budget=1024")[0].inner.window == 512
     with pytest.raises(InputError, match=r"cache\.inner: .*above cache\.budget=8"):
         caches(WRAPPER, SNAPKV, "cache.inner.window=16", "cache.budget=8")
+
+
+def test_an_argument_goes_to_the_swept_classes_that_take_it():
+    classes = "cache.inner._target_=harness.cache.KeyDiff,harness.cache.SnapKV,own_keys.Narrow"
+    keydiff, snapkv, narrow = caches(WRAPPER, classes, "cache.inner.window=16", "cache.inner.inner.pooling=3")
+    assert (type(keydiff.inner), snapkv.inner.window, narrow.inner.inner.pooling) == (KeyDiff, 16, 3)
+    with pytest.raises(InputError, match=r"no key cache\.inner\.windw"):
+        caches(WRAPPER, classes, "cache.inner.windw=16")
 
 
 def test_a_later_target_drops_the_earlier_one_s_arguments():
