@@ -13,6 +13,8 @@ from harness.schema import Section, Tree, dotted, group_of, nested
 from harness.settings.keys import CLASSES, DEFAULTS, GROUPS, ROLES, UNSET_WORDS
 from harness.settings.validation import class_of
 
+_TRIAL_MODELS = "HuggingFaceTB/SmolLM2-"
+
 
 def shared_defaults() -> Tree:
     """The defaults of every key but those of strategies and tasks, which depend on the class that is chosen."""
@@ -71,7 +73,15 @@ def interpolated(tree: Tree) -> Tree:
         raise InputError(f"{error.full_key}: {cause}") from error
 
 
+def _trial_or(small: Any, large: Any, *, _root_: Any) -> Any:
+    """`${trial_or:A,B}` lets one experiment have a size for a first trial on a CPU, and one for a real study."""
+    prompts = _root_.prompts
+    is_built_in = prompts.name and not any(prompts[key] for key in ("url", "path", "dataset"))
+    return small if is_built_in or str(_root_.model.name).startswith(_TRIAL_MODELS) else large
+
+
 def _resolved(tree: Tree) -> Tree:
+    OmegaConf.register_new_resolver("trial_or", _trial_or, replace=True)
     config = OmegaConf.create(_map_texts(tree, _escaped))
     for group in CLASSES:
         for name, value in class_defaults(group, class_of(group, config)).items():
