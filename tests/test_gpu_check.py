@@ -198,5 +198,5 @@ def test_each_target_is_met_missed_or_not_measured():
         plan.timing_name(32, 16_000): timed(31, full=36),
     }
     found = targets(plan.FULL, steps)
-    assert [target["is_met"] for target in found] == [True, None, False, False, False, None, True, None, None]
+    assert [target["is_met"] for target in found] == [True, None, False, False, False, None, True, *[None] * 4]
     assert "at 31 x 16000 tokens (32 rows did not fit) is 1.333" in describe_target(found[3])

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 STOCK = "generate()"
+PERIODIC = ("periodic keydiff", "rkv")
+PERIODIC_STEP = "speed of periodic caches"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Size:
     contexts: tuple[int, int, int]  # the first is just past the budget, where the sink has the least to gain
     round_steps: int
     rounds: int
+    interval: int  # of the periodic caches
 
 
 FULL = Size(
@@ -44,6 +47,7 @@ FULL = Size(
     contexts=(300, 1_000, 16_000),
     round_steps=32,  # a page, so that each round pays for one new one
     rounds=3,
+    interval=128,
 )
 SMALL = Size(
     device="cpu",
@@ -56,6 +60,7 @@ SMALL = Size(
     contexts=(44, 70, 100),
     round_steps=1,
     rounds=2,
+    interval=2,
 )
 
 
@@ -109,5 +114,6 @@ def steps(size: Size) -> list[Step]:
         timing(many, short),
         timing(few, long),
         timing(1, long, tuple(map(Contender, ("full", "h2o", "4 bits"))), "speed of other caches"),
+        Step(PERIODIC_STEP, f"{__package__}.timings:periodic", (many // 2, short)),
         Step("tests", f"{__package__}.suite:run_tests", runs_alone=True),
     ]

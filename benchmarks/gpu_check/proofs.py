@@ -14,7 +14,7 @@ from torch import Tensor
 from benchmarks.gpu_check.plan import Shape, Size
 from benchmarks.gpu_check.random_model import RandomModel, load
 from benchmarks.gpu_check.worker import Report
-from harness.cache import GROUP, H2O, STRATEGIES, Full, Recompute, Retention, Sink, SnapKV, Strategy
+from harness.cache import GROUP, H2O, RKV, STRATEGIES, Full, Recompute, Retention, Sink, SnapKV, Strategy
 from harness.cache.strategies.kvpress import KVPress
 from harness.devices import release
 from harness.engine.backends.base import Feed
@@ -125,6 +125,7 @@ def _caches(budget: int) -> dict[str, Strategy]:
     return {
         **{name: make() for name, make in ways.items()},
         **{f"{name}, {bits} bits": make(bits=bits) for name, make in ways.items() for bits in (8, 4, 2)},
+        "rkv, compressing often": RKV(budget=budget, interval=2),
         **{kind.__name__.lower(): kind(budget=budget) for kind in kinds},
     }
 

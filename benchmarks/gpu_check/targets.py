@@ -4,9 +4,10 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
-from benchmarks.gpu_check.plan import STOCK, Size, timing_name
+from benchmarks.gpu_check.plan import PERIODIC, PERIODIC_STEP, STOCK, Size, timing_name
 
 _LEAST_SPEED_UP = 3.0  # over generate(), at one row
+_LEAST_PERIODIC_SPEED = 0.87  # over the sink's, so that a step costs at most 1.15 times as much
 _MOST_OVER_LIMIT = 1.3  # a step's time, over that of reading its bytes
 
 
@@ -19,8 +20,8 @@ def targets(size: Size, steps: Mapping[str, Any]) -> list[dict[str, Any]]:
         found = steps.get(name, {}).get("cases", {})
         return {title: case for title, case in found.items() if case["status"] == "measured"}
 
-    def speed_up(rows: int, tokens: int, ours: str, other: str, least: float) -> dict[str, Any]:
-        timed = cases(timing_name(rows, tokens))
+    def speed_up(rows: int, tokens: int, ours: str, other: str, least: float, step: str = "") -> dict[str, Any]:
+        timed = cases(step or timing_name(rows, tokens))
         pairs = zip(timed[ours]["step_s"], timed[other]["step_s"], strict=True) if {ours, other} <= set(timed) else ()
         ratios = [other_s / our_s for our_s, other_s in pairs]
         return _target(f"speed of {ours} over {other}", rows, tokens, timed.get(ours), ratios, "at least", least)
@@ -37,6 +38,7 @@ def targets(size: Size, steps: Mapping[str, Any]) -> list[dict[str, Any]]:
             "step of full over the bandwidth's limit", many, long, largest, over_limit, "at most", _MOST_OVER_LIMIT
         ),
         *(speed_up(*case, "sink", "full", 1.0) for case in (*one_row, (many, short), (few, long))),
+        *(speed_up(many // 2, short, name, "sink", _LEAST_PERIODIC_SPEED, PERIODIC_STEP) for name in PERIODIC),
     ]
 
 

@@ -7,17 +7,18 @@ import copy
 import statistics
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from benchmarks.contest import interleaved
-from benchmarks.gpu_check.plan import STOCK, Contender, Size
+from benchmarks.gpu_check.plan import PERIODIC, STOCK, Contender, Size
 from benchmarks.gpu_check.random_model import RandomModel, load
 from benchmarks.gpu_check.worker import Report
 from benchmarks.peers.stock import Clock
-from harness.cache import H2O, Full, Retention, Sink
+from harness.cache import H2O, RKV, Full, KeyDiff, Retention, Sink
 from harness.cache.paged.page_tables import PagedCache
 from harness.cache.paged.pool import PAGE
 from harness.devices import free_bytes, is_out_of_memory, release
@@ -29,7 +30,7 @@ def decoding(report: Report, size: Size, rows: int, tokens: int, contenders: Seq
     """All contenders get the same rows: the most, up to `rows`, that fit beside one another."""
     model = load(size.timed, "bfloat16", size.device)
     copies = len({_holder(contender) for contender in contenders if contender.cache in ("full", STOCK)})
-    row_bytes = model.loaded.token_bytes * tokens * copies
+    row_bytes = model.loaded.token_bytes * tokens * max(1, copies)
     release()
     for fitting in range(min(rows, free_bytes(model.device) // row_bytes), 0, -1):
         try:
@@ -51,6 +52,12 @@ def decoding(report: Report, size: Size, rows: int, tokens: int, contenders: Seq
     report("all", {"status": "skipped", "note": "not even one row fits in memory"})
 
 
+def periodic(report: Report, size: Size, rows: int, tokens: int) -> None:
+    """A round is one interval, so that it holds one compression of each row."""
+    contenders = tuple(map(Contender, ("sink", *PERIODIC)))
+    decoding(report, replace(size, round_steps=size.interval), rows, tokens, contenders)
+
+
 def _contest(model: RandomModel, size: Size, rows: int, tokens: int, contenders: Sequence[Contender]) -> dict[str, Any]:
     text = model.text(tokens)
     ours = [contender for contender in contenders if contender.cache != STOCK]
@@ -59,7 +66,7 @@ def _contest(model: RandomModel, size: Size, rows: int, tokens: int, contenders:
     room = tokens + coming + (size.budget + PAGE if Contender("sink") in ours else 0)  # the sink shares full's pool
     reserved = [_reserve(_backend(model, kernel), rows, room) for kernel in {contender.kernel for contender in ours}]
     batches = {
-        (name, kernel): _Batch(model, _backend(model, kernel), _retention(name, size.budget), text, rows, coming)
+        (name, kernel): _Batch(model, _backend(model, kernel), _retention(name, size), text, rows, coming)
         for name, kernel in dict.fromkeys(map(_holder, ours))
     }
     calls = {one.name: partial(batches[_holder(one)].step_s, size.round_steps, one.graphs) for one in ours}
@@ -151,6 +158,14 @@ def _backend(model: RandomModel, kernel: bool) -> PackedBackend:
     return model.default if kernel else model.by_torch
 
 
-def _retention(name: str, budget: int) -> Retention:
-    h2o = H2O(budget=budget, schedule="while_decoding")  # as it runs on prompts
-    return {"full": Full(), "sink": Sink(budget=budget), "h2o": h2o, "4 bits": Full(bits=4)}[name].retention()
+def _retention(name: str, size: Size) -> Retention:
+    budget = size.budget
+    strategies = {
+        "full": Full(),
+        "sink": Sink(budget=budget),
+        "h2o": H2O(budget=budget, schedule="while_decoding"),  # as it runs on prompts
+        "4 bits": Full(bits=4),
+        "periodic keydiff": KeyDiff(budget=budget, schedule="periodic", interval=size.round_steps),
+        "rkv": RKV(budget=budget, interval=size.round_steps),
+    }
+    return strategies[name].retention()

@@ -275,6 +275,18 @@ class HeldPrompt:
             _total_attention=None if self._total_attention is None else self._total_attention.gather(1, places),
         )
 
+    def joined(self, others: Sequence["HeldPrompt"]) -> "HeldPrompt":
+        """One layer with the keys and queries of these layers' heads after its own. All are equally wide."""
+        layers = [self, *others]
+        return replace(
+            self,
+            counts=np.concatenate([layer.counts for layer in layers]),
+            positions=torch.cat([layer.positions for layer in layers]),
+            _read_keys=lambda: torch.cat([layer._read_keys() for layer in layers]),
+            _read_values=lambda: torch.cat([layer._read_values() for layer in layers]),
+            _read_queries=lambda: torch.cat([layer.queries for layer in layers]),
+        )
+
     def as_held(self) -> Held:
         statistics = (self.total_attention, self.last_attention)
         return Held(self.layer, self.tokens, self.positions, *statistics, lambda: self.keys, lambda: self.values)

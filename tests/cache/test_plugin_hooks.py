@@ -219,6 +219,18 @@ def test_r_kv_s_search_finds_the_newest_similar_key_however_far_back_it_is(monke
         assert rkv._newest_similar(keys.to(DEVICE)).tolist() == expected
 
 
+@pytest.mark.parametrize("method", [KeyDiff, RKV])
+@pytest.mark.parametrize(
+    ("architecture", "allocation"), [("llama", "uniform"), ("llama", "heads"), ("gemma2", "global")]
+)
+def test_a_gpu_that_scores_layers_together_keeps_what_a_cpu_does(monkeypatch, method, architecture, allocation):
+    strategy = method(budget=16, schedule="periodic", interval=5, allocation=allocation)
+    on_cpu = engine_with(backend(False, architecture), strategy, 2, 12, on=torch.device("cpu"))
+    expected = answers(on_cpu)
+    with simulated(monkeypatch) as device:
+        assert answers(engine_with(device.backend_for(model(architecture)), strategy, 2, 12)) == expected
+
+
 def test_r_kv_compresses_without_waiting_for_the_device(monkeypatch):
     with simulated(monkeypatch) as device:
         engine = engine_with(device.backend_for(model()), RKV(budget=16, interval=4), 2, 12)

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +23,8 @@ from harness.errors import InputError
 
 # Ada-KV's safeguard: the share of its budget that a head keeps, however low its scores are.
 _SAFE_SHARE = 0.2
+# Of each head, over the layers that a GPU scores at once. On a CPU, one layer at a time stays in the processor's cache.
+_JOINED_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,8 @@ def _rank(strategy: Evicting, view: GroupView, prompts: Iterable[HeldPrompt]) ->
     scores = torch.zeros_like(view.positions, dtype=torch.float32)
     last_attention = torch.zeros_like(scores) if LAST_ATTENTION in pool.statistics else None
     budgets = []
-    for index, prompt in enumerate(prompts):
+    for index, (prompt, of_layer) in enumerate(_scored(strategy, prompts)):
         shown = np.s_[index, :, -prompt.positions.shape[1] :]
-        of_layer = prompt.scored_by(strategy)
         scores[shown] = _chosen(strategy, prompt, of_layer) if strategy._overrides("choose_tokens") else of_layer
         budgets.append(_budgets(strategy, view, prompt))
         if last_attention is not None:
@@ -91,6 +92,17 @@ def _rank(strategy: Evicting, view: GroupView, prompts: Iterable[HeldPrompt]) ->
         scores, places = (tensor.flip(2) for tensor in scores.sort(dim=2, stable=True))
     layers = list(map(_Ranked, scores.unbind(), view.held, budgets, pool.layers.windows.tolist()))
     return _RankedGroup(view, layers, places, last_attention)
+
+
+def _scored(strategy: Evicting, prompts: Iterable[HeldPrompt]) -> Iterator[tuple[HeldPrompt, Tensor]]:
+    """Scores several layers in one call where that is known to give the same, and where they are short."""
+    can_join = strategy._scores_heads_apart and not strategy._runs_user_code()
+    for (_, width), alike in itertools.groupby(prompts, key=lambda prompt: (prompt._spec, prompt.positions.shape[1])):
+        for first in alike:
+            count = _JOINED_TOKENS // width if can_join and first.positions.device.type != "cpu" else 0
+            others = list(itertools.islice(alike, max(0, count - 1)))  # noqa: B031
+            scores = (first.joined(others) if others else first).scored_by(strategy)
+            yield from zip((first, *others), scores.split(len(first.counts)), strict=True)
 
 
 def _is_out_of_reach(view: GroupView) -> Tensor:

@@ -192,6 +192,8 @@ class Evicting(Stored):
     _schedules: ClassVar[tuple[str, ...]] = ("every_token", "while_decoding", *COMPRESSING)
     _allocations: ClassVar[tuple[str, ...]] = (*BY_LAYER, "heads", "global")
     _keeps_older_of_equals: ClassVar[bool] = False
+    # Its score goes by each head's own keys and queries, so one call can take the heads of several layers.
+    _scores_heads_apart: ClassVar[bool] = False
     # Its authors' schedule, which it takes wherever there are prompts. Run ids go by the field's own default.
     _schedule_with_prompts: ClassVar[str | None] = None
 

@@ -14,6 +14,7 @@ class KeyDiff(BatchScored):
     """Keeps the keys that are least like their head's mean key (arXiv 2504.15364)."""
 
     _reads = ()
+    _scores_heads_apart = True
 
     schedule: Schedule = "auto"
 

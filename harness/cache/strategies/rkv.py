@@ -18,12 +18,14 @@ if TYPE_CHECKING:
 _SIMILAR = 0.5
 # Nearly every key is like one of the newest so many, and needs no further search.
 _NEWEST = 64
-# That a head has in memory at once.
-_COSINES = 2**21
+# That are in memory at once.
+_COSINES = 2**24
 
 
 class RKV(PromptScored):
     """Keeps the last `window` tokens, and those that they attend to and that repeat no other (arXiv 2505.24133)."""
+
+    _scores_heads_apart = True
 
     schedule: Schedule = "periodic"
     window: Tokens = 8
@@ -91,7 +93,7 @@ def _search(keys: "Tensor", places: "Tensor", first: int) -> "Tensor":
 
     candidates = torch.arange(first, keys.shape[1], dtype=keys.dtype, device=keys.device)
     found = []
-    for tile in places.split(max(1, _COSINES // len(candidates)), dim=1):
+    for tile in places.split(max(1, _COSINES // (len(keys) * len(candidates))), dim=1):
         cosines = _taken(keys, tile) @ keys[:, first:].mT
         itself = tile[..., None] - first
         cosines.scatter_add_(2, itself.clamp(min=0), -(itself >= 0).to(keys.dtype))  # a key's cosine with itself
