@@ -52,6 +52,15 @@ def find_pairs(runs: Sequence[SavedRun], baseline: Baseline | None = None) -> li
     return [best for best, rival in _nearest(runs, baseline) if rival is None or baseline is None]
 
 
+def speed_baselines(runs: Sequence[SavedRun]) -> dict[SavedRun, SavedRun]:
+    """The full cache of each run of `task=speed`. It has the same batch size, or the same memory to fill."""
+    wanted = {"cache": "full"}
+    timed = [run for run in runs if run.task.measures_speed]
+    baselines = [run for run in timed if is_baseline(run, wanted)]
+    pairs = (_pair(run, baseline, wanted) for run in timed if run not in baselines for baseline in baselines)
+    return {pair.run: pair.baseline for pair in pairs if not pair.other_differences}
+
+
 def unclear_pairs(runs: Sequence[SavedRun], baseline: Baseline) -> Iterator[tuple[str, str]]:
     """Yields each run that several baselines fit equally well, with a setting that would pick one."""
     for best, rival in _nearest(runs, baseline):

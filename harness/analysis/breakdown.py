@@ -16,6 +16,8 @@ from harness.analysis.measures import Measure, find_measure
 from harness.analysis.results import Results, unfinished_note
 from harness.analysis.run_metrics import unanswered_note
 from harness.analysis.run_state import evicted_nothing, measured_ratios
+from harness.analysis.timing import speed_runs
+from harness.cache.strategies.base import ONCE_A_PROMPT
 from harness.errors import InputError
 from harness.metrics.benchmarks import BY_TASK
 from harness.metrics.requested import ACCURACY
@@ -27,7 +29,10 @@ from harness.wording import counted, listed, suggest
 SETTING = "setting"
 _NO_VALUE = "none"
 # Papers draw these along the horizontal axis, in this order of choice.
-_USUAL_AXES = ("cache.ratio", "cache.budget", "sampling.temperature")
+COMPRESSION_AXES = ("cache.ratio", "cache.budget")
+_USUAL_AXES = (*COMPRESSION_AXES, "sampling.temperature")
+
+_THRESHOLD = "cache.threshold"
 
 Place = tuple[Any, ...]
 
@@ -116,6 +121,8 @@ def swept_dimensions(results: Results, with_seeds: bool = False) -> list[Dimensi
         by_cache[run.manifest.cache].append(run.spec)
     keys = dict.fromkeys(key for specs in by_cache.values() for key in telling_keys(specs))
     names = ["cache", *(key for key in keys if key not in SEED_KEYS), "template"]
+    if _THRESHOLD in names and "cache.ratio" not in names:
+        names.insert(1, "cache.ratio")
     if with_seeds:
         names += [key for key in keys if key in SEED_KEYS][:1]
     dimensions = (_of_runs(results, name) for name in names)
@@ -132,6 +139,44 @@ def usual_axis(dimensions: Sequence[Dimension]) -> Dimension | None:
     return max(numeric.values(), key=lambda dimension: len(dimension.run_values), default=None)
 
 
+def methods(results: Results, axis: Dimension) -> Dimension:
+    """Each run's cache, with the keys of it that make another line along the axis. One that is zipped makes none."""
+    swept = (one for one in swept_dimensions(results) if one.name.startswith("cache.") and one.name != axis.name)
+    keys = [_as_for_answers(results, one) if one.name == "cache.schedule" else one for one in swept]
+    by_cache = defaultdict(list)
+    for run in results.runs:
+        by_cache[run.manifest.cache].append(run.run_id)
+    names = {}
+    for cache, run_ids in by_cache.items():
+        telling = [one for one in keys if _parts_lines(one, axis, run_ids)]
+        for run_id in run_ids:
+            words = [one.words(one.of_run(run_id)) for one in telling if one.of_run(run_id) not in (None, _NO_VALUE)]
+            names[run_id] = " ".join([cache, *words])
+    return Dimension("cache", names)
+
+
+def _as_for_answers(results: Results, schedules: Dimension) -> Dimension:
+    """`task=speed` asks no question, so both ways to compress a prompt once are the same there."""
+    once = {run.run_id for run in results.runs if run.spec.schedule in ONCE_A_PROMPT}
+    timed = once & {run.run_id for run in speed_runs(results.runs)}
+    of_answers = min(map(schedules.of_run, once - timed), default="after_prompt")
+    return Dimension(schedules.name, {**(schedules.by_run or {}), **dict.fromkeys(timed, of_answers)})
+
+
+def keys_along(results: Results, key: str) -> list[str]:
+    """The key, and any number that is zipped with it."""
+    axis = _of_runs(results, key)
+    numbers = (one for one in swept_dimensions(results) if one.name != key and are_numbers(one.run_values))
+    return [key, *(one.name for one in numbers if not _parts_lines(one, axis, list(results.labels)))]
+
+
+def _parts_lines(key: Dimension, axis: Dimension, run_ids: Sequence[str]) -> bool:
+    """A name, such as a schedule, parts the runs even where each has budgets of its own."""
+    having = [run_id for run_id in run_ids if key.of_run(run_id) is not None]
+    values = set(map(key.of_run, having))
+    return len(values) > 1 and not (are_numbers(values) and _decides([axis], key, having))
+
+
 def are_numbers(values: Iterable[object]) -> bool:
     return all(pd.api.types.is_number(value) and not pd.api.types.is_bool(value) for value in values)
 
@@ -143,12 +188,12 @@ def in_order(values: Iterable[Any]) -> list[Any]:
     return numbers + [value for value in present if not are_numbers([value])]
 
 
-def break_down(results: Results, name: str, by: Sequence[str]) -> Breakdown:
+def break_down(results: Results, name: str, by: Sequence[str | Dimension]) -> Breakdown:
     """Estimates the metric or column `name` for each combination of the keys and fields in `by`."""
     finished = results.finished
     if not finished.runs:
         raise InputError(f"No run of {results.path} has finished. Finish them by the command `resume`.")
-    asked = [_find_dimension(finished, key) for key in by]
+    asked = [key if isinstance(key, Dimension) else _find_dimension(finished, key) for key in by]
     names = [dimension.name for dimension in asked]
     repeated = next((key for key in names if [*names, name].count(key) > 1), None)
     if repeated:
@@ -230,6 +275,8 @@ def _find_dimension(results: Results, name: str) -> Dimension:
     keys = dict.fromkeys(key for run in results.runs for key in run.spec.by_key)
     if name == SETTING:
         return Dimension(name, setting_labels(results.runs))
+    if _THRESHOLD in keys:
+        keys["cache.ratio"] = None
     if name in LABEL_COLUMNS or name in keys:
         return _of_runs(results, name)
     ending = [key for key in keys if key.endswith(f".{name}")]
@@ -252,11 +299,15 @@ def _of_runs(results: Results, name: str) -> Dimension:
     if name in LABEL_COLUMNS:
         return Dimension(name, {run.run_id: getattr(run.manifest, name) for run in results.runs})
     having = [run for run in results.runs if name in run.spec.by_key]
-    if name in _USUAL_AXES or name in (*SAMPLING_ONLY, *BEAMS_ONLY):  # there, an empty value is one that is not read
+    if name in (*_USUAL_AXES, _THRESHOLD, *SAMPLING_ONLY, *BEAMS_ONLY):  # there, an empty value is not read
         having = [run for run in having if run.spec.by_key[name] is not None]
     asked = {run.run_id: _hashable(value_of(run.spec.by_key, name)) for run in having}
-    removed = measured_ratios(having) if name == "cache.ratio" else {}
-    return Dimension(name, asked | removed, asked)
+    if name != "cache.ratio":
+        return Dimension(name, asked)
+    thresholds = {run.run_id: run.spec.by_key.get(_THRESHOLD) for run in results.runs}
+    removed = measured_ratios(results.runs)
+    in_its_place = {run_id: (_THRESHOLD, thresholds[run_id]) for run_id in removed.keys() - asked.keys()}
+    return Dimension(name, asked | removed, asked | in_its_place)
 
 
 def _hashable(value: object) -> object:
@@ -292,8 +343,13 @@ def _not_shown(
     for other in swept_dimensions(results):
         if len(set(map(other.of_run, run_ids))) < 2 or other.name in {dimension.name for dimension in shown}:
             continue
-        leader = next((known for known in [*shown, *added] if _decides([known], other, run_ids)), None)
-        if leader is None:
+        # A key that is zipped with the budget follows it only in the caches that have that key.
+        having = [run_id for run_id in run_ids if other.of_run(run_id) is not None]
+        leaders = [
+            known for among in (run_ids, having) for known in [*shown, *added] if _decides([known], other, among)
+        ]
+        leader = next(iter(leaders), None)
+        if leader is None or not _decides([*shown, *added], other, run_ids):
             added.append(other)
         elif _changes_along(leader, other, run_ids):
             sentences.append(f"{other.name} changes together with {leader.name}.")
@@ -336,7 +392,12 @@ def _notes(
     if any(len(group.run_ids) > 1 for group in groups):
         yield "Runs that differ only in their seed are pooled."
     if any(one.as_set not in (None, one.by_run) for one in dimensions):
-        yield "A run that removed another share than its cache.ratio stands at the share that it removed."
+        which = "removed another share than its cache.ratio"
+        if any(run.spec.by_key.get(_THRESHOLD) is not None for run in finished.runs):
+            which += f", or has a {_THRESHOLD},"
+        yield f"A run that {which} stands at the share that it removed."
+        if any(len(set(map(one.set_in, group.run_ids))) > 1 for one in dimensions for group in groups):
+            yield "A method's runs that removed the same share are pooled."
     idle = [finished.labels[run.run_id] for run in finished.runs if run.run_id in run_ids and evicted_nothing(run)]
     if idle:
         yield f"Nothing was evicted in {_named_or_counted(idle)}."

@@ -35,10 +35,13 @@ def varying_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
 def run_labels(runs: Sequence[Manifest]) -> list[str]:
     """A label has the run's cache, and the settings that set it apart from the other runs with that cache."""
     labels: dict[str, str] = {}
-    caches = defaultdict(list)
+    caches = set(map(_method_name, runs))
+    # The keys of task=speed are no part of a sweep of answers beside it, nor theirs of it.
+    groups = defaultdict(list)
     for run in runs:
-        caches[_method_name(run)].append(run)
-    for cache, peers in caches.items():
+        groups[_method_name(run), run.spec.task.measures_speed].append(run)
+    has_other_tasks = not all(is_timed for _, is_timed in groups)
+    for (cache, is_timed), peers in groups.items():
         keys = telling_keys([run.spec for run in peers])
         templates_vary = len({run.template for run in peers}) > 1
         for run in peers:
@@ -47,6 +50,8 @@ def run_labels(runs: Sequence[Manifest]) -> list[str]:
                 words.insert(0, f"template={run.template}")
             if len(caches) > 1 or not words:
                 words.insert(0, cache)
+            if is_timed and has_other_tasks:
+                words.append(f"task={run.spec.task.kind}")
             labels[run.run_id] = " ".join(words)
     uses = Counter(labels.values())
     for run_id, label in labels.items():

@@ -272,9 +272,9 @@ def _baseline_of(pools: Mapping[str, Sequence[RunMetrics]], baseline: Baseline) 
 def _caveats(
     metric: str, run_metrics: Sequence[RunMetrics], usable: Sequence[RunMetrics], turns: int, common: int
 ) -> Iterator[str]:
-    left_out = len(run_metrics) - len(usable)
-    if left_out:
-        yield f"The ranking leaves out {left_out} of {len(run_metrics)} finished runs, which lack {metric}."
+    candidates = sum(not metrics.run.task.measures_speed for metrics in run_metrics)
+    if candidates > len(usable):
+        yield f"The ranking leaves out {candidates - len(usable)} of {candidates} finished runs, which lack {metric}."
     if common < turns:
         yield f"The ranking covers only the {common:,} of {turns:,} turns that have {metric} under every setting."
     counts_tokens = metric in BUILT_IN and BUILT_IN[metric].counts_tokens

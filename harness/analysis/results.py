@@ -6,7 +6,7 @@ It decides once which runs are finished, which compare and which is best. Views 
 import copy
 import pkgutil
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -108,16 +108,25 @@ class Results:
     @cached_property
     def finished(self) -> "Results":
         """The same results without the runs that did not finish, whose figures cover only some of the prompts."""
-        if all(map(is_finished, self.runs)):
+        return self.only(is_finished)
+
+    def only(self, is_wanted: Callable[[SavedRun], bool]) -> "Results":
+        """The same results with only some of the runs, which keep their labels."""
+        if all(map(is_wanted, self.runs)):
             return self
         part = copy.copy(self)
         for name, member in vars(Results).items():
             if isinstance(member, cached_property):
                 vars(part).pop(name, None)
-        part.runs = list(filter(is_finished, self.runs))
-        part.run_metrics = [metrics for metrics in self.run_metrics if is_finished(metrics.run)]
+        part.runs = list(filter(is_wanted, self.runs))
+        part.run_metrics = [metrics for metrics in self.run_metrics if is_wanted(metrics.run)]
         part.labels = {run.run_id: self.labels[run.run_id] for run in part.runs}
         return part
+
+    @cached_property
+    def of_quality(self) -> "Results":
+        """Without the runs of `task=speed` in a folder that has others too. Their keys are no part of that sweep."""
+        return self if self.has_only_speed_runs else self.only(lambda run: not run.task.measures_speed)
 
     @property
     def answering_runs(self) -> list[SavedRun]:

@@ -79,13 +79,13 @@ def measured_ratios(runs: Iterable[SavedRun]) -> dict[str, float]:
     """
     by_setting = defaultdict(list)
     for run in runs:
-        if run.spec.ratio is not None and removed_share(run) is not None:
+        if (run.spec.ratio, run.spec.by_key.get("cache.threshold")) != (None, None) and removed_share(run) is not None:
             by_setting[json.dumps(keys_without(run, SEED_KEYS), sort_keys=True)].append(run)
     found: dict[str, float] = {}
     for seeds in by_setting.values():
         share = fmean(removed_share(run) or 0 for run in seeds)
         ratio = seeds[0].spec.ratio
-        if isinstance(ratio, int | float) and abs(share - ratio) > _rounding(seeds[0]):
+        if ratio is None or (isinstance(ratio, int | float) and abs(share - ratio) > _rounding(seeds[0])):
             found |= {run.run_id: round(share, _DECIMALS) for run in seeds}
     return found
 

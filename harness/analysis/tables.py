@@ -4,12 +4,14 @@ import dataclasses
 import json
 import sys
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from harness.analysis import number_formats as formats
+from harness.analysis.baselines import speed_baselines
 from harness.analysis.columns import SUMMARY_COLUMNS, TURN_COLUMNS, TURN_KEY_COLUMNS, Column, Row, estimate_columns
 from harness.analysis.intervals import Estimate, median_interval, wilson
 from harness.analysis.labels import varying_keys
@@ -19,16 +21,19 @@ from harness.metrics.requested import ACCURACY
 from harness.records import LABEL_COLUMNS, TokenColumns
 from harness.store.derived import ScoredTurns
 from harness.store.saved_run import SavedRun
+from harness.tasks.speed import MEASURED
 
 _RECALL_COLUMNS = (Column("distance", "int64"), Column("trials", "int64"), *estimate_columns("accuracy"))
 SPEED_COLUMNS = (
     Column("context_tokens", "int64", heading="context", show=formats.count),
-    Column("batch_size", "int64"),
+    Column("batch_size", "int64", heading="rows", show=formats.count),
+    Column("cache_memory_bytes", "Int64"),
     Column("status", "str"),
     Column("repeats", "int64"),
     *estimate_columns("ttft_s", "first token, s", formats.seconds),
     *estimate_columns("token_s", "token, ms", formats.milliseconds),
     *estimate_columns("throughput_tokens_per_s", "throughput, tok/s", formats.rate),
+    *estimate_columns("throughput_ratio", "throughput ratio", formats.ratio),
     Column("cache_bytes", "Int64", heading="cache, MB", show=formats.megabytes),
     Column("peak_memory_bytes", "Int64", heading="peak, MB", show=formats.megabytes),
 )
@@ -82,7 +87,8 @@ def tokens_in_parts(runs: Sequence[SavedRun], most_rows: int) -> Iterator[pd.Dat
 
 def task_table(runs: Sequence[SavedRun], name: str) -> pd.DataFrame:
     """Joins the rows of the runs whose task adds the table of this name."""
-    rows = [list(_task_rows(run)) if run.task.table == name else [] for run in runs]
+    baselines = speed_baselines(runs)
+    rows = [list(_task_rows(run, baselines.get(run))) if run.task.table == name else [] for run in runs]
     if name in _TASK_COLUMNS:
         return labelled_table(runs, rows, _TASK_COLUMNS[name])
     keys = dict.fromkeys(key for of_run in rows for row in of_run for key in row)
@@ -95,12 +101,27 @@ def _series(values: list[Any], dtype: str) -> "pd.Series[Any]":
     return series
 
 
-def _task_rows(run: SavedRun) -> Iterator[Row]:
-    for given in run.task.table_rows(run.turns, run.manifest.batch_limit):
+def _task_rows(run: SavedRun, speed_baseline: SavedRun | None) -> Iterator[Row]:
+    of_baseline = list(_given_rows(speed_baseline)) if speed_baseline else []
+    for given in _given_rows(run):
         row: Row = {}
-        for name, value in given.items():
+        for name, value in (given | _throughput_ratios(given, of_baseline)).items():
             row |= _estimate(value).as_row(name) if isinstance(value, list) else {name: value}
         yield row
+
+
+def _given_rows(run: SavedRun) -> Iterator[Row]:
+    return run.task.table_rows(run.turns, run.manifest.batch_limit)
+
+
+def _throughput_ratios(row: Row, of_baseline: Sequence[Row]) -> Row:
+    """Sets each repeat against the baseline's that ran beside it, at the same length and in the same memory."""
+    case = itemgetter("context_tokens", "cache_memory_bytes", "status")
+    for base in of_baseline:
+        if case(base) == case(row) and row["status"] == MEASURED:
+            repeats = zip(row["throughput_tokens_per_s"], base["throughput_tokens_per_s"], strict=False)
+            return {"throughput_ratio": [own / theirs for own, theirs in repeats]}
+    return {}
 
 
 def _estimate(trials: Sequence[float]) -> Estimate:

@@ -2,10 +2,21 @@
 
 import datetime
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, SerializeAsAny, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    JsonValue,
+    SerializeAsAny,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from harness.cache import Strategy
 from harness.files.user_code import plain_target
@@ -69,6 +80,12 @@ def _does_not_cut(tree: Mapping[str, Any]) -> str | None:
     return None if cuts else "it goes with runner.on_overflow=cut_middle"
 
 
+def _has_given_rows(tree: Mapping[str, Any]) -> str | None:
+    return None if tree["runner"].get("batch_size") == "max" else "it goes with runner.batch_size=max"
+
+
+_BYTE_SIZE = TypeAdapter(ByteSize)
+
 ChunkSize = int | Literal["auto"]
 LEAST_AUTO_CHUNK = 256
 # An 8B model's products for so many tokens take an H100 longer than the host needs to issue them.
@@ -87,8 +104,11 @@ def chunk_tokens(size: ChunkSize, reading_rows: int) -> int:
 
 class RunnerSettings(Section):
     batch_size: Annotated[
-        Positive | Literal["auto"], Key(effect="speed", not_in_chat="it answers one message at a time")
+        Positive | Literal["auto", "max"], Key(effect="speed", not_in_chat="it answers one message at a time")
     ] = "auto"
+    max_cache_memory: Annotated[
+        str | None, Key(effect="speed", unused_when=_has_given_rows, not_in_chat="it answers one message at a time")
+    ] = None
     chunk_size: Annotated[
         Positive | Literal["auto"],
         Key(effect="speed", unused_when=unused_on_server("a server reads its prompts by itself")),
@@ -99,6 +119,21 @@ class RunnerSettings(Section):
     report: Annotated[bool, _OUTPUT(not_in_chat="it writes no folder")] = True
     on_overflow: Literal["stop", "truncate", "cut_middle", "continue"] = "stop"
     cut_to: Annotated[Positive | None, Key(unused_when=_does_not_cut)] = None
+
+    @property
+    def max_cache_bytes(self) -> int | None:
+        return None if self.max_cache_memory is None else int(_BYTE_SIZE.validate_python(self.max_cache_memory))
+
+    @field_validator("max_cache_memory", mode="before")
+    @classmethod
+    def _is_size(cls, size: object) -> object:
+        if size is None:
+            return None
+        with suppress(ValidationError):
+            # A bare 40 would be read as bytes, where gigabytes were meant.
+            if str(size).upper().endswith("B") and _BYTE_SIZE.validate_python(size) > 0:
+                return size
+        raise ValueError("write a size above 0 with its unit, such as 40GB, 512MB or 1.5GiB")
 
     @model_validator(mode="after")
     def _streams_one_answer(self) -> Self:
@@ -141,6 +176,11 @@ class Settings(Section):
                 f"cache={self.cache.name} compresses after a prompt or in its answer, and task={self.task.kind} has "
                 "none, so it would give what cache=full gives; leave it out, or use a task with prompts, such as "
                 "task=generate"
+            )
+        if self.runner.batch_size == "max" and not self.task.measures_speed:
+            raise ValueError(
+                f"runner.batch_size=max needs task=speed, whose lengths are known. Under task={self.task.kind}, "
+                "auto takes the batch that the device can hold"
             )
         if self.model.random_weights and not self.task.measures_speed:
             raise ValueError(

@@ -45,6 +45,7 @@ LAUNCHER_LOGS = "launcher"
 REPORT = "report.html"
 FIGURES = "figures"
 FIGURE_NAMES = (
+    "what_a_budget_buys",
     "metric_by_key",
     "metric_by_memory",
     "needles_by_depth",

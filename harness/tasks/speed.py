@@ -12,16 +12,19 @@ from harness.records import Message, Prompt, TurnRecord
 from harness.schema import Key, Lengths, Positive
 from harness.tasks.base import Task
 
-# Keys of a trial's `meta`. The last is there only where the trial did not fit.
+# Keys of a trial's `meta`.
 LENGTH = "length"
 REPEAT = "repeat"
-MISFIT = "misfit"
-# What a trial may not fit in.
+MISFIT = "misfit"  # only where the trial did not fit
+INTERVAL = "interval"  # only for a cache that compresses periodically
+ROWS = "rows"  # these two only under runner.batch_size=max
+CACHE_MEMORY = "cache_memory_bytes"
+# What a trial may not fit in, besides CACHE_MEMORY.
 CONTEXT = "context"
 MEMORY = "memory"
 # The `status` of a row of its table.
 MEASURED = "measured"
-_STATUS_OF_MISFIT = {CONTEXT: "past the context", MEMORY: "out of memory"}
+_STATUS_OF_MISFIT = {CONTEXT: "past the context", MEMORY: "out of memory", CACHE_MEMORY: "no row fits"}
 
 
 class Speed(Task):
@@ -58,11 +61,18 @@ class Speed(Task):
             by_length[turn.meta[LENGTH]].append(turn)
         for length, trials in sorted(by_length.items()):
             measured = [trial for trial in trials if trial.is_answered]
-            row = {"context_tokens": length, "batch_size": batch_size, "repeats": len(measured)}
+            meta = trials[0].meta
+            rows = meta.get(ROWS) if CACHE_MEMORY in meta else batch_size
+            row = {
+                "context_tokens": length,
+                "batch_size": rows,
+                "cache_memory_bytes": meta.get(CACHE_MEMORY),
+                "repeats": len(measured),
+            }
             if measured:
-                yield {**row, "status": MEASURED, **_figures(measured, batch_size or 1)}
+                yield {**row, "status": MEASURED, **_figures(measured, rows or 1)}
             else:
-                yield {**row, "status": _STATUS_OF_MISFIT[trials[0].meta.get(MISFIT, CONTEXT)]}
+                yield {**row, "status": _STATUS_OF_MISFIT[meta.get(MISFIT, CONTEXT)]}
 
     @model_validator(mode="after")
     def _lengths_differ(self) -> Self:
@@ -90,6 +100,19 @@ def _token_s(trial: TurnRecord) -> float:
 
     A journal may mark steps that ran without their CUDA graph, which a long run seldom does. Those are left out.
     """
+    if INTERVAL in trial.meta:
+        return _periodic_token_s(trial.tokens.step_s[1:], trial.meta[INTERVAL])
     steps = list(enumerate(trial.tokens.step_s))[1:]
     replayed = [seconds for index, seconds in steps if index not in trial.measures.capturing_tokens]
     return statistics.fmean(replayed or trial.tokens.step_s[1:])
+
+
+def _periodic_token_s(steps: Sequence[float], interval: int) -> float:
+    """The mean of steps in which the cache compresses once for each interval.
+
+    The first step is followed by whole intervals, each of which ends in a compression. The steps that are left over
+    have yet to meet theirs, so they count at the mean of the last `interval` steps, which hold one.
+    """
+    left_over = (len(steps) - 1) % interval
+    seconds = sum(steps[: len(steps) - left_over]) + left_over * statistics.fmean(steps[-interval:])
+    return seconds / len(steps)

@@ -21,7 +21,7 @@ from harness.analysis.run_state import (
 )
 from harness.analysis.timing import disturbance_of, has_own_times, unlike_batch_limit
 from harness.store.saved_run import SavedRun
-from harness.wording import counted, listed
+from harness.wording import counted, in_bytes, listed
 
 Row = Mapping[Any, Any]
 Rows = Sequence[Row]
@@ -154,10 +154,27 @@ def listed_bounds(results: Results) -> str:
     return listed([f"{bound.name} {signs[bound.sign]} {bound.limit:g}" for bound in results.bounds])
 
 
+def fills_memory(speed: pd.DataFrame) -> bool:
+    """Whether any of the speed table's rows is of `runner.batch_size=max`, whose steps do not compare."""
+    return bool(speed["cache_memory_bytes"].notna().any())
+
+
+def rows_note(speed: pd.DataFrame) -> str:
+    if not fills_memory(speed):
+        return ""
+    sizes = listed([in_bytes(size) for size in speed["cache_memory_bytes"].dropna().unique()], "or")
+    return f"The rows are the most whose caches fit in {sizes} at their peak, so compare the runs by throughput."
+
+
 def fastest_first(measured: pd.DataFrame) -> pd.DataFrame:
     """The speed table's rows at the longest of the context lengths that the most runs reached."""
     length = int(measured["context_tokens"].mode().max())
-    return measured[measured["context_tokens"] == length].sort_values("token_s")
+    rows = measured[measured["context_tokens"] == length]
+    return (
+        rows.sort_values("throughput_tokens_per_s", ascending=False)
+        if fills_memory(rows)
+        else rows.sort_values("token_s")
+    )
 
 
 def paragraph(*sentences: str | None) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 
 from harness.analysis import number_formats as formats
 from harness.analysis.breakdown import (
+    COMPRESSION_AXES,
     SETTING,
     Breakdown,
     Dimension,
@@ -181,10 +182,11 @@ def _caption(
 
 
 def _by_compression(results: Results) -> Iterator[DisplayTable]:
+    results = results.of_quality
     name = main_measure(results.finished)
     swept = swept_dimensions(results.finished)
     axis = usual_axis(swept)
-    if name and axis and axis.name in ("cache.ratio", "cache.budget") and swept[0].name == "cache":
+    if name and axis and axis.name in COMPRESSION_AXES and swept[0].name == "cache":
         table = pivot(results, ["cache"], axis.name, [name])
         meaning = "the share of the cache that is removed" if axis.name == "cache.ratio" else "the tokens that stay"
         yield replace(table, name="compression", caption=f"The {axis.heading} is {meaning}. {table.caption}")

@@ -25,10 +25,12 @@ from harness.views.display import (
     batch_remarks,
     busy_remark,
     comparison_remark,
+    fills_memory,
     flaws_of,
     listed_bounds,
     number_column,
     paragraph,
+    rows_note,
     run_by_id,
     run_entry,
     shown_columns,
@@ -103,17 +105,24 @@ def speed_display(results: Results) -> DisplayTable | None:
         sentences = ["Times are from one trial each."]
     if results.speed["run_id"].nunique() > 1:
         sentences.append("The runs took turns." if took_turns(results.runs) else "The runs were not timed together.")
+    columns = shown_columns(rows, SPEED_COLUMNS)
+    if fills_memory(results.speed):
+        sentences += [rows_note(results.speed), "A token's time is that of a step of all the rows."]
+        if results.speed["throughput_ratio"].notna().any():
+            sentences.append("The ratio is to the full cache's throughput, repeat by repeat.")
+    else:  # the runs' names say the rows, and the times compare as they are
+        columns = [column for column in columns if column.name not in ("batch_size", "throughput_ratio")]
     sentences += [THROUGHPUT_NOTE, "The cache is that of one row, and the peak is the whole process's."]
     if any(run.spec.model.random_weights for run in results.runs):
         sentences.append("The weights are random.")
     title = "Speed by context length"
-    columns = shown_columns(rows, SPEED_COLUMNS)
     return table_of("speed", title, {"run": labels}, rows, columns, paragraph(*sentences), results.speed["run_id"])
 
 
 def metrics_display(results: Results, most: int | None = None) -> DisplayTable | None:
     if not results.answering_runs:
         return None
+    results = results.of_quality
     kinds = results.metric_kinds
     left_out = _left_out_metrics(results, has_little_room=most is not None)
     names = [name for name in kinds if name not in left_out or name == results.main_metric][:most]

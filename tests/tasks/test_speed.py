@@ -110,6 +110,7 @@ def test_the_experiment_prints_a_table_and_draws_its_figures(cli, tmp_path):
         ((*SPEED, "task.lengths=[]"), "task.lengths"),
         ((*SPEED, "task.repeats=0"), "task.repeats"),
         ((*SPEED, "sampling.max_new_tokens=1"), "at least 2"),
+        ((*SPEED, "cache=rkv", "cache.interval=3"), "none of the compressions.*at least 5"),
         ((*SPEED, "sampling.num_beams=2"), "sampling.num_beams does not apply"),
         ((*SPEED, "sampling.suppress_tokens=[999999]"), "sampling.suppress_tokens has 999999"),
         ((*SPEED, "prompts.limit=2"), "feeds random tokens"),
@@ -134,6 +135,15 @@ def test_a_first_step_counts_unless_its_journal_says_that_it_ran_without_its_cud
     table = harness.load(results.path).speed
     assert table["token_s"].tolist() == pytest.approx([0.01, 0.01])
     assert table["throughput_tokens_per_s"].tolist() == pytest.approx([100, 100])
+
+
+@pytest.mark.parametrize("new_tokens", [10, 17, 18, 23])
+def test_a_periodic_cache_s_step_holds_its_share_of_a_compression(run, clock, new_tokens):
+    # It holds its budget and a whole interval only as it is about to compress.
+    clock.cost = lambda feeds: 0.01 + 0.8 * (feeds[0].cache.evicted == feeds[0].cache.length - 24)
+    sweep = ("task.lengths=[16]", "cache=rkv", "cache.budget=16", "cache.interval=8")
+    (token_s,) = run(*SPEED, *sweep, f"sampling.max_new_tokens={new_tokens}").speed["token_s"]
+    assert token_s == pytest.approx(0.01 + 0.1 * (new_tokens - 2) / (new_tokens - 1))
 
 
 def test_runs_that_were_timed_apart_are_not_said_to_have_taken_turns(run, tmp_path):

@@ -82,7 +82,7 @@ class EngineDriver(Driver, ABC):
     @cached_property
     def parts(self) -> Sequence[Sequence[int]]:
         size = self.spec.runner.batch_size
-        if size == "auto":
+        if not isinstance(size, int):
             return self.by_prompt()
         # A worker that had less than a batch would time another size than was asked for.
         in_order = list(itertools.chain.from_iterable(self.by_prompt()))

@@ -22,7 +22,7 @@ from harness.store.saved_run import SavedRun
 @dataclass(frozen=True)
 class RunForecast:
     conversation_bytes: int
-    rows: int | None  # None where `auto` depends on what is not known here
+    rows: int | None  # None where `auto` or `max` depends on what is not known here
     least_bytes: int  # of the smallest batch that it may take
 
 
@@ -55,7 +55,8 @@ def forecast(runs: Sequence[PlannedRun], saved: Mapping[str, SavedRun], workers_
         for run in group:
             row = Row(shape, run)
             least = row.bytes_alone(1 if is_auto else rows)
-            by_run[run] = RunForecast(int(row.bytes_alone()), None if is_auto and room is None else rows, int(least))
+            is_unknown = (is_auto and room is None) or run.spec.runner.batch_size == "max"
+            by_run[run] = RunForecast(int(row.bytes_alone()), None if is_unknown else rows, int(least))
     return Forecast(weights, workers_here, free, room, by_run)
 
 

@@ -20,7 +20,7 @@ from harness.store.saved_run import SavedRun
 # Beyond these a step gains little, and a process that is killed loses every turn in its batch.
 LARGEST_AUTO_BATCH = {"cuda": 256, "mps": 64, "cpu": 64}
 # Of the free memory. The rest covers what the estimate misses, and other programs.
-_USABLE = {"cuda": 0.8, "mps": 0.5, "cpu": 0.5}
+USABLE_SHARE = {"cuda": 0.8, "mps": 0.5, "cpu": 0.5}
 
 # For one pool: a retention, a number of caches, and the tokens that each is fed.
 Reservation = tuple[Retention, int, int]
@@ -35,7 +35,7 @@ class BatchLimits:
 
     def __init__(self, shape: ModelShape, device_type: str, free: float, saved: Mapping[str, SavedRun]) -> None:
         self._largest = LARGEST_AUTO_BATCH[device_type]
-        self._usable = _USABLE[device_type] * free
+        self._usable = USABLE_SHARE[device_type] * free
         # A run that has begun keeps to the size that it had.
         self._ceilings = {run_id: limit for run_id, run in saved.items() if (limit := run.manifest.batch_limit)}
         row = cache(lambda run: Row(shape, run))
@@ -54,7 +54,7 @@ class BatchLimits:
         """The most rows that the group may have. `sharers` open with each prompt, if not all of the group's do."""
         size = group[0].spec.runner.batch_size
         if not group[0].driver.shares_batches:
-            return 1 if size == "auto" else size
+            return size if isinstance(size, int) else 1
         ceilings = (self._ceilings.get(run.run_id, self._largest) for run in group)
         return min(self._fitting(tuple(group), sharers), *ceilings)
 

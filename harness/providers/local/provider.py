@@ -109,7 +109,7 @@ class EngineProvider(Provider):
     def run(self, recorders: Sequence[RunRecorder], plan: Plan, worker: Worker, activity: str) -> None:
         if recorders[0].run.driver.takes_turns:
             self._held = None
-            InterleavedRunner(self.models, self.observer).run(recorders)
+            InterleavedRunner(self.models, self.observer, plan.saved).run(recorders)
         else:
             if self._pairs is None:
                 self._pairs = planned_pairs(plan)

@@ -5,17 +5,22 @@ The runs take their trials in turns, so that a change in the machine's load fall
 
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from functools import cached_property, partial
 
 import numpy as np
 
+from harness.analysis.labels import run_labels
+from harness.cache.kv_cache import Cache
 from harness.devices import free_bytes, is_out_of_memory, release
 from harness.engine.detokenizer import ResponseText
 from harness.engine.draws import random_stream
 from harness.engine.jobs import ForcedGeneration
 from harness.engine.loaded_model import LoadedModel, ModelSlot
+from harness.engine.loop import Finished
 from harness.engine.models.checkpoint import Checkpoint
 from harness.engine.sampling import Sampler
 from harness.errors import OUTPUT_LOST, InputError
@@ -25,16 +30,20 @@ from harness.providers.local.cache_sizes import Extent, ModelShape
 from harness.providers.local.dialogue import require_usable_sampling
 from harness.providers.local.driver import EngineDriver, Request, RunHooks, Script
 from harness.providers.local.group_runner import engine_setup, warm_up
-from harness.providers.local.memory import Row
+from harness.providers.local.largest_batch import RowPeaks, default_memory
+from harness.providers.local.memory import USABLE_SHARE, Row
 from harness.providers.local.scheduler import Scheduler
-from harness.records import UNMEASURED, FinishReason, Measures, Prompt, PromptSpan, TokenColumns, TurnRecord
+from harness.records import UNMEASURED, DrawKind, FinishReason, Measures, Prompt, PromptSpan, TokenColumns, TurnRecord
 from harness.runner.observer import Observer
 from harness.runner.recorder import RunRecorder
 from harness.settings import RunSpec, SamplingSettings
-from harness.tasks.speed import CONTEXT, LENGTH, MEMORY, MISFIT, REPEAT
+from harness.store.saved_run import SavedRun
+from harness.tasks.speed import CACHE_MEMORY, CONTEXT, INTERVAL, LENGTH, MEMORY, MISFIT, REPEAT, ROWS
+from harness.wording import counted, in_bytes
 
 # These would change the number of rows or of tokens.
 _REFUSED_SAMPLING = ("num_beams", "samples", "stop", "max_length")
+_NOTABLY_LONG_S = 600
 _NOT_MEASURED = replace(
     UNMEASURED,
     prefill_tokens=0,
@@ -53,10 +62,12 @@ class SpeedDriver(EngineDriver):
 
     def __init__(self, spec: RunSpec, prompts: Sequence[Prompt], template: Template, checkpoint: Checkpoint) -> None:
         super().__init__(spec, prompts, template, checkpoint)
-        self.rows = 1 if spec.runner.batch_size == "auto" else spec.runner.batch_size
+        self.finds_rows = spec.runner.batch_size == "max"
+        self.given_rows = spec.runner.batch_size if isinstance(spec.runner.batch_size, int) else 1
+        self._interval = spec.cache.retention().interval
         self._tokenizer = checkpoint.tokenizer
         self._vocabulary = min(len(checkpoint.tokenizer), checkpoint.config.vocab_size)
-        self._new_tokens = _new_tokens(spec.sampling)
+        self._new_tokens = _new_tokens(spec.sampling, self._interval)
         require_usable_sampling(spec.sampling, checkpoint)
 
     @cached_property
@@ -77,11 +88,17 @@ class SpeedDriver(EngineDriver):
     def overflows(self, number: int) -> bool:
         return self.stream_length(number) > self.context and self.spec.runner.on_overflow == "stop"
 
-    def rows_of(self, number: int, hooks: RunHooks) -> list[Script]:
-        return [self._row(number, row, hooks) for row in range(self.rows)]
+    def rows_of(self, number: int, rows: int, hooks: RunHooks) -> list[Script]:
+        """Each records a turn, and only the first has its tokens."""
+        return [self._row(number, row, hooks) for row in range(rows)]
 
     def converse(self, index: int, hooks: RunHooks) -> Script:
         return self._row(index, 0, hooks)
+
+    def probe(self, number: int, row: int, cache: Cache) -> ForcedGeneration:
+        """Takes a cache through the sizes that it has in a trial, in chunks and so in far fewer steps."""
+        stream = self._stream(number, row)
+        return self._job(number, row, cache, stream, len(stream) - 1, self.draws)
 
     def misfit(self, number: int, limit: str) -> TurnRecord:
         """Describes a trial that did not fit in the context or in memory."""
@@ -99,15 +116,21 @@ class SpeedDriver(EngineDriver):
         context = stream[: -self._new_tokens]
         if hooks.show_prompt and not row:
             hooks.show_prompt(f"Trial {trial.id}", str(self._tokenizer.decode(context)), 0)
-        cache = hooks.new_cache()
-        cache.prompts = [PromptSpan(0, len(context))]
-        random = random_stream(self.spec.seed, trial.id, 0, row, hooks.draws)
-        sampler = Sampler(self.spec.sampling.for_category(None), (), context, random)
-        job = ForcedGeneration(cache, stream, len(context), sampler, ResponseText(self._tokenizer, ()))
+        job = self._job(number, row, hooks.new_cache(), stream, len(context), hooks.draws)
         finished = yield Request(job, trial.turns[0].text, self._new_tokens)
-        if not row:
-            tokens = TokenColumns.of(finished.tokens)
-            hooks.record(self._record(number, stream, "length", finished.measures, tokens, {}))
+        tokens = TokenColumns.of([] if row else finished.tokens)
+        meta = {INTERVAL: self._interval} if self._interval else {}
+        hooks.record(self._record(number, [] if row else stream, "length", finished.measures, tokens, meta))
+
+    def _job(
+        self, number: int, row: int, cache: Cache, stream: list[int], read_tokens: int, draws: DrawKind
+    ) -> ForcedGeneration:
+        """It reads so many of the stream's tokens in chunks, and decodes the rest."""
+        context = stream[: -self._new_tokens]
+        cache.prompts = [PromptSpan(0, len(context))]
+        random = random_stream(self.spec.seed, self.prompts[number].id, 0, row, draws)
+        sampler = Sampler(self.spec.sampling.for_category(None), (), context, random)
+        return ForcedGeneration(cache, stream, read_tokens, sampler, ResponseText(self._tokenizer, ()))
 
     def _record(
         self,
@@ -116,7 +139,7 @@ class SpeedDriver(EngineDriver):
         reason: FinishReason,
         measures: Measures,
         tokens: TokenColumns,
-        meta: dict[str, str],
+        meta: Mapping[str, str | int],
     ) -> TurnRecord:
         trial = self.prompts[number]
         return TurnRecord(
@@ -140,7 +163,7 @@ class SpeedDriver(EngineDriver):
         )
 
 
-def _new_tokens(sampling: SamplingSettings) -> int:
+def _new_tokens(sampling: SamplingSettings, interval: int) -> int:
     for key in _REFUSED_SAMPLING:
         if getattr(sampling, key) != SamplingSettings.model_fields[key].default:
             raise InputError(
@@ -149,6 +172,11 @@ def _new_tokens(sampling: SamplingSettings) -> int:
             )
     if sampling.max_new_tokens is None or sampling.max_new_tokens < 2:
         raise InputError("task=speed needs sampling.max_new_tokens of at least 2, to time a token after the first.")
+    if sampling.max_new_tokens < interval + 2:
+        raise InputError(
+            f"With sampling.max_new_tokens={sampling.max_new_tokens}, task=speed would time none of the compressions "
+            f"that come every {interval} tokens. Raise it to at least {interval + 2}, or lower cache.interval."
+        )
     return sampling.max_new_tokens
 
 
@@ -158,9 +186,47 @@ class _Arm:
 
     recorder: RunRecorder
     driver: SpeedDriver
+    label: str
     has_begun: bool = False
     done: set[int] = field(default_factory=set)  # the trials that an earlier process journalled
     too_large: set[int] = field(default_factory=set)  # the lengths at which memory has run out
+    # Under runner.batch_size=max. The last two are by length.
+    memory: int | None = None
+    rows: dict[int, int] = field(default_factory=dict)
+    peaks: dict[int, RowPeaks] = field(default_factory=dict)
+
+    @property
+    def spec(self) -> RunSpec:
+        return self.recorder.run.spec
+
+    def row(self, number: int, model: LoadedModel) -> Row:
+        return Row(ModelShape.of(model, self.driver.checkpoint), self.recorder.run, [self.driver.extents[number]])
+
+    def record(self, turn: TurnRecord) -> None:
+        if self.memory is not None:
+            rows = {ROWS: self.rows[turn.meta[LENGTH]]} if turn.meta[LENGTH] in self.rows else {}
+            turn = replace(turn, meta={**turn.meta, CACHE_MEMORY: self.memory, **rows})
+        self.recorder.record(turn)
+
+    @contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        """A run that fails is recorded with its cause, and the others go on."""
+        try:
+            with exit_as_failure():
+                yield
+        except OUTPUT_LOST:
+            raise
+        except Exception as error:
+            self.recorder.fail(error)
+
+    @contextmanager
+    def noting_misfit(self, length: int) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, OSError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self.too_large.add(length)
 
 
 class _TrialProgress:
@@ -178,82 +244,199 @@ class _TrialProgress:
 
 
 class InterleavedRunner:
-    def __init__(self, models: ModelSlot, observer: Observer) -> None:
+    def __init__(self, models: ModelSlot, observer: Observer, saved: Mapping[str, SavedRun]) -> None:
         self._id = uuid.uuid4().hex
         self._models = models
         self._observer = observer
+        self._saved = saved
 
     def run(self, recorders: Sequence[RunRecorder]) -> None:
-        """A run that fails is recorded with its cause, and the others go on."""
         arms = []
-        for recorder in recorders:
+        for recorder, label in zip(recorders, run_labels([recorder.manifest for recorder in recorders]), strict=True):
             assert isinstance(recorder.run.driver, SpeedDriver)
-            arms.append(_Arm(recorder, recorder.run.driver))
+            arms.append(_Arm(recorder, recorder.run.driver, label))
         for arm, number in _in_turns(arms):
             if arm.recorder.is_open and number not in arm.done:
-                try:
-                    with exit_as_failure():
-                        self._take_turn(arm, number, arms)
-                except OUTPUT_LOST:
-                    raise
-                except Exception as error:
-                    arm.recorder.fail(error)
+                with arm.failing_alone():
+                    self._take_turn(arm, number, arms)
 
     def _take_turn(self, arm: _Arm, number: int, arms: Sequence[_Arm]) -> None:
-        run = arm.recorder.run
         model = self._models.get(arm.driver.checkpoint)
-        peers = [peer for peer in arms if peer.recorder.run.spec.model == run.spec.model]
-        warm_up(model, [(peer.recorder.run, peer.driver.rows) for peer in peers])
-        if not arm.has_begun:
+        peers = [peer for peer in arms if peer.spec.model == arm.spec.model]
+        warm_up(model, [(peer.recorder.run, peer.driver.given_rows) for peer in peers])
+        if arm.driver.finds_rows and arm.memory is None:
+            self._find_rows([peer for peer in peers if peer.driver.finds_rows and peer.recorder.is_open], model)
+        if arm.recorder.is_open and not arm.has_begun:
             _begin(arm, model, self._id)
-        if number in arm.done:
-            return
+        if number in arm.done or not arm.recorder.is_open:
+            return None
 
         trial = arm.driver.prompts[number].meta
-        self._observer.working_on(f"Repeat {trial[REPEAT] + 1}: {run.spec.cache.name}, {trial[LENGTH]:,} tokens")
+        length = trial[LENGTH]
+        rows = arm.rows.get(length, arm.driver.given_rows)
+        self._observer.working_on(f"Repeat {trial[REPEAT] + 1}: {arm.spec.cache.name}, {length:,} tokens")
         if arm.driver.overflows(number):
-            self._record_misfit(arm, number, CONTEXT)
-        elif trial[LENGTH] in arm.too_large or not self._try(arm, number, model):
-            release()
-            arm.too_large.add(trial[LENGTH])
-            self._record_misfit(arm, number, MEMORY)
+            return self._record_misfit(arm, number, CONTEXT)
+        if not rows:
+            return self._record_misfit(arm, number, CACHE_MEMORY)
+        if length not in arm.too_large:
+            with arm.noting_misfit(length):
+                return self._run_trial(arm, number, rows, model)
+        release()
+        if length in arm.rows:
+            arm.recorder.note(
+                f"Warning: at {length:,} tokens, the device cannot hold {counted(rows, 'row')} of {arm.label} and "
+                "their steps. Lower runner.max_cache_memory, or runner.chunk_size."
+            )
+        return self._record_misfit(arm, number, MEMORY)
 
-    def _try(self, arm: _Arm, number: int, model: LoadedModel) -> bool:
-        """Runs a trial, and tells whether it fitted in memory."""
-        run = arm.recorder.run
-        rows = arm.driver.rows
-        shape = ModelShape.of(model, arm.driver.checkpoint)
-        needed = Row(shape, run, [arm.driver.extents[number]]).bytes_alone(rows)
-        if model.device.type == "cpu" and needed > free_bytes(model.device):
-            return False  # the system would end the process, with no error to catch
-        strategy = run.spec.cache
+    def _run_trial(self, arm: _Arm, number: int, rows: int, model: LoadedModel) -> None:
+        row = arm.row(number, model)
+        _require_room(row, rows, model)
+        if arm.driver.finds_rows:
+            warm_up(model, [(arm.recorder.run, rows)])
+        strategy = arm.spec.cache
+        turns: list[TurnRecord] = []
         hooks = RunHooks(
             partial(model.backend(strategy).new_cache, strategy.retention()),
-            arm.recorder.record,
+            turns.append,
             arm.recorder.note,
-            show_prompt=self._observer.prompted if run.spec.runner.verbose else None,
+            show_prompt=self._observer.prompted if arm.spec.runner.verbose else None,
             draws=arm.recorder.manifest.draws,
         )
-        engine = model.engine(strategy, run.spec.runner.chunk_size)
-        try:
-            with model.backend(strategy).reserving(strategy.retention(), rows, arm.driver.stream_length(number)):
-                Scheduler(engine, [arm.driver.rows_of(number, hooks)], _TrialProgress(self._observer, rows)).run(rows)
-        except (MemoryError, OSError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
-            return False
-        return True
+        engine = model.engine(strategy, arm.spec.runner.chunk_size)
+        with model.backend(strategy).reserving(strategy.retention(), rows, row.sizes.seen_tokens):
+            Scheduler(engine, [arm.driver.rows_of(number, rows, hooks)], _TrialProgress(self._observer, rows)).run(rows)
+        first = next(turn for turn in turns if turn.response_ids)
+        if arm.memory is not None:
+            total = sum(turn.measures.cache_bytes or 0 for turn in turns)
+            first = replace(first, measures=replace(first.measures, cache_bytes=total // rows))
+            if total > arm.memory:
+                arm.recorder.note(
+                    f"Warning: at {first.meta[LENGTH]:,} tokens, the caches of {arm.label} peaked at {total:,} bytes, "
+                    f"which is more than the {arm.memory:,} that they were found to fit."
+                )
+        arm.record(first)
 
     def _record_misfit(self, arm: _Arm, number: int, limit: str) -> None:
-        arm.recorder.record(arm.driver.misfit(number, limit))
+        arm.record(arm.driver.misfit(number, limit))
         self._observer.advanced(1)
+
+    def _find_rows(self, arms: Sequence[_Arm], model: LoadedModel) -> None:
+        """Settles the rows of one model's runs before any is timed. A length that has a trial keeps its rows."""
+        for arm in arms:
+            with arm.failing_alone():
+                saved = self._saved.get(arm.recorder.run.run_id)
+                metas = [turn.meta for turn in saved.turns] if saved else []
+                arm.rows = {meta[LENGTH]: meta[ROWS] for meta in metas if ROWS in meta}
+                for length, number in _first_trials(arm.driver).items():
+                    if length not in arm.rows:
+                        self._observer.working_on(f"Sizing the batch: {arm.label}, {length:,} tokens")
+                        with arm.noting_misfit(length):
+                            is_uneven = arm.spec.by_key.get("cache.threshold") is not None
+                            arm.peaks[length] = RowPeaks(partial(_feed_rows, arm, number, model), is_uneven)
+
+        by_default = [arm for arm in arms if arm.spec.runner.max_cache_bytes is None]
+        default = self._default_memory(by_default, model) if by_default else 0
+        for arm in arms:
+            arm.memory = arm.spec.runner.max_cache_bytes or self._recorded_memory([arm]) or default
+            with arm.failing_alone():
+                self._fit_rows(arm, arm.memory)
+        if model.device.type == "cpu":
+            self._warn_if_long(arms)
+
+    def _fit_rows(self, arm: _Arm, memory: int) -> None:
+        for length, peaks in arm.peaks.items() if arm.recorder.is_open else ():
+            with arm.noting_misfit(length):
+                arm.rows[length] = peaks.most_rows(memory)
+            if arm.rows.get(length) == 0:
+                arm.recorder.note(
+                    f"Warning: at {length:,} tokens, no row of {arm.label} fits in {in_bytes(memory)}, since one takes "
+                    f"{in_bytes(peaks.first)}. Raise runner.max_cache_memory."
+                )
+
+    def _recorded_memory(self, arms: Sequence[_Arm]) -> int | None:
+        """What these runs had by default when they began, or else the runs that they repeat."""
+        runs = [arm.recorder.run for arm in arms]
+        return _default_of([*(self._saved.get(run.run_id) for run in runs), *(run.origin for run in runs)])
+
+    def _default_memory(self, arms: Sequence[_Arm], model: LoadedModel) -> int:
+        """Runs that join a folder get what its runs had, so that they compare."""
+        settings = arms[0].spec.model
+        same_model = (settings.name, settings.device)
+        neighbours = (run for run in self._saved.values() if (run.spec.model.name, run.manifest.device) == same_model)
+        recorded = self._recorded_memory(arms) or _default_of(neighbours)
+        if recorded:
+            self._observer.note(f"The caches get {in_bytes(recorded)}, as in the saved runs.")
+            return recorded
+        release()
+        free = min(map(free_bytes, model.devices))
+        trials = [
+            (arm.row(number, model), arm.peaks[length].first)
+            for arm in arms
+            for length, number in _first_trials(arm.driver).items()
+            if length in arm.peaks
+        ]
+        memory = default_memory(int(USABLE_SHARE[model.device.type] * free), trials)
+        self._observer.note(
+            f"The caches get {in_bytes(memory)} of the {in_bytes(free)} that are free, which leaves room for every "
+            "run's steps. runner.max_cache_memory sets another size."
+        )
+        return memory
+
+    def _warn_if_long(self, arms: Sequence[_Arm]) -> None:
+        """A CPU's time grows with the rows, and its memory can hold a day's work."""
+        seconds = sum(
+            arm.rows.get(trial.meta[LENGTH], 0) * arm.peaks[trial.meta[LENGTH]].seconds_a_row
+            for arm in arms
+            for trial in arm.driver.prompts
+            if trial.meta[LENGTH] in arm.peaks
+        )
+        if seconds > _NOTABLY_LONG_S:
+            most = max(rows for arm in arms for rows in arm.rows.values())
+            self._observer.note(
+                f"Warning: with batches of up to {counted(most, 'row')}, these trials may take a CPU about "
+                f"{timedelta(seconds=round(seconds))}. Lower runner.max_cache_memory or task.repeats."
+            )
+
+
+def _default_of(runs: Iterable[SavedRun | None]) -> int | None:
+    """The first memory that any of these runs was given for want of runner.max_cache_memory."""
+    by_default = (run for run in runs if run and run.task.measures_speed and not run.spec.runner.max_cache_memory)
+    return next(
+        (turn.meta[CACHE_MEMORY] for run in by_default for turn in run.turns if CACHE_MEMORY in turn.meta), None
+    )
+
+
+def _first_trials(driver: SpeedDriver) -> dict[int, int]:
+    """The number of the first trial at each length that fits the context. Its repeats have the same tokens."""
+    trials = enumerate(trial.meta for trial in driver.prompts)
+    return {meta[LENGTH]: number for number, meta in trials if not (meta[REPEAT] or driver.overflows(number))}
+
+
+def _feed_rows(arm: _Arm, number: int, model: LoadedModel, rows: range) -> list[Measures]:
+    _require_room(arm.row(number, model), len(rows), model)
+    strategy = arm.spec.cache
+    engine = model.engine(strategy, arm.spec.runner.chunk_size, metered=False)
+    jobs = [arm.driver.probe(number, row, model.backend(strategy).new_cache(strategy.retention())) for row in rows]
+    for job in jobs:
+        engine.submit(job)
+    measures = {event.job: event.measures for event in engine.events() if isinstance(event, Finished)}
+    return [measures[job] for job in jobs]
+
+
+def _require_room(row: Row, rows: int, model: LoadedModel) -> None:
+    """On a CPU, the system would end the process, with no error to catch."""
+    if model.device.type == "cpu" and row.bytes_alone(rows) > free_bytes(model.device):
+        raise MemoryError
 
 
 def _begin(arm: _Arm, model: LoadedModel, interleaving: str) -> None:
-    journalled = arm.recorder.begin(engine_setup(model, arm.recorder.run), arm.driver.rows, interleaving)
+    largest = max([arm.driver.given_rows, *arm.rows.values()])
+    journalled = arm.recorder.begin(engine_setup(model, arm.recorder.run), largest, interleaving)
     arm.has_begun = True
     arm.done = set(journalled)
-    arm.too_large = {turn.meta[LENGTH] for (turn,) in journalled.values() if turn.meta.get(MISFIT) == MEMORY}
+    arm.too_large |= {turn.meta[LENGTH] for (turn,) in journalled.values() if turn.meta.get(MISFIT) == MEMORY}
 
 
 def _in_turns(arms: Sequence[_Arm]) -> Iterator[tuple[_Arm, int]]:
@@ -262,10 +445,10 @@ def _in_turns(arms: Sequence[_Arm]) -> Iterator[tuple[_Arm, int]]:
     Within a repeat, a model's arms take each length one after another, since only one model is loaded at a time.
     Every second repeat goes backwards.
     """
-    models = list(dict.fromkeys(arm.recorder.run.spec.model for arm in arms))
+    models = list(dict.fromkeys(arm.spec.model for arm in arms))
     by_repeat = defaultdict(list)
     for index, arm in enumerate(arms):
-        model = models.index(arm.recorder.run.spec.model)
+        model = models.index(arm.spec.model)
         for number, trial in enumerate(arm.driver.prompts):
             by_repeat[trial.meta[REPEAT]].append((model, trial.meta[LENGTH], index, number))
     for repeat, trials in sorted(by_repeat.items()):

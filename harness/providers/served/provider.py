@@ -155,7 +155,7 @@ class _ServedRun:
 
     def _limit(self, facts: ServerFacts) -> int:
         runner = self._spec.runner
-        if runner.batch_size != "auto":
+        if isinstance(runner.batch_size, int):
             return runner.batch_size
         # A request beyond the server's slots would wait, and that would count as its time to first token.
         return 1 if runner.stream else max(1, min(_AUTO_REQUESTS, facts.slots or _AUTO_REQUESTS))

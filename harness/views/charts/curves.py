@@ -1,6 +1,8 @@
 """Any figure against any key, with a line for each value of another key, and a panel for each of the rest."""
 
+import itertools
 import math
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -16,6 +18,7 @@ from matplotlib.ticker import FuncFormatter
 
 from harness.analysis import number_formats as formats
 from harness.analysis.breakdown import (
+    COMPRESSION_AXES,
     SETTING,
     Breakdown,
     Dimension,
@@ -24,12 +27,15 @@ from harness.analysis.breakdown import (
     break_down,
     facets_of,
     in_order,
+    methods,
     swept_dimensions,
     usual_axis,
 )
 from harness.analysis.measures import Measure, is_outcome, main_measure
 from harness.analysis.results import Results
+from harness.analysis.timing import has_own_times, unlike_batch_limit
 from harness.errors import InputError
+from harness.tasks.speed import MEASURED
 from harness.views.charts.base import (
     BLACK,
     GREY,
@@ -38,6 +44,7 @@ from harness.views.charts.base import (
     Chart,
     Style,
     add_legend,
+    axes_grid,
     cache_colours,
     facets_note,
     log_scale,
@@ -47,7 +54,7 @@ from harness.views.charts.base import (
     panels_height,
     short_labels,
 )
-from harness.views.display import paragraph
+from harness.views.display import THROUGHPUT_NOTE, fastest_first, fills_memory, paragraph, rows_note
 from harness.wording import listed
 
 _MOST_LINES = 3 * len(PALETTE)
@@ -61,6 +68,7 @@ _SCALES: dict[formats.Show, float] = {
 }
 _AXIS_TITLES = {"cache.ratio": "Share of the cache removed", "cache.budget": "Budget, tokens"}
 _MEMORY = "allocated_cache_bytes"
+_THROUGHPUT = "throughput_tokens_per_s"
 
 
 @dataclass(frozen=True)
@@ -99,14 +107,8 @@ def curves(results: Results, x: str, y: str, hue: str | None = None, facets: Seq
     if is_outcome(results, x):
         plan, data = _against_outcome(results, x, y, others, hue is not None)
     else:
-        found = break_down(results, y, [x, *others])
-        axis = found.asked[0]
-        places = [group.place[axis.name] for group in found.groups]
-        lines = found.asked[1] if hue else None
-        panels = [*found.asked[2 if hue else 1 :], *found.added]
-        plan = _Plan(found, _AXIS_TITLES.get(axis.name, axis.name), places, axis, lines, panels)
-        data = found.table
-
+        plan = _against_key(break_down(results, y, [x, *others]), has_hue=bool(hue))
+        data = plan.breakdown.table
     panel_count = len(facets_of(plan.breakdown.groups, plan.facets))
     _require_readable(plan, panel_count)
     title = f"{plan.breakdown.measure.name} against {x if plan.x is None else plan.x.name}"
@@ -121,6 +123,7 @@ def curves(results: Results, x: str, y: str, hue: str | None = None, facets: Seq
 
 def main_figures(results: Results) -> Iterator[Chart]:
     """What a paper would show first: the main metric against the swept key, and against real memory."""
+    results = results.of_quality
     name = main_measure(results)
     swept = swept_dimensions(results)
     axis = usual_axis(swept)
@@ -129,10 +132,80 @@ def main_figures(results: Results) -> Iterator[Chart]:
     hue = next((one.name for one in swept if one is not axis and _can_be_hue(one, results)), None)
     with suppress(InputError):  # too many panels; `plot` can show a part of such a sweep
         yield replace(curves(results, axis.name, name, hue), name="metric_by_key")
-        if axis.name in ("cache.ratio", "cache.budget") and name != "kl":
+        if axis.name in COMPRESSION_AXES and name != "kl":
             chart = curves(results, _MEMORY, name, hue)
             caption = f"The memory is the most that a conversation's cache occupied at an answer's end. {chart.caption}"
             yield replace(chart, name="metric_by_memory", title=f"{name} against cache memory", caption=caption)
+
+
+def what_a_budget_buys(results: Results) -> Iterator[Chart]:
+    """Quality, throughput and rows against the budget, side by side. Each may come from another task's runs."""
+    axis = usual_axis(swept_dimensions(results))
+    if axis is None or axis.name not in COMPRESSION_AXES:
+        return
+    by = [axis, methods(results, axis)]
+    figures = list(_bought_figures(results))
+    plans = []
+    for part, name, _ in figures:
+        with suppress(InputError):  # no run has this figure
+            found = _at_one_length(part, break_down(part, name, by))
+            if any(group.place[axis.name] is not None for group in found.groups):
+                plans.append(_against_key(found, has_hue=True))
+    panels = [(plan, *facet) for plan in plans for facet in facets_of(plan.breakdown.groups, plan.facets).items()]
+    if len(plans) < 2 or len(panels) > MOST_PANELS or len(by[1].run_values) > _MOST_LINES:
+        return
+    names = {plan.breakdown.measure.name for plan in plans}
+    notes = [note for _, name, note in figures if name in names]
+    notes += [note for plan in plans for note in (*plan.breakdown.notes, facets_note(plan.facets))]
+    if any(None in plan.places for plan in plans):
+        notes.append(f"A level line is a run to which {axis.name} does not apply.")
+    tables = [plan.breakdown.table for plan in plans]
+    data = pd.concat(tables, ignore_index=True).groupby("run_ids", sort=False).first().reset_index()
+    title = f"{listed([plan.breakdown.measure.title.partition(',')[0] for plan in plans])} against {axis.name}"
+    draw = partial(_draw_side_by_side, results, panels)
+    height = 0.7 + 2.1 * math.ceil(len(panels) / 3)
+    yield Chart("what_a_budget_buys", title, paragraph(*dict.fromkeys(notes)), data, draw, height)
+
+
+def _bought_figures(results: Results) -> Iterator[tuple[Results, str, str]]:
+    """Yields the runs of each panel, its figure, and how that was measured."""
+    answers = results.of_quality
+    name = None if results.has_only_speed_runs else main_measure(answers)
+    if name:
+        yield answers, name, f"Bars and bands are 95% intervals, and those of {name} are over prompts."
+    measured = results.speed[results.speed["status"] == MEASURED]
+    if len(measured):
+        timed = results.only(lambda run: run.task.measures_speed)
+        length = fastest_first(measured)["context_tokens"].iloc[0]
+        note = f"It is from task=speed, with prompts of {length:,} tokens and 95% intervals over repeats."
+        yield timed, _THROUGHPUT, f"{THROUGHPUT_NOTE} {note}"
+        if fills_memory(measured):
+            yield timed, "batch_size", rows_note(measured)
+    elif name in answers.metric_kinds and _were_timed_alike(answers):
+        note = "The runs were timed one after another, each on its own answers and with the same limit to its batch."
+        yield answers, _THROUGHPUT, f"{THROUGHPUT_NOTE} {note} task=speed runner.batch_size=max fills the memory."
+
+
+def _were_timed_alike(results: Results) -> bool:
+    runs = results.runs
+    conditions = {(run.spec.runner.batch_size, run.used_prefix_cache, run.manifest.compute_path) for run in runs}
+    return len(conditions) == 1 and all(map(has_own_times, runs)) and not unlike_batch_limit(runs)
+
+
+def _at_one_length(results: Results, found: Breakdown) -> Breakdown:
+    """Keeps a figure of `task=speed` to the length that the headline names."""
+    if not any(one.name == "context_tokens" for one in found.added):
+        return found
+    length = fastest_first(results.speed[results.speed["status"] == MEASURED])["context_tokens"].iloc[0]
+    groups = [group for group in found.groups if group.place["context_tokens"] == length]
+    return replace(found, groups=groups, added=[one for one in found.added if one.name != "context_tokens"])
+
+
+def _against_key(found: Breakdown, has_hue: bool) -> _Plan:
+    axis, *others = found.asked
+    places = [group.place[axis.name] for group in found.groups]
+    hue = others.pop(0) if has_hue else None
+    return _Plan(found, _AXIS_TITLES.get(axis.name, axis.name), places, axis, hue, [*others, *found.added])
 
 
 def _against_outcome(
@@ -194,33 +267,56 @@ def _require_readable(plan: _Plan, panels: int) -> None:
 
 
 def _draw(results: Results, plan: _Plan, figure: Figure) -> None:
-    measure = plan.breakdown.measure
+    panels = facets_of(plan.breakdown.groups, plan.facets)
+    styles = _styles(results, plan.hue, _lines(results, plan, plan.breakdown.groups))
+    grid = panel_axes(figure, list(panels), plan.x_title, _axis_title(plan.breakdown.measure))
+    for axes, groups in zip(grid, panels.values(), strict=True):
+        _draw_panel(results, plan, groups, styles, axes)
+    _set_horizontal_axis(grid, plan, is_narrow=bool(plan.facets))
+    _set_vertical_axis(grid[0], plan)
+    add_legend(figure, plan.hue.heading if plan.hue and plan.hue.name not in ("cache", SETTING) else None)
+
+
+def _draw_side_by_side(results: Results, panels: Sequence[tuple[_Plan, str, list[Group]]], figure: Figure) -> None:
+    """Each panel has a figure and a scale of its own. A method looks the same in all."""
+    first, _, _ = panels[0]
+    all_groups = [group for _, _, groups in panels for group in groups]
+    styles = _styles(results, first.hue, _lines(results, first, all_groups))
+    columns = 2 if len(panels) in (2, 4) else 3
+    for axes, (plan, title, groups) in zip(axes_grid(figure, len(panels), columns), panels, strict=True):
+        _draw_panel(results, plan, groups, styles, axes)
+        axes.set(xlabel=plan.x_title, ylabel=_axis_title(plan.breakdown.measure))
+        axes.set_title(textwrap.fill(title, 30), loc="left", fontsize=8)
+        _set_horizontal_axis([axes], plan, is_narrow=True)
+        _set_vertical_axis(axes, plan)
+        if axes.get_yscale() == "linear" and not plan.breakdown.measure.is_metric:
+            axes.set_ylim(0, 1.05 * axes.get_ylim()[1])  # so that a gain is seen in proportion
+    add_legend(figure)
+
+
+def _draw_panel(results: Results, plan: _Plan, groups: Sequence[Group], styles: dict[Any, Style], axes: Axes) -> None:
     names = plan.names
     place_of = {
         id(group): names.index(place) if names and place is not None else place
         for group, place in zip(plan.breakdown.groups, plan.places, strict=True)
     }
-    panels = facets_of(plan.breakdown.groups, plan.facets)
-    styles = _styles(results, plan)
-    grid = panel_axes(figure, list(panels), plan.x_title, _axis_title(measure))
-    for axes, groups in zip(grid, panels.values(), strict=True):
-        for line, members in _lines(results, plan, groups).items():
-            number = list(styles).index(line)
-            # Names have no true place, so their points can stand side by side.
-            shift = 0.6 * ((number + 0.5) / len(styles) - 0.5) if names else 0
-            points = [(place_of[id(group)], *np.multiply(group.estimate, _scale(measure))) for group in members]
-            style = styles[line] | ({"linestyle": "none"} if names else {})
-            _draw_line(axes, points, shift, style)
-    _set_horizontal_axis(grid, plan)
-    _set_vertical_axis(grid[0], plan)
-    add_legend(figure, plan.hue.heading if plan.hue and plan.hue.name not in ("cache", SETTING) else None)
+    scale = _scale(plan.breakdown.measure)
+    for line, members in _lines(results, plan, groups).items():
+        number = list(styles).index(line)
+        # Names have no true place, so their points can stand side by side.
+        shift = 0.6 * ((number + 0.5) / len(styles) - 0.5) if names else 0
+        points = [(place_of[id(group)], *np.multiply(group.estimate, scale)) for group in members]
+        style = styles[line] | ({"linestyle": "none"} if names else {})
+        _draw_line(axes, points, shift, style)
 
 
-def _styles(results: Results, plan: _Plan) -> dict[Any, Style]:
-    lines = in_order(_lines(results, plan, plan.breakdown.groups))
-    show = plan.hue.show if plan.hue else str
+def _styles(results: Results, hue: Dimension | None, members: dict[Any, list[Group]]) -> dict[Any, Style]:
+    lines = in_order(members)
+    show = hue.show if hue else str
     labels = short_labels(line.label if isinstance(line, _ReferenceLine) else show(line) for line in lines)
+    # A cache's own colour is for a line that has only its name. Its variants take those that are left.
     colours = cache_colours(results)
+    spare = itertools.cycle([colour for colour in PALETTE if colour not in map(colours.get, lines)] or PALETTE)
     styles = {}
     coloured = [line for line in lines if not isinstance(line, _ReferenceLine)]
     for number, (line, label) in enumerate(zip(lines, labels, strict=True)):
@@ -228,8 +324,8 @@ def _styles(results: Results, plan: _Plan) -> dict[Any, Style]:
             style = nth_style(0, label) | {"color": BLACK if line.label in ("full", "greedy") else GREY}
         else:
             style = nth_style(coloured.index(line), label)
-        if plan.hue and plan.hue.name == "cache":
-            style |= {"color": colours[str(line)], "linestyle": "-"}
+        if hue and hue.name == "cache":
+            style |= {"color": colours.get(line) or next(spare), "linestyle": "-"}
         styles[line] = style | {"marker": nth_marker(number), "gid": "named" if label else None}
     return styles
 
@@ -272,7 +368,7 @@ def _draw_line(axes: Axes, points: Sequence[tuple[Any, ...]], shift: float, styl
         axes.plot(places + shift, values, linewidth=1.3, **style)
 
 
-def _set_horizontal_axis(grid: Sequence[Axes], plan: _Plan) -> None:
+def _set_horizontal_axis(grid: Sequence[Axes], plan: _Plan, is_narrow: bool) -> None:
     labels = plan.tick_labels
     if labels:
         for axes in grid:
@@ -283,9 +379,9 @@ def _set_horizontal_axis(grid: Sequence[Axes], plan: _Plan) -> None:
     values = pd.Series(in_order(plan.places), dtype=float)
     if len(values) > 2 and 0 < 8 * values.min() <= values.max() and values.median() < values.mean():
         log_scale(grid[0], "x", values)
-    elif plan.facets:
+    elif is_narrow:
         grid[0].locator_params(axis="x", nbins=_MOST_TICKS // 2)
-    if plan.x is not None and 0 < len(values) <= (_MOST_TICKS // 2 if plan.facets else _MOST_TICKS):
+    if plan.x is not None and 0 < len(values) <= (_MOST_TICKS // 2 if is_narrow else _MOST_TICKS):
         grid[0].set_xticks(values)
         grid[0].xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
 

@@ -10,12 +10,13 @@ from harness.files.writing import replacing
 from harness.store.layout import FIGURE_NAMES, FIGURES
 from harness.views.charts.along_stream import along_stream, kept_tokens
 from harness.views.charts.base import Chart, ChartFigure
-from harness.views.charts.curves import main_figures
+from harness.views.charts.curves import main_figures, what_a_budget_buys
 from harness.views.charts.heat_maps import by_category_and_turn, needles_by_depth, two_keys
 from harness.views.charts.tradeoffs import metric_by_setting, quality_against_memory, recall_by_distance, speed_curves
 from harness.views.display import paragraph
 
 _SOURCES = (
+    what_a_budget_buys,
     main_figures,
     needles_by_depth,
     metric_by_setting,

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
+from harness.analysis.breakdown import keys_along
 from harness.analysis.columns import ENDS
 from harness.analysis.comparison import rounding_limit
 from harness.analysis.intervals import Estimate, wilson
@@ -43,7 +44,7 @@ from harness.views.charts.base import (
     run_panels,
     short_labels,
 )
-from harness.views.display import fastest_first, paragraph
+from harness.views.display import fastest_first, fills_memory, paragraph, rows_note
 
 _POINT = ("run_id", "baseline_run_id", "cache", "cache_bytes")
 # Each panel's column, its title, and the factor that turns the column into the title's unit.
@@ -53,6 +54,16 @@ _SPEED_PANELS = (
     ("throughput_tokens_per_s", "Throughput, tokens a second", 1),
     ("cache_bytes", "Cache of one row, MB", 1e-6),
     ("peak_memory_bytes", "Peak memory, MB", 1e-6),
+)
+
+
+# Where each run fills the same memory, the rows take the place of its peak.
+_FILLED_PANELS = (
+    ("throughput_tokens_per_s", "Throughput, tokens a second", 1),
+    ("batch_size", "Rows", 1),
+    ("cache_bytes", "Cache of one row, MB", 1e-6),
+    ("token_s", "Step of all the rows, ms", 1e3),
+    ("ttft_s", "First token of all the rows, s", 1),
 )
 
 
@@ -132,18 +143,24 @@ def speed_curves(results: Results) -> Iterator[Chart]:
         return
     table = labelled(results, results.speed[["run_id", *(column.name for column in SPEED_COLUMNS)]])
     table["budget"] = table["run_id"].map({run.run_id: run.spec.budget for run in results.runs})
+    timed = results.only(lambda run: run.task.measures_speed)
     for axis in _SPEED_AXES:
-        labels = pooled_labels((run, [axis.key] if axis.key else []) for run in results.runs)
-        line_of = {run.run_id: label for run, label in zip(results.runs, labels, strict=True)}
+        along = keys_along(timed, axis.key) if axis.key else []
+        labels = pooled_labels((run, along) for run in timed.runs)
+        line_of = {run.run_id: label for run, label in zip(timed.runs, labels, strict=True)}
         data = table.assign(line=table["run_id"].map(line_of))
-        drawn = data[data["status"] == MEASURED].dropna(subset=axis.column)
-        caption = "Points are medians of the repeats, and bars are 95% intervals."
+        drawn = data[data["status"] == MEASURED]
+        if axis.column == "batch_size":  # rows that were found are a result
+            drawn = drawn[drawn["cache_memory_bytes"].isna()]
+        caption = paragraph("Points are medians of the repeats, and bars are 95% intervals.", rows_note(drawn))
         if axis.key and drawn[axis.column].nunique() < 2:
             continue
         by_time = fastest_first(drawn)
         if axis.key:
             drawn = drawn.loc[by_time.index.sort_values()]
             caption += f" The context is {by_time['context_tokens'].iloc[0]:,} tokens."
+        if drawn[axis.column].isna().any():
+            caption += f" A level line is a run that has no {axis.noun}."
         if (data["status"] != MEASURED).any():
             caption += " A case that did not fit has no point."
         # The headline names the fastest and the slowest.
@@ -282,17 +299,21 @@ def _draw_speed(results: Results, axis: _SpeedAxis, data: pd.DataFrame, figure: 
     *grid, spare = figure.subplots(2, 3).flat
     firsts = data.drop_duplicates("line")
     styles = line_styles(results, list(firsts["run_id"]))
-    for (name, title, scale), axes in zip(_SPEED_PANELS, grid, strict=True):
+    for (name, title, scale), axes in zip(_FILLED_PANELS if fills_memory(data) else _SPEED_PANELS, grid, strict=True):
         scaled = data.filter([name + end for end in ENDS]).astype(float) * scale
         for number, (line, run_id) in enumerate(zip(firsts["line"], firsts["run_id"], strict=True)):
             places = data.loc[data["line"] == line, axis.column].sort_values()
             values, *ends = (column for _, column in scaled.loc[places.index].items())
+            if places.isna().all():
+                level: Style = styles[run_id] | {"linestyle": "--"}
+                axes.axhline(values.iloc[0], linewidth=1.2, **level)
+                continue
             if ends:
                 axes.vlines(places, *ends, color=styles[run_id]["color"], linewidth=1, alpha=0.6)
             axes.plot(places, values, marker=nth_marker(number), markersize=3.5, **styles[run_id])
         axes.set_xlabel(axis.label)
         axes.set_title(title, loc="left", fontsize=8.5)
-        _set_speed_scales(axes, data[axis.column], scaled[name])
+        _set_speed_scales(axes, data[axis.column].dropna(), scaled[name])
     spare.axis("off")
     spare.legend(grid[0].get_lines(), short_labels(firsts["line"]), loc="center")
 

@@ -59,8 +59,9 @@ def print_results(results: Results, with_answers: bool) -> None:
         _print_answers(results)
     say("\n" + " · ".join(_shared_facts(results)), "bold")
     if not (results.has_only_speed_runs and all(run.is_done for run in results.runs)):
-        show(_summary(results))
-        say("\n".join(_summary_notes(results)), "dim")
+        summarised = results.of_quality if results.finished is results else results  # task=speed has its own table
+        show(_summary(summarised))
+        say("\n".join(_summary_notes(summarised)), "dim")
     print_display(speed_display(results))
     if results.main_metric is not None or (len(results.runs) > 1 and not results.pairs):
         print_metrics(results)
