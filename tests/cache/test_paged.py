@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import InputError
-from harness.cache import H2O, TOVA, BatchScored, Full, Random, Retention, Scored, Sink, SnapKV, Window
+from harness.cache import H2O, RKV, TOVA, BatchScored, Full, Random, Retention, Scored, Sink, SnapKV, Window
 from tests.cache.naive import NaiveCache
 from tests.cache.turns import PROMPTS, new_cache
 from tests.driving import backend_for, feed, logits_under
@@ -23,6 +23,7 @@ STRATEGIES = st.sampled_from(
         *(Full(), Window(budget=33), Sink(budget=12), Sink(budget=40, bits=8)),
         *(H2O(budget=12), H2O(budget=35, bits=8), TOVA(budget=12), Random(budget=12)),
         *(SnapKV(budget=12), SnapKV(budget=12, bits=8)),
+        *(RKV(budget=12, interval=3), SnapKV(budget=12, schedule="periodic", interval=7, pool="mean")),
     ]
 )
 

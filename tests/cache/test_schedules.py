@@ -248,6 +248,14 @@ def test_no_allocation_decodes_with_the_places_that_a_sliding_window_leaves_unus
     assert store.groups[0].held.sum() == 2 * (9 + 22 + 9)  # two heads, and two layers with a window of 9
 
 
+def test_a_periodic_budget_is_not_spent_on_tokens_that_have_left_a_sliding_window():
+    packed = backend(architecture="gemma2")
+    store = new_cache(packed, KeyDiff(budget=4, schedule="periodic", interval=2), [PromptSpan(0, 20)])
+    feed(packed, store, IDS[:61], 1)  # the last compression was at 60
+    sliding, whole, _ = ([row[row >= 0].min() for row in layer] for layer in store.groups[0].slot_positions())
+    assert min(sliding) > 60 - 9 > min(whole)
+
+
 def test_a_global_budget_holds_where_the_layers_lie_in_several_pools():
     split = backend_for(model())
     (group,) = split._groups

@@ -30,6 +30,7 @@ STOPS = ",".join(f"'{first}{second}'" for first in "aeio" for second in " stnr")
         "cache=sink cache.budget=20 sampling.repetition_penalty=1.5",
         "cache=window cache.budget=20 template.history=render",
         "cache=recompute cache.budget=20",
+        "cache=rkv cache.budget=20 cache.interval=1",
         "runner.on_overflow=truncate",
         "runner.on_overflow=stop",
     ],
