@@ -118,7 +118,7 @@ def swept_dimensions(results: Results, with_seeds: bool = False) -> list[Dimensi
     """What sets the runs apart, as their labels name it."""
     by_cache = defaultdict(list)
     for run in results.runs:
-        by_cache[run.manifest.cache].append(run.spec)
+        by_cache[run.manifest.method].append(run.spec)
     keys = dict.fromkeys(key for specs in by_cache.values() for key in telling_keys(specs))
     names = ["cache", *(key for key in keys if key not in SEED_KEYS), "template"]
     if _THRESHOLD in names and "cache.ratio" not in names:
@@ -145,7 +145,7 @@ def methods(results: Results, axis: Dimension) -> Dimension:
     keys = [_as_for_answers(results, one) if one.name == "cache.schedule" else one for one in swept]
     by_cache = defaultdict(list)
     for run in results.runs:
-        by_cache[run.manifest.cache].append(run.run_id)
+        by_cache[run.manifest.method].append(run.run_id)
     names = {}
     for cache, run_ids in by_cache.items():
         telling = [one for one in keys if _parts_lines(one, axis, run_ids)]
@@ -297,7 +297,8 @@ def _find_dimension(results: Results, name: str) -> Dimension:
 
 def _of_runs(results: Results, name: str) -> Dimension:
     if name in LABEL_COLUMNS:
-        return Dimension(name, {run.run_id: getattr(run.manifest, name) for run in results.runs})
+        field = "method" if name == "cache" else name
+        return Dimension(name, {run.run_id: getattr(run.manifest, field) for run in results.runs})
     having = [run for run in results.runs if name in run.spec.by_key]
     if name in (*_USUAL_AXES, _THRESHOLD, *SAMPLING_ONLY, *BEAMS_ONLY):  # there, an empty value is not read
         having = [run for run in having if run.spec.by_key[name] is not None]

@@ -76,7 +76,7 @@ def _above_the_budget(runs: Sequence[SavedRun]) -> Iterator[str]:
     above = [run for run in runs if _most_held(run) > (run.spec.budget or math.inf)]
     if not above:
         return
-    caches = listed(list(dict.fromkeys(run.manifest.cache for run in above)))
+    caches = listed(list(dict.fromkeys(run.manifest.method for run in above)))
     caveat = f"{caches} held up to {max(map(_most_held, above)):,} tokens, which is more than the budget."
     reasons = (
         "A periodic cache grows by cache.interval before it compresses again."
@@ -97,7 +97,7 @@ def _unlike_schedules(runs: Sequence[SavedRun]) -> Iterator[str]:
     caches = defaultdict(list)
     for run in runs:
         if can_evict(run) and run.spec.ratio != 0 and schedule_of(run):
-            caches[schedule_of(run)].append(run.manifest.cache)
+            caches[schedule_of(run)].append(run.manifest.method)
     if len(caches) > 1:
         arms = [f"{schedule} for {listed(list(dict.fromkeys(names)))}" for schedule, names in caches.items()]
         yield (
@@ -187,8 +187,8 @@ def _unlike_batches(runs: Sequence[SavedRun]) -> Iterator[str]:
             f"{sharing} runs shared batches, so they have no times or peak memory of their own. "
             "To time each run alone, give runner.batch_size a number."
         )
-    with_prefix_cache = {run.manifest.cache for run in runs if run.used_prefix_cache}
-    without = [run.manifest.cache for run in runs if run.turns and run.manifest.cache not in with_prefix_cache]
+    with_prefix_cache = {run.manifest.method for run in runs if run.used_prefix_cache}
+    without = [run.manifest.method for run in runs if run.turns and run.manifest.method not in with_prefix_cache]
     if without and with_prefix_cache:
         yield (
             f"{without[0]} encoded its prompts in full, while other caches copied a part from the prefix cache, so "

@@ -39,7 +39,7 @@ def run_labels(runs: Sequence[Manifest]) -> list[str]:
     # The keys of task=speed are no part of a sweep of answers beside it, nor theirs of it.
     groups = defaultdict(list)
     for run in runs:
-        groups[_method_name(run), run.spec.task.measures_speed].append(run)
+        groups[run.method, run.spec.task.measures_speed].append(run)
     has_other_tasks = not all(is_timed for _, is_timed in groups)
     for (cache, is_timed), peers in groups.items():
         keys = telling_keys([run.spec for run in peers])
@@ -166,14 +166,6 @@ def held_fixed(part: Sequence[Manifest], whole: Sequence[Manifest]) -> list[str]
 def _with_measured_ratios(labels: Sequence[str], runs: Sequence[SavedRun], pooled: Sequence[SavedRun]) -> list[str]:
     remarks = {run_id: f"removed {share:.0%}" for run_id, share in measured_ratios(pooled).items()}
     return [with_brackets(label, remarks.get(run.run_id, "")) for label, run in zip(labels, runs, strict=True)]
-
-
-def _method_name(run: Manifest) -> str:
-    """A press goes by its class, and by those inside it, as in `CriticalKVPress+SnapKVPress`."""
-    if run.cache != "kvpress":
-        return run.cache
-    targets = (target for key, target in run.spec.plugins.items() if key.startswith("cache.press"))
-    return "+".join(target.rpartition(".")[2] for target in targets)
 
 
 def _words(run: Manifest, keys: Sequence[str], peers: Sequence[Manifest]) -> list[str]:

@@ -191,6 +191,14 @@ class Manifest(BaseModel):
     attempts: list[Attempt] = Field(default_factory=list)
 
     @property
+    def method(self) -> str:
+        """Its cache's name in labels and charts. A press goes by its classes, as in `CriticalKVPress+SnapKVPress`."""
+        if self.cache != "kvpress":
+            return self.cache
+        presses = (target for key, target in self.spec.plugins.items() if key.startswith("cache.press"))
+        return "+".join(target.rpartition(".")[2] for target in presses) or self.cache
+
+    @property
     def processes(self) -> list[Attempt]:
         """The attempts at the run. For a run that has none, the process that added it stands in."""
         return self.attempts or [Attempt(versions=self.versions, hardware=self.hardware, device=self.device)]

@@ -386,7 +386,7 @@ def _at_highest_ratio(results: Results, ranking: Ranking) -> str | None:
     for run in results.runs:
         if run.run_id in ranked:
             by_ratio[measured.get(run.run_id, run.spec.ratio)].append(run)
-    contested = [share for share, runs in by_ratio.items() if share and len({run.manifest.cache for run in runs}) > 1]
+    contested = [share for share, runs in by_ratio.items() if share and len({run.manifest.method for run in runs}) > 1]
     if not contested or ranking.unfit:
         return None
     highest = max(contested)

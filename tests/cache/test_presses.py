@@ -18,14 +18,18 @@ from transformers import DynamicCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import harness
+from harness.analysis.baselines import Pair
+from harness.analysis.breakdown import swept_dimensions
 from harness.cache.strategies.base import shared_retention
 from harness.cache.strategies.keydiff import KeyDiff
 from harness.cache.strategies.kvpress import KVPress
 from harness.cli import main
 from harness.engine.backends.base import Feed
 from harness.engine.loop import Engine
+from harness.providers.local.timing_plan import _doing_the_same
 from harness.records import PromptSpan
 from harness.store import manifest as manifests
+from harness.views.charts.base import cache_colours
 from tests.cache import presses
 from tests.cache.turns import new_cache
 from tests.driving import backend_for, feed, manifest, tokens_by_turn, write_prompts
@@ -388,11 +392,24 @@ def test_a_press_that_fails_fails_only_its_own_run(run, tmp_path):
     words = ("cache=kvpress", "cache.ratio=0.5", f"prompts.path={prompts}", "sampling.max_new_tokens=4")
     results = run(*words, f"cache.press._target_={','.join(f'kvpress.{name}' for name in names)}")
     assert results.summary["status"].tolist() == ["done", "failed", "failed", "failed"]
+    assert list(results.labels.values()) == list(names)
     errors = [manifest(results, number)["error"] for number in (1, 2, 3)]
     assert re.search("SnapKVPress failed in layer 0.* should be greater than the window size 64", errors[0])
     assert all(f"{name} only supports prefill" in error for name, error in zip(names[2:], errors[1:], strict=True))
     alone = tokens_by_turn(run(*words, "cache.press._target_=kvpress.KeyDiffPress"))
     assert alone.items() <= tokens_by_turn(results).items()
+
+
+def test_presses_are_named_drawn_and_timed_apart(run):
+    inner = (
+        "cache.press._target_=kvpress.CriticalKVPress",
+        "cache.press.press._target_=kvpress.KnormPress,kvpress.CURPress",
+    )
+    results = run("cache=kvpress", *inner, "cache.ratio=0.5", *SMALL)
+    names = ["CriticalKVPress+KnormPress", "CriticalKVPress+CURPress"]
+    assert list(results.labels.values()) == list(cache_colours(results)) == names
+    assert [dimension.name for dimension in swept_dimensions(results)] == ["cache"]
+    assert len(_doing_the_same(Pair(run=each, baseline=results.runs[0]) for each in results.runs)) == 2
 
 
 def test_only_a_run_with_a_press_is_held_to_kvpress_s_version(run, monkeypatch):

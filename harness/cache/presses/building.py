@@ -33,7 +33,7 @@ _AS_PLUG_IN = "Write it as a harness.cache.PromptScored, which can also choose a
 def require_kvpress() -> None:
     if not all(map(is_importable, ("kvpress", *_IMPORTED_BY_KVPRESS))):
         raise InputError(
-            f"cache=kvpress needs kvpress. In the harness's checkout, run `{_INSTALL}`. "
+            f"a press needs kvpress, which is not installed. In the harness's checkout, run `{_INSTALL}`. "
             "Without --no-deps, pip would downgrade transformers and pandas"
         )
 

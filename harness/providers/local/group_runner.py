@@ -223,6 +223,7 @@ def _kind_of_work(run: PlannedRun) -> tuple[object, ...]:
     sampling = run.spec.sampling
     return (
         type(cache),
+        tuple(run.spec.plugins.values()),  # such as its press
         retention.schedule,
         retention.renumbers,
         retention.bits,

@@ -154,9 +154,13 @@ def short_labels(labels: Iterable[object]) -> list[str]:
     return [shown[text] for text in texts]
 
 
+def _methods(results: Results) -> "pd.Series[str]":
+    return pd.Series({run.run_id: run.manifest.method for run in results.runs}, dtype="str")
+
+
 def cache_colours(results: Results) -> dict[str, str]:
     """A built-in cache has the same colour in every report."""
-    caches = results.summary["cache"].unique()
+    caches = _methods(results).unique()
     taken = set(map(_CACHE_COLOURS.get, caches))
     spare = itertools.cycle([colour for colour in reversed(PALETTE) if colour not in taken] or PALETTE)
     return {cache: _CACHE_COLOURS.get(cache) or next(spare) for cache in caches}
@@ -174,7 +178,7 @@ def nth_marker(number: int) -> str:
 def line_styles(results: Results, shown: Sequence[str]) -> dict[str, Style]:
     """Where all runs could be drawn, each looks the same in every chart."""
     run_ids = list(results.labels) if len(results.labels) <= MOST_LINES else shown
-    caches = results.summary.set_index("run_id")["cache"][list(run_ids)]
+    caches = _methods(results)[list(run_ids)]
     colours = cache_colours(results)
     seen = Counter[str]()
     styles = {}
@@ -195,7 +199,7 @@ def some_runs(results: Results, data: pd.DataFrame, most: int) -> tuple[list[str
     run_ids = _runs_in(results, data)
     if len(run_ids) <= most:
         return run_ids, ""
-    caches = results.summary.set_index("run_id")["cache"][run_ids]
+    caches = _methods(results)[run_ids]
     evenly = caches.groupby(caches).cumcount().sort_values(kind="stable").index
     named = [run_id for run_id in _named_runs(results) if run_id in run_ids]
     chosen = list(dict.fromkeys([*named, *evenly]))[:most]

@@ -335,7 +335,7 @@ def _lines(results: Results, plan: _Plan, groups: Iterable[Group]) -> dict[Any, 
 
     A group that has none, such as the full cache among budgets, gets a `_ReferenceLine`.
     """
-    caches = {run.run_id: run.manifest.cache for run in results.runs}
+    caches = {run.run_id: run.manifest.method for run in results.runs}
     hue = plan.hue
     values = in_order(group.place[hue.name] for group in plan.breakdown.groups) if hue else []
     lines: dict[Any, list[Group]] = defaultdict(list)

@@ -189,8 +189,8 @@ def _points(results: Results, recalls: bool) -> Iterator[tuple[Any, ...]]:
                 continue
             quality, baseline_quality = (wilson(share, len(marks)) for share in marks.mean(axis=0))
         size, baseline_size = aligned.decoding_caches_within()
-        yield baseline.run_id, baseline.run_id, baseline.manifest.cache, baseline_size, *baseline_quality
-        yield run.run_id, baseline.run_id, run.manifest.cache, size, *quality
+        yield baseline.run_id, baseline.run_id, baseline.manifest.method, baseline_size, *baseline_quality
+        yield run.run_id, baseline.run_id, run.manifest.method, size, *quality
 
 
 def _frontier(data: pd.DataFrame, cost: "pd.Series[float]") -> "pd.Series[bool]":
