@@ -35,7 +35,7 @@ def varying_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
 def run_labels(runs: Sequence[Manifest]) -> list[str]:
     """A label has the run's cache, and the settings that set it apart from the other runs with that cache."""
     labels: dict[str, str] = {}
-    caches = set(map(_method_name, runs))
+    caches = {run.method for run in runs}
     # The keys of task=speed are no part of a sweep of answers beside it, nor theirs of it.
     groups = defaultdict(list)
     for run in runs:

@@ -26,10 +26,18 @@ class _WidenedLinear(nn.Linear):
         return output
 
 
+def shallow_copy(module: nn.Module) -> nn.Module:
+    """It shares the module's children, but not the tables that list them."""
+    copied = object.__new__(type(module))
+    vars(copied).update(
+        {name: held.copy() if isinstance(held, dict | set) else held for name, held in vars(module).items()}
+    )
+    return copied
+
+
 def lent(module: nn.Module) -> nn.Module:
     """A copy that shares the module's weights. What a method sets on it does not change the model."""
-    copied = copy.copy(module)
-    vars(copied).update({name: copy.copy(held) for name, held in vars(module).items() if isinstance(held, dict | set)})
+    copied = shallow_copy(module)
     for name, child in module.named_children():
         copied.add_module(name, _WidenedLinear(child) if _widens(child) else lent(child))  # type: ignore[arg-type]
     return copied

@@ -209,6 +209,16 @@ def test_a_press_is_told_the_true_positions_and_the_ratio_that_gives_the_budget(
     assert all(call["attentions"] is None for call in first_layer)
 
 
+def test_expected_attention_looks_ahead_from_the_stream_s_end_in_a_later_turn():
+    backend = backend_for(tiny_model())
+    cache = backend.new_cache(strategy("ExpectedAttentionPress", budget=12).retention())
+    cache.prompts = [PromptSpan(0, 30), PromptSpan(40, 60)]
+    shown = []
+    backend._model.model.rotary_emb.register_forward_pre_hook(lambda _, given: shown.append(given[1][0].tolist()))
+    feed(backend, cache, IDS[:62], 16)
+    assert [positions[0] for positions in shown if len(positions) == 512] == [30, 30, 60, 60]
+
+
 def test_the_ratio_gives_kvpress_s_count_for_any_budget():
     method = strategy("KeyDiffPress")
     for held in range(1, 300):
@@ -409,7 +419,10 @@ def test_presses_are_named_drawn_and_timed_apart(run):
     names = ["CriticalKVPress+KnormPress", "CriticalKVPress+CURPress"]
     assert list(results.labels.values()) == list(cache_colours(results)) == names
     assert [dimension.name for dimension in swept_dimensions(results)] == ["cache"]
-    assert len(_doing_the_same(Pair(run=each, baseline=results.runs[0]) for each in results.runs)) == 2
+    assert (
+        len(_doing_the_same(Pair(run=each, baseline=results.runs[0], other_differences=()) for each in results.runs))
+        == 2
+    )
 
 
 def test_only_a_run_with_a_press_is_held_to_kvpress_s_version(run, monkeypatch):

@@ -78,9 +78,10 @@ def _scorer_class(settings: Mapping[str, Any], key: str) -> type:
     target = settings.get("_target_")
     if not isinstance(target, str):
         raise InputError(f"{key}._target_ must name a press, such as kvpress.SnapKVPress")
-    offered = [f"kvpress.{name}" for name in dir(kvpress) if name.endswith("Press")]
-    if target.rpartition(".")[0] in ("", "kvpress") and ":" not in target and target not in offered:
-        hint = suggest(f"kvpress.{target.rpartition('.')[2]}", offered).removesuffix(".")
+    package, _, name = target.replace(":", ".").rpartition(".")
+    if not package or (package == "kvpress" and not hasattr(kvpress, name)):
+        offered = [f"kvpress.{each}" for each in dir(kvpress) if each.endswith("Press")]
+        hint = suggest(f"kvpress.{name}", offered).removesuffix(".")
         raise InputError(f"{key}._target_={target} is not one of kvpress's presses. {hint}")
     found = import_target(f"{key}._target_", target)
     if not (isinstance(found, type) and issubclass(found, kvpress.BasePress)):

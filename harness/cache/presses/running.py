@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 import random
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.cache.held import HeldPrompt, describe
-from harness.cache.module_view import lent, lent_model
+from harness.cache.module_view import lent_model, shallow_copy
 from harness.cache.presses.building import build_press, is_kind_of
 from harness.cache.presses.needs import Needs
 from harness.devices import is_out_of_memory
@@ -28,16 +28,17 @@ _QUERY_TOLERANCE = 0.05
 class RunningPress:
     """A press that is set up for one model."""
 
-    def __init__(self, press: Any, needs: Needs, seed: int, model: Any) -> None:
+    def __init__(self, press: Any, needs: Needs, seed: int, is_periodic: bool, model: Any) -> None:
         self._name = type(press).__name__
-        self._needs = needs
+        self.needs = needs
         self._seed = seed
+        self._is_periodic = is_periodic
         self._rotary = _rotary_embedding(model)
         # Each press has its own, since it may leave what it has worked out on the attention modules.
         own_model = lent_model(model)
         self._own_modules = {module: own_model.get_submodule(name) for name, module in model.named_modules()}
         hooks = _count_hooks(own_model)
-        with self._blamed("post_init_from_model"), seeded(model.device, seed):
+        with self._blamed("post_init_from_model"), seeded(model.device, seed), torch.inference_mode():
             press.post_init_from_model(own_model)
             if _count_hooks(own_model) > hooks:
                 raise InputError("it leaves hooks on the model, and the harness calls only its `score`.")
@@ -45,15 +46,7 @@ class RunningPress:
         self._weights = {id(weights): weights for weights in _weights_in(press, set())}
         self.begin_compression()
 
-    @classmethod
-    def on(cls, model: Any, key: Hashable, set_up: Callable[[], "RunningPress"]) -> "RunningPress":
-        """The model holds its presses, so that both are freed together even if a press refers to the model."""
-        presses: dict[Hashable, RunningPress] = vars(model).setdefault("_running_presses", {})
-        if key not in presses:
-            with torch.inference_mode():
-                presses[key] = set_up()
-        return presses[key]
-
+    @torch.inference_mode()
     def begin_compression(self) -> None:
         """What a press notes on itself lasts through the layers of one compression, and reaches no other."""
         with self._blamed("being copied"):
@@ -72,10 +65,12 @@ class RunningPress:
         module = self._module(prompt)
         if self._rotary is not None and not hasattr(module, "rotary_emb"):
             vars(module)["rotary_emb"] = _for_layer(self._rotary, module)
-        hidden_states = self._hidden_states(prompt) if self._needs.hidden_states else None
+        hidden_states = self._hidden_states(prompt) if self.needs.hidden_states else None
         kwargs = {} if hidden_states is None else _hook_arguments(module, hidden_states, prompt.tokens)
         self._require_fit(prompt, module, kwargs)
-        attentions = prompt.attention().flatten(0, 1)[None].to(dtype) if self._needs.attentions else None
+        if self.needs.counts_positions and not self._is_periodic:  # there, it stays as in kvpress's DecodingPress
+            vars(module)["rotary_emb"] = _from_position(module.rotary_emb, prompt.tokens - len(prompt.hidden_states))
+        attentions = prompt.attention().flatten(0, 1)[None].to(dtype) if self.needs.attentions else None
 
         place = f"layer {prompt.layer}, which holds {keys.shape[2]:,} tokens"
         if hidden_states is not None and hidden_states.shape[1] < keys.shape[2]:
@@ -94,29 +89,29 @@ class RunningPress:
         return scores[0].to(keys.device)
 
     def _module(self, prompt: HeldPrompt) -> Any:
-        return lent(self._own_modules[prompt._spec.module])
+        return shallow_copy(self._own_modules[prompt._spec.module])
 
     def _hidden_states(self, prompt: HeldPrompt) -> Tensor:
         states = prompt.hidden_states
-        if not self._needs.counts_positions:  # a sliding layer has let go of the first tokens' keys
+        if not self.needs.counts_positions:  # a sliding layer has let go of the first tokens' keys
             states = states[-prompt.positions.shape[1] :]
         return _private(states, states.dtype)
 
     def _require_fit(self, prompt: HeldPrompt, module: Any, kwargs: Mapping[str, Any]) -> None:
         """Refuses where the press's scores would be wrong without any error."""
-        if self._needs.attentions and prompt._spec.window < prompt.tokens:
+        if self.needs.attentions and prompt._spec.window < prompt.tokens:
             raise InputError(
                 f"{self._name} reads the attention weights, and layer {prompt.layer} keeps only the last "
                 f"{prompt._spec.window:,} of the {prompt.tokens:,} keys that they were for. Use cache=h2o."
             )
-        if self._needs.is_prefill_only:
-            read = prompt.queries.shape[2] if self._needs.attentions else len(prompt.hidden_states)
+        if self.needs.is_prefill_only:
+            read = prompt.queries.shape[2] if self.needs.attentions else len(prompt.hidden_states)
             if read < prompt.positions.shape[1]:
                 raise InputError(
                     f"{self._name} only supports prefill, and this cache also holds an earlier turn. "
                     "Give it prompts of one turn."
                 )
-        if self._needs.rebuilds_queries and not _rebuilds_last_query(prompt, module, kwargs):
+        if self.needs.rebuilds_queries and not _rebuilds_last_query(prompt, module, kwargs):
             raise InputError(
                 f"{self._name} computes queries and keys as Llama does, and layer {prompt.layer} "
                 f"({type(module).__name__}) projects, normalises or rotates them in another way. "
@@ -182,6 +177,11 @@ def _for_layer(rotary: nn.Module, module: Any) -> Callable[..., Any]:
     if "layer_type" in inspect.signature(type(rotary).forward).parameters:
         return partial(rotary, layer_type=module.config.layer_types[module.layer_idx])
     return rotary
+
+
+def _from_position(rotary: Callable[..., Any], start: int) -> Callable[..., Any]:
+    """For a press that counts positions from its first hidden state, which in a later turn is not the stream's."""
+    return lambda states, position_ids: rotary(states, position_ids + start)
 
 
 def _hook_arguments(module: Any, hidden_states: Tensor, stop: int) -> dict[str, Any]:

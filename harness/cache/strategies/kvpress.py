@@ -2,8 +2,9 @@
 
 import json
 import math
+from collections.abc import Hashable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator
 
@@ -64,27 +65,39 @@ class KVPress(PromptScored):
         return with_ties_as_in_topk(scores, self._layer_budget(prompt))
 
     def _layer_budget(self, prompt: "HeldPrompt") -> int:
-        if not self._needs().has_layer_budgets or prompt.budget >= prompt.tokens:
+        press = self._running(prompt.model)
+        if not press.needs.has_layer_budgets or prompt.budget >= prompt.tokens:
             return self._allotted(prompt)
         # It goes by the whole stream, so that a layer's budget does not depend on what the layer kept last time.
-        return self._running(prompt.model).layer_budget(prompt, self._ratio_for(prompt, prompt.budget, prompt.tokens))
+        return press.layer_budget(prompt, self._ratio_for(prompt, prompt.budget, prompt.tokens))
+
+    def _as_score(self) -> Self:
+        return self  # a copy with another schedule would be set up again
 
     def _prepare(self, model: Any) -> None:
-        self._running(model)
+        from harness.cache.presses.running import RunningPress, built_with_seed
+
+        # The model holds its presses, so that both are freed together even if a press refers to the model.
+        presses = vars(model).setdefault("_presses", {})
+        classes = list(classes_in(self.press))  # a notebook may have defined one anew
+        if self._setup() not in presses or presses[self._setup()][0] != classes:
+            press = built_with_seed(self.press, self._setting("ratio") or 0.0, self.seed)
+            running = RunningPress(press, self._needs(), self.seed, self.schedule == "periodic", model)
+            presses[self._setup()] = (classes, running)
 
     def _needs(self) -> Needs:
         needs = Needs.of(self.press)
         return replace(needs, attentions=True) if self.attentions else needs
 
+    def _setup(self) -> Hashable:
+        """Equal for the runs that can share a press."""
+        return json.dumps(self.press), self.ratio, self.seed, self.attentions, self.schedule == "periodic"
+
     def _running(self, model: Any) -> "RunningPress":
-        from harness.cache.presses.running import RunningPress, built_with_seed
-
-        def set_up() -> RunningPress:
-            return RunningPress(built_with_seed(self.press, ratio, self.seed), self._needs(), self.seed, model)
-
-        ratio = self._setting("ratio") or 0.0
-        key = (*classes_in(self.press), json.dumps(self.press), ratio, self.seed, self.attentions)
-        return RunningPress.on(model, key, set_up)
+        if self._setup() not in vars(model).get("_presses", ()):
+            self._prepare(model)
+        running: RunningPress = vars(model)["_presses"][self._setup()][1]
+        return running
 
     def _ratio_for(self, prompt: "HeldPrompt", budget: int, held: int) -> float:
         """The `compression_ratio` with which kvpress would keep `budget` of `held` tokens. Some scores read it."""
