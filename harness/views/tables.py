@@ -126,6 +126,8 @@ def metrics_display(results: Results, most: int | None = None) -> DisplayTable |
     kinds = results.metric_kinds
     left_out = _left_out_metrics(results, has_little_room=most is not None)
     names = [name for name in kinds if name not in left_out or name == results.main_metric][:most]
+    if results.main_metric == ACCURACY:  # what it stands for comes last, since a wide table scrolls
+        names.sort(key=lambda name: name in BUILT_IN and BUILT_IN[name].needs_references)
     if names[-1:] == ["length"] and "truncated" in kinds:  # a length says little without the share that was cut short
         names.append("truncated")
     means = results.summary.to_dict("records")
