@@ -34,8 +34,8 @@ def remember_products(monkeypatch):
         return None
 
     def before_attention(*given, kernel=decoder.before_attention):
-        linears, _, hidden, cos, sin, _, states, _ = given
-        fill(states, lambda: kernel(*given), linears[0][0], hidden, cos, sin)
+        linears, _, hidden, cos, sin, normalised, states, _ = given
+        fill([normalised, *states], lambda: kernel(*given), linears[0][0], hidden, cos, sin)
 
     def after_attention(*given, kernel=decoder.after_attention):
         linears, _, hidden, attended, *_ = given
