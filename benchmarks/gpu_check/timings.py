@@ -18,7 +18,7 @@ from benchmarks.gpu_check.plan import PERIODIC, STOCK, Contender, Size
 from benchmarks.gpu_check.random_model import RandomModel, load
 from benchmarks.gpu_check.worker import Report
 from benchmarks.peers.stock import Clock
-from harness.cache import H2O, RKV, Full, KeyDiff, Retention, Sink
+from harness.cache import H2O, RKV, Full, KeyDiff, Retention, Sink, Strategy
 from harness.cache.paged.page_tables import PagedCache
 from harness.cache.paged.pool import PAGE
 from harness.devices import free_bytes, is_out_of_memory, release
@@ -160,7 +160,7 @@ def _backend(model: RandomModel, kernel: bool) -> PackedBackend:
 
 def _retention(name: str, size: Size) -> Retention:
     budget = size.budget
-    strategies = {
+    strategies: dict[str, Strategy] = {
         "full": Full(),
         "sink": Sink(budget=budget),
         "h2o": H2O(budget=budget, schedule="while_decoding"),  # as it runs on prompts
