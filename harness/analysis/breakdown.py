@@ -11,7 +11,14 @@ from typing import Any
 import pandas as pd
 
 from harness.analysis.intervals import Estimate
-from harness.analysis.labels import as_typed, setting_labels, short_key, short_value, telling_keys, value_of
+from harness.analysis.labels import (
+    as_typed,
+    setting_labels,
+    short_key,
+    short_value,
+    telling_keys,
+    value_of,
+)
 from harness.analysis.measures import Measure, find_measure
 from harness.analysis.results import Results, unfinished_note
 from harness.analysis.run_metrics import unanswered_note
@@ -148,7 +155,7 @@ def methods(results: Results, axis: Dimension) -> Dimension:
         by_cache[run.manifest.method].append(run.run_id)
     names = {}
     for cache, run_ids in by_cache.items():
-        telling = [one for one in keys if _parts_lines(one, axis, run_ids)]
+        telling = [one for one in keys if _parts_lines(results, one, axis, run_ids)]
         for run_id in run_ids:
             words = [one.words(one.of_run(run_id)) for one in telling if one.of_run(run_id) not in (None, _NO_VALUE)]
             names[run_id] = " ".join([cache, *words])
@@ -157,9 +164,9 @@ def methods(results: Results, axis: Dimension) -> Dimension:
 
 def _as_for_answers(results: Results, schedules: Dimension) -> Dimension:
     """`task=speed` asks no question, so both ways to compress a prompt once are the same there."""
-    once = {run.run_id for run in results.runs if run.spec.schedule in ONCE_A_PROMPT}
-    timed = once & {run.run_id for run in speed_runs(results.runs)}
-    of_answers = min(map(schedules.of_run, once - timed), default="after_prompt")
+    once = [run.run_id for run in results.runs if run.spec.schedule in ONCE_A_PROMPT]
+    timed, others = _timed_and_others(results, once)
+    of_answers = min(map(schedules.of_run, others), default="after_prompt")
     return Dimension(schedules.name, {**(schedules.by_run or {}), **dict.fromkeys(timed, of_answers)})
 
 
@@ -167,14 +174,42 @@ def keys_along(results: Results, key: str) -> list[str]:
     """The key, and any number that is zipped with it."""
     axis = _of_runs(results, key)
     numbers = (one for one in swept_dimensions(results) if one.name != key and are_numbers(one.run_values))
-    return [key, *(one.name for one in numbers if not _parts_lines(one, axis, list(results.labels)))]
+    return [key, *(one.name for one in numbers if not _parts_lines(results, one, axis, list(results.labels)))]
 
 
-def _parts_lines(key: Dimension, axis: Dimension, run_ids: Sequence[str]) -> bool:
+def _parts_lines(results: Results, key: Dimension, axis: Dimension, run_ids: Sequence[str]) -> bool:
     """A name, such as a schedule, parts the runs even where each has budgets of its own."""
     having = [run_id for run_id in run_ids if key.of_run(run_id) is not None]
     values = set(map(key.of_run, having))
-    return len(values) > 1 and not (are_numbers(values) and _decides([axis], key, having))
+    if len(values) < 2 or not are_numbers(values):
+        return len(values) > 1
+    # Each task has panels of its own, and may have zipped the key in its own way.
+    by_task = _timed_and_others(results, having)
+    is_constant = all(len(set(map(key.of_run, part))) < 2 for part in by_task)
+    return is_constant or not all(_decides([axis], key, part) for part in by_task)
+
+
+def unlike_between_tasks(results: Results, shown: Sequence[Dimension]) -> list[str]:
+    """What the runs of `task=speed` have otherwise than the other runs in their place, of the model and the cache."""
+
+    def values_by_place(key: Dimension, run_ids: Sequence[str]) -> dict[Place, set[Any]]:
+        found = defaultdict(set)
+        for run_id in run_ids:
+            found[tuple(one.of_run(run_id) for one in shown)].add(key.of_run(run_id))
+        return found
+
+    unlike = []
+    for key in swept_dimensions(results):
+        if key.name.startswith("model.") or (key.name.startswith("cache.") and are_numbers(key.run_values)):
+            timed, others = (values_by_place(key, part) for part in _timed_and_others(results, list(results.labels)))
+            if any(timed[place] != others[place] for place in timed.keys() & others.keys()):
+                unlike.append(key.name)
+    return unlike
+
+
+def _timed_and_others(results: Results, run_ids: Sequence[str]) -> tuple[list[str], list[str]]:
+    timed = {run.run_id for run in speed_runs(results.runs)}
+    return [one for one in run_ids if one in timed], [one for one in run_ids if one not in timed]
 
 
 def are_numbers(values: Iterable[object]) -> bool:
@@ -305,7 +340,7 @@ def _of_runs(results: Results, name: str) -> Dimension:
     asked = {run.run_id: _hashable(value_of(run.spec.by_key, name)) for run in having}
     if name != "cache.ratio":
         return Dimension(name, asked)
-    thresholds = {run.run_id: run.spec.by_key.get(_THRESHOLD) for run in results.runs}
+    thresholds = {run.run_id: run.spec.threshold for run in results.runs}
     removed = measured_ratios(results.runs)
     in_its_place = {run_id: (_THRESHOLD, thresholds[run_id]) for run_id in removed.keys() - asked.keys()}
     return Dimension(name, asked | removed, asked | in_its_place)
@@ -394,7 +429,7 @@ def _notes(
         yield "Runs that differ only in their seed are pooled."
     if any(one.as_set not in (None, one.by_run) for one in dimensions):
         which = "removed another share than its cache.ratio"
-        if any(run.spec.by_key.get(_THRESHOLD) is not None for run in finished.runs):
+        if any(run.spec.threshold is not None for run in finished.runs):
             which += f", or has a {_THRESHOLD},"
         yield f"A run that {which} stands at the share that it removed."
         if any(len(set(map(one.set_in, group.run_ids))) > 1 for one in dimensions for group in groups):

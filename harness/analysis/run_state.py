@@ -79,7 +79,7 @@ def measured_ratios(runs: Iterable[SavedRun]) -> dict[str, float]:
     """
     by_setting = defaultdict(list)
     for run in runs:
-        if (run.spec.ratio, run.spec.by_key.get("cache.threshold")) != (None, None) and removed_share(run) is not None:
+        if (run.spec.ratio, run.spec.threshold) != (None, None) and removed_share(run) is not None:
             by_setting[json.dumps(keys_without(run, SEED_KEYS), sort_keys=True)].append(run)
     found: dict[str, float] = {}
     for seeds in by_setting.values():

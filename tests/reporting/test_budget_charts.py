@@ -40,6 +40,11 @@ def test_one_folder_gives_accuracy_throughput_and_rows_with_a_line_for_each_meth
     assert [len(table.rows) for table in (*paper_tables(results), metrics_display(results))] == [3, 5]
     assert {"full", "full task=speed", "sink budget=12 task=speed"} < set(results.labels.values())
 
+    run(*ANSWERS, "cache=rkv", "cache.budget=16", "cache.interval=2", f"out={tmp_path / 'out'}")
+    other = run(*task, "cache=rkv", "cache.budget=16", "cache.interval=8", f"out={tmp_path / 'out'}")
+    chart = chart_named(other, "what_a_budget_buys")
+    assert (set(chart.data["cache"]), "from the others in cache.interval." in chart.caption) == (set(rows), True)
+
 
 def test_answers_have_their_throughput_drawn_only_if_each_run_was_timed_alone(run):
     sweep = (*ANSWERS, "cache=full,keydiff", "cache.budget=12,20", "cache.schedule=after_prompt,periodic")

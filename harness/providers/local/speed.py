@@ -333,7 +333,7 @@ class InterleavedRunner:
                     if length not in arm.rows:
                         self._observer.working_on(f"Sizing the batch: {arm.label}, {length:,} tokens")
                         with arm.noting_misfit(length):
-                            is_uneven = arm.spec.by_key.get("cache.threshold") is not None
+                            is_uneven = arm.spec.threshold is not None
                             arm.peaks[length] = RowPeaks(partial(_feed_rows, arm, number, model), is_uneven)
 
         by_default = [arm for arm in arms if arm.spec.runner.max_cache_bytes is None]

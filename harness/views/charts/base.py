@@ -49,7 +49,7 @@ _CACHE_COLOURS = {
     "expected_attention": "#44AA99",
     "pyramidkv": "#882255",
     "kvzip": "#EE3377",
-    "rkv": "#CC3311",
+    "rkv": "#117733",
     "full": BLACK,
 }
 _DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 3)))

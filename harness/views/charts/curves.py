@@ -29,6 +29,7 @@ from harness.analysis.breakdown import (
     in_order,
     methods,
     swept_dimensions,
+    unlike_between_tasks,
     usual_axis,
 )
 from harness.analysis.measures import Measure, is_outcome, main_measure
@@ -159,6 +160,9 @@ def what_a_budget_buys(results: Results) -> Iterator[Chart]:
     notes += [note for plan in plans for note in (*plan.breakdown.notes, facets_note(plan.facets))]
     if any(None in plan.places for plan in plans):
         notes.append(f"A level line is a run to which {axis.name} does not apply.")
+    unlike = unlike_between_tasks(results, by)
+    if unlike:
+        notes.append(f"The runs of task=speed differ from the others in {listed(unlike)}.")
     tables = [plan.breakdown.table for plan in plans]
     data = pd.concat(tables, ignore_index=True).groupby("run_ids", sort=False).first().reset_index()
     title = f"{listed([plan.breakdown.measure.title.partition(',')[0] for plan in plans])} against {axis.name}"
@@ -172,7 +176,7 @@ def _bought_figures(results: Results) -> Iterator[tuple[Results, str, str]]:
     answers = results.of_quality
     name = None if results.has_only_speed_runs else main_measure(answers)
     if name:
-        yield answers, name, f"Bars and bands are 95% intervals, and those of {name} are over prompts."
+        yield answers, name, "Bars and bands are 95% intervals."
     measured = results.speed[results.speed["status"] == MEASURED]
     if len(measured):
         timed = results.only(lambda run: run.task.measures_speed)
@@ -183,7 +187,11 @@ def _bought_figures(results: Results) -> Iterator[tuple[Results, str, str]]:
             yield timed, "batch_size", rows_note(measured)
     elif name in answers.metric_kinds and _were_timed_alike(answers):
         note = "The runs were timed one after another, each on its own answers and with the same limit to its batch."
-        yield answers, _THROUGHPUT, f"{THROUGHPUT_NOTE} {note} task=speed runner.batch_size=max fills the memory."
+        yield (
+            answers,
+            _THROUGHPUT,
+            f"{THROUGHPUT_NOTE} {note} It leaves out the further rows that a smaller cache has room for.",
+        )
 
 
 def _were_timed_alike(results: Results) -> bool:
