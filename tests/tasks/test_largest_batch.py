@@ -93,6 +93,17 @@ def test_a_long_answer_peaks_at_its_length_or_at_the_budget_and_an_interval(run,
     )
 
 
+@pytest.mark.parametrize("cache", ["cache=full", "cache=rkv cache.budget=16 cache.interval=2"])
+def test_many_rows_read_their_prompts_in_waves_and_decode_together(run, clock, token_bytes, cache):
+    steps = []
+    clock.cost = lambda feeds: steps.append([len(feed.token_ids) for feed in feeds]) or 0.01
+    peak = token_bytes * (43 if cache == "cache=full" else 40)
+    (row,) = run(*MAX, *cache.split(), f"runner.max_cache_memory={70 * peak}B").speed.to_dict("records")
+    assert steps[-7:] == [[39] * 32, [39] * 32, [39] * 6, *[[1] * 70] * 4]
+    assert (row["cache_bytes"], row["ttft_s"]) == (peak, pytest.approx(0.04))
+    assert row["throughput_tokens_per_s"] == pytest.approx(70 * 4 / 0.07)
+
+
 def test_a_batch_that_does_not_fit_is_never_made_smaller(cli, clock, token_bytes, tmp_path):
     def cramped(feeds):
         if len(feeds) > 4:

@@ -4,13 +4,34 @@ import itertools
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
 
+from harness.engine.backends.base import Feed
+from harness.engine.jobs import ForcedGeneration
 from harness.providers.local.memory import Row
 from harness.records import Measures
 
 # If so many rows peak alike, the cache's size is taken not to depend on its tokens. Each trial checks that.
 _ALIKE_ROWS = 4
-_MOST_AT_ONCE = 64
+# The rows that read their prompts in one step. If hundreds did, that step would need more memory than their caches.
+WAVE = 32
+
+
+class RowInWaves(ForcedGeneration):
+    """Reads all of its prompt but the last token with its wave, and then waits, so that all rows decode together."""
+
+    def join(self, batch: list["RowInWaves"]) -> None:
+        self._ahead = batch[-WAVE] if len(batch) >= WAVE else None
+        self._batch = batch
+        batch.append(self)
+
+    def next_feeds(self, chunk_size: int) -> list[Feed]:
+        awaited = self._ahead if self.is_reading else self._batch[-1]
+        if awaited is not None and awaited.is_reading:
+            return []
+        (feed,) = super().next_feeds(chunk_size)
+        return [replace(feed, stop=min(feed.stop, self.context_tokens - 1), num_logits=0) if self.is_reading else feed]
 
 
 class RowPeaks:
@@ -31,7 +52,7 @@ class RowPeaks:
             if len(peaks) >= _ALIKE_ROWS and len(set(peaks)) == 1 and not self._are_uneven:
                 return memory // self.first
             likely_to_fit = (memory - sum(peaks)) // max(peaks)
-            count = min(len(peaks), likely_to_fit + 1, _MOST_AT_ONCE)
+            count = min(len(peaks), likely_to_fit + 1, WAVE)
             peaks += map(_peak, self._feed(range(len(peaks), len(peaks) + count)))
         return bisect_right(list(itertools.accumulate(peaks)), memory)
 
@@ -43,7 +64,9 @@ def default_memory(usable: int, trials: Iterable[tuple[Row, int]]) -> int:
     """
     memory = usable
     for row, peak in trials:
-        rows = bisect_right(range(1, usable // peak + 1), float(usable), key=row.bytes_alone)
+        rows = bisect_right(
+            range(1, usable // peak + 1), float(usable), key=partial(row.bytes_alone, most_reading=WAVE)
+        )
         if rows:
             memory = min(memory, (rows + 1) * peak - 1)
     # Two digits, so that the figure as it is shown gives the same rows when it is typed.

@@ -88,14 +88,17 @@ class Row:
         beams = run.spec.sampling.num_beams
         self.caches = beams + 1 if beams > 1 else 1  # the best answer that has ended keeps one too
 
-    def bytes_alone(self, rows: int = 1) -> float:
-        """What so many take, if each reads its own prompts."""
+    def bytes_alone(self, rows: int = 1, most_reading: int | None = None) -> float:
+        """What so many take, if each reads its own prompts, and all or `most_reading` do so at once."""
         sizes = self.sizes
         each = self.caches * self.load.cache_bytes(sizes.seen_tokens) + sizes.query_bytes
         # One at a time is compressed, and fills new pages while it holds the old.
         moving = self.load.cache_bytes(sizes.peak_tokens) - self.load.cache_bytes(sizes.seen_tokens)
         scoring = self.load.replay_bytes(sizes.seen_tokens)
-        return rows * (each + self._working_bytes(sizes.longest_stream, rows)) + moving + scoring
+        reading = min(rows, most_reading or rows)
+        working = reading * self._working_bytes(sizes.longest_stream, rows)
+        working += (rows - reading) * self._working_bytes(1, rows)
+        return rows * each + working + moving + scoring
 
     def bytes_after_prefill(self, rows: int) -> float:
         """What so many take besides the prefills of their first prompts."""

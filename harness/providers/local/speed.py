@@ -30,7 +30,7 @@ from harness.providers.local.cache_sizes import Extent, ModelShape
 from harness.providers.local.dialogue import require_usable_sampling
 from harness.providers.local.driver import EngineDriver, Request, RunHooks, Script
 from harness.providers.local.group_runner import engine_setup, warm_up
-from harness.providers.local.largest_batch import RowPeaks, default_memory
+from harness.providers.local.largest_batch import WAVE, RowInWaves, RowPeaks, default_memory
 from harness.providers.local.memory import USABLE_SHARE, Row
 from harness.providers.local.scheduler import Scheduler
 from harness.records import UNMEASURED, DrawKind, FinishReason, Measures, Prompt, PromptSpan, TokenColumns, TurnRecord
@@ -90,7 +90,8 @@ class SpeedDriver(EngineDriver):
 
     def rows_of(self, number: int, rows: int, hooks: RunHooks) -> list[Script]:
         """Each records a turn, and only the first has its tokens."""
-        return [self._row(number, row, hooks) for row in range(rows)]
+        waves: list[RowInWaves] | None = [] if self.finds_rows and rows > WAVE else None
+        return [self._row(number, row, hooks, waves) for row in range(rows)]
 
     def converse(self, index: int, hooks: RunHooks) -> Script:
         return self._row(index, 0, hooks)
@@ -110,27 +111,41 @@ class SpeedDriver(EngineDriver):
         ids: list[int] = draws.integers(self._vocabulary, size=length).tolist()
         return ids
 
-    def _row(self, number: int, row: int, hooks: RunHooks) -> Script:
+    def _row(self, number: int, row: int, hooks: RunHooks, waves: list[RowInWaves] | None = None) -> Script:
         trial = self.prompts[number]
         stream = self._stream(number, row)
         context = stream[: -self._new_tokens]
         if hooks.show_prompt and not row:
             hooks.show_prompt(f"Trial {trial.id}", str(self._tokenizer.decode(context)), 0)
-        job = self._job(number, row, hooks.new_cache(), stream, len(context), hooks.draws)
+        job = self._job(number, row, hooks.new_cache(), stream, len(context), hooks.draws, waves)
         finished = yield Request(job, trial.turns[0].text, self._new_tokens)
+        if waves:
+            waves.clear()  # the rows end together, and would otherwise keep one another's caches
         tokens = TokenColumns.of([] if row else finished.tokens)
         meta = {INTERVAL: self._interval} if self._interval else {}
         hooks.record(self._record(number, [] if row else stream, "length", finished.measures, tokens, meta))
 
     def _job(
-        self, number: int, row: int, cache: Cache, stream: list[int], read_tokens: int, draws: DrawKind
+        self,
+        number: int,
+        row: int,
+        cache: Cache,
+        stream: list[int],
+        read_tokens: int,
+        draws: DrawKind,
+        waves: list[RowInWaves] | None = None,
     ) -> ForcedGeneration:
         """It reads so many of the stream's tokens in chunks, and decodes the rest."""
         context = stream[: -self._new_tokens]
         cache.prompts = [PromptSpan(0, len(context))]
         random = random_stream(self.spec.seed, self.prompts[number].id, 0, row, draws)
         sampler = Sampler(self.spec.sampling.for_category(None), (), context, random)
-        return ForcedGeneration(cache, stream, read_tokens, sampler, ResponseText(self._tokenizer, ()))
+        arguments = (cache, stream, read_tokens, sampler, ResponseText(self._tokenizer, ()))
+        if waves is None or not cache.takes_chunks:
+            return ForcedGeneration(*arguments)
+        job = RowInWaves(*arguments)
+        job.join(waves)
+        return job
 
     def _record(
         self,
@@ -292,7 +307,7 @@ class InterleavedRunner:
 
     def _run_trial(self, arm: _Arm, number: int, rows: int, model: LoadedModel) -> None:
         row = arm.row(number, model)
-        _require_room(row, rows, model)
+        _require_room(row.bytes_alone(rows, WAVE if arm.driver.finds_rows else None), model)
         if arm.driver.finds_rows:
             warm_up(model, [(arm.recorder.run, rows)])
         strategy = arm.spec.cache
@@ -415,7 +430,7 @@ def _first_trials(driver: SpeedDriver) -> dict[int, int]:
 
 
 def _feed_rows(arm: _Arm, number: int, model: LoadedModel, rows: range) -> list[Measures]:
-    _require_room(arm.row(number, model), len(rows), model)
+    _require_room(arm.row(number, model).bytes_alone(len(rows)), model)
     strategy = arm.spec.cache
     engine = model.engine(strategy, arm.spec.runner.chunk_size, metered=False)
     jobs = [arm.driver.probe(number, row, model.backend(strategy).new_cache(strategy.retention())) for row in rows]
@@ -425,9 +440,9 @@ def _feed_rows(arm: _Arm, number: int, model: LoadedModel, rows: range) -> list[
     return [measures[job] for job in jobs]
 
 
-def _require_room(row: Row, rows: int, model: LoadedModel) -> None:
+def _require_room(needed_bytes: float, model: LoadedModel) -> None:
     """On a CPU, the system would end the process, with no error to catch."""
-    if model.device.type == "cpu" and row.bytes_alone(rows) > free_bytes(model.device):
+    if model.device.type == "cpu" and needed_bytes > free_bytes(model.device):
         raise MemoryError
 
 
