@@ -15,6 +15,7 @@ from harness.wording import with_brackets
 
 # The `cache` and `template` columns already say the first three.
 _UNLISTED_KEYS = ("cache._target_", "cache.name", "template.kind", *OUTPUT_KEYS)
+_SIZE_KEYS = ("cache.budget", "cache.ratio", "cache.threshold", "cache.interval")
 _MAIN_CACHE_KEYS = ("budget", "ratio", "threshold", "sinks", "bits")
 # A greedy run lacks these keys, and so does not differ from a run that has them turned off.
 _OFF = {key: LATER_DEFAULTS[key] for key in SAMPLING_ONLY if key in LATER_DEFAULTS}
@@ -41,8 +42,9 @@ def run_labels(runs: Sequence[Manifest]) -> list[str]:
     for run in runs:
         groups[run.method, run.spec.task.measures_speed].append(run)
     has_other_tasks = not all(is_timed for _, is_timed in groups)
+    between_caches = _keys_between_caches(runs)
     for (cache, is_timed), peers in groups.items():
-        keys = telling_keys([run.spec for run in peers])
+        keys = list(dict.fromkeys([*telling_keys([run.spec for run in peers]), *between_caches]))
         templates_vary = len({run.template for run in peers}) > 1
         for run in peers:
             words = _words(run, keys, peers)
@@ -58,6 +60,16 @@ def run_labels(runs: Sequence[Manifest]) -> list[str]:
         if uses[label] > 1:
             labels[run_id] = with_brackets(label, run_id)
     return [labels[run.run_id] for run in runs]
+
+
+def _keys_between_caches(runs: Sequence[Manifest]) -> list[str]:
+    """What one command changed along with the cache, as `zip=[cache,cache.budget]` does, and no name implies."""
+    found = []
+    for command in dict.fromkeys(run.command_words for run in runs if run.command_words):
+        specs = [run.spec for run in runs if run.command_words == command]
+        keys = (key for key in telling_keys(specs) if key in _SIZE_KEYS or not key.startswith("cache."))
+        found += [key for key in keys if len({str(spec.by_key.get(key)) for spec in specs} - {"None"}) > 1]
+    return found
 
 
 def result_labels(runs: Sequence[SavedRun]) -> dict[str, str]:

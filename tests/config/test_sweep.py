@@ -16,6 +16,7 @@ from tests.internals import Arguments, Catalogue, compose_sweep
 
 CATALOGUE = Catalogue()
 NEEDED = {
+    "cache=kvpress": ["cache.press._target_=kvpress.KnormPress"],
     "model=server": ["model.url=http://127.0.0.1:8000/v1", "model.name=small"],
     "template=fastchat": ["template.name=llama-2"],
     "template=jinja": ["template.path=chat.jinja"],

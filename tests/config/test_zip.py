@@ -4,6 +4,7 @@ import pytest
 
 import harness
 from harness import InputError
+from harness.analysis.labels import run_labels
 from tests.config.test_sweep import cells
 from tests.driving import manifest, run_folder
 from tests.internals import Catalogue
@@ -101,3 +102,10 @@ def test_zipped_runs_are_those_of_the_crossed_sweep(run, tmp_path):
     assert "zip" not in (run_folder(zipped) / "config.yaml").read_text()
     changes = ["cache.budget=32,16", "cache.sinks=2,1", ZIP, f"out={tmp_path / 'again'}"]
     assert ids(harness.rerun(zipped.path, changes)) == [full, last, first]
+
+
+@pytest.mark.usefixtures("no_table_files", "unrendered_charts")
+def test_a_label_names_what_changes_along_with_the_cache(run):
+    sweep = ("cache=full,sink,window", "cache.budget=8,16,32", "zip=[cache,cache.budget]")
+    results = run("prompts.message=Hi", "sampling.max_new_tokens=1", *sweep)
+    assert run_labels([saved.manifest for saved in results.runs]) == ["full", "sink budget=16", "window budget=32"]
