@@ -73,14 +73,17 @@ def _most_held(run: SavedRun) -> int:
 
 
 def _above_the_budget(runs: Sequence[SavedRun]) -> Iterator[str]:
-    above = [run for run in runs if _most_held(run) > (run.spec.budget or math.inf)]
+    # Where all grow by their interval, that favours none of them.
+    all_grow = all(run.spec.interval for run in runs if can_evict(run))
+    limits = {run: (run.spec.budget or math.inf) + (run.spec.interval or 0) * all_grow for run in runs}
+    above = [run for run in runs if _most_held(run) > limits[run]]
     if not above:
         return
     caches = listed(list(dict.fromkeys(run.manifest.method for run in above)))
     caveat = f"{caches} held up to {max(map(_most_held, above)):,} tokens, which is more than the budget."
     reasons = (
         "A periodic cache grows by cache.interval before it compresses again."
-        if run.spec.schedule == "periodic" and not _reads_past_budget(run)
+        if run.spec.interval and not _reads_past_budget(run)
         else "Such a cache reads a prompt whole before it compresses."
         for run in above
     )

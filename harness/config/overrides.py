@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hydra.core.override_parser.types import IntervalSweep, Override, Transformer
+from hydra.core.override_parser.types import Glob, IntervalSweep, Override, Transformer
 from hydra.errors import HydraException
 
 from harness.config.hydra_bridge import MOST_CELLS, Catalogue
@@ -163,6 +163,9 @@ def _values(override: Override, searching: bool) -> list[Any]:
                 "or search with hydra/sweeper=optuna."
             )
         return [value.start, value.end]
+    if isinstance(value, Glob) and override.key_or_group == "cache" and "kvpress" not in value.include:
+        # It is no method by itself, and needs a press and an extra.
+        return [option for option in override.sweep_iterator(_plain) if option != "kvpress"]
     if not override.is_range_sweep():
         return list(override.sweep_iterator(_plain))
     span: Any = value

@@ -80,7 +80,12 @@ class RunSpec(Settings):
 
     @property
     def threshold(self) -> float | None:
-        return self.by_key.get("cache.threshold")
+        """Beside a budget or a ratio, a key of this name is a user's own."""
+        return self.by_key.get("cache.threshold") if self.budget is None and self.ratio is None else None
+
+    @property
+    def interval(self) -> int | None:
+        return self.by_key.get("cache.interval") if self.schedule == "periodic" else None
 
     @property
     def bits(self) -> int | None:

@@ -128,6 +128,16 @@ def test_settings_that_cannot_apply_are_refused(run, settings, message):
         run(*settings.split())
 
 
+@pytest.mark.parametrize(("caches", "is_warned"), [("keydiff,rkv", False), ("window,rkv", True)])
+def test_growing_past_the_budget_is_a_caveat_only_beside_a_cache_that_does_not(run, tmp_path, caches, is_warned):
+    prompts = f"prompts.path={write_prompts(tmp_path / 'p.jsonl', ['Hello'])}"
+    schedules = ["cache.schedule=periodic"] * (not is_warned)
+    results = run(
+        prompts, *LONG_ANSWERS[:2], "template=raw", f"cache={caches}", "cache.budget=12", *schedules, "cache.interval=4"
+    )
+    assert any("A periodic cache grows" in caveat for caveat in results.caveats) == is_warned
+
+
 def test_the_example_is_short_and_is_the_one_in_the_docs():
     source = EXAMPLE.read_text()
     assert len(source.splitlines()) < 30

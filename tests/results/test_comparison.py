@@ -87,7 +87,7 @@ def test_the_figures_equal_a_naive_computation(run, conversation):
 
 def test_a_budget_longer_than_the_stream_tells_nothing(run, capsys):
     comparison = run("cache=glob(*)", *TALK, *COMPARED, "cache.budget=500", "prompts.limit=2").comparison
-    assert len(comparison) == 12
+    assert len(comparison) == 13
     assert comparison[["top1_agreement", "same_response", "tells_nothing"]].eq(1).all(axis=None)
     assert (comparison["kl"] < 1e-9).all()
     assert comparison.set_index("cache").loc[["sink", "window"], ["kl", "kl_high", "nll_delta"]].eq(0).all(axis=None)

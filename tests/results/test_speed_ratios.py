@@ -157,7 +157,7 @@ def test_both_caches_decode_the_baseline_s_tokens_in_turns_at_the_run_s_batch_si
 
 def test_every_strategy_and_quantised_cache_gets_a_ratio(run, clock):
     sweep = (*TIMED, "prompts.limit=1", "sampling.max_new_tokens=4", "sampling.min_new_tokens=4")
-    for caches, count in ((["cache=glob(*)"], 12), (["cache=full,sink", "cache.bits=null,4"], 3)):
+    for caches, count in ((["cache=glob(*)"], 13), (["cache=full,sink", "cache.bits=null,4"], 3)):
         assert run(*caches, *sweep).comparison["decode_speed_ratio"].tolist() == pytest.approx([1] * count)
 
 
