@@ -299,6 +299,8 @@ def _draw_side_by_side(results: Results, panels: Sequence[tuple[_Plan, str, list
         _set_vertical_axis(axes, plan)
         if axes.get_yscale() == "linear" and not plan.breakdown.measure.is_metric:
             axes.set_ylim(0, 1.05 * axes.get_ylim()[1])  # so that a gain is seen in proportion
+            if plan.breakdown.measure.show is formats.count:
+                axes.locator_params(axis="y", integer=True)
     add_legend(figure)
 
 
