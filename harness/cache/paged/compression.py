@@ -23,8 +23,9 @@ from harness.errors import InputError
 
 # Ada-KV's safeguard: the share of its budget that a head keeps, however low its scores are.
 _SAFE_SHARE = 0.2
-# Of each head, over the layers that a GPU scores at once. On a CPU, one layer at a time stays in the processor's cache.
+# Over the layers that are scored at once. A CPU is faster with fewer, which stay in the processor's cache.
 _JOINED_TOKENS = 8192
+_JOINED_TOKENS_ON_CPU = 4096
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,8 @@ def _scored(strategy: Evicting, prompts: Iterable[HeldPrompt]) -> Iterator[tuple
     can_join = strategy._scores_heads_apart and not strategy._runs_user_code()
     for (_, width), alike in itertools.groupby(prompts, key=lambda prompt: (prompt._spec, prompt.positions.shape[1])):
         for first in alike:
-            count = _JOINED_TOKENS // width if can_join and first.positions.device.type != "cpu" else 0
+            most = _JOINED_TOKENS_ON_CPU if first.positions.device.type == "cpu" else _JOINED_TOKENS
+            count = most // width if can_join else 0
             others = list(itertools.islice(alike, max(0, count - 1)))  # noqa: B031
             scores = (first.joined(others) if others else first).scored_by(strategy)
             yield from zip((first, *others), scores.split(len(first.counts)), strict=True)

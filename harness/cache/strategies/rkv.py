@@ -80,22 +80,24 @@ def _newest_similar(keys: "Tensor") -> "Tensor":
     heads, tokens, _ = keys.shape
     places = torch.arange(tokens, device=keys.device).expand(heads, -1)
     if keys.device.type != "cpu":  # there, waiting for a count would cost more than the products that it saves
-        return _search(keys, places, first=0)
-    found = _search(keys, places, first=max(0, tokens - _NEWEST))
-    is_open = found == 0
-    others = is_open.argsort(dim=1, descending=True)[:, : int(is_open.sum(dim=1).max())]
-    return found.scatter_(1, others, _search(keys, others, first=0))
+        return _search(keys, places, keys, first=0)
+    found = _search(keys, places, keys, first=max(0, tokens - _NEWEST))
+    for head, of_head in zip(keys.split(1), found.split(1), strict=True):
+        _, others = (of_head == 0).nonzero(as_tuple=True)
+        if len(others):
+            of_head[:, others] = _search(head[:, others], others[None], head, first=0)
+    return found
 
 
-def _search(keys: "Tensor", places: "Tensor", first: int) -> "Tensor":
-    """Looks from `first` on for the keys that are like those at `places` [heads, count]."""
+def _search(sought: "Tensor", places: "Tensor", keys: "Tensor", first: int) -> "Tensor":
+    """Looks from `first` on for the keys that are like those `sought`, which lie at `places` [heads, count]."""
     import torch
 
     candidates = torch.arange(first, keys.shape[1], dtype=keys.dtype, device=keys.device)
+    tile = max(1, _COSINES // (len(keys) * len(candidates)))
     found = []
-    for tile in places.split(max(1, _COSINES // (len(keys) * len(candidates))), dim=1):
-        cosines = _taken(keys, tile) @ keys[:, first:].mT
-        itself = tile[..., None] - first
+    for some, itself in zip(sought.split(tile, dim=1), (places[..., None] - first).split(tile, dim=1), strict=True):
+        cosines = some @ keys[:, first:].mT
         cosines.scatter_add_(2, itself.clamp(min=0), -(itself >= 0).to(keys.dtype))  # a key's cosine with itself
         found.append(cosines.gt_(_SIMILAR).mul_(candidates).amax(dim=2))
     return torch.cat(found, dim=1).long()

@@ -4,7 +4,7 @@ The probe checks the decoder at each load.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -17,7 +17,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from harness.cache.constants import HIDDEN_STATES, LAST_ATTENTION, NEVER, TOTAL_ATTENTION
+from harness.cache.constants import HIDDEN_STATES, LAST_ATTENTION, NEVER, QUERIES, TOTAL_ATTENTION
 from harness.cache.layers import LayerSpec
 from harness.cache.paged.attention import AttentionKernel, Visibility
 from harness.cache.paged.batch import DecodePlan
@@ -271,8 +271,7 @@ class FusedDecoder:
         buffers = _Buffers(hidden, cos, sin, empty(*hidden.shape), (gates, gated), (queries, keys, values, out))
         plan = self._whole_step(forward_pass)
         if plan:
-            attention, addresses = NativeDecode(plan).all_layers()
-            decode_layers(self._weights[0], attention, (self._addresses, addresses), tuple(buffers), threads())
+            self._decode_layers(plan, buffers, dict(forward_pass.logged))
             hidden = hidden[list(wanted)]
         else:
             hidden = self._layer_by_layer(forward_pass, buffers, list(wanted))
@@ -285,10 +284,21 @@ class FusedDecoder:
     def _whole_step(self, forward_pass: ForwardPass) -> DecodePlan | None:
         """The pass's plan, if one call of a kernel can carry it out."""
         plan, *others = forward_pass.plans
-        if others or not isinstance(plan, DecodePlan) or forward_pass.logged or forward_pass.sums_moments:
+        if others or not isinstance(plan, DecodePlan) or forward_pass.sums_moments:
             return None
         are_layers_alike = self._is_uniform and plan.pool.layers.rotates_alike
         return plan if are_layers_alike and isinstance(forward_pass.kernel, NativeAttention) else None
+
+    def _decode_layers(self, plan: DecodePlan, buffers: _Buffers, logged: Mapping[str, dict[int, Tensor]]) -> None:
+        attention, addresses = NativeDecode(plan).all_layers()
+        sources = {QUERIES: buffers.by_head[0], HIDDEN_STATES: buffers.spare}
+        logs = {kind: empty(len(self._weights), source.size * (kind in logged)) for kind, source in sources.items()}
+        places = (self._addresses, addresses)
+        decode_layers(
+            self._weights[0], attention, places, tuple(buffers), (logs[QUERIES], logs[HIDDEN_STATES]), threads()
+        )
+        for kind, by_layer in logged.items():
+            by_layer.update(enumerate(torch.from_numpy(logs[kind]).view(-1, *sources[kind].shape)))
 
     def _layer_by_layer(self, forward_pass: ForwardPass, buffers: _Buffers, wanted: list[int]) -> Floats:
         """Returns the hidden states of the wanted tokens."""

@@ -19,10 +19,18 @@ Norm = tuple[Floats, float]  # its weight and epsilon
 
 
 @kernel()
-def decode_layers(weights: Any, attention: Any, addresses: tuple[Int64s, Int64s], buffers: Any, threads: int) -> None:
+def decode_layers(
+    weights: Any,
+    attention: Any,
+    addresses: tuple[Int64s, Int64s],
+    buffers: Any,
+    logs: tuple[Floats, Floats],
+    threads: int,
+) -> None:
     """Takes a token of each row through all the layers. A call from Python for each would add a tenth to a step.
 
     `weights` and the cache's arrays in `attention` are the first layer's, and `addresses` have a row for each layer.
+    The `logs` take each layer's queries and hidden states as [layers, numbers], unless they are empty.
     """
     step, scales, windows, stored, shift = attention
     hidden, cos, sin, spare, inner, by_head = buffers
@@ -32,9 +40,17 @@ def decode_layers(weights: Any, attention: Any, addresses: tuple[Int64s, Int64s]
     for layer in range(len(scales)):
         before, after = at_addresses(weights, addresses[0][layer])
         before_attention(before[0], before[1], hidden, cos, sin, spare, states, threads)
+        _copy(queries.reshape(-1), logs[0][layer])
+        _copy(spare.reshape(-1), logs[1][layer])
         attention_layer = (layer, scales[layer], windows[layer], *at_addresses(stored, addresses[1][layer]), *shift)
         attend_tokens(step, attention_layer, by_head, threads)
         after_attention(after[0], after[1], hidden, out.reshape(rows, -1), spare, inner, threads)
+
+
+@kernel()
+def _copy(source: Floats, target: Floats) -> None:
+    for index in range(len(target)):
+        target[index] = source[index]
 
 
 @kernel()
