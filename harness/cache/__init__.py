@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from harness.cache.constants import GROUP, UNBOUNDED
 from harness.cache.registry import STRATEGIES, find_strategy
-from harness.cache.strategies.base import BatchScored, PromptScored, Reads, Retention, Scored, Strategy
+from harness.cache.retention import Reads, Retention
+from harness.cache.strategies.base import BatchScored, PromptScored, Scored, Strategy
 from harness.cache.strategies.full import Full
 from harness.cache.strategies.h2o import H2O
 from harness.cache.strategies.random import Random

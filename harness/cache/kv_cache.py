@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.cache.constants import UNBOUNDED
-from harness.cache.strategies.base import Retention
+from harness.cache.retention import Retention
 from harness.records import FIRST_SHOWN, PromptSpan
 
 _BINS = 120

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from harness.cache.constants import HIDDEN_STATES, QUERIES, UNBOUNDED
-from harness.cache.strategies.base import Reads, Retention
+from harness.cache.retention import Reads, Retention
 from harness.records import PromptSpan
 
 

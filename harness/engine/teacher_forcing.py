@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 
 from harness.cache import Retention
 from harness.cache.kv_cache import Cache
-from harness.cache.strategies.base import prefill_kind, shared_retention
+from harness.cache.retention import prefill_kind, shared_retention
 from harness.devices import release, upload
 from harness.engine.backends.base import Backend, Feed
 from harness.engine.backends.recompute import RecomputedCache

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.cache import Strategy
-from harness.cache.strategies.base import prefill_kind
+from harness.cache.retention import prefill_kind
 from harness.files.text import text_sha256
 from harness.files.user_code import is_user_code
 from harness.files.user_sources import Code

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 
 import harness
-from harness.cache.strategies.base import shared_retention
+from harness.cache.retention import shared_retention
 from harness.config.compose import Arguments, compose_sweep
 from harness.engine.detokenizer import ResponseText
 from harness.engine.draws import random_stream

@@ -9,8 +9,8 @@ from transformers import DynamicCache
 
 from harness import InputError
 from harness.cache import H2O, RKV, UNBOUNDED, KeyDiff, KNorm, PromptScored, Reads, Scored, Sink, SnapKV, Wrapped
+from harness.cache.retention import shared_retention
 from harness.cache.strategies import rkv
-from harness.cache.strategies.base import shared_retention
 from harness.engine.backends.graphs import DecodeGraphs
 from harness.records import PromptSpan
 from tests.cache.test_schedules import IDS, assert_close, backend, model, new_cache

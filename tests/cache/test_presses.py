@@ -20,7 +20,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 import harness
 from harness.analysis.baselines import Pair
 from harness.analysis.breakdown import swept_dimensions
-from harness.cache.strategies.base import shared_retention
+from harness.cache.retention import shared_retention
 from harness.cache.strategies.keydiff import KeyDiff
 from harness.cache.strategies.kvpress import KVPress
 from harness.cli import main

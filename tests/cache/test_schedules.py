@@ -25,7 +25,7 @@ from harness.cache import (
     SnapKV,
 )
 from harness.cache.layers import LayerGroup
-from harness.cache.strategies.base import shared_retention
+from harness.cache.retention import shared_retention
 from harness.engine.backends.base import Feed
 from harness.records import PromptSpan
 from tests.cache.naive_schedules import NaiveSchedules

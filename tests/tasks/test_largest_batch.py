@@ -10,7 +10,7 @@ import harness
 from harness import InputError
 from harness.engine.jobs import ForcedGeneration
 from harness.engine.loop import Engine
-from harness.providers.local import speed as interleaving
+from harness.providers.local import interleaving
 from harness.views.tables import speed_display
 from tests.internals import headline
 

@@ -8,7 +8,7 @@ import torch
 
 import harness
 from harness import InputError
-from harness.providers.local import speed as interleaving
+from harness.providers.local import interleaving
 from harness.views.tables import speed_display
 from tests.driving import edit_journal, run_folder
 from tests.internals import headline

@@ -14,7 +14,7 @@ from harness.cache.constants import NEVER, TOTAL_ATTENTION, UNBOUNDED
 from harness.cache.layers import LayerSpec
 from harness.cache.paged.batch import DecodePlan, round_up
 from harness.cache.paged.pool import PAGE, Contents
-from harness.cache.strategies.base import Retention
+from harness.cache.retention import Retention
 from harness.devices import Integers
 
 FLASH_TAKES_NO_MASK = "FlashAttention 2 takes no mask, and an evicting cache needs one"

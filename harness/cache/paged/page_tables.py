@@ -16,8 +16,9 @@ from harness.cache.kv_cache import Cache, Compression
 from harness.cache.paged.allocator import PageTable, make_writable, own_pages
 from harness.cache.paged.pool import PAGE, POSITIONS, SCRATCH_SLOT, KVPool, pages_for, slots_in_pool
 from harness.cache.paged.token_log import TokenLog
+from harness.cache.retention import Retention
 from harness.cache.schedule import Point, coming_points
-from harness.cache.strategies.base import ONCE_A_PROMPT, Retention
+from harness.cache.strategies.base import ONCE_A_PROMPT
 from harness.devices import Integers, upload
 from harness.errors import InputError
 

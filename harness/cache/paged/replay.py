@@ -10,8 +10,8 @@ from torch import Tensor
 from harness.cache.constants import UNSCORED_SINKS
 from harness.cache.paged.page_tables import PagedCache
 from harness.cache.paged.view import GroupView
+from harness.cache.retention import Reads, Retention
 from harness.cache.schedule import Point
-from harness.cache.strategies.base import Reads, Retention
 from harness.errors import InputError
 from harness.records import PromptSpan
 

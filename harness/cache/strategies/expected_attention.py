@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field
 
 from harness.cache.constants import UNSCORED_SINKS
-from harness.cache.strategies.base import PromptScored, Reads
+from harness.cache.retention import Reads
+from harness.cache.strategies.base import PromptScored
 
 if TYPE_CHECKING:
     from torch import Tensor

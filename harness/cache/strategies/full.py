@@ -1,6 +1,7 @@
 """`cache=full`."""
 
-from harness.cache.strategies.base import Retention, Stored
+from harness.cache.retention import Retention
+from harness.cache.strategies.base import Stored
 
 
 class Full(Stored):

@@ -11,7 +11,8 @@ from pydantic import Field, ValidationInfo, field_validator
 from harness.cache.constants import UNBOUNDED
 from harness.cache.presses.building import classes_in, is_kind_of, require_kvpress
 from harness.cache.presses.needs import Needs
-from harness.cache.strategies.base import BY_LAYER, PromptScored, Reads
+from harness.cache.retention import Reads
+from harness.cache.strategies.base import BY_LAYER, PromptScored
 from harness.schema import Count, Key
 
 if TYPE_CHECKING:

@@ -1,6 +1,7 @@
 """`cache=recompute`."""
 
-from harness.cache.strategies.base import DEFAULT_BUDGET, Retention, Strategy
+from harness.cache.retention import Retention
+from harness.cache.strategies.base import DEFAULT_BUDGET, Strategy
 from harness.schema import Tokens
 
 

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import Field, model_validator
 
-from harness.cache.strategies.base import PromptScored, Reads, Schedule
+from harness.cache.retention import Reads
+from harness.cache.strategies.base import PromptScored, Schedule
 from harness.cache.strategies.snapkv import Pooling
 from harness.schema import Tokens
 

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from harness.cache.strategies.base import PromptScored, Reads, Schedule
+from harness.cache.retention import Reads
+from harness.cache.strategies.base import PromptScored, Schedule
 from harness.schema import Positive, Tokens
 
 if TYPE_CHECKING:

@@ -8,7 +8,8 @@ from typing import NamedTuple, Self
 from harness.cache import GROUP, Full, KVzip, Reads, Retention
 from harness.cache.constants import QUERY_TILE, UNBOUNDED
 from harness.cache.paged.replay import REPLAY_CHUNK
-from harness.cache.strategies.base import Evicting, shared_retention
+from harness.cache.retention import shared_retention
+from harness.cache.strategies.base import Evicting
 from harness.engine.loaded_model import LoadedModel
 from harness.engine.models.checkpoint import Checkpoint
 from harness.files.user_code import is_user_code

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Generic, TypeVar
 
 from harness.cache import GROUP
-from harness.cache.strategies.base import prefill_kind
+from harness.cache.retention import prefill_kind
 from harness.engine.rounding import HEAD_BLOCK
 from harness.engine.teacher_forcing import CHUNK, PROMPT_CHUNK, TOKENS_IN_FLOAT64, takes_prefill
 from harness.providers.local.cache_sizes import FLOAT_BYTES, Extent, Load, Sizes

@@ -7,7 +7,7 @@ from functools import partial
 
 from harness.analysis.baselines import Pair
 from harness.cache import GROUP, Full, Recompute, Retention, Strategy
-from harness.cache.strategies.base import shared_retention
+from harness.cache.retention import shared_retention
 from harness.contention import foreign_gpu_bytes
 from harness.devices import is_out_of_memory, release
 from harness.engine.backends.base import Backend

@@ -15,7 +15,7 @@ import torch
 from harness.analysis.baselines import Pair
 from harness.cache import UNBOUNDED
 from harness.cache.kv_cache import Cache
-from harness.cache.strategies.base import Retention
+from harness.cache.retention import Retention
 from harness.engine.jobs import Job, Prefill
 from harness.engine.loaded_model import LoadedModel
 from harness.engine.teacher_forcing import ForcedConversation, Side, teacher_force

@@ -14,6 +14,7 @@ from harness.errors import InputError
 from harness.prompts.templates.template import PLAIN_TEMPLATES
 from harness.providers.local.driver import EngineDriver, engine_driver
 from harness.providers.local.group_runner import GroupRunner
+from harness.providers.local.interleaving import InterleavedRunner
 from harness.providers.local.memory import BatchLimits
 from harness.providers.local.resolution import (
     check_added_tokens,
@@ -23,7 +24,6 @@ from harness.providers.local.resolution import (
     with_schedule,
     with_template,
 )
-from harness.providers.local.speed import InterleavedRunner
 from harness.runner.cells import Cell
 from harness.runner.driver import Driver
 from harness.runner.folder_constraints import FolderConstraints
