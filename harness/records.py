@@ -12,6 +12,7 @@ from harness.content import Text, TokenIds, read_when_asked
 from harness.reasoning import ResponseParts, split_at_tags
 
 FinishReason = Literal["eos", "stop", "length", "overflow", "error", "content_filter"]
+CUT_SHORT = ("length", "overflow")  # by the answer's own limit, or by the model's context
 # The prompt id of `prompts.message` and of a chat, which therefore make the same random draws.
 MESSAGE_ID = "message"
 # Where random numbers are drawn: by numpy on the host, by a hash on the model's device, or by a server.
@@ -311,8 +312,14 @@ class TurnRecord:
 
     @property
     def is_answered(self) -> bool:
-        """False for a turn that overflowed the context or failed, which has no answer to judge."""
-        return self.finish_reason not in ("overflow", "error")
+        """False for a turn that failed, or that the context left no room to answer."""
+        if self.finish_reason == "overflow":
+            return bool(self.response_length or self.response)
+        return self.finish_reason != "error"
+
+    @property
+    def is_cut_short(self) -> bool:
+        return self.is_answered and self.finish_reason in CUT_SHORT
 
 
 @dataclass(frozen=True)

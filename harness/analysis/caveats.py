@@ -124,12 +124,15 @@ def _of_the_turns(run: SavedRun) -> Iterator[str]:
         yield f"its status is {run.manifest.status}, so its figures cover only {len(turns)} turns."
     elif not is_finished(run):
         yield f"its journal {state_of(run)}, so its figures cover only those. `resume` makes the rest again."
-    overflows = sum(turn.finish_reason == "overflow" for turn in run.task.evaluated_turns(turns))
-    if overflows:
+    overflows = [turn for turn in run.task.evaluated_turns(turns) if turn.finish_reason == "overflow"]
+    cut = sum(turn.is_cut_short for turn in overflows)
+    if len(overflows) > cut:
         yield (
-            f"{overflows} of {len(turns)} turns overflowed the context. "
+            f"{len(overflows) - cut} of {len(turns)} turns overflowed the context. "
             "Its figures cover only what came before, so they do not compare with a run that went on."
         )
+    if cut:
+        yield f"in {cut} of {len(turns)} turns the answer ran into the context, and counts as one that was cut short."
     dropped = max((turn.dropped_turns for turn in turns), default=0)
     if dropped:
         yield f"up to {dropped} earlier turns were dropped to fit the context."

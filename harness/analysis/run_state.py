@@ -40,7 +40,7 @@ def state_of(run: SavedRun) -> str:
 
 
 def completed_share(runs: Sequence[SavedRun]) -> float:
-    """The share of their turns that neither overflowed nor failed."""
+    """The share of their turns that have an answer, even one that was cut short."""
     turns = [turn for run in runs for turn in run.turns]
     return sum(turn.is_answered for turn in turns) / max(1, len(turns))
 
@@ -52,7 +52,7 @@ def completed_turns(runs: Sequence[SavedRun]) -> str:
 
 
 def unanswered_turns(run: SavedRun) -> list[TurnRecord]:
-    """The turns that overflowed or failed, and that its figures therefore lack."""
+    """The turns that failed or did not fit the context, and that its figures therefore lack."""
     return [turn for turn in run.task.evaluated_turns(run.turns) if not turn.is_answered]
 
 

@@ -187,7 +187,7 @@ def _marking(run: SavedRun) -> Measuring[Mark]:
             response = turn.parts.final_response
             return Mark(response.strip() or None, found_share(response, turn.references, turn.category) == 1, "text")
         response = continued(turn.answer_prefix, turn.parts.final_response)
-        return mark(response, turn.references, turn.prompt, is_cut=turn.finish_reason == "length")
+        return mark(response, turn.references, turn.prompt, is_cut=turn.is_cut_short)
 
     answered = [index for index, turn in enumerate(run.turns) if turn.is_answered]
     markable = [index for index in answered if run.task.marks_answers or run.turns[index].references]
@@ -195,7 +195,7 @@ def _marking(run: SavedRun) -> Measuring[Mark]:
 
 
 def _answers_of(run: SavedRun, marks: Mapping[int, Mark]) -> dict[int, Answer]:
-    """By their turn's index. A turn that overflowed or failed has no answer."""
+    """By their turn's index. A turn that failed, or whose prompt did not fit, has no answer."""
     answers = {}
     for indices in _samples_of(run):
         ids = [run.turns[index].response_ids for index in indices]

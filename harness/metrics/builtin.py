@@ -25,6 +25,7 @@ from harness.metrics.parsing import (
     spaced,
     squad_words,
 )
+from harness.records import CUT_SHORT
 
 _REPEATED_NGRAM = 4  # tokens
 _ROWS_AT_ONCE = 1024
@@ -65,7 +66,7 @@ def length(answer: Answer) -> int:
 
 
 def is_truncated(answer: Answer) -> bool:
-    return answer.finish_reason == "length"
+    return answer.finish_reason in CUT_SHORT
 
 
 def repetition(answer: Answer) -> float:

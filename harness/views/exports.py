@@ -13,7 +13,7 @@ from pathlib import Path, PurePath
 
 from harness.analysis.labels import held_fixed
 from harness.analysis.results import Results
-from harness.analysis.run_state import state_of, unanswered_turns
+from harness.analysis.run_state import state_of
 from harness.errors import InputError, named_place, require_extra, writing
 from harness.files.text import text_sha256
 from harness.files.writing import write_text
@@ -122,7 +122,7 @@ def _answer_files(results: Results, note: Note) -> dict[str, str]:
         if run not in results.answering_runs:
             note(f"Warning: {label} is left out, since its task is {run.task.kind}.")
             continue
-        cut = len(unanswered_turns(run))
+        cut = sum(turn.finish_reason in ("overflow", "error") for turn in run.turns)
         if cut:
             note(f"Warning: {label}: {cut} turns overflowed the context, and the judge will see them empty or cut.")
         model_id = _model_id(run, label)

@@ -174,9 +174,10 @@ def test_each_prompt_is_shown_with_its_history_and_its_reference(tiny_folder, tm
 def test_an_overflowed_turn_and_an_unfinished_run_are_not_judged(folder, server, keys, capsys):
     full, sink, _ = harness.load(folder).runs
     turns = read_lines(full.path / "journal.jsonl")
-    write_lines(full.path / "journal.jsonl", [turns[0] | {"finish_reason": "overflow"}, *turns[1:]])
+    unanswered = {"finish_reason": "overflow", "response": "", "response_ids": []}
+    write_lines(full.path / "journal.jsonl", [turns[0] | unanswered, *turns[1:]])
     write_lines(sink.path / "journal.jsonl", read_lines(sink.path / "journal.jsonl")[:5])
     results = harness.judge(folder, keys, mode="pairwise")
     assert "sink is not judged (stopped after 5 of 16 turns)" in capsys.readouterr().err
     assert len(server.requests) == 30
-    assert "leaves out 1 turn, since an answer overflowed the context or failed" in " ".join(results.caveats)
+    assert "leaves out 1 turn, since a prompt overflowed the context or an answer failed" in " ".join(results.caveats)

@@ -47,8 +47,10 @@ class Sweep:
             for turn in turns:
                 number = int(turn["prompt_id"])
                 turn["response"] = "7" if number in right else "8"
-                turn["finish_reason"] = "overflow" if number in overflows else "eos"
+                turn["finish_reason"] = "eos"
                 turn["parsed"] = None
+                if number in overflows:
+                    turn.update(finish_reason="overflow", response="", response_ids=[])
 
         edit_journal(self.folders[cache], change)
 

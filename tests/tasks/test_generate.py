@@ -268,6 +268,31 @@ class TestOverflow:
         first = short("sampling.max_new_tokens=200", "sampling.min_new_tokens=200").turns.iloc[0]
         assert (first["finish_reason"], first["context_tokens"] + first["response_tokens"]) == ("overflow", 150)
 
+    def test_an_answer_that_the_context_cuts_counts_as_one_that_its_limit_cuts(self, short, tmp_path):
+        records = (
+            {"id": "fits", "prompt": "Add", "reference": "7"},
+            {"id": "long", "prompt": "a " * 200, "reference": "7"},
+        )
+        common = (f"prompts.path={write_prompts(tmp_path / 'sums.jsonl', *records)}", "prompts.conversation=separate")
+
+        def answering(tokens):
+            return short(*common, f"sampling.max_new_tokens={tokens}", f"sampling.min_new_tokens={tokens}")
+
+        by_context = answering(200)
+        by_limit = answering(by_context.turns["response_tokens"].iloc[0])
+        assert by_context.turns["finish_reason"].tolist() == ["overflow", "overflow"]
+        assert by_limit.turns["finish_reason"].tolist() == ["length", "overflow"]
+        figures = [one.metrics.set_index("metric")[["mean", "turns"]] for one in (by_context, by_limit)]
+        assert figures[0].equals(figures[1])
+        assert figures[0].loc["truncated"].tolist() == [1, 1]
+        assert figures[0].loc["accuracy", "turns"] == 1
+        assert "in 1 of 2 turns the answer ran into the context" in " ".join(by_context.caveats)
+
+    def test_no_renumbering_cache_is_offered_under_a_schedule_that_rules_it_out(self, short, capsys):
+        short("cache=sink", "cache.budget=32", "cache.schedule=periodic", "cache.interval=8")
+        warning = " ".join(capsys.readouterr().err.split())
+        assert ("recorded as overflow" in warning, "renumbers" in warning) == (True, False)
+
     def test_truncate_drops_the_oldest_whole_turns(self, short):
         results = short("runner.on_overflow=truncate", "template.system=Brief")
         turns = journal(results)

@@ -29,7 +29,7 @@ _QUOTED_CHARACTERS = 20  # before the verdict
 _SENTENCE_END = re.compile(r"\n|[.!?]\s")
 _BEFORE_A_FORM = r"""(?:["'`\u201c\u2018]|:\s+)"""
 
-_UNANSWERED = "an answer overflowed the context or failed"
+_UNANSWERED = "a prompt overflowed the context or an answer failed"
 _TOO_DEEP = "MT-Bench's prompts show two turns at most. A judge.rubric can show more"
 _UNMATCHED = "the baseline was not asked the same question"
 

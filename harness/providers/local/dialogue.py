@@ -119,9 +119,11 @@ class TurnRules:
             choices = shorter if truncates else f"{shorter}, or runner.on_overflow=truncate"
             return f"The choices: {choices}."
         choices = shorter if truncates else "runner.on_overflow=truncate, cut_middle or continue"
+        if self.spec.cache.retention().schedule != "every_token":  # no cache can renumber under another
+            return f"The choices: {choices}."
         return (
-            f"The choices: {choices}, "
-            "or a cache that renumbers (sink, window, recompute) with a budget inside the context."
+            f"The choices: {choices}, or a cache that renumbers, with a budget inside the context: "
+            "recompute, or sink or window under cache.schedule=every_token."
         )
 
     def foreign_stop_tokens(self) -> str | None:

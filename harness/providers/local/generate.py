@@ -163,7 +163,8 @@ class GenerateDriver(EngineDriver):
         if job.finish_reason == "overflow":
             hooks.note(
                 f"Warning: with cache={self.spec.cache.name}, a conversation passes the model's context of "
-                f"{self._rules.longest} tokens and is recorded as overflow. {self._rules.overflow_choices()}"
+                f"{self._rules.longest} tokens and is recorded as overflow. "
+                f"An answer that had begun counts as cut short. {self._rules.overflow_choices()}"
             )
 
 

@@ -118,7 +118,8 @@ class ScoreDriver(EngineDriver):
             hooks.note(
                 f"Warning: with cache={self.spec.cache.name}, scoring stops at the model's context of "
                 f"{self.context} tokens and is recorded as overflow. The choices: runner.on_overflow=continue, "
-                "or a cache that renumbers (sink, window, recompute) with a budget inside the context."
+                "or a cache that renumbers, with a budget inside the context: "
+                "recompute, or sink or window under cache.schedule=every_token."
             )
             return ids[: self.context], "overflow"
         if len(ids) > most:
