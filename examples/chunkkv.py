@@ -16,9 +16,16 @@ class ChunkKV(PromptScored):
         return prompt.scores_of(self.inner)
 
     def choose_tokens(self, prompt: HeldPrompt, scores: Tensor) -> Tensor:
-        held = scores.shape[1]  # all heads keep the same tokens, so none has an empty place
+        held = scores.shape[1]  # all heads keep equally many tokens, so none has an empty place
+        share = prompt.budget / held if self.ratio is None else (1 - self.ratio) * (prompt.tokens / held)
+        # A method protects a token by an infinite score, with which chunks could not be ranked.
+        scores = scores.nan_to_num(posinf=float(scores.nan_to_num(posinf=0).max()) + 1)
+        if held < self.chunk:
+            return _best(scores, share)
         means = torch.stack([chunk.mean() for chunk in scores.split(self.chunk, dim=1)])
-        wanted = prompt.budget if self.ratio is None else prompt.tokens * (1 - self.ratio)
-        count = max(1, int(len(means) * min(1, wanted / held)))
-        is_kept = torch.zeros_like(means, dtype=torch.bool).index_fill(0, means.topk(count).indices, True)
-        return is_kept.repeat_interleave(self.chunk)[:held]
+        return _best(means, share).repeat_interleave(self.chunk)[:held]
+
+
+def _best(scores: Tensor, share: float) -> Tensor:
+    count = max(1, int(scores.shape[-1] * min(1, share)))
+    return torch.zeros_like(scores, dtype=torch.bool).scatter(-1, scores.topk(count).indices, True)

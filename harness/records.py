@@ -186,7 +186,7 @@ class Measures:
     guarded_tokens: int | None
     allocated_cache_bytes: int | None = None
     compressed_cache_bytes: int | None = None
-    removed_share: float | None = None  # of the full cache's tokens, as the answer began
+    removed_share: float | None = None  # of the full cache's tokens, as the answer began or was last compressed
     compression_s: float | None = None  # that scoring and moving the prompt's tokens took
     answer_compression_s: float | None = None  # that periodic compressions added to its decode steps
     step_share_s: float | None = None  # its steps' time, with each step shared out evenly among the batch's rows

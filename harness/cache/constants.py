@@ -10,6 +10,8 @@ GROUP = 32
 QUERY_TILE = 256
 # The first tokens, which Expected Attention and KVzip keep without scoring them.
 UNSCORED_SINKS = 4
+# Ada-KV's safeguard: the share of its budget that a head keeps, however low its scores are.
+SAFE_SHARE = 0.2
 # What the paged cache can keep beside each token: the attention that it has drawn from all queries, and from the last.
 TOTAL_ATTENTION = "total_attention"
 LAST_ATTENTION = "last_attention"

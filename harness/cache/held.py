@@ -183,7 +183,10 @@ class HeldPrompt:
     def queries(self) -> Tensor:
         """The stream's last queries [heads, group, queries, dim], rotated to their positions."""
         if self._read_queries is None:
-            raise InputError("To read queries or attention, a method's `reads` must return Reads(queries=N).")
+            raise InputError(
+                "To read queries or attention, a method's `reads` must return Reads(queries=N). "
+                "For a strategy that it wraps, a field of the type Wrapped does that."
+            )
         return self._read_queries()
 
     @property
@@ -240,13 +243,7 @@ class HeldPrompt:
 
     def scores_of(self, strategy: "Evicting") -> Tensor:
         """Another strategy's scores, as [heads, tokens] in float32."""
-        return self.scored_by(strategy._as_score())
-
-    def scored_by(self, strategy: "Evicting") -> Tensor:
-        scores = strategy._score_prompt(self)
-        if strategy._runs_user_code():
-            scores = self.checked(scores, strategy.target())
-        return scores.float().expand_as(self.positions)
+        return checked_scores(strategy._as_score(), self)
 
     def checked(self, scores: object, target: str) -> Tensor:
         return check_scores(scores, target, self.positions, self.layer)
@@ -293,6 +290,13 @@ class HeldPrompt:
 
     def as_batch(self, statistics: Sequence[str]) -> HeldBatch:
         return _as_batch(self, self.tokens, self.counts, statistics)
+
+
+def checked_scores(strategy: "Evicting", prompt: HeldPrompt) -> Tensor:
+    scores = strategy._score_prompt(prompt)
+    if strategy._runs_user_code():
+        scores = prompt.checked(scores, strategy.target())
+    return scores.float().expand_as(prompt.positions)
 
 
 def check_scores(scores: object, target: str, positions: Tensor, layer: int) -> Tensor:

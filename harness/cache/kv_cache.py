@@ -53,7 +53,7 @@ class Cache(ABC):
         self.rewindable_from = UNBOUNDED
         self.prompts: Sequence[PromptSpan] = ()  # of each turn so far
         self.compressions: list[Compression] = []  # in this turn. Its forks, such as beams, add theirs too
-        self.has_flat_pyramid = False  # a compression under allocation=pyramid gave all layers the same budget
+        self.has_flat_pyramid = False  # a compression that should make a pyramid gave all layers the same budget
 
     @property
     def tokens(self) -> int:

@@ -61,7 +61,7 @@ class Retention:
     @cached_property
     def interval(self) -> int:
         """The tokens of an answer from one compression to the next, or 0 if only prompts are compressed."""
-        return self.compressor._setting("interval") if self.compressor and self.schedule == "periodic" else 0
+        return self.compressor.interval if self.compressor and self.schedule == "periodic" else 0
 
     @property
     def shares_prefill(self) -> bool:

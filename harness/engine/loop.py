@@ -202,8 +202,10 @@ class _JobStats:
         job = self._job
         ttft_s = self._ttft_s if isinstance(job, Generation) else None
         decoding_s = sum(token.step_s for token in self._tokens[1:])
-        compression = next((found for found in job.cache.compressions if not found.is_in_answer), None)
-        in_answer = [found.seconds() for found in job.cache.compressions if found.is_in_answer]
+        compressions = job.cache.compressions
+        compression = next((found for found in compressions if not found.is_in_answer), None)
+        in_answer = [found for found in compressions if found.is_in_answer]
+        latest = in_answer[-1] if in_answer else compression
         measures = Measures(
             prefill_tokens=min(job.cache.length, job.context_tokens) - self._fed_before,
             shared_prefill_tokens=job.copied_tokens,
@@ -218,9 +220,9 @@ class _JobStats:
             guarded_tokens=job.guarded_tokens,
             allocated_cache_bytes=job.allocated_bytes,
             compressed_cache_bytes=compression.size_bytes if compression else None,
-            removed_share=compression.removed_share if compression else self._removed_share,
+            removed_share=latest.removed_share if latest else self._removed_share,
             compression_s=compression.seconds() if compression else None,
-            answer_compression_s=sum(in_answer) if in_answer else None,
+            answer_compression_s=sum(found.seconds() for found in in_answer) if in_answer else None,
             step_share_s=self._step_share_s,
         )
         return Finished(job, self._tokens, measures)

@@ -104,6 +104,8 @@ def test_the_speed_ratio_holds_each_compression_as_often_as_it_comes(run, clock,
     assert results.comparison["decode_speed_ratio"][0] == pytest.approx(0.23 / (0.23 + 4 * 0.05))
     seconds = results.turns[["compression_s", "answer_compression_s"]].dropna()
     assert seconds.to_numpy().ravel().tolist() == pytest.approx([0.05, 0.1] * 4)
+    last_compressed_at = results.turns["context_tokens"][4:] + 20
+    assert results.turns["removed_share"][4:].tolist() == pytest.approx((1 - 16 / last_compressed_at).tolist())
     # It is largest just before a compression, and not at the answer's end.
     longest = results.turns["context_tokens"].max() + 23
     assert results.comparison["compressed_bytes_ratio"][0] == pytest.approx((16 + 10) / longest)

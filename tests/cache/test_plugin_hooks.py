@@ -171,16 +171,39 @@ def test_a_hook_s_wrong_result_is_named(hook, function, message):
         feed(backend(), new_cache(backend(), wrong(ratio=0.5)), IDS, 84)
 
 
-def test_a_user_s_field_may_be_called_threshold_or_interval():
-    class Own(Scored):
+def test_a_user_s_field_may_be_called_threshold():
+    class Newest(Scored):
         threshold: float = 1e9
-        interval: int = 1
 
         def score(self, held):
             return held.positions
 
-    strategies = (Own(budget=20, schedule="periodic"), Sink(budget=20, sinks=0, schedule="periodic"))
+    strategies = (Newest(budget=20, schedule="periodic"), Sink(budget=20, sinks=0, schedule="periodic"))
     assert_close(*(feed(backend(), new_cache(backend(), strategy), IDS, 7) for strategy in strategies))
+
+
+def test_a_subclass_may_give_the_interval_and_the_threshold_other_defaults():
+    class Often(Same):
+        interval: int = 3
+
+    class Strict(KeyDiff):
+        threshold: float | None = -0.2
+
+    pairs = [
+        (Often(budget=20, schedule="periodic"), KeyDiff(budget=20, schedule="periodic", interval=3)),
+        (Strict(), KeyDiff(threshold=-0.2)),
+    ]
+    for pair in pairs:
+        assert_close(*(feed(backend(), new_cache(backend(), strategy), IDS, 7) for strategy in pair))
+
+
+def test_a_user_s_threshold_that_ours_would_hide_is_refused():
+    class Knobs:
+        threshold: float = 2.0
+
+    for bases, members in (((ShortKeys, Knobs), {}), ((ShortKeys,), {"threshold": lambda self: 2.0})):
+        with pytest.raises(InputError, match=r"clashes with cache\.threshold"):
+            type("Clashing", bases, {"__module__": __name__, **members})
 
 
 class ByHiddenStates(PromptScored):

@@ -18,6 +18,7 @@ from transformers import DynamicCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import harness
+from examples.chunkkv import ChunkKV
 from harness.analysis.baselines import Pair
 from harness.analysis.breakdown import swept_dimensions
 from harness.cache.retention import shared_retention
@@ -33,7 +34,7 @@ from harness.views.charts.base import cache_colours
 from tests.cache import presses
 from tests.cache.turns import new_cache
 from tests.driving import backend_for, feed, manifest, tokens_by_turn, write_prompts
-from tests.models import VOCABULARY, encoder_tokenizer, save, tiny_encoder_decoder, tiny_model
+from tests.models import VOCABULARY, encoder_tokenizer, random_ids, save, tiny_encoder_decoder, tiny_model
 
 PAGE = (Path(__file__).parents[2] / "docs" / "kvpress.md").read_text()
 PROMPT = 150
@@ -209,14 +210,53 @@ def test_a_press_is_told_the_true_positions_and_the_ratio_that_gives_the_budget(
     assert all(call["attentions"] is None for call in first_layer)
 
 
-def test_expected_attention_looks_ahead_from_the_stream_s_end_in_a_later_turn():
+class SameExpectation(kvpress.ExpectedAttentionPress):
+    def score(self, *given):
+        return super().score(*given)
+
+
+@pytest.mark.parametrize("target", ["kvpress.ExpectedAttentionPress", f"{__name__}.SameExpectation"])
+def test_expected_attention_looks_ahead_from_the_stream_s_end_in_a_later_turn(target):
     backend = backend_for(tiny_model())
-    cache = backend.new_cache(strategy("ExpectedAttentionPress", budget=12).retention())
+    cache = backend.new_cache(KVPress(press={"_target_": target}, budget=12).retention())
     cache.prompts = [PromptSpan(0, 30), PromptSpan(40, 60)]
     shown = []
     backend._model.model.rotary_emb.register_forward_pre_hook(lambda _, given: shown.append(given[1][0].tolist()))
     feed(backend, cache, IDS[:62], 16)
     assert [positions[0] for positions in shown if len(positions) == 512] == [30, 30, 60, 60]
+
+
+@pytest.mark.parametrize("ratio", [0.25, 0.8])
+@pytest.mark.parametrize("name", ["LagKVPress", "StreamingLLMPress"])
+@torch.inference_mode()
+def test_tied_scores_are_shared_among_the_heads_as_ada_kv_shares_them(backend, name, ratio):
+    cache = prompted_cache(backend, strategy(name, ratio=ratio, allocation="heads"))
+    feed(backend, cache, IDS[: PROMPT + 1], 64)
+    model = tiny_model()
+    model.set_attn_implementation("sdpa")
+    stock = model(torch.tensor([IDS[:PROMPT]]), cache=DynamicCache()).cache
+    for layer, states, held in zip(model.model.layers, stock.layers, cache.groups[0].slot_positions(), strict=True):
+        kvpress.AdaKVPress(their_press(name, ratio)).compress(
+            layer.self_attn, None, states.keys, states.values, None, {}
+        )
+        _, heads, places = layer.self_attn.masked_key_indices
+        for head, positions in enumerate(held.tolist()):
+            assert set(range(PROMPT)) - set(positions) == set(places[heads == head].tolist())
+
+
+@pytest.mark.parametrize(
+    ("inner", "tokens", "ratio"), [("KeyDiffPress", 86, 0.2), ("KeyDiffPress", 18, 0.5), ("SnapKVPress", 85, 0.6)]
+)
+def test_the_chunkkv_example_equals_kvpress_s_at_awkward_lengths(backend, monkeypatch, inner, tokens, ratio):
+    monkeypatch.setitem(globals(), "PROMPT", tokens)
+    monkeypatch.setitem(globals(), "IDS", random_ids(tokens + 3))
+    theirs, ours = kvpress.KeyDiffPress(ratio), {"_target_": "harness.cache.KeyDiff"}
+    if inner == "SnapKVPress":
+        theirs = kvpress.SnapKVPress(ratio, window_size=30)
+        ours = {"_target_": "harness.cache.SnapKV", "window": 30, "pooling": 5, "pool": "mean"}
+    cache = prompted_cache(backend, ChunkKV(ratio=ratio, inner=ours), tokens)
+    expected, _ = their_logits(tiny_model(), kvpress.ChunkKVPress(theirs))
+    torch.testing.assert_close(feed(backend, cache, IDS, 64)[tokens:], expected, atol=1e-3, rtol=0)
 
 
 def test_the_ratio_gives_kvpress_s_count_for_any_budget():

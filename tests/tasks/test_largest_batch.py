@@ -156,3 +156,13 @@ def test_a_cpu_says_beforehand_that_it_will_take_long(cli, clock, token_bytes):
 def test_what_would_be_ignored_or_misread_is_refused(run, overrides, message):
     with pytest.raises(InputError, match=message):
         run(*overrides)
+
+
+def test_a_method_that_counts_for_itself_is_planned_by_what_it_was_seen_to_hold(run, monkeypatch):
+    planned = []
+    monkeypatch.setattr(
+        interleaving, "default_memory", lambda usable, trials: planned.extend(row for row, _ in trials) or 20_000
+    )
+    periodic = ("cache=keydiff", "cache.schedule=periodic", "cache.interval=8", "cache.threshold=2")
+    run(*MAX, *periodic, "task.lengths=[4]", "sampling.max_new_tokens=60")
+    assert [row.sizes.seen_tokens for row in planned] == [9]  # an interval and a token, of the 63 that it was fed

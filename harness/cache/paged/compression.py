@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.cache.constants import LAST_ATTENTION, TOTAL_ATTENTION
-from harness.cache.held import HeldPrompt, ModelAccess, describe
+from harness.cache.constants import LAST_ATTENTION, SAFE_SHARE, TOTAL_ATTENTION
+from harness.cache.held import HeldPrompt, ModelAccess, checked_scores, describe
 from harness.cache.paged.group_closing import recount_codes
 from harness.cache.paged.page_tables import PagedCache
 from harness.cache.paged.pool import SCRATCH_SLOT
@@ -21,8 +21,6 @@ from harness.cache.strategies.base import BY_LAYER, Evicting
 from harness.devices import Integers, upload
 from harness.errors import InputError
 
-# Ada-KV's safeguard: the share of its budget that a head keeps, however low its scores are.
-_SAFE_SHARE = 0.2
 # Over the layers that are scored at once. A CPU is faster with fewer, which stay in the processor's cache.
 _JOINED_TOKENS = 8192
 _JOINED_TOKENS_ON_CPU = 4096
@@ -59,7 +57,7 @@ def compress(cache: PagedCache, point: Point, access: ModelAccess) -> None:
     groups = [_rank(strategy, view, view.prompts(budget, point, access)) for view in views]
     all_layers = [layer for group in groups for layer in group.layers]
     counts = _allocate(strategy, all_layers, cache.length)
-    if strategy._setting("allocation") == "pyramid" and budget < cache.length:
+    if strategy._is_pyramid() and budget < cache.length:
         cache.has_flat_pyramid |= len({int(layer.budgets.sum()) for layer in all_layers}) == 1
     for group, kept in zip(groups, _stacked_by_group(counts, views), strict=True):
         places = _keep(group, kept)
@@ -103,7 +101,7 @@ def _scored(strategy: Evicting, prompts: Iterable[HeldPrompt]) -> Iterator[tuple
             most = _JOINED_TOKENS_ON_CPU if first.positions.device.type == "cpu" else _JOINED_TOKENS
             count = most // width if can_join else 0
             others = list(itertools.islice(alike, max(0, count - 1)))  # noqa: B031
-            scores = (first.joined(others) if others else first).scored_by(strategy)
+            scores = checked_scores(strategy, first.joined(others) if others else first)
             yield from zip((first, *others), scores.split(len(first.counts)), strict=True)
 
 
@@ -163,7 +161,7 @@ def _allocate(strategy: Evicting, layers: Sequence[_Ranked], tokens: int) -> lis
 
 def _kept_by_head(layer: _Ranked) -> Tensor:
     """A layer's places go to its best scores over all its heads (Ada-KV, arXiv 2407.11550)."""
-    safe = np.maximum(1, (_SAFE_SHARE * layer.budgets).astype(int))
+    safe = np.maximum(1, (SAFE_SHARE * layer.budgets).astype(int))
     return _counts_of_best([_protected(layer.scores, np.minimum(safe, layer.held))], layer.usable_places)[0]
 
 

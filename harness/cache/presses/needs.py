@@ -43,7 +43,7 @@ class Needs:
             attentions=any(is_kind_of(found, ("ObservedAttentionPress",)) for found in classes),
             is_prefill_only=any(scorer in _PREFILL_ONLY for scorer in scorers),
             rebuilds_queries=any(is_kind_of(found, _REBUILD_QUERIES) for found in classes),
-            counts_positions=any(scorer in _POSITION_BY_COUNT for scorer in scorers),
+            counts_positions=any(is_kind_of(found, _POSITION_BY_COUNT) for found in classes),
             has_layer_budgets=classes[0].compress is PyramidKVPress.compress,
         )
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from harness.cache.constants import SAFE_SHARE
 from harness.cache.held import HeldPrompt, describe
 from harness.cache.module_view import lent_model, shallow_copy
 from harness.cache.presses.building import build_press, is_kind_of
@@ -125,7 +126,9 @@ class RunningPress:
         except Exception as error:
             if is_out_of_memory(error):  # a smaller batch may fit
                 raise
-            raise InputError(f"{self._name} failed in {place}: {cause_of(error)}") from error
+            lacks_weights = "'NoneType'" in str(error) and not self.needs.attentions
+            hint = "\nIf it reads `attentions`, add cache.attentions=true." if lacks_weights else ""
+            raise InputError(f"{self._name} failed in {place}: {cause_of(error)}{hint}") from error
 
 
 def built_with_seed(settings: Mapping[str, Any], ratio: float, seed: int) -> Any:
@@ -135,10 +138,20 @@ def built_with_seed(settings: Mapping[str, Any], ratio: float, seed: int) -> Any
 
 def with_ties_as_in_topk(scores: Tensor, kept: int) -> Tensor:
     """Lowers each score that `topk` leaves out by the least step, so that of equal scores kvpress's choice stays."""
-    best = scores[None].topk(min(kept, scores.shape[1]), dim=-1).indices[0]
-    scores = scores.float()
-    lowered = scores.nextafter(torch.full_like(scores, -math.inf))
-    return lowered.scatter_(1, best, scores.gather(1, best))
+    best = scores[None].topk(kept, dim=-1).indices[0]
+    return _lowered(scores).scatter_(1, best, scores.float().gather(1, best))
+
+
+def with_ties_as_in_adakv(scores: Tensor, kept: int) -> Tensor:
+    """The same for `AdaKVPress`, which protects a share of each head and then removes the layer's lowest scores."""
+    safe = scores[None].topk(max(1, int(kept * SAFE_SHARE)), dim=-1).indices[0]
+    rivals = scores.scatter(1, safe, torch.finfo(scores.dtype).max).view(1, -1)
+    removed = (-rivals).topk(scores.numel() - len(scores) * kept, dim=1).indices[0]
+    return scores.float().flatten().scatter(0, removed, _lowered(scores).flatten()[removed]).view_as(scores)
+
+
+def _lowered(scores: Tensor) -> Tensor:
+    return scores.float().nextafter(torch.full_like(scores, -math.inf, dtype=torch.float32))
 
 
 @contextmanager

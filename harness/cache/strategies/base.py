@@ -36,13 +36,9 @@ ONCE_A_PROMPT = ("after_prompt", "before_question")
 BY_LAYER = ("uniform", "pyramid")
 # Under these, a cache removes tokens only when it compresses, and grows in between.
 COMPRESSING = ("periodic", *ONCE_A_PROMPT)
-_SCHEDULE_DEFAULTS = {
-    "schedule": "every_token",
-    "ratio": None,
-    "allocation": "uniform",
-    "interval": 128,
-    "threshold": None,
-}
+_SCHEDULE_DEFAULTS = {"schedule": "every_token", "ratio": None, "allocation": "uniform", "threshold": None}
+# A user's class may well have these for a purpose of its own.
+_SHARED_NAMES = ("interval", "threshold")
 # In PyramidKV, the last layer keeps this share of the mean.
 _PYRAMID_TOP = 1 / 20
 
@@ -133,6 +129,8 @@ class Evicting(Stored):
         ):
             if value not in served:
                 raise ValueError(f"{method} cannot serve cache.{key}={value}; use {listed(served, 'or')}")
+        if schedule == "periodic" and not (isinstance(self.interval, int) and self.interval > 0):
+            raise ValueError(f"cache.schedule=periodic needs a whole cache.interval above 0, not {self.interval}")
         if schedule == "every_token":
             for key in ("ratio", "allocation"):
                 if self._setting(key) != _SCHEDULE_DEFAULTS[key]:
@@ -173,7 +171,20 @@ class Evicting(Stored):
     def has_built_in(cls, key: str) -> bool:
         ours: dict[str, object] = {"schedule": Schedule, "allocation": Allocation}
         has_our_type = key in ours and cls.model_fields[key].annotation == ours[key]
-        return has_our_type or super().has_built_in(key)
+        # A subclass with no code of its own cannot mean anything else by the key, and only gives it another default.
+        only_sets_default = key in _SHARED_NAMES and not any(map(_has_methods, _users_bases(cls)))
+        return has_our_type or only_sets_default or super().has_built_in(key)
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        """Refuses a user's `interval` or `threshold` that ours would hide, or that would become its value."""
+        for key in filter(cls.model_fields.__contains__, _SHARED_NAMES):
+            owners = [base for base in cls.__mro__ if key in (*inspect.get_annotations(base), *vars(base))]
+            default = cls.model_fields[key].default
+            if (owners[0] is Evicting and len(owners) > 1) or callable(default) or isinstance(default, property):
+                raise InputError(
+                    f"`{key}` in {cls.__name__} clashes with cache.{key}. Rename it, or make it a field there."
+                )
 
     @classmethod
     def default_schedule(cls, has_prompts: bool, values: Mapping[str, Any]) -> str | None:
@@ -213,6 +224,9 @@ class Evicting(Stored):
     def _counts_for_itself(self) -> bool:
         """Whether it may keep more or fewer tokens than the budget or ratio says."""
         return self._setting("threshold") is not None or self._overrides("choose_tokens")
+
+    def _is_pyramid(self) -> bool:
+        return bool(self._setting("allocation") == "pyramid")
 
     def _has_budget(self) -> bool:
         return self._setting("ratio") is None and self._setting("threshold") is None
@@ -258,6 +272,16 @@ class Evicting(Stored):
         if not first >= last >= fewest:
             return max(1, round(mean))
         return round(first - prompt.layer * (first - last) / (prompt.layers - 1))
+
+
+def _users_bases(strategy: type) -> list[type]:
+    bases = (base for base in strategy.__mro__ if base not in Evicting.__mro__)
+    return [base for base in bases if not base.__module__.startswith("harness.cache.")]
+
+
+def _has_methods(base: type) -> bool:
+    """Leaves out those that pydantic adds."""
+    return any(inspect.isfunction(member) and member.__module__ == base.__module__ for member in vars(base).values())
 
 
 @cache  # a compression asks for each layer

@@ -12,7 +12,7 @@ from harness.cache.constants import UNBOUNDED
 from harness.cache.presses.building import classes_in, is_kind_of, require_kvpress
 from harness.cache.presses.needs import Needs
 from harness.cache.retention import Reads
-from harness.cache.strategies.base import BY_LAYER, PromptScored
+from harness.cache.strategies.base import PromptScored
 from harness.schema import Count, Key
 
 if TYPE_CHECKING:
@@ -54,16 +54,18 @@ class KVPress(PromptScored):
         )
 
     def score(self, prompt: "HeldPrompt") -> "Tensor":
-        from harness.cache.presses.running import with_ties_as_in_topk
+        from harness.cache.presses.running import with_ties_as_in_adakv, with_ties_as_in_topk
 
         press = self._running(prompt.model)
         if prompt.layer == 0:
             press.begin_compression()
         budget = self._allotted(prompt)
         scores = prompt.evenly(lambda even: press.score(even, self._ratio_for(even, budget, even.positions.shape[1])))
-        if self.threshold is not None or self.allocation not in BY_LAYER:
+        if self.threshold is not None or self.allocation == "global":
             return scores
-        return with_ties_as_in_topk(scores, self._layer_budget(prompt))
+        scores = scores.masked_fill(prompt.positions < 0, -math.inf)
+        with_ties = with_ties_as_in_adakv if self.allocation == "heads" else with_ties_as_in_topk
+        return with_ties(scores, min(self._layer_budget(prompt), scores.shape[1]))
 
     def _layer_budget(self, prompt: "HeldPrompt") -> int:
         press = self._running(prompt.model)
@@ -71,6 +73,9 @@ class KVPress(PromptScored):
             return self._allotted(prompt)
         # It goes by the whole stream, so that a layer's budget does not depend on what the layer kept last time.
         return press.layer_budget(prompt, self._ratio_for(prompt, prompt.budget, prompt.tokens))
+
+    def _is_pyramid(self) -> bool:
+        return super()._is_pyramid() or self._needs().has_layer_budgets
 
     def _as_score(self) -> Self:
         return self  # a copy with another schedule would be set up again

@@ -25,7 +25,7 @@ from harness.cache.paged.page_tables import PagedCache
 from harness.cache.paged.pool import KVPool
 from harness.cache.paged.replay import Replayer
 from harness.cache.paged.reservation import reserved
-from harness.devices import Integers, Stopwatch, upload
+from harness.devices import Integers, Stopwatch, synchronize, upload
 from harness.engine.backends.attention_hook import carrying, forward_with, showing_inputs
 from harness.engine.backends.base import Backend, Feed, input_device
 from harness.engine.backends.graphs import DecodeGraphs
@@ -125,6 +125,9 @@ class PackedBackend(Backend):
         """Before a cache is fed, compresses it if that is due, and makes room for a prompt that it is to read."""
         point = cache.due_compression()
         if point is not None:
+            if point.is_in_answer and not self._replays:
+                # Decoding meets an idle device. Behind a queued chunk, the host's part would take no time.
+                synchronize(self._model.device)
             stopwatch = Stopwatch(self._model.device)
             replay = Replayer(cache, tuple(stream[: cache.length]), point.prompt, self._feed_up_to, self.encode)
             compress(cache, point, ModelAccess(self._model, self._lend_module, replay))

@@ -1,5 +1,6 @@
 """The one model of what a cache takes in memory, and a forward pass beside it. It errs on the large side."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -116,7 +117,12 @@ class Load:
         notes = shape.layers * shape.kv_heads * FLOAT_BYTES * (1 + len(retention.statistics) + bool(retention.bits))
         return _POOL_GROWTH * ((tokens + GROUP) * (states + notes) + open_group) + shape.state_bytes
 
-    def query_bytes(self, tokens: int) -> int:
+    def tokens_in(self, size_bytes: int) -> int:
+        """The most tokens that each head of a cache of this size can hold on average."""
+        share = self.retention.bits / (8 * self.shape.number_bytes) if self.retention.bits else 1
+        return math.ceil(size_bytes / (share * self.shape.token_bytes))
+
+    def log_bytes(self, tokens: int) -> int:
         """The queries and hidden states that wait for a method. A covariance is as large as a head's width of them."""
         shape, reads = self.shape, self.retention.reads
         logged = min(tokens, reads.queries) + min(tokens, reads.hidden_states) * shape.number_bytes / FLOAT_BYTES
@@ -135,7 +141,7 @@ class Load:
             return 0
         repeated = min(tokens, REPLAY_CHUNK)
         fork = Load(self.shape, Retention(read_for_others=Reads(queries=QUERY_TILE, total_attention=True)))
-        return fork.cache_bytes(repeated) + fork.query_bytes(repeated) + fork.working_bytes(QUERY_TILE, 2 * repeated, 0)
+        return fork.cache_bytes(repeated) + fork.log_bytes(repeated) + fork.working_bytes(QUERY_TILE, 2 * repeated, 0)
 
     def working_bytes(self, chunk: int, seen: int, logit_rows: int) -> float:
         """What one row needs besides its cache, in a pass that feeds it `chunk` tokens after `seen` others."""
@@ -151,7 +157,8 @@ class Load:
 class Sizes:
     """The most tokens that one cache holds in any of the turns, which come conversation by conversation."""
 
-    def __init__(self, load: Load, turns: Sequence[Extent]) -> None:
+    def __init__(self, load: Load, turns: Sequence[Extent], measured_tokens: int = UNBOUNDED) -> None:
+        """`measured_tokens` are the most that it was seen to hold, which bounds a method that counts for itself."""
         self.load = load
         self.turns = turns
         retention = load.retention
@@ -170,14 +177,14 @@ class Sizes:
             if retention.compressor:
                 at = min(prompt.compressed_at(retention.schedule), length)
                 read = held + at - fed
-                kept = _most_kept(retention.compressor, at)
+                kept = _most_kept(retention.compressor, at, measured_tokens)
                 held = min(read, kept)
                 fed = at
                 moving = read + held  # the tokens that stay are copied before the old pages are freed
                 if retention.schedule == "while_decoding":
                     budget = kept
                 if retention.interval and length - at > retention.interval:
-                    kept = _most_kept(retention.compressor, length)
+                    kept = _most_kept(retention.compressor, length, measured_tokens - retention.interval)
                     budget = kept + retention.interval
                     copying = min(held + length - at, budget) + kept if held + length - at > kept else 0
             held = min(held + length - fed, budget)
@@ -194,9 +201,11 @@ class Sizes:
         return max((turn.length for turn in self.turns), default=0)
 
     @cached_property
-    def query_bytes(self) -> int:
-        return self.load.query_bytes(self.seen_tokens)
+    def log_bytes(self) -> int:
+        """Only one prompt's tokens are logged at a time, or one interval's."""
+        prompts = (turn.prompt.stop - turn.prompt.start for turn in self.turns)
+        return self.load.log_bytes(min(self.seen_tokens, max([self.load.retention.interval, *prompts])))
 
 
-def _most_kept(compressor: Evicting, tokens: int) -> int:
-    return tokens if compressor._counts_for_itself() else compressor._kept_of(tokens)
+def _most_kept(compressor: Evicting, tokens: int, measured: int) -> int:
+    return min(tokens, max(1, measured)) if compressor._counts_for_itself() else compressor._kept_of(tokens)

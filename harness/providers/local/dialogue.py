@@ -245,7 +245,7 @@ class Dialogue:
             )
         if job.cache.has_flat_pyramid:
             yield (
-                "Warning: under cache.allocation=pyramid, all layers got the same budget for some prompts, since "
+                "Warning: all layers of the pyramid got the same budget for some prompts, since "
                 "the last layer's share was below what the method always keeps, such as its window or sinks. "
                 "For a pyramid, keep more tokens or make that part smaller."
             )

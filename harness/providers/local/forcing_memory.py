@@ -94,7 +94,7 @@ class _Sizes(Sizes):
     def peak(self, shares_opening: bool) -> float:
         has_forks = any(0 < turn.next_kept < turn.length - 1 for turn in self.turns)  # for a stop string
         tokens = self.own_tokens if shares_opening else self.peak_tokens
-        return self.load.cache_bytes(tokens) + has_forks * self.fork + self.query_bytes
+        return self.load.cache_bytes(tokens) + has_forks * self.fork + self.log_bytes
 
     @cached_property
     def fork(self) -> float:
@@ -146,7 +146,7 @@ def _caches(sides: Sequence[_Sizes]) -> float:
     for takers in sharing.values():
         prefill = Load.of_prefill([side.load for side in takers])
         tokens = takers[0].opening_tokens
-        total += prefill.query_bytes(tokens)
+        total += prefill.log_bytes(tokens)
         if not (prefill.pool == baseline.pool and takes_prefill(baseline.retention, prefill.retention)):
             total += prefill.cache_bytes(tokens)
         total += sum(side.peak(shares_opening=not side.load.copies(prefill)) for side in takers)

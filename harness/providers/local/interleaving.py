@@ -52,7 +52,9 @@ class _Arm:
         return self.recorder.run.spec
 
     def row(self, number: int, model: LoadedModel) -> Row:
-        return Row(ModelShape.of(model, self.driver.checkpoint), self.recorder.run, [self.driver.extents[number]])
+        peaks = self.peaks.get(self.driver.prompts[number].meta[LENGTH])
+        shape = ModelShape.of(model, self.driver.checkpoint)
+        return Row(shape, self.recorder.run, [self.driver.extents[number]], peaks.first if peaks else None)
 
     def record(self, turn: TurnRecord) -> None:
         if self.memory is not None:
@@ -157,7 +159,8 @@ class InterleavedRunner:
             draws=arm.recorder.manifest.draws,
         )
         engine = model.engine(strategy, arm.spec.runner.chunk_size)
-        with model.backend(strategy).reserving(strategy.retention(), rows, row.sizes.seen_tokens):
+        caches = rows + bool(strategy.retention().compressor)  # a compression fills one while it holds another
+        with model.backend(strategy).reserving(strategy.retention(), caches, row.sizes.seen_tokens):
             Scheduler(engine, [arm.driver.rows_of(number, rows, hooks)], _TrialProgress(self._observer, rows)).run(rows)
         first = next(turn for turn in turns if turn.response_ids)
         if arm.memory is not None:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Self
 
-from harness.cache import Recompute, Retention
+from harness.cache import UNBOUNDED, Recompute, Retention
 from harness.devices import free_bytes, gpu_places
 from harness.engine.loaded_model import LoadedModel
 from harness.providers.local.cache_sizes import Extent, Load, ModelShape, Sizes
@@ -77,12 +77,18 @@ class Row:
     """The most that a conversation of one run takes. It is one of `conversations`, or else of the run's own."""
 
     def __init__(
-        self, shape: ModelShape, run: PlannedRun, conversations: Sequence[Sequence[Extent]] | None = None
+        self,
+        shape: ModelShape,
+        run: PlannedRun,
+        conversations: Sequence[Sequence[Extent]] | None = None,
+        peak_bytes: int | None = None,
     ) -> None:
+        """`peak_bytes` is its cache's, where that has been measured."""
         self.driver = engine_driver(run)
         self.load = Load(shape, run.spec.cache.retention())
         conversations = conversations or self.driver.extents
-        self.sizes = Sizes(self.load, [turn for conversation in conversations for turn in conversation])
+        turns = [turn for conversation in conversations for turn in conversation]
+        self.sizes = Sizes(self.load, turns, self.load.tokens_in(peak_bytes) if peak_bytes else UNBOUNDED)
         # A stream that is rendered anew, or truncated, is read whole by each conversation.
         self.starts_over = any(not turn.prompt.start for conversation in conversations for turn in conversation[1:])
         beams = run.spec.sampling.num_beams
@@ -91,7 +97,7 @@ class Row:
     def bytes_alone(self, rows: int = 1, most_reading: int | None = None) -> float:
         """What so many take, if each reads its own prompts, and all or `most_reading` do so at once."""
         sizes = self.sizes
-        each = self.caches * self.load.cache_bytes(sizes.seen_tokens) + sizes.query_bytes
+        each = self.caches * self.load.cache_bytes(sizes.seen_tokens) + sizes.log_bytes
         # One at a time is compressed, and fills new pages while it holds the old.
         moving = self.load.cache_bytes(sizes.peak_tokens) - self.load.cache_bytes(sizes.seen_tokens)
         scoring = self.load.replay_bytes(sizes.seen_tokens)
@@ -105,7 +111,7 @@ class Row:
         if self.starts_over:
             return self.bytes_alone(rows)
         reads, logs = self._later_reading
-        each = self.caches * self.load.cache_bytes(self.sizes.own_tokens) + logs * self.sizes.query_bytes
+        each = self.caches * self.load.cache_bytes(self.sizes.own_tokens) + logs * self.sizes.log_bytes
         return rows * (each + self._working_bytes(reads, rows))
 
     @cached_property
@@ -154,12 +160,12 @@ class Batch:
             return total + max(run.bytes_alone(rows) for run in self._runs)
 
         # The comparison keeps one more prefill, and so may the last context that had several questions.
-        total += prefill.cache_bytes(self._opening) + prefill.query_bytes(self._opening)
+        total += prefill.cache_bytes(self._opening) + prefill.log_bytes(self._opening)
         if self._sharers == 1 and not self._has_contexts:
             return total + self._runs[0].bytes_alone(rows)
         prefills = _open_prompts(rows, sharers)
         reading = prefill.working_bytes(self._runs[0].chunk(self._opening, prefills), self._opening, logit_rows=0)
-        total += prefills * (prefill.cache_bytes(self._opening) + prefill.query_bytes(self._opening) + reading)
+        total += prefills * (prefill.cache_bytes(self._opening) + prefill.log_bytes(self._opening) + reading)
         copies = [run.load.cache_bytes(self._opening) for run in self._runs if run.load.copies(prefill)]
         total += min(rows, prefills * self._copiers(prefill).total()) * max(copies, default=0)
         total += max(run.load.replay_bytes(self._opening) for run in self._runs)
