@@ -244,10 +244,12 @@ def _unlike_compute_paths(runs: Sequence[SavedRun]) -> Iterator[str]:
 def _unlike_machines(runs: Sequence[SavedRun]) -> Iterator[str]:
     processes = [process for run in runs if run.turns for process in run.manifest.processes]
     environments = [process.environment for process in processes]
+    # Only a run that uses an optional library, such as kvpress, lists it.
     differing = [
         name
-        for name in next(iter(environments), ())
-        if name not in ("gpu", "platform", "memory_bytes") and len({values.get(name) for values in environments}) > 1
+        for name in dict.fromkeys(name for values in environments for name in values)
+        if name not in ("gpu", "platform", "memory_bytes")
+        and len({values[name] for values in environments if name in values}) > 1
     ]
     # A sweep over the CPU and a GPU differs in this on purpose.
     if len({values.get("gpu") for values in environments} - {None}) > 1:

@@ -136,7 +136,18 @@ def telling_keys(specs: Sequence[RunSpec]) -> list[str]:
     for key in (*SAMPLING_ONLY, *BEAMS_ONLY):
         if len({str(values[key]) for values in settings if values.get(key) is not None}) == 1:
             implied.add(key)
+    for key in keys:
+        if key.startswith("cache.") and key.endswith("._target_"):
+            implied.update(_fixed_by_class(key, keys, settings))
     return [key for key in keys if key not in implied]
+
+
+def _fixed_by_class(target: str, keys: Sequence[str], settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The keys of a wrapped strategy or a press that have one value for each of its classes."""
+    own = [key for key in keys if key != target and key.startswith(target.removesuffix("_target_"))]
+    classes = [values.get(target) for values in settings]
+    pairs = {key: set(zip(classes, (str(values.get(key)) for values in settings), strict=True)) for key in own}
+    return [key for key in own if len(pairs[key]) == len(set(classes))]
 
 
 def short_key(key: str) -> str:

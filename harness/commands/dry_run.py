@@ -102,6 +102,8 @@ def _table(
 def _memory_lines(forecasts: Sequence["Forecast"], labels: Mapping[PlannedRun, str]) -> Iterator[str]:
     if forecasts:
         yield "Memory is for one conversation with the longest answers, beside the weights."
+    if any(run.spec.runner.batch_size == "max" for one in forecasts for run in one.runs):
+        yield "Under runner.batch_size=max the batch size is ?, since a run finds it by measuring a row's cache."
     for one in forecasts:
         first = next(iter(one.runs))
         model = first.spec.model
@@ -124,6 +126,12 @@ def _misfits(forecast: "Forecast", labels: Mapping[PlannedRun, str]) -> Iterator
     if room <= 0:
         yield "Warning: these weights do not fit. Quantise, spread or offload them, or take a smaller model."
         return
+    asked = max(run.spec.runner.max_cache_bytes or 0 for run in forecast.runs)
+    if asked > room:
+        yield (
+            f"Warning: runner.max_cache_memory is {in_bytes(asked)}, and the weights leave {in_bytes(room)}, so the "
+            "rows may run out of memory. Lower it, or leave it out to use what is free."
+        )
     for is_one_row, what, remedy in (
         (True, "even one conversation", "Shorten the prompts or answers, or make room by quantising the weights."),
         (False, "a batch", "Lower runner.batch_size, or leave it at auto."),

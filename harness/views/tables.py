@@ -216,7 +216,8 @@ def comparison_notes(results: Results) -> list[str]:
         "accuracy_delta": unanswered_note(ACCURACY, results.run_metrics),
         "cache_bytes_ratio": "The cache ratio is the run's peak cache size over the baseline's. Below 1 is smaller.",
         "compressed_bytes_ratio": (
-            "The compressed ratio is the same for the sizes while answering, after the prompt's compression."
+            "The compressed ratio goes by each cache's largest size while answering, "
+            "so it is not the quotient of the sizes just after a compression."
         ),
         "decode_speed_ratio": "The speed ratio is from steps taken in turns on one stream. Above 1 is faster.",
         "compression_s": (

@@ -46,6 +46,25 @@ def test_one_folder_gives_accuracy_throughput_and_rows_with_a_line_for_each_meth
     assert (set(chart.data["cache"]), "from the others in cache.interval." in chart.caption) == (set(rows), True)
 
 
+def test_wide_intervals_do_not_set_the_axis_of_throughput(run, clock):
+    draws = np.random.default_rng(0)
+    clock.cost = lambda feeds: draws.choice([0.001, 0.1])
+    timed = ("task=speed", "task.lengths=[4]", "task.repeats=2", "sampling.max_new_tokens=4", "runner.batch_size=max")
+    results = run(*timed, "runner.max_cache_memory=10KB", "cache=full,sink", "cache.budget=5,6")
+    axes = ChartFigure(chart_named(results, "what_a_budget_buys")).axes[0]
+    highest, highest_end = results.speed[["throughput_tokens_per_s", "throughput_tokens_per_s_high"]].max()
+    assert highest < axes.get_ylim()[1] < 2 * highest < highest_end
+
+
+def test_memory_is_drawn_to_each_run_s_peak_and_time_only_for_a_steady_batch(run):
+    sweep = (*ANSWERS, "prompts.limit=3", "cache=full,sink", "cache.budget=8")  # in batches of 2, the third is alone
+    alone, together = (run(*sweep, f"runner.batch_size={rows}") for rows in (1, 2))
+    peaks = chart_named(alone, "memory_along_stream").data.groupby("run_id", sort=False)["cache_mb"].max() * 1e6
+    assert peaks.to_dict() == pytest.approx(alone.summary.set_index("run_id")["cache_bytes"].to_dict())
+    has_time = ["time_along_stream" in [chart.name for chart in charts_of(one)] for one in (alone, together)]
+    assert has_time == [True, False]
+
+
 def test_answers_have_their_throughput_drawn_only_if_each_run_was_timed_alone(run):
     sweep = (*ANSWERS, "cache=full,keydiff", "cache.budget=12,20", "cache.schedule=after_prompt,periodic")
     assert "what_a_budget_buys" not in [chart.name for chart in charts_of(run(*sweep))]

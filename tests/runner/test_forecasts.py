@@ -121,3 +121,12 @@ def test_a_dry_run_says_what_cannot_fit(cli, study, monkeypatch, free_gb, more, 
     monkeypatch.setattr(forecast, "free_bytes", lambda device: free_gb * 10**9)
     _, printed = planned(cli, *study, *more.split())
     assert (said in printed, printed.count("Warning")) == (True, "slurm" not in more)
+
+
+@pytest.mark.parametrize(("memory", "warns"), [("400GB", True), ("1GB", False)])
+def test_a_dry_run_explains_the_largest_batch_and_checks_its_memory(cli, tiny_folder, monkeypatch, memory, warns):
+    monkeypatch.setattr(forecast, "free_bytes", lambda device: 19 * 10**9)
+    timed = ("task=speed", "task.lengths=[16]", "runner.batch_size=max", f"runner.max_cache_memory={memory}")
+    printed = " ".join(cli(f"model.name={tiny_folder}", *timed, "--dry-run")[1].split())
+    assert "the batch size is ?, since" in printed
+    assert ("Warning: runner.max_cache_memory is 400" in printed) == warns

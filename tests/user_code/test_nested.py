@@ -127,6 +127,11 @@ def test_bad_input_is_refused(arguments, message):
         caches(*arguments.split())
 
 
+def test_a_label_leaves_out_the_defaults_of_an_inner_class(run):
+    results = run(*QUICK[:2], WRAPPER, f"{SNAPKV},harness.cache.KeyDiff", "cache.budget=40", "runner.compare=false")
+    assert sorted(results.labels.values()) == ["inner=KeyDiff", "inner=SnapKV"]
+
+
 def test_a_sweep_labels_each_inner_class_and_gives_it_its_own_tokens(run):
     classes = "cache.inner._target_=harness.cache.KeyDiff,mine.Mine"
     results = run(*QUICK, "cache._target_=harness.cache.KeyDiff,own_keys.Wrapper", classes, "runner.compare=false")

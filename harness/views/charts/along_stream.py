@@ -35,6 +35,7 @@ from harness.views.display import listed_or_counted, paragraph
 
 _BINS = 48
 _NARROWEST_BIN = 4
+_STEADY_SHARE = 0.9  # of the fullest batch, that every turn had on average
 
 # Each run's tokens, by run_id: their positions, and a value for each.
 Series = dict[str, tuple[np.ndarray, np.ndarray]]
@@ -76,16 +77,30 @@ def along_stream(results: Results) -> Iterator[Chart]:
     caption = paragraph(caption, results.standings.rounding_note())
     yield from _line_chart(results, _KL, caption, _teacher_forced(forced, "kl"))
 
-    # A run that shared batches has no times of its own.
-    timed = {run.run_id: _decode_times(run) for run in scoring or runs if not run.shared_batches}
-    caption = "The median, without each turn's first token. These times were taken one run after another."
-    busy = [results.labels[run.run_id] for run in runs if run.run_id in timed and disturbance_of(run)]
-    if busy:
-        caption += f" The machine was busy during {listed_or_counted(busy, 'run')}."
-    yield from _line_chart(results, _TIME, paragraph(caption, unlike_batches_caveat(runs) or ""), timed)
+    yield from _time_chart(results, scoring or runs)
 
-    caption = "The size of the keys and values along one conversation, the longest."
-    yield from _line_chart(results, _MEMORY, caption, _sizes_of_longest(runs))
+    caption = "The size of the keys and values along each run's own longest conversation."
+    yield from _line_chart(results, _MEMORY, caption, {run.run_id: _sizes_of_longest(run) for run in runs})
+
+
+def _time_chart(results: Results, runs: Sequence[SavedRun]) -> Iterator[Chart]:
+    timed = [run for run in runs if not run.shared_batches and _has_steady_batch(run)]
+    if len(timed) < min(2, len(runs)):
+        return
+    busy = [results.labels[run.run_id] for run in timed if disturbance_of(run)]
+    caption = paragraph(
+        "The median, without each turn's first token. These times were taken one run after another.",
+        "Runs that shared their batches, or whose batch shrank, are left out." if len(timed) < len(runs) else "",
+        f"The machine was busy during {listed_or_counted(busy, 'run')}." if busy else "",
+        unlike_batches_caveat(timed) or "",
+    )
+    yield from _line_chart(results, _TIME, caption, {run.run_id: _decode_times(run) for run in timed})
+
+
+def _has_steady_batch(run: SavedRun) -> bool:
+    """Where rows leave the batch as their answers end, later steps are faster whatever the cache does."""
+    batches = (turn.measures.batch_size or 1 for turn in run.turns if len(turn.tokens) > 1)
+    return min(batches, default=1) >= _STEADY_SHARE * run.largest_batch
 
 
 def kept_tokens(results: Results) -> Iterator[Chart]:
@@ -94,15 +109,19 @@ def kept_tokens(results: Results) -> Iterator[Chart]:
         return
     longest = max((turn for turns in recorded.values() for turn in turns), key=_stream_length)
     rows = []
+    has_others = False
     for run_id, turns in recorded.items():
         if turns:
             # The same conversation for each run, where it has it.
             turn = max(turns, key=lambda turn: (turn.conversation == longest.conversation, _stream_length(turn)))
+            has_others |= turn.conversation != longest.conversation
             rows += [(run_id, turn.prompt_id, *kept) for kept in turn.held]
     data = labelled(results, pd.DataFrame(rows, columns=["run_id", "prompt_id", "start", "stop", "share"]))
     shown, rest = some_runs(results, data, MOST_ROWS)
     caption = paragraph(
-        "The share of heads that held each token at the end of the longest stream, in bins.",
+        "The share of heads that held each token at the end of one conversation, in bins.",
+        "It is the longest that any of these runs had, and each row ends with its own run's answer.",
+        "A run that evicted nothing there shows its own longest." if has_others else "",
         "Runs that evicted nothing are left out.",
         rest,
     )
@@ -201,23 +220,15 @@ def _decode_times(run: SavedRun) -> tuple[np.ndarray, np.ndarray]:
     return np.delete(run.token_column("position"), firsts), np.delete(run.token_column("step_s"), firsts) * 1e3
 
 
-def _sizes_of_longest(runs: Sequence[SavedRun]) -> Series:
-    """Follows one conversation, since a line through several would join caches that never met."""
-    if not runs:
-        return {}
-    turns = [turn for run in runs for turn in run.turns if turn.tokens]
-    longest = max(turns, key=lambda turn: turn.tokens.position[-1])
-    sizes = {}
-    for run in runs:
-        # The same conversation for each run, where it has it.
-        last = max(
-            (turn for turn in run.turns if turn.tokens),
-            key=lambda turn: (turn.key == longest.key, turn.tokens.position[-1]),
-        )
-        tokens = [turn.tokens for turn in run.turns if turn.conversation == last.conversation]
-        positions = np.concatenate([columns.position for columns in tokens]).astype(int)
-        sizes[run.run_id] = (positions, np.concatenate([columns.cache_bytes for columns in tokens]) / 1e6)
-    return sizes
+def _sizes_of_longest(run: SavedRun) -> tuple[np.ndarray, np.ndarray]:
+    """Follows one conversation, since a line through several would join caches that never met.
+
+    It is the run's own longest. In another's it may stop early, and so look small.
+    """
+    last = max((turn for turn in run.turns if turn.tokens), key=lambda turn: turn.tokens.position[-1])
+    tokens = [turn.tokens for turn in run.turns if turn.conversation == last.conversation]
+    positions = np.concatenate([columns.position for columns in tokens]).astype(int)
+    return positions, np.concatenate([columns.cache_bytes for columns in tokens]) / 1e6
 
 
 def _stream_length(turn: TurnRecord) -> int:

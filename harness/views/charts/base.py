@@ -52,6 +52,7 @@ _CACHE_COLOURS = {
     "rkv": "#117733",
     "full": BLACK,
 }
+_CACHE_MARKERS = dict(zip(_CACHE_COLOURS, f"{_MARKERS}Xhpd*8", strict=True))
 _DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 3)))
 
 _STYLE: dict[str, Any] = {
@@ -173,6 +174,18 @@ def nth_style(number: int, label: str) -> Style:
 
 def nth_marker(number: int) -> str:
     return _MARKERS[number % len(_MARKERS)]
+
+
+def marker_of(line: object, number: int) -> str:
+    """A built-in cache has the same marker in every chart. Any other line goes by its number."""
+    return _CACHE_MARKERS.get(str(line)) or nth_marker(number)
+
+
+def clip_bars(axes: Axes, values: "pd.Series[float]") -> None:
+    """Lets the values set the vertical axis. The interval of two repeats can be forty times as tall."""
+    bottom, top = axes.get_ylim()
+    if values.max() > 0:
+        axes.set_ylim(max(bottom, values.min() / 2) if axes.get_yscale() == "log" else 0, min(top, 1.5 * values.max()))
 
 
 def line_styles(results: Results, shown: Sequence[str]) -> dict[str, Style]:

@@ -47,9 +47,10 @@ from harness.views.charts.base import (
     add_legend,
     axes_grid,
     cache_colours,
+    clip_bars,
     facets_note,
     log_scale,
-    nth_marker,
+    marker_of,
     nth_style,
     panel_axes,
     panels_height,
@@ -181,7 +182,10 @@ def _bought_figures(results: Results) -> Iterator[tuple[Results, str, str]]:
     if len(measured):
         timed = results.only(lambda run: run.task.measures_speed)
         length = fastest_first(measured)["context_tokens"].iloc[0]
-        note = f"It is from task=speed, with prompts of {length:,} tokens and 95% intervals over repeats."
+        note = (
+            f"It is from task=speed, with prompts of {length:,} tokens. "
+            "Its 95% intervals are over repeats, and are cut off at the axis's end."
+        )
         yield timed, _THROUGHPUT, f"{THROUGHPUT_NOTE} {note}"
         if fills_memory(measured):
             yield timed, "batch_size", rows_note(measured)
@@ -336,7 +340,10 @@ def _styles(results: Results, hue: Dimension | None, members: dict[Any, list[Gro
             style = nth_style(coloured.index(line), label)
         if hue and hue.name == "cache":
             style |= {"color": colours.get(line) or next(spare), "linestyle": "-"}
-        styles[line] = style | {"marker": nth_marker(number), "gid": "named" if label else None}
+        styles[line] = style | {
+            "marker": marker_of(line if hue and hue.name == "cache" else None, number),
+            "gid": "named" if label else None,
+        }
     return styles
 
 
@@ -403,6 +410,8 @@ def _set_vertical_axis(axes: Axes, plan: _Plan) -> None:
         axes.set_ylim(-3, min(103, max(10, axes.get_ylim()[1])))
     elif 0 < 30 * values.min() < values.max():
         log_scale(axes, "y", values)
+    if measure.name == _THROUGHPUT:
+        clip_bars(axes, values)
 
 
 def _can_be_hue(dimension: Dimension, results: Results) -> bool:

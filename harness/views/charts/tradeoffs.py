@@ -32,11 +32,13 @@ from harness.views.charts.base import (
     Style,
     add_legend,
     cache_colours,
+    clip_bars,
     competing_by_kl,
     labelled,
     line_styles,
     log_scale,
     mark_limits,
+    marker_of,
     nth_marker,
     overflow_note,
     panel_axes,
@@ -152,7 +154,8 @@ def speed_curves(results: Results) -> Iterator[Chart]:
         drawn = data[data["status"] == MEASURED]
         if axis.column == "batch_size":  # rows that were found are a result
             drawn = drawn[drawn["cache_memory_bytes"].isna()]
-        caption = paragraph("Points are medians of the repeats, and bars are 95% intervals.", rows_note(drawn))
+        caption = "Points are medians of the repeats, and bars are 95% intervals, cut off at the axis's end."
+        caption = paragraph(caption, rows_note(drawn))
         if axis.key and drawn[axis.column].nunique() < 2:
             continue
         by_time = fastest_first(drawn)
@@ -213,7 +216,7 @@ def _draw_quality(results: Results, data: pd.DataFrame, metric: str, x_label: st
         bars = np.abs(group[[f"{metric}_low", f"{metric}_high"]].to_numpy().T - group[metric].to_numpy())
         style: Style = {"color": colours[str(cache)], "linestyle": "none"}
         axes.errorbar(group["size"], group[metric], np.nan_to_num(bars), linewidth=1, capsize=2, **style)
-        marker = nth_marker(number)
+        marker = marker_of(cache, number)
         axes.plot(group["size"], group[metric], marker=marker, label=names[number], gid="named", zorder=3, **style)
     _draw_frontiers(axes, data[data["on_frontier"]], metric)
     log_scale(axes, "x", data["size"])
@@ -328,3 +331,4 @@ def _set_speed_scales(axes: Axes, places: "pd.Series[float]", values: "pd.Series
         log_scale(axes, "y", values)
     else:
         axes.set_ylim(0, axes.get_ylim()[1] * 1.08)
+    clip_bars(axes, values)
