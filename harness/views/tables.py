@@ -42,7 +42,10 @@ from harness.views.pivot import paper_tables
 _ANSWERED_NOTE = "A turn is answered if exactly one answer could be taken from it. The others count as wrong."
 _SUMMARY_NOTES = {
     "compressed_cache_bytes": "Compressed MB is the cache's size just after its prompt was compressed.",
-    "removed_share": "Removed is the mean share of the full cache's tokens that were gone as an answer began.",
+    "removed_share": (
+        "Removed is the mean share of the full cache's tokens that were gone as an answer began, "
+        "or after its last periodic compression."
+    ),
     "throughput_tokens_per_s": THROUGHPUT_NOTE,
     ACCURACY: _ANSWERED_NOTE,
 }
