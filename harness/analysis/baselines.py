@@ -10,7 +10,7 @@ from harness.analysis.labels import as_typed
 from harness.cache import Full
 from harness.errors import InputError
 from harness.records import LABEL_COLUMNS, TurnKey
-from harness.settings.keys import FOLLOWER_KEYS, FOLLOWERS_OF, NO_EFFECT_KEYS, SPEED_KEYS, VARIANT_KEYS
+from harness.settings.keys import FOLLOWER_KEYS, FOLLOWERS_OF, NO_EFFECT_KEYS, SPEED_KEYS, VARIANT_KEYS, is_seed
 from harness.store.comparisons import conversations_of, predictions_for
 from harness.store.saved_run import SavedRun
 
@@ -162,6 +162,8 @@ def _pair(run: SavedRun, baseline: SavedRun, wanted: Baseline) -> Pair:
 
 def _is_compared(key: str, wanted: Baseline) -> bool:
     named = {"model.name" if name == "model" else name for name in wanted}
+    if "seed" in named and is_seed(key):
+        return True
     return key in named or key.partition(".")[0] in named or any(key in FOLLOWERS_OF.get(name, ()) for name in named)
 
 

@@ -29,7 +29,7 @@ from harness.errors import InputError
 from harness.metrics.benchmarks import BY_TASK
 from harness.metrics.requested import ACCURACY
 from harness.records import LABEL_COLUMNS
-from harness.settings.keys import BEAMS_ONLY, SAMPLING_ONLY, SEED_KEYS
+from harness.settings.keys import BEAMS_ONLY, SAMPLING_ONLY, is_seed
 from harness.store.saved_run import SavedRun
 from harness.wording import counted, listed, suggest
 
@@ -127,11 +127,11 @@ def swept_dimensions(results: Results, with_seeds: bool = False) -> list[Dimensi
     for run in results.runs:
         by_cache[run.manifest.method].append(run.spec)
     keys = dict.fromkeys(key for specs in by_cache.values() for key in telling_keys(specs))
-    names = ["cache", *(key for key in keys if key not in SEED_KEYS), "template"]
+    names = ["cache", *(key for key in keys if not is_seed(key)), "template"]
     if _THRESHOLD in names and "cache.ratio" not in names:
         names.insert(1, "cache.ratio")
     if with_seeds:
-        names += [key for key in keys if key in SEED_KEYS][:1]
+        names += [key for key in keys if is_seed(key)][:1]
     dimensions = (_of_runs(results, name) for name in names)
     return [dimension for dimension in dimensions if len(set(map(dimension.of_run, results.labels))) > 1]
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from harness.analysis.run_state import keys_without, measured_ratios
-from harness.settings.keys import BEAMS_ONLY, FOLLOWERS_OF, OUTPUT_KEYS, SAMPLING_ONLY, SEED_KEYS
+from harness.settings.keys import BEAMS_ONLY, FOLLOWERS_OF, OUTPUT_KEYS, SAMPLING_ONLY, is_seed
 from harness.settings.spec import RunSpec
 from harness.store.manifest import Manifest
 from harness.store.migration import LATER_DEFAULTS
@@ -101,7 +101,7 @@ def pooled_labels(runs: Iterable[tuple[SavedRun, Collection[str]]]) -> list[str]
 def setting_labels(runs: Iterable[SavedRun]) -> dict[str, str]:
     """Names each run's setting, by run_id. Runs that differ only in their seed are one setting."""
     by_id = {run.run_id: run for run in runs}
-    return dict(zip(by_id, pooled_labels((run, SEED_KEYS) for run in by_id.values()), strict=True))
+    return dict(zip(by_id, pooled_labels((run, run.spec.seed_keys) for run in by_id.values()), strict=True))
 
 
 def with_cache_settings(label: str, run: Manifest) -> str:
@@ -151,6 +151,8 @@ def _fixed_by_class(target: str, keys: Sequence[str], settings: Sequence[Mapping
 
 
 def short_key(key: str) -> str:
+    if is_seed(key):
+        return "seed"
     if key.startswith("cache.") and key.count(".") > 1:  # `inner` is its class, and `inner.window` one of its keys
         return key.removeprefix("cache.").removesuffix("._target_")
     name = "model" if key == "model.name" else key.rpartition(".")[2]
@@ -173,6 +175,8 @@ def swept_values(runs: Sequence[Manifest]) -> dict[str, list[str]]:
     choices = {key: _values(runs, key) for key in keys if not key.endswith("sha256") and key != "template.name"}
     swept = {key: values for key, values in choices.items() if len(values) > 1}
     followers = {follower for key in swept for follower in FOLLOWERS_OF.get(key, ())}
+    if "seed" in swept:
+        followers.update(key for key in swept if key != "seed" and is_seed(key))
     return {key: [_one_line(key, text) for text in texts] for key, texts in swept.items() if key not in followers}
 
 

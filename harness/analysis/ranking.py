@@ -27,7 +27,7 @@ from harness.metrics.benchmarks import BY_TASK
 from harness.metrics.marks import is_markable
 from harness.metrics.requested import ACCURACY, ANSWERED, is_sample_metric
 from harness.records import TurnRecord
-from harness.settings.keys import FILE_KEYS, NO_EFFECT_KEYS, SEED_KEYS
+from harness.settings.keys import FILE_KEYS, NO_EFFECT_KEYS
 from harness.wording import counted, suggest
 
 _CODE = re.compile(r"^[ \t]+(?:return|def|for|if|while)\b|[;{]$\n.*[;{}]$", re.MULTILINE)
@@ -218,10 +218,11 @@ def _gap(differences: Floats, units: np.ndarray, kind: Kind, comparisons: int, h
 
 def _pools(run_metrics: Sequence[RunMetrics]) -> dict[str, list[RunMetrics]]:
     """Groups the runs that are one setting, under that setting's label."""
-    of_prompts = {*SEED_KEYS, *(set(NO_EFFECT_KEYS) - set(FILE_KEYS))}
+    of_prompts = set(NO_EFFECT_KEYS) - set(FILE_KEYS)
     # In one long conversation, the choice of prompts changes each answer's context.
     labels = pooled_labels(
-        (metrics.run, SEED_KEYS if is_one_stream(metrics.run) else of_prompts) for metrics in run_metrics
+        (run, {*run.spec.seed_keys, *(() if is_one_stream(run) else of_prompts)})
+        for run in (metrics.run for metrics in run_metrics)
     )
     pools = defaultdict(list)
     for label, metrics in zip(labels, run_metrics, strict=True):

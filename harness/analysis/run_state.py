@@ -7,7 +7,6 @@ from statistics import fmean
 from typing import Any
 
 from harness.records import TurnRecord
-from harness.settings.keys import SEED_KEYS
 from harness.store.migration import removed_share_of
 from harness.store.saved_run import SavedRun, once_a_run
 from harness.wording import counted
@@ -80,7 +79,7 @@ def measured_ratios(runs: Iterable[SavedRun]) -> dict[str, float]:
     by_setting = defaultdict(list)
     for run in runs:
         if (run.spec.ratio, run.spec.threshold) != (None, None) and removed_share(run) is not None:
-            by_setting[json.dumps(keys_without(run, SEED_KEYS), sort_keys=True)].append(run)
+            by_setting[json.dumps(keys_without(run, run.spec.seed_keys), sort_keys=True)].append(run)
     found: dict[str, float] = {}
     for seeds in by_setting.values():
         share = fmean(removed_share(run) or 0 for run in seeds)

@@ -3,6 +3,7 @@
 import inspect
 from contextlib import suppress
 
+from harness.cache.presses.building import is_kind_of
 from harness.cache.strategies.base import Strategy
 from harness.errors import InputError
 from harness.files.text import text_sha256
@@ -18,7 +19,12 @@ def find_strategy(target: object, key: str = "cache._target_") -> type[Strategy]
         if str(target) not in STRATEGIES:
             raise InputError(f"There is no strategy {key}={target}. {suggest(str(target), STRATEGIES)}")
         return STRATEGIES[str(target)]
-    found = import_target(key, str(target))
+    is_of_kvpress = str(target).startswith("kvpress.")  # which need not be installed
+    found = None if is_of_kvpress else import_target(key, str(target))
+    if is_of_kvpress or (isinstance(found, type) and is_kind_of(found, ("BasePress",))):
+        owner = key.removesuffix("_target_")
+        holder = "cache=kvpress" if owner == "cache." else f"{key}=harness.cache.KVPress"
+        raise InputError(f"{key}={target} is a press, and no strategy. Use {holder} {owner}press._target_={target}")
     if not (isinstance(found, type) and issubclass(found, Strategy)) or inspect.isabstract(found):
         raise InputError(f"{key}={target} is no strategy. Subclass harness.cache.Scored, and give it a score.")
     return found

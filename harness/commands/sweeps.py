@@ -47,10 +47,11 @@ class Outcome:
 
     @property
     def succeeded(self) -> bool:
+        if self.verification is not None:  # a failure that the saved run did not have makes it different
+            return self.is_scored and self.verification.verdict != "different"
         summary = self.results.summary
         statuses = summary.loc[summary["run_id"].isin(self.run_ids), "status"]
-        differs = self.verification is not None and self.verification.verdict == "different"
-        return bool((statuses == "done").all()) and self.is_scored and not differs
+        return bool((statuses == "done").all()) and self.is_scored
 
 
 def saved_sweep(path: Path, arguments: Arguments, in_place: bool) -> Sweep:

@@ -19,6 +19,7 @@ from harness.config.merging import (
     drop_overridden_sweeps,
     narrowed,
     renaming_notes,
+    require_one_cache_sweep,
     winners,
     with_default_schedule,
 )
@@ -277,7 +278,9 @@ def _typed(arguments: Arguments, searching: bool) -> list[Layer]:
     for key, value in values.items():
         axes.append(read_named(key, value, partial(read_value, value=value, catalogue=catalogue)))
     changes = (_typed_layer(overrides, catalogue, searching) for overrides in arguments.changes)
-    return [Layer(by_key(axes)), *changes]
+    typed = Layer(by_key(axes))
+    require_one_cache_sweep(typed, catalogue)
+    return [typed, *changes]
 
 
 def _typed_layer(overrides: Sequence[str], catalogue: Catalogue, searching: bool) -> Layer:

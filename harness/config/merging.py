@@ -22,6 +22,7 @@ from harness.tasks import find_task
 from harness.wording import listed
 
 _TEMPERATURE = "sampling.temperature"
+_TARGET = "cache._target_"
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def winners(layers: Sequence[Layer]) -> dict[str, Axis]:
 
 
 def drop_overridden_sweeps(layer: Layer, later: Sequence[Layer], catalogue: Catalogue, notes: list[str]) -> Layer:
-    """A later source's option overrides a sweep over any key that it sets."""
+    """A later source's option overrides a sweep over any key that it sets, and a `_target_` one over caches."""
     axes = dict(layer.axes)
     winning = winners(later)
     for group in (axis for key, axis in winning.items() if key in GROUPS):
@@ -48,7 +49,33 @@ def drop_overridden_sweeps(layer: Layer, later: Sequence[Layer], catalogue: Cata
             if len(axis.values) > 1 and key not in winning and all(key in option for option in options):
                 axes[key] = replace(axis, values=axis.values[:1])
                 notes.append(f"Warning: {group.key}={','.join(group.values)} sets {key}, which is therefore not swept.")
+    target = winners([layer, *later]).get(_TARGET)
+    if target and "cache" not in winning and (swept := _swept_targets(layer, catalogue)):
+        caches = axes["cache"]
+        axes["cache"] = replace(caches, values=caches.values[:1])
+        note = f"Warning: {_TARGET} takes the place of cache={','.join(caches.values)}, which is therefore not swept."
+        notes.append(note if set(swept) <= set(map(str, target.values)) else f"{note} {_how_to_run_all(swept, target)}")
     return replace(layer, axes=axes)
+
+
+def require_one_cache_sweep(typed: Layer, catalogue: Catalogue) -> None:
+    if _TARGET in typed.axes and (swept := _swept_targets(typed, catalogue)):
+        raise InputError(
+            f"{_TARGET} would take the place of every cache in cache={','.join(typed.axes['cache'].values)}. "
+            + _how_to_run_all(swept, typed.axes[_TARGET])
+        )
+
+
+def _swept_targets(layer: Layer, catalogue: Catalogue) -> list[str]:
+    """The classes of a sweep over `cache`. There are none if its options differ only in their other keys."""
+    options = layer.axes["cache"].values if "cache" in layer.axes else ()
+    named = (dotted(catalogue.option_values("cache", option)).get(_TARGET) for option in options)
+    targets = list(dict.fromkeys(filter(None, named)))
+    return targets if len(targets) > 1 else []
+
+
+def _how_to_run_all(swept: Sequence[str], target: Axis) -> str:
+    return f"To run them all, type only {_TARGET}={','.join(dict.fromkeys(map(str, [*swept, *target.values])))}"
 
 
 def narrowed(layer: Layer, point: Mapping[str, Axis]) -> Layer:
@@ -206,5 +233,5 @@ def with_default_schedule(cell: Tree, layers: Sequence[Layer]) -> Tree:
 
 def _is_saved_config_of(layer: Layer, target: str) -> bool:
     """A saved config pins its model. Where it names no schedule, its run had the field's default."""
-    named = layer.axes.get("cache._target_")
+    named = layer.axes.get(_TARGET)
     return layer.file is not None and "model.sha256" in layer.axes and named is not None and target in named.values

@@ -12,6 +12,7 @@ from typing import Any
 from hydra.core.override_parser.types import Glob, IntervalSweep, Override, Transformer
 from hydra.errors import HydraException
 
+from harness.cache import Strategy
 from harness.config.hydra_bridge import MOST_CELLS, Catalogue
 from harness.config.interpolation import escape_interpolation
 from harness.errors import InputError
@@ -26,6 +27,7 @@ from harness.settings.keys import (
     require_possible,
 )
 from harness.settings.other_tools import other_name
+from harness.settings.validation import how_to_sweep
 from harness.wording import suggest
 
 _PLAIN_WORD = re.compile(r"[A-Za-z_/][\w./-]*", re.ASCII)
@@ -65,6 +67,9 @@ def read_value(key: str, value: Any, catalogue: Catalogue) -> Axis:
     if key in catalogue.groups:
         return Axis(key, (read_option(key, value, catalogue),))
     require_possible(key, catalogue.groups)
+    if key.endswith("._target_") and isinstance(value, type):
+        name = value.target() if issubclass(value, Strategy) else f"{value.__module__}.{value.__qualname__}"
+        raise InputError(f"{key} must be the name of a class, and not the class itself. Give it {name!r}.")
     plain = as_plain_data(value)
     _require_short_numbers(key, plain)
     return Axis(key, (plain,), literal=True)
@@ -203,7 +208,10 @@ def read_option(group: str, value: object, catalogue: Catalogue) -> str | None:
             hints.append(suggest(str(value), options))
         if group in _SOURCES:
             hints.append(f"For {_SOURCES[group]}={value}")
-        raise InputError(f"There is no option {group}={value}. {' '.join(hints)}")
+        if group == "cache" and re.fullmatch(r"\w+([.:]\w+)+", str(value)):
+            key = "cache=kvpress cache.press" if str(value).startswith("kvpress.") else "cache"
+            hints = [f"For a class, type {key}._target_={value}"]
+        raise InputError(f"There is no option {group}={value}. {how_to_sweep(group, value) or ' '.join(hints)}")
     return str(value)
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from harness.config.overrides import Axis
 from harness.errors import InputError
-from harness.settings.keys import GROUPS
+from harness.settings.keys import GROUPS, LIST_KEYS
 from harness.settings.other_tools import our_key
+from harness.settings.validation import how_to_sweep
 from harness.wording import counted, listed, nearest
 
 ZIP = "zip"
@@ -59,7 +60,8 @@ def check_zip(axes: Mapping[str, Axis], swept_by_any: Collection[str], searching
         if key not in swept_by_any:
             meant = None if key in axes else nearest(key, swept_by_any)
             advice = f"Did you mean {meant}?" if meant else "Give it several values, or take it out of zip."
-            raise InputError(f"zip names {key}, which is not swept. {advice}")
+            of_list = how_to_sweep(key, axes[key].values[0]) if key in axes and key not in LIST_KEYS else ""
+            raise InputError(f"zip names {key}, which is not swept. {of_list or advice}")
     zipped = _zipped(axes)
     if searching and len(zipped) > 1:
         raise InputError(

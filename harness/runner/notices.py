@@ -93,7 +93,7 @@ def _unread_key_warnings(
     runs: Sequence[PlannedRun], asked: Sequence[Mapping[str, Any]], named_keys: Collection[str]
 ) -> Iterator[str]:
     read = {key for run in runs for key in run.spec.by_key}
-    if any(getattr(run.spec.cache, "seed", None) == run.spec.seed for run in runs):
+    if any(run.spec.reads_seed for run in runs):
         read.add("seed")
     unread = [key for key in (*SAMPLING_ONLY, *BEAMS_ONLY) if key in named_keys and key not in read]
     changed = [key for key in unread if any(values[key] != DEFAULTS[key] for values in asked)]

@@ -106,10 +106,14 @@ FIELD_KEYS = _keys_where(lambda key: key.stage == "fields")
 
 # How keys depend on one another.
 FOLLOWERS_OF = _dependants(lambda key: [key.follows])
-SEED_KEYS = ("seed", *FOLLOWERS_OF["seed"])
 FOLLOWER_KEYS = _keys_where(lambda key: key.follows)
 RESET_BY = _dependants(lambda key: [key.reset_by])
 REPLACED_BY = _dependants(lambda key: key.replaced_by)
+
+
+def is_seed(key: str) -> bool:
+    """Tells whether a key is the run's seed or a strategy's, at any depth."""
+    return key == "seed" or (key.startswith("cache.") and key.endswith(".seed"))
 
 
 def is_literal_text(key: str) -> bool:

@@ -9,7 +9,7 @@ from pydantic import ConfigDict
 from harness.cache import STRATEGIES, Retention, Strategy
 from harness.files.user_code import needs_trust
 from harness.schema import nested
-from harness.settings.keys import GROUPS, LIST_KEYS
+from harness.settings.keys import GROUPS, LIST_KEYS, is_seed
 from harness.settings.model import ResolvedModelSettings
 from harness.settings.run import Settings
 from harness.settings.targets import plugin_targets
@@ -94,6 +94,16 @@ class RunSpec(Settings):
     @property
     def schedule(self) -> str | None:
         return self.by_key.get("cache.schedule")
+
+    @property
+    def seed_keys(self) -> tuple[str, ...]:
+        """Runs that differ only in these are one setting."""
+        return tuple(filter(is_seed, self.by_key))
+
+    @property
+    def reads_seed(self) -> bool:
+        """Whether the sampler, the task or a strategy draws by the run's seed."""
+        return any(self.by_key[key] == self.seed for key in self.seed_keys)
 
     @property
     def plugins(self) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from harness.cache import PromptScored, Scored, find_strategy
-from harness.cache.wrapped import over_defaults
+from harness.cache.wrapped import with_defaults
 from harness.errors import InputError
 from harness.files.secrets import add_key_variable, first_secret, has_login
 from harness.files.user_code import plain_target
@@ -19,6 +19,7 @@ from harness.settings.keys import (
     COMMAND_KEYS,
     GROUPS,
     KNOWN_KEYS,
+    LIST_KEYS,
     ROLES,
     UNSET_WORDS,
     require_all_known,
@@ -48,6 +49,7 @@ _NEEDS = {
     "too_long": "a list of at most {max_length:,}",
     "literal_error": "{expected}",
 }
+_SINGLE_VALUE_PROBLEMS = ("int_type", "float_type", "bool_type", "string_type", "literal_error")
 
 
 def class_of(group: str, tree: Mapping[str, Any]) -> type[Section]:
@@ -121,9 +123,11 @@ def to_settings(tree: Mapping[str, Any], extra_keys: Collection[str] = ()) -> Se
     require_no_secret(dotted(values))
     values["metrics"] = checked_metrics(values.get("metrics"))
     values["cache"].pop("_target_", None)
+    seed = tree.get("seed")
+    seed = seed if type(seed) is int and seed >= 0 else None  # a bad one is refused below, under its own key
     for group in CLASSES:
         section = class_of(group, tree)
-        values[group] = validated(section, over_defaults(section, values[group]), group)
+        values[group] = validated(section, with_defaults(section, values[group], seed), group, seed)
     values["sampling"] = _without_unset(values.get("sampling", {}))
     return validated(Settings, values)
 
@@ -160,9 +164,12 @@ def checked_metrics(value: object) -> tuple[dict[str, Any], ...]:
         raise InputError(f"metrics: {error}.") from None
 
 
-def validated(section: type[SectionT], values: Mapping[str, Any], group: str | None = None) -> SectionT:
+def validated(
+    section: type[SectionT], values: Mapping[str, Any], group: str | None = None, seed: int | None = None
+) -> SectionT:
+    """Wrapped strategies follow `seed`."""
     try:
-        return section.model_validate(values)
+        return section.model_validate(values, context={"seed": seed})
     except ValidationError as error:
         raise InputError(_explain(error, values, group)) from None
 
@@ -194,14 +201,32 @@ def _explain(error: ValidationError, values: Mapping[str, Any], group: str | Non
     problems = [problem for place, problem in located if place == key]
     if len(problems) == 1 and first["type"] == "literal_error" and "'" in first["ctx"]["expected"]:
         choices = re.findall(r"'([^']*)'", first["ctx"]["expected"])
-        return f"{shown} is not a choice. {suggest(str(first['input']), choices)}"
+        return f"{shown} is not a choice. {how_to_sweep(key, first['input']) or suggest(str(first['input']), choices)}"
     needs = [
         _NEEDS[problem["type"]].format(**problem.get("ctx", {})) if problem["type"] in _NEEDS else problem["msg"]
         for problem in problems
     ]
     if isinstance(first["input"], str) and re.fullmatch(r"[-+.\d]+|true|false", first["input"]):
         shown = f'{key}="{first["input"]}", which is text,'
-    return f"{shown} is not valid: it must be {' or '.join(dict.fromkeys(needs))}."
+    advice = _advice(key, first["input"], first["type"])
+    return f"{shown} is not valid: it must be {' or '.join(dict.fromkeys(needs))}. {advice}".rstrip()
+
+
+def _advice(key: str, value: object, problem: str) -> str:
+    if problem == "dict_type" and key.startswith("cache.") and isinstance(value, str):
+        return f"To name a class, type {key}._target_={value}"
+    return how_to_sweep(key, value) if problem in _SINGLE_VALUE_PROBLEMS and key not in LIST_KEYS else ""
+
+
+def how_to_sweep(key: str, value: object) -> str:
+    """Advice for a list that was given as a key's one value. It is empty for any other value."""
+    if not (isinstance(value, list) and len(value) > 1):
+        return ""
+    argument = f"{key}={','.join(map(str, value))}"
+    return (
+        f"To sweep, type {argument}. In Python, a mapping gives one value to each key, "
+        f"and a sweep takes a list of arguments: harness.run([{argument!r}])."
+    )
 
 
 def require_no_secret(settings: Mapping[str, object]) -> None:

@@ -84,3 +84,7 @@ class Compressing(KeyDiffPress):
 class Hooking(KeyDiffPress):
     def forward_hook(self, module, input, kwargs, output):
         return output
+
+
+class Undecorated(KeyDiffPress):
+    n_sink: int = 4

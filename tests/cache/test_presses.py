@@ -439,7 +439,8 @@ def test_a_press_s_fault_is_named(backend, fault, message):
 def test_a_press_that_fails_fails_only_its_own_run(run, tmp_path):
     prompts = write_prompts(tmp_path / "two.jsonl", ["Why is the sky blue?", "And at dusk?"])
     names = ("KeyDiffPress", "SnapKVPress", "NonCausalAttnPress", "ObservedAttentionPress")
-    words = ("cache=kvpress", "cache.ratio=0.5", f"prompts.path={prompts}", "sampling.max_new_tokens=4")
+    # The messages alone fit this budget, so planning cannot foresee a second compression.
+    words = ("cache=kvpress", "cache.budget=22", f"prompts.path={prompts}", "sampling.max_new_tokens=4")
     results = run(*words, f"cache.press._target_={','.join(f'kvpress.{name}' for name in names)}")
     assert results.summary["status"].tolist() == ["done", "failed", "failed", "failed"]
     assert list(results.labels.values()) == list(names)
@@ -491,3 +492,37 @@ def test_the_documented_press_is_swept_compared_and_verified_from_its_folder(
     assert main(verify) == 0
     (rerun,) = set(Path("outputs").iterdir()) - {Path("outputs/my_press")}
     assert tokens_by_turn(harness.load(rerun)) == tokens_by_turn(harness.load("outputs/my_press"))
+
+
+def test_a_run_that_fails_again_as_it_did_verifies(run, cli, tmp_path):
+    prompts = write_prompts(tmp_path / "two.jsonl", ["Why is the sky blue? " * 20, "And at dusk?"])
+    words = ("cache=kvpress", "cache.press._target_=kvpress.SnapKVPress", "cache.ratio=0.5", f"prompts.path={prompts}")
+    saved = run(*words, "sampling.max_new_tokens=4")
+    assert (saved.summary["status"].tolist(), len(saved.turns)) == (["failed"], 1)
+    status, output, _ = cli("rerun", saved.path, "--verify", f"out={tmp_path / 'again'}")
+    assert (status, "It failed again" in output, "Verdict: identical" in output) == (0, True, True)
+    status, output, _ = cli("rerun", saved.path, "--verify", "cache.press.window_size=4000", f"out={tmp_path / 'b'}")
+    assert (status, "the rerun failed" in output, "Rounding" in output) == (1, True, False)
+
+
+@pytest.mark.parametrize(
+    ("words", "is_refused"),
+    [
+        ("cache.ratio=0.5 cache.schedule=after_prompt", True),
+        ("cache.budget=4 cache.schedule=after_prompt", True),
+        ("cache.ratio=0.5 prompts.conversation=continuous", True),
+        ("cache.budget=400 cache.schedule=after_prompt", False),
+        ("cache.ratio=0.5 cache.schedule=before_question", False),
+    ],
+)
+def test_a_second_compression_by_a_prefill_only_press_is_refused_while_planning(cli, tmp_path, words, is_refused):
+    record = {"context": "The sky is blue by day, and red at dusk.", "question": ["When is it blue?", "And red?"]}
+    prompts = write_prompts(tmp_path / "two.jsonl", record, record)
+    press = ("cache=kvpress", "cache.press._target_=kvpress.LeverageScorePress")
+    status, _, printed = cli(*press, f"prompts.path={prompts}", *words.split(), "--dry-run")
+    assert (status, "only supports prefill" in printed) == (2 * is_refused, is_refused)
+
+
+def test_a_press_that_is_no_dataclass_is_told_so():
+    with pytest.raises(ValueError, match="Put @dataclass above"):
+        strategy(f"{MINE}.Undecorated", {"n_sink": 2})

@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -200,3 +201,10 @@ def test_a_terminal_edits_lines_and_outlives_ctrl_c(tiny_folder, tmp_path):
         screen.expect(pexpect.EOF)
     assert screen.exitstatus == 0
     assert json.loads((tmp_path / "talk.jsonl").read_text())["turns"] == ["Hello\nthere"] * 2
+
+
+def test_a_threshold_names_its_way_out_and_a_compressed_cache_shows_its_peak(chat):
+    _, _, notes = chat(["/set cache.threshold=0", "/set cache.budget=48"], "cache=rkv")
+    assert "unless you set cache.threshold=null" in notes
+    _, _, notes = chat(["/set cache.threshold=0", "/set cache.threshold=null cache.budget=40", "Hello"], "cache=rkv")
+    assert re.search(r"cache peaked at \d+ \(budget 40\)", notes)

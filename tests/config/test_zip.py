@@ -109,3 +109,9 @@ def test_a_label_names_what_changes_along_with_the_cache(run):
     sweep = ("cache=full,sink,window", "cache.budget=8,16,32", "zip=[cache,cache.budget]")
     results = run("prompts.message=Hi", "sampling.max_new_tokens=1", *sweep)
     assert run_labels([saved.manifest for saved in results.runs]) == ["full", "sink budget=16", "window budget=32"]
+
+
+@pytest.mark.parametrize("more", [{}, {"zip": ["cache.budget", "cache.sinks"]}, {"cache": ["full", "sink"]}])
+def test_a_list_in_a_mapping_is_told_how_to_sweep(more):
+    with pytest.raises(InputError, match=r"a sweep takes a list of arguments: harness.run\(\['cache.*=\w+,\w+'\]\)"):
+        cells(values={"cache": "sink", "cache.budget": [32, 64], "cache.sinks": [2, 4]} | more)

@@ -7,7 +7,7 @@ import yaml
 
 import harness
 from harness import InputError
-from harness.analysis.labels import run_labels
+from harness.analysis.labels import run_labels, setting_labels
 from harness.cache import KeyDiff, SnapKV
 from tests.driving import manifest, run_folder, tokens_by_turn
 from tests.internals import Arguments, compose_sweep
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("no_table_files", "unrendered_charts")
 OUTER = """import pkgutil
 from typing import Any
 
-from harness.cache import KeyDiff, PromptScored, Reads, SnapKV, Wrapped
+from harness.cache import KeyDiff, PromptScored, Random, Reads, SnapKV, Wrapped
 
 
 class Wrapper(PromptScored):
@@ -29,6 +29,19 @@ class Wrapper(PromptScored):
 
 class Narrow(Wrapper):
     inner: Wrapped = SnapKV(window=4)
+
+
+class Drawing(Wrapper):
+    inner: Wrapped = Wrapper(inner=Random())
+
+
+class Bare(Wrapper):
+    inner: KeyDiff | None = KeyDiff()
+
+
+class Budgeting(Wrapper):
+    def layer_budget(self, prompt):
+        return 4
 
 
 class Builder(Wrapper):
@@ -118,6 +131,15 @@ def test_a_later_target_drops_the_earlier_one_s_arguments():
         (f"{WRAPPER} cache.inner._target_=harness.cache.Full", "no score to wrap"),
         (f"{WRAPPER} cache.inner._target_=harness.cache.SnapKv", "Did you mean harness.cache.SnapKV"),
         (f"{WRAPPER} cache.inner._target_=mine.Gone", "mine.Gone cannot be imported"),
+        (f"{WRAPPER} cache.inner._target_=examples.chunkkv.ChunkKV", "lose its choose_tokens"),
+        (f"{WRAPPER} cache.inner._target_=examples.merging.Merging", "lose its rewrite_states"),
+        (f"{WRAPPER} cache.inner._target_=own_keys.Budgeting", "lose its layer_budget"),
+        (f"{WRAPPER} cache.inner._target_=harness.cache.PyramidKV", "lose its pyramid"),
+        ("cache._target_=own_keys.Bare", "Bare.inner holds a strategy.*harness.cache.Wrapped"),
+        (f"cache=full,rkv {WRAPPER}", "only cache._target_=harness.cache.Full,harness.cache.RKV,own_keys.Wrapper$"),
+        ("cache=own_keys.Wrapper", f"type {WRAPPER}"),
+        ("cache._target_=kvpress.KnormPress", "Use cache=kvpress cache.press._target_=kvpress.KnormPress"),
+        ("cache=kvpress cache.press=kvpress.KnormPress", "type cache.press._target_=kvpress.KnormPress"),
         ("cache=sink cache.inner.window=4", "no key cache.inner.window"),
         ("cache=sink cache.budget.most=4", "must be a whole number"),
     ],
@@ -130,6 +152,34 @@ def test_bad_input_is_refused(arguments, message):
 def test_a_label_leaves_out_the_defaults_of_an_inner_class(run):
     results = run(*QUICK[:2], WRAPPER, f"{SNAPKV},harness.cache.KeyDiff", "cache.budget=40", "runner.compare=false")
     assert sorted(results.labels.values()) == ["inner=KeyDiff", "inner=SnapKV"]
+
+
+def test_a_class_in_place_of_its_name_is_refused():
+    with pytest.raises(InputError, match=r"must be the name of a class.*'harness\.cache\.KeyDiff'"):
+        caches(values={"cache._target_": KeyDiff})
+
+
+def test_a_target_overrides_an_experiment_s_caches_with_a_warning():
+    sweep = compose_sweep(Arguments(["experiment=reasoning_cache", WRAPPER]))
+    assert [cell.cache.budget for cell in sweep.cells] == [48, 64, 96]
+    assert any("takes the place of cache=full,sink,keydiff,rkv" in note for note in sweep.notes)
+
+
+def test_a_seed_follows_the_run_s_at_any_depth_unless_it_is_set():
+    drawing = ("cache._target_=own_keys.Drawing", "seed=5")
+    assert caches(*drawing)[0].inner.inner.seed == 5
+    assert caches(*drawing, "cache.inner._target_=own_keys.Wrapper")[0].inner.inner.seed == 5
+    assert caches(*drawing, "cache.inner.inner.seed=2")[0].inner.inner.seed == 2
+    assert caches("cache._target_=harness.cache.Random", "seed=5")[0].seed == 5
+    assert caches(WRAPPER, "cache.inner._target_=harness.cache.KVzip")[0].inner.allocation == "global"
+
+
+def test_the_seeds_of_a_wrapped_strategy_are_runs_of_one_setting(run):
+    results = run(*QUICK, WRAPPER, "cache.inner._target_=harness.cache.Random", "seed=0,1", "runner.compare=false")
+    first, second = ([turn.tokens.nll for turn in one.turns] for one in results.runs)
+    assert first != second
+    assert list(results.labels.values()) == ["seed=0", "seed=1"]
+    assert len(set(setting_labels(results.runs).values())) == 1
 
 
 def test_a_sweep_labels_each_inner_class_and_gives_it_its_own_tokens(run):

@@ -129,6 +129,8 @@ def _built(settings: Mapping[str, Any], key: str, ours: Mapping[str, float]) -> 
             raise InputError(f"{inner_key} is set by the harness. Use cache.ratio={value}")
         if name not in choices and not takes_any:
             hint = suggest(name, choices).removesuffix(".") if choices else "It takes none"
+            if _lacks_decorator(found, name):
+                hint = "Put @dataclass above the class that declares it"
             raise InputError(f"{inner_key} is no argument of {found.__name__}. {hint}")
         if value is None and name in named and named[name].default is None:
             arguments[name] = None
@@ -143,6 +145,12 @@ def _built(settings: Mapping[str, Any], key: str, ours: Mapping[str, float]) -> 
             return found(**arguments)
     except Exception as error:  # the constructor may be a user's
         raise InputError(f"{_named(settings, key)} cannot be built: {cause_of(error).removesuffix('.')}") from error
+
+
+def _lacks_decorator(found: type, field: str) -> bool:
+    """A subclass of a dataclass passes for one, but its own fields become arguments only by the decorator."""
+    plain = (base for base in found.__mro__ if not vars(base).keys() & {"__dataclass_fields__", "__init__"})
+    return any(field in inspect.get_annotations(base) for base in plain)
 
 
 def _type_hints(found: Any) -> dict[str, Any]:

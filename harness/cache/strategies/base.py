@@ -198,9 +198,9 @@ class Evicting(Stored):
         if key != "budget" and not cls.has_built_in(key):
             return None
         if key in ("budget", "ratio", "allocation") and cls._is_set("threshold", values):
-            return "cache.threshold takes its place"
+            return "cache.threshold takes its place, unless you set cache.threshold=null"
         if key == "budget" and cls._is_set("ratio", values):
-            return "cache.ratio takes its place"
+            return "cache.ratio takes its place, unless you set cache.ratio=null"
         if key == "interval" and values.get("schedule", cls.model_fields["schedule"].default) != "periodic":
             return "it goes with cache.schedule=periodic"
         return None

@@ -177,5 +177,4 @@ def _unread_keys(spec: RunSpec, named_keys: Collection[str]) -> list[str]:
     """The keys that the user set to no effect."""
     values = dotted(spec.as_tree())
     unread = [key for key in unread_keys(spec.sampling) if key in named_keys and values[key] != DEFAULTS[key]]
-    cache_draws_by_seed = getattr(spec.cache, "seed", None) == spec.seed
-    return [key for key in unread if not (key == "seed" and cache_draws_by_seed)]
+    return [key for key in unread if not (key == "seed" and spec.reads_seed)]

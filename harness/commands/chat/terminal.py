@@ -266,12 +266,18 @@ def _in_effect(spec: RunSpec) -> list[str]:
 def _status(answer: ChatAnswer, spec: RunSpec) -> str:
     measures = answer.measures
     count = answer.response_tokens
-    budget = f"/{spec.budget:,}" if spec.budget else ""
     evicted = f", {measures.evicted_tokens:,} evicted" if measures.evicted_tokens else ""
     parts = [
         ("Answered" if count is None else counted(count, "token")) + _ENDINGS.get(answer.finish_reason, ""),
         f"{measures.decode_tokens_per_s:,.1f} tok/s" if measures.decode_tokens_per_s else "",
     ]
     if measures.cache_bytes is not None:
-        parts.append(f"cache {measures.cache_tokens:,}{budget}, {measures.cache_bytes / 1e6:,.1f} MB{evicted}")
+        parts.append(f"{_fill(measures.cache_tokens, spec)}, {measures.cache_bytes / 1e6:,.1f} MB{evicted}")
     return " · ".join(filter(None, parts))
+
+
+def _fill(peak: int | None, spec: RunSpec) -> str:
+    """Only a cache that evicts at every token, or never, is sure to end its turn at its peak."""
+    if spec.cache.retention().compressor is None:
+        return f"cache {peak:,}" + (f"/{spec.budget:,}" if spec.budget else "")
+    return f"cache peaked at {peak:,}" + (f" (budget {spec.budget:,})" if spec.budget else "")

@@ -89,6 +89,7 @@ def _verdict(rerun: Rerun, findings: Iterable[Finding]) -> RunCheck:
         tolerance=rerun.tolerance,
         changes=changes(rerun.stored, rerun.fresh),
         compared="tokens" if rerun.has_tokens else "texts",
+        error=rerun.fresh.manifest.error,
     )
     unchecked = []
     for finding in findings:
@@ -130,7 +131,7 @@ def _findings(
 def _flaws(rerun: Rerun, tables: StoredTables) -> Iterator[str]:
     """Yields what makes a run different although its tokens agree."""
     stored, fresh = rerun.stored, rerun.fresh
-    if not fresh.is_done:
+    if not (fresh.is_done or rerun.repeats_failure):
         yield f"the rerun failed: {fresh.manifest.error}"
     if stored.turns and not rerun.common:
         yield "the two runs have no turn in common."

@@ -48,6 +48,12 @@ class Rerun:
                 first[new.conversation] = difference
         self.divergences = list(first.values())
 
+    @property
+    def repeats_failure(self) -> bool:
+        """Whether it got as far as the saved run, and failed for the same cause. An error's later lines name paths."""
+        before, now = ((run.manifest.error or "").partition("\n")[0] for run in (self.stored, self.fresh))
+        return bool(before) and before == now and len(self.common) == len(self.stored.turns)
+
 
 def compare_turns(stored: TurnRecord, fresh: TurnRecord) -> Difference | None:
     if not (stored.has_token_ids and fresh.has_token_ids):

@@ -72,6 +72,7 @@ class RunCheck:
     changes: Sequence[str] = ()  # in the settings and the environment
     compared: Literal["tokens", "texts"] = "tokens"  # a server gives only texts
     unchecked: Sequence[str] = ()  # the saved figures that this rerun could not check
+    error: str | None = None  # with which the rerun failed; unless the run is different, the saved one did so too
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,9 @@ def print_verification(verification: Verification) -> None:
     for run in runs:
         line = Text(printable(f"{run.saved_run_id}  {verification.results.labels[run.run_id]}: "))
         console.print(line.append(run.verdict or "no saved turn to compare", _STYLES.get(run.verdict or "")))
+        if run.error and run.verdict != "different":
+            cause = run.error.partition("\n")[0]
+            console.print(Text(printable(f"    It failed again, as the saved run had: {cause}")))
         if run.verdict not in ("identical", None):
             console.print(Text(textwrap.indent(printable(_details(run)), "    ")))
 
@@ -147,9 +151,9 @@ def _details(run: RunCheck) -> str:
     if run.verdict == "equal up to near ties":
         found = f"Near ties: {run.near_ties}" if run.near_ties else "Rounding only"
         lines.append(f"{found}; the widest gap is {run.widest_gap:.2g}, and the tolerance {run.tolerance:g}.")
-    elif run.compared == "texts":
+    elif run.compared == "texts" and not run.error:
         lines.append("A server's texts cannot show whether rounding explains this. Its batches can change an answer.")
-    else:
+    elif not run.error:
         lines.append(f"Rounding explains a gap of up to {run.tolerance:g}.")
     if not run.changes:
         return "\n".join([*lines, "No change is on record in the settings, code, data files, versions or hardware."])

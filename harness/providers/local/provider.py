@@ -19,6 +19,7 @@ from harness.providers.local.memory import BatchLimits
 from harness.providers.local.resolution import (
     check_added_tokens,
     check_lengths,
+    check_prefill_only,
     with_model,
     with_saved_defaults,
     with_schedule,
@@ -69,6 +70,7 @@ class EngineProvider(Provider):
         template = PLAIN_TEMPLATES["raw"]
         if "template" not in spec.task.unused_keys:
             spec, template = with_template(spec, checkpoint, note, cell.template_source, cell.prompts)
+        check_prefill_only(spec, cell.prompts, checkpoint)
         driver: type[EngineDriver] = pkgutil.resolve_name(spec.task.driver)
         return driver(spec, cell.prompts, template, checkpoint)
 

@@ -6,13 +6,15 @@ It refuses what the model's config alone rules out, before any weights load.
 import importlib.util
 from collections.abc import Iterator, Sequence
 
-from harness.cache import UNBOUNDED, Recompute
+from harness.cache import UNBOUNDED, Recompute, Strategy
 from harness.cache.paged.attention import FLASH_TAKES_NO_MASK
+from harness.cache.strategies.kvpress import KVPress
 from harness.cache.strategies.kvzip import KVzip
 from harness.devices import unusable_gpus
 from harness.engine.backends.stock import ENCODER_READS_ALL
 from harness.engine.models.checkpoint import Checkpoint, PositionScheme, sampling_values
 from harness.errors import InputError
+from harness.files.user_code import plain_target
 from harness.prompts.templates.encoding import require_encodable
 from harness.prompts.templates.selection import choose_template
 from harness.prompts.templates.template import Template
@@ -99,6 +101,44 @@ def with_schedule(settings: RunSpec, prompts: Sequence[Prompt], note: Note) -> R
         if lacking:
             note(f"Warning: {lacking:,} of {len(prompts):,} prompts have no context, and are compressed at their end.")
     return replaced(settings, cache=replaced(cache, schedule=schedule))
+
+
+def check_prefill_only(settings: RunSpec, prompts: Sequence[Prompt], checkpoint: Checkpoint) -> None:
+    """Refuses a press that only supports prefill, where it is sure to be asked to score a later turn."""
+    press = next(_prefill_only_presses(settings.cache), None)
+    # `render` may start each turn on an empty cache.
+    if press is None or not settings.task.answers_prompts or settings.template.history != "append":
+        return
+    is_before_question = settings.schedule == "before_question"
+    earlier: list[str] = []
+    for prompt in prompts:
+        if settings.prompts.conversation != "continuous":
+            earlier = []
+        for place, turn in enumerate(prompt.turns):
+            asks_about_first = place > 0 and turn.context_end is None and prompt.turns[0].context_end is not None
+            is_compressed = not (is_before_question and asks_about_first)
+            scored = turn.text[: turn.context_end] if is_before_question else turn.text
+            if earlier and is_compressed and _must_score(settings, [*earlier, scored], checkpoint):
+                raise InputError(
+                    f"{press} only supports prefill, and the prompt {prompt.id} would have it compress a cache that "
+                    "holds an earlier turn. Give it separate prompts of one turn, such as prompts=reading."
+                )
+            earlier.append(turn.text)
+
+
+def _prefill_only_presses(strategy: Strategy) -> Iterator[str]:
+    if isinstance(strategy, KVPress) and strategy._needs().is_prefill_only:
+        yield plain_target(strategy.press["_target_"])
+    for value in vars(strategy).values():
+        if isinstance(value, Strategy):
+            yield from _prefill_only_presses(value)
+
+
+def _must_score(settings: RunSpec, texts: Sequence[str], checkpoint: Checkpoint) -> bool:
+    """A stream within its budget is not scored. The answers are not known yet, so only the messages count."""
+    if settings.budget is None:
+        return settings.ratio != 0
+    return sum(len(checkpoint.tokenizer.tokenize(text)) for text in texts) > settings.budget
 
 
 def _unapplied(settings: Settings, checkpoint: Checkpoint) -> Iterator[str]:

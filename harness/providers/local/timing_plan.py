@@ -13,7 +13,7 @@ import numpy as np
 from harness.analysis.baselines import Pair, differing_keys
 from harness.cache import GROUP, UNBOUNDED
 from harness.cache.strategies.base import ONCE_A_PROMPT
-from harness.settings.keys import SAMPLING_ONLY, SEED_KEYS
+from harness.settings.keys import SAMPLING_ONLY
 from harness.store.comparisons import conversations_of
 from harness.store.saved_run import SavedRun, once_a_run
 
@@ -33,7 +33,7 @@ _FEWEST_STEPS = min(_LAP_STEPS)
 # What it costs to copy a lap's caches and to settle them.
 _UNTIMED_STEPS = 2
 _MOST_SPREAD = 1.5  # of steps that only decode, from the shortest tenth to the median
-_DRAW_KEYS = frozenset({"sampling.temperature", *SAMPLING_ONLY, *SEED_KEYS})
+_DRAW_KEYS = frozenset({"sampling.temperature", *SAMPLING_ONLY})
 _SIZE_KEYS = ("cache.budget", "cache.ratio", "cache.schedule")
 
 
@@ -208,8 +208,9 @@ def _doing_the_same(pairs: Iterable[Pair]) -> dict[Pair, list[Pair]]:
     groups: dict[object, list[Pair]] = defaultdict(list)
     for pair in pairs:
         # Runs that took their steps together differ only in their random draws.
-        draws_alike = pair.run.shared_batches and _DRAW_KEYS.isdisjoint(differing_keys(pair.run, pair.baseline))
-        ignored = _DRAW_KEYS if draws_alike else frozenset()
+        draw_keys = _DRAW_KEYS.union(pair.run.spec.seed_keys, pair.baseline.spec.seed_keys)
+        draws_alike = pair.run.shared_batches and draw_keys.isdisjoint(differing_keys(pair.run, pair.baseline))
+        ignored = draw_keys if draws_alike else frozenset()
         groups[_work_of(pair.run, ignored), _work_of(pair.baseline, ignored)].append(pair)
     return {group[0]: group for group in groups.values()}
 
