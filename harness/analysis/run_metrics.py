@@ -31,6 +31,7 @@ MOVED_FROM = "moved_from"  # in a metric's source: the name under which it is st
 _COLUMNS = (Column("metric", "str"), *estimate_columns("mean"), Column("turns", "int64"))
 _DESCRIPTIVE = {name for name, metric in BUILT_IN.items() if not metric.needs_references}
 _NOTABLY_CUT = 0.1
+_LIMITS = {"length": "length limit", "overflow": "model's context"}
 
 
 class RunMetrics:
@@ -201,13 +202,19 @@ def truncation_note(run_metrics: Sequence[RunMetrics]) -> str | None:
     if max(shares, default=0) <= _NOTABLY_CUT:
         return None
     span = " to ".join(dict.fromkeys(f"{share:.0%}" for share in (min(shares), max(shares))))
-    return f"The length limit cut {span} of each run's answers, and they are scored as they stand."
+    limits = [words for reason, words in _LIMITS.items() if reason in _cut_by(run_metrics)]
+    return f"The {' or the '.join(limits)} cut {span} of each run's answers, and they are scored as they stand."
+
+
+def _cut_by(run_metrics: Sequence[RunMetrics]) -> set[str]:
+    return {turn.finish_reason for metrics in run_metrics for turn in metrics.run.turns if turn.is_cut_short}
 
 
 def metric_caveats(run_metrics: Sequence[RunMetrics]) -> Iterator[str]:
     truncation = truncation_note(run_metrics)
     if truncation:
-        yield f"{truncation} A higher sampling.max_new_tokens may change the scores."
+        remedy = "A higher sampling.max_new_tokens" if "length" in _cut_by(run_metrics) else "A longer context"
+        yield f"{truncation} {remedy} may change the scores."
     failures = {name: why for metrics in reversed(run_metrics) for name, why in metrics.failures.items()}
     for name, why in failures.items():
         yield f"The metric {name} has no value where it failed, as on {why}"

@@ -305,7 +305,7 @@ def _metrics_caption(results: Results, names: Sequence[str]) -> str:
     if MAJORITY in names:
         caption += f" {MAJORITY} marks the commonest answer of a prompt's samples."
     if "truncated" in names:
-        caption += " truncated is the share of answers that the length limit cut short."
+        caption += " truncated is the share of answers that a limit or the context cut short."
     counts = results.metrics.merge(results.summary[["run_id", "turns"]], on="run_id", suffixes=("", "_run"))
     partial_metrics = defaultdict(list)
     for name in names:

@@ -286,6 +286,7 @@ class TestOverflow:
         assert figures[0].equals(figures[1])
         assert figures[0].loc["truncated"].tolist() == [1, 1]
         assert figures[0].loc["accuracy", "turns"] == 1
+        assert "The model's context cut 100%" in " ".join(by_context.caveats)
         assert "in 1 of 2 turns the answer ran into the context" in " ".join(by_context.caveats)
 
     def test_no_renumbering_cache_is_offered_under_a_schedule_that_rules_it_out(self, short, capsys):
