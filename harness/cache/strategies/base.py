@@ -281,7 +281,9 @@ def _users_bases(strategy: type) -> list[type]:
 
 def _has_methods(base: type) -> bool:
     """Leaves out those that pydantic adds."""
-    return any(inspect.isfunction(member) and member.__module__ == base.__module__ for member in vars(base).values())
+    return any(
+        callable(member) and getattr(member, "__module__", None) == base.__module__ for member in vars(base).values()
+    )
 
 
 @cache  # a compression asks for each layer
