@@ -57,6 +57,7 @@ SIZES = ({"ratio": 0.4}, {"budget": 22}, {"ratio": 0.6}, {"budget": 42}, {"ratio
 
 
 @cache
+@torch.inference_mode(False)  # whichever test asks first
 def model(architecture="llama"):
     return tiny_model(architecture, num_hidden_layers=3)
 

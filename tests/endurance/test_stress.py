@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
@@ -146,6 +147,10 @@ def test_every_table_with_letters_beyond_ascii_has_the_mark_that_excel_needs(run
 
 
 def test_a_journal_is_synced_soon_after_a_turn_and_not_for_each(run, monkeypatch):
+    for thread in threading.enumerate():  # an earlier test's timer would sync this one's journal
+        if isinstance(thread, threading.Timer):
+            thread.cancel()
+            thread.join()
     appending.sync()
     timers, synced = [], []
     monkeypatch.setattr(appending, "_sync_later", lambda: timers.append(appending.sync))

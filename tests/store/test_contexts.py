@@ -22,6 +22,7 @@ from harness.analysis import long_columns
 from harness.records import PromptSpan
 from harness.store import contexts, prompt_copies
 from harness.store.journal import append_turn, read_journal
+from harness.store.manifest import Sources
 from harness.store.saved_run import list_runs
 from harness.store.sizes import folder_bytes
 from tests.driving import edit_journal, stored_ids
@@ -213,7 +214,9 @@ def test_writers_of_one_context_never_show_half_of_it(tmp_path):
     assert len(files_of(tmp_path)) == 10
 
 
-def test_a_long_run_of_format_2_keeps_its_comparison_when_it_is_resumed(tmp_path):
+def test_a_long_run_of_format_2_keeps_its_comparison_when_it_is_resumed(tmp_path, monkeypatch):
+    # A method whose code has changed is timed again. Here only the format may differ.
+    monkeypatch.setattr(Sources, "changes_of_method", lambda self, now: [])
     out = shutil.copytree(FORMATS / "2_long" / "long", tmp_path / "out")
     figures = ["kl", "top1_agreement", "decode_speed_ratio"]
     expected, measured = pd.read_csv(out / "comparison.csv")[figures], files_of(out, "runs/*/[ft]*.json*")
