@@ -144,10 +144,10 @@ def telling_keys(specs: Sequence[RunSpec]) -> list[str]:
 
 def _fixed_by_class(target: str, keys: Sequence[str], settings: Sequence[Mapping[str, Any]]) -> list[str]:
     """The keys of a wrapped strategy or a press that have one value for each of its classes."""
-    own = [key for key in keys if key != target and key.startswith(target.removesuffix("_target_"))]
+    arguments = [key for key in keys if key != target and key.startswith(target.removesuffix("_target_"))]
     classes = [values.get(target) for values in settings]
-    pairs = {key: set(zip(classes, (str(values.get(key)) for values in settings), strict=True)) for key in own}
-    return [key for key in own if len(pairs[key]) == len(set(classes))]
+    pairs = {key: set(zip(classes, (str(values.get(key)) for values in settings), strict=True)) for key in arguments}
+    return [key for key in arguments if len(pairs[key]) == len(set(classes))]
 
 
 def short_key(key: str) -> str:

@@ -120,7 +120,7 @@ def _throughput_ratios(row: Row, of_baseline: Sequence[Row]) -> Row:
     for base in of_baseline:
         if case(base) == case(row) and row["status"] == MEASURED:
             repeats = zip(row["throughput_tokens_per_s"], base["throughput_tokens_per_s"], strict=False)
-            return {"throughput_ratio": [own / theirs for own, theirs in repeats]}
+            return {"throughput_ratio": [throughput / baseline for throughput, baseline in repeats]}
     return {}
 
 

@@ -42,8 +42,8 @@ def _holds_bare_strategy(annotation: Any) -> bool:
 def _over(default: Any, given: Any) -> Any:
     if isinstance(default, Evicting):
         # Only what its author set, so that a seed which was left open still follows the run's.
-        own = default.model_fields_set.difference(_outer_keys(type(default)))
-        default = {"_target_": default.target(), **{key: getattr(default, key) for key in own}}
+        set_keys = default.model_fields_set.difference(_outer_keys(type(default)))
+        default = {"_target_": default.target(), **{key: getattr(default, key) for key in set_keys}}
     if not (isinstance(default, Mapping) and isinstance(given, Mapping) and "_target_" in default):
         return given
     if plain_target(str(given.get("_target_", default["_target_"]))) != plain_target(default["_target_"]):
@@ -65,8 +65,8 @@ def _inner_strategy(value: object, info: ValidationInfo) -> Evicting:
     if isinstance(value, Evicting):
         found = type(value)
         keys = _outer_keys(found)
-        own = {key: getattr(value, key) for key in value.model_fields_set}
-        values = {key: item for key, item in own.items() if key not in keys or item != outer.get(key, item)}
+        given = {key: getattr(value, key) for key in value.model_fields_set}
+        values = {key: item for key, item in given.items() if key not in keys or item != outer.get(key, item)}
     elif isinstance(value, Mapping) and isinstance(value.get("_target_"), str):
         found = _evicting_class(value["_target_"])
         keys = _outer_keys(found)

@@ -104,8 +104,10 @@ def cell_trees(
     # A preset's adapters belong to its model. A file's or an argument's stay, as the model may only have been moved.
     if "model.adapters" not in winners([layer for layer in layers if not layer.is_experiment]):
         reset_by["model.name"] += ("model.adapters", *RESET_BY["model.adapters"])
-    own = (point for point in points(winners(layers)) if point.get("experiment", experiment) == experiment)
-    for choices, alike in itertools.groupby(own, lambda point: {key: point[key] for key in point if key in GROUPS}):
+    of_experiment = (point for point in points(winners(layers)) if point.get("experiment", experiment) == experiment)
+    for choices, alike in itertools.groupby(
+        of_experiment, lambda point: {key: point[key] for key in point if key in GROUPS}
+    ):
         config = base(choices)
         for point in alike:
             tree = copy.deepcopy(config)
