@@ -189,4 +189,4 @@ def test_a_chat_s_status_shows_no_budget_under_a_ratio(cli, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
     status, _, printed = cli("chat", "cache=knorm", "cache.ratio=0.5", "sampling.max_new_tokens=2")
     assert status == 0
-    assert re.search(r"cache \d+, ", printed)
+    assert re.search(r"cache peaked at \d+, ", printed)

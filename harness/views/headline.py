@@ -402,6 +402,10 @@ def _at_highest_ratio(results: Results, ranking: Ranking) -> str | None:
 
 
 def _winner(results: Results, ranking: Ranking) -> str:
+    return paragraph(_leader(results, ranking), ranking.reversal)
+
+
+def _leader(results: Results, ranking: Ranking) -> str:
     rows = ranking.table.to_dict("records")
     show = metric_format(ranking.kind)
     first = rows[0]
@@ -424,9 +428,7 @@ def _winner(results: Results, ranking: Ranking) -> str:
     end = "lowest" if ranking.lowest_first else "highest"
     sentence = f"Over {ranking.units}, {first['setting']} had the {end} {ranking.metric}, {figure}"
     if against != first["setting"]:
-        sentence += f". The data tell {told_apart} of {len(others)} settings from {against}."
-    elif verdict.winner:
-        sentence += ", clear of every other setting."
-    else:
-        sentence += f", though the data cannot tell it from {listed_or_counted(verdict.alike, 'other setting')}."
-    return paragraph(sentence, ranking.reversal)
+        return f"{sentence}. The data tell {told_apart} of {len(others)} settings from {against}."
+    if verdict.winner:
+        return f"{sentence}, clear of every other setting."
+    return f"{sentence}, though the data cannot tell it from {listed_or_counted(verdict.alike, 'other setting')}."
