@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 _SIMILAR = 0.5
 # Nearly every key is like one of the newest so many, and needs no further search.
 _NEWEST = 64
+# The keys of each head that are then sought together.
+_FEW = 8
 # That are in memory at once.
 _COSINES = 2**24
 
@@ -67,7 +69,7 @@ def _redundancy(prompt: "HeldPrompt") -> "Tensor":
     empty_places = is_empty.sum(dim=1, keepdim=True)
     # Where none is like it, the authors' code leaves out the head's first key.
     spared = _newest_similar(keys).maximum(empty_places)
-    spared_cosines = (keys * _taken(keys, spared)).sum(dim=2)
+    spared_cosines = _taken(keys, spared).mul_(keys).sum(dim=2)
     is_itself = spared == torch.arange(keys.shape[1], device=keys.device)
     sums = (keys.sum(dim=1, keepdim=True) @ keys.mT)[:, 0] - 1  # without its cosine with itself
     sums.scatter_add_(1, spared, -spared_cosines.masked_fill_(is_itself, 0))
@@ -83,10 +85,14 @@ def _newest_similar(keys: "Tensor") -> "Tensor":
     if keys.device.type != "cpu":  # there, waiting for a count would cost more than the products that it saves
         return _search(keys, places, keys, first=0)
     found = _search(keys, places, keys, first=max(0, tokens - _NEWEST))
-    for head, of_head in zip(keys.split(1), found.split(1), strict=True):
-        _, others = (of_head == 0).nonzero(as_tuple=True)
-        if len(others):
-            of_head[:, others] = _search(head[:, others], others[None], head, first=0)
+    is_open = found == 0
+    # Most heads have only a few keys left, which one search serves. The others have a search each.
+    few = is_open.byte().topk(min(_FEW, tokens), dim=1).indices
+    found.scatter_(1, few, _search(_taken(keys, few), few, keys, first=0))
+    for head in (is_open.sum(dim=1) > _FEW).nonzero()[:, 0].tolist():
+        others = is_open[head].nonzero().T
+        of_head = keys[head : head + 1]
+        found[head, others[0]] = _search(_taken(of_head, others), others, of_head, first=0)[0]
     return found
 
 
