@@ -17,7 +17,6 @@ from harness.cache.paged.batch import Batch
 from harness.cache.paged.pool import POSITIONS, Addresses, Contents
 from harness.cache.strategies.base import BatchScored, Scored
 from harness.devices import Booleans, Integers, upload
-from harness.files.user_code import is_user_code
 
 
 def choose_victims(batch: Batch, addresses: Addresses, table: Tensor) -> Tensor:
@@ -33,7 +32,7 @@ def choose_victims(batch: Batch, addresses: Addresses, table: Tensor) -> Tensor:
         return _fitted(contents.keys[:rows], width), _fitted(contents.values[:rows], width)
 
     # A copy of every layer's keys would outweigh the cache. A user's subclass may read more than its base does.
-    layers_at_once = 1 if batch.scorer._reads_states or is_user_code(batch.scorer.target()) else layers
+    layers_at_once = 1 if batch.scorer._reads_states or batch.scorer._runs_user_code() else layers
     reaches = pool.layers.reaches(np.minimum(batch.starts, batch.last_positions))
     victims = []
     for first in range(0, layers, layers_at_once):
@@ -147,7 +146,7 @@ def _lowest_slots(strategy: Scored, held: HeldBatch, is_full: Booleans, reaches:
 
 
 def _batch_scores(strategy: BatchScored, held: HeldBatch, is_full: Booleans) -> Tensor:
-    if not is_user_code(strategy.target()):
+    if not strategy._runs_user_code():
         return strategy.score_batch(held)
     # An empty slot's statistics are whatever padding last wrote there.
     statistics = {name: tensor.masked_fill(held.positions < 0, 0) for name, tensor in held.statistics.items()}

@@ -389,7 +389,7 @@ class BatchScored(Scored):
 
     def _statistics(self) -> tuple[str, ...]:
         # A user's subclass may read more than the strategy that it extends.
-        return super()._statistics() if is_user_code(self.target()) else self._reads
+        return super()._statistics() if self._runs_user_code() else self._reads
 
     def _is_batched(self) -> bool:
         """Tells whether `score_batch` may be called. A subclass that has a `score` of its own is scored by that."""
@@ -400,7 +400,7 @@ class BatchScored(Scored):
             return super()._score_prompt(prompt)
         held = prompt.as_batch(self._statistics())
         scores = self.score_batch(held)
-        if is_user_code(self.target()):
+        if self._runs_user_code():
             scores = held.check_scores(scores, self.target(), held.positions >= 0)
         return scores[0].squeeze(0)
 

@@ -13,7 +13,6 @@ from harness.cache.retention import shared_retention
 from harness.cache.strategies.base import Evicting
 from harness.engine.loaded_model import LoadedModel
 from harness.engine.models.checkpoint import Checkpoint
-from harness.files.user_code import is_user_code
 from harness.records import PromptSpan
 
 FLOAT_BYTES = 4
@@ -137,7 +136,7 @@ class Load:
     def replay_bytes(self, tokens: int) -> float:
         """What a method needs to have the model repeat so many tokens, as KVzip does and a user's may."""
         method = self.retention.compressor
-        if not (method and (isinstance(method, KVzip) or is_user_code(method.target()))):
+        if not (method and (isinstance(method, KVzip) or method._runs_user_code())):
             return 0
         repeated = min(tokens, REPLAY_CHUNK)
         fork = Load(self.shape, Retention(read_for_others=Reads(queries=QUERY_TILE, total_attention=True)))
