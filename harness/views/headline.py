@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -43,6 +44,15 @@ from harness.wording import counted, in_bytes, listed, with_brackets
 
 _MOST_NAMED = 4
 _MOST_OBSTACLES = 3
+
+
+class Finding(NamedTuple):
+    verdict: str  # a sentence or two, which may be quoted alone
+    details: str = ""
+
+
+def finding(results: Results) -> Finding:
+    return Finding(headline(results))
 
 
 def headline(results: Results) -> str:
