@@ -44,22 +44,23 @@ SEARCH_RESULTS = "optimization_results.yaml"
 LAUNCHER_LOGS = "launcher"
 REPORT = "report.html"
 FIGURES = "figures"
+# In the order of the page, where the first that applies leads.
 FIGURE_NAMES = (
+    "recall_by_distance",
     "what_a_budget_buys",
     "metric_by_key",
-    "metric_by_memory",
     "needles_by_depth",
     "metric_by_setting",
     "quality_against_memory",
-    "recall_by_distance",
-    "speed_by_context",
-    "speed_by_batch_size",
+    "metric_by_memory",
+    "two_keys",
     "speed_by_budget",
+    "speed_by_batch_size",
+    "speed_by_context",
     "loss_along_stream",
     "kl_along_stream",
     "time_along_stream",
     "memory_along_stream",
-    "two_keys",
     "by_category",
     "by_turn",
     "kept_tokens",

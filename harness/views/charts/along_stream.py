@@ -12,6 +12,7 @@ from matplotlib.ticker import StrMethodFormatter
 from harness.analysis.breakdown import has_needles
 from harness.analysis.comparison import AlignedPair
 from harness.analysis.results import Results
+from harness.analysis.run_state import is_one_stream
 from harness.analysis.timing import disturbance_of, unlike_batches_caveat
 from harness.records import FIRST_SHOWN, TurnRecord
 from harness.store.saved_run import SavedRun
@@ -57,7 +58,8 @@ _MEMORY = _Quantity("memory", "Cache memory", "Cache, MB", "cache_mb", "max")
 
 
 def along_stream(results: Results) -> Iterator[Chart]:
-    if len(results.recall) or has_needles(results.runs):  # a trial's few tokens say nothing of a stream
+    has_trials = len(results.recall) > 0 or has_needles(results.runs)
+    if has_trials and not any(map(is_one_stream, results.runs)):  # a trial's few tokens say nothing of a stream
         return
     runs = [run for run in results.runs if any(turn.tokens for turn in run.task.evaluated_turns(run.turns))]
     scoring = [run for run in runs if run.task.has_column("perplexity")]

@@ -31,11 +31,19 @@ _SOURCES = (
 
 
 def charts_of(results: Results) -> list[Chart]:
-    """A run that did not finish is in no chart, since it would pass for a whole one."""
+    """The first answers the sweep's question. An unfinished run is in none, since it would pass for a whole one."""
     finished = results.finished
     charts = [chart for source in _SOURCES for chart in source(finished)] if finished.runs else []
     charts = [replace(chart, caption=paragraph(chart.caption, unfinished_note(results))) for chart in charts]
-    return sorted(charts, key=lambda chart: FIGURE_NAMES.index(chart.name))
+    order = [*_charts_of_task(finished), *FIGURE_NAMES]
+    return sorted(charts, key=lambda chart: order.index(chart.name))
+
+
+def _charts_of_task(results: Results) -> list[str]:
+    """The charts that lead where every run has a task with a question of its own."""
+    if results.has_only_speed_runs:
+        return ["what_a_budget_buys", "speed_by_budget", "speed_by_batch_size", "speed_by_context"]
+    return ["loss_along_stream"] if all(run.task.scores_text for run in results.runs) else []
 
 
 def save_figures(results: Results) -> list[Chart]:
