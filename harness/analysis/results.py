@@ -23,6 +23,7 @@ from harness.analysis.judged import judge_caveats, judge_table, verdicts_table
 from harness.analysis.labels import result_labels
 from harness.analysis.long_columns import long_columns, with_whole_texts
 from harness.analysis.ranking import RANKING_COLUMNS, Order, Ranking, why_unfit
+from harness.analysis.recall import recall_table
 from harness.analysis.run_metrics import (
     RunMetrics,
     kinds_of,
@@ -217,8 +218,8 @@ class Results:
 
     @cached_property
     def recall(self) -> pd.DataFrame:
-        """A row for each run and distance, under `task=recall`."""
-        return self.task_table("recall")
+        """A row for each run and distance, under `task=recall` or `prompts=memory`."""
+        return recall_table(self.run_metrics)
 
     @cached_property
     def speed(self) -> pd.DataFrame:

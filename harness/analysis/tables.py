@@ -23,7 +23,6 @@ from harness.store.derived import ScoredTurns
 from harness.store.saved_run import SavedRun
 from harness.tasks.speed import MEASURED
 
-_RECALL_COLUMNS = (Column("distance", "int64"), Column("trials", "int64"), *estimate_columns("accuracy"))
 SPEED_COLUMNS = (
     Column("context_tokens", "int64", heading="context", show=formats.count),
     Column("batch_size", "int64", heading="rows", show=formats.count),
@@ -38,7 +37,7 @@ SPEED_COLUMNS = (
     Column("peak_memory_bytes", "Int64", heading="peak, MB", show=formats.megabytes),
 )
 # The types and headings of these tables are fixed, so that an empty one has its columns too.
-_TASK_COLUMNS = {"recall": _RECALL_COLUMNS, "speed": SPEED_COLUMNS}
+_TASK_COLUMNS = {"speed": SPEED_COLUMNS}
 _TOKEN_FIELDS = [field.name for field in dataclasses.fields(TokenColumns)]
 
 

@@ -183,7 +183,7 @@ def _marking(run: SavedRun) -> Measuring[Mark]:
         turn = run.turns[index]
         if run.task.marks_answers:
             return Mark(turn.response.strip() or None, run.task.mark(turn), "text")
-        if turn.meta.get(BENCHMARK) in ("ruler", "needles"):  # these want all of their references
+        if turn.meta.get(BENCHMARK) in ("ruler", "needles", "memory"):  # these want all of their references
             response = turn.parts.final_response
             return Mark(response.strip() or None, found_share(response, turn.references, turn.category) == 1, "text")
         response = continued(turn.answer_prefix, turn.parts.final_response)

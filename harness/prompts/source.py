@@ -20,6 +20,7 @@ from harness.prompts.benchmarks import read_benchmark
 from harness.prompts.downloads import named_set, read_split
 from harness.prompts.field_values import FormatString, by_folded_name
 from harness.prompts.layout import HOW_TO_NAME, prompt_names
+from harness.prompts.memory import memory_prompts
 from harness.prompts.needles import needle_prompts
 from harness.prompts.prompt_file import read_prompts
 from harness.records import MESSAGE_ID, Message, Prompt
@@ -110,6 +111,8 @@ def _read_benchmark(settings: PromptSettings, scoring: bool, note: Note) -> Sour
     if settings.benchmark == "needles":
         note(NOT_RULER)
         return Source(needle_prompts(settings), None)
+    if settings.benchmark == "memory":
+        return Source(memory_prompts(settings), None)
     prompts, sha256, pinned = read_benchmark(settings, note)
     pinned_sha256(sha256, settings.sha256, "prompts.sha256", settings.path or str(settings.dataset))
     return Source(prompts, sha256, pinned)

@@ -228,7 +228,8 @@ def _require_systems_and_histories(
     if system:
         require_carried(template, system, f"{leave_out},")
     recorded = next((prompt for prompt in prompts if prompt.history), None)
-    if recorded and is_continuous:
+    # A file's histories often repeat one conversation's earlier turns, which would then be read many times.
+    if recorded and is_continuous and spec.prompts.benchmark != "memory":
         raise InputError(f"The prompt {recorded.id} has a history of its own. Use separate conversations.")
 
 

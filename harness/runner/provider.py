@@ -17,6 +17,7 @@ from harness.runner.plan import Plan, PlannedRun
 from harness.runner.recorder import RunRecorder, Worker
 from harness.schema import replaced
 from harness.settings.model import ModelSettings, ResolvedModelSettings
+from harness.settings.prompts import GENERATED
 from harness.settings.providers import provider_kind
 from harness.settings.run import Settings
 from harness.settings.sampling import SamplingSettings
@@ -121,7 +122,8 @@ def _require_only_text(settings: Settings) -> None:
             f"runner.on_overflow={settings.runner.on_overflow} needs the model's tokenizer and context, which are the "
             "server's. Type runner.on_overflow=stop, or use a local model."
         )
-    if settings.prompts.benchmark == "needles":
+    if settings.prompts.benchmark in GENERATED:
         raise InputError(
-            "prompts=needles sizes its prompts by a tokenizer, and a server shows none. Use prompts=ruler."
+            f"prompts={settings.prompts.benchmark} sizes its prompts by a tokenizer, and a server shows none. "
+            "Use prompts=ruler."
         )

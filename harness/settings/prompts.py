@@ -8,13 +8,17 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from harness.schema import Count, Key, Lengths, Positive, Section, Sha256, Text, Texts, one_or_many
 
+# The sets that the harness writes, and sizes by the model's tokenizer.
+GENERATED = ("needles", "memory")
+
 
 def _reads_no_file(tree: Mapping[str, Any]) -> str | None:
     return "prompts.message reads no file" if tree["prompts"].get("message") else None
 
 
 def _has_no_file_to_hash(tree: Mapping[str, Any]) -> str | None:
-    return "prompts=needles reads no file" if tree["prompts"].get("benchmark") == "needles" else _reads_no_file(tree)
+    benchmark = tree["prompts"].get("benchmark")
+    return f"prompts={benchmark} reads no file" if benchmark in GENERATED else _reads_no_file(tree)
 
 
 def _set_is_replaced(tree: Mapping[str, Any]) -> str | None:
@@ -28,13 +32,14 @@ def _has_no_dataset(tree: Mapping[str, Any]) -> str | None:
 
 
 def _has_no_subsets(tree: Mapping[str, Any]) -> str | None:
-    if tree["prompts"].get("benchmark") or tree["prompts"].get("dataset"):
+    if tree["prompts"].get("benchmark") not in (None, "memory") or tree["prompts"].get("dataset"):
         return None
     return "it goes with prompts.dataset, or with prompts=ruler, longbench or needles"
 
 
-def _is_not(benchmark: str) -> Callable[[Mapping[str, Any]], str | None]:
-    return lambda tree: None if tree["prompts"].get("benchmark") == benchmark else f"it goes with prompts={benchmark}"
+def _is_not(*benchmarks: str) -> Callable[[Mapping[str, Any]], str | None]:
+    reason = f"it goes with prompts={' or '.join(benchmarks)}"
+    return lambda tree: None if tree["prompts"].get("benchmark") in benchmarks else reason
 
 
 def _has_no_shots(tree: Mapping[str, Any]) -> str | None:
@@ -79,13 +84,15 @@ class PromptSettings(Section):
     message: Annotated[Text | None, _ORIGIN(text="prose", replaced_by=_other_origins("message"))] = None
     dataset: Annotated[Text | None, _ORIGIN(text="path", replaced_by=_other_origins("dataset"))] = None
     benchmark: Annotated[
-        Literal["ruler", "longbench", "needles"] | None, _ORIGIN(replaced_by=("prompts.name", "prompts.message"))
+        Literal["ruler", "longbench", "needles", "memory"] | None,
+        _ORIGIN(replaced_by=("prompts.name", "prompts.message")),
     ] = None
     subset: Annotated[Text | None, _OF_DATASET(unused_when=_has_no_subsets)] = None
     protocol_dir: Annotated[Text | None, _OF_DATASET(text="path", unused_when=_is_not("longbench"))] = None
     lengths: Annotated[Lengths, _OF_NEEDLES()] = (1024, 2048, 4096)
     depths: Annotated[_Depths, _OF_NEEDLES()] = (0, 0.25, 0.5, 0.75, 1)
-    repeats: Annotated[Positive, Field(le=1000), _OF_NEEDLES()] = 2
+    distances: Annotated[Lengths, _ORIGIN(unused_when=_is_not("memory"))] = (64, 128, 192, 320, 512)
+    repeats: Annotated[Positive, Field(le=1000), _ORIGIN(unused_when=_is_not(*GENERATED))] = 2
     split: Annotated[Text | None, _OF_DATASET()] = None
     revision: Annotated[Text | None, _OF_DATASET(replaced_by=("prompts.dataset",))] = None
     input: Annotated[Text | None, _ORIGIN(text="prose", unused_when=_has_no_message)] = None
@@ -127,12 +134,14 @@ class PromptSettings(Section):
             given = [key for key in exclusive if getattr(self, key) is not None]
             if len(given) > 1:
                 raise ValueError(f"prompts.{given[0]} and prompts.{given[1]} are both set; keep one of them")
-        if self.benchmark == "needles" and (self.path or self.dataset):
+        if self.benchmark in GENERATED and (self.path or self.dataset):
             raise ValueError(
-                "prompts=needles writes its own prompts, and reads no file or data set; "
+                f"prompts={self.benchmark} writes its own prompts, and reads no file or data set; "
                 "to read yours, pick another option, such as prompts=starter"
             )
-        if self.benchmark and (self.shots or self.conversation == "continuous"):
+        if self.benchmark == "memory" and self.shots:
+            raise ValueError("prompts=memory writes its own earlier turns; drop prompts.shots")
+        if self.benchmark not in (None, "memory") and (self.shots or self.conversation == "continuous"):
             key = "shots" if self.shots else "conversation"
             raise ValueError(f"prompts={self.benchmark} asks each prompt alone; drop prompts.{key}")
         if self.shots_split is not None and self.dataset is None:

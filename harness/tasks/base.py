@@ -110,6 +110,8 @@ class Task(Section):
         "past_context_nll",
         "baseline_past_context_nll",
     )
+    # Each turn asks for a fact at `meta.distance`, so the run is in the recall table.
+    plants_facts: ClassVar[bool] = False
     # The name under which `Results.task_table` has the rows of `table_rows`.
     table: ClassVar[str | None] = None
     # Added to the caveat for a cache that read a whole prompt, question and all, before it compressed.

@@ -5,27 +5,29 @@ from dataclasses import replace
 
 from harness.records import Prompt
 
-# The fields of a needle's `meta`.
+# The fields of a generated prompt's `meta`.
 LENGTH = "length"
 DEPTH = "depth"
 NEEDLES = "needles"  # each as its depth and its sentence
 
+DISTANCE = "distance"
+FACT = "fact"  # the message that states it
 MOST_WRITTEN_TOKENS = 100_000_000  # of all prompts together, which are held in memory
 NOT_RULER = "The needles are our own tasks, and their scores are not RULER's."
 
 # The places whose codes are hidden.
 PLACES = ("attic", "bakery", "cellar", "garage", "library", "museum", "office", "school", "station", "theatre")
 
+PEOPLE = ("The farmer", "A young girl", "The old man", "My neighbour", "The teacher", "A small boy", "The doctor")
 _FILLER = (
-    ("The farmer", "A young girl", "The old man", "My neighbour", "The teacher", "A small boy", "The doctor"),
     ("walked", "waited", "sat", "worked", "stood", "played", "rested", "looked around"),
     ("near the river", "under a tree", "in the garden", "by the window", "on the hill", "at the market"),
     ("all morning.", "after lunch.", "in the rain.", "for a while.", "before dark.", "with a friend."),
 )
 
 
-def filler_sentence(draws: random.Random) -> str:
-    return " ".join(draws.choice(part) for part in _FILLER)
+def filler_sentence(draws: random.Random, person: str | None = None) -> str:
+    return " ".join([person or draws.choice(PEOPLE), *map(draws.choice, _FILLER)])
 
 
 def filler_of(prompt: Prompt) -> list[str]:

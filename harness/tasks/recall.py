@@ -3,10 +3,9 @@
 import random
 import re
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
@@ -14,7 +13,7 @@ from harness.errors import InputError
 from harness.records import Message, Prompt, TurnRecord
 from harness.schema import Lengths, Positive
 from harness.tasks.base import Task
-from harness.tasks.haystack import MOST_WRITTEN_TOKENS, PLACES, filler_sentence
+from harness.tasks.haystack import DISTANCE, MOST_WRITTEN_TOKENS, PLACES, filler_sentence
 
 # More than any usual number of sinks, which would otherwise hold the fact for ever.
 _OPENING_WORDS = 32
@@ -31,7 +30,7 @@ class Recall(Task):
     why_unused = "task=recall writes its own text, and completes it greedily"
     writes_prompts = True
     marks_answers = True
-    table = "recall"
+    plants_facts = True
     read_ahead_caveat = "It has read a trial's question by then, which a cache that evicts at every token has not."
 
     def prompts(self, seed: int) -> tuple[Prompt, ...]:
@@ -44,7 +43,7 @@ class Recall(Task):
     def fit(self, prompt: Prompt, count_tokens: Callable[[str], int]) -> Prompt:
         """Keeps as much filler as leaves at most `distance` tokens from the fact's first word to the answer."""
         (message,) = prompt.turns
-        distance = prompt.meta["distance"]
+        distance = prompt.meta[DISTANCE]
         fact = f" {message.input} {prompt.meta['code']}."
         opening, _, filler = message.text.partition(fact)
         words = filler.split()
@@ -70,14 +69,6 @@ class Recall(Task):
     def mark(self, turn: TurnRecord) -> bool:
         return bool(re.match(rf"\s*{re.escape(self.right_answer(turn))}(?!\d)", turn.response))
 
-    def table_rows(self, turns: Sequence[TurnRecord], batch_size: int | None) -> Iterator[dict[str, Any]]:
-        marks_by_distance = defaultdict(list)
-        for turn in turns:
-            if turn.is_answered:
-                marks_by_distance[turn.meta["distance"]].append(self.mark(turn))
-        for distance, marks in sorted(marks_by_distance.items()):
-            yield {"distance": distance, "trials": len(marks), "accuracy": marks}
-
     @model_validator(mode="after")
     def _distances_fit(self) -> Self:
         if len(set(self.distances)) < len(self.distances):
@@ -95,7 +86,7 @@ def _trial(seed: int, distance: int, trial: int) -> Prompt:
     question = f"The secret code of the {draws.choice(PLACES)} is"
     code = str(draws.randrange(1000, 10_000))
     text = f"{_filler(draws, _OPENING_WORDS)} {question} {code}. {_filler(draws, distance)}"
-    return Prompt(f"{distance}-{trial}", (Message(text, question),), meta={"distance": distance, "code": code})
+    return Prompt(f"{distance}-{trial}", (Message(text, question),), meta={DISTANCE: distance, "code": code})
 
 
 def _filler(draws: random.Random, fewest_words: int) -> str:

@@ -40,9 +40,9 @@ class Conversation:
         self._template = template
         self._settings = settings
         self._encoder = encoder
-        self._history: list[tuple[Message, str]] = [
-            (asked, template.remembered(answer, "")) for asked, answer in history
-        ]
+        self._history: list[tuple[Message, str]] = []
+        self._inserted: History = ()  # recorded turns that the next message brings into the stream
+        self.insert(history)
         self._asked = Message("")
         self._excerpt = _Excerpt()
         self._rendered = ""  # the last turn's context as text
@@ -58,7 +58,7 @@ class Conversation:
 
     @property
     def has_history(self) -> bool:
-        return bool(self._history)
+        return bool(self._history or self._inserted)
 
     @property
     def answers_in_mid_text(self) -> bool:
@@ -70,16 +70,24 @@ class Conversation:
         other._history = list(self._history)
         return other
 
+    def insert(self, turns: History) -> None:
+        """Puts recorded turns before the next message."""
+        remembered = ((asked, self._template.remembered(answer, "")) for asked, answer in turns)
+        self._inserted = [*self._inserted, *remembered]
+
     def ask(self, message: Message, most_tokens: int | None = None) -> Context:
         """The oldest turns are dropped while the context is longer than `most_tokens`."""
         self._asked = message
         self.lost_characters |= self._encoder.loses_characters(message.whole)
         suffix = self._encoder.suffix if self._encoder.for_encoder and not self._template.owns_special_tokens else []
+        inserted = len(self._inserted)
+        self._history += self._inserted
+        self._inserted = ()
         if most_tokens is not None and not self._rendered:
             # A given history may be far too long, and some templates, such as Gemma 4's, take quadratic time.
             self._drop(self._turns_that_must_go(most_tokens - len(suffix)))
         appends = (self._context_ids or self._answer_ids) and self._settings.history != "render"
-        context = self._appended() if appends else self._encoded_whole()
+        context = self._appended(inserted) if appends else self._encoded_whole()
         if most_tokens is not None:
             context = self._truncated(context, most_tokens - len(suffix))
         self._context_ids = context.ids
@@ -180,30 +188,33 @@ class Conversation:
         ids = encode(text + self._prefix())
         return Context(ids, 0, self._encoder.tokens_covering(head, ids))
 
-    def _appended(self) -> Context:
-        self._excerpt = self._excerpt.shortened(self._history, self._render, self._template)
-        history = _filled(self._excerpt.turns(self._history))
+    def _appended(self, inserted: int) -> Context:
+        """The last so many turns of the history are `inserted`, and not yet in the stream."""
+        streamed = self._history[: len(self._history) - inserted]
+        recorded = self._history[len(streamed) :]
+        self._excerpt = self._excerpt.shortened(streamed, self._render, self._template)
+        history = _filled(self._excerpt.turns(streamed))
         *earlier, (last_message, _) = history
         if earlier != self._rendered_turns:
             self._rendered = self._template.render(self._settings.system, earlier, last_message)
-        rendered = self._render(history)
+        rendered = self._render([*history, *recorded])
         marker = MARKER
         while marker in rendered:
             marker += "x"
-        before, found, added = self._render([*earlier, (last_message, marker)]).partition(marker)
+        before, found, added = self._render([*earlier, (last_message, marker), *recorded]).partition(marker)
         if not found:
             raise InputError(
                 f"The template {self._template.name} leaves out earlier answers, so turns cannot be appended. "
                 "Use template.history=render."
             )
-        _, last_answer = self._history[-1]
+        _, last_answer = streamed[-1]
         if not rendered.endswith(added):  # what the answer says changes the text after it
             starts = (before + answer for answer in (history[-1][1], history[-1][1].strip()))
             added = next((rendered.removeprefix(start) for start in starts if rendered.startswith(start)), added)
         changes_answer = bool(last_answer) and rendered != self._rendered + self._answer_in_stream + added
         self.rewrites_history |= changes_answer or before.rstrip() != self._rendered.rstrip()
         self._rendered = rendered
-        self._rendered_turns = history
+        self._rendered_turns = [*history, *recorded]
         new = self._context(self._unencoded + added, self._encoder.continuation)
         kept = len(self._context_ids) + len(self._answer_ids)
         question_start = None if new.question_start is None else kept + new.question_start

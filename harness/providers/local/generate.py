@@ -1,13 +1,10 @@
 """The usual driver on the engine: a response to every turn of every prompt."""
 
 import itertools
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
-
-from transformers import PreTrainedTokenizerBase
+from functools import cached_property
 
 from harness.cache.kv_cache import Cache, kept_ranges
 from harness.engine.draws import random_stream
@@ -21,10 +18,10 @@ from harness.providers.local.cache_sizes import Extent
 from harness.providers.local.dialogue import Decoding, Dialogue, TurnRules
 from harness.providers.local.driver import EngineDriver, Request, RunHooks, Script
 from harness.providers.local.lengths import conversation_extents
+from harness.providers.local.sizing import sized
 from harness.records import FinishReason, Message, Prompt, TokenColumns, TurnRecord, first_difference
 from harness.settings import RunSpec
 from harness.store.migration import is_saved_response
-from harness.tasks.haystack import LENGTH, filler_of, with_filler
 
 
 class GenerateDriver(EngineDriver):
@@ -32,9 +29,7 @@ class GenerateDriver(EngineDriver):
         self._encoder = Encoder(checkpoint.tokenizer, checkpoint.is_encoder_decoder)
         self._rules = TurnRules(spec, checkpoint, template, self._encoder)
         prompts = [spec.task.fit(prompt, lambda text: len(self._encoder.continuation(text))) for prompt in prompts]
-        if spec.prompts.benchmark == "needles":
-            prompts = [_with_haystack(prompt, self._rules, checkpoint.tokenizer) for prompt in prompts]
-        super().__init__(spec, prompts, template, checkpoint)
+        super().__init__(spec, sized(prompts, self._rules), template, checkpoint)
         self._groups = self.conversations.groups
         # The questions on one context run one after another, so that the prefix cache encodes it once.
         self._by_context: dict[object, list[int]] = defaultdict(list)
@@ -103,6 +98,8 @@ class GenerateDriver(EngineDriver):
             prompt = request.prompt
             message = request.message
             rules = self._rules.for_prompt(prompt)
+            if prompt is not first and request.turn == 0:
+                dialogue.conversation.insert(prompt.history)
             context = dialogue.ask(message, rules, f"The prompt {prompt.id}", follows_up=request.turn > 0)
             fed_earlier = min(fed_earlier, context.kept_tokens)
             random = random_stream(self.spec.seed, prompt.id, request.turn, request.sample, hooks.draws)
@@ -193,33 +190,3 @@ def _retrace(job: Generation, context: Context, stored: TurnRecord) -> int:
             "before it, so it was edited, or the template or tokenizer has changed. Run it into a new folder."
         )
     return fed
-
-
-def _with_haystack(prompt: Prompt, rules: TurnRules, tokenizer: PreTrainedTokenizerBase) -> Prompt:
-    """Keeps as much filler as lets the template, the prompt and the longest answer fit in the prompt's length."""
-    length = prompt.meta[LENGTH]
-    answer = rules.for_prompt(prompt).spec.sampling.max_new_tokens or 0
-
-    def length_with(sentences: int) -> int:
-        return len(rules.new_conversation().ask(with_filler(prompt, sentences).turns[0]).ids) + answer
-
-    fixed = length_with(0)
-    if fixed > length:
-        raise InputError(
-            f"prompts.lengths has {length}, but the prompt {prompt.id} takes {fixed} tokens with no filler, "
-            f"{answer} of them for its answer. Give a greater length, or a lower sampling.max_new_tokens."
-        )
-    totals = list(itertools.accumulate(_sentence_tokens(sentence, tokenizer) for sentence in filler_of(prompt)))
-    if fixed + totals[-1] < length:
-        raise InputError(f"This tokenizer joins so many words that the prompt {prompt.id} cannot reach its length.")
-    sentences = bisect_right(totals, length - fixed)
-    while length_with(sentences) > length:  # the first sentence follows no space, and may take a token more
-        sentences -= 1
-    return with_filler(prompt, sentences)
-
-
-@lru_cache(maxsize=2**14)
-def _sentence_tokens(sentence: str, tokenizer: PreTrainedTokenizerBase) -> int:
-    """Counts a sentence's tokens as they are after another sentence."""
-    before, after = (tokenizer.encode(text, add_special_tokens=False) for text in ("So.", f"So. {sentence}"))
-    return len(after) - len(before)

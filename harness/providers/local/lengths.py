@@ -42,7 +42,8 @@ class _Frame(NamedTuple):
 
 def conversation_extents(groups: Sequence[Sequence[Prompt]], rules: TurnRules) -> list[list[Extent]]:
     """The turns of each group of prompts, with the longest answers."""
-    messages = [message for group in groups for message in (*_earlier(group[0]), *_asked(group))]
+    messages = [message for group in groups for message in (_system(group), *_asked(group))]
+    messages += [message for group in groups for prompt in group for message in _recorded(prompt)]
     tokens = message_tokens(rules.checkpoint.tokenizer, messages)
     frame = _frame_of(groups, rules)
     return [list(_turns(group, tokens, frame, rules)) for group in groups]
@@ -52,10 +53,12 @@ def _asked(group: Sequence[Prompt]) -> Iterator[Message]:
     return (message for prompt in group for message in prompt.turns)
 
 
-def _earlier(prompt: Prompt) -> list[Message]:
-    """The texts that come before a conversation's first message."""
-    history = (message for asked, answer in prompt.history for message in (asked, Message(answer)))
-    return [Message(prompt.system or ""), *history]
+def _system(group: Sequence[Prompt]) -> Message:
+    return Message(group[0].system or "")
+
+
+def _recorded(prompt: Prompt) -> Iterator[Message]:
+    return (message for asked, answer in prompt.history for message in (asked, Message(answer)))
 
 
 def _frame_of(groups: Sequence[Sequence[Prompt]], rules: TurnRules) -> _Frame:
@@ -80,17 +83,17 @@ def _turns(
     longest = UNBOUNDED
     if not rules.encoder.for_encoder:  # an encoder's input counts towards no limit of the answer
         longest = min(UNBOUNDED if overflow == "continue" else rules.longest, spec.sampling.max_length or UNBOUNDED)
-    history = group[0].history
-    earlier = sum(sum(tokens[message]) for message in _earlier(group[0]))
-    framing = frame.opening + frame.between * len(history) + frame.repeats * earlier
+    framing = frame.opening + frame.repeats * sum(tokens[_system(group)])
     length = 0
     for prompt in group:
+        recorded = sum(sum(tokens[message]) for message in _recorded(prompt))
+        framing += frame.between * len(prompt.history) + frame.repeats * recorded
         answer = prompt.max_new_tokens or spec.sampling.max_new_tokens or spec.sampling.max_length or rules.longest
         question_start = None  # a prompt's later turns ask about the context of its first
         for message in prompt.turns:
             context, rest = tokens[message]
             stop = length + framing + frame.repeats * (context + rest)
-            if overflow == "cut_middle" and not (length or history):
+            if overflow == "cut_middle" and not (length or prompt.history):
                 stop = min(stop, rules.longest_prompt())
             is_truncated = overflow == "truncate" and stop + answer > longest
             start = 0 if spec.template.history == "render" or rules.encoder.for_encoder or is_truncated else length
