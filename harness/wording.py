@@ -69,3 +69,8 @@ def describe_changes(old: Mapping[str, object], new: Mapping[str, object]) -> li
         for name in {**old, **new}
         if old.get(name) != new.get(name)
     ]
+
+
+def ordinal(number: int) -> str:
+    ending = "th" if number % 100 in (11, 12, 13) else {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")
+    return f"{number:,}{ending}"

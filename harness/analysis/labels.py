@@ -1,5 +1,7 @@
 """Short names for runs, from the settings that tell them apart, and what a sweep varied."""
 
+from harness.records import TurnKey
+from harness.wording import ordinal
 import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -230,3 +232,28 @@ def _one_line(key: str, text: str) -> str:
         return line
     # Paths differ at their ends.
     return f"…{line[-_LONGEST_VALUE:]}" if key.endswith((".name", "path")) else f"{line[:_LONGEST_VALUE]}…"
+
+
+def turn_names(runs: Iterable[SavedRun]) -> dict[TurnKey, str]:
+    """Names each turn by its place in its conversation, and by what `show` and `kept` need to find it."""
+    places: dict[TurnKey, set[int]] = defaultdict(set)
+    has_neighbours: set[TurnKey] = set()
+    for run in runs:
+        conversations = defaultdict(list)
+        for turn in run.turns:
+            conversations[turn.conversation].append(turn.key)
+            places[turn.key].add(len(conversations[turn.conversation]))
+        has_neighbours.update(key for keys in conversations.values() if len(keys) > 1 for key in keys)
+    with_several_turns = {key.prompt_id for key in places if key.turn}
+
+    names = {}
+    for key, found in places.items():
+        parts = [f"prompt {key.prompt_id}"]
+        if key.prompt_id in with_several_turns:
+            parts.append(f"--turn {key.turn}")
+        if key.sample_index:
+            parts.append(f"sample {key.sample_index}")
+        names[key] = ", ".join(parts)
+        if key in has_neighbours and len(found) == 1:  # a sweep over prompts.conversation gives it several places
+            names[key] = f"{ordinal(found.pop())} turn ({names[key]})"
+    return names

@@ -50,8 +50,10 @@ def open_report(browser, with_page):
         page.on("pageerror", lambda error: faults.append(error))
         page.on("request", lambda request: request.url.endswith("/report.html") or faults.append(request.url))
 
-        def open_report(folder):
+        def open_report(folder, unfolded=True):
             page.goto((folder / "report.html").as_uri())
+            if unfolded:
+                page.evaluate("document.querySelectorAll('details[id]').forEach(fold => fold.open = true)")
             return page
 
         yield open_report

@@ -9,7 +9,7 @@ from tests.reporting.conftest import MARKUP, column
 def test_the_page_stands_alone_and_shows_markup_as_typed(cache_sweep, open_report, tmp_path):
     shutil.copy(cache_sweep.path / "report.html", tmp_path)
     page = open_report(tmp_path)
-    assert page.locator(".prompt").first.text_content() == MARKUP
+    assert page.locator("#answers .prompt").first.text_content() == MARKUP
     assert "prompt <b>id</b>" in page.locator("article small").first.text_content()
     assert (page.title().startswith("Report"), page.locator("article img, article b").count()) == (True, 0)
     assert page.locator("#rerun").text_content() == f"python run.py rerun {cache_sweep.path}"
@@ -56,7 +56,7 @@ def luminance(colour):
     return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
 
 
-COLOURS = """() => [...document.querySelectorAll("h1, p, li, pre, a, td, small, mark, .run-name, .card")].map(node => {
+COLOURS = """() => [...document.querySelectorAll("h1, p, li, pre, a, td, small, mark, .run-name, img")].map(node => {
     let behind = node;
     while (getComputedStyle(behind).backgroundColor === "rgba(0, 0, 0, 0)") behind = behind.parentElement;
     return [node.className || node.tagName, getComputedStyle(node).color, getComputedStyle(behind).backgroundColor];
@@ -70,7 +70,7 @@ def test_both_themes_are_readable_and_charts_stay_on_white(cache_sweep, open_rep
         page.emulate_media(color_scheme=theme)
         for name, text, behind in set(map(tuple, page.evaluate(COLOURS))):
             darker, lighter = sorted(map(luminance, (text, behind)))
-            if name == "card":
+            if name == "IMG":
                 assert behind == "rgb(255, 255, 255)"
             else:
                 assert (lighter + 0.05) / (darker + 0.05) >= 4.5, (theme, name)
@@ -100,16 +100,16 @@ def test_tables_sort_and_answers_are_searched_and_marked(cache_sweep, open_repor
     page.get_by_role("button", name="Show more").click()
     assert (page.locator("article").count(), page.locator("#more").is_visible()) == (23, False)
     page.fill("#search", "NUMBER 7.")
-    assert page.locator(".prompt").all_text_contents() == ["Tell me of thing number 7."]
+    assert page.locator("#answers .prompt").all_text_contents() == ["Tell me of thing number 7."]
     responses = cache_sweep.turns.query("prompt_id == '7' and turn == 0")["response"].tolist()
-    assert page.locator(".answer").all_text_contents() == responses[:4]
+    assert page.locator("#answers .answer").all_text_contents() == responses[:4]
     before, word = (
-        page.locator(".answer").nth(1).evaluate("answer => [...answer.childNodes].map(n => n.textContent)")[:2]
+        page.locator("#answers .answer").nth(1).evaluate("answer => [...answer.childNodes].map(n => n.textContent)")[:2]
     )
     assert (responses[0].startswith(before), responses[0].startswith(before + word)) == (True, False)
     page.locator("#choosers select").nth(1).select_option(label="h2o budget=32")
-    assert page.locator(".answer").nth(1).text_content() == responses[4]
+    assert page.locator("#answers .answer").nth(1).text_content() == responses[4]
     page.fill("#search", responses[4])
-    assert "Tell me of thing number 7." in page.locator(".prompt").all_text_contents()
+    assert "Tell me of thing number 7." in page.locator("#answers .prompt").all_text_contents()
     page.fill("#search", "no such words")
     assert page.locator("#count").text_content() == "0 of 23 turns"

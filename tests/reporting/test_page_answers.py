@@ -58,14 +58,14 @@ def test_each_answer_carries_its_name_and_back_keeps_the_menus_in_step(planted, 
         page.go_back()
 
     def follow_a_link_and_reload():
-        page.get_by_role("link", name="Answers").click()
+        page.get_by_role("link", name="Answers", exact=True).click()
         page.reload()
 
     for move in (leave_and_return, page.reload, follow_a_link_and_reload):
         move()
         menus = page.locator("#choosers select:visible").evaluate_all("all => all.map(s => s.selectedOptions[0].text)")
-        assert menus == page.locator(".run-name").all_text_contents() == [NAMES[0], NAMES[2]]
-        assert page.locator(".answer").all_text_contents() == ["It is 4 in all.", "It is 42 in all."]
+        assert menus == page.locator("#answers .run-name").all_text_contents() == [NAMES[0], NAMES[2]]
+        assert page.locator("#answers .answer").all_text_contents() == ["It is 4 in all.", "It is 42 in all."]
         assert page.input_value("#search") == "the sum"
 
 
@@ -99,9 +99,9 @@ def test_the_search_covers_references_and_marks_each_match(planted, open_report)
     ):
         page.fill("#search", query)
         assert (shown_ids(page), page.locator("mark.match").all_text_contents()) == (ids, marks)
-    prompt, match = (page.locator(name).bounding_box() for name in (".prompt", "mark.match"))
+    prompt, match = (page.locator(name).bounding_box() for name in ("#answers .prompt", "mark.match"))
     assert prompt["y"] <= match["y"] < prompt["y"] + prompt["height"]
-    assert page.locator(".answer").all_text_contents() == list(PLANTED["product"][1:])
+    assert page.locator("#answers .answer").all_text_contents() == list(PLANTED["product"][1:])
 
 
 def test_the_divergence_mark_is_on_the_first_word_that_differs(planted, open_report):

@@ -75,7 +75,7 @@ def test_a_large_sweep_s_page_has_a_telling_choice_and_says_so(large, open_repor
     assert "in turn: first those that only some runs got right" in notice
     assert page.inner_text("#count") == f"{len(ids)} of {len(ids)} turns on this page"
     start, cut, end = re.split(
-        r"\n\[\.\.\. ([\d,]+) characters cut.*\]\n", page.locator(".prompt").first.text_content()
+        r"\n\[\.\.\. ([\d,]+) characters cut.*\]\n", page.locator("#answers .prompt").first.text_content()
     )
     whole = prompt_of(ids[0])
     assert (whole.startswith(start), whole.endswith(end)) == (True, True)

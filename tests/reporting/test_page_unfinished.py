@@ -27,7 +27,10 @@ def test_a_stopped_sweep_opens_with_its_count_and_a_command_that_finishes_it(
     stopped, waiting = page.locator("#unfinished li").all_inner_texts()
     assert stopped == "Stopped after 2 of 3 turns: temperature=0.7 top_p=0.9"
     assert (waiting.startswith("Not started"), waiting.count("temperature")) == (True, 5)
-    assert page.locator(".run-name").nth(2).inner_text() == "temperature=0.7 top_p=0.9 (stopped after 2 of 3 turns)"
+    assert (
+        page.locator("#answers .run-name").nth(2).inner_text()
+        == "temperature=0.7 top_p=0.9 (stopped after 2 of 3 turns)"
+    )
 
     assert page.is_visible("#resume")
     assert cli(*shlex.split(page.inner_text("#resume"))[2:])[0] == 0

@@ -4,7 +4,6 @@
 const TURNS_AT_ONCE = 20;
 const MOST_COLUMNS = 4;
 const MARK_FILTERS = ["wrong", "unanswered"];
-const byId = (id) => document.getElementById(id);
 
 function runName(run) {
   return run.state ? `${run.label} (${run.state})` : run.label;
@@ -35,15 +34,14 @@ function questionsOf(turn, answers) {
 
 function placeOf(turn, questions) {
   const categories = new Set(questions.map((question) => question.category));
-  const parts = [`prompt ${turn.id}`, `turn ${turn.turn}`, turn.sample && `sample ${turn.sample}`, ...categories];
-  return parts.filter(Boolean).join(" · ");
+  return [turn.name, ...categories].filter(Boolean).join(" · ");
 }
 
 function questionParts({ prompt, references }, pattern) {
-  const parts = [element("div", "prompt", ...searched(prompt, pattern))];
+  const parts = [element("div", "prompt clamped", ...searched(prompt, pattern))];
   if (references.length) {
     const texts = references.flatMap((text) => [" · ", ...searched(text, pattern)]).slice(1);
-    parts.push(element("div", "reference", references.length > 1 ? "References: " : "Reference: ", ...texts));
+    parts.push(element("div", "reference clamped", references.length > 1 ? "References: " : "Reference: ", ...texts));
   }
   return parts;
 }
@@ -70,7 +68,7 @@ function isShown(turn, numbers, view, pattern) {
   if (!pattern) return true;
   const written = answers.flatMap((answer) => [answer.text, answer.reasoning, ...explanations(answer)]);
   const asked = questionsOf(turn, answers).flatMap(({ category, prompt, references }) => [category, prompt, ...references]);
-  return [turn.id, ...asked, ...written].some((text) => text && text.search(pattern) >= 0);
+  return [turn.name, ...asked, ...written].some((text) => text && text.search(pattern) >= 0);
 }
 
 // Whether two answers are alike up to a cut in either, so that the page cannot tell where they part.
@@ -140,7 +138,7 @@ function addChoosers(runs) {
 function showAnswers({ runs, turns }) {
   const choosers = addChoosers(runs);
   const names = runs.map(runName).join("\n"); // a page that was written again may have other runs
-  let view = history.state?.names === names ? history.state.view : firstView(runs);
+  let view = remembered.names === names ? remembered.view : firstView(runs);
   let shown = [];
   const numbers = () => view.chosen.slice(0, view.columns);
 
@@ -168,6 +166,7 @@ function showAnswers({ runs, turns }) {
     const next = shown.slice(list.children.length, list.children.length + TURNS_AT_ONCE);
     const articles = next.map((turn) => turnArticle(turn, runs, numbers(), searchPattern(view.search)));
     list.append(...articles);
+    articles.forEach(watchClamped);
     revealMatches(articles);
     byId("more").hidden = list.children.length === shown.length;
   }
@@ -183,10 +182,6 @@ function showAnswers({ runs, turns }) {
     showMore();
   }
 
-  function remember() {
-    history.replaceState({ names, view }, "");
-  }
-
   byId("columns-label").hidden = runs.length < 2;
   for (const mark of MARK_FILTERS) {
     byId(`${mark}-label`).hidden = !turns.some((turn) => turn.answers.some((answer) => answer?.mark === mark));
@@ -194,11 +189,9 @@ function showAnswers({ runs, turns }) {
   byId("reading").addEventListener("input", () => {
     view = readControls();
     draw();
-    remember();
+    remember({ names, view });
   });
   byId("more").addEventListener("click", showMore);
-  // A link within the page makes an entry of its own in the history.
-  addEventListener("hashchange", remember);
   // A browser may refill the controls on Back, with no input event.
   addEventListener("pageshow", setControls);
   setControls();

@@ -2,19 +2,19 @@
 
 import itertools
 import json
-import math
 import sys
-import zlib
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from harness.analysis.featured import most_telling_first
+from harness.analysis.labels import turn_names
 from harness.analysis.results import Results
 from harness.content import Text
 from harness.records import TurnKey
 from harness.views.answers import Answer, RunAnswers, answers_by_run, turn_keys
+from harness.views.page.featured import FeaturedTurn, featured_on_page
 
 
 class _Detail(NamedTuple):
@@ -54,7 +54,9 @@ class ShownTurns:
 
 class PageTurns:
     def __init__(self, results: Results) -> None:
+        self._results = results
         self._runs = answers_by_run(results)
+        self._names = turn_names(run.run for run in self._runs)
         self._keys = turn_keys(self._runs)
         self._baselines = {pair.run: pair.baseline for pair in results.pairs}
 
@@ -66,27 +68,17 @@ class PageTurns:
         if turns.is_whole:
             return turns
         for detail in _LESSER_DETAILS:
-            turns = self._filled(room, detail, self._most_telling_first, _MOST_PASSED_OVER)
+            turns = self._filled(room, detail, self._by_priority, _MOST_PASSED_OVER)
             if turns.shown >= min(_ENOUGH_TURNS, turns.total):
                 break
         return turns
 
     @cached_property
-    def _most_telling_first(self) -> list[TurnKey]:
-        """The categories take turns, and each gives first the turns on which the runs disagree most."""
-        by_category = defaultdict(list)
-        for key in self._keys:
-            rows = [(run, run.rows[key]) for run in self._runs if key in run.rows]
-            turns = [run.run.turns[row] for run, row in rows]
-            agreement = (
-                _are_alike(run.marks[row] for run, row in rows),
-                _are_alike(run.scores[row] for run, row in rows),
-                len({turn.parts.final_response for turn in turns}) == 1,
-            )
-            # By a hash, since a file is often sorted by length or subject. A conversation's turns share theirs.
-            by_category[turns[0].category].append((agreement, zlib.crc32(ascii(key.prompt_id).encode()), key))
-        placed = (pair for turns in by_category.values() for pair in enumerate(sorted(turns)))
-        return [key for _, (_, _, key) in sorted(placed)]
+    def _by_priority(self) -> list[TurnKey]:
+        return most_telling_first(self._results)
+
+    def featured(self) -> list[FeaturedTurn]:
+        return featured_on_page(self._results, self._runs, self._names)
 
     def _filled(self, room: int, detail: _Detail, keys: Sequence[TurnKey], most_passed_over: int) -> ShownTurns:
         runs = self._runs[: detail.runs]
@@ -104,7 +96,7 @@ class PageTurns:
         passed_over = itertools.count(1)
         for key in (key for key in keys if any(key in run.rows for run in runs)):
             cuts = writer.cuts
-            text = _as_json(writer.turn(key))
+            text = _as_json(writer.turn(key, self._names[key]))
             if len(text) < room:
                 room -= len(text) + 1
                 written[key] = text
@@ -126,7 +118,7 @@ class _TurnWriter:
         self._detail = detail
         self.cuts = 0
 
-    def turn(self, key: TurnKey) -> dict[str, Any]:
+    def turn(self, key: TurnKey, name: str) -> dict[str, Any]:
         """Each answer has the number of its question, since runs may word that differently."""
         questions: dict[tuple[str | None, Text, tuple[str, ...]], int] = {}
         answers: list[dict[str, Any] | None] = []
@@ -137,13 +129,7 @@ class _TurnWriter:
             question = (answer.turn.category, answer.turn.prompt_text, answer.turn.references)
             answers.append(self._answer(answer) | {"question": questions.setdefault(question, len(questions))})
         asked = [self._question(*question) for question in questions]
-        return {
-            "id": key.prompt_id,
-            "turn": key.turn,
-            "sample": key.sample_index,
-            "questions": asked,
-            "answers": answers,
-        }
+        return {"id": key.prompt_id, "name": name, "questions": asked, "answers": answers}
 
     def cut(self, text: str) -> str:
         """The mark has a hash of the whole, so the script can still tell which answers are the same."""
@@ -169,10 +155,6 @@ class _TurnWriter:
             games = [{"lead": lead, "text": self.cut(explanation)} for lead, explanation in verdict.games]
             data.setdefault("verdicts", []).append({"summary": self.cut(verdict.summary), "games": games})
         return data
-
-
-def _are_alike(values: Iterable[float]) -> bool:
-    return len({value for value in values if not math.isnan(value)}) < 2
 
 
 def _as_json(value: object) -> str:

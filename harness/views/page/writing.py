@@ -26,10 +26,11 @@ from harness.content import Text
 from harness.files.writing import write_text
 from harness.store.layout import FIGURES, REPORT, REPORT_FILES
 from harness.views.display import with_swept_keys
-from harness.views.headline import headline
+from harness.views.headline import finding
 from harness.views.page.commands import PageCommands
 from harness.views.page.turns import PageTurns
 from harness.views.tables import display_tables
+from harness.wording import counted
 
 if TYPE_CHECKING:
     from harness.views.charts.base import Chart
@@ -46,7 +47,7 @@ _TEXT_LIMITS = (
     (30, 200),
     (8, 50),
 )
-_SCRIPTS = ("text.js", "tables.js", "answers.js", "charts.js")
+_SCRIPTS = ("text.js", "folds.js", "tables.js", "answers.js", "charts.js")
 _MEDIA_TYPES = {"png": "image/png", "pdf": "application/pdf", "csv": "text/csv"}
 
 
@@ -73,14 +74,14 @@ def remove_report(folder: Path) -> None:
 
 def write_page(results: Results, charts: Sequence["Chart"]) -> None:
     """The charts' files must be in the folder already."""
-    content: dict[str, Any] = _content(results) | {"charts": charts, "files": {}, "answers": None}
+    turns = PageTurns(results)
+    content = _content(results) | {"featured": turns.featured(), "charts": charts, "files": {}, "answers": None}
     for most, ends in _TEXT_LIMITS:
         render = partial(_template(ends).render, content, most=most)
         if _size(render()) <= _TEXT_SHARE * _MOST_BYTES:
             break
     render = partial(render, files=_chart_files(results.path / FIGURES, charts, int(_CHART_SHARE * _MOST_BYTES)))
 
-    turns = PageTurns(results)
     room = _MOST_BYTES - _size(render())
     while True:  # the words about the turns take room too, and depend on the choice
         answers = turns.within(room)
@@ -98,11 +99,12 @@ def _content(results: Results) -> dict[str, Any]:
         "style": Markup(_asset("page.css")),
         "script": Markup(script),
         "script_sha256": _base64(hashlib.sha256(script.encode()).digest()),
+        "counted": counted,
         "models": list(results.summary["model"].unique()),
         "written": datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC"),
         "progress": results.completeness,
         "unfinished": _by_state(results),
-        "headline": headline(results),
+        "finding": finding(results),
         "commands": PageCommands(results),
         "caveats": results.caveats,
         "tables": [with_swept_keys(table, results) for table in display_tables(results)],
@@ -116,8 +118,14 @@ def _template(ends: int) -> jinja2.Template:
     def cut(value: object) -> object:
         return value if isinstance(value, Markup) else Text.of(str(value)).shortened(ends, ends)
 
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, finalize=cut)
-    return environment.from_string(_asset("page.html"))
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        finalize=cut,
+    )
+    return environment.get_template("page.html")
 
 
 def _size(page: str) -> int:
