@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, overload
 
 import pandas as pd
 
 from harness.analysis.decision import read_bounds
+from harness.analysis.kept import AskedTurn
 from harness.analysis.long_columns import long_columns, with_whole_texts
 from harness.analysis.results import Results
 from harness.analysis.run_diff import RunDiff
@@ -15,6 +17,7 @@ from harness.commands import analysis, listing
 from harness.commands.judging import command as judging
 from harness.commands.judging.command import JudgePlan
 from harness.commands.judging.settings import read_command
+from harness.commands.kept import kept_table
 from harness.commands.sweeps import Outcome, Purpose, execute, saved_sweep
 from harness.commands.verification.verdicts import Verification
 from harness.config.compose import Arguments, Sweep, arguments_from, compose_sweep, typed_values
@@ -30,6 +33,7 @@ __all__ = [
     "diff",
     "export",
     "judge",
+    "kept",
     "list_runs",
     "load",
     "plot",
@@ -91,6 +95,30 @@ def read_turns(*paths: Place, id: str | int) -> pd.DataFrame:
     if rows.empty:
         raise InputError(f"No run has a prompt with the id {id}. The ids are in the column prompt_id of turns.csv.")
     return with_whole_texts(rows, long_columns(results.runs))
+
+
+def kept(
+    path: Place,
+    run_id: str | None = None,
+    prompt_id: str | int | None = None,
+    turn: int | None = None,
+    *,
+    sample: int | None = None,
+    trust_code: bool = False,
+    overrides: Overrides = (),
+) -> pd.DataFrame:
+    """A row for each token of a turn's context, with the share of all heads that held it as the answer began.
+
+    `run_id` may also be a label or a cache's name, and is needed only if several runs evicted. With no `prompt_id` it
+    takes the turn on which the runs differ most, and with no `turn` the prompt's last. `overrides` are `compare`'s.
+    """
+    for name, number in (("turn", turn), ("sample", sample)):
+        if not isinstance(number, Integral | None):
+            raise InputError(f"{name} takes a whole number, counted from 0, and not {number!r}.")
+    changes = typed_values(arguments_from(overrides, None, trust_code))
+    analysis.require_model_keys(changes, "kept")
+    asked = AskedTurn(None if prompt_id is None else str(prompt_id), turn, sample)
+    return kept_table(_folders([path])[0], run_id, asked, trust_code, changes)
 
 
 def list_runs(path: Place | None = None) -> pd.DataFrame:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import harness
 from harness.cli import main
 from harness.commands.parsing import ANALYSES, LOOKUPS, SAVED_COMMANDS
 from harness.settings.keys import KNOWN_KEYS
@@ -71,3 +72,8 @@ def test_every_column_is_documented(run):
     compared = figures_of(results.comparison, results.paired_turns, results.recall, results.decision)
     assert compared - named_in("comparison.md") - named_in("results.md") == set()
     assert figures_of(results.speed) - named_in("speed.md") - named_in("results.md") == set()
+
+
+def test_kept_s_columns_are_documented(run):
+    table = harness.kept(run("prompts.message=Hi", "sampling.max_new_tokens=1").path)
+    assert set(table) <= named_in("kept.md")

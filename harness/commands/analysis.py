@@ -19,6 +19,7 @@ from harness.analysis.score_files import add_outside_scores
 from harness.analysis.table_files import write_tables
 from harness.analysis.timing import awaits_timing
 from harness.analysis.turn_metrics import apply_metrics, require_free_names
+from harness.commands.kept import store_featured
 from harness.commands.listing import require_results, save_finding
 from harness.errors import InputError, WriteError, named_place, writing
 from harness.metrics.requested import load_metrics
@@ -61,18 +62,14 @@ def compare(
     It writes tables and a page into `out`, or into the one sweep that it has added to.
     """
     require_sources(paths, out, "compare")
-    unknown = next((key for key in changes or {} if key not in MODEL_KEYS), None)
-    if unknown:
-        raise InputError(
-            f"compare works on the runs as they were saved, and takes only {listed(MODEL_KEYS)}, not {unknown}."
-        )
+    require_model_keys(changes or {}, "compare")
     wanted = baseline or {"cache": "full"}
     results = Results(*paths, baseline=wanted, order=order, bounds=bounds)
     require_pairs(results.runs, wanted)
     require_known_names(bounds, results.metric_kinds)
     pairs = [pair for pair in results.pairs if not pair.has_failed and (unforced(pair) or awaits_timing(pair))]
     with TerminalObserver() as observer:
-        has_added = bool(pairs) and _measure(pairs, observer, trust_code, changes)
+        has_added = bool(pairs) and _measure(results, pairs, observer, trust_code, changes)
         if has_added and out is None and _is_one_sweep(paths):
             _write_results(paths, paths[0])
         if order is not None:
@@ -84,7 +81,11 @@ def compare(
 
 
 def _measure(
-    pairs: Sequence[Pair], observer: TerminalObserver, trust_code: bool, changes: Mapping[str, Any] | None
+    results: Results,
+    pairs: Sequence[Pair],
+    observer: TerminalObserver,
+    trust_code: bool,
+    changes: Mapping[str, Any] | None,
 ) -> bool:
     """Tells whether anything was added to the runs. A pair that lacks only its timing is compared without it."""
     observer.working_on("Preparing")
@@ -119,7 +120,18 @@ def _measure(
         forcing.run(to_time, Allowance(_sweep_seconds(to_time), is_asked_for=True))
     except (InputError, WriteError) as error:
         observer.note(f"Warning: the speed ratios could not be measured. {error}")
+    if to_force:  # the turns that are featured depend on what has just been measured
+        measured = Results(*results.sources, baseline=results.baseline, order=results.order, opened=results.runs)
+        store_featured(measured, sides, models, observer, _sweep_seconds(to_force))
     return bool(to_force) or not all(map(awaits_timing, to_time))
+
+
+def require_model_keys(changes: Mapping[str, Any], command: str) -> None:
+    unknown = next((key for key in changes if key not in MODEL_KEYS), None)
+    if unknown:
+        raise InputError(
+            f"{command} works on the runs as they were saved, and takes only {listed(MODEL_KEYS)}, not {unknown}."
+        )
 
 
 def _sweep_seconds(pairs: Sequence[Pair]) -> float:

@@ -9,11 +9,13 @@ from rich.console import Console
 from rich.text import Text
 
 from harness.analysis.decision import read_bounds
+from harness.analysis.kept import AskedTurn
 from harness.analysis.results import Results
 from harness.commands import analysis
 from harness.commands.dry_run import print_prompt
 from harness.commands.judging import command as judging
 from harness.commands.judging.settings import read_command
+from harness.commands.kept import show_kept
 from harness.commands.listing import default_folder, list_sweeps
 from harness.config.compose import Arguments, typed_values
 from harness.config.single_config import read_baseline
@@ -34,7 +36,13 @@ from harness.views.terminal.summary import (
 from harness.views.terminal.tables import print_display
 from harness.wording import counted
 
-_KEYS = {"report": ("out", "metrics"), "compare": ("out", *analysis.MODEL_KEYS), "export": (), "plot": ()}
+_KEYS = {
+    "report": ("out", "metrics"),
+    "compare": ("out", *analysis.MODEL_KEYS),
+    "export": (),
+    "plot": (),
+    "kept": analysis.MODEL_KEYS,
+}
 _HINTS = {"compare": " To pick the baseline, type --baseline {}=...", "export": " Its folder is named by --to DIR."}
 
 
@@ -43,6 +51,10 @@ def analyse(flags: argparse.Namespace, arguments: Arguments) -> None:
     values = typed_values(arguments)
     _require_allowed(flags, [*(text.partition("=")[0].lstrip("+") for text in arguments.overrides), *values])
     out = values.pop("out", None)
+    if flags.command == "kept":
+        asked = AskedTurn(flags.id, *(None if number is None else int(number) for number in (flags.turn, flags.sample)))
+        show_kept(paths, flags.run_id, asked, arguments.trust_code, values, flags.all)
+        return
     if flags.command in ("export", "plot"):
         for written in _write(flags, paths):
             print(printable(str(written)))

@@ -7,6 +7,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from harness.analysis.results import Results
+from harness.commands.kept import store_featured
 from harness.commands.verification.checks import check_runs
 from harness.commands.verification.reuse import doubted_runs, require_extendable, require_repeatable, with_plans
 from harness.commands.verification.verdicts import RunCheck
@@ -109,6 +111,17 @@ class Executor:
             raise
         except Exception as error:
             self._observer.note(f"Warning: the runs are saved, and their comparison failed. {cause_of(error)}")
+
+    def store_kept(self, plan: Plan, results: Results, sweep_s: float) -> None:
+        """Stores what the caches kept of the page's featured turns."""
+        local = next((run for run in plan.runs if run.spec.model.capabilities.has_cache), None)
+        if local is not None:
+            from harness.providers.local.provider import model_slot
+            from harness.providers.local.sides import SavedSides
+
+            models = model_slot(self._providers, local.spec.model)
+            may_load = not self._plugins.is_remote  # the model may not fit here
+            store_featured(results, SavedSides(plan.runs), models, self._observer, sweep_s, may_load)
 
     def verify(self, cells: Sequence[Cell], plan: Plan) -> list[RunCheck]:
         self._observer.planned(0)

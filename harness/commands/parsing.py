@@ -43,6 +43,11 @@ COMMANDS = {
     "list": ("[DIR]", "Lists the sweeps below a folder (default: outputs), each with its status and its finding."),
     "diff": ("A B", "Shows the settings, versions, code and results in which two saved runs differ."),
     "show": ("PATH ... --id ID", "Prints the turns of one prompt whole, with each run's answer."),
+    "kept": (
+        "PATH ... [model.name=NAME] [model.device=DEVICE]",
+        "Shows a turn's context with each token shaded by the share of heads that held it as the answer began. "
+        "By default it takes the turn on which the runs differ most, and each run that evicted.",
+    ),
     "chat": (f"[{_SETTINGS} ...]", "Talks to a model in the terminal. Type /help there for its commands."),
     "templates": (
         f"[NAME ...] [{_SETTINGS} ...]",
@@ -56,7 +61,7 @@ _EPILOGS = {
 }
 SAVED_COMMANDS = ("rerun", "resume")
 _RANKING = ("compare", "report", "export")
-ANALYSES = (*_RANKING, "plot", "judge")
+ANALYSES = (*_RANKING, "plot", "judge", "kept")
 LOOKUPS = ("list", "diff", "show")  # these take folders and no settings
 # None stands for a sweep, which has no command word.
 _MAKE_RUNS = (None, *SAVED_COMMANDS)
@@ -102,8 +107,11 @@ FLAGS = (
     Flag("--facet", ("plot",), "draw a panel for each value of these keys", "NAME,..."),
     Flag("--metric", _RANKING, "rank the settings by this metric; with --rows, what the table holds", "NAME"),
     Flag("--ascending", _RANKING, "with --metric, put the lowest first"),
-    Flag("--id", ("show",), "the prompt's id, as on the page and in the column prompt_id", "ID"),
-    Flag("--turn", ("show",), "print only this one of its turns, counted from 0", "N"),
+    Flag("--id", ("show", "kept"), "the prompt's id, as on the page and in the column prompt_id", "ID"),
+    Flag("--turn", ("show", "kept"), "print only this one of its turns, counted from 0", "N"),
+    Flag("--sample", ("kept",), "take this one of the turn's samples, counted from 0", "N"),
+    Flag("--run-id", ("kept",), "show only the runs with this id, label or cache", "RUN"),
+    Flag("--all", ("kept",), "print every token, and fold nothing"),
     Flag("--json", ("chat",), "read requests and write answers as lines of JSON"),
     Flag("--multirun -m", _MAKE_RUNS, "sweep over comma-separated values"),
     Flag("--dry-run", (*_MAKE_RUNS, "judge"), "show what there is to do and the first prompt, and stop"),
@@ -266,8 +274,6 @@ def _require_only_folders(flags: argparse.Namespace) -> None:
         raise InputError("diff needs the folders of two saved runs: diff A B")
     if flags.command == "show" and (not flags.names or flags.id is None):
         raise InputError("show needs the folder of a saved sweep or run, and a prompt's id: show PATH ... --id ID")
-    if flags.turn is not None and not re.fullmatch("[0-9]{1,9}", flags.turn):
-        raise InputError(f"--turn takes a turn's number, counted from 0, and not {flags.turn}.")
 
 
 def _require_consistent(flags: argparse.Namespace) -> None:
@@ -277,6 +283,9 @@ def _require_consistent(flags: argparse.Namespace) -> None:
         )
     if (flags.package or flags.resolve) and not flags.cfg:
         raise InputError("--package and --resolve go with --cfg job.")
+    for noun, number in (("turn", flags.turn), ("sample", flags.sample)):
+        if number is not None and not re.fullmatch("[0-9]{1,9}", number):
+            raise InputError(f"--{noun} takes a {noun}'s number, counted from 0, and not {number}.")
     if flags.ascending and not flags.metric:
         raise InputError("--ascending goes with --metric NAME.")
     if flags.within and flags.metric:

@@ -184,7 +184,7 @@ def _carry_out(sweep: Sweep, prepared: _Prepared, purpose: Purpose) -> Outcome:
         executor.compare(prepared.cells, plan, saved, run_ids, _seconds_so_far(prepared, saved))
 
     observer.planned(0)
-    report = partial(_report, observer) if any(cell.runner.report for cell in sweep.cells) else _no_report
+    report = partial(_report, prepared, plan) if any(cell.runner.report for cell in sweep.cells) else _no_report
     results = write_tables(out, write_more=report, opened=saved)
     verification = None
     if purpose == "verify":
@@ -217,7 +217,9 @@ def _score(metrics: Sequence[RequestedMetric], out: Path, run_ids: Sequence[str]
     return is_scored
 
 
-def _report(observer: TerminalObserver, results: Results) -> None:
+def _report(prepared: _Prepared, plan: Plan, results: Results) -> None:
+    observer = prepared.observer
+    prepared.executor.store_kept(plan, results, _seconds_so_far(prepared, results.runs))
     observer.working_on("Writing the report")
     try:
         write_report(results)

@@ -84,6 +84,28 @@ class Detokenizer:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
 
+class _ContextDetokenizer(Detokenizer):
+    """Spells out special tokens, and remembers what it has decoded, since a long text repeats its pairs of tokens."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._known: dict[tuple[int, ...], str] = {}
+        super().__init__(tokenizer)
+
+    def _decode(self, token_ids: list[int]) -> str:
+        key = tuple(token_ids)
+        if key not in self._known:
+            self._known[key] = str(self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))
+        return self._known[key]
+
+
+def token_texts(tokenizer: PreTrainedTokenizerBase, context: Sequence[int]) -> list[str]:
+    """The text that each token adds. A character that several tokens spell belongs to the last of them."""
+    detokenizer = _ContextDetokenizer(tokenizer)
+    texts = list(map(detokenizer.push, context))
+    texts[-1] += detokenizer.flush()
+    return texts
+
+
 class ReasoningReader(Protocol):
     tags: ReasoningTags
 

@@ -106,8 +106,11 @@ class ModelSlot:
         self._settings: ModelSettings | None = None
         self._held: LoadedModel | Exception | None = None
 
+    def holds(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.settings == self._settings and self._held is not None
+
     def get(self, checkpoint: Checkpoint) -> LoadedModel:
-        if checkpoint.settings != self._settings or self._held is None:
+        if not self.holds(checkpoint):
             self._settings = checkpoint.settings
             self._held = None
             release()
@@ -118,6 +121,7 @@ class ModelSlot:
                 self._held = error
         if isinstance(self._held, Exception):
             raise self._held
+        assert self._held is not None
         return self._held
 
 

@@ -84,10 +84,10 @@ class _InFile(Source):
 class Contexts:
     """The contexts that a run's journal refers to. A run that was copied out has them in its own folder."""
 
-    def __init__(self, run: Path) -> None:
-        in_run = run.resolve() / CONTEXTS
+    def __init__(self, run: Path, name: str = CONTEXTS) -> None:
+        in_run = run.resolve() / name
         sweep = sweep_folder(run)
-        self.folder = in_run if sweep is None or in_run.is_dir() else sweep / CONTEXTS
+        self.folder = in_run if sweep is None or in_run.is_dir() else sweep / name
 
     def save(self, content: Content[Any], context_end: int | None = None) -> dict[str, Any]:
         """Makes sure that a whole file holds it, with any secret blanked, and gives its `Reference` as JSON data."""

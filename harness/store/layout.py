@@ -8,6 +8,7 @@ DEFAULT_FOLDER = "outputs"  # holds the sweeps that name no `out`
 _RUNS = "runs"
 PROMPTS = "prompts"
 CONTEXTS = "contexts"
+KEPT = "kept"
 FOLDER_LOCK = ".harness.lock"
 
 # In a run's own folder.
@@ -18,6 +19,7 @@ TEMPLATE = "template.jinja"
 CODE = "code"
 TEACHER_FORCED = "followed.jsonl"
 TIMINGS = "timings.json"
+KEPT_TURNS = "kept.jsonl"
 SCORES = "scores.json"
 VERDICTS = "verdicts.jsonl"
 METRIC_VALUES = "metrics.json"

@@ -15,6 +15,7 @@ template: |
          harness list [DIR]                                 list the sweeps below a folder
          harness diff A B                                   show what differs between two runs
          harness show PATH ... --id ID                      print a prompt whole, with each answer
+         harness kept PATH ... [--id ID] [--turn N]         show what each cache kept of a turn
          harness chat [KEY=VALUE ...] [--json]              talk to a model
          harness templates [NAME ...]                       list templates, or show some
          harness COMMAND --help                             the flags of one command

@@ -179,14 +179,18 @@ class PagedCache(Cache):
         return size
 
     def held_shares(self) -> NDArray[np.float64]:
-        widest = max(group.pool.layers.windows.max() for group in self.groups)
-        holders = np.zeros(self.length)
+        holders, heads = self.holders(least_window=max(group.pool.layers.windows.max() for group in self.groups))
+        return holders / heads
+
+    def holders(self, least_window: int = 0) -> tuple[Integers, int]:
+        """The heads that hold each token, and all the heads, in the layers that look at least so far back."""
+        holders = np.zeros(self.length, np.int64)
         heads = 0
         for group in self.groups:
-            positions = group.slot_positions().cpu().numpy()[group.pool.layers.windows == widest]
+            positions = group.slot_positions().cpu().numpy()[group.pool.layers.windows >= least_window]
             holders += np.bincount(positions[positions >= 0], minlength=self.length)
             heads += positions.shape[0] * positions.shape[1]
-        return holders / heads
+        return holders, heads
 
     def open_turn(self, context_tokens: int) -> None:
         super().open_turn(context_tokens)

@@ -1,4 +1,4 @@
-"""Opens the two saved runs of a pair, so that both can be fed tokens again."""
+"""Opens a saved run, or the two of a pair, so that they can be fed tokens again."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -76,6 +76,9 @@ class SavedSides:
             if f"model.{name}" in SPEED_KEYS and f"model.{name}" in pair.other_differences
         }
         return self._side(pair.run, {}), self._side(pair.baseline, borrowed)
+
+    def of_run(self, run: SavedRun) -> Side:
+        return self._side(run, {})
 
     def lacks_device(self, device: str) -> bool:
         return not has_device(device) and "device" not in self._changes

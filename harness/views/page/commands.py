@@ -17,6 +17,7 @@ from harness.analysis.run_state import answering_runs
 from harness.config.overrides import spelled
 from harness.files.user_code import is_user_code, needs_trust
 from harness.metrics.requested import metric_entries
+from harness.records import TurnKey
 from harness.store.layout import is_run, sweep_folder
 from harness.store.saved_run import SavedRun
 from harness.wording import counted, listed
@@ -102,6 +103,14 @@ class PageCommands:
     def to_show(self, prompt_id: str) -> str:
         # Joined by =, since an id may begin with a dash.
         return _as_lines([["show", *(str(source.path) for source in self._sources), f"--id={prompt_id}"]])
+
+    def to_add_kept(self, key: TurnKey) -> str:
+        places = [str(source.path) for source in self._sources]
+        kept = ["kept", *places, f"--id={key.prompt_id}", f"--turn={key.turn}"]
+        kept += [f"--sample={key.sample_index}"] if key.sample_index else []
+        kept += ["--trust-code"] if any(run.spec.needs_trust for run in self._results.runs) else []
+        out = [] if places == [str(self._results.path)] else ["--out", str(self._results.path)]
+        return _as_lines([kept, ["report", *places, *out]])
 
     def to_read_in_python(self, prompt_id: str) -> str:
         places = ", ".join(repr(str(source.path)) for source in self._sources)

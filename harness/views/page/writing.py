@@ -28,6 +28,7 @@ from harness.store.layout import FIGURES, REPORT, REPORT_FILES
 from harness.views.display import with_swept_keys
 from harness.views.headline import finding
 from harness.views.page.commands import PageCommands
+from harness.views.page.kept import PageKept
 from harness.views.page.turns import PageTurns
 from harness.views.tables import display_tables
 from harness.wording import counted
@@ -76,6 +77,7 @@ def write_page(results: Results, charts: Sequence["Chart"]) -> None:
     """The charts' files must be in the folder already."""
     turns = PageTurns(results)
     content = _content(results) | {"featured": turns.featured(), "charts": charts, "files": {}, "answers": None}
+    content["kept"] = PageKept(content["featured"])
     for most, ends in _TEXT_LIMITS:
         render = partial(_template(ends).render, content, most=most)
         if _size(render()) <= _TEXT_SHARE * _MOST_BYTES:
@@ -96,7 +98,7 @@ def write_page(results: Results, charts: Sequence["Chart"]) -> None:
 def _content(results: Results) -> dict[str, Any]:
     script = "\n".join(map(_asset, _SCRIPTS))
     return {
-        "style": Markup(_asset("page.css")),
+        "style": Markup(_asset("kept.css") + _asset("page.css")),
         "script": Markup(script),
         "script_sha256": _base64(hashlib.sha256(script.encode()).digest()),
         "counted": counted,
