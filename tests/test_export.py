@@ -127,8 +127,8 @@ def labelled(run):
 
 def test_markdown_tables_parse_to_the_summary_s_numbers(labelled, tmp_path):
     files = harness.export(labelled.path, format="markdown", to=tmp_path / "paper", metric="mean_logprob")
-    assert [file.name for file in files] == ["ranking.md", "summary.md", "metrics.md", "comparison.md"]
-    tokens = MarkdownIt().enable("table").parse(files[2].read_text())
+    assert [file.name for file in files] == ["ranking.md", "comparison.md", "summary.md", "memory.md", "metrics.md"]
+    tokens = MarkdownIt().enable("table").parse(files[-1].read_text())
     cells = [
         "".join(part.content for part in tokens[at + 1].children)
         for at, one in enumerate(tokens)

@@ -13,6 +13,7 @@ import pandas as pd
 from harness.analysis.intervals import Estimate
 from harness.analysis.labels import (
     as_typed,
+    held_fixed,
     setting_labels,
     short_key,
     short_value,
@@ -250,6 +251,11 @@ def break_down(results: Results, name: str, by: Sequence[str | Dimension]) -> Br
     dimensions = [*asked, *added]
     groups = list(_groups(measure, rows, dimensions))
     notes = [*companions, *_notes(results, measure, rows, groups, dimensions)]
+    # A swept key whose other values did not finish is on no axis, and must still be told.
+    shown = [run.manifest for run in finished.runs if run.run_id in run_ids]
+    fixed = held_fixed(shown, [*shown, *(run.manifest for run in results.unfinished_runs)])
+    if fixed:
+        notes.append(f"These runs all have {listed(fixed)}.")
     if len(rows) < valued or (measure.is_of_comparison and finished.standings.leaves_out_turns):
         notes.append(f"The figures cover only the turns that have {measure.name} under every setting.")
     return Breakdown(measure, asked, added, groups, notes)
@@ -309,7 +315,7 @@ def _find_dimension(results: Results, name: str) -> Dimension:
     """Takes a dotted key, the last part of a swept one, or a column of the turns."""
     keys = dict.fromkeys(key for run in results.runs for key in run.spec.by_key)
     if name == SETTING:
-        return Dimension(name, setting_labels(results.runs))
+        return Dimension(name, setting_labels(results.runs, results.unfinished_runs))
     if _THRESHOLD in keys:
         keys["cache.ratio"] = None
     if name in LABEL_COLUMNS or name in keys:

@@ -144,7 +144,7 @@ class AlignedPair:
 
     def decoding_caches(self) -> tuple[int, int]:
         """The bytes of both largest caches while answering, which is after any compression of the prompt."""
-        return self.largest(_decoding_bytes)
+        return self.largest(decoding_bytes)
 
     def decoding_caches_within(self) -> tuple[int, int]:
         """`decoding_caches` over only the span that KL covers."""
@@ -285,7 +285,7 @@ def _peak_bytes(turn: TurnRecord) -> int:
     return turn.measures.cache_bytes or 0
 
 
-def _decoding_bytes(turn: TurnRecord) -> int:
+def decoding_bytes(turn: TurnRecord) -> int:
     compressed = turn.measures.compressed_cache_bytes
     if compressed is None:
         return _peak_bytes(turn)
@@ -397,7 +397,7 @@ def _pair_row(aligned: AlignedPair, ratings: Sequence[str]) -> Row:
         row["kl_floor"] = aligned.kl_floor
         row["within_rounding"] = not row["tells_nothing"] and estimates["kl"].value < rounding_limit(aligned.kl_floor)
     if aligned.compresses:
-        row["compressed_bytes_ratio"] = _size_ratio(aligned, _decoding_bytes)
+        row["compressed_bytes_ratio"] = _size_ratio(aligned, decoding_bytes)
     timing = read_timing(pair.run, pair.baseline)
     if timing and timing.laps:
         estimates["decode_speed_ratio"] = speed_ratio(timing.laps)

@@ -1,19 +1,18 @@
 """Short names for runs, from the settings that tell them apart, and what a sweep varied."""
 
-from harness.records import TurnKey
-from harness.wording import ordinal
 import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from harness.analysis.run_state import keys_without, measured_ratios
+from harness.records import TurnKey
 from harness.settings.keys import BEAMS_ONLY, FOLLOWERS_OF, OUTPUT_KEYS, SAMPLING_ONLY, is_seed
 from harness.settings.spec import RunSpec
 from harness.store.manifest import Manifest
 from harness.store.migration import LATER_DEFAULTS
 from harness.store.saved_run import SavedRun
-from harness.wording import with_brackets
+from harness.wording import ordinal, with_brackets
 
 # The `cache` and `template` columns already say the first three.
 _UNLISTED_KEYS = ("cache._target_", "cache.name", "template.kind", *OUTPUT_KEYS)
@@ -22,6 +21,8 @@ _MAIN_CACHE_KEYS = ("budget", "ratio", "threshold", "sinks", "bits")
 # A greedy run lacks these keys, and so does not differ from a run that has them turned off.
 _OFF = {key: LATER_DEFAULTS[key] for key in SAMPLING_ONLY if key in LATER_DEFAULTS}
 _OFF |= {"cache.allocation": "uniform", "cache.pool": "max"}  # and so for the caches that lack these
+
+_Pooled = tuple[SavedRun, Collection[str]]  # a run, and the keys that its name leaves out
 
 _LONGEST_VALUE = 40  # characters; a system prompt may run to pages
 
@@ -80,30 +81,33 @@ def result_labels(runs: Sequence[SavedRun]) -> dict[str, str]:
     return {run.run_id: label for run, label in zip(runs, labels, strict=True)}
 
 
-def pooled_labels(runs: Iterable[tuple[SavedRun, Collection[str]]]) -> list[str]:
-    """Names each run without the keys that are paired with it here. Runs that differ only in those share a name."""
-    members = []
+def pooled_labels(runs: Iterable[_Pooled], beside: Iterable[_Pooled] = ()) -> list[str]:
+    """Names each run without the keys that are paired with it here. Runs that differ only in those share a name.
+
+    The names also tell them from the runs `beside` them, so that a stopped sweep's are those of the whole sweep.
+    """
+    members = list(runs)
     pools = []
     firsts: dict[str, SavedRun] = {}
-    for run, ignored in runs:
+    for run, ignored in (*members, *beside):
         settings = keys_without(run, ignored)
         pool = json.dumps([settings, run.manifest.template_sha256], sort_keys=True)
-        members.append(run)
         pools.append(pool)
         if pool not in firsts:
             if "template.path" in run.spec.by_key:  # so that the label can name it
                 settings["template.path"] = run.spec.template.path
             firsts[pool] = SavedRun(run.path, run.manifest.model_copy(update={"spec": RunSpec.from_keys(settings)}))
     named = list(firsts.values())
-    names = _with_measured_ratios(run_labels([run.manifest for run in named]), named, members)
+    names = _with_measured_ratios(run_labels([run.manifest for run in named]), named, [run for run, _ in members])
     labels = dict(zip(firsts, names, strict=True))
-    return [labels[pool] for pool in pools]
+    return [labels[pool] for pool in pools[: len(members)]]
 
 
-def setting_labels(runs: Iterable[SavedRun]) -> dict[str, str]:
+def setting_labels(runs: Iterable[SavedRun], beside: Iterable[SavedRun] = ()) -> dict[str, str]:
     """Names each run's setting, by run_id. Runs that differ only in their seed are one setting."""
     by_id = {run.run_id: run for run in runs}
-    return dict(zip(by_id, pooled_labels((run, run.spec.seed_keys) for run in by_id.values()), strict=True))
+    named, others = ([(run, run.spec.seed_keys) for run in part] for part in (by_id.values(), beside))
+    return dict(zip(by_id, pooled_labels(named, others), strict=True))
 
 
 def with_cache_settings(label: str, run: Manifest) -> str:
@@ -119,6 +123,10 @@ def with_cache_settings(label: str, run: Manifest) -> str:
 def as_typed(value: object) -> str:
     """Spells a setting's value as it would be typed on the command line."""
     return value if isinstance(value, str) else json.dumps(value)
+
+
+def baseline_flags(baseline: Mapping[str, Any] | None) -> list[str]:
+    return [word for key, value in (baseline or {}).items() for word in ("--baseline", f"{key}={as_typed(value)}")]
 
 
 def telling_keys(specs: Sequence[RunSpec]) -> list[str]:

@@ -28,6 +28,7 @@ from harness.metrics.marks import is_markable
 from harness.metrics.requested import ACCURACY, ANSWERED, is_sample_metric
 from harness.records import TurnRecord
 from harness.settings.keys import FILE_KEYS, NO_EFFECT_KEYS
+from harness.store.saved_run import SavedRun
 from harness.wording import counted, suggest
 
 _CODE = re.compile(r"^[ \t]+(?:return|def|for|if|while)\b|[;{]$\n.*[;{}]$", re.MULTILINE)
@@ -126,7 +127,11 @@ def require_metric(name: str, kinds: Mapping[str, Kind]) -> None:
 
 
 def rank(
-    run_metrics: Sequence[RunMetrics], kinds: Mapping[str, Kind], order: Order, among: Collection[str] | None = None
+    run_metrics: Sequence[RunMetrics],
+    kinds: Mapping[str, Kind],
+    order: Order,
+    among: Collection[str] | None,
+    unfinished: Sequence[SavedRun],
 ) -> Ranking:
     """Ranks finished runs on the turns that all have. `among` holds the ids of the runs that compete, if not all do."""
     require_metric(order.metric, kinds)
@@ -134,8 +139,10 @@ def rank(
     kind = kinds[metric]
     lowest_first = order.ascending or kind.lowest_first
     usable = [metrics for metrics in run_metrics if metric in metrics.values]
-    every_pool = _pools(usable)
-    pools = every_pool if among is None else _pools([metrics for metrics in usable if metrics.run.run_id in among])
+    every_pool = _pools(usable, unfinished)
+    pools = every_pool
+    if among is not None:
+        pools = _pools([metrics for metrics in usable if metrics.run.run_id in among], unfinished)
     if len(pools) < 2:
         raise InputError(
             f"Ranking needs finished runs of two settings with {metric}, and these make {len(pools)}. "
@@ -216,14 +223,15 @@ def _gap(differences: Floats, units: np.ndarray, kind: Kind, comparisons: int, h
     return Estimate(*map(float, step * np.clip(gap, -width, width)))
 
 
-def _pools(run_metrics: Sequence[RunMetrics]) -> dict[str, list[RunMetrics]]:
+def _pools(run_metrics: Sequence[RunMetrics], unfinished: Sequence[SavedRun]) -> dict[str, list[RunMetrics]]:
     """Groups the runs that are one setting, under that setting's label."""
     of_prompts = set(NO_EFFECT_KEYS) - set(FILE_KEYS)
-    # In one long conversation, the choice of prompts changes each answer's context.
-    labels = pooled_labels(
-        (run, {*run.spec.seed_keys, *(() if is_one_stream(run) else of_prompts)})
-        for run in (metrics.run for metrics in run_metrics)
-    )
+
+    def pooled(run: SavedRun) -> tuple[SavedRun, set[str]]:
+        # In one long conversation, the choice of prompts changes each answer's context.
+        return run, {*run.spec.seed_keys, *(() if is_one_stream(run) else of_prompts)}
+
+    labels = pooled_labels((pooled(metrics.run) for metrics in run_metrics), map(pooled, unfinished))
     pools = defaultdict(list)
     for label, metrics in zip(labels, run_metrics, strict=True):
         pools[label].append(metrics)

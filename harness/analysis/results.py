@@ -94,6 +94,7 @@ class Results:
         self.order = order
         self._bounds = bounds
         self.runs = read_runs(*self.sources, opened=opened)
+        self.unfinished_runs = [run for run in self.runs if not is_finished(run)]  # `only` leaves these as they are
 
     def __repr__(self) -> str:
         return f"Results({str(self.path)!r}, runs={len(self.runs)})"
@@ -145,7 +146,9 @@ class Results:
     @cached_property
     def standings(self) -> Standings:
         """Decides which runs compare, and which is the best."""
-        return Standings(self._comparison, self.metric_kinds) if self.finished is self else self.finished.standings
+        if self.finished is not self:
+            return self.finished.standings
+        return Standings(self._comparison, self.metric_kinds, self.unfinished_runs)
 
     @cached_property
     def turns(self) -> pd.DataFrame:

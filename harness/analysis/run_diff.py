@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from harness.analysis.columns import ENDS, SUMMARY_COLUMNS
-from harness.analysis.labels import varying_keys
+from harness.analysis.labels import turn_names, varying_keys
 from harness.analysis.results import Results
 from harness.analysis.run_state import is_finished, state_of, unanswered_turns
 from harness.analysis.timing import has_own_times, unlike_batches_caveat, why_no_own_times
@@ -42,6 +42,7 @@ class RunDiff:
     has_figures: bool  # False if a run did not finish, since its figures would be partial
     shared_turns: int  # that both runs answered, for the same prompt
     answers: list[tuple[TurnRecord, TurnRecord]]  # those of them whose responses differ
+    turn_names: Mapping[TurnKey, str]
     caveats: list[str]
 
     def __repr__(self) -> str:
@@ -72,6 +73,7 @@ def diff_runs(results: Results) -> RunDiff:
         has_figures=are_finished,
         shared_turns=len(shared),
         answers=[(one, other) for one, other in shared if one.response != other.response],
+        turn_names=turn_names([a, b]),
         caveats=list(_caveats(a, b)),
     )
 

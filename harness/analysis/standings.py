@@ -70,8 +70,9 @@ class Verdict:
 
 
 class Standings:
-    def __init__(self, own: Comparison, kinds: Mapping[str, Kind]) -> None:
-        """`own` holds only finished runs."""
+    def __init__(self, own: Comparison, kinds: Mapping[str, Kind], unfinished: Sequence[SavedRun]) -> None:
+        """`own` holds only finished runs. The `unfinished` count only for the settings' names."""
+        self._unfinished = unfinished
         self._own = own
         self._kinds = kinds
         self._runs = {metrics.run.run_id: metrics.run for metrics in own.run_metrics}
@@ -79,7 +80,7 @@ class Standings:
     @cached_property
     def settings(self) -> dict[str, str]:
         """The name of each run's setting, by run_id."""
-        return setting_labels(self._runs.values())
+        return setting_labels(self._runs.values(), self._unfinished)
 
     @cached_property
     def aligned_pairs(self) -> list[AlignedPair]:
@@ -110,7 +111,7 @@ class Standings:
             run_metrics = [
                 metrics.only(order.metric, chosen) for metrics, chosen in zip(run_metrics, by_run, strict=False)
             ]
-        return rank(run_metrics, self._kinds, order, among)
+        return rank(run_metrics, self._kinds, order, among, self._unfinished)
 
     def verdict(self, ranking: Ranking) -> Verdict:
         """Judges a ranking whose differences are from its first setting."""

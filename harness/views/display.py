@@ -1,7 +1,7 @@
 """What a table for people is made of, and the remarks and phrases that several views share."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +26,8 @@ from harness.wording import counted, in_bytes, listed
 Row = Mapping[Any, Any]
 Rows = Sequence[Row]
 
+BUSY_MACHINE = "busy machine"
+TELLS_NOTHING = "tells nothing"
 THROUGHPUT_NOTE = "Throughput is the new tokens of all rows, over the time of prefill and decoding."
 
 
@@ -93,7 +95,7 @@ def labels_by_saved_id(results: Results) -> dict[str, str]:
 
 
 def busy_remark(run: SavedRun) -> str:
-    return "busy machine" if disturbance_of(run) and not run.shared_batches else ""
+    return BUSY_MACHINE if disturbance_of(run) and not run.shared_batches else ""
 
 
 def batch_remarks(runs: Sequence[SavedRun]) -> dict[str, str]:
@@ -111,7 +113,7 @@ def run_entry(results: Results, run_id: str, *remarks: str) -> Entry:
 
 def comparison_remark(pair: Row) -> str:
     """Says why a row of the comparison is no evidence of how close its cache stays."""
-    return "tells nothing" if pair["tells_nothing"] else WITHIN_ROUNDING if pair["within_rounding"] else ""
+    return TELLS_NOTHING if pair["tells_nothing"] else WITHIN_ROUNDING if pair["within_rounding"] else ""
 
 
 def flaws_of(seeds: Sequence[SavedRun]) -> list[str]:
@@ -121,6 +123,22 @@ def flaws_of(seeds: Sequence[SavedRun]) -> list[str]:
     if all(map(evicted_nothing, seeds)):
         flaws.append(EVICTED_NOTHING)
     return flaws
+
+
+def own_turns_note(results: Results, metrics: Collection[str]) -> str:
+    """Explains why a run's own mean of the main metric is not its setting's in the ranking, where it is not."""
+    ranking = results.main_ranking
+    if ranking is None or ranking.metric not in metrics or ranking.metric not in results.metric_kinds:
+        return ""
+    own = dict(zip(results.summary["run_id"], results.summary[ranking.metric], strict=True))
+    settings = zip(ranking.table["mean"], ranking.table["run_ids"], strict=True)
+    if all(math.isclose(mean, own[run_id]) for mean, run_ids in settings for run_id in run_ids.split()):
+        return ""
+    pooled = ", and pool a setting's runs" if (ranking.table["runs"] > 1).any() else ""
+    return (
+        f"Here {ranking.metric} is each run's own mean, over all the turns in which it has a score. To compare "
+        f"settings, go by the ranking's means, which cover only the turns that every setting has{pooled}."
+    )
 
 
 def with_swept_keys(table: DisplayTable, results: Results) -> DisplayTable:

@@ -9,7 +9,17 @@ import pandas as pd
 from harness.analysis import number_formats as formats
 from harness.analysis.judged import DELTA, WHOLE, judged_runs
 from harness.analysis.results import Results
-from harness.views.display import DisplayTable, Entry, Row, Rows, entry_of, labels_by_saved_id, run_entry
+from harness.views.display import (
+    DisplayTable,
+    Entry,
+    Row,
+    Rows,
+    entry_of,
+    labels_by_saved_id,
+    own_turns_note,
+    paragraph,
+    run_entry,
+)
 
 # A column's heading, and its entry for each run's id.
 _Column = tuple[str, Mapping[str, Entry]]
@@ -50,6 +60,7 @@ def _win_rates(results: Results, name: str, rows: Rows, judge: str) -> DisplayTa
         f"Each pair was judged by {judge or 'a judge'} in both orders. A win needs both games, and a tie counts half. "
         "A pair with a failed verdict is left out. Intervals are 95%, over prompts."
     )
+    caption = paragraph(caption, own_turns_note(results, [name]))
     if len(against) == 1:
         return _table(results, name, f"{name} against {against.pop()}", columns, caption)
     return _table(results, name, name, columns, caption, opponents)
@@ -125,7 +136,8 @@ def _share(count: Any, total: int) -> Entry:
 
 def _ratings(results: Results, name: str, rows: Rows, judge: str) -> DisplayTable:
     whole = _whole(rows)
-    columns = [("mean", _estimates(whole, "mean", _rating)), *_turns(rows, _rating)]
+    note = own_turns_note(results, [name])
+    columns = [("own mean" if note else "mean", _estimates(whole, "mean", _rating)), *_turns(rows, _rating)]
     sentences = [f"These are ratings by {judge or 'a judge'}, with 95% intervals over prompts."]
     if name + DELTA in results.comparison:
         changes = _estimates(results.comparison.to_dict("records"), name + DELTA, "{:+.2f}".format)
@@ -133,4 +145,4 @@ def _ratings(results: Results, name: str, rows: Rows, judge: str) -> DisplayTabl
         sentences.append("The change against a run's baseline is paired by turn.")
     columns += [("mean length", _estimates(whole, "characters", formats.count)), *_counts(whole, "judged", "failed")]
     sentences.append("Length is in characters. Failed verdicts are left out.")
-    return _table(results, name, f"{name} by turn", columns, " ".join(sentences))
+    return _table(results, name, f"{name} by turn", columns, paragraph(*sentences, note))

@@ -1,7 +1,7 @@
 """The tables as people read them. The page, the terminal and a paper's exports all show these."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import pandas as pd
 
@@ -17,6 +17,7 @@ from harness.analysis.turn_metrics import references_are_hints
 from harness.metrics import BUILT_IN
 from harness.metrics.requested import ACCURACY, ANSWERED, MAJORITY
 from harness.tasks.speed import MEASURED
+from harness.views import memory
 from harness.views.display import (
     THROUGHPUT_NOTE,
     DisplayTable,
@@ -29,6 +30,7 @@ from harness.views.display import (
     flaws_of,
     listed_bounds,
     number_column,
+    own_turns_note,
     paragraph,
     rows_note,
     run_by_id,
@@ -38,17 +40,17 @@ from harness.views.display import (
 )
 from harness.views.judged import judge_displays
 from harness.views.pivot import paper_tables
+from harness.wording import with_brackets
 
 _ANSWERED_NOTE = "A turn is answered if exactly one answer could be taken from it. The others count as wrong."
 _SUMMARY_NOTES = {
-    "compressed_cache_bytes": "Compressed MB is the cache's size just after its prompt was compressed.",
-    "removed_share": (
-        "Removed is the mean share of the full cache's tokens that were gone as an answer began, "
-        "or after its last periodic compression."
-    ),
+    "latency_s_p50": "Seconds are medians, and decoding speed is that of one conversation.",
+    "evicted_tokens": "Evicted tokens are summed over the conversations.",
     "throughput_tokens_per_s": THROUGHPUT_NOTE,
     ACCURACY: _ANSWERED_NOTE,
 }
+# These columns decide between runs, so they come first in their tables.
+_DECIDING = (ACCURACY, ANSWERED, "perplexity", "decode_speed_ratio", "accuracy_delta", "kl", "top1_agreement")
 _LOSS_NOTE = (
     "Mean NLL is the loss of a run's own answers, in nats. An answer that repeats itself has a low loss, "
     "so it is no mark of quality."
@@ -57,15 +59,18 @@ _LOSS_NOTE = (
 
 def display_tables(results: Results) -> list[DisplayTable]:
     """The tables that have something to show."""
+    rows, summary_columns = shown_summary(results)
+    summary = list(map(memory.with_leading_size, rows, results.runs))
     tables = (
         decision_display(results),
         speed_display(results),
         *paper_tables(results),
-        *judge_displays(results),
         ranking_display(results),
-        _summary_display(results),
-        metrics_display(results),
+        *judge_displays(results),
         _comparison_display(results),
+        _summary_display(results, summary, summary_columns),
+        memory.memory_display(results, summary),
+        metrics_display(results),
         recall_display(results),
     )
     return [table for table in tables if table is not None and table.rows and table.headings]
@@ -211,7 +216,7 @@ def shown_summary(results: Results) -> tuple[Rows, list[Column]]:
     return rows, shown_columns(rows, [*SUMMARY_COLUMNS, *marks])
 
 
-def comparison_notes(results: Results) -> list[str]:
+def comparison_notes(results: Results, shown: Collection[str] | None = None) -> list[str]:
     """Explains the columns that do not explain themselves, and says why a speed ratio is missing."""
     by_column = {
         "kl": "KL says how far a run's probabilities for the next token lie from the baseline's. 0 means not at all.",
@@ -227,27 +232,35 @@ def comparison_notes(results: Results) -> list[str]:
             "Compression is the mean time for one prompt, and comes on top of the steps in the speed ratio."
         ),
     }
+    if shown is not None:
+        by_column = {name: note for name, note in by_column.items() if name in shown}
     notes = [note for name, note in by_column.items() if note and results.comparison[name].notna().any()]
     if results.comparison["decode_speed_ratio"].dropna().duplicated().any():
         notes.append("Runs whose decode steps do the same work share one timing, and so have the same speed ratio.")
     return notes + [f"No speed ratio is given for runs with {reason}." for reason in why_untimed(results.pairs)]
 
 
-def _summary_display(results: Results) -> DisplayTable:
-    rows, columns = shown_summary(results)
+def _deciding_first(of_memory: Column, columns: Sequence[Column]) -> list[Column]:
+    """One figure of memory stands for all, since the table of memory has the others."""
+    by_name = {column.name: column for column in columns if not memory.is_of_memory(column)}
+    deciding = [by_name.pop(name) for name in _DECIDING if name in by_name]
+    return [of_memory, *deciding, *by_name.values()]
+
+
+def _summary_display(results: Results, rows: Rows, columns: Sequence[Column]) -> DisplayTable:
+    size = memory.leading_size(results)
+    columns = shown_columns(rows, _deciding_first(size, columns))
     names = {column.name for column in columns}
     batches = batch_remarks(results.runs)
     labels = [
         run_entry(results, run.run_id, run.run_id, busy_remark(run), batches.get(run.run_id, ""))
         for run in results.runs
     ]
-    units = "MB are peaks, and the cache is that of one conversation."
-    if "latency_s_p50" in names:
-        units = "Seconds are medians and MB are peaks. Decoding speed and cache are those of one conversation."
     caption = paragraph(
-        units,
+        memory.size_note(results) if size.name in names else "",
         *(note for name, note in _SUMMARY_NOTES.items() if name in names),
         truncation_note(results.run_metrics) if ACCURACY in names else "",
+        own_turns_note(results, names),
         _LOSS_NOTE if "mean_nll" in names else "",
     )
     return table_of("summary", "Runs", {"run": labels}, rows, columns, caption, results.labels)
@@ -257,24 +270,31 @@ def _comparison_display(results: Results) -> DisplayTable:
     comparison = results.comparison
     tasks = [pair.run.task for pair in results.pairs]
     fitting = [column for column in COMPARISON_COLUMNS if all(task.has_column(column.name) for task in tasks)]
-    pairs = comparison.to_dict("records")
+    pairs = list(map(memory.with_leading_ratio, comparison.to_dict("records")))
     if not results.standings.rounding_note():  # the floor would read 0
         fitting = [column for column in fitting if column.name != "kl_floor"]
-    columns = shown_columns(pairs, fitting)
+    ratio = memory.leading_ratio(results)
+    columns = shown_columns(pairs, _deciding_first(ratio, fitting))
     labels = {
         "run": [run_entry(results, row["run_id"], comparison_remark(row)) for row in pairs],
         "baseline": [run_entry(results, row["baseline_run_id"]) for row in pairs],
     }
+    baselines = set(labels["baseline"])
     caption = (
         "KL, top token and loss come from teacher forcing: the baseline's tokens are fed through both runs, "
         "within the trained context."
     )
+    if len(baselines) == 1:  # a column of one name would only take room
+        (baseline,) = baselines
+        del labels["baseline"]
+        caption = f"The baseline is {with_brackets(baseline.text, baseline.below)}. {caption}"
     units = " or ".join(comparison["resampled"].dropna().unique())
     if units:
         caption += f" Intervals are 95%, from resampling {units.replace('blocks', 'blocks of the stream')}."
     if any(column.name == "first_divergence_p50" for column in columns):
         caption += " The first other token counts from 0, and is a median over only the answers that differ."
-    caption = paragraph(caption, *comparison_notes(results))
+    notes = comparison_notes(results, [column.name for column in columns])
+    caption = paragraph(caption, memory.ratio_note(results) if ratio in columns else "", *notes)
     return table_of("comparison", "Against the baseline", labels, pairs, columns, caption, comparison["run_id"])
 
 
@@ -314,4 +334,4 @@ def _metrics_caption(results: Results, names: Sequence[str]) -> str:
             partial_metrics[f"{runs['turns'].sum():,} of {runs['turns_run'].sum():,}"].append(name)
     for share, metrics in partial_metrics.items():
         caption += f" Only {share} turns have {', '.join(metrics)}."
-    return caption
+    return paragraph(caption, own_turns_note(results, names))

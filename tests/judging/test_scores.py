@@ -1,5 +1,8 @@
 """What is made of a judge's verdicts: tables, rankings, files of FastChat's, and the page."""
 
+import shlex
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +10,7 @@ import pytest
 import harness
 from harness import InputError
 from harness.analysis.intervals import win_rate_interval
+from harness.cli import main
 from tests.internals import read_bounds
 from tests.judging.conftest import by_quality, set_answers, sweep, write_lines
 from tests.reporting.conftest import MARKUP, browser, open_report  # noqa: F401
@@ -169,3 +173,27 @@ def test_the_page_shows_each_explanation_beside_its_answer_as_text(folder, serve
         f"As assistant B, it won. =1+1 {MARKUP} One is better. [[B]]",
         f"=1+1 {MARKUP} It is as good as it says. [[8]]",
     ]
+
+
+@pytest.mark.usefixtures("no_charts")
+def test_the_page_tells_a_judge_s_two_means_apart_and_has_its_commands(folder, server, keys, open_report, tmp_path):  # noqa: F811
+    unjudged = shutil.copytree(folder, tmp_path / "unjudged")
+    server.reply = lambda request: "No idea." if "window 1: quality 4" in request.prompt else by_quality(request)
+    harness.judge(folder, keys, mode="pairwise", baseline={"cache": "sink"}, fields={"seed": 3})
+    results = harness.judge(folder, keys)
+    page = open_report(folder)
+    tables = page.locator(".sortable").evaluate_all("tables => tables.map(table => table.id)")
+    assert tables[:2] == ["ranking", "judge_wise_1"]
+    # Three failed verdicts on window take three of sink's sixes out of the ranking.
+    assert (f"{(110 - 18) / 13:.2f}" in page.inner_text("#ranking"), "6.88" in page.inner_text("#metrics")) == (
+        True,
+        True,
+    )
+    assert "own mean" in page.inner_text("#judge_wise_1")
+    for table in ("judge_wise_1", "metrics"):
+        assert "go by the ranking's means" in page.inner_text(f"#table-{table}")
+
+    commands = page.inner_text("#judge-command").replace(str(folder), str(unjudged)).splitlines()
+    assert [main(shlex.split(command)[1:]) for command in commands] == [0, 0]
+    assert harness.load(unjudged).judge.equals(results.judge)
+    assert page.inner_text("#command").count("harness judge outputs/repeated judge.name=Wise-1") == 2

@@ -48,10 +48,12 @@ def open_report(browser, with_page):
         page = context.new_page()
         page.on("console", lambda message: faults.append(message.text))
         page.on("pageerror", lambda error: faults.append(error))
-        page.on("request", lambda request: request.url.endswith("/report.html") or faults.append(request.url))
+        page.on("request", lambda request: "/report.html" in request.url or faults.append(request.url))
 
-        def open_report(folder, unfolded=True):
-            page.goto((folder / "report.html").as_uri())
+        def open_report(folder, unfolded=True, screen=None, place=""):
+            if screen:
+                page.set_viewport_size(screen)
+            page.goto((folder / "report.html").as_uri() + place)
             if unfolded:
                 page.evaluate("document.querySelectorAll('details[id]').forEach(fold => fold.open = true)")
             return page

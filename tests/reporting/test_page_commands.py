@@ -37,7 +37,7 @@ def test_the_command_of_a_python_program_makes_the_same_runs(tiny_folder, open_r
     saved = harness.run(given)
     command = open_report(saved.path).inner_text("#command")
     assert "first" not in command
-    assert main([*shlex.split(command)[2:], f"out={tmp_path / 'again'}", "runner.report=false"]) == 0
+    assert main([*shlex.split(command)[1:], f"out={tmp_path / 'again'}", "runner.report=false"]) == 0
     assert list(harness.load(tmp_path / "again").summary["run_id"]) == list(saved.summary["run_id"])
 
 
@@ -66,8 +66,8 @@ def test_the_command_never_writes_into_the_folder_that_a_config_file_names(cli, 
 
 def run_lines(text, *more):
     """A quoted value may hold a line's end, as in a shell."""
-    for command in re.split(r"\n(?=python run\.py )", text):
-        assert main([*shlex.split(command)[2:], *more]) == 0
+    for command in re.split(r"\n(?=harness )", text):
+        assert main([*shlex.split(command)[1:], *more]) == 0
 
 
 def test_both_commands_repeat_a_sweep_with_plug_ins_and_added_metrics(run, open_report, tmp_path, monkeypatch):
@@ -100,3 +100,16 @@ def test_runs_that_recorded_no_command_are_offered_only_their_rerun(open_report,
     saved = shutil.copytree(Path(__file__).parents[1] / "formats" / "1" / "results", tmp_path / "saved")
     page = open_report(harness.report(saved).path)
     assert (page.locator("#command").count(), f"rerun {saved}" in page.inner_text("#rerun")) == (0, True)
+
+
+def test_a_page_s_commands_find_its_folder_from_any_directory(run, open_report, tmp_path, monkeypatch):
+    folder = run(*SHORT, "prompts.path=examples/sums.csv").path
+    monkeypatch.chdir(folder.parent)
+    harness.report(folder.name)
+    page = open_report(folder)
+    assert "Run it in the directory where it first ran" in page.inner_text("#repeating")
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    assert page.inner_text("#rerun").startswith("harness rerun ")
+    run_lines(page.inner_text("#rerun"), "out=again", "runner.report=false")
+    assert tokens_by_turn(harness.load("again")) == tokens_by_turn(harness.load(folder))

@@ -96,7 +96,7 @@ def test_the_page_s_command_and_its_python_give_a_turn_that_it_lacks_whole(large
     words = shlex.split(page.inner_text("#show"))
     name = words[-1].removeprefix("--id=")
     assert name in CATEGORIES.keys() - {turn["id"] for turn in turns_on(page)}
-    status, printed, _ = cli(*words[2:])
+    status, printed, _ = cli(*words[1:])
     assert (status, printed.count(prompt_of(name)), printed.count("Reference: 7\n")) == (0, 1, 1)
     for run, label in enumerate(large.labels.values()):
         assert f"{label}\nReasoning: {FILLER} Thought {run}. {FILLER}\n{answer_of(name, run)}\nwrong · " in printed
@@ -111,9 +111,10 @@ def test_the_page_s_command_and_its_python_give_a_turn_that_it_lacks_whole(large
 
 def test_show_picks_a_turn_and_says_what_it_cannot_find(cache_sweep, cli):
     def headings(*flags):
-        return re.findall("^prompt .*", cli("show", cache_sweep.path, "--id", "3", *flags)[1], re.MULTILINE)
+        return re.findall(r"^\w+ turn .*", cli("show", cache_sweep.path, "--id", "3", *flags)[1], re.MULTILINE)
 
-    assert (headings(), headings("--turn", "1")) == (["prompt 3, turn 0", "prompt 3, turn 1"], ["prompt 3, turn 1"])
+    names = ["1st turn (prompt 3, --turn 0)", "2nd turn (prompt 3, --turn 1)"]
+    assert (headings(), headings("--turn", "1")) == (names, names[1:])
     for flags, message in (
         (["--id", "33"], "No run has a prompt with the id 33. They have 12 prompts"),
         (["--id", "3", "--turn", "2"], "its last is 1"),

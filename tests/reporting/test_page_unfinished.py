@@ -33,7 +33,7 @@ def test_a_stopped_sweep_opens_with_its_count_and_a_command_that_finishes_it(
     )
 
     assert page.is_visible("#resume")
-    assert cli(*shlex.split(page.inner_text("#resume"))[2:])[0] == 0
+    assert cli(*shlex.split(page.inner_text("#resume"))[1:])[0] == 0
     harness.report(out)
     page.reload()
     assert (page.locator("#unfinished").count(), "8 of 8 runs finished" in page.inner_text("header")) == (0, True)
@@ -77,3 +77,21 @@ def test_a_kill_leaves_no_older_page_or_figure(run, start, tiny_folder, open_rep
     assert ((out / "report.html").exists(), list(out.glob("figures/*"))) == (False, [out / "figures" / "mine.png"])
     harness.report(out)
     assert open_report(out).inner_text("body").startswith("1 of 3 runs finished.")
+
+
+def test_a_stopped_sweep_s_names_keep_a_key_whose_other_values_did_not_finish(run, stop_after, cli, tmp_path):
+    out = tmp_path / "stopped"
+    with stop_after(7):
+        run(*SHORT, "sampling.temperature=0.25,0.7", "sampling.top_p=0.9,0.8", f"out={out}")
+    names = {"temperature=0.25 top_p=0.9", "temperature=0.25 top_p=0.8"}
+    assert set(harness.load(out).ranking["setting"]) == names
+    harness.export(out, format="markdown", to=tmp_path / "paper")
+    harness.export(out, format="markdown", rows="setting", metric="accuracy", to=tmp_path / "settings.md")
+    harness.export(out, format="markdown", rows="top_p", metric="accuracy", to=tmp_path / "top_p.md")
+    texts = [
+        (tmp_path / name).read_text().replace("\\", "") for name in ("paper/ranking.md", "settings.md", "top_p.md")
+    ]
+    assert all(name in text for name in names for text in texts[:2])
+    assert "These runs all have sampling.temperature=0.25." in texts[2]
+    printed = cli("compare", out, "--metric", "accuracy")[1]
+    assert "Differences are from temperature=0.25 top_p=" in " ".join(printed.split())

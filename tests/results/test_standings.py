@@ -178,7 +178,7 @@ def test_a_sweep_that_was_stopped_in_its_comparison_says_so_and_names_no_best(sw
     assert cli("report", sweep.path)[0] == 0
     page = (sweep.path / "report.html").read_text()
     assert (progress in page, "No cache is named the closest to full" in page) == (True, True)
-    assert re.search(r'<pre id="resume">[^<]* resume ', page)
+    assert re.search(r'<pre id="resume"[^>]*>[^<]* resume ', page)
     assert harness.resume(sweep.path).completeness.sentence == "4 of 4 runs finished."
 
 

@@ -417,7 +417,7 @@ def test_the_page_s_commands_repeat_the_runs(served, tmp_path):
     results = served("model.server=vllm", HOT, "sampling.top_k=5,9", "prompts.limit=1", "model.fields.min_p=null")
     commands = PageCommands(results)
     for number, command in enumerate((commands.as_typed(), commands.with_folder())):
-        assert main([*shlex.split(command)[2:], "runner.report=false", f"out={tmp_path}/again{number}"]) == 0
+        assert main([*shlex.split(command)[1:], "runner.report=false", f"out={tmp_path}/again{number}"]) == 0
         assert harness.load(tmp_path / f"again{number}").labels == results.labels
 
 

@@ -11,6 +11,7 @@ from filelock import Timeout
 from harness.analysis.baselines import Baseline
 from harness.analysis.columns import ENDS
 from harness.analysis.judged import metric_name, scores_of
+from harness.analysis.labels import baseline_flags
 from harness.analysis.results import Results
 from harness.commands import analysis
 from harness.commands.judging.ledger import Ledger, find_origin, presumed_origin
@@ -99,7 +100,11 @@ def judge(paths: Sequence[Path], command: JudgeCommand, baseline: Baseline) -> R
         _require_one_judge(work, ledger)
         ledger.open()
         _ask(work.judge, ledger, command, observer)
-        source = {"judge": settings.name, "rubric": settings.rubric and Path(settings.rubric).name}
+        source = {
+            "judge": settings.name,
+            "rubric": settings.rubric and Path(settings.rubric).name,
+            "command_words": command.words and [*command.words, *baseline_flags(baseline)],
+        }
         scale = Kind(low=settings.scale[0], high=settings.scale[1])
         for run, judging in ledger.judgings(work.prompter.sha256).items():
             add_scores(run.path, {work.metric: scores_of(judging, source, scale)})

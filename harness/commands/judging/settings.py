@@ -86,6 +86,7 @@ class JudgeCommand:
     batch_size: int
     out: str | None
     local: Arguments  # of the chat that a local judge is
+    words: tuple[str, ...] | None  # as typed, for the page to show
 
 
 def read_command(arguments: Arguments) -> JudgeCommand:
@@ -121,7 +122,8 @@ def read_command(arguments: Arguments) -> JudgeCommand:
     for key in values:
         _require_applicable(key, settings)
     values |= {"model.name": settings.name, "sampling.max_new_tokens": settings.max_new_tokens}
-    return JudgeCommand(settings, batch_size, out, Arguments(values=values, catalogue=arguments.catalogue))
+    local = Arguments(values=values, catalogue=arguments.catalogue)
+    return JudgeCommand(settings, batch_size, out, local, replace(arguments, multirun=False).as_words())
 
 
 def _judge_settings(values: Mapping[str, Any]) -> JudgeSettings:

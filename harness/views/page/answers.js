@@ -2,6 +2,7 @@
 // One `view` decides both the controls and the answers. It is kept in the browser's history, so Back restores both.
 
 const TURNS_AT_ONCE = 20;
+const MOST_PRINTED = 200; // turns, unless the reader has asked for more
 const MOST_COLUMNS = 4;
 const MARK_FILTERS = ["wrong", "unanswered"];
 
@@ -124,6 +125,52 @@ function revealMatches(articles) {
   for (const mark of marks) mark.parentNode.scrollTop = mark.offsetTop - mark.parentNode.clientHeight / 2;
 }
 
+// Shows the key to each mark that the drawn answers have.
+function updateKey(turns, numbers) {
+  const answers = turns.flatMap((turn) => answersInView(turn, numbers));
+  const words = new Set(answers.flatMap(({ mark, facts }) => [mark, ...facts.replace(/(taken as) .*/s, "$1").split(" · ")]));
+  for (const entry of byId("answer-marks").children) {
+    const { word, shownBy } = entry.dataset;
+    entry.hidden = word ? !words.has(word) : !byId("answers").querySelector(shownBy);
+  }
+}
+
+function describePrint(printed, turns, runs, view) {
+  const isFiltered = view.search || view.differing || MARK_FILTERS.some((mark) => view[mark]);
+  if (printed === turns.length && view.columns === runs.length) return "";
+  const share = (part, whole) => `${part.toLocaleString("en")} of the ${whole.length.toLocaleString("en")}`;
+  return (
+    `This print has ${share(printed, turns)} turns and ${share(view.columns, runs)} runs that the page holds` +
+    `${isFiltered ? ", as its search and filters chose them" : ""}. The rest are in report.html.`
+  );
+}
+
+// The first turn in view: its number among those drawn, its place on the screen, and which of its texts are unfolded.
+function readingPlace() {
+  const edge = byId("choosers").getBoundingClientRect().bottom;
+  const articles = [...byId("answers").children];
+  const number = articles.findIndex((article) => article.getBoundingClientRect().bottom > edge);
+  const article = articles[number];
+  return article && { number, top: article.getBoundingClientRect().top, unfolded: foldables(article).map(isUnfolded) };
+}
+
+const foldables = (article) => [...article.querySelectorAll(".clamped, details")];
+const isUnfolded = (part) => part.matches(".whole, [open]");
+
+function restorePlace(article, { top, unfolded }) {
+  const parts = foldables(article);
+  if (parts.length === unfolded.length) {
+    for (const part of parts.filter((_, number) => unfolded[number])) {
+      if (part.matches("details")) part.open = true;
+      else showWhole(part, true);
+    }
+  }
+  // The new answers may be shorter than what the reader had scrolled past.
+  const box = article.getBoundingClientRect();
+  const edge = byId("choosers").offsetHeight;
+  scrollBy(0, box.top - (top + box.height > edge ? top : edge));
+}
+
 function addChoosers(runs) {
   const choosers = [];
   for (let column = 1; column <= Math.min(runs.length, MOST_COLUMNS); column++) {
@@ -140,6 +187,7 @@ function showAnswers({ runs, turns }) {
   const names = runs.map(runName).join("\n"); // a page that was written again may have other runs
   let view = remembered.names === names ? remembered.view : firstView(runs);
   let shown = [];
+  const drawn = () => byId("answers").children.length;
   const numbers = () => view.chosen.slice(0, view.columns);
 
   function readControls() {
@@ -161,14 +209,27 @@ function showAnswers({ runs, turns }) {
     for (const mark of MARK_FILTERS) byId(mark).checked = view[mark];
   }
 
-  function showMore() {
+  function drawUpTo(count) {
     const list = byId("answers");
-    const next = shown.slice(list.children.length, list.children.length + TURNS_AT_ONCE);
+    for (const article of [...list.children].slice(count)) article.remove();
+    const next = shown.slice(list.children.length, count);
     const articles = next.map((turn) => turnArticle(turn, runs, numbers(), searchPattern(view.search)));
     list.append(...articles);
-    articles.forEach(watchClamped);
+    watchClamped(articles);
     revealMatches(articles);
+    updateKey(shown.slice(0, count), numbers());
     byId("more").hidden = list.children.length === shown.length;
+  }
+
+  // Other runs may fail a filter in other turns, so the place is that turn or the next which is still shown.
+  function redrawInPlace() {
+    const place = readingPlace();
+    const count = drawn();
+    const later = new Set(place ? turns.slice(turns.indexOf(shown[place.number])) : []);
+    draw();
+    const number = shown.findIndex((turn) => later.has(turn));
+    drawUpTo(Math.max(count, number + TURNS_AT_ONCE));
+    if (number >= 0) restorePlace(byId("answers").children[number], place);
   }
 
   function draw() {
@@ -179,19 +240,26 @@ function showAnswers({ runs, turns }) {
     const scope = byId("partial") ? " on this page" : "";
     byId("count").textContent = `${shown.length.toLocaleString("en")} of ${turns.length.toLocaleString("en")} turns${scope}`;
     byId("answers").replaceChildren();
-    showMore();
+    drawUpTo(TURNS_AT_ONCE);
   }
 
   byId("columns-label").hidden = runs.length < 2;
   for (const mark of MARK_FILTERS) {
     byId(`${mark}-label`).hidden = !turns.some((turn) => turn.answers.some((answer) => answer?.mark === mark));
   }
-  byId("reading").addEventListener("input", () => {
+  byId("reading").addEventListener("input", ({ target }) => {
     view = readControls();
-    draw();
+    if (choosers.includes(target)) redrawInPlace();
+    else draw();
     remember({ names, view });
   });
-  byId("more").addEventListener("click", showMore);
+  byId("more").addEventListener("click", () => drawUpTo(drawn() + TURNS_AT_ONCE));
+  addEventListener("beforeprint", () => {
+    const count = drawn();
+    drawUpTo(Math.max(count, MOST_PRINTED));
+    byId("printed").textContent = describePrint(drawn(), turns, runs, view);
+    addEventListener("afterprint", () => drawUpTo(count), { once: true });
+  });
   // A browser may refill the controls on Back, with no input event.
   addEventListener("pageshow", setControls);
   setControls();

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from harness.analysis.labels import as_typed
+from harness.analysis.labels import baseline_flags
 from harness.analysis.results import Results
 from harness.analysis.run_state import answering_runs
 from harness.config.overrides import spelled
@@ -62,7 +62,7 @@ class PageCommands:
 
     def __init__(self, results: Results) -> None:
         self._results = results
-        self._sources = [_Source(path, _runs_in(path, results.runs)) for path in results.sources]
+        self._sources = [_Source(path.absolute(), _runs_in(path, results.runs)) for path in results.sources]
         stored = {name: scores.source for one in results.run_metrics for name, scores in one.stored.items()}
         self._score_files = list(dict.fromkeys(source["file"] for source in stored.values() if "file" in source))
         metrics = {name: source for name, source in stored.items() if "_target_" in source}
@@ -70,6 +70,7 @@ class PageCommands:
             metrics |= {name: entry for name, entry in source.configured_metrics.items() if name not in metrics}
         self._metrics = {name: entry for name, entry in metrics.items() if _IMPORTABLE.fullmatch(entry["_target_"])}
         self._unnamed_metrics = [name for name in metrics if name not in self._metrics]
+        self._judges = {name: source.get("command_words") for name, source in stored.items() if "judge" in source}
         recorded = (run.manifest.command_words for run in results.runs)
         self._recorded = list(dict.fromkeys(words for words in recorded if words is not None))
 
@@ -78,7 +79,7 @@ class PageCommands:
         sweeps = [[*words, f"out={_NEW_FOLDER}"] for words in self._recorded]
         if not sweeps:
             return ""
-        analyses = self._analyses([_NEW_FOLDER])
+        analyses = [*self._judgings([_NEW_FOLDER]), *self._analyses([_NEW_FOLDER])]
         metrics = next(filter(None, map(self._missing_metrics, self._sources)), None)
         if metrics:
             analyses.insert(0, ["report", _NEW_FOLDER, *metrics])
@@ -89,6 +90,9 @@ class PageCommands:
         places = [str(source.path) for source in self._sources]
         joined = [["report", *places]] if len(places) > 1 else []
         return _as_lines([*reruns, *(self._analyses(places) or joined)])
+
+    def to_judge(self) -> str:
+        return _as_lines(self._judgings([str(source.path) for source in self._sources]))
 
     def to_finish(self) -> str:
         progress = self._results.completeness
@@ -127,9 +131,14 @@ class PageCommands:
         code = [f"the code of {target}" for target in targets if needs_trust(target)]
         needs = list(dict.fromkeys([*paths, *self._score_files, *code]))
         remarks = [f"It needs {listed(needs)}."] if needs else []
+        if code or not all(Path(path).expanduser().is_absolute() for path in [*paths, *self._score_files]):
+            remarks.append("Run it in the directory where it first ran, so that it finds the same files.")
         unrecorded = sum(run.manifest.command_words is None for run in runs)
         if unrecorded:
             remarks.append(f"No command is on record for {counted(unrecorded, 'run')}.")
+        unrecorded_judges = [name for name, words in self._judges.items() if not words]
+        if unrecorded_judges:
+            remarks.append(f"The `judge` command that added {listed(unrecorded_judges)} is not on record.")
         if self._unnamed_metrics:
             remarks.append(f"No command adds {listed(self._unnamed_metrics)}, which came from a Python program.")
         return remarks
@@ -145,14 +154,17 @@ class PageCommands:
             entries.append(entry["_target_"] if metric_entries(entry["_target_"]) == (named,) else named)
         return [f"metrics={spelled('metrics', entries)}"]
 
+    def _judgings(self, places: Sequence[str]) -> list[Words]:
+        """The latest judge is stored first and gives the main metric, so its command must come last."""
+        return [["judge", *places, *words] for words in reversed(self._judges.values()) if words]
+
     def _analyses(self, places: Sequence[str]) -> list[Words]:
         results = self._results
         commands = []
         if self._score_files:
             commands.append(["report", *places, *_flags("--scores", self._score_files)])
         baseline = results.baseline if results.order is None else results.order.baseline
-        compare = ["compare", *places]
-        compare += _flags("--baseline", (f"{key}={as_typed(value)}" for key, value in (baseline or {}).items()))
+        compare = ["compare", *places, *baseline_flags(baseline)]
         if results.order is not None:
             ascending = ["--ascending"] if results.order.ascending else []
             commands.append([*compare, "--metric", results.order.metric, *ascending])
@@ -176,9 +188,7 @@ def _runs_in(path: Path, runs: Sequence[SavedRun]) -> list[SavedRun]:
 
 
 def _as_lines(commands: Iterable[Words]) -> str:
-    is_checkout = (Path(__file__).parents[3] / "run.py").is_file()
-    program = ["python", "run.py"] if is_checkout else ["harness"]
-    return "\n".join(shlex.join([*program, *words]) for words in commands)
+    return "\n".join(shlex.join(["harness", *words]) for words in commands)
 
 
 def _flags(flag: str, values: Iterable[str]) -> Words:

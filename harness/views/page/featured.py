@@ -1,12 +1,12 @@
 """The turns that the page shows first, each with its question, its right answer and the runs' answers."""
 
-from harness.content import Text
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from harness.analysis.featured import featured_turns
 from harness.analysis.results import Results
+from harness.content import Text
 from harness.records import TurnKey
 from harness.views.answers import Answer, RunAnswers
 from harness.wording import counted

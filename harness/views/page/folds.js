@@ -40,8 +40,9 @@ function updateExpander(box) {
 }
 
 const clampedBoxes = new ResizeObserver((changes) => changes.forEach(({ target }) => updateExpander(target)));
-function watchClamped(parent) {
-  for (const box of parent.querySelectorAll(".clamped")) {
+function watchClamped(parents) {
+  const boxes = parents.flatMap((parent) => [...parent.querySelectorAll(".clamped")]);
+  for (const box of boxes) {
     updateExpander(box);
     clampedBoxes.observe(box);
   }
@@ -60,4 +61,4 @@ addEventListener("hashchange", () => {
 addEventListener("toggle", (event) => event.target.id && remember({ folds: openFolds() }), true);
 if (remembered.folds) remembered.folds.forEach((id) => byId(id)?.setAttribute("open", ""));
 else addEventListener("DOMContentLoaded", () => reveal(location.hash));
-watchClamped(document);
+watchClamped([document]);

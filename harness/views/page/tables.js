@@ -1,4 +1,4 @@
-// Sorts a table by the heading that is clicked.
+// Sorts a table by the heading that is clicked, and fits it to the screen and to paper.
 
 // A minus sign counts only where it cannot be a hyphen, as it is in "checkpoint-500".
 const NUMBER = /((?:(?<![\p{L}\d])[-−])?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?(?:e[-+]?\d+\b)?)/u;
@@ -26,6 +26,8 @@ function sortBy(heading) {
   const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
   for (const other of heading.parentNode.children) other.removeAttribute("aria-sort");
   heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
+  const hint = heading.closest(".fold").querySelector(".sorting");
+  if (hint) hint.textContent = `${sign > 0 ? "↑ marks a rising" : "↓ marks a falling"} order. A heading sorts by its column.`;
   const rows = [...body.rows].map((row) => ({ row, key: sortKey(row.cells[heading.cellIndex]) }));
   const filled = rows.filter(({ key }) => key).sort((one, other) => sign * compareKeys(one.key, other.key));
   const empty = rows.filter(({ key }) => !key);
@@ -33,3 +35,21 @@ function sortBy(heading) {
 }
 
 for (const heading of document.querySelectorAll(".sortable th")) heading.addEventListener("click", () => sortBy(heading));
+
+// A table that is too wide is set tighter and drops its swept keys, which the names hold too.
+// If that is not enough, each row wraps into a block.
+function fitTable(table) {
+  const fits = () => table.offsetWidth <= table.parentNode.clientWidth;
+  table.classList.remove("tight", "wrapped");
+  if (!fits()) table.classList.add("tight");
+  if (fits()) return;
+  const headings = [...table.tHead.rows[0].cells].map((heading) => heading.textContent);
+  for (const cell of table.querySelectorAll("td")) cell.dataset.heading = headings[cell.cellIndex];
+  table.classList.add("wrapped");
+}
+
+const isPrinting = () => document.body.classList.contains("printing");
+const fitTables = () => document.querySelectorAll(".fold[open] .sortable").forEach((table) => fitTable(table));
+addEventListener("resize", () => isPrinting() || fitTables());
+addEventListener("toggle", () => isPrinting() || fitTables(), true);
+fitTables();

@@ -27,6 +27,7 @@ from harness.files.writing import write_text
 from harness.store.layout import FIGURES, REPORT, REPORT_FILES
 from harness.views.display import with_swept_keys
 from harness.views.headline import finding
+from harness.views.page import keys
 from harness.views.page.commands import PageCommands
 from harness.views.page.kept import PageKept
 from harness.views.page.turns import PageTurns
@@ -48,7 +49,7 @@ _TEXT_LIMITS = (
     (30, 200),
     (8, 50),
 )
-_SCRIPTS = ("text.js", "folds.js", "tables.js", "answers.js", "charts.js")
+_SCRIPTS = ("text.js", "folds.js", "tables.js", "answers.js", "charts.js", "printing.js")
 _MEDIA_TYPES = {"png": "image/png", "pdf": "application/pdf", "csv": "text/csv"}
 
 
@@ -76,7 +77,12 @@ def remove_report(folder: Path) -> None:
 def write_page(results: Results, charts: Sequence["Chart"]) -> None:
     """The charts' files must be in the folder already."""
     turns = PageTurns(results)
-    content = _content(results) | {"featured": turns.featured(), "charts": charts, "files": {}, "answers": None}
+    content: dict[str, Any] = _content(results) | {
+        "featured": turns.featured(),
+        "charts": charts,
+        "files": {},
+        "answers": None,
+    }
     content["kept"] = PageKept(content["featured"])
     for most, ends in _TEXT_LIMITS:
         render = partial(_template(ends).render, content, most=most)
@@ -102,6 +108,7 @@ def _content(results: Results) -> dict[str, Any]:
         "script": Markup(script),
         "script_sha256": _base64(hashlib.sha256(script.encode()).digest()),
         "counted": counted,
+        "keys": keys,
         "models": list(results.summary["model"].unique()),
         "written": datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC"),
         "progress": results.completeness,

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from harness.analysis.labels import turn_names
 from harness.analysis.results import Results
 from harness.errors import InputError
 from harness.records import TurnKey
@@ -15,8 +16,9 @@ _MOST_NAMED = 3
 
 def print_prompt_turns(results: Results, prompt_id: str, turn: int | None) -> None:
     runs = answers_by_run(results)
+    names = turn_names(run.run for run in runs)
     for number, key in enumerate(_asked_keys(turn_keys(runs), prompt_id, turn)):
-        say(f"\n\n{key}" if number else str(key), "bold reverse", wrap=False)
+        say(f"\n\n{names[key]}" if number else names[key], "bold reverse", wrap=False)
         # Runs may word a turn differently, and each answer must stand below its own question.
         by_question = defaultdict(list)
         for run in runs:
@@ -48,7 +50,8 @@ def _asked_keys(keys: Sequence[TurnKey], prompt_id: str, turn: int | None) -> li
     asked = [key for key in of_prompt if turn in (None, key.turn)]
     if not asked:
         raise InputError(
-            f"Prompt {prompt_id} has no turn {turn}. Turns count from 0, and its last is {of_prompt[-1].turn}."
+            f"Prompt {prompt_id} has no turn {turn}. "
+            f"--turn counts that prompt's own turns from 0, and its last is {of_prompt[-1].turn}."
         )
     return asked
 

@@ -43,7 +43,7 @@ def print_diff(diff: RunDiff) -> None:
     shared = counted(diff.shared_turns, "shared turn")
     if diff.answers:
         one, other = diff.answers[0]
-        say(f"\nThe answers differ in {len(diff.answers):,} of {shared}. The first is {one.key}:")
+        say(f"\nThe answers differ in {len(diff.answers):,} of {shared}. The first is {diff.turn_names[one.key]}:")
         show(_first_answer(one, other))
     elif diff.shared_turns:
         say(f"The answers are the same in {shared}.")
