@@ -64,6 +64,7 @@ def display_tables(results: Results) -> list[DisplayTable]:
     tables = (
         decision_display(results),
         speed_display(results),
+        recall_display(results),
         *paper_tables(results),
         ranking_display(results),
         *judge_displays(results),
@@ -71,7 +72,6 @@ def display_tables(results: Results) -> list[DisplayTable]:
         _summary_display(results, summary, summary_columns),
         memory.memory_display(results, summary),
         metrics_display(results),
-        recall_display(results),
     )
     return [table for table in tables if table is not None and table.rows and table.headings]
 

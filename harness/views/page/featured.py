@@ -27,6 +27,16 @@ class FeaturedAnswer:
         return self.answer.turn.prompt_text.shortened(*_QUESTION_ENDS)
 
     @property
+    def references(self) -> Sequence[str]:
+        task = self.run.run.task
+        return [task.right_answer(self.answer.turn)] if task.marks_answers else self.answer.turn.references
+
+    @property
+    def is_shortened(self) -> bool:
+        turn = self.answer.turn
+        return len(self.question) != len(turn.prompt_text) or self.text != turn.parts.final_response
+
+    @property
     def text(self) -> str:
         return Text.of(self.answer.turn.parts.final_response).shortened(_ANSWER_ENDS, _ANSWER_ENDS)
 

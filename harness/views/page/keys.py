@@ -28,9 +28,10 @@ _REMARKS = (
     ("overflow", "overflow", "The model's context was full before the end."),
     (r"(stopped|failed|running|not started).*", "stopped, failed, running, not started", "The run is unfinished."),
 )
+_CUT = ("[... cut ...]", "The middle of a long text, with a hash of the whole. The command show prints all of it.")
 ANSWER_WORDS = {
-    "right": "The answer that was taken from the text matches the right one.",
-    "wrong": "The answer that was taken from the text is not the right one.",
+    "right": "It matches the right answer.",
+    "wrong": "It does not match the right answer.",
     "unanswered": "No single answer could be taken from the text, which counts as wrong.",
     "taken as": "The answer that was taken from the text.",
     "eos": "The model ended its answer.",
@@ -66,9 +67,10 @@ def table_key(table: DisplayTable) -> Key:
     return key
 
 
-def answers_key(answers: Iterable[Answer]) -> Key:
+def answers_key(answers: Iterable[Answer], has_cuts: bool) -> Key:
     """Explains the words below an answer."""
     words = {word for answer in answers for word in (answer.mark or "", *answer.facts.split(" · "))}
     if any(word.startswith("taken as ") for word in words):
         words.add("taken as")
-    return [(word, meaning) for word, meaning in ANSWER_WORDS.items() if word in words]
+    key = [(word, meaning) for word, meaning in ANSWER_WORDS.items() if word in words]
+    return [*key, _CUT] if has_cuts else key

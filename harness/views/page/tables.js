@@ -48,8 +48,15 @@ function fitTable(table) {
   table.classList.add("wrapped");
 }
 
-const isPrinting = () => document.body.classList.contains("printing");
-const fitTables = () => document.querySelectorAll(".fold[open] .sortable").forEach((table) => fitTable(table));
-addEventListener("resize", () => isPrinting() || fitTables());
-addEventListener("toggle", () => isPrinting() || fitTables(), true);
+function fitTables(parent = document) {
+  for (const table of parent.querySelectorAll(".fold[open] .sortable")) fitTable(table);
+}
+
+// A phone's height changes while it scrolls, and fitting the tables again would move the page.
+let fittedWidth = innerWidth;
+addEventListener("resize", () => {
+  if (innerWidth !== fittedWidth) fitTables();
+  fittedWidth = innerWidth;
+});
+addEventListener("toggle", ({ target }) => fitTables(target), true);
 fitTables();
