@@ -48,7 +48,9 @@ def pages(monkeypatch):
     forward, begin_pass = PackedBackend.forward, ForwardPass.__init__
 
     def look(cache):
-        if cache.prompts and cache.length == cache.prompts[-1].stop:
+        # LongRoPE reads the context again once the answer has taken it past the switch.
+        is_read_again = cache.switch and cache.switch.is_long and cache.length <= cache.switch.length
+        if cache.prompts and cache.length == cache.prompts[-1].stop and not is_read_again:
             found[tuple(streams[id(cache)][: cache.length])] = [
                 group.pool.slots.metadata[POSITIONS][layer][table.tolist()].flatten()[:count].tolist()
                 for group in cache.groups
@@ -126,6 +128,7 @@ def test_it_agrees_with_a_simulation(run, talk, tmp_path, architecture, kind, op
         ("cache=keydiff cache.ratio=0.6 cache.allocation=heads", True),
         ("cache=kvzip cache.ratio=0.5", True),
         ("cache._target_=examples.my_cache.MeanQuery cache.budget=20", True),
+        ("cache._target_=tests.cache.uneven.UnevenSink cache.budget=20 cache.positions=original", True),
     ],
 )
 def test_it_agrees_with_the_run_s_own_pages(run, talk, pages, capsys, keys, is_uneven):
@@ -181,12 +184,17 @@ def test_any_cache_is_shown_as_the_run_held_it(run, tmp_path, pages, capsys, cac
         ("llama4", "cache=window cache.budget=20"),
         ("gemma3", "cache=snapkv cache.budget=20 cache.window=4"),
         ("lfm2", "cache=h2o cache.budget=20"),
+        ("longrope", "cache=h2o cache.budget=20"),
         ("llama", "cache=h2o cache.budget=20 runner.on_overflow=truncate"),
     ],
 )
 def test_other_layers_and_a_truncated_history(run, talk, tmp_path, pages, capsys, architecture, keys):
     truncates = "truncate" in keys
-    model = tiny_model(architecture, max_position_embeddings=100 if truncates else 1024)
+    if architecture == "longrope":  # its switch lies inside the first answer
+        rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+        model = tiny_model("phi3", original_max_position_embeddings=68, rope_parameters=rope)
+    else:
+        model = tiny_model(architecture, max_position_embeddings=100 if truncates else 1024)
     results = run(f"model.name={save(tmp_path / 'model', model)}", talk, *FIXED_LENGTH, *keys.split())
     assert_as_in_pages(results, pages, capsys)
     assert results.turns["dropped_turns"].any() == truncates

@@ -35,7 +35,7 @@ _CHECKED_TOKENS = 16  # of the answer, whose losses show whether a replay held w
 
 
 def needs_weights(side: Side, turn: TurnRecord) -> bool:
-    if _has_windows(side):  # only the model's layers tell which of them have one
+    if _has_windows(side, turn):  # only the model's layers tell which of them have one
         return True
     return bool(turn.measures.evicted_tokens and (_chooses(side) or side.strategy.retention().head_budgets))
 
@@ -58,11 +58,13 @@ def find_kept(side: Side, turn: TurnRecord, models: ModelSlot, tolerance: float,
         holders, heads = cache.holders()
         is_doubtful = _largest_loss_gap(turn, logits, length) > tolerance
     texts = _texts(side.checkpoint.tokenizer, tuple(forced.stream[:length]))
-    return Kept(texts, holders, heads, _has_windows(side), is_doubtful)
+    return Kept(texts, holders, heads, heads > 1 and _has_windows(side, turn), is_doubtful)
 
 
-def _has_windows(side: Side) -> bool:
-    return any(value and _WINDOW_KEY.search(key) for key, value in side.checkpoint.config.to_dict().items())
+def _has_windows(side: Side, turn: TurnRecord) -> bool:
+    """Tells whether some layer may have a window that is shorter than the turn's context."""
+    values = (value for key, value in side.checkpoint.config.to_dict().items() if value and _WINDOW_KEY.search(key))
+    return any(not isinstance(value, int) or value < turn.context_tokens for value in values)
 
 
 def _chooses(side: Side) -> bool:
@@ -91,7 +93,7 @@ def _capacities(side: Side, model: LoadedModel) -> list[int]:
     stored = Full() if isinstance(side.strategy, Recompute) else side.strategy  # which reads its window into a full one
     cache = model.backend(stored).new_cache(stored.retention())
     if not isinstance(cache, PagedCache):
-        return [budget]
+        return [budget]  # the model keeps its own cache, and shows no heads
     return [min(capacity, budget) for group in cache.groups for capacity in group.capacity.ravel().tolist()]
 
 
