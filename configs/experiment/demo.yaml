@@ -1,8 +1,7 @@
 # @package _global_
-# One conversation that grows to many times the budget. Each question is about the passage just before it, so a cache
-# needs to stay fluent, and to remember little.
+# One conversation that grows to many times the budget. The user states 15 facts, and asks for each a while later.
 defaults:
-  - override /prompts: reading
+  - override /prompts: memory
 
 hydra:
   sweeper:
@@ -13,7 +12,6 @@ cache:
   budget: 256
 prompts:
   conversation: continuous
-sampling:
-  max_new_tokens: 64
+  repeats: 3
 runner:
   batch_size: 1

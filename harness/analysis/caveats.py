@@ -14,10 +14,13 @@ from harness.wording import counted, listed
 
 def run_caveats(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterator[str]:
     waiting = {run.run_id for run in runs if run.manifest.status == "pending" and not run.turns}
+    names = defaultdict(list)
     for run in runs:
         if run.run_id not in waiting:
             for caveat in (*_of_the_cache(run), *_of_the_turns(run), *_of_the_devices(run)):
-                yield f"{labels[run.run_id]}: {caveat}"
+                names[caveat].append(labels[run.run_id])
+    for caveat, affected in names.items():
+        yield f"{affected[0]}: {caveat}" if len(affected) == 1 else f"For each of {listed(affected)}: {caveat}"
     if waiting:
         yield f"{len(waiting):,} of {counted(len(runs), 'run')} did not start."
     missing = missing_contexts(runs)
@@ -25,7 +28,6 @@ def run_caveats(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterator
         yield f"{describe_missing(missing)} Until then, the turns table lacks any such text."
     yield from _above_the_budget(runs)
     yield from _unlike_schedules(runs)
-    yield from _busy_machine(runs, labels)
     if not took_turns(runs):
         yield (
             "These runs of task=speed were not all timed in turns, so a change in the machine may have moved them "
@@ -35,13 +37,22 @@ def run_caveats(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterator
     local = [run for run in runs if run.capabilities.has_cache]
     served = [run for run in runs if not run.capabilities.has_cache and run.turns]
     yield from _unlike_tokens(local)
-    yield from _unlike_batches([run for run in local if not speed_runs([run])])
     yield from _unlike_back_ends(local)
     yield from _unlike_compute_paths(local)
     yield from _unlike_machines(local)
     yield from _unlike_machines(served)
     yield from _unlike_served_models(served)
+
+
+def own_time_caveats(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterator[str]:
+    """What disturbs the runs' own times and peak memory, and not their paired timing."""
+    local = [run for run in runs if run.capabilities.has_cache]
+    served = [run for run in runs if not run.capabilities.has_cache and run.turns]
+    yield from _busy_machine(runs, labels)
+    yield from _unlike_batches([run for run in local if not speed_runs([run])])
     yield from _served_times(served, bool(local))
+    if any(process.workers_on_machine > 1 for run in runs if run.turns for process in run.manifest.processes):
+        yield "Workers shared a machine, so a run's times depend on what ran beside it."
     yield from _unsteady_peaks(runs)
 
 
@@ -256,8 +267,6 @@ def _unlike_machines(runs: Sequence[SavedRun]) -> Iterator[str]:
         differing.append("gpu")
     if differing:
         yield f"These turns were not all run alike: they differ in {', '.join(differing)}. Their times may not compare."
-    if any(process.workers_on_machine > 1 for process in processes):
-        yield "Workers shared a machine, so a run's times depend on what ran beside it."
 
 
 def _unlike_served_models(served: Sequence[SavedRun]) -> Iterator[str]:

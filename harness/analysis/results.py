@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from harness.analysis.baselines import Baseline, Pair, find_pairs, unclear_pairs, unforced
-from harness.analysis.caveats import run_caveats
+from harness.analysis.caveats import own_time_caveats, run_caveats
 from harness.analysis.comparison import AlignedPair, Comparison, comparison_caveats, paired_turns_table
 from harness.analysis.decision import DECISION_COLUMNS, Bound, decision_table
 from harness.analysis.judged import judge_caveats, judge_table, verdicts_table
@@ -30,6 +30,7 @@ from harness.analysis.run_metrics import (
     metric_caveats,
     metrics_of,
     metrics_table,
+    truncation_caveats,
     with_means,
     with_values,
 )
@@ -243,6 +244,11 @@ class Results:
     def pairs(self) -> list[Pair]:
         return find_pairs(self.runs, self.baseline)
 
+    @property
+    def is_comparison(self) -> bool:
+        """Whether the folder is summed up by its runs' costs against their baselines."""
+        return bool(self.pairs) and self.speed.empty
+
     @cached_property
     def _comparison(self) -> Comparison:
         return Comparison(self.run_metrics, self.pairs)
@@ -285,6 +291,16 @@ class Results:
     @cached_property
     def caveats(self) -> list[str]:
         """What to know before comparing the runs."""
+        unscored = truncation_caveats(self.run_metrics) if self.main_metric is None else ()
+        return [*self._verdict_caveats, *unscored, *own_time_caveats(self.runs, self.labels)]
+
+    def caveats_to_print(self, is_verbose: bool) -> list[str]:
+        is_brief = self.is_comparison and not is_verbose
+        return self._verdict_caveats if is_brief else self.caveats
+
+    @cached_property
+    def _verdict_caveats(self) -> list[str]:
+        """Those that bear on a comparison's verdict, which rests on no run's own times or peak memory."""
         found = [*run_caveats(self.runs, self.labels), *comparison_caveats(self.aligned_pairs, self.labels)]
         for run_id, setting in unclear_pairs(self.runs, self.baseline) if self.baseline else ():
             advice = f"Pick one, as by --baseline {setting}"
@@ -294,6 +310,8 @@ class Results:
         if self.main_metric is None and self._usual_metrics and len(self.runs) > 1:
             name = self._usual_metrics[-1]
             found.append(f"The settings are not ranked by {name}, since {why_unfit(name, self.run_metrics)}.")
+        if self.main_metric is not None:
+            found += truncation_caveats(self.run_metrics)
         found += metric_caveats(self.run_metrics)
         if self.main_ranking is not None:
             found += self.main_ranking.caveats

@@ -210,11 +210,14 @@ def _cut_by(run_metrics: Sequence[RunMetrics]) -> set[str]:
     return {turn.finish_reason for metrics in run_metrics for turn in metrics.run.turns if turn.is_cut_short}
 
 
-def metric_caveats(run_metrics: Sequence[RunMetrics]) -> Iterator[str]:
+def truncation_caveats(run_metrics: Sequence[RunMetrics]) -> Iterator[str]:
     truncation = truncation_note(run_metrics)
     if truncation:
         remedy = "A higher sampling.max_new_tokens" if "length" in _cut_by(run_metrics) else "A longer context"
         yield f"{truncation} {remedy} may change the scores."
+
+
+def metric_caveats(run_metrics: Sequence[RunMetrics]) -> Iterator[str]:
     failures = {name: why for metrics in reversed(run_metrics) for name, why in metrics.failures.items()}
     for name, why in failures.items():
         yield f"The metric {name} has no value where it failed, as on {why}"

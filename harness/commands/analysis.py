@@ -56,6 +56,7 @@ def compare(
     changes: Mapping[str, Any] | None = None,
     bounds: Sequence[Bound] = (),
     order: Order | None = None,
+    is_verbose: bool = False,
 ) -> Results:
     """Pairs saved runs, and teacher-forces and times what is missing. An `order` ranks them by a column of that.
 
@@ -76,7 +77,8 @@ def compare(
             _ = results.main_ranking
         if out is not None:
             results = _write_results(paths, claim_folder(out), wanted, order, bounds)
-    warn_of_caveats(results)
+        for caveat in results.caveats_to_print(is_verbose):
+            observer.note(f"Warning: {caveat}")
     return results
 
 

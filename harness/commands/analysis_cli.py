@@ -23,6 +23,7 @@ from harness.errors import InputError
 from harness.schema import nested
 from harness.views.tables import decision_display, ranking_display, speed_display
 from harness.views.terminal.answers import print_prompt_turns
+from harness.views.terminal.comparison import print_verdict
 from harness.views.terminal.diff import print_diff
 from harness.views.terminal.progress import printable
 from harness.views.terminal.summary import (
@@ -31,8 +32,8 @@ from harness.views.terminal.summary import (
     print_judged,
     print_metrics,
     print_places,
-    print_sweeps,
 )
+from harness.views.terminal.sweep_list import print_sweeps
 from harness.views.terminal.tables import print_display
 from harness.wording import counted
 
@@ -63,7 +64,6 @@ def analyse(flags: argparse.Namespace, arguments: Arguments) -> None:
         results = _report(flags, paths, out, nested(values).get("metrics"))
     else:
         results = _compare(flags, paths, out, arguments, values)
-    print_headline(results)
     if flags.command == "report" or out is not None:
         print_places(results)
 
@@ -85,6 +85,7 @@ def _report(flags: argparse.Namespace, paths: list[Path], out: str | None, metri
     if scores:
         print_judged(results)
     print_display(speed_display(results))
+    print_headline(results)
     return results
 
 
@@ -92,13 +93,20 @@ def _compare(
     flags: argparse.Namespace, paths: list[Path], out: str | None, arguments: Arguments, model_keys: dict[str, Any]
 ) -> Results:
     baseline = read_baseline(Arguments(flags.baseline, catalogue=arguments.catalogue))
+    trust_code = arguments.trust_code
+    bounds = read_bounds(flags.within)
     if flags.metric:
-        results = analysis.rank(paths, flags.metric, flags.ascending, baseline, out, arguments.trust_code, model_keys)
+        results = analysis.rank(paths, flags.metric, flags.ascending, baseline, out, trust_code, model_keys)
         print_display(ranking_display(results))
     else:
-        results = analysis.compare(paths, baseline, out, arguments.trust_code, model_keys, read_bounds(flags.within))
-        print_comparison(results)
+        results = analysis.compare(paths, baseline, out, trust_code, model_keys, bounds, is_verbose=flags.verbose)
+        if not (bounds or flags.verbose):
+            print_verdict(results)
+            return results
+        if flags.verbose:
+            print_comparison(results)
         print_display(decision_display(results))
+    print_headline(results)
     return results
 
 

@@ -70,7 +70,8 @@ def dispatch(words: list[str]) -> int:
     from harness.commands.listing import save_finding
     from harness.commands.sweeps import Purpose, execute, preview
     from harness.commands.verification.verdicts import print_verification
-    from harness.views.terminal.summary import print_best, print_results
+    from harness.views.terminal.comparison import print_verdict
+    from harness.views.terminal.summary import print_best, print_places, print_results
 
     if flags.dry_run:
         print_plan(preview(sweep), sweep)
@@ -84,7 +85,10 @@ def dispatch(words: list[str]) -> int:
     if outcome.verification is not None:
         print_verification(outcome.verification)
     else:
-        print_results(outcome.results, with_answers=not all(cell.runner.stream for cell in sweep.cells))
+        is_brief = outcome.results.is_comparison and not sweep.is_verbose
+        print_runs = print_verdict if is_brief else print_results
+        print_runs(outcome.results, with_answers=not all(cell.runner.stream for cell in sweep.cells))
+        print_places(outcome.results)
         print_best(outcome.best_trials)
     return DONE if outcome.succeeded else FAILED
 

@@ -117,7 +117,7 @@ FLAGS = (
     Flag("--dry-run", (*_MAKE_RUNS, "judge"), "show what there is to do and the first prompt, and stop"),
     Flag("--cfg -c", _MAKE_RUNS, "print the settings of each cell, and stop", "job"),
     Flag("--config", (None, "chat", "templates"), "start from this YAML file", "FILE", repeats=True),
-    Flag("--verbose", (*_MAKE_RUNS, "chat"), "print each prompt as the model sees it"),
+    Flag("--verbose", (*_MAKE_RUNS, "chat", "compare"), "print each prompt, and a comparison's every table"),
     Flag("--trust-code", _READ_CONFIGS, "let a config file run outside code, or name a server"),
     Flag("--config-dir -cd", _READ_CONFIGS, "look for more options in this folder", "DIR"),
 )
@@ -166,9 +166,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         raise InputError("\n".join(_no_such_flag(name, known) for name in names or unknown[:1]))
     flags.overrides += [f"{key}={text}" for key, text in settings if key.startswith("hydra")]
     flags.settings = [(key, text) for key, text in settings if not key.startswith("hydra")]
-    if flags.verbose:
-        flags.settings.append(("runner.verbose", "true"))
     _take_command(flags)
+    if flags.verbose and flags.command != "compare":  # which feeds no prompt of its own
+        flags.settings.append(("runner.verbose", "true"))
     if not flags.help:
         _require_flags_of_command(flags)
         _require_consistent(flags)

@@ -105,7 +105,7 @@ def execute(sweep: Sweep, how_to_go_on: Callable[[Path], str], purpose: Purpose 
                 _wind_up(executor.out, observer, sweep.plugins.is_remote)
                 observer.command("To go on:", how_to_go_on(executor.out))
             raise
-        for caveat in outcome.results.caveats:
+        for caveat in outcome.results.caveats_to_print(sweep.is_verbose):
             observer.note(f"Warning: {caveat}")
     return outcome
 

@@ -118,6 +118,10 @@ class Sweep:
     def out(self) -> str | None:
         return self.cells[0].out
 
+    @property
+    def is_verbose(self) -> bool:
+        return any(cell.runner.verbose for cell in self.cells)
+
 
 def compose_sweep(arguments: Arguments) -> Sweep:
     catalogue = arguments.catalogue

@@ -30,7 +30,7 @@ template: |
     --dry-run           show the runs, first prompt, memory and disk, and stop
     --config FILE       start from your YAML file or a saved config.yaml
     --KEY VALUE         set a key, with text as it is; this wins over all else
-    --verbose           print each prompt as the model sees it
+    --verbose           print each prompt, and a comparison's every table
     --trust-code        let a config file run outside code, or name a server
     --cfg job           print the settings of each cell, and stop
     --config-dir DIR    look for more options in DIR

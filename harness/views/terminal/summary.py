@@ -1,20 +1,12 @@
-"""Prints a sweep's results, with some answers side by side before its tables, and the list of sweeps in a folder."""
+"""Prints a sweep's results in full: some answers side by side, its tables and its headline."""
 
 import math
-import shlex
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
-from rich import box
-from rich.console import Console, RenderableType
-from rich.table import Table
-from rich.text import Text
+from rich.console import RenderableType
 
 from harness.analysis.comparison import COMPARISON_COLUMNS
-from harness.analysis.number_formats import megabytes, seconds
 from harness.analysis.results import Results
 from harness.analysis.run_state import EVICTED_NOTHING, evicted_nothing, is_finished
 from harness.store.layout import REPORT
@@ -34,7 +26,7 @@ from harness.views.headline import headline
 from harness.views.judged import judge_displays
 from harness.views.pivot import paper_tables
 from harness.views.tables import comparison_notes, metrics_display, recall_display, shown_summary, speed_display
-from harness.views.terminal.progress import printable
+from harness.views.terminal.featured import print_side_by_side
 from harness.views.terminal.tables import (
     fitting_columns,
     label_with,
@@ -46,18 +38,14 @@ from harness.views.terminal.tables import (
 )
 from harness.wording import counted, listed
 
-_MOST_RUNS_SIDE_BY_SIDE = 4
 _MOST_METRICS = 5
-_PROMPT_CHARACTERS = 150
-_ANSWER_CHARACTERS = 200
 _SPARE_COLUMNS = ("evicted_tokens", "response_tokens", "latency_s_p50", "reasoning_tokens", "throughput_tokens_per_s")
-_INDENT = "  "
 
 
 def print_results(results: Results, with_answers: bool) -> None:
-    if with_answers:
-        _print_answers(results)
-    say("\n" + " · ".join(_shared_facts(results)), "bold")
+    if with_answers and results.speed.empty:
+        print_side_by_side(results)
+    say("\n" + " · ".join(shared_facts(results)), "bold")
     if not (results.has_only_speed_runs and all(run.is_done for run in results.runs)):
         summarised = results.of_quality if results.finished is results else results  # task=speed has its own table
         show(_summary(summarised))
@@ -72,7 +60,6 @@ def print_results(results: Results, with_answers: bool) -> None:
                 print_display(table)
     if len(results.runs) > 1:
         print_headline(results)
-    print_places(results)
 
 
 def print_comparison(results: Results) -> None:
@@ -115,67 +102,7 @@ def print_judged(results: Results, metric: str | None = None) -> None:
         print_display(table)
 
 
-def print_sweeps(sweeps: pd.DataFrame, folder: Path) -> None:
-    """Prints a short block for each sweep. A table would leave a finding no room."""
-    console = Console(highlight=False, soft_wrap=True)
-    place = "the current folder" if folder == Path() else printable(str(folder))
-    if sweeps.empty:
-        console.print(Text(f"There are no sweeps below {place}."))
-        return
-    for sweep in sweeps.to_dict("records"):
-        console.print(Text("\n").join(_block(sweep, console)), end="\n\n")
-    sentences = [f"Found {counted(len(sweeps), 'sweep')} below {place}."]
-    damaged = sweeps["problem"].notna()
-    if damaged.any():
-        sentences.append(f"{damaged.sum():,} of them cannot be read.")
-    unread = (sweeps["finished"] > 0) & sweeps["finding"].isna() & ~damaged
-    if unread.any():
-        sentences.append(f"No finding is saved for {unread.sum():,} of them. `list PATH` gives one's finding.")
-    console.print(Text(" ".join(sentences)), soft_wrap=not console.is_terminal)
-
-
-def _print_answers(results: Results) -> None:
-    """Prints the first, middle and last of the turns that every run has."""
-    runs = results.runs
-    if len(runs) > _MOST_RUNS_SIDE_BY_SIDE or len(results.recall) or len(results.speed):
-        return
-    if not any(turn.response for run in runs for turn in run.turns):
-        return
-    rows_by_turn = defaultdict(list)
-    for row, turn in enumerate(turn for run in runs for turn in run.turns):
-        rows_by_turn[turn.conversation, turn.key, turn.prompt_text].append(row)
-    turns = [rows for rows in rows_by_turn.values() if len(rows) == len(runs)]
-    for index in sorted({0, len(turns) // 2, len(turns) - 1}) if turns else ():
-        rows = results.brief_turns.iloc[turns[index]].to_dict("records")
-        heading = Text(f"\nTurn {index + 1} of {len(turns)}: ", "bold")
-        show(heading.append(_shortened(rows[0]["prompt"], _PROMPT_CHARACTERS), "cyan"))
-        if len(turns) == len(runs) == 1:
-            say(rows[0]["response"])
-        else:
-            show(_side_by_side(rows, results.labels))
-
-
-def _shortened(text: str, characters: int) -> str:
-    line = " ".join(printable(text).split())
-    return line if len(line) <= characters else line[:characters].rstrip() + "…"
-
-
-def _side_by_side(rows: list[dict[Any, Any]], labels: dict[str, str]) -> Table:
-    table = Table(box=box.ROUNDED, expand=True, show_footer=True, footer_style="dim")
-    for row in rows:
-        context = f"context {row['context_tokens']:,} tokens" if pd.notna(row["context_tokens"]) else ""
-        costs = [f"cache {megabytes(row['cache_bytes'])} MB"] if pd.notna(row["cache_bytes"]) else []
-        if pd.notna(row["latency_s"]):
-            costs.append(f"{seconds(row['latency_s'])} s")
-        footer = f"{context}\n{', '.join(costs)}"
-        table.add_column(Text(printable(labels[row["run_id"]])), footer, ratio=1, overflow="fold")
-    table.add_row(
-        *(Text(_shortened(row["response"], _ANSWER_CHARACTERS) or f"({row['finish_reason']})") for row in rows)
-    )
-    return table
-
-
-def _shared_facts(results: Results) -> list[str]:
+def shared_facts(results: Results) -> list[str]:
     summary = results.summary
     facts = [summary[name].iloc[0] for name in ("model", "template", "dtype", "device") if summary[name].nunique() == 1]
     batch = results.brief_turns["batch_size"].max()
@@ -249,27 +176,3 @@ def _estimates(pairs: Rows, results: Results) -> RenderableType:
             bare = zip(columns, rows[number], without_intervals(rows[number]), strict=True)
             rows[number] = [entry if column.name == "decode_speed_ratio" else plain for column, entry, plain in bare]
     return number_table(["run"], headings_of(columns), labels, rows)
-
-
-def _block(sweep: Mapping[Any, Any], console: Console) -> Iterator[Text]:
-    """Lays out one sweep. Paths and commands are never wrapped, so that they can be copied."""
-
-    def wrapped(text: str, style: str = "") -> Iterator[Text]:
-        for line in Text(printable(text), style).wrap(console, console.width - len(_INDENT)):
-            line.rstrip()
-            yield Text(_INDENT) + line
-
-    yield Text(printable(sweep["path"]), "bold")
-    if pd.notna(sweep["problem"]):
-        yield Text(printable(f"{_INDENT}Damaged: {sweep['problem']}"), "red")
-        return
-    is_finished = sweep["finished"] == sweep["runs"]
-    when = sweep["when"].to_pydatetime().astimezone()
-    yield from wrapped(f"{when:%Y-%m-%d %H:%M} · {sweep['status']}", "" if is_finished else "yellow")
-    yield from wrapped(f"{sweep['model']} · task={sweep['task']}", "dim")
-    if sweep["swept"]:
-        yield from wrapped(f"Swept: {sweep['swept']}", "cyan")
-    if pd.notna(sweep["finding"]):
-        yield from wrapped(sweep["finding"])
-    if not is_finished:
-        yield Text(printable(f"{_INDENT}To finish it: harness resume {shlex.quote(sweep['path'])}"), "yellow")
