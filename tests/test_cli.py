@@ -14,6 +14,7 @@ from rich.text import Text
 
 import harness
 from harness.cli import main
+from harness.views.headline import finding
 from harness.views.terminal.progress import printable
 from harness.views.terminal.tables import number_table
 from tests.internals import Entry, GenerateDriver
@@ -57,19 +58,30 @@ def test_an_unknown_flag_gets_the_nearest(cli):
     assert cli("--multirn") == (2, "", "Error: There is no flag --multirn. Did you mean --multirun?\n")
 
 
-def test_the_demo_s_tables_fit_eighty_columns(cli, tmp_path):
-    status, out, err = cli(
-        "experiment=sink_vs_full", "prompts.limit=3", "sampling.max_new_tokens=30", "runner.report=true"
-    )
-    assert status == 0
-    assert max(len(line) for line in out.splitlines() if not line.startswith(("Results:", "Report:"))) <= 80
-    summary = harness.load(tmp_path / "out").summary
-    for row, line in zip(summary.itertuples(), out.partition("\nSeconds are")[0].splitlines()[-3:], strict=True):
+def test_a_comparison_fits_one_screen_and_verbose_prints_the_rest(cli, tmp_path):
+    given = ("experiment=sink_vs_full", "prompts.limit=3", "sampling.max_new_tokens=30", "runner.report=true")
+    status, out, err = cli(*given)
+    results = harness.load(tmp_path / "out")
+    assert (status, "Run 3/3: sink" in err) == (0, True)
+    assert len(out.splitlines()) < 24
+    assert " ".join(out.split()).startswith(finding(results).verdict)
+    (header,) = (number for number, line in enumerate(out.splitlines()) if line.startswith("──"))
+    rows = [line.split() for line in out.splitlines()[header + 1 :] if line.startswith(("full ", "window ", "sink "))]
+    for row, words in zip(results.summary.itertuples(), rows[:3], strict=True):
+        assert (words[0], float(words[1])) == (row.cache, pytest.approx(row.cache_bytes / 1e6, abs=1e-3))
+    most_different = results.paired_turns.sort_values("kl").iloc[-1]
+    assert f"(prompt {most_different['prompt_id']}" in out.partition("Most different")[2]
+    assert out.endswith(f"Report: {tmp_path}/out/report.html\n")
+
+    _, whole, _ = cli(*given, "--verbose")
+    for row, line in zip(
+        results.summary.itertuples(), whole.partition("\nSeconds are")[0].splitlines()[-3:], strict=True
+    ):
         assert line.split()[:2] == [row.cache, str(row.response_tokens)]
         assert line.split()[-1] == str(row.evicted_tokens)
-    assert ("Turn 6 of 6" in out, "Against full" in out) == (True, True)
-    assert out.endswith(f"Report: {tmp_path}/out/report.html\n")
-    assert "Run 3/3: sink" in err
+    assert (whole.count("╭"), "Against full" in whole) == (3, True)
+    lines = (out + whole).splitlines()
+    assert max(len(line) for line in lines if not line.startswith(("Results:", "Report:"))) <= 80
 
 
 def test_streamed_text_is_the_recorded_text(cli, tmp_path):
@@ -144,7 +156,7 @@ def test_the_exit_status_is_that_of_this_command_s_runs(cli, stop_after):
     with stop_after(1):
         cli(*quick)
     status, out, _ = cli(*quick, "cache=sink")
-    assert (status, "full (interrupted)" in out) == (0, True)
+    assert (status, "full (stopped after" in out) == (0, True)
 
 
 def test_times_that_are_a_shared_batch_s_are_not_printed(cli):

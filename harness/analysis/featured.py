@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ class _Contrast(NamedTuple):
 def featured_turns(results: Results) -> list[TurnKey]:
     """The few turns on which the runs differ most, among those that the most runs were asked alike."""
     answers = _answers_by_turn(results)
-    asked_alike = {key: len(found) * (len({one.turn.prompt_text for one in found}) == 1) for key, found in answers.items()}
+    asked_alike = {key: max(Counter(one.turn.prompt_text for one in found).values()) for key, found in answers.items()}
     most = max(asked_alike.values(), default=0)
     candidates = {key: found for key, found in answers.items() if asked_alike[key] == most}
     contrasts = _contrasts(results, candidates)

@@ -41,11 +41,6 @@ def memory_prompts(settings: PromptSettings) -> tuple[Prompt, ...]:
             f"These conversations come to {count * length:,} tokens, and the limit is {MOST_WRITTEN_TOKENS:,}. "
             "Give fewer prompts.repeats, or fewer or shorter prompts.distances."
         )
-    if settings.conversation == "continuous" and count > len(_SUBJECTS):
-        raise InputError(
-            f"One conversation of prompts=memory holds up to {len(_SUBJECTS)} facts, and this one would have "
-            f"{count:,}. Give fewer prompts.repeats or prompts.distances, or use separate conversations."
-        )
     # No code comes twice in a conversation, so repeating a recent one is never right.
     codes = itertools.cycle(random.Random("memory").sample(range(1000, 10_000), 9000))
     cells = itertools.product(range(settings.repeats), distances)
@@ -60,8 +55,7 @@ def _prompt(prompt_id: str, distance: int, length: int, subject: str, code: str)
     fact = f"My {subject} is {code}."
     before = _small_talk(draws, length - distance)
     between = _small_talk(draws, distance - _EXCHANGE_TOKENS)
-    # Where there is no room for another turn, the filler follows the acknowledgement.
-    acknowledgement = _ACKNOWLEDGEMENT if between else f"{_ACKNOWLEDGEMENT}\n{_filler(draws)}"
+    acknowledgement = f"{_ACKNOWLEDGEMENT}\n{_filler(draws)}"
     return Prompt(
         prompt_id,
         (Message(f"What is my {subject}?", answer_prefix=f"Your {subject} is"),),
@@ -74,10 +68,7 @@ def _prompt(prompt_id: str, distance: int, length: int, subject: str, code: str)
 
 def _small_talk(draws: random.Random, tokens: int) -> list[tuple[Message, str]]:
     people = draws.choices(PEOPLE, k=max(0, tokens // _TURN_TOKENS))
-    return [
-        (Message(f"Tell me a story about {person.lower()}."), _filler(draws, person))
-        for person in people
-    ]
+    return [(Message(f"Tell me a story about {person.lower()}."), _filler(draws, person)) for person in people]
 
 
 def _filler(draws: random.Random, person: str | None = None) -> str:

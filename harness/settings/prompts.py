@@ -66,6 +66,7 @@ _OF_SHOTS = partial(_FILE, unused_when=_has_no_shots)
 _OF_CONTENT = (*_ORIGINS, "prompts.subset", "prompts.split", "prompts.revision")
 _OF_NEEDLES = partial(_ORIGIN, unused_when=_is_not("needles"))
 _MOST_SHOTS = 10_000
+_MOST_FACTS = 240  # that prompts=memory has subjects for
 _Depth = Annotated[float, Field(ge=0, le=1)]
 _Depths = Annotated[tuple[_Depth, ...], Field(min_length=1), BeforeValidator(one_or_many)]
 
@@ -91,7 +92,7 @@ class PromptSettings(Section):
     protocol_dir: Annotated[Text | None, _OF_DATASET(text="path", unused_when=_is_not("longbench"))] = None
     lengths: Annotated[Lengths, _OF_NEEDLES()] = (1024, 2048, 4096)
     depths: Annotated[_Depths, _OF_NEEDLES()] = (0, 0.25, 0.5, 0.75, 1)
-    distances: Annotated[Lengths, _ORIGIN(unused_when=_is_not("memory"))] = (64, 128, 192, 320, 512)
+    distances: Annotated[Lengths, _ORIGIN(unused_when=_is_not("memory"))] = (96, 128, 192, 320, 512)
     repeats: Annotated[Positive, Field(le=1000), _ORIGIN(unused_when=_is_not(*GENERATED))] = 2
     split: Annotated[Text | None, _OF_DATASET()] = None
     revision: Annotated[Text | None, _OF_DATASET(replaced_by=("prompts.dataset",))] = None
@@ -141,6 +142,12 @@ class PromptSettings(Section):
             )
         if self.benchmark == "memory" and self.shots:
             raise ValueError("prompts=memory writes its own earlier turns; drop prompts.shots")
+        facts = self.repeats * len(self.distances)
+        if self.benchmark == "memory" and self.conversation == "continuous" and facts > _MOST_FACTS:
+            raise ValueError(
+                f"one conversation of prompts=memory holds up to {_MOST_FACTS} facts, and this one would have "
+                f"{facts:,}; give fewer prompts.repeats or prompts.distances, or use separate conversations"
+            )
         if self.benchmark not in (None, "memory") and (self.shots or self.conversation == "continuous"):
             key = "shots" if self.shots else "conversation"
             raise ValueError(f"prompts={self.benchmark} asks each prompt alone; drop prompts.{key}")

@@ -47,11 +47,11 @@ def test_the_headline_is_made_from_the_numbers(cache_sweep):
     best, worst = ranked.iloc[0], ranked.iloc[-1]
     sentence = headline(cache_sweep)
     assert sentence.startswith(
-        f"Of the 4 compared runs, {cache_sweep.labels[best['run_id']]} had the lowest KL from full."
+        f"Of the 4 compared runs, {cache_sweep.labels[best['run_id']]} had the lowest KL from full: it saved "
     )
-    assert f"with {best['compressed_bytes_ratio']:.0%} of the cache memory after compression." in sentence
+    assert f"saved {1 - best['compressed_bytes_ratio']:.0%} of the cache memory after compression" in sentence
     assert f"The furthest was {cache_sweep.labels[worst['run_id']]}" in sentence
-    assert f"KL divergence was {best['kl']:.2f} nats ({best['kl_low']:.2f} to {best['kl_high']:.2f})" in sentence
+    assert f" was {best['kl']:.2f} nats ({best['kl_low']:.2f} to {best['kl_high']:.2f})" in sentence
     second = ranked.iloc[1]
     assert second["kl_low"] < best["kl_high"] < worst["kl_low"]
     assert f"do not tell it from {cache_sweep.labels[second['run_id']]}" in sentence
@@ -59,7 +59,7 @@ def test_the_headline_is_made_from_the_numbers(cache_sweep):
 
 def test_the_headline_gives_the_settings_that_no_label_has(run):
     sentence = headline(run(*QUICK, "cache=full,sink", "cache.budget=16", "runner.compare=true"))
-    assert sentence.startswith("This compares sink (budget=16, sinks=4) with full.")
+    assert sentence.startswith("Against full, sink (budget=16, sinks=4) saved")
 
 
 def test_other_kinds_of_folder_have_findings_and_charts_of_their_own(run):
@@ -75,7 +75,7 @@ def test_other_kinds_of_folder_have_findings_and_charts_of_their_own(run):
         "cache.budget=100",
         "runner.report=true",
     )
-    assert "sink recalled 0% within the budget and 0% beyond it" in headline(recall)
+    assert "It recalled 0 of 1 facts from the last 100 tokens and 0 of 1 older ones" in headline(recall)
     assert next(recall_by_distance(recall)).data["distance"].tolist() == [64, 128] * 2
     sampled = run(*QUICK, "sampling.temperature=0,0.5,1", "sampling.top_p=0.5,0.9")
     assert "how predictable" in headline(sampled)

@@ -124,9 +124,8 @@ def test_past_the_trained_context_there_is_loss_and_no_kl(run, short_sighted):
     assert results.aligned_pairs[0].decoding_caches_within() == tuple(
         results.summary["cache_bytes"][0] * n // 149 for n in (16, 63)
     )
-    assert headline(results).startswith("This compares sink (budget=16, sinks=4) with full. Its KL divergence was")
+    assert headline(results).startswith("Against full, sink (budget=16, sinks=4) saved 75% of the cache memory")
     assert "These figures cover only the trained context." in headline(results)
-    assert "25% of the cache memory" in headline(results)
     reversed_roles = harness.compare(
         run(*sweep, "runner.on_overflow=continue", "cache.positions=cache").path, baseline={"cache": "sink"}
     )
@@ -210,7 +209,7 @@ def test_compare_works_across_folders_and_warns_of_other_differences(run, cli, t
         run(*TALK),
         run("cache=sink", "cache.budget=16", *TALK, "sampling.repetition_penalty=1.1", "runner.batch_size=2"),
     )
-    status, output, notes = cli("compare", full.path, sink.path)
+    status, output, notes = cli("compare", full.path, sink.path, "--verbose")
     assert (status, "Against full" in output, "steps taken in turns" in output) == (0, True, True)
     assert "also differs from its baseline full in sampling.repetition_penalty, runner.batch_size" in " ".join(
         notes.split()

@@ -136,13 +136,17 @@ def test_a_task_that_writes_its_prompts_leaves_the_intervals_of_other_runs_alone
 
 
 def test_a_task_adds_a_table_under_a_name_of_its_own(monkeypatch):
-    usual = Results(SAMPLES / "recall").recall
-    monkeypatch.setattr(Recall, "table", "codes")
-    results = Results(SAMPLES / "recall")
+    def table_rows(task, turns, batch_size):
+        yield {"trials": len(turns), "accuracy": [task.mark(turn) for turn in turns]}
 
-    assert len(usual)
-    assert results.recall.empty
-    pd.testing.assert_frame_equal(results.task_table("codes"), usual)
+    monkeypatch.setattr(Recall, "table", "codes")
+    monkeypatch.setattr(Recall, "table_rows", table_rows)
+    results = Results(SAMPLES / "recall")
+    codes = results.task_table("codes")
+
+    assert list(codes["trials"]) == list(results.summary["turns"])
+    assert list(codes["accuracy"]) == pytest.approx(list(results.summary["accuracy"]))
+    assert (codes["accuracy_low"] < codes["accuracy_high"]).all()
 
 
 @pytest.mark.parametrize(

@@ -140,7 +140,7 @@ def test_nothing_within_rounding_is_ranked_or_named_the_best(saved, tmp_path, cl
     ]
     assert headline(ranked) == "No setting is named the best by kl, since the leading figure is within rounding."
     assert harness.compare(path, within={"kl": 0.1}).decision["is_within"].sum() == 2
-    output = words(cli("compare", path, "--within", "kl=0.0005")[1])
+    output = words(cli("compare", path, "--within", "kl=0.0005", "--verbose")[1])
     assert "no cache is shown to stay within" in output
     assert "its kl and the bound are both within rounding" in output
     assert "(within rounding)" in output

@@ -270,7 +270,9 @@ def test_throughput_is_shown_only_for_batches(cli, tmp_path):
 def test_a_busy_machine_is_named_beside_the_run_s_own_times(cli, monkeypatch, tmp_path):
     readings = iter([Contention(10.0, 0.1), Contention(10.0, 4.0)])
     monkeypatch.setattr(recorder, "ContentionMeter", lambda: SimpleNamespace(read=lambda: next(readings)))
-    _, output, notes = cli("-m", "cache=full,sink", *TALK, "runner.batch_size=1", "runner.report=true")
+    given = ("-m", "cache=full,sink", *TALK, "runner.batch_size=1", "runner.report=true")
+    _, output, notes = cli(*given, "--verbose")
+    assert "was busy" not in "".join(cli(*given)[1:])  # the short form has no run's own times
     assert ("sink (busy machine)" in output, "full (busy machine)" in output) == (True, False)
     assert "The machine was busy during sink: it waited for a core during 40% of its time." in " ".join(notes.split())
     assert harness.load(tmp_path / "out").summary["disturbed_share"].tolist() == [0.01, 0.4]

@@ -77,29 +77,35 @@ def _with_distance(prompt: Prompt, rules: TurnRules, opens_conversation: bool) -
 def _cut(
     turns: History, room: int, tokens: Callable[[History], int], tokenizer: PreTrainedTokenizerBase, prompt_id: str
 ) -> History:
-    """Keeps each answer's first sentence, and as many more as fit. The answers take turns to get one."""
+    """Keeps as many turns as fit with one sentence in each answer, and then shares out as many more sentences as fit.
+
+    The first turn always stays. It gets sentences last, since its answer may be to the fact.
+    """
+    shortest = [(asked, answer.partition("\n")[0]) for asked, answer in turns]
+    if tokens(shortest) > room:
+        turns = turns[: 1 + bisect_right(range(2, len(turns)), room, key=lambda count: tokens(shortest[:count]))]
     sentences = [answer.split("\n") for _, answer in turns]
-    spare = sorted(
-        (rank, turn, text) for turn, texts in enumerate(sentences) for rank, text in enumerate(texts) if rank
-    )
+    places = [(turn, rank) for turn, texts in enumerate(sentences) for rank in range(1, len(texts))]
+    places.sort(key=lambda place: (place[0] == 0, place[1]))
+    spare = [(turn, sentences[turn][rank]) for turn, rank in places]
 
     def with_spare(count: int, words: int = 0) -> History:
         """After so many whole sentences come some words of the next."""
         answers = [texts[:1] for texts in sentences]
-        for _, turn, text in spare[:count]:
+        for turn, text in spare[:count]:
             answers[turn].append(text)
         if words:
-            _, turn, text = spare[count]
+            turn, text = spare[count]
             answers[turn].append(" ".join(text.split()[:words]) + ".")
         return [(asked, " ".join(answer)) for (asked, _), answer in zip(turns, answers, strict=True)]
 
-    totals = itertools.accumulate(_sentence_tokens(text, tokenizer) for _, _, text in spare)
+    totals = itertools.accumulate(_sentence_tokens(text, tokenizer) for _, text in spare)
     count = bisect_right(list(totals), room - tokens(with_spare(0)))
     if count == len(spare):
         raise InputError(f"This tokenizer joins so many words that the prompt {prompt_id} cannot reach its length.")
     while count and tokens(with_spare(count)) > room:
         count -= 1
-    _, _, following = spare[count]
+    _, following = spare[count]
     words = range(1, len(following.split()))
     return with_spare(count, bisect_right(words, room, key=lambda kept: tokens(with_spare(count, kept))))
 

@@ -8,9 +8,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from harness.analysis.featured import featured_turns
+from harness.analysis.labels import turn_names
 from harness.analysis.number_formats import megabytes, seconds
 from harness.analysis.results import Results
-from harness.records import TurnKey, TurnRecord
+from harness.records import TurnRecord
 from harness.views.answers import Answer, answers_by_run
 from harness.views.terminal.progress import printable
 from harness.views.terminal.tables import plain_table, say, show
@@ -25,9 +26,9 @@ _Answers = Sequence[tuple[str, Answer]]
 
 
 def print_side_by_side(results: Results) -> None:
-    for key, answers in _featured(results):
+    for name, answers in _featured(results):
         turn = answers[0][1].turn
-        heading = Text(f"\n{printable(_name(key))}: ", "bold")
+        heading = Text(f"\n{name[0].upper()}{name[1:]}: ", "bold")
         show(heading.append(_question(turn, max(_QUESTION_CHARACTERS)), "cyan"))
         if sum(len(run.turns) for run in results.runs) == 1:
             say(turn.response)
@@ -37,10 +38,10 @@ def print_side_by_side(results: Results) -> None:
 
 def print_most_different(results: Results) -> None:
     """Prints one turn, in a line for its question and one for each answer."""
-    for key, answers in _featured(results)[:1]:
+    for name, answers in _featured(results)[:1]:
         if len({answer.turn.parts.final_response for _, answer in answers}) == 1:
             return
-        heading = Text(f"\nThey differ most on {printable(key.prompt_id)}: ")
+        heading = Text(f"\nMost different, {name}: ")
         room = max(Console().width - len(heading), min(_QUESTION_CHARACTERS))
         show(heading.append(_question(answers[0][1].turn, room), "cyan"))
         columns = (Column(no_wrap=True), Column(no_wrap=True), Column(no_wrap=True, ratio=1))
@@ -52,19 +53,16 @@ def print_most_different(results: Results) -> None:
         show(table)
 
 
-def _featured(results: Results) -> list[tuple[TurnKey, _Answers]]:
-    """Keeps the turns that every run was asked alike, where the runs are few enough to read."""
+def _featured(results: Results) -> list[tuple[str, _Answers]]:
+    """Names the featured turns that every run was asked alike, where the runs are few enough to read."""
     runs = answers_by_run(results) if len(results.runs) <= _MOST_RUNS else []
-    found: list[tuple[TurnKey, _Answers]] = []
+    names = turn_names(run.run for run in runs)
+    found: list[tuple[str, _Answers]] = []
     for key in featured_turns(results) if runs else ():
         answers = [(run.label, answer) for run in runs if (answer := run.answer(key))]
         if len(answers) == len(runs) and len({answer.turn.prompt_text for _, answer in answers}) == 1:
-            found.append((key, answers))
+            found.append((printable(names[key]), answers))
     return found
-
-
-def _name(key: TurnKey) -> str:
-    return str(key)[0].upper() + str(key)[1:]
 
 
 def _question(turn: TurnRecord, characters: int) -> str:
