@@ -23,6 +23,7 @@ from harness.commands.verification.verdicts import Verification
 from harness.config.compose import Arguments, Sweep, arguments_from, compose_sweep, typed_values
 from harness.config.single_config import read_baseline
 from harness.errors import InputError
+from harness.views.charts.plot_options import PlotOptions
 
 __all__ = [
     "JudgePlan",
@@ -230,9 +231,26 @@ def export(
     return analysis.export(_folders(paths), format, os.fspath(to), metric, ascending)
 
 
-def plot(*paths: Place, x: str, y: str, to: Place, hue: str | None = None, facet: str | None = None) -> list[Path]:
-    """Draws `y` against `x` into a PDF, SVG or PNG file, and gives that file and the CSV of its data."""
-    return analysis.plot(_folders(paths), x, y, hue, facet, Path(to).expanduser())
+def plot(
+    *paths: Place,
+    x: str,
+    y: str,
+    to: Place,
+    hue: str | None = None,
+    facet: str | None = None,
+    xlabel: str | None = None,
+    ylabel: str | None = None,
+    title: str | None = None,
+    log: str | Sequence[str] | None = None,
+) -> list[Path]:
+    """Draws `y` against `x` into a PDF, SVG or PNG file, and gives that file and the CSV of its data.
+
+    `log` is "x", "y", or a list of both.
+    """
+    axes = list(log) if isinstance(log, list | tuple) else [] if log is None else [str(log)]
+    return analysis.plot(
+        _folders(paths), x, y, hue, facet, Path(to).expanduser(), PlotOptions(xlabel, ylabel, title, axes)
+    )
 
 
 def _execute(sweep: Sweep, how_to_go_on: Callable[[Path], str], purpose: Purpose = "run") -> Outcome:

@@ -27,6 +27,7 @@ from harness.settings.validation import checked_metrics
 from harness.store.folders import claim_folder, require_usable
 from harness.store.layout import is_run, run_of_config
 from harness.store.saved_run import list_runs
+from harness.views.charts.plot_options import PlotOptions
 from harness.views.exports import (
     MLFLOW,
     TABLE_FORMATS,
@@ -262,7 +263,9 @@ def _write_results(
     return results
 
 
-def plot(paths: Sequence[Path], x: str, y: str, hue: str | None, facet: str | None, file: Path) -> list[Path]:
+def plot(
+    paths: Sequence[Path], x: str, y: str, hue: str | None, facet: str | None, file: Path, options: PlotOptions
+) -> list[Path]:
     """Writes the figure with its data beside it, and gives both files."""
     # Imported here, since matplotlib takes a second.
     from harness.views.charts.curves import curves
@@ -272,7 +275,7 @@ def plot(paths: Sequence[Path], x: str, y: str, hue: str | None, facet: str | No
         raise InputError(f"The figure's file must end in {listed(_FIGURE_SUFFIXES, 'or')}, and {file} does not.")
     require_sources(paths, None, "plot")
     results = Results(*paths)
-    chart = curves(results, x, y, hue, _names(facet))
+    chart = curves(results, x, y, hue, _names(facet), options)
     data = file.with_suffix(".csv")
     with named_place("Name another file by --to FILE."), writing(file):
         _require_replaceable(data)

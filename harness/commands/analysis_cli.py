@@ -21,6 +21,7 @@ from harness.config.compose import Arguments, typed_values
 from harness.config.single_config import read_baseline
 from harness.errors import InputError
 from harness.schema import nested
+from harness.views.charts.plot_options import PlotOptions
 from harness.views.tables import decision_display, ranking_display, speed_display
 from harness.views.terminal.answers import print_prompt_turns
 from harness.views.terminal.comparison import print_verdict
@@ -113,7 +114,8 @@ def _compare(
 def _write(flags: argparse.Namespace, paths: list[Path]) -> list[Path] | list[str]:
     to = Path(flags.to).expanduser()
     if flags.command == "plot":
-        return analysis.plot(paths, flags.x, flags.y, flags.hue, flags.facet, to)
+        options = PlotOptions(flags.xlabel, flags.ylabel, flags.title, flags.log)
+        return analysis.plot(paths, flags.x, flags.y, flags.hue, flags.facet, to, options)
     if flags.rows:
         return analysis.export_pivot(paths, flags.format, to, flags.rows, flags.columns, flags.metric, flags.ascending)
     return analysis.export(paths, flags.format, flags.to, flags.metric, flags.ascending)

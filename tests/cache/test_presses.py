@@ -30,7 +30,7 @@ from harness.engine.loop import Engine
 from harness.providers.local.timing_plan import _doing_the_same
 from harness.records import PromptSpan
 from harness.store import manifest as manifests
-from harness.views.charts.base import cache_colours
+from harness.views.charts.styles import RunStyles
 from tests.cache import presses
 from tests.cache.turns import new_cache
 from tests.driving import backend_for, feed, manifest, tokens_by_turn, write_prompts
@@ -458,7 +458,8 @@ def test_presses_are_named_drawn_and_timed_apart(run):
     )
     results = run("cache=kvpress", *inner, "cache.ratio=0.5", *SMALL)
     names = ["CriticalKVPress+KnormPress", "CriticalKVPress+CURPress"]
-    assert list(results.labels.values()) == list(cache_colours(results)) == names
+    assert list(results.labels.values()) == names
+    assert len({RunStyles(results).of_run(run_id)["color"] for run_id in results.labels}) == 2
     assert [dimension.name for dimension in swept_dimensions(results)] == ["cache"]
     assert (
         len(_doing_the_same(Pair(run=each, baseline=results.runs[0], other_differences=()) for each in results.runs))

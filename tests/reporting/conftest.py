@@ -30,6 +30,14 @@ def cache_sweep(tiny_folder, tmp_path_factory):
     return harness.run([f"model.name={tiny_folder}", "model.device=cpu", f"out={folder / 'out'}", *sweep])
 
 
+@pytest.fixture(scope="session")
+def budgets(tiny_folder, tmp_path_factory):
+    """17 runs, without a page."""
+    swept = ["cache=full,sink,window,h2o,tova", "cache.budget=8,12,16,24", "cache.schedule=every_token"]
+    fixed = ["model.device=cpu", "runner.report=false", "sampling.max_new_tokens=3", "prompts.limit=2"]
+    return harness.run([f"model.name={tiny_folder}", f"out={tmp_path_factory.mktemp('budgets')}", *fixed, *swept])
+
+
 @pytest.fixture(scope="module")
 def browser():
     """Playwright keeps an event loop in this thread, which must be gone before other modules' tests start theirs."""

@@ -1,3 +1,4 @@
+import html
 import itertools
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ import harness
 from harness.views.charts import fonts
 from harness.views.charts.base import ChartFigure, short_labels
 from harness.views.charts.heat_maps import heat_map
+from harness.views.charts.plot_options import PlotOptions
 from tests.driving import write_prompts
 from tests.internals import charts_of, curves, display_tables, headline
 
@@ -38,17 +40,6 @@ def sampled(tiny_folder, tmp_path_factory):
     swept = [f"{key}={values}" for key, values in zip(KEYS, ("0,0.7,1.5", "0,0.1", "1,1.3"), strict=True)]
     prompts = f"prompts.path={write_prompts(folder / 'p.jsonl', *records)}"
     return sweep_into(folder, tiny_folder, prompts, *swept, "seed=0,1", f"metrics={__name__}.is_even")
-
-
-@pytest.fixture(scope="module")
-def budgets(tiny_folder, tmp_path_factory):
-    swept = [
-        "cache=full,sink,window,h2o,tova",
-        "cache.budget=8,12,16,24",
-        "prompts.limit=2",
-        "cache.schedule=every_token",
-    ]
-    return sweep_into(tmp_path_factory.mktemp("budgets"), tiny_folder, *swept)
 
 
 def drawn(chart):
@@ -138,6 +129,13 @@ def test_kl_by_a_field_of_the_turns_is_weighted_by_tokens(budgets, tmp_path):
         ({"y": "weights_bytes", "hue": "category"}, "one value for each run"),
         ({"hue": "sampling.temperature"}, "named twice"),
         ({"facet": "category"}, "56 panels, and the limit is 24"),
+        ({"log": "x"}, "--log x needs values above 0, and temperature has 0"),
+        ({"log": "x", "x": "setting"}, "--log x needs numbers, and setting has names"),
+        ({"log": ["y"], "y": "evicted_tokens"}, "--log y needs values above 0, and evicted_tokens has 0"),
+        ({"log": "xy"}, "--log takes x or y"),
+        ({"title": 3}, "--title takes text"),
+        ({"xlabel": "a" * 201}, "--xlabel is too long"),
+        ({"ylabel": "a\udcff"}, "cannot be drawn"),
         ({"to": "a.jpg"}, "must end in .pdf, .svg or .png"),
         ({"to": "mine.png"}, "mine.csv, which is no plot's data"),
     ],
@@ -188,7 +186,7 @@ def test_the_latex_compiles(sampled, budgets, tmp_path):
 
 def test_a_crowded_line_chart_has_panels_and_every_run(budgets):
     lines = drawn(chart_named(budgets, "kl_along_stream"))
-    assert {f"{title} {label}" for title, label in lines} == set(budgets.labels.values()) - {"full"}
+    assert {f"{label} {title}" for title, label in lines} == set(budgets.labels.values()) - {"full"}
 
 
 def test_memory_follows_one_conversation(budgets):
@@ -275,10 +273,22 @@ def test_an_unfinished_run_is_in_no_chart_or_headline_and_is_marked_in_every_tab
 
 
 def test_results_show_themselves_in_a_notebook(cache_sweep):
-    html = cache_sweep._repr_html_()
-    assert headline(cache_sweep) in html
-    assert html.count("<table>") == len(display_tables(cache_sweep))
+    shown = cache_sweep._repr_html_()
+    assert headline(cache_sweep) in shown
+    assert shown.count("<table>") == len(display_tables(cache_sweep))
     figures = cache_sweep.figures
     assert set(figures) == {file.stem for file in (cache_sweep.path / "figures").iterdir()}
     assert isinstance(figures["metric_by_key"], Figure)
     assert figures["metric_by_key"]._repr_png_().startswith(b"\x89PNG")
+
+
+def test_a_plot_takes_labels_a_title_and_logarithmic_axes(budgets, cli, tmp_path):
+    texts = {"--xlabel": "$x^$ & <b>", "--ylabel": "_cost=${seed}", "--title": "50%, [a,b]"}
+    axes = ("--x", "budget", "--y", "cache_bytes", "--hue", "cache", "--log", "x", "--log", "y")
+    assert cli("plot", budgets.path, *axes, *itertools.chain(*texts.items()), "--to", tmp_path / "a.svg")[0] == 0
+    assert all(f"<!-- {html.escape(text)} -->" in (tmp_path / "a.svg").read_text() for text in texts.values())
+    for log, scales in (([], ["linear"] * 2), (["x"], ["log", "linear"]), (["x", "y"], ["log"] * 2)):
+        (panel,) = ChartFigure(
+            curves(budgets, "budget", "cache_bytes", "cache", (), PlotOptions(ylabel="", log=log))
+        ).axes
+        assert [panel.get_xscale(), panel.get_yscale(), panel.get_ylabel()] == [*scales, ""]

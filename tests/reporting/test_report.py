@@ -8,7 +8,7 @@ import pytest
 import harness
 from harness.analysis import number_formats as numbers
 from harness.views.charts.heat_maps import two_keys
-from harness.views.charts.tradeoffs import recall_by_distance
+from harness.views.charts.recall import recall_by_distance
 from tests.internals import headline, recorder
 
 QUICK = ("prompts.limit=2", "sampling.max_new_tokens=4")

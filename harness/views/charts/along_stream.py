@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import StrMethodFormatter
+from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
 from harness.analysis.breakdown import has_needles
 from harness.analysis.comparison import AlignedPair
@@ -19,27 +19,31 @@ from harness.store.saved_run import SavedRun
 from harness.views.charts.base import (
     KL_LABEL,
     MOST_ROWS,
+    NAMED,
     POSITION_LABEL,
+    TABLES_MEMORY,
     Chart,
     RunPanels,
     add_legend,
     labelled,
-    log_scale,
-    mark_limits,
     panel_axes,
     panels_height,
     run_panels,
     short_labels,
     some_runs,
 )
+from harness.views.charts.scales import log_scale, mark_limits, scale_from_zero, scale_note
+from harness.views.charts.styles import Style
 from harness.views.display import listed_or_counted, paragraph
 
 _BINS = 48
 _NARROWEST_BIN = 4
+_WIDEST_GAP = 1 / 4  # of a bin, that a line may cross
 _STEADY_SHARE = 0.9  # of the fullest batch, that every turn had on average
 
 # Each run's tokens, by run_id: their positions, and a value for each.
 Series = dict[str, tuple[np.ndarray, np.ndarray]]
+_Lines = dict[str, "pd.Series[float]"]  # by run_id
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,10 @@ def along_stream(results: Results) -> Iterator[Chart]:
 
     yield from _time_chart(results, scoring or runs)
 
-    caption = "The size of the keys and values along each run's own longest conversation."
+    caption = (
+        "The size of the keys and values along each run's own longest conversation. "
+        f"Its peak over all turns, and over their prompts too, is {TABLES_MEMORY}."
+    )
     yield from _line_chart(results, _MEMORY, caption, {run.run_id: _sizes_of_longest(run) for run in runs})
 
 
@@ -122,73 +129,102 @@ def kept_tokens(results: Results) -> Iterator[Chart]:
     shown, rest = some_runs(results, data, MOST_ROWS)
     caption = paragraph(
         "The share of heads that held each token at the end of one conversation, in bins.",
-        "It is the longest that any of these runs had, and each row ends with its own run's answer.",
+        f"The left panel enlarges the first {FIRST_SHOWN} positions.",
+        "The conversation is the longest that any of these runs had, and each row ends with its own run's answer.",
         "A run that evicted nothing there shows its own longest." if has_others else "",
         "Runs that evicted nothing are left out.",
         rest,
     )
     draw = partial(_draw_kept_tokens, results, data, shown)
-    yield Chart("kept_tokens", "Which tokens each cache kept", caption, data, draw, height=1.2 + 0.26 * len(shown))
+    yield Chart("kept_tokens", "Which tokens each cache kept", caption, data, draw, height=1.1 + 0.22 * len(shown))
 
 
 def _line_chart(results: Results, quantity: _Quantity, caption: str, series: Series) -> Iterator[Chart]:
-    run_ids = sorted(series)
-    if not run_ids:
+    series = {run_id: series[run_id] for run_id in sorted(series) if not pd.isna(series[run_id][1]).all()}
+    if not series:
         return
-    tokens = pd.DataFrame(
-        {
-            "number": np.repeat(np.arange(len(run_ids)), [len(series[run_id][0]) for run_id in run_ids]),
-            "position": np.concatenate([series[run_id][0] for run_id in run_ids]),
-            "value": np.concatenate([series[run_id][1] for run_id in run_ids]),
-        },
-        copy=False,
-    ).dropna()
-    if tokens.empty:
-        return
+    last = max(positions[~pd.isna(values)].max() for positions, values in series.values())
     # A power of two, so that bins end at the usual budgets and contexts.
-    bin_width = 2 ** int(np.ceil(np.log2(max(_NARROWEST_BIN, tokens["position"].max() / _BINS))))
-    data = tokens.groupby(["number", (tokens["position"] // bin_width).rename("bin")]).agg(
-        position=("position", "max" if quantity.per_bin == "max" else "mean"),
-        tokens=("position", "size"),
-        **{quantity.column: ("value", quantity.per_bin)},
-    )
-    del tokens
-    data.insert(0, "run_id", np.array(run_ids)[data.index.get_level_values("number")])
-    data = labelled(results, data)
+    bin_width = 2 ** int(np.ceil(np.log2(max(_NARROWEST_BIN, last / _BINS))))
+    bins = {run_id: _bins(quantity, *tokens, bin_width) for run_id, tokens in series.items()}
+    data = labelled(results, pd.concat(bins, names=["run_id"]).reset_index(["run_id", "stretch"]))
     panels, rest = run_panels(results, data)
     present = set(data["run_id"])
     if quantity is not _MEMORY and any(run.turns[-1].conversation for run in results.runs if run.run_id in present):
         caption += " Separate conversations are pooled by position."
-    caption = paragraph(caption, f"Each point is a bin of {bin_width} tokens.", rest)
+    lines = {run_id: _line(bins[run_id], quantity.column) for styles in panels.values() for run_id in styles}
+    has_gaps = any(line.isna().any() for line in lines.values())
+    caption = paragraph(
+        caption,
+        f"Each point is a bin of up to {bin_width} positions.",
+        "A line breaks where nothing was measured, as between answers." if has_gaps else "",
+        scale_note(*_values_and_means(lines)) if quantity in (_LOSS, _KL) else "",
+        rest,
+    )
     title = f"{quantity.title} along the stream"
-    draw = partial(_draw_lines, results, quantity, data, panels)
+    draw = partial(_draw_lines, results, quantity, lines, panels)
     yield Chart(f"{quantity.name}_along_stream", title, caption, data, draw, panels_height(len(panels)))
 
 
-def _draw_lines(results: Results, quantity: _Quantity, data: pd.DataFrame, panels: RunPanels, figure: Figure) -> None:
+def _bins(quantity: _Quantity, positions: np.ndarray, values: np.ndarray, bin_width: int) -> pd.DataFrame:
+    """Sums up a run's tokens by bin, and by stretch: the positions that were measured without a wide gap."""
+    tokens = pd.DataFrame({"position": positions, "value": values}, copy=False).dropna()
+    measured = pd.Series(np.unique(tokens["position"]))
+    stretch = (measured.diff() - 1 > _WIDEST_GAP * bin_width).cumsum()
+    # A short answer is one point, even where it crosses the edge of a bin.
+    is_long = measured.groupby(stretch).transform(np.ptp) >= bin_width
+    number = (measured // bin_width).where(is_long, 0)
+    at = np.searchsorted(measured, tokens["position"])
+    bins = tokens.groupby([stretch.to_numpy()[at], number.to_numpy()[at]]).agg(
+        position=("position", "max" if quantity.per_bin == "max" else "mean"),
+        tokens=("position", "size"),
+        **{quantity.column: ("value", quantity.per_bin)},
+    )
+    return bins.rename_axis(["stretch", "bin"])
+
+
+def _line(bins: pd.DataFrame, column: str) -> "pd.Series[float]":
+    """A run's values by position, with NaN between its stretches, where the line breaks."""
+    gaps = np.flatnonzero(np.diff(bins.index.get_level_values("stretch"))) + 1
+    values, positions = (np.insert(bins[name].to_numpy(float), gaps, np.nan) for name in (column, "position"))
+    return pd.Series(values, positions)
+
+
+def _values_and_means(lines: _Lines) -> tuple["pd.Series[float]", "pd.Series[float]"]:
+    return pd.concat(lines.values()).dropna(), pd.Series([line.mean() for line in lines.values()])
+
+
+def _draw_lines(results: Results, quantity: _Quantity, lines: _Lines, panels: RunPanels, figure: Figure) -> None:
     grid = panel_axes(figure, list(panels), POSITION_LABEL, quantity.unit)
-    by_run = dict(list(data.groupby("run_id")))
     for axes, styles in zip(grid, panels.values(), strict=True):
         for number, (run_id, style) in enumerate(styles.items()):
-            points = by_run[run_id]
-            # Among a few lines the earlier are wider, so that one which another covers still shows.
-            width = 2.2 - 1.1 * number / len(styles) if len(styles) <= 6 and len(panels) == 1 else 1.1
-            marker = "o" if len(points) < 4 else None
-            axes.plot(points["position"], points[quantity.column], marker=marker, linewidth=width, gid="named", **style)
+            line = lines[run_id]
+            # The earlier are larger, so that one which another covers still shows.
+            size = (1.5 if len(panels) == 1 and len(styles) <= 6 else 1) * (1.4 - 0.7 * number / len(styles))
+            is_drawn = np.pad(np.isfinite(line.to_numpy()), 1)
+            ends = np.flatnonzero(is_drawn[1:-1] & ~(is_drawn[:-2] & is_drawn[2:]))
+            marks: Style = {
+                "linewidth": size,
+                "markersize": 1.6 + 2.2 * size,
+                "markeredgewidth": 0,
+                "markevery": list(ends),
+            }
+            axes.plot(line.index, line.to_numpy(), gid=NAMED, **marks, **style)
 
     axes = grid[0]
-    shown = [run_id for styles in panels.values() for run_id in styles]
-    values = data[quantity.column]
-    if data["position"].min() < data["position"].max() / 2:  # or short answers to long prompts would be a sliver
+    values, means = _values_and_means(lines)
+    if values.index.min() < values.index.max() / 2:  # or short answers to long prompts would be a sliver
         axes.set_xlim(left=0)
-    axes.set_ylim(0, max(values[data["run_id"].isin(shown)].replace(np.inf, np.nan).max(), 1e-6) * 1.12)
-    typical = values.groupby(data["run_id"]).median()
-    if quantity is _TIME and typical.max() > 10 * typical.min():  # recompute would flatten the rest
+    if quantity in (_LOSS, _KL):
+        scale_from_zero(axes, values, means)
+    elif quantity is _TIME and means.max() > 10 * means.min():  # recompute would flatten the rest
         axes.set_ylim(values.min() / 1.5, values.max() * 1.5)
         log_scale(axes, "y", values)
+    else:
+        axes.set_ylim(0, 1.12 * max(values.max(), 1e-6))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    if len(panels) == 1:
-        mark_limits(results, axes, shown)
+    axes.locator_params(axis="x", nbins=8 if len(panels) == 1 else 4)
+    mark_limits(results, list(zip(grid, panels.values(), strict=True)))
     add_legend(figure)
 
 
@@ -253,4 +289,9 @@ def _draw_kept_tokens(results: Results, data: pd.DataFrame, shown: Sequence[str]
     first.set_yticks(range(len(shown)), short_labels(results.labels[run_id] for run_id in shown))
     first.set_ylim(len(shown) - 0.5, -0.5)
     whole.set_xlabel(POSITION_LABEL)
-    figure.colorbar(mesh, label="Share kept", ticks=[0, 0.5, 1], aspect=4 + 2 * len(shown)).ax.set_ylim(0, 1)
+    whole.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    whole.locator_params(axis="x", nbins=6)
+    key = figure.colorbar(
+        mesh, label="Share of heads", ticks=[0, 0.5, 1], format=PercentFormatter(1), aspect=4 + 2 * len(shown)
+    )
+    key.ax.set_ylim(0, 1)

@@ -1,26 +1,34 @@
-"""What every chart is made of, and the look that they share: colours, labels, panels, legends and fonts."""
+"""What every chart is made of, and what they share: the page, labels, panels, legends and fonts."""
 
+import copy
 import io
-import itertools
 import math
 import re
 import textwrap
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import matplotlib.style
+import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.font_manager import FontProperties
+from matplotlib.lines import Line2D
+from matplotlib.markers import MarkerStyle
+from matplotlib.path import Path
+from matplotlib.textpath import text_to_path
 
-from harness.analysis.breakdown import Dimension, swept_dimensions
+from harness.analysis.breakdown import Dimension, Group, facets_of, swept_dimensions
+from harness.analysis.intervals import Estimate
 from harness.analysis.results import Results
 from harness.views.charts.fonts import font_families
+from harness.views.charts.styles import GREY, RunStyles, Style
 from harness.views.display import one_line
 from harness.wording import listed
 
@@ -29,31 +37,24 @@ _LONGEST = 44
 _HEAD = 14
 _BEFORE_DIFFERENCE = 8
 _KEY_LETTERS = (8, 5, 3)  # tried in turn
-MOST_LINES = 12
+MOST_LINES = 16
 MOST_ROWS = 36
 MOST_PANELS = 24
 KL_LABEL = "KL from the baseline, nats"
+TABLES_MEMORY = "the tables' “cache, MB”"
 POSITION_LABEL = "Position in the stream, tokens"
-GREY = "#666666"
-BLACK = "#222222"
-_WIDTH = 6.5  # inches: the text of a one-column paper
+# Inches: the text of a one-column paper, less an inch for the caption.
+WIDTH = 6.5
+MOST_HEIGHT = 8.0
 _HEIGHT = 3.4
 _ROW_HEIGHT = 1.75
-_TITLE_CHARACTERS = 84  # across the whole figure
-_MARKERS = "osD^vP<>"
-# Okabe and Ito's, which readers with any colour vision can tell apart.
-PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#8C6D31", "#7B3294")
-_CACHE_COLOURS = {
-    **dict(zip(("sink", "window", "h2o", "tova", "snapkv", "recompute", "random", "keydiff"), PALETTE, strict=True)),
-    "knorm": "#999933",
-    "expected_attention": "#44AA99",
-    "pyramidkv": "#882255",
-    "kvzip": "#EE3377",
-    "rkv": "#117733",
-    "full": BLACK,
-}
-_CACHE_MARKERS = dict(zip(_CACHE_COLOURS, f"{_MARKERS}Xhpd*8", strict=True))
-_DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 3)))
+_MOST_IN_ONE_PANEL = 6  # runs, where a swept key can share them out
+_MOST_RUN_PANELS = 12
+_MOST_BESIDE = (12, 22)  # entries of a legend at the side, and their characters
+# The ids of the marks that the legend names: lines of data, upright lines, and shading.
+NAMED = "named"
+LIMIT = "limit"
+SHADING = "shading"
 
 _STYLE: dict[str, Any] = {
     "font.size": 8.5,
@@ -73,8 +74,6 @@ _STYLE: dict[str, Any] = {
 }
 _MISSING_GLYPH = re.compile(r"Glyph (\d+) .* missing from")
 
-# Keyword arguments for matplotlib.
-Style = dict[str, Any]
 # The style of each run's line by its run_id, for each panel by its title.
 RunPanels = dict[str, dict[str, Style]]
 
@@ -86,7 +85,8 @@ class Chart:
     caption: str
     data: pd.DataFrame
     draw: Callable[[Figure], None]
-    height: float = _HEIGHT
+    height: float = _HEIGHT  # without a legend below
+    width: float = WIDTH
 
 
 class ChartFigure(Figure):
@@ -95,7 +95,7 @@ class ChartFigure(Figure):
     def __init__(self, chart: Chart) -> None:
         self._missing: set[str] = set()
         with self._styled():
-            super().__init__((_WIDTH, chart.height), layout="constrained")
+            super().__init__((chart.width, min(chart.height, MOST_HEIGHT)), layout="constrained")
             chart.draw(self)
 
     def savefig(self, *arguments: Any, **options: Any) -> None:
@@ -155,55 +155,6 @@ def short_labels(labels: Iterable[object]) -> list[str]:
     return [shown[text] for text in texts]
 
 
-def _methods(results: Results) -> "pd.Series[str]":
-    return pd.Series({run.run_id: run.manifest.method for run in results.runs}, dtype="str")
-
-
-def cache_colours(results: Results) -> dict[str, str]:
-    """A built-in cache has the same colour in every report."""
-    caches = _methods(results).unique()
-    taken = set(map(_CACHE_COLOURS.get, caches))
-    spare = itertools.cycle([colour for colour in reversed(PALETTE) if colour not in taken] or PALETTE)
-    return {cache: _CACHE_COLOURS.get(cache) or next(spare) for cache in caches}
-
-
-def nth_style(number: int, label: str) -> Style:
-    dashes = _DASHES[number // len(PALETTE) % len(_DASHES)]
-    return {"color": PALETTE[number % len(PALETTE)], "linestyle": dashes, "label": label}
-
-
-def nth_marker(number: int) -> str:
-    return _MARKERS[number % len(_MARKERS)]
-
-
-def marker_of(line: object, number: int) -> str:
-    """A built-in cache has the same marker in every chart. Any other line goes by its number."""
-    return _CACHE_MARKERS.get(str(line)) or nth_marker(number)
-
-
-def clip_bars(axes: Axes, values: "pd.Series[float]") -> None:
-    """Lets the values set the vertical axis. The interval of two repeats can be forty times as tall."""
-    bottom, top = axes.get_ylim()
-    if values.max() > 0:
-        axes.set_ylim(max(bottom, values.min() / 2) if axes.get_yscale() == "log" else 0, min(top, 1.5 * values.max()))
-
-
-def line_styles(results: Results, shown: Sequence[str]) -> dict[str, Style]:
-    """Where all runs could be drawn, each looks the same in every chart."""
-    run_ids = list(results.labels) if len(results.labels) <= MOST_LINES else shown
-    caches = _methods(results)[list(run_ids)]
-    colours = cache_colours(results)
-    seen = Counter[str]()
-    styles = {}
-    labels = short_labels(results.labels[run_id] for run_id in run_ids)
-    for number, (run_id, cache, label) in enumerate(zip(run_ids, caches, labels, strict=True)):
-        styles[run_id] = nth_style(number, label)
-        if caches.nunique() > 1 or len(run_ids) == 1:
-            styles[run_id] |= {"color": colours[cache], "linestyle": _DASHES[seen[cache] % len(_DASHES)]}
-        seen[cache] += 1
-    return {run_id: styles[run_id] for run_id in shown}
-
-
 def some_runs(results: Results, data: pd.DataFrame, most: int) -> tuple[list[str], str]:
     """Picks as many of the data's runs as can be read, with a sentence about the rest.
 
@@ -212,7 +163,7 @@ def some_runs(results: Results, data: pd.DataFrame, most: int) -> tuple[list[str
     run_ids = _runs_in(results, data)
     if len(run_ids) <= most:
         return run_ids, ""
-    caches = _methods(results)[run_ids]
+    caches = pd.Series({run.run_id: run.manifest.method for run in results.runs})[run_ids]
     evenly = caches.groupby(caches).cumcount().sort_values(kind="stable").index
     named = [run_id for run_id in _named_runs(results) if run_id in run_ids]
     chosen = list(dict.fromkeys([*named, *evenly]))[:most]
@@ -242,77 +193,78 @@ def labelled(results: Results, data: pd.DataFrame) -> pd.DataFrame:
 
 
 def add_legend(figure: Figure, title: str | None = None) -> None:
-    """Names the lines of all panels once. Beside several panels there is no room, so there it goes above them."""
+    """Names the marks of all panels once: beside a wide panel if they are few, and else below."""
     # Given by hand, since matplotlib would leave out a label that begins with an underscore.
-    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines if line.get_gid() == "named"}
-    lines.pop("", None)
-    if len(figure.axes) == 1 and lines:
-        figure.legend(lines.values(), list(lines), title=title, loc="outside right center")
-    elif lines:
-        columns = max(1, 100 // (max(map(len, lines)) + 8))
-        figure.legend(lines.values(), list(lines), title=title, loc="outside upper center", ncols=columns)
+    marks = defaultdict(list)
+    for kind in (NAMED, LIMIT, SHADING):
+        for axes in figure.axes:
+            for mark in (*axes.lines, *axes.patches):
+                if mark.get_gid() == kind and mark.get_label():
+                    marks[str(mark.get_label())].append(mark)
+    if not marks:
+        return
+    entries = ([_legend_mark(alike) for alike in marks.values()], list(marks))
+    options: Style = {"title": title, "handlelength": 3, "columnspacing": 1.2}
+    most_entries, most_characters = _MOST_BESIDE
+    is_short = len(marks) <= most_entries and max(map(len, [*marks, title or ""])) <= most_characters
+    if is_short and len(figure.axes) == 1 and figure.get_figwidth() == WIDTH:
+        figure.legend(*entries, loc="outside right center", **options)
+        return
+    for columns in range(min(len(marks), 7), 0, -1):
+        legend = figure.legend(*entries, loc="outside lower center", ncols=columns, **options)
+        size = legend.get_window_extent()
+        if size.width < 0.98 * figure.bbox.width or columns == 1:
+            break
+        legend.remove()
+    figure.set_figheight(min(figure.get_figheight() + size.height / figure.dpi, MOST_HEIGHT))
 
 
-def log_scale(axes: Axes, which: str, values: "pd.Series[float]") -> None:
-    """Makes an axis logarithmic, with plain numbers at its ticks."""
-    axes.set(**{f"{which}scale": "log"})
-    axis = getattr(axes, f"{which}axis")
-    wide = values.max() > 300 * values.min()
-    axis.set_major_locator(LogLocator(subs=(1,) if wide else (1, 2, 5)))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
-    axis.set_minor_formatter(NullFormatter())
-
-
-def mark_limits(results: Results, axes: Axes, run_ids: Collection[str]) -> None:
-    """Marks the budgets and the trained context, on an axis of tokens. One that lies beyond it is named at its edge."""
-    runs = [run for run in results.runs if run.run_id in run_ids]
-    budgets = sorted(set(filter(None, (run.spec.budget for run in runs))))
-    contexts = sorted(set(filter(None, (run.manifest.trained_context for run in runs))))
-    limits = [("budget", size) for size in budgets] + [("trained context", size) for size in contexts]
-    left, right = axes.get_xlim()
-    beyond = []
-    for name, place in limits:
-        if left <= place <= right:
-            axes.axvline(place, color=GREY, linewidth=0.8, linestyle=":" if name == "budget" else "--")
-            axes.annotate(
-                f"{name} {place:,}",
-                (place, 1),
-                (2, -2),
-                xycoords=("data", "axes fraction"),
-                textcoords="offset points",
-                rotation=90,
-                va="top",
-                fontsize=7,
-                color=GREY,
-            )
-        elif place > right:
-            beyond.append(f"{name} {place:,}")
-    if beyond:
-        axes.set_title(f"{', '.join(beyond[:3])} →", loc="right", fontsize=7, color=GREY, pad=3)
+def _legend_mark(alike: Sequence[Artist]) -> Artist:
+    """Shows what the marks of one name have in common."""
+    lines = [mark for mark in alike if isinstance(mark, Line2D)]
+    if not lines:
+        return alike[0]
+    if lines[0].get_gid() == LIMIT:
+        # matplotlib draws a legend's lines level, so this one is a marker.
+        ends = np.linspace(-1, 1, 10 if lines[0].get_linestyle() == ":" else 4)
+        dashes = Path([(0, end) for end in ends], [Path.MOVETO, Path.LINETO] * (len(ends) // 2))
+        return Line2D([], [], color=GREY, linestyle="none", marker=MarkerStyle(dashes), markersize=10)
+    # A level line has no marker, though its run has one in other panels.
+    lines = [line for line in lines if line.get_marker()] or lines
+    mark = copy.copy(lines[0])
+    mark.set_markersize(max(mark.get_markersize(), _STYLE["lines.markersize"]))
+    if len({line.get_linestyle() for line in lines}) > 1:
+        mark.set_linestyle("-")
+    return mark
 
 
 def panels_height(count: int) -> float:
-    return _HEIGHT if count == 1 else 1.2 + _ROW_HEIGHT * _shape(count)[0]
+    return _HEIGHT if count == 1 else 0.8 + _ROW_HEIGHT * _shape(count)[0]
 
 
 def axes_grid(figure: Figure, count: int, columns: int, shared: bool = False) -> list[Axes]:
     grid = list(figure.subplots(math.ceil(count / columns), columns, sharex=shared, sharey=shared, squeeze=False).flat)
     for spare in grid[count:]:
         spare.remove()
+    for axes in grid[:count]:
+        # Ticks that went by the panel's size could change, and grow wider, once the layout is settled.
+        axes.locator_params(axis="y", nbins=6 if count <= 12 else 4)
     return grid[:count]
 
 
 def panel_axes(figure: Figure, titles: Sequence[str], x_label: str, y_label: str) -> list[Axes]:
     rows, columns = _shape(len(titles))
     grid = axes_grid(figure, len(titles), columns, shared=True)
+    # The vertical axis takes some of the width, and so may a legend beside a single panel.
+    panel_width = (figure.get_figwidth() - 0.7) / columns if columns > 1 else 0.6 * figure.get_figwidth()
+    x_label = wrapped(x_label, panel_width)
     for number, (axes, title) in enumerate(zip(grid, short_labels(titles), strict=True)):
-        axes.set_title(textwrap.fill(title, _TITLE_CHARACTERS // columns), loc="left", fontsize=8)
+        axes.set_title(wrapped(title, panel_width, 8), loc="left", fontsize=8)
         if number + columns >= len(titles):
             axes.tick_params(labelbottom=True)
-    if columns == 1:
-        grid[0].set_xlabel(x_label)
-    else:
-        figure.supxlabel(x_label, fontsize="medium")
+        if number // columns == rows - 1:
+            axes.set_xlabel(x_label)
+    y_label = wrapped(y_label, figure.get_figheight() - (0.8 if rows == 1 else 2))
     if rows == 1:
         grid[0].set_ylabel(y_label)
     else:
@@ -320,13 +272,30 @@ def panel_axes(figure: Figure, titles: Sequence[str], x_label: str, y_label: str
     return grid
 
 
+def wrapped(text: str, inches: float, size: float = _STYLE["font.size"]) -> str:
+    """Breaks a text into lines that are no wider than this."""
+    font = FontProperties(size=size)
+
+    def fits(line: str) -> bool:
+        points, _, _ = text_to_path.get_text_width_height_descent(line, font, ismath=False)
+        return points <= 72 * inches
+
+    lines = []
+    for part in text.split("\n"):
+        ways = (textwrap.wrap(part, characters) for characters in range(len(part), 0, -1))
+        lines += next((way for way in ways if all(map(fits, way))), [part])
+    return "\n".join(lines)
+
+
 def run_panels(results: Results, data: pd.DataFrame) -> tuple[RunPanels, str]:
     """Shares the data's runs out among panels where one would be crowded, with a sentence about any left out."""
-    panels = _panels_by_key(results, _runs_in(results, data))
+    styles = RunStyles(results)
+    panels = _panels_by_key(results, styles, _runs_in(results, data))
     if panels:
-        return panels, ""
+        return panels, "The dashes tell the panels' runs apart, as their titles do." if len(panels) > 1 else ""
     shown, rest = some_runs(results, data, MOST_LINES)
-    return {"": line_styles(results, shown)}, rest
+    labels = short_labels(results.labels[run_id] for run_id in shown)
+    return {"": {one: styles.of_run(one) | {"label": label} for one, label in zip(shown, labels, strict=True)}}, rest
 
 
 def _cut(text: str) -> str:
@@ -358,36 +327,25 @@ def _named_runs(results: Results) -> list[str]:
 
 
 def _shape(count: int) -> tuple[int, int]:
-    columns = min(count, 2 if count == 4 else 3)
+    columns = 4 if count > 12 else min(count, 2 if count == 4 else 3)
     return math.ceil(count / columns), columns
 
 
-def _panels_by_key(results: Results, run_ids: Sequence[str]) -> RunPanels | None:
-    if len(run_ids) <= MOST_LINES:
+def _panels_by_key(results: Results, styles: RunStyles, run_ids: Sequence[str]) -> RunPanels | None:
+    """Each panel has one line of each colour. A run to which its keys do not apply, such as `full`, is in all."""
+    colour_key = styles.colour_key
+    if colour_key is None or len(run_ids) <= _MOST_IN_ONE_PANEL:
         return None
-    baseline_of = {pair.run.run_id: pair.baseline.run_id for pair in results.pairs}
-    baselines = set(baseline_of.values()) & set(run_ids)
-    others = [run_id for run_id in run_ids if run_id not in baselines]
-    swept = swept_dimensions(results, with_seeds=True)
-    # The last keys tell lines apart, as many of them as the colours allow, and the first ones the panels.
-    split = next(at for at in range(len(swept) + 1) if len({_words(swept[at:], one) for one in others}) <= len(PALETTE))
-    members = defaultdict(list)
-    for run_id in others:
-        members[_words(swept[:split], run_id)].append(run_id)
-    lines = {run_id: _words(swept[split:], run_id) for run_id in others}
-    are_told_apart = all(len({lines[one] for one in group}) == len(group) for group in members.values())
-    if len(members) > MOST_PANELS or not are_told_apart:
+    swept = swept_dimensions(results.only(lambda run: run.run_id in run_ids), with_seeds=True)
+    keys = [one for one in swept if one.name != colour_key.name]
+    groups = [Group({one.name: one.set_in(run_id) for one in keys}, Estimate(0), (run_id,), 1) for run_id in run_ids]
+    members = {title: [group.run_ids[0] for group in panel] for title, panel in facets_of(groups, keys).items()}
+    values = {run_id: colour_key.set_in(run_id) for run_id in run_ids}
+    are_told_apart = all(len(set(map(values.get, panel))) == len(panel) <= MOST_LINES for panel in members.values())
+    if len(members) > _MOST_RUN_PANELS or not are_told_apart:
         return None
-
-    names = list(dict.fromkeys(lines.values()))
-    looks = {names[number]: nth_style(number, label) for number, label in enumerate(short_labels(names))}
-    panels = {}
-    for title, group in members.items():
-        panel_baselines = dict.fromkeys(baseline_of[one] for one in group if baseline_of.get(one) in baselines)
-        styles = {one: {"color": BLACK, "linestyle": "-", "label": "baseline"} for one in panel_baselines}
-        panels[title] = styles | {one: looks[lines[one]] for one in group}
-    return panels
-
-
-def _words(dimensions: Sequence[Dimension], run_id: str) -> str:
-    return " ".join(one.words(one.of_run(run_id)) for one in dimensions if one.of_run(run_id) is not None)
+    names = [results.labels[one] if value is None else colour_key.words(value) for one, value in values.items()]
+    labels = dict(zip(run_ids, short_labels(names), strict=True))
+    return {
+        title: {one: styles.of_run(one) | {"label": labels[one]} for one in panel} for title, panel in members.items()
+    }

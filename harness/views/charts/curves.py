@@ -1,9 +1,8 @@
 """Any figure against any key, with a line for each value of another key, and a panel for each of the rest."""
 
-import itertools
 import math
 import textwrap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,9 +11,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
 
 from harness.analysis import number_formats as formats
 from harness.analysis.breakdown import (
@@ -38,24 +37,31 @@ from harness.analysis.timing import has_own_times, unlike_batch_limit
 from harness.errors import InputError
 from harness.tasks.speed import MEASURED
 from harness.views.charts.base import (
-    BLACK,
-    GREY,
     MOST_PANELS,
-    PALETTE,
+    NAMED,
+    TABLES_MEMORY,
+    WIDTH,
     Chart,
-    Style,
     add_legend,
     axes_grid,
-    cache_colours,
-    clip_bars,
     facets_note,
-    log_scale,
-    marker_of,
-    nth_style,
     panel_axes,
     panels_height,
     short_labels,
+    wrapped,
 )
+from harness.views.charts.plot_options import PlotOptions
+from harness.views.charts.scales import (
+    CLIPPED_BARS,
+    SIDE_BY_SIDE,
+    clip_bars,
+    log_scale,
+    scale_from_zero,
+    scale_note,
+    set_aside,
+    tick_at,
+)
+from harness.views.charts.styles import PALETTE, RunStyles, Style
 from harness.views.display import THROUGHPUT_NOTE, fastest_first, fills_memory, paragraph, rows_note
 from harness.wording import listed
 
@@ -70,7 +76,12 @@ _SCALES: dict[formats.Show, float] = {
 }
 _AXIS_TITLES = {"cache.ratio": "Share of the cache removed", "cache.budget": "Budget, tokens"}
 _MEMORY = "allocated_cache_bytes"
+_MEMORY_NOTE = (
+    "The memory is the most that a conversation's cache occupied at an answer's end, with its unfilled pages. "
+    f"It differs from {TABLES_MEMORY}, which counts only filled slots, and at their peak before any compression."
+)
 _THROUGHPUT = "throughput_tokens_per_s"
+_AS_USUAL = PlotOptions()
 
 
 @dataclass(frozen=True)
@@ -81,6 +92,29 @@ class _Plan:
     x: Dimension | None  # None where the axis is a figure of the runs
     hue: Dimension | None
     facets: Sequence[Dimension]
+    options: PlotOptions = _AS_USUAL
+
+    @property
+    def values(self) -> "pd.Series[float]":
+        """Each group's height, in the unit of the vertical axis."""
+        return pd.Series([group.estimate.value for group in self.breakdown.groups]) * _scale(self.breakdown.measure)
+
+    @property
+    def is_kl(self) -> bool:
+        return self.breakdown.measure.name in ("kl", "kl_worst_turn")
+
+    @property
+    def notes(self) -> list[str]:
+        """The key to its marks."""
+        groups = self.breakdown.groups
+        has_bars = any(group.estimate.high > group.estimate.low for group in groups)
+        notes = [CLIPPED_BARS if has_bars else "", SIDE_BY_SIDE if self.x and self.hue else ""]
+        if self.x is not None and None in self.places:
+            notes.append(f"A level line is a run to which {self.x.name} does not apply.")
+            notes.append("The band around it is its interval." if has_bars else "")
+        if self.is_kl and "y" not in self.options.log:
+            notes.append(scale_note(self.values, self.values))
+        return [*notes, facets_note(self.facets)]
 
     @property
     def names(self) -> list[Any]:
@@ -104,40 +138,49 @@ class _ReferenceLine:
     label: str
 
 
-def curves(results: Results, x: str, y: str, hue: str | None = None, facets: Sequence[str] = ()) -> Chart:
+def curves(
+    results: Results,
+    x: str,
+    y: str,
+    hue: str | None = None,
+    facets: Sequence[str] = (),
+    options: PlotOptions = _AS_USUAL,
+    styles: RunStyles | None = None,
+) -> Chart:
+    """`styles` are those of the whole folder, where `results` has only some of its runs."""
     others = [name for name in (hue, *facets) if name]
     if is_outcome(results, x):
         plan, data = _against_outcome(results, x, y, others, hue is not None)
     else:
         plan = _against_key(break_down(results, y, [x, *others]), has_hue=bool(hue))
         data = plan.breakdown.table
+    plan = replace(plan, options=options)
     panel_count = len(facets_of(plan.breakdown.groups, plan.facets))
     _require_readable(plan, panel_count)
+    _require_logarithms(plan, x)
     title = f"{plan.breakdown.measure.name} against {x if plan.x is None else plan.x.name}"
     if plan.hue:
         title += f", by {plan.hue.name}"
-    caption = paragraph(plan.breakdown.caption, facets_note(plan.facets))
-    if plan.x is not None and None in plan.places:
-        caption += f" A level line is a run to which {plan.x.name} does not apply."
+    caption = paragraph(_MEMORY_NOTE if _MEMORY in (x, y) else "", plan.breakdown.caption, *plan.notes)
     height = panels_height(panel_count) + plan.slant_height
-    return Chart("", title, caption, data, partial(_draw, results, plan), height)
+    return Chart("", title, caption, data, partial(_draw, results, styles or RunStyles(results.finished), plan), height)
 
 
 def main_figures(results: Results) -> Iterator[Chart]:
     """What a paper would show first: the main metric against the swept key, and against real memory."""
+    styles = RunStyles(results)
     results = results.of_quality
     name = main_measure(results)
     swept = swept_dimensions(results)
     axis = usual_axis(swept)
     if name is None or axis is None:
         return
-    hue = next((one.name for one in swept if one is not axis and _can_be_hue(one, results)), None)
+    hue = next((one.name for one in swept if styles.colour_key and one.name == styles.colour_key.name), None)
     with suppress(InputError):  # too many panels; `plot` can show a part of such a sweep
-        yield replace(curves(results, axis.name, name, hue), name="metric_by_key")
+        yield replace(curves(results, axis.name, name, hue, styles=styles), name="metric_by_key")
         if axis.name in COMPRESSION_AXES and name != "kl":
-            chart = curves(results, _MEMORY, name, hue)
-            caption = f"The memory is the most that a conversation's cache occupied at an answer's end. {chart.caption}"
-            yield replace(chart, name="metric_by_memory", title=f"{name} against cache memory", caption=caption)
+            chart = curves(results, _MEMORY, name, hue, styles=styles)
+            yield replace(chart, name="metric_by_memory", title=f"{name} against cache memory")
 
 
 def what_a_budget_buys(results: Results) -> Iterator[Chart]:
@@ -158,9 +201,7 @@ def what_a_budget_buys(results: Results) -> Iterator[Chart]:
         return
     names = {plan.breakdown.measure.name for plan in plans}
     notes = [note for _, name, note in figures if name in names]
-    notes += [note for plan in plans for note in (*plan.breakdown.notes, facets_note(plan.facets))]
-    if any(None in plan.places for plan in plans):
-        notes.append(f"A level line is a run to which {axis.name} does not apply.")
+    notes += [note for plan in plans for note in (*plan.breakdown.notes, *plan.notes)]
     unlike = unlike_between_tasks(results, by)
     if unlike:
         notes.append(f"The runs of task=speed differ from the others in {listed(unlike)}.")
@@ -168,7 +209,7 @@ def what_a_budget_buys(results: Results) -> Iterator[Chart]:
     data = pd.concat(tables, ignore_index=True).groupby("run_ids", sort=False).first().reset_index()
     title = f"{listed([plan.breakdown.measure.title.partition(',')[0] for plan in plans])} against {axis.name}"
     draw = partial(_draw_side_by_side, results, panels)
-    height = 0.7 + 2.1 * math.ceil(len(panels) / 3)
+    height = 0.4 + 2.1 * math.ceil(len(panels) / 3)
     yield Chart("what_a_budget_buys", title, paragraph(*dict.fromkeys(notes)), data, draw, height)
 
 
@@ -177,15 +218,12 @@ def _bought_figures(results: Results) -> Iterator[tuple[Results, str, str]]:
     answers = results.of_quality
     name = None if results.has_only_speed_runs else main_measure(answers)
     if name:
-        yield answers, name, "Bars and bands are 95% intervals."
+        yield answers, name, ""
     measured = results.speed[results.speed["status"] == MEASURED]
     if len(measured):
         timed = results.only(lambda run: run.task.measures_speed)
         length = fastest_first(measured)["context_tokens"].iloc[0]
-        note = (
-            f"It is from task=speed, with prompts of {length:,} tokens. "
-            "Its 95% intervals are over repeats, and are cut off at the axis's end."
-        )
+        note = f"It is from task=speed, with prompts of {length:,} tokens, and its intervals are over repeats."
         yield timed, _THROUGHPUT, f"{THROUGHPUT_NOTE} {note}"
         if fills_memory(measured):
             yield timed, "batch_size", rows_note(measured)
@@ -278,10 +316,28 @@ def _require_readable(plan: _Plan, panels: int) -> None:
         raise InputError(f"{plan.x_title} has {len(plan.names)} values, and an axis has at most {_MOST_NAMES} names.")
 
 
-def _draw(results: Results, plan: _Plan, figure: Figure) -> None:
+def _require_logarithms(plan: _Plan, x: str) -> None:
+    """A logarithmic axis would leave out, in silence, each point that it has no place for."""
+    if "x" in plan.options.log and plan.names:
+        raise InputError(f"--log x needs numbers, and {x} has names, such as {plan.tick_labels[-1]}.")
+    figures = {"x": (x, in_order(plan.places)), "y": (plan.breakdown.measure.name, list(plan.values))}
+    for axis in plan.options.log:
+        name, values = figures[axis]
+        if not values:
+            raise InputError(f"--log {axis} needs numbers, and {name} applies to none of these runs.")
+        if min(values) <= 0:
+            raise InputError(f"--log {axis} needs values above 0, and {name} has {min(values):g}.")
+
+
+def _draw(results: Results, run_styles: RunStyles, plan: _Plan, figure: Figure) -> None:
+    options = plan.options
     panels = facets_of(plan.breakdown.groups, plan.facets)
-    styles = _styles(results, plan.hue, _lines(results, plan, plan.breakdown.groups))
-    grid = panel_axes(figure, list(panels), plan.x_title, _axis_title(plan.breakdown.measure))
+    styles = _styles(run_styles, plan.hue, _lines(results, plan, plan.breakdown.groups))
+    x_label = plan.x_title if options.xlabel is None else options.xlabel
+    y_label = _axis_title(plan.breakdown.measure) if options.ylabel is None else options.ylabel
+    grid = panel_axes(figure, list(panels), x_label, y_label)
+    if options.title:
+        figure.suptitle(wrapped(options.title, WIDTH - 0.2, 10), fontsize=10)
     for axes, groups in zip(grid, panels.values(), strict=True):
         _draw_panel(results, plan, groups, styles, axes)
     _set_horizontal_axis(grid, plan, is_narrow=bool(plan.facets))
@@ -293,7 +349,7 @@ def _draw_side_by_side(results: Results, panels: Sequence[tuple[_Plan, str, list
     """Each panel has a figure and a scale of its own. A method looks the same in all."""
     first, _, _ = panels[0]
     all_groups = [group for _, _, groups in panels for group in groups]
-    styles = _styles(results, first.hue, _lines(results, first, all_groups))
+    styles = _styles(RunStyles(results), first.hue, _lines(results, first, all_groups))
     columns = 2 if len(panels) in (2, 4) else 3
     for axes, (plan, title, groups) in zip(axes_grid(figure, len(panels), columns), panels, strict=True):
         _draw_panel(results, plan, groups, styles, axes)
@@ -321,30 +377,26 @@ def _draw_panel(results: Results, plan: _Plan, groups: Sequence[Group], styles: 
         shift = 0.6 * ((number + 0.5) / len(styles) - 0.5) if names else 0
         points = [(place_of[id(group)], *np.multiply(group.estimate, scale)) for group in members]
         style = styles[line] | ({"linestyle": "none"} if names else {})
-        _draw_line(axes, points, shift, style)
+        marks = _draw_line(axes, points, shift, style)
+        if plan.x is not None and not names:
+            set_aside(axes, marks, number, len(styles), step=2.5)
 
 
-def _styles(results: Results, hue: Dimension | None, members: dict[Any, list[Group]]) -> dict[Any, Style]:
+def _styles(run_styles: RunStyles, hue: Dimension | None, members: dict[Any, list[Group]]) -> dict[Any, Style]:
     lines = in_order(members)
     show = hue.show if hue else str
     labels = short_labels(line.label if isinstance(line, _ReferenceLine) else show(line) for line in lines)
-    # A cache's own colour is for a line that has only its name. Its variants take those that are left.
-    colours = cache_colours(results)
-    spare = itertools.cycle([colour for colour in PALETTE if colour not in map(colours.get, lines)] or PALETTE)
-    styles = {}
-    coloured = [line for line in lines if not isinstance(line, _ReferenceLine)]
-    for number, (line, label) in enumerate(zip(lines, labels, strict=True)):
-        if isinstance(line, _ReferenceLine):
-            style = nth_style(0, label) | {"color": BLACK if line.label in ("full", "greedy") else GREY}
-        else:
-            style = nth_style(coloured.index(line), label)
-        if hue and hue.name == "cache":
-            style |= {"color": colours.get(line) or next(spare), "linestyle": "-"}
-        styles[line] = style | {
-            "marker": marker_of(line if hue and hue.name == "cache" else None, number),
-            "gid": "named" if label else None,
-        }
-    return styles
+    run_ids = {line: {run_id for group in members[line] for run_id in group.run_ids} for line in lines}
+    # A greedy run is on every line, and has no say in how they look.
+    uses = Counter(run_id for line in lines for run_id in run_ids[line])
+    own = {line: {one for one in run_ids[line] if uses[one] == 1} or run_ids[line] for line in lines}
+    styles = {line: run_styles.shared_by(own[line]) for line in lines if isinstance(line, _ReferenceLine)}
+    others = [line for line in lines if line not in styles]
+    styles |= dict(zip(others, run_styles.of_lines([own[line] for line in others]), strict=True))
+    return {
+        line: styles[line] | {"label": label, "gid": NAMED if label else None}
+        for line, label in zip(lines, labels, strict=True)
+    }
 
 
 def _lines(results: Results, plan: _Plan, groups: Iterable[Group]) -> dict[Any, list[Group]]:
@@ -369,20 +421,21 @@ def _lines(results: Results, plan: _Plan, groups: Iterable[Group]) -> dict[Any, 
     return lines
 
 
-def _draw_line(axes: Axes, points: Sequence[tuple[Any, ...]], shift: float, style: Style) -> None:
+def _draw_line(axes: Axes, points: Sequence[tuple[Any, ...]], shift: float, style: Style) -> list[Artist]:
+    """Gives the marks that have a place along the horizontal axis."""
     colour = style["color"]
     for _, value, low, high in (point for point in points if point[0] is None):
-        level: Style = style | {"linestyle": "--", "marker": ""}
+        dashes = "-" if style["linestyle"] == "none" else style["linestyle"]
+        level: Style = style | {"linestyle": dashes, "marker": ""}
         axes.axhline(value, linewidth=1.2, **level)
         if math.isfinite(high - low):
             axes.axhspan(low, high, color=colour, alpha=0.07, linewidth=0)
     placed = sorted(point for point in points if point[0] is not None)
-    if placed:
-        places, values, lows, highs = np.array(placed, float).T
-        axes.errorbar(
-            places + shift, lows, [0 * lows, highs - lows], color=colour, fmt="none", lw=0.8, alpha=0.5, capsize=2
-        )
-        axes.plot(places + shift, values, linewidth=1.3, **style)
+    if not placed:
+        return []
+    places, values, lows, highs = np.array(placed, float).T
+    bars = axes.vlines(places + shift, lows, highs, color=colour, linewidth=0.8, alpha=0.5)
+    return [bars, *axes.plot(places + shift, values, linewidth=1.3, **style)]
 
 
 def _set_horizontal_axis(grid: Sequence[Axes], plan: _Plan, is_narrow: bool) -> None:
@@ -390,29 +443,43 @@ def _set_horizontal_axis(grid: Sequence[Axes], plan: _Plan, is_narrow: bool) -> 
     if labels:
         for axes in grid:
             axes.set_xticks(range(len(labels)), labels, rotation=90 if plan.slant_height else 0)
+            if plan.slant_height:  # so many names need smaller letters, and have room only below the last row
+                points = 72 * WIDTH * axes.get_position().width / len(labels)
+                axes.tick_params(
+                    "x",
+                    labelsize=np.clip(points, 5, 8),
+                    labelbottom=axes.get_position().y0 == grid[-1].get_position().y0,
+                )
             axes.set_xlim(-0.5, len(labels) - 0.5)
             axes.grid(False, axis="x")
         return
     values = pd.Series(in_order(plan.places), dtype=float)
-    if len(values) > 2 and 0 < 8 * values.min() <= values.max() and values.median() < values.mean():
+    most_ticks = _MOST_TICKS // 2 if is_narrow else _MOST_TICKS
+    is_geometric = len(values) > 2 and 0 < 8 * values.min() <= values.max() and values.median() < values.mean()
+    if is_geometric or "x" in plan.options.log:
         log_scale(grid[0], "x", values)
     elif is_narrow:
-        grid[0].locator_params(axis="x", nbins=_MOST_TICKS // 2)
-    if plan.x is not None and 0 < len(values) <= (_MOST_TICKS // 2 if is_narrow else _MOST_TICKS):
-        grid[0].set_xticks(values)
-        grid[0].xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+        grid[0].locator_params(axis="x", nbins=most_ticks)
+    for axes in grid:
+        axes.margins(x=0.1 if is_narrow else 0.05)
+    if plan.x is not None and 0 < len(values) <= most_ticks:
+        tick_at(grid[0], values, most=2 * most_ticks)
 
 
 def _set_vertical_axis(axes: Axes, plan: _Plan) -> None:
     measure = plan.breakdown.measure
-    values = pd.Series([group.estimate.value for group in plan.breakdown.groups]) * _scale(measure)
-    if measure.show is formats.percent:
-        axes.set_ylim(-3, min(103, max(10, axes.get_ylim()[1])))
-    elif 0 < 30 * values.min() < values.max():
-        log_scale(axes, "y", values)
-    if measure.name == _THROUGHPUT:
-        clip_bars(axes, values)
-
-
-def _can_be_hue(dimension: Dimension, results: Results) -> bool:
-    return dimension.name == "cache" or len(set(map(dimension.of_run, results.labels))) <= len(PALETTE)
+    values = plan.values
+    if "y" in plan.options.log:
+        finite = values[np.isfinite(values)]
+        log_scale(axes, "y", finite)
+        axes.set_ylim(finite.min() / 1.5, finite.max() * 1.5)
+    elif plan.is_kl:
+        scale_from_zero(axes, values, values)
+    elif measure.show is formats.percent:
+        top = min(103, max(10, axes.get_ylim()[1]))
+        axes.set_ylim(-0.03 * top, top)
+    else:
+        if 0 < 30 * values.min() < values.max():
+            log_scale(axes, "y", values)
+        if measure.name == _THROUGHPUT:
+            clip_bars(axes, values)

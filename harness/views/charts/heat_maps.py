@@ -5,13 +5,15 @@ import math
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from statistics import fmean
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter
 
 from harness.analysis.breakdown import (
     Breakdown,
@@ -29,10 +31,11 @@ from harness.analysis.results import Results
 from harness.tasks.haystack import DEPTH, LENGTH, NOT_RULER
 from harness.views.charts.base import (
     KL_LABEL,
+    MOST_HEIGHT,
     MOST_PANELS,
     MOST_ROWS,
+    WIDTH,
     Chart,
-    Style,
     axes_grid,
     facets_note,
     labelled,
@@ -42,16 +45,19 @@ from harness.views.charts.base import (
 )
 from harness.views.display import paragraph
 
-_MOST_COLUMNS = 12  # of one panel; further ones go into another below it
-_MOST_SIDE_BY_SIDE = 3
+_MOST_SIDE_BY_SIDE = 6
+# Inches. A cell that is too small for its figure still has room for its row's and its column's name.
 _ROW_HEIGHT = 0.24
-_TITLE_LINE_HEIGHT = 0.13
-_LINE_CHARACTERS = 60
+_CELL_WITH_FIGURE = (0.34, 0.15)
+_SMALLEST_CELL = 0.105
+_LETTER = 0.058
+_TITLE_LINE = 0.13
+_PANEL_GAP = 0.12
+_KEY_WIDTH = 0.7
+_NARROWEST_PANEL = 1.0
 
-_Panels = list[tuple[str, pd.DataFrame]]
 _ANSWER_LOSS = "Mean loss of each run's own answers, nats"
 _NO_VALUE = "does not apply"
-_MOST_GROUPS = 72  # MMLU has 57 subjects
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,52 @@ class _Metric:
     column: str
     title: str
     show: Show
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Where the panels of a heat map stand. They have the same rows and columns, which are named once."""
+
+    grids: Mapping[str, pd.DataFrame]
+    across: int
+    has_figures: bool  # in its cells, or else a colour bar
+
+    @property
+    def first(self) -> pd.DataFrame:
+        return next(iter(self.grids.values()))
+
+    @cached_property
+    def panel_width(self) -> float:
+        margins = (
+            0.45 + _LETTER * max(map(len, short_labels(self.first.index))) + (0 if self.has_figures else _KEY_WIDTH)
+        )
+        return (WIDTH - margins) / self.across - _PANEL_GAP
+
+    @property
+    def titles(self) -> list[str]:
+        return [
+            textwrap.fill(title, int(self.panel_width / _LETTER), break_long_words=False)
+            for title in short_labels(self.grids)
+        ]
+
+    @property
+    def upright_height(self) -> float:
+        """The room that the columns' names take where they have to stand upright, and 0 where they do not."""
+        longest = _LETTER * max(map(len, short_labels(self.first.columns)))
+        return longest if longest + 0.06 > self.panel_width / len(self.first.columns) else 0.0
+
+    @property
+    def fits(self) -> bool:
+        width, height = _CELL_WITH_FIGURE if self.has_figures else (_SMALLEST_CELL, _SMALLEST_CELL)
+        longest_word = max((len(word) for title in short_labels(self.grids) for word in title.split()), default=0)
+        for_title = max(_LETTER * longest_word, _NARROWEST_PANEL) if self.across > 1 else 0
+        is_wide_enough = self.panel_width >= max(width * len(self.first.columns), for_title)
+        return is_wide_enough and self.height(height) <= MOST_HEIGHT
+
+    def height(self, row_height: float) -> float:
+        title_lines = max(len(title.splitlines()) for title in self.titles)
+        panel = row_height * len(self.first) + _TITLE_LINE * title_lines + _PANEL_GAP
+        return 0.8 + self.upright_height + math.ceil(len(self.grids) / self.across) * panel
 
 
 def two_keys(results: Results) -> Iterator[Chart]:
@@ -124,9 +176,7 @@ def by_category_and_turn(results: Results) -> Iterator[Chart]:
             rest,
             results.standings.rounding_note(metric.column),
             "Runs that are one long conversation are left out." if streams else "",
-            overflow_note(len(grid.columns), _MOST_GROUPS),
         )
-        grid = grid.iloc[:, :_MOST_GROUPS]
         # Many long names read better down the side.
         is_turned = column == "category" and len(grid.columns) > max(len(grid), 6)
         grids = {"": grid.T if is_turned else grid}
@@ -137,17 +187,33 @@ def heat_map(
     name: str, title: str, caption: str, data: pd.DataFrame, grids: Mapping[str, pd.DataFrame], show: Show, unit: str
 ) -> Chart:
     """`grids` are the panels by their titles, all on one colour scale. `unit` says what their figures are."""
-    panels = [
-        (heading, grid.iloc[:, start : start + _MOST_COLUMNS])
-        for heading, grid in grids.items()
-        for start in range(0, len(grid.columns), _MOST_COLUMNS)
-    ]
-    widest = max(len(grid.columns) for _, grid in panels)
-    across = max(1, min(len(panels), _MOST_SIDE_BY_SIDE, _MOST_COLUMNS // widest))
-    tallest = max(_ROW_HEIGHT * len(grid) + _slant_height(grid, across) for _, grid in panels)
-    title_breaks = max(heading.count("\n") for heading in _titles(panels, across))
-    height = 0.4 + math.ceil(len(panels) / across) * (0.75 + tallest + _TITLE_LINE_HEIGHT * title_breaks)
-    return Chart(name, title, caption, data, partial(_draw, panels, across, show, unit), height)
+    layout = _fit_to_page(grids)
+    drawn, whole = (sum(grid.size for grid in part.values()) for part in (layout.grids, grids))
+    rest = f"{drawn:,} of {whole:,} cells fit on a page; the data file has them all." if drawn < whole else ""
+    has_blanks = any(grid.isna().to_numpy().any() for grid in layout.grids.values())
+    caption = paragraph(caption, "Darker is higher.", "A white cell has no value." if has_blanks else "", rest)
+    return Chart(name, title, caption, data, partial(_draw, layout, show, unit), layout.height(_ROW_HEIGHT))
+
+
+def _fit_to_page(grids: Mapping[str, pd.DataFrame]) -> _Layout:
+    """Gives up the figures in the cells first, and then the last columns, panels or rows."""
+    most = int(MOST_HEIGHT / _SMALLEST_CELL)
+    grids = {title: grid.iloc[:most, :most] for title, grid in grids.items()}
+    while True:
+        for has_figures in (True, False):
+            layouts = (
+                _Layout(grids, across, has_figures) for across in range(1, min(len(grids), _MOST_SIDE_BY_SIDE) + 1)
+            )
+            fitting = [layout for layout in layouts if layout.fits]
+            if fitting:
+                return min(fitting, key=lambda layout: (math.ceil(len(grids) / layout.across), layout.across))
+        smallest = _Layout(grids, 1, has_figures=False)
+        if smallest.panel_width < _SMALLEST_CELL * len(smallest.first.columns):
+            grids = {title: grid.iloc[:, :-1] for title, grid in grids.items()}
+        elif len(grids) > 1:
+            grids = dict(list(grids.items())[:-1])
+        else:
+            grids = {title: grid.iloc[:-1] for title, grid in grids.items()}
 
 
 def _are_crossed(one: Dimension, other: Dimension, run_ids: Sequence[str]) -> bool:
@@ -203,42 +269,44 @@ def _by_turn(results: Results) -> tuple[pd.DataFrame, _Metric]:
     return turns[turns["tokens"] > 0], _Metric("nll", title, significant)
 
 
-def _slant_height(grid: pd.DataFrame, across: int) -> float:
-    """The room that the columns' names take where they have to be slanted, and 0 where they do not."""
-    longest = max(map(len, short_labels(grid.columns)))
-    return 0.048 * longest if longest * len(grid.columns) * across > _LINE_CHARACTERS else 0.0
-
-
-def _titles(panels: _Panels, across: int) -> list[str]:
-    titles = short_labels(title for title, _ in panels)
-    return [textwrap.fill(title, _LINE_CHARACTERS // across, break_long_words=False) for title in titles]
-
-
-def _draw(panels: _Panels, across: int, show: Show, unit: str, figure: Figure) -> None:
-    values = np.ma.masked_invalid(np.concatenate([grid.to_numpy(float).ravel() for _, grid in panels]))
-    limits = (min(0, values.min()), values.max() + 1e-6)
-    places = axes_grid(figure, len(panels), across)
-    titles = _titles(panels, across)
-    for number, (axes, (_, grid)) in enumerate(zip(places, panels, strict=True)):
-        _draw_cells(axes, grid, limits, show)
-        slant: Style = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-        names = short_labels(grid.columns)
-        axes.set_xticks(np.arange(len(names)) + 0.5, names, **(slant if _slant_height(grid, across) else {}))
-        axes.set_yticks(np.arange(len(grid)) + 0.5, short_labels(grid.index))
-        axes.set(xlabel=grid.columns.name, ylabel=None if number % across else grid.index.name)
-        axes.set(ylim=(len(grid), 0), frame_on=False)
-        axes.tick_params(length=0, labelleft=number % across == 0)
-        axes.set_title(titles[number], loc="left", fontsize=8)
+def _draw(layout: _Layout, show: Show, unit: str, figure: Figure) -> None:
+    values = np.ma.masked_invalid(np.concatenate([grid.to_numpy(float).ravel() for grid in layout.grids.values()]))
+    low, high = min(0, values.min()), values.max() + 1e-6
+    shades = Normalize(low - 0.06 * (high - low), high)  # the lowest is not white, as a cell without a value is
+    places = axes_grid(figure, len(layout.grids), layout.across)
+    for number, (axes, title, grid) in enumerate(zip(places, layout.titles, layout.grids.values(), strict=True)):
+        cells = np.ma.masked_invalid(grid.to_numpy(dtype=float))
+        mesh = axes.pcolormesh(
+            cells, cmap="Blues", norm=shades, edgecolors="white", linewidth=1 if layout.has_figures else 0
+        )
+        if layout.has_figures:
+            _write_figures(axes, grid, shades, show)
+        axes.set(xticks=[], yticks=[], ylim=(len(grid), 0), frame_on=False)
+        if number + layout.across >= len(places):
+            axes.set_xticks(
+                np.arange(len(grid.columns)) + 0.5,
+                short_labels(grid.columns),
+                rotation=90 if layout.upright_height else 0,
+            )
+        if number % layout.across == 0:
+            axes.set_yticks(np.arange(len(grid)) + 0.5, short_labels(grid.index))
+        axes.tick_params(length=0, labelsize=7)
+        axes.set_title(title, loc="left", fontsize=7.5, pad=3)
         axes.grid(False)
+    if not layout.has_figures:
+        key = figure.colorbar(
+            mesh, ax=places, format=FuncFormatter(lambda value, _: show(value)), shrink=0.6, aspect=30
+        )
+        key.ax.set_ylim(low, high)
     figure.suptitle(unit, fontsize=8.5)
+    for write, name in ((figure.supxlabel, layout.first.columns.name), (figure.supylabel, layout.first.index.name)):
+        if name:
+            write(str(name), fontsize="medium")
 
 
-def _draw_cells(axes: Axes, grid: pd.DataFrame, limits: tuple[float, float], show: Show) -> None:
-    low, high = limits
-    values = np.ma.masked_invalid(grid.to_numpy(dtype=float))
-    axes.pcolormesh(values, cmap="Blues", vmin=low, vmax=high, edgecolors="white", linewidth=1)
-    for (row, column), value in np.ndenumerate(values.filled(np.nan)):
+def _write_figures(axes: Axes, grid: pd.DataFrame, shades: Normalize, show: Show) -> None:
+    for (row, column), value in np.ndenumerate(grid.to_numpy(dtype=float)):
         if np.isfinite(value):
-            colour = "white" if value > low + 0.55 * (high - low) else "black"
-            text = axes.text(column + 0.5, row + 0.5, show(value), ha="center", va="center", color=colour, fontsize=7.5)
+            colour = "white" if shades(value) > 0.58 else "black"
+            text = axes.text(column + 0.5, row + 0.5, show(value), ha="center", va="center", color=colour, fontsize=7)
             text.set_in_layout(False)

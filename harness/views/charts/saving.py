@@ -12,7 +12,8 @@ from harness.views.charts.along_stream import along_stream, kept_tokens
 from harness.views.charts.base import Chart, ChartFigure
 from harness.views.charts.curves import main_figures, what_a_budget_buys
 from harness.views.charts.heat_maps import by_category_and_turn, needles_by_depth, two_keys
-from harness.views.charts.tradeoffs import metric_by_setting, quality_against_memory, recall_by_distance, speed_curves
+from harness.views.charts.recall import recall_by_distance
+from harness.views.charts.tradeoffs import metric_by_setting, quality_against_memory, speed_curves
 from harness.views.display import paragraph
 
 _SOURCES = (

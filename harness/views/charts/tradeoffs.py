@@ -1,6 +1,7 @@
-"""Charts of what each setting gives and costs: quality against memory, recall, the ranking, and speed."""
+"""Charts of what each setting gives and costs: quality against memory, the ranking, and speed."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,7 +9,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import PercentFormatter
+from matplotlib.transforms import Bbox
 
 from harness.analysis.breakdown import keys_along
 from harness.analysis.columns import ENDS
@@ -22,32 +24,36 @@ from harness.analysis.run_state import WITHIN_ROUNDING
 from harness.analysis.tables import SPEED_COLUMNS
 from harness.tasks.speed import MEASURED
 from harness.views.charts.base import (
-    GREY,
     KL_LABEL,
     MOST_LINES,
     MOST_ROWS,
-    PALETTE,
+    NAMED,
+    SHADING,
+    TABLES_MEMORY,
     Chart,
-    RunPanels,
-    Style,
     add_legend,
-    cache_colours,
-    clip_bars,
+    axes_grid,
     competing_by_kl,
     labelled,
-    line_styles,
-    log_scale,
-    mark_limits,
-    marker_of,
-    nth_marker,
     overflow_note,
-    panel_axes,
-    panels_height,
-    run_panels,
     short_labels,
 )
+from harness.views.charts.recall import RECALL_LABEL
+from harness.views.charts.scales import (
+    CLIPPED_BARS,
+    SIDE_BY_SIDE,
+    clip_bars,
+    log_scale,
+    scale_from_zero,
+    scale_note,
+    set_aside,
+    tick_at,
+)
+from harness.views.charts.styles import GREY, RunStyles, Style
 from harness.views.display import fastest_first, fills_memory, paragraph, rows_note
+from harness.wording import listed
 
+_OTHERS = "#bbbbbb"
 _POINT = ("run_id", "baseline_run_id", "cache", "cache_bytes")
 # Each panel's column, its title, and the factor that turns the column into the title's unit.
 _SPEED_PANELS = (
@@ -102,27 +108,18 @@ def quality_against_memory(results: Results) -> Iterator[Chart]:
     data["on_frontier"] = on_frontier.reindex(data.index, fill_value=False)
 
     compresses = any(aligned.compresses for aligned in results.aligned_pairs)
-    memory = "A conversation's cache after any compression" if compresses else "Peak cache memory of a conversation"
-    caption = (
-        f"{'Higher' if recalls else 'Lower'} and further left is better. Bars are 95% intervals. The dashed frontier "
-        "joins the runs that no other beats in both quality and memory. Both are measured within the trained context, "
-        "over the turns and tokens that all the runs have. A run that completed fewer turns is on no frontier."
+    caption = paragraph(
+        f"{'Higher' if recalls else 'Lower'} and further left is better. {CLIPPED_BARS}",
+        "Filled markers are on the frontier: no other run beats them in both quality and memory.",
+        "" if all(is_whole) else "A run that completed fewer turns is on no frontier.",
+        "Both are measured over the turns that all the runs have.",
+        _memory_note(results, data, compresses),
+        "" if recalls else scale_note(data["kl"], data["kl"]),
+        standings.rounding_note(metric),
     )
-    caption = paragraph(caption, standings.rounding_note(metric))
-    draw = partial(_draw_quality, results, data, metric, f"{memory}, MB")
+    x_label = "Cache after any compression, MB" if compresses else "Cache, MB"
+    draw = partial(_draw_quality, results, data, metric, x_label)
     yield Chart("quality_against_memory", "Quality against cache memory", caption, data, draw)
-
-
-def recall_by_distance(results: Results) -> Iterator[Chart]:
-    if results.recall.empty:
-        return
-    data = labelled(results, results.recall[["run_id", "distance", "trials", *(f"accuracy{end}" for end in ENDS)]])
-    panels, rest = run_panels(results, data)
-    caption = "A code that was evicted cannot be recalled, with sinks or without. Bars are 95% intervals."
-    draw = partial(_draw_recall, results, data, panels)
-    yield Chart(
-        "recall_by_distance", "Recall by distance", paragraph(caption, rest), data, draw, panels_height(len(panels))
-    )
 
 
 def metric_by_setting(results: Results) -> Iterator[Chart]:
@@ -130,14 +127,16 @@ def metric_by_setting(results: Results) -> Iterator[Chart]:
     if ranking is None:
         return
     caption = paragraph(
-        f"These are means over {ranking.units}, with 95% intervals.",
+        f"Points are means over {ranking.units}, and bars are 95% intervals.",
         "Two settings whose intervals overlap may still differ when they are compared turn by turn.",
         overflow_note(len(ranking.table), MOST_ROWS),
         unanswered_note(ranking.metric, results.run_metrics),
     )
     title = f"{ranking.metric} by setting"
     height = 0.9 + 0.2 * min(len(ranking.table), MOST_ROWS)
-    yield Chart("metric_by_setting", title, caption, ranking.table, partial(_draw_ranking, ranking), height)
+    yield Chart(
+        "metric_by_setting", title, caption, ranking.table, partial(_draw_ranking, RunStyles(results), ranking), height
+    )
 
 
 def speed_curves(results: Results) -> Iterator[Chart]:
@@ -154,8 +153,12 @@ def speed_curves(results: Results) -> Iterator[Chart]:
         drawn = data[data["status"] == MEASURED]
         if axis.column == "batch_size":  # rows that were found are a result
             drawn = drawn[drawn["cache_memory_bytes"].isna()]
-        caption = "Points are medians of the repeats, and bars are 95% intervals, cut off at the axis's end."
-        caption = paragraph(caption, rows_note(drawn))
+        caption = paragraph(
+            f"Points are medians of the repeats. {CLIPPED_BARS} {SIDE_BY_SIDE}",
+            f"The cache of one row is {TABLES_MEMORY}.",
+            "" if fills_memory(drawn) else "Peak memory is the whole process's, with the model's weights.",
+            rows_note(drawn),
+        )
         if axis.key and drawn[axis.column].nunique() < 2:
             continue
         by_time = fastest_first(drawn)
@@ -173,7 +176,7 @@ def speed_curves(results: Results) -> Iterator[Chart]:
             caption += " The data file has them all."
         drawn = drawn[drawn["line"].isin(lines[:MOST_LINES])]
         draw = partial(_draw_speed, results, axis, drawn)
-        yield Chart(axis.name, f"Speed and memory by {axis.noun}", caption, data, draw, height=4.4)
+        yield Chart(axis.name, f"Speed and memory by {axis.noun}", caption, data, draw, height=4.0)
 
 
 def _points(results: Results, recalls: bool) -> Iterator[tuple[Any, ...]]:
@@ -207,90 +210,98 @@ def _frontier(data: pd.DataFrame, cost: "pd.Series[float]") -> "pd.Series[bool]"
     return pd.Series(~beaten.any(axis=1), index=data.index)
 
 
+def _memory_note(results: Results, data: pd.DataFrame, compresses: bool) -> str:
+    peaks = data["run_id"].map(results.summary.set_index("run_id")["cache_bytes"])
+    if data["cache_bytes"].eq(peaks).all():
+        return f"The memory is {TABLES_MEMORY}."
+    limits = ["after the prompt's compression"] if compresses else []
+    if results.standings.comparison["past_context_tokens"].any():
+        limits.append("within the trained context")
+    span = listed(limits) if limits else "in those turns"
+    return f"The memory is the cache's peak {span}, so it can be less than {TABLES_MEMORY}."
+
+
 def _draw_quality(results: Results, data: pd.DataFrame, metric: str, x_label: str, figure: Figure) -> None:
     axes = figure.subplots()
     data = data.assign(size=data["cache_bytes"] / 1e6)
-    colours = cache_colours(results)
-    names = short_labels(data["cache"].unique())
-    for number, (cache, group) in enumerate(data.groupby("cache", sort=False)):
-        bars = np.abs(group[[f"{metric}_low", f"{metric}_high"]].to_numpy().T - group[metric].to_numpy())
-        style: Style = {"color": colours[str(cache)], "linestyle": "none"}
-        axes.errorbar(group["size"], group[metric], np.nan_to_num(bars), linewidth=1, capsize=2, **style)
-        marker = marker_of(cache, number)
-        axes.plot(group["size"], group[metric], marker=marker, label=names[number], gid="named", zorder=3, **style)
-    _draw_frontiers(axes, data[data["on_frontier"]], metric)
+    for style, group in _alike_points(results, data):
+        axes.vlines(group["size"], group[f"{metric}_low"], group[f"{metric}_high"], style["color"], lw=0.8, alpha=0.4)
+        style |= {"linestyle": "none", "markersize": 5.5}
+        axes.plot(group["size"], group[metric], fillstyle="none", gid=NAMED, **style)
+        # The best are drawn last, and the others are hollow, so that none hides them.
+        best = group[group["on_frontier"]]
+        axes.plot(best["size"], best[metric], zorder=4, **style)
     log_scale(axes, "x", data["size"])
-    axes.set(xlim=(data["size"].min() / 1.6, data["size"].max() * 1.6), xlabel=x_label)
+    axes.set(xlim=(data["size"].min() / 2, data["size"].max() * 1.5), xlabel=x_label)
     if metric == "kl":
-        _set_kl_axis(axes, data)
+        axes.set_ylabel(KL_LABEL)
+        scale_from_zero(axes, data["kl"], data["kl"])
         _shade_rounding(results, axes)
     else:
-        axes.set_ylabel("Codes recalled")
+        axes.set(ylabel=RECALL_LABEL, ylim=(-0.05, 1.1))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
+    _draw_frontiers(axes, data[data["on_frontier"]], metric)
     add_legend(figure)
 
 
+def _alike_points(results: Results, data: pd.DataFrame) -> Iterator[tuple[Style, pd.DataFrame]]:
+    """Groups the runs of one colour and marker, under the words that their names share."""
+    styles = RunStyles(results)
+    marks = [f"{style['color']} {style['marker']}" for style in map(styles.of_run, data["run_id"])]
+    groups = [group for _, group in data.groupby(np.array(marks), sort=False)]
+    if len(groups) > MOST_LINES:
+        groups.sort(key=lambda group: not group["on_frontier"].any())
+        yield {"color": _OTHERS, "marker": ".", "label": "other runs"}, pd.concat(groups[MOST_LINES:])
+        del groups[MOST_LINES:]
+    names = short_labels(_shared_words(group["run"]) or listed(list(group["run"])) for group in groups)
+    for name, group in zip(names, groups, strict=True):
+        yield styles.shared_by(group["run_id"]) | {"label": name}, group
+
+
+def _shared_words(labels: Iterable[str]) -> str:
+    first, *others = (label.partition(" (removed")[0].split() for label in labels)
+    return " ".join(word for word in first if all(word in other for other in others))
+
+
 def _draw_frontiers(axes: Axes, points: pd.DataFrame, metric: str) -> None:
-    """Draws each baseline's frontier. Where there is only one, its runs are named too."""
+    """Draws each baseline's frontier. Where there is only one, its runs are named as far as there is room."""
     style: Style = {"drawstyle": "steps-post", "color": GREY, "linestyle": "--", "linewidth": 1}
-    for _, frontier in points.sort_values("size").groupby("baseline_run_id"):
-        axes.plot(frontier["size"], frontier[metric], label="frontier", gid="named", **style)
+    points = points.sort_values("size")
+    for _, frontier in points.groupby("baseline_run_id"):
+        axes.plot(frontier["size"], frontier[metric], label="frontier", gid=NAMED, zorder=1.5, **style)
     if points["baseline_run_id"].nunique() > 1:
         return
+    # No run lies on the better side of a frontier, so the names go there.
+    side: Style = {"xytext": (-4, -2), "va": "top"} if metric == "kl" else {"xytext": (-4, 2), "va": "bottom"}
+    named: list[Bbox] = []
     for row in points.to_dict("records"):
-        words = row["run"].removeprefix(row["cache"]).strip()
-        if words:
-            label = short_labels([words])[0].replace(" ", "\n")
-            place = (row["size"], row[metric])
-            axes.annotate(label, place, (4, 4), textcoords="offset points", fontsize=6.5, color=GREY)
-
-
-def _set_kl_axis(axes: Axes, data: pd.DataFrame) -> None:
-    axes.set_ylabel(KL_LABEL)
-    highest = data["kl"].max()
-    lowest = data.loc[data["kl"] > 0, "kl"].min()
-    if highest > 20 * lowest:
-        # On a linear scale, the best runs would all lie on the axis. This one is linear only near the baseline's 0.
-        linear = 10 ** np.floor(np.log10(max(lowest, highest / 300)))
-        axes.set_yscale("symlog", linthresh=linear, linscale=0.5)
-        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-        axes.set_ylim(-linear / 4, 1.3 * max(highest, data["kl_high"].max()))
+        label = short_labels([row["run"].removeprefix(row["cache"]).strip()])[0]
+        label = re.sub(r" (?=\S+=|\()", "\n", label)
+        name = axes.annotate(
+            label, (row["size"], row[metric]), textcoords="offset points", ha="right", fontsize=6.5, **side
+        )
+        name.set_in_layout(False)
+        box = name.get_window_extent().padded(1)
+        if box.count_overlaps(named):
+            name.remove()
+        else:
+            named.append(box)
 
 
 def _shade_rounding(results: Results, axes: Axes) -> None:
     if results.standings.rounding_note():
         limit = rounding_limit(results.standings.comparison["kl_floor"].max())
-        axes.axhspan(0, limit, color=GREY, alpha=0.15, linewidth=0)
-        place: Style = {"xycoords": ("axes fraction", "data"), "textcoords": "offset points"}
-        axes.annotate(WITHIN_ROUNDING, (0, 0), (3, 3), fontsize=7, color=GREY, **place)
+        axes.axhspan(0, limit, color=GREY, alpha=0.15, linewidth=0, label=WITHIN_ROUNDING, gid=SHADING)
 
 
-def _draw_recall(results: Results, data: pd.DataFrame, panels: RunPanels, figure: Figure) -> None:
-    grid = panel_axes(figure, list(panels), "Tokens from the fact to its answer", "Codes recalled")
-    for axes, styles in zip(grid, panels.values(), strict=True):
-        for number, (run_id, style) in enumerate(styles.items()):
-            points = data[data["run_id"] == run_id]
-            ends = (points["accuracy_low"], points["accuracy_high"])
-            axes.vlines(points["distance"], *ends, color=style["color"], linewidth=1, alpha=0.4)
-            # Hollow, and each smaller than the last, so that runs with equal figures all show.
-            size = 10 - 7 * number / len(styles)
-            marks: Style = {"marker": nth_marker(number), "markersize": size, "fillstyle": "none"}
-            axes.plot(points["distance"], points["accuracy"], gid="named", **marks, **style)
-        log_scale(axes, "x", data["distance"])
-        axes.set_xticks(sorted(data["distance"].unique()))
-        axes.set_ylim(-0.05, 1.05)
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-        if len(panels) == 1:
-            mark_limits(results, axes, styles)
-    add_legend(figure)
-
-
-def _draw_ranking(ranking: Ranking, figure: Figure) -> None:
+def _draw_ranking(styles: RunStyles, ranking: Ranking, figure: Figure) -> None:
     axes = figure.subplots()
     rows = ranking.table.head(MOST_ROWS)
     places = np.arange(len(rows))
-    axes.hlines(places, rows["mean_low"], rows["mean_high"], color=GREY, linewidth=1)
-    axes.plot(rows["mean"], places, "o", color=PALETTE[0], clip_on=False)
+    for place, row in zip(places, rows.to_dict("records"), strict=True):
+        style = styles.shared_by(row["run_ids"].split())
+        axes.hlines(place, row["mean_low"], row["mean_high"], style["color"], linewidth=1, alpha=0.6)
+        axes.plot(row["mean"], place, clip_on=False, **style)
     axes.set_yticks(places, short_labels(rows["setting"]))
     axes.set(xlabel=ranking.metric, ylim=(len(rows) - 0.5, -0.5))
     if ranking.kind.is_share:
@@ -299,33 +310,33 @@ def _draw_ranking(ranking: Ranking, figure: Figure) -> None:
 
 
 def _draw_speed(results: Results, axis: _SpeedAxis, data: pd.DataFrame, figure: Figure) -> None:
-    *grid, spare = figure.subplots(2, 3).flat
-    firsts = data.drop_duplicates("line")
-    styles = line_styles(results, list(firsts["run_id"]))
-    for (name, title, scale), axes in zip(_FILLED_PANELS if fills_memory(data) else _SPEED_PANELS, grid, strict=True):
+    panels = _FILLED_PANELS if fills_memory(data) else _SPEED_PANELS
+    lines = dict(list(data.groupby("line", sort=False)))
+    styles = RunStyles(results).of_lines([set(line["run_id"]) for line in lines.values()])
+    for (name, title, scale), axes in zip(panels, axes_grid(figure, len(panels), 3), strict=True):
         scaled = data.filter([name + end for end in ENDS]).astype(float) * scale
-        for number, (line, run_id) in enumerate(zip(firsts["line"], firsts["run_id"], strict=True)):
-            places = data.loc[data["line"] == line, axis.column].sort_values()
+        for number, (line, label, style) in enumerate(zip(lines.values(), short_labels(lines), styles, strict=True)):
+            style |= {"label": label, "gid": NAMED, "linewidth": 1.2}
+            places = line[axis.column].sort_values()
             values, *ends = (column for _, column in scaled.loc[places.index].items())
             if places.isna().all():
-                level: Style = styles[run_id] | {"linestyle": "--"}
-                axes.axhline(values.iloc[0], linewidth=1.2, **level)
+                axes.axhline(values.iloc[0], **style).set_marker("")
                 continue
-            if ends:
-                axes.vlines(places, *ends, color=styles[run_id]["color"], linewidth=1, alpha=0.6)
-            axes.plot(places, values, marker=nth_marker(number), markersize=3.5, **styles[run_id])
+            bars = (
+                [axes.vlines(places, ends[0], ends[1], color=style["color"], linewidth=0.8, alpha=0.4)] if ends else []
+            )
+            points = axes.plot(places, values, markersize=3.5, **style)
+            set_aside(axes, [*bars, *points], number, len(lines), step=1.5 if data[axis.column].nunique() > 1 else 15)
         axes.set_xlabel(axis.label)
-        axes.set_title(title, loc="left", fontsize=8.5)
+        axes.set_title(title, loc="left", fontsize=8)
         _set_speed_scales(axes, data[axis.column].dropna(), scaled[name])
-    spare.axis("off")
-    spare.legend(grid[0].get_lines(), short_labels(firsts["line"]), loc="center")
+    add_legend(figure)
 
 
 def _set_speed_scales(axes: Axes, places: "pd.Series[float]", values: "pd.Series[float]") -> None:
-    ticks = sorted(places.astype(int).unique())
     log_scale(axes, "x", places)
-    axes.set_xticks(ticks[:: (len(ticks) + 4) // 5])
-    axes.set_xticks([], minor=True)
+    axes.set_xlim(places.min() / 1.25, places.max() * 1.25)
+    tick_at(axes, places, most=5)
     axes.tick_params(labelsize=7)
     if values.max() > 10 * values.min():
         log_scale(axes, "y", values)
