@@ -10,12 +10,13 @@ import pytest
 from matplotlib.colors import to_hex
 from matplotlib.text import Text
 
+from harness.analysis.number_formats import megabytes
 from harness.views.charts.base import Chart, ChartFigure
 from harness.views.charts.heat_maps import heat_map
 from harness.views.charts.plot_options import PlotOptions
 from harness.views.charts.saving import save_chart
 from harness.views.charts.scales import scale_from_zero, scale_note
-from tests.internals import charts_of, curves
+from tests.internals import charts_of, curves, display_tables
 from tests.reporting.test_plots import chart_named, drawn
 
 QUICK = ("prompts.limit=2", "sampling.max_new_tokens=3")
@@ -136,3 +137,15 @@ def test_a_heat_map_of_any_size_can_be_printed(panels, rows, columns, is_whole, 
     chart = heat_map("name", "Title", "", grid, grids, "{:.0%}".format, "Unit")
     assert_printable(chart, tmp_path / "chart.pdf")
     assert ("cells fit on a page" not in chart.caption) == is_whole
+
+
+def test_the_charts_of_memory_peak_at_the_figure_that_leads_the_tables(run):
+    compressed = ("cache=full,keydiff", "cache.ratio=0.5", "cache.schedule=after_prompt", "runner.compare=true")
+    results = run("prompts=sums", *QUICK, *compressed)
+    (table,) = (table for table in display_tables(results) if table.name == "memory")
+    along, against = (chart_named(results, name) for name in ("memory_along_stream", "quality_against_memory"))
+    peaks = along.data.groupby("run_id")["cache_mb"].max()[list(results.labels)] * 1e6
+    assert list(peaks) == pytest.approx(list(against.data["cache_bytes"]))
+    assert list(map(megabytes, peaks)) == [row[1].text for row in table.rows]
+    assert peaks.iloc[1] < 0.7 * results.summary["cache_bytes"].iloc[1]
+    assert all(f"the tables' “{table.headings[0]}”" in chart.caption for chart in (along, against))

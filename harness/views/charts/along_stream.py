@@ -21,7 +21,6 @@ from harness.views.charts.base import (
     MOST_ROWS,
     NAMED,
     POSITION_LABEL,
-    TABLES_MEMORY,
     Chart,
     RunPanels,
     add_legend,
@@ -35,6 +34,7 @@ from harness.views.charts.base import (
 from harness.views.charts.scales import log_scale, mark_limits, scale_from_zero, scale_note
 from harness.views.charts.styles import Style
 from harness.views.display import listed_or_counted, paragraph
+from harness.views.memory import leading_size
 
 _BINS = 48
 _NARROWEST_BIN = 4
@@ -87,7 +87,7 @@ def along_stream(results: Results) -> Iterator[Chart]:
 
     caption = (
         "The size of the keys and values along each run's own longest conversation. "
-        f"Its peak over all turns, and over their prompts too, is {TABLES_MEMORY}."
+        f"Its peak over all turns is the tables' “{leading_size(results).heading}”."
     )
     yield from _line_chart(results, _MEMORY, caption, {run.run_id: _sizes_of_longest(run) for run in runs})
 
@@ -148,12 +148,12 @@ def _line_chart(results: Results, quantity: _Quantity, caption: str, series: Ser
     bin_width = 2 ** int(np.ceil(np.log2(max(_NARROWEST_BIN, last / _BINS))))
     bins = {run_id: _bins(quantity, *tokens, bin_width) for run_id, tokens in series.items()}
     data = labelled(results, pd.concat(bins, names=["run_id"]).reset_index(["run_id", "stretch"]))
-    panels, rest = run_panels(results, data)
+    has_gaps = bool(data["stretch"].any())
+    panels, rest = run_panels(results, data, has_gaps)
     present = set(data["run_id"])
     if quantity is not _MEMORY and any(run.turns[-1].conversation for run in results.runs if run.run_id in present):
         caption += " Separate conversations are pooled by position."
     lines = {run_id: _line(bins[run_id], quantity.column) for styles in panels.values() for run_id in styles}
-    has_gaps = any(line.isna().any() for line in lines.values())
     caption = paragraph(
         caption,
         f"Each point is a bin of up to {bin_width} positions.",
@@ -264,9 +264,14 @@ def _sizes_of_longest(run: SavedRun) -> tuple[np.ndarray, np.ndarray]:
     It is the run's own longest. In another's it may stop early, and so look small.
     """
     last = max((turn for turn in run.turns if turn.tokens), key=lambda turn: turn.tokens.position[-1])
-    tokens = [turn.tokens for turn in run.turns if turn.conversation == last.conversation]
-    positions = np.concatenate([columns.position for columns in tokens]).astype(int)
-    return positions, np.concatenate([columns.cache_bytes for columns in tokens]) / 1e6
+    turns = [turn for turn in run.turns if turn.conversation == last.conversation and turn.tokens]
+    positions = np.concatenate([turn.tokens.position for turn in turns]).astype(int)
+    # The first token's own figure may be from before the prompt's compression.
+    sizes = [
+        [turn.measures.compressed_cache_bytes or turn.tokens.cache_bytes[0], *turn.tokens.cache_bytes[1:]]
+        for turn in turns
+    ]
+    return positions, np.concatenate(sizes) / 1e6
 
 
 def _stream_length(turn: TurnRecord) -> int:

@@ -41,7 +41,6 @@ MOST_LINES = 16
 MOST_ROWS = 36
 MOST_PANELS = 24
 KL_LABEL = "KL from the baseline, nats"
-TABLES_MEMORY = "the tables' “cache, MB”"
 POSITION_LABEL = "Position in the stream, tokens"
 # Inches: the text of a one-column paper, less an inch for the caption.
 WIDTH = 6.5
@@ -287,12 +286,18 @@ def wrapped(text: str, inches: float, size: float = _STYLE["font.size"]) -> str:
     return "\n".join(lines)
 
 
-def run_panels(results: Results, data: pd.DataFrame) -> tuple[RunPanels, str]:
-    """Shares the data's runs out among panels where one would be crowded, with a sentence about any left out."""
+def run_panels(results: Results, data: pd.DataFrame, has_gaps: bool = False) -> tuple[RunPanels, str]:
+    """Shares the data's runs out among panels where one would be crowded, with a sentence for the caption.
+
+    Lines with gaps may be mere points, which show no dashes. Runs that differ only in those then get panels too.
+    """
     styles = RunStyles(results)
-    panels = _panels_by_key(results, styles, _runs_in(results, data))
+    run_ids = _runs_in(results, data)
+    marks = {(style["color"], style["marker"]) for style in map(styles.of_run, run_ids)}
+    is_crowded = len(run_ids) > _MOST_IN_ONE_PANEL or (has_gaps and len(marks) < len(run_ids))
+    panels = _panels_by_key(results, styles, run_ids) if is_crowded else None
     if panels:
-        return panels, "The dashes tell the panels' runs apart, as their titles do." if len(panels) > 1 else ""
+        return panels, "The dashes change with the panel, and say no more than its title." if len(panels) > 1 else ""
     shown, rest = some_runs(results, data, MOST_LINES)
     labels = short_labels(results.labels[run_id] for run_id in shown)
     return {"": {one: styles.of_run(one) | {"label": label} for one, label in zip(shown, labels, strict=True)}}, rest
@@ -334,7 +339,7 @@ def _shape(count: int) -> tuple[int, int]:
 def _panels_by_key(results: Results, styles: RunStyles, run_ids: Sequence[str]) -> RunPanels | None:
     """Each panel has one line of each colour. A run to which its keys do not apply, such as `full`, is in all."""
     colour_key = styles.colour_key
-    if colour_key is None or len(run_ids) <= _MOST_IN_ONE_PANEL:
+    if colour_key is None:
         return None
     swept = swept_dimensions(results.only(lambda run: run.run_id in run_ids), with_seeds=True)
     keys = [one for one in swept if one.name != colour_key.name]

@@ -39,7 +39,6 @@ from harness.tasks.speed import MEASURED
 from harness.views.charts.base import (
     MOST_PANELS,
     NAMED,
-    TABLES_MEMORY,
     WIDTH,
     Chart,
     add_legend,
@@ -78,7 +77,7 @@ _AXIS_TITLES = {"cache.ratio": "Share of the cache removed", "cache.budget": "Bu
 _MEMORY = "allocated_cache_bytes"
 _MEMORY_NOTE = (
     "The memory is the most that a conversation's cache occupied at an answer's end, with its unfilled pages. "
-    f"It differs from {TABLES_MEMORY}, which counts only filled slots, and at their peak before any compression."
+    "It is the tables' “allocated, MB”, whereas their first figure of memory counts only filled slots, at their peak."
 )
 _THROUGHPUT = "throughput_tokens_per_s"
 _AS_USUAL = PlotOptions()

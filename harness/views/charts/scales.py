@@ -15,7 +15,7 @@ from harness.views.charts.styles import GREY
 
 PLAIN_NUMBERS = "{:,g}".format
 CLIPPED_BARS = "Bars are 95% intervals, cut off at the axis's end."
-SIDE_BY_SIDE = "Points at the same place stand side by side."
+SIDE_BY_SIDE = "Points at the same place stand side by side, in the legend's order."
 _OUTLIER = 10  # times the lowest run, which on a linear axis would then lie flat
 _WIDEST_SPAN = 3000  # of the logarithmic part of an axis that begins at 0
 

@@ -14,7 +14,7 @@ from matplotlib.transforms import Bbox
 
 from harness.analysis.breakdown import keys_along
 from harness.analysis.columns import ENDS
-from harness.analysis.comparison import rounding_limit
+from harness.analysis.comparison import decoding_bytes, rounding_limit
 from harness.analysis.intervals import Estimate, wilson
 from harness.analysis.labels import pooled_labels
 from harness.analysis.ranking import Ranking
@@ -29,7 +29,6 @@ from harness.views.charts.base import (
     MOST_ROWS,
     NAMED,
     SHADING,
-    TABLES_MEMORY,
     Chart,
     add_legend,
     axes_grid,
@@ -51,6 +50,7 @@ from harness.views.charts.scales import (
 )
 from harness.views.charts.styles import GREY, RunStyles, Style
 from harness.views.display import fastest_first, fills_memory, paragraph, rows_note
+from harness.views.memory import leading_size
 from harness.wording import listed
 
 _OTHERS = "#bbbbbb"
@@ -107,17 +107,16 @@ def quality_against_memory(results: Results) -> Iterator[Chart]:
     on_frontier = _frontier(eligible, cost)
     data["on_frontier"] = on_frontier.reindex(data.index, fill_value=False)
 
-    compresses = any(aligned.compresses for aligned in results.aligned_pairs)
     caption = paragraph(
         f"{'Higher' if recalls else 'Lower'} and further left is better. {CLIPPED_BARS}",
         "Filled markers are on the frontier: no other run beats them in both quality and memory.",
         "" if all(is_whole) else "A run that completed fewer turns is on no frontier.",
         "Both are measured over the turns that all the runs have.",
-        _memory_note(results, data, compresses),
+        _memory_note(results, data),
         "" if recalls else scale_note(data["kl"], data["kl"]),
         standings.rounding_note(metric),
     )
-    x_label = "Cache after any compression, MB" if compresses else "Cache, MB"
+    x_label = str(leading_size(results).heading).replace("cache", "Cache")
     draw = partial(_draw_quality, results, data, metric, x_label)
     yield Chart("quality_against_memory", "Quality against cache memory", caption, data, draw)
 
@@ -155,7 +154,7 @@ def speed_curves(results: Results) -> Iterator[Chart]:
             drawn = drawn[drawn["cache_memory_bytes"].isna()]
         caption = paragraph(
             f"Points are medians of the repeats. {CLIPPED_BARS} {SIDE_BY_SIDE}",
-            f"The cache of one row is {TABLES_MEMORY}.",
+            "The cache of one row is the speed table's “cache, MB”.",
             "" if fills_memory(drawn) else "Peak memory is the whole process's, with the model's weights.",
             rows_note(drawn),
         )
@@ -210,15 +209,12 @@ def _frontier(data: pd.DataFrame, cost: "pd.Series[float]") -> "pd.Series[bool]"
     return pd.Series(~beaten.any(axis=1), index=data.index)
 
 
-def _memory_note(results: Results, data: pd.DataFrame, compresses: bool) -> str:
-    peaks = data["run_id"].map(results.summary.set_index("run_id")["cache_bytes"])
-    if data["cache_bytes"].eq(peaks).all():
-        return f"The memory is {TABLES_MEMORY}."
-    limits = ["after the prompt's compression"] if compresses else []
-    if results.standings.comparison["past_context_tokens"].any():
-        limits.append("within the trained context")
-    span = listed(limits) if limits else "in those turns"
-    return f"The memory is the cache's peak {span}, so it can be less than {TABLES_MEMORY}."
+def _memory_note(results: Results, data: pd.DataFrame) -> str:
+    in_tables = {run.run_id: max(map(decoding_bytes, run.turns), default=0) for run in results.runs}
+    figure = f"the tables' “{leading_size(results).heading}”"
+    if data["cache_bytes"].eq(data["run_id"].map(in_tables)).all():
+        return f"The memory is {figure}."
+    return f"The memory is counted only there and within the trained context, so it can be less than {figure}."
 
 
 def _draw_quality(results: Results, data: pd.DataFrame, metric: str, x_label: str, figure: Figure) -> None:
