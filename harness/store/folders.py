@@ -14,6 +14,7 @@ from harness.store.layout import (
     FIGURES,
     FOLDER_LOCK,
     JOURNAL,
+    KEPT,
     LAUNCHER_LOGS,
     PROMPTS,
     REPLACED_FILES,
@@ -38,7 +39,7 @@ def require_usable(out: str | None) -> None:
     if (path / FOLDER_LOCK).exists() or any(runs.glob(f"*/{JOURNAL}")):
         return
     taken = [name for name in REPLACED_FILES if os.path.lexists(path / name)]
-    taken += [name for name in (PROMPTS, CONTEXTS, FIGURES, LAUNCHER_LOGS) if (path / name).is_file()]
+    taken += [name for name in (PROMPTS, CONTEXTS, KEPT, FIGURES, LAUNCHER_LOGS) if (path / name).is_file()]
     if runs.exists() and (not runs.is_dir() or any(runs.iterdir())):
         taken.append(runs.name)
     if taken and not (path / FOLDER_LOCK).exists():  # another process may have begun since the first look

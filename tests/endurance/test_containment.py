@@ -29,7 +29,8 @@ def put(folder, *names):
 
 
 @pytest.mark.parametrize(
-    "name", ["summary.csv", "runs/board/events", "figures/by_turn.png", "verification.json", "prompts", "report.html"]
+    "name",
+    ["summary.csv", "runs/board/events", "figures/by_turn.png", "verification.json", "prompts", "kept", "report.html"],
 )
 def test_a_folder_whose_files_would_be_overwritten_is_refused(run, tmp_path, name):
     before = put(tmp_path / "theirs", name)
@@ -46,7 +47,8 @@ def test_every_name_that_a_sweep_writes_is_guarded_and_other_files_stay(run, tmp
     run(*QUICK, "cache=full,sink", "cache.budget=8", "runner.compare=true", "runner.report=true", f"out={out}")
     written = [path.relative_to(out) for path in files_in(out).keys() - before.keys()]
     assert len(written) > 20
-    for number, name in enumerate(name for name in written if name.parts[0] not in ("prompts", ".harness.lock")):
+    unguarded = ("prompts", "kept", ".harness.lock")  # the files of the first two are named after their hashes
+    for number, name in enumerate(name for name in written if name.parts[0] not in unguarded):
         if name.name != "journal.jsonl":  # which marks a folder as a sweep's
             put(tmp_path / str(number), name)
             with pytest.raises(InputError, match="would be overwritten"):
