@@ -119,7 +119,7 @@ def test_the_cost_of_compression_stands_beside_the_speed_ratio(cli, tmp_path):
     seconds = results.turns.query("cache == 'keydiff'")["compression_s"]
     assert (seconds > 0).all()
     assert results.comparison["compression_s"].item() == pytest.approx(seconds.mean())
-    assert re.search(r"speed +compression\n", output)
+    assert re.search(r"speed +compression ", output)
 
 
 @pytest.mark.parametrize("cache", ["cache=h2o", "cache=tova", f"cache._target_={__name__}.MyTOVA"])

@@ -330,7 +330,7 @@ def test_the_guard_is_reported_and_a_run_whose_logits_are_never_finite_fails(run
     assert results.turns["finish_reason"].tolist() == ["error", "error", "length", "length"]
     assert results.summary["guarded_tokens"].tolist() == [1, 20]
     assert results.tokens["nll"].isna().all()
-    assert "20 tokens held NaN or infinity" in results.caveats[3]
+    assert any("20 tokens held NaN or infinity" in caveat for caveat in results.caveats)
 
 
 @pytest.mark.parametrize(("spoilt", "status"), [(slice(None), "failed"), (slice(EOS, EOS + 1), "done")])

@@ -33,9 +33,13 @@ def recall_finding(results: Results, compared: pd.DataFrame) -> Finding:
     baseline_rows = by_run[baseline_id]
     cache = trade_off(results, [run_id])
     outcome = _by_budget(rows, run_by_id(results, run_id).spec.budget)
-    recalled = f"recalled {outcome}, where {cache.baseline} recalled {_count(baseline_rows)}"
-    gains = f"Against {cache.baseline}, {cache.name} {listed(cache.savings)}"
-    has_forgotten = _hits(rows) < _hits(baseline_rows)
+    baseline = cache.baseline
+    partial = results.standings.why_not_whole([baseline_id])
+    of_baseline = f"{baseline} {partial}, and" if partial else baseline
+    recalled = f"recalled {outcome}, where {of_baseline} recalled {_count(baseline_rows)}"
+    gains = f"Against {baseline}, {cache.name} {listed(cache.savings)}"
+    shared = rows.merge(baseline_rows, on="distance", suffixes=("", "_baseline"))
+    has_forgotten = shared["accuracy"].sum() < shared["accuracy_baseline"].sum()
     verdict = paragraph(
         f"{gains}, but it forgot: it {recalled}." if has_forgotten else f"{gains}. It {recalled}.",
         "No other compared run recalled more." if len(compared) > 1 else "",
