@@ -193,7 +193,8 @@ def test_the_page_tells_a_judge_s_two_means_apart_and_has_its_commands(folder, s
     for table in ("judge_wise_1", "metrics"):
         assert "go by the ranking's means" in page.inner_text(f"#table-{table}")
 
-    commands = page.inner_text("#judge-command").replace(str(folder), str(unjudged)).splitlines()
+    commands = page.inner_text("#judge-command").replace(str(folder), str(unjudged))
+    commands = commands.replace("ADDRESS", server.url).splitlines()
     assert [main(shlex.split(command)[1:]) for command in commands] == [0, 0]
     assert harness.load(unjudged).judge.equals(results.judge)
     assert page.inner_text("#command").count("harness judge outputs/repeated judge.name=Wise-1") == 2

@@ -34,6 +34,7 @@ _TEXT_KEYS = [f"{GROUP}.{key}" for key in ("name", "label", "prompts", "referenc
 _BATCH_SIZE = "runner.batch_size"
 _USUAL_BATCH_SIZE = 8
 _NOT_FOR_JUDGES = ("model", "model.name", "model.url", "model.api_key_env", "template.system")
+_URL_WORD = re.compile(r"[-+]*judge\.url=")
 # A number, a word, a list, a mapping or quoted text. YAML could cut or misread any other text.
 _YAML_VALUE = re.compile(r"""[-+]?\.?\w[-+.\w]*|[\[{"'].*""", re.DOTALL)
 
@@ -86,7 +87,7 @@ class JudgeCommand:
     batch_size: int
     out: str | None
     local: Arguments  # of the chat that a local judge is
-    words: tuple[str, ...] | None  # as typed, for the page to show
+    words: tuple[str, ...] | None  # for the page to show
 
 
 def read_command(arguments: Arguments) -> JudgeCommand:
@@ -123,7 +124,13 @@ def read_command(arguments: Arguments) -> JudgeCommand:
         _require_applicable(key, settings)
     values |= {"model.name": settings.name, "sampling.max_new_tokens": settings.max_new_tokens}
     local = Arguments(values=values, catalogue=arguments.catalogue)
-    return JudgeCommand(settings, batch_size, out, local, replace(arguments, multirun=False).as_words())
+    return JudgeCommand(settings, batch_size, out, local, _recorded_words(arguments))
+
+
+def _recorded_words(arguments: Arguments) -> tuple[str, ...] | None:
+    """The words as typed, but for the judge's address, which a folder never holds."""
+    words = replace(arguments, multirun=False).as_words()
+    return words and tuple("judge.url=ADDRESS" if _URL_WORD.match(word) else word for word in words)
 
 
 def _judge_settings(values: Mapping[str, Any]) -> JudgeSettings:

@@ -113,7 +113,8 @@ class PageCommands:
         kept = ["kept", *places, f"--id={key.prompt_id}", f"--turn={key.turn}"]
         kept += [f"--sample={key.sample_index}"] if key.sample_index else []
         kept += ["--trust-code"] if any(run.spec.needs_trust for run in self._results.runs) else []
-        out = [] if places == [str(self._results.path)] else ["--out", str(self._results.path)]
+        folder = str(self._results.path.absolute())
+        out = [] if places == [folder] else ["--out", folder]
         return _as_lines([kept, ["report", *places, *out]])
 
     def to_read_in_python(self, prompt_id: str) -> str:
