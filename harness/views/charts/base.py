@@ -297,7 +297,9 @@ def run_panels(results: Results, data: pd.DataFrame, has_gaps: bool = False) -> 
     is_crowded = len(run_ids) > _MOST_IN_ONE_PANEL or (has_gaps and len(marks) < len(run_ids))
     panels = _panels_by_key(results, styles, run_ids) if is_crowded else None
     if panels:
-        return panels, "The dashes change with the panel, and say no more than its title." if len(panels) > 1 else ""
+        return panels, "Dashes and markers that change with the panel say no more than its title." if len(
+            panels
+        ) > 1 else ""
     shown, rest = some_runs(results, data, MOST_LINES)
     labels = short_labels(results.labels[run_id] for run_id in shown)
     return {"": {one: styles.of_run(one) | {"label": label} for one, label in zip(shown, labels, strict=True)}}, rest

@@ -39,7 +39,7 @@ def scale_from_zero(axes: Axes, values: "pd.Series[float]", typical: "pd.Series[
         axes.set_ylim(-0.04 * highest, top)
         return
     axes.set_yscale("symlog", linthresh=linear, linscale=0.4)
-    axes.set_ylim(-linear / 3, 1.25 * top)
+    axes.set_ylim(-0.7 * linear, 1.25 * top)
     subs = (1,) if highest > 300 * linear else (1, 3)
     ticks = SymmetricalLogLocator(base=10, linthresh=linear, subs=subs).tick_values(linear, 10 * highest)
     ticks = [0, *(tick for tick in ticks if 0.99 * linear < tick <= axes.get_ylim()[1])]

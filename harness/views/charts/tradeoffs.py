@@ -110,6 +110,7 @@ def quality_against_memory(results: Results) -> Iterator[Chart]:
     caption = paragraph(
         f"{'Higher' if recalls else 'Lower'} and further left is better. {CLIPPED_BARS}",
         "Filled markers are on the frontier: no other run beats them in both quality and memory.",
+        "Each baseline has a frontier of its own." if data["baseline_run_id"].nunique() > 1 else "",
         "" if all(is_whole) else "A run that completed fewer turns is on no frontier.",
         "Both are measured over the turns that all the runs have.",
         _memory_note(results, data),
