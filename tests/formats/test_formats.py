@@ -35,6 +35,8 @@ def test_a_sample_loads_and_reports_all_that_it_held(sample, unrendered_charts):
     assert rebuilt.filter(like="decode_speed_ratio").isna().all(axis=None)
     assert (rebuilt["kl_high"] > stored["kl_high"]).all()
     before["comparison.csv"] = stored.drop(columns=["kl_high", *stored.filter(like="decode_speed_ratio")])
+    # This name lacked the keys that tell its run from the one that was stopped.
+    before["ranking.csv"] = before["ranking.csv"].replace("full", "full temperature=0.0 samples=1")
     # Each metric that has been added since has rows of its own.
     has_been_there = after["metrics.csv"]["metric"].isin(before["metrics.csv"]["metric"])
     after["metrics.csv"] = after["metrics.csv"][has_been_there].reset_index(drop=True)
