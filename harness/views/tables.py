@@ -196,7 +196,7 @@ def recall_display(results: Results) -> DisplayTable | None:
     distances = sorted(results.recall["distance"].unique())
     columns = [number_column(str(distance), f"{distance:,}", formats.percent) for distance in distances]
     labels = [run_entry(results, run_id) for run_id in grid.index]
-    title = "Codes recalled, by their distance in tokens"
+    title = "Facts recalled, by their distance in tokens"
     rows = grid.to_dict("records")
     return table_of("recall", title, {"run": labels}, rows, columns, "Intervals are 95%.", grid.index)
 
