@@ -60,14 +60,16 @@ class RunStyles:
         return shared_style([self._by_run[run_id] for run_id in run_ids])
 
     def of_lines(self, lines: Sequence[Collection[str]]) -> list[Style]:
-        """A line keeps what its runs share. Where that would not tell the lines apart, all get colours of no run."""
+        """A line keeps what its runs share. Where that would not tell the lines apart, all get looks of no run."""
         styles = [self.shared_by(run_ids) for run_ids in lines]
         is_mixed = any(len({self._by_run[run_id]["color"] for run_id in run_ids}) > 1 for run_ids in lines)
         are_distinct = len({tuple(style.values()) for style in styles}) == len(lines)
         if len(lines) == 1 or (are_distinct and not is_mixed):
             return styles
-        marks = zip(self._spare_colours(len(lines)), itertools.cycle(_MARKERS))
-        return [_PLAIN | {"color": colour, "marker": marker} for colour, marker in marks]
+        used = {style["marker"] for style in self._by_run.values()}
+        markers = itertools.cycle(sorted(_MARKERS, key=used.__contains__))
+        plain = _PLAIN | {"markerfacecolor": "white", "markersize": 5.5}
+        return [plain | {"color": colour, "marker": next(markers)} for colour in self._spare_colours(len(lines))]
 
     def _spare_colours(self, count: int) -> list[str]:
         """Each is the least like the runs' colours, and like those before it."""

@@ -313,7 +313,7 @@ def _draw_speed(results: Results, axis: _SpeedAxis, data: pd.DataFrame, figure: 
     for (name, title, scale), axes in zip(panels, axes_grid(figure, len(panels), 3), strict=True):
         scaled = data.filter([name + end for end in ENDS]).astype(float) * scale
         for number, (line, label, style) in enumerate(zip(lines.values(), short_labels(lines), styles, strict=True)):
-            style |= {"label": label, "gid": NAMED, "linewidth": 1.2}
+            style |= {"label": label, "gid": NAMED, "linewidth": 1.2, "markersize": 3.5}
             places = line[axis.column].sort_values()
             values, *ends = (column for _, column in scaled.loc[places.index].items())
             if places.isna().all():
@@ -322,7 +322,7 @@ def _draw_speed(results: Results, axis: _SpeedAxis, data: pd.DataFrame, figure: 
             bars = (
                 [axes.vlines(places, ends[0], ends[1], color=style["color"], linewidth=0.8, alpha=0.4)] if ends else []
             )
-            points = axes.plot(places, values, markersize=3.5, **style)
+            points = axes.plot(places, values, **style)
             set_aside(axes, [*bars, *points], number, len(lines), step=1.5 if data[axis.column].nunique() > 1 else 15)
         axes.set_xlabel(axis.label)
         axes.set_title(title, loc="left", fontsize=8)
