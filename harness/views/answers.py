@@ -34,6 +34,12 @@ class Answer:
     facts: str
     verdicts: Sequence[Verdict]
 
+    @property
+    def with_prefix(self) -> str:
+        """The answer as it reads in the conversation, after the words that were put in the model's mouth."""
+        parts = self.turn.parts
+        return parts.final_response if parts.reasoning else self.turn.answer_prefix + parts.final_response
+
 
 class RunAnswers:
     """One run's answers. Each is put into words only on request, since a page shows few of a large study's."""

@@ -84,5 +84,5 @@ def test_a_threshold_stands_at_the_share_that_it_removed(run):
 
 
 def test_the_terminal_has_the_figures_of_a_reasoning_sweep(cli):
-    _, output, _ = cli("-m", *ANSWERS, "cache=full,sink", "sampling.samples=2", "sampling.temperature=1")
+    _, output, _ = cli("-m", *ANSWERS, "cache=full,sink", "sampling.samples=2", "sampling.temperature=1", "--verbose")
     assert "accuracy answered at_2 accuracy length truncated" in " ".join(output.split())

@@ -67,7 +67,7 @@ def _of_all_runs(results: Results) -> str:
         by_outcome[words].append(results.labels[str(run_id)])
     parts = [f"{listed_or_counted(names, 'run', MOST_NAMED)} recalled {words}" for words, names in by_outcome.items()]
     more = " The table has the other runs." if len(parts) > MOST_NAMED else ""
-    return f"Of the planted codes, {'; '.join(parts[:MOST_NAMED])}.{more}"
+    return f"Of the facts, {'; '.join(parts[:MOST_NAMED])}.{more}"
 
 
 def _spans(rows: pd.DataFrame, budget: int | None) -> bool:

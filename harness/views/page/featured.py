@@ -34,11 +34,11 @@ class FeaturedAnswer:
     @property
     def is_shortened(self) -> bool:
         turn = self.answer.turn
-        return len(self.question) != len(turn.prompt_text) or self.text != turn.parts.final_response
+        return len(self.question) != len(turn.prompt_text) or self.text != self.answer.with_prefix
 
     @property
     def text(self) -> str:
-        return Text.of(self.answer.turn.parts.final_response).shortened(_ANSWER_ENDS, _ANSWER_ENDS)
+        return Text.of(self.answer.with_prefix).shortened(_ANSWER_ENDS, _ANSWER_ENDS)
 
 
 @dataclass(frozen=True)

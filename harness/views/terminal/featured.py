@@ -49,7 +49,7 @@ def print_most_different(results: Results) -> None:
         table.expand = True
         for label, answer in answers:
             mark = answer.mark or ""
-            table.add_row(Text(printable(label)), Text(mark, _MARK_STYLES.get(mark, "")), Text(_answer(answer.turn)))
+            table.add_row(Text(printable(label)), Text(mark, _MARK_STYLES.get(mark, "")), Text(_answer(answer)))
         show(table)
 
 
@@ -71,9 +71,8 @@ def _question(turn: TurnRecord, characters: int) -> str:
     return line if len(line) <= characters else "…" + line[1 - characters :]
 
 
-def _answer(turn: TurnRecord) -> str:
-    text = turn.parts.final_response if turn.parts.reasoning else turn.answer_prefix + turn.response
-    line = _on_one_line(text or turn.response) or f"({turn.finish_reason})"
+def _answer(answer: Answer) -> str:
+    line = _on_one_line(answer.with_prefix or answer.turn.response) or f"({answer.turn.finish_reason})"
     return line if len(line) <= _ANSWER_CHARACTERS else line[:_ANSWER_CHARACTERS].rstrip() + "…"
 
 
@@ -91,5 +90,5 @@ def _side_by_side(answers: _Answers) -> Table:
             costs.append(f"{seconds(measures.latency_s)} s")
         lines = [answer.mark, None if context is None else f"context {context:,} tokens", ", ".join(costs)]
         table.add_column(Text(printable(label)), "\n".join(filter(None, lines)), ratio=1, overflow="fold")
-    table.add_row(*(Text(_answer(answer.turn)) for _, answer in answers))
+    table.add_row(*(Text(_answer(answer)) for _, answer in answers))
     return table
