@@ -36,6 +36,10 @@ class Pair:
     def has_logits(self) -> bool:
         return self.run.capabilities.has_logits and self.baseline.capabilities.has_logits
 
+    @property
+    def differs_in_cache(self) -> bool:
+        return self.has_logits and any(key.startswith("cache.") for key in differing_keys(self.run, self.baseline))
+
     @cached_property
     def logits_can_differ(self) -> bool:
         """Whether the two can give other logits for the same tokens. Only then is teacher forcing of use."""

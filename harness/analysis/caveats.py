@@ -48,7 +48,7 @@ def own_time_caveats(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Ite
     """What disturbs the runs' own times and peak memory, and not their paired timing."""
     local = [run for run in runs if run.capabilities.has_cache]
     served = [run for run in runs if not run.capabilities.has_cache and run.turns]
-    yield from _busy_machine(runs, labels)
+    yield from busy_machine(runs, labels)
     yield from _unlike_batches([run for run in local if not speed_runs([run])])
     yield from _served_times(served, bool(local))
     if any(process.workers_on_machine > 1 for run in runs if run.turns for process in run.manifest.processes):
@@ -174,7 +174,7 @@ def _of_the_devices(run: SavedRun) -> Iterator[str]:
         yield idle
 
 
-def _busy_machine(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterator[str]:
+def busy_machine(runs: Sequence[SavedRun], labels: Mapping[str, str]) -> Iterator[str]:
     disturbed = [run for run in runs if disturbance_of(run)]
     if not disturbed:
         return

@@ -135,6 +135,14 @@ def paired_values(seeds: Sequence[AlignedPair], name: str) -> pd.DataFrame:
     return values.assign(prompt_id=[turn.prompt_id for aligned in seeds for turn, _ in aligned.turns]).dropna()
 
 
+def is_clearly_worse(seeds: Sequence[AlignedPair], name: str, kind: Kind) -> bool:
+    """Whether a setting does worse than its baseline by a metric, in a one-sided paired test at 95%."""
+    values = paired_values(seeds, name)
+    gains = (values["run"] - values["baseline"]) * (-1 if kind.lowest_first else 1)
+    units = units_of(numbered(values["prompt_id"]), is_one_stream(seeds[0].pair.baseline))
+    return is_clearly_negative(*unit_sums(units, gains))
+
+
 def _clear_kl(row: Mapping[Any, Any]) -> float:
     """Runs within rounding are all as close as can be shown."""
     return 0.0 if row["within_rounding"] else float(row["kl"])
@@ -193,9 +201,7 @@ def _losses_in_quality(
         values = paired_values(seeds, name)
         if values.empty or any(bound.name in (name, name + DELTA) for bound in bounds):
             continue
-        gains = (values["run"] - values["baseline"]) * (-1 if kind.lowest_first else 1)
-        units = units_of(numbered(values["prompt_id"]), is_one_stream(seeds[0].pair.baseline))
-        if is_clearly_negative(*unit_sums(units, gains)):
+        if is_clearly_worse(seeds, name, kind):
             of_run, of_baseline = map(metric_format(kind), values[["run", "baseline"]].mean())
             yield f"its {name} is clearly worse, at {of_run} against {of_baseline}, and no bound on {name} allows that"
 

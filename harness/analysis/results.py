@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from harness.analysis.baselines import Baseline, Pair, find_pairs, unclear_pairs, unforced
-from harness.analysis.caveats import own_time_caveats, run_caveats
+from harness.analysis.caveats import busy_machine, own_time_caveats, run_caveats
 from harness.analysis.comparison import AlignedPair, Comparison, comparison_caveats, paired_turns_table
 from harness.analysis.decision import DECISION_COLUMNS, Bound, decision_table
 from harness.analysis.judged import judge_caveats, judge_table, verdicts_table
@@ -291,11 +291,13 @@ class Results:
     @cached_property
     def caveats(self) -> list[str]:
         """What to know before comparing the runs."""
-        unscored = truncation_caveats(self.run_metrics) if self.main_metric is None else ()
-        return [*self._verdict_caveats, *unscored, *own_time_caveats(self.runs, self.labels)]
+        return [*self._verdict_caveats, *own_time_caveats(self.runs, self.labels)]
 
     def caveats_to_print(self, is_verbose: bool) -> list[str]:
+        """A comparison's short form has none of the runs' own times, unless it gives that of compressing."""
         is_brief = self.is_comparison and not is_verbose
+        if is_brief and self.comparison["compression_s"].notna().any():
+            return [*self._verdict_caveats, *busy_machine(self.runs, self.labels)]
         return self._verdict_caveats if is_brief else self.caveats
 
     @cached_property
@@ -310,7 +312,8 @@ class Results:
         if self.main_metric is None and self._usual_metrics and len(self.runs) > 1:
             name = self._usual_metrics[-1]
             found.append(f"The settings are not ranked by {name}, since {why_unfit(name, self.run_metrics)}.")
-        if self.main_metric is not None:
+        # A planted fact is due at once, so the limit that comes with its question cuts off no right answer.
+        if self.recall.empty or not all(run.spec.prompts.own_limits for run in self.runs):
             found += truncation_caveats(self.run_metrics)
         found += metric_caveats(self.run_metrics)
         if self.main_ranking is not None:

@@ -78,7 +78,7 @@ def compare(
             _ = results.main_ranking
         if out is not None:
             results = _write_results(paths, claim_folder(out), wanted, order, bounds)
-        for caveat in results.caveats_to_print(is_verbose):
+        for caveat in results.caveats_to_print(is_verbose or order is not None):
             observer.note(f"Warning: {caveat}")
     return results
 

@@ -125,5 +125,5 @@ def _require_only_text(settings: Settings) -> None:
     if settings.prompts.benchmark in GENERATED:
         raise InputError(
             f"prompts={settings.prompts.benchmark} sizes its prompts by a tokenizer, and a server shows none. "
-            "Use prompts=ruler."
+            "Use a local model, or prompts=ruler, whose prompts come with their lengths."
         )

@@ -66,10 +66,13 @@ def read_kept(run: SavedRun, turn: TurnRecord) -> Kept | None:
 
 
 def save_kept(run: SavedRun, turn: TurnRecord, kept: Kept) -> None:
+    text = "".join(kept.texts)
+    if without_secrets(text) != text:  # blanking would move the tokens' edges
+        return
     files = Contexts(run.path, KEPT)
     line = {
         "stream_sha256": conversation_sha256(run, turns_up_to(run, turn)),
-        "text": files.save(Text.of("".join(kept.texts))),
+        "text": files.save(Text.of(text)),
         "characters": files.save(TokenIds.of(list(map(len, kept.texts)))),
         "holders": files.save(TokenIds.of(kept.holders.tolist())),
         "heads": kept.heads,

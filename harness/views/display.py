@@ -113,7 +113,9 @@ def run_entry(results: Results, run_id: str, *remarks: str) -> Entry:
 
 def comparison_remark(pair: Row) -> str:
     """Says why a row of the comparison is no evidence of how close its cache stays."""
-    return TELLS_NOTHING if pair["tells_nothing"] else WITHIN_ROUNDING if pair["within_rounding"] else ""
+    if pair["tells_nothing"]:
+        return TELLS_NOTHING if pair["paired_turns"] else ""
+    return WITHIN_ROUNDING if pair["within_rounding"] else ""
 
 
 def flaws_of(seeds: Sequence[SavedRun]) -> list[str]:

@@ -91,20 +91,21 @@ def test_a_conversation_of_facts_resumes_and_verifies(run, stop_after, tmp_path)
 
 @pytest.mark.pretrained
 def test_a_real_model_forgets_at_the_budget_and_the_first_screen_says_so(cli, tmp_path):
-    given = ("prompts.distances=[64,160]", "prompts.repeats=2", "cache=full,sink", "cache.budget=112")
+    given = ("prompts.distances=[64,160]", "prompts.repeats=3", "cache=full,sink", "cache.budget=112")
     status, out, err = cli("experiment=demo", "model.name=HuggingFaceTB/SmolLM2-135M-Instruct", *given)
     results = harness.load(tmp_path / "out")
     assert (status, "Warning" in err) == (0, False)
     assert list(results.recall["accuracy"]) == [1, 1, 1, 0]
-    assert list(results.turns["correct"]) == [True] * 4 + [True, False] * 2
+    assert list(results.turns["correct"]) == [True] * 6 + [True, False] * 3
     verdict = finding(results).verdict
     full, sink = results.summary["cache_bytes"]
     assert f"saved {1 - sink / full:.0%} of the cache memory" in verdict
     assert (
-        "it recalled 2 of 2 facts from the last 112 tokens and 0 of 2 older ones, where full recalled 4 of 4" in verdict
+        "forgot: it recalled 3 of 3 facts from the last 112 tokens and 0 of 3 older ones, where full recalled 6 of 6"
+        in verdict
     )
     assert " ".join(out.split()).startswith(verdict)
-    assert [key.prompt_id[:3] for key in featured_turns(results)] == ["160", "160", "64-"]
+    assert [key.prompt_id[:3] for key in featured_turns(results)] == ["160"] * 3
     assert re.search(r"\nfull +right +Your .*\nsink +wrong +Your ", out)
 
 

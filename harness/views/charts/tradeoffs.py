@@ -15,6 +15,7 @@ from matplotlib.transforms import Bbox
 from harness.analysis.breakdown import keys_along
 from harness.analysis.columns import ENDS
 from harness.analysis.comparison import decoding_bytes, rounding_limit
+from harness.analysis.decision import paired_values
 from harness.analysis.intervals import Estimate, wilson
 from harness.analysis.labels import pooled_labels
 from harness.analysis.ranking import Ranking
@@ -22,6 +23,7 @@ from harness.analysis.results import Results
 from harness.analysis.run_metrics import unanswered_note
 from harness.analysis.run_state import WITHIN_ROUNDING
 from harness.analysis.tables import SPEED_COLUMNS
+from harness.metrics.requested import ACCURACY
 from harness.tasks.speed import MEASURED
 from harness.views.charts.base import (
     KL_LABEL,
@@ -190,11 +192,11 @@ def _points(results: Results, recalls: bool) -> Iterator[tuple[Any, ...]]:
         quality = Estimate(*(rows[f"kl{end}"][run.run_id] for end in ENDS))
         baseline_quality = Estimate(0.0)
         if recalls:
-            marks = aligned.marks[~np.isnan(aligned.marks).any(axis=1)]
-            if not len(marks):
+            by_fact = paired_values([aligned], ACCURACY).groupby("prompt_id").mean()
+            if by_fact.empty:
                 continue
-            quality, baseline_quality = (wilson(share, len(marks)) for share in marks.mean(axis=0))
-        size, baseline_size = aligned.decoding_caches_within()
+            quality, baseline_quality = (wilson(share, len(by_fact)) for share in by_fact.mean())
+        size, baseline_size = aligned.decoding_caches() if recalls else aligned.decoding_caches_within()
         yield baseline.run_id, baseline.run_id, baseline.manifest.method, baseline_size, *baseline_quality
         yield run.run_id, baseline.run_id, run.manifest.method, size, *quality
 
@@ -215,7 +217,7 @@ def _memory_note(results: Results, data: pd.DataFrame) -> str:
     figure = f"the tables' “{leading_size(results).heading}”"
     if data["cache_bytes"].eq(data["run_id"].map(in_tables)).all():
         return f"The memory is {figure}."
-    return f"The memory is counted only there and within the trained context, so it can be less than {figure}."
+    return f"The memory is counted only where the quality is, so it can be less than {figure}."
 
 
 def _draw_quality(results: Results, data: pd.DataFrame, metric: str, x_label: str, figure: Figure) -> None:

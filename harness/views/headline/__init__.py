@@ -43,7 +43,7 @@ def _of_finished(results: Results) -> Finding:
         return Finding(speed_finding(results))
     ranking = results.main_ranking
     if ranking is not None and (results.order is not None or not results.pairs):
-        return winner(results, ranking)
+        return Finding(winner(results, ranking))
     paired = results.comparison[results.comparison["paired_turns"] > 0]
     tested = paired[~paired["tells_nothing"]]
     untested = _TELLS_NOTHING if len(paired) and tested.empty else ""

@@ -17,6 +17,7 @@ from harness.views.display import (
     paragraph,
     run_by_id,
 )
+from harness.views.headline.best_cache import against_one_baseline
 from harness.views.headline.phrases import MOST_NAMED, Finding, estimate
 from harness.views.headline.trade_off import in_full, trade_off
 from harness.wording import listed
@@ -26,12 +27,9 @@ def closeness(results: Results, compared: pd.DataFrame) -> Finding:
     """Sets against each other only the runs that share the most used baseline. It is empty if they have no figures."""
     if compared.empty:
         return Finding("")
-    baselines = compared["baseline_run_id"].map(results.standings.settings)
-    most_used = baselines.value_counts().index[0]
-    verdict, details = _against(compared[baselines == most_used], most_used, results)
-    if verdict and baselines.nunique() > 1:
-        verdict += f" This is one of {baselines.nunique()} baselines."
-    return Finding(verdict, details)
+    rows, of_baselines = against_one_baseline(results, compared)
+    verdict, details = _against(rows, results.standings.settings[rows["baseline_run_id"].iloc[0]], results)
+    return Finding(verdict and paragraph(verdict, of_baselines), details)
 
 
 def _against(rows: pd.DataFrame, baseline: str, results: Results) -> Finding:
@@ -82,14 +80,14 @@ def _closest(contenders: Sequence[Contender], baseline: str, results: Results, a
     if objection:
         return Finding(f"No cache is named the closest to {baseline}, since {objection}.")
     ranked = sorted(contenders, key=lambda contender: contender.estimate.value)
-    best = trade_off(results, ranked[0].run_ids)
+    best = trade_off(results, ranked[0].run_ids, beside_kl=True)
     opening = f"That leaves {best.name}, which" if are_the_rest else f"Against {baseline}, {best.name}"
     if verdict:
         claim = f"stayed closest to {baseline}" if verdict.winner else f"had the lowest KL from {baseline}"
         noun = "settings" if len(ranked[0].run_ids) > 1 else "runs"
         opening = f"Of the {len(ranked)} {'other' if are_the_rest else 'compared'} {noun}, {best.name} {claim}: it"
-    loss = f"had the same top token {percent(best.figures['top1_agreement'])} of the time"
-    sentences = [f"{opening} {listed([*best.savings, loss])}.", best.provisos(results)]
+    agreement = f"had the same top token {percent(best.figures['top1_agreement'])} of the time"
+    sentences = [f"{opening} {listed([*best.savings, agreement])}.", best.provisos(results)]
     kl = estimate(best.figures, "kl", nats, "nats")
     details = [f"The KL divergence of {best.name} was {kl}, where 0 would mean the same predictions."]
     if verdict is None:
@@ -100,7 +98,7 @@ def _closest(contenders: Sequence[Contender], baseline: str, results: Results, a
     elif verdict.alike:
         sentences.append(f"The intervals do not tell it from {listed_or_counted(verdict.alike, 'other run')}.")
     if ranked[-1].label not in verdict.alike:
-        worst = trade_off(results, ranked[-1].run_ids)
+        worst = trade_off(results, ranked[-1].run_ids, beside_kl=True)
         furthest = f"The furthest was {worst.name}, at {estimate(worst.figures, 'kl', nats, 'nats')}."
         details += [furthest] if worst.memory == best.memory else [furthest, f"It {worst.memory}."]
     return Finding(paragraph(*sentences), paragraph(*details))

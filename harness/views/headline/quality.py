@@ -14,6 +14,7 @@ from harness.analysis.run_state import measured_ratios
 from harness.views.display import (
     paragraph,
 )
+from harness.views.headline.best_cache import best_cache
 from harness.views.headline.closeness import closeness
 from harness.views.headline.phrases import Finding, estimate
 from harness.views.headline.ranking import winner
@@ -25,19 +26,14 @@ def quality(results: Results, ranking: Ranking, compared: pd.DataFrame) -> Findi
     """`compared` are the rows of the comparison whose caches were put to the test."""
     ranked = {run_id for run_ids in ranking.table["run_ids"] for run_id in run_ids.split()}
     hardest = _at_highest_ratio(results, ranked) if not ranking.unfit else None
-    if hardest is None:
-        verdict, details = winner(results, ranking)
-        rivals = ranked
-    else:
-        opening, rivals = hardest
-        verdict, details = winner(results, results.standings.rank(Order(ranking.metric), among=rivals))
-        verdict = f"{opening} {verdict}"
-    candidates = rivals.intersection(compared["run_id"])
-    best_cache = _best_cache(results, ranking, candidates)
+    opening, competing = hardest or ("", ranked)
+    of_competing = results.standings.rank(Order(ranking.metric), among=competing) if hardest else ranking
+    lead = paragraph(opening, winner(results, of_competing))
+    against_baseline = _against_baseline(results, ranking, compared[compared["run_id"].isin(competing)])
     closest = closeness(results, compared)
-    if best_cache:
-        return Finding(paragraph(verdict, best_cache), paragraph(details, *closest))
-    return Finding(paragraph(verdict, closest.verdict), paragraph(details, closest.details))
+    if against_baseline:
+        return Finding(paragraph(lead, against_baseline), paragraph(*closest))
+    return Finding(paragraph(lead, closest.verdict), closest.details)
 
 
 def _at_highest_ratio(results: Results, ranked: set[str]) -> tuple[str, set[str]] | None:
@@ -55,21 +51,17 @@ def _at_highest_ratio(results: Results, ranked: set[str]) -> tuple[str, set[str]
     return f"The highest {which} removed {percent(highest)} of the cache.", {run.run_id for run in by_ratio[highest]}
 
 
-def _best_cache(results: Results, ranking: Ranking, candidates: set[str]) -> str:
-    """Sets the first of the candidates in the ranking against its baseline."""
-    rows = ranking.table.to_dict("records")
-    rivals = [row for row in rows if candidates.intersection(row["run_ids"].split())]
-    if ranking.unfit or not rivals:
+def _against_baseline(results: Results, ranking: Ranking, compared: pd.DataFrame) -> str:
+    """Sets the cache that ranks highest against its baseline. It is empty where none can be named."""
+    by_setting = {row["setting"]: row for row in ranking.table.to_dict("records")}
+    by_run = {run_id: row for row in by_setting.values() for run_id in row["run_ids"].split()}
+    best = best_cache(results, compared, ranking.metric, lambda run_ids: by_run[run_ids[0]]["mean"])
+    if best is None or ranking.unfit:
         return ""
-    best = rivals[0]
-    run_ids = [run_id for run_id in best["run_ids"].split() if run_id in candidates]
-    if len(rivals) > 1:
-        among_rivals = results.standings.rank(Order(ranking.metric), among=candidates)
-        if results.standings.verdict(among_rivals).objection:
-            return ""
-    cache = trade_off(results, run_ids)
+    cache = trade_off(results, best.run_ids)
     show = metric_format(ranking.kind)
-    of_baseline = (f" against {show(row['mean'])}" for row in rows if row["setting"] == cache.baseline)
-    loss = f"scored {estimate(best, 'mean', show)}{next(of_baseline, '')}"
-    subject = f"{cache.name}, which no other cache outscored," if len(rivals) > 1 else cache.name
-    return paragraph(f"Against {cache.baseline}, {subject} {listed([*cache.savings, loss])}.", cache.provisos(results))
+    score = f"scored {estimate(by_run[best.run_ids[0]], 'mean', show)}"
+    if cache.baseline in by_setting:
+        score += f" against {show(by_setting[cache.baseline]['mean'])}"
+    sentence = f"Against {cache.baseline}, {cache.name} {listed([*cache.savings, score])}."
+    return paragraph(sentence, best.how_picked, cache.provisos(results))

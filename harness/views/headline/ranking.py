@@ -16,15 +16,12 @@ from harness.views.display import (
     listed_or_counted,
     paragraph,
 )
-from harness.views.headline.phrases import Finding, estimate
+from harness.views.headline.phrases import estimate
 from harness.wording import counted
 
 
-def winner(results: Results, ranking: Ranking) -> Finding:
-    """What could reverse an order belongs in the verdict only if that claims one."""
-    if ranking.table["told_apart"].any():
-        return Finding(paragraph(_leader(results, ranking), ranking.reversal))
-    return Finding(_leader(results, ranking), ranking.reversal)
+def winner(results: Results, ranking: Ranking) -> str:
+    return paragraph(_leader(results, ranking), ranking.reversal)
 
 
 def _leader(results: Results, ranking: Ranking) -> str:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from harness.analysis.comparison import AlignedPair
 from harness.analysis.labels import with_cache_settings
 from harness.analysis.number_formats import (
     interval,
@@ -30,12 +31,15 @@ class TradeOff(NamedTuple):
 
     name: str
     baseline: str
+    seeds: Sequence[AlignedPair]
     figures: Row  # its row of the comparison, with the means of its seeds
 
     @property
     def memory(self) -> str:
         size = self.figures["cache_bytes"]
         baseline_size = self.figures["baseline_cache_bytes"]
+        if not (size and baseline_size):  # a server tells none
+            return ""
         if size == baseline_size:
             return "saved no cache memory"
         share = percent(abs(1 - size / baseline_size))
@@ -68,15 +72,16 @@ class TradeOff(NamedTuple):
         )
 
 
-def trade_off(results: Results, run_ids: Sequence[str]) -> TradeOff:
-    """`run_ids` are the seeds of one compared setting. Its size is that over the tokens of its KL."""
+def trade_off(results: Results, run_ids: Sequence[str], beside_kl: bool = False) -> TradeOff:
+    """`run_ids` are the seeds of one compared setting. A size `beside_kl` ends with the trained context, as KL does."""
     standings = results.standings
     rows = standings.comparison[standings.comparison["run_id"].isin(run_ids)]
     seeds = [aligned for aligned in standings.aligned_pairs if aligned.pair.run.run_id in run_ids and aligned.turns]
-    size, baseline_size = np.max([aligned.decoding_caches_within() for aligned in seeds], axis=0)
+    measure = AlignedPair.decoding_caches_within if beside_kl else AlignedPair.decoding_caches
+    size, baseline_size = np.max(list(map(measure, seeds)), axis=0)
     sizes = {"cache_bytes": size, "baseline_cache_bytes": baseline_size}
     figures = rows.select_dtypes("float64").mean().to_dict() | sizes
-    return TradeOff(in_full(results, run_ids), standings.settings[seeds[0].pair.baseline.run_id], figures)
+    return TradeOff(in_full(results, run_ids), standings.settings[seeds[0].pair.baseline.run_id], seeds, figures)
 
 
 def in_full(results: Results, run_ids: Sequence[str]) -> str:

@@ -115,7 +115,9 @@ class PageCommands:
         kept += ["--trust-code"] if any(run.spec.needs_trust for run in self._results.runs) else []
         folder = str(self._results.path.absolute())
         out = [] if places == [folder] else ["--out", folder]
-        return _as_lines([kept, ["report", *places, *out]])
+        comparison = next((words for words in self._analyses(places) if words[0] == "compare"), None)
+        # With no --out, `compare` would not write its page.
+        return _as_lines([kept, [*comparison, "--out", folder] if comparison else ["report", *places, *out]])
 
     def to_read_in_python(self, prompt_id: str) -> str:
         places = ", ".join(repr(str(source.path)) for source in self._sources)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import pandas as pd
 from rich.text import Text
 
 from harness.analysis import number_formats as formats
@@ -11,8 +12,10 @@ from harness.analysis.columns import Column
 from harness.analysis.comparison import COMPARISON_COLUMNS
 from harness.analysis.results import Results
 from harness.analysis.run_metrics import unanswered_note
+from harness.analysis.run_state import EVICTED_NOTHING
 from harness.metrics.requested import ACCURACY
 from harness.views.display import (
+    TELLS_NOTHING,
     Row,
     Rows,
     comparison_remark,
@@ -20,6 +23,7 @@ from harness.views.display import (
     flaws_of,
     headings_of,
     number_column,
+    own_turns_note,
     paragraph,
     run_by_id,
     shown_columns,
@@ -38,15 +42,19 @@ _CACHE = number_column("cache_bytes", "cache, MB", formats.megabytes)
 
 
 def print_verdict(results: Results, with_answers: bool = True) -> None:
-    say(finding(results).verdict, "bold")
-    _print_table(results.of_quality)
+    verdict = finding(results).verdict
+    say(verdict, "bold")
+    _print_table(results.of_quality, verdict)
     if with_answers:
         print_most_different(results.of_quality)
 
 
-def _print_table(results: Results) -> None:
+def _print_table(results: Results, verdict: str) -> None:
     all_rows = _rows(results)
-    rows = all_rows[:_MOST_ROWS]
+    settings = results.standings.settings
+    named_first = sorted(all_rows, key=lambda row: settings.get(row["run_id"], row["run_id"]) not in verdict)
+    shown = {row["run_id"] for row in named_first[:_MOST_ROWS]}
+    rows = [row for row in all_rows if row["run_id"] in shown]
     columns = shown_columns(rows, _columns(results))
     cells = entries(rows, columns)
     if len(rows) > _MOST_ROWS_WITH_INTERVALS:
@@ -77,23 +85,32 @@ def _rows(results: Results) -> Rows:
         against[baseline_id].append(run_id)
         rows[run_id].update(figures[run_id])
         if aligned.turns:
-            size, baseline_size = aligned.decoding_caches_within()
+            size, baseline_size = (
+                aligned.decoding_caches_within() if _goes_by_kl(results) else aligned.decoding_caches()
+            )
             sizes[run_id].append(size)
             sizes[baseline_id].append(baseline_size)
-    for run_id, found in sizes.items():
-        rows[run_id][_CACHE.name] = max(found) or None  # a server tells none
+    for run_id, row in rows.items():
+        size = max(sizes[run_id], default=row[_CACHE.name])
+        row[_CACHE.name] = size if pd.notna(size) and size else None  # a server tells none
     in_order = [run_id for baseline_id, run_ids in against.items() for run_id in (baseline_id, *run_ids)]
     return [rows[run_id] for run_id in dict.fromkeys([*in_order, *rows])]
 
 
+def _goes_by_kl(results: Results) -> bool:
+    return results.main_metric is None and results.recall.empty
+
+
 def _label(row: Row, results: Results) -> Text:
-    flaws = [] if row["tells_nothing"] else flaws_of([run_by_id(results, row["run_id"])])
-    return label_with(results.labels[row["run_id"]], *flaws, comparison_remark(row))
+    remark = comparison_remark(row)
+    flaws = flaws_of([run_by_id(results, row["run_id"])])
+    unsaid = (flaw for flaw in flaws if (flaw, remark) != (EVICTED_NOTHING, TELLS_NOTHING))
+    return label_with(results.labels[row["run_id"]], *unsaid, remark)
 
 
 def _columns(results: Results) -> list[Column]:
     costs = [_CACHE, _OF_COMPARISON["decode_speed_ratio"], _OF_COMPARISON["compression_s"]]
-    distances = sorted(set(results.recall["distance"]))
+    distances = [] if results.main_metric else sorted(set(results.recall["distance"]))
     if 0 < len(distances) <= _MOST_DISTANCES:
         recalled = [Column(_recall_name(distance), "str", heading=f"recall {distance:,}") for distance in distances]
         return [*costs, *recalled, _OF_COMPARISON["kl"]]
@@ -119,10 +136,11 @@ def _key(results: Results, names: set[str]) -> Iterator[str]:
     if any(aligned.compresses for aligned in results.aligned_pairs):
         yield "A cache that compresses its prompt counts at its size after that."
     if results.comparison["past_context_tokens"].any():
-        yield "The cache sizes and the figures against the baseline cover only the trained context."
+        yield f"{'The cache sizes and KL cover' if _goes_by_kl(results) else 'KL covers'} only the trained context."
     if names.intersection(map(_recall_name, results.recall["distance"])):
         yield "Recall is of the facts stated so many tokens earlier."
     if "kl" in names:
         yield "A KL of 0 means the same predictions."
+    yield own_turns_note(results, names)
     if ACCURACY in names:
         yield unanswered_note(ACCURACY, results.run_metrics)
