@@ -211,7 +211,7 @@ def comparison_caveats(pairs: Sequence[AlignedPair], labels: Mapping[str, str]) 
         baseline = labels[pair.baseline.run_id]
         if pair.other_differences:
             yield f"{run} also differs from its baseline {baseline} in {', '.join(pair.other_differences)}."
-        if not aligned.turns:
+        if pair.run.turns and pair.baseline.turns and not aligned.turns:
             yield f"{run} and its baseline {baseline} have no turn in common."
         if pair.logits_can_differ and any(turn.dropped_turns for turn in pair.baseline.turns):
             yield f"{baseline} dropped turns, and KL is measured on its shortened stream, not on all that {run} read."

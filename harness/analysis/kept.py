@@ -60,7 +60,8 @@ def asked_key(results: Results, runs: Sequence[SavedRun], asked: AskedTurn) -> T
         keys = [key for key in keys if number in (None, getattr(key, field))]
         if not keys:
             owner = "No prompt has a" if asked.prompt_id is None else f"Prompt {asked.prompt_id} has no"
-            raise InputError(f"{owner} {noun} {number}. They count from 0, and the last is {last}.")
+            hint = " --id picks a prompt, also within one long conversation." if asked.prompt_id is None else ""
+            raise InputError(f"{owner} {noun} {number}. They count from 0, and the last is {last}.{hint}")
     answered = {turn.key for run in runs for turn in run.turns if turn.has_output}.intersection(keys)
     if not answered:
         raise InputError(f"No answer began in {keys[0]}: the turn failed, or did not fit the model's context.")

@@ -28,11 +28,11 @@ from harness.views.terminal.comparison import print_verdict
 from harness.views.terminal.diff import print_diff
 from harness.views.terminal.progress import printable
 from harness.views.terminal.summary import (
-    print_comparison,
     print_headline,
     print_judged,
     print_metrics,
     print_places,
+    print_results,
 )
 from harness.views.terminal.sweep_list import print_sweeps
 from harness.views.terminal.tables import print_display
@@ -101,11 +101,13 @@ def _compare(
         print_display(ranking_display(results))
     else:
         results = analysis.compare(paths, baseline, out, trust_code, model_keys, bounds, is_verbose=flags.verbose)
-        if not (bounds or flags.verbose):
+        if flags.verbose:
+            print_display(decision_display(results))
+            print_results(results, with_answers=True)
+            return results
+        if not bounds:
             print_verdict(results)
             return results
-        if flags.verbose:
-            print_comparison(results)
         print_display(decision_display(results))
     print_headline(results)
     return results

@@ -16,7 +16,7 @@ def verdict_where(results, recalls):
         journal = saved.path / "journal.jsonl"
         turns = list(map(json.loads, journal.read_text().splitlines()))
         keys = saved.spec.by_key | {"cache": saved.manifest.cache}
-        for turn in turns:
+        for turn in (turn for turn in turns if turn["response_ids"]):
             turn["response"] = turn["references"][0] if recalls(keys, turn["meta"]["distance"]) else "No."
         journal.write_text("".join(json.dumps(turn) + "\n" for turn in turns))
     return finding(harness.load(results.path)).verdict
@@ -30,7 +30,7 @@ def test_seeds_are_pooled_and_forgetting_must_be_more_than_chance(run):
         results, lambda keys, distance: distance < 200 or (keys["cache"], keys["seed"]) == ("full", 0)
     )
     assert "3 of 3 facts from the last 200 tokens and 0 of 3 older ones, where full recalled 4.5 of 6" in lucky
-    assert "means over 2 seeds" in lucky
+    assert "means over 2 runs" in lucky
     alike = verdict_where(results, lambda keys, distance: distance < 200)
     assert "It recalled 3 of 3" in alike
     assert "but it forgot" in verdict_where(results, lambda keys, distance: distance < 200 or keys["cache"] == "full")
@@ -68,3 +68,12 @@ def test_runs_that_differ_in_no_cache_are_said_to_save_nothing(run):
     compared = harness.compare(results.path, baseline={"sampling.temperature": 0})
     assert len(compared.comparison) == 1
     assert "cache" not in finding(compared).verdict
+
+
+def test_the_verdict_is_of_a_cache_that_had_something_to_forget(run):
+    results = run(*FACTS, "cache=full,sink", "cache.budget=200,300", "prompts.repeats=1")
+    verdict = verdict_where(results, lambda keys, distance: distance < keys.get("cache.budget", 999))
+    assert verdict.startswith("Against full, sink budget=200")
+    assert "full recalled none" in verdict_where(results, lambda keys, distance: False)
+    roomy = run(*FACTS, "cache=full,sink", "cache.budget=300", "prompts.repeats=1")
+    assert verdict_where(roomy, lambda keys, distance: True).endswith("No fact lay beyond its budget.")

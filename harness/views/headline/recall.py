@@ -12,6 +12,7 @@ from harness.analysis.number_formats import (
 )
 from harness.analysis.results import Results
 from harness.metrics.requested import ACCURACY
+from harness.store.saved_run import SavedRun
 from harness.views.display import (
     listed_or_counted,
     paragraph,
@@ -28,6 +29,9 @@ def recall_finding(results: Results, compared: pd.DataFrame) -> Finding:
     of_all_runs = _of_all_runs(results)
     asked = list(results.recall["run_id"])
     compared = compared[compared["run_id"].isin(asked) & compared["baseline_run_id"].isin(asked)]
+    # A cache that had room for every fact would always come first, and tell nothing of forgetting.
+    roomy = compared["run_id"].isin([run.run_id for run in results.runs if _has_room_for_all(results, run)])
+    compared = compared if roomy.all() else compared[~roomy]
     best = best_cache(results, compared, ACCURACY, lambda run_ids: _accuracy(_of_seeds(results, run_ids)))
     if best is None:
         return Finding(of_all_runs)
@@ -36,16 +40,24 @@ def recall_finding(results: Results, compared: pd.DataFrame) -> Finding:
     partial = results.standings.why_not_whole(baseline_ids)
     baseline = f"{cache.baseline} {partial}, and" if partial else cache.baseline
     outcome = _by_budget(_of_seeds(results, best.run_ids), cache.seeds[0].pair.run.spec.budget)
-    recalled = f"recalled {outcome}, where {baseline} recalled {_count(_of_seeds(results, baseline_ids))}"
+    of_baseline = _of_seeds(results, baseline_ids)
+    recalled = f"recalled {outcome}, where {baseline} recalled {_count(of_baseline)}"
     gains = f"Against {cache.baseline}, {cache.name} {listed(cache.savings)}"
     has_forgotten = is_clearly_worse(cache.seeds, ACCURACY, results.metric_kinds[ACCURACY])
     verdict = paragraph(
         f"{gains}, but it forgot: it {recalled}." if has_forgotten else f"{gains}. It {recalled}.",
-        f"These are means over {len(best.run_ids)} seeds." if len(best.run_ids) > 1 else "",
+        f"These are means over {len(best.run_ids)} runs." if len(best.run_ids) > 1 else "",
+        "No fact lay beyond its budget." if roomy.all() else "",
+        "" if _accuracy(of_baseline) else f"Since {cache.baseline} recalled none, this tells nothing of forgetting.",
         best.how_picked,
         cache.provisos(results),
     )
     return Finding(verdict, of_all_runs if len(set(asked)) > 2 else "")
+
+
+def _has_room_for_all(results: Results, run: SavedRun) -> bool:
+    distances = results.recall.loc[results.recall["run_id"] == run.run_id, "distance"]
+    return run.spec.budget is not None and bool((distances <= run.spec.budget).all())
 
 
 def _of_seeds(results: Results, run_ids: Sequence[str]) -> pd.DataFrame:

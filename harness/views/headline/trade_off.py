@@ -46,7 +46,8 @@ class TradeOff(NamedTuple):
         words = f"saved {share} of the cache memory" if size < baseline_size else f"took {share} more cache memory"
         if pd.notna(self.figures["compressed_bytes_ratio"]):
             words += " after compression"
-        return with_brackets(words, f"{megabytes(size)} MB against {megabytes(baseline_size)}")
+        at_length = f"at {self.figures['longest_tokens']:,} tokens"
+        return with_brackets(words, f"{megabytes(size)} MB against {megabytes(baseline_size)} {at_length}")
 
     @property
     def speed(self) -> str:
@@ -79,9 +80,16 @@ def trade_off(results: Results, run_ids: Sequence[str], beside_kl: bool = False)
     seeds = [aligned for aligned in standings.aligned_pairs if aligned.pair.run.run_id in run_ids and aligned.turns]
     measure = AlignedPair.decoding_caches_within if beside_kl else AlignedPair.decoding_caches
     size, baseline_size = np.max(list(map(measure, seeds)), axis=0)
-    sizes = {"cache_bytes": size, "baseline_cache_bytes": baseline_size}
+    sizes = {"cache_bytes": size, "baseline_cache_bytes": baseline_size, "longest_tokens": _longest(seeds, beside_kl)}
     figures = rows.select_dtypes("float64").mean().to_dict() | sizes
     return TradeOff(in_full(results, run_ids), standings.settings[seeds[0].pair.baseline.run_id], seeds, figures)
+
+
+def _longest(seeds: Sequence[AlignedPair], beside_kl: bool) -> int:
+    """The tokens of the baseline's longest stream. What a cache saves depends on that above all."""
+    if beside_kl and any(aligned.tokens.past_context.any() for aligned in seeds):
+        return max(int(aligned.within.position.max(initial=0)) for aligned in seeds)
+    return max(max(base.tokens.position, default=0) for aligned in seeds for _, base in aligned.turns)
 
 
 def in_full(results: Results, run_ids: Sequence[str]) -> str:

@@ -18,8 +18,12 @@ function firstView(runs) {
     if (runs[number].state) return 3;
     return runs[number].baseline === baseline ? 1 : 2;
   };
-  const chosen = [...runs.keys()].sort((one, other) => place(one) - place(other)).slice(0, MOST_COLUMNS);
   const isNarrow = matchMedia("(max-width: 700px)").matches;
+  // With room for one run beside the baseline, that is the first that the verdict names.
+  const verdict = isNarrow ? byId("finding").textContent : "";
+  const mention = (number) => verdict.split(runs[number].label)[0].length;
+  const inOrder = [...runs.keys()].sort((one, other) => place(one) - place(other) || mention(one) - mention(other));
+  const chosen = inOrder.slice(0, MOST_COLUMNS);
   const columns = isNarrow ? Math.min(2, chosen.length) : chosen.length;
   return { chosen, columns, search: "", differing: false, wrong: false, unanswered: false };
 }

@@ -8,6 +8,7 @@ from rich.cells import cell_len, chop_cells
 from rich.console import Console
 from rich.text import Text
 
+from harness.analysis.labels import turn_names
 from harness.analysis.results import Results
 from harness.records import TurnKey, TurnRecord
 from harness.store.kept import Kept
@@ -41,7 +42,7 @@ def print_kept(
     """None stands for a run that has no answer in this turn."""
     printer = _Printer()
     contexts = {run: ShadedContext(run, *found) for run, found in by_run.items() if found is not None}
-    say(f"What each cache held as the answer began: {key}", "bold")
+    say(f"What each cache held as the answer began: {turn_names(results.runs)[key]}", "bold")
     printer.print_key(has_reference=any(context.reference_places for context in contexts.values()))
     has_folds = False
     for run in by_run:

@@ -22,7 +22,7 @@ from harness.views.display import (
     run_by_id,
     shown_columns,
 )
-from harness.views.headline import headline
+from harness.views.headline import finding, headline
 from harness.views.judged import judge_displays
 from harness.views.pivot import paper_tables
 from harness.views.tables import comparison_notes, metrics_display, recall_display, shown_summary, speed_display
@@ -53,16 +53,16 @@ def print_results(results: Results, with_answers: bool) -> None:
     print_display(speed_display(results))
     if results.main_metric is not None or (len(results.runs) > 1 and not results.pairs):
         print_metrics(results)
-    print_comparison(results)
+    _print_comparison(results)
     if results.main_metric is not None:
         for table in paper_tables(results):
             if len(table.headings) <= _MOST_METRICS:  # the page has the wider ones
                 print_display(table)
     if len(results.runs) > 1:
-        print_headline(results)
+        say(f"\n{headline(results)}")
 
 
-def print_comparison(results: Results) -> None:
+def _print_comparison(results: Results) -> None:
     """Prints what each run gave up against its baseline."""
     comparison = results.comparison
     print_display(recall_display(results))
@@ -87,7 +87,7 @@ def print_metrics(results: Results) -> None:
 
 
 def print_headline(results: Results) -> None:
-    say(f"\n{headline(results)}")
+    say(f"\n{finding(results).verdict}")
 
 
 def print_places(results: Results) -> None:
