@@ -51,8 +51,8 @@ def print_verdict(results: Results, with_answers: bool = True) -> None:
 
 def _print_table(results: Results, verdict: str) -> None:
     all_rows = _rows(results)
-    settings = results.standings.settings
-    named_first = sorted(all_rows, key=lambda row: settings.get(row["run_id"], row["run_id"]) not in verdict)
+    named = {run_id for run_id, setting in results.standings.settings.items() if setting in verdict}
+    named_first = sorted(all_rows, key=lambda row: row["run_id"] not in named)
     shown = {row["run_id"] for row in named_first[:_MOST_ROWS]}
     rows = [row for row in all_rows if row["run_id"] in shown]
     columns = shown_columns(rows, _columns(results))
