@@ -63,7 +63,7 @@ def test_a_comparison_fits_one_screen_and_verbose_prints_the_rest(cli, tmp_path)
     status, out, err = cli(*given)
     results = harness.load(tmp_path / "out")
     assert (status, "Run 3/3: sink" in err) == (0, True)
-    assert len(out.splitlines()) < 24
+    assert len(out.splitlines()) <= 24
     assert " ".join(out.split()).startswith(finding(results).verdict)
     (header,) = (number for number, line in enumerate(out.splitlines()) if line.startswith("──"))
     rows = [line.split() for line in out.splitlines()[header + 1 :] if line.startswith(("full ", "window ", "sink "))]

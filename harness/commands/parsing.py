@@ -167,7 +167,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     flags, unknown = parser.parse_known_intermixed_args(rest)
     if unknown:
         names = [word.partition("=")[0] for word in rest if word in unknown and re.match(r"--?[^\d.]", word)]
-        raise InputError("\n".join(_no_such_flag(name, known) for name in names or unknown[:1]))
+        of_other_commands = [flag.names for flag in FLAGS if {None, *rest}.isdisjoint(flag.commands)]
+        usable = [name for name in known if name not in of_other_commands]
+        raise InputError("\n".join(_no_such_flag(name, usable) for name in names or unknown[:1]))
     flags.overrides += [f"{key}={text}" for key, text in settings if key.startswith("hydra")]
     flags.settings = [(key, text) for key, text in settings if not key.startswith("hydra")]
     _take_command(flags)

@@ -92,7 +92,7 @@ def test_a_conversation_of_facts_resumes_and_verifies(run, stop_after, tmp_path)
 @pytest.mark.pretrained
 def test_a_real_model_forgets_at_the_budget_and_the_first_screen_says_so(cli, tmp_path):
     given = ("prompts.distances=[64,160]", "prompts.repeats=3", "cache=full,sink", "cache.budget=112")
-    status, out, err = cli("experiment=demo", "model.name=HuggingFaceTB/SmolLM2-135M-Instruct", *given)
+    status, out, err = cli("experiment=memory", "model.name=HuggingFaceTB/SmolLM2-135M-Instruct", *given)
     results = harness.load(tmp_path / "out")
     assert (status, "Warning" in err) == (0, False)
     assert list(results.recall["accuracy"]) == [1, 1, 1, 0]

@@ -54,8 +54,7 @@ def find_kept(side: Side, turn: TurnRecord, models: ModelSlot, tolerance: float,
         capacities = _capacities(side, models.get(side.checkpoint))
         holders, heads = _holders_by_age(length, retention.sinks, capacities), len(capacities)
     else:
-        cache, logits = _replay(side, models.get(side.checkpoint), forced, prompts, length, deadline)
-        holders, heads = cache.holders()
+        holders, heads, logits = _replay(side, models.get(side.checkpoint), forced, prompts, length, deadline)
         is_doubtful = _largest_loss_gap(turn, logits, length) > tolerance
     texts = _texts(side.checkpoint.tokenizer, tuple(forced.stream[:length]))
     return Kept(texts, holders, heads, heads > 1 and _has_windows(side, turn), is_doubtful)
@@ -108,11 +107,12 @@ def _holders_by_age(length: int, sinks: int, capacities: Sequence[int]) -> np.nd
 @torch.inference_mode()
 def _replay(
     side: Side, model: LoadedModel, turn: ForcedTurn, prompts: Sequence[PromptSpan], length: int, deadline: float
-) -> tuple[PagedCache, Tensor]:
-    """Returns the cache after `length` tokens, and the logits for the few tokens that follow them."""
+) -> tuple[np.ndarray, int, Tensor]:
+    """Returns each token's holders and the heads after `length` tokens, and the logits for the few that follow."""
     backend = model.backend(side.strategy)
     chunk = chunk_tokens(chunk_size_on(model.device.type, side.run.spec.runner.chunk_size), reading_rows=1)
     cache = backend.new_cache(side.strategy.retention())
+    assert isinstance(cache, PagedCache)
     cache.prompts = prompts
     with backend.without_graphs():
         while cache.length < length:
@@ -120,16 +120,16 @@ def _replay(
                 raise TimeoutError
             stop = min(cache.length + chunk, length)
             logits = backend.forward([turn.feed(cache, stop, num_logits=int(stop == length))])
+        holders, heads = cache.holders()
         # A prompt is compressed once the next token comes, and so not at all if the answer has only one.
         stop = min(length + _CHECKED_TOKENS, len(turn.stream)) - 1
         if stop > length:
-            answering = cache.fork()
-            answering.keeps_compressed = True
-            logits += backend.forward([turn.feed(answering, stop, num_logits=stop - length)])
-            if answering.as_compressed is not None and answering.as_compressed.length == length:
-                cache = answering.as_compressed
-    assert isinstance(cache, PagedCache)
-    return cache, torch.cat(logits)
+            cache.keeps_compressed = True
+            logits += backend.forward([turn.feed(cache, stop, num_logits=stop - length)])
+            compressed = cache.as_compressed
+            if isinstance(compressed, PagedCache) and compressed.length == length:
+                holders, heads = compressed.holders()
+    return holders, heads, torch.cat(logits)
 
 
 def _largest_loss_gap(turn: TurnRecord, logits: Tensor, first: int) -> float:
