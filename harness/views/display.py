@@ -132,9 +132,9 @@ def own_turns_note(results: Results, metrics: Collection[str]) -> str:
     ranking = results.main_ranking
     if ranking is None or ranking.metric not in metrics or ranking.metric not in results.metric_kinds:
         return ""
-    own = dict(zip(results.summary["run_id"], results.summary[ranking.metric], strict=True))
+    mean_by_run = dict(zip(results.summary["run_id"], results.summary[ranking.metric], strict=True))
     settings = zip(ranking.table["mean"], ranking.table["run_ids"], strict=True)
-    if all(math.isclose(mean, own[run_id]) for mean, run_ids in settings for run_id in run_ids.split()):
+    if all(math.isclose(mean, mean_by_run[run_id]) for mean, run_ids in settings for run_id in run_ids.split()):
         return ""
     pooled = ", and pool a setting's runs" if (ranking.table["runs"] > 1).any() else ""
     return (

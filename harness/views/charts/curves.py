@@ -388,10 +388,11 @@ def _styles(run_styles: RunStyles, hue: Dimension | None, members: dict[Any, lis
     run_ids = {line: {run_id for group in members[line] for run_id in group.run_ids} for line in lines}
     # A greedy run is on every line, and has no say in how they look.
     uses = Counter(run_id for line in lines for run_id in run_ids[line])
-    own = {line: {one for one in run_ids[line] if uses[one] == 1} or run_ids[line] for line in lines}
-    styles = {line: run_styles.shared_by(own[line]) for line in lines if isinstance(line, _ReferenceLine)}
+    on_several_lines = {run_id for run_id, count in uses.items() if count > 1}
+    deciding_runs = {line: (run_ids[line] - on_several_lines) or run_ids[line] for line in lines}
+    styles = {line: run_styles.shared_by(deciding_runs[line]) for line in lines if isinstance(line, _ReferenceLine)}
     others = [line for line in lines if line not in styles]
-    styles |= dict(zip(others, run_styles.of_lines([own[line] for line in others]), strict=True))
+    styles |= dict(zip(others, run_styles.of_lines([deciding_runs[line] for line in others]), strict=True))
     return {
         line: styles[line] | {"label": label, "gid": NAMED if label else None}
         for line, label in zip(lines, labels, strict=True)
